@@ -60,6 +60,16 @@ def test_resuming_on_other_meshes_matches_eager(tmp_path, monkeypatch):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+@pytest.mark.parametrize("mesh", [Mesh(dp=1), Mesh(dp=2), Mesh(pp=2, tp=2)], ids=repr)
+def test_a_step_with_microbatches_saves_every_shard(tmp_path, mesh):
+    step, eager = build(mesh, microbatches=2), eager_step(Words, adamw)
+    assert_same_steps(step, eager, words, [0])
+    step.save(tmp_path)
+    resumed = build(Mesh(dp=3))
+    resumed.load(tmp_path)
+    assert_same_steps(resumed, eager, words, [1, 2])
+
+
 def test_masters_carry_over_between_precisions(tmp_path):
     low, full = build(precision="bf16", zero=1), build(Mesh(dp=1))
     low(words())

@@ -58,9 +58,14 @@ class Mesh:
         self._hash = hash((self.axes, self._order, name))
 
     @property
+    def process_axes(self) -> tuple[Axis, ...]:
+        """The axes that hold processes: all but the microbatch axis."""
+        return tuple(axis for axis in self.axes if axis.name != TIME)
+
+    @property
     def size(self) -> int:
         """The number of processes."""
-        return math.prod(axis.size for axis in self.axes if axis.name != TIME)
+        return math.prod(axis.size for axis in self.process_axes)
 
     @property
     def ranks(self) -> Sequence[int]:
@@ -92,13 +97,12 @@ class Mesh:
         if not 0 <= rank < self.size:
             raise ShardirError(f"rank {rank} is not in the mesh <{self.spelling}> of {self.size} ranks")
         position, coords = self.ranks.index(rank), {TIME: microbatch}
-        for axis in reversed(self.axes):
-            if axis.name != TIME:
-                position, coords[axis.name] = divmod(position, axis.size)
+        for axis in reversed(self.process_axes):
+            position, coords[axis.name] = divmod(position, axis.size)
         return coords
 
     def rank_at(self, coords: Coords) -> int:
-        return self.ranks[position_along([a for a in self.axes if a.name != TIME], coords)]
+        return self.ranks[position_along(self.process_axes, coords)]
 
     def group(self, axes: Sequence[Axis], rank: int) -> list[int]:
         """The ranks that differ from `rank` only along `axes`, in the order of their coordinates."""

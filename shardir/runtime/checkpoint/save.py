@@ -112,7 +112,7 @@ def _own_pieces(state: State, values: Sequence[Value]) -> Iterator[Piece]:
     loads: dict[object, list[int]] = {}
     for value in values:
         layout = value.best.layout
-        replicas = layout.replica_axes
+        replicas = tuple(axis for axis in layout.replica_axes if axis in layout.mesh.process_axes)
         load = loads.setdefault((replicas, layout.at), [0] * math.prod(axis.size for axis in replicas))
         writer = load.index(min(load))
         load[writer] += layout.largest_shard * value.best.dtype.itemsize
