@@ -25,7 +25,7 @@ def compile_once(plan, layers):
     from benchmarks.models import llama3_8b
     from shardir.backend.compile import compile_rank
     from shardir.backend.env import Env
-    from shardir.runtime.world import connect
+    from shardir.runtime.distributed.world import connect
 
     importlib.import_module("shardir.frontend.export")
     workload, mesh = llama3_8b(layers), shardir.Mesh(dp=8, tp=8)

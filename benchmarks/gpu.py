@@ -26,7 +26,7 @@ from benchmarks.race import WARM_UP, print_table
 from shardir.backend.compile import BACKENDS, compile_rank
 from shardir.backend.env import Env
 from shardir.dialects.module import setting
-from shardir.runtime.world import connect
+from shardir.runtime.distributed.world import connect
 
 RATE = 1e-4
 CASES = {

@@ -31,7 +31,7 @@ def row(name, workload, axes, options):
     program = shardir.export(model, workload.batch(), mesh, optimizer=optimizer, precision="bf16", **options)
     shardir.PassManager.parse("auto-parallel").run(program)
     seconds, resident = time.process_time() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    cost, chosen = estimate(program.module), (mesh.spelling, options["plan"], setting(program.module, "zero", 0))
+    cost, chosen = estimate(program.module), (mesh.notation, options["plan"], setting(program.module, "zero", 0))
     figures = (f"{cost.seconds:.3f}", f"{cost.peak_bytes / 1e9:.1f}", f"{seconds:.0f}", f"{resident / 1e9:.2f}")
     return name, f"{workload.rows} x {workload.length}", *chosen, *figures
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 from shardir.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
+    from shardir.api.parallelize import parallelize
+    from shardir.api.ranking import rank_meshes
+    from shardir.api.step import Step
     from shardir.dialects.dist.mesh import Mesh
+    from shardir.frontend.custom_rules import sharding_rule
     from shardir.frontend.export import export
-    from shardir.frontend.lazy import lazy_init
-    from shardir.frontend.ranking import rank_meshes
-    from shardir.frontend.rules import sharding_rule
+    from shardir.frontend.tracing.lazy import lazy_init
     from shardir.passes.cost import Cluster
     from shardir.passes.manager import PassManager
     from shardir.program import Program
-    from shardir.runtime.check import check
-    from shardir.runtime.oracle import check_rule
-    from shardir.runtime.parallelize import parallelize
-    from shardir.runtime.step import Step
+    from shardir.testing.check import check
+    from shardir.testing.oracle import check_rule
 
 __all__ = [
     "Cluster",
@@ -42,14 +42,14 @@ _HOMES = {
     "Mesh": "dialects.dist.mesh",
     "PassManager": "passes.manager",
     "Program": "program",
-    "Step": "runtime.step",
-    "check": "runtime.check",
-    "check_rule": "runtime.oracle",
+    "Step": "api.step",
+    "check": "testing.check",
+    "check_rule": "testing.oracle",
     "export": "frontend.export",
-    "lazy_init": "frontend.lazy",
-    "parallelize": "runtime.parallelize",
-    "rank_meshes": "frontend.ranking",
-    "sharding_rule": "frontend.rules",
+    "lazy_init": "frontend.tracing.lazy",
+    "parallelize": "api.parallelize",
+    "rank_meshes": "api.ranking",
+    "sharding_rule": "frontend.custom_rules",
 }
 
 

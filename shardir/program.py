@@ -6,8 +6,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import mesh_of, setting
-from shardir.dialects.parser import parse_module
-from shardir.dialects.printer import print_module
+from shardir.dialects.text.parser import parse_module
+from shardir.dialects.text.printer import print_module
 from shardir.dialects.verifier import PLACED
 from shardir.passes.cost import Cluster, estimate
 from shardir.passes.manager import PassManager

@@ -9,14 +9,14 @@ import torch
 
 from shardir import PassManager, Program
 from shardir.backend.compile import compile_rank
-from shardir.backend.dtypes import DTYPES
 from shardir.backend.env import Env
-from shardir.dialects.dist.collectives import CollectiveOp
+from shardir.dialects.dist.collectives import CommunicationOp
 from shardir.dialects.dist.dims import Factor
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh, grid
 from shardir.dialects.dist.types import tensor_type
 from shardir.dialects.module import body_ops
+from shardir.interop.dtypes import DTYPES
 from shardir.passes.resharding import bytes_sent
 
 COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
@@ -152,7 +152,7 @@ def program_of(cases):
 def check_in(world, cases):
     """Each rank's results, its untouched operands, and the bytes that it sends."""
     module = program_of(cases).module
-    collectives = [op for op in body_ops(module) if isinstance(op, CollectiveOp)]
+    collectives = [op for op in body_ops(module) if isinstance(op, CommunicationOp)]
 
     def run(rank):
         comm, operands = world.comm(rank), [case.operand(rank).to(world.device) for case in cases]

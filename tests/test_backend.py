@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
-from shardir.backend.streams import Streams
+from shardir.backend.random_streams import RandomStreams
 from shardir.errors import ShardirError
 from shardir.passes.manager import PassManager
 from shardir.program import Program
@@ -153,7 +153,7 @@ def test_replicas_draw_alike_and_shards_steps_and_ops_differ():
 
     def draws(rank, step=0):
         torch.manual_seed(rank)
-        return rank_of(text, rank, "x = 2, y = 2", rng=Streams(seed=5, step=step))[0].step()
+        return rank_of(text, rank, "x = 2, y = 2", rng=RandomStreams(seed=5, step=step))[0].step()
 
     first, replica, other, later = draws(0), draws(1), draws(2), draws(0, step=1)
     assert_close(first, replica, rtol=0, atol=0)

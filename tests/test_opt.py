@@ -16,7 +16,7 @@ from xdsl.passes import ModulePass
 from shardir import PassManager, Program, ShardirError
 from shardir.dialects.dist.state import PersistOp
 from shardir.dialects.module import body_ops, setting
-from shardir.dialects.parser import MAX_BYTES
+from shardir.dialects.text.parser import MAX_BYTES
 from shardir.tools.opt import main
 
 LIT = Path(__file__).parents[1] / "lit_tests" / "tools"

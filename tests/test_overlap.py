@@ -8,10 +8,10 @@ import torch
 import shardir
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
-from shardir.dialects.dist.collectives import AllGatherOp, AllReduceOp, CollectiveOp, ReduceScatterOp
+from shardir.dialects.dist.collectives import AllGatherOp, AllReduceOp, CommunicationOp, ReduceScatterOp
 from shardir.dialects.module import body_ops
 from shardir.passes.cost import estimate
-from shardir.runtime.simulator import Simulator
+from shardir.runtime.distributed.simulator import Simulator
 
 LAYERS, WIDTH = 16, 64
 WEIGHT = 4 * WIDTH * WIDTH
@@ -45,7 +45,7 @@ def count(program, kind):
 
 def test_gradients_and_the_loss_share_one_bucket_which_the_matmuls_write():
     program = compiled(0)
-    assert count(program, CollectiveOp) == count(program, AllReduceOp) == 1
+    assert count(program, CommunicationOp) == count(program, AllReduceOp) == 1
     graph = compile_rank(program.module, 0, Env(torch.device("cpu"), comm=Simulator(MESH).comm(0))).graph
     assert sum(node.target is torch.mm and "out" in node.kwargs for node in graph.nodes) == LAYERS
 

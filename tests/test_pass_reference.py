@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from shardir.passes.pipelines import PASSES, PIPELINE
+from shardir.passes.registry import PASSES, PIPELINE
 from shardir.passes.spec import describe, options_of
 
 ROOT = Path(__file__).parents[1]

@@ -12,7 +12,7 @@ from torch import nn
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.dialects.module import functions_of
-from shardir.passes.localize import localized
+from shardir.passes.localizing.localize import localized
 from tests import zoo
 from tests.parity import adamw, assert_close, assert_parity, parallel_step, seeded, sgd, torchrun
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardir
-from shardir.dialects.dist.collectives import CollectiveOp
+from shardir.dialects.dist.collectives import CommunicationOp
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.module import body_ops
 from tests.models import llama
@@ -22,7 +22,7 @@ def lowered(model, batch, mesh, **options):
 
 def collectives_in(program, layer):
     """Of activations: sequence parallelism also reduces each norm's gradient."""
-    ops = (op for op in body_ops(program.module) if isinstance(op, CollectiveOp) and layer in origin_of(op).module)
+    ops = (op for op in body_ops(program.module) if isinstance(op, CommunicationOp) and layer in origin_of(op).module)
     return Counter(op.name.removeprefix("dist.") for op in ops if len(op.layouts[0][0].shape) > 1)
 
 

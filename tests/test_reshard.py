@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from shardir import Mesh
-from shardir.backend import shards
-from shardir.backend.packing import Packing
+from shardir.backend.comm import shards
+from shardir.backend.comm.packing import Packing
 from shardir.dialects.dist.notation import parse_layout
 from shardir.passes.resharding import plan, traffic
 from shardir.passes.resharding.pieces import pieces
-from shardir.runtime.simulator import Simulator
+from shardir.runtime.distributed.simulator import Simulator
 from tests.reshard_cases import Case, cases_on, check_in, random_mesh
 
 MESH = Mesh(a=2, b=4, pp=2)

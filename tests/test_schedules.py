@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardir.dialects.dist.schedule import Call, Task
+from shardir.dialects.dist.schedule import StageCall, Task
 from shardir.passes.pipelining.cuts import balance
 from shardir.passes.pipelining.deadlock import stuck
 from shardir.passes.pipelining.schedules import SCHEDULES, calls_of, chain, timeline
@@ -36,7 +36,9 @@ def test_every_call_runs_once_after_what_it_needs(pipeline):
     for rank in range(size):
         own = [slot for slot in slots if slot.stage % size == rank]
         assert all(before.end <= after.start for before, after in itertools.pairwise(own))
-        assert [Call(Task(*slot[:2]), slot.microbatch) for slot in own] == calls_of(pipeline[0], rank, *pipeline[1:])
+        assert [StageCall(Task(*slot[:2]), slot.microbatch) for slot in own] == calls_of(
+            pipeline[0], rank, *pipeline[1:]
+        )
 
 
 @seeded

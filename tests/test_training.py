@@ -11,7 +11,7 @@ import torch
 
 import shardir
 from shardir import Mesh, Program, Step
-from shardir.dialects.dist.collectives import CollectiveOp
+from shardir.dialects.dist.collectives import CommunicationOp
 from shardir.dialects.module import steps_of
 from tests.models import Weighted, Words, llama, words
 from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded, sgd
@@ -39,7 +39,7 @@ def test_a_layer_costs_four_all_reduces_and_nothing_else():
         model = llama(num_hidden_layers=layers)
         program = shardir.export(model, text(), Mesh(tp=2), optimizer=sgd(model), plan=model.tp_plan)
         (step,) = steps_of(shardir.PassManager.parse("auto-parallel").run(program).module)
-        return Counter(op.name for op in step.walk() if isinstance(op, CollectiveOp) for _ in op.operands)
+        return Counter(op.name for op in step.walk() if isinstance(op, CommunicationOp) for _ in op.operands)
 
     assert collectives(2) - collectives(1) == {"dist.all_reduce": 4}
 

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from shardir import Mesh, ShardirError
-from shardir.backend.shards import cut
-from shardir.backend.transfers import reshard
+from shardir.backend.comm.shards import cut
+from shardir.backend.comm.transfers import reshard
 from shardir.dialects.dist.notation import parse_layout
-from shardir.runtime.groups import GlooGroup
-from shardir.runtime.node import NodeGroup
-from shardir.runtime.world import connect
+from shardir.runtime.distributed.groups import GlooGroup
+from shardir.runtime.distributed.shared_memory import NodeGroup
+from shardir.runtime.distributed.world import connect
 from tests.parity import torchrun
 from tests.reshard_cases import Case, cases_on, check_in, random_mesh
 

@@ -10,22 +10,23 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block
 
-from shardir.backend import collectives, core, cudagraphs, kernels, updates
-from shardir.backend.emitter import Emitter
 from shardir.backend.env import Env
-from shardir.backend.functions import emit_entry, finish, lift_state
 from shardir.backend.fusion import fuse
-from shardir.backend.graphs import failed_op
-from shardir.backend.hoisting import hoist_constants
-from shardir.backend.private import without_autograd
-from shardir.backend.randomness import with_sites
+from shardir.backend.lowering import aten, collectives, core, updates
+from shardir.backend.lowering.emitter import Emitter
+from shardir.backend.lowering.functions import emit_entry, finish, lift_state
+from shardir.backend.lowering.graphs import failed_op
+from shardir.backend.lowering.hoisting import hoist_constants
+from shardir.backend.lowering.randomness import with_sites
+from shardir.backend.targets import cudagraphs
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.module import STARTUP, functions_of, setting, steps_of
 from shardir.errors import ShardirError
-from shardir.passes.localize import localized
+from shardir.interop.private.kernels import without_autograd
+from shardir.passes.localizing.localize import localized
 
 BACKENDS = ("eager", "inductor", "cudagraphs", "inductor+cudagraphs")
-LOWERINGS = (kernels, core, updates, collectives)
+LOWERINGS = (aten, core, updates, collectives)
 """Importing these registers them."""
 
 

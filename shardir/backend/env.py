@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardir.backend.streams import Streams
+from shardir.backend.random_streams import RandomStreams
 from shardir.dialects.dist.layout import Layout
 
 
@@ -21,4 +21,4 @@ class Env:
     """This rank's shard of a tensor that the caller supplies. It is copied before anything keeps or changes it."""
     comm: Any = None
     """What the lowerings of the collectives call."""
-    rng: Streams = field(default_factory=Streams)
+    rng: RandomStreams = field(default_factory=RandomStreams)

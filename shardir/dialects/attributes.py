@@ -89,12 +89,12 @@ def _print_short(printer: Printer, attr: Attribute) -> None:
     elif type(attr) is builtin.IntegerAttr and attr.type == builtin.i64:
         printer.print_string(str(attr.value.data))
     elif type(attr) is builtin.FloatAttr and attr.type == builtin.f64:
-        printer.print_string(_spell_float(attr.value.data))
+        printer.print_string(_format_float(attr.value.data))
     else:
         printer.print_attribute(attr)
 
 
-def _spell_float(number: float) -> str:
+def _format_float(number: float) -> str:
     if not math.isfinite(number):
         return f"0x{struct.pack('>d', number).hex().upper()} : f64"
     text = repr(number)

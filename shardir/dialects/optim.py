@@ -10,7 +10,7 @@ from xdsl.ir import Dialect, SSAValue
 
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.dist.types import is_tensor
-from shardir.dialects.rule import Rule, Signature
+from shardir.dialects.rules.rule import Rule, Signature
 from shardir.errors import ShardirError
 
 

@@ -13,14 +13,14 @@ from shardir.dialects.dist.state import MeshOp
 from shardir.dialects.dist.types import MeshAttr
 from shardir.dialects.module import FORMAT_VERSION, set_setting
 from shardir.errors import ShardirError
-from shardir.frontend import trees
 from shardir.frontend.inputs import input_types
-from shardir.frontend.optimizers import Group, groups_of
 from shardir.frontend.options import PRECISIONS, clip_limit, settings_from
-from shardir.frontend.startup import Startup
-from shardir.frontend.states import states_in
-from shardir.frontend.step import step_function
-from shardir.frontend.trace import Job, Loss, trace
+from shardir.frontend.tracing.model_tensors import tensors_in
+from shardir.frontend.tracing.trace import Job, Loss, trace
+from shardir.frontend.training.optimizers import Group, groups_of
+from shardir.frontend.training.startup import Startup
+from shardir.frontend.training.step import step_function
+from shardir.interop import trees
 from shardir.passes.planning.given import apply_plan
 from shardir.program import Program
 
@@ -63,7 +63,7 @@ def export(
     limit, types = clip_limit(clip_grad_norm, training=optimizer is not None), input_types(batch, mesh, inputs)
     groups = [] if optimizer is None else groups_of(optimizer, model)
     trained = None if optimizer is None else {name for group in groups for name in group.parameters}
-    job = Job(model, states_in(model), batch, loss, trained, PRECISIONS.get(precision or ""))
+    job = Job(model, tensors_in(model), batch, loss, trained, PRECISIONS.get(precision or ""))
     traced, startup, tree = trace(job), Startup(), trees.flatten(batch)[1]
     startup.add_model(job.states, job.precision)
     step = step_function(traced, types, startup, groups, limit, exact=rng == "exact")

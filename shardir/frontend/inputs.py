@@ -12,8 +12,8 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import parse_layout
 from shardir.dialects.dist.types import tensor_type
 from shardir.errors import ShardirError, did_you_mean
-from shardir.frontend import trees
-from shardir.frontend.core import dtype_name
+from shardir.frontend.importer.core import dtype_name
+from shardir.interop import trees
 
 Path = tuple[str | int, ...]
 
@@ -30,7 +30,7 @@ def input_types(batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None) -> lis
     types = []
     for path, tensor in zip(paths, tensors, strict=True):
         if tensor.layout != torch.strided or tensor.is_nested:
-            raise ShardirError(f"input {_spell(path)} is not a dense tensor")
+            raise ShardirError(f"input {_format(path)} is not a dense tensor")
         shape = tuple(tensor.shape)
         layout = _parse(*given[path], mesh, shape) if path in given else _default(mesh, shape)
         types.append(tensor_type(shape, dtype_name(tensor.dtype), layout))
@@ -50,7 +50,7 @@ def _named_by(key: object, paths: list[Path], tree: trees.Tree) -> list[Path]:
     if not (found := [path for path in paths if path[: len(prefix)] == prefix]):
         close = did_you_mean(str(key), (str(path[0]) for path in paths))
         raise ShardirError(
-            f"inputs key {key!r} is no tensor of the batch, which has {', '.join(map(_spell, paths))}{close}"
+            f"inputs key {key!r} is no tensor of the batch, which has {', '.join(map(_format, paths))}{close}"
         )
     return found
 
@@ -66,5 +66,5 @@ def _parse(key: object, text: object, mesh: Mesh, shape: Shape) -> Layout:
     return layout
 
 
-def _spell(path: Path) -> str:
+def _format(path: Path) -> str:
     return repr(path[0] if len(path) == 1 else path)

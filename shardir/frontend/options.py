@@ -65,4 +65,4 @@ def _module_names(keyword: str, value: object, model: torch.nn.Module) -> tuple[
 def _check_axes(settings: Mapping[str, Any], mesh: Mesh) -> None:
     for name, axis in {"zero": "dp", "sequence_parallel": "tp", "stages": "pp"}.items():
         if settings.get(name) and not mesh.has(axis):
-            raise ShardirError(f"{name}={settings[name]!r} needs a {axis!r} axis, but the mesh is <{mesh.spelling}>")
+            raise ShardirError(f"{name}={settings[name]!r} needs a {axis!r} axis, but the mesh is <{mesh.notation}>")

@@ -14,7 +14,7 @@ from shardir.dialects.context import make_context
 from shardir.dialects.module import setting
 from shardir.dialects.verifier import verify, verify_state
 from shardir.errors import ShardirError
-from shardir.passes.pipelines import PASSES, PIPELINE, AutoParallel
+from shardir.passes.registry import PASSES, PIPELINE, AutoParallel
 from shardir.passes.spec import parse_passes
 
 

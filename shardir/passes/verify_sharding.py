@@ -8,7 +8,6 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
-from shardir.dialects.assignment import Assignment, assignment_of, complete, describe, splits_in
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import RecvOp, SendOp
@@ -19,7 +18,8 @@ from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateWrite
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import functions_of, return_of, setting
-from shardir.dialects.rule import Rule
+from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, describe, splits_in
+from shardir.dialects.rules.rule import Rule
 from shardir.dialects.verifier import verify_state
 from shardir.passes.pipelining.deadlock import check_progress
 

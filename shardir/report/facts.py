@@ -10,9 +10,9 @@ from xdsl.ir import Operation
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import collectives as ops
-from shardir.dialects.dist.dims import spell_axes
+from shardir.dialects.dist.dims import format_axes
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import TIME
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import origin_of, position_of
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import ITEM_SIZES, Tensor, is_tensor, layout_of, tensor_of
@@ -20,8 +20,8 @@ from shardir.dialects.module import mesh_of, setting, states_of, steps_of
 from shardir.passes.cost import Estimate
 from shardir.passes.cost.memory import KINDS, Usage
 from shardir.passes.cost.timing import Span, transfer_seconds
-from shardir.passes.resharding import steps_of as transfers_of
-from shardir.report.spelling import fold, spell_bytes, spell_seconds
+from shardir.passes.resharding import collectives_of
+from shardir.report.formatting import fold, format_bytes, format_seconds
 
 _SETTINGS = ("plan", "zero", "precision", "sequence_parallel", "microbatches", "schedule", "recompute")
 
@@ -84,10 +84,10 @@ def _summary(estimate: Estimate) -> dict[str, str]:
     chosen = [f"{name}={value}" for name in _SETTINGS if (value := setting(module, name))]
     verdict = "of" if estimate.peak_bytes <= limit else "which is over the limit of"
     return {
-        "Mesh": ", ".join(f"{axis.name} = {axis.size}" for axis in mesh.axes if axis.name != TIME),
+        "Mesh": ", ".join(f"{axis.name} = {axis.size}" for axis in mesh.axes if axis.name != MICROBATCH_AXIS),
         "Settings": ", ".join(chosen) or "the defaults",
-        "Predicted time": f"{spell_seconds(estimate.seconds)} a step, on {cluster.name}",
-        "Predicted peak memory": f"{spell_bytes(estimate.peak_bytes)} a rank, {verdict} {spell_bytes(limit)}",
+        "Predicted time": f"{format_seconds(estimate.seconds)} a step, on {cluster.name}",
+        "Predicted peak memory": f"{format_bytes(estimate.peak_bytes)} a rank, {verdict} {format_bytes(limit)}",
     } | ({"Planner": str(note)} if (note := setting(module, "plan_note")) else {})
 
 
@@ -110,9 +110,9 @@ def _tensors(estimate: Estimate) -> tuple[Table, list[Layout]]:
     rows, layouts = [], []
     for name, ((_, tensor, slot, why), *others) in fold(entries, lambda entry: entry[0], lambda entry: entry[1:]):
         assert tensor.layout is not None
-        state = "" if slot is None else "the same" if slot == tensor.layout else slot.spelling
-        size = spell_bytes(tensor.bytes * (1 + len(others)))
-        rows.append((name, _spell_type(tensor), str(tensor.layout), state, size, why))
+        state = "" if slot is None else "the same" if slot == tensor.layout else slot.notation
+        size = format_bytes(tensor.bytes * (1 + len(others)))
+        rows.append((name, _format_type(tensor), str(tensor.layout), state, size, why))
         layouts.append(tensor.layout)
     header = ("name", "type", "layout", "optimizer state", "bytes a rank", "why")
     return Table("Layouts", header, rows, frozenset({"bytes a rank"})), layouts
@@ -124,7 +124,7 @@ def _why(state: StateOp) -> str:
 
 
 def _collectives(estimate: Estimate) -> Table:
-    runs = {op: count for op, count in estimate.timing.runs.items() if isinstance(op, ops.StepOp)}
+    runs = {op: count for op, count in estimate.timing.runs.items() if isinstance(op, ops.CollectiveOp)}
     groups = fold(runs, lambda op: origin_of(op).module, lambda op: (op.name, _unstaged(op), _phase(op), _source(op)))
     timed = []
     for module, group in groups:
@@ -132,24 +132,24 @@ def _collectives(estimate: Estimate) -> Table:
         count = max(sum(n for ranks, n in senders if rank in ranks) for rank in range(len(estimate.trace.ranks)))
         item = ITEM_SIZES[op.changes[0][0].dtype]
         size = sum(max(old.bytes, new.bytes) for old, new in op.changes)
-        sent = count * item * sum(step.traffic for step in transfers_of(op))
+        sent = count * item * sum(step.traffic for step in collectives_of(op))
         seconds = count * transfer_seconds(op, estimate.cluster)
-        figures = (str(count), spell_bytes(size), spell_bytes(sent), spell_seconds(seconds))
-        what = (op.name.removeprefix("dist."), spell_axes(op.axes), *figures, _change(op), _phase(op))
+        figures = (str(count), format_bytes(size), format_bytes(sent), format_seconds(seconds))
+        what = (op.name.removeprefix("dist."), format_axes(op.axes), *figures, _change(op), _phase(op))
         timed.append((seconds, (*what, module, _source(op))))
     numeric = ("count", "bytes each", "sent a rank", "time")
     header = ("op", "axis", *numeric, "change", "phase", "module", "source")
     return Table("Collectives", header, [row for _, row in sorted(timed, key=lambda t: -t[0])], frozenset(numeric))
 
 
-def _change(op: ops.StepOp) -> str:
+def _change(op: ops.CollectiveOp) -> str:
     if len(op.changes) > 1:
         return f"a bucket of {len(op.changes)} tensors"
     source, target = op.layouts[0]
-    return f"{source.spelling} -> {target.spelling}"
+    return f"{source.notation} -> {target.notation}"
 
 
-def _unstaged(op: ops.StepOp) -> tuple[object, ...]:
+def _unstaged(op: ops.CollectiveOp) -> tuple[object, ...]:
     """What an op does, wherever it runs, so that the layers of all stages fold."""
     return op.axes, op.changes[0][0].dtype, *(layout.on(()) for pair in op.layouts for layout in pair)
 
@@ -170,7 +170,7 @@ def _memory(estimate: Estimate, ranks: list[str]) -> Table:
     used = [i for i in range(len(KINDS)) if any(peak[i] for peak in estimate.peaks)]
     header = ("at the peak", *(KINDS[i] for i in used), "total")
     rows = [
-        (rank, *(spell_bytes(peak[i]) for i in used), spell_bytes(sum(peak)))
+        (rank, *(format_bytes(peak[i]) for i in used), format_bytes(sum(peak)))
         for rank, peak in zip(ranks, estimate.peaks, strict=True)
     ]
     return Table("Memory", header, rows, frozenset(header[1:]))
@@ -180,7 +180,7 @@ def _time(estimate: Estimate, ranks: list[str]) -> Table:
     header, rows = ("in a step", "compute", "exposed communication", "idle"), []
     for rank, clock in zip(ranks, estimate.timing.clocks, strict=True):
         idle = max(estimate.seconds - clock.compute - clock.communication, 0)
-        rows.append((rank, *map(spell_seconds, (clock.compute, clock.communication, idle))))
+        rows.append((rank, *map(format_seconds, (clock.compute, clock.communication, idle))))
     return Table("Time", header, rows, frozenset(header[1:]))
 
 
@@ -195,5 +195,5 @@ def _source(op: Operation) -> str:
     return "" if origin.module else basename(position_of(op) or "")
 
 
-def _spell_type(tensor: Tensor) -> str:
+def _format_type(tensor: Tensor) -> str:
     return "x".join((*map(str, tensor.shape), tensor.dtype))

@@ -12,7 +12,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import grid
 from shardir.passes.cost.memory import KINDS, Usage
 from shardir.report.facts import Facts
-from shardir.report.spelling import spell_bytes, spell_seconds
+from shardir.report.formatting import format_bytes, format_seconds
 
 COLORS = ("#4477aa", "#66ccee", "#228833", "#ccbb44", "#ee6677", "#aa3377", "#ee9944", "#44aa99")
 _WHOLE = "#b4bac2"
@@ -55,7 +55,7 @@ def memory_picture(facts: Facts) -> str:
         return 10 + height * (1 - size / ticks[-1])
 
     parts = [
-        _line(_LEFT, y(t), _WIDTH - _RIGHT, y(t)) + _text(_LEFT - 8, y(t) + 4, spell_bytes(t), "end") for t in ticks
+        _line(_LEFT, y(t), _WIDTH - _RIGHT, y(t)) + _text(_LEFT - 8, y(t) + 4, format_bytes(t), "end") for t in ticks
     ]
     times = [0.0, *(_x(time, facts) for time, _ in samples)]
     for kind in reversed([kind for kind in range(len(KINDS)) if any(usage[kind] for _, usage in samples)]):
@@ -75,7 +75,7 @@ def schedule_picture(facts: Facts) -> str:
     for rank, function, microbatch, start, end in facts.spans:
         left, right = _x(start, facts), _x(end, facts)
         color = COLORS[2] if function.endswith("backward") else COLORS[0]
-        title = f"{function}, microbatch {microbatch}: {spell_seconds(end - start)}"
+        title = f"{function}, microbatch {microbatch}: {format_seconds(end - start)}"
         parts.append(_rect(left, rank * lane + 2, right - left, lane - 4, color, title))
         if right - left > 8 * len(str(microbatch)) + 2:
             parts.append(_text((left + right) / 2, rank * lane + 19, str(microbatch), "middle", "on"))
@@ -91,7 +91,7 @@ def _extent(dim: Dim, least: int, most: int) -> float:
 def _bands(dim: Dim) -> list[_Band]:
     axes, size = algebra.axes_of(dim), algebra.size_of(dim) or 1
     if math.prod(axis.size for axis in axes) * math.prod(f.size for f in _outer(dim)) > _MAX_BANDS:
-        many = f"many shards over {algebra.spell_axes(axes)}"  # too fine to see, so the stripes are only a sign
+        many = f"many shards over {algebra.format_axes(axes)}"  # too fine to see, so the stripes are only a sign
         return [_Band(i / _MAX_BANDS, 1 / _MAX_BANDS, i % len(COLORS), many) for i in range(_MAX_BANDS)]
     return [
         _Band(run.start / size, len(run) / size, shard, ", ".join(f"{name} = {i}" for name, i in coords.items()))
@@ -127,7 +127,7 @@ def _time_axis(facts: Facts, y: float) -> Iterator[str]:
     yield _line(_LEFT, y, _WIDTH - _RIGHT, y)
     for time in _ticks(facts.seconds):
         x = _x(time, facts)
-        yield _line(x, y, x, y + 5) + _text(x, y + 19, spell_seconds(time) if time else "0", "middle")
+        yield _line(x, y, x, y + 5) + _text(x, y + 19, format_seconds(time) if time else "0", "middle")
 
 
 def _legend(entries: Sequence[tuple[str, str]]) -> str:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.backend import shards
+from shardir.backend.comm import shards
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.module import setting
-from shardir.runtime.agreement import together
+from shardir.runtime.distributed.agreement import together
+from shardir.runtime.distributed.world import World
 from shardir.runtime.progress import Progress
-from shardir.runtime.signature import Signature
-from shardir.runtime.world import World
+from shardir.runtime.signature import ProgramSignature
 
 Cutter = Callable[[int, Layout, int], torch.Tensor]
 """Gives a rank's shard of an input, from the input's position, its layout and the rank."""
@@ -23,7 +23,7 @@ Cutter = Callable[[int, Layout, int], torch.Tensor]
 class Executable:
     def __init__(self, module: ModuleOp, world: World, envs: Mapping[int, Env], backend: str) -> None:
         self.world, self.envs = world, envs
-        self.signature = Signature(module)
+        self.signature = ProgramSignature(module)
         self._shares_generator = world.simulated and setting(module, "rng") == "exact"
         with Progress("building the graphs"):
             self.programs, _ = together(

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.module import setting
 from shardir.errors import ShardirError
-from shardir.frontend.optimizers import hyperparameters_of
+from shardir.frontend.training.optimizers import hyperparameters_of
 
 Groups = list[dict[str, float]]
 

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.backend.dtypes import DTYPES
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import functions_of, return_of, setting
 from shardir.errors import ShardirError
-from shardir.frontend import trees
+from shardir.interop import trees
+from shardir.interop.dtypes import DTYPES
 from shardir.runtime.hyperparameters import declared_in
 
 Spec = tuple[tuple[int, ...], torch.dtype]
 
 
-class Signature:
+class ProgramSignature:
     """A program without trees, as one written by hand is, takes its arguments by position."""
 
     def __init__(self, module: ModuleOp) -> None:
@@ -56,7 +56,7 @@ class Signature:
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def __str__(self) -> str:
-        spellings = [_spell(spec) for spec in self.specs]
+        spellings = [_format(spec) for spec in self.specs]
         return _describe(trees.unflatten(self.input_tree, spellings) if self.input_tree else tuple(spellings))
 
 
@@ -67,14 +67,14 @@ def spec_of(value: Any) -> Spec | None:
 def describe(batch: Any) -> str:
     """A batch with each tensor as its dtype and shape."""
     tensors, tree = trees.flatten(batch)
-    return _describe(trees.unflatten(tree, [_spell(spec_of(tensor)) for tensor in tensors]))
+    return _describe(trees.unflatten(tree, [_format(spec_of(tensor)) for tensor in tensors]))
 
 
 def _describe(spelled: Any) -> str:
     return repr(spelled).replace("'", "")
 
 
-def _spell(spec: Spec | None) -> str:
+def _format(spec: Spec | None) -> str:
     return f"{str(spec[1]).removeprefix('torch.')}{list(spec[0])}" if spec else "float"
 
 

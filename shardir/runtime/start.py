@@ -6,18 +6,18 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.env import Env
-from shardir.backend.streams import Streams
-from shardir.runtime.agreement import gather
+from shardir.backend.random_streams import RandomStreams
+from shardir.runtime.distributed.agreement import gather
+from shardir.runtime.distributed.world import World
 from shardir.runtime.executable import Executable
-from shardir.runtime.state import State, Value
-from shardir.runtime.supply import Supply, cut_given, given_names, require_given, slots_of
-from shardir.runtime.world import World
+from shardir.runtime.state.sharded import ShardedState, Variable
+from shardir.runtime.state.weight_source import WeightSource, cut_given, given_names, require_given, slots_of
 
 
 def start(
     module: ModuleOp,
     world: World,
-    state: State,
+    state: ShardedState,
     weights: Mapping[str, torch.Tensor] | None,
     optimizer: torch.optim.Optimizer | None,
     backend: str,
@@ -28,7 +28,9 @@ def start(
     require_given(given, supply)
     slots = _slots(world, state, module, optimizer)
     seed = world.all_gather_object(_seed())[0]
-    envs = {rank: Env(world.device, state.shards[rank], None, world.comm(rank), Streams(seed)) for rank in world.ranks}
+    envs = {
+        rank: Env(world.device, state.shards[rank], None, world.comm(rank), RandomStreams(seed)) for rank in world.ranks
+    }
     executable = Executable(module, world, envs, backend)
     for rank, cuts in cut_given(module, supply, world).items():
         envs[rank].given = cuts
@@ -40,16 +42,22 @@ def start(
     return executable
 
 
-def _weights(world: World, state: State, given: list[str], weights: Mapping[str, torch.Tensor] | None) -> Supply:
+def _weights(
+    world: World, state: ShardedState, given: list[str], weights: Mapping[str, torch.Tensor] | None
+) -> WeightSource:
     known = {value.name for value in state.weights}
-    others = [Value((name,), (state.entries[name],)) for name in given if name not in known]
-    return Supply(world, [*state.weights, *others], {} if weights is None else weights, "state=", weights is not None)
+    others = [Variable((name,), (state.entries[name],)) for name in given if name not in known]
+    return WeightSource(
+        world, [*state.weights, *others], {} if weights is None else weights, "state=", weights is not None
+    )
 
 
-def _slots(world: World, state: State, module: ModuleOp, optimizer: torch.optim.Optimizer | None) -> Supply:
+def _slots(
+    world: World, state: ShardedState, module: ModuleOp, optimizer: torch.optim.Optimizer | None
+) -> WeightSource:
     slots: dict[str, torch.Tensor] = {}
     gather(world.all_gather_object, lambda: optimizer and slots.update(slots_of(optimizer, module)))
-    return Supply(world, state.slots, slots, "the optimizer's state", strict=False)
+    return WeightSource(world, state.slots, slots, "the optimizer's state", strict=False)
 
 
 def _seed() -> int:

@@ -13,12 +13,12 @@ from dataclasses import asdict
 import torch
 import torch.distributed as dist
 
-from shardir.backend.comm import Group
+from shardir.backend.comm.interface import Group
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.files import write_atomically
 from shardir.passes.cost import Cluster
-from shardir.runtime.world import connect
+from shardir.runtime.distributed.world import connect
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,9 +13,9 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import parse_mesh
 from shardir.dialects.dist.state import MeshOp
 from shardir.dialects.dist.types import MeshAttr
-from shardir.dialects.lexer import STRING
 from shardir.dialects.module import set_setting
-from shardir.dialects.parser import MAX_BYTES, check_size, decode, parse_module
+from shardir.dialects.text.lexer import STRING
+from shardir.dialects.text.parser import MAX_BYTES, check_size, decode, parse_module
 from shardir.dialects.verifier import verify
 from shardir.errors import ShardirError
 from shardir.files import parse_json, read_json
@@ -77,7 +77,7 @@ def _is_torch_dialect(text: str) -> bool:
 def _import(part: Input, mesh: Mesh | None) -> ModuleOp:
     if mesh is None:
         raise ShardirError("a torch-mlir file has no mesh; give one, as in --mesh dp=2,tp=2")
-    from shardir.frontend.stock import import_torch_mlir  # only these files pay for importing torch
+    from shardir.frontend.importer.stock import import_torch_mlir  # only these files pay for importing torch
 
     data = part.data if isinstance(part, Bytecode) else ("\n" * (part.first_line - 1) + part.text).encode()
     module = import_torch_mlir(data, part.name, mesh)

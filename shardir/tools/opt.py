@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from shardir.dialects.printer import print_module
+from shardir.dialects.text.printer import print_module
 from shardir.errors import ShardirError
 from shardir.files import write_atomically
 from shardir.passes.manager import PassManager

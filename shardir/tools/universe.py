@@ -4,7 +4,7 @@ from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
 from shardir.dialects.context import DIALECTS
-from shardir.passes.pipelines import PASSES
+from shardir.passes.registry import PASSES
 
 
 def _prefixed(pass_: type[ModulePass]) -> type[ModulePass]:

@@ -6,7 +6,7 @@ from torch import nn
 
 import shardir
 from shardir import Mesh
-from shardir.frontend.lazy import is_lazy, materialize
+from shardir.frontend.tracing.lazy import is_lazy, materialize
 from tests.frontend.models import Probe, batch, ops_of
 from tests.parity import assert_close, seeded
 from tests.zoo import ZOO

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import shardir
 from shardir import Mesh
 from shardir.dialects.dist.origin import origin_of
-from shardir.frontend import importer, trees
+from shardir.frontend.importer import importer
+from shardir.interop import trees
 from tests.frontend.models import Probe, batch, ops_of
 from tests.parity import assert_close, assert_parity, seeded, sgd
 from tests.zoo import GQA, ZOO, text

@@ -62,7 +62,7 @@ def test_loss_scaling_skips_a_step_that_overflows_and_halves_the_scale():
 
 
 def test_loss_scale_grows(monkeypatch):
-    monkeypatch.setattr("shardir.frontend.update.GROWTH_INTERVAL", 2)
+    monkeypatch.setattr("shardir.frontend.training.update.GROWTH_INTERVAL", 2)
     model, scales = Probe(), []
     step = shardir.parallelize(model, batch(), Mesh(dp=2), optimizer=sgd(model), precision="fp16", plan={})
     for _ in range(3):

@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardir
 from shardir.backend.compile import BACKENDS, compile_rank
-from shardir.backend.dtypes import DTYPES
 from shardir.backend.env import Env
 from shardir.dialects.module import setting, states_of
-from shardir.runtime.simulator import Simulator
-from shardir.runtime.world import connect
+from shardir.interop.dtypes import DTYPES
+from shardir.runtime.distributed.simulator import Simulator
+from shardir.runtime.distributed.world import connect
 from tests import reshard_cases
 from tests.gpu.cases import CASES, saved, step_of
 from tests.parity import assert_close, assert_same_steps, eager_step, seeded

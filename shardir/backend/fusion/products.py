@@ -8,7 +8,7 @@ from shardir.backend.fusion.matching import Rewrites, first, is_near, made_by, o
 from shardir.dialects.aten.op import AtenOp, Definition
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.types import is_float, tensor_of, tensor_type
-from shardir.dialects.rule import Signature
+from shardir.dialects.rules.rule import Signature
 
 
 class AddmmOp(AtenOp):

@@ -13,7 +13,7 @@ from shardir.dialects.aten.labels import broadcast_to
 from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import Values, define, local
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.rule import Label, Rule, Signature
+from shardir.dialects.rules.rule import Label, Rule, Signature
 
 _WHOLE = ("key", "feature", "value")
 

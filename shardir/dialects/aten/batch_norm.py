@@ -6,7 +6,7 @@ from shardir.dialects.aten.formulas import Term, formula
 from shardir.dialects.aten.labels import dims_of
 from shardir.dialects.aten.op import AtenOp, define
 from shardir.dialects.dist.layout import Shape
-from shardir.dialects.rule import Label, Rule, Signature
+from shardir.dialects.rules.rule import Label, Rule, Signature
 
 _TRAINING = ("_native_batch_norm_legit_functional", "_native_batch_norm_legit", "native_batch_norm")
 

@@ -10,7 +10,7 @@ from shardir.dialects.aten.formulas import Term
 from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import AtenOp, Values, define, expansion, local
 from shardir.dialects.dist.types import tensor_of, tensor_type
-from shardir.dialects.rule import Label, Rule, Signature
+from shardir.dialects.rules.rule import Label, Rule, Signature
 
 if TYPE_CHECKING:
     from shardir.dialects.builder import Builder

@@ -4,7 +4,7 @@ from shardir.dialects.aten.labels import dims_of
 from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import Values, define, local
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.rule import Rule, Signature
+from shardir.dialects.rules.rule import Rule, Signature
 
 
 @define("full", shape_arg="size")

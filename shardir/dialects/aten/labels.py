@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from itertools import zip_longest
 
 from shardir.dialects.dist.layout import Shape
-from shardir.dialects.rule import Label, Linear, Rule, Signature
+from shardir.dialects.rules.rule import Label, Linear, Rule, Signature
 
 
 def dims_of(shape: Shape, changed: Mapping[int, Label] | None = None) -> list[Label]:

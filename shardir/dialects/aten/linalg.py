@@ -3,7 +3,7 @@
 from shardir.dialects.aten.labels import dims_of
 from shardir.dialects.aten.op import define
 from shardir.dialects.dist.layout import Shape
-from shardir.dialects.rule import Label, Rule, Signature
+from shardir.dialects.rules.rule import Label, Rule, Signature
 
 
 @define("linalg_cholesky_ex", "linalg_inv_ex", "linalg_matrix_exp", "_linalg_det", "_linalg_slogdet", "linalg_qr")

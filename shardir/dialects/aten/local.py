@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from xdsl.ir import Attribute, SSAValue
 
-from shardir.dialects.assignment import Assignment
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.rule import Label
+from shardir.dialects.rules.assignment import Assignment
+from shardir.dialects.rules.rule import Label
 
 if TYPE_CHECKING:
     from shardir.dialects.builder import Builder

@@ -5,7 +5,7 @@ from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import Values, define, local
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.rule import Label, Rule, Signature
+from shardir.dialects.rules.rule import Label, Rule, Signature
 
 NONE, MEAN, SUM = 0, 1, 2
 """The values of `reduction`."""

@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from shardir.dialects.aten.op import define
-from shardir.dialects.rule import Rule, Signature
+from shardir.dialects.rules.rule import Rule, Signature
 
 PRODUCTS = {"mm": "ik,kj->ij", "bmm": "bik,bkj->bij", "mv": "ik,k->i", "dot": "k,k->", "vdot": "k,k->"}
 

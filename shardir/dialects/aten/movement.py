@@ -3,7 +3,7 @@
 from shardir.dialects.aten.labels import along, dims_of
 from shardir.dialects.aten.op import define
 from shardir.dialects.dist.layout import Shape
-from shardir.dialects.rule import Label, Rule, Signature
+from shardir.dialects.rules.rule import Label, Rule, Signature
 
 
 @define("flip", "roll")

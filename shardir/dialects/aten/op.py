@@ -12,7 +12,7 @@ from xdsl.ir import Attribute, SSAValue
 from shardir.dialects.attributes import from_attr
 from shardir.dialects.base import Op
 from shardir.dialects.dist.types import is_tensor, tensor_of
-from shardir.dialects.rule import Rule, Signature
+from shardir.dialects.rules.rule import Rule, Signature
 from shardir.errors import ShardirError
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import math
 
 from shardir.dialects.aten.labels import broadcast, broadcast_to, dims_of
 from shardir.dialects.aten.op import define
-from shardir.dialects.rule import Linear, Rule, Signature
+from shardir.dialects.rules.rule import Linear, Rule, Signature
 
 NONLINEAR = """
     abs sign sgn signbit ceil floor trunc frac round.default,decimals reciprocal sqrt rsqrt

@@ -4,7 +4,7 @@ from shardir.dialects.aten.labels import dims_of
 from shardir.dialects.aten.op import define
 from shardir.dialects.aten.pointwise import pointwise
 from shardir.dialects.dist.layout import Reduction
-from shardir.dialects.rule import Linear, Rule, Signature
+from shardir.dialects.rules.rule import Linear, Rule, Signature
 
 
 def reduction(op: Signature, reduce: Reduction | None = None, linear: Linear = ()) -> Rule:

@@ -2,7 +2,7 @@
 
 from shardir.dialects.aten.labels import along
 from shardir.dialects.aten.op import define
-from shardir.dialects.rule import Rule, Signature
+from shardir.dialects.rules.rule import Rule, Signature
 
 
 @define("cumsum")

@@ -10,7 +10,7 @@ from shardir.dialects.aten.indexing import Advanced, dims_after, own_indices, wi
 from shardir.dialects.aten.labels import broadcast_to, dims_of
 from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import Values, define, local
-from shardir.dialects.rule import Label, Labels, Rule, Signature
+from shardir.dialects.rules.rule import Label, Labels, Rule, Signature
 
 
 @define("scatter.src,value,reduce,value_reduce", "scatter_reduce.two")

@@ -11,7 +11,7 @@ from shardir.dialects.aten.labels import along, dims_of
 from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import Values, define, local
 from shardir.dialects.dist.layout import Shape
-from shardir.dialects.rule import Label, Linear, Rule, Signature
+from shardir.dialects.rules.rule import Label, Linear, Rule, Signature
 
 
 @define("slice.Tensor", view=True)

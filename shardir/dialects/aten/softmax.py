@@ -4,7 +4,7 @@ import math
 
 from shardir.dialects.aten.formulas import Term, formula
 from shardir.dialects.aten.op import AtenOp, define
-from shardir.dialects.rule import Rule, Signature
+from shardir.dialects.rules.rule import Rule, Signature
 
 
 @define("_softmax", "_safe_softmax", "_log_softmax")

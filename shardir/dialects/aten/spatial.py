@@ -5,7 +5,7 @@ from functools import partial
 from shardir.dialects.aten.labels import along
 from shardir.dialects.aten.op import define
 from shardir.dialects.dist.types import is_float
-from shardir.dialects.rule import Rule, Signature
+from shardir.dialects.rules.rule import Rule, Signature
 
 AVERAGES = {
     1: "reflection_pad1d replication_pad1d",

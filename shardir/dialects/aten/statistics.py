@@ -5,7 +5,7 @@ import math
 from shardir.dialects.aten.formulas import Term, formula
 from shardir.dialects.aten.op import AtenOp, define
 from shardir.dialects.aten.reductions import reduction
-from shardir.dialects.rule import Rule, Signature
+from shardir.dialects.rules.rule import Rule, Signature
 
 
 @define("logsumexp", "linalg_vector_norm", "var.correction", "var_mean.correction", "std.correction")

@@ -6,7 +6,7 @@ from collections import deque
 from shardir.dialects.aten.labels import broadcast_to, dims_of
 from shardir.dialects.aten.op import define
 from shardir.dialects.dist.layout import Shape
-from shardir.dialects.rule import Label, Rule, Signature, wrap_dim
+from shardir.dialects.rules.rule import Label, Rule, Signature, wrap_dim
 
 
 @define("view", shape_arg="size", view=True)

@@ -19,12 +19,12 @@ from shardir.dialects.base import Op, read_operand, read_types
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import TIME, Axis, Coords
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis, Coords
 from shardir.dialects.dist.types import Tensor, layout_of, tensor_of, with_layout
 from shardir.errors import ShardirError
 
 
-class StepOp(Op):
+class CollectiveOp(Op):
     """An op spelled `%a, %b = dist.all_reduce %x, %y over dp : type, type`. The types imply the axes."""
 
     requirement: ClassVar[str]
@@ -87,24 +87,24 @@ class StepOp(Op):
             names.append(parser.parse_identifier())
         attributes = parser.parse_optional_attr_dict()
         op = cls.create(operands=operands, result_types=read_types(parser), attributes=attributes)
-        if names and (implied := op._spell_axes()) not in ("", "*".join(names)):
+        if names and (implied := op._format_axes()) not in ("", "*".join(names)):
             parser.raise_error(f"the types imply 'over {implied}'", start)
         return op
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" " if self.operands else " none")
         printer.print_list(self.operands, printer.print_operand)
-        printer.print_string(f" over {axes}" if (axes := self._spell_axes()) else "")
+        printer.print_string(f" over {axes}" if (axes := self._format_axes()) else "")
         self.print_tail(printer)
 
-    def _spell_axes(self) -> str:
+    def _format_axes(self) -> str:
         try:
-            return algebra.spell_axes(self.axes)
+            return algebra.format_axes(self.axes)
         except (ShardirError, IndexError):  # a malformed op still prints, and the verifier says what is wrong
             return ""
 
 
-class SliceOp(StepOp):
+class SliceOp(CollectiveOp):
     """Local: each rank keeps a part of its shard. Ranks outside the result's slice of the mesh keep nothing."""
 
     name = "dist.slice"
@@ -115,7 +115,7 @@ class SliceOp(StepOp):
         return source.contains(target)
 
 
-class ToPartialOp(StepOp):
+class ToPartialOp(CollectiveOp):
     """Local: adds partial axes. What a rank does not hold, and a sum's copies, become the reduction's identity."""
 
     name = "dist.to_partial"
@@ -131,7 +131,7 @@ class ToPartialOp(StepOp):
         )
 
 
-class CollectiveOp(StepOp):
+class CommunicationOp(CollectiveOp):
     """A step that communicates. With `async = true` it only starts, and its results go to one `dist.wait`."""
 
     @property
@@ -153,7 +153,7 @@ class CollectiveOp(StepOp):
             > 1
         ):
             raise ShardirError("the tensors of a bucket must have one dtype, reduction, slice and set of axes")
-        if any(axis.name == TIME for axis in self.axes):
+        if any(axis.name == MICROBATCH_AXIS for axis in self.axes):
             raise ShardirError("microbatches cannot exchange data, since they run one after another")
         if self.is_async and not all(
             isinstance(use.operation, WaitOp) for result in self.results for use in result.uses
@@ -161,7 +161,7 @@ class CollectiveOp(StepOp):
             raise ShardirError("the results of an async op must go through dist.wait before they are used")
 
 
-class AllReduceOp(CollectiveOp):
+class AllReduceOp(CommunicationOp):
     """Partial axes become replicated."""
 
     name = "dist.all_reduce"
@@ -176,7 +176,7 @@ class AllReduceOp(CollectiveOp):
         return _ordered(source, set(source.partial) - set(target.partial))
 
 
-class ReduceScatterOp(CollectiveOp):
+class ReduceScatterOp(CommunicationOp):
     """Partial axes come to split the tensor."""
 
     name = "dist.reduce_scatter"
@@ -193,7 +193,7 @@ class ReduceScatterOp(CollectiveOp):
     axes_between = staticmethod(AllReduceOp.axes_between)
 
 
-class AllGatherOp(CollectiveOp):
+class AllGatherOp(CommunicationOp):
     """Axes that split the tensor become replicated."""
 
     name = "dist.all_gather"
@@ -208,7 +208,7 @@ class AllGatherOp(CollectiveOp):
         return _ordered(source, _placed(source) - _placed(target))
 
 
-class BroadcastOp(CollectiveOp):
+class BroadcastOp(CommunicationOp):
     """A slice of the mesh gives its shards to the other ranks along the slice's axes."""
 
     name = "dist.broadcast"
@@ -221,7 +221,7 @@ class BroadcastOp(CollectiveOp):
     axes_between = staticmethod(AllGatherOp.axes_between)
 
 
-class AllToAllOp(CollectiveOp):
+class AllToAllOp(CommunicationOp):
     """Any split to any split: each rank gets what it lacks, from the nearest rank that has it."""
 
     name = "dist.all_to_all"
@@ -237,7 +237,7 @@ class AllToAllOp(CollectiveOp):
         return crossed_axes(source, target)
 
 
-class RecvOp(CollectiveOp):
+class RecvOp(CommunicationOp):
     """`%y = dist.recv %sent : type`: where the ranks of another slice of the mesh take what `dist.send` sent."""
 
     name = "dist.recv"
@@ -264,7 +264,7 @@ class RecvOp(CollectiveOp):
             raise ShardirError("expected the result of one dist.send whose 'to' is the type received")
 
 
-class SendOp(CollectiveOp):
+class SendOp(CommunicationOp):
     """`%sent = dist.send %x {to = type} : the type of %x`. The result only ties the op to its `dist.recv`.
 
     A send may block until its `dist.recv` is reached.
@@ -298,7 +298,7 @@ class SendOp(CollectiveOp):
                 raise ShardirError("the result must go to one dist.recv, and nowhere else")
 
 
-class WaitOp(StepOp):
+class WaitOp(CollectiveOp):
     """Gives the results of an async op once they have arrived. They are the same memory as the operands."""
 
     name = "dist.wait"
@@ -311,7 +311,7 @@ class WaitOp(StepOp):
     def check(self) -> None:
         super().check()
         start = self.operands[0].owner if self.operands else None
-        if not isinstance(start, CollectiveOp) or not start.is_async or tuple(start.results) != tuple(self.operands):
+        if not isinstance(start, CommunicationOp) or not start.is_async or tuple(start.results) != tuple(self.operands):
             raise ShardirError("expected all the results of one async op, in order")
 
 

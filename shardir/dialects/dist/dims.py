@@ -60,13 +60,13 @@ def runs(dim: Dim, coords: Coords) -> list[range]:
     return [range((s * inner.size + span.start) * stride, (s * inner.size + span.stop) * stride) for s in starts]
 
 
-def spell(dim: Dim) -> str:
+def format_dim(dim: Dim) -> str:
     if len(dim) == 1:
-        return spell_axes(dim[0].axes) or "_"
-    return "(" + ", ".join(f"{f.size}:{spell_axes(f.axes)}" if f.axes else str(f.size) for f in dim) + ")"
+        return format_axes(dim[0].axes) or "_"
+    return "(" + ", ".join(f"{f.size}:{format_axes(f.axes)}" if f.axes else str(f.size) for f in dim) + ")"
 
 
-def spell_axes(axes: Iterable[Axis]) -> str:
+def format_axes(axes: Iterable[Axis]) -> str:
     return "*".join(axis.name for axis in axes)
 
 

@@ -124,17 +124,17 @@ class Layout:
         )
 
     @property
-    def slice_spelling(self) -> str:
+    def slice_notation(self) -> str:
         return "[" + ", ".join(f"{axis.name} = {index}" for axis, index in self.at) + "]" if self.at else ""
 
     @property
-    def spelling(self) -> str:
+    def notation(self) -> str:
         """The bracket notation, without the mesh."""
-        pending = f", partial<{self.reduction}: {algebra.spell_axes(self.partial)}>" if self.partial else ""
-        return f"[{', '.join(map(algebra.spell, self.dims))}]{pending}"
+        pending = f", partial<{self.reduction}: {algebra.format_axes(self.partial)}>" if self.partial else ""
+        return f"[{', '.join(map(algebra.format_dim, self.dims))}]{pending}"
 
     def __repr__(self) -> str:
-        return self.spelling + (f" on {self.slice_spelling}" if self.at else "")
+        return self.notation + (f" on {self.slice_notation}" if self.at else "")
 
     @cached_property
     def _hash(self) -> int:

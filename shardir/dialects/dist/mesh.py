@@ -13,13 +13,13 @@ from shardir.errors import ShardirError
 MAX_RANKS = 1 << 16
 MAX_AXES = 16
 
-TIME = "mb"
+MICROBATCH_AXIS = "mb"
 """The microbatch axis. It splits tensors as any axis does, but over time: it holds no processes."""
 
-DATA_AXES = frozenset({"dp", "cp", TIME})
+DATA_AXES = frozenset({"dp", "cp", MICROBATCH_AXIS})
 """Axes that split the batch. Inference keeps them on activations and off state."""
 
-_RESERVED = (TIME, "ep")
+_RESERVED = (MICROBATCH_AXIS, "ep")
 _NAME = re.compile(r"(?!_$)[A-Za-z_][A-Za-z0-9_]*(\.[0-9]+)?")
 
 Coords = Mapping[str, int]
@@ -60,7 +60,7 @@ class Mesh:
     @property
     def process_axes(self) -> tuple[Axis, ...]:
         """The axes that hold processes: all but the microbatch axis."""
-        return tuple(axis for axis in self.axes if axis.name != TIME)
+        return tuple(axis for axis in self.axes if axis.name != MICROBATCH_AXIS)
 
     @property
     def size(self) -> int:
@@ -75,7 +75,7 @@ class Mesh:
         """The axis called `name`, or its parts (`tp.0`, `tp.1`) if it has been split."""
         found = tuple(a for a in self.axes if name in (a.name, a.name.partition(".")[0]))
         if not found:
-            raise ShardirError(f"unknown axis {name!r}; the mesh is <{self.spelling}>")
+            raise ShardirError(f"unknown axis {name!r}; the mesh is <{self.notation}>")
         return found
 
     def has(self, name: str) -> bool:
@@ -95,8 +95,8 @@ class Mesh:
 
     def coords(self, rank: int, microbatch: int = 0) -> dict[str, int]:
         if not 0 <= rank < self.size:
-            raise ShardirError(f"rank {rank} is not in the mesh <{self.spelling}> of {self.size} ranks")
-        position, coords = self.ranks.index(rank), {TIME: microbatch}
+            raise ShardirError(f"rank {rank} is not in the mesh <{self.notation}> of {self.size} ranks")
+        position, coords = self.ranks.index(rank), {MICROBATCH_AXIS: microbatch}
         for axis in reversed(self.process_axes):
             position, coords[axis.name] = divmod(position, axis.size)
         return coords
@@ -114,11 +114,11 @@ class Mesh:
         return Mesh.of(axes, self._order, self.name)
 
     @property
-    def spelling(self) -> str:
+    def notation(self) -> str:
         return ", ".join(f"{axis.name} = {axis.size}" for axis in self.axes)
 
     def __str__(self) -> str:
-        return f"<{self.spelling}>" + (f" ranks {list(self._order)}" if self._order else "")
+        return f"<{self.notation}>" + (f" ranks {list(self._order)}" if self._order else "")
 
     def __repr__(self) -> str:
         fields = [f"{axis.name}={axis.size}" for axis in self.axes]
@@ -162,7 +162,7 @@ def _check_axes(axes: Sequence[Axis]) -> None:
             raise ShardirError(f"axis {name!r} is repeated in the mesh")
         if type(size) is not int or size < 1:
             raise ShardirError(f"the size of axis {name!r} must be a positive integer, not {size!r}")
-    in_space = math.prod(size for name, size in axes if name != TIME)
+    in_space = math.prod(size for name, size in axes if name != MICROBATCH_AXIS)
     if max(in_space, *(size for _, size in axes)) > MAX_RANKS:
         raise ShardirError(f"the mesh is too large: the limit is {MAX_RANKS} ranks")
 

@@ -44,7 +44,7 @@ def read_slice(parser: AttrParser, mesh: Mesh) -> Slice:
         fixed = parser.parse_optional_comma_separated_list(parser.Delimiter.SQUARE, lambda: _read_binding(parser))
         for name, index in fixed or ():
             if mesh.resolve(name) and index >= mesh.size_of(name):
-                raise ShardirError(f"{name} = {index} is outside the mesh <{mesh.spelling}>")
+                raise ShardirError(f"{name} = {index} is outside the mesh <{mesh.notation}>")
             at += mesh.slice_at(name, index)
     return tuple(at)
 

@@ -46,6 +46,8 @@ class ReshardOp(LayoutChange):
     def check(self) -> None:
         super().check()
         if tensor_of(self.operands[0])[:2] != tensor_of(self.results[0])[:2]:
-            raise ShardirError(f"the shape and dtype must stay, but {self.operands[0].type} becomes {self.results[0].type}")
+            raise ShardirError(
+                f"the shape and dtype must stay, but {self.operands[0].type} becomes {self.results[0].type}"
+            )
         if tensor_of(self.results[0]).layout is None:
             raise ShardirError("the result needs a layout")

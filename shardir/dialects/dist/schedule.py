@@ -16,7 +16,7 @@ from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import RecvOp
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import TIME
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import functions_of, mesh_of, return_of
@@ -35,7 +35,7 @@ class Task(NamedTuple):
         return f"stage{self.stage}.{self.phase}"
 
 
-class Call(NamedTuple):
+class StageCall(NamedTuple):
     task: Task
     microbatch: int
 
@@ -55,7 +55,7 @@ class ScheduleOp(Op):
     name = "dist.schedule"
 
     @classmethod
-    def of(cls, operands: Sequence[SSAValue], types: Sequence[Attribute], calls: Sequence[Call]) -> Self:
+    def of(cls, operands: Sequence[SSAValue], types: Sequence[Attribute], calls: Sequence[StageCall]) -> Self:
         return cls.build(operands, types, body=SymbolRefAttr(BODY), calls=" ".join(map(str, calls)))
 
     @property
@@ -74,14 +74,14 @@ class ScheduleOp(Op):
 
     @property
     def microbatches(self) -> int:
-        return mesh_of(self.module).size_of(TIME)
+        return mesh_of(self.module).size_of(MICROBATCH_AXIS)
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[StageCall]:
         words = [_CALL.fullmatch(word) for word in str(self.arg("calls")).split()]
         if not all(words):
             raise ShardirError("'calls' lists stage, F or B, and microbatch, as in \"0F0 0B0\"")
-        return [Call(Task(int(w[1]), "forward" if w[2] == "F" else "backward"), int(w[3])) for w in words if w]
+        return [StageCall(Task(int(w[1]), "forward" if w[2] == "F" else "backward"), int(w[3])) for w in words if w]
 
     def unrolled(self) -> Iterator[tuple[Operation, int]]:
         """Each op of the body with its microbatch, in the order in which all ranks run them.
@@ -92,7 +92,7 @@ class ScheduleOp(Op):
         named = {op.callee.root_reference.data: op for op in ops if isinstance(op, CallOp)}
         prompt, done = [op for op in ops if isinstance(op, RecvOp | ReshardOp)], set[tuple[Operation, int]]()
 
-        def run(op: Operation, call: Call) -> Iterator[tuple[Operation, int]]:
+        def run(op: Operation, call: StageCall) -> Iterator[tuple[Operation, int]]:
             for needed in _missing(op, call.microbatch, done):
                 if needed is not op and isinstance(needed, CallOp):
                     raise ShardirError(f"{call} comes before {needed.callee} of its microbatch, whose result it needs")
@@ -135,30 +135,32 @@ def is_in_loop(function: FuncOp) -> bool:
 
 
 def is_split_in_time(layout: Layout) -> bool:
-    return any(axis.name == TIME for axis in layout.split_axes)
+    return any(axis.name == MICROBATCH_AXIS for axis in layout.split_axes)
 
 
 def is_partial_in_time(layout: Layout) -> bool:
-    return any(axis.name == TIME for axis in layout.partial)
+    return any(axis.name == MICROBATCH_AXIS for axis in layout.partial)
 
 
 def joinable(dim: Dim) -> Dim:
     """`dim` without the axes that cut a microbatch's uneven part further, so that the parts lie back to back."""
     for size, axes in dim:
         names = [axis.name for axis in axes]
-        if TIME in names[:-1] and size % math.prod(axis.size for axis in axes):
-            return algebra.without(dim, frozenset(axes[names.index(TIME) + 1 :]))
+        if MICROBATCH_AXIS in names[:-1] and size % math.prod(axis.size for axis in axes):
+            return algebra.without(dim, frozenset(axes[names.index(MICROBATCH_AXIS) + 1 :]))
     return dim
 
 
-def timeless_dim(dim: Dim) -> Dim:
-    time = frozenset(axis for axis in algebra.axes_of(dim) if axis.name == TIME)
+def without_microbatch_axis(dim: Dim) -> Dim:
+    time = frozenset(axis for axis in algebra.axes_of(dim) if axis.name == MICROBATCH_AXIS)
     return algebra.without(joinable(dim), time) if time else dim
 
 
 def timeless(layout: Layout) -> Layout:
     """The layout of all microbatches together."""
-    return layout.with_dims(map(timeless_dim, layout.dims)).with_partial(a for a in layout.partial if a.name != TIME)
+    return layout.with_dims(map(without_microbatch_axis, layout.dims)).with_partial(
+        a for a in layout.partial if a.name != MICROBATCH_AXIS
+    )
 
 
 def _is_part(part: SSAValue, whole: SSAValue, is_result: bool) -> bool:

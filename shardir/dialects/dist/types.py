@@ -96,7 +96,7 @@ class DistTensorType(Data[Tensor], TypeAttribute):
         assert layout is not None
         printer.print_string(f"<{''.join(f'{size}x' for size in shape)}{dtype}, ")
         printer.print_symbol_name(layout.mesh.name)
-        printer.print_string(f"{layout.slice_spelling}, {layout.spelling}>")
+        printer.print_string(f"{layout.slice_notation}, {layout.notation}>")
 
 
 @cache

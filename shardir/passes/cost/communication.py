@@ -9,7 +9,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import ITEM_SIZES
 from shardir.passes.cost.cluster import Cluster
-from shardir.passes.resharding import Step, plan
+from shardir.passes.resharding import Collective, plan
 
 _BUCKET_BYTES = 32 << 20
 
@@ -29,7 +29,7 @@ def reshard_seconds(source: Layout, target: Layout, dtype: str, cluster: Cluster
 
 
 @cache
-def step_cost(step: Step, dtype: str, cluster: Cluster) -> Cost:
+def step_cost(step: Collective, dtype: str, cluster: Cluster) -> Cost:
     if not step.axes:
         return Cost(cluster.launch, 2 * step.target.largest_shard * ITEM_SIZES[dtype] / cluster.memory_bandwidth)
     size, nodes = step.group_size, _nodes_spanned(step.source.mesh, step.axes, cluster.node_size)

@@ -5,7 +5,7 @@ from itertools import chain
 
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.dialects.dist.collectives import StepOp
+from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import return_of, setting
@@ -15,7 +15,7 @@ from shardir.passes.cost.communication import step_cost
 from shardir.passes.cost.memory import KINDS, Usage, usage_over_step
 from shardir.passes.cost.timing import Timing
 from shardir.passes.cost.trace import Trace
-from shardir.passes.resharding import Step, bytes_sent, plan
+from shardir.passes.resharding import Collective, bytes_sent, plan
 
 
 class Estimate:
@@ -34,7 +34,7 @@ class Estimate:
         return [usage_over_step(self.module, self.trace, coords) for coords in self.trace.ranks]
 
     @cached_property
-    def epilogue(self) -> list[tuple[Step, str]]:
+    def epilogue(self) -> list[tuple[Collective, str]]:
         """The steps that give every rank the whole results, each with its dtype."""
         results = (tensor_of(value) for value in return_of(self.trace.entry).operands if is_tensor(value))
         return [
@@ -63,7 +63,7 @@ class Estimate:
 
     def bytes_sent(self, rank: int) -> float:
         """What one rank sends in a step. Reductions count as a ring would send them."""
-        steps = [(op, runs) for op, runs in self.timing.runs.items() if isinstance(op, StepOp)]
+        steps = [(op, runs) for op, runs in self.timing.runs.items() if isinstance(op, CollectiveOp)]
         within = sum(bytes_sent(op, rank, microbatch) for op, runs in steps for microbatch in range(runs))
         return within + sum(step.sent(rank) * ITEM_SIZES[dtype] for step, dtype in self.epilogue)
 

@@ -102,7 +102,7 @@ class _Walk:
             return inputs[: len(op.results)]
         if isinstance(op, CallOp):
             return self._call(op, event, inputs)
-        if isinstance(op, ops.CollectiveOp):
+        if isinstance(op, ops.CommunicationOp):
             return self._collective(op, event, inputs)
         return self._reused(op, inputs)
 
@@ -114,7 +114,7 @@ class _Walk:
                     return [buffer]
         return [self._new(result) for result in op.results]
 
-    def _collective(self, op: ops.CollectiveOp, event: Event, inputs: Sequence[_Buffer]) -> list[_Buffer]:
+    def _collective(self, op: ops.CommunicationOp, event: Event, inputs: Sequence[_Buffer]) -> list[_Buffer]:
         if isinstance(op, ops.AllReduceOp) and len(inputs) == 1:
             return self._reused(op, inputs)
         done = max(self.last_uses.get(key, 0) for key in event.outputs) if op.is_async else self.position
@@ -189,7 +189,7 @@ def _gradients(trace: Trace) -> set[SSAValue]:
         if isinstance(op, ScheduleOp | CallOp):
             end = return_of(op.body if isinstance(op, ScheduleOp) else trace.callee(op))
             pending.append(end.operands[value.index])
-        elif isinstance(op, ops.StepOp | ReshardOp):
+        elif isinstance(op, ops.CollectiveOp | ReshardOp):
             pending.append(op.operands[value.index])
         elif isinstance(op, AtenOp) and (op.definition.view or op.name in ("aten.to", "aten.add")):
             pending += op.operands

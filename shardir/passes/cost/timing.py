@@ -19,7 +19,7 @@ from shardir.passes.cost.cluster import Cluster
 from shardir.passes.cost.communication import step_cost
 from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.trace import Event, Trace
-from shardir.passes.resharding import plan, steps_of
+from shardir.passes.resharding import collectives_of, plan
 
 
 @dataclass
@@ -77,13 +77,13 @@ class Timing:
             self._call(op, event.microbatch)
         elif isinstance(op, ops.WaitOp | ops.RecvOp):
             self._arrive(event)
-        elif isinstance(op, ops.CollectiveOp):
+        elif isinstance(op, ops.CommunicationOp):
             self._communicate(event, op.is_async or isinstance(op, ops.SendOp))
         elif isinstance(op, ReshardOp) and any(
             step.axes for step in plan(*map(layout_of, (*op.operands, *op.results)))
         ):
             self._communicate(event, False)
-        elif isinstance(op, ops.StepOp | ReshardOp):
+        elif isinstance(op, ops.CollectiveOp | ReshardOp):
             self._work(self.trace.holders(layout_of(op.results[0])), transfer_seconds(op, self.cluster))
 
     def _work(self, ranks: tuple[int, ...], seconds: float) -> None:
@@ -132,9 +132,9 @@ class Timing:
 
 def transfer_seconds(op: Operation, cluster: Cluster) -> float:
     """Of a reshard, or of one of the steps that it lowers to."""
-    if not isinstance(op, ops.StepOp):
+    if not isinstance(op, ops.CollectiveOp):
         source, target = tensor_of(op.operands[0]), layout_of(op.results[0])
         return sum(sum(step_cost(step, source.dtype, cluster)) for step in plan(layout_of(op.operands[0]), target))
     dtype = op.changes[0][0].dtype
-    costs = [step_cost(step, dtype, cluster) for step in steps_of(op)]
+    costs = [step_cost(step, dtype, cluster) for step in collectives_of(op)]
     return costs[0].latency + sum(cost.transfer for cost in costs)

@@ -7,20 +7,20 @@ from functools import cache
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from shardir.dialects.assignment import Assignment, assignment_of
 from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist import dims as algebra
-from shardir.dialects.dist.collectives import StepOp
+from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.layout import Layout, Reduction
-from shardir.dialects.dist.mesh import TIME, Coords
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_split_in_time
 from shardir.dialects.dist.state import StateRead
 from shardir.dialects.dist.types import ITEM_SIZES, is_float, is_tensor, layout_of, tensor_of, tensor_type
+from shardir.dialects.rules.assignment import Assignment, assignment_of
 
 
 class Localizer:
@@ -54,7 +54,9 @@ class Localizer:
     def emit(self, op: Operation) -> None:
         if isinstance(op, ReshardOp):
             raise error_at(op, "dist.reshard has no local form; run lower-reshard first")
-        if not (op.runs_on(self.coords) if isinstance(op, StepOp) else any(map(self.holds, op.results or op.operands))):
+        if not (
+            op.runs_on(self.coords) if isinstance(op, CollectiveOp) else any(map(self.holds, op.results or op.operands))
+        ):
             return
         builder = Builder(self.block, like=op)
         operands = [self.local(operand) for operand in op.operands if self.holds(operand)]
@@ -84,7 +86,9 @@ class Localizer:
             return {}
         types = (*op.operand_types, *op.result_types)
         in_time = any(is_split_in_time(layout_of(type_)) for type_ in types if is_tensor(type_))
-        return {"layouts": ArrayAttr(types)} | ({"microbatch": to_attr(self.coords[TIME])} if in_time else {})
+        return {"layouts": ArrayAttr(types)} | (
+            {"microbatch": to_attr(self.coords[MICROBATCH_AXIS])} if in_time else {}
+        )
 
     def _specialized(
         self, op: AtenOp, builder: Builder, operands: Sequence[SSAValue], types: Sequence[Attribute]
@@ -127,6 +131,6 @@ def _stream(layout: Layout, coords: Coords) -> int:
     """Names both the axes that tell shards apart and this rank's place on them, so that replicas share it."""
     stream = 0
     for axis in layout.mesh.axes:
-        if axis.name != TIME and axis.size > 1:
+        if axis.name != MICROBATCH_AXIS and axis.size > 1:
             stream = stream * (axis.size + 1) + (0 if axis in layout.replica_axes else coords[axis.name] + 1)
     return stream

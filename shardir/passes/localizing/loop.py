@@ -13,7 +13,7 @@ from shardir.dialects.builder import Builder
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout, Shape
-from shardir.dialects.dist.mesh import TIME, Coords, grid
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords, grid
 from shardir.dialects.dist.schedule import ScheduleOp, is_partial_in_time, is_split_in_time
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import functions_of, return_of
@@ -39,7 +39,9 @@ class LocalLoop:
     def __init__(self, schedule: ScheduleOp, outer: Localizer) -> None:
         self.schedule, self.outer, self.body = schedule, outer, schedule.body
         self.callees = functions_of(schedule.module)
-        self.frames = [Localizer({**outer.coords, TIME: m}, outer.block) for m in range(schedule.microbatches)]
+        self.frames = [
+            Localizer({**outer.coords, MICROBATCH_AXIS: m}, outer.block) for m in range(schedule.microbatches)
+        ]
         self.wholes = dict[SSAValue, SSAValue](zip(self.body.args, schedule.operands, strict=True))
         self.totals: dict[SSAValue, SSAValue] = {}
         self.kinds: dict[CallOp, list[Hashable]] = {}
@@ -144,12 +146,14 @@ def _kinds(function: FuncOp, microbatches: Sequence[Coords]) -> list[Hashable]:
     """For each microbatch, all that the function's local form depends on."""
     ops = list(function.body.block.ops)
     if any(_reads_position(op) for op in ops if isinstance(op, AtenOp) and op.rule.located):
-        return [coords[TIME] for coords in microbatches]
+        return [coords[MICROBATCH_AXIS] for coords in microbatches]
     values = filter(is_tensor, (*function.args, *(result for op in ops for result in op.results)))
     dims = {dim for layout in set(map(layout_of, values)) for dim in layout.dims if _has_time(dim)}
     # A collective also depends on the sizes of its peers' shards.
     factors = [factor for dim in dims for factor in dim if _has_time((factor,))]
-    places = [(factor, peer) for factor in factors for peer in grid([a for a in factor.axes if a.name != TIME])]
+    places = [
+        (factor, peer) for factor in factors for peer in grid([a for a in factor.axes if a.name != MICROBATCH_AXIS])
+    ]
     return [tuple(len(factor.span({**coords, **peer})) for factor, peer in places) for coords in microbatches]
 
 
@@ -159,7 +163,7 @@ def _reads_position(op: AtenOp) -> bool:
 
 
 def _has_time(dim: Dim) -> bool:
-    return any(axis.name == TIME for axis in algebra.axes_of(dim))
+    return any(axis.name == MICROBATCH_AXIS for axis in algebra.axes_of(dim))
 
 
 def _time_dim(layout: Layout, coords: Coords) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
-from shardir.dialects.dist.collectives import AllReduceOp, CollectiveOp
+from shardir.dialects.dist.collectives import AllReduceOp, CommunicationOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
 
 MAX_BUCKET = 32 << 20
@@ -22,10 +22,10 @@ MIN_ALL_REDUCE_BUCKET = 1 << 20
 class Bucket:
     """Collectives that start together. In a schedule, it stands where they start."""
 
-    members: list[CollectiveOp] = field(default_factory=list)
+    members: list[CommunicationOp] = field(default_factory=list)
     bytes: int = 0
 
-    def add(self, op: CollectiveOp) -> None:
+    def add(self, op: CommunicationOp) -> None:
         self.members.append(op)
         self.bytes += bytes_of(op)
 
@@ -42,7 +42,7 @@ class Limits:
     def __init__(self, ops: Sequence[Operation], bucket: int | None, in_flight: int | None, share: float) -> None:
         sizes: dict[type, list[int]] = {}
         for op in ops:
-            if isinstance(op, CollectiveOp):
+            if isinstance(op, CommunicationOp):
                 sizes.setdefault(type(op), []).append(bytes_of(op))
         self.bucket, self.in_flight = dict[type, int](), dict[type, int]()
         for kind, carried in sizes.items():
@@ -56,7 +56,7 @@ class Limits:
         largest = max((tensor_of(v).bytes for op in ops for v in op.results if is_tensor(v)), default=0)
         self._small = max(largest // 64, 8)
 
-    def has_room(self, bucket: Bucket, op: CollectiveOp) -> bool:
+    def has_room(self, bucket: Bucket, op: CommunicationOp) -> bool:
         return bucket.bytes + bytes_of(op) <= self.bucket[type(op)]
 
     def are_small(self, values: Sequence[SSAValue]) -> bool:
@@ -70,9 +70,9 @@ def _weighted_median(sizes: list[int]) -> int:
     return next(size for size, so_far in zip(sizes, accumulate(sizes), strict=True) if 2 * so_far >= total)
 
 
-def bytes_of(op: CollectiveOp) -> int:
+def bytes_of(op: CommunicationOp) -> int:
     return max(tensor_of(op.operands[0]).bytes, tensor_of(op.results[0]).bytes)
 
 
-def key_of(op: CollectiveOp) -> tuple[object, ...]:
+def key_of(op: CommunicationOp) -> tuple[object, ...]:
     return op.bucket_key(*op.layouts[0], tensor_of(op.results[0]).dtype)

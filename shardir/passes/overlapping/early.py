@@ -12,11 +12,11 @@ from shardir.dialects.dist.collectives import (
     AllGatherOp,
     AllReduceOp,
     CollectiveOp,
+    CommunicationOp,
     RecvOp,
     ReduceScatterOp,
     SendOp,
     SliceOp,
-    StepOp,
 )
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import LoadOp
@@ -46,7 +46,7 @@ def _ends_backward(op: Operation) -> bool:
     return (
         isinstance(op, ReturnOp)
         or origin_of(op).phase == "update"
-        or (isinstance(op, StepOp) and all(map(_ends_backward, users)))
+        or (isinstance(op, CollectiveOp) and all(map(_ends_backward, users)))
     )
 
 
@@ -54,7 +54,7 @@ def hoisted(ops: Sequence[Operation], limits: Limits) -> list[Operation]:
     """Each collective that adds no memory follows its operand at once, and so do the cheap ops that feed it."""
     urgent: set[Operation] = set()
     for op in reversed(ops):
-        if isinstance(op, CollectiveOp):
+        if isinstance(op, CommunicationOp):
             if not isinstance(op, SendOp | RecvOp) and not _gathers_state(op) and _adds_no_memory(op, limits):
                 urgent.add(op)
         elif any(use.operation in urgent for result in op.results for use in result.uses) and _is_cheap(op, limits):

@@ -11,7 +11,7 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, Operation
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
-from shardir.dialects.dist.collectives import AllReduceOp, CollectiveOp, RecvOp, SendOp, StepOp
+from shardir.dialects.dist.collectives import AllReduceOp, CollectiveOp, CommunicationOp, RecvOp, SendOp
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import StoreOp
 from shardir.passes.overlapping.buckets import Bucket, Finish, Limits, key_of
@@ -63,7 +63,7 @@ class _Schedule:
 
     def _can_defer(self, op: Operation) -> bool:
         if not isinstance(op, RuledOp):
-            return isinstance(op, StepOp | StoreOp) and not isinstance(op, SendOp | RecvOp)
+            return isinstance(op, CollectiveOp | StoreOp) and not isinstance(op, SendOp | RecvOp)
         if isinstance(op, AtenOp) and (op.is_random or op.definition.view):
             return not op.is_random
         return (
@@ -88,7 +88,7 @@ class _Schedule:
             for op in ops:
                 owners = [operand.owner for operand in op.operands]
                 waits = (self.started[self.flying[o]] if o in self.flying else arrival.get(o, 0) for o in owners)
-                if all(o not in self.deferred or (o in arrival and not isinstance(o, CollectiveOp)) for o in owners):
+                if all(o not in self.deferred or (o in arrival and not isinstance(o, CommunicationOp)) for o in owners):
                     arrival[op] = max(waits, default=0)
             for op in sorted((op for op in ops if op in arrival), key=arrival.__getitem__):
                 if self.deferred.pop(op, None):
@@ -99,12 +99,12 @@ class _Schedule:
         self._wait(self.flying[v.owner] for v in op.operands if v.owner in self.flying)
         if isinstance(op, RecvOp):
             self.start(Bucket([op]), [op])
-        elif isinstance(op, CollectiveOp) and not isinstance(op, SendOp):
+        elif isinstance(op, CommunicationOp) and not isinstance(op, SendOp):
             self._join(op)
         else:
             self.order[op] = None
 
-    def _join(self, op: CollectiveOp) -> None:
+    def _join(self, op: CommunicationOp) -> None:
         bucket = self.open.get(key := key_of(op))
         if bucket is None or Finish(bucket) in self.order or not self.limits.has_room(bucket, op):
             bucket = self.open[key] = Bucket()

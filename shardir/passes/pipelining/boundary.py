@@ -5,15 +5,21 @@ from dataclasses import replace
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from shardir.dialects.assignment import Assignment
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import TIME
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.schedule import is_partial_in_time, is_split_in_time, joinable, timeless, timeless_dim
+from shardir.dialects.dist.schedule import (
+    is_partial_in_time,
+    is_split_in_time,
+    joinable,
+    timeless,
+    without_microbatch_axis,
+)
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
 from shardir.dialects.module import values_of
+from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.localizing.dense import assignment_for
 
 
@@ -77,8 +83,8 @@ def _joinable(layout: Layout) -> Layout:
 
 def _at_once(assignment: Assignment) -> Assignment:
     """The way to run an op on all microbatches together."""
-    carried = tuple((axis, group) for axis, group in assignment.carried if axis.name != TIME)
-    return replace(assignment, splits=tuple(map(timeless_dim, assignment.splits)), carried=carried)
+    carried = tuple((axis, group) for axis, group in assignment.carried if axis.name != MICROBATCH_AXIS)
+    return replace(assignment, splits=tuple(map(without_microbatch_axis, assignment.splits)), carried=carried)
 
 
 def _refit(op: RuledOp, assignment: Assignment) -> None:

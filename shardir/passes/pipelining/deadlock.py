@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
-from shardir.dialects.dist.collectives import CollectiveOp, RecvOp
+from shardir.dialects.dist.collectives import CommunicationOp, RecvOp
 from shardir.dialects.dist.mesh import Coords, grid
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import ScheduleOp
@@ -18,7 +18,7 @@ Event = TypeVar("Event", bound=Hashable)
 
 
 class _Turn(NamedTuple):
-    op: CollectiveOp
+    op: CommunicationOp
     microbatch: int | None
 
     @property
@@ -66,13 +66,13 @@ def check_progress(function: FuncOp, functions: Mapping[str, FuncOp]) -> None:
 
 def _turns(function: FuncOp, functions: Mapping[str, FuncOp]) -> Iterator[_Turn]:
     @cache
-    def collectives(op: Operation) -> list[CollectiveOp]:
+    def collectives(op: Operation) -> list[CommunicationOp]:
         if not isinstance(op, CallOp):
-            return [op] if isinstance(op, CollectiveOp) else []
+            return [op] if isinstance(op, CommunicationOp) else []
         inner = list(functions[op.callee.root_reference.data].body.block.ops)
         if nested := next((other for other in inner if isinstance(other, CallOp | ScheduleOp)), None):
             raise error_at(nested, "a called function may hold no call or schedule of its own")
-        return [other for other in inner if isinstance(other, CollectiveOp)]
+        return [other for other in inner if isinstance(other, CommunicationOp)]
 
     for op in function.body.block.ops:
         if isinstance(op, ScheduleOp):
@@ -81,7 +81,7 @@ def _turns(function: FuncOp, functions: Mapping[str, FuncOp]) -> Iterator[_Turn]
             except ShardirError as error:
                 raise error_at(op, f"the schedule would deadlock: {error.message}") from None
             yield from (_Turn(inner, microbatch) for step, microbatch in unrolled for inner in collectives(step))
-        elif isinstance(op, CallOp | CollectiveOp):
+        elif isinstance(op, CallOp | CommunicationOp):
             yield from (_Turn(inner, None) for inner in collectives(op))
 
 

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.collectives import crossed_axes
-from shardir.dialects.dist.mesh import TIME
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at, origin_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_partial_in_time, is_split_in_time
@@ -71,7 +71,7 @@ def _moves_rows(op: Operation) -> bool:
     if not isinstance(op, ReshardOp):
         return False
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
-    crosses = any(axis.name == TIME for axis in crossed_axes(source, target))
+    crosses = any(axis.name == MICROBATCH_AXIS for axis in crossed_axes(source, target))
     return is_split_in_time(source) and is_split_in_time(target) and not crosses
 
 
@@ -86,7 +86,7 @@ def _spans_microbatches(op: Operation) -> bool:
 def _scatter_early(op: Operation) -> Iterable[Operation]:
     """Moves the part of a reduction that shrinks the shard into the loop, so that only the shard accumulates."""
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
-    time = [axis for axis in source.partial if axis.name == TIME]
+    time = [axis for axis in source.partial if axis.name == MICROBATCH_AXIS]
     shrinks = source.at == target.at and not set(source.partial).isdisjoint(target.split_axes)
     if not time or not shrinks or target.partial or is_split_in_time(target):
         return ()

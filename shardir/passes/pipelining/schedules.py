@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardir.dialects.dist.schedule import Call, Task
+from shardir.dialects.dist.schedule import StageCall, Task
 from shardir.errors import ShardirError
 
 STAGE_AXIS = "pp"
@@ -43,14 +43,14 @@ SCHEDULES: dict[str, Callable[[int, int, int, int], int]] = {
 """The schedules differ only in how many forward calls a rank runs before it alternates with backward ones."""
 
 
-def calls_of(name: str, rank: int, ranks: int, stages: int, microbatches: int) -> list[Call]:
+def calls_of(name: str, rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
     """What one rank runs, in order."""
     own = range(rank, stages, ranks)
     # Microbatches go round the ranks in groups. A short last group is filled up with ones that are then left out,
     # which keeps the order valid for any count.
     groups = [range(start, start + ranks) for start in range(0, microbatches, ranks)]
-    forward = [Call(Task(s, "forward"), m) for group in groups for s in own for m in group]
-    backward = [Call(Task(s, "backward"), m) for group in groups for s in reversed(own) for m in group]
+    forward = [StageCall(Task(s, "forward"), m) for group in groups for s in own for m in group]
+    backward = [StageCall(Task(s, "backward"), m) for group in groups for s in reversed(own) for m in group]
     ahead = min(len(forward), SCHEDULES[name](rank, ranks, len(own), len(groups) * ranks))
     steady = [call for pair in zip(forward[ahead:], backward, strict=False) for call in pair]
     calls = forward[:ahead] + steady + backward[len(forward) - ahead :]
@@ -67,13 +67,13 @@ def timeline(name: str, ranks: int, stages: int, microbatches: int) -> list[Slot
     tasks = chain(stages)
     previous = dict(zip(tasks[1:], tasks, strict=False))
     queues = [calls_of(name, rank, ranks, stages, microbatches)[::-1] for rank in range(ranks)]
-    clocks, ends, slots = [0] * ranks, dict[Call, int](), list[Slot]()
+    clocks, ends, slots = [0] * ranks, dict[StageCall, int](), list[Slot]()
     while any(queues):
         done = len(slots)
         for rank, queue in enumerate(queues):
             while queue:
                 task, microbatch = queue[-1]
-                if (ready := ends.get(Call(previous[task], microbatch)) if task in previous else 0) is None:
+                if (ready := ends.get(StageCall(previous[task], microbatch)) if task in previous else 0) is None:
                     break
                 start = max(clocks[rank], ready)
                 clocks[rank] = ends[queue.pop()] = start + _DURATION[task.phase]

@@ -13,7 +13,7 @@ from xdsl.ir import BlockArgument
 from shardir.dialects.attributes import to_attr
 from shardir.dialects.dist.dims import axes_of
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import TIME, Axis, Mesh
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis, Mesh
 from shardir.dialects.dist.notation import parse_layout, parse_mesh
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import is_tensor, set_type, tensor_of, with_layout
@@ -71,17 +71,17 @@ def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] =
 def plan_of(module: ModuleOp) -> dict[str, str]:
     """The layouts decided so far, without what stages, microbatches and ZeRO add."""
     mesh = mesh_of(module)
-    added = {TIME, "dp"} if setting(module, "zero") == 3 else {TIME}
+    added = {MICROBATCH_AXIS, "dp"} if setting(module, "zero") == 3 else {MICROBATCH_AXIS}
     plan: dict[Target, tuple[str, str]] = {}
     for name, target in _targets(module).items():
         is_state = isinstance(target, StateOp)
         if (layout := tensor_of(target.type).layout) and (
             not is_state or target.role == "parameter" or layout.split_axes
         ):
-            gone = [axis for axis in mesh.axes if _base(axis) in (added if is_state else {TIME})]
-            plan.setdefault(target, (name, layout.without(gone).spelling))
-    axes = [axis for axis in mesh.axes if axis.name != TIME]
-    split = {MESH_KEY: Mesh.of(axes).spelling} if any("." in axis.name for axis in axes) else {}
+            gone = [axis for axis in mesh.axes if _base(axis) in (added if is_state else {MICROBATCH_AXIS})]
+            plan.setdefault(target, (name, layout.without(gone).notation))
+    axes = [axis for axis in mesh.axes if axis.name != MICROBATCH_AXIS]
+    split = {MESH_KEY: Mesh.of(axes).notation} if any("." in axis.name for axis in axes) else {}
     return split | dict(plan.values())
 
 
@@ -203,7 +203,7 @@ def _write(module: ModuleOp, target: Target, choice: Choice, name: str, entry: s
 
 def _split_axes(module: ModuleOp, wanted: Mesh) -> None:
     mesh = mesh_of(module)
-    names = [[*dict.fromkeys(_base(a) for a in m.axes if a.name != TIME)] for m in (mesh, wanted)]
+    names = [[*dict.fromkeys(_base(a) for a in m.axes if a.name != MICROBATCH_AXIS)] for m in (mesh, wanted)]
     if names[0] != names[1] or any(mesh.size_of(name) != wanted.size_of(name) for name in names[0]):
         raise ShardirError(f"the plan is for the mesh {wanted}, but the program's is {mesh}")
     if not set(wanted.axes) <= set(mesh.axes):

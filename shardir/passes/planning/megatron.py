@@ -17,7 +17,7 @@ from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.module import mesh_of, states_of, steps_of
-from shardir.dialects.rule import factors_in
+from shardir.dialects.rules.rule import factors_in
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 
 AXIS = "tp"

@@ -21,8 +21,8 @@ from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, layout_of, tensor
 from shardir.dialects.module import mesh_of, setting, states_of, steps_of
 from shardir.dialects.optim import UpdateOp
 from shardir.passes.cost import cluster_of, op_seconds
+from shardir.passes.planning.candidates import layouts_for, splittable, ways_to_run
 from shardir.passes.planning.layers import Layers
-from shardir.passes.planning.options import layouts_for, splittable, ways_to_run
 from shardir.passes.sharding.choice import fit
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 from shardir.passes.sharding.views import is_view

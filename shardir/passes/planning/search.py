@@ -16,7 +16,7 @@ from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import expand
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import DATA_AXES, TIME, Mesh
+from shardir.dialects.dist.mesh import DATA_AXES, MICROBATCH_AXIS, Mesh
 from shardir.dialects.dist.types import is_tensor, set_type, tensor_of, with_layout
 from shardir.dialects.module import (
     body_ops,
@@ -188,7 +188,7 @@ def free_axes(module: ModuleOp) -> Axes:
     return tuple(
         axis
         for axis in mesh_of(module).axes
-        if axis.size > 1 and axis.name not in ("pp", TIME)
+        if axis.size > 1 and axis.name not in ("pp", MICROBATCH_AXIS)
         if axis.name not in DATA_AXES or (open_inputs and axis not in taken)
     )
 

@@ -11,7 +11,7 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.module import body_ops
-from shardir.dialects.rule import factors_in
+from shardir.dialects.rules.rule import factors_in
 
 Side = Literal["output", "input"]
 

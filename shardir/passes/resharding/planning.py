@@ -12,15 +12,15 @@ from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis
-from shardir.passes.resharding.steps import Step
+from shardir.passes.resharding.collectives import Collective
 
 
 @cache
-def plan(source: Layout, target: Layout) -> tuple[Step, ...]:
+def plan(source: Layout, target: Layout) -> tuple[Collective, ...]:
     if source == target:
         return ()
     if source.contains(target):
-        return (Step(ops.SliceOp, source, target),)
+        return (Collective(ops.SliceOp, source, target),)
     step = min(_next_steps(source, target), key=lambda step: step.traffic + traffic(step.target, target))
     return (step, *plan(step.target, target))
 
@@ -31,16 +31,16 @@ def traffic(source: Layout, target: Layout) -> int:
     return sum(step.traffic for step in plan(source, target))
 
 
-def _next_steps(source: Layout, target: Layout) -> Iterator[Step]:
+def _next_steps(source: Layout, target: Layout) -> Iterator[Collective]:
     """The candidates for the first step. Each makes progress, so planning ends."""
     kept = [axis for axis in source.partial if axis in target.partial and source.reduction == target.reduction]
     reduced = [axis for axis in source.partial if axis not in kept]
     if (sliced := _sliced(source, target)) != source:
-        yield Step(ops.SliceOp, source, sliced)
+        yield Collective(ops.SliceOp, source, sliced)
     elif reduced:
         yield from _reductions(source, target, reduced)
     elif ops.ToPartialOp.allows(source, target):
-        yield Step(ops.ToPartialOp, source, target)
+        yield Collective(ops.ToPartialOp, source, target)
     else:
         yield _move(source, _before_partial(source, target))
 
@@ -64,16 +64,20 @@ def _narrowed(source: Layout, target: Layout, axes: Collection[Axis]) -> list[Di
     return dims
 
 
-def _reductions(source: Layout, target: Layout, reduced: list[Axis]) -> Iterator[Step]:
-    def scatter(dims: list[Dim]) -> Step:
+def _reductions(source: Layout, target: Layout, reduced: list[Axis]) -> Iterator[Collective]:
+    def scatter(dims: list[Dim]) -> Collective:
         placed = [axis for dim in dims for axis in algebra.axes_of(dim)]
         pending = (axis for axis in source.partial if axis not in placed)
-        return Step(ops.ReduceScatterOp, source, Layout.of(source.mesh, dims, pending, source.reduction, source.at))
+        return Collective(
+            ops.ReduceScatterOp, source, Layout.of(source.mesh, dims, pending, source.reduction, source.at)
+        )
 
     if (dims := _narrowed(source, target, reduced)) != list(source.dims):
         yield scatter(dims)
         return
-    yield Step(ops.AllReduceOp, source, source.with_partial(axis for axis in source.partial if axis not in reduced))
+    yield Collective(
+        ops.AllReduceOp, source, source.with_partial(axis for axis in source.partial if axis not in reduced)
+    )
     # An axis that cannot take its place yet may still shrink the data elsewhere, and move afterwards.
     if (misplaced := [axis for axis in reduced if axis in target.split_axes]) and source.largest_shard:
         step = scatter(_subdivided(source, misplaced))
@@ -103,11 +107,11 @@ def _before_partial(source: Layout, target: Layout) -> Layout:
     return Layout.of(source.mesh, dims, source.partial, source.reduction, at)
 
 
-def _move(source: Layout, target: Layout) -> Step:
+def _move(source: Layout, target: Layout) -> Collective:
     """The first step between layouts of one partial status."""
     for kind in (ops.SliceOp, ops.SendOp, ops.AllGatherOp, ops.BroadcastOp, ops.AllToAllOp):
         if kind.allows(source, target):
-            return Step(kind, source, target)
+            return Collective(kind, source, target)
     # Neither slice contains the other: collect the data where they meet, and spread it from there.
     between = target.without(axis for axis, _ in source.at).on({*source.at, *target.at})
     return _move(source, between.with_partial(source.partial, source.reduction))

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from shardir.dialects.assignment import Assignment, assignment_of, complete, splits_in
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import DATA_AXES, Axis, Mesh
-from shardir.dialects.rule import Factors, Rule, factors_in
+from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, splits_in
+from shardir.dialects.rules.rule import Factors, Rule, factors_in
 from shardir.passes.resharding import traffic
 
 Splits = dict[int, Dim]

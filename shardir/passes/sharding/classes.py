@@ -16,7 +16,7 @@ from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
-from shardir.dialects.rule import Rule, factors_in
+from shardir.dialects.rules.rule import Rule, factors_in
 
 
 @dataclass(eq=False, slots=True)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
-from shardir.dialects.assignment import Assignment
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import expand
 from shardir.dialects.dist.layout import Layout
@@ -16,6 +15,7 @@ from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.optim import UpdateOp
+from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.resharding import traffic
 from shardir.passes.sharding.choice import Offer, choose, fit, meet, refine
 from shardir.passes.sharding.classes import weights_of

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from shardir.dialects.dist.layout import Shape
-from shardir.runtime.state import State, Value, window
+from shardir.runtime.state.sharded import ShardedState, Variable, window
 
 CHUNK_BYTES = 32 << 20
 """Bounds the memory that a save or a load needs beyond the state, and what a rank reads in vain."""
@@ -39,7 +39,7 @@ def row_ranges(sizes: Shape, item_size: int) -> Iterator[tuple[Shape, Shape]]:
             yield (start, *(0 for _ in sizes[1:])), (min(rows, sizes[0] - start), *sizes[1:])
 
 
-def blocks_of(state: State, value: Value) -> list[Block]:
+def blocks_of(state: ShardedState, value: Variable) -> list[Block]:
     return [(box.offsets, block) for entry in value.entries for _, box, block in state.blocks(entry)]
 
 

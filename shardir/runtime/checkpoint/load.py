@@ -10,26 +10,32 @@ from typing import Any, NamedTuple
 import torch
 
 from shardir.errors import ShardirError, ShardirWarning
-from shardir.runtime.agreement import Exchange, together
 from shardir.runtime.checkpoint import metadata, safetensors
 from shardir.runtime.checkpoint.chunks import Stored, blocks_of, fill, needed
 from shardir.runtime.checkpoint.files import Folder
 from shardir.runtime.checkpoint.reader import Reader
-from shardir.runtime.state import State, Value, listed, match_names
+from shardir.runtime.distributed.agreement import Exchange, together
+from shardir.runtime.state.sharded import ShardedState, Variable, listed, match_names
 
 Record = dict[str, Any]
 
 
 class Plan(NamedTuple):
-    reads: list[tuple[Value, Stored]]
-    resets: list[Value]
+    reads: list[tuple[Variable, Stored]]
+    resets: list[Variable]
     """Optimizer state that starts afresh, since its parameter was frozen when the checkpoint was saved."""
     record: Record | None
     save_id: str = ""
 
 
 def load(
-    state: State, exchange: Exchange, path: Path, *, weights_only: bool, strict: bool, vet: Callable[[Record], object]
+    state: ShardedState,
+    exchange: Exchange,
+    path: Path,
+    *,
+    weights_only: bool,
+    strict: bool,
+    vet: Callable[[Record], object],
 ) -> Record | None:
     """Loads the state, and returns the record if it came with one. `vet` may refuse the record beforehand."""
 
@@ -60,9 +66,9 @@ def _is_one_file(path: Path) -> bool:
     return path.suffix == ".safetensors" and os.path.isfile(path)
 
 
-def _plan(state: State, folder: Folder, path: Path, weights_only: bool, strict: bool) -> Plan:
-    def match(values: list[Value], tensors: Mapping[str, Stored]) -> list[tuple[Value, Stored]]:
-        def same(value: Value, first: str, second: str) -> bool:
+def _plan(state: ShardedState, folder: Folder, path: Path, weights_only: bool, strict: bool) -> Plan:
+    def match(values: list[Variable], tensors: Mapping[str, Stored]) -> list[tuple[Variable, Stored]]:
+        def same(value: Variable, first: str, second: str) -> bool:
             return tensors[first] is tensors[second] or _equal(state, value, tensors[first], tensors[second])
 
         shapes = {name: stored.shape for name, stored in tensors.items()}
@@ -85,7 +91,9 @@ def _plan(state: State, folder: Folder, path: Path, weights_only: bool, strict: 
     return Plan(reads + match(kept, {v.name: slots[v.name] for v in kept}), fresh, record, reader.save_id)
 
 
-def _sort_slots(state: State, saved: Mapping[str, str | None], path: Path) -> tuple[list[Value], list[Value]]:
+def _sort_slots(
+    state: ShardedState, saved: Mapping[str, str | None], path: Path
+) -> tuple[list[Variable], list[Variable]]:
     """The optimizer's state that the checkpoint has, and that of the parameters for which it has none."""
     owners = set(saved.values()) - {None}
     if missing := [value.name for value in state.slots if value.best.of in owners and value.name not in saved]:
@@ -97,7 +105,7 @@ def _sort_slots(state: State, saved: Mapping[str, str | None], path: Path) -> tu
     return kept, [value for value in state.slots if value.name not in saved and value.best.of]
 
 
-def _model_within(state: State, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def _model_within(state: ShardedState, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     """The model's part of a checkpoint that others saved, which may nest it under keys beside an optimizer's."""
     names = {name for value in state.weights for name in value.names}
     votes: dict[str, int] = {"": 0}
@@ -115,7 +123,7 @@ def _model_within(state: State, tensors: Mapping[str, Stored]) -> dict[str, Stor
     }
 
 
-def _without_old_buffers(state: State, tensors: dict[str, Stored], path: Path) -> dict[str, Stored]:
+def _without_old_buffers(state: ShardedState, tensors: dict[str, Stored], path: Path) -> dict[str, Stored]:
     """Published files keep masks and rotary tables that the model's code has since stopped saving.
 
     They belong to a module of the model that has no weights of its own, or are one of its constants.
@@ -129,7 +137,7 @@ def _without_old_buffers(state: State, tensors: dict[str, Stored], path: Path) -
     return {name: stored for name, stored in tensors.items() if name not in old}
 
 
-def _equal(state: State, value: Value, first: Stored, second: Stored) -> bool:
+def _equal(state: ShardedState, value: Variable, first: Stored, second: Stored) -> bool:
     """Whether two stored tensors agree wherever this process holds `value`."""
     copies = []
     for stored in (first, second):

@@ -20,11 +20,11 @@ import torch
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.mesh import position_along
 from shardir.errors import ShardirError
-from shardir.runtime.agreement import Exchange, gather, together
 from shardir.runtime.checkpoint import files, manifest, metadata
 from shardir.runtime.checkpoint.chunks import row_ranges
 from shardir.runtime.checkpoint.metadata import Item, Place
-from shardir.runtime.state import State, Value, window
+from shardir.runtime.distributed.agreement import Exchange, gather, together
+from shardir.runtime.state.sharded import ShardedState, Variable, window
 
 _OURS = re.compile(rf"{manifest.PREFIX}[0-9a-f]{{16}}\.(json|tmp|[0-9]+\.distcp)")
 
@@ -45,7 +45,9 @@ class Written(NamedTuple):
 class Save:
     """One save. Making it is collective, and so is `run`, which may go on in another thread with a `snapshot`."""
 
-    def __init__(self, state: State, exchange: Exchange, path: Path, record: Mapping[str, Any], snapshot: bool) -> None:
+    def __init__(
+        self, state: ShardedState, exchange: Exchange, path: Path, record: Mapping[str, Any], snapshot: bool
+    ) -> None:
         self.path, self.exchange, self.process = path, exchange, min(state.shards)
         self.values = [*state.weights, *state.slots]
         self.pieces = list(_own_pieces(state, self.values))
@@ -66,7 +68,7 @@ class Save:
     def _file(self) -> str:
         return f"{self.id}.{self.process}.distcp"
 
-    def _begin(self, state: State, record: Mapping[str, Any], snapshot: bool) -> str:
+    def _begin(self, state: ShardedState, record: Mapping[str, Any], snapshot: bool) -> str:
         if snapshot:
             self.pieces = [piece._replace(data=_packed(piece.data, copy=True)) for piece in self.pieces]
         if self.process == 0:
@@ -107,7 +109,7 @@ class Save:
                 files.remove(path)
 
 
-def _own_pieces(state: State, values: Sequence[Value]) -> Iterator[Piece]:
+def _own_pieces(state: ShardedState, values: Sequence[Variable]) -> Iterator[Piece]:
     """What this process writes. Of each set of replicas, the one that has been given the least so far takes a turn."""
     loads: dict[object, list[int]] = {}
     for value in values:
@@ -170,7 +172,7 @@ def _append(file: BinaryIO, file_name: str, piece: Piece) -> Written:
     return Written(piece.name, Place(piece.offsets, sizes, file_name, start, file.tell() - start), sink.checksum)
 
 
-def _items(values: Sequence[Value], written: Sequence[Written]) -> dict[str, Item]:
+def _items(values: Sequence[Variable], written: Sequence[Written]) -> dict[str, Item]:
     places: dict[str, list[Place]] = defaultdict(list)
     for name, place, _ in written:
         places[name].append(place)

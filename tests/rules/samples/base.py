@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from shardir.runtime.oracle import Sample
+from shardir.testing.oracle import Sample
 
 aten = torch.ops.aten
 call = Sample.of

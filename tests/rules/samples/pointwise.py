@@ -2,7 +2,7 @@
 
 import math
 
-from shardir.backend.schemas import find, parameters_of
+from shardir.backend.lowering.schemas import find, parameters_of
 from shardir.dialects.aten import OPS, pointwise
 from tests.rules.samples.base import aten, bools, call, ints, names_in, own, real, samples, unit
 

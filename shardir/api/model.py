@@ -1,0 +1,79 @@
+"""The model behind a step: emptied of its weights, and kept to be traced again."""
+
+import copy
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.dialects.dist.mesh import Mesh
+from shardir.dialects.module import states_of
+from shardir.program import Program
+from shardir.runtime.progress import Progress
+from shardir.runtime.state.weight_source import has_data
+
+_TRAINING_ONLY = ("optimizer", "loss", "zero", "master_grad", "clip_grad_norm", "recompute", "memory_limit")
+
+
+class SourceModel:
+    def __init__(self, export: Callable[..., Program], model: torch.nn.Module, options: Mapping[str, Any]) -> None:
+        self._export, self._model, self._options = export, model, options
+        self._modes = {module: module.training for module in model.modules()}
+        self._trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
+        self.buffers = frozenset(name for name, _ in model.named_buffers())
+
+    def export(self, batch: Any, mesh: Mesh, evaluate: bool = False) -> ModuleOp:
+        options = {k: v for k, v in self._options.items() if not (evaluate and k in _TRAINING_ONLY)}
+        with self._as_it_was(), Progress("tracing the model"):
+            if evaluate:
+                self._model.eval()
+            return self._export(self._model, batch, mesh, **options).module
+
+    def write_config(self, path: Path, dtype: torch.dtype) -> None:
+        """Writes what a Hugging Face model keeps beside its weights."""
+        if hasattr(config := copy.deepcopy(getattr(self._model, "config", None)), "save_pretrained"):
+            config.dtype, config.architectures = dtype, [type(self._model).__name__]  # pyright: ignore
+            config.save_pretrained(path)  # pyright: ignore[reportOptionalMemberAccess]
+            if (generation := getattr(self._model, "generation_config", None)) is not None:
+                generation.to_json_file(path / "generation_config.json")
+
+    @contextmanager
+    def _as_it_was(self) -> Generator[None]:
+        """Every program of a step traces the model as `parallelize` found it, whatever has been switched since."""
+        modes = {module: module.training for module in self._modes}
+        trained = {parameter: parameter.requires_grad for parameter in self._trained}
+        _switch(self._modes, self._trained)
+        try:
+            yield
+        finally:
+            _switch(modes, trained)
+
+
+def weights_of(model: torch.nn.Module, module: ModuleOp) -> dict[str, torch.Tensor]:
+    """The model's own tensors for a program's parameters and buffers. `state_dict` would give copies, after hooks."""
+    states = [state for state in states_of(module).values() if state.role in ("parameter", "buffer")]
+    names = {name for state in states for name in (state.symbol, *state.aliases)}
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {name: tensor for name, tensor in named if name in names}
+
+
+def release(tensors: Iterable[torch.Tensor], optimizer: torch.optim.Optimizer | None) -> None:
+    """Moves tensors to the meta device. They stay the same objects, for whoever else refers to them."""
+    for tensor in tensors:
+        if has_data(tensor):
+            tensor.grad = None
+            empty = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
+            # torch.utils.swap_tensors refuses a tensor that a weak reference or an old autograd graph points to.
+            torch._C._swap_tensor_impl(tensor, empty)  # pyright: ignore[reportAttributeAccessIssue]
+    if optimizer is not None:
+        optimizer.state.clear()
+
+
+def _switch(modes: Mapping[torch.nn.Module, bool], trained: Mapping[torch.nn.Parameter, bool]) -> None:
+    for module, training in modes.items():
+        module.training = training
+    for parameter, wanted in trained.items():
+        parameter.requires_grad = wanted

@@ -1,0 +1,101 @@
+"""Which mesh to ask for, given only a number of devices."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from shardir.dialects.dist.dims import divisors
+from shardir.dialects.dist.mesh import Mesh
+from shardir.dialects.module import replace_mesh, set_setting, setting
+from shardir.errors import ShardirError
+from shardir.frontend.export import export
+from shardir.interop import trees
+from shardir.passes.cost import cluster_of, estimate
+from shardir.passes.manager import PassManager
+from shardir.program import Program
+from shardir.report.facts import Table
+from shardir.report.formatting import format_bytes, format_seconds
+from shardir.report.text import render_table
+
+logger = logging.getLogger("shardir")
+
+
+class Candidate(NamedTuple):
+    mesh: Mesh
+    seconds: float
+    peak_bytes: int
+    zero: int
+    microbatches: int
+
+
+class Ranking(list[Candidate]):
+    """The meshes that fit, the fastest first. It prints as a table."""
+
+    refused: dict[Mesh, str]
+    """The other meshes, each with the reason."""
+
+    def __repr__(self) -> str:
+        header = ("dp", "tp", "pp", "zero", "microbatches", "time a step", "peak memory")
+        rows = [
+            (*map(str, (*map(mesh.size_of, header[:3]), zero, count)), format_seconds(seconds), format_bytes(peak))
+            for mesh, seconds, peak, zero, count in self
+        ]
+        lines = render_table(Table("", header, rows, frozenset(header)))
+        return "\n".join([*lines, *(f"  not {mesh!r}: {why}" for mesh, why in self.refused.items())])
+
+
+def rank_meshes(model: torch.nn.Module, batch: Any, devices: int, *, max_pp: int = 16, **options: Any) -> Ranking:
+    """Compiles the step for each (dp, tp, pp) of `devices`, and orders the meshes that fit by predicted time.
+
+    The keywords are `export`'s, and `batch` is the global one. The model is traced once, and needs no weights:
+    build it under `lazy_init`. With stages, `microbatches` defaults to four for each, as far as the rows allow.
+    """
+    for name, count in {"devices": devices, "max_pp": max_pp}.items():
+        if type(count) is not int or count < 1:
+            raise ShardirError(f"{name} must be a positive integer, not {count!r}")
+    if options.get("inputs") or options.get("stages") or not isinstance(options.get("plan") or "", str):
+        raise ShardirError("inputs, stages and a dict plan belong to one mesh; leave them out to rank meshes")
+    traced = export(model, batch, Mesh(pp=1, dp=devices, tp=1), **options)
+    rows = max((len(tensor) for tensor in trees.flatten(batch)[0] if tensor.dim()), default=1)
+    ranking = Ranking()
+    ranking.refused = {}
+    node_size = cluster_of(traced.module).node_size
+    for mesh in _meshes(devices, rows, max_pp):
+        if ranking and mesh.size_of("tp") > node_size:
+            break  # across nodes, tp is the last resort
+        logger.info("compiling for %r", mesh)
+        try:
+            ranking.append(_candidate(traced, mesh, rows))
+        except ShardirError as error:
+            ranking.refused[mesh] = error.message
+    if not ranking:
+        reasons = "".join(f"\n  {mesh!r}: {why}" for mesh, why in ranking.refused.items())
+        raise ShardirError(f"no mesh of {devices} devices fits this model and a batch of {rows} rows{reasons}")
+    ranking.sort(key=lambda candidate: candidate.seconds)
+    return ranking
+
+
+def _meshes(devices: int, rows: int, max_pp: int) -> Iterator[Mesh]:
+    """By ascending `tp`, which is the last axis, so that its groups stay within a node."""
+    for tp in divisors(devices):
+        for pp in divisors(devices // tp):
+            if pp <= max_pp and (dp := devices // tp // pp) <= rows:
+                yield Mesh(pp=pp, dp=dp, tp=tp)
+
+
+def _candidate(traced: Program, mesh: Mesh, rows: int) -> Candidate:
+    module, stages = traced.module.clone(), mesh.size_of("pp")
+    replace_mesh(module, mesh)
+    if stages > 1 and setting(module, "microbatches") is None:
+        own = -(-rows // mesh.size_of("dp"))
+        set_setting(module, "microbatches", max(count for count in divisors(own) if count <= 4 * stages))
+    limit = setting(module, "memory_limit") or int(cluster_of(module).memory)
+    set_setting(module, "memory_limit", limit)
+    cost = estimate(PassManager("auto-parallel").run(module))
+    if cost.peak_bytes > limit:
+        raise ShardirError(f"it needs {format_bytes(cost.peak_bytes)} a device, and the limit is {format_bytes(limit)}")
+    return Candidate(
+        mesh, cost.seconds, cost.peak_bytes, setting(module, "zero", 0), setting(module, "microbatches", 1)
+    )

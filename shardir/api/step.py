@@ -1,0 +1,157 @@
+"""The object that users call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardir.api.compiler import compile_first
+from shardir.api.model import SourceModel
+from shardir.api.program_cache import ProgramCache
+from shardir.dialects.module import setting
+from shardir.errors import ShardirError
+from shardir.program import Program
+from shardir.runtime.checkpoint.checkpointer import Checkpointer, as_path
+from shardir.runtime.checkpoint.pretrained import save_pretrained
+from shardir.runtime.distributed.agreement import warn_if_batches_differ
+from shardir.runtime.distributed.world import World, connect
+from shardir.runtime.hyperparameters import Hyperparameters
+from shardir.runtime.local_batch import LocalBatch
+from shardir.runtime.start import start
+from shardir.runtime.state.sharded import ShardedState, listed
+from shardir.runtime.state.weight_source import WeightSource
+
+if TYPE_CHECKING:
+    from shardir.report import Report
+
+
+class Step:
+    """A compiled program with its sharded state. Under `torchrun`, every rank must make the same calls in order.
+
+    Runs whatever passes a copy of `program` still needs. Parameters come from rank 0's `state`, or else from the
+    program's `@startup`. With `optimizer`, hyperparameters are read from it at each step, and training carries on
+    from any state that it has. `timeout` is the longest that a rank waits for another, in seconds.
+    """
+
+    program: Program
+    """The program for all ranks, after the passes."""
+    grad_norm: torch.Tensor | None
+    """The last step's gradient norm before clipping. None until then, and without `clip_grad_norm`."""
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        state: Mapping[str, torch.Tensor] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        backend: str = "eager",
+        device: torch.device | str | None = None,
+        timeout: float | timedelta | None = None,
+    ) -> None:
+        if not isinstance(program, Program):
+            raise ShardirError(f"expected a Program, but got a {type(program).__name__}; see export and Program.parse")
+        self._build(program.clone(), connect(program.mesh, device, timeout), state, optimizer, backend)
+
+    @classmethod
+    def _on(cls, world: World, program: Program, *arguments: Any) -> Step:
+        """For callers that have connected already, and give up their program."""
+        step = cls.__new__(cls)
+        step._build(program, world, *arguments)
+        return step
+
+    def _build(
+        self,
+        program: Program,
+        world: World,
+        weights: Mapping[str, torch.Tensor] | None,
+        optimizer: torch.optim.Optimizer | None = None,
+        backend: str = "eager",
+        source: SourceModel | None = None,
+    ) -> None:
+        self.program, self.grad_norm, self._world, self._source = program, None, world, source
+        self._is_first_batch = not world.simulated and program.mesh.size > 1
+        compiled = compile_first(program.module, world)
+        self._hyperparameters = Hyperparameters(program.module, optimizer)
+        self._state = ShardedState(program.module, world.ranks)
+        first = start(program.module, world, self._state, weights, optimizer, backend)
+        self._programs = ProgramCache(compiled, first, backend, source)
+        streams, exact = [env.rng for env in first.envs.values()], setting(program.module, "rng") == "exact"
+        self._checkpointer = Checkpointer(self._state, world, self._hyperparameters, streams, exact)
+
+    def __call__(self, *batch: Any, local: bool = False) -> Any:
+        """One step on the global batch. Returns the loss, or without an optimizer the model's output, whole.
+
+        With `local`, each rank passes only the rows of its `dp` coordinate; the simulator takes a list of those.
+        """
+        output, self.grad_norm = self._run(batch, local, evaluate=False)
+        return output
+
+    def evaluate(self, *batch: Any, local: bool = False) -> Any:
+        """The model's output in eval mode, whole, on the current weights."""
+        return self._run(batch, local, evaluate=True)[0]
+
+    def _run(self, arguments: tuple[Any, ...], local: bool, evaluate: bool) -> tuple[Any, torch.Tensor | None]:
+        batch = arguments[0] if len(arguments) == 1 else arguments
+        rows = LocalBatch(batch, self._world, self.program.mesh, self._programs.first.signature) if local else None
+        executable, leaves = self._programs.find(rows.template if rows else batch, evaluate)
+        if not rows and self._is_first_batch:
+            self._is_first_batch = False
+            warn_if_batches_differ(self._world.all_gather_object, leaves)
+        cut = rows.cutter(leaves, executable.signature.inputs) if rows else None
+        return executable.run(leaves, {} if evaluate else self._hyperparameters.current(), cut)
+
+    def full_state_dict(self) -> dict[str, torch.Tensor]:
+        """Copies of the whole weights and buffers on the CPU, under the model's names; masters where there are any."""
+        tensors = {}
+        for value in self._state.weights:
+            whole = self._world.whole(value.best.layout, value.best.dtype, self._state.held(value.best))
+            tensors |= dict.fromkeys(value.names, whole.to("cpu", copy=not self._world.simulated))
+        return tensors
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor], *, strict: bool = True) -> None:
+        """Sets the weights, their masters and the buffers to rank 0's `state`. The optimizer's state stays."""
+        supply = WeightSource(self._world, self._state.weights, state, "the state dict", strict)
+        if supply.on_meta:
+            raise ShardirError(
+                f"the state dict has no values for {listed(supply.on_meta)}, which is lazy or on the meta device"
+            )
+        supply.assign(self._state)
+
+    def local_state(self, rank: int | None = None) -> dict[str, torch.Tensor]:
+        """The live shards of a rank of this process, by default the first: everything persistent that it holds."""
+        ranks = self._world.ranks
+        if rank is not None and rank not in ranks:
+            here = f"ranks 0 to {ranks[-1]}" if len(ranks) > 1 else f"rank {ranks[0]}"
+            raise ShardirError(f"this process has no state of rank {rank!r}; it runs {here}")
+        return dict(self._state.shards[ranks[0] if rank is None else rank])
+
+    def save(self, path: str | os.PathLike[str], *, extras: Any = None, background: bool = False) -> Future[None]:
+        """Saves all that training needs to carry on, and rank 0's `extras`, atomically, into a shared folder.
+
+        With `background`, returns once the shards are copied, and the future's `result()` waits for the rest.
+        """
+        return self._checkpointer.save(path, extras, background)
+
+    def load(self, path: str | os.PathLike[str], *, weights_only: bool = False, strict: bool = True) -> Any:
+        """Loads a checkpoint from any mesh, FSDP2's weights or a folder of safetensors, and returns its extras.
+
+        `weights_only` leaves the optimizer and the random state as they are. Without `strict`, the model and the
+        files may each have weights that the other lacks.
+        """
+        return self._checkpointer.load(path, weights_only, strict)
+
+    def save_pretrained(self, path: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
+        """Writes the weights as safetensors, with a Hugging Face model's configuration, for `from_pretrained`."""
+        save_pretrained(self._state, self._world, as_path(path), dtype, self._source and self._source.write_config)
+
+    def report(self) -> Report:
+        """Layouts, collectives, memory and predicted time."""
+        return self.program.report()
+
+    def __repr__(self) -> str:
+        return f"<shardir.Step on {self.program.mesh!r}, taking {self._programs.first.signature}>"

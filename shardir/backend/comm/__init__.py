@@ -1,0 +1,1 @@
+"""One rank's side of each collective, over an interface that the runtime supplies."""

@@ -1,0 +1,1 @@
+"""How each op of a rank's program becomes torch.fx nodes."""

@@ -1,0 +1,148 @@
+"""Any `aten` op, from its schema, called in the cheapest way and in place where an operand is dead."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from xdsl.ir import SSAValue
+
+from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
+from shardir.backend.lowering.randomness import draw
+from shardir.backend.lowering.schemas import KernelCall, call_of, find, parameters_of
+from shardir.dialects.aten.op import AtenOp, CallOp
+from shardir.dialects.dist.origin import error_at
+from shardir.dialects.dist.types import tensor_of
+from shardir.interop.dtypes import DTYPES
+from shardir.interop.private.kernels import Overload, binding_of, schema_of
+
+_TAKE_ANY_STRIDES = frozenset(
+    {"mm", "bmm", "addmm", "cat", "stack", "sum", "mean", "amax", "amin", "embedding", "index", "index_select"}
+    | {"gather", "where", "slice_backward", "constant_pad_nd", "convolution", "convolution_backward"}
+)
+"""With the pointwise ops. Some others silently assume contiguous operands, which the IR does not promise."""
+
+_ACCUMULATE = frozenset({"addmm", "scatter_add", "index_add"})
+"""Out of place, these begin by copying their first operand."""
+
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+
+
+@lowering(AtenOp)
+def _aten(e: Emitter, op: AtenOp) -> Lowered:
+    if op.is_random:
+        return draw(e, op)
+    call = call_of(op, e.env.device)
+    if isinstance(op, CallOp):
+        return _foreign(e, op, call)
+    name = op.name.removeprefix("aten.")
+    if op.definition.view:
+        for result in op.results:
+            e.share(result, op.operands[0])
+    elif torch.Tag.pointwise in call.overload.tags and len(op.results) == 1:
+        return _pointwise(e, op, name, call)
+    elif name in _ACCUMULATE and _is_spare(e, op, op.operands[0]) and call.args[0] is op.operands[0]:
+        return e.method(f"{name}_", e[op.operands[0]], *call.args[1:], **call.kwargs)
+    elif name not in _TAKE_ANY_STRIDES:
+        call = call._replace(args=_contiguous(e, call.args))
+    has_gaps = any(isinstance(arg, list) and None in arg for arg in call.args)  # Python's bindings take none
+    kernel = call.overload if has_gaps else binding_of(name) or call.overload
+    return _results(e, op, call.overload, e.call(kernel, *call.args, **call.kwargs))
+
+
+def _pointwise(e: Emitter, op: AtenOp, name: str, call: KernelCall) -> fx.Node:
+    if not e.eager:
+        return e.call(call.overload, *call.args, **call.kwargs)
+    if name in ("add", "sub", "rsub") and len(call.args) == 3:  # by position, alpha matches a deprecated signature
+        call = KernelCall(call.overload, call.args[:2], {} if call.args[2] == 1 else {"alpha": call.args[2]})
+    result, args, function = tensor_of(op.results[0]), call.args, binding_of(name)
+    if name in _ARITHMETIC and result.dtype in ("f32", "f64") and e.env.device.type == "cpu":
+        args = [
+            _as_tensor(arg, DTYPES[result.dtype]) if _is_like(op, result.dtype, i) else arg
+            for i, arg in enumerate(args)
+        ]
+    dead = next((value for value in op.operands if _is_spare(e, op, value)), None)
+    if (
+        dead is not None
+        and dead is args[0]
+        and find("aten", f"{name}_", _overload_name(call.overload))
+        and hasattr(torch.Tensor, f"{name}_")
+    ):
+        return e.method(f"{name}_", e[dead], *args[1:], **call.kwargs)
+    if dead is not None and (variant := _out_variant(call.overload)):
+        kernel, keyword = (function, "out") if function and hasattr(torch, name) else variant
+        return e.call(kernel, *args, **call.kwargs, **{keyword: dead})
+    return e.call(function or call.overload, *args, **call.kwargs)
+
+
+def _is_spare(e: Emitter, op: AtenOp, operand: SSAValue) -> bool:
+    return e.eager and tensor_of(operand) == tensor_of(op.results[0]) and e.owns(operand)
+
+
+def _is_like(op: AtenOp, dtype: str, position: int) -> bool:
+    """Whether the argument is the number in `x * 2`, with an `x` that has the result's dtype."""
+    return position == 1 and len(op.operands) == 1 and tensor_of(op.operands[0]).dtype == dtype
+
+
+def _as_tensor(number: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A CPU kernel would wrap and cast the number at each call, which costs more than a small op."""
+    return torch.tensor(number, dtype=dtype, device="cpu")
+
+
+def _overload_name(overload: Overload) -> str:
+    return schema_of(overload).overload_name or "default"
+
+
+@cache
+def _out_variant(overload: Overload) -> tuple[Overload, str] | None:
+    """The overload that writes to a given tensor, unless it is one of those that compute and then copy."""
+    wanted = [(p.name, p.type) for p in parameters_of(overload)]
+    for name in overload.overloadpacket.overloads():
+        other = getattr(overload.overloadpacket, name)
+        *inputs, out = parameters_of(other) or [None]
+        fits = [(p.name, p.type) for p in inputs if p] == wanted and schema_of(other).is_mutable
+        if out and fits and torch.Tag.generated not in other.tags:
+            return other, out.name
+    return None
+
+
+def _contiguous(e: Emitter, argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [_contiguous(e, item) for item in argument]
+    return e.method("contiguous", e[argument]) if isinstance(argument, SSAValue) else argument
+
+
+def _results(e: Emitter, op: AtenOp, overload: Overload, node: fx.Node) -> Lowered:
+    """The IR leaves out the results that an `output_mask` turns off."""
+    returns = schema_of(overload).returns
+    if len(returns) == 1 and str(returns[0].type) == "Tensor":
+        return node
+    mask = op.arg("output_mask") if len(op.results) < len(returns) else None
+    indices = [i for i, wanted in enumerate(mask) if wanted] if mask else range(len(op.results))
+    return [e.method("__getitem__", node, index) for index in indices]
+
+
+def _foreign(e: Emitter, op: CallOp, call: KernelCall) -> Lowered:
+    """Nothing is known of this kernel: it may return views of its operands, or tensors that it keeps."""
+    for result in op.results:
+        e.borrow(result, *op.operands)
+    args = _contiguous(e, call.args)
+    if args and isinstance(call.args[0], SSAValue) and any(r.alias_info for r in schema_of(call.overload).returns):
+        args[0] = e.method("clone", args[0])  # `as_strided` and its kind count from the start of the storage
+    nodes = _results(e, op, call.overload, e.call(call.overload, *args, **call.kwargs))
+    nodes = [nodes] if isinstance(nodes, fx.Node) else list(nodes or ())
+    for node, result in zip(nodes, op.results, strict=True):
+        e.call(_checker(op, result), node)
+    return nodes
+
+
+def _checker(op: CallOp, result: SSAValue) -> Callable[[torch.Tensor], None]:
+    """Later kernels trust the shapes in the program, which no rule has checked for this op."""
+    expected = tensor_of(result).shape
+
+    def check(tensor: torch.Tensor | None) -> None:
+        if tensor is not None and tensor.shape != expected:
+            raise error_at(op, f"{op.arg('target')} gave the shape {list(tensor.shape)}, not {list(expected)}")
+
+    return check

@@ -1,0 +1,1 @@
+"""What may take a rank's graph further: inductor and CUDA graphs."""

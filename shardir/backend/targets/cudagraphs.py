@@ -1,0 +1,94 @@
+"""Recording a whole step as one CUDA graph, so that a step costs one launch."""
+
+import logging
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.backend.env import Env
+from shardir.backend.lowering.randomness import is_capturable
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp
+from shardir.dialects.module import steps_of
+
+log = logging.getLogger("shardir")
+
+MAX_CAPTURES = 4
+"""A schedule that changes more than the learning rate would need a new graph for every step."""
+
+
+def obstacle(module: ModuleOp, env: Env) -> str | None:
+    """Why a rank's step cannot be recorded, if that is known in advance."""
+    if env.device.type != "cuda":
+        return "the device is not a GPU"
+    for op in (op for function in steps_of(module) for op in function.body.block.ops):
+        if isinstance(op, SendOp | RecvOp):
+            return "messages between stages outlast a step's calls"
+        if isinstance(op, CommunicationOp) and not torch.distributed.is_initialized():
+            return "simulated ranks take turns within a step"
+        if isinstance(op, AtenOp) and op.is_random and not is_capturable(module, op):
+            return f"{op.name} draws from a generator that a graph cannot hold"
+    return None
+
+
+class Replayer:
+    """Calls `step` the first time, which also warms it up, and from then on replays a recording of it.
+
+    A graph fixes addresses and numbers. So inputs and learning rates are copied to tensors of its own, and a
+    change of another hyperparameter or of a state's tensor records a new one.
+    """
+
+    def __init__(self, step: Callable[..., list[Any]], env: Env, count: int, rates: Container[int]) -> None:
+        """The first `count` arguments are inputs and hyperparameters, of which `rates` are learning rates."""
+        self.step, self.env, self.count, self.rates = step, env, count, rates
+        self.captures_left, self.is_warm = MAX_CAPTURES, False
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.fixed: list[Any] = []
+        self.arguments: list[Any] = []
+        self.results: list[Any] = []
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        fixed = [id(x) if i >= self.count else x for i, x in enumerate(arguments) if not self._is_copied(i, x)]
+        if self.is_warm and fixed != self.fixed:
+            self.graph, self.fixed, self.results = None, fixed, []
+            self._capture(arguments)
+        self.is_warm = True
+        if self.graph is None:
+            return self.step(*arguments)
+        for index, (own, given) in enumerate(zip(self.arguments[: self.count], arguments, strict=False)):
+            if self._is_copied(index, given):
+                own.copy_(given) if isinstance(given, Tensor) else own.fill_(given)
+        self.env.rng.seed_all()
+        self.graph.replay()
+        return [result.clone() if isinstance(result, Tensor) else result for result in self.results]
+
+    def _is_copied(self, index: int, argument: object) -> bool:
+        return index < self.count and (isinstance(argument, Tensor) or index in self.rates)
+
+    def _capture(self, arguments: Sequence[Any]) -> None:
+        self.captures_left -= 1
+        if self.captures_left == -1:
+            log.warning("running without CUDA graphs: hyperparameters other than the learning rate keep changing")
+        if self.captures_left < 0:
+            return
+        self.arguments = [self._own(x) if self._is_copied(i, x) else x for i, x in enumerate(arguments)]
+        graph = torch.cuda.CUDAGraph()
+        for generator in self.env.rng.generators.values():
+            graph.register_generator_state(generator)
+        stream = torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                self.results = self.step(*self.arguments)
+            self.graph = graph
+        except RuntimeError as error:  # nothing has run, so the step can still be called
+            torch.cuda.set_stream(stream)
+            self.captures_left = -1
+            log.warning("running without CUDA graphs: the step could not be recorded (%s)", error)
+
+    def _own(self, argument: Tensor | float) -> Tensor:
+        if isinstance(argument, Tensor):
+            return torch.empty_like(argument)
+        return torch.empty((), dtype=torch.float32, device=self.env.device)

@@ -1,0 +1,69 @@
+"""Sharding rules for custom ops."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from shardir.dialects.dist.layout import Reduction
+from shardir.dialects.rules.rule import Linear, check_notation
+from shardir.errors import ShardirError
+
+CustomOp = TypeVar("CustomOp")
+
+_NAME = re.compile(r"(?:<CustomOpDef\()?(\w+)(?:::|\.)(\w+)(?:\.(\w+))?(?:\)>)?")
+_declared: dict[str, dict[str, Any]] = {}
+
+
+def sharding_rule(
+    spec: str,
+    *,
+    reduce: Reduction | None = None,
+    whole: Iterable[str] = (),
+    linear: Linear = (),
+    sizes: Mapping[str, int] | None = None,
+    broadcast: bool = False,
+) -> Callable[[CustomOp], CustomOp]:
+    """Gives a `torch.library` op a rule. Without one it runs replicated. Test the rule with `check_rule`.
+
+    The decorator takes what `torch.library.custom_op` returns, an entry of `torch.ops`, or a name such as
+    `"mylib::norm"`. The op must give the right shard when it is called on shards with its other arguments unchanged.
+
+    spec:      the dims of the tensor arguments and results, as in `"...k,kj->...j"`. `(ab)` is a product of
+               factors, `_` a dim that stays whole, and `...` any number of broadcast dims.
+    reduce:    `"sum"`, `"max"` or `"min"`: how a result reduces the factors that it lacks. Else they stay whole.
+    whole:     letters that must not be split, although the results have them.
+    linear:    `"each"` tensor alone, `"all"` together, or lists of positions. A pending sum passes through those.
+    sizes:     of letters that occur only in products.
+    broadcast: a dim of size 1 may stand for a larger one.
+    """
+    check_notation(spec, reduce, linear)
+    if unknown := sorted({*whole, *(sizes or ())}.difference(filter(str.isalpha, spec))):
+        raise ShardirError(f"{unknown[0]!r} is not a letter of the rule {spec!r}")
+    options = {
+        "reduce": reduce,
+        "whole": list(whole),
+        "linear": linear,
+        "sizes": dict(sizes or {}),
+        "broadcast": broadcast,
+    }
+    rule = {"spec": spec} | {name: value for name, value in options.items() if value}
+
+    def declare(op: CustomOp) -> CustomOp:
+        if (target := target_of(op)).startswith("aten."):
+            raise ShardirError(f"{target} is torch's own op; wrap it in a custom op to give it another rule")
+        _declared[target] = rule
+        return op
+
+    return declare
+
+
+def declared_rule(target: str) -> dict[str, Any] | None:
+    """The `rule` attribute of an `aten.call` of `target`."""
+    return _declared.get(target)
+
+
+def target_of(op: object) -> str:
+    """An op's name, as in `mylib.norm.default`."""
+    if not (match := _NAME.fullmatch(str(op))):
+        raise ShardirError(f"{op!r} is not a torch.library op; put @sharding_rule above @torch.library.custom_op")
+    return ".".join(match.groups("default"))

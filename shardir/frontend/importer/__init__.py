@@ -1,0 +1,1 @@
+"""ATen calls, from a trace or from a torch-mlir file, become ops of the `aten` dialect."""

@@ -1,0 +1,101 @@
+"""Attention as one device-neutral op, with causal masks and repeated KV heads folded into it."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from xdsl.ir import Block, SSAValue
+
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.builder import erase
+from shardir.dialects.dist.types import Tensor, set_type, tensor_of, tensor_type
+from shardir.frontend.importer.core import Core, producer, shape_of
+from shardir.frontend.importer.rewrites import Args, rewrite
+from shardir.frontend.tracing.tape import Call, Value, aten, evaluate, named, needed, unnamed
+
+_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_MAX_EVALUATED = 1 << 26
+"""A mask whose making takes more elements than this at once is left as it is."""
+
+
+@rewrite("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention(b: Core, args: Args, *outs: Tensor) -> Sequence[SSAValue]:
+    operands = [value for value in args.values() if isinstance(value, SSAValue)]
+    scale = shape_of(args["query"])[-1] ** -0.5 if args["scale"] is None else args["scale"]
+    name, types = "attention_backward" if "grad_out" in args else "attention", [tensor_type(*out) for out in outs]
+    return b.op(name, operands, types, is_causal=args["is_causal"], scale=scale)
+
+
+def fold_masks(calls: Iterable[Call]) -> None:
+    """Drops each mask that depends on no input and is causal or empty: kernels skip work only for `is_causal`."""
+    verdicts: dict[tuple[Value, int, int], bool | None] = {}
+    for call in calls:
+        if call.op in (_FORWARD, _BACKWARD) and (mask := call.kwargs.get("attn_mask")):
+            args = named(call.op, call.args, call.kwargs)
+            if (key := (mask, args["query"].meta.shape[-2], args["key"].meta.shape[-2])) not in verdicts:
+                verdicts[key] = _is_causal(*key)
+            if verdicts[key] is not None:
+                changed = {"attn_mask": None, "is_causal": args["is_causal"] or verdicts[key]}
+                call.args, call.kwargs = unnamed(call.op, args | changed)
+                call.operands.remove(mask)
+
+
+def _is_causal(mask: Value, queries: int, keys: int) -> bool | None:
+    """False if the mask hides nothing, and None if it is any other."""
+    if mask.varies or mask.last_draw >= 0:
+        return None
+    made = (value for call in needed([mask]) for value in call.results if value)
+    if max(queries * keys, 0, *(math.prod(value.meta.shape) for value in made)) > _MAX_EVALUATED:
+        return None
+    (data,), seen = evaluate([mask]), torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril()
+    if not data.any():
+        return False
+    return bool(torch.where(seen, data == 0, data <= torch.finfo(data.dtype).min).all()) or None
+
+
+def fold_repeated_heads(block: Block) -> None:
+    """Gives attention the keys and values from before their heads were repeated. The repeats are left unused."""
+    for op in block.ops:
+        if op.name in ("aten.attention", "aten.attention_backward"):
+            at = 1 if op.name == "aten.attention" else 2
+            keys, values = map(_before_repeat, op.operands[at : at + 2])
+            if keys is None or values is None or shape_of(keys)[1] != shape_of(values)[1]:
+                continue
+            gradients = list(zip(op.results[1:], (keys, values), strict=True)) if at == 2 else []
+            if all(not gradient.uses or _sum_of_repeats(gradient, source) for gradient, source in gradients):
+                op.operands[at], op.operands[at + 1] = keys, values
+                for gradient, source in gradients:
+                    _take_summed(gradient, source)
+
+
+def _before_repeat(value: SSAValue) -> SSAValue | None:
+    """`x`, if `value` is `x[:, :, None].expand(batch, groups, repeats, length, width).flatten(1, 2)`."""
+    if not (view := producer(value, "view")) or not (expand := producer(view.operands[0], "expand")):
+        return None
+    batch, heads, *rest = shape_of(value)
+    source, spread = expand.operands[0], shape_of(expand.results[0])
+    while earlier := producer(source, "view"):
+        source = earlier.operands[0]
+        if len(spread) == 5 and shape_of(source) == (batch, spread[1], *rest):
+            wanted = (batch, spread[1], heads // spread[1], *rest), (batch, spread[1], 1, *rest)
+            return source if (spread, shape_of(expand.operands[0])) == wanted else None
+    return None
+
+
+def _sum_of_repeats(gradient: SSAValue, source: SSAValue) -> tuple[AtenOp, AtenOp] | None:
+    """The view and the sum over repeats, if they are all that is done with a gradient."""
+    view = gradient.get_user_of_unique_use()
+    total = view.results[0].get_user_of_unique_use() if view and view.name == "aten.view" else None
+    if not isinstance(view, AtenOp) or not isinstance(total, AtenOp) or total.name != "aten.sum":
+        return None
+    spread = shape_of(view.results[0])
+    return (view, total) if total.arg("dim") == (2,) and (*spread[:2], *spread[3:]) == shape_of(source) else None
+
+
+def _take_summed(gradient: SSAValue, source: SSAValue) -> None:
+    if found := _sum_of_repeats(gradient, source):
+        view, total = found
+        set_type(view.results[0], total.results[0].type)
+        erase(total, view.results)
+    set_type(gradient, tensor_type(shape_of(source), tensor_of(gradient).dtype))

@@ -1,0 +1,75 @@
+"""A model's parameters and buffers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from shardir.errors import ShardirError
+from shardir.interop.private import tracing as internals
+
+
+@dataclass(eq=False)
+class ModelTensor:
+    """One tensor, under every name that the model has for it."""
+
+    name: str
+    role: Literal["parameter", "buffer", "constant"]
+    tensor: torch.Tensor
+    aliases: list[str] = field(default_factory=list)
+    places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    """Each dict and key under which a module reads it."""
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    def dtype(self, precision: torch.dtype | None) -> torch.dtype:
+        rounded = self.role == "parameter" and self.tensor.is_floating_point()
+        return precision if precision and rounded else self.tensor.dtype
+
+
+def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
+    """In the order of `model.state_dict()`, with the non-persistent buffers among them."""
+    states: dict[int, ModelTensor] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ShardirError(
+                f"{path or 'the model'} is TorchScript; give shardir the Python module that it came from"
+            )
+        parameters, buffers = internals.tables_of(module)
+        for table, key, tensor in [(own, *item) for own in (parameters, buffers) for item in own.items()]:
+            if tensor is None:
+                continue
+            name = f"{path}.{key}" if path else key
+            role = (
+                "parameter" if table is parameters else "buffer" if internals.is_persistent(module, key) else "constant"
+            )
+            state = states.setdefault(id(tensor), ModelTensor(name, role, _checked(tensor, name)))
+            if state.role == "constant" and role != "constant":
+                state.name, state.role = name, role
+            elif name != state.name and (role == "constant") == (state.role == "constant"):
+                state.aliases.append(name)
+            state.places.append((table, key))
+    _refuse_shared_memory([state for state in states.values() if state.role == "parameter"])
+    return list(states.values())
+
+
+def _checked(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ShardirError(f"{name!r} has no shape yet; call the model once so that its lazy modules take theirs")
+    if tensor.layout != torch.strided or tensor.is_quantized or internals.is_foreign_subclass(tensor):
+        raise ShardirError(f"{name!r} is not a plain dense tensor; give shardir the model before it is wrapped")
+    return tensor
+
+
+def _refuse_shared_memory(parameters: list[ModelTensor]) -> None:
+    """Two parameters over one memory get two gradients and two updates in eager PyTorch, one after the other."""
+    seen: dict[object, ModelTensor] = {}
+    for state in parameters:
+        place = (id(state.tensor.untyped_storage()), state.tensor.storage_offset())
+        if state.tensor.numel() and (other := seen.setdefault(place, state)) is not state:
+            raise ShardirError(
+                f"{other.name!r} and {state.name!r} are two parameters that share memory; "
+                "tie them by assigning the parameter itself, not its .data"
+            )

@@ -1,0 +1,106 @@
+"""Ops that write to their arguments, recorded as functional ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardir.frontend.tracing.sources import error_here
+from shardir.frontend.tracing.tape import aten, flat, named, unnamed
+from shardir.interop.private import tracing as internals
+from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+
+if TYPE_CHECKING:
+    from shardir.frontend.tracing.recorder import Recorder
+
+_FILLS = frozenset(
+    {"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "cauchy_", "geometric_", "log_normal_"}
+)
+_PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory"})
+
+
+def dispatch(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    schema, values = schema_of(op), named(op, args, kwargs)
+    if schema.name in ("native_batch_norm", "_native_batch_norm_legit"):
+        return _batch_norm(recorder, values)
+    if torch.Tag.inplace_view in op.tags or schema.name == "set_":
+        return _change_geometry(recorder, op, args, kwargs)
+    written = [values[argument.name] for argument in schema.arguments if argument.written]
+    if (functional := functional_form(op)) is None:
+        raise error_here(f"{op} writes to its arguments and has no functional form; make it return new tensors")
+    if schema.name in _FILLS:
+        values["self"] = recorder.blank(Meta.of(args[0]))
+    results = flat(recorder.dispatch(functional, *unnamed(functional, _placed(functional, values, written))))
+    targets = flat(written)
+    fresh = results[: len(results) - len(targets)]
+    for target, result in zip(targets, results[len(fresh) :], strict=True):
+        write(recorder, target, result)
+    returned = (*fresh, *written)[: len(schema.returns)]
+    return returned if len(returned) > 1 else next(iter(returned), None)
+
+
+def write(recorder: Recorder, target: torch.Tensor, result: torch.Tensor) -> None:
+    proxy = recorder.proxies.get(id(target), target)
+    if not recorder.owns(proxy) or (memory := recorder.storage_of(proxy)).borrowed:
+        raise error_here("a tensor that was made beforehand is changed in place; register it as a buffer")
+    value = recorder.cast(recorder.read(result), proxy.dtype)
+    if proxy.shape == result.shape:
+        memory.write(Meta.of(proxy), value)
+    elif proxy.numel() == 0:  # an `out=` tensor is resized
+        internals.repoint(proxy, recorder.wrap(value))
+    else:
+        raise error_here(f"a result of shape {list(result.shape)} is written to a tensor of {list(target.shape)}")
+
+
+@cache
+def functional_form(op: OpOverload) -> OpOverload | None:
+    """The op that returns what `op` writes: `add` for `add_` and for `add.out`."""
+    schema = schema_of(op)
+    wanted = [a.type for a in schema.arguments if not (a.written and a.keyword) and a.name not in _PLACEMENT]
+    stem = schema.name.removesuffix("_") if "." not in schema.name else ""
+    for name in (stem, f"{stem}_functional") if stem else ():
+        packet = getattr(aten, name, None)
+        for overload in packet.overloads() if packet else ():
+            other = schema_of(candidate := getattr(packet, overload))
+            if not other.mutates and wanted == [a.type for a in other.arguments if a.name not in _PLACEMENT]:
+                return candidate
+    return None
+
+
+def _placed(functional: OpOverload, values: dict[str, Any], written: list[Any]) -> dict[str, Any]:
+    """The functional form's arguments. Their names may differ, and a factory takes its dtype from `out`."""
+    given = (value for name, value in values.items() if name not in _PLACEMENT)
+    placement = {"dtype": values.get("dtype", flat(written)[0].dtype)}
+    arguments = schema_of(functional).arguments
+    return {a.name: placement.get(a.name) if a.name in _PLACEMENT else next(given) for a in arguments}
+
+
+def _batch_norm(recorder: Recorder, values: dict[str, Any]) -> Any:
+    """The schema of `native_batch_norm` does not say that it updates the running statistics."""
+    if not values["training"] or values["running_mean"] is None:
+        return recorder.compute(aten.native_batch_norm.default, list(values.values()), {})
+    *results, mean, var = recorder.compute(aten._native_batch_norm_legit_functional.default, list(values.values()), {})
+    write(recorder, values["running_mean"], mean)
+    write(recorder, values["running_var"], var)
+    return tuple(results)
+
+
+def _change_geometry(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    tensor, name = args[0], schema_of(op).name
+    if name == "resize_" and tensor.numel() == 0:
+        view = recorder.compute(aten.empty.memory_format, (args[1],), {"dtype": tensor.dtype})
+    elif op is aten.set_.source_Tensor:
+        view = recorder.view(aten.alias.default, args[1:], {})
+    elif name == "resize_" and tuple(args[1]) == tensor.shape:
+        view = tensor
+    elif (functional := functional_form(op)) is not None and schema_of(functional).is_view:
+        view = recorder.view(functional, args, kwargs)
+    else:
+        view = None
+    if view is None or not recorder.owns(tensor):
+        raise error_here(f"{op} changes a tensor's storage, which cannot be traced; make a new tensor")
+    internals.repoint(tensor, view)
+    return tensor

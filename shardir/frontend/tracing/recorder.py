@@ -1,0 +1,246 @@
+"""Running PyTorch code on tensors that have no data, and recording what it computes.
+
+`make_fx` does the same through three stacked dispatch modes. This is one, with shape inference cached by signature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from shardir.dialects.dist.origin import Origin
+from shardir.errors import ShardirError
+from shardir.frontend.tracing import mutation
+from shardir.frontend.tracing.random_order import RandomOrder
+from shardir.frontend.tracing.shapes import infer
+from shardir.frontend.tracing.sources import error_here
+from shardir.frontend.tracing.storage import Storage, View
+from shardir.frontend.tracing.tape import Call, Value, aten, evaluate, flat, substitute
+from shardir.interop.private import tracing as internals
+from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+
+_CPU = torch.device("cpu")
+_AS_COPIES = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
+
+
+class ValueDependence(ShardirError):
+    """Python asked for a value, or for a shape that depends on one, that is known only when the step runs."""
+
+
+class Traced(torch.Tensor):
+    """A tensor with a shape and a history, but no data."""
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION  # pyright: ignore[reportAssignmentType]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
+        first = next(item for item in flat([*args, *(kwargs or {}).values()]) if isinstance(item, Traced))
+        return storage_of(first).recorder.dispatch(func, args, kwargs or {})
+
+    def __setitem__(self, index: Any, value: Any) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """The gradient of `x[mask] = row` has a shape that depends on the mask, but that of `where` has not."""
+        rest = self.ndim - index.ndim if isinstance(index, torch.Tensor) and index.dtype == torch.bool else -1
+        if isinstance(value, torch.Tensor) and value.ndim <= rest and index.shape == self.shape[: index.ndim]:
+            self.copy_(torch.where(index[(..., *[None] * rest)], value, self))
+        else:
+            super().__setitem__(index, value)
+
+    def tolist(self) -> Any:
+        return storage_of(self).recorder.contents([self])[0].tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        with internals.untraced():
+            return storage_of(self).recorder.contents([self])[0].numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self))
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        raise ShardirError("a tensor that lazy_init made has no data to save; use step.save or step.full_state_dict")
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def storage_of(tensor: torch.Tensor) -> Storage:
+    return vars(tensor.untyped_storage())["memory"]
+
+
+def value_of(tensor: Traced) -> Value:
+    return storage_of(tensor).read(Meta.of(tensor))
+
+
+class Recorder:
+    def __init__(self, origin: Callable[[], Origin | None] = lambda: None) -> None:
+        self.origin = origin
+        self.draws = RandomOrder()
+        self.inputs: list[Value] = []
+        self.proxies: dict[int, torch.Tensor] = {}
+        """By `id`: the traced tensor to read in place of one that the code reaches by a reference of its own."""
+        self.captured: dict[int, tuple[torch.Tensor, Value]] = {}
+        self.refusal: ShardirError | None = None
+        """The first error, kept in case the traced code swallows it."""
+
+    def recording(self) -> internals.Interceptor:
+        return internals.Interceptor(self.dispatch)
+
+    def input(self, meta: Meta) -> Traced:
+        self.inputs.append(Value(meta, varies=True))
+        return self.wrap(self.inputs[-1])
+
+    def wrap(self, value: Value, *, borrowed: bool = False) -> Traced:
+        tensor = internals.wrapper_tensor(Traced, value.meta)
+        vars(tensor.untyped_storage())["memory"] = Storage(self, value.meta, value, borrowed=borrowed)
+        return tensor
+
+    storage_of = staticmethod(storage_of)
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, Traced) and storage_of(tensor).recorder is self
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        if isinstance(tensor, Traced) and (memory := storage_of(tensor)).recorder is self:
+            return memory.read(Meta.of(tensor))
+        if id(tensor) in self.proxies:
+            value = self.read(self.proxies[id(tensor)])
+            self.captured[id(tensor)] = tensor, value
+            return self.cast(value, tensor.dtype)
+        if id(tensor) not in self.captured:
+            self.captured[id(tensor)] = tensor, Value(Meta.of(tensor), data=_data_of(tensor))
+        return self.captured[id(tensor)][1]
+
+    def contents(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The data of tensors that are the same at every step."""
+        values = list(map(self.read, tensors))
+        if any(value.varies or (self.inputs and value.last_draw >= 0) for value in values):
+            self.refusal = self.refusal or error_here(
+                "a branch or a shape depends on a tensor's values, but the model's Python runs only once; "
+                "compute both sides and choose with torch.where, or mask in place of selecting",
+                ValueDependence,
+            )
+            raise self.refusal
+        return evaluate(values)
+
+    def record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]) -> Call:
+        operands = [item for item in flat([*args, *kwargs.values()]) if type(item) is Value]
+        call = Call(op, args, kwargs, operands, self.origin())
+        varies, last_draw = False, -1
+        for operand in operands:
+            varies, last_draw = varies or operand.varies, max(last_draw, operand.last_draw)
+        last_draw = call.time if schema_of(op).is_random else last_draw
+        call.results = [Value(meta, call, None, varies, last_draw) if type(meta) is Meta else None for meta in results]
+        return call
+
+    def emit(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        """Records a call with one result, on values."""
+        return self.record(op, args, kwargs, [infer(op, args, kwargs)]).results[0]
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return value if value.meta.dtype == dtype else self.emit(aten._to_copy.default, value, dtype=dtype)
+
+    def blank(self, meta: Meta) -> torch.Tensor:
+        """The operand of a random fill, which says only the strides: they decide which element gets which number."""
+        return self.compute(aten.empty_strided.default, (meta.shape, meta.stride), {"dtype": meta.dtype})
+
+    def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, OpOverload):
+            raise error_here(f"the higher-order op {op} is not supported; write it with plain tensor ops")
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": _CPU, **({"pin_memory": False} if kwargs.get("pin_memory") else {})}
+        try:
+            if schema_of(op).mutates or op is aten.native_batch_norm.default:
+                return mutation.dispatch(self, op, args, kwargs)
+            if schema_of(op).is_view and op not in _AS_COPIES:
+                return self.view(op, args, kwargs)
+            if op in _AS_COPIES and not isinstance(args[0], torch.Tensor):  # autograd conjugates numbers too
+                args = [self.compute(aten.scalar_tensor.default, args, {"dtype": torch.complex128})]
+            return self.compute(_AS_COPIES.get(op, op), args, kwargs)
+        except internals.VALUE_DEPENDENT:
+            return self._run_now(op, args, kwargs)
+        except internals.UNSUPPORTED:
+            raise error_here(f"{op} cannot be traced; give it a torch.library.register_fake") from None
+
+    def compute(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: Any = None) -> Any:
+        """A functional call on tensors."""
+        if kwargs.get("generator") is not None:
+            generator, kwargs = kwargs["generator"], {**kwargs, "generator": None}
+        metas = infer(op, args, kwargs)
+        if schema_of(op).is_random and schema_of(op).name.endswith("_like"):
+            args = (self.blank(metas), *args[1:])
+        operands, keywords = substitute(args, torch.Tensor, self.read), substitute(kwargs, torch.Tensor, self.read)
+        if type(metas) is Meta and metas.dtype == torch.get_default_dtype():
+            operands, keywords = self._with_dtype_spelled(op, operands, keywords, metas.dtype)
+        call = self.record(op, operands, keywords, flat(metas))
+        if schema_of(op).is_random:
+            call = self.draws.place(call, generator or torch.default_generator)
+        values = filter(None, call.results)
+        results = substitute(metas, Meta, lambda _: self.wrap(next(values)))
+        return tuple(results) if len(schema_of(op).returns) > 1 else results
+
+    def view(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        base, *rest = args
+        if op is aten.lift_fresh.default:
+            return self.wrap(self.read(base))
+        if not self.owns(base):
+            proxy, value = self.proxies.get(id(base)), self.read(base)
+            same = proxy is not None and Meta.of(proxy) == Meta.of(base)
+            base = proxy if proxy is not None and same else self.wrap(_seen_as(value, base, self), borrowed=True)
+        metas, memory, parent = infer(op, args, kwargs), storage_of(base), Meta.of(base)
+        results = metas if type(metas) is list else [metas]
+        if type(metas) is list:
+            parts = self.record(op, (memory.read(parent), *rest), kwargs, results).results
+            memory.values = {meta: part for meta, part in zip(results, parts, strict=True) if part} | memory.values
+        for index in range(len(results)):
+            memory.add_view(View(parent, op, tuple(rest), kwargs, index, results))
+        return substitute(metas, Meta, lambda meta: internals.wrapper_tensor(Traced, meta, base))
+
+    def _with_dtype_spelled(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        """The default dtype may be another when the call runs, so nothing is left to it."""
+        operands = [item for item in args if type(item) is Value]
+        if any(operand.meta.dtype.is_floating_point or operand.meta.dtype.is_complex for operand in operands):
+            return args, kwargs
+        if "device" in kwargs:
+            return args, {**kwargs, "dtype": dtype}
+        promotes = dtype != torch.float32 and torch.Tag.pointwise in op.tags
+        return substitute(args, Value, lambda value: self.cast(value, dtype)) if promotes else args, kwargs
+
+    def _run_now(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs a call whose result's shape depends on values, if those are the same at every step."""
+        if op is aten.index.Tensor:
+            places = [p for index in args[1] for p in (self._places(index) if _is_mask(index) else [index])]
+            return self.compute(op, (args[0], places), {})
+        operands, keywords = substitute([args, kwargs], torch.Tensor, lambda tensor: self.contents([tensor])[0])
+        with internals.untraced():
+            results = op(*operands, **keywords)
+        results = substitute(results, torch.Tensor, lambda tensor: self.wrap(self.read(tensor)))
+        return tuple(results) if len(schema_of(op).returns) > 1 else results
+
+    def _places(self, mask: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self.contents([mask])[0].nonzero(as_tuple=True)
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _seen_as(value: Value, tensor: torch.Tensor, recorder: Recorder) -> Value:
+    """`value`, with the geometry of `tensor`."""
+    alias = recorder.record(aten.alias.default, (value,), {}, [Meta.of(tensor)])
+    return alias.results[0] or value
+
+
+def _data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a tensor that the traced code did not make."""
+    if isinstance(tensor, Traced):
+        return storage_of(tensor).recorder.contents([tensor])[0]
+    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+        raise error_here("the model uses a sparse, quantized or meta tensor that is no parameter or buffer")
+    with internals.untraced():
+        return tensor.detach().to(_CPU, copy=True)

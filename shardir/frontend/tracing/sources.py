@@ -1,0 +1,99 @@
+"""Which module and which line of the user's code is running."""
+
+import contextlib
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Generator
+from functools import cache
+from types import FrameType
+
+import torch
+
+import shardir
+from shardir.dialects.dist.origin import Origin
+from shardir.errors import ShardirError
+from shardir.interop.private import tracing as internals
+
+_TORCH, _SHARDIR = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, shardir))
+_LAYERS = os.path.dirname(torch.nn.modules.__file__)
+_LIBRARIES = (_TORCH, _SHARDIR, contextlib.__file__)
+_TRACE = os.path.join(os.path.dirname(__file__), "trace.py")
+"""Frames from here outwards are the callers of the trace, and no part of the model."""
+
+
+class Origins:
+    """A backward op gets the module and the line of the forward op that made its autograd node."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.backward = False
+        self._names = {module: name for name, module in model.named_modules()}
+        self._path = [""]
+        self._of_node: dict[int | None, Origin] = {}
+        self._latest = Origin()
+
+    def __call__(self) -> Origin:
+        if self.backward:
+            self._latest = self._of_node.get(internals.running_autograd_node(), self._latest)._replace(phase="backward")
+        else:
+            file, line = position(sys._getframe(1))
+            self._latest = Origin("forward", self._path[-1], _base_name(file), line)
+            self._of_node.setdefault(internals.newest_autograd_node(), self._latest)
+        return self._latest
+
+    def placed(self, error: ShardirError) -> ShardirError:
+        """No line of the user's runs in the backward pass, so an error there gets that of the forward op."""
+        if error.where is None and self.backward and self._latest.file:
+            error.__init__(f"in the backward pass, {error.message}", f"{self._latest.file}:{self._latest.line}")
+        return error
+
+    @contextlib.contextmanager
+    def following(self) -> Generator[None]:
+        def enter(module: torch.nn.Module, *_: object) -> None:
+            self._path.append(self._names[module])
+
+        def leave(*_: object) -> None:
+            self._path.pop()
+
+        with contextlib.ExitStack() as hooks:
+            for module in self._names:
+                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            yield
+
+
+def position(frame: FrameType | None) -> tuple[str, int]:
+    """The innermost line outside torch; in a model made only of torch's layers, the innermost layer's."""
+    layer = ("", 0)
+    while frame is not None and (file := frame.f_code.co_filename) != _TRACE:
+        if not file.startswith(_LIBRARIES):
+            return file, frame.f_lineno
+        if not layer[0] and file.startswith(_LAYERS):
+            layer = file, frame.f_lineno
+        frame = frame.f_back
+    return layer
+
+
+def error_here(message: str, kind: type[ShardirError] = ShardirError) -> ShardirError:
+    return error_on_line(message, *position(sys._getframe(1)), kind)
+
+
+def error_from(error: Exception) -> ShardirError:
+    """Whatever the model raised, as the user's error, at the innermost line of theirs."""
+    if isinstance(error, ShardirError):
+        return error
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    file, line = next((at for at in reversed(lines) if not at[0].startswith(_LIBRARIES)), ("", 0))
+    wrapped = error_on_line(f"tracing the model raised {type(error).__name__}: {error}", file, line)
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def error_on_line(message: str, file: str, line: int, kind: type[ShardirError] = ShardirError) -> ShardirError:
+    text = linecache.getline(file, line).strip()
+    return kind(message + (f"\n    {text}" if text else ""), f"{file}:{line}" if file else None)
+
+
+_base_name = cache(os.path.basename)
+"""Programs must be equal on every node, wherever it has installed the model's code."""

@@ -1,0 +1,80 @@
+"""The state of a program, and `@startup`, which makes each state's first value."""
+
+from collections.abc import Sequence
+
+import torch
+from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region, SSAValue
+
+from shardir.dialects.dist.origin import Origin
+from shardir.dialects.dist.state import GivenOp, PersistOp, StateOp
+from shardir.dialects.dist.types import Tensor, tensor_type
+from shardir.dialects.module import STARTUP
+from shardir.errors import ShardirError
+from shardir.frontend.importer.core import dtype_name
+from shardir.frontend.importer.importer import Importer, origin_attr
+from shardir.frontend.tracing.model_tensors import ModelTensor
+from shardir.frontend.tracing.recorder import Traced, value_of
+from shardir.frontend.tracing.tape import Call, Value, needed, with_rewinds
+
+
+class Startup:
+    def __init__(self) -> None:
+        self.block = Block()
+        self.b = Importer(self.block, exact=True)
+        self.b.decomposes = False  # another formula could round differently from eager construction
+        self.states: dict[str, StateOp] = {}
+        self._known: dict[Value, SSAValue] = {}
+        self._done: set[Call] = set()
+        self._latest_draw: Call | None = None
+
+    def add_model(self, states: Sequence[ModelTensor], precision: torch.dtype | None) -> None:
+        for state in states:
+            tensor = Tensor(tuple(state.tensor.shape), dtype_name(state.dtype(precision)))
+            self.declare(state.name, state.role, tensor, None, **({"aliases": state.aliases} if state.aliases else {}))
+        # In the order of their draws, each is finished, and can shrink to a shard, before the next is begun.
+        for state in sorted(states, key=lambda s: value_of(s.tensor).last_draw if isinstance(s.tensor, Traced) else -1):
+            self.b.origin = origin_attr(Origin("forward", state.module))
+            self.persist(self._first_value(state), state.name)
+
+    def add_fill(self, name: str, role: str, tensor: Tensor, of: str | None, fill: float) -> StateOp:
+        state = self.declare(name, role, tensor, of)
+        self.b.origin = origin_attr(Origin("update", (of or "").rpartition(".")[0]))
+        self.persist(self.b.full(tensor, fill), name)
+        return state
+
+    def declare(self, name: str, role: str, tensor: Tensor, of: str | None = None, **args: object) -> StateOp:
+        if name in self.states:
+            raise ShardirError(f"the name {name!r} is needed for the optimizer's state; rename the model's tensor")
+        self.states[name] = StateOp.declare(name, role, tensor_type(*tensor), of, **args)
+        return self.states[name]
+
+    def persist(self, value: SSAValue, name: str) -> None:
+        self.b.insert(PersistOp.of(self.b.cast(value, self.states[name].tensor.dtype), name))
+
+    def function(self) -> FuncOp:
+        self.block.add_op(ReturnOp())
+        return FuncOp(STARTUP, ((), ()), Region(self.block))
+
+    def _first_value(self, state: ModelTensor) -> SSAValue:
+        if isinstance(state.tensor, Traced):
+            return self._replay(value_of(state.tensor))
+        if state.role != "constant":
+            type_ = tensor_type(tuple(state.tensor.shape), dtype_name(state.tensor.dtype))
+            return self.b.insert(GivenOp.of(state.name, type_)).results[0]
+        if state.tensor.is_meta:
+            raise ShardirError(
+                f"{state.name!r} is on the meta device and has no recorded initializer, and no state dict holds a "
+                "non-persistent buffer; build the model under `with shardir.lazy_init():`"
+            )
+        return self.b.constant(state.tensor)
+
+    def _replay(self, value: Value) -> SSAValue:
+        for call in with_rewinds(needed([value], self._done, draws=True), self._latest_draw):
+            self.b.splice([call], self._known)
+            self._done.add(call)
+            self._latest_draw = self._latest_draw if call.after is None else call
+            if isinstance(call.after, bytes):
+                self.b.draws[-1].attributes["rng_state"] = StringAttr(call.after.hex())
+        return self.b.find(value, self._known)

@@ -1,0 +1,64 @@
+"""`@step`: loads, the imported trace, the update and stores."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block, Region, SSAValue
+
+from shardir.dialects.dist.origin import Origin
+from shardir.dialects.dist.state import StoreOp
+from shardir.dialects.dist.types import Tensor
+from shardir.frontend.importer.attention import fold_masks, fold_repeated_heads
+from shardir.frontend.importer.importer import Importer, origin_attr, type_of
+from shardir.frontend.importer.through_mlir import import_calls
+from shardir.frontend.tracing.tape import Value, needed
+from shardir.frontend.tracing.trace import Trace
+from shardir.frontend.training.optimizers import Group
+from shardir.frontend.training.startup import Startup
+from shardir.frontend.training.update import FIRST_SCALE, LOSS_SCALE, Update
+
+
+def step_function(
+    trace: Trace,
+    types: Sequence[Attribute],
+    startup: Startup,
+    groups: Sequence[Group],
+    limit: float | None,
+    exact: bool,
+) -> FuncOp:
+    block = Block(arg_types=types)
+    b = Importer(block, exact=exact)
+    wanted = [*trace.outputs, *trace.gradients.values(), *trace.writes.values()]
+    # A draw that nothing uses still moves the generator.
+    kept = [*wanted, *(value for call in trace.draws if exact for value in call.results if value)]
+    fold_masks(needed(kept))
+    calls = needed(kept)
+    known = _sources(b, block, trace, startup, {*wanted, *(operand for call in calls for operand in call.operands)})
+    import_calls(b, calls, known, wanted)
+    results = [b.find(value, known) for value in trace.outputs]
+    for name, value in trace.writes.items():
+        b.origin = origin_attr((value.call and value.call.origin) or Origin())
+        b.insert(StoreOp.of(b.cast(b.find(value, known), startup.states[name].tensor.dtype), name))
+    if groups:
+        gradients = {name: b.find(value, known) for name, value in trace.gradients.items()}
+        update = Update(b, block, startup.add_fill, startup.states, gradients)
+        norm = update.emit(groups, limit, trace.loss_scale and known[trace.loss_scale])
+        results += [] if norm is None else [norm]
+    block.add_op(ReturnOp(*results))
+    fold_repeated_heads(block)
+    return FuncOp("step", (block.arg_types, [result.type for result in results]), Region(block))
+
+
+def _sources(b: Importer, block: Block, trace: Trace, startup: Startup, used: set[Value]) -> dict[Value, SSAValue]:
+    """The tape's inputs, from the function's arguments and from state."""
+    b.origin = origin_attr(Origin())
+    pairs = zip(trace.batch, block.args, strict=True)
+    known = {value: b.rounded(argument, type_of(value.meta).dtype) for value, argument in pairs if value in used}
+    for name, value in trace.states.items():
+        if value in used:
+            b.origin = origin_attr(Origin("forward", name.rpartition(".")[0]))
+            known[value] = b.rounded(b.load(startup.states[name]), type_of(value.meta).dtype)
+    if trace.loss_scale is not None:
+        b.origin = origin_attr(Origin("backward"))
+        known[trace.loss_scale] = b.load(startup.add_fill(LOSS_SCALE, "counter", Tensor((), "f32"), None, FIRST_SCALE))
+    return known

@@ -1,0 +1,93 @@
+"""The update phase: the gradient norm, clipping, loss scaling and the optimizer."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import f64
+from xdsl.ir import Block, SSAValue
+
+from shardir.dialects.dist.origin import Origin
+from shardir.dialects.dist.state import StateOp, StoreOp
+from shardir.dialects.dist.types import Tensor, tensor_of
+from shardir.frontend.importer.core import Core
+from shardir.frontend.importer.importer import origin_attr
+from shardir.frontend.training.optimizers import Group
+
+LOSS_SCALE, GOOD_STEPS = "loss_scale", "loss_scale.good_steps"
+FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
+"""As in `torch.amp.GradScaler`, which also doubles and halves."""
+
+_SCALAR = Tensor((), "f32")
+
+
+@dataclass
+class Update:
+    """`declare(name, role, tensor, of, first value)` adds a state to the program."""
+
+    b: Core
+    block: Block
+    declare: Callable[[str, str, Tensor, str | None, float], StateOp]
+    states: Mapping[str, StateOp]
+    gradients: Mapping[str, SSAValue]
+
+    def emit(self, groups: Sequence[Group], limit: float | None, scale: SSAValue | None) -> SSAValue | None:
+        """Returns the norm of the unscaled gradients, if clipping or loss scaling needs it."""
+        norm, guards = self._guards(limit, scale) if limit is not None or scale is not None else (None, [])
+        for group in groups:
+            hyperparameters = [self.block.insert_arg(f64, len(self.block.args)) for _ in group.hyperparameters]
+            for argument, name in zip(hyperparameters, group.hyperparameters, strict=True):
+                argument.name_hint = name.replace("1", "_one").replace("2", "_two")
+            for name in group.parameters:
+                if name in self.gradients:
+                    self._optimize(name, group, [*hyperparameters, *guards])
+        return norm
+
+    def _optimize(self, name: str, group: Group, scalars: Sequence[SSAValue]) -> None:
+        self._belong_to(name)
+        shape, dtype, _ = self.states[name].tensor
+        moment = Tensor(shape, "f32" if dtype in ("f16", "bf16") else dtype)
+        states = [self.states[name]]
+        for slot in group.slots:
+            role, tensor = ("counter", _SCALAR) if slot == "step" else ("moment", moment)
+            states.append(self.declare(f"{name}.{slot}", role, tensor, name, 0))
+        parameter, *slots = (self.b.load(state) for state in states)
+        operands = [parameter, self.gradients[name], *slots, *scalars]
+        op = self.b.insert(group.op.build(operands, [state.type for state in states], **group.flags))
+        for result, state in zip(op.results, states, strict=True):
+            self.b.insert(StoreOp.of(result, state.symbol))
+
+    def _guards(self, limit: float | None, scale: SSAValue | None) -> tuple[SSAValue, list[SSAValue]]:
+        """The norm, what the optimizer divides each gradient by, and whether it skips the step."""
+        b, norm, divisor = self.b, self._norm(), scale
+        norm = norm if scale is None else b.aten("div", norm, scale)
+        if limit is not None and math.isfinite(limit):
+            excess = b.aten("clamp", b.aten("div", b.aten("add", norm, other=1e-6), other=limit), min=1.0)
+            divisor = excess if scale is None else b.aten("mul", excess, scale)
+        guards = [] if divisor is None else [divisor]
+        return norm, guards if scale is None else [*guards, b.cast(self._rescale(scale, norm), "f32")]
+
+    def _norm(self) -> SSAValue:
+        dtype = "f64" if any(tensor_of(gradient).dtype == "f64" for gradient in self.gradients.values()) else "f32"
+        squares = []
+        for name, gradient in self.gradients.items():
+            self._belong_to(name)
+            squares.append(self.b.aten("square_sum", gradient, shape=(), dtype=dtype))
+        self._belong_to("")
+        return self.b.aten("sqrt", self.b.sum(self.b.aten("stack", *squares, shape=(len(squares),), dim=0)))
+
+    def _rescale(self, scale: SSAValue, norm: SSAValue) -> SSAValue:
+        """Halves the scale after an overflow, and doubles it after enough steps with none. Returns the overflow."""
+        b = self.b
+        overflow = b.aten("logical_not", b.aten("lt", norm, dtype="i1", other=math.inf))
+        good = b.aten("add", self.b.load(self.declare(GOOD_STEPS, "counter", _SCALAR, None, 0)), other=1)
+        due = b.aten("ge", good, dtype="i1", other=GROWTH_INTERVAL)
+        doubled = b.aten("clamp", b.aten("mul", scale, other=2.0), max=2.0**127)
+        following = b.aten("where", overflow, b.aten("mul", scale, other=0.5), b.aten("where", due, doubled, scale))
+        b.insert(StoreOp.of(following, LOSS_SCALE))
+        good = b.aten("masked_fill", good, b.aten("logical_or", overflow, due), dtype="f32", value=0)
+        b.insert(StoreOp.of(good, GOOD_STEPS))
+        return overflow
+
+    def _belong_to(self, parameter: str) -> None:
+        self.b.origin = origin_attr(Origin("update", parameter.rpartition(".")[0]))

@@ -1,0 +1,1 @@
+"""Where shardir meets torch: dtypes, nested batches, and every private torch API."""

@@ -1,0 +1,267 @@
+"""Every private torch API that the front end leans on."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch.autograd.grad_mode import _force_original_view_tracking
+from torch.compiler import is_compiling
+from torch.distributions import Distribution
+from torch.fx.passes.shape_prop import TensorMetadata
+from torch.utils import checkpoint
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["OpOverload"]
+
+T = TypeVar("T", bound=torch.Tensor)
+_C: Any = torch._C
+
+VALUE_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+UNSUPPORTED = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+untraced = _disable_current_modes
+
+
+class Meta(NamedTuple):
+    """How a tensor lies in its storage."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Meta":
+        return Meta(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    @staticmethod
+    def like(tensor: torch.Tensor, dtype: torch.dtype) -> "Meta":
+        """With no gaps or overlaps, and with the dims in the same order in memory."""
+        if tensor.is_contiguous():
+            return Meta.dense(tuple(tensor.shape), dtype)
+        return Meta.of(torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), dtype=dtype))
+
+    @staticmethod
+    @cache
+    def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Meta":
+        strides = (math.prod(size or 1 for size in shape[dim + 1 :]) for dim in range(len(shape)))
+        return Meta(shape, tuple(strides), 0, dtype)
+
+    def zeros(self, device: str) -> torch.Tensor:
+        last = self.offset + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True) if size)
+        return torch.zeros(last + 1, dtype=self.dtype, device=device).as_strided(self.shape, self.stride, self.offset)
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    """As the schema spells it, without `Optional`: `Tensor`, `List[int]`, `ScalarType`."""
+    default: Any
+    required: bool
+    keyword: bool
+    written: bool
+
+
+class Schema(NamedTuple):
+    name: str
+    """The packet, with its namespace unless that is `aten`."""
+    overload: str
+    arguments: tuple[Argument, ...]
+    returns: tuple[str, ...]
+    is_view: bool
+    is_random: bool
+    mutates: bool
+
+
+@cache
+def schema_of(op: OpOverload) -> Schema:
+    schema: Any = op._schema
+    arguments = tuple(
+        Argument(
+            a.name,
+            str(a.real_type.getElementType() if a.real_type.kind() == "OptionalType" else a.real_type),
+            a.default_value,
+            not a.has_default_value(),
+            a.kwarg_only,
+            bool(a.alias_info and a.alias_info.is_write),
+        )
+        for a in schema.arguments
+    )
+    name, returns = schema.name.replace("::", ".").removeprefix("aten."), tuple(str(r.type) for r in schema.returns)
+    # Attention kernels carry the tag for their dropout, which the CPU kernel does not have.
+    random = torch.Tag.nondeterministic_seeded in op.tags and not name.endswith("for_cpu")
+    return Schema(name, schema.overload_name or "default", arguments, returns, op.is_view, random, schema.is_mutable)
+
+
+def find_op(qualified: str) -> OpOverload | None:
+    """The op called `namespace.name` or `namespace.name.overload`, if torch's dispatcher has one."""
+    namespace, name, overload, *rest = [*qualified.split("."), "", ""]
+    overload = "" if overload == "default" else overload
+    try:
+        _C._get_schema(f"{namespace}::{name}", overload)
+        op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    except (RuntimeError, AttributeError, ValueError):
+        return None
+    return op if isinstance(op, OpOverload) and not any(rest) else None
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return op.decompose if is_composite(op) else decomposition_table.get(op)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines the op by other ops, and gives it no kernel."""
+    name, has_kernel = op.name(), _C._dispatch_has_kernel_for_dispatch_key
+    return (
+        _C._dispatch_has_kernel(name) and has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU")
+    )
+
+
+class Interceptor(TorchDispatchMode):
+    """Hands every ATen call, below autograd, to a function."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(func, args, kwargs or {})
+
+
+def wrapper_tensor(cls: type[T], meta: Meta, sharing: torch.Tensor | None = None) -> T:
+    """A CPU tensor with no data, whose storage is only an identity."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    tensor = make(cls, meta.shape, strides=meta.stride, storage_offset=meta.offset, dtype=meta.dtype, device="cpu")
+    if sharing is not None:
+        torch._functionalize_unsafe_set(tensor, sharing)  # pyright: ignore[reportPrivateImportUsage]
+    return tensor
+
+
+def repoint(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives a hollow tensor the storage and the geometry of another."""
+    with no_dispatch():
+        torch._functionalize_unsafe_set(tensor, like)  # pyright: ignore[reportPrivateImportUsage]
+        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
+@contextmanager
+def faking() -> Generator[None]:
+    """Ops on `fake` tensors infer shapes. One that fails raises, and need not log a traceback as well."""
+    was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        with untraced(), _fake_mode():
+            yield
+    finally:
+        fake_tensor.log.disabled = was_disabled
+
+
+@cache
+def _fake_mode() -> fake_tensor.FakeTensorMode:
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
+
+
+@cache
+def fake(meta: Meta) -> torch.Tensor:
+    with untraced():
+        return fake_tensor.FakeTensor(_fake_mode(), meta.zeros("meta"), torch.device("cpu"))
+
+
+@cache
+def fx_metadata(meta: Meta) -> TensorMetadata:
+    return TensorMetadata(torch.Size(meta.shape), meta.dtype, False, meta.stride, None, False, {})
+
+
+@contextmanager
+def traceable(*, compiling: bool) -> Generator[None]:
+    """Keeps autograd on this thread and off `as_strided`, and torch off CPU-only kernels and checks of values."""
+    switches = [
+        (torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled(), False),
+        (_C._set_mkldnn_enabled, _C._get_mkldnn_enabled(), False),
+        (Distribution.set_default_validate_args, Distribution._validate_args, False),
+        (partial(setattr, torch.compiler, "_is_compiling_flag"), flag := is_compiling(), compiling or flag),
+        (partial(setattr, checkpoint, "CheckpointFunction"), checkpoint.CheckpointFunction, _WithoutReentry),
+    ]
+    with ExitStack() as stack, torch.autograd.set_multithreading_enabled(False), _force_original_view_tracking(True):
+        for switch, before, during in switches:
+            stack.callback(switch, before)
+            switch(during)
+        yield
+
+
+class _WithoutReentry:
+    """Stands for the checkpoint that runs a backward pass of its own, which `autograd.grad` cannot see into."""
+
+    @staticmethod
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        wanted = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+        with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):  # as the original, it looks only at `args`
+            return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+
+@contextmanager
+def replacing_trunc_normal(replacement: Callable[..., torch.Tensor]) -> Generator[None]:
+    """`replacement` gets the original first, then its arguments."""
+    init: Any = torch.nn.init
+    original = init._no_grad_trunc_normal_
+    init._no_grad_trunc_normal_ = lambda *args, **kwargs: replacement(original, *args, **kwargs)
+    try:
+        yield
+    finally:
+        init._no_grad_trunc_normal_ = original
+
+
+def newest_autograd_node() -> int:
+    return _C._autograd._get_sequence_nr() - 1
+
+
+def running_autograd_node() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's own parameters and buffers, as the dicts that it reads them from."""
+    return module._parameters, module._buffers
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Iterable[Callable[..., Any]]:
+    return (tensor._backward_hooks or {}).values()
+
+
+def has_update_hooks(optimizer: Any) -> bool:
+    """Whether code is registered to run between the backward pass and the end of `optimizer.step()`."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks) or any(
+        parameter._post_accumulate_grad_hooks for parameter in parameters
+    )
+
+
+def lazy_state_of_rnn(name: str) -> bool:
+    """Whether an attribute is one in which torch's recurrent layers cache their own parameters."""
+    return name in ("_flat_weights", "_flat_weight_refs")
+
+
+def is_foreign_subclass(tensor: torch.Tensor) -> bool:
+    """Whether another library, such as DTensor, decides what ops on this tensor do."""
+    kind: Any = type(tensor)
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl and not kind.__module__.startswith(
+        "shardir."
+    )
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    tensor._is_param = True

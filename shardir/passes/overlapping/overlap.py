@@ -1,0 +1,114 @@
+"""Collectives in buckets, started early and awaited late."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
+
+from shardir.dialects.attributes import to_attr
+from shardir.dialects.builder import Builder, erase
+from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp, WaitOp
+from shardir.dialects.dist.schedule import BODY
+from shardir.dialects.module import functions_of, setting, steps_of
+from shardir.errors import ShardirError
+from shardir.passes.cost import estimate
+from shardir.passes.overlapping.buckets import Bucket, Finish, Limits
+from shardir.passes.overlapping.early import covered, hoisted, prefetched
+from shardir.passes.overlapping.late import Item, scheduled
+
+
+@dataclass(frozen=True)
+class Overlap(ModulePass):
+    """Merges collectives into buckets, starts them early and waits for them late.
+
+    Needs `lower-reshard`. Gradients are reduced while the backward pass goes on, ZeRO-3 gathers the next weights while
+    it computes with these, and scalars travel with their neighbours. A function that already has a bucket or an async
+    op is left alone. `bucket_bytes` is the largest bucket, which by default follows the model's size, up to 32 MiB.
+    `in_flight_bytes` bounds the memory of prefetched weights, and that of buffers not yet awaited: by default about
+    one layer's weights. Both shrink if the predicted peak would exceed `memory_limit`.
+    """
+
+    name = "overlap"
+
+    bucket_bytes: int | None = None
+    in_flight_bytes: int | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if min(self.bucket_bytes or 0, self.in_flight_bytes or 0) < 0:
+            raise ShardirError("overlap: bucket_bytes and in_flight_bytes cannot be negative")
+        _receive_early(functions_of(op).get(BODY))
+        functions = [f for f in steps_of(op) if f.sym_name.data != BODY and _is_untouched(list(f.body.block.ops))]
+        limit = (setting(op, "memory_limit") or 0) if functions else 0
+        originals = [function.body.clone() for function in functions] if limit else []
+        self._order(functions, 1)
+        for share in (1 / 4, 0) if limit else ():
+            if estimate(op).peak_bytes <= limit:
+                break
+            for function, original in zip(functions, originals, strict=True):
+                function.detach_region(function.body)
+                function.add_region(original.clone())
+            self._order(functions, share)
+
+    def _order(self, functions: Sequence[FuncOp], share: float) -> None:
+        for function in functions:
+            ops = list(function.body.block.ops)
+            limits = Limits(ops, self.bucket_bytes, self.in_flight_bytes, share)
+            _rewrite(function.body.block, scheduled(prefetched(hoisted(covered(ops), limits), limits), limits))
+
+
+def _is_untouched(ops: Sequence[Operation]) -> bool:
+    """Whether there are collectives, and nobody has ordered them yet."""
+    collectives = [op for op in ops if isinstance(op, CommunicationOp)]
+    return (
+        bool(collectives)
+        and all(len(op.results) == 1 and not op.is_async and "layouts" not in op.attributes for op in collectives)
+        and all(op.next_op is not None and op.results[0] in op.next_op.operands for op in ops if isinstance(op, SendOp))
+    )
+
+
+def _receive_early(body: FuncOp | None) -> None:
+    """The schedule orders this function: it posts a receive when the data is made, and waits when it is needed."""
+    for op in list(body.body.block.ops) if body else ():
+        if isinstance(op, RecvOp) and not op.is_async:
+            assert op.next_op is not None
+            _wait_before(op.next_op, op)
+
+
+def _rewrite(block: Block, order: Sequence[Item]) -> None:
+    prompt = {item for item, following in pairwise(order) if isinstance(item, Bucket) and following == Finish(item)}
+    if all(item in prompt and len(item.members) == 1 for item in order if isinstance(item, Bucket)):
+        return
+    started: dict[Bucket, CommunicationOp] = {}
+    end = block.last_op
+    assert end is not None
+    for item in order[:-1]:
+        if isinstance(item, Operation):
+            item.detach()
+            block.insert_op_before(item, end)
+        elif isinstance(item, Bucket):
+            started[item] = _merge(item.members, end)
+        elif item.bucket not in prompt:
+            _wait_before(end, started[item.bucket])
+
+
+def _merge(members: Sequence[CommunicationOp], before: Operation) -> CommunicationOp:
+    largest = max(members, key=lambda op: op.changes[0][0].bytes)
+    operands, types = [op.operands[0] for op in members], [op.results[0].type for op in members]
+    merged = Builder(before, like=largest).insert(largest.build(operands, types))
+    merged.attributes = largest.attributes | merged.attributes
+    for member, result in zip(members, merged.results, strict=True):
+        result.name_hint = member.results[0].name_hint
+        erase(member, [result])
+    return merged
+
+
+def _wait_before(before: Operation, start: CommunicationOp) -> None:
+    start.attributes["async"] = to_attr(True)
+    wait = Builder(before, like=start).insert(WaitOp.build(start.results, start.result_types))
+    for pending, arrived in zip(start.results, wait.results, strict=True):
+        pending.replace_uses_with_if(arrived, lambda use: use.operation is not wait)

@@ -1,0 +1,76 @@
+"""Reshards become collectives."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from shardir.dialects.builder import Builder, erase
+from shardir.dialects.dist.collectives import RecvOp, SendOp
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS
+from shardir.dialects.dist.origin import error_at
+from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.state import GivenOp
+from shardir.dialects.dist.types import layout_of, tensor_of, with_layout
+from shardir.dialects.module import body_ops
+from shardir.passes.resharding import plan
+
+
+@dataclass(frozen=True)
+class LowerReshard(ModulePass):
+    """Replaces each `dist.reshard` by the cheapest sequence of local steps, collectives and messages.
+
+    Needs a layout on the operand of every reshard. Leaves no reshard. A fill or a `dist.given`, or a cast of one, is
+    made in the new layout instead, so that the whole tensor never exists.
+    """
+
+    name = "lower-reshard"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for reshard in body_ops(op):
+            if isinstance(reshard, ReshardOp):
+                _lower(reshard)
+
+
+def _lower(op: ReshardOp) -> None:
+    value, target, builder = op.operands[0], layout_of(op.results[0]), Builder(op)
+    if tensor_of(value).layout is None:
+        raise error_at(op, "the operand of dist.reshard has no layout yet; run propagate first")
+    recipe = _recipe(value) if layout_of(value) != target else []
+    if recipe:
+        value = _remake(recipe, target.with_partial(()), builder)
+    for step in plan(layout_of(value), target):
+        if any(axis.name == MICROBATCH_AXIS for axis in step.axes):
+            raise error_at(op, f"{step.source} cannot become {step.target} within one microbatch; run pipeline first")
+        value = builder.insert(step.kind.of(value, step.target)).results[0]
+        if step.kind is SendOp:
+            value = builder.insert(RecvOp.of(value, step.target)).results[0]
+    value.name_hint = value.name_hint or op.results[0].name_hint
+    erase(op, [value])
+    for maker in reversed(recipe):
+        if maker.results[0].first_use is None:
+            erase(maker)
+
+
+def _recipe(value: SSAValue) -> list[Operation]:
+    """The ops that make a value from nothing, if any rank can run them for just its own part."""
+    recipe: list[Operation] = []
+    while isinstance(op := value.owner, Operation) and not layout_of(value).partial:
+        recipe.insert(0, op)
+        if isinstance(op, GivenOp) or op.name == "aten.full":
+            return recipe
+        if op.name != "aten.to" or tensor_of(value := op.operands[0]).layout is None:
+            break
+    return []
+
+
+def _remake(recipe: list[Operation], layout: Layout, builder: Builder) -> SSAValue:
+    operands: list[SSAValue] = []
+    for op in recipe:
+        attributes = {name: attr for name, attr in op.attributes.items() if name != "replicated"}
+        copy = op.create(operands=operands, result_types=[with_layout(op.results[0], layout)], attributes=attributes)
+        operands = [builder.insert(copy).results[0]]
+    return operands[0]

@@ -1,0 +1,137 @@
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from shardir.dialects.aten.op import RuledOp
+from shardir.dialects.builder import Builder, erase
+from shardir.dialects.dist.collectives import are_apart
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.origin import error_at, origin_of
+from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
+from shardir.dialects.dist.types import is_tensor, layout_of
+from shardir.dialects.module import functions_of, states_of
+from shardir.dialects.optim import UpdateOp
+from shardir.dialects.rules.assignment import describe
+from shardir.passes.resharding import traffic
+from shardir.passes.sharding.choice import fit
+from shardir.passes.sharding.classes import weights_of
+from shardir.passes.sharding.views import is_view
+
+
+@dataclass(frozen=True)
+class InsertReshards(ModulePass):
+    """Puts a `dist.reshard` wherever an operand's layout is not what its op needs, and folds chains of them.
+
+    Needs every tensor to have a layout. A reduction, or a move to another stage, stands right after its value
+    and serves every use. A gather stands right before its use and serves one phase only, so that neither a
+    gathered weight nor a gathered sequence stays alive from the forward phase to the backward one.
+    """
+
+    name = "insert-reshards"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        states = states_of(op)
+        for function in functions_of(op).values():
+            _Inserter(function, states).run()
+
+
+class _Inserter:
+    def __init__(self, function: FuncOp, states: Mapping[str, StateOp]) -> None:
+        self.block, self.states, self.weights = function.body.block, states, weights_of(function)
+        self.gradients = {op.gradient: layout_of(op.results[0]) for op in self.block.ops if isinstance(op, UpdateOp)}
+        """The layout that each gradient is reduced to, which the norm then reads too."""
+        self.copies: defaultdict[tuple[SSAValue, object], dict[Layout, SSAValue]] = defaultdict(dict)
+        """The resharded copies of a value, by the scope that may use them; None is every scope."""
+        self.gathered_views: dict[SSAValue, SSAValue] = {}
+        """Each view of a gathered copy, with the value that it was a view of."""
+
+    def run(self) -> None:
+        for op in list(self.block.ops):
+            if isinstance(op, ReshardOp):
+                self._fold(op)
+                continue
+            positions = [i for i, operand in enumerate(op.operands) if is_tensor(operand)]
+            for position, layout in zip(positions, self._needs(op), strict=False):
+                before = op.operands[position]
+                if (after := self._provide(before, layout, op)) is not before:
+                    op.operands[position] = after
+                if is_view(op) and (before in self.gathered_views or _grows(layout_of(before), layout)):
+                    self.gathered_views[op.results[0]] = before
+        for op in reversed(self.block.ops):
+            if (isinstance(op, ReshardOp) or is_view(op)) and op.results[0].first_use is None:
+                erase(op)
+
+    def _needs(self, op: Operation) -> tuple[Layout, ...]:
+        if isinstance(op, StoreOp):
+            return (layout_of(self.states[op.symbol].type),)
+        if not isinstance(op, RuledOp):
+            return ()
+        tensors, results = op.tensors, tuple(map(layout_of, op.results))
+        operands = tuple(map(layout_of, tensors))
+        if origin_of(op).phase == "update":
+            operands = tuple(map(self.gradients.get, tensors, operands))
+        if (found := fit(op.rule, operands, results, tuple(value in self.weights for value in tensors))) is None:
+            raise error_at(op, f"{op.name} cannot give results {describe(results)}; run propagate first")
+        return found.operands
+
+    def _fold(self, op: ReshardOp) -> None:
+        """A written reshard skips one before it that serves nothing else, and goes if it changes nothing."""
+        source, target = op.operands[0], layout_of(op.results[0])
+        if isinstance(source.owner, ReshardOp) and (
+            source.has_one_use() or layout_of(source.owner.operands[0]) == target
+        ):
+            for copies in (self.copies[source.owner.operands[0], scope] for scope in (None, _scope(source.owner))):
+                copies.pop(layout_of(source), None)
+            source = op.operands[0] = source.owner.operands[0]
+        copies = self.copies[source, None if layout_of(source).partial else _scope(op, source)]
+        if same := source if layout_of(source) == target else copies.get(target):
+            erase(op, [same])
+        else:
+            copies[target] = op.results[0]
+
+    def _provide(self, value: SSAValue, layout: Layout, user: Operation) -> SSAValue:
+        """`value` in `layout`, from the nearest copy that `user` may see."""
+        scope = _scope(user, value)
+        if value in self.gathered_views and _scope(value.owner) != _scope(user):
+            self._repeat_view(value, user)
+        copies = self.copies[value, scope]
+        if layout_of(value) == layout and not copies:
+            return value
+        seen = {layout_of(value): value} | self.copies[value, None] | copies
+        nearest = min(seen, key=lambda source: (source != layout, traffic(source, layout)))
+        if nearest == layout:
+            return seen[layout]
+        source = seen[nearest]
+        if are_apart(nearest, layout) or (nearest.partial and not layout.partial):
+            lasting = nearest.on(layout.at) if are_apart(nearest, layout) and _grows(nearest, layout) else layout
+            source = self.copies[value, None][lasting] = Builder.after(source).reshard(source, lasting)
+        if layout_of(source) != layout:
+            source = copies[layout] = Builder(user).reshard(source, layout)
+        return source
+
+    def _repeat_view(self, view: SSAValue, user: Operation) -> None:
+        copies, op = self.copies[view, _scope(user, view)], view.owner
+        if layout_of(view) not in copies and isinstance(op, Operation):
+            operand = self._provide(self.gathered_views[view], layout_of(op.operands[0]), user)
+            attributes = {name: attr for name, attr in op.attributes.items() if name != "origin"}
+            repeated = type(op).create(operands=[operand], result_types=op.result_types, attributes=attributes)
+            copies[layout_of(view)] = Builder(user).insert(repeated).results[0]
+
+
+def _scope(user: object, value: SSAValue | None = None) -> object:
+    """The users that may share a gathered copy: those of one phase, and for a state those of one module."""
+    if not isinstance(user, Operation):
+        return None
+    origin = origin_of(user)
+    return origin[:2] if value is not None and isinstance(value.owner, LoadOp) else origin.phase
+
+
+def _grows(source: Layout, target: Layout) -> bool:
+    return not source.partial and target.largest_shard > source.largest_shard

@@ -1,0 +1,1 @@
+"""Passes that trade compute or communication for memory: master weights with ZeRO, and recomputation."""

@@ -1,0 +1,92 @@
+"""What a step saves beside its tensors, and the order of its saves and loads."""
+
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardir.backend.random_streams import RandomStreams
+from shardir.errors import ShardirError
+from shardir.runtime.checkpoint.load import Record, load
+from shardir.runtime.checkpoint.save import Save
+from shardir.runtime.distributed.world import World
+from shardir.runtime.hyperparameters import Hyperparameters
+from shardir.runtime.state.sharded import ShardedState
+
+logger = logging.getLogger("shardir")
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        state: ShardedState,
+        world: World,
+        hyperparameters: Hyperparameters,
+        streams: Sequence[RandomStreams],
+        exact: bool,
+    ) -> None:
+        self._state, self._world, self._hyperparameters, self._streams = state, world, hyperparameters, streams
+        self._exact = exact
+        self._pending: Future[None] | None = None
+
+    def save(self, path: object, extras: Any, background: bool) -> Future[None]:
+        self._wait()
+        exchange = self._world.side_channel() if background else self._world.all_gather_object
+        save = Save(self._state, exchange, as_path(path), self._record(extras), snapshot=background)
+        if not background:
+            save.run()
+            done: Future[None] = Future()
+            done.set_result(None)
+            return done
+        # Python joins an executor's threads on exit, so a last save still ends.
+        executor = ThreadPoolExecutor(1, "shardir-save")
+        self._pending = executor.submit(save.run)
+        self._pending.add_done_callback(_log_failure)
+        executor.shutdown(wait=False)
+        return self._pending
+
+    def load(self, path: object, weights_only: bool, strict: bool) -> Any:
+        self._wait()
+        exchange = self._world.all_gather_object
+        record = load(self._state, exchange, as_path(path), weights_only=weights_only, strict=strict, vet=self._vet)
+        if record is None:
+            return None
+        self._hyperparameters.restore(record["hyperparameters"])
+        for streams in self._streams:
+            streams.seed, streams.step = record["seed"], record["step"]
+        if self._exact:
+            torch.set_rng_state(record["generator"])
+        return record["extras"]
+
+    def _record(self, extras: Any) -> Record:
+        return {
+            "hyperparameters": self._hyperparameters.saved(),
+            "seed": self._streams[0].seed,
+            "step": self._streams[0].step,
+            "generator": torch.get_rng_state(),
+            "extras": extras,
+        }
+
+    def _vet(self, record: Record) -> None:
+        self._hyperparameters.vet(record["hyperparameters"])
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.exception()
+
+
+def as_path(path: object) -> Path:
+    """Absolute, since a save in the background outlasts a change of directory."""
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        raise ShardirError(f"expected the path of a folder, but got {path!r}")
+    return Path(text).absolute()
+
+
+def _log_failure(future: Future[None]) -> None:
+    if error := future.exception():
+        logger.error("shardir: a save in the background failed: %s", error)

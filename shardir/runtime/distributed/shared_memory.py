@@ -1,0 +1,66 @@
+"""Collectives between CPU processes on one node, through shared memory rather than gloo's sockets."""
+
+import torch
+
+from shardir.backend.comm.interface import Sizes, Wait, done
+from shardir.dialects.dist.layout import Reduction
+from shardir.runtime.distributed.groups import GlooGroup, combine, reporting
+from shardir.runtime.distributed.mailboxes import Mailboxes
+
+_LATENCY_BYTES = 1 << 16
+"""Up to this size, reading every rank's whole tensor costs less than meeting twice."""
+
+
+class NodeGroup(GlooGroup):
+    """These finish before they return: the processor that would compute meanwhile is the one that moves the data."""
+
+    pack_limit = 1 << 17
+
+    def __init__(self, group: GlooGroup, boxes: Mailboxes) -> None:
+        super().__init__(group.handle, group.ranks, group.ranks[group.index])
+        self.slots, self.meet, self.capacity = boxes.slots, reporting(boxes.meet), boxes.slot_bytes
+
+    def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
+        flat, count = tensor.view(-1), len(self.ranks)
+        if count > 2 and flat.nbytes > _LATENCY_BYTES:
+            parts = flat.tensor_split(count)
+            sizes, reduced = [part.numel() for part in parts], torch.empty_like(parts[self.index])
+            self.reduce_scatter(reduced, flat, sizes, reduction)
+            return self.all_gather(flat, reduced, sizes)
+        for chunk in flat.split(self.capacity // flat.itemsize) if flat.nbytes > self.capacity else (flat,):
+            slots = self.slots(chunk.dtype, chunk.numel())
+            slots[self.index].copy_(chunk)
+            self.meet()
+            combine(chunk, slots, reduction)
+        return done
+
+    def all_gather(self, out: torch.Tensor, part: torch.Tensor, sizes: Sizes) -> Wait:
+        outs, largest, width = out.split_with_sizes(sizes), max(sizes), self.capacity // out.itemsize
+        for start in range(0, largest, width):
+            size = min(width, largest - start)
+            slots, mine = self.slots(out.dtype, size), _window(part, start, size)
+            _window(slots[self.index], 0, mine.numel()).copy_(mine)
+            self.meet()
+            for slot, whole in zip(slots, outs, strict=True):
+                chunk = _window(whole, start, size)
+                chunk.copy_(_window(slot, 0, chunk.numel()))
+        return done
+
+    def reduce_scatter(self, out: torch.Tensor, parts: torch.Tensor, sizes: Sizes, reduction: Reduction) -> Wait:
+        count, outgoing, largest = len(sizes), parts.split_with_sizes(sizes), max(sizes)
+        for start in range(0, largest, width := self.capacity // out.itemsize // count):
+            size = min(width, largest - start)
+            slots, chunks = self.slots(out.dtype, count * size), [_window(part, start, size) for part in outgoing]
+            for i, chunk in enumerate(chunks):
+                if i != self.index:
+                    _window(slots[self.index], i * size, chunk.numel()).copy_(chunk)
+            self.meet()
+            mine = chunks[self.index]
+            others = (_window(slot, self.index * size, mine.numel()) for i, slot in enumerate(slots) if i != self.index)
+            combine(_window(out, start, size), [mine, *others], reduction)
+        return done
+
+
+def _window(flat: torch.Tensor, start: int, size: int) -> torch.Tensor:
+    """Short or empty past the end."""
+    return flat if start == 0 and size >= flat.numel() else flat[start : start + size]

@@ -1,0 +1,104 @@
+"""The ranks that this process runs: one, under `torchrun`, or all of them in the simulator."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardir.backend.comm.interface import Comm
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Mesh
+from shardir.errors import ShardirError
+from shardir.runtime.distributed.processes import Processes
+from shardir.runtime.distributed.simulator import Simulator
+
+T = TypeVar("T")
+
+MAX_TIMEOUT = timedelta(days=365)
+
+logger = logging.getLogger("shardir")
+
+
+class World(Protocol):
+    """All processes must call the methods that communicate in the same order."""
+
+    ranks: Sequence[int]
+    """Those in this process."""
+    device: torch.device
+    simulated: bool
+
+    def comm(self, rank: int) -> Comm: ...
+
+    def run(self, function: Callable[[int], T]) -> list[T]:
+        """Calls a function that may communicate, for each of `ranks`."""
+        ...
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Each process's value."""
+        ...
+
+    def side_channel(self) -> Callable[[Any], list[Any]]:
+        """Another `all_gather_object`, for one background thread."""
+        ...
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Overwrites a tensor with the first process's, and returns it."""
+        ...
+
+    def whole(self, layout: Layout, dtype: torch.dtype, shards: Mapping[int, torch.Tensor | None]) -> torch.Tensor:
+        """The whole tensor, on every process, from the shards of `ranks`. It may be one of them."""
+        ...
+
+
+def connect(mesh: Mesh, device: torch.device | str | None = None, timeout: float | timedelta | None = None) -> World:
+    """Joins the other processes if there is a process group or a launcher, and else simulates them.
+
+    `timeout` is the longest that a rank waits for another, in seconds.
+    """
+    limit = _checked_timeout(timeout)
+    if dist.is_available() and (dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()):
+        return Processes(mesh, _checked_device(device, os.environ.get("LOCAL_RANK")), limit)
+    world = Simulator(mesh, _checked_device(device, None))
+    if mesh.size > 1:
+        logger.warning(
+            "shardir: simulating %d ranks in one process on %s; launch with torchrun to run them in parallel",
+            mesh.size,
+            world.device,
+        )
+    return world
+
+
+def _checked_timeout(timeout: object) -> timedelta | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise ShardirError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    # torch counts in milliseconds, and takes 0 for no limit.
+    return timedelta(seconds=min(max(seconds, 0.001), MAX_TIMEOUT.total_seconds()))
+
+
+def _checked_device(wanted: torch.device | str | None, local_rank: str | None) -> torch.device:
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    try:
+        device = torch.device(("cuda" if cards else "cpu") if wanted is None else wanted)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ShardirError(f"unsupported device {wanted!r}; the choices are 'cpu', 'cuda' and 'cuda:N'")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if not cards:
+        raise ShardirError("there is no CUDA device here; pass device='cpu'")
+    # A launcher may show each process only its own card.
+    own = int(local_rank) if local_rank and cards > 1 else torch.cuda.current_device()
+    index = own if device.index is None else device.index
+    if index >= cards:
+        raise ShardirError(f"this process needs cuda:{index}, but the node has {cards} cards; start one process a card")
+    return torch.device("cuda", index)

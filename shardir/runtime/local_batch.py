@@ -1,0 +1,128 @@
+"""`local=True`: a global batch that no rank has, since each brings its own rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardir.backend.comm import shards
+from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Mesh, grid, position_along
+from shardir.errors import ShardirError
+from shardir.interop import trees
+from shardir.runtime.distributed.agreement import gather
+from shardir.runtime.distributed.world import World
+from shardir.runtime.executable import Cutter
+from shardir.runtime.signature import ProgramSignature, describe
+
+Path = tuple[str | int, ...]
+Shapes = dict[Path, tuple[tuple[int, ...], torch.dtype]]
+
+
+class LocalBatch:
+    """The batches of all `dp` coordinates, end to end. Making it is collective, and agrees on the shapes."""
+
+    def __init__(self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature) -> None:
+        self._world, self._dp = world, mesh.resolve("dp") if mesh.has("dp") else ()
+        self._mesh = mesh
+        self._own: dict[int, dict[Path, torch.Tensor]] = {}
+        parts = sorted(
+            (p for own in gather(world.all_gather_object, lambda: self._take(batch)) for p in own), key=lambda p: p[0]
+        )
+        _, tree, shapes = parts[0]
+        self._shapes = {at: own for at, _, own in parts}
+        self._dims = _row_dims(first, shapes)
+        for at, other_tree, other in parts:
+            self._require_alike(at, (tree, shapes), (other_tree, other))
+        self._paths = {}
+        proxies = []
+        for path, (shape, dtype) in shapes.items():
+            if (dim := self._dims[path]) is not None:
+                shape = (*shape[:dim], sum(self._counts(path)), *shape[dim + 1 :])
+            proxies.append(torch.zeros((), dtype=dtype).expand(shape))
+            self._paths[id(proxies[-1])] = path
+        self.template = trees.unflatten(tree, proxies)
+        """A batch of the global shapes, which takes no memory."""
+
+    def cutter(self, leaves: Sequence[torch.Tensor], layouts: Sequence[Layout | None]) -> Cutter:
+        """For a program whose arguments are these `leaves` of the template. Collective if rows must change hands."""
+        paths = [self._paths[id(leaf)] for leaf in leaves]
+        misplaced = [p for p, layout in zip(paths, layouts, strict=True) if layout and not self._in_place(p, layout)]
+        wholes = self._joined(misplaced) if misplaced else {}
+
+        def cut(index: int, layout: Layout, rank: int) -> torch.Tensor:
+            if (path := paths[index]) in wholes:
+                return shards.cut(wholes[path], layout, rank)
+            own, dim = self._own[position_along(self._dp, self._mesh.coords(rank))][path], self._dims[path]
+            dims = (algebra.whole(own.shape[i]) if i == dim else split for i, split in enumerate(layout.dims))
+            return shards.cut(own, layout.with_dims(dims), rank)
+
+        return cut
+
+    def _take(self, batch: Any) -> list[tuple[int, trees.Tree, Shapes]]:
+        count, world = self._mesh.size_of("dp"), self._world
+        if not world.simulated:
+            batches = {position_along(self._dp, self._mesh.coords(world.ranks[0])): batch}
+        elif isinstance(batch, list | tuple) and len(batch) == count:
+            batches = dict(enumerate(batch))
+        else:
+            raise ShardirError(f"in the simulator, local=True takes a list of {count} batches, one a dp coordinate")
+        parts = []
+        for at, own in batches.items():
+            tensors, tree = trees.flatten(own)
+            self._own[at] = dict(zip(trees.paths(tree), tensors, strict=True))
+            parts.append((at, tree, {path: (tuple(t.shape), t.dtype) for path, t in self._own[at].items()}))
+        return parts
+
+    def _require_alike(self, at: int, first: tuple[trees.Tree, Shapes], other: tuple[trees.Tree, Shapes]) -> None:
+        def beside_rows(shapes: Shapes) -> dict[Path, object]:
+            return {
+                path: (dtype, [None if i == self._dims.get(path) else size for i, size in enumerate(shape)])
+                for path, (shape, dtype) in shapes.items()
+            }
+
+        if other[1] != self._shapes[at]:
+            raise ShardirError(f"the ranks at dp = {at} pass batches of different shapes, but must pass the same rows")
+        if beside_rows(first[1]) != beside_rows(other[1]) or (
+            first[0] != other[0] and trees.match(first[0], _proxy(*other)) is None
+        ):
+            raise ShardirError(
+                f"with local=True the batches may differ only in their number of rows, but dp = 0 passes "
+                f"{describe(_proxy(*first))} and dp = {at} passes {describe(_proxy(*other))}; pad them alike"
+            )
+
+    def _counts(self, path: Path) -> list[int]:
+        return [shapes[path][0][self._dims[path] or 0] for shapes in self._shapes.values()]
+
+    def _in_place(self, path: Path, layout: Layout) -> bool:
+        """Whether each rank has brought just the rows that the program wants of it."""
+        if (dim := self._dims[path]) is None:
+            return True
+        (split, *factors), dp = layout.dims[dim], tuple(axis for axis in self._dp if axis.size > 1)
+        if factors or split.axes != dp:
+            return False
+        return [len(split.span(coords)) for coords in grid(dp)] == self._counts(path)
+
+    def _joined(self, paths: Sequence[Path]) -> dict[Path, torch.Tensor]:
+        mine = {at: [own[path].detach().to("cpu", copy=True) for path in paths] for at, own in self._own.items()}
+        parts = {at: tensors for theirs in self._world.all_gather_object(mine) for at, tensors in theirs.items()}
+        return {
+            path: torch.cat([parts[at][i] for at in self._shapes], self._dims[path] or 0)
+            for i, path in enumerate(paths)
+        }
+
+
+def _row_dims(first: ProgramSignature, shapes: Shapes) -> dict[Path, int | None]:
+    """The dim of each input that `dp` splits in the first program. An input that it lacks goes by dim 0."""
+    paths = trees.paths(first.input_tree) if first.input_tree else [(i,) for i in range(len(first.inputs))]
+    dims: dict[Path, int | None] = {path: 0 if shape else None for path, (shape, _) in shapes.items()}
+    for path, layout in zip(paths, first.inputs, strict=False):
+        if layout and path in shapes and len(layout.dims) == len(shapes[path][0]):
+            dp = set(layout.mesh.resolve("dp")) if layout.mesh.has("dp") else set()
+            dims[path] = next((i for i, dim in enumerate(layout.dims) if dp & {*algebra.axes_of(dim)}), None)
+    return dims
+
+
+def _proxy(tree: trees.Tree, shapes: Shapes) -> Any:
+    return trees.unflatten(tree, (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes.values()))

@@ -1,0 +1,1 @@
+"""The sharded state that lives between steps, and the tensors through which users reach it."""

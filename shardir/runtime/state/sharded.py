@@ -1,0 +1,123 @@
+"""What the ranks of this process keep from one step to the next, and the names that it goes by."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.dialects.dist.layout import Box, Layout
+from shardir.dialects.dist.state import StateOp
+from shardir.dialects.dist.types import layout_of
+from shardir.dialects.module import states_of
+from shardir.errors import ShardirError, did_you_mean
+from shardir.interop.dtypes import DTYPES
+
+
+class Entry(NamedTuple):
+    """One state of a compiled program."""
+
+    name: str
+    role: str
+    of: str | None
+    aliases: tuple[str, ...]
+    layout: Layout
+    dtype: torch.dtype
+
+    @staticmethod
+    def declared_by(op: StateOp) -> "Entry":
+        return Entry(op.symbol, op.role, op.of, op.aliases, layout_of(op.type), DTYPES[op.tensor.dtype])
+
+
+class Variable(NamedTuple):
+    """A tensor as users and checkpoints see it. A parameter and its master are one value, whatever the precision."""
+
+    names: tuple[str, ...]
+    """Tied weights have several."""
+    entries: tuple[Entry, ...]
+    """The states that hold it, the most precise first."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def best(self) -> Entry:
+        return self.entries[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.best.layout.shape
+
+
+class ShardedState:
+    """The shards of each local rank, by name. They are only ever written in place, since the graphs hold them."""
+
+    def __init__(self, module: ModuleOp, ranks: Iterable[int]) -> None:
+        self.entries = {name: Entry.declared_by(op) for name, op in states_of(module).items()}
+        self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in ranks}
+        masters = {entry.of: (entry,) for entry in self._with_role("master")}
+        self.weights = [
+            Variable((entry.name, *entry.aliases), (*masters.get(entry.name, ()), entry))
+            for entry in self._with_role("parameter", "buffer")
+        ]
+        """The model's state dict."""
+        self.slots = [Variable((entry.name,), (entry,)) for entry in self._with_role("moment", "counter")]
+        """The optimizer's state, and the loss scale."""
+
+    def held(self, entry: Entry) -> dict[int, torch.Tensor]:
+        """The shard of each local rank that has one."""
+        layout = entry.layout
+        return {r: shards[entry.name] for r, shards in self.shards.items() if layout.holds(layout.mesh.coords(r))}
+
+    def blocks(self, entry: Entry) -> Iterator[tuple[int, Box, torch.Tensor]]:
+        """Each dense block that a local rank holds, as a view of its shard."""
+        for rank, shard in self.held(entry).items():
+            for box in entry.layout.boxes(entry.layout.mesh.coords(rank)):
+                yield rank, box, window(shard, box.local_offsets, box.sizes)
+
+    def assign(self, value: Variable, whole: torch.Tensor) -> None:
+        for entry in value.entries:
+            for _, box, block in self.blocks(entry):
+                block.copy_(window(whole.detach(), box.offsets, box.sizes))
+
+    def _with_role(self, *roles: str) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.role in roles]
+
+
+def window(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+    return tensor[tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))]
+
+
+def match_names(
+    values: Sequence[Variable],
+    shapes: Mapping[str, Sequence[int]],
+    source: str,
+    same: Callable[[Variable, str, str], bool],
+    strict: bool = True,
+) -> list[tuple[Variable, str]]:
+    """Pairs each value with the name that `source` has it under, or raises if the two do not fit.
+
+    `shapes` is what the source holds, and `same` compares two of its entries for a value with tied names.
+    """
+    found = [(value, [name for name in value.names if name in shapes]) for value in values]
+    known = {name for value in values for name in value.names}
+    missing = [value.name for value, names in found if not names]
+    extra = [name for name in shapes if name not in known]
+    if strict and missing:
+        raise ShardirError(f"{source} is missing {listed(missing)}{did_you_mean(missing[0], extra)}")
+    if strict and extra:
+        raise ShardirError(f"{source} has the unexpected {listed(extra)}, which the model lacks")
+    for value, names in found:
+        for name in names:
+            if tuple(shapes[name]) != value.shape:
+                raise ShardirError(
+                    f"{name!r} has the shape {list(shapes[name])} in {source}, but {list(value.shape)} in the model"
+                )
+            if name != names[0] and not same(value, names[0], name):
+                raise ShardirError(f"{names[0]!r} and {name!r} are tied in the model, but differ in {source}")
+    return [(value, names[0]) for value, names in found if names]
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,119 @@
+"""Whole tensors from the caller. Rank 0's count: they reach the others one at a time, so replicas cannot differ."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.backend.comm import shards
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.state import GivenOp
+from shardir.dialects.dist.types import layout_of
+from shardir.dialects.module import body_ops, setting
+from shardir.errors import ShardirError
+from shardir.frontend.tracing.lazy import is_lazy
+from shardir.runtime.distributed.agreement import gather
+from shardir.runtime.distributed.world import World
+from shardir.runtime.state.sharded import ShardedState, Variable, listed, match_names
+
+
+class WeightSource:
+    """The tensors that rank 0 has for some `values`. Making it checks them, and like all its methods is collective."""
+
+    def __init__(
+        self, world: World, values: Sequence[Variable], tensors: Any, source: str, strict: bool = True
+    ) -> None:
+        self._world = world
+        self._values = {value.name: value for value in values}
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._dtypes = gather(
+            world.all_gather_object, lambda: self._take(tensors, source, strict) if 0 in world.ranks else {}
+        )[0]
+        self.on_meta = [name for name, dtype in self._dtypes.items() if dtype is None]
+
+    def __contains__(self, name: str) -> bool:
+        return self._dtypes.get(name) is not None
+
+    def whole(self, name: str) -> torch.Tensor:
+        if self._world.simulated:
+            return self._tensors[name].detach()
+        if name in self._tensors:
+            return self._world.broadcast(self._tensors[name].detach().to(self._world.device).contiguous())
+        return self._world.broadcast(
+            torch.empty(self._values[name].shape, dtype=self._dtypes[name], device=self._world.device)
+        )
+
+    def assign(self, state: ShardedState, but: Collection[str] = ()) -> None:
+        for name, value in self._values.items():
+            if name in self and name not in but:
+                state.assign(value, self.whole(name))
+
+    def _take(self, tensors: Any, source: str, strict: bool) -> dict[str, torch.dtype | None]:
+        if not isinstance(tensors, Mapping):
+            raise ShardirError(f"{source} must map names to tensors, but is a {type(tensors).__name__}")
+        if odd := [name for name, tensor in tensors.items() if not _is_dense(tensor)]:
+            raise ShardirError(f"{source} must hold plain dense tensors, but {listed(odd)} is not one")
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        pairs = match_names(
+            [*self._values.values()], shapes, source, lambda _, a, b: _same(tensors[a], tensors[b]), strict
+        )
+        self._tensors = {value.name: tensors[name] for value, name in pairs}
+        return {name: tensor.dtype if has_data(tensor) else None for name, tensor in self._tensors.items()}
+
+
+def given_names(module: ModuleOp) -> list[str]:
+    return list(dict.fromkeys(op.symbol for op in body_ops(module) if isinstance(op, GivenOp)))
+
+
+def require_given(names: Sequence[str], supply: WeightSource) -> None:
+    if on_meta := [name for name in names if name in supply.on_meta]:
+        raise ShardirError(
+            f"{listed(on_meta)} is on the meta device, with no recorded initializer. Build the model under "
+            "shardir.lazy_init(), or with real weights; a model that parallelize has taken keeps none"
+        )
+    if missing := [name for name in names if name not in supply]:
+        raise ShardirError(f"the program has no initializer for {listed(missing)}; pass state=model.state_dict()")
+
+
+def cut_given(module: ModuleOp, supply: WeightSource, world: World) -> dict[int, Callable[[str, Layout], torch.Tensor]]:
+    """Each local rank's `Env.given`. The cuts are made beforehand, since not every rank asks for every tensor."""
+    wanted: dict[str, list[Layout]] = {}
+    for op in body_ops(module):
+        if isinstance(op, GivenOp):
+            wanted.setdefault(op.symbol, []).append(layout_of(op.results[0]))
+    cuts: dict[tuple[int, str, Layout], list[torch.Tensor]] = {}
+    for name, layouts in wanted.items():
+        whole = supply.whole(name)
+        for rank, layout in ((rank, layout) for rank in world.ranks for layout in layouts):
+            part = shards.cut(whole, layout, rank)
+            keeps_whole_alive = not world.simulated and part.numel() < whole.numel()
+            cuts.setdefault((rank, name, layout), []).append(part.clone() if keeps_whole_alive else part)
+    return {rank: lambda name, layout, rank=rank: cuts[rank, name, layout].pop() for rank in world.ranks}
+
+
+def slots_of(optimizer: torch.optim.Optimizer, module: ModuleOp) -> dict[str, torch.Tensor]:
+    """The state that an optimizer has already built up, under the program's names."""
+    names, slots = setting(module, "groups", ()), {}
+    if any(optimizer.state.values()) and [*map(len, names)] != [len(g["params"]) for g in optimizer.param_groups]:
+        raise ShardirError("the optimizer has state, but its groups are not those that the program was exported with")
+    for group, group_names in zip(optimizer.param_groups, names, strict=False):
+        for parameter, name in zip(group["params"], group_names, strict=False):
+            own = {key: value for key, value in optimizer.state.get(parameter, {}).items() if value is not None}
+            # SGD counts no steps, and only needs to know that its buffer has begun.
+            slots |= {f"{name}.{key}": torch.as_tensor(value) for key, value in ({"step": 1} | own).items() if own}
+    return slots
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or is_lazy(tensor))
+
+
+def _is_dense(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not hasattr(tensor, "placements")
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return (
+        not (has_data(first) and has_data(second)) or first.is_set_to(second) or torch.equal(first.to(second), second)
+    )
