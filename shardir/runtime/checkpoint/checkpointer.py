@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -31,7 +32,7 @@ class Checkpointer:
     ) -> None:
         self._state, self._world, self._hyperparameters, self._streams = state, world, hyperparameters, streams
         self._exact = exact
-        self._pending: Future[None] | None = None
+        self._saver: threading.Thread | None = None
 
     def save(self, path: object, extras: Any, background: bool) -> Future[None]:
         self._wait()
@@ -44,10 +45,11 @@ class Checkpointer:
             return done
         # Python joins an executor's threads on exit, so a last save still ends.
         executor = ThreadPoolExecutor(1, "shardir-save")
-        self._pending = executor.submit(save.run)
-        self._pending.add_done_callback(_log_failure)
+        self._saver = executor.submit(threading.current_thread).result()
+        pending = executor.submit(save.run)
+        pending.add_done_callback(_log_failure)
         executor.shutdown(wait=False)
-        return self._pending
+        return pending
 
     def load(self, path: object, weights_only: bool, strict: bool) -> Any:
         self._wait()
@@ -62,6 +64,10 @@ class Checkpointer:
             torch.set_rng_state(record["generator"])
         return record["extras"]
 
+    def close(self) -> None:
+        """Waits until a background save has ended and its thread is gone. It is local, and may be called again."""
+        self._wait()
+
     def _record(self, extras: Any) -> Record:
         return {
             "hyperparameters": self._hyperparameters.saved(),
@@ -75,9 +81,10 @@ class Checkpointer:
         self._hyperparameters.vet(record["hyperparameters"])
 
     def _wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.exception()
+        # The saver's own thread gets here from a future's callback, or when it happens to collect a discarded step.
+        if self._saver is not None and self._saver is not threading.current_thread():
+            self._saver.join()
+            self._saver = None
 
 
 def as_path(path: object) -> Path:

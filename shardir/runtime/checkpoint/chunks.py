@@ -1,7 +1,8 @@
 """Stored tensors as sets of dense chunks, which any layout can be filled from."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -57,15 +58,34 @@ def fill(blocks: Sequence[Block], stored: Stored) -> None:
                 window(block, _minus(start, offsets), sizes).copy_(window(data, _minus(start, chunk.offsets), sizes))
 
 
-def tiles(stored: Stored) -> bool:
-    """Whether the chunks lie within the tensor and add up to it."""
-    shape, chunks = stored
-    return (
-        all(len(chunk.offsets) == len(chunk.sizes) == len(shape) for chunk in chunks)
-        and all(_overlap(chunk, [0] * len(shape), shape) == (chunk.offsets, chunk.sizes) for chunk in chunks)
-        and len({chunk.offsets for chunk in chunks}) == len(chunks)
-        and sum(math.prod(chunk.sizes) for chunk in chunks) == math.prod(shape)
-    )
+def tiles(shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) -> bool:
+    """Whether each element of a tensor lies in exactly one of the boxes, which are offsets and sizes.
+
+    Cuts the tensor into slabs at the boxes' edges, one dim after another. What is left are cells that no edge crosses.
+    """
+    if not all(_is_within(shape, *box) for box in boxes):
+        return False
+    slabs = {frozenset(range(len(boxes)))}
+    for dim, size in enumerate(shape):
+        spans = [(offsets[dim], offsets[dim] + sizes[dim]) for offsets, sizes in boxes]
+        slabs = {thinner for slab in slabs for thinner in _slabs(size, {box: spans[box] for box in slab})}
+    return all(len(cell) == 1 for cell in slabs)
+
+
+def _is_within(shape: Shape, offsets: Shape, sizes: Shape) -> bool:
+    if not len(shape) == len(offsets) == len(sizes):
+        return False
+    return all(0 <= start <= start + size <= end for start, size, end in zip(offsets, sizes, shape, strict=True))
+
+
+def _slabs(size: int, spans: Mapping[int, tuple[int, int]]) -> list[frozenset[int]]:
+    """The boxes that reach into each slab of a dim, given where each box starts and ends along it."""
+    edges = sorted({0, size}.union(*spans.values()))
+    slabs: list[list[int]] = [[] for _ in edges[1:]]
+    for box, (start, end) in spans.items():
+        for slab in slabs[bisect_left(edges, start) : bisect_left(edges, end)]:
+            slab.append(box)
+    return [frozenset(slab) for slab in slabs]
 
 
 def _overlap(chunk: Chunk, offsets: Sequence[int], sizes: Sequence[int]) -> tuple[Shape, Shape] | None:

@@ -1,16 +1,21 @@
 """What we add to torch's format: a version and checksums, in a JSON file that is named after the save."""
 
 import json
+import os
+import re
 import zlib
+from pathlib import Path
 from typing import NamedTuple
 
 from shardir.errors import ShardirError
 from shardir.runtime.checkpoint import metadata
-from shardir.runtime.checkpoint.files import Folder
+from shardir.runtime.checkpoint.files import Folder, named_errors
 
 VERSION = 1
 PREFIX = "shardir-"
 """Begins the id of each save, and so the name of each of its files."""
+
+ID = PREFIX + "[0-9a-f]{16}"
 
 RECORD = "shardir.record"
 """The one entry that is no tensor: hyperparameters, the random state and the caller's extras."""
@@ -30,6 +35,15 @@ class Manifest(NamedTuple):
 
 def name_of(save_id: str) -> str:
     return f"{save_id}.json"
+
+
+def current_id(folder: Path) -> str | None:
+    """The id of the save that the folder's `.metadata` comes from, if we wrote it. It is found without decoding."""
+    if not os.path.isfile(folder / metadata.NAME):
+        return None
+    with named_errors("read", folder / metadata.NAME):
+        found = re.search(ID.encode(), (folder / metadata.NAME).read_bytes())
+    return found[0].decode() if found else None
 
 
 def read_manifest(folder: Folder, save_id: str, metadata_bytes: bytes) -> Manifest:

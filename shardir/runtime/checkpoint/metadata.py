@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardir.dialects.dist.layout import Shape
+from shardir.runtime.checkpoint.chunks import tiles
 
 NAME = ".metadata"
 
@@ -42,6 +43,9 @@ class Item(NamedTuple):
     shape: Shape
     dtype: torch.dtype | None
     places: list[Place]
+
+    def is_complete(self) -> bool:
+        return tiles(self.shape, [(place.offsets, place.sizes) for place in self.places])
 
 
 def encode(items: Mapping[str, Item], save_id: str) -> bytes:

@@ -10,7 +10,7 @@ import torch
 
 from shardir.errors import ShardirError
 from shardir.runtime.checkpoint import manifest, metadata
-from shardir.runtime.checkpoint.chunks import Chunk, Stored, tiles
+from shardir.runtime.checkpoint.chunks import Chunk, Stored
 from shardir.runtime.checkpoint.files import Folder
 from shardir.runtime.checkpoint.metadata import Item, Place
 
@@ -50,9 +50,10 @@ class Reader:
         chunks = [
             Chunk(p.offsets, p.sizes, partial(self._read, name, p), partial(self._verify, name, p)) for p in item.places
         ]
-        if not tiles(stored := Stored(item.shape, chunks)):
-            raise self.folder.damaged(metadata.NAME, f"a shard of {name!r} is missing, or lies outside it")
-        return stored
+        if not item.is_complete():
+            why = f"a shard of {name!r} is missing, overlaps another, or lies outside it"
+            raise self.folder.damaged(metadata.NAME, why)
+        return Stored(item.shape, chunks)
 
     def _verify(self, name: str, place: Place) -> None:
         tensor = self._decode(name, place, self._checked(name, place))

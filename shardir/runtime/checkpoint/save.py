@@ -1,6 +1,7 @@
 """Saving: each process writes its own blocks to a new file, and one rename commits them all.
 
 Until `.metadata` is replaced, the folder holds the earlier checkpoint whole; afterwards, the new one.
+Rank 0 holds the folder's lock from before the first file is written until the earlier checkpoint is removed.
 """
 
 import io
@@ -12,6 +13,7 @@ import secrets
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,11 +24,12 @@ from shardir.dialects.dist.mesh import position_along
 from shardir.errors import ShardirError
 from shardir.runtime.checkpoint import files, manifest, metadata
 from shardir.runtime.checkpoint.chunks import row_ranges
+from shardir.runtime.checkpoint.lock import locked
 from shardir.runtime.checkpoint.metadata import Item, Place
 from shardir.runtime.distributed.agreement import Exchange, gather, together
-from shardir.runtime.state.sharded import ShardedState, Variable, window
+from shardir.runtime.state.sharded import ShardedState, Variable, listed, window
 
-_OURS = re.compile(rf"{manifest.PREFIX}[0-9a-f]{{16}}\.(json|tmp|[0-9]+\.distcp)")
+_OURS = re.compile(rf"{manifest.ID}\.(json|exported|tmp|[0-9]+\.distcp)")
 
 
 class Piece(NamedTuple):
@@ -51,29 +54,37 @@ class Save:
         self.path, self.exchange, self.process = path, exchange, min(state.shards)
         self.values = [*state.weights, *state.slots]
         self.pieces = list(_own_pieces(state, self.values))
-        self.id = gather(exchange, lambda: self._begin(state, record, snapshot))[0]
+        with ExitStack() as lock:
+            self.id = gather(exchange, lambda: self._begin(state, record, snapshot, lock))[0]
+            self._lock = lock.pop_all()
 
     def run(self) -> None:
+        with self._lock:
+            written = self._write_everywhere()
+            together(self.exchange, lambda: self._commit(written) if self.process == 0 else None)
+
+    def _write_everywhere(self) -> list[Written]:
         try:
-            written = [chunk for chunks in gather(self.exchange, self._write) for chunk in chunks]
+            return [chunk for chunks in gather(self.exchange, self._write) for chunk in chunks]
         except ShardirError:
             if self.process == 0:  # no other rank can know that the save will not be committed
                 self._sweep(own=True)
             raise
         finally:
             self.pieces = []
-        together(self.exchange, lambda: self._commit(written) if self.process == 0 else None)
 
     @property
     def _file(self) -> str:
         return f"{self.id}.{self.process}.distcp"
 
-    def _begin(self, state: ShardedState, record: Mapping[str, Any], snapshot: bool) -> str:
+    def _begin(self, state: ShardedState, record: Mapping[str, Any], snapshot: bool, lock: ExitStack) -> str:
         if snapshot:
             self.pieces = [piece._replace(data=_packed(piece.data, copy=True)) for piece in self.pieces]
         if self.process == 0:
             slots = {value.name: value.best.of for value in state.slots}
             self.pieces.append(Piece(manifest.RECORD, (), _plain_copy({**record, "slots": slots})))
+            lock.enter_context(locked(self.path))
+            _refuse_foreign_metadata(self.path)
         files.make_folder(self.path)
         return manifest.PREFIX + secrets.token_hex(8)
 
@@ -84,15 +95,12 @@ class Save:
             return [_append(file, self._file, piece) for piece in self.pieces]
 
     def _commit(self, written: Sequence[Written]) -> None:
-        encoded = metadata.encode(_items(self.values, written), self.id)
+        items = _items(self.values, written)
+        encoded = metadata.encode(items, self.id)
         contents = _manifest(encoded, written)
         temporary = self.path / f"{self.id}.tmp"
         try:
-            for name, size in contents.sizes.items():
-                if not os.path.isfile(self.path / name) or os.path.getsize(self.path / name) != size:
-                    raise ShardirError(
-                        f"rank 0 cannot see {self.path / name}; all ranks must save to one shared folder"
-                    )
+            _require_complete(self.path, items, contents)
             for path, data in ((self.path / manifest.name_of(self.id), contents.encode()), (temporary, encoded)):
                 with files.created(path) as file:
                     file.write(data)
@@ -107,6 +115,36 @@ class Save:
         for path in self.path.glob(f"{manifest.PREFIX}*"):
             if _OURS.fullmatch(path.name) and path.name.startswith(self.id) == own:
                 files.remove(path)
+
+
+def _refuse_foreign_metadata(folder: Path) -> None:
+    if os.path.lexists(folder / metadata.NAME) and not manifest.current_id(folder) and not _is_ours_damaged(folder):
+        raise ShardirError(
+            f"{folder / metadata.NAME} was not written by shardir, and a save would replace it; "
+            "save to another folder, or remove that file"
+        )
+
+
+def _is_ours_damaged(folder: Path) -> bool:
+    if not any(re.fullmatch(manifest.ID, path.stem) for path in folder.glob("*.json")):
+        return False
+    try:
+        metadata.decode((folder / metadata.NAME).read_bytes())
+    except Exception:
+        return True
+    return False
+
+
+def _require_complete(folder: Path, items: Mapping[str, Item], contents: manifest.Manifest) -> None:
+    """Refuses to replace a checkpoint with one that could not be loaded."""
+    if broken := [name for name, item in items.items() if not item.is_complete()]:
+        raise ShardirError(
+            f"the ranks' chunks do not cover {listed(broken)} exactly once, so {folder} is left as it was; "
+            "this is a bug in shardir, and full_state_dict() still gives the weights"
+        )
+    for name, size in contents.sizes.items():
+        if not os.path.isfile(folder / name) or os.path.getsize(folder / name) != size:
+            raise ShardirError(f"rank 0 cannot see {folder / name}; all ranks must save to one shared folder")
 
 
 def _own_pieces(state: ShardedState, values: Sequence[Variable]) -> Iterator[Piece]:

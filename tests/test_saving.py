@@ -1,0 +1,147 @@
+"""A save never costs the checkpoint that is already in the folder."""
+
+import errno
+import fcntl
+import random
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from shardir import Mesh, ShardirError
+from shardir.runtime.checkpoint import lock, save
+from shardir.runtime.checkpoint.chunks import tiles
+from tests.models import Words, words
+from tests.parity import assert_close, parallel_step
+
+EXACTLY = {"rtol": 0, "atol": 0}
+
+
+def build():
+    return parallel_step(Words, words, Mesh(dp=2), zero=3, plan="megatron")
+
+
+@pytest.fixture(scope="module")
+def step():
+    return build()
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def random_tiling(rng, offsets, sizes):
+    dims = [dim for dim, size in enumerate(sizes) if size > 1]
+    if not dims or rng.random() < 0.25:
+        return [(tuple(offsets), tuple(sizes))]
+    dim = rng.choice(dims)
+    cut = rng.randrange(1, sizes[dim])
+    first, second, start = list(sizes), list(sizes), list(offsets)
+    first[dim], second[dim], start[dim] = cut, sizes[dim] - cut, offsets[dim] + cut
+    return random_tiling(rng, offsets, first) + random_tiling(rng, start, second)
+
+
+def test_the_tiling_check_agrees_with_counting_each_element():
+    rng, verdicts = random.Random(0), []
+    for _ in range(500):
+        shape = tuple(rng.randrange(1, 6) for _ in range(rng.randrange(4)))
+        boxes = random_tiling(rng, [0] * len(shape), shape)
+        _, sizes = boxes.pop(rng.randrange(len(boxes)))
+        for _ in range(rng.choice([0, 1, 1, 1, 2])):  # moved once, a box leaves the volume as it was
+            boxes.append((tuple(rng.randint(0, n - size) for n, size in zip(shape, sizes, strict=True)), sizes))
+        counts = torch.zeros(shape)
+        for offsets, sizes in boxes:
+            counts[tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))] += 1
+        verdicts.append(tiles(shape, boxes))
+        assert verdicts[-1] == bool((counts == 1).all()), (shape, boxes)
+    assert 100 < sum(verdicts) < 400
+    assert tiles((0, 3), []) and not tiles((2,), [((1,), (2,))]) and not tiles((2,), [((0, 0), (2, 1))])
+
+
+def shifted(piece):
+    return piece._replace(offsets=tuple(max(offset - 1, 0) for offset in piece.offsets))
+
+
+@pytest.mark.parametrize("fault", [lambda p: p[1:], lambda p: p + p[:1], lambda p: [*map(shifted, p)]])
+def test_a_save_with_a_gap_or_an_overlap_is_not_published(step, tmp_path, monkeypatch, fault):
+    step.save(tmp_path)
+    before, own_pieces = contents(tmp_path), save._own_pieces
+    monkeypatch.setattr(save, "_own_pieces", lambda *args: fault(list(own_pieces(*args))))
+    with pytest.raises(ShardirError, match=r"do not cover '.*' .*exactly once"):
+        step.save(tmp_path)
+    assert contents(tmp_path) == before
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds every save before its first write, until it is set."""
+    event, write = threading.Event(), save.Save._write
+    monkeypatch.setattr(save.Save, "_write", lambda self: (event.wait(60), write(self))[1])
+    yield event
+    event.set()
+
+
+def test_a_second_saver_is_refused_and_the_first_ends_whole(step, tmp_path, gate):
+    other = build()
+    other(words())
+    future = step.save(tmp_path, extras="first", background=True)
+    for second in (other.save, lambda path: other.save(path, background=True)):
+        with pytest.raises(ShardirError, match="another save is writing to"):
+            second(tmp_path)
+    gate.set()
+    future.result()
+    assert other.load(tmp_path) == "first"
+    assert_close(other.full_state_dict(), step.full_state_dict(), **EXACTLY)
+
+
+def test_another_process_holds_the_lock_until_it_is_killed(step, tmp_path):
+    code = "import fcntl, sys; f = open(sys.argv[1], 'w'); fcntl.flock(f, fcntl.LOCK_EX); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / lock.NAME], **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(ShardirError, match="another save is writing to"):
+            step.save(tmp_path)
+        holder.kill()
+    step.save(tmp_path, extras=1)
+    assert step.load(tmp_path) == 1 and not (tmp_path / lock.NAME).exists()
+
+
+def test_a_file_system_without_locks_still_takes_a_save(step, tmp_path, monkeypatch, caplog):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    step.save(tmp_path, extras=1)
+    assert step.load(tmp_path) == 1 and "has no locks" in caplog.text
+
+
+def test_closing_waits_for_a_background_save_and_frees_its_thread(step, tmp_path, gate):
+    future = step.save(tmp_path, background=True)
+    threading.Timer(0.1, gate.set).start()
+    step._checkpointer.close()
+    assert future.done() and not any(thread.name.startswith("shardir-save") for thread in threading.enumerate())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+def test_another_programs_metadata_is_not_replaced(step, tmp_path):
+    step.save(tmp_path / "once ours")
+    for name in ("torch", "once ours"):
+        dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path / name)
+    (tmp_path / "text").mkdir()
+    (tmp_path / "text/.metadata").write_text("version=1")
+    for folder in tmp_path.iterdir():
+        before = contents(folder)
+        with pytest.raises(ShardirError, match=r"\.metadata was not written by shardir"):
+            step.save(folder)
+        assert contents(folder) == before
+
+
+def test_a_damaged_checkpoint_of_ours_is_replaced(step, tmp_path):
+    step.save(tmp_path)
+    (tmp_path / ".metadata").write_bytes(b"")
+    step.save(tmp_path, extras=2)
+    assert step.load(tmp_path) == 2
