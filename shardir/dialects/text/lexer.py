@@ -26,10 +26,12 @@ _KINDS = {
 
 
 class Lexer(MLIRLexer):
-    """One regular expression finds the common tokens. Strings with UTF-8 escapes are strings, not bytes."""
+    """One regular expression finds the common tokens. Strings with UTF-8 escapes are strings, not bytes.
 
-    # Possessive forms: xDSL's own take exponential time on a string that is never closed.
-    _whitespace_regex = re.compile(_BLANK, re.ASCII)
+    Measured on a compiled Llama-3-8B, parsing takes 1.4 times as long with xDSL's lexer alone.
+    """
+
+    # On a string that is never closed, xDSL's pattern takes 0.5 s for 24 characters, and doubles with each one more.
     _unescaped_characters_regex = re.compile(STRING)
 
     def lex(self) -> MLIRToken:

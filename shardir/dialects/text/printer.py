@@ -20,12 +20,13 @@ def print_module(module: Operation, *, generic: bool = False) -> str:
 
 
 class _Writer(Printer):
-    """xDSL's printer, without its tracking of columns, and spelling each attribute only once."""
+    """xDSL's printer, without its tracking of columns, and formatting each attribute only once."""
 
     def __init__(self, generic: bool) -> None:
         self.text = StringIO()
         super().__init__(self.text, print_generic_format=generic)
-        self.spelled: dict[int, tuple[Attribute, str]] = {}
+        self.formatted: dict[int, tuple[Attribute, str]] = {}
+        """The text of each attribute, by its id. The attribute is kept alive, so that no other can take the id."""
 
     def print_string(self, text: str, *, indent: int | None = None) -> None:
         self.stream.write(text)
@@ -37,14 +38,11 @@ class _Writer(Printer):
             self.print_bytes_literal(string.encode("utf-8", "replace"))
 
     def print_attribute(self, attribute: Attribute) -> None:
-        if (known := self.spelled.get(id(attribute))) is None:
+        if (known := self.formatted.get(id(attribute))) is None:
             outer, self.stream = self.stream, (inner := StringIO())
             super().print_attribute(attribute)
             self.stream = outer
-            known = self.spelled[id(attribute)] = (
-                attribute,
-                inner.getvalue(),
-            )  # kept alive, so that its id stays its own
+            known = self.formatted[id(attribute)] = attribute, inner.getvalue()
         self.stream.write(known[1])
 
     def print_op_attributes(

@@ -16,7 +16,7 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import Origin
 from shardir.dialects.dist.state import MeshOp
 from shardir.dialects.dist.types import MeshAttr, Tensor, is_float, tensor_type
-from shardir.dialects.text.parser import MAX_NESTING
+from shardir.dialects.text.limits import MAX_NESTING, check_limits
 from shardir.errors import ShardirError
 from shardir.frontend.importer.importer import Importer, origin_attr
 from shardir.frontend.importer.torch_dialect import Reader, make_context, mlir
@@ -27,7 +27,6 @@ _BYTECODE = b"ML\xefR"
 _OWN_FILE = "-"
 """What MLIR calls the text that it parses."""
 
-_BRACKETS = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*|->|([(\[{<])|([)\]}>])')
 _RESOURCE = re.compile(r'^ *"?([^\s"]+)"?: "0x[0-9A-F]{8}([0-9A-F]*)"', re.MULTILINE)
 
 
@@ -48,7 +47,7 @@ def import_torch_mlir(data: bytes, filename: str, mesh: Mesh) -> ModuleOp:
 
 def _parse(data: bytes, filename: str) -> Any:
     if not data.startswith(_BYTECODE):
-        _check_nesting(data, filename)
+        check_limits(data.decode("latin-1"), filename)  # MLIR's parser has none, and would take the process down
     try:
         return mlir.Module.parse(data)
     except mlir.MLIRError as error:
@@ -57,16 +56,6 @@ def _parse(data: bytes, filename: str) -> Any:
         at = re.fullmatch(rf'loc\("{_OWN_FILE}":([1-9]\d*:\d+)\)', str(first and first.location))
         where = f"{filename}:{at[1] if at else '1:1'}"
         raise ShardirError(first.message if first else "torch-mlir cannot read this file", where) from None
-
-
-def _check_nesting(data: bytes, filename: str) -> None:
-    """MLIR's parser recurses without a limit, and would take the process down."""
-    depth = 0
-    for match in _BRACKETS.finditer(data):
-        depth = max(depth + bool(match[1]) - bool(match[2]), 0)
-        if depth > MAX_NESTING:
-            line = data.count(b"\n", 0, match.start()) + 1
-            raise ShardirError(f"the nesting is too deep: the limit is {MAX_NESTING} levels", f"{filename}:{line}:1")
 
 
 def _position(location: Any) -> tuple[str, int, int] | None:
