@@ -7,6 +7,8 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import f64
 from xdsl.ir import Dialect, SSAValue
+from xdsl.irdl import traits_def
+from xdsl.traits import Pure
 
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.dist.types import is_tensor
@@ -22,6 +24,7 @@ class UpdateOp(RuledOp):
     not zero nothing changes. The gradient may be of a narrower dtype than the parameter.
     """
 
+    traits = traits_def(Pure())
     slot_names: ClassVar[tuple[str, ...]]
     slot_counts: ClassVar[tuple[int, ...]]
     defaults: ClassVar[dict[str, float]]

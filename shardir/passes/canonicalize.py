@@ -1,11 +1,14 @@
+"""Clean-up of the traced program, before it is sharded."""
+
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.attributes import to_attr
@@ -14,8 +17,7 @@ from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import steps_of
-
-_NOTHING_IF_SAME_TYPE = frozenset({"aten.view", "aten.expand", "aten.slice", "aten.to"})
+from shardir.passes.dead_code import erase_dead_ops
 
 
 @dataclass(frozen=True)
@@ -30,54 +32,65 @@ class Canonicalize(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in steps_of(op):
-            _simplify(function)
-            for dead in reversed(function.body.block.ops):
-                if _is_open(dead) and all(r.first_use is None for r in dead.results) and not _draws_in_order(dead):
-                    erase(dead)
+            # Operands come before their users, so one walk in program order folds a chain of any length.
+            PatternRewriteWalker(_FoldViews(), apply_recursively=False).rewrite_region(function.body)
+            _merge_repeated_ops(function.body.block)
+            erase_dead_ops(function.body.block, only=_is_unsharded)
 
 
-def _simplify(function: FuncOp) -> None:
-    known: dict[object, Operation] = {}
-    for op in function.body.block.ops:
-        if not _is_open(op):
-            continue
-        if isinstance(op, AtenOp) and (same := _fold(op)):
-            erase(op, [same])
-        elif _may_merge(op) and (twin := known.setdefault(_key(op), op)) is not op:
-            erase(op, twin.results)
+class _FoldViews(RewritePattern):
+    """`view(view(x))` and `permute(permute(x))` become one op, and an op that then changes nothing is removed."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if op.name not in _FOLDABLE or not isinstance(op, AtenOp) or not _is_unsharded(op):
+            return
+        inner = op.operands[0].owner
+        if op.name in _COMPOSABLE and isinstance(inner, AtenOp) and inner.name == op.name and _is_unsharded(inner):
+            _compose(op, inner)
+            rewriter.notify_op_modified(op)
+        if _is_identity(op):
+            rewriter.replace(op, [], op.operands[:1])
 
 
-def _fold(op: AtenOp) -> SSAValue | None:
-    """Shortens a chain that ends in `op`, and returns the operand if `op` then does nothing."""
-    if op.name not in _NOTHING_IF_SAME_TYPE and op.name != "aten.permute":
-        return None
-    inner = op.operands[0].owner
-    chained = isinstance(inner, AtenOp) and inner.name == op.name and _is_open(inner)
-    if isinstance(inner, AtenOp) and chained and op.name in ("aten.view", "aten.permute"):
-        if op.name == "aten.permute":
-            op.attributes["dims"] = to_attr([inner.arg("dims")[dim] for dim in op.arg("dims")])
-        op.operands[0] = inner.operands[0]
+_COMPOSABLE = frozenset({"aten.view", "aten.permute"})
+_FOLDABLE = _COMPOSABLE | {"aten.expand", "aten.slice", "aten.to"}
+
+
+def _compose(op: AtenOp, inner: AtenOp) -> None:
+    """Makes `op` do the work of `inner` as well."""
     if op.name == "aten.permute":
-        return op.operands[0] if list(op.arg("dims")) == list(range(len(op.arg("dims")))) else None
-    return op.operands[0] if tensor_of(op.operands[0])[:2] == tensor_of(op.results[0])[:2] else None
+        op.attributes["dims"] = to_attr([inner.arg("dims")[dim] for dim in op.arg("dims")])
+    op.operands[0] = inner.operands[0]
 
 
-def _is_open(op: Operation) -> bool:
+def _is_identity(op: AtenOp) -> bool:
+    if op.name == "aten.permute":
+        return all(position == dim for position, dim in enumerate(op.arg("dims")))
+    return tensor_of(op.operands[0]).matches(tensor_of(op.results[0]))
+
+
+def _merge_repeated_ops(block: Block) -> None:
+    """Common-subexpression elimination. xDSL's own would compare source lines, and merge across phases."""
+    first_seen: dict[Hashable, Operation] = {}
+    for op in block.ops:
+        if _is_unsharded(op) and _may_merge(op):
+            first = first_seen.setdefault(_computation(op), op)
+            if first is not op:
+                erase(op, first.results)
+
+
+def _is_unsharded(op: Operation) -> bool:
     return isinstance(op, AtenOp | LoadOp) and not any(tensor_of(result).layout for result in op.results)
 
 
-def _draws_in_order(op: Operation) -> bool:
-    return isinstance(op, AtenOp) and op.is_random and bool(op.arg("replicated"))
-
-
 def _may_merge(op: Operation) -> bool:
-    """A large fill is cheaper to make again than to keep."""
-    if op.name == "aten.full":
+    if op.name == "aten.full":  # a large fill is cheaper to make again than to keep
         return math.prod(tensor_of(op.results[0]).shape) <= 1
     return not (isinstance(op, AtenOp) and op.is_random)
 
 
-def _key(op: Operation) -> object:
+def _computation(op: Operation) -> Hashable:
+    """Equal for ops that compute the same value in the same phase. A load serves every phase."""
     args = tuple(item for item in op.attributes.items() if item[0] != "origin")
     phase = None if isinstance(op, LoadOp) else origin_of(op).phase
     return op.name, tuple(op.operands), args, tuple(map(tensor_of, op.results)), phase

@@ -13,6 +13,7 @@ from shardir.dialects.verifier import PLACED, verify_state
 from shardir.errors import ShardirError
 from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.cost import Cluster
+from shardir.passes.dead_code import DeadCode
 from shardir.passes.localizing.localize import Localize
 from shardir.passes.overlapping.overlap import Overlap
 from shardir.passes.pipelining.pipeline import Pipeline
@@ -85,5 +86,5 @@ class AutoParallel(ModulePass):
         return given | ({} if self.cluster is None else {"cluster": Cluster.of(self.cluster).as_setting})
 
 
-PASSES: dict[str, type[ModulePass]] = {pass_.name: pass_ for pass_ in (AutoParallel, *PIPELINE, Localize)}
+PASSES: dict[str, type[ModulePass]] = {pass_.name: pass_ for pass_ in (AutoParallel, *PIPELINE, Localize, DeadCode)}
 """The built-in passes, by name."""

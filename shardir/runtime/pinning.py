@@ -9,6 +9,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp
 from shardir.dialects.dist.types import set_type, tensor_of, with_layout
 from shardir.dialects.module import STARTUP, body_ops, functions_of, mesh_of, states_of
+from shardir.passes.dead_code import erase_dead_ops, erase_superseded
 
 
 def layouts_of(module: ModuleOp) -> dict[str, Layout]:
@@ -32,18 +33,19 @@ def take_as_given(module: ModuleOp, names: Collection[str]) -> None:
     for op in list(startup.body.block.ops) if startup else ():
         if isinstance(op, PersistOp) and op.symbol in names:
             op.operands = Builder(op).insert(GivenOp.of(op.symbol, states[op.symbol].type)).results
-    for op in reversed(list(startup.body.block.ops)) if startup else ():
-        if op.results and all(result.first_use is None for result in op.results):
-            erase(op)
+    if startup:
+        erase_superseded(startup.body.block.ops)
 
 
 def skip_startup(module: ModuleOp, names: Collection[str]) -> None:
     """Leaves in @startup only what makes the program's own constants."""
     startup = functions_of(module).get(STARTUP)
-    for op in reversed(list(startup.body.block.ops)) if startup else ():
-        is_unused = isinstance(op, GivenOp) and op.results[0].first_use is None
-        if is_unused or (isinstance(op, PersistOp) and op.symbol in names):
+    if startup is None:
+        return
+    for op in startup.body.block.ops:
+        if isinstance(op, PersistOp) and op.symbol in names:
             erase(op)
+    erase_dead_ops(startup.body.block, only=lambda op: isinstance(op, GivenOp))
 
 
 def misfits(module: ModuleOp, first: ModuleOp, names: Collection[str]) -> list[str]:

@@ -7,6 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import erase
 from shardir.dialects.dist.state import LoadOp
+from shardir.passes.dead_code import erase_dead_producers
 
 Rewrites = Mapping[str, Callable[[AtenOp], object]]
 """By the name of the op that ends the pattern. A rewrite may remove only that op and earlier ones."""
@@ -47,14 +48,9 @@ def users(value: SSAValue, name: str) -> list[AtenOp]:
 
 def replace(op: Operation, values: Sequence[SSAValue]) -> None:
     """Hands an op's uses to `values`, and removes it with the ops that only it needed."""
-    stack = [operand.owner for operand in op.operands]
+    producers = [operand.owner for operand in op.operands]
     erase(op, values)
-    while stack:
-        source = stack.pop()
-        is_pure = isinstance(source, AtenOp) and not source.is_random and source.parent is not None
-        if isinstance(source, AtenOp) and is_pure and all(result.first_use is None for result in source.results):
-            stack += [operand.owner for operand in source.operands]
-            erase(source)
+    erase_dead_producers(producers)
 
 
 def can_swap(earlier: Operation, later: Operation, blocks: Callable[[Operation], bool], limit: int = 32) -> bool:

@@ -8,11 +8,14 @@ from operator import is_
 from typing import TYPE_CHECKING, ClassVar
 
 from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import traits_def
+from xdsl.traits import Pure
 
 from shardir.dialects.attributes import from_attr
 from shardir.dialects.base import Op
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.rules.rule import Rule, Signature
+from shardir.dialects.traits import Random, RandomIfMarked
 from shardir.errors import ShardirError
 
 if TYPE_CHECKING:
@@ -117,6 +120,7 @@ class AtenOp(RuledOp):
     With `replicated = true` every rank computes the whole result.
     """
 
+    traits = traits_def(Pure())
     definition: ClassVar[Definition]
 
     @property
@@ -149,6 +153,7 @@ class CallOp(AtenOp):
     """
 
     name = "aten.call"
+    traits = traits_def(RandomIfMarked())
     definition = Definition(_declared_rule)
 
     @property
@@ -178,7 +183,9 @@ def define(
             assert name not in OPS, f"aten.{name} has two rules"
             listed = tuple((overloads or "default").split(",")) if native else ()
             definition = Definition(rule, listed, shape_arg, view, random)
-            OPS[name] = type(f"aten.{name}", (AtenOp,), {"name": f"aten.{name}", "definition": definition})
+            traits = traits_def(Random() if random else Pure())
+            fields = {"name": f"aten.{name}", "definition": definition, "traits": traits}
+            OPS[name] = type(f"aten.{name}", (AtenOp,), fields)
         return rule
 
     return register

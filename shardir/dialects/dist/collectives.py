@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
@@ -21,12 +22,14 @@ from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis, Coords
 from shardir.dialects.dist.types import Tensor, layout_of, tensor_of, with_layout
+from shardir.dialects.traits import Communicates
 from shardir.errors import ShardirError
 
 
 class CollectiveOp(Op):
     """An op spelled `%a, %b = dist.all_reduce %x, %y over dp : type, type`. The types imply the axes."""
 
+    traits = traits_def(Communicates())
     requirement: ClassVar[str]
 
     @classmethod

@@ -8,8 +8,10 @@ from __future__ import annotations
 from typing import Self
 
 from xdsl.ir import SSAValue
+from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.traits import Pure
 
 from shardir.dialects.base import Op, read_operand, read_types
 from shardir.dialects.dist.layout import Layout
@@ -42,6 +44,7 @@ class ReshardOp(LayoutChange):
     """Any layout to any layout."""
 
     name = "dist.reshard"
+    traits = traits_def(Pure())
 
     def check(self) -> None:
         super().check()

@@ -6,8 +6,10 @@ from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import StringAttr, SymbolRefAttr
 from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.traits import MemoryReadEffect
 
 from shardir.dialects.base import Op, read_operand, read_types
 from shardir.dialects.dist.mesh import Mesh
@@ -136,6 +138,8 @@ class StateAccess(Op):
 
 
 class StateRead(StateAccess):
+    traits = traits_def(MemoryReadEffect())
+
     @classmethod
     def of(cls, symbol: str, type_: Attribute) -> Self:
         return cls.build([], [type_], state=SymbolRefAttr(symbol))

@@ -39,6 +39,10 @@ class Tensor(NamedTuple):
     dtype: str
     layout: Layout | None = None
 
+    def matches(self, other: Tensor) -> bool:
+        """Whether both have the same shape and dtype, whatever their layouts."""
+        return self.shape == other.shape and self.dtype == other.dtype
+
     @property
     def bytes(self) -> int:
         """The size of the largest shard."""

@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.attributes import to_attr
-from shardir.dialects.builder import Builder, erase
+from shardir.dialects.builder import Builder
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.layout import Layout, Reduction
@@ -18,9 +18,9 @@ from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_split_in_time
-from shardir.dialects.dist.state import StateRead
 from shardir.dialects.dist.types import ITEM_SIZES, is_float, is_tensor, layout_of, tensor_of, tensor_type
 from shardir.dialects.rules.assignment import Assignment, assignment_of
+from shardir.passes.dead_code import erase_dead_ops
 
 
 class Localizer:
@@ -74,11 +74,8 @@ class Localizer:
             local.name_hint = local.name_hint or result.name_hint
 
     def drop_unused(self) -> None:
-        """Drops what only other ranks use. Random ops stay, since they advance a generator."""
-        for op in reversed(list(self.block.ops)):
-            is_pure = isinstance(op, StateRead) or (isinstance(op, AtenOp) and not op.is_random)
-            if is_pure and all(result.first_use is None for result in op.results):
-                erase(op)
+        """Drops what only other ranks use."""
+        erase_dead_ops(self.block)
 
     def _globals(self, op: Operation) -> dict[str, Attribute]:
         """What an op that has no rule still needs to know of the whole program."""

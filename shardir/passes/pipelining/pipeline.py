@@ -10,7 +10,6 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.builder import erase
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
@@ -19,6 +18,7 @@ from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import mesh_of, refresh_signature, setting, states_of, steps_of
 from shardir.dialects.settings import check_setting
+from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pipelining.boundary import Boundary
 from shardir.passes.pipelining.membership import loop_of
 from shardir.passes.pipelining.outline import assign_tasks, is_crossing, outline, rank_of
@@ -77,9 +77,7 @@ def _schedule(module: ModuleOp, function: FuncOp, boundary: Boundary, name: str 
     for whole, result in zip(boundary.exits, schedule.results, strict=True):
         whole.replace_all_uses_with(result)
     gone = {*loop, *repeated, *boundary.entries.values(), *(whole.owner for whole in boundary.exits)}
-    for op in reversed(ops):
-        if op in gone and all(result.first_use is None for result in op.results):
-            erase(op)
+    erase_superseded([op for op in ops if op in gone])
 
 
 def _repeated(ops: Sequence[Operation], boundary: Boundary) -> set[Operation]:

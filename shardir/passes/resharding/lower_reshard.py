@@ -16,6 +16,7 @@ from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import GivenOp
 from shardir.dialects.dist.types import layout_of, tensor_of, with_layout
 from shardir.dialects.module import body_ops
+from shardir.passes.dead_code import erase_superseded
 from shardir.passes.resharding import plan
 
 
@@ -50,9 +51,7 @@ def _lower(op: ReshardOp) -> None:
             value = builder.insert(RecvOp.of(value, step.target)).results[0]
     value.name_hint = value.name_hint or op.results[0].name_hint
     erase(op, [value])
-    for maker in reversed(recipe):
-        if maker.results[0].first_use is None:
-            erase(maker)
+    erase_superseded(recipe)
 
 
 def _recipe(value: SSAValue) -> list[Operation]:

@@ -1,0 +1,45 @@
+"""Traits for effects that depend on an op's attributes. Ops with fixed effects use xDSL's own traits."""
+
+from collections.abc import Set
+
+from xdsl.ir import Operation
+from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind
+
+_NONE = frozenset[EffectInstance]()
+_WRITE = frozenset({EffectInstance(MemoryEffectKind.WRITE)})
+
+
+class Random(MemoryEffect):
+    """The op uses random numbers, so two that look alike give different results.
+
+    It has an effect only if it advances a generator that outlives it: the one that all ranks share when the op is
+    `replicated`, or the `stream` that `localize` has given it.
+    """
+
+    @classmethod
+    def get_effects(cls, op: Operation) -> Set[EffectInstance]:
+        return _WRITE if advances_generator(op) else _NONE
+
+
+class RandomIfMarked(MemoryEffect):
+    """As `Random` if the op has the attribute `random = true`, and else without effects."""
+
+    @classmethod
+    def get_effects(cls, op: Operation) -> Set[EffectInstance]:
+        return Random.get_effects(op) if op.attributes.get("random") else _NONE
+
+
+class Communicates(MemoryEffect):
+    """The op exchanges data with other ranks.
+
+    In the program for all ranks it is a pure function of its operands. In one rank's program it has an effect,
+    because the other ranks wait for it even if this rank does not use its results.
+    """
+
+    @classmethod
+    def get_effects(cls, op: Operation) -> Set[EffectInstance]:
+        return _WRITE if "layouts" in op.attributes else _NONE
+
+
+def advances_generator(op: Operation) -> bool:
+    return bool(op.attributes.get("replicated")) or "stream" in op.attributes
