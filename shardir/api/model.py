@@ -11,26 +11,33 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import states_of
+from shardir.options import Options
 from shardir.program import Program
 from shardir.runtime.progress import Progress
 from shardir.runtime.state.weight_source import has_data
 
-_TRAINING_ONLY = ("optimizer", "loss", "zero", "master_grad", "clip_grad_norm", "recompute", "memory_limit")
-
 
 class SourceModel:
-    def __init__(self, export: Callable[..., Program], model: torch.nn.Module, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        export: Callable[..., Program],
+        model: torch.nn.Module,
+        options: Options,
+        optimizer: torch.optim.Optimizer | None,
+        loss: Callable[[Any, Any], torch.Tensor] | None,
+    ) -> None:
         self._export, self._model, self._options = export, model, options
+        self._optimizer, self._loss = optimizer, loss
         self._modes = {module: module.training for module in model.modules()}
         self._trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
         self.buffers = frozenset(name for name, _ in model.named_buffers())
 
     def export(self, batch: Any, mesh: Mesh, evaluate: bool = False) -> ModuleOp:
-        options = {k: v for k, v in self._options.items() if not (evaluate and k in _TRAINING_ONLY)}
         with self._as_it_was(), Progress("tracing the model"):
             if evaluate:
                 self._model.eval()
-            return self._export(self._model, batch, mesh, **options).module
+                return self._export(self._model, batch, mesh, self._options.for_evaluation()).module
+            return self._export(self._model, batch, mesh, self._options, self._optimizer, self._loss).module
 
     def write_config(self, path: Path, dtype: torch.dtype) -> None:
         """Writes what a Hugging Face model keeps beside its weights."""

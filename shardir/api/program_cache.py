@@ -8,8 +8,9 @@ from shardir.api.compiler import Compiled, compile_later
 from shardir.api.model import SourceModel
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
-from shardir.dialects.module import mesh_of, setting
+from shardir.dialects.module import mesh_of
 from shardir.errors import ShardirError
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.executable import Executable
@@ -24,7 +25,7 @@ class ProgramCache:
 
     def find(self, batch: Any, evaluate: bool) -> tuple[Executable, list[Any]]:
         """The program for a batch, compiled if it is new, and the batch's values in the order of its arguments."""
-        if self.source is None and evaluate and not setting(self._compiled.module, "training"):
+        if self.source is None and evaluate and not convention_of(self._compiled.module).training:
             evaluate = False
         for known in self._known[evaluate]:
             if (leaves := known.signature.leaves(batch)) is not None and known.signature.fits(leaves):

@@ -8,9 +8,12 @@ import torch
 
 from shardir.dialects.dist.dims import divisors
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.module import replace_mesh, set_setting, setting
+from shardir.dialects.module import replace_mesh
+from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
 from shardir.frontend.export import export
+from shardir.frontend.options import takes_options
+from shardir.frontend.tracing.trace import Loss
 from shardir.interop import trees
 from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.manager import PassManager
@@ -46,7 +49,17 @@ class Ranking(list[Candidate]):
         return "\n".join([*lines, *(f"  not {mesh!r}: {why}" for mesh, why in self.refused.items())])
 
 
-def rank_meshes(model: torch.nn.Module, batch: Any, devices: int, *, max_pp: int = 16, **options: Any) -> Ranking:
+@takes_options
+def rank_meshes(
+    model: torch.nn.Module,
+    batch: Any,
+    devices: int,
+    *,
+    max_pp: int = 16,
+    optimizer: torch.optim.Optimizer | None = None,
+    loss: Loss | None = None,
+    **options: Any,
+) -> Ranking:
     """Compiles the step for each (dp, tp, pp) of `devices`, and orders the meshes that fit by predicted time.
 
     The keywords are `export`'s, and `batch` is the global one. The model is traced once, and needs no weights:
@@ -57,7 +70,7 @@ def rank_meshes(model: torch.nn.Module, batch: Any, devices: int, *, max_pp: int
             raise ShardirError(f"{name} must be a positive integer, not {count!r}")
     if options.get("inputs") or options.get("stages") or not isinstance(options.get("plan") or "", str):
         raise ShardirError("inputs, stages and a dict plan belong to one mesh; leave them out to rank meshes")
-    traced = export(model, batch, Mesh(pp=1, dp=devices, tp=1), **options)
+    traced = export(model, batch, Mesh(pp=1, dp=devices, tp=1), optimizer=optimizer, loss=loss, **options)
     rows = max((len(tensor) for tensor in trees.flatten(batch)[0] if tensor.dim()), default=1)
     ranking = Ranking()
     ranking.refused = {}
@@ -88,14 +101,13 @@ def _meshes(devices: int, rows: int, max_pp: int) -> Iterator[Mesh]:
 def _candidate(traced: Program, mesh: Mesh, rows: int) -> Candidate:
     module, stages = traced.module.clone(), mesh.size_of("pp")
     replace_mesh(module, mesh)
-    if stages > 1 and setting(module, "microbatches") is None:
+    if stages > 1 and options_of(module).microbatches is None:
         own = -(-rows // mesh.size_of("dp"))
-        set_setting(module, "microbatches", max(count for count in divisors(own) if count <= 4 * stages))
-    limit = setting(module, "memory_limit") or int(cluster_of(module).memory)
-    set_setting(module, "memory_limit", limit)
+        update_options(module, microbatches=max(count for count in divisors(own) if count <= 4 * stages))
+    limit = options_of(module).memory_limit or int(cluster_of(module).memory)
+    update_options(module, memory_limit=limit)
     cost = estimate(PassManager("auto-parallel").run(module))
     if cost.peak_bytes > limit:
         raise ShardirError(f"it needs {format_bytes(cost.peak_bytes)} a device, and the limit is {format_bytes(limit)}")
-    return Candidate(
-        mesh, cost.seconds, cost.peak_bytes, setting(module, "zero", 0), setting(module, "microbatches", 1)
-    )
+    chosen = options_of(module)
+    return Candidate(mesh, cost.seconds, cost.peak_bytes, chosen.zero or 0, chosen.microbatches or 1)

@@ -13,7 +13,7 @@ import torch
 from shardir.api.compiler import compile_first
 from shardir.api.model import SourceModel
 from shardir.api.program_cache import ProgramCache
-from shardir.dialects.module import setting
+from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
 from shardir.program import Program
 from shardir.runtime.checkpoint.checkpointer import Checkpointer, as_path
@@ -80,7 +80,7 @@ class Step:
         self._state = ShardedState(program.module, world.ranks)
         first = start(program.module, world, self._state, weights, optimizer, backend)
         self._programs = ProgramCache(compiled, first, backend, source)
-        streams, exact = [env.rng for env in first.envs.values()], setting(program.module, "rng") == "exact"
+        streams, exact = [env.rng for env in first.envs.values()], options_of(program.module).rng == "exact"
         self._checkpointer = Checkpointer(self._state, world, self._hyperparameters, streams, exact)
 
     def __call__(self, *batch: Any, local: bool = False) -> Any:

@@ -1,68 +1,69 @@
-"""Checking `export`'s keywords, before any time goes into tracing."""
+"""`Options` as the keywords of a function, and the checks on them that need the model or the mesh."""
 
-import math
-from collections.abc import Mapping
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from numbers import Real
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.settings import check_setting
 from shardir.errors import ShardirError, did_you_mean
-from shardir.passes.cost import Cluster
-from shardir.passes.spec import parse_quantity
+from shardir.option_kinds import ModuleNames
+from shardir.options import OPTIONS, Option, Options
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-
-def settings_from(model: torch.nn.Module, mesh: Mesh, **keywords: Any) -> dict[str, Any]:
-    """The keywords that were given, as the module's settings."""
-    settings = {name: value for name, value in keywords.items() if value is not None}
-    if isinstance(settings.get("plan"), Mapping):
-        settings["plan"] = "given"
-    for name in filter(settings.__contains__, ("stages", "recompute")):
-        settings[name] = _module_names(name, settings[name], model)
-    if "memory_limit" in settings:
-        settings["memory_limit"] = _bytes(settings["memory_limit"])
-    if "cluster" in settings:
-        settings["cluster"] = Cluster.of(settings["cluster"]).as_setting
-    for name, value in settings.items():
-        check_setting(name, value)
-    _check_axes(settings, mesh)
-    return {name: value for name, value in settings.items() if value is not False}
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def clip_limit(limit: object, *, training: bool) -> float | None:
-    if limit is None:
-        return None
-    if isinstance(limit, bool) or not isinstance(limit, Real) or math.isnan(limit) or float(limit) <= 0:
-        raise ShardirError(f"clip_grad_norm must be a positive number, not {limit!r}")
-    if not training:
+def takes_options(function: Callable[P, R]) -> Callable[P, R]:
+    """Spells out a function's `**options` in its signature and docstring, and refuses any other keyword."""
+    signature = inspect.signature(function)
+    own = {name: each for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD}
+    parameters = own | {name: _parameter(name, option) for name, option in OPTIONS.items() if name not in own}
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **keywords: P.kwargs) -> R:
+        for name in keywords:
+            if name not in parameters:
+                advice = did_you_mean(name, parameters) or f"; the choices are {', '.join(parameters)}"
+                raise ShardirError(f"{function.__name__} has no keyword {name!r}{advice}")
+        return function(*args, **keywords)
+
+    checked.__signature__ = signature.replace(parameters=list(parameters.values()))  # pyright: ignore[reportAttributeAccessIssue]
+    checked.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Options:", *map(_help, OPTIONS)])
+    return checked
+
+
+def check_options(options: Options, model: torch.nn.Module, mesh: Mesh, *, training: bool) -> None:
+    """Runs before any time goes into tracing."""
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for name, value in options.given().items():
+        option = OPTIONS[name]
+        if isinstance(option.kind, ModuleNames):
+            _check_globs(name, value, modules)
+        if value and option.needs_axis and not mesh.has(option.needs_axis):
+            raise ShardirError(
+                f"{name}={value!r} needs a {option.needs_axis!r} axis, but the mesh is <{mesh.notation}>"
+            )
+    if options.clip_grad_norm is not None and not training:
         raise ShardirError("clip_grad_norm needs gradients; pass optimizer=")
-    return float(limit)
 
 
-def _bytes(limit: Any) -> object:
-    try:
-        return parse_quantity(limit) if isinstance(limit, str) else int(limit) if isinstance(limit, float) else limit
-    except (ValueError, OverflowError):
-        raise ShardirError(f"memory_limit must be a number of bytes, or text such as '80GB', not {limit!r}") from None
-
-
-def _module_names(keyword: str, value: object, model: torch.nn.Module) -> tuple[str, ...]:
-    globs = [value] if isinstance(value, str) else value
-    if not isinstance(globs, list | tuple) or not all(isinstance(glob, str) for glob in globs):
-        raise ShardirError(f"{keyword} must be a list of module names, not {value!r}")
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+def _check_globs(keyword: str, globs: Sequence[str], modules: Sequence[str]) -> None:
     for glob in globs:
-        if not any(fnmatchcase(name, glob) for name in names):
-            raise ShardirError(f"{keyword} entry {glob!r} matches no module{did_you_mean(glob, names)}")
-    return tuple(globs)
+        if not any(fnmatchcase(module, glob) for module in modules):
+            raise ShardirError(f"{keyword} entry {glob!r} matches no module{did_you_mean(glob, modules)}")
 
 
-def _check_axes(settings: Mapping[str, Any], mesh: Mesh) -> None:
-    for name, axis in {"zero": "dp", "sequence_parallel": "tp", "stages": "pp"}.items():
-        if settings.get(name) and not mesh.has(axis):
-            raise ShardirError(f"{name}={settings[name]!r} needs a {axis!r} axis, but the mesh is <{mesh.notation}>")
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    annotation = option.kind.accepts | None if option.default is None else option.kind.accepts
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
+
+
+def _help(name: str) -> str:
+    return textwrap.fill(f"{name}: {OPTIONS[name].help}.", 110, initial_indent=" " * 4, subsequent_indent=" " * 8)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar, Protocol, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from shardir.collector import no_collection
-from shardir.dialects.context import make_context
-from shardir.dialects.module import setting
+from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.verifier import verify, verify_state
 from shardir.errors import ShardirError
-from shardir.passes.registry import PASSES, PIPELINE, AutoParallel
+from shardir.passes.driver import AfterPass, BeforePass, run_passes
+from shardir.passes.registry import PASSES, PIPELINE
 from shardir.passes.spec import parse_passes
 
 
@@ -24,8 +22,6 @@ class HasModule(Protocol):
 
 ProgramT = TypeVar("ProgramT", bound=HasModule | ModuleOp)
 PassT = TypeVar("PassT", bound=type[ModulePass])
-Observer = Callable[[ModulePass, ModuleOp, float], None]
-"""Called after each pass, with the module and the seconds that the pass took."""
 
 
 class PassManager:
@@ -57,35 +53,29 @@ class PassManager:
         cls.known[pass_.name] = pass_
         return pass_
 
-    def run(self, program: ProgramT, after: Observer | None = None) -> ProgramT:
-        """Rewrites a program in place, and returns it."""
+    def run(self, program: ProgramT, after: AfterPass | None = None, *, before: BeforePass | None = None) -> ProgramT:
+        """Rewrites a program in place, and returns it. `before` and `after` are called around each pass."""
         module = program if isinstance(program, ModuleOp) else getattr(program, "module", None)
         if not isinstance(module, ModuleOp):
             raise ShardirError(f"expected a Program, but got a {type(program).__name__}; see Program.parse")
-        context = make_context()
-        for pass_ in self._steps(module):
-            start = time.perf_counter()
-            with no_collection():
-                pass_.apply(context, module)
-            if after:
-                after(pass_, module, time.perf_counter() - start)
-            self._verify(module, pass_)
+        run_passes(
+            module,
+            self._needed(module),
+            before=[before] if before else [],
+            after=[after, self._verify] if after else [self._verify],
+        )
         return program
 
     def __repr__(self) -> str:
         return f"PassManager.parse({','.join(map(str, self.passes))!r})"
 
-    def _steps(self, module: ModuleOp) -> Iterator[ModulePass]:
+    def _needed(self, module: ModuleOp) -> Iterator[ModulePass]:
+        """Leaves out the pipeline's passes once the program is one rank's, since it has been through them all."""
         for pass_ in self.passes:
-            if setting(module, "rank") is not None and type(pass_) in (AutoParallel, *PIPELINE):
-                continue  # one rank's program has been through them all
-            if isinstance(pass_, AutoParallel):
-                pass_.configure(module)
-                yield from (step() for step in PIPELINE)
-            else:
+            if not (type(pass_) in PIPELINE and is_localized(module)):
                 yield pass_
 
-    def _verify(self, module: ModuleOp, pass_: ModulePass) -> None:
+    def _verify(self, pass_: ModulePass, module: ModuleOp, seconds: float) -> None:
         try:
             (verify if self.verify_each or type(pass_) not in PASSES.values() else verify_state)(module)
         except ShardirError as error:

@@ -9,11 +9,11 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from xdsl.passes import ModulePass
 
 from shardir.errors import ShardirError, did_you_mean
+from shardir.option_kinds import parse_quantity
 
 _PASS = re.compile(r'\s*+([\w-]++)\s*+(?:\{((?:[^{}"]++|"[^"]*+")*+)\})?\s*+(?:,|$)')
 _ITEM = r'"[^"]*+"|[^\s,"=]++'
 _OPTION = re.compile(rf"\s*+([\w-]++)(?:\s*+=\s*+((?:{_ITEM})(?:,(?:{_ITEM})(?!\s*=))*+))?\s*+,?\s*+")
-_QUANTITY = re.compile(r"(\d{1,30}(?:\.\d*)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?)b?)?", re.IGNORECASE)
 
 
 def parse_passes(text: str, known: Mapping[str, type[ModulePass]]) -> list[ModulePass]:
@@ -41,17 +41,6 @@ def describe(type_: Any) -> str:
     if get_origin(type_) is tuple:
         return "a list"
     return {bool: "true or false", int: "an integer", float: "a number"}.get(type_, "text")
-
-
-def parse_quantity(text: str) -> int:
-    """A count, in which `80GB`, `80e9` and `64GiB` may stand for their digits."""
-    if (match := _QUANTITY.fullmatch(text.strip())) is None:
-        return int(text)
-    power = " kmgt".index((match[2] or " ").lower())
-    value = (int(match[1]) if match[1].isdigit() else float(match[1])) * (1024 if match[3] else 1000) ** power
-    if not power and value != int(value):
-        raise ValueError(text)
-    return int(value)
 
 
 def _configured(cls: type[ModulePass], text: str) -> ModulePass:

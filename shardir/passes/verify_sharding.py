@@ -9,6 +9,7 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import RuledOp
+from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import RecvOp, SendOp
 from shardir.dialects.dist.dims import Dim
@@ -17,7 +18,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateWrite
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.dialects.module import functions_of, return_of, setting
+from shardir.dialects.module import functions_of, return_of
 from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, describe, splits_in
 from shardir.dialects.rules.rule import Rule
 from shardir.dialects.verifier import verify_state
@@ -37,7 +38,7 @@ class VerifySharding(ModulePass):
     name = "verify-sharding"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if setting(op, "rank") is not None:
+        if is_localized(op):
             return
         functions = functions_of(op)
         for function in functions.values():

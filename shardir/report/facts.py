@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.dims import format_axes
 from shardir.dialects.dist.layout import Layout
@@ -16,14 +17,16 @@ from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import origin_of, position_of
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import ITEM_SIZES, Tensor, is_tensor, layout_of, tensor_of
-from shardir.dialects.module import mesh_of, setting, states_of, steps_of
+from shardir.dialects.module import mesh_of, states_of, steps_of
+from shardir.dialects.settings import options_of
 from shardir.passes.cost import Estimate
 from shardir.passes.cost.memory import KINDS, Usage
 from shardir.passes.cost.timing import Span, transfer_seconds
 from shardir.passes.resharding import collectives_of
 from shardir.report.formatting import fold, format_bytes, format_seconds
 
-_SETTINGS = ("plan", "zero", "precision", "sequence_parallel", "microbatches", "schedule", "recompute")
+_NOT_LISTED = ("cluster", "memory_limit", "stages")
+"""Options that have a line or a table of their own."""
 
 
 class Table(NamedTuple):
@@ -80,15 +83,17 @@ def _over_time(ends: list[float], events: list[list[Usage]]) -> list[tuple[float
 
 def _summary(estimate: Estimate) -> dict[str, str]:
     module, mesh, cluster = estimate.module, mesh_of(estimate.module), estimate.cluster
-    limit = setting(module, "memory_limit") or cluster.memory
-    chosen = [f"{name}={value}" for name in _SETTINGS if (value := setting(module, name))]
+    limit = options_of(module).memory_limit or cluster.memory
+    chosen = [
+        f"{name}={value}" for name, value in options_of(module).given().items() if value and name not in _NOT_LISTED
+    ]
     verdict = "of" if estimate.peak_bytes <= limit else "which is over the limit of"
     return {
         "Mesh": ", ".join(f"{axis.name} = {axis.size}" for axis in mesh.axes if axis.name != MICROBATCH_AXIS),
         "Settings": ", ".join(chosen) or "the defaults",
         "Predicted time": f"{format_seconds(estimate.seconds)} a step, on {cluster.name}",
         "Predicted peak memory": f"{format_bytes(estimate.peak_bytes)} a rank, {verdict} {format_bytes(limit)}",
-    } | ({"Planner": str(note)} if (note := setting(module, "plan_note")) else {})
+    } | ({"Planner": str(note)} if (note := record_of(module).plan_note) else {})
 
 
 def _rank_names(estimate: Estimate) -> list[str]:

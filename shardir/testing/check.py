@@ -13,7 +13,9 @@ from shardir.api.step import Step
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.frontend.export import export
+from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.lazy import materialize
+from shardir.frontend.tracing.trace import Loss
 from shardir.interop import trees
 from shardir.runtime.distributed.simulator import Simulator
 from shardir.testing.probes import Difference, difference, locate
@@ -37,27 +39,31 @@ class Checked:
         )
 
 
+@takes_options
 def check(
     model: torch.nn.Module,
     batch: Any,
     mesh: Mesh,
     *,
     optimizer: torch.optim.Optimizer | None = None,
+    loss: Loss | None = None,
     steps: int = 2,
     rtol: float = 2e-4,
     atol: float = 1e-6,
     backend: str = "eager",
+    device: object = None,
+    timeout: object = None,
     **options: Any,
 ) -> Checked:
     """Simulates `parallelize(model, batch, mesh, optimizer=optimizer, **options)` beside eager PyTorch on the CPU.
 
     Raises a `ShardirError` that names the first value that differs, with its source line. It works on copies, in at
-    least fp32 and with `rng="exact"`, so that neither rounding nor dropout can hide a fault or fake one.
+    least fp32 and with `rng="exact"`, so that neither rounding nor dropout can hide a fault or fake one. It ignores
+    `device` and `timeout`, and takes them only so that the keywords of `parallelize` can be passed on as they are.
     """
     if not isinstance(model, torch.nn.Module) or type(steps) is not int or steps < 1:
         raise ShardirError("expected check(torch.nn.Module, batch, shardir.Mesh), with at least one step")
-    options = {k: v for k, v in options.items() if k not in ("precision", "master_grad", "device", "timeout")}
-    options["rng"] = "exact"
+    options |= {"precision": None, "master_grad": False, "rng": "exact", "loss": loss}
     tensors, tree = trees.flatten(batch)
     batch = trees.unflatten(tree, map(_widened, tensors))
     with torch.random.fork_rng(devices=[]):

@@ -13,7 +13,7 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import parse_mesh
 from shardir.dialects.dist.state import MeshOp
 from shardir.dialects.dist.types import MeshAttr
-from shardir.dialects.module import set_setting
+from shardir.dialects.settings import update_options
 from shardir.dialects.text.lexer import STRING
 from shardir.dialects.text.parser import MAX_BYTES, check_size, decode, parse_module
 from shardir.dialects.verifier import verify
@@ -64,7 +64,7 @@ def load(part: Input, *, mesh: str | None, shards: Sequence[str], plan: str | No
             raise ShardirError(f"bad --shard {shard!r}; expected a name and a layout, as in 'arg0=[dp, _]'")
         annotate(module, {name.strip().lstrip("%@"): layout})
     if plan in ("auto", "megatron"):
-        set_setting(module, "plan", plan)
+        update_options(module, plan=plan)
     elif plan is not None:
         apply_plan(module, parse_json(plan, "--plan") if plan.startswith("{") else read_json(plan))
     return module

@@ -1,8 +1,8 @@
 """The cost model: what an op, a reshard and a whole step take on some hardware."""
 
-from shardir.passes.cost.cluster import Cluster, cluster_of
+from shardir.cluster import Cluster
 from shardir.passes.cost.communication import reshard_seconds
 from shardir.passes.cost.compute import op_seconds
-from shardir.passes.cost.estimates import Estimate, estimate
+from shardir.passes.cost.estimates import Estimate, cluster_of, estimate
 
 __all__ = ["Cluster", "Estimate", "cluster_of", "estimate", "op_seconds", "reshard_seconds"]

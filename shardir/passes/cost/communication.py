@@ -3,12 +3,12 @@
 from functools import cache
 from typing import NamedTuple
 
+from shardir.cluster import Cluster
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import ITEM_SIZES
-from shardir.passes.cost.cluster import Cluster
 from shardir.passes.resharding import Collective, plan
 
 _BUCKET_BYTES = 32 << 20

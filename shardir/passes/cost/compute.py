@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
+from shardir.cluster import Cluster
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.types import Tensor, tensor_of
-from shardir.passes.cost.cluster import Cluster
 
 Shapes = Sequence[Shape]
 

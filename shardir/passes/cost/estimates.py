@@ -5,12 +5,14 @@ from itertools import chain
 
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.cluster import Cluster
+from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
-from shardir.dialects.module import return_of, setting
+from shardir.dialects.module import return_of
+from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
-from shardir.passes.cost.cluster import Cluster, cluster_of
 from shardir.passes.cost.communication import step_cost
 from shardir.passes.cost.memory import KINDS, Usage, usage_over_step
 from shardir.passes.cost.timing import Timing
@@ -68,8 +70,13 @@ class Estimate:
         return within + sum(step.sent(rank) * ITEM_SIZES[dtype] for step, dtype in self.epilogue)
 
 
+def cluster_of(module: ModuleOp) -> Cluster:
+    """The cluster in the module's options, or else H100 nodes."""
+    return Cluster.of(options_of(module).cluster)
+
+
 def estimate(module: ModuleOp, cluster: Cluster | None = None) -> Estimate:
     """For a program for all ranks, after `insert-reshards` at least. Reshards that are not lowered yet block."""
-    if setting(module, "rank") is not None:
+    if is_localized(module):
         raise ShardirError("costs are predicted from the program for all ranks; leave out localize")
     return Estimate(module, cluster or cluster_of(module))

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
+from shardir.cluster import Cluster
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_partial_in_time
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.passes.cost.cluster import Cluster
 from shardir.passes.cost.communication import step_cost
 from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.trace import Event, Trace

@@ -8,11 +8,12 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, Region
 from xdsl.passes import ModulePass
 
+from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import mesh_of, set_setting, setting
+from shardir.dialects.module import mesh_of
 from shardir.errors import ShardirError
 from shardir.passes.localizing.dense import Localizer
 from shardir.passes.localizing.loop import LocalLoop
@@ -41,7 +42,7 @@ class Localize(ModulePass):
 
 def localized(module: ModuleOp, rank: int) -> ModuleOp:
     """The program of `rank`. `module` stays as it is."""
-    if (known := setting(module, "rank")) is not None:
+    if (known := record_of(module).rank) is not None:
         if known != rank:
             raise ShardirError(f"the program is already that of rank {known}, so it cannot become rank {rank}'s")
         return module
@@ -55,7 +56,7 @@ def localized(module: ModuleOp, rank: int) -> ModuleOp:
             dense = {"type": Localizer(coords).dense(op.type), "layouts": ArrayAttr([op.type])}
             ops.append(StateOp.create(attributes=op.attributes | dense))
     local = ModuleOp(ops, dict(module.attributes))
-    set_setting(local, "rank", rank)
+    update_record(local, rank=rank)
     return local
 
 

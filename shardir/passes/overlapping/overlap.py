@@ -14,7 +14,8 @@ from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp, WaitOp
 from shardir.dialects.dist.schedule import BODY
-from shardir.dialects.module import functions_of, setting, steps_of
+from shardir.dialects.module import functions_of, steps_of
+from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
 from shardir.passes.cost import estimate
 from shardir.passes.overlapping.buckets import Bucket, Finish, Limits
@@ -43,7 +44,7 @@ class Overlap(ModulePass):
             raise ShardirError("overlap: bucket_bytes and in_flight_bytes cannot be negative")
         _receive_early(functions_of(op).get(BODY))
         functions = [f for f in steps_of(op) if f.sym_name.data != BODY and _is_untouched(list(f.body.block.ops))]
-        limit = (setting(op, "memory_limit") or 0) if functions else 0
+        limit = (options_of(op).memory_limit or 0) if functions else 0
         originals = [function.body.clone() for function in functions] if limit else []
         self._order(functions, 1)
         for share in (1 / 4, 0) if limit else ():

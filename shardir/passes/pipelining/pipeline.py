@@ -10,20 +10,21 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import ScheduleOp, StageCall, Task, is_pipelined
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import mesh_of, refresh_signature, setting, states_of, steps_of
-from shardir.dialects.settings import check_setting
+from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of
+from shardir.dialects.settings import update_options
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pipelining.boundary import Boundary
 from shardir.passes.pipelining.membership import loop_of
 from shardir.passes.pipelining.outline import assign_tasks, is_crossing, outline, rank_of
 from shardir.passes.pipelining.placement import draws_on_every_rank, producers
-from shardir.passes.pipelining.schedules import STAGE_AXIS, STAGE_STARTS, timeline
+from shardir.passes.pipelining.schedules import STAGE_AXIS, timeline
 from shardir.passes.sharding.views import is_view
 
 
@@ -42,16 +43,14 @@ class Pipeline(ModulePass):
     schedule: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        name = self.schedule or setting(op, "schedule")
-        if name is not None:
-            check_setting("schedule", name)
+        options = update_options(op, schedule=self.schedule)
         if mesh_of(op).size_of(MICROBATCH_AXIS) == 1 or is_pipelined(op):
             return
         for function in steps_of(op)[:1]:
-            loop = loop_of(list(function.body.block.ops), states_of(op), scatters=(setting(op, "zero") or 0) >= 2)
+            loop = loop_of(list(function.body.block.ops), states_of(op), scatters=(options.zero or 0) >= 2)
             boundary = Boundary(function, loop)
             if loop:
-                _schedule(op, function, boundary, name)
+                _schedule(op, function, boundary, options.schedule)
             refresh_signature(function)
 
 
@@ -59,7 +58,7 @@ def _schedule(module: ModuleOp, function: FuncOp, boundary: Boundary, name: str 
     mesh, ops = mesh_of(module), list(function.body.block.ops)
     loop, repeated = [op for op in ops if op in boundary.loop], _repeated(ops, boundary)
     ranks = mesh.size_of(STAGE_AXIS) if any(rank_of(op) is not None for op in loop) else 1
-    stages = ranks * (len(setting(module, STAGE_STARTS, ())) // ranks + 1)
+    stages = ranks * (len(record_of(module).stage_starts or ()) // ranks + 1)
     tasks = assign_tasks(loop, ranks, stages)
     functions, taken = outline(tasks, repeated, list(boundary.exits.values()))
     for outlined in functions:

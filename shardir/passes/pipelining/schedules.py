@@ -7,8 +7,6 @@ from shardir.dialects.dist.schedule import StageCall, Task
 from shardir.errors import ShardirError
 
 STAGE_AXIS = "pp"
-STAGE_STARTS = "stage_starts"
-"""The setting in which `stages` leaves the module that begins each stage after the first."""
 
 _DURATION = {"forward": 1, "backward": 2}
 

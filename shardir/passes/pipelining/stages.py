@@ -12,17 +12,19 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
+from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
-from shardir.dialects.module import mesh_of, refresh_signature, set_setting, setting, states_of, steps_of, values_of
+from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of, values_of
 from shardir.dialects.optim import UpdateOp
+from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
 from shardir.passes.cost import cluster_of, op_seconds
 from shardir.passes.pipelining.cuts import Cut, balance, named_cuts, pinned_cuts, possible_cuts
 from shardir.passes.pipelining.placement import Placement, draws_on_every_rank
-from shardir.passes.pipelining.schedules import STAGE_AXIS, STAGE_STARTS
+from shardir.passes.pipelining.schedules import STAGE_AXIS
 from shardir.passes.sharding.choice import fit
 
 
@@ -41,11 +43,11 @@ class Stages(ModulePass):
     stages: tuple[str, ...] | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        names = setting(op, "stages") if self.stages is None else self.stages
+        names = update_options(op, stages=self.stages).stages
         axis = Axis(STAGE_AXIS, mesh_of(op).size_of(STAGE_AXIS))
         if names and axis.size == 1:
             raise ShardirError(f"stages needs a 'pp' axis of at least 2, but the mesh is {mesh_of(op)}")
-        if axis.size == 1 or setting(op, STAGE_STARTS) is not None or not (names or states_of(op)):
+        if axis.size == 1 or record_of(op).stage_starts is not None or not (names or states_of(op)):
             return
         for function in steps_of(op)[:1]:
             if not _uses(function, axis):
@@ -81,7 +83,7 @@ def _place(module: ModuleOp, function: FuncOp, axis: Axis, names: Sequence[str] 
         elif op not in stages and op.results:
             _follow_operands(op, axis)
     refresh_signature(function)
-    set_setting(module, STAGE_STARTS, [cut.module for cut in cuts])
+    update_record(module, stage_starts=tuple(cut.module for cut in cuts))
 
 
 def _is_settled(role: str, layout: Layout) -> bool:
@@ -90,7 +92,7 @@ def _is_settled(role: str, layout: Layout) -> bool:
 
 
 def _new_cuts(module: ModuleOp, placement: Placement, ranks: int, names: Sequence[str] | None) -> list[Cut]:
-    schedule = setting(module, "schedule")
+    schedule = options_of(module).schedule
     if names is None:
         return _balanced_cuts(module, placement, ranks * (2 if schedule == "interleaved" else 1))
     cuts, count = named_cuts(placement.forward, names), len(names) + 1

@@ -22,10 +22,9 @@ from shardir.dialects.module import (
     mesh_of,
     refresh_signature,
     replace_mesh,
-    set_setting,
-    setting,
     states_of,
 )
+from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError, did_you_mean
 from shardir.passes.planning.styles import STYLES, Features
 from shardir.passes.remarks import remark
@@ -41,7 +40,7 @@ Choice = Layout | int | None
 def apply_plan(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = ()) -> None:
     """Writes a plan into a program, and leaves the rest to inference. `modules` may name some that have no state."""
     annotate(module, plan, modules)
-    set_setting(module, "plan", "given")
+    update_options(module, plan="given")
 
 
 def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = ()) -> None:
@@ -71,7 +70,7 @@ def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] =
 def plan_of(module: ModuleOp) -> dict[str, str]:
     """The layouts decided so far, without what stages, microbatches and ZeRO add."""
     mesh = mesh_of(module)
-    added = {MICROBATCH_AXIS, "dp"} if setting(module, "zero") == 3 else {MICROBATCH_AXIS}
+    added = {MICROBATCH_AXIS, "dp"} if options_of(module).zero == 3 else {MICROBATCH_AXIS}
     plan: dict[Target, tuple[str, str]] = {}
     for name, target in _targets(module).items():
         is_state = isinstance(target, StateOp)

@@ -4,15 +4,16 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from shardir.dialects.compile_stage import update_record
 from shardir.dialects.dist.mesh import DATA_AXES
-from shardir.dialects.module import layouts_in, mesh_of, set_setting, setting, states_of, steps_of
+from shardir.dialects.module import layouts_in, mesh_of, states_of, steps_of
+from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
 from shardir.passes.cost import cluster_of
 from shardir.passes.planning.megatron import plan_megatron
 from shardir.passes.planning.search import Search, Trial, free_axes
 from shardir.passes.remarks import muted, remark
 from shardir.passes.sharding.inference import is_open
-from shardir.passes.sharding.propagate import Propagate
 
 
 @dataclass(frozen=True)
@@ -32,31 +33,30 @@ class Plan(ModulePass):
     time_limit: float = 60.0
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        options = update_options(op, plan=self.plan, memory_limit=self.memory_limit)
         if not any(map(is_open, steps_of(op))):
             return
-        limit = setting(op, "memory_limit") if self.memory_limit is None else self.memory_limit
-        kind = self.plan or setting(op, "plan") or ("given" if limit is None and _is_annotated(op) else "auto")
-        if kind not in ("auto", "megatron", "given"):
-            raise ShardirError(f"unknown plan {kind!r}; the choices are 'auto', 'megatron', or a dict")
+        limit = options.memory_limit
+        kind = options.plan or ("given" if limit is None and _is_annotated(op) else "auto")
         if kind == "megatron":
             plan_megatron(op)
         axes = free_axes(op) if kind == "auto" else ()
         if axes or limit is not None:
-            search = Search(op, axes, self.time_limit, lambda m: Propagate().apply(ctx, m), lambda m: _finish(ctx, m))
+            search = Search(op, axes, self.time_limit)
             with muted():
                 best = _best(search, op, limit)
             best.proposal.apply(op)
             if best.zero:
-                set_setting(op, "zero", best.zero)
+                update_options(op, zero=best.zero)
             if search.timed_out:
                 note = f"the solver stopped at its limit of {self.time_limit:g} s; this is its best plan so far"
-                set_setting(op, "plan_note", note)
+                update_record(op, plan_note=note)
                 remark(op, note)
 
 
 def _best(search: Search, module: ModuleOp, limit: int | None) -> Trial:
     """The fastest plan at the lowest ZeRO stage that fits. Without a limit, the device's memory is only a wish."""
-    chosen = setting(module, "zero")
+    chosen = options_of(module).zero
     may_raise = chosen is None and limit is not None and mesh_of(module).size_of("dp") > 1
     stages = range(4) if may_raise else [chosen or 0]
     room = cluster_of(module).memory if limit is None else limit
@@ -76,12 +76,13 @@ def _best(search: Search, module: ModuleOp, limit: int | None) -> Trial:
 
 def _remedies(module: ModuleOp, search: Search) -> list[str]:
     mesh, trains = mesh_of(module), any(state.role != "parameter" for state in states_of(module).values())
+    options = options_of(module)
     applies = {
         "plan='auto'": not search.axes and bool(free_axes(module)),
-        "leaving zero unset": setting(module, "zero") in (0, 1, 2) and mesh.size_of("dp") > 1,
-        "precision='bf16'": trains and not setting(module, "precision"),
-        "recompute": trains and not setting(module, "recompute"),
-        "sequence_parallel": mesh.size_of("tp") > 1 and not setting(module, "sequence_parallel"),
+        "leaving zero unset": options.zero in (0, 1, 2) and mesh.size_of("dp") > 1,
+        "precision='bf16'": trains and not options.precision,
+        "recompute": trains and not options.recompute,
+        "sequence_parallel": mesh.size_of("tp") > 1 and not options.sequence_parallel,
         "more microbatches": trains,
         "a smaller batch": True,
         "more devices": True,
@@ -92,10 +93,3 @@ def _remedies(module: ModuleOp, search: Search) -> list[str]:
 def _is_annotated(module: ModuleOp) -> bool:
     split = {axis.name for layout in layouts_in(module) for axis in layout.split_axes}
     return bool(split - DATA_AXES) or any("hint" in state.attributes for state in states_of(module).values())
-
-
-def _finish(ctx: Context, module: ModuleOp) -> None:
-    from shardir.passes.registry import PIPELINE  # which holds this pass
-
-    for step in PIPELINE[PIPELINE.index(Plan) + 1 : -1]:
-        step().apply(ctx, module)

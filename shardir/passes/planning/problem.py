@@ -18,8 +18,9 @@ from shardir.dialects.dist.mesh import DATA_AXES
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, layout_of, tensor_of
-from shardir.dialects.module import mesh_of, setting, states_of, steps_of
+from shardir.dialects.module import mesh_of, states_of, steps_of
 from shardir.dialects.optim import UpdateOp
+from shardir.dialects.settings import options_of
 from shardir.passes.cost import cluster_of, op_seconds
 from shardir.passes.planning.candidates import layouts_for, splittable, ways_to_run
 from shardir.passes.planning.layers import Layers
@@ -80,7 +81,8 @@ class ProblemBuilder:
         self.wanted: set[FactorClass] = set()
         self.twins: Counter[Hashable] = Counter()
         # Each of these keeps fewer activations than the forward phase makes, and `Option.bytes` is a lower bound.
-        saves_memory = any(setting(module, name) for name in ("sequence_parallel", "recompute"))
+        options = options_of(module)
+        saves_memory = options.sequence_parallel or bool(options.recompute)
         self.counts_activations = not saves_memory and mesh_of(module).size_of("pp") == 1
 
     def build(self) -> Problem:

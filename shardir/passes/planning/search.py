@@ -5,7 +5,7 @@ plan and plain data parallelism, and one that turns out too large tightens the n
 shows what overlaps, so where compiles are cheap the best plan's neighbours are tried too.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,16 +25,19 @@ from shardir.dialects.module import (
     mesh_of,
     refresh_signature,
     replace_mesh,
-    set_setting,
     states_of,
     steps_of,
 )
+from shardir.dialects.settings import update_options
 from shardir.passes.cost import cluster_of, estimate
+from shardir.passes.driver import run_passes
+from shardir.passes.partitioning import PARTITIONING
 from shardir.passes.planning.megatron import plan_megatron
 from shardir.passes.planning.problem import Problem, ProblemBuilder, Variable
 from shardir.passes.planning.solver import Solver
 from shardir.passes.sharding.classes import FactorClasses
 from shardir.passes.sharding.hints import resolve_hints
+from shardir.passes.sharding.propagate import Propagate
 
 ROUNDS = 4
 """How often the budget may be tightened, and how many steps a plan may take towards a better neighbour."""
@@ -43,8 +46,6 @@ NEIGHBOURS_OPS = 3000
 """The most ops that trying all of one plan's neighbours may compile."""
 
 FOUND = "auto: the fastest plan that fits"
-
-Rewrite = Callable[[ModuleOp], object]
 
 
 class Proposal(NamedTuple):
@@ -74,13 +75,10 @@ class Trial(NamedTuple):
 
 
 class Search:
-    """`propagate` and `compile_rest` run passes on a copy. With no `axes`, only the module's own plan is tried."""
+    """Compiles copies of `module` under several plans. With no `axes`, only the module's own plan is tried."""
 
-    def __init__(
-        self, module: ModuleOp, axes: Axes, time_limit: float, propagate: Rewrite, compile_rest: Rewrite
-    ) -> None:
+    def __init__(self, module: ModuleOp, axes: Axes, time_limit: float) -> None:
         self.module, self.axes, self.time_limit = module, axes, time_limit
-        self.propagate, self.compile_rest = propagate, compile_rest
         self.free = free_variables(module)
         self.timed_out = False
 
@@ -132,7 +130,7 @@ class Search:
         for op, factors in classes.factors.items():
             if isinstance(op, AtenOp) and any(held.intersection(factors[i].leaves()) for i in op.rule.whole):
                 expand(op)
-        self.propagate(module)
+        run_passes(module, [Propagate()])
         return module
 
     def _baselines(self, unsplit_fits: bool) -> Iterator[Proposal]:
@@ -161,8 +159,8 @@ class Search:
                 return trial
         module = self.module.clone()
         proposal.apply(module)
-        set_setting(module, "zero", zero)
-        self.compile_rest(module)
+        update_options(module, zero=zero)
+        run_passes(module, [pass_() for pass_ in PARTITIONING])
         found = estimate(module)
         return Trial(proposal, zero, found.seconds, found.peak_bytes)
 

@@ -7,11 +7,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.builder import Builder
+from shardir.dialects.compile_stage import update_record
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import PersistOp
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.module import body_ops, set_setting, states_of
-from shardir.dialects.verifier import PLACED
+from shardir.dialects.module import body_ops, states_of
 
 
 @dataclass(frozen=True)
@@ -32,4 +32,4 @@ class StartupReshard(ModulePass):
                 raise error_at(persist, f"@{persist.symbol} or its initializer has no layout yet; run propagate first")
             persist.operands[0] = Builder.after(value).reshard(value, layout)
         if states:
-            set_setting(op, PLACED, True)
+            update_record(op, placed=True)

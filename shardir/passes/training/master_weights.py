@@ -13,8 +13,9 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import error_at, origin_of
 from shardir.dialects.dist.state import LoadOp, PersistOp, StateOp, StoreOp
 from shardir.dialects.dist.types import layout_of, set_type, tensor_of, tensor_type, with_layout
-from shardir.dialects.module import body_ops, mesh_of, set_setting, setting, states_of
+from shardir.dialects.module import body_ops, mesh_of, states_of
 from shardir.dialects.optim import UpdateOp
+from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError
 from shardir.passes.sharding.inference import infer_layouts
 
@@ -37,16 +38,14 @@ class MasterWeights(ModulePass):
     master_grad: bool | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        zero = (setting(op, "zero") or 0) if self.zero is None else self.zero
+        options = update_options(op, zero=self.zero, master_grad=self.master_grad)
+        zero = options.zero or 0
         axes = _zero_axes(op, zero)
-        if self.zero is not None:
-            set_setting(op, "zero", zero)
         program = _Program(op)
-        widen = setting(op, "master_grad") if self.master_grad is None else self.master_grad
         for update, parameter in program.updates():
             if tensor_of(update.parameter).dtype in LOW_PRECISION:
                 program.add_master(update, parameter)
-            if widen and tensor_of(update.gradient).dtype in LOW_PRECISION:
+            if options.master_grad and tensor_of(update.gradient).dtype in LOW_PRECISION:
                 _widen_gradient(update)
             program.split_update(update, zero_layout(layout_of(update.results[0]), axes))
         for state in program.states.values() if zero == 3 else ():
@@ -68,8 +67,6 @@ def zero_layout(layout: Layout, axes: Axes) -> Layout:
 
 
 def _zero_axes(module: ModuleOp, zero: int) -> Axes:
-    if type(zero) is not int or not 0 <= zero <= 3:
-        raise ShardirError(f"zero is 0, 1, 2 or 3, not {zero!r}")
     if not zero:
         return ()
     mesh = mesh_of(module)

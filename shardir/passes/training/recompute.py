@@ -13,15 +13,15 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
+from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.collectives import are_apart
 from shardir.dialects.dist.origin import OriginAttr, origin_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.module import set_setting, setting, steps_of
+from shardir.dialects.module import steps_of
+from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError, did_you_mean
 from shardir.passes.pipelining.cuts import ancestors
-
-_DONE = "recomputed"
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ class Recompute(ModulePass):
     modules: tuple[str, ...] | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        globs = setting(op, "recompute") if self.modules is None else self.modules
-        if not globs or setting(op, _DONE):
+        globs = update_options(op, recompute=self.modules).recompute
+        if not globs or record_of(op).recomputed:
             return
         for function in steps_of(op):
             ops = [inner for inner in function.body.block.ops if inner.results and not isinstance(inner, LoadOp)]
             forward, backward = ([o for o in ops if origin_of(o).phase == phase] for phase in ("forward", "backward"))
             if backward:
                 _repeat(backward, _inner_values(_regions(forward, globs)))
-        set_setting(op, _DONE, True)
+        update_record(op, recomputed=True)
 
 
 def _regions(forward: Sequence[Operation], globs: Sequence[str]) -> dict[Operation, int | None]:

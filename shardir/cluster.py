@@ -8,9 +8,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 
-from xdsl.dialects.builtin import ModuleOp
-
-from shardir.dialects.module import setting
 from shardir.errors import ShardirError, did_you_mean
 from shardir.files import read_json
 
@@ -64,8 +61,13 @@ class Cluster:
             return _from_figures(figures)
         raise ShardirError(f"{source!r} is no cluster; expected {', '.join(PRESETS)} or a calibration file")
 
+    @staticmethod
+    def from_stored(stored: str | Mapping[str, object]) -> Cluster:
+        """The inverse of `stored`. Text is always a preset's name here, since a program never refers to a file."""
+        return _from_figures(dict(stored)) if isinstance(stored, Mapping) else _preset(stored)
+
     @property
-    def as_setting(self) -> str | dict[str, object]:
+    def stored(self) -> str | dict[str, object]:
         """The form that a module keeps, so that a program never depends on a file."""
         return self.name if PRESETS.get(self.name) == self else asdict(self)
 
@@ -78,12 +80,6 @@ class Cluster:
 
     def __hash__(self) -> int:
         return self._hash
-
-
-def cluster_of(module: ModuleOp) -> Cluster:
-    """The module's setting, or else H100 nodes."""
-    source = setting(module, "cluster")
-    return _preset(source) if isinstance(source, str) else Cluster.of(source)
 
 
 # Peak figures, times the share that we assume large kernels and collectives reach. docs/reports.md has the sources.

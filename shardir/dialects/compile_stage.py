@@ -1,0 +1,56 @@
+"""How far a program has come through the passes, so that one that was saved halfway can carry on."""
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.dialects.module_attributes import read_attributes, write_attributes
+
+
+class CompileStage(IntEnum):
+    EXPORTED = 0
+    """Passes may still change where state lies."""
+    PLACED = 1
+    """Each state has its final layout, and every value that is loaded, stored or persisted has that layout too."""
+    LOCALIZED = 2
+    """The program is one rank's."""
+
+
+@dataclass(frozen=True)
+class CompileRecord:
+    """What passes have done that the ops do not show. Each field is stored as `shardir.<name>`."""
+
+    plan_note: str | None = None
+    """Why `plan` may have missed the best plan."""
+    stage_starts: tuple[str, ...] | None = None
+    """Once `stages` has run, the module that begins each pipeline stage after the first."""
+    recomputed: bool = False
+    placed: bool = False
+    rank: int | None = None
+
+    @property
+    def stage(self) -> CompileStage:
+        if self.rank is not None:
+            return CompileStage.LOCALIZED
+        return CompileStage.PLACED if self.placed else CompileStage.EXPORTED
+
+
+_FIELDS = [field.name for field in fields(CompileRecord)]
+
+
+def record_of(module: ModuleOp) -> CompileRecord:
+    return CompileRecord(**read_attributes(module, _FIELDS))
+
+
+def update_record(module: ModuleOp, **changes: Any) -> None:
+    write_attributes(module, {name: getattr(CompileRecord(**changes), name) for name in changes})
+
+
+def compile_stage(module: ModuleOp) -> CompileStage:
+    return record_of(module).stage
+
+
+def is_localized(module: ModuleOp) -> bool:
+    return compile_stage(module) is CompileStage.LOCALIZED

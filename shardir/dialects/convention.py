@@ -1,0 +1,64 @@
+"""The calling convention: how a batch and an optimizer map to the step's arguments, and its results to an output."""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.dialects.module_attributes import read_attributes, write_attributes
+from shardir.errors import ShardirError
+
+Tree = dict[str, Any]
+"""The nesting of a batch or an output, as `shardir.interop.trees` describes it."""
+
+
+class Hyperparameter(NamedTuple):
+    """An `f64` argument that holds a value of one of the optimizer's parameter groups."""
+
+    group: int
+    name: str
+    default: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallingConvention:
+    """Each field is stored as `shardir.<name>`. A program that was written by hand may have none of them."""
+
+    training: bool = False
+    """Whether the step updates the parameters."""
+    inputs: Tree | None = None
+    """The batch, whose leaves are the first arguments. Without a tree, arguments are passed by position."""
+    outputs: Tree | None = None
+    """The loss or the model's output, whose leaves are the first results."""
+    hyperparameters: tuple[Hyperparameter, ...] = ()
+    """The last arguments."""
+    groups: tuple[tuple[str, ...], ...] = ()
+    """The names of the parameters in each of the optimizer's groups."""
+    grad_norm: bool = False
+    """Whether the last result is the gradient norm."""
+
+
+_FIELDS = [field.name for field in fields(CallingConvention)]
+
+
+def convention_of(module: ModuleOp) -> CallingConvention:
+    stored = read_attributes(module, _FIELDS)
+    stored["hyperparameters"] = _hyperparameters(stored.get("hyperparameters", ()))
+    return CallingConvention(**stored)
+
+
+def set_convention(module: ModuleOp, convention: CallingConvention) -> None:
+    values = {name: getattr(convention, name) for name in _FIELDS}
+    values["hyperparameters"] = [item._asdict() for item in convention.hyperparameters]
+    write_attributes(module, {name: value or None for name, value in values.items()})
+
+
+def _hyperparameters(stored: object) -> tuple[Hyperparameter, ...]:
+    if not isinstance(stored, tuple) or not all(map(_is_hyperparameter, stored)):
+        raise ShardirError("shardir.hyperparameters must be a list of {group, name, default}")
+    return tuple(Hyperparameter(item["group"], item["name"], item["default"]) for item in stored)
+
+
+def _is_hyperparameter(item: object) -> bool:
+    types = {"group": int, "name": str, "default": int | float}
+    return isinstance(item, dict) and all(isinstance(item.get(key), type_) for key, type_ in types.items())

@@ -1,0 +1,25 @@
+"""The passes that turn a planned program into a distributed one. The planner also runs them, to cost each plan."""
+
+from xdsl.passes import ModulePass
+
+from shardir.passes.overlapping.overlap import Overlap
+from shardir.passes.pipelining.pipeline import Pipeline
+from shardir.passes.pipelining.stages import Stages
+from shardir.passes.resharding.lower_reshard import LowerReshard
+from shardir.passes.resharding.startup_reshard import StartupReshard
+from shardir.passes.sharding.insert_reshards import InsertReshards
+from shardir.passes.sharding.propagate import Propagate
+from shardir.passes.training.master_weights import MasterWeights
+from shardir.passes.training.recompute import Recompute
+
+PARTITIONING: tuple[type[ModulePass], ...] = (
+    Propagate,
+    MasterWeights,  # after propagate, so that ZeRO's split cannot leak into activations
+    Stages,  # after master-weights, so that masters go to their parameter's stage
+    Recompute,  # before insert-reshards, so that the repeated ops gather their weights again
+    InsertReshards,
+    Pipeline,  # needs the reshards between stages, to cut there
+    StartupReshard,  # once no pass changes a state's layout any more
+    LowerReshard,
+    Overlap,
+)
