@@ -1,0 +1,273 @@
+"""Random sets of options, each taken through a whole run beside eager PyTorch.
+
+A run trains, trains on a new shape, evaluates, saves, loads under another mesh and other options, and trains again.
+To cover a new option, add a line to `TRAINING` or `PLACEMENT`, and one to `expectations` if it leaves a mark.
+`python -m tests.test_random_options FOLDER FIRST STOP` runs a range of seeds, also under torchrun.
+"""
+
+import copy
+import math
+import os
+import random
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from shardir import Mesh
+from shardir.dialects.dist.types import layout_of
+from shardir.dialects.module import body_ops
+from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd, torchrun
+
+QUICK_SETS, LONG_SETS, REAL_SETS = 10, 300, 3
+VOCABULARY, WIDTH, HEADS = 13, 12, 3
+
+
+class Block(nn.Module):
+    def __init__(self, dropout, attends):
+        super().__init__()
+        self.norm, self.drop, self.attends = nn.LayerNorm(WIDTH), nn.Dropout(dropout), attends
+        self.up, self.down = nn.Linear(WIDTH, 3 * WIDTH if attends else 7), nn.Linear(WIDTH if attends else 7, WIDTH)
+
+    def forward(self, x):
+        hidden = self.up(self.norm(x))
+        if self.attends:
+            heads = hidden.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+            hidden = nn.functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+        return x + self.drop(self.down(hidden.tanh()))
+
+
+class Tiny(nn.Module):
+    """One attention block and one MLP, whose heads and widths few meshes divide."""
+
+    def __init__(self, tied, frozen, dropout):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.Sequential(Block(dropout, attends=True), Block(dropout, attends=False))
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.register_buffer("gain", torch.rand(WIDTH) * 0.2)
+        if tied:
+            self.head.weight = self.embed.weight
+        for name in frozen:
+            self.get_submodule(name).requires_grad_(False)
+
+    def forward(self, ids, labels=None):
+        logits = self.head(self.blocks(self.embed(ids)) * self.gain.to(self.head.weight.dtype)).float()
+        if labels is None:
+            return logits
+        # Small enough that fp16's first loss scale does not overflow.
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) / 4
+
+
+def tokens(rows, length):
+    """Most labels of the first row are ignored, so ranks and microbatches hold unequal counts."""
+    ids, labels = torch.randint(VOCABULARY, (2, rows, length))
+    labels[0, 2:] = -100
+    return {"ids": ids, "labels": labels}
+
+
+def momentum(model):
+    groups = [{"params": model.blocks.parameters(), "weight_decay": 0.1}, {"params": model.embed.parameters()}]
+    return torch.optim.SGD(groups, lr=0.1, momentum=0.9, nesterov=True)
+
+
+def amsgrad(model):
+    return torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-3, amsgrad=True)
+
+
+PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+PAIRS = [dict(dp=2), dict(dp=2, ranks=[1, 0]), dict(tp=2), dict(pp=2), dict(cp=2)]
+MESHES = [
+    *PAIRS,
+    *[dict(dp=1), dict(dp=3), dict(tp=3), dict(pp=3), dict(dp=2, tp=2, pp=2), dict(dp=2, cp=2), dict(dp=3, pp=2)],
+    *[dict(dp=2, tp=2), dict(tp=2, dp=2, ranks=[2, 0, 3, 1]), dict(dp=2, pp=2), dict(pp=2, tp=2), dict(cp=2, tp=2)],
+]
+
+
+def stages(drawn):
+    if drawn.schedule == "interleaved":
+        return [["blocks.0", "blocks.1", "head"]] if drawn.mesh.size_of("pp") == 2 else [SIX_STAGES]
+    return [None, ["blocks.1", "head"][: drawn.mesh.size_of("pp") - 1]] if drawn.mesh.has("pp") else [None]
+
+
+SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]
+
+# Each entry gives an option's choices, or a function of the options above it that does. A repeat adds weight.
+TRAINING = {
+    "tied": [False, True],
+    "frozen": [(), (), ("embed",), ("blocks.1",), ("embed", "blocks.0"), ("blocks.0.up", "blocks.1.norm")],
+    "dropout": [0.0, 0.0, 0.25],
+    "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
+    "optimizer": [sgd, momentum, adamw, amsgrad],
+    "precision": [None, None, None, "bf16", "fp16"],
+    "clip_grad_norm": [None, 0.02, math.inf],
+}
+"""What decides the result, and so stays the same for a whole run."""
+
+PLACEMENT = {
+    "mesh": lambda drawn: [Mesh(**axes) for axes in (PAIRS if drawn.real else MESHES)],
+    "plan": lambda drawn: [PLAN, PLAN | {"embed": "rowwise", "head": "colwise"}] if drawn.mesh.has("tp") else ["auto"],
+    "sequence_parallel": lambda drawn: [False, drawn.mesh.has("tp")],
+    "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.has("dp") else [None],
+    "master_grad": lambda drawn: [False, drawn.precision is not None],
+    "microbatches": [None, 2, 3],
+    "schedule": lambda drawn: ["1f1b", "gpipe", "interleaved"] if drawn.mesh.has("pp") else [None],
+    "stages": stages,
+    "recompute": [None, None, ["blocks.*"], ["blocks.1", "head"]],
+    "backend": lambda drawn: ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow,
+    "lazy": [False, True],
+    "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
+}
+"""What must not change the result. It is drawn again for the step that loads the checkpoint."""
+
+NOT_KEYWORDS = ("real", "slow", "tied", "frozen", "dropout", "shape")
+
+
+def draw(seed, table, **given):
+    """Each option has its own generator, so a new one leaves the others' values as they were."""
+    drawn = SimpleNamespace(**given)
+    for name, choices in table.items():
+        setattr(drawn, name, random.Random(f"{seed} {name}").choice(choices(drawn) if callable(choices) else choices))
+    return drawn
+
+
+def model_of(drawn):
+    return Tiny(drawn.tied, drawn.frozen, drawn.dropout)
+
+
+def step_of(drawn):
+    keywords = {name: value for name, value in vars(drawn).items() if name not in NOT_KEYWORDS}
+    return parallel_step(partial(model_of, drawn), partial(tokens, *drawn.shape), **keywords)
+
+
+class Reference:
+    """Eager PyTorch on one device. Under `precision`, a narrow copy of the model gives gradients to fp32 masters."""
+
+    def __init__(self, drawn):
+        self.masters, self.clip = seeded(partial(model_of, drawn)), drawn.clip_grad_norm
+        self.optimizer, self.start = drawn.optimizer(self.masters), copy.deepcopy(self.masters.state_dict())
+        self.dtype = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[drawn.precision]
+        self.scale = 2.0**16 if drawn.precision == "fp16" else 1.0
+        self.rtol = 4 * torch.finfo(self.dtype).eps if drawn.precision else RTOL
+
+    def model(self):
+        model = copy.deepcopy(self.masters)
+        for parameter in model.parameters():
+            parameter.data, parameter.grad = parameter.data.to(self.dtype), None
+        return model
+
+    def train(self, batch):
+        """Returns the loss and the gradient norm."""
+        model = self.model()
+        loss = model(**batch)
+        (loss * self.scale).backward()
+        for master, parameter in zip(self.masters.parameters(), model.parameters(), strict=True):
+            master.grad = None if parameter.grad is None else parameter.grad.float() / self.scale
+        trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        norm = self.clip and nn.utils.clip_grad_norm_(trained, self.clip)
+        self.optimizer.step()
+        return loss.detach(), norm
+
+    def assert_same_weights(self, step):
+        """Compares each weight's change since the start, which a tolerance on the weight itself could hide."""
+        weights, expected = step.full_state_dict(), self.masters.state_dict()
+        assert weights.keys() == expected.keys()
+        for name, start in self.start.items():
+            weight, change = weights[name], expected[name] - start
+            wanted = expected[name] if change.any() else start.to(weight.dtype)
+            rounding = torch.finfo(torch.float32).eps * start.norm()
+            assert (weight - wanted).norm() <= 2 * self.rtol * change.norm() + 2 * rounding, name
+
+
+def train(step, reference, shape, turn):
+    batch = seeded(partial(tokens, *shape), turn)
+    loss, norm = seeded(partial(reference.train, batch), turn)
+    assert_close(seeded(partial(step, batch), turn), loss, f"the loss of step {turn}", rtol=reference.rtol)
+    if norm is not None:
+        assert_close(step.grad_norm, norm, f"the gradient norm of step {turn}", rtol=reference.rtol)
+    reference.assert_same_weights(step)
+
+
+def evaluate(step, reference, shape):
+    ids = seeded(partial(tokens, *shape))["ids"]
+    expected = reference.model().eval()(ids).detach()
+    assert_close(step.evaluate(ids), expected, "the logits", atol=ATOL + reference.rtol * float(expected.abs().max()))
+
+
+def expectations(drawn, step):
+    """What shows that the work was split: whether each claim applies, and whether it holds."""
+    mesh, (rows, _) = drawn.mesh, drawn.shape
+    ops = list(body_ops(step.program.module))
+    products = [
+        {axis.name for v in op.operands for axis in layout_of(v).split_axes} for op in ops if op.name == "aten.mm"
+    ]
+    scatters = {axis.name for op in ops if op.name == "dist.reduce_scatter" for axis in op.axes}
+    states = [step.local_state(rank) for rank in ([int(os.environ["RANK"])] if drawn.real else range(mesh.size))]
+    dp, whole = mesh.size_of("dp"), model_of(drawn)
+    trained = next(name for name in ("blocks.0.down", "blocks.1.down") if not name.startswith(drawn.frozen))
+    slot = {sgd: "master" if drawn.precision else None, momentum: "momentum_buffer"}.get(drawn.optimizer, "exp_avg")
+
+    def held(name):
+        return max(state[name].numel() if name in state else 0 for state in states)
+
+    def is_cut(name, parts):
+        """Parts may be uneven, as three heads are on two ranks."""
+        return held(name) <= 1.5 * whole.get_parameter(f"{trained}.weight").numel() / parts
+
+    def on_two_stages(state):
+        return all(name in state and state[name].numel() for name in ("embed.weight", "blocks.1.down.weight"))
+
+    yield "dp splits every product", dp > 1 and rows > 1, all("dp" in axes for axes in products)
+    yield "cp splits every product", mesh.has("cp"), all("cp" in axes for axes in products)
+    yield "mb splits every product", drawn.microbatches and rows > dp, all("mb" in axes for axes in products)
+    yield "tp splits the blocks", mesh.has("tp"), is_cut(f"{trained}.weight", mesh.size_of("tp"))
+    yield "tp splits the sequence", drawn.sequence_parallel, "tp" in scatters
+    yield "ZeRO splits the optimizer", drawn.zero and slot, is_cut(f"{trained}.weight.{slot}", dp * mesh.size_of("tp"))
+    yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", dp * mesh.size_of("tp"))
+    yield "pp splits the layers", drawn.schedule in ("1f1b", "gpipe"), not any(map(on_two_stages, states))
+
+
+def run(seed, folder, real=False, slow=False):
+    training = draw(seed, TRAINING, real=real, slow=slow)
+    first, second = (draw(f"{seed} {turn}", PLACEMENT, **vars(training)) for turn in range(2))
+    print(f"seed {seed}:\n  first {vars(first)}\n  then {vars(second)}", flush=True)
+    reference, step = Reference(training), step_of(first)
+    rows, length = first.shape
+    train(step, reference, first.shape, 0)
+    train(step, reference, (rows + 1, length + 1), 1)
+    evaluate(step, reference, second.shape)
+    step.save(folder, extras=seed)
+    resumed = step_of(second)
+    assert resumed.load(folder) == seed
+    for turn in (2, 3):
+        train(resumed, reference, second.shape, turn)
+    for drawn, its_step in ((first, step), (second, resumed)):
+        for claim, applies, holds in expectations(drawn, its_step):
+            assert holds or not applies, f"on {drawn.mesh}, it is not true that {claim}"
+
+
+@pytest.mark.parametrize("seed", range(QUICK_SETS))
+def test_a_few_sets(seed, tmp_path):
+    run(seed, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(QUICK_SETS, QUICK_SETS + LONG_SETS))
+def test_many_sets(seed, tmp_path):
+    run(seed, tmp_path, slow=True)
+
+
+@pytest.mark.parametrize("count", [REAL_SETS, pytest.param(30, marks=pytest.mark.slow)])
+def test_sets_on_two_processes(count, tmp_path):
+    output = torchrun("tests.test_random_options", 2, tmp_path, 1000, 1000 + count, timeout=900)
+    assert output.count("the set passed") == 2 * count
+
+
+if __name__ == "__main__":
+    for seed in range(int(sys.argv[2]), int(sys.argv[3])):
+        run(seed, Path(sys.argv[1]) / str(seed), real="RANK" in os.environ)
+        print("the set passed", flush=True)
