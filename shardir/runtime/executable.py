@@ -12,6 +12,7 @@ from shardir.backend.env import Env
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.module import setting
 from shardir.runtime.distributed.agreement import together
+from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.world import World
 from shardir.runtime.progress import Progress
 from shardir.runtime.signature import ProgramSignature
@@ -59,8 +60,9 @@ class Executable:
         copies = [torch.default_generator.clone_state() for _ in self.envs]
         for env, copy in zip(self.envs.values(), copies, strict=True):
             env.rng.exact = copy
-        results = self.world.run(step)
-        torch.set_rng_state(copies[0].get_state())
+        with signals_held():
+            results = self.world.run(step)
+            torch.set_rng_state(copies[0].get_state())
         return results
 
     def _whole(self, by_rank: Sequence[Sequence[Any]]) -> list[Any]:
