@@ -58,6 +58,7 @@ def export_with(
 ) -> Program:
     """`export`, for a caller that has its `Options` already."""
     _check_kinds(model, mesh, loss)
+    mesh = mesh.with_axes(mesh.process_axes)  # it may be a compiled program's
     check_options(options, model, mesh, training=optimizer is not None)
     types = input_types(batch, mesh, options.inputs)
     groups = [] if optimizer is None else groups_of(optimizer, model)

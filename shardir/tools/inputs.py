@@ -104,5 +104,5 @@ def _declare(module: ModuleOp, mesh: Mesh) -> None:
     if declared is None:
         op, block = MeshOp.build([], [], mesh=MeshAttr(mesh)), module.body.block
         block.insert_op_before(op, block.first_op) if block.first_op else block.add_op(op)
-    elif (declared.axes, declared.ranks) != (mesh.axes, mesh.ranks):
+    elif (declared.process_axes, declared.ranks) != (mesh.process_axes, mesh.ranks):
         raise ShardirError(f"--mesh gives {mesh}, but the program declares {declared}; leave the flag out")
