@@ -20,8 +20,8 @@ Path = tuple[str | int, ...]
 
 def input_types(batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None) -> list[Attribute]:
     """`inputs` has layouts by key, by position, or by a tuple of those for a nested batch."""
-    if not isinstance(batch, torch.Tensor | tuple | list | Mapping):
-        raise ShardirError(f"a batch is a tensor, a tuple or a dict, not a {type(batch).__name__}")
+    if not isinstance(batch, torch.Tensor | tuple | list | Mapping) and not trees.is_dataclass_instance(batch):
+        raise ShardirError(f"a batch is a tensor, a tuple, a dict or a dataclass, not a {type(batch).__name__}")
     if not isinstance(inputs, Mapping | None):
         raise ShardirError(f"inputs must be a dict of layouts, such as {{0: '[_, tp]'}}, not {inputs!r}")
     tensors, tree = trees.flatten(batch)

@@ -1,7 +1,8 @@
 """Batches and outputs as a flat list of tensors, and a tree of plain data that a program's text can hold."""
 
+import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from shardir.errors import ShardirError
 
 Tree = dict[str, Any]
 """`{kind = "tensor"}`, `{kind = "value", value}`, or `{kind = "tuple" | "list" | "dict", items[, keys][, type]}`."""
+
+Path = tuple[str | int, ...]
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -71,7 +74,7 @@ def match(tree: Tree, value: Any) -> list[torch.Tensor] | None:
     return None if any(part is None for part in parts) else [tensor for part in parts for tensor in part or ()]
 
 
-def paths(tree: Tree) -> list[tuple[str | int, ...]]:
+def paths(tree: Tree) -> list[Path]:
     """The keys and positions that lead to each tensor."""
     if tree["kind"] == "tensor":
         return [()]
@@ -87,15 +90,44 @@ def call(model: torch.nn.Module, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def map_tensors(value: Any, function: Callable[[Path, torch.Tensor], torch.Tensor], path: Path = ()) -> Any:
+    """`value` with each tensor replaced. A part in which no tensor changes stays the same object."""
+    if isinstance(value, torch.Tensor):
+        return function(path, value)
     if isinstance(value, Mapping):
+        parts = dict(value)
+    elif isinstance(value, tuple | list):
+        parts = dict(enumerate(value))
+    else:
+        parts = _fields(value) or {}
+    mapped = {key: map_tensors(part, function, (*path, key)) for key, part in parts.items()}
+    if all(mapped[key] is part for key, part in parts.items()):
+        return value
+    if type(value) in (tuple, list):
+        return type(value)(mapped.values())
+    if isinstance(value, tuple) or is_dataclass_instance(value):
+        return _construct(type(value), mapped)
+    duplicate: Any = copy.copy(value) if isinstance(value, MutableMapping | list) else {}
+    for key, part in mapped.items():
+        duplicate[key] = part
+    return duplicate
+
+
+def is_dataclass_instance(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, dict) or (isinstance(value, Mapping) and not is_dataclass_instance(value)):
         if odd := [key for key in value if not isinstance(key, _PLAIN)]:
             raise ShardirError(f"the keys of a batch or an output must be strings or numbers, not {odd[0]!r}")
         return value
     if hasattr(type(value), "_fields"):
         return dict(zip(value._fields, value, strict=True))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    if is_dataclass_instance(value):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        # `__post_init__` may have added attributes that are no fields.
+        return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
     return None
 
 
@@ -116,4 +148,16 @@ def _build(tree: Tree, tensors: Iterator[Any]) -> Any:
     fields = dict(zip(tree["keys"], items, strict=True))
     if "type" not in tree:
         return fields
-    return _types[tree["type"]](**fields) if tree["type"] in _types else Record(fields)
+    return _construct(_types[tree["type"]], fields) if tree["type"] in _types else Record(fields)
+
+
+def _construct(cls: Any, fields: Mapping[Any, Any]) -> Any:
+    """A named tuple or a dataclass, made without its constructor, which has already done its work on these fields."""
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, fields.values())
+    instance = cls.__new__(cls)
+    for name, value in fields.items():
+        if isinstance(instance, dict):
+            instance[name] = value
+        object.__setattr__(instance, name, value)
+    return instance

@@ -19,7 +19,6 @@ from shardir.interop.dtypes import DTYPES
 OpT = TypeVar("OpT", bound=Operation)
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_REARRANGING = frozenset({"aten.view", "aten.permute", "aten.expand", "aten.slice"})
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -93,7 +92,7 @@ class Core(Builder):
     def cast(self, value: SSAValue, dtype: str) -> SSAValue:
         if tensor_of(value).dtype == dtype:
             return value
-        original = self._before_rounding(value) if dtype in ("f32", "f64") else None
+        original = self._unrounded.get(value) if dtype in ("f32", "f64") else None
         return self.aten("to", value, dtype=dtype) if original is None else self.cast(original, dtype)
 
     def rounded(self, value: SSAValue, dtype: str) -> SSAValue:
@@ -133,16 +132,6 @@ class Core(Builder):
             return self.full(out, torch.frombuffer(bytearray(first), dtype=DTYPES[out.dtype]).item())
         type_: Any = tensor_type(*out)
         return self.op("constant", [], [type_], value=DenseIntOrFPElementsAttr(type_, BytesAttr(data)))[0]
-
-    def _before_rounding(self, value: SSAValue) -> SSAValue | None:
-        """A model that asks for a buffer in fp32, as rotary tables do, gets the digits that it had."""
-        if value in self._unrounded or not self._unrounded:
-            return self._unrounded.get(value)
-        op = value.owner
-        if not isinstance(op, AtenOp) or op.name not in _REARRANGING:
-            return None
-        source = self._before_rounding(op.operands[0])
-        return source and self.aten(op.name.removeprefix("aten."), source, shape=shape_of(value), **op.args)
 
 
 def bounds(part: range) -> dict[str, Any]:

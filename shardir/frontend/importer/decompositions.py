@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardir.frontend.tracing.recorder import Recorder
+from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.shapes import frozen
 from shardir.frontend.tracing.tape import Call, Value, flat, needed, substitute, unnamed
 from shardir.interop.private import tracing as internals
@@ -36,12 +36,11 @@ def _record(op: OpOverload, args: dict[str, Any]) -> Decomposition | None:
     # A random op's decomposition draws other numbers than its kernel.
     if function is None or (schema_of(op).is_random and not required):
         return None
-    recorder = Recorder()
+    recorder = Functionalizer()
     positional, keywords = unnamed(op, substitute(args, Value, lambda value: recorder.input(value.meta)))
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), internals.traceable(compiling=True):  # noqa: SIM117
-            with recorder.recording():
-                results = flat(function(*positional, **keywords))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), internals.traceable(), recorder.recording():
+            results = flat(function(*positional, **keywords))
     except Exception:  # the tables cover some dtypes and options only, and refuse the rest in many ways
         return None
     wanted = args.get("output_mask") or [True] * len(results)

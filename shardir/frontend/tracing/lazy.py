@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from shardir.frontend.tracing.mutation import write
-from shardir.frontend.tracing.recorder import Recorder, Traced, storage_of, value_of
+from shardir.frontend.tracing.mutation import Functionalizer, write
+from shardir.frontend.tracing.recorder import Recorder, Traced, recorder_of, value_of
 from shardir.frontend.tracing.tape import evaluate
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta
@@ -25,7 +25,7 @@ def lazy_init() -> Generator[None]:
     no rank ever holds more than one of them whole. torch's generator is left in another state than eager
     construction leaves it.
     """
-    recorder = next(iter(_recorders), None) or Recorder()
+    recorder = next(iter(_recorders), None) or Functionalizer()
     _recorders.add(recorder)
     with internals.replacing_trunc_normal(_record_trunc_normal), recorder.recording():
         yield
@@ -55,7 +55,7 @@ def _record_trunc_normal(
 ) -> torch.Tensor:
     if not is_lazy(tensor):
         return original(tensor, *limits, generator=generator)
-    recorder, op = storage_of(tensor).recorder, torch.ops.shardir.trunc_normal.default
+    recorder, op = recorder_of(tensor), torch.ops.shardir.trunc_normal.default
     with internals.untraced():
         drawn = recorder.compute(op, (recorder.blank(Meta.of(tensor)), *map(float, limits)), {}, generator)
         write(recorder, tensor, drawn)

@@ -1,20 +1,16 @@
 """Ops that write to their arguments, recorded as functional ones."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from shardir.frontend.tracing.recorder import Recorder, storage_of
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import aten, flat, named, unnamed
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
-
-if TYPE_CHECKING:
-    from shardir.frontend.tracing.recorder import Recorder
 
 _FILLS = frozenset(
     {"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "cauchy_", "geometric_", "log_normal_"}
@@ -22,7 +18,16 @@ _FILLS = frozenset(
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory"})
 
 
-def dispatch(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+class Functionalizer(Recorder):
+    """Records every op. One that writes becomes its functional form, and a new value for the storage written to."""
+
+    def run(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if schema_of(op).mutates or op is aten.native_batch_norm.default:
+            return _run_mutating(self, op, args, kwargs)
+        return super().run(op, args, kwargs)
+
+
+def _run_mutating(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     schema, values = schema_of(op), named(op, args, kwargs)
     if schema.name in ("native_batch_norm", "_native_batch_norm_legit"):
         return _batch_norm(recorder, values)
@@ -44,7 +49,7 @@ def dispatch(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: di
 
 def write(recorder: Recorder, target: torch.Tensor, result: torch.Tensor) -> None:
     proxy = recorder.proxies.get(id(target), target)
-    if not recorder.owns(proxy) or (memory := recorder.storage_of(proxy)).borrowed:
+    if not recorder.owns(proxy) or (memory := storage_of(proxy)).borrowed:
         raise error_here("a tensor that was made beforehand is changed in place; register it as a buffer")
     value = recorder.cast(recorder.read(result), proxy.dtype)
     if proxy.shape == result.shape:

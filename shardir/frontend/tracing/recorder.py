@@ -6,27 +6,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from shardir.dialects.dist.origin import Origin
 from shardir.errors import ShardirError
-from shardir.frontend.tracing import mutation
+from shardir.frontend.tracing.builder import TapeBuilder
 from shardir.frontend.tracing.random_order import RandomOrder
 from shardir.frontend.tracing.shapes import infer
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.storage import Storage, View
-from shardir.frontend.tracing.tape import Call, Value, aten, evaluate, flat, substitute
+from shardir.frontend.tracing.tape import Value, aten, evaluate, flat, substitute
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 _CPU = torch.device("cpu")
 _AS_COPIES = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
-
-
-class ValueDependence(ShardirError):
-    """Python asked for a value, or for a shape that depends on one, that is known only when the step runs."""
 
 
 class Traced(torch.Tensor):
@@ -37,7 +33,7 @@ class Traced(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
         first = next(item for item in flat([*args, *(kwargs or {}).values()]) if isinstance(item, Traced))
-        return storage_of(first).recorder.dispatch(func, args, kwargs or {})
+        return recorder_of(first).dispatch(func, args, kwargs or {})
 
     def __setitem__(self, index: Any, value: Any) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         """The gradient of `x[mask] = row` has a shape that depends on the mask, but that of `where` has not."""
@@ -48,11 +44,11 @@ class Traced(torch.Tensor):
             super().__setitem__(index, value)
 
     def tolist(self) -> Any:
-        return storage_of(self).recorder.contents([self])[0].tolist()
+        return recorder_of(self).contents([self])[0].tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         with internals.untraced():
-            return storage_of(self).recorder.contents([self])[0].numpy(force=force)
+            return recorder_of(self).contents([self])[0].numpy(force=force)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = self.detach().clone().requires_grad_(self.requires_grad)
@@ -73,13 +69,19 @@ def storage_of(tensor: torch.Tensor) -> Storage:
     return vars(tensor.untyped_storage())["memory"]
 
 
+def recorder_of(tensor: torch.Tensor) -> Recorder:
+    return cast(Recorder, storage_of(tensor).builder)
+
+
 def value_of(tensor: Traced) -> Value:
     return storage_of(tensor).read(Meta.of(tensor))
 
 
-class Recorder:
+class Recorder(TapeBuilder):
+    """Records ops that write to none of their arguments. `Functionalizer` adds the others."""
+
     def __init__(self, origin: Callable[[], Origin | None] = lambda: None) -> None:
-        self.origin = origin
+        super().__init__(origin)
         self.draws = RandomOrder()
         self.inputs: list[Value] = []
         self.proxies: dict[int, torch.Tensor] = {}
@@ -100,13 +102,11 @@ class Recorder:
         vars(tensor.untyped_storage())["memory"] = Storage(self, value.meta, value, borrowed=borrowed)
         return tensor
 
-    storage_of = staticmethod(storage_of)
-
     def owns(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, Traced) and storage_of(tensor).recorder is self
+        return isinstance(tensor, Traced) and recorder_of(tensor) is self
 
     def read(self, tensor: torch.Tensor) -> Value:
-        if isinstance(tensor, Traced) and (memory := storage_of(tensor)).recorder is self:
+        if isinstance(tensor, Traced) and (memory := storage_of(tensor)).builder is self:
             return memory.read(Meta.of(tensor))
         if id(tensor) in self.proxies:
             value = self.read(self.proxies[id(tensor)])
@@ -116,34 +116,23 @@ class Recorder:
             self.captured[id(tensor)] = tensor, Value(Meta.of(tensor), data=_data_of(tensor))
         return self.captured[id(tensor)][1]
 
+    def has_no_values(self, tensor: object) -> bool:
+        """Whether `tensor` is one whose values are known only when the step runs."""
+        return isinstance(tensor, torch.Tensor) and self._is_unknown(self.read(tensor))
+
+    def _is_unknown(self, value: Value) -> bool:
+        return value.varies or (bool(self.inputs) and value.last_draw >= 0)
+
     def contents(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The data of tensors that are the same at every step."""
         values = list(map(self.read, tensors))
-        if any(value.varies or (self.inputs and value.last_draw >= 0) for value in values):
+        if any(map(self._is_unknown, values)):
             self.refusal = self.refusal or error_here(
                 "a branch or a shape depends on a tensor's values, but the model's Python runs only once; "
                 "compute both sides and choose with torch.where, or mask in place of selecting",
-                ValueDependence,
             )
             raise self.refusal
         return evaluate(values)
-
-    def record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]) -> Call:
-        operands = [item for item in flat([*args, *kwargs.values()]) if type(item) is Value]
-        call = Call(op, args, kwargs, operands, self.origin())
-        varies, last_draw = False, -1
-        for operand in operands:
-            varies, last_draw = varies or operand.varies, max(last_draw, operand.last_draw)
-        last_draw = call.time if schema_of(op).is_random else last_draw
-        call.results = [Value(meta, call, None, varies, last_draw) if type(meta) is Meta else None for meta in results]
-        return call
-
-    def emit(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-        """Records a call with one result, on values."""
-        return self.record(op, args, kwargs, [infer(op, args, kwargs)]).results[0]
-
-    def cast(self, value: Value, dtype: torch.dtype) -> Value:
-        return value if value.meta.dtype == dtype else self.emit(aten._to_copy.default, value, dtype=dtype)
 
     def blank(self, meta: Meta) -> torch.Tensor:
         """The operand of a random fill, which says only the strides: they decide which element gets which number."""
@@ -155,17 +144,18 @@ class Recorder:
         if "device" in kwargs:
             kwargs = {**kwargs, "device": _CPU, **({"pin_memory": False} if kwargs.get("pin_memory") else {})}
         try:
-            if schema_of(op).mutates or op is aten.native_batch_norm.default:
-                return mutation.dispatch(self, op, args, kwargs)
-            if schema_of(op).is_view and op not in _AS_COPIES:
-                return self.view(op, args, kwargs)
-            if op in _AS_COPIES and not isinstance(args[0], torch.Tensor):  # autograd conjugates numbers too
-                args = [self.compute(aten.scalar_tensor.default, args, {"dtype": torch.complex128})]
-            return self.compute(_AS_COPIES.get(op, op), args, kwargs)
+            return self.run(op, args, kwargs)
         except internals.VALUE_DEPENDENT:
             return self._run_now(op, args, kwargs)
         except internals.UNSUPPORTED:
             raise error_here(f"{op} cannot be traced; give it a torch.library.register_fake") from None
+
+    def run(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if schema_of(op).is_view and op not in _AS_COPIES:
+            return self.view(op, args, kwargs)
+        if op in _AS_COPIES and not isinstance(args[0], torch.Tensor):  # autograd conjugates numbers too
+            args = [self.compute(aten.scalar_tensor.default, args, {"dtype": torch.complex128})]
+        return self.compute(_AS_COPIES.get(op, op), args, kwargs)
 
     def compute(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: Any = None) -> Any:
         """A functional call on tensors."""
@@ -239,7 +229,7 @@ def _seen_as(value: Value, tensor: torch.Tensor, recorder: Recorder) -> Value:
 def _data_of(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of a tensor that the traced code did not make."""
     if isinstance(tensor, Traced):
-        return storage_of(tensor).recorder.contents([tensor])[0]
+        return recorder_of(tensor).contents([tensor])[0]
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         raise error_here("the model uses a sparse, quantized or meta tensor that is no parameter or buffer")
     with internals.untraced():

@@ -34,11 +34,11 @@ class Origins:
         self._latest = Origin()
 
     def __call__(self) -> Origin:
-        if self.backward:
+        if self.backward and len(self._path) == 1:
             self._latest = self._of_node.get(internals.running_autograd_node(), self._latest)._replace(phase="backward")
-        else:
+        else:  # a module runs, which in the backward pass is a recomputation
             file, line = position(sys._getframe(1))
-            self._latest = Origin("forward", self._path[-1], _base_name(file), line)
+            self._latest = Origin("backward" if self.backward else "forward", self._path[-1], _base_name(file), line)
             self._of_node.setdefault(internals.newest_autograd_node(), self._latest)
         return self._latest
 
@@ -75,8 +75,8 @@ def position(frame: FrameType | None) -> tuple[str, int]:
     return layer
 
 
-def error_here(message: str, kind: type[ShardirError] = ShardirError) -> ShardirError:
-    return error_on_line(message, *position(sys._getframe(1)), kind)
+def error_here(message: str) -> ShardirError:
+    return error_on_line(message, *position(sys._getframe(1)))
 
 
 def error_from(error: Exception) -> ShardirError:
@@ -90,9 +90,9 @@ def error_from(error: Exception) -> ShardirError:
     return wrapped
 
 
-def error_on_line(message: str, file: str, line: int, kind: type[ShardirError] = ShardirError) -> ShardirError:
+def error_on_line(message: str, file: str, line: int) -> ShardirError:
     text = linecache.getline(file, line).strip()
-    return kind(message + (f"\n    {text}" if text else ""), f"{file}:{line}" if file else None)
+    return ShardirError(message + (f"\n    {text}" if text else ""), f"{file}:{line}" if file else None)
 
 
 _base_name = cache(os.path.basename)

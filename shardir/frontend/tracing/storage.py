@@ -1,19 +1,15 @@
 """Views and in-place writes, turned into functional calls."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from shardir.errors import ShardirError
+from shardir.frontend.tracing.builder import TapeBuilder
 from shardir.frontend.tracing.tape import Value, aten, named
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
-
-if TYPE_CHECKING:
-    from shardir.frontend.tracing.recorder import Recorder
 
 _RESHAPES = frozenset({"view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"})
 _SCATTERS = {"slice": aten.slice_scatter, "select": aten.select_scatter, "diagonal": aten.diagonal_scatter}
@@ -33,10 +29,10 @@ class View(NamedTuple):
 class Storage:
     """The contents of one storage. A view is known by its geometry, so `.data` and `Parameter` need no care."""
 
-    __slots__ = ("borrowed", "recorder", "root", "values", "views")
+    __slots__ = ("borrowed", "builder", "root", "values", "views")
 
-    def __init__(self, recorder: Recorder, root: Meta, value: Value, *, borrowed: bool = False) -> None:
-        self.recorder, self.root, self.borrowed = recorder, root, borrowed
+    def __init__(self, builder: TapeBuilder, root: Meta, value: Value, *, borrowed: bool = False) -> None:
+        self.builder, self.root, self.borrowed = builder, root, borrowed
         self.values = {root: value}
         """What has been read since the last write."""
         self.views: dict[Meta, View] = {}
@@ -63,12 +59,12 @@ class Storage:
     def _apply(self, view: View, source: Value) -> Value:
         if view.op is aten.as_strided.default:
             return self._strided(source, view.results[0])
-        call = self.recorder.record(view.op, (source, *view.args), view.kwargs, view.results)
+        call = self.builder.record(view.op, (source, *view.args), view.kwargs, view.results)
         return call.results[view.which] or source
 
     def _scatter(self, view: View, parent: Value, part: Value) -> Value:
         """`parent`, with `part` in the place that `view` shows."""
-        emit, name, shape = self.recorder.emit, schema_of(view.op).name, list(parent.meta.shape)
+        emit, name, shape = self.builder.emit, schema_of(view.op).name, list(parent.meta.shape)
         if view.op is aten.view.dtype:
             return emit(view.op, part, parent.meta.dtype)
         if name in ("view_as_real", "view_as_complex"):
@@ -93,7 +89,7 @@ class Storage:
             raise ShardirError("as_strided reads a tensor that has gaps in memory; call .contiguous() on it first")
         if self._is_all(meta):
             return self._rearranged(root, self.root, meta)
-        emit = self.recorder.emit
+        emit = self.builder.emit
         places = emit(aten.full.default, [], meta.offset - self.root.offset, dtype=torch.int64)
         for size, step in zip(meta.shape, meta.stride, strict=True):
             places = emit(aten.add.Tensor, emit(aten.unsqueeze.default, places, -1), self._arange(size), alpha=step)
@@ -109,15 +105,15 @@ class Storage:
 
     def _rearranged(self, value: Value, source: Meta, target: Meta) -> Value:
         """The same memory in another geometry. Unlike an index, permutations and reshapes keep a dim splittable."""
-        emit, order = self.recorder.emit, _storage_order(target)
+        emit, order = self.builder.emit, _storage_order(target)
         stored = emit(aten.permute.default, value, _storage_order(source))
         return emit(aten.permute.default, self._reshaped(stored, [target.shape[d] for d in order]), _inverse(order))
 
     def _arange(self, size: int) -> Value:
-        return self.recorder.emit(aten.arange.default, size)
+        return self.builder.emit(aten.arange.default, size)
 
     def _reshaped(self, value: Value, shape: list[int]) -> Value:
-        return self.recorder.emit(aten.reshape.default, value, shape)
+        return self.builder.emit(aten.reshape.default, value, shape)
 
 
 def _storage_order(meta: Meta) -> list[int]:

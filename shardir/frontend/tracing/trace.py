@@ -1,66 +1,73 @@
 """One trace of a model's forward and backward pass."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from shardir.dialects.dist.origin import Origin
 from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.tracing.effects import Attributes, PythonGenerators
+from shardir.frontend.tracing.gradients import SavedGradients
+from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
 from shardir.frontend.tracing.model_tensors import ModelTensor
-from shardir.frontend.tracing.recorder import Recorder, ValueDependence
+from shardir.frontend.tracing.mutation import Functionalizer
+from shardir.frontend.tracing.precision import MixedPrecisionRecorder
 from shardir.frontend.tracing.sources import Origins, error_from
 from shardir.frontend.tracing.tape import Call, Value
 from shardir.interop import trees
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta
+from shardir.interop.private.transformers_tracing import reporting_as_fake
 
 Loss = Callable[[torch.nn.Module, Any], Any]
 
 
 @dataclass(frozen=True)
 class Job:
-    """What to trace. Without `trained`, the names of the parameters that the optimizer holds, it is forward only."""
+    """What to trace."""
 
     model: torch.nn.Module
     states: Sequence[ModelTensor]
     batch: Any
     loss: Loss | None
+    """Runs in place of the model's call."""
     trained: Collection[str] | None
+    """The names of the parameters that the optimizer holds. None traces the forward pass only."""
     precision: torch.dtype | None
 
 
 @dataclass
 class Trace:
-    """The tape's inputs and outputs. Buffers and the batch enter rounded, if the job has a precision."""
+    """The inputs and the outputs of a tape."""
 
     states: dict[str, Value] = field(default_factory=dict)
     batch: list[Value] = field(default_factory=list)
     loss_scale: Value | None = None
     outputs: list[Value] = field(default_factory=list)
     output_tree: trees.Tree = field(default_factory=dict)
+    metrics: list[Value] = field(default_factory=list)
+    metrics_tree: trees.Tree | None = None
     gradients: dict[str, Value] = field(default_factory=dict)
     writes: dict[str, Value] = field(default_factory=dict)
+    """The new value of each state that the model changes."""
     draws: list[Call] = field(default_factory=list)
     changed_attributes: list[str] = field(default_factory=list)
 
 
 def trace(job: Job) -> Trace:
-    """Leaves the model and every generator as they were.
-
-    The model first runs as it does eagerly. Libraries skip their value-dependent shortcuts under
-    `torch.compiler.is_compiling()`, along with useful ones such as `is_causal`, so that is the second try.
-    """
+    """Runs the job on tensors with no data. Leaves the model and every random generator as they were."""
     generators = PythonGenerators(job.model)
     try:
-        try:
-            traced = _Tracer(job).run(compiling=False)
-        except ValueDependence:
-            traced = _Tracer(job).run(compiling=True)
+        tracer = _Tracer(job)
+        traced = tracer.run()
         if generators.drawn_from():
-            generators.refuse_draw(lambda: _Tracer(job).run(compiling=True))
+            generators.refuse_draw(_Tracer(job).run)
+        if kept := tracer.better_unrounded():
+            traced = _trace_unrounded(job, kept) or traced
     finally:
         generators.restore()
     if names := traced.changed_attributes:
@@ -70,20 +77,34 @@ def trace(job: Job) -> Trace:
     return traced
 
 
+def _trace_unrounded(job: Job, kept: Collection[str]) -> Trace | None:
+    try:
+        return _Tracer(job, kept).run()
+    except ShardirError as error:
+        names = ", ".join(sorted(kept))
+        message = f"precision= rounds {names} to {job.precision}, because the model fails otherwise: {error}"
+        warnings.warn(message, ShardirWarning, stacklevel=4)
+        return None
+
+
 class _Tracer:
-    def __init__(self, job: Job) -> None:
+    """One run of a job. `kept` names the buffers and arguments that the job's precision does not round."""
+
+    def __init__(self, job: Job, kept: Collection[str] = ()) -> None:
         self.job, self.trace = job, Trace()
         self.origins = Origins(job.model)
-        self.recorder = Recorder(self.origins)
+        self.mixed = MixedPrecisionRecorder(self.origins, job.precision, kept) if job.precision else None
+        self.recorder = self.mixed or Functionalizer(self.origins)
+        self.saved_gradients = SavedGradients()
         self.proxies: dict[str, torch.Tensor] = {}
+        self.first_values: dict[str, Value] = {}
 
-    def run(self, *, compiling: bool) -> Trace:
+    def run(self) -> Trace:
         attributes = Attributes(self.job.model)
         try:
-            with torch.random.fork_rng(devices=[]), torch.inference_mode(False), self.origins.following():
-                self.recorder.draws.start()
-                with internals.traceable(compiling=compiling), torch.set_grad_enabled(self.job.trained is not None):
-                    self._step()
+            with ExitStack() as stack:
+                self._enter_modes(stack)
+                self._step()
             self.trace.changed_attributes += sorted(attributes.changed())
         except Exception as error:
             raise self.origins.placed(self.recorder.refusal or error_from(error))  # noqa: B904
@@ -94,53 +115,99 @@ class _Tracer:
         self.trace.draws = self.recorder.draws.of_step()
         return self.trace
 
+    def better_unrounded(self) -> set[str]:
+        """After `run`: what it rounded although no layer reads it, or although the model accumulates in it."""
+        if self.mixed is None:
+            return set()
+        written = {name for name in self.trace.writes if self.first_values[name] is not self.trace.states[name]}
+        return written | self.mixed.entries_that_feed_no_layer([*self.trace.outputs, *self.trace.metrics])
+
+    def _enter_modes(self, stack: ExitStack) -> None:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(self.job.trained is not None))
+        stack.enter_context(internals.traceable())
+        stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
+        stack.enter_context(self.saved_gradients)
+        if self.mixed:
+            stack.enter_context(self.mixed.rounding_arguments(self.job.model))
+        stack.enter_context(self.origins.following())
+        self.recorder.draws.start()
+
     def _step(self) -> None:
-        job, (tensors, tree) = self.job, trees.flatten(self.job.batch)
-        batch = trees.unflatten(tree, [self._input(tensor) for tensor in tensors])
-        self.trace.batch = list(self.recorder.inputs)
-        for state in job.states:
-            self._proxy(state)
+        batch = self._batch_proxy()
+        for state in self.job.states:
+            self._install_proxy(state)
+        self.saved_gradients.clear(state.tensor for state in self.job.states)
         with self.recorder.recording():
-            output = job.loss(job.model, batch) if job.loss else trees.call(job.model, batch)
-            if job.trained is not None:
-                output = self._backward(_loss_in(output, given=job.loss is not None), job.trained)
-        outputs, self.trace.output_tree = trees.flatten(output, lossy=True)
-        self.trace.outputs = list(map(self.recorder.read, outputs))
-        for state in job.states:
+            if self.job.trained is None:
+                output = self.job.loss(self.job.model, batch) if self.job.loss else trees.call(self.job.model, batch)
+            else:
+                output = self._loss(batch)
+                self._backward(output, self.job.trained)
+        self.trace.outputs, self.trace.output_tree = self._flattened(output)
+        for state in self.job.states:
             self._note_write(state)
 
-    def _input(self, like: torch.Tensor) -> torch.Tensor:
-        dtype = self.job.precision if self.job.precision and like.is_floating_point() else like.dtype
-        return self.recorder.input(Meta.like(like, dtype))
+    def _flattened(self, output: Any) -> tuple[list[Value], trees.Tree]:
+        tensors, tree = trees.flatten(output, lossy=True)
+        return list(map(self.recorder.read, tensors)), tree
 
-    def _proxy(self, state: ModelTensor) -> None:
-        tensor = self.proxies[state.name] = self._input(state.tensor)
-        self.recorder.proxies[id(state.tensor)] = tensor
+    def _batch_proxy(self) -> Any:
+        tensors, tree = trees.flatten(self.job.batch)
+        proxies = [self.recorder.input(Meta.like(tensor, tensor.dtype)) for tensor in tensors]
+        self.trace.batch = list(self.recorder.inputs)
+        if self.mixed:
+            self.mixed.from_batch.update(self.trace.batch)
+            self.mixed.unrounded.update(value for value in self.trace.batch if self.mixed.is_wide(value.meta.dtype))
+        return trees.unflatten(tree, proxies)
+
+    def _install_proxy(self, state: ModelTensor) -> None:
+        """Puts a tensor with no data wherever the model has `state`."""
+        proxy = self.recorder.input(Meta.like(state.tensor, state.dtype(self.job.precision)))
         self.trace.states[state.name] = self.recorder.inputs[-1]
         if state.role == "parameter":
-            internals.mark_as_parameter(tensor.requires_grad_(state.tensor.requires_grad))
-            for hook in internals.gradient_hooks(state.tensor) if tensor.requires_grad else ():
-                tensor.register_hook(hook)
+            internals.mark_as_parameter(proxy.requires_grad_(state.tensor.requires_grad))
+            for hook in internals.gradient_hooks(state.tensor) if proxy.requires_grad else ():
+                proxy.register_hook(hook)
+            if self.mixed:
+                self.mixed.from_parameters.add(self.recorder.inputs[-1])
+        elif self.mixed:
+            proxy = self.mixed.enter(state.name, proxy)
+        first = self.first_values[state.name] = self.recorder.read(proxy)
+        if first.call is not None:
+            first.call.origin = Origin("forward", state.module)
+        self.proxies[state.name] = self.recorder.proxies[id(state.tensor)] = proxy
         for table, key in state.places:
-            table[key] = tensor
+            table[key] = proxy
 
-    def _backward(self, loss: torch.Tensor, trained: Collection[str]) -> torch.Tensor:
+    def _loss(self, batch: Any) -> torch.Tensor:
+        model = self.job.model
+        if self.job.loss is None:
+            return loss_of_model(trees.call(model, batch))
+        model_outputs: list[Any] = []
+        with model.register_forward_hook(lambda _, args, output: model_outputs.append(output)):
+            loss, metrics = loss_and_metrics(self.job.loss(model, batch), model_outputs)
+        if not isinstance(metrics, dict) or metrics:
+            self.trace.metrics, self.trace.metrics_tree = self._flattened(metrics)
+        return loss
+
+    def _backward(self, loss: torch.Tensor, trained: Collection[str]) -> None:
         states = [state for state in self.job.states if state.name in trained and state.tensor.requires_grad]
         if not states or not loss.requires_grad:
             raise ShardirError("the loss depends on none of the optimizer's parameters that require a gradient")
-        # A closure may hold a parameter itself, and autograd then sees that and not its stand-in.
-        leaves = [(state.name, self.proxies[state.name]) for state in states]
-        leaves += [(state.name, state.tensor) for state in states if id(state.tensor) in self.recorder.captured]
+        outside = [tensor for tensor, _ in self.recorder.captured.values()]
+        self.saved_gradients.clear([loss, *outside], unless=self.recorder.owns)
         self.origins.backward = True
-        gradients = torch.autograd.grad(loss, [leaf for _, leaf in leaves], self._seed(loss), allow_unused=True)
-        totals: dict[str, torch.Tensor] = {}
-        for (name, _), gradient in zip(leaves, gradients, strict=True):
-            if gradient is not None:
-                totals[name] = totals[name] + gradient if name in totals else gradient
-        self.trace.gradients = {name: self.recorder.read(g.to(self.proxies[name].dtype)) for name, g in totals.items()}
-        return loss
+        loss.backward(self._seed(loss), retain_graph=True)  # an outside tensor's graph is not ours to free
+        for state in states:
+            # A closure may hold the parameter itself, and autograd then reaches that as well as its proxy.
+            proxy = self.proxies[state.name]
+            if parts := [leaf.grad for leaf in (proxy, state.tensor) if leaf.grad is not None]:
+                self.trace.gradients[state.name] = self.recorder.read(sum(parts[1:], parts[0]).to(proxy.dtype))
 
     def _seed(self, loss: torch.Tensor) -> torch.Tensor:
+        """The gradient of the loss: 1, or under fp16 the loss scale."""
         if self.job.precision != torch.float16:
             return torch.ones((), dtype=loss.dtype)
         scale = self.recorder.input(Meta.dense((), torch.float32))
@@ -149,7 +216,7 @@ class _Tracer:
 
     def _note_write(self, state: ModelTensor) -> None:
         """A module may change a buffer in place, or assign it another tensor."""
-        proxy, before = self.proxies[state.name], self.trace.states[state.name]
+        proxy, before = self.proxies[state.name], self.first_values[state.name]
         now = next((table.get(key) for table, key in state.places if table.get(key) is not proxy), proxy)
         if now is None or now.shape != before.meta.shape:
             if state.role != "constant":
@@ -162,17 +229,3 @@ class _Tracer:
                     "compute a changed copy in place of writing to it"
                 )
             self.trace.writes[state.name] = after
-
-
-def _loss_in(output: Any, *, given: bool) -> torch.Tensor:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
-        return loss.reshape(())
-    tensor = isinstance(loss, torch.Tensor)
-    found = (
-        f"a {loss.dtype} tensor of shape {list(loss.shape)}" if tensor else f"a {type(output).__name__} with no loss"
-    )
-    advice = "" if given else "; put labels in the batch if the model takes them, or pass loss=fn(model, batch)"
-    raise ShardirError(
-        f"the loss must be a floating-point scalar, but {'loss=' if given else 'the model'} returned {found}{advice}"
-    )

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.autograd.grad_mode import _force_original_view_tracking
-from torch.compiler import is_compiling
 from torch.distributions import Distribution
 from torch.fx.passes.shape_prop import TensorMetadata
-from torch.utils import checkpoint
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -182,30 +180,18 @@ def fx_metadata(meta: Meta) -> TensorMetadata:
 
 
 @contextmanager
-def traceable(*, compiling: bool) -> Generator[None]:
+def traceable() -> Generator[None]:
     """Keeps autograd on this thread and off `as_strided`, and torch off CPU-only kernels and checks of values."""
     switches = [
         (torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled(), False),
         (_C._set_mkldnn_enabled, _C._get_mkldnn_enabled(), False),
         (Distribution.set_default_validate_args, Distribution._validate_args, False),
-        (partial(setattr, torch.compiler, "_is_compiling_flag"), flag := is_compiling(), compiling or flag),
-        (partial(setattr, checkpoint, "CheckpointFunction"), checkpoint.CheckpointFunction, _WithoutReentry),
     ]
     with ExitStack() as stack, torch.autograd.set_multithreading_enabled(False), _force_original_view_tracking(True):
         for switch, before, during in switches:
             stack.callback(switch, before)
             switch(during)
         yield
-
-
-class _WithoutReentry:
-    """Stands for the checkpoint that runs a backward pass of its own, which `autograd.grad` cannot see into."""
-
-    @staticmethod
-    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        wanted = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
-        with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):  # as the original, it looks only at `args`
-            return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
 
 @contextmanager

@@ -1,0 +1,38 @@
+"""Appending functional calls to a tape."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from shardir.dialects.dist.origin import Origin
+from shardir.frontend.tracing.shapes import infer
+from shardir.frontend.tracing.tape import Call, Value, aten, flat
+from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+
+
+class TapeBuilder:
+    """Makes calls on values. `origin` tells which module and source line is running."""
+
+    def __init__(self, origin: Callable[[], Origin | None] = lambda: None) -> None:
+        self.origin = origin
+
+    def record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]) -> Call:
+        """Records a call. `results` has a `Meta` for each result that is a tensor."""
+        operands = [item for item in flat([*args, *kwargs.values()]) if type(item) is Value]
+        call = Call(op, args, kwargs, operands, self.origin())
+        varies, last_draw = False, -1
+        for operand in operands:
+            varies = varies or operand.varies
+            last_draw = max(last_draw, operand.last_draw)
+        if schema_of(op).is_random:
+            last_draw = call.time
+        call.results = [Value(x, call, None, varies, last_draw) if type(x) is Meta else None for x in results]
+        return call
+
+    def emit(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        """Records a call with one result, and returns that."""
+        return self.record(op, args, kwargs, [infer(op, args, kwargs)]).results[0]
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return value if value.meta.dtype == dtype else self.emit(aten._to_copy.default, value, dtype=dtype)
