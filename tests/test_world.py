@@ -13,7 +13,7 @@ from shardir import Mesh, ShardirError
 from shardir.backend.comm.shards import cut
 from shardir.backend.comm.transfers import reshard
 from shardir.dialects.dist.notation import parse_layout
-from shardir.runtime.distributed.groups import GlooGroup
+from shardir.runtime.distributed.gloo import GlooGroup
 from shardir.runtime.distributed.shared_memory import NodeGroup
 from shardir.runtime.distributed.world import connect
 from tests.parity import torchrun

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from shardir.backend.comm.interface import Sizes, Wait, done
-from shardir.backend.comm.shards import COMBINE
+from shardir.backend.comm.interface import Sizes, Wait
 from shardir.dialects.dist.layout import Reduction
 from shardir.errors import ShardirError
 
@@ -25,8 +26,12 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
+class PeerError(ShardirError):
+    """Another rank has died, failed or stayed silent."""
+
+
 def reporting(function: Callable[P, T]) -> Callable[P, T]:
-    """Backends report a dead or silent peer as a plain `RuntimeError`."""
+    """gloo reports a lost peer as a plain `RuntimeError`. Not for NCCL, whose errors give their own reasons."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -36,9 +41,24 @@ def reporting(function: Callable[P, T]) -> Callable[P, T]:
             raise
         except (RuntimeError, OSError) as error:
             reason = str(error).partition("\n")[0]
-            raise ShardirError(f"another rank has died, or did not answer within the timeout ({reason})") from error
+            raise PeerError(f"another rank has died, or did not answer within the timeout ({reason})") from error
 
     return wrapper
+
+
+@dataclass
+class Activity:
+    """What this rank has started, in any group, since the ranks last met."""
+
+    collectives: int = 0
+    messages: int = 0
+
+    def reset(self) -> None:
+        self.collectives = self.messages = 0
+
+    def comparable_count(self) -> int:
+        """If it is equal on all ranks, each collective ends by itself. Counts cannot show that of messages."""
+        return -1 if self.messages else self.collectives
 
 
 class NativeGroup:
@@ -46,101 +66,77 @@ class NativeGroup:
 
     pack_limit = 8 << 20
 
-    def __init__(self, handle: dist.ProcessGroup, ranks: tuple[int, ...], rank: int) -> None:
-        self.handle, self.ranks, self.index = handle, ranks, ranks.index(rank)
+    def __init__(self, handle: dist.ProcessGroup, ranks: tuple[int, ...], rank: int, activity: Activity) -> None:
+        self.handle, self.ranks, self.index, self.activity = handle, ranks, ranks.index(rank), activity
+        self._sending: dict[int, Wait] = {}
 
-    @reporting
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
         wide = _reducible(tensor)
-        return _narrowing(_waiter(dist.all_reduce(wide, _OPS[reduction], self.handle, async_op=True)), wide, tensor)
+        return _narrowing(self._collective(dist.all_reduce, wide, _OPS[reduction]), wide, tensor)
 
-    @reporting
     def broadcast(self, tensor: torch.Tensor, root: int) -> Wait:
-        return _waiter(dist.broadcast(_bytes(tensor), root, self.handle, async_op=True))
+        return self._collective(dist.broadcast, _bytes(tensor), root)
 
-    @reporting
     def all_gather(self, out: torch.Tensor, part: torch.Tensor, sizes: Sizes) -> Wait:
         if min(sizes) == max(sizes):
-            return _waiter(_all_gather(_bytes(out), _bytes(part), self.handle, async_op=True))
-        outs = [_bytes(piece) for piece in out.split_with_sizes(sizes)]
-        return _waiter(dist.all_gather(outs, _bytes(part), self.handle, async_op=True))
+            return self._collective(_all_gather, _bytes(out), _bytes(part))
+        return self._collective(dist.all_gather, [_bytes(piece) for piece in out.split_with_sizes(sizes)], _bytes(part))
 
-    @reporting
     def reduce_scatter(self, out: torch.Tensor, parts: torch.Tensor, sizes: Sizes, reduction: Reduction) -> Wait:
+        if out.is_complex():  # NCCL has no complex type, and only sums are taken of one
+            return self.reduce_scatter(_reals(out), _reals(parts), [2 * size for size in sizes], reduction)
         wide, parts = _reducible(out), _reducible(parts)
         if min(sizes) == max(sizes):
-            work = _reduce_scatter(wide, parts, _OPS[reduction], self.handle, async_op=True)
+            wait = self._collective(_reduce_scatter, wide, parts, _OPS[reduction])
         else:
-            pieces = list(parts.split_with_sizes(sizes))
-            work = dist.reduce_scatter(wide, pieces, _OPS[reduction], self.handle, async_op=True)
-        return _narrowing(_waiter(work), wide, out)
+            wait = self._collective(dist.reduce_scatter, wide, list(parts.split_with_sizes(sizes)), _OPS[reduction])
+        return _narrowing(wait, wide, out)
 
-    @reporting
     def all_to_all(self, out: torch.Tensor, parts: torch.Tensor, out_sizes: Sizes, sizes: Sizes) -> Wait:
         taken, given = ([size * out.element_size() for size in side] for side in (out_sizes, sizes))
-        return _waiter(dist.all_to_all_single(_bytes(out), _bytes(parts), taken, given, self.handle, async_op=True))
+        return self._collective(dist.all_to_all_single, _bytes(out), _bytes(parts), taken, given)
 
-    @reporting
-    def send(self, tensor: torch.Tensor, peer: int) -> Wait:
-        return _waiter(dist.isend(_bytes(tensor), peer, self.handle))
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * len(self.ranks)
+        dist.all_gather_object(values, value, self.handle)
+        return values
 
-    @reporting
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        # Waiting for the message before bounds the memory in flight, and is weaker than having blocked on it.
+        if earlier := self._sending.pop(peer, None):
+            earlier()
+        self._sending[peer] = self._message(dist.isend, _bytes(tensor), peer, self.handle)
+
     def recv(self, tensor: torch.Tensor, peer: int) -> Wait:
-        return _waiter(dist.irecv(_bytes(tensor), peer, self.handle))
+        return self._message(dist.irecv, _bytes(tensor), peer, self.handle)
 
+    def flush(self) -> None:
+        """Waits for every send."""
+        while self._sending:
+            self._sending.popitem()[1]()
 
-class GlooGroup(NativeGroup):
-    """gloo's gather copies twice and its reduce-scatter reduces everything, so these go straight between the ranks."""
+    def abort(self) -> None:
+        """Ends every operation of this group, without waiting for another rank."""
+        self.handle.abort()
 
-    pack_limit = 1 << 20
-    _TAG = 1
-    """Keeps these messages apart from those between stages."""
+    def reconnect(self, handle: dist.ProcessGroup) -> None:
+        self.handle = handle
+        self._sending.clear()
 
-    def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
-        if len(self.ranks) != 2 or tensor.nbytes > self.pack_limit:
-            return super().all_reduce(tensor, reduction)
-        # One exchange takes half the hops of a ring, and both ranks get the same bits.
-        other, sizes = torch.empty_like(tensor), [0 if i == self.index else tensor.numel() for i in range(2)]
-        wait = self.all_to_all(other, tensor, sizes, sizes)
-        return lambda: (wait(), COMBINE[reduction](tensor, other, out=tensor))
+    def destroy(self) -> None:
+        with suppress(ValueError, AssertionError, RuntimeError):  # it may have gone with the default group
+            dist.destroy_process_group(self.handle)
 
-    @reporting
-    def all_gather(self, out: torch.Tensor, part: torch.Tensor, sizes: Sizes) -> Wait:
-        outs = out.split_with_sizes(sizes)
-        wait = self._exchange(outs, [part] * len(outs))
-        outs[self.index].copy_(part)
-        return wait
+    def _collective(self, function: Callable[..., Any], *arguments: object) -> Wait:
+        self.activity.collectives += 1
+        return self._start(function, *arguments, self.handle, async_op=True)
 
-    @reporting
-    def reduce_scatter(self, out: torch.Tensor, parts: torch.Tensor, sizes: Sizes, reduction: Reduction) -> Wait:
-        outgoing, first = parts.split_with_sizes(sizes), int(self.index == 0)
-        terms = [
-            out if i == first else part if i == self.index else torch.empty_like(out) for i, part in enumerate(outgoing)
-        ]
-        wait = self._exchange(terms, outgoing)
-        return lambda: (wait(), combine(out, [out, *terms[:first], *terms[first + 1 :]], reduction))
+    def _message(self, function: Callable[..., Any], *arguments: object) -> Wait:
+        self.activity.messages += 1
+        return self._start(function, *arguments)
 
-    def _exchange(self, incoming: Sequence[torch.Tensor], outgoing: Sequence[torch.Tensor]) -> Wait:
-        peers = [i for i in range(len(self.ranks)) if i != self.index]
-        works = [self.handle.recv([incoming[i]], i, self._TAG) for i in peers if incoming[i].numel()]
-        return _waiter(*works, *(self.handle.send([outgoing[i]], i, self._TAG) for i in peers if outgoing[i].numel()))
-
-
-def combine(out: torch.Tensor, terms: Sequence[torch.Tensor], reduction: Reduction) -> None:
-    """Reduces two or more terms in their order. `out` may be one of the first two."""
-    COMBINE[reduction](terms[0], terms[1], out=out)
-    for term in terms[2:]:
-        COMBINE[reduction](out, term, out=out)
-
-
-def _waiter(*works: Any) -> Wait:
-    return functools.partial(_wait_all, works) if works else done
-
-
-@reporting
-def _wait_all(works: Sequence[Any]) -> None:
-    for work in works:
-        work.wait()
+    def _start(self, function: Callable[..., Any], *arguments: object, **options: object) -> Wait:
+        return function(*arguments, **options).wait
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -150,6 +146,10 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.numel() > 1
         else tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
     )
+
+
+def _reals(flat: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(flat).view(-1)
 
 
 def _reducible(tensor: torch.Tensor) -> torch.Tensor:

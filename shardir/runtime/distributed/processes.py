@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore  # pyright: ignore[reportPrivateImportUsage]
-from torch.distributed.rendezvous import rendezvous
 
 from shardir.backend.comm.interface import Comm, Group, Wait
 from shardir.backend.comm.transfers import reshard
@@ -20,18 +16,13 @@ from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh, grid
 from shardir.errors import ShardirError
-from shardir.runtime.distributed.groups import GlooGroup, NativeGroup, reporting
-from shardir.runtime.distributed.mailboxes import Mailboxes
-from shardir.runtime.distributed.shared_memory import NodeGroup
+from shardir.runtime.distributed.calls import Call, Details, History
+from shardir.runtime.distributed.groups import NativeGroup
+from shardir.runtime.distributed.launch import from_environment
+from shardir.runtime.distributed.links import GroupKey, Partition, backend_for
+from shardir.runtime.distributed.membership import Membership, join
 
 T = TypeVar("T")
-Partition = tuple[tuple[int, ...], ...]
-
-_groups: dict[tuple[object, ...], NativeGroup] = {}
-"""Groups cost connections and device memory, so all the steps of a process share them."""
-
-_shortcuts: dict[NativeGroup, NativeGroup] = {}
-"""For each gloo group, itself or its form in shared memory."""
 
 
 class Processes:
@@ -40,21 +31,28 @@ class Processes:
     simulated = False
 
     def __init__(self, mesh: Mesh, device: torch.device, timeout: timedelta | None) -> None:
-        size = dist.get_world_size() if dist.is_initialized() else _from_environment("WORLD_SIZE")
-        if size != mesh.size:
-            raise ShardirError(
-                f"the mesh <{mesh.notation}> has {mesh.size} ranks, but the world size is {size}; "
-                f"start {mesh.size} processes, or change the mesh"
-            )
+        _require_world_size(mesh)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if not dist.is_initialized():
-            _initialize(device, timeout)
-        self.ranks: Sequence[int] = [dist.get_rank()]
-        self.device = device
-        self._comm = _Comm(dist.get_rank(), _backend_for(device), timeout)
-        self._control = self._comm.open(self._comm.everyone, _backend_for(torch.device("cpu")))
+        membership = join(device, timeout)
+        self._links, self._lockstep = membership.links, membership.lockstep
+        self.ranks: Sequence[int] = [self._links.rank]
+        self.device, self._timeout = device, timeout
         self._side: NativeGroup | None = None
+        seconds = (timeout or dist.default_pg_timeout).total_seconds()
+        self._history = History(self._links.control.round + 1, seconds)
+        # Processes may start far apart, so a short timeout for steps must not apply here.
+        connecting = History(0, max(seconds, dist.default_pg_timeout.total_seconds()))
+        details = {"the type of device": device.type, "timeout": timeout}
+        with self._lockstep.in_step(connecting, "the set-up of a step", lambda: details, Call()):
+            self._host = self._links.host_group(timeout)
+            self._comm = _Comm(membership, self._history, backend_for(device.type), timeout)
+
+    def in_step(
+        self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
+    ) -> AbstractContextManager[Call]:
+        name = self._history.numbered(name) if numbered else name
+        return self._lockstep.in_step(self._history, name, details, Call(restores=restores))
 
     def comm(self, rank: int) -> Comm:
         return self._comm
@@ -65,15 +63,23 @@ class Processes:
         return [result]
 
     def all_gather_object(self, value: T) -> list[T]:
-        return _all_gather_object(self._control, value)
+        # Details make even a nested block meet, where it sees a rank that has failed or is somewhere else.
+        with self.in_step("an exchange", dict):
+            return self._host.all_gather_object(value)
 
     def side_channel(self) -> Callable[[Any], list[Any]]:
         if self._side is None:
-            self._side = self._comm.create(self._comm.everyone, _backend_for(torch.device("cpu")))
-        return partial(_all_gather_object, self._side)
+            with self.in_step("opening a group", dict):
+                self._side = self._links.private_group(self._timeout)
+        return self._side.all_gather_object
+
+    def close(self) -> None:
+        side, self._side = self._side, None
+        if side is not None:
+            side.destroy()
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        group = self._control if tensor.device.type == "cpu" else self._comm.world
+        group = self._host if tensor.device.type == "cpu" else self._comm.world
         dense = tensor.detach().contiguous()
         group.broadcast(dense, 0)()
         if not tensor.is_contiguous():
@@ -88,102 +94,45 @@ class Processes:
 
 
 class _Comm(Comm):
-    def __init__(self, rank: int, backend: str, timeout: timedelta | None) -> None:
-        super().__init__(rank)
-        self.backend, self.timeout = backend, timeout
-        self.everyone: Partition = (tuple(range(dist.get_world_size())),)
-        self.world = self.open(self.everyone, backend)
+    def __init__(self, membership: Membership, history: History, backend: str, timeout: timedelta | None) -> None:
+        self._links, self._lockstep, self._history = membership.links, membership.lockstep, history
+        super().__init__(self._links.rank)
+        self._backend, self._timeout = backend, timeout
+        self.world = self._links.group(GroupKey(self._links.everyone, backend, timeout))
         self._along: dict[tuple[Mesh, Axes], Group] = {}
-        self._sending: dict[int, Wait] = {}
 
     def group(self, mesh: Mesh, axes: Axes) -> Group:
         if (mesh, axes) not in self._along:
-            others = [axis for axis in mesh.axes if axis not in axes and axis.name != MICROBATCH_AXIS]
-            groups = (sorted(mesh.rank_at(here | there) for there in grid(axes)) for here in grid(others))
-            self._along[mesh, axes] = self._fastest(tuple(sorted(map(tuple, groups))))
+            self._along[mesh, axes] = self._open(GroupKey(_partition(mesh, axes), self._backend, self._timeout))
         return self._along[mesh, axes]
 
-    def open(self, partition: Partition, backend: str) -> NativeGroup:
-        if (key := (dist.group.WORLD, partition, backend, self.timeout)) not in _groups:
-            default = _backends().get("cuda" if backend == "nccl" else "cpu")
-            fits = (partition, backend, self.timeout) == (self.everyone, default, None)
-            _groups[key] = self.create(partition, backend, dist.group.WORLD if fits else None)
-        return _groups[key]
-
-    @reporting
-    def create(self, partition: Partition, backend: str, handle: Any = None) -> NativeGroup:
-        """This rank's group. torch wants every process to make every group."""
-        if handle is None:
-            handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], self.timeout, backend)
-        ranks = next(ranks for ranks in partition if self.rank in ranks)
-        return (GlooGroup if backend == "gloo" else NativeGroup)(handle, ranks, self.rank)
-
-    def _fastest(self, partition: Partition) -> NativeGroup:
-        group = self.open(partition, self.backend)
-        if isinstance(group, GlooGroup) and group not in _shortcuts:
-            seconds, gather = (
-                (self.timeout or dist.default_pg_timeout).total_seconds(),
-                partial(_all_gather_object, group),
-            )
-            boxes = Mailboxes.open(group.index, len(group.ranks), seconds, gather)
-            _shortcuts[group] = NodeGroup(group, boxes) if boxes else group
-        return _shortcuts.get(group, group)
+    def _open(self, key: GroupKey) -> NativeGroup:
+        if self._links.has(key):
+            return self._links.group(key)
+        # Nothing could wake a rank that waits for a failed one in torch's rendezvous, so all meet first.
+        with self._lockstep.in_step(self._history, "opening a group", lambda: {"its ranks": key.partition}, Call()):
+            return self._links.group(key)
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        # Waiting for the message before bounds the memory in flight, and is weaker than having blocked on it.
-        if earlier := self._sending.pop(peer, None):
-            earlier()
-        self._sending[peer] = self.world.send(tensor, peer)
+        self.world.send(tensor, peer)
 
     def recv(self, tensor: torch.Tensor, peer: int) -> Wait:
         return self.world.recv(tensor, peer)
 
     def flush(self) -> None:
-        while self._sending:
-            self._sending.popitem()[1]()
+        self.world.flush()
 
 
-def _backends() -> dict[str, str]:
-    """The default group's backend for each type of device."""
-    return {device: name for device, _, name in (part.partition(":") for part in dist.get_backend_config().split(","))}
+def _partition(mesh: Mesh, axes: Axes) -> Partition:
+    others = [axis for axis in mesh.axes if axis not in axes and axis.name != MICROBATCH_AXIS]
+    groups = (sorted(mesh.rank_at(here | there) for there in grid(axes)) for here in grid(others))
+    return tuple(sorted(map(tuple, groups)))
 
 
-def _backend_for(device: torch.device) -> str:
-    name = _backends().get(device.type, "gloo")
-    return "nccl" if device.type == "cuda" and name == "gloo" else name
-
-
-def _from_environment(name: str) -> int:
-    if not (text := os.environ.get(name, "")).isdecimal():
-        raise ShardirError(f"the environment variable {name} must be a number, not {text!r}; launch with torchrun")
-    return int(text)
-
-
-def _initialize(device: torch.device, timeout: timedelta | None) -> None:
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    try:
-        # Processes may start far apart, so a short timeout for steps must not apply here.
-        store, rank, size = next(rendezvous("env://", timeout=max(timeout or timedelta(), dist.default_pg_timeout)))
-        if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-            # torchrun's store outlives a restart, and still has the dead processes' addresses.
-            store = PrefixStore(f"restart {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    except (RuntimeError, ValueError) as error:
-        raise ShardirError(f"cannot join the other processes: {error}") from error
-    atexit.register(_destroy, dist.group.WORLD)
-
-
-def _destroy(world: object) -> None:
-    if dist.is_initialized() and dist.group.WORLD is world:
-        dist.destroy_process_group()
-
-
-atexit.register(_groups.clear)
-atexit.register(_shortcuts.clear)
-
-
-@reporting
-def _all_gather_object(group: NativeGroup, value: T) -> list[T]:
-    values = [value] * len(group.ranks)
-    dist.all_gather_object(values, value, group.handle)
-    return values
+def _require_world_size(mesh: Mesh) -> None:
+    size = dist.get_world_size() if dist.is_initialized() else from_environment("WORLD_SIZE")
+    if size != mesh.size:
+        raise ShardirError(
+            f"the mesh <{mesh.notation}> has {mesh.size} ranks, but the world size is {size}; "
+            f"start {mesh.size} processes, or change the mesh"
+        )

@@ -1,10 +1,16 @@
 """Collectives between CPU processes on one node, through shared memory rather than gloo's sockets."""
 
+from __future__ import annotations
+
+from datetime import timedelta
+
 import torch
+import torch.distributed as dist
 
 from shardir.backend.comm.interface import Sizes, Wait, done
 from shardir.dialects.dist.layout import Reduction
-from shardir.runtime.distributed.groups import GlooGroup, combine, reporting
+from shardir.runtime.distributed.gloo import GlooGroup, combine
+from shardir.runtime.distributed.groups import PeerError, reporting
 from shardir.runtime.distributed.mailboxes import Mailboxes
 
 _LATENCY_BYTES = 1 << 16
@@ -16,8 +22,29 @@ class NodeGroup(GlooGroup):
 
     pack_limit = 1 << 17
 
-    def __init__(self, group: GlooGroup, boxes: Mailboxes) -> None:
-        super().__init__(group.handle, group.ranks, group.ranks[group.index])
+    def __init__(self, group: GlooGroup, boxes: Mailboxes, timeout: timedelta) -> None:
+        super().__init__(group.handle, group.ranks, group.ranks[group.index], group.activity)
+        self._timeout = timeout
+        self._use(boxes)
+
+    @staticmethod
+    def open(group: GlooGroup, timeout: timedelta) -> NodeGroup | None:
+        """None if the ranks of `group` cannot share memory."""
+        boxes = _mailboxes(group, timeout)
+        return boxes and NodeGroup(group, boxes, timeout)
+
+    def abort(self) -> None:
+        self._boxes.close()
+        super().abort()
+
+    def reconnect(self, handle: dist.ProcessGroup) -> None:
+        super().reconnect(handle)
+        if (boxes := _mailboxes(self, self._timeout)) is None:
+            raise PeerError("the ranks can no longer share memory; start the job again")
+        self._use(boxes)
+
+    def _use(self, boxes: Mailboxes) -> None:
+        self._boxes = boxes
         self.slots, self.meet, self.capacity = boxes.slots, reporting(boxes.meet), boxes.slot_bytes
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
@@ -59,6 +86,10 @@ class NodeGroup(GlooGroup):
             others = (_window(slot, self.index * size, mine.numel()) for i, slot in enumerate(slots) if i != self.index)
             combine(_window(out, start, size), [mine, *others], reduction)
         return done
+
+
+def _mailboxes(group: GlooGroup, timeout: timedelta) -> Mailboxes | None:
+    return Mailboxes.open(group.index, len(group.ranks), timeout.total_seconds(), group.all_gather_object)
 
 
 def _window(flat: torch.Tensor, start: int, size: int) -> torch.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
@@ -15,12 +16,12 @@ from shardir.backend.comm.interface import Comm
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
+from shardir.runtime.distributed.calls import Call, Details
+from shardir.runtime.distributed.control import MAX_TIMEOUT
 from shardir.runtime.distributed.processes import Processes
 from shardir.runtime.distributed.simulator import Simulator
 
 T = TypeVar("T")
-
-MAX_TIMEOUT = timedelta(days=365)
 
 logger = logging.getLogger("shardir")
 
@@ -32,6 +33,24 @@ class World(Protocol):
     """Those in this process."""
     device: torch.device
     simulated: bool
+
+    def in_step(
+        self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
+    ) -> AbstractContextManager[Call]:
+        """A block that all ranks enter together. Everything that communicates belongs in one.
+
+        All ranks raise on entry unless they have the same `name` and `details`. If the block raises on one rank, the
+        others raise too: where they wait for that rank, or else on entering their next block. A block inside another
+        compares nothing unless it has `details`. The simulator does not even call `details`.
+
+        `numbered` counts the attempts, as in "step 12", so that ranks which have skipped different batches cannot go
+        on. A block that `restores` all the state is admitted after any failure, and starts the counts again.
+        """
+        ...
+
+    def close(self) -> None:
+        """Frees the side channel. The world stays usable."""
+        ...
 
     def comm(self, rank: int) -> Comm: ...
 

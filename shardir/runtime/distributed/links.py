@@ -1,0 +1,113 @@
+"""All the connections of this process. Groups cost sockets and GPU memory, so its steps share them."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from shardir.errors import ShardirError
+from shardir.runtime.distributed.control import ControlChannel
+from shardir.runtime.distributed.gloo import GlooGroup
+from shardir.runtime.distributed.groups import Activity, NativeGroup, reporting
+from shardir.runtime.distributed.shared_memory import NodeGroup
+
+Partition = tuple[tuple[int, ...], ...]
+"""Every rank, in groups."""
+
+
+class GroupKey(NamedTuple):
+    partition: Partition
+    backend: str
+    timeout: timedelta | None
+
+
+class Links:
+    """Making a group, like making this object, needs every process."""
+
+    def __init__(self) -> None:
+        self.rank = dist.get_rank()
+        self.everyone: Partition = (tuple(range(dist.get_world_size())),)
+        self.activity = Activity()
+        self._groups: dict[GroupKey, NativeGroup] = {}
+        self._aborted_for: str | None = None
+        self.control = ControlChannel(self.private_group(None))
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._aborted_for is not None
+
+    @property
+    def can_reconnect(self) -> bool:
+        """Not under NCCL: the kernels behind an aborted collective have run on whatever was in its output."""
+        return all(key.backend == "gloo" for key in self._groups)
+
+    @property
+    def patience(self) -> float:
+        """Seconds to wait for the other ranks to fail alike before an abort, which costs more under NCCL."""
+        return 0.5 if self.can_reconnect else 5.0
+
+    def has(self, key: GroupKey) -> bool:
+        return key in self._groups
+
+    def group(self, key: GroupKey) -> NativeGroup:
+        """This rank's group, in the fastest form that it has."""
+        if key not in self._groups:
+            group = self._create(key, self.activity)
+            if isinstance(group, GlooGroup):
+                group = NodeGroup.open(group, key.timeout or dist.default_pg_timeout) or group
+            self._groups[key] = group
+        return self._groups[key]
+
+    def host_group(self, timeout: timedelta | None = None) -> NativeGroup:
+        """All ranks, for objects and for tensors on the CPU."""
+        return self.group(GroupKey(self.everyone, backend_for("cpu"), timeout))
+
+    def private_group(self, timeout: timedelta | None) -> NativeGroup:
+        """A new group of all ranks, which `abort` leaves alone."""
+        return self._create(GroupKey(self.everyone, backend_for("cpu"), timeout), Activity())
+
+    def abort(self, reason: str) -> None:
+        """Closes the groups, so that no rank goes on waiting for this one in a collective."""
+        if self._aborted_for is None:
+            self._aborted_for = reason
+            for group in self._groups.values():
+                group.abort()
+
+    def require_usable(self) -> None:
+        if self._aborted_for is not None and not self.can_reconnect:
+            raise ShardirError(f"{self._aborted_for}; the GPUs' state is lost, so restart the job from a checkpoint")
+
+    def reconnect(self) -> None:
+        """Gives each group new connections. The objects stay, since compiled graphs hold them."""
+        self.abort("another rank has failed")
+        self.require_usable()
+        for key, group in self._groups.items():
+            dist.destroy_process_group(group.handle)
+            group.reconnect(self._handle(key))
+        self._aborted_for = None
+
+    def _create(self, key: GroupKey, activity: Activity) -> NativeGroup:
+        ranks = next(ranks for ranks in key.partition if self.rank in ranks)
+        kind = GlooGroup if key.backend == "gloo" else NativeGroup
+        return kind(self._handle(key), ranks, self.rank, activity)
+
+    def _handle(self, key: GroupKey) -> Any:
+        # A second NCCL communicator would take GPU memory. With gloo, an abort must not close the user's own group.
+        if key == (self.everyone, "nccl", None) and _default_backends().get("cuda") == "nccl":
+            return dist.group.WORLD
+        create = dist.new_subgroups_by_enumeration
+        subgroups = [list(ranks) for ranks in key.partition]
+        return (reporting(create) if key.backend == "gloo" else create)(subgroups, key.timeout, key.backend)[0]
+
+
+def backend_for(device_type: str) -> str:
+    name = _default_backends().get(device_type, "gloo")
+    return "nccl" if device_type == "cuda" and name == "gloo" else name
+
+
+def _default_backends() -> dict[str, str]:
+    """The default group's backend for each type of device."""
+    pairs = (part.partition(":") for part in dist.get_backend_config().split(","))
+    return {device: name for device, _, name in pairs}

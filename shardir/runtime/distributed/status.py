@@ -1,0 +1,102 @@
+"""What a rank tells the others about where it is, and the errors that name their differences."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shardir.runtime.distributed.control import MESSAGE_BYTES
+
+HALF_WRITTEN = -1
+"""The version of a state that a failed call had begun to change."""
+
+_FIXED_FIELDS = "<qqqq??8s96s"
+_FORMAT = struct.Struct(f"{_FIXED_FIELDS}{MESSAGE_BYTES - struct.calcsize(_FIXED_FIELDS)}s")
+_SHOWN = 4
+_SAME_CALLS = "every rank must make the same calls in the same order"
+
+
+class Status(NamedTuple):
+    """Ranks that are in step post equal ones."""
+
+    world: int
+    """Tells the steps of one process apart."""
+    began: int
+    """The round of the control channel in which the outermost call began."""
+    collectives: int
+    """How many the rank has started since the ranks last met, or -1 if the groups are not fit to carry on."""
+    version: int
+    """How many calls have changed the state, or `HALF_WRITTEN`."""
+    aborted: bool
+    """Whether the rank has closed its groups."""
+    failed: bool
+    digest: bytes
+    """Of the call's details."""
+    call: str
+    reason: str
+    """Why this call failed, or which call left the state half written."""
+
+    def encode(self) -> bytes:
+        return _FORMAT.pack(*self[:-2], *(text.encode(errors="replace") for text in self[-2:]))
+
+    @staticmethod
+    def decode(message: bytes) -> Status:
+        *fields, call, reason = _FORMAT.unpack(message)
+        return Status._make([*fields, *(text.rstrip(b"\0").decode(errors="ignore") for text in (call, reason))])
+
+
+def leave_groups_usable(statuses: Sequence[Status]) -> bool:
+    """Whether all ranks stopped after the same collectives of the same call, so that none is left half done."""
+    positions = {(status.began, status.collectives) for status in statuses}
+    return len(positions) == 1 and statuses[0].collectives >= 0
+
+
+def failure(statuses: Sequence[Status]) -> str | None:
+    """The first rank's error that is not just the result of another's."""
+    failed = [(not status.reason, rank) for rank, status in enumerate(statuses) if status.failed]
+    if not failed:
+        return None
+    _, rank = min(failed)
+    return f"rank {rank} failed in {statuses[rank].call}: {statuses[rank].reason or 'it lost touch with another rank'}"
+
+
+def difference_in_calls(statuses: Sequence[Status]) -> str | None:
+    places: dict[tuple[str, int, int], int] = {}
+    for rank, status in enumerate(statuses):
+        places.setdefault((status.call, status.world, status.began), rank)
+    if len(places) == 1:
+        return None
+    first, *others = list(places.values())[:_SHOWN]
+    parts = [f"rank {first} is in {statuses[first].call}"]
+    parts += [f"rank {rank} in {_place(statuses[rank], statuses[first])}" for rank in others]
+    return f"{', '.join(parts)}; {_SAME_CALLS}"
+
+
+def _place(status: Status, first: Status) -> str:
+    # World 0 is the process itself, as when it connects or exits.
+    is_another = status.world != first.world and 0 not in (status.world, first.world)
+    return f"{status.call} of another step or model" if is_another else status.call
+
+
+def difference_in_state(statuses: Sequence[Status]) -> str | None:
+    way_out = "load a checkpoint, or start the job again"
+    for rank, status in enumerate(statuses):
+        if status.version == HALF_WRITTEN:
+            return f"rank {rank} failed midway through {status.reason}, so the state is partly updated; {way_out}"
+    for rank, status in enumerate(statuses):
+        if status.version != statuses[0].version:
+            return f"an earlier call failed, and updated the state of only one of rank 0 and rank {rank}; {way_out}"
+    return None
+
+
+def difference_in_details(call: str, details: Sequence[Mapping[str, str]]) -> str:
+    """Needs details that differ."""
+    name, rank = next(
+        (name, rank)
+        for rank, theirs in enumerate(details)
+        for name in (*details[0], *theirs)
+        if details[0].get(name) != theirs.get(name)
+    )
+    first, other = (details[index].get(name, "absent") for index in (0, rank))
+    return f"in {call}, {name} is {first} on rank 0, but {other} on rank {rank}; it must be the same on every rank"
