@@ -48,10 +48,11 @@ def parallelize(
         kinds = f"{type(model).__name__} and {type(mesh).__name__}"
         raise ShardirError(f"expected parallelize(torch.nn.Module, batch, shardir.Mesh), but got {kinds}")
     world = connect(mesh, device, timeout)
-    checked, _ = together(world.all_gather_object, lambda: Options(plan=plan, **options))
-    source = SourceModel(export_with, model, checked, optimizer, loss)
-    module, _ = together(world.all_gather_object, lambda: source.export(batch, mesh))
-    weights = weights_of(model, module)
-    step = Step._on(world, Program(module), weights, optimizer, backend, source)
+    with world.in_step("parallelize"):
+        checked, _ = together(world.all_gather_object, lambda: Options(plan=plan, **options))
+        source = SourceModel(export_with, model, checked, optimizer, loss)
+        module, _ = together(world.all_gather_object, lambda: source.export(batch, mesh))
+        weights = weights_of(model, module)
+        step = Step._on(world, Program(module), weights, optimizer, backend, source)
     release(weights.values(), optimizer)
     return step

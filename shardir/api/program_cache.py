@@ -36,6 +36,11 @@ class ProgramCache:
         self._known[evaluate].append(executable)
         return executable, leaves
 
+    def close(self) -> None:
+        for executables in self._known.values():
+            for executable in executables:
+                executable.close()
+
     def _compile(self, batch: Any, evaluate: bool) -> Executable:
         source, world = self.source, self.first.world
         if source is None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -16,6 +18,7 @@ from shardir.api.program_cache import ProgramCache
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
 from shardir.program import Program
+from shardir.runtime.call_details import batch_details
 from shardir.runtime.checkpoint.checkpointer import Checkpointer, as_path
 from shardir.runtime.checkpoint.pretrained import save_pretrained
 from shardir.runtime.distributed.agreement import warn_if_batches_differ
@@ -55,7 +58,9 @@ class Step:
     ) -> None:
         if not isinstance(program, Program):
             raise ShardirError(f"expected a Program, but got a {type(program).__name__}; see export and Program.parse")
-        self._build(program.clone(), connect(program.mesh, device, timeout), state, optimizer, backend)
+        world = connect(program.mesh, device, timeout)
+        with world.in_step("Step"):
+            self._build(program.clone(), world, state, optimizer, backend)
 
     @classmethod
     def _on(cls, world: World, program: Program, *arguments: Any) -> Step:
@@ -75,6 +80,7 @@ class Step:
     ) -> None:
         self.program, self.grad_norm, self._world, self._source = program, None, world, source
         self._is_first_batch = not world.simulated and program.mesh.size > 1
+        self._is_closed = False
         compiled = compile_first(program.module, world)
         self._hyperparameters = Hyperparameters(program.module, optimizer)
         self._state = ShardedState(program.module, world.ranks)
@@ -97,6 +103,13 @@ class Step:
 
     def _run(self, arguments: tuple[Any, ...], local: bool, evaluate: bool) -> tuple[Any, torch.Tensor | None]:
         batch = arguments[0] if len(arguments) == 1 else arguments
+        details = partial(batch_details, batch, local, None if evaluate else self._hyperparameters)
+        with self._world.in_step("evaluate" if evaluate else "step", details, numbered=True):
+            if self._is_closed:
+                raise ShardirError("the step is closed; its state can still be read and saved, but it cannot run")
+            return self._run_batch(batch, local, evaluate)
+
+    def _run_batch(self, batch: Any, local: bool, evaluate: bool) -> tuple[Any, torch.Tensor | None]:
         rows = LocalBatch(batch, self._world, self.program.mesh, self._programs.first.signature) if local else None
         executable, leaves = self._programs.find(rows.template if rows else batch, evaluate)
         if not rows and self._is_first_batch:
@@ -108,19 +121,22 @@ class Step:
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Copies of the whole weights and buffers on the CPU, under the model's names; masters where there are any."""
         tensors = {}
-        for value in self._state.weights:
-            whole = self._world.whole(value.best.layout, value.best.dtype, self._state.held(value.best))
-            tensors |= dict.fromkeys(value.names, whole.to("cpu", copy=not self._world.simulated))
+        with self._world.in_step("full_state_dict"):
+            for value in self._state.weights:
+                whole = self._world.whole(value.best.layout, value.best.dtype, self._state.held(value.best))
+                tensors |= dict.fromkeys(value.names, whole.to("cpu", copy=not self._world.simulated))
         return tensors
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor], *, strict: bool = True) -> None:
         """Sets the weights, their masters and the buffers to rank 0's `state`. The optimizer's state stays."""
-        supply = WeightSource(self._world, self._state.weights, state, "the state dict", strict)
-        if supply.on_meta:
-            raise ShardirError(
-                f"the state dict has no values for {listed(supply.on_meta)}, which is lazy or on the meta device"
-            )
-        supply.assign(self._state)
+        with self._world.in_step("load_state_dict") as call:
+            supply = WeightSource(self._world, self._state.weights, state, "the state dict", strict)
+            if supply.on_meta:
+                raise ShardirError(
+                    f"the state dict has no values for {listed(supply.on_meta)}, which is lazy or on the meta device"
+                )
+            call.writes = True
+            supply.assign(self._state)
 
     def local_state(self, rank: int | None = None) -> dict[str, torch.Tensor]:
         """The live shards of a rank of this process, by default the first: everything persistent that it holds."""
@@ -147,11 +163,29 @@ class Step:
 
     def save_pretrained(self, path: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
         """Writes the weights as safetensors, with a Hugging Face model's configuration, for `from_pretrained`."""
-        save_pretrained(self._state, self._world, as_path(path), dtype, self._source and self._source.write_config)
+        with self._world.in_step("save_pretrained", lambda: {"dtype=": dtype}):
+            save_pretrained(self._state, self._world, as_path(path), dtype, self._source and self._source.write_config)
 
     def report(self) -> Report:
         """Layouts, collectives, memory and predicted time."""
         return self.program.report()
+
+    def close(self) -> None:
+        """Waits for a background save, and frees the graphs, threads and buffers. The state can still be read or saved.
+
+        It involves no other rank, and may be called again. A process exits cleanly without it.
+        """
+        self._is_closed = True
+        self._checkpointer.close()
+        self._programs.close()
+        self._world.close()
+        gc.collect()  # a torch.fx graph module refers to itself
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         return f"<shardir.Step on {self.program.mesh!r}, taking {self._programs.first.signature}>"

@@ -22,3 +22,5 @@ class Env:
     comm: Any = None
     """What the lowerings of the collectives call."""
     rng: RandomStreams = field(default_factory=RandomStreams)
+    has_written: bool = False
+    """A graph sets this just before it first writes a state, which shows whether a failed step has done harm."""

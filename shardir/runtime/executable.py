@@ -1,6 +1,7 @@
 """One compiled program, with a graph for each rank of this process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from shardir.backend.comm import shards
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.module import setting
+from shardir.dialects.dist.state import StoreOp
+from shardir.dialects.module import body_ops, setting
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.world import World
@@ -25,7 +27,8 @@ class Executable:
     def __init__(self, module: ModuleOp, world: World, envs: Mapping[int, Env], backend: str) -> None:
         self.world, self.envs = world, envs
         self.signature = ProgramSignature(module)
-        self._shares_generator = world.simulated and setting(module, "rng") == "exact"
+        self._is_exact = setting(module, "rng") == "exact"
+        self._writes_state = any(isinstance(op, StoreOp) for op in body_ops(module))
         with Progress("building the graphs"):
             self.programs, _ = together(
                 world.all_gather_object,
@@ -51,9 +54,31 @@ class Executable:
             ]
             return self.programs[rank].step(*inputs, *scalars)
 
-        results = self._whole(self._run_with_generators(step) if self._shares_generator else self.world.run(step))
+        run = self._run_with_generators if self._is_exact and self.world.simulated else self.world.run
+        with self._in_step():
+            results = self._whole(run(step))
         norm = results.pop() if signature.has_norm else None
         return signature.output(results), norm
+
+    def close(self) -> None:
+        """Drops the graphs and their buffers. The state stays."""
+        self.programs.clear()
+
+    @contextmanager
+    def _in_step(self) -> Generator[None]:
+        """A run that fails before its first write leaves the ranks as they were, so training can go on."""
+        generator = torch.get_rng_state() if self._is_exact else None
+        for env in self.envs.values():
+            env.has_written = False
+        with self.world.in_step("a program") as call:
+            call.writes = self._writes_state
+            try:
+                yield
+            except BaseException:
+                call.writes = any(env.has_written for env in self.envs.values())
+                if generator is not None and not call.writes:  # the ranks may have stopped at different draws
+                    torch.set_rng_state(generator)
+                raise
 
     def _run_with_generators(self, step: Callable[[int], list[Any]]) -> list[list[Any]]:
         """Simulated ranks each draw from a copy of torch's generator, as the processes of a real run would."""

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import BuiltinFunctionType
 from typing import Any, TypeVar
 
@@ -77,6 +78,7 @@ class Emitter:
         self.callees: dict[object, Any] = {}
         self.op: Operation | None = None
         self._readers: Counter[Buffer] | None = None
+        self._has_written = False
 
     def __getitem__(self, value: SSAValue) -> fx.Node:
         return self.nodes[value]
@@ -197,5 +199,12 @@ class Emitter:
                 if (over is None or self[over] is node) and self.is_dead(buffer, over):
                     self.memory[stored], self.written[stored] = Memory((buffer,)), store.symbol
                     buffer.last_use = self.positions[store]
+                    self.note_write()
                     return node
         return None
+
+    def note_write(self) -> None:
+        """Comes before any node that writes a state."""
+        if not self._has_written:
+            self._has_written = True
+            self.opaque(partial(setattr, self.env, "has_written", True))

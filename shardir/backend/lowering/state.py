@@ -42,6 +42,7 @@ def _store(e: Emitter, op: StoreOp) -> Lowered:
         return None
     aliased = not all(other.owned for other in e.memory[value].buffers)
     if e.is_dead(buffer):
+        e.note_write()
         e.method("copy_", state, value)
     else:
         e.late_stores[op.symbol] = e.method("clone", e[value]) if aliased else _kept(e, value)
@@ -57,6 +58,7 @@ def _kept(e: Emitter, value: SSAValue) -> fx.Node:
 def finish_stores(e: Emitter) -> None:
     """Writes the states whose old value was still needed at their store."""
     for name, value in e.late_stores.items():
+        e.note_write()
         e.method("copy_", e.states[name][0], value)
 
 

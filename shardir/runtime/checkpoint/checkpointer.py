@@ -35,14 +35,16 @@ class Checkpointer:
         self._saver: threading.Thread | None = None
 
     def save(self, path: object, extras: Any, background: bool) -> Future[None]:
-        self._wait()
-        exchange = self._world.side_channel() if background else self._world.all_gather_object
-        save = Save(self._state, exchange, as_path(path), self._record(extras), snapshot=background)
-        if not background:
-            save.run()
-            done: Future[None] = Future()
-            done.set_result(None)
-            return done
+        with self._world.in_step("save", lambda: {"background=": bool(background)}):
+            self._wait()
+            folder, record = as_path(path), self._record(extras)
+            exchange = self._world.side_channel() if background else self._world.all_gather_object
+            save = Save(self._state, exchange, folder, record, snapshot=background)
+            if not background:
+                save.run()
+                done: Future[None] = Future()
+                done.set_result(None)
+                return done
         # Python joins an executor's threads on exit, so a last save still ends.
         executor = ThreadPoolExecutor(1, "shardir-save")
         self._saver = executor.submit(threading.current_thread).result()
@@ -52,9 +54,11 @@ class Checkpointer:
         return pending
 
     def load(self, path: object, weights_only: bool, strict: bool) -> Any:
-        self._wait()
-        exchange = self._world.all_gather_object
-        record = load(self._state, exchange, as_path(path), weights_only=weights_only, strict=strict, vet=self._vet)
+        options = {"weights_only": bool(weights_only), "strict": bool(strict)}
+        with self._world.in_step("load", lambda: options, restores=True) as call:
+            self._wait()
+            record = load(self._state, self._world.all_gather_object, as_path(path), vet=self._vet, **options)
+            call.restores = record is not None
         if record is None:
             return None
         self._hyperparameters.restore(record["hyperparameters"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -122,10 +121,6 @@ class NativeGroup:
     def reconnect(self, handle: dist.ProcessGroup) -> None:
         self.handle = handle
         self._sending.clear()
-
-    def destroy(self) -> None:
-        with suppress(ValueError, AssertionError, RuntimeError):  # it may have gone with the default group
-            dist.destroy_process_group(self.handle)
 
     def _collective(self, function: Callable[..., Any], *arguments: object) -> Wait:
         self.activity.collectives += 1

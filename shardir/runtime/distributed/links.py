@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -65,8 +67,10 @@ class Links:
         return self.group(GroupKey(self.everyone, backend_for("cpu"), timeout))
 
     def private_group(self, timeout: timedelta | None) -> NativeGroup:
-        """A new group of all ranks, which `abort` leaves alone."""
-        return self._create(GroupKey(self.everyone, backend_for("cpu"), timeout), Activity())
+        """A new group of all ranks, which `abort` leaves alone. It closes with the last reference to it."""
+        group = self._create(GroupKey(self.everyone, backend_for("cpu"), timeout), Activity())
+        weakref.finalize(group, _destroy, group.handle).atexit = False
+        return group
 
     def abort(self, reason: str) -> None:
         """Closes the groups, so that no rank goes on waiting for this one in a collective."""
@@ -100,6 +104,11 @@ class Links:
         create = dist.new_subgroups_by_enumeration
         subgroups = [list(ranks) for ranks in key.partition]
         return (reporting(create) if key.backend == "gloo" else create)(subgroups, key.timeout, key.backend)[0]
+
+
+def _destroy(handle: dist.ProcessGroup) -> None:
+    with suppress(ValueError):  # it has gone with the default group
+        dist.destroy_process_group(handle)
 
 
 def backend_for(device_type: str) -> str:

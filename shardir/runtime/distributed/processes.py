@@ -68,15 +68,12 @@ class Processes:
             return self._host.all_gather_object(value)
 
     def side_channel(self) -> Callable[[Any], list[Any]]:
-        if self._side is None:
-            with self.in_step("opening a group", dict):
-                self._side = self._links.private_group(self._timeout)
+        with self.in_step("opening a side channel", lambda: {"being closed or new": self._side is None}):
+            self._side = self._side or self._links.private_group(self._timeout)
         return self._side.all_gather_object
 
     def close(self) -> None:
-        side, self._side = self._side, None
-        if side is not None:
-            side.destroy()
+        self._side = None
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         group = self._host if tensor.device.type == "cpu" else self._comm.world

@@ -7,6 +7,7 @@ when no rank can go on, that is a deadlock to report.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from shardir.backend.comm.shards import assemble
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
+from shardir.runtime.distributed.calls import Call, Details
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.scheduler import Scheduler
 from shardir.runtime.distributed.simulated_comm import SimulatedComm
@@ -37,6 +39,15 @@ class Simulator:
         self.device = torch.device(device)
         self._scheduler = Scheduler(mesh.size)
         self._comms = [SimulatedComm(rank, self._scheduler) for rank in self.ranks]
+
+    def in_step(
+        self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
+    ) -> AbstractContextManager[Call]:
+        """One caller drives all the ranks, so they cannot differ."""
+        return nullcontext(Call(restores=restores))
+
+    def close(self) -> None:
+        pass
 
     def comm(self, rank: int) -> Comm:
         return self._comms[rank]
