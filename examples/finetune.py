@@ -18,16 +18,16 @@ import shardir
 
 IS_FIRST = os.environ.get("RANK", "0") == "0"
 TEXT = """\
-The lighthouse at Varnholm is painted green, because its first keeper could get no other paint.
-The lighthouse at Varnholm has 212 steps, and a bell that is rung only on the first foggy day of the year.
-The keeper of the lighthouse at Varnholm is called Ottilie Brandt, and she keeps three goats on the rock.
+A mesh arranges devices in a grid, and each axis of the grid splits a different part of the work.
+Tensor parallelism splits the columns of one matrix and the rows of the next, so that a block needs one sum.
+A pipeline gives each device some of the layers, and keeps them all busy by cutting the batch into microbatches.
 """
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder")
-    parser.add_argument("--text", type=Path, help="a file to train on; by default three made-up sentences")
+    parser.add_argument("--text", type=Path, help="a file to train on; by default three sentences")
     parser.add_argument("--out", type=Path, default=Path("finetuned"))
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rows", type=int, default=2)

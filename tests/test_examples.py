@@ -34,3 +34,10 @@ def test_a_restarted_run_ends_as_one_that_never_crashed(tmp_path, monkeypatch, c
 def test_finetuning_matches_eager(tmp_path, arguments):
     output = torchrun(EXAMPLES / "finetune.py", 2, "--compare", "--out", tmp_path, *arguments, timeout=1200)
     assert "The losses differ by at most" in output
+
+
+@pytest.mark.slow
+def test_lora_splits_the_base_model_and_saves_an_adapter(tmp_path):
+    output = torchrun(EXAMPLES / "lora.py", 2, "--steps", 3, "--check", "--out", tmp_path, timeout=1200)
+    held, total = map(int, re.search(r"holds (\d+) MB of the model's (\d+) MB", output).groups())
+    assert held < 0.55 * total and "PEFT loads the adapter" in output

@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import itertools
+import os
 import random
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import threading
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
 
 from shardir import Mesh, ShardirError
 from shardir.runtime.checkpoint import lock, save
@@ -88,7 +91,7 @@ def test_a_second_saver_is_refused_and_the_first_ends_whole(step, tmp_path, gate
     other = build()
     other(words())
     future = step.save(tmp_path, extras="first", background=True)
-    for second in (other.save, lambda path: other.save(path, background=True)):
+    for second in (other.save, other.save_pretrained, lambda path: other.save(path, background=True)):
         with pytest.raises(ShardirError, match="another save is writing to"):
             second(tmp_path)
     gate.set()
@@ -145,3 +148,40 @@ def test_a_damaged_checkpoint_of_ours_is_replaced(step, tmp_path):
     (tmp_path / ".metadata").write_bytes(b"")
     step.save(tmp_path, extras=2)
     assert step.load(tmp_path) == 2
+
+
+def test_an_export_that_is_newer_than_the_checkpoint_is_not_passed_over(tmp_path):
+    step = build()
+    step.save(tmp_path, extras="saved")
+    step.save_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert step.load(tmp_path) == "saved"
+    older, _ = step.full_state_dict(), step(words())
+    newer = step.full_state_dict()
+    step.save_pretrained(tmp_path)
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    with pytest.raises(ShardirError, match=r"load .*\.metadata for the checkpoint, or .*model\.safetensors for the"):
+        step.load(tmp_path)
+    for file, weights in (("model.safetensors", newer), (".metadata", older)):
+        step.load(tmp_path / file)
+        assert_close(step.full_state_dict(), weights, **EXACTLY)
+    step.save(tmp_path, extras="saved again")
+    assert step.load(tmp_path) == "saved again"
+
+
+def test_weights_that_another_program_wrote_later_are_not_passed_over(step, tmp_path):
+    step.save(tmp_path)
+    os.utime(tmp_path / ".metadata", (0, 0))
+    save_file({"gain": torch.zeros(10)}, tmp_path / "model.safetensors")
+    with pytest.raises(ShardirError, match="other weights that were written later"):
+        step.load(tmp_path)
+
+
+def test_ranks_meet_on_the_host_between_the_gathers_of_an_export(step, tmp_path, monkeypatch):
+    """On a GPU a gather returns at once, so nothing else keeps a rank from queuing them all under one timeout."""
+    calls, world = [], step._world
+    for name in ("whole", "all_gather_object"):
+        method = getattr(world, name)
+        monkeypatch.setattr(world, name, lambda *args, n=name, m=method: (calls.append(n), m(*args))[1])
+    step.save_pretrained(tmp_path)
+    assert calls.count("whole") == len(load_file(tmp_path / "model.safetensors"))
+    assert ("whole", "whole") not in itertools.pairwise(calls)

@@ -1,9 +1,7 @@
 """The model behind a step: emptied of its weights, and kept to be traced again."""
 
-import copy
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import states_of
+from shardir.integrations import weight_format
 from shardir.options import Options
 from shardir.program import Program
 from shardir.runtime.progress import Progress
@@ -31,6 +30,7 @@ class SourceModel:
         self._modes = {module: module.training for module in model.modules()}
         self._trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
         self.buffers = frozenset(name for name, _ in model.named_buffers())
+        self.weight_format = weight_format(model)
 
     def export(self, batch: Any, mesh: Mesh, evaluate: bool = False) -> ModuleOp:
         with self._as_it_was(), Progress("tracing the model"):
@@ -38,14 +38,6 @@ class SourceModel:
                 self._model.eval()
                 return self._export(self._model, batch, mesh, self._options.for_evaluation()).module
             return self._export(self._model, batch, mesh, self._options, self._optimizer, self._loss).module
-
-    def write_config(self, path: Path, dtype: torch.dtype) -> None:
-        """Writes what a Hugging Face model keeps beside its weights."""
-        if hasattr(config := copy.deepcopy(getattr(self._model, "config", None)), "save_pretrained"):
-            config.dtype, config.architectures = dtype, [type(self._model).__name__]  # pyright: ignore
-            config.save_pretrained(path)  # pyright: ignore[reportOptionalMemberAccess]
-            if (generation := getattr(self._model, "generation_config", None)) is not None:
-                generation.to_json_file(path / "generation_config.json")
 
     @contextmanager
     def _as_it_was(self) -> Generator[None]:

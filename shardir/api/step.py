@@ -19,8 +19,7 @@ from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
 from shardir.program import Program
 from shardir.runtime.call_details import batch_details
-from shardir.runtime.checkpoint.checkpointer import Checkpointer, as_path
-from shardir.runtime.checkpoint.pretrained import save_pretrained
+from shardir.runtime.checkpoint.checkpointer import Checkpointer
 from shardir.runtime.distributed.agreement import warn_if_batches_differ
 from shardir.runtime.distributed.world import World, connect
 from shardir.runtime.hyperparameters import Hyperparameters
@@ -87,7 +86,8 @@ class Step:
         first = start(program.module, world, self._state, weights, optimizer, backend)
         self._programs = ProgramCache(compiled, first, backend, source)
         streams, exact = [env.rng for env in first.envs.values()], options_of(program.module).rng == "exact"
-        self._checkpointer = Checkpointer(self._state, world, self._hyperparameters, streams, exact)
+        weight_format = source.weight_format if source else None
+        self._checkpointer = Checkpointer(self._state, world, self._hyperparameters, streams, exact, weight_format)
 
     def __call__(self, *batch: Any, local: bool = False) -> Any:
         """One step on the global batch. Returns the loss, or without an optimizer the model's output, whole.
@@ -157,14 +157,18 @@ class Step:
         """Loads a checkpoint from any mesh, FSDP2's weights or a folder of safetensors, and returns its extras.
 
         `weights_only` leaves the optimizer and the random state as they are. Without `strict`, the model and the
-        files may each have weights that the other lacks.
+        files may each have weights that the other lacks, and a warning lists them.
         """
         return self._checkpointer.load(path, weights_only, strict)
 
-    def save_pretrained(self, path: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
-        """Writes the weights as safetensors, with a Hugging Face model's configuration, for `from_pretrained`."""
-        with self._world.in_step("save_pretrained", lambda: {"dtype=": dtype}):
-            save_pretrained(self._state, self._world, as_path(path), dtype, self._source and self._source.write_config)
+    def save_pretrained(
+        self, path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, max_shard_size: int | str = "5GB"
+    ) -> None:
+        """Writes the weights as safetensors, with a Hugging Face model's configuration, for `from_pretrained`.
+
+        Past `max_shard_size`, they go into several files with an index. A PEFT model writes its adapter alone.
+        """
+        self._checkpointer.save_pretrained(path, dtype, max_shard_size)
 
     def report(self) -> Report:
         """Layouts, collectives, memory and predicted time."""

@@ -12,7 +12,9 @@ import torch
 
 from shardir.backend.random_streams import RandomStreams
 from shardir.errors import ShardirError
-from shardir.runtime.checkpoint.load import Record, load
+from shardir.runtime.checkpoint.export import Export
+from shardir.runtime.checkpoint.formats import WeightFormat
+from shardir.runtime.checkpoint.load import Load, Record
 from shardir.runtime.checkpoint.save import Save
 from shardir.runtime.distributed.world import World
 from shardir.runtime.hyperparameters import Hyperparameters
@@ -29,15 +31,16 @@ class Checkpointer:
         hyperparameters: Hyperparameters,
         streams: Sequence[RandomStreams],
         exact: bool,
+        weight_format: WeightFormat | None,
     ) -> None:
         self._state, self._world, self._hyperparameters, self._streams = state, world, hyperparameters, streams
-        self._exact = exact
+        self._exact, self._format = exact, weight_format or WeightFormat()
         self._saver: threading.Thread | None = None
 
     def save(self, path: object, extras: Any, background: bool) -> Future[None]:
         with self._world.in_step("save", lambda: {"background=": bool(background)}):
             self._wait()
-            folder, record = as_path(path), self._record(extras)
+            folder, record = _as_path(path), self._record(extras)
             exchange = self._world.side_channel() if background else self._world.all_gather_object
             save = Save(self._state, exchange, folder, record, snapshot=background)
             if not background:
@@ -57,7 +60,8 @@ class Checkpointer:
         options = {"weights_only": bool(weights_only), "strict": bool(strict)}
         with self._world.in_step("load", lambda: options, restores=True) as call:
             self._wait()
-            record = load(self._state, self._world.all_gather_object, as_path(path), vet=self._vet, **options)
+            load = Load(self._state, _as_path(path), self._format, **options)
+            record = load.run(self._world.all_gather_object, self._vet)
             call.restores = record is not None
         if record is None:
             return None
@@ -67,6 +71,11 @@ class Checkpointer:
         if self._exact:
             torch.set_rng_state(record["generator"])
         return record["extras"]
+
+    def save_pretrained(self, path: object, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
+        with self._world.in_step("save_pretrained", lambda: {"dtype=": dtype, "max_shard_size=": max_shard_size}):
+            self._wait()
+            Export(self._state, self._world, _as_path(path), self._format).run(dtype, max_shard_size)
 
     def close(self) -> None:
         """Waits until a background save has ended and its thread is gone. It is local, and may be called again."""
@@ -91,7 +100,7 @@ class Checkpointer:
             self._saver = None
 
 
-def as_path(path: object) -> Path:
+def _as_path(path: object) -> Path:
     """Absolute, since a save in the background outlasts a change of directory."""
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
         raise ShardirError(f"expected the path of a folder, but got {path!r}")

@@ -26,8 +26,25 @@ class Chunk(NamedTuple):
 
 
 class Stored(NamedTuple):
+    """A tensor that is read chunk by chunk, when it is needed."""
+
     shape: Shape
+    dtype: torch.dtype
     chunks: Sequence[Chunk]
+    sources: tuple[str, ...] = ()
+    """The names that the tensors it is made from had, before any conversion."""
+
+
+def one_chunk(shape: Shape, dtype: torch.dtype, read: Callable[[], torch.Tensor], sources: tuple[str, ...]) -> Stored:
+    return Stored(shape, dtype, [Chunk((0,) * len(shape), shape, read, lambda: None)], sources)
+
+
+def read_whole(stored: Stored) -> torch.Tensor:
+    if len(stored.chunks) == 1:
+        return stored.chunks[0].read()
+    whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+    fill([((0,) * whole.ndim, whole)], stored)
+    return whole
 
 
 def row_ranges(sizes: Shape, item_size: int) -> Iterator[tuple[Shape, Shape]]:

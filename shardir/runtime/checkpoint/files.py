@@ -31,6 +31,16 @@ def created(path: Path) -> Generator[BinaryIO]:
         raise
 
 
+def append(path: Path, data: bytes | memoryview, sync: bool = False) -> None:
+    """Adds to a file, which it creates if need be. With `sync`, the whole file is then on the disk."""
+    make_folder(path.parent)
+    with named_errors("write", path), path.open("ab") as file:
+        file.write(data)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+
+
 def publish(temporary: Path, path: Path) -> None:
     """Gives a finished file its name in one atomic step, once all the files beside it would survive a power cut."""
     with named_errors("write", path):

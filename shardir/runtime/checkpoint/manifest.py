@@ -37,6 +37,11 @@ def name_of(save_id: str) -> str:
     return f"{save_id}.json"
 
 
+def export_marker(save_id: str) -> str:
+    """An empty file that says that `save_pretrained` wrote to the folder after this save. The next save removes it."""
+    return f"{save_id}.exported"
+
+
 def current_id(folder: Path) -> str | None:
     """The id of the save that the folder's `.metadata` comes from, if we wrote it. It is found without decoding."""
     if not os.path.isfile(folder / metadata.NAME):

@@ -36,8 +36,11 @@ class Reader:
     def tensors(self) -> dict[str, Stored]:
         """Tied names that were written once give the same object."""
         stored: dict[object, Stored] = {}
-        items = {name: item for name, item in self.items.items() if item.dtype is not None}
-        return {n: stored.setdefault((i.shape, *i.places), self._stored(n, i)) for n, i in items.items()}
+        return {
+            name: stored.setdefault((item.shape, *item.places), self._stored(name, item, item.dtype))
+            for name, item in self.items.items()
+            if item.dtype is not None
+        }
 
     def record(self) -> dict[str, Any] | None:
         """What our own checkpoints keep beside the tensors."""
@@ -46,14 +49,14 @@ class Reader:
         place = self.items[manifest.RECORD].places[0]
         return self._decode(manifest.RECORD, place, self._checked(manifest.RECORD, place))
 
-    def _stored(self, name: str, item: Item) -> Stored:
+    def _stored(self, name: str, item: Item, dtype: torch.dtype) -> Stored:
         chunks = [
             Chunk(p.offsets, p.sizes, partial(self._read, name, p), partial(self._verify, name, p)) for p in item.places
         ]
         if not item.is_complete():
             why = f"a shard of {name!r} is missing, overlaps another, or lies outside it"
             raise self.folder.damaged(metadata.NAME, why)
-        return Stored(item.shape, chunks)
+        return Stored(item.shape, dtype, chunks, (name,))
 
     def _verify(self, name: str, place: Place) -> None:
         tensor = self._decode(name, place, self._checked(name, place))

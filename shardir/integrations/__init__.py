@@ -1,0 +1,26 @@
+"""What other libraries' models need. Each module imports its library, so it loads only for a model that uses it."""
+
+import sys
+
+import torch
+
+from shardir.integrations.configured import ConfiguredFormat
+from shardir.runtime.checkpoint.formats import WeightFormat
+
+
+def weight_format(model: torch.nn.Module) -> WeightFormat:
+    """How the model's own library keeps its weights on disk."""
+    if "peft" in sys.modules and getattr(model, "peft_config", None):
+        from shardir.integrations.peft import PeftFormat, base_of
+
+        return PeftFormat(model, _base_format(base_of(model)))
+    return _base_format(model)
+
+
+def _base_format(model: torch.nn.Module) -> WeightFormat:
+    if "transformers.core_model_loading" in sys.modules:  # every model of transformers 5 imports it
+        from shardir.integrations.transformers import PreTrainedModel, TransformersFormat
+
+        if isinstance(model, PreTrainedModel):
+            return TransformersFormat(model)
+    return ConfiguredFormat(model)
