@@ -1,38 +1,60 @@
 """Taking a program through the passes that it still needs, the same on every rank."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.module import body_ops, set_setting, setting, states_of
+from shardir.dialects.module import body_ops, states_of
+from shardir.dialects.settings import options_of, update_options
 from shardir.dialects.text.parser import parse_module
 from shardir.dialects.text.printer import print_module
 from shardir.errors import ShardirError
 from shardir.passes.manager import PassManager
+from shardir.passes.pinning.pins import layouts_of
 from shardir.passes.planning.plan import Plan
-from shardir.passes.registry import PIPELINE
-from shardir.runtime import pinning
+from shardir.passes.registry import pipeline_for
 from shardir.runtime.distributed.agreement import fingerprint, require_same_program, together
 from shardir.runtime.distributed.world import World
 from shardir.runtime.progress import Progress
 from shardir.runtime.state.sharded import listed
 
-_CHOSEN = ("zero", "stages")
-"""Settings that the passes may choose, and that decide where state lies."""
+
+def compile_program(module: ModuleOp, world: World, pinned: Mapping[str, Layout] | None = None) -> None:
+    """Rewrites `module` in place.
+
+    `pinned` has the layouts of the states that earlier programs have made. The program uses those as they lie, and
+    its @startup makes only the others. It must have the mesh and the ZeRO stage that the first program ended with.
+    """
+    passes = pipeline_for(pinned or {})
+    planned = passes.index(Plan()) + 1
+
+    def show(pass_: ModulePass, _: ModuleOp) -> None:
+        progress.doing = f"compiling: {pass_.name}, pass {passes.index(pass_) + 1} of {len(passes)}"
+
+    def run(part: Sequence[ModulePass]) -> None:
+        together(world.all_gather_object, lambda: PassManager(part).run(module, before=show))
+
+    if not world.simulated:
+        _take_recorded_rng(module, world)
+    with Progress("compiling") as progress:
+        _require_agreement(module, world)  # also before planning, since taking rank 0's plan would hide a difference
+        run(passes[:planned])
+        _take_unfinished_plan(module, world)
+        run(passes[planned:])
+        _require_agreement(module, world)
 
 
 class Compiled(NamedTuple):
     module: ModuleOp
-    planned: dict[str, Layout]
-    """The states' layouts after `propagate`, before ZeRO and stages changed them."""
 
 
 def compile_first(module: ModuleOp, world: World) -> Compiled:
-    """Rewrites `module` in place."""
-    return _run_passes(module, world, {})
+    compile_program(module, world)
+    return Compiled(module)
 
 
 def compile_later(module: ModuleOp, world: World, first: Compiled, buffers: Collection[str]) -> Collection[str]:
@@ -40,56 +62,28 @@ def compile_later(module: ModuleOp, world: World, first: Compiled, buffers: Coll
 
     Constants are each program's own, unless they are among the model's `buffers`.
     """
-    own = {name for name, state in states_of(module).items() if state.role == "constant"}
-    own -= {name for name in states_of(first.module) if name in buffers}
-    if unknown := pinning.misfits(module, first.module, [name for name in states_of(module) if name not in own]):
+    states, known = states_of(module), states_of(first.module)
+    own = {name for name, state in states.items() if state.role == "constant"} - (known.keys() & buffers)
+    shared = [name for name in states if name not in own]
+    if unknown := [name for name in shared if name not in known or not known[name].tensor.matches(states[name].tensor)]:
         raise ShardirError(
             f"this batch needs the state {listed(unknown)}, which the step's first batch did not, or not in that shape "
             "and dtype; compile with a batch that uses every parameter, and leave the model as it was"
         )
-    for name in _CHOSEN:
-        if (value := setting(first.module, name)) is not None and (name != "zero" or setting(module, "training")):
-            set_setting(module, name, value)
-    final = {name: layout for name, layout in pinning.layouts_of(first.module).items() if name not in own}
-    pinning.pin(module, {name: layout for name, layout in first.planned.items() if name in final})
-    pinning.take_as_given(module, final)
-    _run_passes(module, world, final)
-    pinning.skip_startup(module, final)
-    return final
+    pinned = {name: layout for name, layout in layouts_of(first.module).items() if name not in own}
+    update_options(module, zero=options_of(first.module).zero or 0)
+    compile_program(module, world, pinned)
+    return pinned
 
 
-def _run_passes(module: ModuleOp, world: World, final: dict[str, Layout]) -> Compiled:
-    planned: dict[str, Layout] = {}
-
-    def run(passes: Sequence[type[ModulePass]]) -> None:
-        for pass_ in passes:
-            progress.doing = f"compiling: {pass_.name}, pass {PIPELINE.index(pass_) + 1} of {len(PIPELINE)}"
-            if final and pass_.name == "insert-reshards":
-                pinning.pin(module, final)
-                pinning.take_as_given(module, final)
-            PassManager([pass_]).run(module)
-            if pass_.name == "propagate":
-                planned.update(pinning.layouts_of(module))
-
-    def require_agreement() -> None:
-        if not world.simulated:
-            require_same_program(world.all_gather_object(fingerprint(module)))
-
+def _require_agreement(module: ModuleOp, world: World) -> None:
     if not world.simulated:
-        _take_recorded_rng(module, world)
-    searched = PIPELINE.index(Plan) + 1
-    with Progress("compiling") as progress:
-        require_agreement()  # also before planning, since taking rank 0's plan would hide a difference
-        together(world.all_gather_object, lambda: run(PIPELINE[:searched]))
-        _take_unfinished_plan(module, world)
-        together(world.all_gather_object, lambda: run(PIPELINE[searched:]))
-        require_agreement()
-    return Compiled(module, planned)
+        require_same_program(world.all_gather_object(fingerprint(module)))
 
 
 def _take_unfinished_plan(module: ModuleOp, world: World) -> None:
     """How far a solver gets within its time limit differs between ranks, so all carry on from rank 0's program."""
-    if world.simulated or not any(world.all_gather_object(setting(module, "plan_note"))):
+    if world.simulated or not any(world.all_gather_object(record_of(module).plan_note)):
         return
     first = parse_module(world.all_gather_object(print_module(module) if 0 in world.ranks else "")[0], "<rank 0>")
     module.detach_region(module.body)

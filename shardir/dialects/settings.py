@@ -33,8 +33,3 @@ def update_options(module: ModuleOp, **changes: Any) -> Options:
     if changes:
         set_options(module, options)
     return options
-
-
-def check_setting(name: str, value: object) -> None:
-    if name in _STORED:
-        Options(**{name: _STORED[name].loaded(value)})

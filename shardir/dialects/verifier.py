@@ -4,25 +4,23 @@ from xdsl.dialects.builtin import ModuleOp, f64
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
-from shardir.dialects.attributes import from_attr
 from shardir.dialects.base import Op
+from shardir.dialects.compile_stage import is_localized, record_of
 from shardir.dialects.dist.origin import error_at, position_of
 from shardir.dialects.dist.state import GivenOp, LoadOp, MeshOp, PersistOp, StateAccess, StateOp, StoreOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
-from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, setting, states_of
-from shardir.dialects.settings import check_setting
+from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of
+from shardir.dialects.module_attributes import read_attributes
+from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError, did_you_mean
-
-PLACED = "placed"
-"""The setting that `startup-reshard` leaves. From then on a state's values must have its layout as well."""
 
 
 def verify(module: ModuleOp) -> None:
-    check_version(setting(module, "version", FORMAT_VERSION), position_of(module))
-    _verify_settings(module)
+    check_version(read_attributes(module, ["version"]).get("version", FORMAT_VERSION), position_of(module))
+    _verify_options(module)
     _verify_declarations(module)
     for function in functions_of(module).values():
-        if "layouts" in function.attributes and setting(module, "rank") is None:
+        if "layouts" in function.attributes and not is_localized(module):
             raise error_at(function, "this is one rank's function, but the module lacks the setting shardir.rank")
         _verify_function(function)
     verify_state(module)
@@ -39,14 +37,14 @@ def check_version(version: object, where: str | None) -> None:
 def verify_state(module: ModuleOp, *, placed: bool = False) -> None:
     """Each state has one persistable value and at most one store a function, and every access fits its type."""
     states, persisted = states_of(module), set[str]()
-    placed = placed or bool(setting(module, PLACED))
+    placed = placed or record_of(module).placed
     for name, function in functions_of(module).items():
         written = persisted if name == STARTUP else set[str]()
         for op in function.body.block.ops:
             if "state" in op.attributes and isinstance(op, StateAccess):
                 _verify_access(op, states, written, in_startup=name == STARTUP, placed=placed)
     for name, state in states.items():
-        if name not in persisted:
+        if name not in persisted and not state.is_pinned:
             raise error_at(state, f"state @{name} has no persistable value; @startup needs a dist.persist for it")
 
 
@@ -71,12 +69,11 @@ def _verify_access(
         raise error_at(op, f"the {what} has the wrong type: it is {value.type}, but state @{name} is {declared}")
 
 
-def _verify_settings(module: ModuleOp) -> None:
-    for key, attr in module.attributes.items():
-        try:
-            check_setting(key.removeprefix("shardir.") if key.startswith("shardir.") else "", from_attr(attr))
-        except ShardirError as error:
-            raise error_at(module, error.message) from None
+def _verify_options(module: ModuleOp) -> None:
+    try:
+        options_of(module)
+    except ShardirError as error:
+        raise error_at(module, error.message) from None
 
 
 def _verify_declarations(module: ModuleOp) -> None:

@@ -1,6 +1,6 @@
 """The built-in passes and their order, shared by the API and the command line."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, make_dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import CompileStage, compile_stage, is_localized
+from shardir.dialects.dist.layout import Layout
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
 from shardir.options import OPTIONS, Options
@@ -16,10 +17,24 @@ from shardir.passes.dead_code import DeadCode
 from shardir.passes.driver import PassGroup
 from shardir.passes.localizing.localize import Localize
 from shardir.passes.partitioning import PARTITIONING
+from shardir.passes.pinning.pin_plan import PinPlan
+from shardir.passes.pinning.pin_state import PinState
+from shardir.passes.pinning.pins import format_pins
+from shardir.passes.pipelining.stages import Stages
 from shardir.passes.planning.plan import Plan
 from shardir.passes.verify_sharding import VerifySharding
 
 PIPELINE: tuple[type[ModulePass], ...] = (Canonicalize, Plan, *PARTITIONING, VerifySharding)
+
+
+def pipeline_for(pinned: Mapping[str, Layout]) -> list[ModulePass]:
+    """The pipeline for a program that shares state with earlier ones. `pinned` has the layouts of what exists."""
+    passes = [pass_() for pass_ in PIPELINE]
+    if not pinned:
+        return passes
+    pins, stages = format_pins(pinned), PIPELINE.index(Stages)
+    return [PinPlan(pins), *passes[:stages], PinState(pins), *passes[stages:]]
+
 
 _PASS_OPTIONS = {name: option.kind.in_pipeline for name, option in OPTIONS.items() if not option.traced}
 
@@ -62,5 +77,7 @@ def _require_unchanged(options: Options, given: dict[str, Any]) -> None:
             raise ShardirError(f"the program is compiled already, so {name} cannot change; use the exported one")
 
 
-PASSES: dict[str, type[ModulePass]] = {pass_.name: pass_ for pass_ in (AutoParallel, *PIPELINE, Localize, DeadCode)}
+PASSES: dict[str, type[ModulePass]] = {
+    pass_.name: pass_ for pass_ in (AutoParallel, *PIPELINE, Localize, DeadCode, PinPlan, PinState)
+}
 """The built-in passes, by name."""

@@ -1,12 +1,12 @@
 """The scalar inputs of a step: read from the live optimizer, or else the program's defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.dialects.module import setting
+from shardir.dialects.convention import convention_of
 from shardir.errors import ShardirError
 from shardir.frontend.training.optimizers import hyperparameters_of
 
@@ -17,8 +17,8 @@ class Hyperparameters:
     def __init__(self, module: ModuleOp, optimizer: torch.optim.Optimizer | None) -> None:
         self.optimizer = optimizer
         self._defaults: dict[int, dict[str, float]] = {}
-        for item in declared_in(module):
-            self._defaults.setdefault(item["group"], {})[item["name"]] = item["default"]
+        for item in convention_of(module).hyperparameters:
+            self._defaults.setdefault(item.group, {})[item.name] = item.default
         self._with_momentum = {index for index, values in self._defaults.items() if values.get("momentum")}
         if optimizer is not None:
             self._require_fit(optimizer)
@@ -81,16 +81,6 @@ class Hyperparameters:
                 "the optimizer's groups or flags changed after the step was compiled, or its momentum left zero; "
                 "only the values of hyperparameters may change, so build a new step"
             )
-
-
-def declared_in(module: ModuleOp) -> Sequence[Mapping[str, Any]]:
-    items = setting(module, "hyperparameters", ())
-    kinds = {"group": int, "name": str, "default": int | float}
-    if not isinstance(items, tuple) or not all(
-        isinstance(item, dict) and all(isinstance(item.get(key), kind) for key, kind in kinds.items()) for item in items
-    ):
-        raise ShardirError("shardir.hyperparameters must be a list of {group, name, default}")
-    return items
 
 
 def _structure_of(optimizer: torch.optim.Optimizer | None) -> list[tuple[object, bool]]:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.dialects.module import functions_of, return_of, setting
+from shardir.dialects.module import functions_of, return_of
 from shardir.errors import ShardirError
 from shardir.interop import trees
 from shardir.interop.dtypes import DTYPES
-from shardir.runtime.hyperparameters import declared_in
 
 Spec = tuple[tuple[int, ...], torch.dtype]
 
@@ -24,15 +24,16 @@ class ProgramSignature:
         functions = functions_of(module)
         if (entry := functions.get("step") or functions.get("main")) is None:
             raise ShardirError("the program has neither @step nor @main")
-        self.hyperparameters = [(item["group"], item["name"]) for item in declared_in(module)]
+        convention = convention_of(module)
+        self.hyperparameters = [(item.group, item.name) for item in convention.hyperparameters]
         types = entry.body.block.arg_types
         count = len(types) - len(self.hyperparameters)
         self.inputs: list[Layout | None] = [layout_of(t) if is_tensor(t) else None for t in types[:count]]
         self.specs = [_spec_of(t) if is_tensor(t) else None for t in types[:count]]
         results = return_of(entry).operand_types
         self.results = [(layout_of(t), _spec_of(t)[1]) if is_tensor(t) else None for t in results]
-        self.has_norm = bool(setting(module, "grad_norm"))
-        self.input_tree, self.output_tree = setting(module, "inputs"), setting(module, "outputs")
+        self.has_norm = bool(convention.grad_norm)
+        self.input_tree, self.output_tree = convention.inputs, convention.outputs
         if count < 0 or any(map(is_tensor, types[count:])):
             raise ShardirError("shardir.hyperparameters lists more than the f64 arguments that the program ends with")
         _require_leaves(self.input_tree, count, "inputs")

@@ -18,7 +18,8 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import error_at, origin_of
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import refresh_signature, replace_mesh, return_of, set_setting, steps_of
+from shardir.dialects.module import refresh_signature, replace_mesh, return_of, steps_of
+from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.sources import position
 from shardir.passes.manager import PassManager
@@ -84,7 +85,7 @@ def locate(
 
 def _expose(module: ModuleOp) -> list[OpResult]:
     """Lays the program out as the plan does, and makes it return every value that it computes, whole."""
-    set_setting(module, "microbatches", 1)
+    update_options(module, microbatches=1)
     PassManager(["canonicalize,plan,propagate"]).run(module)
     (function,) = steps_of(module)
     end = return_of(function)

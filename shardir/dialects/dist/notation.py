@@ -23,6 +23,16 @@ def parse_layout(text: str, mesh: Mesh, shape: Shape) -> Layout:
     return _read_all(text, "layout", lambda parser: read_layout(parser, mesh, shape))
 
 
+def parse_layout_on_slice(text: str, mesh: Mesh, shape: Shape) -> Layout:
+    """Reads a layout as it prints, which may end in a slice of the mesh: `[dp, _] on [pp = 1]`."""
+
+    def read(parser: AttrParser) -> Layout:
+        layout = read_layout(parser, mesh, shape)
+        return layout.on(read_slice(parser, mesh)) if parser.parse_optional_keyword("on") else layout
+
+    return _read_all(text, "layout", read)
+
+
 def parse_mesh(text: str) -> Mesh:
     """Reads a mesh such as `dp=2,tp=2`, optionally followed by `ranks [1, 0, 3, 2]`."""
     return _read_all(text, "mesh", lambda parser: read_mesh(parser, "m", AttrParser.Delimiter.NONE))

@@ -11,6 +11,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import MemoryReadEffect
 
+from shardir.dialects.attributes import to_attr
 from shardir.dialects.base import Op, read_operand, read_types
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import MeshAttr, Tensor, tensor_of
@@ -80,6 +81,14 @@ class StateOp(Op):
     @property
     def aliases(self) -> tuple[str, ...]:
         return self.arg("aliases", ())
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether an earlier program has made this state, so that its layout is fixed and @startup leaves it out."""
+        return bool(self.arg("pinned"))
+
+    def pin(self) -> None:
+        self.attributes["pinned"] = to_attr(True)
 
     @property
     def type(self) -> Attribute:

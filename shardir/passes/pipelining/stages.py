@@ -1,7 +1,7 @@
 """Pipeline stages, as slices of the mesh."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -15,7 +15,7 @@ from shardir.dialects.builder import Builder
 from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis
-from shardir.dialects.dist.state import LoadOp
+from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of, values_of
 from shardir.dialects.optim import UpdateOp
@@ -35,7 +35,8 @@ class Stages(ModulePass):
     Needs every tensor to have a layout. `stages` names the modules that begin stages 1, 2, ...; without it the
     stages are balanced by cost. Stage `s` lies at `pp = s` modulo the axis. A parameter, its optimizer state and its
     update lie on the first stage that uses it. What depends on no parameter is computed on each stage that needs it.
-    States that already lie on slices stay there and decide the cuts, and a step that already uses `pp` is left alone.
+    States that already lie on slices stay there, and without `stages` they decide the cuts. A step that already uses
+    `pp` is left alone.
     """
 
     name = "stages"
@@ -65,15 +66,12 @@ def _place(module: ModuleOp, function: FuncOp, axis: Axis, names: Sequence[str] 
         layout = layout_of(states[split[0]].type)
         raise ShardirError(f"{split[0]!r} is laid out as {layout}, but 'pp' holds stages; give that axis another name")
     placement = Placement(ops, states)
-    is_pinned = any(axis in dict(layout_of(state.type).at) for state in states.values())
-    if is_pinned:
+    if any(_rank_of(state, axis) is not None for state in states.values()) and not names:
         cuts = pinned_cuts(placement.forward, placement.weights, axis.size)
     else:
         cuts = _new_cuts(module, placement, axis.size, names)
     stages = placement.stages(cuts)
-    for name, stage in placement.state_stages(stages).items():
-        if stage is not None and not (is_pinned and _is_settled(states[name].role, layout_of(states[name].type))):
-            states[name].type = with_layout(states[name].type, _on(layout_of(states[name].type), axis, stage))
+    _place_states(states, placement.state_stages(stages), axis)
     copies: dict[tuple[SSAValue, int], SSAValue] = {}
     for op in ops:
         if isinstance(op, LoadOp):
@@ -86,9 +84,18 @@ def _place(module: ModuleOp, function: FuncOp, axis: Axis, names: Sequence[str] 
     update_record(module, stage_starts=tuple(cut.module for cut in cuts))
 
 
-def _is_settled(role: str, layout: Layout) -> bool:
-    """Whether a state of a program that shares its state with an earlier one may already exist as it is."""
-    return role != "constant" or bool(layout.at)
+def _place_states(states: Mapping[str, StateOp], stages: Mapping[str, int | None], axis: Axis) -> None:
+    """A state that is pinned or lies on a stage stays where it is, and the optimizer state of such a one joins it."""
+    fixed = {name: _rank_of(state, axis) for name, state in states.items()}
+    fixed = {name: rank for name, rank in fixed.items() if rank is not None or states[name].is_pinned}
+    for name, state in states.items():
+        stage = fixed.get(state.of or name, stages[name])
+        if name not in fixed and stage is not None:
+            state.type = with_layout(state.type, _on(layout_of(state.type), axis, stage))
+
+
+def _rank_of(state: StateOp, axis: Axis) -> int | None:
+    return dict(layout_of(state.type).at).get(axis)
 
 
 def _new_cuts(module: ModuleOp, placement: Placement, ranks: int, names: Sequence[str] | None) -> list[Cut]:

@@ -28,6 +28,7 @@ from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError, did_you_mean
 from shardir.passes.planning.styles import STYLES, Features
 from shardir.passes.remarks import remark
+from shardir.passes.training.zero import before_zero, zero_axes
 
 MESH_KEY = "@mesh"
 """Under this key a plan says how the mesh's axes are split, if its layouts name a part such as `tp.0`."""
@@ -77,6 +78,8 @@ def plan_of(module: ModuleOp) -> dict[str, str]:
         if (layout := tensor_of(target.type).layout) and (
             not is_state or target.role == "parameter" or layout.split_axes
         ):
+            if is_state and target.role == "parameter" and options_of(module).zero == 3:
+                layout = before_zero(layout, zero_axes(module))
             gone = [axis for axis in mesh.axes if _base(axis) in (added if is_state else {MICROBATCH_AXIS})]
             plan.setdefault(target, (name, layout.without(gone).notation))
     axes = [axis for axis in mesh.axes if axis.name != MICROBATCH_AXIS]

@@ -11,7 +11,7 @@ from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
 from shardir.passes.cost import cluster_of
 from shardir.passes.planning.megatron import plan_megatron
-from shardir.passes.planning.search import Search, Trial, free_axes
+from shardir.passes.planning.search import Search, Trial, free_axes, free_variables
 from shardir.passes.remarks import muted, remark
 from shardir.passes.sharding.inference import is_open
 
@@ -41,7 +41,7 @@ class Plan(ModulePass):
         if kind == "megatron":
             plan_megatron(op)
         axes = free_axes(op) if kind == "auto" else ()
-        if axes or limit is not None:
+        if (axes and free_variables(op)) or limit is not None:
             search = Search(op, axes, self.time_limit)
             with muted():
                 best = _best(search, op, limit)

@@ -7,17 +7,15 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
-from shardir.dialects.dist import dims as algebra
-from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import error_at, origin_of
 from shardir.dialects.dist.state import LoadOp, PersistOp, StateOp, StoreOp
 from shardir.dialects.dist.types import layout_of, set_type, tensor_of, tensor_type, with_layout
-from shardir.dialects.module import body_ops, mesh_of, states_of
+from shardir.dialects.module import body_ops, states_of
 from shardir.dialects.optim import UpdateOp
 from shardir.dialects.settings import update_options
-from shardir.errors import ShardirError
 from shardir.passes.sharding.inference import infer_layouts
+from shardir.passes.training.zero import zero_axes, zero_layout
 
 LOW_PRECISION = ("bf16", "f16")
 
@@ -39,8 +37,7 @@ class MasterWeights(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         options = update_options(op, zero=self.zero, master_grad=self.master_grad)
-        zero = options.zero or 0
-        axes = _zero_axes(op, zero)
+        axes = zero_axes(op)
         program = _Program(op)
         for update, parameter in program.updates():
             if tensor_of(update.parameter).dtype in LOW_PRECISION:
@@ -48,33 +45,10 @@ class MasterWeights(ModulePass):
             if options.master_grad and tensor_of(update.gradient).dtype in LOW_PRECISION:
                 _widen_gradient(update)
             program.split_update(update, zero_layout(layout_of(update.results[0]), axes))
-        for state in program.states.values() if zero == 3 else ():
+        for state in program.states.values() if options.zero == 3 else ():
             if state.role == "parameter":
                 program.retype(state, zero_layout(layout_of(state.type), axes))
         infer_layouts(op)
-
-
-def zero_layout(layout: Layout, axes: Axes) -> Layout:
-    """Each rank's shard cut further over `axes`, in the factor that balances best, and else in the first."""
-    if not axes or not set(axes) <= set(layout.replica_axes):
-        return layout
-    options = [
-        layout.with_dims((*layout.dims[:index], finer, *layout.dims[index + 1 :]))
-        for index, dim in enumerate(layout.dims)
-        for finer in algebra.subdivisions(dim, axes)
-    ]
-    return min(options, key=lambda option: option.largest_shard, default=layout)
-
-
-def _zero_axes(module: ModuleOp, zero: int) -> Axes:
-    if not zero:
-        return ()
-    mesh = mesh_of(module)
-    if not mesh.has("dp"):
-        raise ShardirError(
-            f"zero={zero} splits state over the axis 'dp', but the mesh is {mesh}; add one, or use zero=0"
-        )
-    return tuple(axis for axis in mesh.resolve("dp") if axis.size > 1)
 
 
 class _Program:
@@ -107,7 +81,7 @@ class _Program:
         self.module.body.block.insert_op_after(master, parameter)
         if mark := self.marks.get(parameter.symbol):
             builder = Builder(mark)
-            builder.insert(PersistOp.of(_cast(builder, _before_cast(mark.operands[0]), "f32"), name))
+            builder.insert(PersistOp.of(cast(builder, _before_cast(mark.operands[0]), "f32"), name))
 
         load = Builder(update).insert(LoadOp.of(name, type_))
         self.loads[name], update.operands[0] = [load], load.results[0]
@@ -146,14 +120,14 @@ def _before_cast(value: SSAValue) -> SSAValue:
     return op.operands[0] if isinstance(op, AtenOp) and narrows else value
 
 
-def _cast(builder: Builder, value: SSAValue, dtype: str) -> SSAValue:
+def cast(builder: Builder, value: SSAValue, dtype: str) -> SSAValue:
     shape, own, layout = tensor_of(value)
     return value if own == dtype else builder.op("to", [value], [tensor_type(shape, dtype, layout)])[0]
 
 
 def _widen_gradient(update: UpdateOp) -> None:
     gradient = update.gradient
-    wide = _cast(Builder.after(gradient), gradient, "f32")
+    wide = cast(Builder.after(gradient), gradient, "f32")
     gradient.replace_uses_with_if(wide, lambda use: use.operation is update or _is_updating(use.operation, wide))
 
 

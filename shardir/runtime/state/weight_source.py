@@ -7,10 +7,11 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.comm import shards
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import GivenOp
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import body_ops, setting
+from shardir.dialects.module import body_ops
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.lazy import is_lazy
 from shardir.runtime.distributed.agreement import gather
@@ -94,7 +95,7 @@ def cut_given(module: ModuleOp, supply: WeightSource, world: World) -> dict[int,
 
 def slots_of(optimizer: torch.optim.Optimizer, module: ModuleOp) -> dict[str, torch.Tensor]:
     """The state that an optimizer has already built up, under the program's names."""
-    names, slots = setting(module, "groups", ()), {}
+    names, slots = convention_of(module).groups, {}
     if any(optimizer.state.values()) and [*map(len, names)] != [len(g["params"]) for g in optimizer.param_groups]:
         raise ShardirError("the optimizer has state, but its groups are not those that the program was exported with")
     for group, group_names in zip(optimizer.param_groups, names, strict=False):

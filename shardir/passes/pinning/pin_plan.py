@@ -1,0 +1,42 @@
+"""The plan that the layouts of existing state imply."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from shardir.dialects.dist.dims import Axes
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.settings import options_of
+from shardir.passes.pinning.pins import read_pins, set_layouts
+from shardir.passes.pipelining.schedules import STAGE_AXIS
+from shardir.passes.training.zero import before_zero, zero_axes
+
+
+@dataclass(frozen=True)
+class PinPlan(ModulePass):
+    """Gives existing parameters and buffers the layouts that they were planned with, so that `plan` keeps them.
+
+    Runs before `plan`, with the same `layouts` as `pin-state`. The planned layout is the pinned one without its
+    pipeline stage and its ZeRO split, which must not reach the activations. Optimizer state is left to follow its
+    parameter.
+    """
+
+    name = "pin-plan"
+
+    layouts: tuple[str, ...] = ()
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        split_by_zero = zero_axes(op) if options_of(op).zero == 3 else ()
+        planned = {
+            state: _as_planned(layout, split_by_zero if state.role == "parameter" else ())
+            for state, layout in read_pins(op, self.layouts).items()
+            if state.of is None
+        }
+        set_layouts(op, planned)
+
+
+def _as_planned(layout: Layout, split_by_zero: Axes) -> Layout:
+    layout = layout.on((axis, index) for axis, index in layout.at if axis.name != STAGE_AXIS)
+    return before_zero(layout, split_by_zero)

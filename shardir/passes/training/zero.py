@@ -1,0 +1,51 @@
+"""ZeRO as layouts: a state's shard is split further over the data-parallel ranks."""
+
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.dims import Axes, Dim, Factor
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.module import mesh_of
+from shardir.dialects.settings import options_of
+from shardir.errors import ShardirError
+
+
+def zero_axes(module: ModuleOp) -> Axes:
+    """The axes that ZeRO splits state over. There are none at stage 0."""
+    zero, mesh = options_of(module).zero, mesh_of(module)
+    if not zero:
+        return ()
+    if not mesh.has("dp"):
+        raise ShardirError(
+            f"zero={zero} splits state over the axis 'dp', but the mesh is {mesh}; add one, or use zero=0"
+        )
+    return tuple(axis for axis in mesh.resolve("dp") if axis.size > 1)
+
+
+def zero_layout(layout: Layout, axes: Axes) -> Layout:
+    """Each rank's shard split further over `axes`, in the factor that balances best, and else in the first."""
+    if not axes or not set(axes) <= set(layout.replica_axes):
+        return layout
+    candidates = [
+        layout.with_dims((*layout.dims[:index], finer, *layout.dims[index + 1 :]))
+        for index, dim in enumerate(layout.dims)
+        for finer in algebra.subdivisions(dim, axes)
+    ]
+    return min(candidates, key=lambda candidate: candidate.largest_shard, default=layout)
+
+
+def before_zero(layout: Layout, axes: Axes) -> Layout:
+    """The inverse of `zero_layout`. A split that ZeRO would not have made comes from the user's plan, and stays."""
+    gathered = layout.with_dims(_gathered(dim, axes) for dim in layout.dims)
+    return gathered if zero_layout(gathered, axes) == layout else layout
+
+
+def _gathered(dim: Dim, axes: Axes) -> Dim:
+    """`dim` without `axes`. `(2:dp, 7:tp)` is spelled `14:dp*tp`, and must give `(2, 7:tp)`, not `14:tp`."""
+    factors: list[Factor] = []
+    for size, nested in dim:
+        while nested and size % nested[0].size == 0:
+            factors.append(Factor(nested[0].size, nested[:1]))
+            size, nested = size // nested[0].size, nested[1:]
+        factors.append(Factor(size, nested))
+    return tuple(Factor(size, tuple(axis for axis in nested if axis not in axes)) for size, nested in factors)
