@@ -45,12 +45,13 @@ def test_an_unfrozen_block_gets_the_state_that_it_would_have_had_from_the_start(
     new = states_of(later).keys() - states_of(first).keys()
     roles = {states_of(later)[name].role for name in new}
     masters = {states_of(later)[name].of for name in new if name.endswith(".master")}
+    given = {op.symbol: op.results[0].type for op in body_ops(later) if isinstance(op, GivenOp)}
 
     assert roles == {"moment", "counter"} | ({"master"} if "precision" in options else set())
     assert spelled(later) == spelled(compiled(mesh, options))
     assert spelled(first).items() <= spelled(later).items()
     assert symbols(later, PersistOp) == new
-    assert symbols(later, GivenOp) == masters
+    assert given == {name: states_of(later)[name].type for name in masters}
     assert states_of(Program.parse(str(Program(later))).module).keys() == states_of(later).keys()
 
 

@@ -1,5 +1,6 @@
 """Reshards become collectives."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -15,7 +16,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import GivenOp
 from shardir.dialects.dist.types import layout_of, tensor_of, with_layout
-from shardir.dialects.module import body_ops
+from shardir.dialects.module import body_ops, states_of
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.resharding import plan
 
@@ -31,16 +32,17 @@ class LowerReshard(ModulePass):
     name = "lower-reshard"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        pinned = {name for name, state in states_of(op).items() if state.is_pinned}
         for reshard in body_ops(op):
             if isinstance(reshard, ReshardOp):
-                _lower(reshard)
+                _lower(reshard, pinned)
 
 
-def _lower(op: ReshardOp) -> None:
+def _lower(op: ReshardOp, pinned: Collection[str]) -> None:
     value, target, builder = op.operands[0], layout_of(op.results[0]), Builder(op)
     if tensor_of(value).layout is None:
         raise error_at(op, "the operand of dist.reshard has no layout yet; run propagate first")
-    recipe = _recipe(value) if layout_of(value) != target else []
+    recipe = _recipe(value, pinned) if layout_of(value) != target else []
     if recipe:
         value = _remake(recipe, target.with_partial(()), builder)
     for step in plan(layout_of(value), target):
@@ -54,11 +56,13 @@ def _lower(op: ReshardOp) -> None:
     erase_superseded(recipe)
 
 
-def _recipe(value: SSAValue) -> list[Operation]:
+def _recipe(value: SSAValue, pinned: Collection[str]) -> list[Operation]:
     """The ops that make a value from nothing, if any rank can run them for just its own part."""
     recipe: list[Operation] = []
     while isinstance(op := value.owner, Operation) and not layout_of(value).partial:
         recipe.insert(0, op)
+        if isinstance(op, GivenOp) and op.symbol in pinned:
+            break  # it exists as shards only
         if isinstance(op, GivenOp) or op.name == "aten.full":
             return recipe
         if op.name != "aten.to" or tensor_of(value := op.operands[0]).layout is None:
