@@ -12,21 +12,22 @@ from xdsl.ir import Block
 
 from shardir.backend.env import Env
 from shardir.backend.fusion import fuse
-from shardir.backend.lowering import aten, collectives, core, updates
+from shardir.backend.lowering import aten, attention, collectives, core, updates
 from shardir.backend.lowering.emitter import Emitter
 from shardir.backend.lowering.functions import emit_entry, finish, lift_state
 from shardir.backend.lowering.graphs import failed_op
 from shardir.backend.lowering.hoisting import hoist_constants
 from shardir.backend.lowering.randomness import with_sites
 from shardir.backend.targets import cudagraphs
+from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.origin import error_at
-from shardir.dialects.module import STARTUP, functions_of, setting, steps_of
+from shardir.dialects.module import STARTUP, functions_of, steps_of
 from shardir.errors import ShardirError
 from shardir.interop.private.kernels import without_autograd
 from shardir.passes.localizing.localize import localized
 
 BACKENDS = ("eager", "inductor", "cudagraphs", "inductor+cudagraphs")
-LOWERINGS = (aten, core, updates, collectives)
+LOWERINGS = (aten, attention, core, updates, collectives)
 """Importing these registers them."""
 
 
@@ -100,7 +101,7 @@ def compile_rank(module: ModuleOp, rank: int, env: Env, backend: str = "eager") 
     if env.comm is not None:
         collectives.open_groups(module, env.comm)
     local = localized(with_sites(module), rank)
-    return RankProgram(local if setting(module, "rank") is None else local.clone(), rank, env, backend)
+    return RankProgram(local.clone() if is_localized(module) else local, rank, env, backend)
 
 
 def _entry(module: ModuleOp) -> FuncOp:

@@ -1,9 +1,15 @@
 """The random state of one rank."""
 
 import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+
+_default_generator_lock = threading.Lock()
+"""Simulated ranks share the process, and so its default generators."""
 
 
 @dataclass
@@ -26,9 +32,9 @@ class RandomStreams:
     generators: dict[tuple[object, int], torch.Generator] = field(default_factory=dict)
     """Those that CUDA graphs draw from, by key and op. A recomputed op shares only the key with the first."""
 
-    def generator(self, key: object, op: int, device: torch.device) -> torch.Generator:
-        """The generator of one op on one shard, seeded for this step and microbatch."""
-        key = (key, self.microbatch)
+    def generator(self, key: object, op: int, device: torch.device, microbatch: int | None = None) -> torch.Generator:
+        """The generator of one op on one shard, seeded for this step and a microbatch, by default the running one."""
+        key = (key, self.microbatch if microbatch is None else microbatch)
         if device.type != "cuda" or not torch.cuda.is_available():
             return torch.Generator().manual_seed(self.seed_of(key))
         if (key, op) not in self.generators:
@@ -44,3 +50,36 @@ class RandomStreams:
     def seed_of(self, key: object) -> int:
         digest = hashlib.blake2b(repr((self.seed, self.step, key)).encode(), digest_size=8).digest()
         return int.from_bytes(digest) >> 1
+
+
+@contextmanager
+def as_default_generator(generator: torch.Generator) -> Iterator[None]:
+    """Makes kernels that take no generator draw from `generator`, and leaves torch's own as it was."""
+    replace = _replacing_cpu_default if generator.device.type == "cpu" else _replacing_cuda_default
+    with _default_generator_lock, replace(generator):
+        yield
+
+
+@contextmanager
+def _replacing_cpu_default(generator: torch.Generator) -> Iterator[None]:
+    default = torch.default_generator
+    saved = default.get_state()
+    default.set_state(generator.get_state())
+    try:
+        yield
+    finally:
+        drawn = default.get_state()
+        default.set_state(saved)
+        generator.set_state(drawn)
+
+
+@contextmanager
+def _replacing_cuda_default(generator: torch.Generator) -> Iterator[None]:
+    """Shares the state in place of copying it, which is the one way that a CUDA graph can record."""
+    default = torch.cuda.default_generators[generator.device.index or 0]
+    saved = default.graphsafe_get_state()
+    default.graphsafe_set_state(generator)
+    try:
+        yield
+    finally:
+        default.graphsafe_set_state(saved)

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 
-from shardir.backend.kernels import attention
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.aten import OPS
 from shardir.dialects.aten.op import AtenOp
@@ -95,17 +94,6 @@ def _sum_of_squares(
     # The CPU's norm adds up term by term, which loses digits on a large tensor. Its sum does not.
     x = x.to(dtype)
     return (x * x).sum(dims).reshape(shape)
-
-
-@lowering(OPS["attention"], OPS["attention_backward"])
-def _attention(e: Emitter, op: AtenOp) -> Lowered:
-    forward = op.name == "aten.attention"
-    first, count = (0, 3) if forward else (1, 6)
-    q, k, v = map(tensor_of, op.operands[first : first + 3])
-    causal, scale, mask = bool(op.arg("is_causal")), op.arg("scale"), [*op.operands[count:], None][0]
-    kernel = attention.choose(e.env.device, q, k, v, mask is not None, causal)
-    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else float(scale)
-    return e.call(kernel.forward if forward else kernel.backward, causal, scale, *op.operands[:count], mask)
 
 
 @lowering(OPS["_fused_rms_norm_backward"])

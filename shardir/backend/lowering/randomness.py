@@ -1,9 +1,7 @@
 """Random ops. Each draws from one of three sources: its own stream, torch's generator, or start-up's replay."""
 
 import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,16 +13,18 @@ from xdsl.dialects.func import FuncOp
 
 from shardir.backend.lowering.emitter import Emitter, Lowered
 from shardir.backend.lowering.schemas import call_of
+from shardir.backend.random_streams import as_default_generator
+from shardir.dialects.aten.attention import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.attributes import to_attr
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.module import STARTUP, body_ops, setting
+from shardir.dialects.module import STARTUP, body_ops
+from shardir.dialects.settings import options_of
 from shardir.interop.dtypes import DTYPES
 
 _CPU = torch.device("cpu")
-_default_generator_lock = threading.Lock()
 
 _FILLS: dict[str, Callable[[Tensor, Generator, Callable[..., Any]], object]] = {
     "aten.bernoulli": lambda x, g, arg: x.bernoulli_(arg("p", 0.5), generator=g),
@@ -56,7 +56,7 @@ def with_sites(module: ModuleOp) -> ModuleOp:
 
 
 def draw(e: Emitter, op: AtenOp) -> Lowered:
-    source, device = _source(e, op), e.env.device
+    source, device = generator_source(e, op), e.env.device
     if op.name in _FILLS and not op.operands:
         return e.opaque(_fill(op, source, device))
     call = call_of(op, device)
@@ -70,14 +70,17 @@ def draw(e: Emitter, op: AtenOp) -> Lowered:
 
 def is_capturable(module: ModuleOp, op: AtenOp) -> bool:
     """Whether a CUDA graph can draw for this op."""
-    return op.name in _FILLS and op.name != "aten.trunc_normal" and not _is_in_order(module, op)
+    is_one_launch = op.name in REQUIRED_OPERANDS or (op.name in _FILLS and op.name != "aten.trunc_normal")
+    return is_one_launch and not _is_in_order(module, op)
 
 
-def _source(e: Emitter, op: AtenOp) -> Source:
+def generator_source(e: Emitter, op: AtenOp) -> Source:
+    """A function that gives the generator for each run of a random op."""
     streams = e.env.rng
     if not _is_in_order(e.module, op):
-        key = (_is_starting(op), op.arg("site"), op.arg("stream", 0), op.arg("microbatch"))
-        return partial(streams.generator, key, id(op), _CPU if _is_starting(op) else e.env.device)
+        key = (_is_starting(op), op.arg("site"), op.arg("stream", 0), None)
+        device = _CPU if _is_starting(op) else e.env.device
+        return partial(streams.generator, key, id(op), device, op.arg("microbatch"))
     if not _is_starting(op):
         return lambda: streams.exact or torch.default_generator
     state = _recorded_state(op)
@@ -90,7 +93,7 @@ def _is_starting(op: AtenOp) -> bool:
 
 def _is_in_order(module: ModuleOp, op: AtenOp) -> bool:
     """Whether the op takes the next numbers of one generator, as eager PyTorch does."""
-    return bool(op.arg("replicated")) and (_is_starting(op) or setting(module, "rng") == "exact")
+    return bool(op.arg("replicated")) and (_is_starting(op) or options_of(module).rng == "exact")
 
 
 def _recorded_state(op: AtenOp) -> Tensor | None:
@@ -141,23 +144,8 @@ def _with_default_generator(kernel: Callable[..., Any], source: Source, device: 
     def run(keywords: list[str], *values: Any) -> list[Tensor]:
         generator, split = source(), len(values) - len(keywords)
         values = moved(values, generator.device)
-        with _as_default(generator):
+        with as_default_generator(generator):
             results = kernel(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
         return [result.to(device) for result in ([results] if isinstance(results, Tensor) else results)]
 
     return run
-
-
-@contextmanager
-def _as_default(generator: Generator) -> Iterator[None]:
-    device = generator.device
-    default = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index or 0]
-    with _default_generator_lock:  # simulated ranks share the process
-        saved = default.get_state()
-        default.set_state(generator.get_state())
-        try:
-            yield
-        finally:
-            drawn = default.get_state()
-            default.set_state(saved)
-            generator.set_state(drawn)

@@ -133,7 +133,8 @@ class AtenOp(RuledOp):
 
     @property
     def is_random(self) -> bool:
-        return self.definition.random
+        """Attention is random only if it draws its own dropout mask, and then it has a `site`."""
+        return self.definition.random or "site" in self.attributes
 
     def make_rule(self, signature: Signature) -> Rule:
         return signature.replicated() if signature.args.get("replicated") else self.definition.rule(signature)

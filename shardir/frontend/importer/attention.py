@@ -1,44 +1,71 @@
-"""Attention as one device-neutral op, with causal masks and repeated KV heads folded into it."""
+"""Attention as one device-neutral op, with its dropout, causal masks and repeated KV heads folded into it."""
 
 import math
 from collections.abc import Iterable, Sequence
 
 import torch
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
+from shardir.dialects.aten.attention import REQUIRED_OPERANDS, masks_of
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import erase
 from shardir.dialects.dist.types import Tensor, set_type, tensor_of, tensor_type
 from shardir.frontend.importer.core import Core, producer, shape_of
 from shardir.frontend.importer.rewrites import Args, rewrite
-from shardir.frontend.tracing.tape import Call, Value, aten, evaluate, named, needed, unnamed
+from shardir.frontend.tracing.attention import BACKWARD, FORWARD
+from shardir.frontend.tracing.tape import Call, Value, evaluate, named, needed, unnamed
 
-_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
-_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _MAX_EVALUATED = 1 << 26
 """A mask whose making takes more elements than this at once is left as it is."""
 
 
+@rewrite("shardir.attention shardir.attention_backward")
 @rewrite("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention(b: Core, args: Args, *outs: Tensor) -> Sequence[SSAValue]:
+    """A trace holds the first two ops, and a file that torch-mlir wrote may hold the others."""
     operands = [value for value in args.values() if isinstance(value, SSAValue)]
     scale = shape_of(args["query"])[-1] ** -0.5 if args["scale"] is None else args["scale"]
-    name, types = "attention_backward" if "grad_out" in args else "attention", [tensor_type(*out) for out in outs]
-    return b.op(name, operands, types, is_causal=args["is_causal"], scale=scale)
+    attributes = {"is_causal": args["is_causal"], "scale": scale}
+    if args.get("dropout_mask") is not None:
+        attributes["dropout_p"] = args["dropout_p"]
+        if args["attn_mask"] is None:
+            attributes["attn_mask"] = None
+    name = "attention_backward" if "out" in args else "attention"
+    return b.op(name, operands, [tensor_type(*out) for out in outs], **attributes)
+
+
+def fold_dropout(block: Block) -> None:
+    """Leaves each dropout mask to the attention kernels, unless it must be eager PyTorch's or another op reads it."""
+    for draw in [op for op in block.ops if isinstance(op, AtenOp) and op.name == "aten.bernoulli"]:
+        mask = draw.results[0]
+        users = [use.operation for use in mask.uses]
+        if users and not draw.arg("replicated") and all(_drops_by(user, mask) for user in users):
+            for user in users:
+                user.operands = user.operands[:-1]
+                user.attributes["site"] = draw.attributes["site"]
+            erase(draw)
+
+
+def _drops_by(op: Operation, mask: SSAValue) -> bool:
+    return isinstance(op, AtenOp) and op.name in REQUIRED_OPERANDS and masks_of(op)[1] is mask
 
 
 def fold_masks(calls: Iterable[Call]) -> None:
     """Drops each mask that depends on no input and is causal or empty: kernels skip work only for `is_causal`."""
     verdicts: dict[tuple[Value, int, int], bool | None] = {}
-    for call in calls:
-        if call.op in (_FORWARD, _BACKWARD) and (mask := call.kwargs.get("attn_mask")):
-            args = named(call.op, call.args, call.kwargs)
-            if (key := (mask, args["query"].meta.shape[-2], args["key"].meta.shape[-2])) not in verdicts:
-                verdicts[key] = _is_causal(*key)
-            if verdicts[key] is not None:
-                changed = {"attn_mask": None, "is_causal": args["is_causal"] or verdicts[key]}
-                call.args, call.kwargs = unnamed(call.op, args | changed)
-                call.operands.remove(mask)
+    found = {call: named(call.op, call.args, call.kwargs) for call in calls if call.op in (FORWARD, BACKWARD)}
+    differentiated = {args["attn_mask"] for call, args in found.items() if call.op is BACKWARD and call.results[3]}
+    for call, args in found.items():
+        mask = args["attn_mask"]
+        if mask is None or mask in differentiated:
+            continue
+        key = mask, args["query"].meta.shape[-2], args["key"].meta.shape[-2]
+        if key not in verdicts:
+            verdicts[key] = _is_causal(*key)
+        if verdicts[key] is not None:
+            changed = {"attn_mask": None, "is_causal": args["is_causal"] or verdicts[key]}
+            call.args, call.kwargs = unnamed(call.op, args | changed)
+            call.operands.remove(mask)
 
 
 def _is_causal(mask: Value, queries: int, keys: int) -> bool | None:
@@ -57,12 +84,12 @@ def _is_causal(mask: Value, queries: int, keys: int) -> bool | None:
 def fold_repeated_heads(block: Block) -> None:
     """Gives attention the keys and values from before their heads were repeated. The repeats are left unused."""
     for op in block.ops:
-        if op.name in ("aten.attention", "aten.attention_backward"):
+        if op.name in REQUIRED_OPERANDS:
             at = 1 if op.name == "aten.attention" else 2
             keys, values = map(_before_repeat, op.operands[at : at + 2])
             if keys is None or values is None or shape_of(keys)[1] != shape_of(values)[1]:
                 continue
-            gradients = list(zip(op.results[1:], (keys, values), strict=True)) if at == 2 else []
+            gradients = list(zip(op.results[1:3], (keys, values), strict=True)) if at == 2 else []
             if all(not gradient.uses or _sum_of_repeats(gradient, source) for gradient, source in gradients):
                 op.operands[at], op.operands[at + 1] = keys, values
                 for gradient, source in gradients:

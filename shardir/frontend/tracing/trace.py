@@ -10,6 +10,7 @@ import torch
 
 from shardir.dialects.dist.origin import Origin
 from shardir.errors import ShardirError, ShardirWarning
+from shardir.frontend.tracing.attention import fused_attention
 from shardir.frontend.tracing.effects import Attributes, PythonGenerators
 from shardir.frontend.tracing.gradients import SavedGradients
 from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
@@ -127,6 +128,7 @@ class _Tracer:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(self.job.trained is not None))
         stack.enter_context(internals.traceable())
+        stack.enter_context(fused_attention())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(self.saved_gradients)
         if self.mixed:

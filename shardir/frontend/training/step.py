@@ -8,7 +8,7 @@ from xdsl.ir import Attribute, Block, Region, SSAValue
 from shardir.dialects.dist.origin import Origin
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import Tensor
-from shardir.frontend.importer.attention import fold_masks, fold_repeated_heads
+from shardir.frontend.importer.attention import fold_dropout, fold_masks, fold_repeated_heads
 from shardir.frontend.importer.importer import Importer, origin_attr, type_of
 from shardir.frontend.importer.through_mlir import import_calls
 from shardir.frontend.tracing.tape import Value, needed
@@ -45,6 +45,7 @@ def step_function(
         norm = update.emit(groups, limit, trace.loss_scale and known[trace.loss_scale])
         results += [] if norm is None else [norm]
     block.add_op(ReturnOp(*results))
+    fold_dropout(block)
     fold_repeated_heads(block)
     return FuncOp("step", (block.arg_types, [result.type for result in results]), Region(block))
 

@@ -68,7 +68,7 @@ class Localizer:
             made = builder.insert(copy).results
         for emitted in builder.emitted:
             if isinstance(emitted, AtenOp) and emitted.is_random:
-                emitted.attributes["stream"] = to_attr(_stream(layout_of(op.results[0]), self.coords))
+                emitted.attributes |= _random_stream(layout_of(op.results[0]), self.coords)
         for result, local in zip(results, made, strict=True):
             self.values[result] = local
             local.name_hint = local.name_hint or result.name_hint
@@ -122,6 +122,13 @@ def _identity(reduction: Reduction, dtype: str) -> float:
     bits = 1 if dtype == "i1" else 8 * ITEM_SIZES[dtype]
     low = 0 if dtype == "i1" or dtype.startswith("u") else -(1 << (bits - 1))
     return low + (1 << bits) - 1 if reduction == "min" else low
+
+
+def _random_stream(layout: Layout, coords: Coords) -> dict[str, Attribute]:
+    """A draw that is not split over the microbatches is the same in each of them, and outside their loop."""
+    stream = {"stream": to_attr(_stream(layout, coords))}
+    is_shared = any(axis.name == MICROBATCH_AXIS and axis.size > 1 for axis in layout.replica_axes)
+    return stream | {"microbatch": to_attr(0)} if is_shared else stream
 
 
 def _stream(layout: Layout, coords: Coords) -> int:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from tests.rules.samples.base import aten, call, own, real, samples, unit
+from tests.rules.samples.base import aten, bools, call, own, real, samples, unit
 
 
 @samples("_softmax", "_log_softmax")
@@ -24,17 +24,33 @@ def softmax_backward(op):
     yield call(op, real(3, 5), unit(3, 5), -1, torch.float64)
 
 
+ATTENTIONS = [
+    # heads, groups, causal, the mask's shape, whether it needs a gradient, dropout
+    (6, 3, True, None, False, 0),
+    (2, 2, False, (2, 1, 6, 5), False, 0),
+    (3, 1, True, (3, 1, 5), False, 0),
+    (2, 1, False, (1, 2, 6, 5), True, 0),
+    (2, 2, False, (2, 1, 1, 5), True, 0.25),
+    (2, 2, True, None, False, 0.25),
+]
+
+
 def attention_calls():
-    """Heads in groups, alone and all in one; causal, masked and both."""
-    for heads, groups, causal, mask in [(6, 3, True, None), (2, 2, False, (2, 1, 6, 5)), (3, 1, True, (3, 1, 5))]:
+    """Heads in groups, alone and all in one; causal, masked and both; with a learned bias and with dropout."""
+    for heads, groups, causal, mask, learned, p in ATTENTIONS:
         q, k, v = (x.requires_grad_() for x in (real(2, heads, 6, 4), real(2, groups, 5, 4), real(2, groups, 5, 4)))
-        masks = [real(*mask)] if mask else []
+        masks = [real(*mask).requires_grad_()] if mask else []
         bias = sum(masks, torch.full((6, 5), -math.inf if causal else 0.0, dtype=torch.float64).triu(1))
-        out = scaled_dot_product_attention(q, k, v, bias, scale=0.3, enable_gqa=True)
-        lse = (q @ k.repeat_interleave(heads // groups, 1).mT * 0.3 + bias).logsumexp(-1)
+        scores = q @ k.repeat_interleave(heads // groups, 1).mT * 0.3 + bias
+        out, args = scaled_dot_product_attention(q, k, v, bias, scale=0.3, enable_gqa=True), {}
+        if p:
+            kept, args = bools(*scores.shape), {"dropout_p": p} | ({} if mask else {"attn_mask": None})
+            out = (scores.softmax(-1) * kept / (1 - p)) @ v.repeat_interleave(heads // groups, 1)
         grad = real(*out.shape)
-        grads = torch.autograd.grad(out, (q, k, v), grad)
-        yield [x.detach() for x in (grad, q, k, v, out, lse)], masks, grads, {"is_causal": causal, "scale": 0.3}
+        grads = torch.autograd.grad(out, [q, k, v, *masks[:learned]], grad)
+        inputs = [x.detach() for x in (grad, q, k, v, out, scores.logsumexp(-1))]
+        masks = [x.detach() for x in masks] + ([kept] if p else [])
+        yield inputs, masks, grads, {"is_causal": causal, "scale": 0.3, **args}
 
 
 @samples("attention")

@@ -1,0 +1,137 @@
+"""Attention in plain matmuls, a block of queries at a time, for what no fused kernel of the device takes.
+
+Only one block of scores exists at once. The backward computes the scores again, and draws the same dropout masks by
+visiting the blocks in the same order.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardir.backend.kernels.attention.kernel import Kernel, Operands, additive, repeat_heads, sum_repeats, with_rank_4
+
+BLOCK_QUERIES = 128
+BLOCK_SCORES = 1 << 19
+"""A block takes as many samples of the batch as keep it under this many scores, and at least one."""
+
+
+class Block(NamedTuple):
+    """A part of the score matrix, for all heads."""
+
+    samples: range
+    queries: range
+    keys: range
+
+    def of_queries(self, x: Tensor) -> Tensor:
+        return _narrow(x, {0: self.samples, 2: self.queries})
+
+    def of_keys(self, x: Tensor) -> Tensor:
+        return _narrow(x, {0: self.samples, 2: self.keys})
+
+    def of_scores(self, x: Tensor) -> Tensor:
+        return _narrow(x, {0: self.samples, 2: self.queries, 3: self.keys})
+
+
+class Blockwise(Kernel):
+    def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
+        wide = _widened(x)
+        out = wide.q.new_zeros(*x.q.shape[:3], x.v.shape[-1])
+        lse = wide.q.new_zeros(x.q.shape[:3])
+        for block, kept in self._blocks(wide):
+            scores = self._scores(wide, block)
+            weights = _softmax(scores)
+            block.of_queries(lse).copy_(_log_sum_exp(scores, weights))
+            if kept is not None:
+                weights.mul_(kept)
+            block.of_queries(out).copy_(weights @ block.of_keys(wide.v))
+        return out.div_(1 - self.settings.dropout_p).to(x.q.dtype), lse
+
+    def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+        wide = _widened(x)
+        grad = grad.to(wide.q.dtype) / (1 - self.settings.dropout_p)
+        dq, dk, dv = (operand.new_zeros(operand.shape) for operand in (wide.q, wide.k, wide.v))
+        mask = x.attn_mask if self.settings.mask_needs_gradient else None
+        dmask = None if mask is None else with_rank_4(wide.q.new_zeros(mask.shape))
+        for block, kept in self._blocks(wide):
+            dscores, dropped = self._block_backward(wide, block, kept, block.of_queries(grad))
+            block.of_queries(dq).copy_(dscores @ block.of_keys(wide.k))
+            block.of_keys(dk).add_(dscores.mT @ block.of_queries(wide.q))
+            block.of_keys(dv).add_(dropped.mT @ block.of_queries(grad))
+            if dmask is not None:
+                part = block.of_scores(dmask)
+                part.add_(dscores.sum_to_size(part.shape))
+        gradients = sum_repeats(dq.mul_(self.settings.scale), x.q), sum_repeats(dk.mul_(self.settings.scale), x.k)
+        gradients = (*gradients, sum_repeats(dv, x.v))
+        return gradients if mask is None or dmask is None else (*gradients, dmask.view(mask.shape).to(mask.dtype))
+
+    def _block_backward(self, x: Operands, block: Block, kept: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of the scores, and the weights after dropout."""
+        weights = _softmax(self._scores(x, block))
+        dropped = weights if kept is None else weights * kept
+        terms = (grad @ block.of_keys(x.v).mT).mul_(dropped)
+        return terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1), dropped
+
+    def _scores(self, x: Operands, block: Block) -> Tensor:
+        scores = (block.of_queries(x.q) * self.settings.scale) @ block.of_keys(x.k).mT
+        if x.attn_mask is not None:
+            scores.add_(block.of_scores(x.attn_mask))
+        if self.settings.is_causal and block.queries.start < len(block.keys):
+            diagonal = _narrow(scores, {3: block.keys[block.queries.start :]})
+            diagonal.add_(scores.new_full(diagonal.shape[-2:], -math.inf).triu_(1))
+        return scores
+
+    def _blocks(self, x: Operands) -> Iterator[tuple[Block, Tensor | None]]:
+        """Each block, with its dropout mask."""
+        batch, heads, queries, _ = x.q.shape
+        keys = x.k.shape[2]
+        if not heads * queries * keys:
+            return
+        generator = self.settings.generator and self.settings.generator()
+        samples_at_once = max(BLOCK_SCORES // (heads * min(queries, BLOCK_QUERIES) * keys), 1)
+        for samples in _chunks(batch, samples_at_once):
+            for rows in _chunks(queries, BLOCK_QUERIES):
+                block = Block(samples, rows, range(min(keys, rows.stop) if self.settings.is_causal else keys))
+                yield block, self._dropout_mask(x, block, generator)
+
+    def _dropout_mask(self, x: Operands, block: Block, generator: torch.Generator | None) -> Tensor | None:
+        if generator is None:
+            return None if x.dropout_mask is None else block.of_scores(with_rank_4(x.dropout_mask))
+        shape = len(block.samples), x.q.shape[1], len(block.queries), len(block.keys)
+        return x.q.new_empty(shape).bernoulli_(1 - self.settings.dropout_p, generator=generator)
+
+
+def _widened(x: Operands) -> Operands:
+    """The operands in at least fp32, with a key and a value for each sample and query head."""
+    dtype, (batch, heads, *_) = torch.promote_types(x.q.dtype, torch.float32), x.q.shape
+    q, k, v = (repeat_heads(t.to(dtype), heads).expand(batch, -1, -1, -1).contiguous() for t in (x.q, x.k, x.v))
+    mask = x.attn_mask
+    if mask is not None:  # a mask of the scores' full size is not copied to widen it
+        mask = additive(mask, mask.dtype if mask.is_floating_point() else dtype)
+    return Operands(q, k, v, mask, x.dropout_mask)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """A row that sees no key gets zeros."""
+    sees_nothing = scores.amax(-1, keepdim=True).isneginf()
+    return scores.softmax(-1).masked_fill_(sees_nothing, 0.0)
+
+
+def _log_sum_exp(scores: Tensor, weights: Tensor) -> Tensor:
+    """From the largest weight of each row, which saves a second pass of `exp`."""
+    top = scores.amax(-1)
+    return (top - weights.amax(-1).log()).masked_fill_(top.isneginf(), 0.0)
+
+
+def _chunks(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _narrow(x: Tensor, parts: dict[int, range]) -> Tensor:
+    """A dim of size 1 is broadcast, so it stays as it is."""
+    for dim, part in parts.items():
+        if x.shape[dim] not in (1, len(part)):
+            x = x.narrow(dim, part.start, len(part))
+    return x

@@ -1,0 +1,140 @@
+"""Torch's three fused attention kernels for CUDA."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from shardir.backend.kernels.attention.kernel import (
+    Kernel,
+    Operands,
+    additive,
+    aten,
+    repeat_heads,
+    sum_repeats,
+    with_dense_rows,
+)
+from shardir.backend.random_streams import as_default_generator
+
+Philox = tuple[Tensor, Tensor]
+"""The seed and the offset from which a kernel drew its dropout mask."""
+
+_PROBE_LENGTH = 64
+"""The shortest sequence that all three kernels take."""
+
+
+class CudaKernel(Kernel):
+    """These kernels draw from torch's default generator, so the op's own generator takes its place for the launch."""
+
+    @abstractmethod
+    def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
+        """The output, the log-sum-exp and the state of the generator before the launch."""
+
+    def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
+        return self._seeded_launch(x)[:2]
+
+    def philox(self, x: Operands, unused: Tensor) -> Philox:
+        """The state that the forward drew from, which depends only on the seed of the op's generator.
+
+        Its dtype and device differ by kernel, and change while a CUDA graph is recorded. So it is taken from a
+        forward launch on one head of a few rows, and the IR needs no value for it.
+        """
+        if not self.settings.dropout_p:
+            return unused, unused
+        q, k, v = (t.new_zeros(1, 1, _PROBE_LENGTH, t.shape[-1]) for t in (x.q, x.k, x.v))
+        return self._seeded_launch(Operands(q, k, v, None, None))[2]
+
+    def _seeded_launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
+        if self.settings.generator is None:
+            return self.launch(x)
+        with as_default_generator(self.settings.generator()):
+            return self.launch(x)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        settings = self.settings
+        return {"dropout_p": settings.dropout_p, "is_causal": settings.is_causal, "scale": settings.scale}
+
+
+class Flash(CudaKernel):
+    def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
+        results = aten._scaled_dot_product_flash_attention.default(*_aligned(x.q, x.k, x.v), **self.options)
+        return results[0], results[1], results[6:8]
+
+    def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+        seed, offset = self.philox(x, x.q.new_empty(2, dtype=torch.uint64))
+        tensors = *_aligned(grad, x.q, x.k, x.v, out), lse.contiguous()
+        return aten._scaled_dot_product_flash_attention_backward.default(
+            *tensors, **_lengths(x), philox_seed=seed, philox_offset=offset, **self.options
+        )
+
+
+class Cudnn(CudaKernel):
+    def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
+        kernel = aten._scaled_dot_product_cudnn_attention.default
+        results = kernel(*_aligned(x.q, x.k, x.v), attn_bias=None, compute_log_sumexp=True, **self.options)
+        return results[0], results[1].reshape(x.q.shape[:3]), results[6:8]
+
+    def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+        grad, q, k, v, out = _aligned(grad, x.q, x.k, x.v, out)
+        if grad.stride() != out.stride():  # torch caches the plan without the gradient's strides
+            grad = torch.empty_like(out).copy_(grad)
+        philox = self.philox(x, q.new_empty((), dtype=torch.int64))
+        return aten._scaled_dot_product_cudnn_attention_backward.default(
+            grad, q, k, v, out, lse.contiguous().unsqueeze(-1), *philox, attn_bias=None, **_lengths(x), **self.options
+        )
+
+
+class Efficient(CudaKernel):
+    """The one that takes a mask. It knows no groups of heads, and needs head sizes and the mask's rows padded."""
+
+    def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
+        kernel = aten._scaled_dot_product_efficient_attention.default
+        tensors = *_per_query_head(x, x.q, x.k, x.v), _padded_mask(x)
+        out, lse, seed, offset = kernel(*tensors, compute_log_sumexp=True, **self.options)
+        out, lse = out.narrow(-1, 0, x.v.shape[-1]), lse.narrow(-1, 0, x.q.shape[2])
+        return _by_position(out), lse.contiguous(), (seed, offset)
+
+    def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+        kernel = aten._scaled_dot_product_efficient_attention_backward.default
+        tensors = *_per_query_head(x, grad, x.q, x.k, x.v), _padded_mask(x)
+        saved = _by_position(_padded(out, 8)), _padded(lse, 32).contiguous()
+        philox = self.philox(x, x.q.new_empty((), dtype=torch.int64))
+        wanted = [True, True, True, self.settings.mask_needs_gradient]
+        *padded, dmask = kernel(*tensors, *saved, *philox, grad_input_mask=wanted, **self.options)
+        gradients = [sum_repeats(g.narrow(-1, 0, t.shape[-1]), t) for g, t in zip(padded, (x.q, x.k, x.v), strict=True)]
+        if x.attn_mask is not None and self.settings.mask_needs_gradient:
+            gradients.append(dmask.sum_to_size(x.attn_mask.shape).to(x.attn_mask.dtype).contiguous())
+        return tuple(gradients)
+
+
+def _aligned(*tensors: Tensor) -> list[Tensor]:
+    return [with_dense_rows(x, alignment=8) for x in tensors]
+
+
+def _lengths(x: Operands) -> dict[str, Any]:
+    """How flash and cuDNN are told that all sequences of the batch have one length."""
+    return {"cum_seq_q": None, "cum_seq_k": None, "max_q": x.q.shape[2], "max_k": x.k.shape[2]}
+
+
+def _padded(x: Tensor, multiple: int) -> Tensor:
+    return pad(x, (0, -x.shape[-1] % multiple)) if x.shape[-1] % multiple else x
+
+
+def _by_position(x: Tensor) -> Tensor:
+    """Dense, with the heads of one position side by side, as the efficient kernel writes and reads its output."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _per_query_head(x: Operands, *tensors: Tensor) -> list[Tensor]:
+    return _aligned(*(_padded(repeat_heads(tensor, x.q.shape[1]), 8) for tensor in tensors))
+
+
+def _padded_mask(x: Operands) -> Tensor | None:
+    if x.attn_mask is None:
+        return None
+    mask, keys = additive(x.attn_mask, x.q.dtype), x.k.shape[2]
+    rows = mask.expand(*mask.shape[:2], x.q.shape[2], keys)
+    return with_dense_rows(_padded(rows, 16), alignment=16).narrow(-1, 0, keys).expand(*x.q.shape[:3], keys)

@@ -1,0 +1,83 @@
+"""What all attention kernels take and give, and the preparation of operands that they share.
+
+Operands are `[batch, heads, length, size]`, and keys and values may have fewer heads. The forward gives the output
+and each row's log-sum-exp, so without dropout a forward and its backward need not use the same kernel.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+aten: Any = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that one op fixes before it runs."""
+
+    is_causal: bool
+    scale: float
+    dropout_p: float = 0.0
+    generator: Callable[[], torch.Generator] | None = None
+    """Gives the freshly seeded generator of the dropout. None if there is no dropout, or its mask is an operand."""
+    mask_needs_gradient: bool = False
+
+
+class Operands(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    attn_mask: Tensor | None
+    dropout_mask: Tensor | None
+
+
+class Kernel(ABC):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp."""
+
+    @abstractmethod
+    def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of the query, the key and the value, and that of the mask if it needs one."""
+
+
+def with_dense_rows(x: Tensor, alignment: int = 1) -> Tensor:
+    """The kernels read each row as one run of memory at a multiple of `alignment`, and not all of them check."""
+    *outer, inner = x.stride()
+    if inner == 1 and outer[-1] >= x.shape[-1] and (alignment == 1 or _is_aligned(x, alignment)):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _is_aligned(x: Tensor, alignment: int) -> bool:
+    return not x.storage_offset() % alignment and all(stride and stride % alignment == 0 for stride in x.stride()[:-1])
+
+
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean or additive mask as an additive one of rank 4."""
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf)
+    return with_rank_4(mask.to(dtype))
+
+
+def with_rank_4(mask: Tensor) -> Tensor:
+    return mask.reshape((1,) * (4 - mask.dim()) + tuple(mask.shape))
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def sum_repeats(grad: Tensor, like: Tensor) -> Tensor:
+    """The gradient of `repeat_heads`, and of a broadcast batch."""
+    if grad.shape[1] != like.shape[1]:
+        grad = grad.unflatten(1, (like.shape[1], grad.shape[1] // like.shape[1])).sum(2)
+    return grad.sum_to_size(like.shape).to(like.dtype)

@@ -1,0 +1,41 @@
+"""The private torch APIs with which a trace takes over `scaled_dot_product_attention`."""
+
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.library import _scoped_library
+from torch.nn.attention import SDPBackend
+
+_SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
+
+
+@contextmanager
+def overriding_sdpa(kernel: Callable[..., torch.Tensor]) -> Generator[None]:
+    """Sends every call on CPU tensors to `kernel`, however the model imported the function.
+
+    Torch picks a backend above autograd, so a dispatch mode would see only what it has picked.
+    """
+    with _scoped_library("aten", "IMPL") as library:
+        library.impl(_SDPA, kernel, "AutogradCPU")
+        yield
+
+
+def stock_sdpa(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Torch's own implementation, also while it is overridden."""
+    return _SDPA._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def picks_math(*args: Any, **kwargs: Any) -> bool:
+    """Whether eager PyTorch would run this call as plain matmuls on the CPU. Only the tensors' metadata is read."""
+    choose: Any = torch.ops.aten._fused_sdp_choice.default
+    if not torch.backends.cuda.math_sdp_enabled():
+        return False
+    return choose._op_dk(torch.DispatchKey.CPU, *args, **kwargs) == SDPBackend.MATH.value
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode autodiff is active. Neither can pass through a plain autograd function."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
