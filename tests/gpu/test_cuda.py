@@ -8,19 +8,14 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from torch._subclasses import FakeTensorMode
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardir
-from shardir.backend.compile import BACKENDS, compile_rank
-from shardir.backend.env import Env
-from shardir.dialects.module import setting, states_of
-from shardir.interop.dtypes import DTYPES
+from shardir.backend.compile import BACKENDS
 from shardir.runtime.distributed.simulator import Simulator
 from shardir.runtime.distributed.world import connect
 from tests import reshard_cases
 from tests.gpu.cases import CASES, saved, step_of
+from tests.gpu.fake_cuda import run_on_fake_cuda
 from tests.parity import assert_close, assert_same_steps, eager_step, seeded
 from tests.test_backend import ATTENTIONS, check_attention
 
@@ -144,40 +139,6 @@ def test_attention_on_cuda(case):
     check_attention(case, "cuda")
 
 
-class Kernels(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
-        self.names.add(kernel.overloadpacket.__name__)
-        if kernel is torch.ops.aten._fused_sgd_.default:  # it has no fake kernel
-            return None
-        outs = [kwargs[argument.name] for argument in kernel._schema.arguments if argument.is_out]
-        return outs[0] if outs else kernel(*args, **(kwargs or {}))
-
-
-class WithoutDeviceGuards(TorchFunctionMode):
-    """A few methods select the device first, which a build without CUDA refuses even for fake tensors."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        guarded = {torch.Tensor.copy_: torch.ops.aten.copy_, torch.Tensor.contiguous: torch.ops.aten.contiguous}
-        return guarded.get(function, function)(*args, **(kwargs or {}))
-
-
-def run_on_fake_cuda(module, types):
-    """The names of the kernels that rank 0 calls, and its results."""
-    env = Env(torch.device("cuda", 0))
-    compiled = compile_rank(module, 0, env)
-    defaults = [entry["default"] for entry in setting(module, "hyperparameters", ())]
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        for name, state in states_of(module).items():
-            env.state[name] = torch.empty(state.tensor.shape, dtype=DTYPES[state.tensor.dtype], device=env.device)
-        inputs = [torch.empty(shape, dtype=dtype, device=env.device) for shape, dtype in types]
-        with WithoutDeviceGuards(), Kernels() as kernels:
-            return kernels.names, compiled.step(*inputs, *defaults)
-
-
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -186,9 +147,8 @@ def run_on_fake_cuda(module, types):
         ("convnet", {"convolution_backward", "_fused_sgd_"}),
     ],
 )
-def test_the_cuda_graphs_run_on_fake_tensors(name, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_the_cuda_graphs_run_on_fake_tensors(name, expected):
     shardir.PassManager.parse("auto-parallel").run(program := saved(name))
-    kernels, (loss, *_) = run_on_fake_cuda(program.module, [(x.shape, x.dtype) for x in CASES[name].batch()])
+    kernels, (loss, *_) = run_on_fake_cuda(program.module)
     assert expected <= kernels and not any("cpu" in kernel for kernel in kernels)
     assert (loss.shape, loss.device.type) == ((), "cuda")

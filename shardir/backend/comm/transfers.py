@@ -5,14 +5,13 @@ A transfer starts when it is called, and returns a function that waits and gives
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 import torch
 
 from shardir.backend.comm.interface import Comm, Wait
-from shardir.backend.comm.packing import Packing, Tensors, carve, concatenate
+from shardir.backend.comm.packing import Bucket, Packing, Tensors, concatenate
 from shardir.backend.comm.regions import region_of
 from shardir.backend.comm.shards import identity_of
 from shardir.dialects.dist import collectives as ops
@@ -42,8 +41,8 @@ class Transfer:
         """`into` may offer contiguous memory for the results, which only a gather uses."""
         raise NotImplementedError
 
-    def _packing(self, pairs: Iterable[tuple[Layout, Layout]]) -> Packing:
-        return _packing(tuple(pairs), self.axes, tuple(self.coords.items()))
+    def _packing(self, pairs: Iterable[tuple[Layout, Layout]], aligned: bool = False) -> Packing:
+        return _packing(tuple(pairs), self.axes, tuple(self.coords.items()), self.dtype if aligned else None)
 
 
 class Slice(Transfer):
@@ -85,6 +84,8 @@ class GroupTransfer(Transfer):
     def prepare(self) -> None:
         self.group = self.comm.group(self.source.mesh, self.axes)
         self.index = self.group.ranks.index(self.comm.rank)
+        self.bucket = Bucket(self.shapes, self.dtype)
+        """How the results lie in a buffer that they share."""
 
     def _count(self, tensor: torch.Tensor, elements: float) -> None:
         self.comm.sent += elements * tensor.element_size()
@@ -94,11 +95,13 @@ class AllReduce(GroupTransfer):
     """One contiguous operand is reduced in place. The results of several are views of one new buffer."""
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
-        buffer = concatenate(tensors) if len(tensors) > 1 else tensors[0]
-        return self.in_place(buffer, carve(buffer, self.shapes) if len(tensors) > 1 else tensors)
+        if len(tensors) == 1:
+            return self.in_place(tensors[0], tensors)
+        buffer = self.bucket.pack(tensors)
+        return self.in_place(buffer, self.bucket.views(buffer))
 
     def in_place(self, buffer: torch.Tensor, views: Tensors) -> Pending:
-        self._count(buffer, 2 * buffer.numel() * (len(self.group.ranks) - 1) / len(self.group.ranks))
+        self._count(buffer, 2 * self.bucket.payload * (len(self.group.ranks) - 1) / len(self.group.ranks))
         wait = self.group.all_reduce(buffer, self.source.reduction)
         if len(views) == 1:
             return _then(wait, views)
@@ -117,11 +120,11 @@ class Broadcast(GroupTransfer):
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
         root = self.source.mesh.rank_at({**self.coords, **{axis.name: index for axis, index in self.source.at}})
         if root == self.comm.rank:
-            buffer = concatenate(tensors)
-            self._count(buffer, buffer.numel() * (len(self.group.ranks) - 1))
+            buffer = self.bucket.pack(tensors)
+            self._count(buffer, self.bucket.payload * (len(self.group.ranks) - 1))
         else:
-            buffer = tensors[0].new_empty(sum(map(math.prod, self.shapes)))
-        return _then(self.group.broadcast(buffer, root), carve(buffer, self.shapes))
+            buffer = tensors[0].new_empty(self.bucket.total)
+        return _then(self.group.broadcast(buffer, root), self.bucket.views(buffer))
 
 
 class AllGather(GroupTransfer):
@@ -139,13 +142,14 @@ class AllGather(GroupTransfer):
 class ReduceScatter(GroupTransfer):
     def prepare(self) -> None:
         super().prepare()
-        self.outgoing = self._packing((step.source, step.target) for step in self.steps)
+        self.outgoing = self._packing(((step.source, step.target) for step in self.steps), aligned=True)
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
         parts, sizes = self.outgoing.pack(tensors), self.outgoing.sizes
         buffer = parts.new_empty(sizes[self.index])
-        self._count(parts, parts.numel() - buffer.numel())
-        return _then(self.group.reduce_scatter(buffer, parts, sizes, self.source.reduction), carve(buffer, self.shapes))
+        self._count(parts, sum(self.outgoing.payloads) - self.bucket.payload)
+        wait = self.group.reduce_scatter(buffer, parts, sizes, self.source.reduction)
+        return _then(wait, self.bucket.views(buffer))
 
 
 class AllToAll(GroupTransfer):
@@ -221,11 +225,16 @@ def _transfers(source: Layout, target: Layout, dtype: torch.dtype, comm: Comm) -
 
 
 @lru_cache(maxsize=1 << 10)
-def _packing(pairs: tuple[tuple[Layout, Layout], ...], axes: Axes, place: tuple[tuple[str, int], ...]) -> Packing:
+def _packing(
+    pairs: tuple[tuple[Layout, Layout], ...],
+    axes: Axes,
+    place: tuple[tuple[str, int], ...],
+    aligned_as: torch.dtype | None,
+) -> Packing:
     """This visits every rank of the group, so repeated layers share it."""
     coords = dict(place)
     rows = {pair: list(pieces(*pair, axes, coords).values()) for pair in set(pairs)}
-    return Packing([mine.held_shape(coords) for mine, _ in pairs], [rows[pair] for pair in pairs])
+    return Packing([mine.held_shape(coords) for mine, _ in pairs], [rows[pair] for pair in pairs], aligned_as)
 
 
 def _then(wait: Wait, results: Tensors) -> Pending:

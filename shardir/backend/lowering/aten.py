@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from xdsl.ir import SSAValue
+from xdsl.ir import OpResult, SSAValue
 
+from shardir.backend.lowering.auxiliary import STATISTICS, stays_between_kernels
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.backend.lowering.randomness import draw
 from shardir.backend.lowering.schemas import KernelCall, call_of, find, parameters_of
@@ -27,6 +28,7 @@ _ACCUMULATE = frozenset({"addmm", "scatter_add", "index_add"})
 """Out of place, these begin by copying their first operand."""
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+_HALF = ("f16", "bf16")
 
 
 @lowering(AtenOp)
@@ -46,9 +48,35 @@ def _aten(e: Emitter, op: AtenOp) -> Lowered:
         return e.method(f"{name}_", e[op.operands[0]], *call.args[1:], **call.kwargs)
     elif name not in _TAKE_ANY_STRIDES:
         call = call._replace(args=_contiguous(e, call.args))
+    if op.name in STATISTICS and e.env.device.type == "cuda":
+        call = _with_wide_statistics(e, op, call)
     has_gaps = any(isinstance(arg, list) and None in arg for arg in call.args)  # Python's bindings take none
     kernel = call.overload if has_gaps else binding_of(name) or call.overload
-    return _results(e, op, call.overload, e.call(kernel, *call.args, **call.kwargs))
+    nodes = _results(e, op, call.overload, e.call(kernel, *call.args, **call.kwargs))
+    if e.env.device.type == "cpu" or op.definition.view:
+        return nodes
+    return [_as_typed(e, result, node) for result, node in zip(op.results, nodes, strict=True)]
+
+
+def _with_wide_statistics(e: Emitter, op: AtenOp, call: KernelCall) -> KernelCall:
+    if tensor_of(op.operands[1]).dtype not in _HALF:
+        return call
+    names = (parameter.name for parameter in parameters_of(call.overload))
+    args = [
+        e.method("float", arg) if name in STATISTICS[op.name] and arg is not None else arg
+        for name, arg in zip(names, call.args, strict=False)
+    ]
+    return call._replace(args=args)
+
+
+def _as_typed(e: Emitter, result: OpResult, node: fx.Node) -> fx.Node:
+    """An auxiliary result as the CPU's kernel gives it: CUDA's norms keep statistics in fp32, and in evaluation too."""
+    shape, dtype, _ = tensor_of(result)
+    if result.index > 0 and 0 in shape:
+        return e.empty(result)
+    if result.index > 0 and dtype in _HALF and not stays_between_kernels(result, e.module):
+        return e.method("to", node, dtype=DTYPES[dtype])
+    return node
 
 
 def _pointwise(e: Emitter, op: AtenOp, name: str, call: KernelCall) -> fx.Node:
@@ -113,11 +141,11 @@ def _contiguous(e: Emitter, argument: Any) -> Any:
     return e.method("contiguous", e[argument]) if isinstance(argument, SSAValue) else argument
 
 
-def _results(e: Emitter, op: AtenOp, overload: Overload, node: fx.Node) -> Lowered:
+def _results(e: Emitter, op: AtenOp, overload: Overload, node: fx.Node) -> list[fx.Node]:
     """The IR leaves out the results that an `output_mask` turns off."""
     returns = schema_of(overload).returns
     if len(returns) == 1 and str(returns[0].type) == "Tensor":
-        return node
+        return [node]
     mask = op.arg("output_mask") if len(op.results) < len(returns) else None
     indices = [i for i, wanted in enumerate(mask) if wanted] if mask else range(len(op.results))
     return [e.method("__getitem__", node, index) for index in indices]
@@ -131,9 +159,9 @@ def _foreign(e: Emitter, op: CallOp, call: KernelCall) -> Lowered:
     if args and isinstance(call.args[0], SSAValue) and any(r.alias_info for r in schema_of(call.overload).returns):
         args[0] = e.method("clone", args[0])  # `as_strided` and its kind count from the start of the storage
     nodes = _results(e, op, call.overload, e.call(call.overload, *args, **call.kwargs))
-    nodes = [nodes] if isinstance(nodes, fx.Node) else list(nodes or ())
     for node, result in zip(nodes, op.results, strict=True):
-        e.call(_checker(op, result), node)
+        if not stays_between_kernels(result, e.module):
+            e.call(_checker(op, result), node)
     return nodes
 
 

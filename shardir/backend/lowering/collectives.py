@@ -1,8 +1,6 @@
 """How the steps of a reshard become nodes. An async op's results stand for a pending transfer until their wait."""
 
-import math
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import fx
@@ -11,7 +9,6 @@ from xdsl.ir import SSAValue
 
 from shardir.backend.comm import transfers
 from shardir.backend.comm.interface import Comm
-from shardir.backend.comm.packing import carve
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.module import body_ops, mesh_of
@@ -101,8 +98,8 @@ def _place_products(
     if not direct or not e.eager:
         return None
     with e.graph.inserting_before(min(direct.values())):
-        buffer = e.call(torch.empty, sum(map(math.prod, transfer.shapes)), dtype=transfer.dtype, device=e.env.device)
-        views = e.call(partial(carve, shapes=transfer.shapes), buffer)
+        buffer = e.call(transfer.bucket.empty, e.env.device)
+        views = e.call(transfer.bucket.views, buffer)
         for i, node in direct.items():
             node.update_kwarg("out", e.method("__getitem__", views, i))
     for i, operand in enumerate(operands):

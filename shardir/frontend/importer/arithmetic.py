@@ -50,6 +50,15 @@ for _fused, _product in {"addmm": "mm", "baddbmm": "bmm", "addmv": "mv"}.items()
     rewrite(f"{_fused}.default")(partial(_product_and_bias, _product))
 
 
+@rewrite("log_sigmoid_forward.default")
+def _log_sigmoid(b: Core, args: Args, out: Tensor, buffer: Tensor) -> Sequence[SSAValue]:
+    """The backward reads the second result, `exp(-|x|)`, which CUDA's kernel leaves empty."""
+    x = b.cast(args["self"], _wide(out.dtype))
+    tail = b.aten("exp", b.aten("neg", b.aten("abs", x)))
+    result = b.aten("sub", b.aten("clamp", x, min=None, max=0), b.aten("log1p", tail))
+    return b.cast(result, out.dtype), b.cast(tail, buffer.dtype)
+
+
 def _nll_operands(args: Args, *names: str) -> tuple[list[SSAValue], Args]:
     attributes = {"reduction": NONE, "ignore_index": args["ignore_index"]}
     absent = {"weight": None} if args["weight"] is None else {}

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload as Overload
 from torch.fx.experimental.proxy_tensor import make_fx
 
-__all__ = ["Overload", "binding_of", "has_kernel", "inductor_compile", "schema_of", "trace", "without_autograd"]
+__all__ = ["Overload"]
 
 
 def schema_of(overload: Overload) -> torch.FunctionSchema:
@@ -25,6 +25,11 @@ def has_kernel(overload: Overload) -> bool:
 def binding_of(name: str) -> Callable[..., Any] | None:
     """The generated Python function of an ATen op. A call takes half as long as one through `torch.ops`."""
     return getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
+
+
+def zero_all(tensors: list[torch.Tensor]) -> None:
+    """In one launch on CUDA."""
+    torch._foreach_zero_(tensors)
 
 
 def without_autograd() -> AbstractContextManager[Any]:
