@@ -2,10 +2,15 @@
 
 import itertools
 
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardir.dialects.dist.schedule import StageCall, Task
+import shardir
+from shardir.dialects.dist.schedule import ScheduleOp, StageCall, Task
+from shardir.dialects.module import body_ops
+from shardir.options import OPTIONS
 from shardir.passes.pipelining.cuts import balance
 from shardir.passes.pipelining.deadlock import stuck
 from shardir.passes.pipelining.schedules import SCHEDULES, calls_of, chain, timeline
@@ -17,7 +22,7 @@ ranks, chunks, counts = st.integers(1, 6), st.integers(1, 3), st.integers(1, 14)
 @st.composite
 def pipelines(draw):
     name, size = draw(st.sampled_from(list(SCHEDULES))), draw(ranks)
-    return name, size, size * (1 if name == "1f1b" else draw(chunks)), draw(counts)
+    return name, size, size * (draw(chunks) if SCHEDULES[name].allows_more_stages else 1), draw(counts)
 
 
 def most_in_flight(calls):
@@ -57,6 +62,23 @@ def test_the_bubble_is_one_call_for_each_further_rank(size, chunk_count, rounds)
     for name, stages in (("1f1b", size), ("gpipe", size), ("interleaved", size * chunk_count)):
         length = max(slot.end for slot in timeline(name, size, stages, count))
         assert length == 3 * (count * stages // size + size - 1)
+
+
+def test_the_option_offers_every_schedule():
+    assert OPTIONS["schedule"].kind.choices == tuple(SCHEDULES)
+
+
+@pytest.mark.parametrize("name", [None, *SCHEDULES])
+def test_a_compiled_program_runs_the_calls_that_are_tested_here(name):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(6)))
+    training = {"optimizer": torch.optim.SGD(model.parameters()), "loss": lambda model, x: model(x).square().sum()}
+    program = shardir.export(model, torch.ones(5, 2), shardir.Mesh(pp=3), microbatches=5, schedule=name, **training)
+    shardir.PassManager("auto-parallel").run(program)
+    (schedule,) = (op for op in body_ops(program.module) if isinstance(op, ScheduleOp))
+    tested = name or "1f1b"
+    for rank in range(3):
+        own = [call for call in schedule.calls if call.task.stage % 3 == rank]
+        assert own == calls_of(tested, rank, 3, 3 * SCHEDULES[tested].stages_per_rank, 5)
 
 
 @seeded

@@ -1,1 +1,1 @@
-"""What `stages` and `pipeline` decide with: cuts, schedules, and the microbatch loop."""
+"""Pipeline parallelism. `stages` puts each op on a stage, and `pipeline` builds the loop over microbatches."""

@@ -1,6 +1,7 @@
 """Taking the axis `mb` off everything outside the loop, and marking where values enter and leave it."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -23,57 +24,78 @@ from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.localizing.dense import assignment_for
 
 
-class Boundary:
-    """Afterwards only the ops in `loop` have `mb` in their types, and the reshards in `entries` and `exits`."""
+class Boundary(NamedTuple):
+    loop: set[Operation]
+    """The ops that run for each microbatch."""
+    entries: dict[SSAValue, Operation]
+    """Each value that enters the loop as one microbatch's part, with the reshard that cuts it from the batch's."""
+    exits: dict[SSAValue, SSAValue]
+    """Each sum or concatenation over the microbatches, with the value that one microbatch contributes to it."""
 
-    def __init__(self, function: FuncOp, loop: set[Operation]) -> None:
-        self.loop = loop
-        self.entries: dict[SSAValue, Operation] = {}
-        """Each microbatch's part, with the reshard that cuts it."""
-        self.exits: dict[SSAValue, SSAValue] = {}
-        """Each sum or concatenation, with the part that a microbatch gives to it."""
+    def outside(self, value: SSAValue) -> SSAValue:
+        """The whole batch's value for one that the loop reads."""
+        return self.entries[value].operands[0] if value in self.entries else value
+
+
+def mark_boundary(function: FuncOp, loop: set[Operation]) -> Boundary:
+    """Afterwards `mb` is only in the types of the loop's ops, and of the reshards that enter and leave the loop."""
+    before = {value: layout_of(value) for value in values_of(function) if _has_microbatch_axis(layout_of(value))}
+    ops = list(function.body.block.ops)
+    outside = [op for op in ops if op not in loop and not before.keys().isdisjoint((*op.operands, *op.results))]
+    assignments = {op: _for_whole_batch(assignment_for(op)) for op in outside if isinstance(op, RuledOp)}
+    for value, layout in before.items():
+        if value.owner not in loop:
+            set_type(value, with_layout(value, timeless(layout)))
+
+    crossings = _Crossings(loop, before)
+    for op in ops:
+        op.operands = [crossings.operand_for(op, operand) for operand in op.operands]
+        if isinstance(op, RuledOp) and op in assignments:
+            _refit(op, assignments[op])
+    for op in outside:
+        if isinstance(op, ReshardOp) and op.operands[0].type == op.results[0].type:
+            erase(op, op.operands)
+    return crossings.boundary
+
+
+class _Crossings:
+    """Inserts the reshards that take a value into the loop or out of it, once for each value."""
+
+    def __init__(self, loop: set[Operation], layouts_in_loop: dict[SSAValue, Layout]) -> None:
+        self.boundary = Boundary(loop, entries={}, exits={})
+        self._layouts = layouts_in_loop
         self._crossed: dict[SSAValue, SSAValue] = {}
-        self._was = {value: layout_of(value) for value in values_of(function) if _is_timed(layout_of(value))}
-        ops = list(function.body.block.ops)
-        outside = [op for op in ops if op not in loop and not self._was.keys().isdisjoint((*op.operands, *op.results))]
-        runs = {op: _at_once(assignment_for(op)) for op in outside if isinstance(op, RuledOp)}
-        for value in self._was:
-            if value.owner not in loop:
-                set_type(value, with_layout(value, timeless(layout_of(value))))
-        for op in ops:
-            op.operands = [self._cross(operand, op) for operand in op.operands]
-            if isinstance(op, RuledOp) and op in runs:
-                _refit(op, runs[op])
-        for op in outside:
-            if isinstance(op, ReshardOp) and op.operands[0].type == op.results[0].type:
-                erase(op, op.operands)
 
-    def _cross(self, value: SSAValue, user: Operation) -> SSAValue:
-        if value not in self._was or (value.owner in self.loop) == (user in self.loop):
+    def operand_for(self, user: Operation, value: SSAValue) -> SSAValue:
+        loop = self.boundary.loop
+        if value not in self._layouts or (value.owner in loop) == (user in loop):
             return value
         if value not in self._crossed:
-            self._crossed[value] = (self._enter if user in self.loop else self._leave)(value, Builder(user))
+            cross = self._enter if user in loop else self._leave
+            self._crossed[value] = cross(value, Builder(user))
         return self._crossed[value]
 
     def _enter(self, value: SSAValue, builder: Builder) -> SSAValue:
-        layout = self._was[value]
-        part = builder.reshard(builder.reshard(value, timeless(layout)), _joinable(layout))
-        self.entries[part] = builder.emitted[-1]
-        return self._in_loop(part, layout, builder)
+        layout = self._layouts[value]
+        batch = builder.reshard(value, timeless(layout))
+        part = builder.reshard(batch, _joinable(layout))
+        self.boundary.entries[part] = builder.emitted[-1]
+        return self._reshard_in_loop(part, layout, builder)
 
     def _leave(self, value: SSAValue, builder: Builder) -> SSAValue:
-        part = self._in_loop(value, _joinable(self._was[value]), builder)
-        whole = builder.reshard(part, timeless(layout_of(part)))
-        self.exits[whole] = part
-        return whole
+        part = self._reshard_in_loop(value, _joinable(self._layouts[value]), builder)
+        batch = builder.reshard(part, timeless(layout_of(part)))
+        self.boundary.exits[batch] = part
+        return batch
 
-    def _in_loop(self, value: SSAValue, layout: Layout, builder: Builder) -> SSAValue:
-        if (moved := builder.reshard(value, layout)) is not value:
-            self.loop.add(builder.emitted[-1])
-        return moved
+    def _reshard_in_loop(self, value: SSAValue, layout: Layout, builder: Builder) -> SSAValue:
+        resharded = builder.reshard(value, layout)
+        if resharded is not value:
+            self.boundary.loop.add(builder.emitted[-1])
+        return resharded
 
 
-def _is_timed(layout: Layout) -> bool:
+def _has_microbatch_axis(layout: Layout) -> bool:
     return is_split_in_time(layout) or is_partial_in_time(layout)
 
 
@@ -81,13 +103,14 @@ def _joinable(layout: Layout) -> Layout:
     return layout.with_dims(map(joinable, layout.dims))
 
 
-def _at_once(assignment: Assignment) -> Assignment:
+def _for_whole_batch(assignment: Assignment) -> Assignment:
     """The way to run an op on all microbatches together."""
     carried = tuple((axis, group) for axis, group in assignment.carried if axis.name != MICROBATCH_AXIS)
     return replace(assignment, splits=tuple(map(without_microbatch_axis, assignment.splits)), carried=carried)
 
 
 def _refit(op: RuledOp, assignment: Assignment) -> None:
+    """Reshards the operands and retypes the results, so that the op runs as `assignment` says."""
     layouts, builder = iter(assignment.operands), Builder(op)
     op.operands = [builder.reshard(value, next(layouts)) if is_tensor(value) else value for value in op.operands]
     for result, layout in zip(op.results, assignment.results, strict=True):

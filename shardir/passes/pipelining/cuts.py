@@ -9,6 +9,7 @@ from xdsl.ir import Operation
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import StateOp
 from shardir.errors import ShardirError, did_you_mean
+from shardir.passes.pipelining.schedules import STAGE_AXIS
 
 
 class Cut(NamedTuple):
@@ -42,59 +43,80 @@ def named_cuts(forward: Sequence[Operation], names: Sequence[str]) -> list[Cut]:
     return [Cut(starts[name], name) for name in names]
 
 
-def weight_uses(
-    forward: Sequence[Operation], weights: Mapping[Operation, Sequence[StateOp]]
-) -> Iterator[tuple[Cut, bool, Sequence[StateOp]]]:
-    """For each op that reads parameters: the cut before it, whether a module begins there, and the parameters.
+class _WeightUse(NamedTuple):
+    """A forward op that reads parameters."""
 
-    The cut lies at the start of the outermost module that was entered since the last such op.
-    """
-    entered: dict[str, int] = {}
-    last = -1
+    parameters: Sequence[StateOp]
+    cut: Cut
+    """Where a stage could begin: at the outermost module that was entered since the last use, or else at the op."""
+    begins_module: bool
+
+
+def _weight_uses(forward: Sequence[Operation], weights: Mapping[Operation, Sequence[StateOp]]) -> Iterator[_WeightUse]:
+    entered_at: dict[str, int] = {}
+    last_use = -1
     for index, op in enumerate(forward):
-        entered = {module: entered.get(module, index) for module in ancestors(origin_of(op).module)}
+        entered_at = {module: entered_at.get(module, index) for module in ancestors(origin_of(op).module)}
         if op in weights:
-            fresh = next((Cut(start, module) for module, start in entered.items() if start > last), None)
-            yield fresh or Cut(index, origin_of(op).module), fresh is not None, weights[op]
-            last = index
+            cut = next((Cut(start, module) for module, start in entered_at.items() if start > last_use), None)
+            yield _WeightUse(weights[op], cut or Cut(index, origin_of(op).module), begins_module=cut is not None)
+            last_use = index
 
 
 def possible_cuts(forward: Sequence[Operation], weights: Mapping[Operation, Sequence[StateOp]]) -> list[Cut]:
-    """The cuts that leave parameters on both sides, and that keep a repeated block such as `layers.3` whole."""
-    cuts = []
-    for cut, begins_module, states in itertools.islice(weight_uses(forward, weights), 1, None):
-        *outer, own = cut.module.split(".")
-        if begins_module:
-            fits = own.isdigit() or not any(map(str.isdigit, outer))
-        else:
-            fits = not any(map(str.isdigit, (*outer, own))) and any(len(state.tensor.shape) > 1 for state in states)
-        if fits:
-            cuts.append(cut)
-    return cuts
+    """The cuts that leave parameters on both sides, and that do not split a repeated block such as `layers.3`."""
+    uses = list(_weight_uses(forward, weights))
+    return [use.cut for use in uses[1:] if _is_between_blocks(use)]
+
+
+def _is_between_blocks(use: _WeightUse) -> bool:
+    *outer, own = use.cut.module.split(".")
+    is_in_block = any(map(str.isdigit, outer))
+    if use.begins_module:
+        return own.isdigit() or not is_in_block
+    # Within a module, only a matrix is worth a cut: a tied head is often applied by the model's own forward.
+    has_matrix = any(len(parameter.tensor.shape) > 1 for parameter in use.parameters)
+    return has_matrix and not is_in_block and not own.isdigit()
 
 
 def pinned_cuts(forward: Sequence[Operation], weights: Mapping[Operation, Sequence[StateOp]], ranks: int) -> list[Cut]:
     """The cuts that put each parameter's first use on the rank that already holds it."""
     cuts, seen = list[Cut](), set[StateOp]()
-    for cut, _, states in weight_uses(forward, weights):
-        layouts = (state.tensor.layout for state in states if state not in seen)
-        if (rank := next((layout.at[0][1] for layout in layouts if layout and layout.at), None)) is not None:
-            cuts += [cut] * ((rank - len(cuts)) % ranks)
-        seen.update(states)
+    for use in _weight_uses(forward, weights):
+        holders = [_holder(parameter) for parameter in use.parameters if parameter not in seen]
+        rank = next((holder for holder in holders if holder is not None), None)
+        if rank is not None:
+            cuts += [use.cut] * ((rank - len(cuts)) % ranks)  # a rank that is skipped gets an empty stage
+        seen.update(use.parameters)
     return cuts
 
 
+def _holder(parameter: StateOp) -> int | None:
+    layout = parameter.tensor.layout
+    return next((index for axis, index in layout.at if axis.name == STAGE_AXIS), None) if layout else None
+
+
+class _Partition(NamedTuple):
+    """Consecutive parts. The order of the fields makes the smaller partition the better one."""
+
+    largest: float
+    sum_of_squares: float
+    starts: tuple[int, ...]
+
+    def with_part(self, start: int, cost: float) -> "_Partition":
+        return _Partition(max(self.largest, cost), self.sum_of_squares + cost * cost, (*self.starts, start))
+
+
 def balance(costs: Sequence[float], parts: int) -> list[int]:
-    """Where each part but the first begins, so that the dearest part is cheapest, and then the rest are even."""
+    """Where each part but the first begins, so that the largest part's cost is least, and the others are even."""
     sums = list(itertools.accumulate(costs, initial=0.0))
-    best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0.0, 0.0, ())}
+    best = {0: _Partition(0.0, 0.0, ())}  # the best partition of costs[:end] into the parts so far, by end
     for part in range(1, parts + 1):
+        last_end = len(costs) - (parts - part)
         best = {
             end: min(
-                (max(worst, cost := sums[end] - sums[start]), squares + cost * cost, (*starts, start))
-                for start, (worst, squares, starts) in best.items()
-                if start < end
+                earlier.with_part(start, sums[end] - sums[start]) for start, earlier in best.items() if start < end
             )
-            for end in range(part, len(costs) - parts + part + 1)
+            for end in range(part, last_end + 1)
         }
-    return list(best[len(costs)][2][1:])
+    return list(best[len(costs)].starts[1:])

@@ -1,4 +1,4 @@
-"""The proof that messages cannot deadlock: every transfer blocks all who take part, and still all of them finish."""
+"""The deadlock check. It assumes the worst, that every transfer blocks until all its ranks have reached it."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -17,54 +17,79 @@ from shardir.errors import ShardirError
 Event = TypeVar("Event", bound=Hashable)
 
 
-class _Turn(NamedTuple):
+class _Transfer(NamedTuple):
+    """One run of a communication op."""
+
     op: CommunicationOp
     microbatch: int | None
 
     @property
-    def meeting(self) -> Hashable:
-        """A send and its receive are one meeting."""
-        return self.op.operands[0].owner if isinstance(self.op, RecvOp) else self.op, self.microbatch
+    def rendezvous(self) -> Hashable:
+        """A send and its receive have the same one."""
+        op = self.op.operands[0].owner if isinstance(self.op, RecvOp) else self.op
+        return op, self.microbatch
 
 
 def stuck(queues: Sequence[Sequence[Event]]) -> dict[int, int]:
-    """Where each party that never finishes waits, if an event happens only once all who list it have reached it."""
-    parties = defaultdict[Event, list[int]](list)
+    """Replays each party's events, where an event happens only once every party that lists it has reached it.
+
+    Returns the parties that never finish, each with the position in its queue at which it waits.
+    """
+    members = defaultdict[Event, list[int]](list)
     for party, queue in enumerate(queues):
         for event in queue:
-            parties[event].append(party)
-    absent = {event: len(members) for event, members in parties.items()}
-    places, moving = [0] * len(queues), deque(range(len(queues)))
-    while moving:
-        if places[party := moving.popleft()] < len(queues[party]):
-            absent[event := queues[party][places[party]]] -= 1
-            for member in () if absent[event] else parties[event]:
-                places[member] += 1
-                moving.append(member)
-    return {party: place for party, place in enumerate(places) if place < len(queues[party])}
+            members[event].append(party)
+    missing = {event: len(parties) for event, parties in members.items()}
+    positions = [0] * len(queues)
+    running = deque(range(len(queues)))
+    while running:
+        party = running.popleft()
+        if positions[party] == len(queues[party]):
+            continue
+        event = queues[party][positions[party]]
+        missing[event] -= 1
+        if not missing[event]:
+            for member in members[event]:
+                positions[member] += 1
+            running.extend(members[event])
+    return {party: position for party, position in enumerate(positions) if position < len(queues[party])}
 
 
 def check_progress(function: FuncOp, functions: Mapping[str, FuncOp]) -> None:
-    """Each slice of the mesh is one party, since its ranks all run the same ops in the same order."""
-    turns = list(_turns(function, functions))
-    ops = dict.fromkeys(turn.op for turn in turns)
-    if not any(isinstance(op, RecvOp) for op in ops):
+    """Raises if the function's sends and receives can deadlock, and says who waits for what."""
+    transfers = list(_transfers(function, functions))
+    if not any(isinstance(transfer.op, RecvOp) for transfer in transfers):
         return
-    axes = sorted({axis for op in ops for layout in op.layouts[0] for axis, _ in layout.at})
-    parties = list(grid(axes))
-    runners = {op: {i for i, coords in enumerate(parties) if op.runs_on(coords)} for op in ops}
-    apart = {op for op in ops if not set(axes).isdisjoint(op.axes)}
-    queues = [[turn for turn in turns if turn.op in apart and i in runners[turn.op]] for i in range(len(parties))]
-    if places := stuck([[turn.meeting for turn in queue] for queue in queues]):
-        waits = [(parties[party], queues[party][place]) for party, place in places.items()]
+    slices, queues = _queues_by_slice(transfers)
+    waiting = stuck([[transfer.rendezvous for transfer in queue] for queue in queues])
+    waits = [(slices[party], queues[party][position]) for party, position in waiting.items()]
+    if waits:
+        _, first = waits[0]
         raise error_at(
-            waits[0][1].op,
+            first.op,
             f"the ranks can deadlock: {', while '.join(_describe(*wait) for wait in waits[:4])}; "
             "receive in the order of sending, and before any other transfer between those ranks",
         )
 
 
-def _turns(function: FuncOp, functions: Mapping[str, FuncOp]) -> Iterator[_Turn]:
+def _queues_by_slice(transfers: Sequence[_Transfer]) -> tuple[list[Coords], list[list[_Transfer]]]:
+    """The slices of the mesh, and the transfers between slices that each takes part in.
+
+    A slice counts as one party, since its ranks all run the same ops in the same order.
+    """
+    ops = {transfer.op for transfer in transfers}
+    axes = sorted({axis for op in ops for layout in op.layouts[0] for axis, _ in layout.at})
+    between_slices = [op for op in ops if not set(axes).isdisjoint(op.axes)]
+    slices, queues = list[Coords](grid(axes)), []
+    for coords in slices:
+        own = {op for op in between_slices if op.runs_on(coords)}
+        queues.append([transfer for transfer in transfers if transfer.op in own])
+    return slices, queues
+
+
+def _transfers(function: FuncOp, functions: Mapping[str, FuncOp]) -> Iterator[_Transfer]:
+    """The transfers of all ranks in program order, with calls inlined and schedules unrolled."""
+
     @cache
     def collectives(op: Operation) -> list[CommunicationOp]:
         if not isinstance(op, CallOp):
@@ -80,13 +105,13 @@ def _turns(function: FuncOp, functions: Mapping[str, FuncOp]) -> Iterator[_Turn]
                 unrolled = list(op.unrolled())
             except ShardirError as error:
                 raise error_at(op, f"the schedule would deadlock: {error.message}") from None
-            yield from (_Turn(inner, microbatch) for step, microbatch in unrolled for inner in collectives(step))
+            yield from (_Transfer(inner, microbatch) for step, microbatch in unrolled for inner in collectives(step))
         elif isinstance(op, CallOp | CommunicationOp):
-            yield from (_Turn(inner, None) for inner in collectives(op))
+            yield from (_Transfer(inner, None) for inner in collectives(op))
 
 
-def _describe(coords: Coords, turn: _Turn) -> str:
-    source, target = turn.op.layouts[0]
+def _describe(coords: Coords, transfer: _Transfer) -> str:
+    source, target = transfer.op.layouts[0]
     where = ", ".join(f"{name} = {index}" for name, index in coords.items())
-    which = "" if turn.microbatch is None else f" for microbatch {turn.microbatch}"
-    return f"[{where}] waits in {turn.op.name} ({source} to {target}){which}"
+    which = "" if transfer.microbatch is None else f" for microbatch {transfer.microbatch}"
+    return f"[{where}] waits in {transfer.op.name} ({source} to {target}){which}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
@@ -18,55 +18,74 @@ from shardir.passes.pipelining.placement import WEIGHTS, producers
 from shardir.passes.sharding.views import is_view
 
 
-def loop_of(ops: Sequence[Operation], states: Mapping[str, StateOp], scatters: bool) -> set[Operation]:
-    """The ops that run for each microbatch. With `scatters`, each microbatch's gradients are reduce-scattered."""
-    first, loop = _computed_first(ops, states), set[Operation]()
-    late: dict[Operation, Operation] = {}
-    """The ops that need all microbatches to have run, each with the reshard that makes it so."""
-    for op in (op for op in ops if op.results and op not in first):
+def loop_of(ops: Sequence[Operation], states: Mapping[str, StateOp], scatter_gradients: bool) -> set[Operation]:
+    """The ops that run for each microbatch. With `scatter_gradients`, so do the gradients' reduce-scatters."""
+    before, loop = _before_loop(ops, states), set[Operation]()
+    after: dict[Operation, Operation] = {}  # each op that must wait for all microbatches, with the op that is the cause
+    for op in ops:
+        if not op.results or op in before:
+            continue
         sources = producers(op)
-        waited = next((late[source] for source in sources if source in late), None)
-        if waited is not None and _computes_on_rows(op):
-            raise _refusal(waited)
+        reads_loop = not loop.isdisjoint(sources)
+        cause = next((after[source] for source in sources if source in after), None)
+        if cause is not None and _computes_on_microbatch(op):
+            raise _refusal(cause)
         if _spans_microbatches(op):
-            late[op] = op
-            if scatters and loop.intersection(sources):
+            after[op] = op
+            if scatter_gradients and reads_loop:
                 loop.update(_scatter_early(op))
-        elif waited is not None:
-            late[op] = waited
-        elif any(is_partial_in_time(layout_of(v)) and v.owner not in loop for v in op.operands if is_tensor(v)):
-            late |= {op: op} if loop.intersection(sources) else {}
-        elif loop.intersection(sources) or (isinstance(op, RuledOp) and _has_rows(op)) or _moves_rows(op):
+        elif cause is not None:
+            after[op] = cause
+        elif _reads_sum_from_outside(op, loop):
+            if reads_loop:
+                after[op] = op
+        elif reads_loop or (isinstance(op, RuledOp) and _is_split_by_microbatch(op)) or _reshards_microbatch(op):
             loop.add(op)
     return loop
 
 
-def _computed_first(ops: Sequence[Operation], states: Mapping[str, StateOp]) -> set[Operation]:
+def _before_loop(ops: Sequence[Operation], states: Mapping[str, StateOp]) -> set[Operation]:
     """The batch reductions that microbatches need and that depend on no parameter, with all that they depend on."""
-    learned = set[Operation]()
-    for op in ops:
-        if (isinstance(op, LoadOp) and states[op.symbol].role in WEIGHTS) or learned.intersection(producers(op)):
-            learned.add(op)
-    needed, first = set[Operation](), set[Operation]()
+    from_weights = _depending_on_weights(ops, states)
+    needed, before = set[Operation](), set[Operation]()
     for op in reversed(ops):
-        if op in needed and op not in learned and _spans_microbatches(op):
-            first.add(op)
-        if op in first:
-            first.update(producers(op))
-        if op in needed or _computes_on_rows(op):
+        if op in needed and op not in from_weights and _spans_microbatches(op):
+            before.add(op)
+        if op in before:
+            before.update(producers(op))
+        if op in needed or _computes_on_microbatch(op):
             needed.update(producers(op))
-    return first
+    return before
 
 
-def _has_rows(op: Operation) -> bool:
+def _depending_on_weights(ops: Sequence[Operation], states: Mapping[str, StateOp]) -> set[Operation]:
+    found = set[Operation]()
+    for op in ops:
+        loads_weight = isinstance(op, LoadOp) and states[op.symbol].role in WEIGHTS
+        if loads_weight or found.intersection(producers(op)):
+            found.add(op)
+    return found
+
+
+def _partial_operands(op: Operation) -> list[SSAValue]:
+    """The operands whose true value is a reduction over the microbatches."""
+    return [value for value in op.operands if is_tensor(value) and is_partial_in_time(layout_of(value))]
+
+
+def _reads_sum_from_outside(op: Operation, loop: set[Operation]) -> bool:
+    """Such an operand holds all microbatches' parts already, so in the loop it would count once for each."""
+    return any(value.owner not in loop for value in _partial_operands(op))
+
+
+def _is_split_by_microbatch(op: Operation) -> bool:
     return any(is_split_in_time(layout_of(value)) for value in (*op.operands, *op.results) if is_tensor(value))
 
 
-def _computes_on_rows(op: Operation) -> bool:
-    return isinstance(op, RuledOp) and origin_of(op).phase != "update" and _has_rows(op)
+def _computes_on_microbatch(op: Operation) -> bool:
+    return isinstance(op, RuledOp) and origin_of(op).phase != "update" and _is_split_by_microbatch(op)
 
 
-def _moves_rows(op: Operation) -> bool:
+def _reshards_microbatch(op: Operation) -> bool:
     """Whether an op is a reshard within each microbatch."""
     if not isinstance(op, ReshardOp):
         return False
@@ -77,7 +96,7 @@ def _moves_rows(op: Operation) -> bool:
 
 def _spans_microbatches(op: Operation) -> bool:
     """Whether an op is a reshard that needs every microbatch, or one that is cheaper to do once on their sum."""
-    if not isinstance(op, ReshardOp) or _moves_rows(op):
+    if not isinstance(op, ReshardOp) or _reshards_microbatch(op):
         return False
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
     return is_split_in_time(source) or is_partial_in_time(source) or is_partial_in_time(target)
@@ -86,30 +105,40 @@ def _spans_microbatches(op: Operation) -> bool:
 def _scatter_early(op: Operation) -> Iterable[Operation]:
     """Moves the part of a reduction that shrinks the shard into the loop, so that only the shard accumulates."""
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
-    time = [axis for axis in source.partial if axis.name == MICROBATCH_AXIS]
+    pending = [axis for axis in source.partial if axis.name == MICROBATCH_AXIS]
     shrinks = source.at == target.at and not set(source.partial).isdisjoint(target.split_axes)
-    if not time or not shrinks or target.partial or is_split_in_time(target):
+    if not pending or not shrinks or target.partial or is_split_in_time(target):
         return ()
     builder = Builder(op)
-    op.operands = [builder.reshard(op.operands[0], target.with_partial(time, source.reduction))]
+    op.operands = [builder.reshard(op.operands[0], target.with_partial(pending, source.reduction))]
     return builder.emitted
 
 
+def _first_reduction(op: Operation) -> Operation:
+    """Follows a pending reduction over the microbatches back to the op that began it."""
+    while (pending := _partial_operands(op)) and isinstance(pending[0].owner, Operation):
+        op = pending[0].owner
+    return op
+
+
+def _first_real_user(reshard: Operation) -> Operation:
+    """The op that the reshard was inserted for, looking through views."""
+    op = reshard
+    while (op is reshard or is_view(op)) and (use := op.results[0].first_use):
+        op = use.operation
+    return op
+
+
 def _refusal(reshard: Operation) -> ShardirError:
-    value = reshard.operands[0]
-    if is_partial_in_time(layout_of(value)):
-        culprit, deed = reshard, "reduces over the batch"
-        while pending := [v.owner for v in culprit.operands if is_tensor(v) and is_partial_in_time(layout_of(v))]:
-            if not isinstance(pending[0], Operation):
-                break
-            culprit = pending[0]
+    """The error names the model's op, since the user never wrote the reshard."""
+    if is_partial_in_time(layout_of(reshard.operands[0])):
+        culprit, problem = _first_reduction(reshard), "reduces over the batch"
     else:
-        culprit, deed = reshard, "needs the whole batch"
-        while (culprit is reshard or is_view(culprit)) and (use := culprit.results[0].first_use):
-            culprit = use.operation
+        culprit, problem = _first_real_user(reshard), "needs the whole batch"
     name = culprit.arg("target", culprit.name) if isinstance(culprit, RuledOp) else culprit.name
     return error_at(
         culprit,
-        f"microbatches would change the answer: {name} {deed}, and the forward or backward pass then uses its result; "
-        "use microbatches=1, or treat each example on its own, which batch_norm and contrastive losses do not",
+        f"microbatches would change the answer: {name} {problem}, and the forward or backward pass then uses "
+        "its result; use microbatches=1, or treat each example on its own, which batch_norm and contrastive losses "
+        "do not",
     )

@@ -16,36 +16,48 @@ from shardir.passes.pipelining.schedules import STAGE_AXIS, chain
 
 
 def is_crossing(op: Operation) -> bool:
+    """Whether an op is a reshard from one stage's ranks to another's."""
     return isinstance(op, ReshardOp) and are_apart(layout_of(op.operands[0]), layout_of(op.results[0]))
 
 
 def rank_of(op: Operation) -> int | None:
+    """The coordinate along the pipeline's axis at which an op runs, or None if it runs at all of them."""
     return next((index for axis, index in layout_of(op.results[0]).at if axis.name == STAGE_AXIS), None)
 
 
 def assign_tasks(loop: Sequence[Operation], ranks: int, stages: int) -> dict[Task, list[Operation]]:
-    """The ops of each task, in the order of a microbatch's tasks. A crossing follows the task that feeds it.
-
-    An op runs in the first task of its rank and phase that has its operands. A backward op then waits for its first
-    user, which matters for recomputed ones where a rank has several stages.
-    """
-    tasks, place = chain(stages), dict[Operation, int]()
+    """The ops of each task, in the order of a microbatch's tasks. A crossing belongs to the task that feeds it."""
+    tasks = chain(stages)
+    positions: dict[Operation, int] = {}
     for op in loop:
-        ready = max((place[source] + is_crossing(source) for source in producers(op) if source in place), default=0)
-        if not is_crossing(op):
-            ready, rank = max(ready, 0 if origin_of(op).phase == "forward" else stages), rank_of(op)
-            ready = next((i for i in range(ready, len(tasks)) if rank in (None, tasks[i].stage % ranks)), len(tasks))
-        if ready >= len(tasks):
-            raise error_at(op, f"{op.name} needs a gradient from an earlier stage, so no schedule can run it")
-        place[op] = ready
+        positions[op] = _earliest_task(op, positions, tasks, ranks)
     for op in reversed(loop):
-        users = [use.operation for result in op.results for use in result.uses]
-        if place[op] >= stages and not is_crossing(op) and all(u in place and not is_crossing(u) for u in users):
-            place[op] = min((place[user] for user in users), default=place[op])
+        if tasks[positions[op]].phase == "backward":
+            positions[op] = _latest_task(op, positions)
     grouped: dict[Task, list[Operation]] = {task: [] for task in tasks}
     for op in loop:
-        grouped[tasks[place[op]]].append(op)
+        grouped[tasks[positions[op]]].append(op)
     return grouped
+
+
+def _earliest_task(op: Operation, positions: Mapping[Operation, int], tasks: Sequence[Task], ranks: int) -> int:
+    """The position of the first task that has the op's rank and phase, and all its operands."""
+    # What a crossing sends arrives for the next task at the earliest.
+    ready = max((positions[source] + is_crossing(source) for source in producers(op) if source in positions), default=0)
+    for position in range(ready, len(tasks)):
+        stage, phase = tasks[position]
+        fits_phase = phase == "backward" or origin_of(op).phase == "forward"
+        if is_crossing(op) or (fits_phase and rank_of(op) in (None, stage % ranks)):
+            return position
+    raise error_at(op, f"{op.name} needs a gradient from an earlier stage, so no schedule can run it")
+
+
+def _latest_task(op: Operation, positions: Mapping[Operation, int]) -> int:
+    """The position of its first user's task. A recomputed op could otherwise run a whole stage too early."""
+    users = [use.operation for result in op.results for use in result.uses]
+    if is_crossing(op) or any(user not in positions or is_crossing(user) for user in users):
+        return positions[op]
+    return min((positions[user] for user in users), default=positions[op])
 
 
 class _Copier:
@@ -54,14 +66,16 @@ class _Copier:
     def __init__(self, repeated: Collection[Operation] = ()) -> None:
         self.block, self.repeated = Block(), repeated
         self.values: dict[SSAValue, SSAValue] = {}
-        self.taken: list[SSAValue] = []
+        self.inputs: list[SSAValue] = []
+        """The original value behind each argument."""
 
     def value(self, value: SSAValue) -> SSAValue:
+        """What stands for an original value in the new function."""
         if value not in self.values:
             if isinstance(value.owner, Operation) and value.owner in self.repeated:
                 self.copy(value.owner)
             else:
-                self.taken.append(value)
+                self.inputs.append(value)
                 self._bind([value], [self.block.insert_arg(value.type, len(self.block.args))])
         return self.values[value]
 
@@ -71,7 +85,7 @@ class _Copier:
         self._bind(op.results, Builder(self.block, like=op).insert(copy).results)
 
     def call(self, task: Task, callee: "_Copier", results: Sequence[SSAValue]) -> None:
-        call = CallOp(task.function, [self.value(v) for v in callee.taken], [result.type for result in results])
+        call = CallOp(task.function, [self.value(v) for v in callee.inputs], [result.type for result in results])
         call.attributes["origin"] = OriginAttr(Origin("forward" if task.phase == "forward" else "backward"))
         self._bind(results, Builder(self.block).insert(call).results)
 
@@ -87,19 +101,24 @@ class _Copier:
 def outline(
     tasks: Mapping[Task, Sequence[Operation]], repeated: Collection[Operation], results: Sequence[SSAValue]
 ) -> tuple[list[FuncOp], list[SSAValue]]:
-    """The stage functions and then the body, which returns `results`; and the values that the body takes.
+    """Returns the stage functions followed by the body, and the values that the body takes. It returns `results`.
 
     A stage function has its own copy of each of the `repeated` ops that it needs.
     """
     body, functions = _Copier(), list[FuncOp]()
     for task, ops in tasks.items():
-        if own := dict.fromkeys(op for op in ops if not is_crossing(op)):
-            stage = _Copier(repeated)
-            for op in own:
+        local = [op for op in ops if not is_crossing(op)]
+        if local:
+            stage, outputs = _Copier(repeated), _used_elsewhere(local)
+            for op in local:
                 stage.copy(op)
-            given = [v for op in own for v in op.results if any(use.operation not in own for use in v.uses)]
-            functions.append(stage.finish(task.function, given))
-            body.call(task, stage, given)
+            functions.append(stage.finish(task.function, outputs))
+            body.call(task, stage, outputs)
         for op in filter(is_crossing, ops):
             body.copy(op)
-    return [*functions, body.finish(BODY, results)], body.taken
+    return [*functions, body.finish(BODY, results)], body.inputs
+
+
+def _used_elsewhere(ops: Sequence[Operation]) -> list[SSAValue]:
+    inside = set(ops)
+    return [result for op in ops for result in op.results if any(use.operation not in inside for use in result.uses)]

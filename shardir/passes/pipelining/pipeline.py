@@ -1,5 +1,11 @@
-"""Microbatches, as a loop over stage functions."""
+"""The loop over microbatches.
 
+Before this pass, a microbatch is only a coordinate of the axis `mb` in the types. `membership` finds the ops that
+must run for each microbatch, `boundary` marks where values enter and leave them, `outline` moves them into functions,
+and `schedules` orders the calls of those.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,33 +15,31 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at
-from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.schedule import ScheduleOp, StageCall, Task, is_pipelined
-from shardir.dialects.dist.state import LoadOp
-from shardir.dialects.dist.types import layout_of
+from shardir.dialects.dist.schedule import ScheduleOp, StageCall, is_pipelined
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of
-from shardir.dialects.settings import update_options
+from shardir.dialects.settings import options_of, update_options
 from shardir.passes.dead_code import erase_superseded
-from shardir.passes.pipelining.boundary import Boundary
+from shardir.passes.pipelining.boundary import Boundary, mark_boundary
 from shardir.passes.pipelining.membership import loop_of
-from shardir.passes.pipelining.outline import assign_tasks, is_crossing, outline, rank_of
-from shardir.passes.pipelining.placement import draws_on_every_rank, producers
+from shardir.passes.pipelining.outline import assign_tasks, outline, rank_of
+from shardir.passes.pipelining.placement import producers, uses_shared_generator
+from shardir.passes.pipelining.repeated import repeated_in_each_call
 from shardir.passes.pipelining.schedules import STAGE_AXIS, timeline
-from shardir.passes.sharding.views import is_view
 
 
 @dataclass(frozen=True)
 class Pipeline(ModulePass):
-    """Turns the axis `mb` into a `dist.schedule` over one function for each stage and phase.
+    """Turns the microbatch axis `mb` into a loop: a `dist.schedule` over one function for each stage and phase.
 
-    Needs the reshards to be in place. `schedule` is "1f1b", "gpipe" or "interleaved". A batch reduction that depends
-    on the inputs alone is computed before the loop, and any other that feeds the forward or backward pass is refused.
-    Gradients accumulate and are reduced after the loop, or from ZeRO 2 on in each microbatch. Afterwards only the
-    loop's functions have `mb` in their types.
+    Needs `insert-reshards`. `schedule` is "1f1b", "gpipe" or "interleaved". Afterwards only the loop's functions have
+    `mb` in their types.
+
+    Gradients accumulate in the loop and are reduced after it; from ZeRO 2 on, each microbatch reduce-scatters its own.
+    A reduction over the batch that depends on no parameter, such as a token count, is computed before the loop. Any
+    other that feeds the forward or backward pass, as batch norm's does, is refused: microbatches would change it.
     """
 
     name = "pipeline"
@@ -46,76 +50,72 @@ class Pipeline(ModulePass):
         options = update_options(op, schedule=self.schedule)
         if mesh_of(op).size_of(MICROBATCH_AXIS) == 1 or is_pipelined(op):
             return
-        for function in steps_of(op)[:1]:
-            loop = loop_of(list(function.body.block.ops), states_of(op), scatters=(options.zero or 0) >= 2)
-            boundary = Boundary(function, loop)
-            if loop:
-                _schedule(op, function, boundary, options.schedule)
-            refresh_signature(function)
+        for step in steps_of(op)[:1]:
+            loop = loop_of(list(step.body.block.ops), states_of(op), scatter_gradients=(options.zero or 0) >= 2)
+            boundary = mark_boundary(step, loop)
+            if boundary.loop:
+                _replace_loop(op, step, boundary)
+            refresh_signature(step)
 
 
-def _schedule(module: ModuleOp, function: FuncOp, boundary: Boundary, name: str | None) -> None:
-    mesh, ops = mesh_of(module), list(function.body.block.ops)
-    loop, repeated = [op for op in ops if op in boundary.loop], _repeated(ops, boundary)
-    ranks = mesh.size_of(STAGE_AXIS) if any(rank_of(op) is not None for op in loop) else 1
-    stages = ranks * (len(record_of(module).stage_starts or ()) // ranks + 1)
-    tasks = assign_tasks(loop, ranks, stages)
-    functions, taken = outline(tasks, repeated, list(boundary.exits.values()))
-    for outlined in functions:
-        module.body.block.insert_op_before(outlined, function)
+def _replace_loop(module: ModuleOp, step: FuncOp, boundary: Boundary) -> None:
+    """Moves the loop's ops into functions, and leaves a `dist.schedule` in their place."""
+    ops = list(step.body.block.ops)
+    loop = [op for op in ops if op in boundary.loop]
+    repeated = repeated_in_each_call(ops, boundary)
+    ranks, stages = _count_ranks_and_stages(module, loop)
 
-    # With one stage a rank the interleaved schedule is 1F1B.
-    slots = timeline(
-        "interleaved" if name is None or name == "1f1b" else name, ranks, stages, mesh.size_of(MICROBATCH_AXIS)
-    )
-    names = {outlined.sym_name.data for outlined in functions}
-    calls = [call for slot in slots if (call := StageCall(Task(*slot[:2]), slot.microbatch)).task.function in names]
-    operands = [boundary.entries[v].operands[0] if v in boundary.entries else v for v in taken]
-    schedule = ScheduleOp.of(operands, [whole.type for whole in boundary.exits], calls)
-    _put_first([*_prelude(ops, operands, boundary), schedule], function)
-    for whole, result in zip(boundary.exits, schedule.results, strict=True):
-        whole.replace_all_uses_with(result)
-    gone = {*loop, *repeated, *boundary.entries.values(), *(whole.owner for whole in boundary.exits)}
-    erase_superseded([op for op in ops if op in gone])
+    functions, inputs = outline(assign_tasks(loop, ranks, stages), repeated, list(boundary.exits.values()))
+    module.body.block.insert_ops_before(functions, step)
+
+    operands = [boundary.outside(value) for value in inputs]
+    result_types = [result.type for result in boundary.exits]
+    schedule = ScheduleOp.of(operands, result_types, _calls(module, functions, ranks, stages))
+    _move_to_front([*_needed_before_loop(ops, operands, boundary), schedule], step)
+    for old, new in zip(boundary.exits, schedule.results, strict=True):
+        old.replace_all_uses_with(new)
+
+    moved = {*loop, *repeated, *boundary.entries.values(), *(result.owner for result in boundary.exits)}
+    erase_superseded([op for op in ops if op in moved])
 
 
-def _repeated(ops: Sequence[Operation], boundary: Boundary) -> set[Operation]:
-    """What each call does anew, though it is the same for all microbatches: it reads and views the weights, and it
-    gathers those of ZeRO 3, which would otherwise all be alive through the whole loop.
+def _count_ranks_and_stages(module: ModuleOp, loop: Sequence[Operation]) -> tuple[int, int]:
+    """Plain gradient accumulation has one of each. Every rank has the same number of stages, though some be empty."""
+    has_stages = any(rank_of(op) is not None for op in loop)
+    ranks = mesh_of(module).size_of(STAGE_AXIS) if has_stages else 1
+    stages = len(record_of(module).stage_starts or ()) + 1
+    return ranks, ranks * math.ceil(stages / ranks)
+
+
+def _calls(module: ModuleOp, functions: Sequence[FuncOp], ranks: int, stages: int) -> list[StageCall]:
+    """The schedule's calls, without those that have no function: evaluation has no backward phase."""
+    microbatches = mesh_of(module).size_of(MICROBATCH_AXIS)
+    slots = timeline(options_of(module).schedule, ranks, stages, microbatches)
+    names = {function.sym_name.data for function in functions}
+    return [slot.call for slot in slots if slot.call.task.function in names]
+
+
+def _needed_before_loop(ops: Sequence[Operation], operands: Sequence[SSAValue], boundary: Boundary) -> list[Operation]:
+    """The ops that compute the loop's operands, in order.
+
+    Under rng="exact" all random ops share one generator, so one that moves takes all the earlier ones with it.
     """
-    repeated, gathered = set[Operation](), set[Operation]()
-    for op in ops:
-        if op in boundary.loop or not op.results or op.results[0] in boundary.entries or is_crossing(op):
-            continue
-        is_pure = isinstance(op, AtenOp) and not op.is_random
-        if _gathers_weight(op, repeated) or (is_pure and gathered.intersection(producers(op))):
-            gathered.add(op)
-        if op in gathered or isinstance(op, LoadOp) or (is_view(op) and op.operands[0].owner in repeated):
-            repeated.add(op)
-    return repeated
-
-
-def _gathers_weight(op: Operation, repeated: set[Operation]) -> bool:
-    if not isinstance(op, ReshardOp) or op.operands[0].owner not in repeated:
-        return False
-    source, target = layout_of(op.operands[0]), layout_of(op.results[0])
-    return any(axis.name.partition(".")[0] == "dp" for axis in set(source.split_axes) - set(target.split_axes))
-
-
-def _prelude(ops: Sequence[Operation], operands: Sequence[SSAValue], boundary: Boundary) -> list[Operation]:
-    """What the loop needs, and the draws that come before any of that from one generator."""
-    needed, prelude, draws = {value.owner for value in operands}, list[Operation](), False
+    needed = {value.owner for value in operands}
+    found: list[Operation] = []
+    has_random_op = False
     for op in reversed(ops):
-        draws = draws or (op in needed and draws_on_every_rank(op))
-        if op in needed or (draws and draws_on_every_rank(op)):
-            if op.results[0] in boundary.exits:
-                raise error_at(op, "rng='exact' cannot keep the order of draws with microbatches; use rng='shard'")
-            needed.update(producers(op))
-            prelude.append(op)
-    return prelude[::-1]
+        is_random = uses_shared_generator(op)
+        if op not in needed and not (is_random and has_random_op):
+            continue
+        if op.results[0] in boundary.exits:
+            raise error_at(op, "rng='exact' cannot keep the order of draws with microbatches; use rng='shard'")
+        has_random_op |= is_random
+        needed.update(producers(op))
+        found.append(op)
+    return found[::-1]
 
 
-def _put_first(ops: Sequence[Operation], function: FuncOp) -> None:
+def _move_to_front(ops: Sequence[Operation], function: FuncOp) -> None:
     for op in ops:
         if op.parent:
             op.detach()

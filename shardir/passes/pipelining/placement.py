@@ -16,92 +16,120 @@ WEIGHTS = ("parameter", "master")
 
 
 class Placement:
-    """Sorts the forward and backward ops of a step.
+    """Assigns the forward and backward ops of a step, and its states, to stages.
 
-    A floating op goes wherever it is needed: it depends on no parameter and draws nothing, or only views a
-    parameter. Every other op is anchored on one stage.
+    A floating op is computed on every stage that needs it. It only views a parameter, or it depends on no parameter
+    and is not random, as masks and position tables are. Every other op has one stage, its home.
     """
 
     def __init__(self, ops: Sequence[Operation], states: Mapping[str, StateOp]) -> None:
         self.states = states
         self.ops = [op for op in ops if op.results and (isinstance(op, LoadOp) or origin_of(op).phase != "update")]
         self.forward = [op for op in self.ops if origin_of(op).phase == "forward" and not isinstance(op, LoadOp)]
+        self.weights = _weights_read(self.ops, states)
         self.floating: set[Operation] = set()
-        self.weights: dict[Operation, list[StateOp]] = {}
-        """The parameters that each anchored op reads."""
-        viewed: dict[Operation, StateOp] = {}
         for op in self.ops:
-            read = [viewed[source] for source in producers(op) if source in viewed]
-            if isinstance(op, LoadOp) and states[op.symbol].role in WEIGHTS:
-                viewed[op] = states[op.symbol]
-            elif read and is_view(op):
-                viewed[op] = read[0]
-            elif read:
-                self.weights[op] = read
-                continue
-            if draws_on_every_rank(op) or (self.floating.issuperset(producers(op)) and not _is_random(op)):
+            follows_operands = self.floating.issuperset(producers(op)) and not _is_random(op)
+            if op not in self.weights and (follows_operands or uses_shared_generator(op)):
                 self.floating.add(op)
 
     def stages(self, cuts: Sequence[Cut]) -> dict[Operation, set[int]]:
         """The stages on which each op runs. For a load, those that need it."""
-        home = self._homes(cuts)
+        homes = self._homes(cuts)
         stages: dict[Operation, set[int]] = {}
         for op in reversed(self.ops):
-            needs = (stages.get(use.operation, ()) for result in op.results for use in result.uses)
-            stages[op] = set[int]().union(*needs) if op in self.floating else set()
+            users = _users(op) if op in self.floating else []
+            stages[op] = {stage for user in users for stage in stages.get(user, ())}
             if not stages[op] and not isinstance(op, LoadOp):
-                stages[op] = {home[op]}
+                stages[op] = {homes[op]}
         return stages
 
     def state_stages(self, stages: Mapping[Operation, set[int]]) -> dict[str, int | None]:
-        """The stage that holds each state, or None for all. What several stages change lives on the first."""
-        readers, written = defaultdict[str, set[int]](set), dict[str, Operation]()
+        """The stage that holds each state, or None for all.
+
+        Counters, and buffers that several stages only read, are on all. Other state is on the first stage that uses
+        it, unused state is with the parameter before it, and optimizer state is with its parameter.
+        """
+        readers, writers = self._readers_and_writers(stages)
+        homes: dict[str, int | None] = {}
+        previous = 0
+        for name, state in self.states.items():
+            users = readers.get(name) or writers.get(name, set())
+            home = min(users, default=previous)
+            if state.role == "parameter":
+                homes[name] = previous = home
+            elif state.role == "counter" or (len(users) > 1 and name not in writers):
+                homes[name] = None
+            else:
+                homes[name] = home
+        return {name: homes.get(state.of or name, homes[name]) for name, state in self.states.items()}
+
+    def _readers_and_writers(
+        self, stages: Mapping[Operation, set[int]]
+    ) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
+        readers, writers = defaultdict[str, set[int]](set), dict[str, set[int]]()
         for op in self.ops:
             if isinstance(op, LoadOp):
                 readers[op.symbol] |= stages[op]
-            for user in (use.operation for result in op.results for use in result.uses):
-                if isinstance(user, StoreOp):
-                    written[user.symbol] = op
-        homes, last = dict[str, int | None](), 0
-        for name, state in self.states.items():
-            needed = readers[name] or (stages[written[name]] if name in written else set[int]())
-            if state.role == "parameter":
-                homes[name] = last = min(needed, default=last)
-            elif state.role == "counter" or (len(needed) > 1 and name not in written):
-                homes[name] = None
-            else:
-                homes[name] = min(needed, default=last)
-        return {name: homes.get(state.of or name, homes[name]) for name, state in self.states.items()}
+            writers |= {user.symbol: stages[op] for user in _users(op) if isinstance(user, StoreOp)}
+        return readers, writers
 
     def _homes(self, cuts: Sequence[Cut]) -> dict[Operation, int]:
         starts = [cut.start for cut in cuts]
-        home = {op: bisect_right(starts, index) for index, op in enumerate(self.forward)}
-        alike: defaultdict[object, set[int]] = defaultdict(set)
-        for op, stage in home.items():
-            alike[origin_of(op)[1:]].add(stage)
+        homes = {op: bisect_right(starts, index) for index, op in enumerate(self.forward)}
+        by_source: defaultdict[object, set[int]] = defaultdict(set)
+        for op, stage in homes.items():
+            by_source[_source_of(op)].add(stage)
         for op in self.ops:
-            if op not in home and not isinstance(op, LoadOp):
-                home[op] = self._backward_home(op, home, alike[origin_of(op)[1:]], len(cuts))
-        return home
+            if op not in homes and not isinstance(op, LoadOp):
+                homes[op] = self._backward_home(op, homes, by_source[_source_of(op)], last=len(cuts))
+        return homes
 
-    def _backward_home(self, op: Operation, home: Mapping[Operation, int], alike: set[int], last: int) -> int:
-        """The stage of the op that it differentiates. Its origin says which, unless that code ran on several.
+    def _backward_home(self, op: Operation, homes: Mapping[Operation, int], same_source: set[int], last: int) -> int:
+        """The stage of the forward op that `op` differentiates.
 
-        Gradients only ever flow to earlier stages, which is what makes a schedule possible.
+        That op has the same module and source line. If such ops ran on several stages (`same_source`), the saved
+        activations that `op` reads decide. Gradients must only flow to earlier stages, or no schedule could run them.
         """
-        anchored = [source for source in producers(op) if source in home and source not in self.floating]
-        limit = min((home[source] for source in anchored if origin_of(source).phase != "forward"), default=last)
-        choices = {stage for stage in alike if stage <= limit}
-        saved = {home[source] for source in anchored if origin_of(source).phase == "forward"}
-        return max(choices & saved or choices or {stage for stage in saved if stage <= limit} or {limit})
+        sources = [source for source in producers(op) if source in homes and source not in self.floating]
+        activations = {homes[source] for source in sources if origin_of(source).phase == "forward"}
+        latest = min((homes[source] for source in sources if origin_of(source).phase != "forward"), default=last)
+        for candidates in (same_source & activations, same_source, activations):
+            if allowed := [stage for stage in candidates if stage <= latest]:
+                return max(allowed)
+        return latest
+
+
+def _weights_read(ops: Sequence[Operation], states: Mapping[str, StateOp]) -> dict[Operation, list[StateOp]]:
+    """The ops that compute with parameters, directly or through views, each with those parameters."""
+    views: dict[Operation, StateOp] = {}
+    readers: dict[Operation, list[StateOp]] = {}
+    for op in ops:
+        read = [views[source] for source in producers(op) if source in views]
+        if isinstance(op, LoadOp) and states[op.symbol].role in WEIGHTS:
+            views[op] = states[op.symbol]
+        elif read and is_view(op):
+            views[op] = read[0]
+        elif read:
+            readers[op] = read
+    return readers
+
+
+def _source_of(op: Operation) -> object:
+    """An op's module and source line, which a backward op shares with its forward op."""
+    return origin_of(op)[1:]
+
+
+def _users(op: Operation) -> list[Operation]:
+    return [use.operation for result in op.results for use in result.uses]
 
 
 def producers(op: Operation) -> list[Operation]:
     return [operand.owner for operand in op.operands if isinstance(operand.owner, Operation)]
 
 
-def draws_on_every_rank(op: Operation) -> bool:
-    """Under rng="exact" all ranks draw every mask, since they follow one generator."""
+def uses_shared_generator(op: Operation) -> bool:
+    """Whether it is a random op under rng="exact". All ranks run it, so that their generators stay in step."""
     return isinstance(op, AtenOp) and op.is_random and bool(op.arg("replicated"))
 
 
