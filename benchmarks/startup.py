@@ -9,9 +9,9 @@ import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 import shardir
 from benchmarks.models import Workload
@@ -39,7 +39,17 @@ def build(width, layers, lazy):
     return sizes, shardir.parallelize(model, workload.batch(), shardir.Mesh(dp=2), **options)
 
 
-def main(start="lazy"):
+class Memory(NamedTuple):
+    """One rank's figures. All but the first are in bytes."""
+
+    parameters: int
+    shards: int
+    largest_tensor: int
+    peak: int
+    kept: int
+
+
+def measure(start):
     lazy = start == "lazy"
     width, layers = (1536, 14) if lazy else (768, 6)
     build(64, layers, lazy)  # the same compile without the weights, so that imports and caches do not count
@@ -48,12 +58,13 @@ def main(start="lazy"):
     sizes, step = build(width, layers, lazy)
     peak, kept = resident("VmHWM") - before, settled() - before
     shards = sum(tensor.nbytes for tensor in step.local_state().values())
-    measured, bound = (peak, shards + 2 * 4 * max(sizes)) if lazy else (kept, 1.05 * shards)
-    figures = (f"{n / MB:.0f} MB" for n in (shards, 4 * max(sizes), peak, kept))
+    return Memory(sum(sizes), shards, 4 * max(sizes), peak, kept)
+
+
+def main(start="lazy"):
+    parameters, *sizes = measure(start)
     header = ("start", "parameters", "own shards", "largest tensor", "peak", "kept afterwards")
-    print_table(header, [(start, f"{sum(sizes) / 1e6:.0f} M", *figures)])
-    if measured > bound:
-        print(f"rank {dist.get_rank()} is over the bound of {bound / MB:.0f} MB, with {measured / MB:.0f} MB")
+    print_table(header, [(start, f"{parameters / 1e6:.0f} M", *(f"{size / MB:.0f} MB" for size in sizes))])
 
 
 if __name__ == "__main__":
