@@ -1,4 +1,4 @@
-"""Plain Python values as attributes, and their short spelling: `{dim = [0, 1], eps = 1.0e-08}`."""
+"""Plain Python values as attributes, and their short text form: `{dim = [0, 1], eps = 1.0e-08}`."""
 
 import math
 import struct
@@ -21,9 +21,13 @@ def to_attr(value: object) -> Attribute:
         case list() | tuple():
             return builtin.ArrayAttr([to_attr(item) for item in value])
         case dict():
-            return builtin.DictionaryAttr({key: to_attr(item) for key, item in value.items()})
+            return builtin.DictionaryAttr(to_attrs(value))
         case _:
             return _scalar_attr(value, repr(value))
+
+
+def to_attrs(values: Mapping[str, object]) -> dict[str, Attribute]:
+    return {name: to_attr(value) for name, value in values.items()}
 
 
 def from_attr(attr: Attribute) -> Any:
@@ -53,8 +57,8 @@ def print_attrs(printer: Printer, attrs: Mapping[str, Attribute]) -> None:
 
 
 @cache
-def _scalar_attr(value: object, spelling: str) -> Attribute:
-    """`spelling` keeps apart, in the cache, what compares equal: 1, 1.0 and True, or 0.0 and -0.0."""
+def _scalar_attr(value: object, text: str) -> Attribute:
+    """`text` keeps apart, in the cache, what compares equal: 1, 1.0 and True, or 0.0 and -0.0."""
     match value:
         case None:
             return builtin.NoneType()
@@ -67,7 +71,7 @@ def _scalar_attr(value: object, spelling: str) -> Attribute:
         case str():
             return builtin.StringAttr(value)
         case _:
-            raise TypeError(f"{spelling} cannot be an attribute")
+            raise TypeError(f"{text} cannot be an attribute")
 
 
 def _print_entries(printer: Printer, attrs: Mapping[str, Attribute]) -> None:

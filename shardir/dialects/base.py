@@ -1,54 +1,46 @@
-"""What the ops of all three dialects share."""
+"""The base classes of ops."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from xdsl.ir import Attribute, Operation, OpTraits, SSAValue
+from xdsl.irdl import IRDLOperation, irdl_op_definition
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
 
-from shardir.dialects.attributes import from_attr, print_attrs, to_attr
-from shardir.dialects.dist.origin import error_at
+from shardir.dialects.annotations import verify_annotations
+from shardir.dialects.attributes import from_attr, to_attrs
+from shardir.dialects.syntax import print_attrs_and_types, read_operand, read_types
 from shardir.errors import ShardirError
 
-_NOT_ARGUMENTS = frozenset({"origin"})
 
-
-class Op(Operation):
-    """An op spelled as a call: `%y = aten.gelu(%x) {approximate = "none"} : tensor<8xf32>`.
-
-    These are not IRDL ops: a step has tens of thousands, and IRDL's generic constraint checks
-    would take most of the compile time.
-    """
-
-    traits: ClassVar[OpTraits] = OpTraits(tuple)
-
-    @classmethod
-    def build(cls, operands: Sequence[SSAValue], types: Sequence[Attribute], /, **args: object) -> Self:
-        return cls.create(operands=operands, result_types=types, attributes={k: to_attr(v) for k, v in args.items()})
+class BaseOp(Operation):
+    """An op of a shardir dialect. None has regions, successors or properties."""
 
     @property
     def args(self) -> dict[str, Any]:
-        """The attributes, as Python values."""
-        return {name: from_attr(attr) for name, attr in self.attributes.items() if name not in _NOT_ARGUMENTS}
+        """The attributes but `origin`, as Python values."""
+        return {name: from_attr(attr) for name, attr in self.attributes.items() if name != "origin"}
 
     def arg(self, name: str, default: Any = None) -> Any:
         return from_attr(self.attributes[name]) if name in self.attributes else default
 
     def check(self) -> None:
-        """Raises a `ShardirError` if the op is malformed. The verifier adds the op's name and position."""
-
-    def expect(self, *, operands: int, results: int) -> None:
-        if (len(self.operands), len(self.results)) != (operands, results):
-            raise ShardirError(f"expected {operands} operands and {results} results")
+        """Raises a `ShardirError` if the op is malformed in a way that its declaration cannot express."""
 
     def verify_(self) -> None:
+        if self.regions or self.successors or self.properties:
+            raise VerifyException("expected no regions, successors or properties")
+        verify_annotations(self)
         try:
-            if self.regions or self.successors or self.properties:
-                raise ShardirError("expected no regions, successors or properties")
             self.check()
         except ShardirError as error:
-            raise error_at(self, f"{self.name}: {error.message}") from None
+            raise VerifyException(error.message) from None
+
+
+class CallSyntax(BaseOp):
+    """An op that is written as a call: `%y = aten.gelu(%x) {approximate = "none"} : tensor<8xf32>`."""
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -58,26 +50,47 @@ class Op(Operation):
 
     def print(self, printer: Printer) -> None:
         printer.print_operands(self.operands)
-        self.print_tail(printer)
-
-    def print_tail(self, printer: Printer, *spelled: str) -> None:
-        """Prints the attributes that the op's own syntax has not `spelled`, and the result types."""
-        print_attrs(printer, {name: attr for name, attr in self.attributes.items() if name not in spelled})
-        if self.results:
-            printer.print_string(" : ")
-            printer.print_list(self.result_types, printer.print_attribute)
+        print_attrs_and_types(printer, self)
 
 
-def read_operand(parser: Parser) -> SSAValue:
-    operand = parser.parse_unresolved_operand()
-    values = parser.ssa_values.get(operand.operand_name, ())
-    if operand.index >= len(values):
-        parser.raise_error(f"{operand.span.text} is used before it is defined", operand.span)
-    return values[operand.index]
+class Op(CallSyntax):
+    """An op without an IRDL declaration, as the `aten` ops are.
+
+    PyTorch's schema declares an ATen op's arguments, and its sharding rule checks its shapes, so IRDL could only say
+    "some tensors".
+    """
+
+    traits: ClassVar[OpTraits] = OpTraits(tuple)
+
+    @classmethod
+    def build(cls, operands: Sequence[SSAValue], types: Sequence[Attribute], /, **args: object) -> Self:
+        return cls.create(operands=operands, result_types=types, attributes=to_attrs(args))
 
 
-def read_types(parser: Parser) -> list[Attribute]:
-    if not parser.parse_optional_punctuation(":"):
-        return []
-    parenthesized = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parser.parse_type)
-    return list(parenthesized or parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type))
+class DeclaredOp(BaseOp, IRDLOperation):
+    """An op whose operands, results, attributes and traits are declared in IRDL. Decorate it with `declared_op`."""
+
+    @classmethod
+    def build(cls, *positional: Any, **args: Any) -> Self:
+        if not positional:
+            return super().build(**args)
+        return cls.create(operands=positional[0], result_types=positional[1], attributes=to_attrs(args))
+
+
+DeclaredOpT = TypeVar("DeclaredOpT", bound=DeclaredOp)
+
+
+def declared_op(cls: type[DeclaredOpT]) -> type[DeclaredOpT]:
+    """As `irdl_op_definition`, but a constraint that fails while a declared syntax is parsed gets the op's position."""
+    parse = irdl_op_definition(cls).parse
+
+    def parse_with_position(parser: Parser) -> DeclaredOpT:
+        start = parser.pos
+        try:
+            return parse(parser)
+        except VerifyException as error:
+            parser.raise_error(f"{cls.name}: {error}", start)
+
+    if cls.assembly_format is not None:
+        cls.parse = staticmethod(parse_with_position)  # pyright: ignore[reportAttributeAccessIssue]
+    return cls

@@ -6,21 +6,30 @@ from xdsl.dialects.func import Func
 from xdsl.ir import Dialect
 
 from shardir.dialects.aten import Aten
-from shardir.dialects.dist import collectives as steps
+from shardir.dialects.dist import collectives
+from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import ScheduleOp
-from shardir.dialects.dist.state import GivenOp, LoadOp, MeshOp, PersistOp, StateOp, StoreOp
+from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
 from shardir.dialects.dist.types import DistTensorType, MeshAttr
 from shardir.dialects.optim import Optim
 
-_STEPS = (
-    *(steps.SliceOp, steps.ToPartialOp, steps.AllReduceOp, steps.ReduceScatterOp, steps.AllGatherOp),
-    *(steps.BroadcastOp, steps.AllToAllOp, steps.SendOp, steps.RecvOp, steps.WaitOp),
+_COLLECTIVES = (
+    collectives.SliceOp,
+    collectives.ToPartialOp,
+    collectives.AllReduceOp,
+    collectives.ReduceScatterOp,
+    collectives.AllGatherOp,
+    collectives.BroadcastOp,
+    collectives.AllToAllOp,
+    collectives.SendOp,
+    collectives.RecvOp,
+    collectives.WaitOp,
 )
 Dist = Dialect(
     "dist",
-    [MeshOp, StateOp, GivenOp, PersistOp, LoadOp, StoreOp, ReshardOp, ScheduleOp, *_STEPS],
+    [MeshOp, StateOp, GivenOp, PersistOp, LoadOp, StoreOp, ReshardOp, ScheduleOp, *_COLLECTIVES],
     [DistTensorType, MeshAttr, OriginAttr],
 )
 DIALECTS = (Dist, Aten, Optim)

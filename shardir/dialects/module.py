@@ -8,21 +8,14 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.attributes import from_attr, to_attr
+from shardir.dialects.dist.declarations import MeshOp, StateOp
+from shardir.dialects.dist.declarations import mesh_of as mesh_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.dist.state import MeshOp, StateOp
 from shardir.dialects.dist.types import MeshAttr, is_tensor, set_type, tensor_of, with_layout
-from shardir.errors import ShardirError
 
 FORMAT_VERSION = 1
 STARTUP = "startup"
-
-
-def mesh_of(module: ModuleOp) -> Mesh:
-    for op in module.ops:
-        if isinstance(op, MeshOp):
-            return op.mesh
-    raise ShardirError("the program has no mesh; declare one with dist.mesh, or pass --mesh")
 
 
 def states_of(module: ModuleOp) -> dict[str, StateOp]:
@@ -62,7 +55,7 @@ def replace_mesh(module: ModuleOp, mesh: Mesh, move: Callable[[Layout], Layout] 
     moved = {layout: move(layout) if move else layout.seen_on(mesh) for layout in layouts_in(module)}
     for op in module.ops:
         if isinstance(op, MeshOp):
-            op.attributes["mesh"] = MeshAttr(mesh)
+            op.mesh_attr = MeshAttr(mesh)
         elif isinstance(op, StateOp) and op.tensor.layout:
             op.type = with_layout(op.type, moved[op.tensor.layout])
     for function in functions_of(module).values():

@@ -1,9 +1,11 @@
-"""Traits for effects that depend on an op's attributes. Ops with fixed effects use xDSL's own traits."""
+"""The traits that xDSL lacks, mostly effects that depend on an op's attributes."""
 
 from collections.abc import Set
 
 from xdsl.ir import Operation
-from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind
+from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind, OpTrait
+
+from shardir.dialects.annotations import LAYOUTS, REPLICATED, STREAM
 
 _NONE = frozenset[EffectInstance]()
 _WRITE = frozenset({EffectInstance(MemoryEffectKind.WRITE)})
@@ -18,7 +20,7 @@ class Random(MemoryEffect):
 
     @classmethod
     def get_effects(cls, op: Operation) -> Set[EffectInstance]:
-        return _WRITE if advances_generator(op) else _NONE
+        return _WRITE if _advances_generator(op) else _NONE
 
 
 class RandomIfMarked(MemoryEffect):
@@ -38,8 +40,12 @@ class Communicates(MemoryEffect):
 
     @classmethod
     def get_effects(cls, op: Operation) -> Set[EffectInstance]:
-        return _WRITE if "layouts" in op.attributes else _NONE
+        return _WRITE if LAYOUTS.is_on(op) else _NONE
 
 
-def advances_generator(op: Operation) -> bool:
-    return bool(op.attributes.get("replicated")) or "stream" in op.attributes
+class AwaitsAsync(OpTrait):
+    """The op may take the results of an async collective, which have not arrived yet."""
+
+
+def _advances_generator(op: Operation) -> bool:
+    return REPLICATED.get(op, False) or STREAM.is_on(op)

@@ -4,11 +4,13 @@ from xdsl.dialects.builtin import ModuleOp, f64
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
-from shardir.dialects.base import Op
+from shardir.dialects.annotations import LAYOUTS, verify_annotations
+from shardir.dialects.base import BaseOp
 from shardir.dialects.compile_stage import is_localized, record_of
-from shardir.dialects.dist.origin import error_at, position_of
-from shardir.dialects.dist.state import GivenOp, LoadOp, MeshOp, PersistOp, StateAccess, StateOp, StoreOp
-from shardir.dialects.dist.types import is_tensor, tensor_of
+from shardir.dialects.dist.declarations import MeshOp, StateOp
+from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_of
+from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StoreOp
+from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
 from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of
 from shardir.dialects.module_attributes import read_attributes
 from shardir.dialects.settings import options_of
@@ -20,7 +22,7 @@ def verify(module: ModuleOp) -> None:
     _verify_options(module)
     _verify_declarations(module)
     for function in functions_of(module).values():
-        if "layouts" in function.attributes and not is_localized(module):
+        if LAYOUTS.is_on(function) and not is_localized(module):
             raise error_at(function, "this is one rank's function, but the module lacks the setting shardir.rank")
         _verify_function(function)
     verify_state(module)
@@ -54,7 +56,7 @@ def _verify_access(
     name = op.symbol
     if isinstance(op, PersistOp | GivenOp if not in_startup else LoadOp | StoreOp):
         raise error_at(op, f"{op.name} belongs {'outside' if in_startup else 'in'} @startup")
-    if isinstance(op, GivenOp) and "layouts" in op.attributes:
+    if isinstance(op, GivenOp) and LAYOUTS.is_on(op):
         return  # one rank's part of a given tensor need not be its part of the state
     if name not in states:
         raise error_at(op, f"unknown state @{name}{did_you_mean(name, states)}")
@@ -63,10 +65,15 @@ def _verify_access(
             raise error_at(op, f"state @{name} {'has two persistable values' if in_startup else 'is stored twice'}")
         written.add(name)
     value, declared = (*op.operands, *op.results)[0], states[name].type
-    compared = 1 if isinstance(op, GivenOp) else 3 if placed else 2
-    if not is_tensor(value) or tensor_of(value)[:compared] != tensor_of(declared)[:compared]:
+    if not is_tensor(value) or not _fits(op, tensor_of(value), tensor_of(declared), placed):
         what = "persistable value" if isinstance(op, PersistOp) else f"value of {op.name}"
         raise error_at(op, f"the {what} has the wrong type: it is {value.type}, but state @{name} is {declared}")
+
+
+def _fits(op: StateAccess, value: Tensor, state: Tensor, placed: bool) -> bool:
+    if isinstance(op, GivenOp):
+        return value.shape == state.shape
+    return value == state if placed else value.matches(state)
 
 
 def _verify_options(module: ModuleOp) -> None:
@@ -81,7 +88,7 @@ def _verify_declarations(module: ModuleOp) -> None:
     for op in module.ops:
         if not isinstance(op, MeshOp | StateOp | FuncOp):
             raise error_at(op, f"{op.name} must stand in a function")
-        _verify_op(op)
+        verify_op(op)
         if (meshes := meshes + isinstance(op, MeshOp)) > 1:
             raise error_at(op, "a program has one mesh; use a slice of it, as in @m[pp = 0]")
         for name in _symbols(op):
@@ -108,21 +115,25 @@ def _verify_function(function: FuncOp) -> None:
         if not is_tensor(type_) and type_ != f64:
             raise error_at(function, f"an argument of @{name} is {type_}; expected a tensor or f64")
     for op in block.ops:
-        if not isinstance(op, Op | CallOp | ReturnOp) or isinstance(op, MeshOp | StateOp):
+        if not isinstance(op, BaseOp | CallOp | ReturnOp) or isinstance(op, MeshOp | StateOp):
             raise error_at(op, f"{op.name} cannot stand in a function")
         if not defined.issuperset(op._operands):
             raise error_at(op, f"{op.name} uses a value that is not defined before it in this function")
         defined.update(op.results)
-        _verify_op(op)
+        verify_op(op)
 
 
-def _verify_op(op: Operation) -> None:
+def verify_op(op: Operation) -> None:
+    """Runs an op's own verifier, and reports a failure in one line, at the op's position."""
     try:
-        if isinstance(op, Op):
+        if not isinstance(op.attributes.get(ORIGIN), OriginAttr | None):
+            raise ShardirError("expected a #dist.origin for 'origin'")
+        if isinstance(op, BaseOp):
             op.verify_()
         else:
+            verify_annotations(op)
+            LAYOUTS.verify(op)
             op.verify(verify_nested_ops=False)
-    except ShardirError:
-        raise
-    except Exception as error:  # xDSL's own message would print the whole module
-        raise error_at(op, f"{op.name}: {str(error).strip().splitlines()[0]}") from None
+    except Exception as error:  # xDSL's own report would print the whole module
+        message = error.message if isinstance(error, ShardirError) else " ".join(str(error).split("\n")[:2])
+        raise error_at(op, f"{op.name}: {message.strip()}") from None

@@ -26,9 +26,10 @@ from shardir.dialects.dist.dims import Dim, Factor
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.state import MeshOp
-from shardir.dialects.dist.types import MeshAttr, set_type, tensor_of, tensor_type, with_layout
+from shardir.dialects.dist.types import set_type, tensor_of, tensor_type, with_layout
 from shardir.dialects.rules.assignment import Assignment, complete, describe
 from shardir.dialects.rules.rule import Rule
+from shardir.dialects.verifier import verify_op
 from shardir.errors import ShardirError
 from shardir.frontend.custom_rules import declared_rule, target_of
 from shardir.interop.dtypes import DTYPES
@@ -120,7 +121,7 @@ class Sample(NamedTuple):
             results += (_expanded(op) if expand else None) or op.results
         block.add_op(ReturnOp(*results))
         main = FuncOp("main", (block.arg_types, [result.type for result in results]), Region(block))
-        return ModuleOp([MeshOp.build([], [], mesh=MeshAttr(MESH)), main])
+        return ModuleOp([MeshOp.of(MESH), main])
 
     def _emit(self, block: Block, assignment: Assignment | None) -> AtenOp:
         tensors, count = [*self.inputs, *self.expected], len(self.inputs)
@@ -178,7 +179,7 @@ def _expanded(op: AtenOp) -> Sequence[SSAValue] | None:
         for result in emitted.results:
             set_type(result, with_layout(result, Layout.replicated(MESH, tensor_of(result).shape)))
     for emitted in builder.emitted:
-        emitted.verify_()
+        verify_op(emitted)
     return results
 
 

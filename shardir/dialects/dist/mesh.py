@@ -6,28 +6,18 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
+from shardir.dialects.dist.axes import MICROBATCH_AXIS, RESERVED_AXES, Axis, AxisRole
 from shardir.errors import ShardirError
 
 MAX_RANKS = 1 << 16
 MAX_AXES = 16
 
-MICROBATCH_AXIS = "mb"
-"""The microbatch axis. It splits tensors as any axis does, but over time: it holds no processes."""
-
 DATA_AXES = frozenset({"dp", "cp", MICROBATCH_AXIS})
-"""Axes that split the batch. Inference keeps them on activations and off state."""
 
-_RESERVED = (MICROBATCH_AXIS, "ep")
 _NAME = re.compile(r"(?!_$)[A-Za-z_][A-Za-z0-9_]*(\.[0-9]+)?")
 
 Coords = Mapping[str, int]
-
-
-class Axis(NamedTuple):
-    name: str
-    size: int
 
 
 class Mesh:
@@ -39,9 +29,11 @@ class Mesh:
     __slots__ = ("_hash", "_order", "axes", "name")
 
     def __init__(self, *, ranks: Sequence[int] | None = None, **sizes: int) -> None:
-        if reserved := [name for name in sizes if name in _RESERVED]:
-            raise ShardirError(f"the axis name {reserved[0]!r} is reserved; choose another")
-        self._define([Axis(*item) for item in sizes.items()], ranks, "m")
+        axes = [Axis(name, size) for name, size in sizes.items()]
+        for axis in axes:
+            if axis.base_name in RESERVED_AXES:
+                raise ShardirError(f"the axis name {axis.base_name!r} is reserved; choose another")
+        self._define(axes, ranks, "m")
 
     @classmethod
     def of(cls, axes: Iterable[Axis], ranks: Sequence[int] | None = None, name: str = "m") -> Mesh:
@@ -60,7 +52,7 @@ class Mesh:
     @property
     def process_axes(self) -> tuple[Axis, ...]:
         """The axes that hold processes: all but the microbatch axis."""
-        return tuple(axis for axis in self.axes if axis.name != MICROBATCH_AXIS)
+        return tuple(axis for axis in self.axes if not axis.is_microbatch)
 
     @property
     def size(self) -> int:
@@ -73,17 +65,28 @@ class Mesh:
 
     def resolve(self, name: str) -> tuple[Axis, ...]:
         """The axis called `name`, or its parts (`tp.0`, `tp.1`) if it has been split."""
-        found = tuple(a for a in self.axes if name in (a.name, a.name.partition(".")[0]))
+        found = self._named(name)
         if not found:
             raise ShardirError(f"unknown axis {name!r}; the mesh is <{self.notation}>")
         return found
 
     def has(self, name: str) -> bool:
-        return any(name in (axis.name, axis.name.partition(".")[0]) for axis in self.axes)
+        return bool(self._named(name))
 
     def size_of(self, name: str) -> int:
         """The length of an axis, which is 1 if the mesh does not have it."""
-        return math.prod(a.size for a in self.axes if name in (a.name, a.name.partition(".")[0]))
+        return math.prod(axis.size for axis in self._named(name))
+
+    def _named(self, name: str) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.axes if name in (axis.name, axis.base_name))
+
+    def axes_for(self, role: AxisRole) -> tuple[Axis, ...]:
+        """The axes that have a role, in the mesh's order."""
+        return tuple(axis for axis in self.axes if axis.has_role(role))
+
+    def size_for(self, role: AxisRole) -> int:
+        """The degree of that kind of parallelism, which is 1 if no axis has the role."""
+        return math.prod(axis.size for axis in self.axes_for(role))
 
     def slice_at(self, name: str, index: int) -> list[tuple[Axis, int]]:
         """The coordinate of each part of an axis at `index` along it."""
@@ -155,15 +158,18 @@ def _check_axes(axes: Sequence[Axis]) -> None:
     if not 1 <= len(axes) <= MAX_AXES:
         raise ShardirError(f"a mesh has 1 to {MAX_AXES} axes, as in Mesh(dp=2), but this one has {len(axes)}")
     names = [axis.name for axis in axes]
-    for name, size in axes:
+    for axis in axes:
+        name, size = axis
         if not _NAME.fullmatch(name):
             raise ShardirError(f"{name!r} cannot name an axis; use letters, digits and underscores")
-        if names.count(name) > 1 or ("." in name and name.partition(".")[0] in names):
+        if names.count(name) > 1 or (name != axis.base_name and axis.base_name in names):
             raise ShardirError(f"axis {name!r} is repeated in the mesh")
+        if axis.has_role(AxisRole.MICROBATCH) and not axis.is_microbatch:
+            raise ShardirError(f"the microbatch axis cannot be split, as {name!r} asks")
         if type(size) is not int or size < 1:
             raise ShardirError(f"the size of axis {name!r} must be a positive integer, not {size!r}")
-    in_space = math.prod(size for name, size in axes if name != MICROBATCH_AXIS)
-    if max(in_space, *(size for _, size in axes)) > MAX_RANKS:
+    processes = math.prod(axis.size for axis in axes if not axis.is_microbatch)
+    if max(processes, *(size for _, size in axes)) > MAX_RANKS:
         raise ShardirError(f"the mesh is too large: the limit is {MAX_RANKS} ranks")
 
 

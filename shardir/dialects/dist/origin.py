@@ -1,6 +1,7 @@
 """Where an op came from, and errors that say so."""
 
-from typing import Literal, NamedTuple, get_args
+from enum import StrEnum
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import FileLineColLoc
 from xdsl.ir import Data, Operation
@@ -10,13 +11,24 @@ from xdsl.printer import Printer
 
 from shardir.errors import ShardirError
 
-Phase = Literal["forward", "backward", "update"]
+ORIGIN = "origin"
+"""The name under which an op keeps its `OriginAttr`."""
+
+
+class Phase(StrEnum):
+    """The parts of a training step, in order."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    """Includes the forward ops that `recompute` repeats."""
+    UPDATE = "update"
+    """All that follows the gradients: their norm, clipping, loss scaling and the optimizer."""
 
 
 class Origin(NamedTuple):
     """A backward op has the module and the line of the forward op that it differentiates."""
 
-    phase: Phase = "forward"
+    phase: Phase = Phase.FORWARD
     module: str = ""
     file: str = ""
     line: int = 0
@@ -31,11 +43,12 @@ class OriginAttr(Data[Origin]):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Origin:
         with parser.in_angle_brackets():
-            phase = next((phase for phase in get_args(Phase) if parser.parse_optional_keyword(phase)), None)
+            phase = next((phase for phase in Phase if parser.parse_optional_keyword(phase)), None)
             if phase is None:
                 parser.raise_error("expected a phase: forward, backward or update")
             module = parser.parse_optional_str_literal() or ""
-            if (file := parser.parse_optional_str_literal()) is None:
+            file = parser.parse_optional_str_literal()
+            if file is None:
                 return Origin(phase, module)
             parser.parse_punctuation(":")
             return Origin(phase, module, file, parser.parse_integer())
@@ -44,15 +57,26 @@ class OriginAttr(Data[Origin]):
         phase, module, file, line = self.data
         with printer.in_angle_brackets():
             printer.print_string(phase)
-            for text in (module, file) if file else (module,) if module else ():
+            if module or file:
                 printer.print_string(" ")
-                printer.print_string_literal(text)
-            printer.print_string(f":{line}" if file else "")
+                printer.print_string_literal(module)
+            if file:
+                printer.print_string(" ")
+                printer.print_string_literal(file)
+                printer.print_string(f":{line}")
 
 
 def origin_of(op: Operation) -> Origin:
-    attr = op.attributes.get("origin")
+    attr = op.attributes.get(ORIGIN)
     return attr.data if isinstance(attr, OriginAttr) else Origin()
+
+
+def phase_of(op: Operation) -> Phase:
+    return origin_of(op).phase
+
+
+def set_origin(op: Operation, origin: Origin) -> None:
+    op.attributes[ORIGIN] = OriginAttr(origin)
 
 
 def position_of(op: Operation) -> str | None:

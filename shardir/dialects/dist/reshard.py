@@ -1,56 +1,40 @@
-"""`dist.reshard`, and the steps that it lowers to.
-
-Each of these ops keeps the value and changes only its layout, so its two types say all that it does.
-"""
-
-from __future__ import annotations
+"""`dist.reshard`: any change of layout."""
 
 from typing import Self
 
 from xdsl.ir import SSAValue
-from xdsl.irdl import traits_def
-from xdsl.parser import Parser
-from xdsl.printer import Printer
+from xdsl.irdl import operand_def, result_def, traits_def
 from xdsl.traits import Pure
 
-from shardir.dialects.base import Op, read_operand, read_types
+from shardir.dialects.base import DeclaredOp, declared_op
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.types import tensor_of, with_layout
+from shardir.dialects.dist.types import TENSOR, tensor_of, with_layout
+from shardir.dialects.syntax import Operand, ResultType
 from shardir.errors import ShardirError
 
 
-class LayoutChange(Op):
-    """An op spelled `%y = dist.reshard %x : type`."""
+@declared_op
+class ReshardOp(DeclaredOp):
+    """`%y = dist.reshard %x : type` is the same global value in the layout of `type`.
 
-    @classmethod
-    def of(cls, value: SSAValue, target: Layout, **args: object) -> Self:
-        return cls.build([value], [with_layout(value, target)], **args)
-
-    def check(self) -> None:
-        self.expect(operands=1, results=1)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        operand, attributes = read_operand(parser), parser.parse_optional_attr_dict()
-        return cls.create(operands=[operand], result_types=read_types(parser), attributes=attributes)
-
-    def print(self, printer: Printer) -> None:
-        printer.print_string(" ")
-        printer.print_operand(self.operands[0])
-        self.print_tail(printer)
-
-
-class ReshardOp(LayoutChange):
-    """Any layout to any layout."""
+    `lower-reshard` turns it into collectives.
+    """
 
     name = "dist.reshard"
+
+    input = operand_def(TENSOR)
+    result = result_def(TENSOR)
+
     traits = traits_def(Pure())
+    assembly_format = "custom<Operand>($input, type($input)) attr-dict custom<ResultType>(type($result))"
+    custom_directives = (Operand, ResultType)
+
+    @classmethod
+    def of(cls, value: SSAValue, target: Layout) -> Self:
+        return cls.create(operands=[value], result_types=[with_layout(value, target)])
 
     def check(self) -> None:
-        super().check()
-        if tensor_of(self.operands[0])[:2] != tensor_of(self.results[0])[:2]:
-            raise ShardirError(
-                f"the shape and dtype must stay, but {self.operands[0].type} becomes {self.results[0].type}"
-            )
-        if tensor_of(self.results[0]).layout is None:
+        if not tensor_of(self.input).matches(tensor_of(self.result)):
+            raise ShardirError(f"the shape and dtype must stay, but {self.input.type} becomes {self.result.type}")
+        if tensor_of(self.result).layout is None:
             raise ShardirError("the result needs a layout")

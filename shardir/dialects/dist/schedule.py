@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
@@ -10,16 +10,25 @@ from typing import NamedTuple, Self
 from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.irdl import attr_def, var_operand_def, var_result_def
 
-from shardir.dialects.base import Op
-from shardir.dialects.dist import dims as algebra
+from shardir.dialects.attributes import to_attrs
+from shardir.dialects.base import CallSyntax, DeclaredOp, declared_op
+from shardir.dialects.constraints import instance_of, text
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.collectives import RecvOp
-from shardir.dialects.dist.dims import Dim
-from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import MICROBATCH_AXIS
+from shardir.dialects.dist.declarations import mesh_of
+from shardir.dialects.dist.microbatches import (
+    across_microbatches,
+    is_accumulated,
+    is_split_by_microbatch,
+    joinable,
+    varies_by_microbatch,
+)
+from shardir.dialects.dist.microbatches import without_microbatch_axis as without_microbatch_axis
+from shardir.dialects.dist.origin import Phase
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.dialects.module import functions_of, mesh_of, return_of
+from shardir.dialects.dist.types import TENSOR, is_tensor, layout_of, tensor_of
 from shardir.errors import ShardirError
 
 BODY = "microbatch"
@@ -27,8 +36,10 @@ _CALL = re.compile(r"([0-9]{1,9})([FB])([0-9]{1,9})")
 
 
 class Task(NamedTuple):
+    """What one stage does for a microbatch in one phase."""
+
     stage: int
-    phase: str
+    phase: Phase
 
     @property
     def function(self) -> str:
@@ -42,8 +53,17 @@ class StageCall(NamedTuple):
     def __str__(self) -> str:
         return f"{self.task.stage}{self.task.phase[0].upper()}{self.microbatch}"
 
+    @classmethod
+    def parse(cls, word: str) -> Self:
+        match = _CALL.fullmatch(word)
+        if match is None:
+            raise ShardirError("'calls' lists stage, F or B, and microbatch, as in \"0F0 0B0\"")
+        stage, letter, microbatch = match.groups()
+        return cls(Task(int(stage), Phase.FORWARD if letter == "F" else Phase.BACKWARD), int(microbatch))
 
-class ScheduleOp(Op):
+
+@declared_op
+class ScheduleOp(CallSyntax, DeclaredOp):
     """`%grads = dist.schedule(%inputs) {body = @microbatch, calls = "0F0 0F1 1F0 1B0 ..."}`
 
     Runs `body` once for each coordinate of the axis `mb`. Where an argument of `body` is split over `mb`, it is
@@ -54,9 +74,15 @@ class ScheduleOp(Op):
 
     name = "dist.schedule"
 
+    inputs = var_operand_def()
+    outputs = var_result_def(TENSOR)
+    body_name = attr_def(instance_of(SymbolRefAttr, "the name of a function for 'body'"), attr_name="body")
+    calls_attr = attr_def(text("calls"), attr_name="calls")
+
     @classmethod
     def of(cls, operands: Sequence[SSAValue], types: Sequence[Attribute], calls: Sequence[StageCall]) -> Self:
-        return cls.build(operands, types, body=SymbolRefAttr(BODY), calls=" ".join(map(str, calls)))
+        attributes = to_attrs({"body": SymbolRefAttr(BODY), "calls": " ".join(map(str, calls))})
+        return cls.create(operands=operands, result_types=types, attributes=attributes)
 
     @property
     def module(self) -> ModuleOp:
@@ -66,31 +92,34 @@ class ScheduleOp(Op):
 
     @property
     def body(self) -> FuncOp:
-        name = self.attributes.get("body")
-        body = functions_of(self.module).get(name.root_reference.data) if isinstance(name, SymbolRefAttr) else None
+        body = _function(self.module, self.body_name.root_reference.data)
         if body is None or not body.body.blocks or any(isinstance(op, ScheduleOp) for op in body.body.block.ops):
             raise ShardirError("'body' must name a function that has no schedule of its own")
         return body
 
     @property
+    def returned(self) -> Sequence[SSAValue]:
+        """What the body returns for one microbatch."""
+        end = self.body.get_return_op()
+        return end.operands if end else ()
+
+    @property
     def microbatches(self) -> int:
-        return mesh_of(self.module).size_of(MICROBATCH_AXIS)
+        return mesh_of(self.module).size_for(AxisRole.MICROBATCH)
 
     @property
     def calls(self) -> list[StageCall]:
-        words = [_CALL.fullmatch(word) for word in str(self.arg("calls")).split()]
-        if not all(words):
-            raise ShardirError("'calls' lists stage, F or B, and microbatch, as in \"0F0 0B0\"")
-        return [StageCall(Task(int(w[1]), "forward" if w[2] == "F" else "backward"), int(w[3])) for w in words if w]
+        return [StageCall.parse(word) for word in self.calls_attr.data.split()]
 
     def unrolled(self) -> Iterator[tuple[Operation, int]]:
         """Each op of the body with its microbatch, in the order in which all ranks run them.
 
-        What leads to a message follows the call that makes its data at once. The rest waits until it is needed.
+        A message starts right after the call that makes its data. Any other op runs only when a call needs it.
         """
         *ops, end = self.body.body.block.ops
         named = {op.callee.root_reference.data: op for op in ops if isinstance(op, CallOp)}
-        prompt, done = [op for op in ops if isinstance(op, RecvOp | ReshardOp)], set[tuple[Operation, int]]()
+        transfers = [op for op in ops if isinstance(op, RecvOp | ReshardOp)]
+        done = set[tuple[Operation, int]]()
 
         def run(op: Operation, call: StageCall) -> Iterator[tuple[Operation, int]]:
             for needed in _missing(op, call.microbatch, done):
@@ -101,32 +130,38 @@ class ScheduleOp(Op):
 
         for call in self.calls:
             yield from run(named[call.task.function], call)
-            for op in prompt:
+            for op in transfers:
                 if not any(isinstance(needed, CallOp) for needed in _missing(op, call.microbatch, done)):
                     yield from run(op, call)
         for microbatch in range(self.microbatches):
             yield from ((op, microbatch) for op in (*ops, end) if (op, microbatch) not in done)
 
     def check(self) -> None:
-        body = self.body
-        inner, outer = [*body.args, *return_of(body).operands], [*self.operands, *self.results]
-        self.expect(operands=len(body.args), results=len(return_of(body).operands))
-        for i, (part, whole) in enumerate(zip(inner, outer, strict=True)):
-            if not _is_part(part, whole, is_result=i >= len(self.operands)):
-                raise ShardirError(f"{part.type} in the body is not one microbatch of {whole.type}")
-        if any(is_partial_in_time(layout_of(v)) and not isinstance(v.owner, CallOp) for v in return_of(body).operands):
+        self._check_types()
+        self._check_calls()
+
+    def _check_types(self) -> None:
+        arguments, returned = self.body.args, self.returned
+        if (len(self.operands), len(self.results)) != (len(arguments), len(returned)):
+            raise ShardirError(f"expected {len(arguments)} operands and {len(returned)} results")
+        for parts, totals, is_result in ((arguments, self.operands, False), (returned, self.results, True)):
+            for part, total in zip(parts, totals, strict=True):
+                if not _is_part(part, total, is_result):
+                    raise ShardirError(f"{part.type} in the body is not one microbatch of {total.type}")
+        if any(is_accumulated(layout_of(value)) and not isinstance(value.owner, CallOp) for value in returned):
             raise ShardirError("a result that is partial over mb must come straight from a call")
-        names = [op.callee.root_reference.data for op in body.body.block.ops if isinstance(op, CallOp)]
+
+    def _check_calls(self) -> None:
+        names = [op.callee.root_reference.data for op in self.body.body.block.ops if isinstance(op, CallOp)]
         listed = sorted((call.task.function, call.microbatch) for call in self.calls)
-        if len(listed) != len(names) * self.microbatches or listed != sorted(
-            (name, m) for name in set(names) for m in range(self.microbatches)
-        ):
+        expected = itertools.product(sorted(set(names)), range(self.microbatches))
+        if len(listed) != len(names) * self.microbatches or listed != list(expected):
             raise ShardirError("'calls' must list each call of the body once for each microbatch")
 
 
 def is_pipelined(module: ModuleOp) -> bool:
     """Whether `pipeline` has outlined the loop, after which the passes before it have nothing to do."""
-    return BODY in functions_of(module)
+    return _function(module, BODY) is not None
 
 
 def is_in_loop(function: FuncOp) -> bool:
@@ -134,49 +169,27 @@ def is_in_loop(function: FuncOp) -> bool:
     return function.sym_visibility is not None and function.sym_visibility.data == "private"
 
 
-def is_split_in_time(layout: Layout) -> bool:
-    return any(axis.name == MICROBATCH_AXIS for axis in layout.split_axes)
+is_split_in_time, is_partial_in_time, timeless = is_split_by_microbatch, is_accumulated, across_microbatches
 
 
-def is_partial_in_time(layout: Layout) -> bool:
-    return any(axis.name == MICROBATCH_AXIS for axis in layout.partial)
+def _function(module: ModuleOp, name: str) -> FuncOp | None:
+    return next((op for op in module.ops if isinstance(op, FuncOp) and op.sym_name.data == name), None)
 
 
-def joinable(dim: Dim) -> Dim:
-    """`dim` without the axes that cut a microbatch's uneven part further, so that the parts lie back to back."""
-    for size, axes in dim:
-        names = [axis.name for axis in axes]
-        if MICROBATCH_AXIS in names[:-1] and size % math.prod(axis.size for axis in axes):
-            return algebra.without(dim, frozenset(axes[names.index(MICROBATCH_AXIS) + 1 :]))
-    return dim
-
-
-def without_microbatch_axis(dim: Dim) -> Dim:
-    time = frozenset(axis for axis in algebra.axes_of(dim) if axis.name == MICROBATCH_AXIS)
-    return algebra.without(joinable(dim), time) if time else dim
-
-
-def timeless(layout: Layout) -> Layout:
-    """The layout of all microbatches together."""
-    return layout.with_dims(map(without_microbatch_axis, layout.dims)).with_partial(
-        a for a in layout.partial if a.name != MICROBATCH_AXIS
-    )
-
-
-def _is_part(part: SSAValue, whole: SSAValue, is_result: bool) -> bool:
-    if not is_tensor(part) or not is_tensor(whole):
-        return part.type == whole.type and not is_result
+def _is_part(part: SSAValue, total: SSAValue, is_result: bool) -> bool:
+    """Whether `part`, a value of the body, is one microbatch of the operand or result `total`."""
+    if not is_tensor(part) or not is_tensor(total):
+        return part.type == total.type and not is_result
     layout = layout_of(part)
-    varies = is_split_in_time(layout) or is_partial_in_time(layout)
     return (
-        (varies if is_result else not is_partial_in_time(layout))
+        (varies_by_microbatch(layout) if is_result else not is_accumulated(layout))
         and all(joinable(dim) == dim for dim in layout.dims)
-        and tensor_of(whole) == tensor_of(part)._replace(layout=timeless(layout))
+        and tensor_of(total) == tensor_of(part)._replace(layout=across_microbatches(layout))
     )
 
 
 def _missing(op: Operation, microbatch: int, done: set[tuple[Operation, int]]) -> list[Operation]:
-    """`op` and what it needs, as far as they have not run, each after its operands. It looks behind no other call."""
+    """`op` and the ops that it needs and that have not run, in dependency order. The search stops at other calls."""
     found: dict[Operation, None] = {}
 
     def visit(current: Operation) -> None:

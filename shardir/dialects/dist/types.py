@@ -13,6 +13,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
+from shardir.dialects.constraints import Expect
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import located, read_layout, read_mesh, read_slice
@@ -113,6 +114,10 @@ def tensor_type(shape: Shape, dtype: str, layout: Layout | None = None) -> Attri
 def is_tensor(of: SSAValue | Attribute) -> bool:
     """False for the scalars that carry hyperparameters."""
     return isinstance(of.type if isinstance(of, SSAValue) else of, DistTensorType | TensorType)
+
+
+TENSOR = Expect[Attribute]("a tensor", is_tensor)
+"""The IRDL constraint for a tensor type, with or without a layout."""
 
 
 def tensor_of(of: SSAValue | Attribute) -> Tensor:

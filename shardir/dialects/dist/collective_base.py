@@ -1,0 +1,170 @@
+"""What all collectives share: their operands, their syntax and most of their verifier."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+from xdsl.dialects.builtin import ArrayAttr
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import opt_attr_def, traits_def, var_operand_def, var_result_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+
+from shardir.dialects.annotations import LAYOUTS
+from shardir.dialects.attributes import to_attr
+from shardir.dialects.base import DeclaredOp
+from shardir.dialects.constraints import flag
+from shardir.dialects.dist.dims import Axes, format_axes
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Coords
+from shardir.dialects.dist.types import TENSOR, Tensor, tensor_of, with_layout
+from shardir.dialects.syntax import print_attrs_and_types, read_operand, read_types
+from shardir.dialects.traits import AwaitsAsync, Communicates
+from shardir.errors import ShardirError
+
+
+class CollectiveOp(DeclaredOp):
+    """`%a, %b = dist.all_reduce %x, %y over dp : type, type`
+
+    A collective keeps each tensor's global value and changes its layout, so the types say all that it does. With
+    several tensors it is a bucket. Once localized, it lacks the operands and results that its rank does not hold.
+    """
+
+    inputs = var_operand_def(TENSOR)
+    outputs = var_result_def(TENSOR)
+    layouts_attr = opt_attr_def(LAYOUTS.constraint, attr_name="layouts")
+
+    traits = traits_def(Communicates())
+
+    REQUIREMENT: ClassVar[str]
+    """What `allows` asks of the two layouts, in words."""
+
+    @classmethod
+    def of(cls, value: SSAValue, target: Layout) -> Self:
+        return cls.create(operands=[value], result_types=[with_layout(value, target)])
+
+    @staticmethod
+    def allows(source: Layout, target: Layout) -> bool:
+        raise NotImplementedError
+
+    @staticmethod
+    def axes_between(source: Layout, target: Layout) -> Axes:
+        """The axes along which data moves."""
+        return ()
+
+    @property
+    def is_localized(self) -> bool:
+        return self.layouts_attr is not None
+
+    @property
+    def global_types(self) -> Sequence[Attribute]:
+        """The types of the operands and then of the results, as they were before `localize`."""
+        kept = self.layouts_attr
+        return kept.data if isinstance(kept, ArrayAttr) else (*self.operand_types, *self.result_types)
+
+    @property
+    def changes(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor, before and after."""
+        tensors = [tensor_of(type_) for type_ in self.global_types]
+        count = len(tensors) // 2
+        return list(zip(tensors[:count], tensors[count:], strict=False))
+
+    @property
+    def layouts(self) -> list[tuple[Layout, Layout]]:
+        """Each tensor's layout, before and after."""
+        pairs = []
+        for before, after in self.changes:
+            if before.layout is None or after.layout is None:
+                raise ShardirError("the operands and the results need layouts")
+            pairs.append((before.layout, after.layout))
+        return pairs
+
+    @property
+    def axes(self) -> Axes:
+        return self.axes_between(*self.layouts[0])
+
+    def runs_on(self, coords: Coords) -> bool:
+        """Whether the rank at `coords` takes part."""
+        _, target = self.layouts[0]
+        return target.holds(coords)
+
+    def check(self) -> None:
+        if not self.changes or (not self.is_localized and len(self.operands) != len(self.results)):
+            raise ShardirError("expected one result for each operand, and at least one")
+        for (before, after), (source, target) in zip(self.changes, self.layouts, strict=True):
+            if not before.matches(after) or source.mesh != target.mesh:
+                raise ShardirError("the shape, the dtype and the mesh must stay")
+            if not self.allows(source, target):
+                raise ShardirError(f"cannot turn {source} into {target}: {self.REQUIREMENT}")
+
+    # The syntax is not declared, since `over dp` is stored nowhere: it follows from the types that come after it.
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands: list[SSAValue] = []
+        if not parser.parse_optional_keyword("none"):
+            operands = parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: read_operand(parser))
+        start = parser.pos
+        written = _read_axes(parser)
+        attributes = parser.parse_optional_attr_dict()
+        op = cls.create(operands=operands, result_types=read_types(parser), attributes=attributes)
+        implied = op._format_axes() if written else ""
+        if implied and implied != written:
+            parser.raise_error(f"the types imply 'over {implied}'", start)
+        return op
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" " if self.operands else " none")
+        printer.print_list(self.operands, printer.print_operand)
+        if axes := self._format_axes():
+            printer.print_string(f" over {axes}")
+        print_attrs_and_types(printer, self)
+
+    def _format_axes(self) -> str:
+        """Empty for a malformed op, which still parses and prints so that the verifier can say what is wrong."""
+        try:
+            return format_axes(self.axes)
+        except (ShardirError, LookupError):
+            return ""
+
+
+class CommunicationOp(CollectiveOp):
+    """A collective that sends data. With `async = true` it only starts, and its results go to one `dist.wait`."""
+
+    async_attr = opt_attr_def(flag("async"), attr_name="async")
+
+    @property
+    def is_async(self) -> bool:
+        return self.arg("async") is True
+
+    def make_async(self) -> None:
+        self.attributes["async"] = to_attr(True)
+
+    def runs_on(self, coords: Coords) -> bool:
+        return any(layout.holds(coords) for layout in self.layouts[0])
+
+    @classmethod
+    def bucket_key(cls, source: Layout, target: Layout, dtype: str) -> tuple[object, ...]:
+        """Tensors that agree in this can travel together."""
+        return cls, dtype, cls.axes_between(source, target), source.reduction, source.at, target.at
+
+    def check(self) -> None:
+        super().check()
+        dtypes = [before.dtype for before, _ in self.changes]
+        if len({self.bucket_key(*pair, dtype) for pair, dtype in zip(self.layouts, dtypes, strict=True)}) > 1:
+            raise ShardirError("the tensors of a bucket must have one dtype, reduction, slice and set of axes")
+        if any(axis.is_microbatch for axis in self.axes):
+            raise ShardirError("microbatches cannot exchange data, since they run one after another")
+        users = (use.operation for result in self.results for use in result.uses)
+        if self.is_async and not all(user.has_trait(AwaitsAsync) for user in users):
+            raise ShardirError("the results of an async op must go through dist.wait before they are used")
+
+
+def _read_axes(parser: Parser) -> str:
+    """Reads `over dp*tp`, if it is there."""
+    if not parser.parse_optional_keyword("over"):
+        return ""
+    names = [parser.parse_identifier()]
+    while parser.parse_optional_punctuation("*"):
+        names.append(parser.parse_identifier())
+    return "*".join(names)
