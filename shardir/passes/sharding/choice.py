@@ -1,4 +1,7 @@
-"""Choosing how one op runs. These functions are pure and cached, so a repeated layer is decided once."""
+"""Choosing how one op runs, before its users are decided.
+
+These functions are pure and cached, so a repeated layer is decided once.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,55 +17,60 @@ from shardir.dialects.rules.rule import Factors, Rule, factors_in
 from shardir.passes.resharding import traffic
 
 Splits = dict[int, Dim]
+"""How some of a rule's factors are split."""
 Carried = dict[Axis, frozenset[int]]
+"""The partial sums that pass through an op: for each axis, the operands that are partial on it."""
 
 
-class Offer(NamedTuple):
-    """An operand, as the op finds it."""
+class Operand(NamedTuple):
+    """What `choose` needs to know of an operand."""
 
     layout: Layout
-    settled: Layout
-    """Its layout once nothing is pending."""
+    reduced: Layout
+    """The layout that it takes when its partial sums are reduced."""
     may_stay_partial: bool = False
     is_weight: bool = False
-    ready: frozenset[Layout] = frozenset()
-    """Layouts that earlier ops have already paid for."""
+    copies: frozenset[Layout] = frozenset()
+    """Layouts to which earlier ops have resharded it already."""
 
 
 @cache
 def choose(
-    rule: Rule, mesh: Mesh, offers: tuple[Offer, ...], wishes: tuple[Layout | None, ...], sum_goes_on: bool
+    rule: Rule, mesh: Mesh, operands: tuple[Operand, ...], preferred: tuple[Layout | None, ...], feeds_sum: bool
 ) -> Assignment:
     """The cheapest assignment in which one operand keeps its splits and the others keep what they can.
 
-    `wishes` are the layouts that the results will have to take. `sum_goes_on` says that the result is added
+    `preferred` are the layouts that the results will have to take later. `feeds_sum` says that the result is added
     to more terms, which may be partial too.
     """
-    at = next((offer.layout.at for offer in offers if offer.layout.at), ())
-    carried = {axis: group for axis, group in _carriable(rule, offers, sum_goes_on).items() if axis not in dict(at)}
+    at = next((operand.layout.at for operand in operands if operand.layout.at), ())
+    carried = {axis: group for axis, group in _carriable(rule, operands, feeds_sum).items() if axis not in dict(at)}
     candidates: list[Assignment] = []
-    for offered in _starting_points(rule, offers, carried, wishes[0]):
-        for order, reserved in itertools.product(_each_first(offered), ([], list(carried) if sum_goes_on else [])):
+    for brought in _starting_points(rule, operands, carried, preferred[0]):
+        for order, reserved in itertools.product(_each_first(brought), ([], list(carried) if feeds_sum else [])):
             splits = merge(order, banned=[*dict(at), *reserved])
             passing = tuple(item for item in sorted(carried.items()) if item[0] not in _axes_in(splits))
             candidates.append(Assignment(rule, mesh, complete(rule, splits), passing, at))
-    return min(dict.fromkeys(candidates), key=lambda candidate: _cost(candidate, offers, wishes))
+    return min(dict.fromkeys(candidates), key=lambda candidate: _cost(candidate, operands, preferred))
 
 
 @cache
 def fit(
     rule: Rule, operands: tuple[Layout, ...], results: tuple[Layout, ...], weights: tuple[bool, ...] = ()
 ) -> Assignment | None:
-    """The assignment that gives exactly `results` and moves `operands` least, `weights` last, if the rule has one."""
+    """The assignment that gives exactly `results` and moves `operands` least, or None if the rule has none.
+
+    `weights` tells which operands are weights. They keep their tensor-parallel axes if they can.
+    """
     if exact := assignment_of(rule, operands, results):
         return exact
     mesh, at = results[0].mesh, results[0].at
     pending = {axis for layout in results for axis in layout.partial} - set(dict(at))
     kept = merge(_splits_of(rule, rule.results, results), banned=dict(at))
     summed = factors_in(*rule.operands) - factors_in(*rule.results) - rule.whole
-    offered = [{f: dim for f, dim in own.items() if f in summed} for own in _splits_of(rule, rule.operands, operands)]
+    brought = [{f: dim for f, dim in own.items() if f in summed} for own in _splits_of(rule, rule.operands, operands)]
     candidates: list[Assignment] = []
-    for order in _each_first(offered):
+    for order in _each_first(brought):
         splits = kept | merge(order, banned=set(mesh.axes) - pending | _axes_in(kept))
         carried: Carried = {}
         for axis in sorted(pending - _axes_in(splits)):
@@ -74,8 +82,8 @@ def fit(
                 carried[axis] = (groups or rule.linear)[0]
         candidates.append(Assignment(rule, mesh, complete(rule, splits), tuple(carried.items()), at))
     fitting = [candidate for candidate in candidates if candidate.results == results]
-    offers = [Offer(layout, layout, is_weight=any(weights[i : i + 1])) for i, layout in enumerate(operands)]
-    return min(fitting, key=lambda candidate: _cost(candidate, offers, [None] * len(results)), default=None)
+    sources = [Operand(layout, layout, is_weight=any(weights[i : i + 1])) for i, layout in enumerate(operands)]
+    return min(fitting, key=lambda candidate: _cost(candidate, sources, [None] * len(results)), default=None)
 
 
 @cache
@@ -106,30 +114,33 @@ def meet(layouts: frozenset[Layout]) -> Layout:
     return Layout.of(first.mesh, dims)
 
 
-def merge(offers: Iterable[Splits], banned: Iterable[Axis] = ()) -> Splits:
-    """The first offer's splits, subdivided by each later one wherever its axes are still free."""
-    splits: Splits = {}
+def merge(order: Iterable[Splits], banned: Iterable[Axis] = ()) -> Splits:
+    """The first splits, subdivided by each later one wherever its axes are still free and not `banned`."""
+    merged: Splits = {}
     banned = frozenset(banned)
-    for offer in offers:
-        for factor, dim in offer.items():
-            finer = algebra.without(dim, banned | _axes_in({f: d for f, d in splits.items() if f != factor}))
-            if algebra.axes_of(finer) and (factor not in splits or algebra.contains(splits[factor], finer)):
-                splits[factor] = finer
-    return splits
+    for splits in order:
+        for factor, dim in splits.items():
+            finer = algebra.without(dim, banned | _axes_in({f: d for f, d in merged.items() if f != factor}))
+            if algebra.axes_of(finer) and (factor not in merged or algebra.contains(merged[factor], finer)):
+                merged[factor] = finer
+    return merged
 
 
 def _starting_points(
-    rule: Rule, offers: Sequence[Offer], carried: Carried, wish: Layout | None
+    rule: Rule, operands: Sequence[Operand], carried: Carried, preferred: Layout | None
 ) -> Iterator[list[Splits]]:
-    """The splits that the operands bring: as they are, and with each copy that is already paid for."""
-    sources = [o.layout if o.layout.partial and carried.keys() >= set(o.layout.partial) else o.settled for o in offers]
-    wished: list[Splits] = []
-    if wish and rule.reduced(0):  # a gradient is better made in its parameter's layout than made whole and scattered
-        wished = [splits_in(rule, rule.results[0], wish.without(a for a in wish.split_axes if a.name in DATA_AXES))]
-    yield _splits_of(rule, rule.operands, sources) + wished
-    for index, offer in enumerate(offers):
-        for copy in sorted(offer.ready, key=repr):
-            yield _splits_of(rule, rule.operands, [*sources[:index], copy, *sources[index + 1 :]]) + wished
+    """The splits that the operands bring: as they are, and with each copy that exists already."""
+    sources = [
+        x.layout if x.layout.partial and carried.keys() >= set(x.layout.partial) else x.reduced for x in operands
+    ]
+    of_result: list[Splits] = []
+    if preferred and rule.reduced(0):  # a gradient may be made in its parameter's layout, and then needs no reduction
+        data_axes = (axis for axis in preferred.split_axes if axis.name in DATA_AXES)
+        of_result = [splits_in(rule, rule.results[0], preferred.without(data_axes))]
+    yield _splits_of(rule, rule.operands, sources) + of_result
+    for index, operand in enumerate(operands):
+        for copy in sorted(operand.copies, key=repr):
+            yield _splits_of(rule, rule.operands, [*sources[:index], copy, *sources[index + 1 :]]) + of_result
 
 
 def _splits_of(rule: Rule, tensors: Sequence[Factors], layouts: Sequence[Layout]) -> list[Splits]:
@@ -140,40 +151,55 @@ def _axes_in(splits: Splits) -> set[Axis]:
     return {axis for dim in splits.values() for axis in algebra.axes_of(dim)}
 
 
-def _each_first(offers: Sequence[Splits]) -> Iterator[list[Splits]]:
-    distinct = list({tuple(offer.items()): offer for offer in offers if offer}.values()) or [{}]
+def _each_first(brought: Sequence[Splits]) -> Iterator[list[Splits]]:
+    """An order for `merge` with each of the distinct splits in front."""
+    distinct = list({tuple(splits.items()): splits for splits in brought if splits}.values()) or [{}]
     return ([leader, *distinct] for leader in distinct)
 
 
-def _carriable(rule: Rule, offers: Sequence[Offer], sum_goes_on: bool) -> Carried:
+def _carriable(rule: Rule, operands: Sequence[Operand], feeds_sum: bool) -> Carried:
     """The partial sums that may pass through, with the operands that must then be partial.
 
-    A whole term joins a partial sum at no cost, which pays when it lets one reduction serve two terms.
+    A replicated term becomes partial at no cost, which pays when it lets one reduction serve two terms.
     """
     carried: Carried = {}
-    partial = {i for i, offer in enumerate(offers) if offer.may_stay_partial}
-    for axis in {axis for i in partial for axis in offers[i].layout.partial}:
-        pending = {i for i in partial if axis in offers[i].layout.partial}
+    partial = {i for i, operand in enumerate(operands) if operand.may_stay_partial}
+    for axis in {axis for i in partial for axis in operands[i].layout.partial}:
+        pending = {i for i in partial if axis in operands[i].layout.partial}
         for group in rule.linear:
-            alike = len({offers[i].layout.shape for i in group}) == 1
-            if group <= pending or (group & pending and (len(group & partial) > 1 or (sum_goes_on and alike))):
+            alike = len({operands[i].layout.shape for i in group}) == 1
+            if group <= pending or (group & pending and (len(group & partial) > 1 or (feeds_sum and alike))):
                 carried.setdefault(axis, group)
     return carried
 
 
-def _cost(candidate: Assignment, offers: Sequence[Offer], wishes: Sequence[Layout | None]) -> tuple[int, ...]:
-    """First keeps what the plan says, then prefers to move nothing now, then moves least in all."""
-    broken, moves, later = 0, [], 0
-    for offer, needed in zip(offers, candidate.operands, strict=True):
-        broken += _strays(offer.settled, needed, data_axes=not offer.is_weight)
-        moves.append(0 if needed in offer.ready else traffic(offer.layout, needed))
-    for result, wish in zip(candidate.results, wishes, strict=True):
-        broken += _strays(wish, result, data_axes=False) if wish else 0
-        later += traffic(result, wish or result.with_partial(()))
-    return broken, any(moves), sum(moves) + later, sum(map(bool, moves))
+class _Cost(NamedTuple):
+    """Compared field by field."""
+
+    moved_axes: int
+    """Activations keep their data axes, and weights and preferred layouts their other axes.
+
+    A move that this forces is mostly shared: the gradient that one product gathers, the next one needs too.
+    Where it is not, `insert-reshards` finds the cheaper way.
+    """
+    moves_now: bool
+    """A reshard that is put off may be shared with another, or never be needed."""
+    elements: int
+    resharded_operands: int
 
 
-def _strays(planned: Layout, actual: Layout, data_axes: bool) -> int:
+def _cost(candidate: Assignment, operands: Sequence[Operand], preferred: Sequence[Layout | None]) -> _Cost:
+    moved, now, later = 0, [], 0
+    for operand, needed in zip(operands, candidate.operands, strict=True):
+        moved += _moved_axes(operand.reduced, needed, data_axes=not operand.is_weight)
+        now.append(0 if needed in operand.copies else traffic(operand.layout, needed))
+    for result, layout in zip(candidate.results, preferred, strict=True):
+        moved += _moved_axes(layout, result, data_axes=False) if layout else 0
+        later += traffic(result, layout or result.with_partial(()))
+    return _Cost(moved, any(now), sum(now) + later, sum(map(bool, now)))
+
+
+def _moved_axes(planned: Layout, actual: Layout, data_axes: bool) -> int:
     """How many of the data axes, or of the others, no longer cut where they did."""
     return sum(
         (axis.name in DATA_AXES) == data_axes and _only(here, axis) != _only(there, axis)

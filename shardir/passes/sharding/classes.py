@@ -78,7 +78,7 @@ class FactorClasses:
         return dims
 
     def _add_op(self, op: AtenOp, rule: Rule) -> None:
-        # What an op with no operands makes whole, its users slice for free.
+        # An op with no operands may run replicated, since its users can slice the result at no cost.
         kept = rule.whole if op.operands and not op.definition.expansion else ()
         factors = self.factors[op] = [FactorClass(size, i in kept) for i, size in enumerate(rule.sizes)]
         if len(op.tensors) > 1 and origin_of(op).phase == "forward" and self.weights.isdisjoint(op.tensors):

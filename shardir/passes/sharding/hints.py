@@ -56,7 +56,10 @@ def _leaves_of(state: StateOp, dim: int, classes: FactorClasses) -> list[FactorC
 
 
 def _factors(mesh: Mesh, leaves: Sequence[FactorClass], axes: Sequence[Axes]) -> Dim:
-    """A class may occur twice in a dim. In a fused projection, whose pieces lead, only the last is within a piece."""
+    """The dim with each leaf's axes. A class may occur twice in a dim, and then only one of the two is split.
+
+    That is the last, which in a fused projection lies within each piece, unless the class leads the dim.
+    """
     places = {own: index for index, own in enumerate(axes)} | {axes[0]: 0}
     return tuple(
         Factor(leaf.size, tuple(part for axis in own for part in mesh.resolve(axis.name) if places[own] == index))
@@ -65,10 +68,10 @@ def _factors(mesh: Mesh, leaves: Sequence[FactorClass], axes: Sequence[Axes]) ->
 
 
 def _place(module: ModuleOp, leaves: Sequence[FactorClass], name: str) -> dict[FactorClass, Axes]:
-    """The axis goes on the first factor that can be split. What that cannot fill spills onto the next."""
+    """Puts an axis on the first factor that can be split, or partly on the next if the first is too small for it."""
     free = [leaf for leaf in leaves if not leaf.whole]
     if all(leaf.contracted for leaf in free):
-        # Heads that an uneven fused projection ties to its slices are still what attention splits best.
+        # Slicing an uneven fused projection marks its heads as unsplittable, but attention still splits them best.
         free = [leaf for leaf in leaves if leaf.batched] or free
     if not free:
         return {}

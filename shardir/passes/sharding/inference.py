@@ -14,22 +14,22 @@ from shardir.dialects.module import (
     mesh_of,
     refresh_signature,
     return_of,
-    setting,
     states_of,
     values_of,
 )
+from shardir.dialects.settings import options_of
 from shardir.passes.sharding.choice import meet
 from shardir.passes.sharding.sequence import all_reduce
-from shardir.passes.sharding.sweeps import Settle, Sweeps
+from shardir.passes.sharding.sweeps import ReducedLayout, Sweeps
 
 
-def infer_layouts(module: ModuleOp, settle: Settle = all_reduce) -> None:
-    """Types every state and tensor that has no layout. What has one keeps it."""
+def infer_layouts(module: ModuleOp, reduce_to: ReducedLayout = all_reduce) -> None:
+    """Gives a layout to every state and tensor that has none."""
     states = states_of(module)
     functions = [function for function in functions_of(module).values() if is_open(function)]
-    sweeps = _sweep(module, functions, settle)
+    sweeps = _sweep(module, functions, reduce_to)
     if _infer_states(module, sweeps):
-        sweeps = _sweep(module, functions, settle)
+        sweeps = _sweep(module, functions, reduce_to)
     for function, sweep in zip(functions, sweeps, strict=True):
         for value in values_of(function):
             if isinstance(value.owner, LoadOp):
@@ -40,20 +40,21 @@ def infer_layouts(module: ModuleOp, settle: Settle = all_reduce) -> None:
 
 
 def is_open(function: FuncOp) -> bool:
+    """Whether some tensor has no layout yet."""
     return any(tensor_of(value).layout is None for value in values_of(function))
 
 
-def _sweep(module: ModuleOp, functions: list[FuncOp], settle: Settle) -> list[Sweeps]:
-    gathered = ("dp",) if setting(module, "zero") == 3 else ()
+def _sweep(module: ModuleOp, functions: list[FuncOp], reduce_to: ReducedLayout) -> list[Sweeps]:
+    gathered = ("dp",) if options_of(module).zero == 3 else ()
     known = {name: _as_read(state, gathered) for name, state in states_of(module).items() if state.tensor.layout}
-    sweeps = [Sweeps(function, mesh_of(module), known, settle) for function in functions]
+    sweeps = [Sweeps(function, mesh_of(module), known, reduce_to) for function in functions]
     for sweep in sweeps:
         sweep.run()
     return sweeps
 
 
 def _as_read(state: StateOp, gathered: tuple[str, ...]) -> Layout:
-    """A state as its users see it. Its stage and its ZeRO split must not leak into activations."""
+    """A state's layout without its stage and its ZeRO split, neither of which may spread to activations."""
     layout = layout_of(state.type)
     layout = layout.on((axis, index) for axis, index in layout.at if axis.name != "pp")
     return layout.without(axis for axis in layout.split_axes if axis.name in gathered and state.role == "parameter")
@@ -79,6 +80,7 @@ def _infer_states(module: ModuleOp, sweeps: list[Sweeps]) -> bool:
 
 
 def _reduce_results(function: FuncOp) -> None:
+    """Reduces the partial values that a function returns, unless its signature has written them so."""
     terminator = return_of(function)
     for index, value in enumerate(terminator.operands):
         if (

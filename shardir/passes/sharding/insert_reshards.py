@@ -8,18 +8,20 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from shardir.dialects.aten.op import RuledOp
+from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.collectives import are_apart
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import error_at, origin_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
-from shardir.dialects.dist.types import is_tensor, layout_of
+from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
 from shardir.dialects.module import functions_of, states_of
 from shardir.dialects.optim import UpdateOp
-from shardir.dialects.rules.assignment import describe
+from shardir.dialects.rules.assignment import Assignment, describe
+from shardir.passes.dead_code import erase_dead_ops
 from shardir.passes.resharding import traffic
+from shardir.passes.sharding.cheapest import improve_op
 from shardir.passes.sharding.choice import fit
 from shardir.passes.sharding.classes import weights_of
 from shardir.passes.sharding.views import is_view
@@ -32,6 +34,7 @@ class InsertReshards(ModulePass):
     Needs every tensor to have a layout. A reduction, or a move to another stage, stands right after its value
     and serves every use. A gather stands right before its use and serves one phase only, so that neither a
     gathered weight nor a gathered sequence stays alive from the forward phase to the backward one.
+    Where that sends fewer bytes, an op runs in other layouts than its result types say, and its results are resharded.
     """
 
     name = "insert-reshards"
@@ -64,25 +67,64 @@ class _Inserter:
                     op.operands[position] = after
                 if is_view(op) and (before in self.gathered_views or _grows(layout_of(before), layout)):
                     self.gathered_views[op.results[0]] = before
-        for op in reversed(self.block.ops):
-            if (isinstance(op, ReshardOp) or is_view(op)) and op.results[0].first_use is None:
-                erase(op)
+        erase_dead_ops(self.block, only=lambda op: isinstance(op, ReshardOp) or is_view(op))
 
     def _needs(self, op: Operation) -> tuple[Layout, ...]:
         if isinstance(op, StoreOp):
             return (layout_of(self.states[op.symbol].type),)
         if not isinstance(op, RuledOp):
             return ()
+        found = self._fit(op)
+        if isinstance(op, AtenOp) and any(map(traffic, map(layout_of, op.tensors), found.operands)):
+            found = self._cheapest(op, found)
+            for result, layout in zip(op.results, found.results, strict=True):
+                self._compute_in(result, layout)
+        return found.operands
+
+    def _fit(self, op: RuledOp) -> Assignment:
+        """The way to run an op that gives its result types."""
         tensors, results = op.tensors, tuple(map(layout_of, op.results))
         operands = tuple(map(layout_of, tensors))
         if origin_of(op).phase == "update":
             operands = tuple(map(self.gradients.get, tensors, operands))
         if (found := fit(op.rule, operands, results, tuple(value in self.weights for value in tensors))) is None:
             raise error_at(op, f"{op.name} cannot give results {describe(results)}; run propagate first")
-        return found.operands
+        return found
+
+    def _cheapest(self, op: AtenOp, fitted: Assignment) -> Assignment:
+        """It may send less to run the op in other layouts than its results', and reshard them afterwards."""
+        copies = [self._paid_for(value, op) for value in op.tensors]
+        return improve_op(op, fitted, copies, list(map(_destination, op.results)), in_model=bool(self.weights))
+
+    def _paid_for(self, value: SSAValue, user: AtenOp) -> frozenset[Layout]:
+        """The layouts that `value` has, or will have for its other users, and that `user` may share."""
+        scope = _scope(user, value)
+        layouts = {layout_of(value), *self.copies[value, None], *self.copies[value, scope]}
+        for other in {use.operation for use in value.uses} - {user}:
+            if not layout_of(value).partial and _scope(other, value) != scope:
+                continue
+            if isinstance(other, ReshardOp):
+                layouts.add(layout_of(other.results[0]))
+            elif isinstance(other, RuledOp):
+                layouts.update(x for v, x in zip(other.tensors, self._fit(other).operands, strict=True) if v is value)
+        return frozenset(layouts)
+
+    def _compute_in(self, result: SSAValue, layout: Layout) -> None:
+        """Retypes a result, and gives its users a reshard to the layout that they had."""
+        if (before := layout_of(result)) == layout:
+            return
+        uses = list(result.uses)
+        set_type(result, with_layout(result, layout))
+        restored = Builder.after(result).reshard(result, before)
+        for use in uses:
+            use.operation.operands[use.index] = restored
+        if result in self.gradients:
+            self.gradients[restored] = self.gradients.pop(result)
+        if result in self.weights:
+            self.weights.add(restored)
 
     def _fold(self, op: ReshardOp) -> None:
-        """A written reshard skips one before it that serves nothing else, and goes if it changes nothing."""
+        """Merges a reshard with one before it that has no other use, and erases it if it then changes nothing."""
         source, target = op.operands[0], layout_of(op.results[0])
         if isinstance(source.owner, ReshardOp) and (
             source.has_one_use() or layout_of(source.owner.operands[0]) == target
@@ -117,6 +159,7 @@ class _Inserter:
         return source
 
     def _repeat_view(self, view: SSAValue, user: Operation) -> None:
+        """Gathers and views a value again, so that the copy of an earlier phase need not stay alive for `user`."""
         copies, op = self.copies[view, _scope(user, view)], view.owner
         if layout_of(view) not in copies and isinstance(op, Operation):
             operand = self._provide(self.gathered_views[view], layout_of(op.operands[0]), user)
@@ -131,6 +174,11 @@ def _scope(user: object, value: SSAValue | None = None) -> object:
         return None
     origin = origin_of(user)
     return origin[:2] if value is not None and isinstance(value.owner, LoadOp) else origin.phase
+
+
+def _destination(value: SSAValue) -> Layout:
+    user = value.get_user_of_unique_use()
+    return layout_of(user.results[0] if isinstance(user, ReshardOp) else value)
 
 
 def _grows(source: Layout, target: Layout) -> bool:

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -12,7 +13,9 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import is_tensor, set_type, tensor_of, with_layout
-from shardir.dialects.module import body_ops, functions_of, mesh_of, replace_mesh, setting, states_of, steps_of
+from shardir.dialects.module import body_ops, functions_of, mesh_of, replace_mesh, states_of, steps_of
+from shardir.dialects.rules.assignment import splits_in
+from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.choice import fit
@@ -27,8 +30,9 @@ class Propagate(ModulePass):
     """Gives every tensor a layout, forwards and backwards from the ones that are written.
 
     Needs a mesh. Hints on state become layouts, and state that nothing constrains is replicated. A partial sum
-    stays pending through linear ops, so that it is reduced once. An op's result types then say how it runs;
-    its operands may not fit yet. With microbatches, the inputs gain the axis `mb`.
+    stays pending through linear ops, so that it is reduced once. Where all inputs have layouts, an op whose results
+    are only returned or resharded runs in the way that sends the fewest bytes. Operands may not fit their ops yet.
+    With microbatches, the inputs gain the axis `mb`.
     """
 
     name = "propagate"
@@ -37,12 +41,13 @@ class Propagate(ModulePass):
     """Reduce-scatter the results of tensor-parallel regions along the sequence."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        _detach_unreachable_types(op)
+        options = update_options(op, sequence_parallel=self.sequence_parallel)
+        _detach_written_types(op)
         states = states_of(op).values()
         if not any(map(is_open, functions_of(op).values())) and all(state.tensor.layout for state in states):
             return
-        _split_over_time(op, setting(op, "microbatches") or 1)
-        by_sequence = setting(op, "sequence_parallel") if self.sequence_parallel is None else self.sequence_parallel
+        _split_into_microbatches(op, options.microbatches or 1)
+        by_sequence = options.sequence_parallel
         if by_sequence and not mesh_of(op).has("tp"):
             raise ShardirError(f"sequence_parallel needs a 'tp' axis, but the mesh is {mesh_of(op)}")
         hinted = any("hint" in state.attributes for state in states)
@@ -52,14 +57,14 @@ class Propagate(ModulePass):
         infer_layouts(op, scatter_by_sequence(classes) if by_sequence else all_reduce)
 
 
-def _detach_unreachable_types(module: ModuleOp) -> None:
-    """Where an op's rule cannot give a written result type, a reshard after the op does."""
+def _detach_written_types(module: ModuleOp) -> None:
+    """Moves a written result type to a reshard after its op, where the op cannot give it or had better be expanded."""
     for op in body_ops(module):
         if not isinstance(op, RuledOp) or not any(written := [tensor_of(result).layout for result in op.results]):
             continue
         results = tuple(layout for layout in written if layout)
         operands = tuple(_layout(module, value) for value in op.tensors)
-        if len(results) == len(written) and fit(op.rule, operands, results):
+        if len(results) == len(written) and fit(op.rule, operands, results) and not _gathers_to_reduce(op, operands):
             continue
         for result, layout in zip(op.results, written, strict=True):
             if layout:
@@ -68,7 +73,16 @@ def _detach_unreachable_types(module: ModuleOp) -> None:
                 result.replace_uses_with_if(reshard.results[0], lambda use, new=reshard: use.operation is not new)
 
 
-def _split_over_time(module: ModuleOp, microbatches: int) -> None:
+def _gathers_to_reduce(op: RuledOp, operands: tuple[Layout, ...]) -> bool:
+    """Whether an op would gather its operand for a smaller result, which its expansion reduces shard by shard."""
+    if not isinstance(op, AtenOp) or op.definition.expansion is None:
+        return False
+    kept = splits_in(op.rule, op.rule.operands[0], operands[0]).values()
+    gathers = sum(len(algebra.axes_of(dim)) for dim in kept) < len(operands[0].split_axes)
+    return gathers and math.prod(tensor_of(op.results[0]).shape) < math.prod(operands[0].shape)
+
+
+def _split_into_microbatches(module: ModuleOp, microbatches: int) -> None:
     """Adds `mb` to dim 0 of the inputs that have a row for each example, within each rank's rows."""
     inputs = [arg for function in steps_of(module) for arg in function.args if is_tensor(arg) and tensor_of(arg).shape]
     batched = next((arg for arg in inputs if tensor_of(arg).shape[0] > 1), None)
@@ -76,13 +90,13 @@ def _split_over_time(module: ModuleOp, microbatches: int) -> None:
     if batched is None or any(MICROBATCH_AXIS in dict(_layout(module, arg).split_axes) for arg in inputs):
         return
     rows = _layout(module, batched).dims[0]
-    time = Axis(MICROBATCH_AXIS, min(microbatches, algebra.local_size(rows, mesh.coords(mesh.ranks[0]))))
-    if time.size == 1:
+    axis = Axis(MICROBATCH_AXIS, min(microbatches, algebra.local_size(rows, mesh.coords(mesh.ranks[0]))))
+    if axis.size == 1:
         return
-    replace_mesh(module, mesh.with_axes([*(axis for axis in mesh.axes if axis.name != MICROBATCH_AXIS), time]))
+    replace_mesh(module, mesh.with_axes([*(other for other in mesh.axes if other.name != MICROBATCH_AXIS), axis]))
     for arg in inputs:
         if (layout := _layout(module, arg)).shape[0] == algebra.size_of(rows):
-            first = algebra.subdivisions(layout.dims[0], (time,))[0]
+            first = algebra.subdivisions(layout.dims[0], (axis,))[0]
             set_type(arg, with_layout(arg, layout.with_dims((first, *layout.dims[1:]))))
 
 

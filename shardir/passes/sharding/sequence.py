@@ -5,18 +5,21 @@ from xdsl.ir import SSAValue
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.layout import Layout
 from shardir.passes.sharding.classes import FactorClasses
-from shardir.passes.sharding.sweeps import Settle
+from shardir.passes.sharding.sweeps import ReducedLayout
 
 
 def all_reduce(value: SSAValue, layout: Layout) -> Layout:
     return layout.with_partial(())
 
 
-def scatter_by_sequence(classes: FactorClasses) -> Settle:
-    """The sequence is the factor after the batch, in any dim of an activation but its last."""
+def scatter_by_sequence(classes: FactorClasses) -> ReducedLayout:
+    """Reduce-scatters a sum over `tp` along the sequence, and all-reduces any other partial value.
+
+    The sequence is the factor after the batch, in any dim of an activation but its last.
+    """
     batch = {leaf for dim in classes.batch for leaf in dim.leaves()}
 
-    def settle(value: SSAValue, layout: Layout) -> Layout:
+    def reduce_to(value: SSAValue, layout: Layout) -> Layout:
         reduced = layout.with_partial(())
         axes = tuple(axis for axis in layout.partial if axis.name.partition(".")[0] == "tp")
         if not axes or layout.reduction != "sum" or layout.shape[-1:] <= (1,):
@@ -30,4 +33,4 @@ def scatter_by_sequence(classes: FactorClasses) -> Settle:
                     return reduced.with_dims((*layout.dims[:index], dim, *layout.dims[index + 1 :]))
         return reduced
 
-    return settle
+    return reduce_to

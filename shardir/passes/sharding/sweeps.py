@@ -17,27 +17,35 @@ from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.optim import UpdateOp
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.resharding import traffic
-from shardir.passes.sharding.choice import Offer, choose, fit, meet, refine
+from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
+from shardir.passes.sharding.choice import Operand, choose, fit, meet, refine
 from shardir.passes.sharding.classes import weights_of
 from shardir.passes.sharding.views import is_relabeling
 
-Settle = Callable[[SSAValue, Layout], Layout]
-"""The layout in which a partial value is best reduced."""
+ReducedLayout = Callable[[SSAValue, Layout], Layout]
+"""Gives the layout that a partial value is best reduced to."""
 
 
 class Sweeps:
-    """Forwards, each op takes the cheapest assignment for its operands. Backwards, slices sink into the ops
-    that feed them, up to the arguments and the state. Nothing is retyped: the outcome is in `layouts`.
+    """Finds the layouts in three sweeps over a function. Nothing is retyped: the outcome is in `layouts`.
+
+    1. Backwards, each value that will have to take some layout later notes it as its preferred layout.
+    2. Forwards, each op takes the cheapest assignment for its operands.
+    3. Backwards, a slice that all users take moves into the op that makes the value, up to arguments and state.
     """
 
-    def __init__(self, function: FuncOp, mesh: Mesh, states: Mapping[str, Layout], settle: Settle) -> None:
-        self.function, self.mesh, self.states, self.settle = function, mesh, states, settle
+    def __init__(self, function: FuncOp, mesh: Mesh, states: Mapping[str, Layout], reduce_to: ReducedLayout) -> None:
+        self.function, self.mesh, self.states, self.reduce_to = function, mesh, states, reduce_to
         self.weights = weights_of(function)
+        self.is_closed = not self.weights and all(tensor_of(arg).layout for arg in function.args if is_tensor(arg))
+        """No input's layout is left to infer, as a weight's is from how the ops use it."""
         self.layouts: dict[SSAValue, Layout] = {}
         self.assignments: dict[Operation, Assignment] = {}
-        self.wishes: dict[SSAValue, Layout] = {}
+        self.preferred: dict[SSAValue, Layout] = {}
         self.gradients: dict[SSAValue, Layout] = {}
-        self.ready: defaultdict[SSAValue, frozenset[Layout]] = defaultdict(frozenset)
+        """The layout in which each gradient's update runs."""
+        self.copies: defaultdict[SSAValue, frozenset[Layout]] = defaultdict(frozenset)
+        """The layouts to which the ops so far reshard each value."""
         self.inferred: defaultdict[str, set[Layout]] = defaultdict(set)
         """For each state, the layouts in which the forward phase reads it."""
 
@@ -47,7 +55,7 @@ class Sweeps:
             if isinstance(op, LoadOp) and op.symbol in self.states:
                 self.layouts[op.results[0]] = self.states[op.symbol]
         for op in reversed(block.ops):
-            self._wish(op)
+            self._prefer(op)
         for op in list(block.ops):
             self._forward(op)
         for op in reversed(block.ops):
@@ -57,54 +65,63 @@ class Sweeps:
                 self.layouts[arg] = meet(needs)
 
     def layout(self, value: SSAValue) -> Layout:
-        """What is undecided counts as replicated, since any slice of that is free."""
+        """A value with no layout yet counts as replicated, since any split can be sliced from that at no cost."""
         tensor = tensor_of(value)
         return self.layouts.get(value) or tensor.layout or Layout.replicated(self.mesh, tensor.shape)
 
-    def settled(self, value: SSAValue) -> Layout:
+    def reduced(self, value: SSAValue) -> Layout:
         layout = self.layout(value)
-        return self.gradients.get(value) or (self.settle(value, layout) if layout.partial else layout)
+        return self.gradients.get(value) or (self.reduce_to(value, layout) if layout.partial else layout)
 
-    def _wish(self, op: Operation) -> None:
-        """A gradient will have to take its parameter's layout, and so will what it is a mere sum or view of."""
+    def _prefer(self, op: Operation) -> None:
+        """A gradient will have to take its parameter's layout, and so will the terms and views that it is made of."""
         if isinstance(op, UpdateOp):
             layout = tensor_of(op.results[0]).layout or self.layout(op.parameter)
-            self.wishes[op.gradient] = self.gradients[op.gradient] = layout
+            self.preferred[op.gradient] = self.gradients[op.gradient] = layout
         elif isinstance(op, ReshardOp) and op.operands[0].has_one_use():
-            self.wishes[op.operands[0]] = self.layout(op.results[0])
-        elif isinstance(op, AtenOp) and len(op.results) == 1 and (wish := self.wishes.get(op.results[0])):
+            self.preferred[op.operands[0]] = self.layout(op.results[0])
+        elif isinstance(op, AtenOp) and len(op.results) == 1 and (preferred := self.preferred.get(op.results[0])):
             rule = op.rule
-            if rule.linear and not rule.reduced(0) and (found := fit(rule, self._operands(op), (wish,))):
+            if rule.linear and not rule.reduced(0) and (found := fit(rule, self._operands(op), (preferred,))):
                 pairs = zip(op.tensors, found.operands, strict=True)
-                self.wishes |= {value: layout for value, layout in pairs if value.has_one_use()}
+                self.preferred |= {value: layout for value, layout in pairs if value.has_one_use()}
 
     def _forward(self, op: Operation) -> None:
         if not isinstance(op, RuledOp) or all(tensor_of(result).layout for result in op.results):
             return
-        rule, operands = op.rule, op.tensors
-        offers = [self._offer(value, op) for value in operands]
-        if isinstance(op, UpdateOp):
-            wholes = [Layout.replicated(self.mesh, offer.layout.shape) for offer in offers[1:]]
-            offers[1:] = [Offer(whole, whole) for whole in wholes]
-        wishes = tuple(map(self.wishes.get, op.results))
-        chosen = choose(rule, self.mesh, tuple(offers), wishes, _is_sum(op.results[0].get_user_of_unique_use()))
-        if isinstance(op, AtenOp) and _gathers(offers, chosen) and (plainer := expand(op)):
+        operands = [self._operand(value, op) for value in op.tensors]
+        if isinstance(op, UpdateOp):  # which runs in its parameter's layout, whatever the others' are
+            replicated = [Layout.replicated(self.mesh, operand.layout.shape) for operand in operands[1:]]
+            operands[1:] = [Operand(layout, layout) for layout in replicated]
+        preferred = tuple(map(self.preferred.get, op.results))
+        chosen = choose(op.rule, self.mesh, tuple(operands), preferred, _is_sum(op.results[0].get_user_of_unique_use()))
+        expands = _gathers(operands, chosen)
+        if isinstance(op, AtenOp) and self.is_closed and all(map(_is_final, op.results)):
+            chosen = self._cheapest(op, chosen)
+            expands = expands and op.definition.expansion and expansion_sends_less(chosen, operands, preferred[0])
+        if isinstance(op, AtenOp) and expands and (plainer := expand(op)):
             for emitted in plainer:
                 self._forward(emitted)
             return
         self._assign(op, chosen)
-        for value, offer, needed in zip(operands, offers, chosen.operands, strict=True):
-            if needed != offer.layout:
-                self.ready[value] |= {needed}
+        for value, operand, needed in zip(op.tensors, operands, chosen.operands, strict=True):
+            if needed != operand.layout:
+                self.copies[value] |= {needed}
 
-    def _offer(self, value: SSAValue, op: RuledOp) -> Offer:
-        layout, settled = self.layout(value), self.settled(value)
+    def _cheapest(self, op: AtenOp, chosen: Assignment) -> Assignment:
+        """For an op whose results no other op reads, so that its whole cost is known."""
+        copies = [self.copies[value] | {self.layout(value)} for value in op.tensors]
+        targets = [self.preferred.get(result) for result in op.results]
+        return improve_op(op, chosen, copies, targets, in_model=False)
+
+    def _operand(self, value: SSAValue, op: RuledOp) -> Operand:
+        layout, reduced = self.layout(value), self.reduced(value)
         stays = False
         if layout.partial and layout.reduction == "sum" and value.has_one_use():
             stays = sum(map(_size, op.results)) <= _size(value) * (len(op.operands) if _is_sum(op) else 1)
-            # A reduce-scatter comes as early as it can, since all that follows it has less to do.
-            stays &= settled.dims == layout.dims or _is_sum(op) or is_relabeling(op)
-        return Offer(layout, settled, stays, value in self.weights, self.ready.get(value, frozenset()))
+            # A reduce-scatter is not put off, since it leaves the later ops less to compute.
+            stays &= reduced.dims == layout.dims or _is_sum(op) or is_relabeling(op)
+        return Operand(layout, reduced, stays, value in self.weights, self.copies.get(value, frozenset()))
 
     def _backward(self, op: Operation) -> None:
         if isinstance(op, LoadOp) and op.symbol not in self.states:
@@ -114,15 +131,15 @@ class Sweeps:
         needs = tuple(map(self._needs, op.results))
         if all(uses <= {result} for uses, result in zip(needs, current.results, strict=True)):
             return
-        # Above a view, a reshard costs the same, and the other views of that value can share it.
+        # A reshard costs the same before a view as after it, and before it the value's other views can share it.
         movable = is_relabeling(op) and len(needs[0]) == 1 and not current.carried
         if movable and (hoisted := fit(current.rule, self._operands(op), tuple(needs[0]))) and not hoisted.carried:
             return self._assign(op, hoisted)
         finer = refine(current, needs)
-        if all(map(self._is_no_dearer, op.tensors, current.operands, finer.operands)):
+        if all(map(self._costs_no_more, op.tensors, current.operands, finer.operands)):
             self._assign(op, finer)
 
-    def _is_no_dearer(self, value: SSAValue, before: Layout, after: Layout) -> bool:
+    def _costs_no_more(self, value: SSAValue, before: Layout, after: Layout) -> bool:
         layout = self.layout(value)
         if before == after or not traffic(layout.with_partial(()), after.with_partial(())):
             return True
@@ -155,12 +172,18 @@ def _size(value: SSAValue) -> int:
     return tensor_of(value)._replace(layout=None).bytes
 
 
+def _is_final(value: SSAValue) -> bool:
+    """Whether a value is only returned, or only resharded to a written layout."""
+    returned = all(isinstance(use.operation, ReturnOp) for use in value.uses)
+    return returned or isinstance(value.get_user_of_unique_use(), ReshardOp)
+
+
 def _is_sum(op: Operation | None) -> bool:
     """Whether an op is linear in several operands together, as add and cat are."""
     return isinstance(op, AtenOp) and any(len(group) > 1 for group in op.rule.linear)
 
 
-def _gathers(offers: list[Offer], chosen: Assignment) -> bool:
-    """Whether some axis of the operands is on a factor that the rule keeps whole."""
+def _gathers(operands: list[Operand], chosen: Assignment) -> bool:
+    """Whether some axis that splits an operand splits nothing as the op runs, so that it must be gathered."""
     kept = {axis for layout in chosen.operands for axis in layout.split_axes}
-    return any(axis not in kept for offer in offers for axis in offer.settled.split_axes)
+    return any(axis not in kept for operand in operands for axis in operand.reduced.split_axes)
