@@ -30,7 +30,7 @@ def section(name, pass_):
         for option, type_ in options.items():
             default = getattr(pass_, option)
             lines.append(f"| `{option}` | {describe(type_)} | {'unset' if default is None else default} |")
-    if examples := next(ROOT.glob(f"lit_tests/*/{name}.mlir"), None):
+    if examples := next(ROOT.glob(f"lit_tests/**/{name}.mlir"), None):
         lines += ["", f"Examples: [{examples.name}](../{examples.relative_to(ROOT)})"]
     return "\n".join(lines) + "\n"
 
@@ -45,7 +45,7 @@ def test_the_page_is_current():
 
 
 def test_every_pass_has_a_lit_file_of_its_name():
-    assert [name for name in PASSES if not list(ROOT.glob(f"lit_tests/*/{name}.mlir"))] == []
+    assert [name for name in PASSES if not list(ROOT.glob(f"lit_tests/**/{name}.mlir"))] == []
 
 
 if __name__ == "__main__":
