@@ -1,22 +1,68 @@
-"""The `optim` dialect: one parameter's update. The back end fuses neighbouring updates into one kernel call."""
+"""The `optim` dialect: the marker on a gradient, and the optimizers' updates of one parameter."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from xdsl.dialects.builtin import f64
-from xdsl.ir import Dialect, SSAValue
-from xdsl.irdl import traits_def
+from xdsl.dialects.builtin import SymbolRefAttr, f64
+from xdsl.ir import Block, Dialect, SSAValue
+from xdsl.irdl import attr_def, operand_def, opt_attr_def, result_def, traits_def, var_operand_def, var_result_def
 from xdsl.traits import Pure
 
-from shardir.dialects.aten.op import RuledOp
-from shardir.dialects.dist.types import is_tensor
+from shardir.dialects.base import CallSyntax, DeclaredOp, declared_op
+from shardir.dialects.constraints import flag
+from shardir.dialects.dist.state import STATE_NAME
+from shardir.dialects.dist.types import TENSOR, is_tensor, tensor_of, with_layout
+from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.rules.rule import Rule, Signature
+from shardir.dialects.syntax import Operand, ResultType
 from shardir.errors import ShardirError
 
 
-class UpdateOp(RuledOp):
+@declared_op
+class GradientOp(RuledOp, DeclaredOp):
+    """`%g = optim.gradient %computed of @w : type` is its operand, and says that this is the gradient of `@w`.
+
+    The result's type says in what layout the gradient is wanted, whatever then uses it: `propagate` gives it the
+    parameter's, and ZeRO splits that further. `insert-reshards` replaces the op by a reshard to that layout.
+    """
+
+    name = "optim.gradient"
+
+    gradient = operand_def(TENSOR)
+    result = result_def(TENSOR)
+    state = attr_def(STATE_NAME)
+
+    traits = traits_def(Pure())
+    assembly_format = (
+        "custom<Operand>($gradient, type($gradient)) `of` $state attr-dict custom<ResultType>(type($result))"
+    )
+    custom_directives = (Operand, ResultType)
+
+    @classmethod
+    def of(cls, gradient: SSAValue, parameter: str) -> Self:
+        attributes = {"state": SymbolRefAttr(parameter)}
+        return cls.create(operands=[gradient], result_types=[with_layout(gradient, None)], attributes=attributes)
+
+    @property
+    def symbol(self) -> str:
+        """The name of the parameter."""
+        return self.state.root_reference.data
+
+    @property
+    def signature(self) -> Signature:
+        return replace(super().signature, args={})  # so that the markers of like parameters share a rule
+
+    def make_rule(self, signature: Signature) -> Rule:
+        return signature.rule("...->...")
+
+    def check(self) -> None:
+        if not tensor_of(self.gradient).matches(tensor_of(self.result)):
+            raise ShardirError(f"the shape and dtype must stay, but {self.gradient.type} becomes {self.result.type}")
+
+
+class UpdateOp(RuledOp, CallSyntax, DeclaredOp):
     """`%param', %slots'... = optim.x(%param, %grad, %slots..., %hyperparameters..., %grad_scale, %skip)`
 
     Slots are the optimizer's state. Hyperparameters are `f64` scalars, of which the trailing ones may be left
@@ -24,69 +70,98 @@ class UpdateOp(RuledOp):
     not zero nothing changes. The gradient may be of a narrower dtype than the parameter.
     """
 
+    parameter = operand_def(TENSOR)
+    gradient = operand_def(TENSOR)
+    rest = var_operand_def()
+    """The slots, hyperparameters and guards. The number of results and the types tell them apart."""
+    updated = var_result_def(TENSOR)
+    maximize = opt_attr_def(flag("maximize"))
+
     traits = traits_def(Pure())
-    slot_names: ClassVar[tuple[str, ...]]
-    slot_counts: ClassVar[tuple[int, ...]]
-    defaults: ClassVar[dict[str, float]]
 
-    @property
-    def parameter(self) -> SSAValue:
-        return self.operands[0]
-
-    @property
-    def gradient(self) -> SSAValue:
-        return self.operands[1]
+    SLOT_NAMES: ClassVar[tuple[str, ...]]
+    SLOT_COUNTS: ClassVar[tuple[int, ...]]
+    """How many of the slots an op may have."""
+    DEFAULTS: ClassVar[dict[str, float]]
+    """The hyperparameters, in the order of the operands."""
 
     @property
     def slots(self) -> dict[str, SSAValue]:
-        return dict(zip(self.slot_names, self._operands[2 : len(self.results) + 1], strict=False))
+        return dict(zip(self.SLOT_NAMES, self._operands[2 : len(self.results) + 1], strict=False))
 
     @property
     def hyperparameters(self) -> dict[str, SSAValue]:
-        return dict(zip(self.defaults, (v for v in self._operands if not is_tensor(v)), strict=False))
+        scalars = (value for value in self._operands if not is_tensor(value))
+        return dict(zip(self.DEFAULTS, scalars, strict=False))
 
     @property
     def guards(self) -> dict[str, SSAValue]:
         return dict(zip(("grad_scale", "skip"), self.tensors[len(self.results) + 1 :], strict=False))
 
     def make_rule(self, signature: Signature) -> Rule:
-        inputs, outputs = ([range(len(shape)) for shape in side] for side in (signature.inputs, signature.outputs))
+        inputs = [range(len(shape)) for shape in signature.inputs]
+        outputs = [range(len(shape)) for shape in signature.outputs]
         # A step count lacks the parameter's factors, yet is no reduction over them.
         return replace(signature.rule((inputs, outputs)), whole=frozenset())
 
     def check(self) -> None:
-        if len(self.results) - 1 not in self.slot_counts:
-            raise ShardirError(f"expected results for the parameter and its slots: {', '.join(self.slot_names)}")
-        scalars = list(self.hyperparameters.values())
-        expected = [*self.tensors[: len(self.results) + 1], *scalars, *self.guards.values()]
-        if (
-            list(self.operands) != expected
-            or len(self.tensors) <= len(self.results)
-            or any(v.type != f64 for v in scalars)
-            or not scalars
-        ):
-            raise ShardirError(
-                f"expected the parameter, its gradient, its slots, then f64 values for {', '.join(self.defaults)}"
-            )
+        if len(self.results) - 1 not in self.SLOT_COUNTS:
+            raise ShardirError(f"expected results for the parameter and its slots: {', '.join(self.SLOT_NAMES)}")
+        if not self._has_operands_in_order():
+            names = ", ".join(self.DEFAULTS)
+            raise ShardirError(f"expected the parameter, its gradient, its slots, then f64 values for {names}")
         super().check()
 
+    def _has_operands_in_order(self) -> bool:
+        leading = self.tensors[: len(self.results) + 1]
+        scalars = list(self.hyperparameters.values())
+        return (
+            len(leading) == len(self.results) + 1
+            and bool(scalars)
+            and all(scalar.type == f64 for scalar in scalars)
+            and list(self.operands) == [*leading, *scalars, *self.guards.values()]
+        )
 
+
+@declared_op
 class SgdOp(UpdateOp):
-    """`torch.optim.SGD`, with the attributes `nesterov` and `maximize`. It has slots only with momentum."""
+    """`torch.optim.SGD`. It has slots only with momentum."""
 
     name = "optim.sgd"
-    slot_names = ("momentum_buffer", "step")
-    slot_counts = (0, 2)
-    defaults = {"lr": 1e-3, "weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0}
+
+    nesterov = opt_attr_def(flag("nesterov"))
+
+    SLOT_NAMES: ClassVar[tuple[str, ...]] = ("momentum_buffer", "step")
+    SLOT_COUNTS: ClassVar[tuple[int, ...]] = (0, 2)
+    DEFAULTS: ClassVar[dict[str, float]] = {"lr": 1e-3, "weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0}
 
 
+@declared_op
 class AdamOp(UpdateOp):
-    """`torch.optim.Adam`, with the attributes `maximize` and `decoupled` (AdamW). The last slot is AMSGrad's."""
+    """`torch.optim.Adam`, or with `decoupled` AdamW. The last slot is AMSGrad's."""
 
     name = "optim.adam"
-    slot_names = ("exp_avg", "exp_avg_sq", "step", "max_exp_avg_sq")
-    slot_counts = (3, 4)
-    defaults = {"lr": 1e-3, "weight_decay": 0.0, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
+
+    decoupled = opt_attr_def(flag("decoupled"))
+
+    SLOT_NAMES: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq", "step", "max_exp_avg_sq")
+    SLOT_COUNTS: ClassVar[tuple[int, ...]] = (3, 4)
+    DEFAULTS: ClassVar[dict[str, float]] = {"lr": 1e-3, "weight_decay": 0.0, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 
 
-Optim = Dialect("optim", [SgdOp, AdamOp])
+GradientMarker = GradientOp | UpdateOp
+"""An op that shows its operand `gradient` to be one, and whose first result has the layout that it is wanted in."""
+
+
+def gradient_markers(block: Block) -> list[GradientMarker]:
+    """One op for each gradient. Format version 1 had no `optim.gradient`, so there the update serves as the marker."""
+    return [op for op in block.ops if isinstance(op, GradientMarker) and marker_of(op) is op]
+
+
+def marker_of(op: GradientMarker) -> GradientMarker:
+    """The `optim.gradient` that an update reads, or else the op itself."""
+    producer = op.gradient.owner
+    return producer if isinstance(op, UpdateOp) and isinstance(producer, GradientOp) else op
+
+
+Optim = Dialect("optim", [GradientOp, SgdOp, AdamOp])

@@ -5,7 +5,7 @@ from collections.abc import Set
 from xdsl.ir import Operation
 from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind, OpTrait
 
-from shardir.dialects.annotations import LAYOUTS, REPLICATED, STREAM
+from shardir.dialects.annotations import LAYOUTS, REPLICATED, SITE, STREAM
 
 _NONE = frozenset[EffectInstance]()
 _WRITE = frozenset({EffectInstance(MemoryEffectKind.WRITE)})
@@ -24,11 +24,11 @@ class Random(MemoryEffect):
 
 
 class RandomIfMarked(MemoryEffect):
-    """As `Random` if the op has the attribute `random = true`, and else without effects."""
+    """As `Random` if the op has a `site` or `random = true`, and else without effects."""
 
     @classmethod
     def get_effects(cls, op: Operation) -> Set[EffectInstance]:
-        return Random.get_effects(op) if op.attributes.get("random") else _NONE
+        return Random.get_effects(op) if SITE.is_on(op) or op.attributes.get("random") else _NONE
 
 
 class Communicates(MemoryEffect):

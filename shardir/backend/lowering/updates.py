@@ -11,7 +11,7 @@ from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.base import Op
 from shardir.dialects.builder import erase
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.optim import AdamOp, SgdOp, UpdateOp
@@ -42,7 +42,7 @@ def fuse_updates(block: Block) -> None:
 
 
 def _is_movable(op: Operation) -> bool:
-    is_pure = isinstance(op, AtenOp) and not op.is_random and origin_of(op).phase == "update"
+    is_pure = isinstance(op, AtenOp) and not op.is_random and phase_of(op) == Phase.UPDATE
     return is_pure or isinstance(op, LoadOp | StoreOp)
 
 
@@ -101,7 +101,7 @@ def is_learning_rate(value: SSAValue) -> bool:
 @lowering(FusedUpdateOp)
 def _update(e: Emitter, op: FusedUpdateOp) -> Lowered:
     width, names, operands = op.arg("width"), op.arg("shared"), list(op.operands)
-    shared = (AdamOp if op.arg("adam") else SgdOp).defaults | dict(zip(names, operands[-len(names) :], strict=True))
+    shared = (AdamOp if op.arg("adam") else SgdOp).DEFAULTS | dict(zip(names, operands[-len(names) :], strict=True))
     rows = [operands[start : start + width + 1] for start in range(0, len(operands) - len(names), width + 1)]
     olds = [value for parameter, _, *slots in rows for value in (parameter, *slots)]
     news = [e.destination(new, over=old) or e.take(old) for old, new in zip(olds, op.results, strict=True)]

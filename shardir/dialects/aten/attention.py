@@ -20,8 +20,8 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.labels import broadcast_to
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import AtenOp, Values, define, local
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import AtenOp, Values, define
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import Label, Labels, Rule, Signature
 from shardir.errors import ShardirError
@@ -41,13 +41,13 @@ class _Labels(NamedTuple):
     masks: list[Labels]
 
 
-@define("attention", native=False)
+@define("attention", may_be_random=True, native=False)
 def attention(op: Signature) -> Rule:
     q, k, v, out, lse, masks = _labels(op, query=0, required=3)
     return op.rule(([q, k, v, *masks], [out, lse]), whole=_NEVER_SPLIT, broadcast=True, located=_located(op))
 
 
-@define("attention_backward", native=False)
+@define("attention_backward", may_be_random=True, native=False)
 def attention_backward(op: Signature) -> Rule:
     q, k, v, out, lse, masks = _labels(op, query=1, required=6)
     gradients = [q, k, v] if len(op.outputs) < 4 else [q, k, v, _mask_gradient(op, masks[0])]

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from xdsl.ir import SSAValue
 
-from shardir.dialects.aten.formulas import Term
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import AtenOp, Values, define, expansion, local
-from shardir.dialects.dist.types import tensor_of, tensor_type
+from shardir.dialects.aten.builder import AtenBuilder
+from shardir.dialects.aten.formulas import Term, expansion
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import AtenOp, Values, define
+from shardir.dialects.dist.types import tensor_of, with_layout
 from shardir.dialects.rules.rule import Label, Rule, Signature
-
-if TYPE_CHECKING:
-    from shardir.dialects.builder import Builder
 
 
 @define("convolution")
@@ -42,7 +38,7 @@ def own_groups(shard: Shard) -> Values:
 
 
 @expansion("convolution")
-def add_bias_apart(b: Builder, op: AtenOp) -> list[SSAValue] | None:
+def add_bias_apart(b: AtenBuilder, op: AtenOp) -> list[SSAValue] | None:
     if len(op.operands) < 3:
         return None
     x, weight, bias = op.operands
@@ -52,12 +48,12 @@ def add_bias_apart(b: Builder, op: AtenOp) -> list[SSAValue] | None:
 
 
 @expansion("convolution_backward")
-def sum_bias_apart(b: Builder, op: AtenOp) -> list[SSAValue] | None:
+def sum_bias_apart(b: AtenBuilder, op: AtenOp) -> list[SSAValue] | None:
     *others, bias = op.arg("output_mask")
     if not bias:
         return None
     grad, args = Term(b, op.operands[0]), op.args | {"output_mask": [*others, False]}
-    types = [tensor_type(*tensor_of(result)[:2]) for result in op.results[:-1]]
+    types = [with_layout(result, None) for result in op.results[:-1]]
     results = b.op("convolution_backward", op.operands, types, **args) if types else ()
     return [*results, grad.sum([0, *range(2, len(grad.shape))]).like(op.results[-1])]
 

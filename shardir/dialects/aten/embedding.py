@@ -1,8 +1,8 @@
 """Embeddings. With a split vocabulary each rank looks up the rows that it holds, and the results add up."""
 
 from shardir.dialects.aten.labels import dims_of
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import Values, define, local
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import Values, define
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import Rule, Signature
 

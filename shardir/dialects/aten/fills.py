@@ -1,8 +1,8 @@
 """Ops that make a tensor from nothing. A rank makes only its own shard."""
 
 from shardir.dialects.aten.labels import dims_of
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import Values, define, local
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import Values, define
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import Rule, Signature
 

@@ -1,27 +1,25 @@
-"""Arithmetic on values, so that an expansion reads as its formula."""
+"""Expansions of ops into simpler ones, and arithmetic on values that lets an expansion read as its formula."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xdsl.ir import SSAValue
 
-from shardir.dialects.aten.op import AtenOp, expansion
+from shardir.dialects.aten.builder import AtenBuilder
+from shardir.dialects.aten.op import AtenOp, amend
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import is_float, tensor_of
-
-if TYPE_CHECKING:
-    from shardir.dialects.builder import Builder
 
 
 @dataclass(frozen=True)
 class Term:
     """A value, and the builder that emits what is computed from it."""
 
-    builder: Builder
+    builder: AtenBuilder
     value: SSAValue
 
     @property
@@ -76,7 +74,16 @@ class Term:
         return self.apply("div", other)
 
 
+Expansion = Callable[[AtenBuilder, AtenOp], Sequence[SSAValue] | None]
 Formula = Callable[..., Term | Sequence[Term]]
+
+
+def expansion(*names: str) -> Callable[[Expansion], None]:
+    """Gives ops a decomposition into simpler ones, which `propagate` prefers to gathering an operand.
+
+    The function returns the results. If the op at hand has no such form, it emits nothing and returns None.
+    """
+    return lambda function: amend(names, expansion=function)
 
 
 def formula(*names: str, when: Callable[[AtenOp], object] = lambda _: True) -> Callable[[Formula], None]:
@@ -84,7 +91,7 @@ def formula(*names: str, when: Callable[[AtenOp], object] = lambda _: True) -> C
 
     def register(function: Formula) -> None:
         @expansion(*names)
-        def expand(builder: Builder, op: AtenOp) -> list[SSAValue] | None:
+        def expand(builder: AtenBuilder, op: AtenOp) -> list[SSAValue] | None:
             if not when(op) or not all(is_float(x.dtype) and 0 not in x.shape for x in map(tensor_of, op.operands)):
                 return None
             terms = function(op, *(Term(builder, operand).widened() for operand in op.operands))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.labels import broadcast_to, dims_of
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import Values, define, local
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import Values, define
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import Label, Rule, Signature

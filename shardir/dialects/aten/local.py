@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xdsl.ir import Attribute, SSAValue
 
-from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.aten.builder import AtenBuilder
+from shardir.dialects.aten.op import AtenOp, Values, amend
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.assignment import Assignment
 from shardir.dialects.rules.rule import Label
-
-if TYPE_CHECKING:
-    from shardir.dialects.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Shard:
     op: AtenOp
     assignment: Assignment
     coords: Coords
-    builder: Builder
+    builder: AtenBuilder
     operands: Sequence[SSAValue]
     """This rank's dense shards."""
     types: Sequence[Attribute]
@@ -91,3 +89,11 @@ class Shard:
         held = b.aten("call", positions, found, shape=shape, target="aten.take.default")
         inside = b.aten("clamp", indices, min=0, max=size - 1)
         return b.aten("add", b.aten("sub", indices, inside), found), b.aten("ne", held, inside, dtype="i1")
+
+
+def local(*names: str) -> Callable[[Callable[[Shard], Values | None]], None]:
+    """Gives ops a local lowering, which emits one rank's part when that takes other arguments or more ops.
+
+    The function returns the results, or None if this rank can simply run the op on its shards.
+    """
+    return lambda function: amend(names, local=function)

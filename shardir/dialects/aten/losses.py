@@ -1,8 +1,8 @@
 """Losses. A mean depends on the whole batch, so the importer writes it as a sum and a count."""
 
 from shardir.dialects.aten.labels import broadcast_to, dims_of
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import Values, define, local
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import Values, define
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import Label, Rule, Signature

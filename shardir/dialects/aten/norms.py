@@ -3,8 +3,8 @@
 import math
 
 from shardir.dialects.aten.labels import dims_of
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import Values, define, local
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import Values, define
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import Label, Rule, Signature

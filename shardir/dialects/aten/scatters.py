@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from shardir.dialects.aten.indexing import Advanced, dims_after, own_indices, without
 from shardir.dialects.aten.labels import broadcast_to, dims_of
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import Values, define, local
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import Values, define
 from shardir.dialects.rules.rule import Label, Labels, Rule, Signature
 
 

@@ -8,8 +8,8 @@ import math
 from collections.abc import Sequence
 
 from shardir.dialects.aten.labels import along, dims_of
-from shardir.dialects.aten.local import Shard
-from shardir.dialects.aten.op import Values, define, local
+from shardir.dialects.aten.local import Shard, local
+from shardir.dialects.aten.op import Values, define
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.rules.rule import Label, Linear, Rule, Signature
 

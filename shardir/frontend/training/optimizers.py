@@ -27,9 +27,9 @@ class Group:
 def hyperparameters_of(group: Mapping[str, Any]) -> dict[str, float]:
     """The values of one of `optimizer.param_groups`, under the names that a program gives them."""
     if "betas" not in group:
-        return {name: float(group[name]) for name in SgdOp.defaults}
+        return {name: float(group[name]) for name in SgdOp.DEFAULTS}
     values = {**group, "beta1": group["betas"][0], "beta2": group["betas"][1]}
-    return {name: float(values[name]) for name in AdamOp.defaults}
+    return {name: float(values[name]) for name in AdamOp.DEFAULTS}
 
 
 def groups_of(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> list[Group]:
@@ -65,8 +65,8 @@ def _group(op: type[UpdateOp], group: Mapping[str, Any], parameters: tuple[str, 
     flags = {"maximize": group["maximize"]}
     if op is SgdOp:
         flags["nesterov"] = group["nesterov"]
-        slots = op.slot_names if group["momentum"] else ()
+        slots = op.SLOT_NAMES if group["momentum"] else ()
     else:
         flags["decoupled"] = group["decoupled_weight_decay"]
-        slots = op.slot_names if group["amsgrad"] else op.slot_names[:-1]
+        slots = op.SLOT_NAMES if group["amsgrad"] else op.SLOT_NAMES[:-1]
     return Group(op, parameters, slots, {name: True for name, on in flags.items() if on}, hyperparameters_of(group))

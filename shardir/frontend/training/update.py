@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import f64
 from xdsl.ir import Block, SSAValue
 
-from shardir.dialects.dist.origin import Origin
+from shardir.dialects.attributes import to_attrs
+from shardir.dialects.dist.origin import Origin, Phase
 from shardir.dialects.dist.state import StateOp, StoreOp
 from shardir.dialects.dist.types import Tensor, tensor_of
 from shardir.frontend.importer.core import Core
@@ -53,7 +54,8 @@ class Update:
             states.append(self.declare(f"{name}.{slot}", role, tensor, name, 0))
         parameter, *slots = (self.b.load(state) for state in states)
         operands = [parameter, self.gradients[name], *slots, *scalars]
-        op = self.b.insert(group.op.build(operands, [state.type for state in states], **group.flags))
+        types = [state.type for state in states]
+        op = self.b.insert(group.op.create(operands=operands, result_types=types, attributes=to_attrs(group.flags)))
         for result, state in zip(op.results, states, strict=True):
             self.b.insert(StoreOp.of(result, state.symbol))
 
@@ -90,4 +92,4 @@ class Update:
         return overflow
 
     def _belong_to(self, parameter: str) -> None:
-        self.b.origin = origin_attr(Origin("update", parameter.rpartition(".")[0]))
+        self.b.origin = origin_attr(Origin(Phase.UPDATE, parameter.rpartition(".")[0]))
