@@ -57,7 +57,8 @@ def example_for(name):
 
 
 def load_and_export(name, folder, out):
-    step = lazy_step(MODELS[name], folder, example_for(name), Mesh(tp=2), sgd)
+    mesh, zero = (Mesh(dp=2), 3) if "Mixtral" in name else (Mesh(tp=2), None)  # tp leaves its experts replicated
+    step = lazy_step(MODELS[name], folder, example_for(name), mesh, sgd, zero=zero)
     load_quietly(step, folder)
     expected = dict(pretrained(MODELS[name], folder).state_dict())
     assert sum(shard.nbytes for shard in step.local_state().values()) < 0.8 * sum(t.nbytes for t in expected.values())

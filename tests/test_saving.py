@@ -100,15 +100,23 @@ def test_a_second_saver_is_refused_and_the_first_ends_whole(step, tmp_path, gate
     assert_close(other.full_state_dict(), step.full_state_dict(), **EXACTLY)
 
 
-def test_another_process_holds_the_lock_until_it_is_killed(step, tmp_path):
-    code = "import fcntl, sys; f = open(sys.argv[1], 'w'); fcntl.flock(f, fcntl.LOCK_EX); print(flush=True); input()"
+def test_a_killed_saver_frees_the_lock_even_if_its_worker_lives_on(step, tmp_path):
+    code = """if True:
+        import os, pathlib, sys
+        from shardir.runtime.checkpoint.lock import locked
+        with locked(pathlib.Path(sys.argv[1])):
+            if os.fork() == 0:
+                print(flush=True)
+            sys.stdin.read()
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / lock.NAME], **pipes) as holder:
-        holder.stdout.readline()
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], **pipes) as saver:
+        saver.stdout.readline()
         with pytest.raises(ShardirError, match="another save is writing to"):
-            step.save(tmp_path)
-        holder.kill()
-    step.save(tmp_path, extras=1)
+            step.save_pretrained(tmp_path)
+        saver.kill()
+        saver.wait()
+        step.save(tmp_path, extras=1)
     assert step.load(tmp_path) == 1 and not (tmp_path / lock.NAME).exists()
 
 

@@ -90,7 +90,8 @@ class PeftFormat(WeightFormat):
         return {key: stored.sources[0] for key, stored in picked.items() if stored.sources}
 
     def _active_adapter(self) -> str:
-        return self._model.active_adapter if isinstance(self._model, PeftModel) else self._model.active_adapters()[0]
+        active: Any = self._model.active_adapters  # a property in PEFT, and a method in transformers
+        return (active if isinstance(self._model, PeftModel) else active())[0]
 
     def _is_wrapped(self, key: str, known: set[str]) -> bool:
         """Whether the key is a name of the model's own state dict that the base model alone does not have."""

@@ -17,6 +17,9 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 logger = logging.getLogger("shardir")
 
+_held: set[int] = set()
+"""The descriptors of the locks that this process holds."""
+
 
 @contextmanager
 def locked(folder: Path) -> Generator[None]:
@@ -27,11 +30,23 @@ def locked(folder: Path) -> Generator[None]:
     files.make_folder(folder)
     with files.named_errors("write", folder / NAME):
         descriptor = _acquire(folder / NAME)
+    _held.add(descriptor)
     try:
         yield
     finally:
-        files.remove(folder / NAME)
-        os.close(descriptor)
+        if descriptor in _held:
+            _held.remove(descriptor)
+            files.remove(folder / NAME)
+            os.close(descriptor)
+
+
+def _drop_inherited_locks() -> None:
+    """A data loader's worker, forked during a save, would otherwise hold the lock after the saver is killed."""
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _acquire(path: Path) -> int:
