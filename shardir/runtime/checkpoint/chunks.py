@@ -73,6 +73,7 @@ def fill(blocks: Sequence[Block], stored: Stored) -> None:
             if overlap := _overlap(chunk, offsets, block.shape):
                 start, sizes = overlap
                 window(block, _minus(start, offsets), sizes).copy_(window(data, _minus(start, chunk.offsets), sizes))
+        del data  # or it would stay alive while the next chunk is read
 
 
 def tiles(shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) -> bool:
