@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -23,11 +23,14 @@ from shardir.dialects.module import (
     refresh_signature,
     replace_mesh,
     states_of,
+    steps_of,
 )
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError, did_you_mean
+from shardir.passes.planning.adapters import Adapters
 from shardir.passes.planning.styles import STYLES, Features
 from shardir.passes.remarks import remark
+from shardir.passes.sharding.classes import FactorClasses
 from shardir.passes.training.zero import before_zero, zero_axes
 
 MESH_KEY = "@mesh"
@@ -54,8 +57,10 @@ def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] =
     if MESH_KEY in plan:
         _split_axes(module, parse_mesh(plan[MESH_KEY]))
     matcher, chosen = _Matcher(module, modules), dict[Target, tuple[Choice, str, str]]()
-    for key, value in plan.items():
-        for name, target, choice in matcher.choices(key, value.strip()) if key != MESH_KEY else ():
+    entries = {key: value for key, value in plan.items() if key != MESH_KEY}
+    prefix = matcher.prefix_for(entries)
+    for key, value in entries.items():
+        for name, target, choice in matcher.choices(prefix + key, value.strip()):
             earlier, earlier_name, earlier_entry = chosen.setdefault(target, (choice, name, f"{key!r}: {value!r}"))
             if _spells_out(choice, earlier):
                 chosen[target] = choice, name, f"{key!r}: {value!r}"
@@ -108,6 +113,22 @@ class _Matcher:
     def features(self) -> Features:
         return Features(self.module)
 
+    @cached_property
+    def base_weights(self) -> set[StateOp]:
+        """The matrices that the step uses, other than adapters."""
+        states, classes = states_of(self.module), FactorClasses(steps_of(self.module))
+        adapters = Adapters(self.module, classes).weights
+        used = (states[name] for name in classes.states if name not in adapters)
+        return {state for state in used if state.role == "parameter" and sum(n > 1 for n in state.tensor.shape) > 1}
+
+    def prefix_for(self, keys: Collection[str]) -> str:
+        """A plan that was written for a model still applies once another module wraps that model."""
+        names = {**self.beneath, **self.targets}
+        if not keys or any(_matches(key, names) for key in keys):
+            return ""
+        inner = [f"{name}." for name in self.beneath if all(_matches(f"{name}.{key}", names) for key in keys)]
+        return inner[0] if len(inner) == 1 else ""
+
     def choices(self, key: str, value: str) -> list[tuple[str, Target, Choice]]:
         if value.startswith("["):
             return [(name, self.targets[name], self._layout(name, value)) for name in self._tensors(key)]
@@ -129,12 +150,22 @@ class _Matcher:
         owners, direct = _matches(key, self.beneath), _matches(key, self.targets)
         if not owners and not direct:
             raise self._unmatched(key, self.beneath)
-        names = [n for owner in owners for n in self.beneath[owner] if not STYLES[style] or _owner(n) == owner]
         if STYLES[style]:
-            names = [n for n in names if isinstance(state := self.targets[n], StateOp) and state.role == "parameter"]
+            names = [name for owner in owners for name in self._own_parameters(owner) or self._wrapped(owner)]
+        else:
+            names = [name for owner in owners for name in self.beneath[owner]]
         if STYLES[style] and not names and not direct:
             raise ShardirError(f"plan key {key!r} matches no module with a weight of its own to split {style}")
         return [*direct, *names]
+
+    def _own_parameters(self, owner: str) -> list[str]:
+        own = (name for name in self.beneath[owner] if _owner(name) == owner)
+        return [name for name in own if isinstance(state := self.targets[name], StateOp) and state.role == "parameter"]
+
+    def _wrapped(self, owner: str) -> list[str]:
+        """The parameters of the one layer that a module holds, beside any adapters."""
+        weights = [name for name in self.beneath[owner] if self.targets[name] in self.base_weights]
+        return self._own_parameters(_owner(weights[0])) if len(weights) == 1 else []
 
     def _layout(self, name: str, text: str) -> Layout:
         try:

@@ -18,6 +18,7 @@ from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.module import mesh_of, states_of, steps_of
 from shardir.dialects.rules.rule import factors_in
+from shardir.passes.planning.adapters import Adapters
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 
 AXIS = "tp"
@@ -40,7 +41,10 @@ def plan_megatron(module: ModuleOp) -> None:
     """Hints each parameter of a block or of the vocabulary, unless the user has placed one of them."""
     if mesh_of(module).size_of(AXIS) == 1:
         return
-    factors = _survey(module, FactorClasses(steps_of(module)))
+    classes = FactorClasses(steps_of(module))
+    ranks = Adapters(module, classes).ranks
+    # An adapter's rank looks like a block, but splitting it would keep the weight beside it replicated.
+    factors = {leaf: factor for leaf, factor in _survey(module, classes).items() if leaf not in ranks}
     for factor, why in _splittable(factors):
         states = [state for state, _ in factor.holders]
         if len(set(states)) == len(states) and not any(s.tensor.layout or "hint" in s.attributes for s in states):

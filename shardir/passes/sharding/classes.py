@@ -56,6 +56,7 @@ class FactorClasses:
         """For each op, the class of each factor of its rule."""
         self.weights: set[SSAValue] = set()
         self.batch: list[FactorClass] = []
+        self._constants: set[SSAValue] = set()
         for function in functions:
             self.weights |= weights_of(function)
             self._add_function(function)
@@ -83,7 +84,12 @@ class FactorClasses:
         factors = self.factors[op] = [FactorClass(size, i in kept) for i, size in enumerate(rule.sizes)]
         if len(op.tensors) > 1 and origin_of(op).phase == "forward" and self.weights.isdisjoint(op.tensors):
             _mark_contraction(rule, factors)
+        if self._constants.issuperset(op.tensors):
+            self._constants.update(op.results)
+        applies_weight = rule.reduction and not self.weights.isdisjoint(op.tensors)
         for value, dims in zip(op.tensors, rule.operands, strict=True):
+            if applies_weight and value in self._constants:
+                continue  # layers that are given equal constants, such as an identity matrix, share no dim
             for dim, ids in zip(self._dims(value), dims, strict=True):
                 _unify([dim], [factors[i] for i in ids])
         for value, dims in zip(op.results, rule.results, strict=True):
