@@ -32,11 +32,11 @@ class SourceModel:
         self.buffers = frozenset(name for name, _ in model.named_buffers())
         self.weight_format = weight_format(model)
 
-    def export(self, batch: Any, mesh: Mesh, evaluate: bool = False) -> ModuleOp:
+    def export(self, batch: Any, mesh: Mesh, evaluate: bool = False, fn: Callable[..., Any] | None = None) -> ModuleOp:
         with self._as_it_was(), Progress("tracing the model"):
             if evaluate:
-                self._model.eval()
-                return self._export(self._model, batch, mesh, self._options.for_evaluation()).module
+                options = self._options.for_evaluation()
+                return self._export(self._model, batch, mesh, options, None, fn, eval_mode=True).module
             return self._export(self._model, batch, mesh, self._options, self._optimizer, self._loss).module
 
     @contextmanager

@@ -1,10 +1,11 @@
 """The programs of one step, one for each batch shape and mode, all on the same state."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from typing import Any
 
 from shardir.api.compiler import Compiled, compile_later
+from shardir.api.function_key import function_key
 from shardir.api.model import SourceModel
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
@@ -21,19 +22,20 @@ class ProgramCache:
     def __init__(self, compiled: Compiled, first: Executable, backend: str, source: SourceModel | None) -> None:
         self.first, self.source = first, source
         self._compiled, self._backend = compiled, backend
-        self._known: dict[bool, list[Executable]] = {False: [first], True: []}
+        self._known: dict[tuple[bool, Hashable], list[Executable]] = {(False, function_key(None)): [first]}
 
-    def find(self, batch: Any, evaluate: bool) -> tuple[Executable, list[Any]]:
+    def find(self, batch: Any, evaluate: bool, fn: Callable[..., Any] | None = None) -> tuple[Executable, list[Any]]:
         """The program for a batch, compiled if it is new, and the batch's values in the order of its arguments."""
-        if self.source is None and evaluate and not convention_of(self._compiled.module).training:
+        if self.source is None and evaluate and fn is None and not convention_of(self._compiled.module).training:
             evaluate = False
-        for known in self._known[evaluate]:
+        key = evaluate, function_key(fn)
+        for known in self._known.get(key, ()):
             if (leaves := known.signature.leaves(batch)) is not None and known.signature.fits(leaves):
                 return known, leaves
-        executable = self._compile(batch, evaluate)
+        executable = self._compile(batch, evaluate, fn)
         if (leaves := executable.signature.leaves(batch)) is None:
             raise ShardirError(f"the batch {describe(batch)} is not equal to itself; replace its NaN by a tensor")
-        self._known[evaluate].append(executable)
+        self._known.setdefault(key, []).append(executable)
         return executable, leaves
 
     def close(self) -> None:
@@ -41,7 +43,7 @@ class ProgramCache:
             for executable in executables:
                 executable.close()
 
-    def _compile(self, batch: Any, evaluate: bool) -> Executable:
+    def _compile(self, batch: Any, evaluate: bool, fn: Callable[..., Any] | None) -> Executable:
         source, world = self.source, self.first.world
         if source is None:
             wanted = "evaluate needs the model in eval mode" if evaluate else f"the batch is {describe(batch)}"
@@ -51,7 +53,7 @@ class ProgramCache:
             )
         mesh = mesh_of(self._compiled.module)
         mesh = mesh.with_axes(axis for axis in mesh.axes if axis.name != MICROBATCH_AXIS)
-        module, _ = together(world.all_gather_object, lambda: source.export(batch, mesh, evaluate))
+        module, _ = together(world.all_gather_object, lambda: source.export(batch, mesh, evaluate, fn))
         shared = compile_later(module, world, self._compiled, source.buffers)
         envs = {rank: _sharing(env, shared, evaluate) for rank, env in self.first.envs.items()}
         executable = Executable(module, world, envs, self._backend)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
@@ -24,6 +24,7 @@ from shardir.runtime.distributed.agreement import warn_if_batches_differ
 from shardir.runtime.distributed.world import World, connect
 from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.local_batch import LocalBatch
+from shardir.runtime.signature import Results
 from shardir.runtime.start import start
 from shardir.runtime.state.sharded import ShardedState, listed
 from shardir.runtime.state.weight_source import WeightSource
@@ -44,6 +45,8 @@ class Step:
     """The program for all ranks, after the passes."""
     grad_norm: torch.Tensor | None
     """The last step's gradient norm before clipping. None until then, and without `clip_grad_norm`."""
+    metrics: Any
+    """What `loss=` returned beside the loss in the last step, computed over the global batch. An empty dict if none."""
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class Step:
     ) -> None:
         self.program, self.grad_norm, self._world, self._source = program, None, world, source
         self._is_first_batch = not world.simulated and program.mesh.size > 1
-        self._is_closed = False
+        self._is_closed, self.metrics = False, {}
         compiled = compile_first(program.module, world)
         self._hyperparameters = Hyperparameters(program.module, optimizer)
         self._state = ShardedState(program.module, world.ranks)
@@ -94,24 +97,31 @@ class Step:
 
         With `local`, each rank passes only the rows of its `dp` coordinate; the simulator takes a list of those.
         """
-        output, self.grad_norm = self._run(batch, local, evaluate=False)
+        output, self.metrics, self.grad_norm = self._run(batch, local, evaluate=False)
         return output
 
-    def evaluate(self, *batch: Any, local: bool = False) -> Any:
-        """The model's output in eval mode, whole, on the current weights."""
-        return self._run(batch, local, evaluate=True)[0]
+    def evaluate(self, *batch: Any, fn: Callable[[Any, Any], Any] | None = None, local: bool = False) -> Any:
+        """The model's output in eval mode on the current weights, or that of `fn(model, batch)`, as global values.
 
-    def _run(self, arguments: tuple[Any, ...], local: bool, evaluate: bool) -> tuple[Any, torch.Tensor | None]:
+        Each `fn` compiles once for each batch shape. A lambda that is written anew at every call counts as one.
+        """
+        if fn is None and len(batch) == 2 and callable(batch[1]):
+            batch, fn = batch[:1], batch[1]
+        if fn is not None and not callable(fn):
+            raise ShardirError(f"fn must be a function of (model, batch), not {fn!r}")
+        return self._run(batch, local, evaluate=True, fn=fn).output
+
+    def _run(self, arguments: tuple[Any, ...], local: bool, evaluate: bool, fn: Any = None) -> Results:
         batch = arguments[0] if len(arguments) == 1 else arguments
-        details = partial(batch_details, batch, local, None if evaluate else self._hyperparameters)
+        details = partial(batch_details, batch, local, None if evaluate else self._hyperparameters, fn)
         with self._world.in_step("evaluate" if evaluate else "step", details, numbered=True):
             if self._is_closed:
                 raise ShardirError("the step is closed; its state can still be read and saved, but it cannot run")
-            return self._run_batch(batch, local, evaluate)
+            return self._run_batch(batch, local, evaluate, fn)
 
-    def _run_batch(self, batch: Any, local: bool, evaluate: bool) -> tuple[Any, torch.Tensor | None]:
+    def _run_batch(self, batch: Any, local: bool, evaluate: bool, fn: Any) -> Results:
         rows = LocalBatch(batch, self._world, self.program.mesh, self._programs.first.signature) if local else None
-        executable, leaves = self._programs.find(rows.template if rows else batch, evaluate)
+        executable, leaves = self._programs.find(rows.template if rows else batch, evaluate, fn)
         if not rows and self._is_first_batch:
             self._is_first_batch = False
             warn_if_batches_differ(self._world.all_gather_object, leaves)

@@ -30,6 +30,8 @@ class CallingConvention:
     """The batch, whose leaves are the first arguments. Without a tree, arguments are passed by position."""
     outputs: Tree | None = None
     """The loss or the model's output, whose leaves are the first results."""
+    metrics: Tree | None = None
+    """What `loss=` returned beside the loss. Its leaves are the next results."""
     hyperparameters: tuple[Hyperparameter, ...] = ()
     """The last arguments."""
     groups: tuple[tuple[str, ...], ...] = ()

@@ -55,15 +55,17 @@ def export_with(
     options: Options,
     optimizer: torch.optim.Optimizer | None = None,
     loss: Loss | None = None,
+    *,
+    eval_mode: bool = False,
 ) -> Program:
-    """`export`, for a caller that has its `Options` already."""
+    """`export`, for a caller that has its `Options` already. `eval_mode` traces the model as `eval()` leaves it."""
     _check_kinds(model, mesh, loss)
     mesh = mesh.with_axes(mesh.process_axes)  # it may be a compiled program's
     check_options(options, model, mesh, training=optimizer is not None)
     types = input_types(batch, mesh, options.inputs)
     groups = [] if optimizer is None else groups_of(optimizer, model)
     trained = None if optimizer is None else {name for group in groups for name in group.parameters}
-    job = Job(model, tensors_in(model), batch, loss, trained, PRECISIONS.get(options.precision or ""))
+    job = Job(model, tensors_in(model), batch, loss, trained, PRECISIONS.get(options.precision or ""), eval_mode)
     traced, startup, tree = trace(job), Startup(), trees.flatten(batch)[1]
     startup.add_model(job.states, job.precision)
     step = step_function(traced, types, startup, groups, options.clip_grad_norm, exact=options.rng == "exact")
@@ -75,6 +77,7 @@ def export_with(
         training=optimizer is not None,
         inputs=tree,
         outputs=traced.output_tree,
+        metrics=traced.metrics_tree,
         hyperparameters=_hyperparameters(groups),
         groups=tuple(tuple(group.parameters) for group in groups),
         grad_norm=options.clip_grad_norm is not None or traced.loss_scale is not None,

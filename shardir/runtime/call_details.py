@@ -9,9 +9,14 @@ from shardir.interop import trees
 from shardir.runtime.hyperparameters import Hyperparameters
 
 
-def batch_details(batch: Any, local: bool, hyperparameters: Hyperparameters | None = None) -> dict[str, object]:
+def batch_details(
+    batch: Any, local: bool, hyperparameters: Hyperparameters | None = None, fn: object = None
+) -> dict[str, object]:
     """Reads no tensor's values, so it never waits for a GPU. Local batches compare their shapes themselves."""
     details: dict[str, object] = {"local=": bool(local)}
+    if fn is not None:
+        code = getattr(fn, "__code__", None)
+        details["fn="] = f"{code.co_qualname} on line {code.co_firstlineno}" if code else type(fn).__name__
     if not local:
         tensors, tree = trees.flatten(batch)
         details.update(_leaves(tree, iter(tensors), "batch"))

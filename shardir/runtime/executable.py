@@ -17,7 +17,7 @@ from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.world import World
 from shardir.runtime.progress import Progress
-from shardir.runtime.signature import ProgramSignature
+from shardir.runtime.signature import ProgramSignature, Results
 
 Cutter = Callable[[int, Layout, int], torch.Tensor]
 """Gives a rank's shard of an input, from the input's position, its layout and the rank."""
@@ -41,8 +41,7 @@ class Executable:
 
     def run(
         self, leaves: Sequence[Any], hyperparameters: Mapping[int, Mapping[str, float]], cut: Cutter | None = None
-    ) -> tuple[Any, torch.Tensor | None]:
-        """The program's output and the gradient norm, both whole."""
+    ) -> Results:
         signature, device = self.signature, self.world.device
         cut = cut or (lambda index, layout, rank: shards.cut(leaves[index], layout, rank))
         scalars = [float(hyperparameters[group][name]) for group, name in signature.hyperparameters]
@@ -57,8 +56,7 @@ class Executable:
         run = self._run_with_generators if self._is_exact and self.world.simulated else self.world.run
         with self._in_step():
             results = self._whole(run(step))
-        norm = results.pop() if signature.has_norm else None
-        return signature.output(results), norm
+        return signature.unpack(results)
 
     def close(self) -> None:
         """Drops the graphs and their buffers. The state stays."""

@@ -1,7 +1,7 @@
 """What a program takes and gives."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
@@ -15,6 +15,14 @@ from shardir.interop import trees
 from shardir.interop.dtypes import DTYPES
 
 Spec = tuple[tuple[int, ...], torch.dtype]
+
+
+class Results(NamedTuple):
+    """What one run of a program returns, as global values."""
+
+    output: Any
+    metrics: Any
+    grad_norm: torch.Tensor | None
 
 
 class ProgramSignature:
@@ -37,7 +45,10 @@ class ProgramSignature:
         if count < 0 or any(map(is_tensor, types[count:])):
             raise ShardirError("shardir.hyperparameters lists more than the f64 arguments that the program ends with")
         _require_leaves(self.input_tree, count, "inputs")
-        _require_leaves(self.output_tree, len(results) - self.has_norm, "outputs")
+        self.metrics_tree = convention.metrics
+        self._output_count = len(results) - self.has_norm - (_leaf_count(self.metrics_tree) or 0)
+        _require_leaves(self.metrics_tree, len(results) - self.has_norm - max(self._output_count, 0), "metrics")
+        _require_leaves(self.output_tree, self._output_count, "outputs")
 
     def leaves(self, batch: Any) -> list[Any] | None:
         """The batch's values in the order of the arguments, or None if it has another structure."""
@@ -51,7 +62,12 @@ class ProgramSignature:
     def fits(self, leaves: Sequence[Any]) -> bool:
         return list(map(spec_of, leaves)) == self.specs
 
-    def output(self, results: Sequence[Any]) -> Any:
+    def unpack(self, results: Sequence[Any]) -> Results:
+        outputs, rest = results[: self._output_count], results[self._output_count :]
+        metrics = {} if self.metrics_tree is None else trees.unflatten(self.metrics_tree, rest)
+        return Results(self._output(outputs), metrics, rest[-1] if self.has_norm else None)
+
+    def _output(self, results: Sequence[Any]) -> Any:
         if self.output_tree is not None:
             return trees.unflatten(self.output_tree, results)
         return results[0] if len(results) == 1 else tuple(results) or None
@@ -83,12 +99,16 @@ def _spec_of(type_: Any) -> Spec:
     return tensor_of(type_).shape, DTYPES[tensor_of(type_).dtype]
 
 
-def _require_leaves(tree: Any, count: int, name: str) -> None:
+def _leaf_count(tree: Any) -> int | None:
+    """None for what is not a tree."""
     try:
-        fits = tree is None or len(trees.paths(tree)) == count
-        if fits and tree is not None:
-            trees.unflatten(tree, range(count))
+        count = len(trees.paths(tree))
+        trees.unflatten(tree, range(count))
     except (KeyError, TypeError, ValueError, AttributeError, StopIteration):
-        fits = False
-    if not fits:
+        return None
+    return count
+
+
+def _require_leaves(tree: Any, count: int, name: str) -> None:
+    if tree is not None and _leaf_count(tree) != count:
         raise ShardirError(f"shardir.{name} is not a tree of the program's {count} {name}")

@@ -27,7 +27,7 @@ from shardir.program import Program
 from shardir.runtime.distributed.simulator import Simulator
 
 Line = tuple[str, int]
-_SETTINGS_OF_THE_RESULTS = ("shardir.outputs", "shardir.grad_norm")
+_SETTINGS_OF_THE_RESULTS = ("shardir.outputs", "shardir.metrics", "shardir.grad_norm")
 
 
 class Difference(NamedTuple):

@@ -1,4 +1,4 @@
-"""A trace's way into the importer: as an FX graph, through torch-mlir, as a file that torch-mlir wrote comes."""
+"""Importing a trace through torch-mlir: as an FX graph, then as `torch` dialect, like a file that torch-mlir wrote."""
 
 import operator
 from collections.abc import Sequence
@@ -18,20 +18,27 @@ from shardir.interop.private.tracing import schema_of
 _NUMBER = internals.Meta.dense((), torch.float64)
 
 
+class NotExpressibleError(Exception):
+    """torch-mlir has no form for something in the trace, such as a list of scalars. Nothing has been imported."""
+
+
 def import_calls(b: Importer, calls: Sequence[Call], known: dict[Value, SSAValue], wanted: Sequence[Value]) -> None:
-    """Adds `wanted` to `known`. What torch-mlir cannot spell, such as a list of scalars, is imported directly."""
+    """Adds `wanted` to `known`."""
     graph, importer = _Graph(calls, wanted), FxImporter(context=make_context())
     try:
         function = importer.import_stateless_graph(graph.graph)
-    except (NotImplementedError, AssertionError, LookupError, TypeError, ValueError, RuntimeError):
-        return b.splice(calls, known)
+    except (NotImplementedError, AssertionError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        first_line = str(error).partition("\n")[0]
+        raise NotExpressibleError(f"{type(error).__name__}: {first_line:.200}") from error
     arguments = substitute(graph.inputs, Value, lambda value: b.find(value, known))
     known.update(zip(wanted, _TraceReader(b, calls).read(function, arguments), strict=True))
 
 
 class _Graph:
-    """Captured tensors are inputs, since torch-mlir would copy a literal one element at a time. So are numbers
-    in a tensor's place, which it would round to fp32.
+    """The calls as an FX graph.
+
+    Captured tensors become inputs, since torch-mlir would copy a literal one element at a time. So do numbers that
+    stand for a tensor, which it would round to fp32.
     """
 
     def __init__(self, calls: Sequence[Call], outputs: Sequence[Value]) -> None:

@@ -39,6 +39,8 @@ class Job:
     trained: Collection[str] | None
     """The names of the parameters that the optimizer holds. None traces the forward pass only."""
     precision: torch.dtype | None
+    eval_mode: bool = False
+    """Whether to call `model.eval()` first. Its effects last only as long as the trace."""
 
 
 @dataclass
@@ -105,8 +107,10 @@ class _Tracer:
         try:
             with ExitStack() as stack:
                 self._enter_modes(stack)
-                self._step()
-            self.trace.changed_attributes += sorted(attributes.changed())
+                batch = self._prepare()
+                before = Attributes(self.job.model) if self.job.eval_mode else attributes
+                self._step(batch)
+            self.trace.changed_attributes += sorted(before.changed())
         except Exception as error:
             raise self.origins.placed(self.recorder.refusal or error_from(error))  # noqa: B904
         finally:
@@ -136,11 +140,20 @@ class _Tracer:
         stack.enter_context(self.origins.following())
         self.recorder.draws.start()
 
-    def _step(self) -> None:
+    def _prepare(self) -> Any:
+        """Replaces the model's tensors by proxies, and returns a batch of proxies."""
         batch = self._batch_proxy()
         for state in self.job.states:
             self._install_proxy(state)
         self.saved_gradients.clear(state.tensor for state in self.job.states)
+        if self.job.eval_mode:
+            # An override of `train` may ask for the weights' device, swap kernels or merge adapters into the weights.
+            with self.recorder.recording():
+                self.job.model.eval()
+            self.first_values = {name: self.recorder.read(proxy) for name, proxy in self.proxies.items()}
+        return batch
+
+    def _step(self, batch: Any) -> None:
         with self.recorder.recording():
             if self.job.trained is None:
                 output = self.job.loss(self.job.model, batch) if self.job.loss else trees.call(self.job.model, batch)

@@ -9,8 +9,8 @@ from shardir.dialects.dist.origin import Origin
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import Tensor
 from shardir.frontend.importer.attention import fold_dropout, fold_masks, fold_repeated_heads
-from shardir.frontend.importer.importer import Importer, origin_attr, type_of
-from shardir.frontend.importer.through_mlir import import_calls
+from shardir.frontend.importer.importer import Importer, origin_attr
+from shardir.frontend.importer.route import import_calls
 from shardir.frontend.tracing.tape import Value, needed
 from shardir.frontend.tracing.trace import Trace
 from shardir.frontend.training.optimizers import Group
@@ -28,14 +28,14 @@ def step_function(
 ) -> FuncOp:
     block = Block(arg_types=types)
     b = Importer(block, exact=exact)
-    wanted = [*trace.outputs, *trace.gradients.values(), *trace.writes.values()]
+    wanted = [*trace.outputs, *trace.metrics, *trace.gradients.values(), *trace.writes.values()]
     # A draw that nothing uses still moves the generator.
     kept = [*wanted, *(value for call in trace.draws if exact for value in call.results if value)]
     fold_masks(needed(kept))
     calls = needed(kept)
     known = _sources(b, block, trace, startup, {*wanted, *(operand for call in calls for operand in call.operands)})
     import_calls(b, calls, known, wanted)
-    results = [b.find(value, known) for value in trace.outputs]
+    results = [b.find(value, known) for value in (*trace.outputs, *trace.metrics)]
     for name, value in trace.writes.items():
         b.origin = origin_attr((value.call and value.call.origin) or Origin())
         b.insert(StoreOp.of(b.cast(b.find(value, known), startup.states[name].tensor.dtype), name))
@@ -52,13 +52,11 @@ def step_function(
 
 def _sources(b: Importer, block: Block, trace: Trace, startup: Startup, used: set[Value]) -> dict[Value, SSAValue]:
     """The tape's inputs, from the function's arguments and from state."""
-    b.origin = origin_attr(Origin())
-    pairs = zip(trace.batch, block.args, strict=True)
-    known = {value: b.rounded(argument, type_of(value.meta).dtype) for value, argument in pairs if value in used}
+    known: dict[Value, SSAValue] = dict(zip(trace.batch, block.args, strict=True))
     for name, value in trace.states.items():
         if value in used:
             b.origin = origin_attr(Origin("forward", name.rpartition(".")[0]))
-            known[value] = b.rounded(b.load(startup.states[name]), type_of(value.meta).dtype)
+            known[value] = b.load(startup.states[name])
     if trace.loss_scale is not None:
         b.origin = origin_attr(Origin("backward"))
         known[trace.loss_scale] = b.load(startup.add_fill(LOSS_SCALE, "counter", Tensor((), "f32"), None, FIRST_SCALE))

@@ -1,6 +1,6 @@
 """Which ops run once for each microbatch, and which once a step, before or after them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
@@ -11,15 +11,23 @@ from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at, origin_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_partial_in_time, is_split_in_time
-from shardir.dialects.dist.state import LoadOp, StateOp
+from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
 from shardir.dialects.dist.types import is_tensor, layout_of
 from shardir.errors import ShardirError
 from shardir.passes.pipelining.placement import WEIGHTS, producers
 from shardir.passes.sharding.views import is_view
 
 
-def loop_of(ops: Sequence[Operation], states: Mapping[str, StateOp], scatter_gradients: bool) -> set[Operation]:
-    """The ops that run for each microbatch. With `scatter_gradients`, so do the gradients' reduce-scatters."""
+def loop_of(
+    ops: Sequence[Operation],
+    states: Mapping[str, StateOp],
+    scatter_gradients: bool,
+    may_wait: Container[Operation] = (),
+) -> set[Operation]:
+    """The ops that run for each microbatch. With `scatter_gradients`, so do the gradients' reduce-scatters.
+
+    An op in `may_wait` that needs a value of the whole batch runs after the loop, on all rows. Any other is refused.
+    """
     before, loop = _before_loop(ops, states), set[Operation]()
     after: dict[Operation, Operation] = {}  # each op that must wait for all microbatches, with the op that is the cause
     for op in ops:
@@ -28,7 +36,7 @@ def loop_of(ops: Sequence[Operation], states: Mapping[str, StateOp], scatter_gra
         sources = producers(op)
         reads_loop = not loop.isdisjoint(sources)
         cause = next((after[source] for source in sources if source in after), None)
-        if cause is not None and _computes_on_microbatch(op):
+        if cause is not None and _computes_on_microbatch(op) and op not in may_wait:
             raise _refusal(cause)
         if _spans_microbatches(op):
             after[op] = op
@@ -42,6 +50,15 @@ def loop_of(ops: Sequence[Operation], states: Mapping[str, StateOp], scatter_gra
         elif reads_loop or (isinstance(op, RuledOp) and _is_split_by_microbatch(op)) or _reshards_microbatch(op):
             loop.add(op)
     return loop
+
+
+def only_returned(ops: Sequence[Operation]) -> set[Operation]:
+    """The ops that no state depends on, such as those of a metric."""
+    stored = {op for op in ops if isinstance(op, StoreOp)}
+    for op in reversed(ops):
+        if op in stored:
+            stored.update(producers(op))
+    return set(ops) - stored
 
 
 def _before_loop(ops: Sequence[Operation], states: Mapping[str, StateOp]) -> set[Operation]:

@@ -16,6 +16,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import record_of
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import ScheduleOp, StageCall, is_pipelined
@@ -23,7 +24,7 @@ from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps
 from shardir.dialects.settings import options_of, update_options
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pipelining.boundary import Boundary, mark_boundary
-from shardir.passes.pipelining.membership import loop_of
+from shardir.passes.pipelining.membership import loop_of, only_returned
 from shardir.passes.pipelining.outline import assign_tasks, outline, rank_of
 from shardir.passes.pipelining.placement import producers, uses_shared_generator
 from shardir.passes.pipelining.repeated import repeated_in_each_call
@@ -51,7 +52,9 @@ class Pipeline(ModulePass):
         if mesh_of(op).size_of(MICROBATCH_AXIS) == 1 or is_pipelined(op):
             return
         for step in steps_of(op)[:1]:
-            loop = loop_of(list(step.body.block.ops), states_of(op), scatter_gradients=(options.zero or 0) >= 2)
+            ops = list(step.body.block.ops)
+            may_wait = only_returned(ops) if convention_of(op).outputs else ()  # a model's metrics and outputs
+            loop = loop_of(ops, states_of(op), (options.zero or 0) >= 2, may_wait)
             boundary = mark_boundary(step, loop)
             if boundary.loop:
                 _replace_loop(op, step, boundary)

@@ -5,7 +5,6 @@ those dims directly: `y = x W + x A B`. A split belongs to `W`, and `A` or `B` f
 """
 
 import math
-import os
 from collections import Counter, defaultdict
 
 from xdsl.dialects.builtin import ModuleOp
@@ -50,7 +49,8 @@ class Adapters:
 
     def _has_base_weight(self, names: list[str], ends: Counter[Dim]) -> bool:
         """It must be nearby: in the module that holds the pair, or in that module's parent."""
-        common = os.path.commonprefix([name.split(".") for name in names])
+        first, second = (name.split(".") for name in names)
+        common = [part for depth, part in enumerate(first) if first[: depth + 1] == second[: depth + 1]]
         nearby = "".join(f"{part}." for part in common[:-1])
         return any(name.startswith(nearby) and Counter(dims) == ends for name, dims in self._matrices.items())
 

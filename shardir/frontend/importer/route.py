@@ -1,0 +1,34 @@
+"""The route from a trace to the importer: through torch-mlir, or where that is not possible, directly."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from types import ModuleType
+
+from xdsl.ir import SSAValue
+
+from shardir.frontend.importer.importer import Importer
+from shardir.frontend.tracing.tape import Call, Value
+
+logger = logging.getLogger("shardir")
+
+
+def import_calls(b: Importer, calls: Sequence[Call], known: dict[Value, SSAValue], wanted: Sequence[Value]) -> None:
+    """Imports `calls`, and adds `wanted` to `known`. Both routes end in the same importer, so they compute the same."""
+    if (through_mlir := _through_mlir()) is None:
+        return b.splice(calls, known)
+    try:
+        through_mlir.import_calls(b, calls, known, wanted)
+    except through_mlir.NotExpressibleError as error:
+        logger.warning("shardir: torch-mlir cannot express this trace (%s); importing it directly", error)
+        b.splice(calls, known)
+
+
+@cache
+def _through_mlir() -> ModuleType | None:
+    try:
+        from shardir.frontend.importer import through_mlir
+    except ImportError as error:
+        logger.warning("shardir: torch-mlir cannot be imported (%s); importing traces directly", error)
+        return None
+    return through_mlir
