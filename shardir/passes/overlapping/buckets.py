@@ -20,7 +20,7 @@ MIN_ALL_REDUCE_BUCKET = 1 << 20
 
 @dataclass(eq=False)
 class Bucket:
-    """Collectives that start together. In a schedule, it stands where they start."""
+    """Collectives that are merged into one. In an order of ops, it marks where they start."""
 
     members: list[CommunicationOp] = field(default_factory=list)
     bytes: int = 0
@@ -30,27 +30,24 @@ class Bucket:
         self.bytes += bytes_of(op)
 
 
-class Finish(NamedTuple):
-    """Where a schedule waits for a bucket."""
+class Wait(NamedTuple):
+    """In an order of ops, it marks the wait for a bucket."""
 
     bucket: Bucket
 
 
 class Limits:
-    """Sizes in bytes. By default they follow the program, so a small model still overlaps and a large one fits."""
+    """Sizes in bytes, for each kind of collective.
+
+    `bucket` bounds one bucket, and `in_flight` the buckets that have started and not been waited for. By default they
+    follow the program's sizes, so that a small model still overlaps and a large one fits. `share` scales them down.
+    """
 
     def __init__(self, ops: Sequence[Operation], bucket: int | None, in_flight: int | None, share: float) -> None:
-        sizes: dict[type, list[int]] = {}
-        for op in ops:
-            if isinstance(op, CommunicationOp):
-                sizes.setdefault(type(op), []).append(bytes_of(op))
         self.bucket, self.in_flight = dict[type, int](), dict[type, int]()
-        for kind, carried in sizes.items():
-            # A layer is about four typical weights, and no more than a layer or two should be gathered at once.
-            eighth, typical = sum(carried) // 8, _weighted_median(carried)
-            wanted = max(eighth, MIN_ALL_REDUCE_BUCKET) if kind is AllReduceOp else min(eighth, 5 * typical // 2)
-            size = min(max(wanted, MIN_BUCKET), MAX_BUCKET) if bucket is None else bucket
-            bound = max(size, min(eighth, 4 * typical)) if in_flight is None else in_flight
+        for kind, sizes in _sizes_by_kind(ops).items():
+            size = _default_bucket(kind, sizes) if bucket is None else bucket
+            bound = max(size, _default_in_flight(sizes)) if in_flight is None else in_flight
             self.in_flight[kind] = int(share * bound)
             self.bucket[kind] = min(size, self.in_flight[kind])
         largest = max((tensor_of(v).bytes for op in ops for v in op.results if is_tensor(v)), default=0)
@@ -64,6 +61,29 @@ class Limits:
         return all(not is_tensor(value) or tensor_of(value).bytes <= self._small for value in values)
 
 
+def _sizes_by_kind(ops: Sequence[Operation]) -> dict[type, list[int]]:
+    sizes: dict[type, list[int]] = {}
+    for op in ops:
+        if isinstance(op, CommunicationOp):
+            sizes.setdefault(type(op), []).append(bytes_of(op))
+    return sizes
+
+
+def _default_bucket(kind: type, sizes: list[int]) -> int:
+    """An eighth of all the bytes, so that several buckets can overlap, but only a few tensors if they need buffers."""
+    eighth = sum(sizes) // 8
+    if kind is AllReduceOp:
+        wanted = max(eighth, MIN_ALL_REDUCE_BUCKET)
+    else:
+        wanted = min(eighth, 5 * _weighted_median(sizes) // 2)
+    return min(max(wanted, MIN_BUCKET), MAX_BUCKET)
+
+
+def _default_in_flight(sizes: list[int]) -> int:
+    """About one layer, which has about four typical weights."""
+    return min(sum(sizes) // 8, 4 * _weighted_median(sizes))
+
+
 def _weighted_median(sizes: list[int]) -> int:
     """The size of the tensor that the middle byte belongs to."""
     sizes, total = sorted(sizes), sum(sizes)
@@ -75,4 +95,5 @@ def bytes_of(op: CommunicationOp) -> int:
 
 
 def key_of(op: CommunicationOp) -> tuple[object, ...]:
+    """Collectives with the same key can share a bucket."""
     return op.bucket_key(*op.layouts[0], tensor_of(op.results[0]).dtype)

@@ -24,24 +24,28 @@ from shardir.dialects.dist.types import tensor_of
 from shardir.passes.overlapping.buckets import Bucket, Limits, key_of
 
 
-def covered(ops: Sequence[Operation]) -> list[Operation]:
-    """The last weight gradients before a collective of the backward pass follow it, to compute while it runs."""
+def delay_weight_gradients(ops: Sequence[Operation]) -> list[Operation]:
+    """Moves the last two weight gradients before each reduction of activation gradients to just after it.
+
+    Only the update needs a weight gradient, so its product is work that can hide the reduction.
+    """
     position = {op: index for index, op in enumerate(ops)}
-    after, spare = dict(position), deque[Operation](maxlen=2)
+    new_position, movable = dict(position), deque[Operation](maxlen=2)
     for op in ops:
         if origin_of(op).phase != "backward":
             continue
         if isinstance(op, AllReduceOp | ReduceScatterOp) and not _ends_backward(op):
-            for product in spare:
+            for product in movable:
                 if all(position[use.operation] > position[op] for use in product.results[0].uses):
-                    after[product] = position[op]
-            spare.clear()
+                    new_position[product] = position[op]
+            movable.clear()
         elif op.name == "aten.mm" and all(_ends_backward(use.operation) for use in op.results[0].uses):
-            spare.append(op)
-    return sorted(ops, key=lambda op: (after[op], after[op] != position[op]))
+            movable.append(op)
+    return sorted(ops, key=lambda op: (new_position[op], new_position[op] != position[op]))
 
 
 def _ends_backward(op: Operation) -> bool:
+    """Whether an op lies after the backward pass, or is a collective whose results go only there."""
     users = (use.operation for result in op.results for use in result.uses)
     return (
         isinstance(op, ReturnOp)
@@ -50,19 +54,22 @@ def _ends_backward(op: Operation) -> bool:
     )
 
 
-def hoisted(ops: Sequence[Operation], limits: Limits) -> list[Operation]:
-    """Each collective that adds no memory follows its operand at once, and so do the cheap ops that feed it."""
-    urgent: set[Operation] = set()
+def hoist_collectives(ops: Sequence[Operation], limits: Limits) -> list[Operation]:
+    """Moves each collective that adds no memory up to its operand, together with the cheap ops that feed it."""
+    hoisted: set[Operation] = set()
     for op in reversed(ops):
         if isinstance(op, CommunicationOp):
             if not isinstance(op, SendOp | RecvOp) and not _gathers_state(op) and _adds_no_memory(op, limits):
-                urgent.add(op)
-        elif any(use.operation in urgent for result in op.results for use in result.uses) and _is_cheap(op, limits):
-            urgent.add(op)
-    after: dict[Operation | Block, int] = {}
+                hoisted.add(op)
+        elif any(use.operation in hoisted for result in op.results for use in result.uses) and _is_cheap(op, limits):
+            hoisted.add(op)
+    position: dict[Operation | Block, int] = {}
     for index, op in enumerate(ops):
-        after[op] = max((after.get(v.owner, -1) for v in op.operands), default=-1) if op in urgent else index
-    return sorted(ops, key=after.__getitem__)
+        if op in hoisted:  # the sort is stable, so it lands just after its last operand
+            position[op] = max((position.get(operand.owner, -1) for operand in op.operands), default=-1)
+        else:
+            position[op] = index
+    return sorted(ops, key=position.__getitem__)
 
 
 def _adds_no_memory(op: Operation, limits: Limits) -> bool:
@@ -80,42 +87,55 @@ def _gathers_state(op: Operation) -> bool:
     return isinstance(op, AllGatherOp) and isinstance(op.operands[0].owner, LoadOp)
 
 
-def prefetched(ops: Sequence[Operation], limits: Limits) -> list[Operation | Bucket]:
-    """Gathers of state become buckets, each of which starts while earlier ones are in use."""
+def prefetch_state(ops: Sequence[Operation], limits: Limits) -> list[Operation | Bucket]:
+    """Replaces the gathers of state by buckets, each of which starts while earlier ones are in use."""
     buckets = _gather_buckets(ops, limits)
-    starts: dict[Operation, list[Bucket]] = {}
-    ahead: deque[Bucket] = deque()
-    for bucket in buckets:
-        ahead.append(bucket)
-        limit = limits.in_flight[AllGatherOp]
-        while len(ahead) > 1 and sum(later.bytes for later in ahead) - ahead[0].bytes > limit:
-            ahead.popleft()
-        starts.setdefault(ahead[0].members[0], []).append(bucket)
-    members = {op for bucket in buckets for op in bucket.members}
-    order: dict[Operation | Bucket, None] = {}
+    starts = _prefetch_points(buckets, limits)
+    gathers = {op for bucket in buckets for op in bucket.members}
+    order: dict[Operation | Bucket, None] = {}  # an ordered set, so a load stays where it was first needed
     for op in ops:
         for bucket in starts.get(op, ()):
-            loads = (member.operands[0].owner for member in bucket.members)
-            order |= dict.fromkeys([*(load for load in loads if isinstance(load, LoadOp)), bucket])
-        if op not in members and op.parent is not None:
+            loads = [load for gather in bucket.members if isinstance(load := gather.operands[0].owner, LoadOp)]
+            order |= dict.fromkeys([*loads, bucket])
+        is_erased = op.parent is None
+        if op not in gathers and not is_erased:
             order[op] = None
     return list(order)
 
 
+def _prefetch_points(buckets: Sequence[Bucket], limits: Limits) -> dict[Operation, list[Bucket]]:
+    """The buckets that start at each op. A bucket starts where the earliest one that the limit allows is needed."""
+    starts: dict[Operation, list[Bucket]] = {}
+    window: deque[Bucket] = deque()  # the bucket in use, and those that are prefetched behind it
+    for bucket in buckets:
+        window.append(bucket)
+        while len(window) > 1 and sum(each.bytes for each in window) - window[0].bytes > limits.in_flight[AllGatherOp]:
+            window.popleft()
+        starts.setdefault(window[0].members[0], []).append(bucket)
+    return starts
+
+
 def _gather_buckets(ops: Sequence[Operation], limits: Limits) -> list[Bucket]:
-    """In order of need. A gather that repeats one of the same bucket, as at the turn to backward, is dropped."""
+    """The gathers of state in buckets, in order of need.
+
+    A gather that repeats one in the latest bucket is erased, as happens where the forward pass turns into the backward.
+    """
     buckets: list[Bucket] = []
     filling: dict[object, Bucket] = {}
-    earlier: dict[object, tuple[Operation, Bucket]] = {}
+    gathered: dict[object, tuple[Operation, Bucket]] = {}
     for op in ops:
-        if isinstance(op, AllGatherOp) and isinstance(load := op.operands[0].owner, LoadOp):
-            bucket, what = filling.get(key := key_of(op)), (load.symbol, op.results[0].type)
-            if what in earlier and earlier[what][1] is buckets[-1]:
-                erase(op, earlier[what][0].results)
-                continue
-            # A rare kind of gather must not stay open, and start far ahead of its last member.
-            if bucket is None or bucket not in buckets[-3:] or not limits.has_room(bucket, op):
-                buckets.append(bucket := Bucket())
-            bucket.add(op)
-            filling[key], earlier[what] = bucket, (op, bucket)
+        if not (isinstance(op, AllGatherOp) and isinstance(load := op.operands[0].owner, LoadOp)):
+            continue
+        tensor = load.symbol, op.results[0].type
+        earlier, earlier_bucket = gathered.get(tensor, (None, None))
+        if earlier is not None and earlier_bucket is buckets[-1]:
+            erase(op, earlier.results)
+            continue
+        bucket = filling.get(key_of(op))
+        # The bucket of a rare kind of gather is closed early, or it would start far ahead of its last member.
+        if bucket is None or bucket not in buckets[-3:] or not limits.has_room(bucket, op):
+            bucket = filling[key_of(op)] = Bucket()
+            buckets.append(bucket)
+        bucket.add(op)
+        gathered[tensor] = op, bucket
     return buckets

@@ -1,7 +1,7 @@
 """Filling buckets, and waiting for each as late as possible.
 
 A collective joins the open bucket of its kind, which starts where its last member joined. An op that reads a result
-in flight is put off, if that costs no memory. The first op that cannot be put off closes the bucket and waits.
+in flight is deferred, if that costs no memory. The first op that cannot be deferred closes the bucket and waits.
 """
 
 from collections import deque
@@ -14,41 +14,48 @@ from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.collectives import AllReduceOp, CollectiveOp, CommunicationOp, RecvOp, SendOp
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import StoreOp
-from shardir.passes.overlapping.buckets import Bucket, Finish, Limits, key_of
+from shardir.passes.overlapping.buckets import Bucket, Limits, Wait, key_of
 
-Item = Operation | Bucket | Finish
+Item = Operation | Bucket | Wait
 
 
-def scheduled(items: Sequence[Operation | Bucket], limits: Limits) -> list[Item]:
-    schedule = _Schedule(limits)
+def place_waits(items: Sequence[Operation | Bucket], limits: Limits) -> list[Item]:
+    """The final order of the ops, with the start of each bucket and the wait for it."""
+    scheduler = _Scheduler(limits)
     for item in items:
         if isinstance(item, Bucket):
-            schedule.start(item, item.members)
+            scheduler.start(item, item.members)
         else:
-            schedule.visit(item)
-    return list(schedule.order)
+            scheduler.visit(item)
+    return list(scheduler.order)
 
 
-class _Schedule:
+class _Scheduler:
+    """Visits the ops in program order, and builds the new order."""
+
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.order: dict[Item, None] = {}
+        """The result so far, as an ordered set."""
         self.open: dict[object, Bucket] = {}
-        self.flying: dict[Operation | Block, Bucket] = {}
-        self.started: dict[Bucket, int] = {}
+        """The bucket that each kind of collective joins next."""
+        self.in_flight: dict[Operation | Block, Bucket] = {}
+        """The collectives that have started and not been waited for."""
         self.holding: deque[Bucket] = deque()
         """The buckets in flight whose buffers a wait would free, oldest first."""
-        self.deferred: dict[Operation, int] = {}
         self.clock = 0
+        """A counter that orders the two kinds of event below."""
+        self.started: dict[Bucket, int] = {}
+        self.deferred: dict[Operation, int] = {}
 
     def visit(self, op: Operation) -> None:
         self.clock += 1
-        is_blocked = any(v.owner in self.flying or v.owner in self.deferred for v in op.operands)
+        is_blocked = any(v.owner in self.in_flight or v.owner in self.deferred for v in op.operands)
         if is_blocked and self._can_defer(op):
             self.deferred[op] = self.clock
         elif isinstance(op, ReturnOp):
             self._run_deferred(list(self.deferred))
-            self._wait(self.flying.values())
+            self._wait(self.in_flight.values())
             self.order[op] = None
         else:
             if is_blocked:
@@ -56,47 +63,60 @@ class _Schedule:
             self._place(op)
 
     def start(self, bucket: Bucket, new: Iterable[Operation]) -> None:
+        """Moves a bucket's start to the end of the order, now that it has `new` members."""
         self.clock += 1
         self.order.pop(bucket, None)
         self.order[bucket], self.started[bucket] = None, self.clock
-        self.flying |= dict.fromkeys(new, bucket)
+        self.in_flight |= dict.fromkeys(new, bucket)
 
     def _can_defer(self, op: Operation) -> bool:
-        if not isinstance(op, RuledOp):
-            return isinstance(op, CollectiveOp | StoreOp) and not isinstance(op, SendOp | RecvOp)
-        if isinstance(op, AtenOp) and (op.is_random or op.definition.view):
-            return not op.is_random
-        return (
-            not isinstance(op, AtenOp)
-            or origin_of(op).phase == "update"
-            or self.limits.are_small((*op.operands, *op.results))
-        )
+        """Whether running an op later keeps no large tensor alive, and reorders no message or random number."""
+        if isinstance(op, SendOp | RecvOp):
+            return False
+        if not isinstance(op, AtenOp):
+            return isinstance(op, CollectiveOp | StoreOp | RuledOp)
+        if op.is_random:
+            return False
+        is_small = self.limits.are_small((*op.operands, *op.results))
+        return bool(op.definition.view) or origin_of(op).phase == "update" or is_small
 
     def _needed_by(self, op: Operation) -> list[Operation]:
+        """The deferred ops that `op` depends on, in program order."""
         found, stack = set[Operation](), [op]
         while stack:
             for operand in stack.pop().operands:
-                if isinstance(owner := operand.owner, Operation) and owner in self.deferred and owner not in found:
+                owner = operand.owner
+                if isinstance(owner, Operation) and owner in self.deferred and owner not in found:
                     found.add(owner)
                     stack.append(owner)
         return sorted(found, key=self.deferred.__getitem__)
 
     def _run_deferred(self, ops: list[Operation]) -> None:
-        """In waves, so that collectives among the ops fill buckets too. In a wave, what arrives first goes first."""
+        """Places deferred ops in waves, so that the collectives among them can fill buckets too."""
         while ops:
-            arrival: dict[Operation | Block, int] = {}
-            for op in ops:
-                owners = [operand.owner for operand in op.operands]
-                waits = (self.started[self.flying[o]] if o in self.flying else arrival.get(o, 0) for o in owners)
-                if all(o not in self.deferred or (o in arrival and not isinstance(o, CommunicationOp)) for o in owners):
-                    arrival[op] = max(waits, default=0)
-            for op in sorted((op for op in ops if op in arrival), key=arrival.__getitem__):
-                if self.deferred.pop(op, None):
+            for op in self._next_wave(ops):
+                if self.deferred.pop(op, None):  # a wait may have placed it meanwhile
                     self._place(op)
             ops = [op for op in ops if op in self.deferred]
 
+    def _next_wave(self, ops: list[Operation]) -> list[Operation]:
+        """The ops that wait for no deferred collective, ordered by when the buckets that they need have started."""
+        arrival: dict[Operation | Block, int] = {}
+
+        def is_available(owner: Operation | Block) -> bool:
+            return owner not in self.deferred or (owner in arrival and not isinstance(owner, CommunicationOp))
+
+        def arrives_at(owner: Operation | Block) -> int:
+            return self.started[self.in_flight[owner]] if owner in self.in_flight else arrival.get(owner, 0)
+
+        for op in ops:
+            owners = [operand.owner for operand in op.operands]
+            if all(map(is_available, owners)):
+                arrival[op] = max(map(arrives_at, owners), default=0)
+        return sorted((op for op in ops if op in arrival), key=arrival.__getitem__)
+
     def _place(self, op: Operation) -> None:
-        self._wait(self.flying[v.owner] for v in op.operands if v.owner in self.flying)
+        self._wait(self.in_flight[v.owner] for v in op.operands if v.owner in self.in_flight)
         if isinstance(op, RecvOp):
             self.start(Bucket([op]), [op])
         elif isinstance(op, CommunicationOp) and not isinstance(op, SendOp):
@@ -105,23 +125,30 @@ class _Schedule:
             self.order[op] = None
 
     def _join(self, op: CommunicationOp) -> None:
-        bucket = self.open.get(key := key_of(op))
-        if bucket is None or Finish(bucket) in self.order or not self.limits.has_room(bucket, op):
+        key = key_of(op)
+        bucket = self.open.get(key)
+        if bucket is None or Wait(bucket) in self.order or not self.limits.has_room(bucket, op):
             bucket = self.open[key] = Bucket()
-            self.holding.extend(() if isinstance(op, AllReduceOp) else [bucket])
+            if not isinstance(op, AllReduceOp):  # which works in place
+                self.holding.append(bucket)
         bucket.add(op)
-        limit = self.limits.in_flight[type(op)]
-        while bucket in self.holding and sum(b.bytes for b in self.holding if b is not bucket) > limit:
-            self._wait([next(b for b in self.holding if b is not bucket)])
+        if bucket in self.holding:
+            self._make_room(bucket, self.limits.in_flight[type(op)])
         self.start(bucket, [op])
+
+    def _make_room(self, bucket: Bucket, limit: int) -> None:
+        """Waits for the oldest of the other buckets, until the rest hold no more than `limit` bytes."""
+        others = [other for other in self.holding if other is not bucket]
+        while sum(other.bytes for other in others) > limit:
+            self._wait([others.pop(0)])
 
     def _wait(self, buckets: Iterable[Bucket]) -> None:
         for bucket in sorted(set(buckets), key=self.started.__getitem__):
-            self.order[Finish(bucket)] = None
+            self.order[Wait(bucket)] = None
             if bucket in self.holding:
                 self.holding.remove(bucket)
             for member in bucket.members:
-                del self.flying[member]
+                del self.in_flight[member]
                 for use in member.results[0].uses:  # a store frees the result
                     if isinstance(use.operation, StoreOp) and self.deferred.pop(use.operation, None):
                         self.order[use.operation] = None

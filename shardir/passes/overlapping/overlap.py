@@ -18,9 +18,9 @@ from shardir.dialects.module import functions_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
 from shardir.passes.cost import estimate
-from shardir.passes.overlapping.buckets import Bucket, Finish, Limits
-from shardir.passes.overlapping.early import covered, hoisted, prefetched
-from shardir.passes.overlapping.late import Item, scheduled
+from shardir.passes.overlapping.buckets import Bucket, Limits, Wait
+from shardir.passes.overlapping.early import delay_weight_gradients, hoist_collectives, prefetch_state
+from shardir.passes.overlapping.late import Item, place_waits
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,18 @@ class Overlap(ModulePass):
             raise ShardirError("overlap: bucket_bytes and in_flight_bytes cannot be negative")
         _receive_early(functions_of(op).get(BODY))
         functions = [f for f in steps_of(op) if f.sym_name.data != BODY and _is_untouched(list(f.body.block.ops))]
-        limit = (options_of(op).memory_limit or 0) if functions else 0
-        originals = [function.body.clone() for function in functions] if limit else []
-        self._order(functions, 1)
-        for share in (1 / 4, 0) if limit else ():
-            if estimate(op).peak_bytes <= limit:
+        limit = options_of(op).memory_limit
+        if limit and functions:
+            self._order_within(op, functions, limit)
+        else:
+            self._order(functions, share=1)
+
+    def _order_within(self, module: ModuleOp, functions: Sequence[FuncOp], limit: int) -> None:
+        """Starts again with less in flight, and at last with nothing, while the predicted peak exceeds `limit`."""
+        originals = [function.body.clone() for function in functions]
+        self._order(functions, share=1)
+        for share in (1 / 4, 0):
+            if estimate(module).peak_bytes <= limit:
                 break
             for function, original in zip(functions, originals, strict=True):
                 function.detach_region(function.body)
@@ -59,7 +66,10 @@ class Overlap(ModulePass):
         for function in functions:
             ops = list(function.body.block.ops)
             limits = Limits(ops, self.bucket_bytes, self.in_flight_bytes, share)
-            _rewrite(function.body.block, scheduled(prefetched(hoisted(covered(ops), limits), limits), limits))
+            ops = delay_weight_gradients(ops)
+            ops = hoist_collectives(ops, limits)
+            items = prefetch_state(ops, limits)
+            _rewrite(function.body.block, place_waits(items, limits))
 
 
 def _is_untouched(ops: Sequence[Operation]) -> bool:
@@ -73,7 +83,7 @@ def _is_untouched(ops: Sequence[Operation]) -> bool:
 
 
 def _receive_early(body: FuncOp | None) -> None:
-    """The schedule orders this function: it posts a receive when the data is made, and waits when it is needed."""
+    """Makes the loop's receives async. The schedule then posts each when its data is made, and waits when needed."""
     for op in list(body.body.block.ops) if body else ():
         if isinstance(op, RecvOp) and not op.is_async:
             assert op.next_op is not None
@@ -81,8 +91,9 @@ def _receive_early(body: FuncOp | None) -> None:
 
 
 def _rewrite(block: Block, order: Sequence[Item]) -> None:
-    prompt = {item for item, following in pairwise(order) if isinstance(item, Bucket) and following == Finish(item)}
-    if all(item in prompt and len(item.members) == 1 for item in order if isinstance(item, Bucket)):
+    """Puts the block's ops in `order`. A bucket that is waited for at once becomes a blocking collective."""
+    blocking = {item for item, following in pairwise(order) if isinstance(item, Bucket) and following == Wait(item)}
+    if all(item in blocking and len(item.members) == 1 for item in order if isinstance(item, Bucket)):
         return
     started: dict[Bucket, CommunicationOp] = {}
     end = block.last_op
@@ -93,7 +104,7 @@ def _rewrite(block: Block, order: Sequence[Item]) -> None:
             block.insert_op_before(item, end)
         elif isinstance(item, Bucket):
             started[item] = _merge(item.members, end)
-        elif item.bucket not in prompt:
+        elif item.bucket not in blocking:
             _wait_before(end, started[item.bucket])
 
 
@@ -109,6 +120,7 @@ def _merge(members: Sequence[CommunicationOp], before: Operation) -> Communicati
 
 
 def _wait_before(before: Operation, start: CommunicationOp) -> None:
+    """Makes `start` async, and has its users read the results of a new `dist.wait`."""
     start.attributes["async"] = to_attr(True)
     wait = Builder(before, like=start).insert(WaitOp.build(start.results, start.result_types))
     for pending, arrived in zip(start.results, wait.results, strict=True):

@@ -1,9 +1,14 @@
-"""The planner's choices, which come from the rules: an axis splits a factor that some parameter has, or none."""
+"""The planner's candidates, which come from the rules.
+
+Reshapes divide a dim into factors, such as heads and head width, and `FactorClasses` calls the finest ones leaves.
+Each free axis either splits a leaf that some parameter has, or splits nothing.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
@@ -12,16 +17,23 @@ from shardir.dialects.dist.mesh import Axis
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.sharding.classes import FactorClass
 
-Place = tuple[int, tuple[int, ...], int]
-"""Where an axis may go: a dim or a rule's factor, the sizes of its leaves, and which of those."""
+
+class Place(NamedTuple):
+    """A leaf that an axis may split."""
+
+    dim: int
+    """A tensor's dim, or a rule's factor."""
+    leaf_sizes: tuple[int, ...]
+    leaf: int
 
 
 def splittable(leaves: Sequence[FactorClass]) -> list[FactorClass]:
-    """The leaves of a parameter's dim that are worth trying. Any dim may be split to save memory."""
+    """The leaves of a parameter's dim that are worth trying. If none is, the first, since any split saves memory."""
     return [leaf for leaf in leaves if leaf.batched or not (leaf.whole or leaf.contracted)] or list(leaves[:1])
 
 
 def layouts_for(base: Layout, leaves: Sequence[Sequence[FactorClass]], axes: Iterable[Axis]) -> list[Layout]:
+    """`base`, with each of `axes` left out or put on a leaf. `leaves` has those of each dim."""
     places = _places(enumerate(leaves), {leaf for dim in leaves for leaf in splittable(dim)})
     free = [axis for axis in axes if axis in base.replica_axes]
     splits = (_split(base.dims, free, picks) for picks in itertools.product([None, *places], repeat=len(free)))
@@ -31,7 +43,7 @@ def layouts_for(base: Layout, leaves: Sequence[Sequence[FactorClass]], axes: Ite
 def ways_to_run(
     base: Assignment, factors: Sequence[FactorClass], wanted: Set[FactorClass], axes: Axes, pending: frozenset[str]
 ) -> tuple[Assignment, ...]:
-    """`base`, with each of `axes` left out, put on a `wanted` leaf, or passing through as a partial sum."""
+    """`base`, with each of `axes` left out, put on a `wanted` leaf, or, if it is `pending`, kept as a partial sum."""
     free = ((index, factor.leaves()) for index, factor in enumerate(factors) if index not in base.rule.whole)
     return _ways(base, _places(free, wanted), axes, pending)
 
@@ -43,7 +55,7 @@ def _ways(base: Assignment, places: tuple[Place, ...], axes: Axes, pending: froz
     ways: list[Assignment] = []
     for picks in itertools.product(*choices):
         carried = tuple((axis, pick) for axis, pick in zip(free, picks, strict=True) if isinstance(pick, frozenset))
-        splits = _split(base.splits, free, [pick if isinstance(pick, tuple) else None for pick in picks])
+        splits = _split(base.splits, free, [pick if isinstance(pick, Place) else None for pick in picks])
         if splits is not None:
             ways.append(replace(base, splits=splits, carried=base.carried + carried))
     return tuple(dict.fromkeys(ways))
@@ -51,7 +63,7 @@ def _ways(base: Assignment, places: tuple[Place, ...], axes: Axes, pending: froz
 
 def _places(dims: Iterable[tuple[int, Sequence[FactorClass]]], wanted: Set[FactorClass]) -> tuple[Place, ...]:
     return tuple(
-        (index, tuple(leaf.size for leaf in leaves), position)
+        Place(index, tuple(leaf.size for leaf in leaves), position)
         for index, leaves in dims
         for position, leaf in enumerate(leaves)
         if leaf in wanted
@@ -59,11 +71,12 @@ def _places(dims: Iterable[tuple[int, Sequence[FactorClass]]], wanted: Set[Facto
 
 
 def _split(dims: Sequence[Dim], axes: Sequence[Axis], picks: Sequence[Place | None]) -> tuple[Dim, ...] | None:
+    """`dims` with each axis at its pick, or None if some dim cannot be split there."""
     finer = list(dims)
-    for axis, pick in zip(axes, picks, strict=True):
-        if pick is not None:
-            index, sizes, position = pick
-            if (dim := algebra.subdivide(finer[index], sizes, position, (axis,))) is None:
+    for axis, place in zip(axes, picks, strict=True):
+        if place is not None:
+            dim = algebra.subdivide(finer[place.dim], place.leaf_sizes, place.leaf, (axis,))
+            if dim is None:
                 return None
-            finer[index] = dim
+            finer[place.dim] = dim
     return tuple(finer)

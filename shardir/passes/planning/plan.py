@@ -1,3 +1,5 @@
+"""Choosing the parameters' layouts, and the ZeRO stage."""
+
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -5,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import update_record
+from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.mesh import DATA_AXES
 from shardir.dialects.module import layouts_in, mesh_of, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
@@ -42,20 +45,23 @@ class Plan(ModulePass):
             plan_megatron(op)
         axes = free_axes(op) if kind == "auto" else ()
         if (axes and free_variables(op)) or limit is not None:
-            search = Search(op, axes, self.time_limit)
-            with muted():
-                best = _best(search, op, limit)
-            best.proposal.apply(op)
-            if best.zero:
-                update_options(op, zero=best.zero)
-            if search.timed_out:
-                note = f"the solver stopped at its limit of {self.time_limit:g} s; this is its best plan so far"
-                update_record(op, plan_note=note)
-                remark(op, note)
+            self._search(op, axes, limit)
+
+    def _search(self, module: ModuleOp, axes: Axes, limit: int | None) -> None:
+        search = Search(module, axes, self.time_limit)
+        with muted():
+            best = _best(search, module, limit)
+        best.proposal.apply(module)
+        if best.zero:
+            update_options(module, zero=best.zero)
+        if search.timed_out:
+            note = f"the solver stopped at its limit of {self.time_limit:g} s; this is its best plan so far"
+            update_record(module, plan_note=note)
+            remark(module, note)
 
 
 def _best(search: Search, module: ModuleOp, limit: int | None) -> Trial:
-    """The fastest plan at the lowest ZeRO stage that fits. Without a limit, the device's memory is only a wish."""
+    """The fastest plan at the lowest ZeRO stage that fits. Without a limit, a plan need not fit the device."""
     chosen = options_of(module).zero
     may_raise = chosen is None and limit is not None and mesh_of(module).size_of("dp") > 1
     stages = range(4) if may_raise else [chosen or 0]
@@ -75,6 +81,7 @@ def _best(search: Search, module: ModuleOp, limit: int | None) -> Trial:
 
 
 def _remedies(module: ModuleOp, search: Search) -> list[str]:
+    """The changes that could lower the peak memory of this program."""
     mesh, trains = mesh_of(module), any(state.role != "parameter" for state in states_of(module).values())
     options = options_of(module)
     applies = {
@@ -91,5 +98,6 @@ def _remedies(module: ModuleOp, search: Search) -> list[str]:
 
 
 def _is_annotated(module: ModuleOp) -> bool:
+    """Whether the user has already split more than the batch."""
     split = {axis.name for layout in layouts_in(module) for axis in layout.split_axes}
     return bool(split - DATA_AXES) or any("hint" in state.attributes for state in states_of(module).values())

@@ -1,8 +1,9 @@
 """The search for a plan and a ZeRO stage.
 
-The integer program proposes, and the compiler disposes: each proposal is compiled and estimated beside Megatron's
-plan and plain data parallelism, and one that turns out too large tightens the next one's budget. Only a compile
-shows what overlaps, so where compiles are cheap the best plan's neighbours are tried too.
+The integer program has only a rough cost model, so its solution is a proposal. Each proposal is compiled and
+estimated, as are Megatron's plan and plain data parallelism. If it needs too much memory, the program is solved again
+with a smaller budget. Only a compile shows what overlaps, so for a small model the best plan's neighbours are
+tried too.
 """
 
 from collections.abc import Iterator
@@ -33,7 +34,8 @@ from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.driver import run_passes
 from shardir.passes.partitioning import PARTITIONING
 from shardir.passes.planning.megatron import plan_megatron
-from shardir.passes.planning.problem import Problem, ProblemBuilder, Variable
+from shardir.passes.planning.problem import Problem, Variable
+from shardir.passes.planning.problem_builder import ProblemBuilder
 from shardir.passes.planning.solver import Solver
 from shardir.passes.sharding.classes import FactorClasses
 from shardir.passes.sharding.hints import resolve_hints
@@ -49,6 +51,8 @@ FOUND = "auto: the fastest plan that fits"
 
 
 class Proposal(NamedTuple):
+    """Layouts for some of the free variables. `why` is the reason that the report shows."""
+
     mesh: Mesh
     layouts: dict[Variable, Layout]
     why: str
@@ -68,6 +72,8 @@ class Proposal(NamedTuple):
 
 
 class Trial(NamedTuple):
+    """A proposal with its predicted step time and peak memory."""
+
     proposal: Proposal
     zero: int
     seconds: float
@@ -80,19 +86,29 @@ class Search:
     def __init__(self, module: ModuleOp, axes: Axes, time_limit: float) -> None:
         self.module, self.axes, self.time_limit = module, axes, time_limit
         self.free = free_variables(module)
+        self.stages = mesh_of(module).size_of("pp")
+        """The problem covers the whole model, so its budget is the memory of one rank on each stage."""
         self.timed_out = False
 
     def trials(self, zero: int, limit: float, last: bool) -> list[Trial]:
-        """The plans tried at one ZeRO stage. None is, if none can fit and a later stage remains."""
+        """The plans tried at one ZeRO stage. There are none if no plan can fit, unless this stage is the `last`."""
         if not self.axes or not self.free:
             return [self._try(Proposal(mesh_of(self.module), {}, ""), zero)]
-        mesh = self.megatron.mesh
-        axes = tuple(part for axis in self.axes for part in mesh.resolve(axis.name))
+        axes = tuple(part for axis in self.axes for part in self.megatron.mesh.resolve(axis.name))
         problem = ProblemBuilder(self.unsplit, self.free, axes, zero).build()
-        solver, stages = Solver(problem, cluster_of(self.module), self.time_limit), mesh.size_of("pp")
-        budget = limit * stages
-        if solver.least_bytes > budget and not last:
+        solver = Solver(problem, cluster_of(self.module), self.time_limit)
+        if solver.least_bytes > limit * self.stages and not last:
             return []
+        tried = self._solve(problem, solver, zero, limit)
+        unsplit_bytes = sum(node.count * node.strategies[0].bytes for node in problem.nodes.values())
+        for proposal in self._baselines(unsplit_fits=unsplit_bytes <= limit * self.stages):
+            tried.append(self._try(proposal, zero, tried))
+        self._try_neighbours(problem, tried, limit)
+        return tried
+
+    def _solve(self, problem: Problem, solver: Solver, zero: int, limit: float) -> list[Trial]:
+        """Solves until a solution fits when it is compiled. Each miss cuts the budget by more than the one before."""
+        mesh, budget = self.megatron.mesh, limit * self.stages
         tried: list[Trial] = []
         for _ in range(ROUNDS):
             solution = solver.solve(budget)
@@ -101,18 +117,15 @@ class Search:
             if tried and layouts == tried[-1].proposal.layouts and budget <= solver.least_bytes:
                 break
             tried.append(self._try(Proposal(mesh, layouts, FOUND), zero, tried))
-            if tried[-1].bytes <= limit:
+            excess = tried[-1].bytes - limit
+            if excess <= 0:
                 break
-            budget = solution.bytes - (tried[-1].bytes - limit) * stages * len(tried)
-        unsplit_bytes = sum(node.count * node.options[0].bytes for node in problem.nodes.values())
-        for proposal in self._baselines(unsplit_fits=unsplit_bytes <= limit * stages):
-            tried.append(self._try(proposal, zero, tried))
-        self._descend(problem, tried, limit)
+            budget = solution.bytes - excess * self.stages * len(tried)
         return tried
 
     @cached_property
     def megatron(self) -> Proposal:
-        """Also settles the mesh, since this plan is the one that splits an axis for few KV heads."""
+        """Megatron's plan. Every proposal takes its mesh, where `tp` is split in two if there are too few KV heads."""
         module = self.module.clone()
         plan_megatron(module)
         resolve_hints(module, FactorClasses(steps_of(module)))
@@ -122,7 +135,7 @@ class Search:
 
     @cached_property
     def unsplit(self) -> ModuleOp:
-        """The module under the user's layouts alone, with the ops spelled out that a split would expand."""
+        """The module with the user's layouts alone. Ops that a split would decompose are decomposed, to cost both."""
         module = self.module.clone()
         Proposal(self.megatron.mesh, {}, "").apply(module)
         classes = FactorClasses(steps_of(module))
@@ -138,15 +151,16 @@ class Search:
         if unsplit_fits:
             yield Proposal(mesh_of(self.module), {}, "")
 
-    def _descend(self, problem: Problem, tried: list[Trial], limit: float) -> None:
-        """Adds to `tried` the plans that differ from the best in one parameter and its twins."""
+    def _try_neighbours(self, problem: Problem, tried: list[Trial], limit: float) -> None:
+        """Adds to `tried` the plans that differ from the best in one parameter, in all repeated layers at once."""
         mesh, nodes = self.megatron.mesh, dict.fromkeys(problem.variables.values())
-        moves = [(node, option.results[0].seen_on(mesh)) for node in nodes for option in node.options]
+        moves = [(node, strategy.results[0].seen_on(mesh)) for node in nodes for strategy in node.strategies]
         if len(moves) * sum(1 for _ in body_ops(self.module)) > NEIGHBOURS_OPS:
             return
         start = None
         for _ in range(ROUNDS):
-            if (best := min(tried, key=lambda trial: (max(trial.bytes, limit), trial.seconds))) is start:
+            best = min(tried, key=lambda trial: (max(trial.bytes, limit), trial.seconds))
+            if best is start:
                 return
             start = best
             for node, layout in moves:
@@ -154,6 +168,7 @@ class Search:
                 tried.append(self._try(Proposal(mesh, best.proposal.layouts | moved, FOUND), best.zero, tried))
 
     def _try(self, proposal: Proposal, zero: int, tried: list[Trial] | None = None) -> Trial:
+        """Compiles and estimates a proposal, unless one with the same splits is among those `tried`."""
         for trial in tried or ():
             if _splits(trial.proposal) == _splits(proposal):
                 return trial
