@@ -11,7 +11,6 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block
 
 from shardir.backend.env import Env
-from shardir.backend.fusion import fuse
 from shardir.backend.lowering import aten, attention, collectives, core, updates
 from shardir.backend.lowering.emitter import Emitter
 from shardir.backend.lowering.functions import emit_entry, finish, lift_state
@@ -21,9 +20,11 @@ from shardir.backend.lowering.randomness import with_sites
 from shardir.backend.targets import cudagraphs
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.origin import error_at
-from shardir.dialects.module import STARTUP, functions_of, steps_of
+from shardir.dialects.module import STARTUP, functions_of
 from shardir.errors import ShardirError
 from shardir.interop.private.kernels import without_autograd
+from shardir.passes.driver import run_passes
+from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import localized
 
 BACKENDS = ("eager", "inductor", "cudagraphs", "inductor+cudagraphs")
@@ -45,12 +46,9 @@ class RankProgram:
         self._kept: list[torch.Tensor] = []
         self._dispatch = nullcontext if "inductor" in backend else without_autograd  # tracing needs the usual keys
         entry = _entry(local)
-        for function in steps_of(local):
-            fuse(function.body.block)
+        run_passes(local, [Fuse()])
         self._constants, _ = self._emit(hoist_constants(local, self._kept))
         lift_state(entry, functions_of(local))
-        for function in steps_of(local):
-            updates.fuse_updates(function.body.block)
         self._step, self.graph = self._emit(entry.body.block, eager="inductor" not in backend)
         if "cudagraphs" in backend:
             self._step = self._step._replace(function=self._replayed(entry.body.block))

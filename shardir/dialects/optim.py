@@ -1,12 +1,13 @@
-"""The `optim` dialect: the marker on a gradient, and the optimizers' updates of one parameter."""
+"""The `optim` dialect: the marker on a gradient, and the optimizers' updates, alone and fused."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, Self
 
-from xdsl.dialects.builtin import SymbolRefAttr, f64
-from xdsl.ir import Block, Dialect, SSAValue
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, SymbolRefAttr, f64
+from xdsl.ir import Attribute, Block, Dialect, SSAValue
 from xdsl.irdl import attr_def, operand_def, opt_attr_def, result_def, traits_def, var_operand_def, var_result_def
 from xdsl.traits import Pure
 
@@ -164,4 +165,78 @@ def marker_of(op: GradientMarker) -> GradientMarker:
     return producer if isinstance(op, UpdateOp) and isinstance(producer, GradientOp) else op
 
 
-Optim = Dialect("optim", [GradientOp, SgdOp, AdamOp])
+@declared_op
+class FusedUpdateOp(CallSyntax, DeclaredOp):
+    """Updates of one rank that differ only in their tensors, as the `fuse` pass groups them for one kernel call.
+
+        %p1', %p2' = optim.fused(%p1, %grad1, %p2, %grad2, %lr) {update = "sgd", width = 1, shared = ["lr"]}
+
+    Each update has `width` results, and as operands its parameter, its gradient and its slots. The operands that all
+    share come last, and `shared` names them. The other attributes are those of the updates.
+    """
+
+    name = "optim.fused"
+
+    inputs = var_operand_def()
+    updated = var_result_def(TENSOR)
+    update = attr_def(StringAttr)
+    width = attr_def(IntegerAttr)
+    shared_names = attr_def(ArrayAttr[StringAttr], attr_name="shared")
+
+    traits = traits_def(Pure())
+
+    @classmethod
+    def of(cls, updates: Sequence[UpdateOp]) -> FusedUpdateOp:
+        first, width = updates[0], len(updates[0].results)
+        shared = first.hyperparameters | first.guards
+        own = [value for update in updates for value in update.operands[: width + 1]]
+        types = [type_ for update in updates for type_ in update.result_types]
+        args = first.args | {"update": first.name.removeprefix("optim."), "width": width, "shared": list(shared)}
+        return cls.build([*own, *shared.values()], types, **args)
+
+    @property
+    def update_type(self) -> type[SgdOp | AdamOp]:
+        return AdamOp if self.arg("update") == "adam" else SgdOp
+
+    @property
+    def results_per_update(self) -> int:
+        return self.arg("width")
+
+    @property
+    def first_shared(self) -> int:
+        """The position of the first shared operand, which is the learning rate."""
+        return len(self.operands) - len(self.arg("shared"))
+
+    @property
+    def rows(self) -> list[Sequence[SSAValue]]:
+        """The parameter, the gradient and the slots of each update."""
+        length = self.results_per_update + 1
+        return [self._operands[start : start + length] for start in range(0, self.first_shared, length)]
+
+    @property
+    def shared(self) -> dict[str, SSAValue]:
+        return dict(zip(self.arg("shared"), self._operands[self.first_shared :], strict=True))
+
+    def check(self) -> None:
+        """Each update must be valid as an op of its own."""
+        if self.arg("update") not in ("sgd", "adam"):
+            raise ShardirError('expected update = "sgd" or "adam"')
+        width = self.results_per_update
+        count, rest = divmod(len(self.results), width) if width > 0 else (0, 0)
+        if not count or rest or self.first_shared != count * (width + 1):
+            raise ShardirError("expected width results and width + 1 operands for each update, then the shared ones")
+        for index, row in enumerate(self.rows):
+            self._check_update(row, self.result_types[index * width : (index + 1) * width])
+
+    def _check_update(self, row: Sequence[SSAValue], types: Sequence[Attribute]) -> None:
+        update = self.update_type.build([*row, *self._operands[self.first_shared :]], types)
+        try:
+            update.check()
+            names = tuple(update.hyperparameters | update.guards)
+        finally:
+            update.drop_all_references()
+        if names != self.arg("shared"):
+            raise ShardirError(f"the shared operands are {', '.join(names)}, and 'shared' must say so")
+
+
+Optim = Dialect("optim", [GradientOp, SgdOp, AdamOp, FusedUpdateOp])

@@ -15,6 +15,7 @@ from shardir.options import OPTIONS, Options
 from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.dead_code import DeadCode
 from shardir.passes.driver import PassGroup
+from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import Localize
 from shardir.passes.partitioning import PARTITIONING
 from shardir.passes.pinning.pin_plan import PinPlan
@@ -78,6 +79,6 @@ def _require_unchanged(options: Options, given: dict[str, Any]) -> None:
 
 
 PASSES: dict[str, type[ModulePass]] = {
-    pass_.name: pass_ for pass_ in (AutoParallel, *PIPELINE, Localize, DeadCode, PinPlan, PinState)
+    pass_.name: pass_ for pass_ in (AutoParallel, *PIPELINE, Localize, Fuse, DeadCode, PinPlan, PinState)
 }
 """The built-in passes, by name."""

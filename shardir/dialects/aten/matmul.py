@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from shardir.dialects.aten.labels import broadcast_to
 from shardir.dialects.aten.op import define
 from shardir.dialects.rules.rule import Rule, Signature
 
@@ -14,3 +15,10 @@ def _define_product(name: str, spec: str) -> None:
 
 for _name, _spec in PRODUCTS.items():
     _define_product(_name, _spec)
+
+
+@define("addmm")
+def addmm(op: Signature) -> Rule:
+    """The `fuse` pass makes this op. Its contraction cannot be split, since every rank would add the bias."""
+    bias = broadcast_to(op.inputs[0], ["i", "j"])
+    return op.rule(([bias, ["i", "k"], ["k", "j"]], [["i", "j"]]), broadcast=True)

@@ -70,6 +70,12 @@ def masked_fill():
     yield call(aten.masked_fill.Scalar, real(5), bools(5), -1.5)
 
 
+@samples("addmm")
+def addmm():
+    for bias in [(5,), (3, 5), (3, 1)]:
+        yield call(aten.addmm, real(*bias), real(3, 6), real(6, 5))
+
+
 @samples("mm", "bmm", "mv", "dot", "vdot")
 def products(op):
     shapes = {aten.mm: [(3, 6), (6, 5)], aten.bmm: [(3, 2, 5), (3, 5, 2)], aten.mv: [(3, 5), (5,)]}

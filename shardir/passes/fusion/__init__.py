@@ -1,0 +1,1 @@
+"""The `fuse` pass and its rewrite patterns, one file a family."""

@@ -1,0 +1,51 @@
+"""The pass that turns one rank's program into fewer and cheaper kernels."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import GreedyRewritePatternApplier, PatternRewriteWalker, RewritePattern
+
+from shardir.dialects.compile_stage import is_localized
+from shardir.dialects.module import steps_of
+from shardir.errors import ShardirError
+from shardir.passes.fusion import algebra, loss, norms, products
+from shardir.passes.fusion.updates import fuse_updates
+
+ROUNDS: tuple[list[RewritePattern], ...] = (
+    # Long patterns go first, since the general ones would take them apart.
+    [norms.RmsNorm(), norms.RmsNormBackward(), loss.CrossEntropyBackward(), loss.SplitCrossEntropyBackward()],
+    # Until this round has run, the weight's gradient reads the norm's output from before the weight.
+    [norms.WeightIntoBackward()],
+    [
+        norms.WeightIntoForward(),
+        algebra.SmallPower(),
+        algebra.ScaleBeforeExpand(),
+        algebra.PaddedSlicesToCat(),
+        products.Addmm(),
+        products.Addcmul(),
+    ],
+)
+
+
+@dataclass(frozen=True)
+class Fuse(ModulePass):
+    """Rewrites groups of ops into fewer and cheaper kernels, and keeps the values up to rounding.
+
+    Needs one rank's program, from `localize`: `addmm` suits a kernel, but before that it would add its bias on every
+    rank. The back end runs this pass itself. It fuses RMS norms that are written out by hand, with their gradients;
+    the gradient of a cross-entropy; products with the sums that follow them; and neighbouring optimizer updates. It
+    also removes what autograd's formulas leave behind. No product or update moves past a collective or its wait.
+    """
+
+    name = "fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if not is_localized(op):
+            raise ShardirError("fuse needs the program of one rank; run localize first")
+        for function in steps_of(op):
+            for patterns in ROUNDS:
+                applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
+                PatternRewriteWalker(applier, apply_recursively=False).rewrite_region(function.body)
+            fuse_updates(function.body.block)

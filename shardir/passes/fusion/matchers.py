@@ -1,0 +1,95 @@
+"""The questions that fusion's patterns ask of the IR. Each takes None for a match that has failed, so they chain."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.state import LoadOp
+from shardir.passes.dead_code import erase_dead_producers
+
+PatternT = TypeVar("PatternT", bound=RewritePattern)
+OnAten = Callable[[PatternT, AtenOp, PatternRewriter], None]
+OnAny = Callable[[PatternT, Operation, PatternRewriter], None]
+
+
+def rooted_at(*names: str) -> Callable[[OnAten[PatternT]], OnAny[PatternT]]:
+    """xDSL's `op_type_rewrite_pattern` for `aten` ops, whose classes are generated and so have no name to annotate."""
+    roots = frozenset(f"aten.{name}" for name in names)
+
+    def decorate(rewrite: OnAten[PatternT]) -> OnAny[PatternT]:
+        def match_and_rewrite(self: PatternT, op: Operation, rewriter: PatternRewriter) -> None:
+            if op.name in roots and isinstance(op, AtenOp):
+                rewrite(self, op, rewriter)
+
+        return match_and_rewrite
+
+    return decorate
+
+
+def replace(rewriter: PatternRewriter, op: Operation, *values: SSAValue) -> None:
+    """Replaces an op, and erases at once what only it used, since the next match counts uses."""
+    producers = [operand.owner for operand in op.operands]
+    rewriter.replace(op, (), values)
+    erase_dead_producers(producers)
+
+
+def made_by(value: SSAValue | None, name: str, /, **args: object) -> AtenOp | None:
+    """The op whose first result is `value`, if it is `aten.<name>` with these arguments. None means absent."""
+    if value is None:
+        return None
+    op = value.owner
+    if not isinstance(op, AtenOp) or op.name != f"aten.{name}" or op.results[0] is not value:
+        return None
+    return op if all(op.arg(key) == wanted for key, wanted in args.items()) else None
+
+
+def only_use_of(value: SSAValue | None, name: str, /, **args: object) -> AtenOp | None:
+    """As `made_by`, if the value has one use, so that its op goes when the user does."""
+    return made_by(value, name, **args) if value is not None and value.has_one_use() else None
+
+
+def input_of(op: Operation | None) -> SSAValue | None:
+    return op.operands[0] if op and op.operands else None
+
+
+def through(value: SSAValue | None, name: str, /, **args: object) -> SSAValue | None:
+    """`x`, if the value is `aten.<name>(x, ...)` and has one use."""
+    return input_of(only_use_of(value, name, **args))
+
+
+def both_orders(op: Operation | None) -> Iterator[tuple[SSAValue, SSAValue]]:
+    """The two operands of a `mul`, or of an `add` without `alpha`, and then the same two swapped."""
+    if op is not None and is_binary(op):
+        left, right = op.operands
+        yield left, right
+        yield right, left
+
+
+def is_binary(op: Operation) -> bool:
+    return len(op.operands) == 2 and "alpha" not in op.attributes
+
+
+def users(value: SSAValue, name: str) -> Sequence[AtenOp]:
+    ops = (use.operation for use in value.uses)
+    return [op for op in ops if isinstance(op, AtenOp) and op.name == f"aten.{name}"]
+
+
+def can_merge(earlier: Operation, later: Operation, blocks: Callable[[Operation], bool], limit: int = 32) -> bool:
+    """Whether two ops may become one: no op between them `blocks` it, and there are at most `limit` of those.
+
+    Over a longer distance the operands would stay alive for too long.
+    """
+    op = earlier.next_op
+    for _ in range(limit):
+        if op is None or op is later or blocks(op):
+            break
+        op = op.next_op
+    return op is later
+
+
+def is_near(earlier: Operation, later: Operation) -> bool:
+    """Work that stands before a collective's wait was put there to hide the collective, so it must stay."""
+    return can_merge(earlier, later, lambda op: not isinstance(op, AtenOp | LoadOp), limit=12)

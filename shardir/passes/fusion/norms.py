@@ -1,0 +1,186 @@
+"""An RMS norm written out by hand, and its gradient as autograd writes it, as torch's two fused ops.
+
+First the bare norm is found, and then it absorbs the weight and the casts around it. Each pattern is right on its own,
+so a forward and a backward in different functions still gain.
+"""
+
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.builder import Builder
+from shardir.dialects.dist.types import Tensor, tensor_of
+from shardir.passes.fusion.matchers import (
+    both_orders,
+    can_merge,
+    input_of,
+    made_by,
+    only_use_of,
+    replace,
+    rooted_at,
+    through,
+    users,
+)
+
+FORWARD = "_fused_rms_norm"
+BACKWARD = "_fused_rms_norm_backward"
+
+
+class RmsNorm(RewritePattern):
+    """`x * rsqrt(sum(x ** 2) / n + eps)`"""
+
+    @rooted_at("mul")
+    def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
+        for x, scale in both_orders(op):
+            rsqrt = made_by(scale, "rsqrt")
+            if rsqrt is None or not _is_scale_of(scale, x):
+                continue
+            size = tensor_of(x).shape[-1]
+            shifted = only_use_of(input_of(rsqrt), "add", alpha=None, self=None)
+            squares = _summed_over_rows(through(input_of(shifted), "div", other=size, rounding_mode=None), x)
+            if shifted and len(shifted.operands) == 1 and _is_square(squares, x):
+                args = {"normalized_shape": [size], "weight": None, "eps": float(shifted.arg("other"))}
+                y, fused_scale = Builder(rsqrt).op(FORWARD, [x], [x.type, scale.type], **args)
+                replace(rewriter, rsqrt, fused_scale)
+                return replace(rewriter, op, y)
+
+
+class RmsNormBackward(RewritePattern):
+    """`(rest +) grad * scale + correction`, where `rest` is what other uses of the input add to its gradient."""
+
+    @rooted_at("add")
+    def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
+        for others, correction in both_orders(op):
+            found = _correction(correction) if op.results[0].type == correction.type else None
+            if found is None:
+                continue
+            for direct, rest in [(others, None), *both_orders(only_use_of(others, "add"))]:
+                if (found.grad, found.scale) in both_orders(only_use_of(direct, "mul")):
+                    b = Builder(op)
+                    args = {"normalized_shape": tensor_of(found.x).shape[-1:], "output_mask": [True, False]}
+                    (total,) = b.op(BACKWARD, found, [found.x.type], weight=None, **args)
+                    return replace(rewriter, op, total if rest is None else b.aten("add", total, rest))
+
+
+class WeightIntoBackward(RewritePattern):
+    """The bare backward takes in the product with the weight, the casts around it, and the weight's gradient."""
+
+    @rooted_at(BACKWARD)
+    def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
+        if len(op.operands) != 3 or len(op.results) != 1 or len(op.arg("normalized_shape")) != 1:
+            return
+        weighted, x, scale = _before_widening(op.operands[0]), _before_widening(op.operands[1]), op.operands[2]
+        x_grad = _cast_back(op, x)
+        for grad, weight in both_orders(only_use_of(weighted, "mul")):
+            if x_grad is None or grad.type != x.type or not _is_weight_of(weight, x):
+                continue
+            # The weight's gradient is usually the earlier of the two, and its users may stand between them.
+            weight_grad = _weight_gradient(grad, weight, op)
+            b = Builder(weight_grad or op)
+            types = [x.type, weight.type] if weight_grad else [x.type]
+            args = {"normalized_shape": op.arg("normalized_shape"), "output_mask": [True, weight_grad is not None]}
+            results = b.op(BACKWARD, [grad, x, scale, weight], types, **args)
+            if weight_grad:
+                shape = tensor_of(weight_grad.results[0]).shape
+                replace(rewriter, weight_grad, b.aten("view", results[1], shape=shape))
+            return replace(rewriter, x_grad, results[0])
+
+
+class WeightIntoForward(RewritePattern):
+    """The bare forward takes in the product with the weight, and the casts around it."""
+
+    @rooted_at("mul")
+    def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
+        for normed, weight in both_orders(op):
+            norm = only_use_of(through(normed, "to") or normed, FORWARD)
+            if norm is None or len(norm.operands) != 1 or len(norm.arg("normalized_shape")) != 1:
+                continue
+            x, scale = _before_widening(norm.operands[0]), norm.results[1]
+            if normed.type == x.type and _is_weight_of(weight, x) and _is_unused_between(scale, norm, op):
+                args = {name: value for name, value in norm.args.items() if name != "weight"}
+                y, fused_scale = Builder(op).op(FORWARD, [x, weight], [x.type, scale.type], **args)
+                rewriter.replace_all_uses_with(scale, fused_scale)
+                return replace(rewriter, op, y)
+
+
+class _BackwardOperands(NamedTuple):
+    grad: SSAValue
+    x: SSAValue
+    scale: SSAValue
+
+
+def _correction(value: SSAValue) -> _BackwardOperands | None:
+    """Matches `expand(sum(grad * x) * -0.5 * scale ** 3) / n * (x ** 1 * 2)`."""
+    for spread, doubled in both_orders(only_use_of(value, "mul")):
+        x = through(through(doubled, "mul", other=2), "pow", exponent=1)
+        if x is None or x.type != value.type or not tensor_of(x).shape:
+            continue
+        expanded = through(spread, "div", other=tensor_of(x).shape[-1], rounding_mode=None)
+        for halved, cubed in both_orders(only_use_of(through(expanded, "expand"), "mul")):
+            scale = through(cubed, "pow", exponent=3)
+            terms = _summed_over_rows(through(halved, "mul", other=-0.5), x)
+            for grad, other in both_orders(only_use_of(terms, "mul")):
+                if scale and other is x and grad.type == x.type and _is_scale_of(scale, x):
+                    return _BackwardOperands(grad, x, scale)
+    return None
+
+
+def _weight_gradient(grad: SSAValue, weight: SSAValue, backward: AtenOp) -> AtenOp | None:
+    """The op that sums `grad * normed` over the rows, if the backward can move up to it."""
+    leading = tuple(range(len(tensor_of(grad).shape) - 1))
+    for product in users(grad, "mul") if leading else ():
+        factors = (other for one, other in both_orders(product) if one is grad and other.type == grad.type)
+        if not any(_is_output_for(normed, backward) for normed in factors):
+            continue
+        for total in users(product.results[0], "sum"):
+            if total.arg("dim") == leading and tensor_of(total.results[0]).dtype == tensor_of(grad).dtype:
+                return total if can_merge(total, backward, lambda op: op is weight.owner) else None
+    return None
+
+
+def _is_output_for(normed: SSAValue, backward: AtenOp) -> bool:
+    """Whether a value is the output of the forward that `backward` differentiates, or a cast of it."""
+    forward = made_by(input_of(made_by(normed, "to")) or normed, FORWARD)
+    return forward is not None and (*forward.operands, forward.results[1]) == tuple(backward.operands[1:])
+
+
+def _summed_over_rows(value: SSAValue | None, x: SSAValue) -> SSAValue | None:
+    """The tensor like `x` that `value` sums over its last dim."""
+    total = only_use_of(value, "sum", keepdim=True)
+    last = len(tensor_of(x).shape) - 1
+    fits = total and total.arg("dim") in ((-1,), (last,)) and total.operands[0].type == x.type
+    return input_of(total) if fits else None
+
+
+def _is_square(value: SSAValue | None, x: SSAValue) -> bool:
+    return through(value, "pow", exponent=2) is x or (x, x) in both_orders(only_use_of(value, "mul"))
+
+
+def _is_scale_of(scale: SSAValue, x: SSAValue) -> bool:
+    shape, dtype, _ = tensor_of(x)
+    is_wide_and_filled = dtype in ("f32", "f64") and bool(shape) and all(shape)
+    return is_wide_and_filled and tensor_of(scale).matches(Tensor((*shape[:-1], 1), dtype))
+
+
+def _is_weight_of(weight: SSAValue, x: SSAValue) -> bool:
+    shape, dtype, _ = tensor_of(x)
+    return tensor_of(weight).matches(Tensor(shape[-1:], dtype))
+
+
+def _is_unused_between(value: SSAValue, earlier: AtenOp, later: AtenOp) -> bool:
+    return can_merge(earlier, later, lambda op: value in op.operands)
+
+
+def _before_widening(value: SSAValue) -> SSAValue:
+    """The half-precision value that an fp32 one is a cast of, or else the value itself."""
+    source = input_of(made_by(value, "to"))
+    is_widened = source and tensor_of(source).dtype in ("bf16", "f16") and tensor_of(value).dtype == "f32"
+    return source if source and is_widened else value
+
+
+def _cast_back(op: AtenOp, like: SSAValue) -> AtenOp | None:
+    """The op if its result has the type of `like`, or else its one user if that is a cast to this type."""
+    casts = users(op.results[0], "to") if op.results[0].has_one_use() else ()
+    return next((candidate for candidate in (op, *casts) if candidate.results[0].type == like.type), None)
