@@ -15,6 +15,9 @@ import shardir
 from tests.gpu.fake_cuda import run_on_fake_cuda
 from tests.rules.sweep import OPS, Call
 
+NEEDS_A_CUDA_BUILD = ("Torch not compiled with CUDA enabled", "not linked with support for cuda")
+"""A few kernels have no fake form, or one that touches the device."""
+
 
 class Op(nn.Module):
     """A call whose differentiable tensors are parameters, and whose loss is the sum of its results."""
@@ -55,7 +58,8 @@ def fault_of(name, dtype, count):
         try:
             run_on_fake_cuda(program.module)
         except (shardir.ShardirError, RuntimeError, AssertionError) as error:
-            return str(error).partition("\n")[0]
+            if not any(words in str(error) for words in NEEDS_A_CUDA_BUILD):
+                return str(error).partition("\n")[0]
     return None
 
 
