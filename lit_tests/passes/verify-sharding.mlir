@@ -136,3 +136,15 @@ func.func @backward_too_early(%x: !dist.tensor<4xf32, @m, [_]>) {
   dist.schedule(%x) {body = @microbatch, calls = "0F0 0B1 0F1 0B0"}
   func.return
 }
+
+// -----
+
+dist.mesh @m = <dp = 2>
+!rows = !dist.tensor<2x2x4x8xf32, @m, [dp, _, _, _]>
+!heads = !dist.tensor<2x2x4x8xf32, @m, [_, dp, _, _]>
+func.func @one_mask_on_other_shards(%x: !rows, %y: !heads, %lse: !dist.tensor<2x2x4xf32, @m, [_, dp, _]>) {
+  %out, %sums = aten.attention(%x, %x, %x) {dropout_p = 0.5, site = 0} : !rows, !dist.tensor<2x2x4xf32, @m, [dp, _, _]>
+  // expected-error @+1 {{repeats the mask of site 0 on other shards}}
+  %dq, %dk, %dv = aten.attention_backward(%y, %y, %y, %y, %y, %lse) {dropout_p = 0.5, site = 0} : !heads, !heads, !heads
+  func.return
+}

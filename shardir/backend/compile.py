@@ -12,12 +12,12 @@ from xdsl.ir import Block
 
 from shardir.backend.env import Env
 from shardir.backend.lowering import aten, attention, collectives, core, updates
-from shardir.backend.lowering.emitter import Emitter
+from shardir.backend.lowering.emitter import Emitter, GraphCompiler
 from shardir.backend.lowering.functions import emit_entry, finish, lift_state
 from shardir.backend.lowering.graphs import failed_op
 from shardir.backend.lowering.hoisting import hoist_constants
 from shardir.backend.lowering.randomness import with_sites
-from shardir.backend.targets import cudagraphs
+from shardir.backend.targets import cudagraphs, inductor
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.module import STARTUP, functions_of
@@ -44,12 +44,13 @@ class RankProgram:
     def __init__(self, local: ModuleOp, rank: int, env: Env, backend: str) -> None:
         self._local, self._rank, self._env = local, rank, env
         self._kept: list[torch.Tensor] = []
-        self._dispatch = nullcontext if "inductor" in backend else without_autograd  # tracing needs the usual keys
+        is_compiled = "inductor" in backend
+        self._dispatch = nullcontext if is_compiled else without_autograd  # tracing needs the usual keys
         entry = _entry(local)
         run_passes(local, [Fuse()])
         self._constants, _ = self._emit(hoist_constants(local, self._kept))
         lift_state(entry, functions_of(local))
-        self._step, self.graph = self._emit(entry.body.block, eager="inductor" not in backend)
+        self._step, self.graph = self._emit(entry.body.block, inductor.with_compiled_segments if is_compiled else None)
         if "cudagraphs" in backend:
             self._step = self._step._replace(function=self._replayed(entry.body.block))
 
@@ -69,8 +70,8 @@ class RankProgram:
         self._env.rng.step += 1
         return results
 
-    def _emit(self, block: Block, eager: bool = True) -> tuple[_Code, fx.Graph]:
-        e = Emitter(self._local, block, self._rank, self._env, eager)
+    def _emit(self, block: Block, compiler: GraphCompiler | None = None) -> tuple[_Code, fx.Graph]:
+        e = Emitter(self._local, block, self._rank, self._env, compiler)
         states = emit_entry(e)
         return _Code(finish(e).forward, states), e.graph
 

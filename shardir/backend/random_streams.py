@@ -68,9 +68,9 @@ def _replacing_cpu_default(generator: torch.Generator) -> Iterator[None]:
     try:
         yield
     finally:
-        drawn = default.get_state()
+        advanced = default.get_state()
         default.set_state(saved)
-        generator.set_state(drawn)
+        generator.set_state(advanced)
 
 
 @contextmanager

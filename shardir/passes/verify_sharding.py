@@ -23,7 +23,7 @@ from shardir.dialects.rules.assignment import Assignment, assignment_of, complet
 from shardir.dialects.rules.rule import Rule
 from shardir.dialects.verifier import verify_state
 from shardir.passes.pipelining.deadlock import check_progress
-from shardir.passes.sharding.shared_draws import verify_repeated_draws
+from shardir.passes.sharding.shared_masks import verify_shared_masks
 
 Layouts = tuple[Layout, ...]
 
@@ -45,7 +45,7 @@ class VerifySharding(ModulePass):
         for function in functions.values():
             _check_function(function)
         verify_state(op, placed=True)
-        verify_repeated_draws(op)
+        verify_shared_masks(op)
         for function in functions.values():
             if not is_in_loop(function):
                 _check_settled(return_of(function), f"escapes from @{function.sym_name.data}")

@@ -13,7 +13,7 @@ from dataclasses import asdict
 import torch
 import torch.distributed as dist
 
-from shardir.backend.comm.interface import Group
+from shardir.backend.comm.interface import CommGroup
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.files import write_atomically
@@ -94,7 +94,7 @@ class _Bench:
         hops = {"latency": 0.0, "node_hop": node_hop, "network_hop": network_hop, "overlap": self.overlap(groups[-1])}
         return hops | {"node_bandwidth": node_bandwidth, "network_bandwidth": network_bandwidth}
 
-    def link(self, group: Group) -> tuple[float, float]:
+    def link(self, group: CommGroup) -> tuple[float, float]:
         """The latency of a hop and the bandwidth, from a small and a large all-reduce."""
         small, large = (torch.zeros(count, device=self.device) for count in (64, 2 * self.elements))
         latency = self.seconds(lambda: group.all_reduce(small, "sum")(), repeats=20)
@@ -102,7 +102,7 @@ class _Bench:
         hops = 2 * (len(group.ranks) - 1)
         return latency / hops, hops / len(group.ranks) * large.nbytes / max(transfer - latency, transfer / 2)
 
-    def overlap(self, group: Group) -> float:
+    def overlap(self, group: CommGroup) -> float:
         large = torch.zeros(2 * self.elements, device=self.device)
         matrix = torch.randn(self.side, self.side, device=self.device)
 

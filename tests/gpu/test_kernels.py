@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardir import Mesh
-from shardir.backend.comm.packing import Bucket
+from shardir.backend.comm.packing import FlatBuffer
 from tests.gpu.kernel_checks import DROPOUTS, check_dropout
 from tests.parity import assert_parity, parallel_step
 
@@ -57,12 +57,12 @@ def test_gradients_in_a_bucket_are_aligned(ranks, zero, device, monkeypatch):
     def model():
         return nn.Sequential(nn.Linear(5, 6), nn.Linear(6, 14), nn.Linear(14, 6))
 
-    def views(bucket, buffer, original=Bucket.views):
+    def views(bucket, buffer, original=FlatBuffer.views):
         offsets.extend(view.storage_offset() * view.element_size() for view in original(bucket, buffer))
         return original(bucket, buffer)
 
     offsets, options = [], {"loss": lambda model, x: model(x).square().mean(), "zero": zero, "device": device}
-    monkeypatch.setattr(Bucket, "views", views)
+    monkeypatch.setattr(FlatBuffer, "views", views)
     assert_parity(model, lambda: torch.randn(6, 5), Mesh(dp=ranks), steps=1, **options)
     parallel_step(model, lambda: torch.randn(6, 5), Mesh(dp=ranks), precision="bf16", **options)(torch.randn(6, 5))
     assert len(set(offsets)) > 3 and not any(offset % 16 for offset in offsets)

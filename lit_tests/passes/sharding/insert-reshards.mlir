@@ -41,3 +41,18 @@ func.func @a_round_trip_folds_away(%x: !dist.tensor<4xf32, @m, [tp]>) -> !dist.t
   %back = dist.reshard %whole : !dist.tensor<4xf32, @m, [(2:tp, 2)]>
   func.return %back : !dist.tensor<4xf32, @m, [tp]>
 }
+
+// -----
+
+// The backward is written as split by heads, but must make the mask that the forward made on shards of the batch.
+// CHECK-LABEL: @a_dropout_mask_is_made_again_on_the_same_shards
+// CHECK:       %dq, %dk, %dv = aten.attention_backward({{.*}} : !dist.tensor<2x2x4x8xf32, @m, [dp, _, _, _]>,
+// CHECK-DAG:   dist.reshard %dq {{.*}}: !dist.tensor<2x2x4x8xf32, @m, [_, dp, _, _]>
+dist.mesh @m = <dp = 2>
+!rows = !dist.tensor<2x2x4x8xf32, @m, [dp, _, _, _]>
+!heads = !dist.tensor<2x2x4x8xf32, @m, [_, dp, _, _]>
+func.func @a_dropout_mask_is_made_again_on_the_same_shards(%x: !heads, %grad: !heads) -> !heads {
+  %out, %lse = aten.attention(%x, %x, %x) {dropout_p = 0.5, site = 0} : !rows, !dist.tensor<2x2x4xf32, @m, [dp, _, _]>
+  %dq, %dk, %dv = aten.attention_backward(%grad, %x, %x, %x, %out, %lse) {dropout_p = 0.5, site = 0} : !heads, !heads, !heads
+  func.return %dq : !heads
+}

@@ -22,7 +22,7 @@ def done() -> None:
     """The wait of an operation that is already complete."""
 
 
-class Group(Protocol):
+class CommGroup(Protocol):
     """Some ranks, always in ascending order, as torch's process groups are. Every tensor is contiguous.
 
     Buffers with a part for each rank are flat, and the parts lie back to back.
@@ -51,7 +51,7 @@ class Comm:
         self.sent: float = 0
         """The bytes that this rank has sent so far. Reductions count as a ring would send them."""
 
-    def group(self, mesh: Mesh, axes: Axes) -> Group:
+    def group(self, mesh: Mesh, axes: Axes) -> CommGroup:
         """This rank's group along `axes`. The first call for some axes must come from all ranks, in one order."""
         raise NotImplementedError
 

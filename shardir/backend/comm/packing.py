@@ -17,8 +17,8 @@ ALIGNMENT = 16
 """In bytes. CUDA's matmuls and vectorized kernels take a slower path for a tensor that starts anywhere else."""
 
 
-class Bucket:
-    """Whole tensors in one flat buffer, each at a multiple of `ALIGNMENT` bytes. The gaps between them hold zeros."""
+class FlatBuffer:
+    """Tensors in one flat buffer, each at a multiple of `ALIGNMENT` bytes. The gaps between them hold zeros."""
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype) -> None:
         self.shapes, self.dtype = shapes, dtype
@@ -47,7 +47,7 @@ class Bucket:
 class Packing:
     """Built from each tensor's shape and its piece for each rank.
 
-    With `aligned_as`, a dtype, each rank's part is laid out as a `Bucket` of its pieces. That is only for `pack`.
+    With `aligned_as`, a dtype, each rank's part is laid out as a `FlatBuffer` of its pieces. That is only for `pack`.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Packing:
 
 
 def concatenate(tensors: Tensors) -> torch.Tensor:
-    """Whole tensors as one flat buffer with no gaps. One contiguous tensor is not copied."""
+    """Tensors end to end, as one flat buffer with no gaps. One contiguous tensor is not copied."""
     return _joined([tensor.reshape(-1) for tensor in tensors], [0] * len(tensors))
 
 

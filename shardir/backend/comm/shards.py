@@ -1,4 +1,4 @@
-"""Between whole tensors and the shards of ranks."""
+"""Between global tensors and the shards of ranks."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -12,23 +12,23 @@ from shardir.passes.resharding.pieces import shared
 COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
-def cut(whole: torch.Tensor, layout: Layout, rank: int) -> torch.Tensor:
+def cut(full: torch.Tensor, layout: Layout, rank: int) -> torch.Tensor:
     """A rank's shard, which may be a view. It is `tensor([])` outside the layout's slice of the mesh.
 
     Of a partial sum, the first rank gets the value and the others zeros.
     """
     region, shape, counts = _locate(layout, rank)
-    return region.read(whole) if region and counts else whole.new_zeros(shape)
+    return region.read(full) if region and counts else full.new_zeros(shape)
 
 
-def place(whole: torch.Tensor, shard: torch.Tensor, layout: Layout, rank: int) -> None:
+def place(full: torch.Tensor, shard: torch.Tensor, layout: Layout, rank: int) -> None:
     """Writes a rank's shard where it belongs."""
     if region := _locate(layout, rank)[0]:
-        region.write(whole, shard)
+        region.write(full, shard)
 
 
 def assemble(layout: Layout, shards: Mapping[int, torch.Tensor | None]) -> torch.Tensor:
-    """A new whole tensor from the shards of all ranks, with partials reduced and the first of each set of copies."""
+    """A new global tensor from the shards of all ranks, with partials reduced and the first of each set of copies."""
     terms: dict[tuple[int, ...], torch.Tensor] = {}
     for rank, shard in shards.items():
         coords = layout.mesh.coords(rank)
@@ -37,10 +37,10 @@ def assemble(layout: Layout, shards: Mapping[int, torch.Tensor | None]) -> torch
             if term not in terms:
                 terms[term] = shard.new_empty(layout.shape)
             place(terms[term], shard, layout, rank)
-    whole, *others = terms.values()
+    full, *others = terms.values()
     for other in others:
-        COMBINE[layout.reduction](whole, other, out=whole)
-    return whole
+        COMBINE[layout.reduction](full, other, out=full)
+    return full
 
 
 def identity_of(reduction: Reduction, dtype: torch.dtype) -> float:

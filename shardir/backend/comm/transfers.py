@@ -1,4 +1,4 @@
-"""One rank's side of each step of a reshard, planned once and run at every step.
+"""One rank's side of each collective of a reshard, planned once and run at every step.
 
 A transfer starts when it is called, and returns a function that waits and gives the results.
 """
@@ -11,7 +11,7 @@ from functools import lru_cache
 import torch
 
 from shardir.backend.comm.interface import Comm, Wait
-from shardir.backend.comm.packing import Bucket, Packing, Tensors, concatenate
+from shardir.backend.comm.packing import FlatBuffer, Packing, Tensors, concatenate
 from shardir.backend.comm.regions import region_of
 from shardir.backend.comm.shards import identity_of
 from shardir.dialects.dist import collectives as ops
@@ -25,12 +25,12 @@ Pending = Callable[[], Tensors]
 
 
 class Transfer:
-    """Steps of one kind and one dtype, on the rank at `coords`. What the rank does not hold is `tensor([])`."""
+    """Collectives of one kind and one dtype, on the rank at `coords`. What the rank does not hold is `tensor([])`."""
 
-    def __init__(self, steps: Sequence[Collective], dtype: torch.dtype, coords: Coords, comm: Comm) -> None:
-        self.steps, self.coords, self.comm, self.dtype = steps, coords, comm, dtype
-        self.source, self.target, self.axes = steps[0].source, steps[0].target, steps[0].axes
-        self.shapes = [step.target.held_shape(coords) for step in steps]
+    def __init__(self, collectives: Sequence[Collective], dtype: torch.dtype, coords: Coords, comm: Comm) -> None:
+        self.collectives, self.coords, self.comm, self.dtype = collectives, coords, comm, dtype
+        self.source, self.target, self.axes = collectives[0].source, collectives[0].target, collectives[0].axes
+        self.shapes = [each.target.held_shape(coords) for each in collectives]
         self.takes_part = self.source.holds(coords) or self.target.holds(coords)
         self.prepare()
 
@@ -38,7 +38,7 @@ class Transfer:
         pass
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
-        """`into` may offer contiguous memory for the results, which only a gather uses."""
+        """`into` may provide contiguous memory for the results, which only a gather uses."""
         raise NotImplementedError
 
     def _packing(self, pairs: Iterable[tuple[Layout, Layout]], aligned: bool = False) -> Packing:
@@ -49,7 +49,7 @@ class Slice(Transfer):
     """The results may be views."""
 
     def prepare(self) -> None:
-        found = (shared(step.source, self.coords, step.target, self.coords) for step in self.steps)
+        found = (shared(each.source, self.coords, each.target, self.coords) for each in self.collectives)
         self.regions = [piece and region_of(piece) for piece in found]
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
@@ -62,19 +62,21 @@ class ToPartial(Transfer):
     """A result may be its operand."""
 
     def prepare(self) -> None:
-        found = (shared(s.target, self.coords, s.source, self.coords) if self._counts(s) else None for s in self.steps)
+        found = (
+            shared(s.target, self.coords, s.source, self.coords) if self._counts(s) else None for s in self.collectives
+        )
         self.regions = [piece and region_of(piece) for piece in found]
 
-    def _counts(self, step: Collective) -> bool:
+    def _counts(self, each: Collective) -> bool:
         """Of a sum's copies, only the first may count."""
-        copies = set(step.source.replica_axes).intersection(step.target.partial)
-        return step.target.reduction != "sum" or not any(self.coords[axis.name] for axis in copies)
+        copies = set(each.source.replica_axes).intersection(each.target.partial)
+        return each.target.reduction != "sum" or not any(self.coords[axis.name] for axis in copies)
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
         results = list(tensors)
-        for i, (step, region) in enumerate(zip(self.steps, self.regions, strict=True)):
+        for i, (each, region) in enumerate(zip(self.collectives, self.regions, strict=True)):
             if not (region and region.is_all):
-                results[i] = tensors[i].new_full(self.shapes[i], identity_of(step.target.reduction, self.dtype))
+                results[i] = tensors[i].new_full(self.shapes[i], identity_of(each.target.reduction, self.dtype))
                 if region:
                     region.write(results[i], tensors[i])
         return lambda: results
@@ -84,7 +86,7 @@ class GroupTransfer(Transfer):
     def prepare(self) -> None:
         self.group = self.comm.group(self.source.mesh, self.axes)
         self.index = self.group.ranks.index(self.comm.rank)
-        self.bucket = Bucket(self.shapes, self.dtype)
+        self.bucket = FlatBuffer(self.shapes, self.dtype)
         """How the results lie in a buffer that they share."""
 
     def _count(self, tensor: torch.Tensor, elements: float) -> None:
@@ -130,7 +132,7 @@ class Broadcast(GroupTransfer):
 class AllGather(GroupTransfer):
     def prepare(self) -> None:
         super().prepare()
-        self.incoming = self._packing((step.target, step.source) for step in self.steps)
+        self.incoming = self._packing((each.target, each.source) for each in self.collectives)
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
         part, incoming = concatenate(tensors), self.incoming
@@ -142,7 +144,7 @@ class AllGather(GroupTransfer):
 class ReduceScatter(GroupTransfer):
     def prepare(self) -> None:
         super().prepare()
-        self.outgoing = self._packing(((step.source, step.target) for step in self.steps), aligned=True)
+        self.outgoing = self._packing(((each.source, each.target) for each in self.collectives), aligned=True)
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
         parts, sizes = self.outgoing.pack(tensors), self.outgoing.sizes
@@ -155,8 +157,8 @@ class ReduceScatter(GroupTransfer):
 class AllToAll(GroupTransfer):
     def prepare(self) -> None:
         super().prepare()
-        self.outgoing = self._packing((step.source, step.target) for step in self.steps)
-        self.incoming = self._packing((step.target, step.source) for step in self.steps)
+        self.outgoing = self._packing((each.source, each.target) for each in self.collectives)
+        self.incoming = self._packing((each.target, each.source) for each in self.collectives)
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
         parts, sizes = self.outgoing.pack(tensors), self.outgoing.sizes
@@ -208,7 +210,7 @@ TRANSFERS: dict[type[ops.CollectiveOp], type[Transfer]] = {
 
 
 def reshard(shard: torch.Tensor, source: Layout, target: Layout, comm: Comm) -> torch.Tensor:
-    """A whole reshard outside any graph, on every rank of the mesh. The result may be a view of the operand."""
+    """A reshard outside any graph, on every rank of the mesh. The result may be a view of the operand."""
     for transfer in _transfers(source, target, shard.dtype, comm):
         given = shard.clone(memory_format=torch.contiguous_format) if isinstance(transfer, AllReduce | Send) else shard
         shard = transfer([given])()[0] if transfer.takes_part else shard.new_empty(0)
@@ -218,9 +220,9 @@ def reshard(shard: torch.Tensor, source: Layout, target: Layout, comm: Comm) -> 
 @lru_cache(maxsize=256)
 def _transfers(source: Layout, target: Layout, dtype: torch.dtype, comm: Comm) -> list[Transfer]:
     return [
-        TRANSFERS[kind]([step._replace(kind=kind)], dtype, source.mesh.coords(comm.rank), comm)
-        for step in plan(source, target)
-        for kind in ((ops.SendOp, ops.RecvOp) if step.kind is ops.SendOp else (step.kind,))
+        TRANSFERS[kind]([each._replace(kind=kind)], dtype, source.mesh.coords(comm.rank), comm)
+        for each in plan(source, target)
+        for kind in ((ops.SendOp, ops.RecvOp) if each.kind is ops.SendOp else (each.kind,))
     ]
 
 

@@ -10,7 +10,7 @@ from xdsl.ir import OpResult, SSAValue
 
 from shardir.backend.lowering.auxiliary import STATISTICS, stays_between_kernels
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
-from shardir.backend.lowering.randomness import draw
+from shardir.backend.lowering.randomness import emit_random_op
 from shardir.backend.lowering.schemas import KernelCall, call_of, find, parameters_of
 from shardir.dialects.aten.op import AtenOp, CallOp
 from shardir.dialects.dist.origin import error_at
@@ -34,7 +34,7 @@ _HALF = ("f16", "bf16")
 @lowering(AtenOp)
 def _aten(e: Emitter, op: AtenOp) -> Lowered:
     if op.is_random:
-        return draw(e, op)
+        return emit_random_op(e, op)
     call = call_of(op, e.env.device)
     if isinstance(op, CallOp):
         return _foreign(e, op, call)

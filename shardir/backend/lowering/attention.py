@@ -32,14 +32,14 @@ def _attention(e: Emitter, op: AtenOp) -> Lowered:
 
 def _settings(e: Emitter, op: AtenOp, head_size: int, has_dropout_mask: bool) -> Settings:
     dropout_p, scale = float(op.arg("dropout_p", 0)), op.arg("scale")
-    draws = dropout_p > 0 and not has_dropout_mask
-    if draws and not op.is_random:
+    is_random = dropout_p > 0 and not has_dropout_mask
+    if is_random and not op.is_random:
         raise error_at(op, f"{op.name}: dropout needs a 'site' that the forward and the backward share, or a mask")
     return Settings(
         is_causal=bool(op.arg("is_causal")),
         scale=1 / math.sqrt(head_size or 1) if scale is None else float(scale),
         dropout_p=dropout_p,
-        generator=generator_source(e, op) if draws else None,
+        generator=generator_source(e, op) if is_random else None,
         mask_needs_gradient=len(op.results) == 4,
     )
 

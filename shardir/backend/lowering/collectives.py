@@ -1,4 +1,4 @@
-"""How the steps of a reshard become nodes. An async op's results stand for a pending transfer until their wait."""
+"""How collectives become nodes. An async op's results stand for a pending transfer until their wait."""
 
 from collections.abc import Sequence
 
@@ -121,9 +121,9 @@ def _arrived(result: SSAValue) -> SSAValue:
 
 
 def _transfer(e: Emitter, op: ops.CollectiveOp, batch: Sequence[int] | None = None) -> transfers.Transfer:
-    steps = collectives_of(op)
+    collectives = collectives_of(op)
     coords = mesh_of(e.module).coords(e.rank, op.arg("microbatch", 0))
-    chosen = steps if batch is None else [steps[i] for i in batch]
+    chosen = collectives if batch is None else [collectives[i] for i in batch]
     return transfers.TRANSFERS[type(op)](chosen, DTYPES[op.changes[0][0].dtype], coords, e.env.comm)
 
 

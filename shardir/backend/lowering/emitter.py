@@ -25,6 +25,9 @@ OpT = TypeVar("OpT", bound=Operation)
 Lowered = fx.Node | Sequence[fx.Node] | None
 """A node for each result of the op. One node for several results stands for a sequence of them."""
 
+GraphCompiler = Callable[[fx.Graph, dict[str, object]], fx.Graph]
+"""Takes a finished graph and its constants, to which it may add, and gives the graph to run."""
+
 _LOWERINGS: dict[type, Callable[[Emitter, Any], Lowered]] = {}
 _LITERALS = (fx.Node, bool, int, float, type(None), torch.dtype, torch.memory_format)
 
@@ -61,9 +64,10 @@ class Memory:
 class Emitter:
     """Lowers a block op by op. A result is taken to be new memory, unless its lowering calls `share` or `borrow`."""
 
-    def __init__(self, module: ModuleOp, block: Block, rank: int, env: Env, eager: bool = True) -> None:
+    def __init__(self, module: ModuleOp, block: Block, rank: int, env: Env, compiler: GraphCompiler | None) -> None:
         self.module, self.block, self.rank, self.env = module, block, rank, env
-        self.eager = eager
+        self.compiler = compiler
+        self.eager = compiler is None
         """False if a compiler takes the graph afterwards, and plans the memory itself."""
         self.graph = fx.Graph()
         self.constants: dict[str, object] = {}

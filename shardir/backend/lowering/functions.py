@@ -1,4 +1,4 @@
-"""Whole functions as graph modules, and calls between them."""
+"""Functions as graph modules, and calls between them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from xdsl.ir import Block, Operation, SSAValue
 from shardir.backend.lowering.emitter import Buffer, Emitter, Lowered, Memory, lowering
 from shardir.backend.lowering.graphs import graph_module
 from shardir.backend.lowering.state import declare_states, finish_stores
-from shardir.backend.targets.inductor import with_compiled_segments
 from shardir.dialects.attributes import from_attr, to_attr
 from shardir.dialects.builder import erase
 from shardir.dialects.dist.origin import error_at
@@ -23,7 +22,7 @@ from shardir.dialects.module import functions_of, return_of
 
 
 def finish(e: Emitter) -> fx.GraphModule:
-    return graph_module(e.graph if e.eager else with_compiled_segments(e.graph, e.constants), e.constants)
+    return graph_module(e.graph if e.compiler is None else e.compiler(e.graph, e.constants), e.constants)
 
 
 def emit_entry(e: Emitter) -> list[str]:
@@ -115,7 +114,7 @@ def _callee(e: Emitter, op: CallOp, donated: tuple[bool, ...]) -> Callee:
     name = op.callee.string_value()
     if (name, donated) not in e.callees:
         e.callees[name, donated] = None
-        inner = Emitter(e.module, functions_of(e.module)[name].body.block, e.rank, e.env, e.eager)
+        inner = Emitter(e.module, functions_of(e.module)[name].body.block, e.rank, e.env, e.compiler)
         inner.callees = e.callees
         e.callees[name, donated] = _emit_callee(inner, donated)
     if (callee := e.callees[name, donated]) is None:

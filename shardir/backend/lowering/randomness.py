@@ -1,4 +1,4 @@
-"""Random ops. Each draws from one of three sources: its own stream, torch's generator, or start-up's replay."""
+"""Random ops. Each has one of three sources: its own stream, torch's generator, or start-up's replay."""
 
 import math
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def with_sites(module: ModuleOp) -> ModuleOp:
     return module
 
 
-def draw(e: Emitter, op: AtenOp) -> Lowered:
+def emit_random_op(e: Emitter, op: AtenOp) -> Lowered:
     source, device = generator_source(e, op), e.env.device
     if op.name in _FILLS and not op.operands:
         return e.opaque(_fill(op, source, device))
@@ -69,7 +69,7 @@ def draw(e: Emitter, op: AtenOp) -> Lowered:
 
 
 def is_capturable(module: ModuleOp, op: AtenOp) -> bool:
-    """Whether a CUDA graph can draw for this op."""
+    """Whether a CUDA graph can hold this op's generator."""
     is_one_launch = op.name in REQUIRED_OPERANDS or (op.name in _FILLS and op.name != "aten.trunc_normal")
     return is_one_launch and not _is_in_order(module, op)
 
@@ -97,7 +97,7 @@ def _is_in_order(module: ModuleOp, op: AtenOp) -> bool:
 
 
 def _recorded_state(op: AtenOp) -> Tensor | None:
-    """The state to set before this op draws. Without one it carries on from the op before."""
+    """The state to set before this op runs. Without one it carries on from the op before."""
     if (text := op.arg("rng_state")) is None:
         return None
     try:

@@ -89,7 +89,7 @@ def _target(op: CallOp) -> Overload:
     """A program is data, so it may name nothing but functions from tensors to tensors."""
     target = op.arg("target")
     if not (match := _TARGET.fullmatch(target)):
-        raise error_at(op, f"the target {target!r} is not an op; spell it as 'aten.cumsum.default' is")
+        raise error_at(op, f"the target {target!r} is not an op; write it as in 'aten.cumsum.default'")
     namespace, name, _ = match.groups()
     if _CLOSED_NAMESPACES.fullmatch(namespace) or (namespace == "aten" and _CLOSED_OPS.fullmatch(name)):
         raise error_at(op, f"a program may not call {target}: only functions from tensors to tensors are allowed")

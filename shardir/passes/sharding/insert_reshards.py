@@ -24,6 +24,7 @@ from shardir.passes.resharding import traffic
 from shardir.passes.sharding.cheapest import improve_op
 from shardir.passes.sharding.choice import fit
 from shardir.passes.sharding.classes import weights_of
+from shardir.passes.sharding.shared_masks import shares_a_mask, split_shared_masks_alike
 from shardir.passes.sharding.views import is_view
 
 
@@ -35,6 +36,7 @@ class InsertReshards(ModulePass):
     and serves every use. A gather stands right before its use and serves one phase only, so that neither a
     gathered weight nor a gathered sequence stays alive from the forward phase to the backward one.
     Where that sends fewer bytes, an op runs in other layouts than its result types say, and its results are resharded.
+    Attention ops that make the same dropout mask are split alike, whatever that costs.
     """
 
     name = "insert-reshards"
@@ -42,6 +44,7 @@ class InsertReshards(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         states = states_of(op)
         for function in functions_of(op).values():
+            split_shared_masks_alike(function.body.block)
             _Inserter(function, states).run()
 
 
@@ -75,7 +78,8 @@ class _Inserter:
         if not isinstance(op, RuledOp):
             return ()
         found = self._fit(op)
-        if isinstance(op, AtenOp) and any(map(traffic, map(layout_of, op.tensors), found.operands)):
+        is_free = isinstance(op, AtenOp) and not shares_a_mask(op)
+        if is_free and any(map(traffic, map(layout_of, op.tensors), found.operands)):
             found = self._cheapest(op, found)
             for result, layout in zip(op.results, found.results, strict=True):
                 self._compute_in(result, layout)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardir.backend.comm.interface import Comm, Group, Wait
+from shardir.backend.comm.interface import Comm, CommGroup, Wait
 from shardir.backend.comm.transfers import reshard
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
@@ -96,9 +96,9 @@ class _Comm(Comm):
         super().__init__(self._links.rank)
         self._backend, self._timeout = backend, timeout
         self.world = self._links.group(GroupKey(self._links.everyone, backend, timeout))
-        self._along: dict[tuple[Mesh, Axes], Group] = {}
+        self._along: dict[tuple[Mesh, Axes], CommGroup] = {}
 
-    def group(self, mesh: Mesh, axes: Axes) -> Group:
+    def group(self, mesh: Mesh, axes: Axes) -> CommGroup:
         if (mesh, axes) not in self._along:
             self._along[mesh, axes] = self._open(GroupKey(_partition(mesh, axes), self._backend, self._timeout))
         return self._along[mesh, axes]

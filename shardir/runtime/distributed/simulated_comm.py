@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from shardir.backend.comm.interface import Comm, Group, Sizes, Wait
+from shardir.backend.comm.interface import Comm, CommGroup, Sizes, Wait
 from shardir.backend.comm.shards import COMBINE
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Reduction
@@ -53,7 +53,7 @@ class SimulatedComm(Comm):
         self._in_flight: dict[object, _InFlight] = {}
         self._sending: dict[int, Wait] = {}
 
-    def group(self, mesh: Mesh, axes: Axes) -> Group:
+    def group(self, mesh: Mesh, axes: Axes) -> CommGroup:
         return _Group(self, tuple(sorted(mesh.group(axes, self.rank))))
 
     def send(self, tensor: Tensor, peer: int) -> None:

@@ -1,9 +1,10 @@
-"""Random ops that share a `site` repeat one draw, as attention's backward repeats the forward's dropout.
+"""Attention ops that share a `site` make one dropout mask again, as the backward makes the forward's.
 
-Each shard draws its own numbers, so such ops get the same mask only if they are split alike.
+Each shard has its own random numbers, so such ops get the same mask only if they are split alike.
 """
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from xdsl.ir import Block, Operation
 
@@ -16,8 +17,12 @@ from shardir.dialects.dist.types import layout_of, set_type, with_layout
 from shardir.dialects.rules.assignment import Assignment, complete, splits_in
 
 
-def split_repeated_draws_alike(block: Block) -> None:
-    """Gives each repeat of a draw the split of the first, and reshards its results to the layouts that they had."""
+def shares_a_mask(op: Operation) -> TypeGuard[AtenOp]:
+    return isinstance(op, AtenOp) and "dropout_p" in op.attributes and "site" in op.attributes
+
+
+def split_shared_masks_alike(block: Block) -> None:
+    """Gives each later op of a site the split of the first, and reshards its results to the layouts that they had."""
     for first, repeat in list(_differently_split(block)):
         rule, layout = repeat.rule, layout_of(repeat.results[0])
         dims = [*layout_of(first.results[0]).dims[:-1], layout.dims[-1]]
@@ -31,17 +36,17 @@ def split_repeated_draws_alike(block: Block) -> None:
                 use.operation.operands[use.index] = restored
 
 
-def verify_repeated_draws(module: Operation) -> None:
+def verify_shared_masks(module: Operation) -> None:
     for first, repeat in _differently_split(module):
         layouts = f"{layout_of(repeat.results[0])}, not {layout_of(first.results[0])}"
-        raise error_at(repeat, f"{repeat.name} repeats the draw of site {first.arg('site')} on other shards: {layouts}")
+        raise error_at(repeat, f"{repeat.name} repeats the mask of site {first.arg('site')} on other shards: {layouts}")
 
 
 def _differently_split(scope: Block | Operation) -> Iterator[tuple[AtenOp, AtenOp]]:
     """Each attention op that is not split as the first of its site is, with that first one."""
     firsts: dict[object, AtenOp] = {}
     for op in scope.walk():
-        if isinstance(op, AtenOp) and "dropout_p" in op.attributes and "site" in op.attributes:
+        if shares_a_mask(op):
             first = firsts.setdefault(op.attributes["site"], op)
             if _split_of(op) != _split_of(first):
                 yield first, op
