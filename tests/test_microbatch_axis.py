@@ -1,4 +1,4 @@
-"""The microbatch axis is in a compiled program's mesh, but holds no processes. Nothing may take it for one that does."""
+"""The microbatch axis is in a compiled program's mesh, but holds no processes. Nothing may take it to hold any."""
 
 from functools import partial
 from unittest import mock

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -50,6 +50,8 @@ class Comm:
         self.rank = rank
         self.sent: float = 0
         """The bytes that this rank has sent so far. Reductions count as a ring would send them."""
+        self.on_caller: Callable[[Callable[[], Any]], Any] | None = None
+        """For a rank with a thread of its own: calls a function in the thread that called the step."""
 
     def group(self, mesh: Mesh, axes: Axes) -> CommGroup:
         """This rank's group along `axes`. The first call for some axes must come from all ranks, in one order."""

@@ -32,24 +32,26 @@ class _InFlight:
     """One rank's side of an operation. Until its wait, the rank may change neither `source` nor `out`."""
 
     def __init__(self, name: str, source: Tensor | None, out: Tensor | None, result: Tensor) -> None:
-        self.name, self.out, self.result = name, out, result
-        if out is not None:
-            _bytes(out).fill_(POISON)
-        buffers = {"input": source, "output": out}
-        self.snapshots = {role: (_bytes(x), _bytes(x).clone()) for role, x in buffers.items() if x is not None}
+        self.name, self.result = name, result
+        self.source, self.out = _bytes(source), _bytes(out)
+        if self.out is not None:
+            self.out.fill_(POISON)
+        self.snapshot = None if self.source is None else self.source.clone()
 
     def finish(self) -> None:
-        for role, (buffer, snapshot) in self.snapshots.items():
-            if not torch.equal(buffer, snapshot):
-                raise ShardirError(f"the {role} of {self.name} changed while it was in flight")
+        # These kernels are vectorized, and `torch.equal` is not.
+        if self.source is not None and self.snapshot is not None and self.snapshot.bitwise_xor_(self.source).amax():
+            raise ShardirError(f"the input of {self.name} changed while it was in flight")
         if self.out is not None:
-            self.out.view(-1).copy_(self.result)
+            if int(self.out.amin()) != POISON:
+                raise ShardirError(f"the output of {self.name} changed while it was in flight")
+            self.out.view(self.result.dtype).copy_(self.result)
 
 
 class SimulatedComm(Comm):
     def __init__(self, rank: int, scheduler: Scheduler) -> None:
         super().__init__(rank)
-        self.scheduler = scheduler
+        self.scheduler, self.on_caller = scheduler, scheduler.on_caller
         self._in_flight: dict[object, _InFlight] = {}
         self._sending: dict[int, Wait] = {}
 
@@ -150,9 +152,11 @@ def _size(tensor: Tensor) -> str:
     return f"{tensor.numel()} x {tensor.dtype}"
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    """A contiguous tensor of one element may have any stride, which a view as another dtype refuses."""
-    return tensor.view(-1).as_strided([tensor.numel()], [1]).view(torch.uint8)
+def _bytes(tensor: Tensor | None) -> Tensor | None:
+    """None if there are none. A lone element may have any stride, which a view as another dtype refuses."""
+    if tensor is None or not tensor.numel():
+        return None
+    return (tensor.view(-1) if tensor.numel() > 1 else tensor.as_strided([1], [1])).view(torch.uint8)
 
 
 def _copy(tensor: Tensor) -> Tensor:
