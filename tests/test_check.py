@@ -10,7 +10,7 @@ from torch import nn
 import shardir
 from shardir import Mesh, ShardirError
 from tests.models import Words, words
-from tests.parity import assert_close, sgd
+from tests.parity import assert_close, seeded, sgd
 
 
 @shardir.sharding_rule("ij->ij")  # wrong, since each row depends on all the others
@@ -74,3 +74,55 @@ def test_python_that_tracing_freezes_is_found_at_its_line():
     with pytest.raises(ShardirError, match="differs on one device too") as error:
         shardir.check(model, torch.randn(4, 3), Mesh(dp=2), optimizer=sgd(model))
     assert error.value.where == line_of(Drifting.forward, "next(")
+
+
+class Amplifying(nn.Module):
+    """Its rows nearly cancel, so its loss is mostly the rounding of their sum, which depends on the order."""
+
+    def __init__(self, fault=False):
+        super().__init__()
+        self.weight, self.fault = nn.Parameter(torch.ones(64)), fault
+
+    def forward(self, x):
+        hidden = x * self.weight
+        return (centered(hidden).square() * 1e-9 if self.fault else hidden).sum(0).square().mean()
+
+
+def cancelling():
+    rows = torch.randn(6, 64) * 1e4
+    return rows - rows.mean(0) + 1e-2
+
+
+def test_rounding_that_the_model_amplifies_is_no_alarm():
+    model = Amplifying()
+    assert "in fp64" in str(shardir.check(model, seeded(cancelling), Mesh(dp=2), optimizer=sgd(model)))
+
+
+def test_a_fault_in_such_a_model_is_still_found():
+    model = Amplifying(fault=True)
+    with pytest.raises(ShardirError, match="centered"):
+        shardir.check(model, seeded(cancelling), Mesh(dp=2), optimizer=sgd(model))
+
+
+@shardir.sharding_rule("ij->ij")
+@torch.library.custom_op("check_test::lossy", mutates_args=())
+def lossy(x: torch.Tensor) -> torch.Tensor:
+    """The identity, but for a shard it cancels most of fp32's digits."""
+    return x.clone() if len(x) == 4 else x + 1e6 - 1e6
+
+
+lossy.register_fake(torch.empty_like)
+
+
+def test_a_fault_that_shows_only_in_fp32_is_still_found():
+    with pytest.raises(ShardirError, match="lossy"):
+        shardir.check(nn.Linear(3, 3), torch.randn(4, 3), Mesh(dp=2), loss=lambda model, x: lossy(model(x)))
+
+
+@pytest.mark.slow
+def test_a_fresh_mobilenet_is_no_alarm():
+    import transformers as hf
+
+    model = seeded(lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.25)))
+    batch = {"pixel_values": torch.randn(3, 3, 32, 32), "labels": torch.randint(2, (3,))}
+    assert shardir.check(model, batch, Mesh(dp=2, tp=2), optimizer=sgd(model)).needed_fp64
