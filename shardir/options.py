@@ -85,6 +85,13 @@ class Options:
         traced=True,
         stored=False,
     )
+    skip_nonfinite: bool = _option(
+        Choice(False, True),
+        "skips the update when the gradient norm is NaN or infinite, as fp16 always does",
+        default=False,
+        training_only=True,
+        traced=True,
+    )
     microbatches: int | None = _option(
         Count(most=1 << 16),
         "the number of parts that each rank's batch is accumulated in; by default 1",
@@ -128,6 +135,11 @@ class Options:
         """The options that differ from their defaults."""
         values = {name: getattr(self, name) for name in OPTIONS}
         return {name: value for name, value in values.items() if value != OPTIONS[name].default}
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether a step whose gradient norm is not finite leaves the weights and the optimizer as they are."""
+        return self.skip_nonfinite or self.precision == "fp16"
 
     def for_evaluation(self) -> Self:
         return replace(self, **{name: None for name, option in OPTIONS.items() if option.training_only})

@@ -100,6 +100,12 @@ class Step:
         output, self.metrics, self.grad_norm = self._run(batch, local, evaluate=False)
         return output
 
+    @property
+    def skipped(self) -> torch.Tensor | None:
+        """Whether the last step skipped its update. None until then, and without `skip_nonfinite` or fp16."""
+        may_skip = options_of(self.program.module).may_skip
+        return ~self.grad_norm.isfinite() if may_skip and self.grad_norm is not None else None
+
     def evaluate(self, *batch: Any, fn: Callable[[Any, Any], Any] | None = None, local: bool = False) -> Any:
         """The model's output in eval mode on the current weights, or that of `fn(model, batch)`, as global values.
 

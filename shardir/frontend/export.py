@@ -68,7 +68,7 @@ def export_with(
     job = Job(model, tensors_in(model), batch, loss, trained, PRECISIONS.get(options.precision or ""), eval_mode)
     traced, startup, tree = trace(job), Startup(), trees.flatten(batch)[1]
     startup.add_model(job.states, job.precision)
-    step = step_function(traced, types, startup, groups, options.clip_grad_norm, exact=options.rng == "exact")
+    step = step_function(traced, types, startup, groups, options)
     for argument, path in zip(step.args, trees.paths(tree), strict=False):
         argument.name_hint = name if re.fullmatch("[A-Za-z_]+", name := "_".join(map(str, path))) else None
     module = ModuleOp([MeshOp.build([], [], mesh=MeshAttr(mesh)), *startup.states.values(), startup.function(), step])
@@ -80,7 +80,7 @@ def export_with(
         metrics=traced.metrics_tree,
         hyperparameters=_hyperparameters(groups),
         groups=tuple(tuple(group.parameters) for group in groups),
-        grad_norm=options.clip_grad_norm is not None or traced.loss_scale is not None,
+        grad_norm=bool(groups) and (options.clip_grad_norm is not None or options.may_skip),
     )
     write_attributes(module, {"version": FORMAT_VERSION})
     set_options(module, options)

@@ -50,8 +50,9 @@ def check_options(options: Options, model: torch.nn.Module, mesh: Mesh, *, train
             raise ShardirError(
                 f"{name}={value!r} needs a {option.needs_axis!r} axis, but the mesh is <{mesh.notation}>"
             )
-    if options.clip_grad_norm is not None and not training:
-        raise ShardirError("clip_grad_norm needs gradients; pass optimizer=")
+    for name in ("clip_grad_norm", "skip_nonfinite"):
+        if getattr(options, name) and not training:
+            raise ShardirError(f"{name} needs gradients; pass optimizer=")
 
 
 def _check_globs(keyword: str, globs: Sequence[str], modules: Sequence[str]) -> None:

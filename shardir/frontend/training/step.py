@@ -16,6 +16,7 @@ from shardir.frontend.tracing.trace import Trace
 from shardir.frontend.training.optimizers import Group
 from shardir.frontend.training.startup import Startup
 from shardir.frontend.training.update import FIRST_SCALE, LOSS_SCALE, Update
+from shardir.options import Options
 
 
 def step_function(
@@ -23,10 +24,9 @@ def step_function(
     types: Sequence[Attribute],
     startup: Startup,
     groups: Sequence[Group],
-    limit: float | None,
-    exact: bool,
+    options: Options,
 ) -> FuncOp:
-    block = Block(arg_types=types)
+    block, exact = Block(arg_types=types), options.rng == "exact"
     b = Importer(block, exact=exact)
     wanted = [*trace.outputs, *trace.metrics, *trace.gradients.values(), *trace.writes.values()]
     # A draw that nothing uses still moves the generator.
@@ -42,7 +42,7 @@ def step_function(
     if groups:
         gradients = {name: b.find(value, known) for name, value in trace.gradients.items()}
         update = Update(b, block, startup.add_fill, startup.states, gradients)
-        norm = update.emit(groups, limit, trace.loss_scale and known[trace.loss_scale])
+        norm = update.emit(groups, options, trace.loss_scale and known[trace.loss_scale])
         results += [] if norm is None else [norm]
     block.add_op(ReturnOp(*results))
     fold_dropout(block)

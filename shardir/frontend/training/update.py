@@ -14,6 +14,7 @@ from shardir.dialects.dist.types import Tensor, tensor_of
 from shardir.frontend.importer.core import Core
 from shardir.frontend.importer.importer import origin_attr
 from shardir.frontend.training.optimizers import Group
+from shardir.options import Options
 
 LOSS_SCALE, GOOD_STEPS = "loss_scale", "loss_scale.good_steps"
 FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
@@ -32,9 +33,10 @@ class Update:
     states: Mapping[str, StateOp]
     gradients: Mapping[str, SSAValue]
 
-    def emit(self, groups: Sequence[Group], limit: float | None, scale: SSAValue | None) -> SSAValue | None:
-        """Returns the norm of the unscaled gradients, if clipping or loss scaling needs it."""
-        norm, guards = self._guards(limit, scale) if limit is not None or scale is not None else (None, [])
+    def emit(self, groups: Sequence[Group], options: Options, scale: SSAValue | None) -> SSAValue | None:
+        """Returns the norm of the unscaled gradients, if clipping or skipping needs it."""
+        needs_norm = options.clip_grad_norm is not None or options.may_skip
+        norm, guards = self._guards(options, scale) if needs_norm else (None, [])
         for group in groups:
             hyperparameters = [self.block.insert_arg(f64, len(self.block.args)) for _ in group.hyperparameters]
             for argument, name in zip(hyperparameters, group.hyperparameters, strict=True):
@@ -59,15 +61,20 @@ class Update:
         for result, state in zip(op.results, states, strict=True):
             self.b.insert(StoreOp.of(result, state.symbol))
 
-    def _guards(self, limit: float | None, scale: SSAValue | None) -> tuple[SSAValue, list[SSAValue]]:
+    def _guards(self, options: Options, scale: SSAValue | None) -> tuple[SSAValue, list[SSAValue]]:
         """The norm, what the optimizer divides each gradient by, and whether it skips the step."""
-        b, norm, divisor = self.b, self._norm(), scale
+        b, limit = self.b, options.clip_grad_norm
+        norm, divisor = self._norm(), scale
         norm = norm if scale is None else b.aten("div", norm, scale)
         if limit is not None and math.isfinite(limit):
             excess = b.aten("clamp", b.aten("div", b.aten("add", norm, other=1e-6), other=limit), min=1.0)
             divisor = excess if scale is None else b.aten("mul", excess, scale)
-        guards = [] if divisor is None else [divisor]
-        return norm, guards if scale is None else [*guards, b.cast(self._rescale(scale, norm), "f32")]
+        if not options.may_skip:
+            return norm, [] if divisor is None else [divisor]
+        overflow = b.aten("logical_not", b.aten("lt", norm, dtype="i1", other=math.inf))
+        if scale is not None:
+            self._rescale(scale, overflow)
+        return norm, [divisor or b.full(_SCALAR, 1.0), b.cast(overflow, "f32")]
 
     def _norm(self) -> SSAValue:
         dtype = "f64" if any(tensor_of(gradient).dtype == "f64" for gradient in self.gradients.values()) else "f32"
@@ -78,10 +85,9 @@ class Update:
         self._belong_to("")
         return self.b.aten("sqrt", self.b.sum(self.b.aten("stack", *squares, shape=(len(squares),), dim=0)))
 
-    def _rescale(self, scale: SSAValue, norm: SSAValue) -> SSAValue:
-        """Halves the scale after an overflow, and doubles it after enough steps with none. Returns the overflow."""
+    def _rescale(self, scale: SSAValue, overflow: SSAValue) -> None:
+        """Halves the scale after an overflow, and doubles it after enough steps with none."""
         b = self.b
-        overflow = b.aten("logical_not", b.aten("lt", norm, dtype="i1", other=math.inf))
         good = b.aten("add", self.b.load(self.declare(GOOD_STEPS, "counter", _SCALAR, None, 0)), other=1)
         due = b.aten("ge", good, dtype="i1", other=GROWTH_INTERVAL)
         doubled = b.aten("clamp", b.aten("mul", scale, other=2.0), max=2.0**127)
@@ -89,7 +95,6 @@ class Update:
         b.insert(StoreOp.of(following, LOSS_SCALE))
         good = b.aten("masked_fill", good, b.aten("logical_or", overflow, due), dtype="f32", value=0)
         b.insert(StoreOp.of(good, GOOD_STEPS))
-        return overflow
 
     def _belong_to(self, parameter: str) -> None:
         self.b.origin = origin_attr(Origin(Phase.UPDATE, parameter.rpartition(".")[0]))
