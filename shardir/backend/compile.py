@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block
 
+from shardir.backend.debugging.anomalies import Watcher
+from shardir.backend.debugging.profiling import Profiled
 from shardir.backend.env import Env
 from shardir.backend.lowering import aten, attention, collectives, core, updates
 from shardir.backend.lowering.emitter import Emitter, GraphCompiler
@@ -23,6 +26,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.module import STARTUP, functions_of
 from shardir.errors import ShardirError
 from shardir.interop.private.kernels import without_autograd
+from shardir.interop.private.profiler import is_profiling
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import localized
@@ -44,6 +48,7 @@ class RankProgram:
     def __init__(self, local: ModuleOp, rank: int, env: Env, backend: str) -> None:
         self._local, self._rank, self._env = local, rank, env
         self._kept: list[torch.Tensor] = []
+        self.watcher = Watcher()
         is_compiled = "inductor" in backend
         self._dispatch = nullcontext if is_compiled else without_autograd  # tracing needs the usual keys
         entry = _entry(local)
@@ -66,9 +71,21 @@ class RankProgram:
         if not self._kept:
             self._kept += self._run(self._constants)
         self._env.rng.microbatch = 0
-        results = self._run(self._step, *arguments)
+        code = self._watched if self.watcher.is_on else self._profiled if is_profiling() else self._step
+        results = self._run(code, *arguments)
         self._env.rng.step += 1
         return results
+
+    @cached_property
+    def _watched(self) -> _Code:
+        entry = _entry(self._local)
+        self.watcher.instrument(self._local, entry)
+        return self._emit(entry.body.block)[0]
+
+    @cached_property
+    def _profiled(self) -> _Code:
+        on_caller = self._env.comm.on_caller if self._env.comm else None
+        return self._step._replace(function=Profiled(self._step.function, self._rank, on_caller))
 
     def _emit(self, block: Block, compiler: GraphCompiler | None = None) -> tuple[_Code, fx.Graph]:
         e = Emitter(self._local, block, self._rank, self._env, compiler)

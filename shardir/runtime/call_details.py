@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardir.interop import trees
+from shardir.runtime.anomalies import is_detecting
 from shardir.runtime.hyperparameters import Hyperparameters
 
 
@@ -13,7 +14,7 @@ def batch_details(
     batch: Any, local: bool, hyperparameters: Hyperparameters | None = None, fn: object = None
 ) -> dict[str, object]:
     """Reads no tensor's values, so it never waits for a GPU. Local batches compare their shapes themselves."""
-    details: dict[str, object] = {"local=": bool(local)}
+    details: dict[str, object] = {"local=": bool(local), "detect_anomaly": is_detecting()}
     if fn is not None:
         code = getattr(fn, "__code__", None)
         details["fn="] = f"{code.co_qualname} on line {code.co_firstlineno}" if code else type(fn).__name__

@@ -13,6 +13,7 @@ from shardir.backend.env import Env
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.module import body_ops, setting
+from shardir.runtime.anomalies import detecting_anomalies
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.world import World
@@ -54,7 +55,7 @@ class Executable:
             return self.programs[rank].step(*inputs, *scalars)
 
         run = self._run_with_generators if self._is_exact and self.world.simulated else self.world.run
-        with self._in_step():
+        with self._in_step(), detecting_anomalies(self.world, self.programs, self.envs):
             results = self._whole(run(step))
         return signature.unpack(results)
 

@@ -11,6 +11,7 @@ from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.aten.op import AtenOp, CallOp
 from shardir.dialects.base import Op
 from shardir.dialects.builder import erase
+from shardir.dialects.dist.origin import origin_of, set_origin
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import states_of, steps_of
@@ -45,6 +46,7 @@ def hoist_constants(module: ModuleOp, kept: list[Tensor]) -> Block:
             if value.first_use is not None and op.parent is not None:
                 reader = KeptOp.build([], [value.type], index=len(results))
                 reader.kept = kept
+                set_origin(reader, origin_of(op))
                 op.parent.insert_op_before(reader, op.parent.first_op or op)  # in the middle it would split a segment
                 value.replace_all_uses_with(reader.results[0])
                 results.append(copies[value])

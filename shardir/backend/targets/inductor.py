@@ -60,6 +60,7 @@ def with_compiled_segments(graph: fx.Graph, constants: dict[str, object]) -> fx.
         segment, inputs, outputs = _segment(nodes)
         constants[name] = _Segment(graph_module(segment, _used(segment, constants)).forward)
         results = outer.call_method("__call__", (outer.get_attr(name), *map(values.__getitem__, inputs)))
+        results.meta["ops"] = [node.meta["op"] for node in nodes]
         values |= {node: outer.call_function(operator.getitem, (results, i)) for i, node in enumerate(outputs)}
     return outer
 

@@ -130,6 +130,7 @@ class _Tracer:
     def _enter_modes(self, stack: ExitStack) -> None:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would read the gradients' values
         stack.enter_context(torch.set_grad_enabled(self.job.trained is not None))
         stack.enter_context(internals.traceable())
         stack.enter_context(fused_attention())
