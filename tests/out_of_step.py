@@ -19,6 +19,7 @@ import shardir
 from shardir import Mesh, ShardirError
 from shardir.backend.kernels import optimizers
 from shardir.runtime.distributed.world import connect
+from tests import mock_nccl
 from tests.forks import main, on_ranks
 from tests.models import Words, words
 from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
@@ -234,5 +235,6 @@ if __name__ == "__main__":
             different_calls,
             closed_and_discarded_steps,
             killed_while_sharing_memory,
+            *mock_nccl.SCENARIOS,
         ]
     )

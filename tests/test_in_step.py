@@ -2,10 +2,16 @@
 
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from shardir import Mesh, ShardirError
+from shardir.runtime.distributed.launch import choose_device, fresh_prefix
 from tests.models import Words, words
 from tests.parity import ROOT, assert_close, assert_same_steps, eager_step, parallel_step
 
@@ -13,6 +19,26 @@ from tests.parity import ROOT, assert_close, assert_same_steps, eager_step, para
 def test_ranks_out_of_step():
     done = subprocess.run([sys.executable, "-m", "tests.out_of_step"], cwd=ROOT, capture_output=True, timeout=600)
     assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_restart_takes_a_new_prefix_whatever_is_left_in_the_store():
+    store, prefixes = dist.HashStore(), []
+
+    def start(rank):
+        time.sleep(0.2 * (rank == 0))  # so that the others read the offer of the attempt before
+        return fresh_prefix(store, rank, 3)
+
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(3):
+            prefixes += set(pool.map(start, range(3)))
+    assert len(prefixes) == len(set(prefixes)) == 3
+
+
+@pytest.mark.parametrize(("gpus", "local_rank", "expected"), [(4, "2", 2), (1, "2", 0), (4, "", 0)])
+def test_a_rank_takes_the_gpu_of_its_local_rank(gpus, local_rank, expected, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", local_rank)
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: gpus, current_device=int):
+        assert choose_device(None, use_local_rank=True) == torch.device("cuda", expected)
 
 
 def test_a_closed_step_keeps_its_state(tmp_path):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Container, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -20,10 +21,28 @@ MAX_CAPTURES = 4
 """A schedule that changes more than the learning rate would need a new graph for every step."""
 
 
+_replayers: "WeakSet[Replayer]" = WeakSet()
+
+
+def release_graphs() -> None:
+    """NCCL cannot end a group while a CUDA graph holds one of its collectives."""
+    for replayer in list(_replayers):
+        replayer.give_up()
+
+
 def obstacle(module: ModuleOp, env: Env) -> str | None:
-    """Why a rank's step cannot be recorded, if that is known in advance."""
+    """Why the step cannot be recorded, if that is known in advance. NCCL needs all ranks to record, or none."""
     if env.device.type != "cuda":
         return "the device is not a GPU"
+    reason = _own_obstacle(module)
+    return None if _on_all_ranks(env, reason is None) else reason or "another rank cannot record its step"
+
+
+def _on_all_ranks(env: Env, condition: bool) -> bool:
+    return condition if env.comm is None else env.comm.holds_everywhere(condition)
+
+
+def _own_obstacle(module: ModuleOp) -> str | None:
     for op in (op for function in steps_of(module) for op in function.body.block.ops):
         if isinstance(op, SendOp | RecvOp):
             return "messages between stages outlast a step's calls"
@@ -49,6 +68,7 @@ class Replayer:
         self.fixed: list[Any] = []
         self.arguments: list[Any] = []
         self.results: list[Any] = []
+        _replayers.add(self)
 
     def __call__(self, *arguments: Any) -> list[Any]:
         fixed = [id(x) if i >= self.count else x for i, x in enumerate(arguments) if not self._is_copied(i, x)]
@@ -56,14 +76,22 @@ class Replayer:
             self.graph, self.fixed, self.results = None, fixed, []
             self._capture(arguments)
         self.is_warm = True
-        if self.graph is None:
+        if (graph := self.graph) is None:  # another thread may give it up
             return self.step(*arguments)
         for index, (own, given) in enumerate(zip(self.arguments[: self.count], arguments, strict=False)):
             if self._is_copied(index, given):
                 own.copy_(given) if isinstance(given, Tensor) else own.fill_(given)
         self.env.rng.seed_all()
-        self.graph.replay()
+        graph.replay()
+        if self.env.comm is not None:
+            self.env.comm.watch(self.env.device)
         return [result.clone() if isinstance(result, Tensor) else result for result in self.results]
+
+    def give_up(self) -> None:
+        """Frees the graph, and runs without one from now on."""
+        graph, self.graph, self.captures_left = self.graph, None, -1
+        if graph is not None:
+            graph.reset()
 
     def _is_copied(self, index: int, argument: object) -> bool:
         return index < self.count and (isinstance(argument, Tensor) or index in self.rates)
@@ -74,19 +102,27 @@ class Replayer:
             log.warning("running without CUDA graphs: hyperparameters other than the learning rate keep changing")
         if self.captures_left < 0:
             return
+        stream, failure = torch.cuda.current_stream(), None
+        try:
+            self.graph = self._record(arguments)
+        except RuntimeError as error:  # nothing has run, so the step can still be called
+            torch.cuda.set_stream(stream)
+            failure = str(error)
+        if not _on_all_ranks(self.env, failure is None):
+            self.give_up()
+            self.arguments, self.results = [], []
+            log.warning(
+                "running without CUDA graphs: the step could not be recorded (%s)", failure or "on another rank"
+            )
+
+    def _record(self, arguments: Sequence[Any]) -> torch.cuda.CUDAGraph:
         self.arguments = [self._own(x) if self._is_copied(i, x) else x for i, x in enumerate(arguments)]
         graph = torch.cuda.CUDAGraph()
         for generator in self.env.rng.generators.values():
             graph.register_generator_state(generator)
-        stream = torch.cuda.current_stream()
-        try:
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                self.results = self.step(*self.arguments)
-            self.graph = graph
-        except RuntimeError as error:  # nothing has run, so the step can still be called
-            torch.cuda.set_stream(stream)
-            self.captures_left = -1
-            log.warning("running without CUDA graphs: the step could not be recorded (%s)", error)
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            self.results = self.step(*self.arguments)
+        return graph
 
     def _own(self, argument: Tensor | float) -> Tensor:
         if isinstance(argument, Tensor):

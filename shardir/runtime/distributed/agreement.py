@@ -4,6 +4,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
 
 from shardir.errors import ShardirError, ShardirWarning
+from shardir.runtime.distributed.groups import PeerError
+from shardir.runtime.distributed.status import reason_of
 
 T = TypeVar("T")
 
@@ -27,7 +30,9 @@ def together(exchange: Exchange, work: Callable[[], T], share: Callable[[T], Any
         result = work()
         shared = share(result) if share else None
     except Exception as error:
-        exchange((str(error) if isinstance(error, ShardirError) else f"{type(error).__name__}: {error}", None))
+        # If the exchange fails too, it explains a lost peer. Any other error says more than it does.
+        with nullcontext() if isinstance(error, PeerError) else suppress(ShardirError):
+            exchange((reason_of(error), None))
         raise
     outcomes = exchange((None, shared))
     for rank, (message, _) in enumerate(outcomes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -84,3 +85,6 @@ class _AllToAll:
     def close(self) -> None:
         if self._open:  # else gloo's thread would wait for the round, and the process for that thread
             self._group.abort()
+        for work, _ in self._open:
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=1))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import threading
 import weakref
 from contextlib import suppress
 from datetime import timedelta
@@ -9,7 +11,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from shardir.backend.targets.cudagraphs import release_graphs
 from shardir.errors import ShardirError
+from shardir.runtime.distributed.alarm import Alarm
 from shardir.runtime.distributed.control import ControlChannel
 from shardir.runtime.distributed.gloo import GlooGroup
 from shardir.runtime.distributed.groups import Activity, NativeGroup, reporting
@@ -17,6 +21,13 @@ from shardir.runtime.distributed.shared_memory import NodeGroup
 
 Partition = tuple[tuple[int, ...], ...]
 """Every rank, in groups."""
+
+
+logger = logging.getLogger("shardir")
+
+
+class LostStateError(ShardirError):
+    """NCCL has been aborted, so the kernels behind its collectives have run on whatever was in their outputs."""
 
 
 class GroupKey(NamedTuple):
@@ -34,6 +45,7 @@ class Links:
         self.activity = Activity()
         self._groups: dict[GroupKey, NativeGroup] = {}
         self._aborted_for: str | None = None
+        self._alarm: Alarm | None = None
         self.control = ControlChannel(self.private_group(None))
 
     @property
@@ -42,7 +54,7 @@ class Links:
 
     @property
     def can_reconnect(self) -> bool:
-        """Not under NCCL: the kernels behind an aborted collective have run on whatever was in its output."""
+        """Whether the job can go on after an abort. It cannot under NCCL."""
         return all(key.backend == "gloo" for key in self._groups)
 
     @property
@@ -60,6 +72,8 @@ class Links:
             if isinstance(group, GlooGroup):
                 group = NodeGroup.open(group, key.timeout or dist.default_pg_timeout) or group
             self._groups[key] = group
+            if self._alarm is None and key.backend == "nccl" and len(self.everyone[0]) > 1:
+                self._alarm = Alarm(group.handle.get_group_store(), self._on_alarm)
         return self._groups[key]
 
     def host_group(self, timeout: timedelta | None = None) -> NativeGroup:
@@ -74,14 +88,22 @@ class Links:
 
     def abort(self, reason: str) -> None:
         """Closes the groups, so that no rank goes on waiting for this one in a collective."""
-        if self._aborted_for is None:
-            self._aborted_for = reason
-            for group in self._groups.values():
-                group.abort()
+        if self._aborted_for is not None:
+            return
+        self._aborted_for = reason
+        if self._alarm is not None:
+            self._alarm.sound(reason)
+        # Aborting an NCCL group waits for its kernels, which may be queued behind another group's, and for CUDA graphs.
+        threads = [threading.Thread(target=group.abort, daemon=True) for group in list(self._groups.values())]
+        for thread in threads:
+            thread.start()
+        release_graphs()
+        for thread in threads:
+            thread.join(None if self.can_reconnect else self.patience)
 
     def require_usable(self) -> None:
         if self._aborted_for is not None and not self.can_reconnect:
-            raise ShardirError(f"{self._aborted_for}; the GPUs' state is lost, so restart the job from a checkpoint")
+            raise LostStateError(f"{self._aborted_for}; the GPUs' state is lost, so restart the job from a checkpoint")
 
     def reconnect(self) -> None:
         """Gives each group new connections. The objects stay, since compiled graphs hold them."""
@@ -91,6 +113,16 @@ class Links:
             dist.destroy_process_group(group.handle)
             group.reconnect(self._handle(key))
         self._aborted_for = None
+
+    def close(self) -> None:
+        if self._alarm is not None:
+            self._alarm.stop()
+        self.control.close()
+
+    def _on_alarm(self, reason: str) -> None:
+        if not self.is_aborted:
+            logger.error("shardir: %s; aborting NCCL, so results that are still on the GPU mean nothing", reason)
+            self.abort(reason)
 
     def _create(self, key: GroupKey, activity: Activity) -> NativeGroup:
         ranks = next(ranks for ranks in key.partition if self.rank in ranks)

@@ -15,8 +15,8 @@ from shardir.errors import ShardirError
 from shardir.runtime.distributed import status as statuses
 from shardir.runtime.distributed.calls import Call, Details, History
 from shardir.runtime.distributed.groups import PeerError
-from shardir.runtime.distributed.links import Links
-from shardir.runtime.distributed.status import HALF_WRITTEN, Status
+from shardir.runtime.distributed.links import Links, LostStateError
+from shardir.runtime.distributed.status import HALF_WRITTEN, Status, reason_of
 
 _REASON_SECONDS = 10.0
 """How long a rank that another has woken waits to learn why."""
@@ -58,12 +58,12 @@ class Lockstep:
             self._outermost = outer
         _record(history, call)
 
-    def announce_exit(self) -> bool:
-        """Tells the others, and returns whether they are exiting too."""
+    def announce_exit(self, wait: bool) -> None:
+        """A rank that is in a call, or makes another, can then say where this one went."""
         with suppress(PeerError):
-            self._links.control.post(message := self._status(0, "its exit", self._links.control.round).encode())
-            return all(other == message for other in self._links.control.collect(self._links.patience))
-        return False
+            self._links.control.post(self._status(0, "its exit", self._links.control.round).encode())
+        if wait:
+            self._collect(self._links.patience)
 
     def _meet(self, outermost: _Outermost, history: History, name: str, details: Details | None) -> None:
         if outermost.verdict is not None:
@@ -96,23 +96,34 @@ class Lockstep:
             raise outermost.verdict
 
     def _fail(self, outermost: _Outermost, error: BaseException) -> None:
-        """Makes sure that no rank goes on waiting for this one. Raises if `error` is only the echo of another's."""
-        links, is_echo = self._links, isinstance(error, PeerError)
-        has_met = links.control.round > outermost.began
+        """Makes sure that no rank goes on waiting for this one. Raises if `error` only echoes another rank's."""
+        links = self._links
+        has_met = links.control.round > outermost.began  # before that, no rank can have begun a collective
+        was_woken = has_met and links.is_aborted
+        status = self._post_failure(outermost, error)
+        if has_met and (status.collectives < 0 or not self._have_all_stopped_alike()):
+            links.abort(f"rank {links.rank} failed in {outermost.name}: {reason_of(error)}")
+        links.activity.reset()
+        if isinstance(error, PeerError):
+            self._raise_cause(outermost, error)
+        elif was_woken and not isinstance(error, LostStateError):
+            links.require_usable()
+
+    def _post_failure(self, outermost: _Outermost, error: BaseException) -> Status:
         status = self._status(outermost.history.world, outermost.name, outermost.began)
-        status = status._replace(failed=True, reason="" if is_echo else _reason(error))
-        if is_echo or (has_met and not isinstance(error, Exception)):  # it may have stopped inside a collective
+        status = status._replace(failed=True, reason="" if isinstance(error, PeerError) else reason_of(error))
+        is_interrupt = not isinstance(error, Exception) and self._links.control.round > outermost.began
+        if isinstance(error, PeerError) or is_interrupt:  # it may have stopped inside a collective
             status = status._replace(collectives=-1)
         with suppress(PeerError):
-            links.control.post(status.encode())
-        # Before the first meeting no rank can have begun a collective.
-        if has_met and (status.collectives < 0 or not self._have_all_stopped_alike()):
-            links.abort(f"rank {links.rank} failed in {outermost.name}: {_reason(error)}")
-        links.activity.reset()
-        if is_echo:
-            everyone = self._collect(min(_REASON_SECONDS, outermost.history.timeout))
-            if any(other.failed and other.reason for other in everyone):
-                raise ShardirError(str(statuses.failure(everyone))) from error
+            self._links.control.post(status.encode())
+        return status
+
+    def _raise_cause(self, outermost: _Outermost, error: PeerError) -> None:
+        everyone = self._collect(min(_REASON_SECONDS, outermost.history.timeout))
+        if any(status.failed and status.reason for status in everyone):
+            raise ShardirError(str(statuses.failure(everyone))) from error
+        error.add_note(f"(rank {self._links.rank} was in {outermost.name})")
 
     def _have_all_stopped_alike(self) -> bool:
         return statuses.leave_groups_usable(self._collect(self._links.patience))
@@ -139,7 +150,3 @@ def _record(history: History, call: Call) -> None:
 
 def _digest(values: Mapping[str, str]) -> bytes:
     return hashlib.blake2b(repr(sorted(values.items())).encode(), digest_size=8).digest()
-
-
-def _reason(error: BaseException) -> str:
-    return str(error) if isinstance(error, ShardirError) else f"{type(error).__name__}: {error}"

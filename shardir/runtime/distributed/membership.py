@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import atexit
+import os
+import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from shardir.backend.targets.cudagraphs import release_graphs
+from shardir.interop.private.distributed import abort_default_group
 from shardir.runtime.distributed.launch import initialize
 from shardir.runtime.distributed.links import Links
 from shardir.runtime.distributed.lockstep import Lockstep
@@ -19,25 +23,37 @@ class Membership:
     """This process's part in a job."""
 
     def __init__(self, owns_default_group: bool) -> None:
-        self.default_group = dist.group.WORLD
+        self.pid = os.getpid()
         self.links = Links()
         self.lockstep = Lockstep(self.links)
-        self._owns_default_group = owns_default_group
+        self._default_group, self._owns_default_group = dist.group.WORLD, owns_default_group
 
     @property
     def is_current(self) -> bool:
-        return dist.is_initialized() and dist.group.WORLD is self.default_group
+        return dist.is_initialized() and dist.group.WORLD is self._default_group
 
-    def leave(self) -> None:
-        self.lockstep.announce_exit()
-        self.links.control.close()
-        if self.is_current and self._owns_default_group:
+    def leave(self, crashed: bool) -> None:
+        """Never waits long for another rank, since a launcher restarts the job only once a process has ended."""
+        release_graphs()
+        uses_nccl, is_orderly = not self.links.can_reconnect, not crashed and not self.links.is_aborted
+        if uses_nccl and is_orderly and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.lockstep.announce_exit(wait=is_orderly)  # the wait lets the network deliver what this rank has sent
+        self.links.close()
+        if not (self.is_current and self._owns_default_group):
+            return
+        if not uses_nccl:
             dist.destroy_process_group()
+        elif is_orderly:  # destroying an NCCL group would wait for all the ranks of the node
+            abort_default_group()
 
 
 def join(device: torch.device, timeout: timedelta | None) -> Membership:
     global _current
-    if _current is None or not _current.is_current:
+    if _current is not None and not _current.is_current:
+        _current.links.close()
+        _current = None
+    if _current is None:
         owns_default_group = not dist.is_initialized()
         if owns_default_group:
             initialize(device, timeout)
@@ -49,5 +65,5 @@ def join(device: torch.device, timeout: timedelta | None) -> Membership:
 def _leave() -> None:
     global _current
     membership, _current = _current, None
-    if membership is not None:
-        membership.leave()
+    if membership is not None and membership.pid == os.getpid():  # a forked child must not speak for its parent
+        membership.leave(crashed=hasattr(sys, "last_value"))  # which an uncaught exception sets

@@ -18,7 +18,7 @@ from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh, grid
 from shardir.errors import ShardirError
 from shardir.runtime.distributed.calls import Call, Details, History
 from shardir.runtime.distributed.groups import NativeGroup
-from shardir.runtime.distributed.launch import from_environment
+from shardir.runtime.distributed.launch import from_environment, gpu_identity, require_a_gpu_each
 from shardir.runtime.distributed.links import GroupKey, Partition, backend_for
 from shardir.runtime.distributed.membership import Membership, join
 
@@ -46,6 +46,8 @@ class Processes:
         details = {"the type of device": device.type, "timeout": timeout}
         with self._lockstep.in_step(connecting, "the set-up of a step", lambda: details, Call()):
             self._host = self._links.host_group(timeout)
+            if backend_for(device.type) == "nccl":
+                require_a_gpu_each(self.all_gather_object(gpu_identity(device)))
             self._comm = _Comm(membership, self._history, backend_for(device.type), timeout)
 
     def in_step(
@@ -109,6 +111,15 @@ class _Comm(Comm):
         # Nothing could wake a rank that waits for a failed one in torch's rendezvous, so all meet first.
         with self._lockstep.in_step(self._history, "opening a group", lambda: {"its ranks": key.partition}, Call()):
             return self._links.group(key)
+
+    def holds_everywhere(self, condition: bool) -> bool:
+        with self._lockstep.in_step(self._history, "a vote", dict, Call()):
+            return all(self._links.host_group(self._timeout).all_gather_object(condition))
+
+    def watch(self, device: torch.device) -> None:
+        """torch's watchdog times only the collectives that Python starts, so start one that waits its turn."""
+        if group := next((group for group in self._along.values() if len(group.ranks) > 1), None):
+            group.all_reduce(torch.zeros(1, device=device), "sum")()
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
         self.world.send(tensor, peer)

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from shardir.errors import ShardirError
 from shardir.runtime.distributed.control import MESSAGE_BYTES
 
 HALF_WRITTEN = -1
@@ -44,6 +45,10 @@ class Status(NamedTuple):
     def decode(message: bytes) -> Status:
         *fields, call, reason = _FORMAT.unpack(message)
         return Status._make([*fields, *(text.rstrip(b"\0").decode(errors="ignore") for text in (call, reason))])
+
+
+def reason_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, ShardirError) else f"{type(error).__name__}: {error}"
 
 
 def leave_groups_usable(statuses: Sequence[Status]) -> bool:

@@ -18,6 +18,7 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.runtime.distributed.calls import Call, Details
 from shardir.runtime.distributed.control import MAX_TIMEOUT
+from shardir.runtime.distributed.launch import choose_device
 from shardir.runtime.distributed.processes import Processes
 from shardir.runtime.distributed.simulator import Simulator
 
@@ -82,8 +83,8 @@ def connect(mesh: Mesh, device: torch.device | str | None = None, timeout: float
     """
     limit = _checked_timeout(timeout)
     if dist.is_available() and (dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()):
-        return Processes(mesh, _checked_device(device, os.environ.get("LOCAL_RANK")), limit)
-    world = Simulator(mesh, _checked_device(device, None))
+        return Processes(mesh, choose_device(device, use_local_rank=True), limit)
+    world = Simulator(mesh, choose_device(device, use_local_rank=False))
     if mesh.size > 1:
         logger.warning(
             "shardir: simulating %d ranks in one process on %s; launch with torchrun to run them in parallel",
@@ -101,23 +102,3 @@ def _checked_timeout(timeout: object) -> timedelta | None:
         raise ShardirError(f"timeout must be a positive number of seconds, not {timeout!r}")
     # torch counts in milliseconds, and takes 0 for no limit.
     return timedelta(seconds=min(max(seconds, 0.001), MAX_TIMEOUT.total_seconds()))
-
-
-def _checked_device(wanted: torch.device | str | None, local_rank: str | None) -> torch.device:
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    try:
-        device = torch.device(("cuda" if cards else "cpu") if wanted is None else wanted)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ShardirError(f"unsupported device {wanted!r}; the choices are 'cpu', 'cuda' and 'cuda:N'")
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if not cards:
-        raise ShardirError("there is no CUDA device here; pass device='cpu'")
-    # A launcher may show each process only its own card.
-    own = int(local_rank) if local_rank and cards > 1 else torch.cuda.current_device()
-    index = own if device.index is None else device.index
-    if index >= cards:
-        raise ShardirError(f"this process needs cuda:{index}, but the node has {cards} cards; start one process a card")
-    return torch.device("cuda", index)

@@ -1,0 +1,41 @@
+"""Reaching a rank that waits for its GPU.
+
+An NCCL kernel whose peer has failed spins until its own process aborts it, and meanwhile that process's main thread is
+stuck in `loss.item()` or in a launch. So another thread listens for failures.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch.distributed as dist
+
+POLL_SECONDS = 1.0
+_KEY = "shardir/alarm"
+
+
+class Alarm:
+    """Calls `on_alarm` with the reason, in its own thread, once any rank has sounded it."""
+
+    def __init__(self, store: dist.Store, on_alarm: Callable[[str], object]) -> None:
+        # A store's client serves one thread at a time, and torch blocks in it while it sets up a group.
+        self._store, self._on_alarm = store.clone(), on_alarm
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._listen, name="shardir-alarm", daemon=True)
+        self._thread.start()
+
+    def sound(self, reason: str) -> None:
+        """The first reason stays."""
+        with suppress(RuntimeError):  # the store's host has gone
+            self._store.compare_set(_KEY, "", reason.encode(errors="replace").decode())
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(POLL_SECONDS)
+
+    def _listen(self) -> None:
+        with suppress(RuntimeError):
+            while not self._stopped.wait(POLL_SECONDS):
+                if self._store.check([_KEY]):
+                    self._on_alarm(self._store.get(_KEY).decode())
+                    return
