@@ -1,0 +1,103 @@
+"""Real ranks over NCCL: on a GPU each, or else sharing those that there are. scenarios.py has what they run."""
+
+import json
+
+import pytest
+
+from tests.parity import finish, free_port, launch, torchrun
+
+pytestmark = pytest.mark.gpu
+
+SCRIPT = "tests.gpu.scenarios"
+SECONDS = 180
+"""Well under NCCL's timeout, so a launch that waits for it fails."""
+
+
+@pytest.fixture
+def run(device, tmp_path):
+    def run(scenario, ranks=2, check=True, **options):
+        output = torchrun(SCRIPT, ranks, scenario, device, tmp_path, json.dumps(options), timeout=SECONDS, check=check)
+        assert output.count("passed on rank") == ranks * check, output
+        assert not check or "destroy_process_group() was not called" not in output
+        return output
+
+    return run
+
+
+@pytest.fixture
+def cuda_only(device):
+    if device == "cpu":
+        pytest.skip("has no counterpart on the CPU")
+
+
+def test_2_ranks_dp(run):
+    run("train", axes={"dp": 2}, zero=0)
+
+
+def test_2_ranks_zero_3(run):
+    run("train", axes={"dp": 2}, zero=3)
+
+
+def test_2_ranks_tp(run):
+    run("train", axes={"tp": 2})
+
+
+def test_2_ranks_pp(run):
+    run("train", axes={"pp": 2}, microbatches=2)
+
+
+def test_4_ranks_dp_and_tp(run):
+    run("train", 4, axes={"dp": 2, "tp": 2}, zero=3, sequence_parallel=True)
+
+
+def test_4_ranks_dp_and_pp(run):
+    run("train", 4, axes={"dp": 2, "pp": 2}, zero=1, microbatches=2)
+
+
+def test_2_ranks_with_cuda_graphs_alive_at_exit(run, device):
+    output = run("train", axes={"dp": 2}, zero=3, backend="cudagraphs")
+    assert device == "cpu" or "without CUDA graphs" not in output
+
+
+def test_2_ranks_with_complex_parameters_under_zero(run):
+    run("complex_parameters")
+
+
+def test_2_ranks_step_without_a_host_sync(run, cuda_only):
+    run("no_host_sync")
+
+
+def test_ranks_out_of_step_all_raise(run):
+    run("out_of_step")
+
+
+def test_a_crash_on_one_rank_ends_the_job(run):
+    assert "no room" in run("crash", check=False)
+
+
+def test_a_caught_error_on_one_rank_wakes_the_other(run):
+    run("caught_crash")
+
+
+def test_a_failed_capture_on_one_rank_falls_back_on_all(run, cuda_only):
+    run("failed_capture")
+
+
+def test_the_timeout_covers_replays(run):
+    output = run("silent_replay", check=False)
+    assert "replaying" in output and "timeout" in output.partition("replaying")[2].lower()
+
+
+def test_ranks_on_one_gpu_are_refused(run, cuda_only):
+    run("one_gpu_for_all")
+
+
+def test_a_restart_on_two_nodes(device, tmp_path):
+    flags = ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=1", f"--master-port={free_port()}"]
+    nodes = [launch(SCRIPT, "restart", device, tmp_path, flags=[*flags, f"--node-rank={node}"]) for node in range(2)]
+    try:
+        for rank, node in enumerate(nodes):
+            assert f"passed on rank {rank}" in finish(node, SECONDS)
+    finally:
+        for node in nodes:
+            node.terminate()
