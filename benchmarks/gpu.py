@@ -2,8 +2,7 @@
 
     python -m benchmarks.gpu DIRECTORY
 
-Programs that are not in the directory yet are exported first, which needs torch-mlir and no GPU.
-Running them needs a GPU and no torch-mlir.
+Programs that are not in the directory yet are exported first, which needs no GPU.
 """
 
 import argparse
