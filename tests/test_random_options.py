@@ -10,6 +10,7 @@ import math
 import os
 import random
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,19 +56,19 @@ class Tiny(nn.Module):
         for name in frozen:
             self.get_submodule(name).requires_grad_(False)
 
-    def forward(self, ids, labels=None):
+    def forward(self, ids, labels=None, factors=None):
         logits = self.head(self.blocks(self.embed(ids)) * self.gain.to(self.head.weight.dtype)).float()
         if labels is None:
             return logits
         # Small enough that fp16's first loss scale does not overflow.
-        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) / 4
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) * factors.float().mean() / 4
 
 
 def tokens(rows, length):
     """Most labels of the first row are ignored, so ranks and microbatches hold unequal counts."""
     ids, labels = torch.randint(VOCABULARY, (2, rows, length))
     labels[0, 2:] = -100
-    return {"ids": ids, "labels": labels}
+    return {"ids": ids, "labels": labels, "factors": torch.ones(rows)}
 
 
 def momentum(model):
@@ -80,6 +81,7 @@ def amsgrad(model):
 
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+VOCABULARY_PLAN = {"embed": "rowwise", "head": "colwise"}
 PAIRS = [dict(dp=2), dict(dp=2, ranks=[1, 0]), dict(tp=2), dict(pp=2), dict(cp=2)]
 MESHES = [
     *PAIRS,
@@ -105,13 +107,14 @@ TRAINING = {
     "optimizer": [sgd, momentum, adamw, amsgrad],
     "precision": [None, None, None, "bf16", "fp16"],
     "clip_grad_norm": [None, 0.02, math.inf],
+    "skip_nonfinite": [False, False, True],
 }
 """What decides the result, and so stays the same for a whole run."""
 
 PLACEMENT = {
     "mesh": lambda drawn: [Mesh(**axes) for axes in (PAIRS if drawn.real else MESHES)],
-    "plan": lambda drawn: [PLAN, PLAN | {"embed": "rowwise", "head": "colwise"}] if drawn.mesh.has("tp") else ["auto"],
-    "sequence_parallel": lambda drawn: [False, drawn.mesh.has("tp")],
+    "plan": lambda drawn: [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None],
+    "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
     "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.has("dp") else [None],
     "master_grad": lambda drawn: [False, drawn.precision is not None],
     "microbatches": [None, 2, 3],
@@ -121,10 +124,13 @@ PLACEMENT = {
     "backend": lambda drawn: ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow,
     "lazy": [False, True],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
+    "local": lambda drawn: [False, False, drawn.mesh.has("dp")],
+    "background": [False, True],
+    "around": [nullcontext] * 8 + [torch.profiler.profile, partial(torch.autograd.set_detect_anomaly, True)],
 }
 """What must not change the result. It is drawn again for the step that loads the checkpoint."""
 
-NOT_KEYWORDS = ("real", "slow", "tied", "frozen", "dropout", "shape")
+NOT_KEYWORDS = ("real", "slow", "tied", "frozen", "dropout", "shape", "local", "background", "around")
 
 
 def draw(seed, table, **given):
@@ -183,12 +189,29 @@ class Reference:
             assert (weight - wanted).norm() <= 2 * self.rtol * change.norm() + 2 * rounding, name
 
 
-def train(step, reference, shape, turn):
+def call(step, drawn, batch):
+    """With `local`, each `dp` coordinate but the last brings two rows, or what is left."""
+    if not drawn.local:
+        return step(batch)
+    dp = drawn.mesh.size_of("dp")
+    ends = [min(len(batch["ids"]), 2 * at) for at in range(1, dp)]
+    parts = [{key: value.tensor_split(ends)[at] for key, value in batch.items()} for at in range(dp)]
+    return step(parts[drawn.mesh.coords(int(os.environ["RANK"]))["dp"]] if drawn.real else parts, local=True)
+
+
+def train(step, drawn, reference, shape, turn):
     batch = seeded(partial(tokens, *shape), turn)
     loss, norm = seeded(partial(reference.train, batch), turn)
-    assert_close(seeded(partial(step, batch), turn), loss, f"the loss of step {turn}", rtol=reference.rtol)
+    with drawn.around():
+        actual = seeded(partial(call, step, drawn, batch), turn)
+    assert_close(actual, loss, f"the loss of step {turn}", rtol=reference.rtol)
     if norm is not None:
         assert_close(step.grad_norm, norm, f"the gradient norm of step {turn}", rtol=reference.rtol)
+    if drawn.skip_nonfinite:
+        assert not step.skipped
+        batch["factors"][-1] = math.inf
+        call(step, drawn, batch)
+        assert step.skipped
     reference.assert_same_weights(step)
 
 
@@ -205,9 +228,11 @@ def expectations(drawn, step):
     products = [
         {axis.name for v in op.operands for axis in layout_of(v).split_axes} for op in ops if op.name == "aten.mm"
     ]
+    places = {layout_of(op.results[0]).at for op in ops if op.name in ("aten.mm", "aten.embedding")}
     scatters = {axis.name for op in ops if op.name == "dist.reduce_scatter" for axis in op.axes}
     states = [step.local_state(rank) for rank in ([int(os.environ["RANK"])] if drawn.real else range(mesh.size))]
     dp, whole = mesh.size_of("dp"), model_of(drawn)
+    tp = 1 if drawn.plan == "auto" else mesh.size_of("tp")  # the planner may find that so small a model gains nothing
     trained = next(name for name in ("blocks.0.down", "blocks.1.down") if not name.startswith(drawn.frozen))
     slot = {sgd: "master" if drawn.precision else None, momentum: "momentum_buffer"}.get(drawn.optimizer, "exp_avg")
 
@@ -218,17 +243,14 @@ def expectations(drawn, step):
         """Parts may be uneven, as three heads are on two ranks."""
         return held(name) <= 1.5 * whole.get_parameter(f"{trained}.weight").numel() / parts
 
-    def on_two_stages(state):
-        return all(name in state and state[name].numel() for name in ("embed.weight", "blocks.1.down.weight"))
-
     yield "dp splits every product", dp > 1 and rows > 1, all("dp" in axes for axes in products)
     yield "cp splits every product", mesh.has("cp"), all("cp" in axes for axes in products)
     yield "mb splits every product", drawn.microbatches and rows > dp, all("mb" in axes for axes in products)
-    yield "tp splits the blocks", mesh.has("tp"), is_cut(f"{trained}.weight", mesh.size_of("tp"))
+    yield "tp splits the blocks", tp > 1, is_cut(f"{trained}.weight", tp)
     yield "tp splits the sequence", drawn.sequence_parallel, "tp" in scatters
-    yield "ZeRO splits the optimizer", drawn.zero and slot, is_cut(f"{trained}.weight.{slot}", dp * mesh.size_of("tp"))
-    yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", dp * mesh.size_of("tp"))
-    yield "pp splits the layers", drawn.schedule in ("1f1b", "gpipe"), not any(map(on_two_stages, states))
+    yield "ZeRO splits the optimizer", drawn.zero and slot, is_cut(f"{trained}.weight.{slot}", dp * tp)
+    yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", dp * tp)
+    yield "pp splits the layers", mesh.has("pp"), len(places) == mesh.size_of("pp") and () not in places
 
 
 def run(seed, folder, real=False, slow=False):
@@ -237,14 +259,14 @@ def run(seed, folder, real=False, slow=False):
     print(f"seed {seed}:\n  first {vars(first)}\n  then {vars(second)}", flush=True)
     reference, step = Reference(training), step_of(first)
     rows, length = first.shape
-    train(step, reference, first.shape, 0)
-    train(step, reference, (rows + 1, length + 1), 1)
+    train(step, first, reference, first.shape, 0)
+    train(step, first, reference, (rows + 1, length + 1), 1)
     evaluate(step, reference, second.shape)
-    step.save(folder, extras=seed)
+    step.save(folder, extras=seed, background=first.background).result()
     resumed = step_of(second)
     assert resumed.load(folder) == seed
     for turn in (2, 3):
-        train(resumed, reference, second.shape, turn)
+        train(resumed, second, reference, second.shape, turn)
     for drawn, its_step in ((first, step), (second, resumed)):
         for claim, applies, holds in expectations(drawn, its_step):
             assert holds or not applies, f"on {drawn.mesh}, it is not true that {claim}"
