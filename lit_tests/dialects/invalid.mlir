@@ -57,7 +57,7 @@ func.func @main(%x: !dist.tensor<8xf32, @other, [_]>) {
 // -----
 
 dist.mesh @m = <dp = 2, tp = 2>
-// expected-error @+1 {{dynamic shapes are not supported}}
+// expected-error @+1 {{for one that varies, declare a dist.symbol}}
 func.func @main(%x: tensor<?x4xf32>) {
   func.return
 }

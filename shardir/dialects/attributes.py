@@ -10,11 +10,14 @@ from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 from xdsl.printer import Printer
 
+from shardir.dialects.sizes import Symbolic
+from shardir.dialects.sizes.syntax import ExprAttr
+
 _I1 = builtin.IntegerType(1)
 
 
 def to_attr(value: object) -> Attribute:
-    """None, bool, int, float, str, and lists and dicts of those. An attribute stays as it is."""
+    """None, bool, int, float, str, symbolic values, and lists and dicts of those. An attribute stays as it is."""
     match value:
         case Attribute():
             return value
@@ -39,7 +42,7 @@ def from_attr(attr: Attribute) -> Any:
             return tuple(from_attr(item) for item in attr.data)
         case builtin.FloatAttr():
             return attr.value.data
-        case builtin.StringAttr():
+        case builtin.StringAttr() | ExprAttr():
             return attr.data
         case builtin.NoneType() | builtin.NoneAttr():
             return None
@@ -70,6 +73,8 @@ def _scalar_attr(value: object, text: str) -> Attribute:
             return builtin.FloatAttr(value, 64)
         case str():
             return builtin.StringAttr(value)
+        case Symbolic():
+            return ExprAttr(value)
         case _:
             raise TypeError(f"{text} cannot be an attribute")
 

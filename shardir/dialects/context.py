@@ -12,8 +12,10 @@ from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import ScheduleOp
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
+from shardir.dialects.dist.symbols import GuardOp, SymbolOp
 from shardir.dialects.dist.types import DistTensorType, MeshAttr
 from shardir.dialects.optim import Optim
+from shardir.dialects.sizes.syntax import ExprAttr
 
 _COLLECTIVES = (
     collectives.SliceOp,
@@ -29,8 +31,8 @@ _COLLECTIVES = (
 )
 Dist = Dialect(
     "dist",
-    [MeshOp, StateOp, GivenOp, PersistOp, LoadOp, StoreOp, ReshardOp, ScheduleOp, *_COLLECTIVES],
-    [DistTensorType, MeshAttr, OriginAttr],
+    [SymbolOp, GuardOp, MeshOp, StateOp, GivenOp, PersistOp, LoadOp, StoreOp, ReshardOp, ScheduleOp, *_COLLECTIVES],
+    [DistTensorType, MeshAttr, OriginAttr, ExprAttr],
 )
 DIALECTS = (Dist, Aten, Optim)
 

@@ -10,11 +10,14 @@ from shardir.dialects.compile_stage import is_localized, record_of
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_of
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StoreOp
+from shardir.dialects.dist.symbols import GuardOp, SymbolOp
 from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
 from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of
 from shardir.dialects.module_attributes import read_attributes
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError, did_you_mean
+
+_Declaration = MeshOp | StateOp | SymbolOp | GuardOp
 
 
 def verify(module: ModuleOp) -> None:
@@ -86,7 +89,7 @@ def _verify_options(module: ModuleOp) -> None:
 def _verify_declarations(module: ModuleOp) -> None:
     symbols, meshes = set[str](), 0
     for op in module.ops:
-        if not isinstance(op, MeshOp | StateOp | FuncOp):
+        if not isinstance(op, _Declaration | FuncOp):
             raise error_at(op, f"{op.name} must stand in a function")
         verify_op(op)
         if (meshes := meshes + isinstance(op, MeshOp)) > 1:
@@ -100,6 +103,8 @@ def _verify_declarations(module: ModuleOp) -> None:
 def _symbols(op: Operation) -> list[str]:
     if isinstance(op, StateOp):
         return [f"state @{name}" for name in (op.symbol, *op.aliases)]
+    if isinstance(op, SymbolOp):
+        return [f"symbol {op.symbol}"]
     return [f"function @{op.sym_name.data}"] if isinstance(op, FuncOp) else []
 
 
@@ -115,7 +120,7 @@ def _verify_function(function: FuncOp) -> None:
         if not is_tensor(type_) and type_ != f64:
             raise error_at(function, f"an argument of @{name} is {type_}; expected a tensor or f64")
     for op in block.ops:
-        if not isinstance(op, BaseOp | CallOp | ReturnOp) or isinstance(op, MeshOp | StateOp):
+        if not isinstance(op, BaseOp | CallOp | ReturnOp) or isinstance(op, _Declaration):
             raise error_at(op, f"{op.name} cannot stand in a function")
         if not defined.issuperset(op._operands):
             raise error_at(op, f"{op.name} uses a value that is not defined before it in this function")

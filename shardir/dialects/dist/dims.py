@@ -3,29 +3,57 @@
 A dim is a product of factors, major first. Each factor is cut by its axes as `torch.chunk` cuts,
 one axis within another. Every function here returns dims in canonical form, so that two dims
 compare equal when they give each rank the same indices.
+With symbolic sizes, dims that compare equal do so at every size.
 """
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from shardir.dialects.dist.mesh import Axis, Coords
+from shardir.dialects.sizes import Size, chunk, chunk_start, divides, gcd
+from shardir.dialects.sizes import divisors as divisors
 
 Axes = tuple[Axis, ...]
 
 
+@dataclass(frozen=True)
+class Span:
+    """Consecutive indices, as in a `range`, but with bounds that may be symbolic."""
+
+    start: Size
+    size: Size
+
+    @property
+    def stop(self) -> Size:
+        return self.start + self.size
+
+
 class Factor(NamedTuple):
-    size: int
+    size: Size
     axes: Axes = ()
 
-    def span(self, coords: Coords) -> range:
+    def held(self, coords: Coords) -> Span:
         """The indices of this factor that the rank at `coords` holds."""
-        span = range(self.size)
+        start, size = 0, self.size
         for axis in self.axes:
-            span = _chunk(span, axis.size, coords[axis.name])
-        return span
+            start += chunk_start(size, axis.size, coords[axis.name])
+            size = chunk(size, axis.size, coords[axis.name])
+        return Span(start, size)
+
+    def local_size(self, coords: Coords) -> Size:
+        size = self.size
+        for axis in self.axes:
+            size = chunk(size, axis.size, coords[axis.name])
+        return size
+
+    def span(self, coords: Coords) -> range:
+        """As `held`, for a factor of a fixed size."""
+        held = self.held(coords)
+        return range(held.start, held.stop)
 
 
 Dim = tuple[Factor, ...]
@@ -44,11 +72,22 @@ def axes_of(dim: Dim) -> Axes:
 
 
 def local_size(dim: Dim, coords: Coords) -> int:
-    return math.prod(len(factor.span(coords)) for factor in dim)
+    return math.prod(factor.local_size(coords) for factor in dim)
+
+
+def single_run(dim: Dim, coords: Coords) -> Span | None:
+    """The indices held at `coords`, if they are consecutive."""
+    split = max((i for i, factor in enumerate(dim) if factor.axes), default=0)
+    if any(factor.local_size(coords) != 1 for factor in dim[:split]):
+        return None
+    start = 0
+    for factor in dim:
+        start = start * factor.size + factor.held(coords).start
+    return Span(start, local_size(dim, coords))
 
 
 def runs(dim: Dim, coords: Coords) -> list[range]:
-    """The indices held at `coords`, as ascending runs. A shard stores them back to back."""
+    """The indices held at `coords`, as ascending runs. A shard stores them back to back. It needs fixed sizes."""
     if not local_size(dim, coords):
         return []
     stride = 1 if dim[-1].axes or len(dim) == 1 else dim[-1].size
@@ -106,7 +145,7 @@ def without(dim: Dim, axes: frozenset[Axis]) -> Dim:
     """`dim` with `axes` gathered. An axis that was nested in one of them keeps its indices where it can."""
     factors: list[Factor] = []
     for size, own in dim:
-        even = size % math.prod(axis.size for axis in own) == 0
+        even = _is_even(Factor(size, own))
         for axis in own if even else ():
             factors.append(Factor(axis.size, () if axis in axes else (axis,)))
             size //= axis.size
@@ -134,27 +173,17 @@ def subdivide(dim: Dim, sizes: tuple[int, ...], position: int, axes: Axes) -> Di
     return join((*parts[:position], subdivisions(parts[position], axes)[0], *parts[position + 1 :]))
 
 
-def divisors(number: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
-
-
-def _chunk(span: range, parts: int, index: int) -> range:
-    step = -(-len(span) // parts)
-    return range(min(span.start + index * step, span.stop), min(span.start + (index + 1) * step, span.stop))
-
-
 def _is_even(factor: Factor) -> bool:
-    return factor.size % math.prod(axis.size for axis in factor.axes) == 0
+    return divides(math.prod(axis.size for axis in factor.axes), factor.size)
 
 
 @cache
 def _lengths(factor: Factor) -> tuple[int, ...]:
-    """The length of each rank's span, in order."""
-    spans = [range(factor.size)]
+    """The length of each rank's span, in order. The first is the largest."""
+    lengths = [factor.size]
     for axis in factor.axes:
-        spans = [_chunk(span, axis.size, index) for span in spans for index in range(axis.size)]
-    return tuple(map(len, spans))
+        lengths = [chunk(length, axis.size, index) for length in lengths for index in range(axis.size)]
+    return tuple(lengths)
 
 
 def _respell(split: Factor, tail: int, size: int) -> bool:
@@ -168,8 +197,8 @@ def _grown(split: Factor, tail: int) -> list[Factor]:
     total = split.size * tail
     if _is_even(split):
         return [Factor(total, split.axes)]
-    rest = next(d for d in divisors(math.gcd(*_lengths(split)) * tail) if _respell(split, tail, total // d))
-    return [Factor(total // rest, split.axes), *([Factor(rest)] if rest > 1 else [])]
+    rest = next(d for d in divisors(gcd(*_lengths(split)) * tail) if _respell(split, tail, total // d))
+    return [Factor(total // rest, split.axes), *([Factor(rest)] if rest != 1 else [])]
 
 
 def _append(dim: list[Factor], factor: Factor) -> None:
@@ -179,7 +208,7 @@ def _append(dim: list[Factor], factor: Factor) -> None:
     elif (
         dim
         and dim[-1].axes
-        and max(_lengths(dim[-1])) == 1
+        and _lengths(dim[-1])[0] == 1
         and _respell(dim[-1], factor.size, dim[-1].size * factor.size)
     ):
         outer = dim.pop()  # each rank holds one index of it at most, so the inner axes nest in it
@@ -199,8 +228,7 @@ def _cuts(dim: Dim, size: int) -> Iterator[tuple[Dim, Dim]]:
     for i, factor in enumerate(dim):
         end = i + 2 if factor.axes and dim[i + 1 : i + 2] and not dim[i + 1].axes else i + 1
         before, block, after = dim[:i], size_of(dim[i:end]), dim[end:]
-        inside, misfit = divmod(size, size_of(before))
-        if misfit or block % inside:
+        if not divides(size_of(before), size) or not divides(inside := size // size_of(before), block):
             continue
         for count in range(len(factor.axes), -1, -1):
             majors, minors = _spellings(inside, factor.axes[:count]), _spellings(block // inside, factor.axes[count:])

@@ -12,9 +12,10 @@ from typing import Literal, NamedTuple
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.mesh import Axis, Coords, Mesh
+from shardir.dialects.sizes import Size, Values, estimate, evaluate
 from shardir.errors import ShardirError
 
-Shape = tuple[int, ...]
+Shape = tuple[Size, ...]
 Reduction = Literal["sum", "max", "min"]
 Slice = tuple[tuple[Axis, int], ...]
 """A slice of the mesh: the fixed coordinate of each of some axes."""
@@ -92,8 +93,12 @@ class Layout:
 
     @cached_property
     def largest_shard(self) -> int:
-        """The number of elements of the first shard, which no other exceeds."""
-        return math.prod(self.local_shape({axis.name: 0 for axis in self.split_axes}))
+        """The number of elements of the first shard, which no other exceeds. With symbols, at their examples."""
+        return estimate(math.prod(self.local_shape({axis.name: 0 for axis in self.split_axes})))
+
+    def evaluated(self, values: Values) -> Layout:
+        """The layout in a step that gives the symbols these values."""
+        return self.with_dims(tuple(Factor(evaluate(size, values), axes) for size, axes in dim) for dim in self.dims)
 
     def holds(self, coords: Coords) -> bool:
         return all(coords[axis.name] == index for axis, index in self.at)

@@ -5,6 +5,7 @@ import math
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
+from shardir.dialects.sizes import divides
 
 
 def has_microbatch_axis(dim: Dim) -> bool:
@@ -29,7 +30,7 @@ def joinable(dim: Dim) -> Dim:
     for size, axes in dim:
         position = next((index for index, axis in enumerate(axes) if axis.is_microbatch), len(axes))
         nested = axes[position + 1 :]
-        if nested and size % math.prod(axis.size for axis in axes):
+        if nested and not divides(math.prod(axis.size for axis in axes), size):
             return algebra.without(dim, frozenset(nested))
     return dim
 

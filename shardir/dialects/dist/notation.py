@@ -13,6 +13,8 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.layout import Layout, Reduction, Shape, Slice
 from shardir.dialects.dist.mesh import Axis, Mesh
+from shardir.dialects.sizes import symbols_in
+from shardir.dialects.sizes.syntax import declare, read_size
 from shardir.errors import ShardirError
 
 T = TypeVar("T")
@@ -60,6 +62,8 @@ def read_slice(parser: AttrParser, mesh: Mesh) -> Slice:
 
 
 def read_layout(parser: AttrParser, mesh: Mesh, shape: Shape, at: Slice = ()) -> Layout:
+    for symbol in symbols_in(shape):  # a layout that stands alone, as in a plan, has no declarations before it
+        declare(parser, symbol)
     with located(parser):
         written = parser.parse_comma_separated_list(parser.Delimiter.SQUARE, lambda: _read_dim(parser, mesh))
         if len(written) != len(shape):
@@ -112,7 +116,10 @@ def _read_axes(parser: AttrParser, mesh: Mesh) -> Axes:
 
 def _read_dim(parser: AttrParser, mesh: Mesh) -> list[Factor] | Axes:
     def factor() -> Factor:
-        return Factor(_read_count(parser), _read_axes(parser, mesh) if parser.parse_optional_punctuation(":") else ())
+        size = read_size(parser)
+        if isinstance(size, int) and size < 0:
+            raise ShardirError(f"a factor cannot be {size}")
+        return Factor(size, _read_axes(parser, mesh) if parser.parse_optional_punctuation(":") else ())
 
     factors = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, factor)
     return _read_axes(parser, mesh) if factors is None else factors

@@ -17,6 +17,8 @@ from shardir.dialects.constraints import Expect
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import located, read_layout, read_mesh, read_slice
+from shardir.dialects.sizes import bounds, estimate, is_static
+from shardir.dialects.sizes.syntax import format_shape, read_shape
 from shardir.errors import ShardirError
 
 MAX_ELEMENTS = 1 << 44
@@ -46,8 +48,8 @@ class Tensor(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """The size of the largest shard."""
-        return ITEM_SIZES[self.dtype] * (self.layout.largest_shard if self.layout else math.prod(self.shape))
+        """The size of the largest shard. It is a plain int: with symbols, an estimate at their examples."""
+        return ITEM_SIZES[self.dtype] * (self.layout.largest_shard if self.layout else estimate(math.prod(self.shape)))
 
 
 @irdl_attr_definition
@@ -79,16 +81,22 @@ class MeshAttr(Data[Mesh]):
 
 @irdl_attr_definition
 class DistTensorType(Data[Tensor], TypeAttribute):
-    """`!dist.tensor<8x64xf32, @m, [dp, _], partial<sum: tp>>`"""
+    """`!dist.tensor<8x64xf32, @m, [dp, _], partial<sum: tp>>`
+
+    It also stands, with no layout, for a builtin tensor type that has symbols: `!dist.tensor<B x 64 x f32>`.
+    """
 
     name = "dist.tensor"
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Tensor:
         with parser.in_angle_brackets(), located(parser):
-            sizes, element = parser.parse_ranked_shape()
+            sizes, element = read_shape(parser)
             tensor = _checked(tuple(sizes), str(element))
-            parser.parse_punctuation(",")
+            if not parser.parse_optional_punctuation(","):
+                if is_static(sizes):
+                    parser.raise_error("expected ',' and a mesh")
+                return tensor
             name = parser.parse_symbol_name().data
             if not isinstance(declared := parser.attribute_aliases.get(f"mesh {name}"), MeshAttr):
                 raise ShardirError(f"unknown mesh @{name}; declare it with dist.mesh before its first use")
@@ -98,15 +106,17 @@ class DistTensorType(Data[Tensor], TypeAttribute):
 
     def print_parameter(self, printer: Printer) -> None:
         shape, dtype, layout = self.data
-        assert layout is not None
-        printer.print_string(f"<{''.join(f'{size}x' for size in shape)}{dtype}, ")
-        printer.print_symbol_name(layout.mesh.name)
-        printer.print_string(f"{layout.slice_notation}, {layout.notation}>")
+        with printer.in_angle_brackets():
+            printer.print_string(format_shape(shape, dtype))
+            if layout is not None:
+                printer.print_string(", ")
+                printer.print_symbol_name(layout.mesh.name)
+                printer.print_string(f"{layout.slice_notation}, {layout.notation}")
 
 
 @cache
 def tensor_type(shape: Shape, dtype: str, layout: Layout | None = None) -> Attribute:
-    if layout is not None:
+    if layout is not None or not is_static(shape):
         return DistTensorType(Tensor(shape, dtype, layout))
     return TensorType(Parser(Context(), dtype).parse_type(), shape)
 
@@ -151,8 +161,8 @@ def set_type(value: SSAValue, type_: Attribute) -> None:
 def _checked(shape: Shape, dtype: str) -> Tensor:
     if dtype not in ITEM_SIZES:
         raise ShardirError(f"unsupported element type {dtype}; the choices are {', '.join(ITEM_SIZES)}")
-    if any(size < 0 for size in shape):
-        raise ShardirError("dynamic shapes are not supported; every dim needs a size")
-    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+    if any(bounds(size)[1] < 0 for size in shape):
+        raise ShardirError("every dim needs a size; for one that varies, declare a dist.symbol")
+    if math.prod(estimate(size) or 1 for size in shape) > MAX_ELEMENTS:
         raise ShardirError(f"the tensor is too large: the limit is {MAX_ELEMENTS} elements")
     return Tensor(shape, dtype)

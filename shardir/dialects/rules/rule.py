@@ -208,7 +208,7 @@ class _FactorTable:
         for label, size in sorted(dims, key=lambda pair: (isinstance(pair[0], tuple), pair[1] == 1)):
             names = label if isinstance(label, tuple) else (label,)
             if len(unknown := [name for name in names if name not in self.known]) == 1:
-                self.known[unknown[0]] = size // (math.prod(self.known.get(name, 1) for name in names) or 1)
+                self.known[unknown[0]] = size // _nonzero_product(self.known.get(name, 1) for name in names)
         return tuple(
             tuple(self._dim(label, size, i < len(self.op.inputs)) for label, size in zip(labels, shape, strict=True))
             for i, (labels, shape) in enumerate(zip(tensors, shapes, strict=True))
@@ -233,3 +233,8 @@ class _FactorTable:
             self.names[name] = len(self.sizes)
             self.sizes.append(self.known[name])
         return self.names[name]
+
+
+def _nonzero_product(sizes: Iterable[int]) -> int:
+    product = math.prod(sizes)
+    return 1 if product == 0 else product

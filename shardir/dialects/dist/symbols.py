@@ -1,0 +1,189 @@
+"""A program's symbols and guards, and how a step's inputs give the symbols their values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.irdl import attr_def, traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import HasParent
+
+from shardir.dialects.attributes import from_attr, print_attrs, to_attrs
+from shardir.dialects.base import DeclaredOp, declared_op
+from shardir.dialects.constraints import instance_of, text
+from shardir.dialects.dist.layout import Shape
+from shardir.dialects.dist.notation import located
+from shardir.dialects.sizes import Expr, Number, Size, Symbol, Values, evaluate, symbols_in
+from shardir.dialects.sizes.polynomials import terms_of
+from shardir.dialects.sizes.syntax import ExprAttr, declare, is_symbol_name, read_size
+from shardir.errors import ShardirError
+
+RELATIONS = {"eq": operator.eq, "ne": operator.ne, "ge": operator.ge}
+
+
+@declared_op
+class SymbolOp(DeclaredOp):
+    """`dist.symbol S {example = 128, min = 2, max = 512}`, or `dist.symbol T {example = 0.5}` for a float."""
+
+    name = "dist.symbol"
+
+    value = attr_def(instance_of(ExprAttr, "a #dist.expr for 'value'"))
+
+    traits = traits_def(HasParent(ModuleOp))
+
+    @classmethod
+    def of(cls, symbol: Symbol | Number) -> Self:
+        return cls.create(attributes={"value": ExprAttr(symbol)})
+
+    @property
+    def symbol(self) -> Symbol | Number:
+        return from_attr(self.value)
+
+    def check(self) -> None:
+        if not isinstance(self.symbol, Symbol | Number) or not is_symbol_name(self.symbol.name):
+            raise ShardirError(
+                f"{self.symbol} cannot name a symbol; use a word that is no function and starts with no x"
+            )
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        with located(parser):
+            name = parser.parse_identifier()
+            match {key: from_attr(attr) for key, attr in parser.parse_optional_attr_dict().items()}:
+                case {"example": float(example), **rest} if not rest:
+                    symbol = Number(name, example)
+                case {"example": int(example), **rest} if _are_bounds(rest):
+                    symbol = Symbol(name, example, **rest)
+                case _:
+                    raise ShardirError("a symbol has an 'example', and an integer one may have a 'min' and a 'max'")
+        declare(parser, symbol)
+        return cls.of(symbol)
+
+    def print(self, printer: Printer) -> None:
+        fields = {key: getattr(self.symbol, key, None) for key in ("example", "min", "max")}
+        printer.print_string(f" {self.symbol.name}")
+        print_attrs(printer, to_attrs({key: value for key, value in fields.items() if value is not None}))
+
+
+def _are_bounds(fields: dict[str, object]) -> bool:
+    return all(key in ("min", "max") and type(value) is int for key, value in fields.items())
+
+
+class Guard(NamedTuple):
+    """The program is right only where `size` is equal to 0 (`eq`), differs from it (`ne`) or is at least 0 (`ge`)."""
+
+    size: Expr
+    relation: str
+
+    def holds(self, values: Values) -> bool:
+        return RELATIONS[self.relation](evaluate(self.size, values), 0)
+
+    def __str__(self) -> str:
+        return f"{self.size} { {'eq': '==', 'ne': '!=', 'ge': '>='}[self.relation] } 0"
+
+
+@declared_op
+class GuardOp(DeclaredOp):
+    """`dist.guard S - 2*floordiv(S, 2) eq 0`"""
+
+    name = "dist.guard"
+
+    size = attr_def(instance_of(ExprAttr, "a #dist.expr for 'size'"))
+    relation = attr_def(text("relation"))
+
+    traits = traits_def(HasParent(ModuleOp))
+
+    @classmethod
+    def of(cls, guard: Guard) -> Self:
+        return cls.create(attributes={"size": ExprAttr(guard.size), "relation": StringAttr(guard.relation)})
+
+    @property
+    def guard(self) -> Guard:
+        return Guard(from_attr(self.size), self.relation.data)
+
+    def check(self) -> None:
+        if self.relation.data not in RELATIONS:
+            raise ShardirError(f"unknown relation {self.relation.data!r}; the choices are {', '.join(RELATIONS)}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start, left = parser.pos, read_size(parser)
+        relation, size = parser.parse_identifier(), left - read_size(parser)
+        if not isinstance(size, Expr):
+            parser.raise_error("a guard must depend on a symbol", start)
+        return cls.of(Guard(size, relation))
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.guard.size} {self.guard.relation} 0")
+
+
+def symbols_of(module: ModuleOp) -> list[Symbol | Number]:
+    return [op.symbol for op in module.ops if isinstance(op, SymbolOp)]
+
+
+def guards_of(module: ModuleOp) -> list[Guard]:
+    return [op.guard for op in module.ops if isinstance(op, GuardOp)]
+
+
+def declare_symbols(module: ModuleOp, symbols: Iterable[Symbol | Number], guards: Iterable[Guard] = ()) -> None:
+    """Puts the declarations first in the module, before any type that uses them."""
+    block, ops = module.body.block, [*map(SymbolOp.of, symbols), *map(GuardOp.of, guards)]
+    if block.first_op is None:
+        block.add_ops(ops)
+    else:
+        block.insert_ops_before(ops, block.first_op)
+
+
+class Binder:
+    """Finds the symbols' values for one step, from the global shapes of its inputs."""
+
+    def __init__(self, module: ModuleOp, shapes: Sequence[Shape]) -> None:
+        """`shapes` are those that the program declares for its inputs."""
+        self.symbols, self.guards, self.shapes = symbols_of(module), guards_of(module), shapes
+
+    def __call__(self, shapes: Sequence[Sequence[int]], numbers: Values | None = None) -> dict[str, int | float]:
+        """Refuses inputs that the program is not for. `numbers` has the symbols that are no input's dim."""
+        if list(map(len, shapes)) != list(map(len, self.shapes)):
+            raise self._misfit(shapes)
+        dims = [pair for both in zip(self.shapes, shapes, strict=True) for pair in zip(*both, strict=True)]
+        values = dict(numbers or {})
+        for _ in self.symbols:  # a symbol that one dim gives may settle another dim
+            for size, actual in dims:
+                if isinstance(size, Expr) and len(values) < len(self.symbols):
+                    values |= _solved(size, actual, values)
+        for symbol in self.symbols:
+            _check_value(symbol, values)
+        if any(evaluate(size, values) != actual for size, actual in dims):
+            raise self._misfit(shapes)
+        for guard in self.guards:
+            if not guard.holds(values):
+                known = ", ".join(f"{symbol} = {values[symbol.name]}" for symbol in symbols_in(guard.size))
+                raise ShardirError(f"the program needs {guard}, but here {known}")
+        return values
+
+    def _misfit(self, shapes: Sequence[Sequence[int]]) -> ShardirError:
+        expected, given = (", ".join(str(list(shape)) for shape in side) for side in (self.shapes, shapes))
+        return ShardirError(f"the program takes inputs of the shapes {expected}, but these are {given}")
+
+
+def _solved(size: Size, actual: int, values: Values) -> dict[str, int]:
+    """The value of the one unknown symbol in a dim such as `S`, `2*S + 1` or `S + T`, if it has one."""
+    unknown = [symbol for symbol in symbols_in(size) if symbol.name not in values]
+    if len(unknown) != 1 or not isinstance(symbol := unknown[0], Symbol):
+        return {}
+    slope = terms_of(size).get((symbol,), 0)
+    rest = size - slope * symbol
+    return {} if symbol in symbols_in(rest) else {symbol.name: (actual - evaluate(rest, values)) // slope}
+
+
+def _check_value(symbol: Symbol | Number, values: Values) -> None:
+    if symbol.name not in values:
+        raise ShardirError(f"the symbol {symbol} has no value: no input has it as a dim, and it was not given")
+    value = values[symbol.name]
+    if isinstance(symbol, Symbol) and (value < symbol.min or (symbol.max is not None and value > symbol.max)):
+        allowed = f"at least {symbol.min}" if symbol.max is None else f"from {symbol.min} to {symbol.max}"
+        raise ShardirError(f"the program needs {symbol} to be {allowed}, but here it is {value}")

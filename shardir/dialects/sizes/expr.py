@@ -1,0 +1,180 @@
+"""The kinds of symbolic value, and their operators.
+
+A size is a plain `int` or an `Expr`, which is a polynomial in normal form over symbols and calls such as `floordiv`.
+Equal expressions are one object, so `==` means "equal whatever the symbols are", and is as fast as for ints.
+What would need a symbol's value raises a `SymbolicError`, unless the symbols' bounds settle it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from shardir.errors import ShardirError
+
+# To the type checker an `Expr` is an int and a `Real` a float, so that most code need not mention them. At run time
+# they are not, or `range(size)` would silently take some fixed value.
+if TYPE_CHECKING:
+    _Int, _Float = int, float
+else:
+    _Int = _Float = object
+
+_interned: dict[tuple[Any, ...], Any] = {}
+
+
+class SymbolicError(ShardirError):
+    """The compiler needed a value that is known only when a step runs."""
+
+    def __init__(self, question: str) -> None:
+        super().__init__(f"{question} is known only when the step runs; compile for fixed shapes instead")
+
+
+class Symbolic:
+    """An immutable value that depends on symbols."""
+
+    parts: tuple[Any, ...]
+
+    def __new__(cls, *parts: Any) -> Self:
+        key = (cls, parts, *map(type, parts))  # the types tell 1 from 1.0
+        if (known := _interned.get(key)) is None:
+            made = object.__new__(cls)
+            made.parts = parts
+            known = _interned.setdefault(key, made)
+        return known
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.parts
+
+    def __repr__(self) -> str:
+        return spelling.spell(self)
+
+    def __add__(self, other: Any) -> Any:
+        return calls.arithmetic("add", self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return calls.arithmetic("add", other, self)
+
+    def __sub__(self, other: Any) -> Any:
+        return calls.arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return calls.arithmetic("sub", other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return calls.arithmetic("mul", self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return calls.arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Any) -> Any:
+        return calls.arithmetic("div", self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return calls.arithmetic("div", other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return calls.arithmetic("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return calls.arithmetic("floordiv", other, self)
+
+    def __pow__(self, other: Any) -> Any:
+        return calls.arithmetic("pow", self, other)
+
+    def __rpow__(self, other: Any) -> Any:
+        return calls.arithmetic("pow", other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Any) -> Any:
+        return other - self * (other // self)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __lt__(self, other: Any) -> bool:
+        return intervals.is_less(self, other)
+
+    def __gt__(self, other: Any) -> bool:
+        return intervals.is_less(other, self)
+
+    def __le__(self, other: Any) -> bool:
+        return not intervals.is_less(other, self)
+
+    def __ge__(self, other: Any) -> bool:
+        return not intervals.is_less(self, other)
+
+    def __bool__(self) -> bool:
+        lowest, highest = intervals.bounds(self)
+        if lowest <= 0 <= highest:
+            raise SymbolicError(f"whether {self} is 0")
+        return True
+
+    def __index__(self) -> NoReturn:
+        raise SymbolicError(f"the value of {self}")
+
+
+class Expr(Symbolic, _Int):  # pyright: ignore[reportIncompatibleMethodOverride]
+    """An integer that depends on symbols."""
+
+
+Size = int | Expr
+
+
+class Symbol(Expr):
+    """An integer that each step supplies, within bounds. Estimates use its `example`."""
+
+    def __new__(cls, name: str, example: int, min: int = 1, max: int | None = None) -> Self:
+        if example < min or (max is not None and example > max):
+            raise ShardirError(f"the example of {name}, {example}, is outside its bounds, {min} to {max or 'any'}")
+        return Symbolic.__new__(cls, name, example, min, max)
+
+    name = property(lambda self: self.parts[0])
+    example = property(lambda self: self.parts[1])
+    min = property(lambda self: self.parts[2])
+    max = property(lambda self: self.parts[3])
+
+
+class Call(Expr):
+    """One of `FUNCTIONS` on arguments. The functions in `calls.py` make them, in their simplest form."""
+
+    function = property(lambda self: self.parts[0])
+    args = property(lambda self: self.parts[1:])
+
+
+class Polynomial(Expr):
+    """Its `parts` are terms: pairs of a product of symbols and calls, and a coefficient. See `polynomials.py`."""
+
+
+class Real(Symbolic, _Float):  # pyright: ignore[reportIncompatibleMethodOverride]
+    """A float that depends on symbols, such as `1 / S`. It is never simplified, so it rounds as it was written."""
+
+
+class Number(Real):
+    """A float that each step supplies, such as a temperature."""
+
+    def __new__(cls, name: str, example: float) -> Self:
+        return Symbolic.__new__(cls, name, float(example))
+
+    name = property(lambda self: self.parts[0])
+    example = property(lambda self: self.parts[1])
+
+
+class RealCall(Real):
+    function = property(lambda self: self.parts[0])
+    args = property(lambda self: self.parts[1:])
+
+
+def is_static(sizes: Iterable[object]) -> bool:
+    return not any(isinstance(size, Symbolic) for size in sizes)
+
+
+# The operators above are these modules' functions, which in turn build the classes above.
+from shardir.dialects.sizes import calls, intervals, spelling  # noqa: E402
