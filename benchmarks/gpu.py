@@ -24,7 +24,7 @@ from benchmarks.models import WORKLOADS, Workload, blocks, llama3_8b
 from benchmarks.race import WARM_UP, print_table
 from shardir.backend.compile import BACKENDS, compile_rank
 from shardir.backend.env import Env
-from shardir.dialects.module import setting
+from shardir.dialects.convention import convention_of
 from shardir.runtime.distributed.world import connect
 
 RATE = 1e-4
@@ -114,7 +114,7 @@ def our_rank(program, axes, backend):
     env.given = lambda _, layout: 0.02 * torch.randn(layout.local_shape(coords), device=world.device)
     rank = compile_rank(program.module, 0, env, backend)
     rank.startup()
-    defaults = [entry["default"] for entry in setting(program.module, "hyperparameters")]
+    defaults = [entry.default for entry in convention_of(program.module).hyperparameters]
     return lambda batch: rank.step(*(rows.chunk(axes["dp"])[0] for rows in batch.values()), *defaults)[0]
 
 

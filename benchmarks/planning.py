@@ -12,7 +12,7 @@ import torch
 import shardir
 from benchmarks.models import Workload, llama3_8b
 from benchmarks.race import print_table
-from shardir.dialects.module import setting
+from shardir.dialects.settings import options_of
 from shardir.passes.cost import estimate
 
 LLAMA3_70B = Workload("llama", 8192, 28672, 64, 8, 128256, length=2048, layers=80, rows=256)
@@ -31,7 +31,8 @@ def row(name, workload, axes, options):
     program = shardir.export(model, workload.batch(), mesh, optimizer=optimizer, precision="bf16", **options)
     shardir.PassManager.parse("auto-parallel").run(program)
     seconds, resident = time.process_time() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    cost, chosen = estimate(program.module), (mesh.notation, options["plan"], setting(program.module, "zero", 0))
+    cost = estimate(program.module)
+    chosen = mesh.notation, options["plan"], options_of(program.module).zero or 0
     figures = (f"{cost.seconds:.3f}", f"{cost.peak_bytes / 1e9:.1f}", f"{seconds:.0f}", f"{resident / 1e9:.2f}")
     return name, f"{workload.rows} x {workload.length}", *chosen, *figures
 

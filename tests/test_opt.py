@@ -15,7 +15,8 @@ from xdsl.passes import ModulePass
 
 from shardir import PassManager, Program, ShardirError
 from shardir.dialects.dist.state import PersistOp
-from shardir.dialects.module import body_ops, setting
+from shardir.dialects.module import body_ops
+from shardir.dialects.settings import options_of
 from shardir.dialects.text.parser import MAX_BYTES
 from shardir.tools.opt import main
 
@@ -154,7 +155,7 @@ def test_a_compiled_program_keeps_its_options():
     program = PassManager(["auto-parallel"]).run(Program.parse(STATEFUL))
     with pytest.raises(ShardirError, match="compiled already"):
         PassManager.parse("auto-parallel{zero=3}").run(program)
-    assert setting(program.module, "zero") is None
+    assert options_of(program.module).zero is None
 
 
 @dataclass(frozen=True)

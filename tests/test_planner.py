@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import shardir
-from shardir.dialects.module import set_setting, setting
+from shardir.dialects.settings import options_of, update_options
 from shardir.passes.cost import estimate
 from shardir.passes.planning.given import apply_plan
 from tests.zoo import FAST_LINKS, ZOO
@@ -38,7 +38,7 @@ def compiled(program, plan=None, passes="auto-parallel"):
     if isinstance(plan, dict):
         apply_plan(program.module, plan)
     elif plan:
-        set_setting(program.module, "plan", plan)
+        update_options(program.module, plan=plan)
     return shardir.PassManager.parse(passes).run(program)
 
 
@@ -110,7 +110,7 @@ def test_zero_rises_only_as_far_as_memory_needs():
     peaks = [estimate(compiled(program, passes=f"auto-parallel{{zero={z}}}").module).peak_bytes for z in range(4)]
     for stage in (0, 1, 3):
         limited = compiled(program, passes=f"auto-parallel{{memory_limit={peaks[stage]}}}")
-        assert setting(limited.module, "zero", 0) == stage
+        assert (options_of(limited.module).zero or 0) == stage
 
 
 def test_an_impossible_limit_names_the_least_memory():

@@ -96,8 +96,8 @@ dist.mesh @n = <dp = 4>
 
 // -----
 
-// expected-error @+1 {{format version 2}}
-builtin.module attributes {shardir.version = 2} {
+// expected-error @+1 {{format version 3}}
+builtin.module attributes {shardir.version = 3} {
   dist.something_new
 }
 

@@ -14,7 +14,9 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import MeshAttr, is_tensor, set_type, tensor_of, with_layout
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 only adds to version 1, whose programs need no upgrade. docs/ir.md lists what it adds."""
+
 STARTUP = "startup"
 
 

@@ -14,6 +14,7 @@ from shardir.dialects.dist.symbols import GuardOp, SymbolOp
 from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
 from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of
 from shardir.dialects.module_attributes import read_attributes
+from shardir.dialects.optim import GradientOp
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError, did_you_mean
 
@@ -26,7 +27,7 @@ def verify(module: ModuleOp) -> None:
     _verify_declarations(module)
     for function in functions_of(module).values():
         if LAYOUTS.is_on(function) and not is_localized(module):
-            raise error_at(function, "this is one rank's function, but the module lacks the setting shardir.rank")
+            raise error_at(function, "this is one rank's function, but the module lacks the attribute shardir.rank")
         _verify_function(function)
     verify_state(module)
 
@@ -46,8 +47,12 @@ def verify_state(module: ModuleOp, *, placed: bool = False) -> None:
     for name, function in functions_of(module).items():
         written = persisted if name == STARTUP else set[str]()
         for op in function.body.block.ops:
-            if "state" in op.attributes and isinstance(op, StateAccess):
+            if "state" not in op.attributes:  # far quicker than isinstance
+                continue
+            if isinstance(op, StateAccess):
                 _verify_access(op, states, written, in_startup=name == STARTUP, placed=placed)
+            elif isinstance(op, GradientOp):
+                _verify_gradient(op, states)
     for name, state in states.items():
         if name not in persisted and not state.is_pinned:
             raise error_at(state, f"state @{name} has no persistable value; @startup needs a dist.persist for it")
@@ -71,6 +76,16 @@ def _verify_access(
     if not is_tensor(value) or not _fits(op, tensor_of(value), tensor_of(declared), placed):
         what = "persistable value" if isinstance(op, PersistOp) else f"value of {op.name}"
         raise error_at(op, f"the {what} has the wrong type: it is {value.type}, but state @{name} is {declared}")
+
+
+def _verify_gradient(op: GradientOp, states: dict[str, StateOp]) -> None:
+    state = states.get(op.symbol)
+    if state is None:
+        raise error_at(op, f"unknown state @{op.symbol}{did_you_mean(op.symbol, states)}")
+    if state.role != "parameter":
+        raise error_at(op, f"only a parameter has a gradient, but @{op.symbol} is a {state.role}")
+    if tensor_of(op.gradient).shape != state.tensor.shape:
+        raise error_at(op, f"the gradient is {op.gradient.type}, but state @{op.symbol} is {state.type}")
 
 
 def _fits(op: StateAccess, value: Tensor, state: Tensor, placed: bool) -> bool:

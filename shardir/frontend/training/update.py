@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xdsl.dialects.builtin import f64
 from xdsl.ir import Block, SSAValue
@@ -11,6 +11,7 @@ from shardir.dialects.attributes import to_attrs
 from shardir.dialects.dist.origin import Origin, Phase
 from shardir.dialects.dist.state import StateOp, StoreOp
 from shardir.dialects.dist.types import Tensor, tensor_of
+from shardir.dialects.optim import GradientOp
 from shardir.frontend.importer.core import Core
 from shardir.frontend.importer.importer import origin_attr
 from shardir.frontend.training.optimizers import Group
@@ -32,6 +33,7 @@ class Update:
     declare: Callable[[str, str, Tensor, str | None, float], StateOp]
     states: Mapping[str, StateOp]
     gradients: Mapping[str, SSAValue]
+    _marked: dict[str, SSAValue] = field(default_factory=dict)
 
     def emit(self, groups: Sequence[Group], options: Options, scale: SSAValue | None) -> SSAValue | None:
         """Returns the norm of the unscaled gradients, if clipping or skipping needs it."""
@@ -55,7 +57,7 @@ class Update:
             role, tensor = ("counter", _SCALAR) if slot == "step" else ("moment", moment)
             states.append(self.declare(f"{name}.{slot}", role, tensor, name, 0))
         parameter, *slots = (self.b.load(state) for state in states)
-        operands = [parameter, self.gradients[name], *slots, *scalars]
+        operands = [parameter, self._gradient(name), *slots, *scalars]
         types = [state.type for state in states]
         op = self.b.insert(group.op.create(operands=operands, result_types=types, attributes=to_attrs(group.flags)))
         for result, state in zip(op.results, states, strict=True):
@@ -79,9 +81,9 @@ class Update:
     def _norm(self) -> SSAValue:
         dtype = "f64" if any(tensor_of(gradient).dtype == "f64" for gradient in self.gradients.values()) else "f32"
         squares = []
-        for name, gradient in self.gradients.items():
+        for name in self.gradients:
             self._belong_to(name)
-            squares.append(self.b.aten("square_sum", gradient, shape=(), dtype=dtype))
+            squares.append(self.b.aten("square_sum", self._gradient(name), shape=(), dtype=dtype))
         self._belong_to("")
         return self.b.aten("sqrt", self.b.sum(self.b.aten("stack", *squares, shape=(len(squares),), dim=0)))
 
@@ -95,6 +97,12 @@ class Update:
         b.insert(StoreOp.of(following, LOSS_SCALE))
         good = b.aten("masked_fill", good, b.aten("logical_or", overflow, due), dtype="f32", value=0)
         b.insert(StoreOp.of(good, GOOD_STEPS))
+
+    def _gradient(self, name: str) -> SSAValue:
+        """Marks a gradient right before its first use, which is where any slicing of it will then happen."""
+        if name not in self._marked:
+            self._marked[name] = self.b.insert(GradientOp.of(self.gradients[name], name)).result
+        return self._marked[name]
 
     def _belong_to(self, parameter: str) -> None:
         self.b.origin = origin_attr(Origin(Phase.UPDATE, parameter.rpartition(".")[0]))

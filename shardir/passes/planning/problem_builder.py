@@ -17,7 +17,7 @@ from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, layout_of, tensor_of
 from shardir.dialects.module import mesh_of, states_of, steps_of
-from shardir.dialects.optim import UpdateOp
+from shardir.dialects.optim import UpdateOp, marker_of
 from shardir.dialects.rules.assignment import Assignment
 from shardir.dialects.settings import options_of
 from shardir.passes.cost import cluster_of, op_seconds
@@ -73,7 +73,7 @@ class ProblemBuilder:
         node = self.problem.variables.get(name) or self._variable_node(value, name, update)
         self.sources[value] = node, 0
         if update:
-            self.readers.setdefault(update.gradient, []).append((node, 0))
+            self.readers.setdefault(marker_of(update).gradient, []).append((node, 0))
 
     def _variable_node(self, value: SSAValue, name: Variable, update: UpdateOp | None) -> Node:
         state = self.states[name] if isinstance(name, str) else None

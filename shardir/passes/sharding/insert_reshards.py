@@ -10,14 +10,14 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import Builder, erase
-from shardir.dialects.dist.collectives import are_apart
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.origin import error_at, origin_of
+from shardir.dialects.dist.origin import Phase, error_at, origin_of, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
+from shardir.dialects.dist.transitions import are_apart
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
 from shardir.dialects.module import functions_of, states_of
-from shardir.dialects.optim import UpdateOp
+from shardir.dialects.optim import GradientOp, gradient_markers
 from shardir.dialects.rules.assignment import Assignment, describe
 from shardir.passes.dead_code import erase_dead_ops
 from shardir.passes.resharding import traffic
@@ -37,6 +37,7 @@ class InsertReshards(ModulePass):
     gathered weight nor a gathered sequence stays alive from the forward phase to the backward one.
     Where that sends fewer bytes, an op runs in other layouts than its result types say, and its results are resharded.
     Attention ops that make the same dropout mask are split alike, whatever that costs.
+    Each `optim.gradient` becomes the reshard to its result's layout.
     """
 
     name = "insert-reshards"
@@ -51,7 +52,7 @@ class InsertReshards(ModulePass):
 class _Inserter:
     def __init__(self, function: FuncOp, states: Mapping[str, StateOp]) -> None:
         self.block, self.states, self.weights = function.body.block, states, weights_of(function)
-        self.gradients = {op.gradient: layout_of(op.results[0]) for op in self.block.ops if isinstance(op, UpdateOp)}
+        self.gradients = {op.gradient: layout_of(op.results[0]) for op in gradient_markers(self.block)}
         """The layout that each gradient is reduced to, which the norm then reads too."""
         self.copies: defaultdict[tuple[SSAValue, object], dict[Layout, SSAValue]] = defaultdict(dict)
         """The resharded copies of a value, by the scope that may use them; None is every scope."""
@@ -70,6 +71,9 @@ class _Inserter:
                     op.operands[position] = after
                 if is_view(op) and (before in self.gathered_views or _grows(layout_of(before), layout)):
                     self.gathered_views[op.results[0]] = before
+        for op in self.block.ops:
+            if isinstance(op, GradientOp):
+                erase(op, [op.gradient])  # which now has the layout that the marker asked for
         erase_dead_ops(self.block, only=lambda op: isinstance(op, ReshardOp) or is_view(op))
 
     def _needs(self, op: Operation) -> tuple[Layout, ...]:
@@ -89,7 +93,7 @@ class _Inserter:
         """The way to run an op that gives its result types."""
         tensors, results = op.tensors, tuple(map(layout_of, op.results))
         operands = tuple(map(layout_of, tensors))
-        if origin_of(op).phase == "update":
+        if phase_of(op) == Phase.UPDATE:
             operands = tuple(map(self.gradients.get, tensors, operands))
         if (found := fit(op.rule, operands, results, tuple(value in self.weights for value in tensors))) is None:
             raise error_at(op, f"{op.name} cannot give results {describe(results)}; run propagate first")
@@ -177,7 +181,7 @@ def _scope(user: object, value: SSAValue | None = None) -> object:
     if not isinstance(user, Operation):
         return None
     origin = origin_of(user)
-    return origin[:2] if value is not None and isinstance(value.owner, LoadOp) else origin.phase
+    return (origin.phase, origin.module) if value is not None and isinstance(value.owner, LoadOp) else origin.phase
 
 
 def _destination(value: SSAValue) -> Layout:

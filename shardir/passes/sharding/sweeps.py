@@ -10,11 +10,11 @@ from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import expand
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
-from shardir.dialects.optim import UpdateOp
+from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.resharding import traffic
 from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
@@ -43,7 +43,7 @@ class Sweeps:
         self.assignments: dict[Operation, Assignment] = {}
         self.preferred: dict[SSAValue, Layout] = {}
         self.gradients: dict[SSAValue, Layout] = {}
-        """The layout in which each gradient's update runs."""
+        """The layout in which each gradient is wanted."""
         self.copies: defaultdict[SSAValue, frozenset[Layout]] = defaultdict(frozenset)
         """The layouts to which the ops so far reshard each value."""
         self.inferred: defaultdict[str, set[Layout]] = defaultdict(set)
@@ -75,8 +75,8 @@ class Sweeps:
 
     def _prefer(self, op: Operation) -> None:
         """A gradient will have to take its parameter's layout, and so will the terms and views that it is made of."""
-        if isinstance(op, UpdateOp):
-            layout = tensor_of(op.results[0]).layout or self.layout(op.parameter)
+        if isinstance(op, GradientMarker):
+            layout = tensor_of(op.results[0]).layout or self._parameter_layout(op)
             self.preferred[op.gradient] = self.gradients[op.gradient] = layout
         elif isinstance(op, ReshardOp) and op.operands[0].has_one_use():
             self.preferred[op.operands[0]] = self.layout(op.results[0])
@@ -86,8 +86,16 @@ class Sweeps:
                 pairs = zip(op.tensors, found.operands, strict=True)
                 self.preferred |= {value: layout for value, layout in pairs if value.has_one_use()}
 
+    def _parameter_layout(self, op: GradientMarker) -> Layout:
+        if isinstance(op, UpdateOp):
+            return self.layout(op.parameter)
+        return self.states.get(op.symbol) or Layout.replicated(self.mesh, tensor_of(op.gradient).shape)
+
     def _forward(self, op: Operation) -> None:
         if not isinstance(op, RuledOp) or all(tensor_of(result).layout for result in op.results):
+            return
+        if isinstance(op, GradientOp):
+            self.layouts[op.result] = self._parameter_layout(op)
             return
         operands = [self._operand(value, op) for value in op.tensors]
         if isinstance(op, UpdateOp):  # which runs in its parameter's layout, whatever the others' are
@@ -146,7 +154,7 @@ class Sweeps:
         return value.has_one_use() and traffic(layout, after) <= traffic(layout, before)
 
     def _needs(self, value: SSAValue, forward_only: bool = False) -> frozenset[Layout]:
-        uses = [use for use in value.uses if not forward_only or origin_of(use.operation).phase == "forward"]
+        uses = [use for use in value.uses if not forward_only or phase_of(use.operation) == Phase.FORWARD]
         return frozenset(need for use in uses for need in self._needs_of(use.operation, value))
 
     def _needs_of(self, op: Operation, value: SSAValue) -> list[Layout]:

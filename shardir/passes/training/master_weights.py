@@ -7,12 +7,13 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
+from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.origin import error_at, origin_of
+from shardir.dialects.dist.origin import Phase, error_at, phase_of
 from shardir.dialects.dist.state import LoadOp, PersistOp, StateOp, StoreOp
 from shardir.dialects.dist.types import layout_of, set_type, tensor_of, tensor_type, with_layout
-from shardir.dialects.module import body_ops, states_of
-from shardir.dialects.optim import UpdateOp
+from shardir.dialects.module import body_ops, refresh_signature, states_of, steps_of
+from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp, gradient_markers
 from shardir.dialects.settings import update_options
 from shardir.passes.sharding.inference import infer_layouts
 from shardir.passes.training.zero import zero_axes, zero_layout
@@ -38,12 +39,17 @@ class MasterWeights(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         options = update_options(op, zero=self.zero, master_grad=self.master_grad)
         axes = zero_axes(op)
+        for function in steps_of(op):
+            for marker in gradient_markers(function.body.block):
+                if options.master_grad:
+                    _widen_gradient(marker)
+                if isinstance(marker, GradientOp):
+                    _split_gradient(marker, axes)
+            refresh_signature(function)
         program = _Program(op)
         for update, parameter in program.updates():
             if tensor_of(update.parameter).dtype in LOW_PRECISION:
                 program.add_master(update, parameter)
-            if options.master_grad and tensor_of(update.gradient).dtype in LOW_PRECISION:
-                _widen_gradient(update)
             program.split_update(update, zero_layout(layout_of(update.results[0]), axes))
         for state in program.states.values() if options.zero == 3 else ():
             if state.role == "parameter":
@@ -125,14 +131,27 @@ def cast(builder: Builder, value: SSAValue, dtype: str) -> SSAValue:
     return value if own == dtype else builder.op("to", [value], [tensor_type(shape, dtype, layout)])[0]
 
 
-def _widen_gradient(update: UpdateOp) -> None:
-    gradient = update.gradient
+def _widen_gradient(marker: GradientMarker) -> None:
+    """Casts a gradient to fp32 as soon as it is computed, for the marker and the rest of the update phase."""
+    gradient = marker.gradient
+    if tensor_of(gradient).dtype not in LOW_PRECISION:
+        return
     wide = cast(Builder.after(gradient), gradient, "f32")
-    gradient.replace_uses_with_if(wide, lambda use: use.operation is update or _is_updating(use.operation, wide))
+    gradient.replace_uses_with_if(wide, lambda use: use.operation is marker or _is_updating(use.operation, wide))
+    if isinstance(marker, GradientOp):
+        shape, _, layout = tensor_of(marker.result)
+        set_type(marker.result, tensor_type(shape, "f32", layout))
+
+
+def _split_gradient(marker: GradientOp, axes: Axes) -> None:
+    layout = zero_layout(layout_of(marker.result), axes)
+    if layout != layout_of(marker.result):
+        set_type(marker.result, with_layout(marker.result, layout))
+        _reopen_users(marker.result)
 
 
 def _is_updating(op: Operation, but: SSAValue | None = None) -> bool:
-    return isinstance(op, AtenOp) and origin_of(op).phase == "update" and but not in op.results
+    return isinstance(op, AtenOp) and phase_of(op) == Phase.UPDATE and but not in op.results
 
 
 def _reopen_users(value: SSAValue) -> None:
