@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 from shardir.cluster import Cluster
+from shardir.dialects.dist.axes import AxisRole
 from shardir.option_kinds import (
     Bytes,
     Choice,
@@ -26,8 +27,8 @@ class Option(NamedTuple):
     kind: Kind
     help: str
     default: Any = None
-    needs_axis: str | None = None
-    """The mesh axis without which the option cannot be turned on."""
+    needs_axis: AxisRole | None = None
+    """The role of the mesh axis without which the option cannot be turned on."""
     training_only: bool = False
     """Programs for evaluation take the default."""
     traced: bool = False
@@ -51,7 +52,7 @@ class Options:
     )
     inputs: Mapping[Any, str] | None = _option(
         InputLayouts(),
-        "the layouts of the batch's tensors, by key or position; by default `dp` splits dim 0 and `cp` dim 1",
+        "the layouts of the batch's tensors, by key or position; by default `dp` and `ep` split dim 0 and `cp` dim 1",
         traced=True,
         stored=False,
     )
@@ -59,12 +60,12 @@ class Options:
         Choice(False, True),
         "splits activations by sequence between the tensor-parallel regions",
         default=False,
-        needs_axis="tp",
+        needs_axis=AxisRole.TENSOR,
     )
     zero: int | None = _option(
         Choice(0, 1, 2, 3),
         "the ZeRO stage, 0 to 3; by default 0, or the lowest that meets `memory_limit`",
-        needs_axis="dp",
+        needs_axis=AxisRole.ZERO,
         training_only=True,
     )
     precision: str | None = _option(
@@ -99,7 +100,7 @@ class Options:
     stages: tuple[str, ...] | None = _option(
         ModuleNames(),
         "the modules that begin pipeline stages 1, 2, ...; by default the stages are balanced by cost",
-        needs_axis="pp",
+        needs_axis=AxisRole.PIPELINE,
     )
     schedule: str | None = _option(
         Choice("1f1b", "gpipe", "interleaved"),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import divisors
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import replace_mesh
@@ -102,7 +103,7 @@ def _candidate(traced: Program, mesh: Mesh, rows: int) -> Candidate:
     module, stages = traced.module.clone(), mesh.size_of("pp")
     replace_mesh(module, mesh)
     if stages > 1 and options_of(module).microbatches is None:
-        own = -(-rows // mesh.size_of("dp"))
+        own = -(-rows // mesh.size_for(AxisRole.DATA))
         update_options(module, microbatches=max(count for count in divisors(own) if count <= 4 * stages))
     limit = options_of(module).memory_limit or int(cluster_of(module).memory)
     update_options(module, memory_limit=limit)

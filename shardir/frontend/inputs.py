@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from xdsl.ir import Attribute
 
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Factor
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
@@ -38,7 +39,7 @@ def input_types(batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None) -> lis
 
 
 def _default(mesh: Mesh, shape: Shape) -> Layout:
-    axes = [mesh.resolve(name) if mesh.size_of(name) > 1 else () for name in ("dp", "cp")]
+    axes = [mesh.axes_for(AxisRole.DATA), mesh.axes_for(AxisRole.CONTEXT)]
     return Layout.of(mesh, ((Factor(size, axes[dim] if dim < 2 else ()),) for dim, size in enumerate(shape)))
 
 

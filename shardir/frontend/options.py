@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from shardir.dialects.dist.axes import axis_name
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError, did_you_mean
 from shardir.option_kinds import ModuleNames
@@ -46,9 +47,9 @@ def check_options(options: Options, model: torch.nn.Module, mesh: Mesh, *, train
         option = OPTIONS[name]
         if isinstance(option.kind, ModuleNames):
             _check_globs(name, value, modules)
-        if value and option.needs_axis and not mesh.has(option.needs_axis):
+        if value and option.needs_axis and not mesh.axes_for(option.needs_axis):
             raise ShardirError(
-                f"{name}={value!r} needs a {option.needs_axis!r} axis, but the mesh is <{mesh.notation}>"
+                f"{name}={value!r} needs a {axis_name(option.needs_axis)!r} axis, but the mesh is <{mesh.notation}>"
             )
     for name in ("clip_grad_norm", "skip_nonfinite"):
         if getattr(options, name) and not training:

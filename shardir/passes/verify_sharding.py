@@ -13,6 +13,7 @@ from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import RecvOp, SendOp
 from shardir.dialects.dist.dims import Dim
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
@@ -59,6 +60,8 @@ def _check_function(function: FuncOp) -> None:
             raise error_at(op, f"{op.name}: a tensor has no layout yet; run propagate first")
         if isinstance(op, RuledOp):
             _check_rule(op)
+        elif isinstance(op, ExchangeOp):
+            _check_exchange(op)
         elif isinstance(op, StateWrite):
             _check_settled(op, f"is written to @{op.symbol}")
         elif isinstance(op, SendOp | RecvOp | ScheduleOp):
@@ -76,6 +79,13 @@ def _check_rule(op: RuledOp) -> None:
     if assignment_of(op.rule, operands, results) is None:
         reason = _misplaced(operands, results) or _nonlinear(op.rule, operands) or _mismatch(op.rule, operands, results)
         raise error_at(op, f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}")
+
+
+def _check_exchange(op: ExchangeOp) -> None:
+    op.verify_()
+    operands, needed = tuple(map(layout_of, op.operands)), op.operand_layouts()
+    if operands != needed:
+        raise error_at(op, f"{op.name} needs the operands {describe(needed)}, not {describe(operands)}; reshard them")
 
 
 def _misplaced(operands: Layouts, results: Layouts) -> str | None:

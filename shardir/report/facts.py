@@ -12,6 +12,7 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.dims import format_axes
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import origin_of, position_of
@@ -129,17 +130,15 @@ def _why(state: StateOp) -> str:
 
 
 def _collectives(estimate: Estimate) -> Table:
-    runs = {op: count for op, count in estimate.timing.runs.items() if isinstance(op, ops.CollectiveOp)}
+    runs = {op: n for op, n in estimate.timing.runs.items() if isinstance(op, ops.CollectiveOp | ExchangeOp)}
     groups = fold(runs, lambda op: origin_of(op).module, lambda op: (op.name, _unstaged(op), _phase(op), _source(op)))
     timed = []
     for module, group in groups:
-        op, senders = group[0], [(estimate.trace.holders(op.layouts[0][0]), runs[op]) for op in group]
+        op, senders = group[0], [(estimate.trace.holders(layout_of(op.operands[0])), runs[op]) for op in group]
         count = max(sum(n for ranks, n in senders if rank in ranks) for rank in range(len(estimate.trace.ranks)))
-        item = ITEM_SIZES[op.changes[0][0].dtype]
-        size = sum(max(old.bytes, new.bytes) for old, new in op.changes)
-        sent = count * item * sum(step.traffic for step in collectives_of(op))
+        size, sent = _sizes(op)
         seconds = count * transfer_seconds(op, estimate.cluster)
-        figures = (str(count), format_bytes(size), format_bytes(sent), format_seconds(seconds))
+        figures = (str(count), format_bytes(size), format_bytes(count * sent), format_seconds(seconds))
         what = (op.name.removeprefix("dist."), format_axes(op.axes), *figures, _change(op), _phase(op))
         timed.append((seconds, (*what, module, _source(op))))
     numeric = ("count", "bytes each", "sent a rank", "time")
@@ -147,16 +146,26 @@ def _collectives(estimate: Estimate) -> Table:
     return Table("Collectives", header, [row for _, row in sorted(timed, key=lambda t: -t[0])], frozenset(numeric))
 
 
-def _change(op: ops.CollectiveOp) -> str:
+def _sizes(op: ops.CollectiveOp | ExchangeOp) -> tuple[int, int]:
+    """The bytes of an op's tensors on a rank, and those that the rank sends."""
+    if isinstance(op, ExchangeOp):
+        return tensor_of(op.operands[0]).bytes, op.sent_bytes
+    sent = ITEM_SIZES[op.changes[0][0].dtype] * sum(step.traffic for step in collectives_of(op))
+    return sum(max(old.bytes, new.bytes) for old, new in op.changes), sent
+
+
+def _change(op: ops.CollectiveOp | ExchangeOp) -> str:
+    if isinstance(op, ExchangeOp):
+        return f"{layout_of(op.operands[0]).notation} -> {layout_of(op.results[0]).notation}"
     if len(op.changes) > 1:
         return f"a bucket of {len(op.changes)} tensors"
     source, target = op.layouts[0]
     return f"{source.notation} -> {target.notation}"
 
 
-def _unstaged(op: ops.CollectiveOp) -> tuple[object, ...]:
+def _unstaged(op: ops.CollectiveOp | ExchangeOp) -> tuple[object, ...]:
     """What an op does, wherever it runs, so that the layers of all stages fold."""
-    return op.axes, op.changes[0][0].dtype, *(layout.on(()) for pair in op.layouts for layout in pair)
+    return op.axes, tensor_of(op.operands[0]).dtype, *(layout_of(type_).on(()) for type_ in op.global_types)
 
 
 def _replicated(module: ModuleOp) -> Table:

@@ -7,6 +7,7 @@ import torch
 
 from shardir.backend.comm import shards
 from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh, grid, position_along
 from shardir.errors import ShardirError
@@ -24,7 +25,7 @@ class LocalBatch:
     """The batches of all `dp` coordinates, end to end. Making it is collective, and agrees on the shapes."""
 
     def __init__(self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature) -> None:
-        self._world, self._dp = world, mesh.resolve("dp") if mesh.has("dp") else ()
+        self._world, self._dp = world, mesh.axes_for(AxisRole.DATA)
         self._mesh = mesh
         self._own: dict[int, dict[Path, torch.Tensor]] = {}
         parts = sorted(
@@ -61,7 +62,7 @@ class LocalBatch:
         return cut
 
     def _take(self, batch: Any) -> list[tuple[int, trees.Tree, Shapes]]:
-        count, world = self._mesh.size_of("dp"), self._world
+        count, world = self._mesh.size_for(AxisRole.DATA), self._world
         if not world.simulated:
             batches = {position_along(self._dp, self._mesh.coords(world.ranks[0])): batch}
         elif isinstance(batch, list | tuple) and len(batch) == count:
@@ -119,7 +120,7 @@ def _row_dims(first: ProgramSignature, shapes: Shapes) -> dict[Path, int | None]
     dims: dict[Path, int | None] = {path: 0 if shape else None for path, (shape, _) in shapes.items()}
     for path, layout in zip(paths, first.inputs, strict=False):
         if layout and path in shapes and len(layout.dims) == len(shapes[path][0]):
-            dp = set(layout.mesh.resolve("dp")) if layout.mesh.has("dp") else set()
+            dp = set(layout.mesh.axes_for(AxisRole.DATA))
             dims[path] = next((i for i, dim in enumerate(layout.dims) if dp & {*algebra.axes_of(dim)}), None)
     return dims
 

@@ -19,6 +19,7 @@ from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.base import Op
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.collectives import CollectiveOp, CommunicationOp
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import is_tensor
 from shardir.dialects.module import functions_of, return_of, steps_of
@@ -63,7 +64,7 @@ class Watcher:
                 self._watch_call(op, functions[op.callee.string_value()])
             else:
                 self._watch_results(op)
-            if isinstance(op, CommunicationOp | StoreOp | FusedUpdateOp) or op is return_of(entry):
+            if isinstance(op, CommunicationOp | ExchangeOp | StoreOp | FusedUpdateOp) or op is return_of(entry):
                 _insert_before(op, partial(self._note_operands, op))
         for argument in filter(is_tensor, entry.args):
             _insert_before(entry.body.block.first_op, partial(self._inspect, argument, ()), [argument])
@@ -73,7 +74,7 @@ class Watcher:
         _insert_before(op.next_op, partial(self._pass_on, return_of(callee).operands, op.results))
 
     def _watch_results(self, op: Operation) -> None:
-        if isinstance(op, CommunicationOp) and op.is_async:  # they cannot be read until their wait
+        if isinstance(op, CommunicationOp | ExchangeOp) and op.is_async:  # they cannot be read until their wait
             _insert_before(op.next_op, partial(self._pass_on, op.operands, op.results))
             return
         for result in filter(is_tensor, op.results):
@@ -99,7 +100,7 @@ class Watcher:
                 self._findings.append(taint.finding(reached))
 
     def _what_is_reached(self, op: Operation, index: int, taint: Taint) -> Reached | None:
-        if isinstance(op, CommunicationOp):
+        if isinstance(op, CommunicationOp | ExchangeOp):
             return "another rank"
         if isinstance(op, FusedUpdateOp):
             is_gradient = index % (op.arg("width") + 1) == 1 and index < len(op.operands) - len(op.arg("shared"))

@@ -14,6 +14,7 @@ from xdsl.ir import Operation
 from shardir.backend.lowering.graphs import graph_module
 from shardir.dialects.attributes import from_attr
 from shardir.dialects.dist.collectives import CollectiveOp, CommunicationOp, WaitOp
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.origin import ORIGIN, Origin, Phase, origin_of
 
 Path = tuple[str, ...]
@@ -94,7 +95,7 @@ class _Copier:
                 self._call(partial(self.profiled._show, path))
                 shown = path
             self.values[node] = self._copy(node, ops)
-            if ops and isinstance(ops[0], CommunicationOp | CallOp):
+            if ops and isinstance(ops[0], CommunicationOp | ExchangeOp | CallOp):
                 shown = None  # the callee, or another simulated rank, has shown its own
         return graph_module(self.graph, self.constants).forward
 
@@ -102,7 +103,7 @@ class _Copier:
         runner = self.profiled._runner
         if node.op == "get_attr":
             return self._constant(self._attribute(node))
-        if runner is None or not ops or isinstance(ops[0], CollectiveOp | CallOp):
+        if runner is None or not ops or isinstance(ops[0], CollectiveOp | ExchangeOp | CallOp):
             return self.graph.node_copy(node, self.values.__getitem__)
         arguments, keywords = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         copy = self._call(partial(_run_node, runner, node.target), *arguments, **keywords)
@@ -151,7 +152,7 @@ def _path(ops: Sequence[Operation]) -> Path:
     phases = "+".join(dict.fromkeys(origin.phase for origin in origins))
     levels = zip(*map(_modules, origins), strict=False)
     modules = [f"module::{level[0]}" for level in takewhile(lambda level: len(set(level)) == 1, levels)]
-    collectives = [_name(op) for op in ops if isinstance(op, CommunicationOp | WaitOp)]
+    collectives = [_name(op) for op in ops if isinstance(op, CommunicationOp | ExchangeOp | WaitOp)]
     return (*([f"shardir::{phases}"] if phases else []), *modules, *collectives)
 
 
@@ -161,8 +162,8 @@ def _modules(origin: Origin) -> list[str]:
     return list(accumulate(parts, "{}.{}".format))
 
 
-def _name(op: CommunicationOp | WaitOp) -> str:
+def _name(op: CommunicationOp | ExchangeOp | WaitOp) -> str:
     if isinstance(op, WaitOp):
         started = op.operands[0].owner
-        return f"{_name(started)} wait" if isinstance(started, CommunicationOp) else "dist::wait"
+        return f"{_name(started)} wait" if isinstance(started, CommunicationOp | ExchangeOp) else "dist::wait"
     return f"{op.name.replace('.', '::')}({', '.join(axis.name for axis in op.axes)})"

@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.base import Op
 from shardir.dialects.dist.collectives import CommunicationOp, WaitOp
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.origin import Phase, origin_of, position_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.optim import FusedUpdateOp
@@ -64,7 +65,7 @@ class Source(NamedTuple):
     @property
     def is_received(self) -> bool:
         """Another rank knows the real source."""
-        return isinstance(self.value.owner, CommunicationOp | WaitOp)
+        return isinstance(self.value.owner, CommunicationOp | ExchangeOp | WaitOp)
 
     @property
     def is_deliberate(self) -> bool:

@@ -11,6 +11,7 @@ from shardir.backend.comm import transfers
 from shardir.backend.comm.interface import Comm
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.dist import collectives as ops
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.module import body_ops, mesh_of
 from shardir.interop.dtypes import DTYPES
 from shardir.passes.resharding import collectives_of
@@ -21,8 +22,14 @@ _PRODUCTS = (torch.mm, torch.bmm, torch.addmm)
 def open_groups(module: ModuleOp, comm: Comm) -> None:
     """Makes every group of the program for all ranks. All must do so, even those that are in none of them."""
     for op in body_ops(module):
-        if isinstance(op, ops.CommunicationOp) and not isinstance(op, ops.SendOp | ops.RecvOp):
+        is_message = isinstance(op, ops.SendOp | ops.RecvOp)
+        if isinstance(op, ops.CommunicationOp | ExchangeOp) and op.axes and not is_message:
             comm.group(mesh_of(module), op.axes)
+
+
+def exchanged(e: Emitter, op: ExchangeOp, pending: fx.Node) -> Lowered:
+    """The results of an exchange that has started. `pending` is a function that waits, and gives them as a list."""
+    return [pending] * len(op.results) if op.is_async else _finish(e, pending, len(op.results))
 
 
 @lowering(ops.SliceOp)

@@ -13,6 +13,7 @@ from shardir.backend.env import Env
 from shardir.backend.lowering.randomness import is_capturable
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.module import steps_of
 
 log = logging.getLogger("shardir")
@@ -46,7 +47,7 @@ def _own_obstacle(module: ModuleOp) -> str | None:
     for op in (op for function in steps_of(module) for op in function.body.block.ops):
         if isinstance(op, SendOp | RecvOp):
             return "messages between stages outlast a step's calls"
-        if isinstance(op, CommunicationOp) and not torch.distributed.is_initialized():
+        if isinstance(op, CommunicationOp | ExchangeOp) and not torch.distributed.is_initialized():
             return "simulated ranks take turns within a step"
         if isinstance(op, AtenOp) and op.is_random and not is_capturable(module, op):
             return f"{op.name} draws from a generator that a graph cannot hold"

@@ -16,6 +16,8 @@ class AxisRole(Enum):
     """Splits a rank's examples into microbatches. These run one after another, so the axis holds no processes."""
     ZERO = auto()
     """ZeRO shards optimizer state, gradients and parameters over it."""
+    EXPERT = auto()
+    """Splits stacked expert weights, and tokens travel along it to their experts."""
     TENSOR = auto()
     """Plan styles split weights over it, and sequence parallelism the activations between them."""
     PIPELINE = auto()
@@ -26,6 +28,7 @@ MICROBATCH_AXIS = "mb"
 
 AXIS_ROLES: dict[str, frozenset[AxisRole]] = {
     "dp": frozenset({AxisRole.DATA, AxisRole.ZERO}),
+    "ep": frozenset({AxisRole.DATA, AxisRole.ZERO, AxisRole.EXPERT}),
     "cp": frozenset({AxisRole.CONTEXT}),
     "tp": frozenset({AxisRole.TENSOR}),
     "pp": frozenset({AxisRole.PIPELINE}),
@@ -33,7 +36,7 @@ AXIS_ROLES: dict[str, frozenset[AxisRole]] = {
 }
 """An axis may have several roles, and a role several axes. Any other name has none, and serves explicit layouts."""
 
-RESERVED_AXES = (MICROBATCH_AXIS, "ep")
+RESERVED_AXES = (MICROBATCH_AXIS,)
 """Names that a user's mesh cannot have."""
 
 _SPLIT_THE_BATCH = frozenset({AxisRole.DATA, AxisRole.CONTEXT, AxisRole.MICROBATCH})

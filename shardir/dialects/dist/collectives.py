@@ -9,6 +9,7 @@ from xdsl.irdl import attr_def, traits_def
 from shardir.dialects.base import declared_op
 from shardir.dialects.dist import transitions
 from shardir.dialects.dist.collective_base import CollectiveOp, CommunicationOp
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.transitions import are_apart as are_apart
@@ -157,7 +158,7 @@ class WaitOp(CollectiveOp):
     REQUIREMENT: ClassVar[str] = "the layout must stay"
 
     @classmethod
-    def on(cls, start: CommunicationOp) -> Self:
+    def on(cls, start: CommunicationOp | ExchangeOp) -> Self:
         return cls.create(operands=start.results, result_types=start.result_types)
 
     @staticmethod
@@ -167,5 +168,6 @@ class WaitOp(CollectiveOp):
     def check(self) -> None:
         super().check()
         start = self.operands[0].owner if self.operands else None
-        if not isinstance(start, CommunicationOp) or not start.is_async or tuple(start.results) != tuple(self.operands):
+        awaited = start.results if isinstance(start, CommunicationOp | ExchangeOp) and start.is_async else ()
+        if not awaited or tuple(awaited) != tuple(self.operands):
             raise ShardirError("expected all the results of one async op, in order")

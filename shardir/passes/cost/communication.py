@@ -1,14 +1,16 @@
 """A collective's time: a latency that grows with its group, plus its bytes over the slowest link that it crosses."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
 from shardir.cluster import Cluster
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.dims import Axes
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.dist.types import ITEM_SIZES
+from shardir.dialects.dist.types import ITEM_SIZES, tensor_of
 from shardir.passes.resharding import Collective, plan
 
 _BUCKET_BYTES = 32 << 20
@@ -32,18 +34,33 @@ def reshard_seconds(source: Layout, target: Layout, dtype: str, cluster: Cluster
 def step_cost(step: Collective, dtype: str, cluster: Cluster) -> Cost:
     if not step.axes:
         return Cost(cluster.launch, 2 * step.target.largest_shard * ITEM_SIZES[dtype] / cluster.memory_bandwidth)
-    size, nodes = step.group_size, _nodes_spanned(step.source.mesh, step.axes, cluster.node_size)
-    if step.kind in (ops.SendOp, ops.RecvOp):
+    return _cost(step.kind, step.source.mesh, step.axes, step.traffic * ITEM_SIZES[dtype], cluster)
+
+
+def exchange_cost(op: ExchangeOp, cluster: Cluster) -> Cost:
+    """It also reads its first operand and writes its first result, as a local copy does."""
+    copied = tensor_of(op.global_types[0]).bytes + tensor_of(op.global_types[len(op.operands)]).bytes
+    local = Cost(cluster.launch, copied / cluster.memory_bandwidth)
+    if not op.axes:
+        return local
+    kind = ops.AllToAllOp if op.REACHES_ALL else ops.SendOp
+    sending = _cost(kind, op.global_layouts[0].mesh, op.axes, op.sent_bytes, cluster)
+    return Cost(local.latency + sending.latency, local.transfer + sending.transfer)
+
+
+def _cost(kind: type[ops.CollectiveOp], mesh: Mesh, axes: Axes, sent_bytes: float, cluster: Cluster) -> Cost:
+    size, nodes = math.prod(axis.size for axis in axes), _nodes_spanned(mesh, axes, cluster.node_size)
+    if kind in (ops.SendOp, ops.RecvOp):
         hops, lanes = cluster.network_hop if nodes > 1 else cluster.node_hop, 1.0
     else:
         hops = (size - nodes) * cluster.node_hop + (nodes - 1) * cluster.network_hop
         # Rings leave a node through the network ports of all the group's devices in it.
-        lanes = 1.0 if step.kind is ops.AllToAllOp else size / nodes
+        lanes = 1.0 if kind is ops.AllToAllOp else size / nodes
     bandwidth = cluster.node_bandwidth
     if nodes > 1:
         bandwidth = min(bandwidth, cluster.network_bandwidth * lanes)
-    rounds = 2 if step.kind is ops.AllReduceOp else 1
-    return Cost(cluster.latency + rounds * hops, step.traffic * ITEM_SIZES[dtype] / bandwidth)
+    rounds = 2 if kind is ops.AllReduceOp else 1
+    return Cost(cluster.latency + rounds * hops, sent_bytes / bandwidth)
 
 
 @cache

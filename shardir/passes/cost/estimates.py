@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.cluster import Cluster
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.collectives import CollectiveOp
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import return_of
@@ -67,6 +68,7 @@ class Estimate:
         """What one rank sends in a step. Reductions count as a ring would send them."""
         steps = [(op, runs) for op, runs in self.timing.runs.items() if isinstance(op, CollectiveOp)]
         within = sum(bytes_sent(op, rank, microbatch) for op, runs in steps for microbatch in range(runs))
+        within += sum(runs * op.sent_bytes for op, runs in self.timing.runs.items() if isinstance(op, ExchangeOp))
         return within + sum(step.sent(rank) * ITEM_SIZES[dtype] for step, dtype in self.epilogue)
 
 

@@ -14,6 +14,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import collectives as ops
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import ScheduleOp
@@ -102,6 +103,8 @@ class _Walk:
             return inputs[: len(op.results)]
         if isinstance(op, CallOp):
             return self._call(op, event, inputs)
+        if isinstance(op, ExchangeOp):
+            return self._exchange(op, event)
         if isinstance(op, ops.CommunicationOp):
             return self._collective(op, event, inputs)
         return self._reused(op, inputs)
@@ -127,6 +130,13 @@ class _Walk:
         return [_Buffer() if len(inputs) == 1 and _is_stored(op.results[0]) else self._allocate(bucket)] * len(
             op.results
         )
+
+    def _exchange(self, op: ExchangeOp, event: Event) -> list[_Buffer]:
+        """What it sends is packed into a buffer of its own."""
+        done = max(self.last_uses.get(key, 0) for key in event.outputs) if op.is_async else self.position
+        if op.axes:
+            self._keep(self._allocate(_Buffer(_size(op.operands[0], self.coords))), done)
+        return [self._new(result) for result in op.results]
 
     def _call(self, op: CallOp, event: Event, inputs: Sequence[_Buffer]) -> list[_Buffer]:
         if not any(_size(value, self.coords) for value in (*op.operands, *op.results)):

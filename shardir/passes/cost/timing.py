@@ -13,10 +13,11 @@ from xdsl.ir import Operation
 from shardir.cluster import Cluster
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.dist import collectives as ops
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_partial_in_time
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.passes.cost.communication import step_cost
+from shardir.passes.cost.communication import exchange_cost, step_cost
 from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.trace import Event, Trace
 from shardir.passes.resharding import collectives_of, plan
@@ -79,11 +80,13 @@ class Timing:
             self._arrive(event)
         elif isinstance(op, ops.CommunicationOp):
             self._communicate(event, op.is_async or isinstance(op, ops.SendOp))
+        elif isinstance(op, ExchangeOp) and op.axes:
+            self._communicate(event, op.is_async)
         elif isinstance(op, ReshardOp) and any(
             step.axes for step in plan(*map(layout_of, (*op.operands, *op.results)))
         ):
             self._communicate(event, False)
-        elif isinstance(op, ops.CollectiveOp | ReshardOp):
+        elif isinstance(op, ops.CollectiveOp | ReshardOp | ExchangeOp):
             self._work(self.trace.holders(layout_of(op.results[0])), transfer_seconds(op, self.cluster))
 
     def _work(self, ranks: tuple[int, ...], seconds: float) -> None:
@@ -131,7 +134,9 @@ class Timing:
 
 
 def transfer_seconds(op: Operation, cluster: Cluster) -> float:
-    """Of a reshard, or of one of the steps that it lowers to."""
+    """Of a reshard, of one of the steps that it lowers to, or of an exchange."""
+    if isinstance(op, ExchangeOp):
+        return sum(exchange_cost(op, cluster))
     if not isinstance(op, ops.CollectiveOp):
         source, target = tensor_of(op.operands[0]), layout_of(op.results[0])
         return sum(sum(step_cost(step, source.dtype, cluster)) for step in plan(layout_of(op.operands[0]), target))

@@ -7,6 +7,7 @@ from xdsl.ir import Operation, SSAValue
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.collectives import crossed_axes
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at, origin_of
 from shardir.dialects.dist.reshard import ReshardOp
@@ -47,7 +48,11 @@ def loop_of(
         elif _reads_sum_from_outside(op, loop):
             if reads_loop:
                 after[op] = op
-        elif reads_loop or (isinstance(op, RuledOp) and _is_split_by_microbatch(op)) or _reshards_microbatch(op):
+        elif (
+            reads_loop
+            or (isinstance(op, RuledOp | ExchangeOp) and _is_split_by_microbatch(op))
+            or _reshards_microbatch(op)
+        ):
             loop.add(op)
     return loop
 
@@ -99,7 +104,7 @@ def _is_split_by_microbatch(op: Operation) -> bool:
 
 
 def _computes_on_microbatch(op: Operation) -> bool:
-    return isinstance(op, RuledOp) and origin_of(op).phase != "update" and _is_split_by_microbatch(op)
+    return isinstance(op, RuledOp | ExchangeOp) and origin_of(op).phase != "update" and _is_split_by_microbatch(op)
 
 
 def _reshards_microbatch(op: Operation) -> bool:

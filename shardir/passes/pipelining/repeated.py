@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import Operation
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import layout_of
@@ -36,4 +37,4 @@ def _gathers_state(op: Operation, repeated: set[Operation]) -> bool:
     if not isinstance(op, ReshardOp) or op.operands[0].owner not in repeated:
         return False
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
-    return any(axis.name.partition(".")[0] == "dp" for axis in set(source.split_axes) - set(target.split_axes))
+    return any(axis.has_role(AxisRole.ZERO) for axis in set(source.split_axes) - set(target.split_axes))

@@ -76,7 +76,7 @@ def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] =
 def plan_of(module: ModuleOp) -> dict[str, str]:
     """The layouts decided so far, without what stages, microbatches and ZeRO add."""
     mesh = mesh_of(module)
-    added = {MICROBATCH_AXIS, "dp"} if options_of(module).zero == 3 else {MICROBATCH_AXIS}
+    added = {MICROBATCH_AXIS, *(_base(axis) for axis in zero_axes(module) if options_of(module).zero == 3)}
     plan: dict[Target, tuple[str, str]] = {}
     for name, target in _targets(module).items():
         is_state = isinstance(target, StateOp)

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import update_record
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.mesh import DATA_AXES
 from shardir.dialects.module import layouts_in, mesh_of, states_of, steps_of
@@ -63,7 +64,7 @@ class Plan(ModulePass):
 def _best(search: Search, module: ModuleOp, limit: int | None) -> Trial:
     """The fastest plan at the lowest ZeRO stage that fits. Without a limit, a plan need not fit the device."""
     chosen = options_of(module).zero
-    may_raise = chosen is None and limit is not None and mesh_of(module).size_of("dp") > 1
+    may_raise = chosen is None and limit is not None and mesh_of(module).size_for(AxisRole.ZERO) > 1
     stages = range(4) if may_raise else [chosen or 0]
     room = cluster_of(module).memory if limit is None else limit
     tried: list[Trial] = []
@@ -86,7 +87,7 @@ def _remedies(module: ModuleOp, search: Search) -> list[str]:
     options = options_of(module)
     applies = {
         "plan='auto'": not search.axes and bool(free_axes(module)),
-        "leaving zero unset": options.zero in (0, 1, 2) and mesh.size_of("dp") > 1,
+        "leaving zero unset": options.zero in (0, 1, 2) and mesh.size_for(AxisRole.ZERO) > 1,
         "precision='bf16'": trains and not options.precision,
         "recompute": trains and not options.recompute,
         "sequence_parallel": mesh.size_of("tp") > 1 and not options.sequence_parallel,

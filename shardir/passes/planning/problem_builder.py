@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 
@@ -10,6 +11,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import DATA_AXES
@@ -89,7 +91,7 @@ class ProblemBuilder:
 
     def _holding(self, layout: Layout, dtype: str, state: StateOp | None, update: UpdateOp | None) -> Strategy:
         """What it costs to keep a tensor in a layout, and to update it there. The sums are for one element."""
-        size, zero_share = ITEM_SIZES[dtype], 1 / layout.mesh.size_of("dp") if self.zero else 1
+        size, zero_share = ITEM_SIZES[dtype], 1 / _zero_ranks(layout) if self.zero else 1
         is_split_by_zero = self.zero == 3 and state is not None and state.role == "parameter"
         held, traffic = size * (zero_share if is_split_by_zero else 1), 0.0
         if update:
@@ -157,3 +159,8 @@ def _is_saved(value: SSAValue) -> bool:
     """Whether the backward pass reads a value, or a view of it."""
     users = [use.operation for use in value.uses]
     return any(origin_of(op).phase == "backward" or (is_view(op) and _is_saved(op.results[0])) for op in users)
+
+
+def _zero_ranks(layout: Layout) -> int:
+    """Among how many ranks ZeRO shares a tensor that is laid out so."""
+    return math.prod(axis.size for axis in layout.replica_axes if axis.has_role(AxisRole.ZERO))

@@ -5,6 +5,7 @@ from xdsl.dialects.func import FuncOp
 
 from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import Builder
+from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import DATA_AXES
 from shardir.dialects.dist.state import LoadOp, StateOp
@@ -21,6 +22,7 @@ from shardir.dialects.settings import options_of
 from shardir.passes.sharding.choice import meet
 from shardir.passes.sharding.sequence import all_reduce
 from shardir.passes.sharding.sweeps import ReducedLayout, Sweeps
+from shardir.passes.training.zero import zero_axes
 
 
 def infer_layouts(module: ModuleOp, reduce_to: ReducedLayout = all_reduce) -> None:
@@ -45,7 +47,7 @@ def is_open(function: FuncOp) -> bool:
 
 
 def _sweep(module: ModuleOp, functions: list[FuncOp], reduce_to: ReducedLayout) -> list[Sweeps]:
-    gathered = ("dp",) if options_of(module).zero == 3 else ()
+    gathered = zero_axes(module) if options_of(module).zero == 3 else ()
     known = {name: _as_read(state, gathered) for name, state in states_of(module).items() if state.tensor.layout}
     sweeps = [Sweeps(function, mesh_of(module), known, reduce_to) for function in functions]
     for sweep in sweeps:
@@ -53,11 +55,11 @@ def _sweep(module: ModuleOp, functions: list[FuncOp], reduce_to: ReducedLayout) 
     return sweeps
 
 
-def _as_read(state: StateOp, gathered: tuple[str, ...]) -> Layout:
+def _as_read(state: StateOp, gathered: Axes) -> Layout:
     """A state's layout without its stage and its ZeRO split, neither of which may spread to activations."""
     layout = layout_of(state.type)
     layout = layout.on((axis, index) for axis, index in layout.at if axis.name != "pp")
-    return layout.without(axis for axis in layout.split_axes if axis.name in gathered and state.role == "parameter")
+    return layout.without(axis for axis in layout.split_axes if axis in gathered and state.role == "parameter")
 
 
 def _infer_states(module: ModuleOp, sweeps: list[Sweeps]) -> bool:

@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import Builder, erase
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import Phase, error_at, origin_of, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
@@ -79,6 +80,8 @@ class _Inserter:
     def _needs(self, op: Operation) -> tuple[Layout, ...]:
         if isinstance(op, StoreOp):
             return (layout_of(self.states[op.symbol].type),)
+        if isinstance(op, ExchangeOp):
+            return op.operand_layouts()
         if not isinstance(op, RuledOp):
             return ()
         found = self._fit(op)

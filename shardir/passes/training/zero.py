@@ -3,6 +3,7 @@
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.module import mesh_of
@@ -15,16 +16,17 @@ def zero_axes(module: ModuleOp) -> Axes:
     zero, mesh = options_of(module).zero, mesh_of(module)
     if not zero:
         return ()
-    if not mesh.has("dp"):
+    if not mesh.axes_for(AxisRole.ZERO):
         raise ShardirError(
             f"zero={zero} splits state over the axis 'dp', but the mesh is {mesh}; add one, or use zero=0"
         )
-    return tuple(axis for axis in mesh.resolve("dp") if axis.size > 1)
+    return tuple(axis for axis in mesh.axes_for(AxisRole.ZERO) if axis.size > 1)
 
 
 def zero_layout(layout: Layout, axes: Axes) -> Layout:
-    """Each rank's shard split further over `axes`, in the factor that balances best, and else in the first."""
-    if not axes or not set(axes) <= set(layout.replica_axes):
+    """Each rank's shard split further over those of `axes` that hold copies, in the factor that balances best."""
+    axes = tuple(axis for axis in axes if axis in layout.replica_axes)
+    if not axes:
         return layout
     candidates = [
         layout.with_dims((*layout.dims[:index], finer, *layout.dims[index + 1 :]))

@@ -1,0 +1,76 @@
+"""The base class of the ops that communicate in order to compute.
+
+A collective keeps a tensor's value and changes its layout. An exchange gives a new value, which needs data from other
+ranks: tokens sorted by expert, or the next block of keys. A pass expands an op into exchanges and local ops before
+`insert-reshards`, so the later passes order, cost and verify them like the rest of the program.
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ArrayAttr
+from xdsl.ir import Attribute
+from xdsl.irdl import opt_attr_def, traits_def
+
+from shardir.dialects.annotations import LAYOUTS
+from shardir.dialects.attributes import to_attr
+from shardir.dialects.base import CallSyntax, DeclaredOp
+from shardir.dialects.constraints import flag
+from shardir.dialects.dist.dims import Axes
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.types import layout_of
+from shardir.dialects.traits import AwaitsAsync, Communicates
+from shardir.errors import ShardirError
+
+
+class ExchangeOp(CallSyntax, DeclaredOp):
+    """All ranks that hold the results run it, even those whose shards are empty.
+
+    With `async = true` it only starts, and its results go to one `dist.wait`.
+    """
+
+    layouts_attr = opt_attr_def(LAYOUTS.constraint, attr_name="layouts")
+    async_attr = opt_attr_def(flag("async"), attr_name="async")
+
+    traits = traits_def(Communicates())
+
+    REACHES_ALL: ClassVar[bool] = True
+    """Whether a rank sends to every rank of its group, and not just to a neighbour."""
+
+    @property
+    def axes(self) -> Axes:
+        """The axes along which data moves. With none, the op is local."""
+        raise NotImplementedError
+
+    @property
+    def sent_bytes(self) -> int:
+        """What a busy rank sends. Where that depends on the data, it is an estimate."""
+        raise NotImplementedError
+
+    def operand_layouts(self) -> tuple[Layout, ...]:
+        """The layouts that the operands must have, given those of the results."""
+        raise NotImplementedError
+
+    @property
+    def global_types(self) -> Sequence[Attribute]:
+        """The types of the operands and then of the results, as they were before `localize`."""
+        kept = self.layouts_attr
+        return kept.data if isinstance(kept, ArrayAttr) else (*self.operand_types, *self.result_types)
+
+    @property
+    def global_layouts(self) -> list[Layout]:
+        return [layout_of(type_) for type_ in self.global_types]
+
+    @property
+    def is_async(self) -> bool:
+        return self.arg("async") is True
+
+    def make_async(self) -> None:
+        self.attributes["async"] = to_attr(True)
+
+    def check(self) -> None:
+        if any(axis.is_microbatch for axis in self.axes):
+            raise ShardirError("microbatches cannot exchange data, since they run one after another")
+        users = (use.operation for result in self.results for use in result.uses)
+        if self.is_async and not all(user.has_trait(AwaitsAsync) for user in users):
+            raise ShardirError("the results of an async op must go through dist.wait before they are used")
