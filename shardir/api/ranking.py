@@ -77,7 +77,7 @@ def rank_meshes(
     ranking.refused = {}
     node_size = cluster_of(traced.module).node_size
     for mesh in _meshes(devices, rows, max_pp):
-        if ranking and mesh.size_of("tp") > node_size:
+        if ranking and mesh.size_for(AxisRole.TENSOR) > node_size:
             break  # across nodes, tp is the last resort
         logger.info("compiling for %r", mesh)
         try:
@@ -100,7 +100,7 @@ def _meshes(devices: int, rows: int, max_pp: int) -> Iterator[Mesh]:
 
 
 def _candidate(traced: Program, mesh: Mesh, rows: int) -> Candidate:
-    module, stages = traced.module.clone(), mesh.size_of("pp")
+    module, stages = traced.module.clone(), mesh.size_for(AxisRole.PIPELINE)
     replace_mesh(module, mesh)
     if stages > 1 and options_of(module).microbatches is None:
         own = -(-rows // mesh.size_for(AxisRole.DATA))

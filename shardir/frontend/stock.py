@@ -13,7 +13,7 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.parser import Parser
 
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.dist.origin import Origin
+from shardir.dialects.dist.origin import Origin, Phase
 from shardir.dialects.dist.state import MeshOp
 from shardir.dialects.dist.types import MeshAttr, Tensor, is_float, tensor_type
 from shardir.dialects.text.limits import MAX_NESTING, check_limits
@@ -94,7 +94,7 @@ class _FileReader(Reader):
             self.where = f"{self.filename}:{line}:{column}"
             self.b.location = FileLineColLoc(StringAttr(self.filename), IntAttr(line), IntAttr(column))
         elif file:
-            self.b.origin = origin_attr(Origin("forward", "", file, line))
+            self.b.origin = origin_attr(Origin(Phase.FORWARD, "", file, line))
 
     def literal(self, op: Any) -> SSAValue:
         attribute, out = op.attributes["value"], self.type_of(op.result)

@@ -13,7 +13,7 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import erase
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import ORIGIN, origin_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import steps_of
@@ -91,6 +91,6 @@ def _may_merge(op: Operation) -> bool:
 
 def _computation(op: Operation) -> Hashable:
     """Equal for ops that compute the same value in the same phase. A load serves every phase."""
-    args = tuple(item for item in op.attributes.items() if item[0] != "origin")
+    args = tuple(item for item in op.attributes.items() if item[0] != ORIGIN)
     phase = None if isinstance(op, LoadOp) else origin_of(op).phase
     return op.name, tuple(op.operands), args, tuple(map(tensor_of, op.results)), phase

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from shardir.dialects.annotations import REPLICATED
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist import collectives as ops
@@ -126,7 +127,7 @@ def _tensors(estimate: Estimate) -> tuple[Table, list[Layout]]:
 
 def _why(state: StateOp) -> str:
     inferred = "follows from its uses" if layout_of(state.type).split_axes else "nothing asks for a split"
-    return str(state.arg("why", inferred))
+    return state.why or inferred
 
 
 def _collectives(estimate: Estimate) -> Table:
@@ -170,9 +171,9 @@ def _unstaged(op: ops.CollectiveOp | ExchangeOp) -> tuple[object, ...]:
 
 def _replicated(module: ModuleOp) -> Table:
     body = (op for function in steps_of(module) for op in function.body.block.ops if isinstance(op, AtenOp))
-    found = {op: op.arg("target", op.name) for op in body if not op.has_rule or op.arg("replicated")}
+    found = {op: op.arg("target", op.name) for op in body if not op.has_rule or REPLICATED.get(op)}
     rows = [
-        (str(found[op]), str(1 + len(others)), name, _source(op), 'rng="exact"' if op.arg("replicated") else "no rule")
+        (str(found[op]), str(1 + len(others)), name, _source(op), 'rng="exact"' if REPLICATED.get(op) else "no rule")
         for name, (op, *others) in fold(found, lambda op: origin_of(op).module, lambda op: (found[op], _source(op)))
     ]
     return Table(

@@ -16,7 +16,7 @@ from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.dist.origin import error_at, origin_of
+from shardir.dialects.dist.origin import Phase, error_at, origin_of
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import refresh_signature, replace_mesh, return_of, steps_of
 from shardir.dialects.settings import update_options
@@ -127,7 +127,7 @@ def _first_untraced(
     """The first line whose last eager result the program does not compute, in any order of its elements."""
     by_line: dict[tuple[Line, int], list[tuple[OpResult, torch.Tensor]]] = defaultdict(list)
     for probe, value in zip(probes, values, strict=True):
-        if (origin := origin_of(probe.op)).phase == "forward" and value.is_floating_point():
+        if (origin := origin_of(probe.op)).phase == Phase.FORWARD and value.is_floating_point():
             by_line[(origin.file, origin.line), value.numel()].append((probe, value))
     with torch.no_grad(), _LastResults() as results:
         eager_forward()

@@ -14,9 +14,9 @@ from xdsl.dialects.func import FuncOp
 from shardir.backend.lowering.emitter import Emitter, Lowered
 from shardir.backend.lowering.schemas import call_of
 from shardir.backend.random_streams import as_default_generator
+from shardir.dialects.annotations import REPLICATED, RNG_STATE, SITE, STREAM
 from shardir.dialects.aten.attention import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.attributes import to_attr
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
@@ -46,12 +46,12 @@ def with_sites(module: ModuleOp) -> ModuleOp:
 
     def unnamed(of: ModuleOp) -> list[AtenOp]:
         ops = (op for op in body_ops(of) if isinstance(op, AtenOp) and op.is_random)
-        return [op for op in ops if "site" not in op.attributes and not _is_in_order(of, op)]
+        return [op for op in ops if not SITE.is_on(op) and not _is_in_order(of, op)]
 
     if unnamed(module):
         module = module.clone()
         for index, op in enumerate(unnamed(module)):
-            op.attributes["site"] = to_attr(-1 - index)
+            SITE.set(op, -1 - index)
     return module
 
 
@@ -78,7 +78,7 @@ def generator_source(e: Emitter, op: AtenOp) -> Source:
     """A function that gives the generator for each run of a random op."""
     streams = e.env.rng
     if not _is_in_order(e.module, op):
-        key = (_is_starting(op), op.arg("site"), op.arg("stream", 0), None)
+        key = (_is_starting(op), SITE.get(op), STREAM.get(op, 0), None)
         device = _CPU if _is_starting(op) else e.env.device
         return partial(streams.generator, key, id(op), device, op.arg("microbatch"))
     if not _is_starting(op):
@@ -93,12 +93,12 @@ def _is_starting(op: AtenOp) -> bool:
 
 def _is_in_order(module: ModuleOp, op: AtenOp) -> bool:
     """Whether the op takes the next numbers of one generator, as eager PyTorch does."""
-    return bool(op.arg("replicated")) and (_is_starting(op) or options_of(module).rng == "exact")
+    return REPLICATED.get(op, False) and (_is_starting(op) or options_of(module).rng == "exact")
 
 
 def _recorded_state(op: AtenOp) -> Tensor | None:
     """The state to set before this op runs. Without one it carries on from the op before."""
-    if (text := op.arg("rng_state")) is None:
+    if (text := RNG_STATE.get(op)) is None:
         return None
     try:
         return Generator().set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)).get_state()

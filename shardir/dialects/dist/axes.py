@@ -63,12 +63,17 @@ class Axis(NamedTuple):
     @property
     def splits_batch(self) -> bool:
         """Whether the axis splits the inputs. Propagation keeps such an axis on activations, and off state."""
-        return not _SPLIT_THE_BATCH.isdisjoint(_roles(self.name))
+        return _splits_batch(self.name)
 
 
 def axis_name(role: AxisRole) -> str:
     """The usual axis for a role, for messages and hints."""
     return next(name for name, roles in AXIS_ROLES.items() if role in roles)
+
+
+@cache
+def _splits_batch(name: str) -> bool:
+    return not _SPLIT_THE_BATCH.isdisjoint(_roles(name))
 
 
 @cache

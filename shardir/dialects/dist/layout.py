@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
 from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.mesh import Axis, Coords, Mesh
 from shardir.dialects.sizes import Size, Values, estimate, evaluate
@@ -65,6 +66,10 @@ class Layout:
         """The same split on another slice of the mesh."""
         return Layout.of(self.mesh, self.dims, self.partial, self.reduction, at)
 
+    def without_stage(self) -> Layout:
+        """The same split on every pipeline stage."""
+        return self.on((axis, index) for axis, index in self.at if not axis.has_role(AxisRole.PIPELINE))
+
     def seen_on(self, mesh: Mesh) -> Layout:
         """The same layout on a mesh that has gained an axis, or has had one split."""
         dims = (tuple(Factor(size, _resolved(mesh, own)) for size, own in dim) for dim in self.dims)
@@ -90,6 +95,11 @@ class Layout:
         """The axes along which ranks hold copies."""
         used = {*self.split_axes, *self.partial, *(axis for axis, _ in self.at)}
         return tuple(axis for axis in self.mesh.axes if axis not in used and axis.size > 1)
+
+    @cached_property
+    def pipeline_rank(self) -> int | None:
+        """The coordinate along the pipeline's axis of the ranks that hold the tensor, or None if all do."""
+        return next((index for axis, index in self.at if axis.has_role(AxisRole.PIPELINE)), None)
 
     @cached_property
     def largest_shard(self) -> int:

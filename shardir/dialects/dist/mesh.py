@@ -13,8 +13,6 @@ from shardir.errors import ShardirError
 MAX_RANKS = 1 << 16
 MAX_AXES = 16
 
-DATA_AXES = frozenset({"dp", "ep", "cp", MICROBATCH_AXIS})
-
 _NAME = re.compile(r"(?!_$)[A-Za-z_][A-Za-z0-9_]*(\.[0-9]+)?")
 
 Coords = Mapping[str, int]

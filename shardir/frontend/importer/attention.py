@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from xdsl.ir import Block, Operation, SSAValue
 
+from shardir.dialects.annotations import REPLICATED, SITE
 from shardir.dialects.aten.attention import REQUIRED_OPERANDS, masks_of
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import erase
@@ -39,10 +40,10 @@ def fold_dropout(block: Block) -> None:
     for draw in [op for op in block.ops if isinstance(op, AtenOp) and op.name == "aten.bernoulli"]:
         mask = draw.results[0]
         users = [use.operation for use in mask.uses]
-        if users and not draw.arg("replicated") and all(_drops_by(user, mask) for user in users):
+        if users and not REPLICATED.get(draw) and all(_drops_by(user, mask) for user in users):
             for user in users:
                 user.operands = user.operands[:-1]
-                user.attributes["site"] = draw.attributes["site"]
+                SITE.set(user, SITE.get(draw, 0))
             erase(draw)
 
 

@@ -7,10 +7,11 @@ import torch
 from xdsl.dialects.builtin import BytesAttr, DenseIntOrFPElementsAttr, LocationAttr
 from xdsl.ir import Block, Operation, SSAValue
 
+from shardir.dialects.annotations import REPLICATED, SITE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.layout import Shape
-from shardir.dialects.dist.origin import OriginAttr
+from shardir.dialects.dist.origin import ORIGIN, OriginAttr
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
 from shardir.errors import ShardirError
@@ -52,7 +53,7 @@ class Core(Builder):
 
     def insert(self, op: OpT) -> OpT:
         if self.origin is not None:
-            op.attributes["origin"] = self.origin
+            op.attributes[ORIGIN] = self.origin
         if self.location is not None:
             op.location = self.location
         return super().insert(op)
@@ -61,7 +62,9 @@ class Core(Builder):
         self, name: str, operands: Sequence[SSAValue], outs: Sequence[Tensor], /, **args: object
     ) -> list[SSAValue]:
         """A random op. Its `site` keeps it apart from others that look the same."""
-        args |= {"site": len(self.draws), **({"replicated": True} if self.exact else {})}
+        args[SITE.name] = len(self.draws)
+        if self.exact:
+            args[REPLICATED.name] = True
         results = self.op(name, operands, [tensor_type(*out) for out in outs], **args)
         self.draws.append(self.emitted[-1])
         return list(results)

@@ -12,7 +12,7 @@ from types import FrameType
 import torch
 
 import shardir
-from shardir.dialects.dist.origin import Origin
+from shardir.dialects.dist.origin import Origin, Phase
 from shardir.errors import ShardirError
 from shardir.interop.private import tracing as internals
 
@@ -35,10 +35,12 @@ class Origins:
 
     def __call__(self) -> Origin:
         if self.backward and len(self._path) == 1:
-            self._latest = self._of_node.get(internals.running_autograd_node(), self._latest)._replace(phase="backward")
+            forward = self._of_node.get(internals.running_autograd_node(), self._latest)
+            self._latest = forward._replace(phase=Phase.BACKWARD)
         else:  # a module runs, which in the backward pass is a recomputation
             file, line = position(sys._getframe(1))
-            self._latest = Origin("backward" if self.backward else "forward", self._path[-1], _base_name(file), line)
+            phase = Phase.BACKWARD if self.backward else Phase.FORWARD
+            self._latest = Origin(phase, self._path[-1], _base_name(file), line)
             self._of_node.setdefault(internals.newest_autograd_node(), self._latest)
         return self._latest
 

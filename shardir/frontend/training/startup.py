@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
-from shardir.dialects.dist.origin import Origin
+from shardir.dialects.dist.origin import Origin, Phase
 from shardir.dialects.dist.state import GivenOp, PersistOp, StateOp
 from shardir.dialects.dist.types import Tensor, tensor_type
 from shardir.dialects.module import STARTUP
@@ -35,12 +35,12 @@ class Startup:
             self.declare(state.name, state.role, tensor, None, **({"aliases": state.aliases} if state.aliases else {}))
         # In the order of their draws, each is finished, and can shrink to a shard, before the next is begun.
         for state in sorted(states, key=lambda s: value_of(s.tensor).last_draw if isinstance(s.tensor, Traced) else -1):
-            self.b.origin = origin_attr(Origin("forward", state.module))
+            self.b.origin = origin_attr(Origin(Phase.FORWARD, state.module))
             self.persist(self._first_value(state), state.name)
 
     def add_fill(self, name: str, role: str, tensor: Tensor, of: str | None, fill: float) -> StateOp:
         state = self.declare(name, role, tensor, of)
-        self.b.origin = origin_attr(Origin("update", (of or "").rpartition(".")[0]))
+        self.b.origin = origin_attr(Origin(Phase.UPDATE, (of or "").rpartition(".")[0]))
         self.persist(self.b.full(tensor, fill), name)
         return state
 

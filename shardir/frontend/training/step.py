@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
-from shardir.dialects.dist.origin import Origin
+from shardir.dialects.dist.origin import Origin, Phase
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import Tensor
 from shardir.frontend.importer.attention import fold_dropout, fold_masks, fold_repeated_heads
@@ -55,9 +55,9 @@ def _sources(b: Importer, block: Block, trace: Trace, startup: Startup, used: se
     known: dict[Value, SSAValue] = dict(zip(trace.batch, block.args, strict=True))
     for name, value in trace.states.items():
         if value in used:
-            b.origin = origin_attr(Origin("forward", name.rpartition(".")[0]))
+            b.origin = origin_attr(Origin(Phase.FORWARD, name.rpartition(".")[0]))
             known[value] = b.load(startup.states[name])
     if trace.loss_scale is not None:
-        b.origin = origin_attr(Origin("backward"))
+        b.origin = origin_attr(Origin(Phase.BACKWARD))
         known[trace.loss_scale] = b.load(startup.add_fill(LOSS_SCALE, "counter", Tensor((), "f32"), None, FIRST_SCALE))
     return known

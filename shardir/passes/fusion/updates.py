@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder, erase
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.optim import FusedUpdateOp, UpdateOp
@@ -69,7 +69,7 @@ class _Pending:
 
 
 def _is_movable(op: Operation) -> bool:
-    is_pure = isinstance(op, AtenOp) and not op.is_random and origin_of(op).phase == "update"
+    is_pure = isinstance(op, AtenOp) and not op.is_random and phase_of(op) == Phase.UPDATE
     return is_pure or isinstance(op, LoadOp | StoreOp)
 
 

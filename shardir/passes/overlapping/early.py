@@ -18,7 +18,7 @@ from shardir.dialects.dist.collectives import (
     SendOp,
     SliceOp,
 )
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.passes.overlapping.buckets import Bucket, Limits, key_of
@@ -32,7 +32,7 @@ def delay_weight_gradients(ops: Sequence[Operation]) -> list[Operation]:
     position = {op: index for index, op in enumerate(ops)}
     new_position, movable = dict(position), deque[Operation](maxlen=2)
     for op in ops:
-        if origin_of(op).phase != "backward":
+        if phase_of(op) != Phase.BACKWARD:
             continue
         if isinstance(op, AllReduceOp | ReduceScatterOp) and not _ends_backward(op):
             for product in movable:
@@ -49,7 +49,7 @@ def _ends_backward(op: Operation) -> bool:
     users = (use.operation for result in op.results for use in result.uses)
     return (
         isinstance(op, ReturnOp)
-        or origin_of(op).phase == "update"
+        or phase_of(op) == Phase.UPDATE
         or (isinstance(op, CollectiveOp) and all(map(_ends_backward, users)))
     )
 

@@ -12,7 +12,7 @@ from xdsl.ir import Block, Operation
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.collectives import AllReduceOp, CollectiveOp, CommunicationOp, RecvOp, SendOp
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import StoreOp
 from shardir.passes.overlapping.buckets import Bucket, Limits, Wait, key_of
 
@@ -78,7 +78,7 @@ class _Scheduler:
         if op.is_random:
             return False
         is_small = self.limits.are_small((*op.operands, *op.results))
-        return bool(op.definition.view) or origin_of(op).phase == "update" or is_small
+        return bool(op.definition.view) or phase_of(op) == Phase.UPDATE or is_small
 
     def _needed_by(self, op: Operation) -> list[Operation]:
         """The deferred ops that `op` depends on, in program order."""

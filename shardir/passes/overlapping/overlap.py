@@ -10,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 
-from shardir.dialects.attributes import to_attr
+from shardir.dialects.annotations import LAYOUTS
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp, WaitOp
 from shardir.dialects.dist.schedule import BODY
@@ -77,7 +77,7 @@ def _is_untouched(ops: Sequence[Operation]) -> bool:
     collectives = [op for op in ops if isinstance(op, CommunicationOp)]
     return (
         bool(collectives)
-        and all(len(op.results) == 1 and not op.is_async and "layouts" not in op.attributes for op in collectives)
+        and all(len(op.results) == 1 and not op.is_async and not LAYOUTS.is_on(op) for op in collectives)
         and all(op.next_op is not None and op.results[0] in op.next_op.operands for op in ops if isinstance(op, SendOp))
     )
 
@@ -121,7 +121,7 @@ def _merge(members: Sequence[CommunicationOp], before: Operation) -> Communicati
 
 def _wait_before(before: Operation, start: CommunicationOp) -> None:
     """Makes `start` async, and has its users read the results of a new `dist.wait`."""
-    start.attributes["async"] = to_attr(True)
+    start.make_async()
     wait = Builder(before, like=start).insert(WaitOp.build(start.results, start.result_types))
     for pending, arrived in zip(start.results, wait.results, strict=True):
         pending.replace_uses_with_if(arrived, lambda use: use.operation is not wait)

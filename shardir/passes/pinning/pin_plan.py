@@ -10,7 +10,6 @@ from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.settings import options_of
 from shardir.passes.pinning.pins import read_pins, set_layouts
-from shardir.passes.pipelining.schedules import STAGE_AXIS
 from shardir.passes.training.zero import before_zero, zero_axes
 
 
@@ -38,5 +37,4 @@ class PinPlan(ModulePass):
 
 
 def _as_planned(layout: Layout, split_by_zero: Axes) -> Layout:
-    layout = layout.on((axis, index) for axis, index in layout.at if axis.name != STAGE_AXIS)
-    return before_zero(layout, split_by_zero)
+    return before_zero(layout.without_stage(), split_by_zero)

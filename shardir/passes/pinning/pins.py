@@ -46,7 +46,7 @@ def set_layouts(module: ModuleOp, layouts: Mapping[StateOp, Layout]) -> None:
     """Retypes states and their loads. `insert-reshards` later fits each use and each store to them."""
     for state, layout in layouts.items():
         state.type = with_layout(state.type, layout)
-        state.attributes.pop("hint", None)
+        state.hint = None
     types = {state.symbol: state.type for state in layouts}
     for op in body_ops(module):
         if isinstance(op, LoadOp) and op.symbol in types:

@@ -9,7 +9,6 @@ from xdsl.ir import Operation
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import StateOp
 from shardir.errors import ShardirError, did_you_mean
-from shardir.passes.pipelining.schedules import STAGE_AXIS
 
 
 class Cut(NamedTuple):
@@ -93,7 +92,7 @@ def pinned_cuts(forward: Sequence[Operation], weights: Mapping[Operation, Sequen
 
 def _holder(parameter: StateOp) -> int | None:
     layout = parameter.tensor.layout
-    return next((index for axis, index in layout.at if axis.name == STAGE_AXIS), None) if layout else None
+    return layout.pipeline_rank if layout else None
 
 
 class _Partition(NamedTuple):

@@ -9,7 +9,7 @@ from shardir.dialects.builder import Builder
 from shardir.dialects.dist.collectives import crossed_axes
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
-from shardir.dialects.dist.origin import error_at, origin_of
+from shardir.dialects.dist.origin import Phase, error_at, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_partial_in_time, is_split_in_time
 from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
@@ -104,7 +104,7 @@ def _is_split_by_microbatch(op: Operation) -> bool:
 
 
 def _computes_on_microbatch(op: Operation) -> bool:
-    return isinstance(op, RuledOp | ExchangeOp) and origin_of(op).phase != "update" and _is_split_by_microbatch(op)
+    return isinstance(op, RuledOp | ExchangeOp) and phase_of(op) != Phase.UPDATE and _is_split_by_microbatch(op)
 
 
 def _reshards_microbatch(op: Operation) -> bool:

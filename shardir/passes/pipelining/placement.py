@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.ir import Operation
 
+from shardir.dialects.annotations import REPLICATED
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, origin_of, phase_of
 from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
 from shardir.passes.pipelining.cuts import Cut
 from shardir.passes.sharding.views import is_view
@@ -24,8 +25,8 @@ class Placement:
 
     def __init__(self, ops: Sequence[Operation], states: Mapping[str, StateOp]) -> None:
         self.states = states
-        self.ops = [op for op in ops if op.results and (isinstance(op, LoadOp) or origin_of(op).phase != "update")]
-        self.forward = [op for op in self.ops if origin_of(op).phase == "forward" and not isinstance(op, LoadOp)]
+        self.ops = [op for op in ops if op.results and (isinstance(op, LoadOp) or phase_of(op) != Phase.UPDATE)]
+        self.forward = [op for op in self.ops if phase_of(op) == Phase.FORWARD and not isinstance(op, LoadOp)]
         self.weights = _weights_read(self.ops, states)
         self.floating: set[Operation] = set()
         for op in self.ops:
@@ -92,8 +93,8 @@ class Placement:
         activations that `op` reads decide. Gradients must only flow to earlier stages, or no schedule could run them.
         """
         sources = [source for source in producers(op) if source in homes and source not in self.floating]
-        activations = {homes[source] for source in sources if origin_of(source).phase == "forward"}
-        latest = min((homes[source] for source in sources if origin_of(source).phase != "forward"), default=last)
+        activations = {homes[source] for source in sources if phase_of(source) == Phase.FORWARD}
+        latest = min((homes[source] for source in sources if phase_of(source) != Phase.FORWARD), default=last)
         for candidates in (same_source & activations, same_source, activations):
             if allowed := [stage for stage in candidates if stage <= latest]:
                 return max(allowed)
@@ -130,7 +131,7 @@ def producers(op: Operation) -> list[Operation]:
 
 def uses_shared_generator(op: Operation) -> bool:
     """Whether it is a random op under rng="exact". All ranks run it, so that their generators stay in step."""
-    return isinstance(op, AtenOp) and op.is_random and bool(op.arg("replicated"))
+    return isinstance(op, AtenOp) and op.is_random and REPLICATED.get(op, False)
 
 
 def _is_random(op: Operation) -> bool:

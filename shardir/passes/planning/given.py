@@ -10,7 +10,8 @@ from functools import cached_property
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument
 
-from shardir.dialects.attributes import to_attr
+from shardir.dialects.dist.axes import AxisRole, axis_name
+from shardir.dialects.dist.declarations import Hint
 from shardir.dialects.dist.dims import axes_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis, Mesh
@@ -69,7 +70,9 @@ def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] =
                 raise ShardirError(f"the plan entries {earlier_entry} and {key!r}: {value!r} conflict for {what}")
     for target, (choice, name, entry) in chosen.items():
         _write(module, target, choice, name, entry)
-    if not mesh_of(module).has("tp") and any(isinstance(choice, int) for choice, _, _ in chosen.values()):
+    if not mesh_of(module).axes_for(AxisRole.TENSOR) and any(
+        isinstance(choice, int) for choice, _, _ in chosen.values()
+    ):
         remark(module, f"the plan's styles split nothing, since the mesh {mesh_of(module)} has no 'tp' axis")
 
 
@@ -208,7 +211,9 @@ def _owner(name: str) -> str:
 def _spells_out(exact: Choice, other: Choice) -> bool:
     """Whether `exact` does all that `other` asks for: a layout may say how to factor a style's dim."""
     if isinstance(exact, Layout) and isinstance(other, int):
-        return all(a in axes_of(exact.dims[other]) or a.size == 1 for a in exact.mesh.axes if _base(a) == "tp")
+        return all(
+            axis in axes_of(exact.dims[other]) or axis.size == 1 for axis in exact.mesh.axes_for(AxisRole.TENSOR)
+        )
     return other is None or exact == other
 
 
@@ -228,10 +233,9 @@ def _write(module: ModuleOp, target: Target, choice: Choice, name: str, entry: s
         refresh_signature(functions_of(module)["main"])
     elif isinstance(choice, Layout):
         target.type = with_layout(target.type, choice)
-        target.attributes.pop("hint", None)
-        target.attributes["why"] = to_attr(f"the plan has {entry}")
-    elif mesh_of(module).has("tp"):
-        target.attributes |= {"hint": to_attr({"dim": choice, "axis": "tp"}), "why": to_attr(f"the plan has {entry}")}
+        target.hint, target.why = None, f"the plan has {entry}"
+    elif mesh_of(module).axes_for(AxisRole.TENSOR):
+        target.hint, target.why = Hint(choice, axis_name(AxisRole.TENSOR)), f"the plan has {entry}"
 
 
 def _split_axes(module: ModuleOp, wanted: Mesh) -> None:

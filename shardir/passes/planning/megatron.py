@@ -12,8 +12,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import RuledOp
-from shardir.dialects.attributes import to_attr
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.axes import AxisRole, axis_name
+from shardir.dialects.dist.declarations import Hint
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.module import mesh_of, states_of, steps_of
@@ -21,7 +22,7 @@ from shardir.dialects.rules.rule import factors_in
 from shardir.passes.planning.adapters import Adapters
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 
-AXIS = "tp"
+AXIS = axis_name(AxisRole.TENSOR)
 
 
 @dataclass
@@ -47,9 +48,9 @@ def plan_megatron(module: ModuleOp) -> None:
     factors = {leaf: factor for leaf, factor in _survey(module, classes).items() if leaf not in ranks}
     for factor, why in _splittable(factors):
         states = [state for state, _ in factor.holders]
-        if len(set(states)) == len(states) and not any(s.tensor.layout or "hint" in s.attributes for s in states):
+        if len(set(states)) == len(states) and not any(s.tensor.layout or s.hint for s in states):
             for state, dim in factor.holders:
-                state.attributes |= {"hint": to_attr({"dim": dim, "axis": AXIS}), "why": to_attr(f"megatron: {why}")}
+                state.hint, state.why = Hint(dim, AXIS), f"megatron: {why}"
 
 
 def _splittable(factors: dict[FactorClass, _Factor]) -> Iterator[tuple[_Factor, str]]:
@@ -77,7 +78,7 @@ def _survey(module: ModuleOp, classes: FactorClasses) -> dict[FactorClass, _Fact
     for op, own in classes.factors.items():
         if not from_inputs.isdisjoint(op.operands):
             from_inputs.update(op.results)
-            if origin_of(op).phase == "forward" and op.rule.reduction:
+            if phase_of(op) == Phase.FORWARD and op.rule.reduction:
                 for role, ids in _roles(op, classes):
                     for leaf in (leaf for factor in sorted(ids) for leaf in own[factor].leaves()):
                         setattr(factors[leaf], role, True)

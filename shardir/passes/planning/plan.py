@@ -9,7 +9,6 @@ from xdsl.passes import ModulePass
 from shardir.dialects.compile_stage import update_record
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
-from shardir.dialects.dist.mesh import DATA_AXES
 from shardir.dialects.module import layouts_in, mesh_of, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
@@ -90,7 +89,7 @@ def _remedies(module: ModuleOp, search: Search) -> list[str]:
         "leaving zero unset": options.zero in (0, 1, 2) and mesh.size_for(AxisRole.ZERO) > 1,
         "precision='bf16'": trains and not options.precision,
         "recompute": trains and not options.recompute,
-        "sequence_parallel": mesh.size_of("tp") > 1 and not options.sequence_parallel,
+        "sequence_parallel": mesh.size_for(AxisRole.TENSOR) > 1 and not options.sequence_parallel,
         "more microbatches": trains,
         "a smaller batch": True,
         "more devices": True,
@@ -100,5 +99,5 @@ def _remedies(module: ModuleOp, search: Search) -> list[str]:
 
 def _is_annotated(module: ModuleOp) -> bool:
     """Whether the user has already split more than the batch."""
-    split = {axis.name for layout in layouts_in(module) for axis in layout.split_axes}
-    return bool(split - DATA_AXES) or any("hint" in state.attributes for state in states_of(module).values())
+    split = {axis for layout in layouts_in(module) for axis in layout.split_axes}
+    return any(not axis.splits_batch for axis in split) or any(state.hint for state in states_of(module).values())

@@ -14,8 +14,7 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import DATA_AXES
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, origin_of, phase_of
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, layout_of, tensor_of
 from shardir.dialects.module import mesh_of, states_of, steps_of
@@ -46,7 +45,7 @@ class ProblemBuilder:
         # `Strategy.bytes` must be a lower bound, and these features keep fewer activations than the program makes.
         options = options_of(module)
         saves_memory = options.sequence_parallel or bool(options.recompute)
-        self.counts_activations = not saves_memory and mesh_of(module).size_of("pp") == 1
+        self.counts_activations = not saves_memory and mesh_of(module).size_for(AxisRole.PIPELINE) == 1
 
     def build(self) -> Problem:
         for function in steps_of(self.module):
@@ -66,7 +65,7 @@ class ProblemBuilder:
         for value, name in variables.items():
             self._add_variable(value, name)
         for op in function.body.block.ops:
-            if not isinstance(op, LoadOp) and origin_of(op).phase != "update":
+            if not isinstance(op, LoadOp) and phase_of(op) != Phase.UPDATE:
                 self._add_op(op)
 
     def _add_variable(self, value: SSAValue, name: Variable) -> None:
@@ -79,7 +78,7 @@ class ProblemBuilder:
 
     def _variable_node(self, value: SSAValue, name: Variable, update: UpdateOp | None) -> Node:
         state = self.states[name] if isinstance(name, str) else None
-        axes = [axis for axis in self.axes if name in self.free and not (state and axis.name in DATA_AXES)]
+        axes = [axis for axis in self.axes if name in self.free and not (state and axis.splits_batch)]
         layouts = layouts_for(layout_of(value), self.classes.leaves(value), axes)
         strategies = [self._holding(layout, tensor_of(value).dtype, state, update) for layout in layouts]
         shared_name = self.layers.folded(name) if isinstance(name, str) else name
@@ -134,7 +133,7 @@ class ProblemBuilder:
     def _running(self, op: AtenOp, operands: tuple[Layout, ...], results: tuple[Layout, ...]) -> Strategy:
         """What it costs to run an op in some layouts, and to keep its results for the backward pass."""
         saved_bytes = 0
-        if self.counts_activations and origin_of(op).phase == "forward" and not is_view(op):
+        if self.counts_activations and phase_of(op) == Phase.FORWARD and not is_view(op):
             saved = [(value, layout) for value, layout in zip(op.results, results, strict=True) if _is_saved(value)]
             saved_bytes = sum(tensor_of(value)._replace(layout=layout).bytes for value, layout in saved)
         return Strategy(operands, results, op_seconds(op, self.cluster, (*operands, *results)), saved_bytes)
@@ -150,7 +149,7 @@ def _variables_of(function: FuncOp) -> Mapping[SSAValue, Variable]:
     variables: dict[SSAValue, Variable] = {}
     variables |= {arg: (function.sym_name.data, arg.index) for arg in function.args if is_tensor(arg)}
     for op in function.body.block.ops:
-        if isinstance(op, LoadOp) and any(origin_of(use.operation).phase != "update" for use in op.results[0].uses):
+        if isinstance(op, LoadOp) and any(phase_of(use.operation) != Phase.UPDATE for use in op.results[0].uses):
             variables[op.results[0]] = op.symbol
     return variables
 
@@ -158,7 +157,7 @@ def _variables_of(function: FuncOp) -> Mapping[SSAValue, Variable]:
 def _is_saved(value: SSAValue) -> bool:
     """Whether the backward pass reads a value, or a view of it."""
     users = [use.operation for use in value.uses]
-    return any(origin_of(op).phase == "backward" or (is_view(op) and _is_saved(op.results[0])) for op in users)
+    return any(phase_of(op) == Phase.BACKWARD or (is_view(op) and _is_saved(op.results[0])) for op in users)
 
 
 def _zero_ranks(layout: Layout) -> int:

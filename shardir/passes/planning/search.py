@@ -13,11 +13,11 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import expand
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import DATA_AXES, MICROBATCH_AXIS, Mesh
+from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import is_tensor, set_type, tensor_of, with_layout
 from shardir.dialects.module import (
     body_ops,
@@ -64,7 +64,7 @@ class Proposal(NamedTuple):
         for name, layout in self.layouts.items():
             if isinstance(name, str):
                 states[name].type = with_layout(states[name].type, layout)
-                states[name].attributes["why"] = to_attr(self.why)
+                states[name].why = self.why
             else:
                 argument = functions[name[0]].args[name[1]]
                 set_type(argument, with_layout(argument, layout))
@@ -86,7 +86,7 @@ class Search:
     def __init__(self, module: ModuleOp, axes: Axes, time_limit: float) -> None:
         self.module, self.axes, self.time_limit = module, axes, time_limit
         self.free = free_variables(module)
-        self.stages = mesh_of(module).size_of("pp")
+        self.stages = mesh_of(module).size_for(AxisRole.PIPELINE)
         """The problem covers the whole model, so its budget is the memory of one rank on each stage."""
         self.timed_out = False
 
@@ -184,7 +184,7 @@ def free_variables(module: ModuleOp) -> list[Variable]:
     """The parameters and arguments that nobody has placed."""
     states = (state for state in states_of(module).values() if state.role == "parameter")
     return [
-        *(state.symbol for state in states if not state.tensor.layout and "hint" not in state.attributes),
+        *(state.symbol for state in states if not state.tensor.layout and not state.hint),
         *(
             (function.sym_name.data, arg.index)
             for function in steps_of(module)
@@ -201,8 +201,8 @@ def free_axes(module: ModuleOp) -> Axes:
     return tuple(
         axis
         for axis in mesh_of(module).axes
-        if axis.size > 1 and axis.name not in ("pp", MICROBATCH_AXIS)
-        if axis.name not in DATA_AXES or (open_inputs and axis not in taken)
+        if axis.size > 1 and not axis.has_role(AxisRole.PIPELINE) and not axis.is_microbatch
+        if not axis.splits_batch or (open_inputs and axis not in taken)
     )
 
 

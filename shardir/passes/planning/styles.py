@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, origin_of, phase_of
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.module import body_ops
 from shardir.dialects.rules.rule import factors_in
@@ -49,7 +49,7 @@ class Features:
 def _uses(value: SSAValue, dims: Mapping[int, int], side: Side) -> Iterator[tuple[str, int]]:
     """The module and the weight's dim, for each forward product. `dims` maps the dims of `value` to the weight's."""
     for use in value.uses:
-        if not isinstance(op := use.operation, AtenOp) or origin_of(op).phase != "forward":
+        if not isinstance(op := use.operation, AtenOp) or phase_of(op) != Phase.FORWARD:
             continue
         rule = op.rule
         own = {factor: dims[i] for i, dim in enumerate(rule.operands[use.index]) if i in dims for factor in dim}

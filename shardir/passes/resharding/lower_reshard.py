@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from shardir.dialects.annotations import REPLICATED
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.collectives import RecvOp, SendOp
 from shardir.dialects.dist.layout import Layout
@@ -73,7 +74,7 @@ def _recipe(value: SSAValue, pinned: Collection[str]) -> list[Operation]:
 def _remake(recipe: list[Operation], layout: Layout, builder: Builder) -> SSAValue:
     operands: list[SSAValue] = []
     for op in recipe:
-        attributes = {name: attr for name, attr in op.attributes.items() if name != "replicated"}
+        attributes = {name: attr for name, attr in op.attributes.items() if name != REPLICATED.name}
         copy = op.create(operands=operands, result_types=[with_layout(op.results[0], layout)], attributes=attributes)
         operands = [builder.insert(copy).results[0]]
     return operands[0]

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from shardir.dialects.annotations import SITE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import DATA_AXES, MICROBATCH_AXIS, Axis
+from shardir.dialects.dist.mesh import Axis
 from shardir.dialects.dist.types import ITEM_SIZES, Tensor, tensor_of
 from shardir.dialects.rules.assignment import Assignment, assignment_of, splits_in
 from shardir.dialects.rules.rule import Rule
@@ -67,9 +68,7 @@ def improve_op(
     `copies` are the layouts in which each operand is there at no cost to this op. A model's plan weighs more than
     bytes, so `in_model` the batch stays split as it is, and no collective is added.
     """
-    if (
-        op.is_random or "site" in op.attributes
-    ):  # its random values depend on its layout, and another op may repeat them
+    if op.is_random or SITE.is_on(op):  # its random values depend on its layout, and another op may repeat them
         return start
     tensors = op.tensors
     sources = [_Source(tensors.index(v), _item_size(v), own) for v, own in zip(tensors, copies, strict=True)]
@@ -119,8 +118,9 @@ class _Search:
         """Each known layout, with the factors of its tensor."""
 
     def movable_axes(self, start: Assignment) -> Axes:
-        fixed = {axis.name for axis, _ in start.at} | (DATA_AXES if self.in_model else {MICROBATCH_AXIS})
-        axes = [axis for axis in start.mesh.axes if axis.size > 1 and axis.name not in fixed]
+        fixed = {axis for axis, _ in start.at}
+        fixed |= {axis for axis in start.mesh.axes if axis.is_microbatch or (self.in_model and axis.splits_batch)}
+        axes = [axis for axis in start.mesh.axes if axis.size > 1 and axis not in fixed]
         if not self.in_model and all(target.layout for target in self.targets):
             return tuple(axes)
         # An axis that no tensor uses can shrink what moves. But that takes one more collective, now or later.

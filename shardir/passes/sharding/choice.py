@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import DATA_AXES, Axis, Mesh
+from shardir.dialects.dist.mesh import Axis, Mesh
 from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, splits_in
 from shardir.dialects.rules.rule import Factors, Rule, factors_in
 from shardir.passes.resharding import traffic
@@ -135,7 +135,7 @@ def _starting_points(
     ]
     of_result: list[Splits] = []
     if preferred and rule.reduced(0):  # a gradient may be made in its parameter's layout, and then needs no reduction
-        data_axes = (axis for axis in preferred.split_axes if axis.name in DATA_AXES)
+        data_axes = (axis for axis in preferred.split_axes if axis.splits_batch)
         of_result = [splits_in(rule, rule.results[0], preferred.without(data_axes))]
     yield _splits_of(rule, rule.operands, sources) + of_result
     for index, operand in enumerate(operands):
@@ -202,7 +202,7 @@ def _cost(candidate: Assignment, operands: Sequence[Operand], preferred: Sequenc
 def _moved_axes(planned: Layout, actual: Layout, data_axes: bool) -> int:
     """How many of the data axes, or of the others, no longer cut where they did."""
     return sum(
-        (axis.name in DATA_AXES) == data_axes and _only(here, axis) != _only(there, axis)
+        axis.splits_batch == data_axes and _only(here, axis) != _only(there, axis)
         for here, there in zip(planned.dims, actual.dims, strict=True)
         for axis in algebra.axes_of(here)
     )

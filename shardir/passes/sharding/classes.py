@@ -13,7 +13,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
-from shardir.dialects.dist.origin import origin_of
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.rules.rule import Rule, factors_in
@@ -70,7 +70,7 @@ class FactorClasses:
         for op in function.body.block.ops:
             if isinstance(op, LoadOp):
                 self.values[op.results[0]] = self.states.setdefault(op.symbol, self._dims(op.results[0]))
-            elif isinstance(op, AtenOp) and origin_of(op).phase != "update":
+            elif isinstance(op, AtenOp) and phase_of(op) != Phase.UPDATE:
                 self._add_op(op, op.rule)
 
     def _dims(self, value: SSAValue) -> list[FactorClass]:
@@ -82,7 +82,7 @@ class FactorClasses:
         # An op with no operands may run replicated, since its users can slice the result at no cost.
         kept = rule.whole if op.operands and not op.definition.expansion else ()
         factors = self.factors[op] = [FactorClass(size, i in kept) for i, size in enumerate(rule.sizes)]
-        if len(op.tensors) > 1 and origin_of(op).phase == "forward" and self.weights.isdisjoint(op.tensors):
+        if len(op.tensors) > 1 and phase_of(op) == Phase.FORWARD and self.weights.isdisjoint(op.tensors):
             _mark_contraction(rule, factors)
         if self._constants.issuperset(op.tensors):
             self._constants.update(op.results)

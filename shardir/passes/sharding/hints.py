@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.dist.declarations import Hint
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis, Mesh
@@ -18,13 +19,15 @@ from shardir.passes.sharding.classes import FactorClass, FactorClasses
 
 def resolve_hints(module: ModuleOp, classes: FactorClasses) -> None:
     """Gives each hinted state its layout. An axis that is too long for its factor may be split in two."""
-    hinted = [state for state in states_of(module).values() if "hint" in state.attributes]
-    hints = {state: _read_hint(state, mesh_of(module)) for state in hinted if state.tensor.layout is None}
+    hinted = {state: state.hint for state in states_of(module).values() if state.hint}
+    hints = {state: hint for state, hint in hinted.items() if state.tensor.layout is None}
+    for state, hint in hints.items():
+        _check_hint(state, hint, mesh_of(module))
     leaves = {state: _leaves_of(state, dim, classes) for state, (dim, _) in hints.items()}
     chosen: dict[tuple[FactorClass, str], Axes] = {}
     # A query weight has all the factors of a key weight and more, so it decides for both.
     for state in sorted(hints, key=lambda state: -len(leaves[state])):
-        axis = hints[state][1]
+        axis = hints[state].axis
         if not any((leaf, axis) in chosen for leaf in leaves[state]):
             chosen |= {(leaf, axis): axes for leaf, axes in _place(module, leaves[state], axis).items()}
 
@@ -36,19 +39,16 @@ def resolve_hints(module: ModuleOp, classes: FactorClasses) -> None:
             dims[dim] = _factors(mesh, leaves[state], [chosen.get((leaf, axis), ()) for leaf in leaves[state]])
         state.type = with_layout(state.type, Layout.of(mesh, dims))
     for state in hinted:
-        del state.attributes["hint"]
+        state.hint = None
 
 
-def _read_hint(state: StateOp, mesh: Mesh) -> tuple[int, str]:
-    match state.arg("hint"):
-        case {"dim": int(dim), "axis": str(axis)} if 0 <= dim < len(state.tensor.shape):
-            try:
-                mesh.resolve(axis)
-            except ShardirError as error:
-                raise error_at(state, f"the hint of @{state.symbol} names an {error.message}") from None
-            return dim, axis
-        case _:
-            raise error_at(state, f'the hint of @{state.symbol} must name one of its dims: {{dim = 0, axis = "tp"}}')
+def _check_hint(state: StateOp, hint: Hint, mesh: Mesh) -> None:
+    if not 0 <= hint.dim < len(state.tensor.shape):
+        raise error_at(state, f'the hint of @{state.symbol} must name one of its dims: {{dim = 0, axis = "tp"}}')
+    try:
+        mesh.resolve(hint.axis)
+    except ShardirError as error:
+        raise error_at(state, f"the hint of @{state.symbol} names an {error.message}") from None
 
 
 def _leaves_of(state: StateOp, dim: int, classes: FactorClasses) -> list[FactorClass]:

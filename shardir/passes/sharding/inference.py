@@ -3,11 +3,9 @@
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import DATA_AXES
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, tensor_of, with_layout
 from shardir.dialects.module import (
@@ -73,10 +71,10 @@ def _infer_states(module: ModuleOp, sweeps: list[Sweeps]) -> bool:
         if (owner := states.get(state.of or "")) and owner.tensor.shape == state.tensor.shape:
             layout = owner.tensor.layout or layout
         elif needs := frozenset(need for sweep in sweeps for need in sweep.inferred[state.symbol]):
-            layout = meet(needs).without(axis for axis in mesh.axes if axis.name in DATA_AXES)
+            layout = meet(needs).without(axis for axis in mesh.axes if axis.splits_batch)
             if layout.split_axes:
                 changed = True
-                state.attributes["why"] = to_attr("inferred: every use slices it this way")
+                state.why = "inferred: every use slices it this way"
         state.type = with_layout(state.type, layout)
     return changed
 

@@ -12,7 +12,7 @@ from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.origin import Phase, error_at, origin_of, phase_of
+from shardir.dialects.dist.origin import ORIGIN, Phase, error_at, origin_of, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
 from shardir.dialects.dist.transitions import are_apart
@@ -174,7 +174,7 @@ class _Inserter:
         copies, op = self.copies[view, _scope(user, view)], view.owner
         if layout_of(view) not in copies and isinstance(op, Operation):
             operand = self._provide(self.gathered_views[view], layout_of(op.operands[0]), user)
-            attributes = {name: attr for name, attr in op.attributes.items() if name != "origin"}
+            attributes = {name: attr for name, attr in op.attributes.items() if name != ORIGIN}
             repeated = type(op).create(operands=[operand], result_types=op.result_types, attributes=attributes)
             copies[layout_of(view)] = Builder(user).insert(repeated).results[0]
 

@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis
 from shardir.dialects.dist.reshard import ReshardOp
@@ -48,9 +49,9 @@ class Propagate(ModulePass):
             return
         _split_into_microbatches(op, options.microbatches or 1)
         by_sequence = options.sequence_parallel
-        if by_sequence and not mesh_of(op).has("tp"):
+        if by_sequence and not mesh_of(op).axes_for(AxisRole.TENSOR):
             raise ShardirError(f"sequence_parallel needs a 'tp' axis, but the mesh is {mesh_of(op)}")
-        hinted = any("hint" in state.attributes for state in states)
+        hinted = any(state.hint for state in states)
         classes = FactorClasses(steps_of(op) if hinted or by_sequence else ())
         resolve_hints(op, classes)
         _remark_on_missing_rules(op)

@@ -3,6 +3,7 @@
 from xdsl.ir import SSAValue
 
 from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.passes.sharding.classes import FactorClasses
 from shardir.passes.sharding.sweeps import ReducedLayout
@@ -21,10 +22,10 @@ def scatter_by_sequence(classes: FactorClasses) -> ReducedLayout:
 
     def reduce_to(value: SSAValue, layout: Layout) -> Layout:
         reduced = layout.with_partial(())
-        axes = tuple(axis for axis in layout.partial if axis.name.partition(".")[0] == "tp")
+        axes = tuple(axis for axis in layout.partial if axis.has_role(AxisRole.TENSOR))
         if not axes or layout.reduction != "sum" or layout.shape[-1:] <= (1,):
             return reduced
-        if len(axes) < len(layout.partial) or len(axes) < len(layout.mesh.resolve("tp")):
+        if len(axes) < len(layout.partial) or len(axes) < len(layout.mesh.axes_for(AxisRole.TENSOR)):
             return reduced
         for index, leaves in enumerate(classes.leaves(value)[:-1]):
             sizes = tuple(leaf.size for leaf in leaves)

@@ -8,6 +8,7 @@ from typing import TypeGuard
 
 from xdsl.ir import Block, Operation
 
+from shardir.dialects.annotations import SITE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.dims import Dim, axes_of
@@ -18,7 +19,7 @@ from shardir.dialects.rules.assignment import Assignment, complete, splits_in
 
 
 def shares_a_mask(op: Operation) -> TypeGuard[AtenOp]:
-    return isinstance(op, AtenOp) and "dropout_p" in op.attributes and "site" in op.attributes
+    return isinstance(op, AtenOp) and "dropout_p" in op.attributes and SITE.is_on(op)
 
 
 def split_shared_masks_alike(block: Block) -> None:
@@ -47,7 +48,7 @@ def _differently_split(scope: Block | Operation) -> Iterator[tuple[AtenOp, AtenO
     firsts: dict[object, AtenOp] = {}
     for op in scope.walk():
         if shares_a_mask(op):
-            first = firsts.setdefault(op.attributes["site"], op)
+            first = firsts.setdefault(SITE.get(op), op)
             if _split_of(op) != _split_of(first):
                 yield first, op
 

@@ -11,11 +11,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from shardir.dialects.annotations import REPLICATED, SITE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.collectives import are_apart
-from shardir.dialects.dist.origin import OriginAttr, origin_of
+from shardir.dialects.dist.origin import ORIGIN, OriginAttr, Phase, origin_of, phase_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import steps_of
@@ -43,7 +44,8 @@ class Recompute(ModulePass):
             return
         for function in steps_of(op):
             ops = [inner for inner in function.body.block.ops if inner.results and not isinstance(inner, LoadOp)]
-            forward, backward = ([o for o in ops if origin_of(o).phase == phase] for phase in ("forward", "backward"))
+            forward = [each for each in ops if phase_of(each) == Phase.FORWARD]
+            backward = [each for each in ops if phase_of(each) == Phase.BACKWARD]
             if backward:
                 _repeat(backward, _inner_values(_regions(forward, globs)))
         update_record(op, recomputed=True)
@@ -87,7 +89,7 @@ def _inner_values(regions: dict[Operation, int | None]) -> set[SSAValue]:
 
 
 def _is_repeatable(op: Operation) -> bool:
-    return not (isinstance(op, AtenOp) and op.is_random) or ("site" in op.attributes and not op.arg("replicated"))
+    return not (isinstance(op, AtenOp) and op.is_random) or (SITE.is_on(op) and not REPLICATED.get(op))
 
 
 def _stays_on_stage(value: SSAValue, user: Operation) -> bool:
@@ -114,7 +116,7 @@ def _repeat(backward: Sequence[Operation], inner: set[SSAValue]) -> None:
 
 def _copy(op: Operation, inner: set[SSAValue], copies: dict[SSAValue, SSAValue], before: Operation) -> Operation:
     operands = [copies[value] if value in inner else value for value in op.operands]
-    attributes = op.attributes | {"origin": OriginAttr(origin_of(op)._replace(phase="backward"))}
+    attributes = op.attributes | {ORIGIN: OriginAttr(origin_of(op)._replace(phase=Phase.BACKWARD))}
     return Builder(before, like=op).insert(
         op.create(operands=operands, result_types=op.result_types, attributes=attributes)
     )
