@@ -148,3 +148,19 @@ func.func @one_mask_on_other_shards(%x: !rows, %y: !heads, %lse: !dist.tensor<2x
   %dq, %dk, %dv = aten.attention_backward(%y, %y, %y, %y, %y, %lse) {dropout_p = 0.5, site = 0} : !heads, !heads, !heads
   func.return
 }
+
+// -----
+
+dist.mesh @m = <tp = 2>
+!partial = !dist.tensor<4xf32, @m, [_], partial<sum: tp>>
+dist.state @total buffer : !dist.tensor<4xf32, @m, [_]>
+func.func @startup() {
+  %total = dist.given @total
+  dist.persist %total as @total
+  func.return
+}
+func.func @partial_is_stored(%p: !partial) {
+  // expected-error @+1 {{a partial value, [_], partial<sum: tp>, is written to @total; reshard it to [_] first}}
+  dist.store %p to @total
+  func.return
+}

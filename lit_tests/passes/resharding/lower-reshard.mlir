@@ -72,3 +72,12 @@ func.func @main(%x: tensor<8xf32>) {
   %y = dist.reshard %x : !dist.tensor<8xf32, @m, [dp]>
   func.return
 }
+
+// -----
+
+dist.mesh @m = <mb = 2>
+func.func @across_microbatches(%x: !dist.tensor<8xf32, @m, [mb]>) {
+  // expected-error @+1 {{[mb] cannot become [_] within one microbatch; run pipeline first}}
+  %y = dist.reshard %x : !dist.tensor<8xf32, @m, [_]>
+  func.return
+}

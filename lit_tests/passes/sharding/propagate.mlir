@@ -109,3 +109,83 @@ func.func @startup() {
   dist.persist %w as @w
   func.return
 }
+
+// -----
+
+dist.mesh @m = <tp = 2>
+// expected-error @+1 {{the hint of @w must name one of its dims}}
+dist.state @w parameter : tensor<4xf32> {hint = {dim = 1, axis = "tp"}}
+func.func @startup() {
+  %w = dist.given @w
+  dist.persist %w as @w
+  func.return
+}
+
+// -----
+
+// CHECK-LABEL: @a_wanted_layout_does_not_move_the_operands
+// CHECK-NEXT:  %p = aten.mm(%x, %w) : !dist.tensor<512x1024xf32, @m, [_, _], partial<sum: tp>>
+dist.mesh @m = <tp = 2>
+func.func @a_wanted_layout_does_not_move_the_operands(%x: !dist.tensor<512x4096xf32, @m, [_, tp]>,
+                                                      %w: !dist.tensor<4096x1024xf32, @m, [tp, _]>) {
+  %p = aten.mm(%x, %w) : tensor<512x1024xf32>
+  %r = dist.reshard %p : !dist.tensor<512x1024xf32, @m, [tp, _]>
+  func.return
+}
+
+// -----
+
+// CHECK-LABEL: @small_operands_move_rather_than_a_large_result
+// CHECK-NEXT:  %y = aten.mm(%x, %w) : !dist.tensor<512x1024xf32, @m, [_, tp]>
+// CHECK-NEXT:  func.return %y
+dist.mesh @m = <tp = 2>
+func.func @small_operands_move_rather_than_a_large_result(%x: !dist.tensor<512x2xf32, @m, [_, tp]>,
+    %w: !dist.tensor<2x1024xf32, @m, [tp, _]>) -> tensor<512x1024xf32> {
+  %y = aten.mm(%x, %w) : tensor<512x1024xf32>
+  func.return %y : tensor<512x1024xf32>
+}
+
+// -----
+
+// CHECK:       dist.mesh @m = <dp = 2, mb = 2>
+// CHECK-LABEL: @inputs_with_the_batch_gain_mb
+// CHECK-SAME:  %x: !dist.tensor<8x3xf32, @m, [dp*mb, _]>, %scale: !dist.tensor<3xf32, @m, [_]>
+builtin.module attributes {shardir.microbatches = 2} {
+  dist.mesh @m = <dp = 2>
+  func.func @inputs_with_the_batch_gain_mb(%x: !dist.tensor<8x3xf32, @m, [dp, _]>, %scale: tensor<3xf32>) {
+    %y = aten.mul(%x, %scale) : tensor<8x3xf32>
+    func.return
+  }
+}
+
+// -----
+
+// CHECK-LABEL: @sequence_parallel_scatters_the_dim_after_the_batch
+// CHECK-NEXT:  %p = {{.*}} [_, _, _], partial<sum: tp>>
+// CHECK-NEXT:  %y = {{.*}} [_, tp, _]>
+builtin.module attributes {shardir.sequence_parallel = true} {
+  dist.mesh @m = <tp = 2>
+  func.func @sequence_parallel_scatters_the_dim_after_the_batch(%x: !dist.tensor<2x6x4xf32, @m, [_, _, tp]>,
+      %w: !dist.tensor<2x4x8xf32, @m, [_, tp, _]>) -> tensor<2x6x8xf32> {
+    %p = aten.bmm(%x, %w) : tensor<2x6x8xf32>
+    %y = aten.relu(%p) : tensor<2x6x8xf32>
+    func.return %y : tensor<2x6x8xf32>
+  }
+}
+
+// -----
+
+// expected-error @below {{sequence_parallel needs a 'tp' axis}}
+builtin.module attributes {shardir.sequence_parallel = true} {
+  dist.mesh @m = <dp = 2>
+  func.func @main(%x: tensor<4xf32>) {
+    func.return
+  }
+}
+
+// -----
+
+// expected-error @below {{no mesh}}
+func.func @main(%x: tensor<4xf32>) {
+  func.return
+}
