@@ -19,7 +19,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateWrite
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.dialects.module import functions_of, return_of
+from shardir.dialects.module import body_ops, functions_of, return_of
 from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, describe, splits_in
 from shardir.dialects.rules.rule import Rule
 from shardir.dialects.verifier import verify_state
@@ -53,6 +53,17 @@ class VerifySharding(ModulePass):
                 check_progress(function, functions)
 
 
+def require_reshards(module: ModuleOp) -> None:
+    """For a pass that trusts every op's layouts, and would give a wrong program if one broke its rule."""
+    for op in body_ops(module):
+        if isinstance(op, RuledOp) and assignment_of(op.rule, *_layouts(op)) is None:
+            raise error_at(op, f"the layouts of {op.name} break its rule; run insert-reshards first")
+
+
+def _layouts(op: RuledOp) -> tuple[Layouts, Layouts]:
+    return tuple(map(layout_of, op.tensors)), tuple(map(layout_of, op.results))
+
+
 def _check_function(function: FuncOp) -> None:
     for op in (function, *function.body.block.ops):
         values = function.args if op is function else op.results
@@ -75,7 +86,7 @@ def _check_settled(op: Operation, fate: str) -> None:
 
 
 def _check_rule(op: RuledOp) -> None:
-    operands, results = tuple(map(layout_of, op.tensors)), tuple(map(layout_of, op.results))
+    operands, results = _layouts(op)
     if assignment_of(op.rule, operands, results) is None:
         reason = _misplaced(operands, results) or _nonlinear(op.rule, operands) or _mismatch(op.rule, operands, results)
         raise error_at(op, f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}")

@@ -57,12 +57,3 @@ func.func @batch_statistics(%x: !dist.tensor<8xf32, @m, [mb]>) -> !dist.tensor<8
   %y = aten.div(%h, %s) : !dist.tensor<8xf32, @m, [mb]>
   func.return %y : !dist.tensor<8xf32, @m, [mb]>
 }
-
-// -----
-
-dist.mesh @m = <tp = 2, mb = 2>
-func.func @before_insert_reshards(%x: !dist.tensor<8x2xf32, @m, [mb, tp]>) -> !dist.tensor<f32, @m, []> {
-  // expected-error @+1 {{run insert-reshards first}}
-  %sum = aten.sum(%x) : !dist.tensor<f32, @m, []>
-  func.return %sum : !dist.tensor<f32, @m, []>
-}

@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, Region
 from xdsl.passes import ModulePass
 
-from shardir.dialects.compile_stage import record_of, update_record
+from shardir.dialects.compile_stage import is_localized, record_of, update_record
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateOp
@@ -17,6 +17,7 @@ from shardir.dialects.module import mesh_of
 from shardir.errors import ShardirError
 from shardir.passes.localizing.dense import Localizer
 from shardir.passes.localizing.loop import LocalLoop
+from shardir.passes.verify_sharding import require_reshards
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Localize(ModulePass):
     rank: int = 0
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if not is_localized(op):
+            require_reshards(op)
         if (local := localized(op, self.rank)) is not op:
             op.detach_region(op.body)
             op.add_region(local.detach_region(local.body))
