@@ -21,6 +21,7 @@ from shardir.dialects.dist.state import StateWrite
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import body_ops, functions_of, return_of
 from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, describe, splits_in
+from shardir.dialects.rules.op import assignment_for
 from shardir.dialects.rules.rule import Rule
 from shardir.dialects.verifier import verify_state
 from shardir.passes.pipelining.deadlock import check_progress
@@ -49,15 +50,15 @@ class VerifySharding(ModulePass):
         verify_shared_masks(op)
         for function in functions.values():
             if not is_in_loop(function):
-                _check_settled(return_of(function), f"escapes from @{function.sym_name.data}")
+                _check_not_partial(return_of(function), f"escapes from @{function.sym_name.data}")
                 check_progress(function, functions)
 
 
 def require_reshards(module: ModuleOp) -> None:
     """For a pass that trusts every op's layouts, and would give a wrong program if one broke its rule."""
     for op in body_ops(module):
-        if isinstance(op, RuledOp) and assignment_of(op.rule, *_layouts(op)) is None:
-            raise error_at(op, f"the layouts of {op.name} break its rule; run insert-reshards first")
+        if isinstance(op, RuledOp):
+            assignment_for(op)
 
 
 def _layouts(op: RuledOp) -> tuple[Layouts, Layouts]:
@@ -74,12 +75,12 @@ def _check_function(function: FuncOp) -> None:
         elif isinstance(op, ExchangeOp):
             _check_exchange(op)
         elif isinstance(op, StateWrite):
-            _check_settled(op, f"is written to @{op.symbol}")
+            _check_not_partial(op, f"is written to @{op.symbol}")
         elif isinstance(op, SendOp | RecvOp | ScheduleOp):
             op.verify_()
 
 
-def _check_settled(op: Operation, fate: str) -> None:
+def _check_not_partial(op: Operation, fate: str) -> None:
     for layout in map(layout_of, filter(is_tensor, op.operands)):
         if layout.partial:
             raise error_at(op, f"a partial value, {layout}, {fate}; reshard it to {layout.with_partial(())} first")

@@ -9,8 +9,9 @@ from xdsl.ir import Attribute, SSAValue
 from shardir.dialects.annotations import RNG_STATE, SITE
 from shardir.dialects.attributes import from_attr
 from shardir.dialects.base import BaseOp
-from shardir.dialects.dist.origin import ORIGIN
-from shardir.dialects.dist.types import is_tensor, tensor_of
+from shardir.dialects.dist.origin import ORIGIN, error_at
+from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
+from shardir.dialects.rules.assignment import Assignment, assignment_of
 from shardir.dialects.rules.rule import Rule, Signature
 from shardir.errors import ShardirError
 
@@ -78,3 +79,11 @@ class RuledOp(BaseOp):
 
 def _identical(left: Sequence[object], right: Sequence[object]) -> bool:
     return len(left) == len(right) and all(map(is_, left, right))
+
+
+def assignment_for(op: RuledOp) -> Assignment:
+    """How an op runs, once its operands have the layouts that it needs."""
+    found = assignment_of(op.rule, tuple(map(layout_of, op.tensors)), tuple(map(layout_of, op.results)))
+    if found is None:
+        raise error_at(op, f"the layouts of {op.name} break its rule; run insert-reshards first")
+    return found

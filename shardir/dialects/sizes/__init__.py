@@ -1,5 +1,6 @@
 """Sizes, and other numbers, that are known only when a step runs. Every function here also takes plain numbers."""
 
+from shardir.dialects.sizes import operators as operators
 from shardir.dialects.sizes.calls import ceildiv, chunk, chunk_start, floor, maximum, minimum, real
 from shardir.dialects.sizes.division import divides, divisors, gcd
 from shardir.dialects.sizes.evaluation import FUNCTIONS, Values, estimate, evaluate, symbols_in, upper_bound

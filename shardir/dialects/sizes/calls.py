@@ -30,7 +30,7 @@ def arithmetic(function: str, a: Any, b: Any) -> Any:
                 pass
     if not isinstance(a, int | float | Symbolic) or not isinstance(b, int | float | Symbolic):
         return NotImplemented
-    return real("float", floor(a / b)) if function == "floordiv" else real(function, a, b)
+    return real("float", floor(real("div", a, b))) if function == "floordiv" else real(function, a, b)
 
 
 def real(function: str, *args: Any) -> Any:

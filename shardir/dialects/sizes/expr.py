@@ -1,8 +1,8 @@
-"""The kinds of symbolic value, and their operators.
+"""The kinds of symbolic value.
 
 A size is a plain `int` or an `Expr`, which is a polynomial in normal form over symbols and calls such as `floordiv`.
 Equal expressions are one object, so `==` means "equal whatever the symbols are", and is as fast as for ints.
-What would need a symbol's value raises a `SymbolicError`, unless the symbols' bounds settle it.
+What would need a symbol's value raises a `SymbolicError`, unless the symbols' bounds decide it.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class SymbolicError(ShardirError):
 
 
 class Symbolic:
-    """An immutable value that depends on symbols."""
+    """An immutable value that depends on symbols. `operators.py` gives it arithmetic, comparisons and its text."""
 
     parts: tuple[Any, ...]
 
@@ -44,78 +44,6 @@ class Symbolic:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.parts
-
-    def __repr__(self) -> str:
-        return spelling.spell(self)
-
-    def __add__(self, other: Any) -> Any:
-        return calls.arithmetic("add", self, other)
-
-    def __radd__(self, other: Any) -> Any:
-        return calls.arithmetic("add", other, self)
-
-    def __sub__(self, other: Any) -> Any:
-        return calls.arithmetic("sub", self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return calls.arithmetic("sub", other, self)
-
-    def __mul__(self, other: Any) -> Any:
-        return calls.arithmetic("mul", self, other)
-
-    def __rmul__(self, other: Any) -> Any:
-        return calls.arithmetic("mul", other, self)
-
-    def __truediv__(self, other: Any) -> Any:
-        return calls.arithmetic("div", self, other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return calls.arithmetic("div", other, self)
-
-    def __floordiv__(self, other: Any) -> Any:
-        return calls.arithmetic("floordiv", self, other)
-
-    def __rfloordiv__(self, other: Any) -> Any:
-        return calls.arithmetic("floordiv", other, self)
-
-    def __pow__(self, other: Any) -> Any:
-        return calls.arithmetic("pow", self, other)
-
-    def __rpow__(self, other: Any) -> Any:
-        return calls.arithmetic("pow", other, self)
-
-    def __mod__(self, other: Any) -> Any:
-        return self - other * (self // other)
-
-    def __rmod__(self, other: Any) -> Any:
-        return other - self * (other // self)
-
-    def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> Any:
-        return other // self, other % self
-
-    def __neg__(self) -> Any:
-        return self * -1
-
-    def __lt__(self, other: Any) -> bool:
-        return intervals.is_less(self, other)
-
-    def __gt__(self, other: Any) -> bool:
-        return intervals.is_less(other, self)
-
-    def __le__(self, other: Any) -> bool:
-        return not intervals.is_less(other, self)
-
-    def __ge__(self, other: Any) -> bool:
-        return not intervals.is_less(self, other)
-
-    def __bool__(self) -> bool:
-        lowest, highest = intervals.bounds(self)
-        if lowest <= 0 <= highest:
-            raise SymbolicError(f"whether {self} is 0")
-        return True
 
     def __index__(self) -> NoReturn:
         raise SymbolicError(f"the value of {self}")
@@ -174,7 +102,3 @@ class RealCall(Real):
 
 def is_static(sizes: Iterable[object]) -> bool:
     return not any(isinstance(size, Symbolic) for size in sizes)
-
-
-# The operators above are these modules' functions, which in turn build the classes above.
-from shardir.dialects.sizes import calls, intervals, spelling  # noqa: E402

@@ -21,7 +21,7 @@ from shardir.dialects.dist.schedule import (
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
 from shardir.dialects.module import values_of
 from shardir.dialects.rules.assignment import Assignment
-from shardir.passes.localizing.dense import assignment_for
+from shardir.dialects.rules.op import assignment_for
 
 
 class Boundary(NamedTuple):
