@@ -1,6 +1,7 @@
 """What the runtime does differently under NCCL, with gloo in its place. `tests.out_of_step` runs these."""
 
 import threading
+import time
 from contextlib import nullcontext
 from unittest import mock
 
@@ -12,9 +13,10 @@ from shardir import Mesh, ShardirError
 from shardir.backend.env import Env
 from shardir.backend.kernels import optimizers
 from shardir.backend.targets.cudagraphs import Replayer
-from shardir.runtime.distributed import membership, processes
+from shardir.runtime.distributed import alarm, membership, processes
 from shardir.runtime.distributed.gloo import GlooGroup
 from shardir.runtime.distributed.groups import NativeGroup
+from shardir.runtime.distributed.links import GroupKey, Links
 from shardir.runtime.distributed.world import connect
 from tests.forks import on_ranks
 from tests.models import Words, words
@@ -50,6 +52,28 @@ def a_rank_that_waits_for_its_gpu():
             lost = "rank 1 failed in step 1: MemoryError: no room; the GPUs' state is lost"
             with pytest.raises(ShardirError, match=lost), world.in_step("load", restores=restores):
                 pass
+
+    on_mock_nccl(work)
+
+
+def an_alarm_from_before_a_restart_is_not_heard():
+    """A script that makes its own default group gets torchrun's store as the last attempt left it."""
+
+    def attempt():
+        links = Links()
+        links.group(GroupKey(links.everyone, "nccl", None))
+        return links
+
+    def work(rank):
+        store = dist.group.WORLD.get_group_store()
+        with (
+            mock.patch.object(dist.ProcessGroup, "get_group_store", lambda _: store),
+            mock.patch.object(alarm, "POLL_SECONDS", 0.01),
+        ):
+            attempt().abort("no room")
+            restarted = attempt()
+            time.sleep(0.3)
+        assert not restarted.is_aborted
 
     on_mock_nccl(work)
 
@@ -149,6 +173,7 @@ def replays_are_watched_and_exits_wait_for_nothing():
 
 SCENARIOS = [
     a_rank_that_waits_for_its_gpu,
+    an_alarm_from_before_a_restart_is_not_heard,
     failing_alike_aborts_nothing,
     ranks_on_one_gpu,
     nccls_own_errors_and_complex_sums,

@@ -11,13 +11,16 @@ from contextlib import suppress
 import torch.distributed as dist
 
 POLL_SECONDS = 1.0
-_KEY = "shardir/alarm"
 
 
 class Alarm:
-    """Calls `on_alarm` with the reason, in its own thread, once any rank has sounded it."""
+    """Calls `on_alarm` with the reason, in its own thread, once any rank has sounded it.
 
-    def __init__(self, store: dist.Store, on_alarm: Callable[[str], object]) -> None:
+    The store may outlive a restart of the job, so `attempt` must be a name that only the live ranks share.
+    """
+
+    def __init__(self, store: dist.Store, attempt: str, on_alarm: Callable[[str], object]) -> None:
+        self._key = f"shardir/{attempt}/alarm"
         # A store's client serves one thread at a time, and torch blocks in it while it sets up a group.
         self._store, self._on_alarm = store.clone(), on_alarm
         self._stopped = threading.Event()
@@ -27,7 +30,7 @@ class Alarm:
     def sound(self, reason: str) -> None:
         """The first reason stays."""
         with suppress(RuntimeError):  # the store's host has gone
-            self._store.compare_set(_KEY, "", reason.encode(errors="replace").decode())
+            self._store.compare_set(self._key, "", reason.encode(errors="replace").decode())
 
     def stop(self) -> None:
         self._stopped.set()
@@ -36,6 +39,6 @@ class Alarm:
     def _listen(self) -> None:
         with suppress(RuntimeError):
             while not self._stopped.wait(POLL_SECONDS):
-                if self._store.check([_KEY]):
-                    self._on_alarm(self._store.get(_KEY).decode())
+                if self._store.check([self._key]):
+                    self._on_alarm(self._store.get(self._key).decode())
                     return

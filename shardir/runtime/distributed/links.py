@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import uuid
 import weakref
 from contextlib import suppress
 from datetime import timedelta
@@ -46,7 +47,9 @@ class Links:
         self._groups: dict[GroupKey, NativeGroup] = {}
         self._aborted_for: str | None = None
         self._alarm: Alarm | None = None
-        self.control = ControlChannel(self.private_group(None))
+        everyone = self.private_group(None)
+        self._attempt = everyone.all_gather_object(uuid.uuid4().hex)[0]
+        self.control = ControlChannel(everyone)
 
     @property
     def is_aborted(self) -> bool:
@@ -73,7 +76,7 @@ class Links:
                 group = NodeGroup.open(group, key.timeout or dist.default_pg_timeout) or group
             self._groups[key] = group
             if self._alarm is None and key.backend == "nccl" and len(self.everyone[0]) > 1:
-                self._alarm = Alarm(group.handle.get_group_store(), self._on_alarm)
+                self._alarm = Alarm(group.handle.get_group_store(), self._attempt, self._on_alarm)
         return self._groups[key]
 
     def host_group(self, timeout: timedelta | None = None) -> NativeGroup:
