@@ -6,11 +6,13 @@ Each is declared here once, with its type. The attributes of one kind of op are 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, overload
 
+from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Attribute, Operation, TypeAttribute
 from xdsl.irdl import VerificationContext
 
 from shardir.dialects.attributes import from_attr, to_attr
 from shardir.dialects.constraints import Expect, flag, integer, list_of, text
+from shardir.dialects.sizes.syntax import ExprAttr
 
 T = TypeVar("T")
 
@@ -56,8 +58,9 @@ STREAM = Annotation[int]("stream", integer("stream"))
 RNG_STATE = Annotation[str]("rng_state", text("rng_state"))
 """On a random op of @startup: the state of torch's CPU generator before the op, in hex."""
 
-MICROBATCH = Annotation[int]("microbatch", integer("microbatch"))
-"""On a localized op or call: the microbatch that it works on."""
+_INDEX = Expect[Attribute]("an integer for 'microbatch'", lambda attr: isinstance(attr, IntegerAttr | ExprAttr))
+MICROBATCH = Annotation[int]("microbatch", _INDEX)
+"""On a localized op or call: the microbatch that it works on. That may be the symbol `mb`."""
 
 LAYOUTS = Annotation[tuple[Attribute, ...]]("layouts", list_of(TypeAttribute, "a list of types for 'layouts'"))
 """On a localized function or `dist` op: the global types of its operands, and then of its results."""

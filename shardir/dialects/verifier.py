@@ -3,14 +3,16 @@
 from xdsl.dialects.builtin import ModuleOp, f64
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
+from xdsl.traits import SymbolTable
 
 from shardir.dialects.annotations import LAYOUTS, verify_annotations
+from shardir.dialects.attributes import from_attr
 from shardir.dialects.base import BaseOp
 from shardir.dialects.compile_stage import is_localized, record_of
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_of
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StoreOp
-from shardir.dialects.dist.symbols import GuardOp, SymbolOp
+from shardir.dialects.dist.symbols import GuardOp, SymbolOp, type_in_microbatch
 from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
 from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of
 from shardir.dialects.module_attributes import read_attributes
@@ -153,7 +155,20 @@ def verify_op(op: Operation) -> None:
         else:
             verify_annotations(op)
             LAYOUTS.verify(op)
-            op.verify(verify_nested_ops=False)
+            if not _is_microbatch_call(op):
+                op.verify(verify_nested_ops=False)
     except Exception as error:  # xDSL's own report would print the whole module
         message = error.message if isinstance(error, ShardirError) else " ".join(str(error).split("\n")[:2])
         raise error_at(op, f"{op.name}: {message.strip()}") from None
+
+
+def _is_microbatch_call(op: Operation) -> bool:
+    """Whether the op is a call that fits its callee once the symbol `mb` has its value, which xDSL cannot see."""
+    if not isinstance(op, CallOp) or "microbatch" not in op.attributes:
+        return False
+    callee, microbatch = SymbolTable.lookup_symbol(op, op.callee), from_attr(op.attributes["microbatch"])
+    if not isinstance(callee, FuncOp):
+        return False
+    sides = callee.function_type.inputs, callee.function_type.outputs
+    expected = [[type_in_microbatch(type_, microbatch) for type_ in side] for side in sides]
+    return expected == [list(op.operand_types), list(op.result_types)]

@@ -85,7 +85,7 @@ def _is_unsharded(op: Operation) -> bool:
 
 def _may_merge(op: Operation) -> bool:
     if op.name == "aten.full":  # a large fill is cheaper to make again than to keep
-        return math.prod(tensor_of(op.results[0]).shape) <= 1
+        return math.prod(tensor_of(op.results[0]).shape) in (0, 1)
     return not (isinstance(op, AtenOp) and op.is_random)
 
 

@@ -18,9 +18,13 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import origin_of, position_of
 from shardir.dialects.dist.state import StateOp
+from shardir.dialects.dist.symbols import symbols_of
 from shardir.dialects.dist.types import ITEM_SIZES, Tensor, is_tensor, layout_of, tensor_of
 from shardir.dialects.module import mesh_of, states_of, steps_of
 from shardir.dialects.settings import options_of
+from shardir.dialects.sizes import Symbol, upper_bound
+from shardir.dialects.sizes import estimate as at_examples
+from shardir.dialects.sizes.syntax import format_shape
 from shardir.passes.cost import Estimate
 from shardir.passes.cost.memory import KINDS, Usage
 from shardir.passes.cost.timing import Span, transfer_seconds
@@ -90,12 +94,23 @@ def _summary(estimate: Estimate) -> dict[str, str]:
         f"{name}={value}" for name, value in options_of(module).given().items() if value and name not in _NOT_LISTED
     ]
     verdict = "of" if estimate.peak_bytes <= limit else "which is over the limit of"
-    return {
-        "Mesh": ", ".join(f"{axis.name} = {axis.size}" for axis in mesh.axes if axis.name != MICROBATCH_AXIS),
-        "Settings": ", ".join(chosen) or "the defaults",
-        "Predicted time": f"{format_seconds(estimate.seconds)} a step, on {cluster.name}",
-        "Predicted peak memory": f"{format_bytes(estimate.peak_bytes)} a rank, {verdict} {format_bytes(limit)}",
-    } | ({"Planner": str(note)} if (note := record_of(module).plan_note) else {})
+    return (
+        {
+            "Mesh": ", ".join(f"{axis.name} = {axis.size}" for axis in mesh.axes if axis.name != MICROBATCH_AXIS),
+            "Settings": ", ".join(chosen) or "the defaults",
+            "Predicted time": f"{format_seconds(estimate.seconds)} a step, on {cluster.name}",
+            "Predicted peak memory": f"{format_bytes(estimate.peak_bytes)} a rank, {verdict} {format_bytes(limit)}",
+        }
+        | _sizes_line(module)
+        | ({"Planner": str(note)} if (note := record_of(module).plan_note) else {})
+    )
+
+
+def _sizes_line(module: ModuleOp) -> dict[str, str]:
+    """The values of the symbols that the figures are for."""
+    sizes = [symbol for symbol in symbols_of(module) if isinstance(symbol, Symbol)]
+    timed, held = (", ".join(f"{size} = {at(size)}" for size in sizes) for at in (at_examples, upper_bound))
+    return {"Sizes": timed if timed == held else f"{timed} for times, and {held} for peak memory"} if sizes else {}
 
 
 def _rank_names(estimate: Estimate) -> list[str]:
@@ -211,4 +226,4 @@ def _source(op: Operation) -> str:
 
 
 def _format_type(tensor: Tensor) -> str:
-    return "x".join((*map(str, tensor.shape), tensor.dtype))
+    return format_shape(tensor.shape, tensor.dtype)

@@ -22,6 +22,7 @@ from xdsl.ir import SSAValue
 from shardir.dialects.aten.labels import broadcast_to
 from shardir.dialects.aten.local import Shard, local
 from shardir.dialects.aten.op import AtenOp, Values, define
+from shardir.dialects.dist.dims import Span
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import Label, Labels, Rule, Signature
 from shardir.errors import ShardirError
@@ -69,7 +70,7 @@ def masks_of(op: AtenOp) -> tuple[SSAValue | None, SSAValue | None]:
 @local("attention", "attention_backward")
 def causal_rows(shard: Shard) -> Values | None:
     """A kernel takes its first query for position 0, so a rank with other rows gets an explicit causal mask."""
-    if not shard.op.arg("is_causal") or shard.runs("query") == [range(shard.size("query"))]:
+    if not shard.op.arg("is_causal") or shard.single_run("query") == Span(0, shard.size("query")):
         return None
     count = REQUIRED_OPERANDS[shard.op.name]
     required, masks = shard.operands[:count], list(shard.operands[count:])
@@ -99,7 +100,7 @@ def _labels(op: Signature, query: int, required: int) -> _Labels:
     if not 0 <= op.args.get("dropout_p", 0) < 1:
         raise ShardirError("'dropout_p' must be at least 0 and less than 1")
     heads, groups = op.inputs[query][1], op.inputs[query + 1][1]
-    group = None if groups == 1 < heads else "group"
+    group = None if groups == 1 != heads else "group"
     head = "group" if heads == groups else "repeat" if groups == 1 else ("group", "repeat")
     rows, columns = ["batch", head, "query"], ["batch", group, "key"]
     allowed = ("attn_mask" not in op.args) + bool(op.args.get("dropout_p"))

@@ -7,6 +7,7 @@ from shardir.dialects.aten.labels import dims_of
 from shardir.dialects.aten.op import AtenOp, define
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.rules.rule import Label, Rule, Signature
+from shardir.dialects.sizes import maximum
 
 _TRAINING = ("_native_batch_norm_legit_functional", "_native_batch_norm_legit", "native_batch_norm")
 
@@ -37,7 +38,7 @@ def expand_batch_norm(op: AtenOp, x: Term, *others: Term) -> list[Term]:
     y = centred * (rstd * given["weight"] if "weight" in given else rstd)
     results = [y + given["bias"] if "bias" in given else y, mean, rstd]
     if len(op.results) > len(results):
-        unbiased = x.count(dims) / max(x.count(dims) - 1, 1)
+        unbiased = x.count(dims) / maximum(x.count(dims) - 1, 1)
         results.append(given["running_mean"] * (1 - momentum) + mean * momentum)
         results.append(given["running_var"] * (1 - momentum) + variance * (momentum * unbiased))
     return results

@@ -40,9 +40,8 @@ def sum_into_own_rows(shard: Shard) -> Values | None:
     b, (grad, indices), (rows, width) = shard.builder, shard.operands, tensor_of(shard.types[0]).shape
     found, foreign = shard.locate("row", indices)
     padding = shard.position_of("row", shard.op.arg("padding_idx", -1))
-    padding = rows if padding is None else padding
+    padding, count = (rows, rows + 1) if padding is None else (padding, rows)
     found = b.aten("masked_fill", found, foreign, dtype=tensor_of(found).dtype, value=padding)
-    count = max(rows, padding + 1)
     args = shard.op.args | {"num_weights": count, "padding_idx": padding}
     table = b.aten("embedding_dense_backward", grad, found, shape=(count, width), dtype=tensor_of(grad).dtype, **args)
     return table if count == rows else b.aten("slice", table, shape=(rows, width), dim=0, start=0, end=rows, step=1)

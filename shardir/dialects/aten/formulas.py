@@ -13,6 +13,7 @@ from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp, amend
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import is_float, tensor_of
+from shardir.dialects.sizes import Symbolic
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Term:
 
     def apply(self, name: str, other: Term | float | None = None, **args: Any) -> Term:
         operands = [self.value, other.value] if isinstance(other, Term) else [self.value]
-        scalar: dict[str, Any] = {"other": other} if isinstance(other, int | float) else {}
+        scalar: dict[str, Any] = {"other": other} if isinstance(other, int | float | Symbolic) else {}
         return Term(self.builder, self.builder.aten(name, *operands, **scalar, **args))
 
     def widened(self) -> Term:

@@ -11,11 +11,12 @@ from xdsl.ir import Attribute, SSAValue
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp, Values, amend
 from shardir.dialects.dist import dims as algebra
-from shardir.dialects.dist.dims import Dim
+from shardir.dialects.dist.dims import Dim, Span
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.assignment import Assignment
 from shardir.dialects.rules.rule import Label
+from shardir.dialects.sizes import GuardedSizes
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Shard:
     """This rank's dense shards."""
     types: Sequence[Attribute]
     """Of this rank's results."""
+    assume: GuardedSizes
+    """Decides what the lowering must know of symbolic sizes."""
 
     def run(self, *operands: SSAValue, **changed: Any) -> Sequence[SSAValue]:
         """The op itself on the shards, or on other operands, with some arguments changed."""
@@ -47,28 +50,38 @@ class Shard:
         return algebra.local_size(self.dim(label), self.coords)
 
     def runs(self, label: Label) -> list[range]:
-        assert self.assignment.rule.names[label] in self.assignment.rule.located, "the rule must list it as located"
-        return algebra.runs(self.dim(label), self.coords)
+        """The global indices that this rank holds of a factor of a fixed size."""
+        return algebra.runs(self._located(label), self.coords)
+
+    def single_run(self, label: Label) -> Span | None:
+        """The global indices that this rank holds of a factor, if they are consecutive."""
+        return algebra.single_run(self._located(label), self.coords)
 
     def positions(self, label: Label) -> SSAValue:
         """The global index of each position of a factor that this rank holds."""
-        b, (first, *others) = self.builder, self.runs(label)
-        if not others:
-            return b.aten("arange", shape=(len(first),), dtype="i64", start=first.start, end=first.stop)
+        b = self.builder
+        if run := self.single_run(label):
+            return b.aten("arange", shape=(run.size,), dtype="i64", start=run.start, end=run.stop)
         index = b.aten("full", shape=(1, 1), dtype="i64", fill_value=0)
         count = 1
         for factor in self.dim(label):
-            span = factor.span(self.coords)
-            digits = b.aten("arange", shape=(len(span),), dtype="i64", start=span.start, end=span.stop)
+            span = factor.held(self.coords)
+            digits = b.aten("arange", shape=(span.size,), dtype="i64", start=span.start, end=span.stop)
             index = b.aten("add", digits, index, alpha=factor.size)
-            count *= len(span)
+            count *= span.size
             index = b.aten("view", index, shape=(count, 1))
         return b.aten("view", index, shape=(count,))
 
     def position_of(self, label: Label, index: int) -> int | None:
         """Where this rank keeps a global index of a factor, if it holds it."""
-        runs = self.runs(label)
-        return next((i * len(run) + index - run.start for i, run in enumerate(runs) if index in run), None)
+        dim, position = self._located(label), 0
+        for place, factor in enumerate(dim):
+            digit, index = divmod(index, algebra.size_of(dim[place + 1 :]))
+            span = factor.held(self.coords)
+            if not self.assume.at_most(span.start, digit) or self.assume.at_most(span.stop, digit):
+                return None
+            position = position * span.size + digit - span.start
+        return position
 
     def locate(self, label: Label, indices: SSAValue) -> tuple[SSAValue, SSAValue]:
         """Global indices into a factor as local ones, and whether each is another rank's.
@@ -76,10 +89,11 @@ class Shard:
         Another rank's index becomes some valid one, so the caller must mask what that reads. An index that is
         out of range stays so on the rank that holds that end of the factor, where the kernel rejects it.
         """
-        b, runs, size = self.builder, self.runs(label), algebra.size_of(self.dim(label))
-        if len(runs) == 1:
-            lowest, highest = (0 if runs[0].start else None), (len(runs[0]) - 1 if runs[0].stop < size else None)
-            shifted = b.aten("sub", indices, other=runs[0].start) if runs[0].start else indices
+        b, size = self.builder, algebra.size_of(self.dim(label))
+        if run := self.single_run(label):
+            lowest = None if run.start == 0 else 0
+            highest = None if self.assume.at_most(size, run.stop) else run.size - 1
+            shifted = indices if run.start == 0 else b.aten("sub", indices, other=run.start)
             whole = lowest is None and highest is None
             found = shifted if whole else b.aten("clamp", shifted, min=lowest, max=highest)
             return found, b.aten("ne", shifted, found, dtype="i1")
@@ -89,6 +103,10 @@ class Shard:
         held = b.aten("call", positions, found, shape=shape, target="aten.take.default")
         inside = b.aten("clamp", indices, min=0, max=size - 1)
         return b.aten("add", b.aten("sub", indices, inside), found), b.aten("ne", held, inside, dtype="i1")
+
+    def _located(self, label: Label) -> Dim:
+        assert self.assignment.rule.names[label] in self.assignment.rule.located, "the rule must list it as located"
+        return self.dim(label)
 
 
 def local(*names: str) -> Callable[[Callable[[Shard], Values | None]], None]:

@@ -20,7 +20,7 @@ def triangle(op: Signature) -> Rule:
 def repeat(op: Signature) -> Rule:
     """Each copy of a dim is split as the dim is."""
     added = len(op.outputs[0]) - len(op.inputs[0])
-    dims = [dim if count else None for dim, count in enumerate(op.args["repeats"][added:])]
+    dims = [None if count == 0 else dim for dim, count in enumerate(op.args["repeats"][added:])]
     copies = [None if dim is None else (f"copy {dim}", dim) for dim in dims]
     return op.rule(([dims], [[None] * added + copies]), linear="all")
 

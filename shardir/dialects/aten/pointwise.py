@@ -5,6 +5,7 @@ import math
 from shardir.dialects.aten.labels import broadcast, broadcast_to, dims_of
 from shardir.dialects.aten.op import define
 from shardir.dialects.rules.rule import Linear, Rule, Signature
+from shardir.dialects.sizes import estimate
 
 NONLINEAR = """
     abs sign sgn signbit ceil floor trunc frac round.default,decimals reciprocal sqrt rsqrt
@@ -37,7 +38,7 @@ LINEAR_IN_FIRST = """
 
 def pointwise(op: Signature, linear: Linear = ()) -> Rule:
     dims = dims_of(op.outputs[0])
-    if not op.inputs or broadcast(*op.inputs) != op.outputs[0]:
+    if not op.inputs or estimate(broadcast(*op.inputs)) != estimate(op.outputs[0]):
         raise op.mismatch()
     inputs = [broadcast_to(shape, dims) for shape in op.inputs]
     return op.rule((inputs, [dims] * len(op.outputs)), linear=linear, broadcast=True)

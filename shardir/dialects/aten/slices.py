@@ -4,14 +4,15 @@ The dim is seen as `(pieces, unit)`, where the unit divides every bound. The pie
 split, so each rank cuts its own part of a fused projection with no communication.
 """
 
-import math
 from collections.abc import Sequence
 
 from shardir.dialects.aten.labels import along, dims_of
 from shardir.dialects.aten.local import Shard, local
 from shardir.dialects.aten.op import Values, define
 from shardir.dialects.dist.layout import Shape
+from shardir.dialects.dist.types import MAX_ELEMENTS
 from shardir.dialects.rules.rule import Label, Linear, Rule, Signature
+from shardir.dialects.sizes import Size, always_at_most, estimate, gcd
 
 
 @define("slice.Tensor", view=True)
@@ -34,9 +35,10 @@ def rescale_bounds(shard: Shard) -> Values | None:
     if not shard.is_split("unit"):
         return None
     op, rule = shard.op.signature, shard.assignment.rule
-    bounds = _bounds(op, max(shape[op.dim()] for shape in (*op.inputs, *op.outputs)))
+    outer = op.outputs[0] if shard.op.name == "aten.slice_backward" else op.inputs[0]
+    start, stop = _bounds(op, outer[op.dim()])
     unit, held = rule.sizes[rule.names["unit"]], shard.size("unit")
-    return shard.run(start=bounds.start // unit * held, end=bounds.stop // unit * held)
+    return shard.run(start=start // unit * held, end=stop // unit * held)
 
 
 @define("cat")
@@ -45,9 +47,9 @@ def cat(op: Signature) -> Rule:
     dim = op.dim(rank=len(op.outputs[0]))
     filled = [i for i, shape in enumerate(op.inputs) if shape != (0,)]
     lengths = [op.inputs[i][dim] for i in filled]
-    if sum(lengths) != op.outputs[0][dim]:
+    if estimate(sum(lengths)) != estimate(op.outputs[0][dim]):
         raise op.mismatch()
-    return _in_units(op, dim, math.gcd(*lengths), [filled])
+    return _in_units(op, dim, gcd(*lengths, op.outputs[0][dim]), [filled])
 
 
 @define("stack")
@@ -62,27 +64,38 @@ def stack(op: Signature) -> Rule:
 @define("constant_pad_nd")
 def constant_pad_nd(op: Signature) -> Rule:
     pad, last = op.args["pad"], len(op.inputs[0]) - 1
-    padded = {last - i // 2 for i, amount in enumerate(pad) if amount}
+    padded = {last - i // 2 for i, amount in enumerate(pad) if amount != 0}
     return along(op, padded, "all" if op.args.get("value", 0) == 0 else ())
 
 
-def _bounds(op: Signature, size: int) -> range:
-    return range(size)[op.args.get("start") : op.args.get("end") : op.args.get("step", 1)]
+def _bounds(op: Signature, size: Size) -> tuple[Size, Size]:
+    """`start` and `end`, counted from the front and clamped, as far as that is the same for every size."""
+
+    def position(bound: Size | None, default: Size) -> Size:
+        if bound is None:
+            return default
+        if always_at_most(size, bound) or always_at_most(MAX_ELEMENTS, bound):
+            return size
+        if always_at_most(bound, -size):
+            return 0
+        return bound + size if always_at_most(bound, -1) and always_at_most(-size, bound) else bound
+
+    return position(op.args.get("start"), 0), position(op.args.get("end"), size)
 
 
 def _sliced(op: Signature, outer: Shape, inner: Shape) -> Rule:
-    dim = op.dim()
-    bounds = _bounds(op, outer[dim])
-    if len(bounds) != inner[dim]:
+    dim, step = op.dim(), op.args.get("step", 1)
+    start, stop = _bounds(op, outer[dim])
+    if len(range(estimate(outer[dim]))[slice(*estimate((start, stop, step)))]) != estimate(inner[dim]):
         raise op.mismatch()
-    return _in_units(op, dim, math.gcd(bounds.start, bounds.stop, outer[dim]) if bounds.step == 1 else 1, "all")
+    return _in_units(op, dim, gcd(start, stop, outer[dim], inner[dim]) if step == 1 else 1, "all")
 
 
 def _in_units(op: Signature, dim: int, unit: int, linear: Linear) -> Rule:
     def labels(shape: Shape, pieces: str) -> Sequence[Label]:
         if shape == (0,):
             return [None]
-        cut = None if unit <= 1 or not shape[dim] else "unit" if shape[dim] == unit else (pieces, "unit")
+        cut = None if unit in (0, 1) or shape[dim] == 0 else "unit" if shape[dim] == unit else (pieces, "unit")
         return dims_of(shape, {dim: cut})
 
     inputs = [labels(shape, f"pieces {i}") for i, shape in enumerate(op.inputs)]

@@ -6,6 +6,7 @@ from shardir.dialects.aten.formulas import Term, formula
 from shardir.dialects.aten.op import AtenOp, define
 from shardir.dialects.aten.reductions import reduction
 from shardir.dialects.rules.rule import Rule, Signature
+from shardir.dialects.sizes import maximum
 
 
 @define("logsumexp", "linalg_vector_norm", "var.correction", "var_mean.correction", "std.correction")
@@ -18,7 +19,7 @@ def expand_variance(op: AtenOp, x: Term) -> list[Term]:
     dims, correction = op.signature.dims(), op.arg("correction")
     mean = x.mean(dims)
     centred = x - mean
-    variance = (centred * centred).sum(dims) / max(x.count(dims) - (1 if correction is None else correction), 0)
+    variance = (centred * centred).sum(dims) / maximum(x.count(dims) - (1 if correction is None else correction), 0)
     return [variance.apply("sqrt")] if op.name == "aten.std" else [variance, mean][: len(op.results)]
 
 

@@ -102,9 +102,14 @@ class Layout:
         return next((index for axis, index in self.at if axis.has_role(AxisRole.PIPELINE)), None)
 
     @cached_property
+    def first_shard(self) -> Size:
+        """The number of elements of the first shard, which no other exceeds."""
+        return math.prod(self.local_shape({axis.name: 0 for axis in self.split_axes}))
+
+    @cached_property
     def largest_shard(self) -> int:
-        """The number of elements of the first shard, which no other exceeds. With symbols, at their examples."""
-        return estimate(math.prod(self.local_shape({axis.name: 0 for axis in self.split_axes})))
+        """`first_shard` as a plain int, for costs: with symbols, at their examples."""
+        return estimate(self.first_shard)
 
     def evaluated(self, values: Values) -> Layout:
         """The layout in a step that gives the symbols these values."""

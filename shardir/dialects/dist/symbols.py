@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Attribute
 from xdsl.irdl import attr_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -15,14 +15,15 @@ from xdsl.traits import HasParent
 from shardir.dialects.attributes import from_attr, print_attrs, to_attrs
 from shardir.dialects.base import DeclaredOp, declared_op
 from shardir.dialects.constraints import instance_of, text
+from shardir.dialects.dist.axes import MICROBATCH_AXIS
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.notation import located
-from shardir.dialects.sizes import Expr, Number, Size, Symbol, Values, evaluate, symbols_in
+from shardir.dialects.dist.types import is_tensor, tensor_of, tensor_type
+from shardir.dialects.sizes import Expr, Number, Size, Symbol, Values, evaluate, is_static, substitute, symbols_in
+from shardir.dialects.sizes.guards import RELATIONS, Guard
 from shardir.dialects.sizes.polynomials import terms_of
 from shardir.dialects.sizes.syntax import ExprAttr, declare, is_symbol_name, read_size
 from shardir.errors import ShardirError
-
-RELATIONS = {"eq": operator.eq, "ne": operator.ne, "ge": operator.ge}
 
 
 @declared_op
@@ -73,19 +74,6 @@ def _are_bounds(fields: dict[str, object]) -> bool:
     return all(key in ("min", "max") and type(value) is int for key, value in fields.items())
 
 
-class Guard(NamedTuple):
-    """The program is right only where `size` is equal to 0 (`eq`), differs from it (`ne`) or is at least 0 (`ge`)."""
-
-    size: Expr
-    relation: str
-
-    def holds(self, values: Values) -> bool:
-        return RELATIONS[self.relation](evaluate(self.size, values), 0)
-
-    def __str__(self) -> str:
-        return f"{self.size} { {'eq': '==', 'ne': '!=', 'ge': '>='}[self.relation] } 0"
-
-
 @declared_op
 class GuardOp(DeclaredOp):
     """`dist.guard S - 2*floordiv(S, 2) eq 0`"""
@@ -121,6 +109,18 @@ class GuardOp(DeclaredOp):
         printer.print_string(f" {self.guard.size} {self.guard.relation} 0")
 
 
+def microbatch_symbol(microbatches: int) -> Symbol:
+    """In one rank's program, the `microbatch` of the call that runs a function. No input gives it a value."""
+    return Symbol(MICROBATCH_AXIS, 0, min=0, max=microbatches - 1)
+
+
+def type_in_microbatch(type_: Attribute, microbatch: int) -> Attribute:
+    """A type in the signature of one rank's function, as the caller sees it."""
+    if not is_tensor(type_) or is_static((tensor := tensor_of(type_)).shape):
+        return type_
+    return tensor_type(substitute(tensor.shape, {MICROBATCH_AXIS: microbatch}), tensor.dtype)
+
+
 def symbols_of(module: ModuleOp) -> list[Symbol | Number]:
     return [op.symbol for op in module.ops if isinstance(op, SymbolOp)]
 
@@ -143,7 +143,8 @@ class Binder:
 
     def __init__(self, module: ModuleOp, shapes: Sequence[Shape]) -> None:
         """`shapes` are those that the program declares for its inputs."""
-        self.symbols, self.guards, self.shapes = symbols_of(module), guards_of(module), shapes
+        self.symbols = [symbol for symbol in symbols_of(module) if symbol.name != MICROBATCH_AXIS]
+        self.guards, self.shapes = guards_of(module), shapes
 
     def __call__(self, shapes: Sequence[Sequence[int]], numbers: Values | None = None) -> dict[str, int | float]:
         """Refuses inputs that the program is not for. `numbers` has the symbols that are no input's dim."""

@@ -17,7 +17,7 @@ from shardir.dialects.constraints import Expect
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import located, read_layout, read_mesh, read_slice
-from shardir.dialects.sizes import bounds, estimate, is_static
+from shardir.dialects.sizes import bounds, estimate, is_static, upper_bound
 from shardir.dialects.sizes.syntax import format_shape, read_shape
 from shardir.errors import ShardirError
 
@@ -50,6 +50,11 @@ class Tensor(NamedTuple):
     def bytes(self) -> int:
         """The size of the largest shard. It is a plain int: with symbols, an estimate at their examples."""
         return ITEM_SIZES[self.dtype] * (self.layout.largest_shard if self.layout else estimate(math.prod(self.shape)))
+
+    @property
+    def max_bytes(self) -> int:
+        """As `bytes`, with the symbols at their upper bounds. Memory is planned for this."""
+        return ITEM_SIZES[self.dtype] * upper_bound(self.layout.first_shard if self.layout else math.prod(self.shape))
 
 
 @irdl_attr_definition

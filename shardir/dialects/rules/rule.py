@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from shardir.dialects.dist.layout import Reduction, Shape
 from shardir.dialects.dist.types import ITEM_SIZES, is_float
+from shardir.dialects.sizes import estimate
 from shardir.errors import ShardirError
 
 Factors = tuple[tuple[int, ...], ...]
@@ -223,10 +224,16 @@ class _FactorTable:
             return tuple(map(self._named, names))
         stretches = size == 1 and (not names or (is_input and (self.broadcast or isinstance(label, _Batch))))
         if label is not None and not stretches:
-            raise self.op.mismatch()
+            self._keep_whole(names, size)
         self.private.add(len(self.sizes))
         self.sizes.append(size)
         return (len(self.sizes) - 1,)
+
+    def _keep_whole(self, names: Sequence[Label], size: int) -> None:
+        """Two sizes may be equal only because a guard says so. No layout could show that their shards are."""
+        if not names or estimate(math.prod(self.known.get(name, -1) for name in names)) != estimate(size):
+            raise self.op.mismatch()
+        self.private.update(map(self._named, names))
 
     def _named(self, name: Label) -> int:
         if name not in self.names:

@@ -1,10 +1,11 @@
 """The operations on symbolic values. Each gives its result in the simplest form, which may be a plain number."""
 
 import math
-from functools import cache
+import operator
+from functools import cache, partial
 from typing import Any
 
-from shardir.dialects.sizes.evaluation import FUNCTIONS
+from shardir.dialects.sizes.evaluation import FUNCTIONS, Values, evaluate, symbols_in
 from shardir.dialects.sizes.expr import Call, Expr, RealCall, Size, Symbolic, is_static
 from shardir.dialects.sizes.intervals import always_at_most, bounds
 from shardir.dialects.sizes.polynomials import add, exact_quotient, from_terms, multiply, terms_of
@@ -46,16 +47,16 @@ def floor(value: Any) -> Size:
     return Call("floor", value) if isinstance(value, Symbolic) else math.floor(value)
 
 
-def minimum(a: Size, b: Size) -> Size:
-    if always_at_most(a, b) or always_at_most(b, a):
-        return a if always_at_most(a, b) else b
-    return Call("min", *sorted((a, b), key=repr))
+def minimum(a: Any, b: Any) -> Any:
+    if is_static((a, b)) or not (isinstance(a, Size) and isinstance(b, Size)):
+        return real("min", a, b)
+    return a if always_at_most(a, b) else b if always_at_most(b, a) else Call("min", *sorted((a, b), key=repr))
 
 
-def maximum(a: Size, b: Size) -> Size:
-    if always_at_most(a, b) or always_at_most(b, a):
-        return b if always_at_most(a, b) else a
-    return Call("max", *sorted((a, b), key=repr))
+def maximum(a: Any, b: Any) -> Any:
+    if is_static((a, b)) or not (isinstance(a, Size) and isinstance(b, Size)):
+        return real("max", a, b)
+    return b if always_at_most(a, b) else a if always_at_most(b, a) else Call("max", *sorted((a, b), key=repr))
 
 
 def ceildiv(a: Size, b: Size) -> Size:
@@ -103,3 +104,18 @@ def chunk_start(size: Size, parts: int, index: Size) -> Size:
     if type(step) is int and type(index) is int and type(size) is int:
         return min(index * step, size)
     return index * step if index in (0, 1) or step * parts == size else minimum(index * step, size)
+
+
+SYMBOLIC_FUNCTIONS = {name: partial(real, name) for name in FUNCTIONS} | {
+    "floordiv": operator.floordiv,
+    "min": minimum,
+    "max": maximum,
+    "chunk": chunk,
+    "floor": floor,
+}
+"""As `FUNCTIONS`, but their arguments may be symbolic."""
+
+
+def substitute(value: Any, values: Values) -> Any:
+    """As `evaluate`, but `values` may be symbolic, and may leave symbols out."""
+    return evaluate(value, {symbol.name: symbol for symbol in symbols_in(value)} | dict(values), SYMBOLIC_FUNCTIONS)

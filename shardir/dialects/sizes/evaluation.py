@@ -7,7 +7,6 @@ from functools import cache, reduce
 from typing import Any
 
 from shardir.dialects.sizes.expr import Call, Number, Polynomial, RealCall, Size, Symbol, Symbolic
-from shardir.errors import ShardirError
 
 Values = Mapping[str, Any]
 """Each symbol's value, by its name."""
@@ -71,7 +70,7 @@ def estimate(value: Any) -> Any:
 
 
 def upper_bound(size: Size) -> int:
-    """The size when every symbol is at its `max`."""
+    """The size when every symbol is at its `max`. One that has none is at its example."""
     return _at_maxima(size) if isinstance(size, Symbolic) else size
 
 
@@ -82,7 +81,5 @@ def _at_examples(value: Any) -> Any:
 
 @cache
 def _at_maxima(size: Size) -> int:
-    limits = {s.name: s.max if isinstance(s, Symbol) else s.example for s in symbols_in(size)}
-    for name in (name for name, limit in limits.items() if limit is None):
-        raise ShardirError(f"the size {name} has no upper bound; give it one with dynamic=")
+    limits = {symbol.name: getattr(symbol, "max", None) or symbol.example for symbol in symbols_in(size)}
     return evaluate(size, limits)

@@ -1,9 +1,8 @@
 """Reading symbolic values and shapes, and the attribute that holds one: `#dist.expr<S - 1>`."""
 
-import inspect
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from xdsl.ir import Attribute, Data
@@ -21,12 +20,8 @@ _ELEMENT = r"(?:complex|[a-z]++\d\w*+)\s*+[,<>]"
 _STATIC_SHAPE = re.compile(rf"(?:[\d?]++x)*+(?:{_ELEMENT}|index\b)")
 _NAME = re.compile(r"(?!x)[A-Za-z]\w*", re.ASCII)
 _FLOATS = {"inf": math.inf, "nan": math.nan}
-_ON_SIZES: dict[str, Callable[..., Size]] = {
-    "floordiv": lambda a, b: a // b,
-    "min": calls.minimum,
-    "max": calls.maximum,
-    "chunk": calls.chunk,
-}
+_ARGUMENTS = {"chunk": 3} | dict.fromkeys(("floordiv", "min", "max", "add", "sub", "mul", "div", "pow"), 2)
+"""Every other function takes one."""
 
 
 @irdl_attr_definition
@@ -117,15 +112,10 @@ def _read_factor(parser: AttrParser) -> Any:
 
 
 def _call(parser: AttrParser, name: str, args: list[Any], start: int) -> Any:
-    count = len(inspect.signature(_ON_SIZES[name]).parameters) if name in _ON_SIZES else None
-    if len(args) != (count or (2 if name in ("add", "sub", "mul", "div", "pow") else 1)):
+    if len(args) != _ARGUMENTS.get(name, 1):
         parser.raise_error(f"{name} does not take {len(args)} arguments", start)
-    if name == "floor":
-        return calls.floor(*args)
-    if name in _ON_SIZES and all(isinstance(arg, int | Expr) for arg in args):
-        if name == "chunk" and (isinstance(args[1], Expr) or args[1] < 1):
-            parser.raise_error("chunk needs a fixed, positive number of parts", start)
-        return _ON_SIZES[name](*args)
-    if name in ("floordiv", "chunk"):
+    if name in ("floordiv", "chunk") and not all(isinstance(arg, Size) for arg in args):
         parser.raise_error(f"{name} takes integers", start)
-    return calls.real(name, *args)
+    if name == "chunk" and (isinstance(args[1], Expr) or args[1] < 1):
+        parser.raise_error("chunk needs a fixed, positive number of parts", start)
+    return calls.SYMBOLIC_FUNCTIONS[name](*args)

@@ -8,6 +8,7 @@ from shardir.cluster import Cluster
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.types import Tensor, tensor_of
+from shardir.dialects.sizes import estimate
 
 Shapes = Sequence[Shape]
 
@@ -36,7 +37,7 @@ def _seconds(kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, cau
 
 def _first_shard(tensor: Tensor) -> Shape:
     layout = tensor.layout
-    return layout.local_shape({axis.name: 0 for axis in layout.split_axes}) if layout else tensor.shape
+    return estimate(layout.local_shape({axis.name: 0 for axis in layout.split_axes}) if layout else tensor.shape)
 
 
 def _product(inputs: Shapes, outputs: Shapes) -> float:

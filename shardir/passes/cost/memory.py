@@ -176,7 +176,7 @@ def _outline(samples: list[list[Usage]]) -> list[Usage]:
 
 
 def _size(value: SSAValue, coords: Coords) -> int:
-    return tensor_of(value).bytes if is_tensor(value) and layout_of(value).holds(coords) else 0
+    return tensor_of(value).max_bytes if is_tensor(value) and layout_of(value).holds(coords) else 0
 
 
 def _is_elementwise(op: AtenOp) -> bool:

@@ -65,7 +65,7 @@ def _one_hot(value: SSAValue) -> AtenOp | None:
         return None
     shape, dtype, _ = tensor_of(value)
     # In a narrower dtype the correction would cancel digits that torch's own kernel keeps.
-    return op if len(shape) == 2 and all(shape) and dtype in ("f32", "f64") else None
+    return op if len(shape) == 2 and 0 not in shape and dtype in ("f32", "f64") else None
 
 
 def _is_column(value: SSAValue, matrix: SSAValue) -> bool:

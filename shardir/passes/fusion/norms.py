@@ -160,7 +160,7 @@ def _is_square(value: SSAValue | None, x: SSAValue) -> bool:
 
 def _is_scale_of(scale: SSAValue, x: SSAValue) -> bool:
     shape, dtype, _ = tensor_of(x)
-    is_wide_and_filled = dtype in ("f32", "f64") and bool(shape) and all(shape)
+    is_wide_and_filled = dtype in ("f32", "f64") and bool(shape) and 0 not in shape
     return is_wide_and_filled and tensor_of(scale).matches(Tensor((*shape[:-1], 1), dtype))
 
 

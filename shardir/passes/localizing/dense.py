@@ -11,7 +11,6 @@ from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import Builder
-from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.layout import Layout, Reduction
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords
@@ -20,14 +19,15 @@ from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_split_in_time
 from shardir.dialects.dist.types import ITEM_SIZES, is_float, is_tensor, layout_of, tensor_of, tensor_type
 from shardir.dialects.rules.assignment import Assignment, assignment_of
+from shardir.dialects.sizes import GuardedSizes
 from shardir.passes.dead_code import erase_dead_ops
 
 
 class Localizer:
     """Appends the local form of ops to a block."""
 
-    def __init__(self, coords: Coords, block: Block | None = None) -> None:
-        self.coords = coords
+    def __init__(self, coords: Coords, assume: GuardedSizes, block: Block | None = None) -> None:
+        self.coords, self.assume = coords, assume
         self.block = block or Block()
         self.values: dict[SSAValue, SSAValue] = {}
 
@@ -93,16 +93,20 @@ class Localizer:
         """The results of an op that does not simply run on its shards."""
         if not any(layout_of(value).split_axes for value in (*op.tensors, *op.results)):
             return None
-        if op.definition.local is None and all(all(tensor_of(local).shape) for local in (*operands, *types)):
+        if op.definition.local is None and not any(map(self._is_empty, (*operands, *types))):
             return None
         assignment = assignment_for(op)
-        if any(algebra.axes_of(dim) and not algebra.local_size(dim, self.coords) for dim in assignment.splits):
+        split = (factor for dim in assignment.splits for factor in dim if factor.axes)
+        if any(self.assume.is_empty(factor.local_size(self.coords)) for factor in split):
             fills = (_identity(assignment.rule.reduction or "sum", tensor_of(type_).dtype) for type_ in types)
             return [builder.op("full", [], [t], fill_value=fill)[0] for t, fill in zip(types, fills, strict=True)]
         if op.definition.local is None:
             return None
-        results = op.definition.local(Shard(op, assignment, self.coords, builder, operands, types))
+        results = op.definition.local(Shard(op, assignment, self.coords, builder, operands, types, self.assume))
         return [results] if isinstance(results, SSAValue) else results
+
+    def _is_empty(self, local: SSAValue | Attribute) -> bool:
+        return any(map(self.assume.is_empty, tensor_of(local).shape))
 
 
 def assignment_for(op: RuledOp) -> Assignment:

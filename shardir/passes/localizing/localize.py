@@ -9,11 +9,13 @@ from xdsl.ir import Operation, Region
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import is_localized, record_of, update_record
-from shardir.dialects.dist.mesh import Coords
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateOp
+from shardir.dialects.dist.symbols import GuardOp, SymbolOp, microbatch_symbol, symbols_of
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import mesh_of
+from shardir.dialects.sizes import GuardedSizes, Values
 from shardir.errors import ShardirError
 from shardir.passes.localizing.dense import Localizer
 from shardir.passes.localizing.loop import LocalLoop
@@ -28,6 +30,9 @@ class Localize(ModulePass):
     except that a function takes and returns an empty `tensor<0x...>` in its place. States, collectives and functions
     keep their dist types in `layouts`: operands, then results. A random op gets a `stream`, which exactly the ranks
     that hold the same shard share. A `dist.schedule` becomes the rank's own calls.
+
+    With symbols, a rank's sizes are expressions such as `chunk(B, 2, 1)`. What the lowering had to assume of them,
+    mostly which shards are empty, it takes from the symbols' examples and declares with `dist.guard`.
     """
 
     name = "localize"
@@ -43,29 +48,39 @@ class Localize(ModulePass):
             op.attributes = local.attributes
 
 
-def localized(module: ModuleOp, rank: int) -> ModuleOp:
-    """The program of `rank`. `module` stays as it is."""
+def localized(module: ModuleOp, rank: int, sizes: Values | None = None) -> ModuleOp:
+    """The program of `rank`. `module` stays as it is.
+
+    It is right at `sizes`, by default the symbols' examples, and at all others that satisfy its guards.
+    """
     if (known := record_of(module).rank) is not None:
         if known != rank:
             raise ShardirError(f"the program is already that of rank {known}, so it cannot become rank {rank}'s")
         return module
     coords, ops = mesh_of(module).coords(rank), list[Operation]()
+    symbols = symbols_of(module)
+    assume = GuardedSizes(sizes or {symbol.name: symbol.example for symbol in symbols})
     for op in module.ops:
         if isinstance(op, FuncOp):
-            ops += [] if is_in_loop(op) else _function(op, coords)
+            ops += [] if is_in_loop(op) else _function(op, coords, assume)
         elif not isinstance(op, StateOp):
             ops.append(op.clone())
         elif layout_of(op.type).holds(coords):
-            dense = {"type": Localizer(coords).dense(op.type), "layouts": ArrayAttr([op.type])}
+            dense = {"type": Localizer(coords, assume).dense(op.type), "layouts": ArrayAttr([op.type])}
             ops.append(StateOp.create(attributes=op.attributes | dense))
+    if symbols:
+        microbatches = mesh_of(module).size_of(MICROBATCH_AXIS)
+        added = [SymbolOp.of(microbatch_symbol(microbatches))] if microbatches > 1 else []
+        start = next(index for index, op in enumerate(ops) if isinstance(op, FuncOp))
+        ops[start:start] = [*added, *map(GuardOp.of, assume.guards)]
     local = ModuleOp(ops, dict(module.attributes))
     update_record(local, rank=rank)
     return local
 
 
-def _function(function: FuncOp, coords: Coords) -> list[FuncOp]:
+def _function(function: FuncOp, coords: Coords, assume: GuardedSizes) -> list[FuncOp]:
     """The local function, after those that it calls."""
-    localizer, callees = Localizer(coords), list[FuncOp]()
+    localizer, callees = Localizer(coords, assume), list[FuncOp]()
     localizer.values = {arg: localizer.argument(arg) for arg in function.args}
     *ops, end = function.body.block.ops
     for op in ops:

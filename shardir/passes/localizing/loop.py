@@ -1,6 +1,5 @@
 """`dist.schedule` as one rank's list of calls."""
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -15,8 +14,10 @@ from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords, grid
 from shardir.dialects.dist.schedule import ScheduleOp, is_partial_in_time, is_split_in_time
+from shardir.dialects.dist.symbols import microbatch_symbol, type_in_microbatch
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import functions_of, return_of
+from shardir.dialects.sizes import GuardedSizes, is_static
 from shardir.passes.localizing.dense import Localizer, assignment_for
 
 _ACCUMULATE = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -33,19 +34,30 @@ class _Variant(NamedTuple):
     totals: Sequence[SSAValue]
 
 
+class _Kind(NamedTuple):
+    """All that the local form of a function depends on, in one microbatch."""
+
+    key: Hashable
+    is_symbolic: bool = False
+
+
 class LocalLoop:
-    """Emits a schedule's calls. Microbatches whose shards are alike share their local functions."""
+    """Emits a schedule's calls. Microbatches whose shards are alike share their local functions.
+
+    With symbolic sizes, all that are not empty share one, whose sizes depend on the symbol `mb`.
+    """
 
     def __init__(self, schedule: ScheduleOp, outer: Localizer) -> None:
         self.schedule, self.outer, self.body = schedule, outer, schedule.body
         self.callees = functions_of(schedule.module)
         self.frames = [
-            Localizer({**outer.coords, MICROBATCH_AXIS: m}, outer.block) for m in range(schedule.microbatches)
+            Localizer({**outer.coords, MICROBATCH_AXIS: m}, outer.assume, outer.block)
+            for m in range(schedule.microbatches)
         ]
         self.wholes = dict[SSAValue, SSAValue](zip(self.body.args, schedule.operands, strict=True))
         self.totals: dict[SSAValue, SSAValue] = {}
-        self.kinds: dict[CallOp, list[Hashable]] = {}
-        self.variants: dict[tuple[CallOp, Hashable, bool], _Variant] = {}
+        self.kinds: dict[CallOp, list[_Kind]] = {}
+        self.variants: dict[tuple[CallOp, _Kind, bool], _Variant] = {}
 
     def emit(self) -> list[FuncOp]:
         """Returns the functions that the calls need."""
@@ -72,17 +84,22 @@ class LocalLoop:
     def _call(self, call: CallOp, microbatch: int) -> None:
         frame, callee = self.frames[microbatch], self.callees[call.callee.root_reference.data]
         if call not in self.kinds:
-            self.kinds[call] = _kinds(callee, [frame.coords for frame in self.frames])
+            self.kinds[call] = _kinds(callee, [frame.coords for frame in self.frames], self.outer.assume)
         adds = any(result in self.totals for result in call.results)
-        if (key := (call, self.kinds[call][microbatch], adds)) not in self.variants:
+        kind = self.kinds[call][microbatch]
+        if (key := (call, kind, adds)) not in self.variants:
             count = sum(known is call for known, _, _ in self.variants)
             name = callee.sym_name.data + (f".{count}" if count else "")
-            self.variants[key] = _specialize(call, callee, frame.coords, adds, name)
+            index = microbatch_symbol(len(self.frames)) if kind.is_symbolic else microbatch
+            assume = self.outer.assume.where({MICROBATCH_AXIS: microbatch})
+            inner = Localizer({**frame.coords, MICROBATCH_AXIS: index}, assume)
+            self.variants[key] = _specialize(call, callee, inner, adds, name)
         function, operands, results, totals = self.variants[key]
         if function is None:
             return
         arguments = [self._local(value, microbatch) for value in operands] + [self.totals[v] for v in totals if adds]
-        local = CallOp(function.sym_name.data, arguments, function.function_type.outputs.data)
+        types = [type_in_microbatch(type_, microbatch) for type_ in function.function_type.outputs]
+        local = CallOp(function.sym_name.data, arguments, types)
         local.attributes["microbatch"] = to_attr(microbatch)
         Builder(frame.block, like=call).insert(local)
         frame.values.update(zip(results, local.results, strict=False))
@@ -94,7 +111,7 @@ class LocalLoop:
         start = sum(layout.local_shape(self._coords(m))[dim] for m in range(microbatch)) // blocks
         rows = _view(builder, whole, _unfolded(tensor_of(whole).shape, dim, blocks))
         end, unfolded = start + shape[dim] // blocks, _unfolded(shape, dim, blocks)
-        part = builder.aten("slice", rows, shape=unfolded, dim=dim + (blocks > 1), start=start, end=end, step=1)
+        part = builder.aten("slice", rows, shape=unfolded, dim=dim + (blocks != 1), start=start, end=end, step=1)
         return _view(builder, part, shape)
 
     def _join(self, part: SSAValue, whole: SSAValue) -> SSAValue:
@@ -102,15 +119,14 @@ class LocalLoop:
         dim, blocks = _time_dim(layout_of(part), self.outer.coords)
         pieces = [self._local(part, microbatch) for microbatch in range(len(self.frames))]
         pieces = [_view(builder, piece, _unfolded(tensor_of(piece).shape, dim, blocks)) for piece in pieces]
-        joined = builder.aten("cat", *pieces, shape=_unfolded(shape, dim, blocks), dim=dim + (blocks > 1))
+        joined = builder.aten("cat", *pieces, shape=_unfolded(shape, dim, blocks), dim=dim + (blocks != 1))
         return _view(builder, joined, shape)
 
     def _coords(self, microbatch: int) -> Coords:
         return self.frames[microbatch].coords
 
 
-def _specialize(call: CallOp, callee: FuncOp, coords: Coords, adds: bool, name: str) -> _Variant:
-    inner = Localizer(coords)
+def _specialize(call: CallOp, callee: FuncOp, inner: Localizer, adds: bool, name: str) -> _Variant:
     inner.values = {arg: inner.argument(arg) for arg in callee.args}
     *ops, end = callee.body.block.ops
     for op in ops:
@@ -142,19 +158,21 @@ def _accumulate(inner: Localizer, total: SSAValue, part: SSAValue) -> SSAValue:
     return builder.aten(_ACCUMULATE[layout_of(total).reduction], inner.argument(total), part)
 
 
-def _kinds(function: FuncOp, microbatches: Sequence[Coords]) -> list[Hashable]:
-    """For each microbatch, all that the function's local form depends on."""
+def _kinds(function: FuncOp, microbatches: Sequence[Coords], assume: GuardedSizes) -> list[_Kind]:
     ops = list(function.body.block.ops)
     if any(_reads_position(op) for op in ops if isinstance(op, AtenOp) and op.rule.located):
-        return [coords[MICROBATCH_AXIS] for coords in microbatches]
+        return [_Kind(coords[MICROBATCH_AXIS]) for coords in microbatches]
     values = filter(is_tensor, (*function.args, *(result for op in ops for result in op.results)))
     dims = {dim for layout in set(map(layout_of, values)) for dim in layout.dims if _has_time(dim)}
+    factors = sorted({factor for dim in dims for factor in dim if _has_time((factor,))}, key=repr)
+    if not is_static(factor.size for factor in factors):
+        empty = (tuple(assume.is_empty(factor.local_size(coords)) for factor in factors) for coords in microbatches)
+        return [_Kind(key, is_symbolic=True) for key in empty]
     # A collective also depends on the sizes of its peers' shards.
-    factors = [factor for dim in dims for factor in dim if _has_time((factor,))]
     places = [
         (factor, peer) for factor in factors for peer in grid([a for a in factor.axes if a.name != MICROBATCH_AXIS])
     ]
-    return [tuple(len(factor.span({**coords, **peer})) for factor, peer in places) for coords in microbatches]
+    return [_Kind(tuple(factor.local_size({**coords, **peer}) for factor, peer in places)) for coords in microbatches]
 
 
 def _reads_position(op: AtenOp) -> bool:
@@ -170,7 +188,8 @@ def _time_dim(layout: Layout, coords: Coords) -> tuple[int, int]:
     """The dim that `mb` splits, and how many blocks a rank's shard has along it, each with all microbatches."""
     index, dim = next((index, dim) for index, dim in enumerate(layout.dims) if _has_time(dim))
     major = dim[: next(i for i, factor in enumerate(dim) if _has_time((factor,)))]
-    return index, math.prod(len(factor.span(coords)) for factor in major) or 1
+    blocks = algebra.local_size(major, coords)
+    return index, 1 if blocks == 0 else blocks
 
 
 def _unfolded(shape: Shape, dim: int, blocks: int) -> Shape:

@@ -135,7 +135,7 @@ class ProblemBuilder:
         saved_bytes = 0
         if self.counts_activations and phase_of(op) == Phase.FORWARD and not is_view(op):
             saved = [(value, layout) for value, layout in zip(op.results, results, strict=True) if _is_saved(value)]
-            saved_bytes = sum(tensor_of(value)._replace(layout=layout).bytes for value, layout in saved)
+            saved_bytes = sum(tensor_of(value)._replace(layout=layout).max_bytes for value, layout in saved)
         return Strategy(operands, results, op_seconds(op, self.cluster, (*operands, *results)), saved_bytes)
 
     def _node(self, key: Hashable, strategies: list[Strategy]) -> Node:

@@ -50,7 +50,7 @@ class Collective(NamedTuple):
         )
 
     def sent(self, rank: int, microbatch: int = 0) -> float:
-        """Exactly the elements that one rank sends. This visits every rank of its group."""
+        """Exactly the elements that one rank sends. This visits every rank of its group, and needs fixed sizes."""
         coords, n = self.source.mesh.coords(rank, microbatch), self.group_size
         if n == 1 or self.kind is ops.RecvOp or not self.source.holds(coords):
             return 0

@@ -14,6 +14,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis, Mesh
 from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, splits_in
 from shardir.dialects.rules.rule import Factors, Rule, factors_in
+from shardir.dialects.sizes import estimate
 from shardir.passes.resharding import traffic
 
 Splits = dict[int, Dim]
@@ -76,7 +77,7 @@ def fit(
         for axis in sorted(pending - _axes_in(splits)):
             groups = [group for group in rule.linear if any(axis in operands[i].partial for i in group)]
             if summed and not groups:
-                factor = max(summed, key=rule.sizes.__getitem__)
+                factor = max(summed, key=estimate(rule.sizes).__getitem__)
                 splits[factor] = algebra.subdivisions(complete(rule, splits)[factor], (axis,))[-1]
             elif rule.linear:
                 carried[axis] = (groups or rule.linear)[0]

@@ -17,6 +17,7 @@ from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.rules.rule import Rule, factors_in
+from shardir.dialects.sizes import divides
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +35,7 @@ class FactorClass:
 
     def leaves(self) -> list[FactorClass]:
         if not self.parts:
-            return [self] if self.size > 1 else []
+            return [] if self.size in (0, 1) else [self]
         self.parts = tuple(leaf for part in self.parts for leaf in part.leaves())
         return list(self.parts)
 
@@ -125,12 +126,12 @@ def _product(parts: list[FactorClass], size: int) -> FactorClass:
 def _unify(left: list[FactorClass], right: list[FactorClass]) -> None:
     """Makes two products the same, major end first, cutting a leaf in two where the other side does."""
     while (left := _leaves(left)) and (right := _leaves(right)):
-        small, large = sorted((left[0], right[0]), key=lambda leaf: leaf.size)
-        if large.size % small.size:
+        small, large = (left[0], right[0]) if divides(left[0].size, right[0].size) else (right[0], left[0])
+        if not divides(small.size, large.size):
             for leaf in left + right:
                 leaf.whole = True
             return
-        if large.size > small.size:
+        if large.size != small.size:
             large.become(FactorClass(small.size), FactorClass(large.size // small.size))
             continue
         if large is not small:

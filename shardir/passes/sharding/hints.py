@@ -13,6 +13,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import with_layout
 from shardir.dialects.module import layouts_in, mesh_of, replace_mesh, states_of
+from shardir.dialects.sizes import divides
 from shardir.errors import ShardirError
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 
@@ -94,7 +95,7 @@ def _split_axis(module: ModuleOp, name: str, major: int) -> Axes | None:
     if others or "." in name:
         return (whole, *others) if others and whole.size == major else None
     factors = (factor for layout in layouts_in(module) for dim in layout.dims for factor in dim)
-    if any(whole in own and size % math.prod(axis.size for axis in own) for size, own in factors):
+    if any(whole in own and not divides(math.prod(axis.size for axis in own), size) for size, own in factors):
         return None
     parts = Axis(f"{name}.0", major), Axis(f"{name}.1", whole.size // major)
     replace_mesh(module, mesh.with_axes(part for axis in mesh.axes for part in (parts if axis == whole else [axis])))

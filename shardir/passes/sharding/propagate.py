@@ -17,6 +17,7 @@ from shardir.dialects.dist.types import is_tensor, set_type, tensor_of, with_lay
 from shardir.dialects.module import body_ops, functions_of, mesh_of, replace_mesh, states_of, steps_of
 from shardir.dialects.rules.assignment import splits_in
 from shardir.dialects.settings import update_options
+from shardir.dialects.sizes import bounds, estimate
 from shardir.errors import ShardirError
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.choice import fit
@@ -80,18 +81,19 @@ def _gathers_to_reduce(op: RuledOp, operands: tuple[Layout, ...]) -> bool:
         return False
     kept = splits_in(op.rule, op.rule.operands[0], operands[0]).values()
     gathers = sum(len(algebra.axes_of(dim)) for dim in kept) < len(operands[0].split_axes)
-    return gathers and math.prod(tensor_of(op.results[0]).shape) < math.prod(operands[0].shape)
+    return gathers and math.prod(estimate(tensor_of(op.results[0]).shape)) < math.prod(estimate(operands[0].shape))
 
 
 def _split_into_microbatches(module: ModuleOp, microbatches: int) -> None:
     """Adds `mb` to dim 0 of the inputs that have a row for each example, within each rank's rows."""
     inputs = [arg for function in steps_of(module) for arg in function.args if is_tensor(arg) and tensor_of(arg).shape]
-    batched = next((arg for arg in inputs if tensor_of(arg).shape[0] > 1), None)
+    batched = next((arg for arg in inputs if tensor_of(arg).shape[0] not in (0, 1)), None)
     mesh = mesh_of(module)
     if batched is None or any(MICROBATCH_AXIS in dict(_layout(module, arg).split_axes) for arg in inputs):
         return
     rows = _layout(module, batched).dims[0]
-    axis = Axis(MICROBATCH_AXIS, min(microbatches, algebra.local_size(rows, mesh.coords(mesh.ranks[0]))))
+    _, most_rows = bounds(algebra.local_size(rows, mesh.coords(mesh.ranks[0])))
+    axis = Axis(MICROBATCH_AXIS, int(min(microbatches, most_rows)))
     if axis.size == 1:
         return
     replace_mesh(module, mesh.with_axes([*(other for other in mesh.axes if other.name != MICROBATCH_AXIS), axis]))

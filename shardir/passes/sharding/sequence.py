@@ -23,7 +23,7 @@ def scatter_by_sequence(classes: FactorClasses) -> ReducedLayout:
     def reduce_to(value: SSAValue, layout: Layout) -> Layout:
         reduced = layout.with_partial(())
         axes = tuple(axis for axis in layout.partial if axis.has_role(AxisRole.TENSOR))
-        if not axes or layout.reduction != "sum" or layout.shape[-1:] <= (1,):
+        if not axes or layout.reduction != "sum" or layout.shape[-1:] in ((), (0,), (1,)):
             return reduced
         if len(axes) < len(layout.partial) or len(axes) < len(layout.mesh.axes_for(AxisRole.TENSOR)):
             return reduced
