@@ -20,7 +20,7 @@ Path = tuple[str | int, ...]
 
 
 def input_types(batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None) -> list[Attribute]:
-    """`inputs` has layouts by key, by position, or by a tuple of those for a nested batch."""
+    """The type of each tensor in the batch. `inputs` has layouts by key, by position, or by a tuple of those."""
     if not isinstance(batch, torch.Tensor | tuple | list | Mapping) and not trees.is_dataclass_instance(batch):
         raise ShardirError(f"a batch is a tensor, a tuple, a dict or a dataclass, not a {type(batch).__name__}")
     if not isinstance(inputs, Mapping | None):

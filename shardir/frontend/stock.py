@@ -129,5 +129,5 @@ class _FileReader(Reader):
 
     @cached_property
     def _resources(self) -> dict[str, str]:
-        """The bindings give no access to a blob but through the printer."""
+        """The embedded weights by name. They are read from the printed module, since the bindings cannot reach them."""
         return dict(_RESOURCE.findall(self.module.operation.get_asm().rpartition("{-#")[2]))

@@ -27,7 +27,7 @@ from shardir.dialects.sizes import estimate as at_examples
 from shardir.dialects.sizes.syntax import format_shape
 from shardir.passes.cost import Estimate
 from shardir.passes.cost.memory import KINDS, Usage
-from shardir.passes.cost.timing import Span, transfer_seconds
+from shardir.passes.cost.timing import TimedCall, transfer_seconds
 from shardir.passes.resharding import collectives_of
 from shardir.report.formatting import fold, format_bytes, format_seconds
 
@@ -57,7 +57,7 @@ class Facts:
     """A name for each kind of rank: one for each stage."""
     usage: list[tuple[float, Usage]]
     """The fullest rank's memory, up to each moment."""
-    spans: list[Span]
+    spans: list[TimedCall]
     seconds: float
 
 
@@ -180,7 +180,7 @@ def _change(op: ops.CollectiveOp | ExchangeOp) -> str:
 
 
 def _unstaged(op: ops.CollectiveOp | ExchangeOp) -> tuple[object, ...]:
-    """What an op does, wherever it runs, so that the layers of all stages fold."""
+    """What a collective does, without its stage, so that the same one in all layers becomes one row."""
     return op.axes, tensor_of(op.operands[0]).dtype, *(layout_of(type_).on(()) for type_ in op.global_types)
 
 

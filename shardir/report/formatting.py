@@ -1,4 +1,4 @@
-"""Quantities and names, as a report spells them."""
+"""Formatting quantities and names for a report."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence

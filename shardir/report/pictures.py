@@ -109,7 +109,7 @@ def _outer(dim: Dim) -> Dim:
 
 
 def _thinned(facts: Facts) -> list[tuple[float, Usage]]:
-    """The fullest sample of each of some hundred stretches of time."""
+    """Memory over time, reduced to the highest sample in each of a few hundred intervals."""
     stretches = itertools.groupby(facts.usage, key=lambda sample: int(sample[0] / (facts.seconds or 1) * 450))
     groups = [list(group) for _, group in stretches]
     return [(group[-1][0], max((usage for _, usage in group), key=sum)) for group in groups]

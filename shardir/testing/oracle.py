@@ -108,7 +108,7 @@ class Sample(NamedTuple):
                     raise self._wrong(assignment, f"result {index}{' of its expansion' * expand} {fault}")
 
     def _tolerance(self, expected: torch.Tensor) -> float | None:
-        """That of the narrowest float, none for integers, and None where the values are random."""
+        """The tolerance of the narrowest float dtype: zero for integers, and None where the values are random."""
         dtypes = (
             [x.dtype.to_real() for x in (*self.inputs, expected)] if expected.dtype.to_real().is_floating_point else []
         )
@@ -151,7 +151,10 @@ def _spelled(arguments: dict[str, Any]) -> tuple[list[torch.Tensor], dict[str, A
 
 
 def _assignments(rule: Rule) -> Iterator[Assignment]:
-    """No split; each factor in each way; each two factors; each linear set pending, alone and beside a split."""
+    """The assignments to try: no split, each factor split in each way, and each pair of factors split.
+
+    Then each linear set of operands as a partial sum, alone and beside a split.
+    """
 
     def assign(splits: dict[int, Dim], pending: frozenset[int] = frozenset()) -> Assignment:
         canonical = {factor: algebra.canonical(dim) for factor, dim in splits.items()}
@@ -184,7 +187,7 @@ def _expanded(op: AtenOp) -> Sequence[SSAValue] | None:
 
 
 def _shards(whole: torch.Tensor, layout: Layout, generator: torch.Generator) -> list[torch.Tensor]:
-    """For each rank. The terms of a pending sum have both signs, whatever the sum's is."""
+    """Each rank's shard of a tensor. The terms of a partial sum have both signs, whatever the sign of the sum."""
     if not layout.partial:
         return [cut(whole, layout, rank).contiguous() for rank in MESH.ranks]
     term = (torch.randn(whole.shape, generator=generator) * 2).to(whole.dtype)

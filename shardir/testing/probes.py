@@ -38,7 +38,7 @@ class Difference(NamedTuple):
 
 
 def difference(name: str, actual: torch.Tensor, expected: torch.Tensor, rtol: float, atol: float) -> Difference:
-    """`rtol` is relative to the largest element, since a small one may be what is left of large terms."""
+    """Compares two tensors. `rtol` is relative to the largest element, since small ones may come from cancellation."""
     if actual.shape != expected.shape:
         return Difference(name, torch.inf, f"its shape is {list(actual.shape)}, not {list(expected.shape)}")
     if not expected.numel():
@@ -84,14 +84,14 @@ def locate(
 
 
 def _expose(module: ModuleOp) -> list[OpResult]:
-    """Lays the program out as the plan does, and makes it return every value that it computes, whole."""
+    """Lays the program out as the plan does, and makes it return every value that it computes, replicated."""
     update_options(module, microbatches=1)
     PassManager(["canonicalize,plan,propagate"]).run(module)
     (function,) = steps_of(module)
     end = return_of(function)
     ops = [op for op in function.body.block.ops if isinstance(op, RuledOp) and op.name.startswith("aten.")]
     probes = [result for op in ops for result in op.results if result.first_use is not None]
-    end.operands = [Builder(end, probe.op).reshard(probe, _whole(layout_of(probe))) for probe in probes]
+    end.operands = [Builder(end, probe.op).reshard(probe, _replicated(layout_of(probe))) for probe in probes]
     refresh_signature(function)
     for name in (*_SETTINGS_OF_THE_RESULTS, "shardir.memory_limit", "shardir.recompute"):
         module.attributes.pop(name, None)
@@ -106,7 +106,7 @@ def _on_one_device(module: ModuleOp) -> ModuleOp:
     return module
 
 
-def _whole(layout: Layout) -> Layout:
+def _replicated(layout: Layout) -> Layout:
     return Layout.replicated(layout.mesh, layout.shape)
 
 

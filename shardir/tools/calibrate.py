@@ -83,7 +83,7 @@ class _Bench:
         return 2 * self.side**3 / self.seconds(lambda: matrix @ matrix.T)
 
     def links(self) -> dict[str, float]:
-        """Through the groups that a step would use, which on the CPU may be shared memory."""
+        """Measures through the groups that a step would use, which on the CPU may be shared memory."""
         comm = self.world.comm(self.world.ranks[0])
         groups = [comm.group(self.mesh, (axis,)) for axis in reversed(self.mesh.axes) if axis.size > 1]
         if not groups:

@@ -22,7 +22,7 @@ class Diagnostic(NamedTuple):
         return (int(match[1]), int(match[2])) if match else None
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     """An input file, or one part of a split one."""
 
     name: str

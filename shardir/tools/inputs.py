@@ -20,7 +20,7 @@ from shardir.dialects.verifier import verify
 from shardir.errors import ShardirError
 from shardir.files import parse_json, read_json
 from shardir.passes.planning.given import annotate, apply_plan
-from shardir.tools.diagnostics import Source
+from shardir.tools.diagnostics import SourceFile
 
 SEPARATOR = "// -----"
 
@@ -33,7 +33,7 @@ class Bytecode(NamedTuple):
     data: bytes
 
 
-Input = Source | Bytecode
+Input = SourceFile | Bytecode
 
 
 def read_inputs(path: str, split: bool) -> list[Input]:
@@ -45,9 +45,9 @@ def read_inputs(path: str, split: bool) -> list[Input]:
     parts, line = list[Input](), 1
     for part in re.split(rf"(?m)^[ \t]*{SEPARATOR}.*\n?", text) if split else [text]:
         if not split or re.search(r"(?m)^[ \t]*(?!//)\S", part):
-            parts.append(Source(name, part, line))
+            parts.append(SourceFile(name, part, line))
         line += part.count("\n") + 1
-    return parts or [Source(name, text)]
+    return parts or [SourceFile(name, text)]
 
 
 def load(part: Input, *, mesh: str | None, shards: Sequence[str], plan: str | None) -> ModuleOp:

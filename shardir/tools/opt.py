@@ -17,7 +17,7 @@ from shardir.errors import ShardirError
 from shardir.files import write_atomically
 from shardir.passes.manager import PassManager
 from shardir.program import Program
-from shardir.tools.diagnostics import Diagnostic, Source, collected_remarks
+from shardir.tools.diagnostics import Diagnostic, SourceFile, collected_remarks
 from shardir.tools.flags import parse_flags
 from shardir.tools.inputs import SEPARATOR, Input, load, read_inputs
 
@@ -58,7 +58,7 @@ class _Driver:
 
     def _process(self, part: Input) -> tuple[str, bool]:
         """The output for one input, and whether all went well."""
-        text, source = "", part if isinstance(part, Source) else Source(part.name, "")
+        text, source = "", part if isinstance(part, SourceFile) else SourceFile(part.name, "")
         with collected_remarks() as diagnostics:
             try:
                 text = self._compile(part)

@@ -8,7 +8,7 @@ from shardir.passes.registry import PASSES
 
 
 def _prefixed(pass_: type[ModulePass]) -> type[ModulePass]:
-    """All plugins share one space of names, and xDSL has a `canonicalize` of its own."""
+    """The pass under the name `shardir-NAME`, since all plugins share one namespace with xDSL's own passes."""
     return type(pass_.__name__, (pass_,), {"name": f"shardir-{pass_.name}"})
 
 

@@ -20,7 +20,7 @@ from shardir.dialects.optim import FusedUpdateOp
 Reached = Literal["the loss", "a gradient", "the state", "the output", "another rank"]
 
 
-class Kind(IntEnum):
+class Severity(IntEnum):
     """The worst element of a tensor."""
 
     FINITE = 0
@@ -32,15 +32,15 @@ class Kind(IntEnum):
         return ("finite", "-inf", "inf", "NaN")[self]
 
 
-def kind_of(tensor: torch.Tensor) -> Kind:
+def kind_of(tensor: torch.Tensor) -> Severity:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if not tensor.is_floating_point() or not tensor.numel():
-        return Kind.FINITE
+        return Severity.FINITE
     low, high = map(float, (tensor if tensor.element_size() > 1 else tensor.float()).aminmax())
     if math.isnan(high):
-        return Kind.NAN
-    return Kind.INF if high == math.inf else Kind.MINUS_INF if low == -math.inf else Kind.FINITE
+        return Severity.NAN
+    return Severity.INF if high == math.inf else Severity.MINUS_INF if low == -math.inf else Severity.FINITE
 
 
 class Finding(NamedTuple):
@@ -59,7 +59,7 @@ class Source(NamedTuple):
     """The first value that was not finite."""
 
     value: SSAValue
-    kind: Kind
+    kind: Severity
     time: int
 
     @property
@@ -71,11 +71,11 @@ class Source(NamedTuple):
     def is_deliberate(self) -> bool:
         """An infinity that the model spells out, or a -inf in the batch, the state or a constant."""
         op = self.value.owner
-        if self.kind is Kind.NAN or self.is_received:
+        if self.kind is Severity.NAN or self.is_received:
             return False
         if isinstance(op, Op) and any(isinstance(arg, float) and math.isinf(arg) for arg in op.args.values()):
             return True
-        return self.kind is Kind.MINUS_INF and not (isinstance(op, Operation) and op.operands)
+        return self.kind is Severity.MINUS_INF and not (isinstance(op, Operation) and op.operands)
 
     def __str__(self) -> str:
         op = self.value.owner
@@ -94,12 +94,12 @@ class Source(NamedTuple):
 class Taint(NamedTuple):
     """What a value that is not finite carries along."""
 
-    kind: Kind
+    kind: Severity
     source: Source
 
     @property
     def may_be_mask(self) -> bool:
-        return self.kind is Kind.MINUS_INF or (self.kind is Kind.INF and self.source.is_deliberate)
+        return self.kind is Severity.MINUS_INF or (self.kind is Severity.INF and self.source.is_deliberate)
 
     def finding(self, reached: Reached) -> Finding:
         source, op = self.source, self.source.value.owner
@@ -109,10 +109,10 @@ class Taint(NamedTuple):
         return Finding(source.is_received, may_be_harmless, phase, source.time, reached, str(source), position)
 
 
-def taint_of(value: SSAValue, kind: Kind, inherited: Sequence[Taint], time: int) -> Taint:
+def taint_of(value: SSAValue, kind: Severity, inherited: Sequence[Taint], time: int) -> Taint:
     """A value takes the source of its worst operand. An op that makes NaN of a mask is a source itself."""
     own = Source(value, kind, time)
-    causes = [taint for taint in inherited if kind is not Kind.NAN or not taint.source.is_deliberate]
+    causes = [taint for taint in inherited if kind is not Severity.NAN or not taint.source.is_deliberate]
     worst = min(causes, key=lambda taint: (taint.source.is_deliberate, -taint.kind, taint.source.time), default=None)
     if worst is None or (own.is_received and worst.kind < kind):
         return Taint(kind, own)

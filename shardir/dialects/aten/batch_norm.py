@@ -56,7 +56,7 @@ def expand_batch_norm_backward(op: AtenOp, grad: Term, x: Term, *others: Term) -
 
 
 def _labels(shapes: tuple[Shape, ...], x: Shape) -> list[list[Label]]:
-    """In evaluation the saved statistics may be empty."""
+    """The labels of activations and of per-channel vectors. In evaluation the saved statistics may be empty."""
     return [dims_of(x) if len(shape) > 1 else [1 if shape == x[1:2] else None] for shape in shapes]
 
 

@@ -14,7 +14,7 @@ from shardir.dialects.rules.rule import Label, Rule, Signature
 
 @define("convolution")
 def convolution(op: Signature) -> Rule:
-    """A bias must be added once, so with one the input channels stay whole."""
+    """With a bias the input channels cannot be split, since every rank would add the bias again."""
     x, weight, bias, y = _labels(op)
     whole, linear = (["in"], [[0, 2], [1, 2]]) if len(op.inputs) == 3 else ([], [[0], [1]])
     spec = op.present(input=x, weight=weight, bias=bias), [y]
@@ -23,7 +23,7 @@ def convolution(op: Signature) -> Rule:
 
 @define("convolution_backward")
 def convolution_backward(op: Signature) -> Rule:
-    """The bias's gradient lacks the input channels, yet is no sum over them."""
+    """With a bias gradient the input channels cannot be split: it lacks them, but it is not a sum over them."""
     x, weight, bias, y = _labels(op)
     spec, whole = ([y, x, weight], op.wanted(x, weight, bias)), ["in"] if op.args["output_mask"][2] else []
     return op.rule(spec, reduce="sum", whole=whole, linear=[[0]], sizes={"group": op.args["groups"]})
@@ -59,7 +59,7 @@ def sum_bias_apart(b: AtenBuilder, op: AtenOp) -> list[SSAValue] | None:
 
 
 def _labels(op: Signature) -> tuple[list[Label], ...]:
-    """Of the input, the weight, the bias and the output."""
+    """The labels of the input, the weight, the bias and the output."""
     space = [None] * (len(op.inputs[0]) - 2)
     inputs, outputs = (("group", name) if op.args["groups"] > 1 else name for name in ("in", "out"))
     weight = [inputs, "out"] if op.args["transposed"] else [outputs, "in"]

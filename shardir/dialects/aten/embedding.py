@@ -34,7 +34,11 @@ def look_up_own_rows(shard: Shard) -> Values | None:
 
 @local("embedding_dense_backward")
 def sum_into_own_rows(shard: Shard) -> Values | None:
-    """Other ranks' tokens go to a padding row, which the kernel skips: the real one, or one added at the end."""
+    """The gradient of this rank's rows of the table.
+
+    Tokens whose rows other ranks hold go to a padding row, which the kernel skips: the real one, or one added at the
+    end.
+    """
     if not shard.is_split("row"):
         return None
     b, (grad, indices), (rows, width) = shard.builder, shard.operands, tensor_of(shard.types[0]).shape

@@ -68,7 +68,7 @@ class Advanced(NamedTuple):
     rows: list[Label]
     """The dims of the source that are indexed."""
     picks: list[Label]
-    """The dims of the indices, broadcast."""
+    """The dims of the index tensors, once they are broadcast against each other."""
 
     @staticmethod
     def of(op: Signature, shapes: Sequence[Shape]) -> "Advanced | None":
@@ -87,7 +87,11 @@ class Advanced(NamedTuple):
 
 
 def own_indices(shard: Shard, indices: Sequence[SSAValue]) -> tuple[list[SSAValue], SSAValue, int] | None:
-    """Advanced indices as local ones, whether each pick is another rank's, and how many dims follow the picks."""
+    """Translates global indices into this rank's shard. Gives None if no indexed dim is split.
+
+    Returns the local indices, a mask of those that point into another rank's shard, and the number of result dims that
+    follow the indices' dims.
+    """
     op, rule, b = shard.op.signature, shard.assignment.rule, shard.builder
     found = Advanced.of(op, op.inputs[1 : len(indices) + 1])
     if found is None or not any(map(shard.is_split, found.rows)):
@@ -109,7 +113,7 @@ def dims_after(shard: Shard) -> int:
 
 
 def without(shard: Shard, values: SSAValue, foreign: SSAValue, trailing: int) -> SSAValue:
-    """`values` with zeros for other ranks' picks."""
+    """`values`, with zeros where the mask `foreign` says that the index points into another rank's shard."""
     b = shard.builder
     mask = b.aten("view", foreign, shape=tensor_of(foreign).shape + (1,) * trailing) if trailing else foreign
     return b.aten("masked_fill", values, mask, dtype=tensor_of(values).dtype, value=0)

@@ -28,7 +28,7 @@ def nll_loss(op: Signature) -> Rule:
 
 @define("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(op: Signature) -> Rule:
-    """The mean divides by `total_weight`, which is an operand, so every reduction splits alike."""
+    """One rule serves every reduction, since the mean divides by the operand `total_weight` and not by a size."""
     scores, target = _classes(op.inputs[1]), _rows(op.inputs[1], op.inputs[2])
     if len(scores) == 1:
         return op.replicated()
@@ -91,7 +91,7 @@ def margin_loss_backward(op: Signature) -> Rule:
 
 @local(*_MARGINS, *_MARGINS_BACKWARD)
 def share_of_the_mean(shard: Shard) -> Values | None:
-    """The kernel divides by this rank's rows, where the loss divides by all."""
+    """Rescales a mean loss, since the kernel divides by this rank's batch size and not by the global one."""
     if shard.op.arg("reduction", MEAN) != MEAN:
         return None
     (first, *others), rule = shard.run(), shard.assignment.rule

@@ -73,7 +73,9 @@ class AtenOp(RuledOp, Op):
 
     @property
     def is_random(self) -> bool:
-        """Attention is random only if it draws its own dropout mask, and then it has a `site`."""
+        """Whether the op uses random numbers. Attention does if it makes its own dropout mask, and then it has a
+        `site`.
+        """
         return self.definition.random or SITE.is_on(self)
 
     def make_rule(self, signature: Signature) -> Rule:

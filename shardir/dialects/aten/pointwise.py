@@ -55,7 +55,7 @@ def linear_in_first(op: Signature) -> Rule:
 
 @define("add.Tensor,Scalar", "sub.Tensor,Scalar", "rsub.Tensor,Scalar")
 def add(op: Signature) -> Rule:
-    """Each rank would add a constant once more."""
+    """Partial sums pass through, unless an operand is a constant, which every rank would add again."""
     return pointwise(op, "all" if op.args.get("self", 0) == op.args.get("other", 0) == 0 else ())
 
 
@@ -82,5 +82,5 @@ def masked_fill(op: Signature) -> Rule:
 
 
 def _is_finite(number: object) -> bool:
-    """A term that is zero, times infinity, is NaN although the sum need not be."""
+    """Whether a partial sum may be scaled by `number`. A zero term times infinity is NaN, though the sum is not."""
     return not isinstance(number, float) or math.isfinite(number)

@@ -78,7 +78,7 @@ def _adding(op: Signature, labels: Sequence[Labels], rows: list[Label], broadcas
 
 
 def _scattered(op: Signature) -> list[Labels] | None:
-    """The index and the updates may be smaller than the target, in dims that must then stay whole."""
+    """The labels of the target, the index and the updates. A dim in which their sizes differ cannot be split."""
     target, *others = op.inputs
     if not target or any(len(shape) != len(target) for shape in others):
         return None

@@ -43,7 +43,7 @@ def rescale_bounds(shard: Shard) -> Values | None:
 
 @define("cat")
 def cat(op: Signature) -> Rule:
-    """torch lets a tensor of shape `[0]` join any other."""
+    """Operands of shape `[0]` are ignored, since torch lets such a tensor join one of any shape."""
     dim = op.dim(rank=len(op.outputs[0]))
     filled = [i for i, shape in enumerate(op.inputs) if shape != (0,)]
     lengths = [op.inputs[i][dim] for i in filled]

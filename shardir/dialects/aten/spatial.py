@@ -22,7 +22,7 @@ MAXIMA = {2: "max_pool2d_with_indices adaptive_max_pool2d", 3: "max_pool3d_with_
 
 
 def spatial(op: Signature, count: int, linear: bool) -> Rule:
-    """An average of integers rounds, so it is not linear."""
+    """The rule of an op on the last `count` dims. On integers it is never linear, since an average rounds."""
     rank = len(op.inputs[0])
     return along(op, range(rank - count, rank), [[0]] if linear and is_float(op.input_dtypes[0]) else ())
 

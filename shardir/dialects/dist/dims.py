@@ -186,18 +186,18 @@ def _lengths(factor: Factor) -> tuple[int, ...]:
     return tuple(lengths)
 
 
-def _respell(split: Factor, tail: int, size: int) -> bool:
+def _cuts_alike(split: Factor, tail: int, size: int) -> bool:
     """Whether `(size:axes, rest)` cuts at the same places as `(split, tail)`."""
     rest = split.size * tail // size
     return [n * rest for n in _lengths(Factor(size, split.axes))] == [n * tail for n in _lengths(split)]
 
 
 def _grown(split: Factor, tail: int) -> list[Factor]:
-    """The spelling of `(split, tail)` with the largest split factor."""
+    """The dim `(split, tail)` with as much of `tail` as possible moved into the split factor."""
     total = split.size * tail
     if _is_even(split):
         return [Factor(total, split.axes)]
-    rest = next(d for d in divisors(gcd(*_lengths(split)) * tail) if _respell(split, tail, total // d))
+    rest = next(d for d in divisors(gcd(*_lengths(split)) * tail) if _cuts_alike(split, tail, total // d))
     return [Factor(total // rest, split.axes), *([Factor(rest)] if rest != 1 else [])]
 
 
@@ -209,7 +209,7 @@ def _append(dim: list[Factor], factor: Factor) -> None:
         dim
         and dim[-1].axes
         and _lengths(dim[-1])[0] == 1
-        and _respell(dim[-1], factor.size, dim[-1].size * factor.size)
+        and _cuts_alike(dim[-1], factor.size, dim[-1].size * factor.size)
     ):
         outer = dim.pop()  # each rank holds one index of it at most, so the inner axes nest in it
         _append(dim, Factor(outer.size * factor.size, outer.axes + factor.axes))

@@ -23,7 +23,7 @@ Slice = tuple[tuple[Axis, int], ...]
 
 
 class Box(NamedTuple):
-    """A dense block of a shard: where it lies in the whole tensor, and where in the shard."""
+    """A dense block of a shard: where it lies in the global tensor, and where in the shard."""
 
     offsets: Shape
     sizes: Shape
@@ -126,7 +126,7 @@ class Layout:
         return self.local_shape(coords) if self.holds(coords) else (0,)
 
     def boxes(self, coords: Coords) -> list[Box]:
-        """The blocks of the whole tensor that the rank at `coords` holds."""
+        """The blocks of the global tensor that the rank at `coords` holds."""
         if not self.holds(coords):
             return []
         per_dim = []

@@ -1,4 +1,4 @@
-"""Where a rule meets a mesh: a split for each factor, from which every tensor's layout follows."""
+"""Assignments, which apply a rule to a mesh: a split for each factor, from which every tensor's layout follows."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Assignment:
     rule: Rule
     mesh: Mesh
     splits: tuple[Dim, ...]
-    """For each factor of the rule."""
+    """The split of each of the rule's factors."""
     carried: tuple[tuple[Axis, frozenset[int]], ...] = ()
     """The partial sums that pass through: each axis, with the operands that are pending on it."""
     at: Slice = ()

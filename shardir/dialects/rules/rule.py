@@ -96,7 +96,7 @@ class Signature:
         whole:     more factors that must not be split.
         linear:    `"each"` operand alone (mul), `"all"` together (add), or the sets of operands. A set is dropped
                    if its dtypes make the claim inexact.
-        sizes:     of factors that occur only in products, where the shapes do not settle them.
+        sizes:     of factors that occur only in products, where the shapes do not determine them.
         broadcast: an input dim of size 1 may stand for a larger factor.
         fresh:     factors that only results have may be split (expand, fills). Without it they stay whole.
         located:   factors whose indices the op's local lowering asks for.

@@ -52,7 +52,7 @@ for _fused, _product in {"addmm": "mm", "baddbmm": "bmm", "addmv": "mv"}.items()
 
 @rewrite("log_sigmoid_forward.default")
 def _log_sigmoid(b: Core, args: Args, out: Tensor, buffer: Tensor) -> Sequence[SSAValue]:
-    """The backward reads the second result, `exp(-|x|)`, which CUDA's kernel leaves empty."""
+    """Computes the second result, `exp(-abs(x))`, explicitly: the backward reads it, and CUDA's kernel omits it."""
     x = b.cast(args["self"], _wide(out.dtype))
     tail = b.aten("exp", b.aten("neg", b.aten("abs", x)))
     result = b.aten("sub", b.aten("clamp", x, min=None, max=0), b.aten("log1p", tail))
@@ -66,7 +66,7 @@ def _nll_operands(args: Args, *names: str) -> tuple[list[SSAValue], Args]:
 
 
 def _nll_loss(name: str, b: Core, args: Args, out: Tensor, weight: Tensor) -> Sequence[SSAValue] | None:
-    """The count depends on the labels alone, so it can be known before any microbatch runs."""
+    """A mean becomes a sum and a count. The count needs only the labels, so it is known before any microbatch runs."""
     if args["reduction"] == NONE or len(shape_of(args["self"])) == 1:
         return None
     operands, attributes = _nll_operands(args, "self", "target", "weight")

@@ -23,7 +23,7 @@ _MAX_EVALUATED = 1 << 26
 @rewrite("shardir.attention shardir.attention_backward")
 @rewrite("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention(b: Core, args: Args, *outs: Tensor) -> Sequence[SSAValue]:
-    """A trace holds the first two ops, and a file that torch-mlir wrote may hold the others."""
+    """Imports every form of attention: the first two come from a trace, and the others from torch-mlir's files."""
     operands = [value for value in args.values() if isinstance(value, SSAValue)]
     scale = shape_of(args["query"])[-1] ** -0.5 if args["scale"] is None else args["scale"]
     attributes = {"is_causal": args["is_causal"], "scale": scale}

@@ -47,7 +47,7 @@ class Core(Builder):
         self.origin: OriginAttr | None = None
         self.location: LocationAttr | None = None
         self.strides: dict[SSAValue, Shape] = {}
-        """Of the blank operands of random fills."""
+        """The strides of the placeholder operand of each random fill, which decide the order of its numbers."""
         self._unrounded: dict[SSAValue, SSAValue] = {}
         self.draws: list[Operation] = []
 

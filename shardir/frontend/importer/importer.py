@@ -51,7 +51,7 @@ class Importer(Core):
     decomposes = True
 
     def call(self, op: OpOverload, args: Args, outs: Sequence[Tensor | None]) -> list[SSAValue | None]:
-        """`outs` has None, and so has the result, where the op returns no tensor."""
+        """Imports one call. Where the op returns something other than a tensor, `outs` and the results hold None."""
         if mask := args.get("output_mask"):
             outs = [out if wanted else None for out, wanted in zip(outs, mask, strict=True)]
         present = [out for out in outs if out is not None]
@@ -92,7 +92,7 @@ class Importer(Core):
         return self.op(name, operands, [tensor_type(*out) for out in outs], **extra, **attributes)
 
     def _with_numbers(self, op: OpOverload, args: Args, outs: list[Tensor]) -> tuple[OpOverload, Args]:
-        """A number in a tensor's place takes the op's overload for numbers, or else becomes a tensor."""
+        """Where a number is passed for a tensor, switches to the op's overload for numbers, or makes it a tensor."""
         if any(isinstance(value, complex) for value in args.values()):  # no attribute holds one
             op = _sibling(op, "Scalar", "Tensor") or op
         for name in _tensor_arguments(op):
@@ -120,7 +120,7 @@ def placeholder(value: SSAValue) -> Value:
 
 
 def _is_worthwhile(parts: Decomposition) -> bool:
-    """Parts that would run replicated all the same are only slower than the kernel."""
+    """Whether a decomposition helps. One whose parts would run replicated too is only slower than the kernel."""
     if parts not in _worthwhile:
         _worthwhile[parts] = False  # a decomposition may come back to its own op
         block = Block(arg_types=[tensor_type(*type_of(value.meta)) for value in parts.inputs])

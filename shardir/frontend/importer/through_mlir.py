@@ -23,7 +23,7 @@ class NotExpressibleError(Exception):
 
 
 def import_calls(b: Importer, calls: Sequence[Call], known: dict[Value, SSAValue], wanted: Sequence[Value]) -> None:
-    """Adds `wanted` to `known`."""
+    """Imports `calls`, and adds the IR values of `wanted` to `known`."""
     graph, importer = _Graph(calls, wanted), FxImporter(context=make_context())
     try:
         function = importer.import_stateless_graph(graph.graph)

@@ -70,7 +70,7 @@ class Reader:
         raise NotImplementedError
 
     def read(self, function: Any, arguments: Sequence[Any]) -> list[Any]:
-        """Returns what the function does."""
+        """Imports the function's ops, and returns its results."""
         block = function.regions[0].blocks[0]
         known = dict(zip(block.arguments, arguments, strict=True))
         for view in block.operations:
@@ -88,7 +88,7 @@ class Reader:
         raise ShardirError("the function does not end in a return")
 
     def type_of(self, value: Any) -> Tensor | None:
-        """None for what is not a tensor."""
+        """The shape and dtype of a value, or None if it is not a tensor."""
         if (type_ := value.type) not in self._types:
             self._types[type_] = _parse_type(str(type_))
         return self._types[type_]

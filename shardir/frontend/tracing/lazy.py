@@ -14,7 +14,7 @@ from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta
 
 _recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
-"""At most one. Blocks share it while any of its tensors lives, so that the second draws on where the first stopped."""
+"""Holds at most one. Blocks share it while any of its tensors lives, so that they continue one random sequence."""
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def materialize(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 @torch.library.custom_op("shardir::trunc_normal", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _trunc_normal(blank: torch.Tensor, mean: float, std: float, a: float, b: float) -> torch.Tensor:
-    """torch's initializer loops until every number is in range, so it is recorded as one call."""
+    """Records `trunc_normal_` as one call, since torch's own code loops until every number is in range."""
     return torch.nn.init.trunc_normal_(torch.empty_like(blank), mean, std, a, b)
 
 

@@ -50,7 +50,7 @@ def _fields(value: Any) -> Mapping[Any, Any]:
 
 
 def _is_output_class(value: Any) -> bool:
-    """Hugging Face's outputs are dataclasses and dicts at once."""
+    """Whether a value is a Hugging Face output, which is both a dataclass and a dict."""
     return isinstance(value, Mapping) and dataclasses.is_dataclass(value)
 
 

@@ -30,7 +30,7 @@ class ModelTensor:
 
 
 def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
-    """In the order of `model.state_dict()`, with the non-persistent buffers among them."""
+    """A model's tensors in the order of `model.state_dict()`, with the non-persistent buffers among them."""
     states: dict[int, ModelTensor] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, torch.jit.ScriptModule):
@@ -64,7 +64,7 @@ def _checked(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def _refuse_shared_memory(parameters: list[ModelTensor]) -> None:
-    """Two parameters over one memory get two gradients and two updates in eager PyTorch, one after the other."""
+    """Refuses parameters that share memory, to which eager PyTorch would apply two updates, one after the other."""
     seen: dict[object, ModelTensor] = {}
     for state in parameters:
         place = (id(state.tensor.untyped_storage()), state.tensor.storage_offset())

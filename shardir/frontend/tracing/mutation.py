@@ -84,7 +84,7 @@ def _placed(functional: OpOverload, values: dict[str, Any], written: list[Any]) 
 
 
 def _batch_norm(recorder: Recorder, values: dict[str, Any]) -> Any:
-    """The schema of `native_batch_norm` does not say that it updates the running statistics."""
+    """Records the update of the running statistics, which the schema of `native_batch_norm` does not declare."""
     if not values["training"] or values["running_mean"] is None:
         return recorder.compute(aten.native_batch_norm.default, list(values.values()), {})
     *results, mean, var = recorder.compute(aten._native_batch_norm_legit_functional.default, list(values.values()), {})

@@ -8,8 +8,10 @@ from shardir.interop.private import tracing as internals
 
 
 class RandomOrder:
-    """No numbers are drawn while recording. Each call moves its generator to a state that stands for "after
-    this call", so code that seeds, saves or restores a generator is followed without being intercepted.
+    """Finds the order of random calls without generating any numbers.
+
+    Each call moves its generator to a state that stands for "after this call". So code that seeds, saves or restores a
+    generator is followed without being intercepted.
     """
 
     def __init__(self) -> None:
@@ -34,7 +36,7 @@ class RandomOrder:
         return self._made[key]
 
     def of_step(self) -> list[Call]:
-        """The draws, which must follow one another on torch's own generator, as the program's will."""
+        """The step's random calls. They must follow one another on torch's default generator, as the program's will."""
         for before, call in zip([self._entry, *self.calls], self.calls, strict=False):
             if call.after != before:
                 where = f"{call.origin.file}:{call.origin.line}" if call.origin and call.origin.file else None

@@ -36,7 +36,7 @@ class Traced(torch.Tensor):
         return recorder_of(first).dispatch(func, args, kwargs or {})
 
     def __setitem__(self, index: Any, value: Any) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """The gradient of `x[mask] = row` has a shape that depends on the mask, but that of `where` has not."""
+        """Records `x[mask] = row` as a `where`, since its own gradient has a shape that depends on the mask."""
         rest = self.ndim - index.ndim if isinstance(index, torch.Tensor) and index.dtype == torch.bool else -1
         if isinstance(value, torch.Tensor) and value.ndim <= rest and index.shape == self.shape[: index.ndim]:
             self.copy_(torch.where(index[(..., *[None] * rest)], value, self))
@@ -192,7 +192,7 @@ class Recorder(TapeBuilder):
         return substitute(metas, Meta, lambda meta: internals.wrapper_tensor(Traced, meta, base))
 
     def _with_dtype_spelled(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
-        """The default dtype may be another when the call runs, so nothing is left to it."""
+        """Makes the dtype explicit, since torch's default dtype may be another when the call runs."""
         operands = [item for item in args if type(item) is Value]
         if any(operand.meta.dtype.is_floating_point or operand.meta.dtype.is_complex for operand in operands):
             return args, kwargs

@@ -40,7 +40,7 @@ def _infer(op: OpOverload, args: object, names: tuple[str, ...], values: object,
 
 
 def _on_zeros(op: OpOverload, arguments: list[Any]) -> Any:
-    """Some shape functions admit only what the CUDA kernel does, such as bf16 for `_grouped_mm`."""
+    """Runs the real kernel on zeros, since some shape functions admit only the dtypes that CUDA's kernel does."""
     schema, metas = schema_of(op), list[Meta]()
     substitute(arguments, Meta, metas.append)
     if "." in schema.name or schema.is_view or schema.is_random or torch.Tag.dynamic_output_shape in op.tags:

@@ -45,7 +45,7 @@ class Origins:
         return self._latest
 
     def placed(self, error: ShardirError) -> ShardirError:
-        """No line of the user's runs in the backward pass, so an error there gets that of the forward op."""
+        """Gives an error in the backward pass, where no line of the user's runs, the position of the forward op."""
         if error.where is None and self.backward and self._latest.file:
             error.__init__(f"in the backward pass, {error.message}", f"{self._latest.file}:{self._latest.line}")
         return error
@@ -98,4 +98,4 @@ def error_on_line(message: str, file: str, line: int) -> ShardirError:
 
 
 _base_name = cache(os.path.basename)
-"""Programs must be equal on every node, wherever it has installed the model's code."""
+"""A file's name without its folder, so that programs are equal on nodes that keep the code in different places."""

@@ -15,7 +15,7 @@ _OPS: dict[type, type[UpdateOp]] = {torch.optim.SGD: SgdOp, torch.optim.Adam: Ad
 
 @dataclass(frozen=True)
 class Group:
-    """A parameter group: what is fixed when the step is compiled, and today's values of what is not."""
+    """A parameter group: what is fixed when the step is compiled, and the current values of what may change."""
 
     op: type[UpdateOp]
     parameters: tuple[str, ...]

@@ -146,7 +146,7 @@ def wrapper_tensor(cls: type[T], meta: Meta, sharing: torch.Tensor | None = None
 
 
 def repoint(tensor: torch.Tensor, like: torch.Tensor) -> None:
-    """Gives a hollow tensor the storage and the geometry of another."""
+    """Gives a wrapper tensor the storage and the geometry of another."""
     with no_dispatch():
         torch._functionalize_unsafe_set(tensor, like)  # pyright: ignore[reportPrivateImportUsage]
         tensor.as_strided_(like.shape, like.stride(), like.storage_offset())

@@ -24,17 +24,19 @@ class Cost(NamedTuple):
 
 @cache
 def reshard_seconds(source: Layout, target: Layout, dtype: str, cluster: Cluster, bucketed: bool = False) -> float:
-    """`bucketed`: the tensor will share its collectives with others, as gradients do, so it pays a share of them."""
+    """The time of a reshard. A `bucketed` one shares its collectives, as gradients do, and so their latency."""
     share = min(source.largest_shard * ITEM_SIZES[dtype] / _BUCKET_BYTES, 1) if bucketed else 1
-    costs = [step_cost(step, dtype, cluster) for step in plan(source, target)]
+    costs = [collective_cost(collective, dtype, cluster) for collective in plan(source, target)]
     return sum(cost.latency * share + cost.transfer for cost in costs)
 
 
 @cache
-def step_cost(step: Collective, dtype: str, cluster: Cluster) -> Cost:
-    if not step.axes:
-        return Cost(cluster.launch, 2 * step.target.largest_shard * ITEM_SIZES[dtype] / cluster.memory_bandwidth)
-    return _cost(step.kind, step.source.mesh, step.axes, step.traffic * ITEM_SIZES[dtype], cluster)
+def collective_cost(collective: Collective, dtype: str, cluster: Cluster) -> Cost:
+    if not collective.axes:
+        return Cost(cluster.launch, 2 * collective.target.largest_shard * ITEM_SIZES[dtype] / cluster.memory_bandwidth)
+    return _cost(
+        collective.kind, collective.source.mesh, collective.axes, collective.traffic * ITEM_SIZES[dtype], cluster
+    )
 
 
 def exchange_cost(op: ExchangeOp, cluster: Cluster) -> Cost:

@@ -14,7 +14,7 @@ Shapes = Sequence[Shape]
 
 
 def op_seconds(op: RuledOp, cluster: Cluster, layouts: Sequence[Layout] | None = None) -> float:
-    """For one run of the op, so for one microbatch. `layouts` (operands, then results) stand in for its own."""
+    """The time of one run of an op, on one microbatch. `layouts` (operands, then results) replace its own."""
     tensors = [tensor_of(value) for value in (*op.tensors, *op.results)]
     if layouts is not None:
         tensors = [Tensor(t.shape, t.dtype, layout) for t, layout in zip(tensors, layouts, strict=True)]

@@ -14,10 +14,10 @@ from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import return_of
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
-from shardir.passes.cost.communication import step_cost
+from shardir.passes.cost.communication import collective_cost
 from shardir.passes.cost.memory import KINDS, Usage, usage_over_step
 from shardir.passes.cost.timing import Timing
-from shardir.passes.cost.trace import Trace
+from shardir.passes.cost.trace import UnrolledStep
 from shardir.passes.resharding import Collective, bytes_sent, plan
 
 
@@ -25,7 +25,7 @@ class Estimate:
     """Each figure is worked out when it is first asked for, so the module must not change until then."""
 
     def __init__(self, module: ModuleOp, cluster: Cluster) -> None:
-        self.module, self.cluster, self.trace = module, cluster, Trace(module)
+        self.module, self.cluster, self.trace = module, cluster, UnrolledStep(module)
 
     @cached_property
     def timing(self) -> Timing:
@@ -38,7 +38,7 @@ class Estimate:
 
     @cached_property
     def epilogue(self) -> list[tuple[Collective, str]]:
-        """The steps that give every rank the whole results, each with its dtype."""
+        """The collectives that gather the results on every rank, each with its dtype."""
         results = (tensor_of(value) for value in return_of(self.trace.entry).operands if is_tensor(value))
         return [
             (step, dtype)
@@ -48,7 +48,7 @@ class Estimate:
 
     @property
     def seconds(self) -> float:
-        gathering = sum(sum(step_cost(step, dtype, self.cluster)) for step, dtype in self.epilogue)
+        gathering = sum(sum(collective_cost(step, dtype, self.cluster)) for step, dtype in self.epilogue)
         return max(clock.now for clock in self.timing.clocks) + gathering
 
     @cached_property
@@ -78,7 +78,10 @@ def cluster_of(module: ModuleOp) -> Cluster:
 
 
 def estimate(module: ModuleOp, cluster: Cluster | None = None) -> Estimate:
-    """For a program for all ranks, after `insert-reshards` at least. Reshards that are not lowered yet block."""
+    """Predicts the time and memory of a program for all ranks, once `insert-reshards` has run.
+
+    Reshards that are not lowered yet count as blocking.
+    """
     if is_localized(module):
         raise ShardirError("costs are predicted from the program for all ranks; leave out localize")
     return Estimate(module, cluster or cluster_of(module))

@@ -22,7 +22,7 @@ from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import return_of, states_of
 from shardir.dialects.optim import UpdateOp
-from shardir.passes.cost.trace import Event, Trace
+from shardir.passes.cost.trace import Event, UnrolledStep
 
 KINDS = ("parameters", "buffers", "masters", "optimizer", "gradients", "activations", "gathered")
 Usage = tuple[int, ...]
@@ -40,7 +40,7 @@ class _Buffer:
     last_use: int = -1
 
 
-def usage_over_step(module: ModuleOp, trace: Trace, coords: Coords) -> list[list[Usage]]:
+def usage_over_step(module: ModuleOp, trace: UnrolledStep, coords: Coords) -> list[list[Usage]]:
     """The memory in use during each event of the entry function: one figure, or for a call several in a row."""
     held = [0] * len(KINDS)
     for state in states_of(module).values():
@@ -55,7 +55,7 @@ def usage_over_step(module: ModuleOp, trace: Trace, coords: Coords) -> list[list
 class _Walk:
     """One run of one function."""
 
-    def __init__(self, trace: Trace, coords: Coords, gradients: set[SSAValue], live: Sequence[int]) -> None:
+    def __init__(self, trace: UnrolledStep, coords: Coords, gradients: set[SSAValue], live: Sequence[int]) -> None:
         self.trace, self.coords, self.gradients, self.live = trace, coords, gradients, list(live)
         self.samples: list[list[Usage]] = []
         self.buffers: dict[Hashable, _Buffer] = {}
@@ -169,7 +169,7 @@ class _Walk:
 
 
 def _outline(samples: list[list[Usage]]) -> list[Usage]:
-    """The fullest figure of each of a few stretches."""
+    """Shortens a list of memory figures, by keeping only the highest in each of a few stretches."""
     flat = list(chain.from_iterable(samples))
     length = -(-len(flat) // 16)
     return [max(flat[start : start + length], key=sum) for start in range(0, len(flat), length)]
@@ -188,7 +188,7 @@ def _is_stored(value: SSAValue) -> bool:
     return any(isinstance(u, StoreOp) or (isinstance(u, ops.WaitOp) and _is_stored(u.results[0])) for u in users)
 
 
-def _gradients(trace: Trace) -> set[SSAValue]:
+def _gradients(trace: UnrolledStep) -> set[SSAValue]:
     """The optimizer's gradients, and the values that they are views, sums, casts or reshards of."""
     found, pending = set[SSAValue](), [op.gradient for op in trace.entry.body.block.ops if isinstance(op, UpdateOp)]
     while pending:

@@ -17,9 +17,9 @@ from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_partial_in_time
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.passes.cost.communication import exchange_cost, step_cost
+from shardir.passes.cost.communication import collective_cost, exchange_cost
 from shardir.passes.cost.compute import op_seconds
-from shardir.passes.cost.trace import Event, Trace
+from shardir.passes.cost.trace import Event, UnrolledStep
 from shardir.passes.resharding import collectives_of, plan
 
 
@@ -43,7 +43,7 @@ class Clock:
             self.now = until
 
 
-class Span(NamedTuple):
+class TimedCall(NamedTuple):
     """One call of a function, on one of the trace's ranks."""
 
     rank: int
@@ -56,11 +56,11 @@ class Span(NamedTuple):
 class Timing:
     """The run of one function. `ends[rank][i]` is the time after its event `i`."""
 
-    def __init__(self, trace: Trace, function: FuncOp, cluster: Cluster) -> None:
+    def __init__(self, trace: UnrolledStep, function: FuncOp, cluster: Cluster) -> None:
         self.trace, self.cluster = trace, cluster
         self.clocks = [Clock() for _ in trace.ranks]
         self.ends: list[list[float]] = [[] for _ in trace.ranks]
-        self.spans: list[Span] = []
+        self.spans: list[TimedCall] = []
         self.runs = Counter[Operation]()
         """How often each op that communicates runs."""
         self._in_flight: dict[Hashable, tuple[float, float]] = {}
@@ -130,16 +130,18 @@ class Timing:
             start = clock.now
             clock.work(spent.compute + (accumulation if microbatch else 0))
             clock.stall(clock.now + spent.now - spent.compute)
-            self.spans.append(Span(rank, op.callee.root_reference.data, microbatch, start, clock.now))
+            self.spans.append(TimedCall(rank, op.callee.root_reference.data, microbatch, start, clock.now))
 
 
 def transfer_seconds(op: Operation, cluster: Cluster) -> float:
-    """Of a reshard, of one of the steps that it lowers to, or of an exchange."""
+    """The time of a reshard, of one of the collectives that it lowers to, or of an exchange."""
     if isinstance(op, ExchangeOp):
         return sum(exchange_cost(op, cluster))
     if not isinstance(op, ops.CollectiveOp):
         source, target = tensor_of(op.operands[0]), layout_of(op.results[0])
-        return sum(sum(step_cost(step, source.dtype, cluster)) for step in plan(layout_of(op.operands[0]), target))
+        return sum(
+            sum(collective_cost(step, source.dtype, cluster)) for step in plan(layout_of(op.operands[0]), target)
+        )
     dtype = op.changes[0][0].dtype
-    costs = [step_cost(step, dtype, cluster) for step in collectives_of(op)]
+    costs = [collective_cost(step, dtype, cluster) for step in collectives_of(op)]
     return costs[0].latency + sum(cost.transfer for cost in costs)

@@ -25,7 +25,7 @@ class Event(NamedTuple):
     microbatch: int = 0
 
 
-class Trace:
+class UnrolledStep:
     """The events of each function, and the ranks that stand for all: the first one of each slice of the mesh."""
 
     def __init__(self, module: ModuleOp) -> None:
@@ -52,7 +52,7 @@ class Trace:
         return function
 
     def holders(self, layout: Layout) -> tuple[int, ...]:
-        """Indices into `ranks`."""
+        """The ranks that hold a tensor, as indices into `ranks`."""
         if layout.at not in self._holders:
             self._holders[layout.at] = tuple(i for i, coords in enumerate(self.ranks) if layout.holds(coords))
         return self._holders[layout.at]

@@ -54,7 +54,7 @@ def _make_only_new_state(startup: FuncOp, states: dict[str, StateOp]) -> None:
 
 
 def _start_from(parameter: StateOp, persist: PersistOp) -> None:
-    """The parameter's present value counts, since it may have been loaded or trained since its initializer ran."""
+    """Makes a new master weight start from its parameter's present value, which may have been loaded or trained."""
     builder = Builder(persist)
     given = builder.insert(GivenOp.of(parameter.symbol, parameter.type))
     persist.operands[0] = cast(builder, given.results[0], "f32")

@@ -10,14 +10,14 @@ from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
-from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.schedule import (
-    is_partial_in_time,
-    is_split_in_time,
+from shardir.dialects.dist.microbatches import (
+    across_microbatches,
+    is_accumulated,
+    is_split_by_microbatch,
     joinable,
-    timeless,
     without_microbatch_axis,
 )
+from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
 from shardir.dialects.module import values_of
 from shardir.dialects.rules.assignment import Assignment
@@ -45,7 +45,7 @@ def mark_boundary(function: FuncOp, loop: set[Operation]) -> Boundary:
     assignments = {op: _for_whole_batch(assignment_for(op)) for op in outside if isinstance(op, RuledOp)}
     for value, layout in before.items():
         if value.owner not in loop:
-            set_type(value, with_layout(value, timeless(layout)))
+            set_type(value, with_layout(value, across_microbatches(layout)))
 
     crossings = _Crossings(loop, before)
     for op in ops:
@@ -77,14 +77,14 @@ class _Crossings:
 
     def _enter(self, value: SSAValue, builder: Builder) -> SSAValue:
         layout = self._layouts[value]
-        batch = builder.reshard(value, timeless(layout))
+        batch = builder.reshard(value, across_microbatches(layout))
         part = builder.reshard(batch, _joinable(layout))
         self.boundary.entries[part] = builder.emitted[-1]
         return self._reshard_in_loop(part, layout, builder)
 
     def _leave(self, value: SSAValue, builder: Builder) -> SSAValue:
         part = self._reshard_in_loop(value, _joinable(self._layouts[value]), builder)
-        batch = builder.reshard(part, timeless(layout_of(part)))
+        batch = builder.reshard(part, across_microbatches(layout_of(part)))
         self.boundary.exits[batch] = part
         return batch
 
@@ -96,7 +96,7 @@ class _Crossings:
 
 
 def _has_microbatch_axis(layout: Layout) -> bool:
-    return is_split_in_time(layout) or is_partial_in_time(layout)
+    return is_split_by_microbatch(layout) or is_accumulated(layout)
 
 
 def _joinable(layout: Layout) -> Layout:

@@ -18,7 +18,7 @@ from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.sharding.classes import FactorClass
 
 
-class Place(NamedTuple):
+class SplitPoint(NamedTuple):
     """A leaf that an axis may split."""
 
     dim: int
@@ -49,28 +49,30 @@ def ways_to_run(
 
 
 @cache
-def _ways(base: Assignment, places: tuple[Place, ...], axes: Axes, pending: frozenset[str]) -> tuple[Assignment, ...]:
+def _ways(
+    base: Assignment, places: tuple[SplitPoint, ...], axes: Axes, pending: frozenset[str]
+) -> tuple[Assignment, ...]:
     free = [axis for axis in axes if all(axis in layout.replica_axes for layout in (*base.operands, *base.results))]
     choices = [[None, *places, *(base.rule.linear if axis.name in pending else ())] for axis in free]
     ways: list[Assignment] = []
     for picks in itertools.product(*choices):
         carried = tuple((axis, pick) for axis, pick in zip(free, picks, strict=True) if isinstance(pick, frozenset))
-        splits = _split(base.splits, free, [pick if isinstance(pick, Place) else None for pick in picks])
+        splits = _split(base.splits, free, [pick if isinstance(pick, SplitPoint) else None for pick in picks])
         if splits is not None:
             ways.append(replace(base, splits=splits, carried=base.carried + carried))
     return tuple(dict.fromkeys(ways))
 
 
-def _places(dims: Iterable[tuple[int, Sequence[FactorClass]]], wanted: Set[FactorClass]) -> tuple[Place, ...]:
+def _places(dims: Iterable[tuple[int, Sequence[FactorClass]]], wanted: Set[FactorClass]) -> tuple[SplitPoint, ...]:
     return tuple(
-        Place(index, tuple(leaf.size for leaf in leaves), position)
+        SplitPoint(index, tuple(leaf.size for leaf in leaves), position)
         for index, leaves in dims
         for position, leaf in enumerate(leaves)
         if leaf in wanted
     )
 
 
-def _split(dims: Sequence[Dim], axes: Sequence[Axis], picks: Sequence[Place | None]) -> tuple[Dim, ...] | None:
+def _split(dims: Sequence[Dim], axes: Sequence[Axis], picks: Sequence[SplitPoint | None]) -> tuple[Dim, ...] | None:
     """`dims` with each axis at its pick, or None if some dim cannot be split there."""
     finer = list(dims)
     for axis, place in zip(axes, picks, strict=True):

@@ -1,4 +1,4 @@
-"""One step of a reshard, and how much it sends. Reductions count as a ring would send them."""
+"""The collectives that a reshard lowers to, and how much each sends. Reductions count as a ring would send them."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from shardir.passes.resharding.pieces import pieces
 
 
 class Collective(NamedTuple):
-    """A step of kind `SendOp` stands for the send and its receive."""
+    """A change of layout that one op makes. The kind `SendOp` stands for the send and its receive."""
 
     kind: type[ops.CollectiveOp]
     source: Layout
@@ -19,7 +19,7 @@ class Collective(NamedTuple):
 
     @property
     def axes(self) -> Axes:
-        """The axes along which data moves: none, if the step is local."""
+        """The axes along which data moves: none, if the collective is local."""
         return self.kind.axes_between(self.source, self.target)
 
     @property
@@ -70,4 +70,5 @@ def collectives_of(op: ops.CollectiveOp) -> list[Collective]:
 
 def bytes_sent(op: ops.CollectiveOp, rank: int, microbatch: int = 0) -> float:
     """What running the op once adds to that rank's `Comm.sent`."""
-    return ITEM_SIZES[op.changes[0][0].dtype] * sum(step.sent(rank, microbatch) for step in collectives_of(op))
+    elements = sum(collective.sent(rank, microbatch) for collective in collectives_of(op))
+    return elements * ITEM_SIZES[op.changes[0][0].dtype]

@@ -24,7 +24,7 @@ from shardir.passes.resharding import plan
 
 @dataclass(frozen=True)
 class LowerReshard(ModulePass):
-    """Replaces each `dist.reshard` by the cheapest sequence of local steps, collectives and messages.
+    """Replaces each `dist.reshard` by the cheapest sequence of slices, collectives and messages.
 
     Needs a layout on the operand of every reshard. Leaves no reshard. A fill or a `dist.given`, or a cast of one, is
     made in the new layout instead, so that the whole tensor never exists.
@@ -46,19 +46,20 @@ def _lower(op: ReshardOp, pinned: Collection[str]) -> None:
     recipe = _recipe(value, pinned) if layout_of(value) != target else []
     if recipe:
         value = _remake(recipe, target.with_partial(()), builder)
-    for step in plan(layout_of(value), target):
-        if any(axis.name == MICROBATCH_AXIS for axis in step.axes):
-            raise error_at(op, f"{step.source} cannot become {step.target} within one microbatch; run pipeline first")
-        value = builder.insert(step.kind.of(value, step.target)).results[0]
-        if step.kind is SendOp:
-            value = builder.insert(RecvOp.of(value, step.target)).results[0]
+    for collective in plan(layout_of(value), target):
+        if any(axis.name == MICROBATCH_AXIS for axis in collective.axes):
+            change = f"{collective.source} cannot become {collective.target}"
+            raise error_at(op, f"{change} within one microbatch; run pipeline first")
+        value = builder.insert(collective.kind.of(value, collective.target)).results[0]
+        if collective.kind is SendOp:
+            value = builder.insert(RecvOp.of(value, collective.target)).results[0]
     value.name_hint = value.name_hint or op.results[0].name_hint
     erase(op, [value])
     erase_superseded(recipe)
 
 
 def _recipe(value: SSAValue, pinned: Collection[str]) -> list[Operation]:
-    """The ops that make a value from nothing, if any rank can run them for just its own part."""
+    """The fill or `dist.given` that makes `value`, and any casts after it, if each rank can run them for its shard."""
     recipe: list[Operation] = []
     while isinstance(op := value.owner, Operation) and not layout_of(value).partial:
         recipe.insert(0, op)

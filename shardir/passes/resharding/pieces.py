@@ -41,7 +41,7 @@ def shared(layout: Layout, coords: Coords, other: Layout, other_coords: Coords) 
 
 def pieces(layout: Layout, other: Layout, axes: Axes, coords: Coords) -> dict[int, Piece | None]:
     """For each rank of the group along `axes`, ascending: the part of this rank's `layout` that is in its `other`."""
-    peers = {layout.mesh.rank_at(there): there for there in ({**coords, **step} for step in grid(axes))}
+    peers = {layout.mesh.rank_at(there): there for there in ({**coords, **along} for along in grid(axes))}
     return {peer: shared(layout, coords, other, peers[peer]) for peer in sorted(peers)}
 
 
@@ -58,7 +58,7 @@ def _shared_runs(dim: Dim, place: tuple[tuple[str, int], ...], other: Dim, at: t
 
 
 def _intersections(mine: Sequence[range], theirs: Sequence[range]) -> Iterator[range]:
-    """As positions among the indices of `mine`."""
+    """The indices that both lists of runs hold, as positions in the shard that stores `mine`."""
     i = j = position = 0
     while i < len(mine) and j < len(theirs):
         start, stop = max(mine[i].start, theirs[j].start), min(mine[i].stop, theirs[j].stop)

@@ -1,4 +1,4 @@
-"""The steps from any layout to any other.
+"""The collectives from any layout to any other.
 
 Data shrinks first (slices, reduce-scatters), is reduced while it is small, moves once, and grows last.
 Nothing here visits ranks, so planning costs the same on any mesh.
@@ -21,18 +21,18 @@ def plan(source: Layout, target: Layout) -> tuple[Collective, ...]:
         return ()
     if source.contains(target):
         return (Collective(ops.SliceOp, source, target),)
-    step = min(_next_steps(source, target), key=lambda step: step.traffic + traffic(step.target, target))
-    return (step, *plan(step.target, target))
+    first = min(_first_collectives(source, target), key=lambda each: each.traffic + traffic(each.target, target))
+    return (first, *plan(first.target, target))
 
 
 @cache
 def traffic(source: Layout, target: Layout) -> int:
     """The elements that a busy rank sends in the whole reshard."""
-    return sum(step.traffic for step in plan(source, target))
+    return sum(collective.traffic for collective in plan(source, target))
 
 
-def _next_steps(source: Layout, target: Layout) -> Iterator[Collective]:
-    """The candidates for the first step. Each makes progress, so planning ends."""
+def _first_collectives(source: Layout, target: Layout) -> Iterator[Collective]:
+    """The candidates for the first collective. Each makes progress, so planning ends."""
     kept = [axis for axis in source.partial if axis in target.partial and source.reduction == target.reduction]
     reduced = [axis for axis in source.partial if axis not in kept]
     if (sliced := _sliced(source, target)) != source:
@@ -80,13 +80,13 @@ def _reductions(source: Layout, target: Layout, reduced: list[Axis]) -> Iterator
     )
     # An axis that cannot take its place yet may still shrink the data elsewhere, and move afterwards.
     if (misplaced := [axis for axis in reduced if axis in target.split_axes]) and source.largest_shard:
-        step = scatter(_subdivided(source, misplaced))
-        if step.kind.allows(step.source, step.target):
-            yield step
+        collective = scatter(_subdivided(source, misplaced))
+        if collective.kind.allows(collective.source, collective.target):
+            yield collective
 
 
 def _subdivided(layout: Layout, axes: list[Axis]) -> list[Dim]:
-    """With `axes` nested in the factor that leaves the smallest shards."""
+    """The dims of `layout`, with `axes` nested in the factor that leaves the smallest shards."""
     options = [
         [*layout.dims[:i], finer, *layout.dims[i + 1 :]]
         for i, dim in enumerate(layout.dims)
@@ -96,7 +96,7 @@ def _subdivided(layout: Layout, axes: list[Axis]) -> list[Dim]:
 
 
 def _before_partial(source: Layout, target: Layout) -> Layout:
-    """The layout from which `target` is a local step. Axes that will be partial stay as they are, where they can."""
+    """The layout from which `target` needs no communication. Axes that will be partial stay put, where they can."""
     added = set(target.partial) - set(source.partial)
     dims = list(target.dims)
     for i, dim in enumerate(source.dims):
@@ -108,7 +108,7 @@ def _before_partial(source: Layout, target: Layout) -> Layout:
 
 
 def _move(source: Layout, target: Layout) -> Collective:
-    """The first step between layouts of one partial status."""
+    """The first collective between layouts of one partial status."""
     for kind in (ops.SliceOp, ops.SendOp, ops.AllGatherOp, ops.BroadcastOp, ops.AllToAllOp):
         if kind.allows(source, target):
             return Collective(kind, source, target)

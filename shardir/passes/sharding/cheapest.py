@@ -21,7 +21,7 @@ from shardir.dialects.dist.types import ITEM_SIZES, Tensor, tensor_of
 from shardir.dialects.rules.assignment import Assignment, assignment_of, splits_in
 from shardir.dialects.rules.rule import Rule
 from shardir.passes.resharding import plan, traffic
-from shardir.passes.sharding.choice import Operand, choose
+from shardir.passes.sharding.choice import OperandInfo, choose
 
 _AXES_AT_ONCE = 3
 """The search is exhaustive in this many axes. On a mesh with more, it places them group by group."""
@@ -30,7 +30,7 @@ _Pick = tuple[tuple[Dim, ...], frozenset[Axis]]
 
 
 class _Source(NamedTuple):
-    """An operand, and what there is of it to reshard from."""
+    """An operand, with the layouts that it can be resharded from."""
 
     value: int
     """Equal for operands that are one value, which then share their copies."""
@@ -55,7 +55,7 @@ def cheapest_assignment(rule: Rule, operands: tuple[Tensor, ...], results: tuple
     layouts = [tensor.layout for tensor in operands if tensor.layout]
     wanted = tuple(tensor.layout for tensor in results)
     mesh = next(layout.mesh for layout in (*layouts, *wanted) if layout)
-    start = choose(rule, mesh, tuple(Operand(layout, layout.with_partial(())) for layout in layouts), wanted, False)
+    start = choose(rule, mesh, tuple(OperandInfo(layout, layout.with_partial(())) for layout in layouts), wanted, False)
     sources = (_Source(i, ITEM_SIZES[operands[i].dtype], frozenset([layout])) for i, layout in enumerate(layouts))
     return _improve(start, tuple(sources), tuple(_Target(ITEM_SIZES[t.dtype], t.layout) for t in results), False)
 
@@ -76,10 +76,11 @@ def improve_op(
     return _improve(start, tuple(sources), tuple(ends), in_model)
 
 
-def expansion_sends_less(direct: Assignment, operands: Sequence[Operand], target: Layout | None) -> bool:
-    """Whether an op such as softmax had better run as its expansion, which leaves the operand split as it is.
+def expansion_sends_less(direct: Assignment, operands: Sequence[OperandInfo], target: Layout | None) -> bool:
+    """Whether an op such as softmax sends less as its expansion, which leaves the operand split as it is.
 
-    The expansion is taken to all-reduce two statistics a row. Those of ops with several operands always run.
+    The estimate is that the expansion all-reduces two statistics for each row. An op with several operands is always
+    expanded.
     """
     if len(operands) > 1:
         return True

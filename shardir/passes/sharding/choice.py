@@ -23,7 +23,7 @@ Carried = dict[Axis, frozenset[int]]
 """The partial sums that pass through an op: for each axis, the operands that are partial on it."""
 
 
-class Operand(NamedTuple):
+class OperandInfo(NamedTuple):
     """What `choose` needs to know of an operand."""
 
     layout: Layout
@@ -37,7 +37,7 @@ class Operand(NamedTuple):
 
 @cache
 def choose(
-    rule: Rule, mesh: Mesh, operands: tuple[Operand, ...], preferred: tuple[Layout | None, ...], feeds_sum: bool
+    rule: Rule, mesh: Mesh, operands: tuple[OperandInfo, ...], preferred: tuple[Layout | None, ...], feeds_sum: bool
 ) -> Assignment:
     """The cheapest assignment in which one operand keeps its splits and the others keep what they can.
 
@@ -83,7 +83,7 @@ def fit(
                 carried[axis] = (groups or rule.linear)[0]
         candidates.append(Assignment(rule, mesh, complete(rule, splits), tuple(carried.items()), at))
     fitting = [candidate for candidate in candidates if candidate.results == results]
-    sources = [Operand(layout, layout, is_weight=any(weights[i : i + 1])) for i, layout in enumerate(operands)]
+    sources = [OperandInfo(layout, layout, is_weight=any(weights[i : i + 1])) for i, layout in enumerate(operands)]
     return min(fitting, key=lambda candidate: _cost(candidate, sources, [None] * len(results)), default=None)
 
 
@@ -128,7 +128,7 @@ def merge(order: Iterable[Splits], banned: Iterable[Axis] = ()) -> Splits:
 
 
 def _starting_points(
-    rule: Rule, operands: Sequence[Operand], carried: Carried, preferred: Layout | None
+    rule: Rule, operands: Sequence[OperandInfo], carried: Carried, preferred: Layout | None
 ) -> Iterator[list[Splits]]:
     """The splits that the operands bring: as they are, and with each copy that exists already."""
     sources = [
@@ -153,12 +153,12 @@ def _axes_in(splits: Splits) -> set[Axis]:
 
 
 def _each_first(brought: Sequence[Splits]) -> Iterator[list[Splits]]:
-    """An order for `merge` with each of the distinct splits in front."""
+    """Orders of the splits for `merge`, which favours the first: one order with each distinct split in front."""
     distinct = list({tuple(splits.items()): splits for splits in brought if splits}.values()) or [{}]
     return ([leader, *distinct] for leader in distinct)
 
 
-def _carriable(rule: Rule, operands: Sequence[Operand], feeds_sum: bool) -> Carried:
+def _carriable(rule: Rule, operands: Sequence[OperandInfo], feeds_sum: bool) -> Carried:
     """The partial sums that may pass through, with the operands that must then be partial.
 
     A replicated term becomes partial at no cost, which pays when it lets one reduction serve two terms.
@@ -175,21 +175,22 @@ def _carriable(rule: Rule, operands: Sequence[Operand], feeds_sum: bool) -> Carr
 
 
 class _Cost(NamedTuple):
-    """Compared field by field."""
+    """What an assignment costs. Costs compare field by field, so the first field matters most."""
 
     moved_axes: int
-    """Activations keep their data axes, and weights and preferred layouts their other axes.
+    """How many axes move that had better stay: the data axes of activations, and the other axes of weights and of
+    preferred layouts.
 
-    A move that this forces is mostly shared: the gradient that one product gathers, the next one needs too.
-    Where it is not, `insert-reshards` finds the cheaper way.
+    Keeping those in place may force another operand to move. That reshard is usually shared, since a gradient that one
+    product gathers is needed by the next one too. Where it is not, `insert-reshards` finds the cheaper way.
     """
     moves_now: bool
-    """A reshard that is put off may be shared with another, or never be needed."""
+    """Whether data moves before this op. A reshard that is put off may be shared, or never be needed."""
     elements: int
     resharded_operands: int
 
 
-def _cost(candidate: Assignment, operands: Sequence[Operand], preferred: Sequence[Layout | None]) -> _Cost:
+def _cost(candidate: Assignment, operands: Sequence[OperandInfo], preferred: Sequence[Layout | None]) -> _Cost:
     moved, now, later = 0, [], 0
     for operand, needed in zip(operands, candidate.operands, strict=True):
         moved += _moved_axes(operand.reduced, needed, data_axes=not operand.is_weight)

@@ -89,7 +89,7 @@ def _place(module: ModuleOp, leaves: Sequence[FactorClass], name: str) -> dict[F
 
 
 def _split_axis(module: ModuleOp, name: str, major: int) -> Axes | None:
-    """The axis as two, of which the first has size `major`, unless that would move an exact layout's cuts."""
+    """Splits a mesh axis in two, the first of size `major`. Gives None if that would change a written layout."""
     mesh = mesh_of(module)
     whole, *others = mesh.resolve(name)
     if others or "." in name:

@@ -103,7 +103,7 @@ class _Inserter:
         return found
 
     def _cheapest(self, op: AtenOp, fitted: Assignment) -> Assignment:
-        """It may send less to run the op in other layouts than its results', and reshard them afterwards."""
+        """The assignment that sends the least. If it changes the results' layouts, they are resharded afterwards."""
         copies = [self._paid_for(value, op) for value in op.tensors]
         return improve_op(op, fitted, copies, list(map(_destination, op.results)), in_model=bool(self.weights))
 

@@ -1,6 +1,7 @@
-"""Attention ops that share a `site` make one dropout mask again, as the backward makes the forward's.
+"""Keeping the split of attention ops that share a `site`, such as a forward and its backward, alike.
 
-Each shard has its own random numbers, so such ops get the same mask only if they are split alike.
+Each of them generates the same dropout mask again. Each shard has its own random numbers, so the masks agree only if
+the ops are split alike.
 """
 
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.resharding import traffic
 from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
-from shardir.passes.sharding.choice import Operand, choose, fit, meet, refine
+from shardir.passes.sharding.choice import OperandInfo, choose, fit, meet, refine
 from shardir.passes.sharding.classes import weights_of
 from shardir.passes.sharding.views import is_relabeling
 
@@ -38,7 +38,7 @@ class Sweeps:
         self.function, self.mesh, self.states, self.reduce_to = function, mesh, states, reduce_to
         self.weights = weights_of(function)
         self.is_closed = not self.weights and all(tensor_of(arg).layout for arg in function.args if is_tensor(arg))
-        """No input's layout is left to infer, as a weight's is from how the ops use it."""
+        """Whether every input has a layout already, and there is no weight whose layout its uses would decide."""
         self.layouts: dict[SSAValue, Layout] = {}
         self.assignments: dict[Operation, Assignment] = {}
         self.preferred: dict[SSAValue, Layout] = {}
@@ -74,7 +74,7 @@ class Sweeps:
         return self.gradients.get(value) or (self.reduce_to(value, layout) if layout.partial else layout)
 
     def _prefer(self, op: Operation) -> None:
-        """A gradient will have to take its parameter's layout, and so will the terms and views that it is made of."""
+        """Notes the layouts that values will need later: a gradient needs its parameter's, and so do its terms."""
         if isinstance(op, GradientMarker):
             layout = tensor_of(op.results[0]).layout or self._parameter_layout(op)
             self.preferred[op.gradient] = self.gradients[op.gradient] = layout
@@ -100,7 +100,7 @@ class Sweeps:
         operands = [self._operand(value, op) for value in op.tensors]
         if isinstance(op, UpdateOp):  # which runs in its parameter's layout, whatever the others' are
             replicated = [Layout.replicated(self.mesh, operand.layout.shape) for operand in operands[1:]]
-            operands[1:] = [Operand(layout, layout) for layout in replicated]
+            operands[1:] = [OperandInfo(layout, layout) for layout in replicated]
         preferred = tuple(map(self.preferred.get, op.results))
         chosen = choose(op.rule, self.mesh, tuple(operands), preferred, _is_sum(op.results[0].get_user_of_unique_use()))
         expands = _gathers(operands, chosen)
@@ -117,19 +117,19 @@ class Sweeps:
                 self.copies[value] |= {needed}
 
     def _cheapest(self, op: AtenOp, chosen: Assignment) -> Assignment:
-        """For an op whose results no other op reads, so that its whole cost is known."""
+        """The exact cheapest assignment, for an op whose results no other op reads, so that all its costs are known."""
         copies = [self.copies[value] | {self.layout(value)} for value in op.tensors]
         targets = [self.preferred.get(result) for result in op.results]
         return improve_op(op, chosen, copies, targets, in_model=False)
 
-    def _operand(self, value: SSAValue, op: RuledOp) -> Operand:
+    def _operand(self, value: SSAValue, op: RuledOp) -> OperandInfo:
         layout, reduced = self.layout(value), self.reduced(value)
         stays = False
         if layout.partial and layout.reduction == "sum" and value.has_one_use():
             stays = sum(map(_size, op.results)) <= _size(value) * (len(op.operands) if _is_sum(op) else 1)
             # A reduce-scatter is not put off, since it leaves the later ops less to compute.
             stays &= reduced.dims == layout.dims or _is_sum(op) or is_relabeling(op)
-        return Operand(layout, reduced, stays, value in self.weights, self.copies.get(value, frozenset()))
+        return OperandInfo(layout, reduced, stays, value in self.weights, self.copies.get(value, frozenset()))
 
     def _backward(self, op: Operation) -> None:
         if isinstance(op, LoadOp) and op.symbol not in self.states:
@@ -191,7 +191,7 @@ def _is_sum(op: Operation | None) -> bool:
     return isinstance(op, AtenOp) and any(len(group) > 1 for group in op.rule.linear)
 
 
-def _gathers(operands: list[Operand], chosen: Assignment) -> bool:
+def _gathers(operands: list[OperandInfo], chosen: Assignment) -> bool:
     """Whether some axis that splits an operand splits nothing as the op runs, so that it must be gathered."""
     kept = {axis for layout in chosen.operands for axis in layout.split_axes}
     return any(axis not in kept for operand in operands for axis in operand.reduced.split_axes)

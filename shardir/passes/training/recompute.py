@@ -31,7 +31,7 @@ class Recompute(ModulePass):
 
     Runs before `insert-reshards`. `modules` are globs, and each call of an outermost module that matches is a
     region. What enters or leaves a region is kept. The rest is repeated right before the backward phase first needs
-    it, by ops of that phase. A random op repeats its draw by its `site`, and without one its result is kept.
+    it, by ops of that phase. A random op gets the same numbers again by its `site`, and without one its result is kept.
     """
 
     name = "recompute"

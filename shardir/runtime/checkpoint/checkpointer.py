@@ -101,7 +101,7 @@ class Checkpointer:
 
 
 def _as_path(path: object) -> Path:
-    """Absolute, since a save in the background outlasts a change of directory."""
+    """An absolute path, since a save in the background may outlast a change of directory."""
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
         raise ShardirError(f"expected the path of a folder, but got {path!r}")
     return Path(text).absolute()

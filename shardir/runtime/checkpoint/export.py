@@ -93,7 +93,7 @@ class Export:
         _publish(self._path, contents)
 
     def _on_rank_0(self, work: Callable[[], object]) -> None:
-        """The others wait here on the host. Else they would queue all their GPU gathers under one timeout."""
+        """Runs on rank 0 while the others wait on the host, or they would queue all their gathers under one timeout."""
         together(self._world.all_gather_object, lambda: work() if 0 in self._world.ranks else None)
 
 

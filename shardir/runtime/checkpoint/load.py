@@ -21,14 +21,14 @@ from shardir.runtime.checkpoint.matching import (
     model_within,
     without_old_buffers,
 )
-from shardir.runtime.checkpoint.reader import Reader
+from shardir.runtime.checkpoint.reader import CheckpointReader
 from shardir.runtime.distributed.agreement import Exchange, together
 from shardir.runtime.state.sharded import ShardedState, Variable, listed
 
 Record = dict[str, Any]
 
 
-class Plan(NamedTuple):
+class LoadPlan(NamedTuple):
     reads: Reads
     resets: list[Variable]
     """Optimizer state that starts afresh, since its parameter was frozen when the checkpoint was saved."""
@@ -60,7 +60,7 @@ class Load:
             together(exchange, lambda: self._apply(plan))
         return plan.record
 
-    def _prepare(self, vet: Callable[[Record], object]) -> Plan:
+    def _prepare(self, vet: Callable[[Record], object]) -> LoadPlan:
         if not os.path.isdir(self._folder.path):
             raise ShardirError(f"cannot load {self._path}: there is no such folder")
         is_checkpoint = self._file == metadata.NAME if self._file else self._folder.has(metadata.NAME)
@@ -72,25 +72,25 @@ class Load:
                 chunk.verify()
         return plan
 
-    def _apply(self, plan: Plan) -> None:
+    def _apply(self, plan: LoadPlan) -> None:
         for value, stored in plan.reads:
             fill(blocks_of(self._state, value), stored)
         for value in plan.resets:
             self._state.assign(value, torch.zeros(()).expand(value.shape))
         plan.on_loaded()
 
-    def _plan_safetensors(self) -> Plan:
+    def _plan_safetensors(self) -> LoadPlan:
         converted = self._read_safetensors()
         tensors = without_old_buffers(self._state, converted.tensors, self._path)
         reads = match_weights(self._state, tensors, self._path, self._strict, converted.optional)
-        return Plan(reads, [], on_loaded=converted.on_loaded)
+        return LoadPlan(reads, [], on_loaded=converted.on_loaded)
 
     def _read_safetensors(self) -> Converted:
         tensors = safetensors.read_file(self._folder, self._file) if self._file else self._format.read(self._folder)
         return self._format.to_model(tensors, [value.names for value in self._state.weights])
 
-    def _plan_checkpoint(self) -> Plan:
-        reader = Reader(self._folder)
+    def _plan_checkpoint(self) -> LoadPlan:
+        reader = CheckpointReader(self._folder)
         tensors, record = reader.tensors(), reader.record()
         slots = {name: tensors.pop(name) for name in record["slots"]} if record else {}
         weights = tensors if record else model_within(self._state, tensors)
@@ -98,12 +98,12 @@ class Load:
         if not self._file:
             self._refuse_later_export(reads, reader.save_id)
         if record is None or self._weights_only:
-            return Plan(reads, [], None, reader.save_id)
+            return LoadPlan(reads, [], None, reader.save_id)
         kept, fresh = _sort_slots(self._state, record["slots"], self._path)
-        return Plan(reads + match(self._state, kept, slots, self._path), fresh, record, reader.save_id)
+        return LoadPlan(reads + match(self._state, kept, slots, self._path), fresh, record, reader.save_id)
 
     def _refuse_later_export(self, reads: Reads, save_id: str) -> None:
-        """Loading the checkpoint would silently go back to older weights than the folder holds."""
+        """Refuses a checkpoint that is older than the export beside it, which would silently restore older weights."""
         folder = self._folder.path
         exports = [folder / name for name in safetensors.ENTRY_FILES if os.path.isfile(folder / name)]
         # Our own exports leave a marker, since a copy of the folder need not keep the files' times.

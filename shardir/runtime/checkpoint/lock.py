@@ -41,7 +41,7 @@ def locked(folder: Path) -> Generator[None]:
 
 
 def _drop_inherited_locks() -> None:
-    """A data loader's worker, forked during a save, would otherwise hold the lock after the saver is killed."""
+    """Runs in a forked child. A data loader's worker would otherwise hold the lock after the saver is killed."""
     while _held:
         os.close(_held.pop())
 

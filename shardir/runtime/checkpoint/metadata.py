@@ -1,6 +1,6 @@
 """The `.metadata` file of `torch.distributed.checkpoint`: where each chunk of each entry lies.
 
-It is a pickle. Reading it builds inert stand-ins for torch's classes, so no code runs, whatever the file says.
+It is a pickle. Reading it builds inert proxies for torch's classes, so no code runs, whatever the file says.
 """
 
 import io
@@ -27,7 +27,7 @@ _CLASSES = {
 }
 
 
-class Place(NamedTuple):
+class ByteRange(NamedTuple):
     """The bytes that `torch.save` wrote for one chunk."""
 
     offsets: Shape
@@ -42,7 +42,7 @@ class Item(NamedTuple):
 
     shape: Shape
     dtype: torch.dtype | None
-    places: list[Place]
+    places: list[ByteRange]
 
     def is_complete(self) -> bool:
         return tiles(self.shape, [(place.offsets, place.sizes) for place in self.places])
@@ -86,11 +86,11 @@ def _item(name: str, entry: dict[str, Any], storage: Mapping[Any, dict[str, Any]
     return Item(_size(entry["size"]), _typed(entry["properties"].state[0], torch.dtype), places)
 
 
-def _place(offsets: Shape, sizes: Shape, info: dict[str, Any]) -> Place:
+def _place(offsets: Shape, sizes: Shape, info: dict[str, Any]) -> ByteRange:
     if info.get("transform_descriptors"):
         raise ValueError("compressed checkpoints are not supported")
     where = _typed(info["relative_path"], str), _typed(info["offset"], int), _typed(info["length"], int)
-    return Place(_size(offsets), _size(sizes), *where)
+    return ByteRange(_size(offsets), _size(sizes), *where)
 
 
 def _size(numbers: Any) -> Shape:

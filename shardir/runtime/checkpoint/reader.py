@@ -12,13 +12,13 @@ from shardir.errors import ShardirError
 from shardir.runtime.checkpoint import manifest, metadata
 from shardir.runtime.checkpoint.chunks import Chunk, Stored
 from shardir.runtime.checkpoint.files import Folder
-from shardir.runtime.checkpoint.metadata import Item, Place
+from shardir.runtime.checkpoint.metadata import ByteRange, Item
 
 KEPT_BYTES = 256 << 20
 """A load verifies all that it needs before it changes anything. This much is kept, and the rest is read again."""
 
 
-class Reader:
+class CheckpointReader:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         data = folder.read(metadata.NAME)
@@ -30,11 +30,11 @@ class Reader:
         if ours and not folder.has(manifest.name_of(self.save_id)):
             raise folder.damaged(metadata.NAME, f"its manifest {manifest.name_of(self.save_id)} is missing")
         self.manifest = manifest.read_manifest(folder, self.save_id, data) if ours else None
-        self._kept: dict[Place, torch.Tensor] = {}
+        self._kept: dict[ByteRange, torch.Tensor] = {}
         self._room = KEPT_BYTES
 
     def tensors(self) -> dict[str, Stored]:
-        """Tied names that were written once give the same object."""
+        """The stored tensors by name. Tied names that were written once give the same object."""
         stored: dict[object, Stored] = {}
         return {
             name: stored.setdefault((item.shape, *item.places), self._stored(name, item, item.dtype))
@@ -58,7 +58,7 @@ class Reader:
             raise self.folder.damaged(metadata.NAME, why)
         return Stored(item.shape, dtype, chunks, (name,))
 
-    def _verify(self, name: str, place: Place) -> None:
+    def _verify(self, name: str, place: ByteRange) -> None:
         tensor = self._decode(name, place, self._checked(name, place))
         if not isinstance(tensor, torch.Tensor) or tensor.shape != place.sizes or tensor.is_meta or tensor.is_sparse:
             raise self.folder.damaged(place.file, f"{name!r} is not the tensor that {metadata.NAME} describes")
@@ -66,12 +66,12 @@ class Reader:
             self._kept[place] = tensor.detach()
             self._room -= tensor.nbytes
 
-    def _read(self, name: str, place: Place) -> torch.Tensor:
+    def _read(self, name: str, place: ByteRange) -> torch.Tensor:
         if place in self._kept:
             return self._kept.pop(place)
         return self._decode(name, place, self.folder.read(place.file, place.start, place.length)).detach()
 
-    def _checked(self, name: str, place: Place) -> bytes:
+    def _checked(self, name: str, place: ByteRange) -> bytes:
         data = self.folder.read(place.file, place.start, place.length)
         if self.manifest is None:
             intact, where = _is_intact_zip(data), "its own"
@@ -82,7 +82,7 @@ class Reader:
             raise self.folder.damaged(place.file, f"the checksum of {name!r} is not {where}")
         return data
 
-    def _decode(self, name: str, place: Place, data: bytes) -> Any:
+    def _decode(self, name: str, place: ByteRange, data: bytes) -> Any:
         try:
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except Exception as error:
@@ -92,7 +92,7 @@ class Reader:
 
 
 def _is_intact_zip(data: bytes) -> bool:
-    """`torch.save` writes a zip archive with checksums, which `torch.load` does not check."""
+    """Checks the checksums of the zip archive that `torch.save` wrote, which `torch.load` ignores."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             unchecked = not any(member.CRC for member in archive.infolist())

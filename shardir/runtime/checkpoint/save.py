@@ -25,14 +25,14 @@ from shardir.errors import ShardirError
 from shardir.runtime.checkpoint import files, manifest, metadata
 from shardir.runtime.checkpoint.chunks import row_ranges
 from shardir.runtime.checkpoint.lock import locked
-from shardir.runtime.checkpoint.metadata import Item, Place
+from shardir.runtime.checkpoint.metadata import ByteRange, Item
 from shardir.runtime.distributed.agreement import Exchange, gather, together
 from shardir.runtime.state.sharded import ShardedState, Variable, listed, window
 
 _OURS = re.compile(rf"{manifest.ID}\.(json|exported|tmp|[0-9]+\.distcp)")
 
 
-class Piece(NamedTuple):
+class PendingChunk(NamedTuple):
     name: str
     offsets: Shape
     data: Any
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 
 class Written(NamedTuple):
     name: str
-    place: Place
+    place: ByteRange
     checksum: int
 
 
@@ -82,7 +82,7 @@ class Save:
             self.pieces = [piece._replace(data=_packed(piece.data, copy=True)) for piece in self.pieces]
         if self.process == 0:
             slots = {value.name: value.best.of for value in state.slots}
-            self.pieces.append(Piece(manifest.RECORD, (), _plain_copy({**record, "slots": slots})))
+            self.pieces.append(PendingChunk(manifest.RECORD, (), _plain_copy({**record, "slots": slots})))
             lock.enter_context(locked(self.path))
             _refuse_foreign_metadata(self.path)
         files.make_folder(self.path)
@@ -147,8 +147,8 @@ def _require_complete(folder: Path, items: Mapping[str, Item], contents: manifes
             raise ShardirError(f"rank 0 cannot see {folder / name}; all ranks must save to one shared folder")
 
 
-def _own_pieces(state: ShardedState, values: Sequence[Variable]) -> Iterator[Piece]:
-    """What this process writes. Of each set of replicas, the one that has been given the least so far takes a turn."""
+def _own_pieces(state: ShardedState, values: Sequence[Variable]) -> Iterator[PendingChunk]:
+    """What this process writes. Among replicas, each chunk goes to the one that has the fewest bytes so far."""
     loads: dict[object, list[int]] = {}
     for value in values:
         layout = value.best.layout
@@ -159,11 +159,11 @@ def _own_pieces(state: ShardedState, values: Sequence[Variable]) -> Iterator[Pie
         for rank, box, block in state.blocks(value.best):
             if position_along(replicas, layout.mesh.coords(rank)) == writer:
                 for at, sizes in row_ranges(box.sizes, block.itemsize):
-                    yield Piece(value.name, tuple(map(operator.add, box.offsets, at)), window(block, at, sizes))
+                    yield PendingChunk(value.name, tuple(map(operator.add, box.offsets, at)), window(block, at, sizes))
 
 
 def _packed(data: Any, copy: bool = False) -> Any:
-    """`torch.save` writes a view's whole storage, so a part of a shard needs one of its own."""
+    """A tensor with a storage of its own, since `torch.save` writes all of a view's storage."""
     if not isinstance(data, torch.Tensor):
         return data
     copy = copy or data.untyped_storage().nbytes() != data.nbytes
@@ -201,17 +201,17 @@ class _Sink:
         pass
 
 
-def _append(file: BinaryIO, file_name: str, piece: Piece) -> Written:
+def _append(file: BinaryIO, file_name: str, piece: PendingChunk) -> Written:
     start, sink = file.tell(), _Sink(file)
     torch.save(_packed(piece.data), sink)  # pyright: ignore[reportArgumentType]
     if sink.error:
         raise sink.error
     sizes = tuple(piece.data.shape) if isinstance(piece.data, torch.Tensor) else ()
-    return Written(piece.name, Place(piece.offsets, sizes, file_name, start, file.tell() - start), sink.checksum)
+    return Written(piece.name, ByteRange(piece.offsets, sizes, file_name, start, file.tell() - start), sink.checksum)
 
 
 def _items(values: Sequence[Variable], written: Sequence[Written]) -> dict[str, Item]:
-    places: dict[str, list[Place]] = defaultdict(list)
+    places: dict[str, list[ByteRange]] = defaultdict(list)
     for name, place, _ in written:
         places[name].append(place)
     items = {name: Item(v.shape, v.best.dtype, places[v.name]) for v in values for name in v.names}

@@ -47,7 +47,7 @@ def gather(exchange: Exchange, work: Callable[[], T]) -> list[T]:
 
 
 def warn_if_batches_differ(exchange: Exchange, leaves: Sequence[Any]) -> None:
-    """Catches a loader that already splits the data, or ranks that were seeded differently."""
+    """Warns if ranks pass different global batches, as with a loader that already splits the data."""
     tensors = (leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor))
     sums = exchange([float(tensor.real.double().nan_to_num(0, 0, 0).sum()) for tensor in tensors])
     if not all(math.isclose(a, b, rel_tol=1e-6) for other in sums for a, b in zip(sums[0], other, strict=False)):

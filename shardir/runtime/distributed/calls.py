@@ -9,7 +9,7 @@ Details = Callable[[], Mapping[str, object]]
 
 
 @dataclass
-class Call:
+class OpenCall:
     """One `in_step` block."""
 
     writes: bool = False
@@ -29,6 +29,8 @@ class History:
     attempts: Counter[str] = field(default_factory=Counter)
 
     def numbered(self, name: str) -> str:
-        """Failed attempts count too, so ranks that have skipped different batches get different numbers."""
+        """The call's name with its number. Failed attempts count, so that ranks that skipped different batches
+        disagree.
+        """
         self.attempts[name] += 1
         return f"{name} {self.attempts[name]}"

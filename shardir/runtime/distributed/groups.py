@@ -30,7 +30,7 @@ class PeerError(ShardirError):
 
 
 def reporting(function: Callable[P, T]) -> Callable[P, T]:
-    """gloo reports a lost peer as a plain `RuntimeError`. Not for NCCL, whose errors give their own reasons."""
+    """Turns gloo's plain `RuntimeError` for a lost peer into a `PeerError`. NCCL's errors give their own reasons."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -56,7 +56,7 @@ class Activity:
         self.collectives = self.messages = 0
 
     def comparable_count(self) -> int:
-        """If it is equal on all ranks, each collective ends by itself. Counts cannot show that of messages."""
+        """The collectives started, or -1 after a message. If all ranks have the same count, each one ends by itself."""
         return -1 if self.messages else self.collectives
 
 
@@ -135,7 +135,7 @@ class NativeGroup:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """No backend knows every dtype, and moving data needs none."""
+    """A tensor viewed as bytes, since no backend knows every dtype, and moving data needs none."""
     return (
         tensor.view(-1).view(torch.uint8)
         if tensor.numel() > 1

@@ -10,7 +10,7 @@ from types import FrameType
 Handler = Callable[[int, FrameType | None], object]
 
 HELD = (signal.SIGINT, signal.SIGTERM)
-"""A handler of SIGTERM often saves a checkpoint, which must not see half a step either."""
+"""The signals to hold back. SIGTERM's handler often saves a checkpoint, which must not see half a step."""
 
 logger = logging.getLogger("shardir")
 

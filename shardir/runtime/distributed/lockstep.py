@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from shardir.errors import ShardirError
 from shardir.runtime.distributed import status as statuses
-from shardir.runtime.distributed.calls import Call, Details, History
+from shardir.runtime.distributed.calls import Details, History, OpenCall
 from shardir.runtime.distributed.groups import PeerError
 from shardir.runtime.distributed.links import Links, LostStateError
 from shardir.runtime.distributed.status import HALF_WRITTEN, Status, reason_of
@@ -26,7 +26,7 @@ _REASON_SECONDS = 10.0
 class _Outermost:
     history: History
     name: str
-    call: Call
+    call: OpenCall
     began: int
     verdict: ShardirError | None = None
     """An error that every rank already knows of."""
@@ -40,7 +40,7 @@ class Lockstep:
         self._outermost: _Outermost | None = None
 
     @contextmanager
-    def in_step(self, history: History, name: str, details: Details | None, call: Call) -> Generator[Call]:
+    def in_step(self, history: History, name: str, details: Details | None, call: OpenCall) -> Generator[OpenCall]:
         outer = self._outermost
         self._outermost = outermost = outer or _Outermost(history, name, call, self._links.control.round)
         try:
@@ -59,7 +59,7 @@ class Lockstep:
         _record(history, call)
 
     def announce_exit(self, wait: bool) -> None:
-        """A rank that is in a call, or makes another, can then say where this one went."""
+        """Posts that this rank is exiting, so that the others can say so and need not wait for it."""
         with suppress(PeerError):
             self._links.control.post(self._status(0, "its exit", self._links.control.round).encode())
         if wait:
@@ -129,7 +129,7 @@ class Lockstep:
         return statuses.leave_groups_usable(self._collect(self._links.patience))
 
     def _collect(self, seconds: float) -> list[Status]:
-        """Empty unless all ranks answer in time."""
+        """Every rank's status, or nothing unless all of them answer in time."""
         with suppress(PeerError):
             return [Status.decode(message) for message in self._links.control.collect(seconds)]
         return []
@@ -140,7 +140,7 @@ class Lockstep:
         return Status(world, began, collectives, 0, self._links.is_aborted, False, b"", name, "")
 
 
-def _record(history: History, call: Call) -> None:
+def _record(history: History, call: OpenCall) -> None:
     if call.restores:
         history.version, history.failed_call = 0, ""
         history.attempts.clear()

@@ -69,12 +69,12 @@ class Mailboxes:
 
 
 def _slot_bytes(count: int) -> int:
-    """Small enough to stay in the cache between the rank that writes a slot and those that read it."""
+    """A slot's size: small enough to stay in the cache between the rank that writes it and those that read it."""
     return min(count << 17, 1 << 20)
 
 
 def _shared_memory(size: int, is_owner: bool, gather: Callable[[Any], list[Any]]) -> mmap.mmap | None:
-    """It has no name, so the kernel frees it with the last process, however they end."""
+    """Anonymous shared memory, which the kernel frees with the last process, however the processes end."""
     path, memory = None, None
     with ExitStack() as cleanup:
         with suppress(OSError):

@@ -50,7 +50,7 @@ class Pipes:
         return Pipes(inboxes, outboxes)
 
     def post(self, message: bytes) -> None:
-        """A pipe delivers up to 4 KiB in one piece."""
+        """Sends a message to every other rank. It arrives in one piece if it has at most 4 KiB."""
         for outbox in self._outboxes:
             os.write(outbox, message)
 

@@ -16,7 +16,7 @@ from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh, grid
 from shardir.errors import ShardirError
-from shardir.runtime.distributed.calls import Call, Details, History
+from shardir.runtime.distributed.calls import Details, History, OpenCall
 from shardir.runtime.distributed.groups import NativeGroup
 from shardir.runtime.distributed.launch import from_environment, gpu_identity, require_a_gpu_each
 from shardir.runtime.distributed.links import GroupKey, Partition, backend_for
@@ -44,7 +44,7 @@ class Processes:
         # Processes may start far apart, so a short timeout for steps must not apply here.
         connecting = History(0, max(seconds, dist.default_pg_timeout.total_seconds()))
         details = {"the type of device": device.type, "timeout": timeout}
-        with self._lockstep.in_step(connecting, "the set-up of a step", lambda: details, Call()):
+        with self._lockstep.in_step(connecting, "the set-up of a step", lambda: details, OpenCall()):
             self._host = self._links.host_group(timeout)
             if backend_for(device.type) == "nccl":
                 require_a_gpu_each(self.all_gather_object(gpu_identity(device)))
@@ -52,9 +52,9 @@ class Processes:
 
     def in_step(
         self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
-    ) -> AbstractContextManager[Call]:
+    ) -> AbstractContextManager[OpenCall]:
         name = self._history.numbered(name) if numbered else name
-        return self._lockstep.in_step(self._history, name, details, Call(restores=restores))
+        return self._lockstep.in_step(self._history, name, details, OpenCall(restores=restores))
 
     def comm(self, rank: int) -> Comm:
         return self._comm
@@ -109,11 +109,11 @@ class _Comm(Comm):
         if self._links.has(key):
             return self._links.group(key)
         # Nothing could wake a rank that waits for a failed one in torch's rendezvous, so all meet first.
-        with self._lockstep.in_step(self._history, "opening a group", lambda: {"its ranks": key.partition}, Call()):
+        with self._lockstep.in_step(self._history, "opening a group", lambda: {"its ranks": key.partition}, OpenCall()):
             return self._links.group(key)
 
     def holds_everywhere(self, condition: bool) -> bool:
-        with self._lockstep.in_step(self._history, "a vote", dict, Call()):
+        with self._lockstep.in_step(self._history, "a vote", dict, OpenCall()):
             return all(self._links.host_group(self._timeout).all_gather_object(condition))
 
     def watch(self, device: torch.device) -> None:

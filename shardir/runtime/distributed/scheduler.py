@@ -33,7 +33,7 @@ class _Key(NamedTuple):
 
 @dataclass
 class _Meeting:
-    offers: dict[int, Any] = field(default_factory=dict)
+    values: dict[int, Any] = field(default_factory=dict)
     result: Any = None
 
 
@@ -72,19 +72,19 @@ class Scheduler:
             raise error
         return [results[rank] for rank in range(self._count)]
 
-    def meet(self, rank: int, ranks: tuple[int, ...], name: str, offer: T, act: Callable[[list[T]], R]) -> R:
-        """Blocks until all of `ranks` have come under the same name. All get one call of `act` on their offers."""
+    def meet(self, rank: int, ranks: tuple[int, ...], name: str, value: T, act: Callable[[list[T]], R]) -> R:
+        """Blocks until all of `ranks` have come under the same name. All get one call of `act` on their values."""
         if not self._threads:
             raise ShardirError("a simulated rank can communicate only inside World.run")
         key = _Key(ranks, name)
         meeting = self._meetings.setdefault(key, _Meeting())
-        meeting.offers[rank] = offer
-        if len(meeting.offers) < len(ranks):
+        meeting.values[rank] = value
+        if len(meeting.values) < len(ranks):
             self._waiting[rank] = key
             self._pass_turn()
             self._take_turn(rank)
         else:
-            meeting.result = act([meeting.offers[peer] for peer in ranks])
+            meeting.result = act([meeting.values[peer] for peer in ranks])
             del self._meetings[key]
             self._ready.extend(peer for peer in ranks if self._waiting.pop(peer, None))
         return meeting.result
@@ -143,7 +143,7 @@ class Scheduler:
     def _deadlock(self) -> ShardirError:
         lines = []
         for rank, key in sorted(self._waiting.items())[:_SHOWN]:
-            absent = [peer for peer in key.ranks if peer not in self._meetings[key].offers]
+            absent = [peer for peer in key.ranks if peer not in self._meetings[key].values]
             lines.append(f"rank {rank} waits for ranks {absent[:_SHOWN]} in {key.name}")
         return ShardirError("the ranks deadlock: " + "; ".join(lines))
 

@@ -18,7 +18,7 @@ _LATENCY_BYTES = 1 << 16
 
 
 class NodeGroup(GlooGroup):
-    """These finish before they return: the processor that would compute meanwhile is the one that moves the data."""
+    """Collectives through shared memory. They all block, since the core that would compute also moves the data."""
 
     pack_limit = 1 << 17
 
@@ -93,5 +93,5 @@ def _mailboxes(group: GlooGroup, timeout: timedelta) -> Mailboxes | None:
 
 
 def _window(flat: torch.Tensor, start: int, size: int) -> torch.Tensor:
-    """Short or empty past the end."""
+    """A slice of a flat tensor, which is short or empty past its end."""
     return flat if start == 0 and size >= flat.numel() else flat[start : start + size]

@@ -138,13 +138,13 @@ class _Group:
     def _start(
         self,
         name: str,
-        offer: T,
+        value: T,
         results: Callable[[list[T]], Sequence[Tensor]],
         source: Tensor | None,
         out: Tensor | None,
     ) -> Wait:
         """Ranks meet only under the same `name`, so it holds all that they must agree on."""
-        every = self.comm.scheduler.meet(self.comm.rank, self.ranks, name, offer, results)
+        every = self.comm.scheduler.meet(self.comm.rank, self.ranks, name, value, results)
         return self.comm.defer(_InFlight(name, source, out, every[self.ranks.index(self.comm.rank)]))
 
 
@@ -153,7 +153,7 @@ def _size(tensor: Tensor) -> str:
 
 
 def _bytes(tensor: Tensor | None) -> Tensor | None:
-    """None if there are none. A lone element may have any stride, which a view as another dtype refuses."""
+    """A tensor's bytes, or None if it is empty. A lone element may have any stride, which `view` would refuse."""
     if tensor is None or not tensor.numel():
         return None
     return (tensor.view(-1) if tensor.numel() > 1 else tensor.as_strided([1], [1])).view(torch.uint8)

@@ -17,7 +17,7 @@ from shardir.backend.comm.shards import assemble
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
-from shardir.runtime.distributed.calls import Call, Details
+from shardir.runtime.distributed.calls import Details, OpenCall
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.scheduler import Scheduler
 from shardir.runtime.distributed.simulated_comm import SimulatedComm
@@ -42,9 +42,9 @@ class Simulator:
 
     def in_step(
         self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
-    ) -> AbstractContextManager[Call]:
+    ) -> AbstractContextManager[OpenCall]:
         """One caller drives all the ranks, so they cannot differ."""
-        return nullcontext(Call(restores=restores))
+        return nullcontext(OpenCall(restores=restores))
 
     def close(self) -> None:
         pass

@@ -19,7 +19,7 @@ _SAME_CALLS = "every rank must make the same calls in the same order"
 
 
 class Status(NamedTuple):
-    """Ranks that are in step post equal ones."""
+    """Where a rank is. Ranks that are in step post equal statuses."""
 
     world: int
     """Tells the steps of one process apart."""
@@ -33,7 +33,7 @@ class Status(NamedTuple):
     """Whether the rank has closed its groups."""
     failed: bool
     digest: bytes
-    """Of the call's details."""
+    """A digest of the call's details."""
     call: str
     reason: str
     """Why this call failed, or which call left the state half written."""
@@ -96,7 +96,7 @@ def difference_in_state(statuses: Sequence[Status]) -> str | None:
 
 
 def difference_in_details(call: str, details: Sequence[Mapping[str, str]]) -> str:
-    """Needs details that differ."""
+    """Says how the ranks' details differ. They must differ in something."""
     name, rank = next(
         (name, rank)
         for rank, theirs in enumerate(details)

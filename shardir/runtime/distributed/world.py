@@ -16,7 +16,7 @@ from shardir.backend.comm.interface import Comm
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
-from shardir.runtime.distributed.calls import Call, Details
+from shardir.runtime.distributed.calls import Details, OpenCall
 from shardir.runtime.distributed.control import MAX_TIMEOUT
 from shardir.runtime.distributed.launch import choose_device
 from shardir.runtime.distributed.processes import Processes
@@ -31,13 +31,13 @@ class World(Protocol):
     """All processes must call the methods that communicate in the same order."""
 
     ranks: Sequence[int]
-    """Those in this process."""
+    """The ranks that this process runs."""
     device: torch.device
     simulated: bool
 
     def in_step(
         self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
-    ) -> AbstractContextManager[Call]:
+    ) -> AbstractContextManager[OpenCall]:
         """A block that all ranks enter together. Everything that communicates belongs in one.
 
         All ranks raise on entry unless they have the same `name` and `details`. If the block raises on one rank, the
@@ -72,7 +72,7 @@ class World(Protocol):
         ...
 
     def whole(self, layout: Layout, dtype: torch.dtype, shards: Mapping[int, torch.Tensor | None]) -> torch.Tensor:
-        """The whole tensor, on every process, from the shards of `ranks`. It may be one of them."""
+        """The global tensor, on every process, from the shards of `ranks`. It may be one of those shards."""
         ...
 
 
