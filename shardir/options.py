@@ -68,6 +68,11 @@ class Options:
         needs_axis=AxisRole.ZERO,
         training_only=True,
     )
+    zero_group: int | None = _option(
+        Count(most=1 << 16),
+        "ZeRO shards within groups of this many neighbouring data ranks, and the groups hold copies; by default all",
+        needs_axis=AxisRole.ZERO,
+    )
     precision: str | None = _option(
         Choice("bf16", "fp16"),
         '"bf16" or "fp16", with fp32 master weights; fp16 adds dynamic loss scaling',

@@ -22,6 +22,7 @@ from torch import nn
 from shardir import Mesh
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
+from shardir.passes.training.group_zero import group_sizes
 from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd, torchrun
 
 QUICK_SETS, LONG_SETS, REAL_SETS = 10, 300, 3
@@ -86,6 +87,7 @@ PAIRS = [dict(dp=2), dict(dp=2, ranks=[1, 0]), dict(tp=2), dict(pp=2), dict(cp=2
 MESHES = [
     *PAIRS,
     *[dict(dp=1), dict(dp=3), dict(tp=3), dict(pp=3), dict(dp=2, tp=2, pp=2), dict(dp=2, cp=2), dict(dp=3, pp=2)],
+    *[dict(dp=4), dict(dp=6), dict(pp=2, dp=4)],
     *[dict(dp=2, tp=2), dict(tp=2, dp=2, ranks=[2, 0, 3, 1]), dict(dp=2, pp=2), dict(pp=2, tp=2), dict(cp=2, tp=2)],
 ]
 
@@ -116,6 +118,7 @@ PLACEMENT = {
     "plan": lambda drawn: [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None],
     "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
     "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.has("dp") else [None],
+    "zero_group": lambda drawn: [None, *group_sizes(drawn.mesh)] if drawn.zero else [None],
     "master_grad": lambda drawn: [False, drawn.precision is not None],
     "microbatches": [None, 2, 3],
     "schedule": lambda drawn: ["1f1b", "gpipe", "interleaved"] if drawn.mesh.has("pp") else [None],
@@ -226,7 +229,7 @@ def expectations(drawn, step):
     mesh, (rows, _) = drawn.mesh, drawn.shape
     ops = list(body_ops(step.program.module))
     products = [
-        {axis.name for v in op.operands for axis in layout_of(v).split_axes} for op in ops if op.name == "aten.mm"
+        {axis.base_name for v in op.operands for axis in layout_of(v).split_axes} for op in ops if op.name == "aten.mm"
     ]
     places = {layout_of(op.results[0]).at for op in ops if op.name in ("aten.mm", "aten.embedding")}
     scatters = {axis.name for op in ops if op.name == "dist.reduce_scatter" for axis in op.axes}
@@ -248,8 +251,9 @@ def expectations(drawn, step):
     yield "mb splits every product", drawn.microbatches and rows > dp, all("mb" in axes for axes in products)
     yield "tp splits the blocks", tp > 1, is_cut(f"{trained}.weight", tp)
     yield "tp splits the sequence", drawn.sequence_parallel, "tp" in scatters
-    yield "ZeRO splits the optimizer", drawn.zero and slot, is_cut(f"{trained}.weight.{slot}", dp * tp)
-    yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", dp * tp)
+    shards = (drawn.zero_group or dp) * tp
+    yield "ZeRO splits the optimizer", drawn.zero and slot, is_cut(f"{trained}.weight.{slot}", shards)
+    yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", shards)
     yield "pp splits the layers", mesh.has("pp"), len(places) == mesh.size_of("pp") and () not in places
 
 

@@ -51,6 +51,8 @@ def check_options(options: Options, model: torch.nn.Module, mesh: Mesh, *, train
             raise ShardirError(
                 f"{name}={value!r} needs a {axis_name(option.needs_axis)!r} axis, but the mesh is <{mesh.notation}>"
             )
+    if training and options.zero_group and options.zero is None and not options.memory_limit:
+        raise ShardirError("zero_group needs zero=1, 2 or 3, or a memory_limit to choose the stage by")
     for name in ("clip_grad_norm", "skip_nonfinite"):
         if getattr(options, name) and not training:
             raise ShardirError(f"{name} needs gradients; pass optimizer=")

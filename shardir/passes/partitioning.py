@@ -9,10 +9,12 @@ from shardir.passes.resharding.lower_reshard import LowerReshard
 from shardir.passes.resharding.startup_reshard import StartupReshard
 from shardir.passes.sharding.insert_reshards import InsertReshards
 from shardir.passes.sharding.propagate import Propagate
+from shardir.passes.training.group_zero import GroupZero
 from shardir.passes.training.master_weights import MasterWeights
 from shardir.passes.training.recompute import Recompute
 
 PARTITIONING: tuple[type[ModulePass], ...] = (
+    GroupZero,  # while only the inputs have layouts, since it moves the cuts of an uneven split
     Propagate,
     MasterWeights,  # after propagate, so that ZeRO's split cannot leak into activations
     Stages,  # after master-weights, so that masters go to their parameter's stage

@@ -54,6 +54,10 @@ def test_4_ranks_dp_and_pp(run):
     run("train", 4, axes={"dp": 2, "pp": 2}, zero=1, microbatches=2)
 
 
+def test_4_ranks_zero_groups(run):
+    run("train", 4, axes={"dp": 4}, zero=3, zero_group=2, microbatches=2)
+
+
 def test_2_ranks_with_cuda_graphs_alive_at_exit(run, device):
     output = run("train", axes={"dp": 2}, zero=3, backend="cudagraphs")
     assert device == "cpu" or "without CUDA graphs" not in output

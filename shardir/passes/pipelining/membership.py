@@ -125,11 +125,14 @@ def _spans_microbatches(op: Operation) -> bool:
 
 
 def _scatter_early(op: Operation) -> Iterable[Operation]:
-    """Moves the part of a reduction that shrinks the shard into the loop, so that only the shard accumulates."""
+    """Moves the part of a reduction that shrinks the shard into the loop, so that only the shard accumulates.
+
+    The rest, such as the sum over ZeRO's groups, is done once after the loop.
+    """
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
-    pending = [axis for axis in source.partial if axis.name == MICROBATCH_AXIS]
-    shrinks = source.at == target.at and not set(source.partial).isdisjoint(target.split_axes)
-    if not pending or not shrinks or target.partial or is_split_in_time(target):
+    pending = [axis for axis in source.partial if axis not in target.split_axes]
+    shrinks = source.at == target.at and len(pending) < len(source.partial)
+    if not is_partial_in_time(source) or not shrinks or target.partial or is_split_in_time(target):
         return ()
     builder = Builder(op)
     op.operands = [builder.reshard(op.operands[0], target.with_partial(pending, source.reduction))]

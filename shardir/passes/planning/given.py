@@ -91,7 +91,7 @@ def plan_of(module: ModuleOp) -> dict[str, str]:
             gone = [axis for axis in mesh.axes if _base(axis) in (added if is_state else {MICROBATCH_AXIS})]
             plan.setdefault(target, (name, layout.without(gone).notation))
     axes = [axis for axis in mesh.axes if axis.name != MICROBATCH_AXIS]
-    split = {MESH_KEY: Mesh.of(axes).notation} if any("." in axis.name for axis in axes) else {}
+    split = {MESH_KEY: Mesh.of(axes).notation} if any("." in text for _, text in plan.values()) else {}
     return split | dict(plan.values())
 
 

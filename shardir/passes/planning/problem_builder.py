@@ -90,7 +90,10 @@ class ProblemBuilder:
 
     def _holding(self, layout: Layout, dtype: str, state: StateOp | None, update: UpdateOp | None) -> Strategy:
         """What it costs to keep a tensor in a layout, and to update it there. The sums are for one element."""
-        size, zero_share = ITEM_SIZES[dtype], 1 / _zero_ranks(layout) if self.zero else 1
+        size, zero_share = (
+            ITEM_SIZES[dtype],
+            1 / _zero_ranks(layout, options_of(self.module).zero_group) if self.zero else 1,
+        )
         is_split_by_zero = self.zero == 3 and state is not None and state.role == "parameter"
         held, traffic = size * (zero_share if is_split_by_zero else 1), 0.0
         if update:
@@ -160,6 +163,7 @@ def _is_saved(value: SSAValue) -> bool:
     return any(phase_of(op) == Phase.BACKWARD or (is_view(op) and _is_saved(op.results[0])) for op in users)
 
 
-def _zero_ranks(layout: Layout) -> int:
+def _zero_ranks(layout: Layout, group: int | None) -> int:
     """Among how many ranks ZeRO shares a tensor that is laid out so."""
-    return math.prod(axis.size for axis in layout.replica_axes if axis.has_role(AxisRole.ZERO))
+    copies = math.prod(axis.size for axis in layout.replica_axes if axis.has_role(AxisRole.ZERO))
+    return min(copies, group or copies)

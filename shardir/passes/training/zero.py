@@ -1,11 +1,14 @@
 """ZeRO as layouts: a state's shard is split further over the data-parallel ranks."""
 
+import math
+
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import mesh_of
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
@@ -20,7 +23,15 @@ def zero_axes(module: ModuleOp) -> Axes:
         raise ShardirError(
             f"zero={zero} splits state over the axis 'dp', but the mesh is {mesh}; add one, or use zero=0"
         )
-    return tuple(axis for axis in mesh.axes_for(AxisRole.ZERO) if axis.size > 1)
+    return group_axes(mesh, options_of(module).zero_group)
+
+
+def group_axes(mesh: Mesh, size: int | None) -> Axes:
+    """The fewest last data axes that hold `size` ranks, or all of them. After `group-zero` they hold just so many."""
+    axes = tuple(axis for axis in mesh.axes_for(AxisRole.ZERO) if axis.size > 1)
+    while size and axes and math.prod(axis.size for axis in axes[1:]) >= size:
+        axes = axes[1:]
+    return axes
 
 
 def zero_layout(layout: Layout, axes: Axes) -> Layout:
