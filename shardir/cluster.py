@@ -71,6 +71,10 @@ class Cluster:
         """The form that a module keeps, so that a program never depends on a file."""
         return self.name if PRESETS.get(self.name) == self else asdict(self)
 
+    def as_setting(self) -> str | dict[str, object]:
+        """Another name for `stored`, which programs written for version 0.1 may call."""
+        return self.stored
+
     def flops(self, dtype: str) -> float:
         return {"f16": self.half_flops, "bf16": self.half_flops, "f64": self.double_flops}.get(dtype, self.single_flops)
 

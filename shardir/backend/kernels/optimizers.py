@@ -1,12 +1,12 @@
 """SGD and Adam on lists of tensors, in place, by torch's fused kernels."""
 
-# pyright: reportPrivateImportUsage=false
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+from shardir.interop.private import kernels
 
 Tensors = Sequence[Tensor]
 
@@ -26,7 +26,7 @@ def adam(
 ) -> None:
     grads, guards = _guarded(grads, means[0].dtype, grad_scale, skip)
     _advance(steps, guards)
-    kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    kernel = kernels.fused_adamw_ if decoupled else kernels.fused_adam_
     counts = [step if step.dtype == torch.float32 else step.float() for step in steps]
     with _alike(means[0].dtype, parameters, grads, means, squares, peaks, counts=counts) as columns:
         if columns[0]:
@@ -53,7 +53,7 @@ def sgd(
         rows = [[x for x, its in zip(xs, firsts, strict=False) if its == first] for xs in (parameters, grads, buffers)]
         with _alike(dtype, *rows) as columns:
             if columns[0]:
-                torch._fused_sgd_(*columns[:3], is_first_step=first, **options, **guards)  # pyright: ignore
+                kernels.fused_sgd_(*columns[:3], is_first_step=first, **options, **guards)  # pyright: ignore
     _advance(steps, guards)
 
 
@@ -64,7 +64,7 @@ def _guarded(
     grads = [grad.contiguous() if grad.dtype == dtype else grad.to(dtype).contiguous() for grad in grads]
     guards = {} if skip is None else {"found_inf": skip.ne(0).float()}
     if grad_scale is not None and dtype in (torch.float64, torch.complex128):  # the kernel's scale has 32 bits
-        torch._foreach_div_(grads, grad_scale)
+        kernels.foreach_div_(grads, grad_scale)
     elif grad_scale is not None:
         guards["grad_scale"] = grad_scale.float()
     return grads, guards
@@ -74,7 +74,7 @@ def _advance(steps: Tensors, guards: dict[str, Tensor]) -> None:
     if not steps:
         return
     amount = (1 - guards["found_inf"]).to(steps[0].dtype) if "found_inf" in guards else steps[0].new_ones(())
-    torch._foreach_add_(list(steps), amount, alpha=1)  # a number would be wrapped anew for each CPU tensor
+    kernels.foreach_add_(list(steps), amount, alpha=1)  # a number would be wrapped anew for each CPU tensor
 
 
 @contextmanager

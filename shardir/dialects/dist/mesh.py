@@ -118,6 +118,9 @@ class Mesh:
     def notation(self) -> str:
         return ", ".join(f"{axis.name} = {axis.size}" for axis in self.axes)
 
+    spelling = notation
+    """Another name, which programs written for version 0.1 may use."""
+
     def __str__(self) -> str:
         return f"<{self.notation}>" + (f" ranks {list(self._order)}" if self._order else "")
 

@@ -1,4 +1,4 @@
-"""The private torch APIs that the back end uses, apart from the names of ATen kernels."""
+"""The private torch APIs that the back end uses."""
 
 # pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
 
@@ -11,6 +11,9 @@ from torch._ops import OpOverload as Overload
 from torch.fx.experimental.proxy_tensor import make_fx
 
 __all__ = ["Overload"]
+
+fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+foreach_add_, foreach_div_ = torch._foreach_add_, torch._foreach_div_
 
 
 def schema_of(overload: Overload) -> torch.FunctionSchema:

@@ -51,7 +51,8 @@ class Item(NamedTuple):
 def encode(items: Mapping[str, Item], save_id: str) -> bytes:
     # torch.distributed.checkpoint takes a second to import, which only a save should pay.
     from torch.distributed.checkpoint import metadata as dcp
-    from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+
+    from shardir.interop.private.checkpoint import CURRENT_DCP_VERSION, StorageInfo
 
     entries, storage = {}, {}
     for name, (shape, dtype, places) in items.items():
@@ -62,7 +63,7 @@ def encode(items: Mapping[str, Item], save_id: str) -> bytes:
             entries[name] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), chunks)
         for place in places:
             index = dcp.MetadataIndex(name, None if dtype is None else place.offsets)
-            storage[index] = _StorageInfo(place.file, place.start, place.length)
+            storage[index] = StorageInfo(place.file, place.start, place.length)
     paths = {name: (name,) for name in items}
     return pickle.dumps(dcp.Metadata(entries, paths, storage, dcp.StorageMeta(save_id=save_id), CURRENT_DCP_VERSION))
 
