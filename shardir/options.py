@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
+from shardir.axis_role import AxisRole
 from shardir.cluster import Cluster
-from shardir.dialects.dist.axes import AxisRole
 from shardir.option_kinds import (
     Bytes,
     Choice,

@@ -13,8 +13,8 @@ from shardir.dialects.module import steps_of
 from shardir.passes.cost import estimate
 from shardir.passes.planning.given import plan_of
 from shardir.passes.resharding import collectives_of
+from shardir.passes.sharding.zero import group_axes
 from shardir.passes.training.group_zero import group_sizes, with_group
-from shardir.passes.training.zero import group_axes
 from tests import zoo
 from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded, torchrun
 

@@ -5,8 +5,7 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import SymbolTable
 
-from shardir.dialects.annotations import LAYOUTS, verify_annotations
-from shardir.dialects.attributes import from_attr
+from shardir.dialects.annotations import LAYOUTS, MICROBATCH, verify_annotations
 from shardir.dialects.base import BaseOp
 from shardir.dialects.compile_stage import is_localized, record_of
 from shardir.dialects.dist.declarations import MeshOp, StateOp
@@ -164,9 +163,9 @@ def verify_op(op: Operation) -> None:
 
 def _is_microbatch_call(op: Operation) -> bool:
     """Whether the op is a call that fits its callee once the symbol `mb` has its value, which xDSL cannot see."""
-    if not isinstance(op, CallOp) or "microbatch" not in op.attributes:
+    if not isinstance(op, CallOp) or not MICROBATCH.is_on(op):
         return False
-    callee, microbatch = SymbolTable.lookup_symbol(op, op.callee), from_attr(op.attributes["microbatch"])
+    callee, microbatch = SymbolTable.lookup_symbol(op, op.callee), MICROBATCH.get(op, 0)
     if not isinstance(callee, FuncOp):
         return False
     sides = callee.function_type.inputs, callee.function_type.outputs

@@ -4,6 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,13 @@ from xdsl.ir import OpResult
 from shardir.api.step import Step
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
+from shardir.dialects.convention import convention_of, set_convention
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import Phase, error_at, origin_of
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import refresh_signature, replace_mesh, return_of, steps_of
-from shardir.dialects.settings import update_options
+from shardir.dialects.settings import options_of, set_options, update_options
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.sources import position
 from shardir.passes.manager import PassManager
@@ -27,7 +29,6 @@ from shardir.program import Program
 from shardir.runtime.distributed.simulator import Simulator
 
 Line = tuple[str, int]
-_SETTINGS_OF_THE_RESULTS = ("shardir.outputs", "shardir.metrics", "shardir.grad_norm")
 
 
 class Difference(NamedTuple):
@@ -93,8 +94,8 @@ def _expose(module: ModuleOp) -> list[OpResult]:
     probes = [result for op in ops for result in op.results if result.first_use is not None]
     end.operands = [Builder(end, probe.op).reshard(probe, _replicated(layout_of(probe))) for probe in probes]
     refresh_signature(function)
-    for name in (*_SETTINGS_OF_THE_RESULTS, "shardir.memory_limit", "shardir.recompute"):
-        module.attributes.pop(name, None)
+    set_convention(module, replace(convention_of(module), outputs=None, metrics=None, grad_norm=False))
+    set_options(module, replace(options_of(module), memory_limit=None, recompute=None))
     return probes
 
 
@@ -102,7 +103,7 @@ def _on_one_device(module: ModuleOp) -> ModuleOp:
     module = module.clone()
     mesh = Mesh.of(axis._replace(size=1) for axis in Program(module).mesh.axes)
     replace_mesh(module, mesh, lambda layout: Layout.replicated(mesh, layout.shape))
-    module.attributes.pop("shardir.stages", None)
+    set_options(module, replace(options_of(module), stages=None))
     return module
 
 

@@ -12,6 +12,7 @@ from xdsl.dialects.func import CallOp
 from xdsl.ir import Operation
 
 from shardir.backend.lowering.graphs import graph_module
+from shardir.dialects.annotations import MICROBATCH
 from shardir.dialects.attributes import from_attr
 from shardir.dialects.dist.collectives import CollectiveOp, CommunicationOp, WaitOp
 from shardir.dialects.dist.exchange import ExchangeOp
@@ -114,7 +115,7 @@ class _Copier:
         value, op = getattr(self.module, str(node.target)), node.meta.get("op")
         if not isinstance(op, CallOp) or _module_of(value) is None:
             return value
-        index = op.attributes.get("microbatch")
+        index = op.attributes.get(MICROBATCH.name)
         path = () if index is None else (f"shardir::microbatch {from_attr(index)}",)
         return partial(self.profiled._call, self.profiled._copy(value), path)
 

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 
 from shardir.backend.env import Env
 from shardir.backend.lowering.emitter import Buffer, Emitter, Lowered, Memory, lowering
+from shardir.dialects.annotations import LAYOUTS
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
 from shardir.dialects.dist.types import Tensor, layout_of, tensor_of
@@ -64,7 +65,7 @@ def finish_stores(e: Emitter) -> None:
 
 @lowering(GivenOp)
 def _given(e: Emitter, op: GivenOp) -> Lowered:
-    layouts = op.attributes["layouts"]
+    layouts = op.attributes[LAYOUTS.name]
     assert isinstance(layouts, ArrayAttr)
     return e.call(partial(_read, e.env, op.symbol, layout_of(layouts.data[0]), tensor_of(op.results[0])))
 

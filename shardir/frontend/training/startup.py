@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-from xdsl.dialects.builtin import StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
+from shardir.dialects.annotations import RNG_STATE
 from shardir.dialects.dist.origin import Origin, Phase
 from shardir.dialects.dist.state import GivenOp, PersistOp, StateOp
 from shardir.dialects.dist.types import Tensor, tensor_type
@@ -76,5 +76,5 @@ class Startup:
             self._done.add(call)
             self._latest_draw = self._latest_draw if call.after is None else call
             if isinstance(call.after, bytes):
-                self.b.draws[-1].attributes["rng_state"] = StringAttr(call.after.hex())
+                RNG_STATE.set(self.b.draws[-1], call.after.hex())
         return self.b.find(value, self._known)

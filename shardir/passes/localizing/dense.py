@@ -7,6 +7,7 @@ from functools import cache
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from shardir.dialects.annotations import LAYOUTS, MICROBATCH, STREAM
 from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.attributes import to_attr
@@ -14,11 +15,11 @@ from shardir.dialects.builder import Builder
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.layout import Layout, Reduction
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords
+from shardir.dialects.dist.microbatches import is_split_by_microbatch
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.schedule import is_split_in_time
 from shardir.dialects.dist.types import ITEM_SIZES, is_float, is_tensor, layout_of, tensor_of, tensor_type
-from shardir.dialects.rules.assignment import Assignment, assignment_of
+from shardir.dialects.rules.op import assignment_for
 from shardir.dialects.sizes import GuardedSizes
 from shardir.passes.dead_code import erase_dead_ops
 
@@ -82,9 +83,9 @@ class Localizer:
         if isinstance(op, RuledOp):
             return {}
         types = (*op.operand_types, *op.result_types)
-        in_time = any(is_split_in_time(layout_of(type_)) for type_ in types if is_tensor(type_))
-        return {"layouts": ArrayAttr(types)} | (
-            {"microbatch": to_attr(self.coords[MICROBATCH_AXIS])} if in_time else {}
+        in_loop = any(is_split_by_microbatch(layout_of(type_)) for type_ in types if is_tensor(type_))
+        return {LAYOUTS.name: ArrayAttr(types)} | (
+            {MICROBATCH.name: to_attr(self.coords[MICROBATCH_AXIS])} if in_loop else {}
         )
 
     def _specialized(
@@ -109,13 +110,6 @@ class Localizer:
         return any(map(self.assume.is_empty, tensor_of(local).shape))
 
 
-def assignment_for(op: RuledOp) -> Assignment:
-    found = assignment_of(op.rule, tuple(map(layout_of, op.tensors)), tuple(map(layout_of, op.results)))
-    if found is None:
-        raise error_at(op, f"the layouts of {op.name} break its rule; run insert-reshards first")
-    return found
-
-
 @cache
 def _identity(reduction: Reduction, dtype: str) -> float:
     """The value that a rank with nothing to reduce contributes."""
@@ -130,9 +124,9 @@ def _identity(reduction: Reduction, dtype: str) -> float:
 
 def _random_stream(layout: Layout, coords: Coords) -> dict[str, Attribute]:
     """A draw that is not split over the microbatches is the same in each of them, and outside their loop."""
-    stream = {"stream": to_attr(_stream(layout, coords))}
+    stream = {STREAM.name: to_attr(_stream(layout, coords))}
     is_shared = any(axis.name == MICROBATCH_AXIS and axis.size > 1 for axis in layout.replica_axes)
-    return stream | {"microbatch": to_attr(0)} if is_shared else stream
+    return stream | {MICROBATCH.name: to_attr(0)} if is_shared else stream
 
 
 def _stream(layout: Layout, coords: Coords) -> int:

@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, Region
 from xdsl.passes import ModulePass
 
+from shardir.dialects.annotations import LAYOUTS
 from shardir.dialects.compile_stage import is_localized, record_of, update_record
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
@@ -66,7 +67,7 @@ def localized(module: ModuleOp, rank: int, sizes: Values | None = None) -> Modul
         elif not isinstance(op, StateOp):
             ops.append(op.clone())
         elif layout_of(op.type).holds(coords):
-            dense = {"type": Localizer(coords, assume).dense(op.type), "layouts": ArrayAttr([op.type])}
+            dense = {"type": Localizer(coords, assume).dense(op.type), LAYOUTS.name: ArrayAttr([op.type])}
             ops.append(StateOp.create(attributes=op.attributes | dense))
     if symbols:
         microbatches = mesh_of(module).size_of(MICROBATCH_AXIS)
@@ -94,6 +95,6 @@ def _function(function: FuncOp, coords: Coords, assume: GuardedSizes) -> list[Fu
     types = (localizer.block.arg_types, returned.operand_types)
     local = FuncOp(function.sym_name.data, types, Region(localizer.block))
     local.attributes = function.attributes | {
-        "layouts": ArrayAttr([*function.body.block.arg_types, *end.operand_types])
+        LAYOUTS.name: ArrayAttr([*function.body.block.arg_types, *end.operand_types])
     }
     return [*callees, local]

@@ -6,19 +6,21 @@ from typing import NamedTuple
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, Region, SSAValue
 
+from shardir.dialects.annotations import MICROBATCH
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords, grid
-from shardir.dialects.dist.schedule import ScheduleOp, is_partial_in_time, is_split_in_time
+from shardir.dialects.dist.microbatches import is_accumulated, is_split_by_microbatch
+from shardir.dialects.dist.schedule import ScheduleOp
 from shardir.dialects.dist.symbols import microbatch_symbol, type_in_microbatch
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import functions_of, return_of
+from shardir.dialects.rules.op import assignment_for
 from shardir.dialects.sizes import GuardedSizes, is_static
-from shardir.passes.localizing.dense import Localizer, assignment_for
+from shardir.passes.localizing.dense import Localizer
 
 _ACCUMULATE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
@@ -77,7 +79,7 @@ class LocalLoop:
         frame = self.frames[microbatch]
         if value in self.wholes and value not in frame.values:
             whole = self.outer.local(self.wholes[value])
-            is_part = is_tensor(value) and is_split_in_time(layout_of(value))
+            is_part = is_tensor(value) and is_split_by_microbatch(layout_of(value))
             frame.values[value] = self._cut(whole, layout_of(value), microbatch) if is_part else whole
         return frame.local(value)
 
@@ -100,7 +102,7 @@ class LocalLoop:
         arguments = [self._local(value, microbatch) for value in operands] + [self.totals[v] for v in totals if adds]
         types = [type_in_microbatch(type_, microbatch) for type_ in function.function_type.outputs]
         local = CallOp(function.sym_name.data, arguments, types)
-        local.attributes["microbatch"] = to_attr(microbatch)
+        MICROBATCH.set(local, microbatch)
         Builder(frame.block, like=call).insert(local)
         frame.values.update(zip(results, local.results, strict=False))
         self.totals.update(zip(totals, local.results[len(results) :], strict=True))
@@ -148,7 +150,7 @@ def _specialize(call: CallOp, callee: FuncOp, inner: Localizer, adds: bool, name
 
 
 def _is_total(value: SSAValue, user: Operation) -> bool:
-    return isinstance(user, ReturnOp) and is_partial_in_time(layout_of(value))
+    return isinstance(user, ReturnOp) and is_accumulated(layout_of(value))
 
 
 def _accumulate(inner: Localizer, total: SSAValue, part: SSAValue) -> SSAValue:

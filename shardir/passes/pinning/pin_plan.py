@@ -10,7 +10,7 @@ from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.settings import options_of
 from shardir.passes.pinning.pins import read_pins, set_layouts
-from shardir.passes.training.zero import before_zero, zero_axes
+from shardir.passes.sharding.zero import before_zero, zero_axes
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from shardir.dialects.builder import Builder
 from shardir.dialects.dist.collectives import crossed_axes
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
+from shardir.dialects.dist.microbatches import is_accumulated, is_split_by_microbatch
 from shardir.dialects.dist.origin import Phase, error_at, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.schedule import is_partial_in_time, is_split_in_time
 from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
 from shardir.dialects.dist.types import is_tensor, layout_of
 from shardir.errors import ShardirError
@@ -91,7 +91,7 @@ def _depending_on_weights(ops: Sequence[Operation], states: Mapping[str, StateOp
 
 def _partial_operands(op: Operation) -> list[SSAValue]:
     """The operands whose true value is a reduction over the microbatches."""
-    return [value for value in op.operands if is_tensor(value) and is_partial_in_time(layout_of(value))]
+    return [value for value in op.operands if is_tensor(value) and is_accumulated(layout_of(value))]
 
 
 def _reads_sum_from_outside(op: Operation, loop: set[Operation]) -> bool:
@@ -100,7 +100,7 @@ def _reads_sum_from_outside(op: Operation, loop: set[Operation]) -> bool:
 
 
 def _is_split_by_microbatch(op: Operation) -> bool:
-    return any(is_split_in_time(layout_of(value)) for value in (*op.operands, *op.results) if is_tensor(value))
+    return any(is_split_by_microbatch(layout_of(value)) for value in (*op.operands, *op.results) if is_tensor(value))
 
 
 def _computes_on_microbatch(op: Operation) -> bool:
@@ -113,7 +113,7 @@ def _reshards_microbatch(op: Operation) -> bool:
         return False
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
     crosses = any(axis.name == MICROBATCH_AXIS for axis in crossed_axes(source, target))
-    return is_split_in_time(source) and is_split_in_time(target) and not crosses
+    return is_split_by_microbatch(source) and is_split_by_microbatch(target) and not crosses
 
 
 def _spans_microbatches(op: Operation) -> bool:
@@ -121,7 +121,7 @@ def _spans_microbatches(op: Operation) -> bool:
     if not isinstance(op, ReshardOp) or _reshards_microbatch(op):
         return False
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
-    return is_split_in_time(source) or is_partial_in_time(source) or is_partial_in_time(target)
+    return is_split_by_microbatch(source) or is_accumulated(source) or is_accumulated(target)
 
 
 def _scatter_early(op: Operation) -> Iterable[Operation]:
@@ -132,7 +132,7 @@ def _scatter_early(op: Operation) -> Iterable[Operation]:
     source, target = layout_of(op.operands[0]), layout_of(op.results[0])
     pending = [axis for axis in source.partial if axis not in target.split_axes]
     shrinks = source.at == target.at and len(pending) < len(source.partial)
-    if not is_partial_in_time(source) or not shrinks or target.partial or is_split_in_time(target):
+    if not is_accumulated(source) or not shrinks or target.partial or is_split_by_microbatch(target):
         return ()
     builder = Builder(op)
     op.operands = [builder.reshard(op.operands[0], target.with_partial(pending, source.reduction))]
@@ -156,7 +156,7 @@ def _first_real_user(reshard: Operation) -> Operation:
 
 def _refusal(reshard: Operation) -> ShardirError:
     """The error names the model's op, since the user never wrote the reshard."""
-    if is_partial_in_time(layout_of(reshard.operands[0])):
+    if is_accumulated(layout_of(reshard.operands[0])):
         culprit, problem = _first_reduction(reshard), "reduces over the batch"
     else:
         culprit, problem = _first_real_user(reshard), "needs the whole batch"

@@ -7,12 +7,12 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.collectives import are_apart
-from shardir.dialects.dist.origin import Origin, OriginAttr, error_at, origin_of
+from shardir.dialects.dist.origin import ORIGIN, Origin, OriginAttr, error_at, origin_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import BODY, Task
 from shardir.dialects.dist.types import layout_of
 from shardir.passes.pipelining.placement import producers
-from shardir.passes.pipelining.schedules import STAGE_AXIS, chain
+from shardir.passes.pipelining.schedules import chain
 
 
 def is_crossing(op: Operation) -> bool:
@@ -22,7 +22,7 @@ def is_crossing(op: Operation) -> bool:
 
 def rank_of(op: Operation) -> int | None:
     """The coordinate along the pipeline's axis at which an op runs, or None if it runs at all of them."""
-    return next((index for axis, index in layout_of(op.results[0]).at if axis.name == STAGE_AXIS), None)
+    return layout_of(op.results[0]).pipeline_rank
 
 
 def assign_tasks(loop: Sequence[Operation], ranks: int, stages: int) -> dict[Task, list[Operation]]:
@@ -86,7 +86,7 @@ class _Copier:
 
     def call(self, task: Task, callee: "_Copier", results: Sequence[SSAValue]) -> None:
         call = CallOp(task.function, [self.value(v) for v in callee.inputs], [result.type for result in results])
-        call.attributes["origin"] = OriginAttr(Origin("forward" if task.phase == "forward" else "backward"))
+        call.attributes[ORIGIN] = OriginAttr(Origin("forward" if task.phase == "forward" else "backward"))
         self._bind(results, Builder(self.block).insert(call).results)
 
     def finish(self, name: str, results: Sequence[SSAValue]) -> FuncOp:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
+from shardir.dialects.dist.axes import AxisRole, axis_name
 from shardir.dialects.dist.schedule import StageCall, Task
 from shardir.errors import ShardirError
 
-STAGE_AXIS = "pp"
+STAGE_AXIS = axis_name(AxisRole.PIPELINE)
 
 _DURATION = {"forward": 1, "backward": 2}
 

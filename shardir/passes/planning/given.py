@@ -32,7 +32,7 @@ from shardir.passes.planning.adapters import Adapters
 from shardir.passes.planning.styles import STYLES, Features
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.classes import FactorClasses
-from shardir.passes.training.zero import before_zero, zero_axes
+from shardir.passes.sharding.zero import before_zero, zero_axes
 
 MESH_KEY = "@mesh"
 """Under this key a plan says how the mesh's axes are split, if its layouts name a part such as `tp.0`."""

@@ -20,7 +20,7 @@ from shardir.dialects.settings import options_of
 from shardir.passes.sharding.choice import meet
 from shardir.passes.sharding.sequence import all_reduce
 from shardir.passes.sharding.sweeps import ReducedLayout, Sweeps
-from shardir.passes.training.zero import zero_axes
+from shardir.passes.sharding.zero import zero_axes
 
 
 def infer_layouts(module: ModuleOp, reduce_to: ReducedLayout = all_reduce) -> None:

@@ -13,7 +13,7 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import mesh_of, replace_mesh
 from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError
-from shardir.passes.training.zero import group_axes
+from shardir.passes.sharding.zero import group_axes
 
 
 @dataclass(frozen=True)

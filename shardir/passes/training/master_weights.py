@@ -16,7 +16,7 @@ from shardir.dialects.module import body_ops, refresh_signature, states_of, step
 from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp, gradient_markers
 from shardir.dialects.settings import update_options
 from shardir.passes.sharding.inference import infer_layouts
-from shardir.passes.training.zero import zero_axes, zero_layout
+from shardir.passes.sharding.zero import zero_axes, zero_layout
 
 LOW_PRECISION = ("bf16", "f16")
 

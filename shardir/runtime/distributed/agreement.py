@@ -11,6 +11,7 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
 
+from shardir.dialects.dist.origin import ORIGIN
 from shardir.errors import ShardirError, ShardirWarning
 from shardir.runtime.distributed.groups import PeerError
 from shardir.runtime.distributed.status import reason_of
@@ -69,7 +70,7 @@ def fingerprint(module: ModuleOp) -> str:
     for op in module.walk():
         defined = [*op.results, *(arg for region in op.regions for block in region.blocks for arg in block.args)]
         numbers |= {value: len(numbers) + i for i, value in enumerate(defined)}
-        attrs = sorted((key, spell(attr)) for key, attr in (op.attributes | op.properties).items() if key != "origin")
+        attrs = sorted((key, spell(attr)) for key, attr in (op.attributes | op.properties).items() if key != ORIGIN)
         operands, types = [numbers[value] for value in op.operands], [spell(value.type) for value in defined]
         digest.update(repr((op.name, operands, attrs, types)).encode())
     return digest.hexdigest()
