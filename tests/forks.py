@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -30,6 +31,13 @@ def _live(work, rank, count, folder, timeout):
     finally:
         sys.stdout.flush()
         os._exit(code)
+
+
+def run(module, scenario):
+    """Runs a scenario from a test, in a fresh process whose `main` lists it."""
+    command, root = [sys.executable, "-m", module, scenario.__name__], Path(__file__).parent.parent
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=900)
+    assert f"{scenario.__name__} passed" in done.stdout, done.stderr[-8000:]
 
 
 def main(scenarios):

@@ -10,8 +10,6 @@ from torch import nn
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.api.function_key import function_key
-from shardir.api.model import SourceModel
 from shardir.dialects.module import functions_of
 from tests.models import Words, llama, words
 from tests.parity import assert_close, parallel_step, seeded, sgd, torchrun
@@ -115,32 +113,17 @@ def test_a_models_own_output_adds_no_result(loss):
     assert len(functions_of(program.module)["step"].function_type.outputs) == 1
 
 
-def test_a_lambda_that_is_written_anew_compiles_once(monkeypatch):
+def test_a_lambda_that_is_written_anew_compiles_once():
     step, eager, batch = parallel_step(Words, words, Mesh(dp=2)), seeded(Words), words()
-    exports, export = [], SourceModel.export
-    monkeypatch.setattr(SourceModel, "export", lambda *args, **kwargs: exports.append(1) or export(*args, **kwargs))
 
     def scaled(scale):
         return lambda model, batch: model(**batch) * scale
 
     for scale in (2, 2, 3, 2, 3):
         assert_close(step.evaluate(batch, scaled(scale)), eager(**batch) * scale)
-    assert len(exports) == 2
+    assert step.compiles == 3
     with pytest.raises(ShardirError, match="fn must be a function"):
         step.evaluate(batch, fn="accuracy")
-
-
-def test_functions_differ_in_code_closure_and_defaults():
-    def make(x, y=0):
-        def recursive(n=y):
-            return recursive(x)
-
-        return recursive
-
-    tensor = torch.ones(2)
-    same = [make(1), make(1.0), make(1, 2), make([1, {"a": tensor}]), make(tensor), make(tensor.clone()), make(make(1))]
-    assert len({*map(function_key, [*same, partial(make, 1), partial(make, 2), lambda: 1, None])}) == len(same) + 4
-    assert function_key(make([make(1), {"a": tensor}])) == function_key(make([make(1), {"a": tensor}]))
 
 
 class Merging(nn.Linear):

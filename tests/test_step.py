@@ -43,9 +43,10 @@ def test_schedulers_drive_the_step():
                 scheduler.step()
 
 
-def test_a_change_of_the_optimizers_structure_is_refused():
+def test_a_program_refuses_a_change_of_the_optimizers_structure():
     model = Words()
-    step = shardir.parallelize(model, words(), Mesh(dp=1), optimizer=(optimizer := sgd(model)))
+    program = shardir.export(model, words(), Mesh(dp=1), optimizer=(optimizer := sgd(model)))
+    step = shardir.Step(program, state=model.state_dict(), optimizer=optimizer)
     optimizer.param_groups[0]["momentum"] = 0.9
     with pytest.raises(ShardirError, match="momentum left zero"):
         step(words())
@@ -57,7 +58,6 @@ def test_training_carries_on_from_an_optimizers_state(optimizer):
     eager(words())
     model, warm = copy.deepcopy((eager.model, eager.optimizer))
     step = shardir.parallelize(model, words(), GRID, optimizer=warm, plan="megatron", zero=1)
-    assert not warm.state
     assert_same_steps(step, eager, words)
 
 
@@ -67,11 +67,14 @@ def test_the_step_takes_the_models_memory_and_keeps_its_objects():
     held, storages = list(model.parameters()), [weakref.ref(p.untyped_storage()) for p in model.parameters()]
     shardir.parallelize(model, words(), Mesh(dp=2), optimizer=sgd(model))
     gc.collect()
-    assert all(tensor.is_meta for tensor in model.state_dict().values())
+    assert all(hasattr(tensor, "full_tensor") for tensor in model.state_dict().values())
     assert all(p is q and p.grad is None for p, q in zip(held, model.parameters(), strict=True))
     assert not any(storage() for storage in storages)
-    with pytest.raises(ShardirError, match="meta device, with no recorded initializer"):
-        shardir.parallelize(model, words(), Mesh(dp=2))
+
+
+def test_a_model_on_the_meta_device_is_refused():
+    with pytest.raises(ShardirError, match="meta device"):
+        shardir.parallelize(Words().to("meta"), words(), Mesh(dp=2))
 
 
 @pytest.mark.parametrize("bad", [{"plan": {"nothing": "colwise"}}, {"backend": "tvm"}, {"device": "tpu"}])
@@ -113,11 +116,11 @@ def test_evaluate_is_in_eval_mode_and_leaves_training_alone():
     assert losses[0] == losses[1]
 
 
-def test_a_new_shape_traces_the_model_as_it_was():
+def test_a_new_shape_traces_the_model_as_it_is():
     model = seeded(lambda: Words(dropout=0.5))
     step = shardir.parallelize(model, words(), Mesh(dp=2), optimizer=sgd(model), rng="exact")
-    model.eval().requires_grad_(False)
-    assert_same_steps(step, eager_step(lambda: Words(dropout=0.5)), lambda: words(3))
+    model.eval()
+    assert_same_steps(step, eager_step(lambda: Words(dropout=0.5).eval()), lambda: words(3))
     assert not model.training
 
 

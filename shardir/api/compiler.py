@@ -1,26 +1,21 @@
 """Taking a program through the passes that it still needs, the same on every rank."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.module import body_ops, states_of
-from shardir.dialects.settings import options_of, update_options
+from shardir.dialects.module import body_ops
 from shardir.dialects.text.parser import parse_module
 from shardir.dialects.text.printer import print_module
-from shardir.errors import ShardirError
 from shardir.passes.manager import PassManager
-from shardir.passes.pinning.pins import layouts_of
 from shardir.passes.planning.plan import Plan
 from shardir.passes.registry import pipeline_for
 from shardir.runtime.distributed.agreement import fingerprint, require_same_program, together
 from shardir.runtime.distributed.world import World
 from shardir.runtime.progress import Progress
-from shardir.runtime.state.sharded import listed
 
 
 def compile_program(module: ModuleOp, world: World, pinned: Mapping[str, Layout] | None = None) -> None:
@@ -46,34 +41,6 @@ def compile_program(module: ModuleOp, world: World, pinned: Mapping[str, Layout]
         _take_unfinished_plan(module, world)
         run(passes[planned:])
         _require_agreement(module, world)
-
-
-class Compiled(NamedTuple):
-    module: ModuleOp
-
-
-def compile_first(module: ModuleOp, world: World) -> Compiled:
-    compile_program(module, world)
-    return Compiled(module)
-
-
-def compile_later(module: ModuleOp, world: World, first: Compiled, buffers: Collection[str]) -> Collection[str]:
-    """Rewrites `module` to use the first program's states just as they lie, and returns the names of those.
-
-    Constants are each program's own, unless they are among the model's `buffers`.
-    """
-    states, known = states_of(module), states_of(first.module)
-    own = {name for name, state in states.items() if state.role == "constant"} - (known.keys() & buffers)
-    shared = [name for name in states if name not in own]
-    if unknown := [name for name in shared if name not in known or not known[name].tensor.matches(states[name].tensor)]:
-        raise ShardirError(
-            f"this batch needs the state {listed(unknown)}, which the step's first batch did not, or not in that shape "
-            "and dtype; compile with a batch that uses every parameter, and leave the model as it was"
-        )
-    pinned = {name: layout for name, layout in layouts_of(first.module).items() if name not in own}
-    update_options(module, zero=options_of(first.module).zero or 0)
-    compile_program(module, world, pinned)
-    return pinned
 
 
 def _require_agreement(module: ModuleOp, world: World) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from shardir.api.model import SourceModel, release, weights_of
+from shardir.api.model import SourceModel
+from shardir.api.model_step import ModelStep
 from shardir.api.step import Step
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
-from shardir.frontend.export import export_with
+from shardir.frontend.export import check_request
 from shardir.frontend.options import takes_options
 from shardir.options import Options
-from shardir.program import Program
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.world import connect
 
@@ -34,8 +34,8 @@ def parallelize(
 ) -> Step:
     """Compiles a training step for `mesh`, or without an optimizer a forward pass. `batch` is a global example.
 
-    The step starts from rank 0's weights and then owns them: once it has compiled, the model's tensors move to the
-    meta device and the optimizer's state is emptied.
+    The step starts from rank 0's weights. The model's tensors and the optimizer's state then become live: views of
+    the sharded state, which the loop can read and write as on one device. Changes to the model take effect too.
 
     Args:
         optimizer: SGD, Adam or AdamW. Its hyperparameters are read at each step, so schedulers work as usual.
@@ -50,9 +50,5 @@ def parallelize(
     world = connect(mesh, device, timeout)
     with world.in_step("parallelize"):
         checked, _ = together(world.all_gather_object, lambda: Options(plan=plan, **options))
-        source = SourceModel(export_with, model, checked, optimizer, loss)
-        module, _ = together(world.all_gather_object, lambda: source.export(batch, mesh))
-        weights = weights_of(model, module)
-        step = Step._on(world, Program(module), weights, optimizer, backend, source)
-    release(weights.values(), optimizer)
-    return step
+        together(world.all_gather_object, lambda: check_request(model, batch, mesh, checked, optimizer, loss))
+        return ModelStep(SourceModel(model, checked, optimizer, loss), batch, mesh, world, backend)

@@ -1,67 +1,113 @@
-"""The programs of one step, one for each batch shape and mode, all on the same state."""
+"""The programs of one model, by the digests of their traces. They all work on the same state."""
 
-from collections.abc import Callable, Collection, Hashable
+import warnings
+from collections import Counter, OrderedDict
 from dataclasses import replace
-from typing import Any
 
-from shardir.api.compiler import Compiled, compile_later
-from shardir.api.function_key import function_key
-from shardir.api.model import SourceModel
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.api.compiler import compile_program
+from shardir.api.trace_cache import OFTEN, Selection
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
-from shardir.dialects.convention import convention_of
-from shardir.dialects.dist.mesh import MICROBATCH_AXIS
-from shardir.dialects.module import mesh_of
-from shardir.errors import ShardirError
+from shardir.dialects.module import states_of
+from shardir.dialects.settings import options_of, update_options
+from shardir.errors import ShardirError, ShardirWarning
+from shardir.frontend.export import program_of
+from shardir.frontend.traced_step import TracedStep
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.executable import Executable
-from shardir.runtime.signature import describe
+from shardir.runtime.state.live_state import LiveState
+from shardir.runtime.state.sharded import Entry, listed
+
+MAX_PROGRAMS = 64
+"""The least recently used one goes first."""
 
 
 class ProgramCache:
-    def __init__(self, compiled: Compiled, first: Executable, backend: str, source: SourceModel | None) -> None:
-        self.first, self.source = first, source
-        self._compiled, self._backend = compiled, backend
-        self._known: dict[tuple[bool, Hashable], list[Executable]] = {(False, function_key(None)): [first]}
+    """Every rank asks for the same digests in the same order, so all compile, and evict, together."""
 
-    def find(self, batch: Any, evaluate: bool, fn: Callable[..., Any] | None = None) -> tuple[Executable, list[Any]]:
-        """The program for a batch, compiled if it is new, and the batch's values in the order of its arguments."""
-        if self.source is None and evaluate and fn is None and not convention_of(self._compiled.module).training:
-            evaluate = False
-        key = evaluate, function_key(fn)
-        for known in self._known.get(key, ()):
-            if (leaves := known.signature.leaves(batch)) is not None and known.signature.fits(leaves):
-                return known, leaves
-        executable = self._compile(batch, evaluate, fn)
-        if (leaves := executable.signature.leaves(batch)) is None:
-            raise ShardirError(f"the batch {describe(batch)} is not equal to itself; replace its NaN by a tensor")
-        self._known.setdefault(key, []).append(executable)
-        return executable, leaves
+    def __init__(self, digest: str, first: Executable, live: LiveState, backend: str) -> None:
+        self.compiles = 1
+        self._live, self._state, self._backend = live, live.bindings.state, backend
+        self._world, self._first_envs = first.world, first.envs
+        self._zero = options_of(first.module).zero or 0
+        self._programs = OrderedDict({digest: first})
+        self._generation = live.generation
+        self._causes: Counter[str] = Counter()
+
+    def has(self, digest: str) -> bool:
+        return digest in self._programs and self._generation == self._live.generation
+
+    def get(self, selection: Selection) -> Executable:
+        """Collective."""
+        if self._generation != self._live.generation:
+            self.close()
+            self._generation = self._live.generation
+        if (digest := selection.guard.digest) not in self._programs:
+            assert selection.traced, "the trace cache traces whatever has no program"
+            self._programs[digest] = self._compile(selection.traced)
+            self._count(selection.cause)
+            if len(self._programs) > MAX_PROGRAMS:
+                self._programs.popitem(last=False)[1].close()
+        self._programs.move_to_end(digest)
+        self._follow_constants(self._programs[digest])
+        return self._programs[digest]
 
     def close(self) -> None:
-        for executables in self._known.values():
-            for executable in executables:
-                executable.close()
+        while self._programs:
+            self._programs.popitem()[1].close()
 
-    def _compile(self, batch: Any, evaluate: bool, fn: Callable[..., Any] | None) -> Executable:
-        source, world = self.source, self.first.world
-        if source is None:
-            wanted = "evaluate needs the model in eval mode" if evaluate else f"the batch is {describe(batch)}"
-            raise ShardirError(
-                f"{wanted}, but a program has one mode and one shape, and this one takes {self.first.signature}; "
-                "use parallelize, which keeps the model, or export another program"
-            )
-        mesh = mesh_of(self._compiled.module)
-        mesh = mesh.with_axes(axis for axis in mesh.axes if axis.name != MICROBATCH_AXIS)
-        module, _ = together(world.all_gather_object, lambda: source.export(batch, mesh, evaluate, fn))
-        shared = compile_later(module, world, self._compiled, source.buffers)
-        envs = {rank: _sharing(env, shared, evaluate) for rank, env in self.first.envs.items()}
+    def _compile(self, traced: TracedStep) -> Executable:
+        state, world = self._state, self._world
+        module, _ = together(world.all_gather_object, lambda: program_of(traced, state.mesh, has_state=True).module)
+        placed = self._placed_states(module)
+        update_options(module, zero=self._zero)
+        compile_program(module, world, {name: entry.layout for name, entry in placed.items()})
+        envs = {rank: self._env(rank, traced) for rank in world.ranks}
         executable = Executable(module, world, envs, self._backend)
         executable.start()
+        states = states_of(module).items()
+        new = [Entry.declared_by(op) for name, op in states if name not in placed and op.role != "captured"]
+        self._live.adopt(new, {rank: env.state for rank, env in envs.items()})
         return executable
 
+    def _placed_states(self, module: ModuleOp) -> dict[str, Entry]:
+        """The state that earlier programs use, and whose layout is therefore fixed."""
+        entries, states = self._state.entries.items(), states_of(module)
+        placed = {n: entry for n, entry in entries if n not in self._state.provisional and entry.role != "captured"}
+        if odd := [name for name in placed.keys() & states if not placed[name].fits(states[name])]:
+            raise ShardirError(f"this step needs {listed(odd)} in another shape or dtype than the earlier ones did")
+        return placed
 
-def _sharing(env: Env, names: Collection[str], evaluate: bool) -> Env:
-    """Evaluation has a random state of its own, so that it leaves the course of training as it is."""
-    state = {name: shard for name, shard in env.state.items() if name in names}
-    return replace(env, state=state, given=None, rng=RandomStreams(env.rng.seed + 1) if evaluate else env.rng)
+    def _env(self, rank: int, traced: TracedStep) -> Env:
+        """Evaluation has a random state of its own, so that it leaves the course of training as it is."""
+        first = self._first_envs[rank]
+        rng = RandomStreams(first.rng.seed + 1) if traced.job.eval_mode else first.rng
+        changing = frozenset(self._live.bindings.changed_constants)
+        return replace(first, state=dict(self._state.shards[rank]), given=_blank, rng=rng, changing=changing)
+
+    def _follow_constants(self, executable: Executable) -> None:
+        """Graphs keep what they have computed from a constant, so they are built again when it first changes."""
+        changed = self._live.bindings.changed_constants
+        if any(len(env.changing) != len(changed) for env in executable.envs.values()):
+            for env in executable.envs.values():
+                env.changing = frozenset(changed)
+            executable.build()
+
+    def _count(self, cause: str) -> None:
+        self.compiles += 1
+        self._causes[cause] += 1
+        if self._causes[cause] == OFTEN and sum(count >= OFTEN for count in self._causes.values()) == 1:
+            warnings.warn(
+                f"the step has compiled {OFTEN} more programs because {cause} changed. The results are right, but "
+                "each new value costs a compile; keep a number that changes in a tensor, and pad to fewer shapes",
+                ShardirWarning,
+                stacklevel=2,
+            )
+
+
+def _blank(*_: object) -> torch.Tensor:
+    """A later program's @startup only makes room. The values are moved in afterwards."""
+    return torch.zeros(())

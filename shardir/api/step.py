@@ -12,19 +12,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from shardir.api.compiler import compile_first
-from shardir.api.model import SourceModel
-from shardir.api.program_cache import ProgramCache
+from shardir.api.compiler import compile_program
+from shardir.api.model import Mode
+from shardir.dialects.convention import convention_of
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
 from shardir.program import Program
 from shardir.runtime.call_details import batch_details
 from shardir.runtime.checkpoint.checkpointer import Checkpointer
+from shardir.runtime.checkpoint.formats import WeightFormat
+from shardir.runtime.checkpoint.load import MakeRoom
 from shardir.runtime.distributed.agreement import warn_if_batches_differ
 from shardir.runtime.distributed.world import World, connect
+from shardir.runtime.executable import Executable
 from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.local_batch import LocalBatch
-from shardir.runtime.signature import Results
+from shardir.runtime.signature import Results, describe
 from shardir.runtime.start import start
 from shardir.runtime.state.sharded import ShardedState, listed
 from shardir.runtime.state.weight_source import WeightSource
@@ -78,26 +81,29 @@ class Step:
         weights: Mapping[str, torch.Tensor] | None,
         optimizer: torch.optim.Optimizer | None = None,
         backend: str = "eager",
-        source: SourceModel | None = None,
+        weight_format: WeightFormat | None = None,
     ) -> None:
-        self.program, self.grad_norm, self._world, self._source = program, None, world, source
+        self.program, self.grad_norm, self._world = program, None, world
         self._is_first_batch = not world.simulated and program.mesh.size > 1
         self._is_closed, self.metrics = False, {}
-        compiled = compile_first(program.module, world)
+        compile_program(program.module, world)
         self._hyperparameters = Hyperparameters(program.module, optimizer)
-        self._state = ShardedState(program.module, world.ranks)
-        first = start(program.module, world, self._state, weights, optimizer, backend)
-        self._programs = ProgramCache(compiled, first, backend, source)
-        streams, exact = [env.rng for env in first.envs.values()], options_of(program.module).rng == "exact"
-        weight_format = source.weight_format if source else None
+        self._state = ShardedState(program.module, world.ranks, world.device)
+        self._first = start(program.module, world, self._state, weights, optimizer, backend)
+        streams, exact = [env.rng for env in self._first.envs.values()], options_of(program.module).rng == "exact"
         self._checkpointer = Checkpointer(self._state, world, self._hyperparameters, streams, exact, weight_format)
+
+    @property
+    def compiles(self) -> int:
+        """How many programs the step has compiled."""
+        return 1
 
     def __call__(self, *batch: Any, local: bool = False) -> Any:
         """One step on the global batch. Returns the loss, or without an optimizer the model's output, whole.
 
         With `local`, each rank passes only the rows of its `dp` coordinate; the simulator takes a list of those.
         """
-        output, self.metrics, self.grad_norm = self._run(batch, local, evaluate=False)
+        output, self.metrics, self.grad_norm, _ = self._run(_as_one(batch), local, Mode())
         return output
 
     @property
@@ -115,29 +121,13 @@ class Step:
             batch, fn = batch[:1], batch[1]
         if fn is not None and not callable(fn):
             raise ShardirError(f"fn must be a function of (model, batch), not {fn!r}")
-        return self._run(batch, local, evaluate=True, fn=fn).output
-
-    def _run(self, arguments: tuple[Any, ...], local: bool, evaluate: bool, fn: Any = None) -> Results:
-        batch = arguments[0] if len(arguments) == 1 else arguments
-        details = partial(batch_details, batch, local, None if evaluate else self._hyperparameters, fn)
-        with self._world.in_step("evaluate" if evaluate else "step", details, numbered=True):
-            if self._is_closed:
-                raise ShardirError("the step is closed; its state can still be read and saved, but it cannot run")
-            return self._run_batch(batch, local, evaluate, fn)
-
-    def _run_batch(self, batch: Any, local: bool, evaluate: bool, fn: Any) -> Results:
-        rows = LocalBatch(batch, self._world, self.program.mesh, self._programs.first.signature) if local else None
-        executable, leaves = self._programs.find(rows.template if rows else batch, evaluate, fn)
-        if not rows and self._is_first_batch:
-            self._is_first_batch = False
-            warn_if_batches_differ(self._world.all_gather_object, leaves)
-        cut = rows.cutter(leaves, executable.signature.inputs) if rows else None
-        return executable.run(leaves, {} if evaluate else self._hyperparameters.current(), cut)
+        return self._run(_as_one(batch), local, Mode(evaluate=True, fn=fn)).output
 
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Copies of the whole weights and buffers on the CPU, under the model's names; masters where there are any."""
         tensors = {}
-        with self._world.in_step("full_state_dict"):
+        self._sync()
+        with self._world.in_step("full_state_dict", self._writes):
             for value in self._state.weights:
                 whole = self._world.whole(value.best.layout, value.best.dtype, self._state.held(value.best))
                 tensors |= dict.fromkeys(value.names, whole.to("cpu", copy=not self._world.simulated))
@@ -145,6 +135,7 @@ class Step:
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor], *, strict: bool = True) -> None:
         """Sets the weights, their masters and the buffers to rank 0's `state`. The optimizer's state stays."""
+        self._sync()
         with self._world.in_step("load_state_dict") as call:
             supply = WeightSource(self._world, self._state.weights, state, "the state dict", strict)
             if supply.on_meta:
@@ -167,7 +158,8 @@ class Step:
 
         With `background`, returns once the shards are copied, and the future's `result()` waits for the rest.
         """
-        return self._checkpointer.save(path, extras, background)
+        self._sync()
+        return self._checkpointer.save(path, extras, background, self._writes)
 
     def load(self, path: str | os.PathLike[str], *, weights_only: bool = False, strict: bool = True) -> Any:
         """Loads a checkpoint from any mesh, FSDP2's weights or a folder of safetensors, and returns its extras.
@@ -175,7 +167,8 @@ class Step:
         `weights_only` leaves the optimizer and the random state as they are. Without `strict`, the model and the
         files may each have weights that the other lacks, and a warning lists them.
         """
-        return self._checkpointer.load(path, weights_only, strict)
+        self._sync()
+        return self._load(partial(self._checkpointer.load, path, weights_only, strict))
 
     def save_pretrained(
         self, path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, max_shard_size: int | str = "5GB"
@@ -184,7 +177,8 @@ class Step:
 
         Past `max_shard_size`, they go into several files with an index. A PEFT model writes its adapter alone.
         """
-        self._checkpointer.save_pretrained(path, dtype, max_shard_size)
+        self._sync()
+        self._checkpointer.save_pretrained(path, dtype, max_shard_size, self._writes)
 
     def report(self) -> Report:
         """Layouts, collectives, memory and predicted time."""
@@ -197,7 +191,7 @@ class Step:
         """
         self._is_closed = True
         self._checkpointer.close()
-        self._programs.close()
+        self._first.close()
         self._world.close()
         gc.collect()  # a torch.fx graph module refers to itself
 
@@ -208,4 +202,49 @@ class Step:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<shardir.Step on {self.program.mesh!r}, taking {self._programs.first.signature}>"
+        return f"<shardir.Step on {self.program.mesh!r}, taking {self._first.signature}>"
+
+    def _run(self, batch: Any, local: bool, mode: Mode) -> Results:
+        details = partial(batch_details, batch, local, None if mode.evaluate else self._hyperparameters, mode.fn)
+        with self._world.in_step("evaluate" if mode.evaluate else "step", details, numbered=True):
+            self._require_open()
+            rows = LocalBatch(batch, self._world, self.program.mesh, self._first.signature) if local else None
+            return self._execute(self._first, self._leaves(rows.template if rows else batch, mode), rows, mode)
+
+    def _leaves(self, batch: Any, mode: Mode) -> list[Any]:
+        signature = self._first.signature
+        can_run = not mode.evaluate or not (mode.fn or convention_of(self.program.module).training)
+        if can_run and (leaves := signature.leaves(batch)) is not None and signature.fits(leaves):
+            return leaves
+        wanted = f"the batch is {describe(batch)}" if can_run else "evaluate needs the model in eval mode"
+        raise ShardirError(
+            f"{wanted}, but a program has one mode and one shape, and this one takes {signature}; "
+            "use parallelize, which keeps the model, or export another program"
+        )
+
+    def _execute(self, executable: Executable, leaves: list[Any], rows: LocalBatch | None, mode: Mode) -> Results:
+        if not rows and self._is_first_batch:
+            self._is_first_batch = False
+            warn_if_batches_differ(self._world.all_gather_object, leaves)
+        cut = rows.cutter(leaves, executable.signature.inputs) if rows else None
+        return executable.run(leaves, {} if mode.evaluate else self._hyperparameters.current(), cut)
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ShardirError("the step is closed; its state can still be read and saved, but it cannot run")
+
+    # A step that has a model overrides the rest.
+
+    def _sync(self) -> None:
+        """Brings the state up to date with whatever the loop has done to the model and the optimizer."""
+
+    def _writes(self) -> dict[str, object]:
+        """What the loop has written to the state, for the ranks to compare."""
+        return {}
+
+    def _load(self, load: Callable[[MakeRoom], Any]) -> Any:
+        return load(lambda *_: None)
+
+
+def _as_one(arguments: tuple[Any, ...]) -> Any:
+    return arguments[0] if len(arguments) == 1 else arguments

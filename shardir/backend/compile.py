@@ -53,7 +53,7 @@ class RankProgram:
         self._dispatch = nullcontext if is_compiled else without_autograd  # tracing needs the usual keys
         entry = _entry(local)
         run_passes(local, [Fuse()])
-        self._constants, _ = self._emit(hoist_constants(local, self._kept))
+        self._constants, _ = self._emit(hoist_constants(local, self._kept, env.changing))
         lift_state(entry, functions_of(local))
         self._step, self.graph = self._emit(entry.body.block, inductor.with_compiled_segments if is_compiled else None)
         if "cudagraphs" in backend:

@@ -1,6 +1,6 @@
 """What a rank's graph runs against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,5 +22,7 @@ class Env:
     comm: Any = None
     """What the lowerings of the collectives call."""
     rng: RandomStreams = field(default_factory=RandomStreams)
+    changing: Collection[str] = ()
+    """The constants that the loop has changed, from which nothing may be computed ahead of time."""
     has_written: bool = False
     """A graph sets this just before it first writes a state, which shows whether a failed step has done harm."""

@@ -32,6 +32,8 @@ class CallingConvention:
     """The loss or the model's output, whose leaves are the first results."""
     metrics: Tree | None = None
     """What `loss=` returned beside the loss. Its leaves are the next results."""
+    stored: int = 0
+    """How many of the next results are tensors that the forward pass leaves in attributes of the model."""
     hyperparameters: tuple[Hyperparameter, ...] = ()
     """The last arguments."""
     groups: tuple[tuple[str, ...], ...] = ()
@@ -46,6 +48,8 @@ _FIELDS = [field.name for field in fields(CallingConvention)]
 def convention_of(module: ModuleOp) -> CallingConvention:
     stored = read_attributes(module, _FIELDS)
     stored["hyperparameters"] = _hyperparameters(stored.get("hyperparameters", ()))
+    if type(count := stored.get("stored", 0)) is not int or count < 0:
+        raise ShardirError("shardir.stored must be a number of results")
     return CallingConvention(**stored)
 
 

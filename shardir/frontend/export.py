@@ -1,7 +1,9 @@
 """From a model, a batch and an optimizer to a program."""
 
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +17,12 @@ from shardir.dialects.dist.types import MeshAttr
 from shardir.dialects.module import FORMAT_VERSION
 from shardir.dialects.module_attributes import write_attributes
 from shardir.dialects.settings import set_options
-from shardir.errors import ShardirError
+from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.inputs import input_types
-from shardir.frontend.options import PRECISIONS, check_options, takes_options
-from shardir.frontend.tracing.model_tensors import tensors_in
-from shardir.frontend.tracing.trace import Job, Loss, trace
-from shardir.frontend.training.optimizers import Group, groups_of
+from shardir.frontend.options import check_options, takes_options
+from shardir.frontend.traced_step import TracedStep, trace_step
+from shardir.frontend.tracing.trace import Loss
+from shardir.frontend.training.optimizers import Group
 from shardir.frontend.training.startup import Startup
 from shardir.frontend.training.step import step_function
 from shardir.interop import trees
@@ -44,40 +46,41 @@ def export(
     It needs no process group and no data, and changes nothing in the model. `optimizer` and `loss` are as in
     `parallelize`.
     """
-    return export_with(model, batch, mesh, Options(**options), optimizer, loss)
+    checked = Options(**options)
+    check_request(model, batch, mesh, checked, optimizer, loss)
+    retrace = partial(trace_step, model, batch, checked, optimizer, loss)
+    traced = retrace()
+    _warn_if_later_steps_differ(traced, retrace)
+    return program_of(traced, mesh)
+
+
+def check_request(model: Any, batch: Any, mesh: Any, options: Options, optimizer: object, loss: object) -> None:
+    """Runs before any time goes into tracing."""
+    _check_kinds(model, mesh, loss)
+    check_options(options, model, _of_processes(mesh), training=optimizer is not None)
+    input_types(batch, _of_processes(mesh), options.inputs)
 
 
 @no_collection()
-def export_with(
-    model: torch.nn.Module,
-    batch: Any,
-    mesh: Mesh,
-    options: Options,
-    optimizer: torch.optim.Optimizer | None = None,
-    loss: Loss | None = None,
-    *,
-    eval_mode: bool = False,
-) -> Program:
-    """`export`, for a caller that has its `Options` already. `eval_mode` traces the model as `eval()` leaves it."""
-    _check_kinds(model, mesh, loss)
-    mesh = mesh.with_axes(mesh.process_axes)  # it may be a compiled program's
-    check_options(options, model, mesh, training=optimizer is not None)
-    types = input_types(batch, mesh, options.inputs)
-    groups = [] if optimizer is None else groups_of(optimizer, model)
-    trained = None if optimizer is None else {name for group in groups for name in group.parameters}
-    job = Job(model, tensors_in(model), batch, loss, trained, PRECISIONS.get(options.precision or ""), eval_mode)
-    traced, startup, tree = trace(job), Startup(), trees.flatten(batch)[1]
+def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False) -> Program:
+    """`has_state` is for a later program of a step, which needs no first values for the model's tensors."""
+    job, trace, options, groups = traced.job, traced.trace, traced.options, traced.groups
+    model, mesh = job.model, _of_processes(mesh)
+    types, tree = input_types(job.batch, mesh, options.inputs), trees.flatten(job.batch)[1]
+    startup = Startup(has_state)
     startup.add_model(job.states, job.precision)
-    step = step_function(traced, types, startup, groups, options)
+    startup.add_captured(traced.captured)
+    step = step_function(trace, types, startup, groups, options)
     for argument, path in zip(step.args, trees.paths(tree), strict=False):
         argument.name_hint = name if re.fullmatch("[A-Za-z_]+", name := "_".join(map(str, path))) else None
     module = ModuleOp([MeshOp.build([], [], mesh=MeshAttr(mesh)), *startup.states.values(), startup.function(), step])
 
     convention = CallingConvention(
-        training=optimizer is not None,
+        training=job.trained is not None,
         inputs=tree,
-        outputs=traced.output_tree,
-        metrics=traced.metrics_tree,
+        outputs=trace.output_tree,
+        metrics=trace.metrics_tree,
+        stored=len(trace.stored),
         hyperparameters=_hyperparameters(groups),
         groups=tuple(tuple(group.parameters) for group in groups),
         grad_norm=bool(groups) and (options.clip_grad_norm is not None or options.may_skip),
@@ -88,6 +91,26 @@ def export_with(
     if isinstance(options.plan, Mapping):
         apply_plan(module, options.plan, (name for name, _ in model.named_modules(remove_duplicate=False)))
     return Program(module)
+
+
+def _of_processes(mesh: Mesh) -> Mesh:
+    """A compiled program's mesh also has the microbatch axis."""
+    return mesh.with_axes(mesh.process_axes)
+
+
+def _warn_if_later_steps_differ(traced: TracedStep, retrace: Callable[[], TracedStep]) -> None:
+    """An exported program leaves the model's Python behind, which matters unless a second step would be the same."""
+    if not (around := traced.trace.surroundings).effects:
+        return
+    with around.effects_applied():
+        second = retrace()
+        with second.trace.surroundings.effects_applied():
+            has_settled = second.digest == traced.digest and second.trace.surroundings.holds_again()
+    if not has_settled:
+        places = [place.removeprefix("model.") for place in around.effects.places]
+        listed = ", ".join(sorted(places)[:8]) + (f" and {len(places) - 8} more" if len(places) > 8 else "")
+        advice = "an exported program runs no Python, so its steps will not; keep state in buffers, or use parallelize"
+        warnings.warn(f"the forward pass changes the attributes {listed}, but {advice}", ShardirWarning, stacklevel=4)
 
 
 def _check_kinds(model: object, mesh: object, loss: object) -> None:

@@ -1,7 +1,7 @@
 """One compiled program, with a graph for each rank of this process."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,13 +12,17 @@ from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import StoreOp
-from shardir.dialects.module import body_ops, setting
+from shardir.dialects.module import body_ops, states_of
+from shardir.dialects.settings import options_of
 from shardir.runtime.anomalies import detecting_anomalies
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.world import World
+from shardir.runtime.live.shards import Shards
+from shardir.runtime.live.tensor import as_tensor
 from shardir.runtime.progress import Progress
 from shardir.runtime.signature import ProgramSignature, Results
+from shardir.runtime.state.sharded import Entry, on_processes
 
 Cutter = Callable[[int, Layout, int], torch.Tensor]
 """Gives a rank's shard of an input, from the input's position, its layout and the rank."""
@@ -26,14 +30,22 @@ Cutter = Callable[[int, Layout, int], torch.Tensor]
 
 class Executable:
     def __init__(self, module: ModuleOp, world: World, envs: Mapping[int, Env], backend: str) -> None:
-        self.world, self.envs = world, envs
+        self.module, self.world, self.envs, self._backend = module, world, envs, backend
         self.signature = ProgramSignature(module)
-        self._is_exact = setting(module, "rng") == "exact"
-        self._writes_state = any(isinstance(op, StoreOp) for op in body_ops(module))
+        self._is_exact = options_of(module).rng == "exact"
+        self.written = frozenset(op.symbol for op in body_ops(module) if isinstance(op, StoreOp))
+        """The states that a run changes."""
+        states = states_of(module).items()
+        self.captured = {name: Entry.declared_by(op).layout for name, op in states if op.role == "captured"}
+        self.replays = "cudagraphs" in backend
+        self.build()
+
+    def build(self) -> None:
+        """Makes each rank's graphs, again if an `Env` has changed."""
         with Progress("building the graphs"):
             self.programs, _ = together(
-                world.all_gather_object,
-                lambda: {rank: compile_rank(module, rank, env, backend) for rank, env in envs.items()},
+                self.world.all_gather_object,
+                lambda: {rank: compile_rank(self.module, rank, env, self._backend) for rank, env in self.envs.items()},
             )
 
     def start(self) -> None:
@@ -55,7 +67,7 @@ class Executable:
             return self.programs[rank].step(*inputs, *scalars)
 
         run = self._run_with_generators if self._is_exact and self.world.simulated else self.world.run
-        with self._in_step(), detecting_anomalies(self.world, self.programs, self.envs):
+        with self._in_step(), _without_autocast(device), detecting_anomalies(self.world, self.programs, self.envs):
             results = self._whole(run(step))
         return signature.unpack(results)
 
@@ -70,7 +82,7 @@ class Executable:
         for env in self.envs.values():
             env.has_written = False
         with self.world.in_step("a program") as call:
-            call.writes = self._writes_state
+            call.writes = bool(self.written)
             try:
                 yield
             except BaseException:
@@ -90,7 +102,25 @@ class Executable:
         return results
 
     def _whole(self, by_rank: Sequence[Sequence[Any]]) -> list[Any]:
-        return [
-            self.world.whole(*result, dict(zip(self.world.ranks, parts, strict=True))) if result else parts[0]
-            for result, parts in zip(self.signature.results, zip(*by_rank, strict=True), strict=True)
-        ]
+        results = []
+        for position, parts in enumerate(zip(*by_rank, strict=True)):
+            result, held = self.signature.results[position], dict(zip(self.world.ranks, parts, strict=True))
+            if result is None:
+                results.append(parts[0])
+            elif position in self.signature.stored:
+                results.append(self._live(*result, held))
+            else:
+                results.append(self.world.whole(*result, held))
+        return results
+
+    def _live(self, layout: Layout, dtype: torch.dtype, held: Mapping[int, torch.Tensor | None]) -> torch.Tensor:
+        """A result that stays sharded. It is copied, since it may be a state or a CUDA graph's buffer."""
+        nothing = torch.empty(0, dtype=dtype, device=self.world.device)
+        tensors = [held[rank] if layout.holds(layout.mesh.coords(rank)) else None for rank in self.world.ranks]
+        parts = Shards.of(self.world, on_processes(layout), (nothing if part is None else part for part in tensors))
+        return as_tensor(parts.clone().reduced())
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """The trace has made autocast's casts part of the program."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()

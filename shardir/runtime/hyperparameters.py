@@ -22,7 +22,14 @@ class Hyperparameters:
         self._with_momentum = {index for index, values in self._defaults.items() if values.get("momentum")}
         if optimizer is not None:
             self._require_fit(optimizer)
-        self._structure = _structure_of(optimizer)
+        self._structure = structure_of(optimizer)
+
+    def follow(self) -> None:
+        """Accepts the optimizer's groups as they are now, for a caller that compiles a program to fit them."""
+        groups = self.optimizer.param_groups if self.optimizer else ()
+        self._defaults = dict(enumerate(map(hyperparameters_of, groups)))
+        self._with_momentum = {index for index, values in self._defaults.items() if values.get("momentum")}
+        self._structure = structure_of(self.optimizer)
 
     def current(self) -> Mapping[int, Mapping[str, float]]:
         if self.optimizer is None:
@@ -72,18 +79,18 @@ class Hyperparameters:
                 )
 
     def _require_same_structure(self, optimizer: torch.optim.Optimizer) -> None:
-        now = _structure_of(optimizer)
+        now = structure_of(optimizer)
         if now != self._structure and (
             len(now) != len(self._structure)
             or any(new[0] != old[0] or new[1] > old[1] for new, old in zip(now, self._structure, strict=True))
         ):
             raise ShardirError(
                 "the optimizer's groups or flags changed after the step was compiled, or its momentum left zero; "
-                "only the values of hyperparameters may change, so build a new step"
+                "a program can follow only the values of hyperparameters, so use parallelize, or export it again"
             )
 
 
-def _structure_of(optimizer: torch.optim.Optimizer | None) -> list[tuple[object, bool]]:
+def structure_of(optimizer: torch.optim.Optimizer | None) -> list[tuple[object, bool]]:
     """What the program has baked in for each group, and whether it needs a momentum buffer."""
     flags = ("maximize", "nesterov", "amsgrad", "decoupled_weight_decay")
     groups = optimizer.param_groups if optimizer else ()

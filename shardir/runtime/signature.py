@@ -23,6 +23,8 @@ class Results(NamedTuple):
     output: Any
     metrics: Any
     grad_norm: torch.Tensor | None
+    stored: Sequence[torch.Tensor] = ()
+    """What the forward pass leaves in the model's attributes."""
 
 
 class ProgramSignature:
@@ -46,8 +48,11 @@ class ProgramSignature:
             raise ShardirError("shardir.hyperparameters lists more than the f64 arguments that the program ends with")
         _require_leaves(self.input_tree, count, "inputs")
         self.metrics_tree = convention.metrics
-        self._output_count = len(results) - self.has_norm - (_leaf_count(self.metrics_tree) or 0)
-        _require_leaves(self.metrics_tree, len(results) - self.has_norm - max(self._output_count, 0), "metrics")
+        returned = len(results) - self.has_norm - convention.stored
+        self.stored = range(returned, returned + convention.stored)
+        """The positions of the results that stay sharded."""
+        self._output_count = returned - (_leaf_count(self.metrics_tree) or 0)
+        _require_leaves(self.metrics_tree, returned - max(self._output_count, 0), "metrics")
         _require_leaves(self.output_tree, self._output_count, "outputs")
 
     def leaves(self, batch: Any) -> list[Any] | None:
@@ -56,8 +61,7 @@ class ProgramSignature:
             values = list(batch) if isinstance(batch, tuple | list) else [batch]
             kinds = [torch.Tensor if spec else int | float for spec in self.specs]
             return values if len(values) == len(kinds) and all(map(isinstance, values, kinds)) else None
-        found = trees.match(self.input_tree, batch)
-        return trees.match(self.input_tree, (batch,)) if found is None and isinstance(batch, torch.Tensor) else found
+        return leaves_of(self.input_tree, batch)
 
     def fits(self, leaves: Sequence[Any]) -> bool:
         return list(map(spec_of, leaves)) == self.specs
@@ -65,7 +69,8 @@ class ProgramSignature:
     def unpack(self, results: Sequence[Any]) -> Results:
         outputs, rest = results[: self._output_count], results[self._output_count :]
         metrics = {} if self.metrics_tree is None else trees.unflatten(self.metrics_tree, rest)
-        return Results(self._output(outputs), metrics, rest[-1] if self.has_norm else None)
+        stored = [results[position] for position in self.stored]
+        return Results(self._output(outputs), metrics, rest[-1] if self.has_norm else None, stored)
 
     def _output(self, results: Sequence[Any]) -> Any:
         if self.output_tree is not None:
@@ -75,6 +80,12 @@ class ProgramSignature:
     def __str__(self) -> str:
         spellings = [_format(spec) for spec in self.specs]
         return _describe(trees.unflatten(self.input_tree, spellings) if self.input_tree else tuple(spellings))
+
+
+def leaves_of(tree: trees.Tree, batch: Any) -> list[torch.Tensor] | None:
+    """The batch's tensors if it has the tree's structure. A tensor also passes for a tuple of one."""
+    found = trees.match(tree, batch)
+    return trees.match(tree, (batch,)) if found is None and isinstance(batch, torch.Tensor) else found
 
 
 def spec_of(value: Any) -> Spec | None:

@@ -14,6 +14,7 @@ from shardir.errors import ShardirError
 from shardir.frontend.export import export
 from shardir.frontend.tracing.lazy import materialize
 from shardir.interop import trees
+from shardir.interop.private.tracing import ordinary
 from shardir.runtime.distributed.simulator import Simulator
 from shardir.testing.probes import Difference, difference, locate
 
@@ -151,7 +152,7 @@ def _real_copies(model: torch.nn.Module, dtype: torch.dtype) -> dict[int, Any]:
     memo = {}
     for tensor, real in zip(tensors, materialize(tensors), strict=True):
         if real.is_meta:
-            raise ShardirError("the model is on the meta device; check it before parallelize takes its weights")
+            raise ShardirError("the model is on the meta device; build it with real weights, or under lazy_init")
         real = _widened(real, dtype).clone()
         memo[id(tensor)] = (
             torch.nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else real
@@ -161,4 +162,4 @@ def _real_copies(model: torch.nn.Module, dtype: torch.dtype) -> dict[int, Any]:
 
 def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     is_float = tensor.is_floating_point() and tensor.element_size() > 1
-    return tensor.detach().to("cpu", torch.promote_types(tensor.dtype, dtype) if is_float else tensor.dtype)
+    return ordinary(tensor).to(torch.promote_types(tensor.dtype, dtype) if is_float else tensor.dtype)

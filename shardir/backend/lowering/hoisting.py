@@ -33,11 +33,11 @@ def _kept(e: Emitter, op: KeptOp) -> Lowered:
     return e.method("__getitem__", e.constant(op.kept), op.arg("index"))
 
 
-def hoist_constants(module: ModuleOp, kept: list[Tensor]) -> Block:
+def hoist_constants(module: ModuleOp, kept: list[Tensor], changing: Iterable[str] = ()) -> Block:
     """Moves constant ops to the block that this returns. Its results must be put in `kept` before the first step."""
     ops = [op for function in steps_of(module) for op in function.body.block.ops]
     stored = {op.symbol for op in ops if isinstance(op, StoreOp)}
-    fixed = {name for name, state in states_of(module).items() if state.role == "constant"} - stored
+    fixed = {name for name, state in states_of(module).items() if state.role == "constant"} - {*stored, *changing}
     constant = _constant_ops(ops, fixed)
     block, copies, results = Block(), dict[SSAValue, SSAValue](), list[SSAValue]()
     block.add_ops([op.clone(copies) for op in constant])

@@ -23,6 +23,7 @@ from shardir.errors import ShardirError
 ROLES = {
     "parameter": "a weight, trained or frozen",
     "buffer": "a buffer of the model's state dict",
+    "captured": "a tensor from outside the model, such as a teacher's weight; it may change between steps",
     "constant": "made by @startup and never saved, as a non-persistent buffer is",
     "master": "the fp32 copy of a low-precision parameter",
     "moment": "an optimizer's running average, shaped as its parameter",

@@ -8,6 +8,9 @@ import torch
 from shardir.errors import ShardirError
 from shardir.interop.private import tracing as internals
 
+LIVE_REF = "_shardir_ref"
+"""The attribute in which a live tensor keeps what it refers to."""
+
 
 @dataclass(eq=False)
 class ModelTensor:
@@ -55,6 +58,11 @@ def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
     return list(states.values())
 
 
+def memory_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share their memory."""
+    return id(vars(tensor)[LIVE_REF].storage if LIVE_REF in vars(tensor) else tensor.untyped_storage())
+
+
 def _checked(tensor: torch.Tensor, name: str) -> torch.Tensor:
     if torch.nn.parameter.is_lazy(tensor):
         raise ShardirError(f"{name!r} has no shape yet; call the model once so that its lazy modules take theirs")
@@ -67,7 +75,7 @@ def _refuse_shared_memory(parameters: list[ModelTensor]) -> None:
     """Refuses parameters that share memory, to which eager PyTorch would apply two updates, one after the other."""
     seen: dict[object, ModelTensor] = {}
     for state in parameters:
-        place = (id(state.tensor.untyped_storage()), state.tensor.storage_offset())
+        place = (memory_of(state.tensor), state.tensor.storage_offset())
         if state.tensor.numel() and (other := seen.setdefault(place, state)) is not state:
             raise ShardirError(
                 f"{other.name!r} and {state.name!r} are two parameters that share memory; "

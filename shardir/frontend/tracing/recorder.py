@@ -87,6 +87,8 @@ class Recorder(TapeBuilder):
         self.proxies: dict[int, torch.Tensor] = {}
         """By `id`: the traced tensor to read in place of one that the code reaches by a reference of its own."""
         self.captured: dict[int, tuple[torch.Tensor, Value]] = {}
+        self.outlives: Callable[[torch.Tensor], bool] = lambda _: False
+        """Whether a captured tensor was there before the recording and stays as it is, so that it needs no copy."""
         self.refusal: ShardirError | None = None
         """The first error, kept in case the traced code swallows it."""
 
@@ -113,7 +115,7 @@ class Recorder(TapeBuilder):
             self.captured[id(tensor)] = tensor, value
             return self.cast(value, tensor.dtype)
         if id(tensor) not in self.captured:
-            self.captured[id(tensor)] = tensor, Value(Meta.of(tensor), data=_data_of(tensor))
+            self.captured[id(tensor)] = tensor, Value(Meta.of(tensor), data=_data_of(tensor, self.outlives(tensor)))
         return self.captured[id(tensor)][1]
 
     def has_no_values(self, tensor: object) -> bool:
@@ -226,11 +228,11 @@ def _seen_as(value: Value, tensor: torch.Tensor, recorder: Recorder) -> Value:
     return alias.results[0] or value
 
 
-def _data_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy of a tensor that the traced code did not make."""
+def _data_of(tensor: torch.Tensor, outlives: bool) -> torch.Tensor:
+    """The values of a tensor that the traced code did not make."""
     if isinstance(tensor, Traced):
         return recorder_of(tensor).contents([tensor])[0]
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         raise error_here("the model uses a sparse, quantized or meta tensor that is no parameter or buffer")
     with internals.untraced():
-        return tensor.detach().to(_CPU, copy=True)
+        return tensor if outlives else internals.ordinary(tensor).clone()

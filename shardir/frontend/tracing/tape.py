@@ -28,6 +28,8 @@ class Value:
     """It depends on an input."""
     last_draw: int = -1
     """The time of the latest random call that it depends on."""
+    was_read: bool = False
+    """Python has seen its `data`, or something computed from that, so the trace holds only for those values."""
 
 
 @dataclass(eq=False, slots=True)
@@ -84,7 +86,10 @@ def evaluate(values: Sequence[Value]) -> list[torch.Tensor]:
     known: dict[Value, torch.Tensor] = {}
 
     def tensor(value: Value) -> torch.Tensor:
-        return known[value] if value.data is None else value.data
+        if value.data is None:
+            return known[value]
+        value.was_read = True
+        return internals.ordinary(value.data)
 
     with internals.untraced(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         for call in calls:

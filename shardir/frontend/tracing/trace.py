@@ -10,8 +10,10 @@ import torch
 
 from shardir.dialects.dist.origin import Origin
 from shardir.errors import ShardirError, ShardirWarning
+from shardir.frontend.guards.surroundings import Surroundings, surroundings_of
+from shardir.frontend.guards.watch import Watch
 from shardir.frontend.tracing.attention import fused_attention
-from shardir.frontend.tracing.effects import Attributes, PythonGenerators
+from shardir.frontend.tracing.generators import PythonGenerators
 from shardir.frontend.tracing.gradients import SavedGradients
 from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
 from shardir.frontend.tracing.model_tensors import ModelTensor
@@ -41,6 +43,8 @@ class Job:
     precision: torch.dtype | None
     eval_mode: bool = False
     """Whether to call `model.eval()` first. Its effects last only as long as the trace."""
+    names: frozenset[str] = frozenset()
+    """Attributes to guard even if no code is seen to name them."""
 
 
 @dataclass
@@ -58,11 +62,28 @@ class Trace:
     writes: dict[str, Value] = field(default_factory=dict)
     """The new value of each state that the model changes."""
     draws: list[Call] = field(default_factory=list)
-    changed_attributes: list[str] = field(default_factory=list)
+    outside: list[tuple[torch.Tensor, Value]] = field(default_factory=list)
+    """The tensors that it read and that are neither the model's state nor in the batch, such as a teacher's."""
+    stored: list[Value] = field(default_factory=list)
+    """The tensors that it leaves in Python objects."""
+    surroundings: Surroundings = field(init=False)
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.outputs, *self.metrics, *self.stored, *self.gradients.values(), *self.writes.values()]
+
+    def kept(self, exact: bool) -> list[Value]:
+        """All that a program must compute. With exact random numbers, an unused random op still moves the generator."""
+        return [*self.results, *(value for call in self.draws if exact for value in call.results if value)]
+
+
+def roots_of(model: torch.nn.Module, loss: Loss | None) -> dict[str, Any]:
+    """The objects from which a trace can reach Python state, beside global variables."""
+    return {"model": model, "loss": loss}
 
 
 def trace(job: Job) -> Trace:
-    """Runs the job on tensors with no data. Leaves the model and every random generator as they were."""
+    """Runs the job on tensors with no data. Leaves all Python state and every random generator as they were."""
     generators = PythonGenerators(job.model)
     try:
         tracer = _Tracer(job)
@@ -73,10 +94,6 @@ def trace(job: Job) -> Trace:
             traced = _trace_unrounded(job, kept) or traced
     finally:
         generators.restore()
-    if names := traced.changed_attributes:
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        advice = "the model's Python runs only once, so steps will not change them; keep state in buffers"
-        warnings.warn(f"the forward pass changes the attributes {listed}, but {advice}", ShardirWarning, stacklevel=3)
     return traced
 
 
@@ -101,22 +118,17 @@ class _Tracer:
         self.saved_gradients = SavedGradients()
         self.proxies: dict[str, torch.Tensor] = {}
         self.first_values: dict[str, Value] = {}
+        self.watch = Watch(roots_of(job.model, job.loss), job.names)
+        self.recorder.outlives = lambda tensor: id(tensor) in self.watch.walk.index
+        self.replaced: set[str] = set()
+        """The constants that the forward pass has replaced by a tensor of another shape."""
 
     def run(self) -> Trace:
-        attributes = Attributes(self.job.model)
         try:
-            with ExitStack() as stack:
-                self._enter_modes(stack)
-                batch = self._prepare()
-                before = Attributes(self.job.model) if self.job.eval_mode else attributes
-                self._step(batch)
-            self.trace.changed_attributes += sorted(before.changed())
-        except Exception as error:
-            raise self.origins.placed(self.recorder.refusal or error_from(error))  # noqa: B904
+            self._record()
+            self._note_surroundings()
         finally:
-            attributes.restore()
-        if self.recorder.refusal:
-            raise self.recorder.refusal
+            self.watch.walk.restore()
         self.trace.draws = self.recorder.draws.of_step()
         return self.trace
 
@@ -126,6 +138,31 @@ class _Tracer:
             return set()
         written = {name for name in self.trace.writes if self.first_values[name] is not self.trace.states[name]}
         return written | self.mixed.entries_that_feed_no_layer([*self.trace.outputs, *self.trace.metrics])
+
+    def _record(self) -> None:
+        try:
+            with ExitStack() as stack:
+                self._enter_modes(stack)
+                self._step(self._prepare())
+        except Exception as error:
+            raise self.origins.placed(self.recorder.refusal or error_from(error))  # noqa: B904
+        if self.recorder.refusal:
+            raise self.recorder.refusal
+
+    def _note_surroundings(self) -> None:
+        """Once the model has its own tensors again, whatever else differs from before is an effect of the step."""
+        for state in self.job.states:
+            for table, key in () if state.name in self.replaced else state.places:
+                table[key] = state.tensor
+        originals = {id(self.proxies[state.name]): state.tensor for state in self.job.states}
+
+        def original_of(tensor: torch.Tensor) -> torch.Tensor | None:
+            return originals.get(id(tensor), None if self.recorder.owns(tensor) else tensor)
+
+        around = self.trace.surroundings = surroundings_of(self.watch, original_of, self.recorder.proxies)
+        self.trace.stored = list(map(self.recorder.read, around.effects.computed))
+        captured = self.recorder.captured.values()
+        self.trace.outside = [(tensor, value) for tensor, value in captured if value.data is tensor]
 
     def _enter_modes(self, stack: ExitStack) -> None:
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -149,13 +186,14 @@ class _Tracer:
         self.saved_gradients.clear(state.tensor for state in self.job.states)
         if self.job.eval_mode:
             # An override of `train` may ask for the weights' device, swap kernels or merge adapters into the weights.
-            with self.recorder.recording():
+            with self.recorder.recording(), self.watch.running():
                 self.job.model.eval()
+            self.watch.disregard_changes()
             self.first_values = {name: self.recorder.read(proxy) for name, proxy in self.proxies.items()}
         return batch
 
     def _step(self, batch: Any) -> None:
-        with self.recorder.recording():
+        with self.recorder.recording(), self.watch.running():
             if self.job.trained is None:
                 output = self.job.loss(self.job.model, batch) if self.job.loss else trees.call(self.job.model, batch)
             else:
@@ -237,7 +275,7 @@ class _Tracer:
         if now is None or now.shape != before.meta.shape:
             if state.role != "constant":
                 raise ShardirError(f"the forward pass changes the shape of {state.name!r}; state keeps its shape")
-            self.trace.changed_attributes.append(state.name)
+            self.replaced.add(state.name)
         elif (after := self.recorder.read(now)) is not before:
             if state.name in self.trace.gradients:
                 raise ShardirError(

@@ -1,6 +1,6 @@
 """The state of a program, and `@startup`, which makes each state's first value."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -17,10 +17,16 @@ from shardir.frontend.importer.importer import Importer, origin_attr
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.recorder import Traced, value_of
 from shardir.frontend.tracing.tape import Call, Value, needed, with_rewinds
+from shardir.interop.private.tracing import ordinary
+
+MAX_EMBEDDED_BYTES = 8 << 20
+"""Captured tensors of up to this size in all are written into the program, which then runs without the model."""
 
 
 class Startup:
-    def __init__(self) -> None:
+    def __init__(self, has_state: bool = False) -> None:
+        """With `has_state`, an earlier program holds the model's tensors, so none of them has an initializer."""
+        self._has_state = has_state
         self.block = Block()
         self.b = Importer(self.block, exact=True)
         self.b.decomposes = False  # another formula could round differently from eager construction
@@ -37,6 +43,13 @@ class Startup:
         for state in sorted(states, key=lambda s: value_of(s.tensor).last_draw if isinstance(s.tensor, Traced) else -1):
             self.b.origin = origin_attr(Origin(Phase.FORWARD, state.module))
             self.persist(self._first_value(state), state.name)
+
+    def add_captured(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        embeds = not self._has_state and sum(tensor.nbytes for tensor in tensors.values()) <= MAX_EMBEDDED_BYTES
+        self.b.origin = origin_attr(Origin())
+        for name, tensor in tensors.items():
+            self.declare(name, "captured", Tensor(tuple(tensor.shape), dtype_name(tensor.dtype)))
+            self.persist(self.b.constant(ordinary(tensor)) if embeds else self._given(name, tensor), name)
 
     def add_fill(self, name: str, role: str, tensor: Tensor, of: str | None, fill: float) -> StateOp:
         state = self.declare(name, role, tensor, of)
@@ -60,15 +73,17 @@ class Startup:
     def _first_value(self, state: ModelTensor) -> SSAValue:
         if isinstance(state.tensor, Traced):
             return self._replay(value_of(state.tensor))
-        if state.role != "constant":
-            type_ = tensor_type(tuple(state.tensor.shape), dtype_name(state.tensor.dtype))
-            return self.b.insert(GivenOp.of(state.name, type_)).results[0]
+        if state.role != "constant" or self._has_state:
+            return self._given(state.name, state.tensor)
         if state.tensor.is_meta:
             raise ShardirError(
                 f"{state.name!r} is on the meta device and has no recorded initializer, and no state dict holds a "
                 "non-persistent buffer; build the model under `with shardir.lazy_init():`"
             )
-        return self.b.constant(state.tensor)
+        return self.b.constant(ordinary(state.tensor))
+
+    def _given(self, name: str, like: torch.Tensor) -> SSAValue:
+        return self.b.insert(GivenOp.of(name, tensor_type(tuple(like.shape), dtype_name(like.dtype)))).results[0]
 
     def _replay(self, value: Value) -> SSAValue:
         for call in with_rewinds(needed([value], self._done, draws=True), self._latest_draw):

@@ -28,14 +28,12 @@ def step_function(
 ) -> FuncOp:
     block, exact = Block(arg_types=types), options.rng == "exact"
     b = Importer(block, exact=exact)
-    wanted = [*trace.outputs, *trace.metrics, *trace.gradients.values(), *trace.writes.values()]
-    # A draw that nothing uses still moves the generator.
-    kept = [*wanted, *(value for call in trace.draws if exact for value in call.results if value)]
+    wanted, kept = trace.results, trace.kept(exact)
     fold_masks(needed(kept))
     calls = needed(kept)
     known = _sources(b, block, trace, startup, {*wanted, *(operand for call in calls for operand in call.operands)})
     import_calls(b, calls, known, wanted)
-    results = [b.find(value, known) for value in (*trace.outputs, *trace.metrics)]
+    results = [b.find(value, known) for value in (*trace.outputs, *trace.metrics, *trace.stored)]
     for name, value in trace.writes.items():
         b.origin = origin_attr((value.call and value.call.origin) or Origin())
         b.insert(StoreOp.of(b.cast(b.find(value, known), startup.states[name].tensor.dtype), name))

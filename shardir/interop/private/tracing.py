@@ -236,9 +236,10 @@ def has_update_hooks(optimizer: Any) -> bool:
     )
 
 
-def lazy_state_of_rnn(name: str) -> bool:
-    """Whether an attribute is one in which torch's recurrent layers cache their own parameters."""
-    return name in ("_flat_weights", "_flat_weight_refs")
+def ordinary(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain CPU tensor with the values of any tensor, which may be sharded. It may share the tensor's memory."""
+    with untraced():
+        return getattr(tensor, "full_tensor", tensor.detach)().cpu()
 
 
 def is_foreign_subclass(tensor: torch.Tensor) -> bool:

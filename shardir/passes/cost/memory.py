@@ -30,6 +30,7 @@ Usage = tuple[int, ...]
 
 _PARAMETERS, _BUFFERS, _MASTERS, _OPTIMIZER, _GRADIENTS, _ACTIVATIONS, _GATHERED = range(len(KINDS))
 _ROLES = {"parameter": _PARAMETERS, "buffer": _BUFFERS, "constant": _BUFFERS, "master": _MASTERS}
+_ROLES["captured"] = _BUFFERS
 
 
 @dataclass(eq=False)

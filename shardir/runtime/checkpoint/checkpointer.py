@@ -14,8 +14,9 @@ from shardir.backend.random_streams import RandomStreams
 from shardir.errors import ShardirError
 from shardir.runtime.checkpoint.export import Export
 from shardir.runtime.checkpoint.formats import WeightFormat
-from shardir.runtime.checkpoint.load import Load, Record
+from shardir.runtime.checkpoint.load import Load, MakeRoom, Record
 from shardir.runtime.checkpoint.save import Save
+from shardir.runtime.distributed.calls import Details
 from shardir.runtime.distributed.world import World
 from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.state.sharded import ShardedState
@@ -37,8 +38,8 @@ class Checkpointer:
         self._exact, self._format = exact, weight_format or WeightFormat()
         self._saver: threading.Thread | None = None
 
-    def save(self, path: object, extras: Any, background: bool) -> Future[None]:
-        with self._world.in_step("save", lambda: {"background=": bool(background)}):
+    def save(self, path: object, extras: Any, background: bool, details: Details) -> Future[None]:
+        with self._world.in_step("save", lambda: {"background=": bool(background), **details()}):
             self._wait()
             folder, record = _as_path(path), self._record(extras)
             exchange = self._world.side_channel() if background else self._world.all_gather_object
@@ -56,11 +57,11 @@ class Checkpointer:
         executor.shutdown(wait=False)
         return pending
 
-    def load(self, path: object, weights_only: bool, strict: bool) -> Any:
+    def load(self, path: object, weights_only: bool, strict: bool, make_room: MakeRoom) -> Any:
         options = {"weights_only": bool(weights_only), "strict": bool(strict)}
         with self._world.in_step("load", lambda: options, restores=True) as call:
             self._wait()
-            load = Load(self._state, _as_path(path), self._format, **options)
+            load = Load(self._state, _as_path(path), self._format, make_room, **options)
             record = load.run(self._world.all_gather_object, self._vet)
             call.restores = record is not None
         if record is None:
@@ -72,8 +73,11 @@ class Checkpointer:
             torch.set_rng_state(record["generator"])
         return record["extras"]
 
-    def save_pretrained(self, path: object, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
-        with self._world.in_step("save_pretrained", lambda: {"dtype=": dtype, "max_shard_size=": max_shard_size}):
+    def save_pretrained(
+        self, path: object, dtype: torch.dtype | None, max_shard_size: int | str, details: Details
+    ) -> None:
+        options = {"dtype=": dtype, "max_shard_size=": max_shard_size}
+        with self._world.in_step("save_pretrained", lambda: {**options, **details()}):
             self._wait()
             Export(self._state, self._world, _as_path(path), self._format).run(dtype, max_shard_size)
 

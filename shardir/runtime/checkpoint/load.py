@@ -26,6 +26,8 @@ from shardir.runtime.distributed.agreement import Exchange, together
 from shardir.runtime.state.sharded import ShardedState, Variable, listed
 
 Record = dict[str, Any]
+MakeRoom = Callable[[Mapping[str, str | None], Mapping[str, torch.dtype]], None]
+"""Lets the state grow by what a checkpoint has: the parameter of each optimizer state, and each weight's dtype."""
 
 
 class LoadPlan(NamedTuple):
@@ -41,10 +43,17 @@ class Load:
     """One load. `path` is a folder, or the file in it to start from."""
 
     def __init__(
-        self, state: ShardedState, path: Path, weight_format: WeightFormat, *, weights_only: bool, strict: bool
+        self,
+        state: ShardedState,
+        path: Path,
+        weight_format: WeightFormat,
+        make_room: MakeRoom,
+        *,
+        weights_only: bool,
+        strict: bool,
     ) -> None:
         self._state, self._path, self._format = state, path, weight_format
-        self._weights_only, self._strict = weights_only, strict
+        self._weights_only, self._strict, self._make_room = weights_only, strict, make_room
         is_entry = path.suffix == ".safetensors" or path.name in (metadata.NAME, safetensors.INDEX)
         self._file = path.name if is_entry and os.path.isfile(path) else None
         self._folder = Folder(path.parent if self._file else path)
@@ -93,6 +102,8 @@ class Load:
         reader = CheckpointReader(self._folder)
         tensors, record = reader.tensors(), reader.record()
         slots = {name: tensors.pop(name) for name in record["slots"]} if record else {}
+        if record and not self._weights_only:
+            self._make_room(record["slots"], {name: stored.dtype for name, stored in tensors.items()})
         weights = tensors if record else model_within(self._state, tensors)
         reads = match_weights(self._state, weights, self._path, self._strict)
         if not self._file:

@@ -9,9 +9,10 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.dialects.dist.layout import Box, Layout
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import states_of
+from shardir.dialects.module import mesh_of, states_of
 from shardir.errors import ShardirError, did_you_mean
 from shardir.interop.dtypes import DTYPES
+from shardir.passes.sharding.zero import zero_axes, zero_layout
 
 
 class Entry(NamedTuple):
@@ -26,7 +27,10 @@ class Entry(NamedTuple):
 
     @staticmethod
     def declared_by(op: StateOp) -> "Entry":
-        return Entry(op.symbol, op.role, op.of, op.aliases, layout_of(op.type), DTYPES[op.tensor.dtype])
+        return Entry(op.symbol, op.role, op.of, op.aliases, on_processes(layout_of(op.type)), DTYPES[op.tensor.dtype])
+
+    def fits(self, op: StateOp) -> bool:
+        return (self.layout.shape, self.dtype) == (op.tensor.shape, DTYPES[op.tensor.dtype])
 
 
 class Variable(NamedTuple):
@@ -53,17 +57,63 @@ class Variable(NamedTuple):
 class ShardedState:
     """The shards of each local rank, by name. They are only ever written in place, since the graphs hold them."""
 
-    def __init__(self, module: ModuleOp, ranks: Iterable[int]) -> None:
-        self.entries = {name: Entry.declared_by(op) for name, op in states_of(module).items()}
+    weights: list[Variable]
+    """The model's state dict."""
+    constants: list[Variable]
+    """The model's buffers that are not saved."""
+    slots: list[Variable]
+    """The optimizer's state, and the loss scale."""
+
+    def __init__(self, module: ModuleOp, ranks: Iterable[int], device: torch.device) -> None:
+        self.mesh = mesh_of(module).with_axes(mesh_of(module).process_axes)
+        self.entries: dict[str, Entry] = {}
         self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in ranks}
+        self.provisional: set[str] = set()
+        """The entries that no program uses yet. The first that does will choose their layout, and replace them."""
+        self._device, self._zero_axes = device, zero_axes(module)
+        self.declare(map(Entry.declared_by, states_of(module).values()))
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self.weights, *self.constants, *self.slots]
+
+    def declare(self, entries: Iterable[Entry]) -> None:
+        """Adds entries whose shards a program's @startup is about to make."""
+        self.entries.update((entry.name, entry) for entry in entries)
         masters = {entry.of: (entry,) for entry in self._with_role("master")}
         self.weights = [
             Variable((entry.name, *entry.aliases), (*masters.get(entry.name, ()), entry))
             for entry in self._with_role("parameter", "buffer")
         ]
-        """The model's state dict."""
+        self.constants = [Variable((entry.name, *entry.aliases), (entry,)) for entry in self._with_role("constant")]
         self.slots = [Variable((entry.name,), (entry,)) for entry in self._with_role("moment", "counter")]
-        """The optimizer's state, and the loss scale."""
+
+    def reserve(self, entries: Sequence[Entry]) -> None:
+        """Adds provisional entries, full of zeros."""
+        self.declare(entries)
+        for entry in entries:
+            self.provisional.add(entry.name)
+            for rank, shards in self.shards.items():
+                if entry.layout.holds(coords := entry.layout.mesh.coords(rank)):
+                    shape = entry.layout.local_shape(coords)
+                    with torch.inference_mode(False):
+                        shards[entry.name] = torch.zeros(shape, dtype=entry.dtype, device=self._device)
+
+    def optimizer_entry(self, name: str, role: str, of: str) -> Entry:
+        """A master, a moment or a counter for the parameter `of`, laid out as the passes would."""
+        parameter = self.entries[of]
+        if role == "counter":
+            return Entry(name, role, of, (), parameter.layout.with_dims(()), torch.float32)
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        return Entry(name, role, of, (), zero_layout(parameter.layout, self._zero_axes), dtype)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.entries.pop(name, None)
+            self.provisional.discard(name)
+            for shards in self.shards.values():
+                shards.pop(name, None)
+        self.declare(())
 
     def held(self, entry: Entry) -> dict[int, torch.Tensor]:
         """The shard of each local rank that has one."""
@@ -83,6 +133,11 @@ class ShardedState:
 
     def _with_role(self, *roles: str) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.role in roles]
+
+
+def on_processes(layout: Layout) -> Layout:
+    """The same layout on the mesh without its microbatch axis, whose size differs between the programs of a step."""
+    return layout.seen_on(layout.mesh.with_axes(layout.mesh.process_axes))
 
 
 def window(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:

@@ -16,6 +16,7 @@ from shardir.errors import ShardirError
 from shardir.frontend.tracing.lazy import is_lazy
 from shardir.runtime.distributed.agreement import gather
 from shardir.runtime.distributed.world import World
+from shardir.runtime.live.tensor import LiveTensor
 from shardir.runtime.state.sharded import ShardedState, Variable, listed, match_names
 
 
@@ -28,18 +29,21 @@ class WeightSource:
         self._world = world
         self._values = {value.name: value for value in values}
         self._tensors: dict[str, torch.Tensor] = {}
-        self._dtypes = gather(
-            world.all_gather_object, lambda: self._take(tensors, source, strict) if 0 in world.ranks else {}
-        )[0]
+        holds_live = isinstance(tensors, Mapping) and any(isinstance(x, LiveTensor) for x in tensors.values())
+        # Reading a live tensor is collective, so then every rank goes through the same motions.
+        takes = world.all_gather_object(holds_live)[0] or 0 in world.ranks
+        self._dtypes = gather(world.all_gather_object, lambda: self._take(tensors, source, strict) if takes else {})[0]
         self.on_meta = [name for name, dtype in self._dtypes.items() if dtype is None]
 
     def __contains__(self, name: str) -> bool:
         return self._dtypes.get(name) is not None
 
     def whole(self, name: str) -> torch.Tensor:
+        if isinstance(tensor := self._tensors.get(name), LiveTensor):
+            return tensor.full_tensor()
         if self._world.simulated:
             return self._tensors[name].detach()
-        if name in self._tensors:
+        if 0 in self._world.ranks:
             return self._world.broadcast(self._tensors[name].detach().to(self._world.device).contiguous())
         return self._world.broadcast(
             torch.empty(self._values[name].shape, dtype=self._dtypes[name], device=self._world.device)
@@ -71,7 +75,7 @@ def require_given(names: Sequence[str], supply: WeightSource) -> None:
     if on_meta := [name for name in names if name in supply.on_meta]:
         raise ShardirError(
             f"{listed(on_meta)} is on the meta device, with no recorded initializer. Build the model under "
-            "shardir.lazy_init(), or with real weights; a model that parallelize has taken keeps none"
+            "shardir.lazy_init(), or with real weights"
         )
     if missing := [name for name in names if name not in supply]:
         raise ShardirError(f"the program has no initializer for {listed(missing)}; pass state=model.state_dict()")
@@ -115,6 +119,8 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if isinstance(first, LiveTensor) or isinstance(second, LiveTensor):
+        return torch.equal(first, second)
     return (
         not (has_data(first) and has_data(second)) or first.is_set_to(second) or torch.equal(first.to(second), second)
     )

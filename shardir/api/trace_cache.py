@@ -1,0 +1,157 @@
+"""Finding the trace that stands for the model as it is now, or making one."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from shardir.api.guard import Guard
+from shardir.api.model import Mode, SourceModel
+from shardir.errors import ShardirError, ShardirWarning
+from shardir.frontend.guards.scope import Scope
+from shardir.frontend.guards.snapshot import Snapshot
+from shardir.frontend.traced_step import TracedStep
+from shardir.runtime.signature import describe
+
+logger = logging.getLogger("shardir")
+
+MAX_GUARDS = 256
+"""The least recently used one goes first."""
+OFTEN = 5
+"""This many traces, or compiles, for one cause are worth a word to the user."""
+
+
+class Selection(NamedTuple):
+    """All that one call needs."""
+
+    guard: Guard
+    snapshot: Snapshot
+    leaves: list[torch.Tensor]
+    traced: TracedStep | None
+    """If the model was traced for this call."""
+    cause: str = ""
+    """Why no earlier trace would do."""
+
+    @property
+    def captured(self) -> list[torch.Tensor]:
+        return [self.snapshot.walk.objects[position] for position in self.guard.captured]
+
+
+class TraceCache:
+    """It never communicates. Ranks may trace at different steps, and only their traces' digests must agree.
+
+    No snapshot sees everything, so a trace is made again, and compared, when its guard has held 2, 4, 8, ... times,
+    and when an attribute first changes that no code was seen to name.
+    """
+
+    def __init__(self, source: SourceModel) -> None:
+        self._source = source
+        self.is_compiled: Callable[[str], bool] = lambda _: False
+        """Whether there is a program for a digest."""
+        self._guards: list[Guard] = []
+        """The most recently used one comes first."""
+        self._snapshots: dict[tuple[bool, Scope], Snapshot] = {}
+        self._names: frozenset[str] = frozenset()
+        """Attributes that turned out to matter although no code names them, as with `getattr(self, f"w{i}")`."""
+        self._suspects: set[str] = set()
+        self._harmless: set[str] = set()
+        self._trusts_guards = True
+        self._needless_traces: Counter[str] = Counter()
+
+    def select(self, batch: Any, mode: Mode) -> Selection:
+        found = self._find(batch, mode)
+        if isinstance(found, str):
+            return self._trace(batch, mode, found)
+        found.guard.uses += 1
+        if self._is_due(found.guard):
+            return self._verify(found.guard, batch, mode)
+        return found if self.is_compiled(found.guard.digest) else self._trace(batch, mode, "the cache was full")
+
+    def forget_snapshots(self) -> None:
+        """After shardir itself has touched the model, which is no reason to suspect an attribute."""
+        self._snapshots.clear()
+
+    def _find(self, batch: Any, mode: Mode) -> Selection | str:
+        """A guard that holds, or else why the nearest one does not."""
+        settings, causes = self._source.settings(mode), list[tuple[int, str]]()
+        checked: dict[Scope, Snapshot] = {}
+        for guard in self._guards:
+            if guard.settings != settings:
+                causes.append((2, "the optimizer's groups or the mode"))
+            elif (leaves := guard.leaves(batch)) is None:
+                causes.append((1, "the batch's shapes or numbers"))
+            else:
+                now = checked[guard.scope] = checked.get(guard.scope) or self._snapshot(mode, guard.scope)
+                if (difference := guard.difference(now)) is None:
+                    self._put_first(guard)
+                    return Selection(guard, now, leaves, None)
+                causes.append((0, difference))
+        return min(causes, key=lambda cause: cause[0], default=(0, ""))[1]
+
+    def _snapshot(self, mode: Mode, scope: Scope) -> Snapshot:
+        roots, old = self._source.roots(mode), self._snapshots.get((mode.evaluate, scope))
+        if old and old.is_current(roots):
+            return old
+        self._suspects |= old.changed_outside_scope() - self._harmless if old else set()
+        new = self._snapshots[mode.evaluate, scope] = Snapshot(roots, scope)
+        return new
+
+    def _is_due(self, guard: Guard) -> bool:
+        return not self._trusts_guards or bool(self._suspects) or (guard.uses > 1 and guard.uses.bit_count() == 1)
+
+    def _verify(self, guard: Guard, batch: Any, mode: Mode) -> Selection:
+        """The new trace takes the place of the one whose guard has held."""
+        suspects, self._suspects = self._suspects, set()
+        self._guards.remove(guard)
+        found = self._trace(batch, mode, "")
+        found.guard.uses = guard.uses
+        if found.guard.digest == guard.digest:
+            self._harmless |= suspects
+            return found
+        if suspects:
+            self._names |= suspects
+            self._guards.clear()
+            return self._trace(batch, mode, f"the attribute {min(suspects)}")
+        if self._trusts_guards:
+            self._trusts_guards = False
+            warnings.warn(_UNSEEN, ShardirWarning, stacklevel=2)
+        return found._replace(cause="something outside the model")
+
+    def _trace(self, batch: Any, mode: Mode, cause: str) -> Selection:
+        traced = self._source.trace(batch, mode, self._names)
+        guard, snapshot = Guard.of(traced, self._source.settings(mode)), traced.trace.surroundings.snapshot
+        if (leaves := guard.leaves(batch)) is None:
+            raise ShardirError(f"the batch {describe(batch)} is not equal to itself; replace its NaN by a tensor")
+        if cause and self.is_compiled(guard.digest):
+            self._note_needless(cause)
+        guard.uses = int(bool(self._guards))
+        self._put_first(guard)
+        scopes = {guard.scope for guard in self._guards}
+        self._snapshots = {key: kept for key, kept in self._snapshots.items() if key[1] in scopes}
+        self._snapshots[mode.evaluate, guard.scope] = snapshot
+        return Selection(guard, snapshot, leaves, traced, cause)
+
+    def _put_first(self, guard: Guard) -> None:
+        if not self._guards or self._guards[0] is not guard:
+            self._guards = [guard, *(other for other in self._guards if other is not guard)][:MAX_GUARDS]
+
+    def _note_needless(self, cause: str) -> None:
+        self._needless_traces[cause] += 1
+        if self._needless_traces[cause] == OFTEN and sorted(self._needless_traces.values())[-2:-1] < [OFTEN]:
+            logger.warning(
+                "shardir: %s keeps changing, so the model's Python runs again at each change. The results are right "
+                "and the programs are reused, but each such step pays for a trace; a buffer would cost nothing",
+                cause,
+            )
+
+
+_UNSEEN = (
+    "the model computes something else than it did, and no attribute, closure or global variable shows why; it may "
+    "read a clock, a file or a library's state. Steps since the last check may have missed the change. From now on "
+    "the model is traced at every step, which is slow: pass such values in the batch, or set them as attributes"
+)

@@ -1,0 +1,127 @@
+"""The mutable things that hold Python state, all read and written as dicts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Contents = dict[Any, Any]
+ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
+
+
+@dataclass(eq=False, slots=True)
+class Holder:
+    target: Any
+
+    def read(self) -> Contents:
+        raise NotImplementedError
+
+    def write(self, contents: Contents) -> None:
+        raise NotImplementedError
+
+    def changes_from(self, before: Contents) -> Contents:
+        """The new value of each key that differs. That of a key that has gone is `ABSENT`."""
+        now = self.read()
+        return {
+            key: now.get(key, ABSENT) for key in before | now if now.get(key, ABSENT) is not before.get(key, ABSENT)
+        }
+
+    def change(self, changes: Contents) -> None:
+        self.write({key: value for key, value in (self.read() | changes).items() if value is not ABSENT})
+
+
+class Items(Holder):
+    """A dict, which may be an object's `__dict__`."""
+
+    def read(self) -> Contents:
+        return dict(self.target.items())
+
+    def write(self, contents: Contents) -> None:
+        # Subclasses may refuse `update` or check what is set, as transformers' outputs do.
+        if list(self.target) != list(contents)[: len(self.target)]:
+            self.target.clear()
+        for key, value in contents.items():
+            self.target[key] = value
+
+
+class Elements(Holder):
+    """A list or a deque."""
+
+    def read(self) -> Contents:
+        return dict(enumerate(self.target))
+
+    def write(self, contents: Contents) -> None:
+        self.target.clear()
+        self.target.extend(contents.values())
+
+
+class Members(Holder):
+    """A set."""
+
+    def read(self) -> Contents:
+        return dict.fromkeys(self.target, True)
+
+    def write(self, contents: Contents) -> None:
+        self.target.clear()
+        self.target.update(contents)
+
+
+@dataclass(eq=False, slots=True)
+class Attributes(Holder):
+    """Some attributes of an object that keeps them in no dict of its own: slots, or a closure's cell."""
+
+    names: Iterable[str]
+
+    def read(self) -> Contents:
+        return {name: value for name in self.names if (value := self._get(name)) is not ABSENT}
+
+    def write(self, contents: Contents) -> None:
+        for name in self.names:
+            if name not in contents and self._get(name) is not ABSENT:
+                delattr(self.target, name)
+            elif name in contents and self._get(name) is not contents[name]:
+                setattr(self.target, name, contents[name])
+
+    def _get(self, name: str) -> Any:
+        try:
+            return getattr(self.target, name)
+        except (AttributeError, ValueError):  # an empty slot, or an empty cell
+            return ABSENT
+
+
+class ClassAttributes(Attributes):
+    """Those that a class defines itself."""
+
+    def _get(self, name: str) -> Any:
+        return vars(self.target).get(name, ABSENT)
+
+
+@dataclass(eq=False, slots=True)
+class Globals(Holder):
+    """Some of a module's variables. The others, such as the loop's own counter, are not looked at."""
+
+    names: Iterable[str]
+
+    def read(self) -> Contents:
+        return {name: self.target[name] for name in self.names if name in self.target}
+
+    def write(self, contents: Contents) -> None:
+        for name in self.names:
+            if name in contents:
+                self.target[name] = contents[name]
+            else:
+                self.target.pop(name, None)
+
+
+class Array(Holder):
+    """A NumPy array, as its bytes."""
+
+    def read(self) -> Contents:
+        return {"data": self.target.tobytes()}
+
+    def write(self, contents: Contents) -> None:
+        self.target[...] = np.frombuffer(contents["data"], self.target.dtype).reshape(self.target.shape)
+
+    def changes_from(self, before: Contents) -> Contents:
+        return {} if (now := self.read()) == before else now

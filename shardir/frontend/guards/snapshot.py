@@ -1,0 +1,71 @@
+"""The Python state within a scope at one moment, and a quick check that none of it has been touched since."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+
+from shardir.frontend.guards.holders import Elements, Items
+from shardir.frontend.guards.scope import Scope
+from shardir.frontend.guards.walk import Walk
+from shardir.interop.private import modules
+
+Roots = Mapping[str, Any]
+"""Where the walk begins, by name: the model, and the function that calls it."""
+
+_describe = attrgetter("requires_grad", "dtype", "shape")
+
+
+class Snapshot:
+    """A trace that was made at one moment holds at any other whose snapshot has an equal `key`."""
+
+    def __init__(self, roots: Roots, scope: Scope) -> None:
+        self.roots, self.walk = roots, start_walk(roots, scope)
+        self.key = tuple(self.walk.tokens)
+        # The check runs before every step, so it compares all dicts, and all lists, in one pass at C's speed.
+        held = self.walk.held
+        self._empty = [h.holder.target for h in held if not h.contents and isinstance(h.holder, Items | Elements)]
+        self._dicts = [h.holder.target for h in held if h.contents and type(h.holder) is Items]
+        self._lists = [h.holder.target for h in held if h.contents and type(h.holder) is Elements]
+        self._others = [h for h in held if not isinstance(h.holder, Items | Elements)]
+        self._tensors = [item for item in self.walk.objects if isinstance(item, torch.Tensor) and not item.is_nested]
+        self._outline, self._values = self._current_outline(), list(self._current_values())
+
+    def is_current(self, roots: Roots) -> bool:
+        """Whether every object still holds the very same objects."""
+        return (
+            all(map(is_, roots.values(), self.roots.values()))
+            and not any(self._empty)
+            and self._current_outline() == self._outline
+            and all(map(is_, self._current_values(), self._values))
+            and not any(holder.changes_from(contents) for holder, contents, _ in self._others)
+        )
+
+    def changed_outside_scope(self) -> set[str]:
+        """The attributes that have changed since, and that no code was seen to name."""
+        changed = chain.from_iterable(holder.changes_from(contents) for holder, contents, _ in self.walk.held)
+        return {name for name in changed if type(name) is str} - self.walk.names - modules.CACHES
+
+    def difference_from(self, key: tuple[Any, ...]) -> str | None:
+        """The first object in which this differs from an earlier snapshot's key."""
+        places = zip(self.key, key, self.walk.paths, strict=False)
+        return next((str(path) for token, other, path in places if token != other), None)
+
+    def _current_outline(self) -> object:
+        return list(map(len, self._dicts)), list(map(len, self._lists)), list(map(_describe, self._tensors))
+
+    def _current_values(self) -> chain[Any]:
+        return chain.from_iterable(chain(self._dicts, map(dict.values, self._dicts), self._lists))
+
+
+def start_walk(roots: Roots, scope: Scope) -> Walk:
+    walk = Walk(scope)
+    for name, root in {**roots, "torch.nn": modules.GLOBAL_HOOKS}.items():
+        walk.visit(name, root)
+    for namespace, names in scope.variables:
+        walk.visit_variables(scope.namespaces[namespace], names)
+    return walk

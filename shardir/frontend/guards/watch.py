@@ -1,0 +1,95 @@
+"""Watching the code that a trace runs: what it can read, and what it changes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import CodeType, FrameType
+from typing import Any
+
+from shardir.frontend.guards.holders import Contents
+from shardir.frontend.guards.scope import MODULE_INTERNALS, OWN_FOLDER, Scope, attributes_in, variables_in
+from shardir.frontend.guards.snapshot import Roots, start_walk
+from shardir.frontend.guards.walk import Held
+
+
+class Watch:
+    """Python can reach an object only through a name in its code. So just before a function first runs, the walk
+    follows its names, and then knows how everything that the function can change was before.
+    """
+
+    def __init__(self, roots: Roots, names: frozenset[str] = frozenset()) -> None:
+        """`names` count even if no code is seen to use them."""
+        packages = frozenset(getattr(root, "__module__", "").partition(".")[0] for root in roots.values())
+        self._scope = Scope(MODULE_INTERNALS | names, packages=packages)
+        self.roots, self.walk = roots, start_walk(roots, self._scope)
+        self._seen: set[CodeType] = set()
+        self._variables: dict[int, set[str]] = {}
+        self.users_names: set[str] = set()
+        """The names in the code of the user's own that has run."""
+        self._paused = 0
+        self._disregarded: dict[int, Contents] = {}
+
+    @property
+    def scope(self) -> Scope:
+        variables = tuple((namespace, tuple(sorted(names))) for namespace, names in self._variables.items())
+        return replace(self._scope, names=frozenset(self.walk.names), variables=variables)
+
+    @contextmanager
+    def running(self) -> Generator[None]:
+        debugger = sys.gettrace()
+
+        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+            if not self._paused and frame.f_code not in self._seen and self._note(frame):
+                return self._until_return
+            return debugger and debugger(frame, event, argument)
+
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(debugger)
+
+    def changes(self) -> list[tuple[Held, Contents]]:
+        found = []
+        for held in self.walk.held:
+            contents, earlier = held.holder.changes_from(held.contents), self._disregarded.get(id(held), {})
+            if contents := {key: new for key, new in contents.items() if key not in earlier or earlier[key] is not new}:
+                found.append((held, contents))
+        return found
+
+    def disregard_changes(self) -> None:
+        """What has changed so far is still undone, but is not among the `changes`."""
+        self._disregarded = {id(held): contents for held, contents in self.changes()}
+
+    def iterator_in_use(self) -> str | None:
+        """One that the user's code may have advanced with `next`, which can be neither undone nor repeated."""
+        objects = enumerate(self.walk.objects) if "next" in self.users_names else ()
+        return next((str(self.walk.path_of(i)) for i, item in objects if issubclass(type(item), Iterator)), None)
+
+    def _note(self, frame: FrameType) -> bool:
+        """Returns whether to look away until the frame returns: from an import, or from the recorder's own work."""
+        code = frame.f_code
+        if code.co_name in ("_find_and_load", "__torch_dispatch__"):
+            self._paused += 1
+            frame.f_trace_lines = False
+            return True
+        self._seen.add(code)
+        if not code.co_filename.startswith(OWN_FOLDER):
+            self.walk.learn(attributes_in(code))
+            if self._scope.is_the_users(frame.f_globals):
+                self.users_names.update(code.co_names)
+                self._note_variables(frame.f_globals, variables_in(code))
+        return False
+
+    def _note_variables(self, namespace: dict[str, Any], names: frozenset[str]) -> None:
+        known = self._variables.setdefault(id(namespace), set())
+        self._scope.namespaces[id(namespace)] = namespace
+        self.walk.visit_variables(namespace, sorted(names - known))
+        known |= names
+
+    def _until_return(self, frame: FrameType, event: str, argument: Any) -> Any:
+        self._paused -= event == "return"
+        return self._until_return

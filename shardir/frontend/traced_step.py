@@ -1,0 +1,101 @@
+"""A traced step before it becomes a program. Its digest tells whether that program exists already."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from shardir.collector import no_collection
+from shardir.errors import ShardirError
+from shardir.frontend.options import PRECISIONS
+from shardir.frontend.tracing.digest import digest_of
+from shardir.frontend.tracing.model_tensors import memory_of, tensors_in
+from shardir.frontend.tracing.tape import Call, Value, needed
+from shardir.frontend.tracing.trace import Job, Loss, Trace, trace
+from shardir.frontend.training.optimizers import Group, groups_of
+from shardir.interop import trees
+from shardir.interop.private.tracing import ordinary
+from shardir.options import Options
+
+
+@dataclass(eq=False)
+class TracedStep:
+    job: Job
+    trace: Trace
+    options: Options
+    groups: Sequence[Group]
+    captured: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The tensors from outside the model that each step reads anew, by the names of their states."""
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for traces that can share a program."""
+        trace = self.trace
+        states = [(state.name, state.role, state.aliases) for state in self.job.states]
+        groups = [(group.op.name, group.parameters, group.slots, group.flags) for group in self.groups]
+        structure = trees.flatten(self.job.batch)[1], trace.output_tree, trace.metrics_tree, len(trace.stored)
+        about = states, groups, structure, list(trace.gradients), list(trace.writes), self.job.eval_mode
+        inputs = [*trace.batch, *trace.states.values(), *filter(None, [trace.loss_scale])]
+        return digest_of(inputs, self.kept, about)
+
+    @property
+    def kept(self) -> list[Value]:
+        return self.trace.kept(exact=self.options.rng == "exact")
+
+
+@no_collection()
+def trace_step(
+    model: torch.nn.Module,
+    batch: Any,
+    options: Options,
+    optimizer: torch.optim.Optimizer | None = None,
+    loss: Loss | None = None,
+    *,
+    eval_mode: bool = False,
+    follows_outside: bool = False,
+    names: frozenset[str] = frozenset(),
+) -> TracedStep:
+    """With `follows_outside`, tensors from outside the model become state, and those that the forward pass leaves
+    in attributes become results. Otherwise the program stands alone, with the values that outside tensors have now.
+    """
+    groups = [] if optimizer is None else groups_of(optimizer, model)
+    trained = None if optimizer is None else {name for group in groups for name in group.parameters}
+    precision = PRECISIONS.get(options.precision or "")
+    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, names)
+    traced = TracedStep(job, trace(job), options, groups)
+    if not follows_outside:
+        traced.trace.stored = []
+    calls = needed(traced.kept)
+    used = {*traced.kept, *(operand for call in calls for operand in call.operands)}
+    outside = [(tensor, value) for tensor, value in traced.trace.outside if value in used]
+    _refuse_aliases(traced, [tensor for tensor, _ in outside])
+    for tensor, value in outside:
+        if follows_outside and not value.was_read:
+            name = f"captured.{len(traced.captured)}"
+            traced.captured[name], traced.trace.states[name] = tensor, value
+            value.data, value.varies = None, True
+        else:
+            value.data = ordinary(tensor)
+    _spread_varies(calls if traced.captured else ())
+    return traced
+
+
+def _spread_varies(calls: Sequence[Call]) -> None:
+    for call in calls:
+        if any(operand.varies for operand in call.operands):
+            for value in filter(None, call.results):
+                value.varies = True
+
+
+def _refuse_aliases(traced: TracedStep, outside: Sequence[torch.Tensor]) -> None:
+    """Once the model is sharded, an ordinary tensor that shared a weight's memory would keep the old values."""
+    owners = {memory_of(state.tensor): state.name for state in traced.job.states if outside and state.tensor.numel()}
+    walk = traced.trace.surroundings.snapshot.walk
+    for tensor in outside:
+        if (name := owners.get(memory_of(tensor))) and (type(tensor) is torch.Tensor or tensor.requires_grad):
+            raise ShardirError(
+                f"{walk.path_of(walk.index[id(tensor)])} is a view of {name!r} that was made before the step, so it "
+                "would not follow the updates; take the view inside the forward pass"
+            )

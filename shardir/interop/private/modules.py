@@ -1,0 +1,23 @@
+"""Where `torch.nn` keeps the state of modules, parameters and hooks."""
+
+from typing import Any
+
+import torch
+
+_module: Any = torch.nn.modules.module
+
+TABLES = ("_modules", "_parameters", "_buffers")
+"""The dicts of a module whose entries read as its attributes."""
+
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
+"""Attributes in which torch's recurrent layers cache their own parameters."""
+
+GLOBAL_HOOKS = {
+    "forward_pre_hooks": _module._global_forward_pre_hooks,
+    "forward_hooks": _module._global_forward_hooks,
+    "backward_pre_hooks": _module._global_backward_pre_hooks,
+    "backward_hooks": _module._global_backward_hooks,
+}
+"""Those that run for every module."""

@@ -1,0 +1,108 @@
+"""The memory behind a live tensor and all its views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+
+from shardir.interop.private.tracing import Meta, OpOverload
+from shardir.runtime.live.shards import Shards
+
+
+class Write(NamedTuple):
+    """What a write was made with, apart from live tensors. It must be the same on every rank."""
+
+    op: str
+    arguments: Any
+    replaces_all: bool = False
+
+
+class Storage:
+    """One value, in `dtype` as its users see it. `copies` hold it, the most precise first.
+
+    A parameter with a master weight has two copies. The shards are either the storage's own, or a step's state.
+    """
+
+    def __init__(self, copies: Sequence[Shards], dtype: torch.dtype | None = None) -> None:
+        self.copies = tuple(copies)
+        self.dtype = dtype or copies[0].dtype
+        self.on_write: Callable[[Write], None] | None = None
+        """Set by the step whose state the copies are."""
+
+    @property
+    def best(self) -> Shards:
+        return self.copies[0]
+
+    @property
+    def precise_dtype(self) -> torch.dtype:
+        """A write computes in this, so that a master weight keeps the digits that its parameter lacks."""
+        return torch.promote_types(self.dtype, self.best.dtype)
+
+    @cached_property
+    def host_copy(self) -> torch.Tensor:
+        """Room for the whole value, for code that wants an address. Its pages take no memory until it is filled."""
+        _with_host_copy.add(self)
+        shape = self.best.layout.shape
+        room = torch.UntypedStorage(math.prod(shape) * self.dtype.itemsize, device="cpu")
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(room, 0, shape)  # pyright: ignore
+
+    def copy_for(self, dtype: torch.dtype | None = None) -> Shards:
+        """The copy that has the dtype, and else the best."""
+        return next((copy for copy in self.copies if copy.dtype == (dtype or self.dtype)), self.best)
+
+    def read(self, dtype: torch.dtype | None = None) -> Shards:
+        """The shards are the storage's own unless they need a cast."""
+        return self.copy_for(dtype).cast(dtype or self.dtype)
+
+    def write(self, value: Shards, how: Write) -> None:
+        """`value` may be what `read` gave, changed in place."""
+        for copy in self.copies:
+            if copy is not value:
+                copy.copy_(value)
+        if self.on_write:
+            self.on_write(how)
+
+    def move_out(self) -> None:
+        """Takes shards of its own, since the state that held it is about to hold another value."""
+        self.copies, self.on_write = (self.best.clone(),), None
+
+
+_with_host_copy: WeakSet[Storage] = WeakSet()
+
+
+def drop_host_copies() -> None:
+    while _with_host_copy:
+        del _with_host_copy.pop().host_copy
+
+
+class View(NamedTuple):
+    """`op(tensor, *args, **kwargs)`, or item `which` of that if the op returns a list."""
+
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    which: int | None = None
+
+
+class Ref(NamedTuple):
+    """What a live tensor is: a storage, seen through some views."""
+
+    storage: Storage
+    views: tuple[View, ...]
+    meta: Meta
+
+    @staticmethod
+    def to_all_of(storage: Storage) -> Ref:
+        return Ref(storage, (), Meta.dense(storage.best.layout.shape, storage.dtype))
+
+    def view_of(self, base: torch.Tensor) -> torch.Tensor:
+        """The same views of an ordinary tensor that stands for the storage."""
+        for op, args, kwargs, which in self.views:
+            result = op(base, *args, **kwargs)
+            base = result if which is None else result[which]
+        return base

@@ -1,0 +1,50 @@
+"""The writes to live tensors since the ranks last compared them."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shardir.runtime.live.storage import Write
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class WriteLog:
+    """A pointwise write does not communicate, so nothing stops one rank from making it alone, or with other values.
+
+    Each rank keeps a checksum of what it wrote with, and the ranks compare those at their next step or save.
+    """
+
+    def __init__(self) -> None:
+        self._checksums: dict[str, int] = {}
+
+    def note(self, name: str, write: Write) -> None:
+        earlier = 0 if write.replaces_all else self._checksums.get(name, 0)
+        self._checksums[name] = checksum_of([write.op, write.arguments], earlier)
+
+    def forget(self, name: str) -> None:
+        self._checksums.pop(name, None)
+
+    def clear(self) -> None:
+        self._checksums.clear()
+
+    def details(self) -> dict[str, object]:
+        """For `World.in_step`."""
+        return {f"checksum of the writes to {name!r}": f"{value:08x}" for name, value in self._checksums.items()}
+
+
+def checksum_of(item: object, earlier: int = 0) -> int:
+    return zlib.crc32(repr(list(_values_in(item))).encode(), earlier)
+
+
+def _values_in(item: Any) -> Iterator[object]:
+    if isinstance(item, list | tuple | dict):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from _values_in(part)
+    elif isinstance(item, torch.Tensor):
+        flat = item.detach().resolve_conj().contiguous().view(-1)
+        yield int(flat.view(_INTEGERS[min(item.itemsize, 4)]).sum(dtype=torch.int32))  # exact, unlike a sum of floats
+    elif isinstance(item, int | float | complex | str):
+        yield item
