@@ -11,14 +11,15 @@ from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Factor
 from shardir.dialects.dist.mesh import Axis, Mesh, grid
 from shardir.dialects.dist.notation import parse_layout
+from shardir.dialects.sizes import Symbol, evaluate
 
 AXES = (Axis("a", 2), Axis("b", 3), Axis("c", 4), Axis("one", 1))
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
 
 
 @st.composite
-def dims(draw, axes=AXES):
-    sizes = draw(st.lists(st.sampled_from([1, 2, 3, 4, 5, 6, 8, 12]), min_size=1, max_size=3))
+def dims(draw, axes=AXES, sizes=(1, 2, 3, 4, 5, 6, 8, 12)):
+    sizes = draw(st.lists(st.sampled_from(sizes), min_size=1, max_size=3))
     homes = {axis: draw(st.integers(-1, len(sizes) - 1)) for axis in draw(st.permutations(axes))}
     return tuple(Factor(size, tuple(a for a in homes if homes[a] == i)) for i, size in enumerate(sizes))
 
@@ -62,6 +63,40 @@ def test_contains_promises_a_local_slice(dim, gathered):
     assert gathered.isdisjoint(algebra.axes_of(outer))
     if algebra.contains(outer, inner):
         assert all(set(held(inner, coords)) <= set(held(outer, coords)) for coords in grid(AXES))
+
+
+B, S = Symbol("B", 4), Symbol("S", 6)
+SYMBOLIC = (1, 2, 3, 4, B, S, 2 * B, S + 1, 6 * S)
+values = st.fixed_dictionaries({"B": st.integers(1, 5), "S": st.integers(1, 3)})
+
+
+def evaluated(dim, values):
+    return tuple(Factor(evaluate(size, values), axes) for size, axes in dim)
+
+
+@seeded
+@given(dims(sizes=SYMBOLIC), st.sets(st.sampled_from(AXES)), values)
+def test_what_holds_for_symbols_holds_at_every_size(dim, gathered, values):
+    inner = algebra.canonical(dim)
+    outer = algebra.without(inner, frozenset(gathered))
+    assert algebra.canonical(inner) == inner
+    for coords in grid(AXES):
+        indices = held(evaluated(dim, values), coords)
+        assert held(evaluated(inner, values), coords) == indices
+        assert evaluate(algebra.local_size(inner, coords), values) == len(indices)
+        if run := algebra.single_run(inner, coords):
+            assert list(range(*evaluate((run.start, run.stop), values))) == indices
+        if algebra.contains(outer, inner):
+            assert set(indices) <= set(held(evaluated(outer, values), coords))
+
+
+@seeded
+@given(dims(AXES[:2], SYMBOLIC[3:]), dims(AXES[2:], SYMBOLIC[3:]))
+def test_cut_undoes_join_with_symbols(major, minor):
+    major, minor = algebra.canonical(major), algebra.canonical(minor)
+    parts = algebra.cut(algebra.join((major, minor)), (algebra.size_of(major), algebra.size_of(minor)))
+    assert parts is not None
+    assert algebra.join(parts) == algebra.join((major, minor))
 
 
 def test_spellings_of_one_layout_are_equal():

@@ -11,12 +11,13 @@ from shardir.dialects.compile_stage import is_localized, record_of
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_of
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StoreOp
-from shardir.dialects.dist.symbols import GuardOp, SymbolOp, type_in_microbatch
+from shardir.dialects.dist.symbols import GuardOp, SymbolOp, symbols_of, type_in_microbatch
 from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
-from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of
+from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of, values_of
 from shardir.dialects.module_attributes import read_attributes
 from shardir.dialects.optim import GradientOp
 from shardir.dialects.settings import options_of
+from shardir.dialects.sizes import is_static, symbols_in
 from shardir.errors import ShardirError, did_you_mean
 
 _Declaration = MeshOp | StateOp | SymbolOp | GuardOp
@@ -30,6 +31,7 @@ def verify(module: ModuleOp) -> None:
         if LAYOUTS.is_on(function) and not is_localized(module):
             raise error_at(function, "this is one rank's function, but the module lacks the attribute shardir.rank")
         _verify_function(function)
+    _verify_symbols(module)
     verify_state(module)
 
 
@@ -93,6 +95,21 @@ def _fits(op: StateAccess, value: Tensor, state: Tensor, placed: bool) -> bool:
     if isinstance(op, GivenOp):
         return value.shape == state.shape
     return value == state if placed else value.matches(state)
+
+
+def _verify_symbols(module: ModuleOp) -> None:
+    declared = set(symbols_of(module))
+    for name, state in states_of(module).items():
+        if not is_static(state.tensor.shape):
+            raise error_at(state, f"state must have fixed sizes, but @{name} is {state.type}")
+    for name, function in functions_of(module).items():
+        # In a program with no symbols, one could only come in through an argument.
+        values = values_of(function) if declared else filter(is_tensor, function.args)
+        for symbol in symbols_in(list({tensor_of(value).shape: None for value in values})):
+            if name == STARTUP:
+                raise error_at(function, f"@startup has no inputs to give the symbol {symbol} a value")
+            if symbol not in declared:
+                raise error_at(function, f"@{name} uses the symbol {symbol}, which no dist.symbol declares in that way")
 
 
 def _verify_options(module: ModuleOp) -> None:
