@@ -14,7 +14,7 @@ from xdsl.ir import Block
 from shardir.backend.debugging.anomalies import Watcher
 from shardir.backend.debugging.profiling import Profiled
 from shardir.backend.env import Env
-from shardir.backend.lowering import aten, attention, collectives, core, updates
+from shardir.backend.lowering import aten, attention, collectives, core, experts, updates
 from shardir.backend.lowering.emitter import Emitter, GraphCompiler
 from shardir.backend.lowering.functions import emit_entry, finish, lift_state
 from shardir.backend.lowering.graphs import failed_op
@@ -32,7 +32,7 @@ from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import localized
 
 BACKENDS = ("eager", "inductor", "cudagraphs", "inductor+cudagraphs")
-LOWERINGS = (aten, attention, core, updates, collectives)
+LOWERINGS = (aten, attention, core, experts, updates, collectives)
 """Importing these registers them."""
 
 

@@ -62,10 +62,13 @@ _INDEX = Expect[Attribute]("an integer for 'microbatch'", lambda attr: isinstanc
 MICROBATCH = Annotation[int]("microbatch", _INDEX)
 """On a localized op or call: the microbatch that it works on. That may be the symbol `mb`."""
 
+RAGGED = Annotation[bool]("ragged", flag("ragged"))
+"""The op works on rows from `dist.dispatch`. Dim 0 of its results' types is only what an even routing would give."""
+
 LAYOUTS = Annotation[tuple[Attribute, ...]]("layouts", list_of(TypeAttribute, "a list of types for 'layouts'"))
 """On a localized function or `dist` op: the global types of its operands, and then of its results."""
 
-ANNOTATIONS = {item.name: item for item in (REPLICATED, SITE, STREAM, RNG_STATE, MICROBATCH)}
+ANNOTATIONS = {item.name: item for item in (REPLICATED, SITE, STREAM, RNG_STATE, MICROBATCH, RAGGED)}
 """Those that any op may have. `LAYOUTS` is not among them, since a custom op may have an argument of that name."""
 
 

@@ -10,6 +10,7 @@ from shardir.dialects.dist import collectives
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.routing import CombineOp, DispatchOp, RouteOp
 from shardir.dialects.dist.schedule import ScheduleOp
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp
@@ -29,9 +30,23 @@ _COLLECTIVES = (
     collectives.RecvOp,
     collectives.WaitOp,
 )
+_ROUTING = (RouteOp, DispatchOp, CombineOp)
 Dist = Dialect(
     "dist",
-    [SymbolOp, GuardOp, MeshOp, StateOp, GivenOp, PersistOp, LoadOp, StoreOp, ReshardOp, ScheduleOp, *_COLLECTIVES],
+    [
+        SymbolOp,
+        GuardOp,
+        MeshOp,
+        StateOp,
+        GivenOp,
+        PersistOp,
+        LoadOp,
+        StoreOp,
+        ReshardOp,
+        ScheduleOp,
+        *_COLLECTIVES,
+        *_ROUTING,
+    ],
     [DistTensorType, MeshAttr, OriginAttr, ExprAttr],
 )
 DIALECTS = (Dist, Aten, Optim)

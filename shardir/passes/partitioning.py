@@ -2,6 +2,7 @@
 
 from xdsl.passes import ModulePass
 
+from shardir.passes.experts.dispatch_tokens import DispatchTokens
 from shardir.passes.overlapping.overlap import Overlap
 from shardir.passes.pipelining.pipeline import Pipeline
 from shardir.passes.pipelining.stages import Stages
@@ -16,6 +17,7 @@ from shardir.passes.training.recompute import Recompute
 PARTITIONING: tuple[type[ModulePass], ...] = (
     GroupZero,  # while only the inputs have layouts, since it moves the cuts of an uneven split
     Propagate,
+    DispatchTokens,  # before master-weights, so that the gradients of experts are split when ZeRO sees them
     MasterWeights,  # after propagate, so that ZeRO's split cannot leak into activations
     Stages,  # after master-weights, so that masters go to their parameter's stage
     Recompute,  # before insert-reshards, so that the repeated ops gather their weights again

@@ -15,6 +15,7 @@ from shardir.options import OPTIONS, Options
 from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.dead_code import DeadCode
 from shardir.passes.driver import PassGroup
+from shardir.passes.experts.capture_experts import CaptureExperts
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import Localize
 from shardir.passes.partitioning import PARTITIONING
@@ -25,7 +26,7 @@ from shardir.passes.pipelining.stages import Stages
 from shardir.passes.planning.plan import Plan
 from shardir.passes.verify_sharding import VerifySharding
 
-PIPELINE: tuple[type[ModulePass], ...] = (Canonicalize, Plan, *PARTITIONING, VerifySharding)
+PIPELINE: tuple[type[ModulePass], ...] = (Canonicalize, CaptureExperts, Plan, *PARTITIONING, VerifySharding)
 
 
 def pipeline_for(pinned: Mapping[str, Layout]) -> list[ModulePass]:

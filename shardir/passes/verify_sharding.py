@@ -4,18 +4,21 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
+from shardir.dialects.annotations import RAGGED
+from shardir.dialects.aten.experts import is_expert_op
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist import dims as algebra
-from shardir.dialects.dist.collectives import RecvOp, SendOp
+from shardir.dialects.dist.collectives import RecvOp, SendOp, WaitOp
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import error_at
+from shardir.dialects.dist.routing import is_ragged
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateWrite
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
@@ -70,6 +73,8 @@ def _check_function(function: FuncOp) -> None:
         values = function.args if op is function else op.results
         if any(is_tensor(value) and tensor_of(value).layout is None for value in values):
             raise error_at(op, f"{op.name}: a tensor has no layout yet; run propagate first")
+        if any(map(is_ragged, op.operands)):
+            _check_ragged_user(op)
         if isinstance(op, RuledOp):
             _check_rule(op)
         elif isinstance(op, ExchangeOp):
@@ -91,6 +96,13 @@ def _check_rule(op: RuledOp) -> None:
     if assignment_of(op.rule, operands, results) is None:
         reason = _misplaced(operands, results) or _nonlinear(op.rule, operands) or _mismatch(op.rule, operands, results)
         raise error_at(op, f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}")
+
+
+def _check_ragged_user(op: Operation) -> None:
+    function = op.parent_op()
+    is_saved = isinstance(op, ReturnOp) and isinstance(function, FuncOp) and is_in_loop(function)
+    if not (is_saved or RAGGED.is_on(op) or is_expert_op(op) or isinstance(op, ExchangeOp | WaitOp)):
+        raise error_at(op, f"{op.name} cannot take rows that are sorted by expert; pass them through dist.combine")
 
 
 def _check_exchange(op: ExchangeOp) -> None:

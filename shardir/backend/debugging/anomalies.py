@@ -83,7 +83,7 @@ class Watcher:
     def _inspect(self, value: SSAValue, operands: Sequence[SSAValue], tensor: torch.Tensor) -> None:
         self._time += 1
         self._taints.pop(value, None)  # from an earlier microbatch
-        if kind := kind_of(tensor):
+        if isinstance(tensor, torch.Tensor) and (kind := kind_of(tensor)):  # a route is none
             inherited = [self._taints[operand] for operand in operands if operand in self._taints]
             self._taints[value] = taint_of(value, kind, inherited, self._time)
 

@@ -32,7 +32,7 @@ _HALF = ("f16", "bf16")
 
 
 @lowering(AtenOp)
-def _aten(e: Emitter, op: AtenOp) -> Lowered:
+def call_kernel(e: Emitter, op: AtenOp) -> Lowered:
     if op.is_random:
         return emit_random_op(e, op)
     call = call_of(op, e.env.device)

@@ -14,6 +14,7 @@ from shardir.backend.lowering.randomness import is_capturable
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp
 from shardir.dialects.dist.exchange import ExchangeOp
+from shardir.dialects.dist.routing import RouteOp
 from shardir.dialects.module import steps_of
 
 log = logging.getLogger("shardir")
@@ -47,6 +48,8 @@ def _own_obstacle(module: ModuleOp) -> str | None:
     for op in (op for function in steps_of(module) for op in function.body.block.ops):
         if isinstance(op, SendOp | RecvOp):
             return "messages between stages outlast a step's calls"
+        if isinstance(op, RouteOp):
+            return "the number of rows that each expert gets differs from step to step"
         if isinstance(op, CommunicationOp | ExchangeOp) and not torch.distributed.is_initialized():
             return "simulated ranks take turns within a step"
         if isinstance(op, AtenOp) and op.is_random and not is_capturable(module, op):

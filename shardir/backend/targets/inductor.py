@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from shardir.backend.lowering.graphs import graph_module
+from shardir.dialects.annotations import RAGGED
 from shardir.dialects.aten.op import AtenOp, CallOp
 from shardir.errors import ShardirError
 from shardir.interop.private.kernels import inductor_compile, trace
@@ -73,6 +74,8 @@ def _runs(graph: fx.Graph) -> Iterator[tuple[bool, list[fx.Node]]]:
 def _is_compilable(node: fx.Node) -> bool:
     """A custom op may have no fake kernel, and a write to state must stay in its place among the reads."""
     op = node.meta.get("op")
+    if op is not None and RAGGED.is_on(op):  # its shapes differ from step to step
+        return False
     return (
         isinstance(op, AtenOp) and not isinstance(op, CallOp) and not node.meta.get("opaque") and node.target != "copy_"
     )

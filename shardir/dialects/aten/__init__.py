@@ -9,7 +9,7 @@ from shardir.dialects.aten.op import OPS
 FAMILIES = (
     *("pointwise", "matmul", "views", "slices", "movement", "fills", "reductions", "statistics", "scans", "softmax"),
     *("attention", "embedding", "indexing", "scatters", "losses", "norms", "batch_norm", "convolution", "spatial"),
-    "linalg",
+    *("linalg", "experts"),
 )
 """Importing a family defines its ops."""
 

@@ -14,6 +14,14 @@ def statistic(op: Signature) -> Rule:
     return reduction(op)
 
 
+@define("histc")
+def histogram(op: Signature) -> Rule:
+    """Equal bounds stand for the range of the data, which no shard knows."""
+    if op.args.get("min", 0) == op.args.get("max", 0):
+        return op.replicated()
+    return op.rule("...->_", reduce="sum")
+
+
 @formula("var", "var_mean", "std")
 def expand_variance(op: AtenOp, x: Term) -> list[Term]:
     dims, correction = op.signature.dims(), op.arg("correction")

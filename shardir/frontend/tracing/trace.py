@@ -24,7 +24,7 @@ from shardir.frontend.tracing.tape import Call, Value
 from shardir.interop import trees
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta
-from shardir.interop.private.transformers_tracing import reporting_as_fake
+from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
 
 Loss = Callable[[torch.nn.Module, Any], Any]
 
@@ -172,6 +172,7 @@ class _Tracer:
         stack.enter_context(internals.traceable())
         stack.enter_context(fused_attention())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
+        stack.enter_context(summing_experts_at_once())
         stack.enter_context(self.saved_gradients)
         if self.mixed:
             stack.enter_context(self.mixed.rounding_arguments(self.job.model))

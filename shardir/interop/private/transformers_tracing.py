@@ -1,11 +1,13 @@
-"""Telling transformers which tensors have no values while a model is traced."""
+"""What transformers must do differently while a model is traced."""
 
 import sys
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 _MODULE = "transformers.utils.import_utils"
+_EXPERTS = "transformers.integrations.moe"
 
 
 @contextmanager
@@ -29,6 +31,23 @@ def reporting_as_fake(has_no_values: Callable[[Any], bool]) -> Generator[None]:
         yield
     finally:
         vars(module)["is_fake_tensor"] = original
+
+
+@contextmanager
+def summing_experts_at_once() -> Generator[None]:
+    """transformers weighs its experts' results in chunks of tokens, to bound one device's memory.
+
+    A trace has the global batch, so that would be hundreds of slices across the split of the tokens, in every layer.
+    """
+    original = getattr(module := sys.modules.get(_EXPERTS), "_weighted_sum", None)
+    if original is None:
+        yield
+        return
+    vars(module)["_weighted_sum"] = partial(original, chunk_bytes=1 << 62)
+    try:
+        yield
+    finally:
+        vars(module)["_weighted_sum"] = original
 
 
 def _caller_package() -> str:

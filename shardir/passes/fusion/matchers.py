@@ -6,6 +6,7 @@ from typing import TypeVar
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
+from shardir.dialects.annotations import RAGGED
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.passes.dead_code import erase_dead_producers
@@ -21,7 +22,8 @@ def rooted_at(*names: str) -> Callable[[OnAten[PatternT]], OnAny[PatternT]]:
 
     def decorate(rewrite: OnAten[PatternT]) -> OnAny[PatternT]:
         def match_and_rewrite(self: PatternT, op: Operation, rewriter: PatternRewriter) -> None:
-            if op.name in roots and isinstance(op, AtenOp):
+            # A pattern may write the number of rows into its new ops, and that of a ragged op is not the real one.
+            if op.name in roots and isinstance(op, AtenOp) and not RAGGED.is_on(op):
                 rewrite(self, op, rewriter)
 
         return match_and_rewrite

@@ -8,9 +8,8 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.settings import options_of
 from shardir.passes.pinning.pins import read_pins, set_layouts
-from shardir.passes.sharding.zero import before_zero, zero_axes
+from shardir.passes.sharding.zero import before_zero, parameter_zero_axes
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,9 @@ class PinPlan(ModulePass):
     layouts: tuple[str, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        split_by_zero = zero_axes(op) if options_of(op).zero == 3 else ()
+        split_by_zero = parameter_zero_axes(op)
         planned = {
-            state: _as_planned(layout, split_by_zero if state.role == "parameter" else ())
+            state: _as_planned(layout, split_by_zero.get(state.symbol, ()))
             for state, layout in read_pins(op, self.layouts).items()
             if state.of is None
         }

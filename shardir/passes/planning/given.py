@@ -26,13 +26,13 @@ from shardir.dialects.module import (
     states_of,
     steps_of,
 )
-from shardir.dialects.settings import options_of, update_options
+from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError, did_you_mean
 from shardir.passes.planning.adapters import Adapters
 from shardir.passes.planning.styles import STYLES, Features
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.classes import FactorClasses
-from shardir.passes.sharding.zero import before_zero, zero_axes
+from shardir.passes.sharding.zero import before_zero, parameter_zero_axes
 
 MESH_KEY = "@mesh"
 """Under this key a plan says how the mesh's axes are split, if its layouts name a part such as `tp.0`."""
@@ -79,16 +79,16 @@ def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] =
 def plan_of(module: ModuleOp) -> dict[str, str]:
     """The layouts decided so far, without what stages, microbatches and ZeRO add."""
     mesh = mesh_of(module)
-    added = {MICROBATCH_AXIS, *(_base(axis) for axis in zero_axes(module) if options_of(module).zero == 3)}
+    by_zero = parameter_zero_axes(module)
     plan: dict[Target, tuple[str, str]] = {}
     for name, target in _targets(module).items():
         is_state = isinstance(target, StateOp)
         if (layout := tensor_of(target.type).layout) and (
             not is_state or target.role == "parameter" or layout.split_axes
         ):
-            if is_state and target.role == "parameter" and options_of(module).zero == 3:
-                layout = before_zero(layout, zero_axes(module))
-            gone = [axis for axis in mesh.axes if _base(axis) in (added if is_state else {MICROBATCH_AXIS})]
+            added = by_zero.get(target.symbol, ()) if is_state else ()
+            layout = before_zero(layout, added)
+            gone = [axis for axis in mesh.axes if axis.is_microbatch or axis in added]
             plan.setdefault(target, (name, layout.without(gone).notation))
     axes = [axis for axis in mesh.axes if axis.name != MICROBATCH_AXIS]
     split = {MESH_KEY: Mesh.of(axes).notation} if any("." in text for _, text in plan.values()) else {}

@@ -16,10 +16,15 @@ from shardir.dialects.module import layouts_in, mesh_of, replace_mesh, states_of
 from shardir.dialects.sizes import divides
 from shardir.errors import ShardirError
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
+from shardir.passes.sharding.experts import split_experts
 
 
 def resolve_hints(module: ModuleOp, classes: FactorClasses) -> None:
-    """Gives each hinted state its layout. An axis that is too long for its factor may be split in two."""
+    """Gives each hinted state its layout. An axis that is too long for its factor may be split in two.
+
+    A stack of experts that has no exact layout is split over `ep` as well.
+    """
+    unplaced = [state for state in states_of(module).values() if state.tensor.layout is None]
     hinted = {state: state.hint for state in states_of(module).values() if state.hint}
     hints = {state: hint for state, hint in hinted.items() if state.tensor.layout is None}
     for state, hint in hints.items():
@@ -41,6 +46,7 @@ def resolve_hints(module: ModuleOp, classes: FactorClasses) -> None:
         state.type = with_layout(state.type, Layout.of(mesh, dims))
     for state in hinted:
         state.hint = None
+    split_experts(module, unplaced)
 
 
 def _check_hint(state: StateOp, hint: Hint, mesh: Mesh) -> None:

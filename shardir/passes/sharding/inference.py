@@ -16,11 +16,10 @@ from shardir.dialects.module import (
     states_of,
     values_of,
 )
-from shardir.dialects.settings import options_of
 from shardir.passes.sharding.choice import meet
 from shardir.passes.sharding.sequence import all_reduce
 from shardir.passes.sharding.sweeps import ReducedLayout, Sweeps
-from shardir.passes.sharding.zero import zero_axes
+from shardir.passes.sharding.zero import parameter_zero_axes
 
 
 def infer_layouts(module: ModuleOp, reduce_to: ReducedLayout = all_reduce) -> None:
@@ -45,8 +44,12 @@ def is_open(function: FuncOp) -> bool:
 
 
 def _sweep(module: ModuleOp, functions: list[FuncOp], reduce_to: ReducedLayout) -> list[Sweeps]:
-    gathered = zero_axes(module) if options_of(module).zero == 3 else ()
-    known = {name: _as_read(state, gathered) for name, state in states_of(module).items() if state.tensor.layout}
+    gathered = parameter_zero_axes(module)
+    known = {
+        name: _as_read(state, gathered.get(name, ()))
+        for name, state in states_of(module).items()
+        if state.tensor.layout
+    }
     sweeps = [Sweeps(function, mesh_of(module), known, reduce_to) for function in functions]
     for sweep in sweeps:
         sweep.run()
@@ -57,7 +60,7 @@ def _as_read(state: StateOp, gathered: Axes) -> Layout:
     """A state's layout without its stage and its ZeRO split, neither of which may spread to activations."""
     layout = layout_of(state.type)
     layout = layout.on((axis, index) for axis, index in layout.at if axis.name != "pp")
-    return layout.without(axis for axis in layout.split_axes if axis in gathered and state.role == "parameter")
+    return layout.without(gathered)
 
 
 def _infer_states(module: ModuleOp, sweeps: list[Sweeps]) -> bool:

@@ -14,6 +14,7 @@ from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import ORIGIN, Phase, error_at, origin_of, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.routing import is_ragged
 from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
 from shardir.dialects.dist.transitions import are_apart
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
@@ -69,6 +70,7 @@ class _Inserter:
             for position, layout in zip(positions, self._needs(op), strict=False):
                 before = op.operands[position]
                 if (after := self._provide(before, layout, op)) is not before:
+                    _refuse_ragged(before, op)
                     op.operands[position] = after
                 if is_view(op) and (before in self.gathered_views or _grows(layout_of(before), layout)):
                     self.gathered_views[op.results[0]] = before
@@ -85,7 +87,7 @@ class _Inserter:
         if not isinstance(op, RuledOp):
             return ()
         found = self._fit(op)
-        is_free = isinstance(op, AtenOp) and not shares_a_mask(op)
+        is_free = isinstance(op, AtenOp) and not shares_a_mask(op) and not any(map(is_ragged, op.operands))
         if is_free and any(map(traffic, map(layout_of, op.tensors), found.operands)):
             found = self._cheapest(op, found)
             for result, layout in zip(op.results, found.results, strict=True):
@@ -177,6 +179,12 @@ class _Inserter:
             attributes = {name: attr for name, attr in op.attributes.items() if name != ORIGIN}
             repeated = type(op).create(operands=[operand], result_types=op.result_types, attributes=attributes)
             copies[layout_of(view)] = Builder(user).insert(repeated).results[0]
+
+
+def _refuse_ragged(value: SSAValue, user: Operation) -> None:
+    if is_ragged(value):
+        message = f"{user.name} needs rows that are sorted by expert in another layout; keep the experts on one stage"
+        raise error_at(user, message)
 
 
 def _scope(user: object, value: SSAValue | None = None) -> object:

@@ -9,9 +9,10 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.module import mesh_of
+from shardir.dialects.module import mesh_of, states_of
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
+from shardir.passes.sharding.experts import stacked_experts
 
 
 def zero_axes(module: ModuleOp) -> Axes:
@@ -32,6 +33,17 @@ def group_axes(mesh: Mesh, size: int | None) -> Axes:
     while size and axes and math.prod(axis.size for axis in axes[1:]) >= size:
         axes = axes[1:]
     return axes
+
+
+def parameter_zero_axes(module: ModuleOp) -> dict[str, Axes]:
+    """The axes that ZeRO 3 adds to each parameter's layout. A stack of experts has `ep` from its plan already."""
+    if options_of(module).zero != 3:
+        return {}
+    axes = zero_axes(module)
+    others = tuple(axis for axis in axes if not axis.has_role(AxisRole.EXPERT))
+    experts = stacked_experts(module) if others != axes else {}
+    parameters = (name for name, state in states_of(module).items() if state.role == "parameter")
+    return {name: others if name in experts else axes for name in parameters}
 
 
 def zero_layout(layout: Layout, axes: Axes) -> Layout:

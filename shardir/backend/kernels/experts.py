@@ -1,0 +1,59 @@
+"""The expert ops on one rank. The rows are sorted by `ids`, so each expert's lie together, and any may have none."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+
+_ALIGNMENT = 8
+"""`grouped_mm` needs rows of a multiple of 16 bytes."""
+
+
+def multiply(rows: Tensor, weights: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+    experts = len(weights)
+    if has_grouped_kernel(rows, weights):
+        out = grouped_mm(rows.contiguous(), weights, offs=_ends(ids, experts))
+        if bias is not None:
+            out += bias[ids.clamp(max=experts - 1)]
+        return out.masked_fill_(ids.unsqueeze(1) >= experts, 0)
+    out, counts = rows.new_empty(len(rows), weights.shape[2]), _counts(ids, experts)
+    *parts, unassigned = out.split_with_sizes(counts)
+    for expert, (own, weight, part) in enumerate(zip(rows.split_with_sizes(counts), weights, parts, strict=False)):
+        if bias is None:
+            torch.mm(own, weight, out=part)
+        else:
+            torch.addmm(bias[expert], own, weight, out=part)
+    unassigned.zero_()
+    return out
+
+
+def outer(experts: int, left: Tensor, right: Tensor, ids: Tensor) -> Tensor:
+    if has_grouped_kernel(left, right):
+        return grouped_mm(left.contiguous().t(), right.contiguous(), offs=_ends(ids, experts))
+    out, counts = left.new_empty(experts, left.shape[1], right.shape[1]), _counts(ids, experts)
+    for columns, rows, part in zip(left.t().split(counts, 1), right.split_with_sizes(counts), out, strict=False):
+        torch.mm(columns, rows, out=part)
+    return out
+
+
+def total(experts: int, rows: Tensor, ids: Tensor) -> Tensor:
+    """Not `index_add`, which would add up in the rows' own precision, and on a GPU in no fixed order."""
+    return torch.stack([own.sum(0) for own in rows.split_with_sizes(_counts(ids, experts))[:experts]])
+
+
+def has_grouped_kernel(rows: Tensor, other: Tensor) -> bool:
+    """With torch's kernel, one launch serves all experts, and the host need not know their counts."""
+    if not rows.is_cuda or rows.dtype != torch.bfloat16 or not rows.numel():
+        return False
+    sizes = (*rows.shape[1:], *other.shape[1:], rows.storage_offset(), other.storage_offset())
+    is_dense = other.is_contiguous() or other.mT.is_contiguous()
+    return is_dense and all(size % _ALIGNMENT == 0 for size in sizes)
+
+
+def _ends(ids: Tensor, experts: int) -> Tensor:
+    return torch.searchsorted(ids, torch.arange(experts, device=ids.device), right=True, out_int32=True)
+
+
+def _counts(ids: Tensor, experts: int) -> list[int]:
+    """The rows of each expert, and then those that have none."""
+    counts = torch.bincount(ids, minlength=experts).tolist()
+    return [*counts[:experts], sum(counts[experts:])]

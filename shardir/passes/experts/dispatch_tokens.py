@@ -1,0 +1,62 @@
+"""Tokens go to their experts, so that the experts' weights stay where they are."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from shardir.dialects.aten.experts import ids_of, is_expert_op
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.origin import Phase, phase_of
+from shardir.dialects.dist.types import layout_of, set_type, tensor_of, with_layout
+from shardir.dialects.module import steps_of
+from shardir.passes.experts.region import ExpertRegion
+from shardir.passes.sharding.inference import infer_layouts
+
+
+@dataclass(frozen=True)
+class DispatchTokens(ModulePass):
+    """Makes the expert ops, and the activations between them, run on rows that are sorted by expert.
+
+    Needs `propagate`. The ops that share their `ids` get one `dist.route`. Rows enter through `dist.dispatch` and
+    leave through `dist.combine`, which are all-to-alls over the axes that split the experts, and local if none does.
+    No expert's weight is gathered over those axes, and no gradient is reduced over them. The backward phase reuses the
+    route and the sorted rows of the forward one.
+    """
+
+    name = "dispatch-tokens"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        gradients: list[SSAValue] = []
+        for function in steps_of(op):
+            ops = list(function.body.block.ops)
+            by_ids: dict[SSAValue, list[AtenOp]] = {}
+            for inner in ops:
+                if isinstance(inner, AtenOp) and is_expert_op(inner) and not inner.arg("sorted"):
+                    by_ids.setdefault(ids_of(inner), []).append(inner)
+            positions = {inner: index for index, inner in enumerate(ops)} if by_ids else {}
+            for members in by_ids.values():
+                gradients += ExpertRegion(members, positions).dispatch()
+        if sum(map(_reopen_users, gradients)):
+            infer_layouts(op)
+
+
+def _reopen_users(gradient: SSAValue) -> int:
+    """Clears the layouts of the ops that took a gradient for a partial sum of all experts, and counts them."""
+    count = 0
+    for op in {use.operation for use in gradient.uses if _follows_layout(use.operation)}:
+        for result in op.results:
+            if tensor_of(result).layout:
+                set_type(result, with_layout(result, None))
+                count += 1 + _reopen_users(result)
+    return count
+
+
+def _follows_layout(op: Operation) -> bool:
+    """The update phase has counted on the parameter's layout, unless it leaves the sum pending."""
+    if not isinstance(op, AtenOp) or not tensor_of(op.results[0]).layout:
+        return False
+    result = layout_of(op.results[0])
+    return phase_of(op) != Phase.UPDATE or bool(result.partial and result.dims)
