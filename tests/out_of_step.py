@@ -17,7 +17,7 @@ import torch.distributed.checkpoint  # so that no rank has to import it
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.backend.kernels import optimizers
+from shardir.interop.private import kernels
 from shardir.runtime.distributed.world import connect
 from tests import mock_nccl
 from tests.forks import main, on_ranks
@@ -86,9 +86,9 @@ def a_failure_in_the_update():
             if failing:
                 raise torch.OutOfMemoryError("no room")
 
-        real, failing = optimizers.sgd, False
-        with mock.patch.object(optimizers, "sgd", update):
-            step, other = new_step(DP, zero=1), new_step(TP)
+        real, failing = kernels.fused_sgd_, False
+        kernels.fused_sgd_ = update  # in a forked process
+        step, other = new_step(DP, zero=1), new_step(TP)
         step.save(folder)
         failing = rank == 1
         with pytest.raises(torch.OutOfMemoryError if rank else ShardirError, match="no room"):

@@ -107,7 +107,7 @@ def _warn_if_later_steps_differ(traced: TracedStep, retrace: Callable[[], Traced
         with second.trace.surroundings.effects_applied():
             has_settled = second.digest == traced.digest and second.trace.surroundings.holds_again()
     if not has_settled:
-        places = [place.removeprefix("model.") for place in around.effects.places]
+        places = {place.removeprefix("model.") for place in around.effects.places}
         listed = ", ".join(sorted(places)[:8]) + (f" and {len(places) - 8} more" if len(places) > 8 else "")
         advice = "an exported program runs no Python, so its steps will not; keep state in buffers, or use parallelize"
         warnings.warn(f"the forward pass changes the attributes {listed}, but {advice}", ShardirWarning, stacklevel=4)

@@ -40,7 +40,7 @@ class Effects:
         for held, contents in changes:
             for key, value in contents.items():
                 if key not in modules.CACHES:
-                    self.places.append(str(Path(held.path, None if key == "cell_contents" else key)))
+                    self.places.append(str(Path(held.path, key if _is_name(key) else None)))
                     self._writes.append(
                         (_position(held.holder, key, before), self._dump((key, value), before, original_of))
                     )
@@ -97,3 +97,7 @@ def _place_in(items: list[Any], item: Any) -> int:
     if not any(other is item for other in items):
         items.append(item)
     return next(index for index, other in enumerate(items) if other is item)
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and key != "cell_contents"

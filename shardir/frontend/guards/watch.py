@@ -9,10 +9,10 @@ from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
 
-from shardir.frontend.guards.holders import Contents
+from shardir.frontend.guards.holders import ABSENT, Contents
 from shardir.frontend.guards.scope import MODULE_INTERNALS, OWN_FOLDER, Scope, attributes_in, variables_in
 from shardir.frontend.guards.snapshot import Roots, start_walk
-from shardir.frontend.guards.walk import Held
+from shardir.frontend.guards.walk import PLAIN, Held
 
 
 class Watch:
@@ -50,14 +50,16 @@ class Watch:
         try:
             yield
         finally:
-            sys.settrace(debugger)
+            if sys.gettrace() is on_call:  # Python removes a trace function that raises
+                sys.settrace(debugger)
 
     def changes(self) -> list[tuple[Held, Contents]]:
         found = []
         for held in self.walk.held:
-            contents, earlier = held.holder.changes_from(held.contents), self._disregarded.get(id(held), {})
-            if contents := {key: new for key, new in contents.items() if key not in earlier or earlier[key] is not new}:
-                found.append((held, contents))
+            if contents := held.holder.changes_from(held.contents):
+                before = held.contents | self._disregarded.get(id(held), {})
+                contents = {key: new for key, new in contents.items() if not _same(new, before.get(key, ABSENT))}
+                found += [(held, contents)] if contents else []
         return found
 
     def disregard_changes(self) -> None:
@@ -93,3 +95,7 @@ class Watch:
     def _until_return(self, frame: FrameType, event: str, argument: Any) -> Any:
         self._paused -= event == "return"
         return self._until_return
+
+
+def _same(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) and isinstance(first, (*PLAIN, float)) and first == second)

@@ -73,9 +73,7 @@ class Load:
         if not os.path.isdir(self._folder.path):
             raise ShardirError(f"cannot load {self._path}: there is no such folder")
         is_checkpoint = self._file == metadata.NAME if self._file else self._folder.has(metadata.NAME)
-        plan = self._plan_checkpoint() if is_checkpoint else self._plan_safetensors()
-        if plan.record:
-            vet(plan.record)
+        plan = self._plan_checkpoint(vet) if is_checkpoint else self._plan_safetensors()
         for value, stored in plan.reads:
             for chunk in needed(stored, blocks_of(self._state, value)):
                 chunk.verify()
@@ -98,11 +96,12 @@ class Load:
         tensors = safetensors.read_file(self._folder, self._file) if self._file else self._format.read(self._folder)
         return self._format.to_model(tensors, [value.names for value in self._state.weights])
 
-    def _plan_checkpoint(self) -> LoadPlan:
+    def _plan_checkpoint(self, vet: Callable[[Record], object]) -> LoadPlan:
         reader = CheckpointReader(self._folder)
         tensors, record = reader.tensors(), reader.record()
         slots = {name: tensors.pop(name) for name in record["slots"]} if record else {}
         if record and not self._weights_only:
+            vet(record)
             self._make_room(record["slots"], {name: stored.dtype for name, stored in tensors.items()})
         weights = tensors if record else model_within(self._state, tensors)
         reads = match_weights(self._state, weights, self._path, self._strict)
