@@ -9,7 +9,7 @@ from torch import nn
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.dialects.dist.collectives import CommunicationOp
-from shardir.dialects.module import steps_of
+from shardir.dialects.module import functions_of, steps_of
 from shardir.passes.cost import estimate
 from shardir.passes.planning.given import plan_of
 from shardir.passes.resharding import collectives_of
@@ -82,17 +82,23 @@ def compiled(**options):
     model = Stack(8192, device="meta")
     program = shardir.export(model, torch.empty(256, 8192), Mesh(dp=32), optimizer=adamw(model), **options)
     shardir.PassManager("auto-parallel").run(program)
-    return estimate(program.module)
+    return program.module
 
 
 def test_groups_of_a_node_are_predicted_to_save_time_and_cost_memory():
-    grouped, spread = (compiled(zero=3, zero_group=size, microbatches=8) for size in (8, None))
+    grouped, spread = (estimate(compiled(zero=3, zero_group=size, microbatches=8)) for size in (8, None))
     assert grouped.seconds < spread.seconds and grouped.peak_bytes > spread.peak_bytes
 
 
+def test_the_sum_over_groups_starts_while_the_backward_pass_goes_on():
+    step = functions_of(compiled(zero=3, zero_group=8))["step"]
+    names = [op.name for op in step.body.block.ops]
+    assert "aten.mm" in names[names.index("dist.all_reduce") :]
+
+
 def test_a_memory_limit_chooses_the_stage_within_the_groups():
-    wanted = compiled(zero=1, zero_group=8).peak_bytes
-    assert compiled(zero_group=8, memory_limit=wanted).peak_bytes == wanted
+    wanted = estimate(compiled(zero=1, zero_group=8)).peak_bytes
+    assert estimate(compiled(zero_group=8, memory_limit=wanted)).peak_bytes == wanted
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,14 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, Operation
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
-from shardir.dialects.dist.collectives import AllReduceOp, CollectiveOp, CommunicationOp, RecvOp, SendOp
+from shardir.dialects.dist.collectives import (
+    AllReduceOp,
+    CollectiveOp,
+    CommunicationOp,
+    RecvOp,
+    ReduceScatterOp,
+    SendOp,
+)
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import StoreOp
 from shardir.passes.overlapping.buckets import Bucket, Limits, Wait, key_of
@@ -149,6 +156,11 @@ class _Scheduler:
                 self.holding.remove(bucket)
             for member in bucket.members:
                 del self.in_flight[member]
-                for use in member.results[0].uses:  # a store frees the result
-                    if isinstance(use.operation, StoreOp) and self.deferred.pop(use.operation, None):
-                        self.order[use.operation] = None
+                for use in member.results[0].uses:
+                    if _follows_at_once(use.operation, member) and self.deferred.pop(use.operation, None):
+                        self._place(use.operation)
+
+
+def _follows_at_once(op: Operation, collective: CommunicationOp) -> bool:
+    """A store frees the result. An all-reduce after a reduce-scatter crosses ZeRO's groups, and is slow to finish."""
+    return isinstance(op, StoreOp) or (isinstance(op, AllReduceOp) and isinstance(collective, ReduceScatterOp))
