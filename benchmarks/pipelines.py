@@ -1,6 +1,6 @@
 """A pipelined step beside torch.distributed.pipelining, with the same split and schedule.
 
-torchrun --nproc-per-node=2 -m benchmarks.pipelines [WORKLOAD ...] [--rounds N]
+torchrun --nproc-per-node=2 -m benchmarks.pipelines [WORKLOAD ...] [--rounds N] [--zero-bubble]
 """
 
 import argparse
@@ -17,12 +17,20 @@ from benchmarks.models import WORKLOADS
 from benchmarks.race import peak_bytes, print_table, race
 
 MICROBATCHES = 4
+LOOP, V = [[0, 2], [1, 3]], [[0, 3], [1, 2]]
 SCHEDULES = {
-    "gpipe": (pipelining.ScheduleGPipe, 2),
-    "1f1b": (pipelining.Schedule1F1B, 2),
-    "interleaved": (pipelining.ScheduleInterleaved1F1B, 4),
+    "gpipe": (pipelining.ScheduleGPipe, [[0], [1]]),
+    "1f1b": (pipelining.Schedule1F1B, [[0], [1]]),
+    "interleaved": (pipelining.ScheduleInterleaved1F1B, LOOP),
 }
-"""The peer's class, and the number of stages."""
+"""The peer's class, and the stages of each rank."""
+ZERO_BUBBLE = {
+    "InterleavedZeroBubble, 2 stages": (pipelining.ScheduleInterleavedZeroBubble, [[0], [1]]),
+    "InterleavedZeroBubble, 4 stages": (pipelining.ScheduleInterleavedZeroBubble, LOOP),
+    "ZBVZeroBubble": (pipelining.ScheduleZBVZeroBubble, V),
+    "DualPipeV": (pipelining.ScheduleDualPipeV, V),
+}
+"""The peer's schedules that split the backward pass."""
 
 
 class Stage(nn.Module):
@@ -52,19 +60,18 @@ def adamw(module):
     return torch.optim.AdamW(module.parameters(), lr=1e-4, fused=True)
 
 
-def peer(workload, name):
-    (kind, count), model, rank = SCHEDULES[name], workload.model(), dist.get_rank()
-    parts = nn.ModuleList(Stage(model, index, count) for index in range(rank, count, 2))
-    stages = [pipelining.PipelineStage(p, rank + 2 * i, count, torch.device("cpu")) for i, p in enumerate(parts)]
-    schedule = kind(stages if count > 2 else stages[0], MICROBATCHES, loss_fn=next_token_loss)
+def peer(workload, kind, placement):
+    model, own, count = workload.model(), placement[dist.get_rank()], sum(map(len, placement))
+    parts = nn.ModuleList(Stage(model, index, count) for index in own)
+    stages = [pipelining.PipelineStage(p, i, count, torch.device("cpu")) for i, p in zip(own, parts, strict=True)]
+    takes_one = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
+    schedule = kind(stages[0] if takes_one else stages, MICROBATCHES, loss_fn=next_token_loss)
     optimizer = adamw(parts)
 
     def step(batch):
-        losses = []
-        if rank == 0:
-            schedule.step(batch["input_ids"])
-        else:
-            schedule.step(target=batch["labels"], losses=losses, return_outputs=False)
+        losses, inputs = [], [batch["input_ids"]] if 0 in own else []
+        ending = dict(target=batch["labels"], losses=losses) if count - 1 in own else {}
+        schedule.step(*inputs, **ending, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
         return 2 * sum(loss.item() for loss in losses) / MICROBATCHES  # the race takes the mean over both ranks
@@ -72,8 +79,8 @@ def peer(workload, name):
     return step
 
 
-def ours(workload, name, microbatches=MICROBATCHES):
-    model, depth = workload.model(), workload.layers // SCHEDULES[name][1]
+def ours(workload, name, count=2, microbatches=MICROBATCHES):
+    model, depth = workload.model(), workload.layers // count
     stages = [f"model.layers.{index}" for index in range(depth, workload.layers, depth)]
     options = dict(microbatches=microbatches, stages=stages, schedule=name, device="cpu")
     return shardir.parallelize(model, workload.batch(), shardir.Mesh(pp=2), optimizer=adamw(model), **options)
@@ -81,31 +88,49 @@ def ours(workload, name, microbatches=MICROBATCHES):
 
 def compare(label, rounds):
     workload = dataclasses.replace(WORKLOADS[label], rows=2 * MICROBATCHES)
-    for name in SCHEDULES:
-        makers = {"ours": partial(ours, workload, name), "peer": partial(peer, workload, name)}
+    for name, (kind, placement) in SCHEDULES.items():
+        count = sum(map(len, placement))
+        makers = {"ours": partial(ours, workload, name, count), "peer": partial(peer, workload, kind, placement)}
         seconds = race({key: make() for key, make in makers.items()}, workload.batch, rounds)
         peaks = {key: peak_bytes(make, workload.batch) for key, make in makers.items()}
         ratios = (f"{figures['ours'] / figures['peer']:.2f}" for figures in (seconds, peaks))
         yield label, name, f"{seconds['ours'] * 1e3:.1f}", f"{seconds['peer'] * 1e3:.1f}", *ratios
 
 
+def zero_bubble(label, rounds):
+    """The time and the peak memory of `schedule="zero-bubble"` on two stages, over those of each other step."""
+    workload = dataclasses.replace(WORKLOADS[label], rows=2 * MICROBATCHES)
+    makers = {"our zero-bubble": partial(ours, workload, "zero-bubble"), "our 1f1b": partial(ours, workload, "1f1b")}
+    makers["our zero-bubble, 4 stages"] = partial(ours, workload, "zero-bubble", 4)
+    makers |= {f"torch's {name}": partial(peer, workload, *entry) for name, entry in ZERO_BUBBLE.items()}
+    seconds = race({name: make() for name, make in makers.items()}, workload.batch, rounds)
+    peaks = {name: peak_bytes(make, workload.batch) for name, make in makers.items()}
+    for name in makers:
+        ratios = (f"{figures['our zero-bubble'] / figures[name]:.2f}" for figures in (seconds, peaks))
+        yield label, name, f"{seconds[name] * 1e3:.1f}", *ratios
+
+
 def growth(label, name):
     """Peak memory as microbatches of one size are added."""
     for count in (2, 4, 8):
         workload = dataclasses.replace(WORKLOADS[label], rows=2 * count)
-        yield f"{peak_bytes(partial(ours, workload, name, count), workload.batch) / 2**20:.1f}"
+        yield f"{peak_bytes(partial(ours, workload, name, microbatches=count), workload.batch) / 2**20:.1f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["tiny", "small"])
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--zero-bubble", action="store_true", help="print only the table of zero-bubble schedules")
     args = parser.parse_args()
     dist.init_process_group("gloo")
-    rows = [row for label in args.workloads for row in compare(label, args.rounds)]
-    print_table(("model", "schedule", "ours (ms)", "torch (ms)", "time ratio", "peak memory ratio"), rows)
-    rows = [(name, *growth(args.workloads[-1], name)) for name in ("1f1b", "gpipe")]
-    print_table((f"peak MiB, {args.workloads[-1]}", "2 microbatches", "4", "8"), rows)
+    rows = [row for label in args.workloads for row in zero_bubble(label, args.rounds)]
+    print_table(("model", "step", "ms", "zero-bubble's time over it", "peak memory over it"), rows)
+    if not args.zero_bubble:
+        rows = [row for label in args.workloads for row in compare(label, args.rounds)]
+        print_table(("model", "schedule", "ours (ms)", "torch (ms)", "time ratio", "peak memory ratio"), rows)
+        rows = [(name, *growth(args.workloads[-1], name)) for name in ("1f1b", "zero-bubble", "gpipe")]
+        print_table((f"peak MiB, {args.workloads[-1]}", "2 microbatches", "4", "8"), rows)
     dist.destroy_process_group()
 
 

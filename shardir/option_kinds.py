@@ -12,6 +12,7 @@ from shardir.cluster import Cluster
 from shardir.errors import ShardirError, did_you_mean
 
 _QUANTITY = re.compile(r"(\d{1,30}(?:\.\d*)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?)b?)?", re.IGNORECASE)
+_CALL = re.compile(r"[0-9]{1,5}[FBW][0-9]{1,5}")
 
 
 class Kind(ABC):
@@ -65,6 +66,22 @@ class PlanChoice(Choice):
 
     def _listed(self) -> str:
         return f"{super()._listed()}, or a dict"
+
+
+class ScheduleChoice(Choice):
+    """A schedule's name, or its calls. The pass `pipeline` checks that those are complete and can run."""
+
+    def checked(self, name: str, value: Any) -> Any:
+        words = value.split() if isinstance(value, str) else []
+        if not any(map(_CALL.fullmatch, words)):
+            return super().checked(name, value)
+        for word in words:
+            if not _CALL.fullmatch(word):
+                _refuse(f"a call in {name}", "a stage, F, B or W, and a microbatch, such as '1B0'", word)
+        return " ".join(words)
+
+    def _listed(self) -> str:
+        return f"{super()._listed()}, or calls such as '0F0 0F1 0B0 0B1'"
 
 
 class Count(Kind):

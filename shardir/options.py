@@ -20,6 +20,7 @@ from shardir.option_kinds import (
     ModuleNames,
     PlanChoice,
     PositiveNumber,
+    ScheduleChoice,
 )
 
 
@@ -108,8 +109,9 @@ class Options:
         needs_axis=AxisRole.PIPELINE,
     )
     schedule: str | None = _option(
-        Choice("1f1b", "gpipe", "interleaved"),
-        'the pipeline schedule: "1f1b", "gpipe" or "interleaved"; by default 1F1B, interleaved if `stages` needs it',
+        ScheduleChoice("1f1b", "gpipe", "interleaved", "zero-bubble"),
+        'the pipeline schedule: "1f1b", "gpipe", "interleaved", "zero-bubble", or calls such as "0F0 0F1 0B0 0B1"; by '
+        "default 1F1B, interleaved if `stages` needs it",
     )
     recompute: tuple[str, ...] | None = _option(
         ModuleNames(),

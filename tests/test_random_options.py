@@ -93,9 +93,10 @@ MESHES = [
 
 
 def stages(drawn):
-    if drawn.schedule == "interleaved":
-        return [["blocks.0", "blocks.1", "head"]] if drawn.mesh.size_of("pp") == 2 else [SIX_STAGES]
-    return [None, ["blocks.1", "head"][: drawn.mesh.size_of("pp") - 1]] if drawn.mesh.has("pp") else [None]
+    ranks = drawn.mesh.size_of("pp")
+    one_each = [None, ["blocks.1", "head"][: ranks - 1]] if ranks > 1 else [None]
+    two_each = [["blocks.0", "blocks.1", "head"] if ranks == 2 else SIX_STAGES]
+    return {"interleaved": two_each, "zero-bubble": one_each + two_each}.get(drawn.schedule, one_each)
 
 
 SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]
@@ -121,7 +122,7 @@ PLACEMENT = {
     "zero_group": lambda drawn: [None, *group_sizes(drawn.mesh)] if drawn.zero else [None],
     "master_grad": lambda drawn: [False, drawn.precision is not None],
     "microbatches": [None, 2, 3],
-    "schedule": lambda drawn: ["1f1b", "gpipe", "interleaved"] if drawn.mesh.has("pp") else [None],
+    "schedule": lambda drawn: ["1f1b", "gpipe", "interleaved", "zero-bubble"] if drawn.mesh.has("pp") else [None],
     "stages": stages,
     "recompute": [None, None, ["blocks.*"], ["blocks.1", "head"]],
     "backend": lambda drawn: ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow,
@@ -254,6 +255,8 @@ def expectations(drawn, step):
     shards = (drawn.zero_group or dp) * tp
     yield "ZeRO splits the optimizer", drawn.zero and slot, is_cut(f"{trained}.weight.{slot}", shards)
     yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", shards)
+    is_split = any(op.name == "func.call" and op.callee.string_value().endswith(".weights") for op in ops)
+    yield "weight gradients run apart", drawn.schedule == "zero-bubble" and drawn.microbatches and rows > dp, is_split
     yield "pp splits the layers", mesh.has("pp"), len(places) == mesh.size_of("pp") and () not in places
 
 

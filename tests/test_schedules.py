@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardir
-from shardir.dialects.dist.schedule import ScheduleOp, StageCall, Task
+from shardir.dialects.dist.schedule import ScheduleOp, Task
 from shardir.dialects.module import body_ops
 from shardir.options import OPTIONS
 from shardir.passes.pipelining.cuts import balance
 from shardir.passes.pipelining.deadlock import stuck
-from shardir.passes.pipelining.schedules import SCHEDULES, calls_of, chain, timeline
+from shardir.passes.pipelining.schedules import SCHEDULES, calls_by_rank
+from shardir.passes.pipelining.timeline import chain, timeline
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 ranks, chunks, counts = st.integers(1, 6), st.integers(1, 3), st.integers(1, 14)
@@ -25,43 +26,68 @@ def pipelines(draw):
     return name, size, size * (draw(chunks) if SCHEDULES[name].allows_more_stages else 1), draw(counts)
 
 
-def most_in_flight(calls):
-    return max(itertools.accumulate(1 if call.task.phase == "forward" else -1 for call in calls))
+def slots_of(name, size, stages, count):
+    return timeline(calls_by_rank(name, size, stages, count), stages, count)
+
+
+def most_in_flight(name, size, stages, count):
+    """For each rank, the most microbatches between their forward call and their last one."""
+    change = {"forward": 1, "weights" if name == "zero-bubble" else "backward": -1}
+    by_rank = calls_by_rank(name, size, stages, count)
+    return [max(itertools.accumulate(change.get(call.task.phase, 0) for call in calls)) for calls in by_rank]
+
+
+def in_sequence(slots):
+    return all(before.end <= after.start for before, after in itertools.pairwise(slots))
 
 
 @seeded
 @given(pipelines())
 def test_every_call_runs_once_after_what_it_needs(pipeline):
-    _, size, stages, count = pipeline
-    slots = timeline(*pipeline)
+    name, size, stages, count = pipeline
+    slots = slots_of(*pipeline)
     for microbatch in range(count):
-        own = [slot for slot in slots if slot.microbatch == microbatch]
-        assert [Task(slot.stage, slot.phase) for slot in own] == chain(stages)
-        assert all(before.end <= after.start for before, after in itertools.pairwise(own))
-    for rank in range(size):
-        own = [slot for slot in slots if slot.stage % size == rank]
-        assert all(before.end <= after.start for before, after in itertools.pairwise(own))
-        assert [StageCall(Task(*slot[:2]), slot.microbatch) for slot in own] == calls_of(
-            pipeline[0], rank, *pipeline[1:]
-        )
+        own = {slot.call.task: slot for slot in slots if slot.call.microbatch == microbatch}
+        assert in_sequence(own[task] for task in chain(stages))
+        for stage in range(stages) if name == "zero-bubble" else ():
+            assert in_sequence([own[Task(stage, "backward")], own[Task(stage, "weights")]])
+    for rank, calls in enumerate(calls_by_rank(*pipeline)):
+        own = [slot for slot in slots if slot.call.task.stage % size == rank]
+        assert in_sequence(own) and [slot.call for slot in own] == calls
+
+
+@seeded
+@given(pipelines(), counts)
+def test_a_schedule_can_be_written_out_and_serves_fewer_microbatches(pipeline, fewer):
+    _, size, stages, count = pipeline
+    text = " ".join(str(call) for calls in calls_by_rank(*pipeline) for call in calls)
+    assert slots_of(text, size, stages, count) == slots_of(*pipeline)
+    assert {slot.call.microbatch for slot in slots_of(text, size, stages, min(fewer, count))} <= set(range(fewer))
 
 
 @seeded
 @given(ranks, chunks, counts)
 def test_activations_are_bounded_by_the_stages(size, chunk_count, count):
-    for rank in range(size):
-        assert most_in_flight(calls_of("1f1b", rank, size, size, count)) == min(count, size - rank)
-        assert most_in_flight(calls_of("gpipe", rank, size, size, count)) == count
-        assert most_in_flight(calls_of("interleaved", rank, size, size * chunk_count, count)) < size * (chunk_count + 1)
+    assert most_in_flight("1f1b", size, size, count) == [min(count, size - rank) for rank in range(size)]
+    assert most_in_flight("gpipe", size, size, count) == [count] * size
+    assert most_in_flight("zero-bubble", size, size, count) == [min(count, size)] * size
+    interleaved = max(most_in_flight("interleaved", size, size * chunk_count, count))
+    assert max(most_in_flight("zero-bubble", size, size * chunk_count, count)) <= interleaved < size * (chunk_count + 1)
 
 
 @seeded
 @given(ranks, chunks, st.integers(1, 3))
 def test_the_bubble_is_one_call_for_each_further_rank(size, chunk_count, rounds):
-    count = size * rounds
-    for name, stages in (("1f1b", size), ("gpipe", size), ("interleaved", size * chunk_count)):
-        length = max(slot.end for slot in timeline(name, size, stages, count))
-        assert length == 3 * (count * stages // size + size - 1)
+    """A forward and a backward call, or with zero-bubble only the forward one."""
+    count, many = size * rounds, size * chunk_count
+    for name, stages, idle in (
+        ("1f1b", size, 3),
+        ("gpipe", size, 3),
+        ("interleaved", many, 3),
+        ("zero-bubble", many, 1),
+    ):
+        length = max(slot.end for slot in slots_of(name, size, stages, count))
+        assert length == 3 * count * stages // size + idle * (size - 1)
 
 
 def test_the_option_offers_every_schedule():
@@ -76,9 +102,10 @@ def test_a_compiled_program_runs_the_calls_that_are_tested_here(name):
     shardir.PassManager("auto-parallel").run(program)
     (schedule,) = (op for op in body_ops(program.module) if isinstance(op, ScheduleOp))
     tested = name or "1f1b"
-    for rank in range(3):
-        own = [call for call in schedule.calls if call.task.stage % 3 == rank]
-        assert own == calls_of(tested, rank, 3, 3 * SCHEDULES[tested].stages_per_rank, 5)
+    for rank, calls in enumerate(calls_by_rank(tested, 3, 3 * SCHEDULES[tested].stages_per_rank, 5)):
+        if (name, rank) == ("zero-bubble", 0):  # no stage waits for stage 0, so all its work is for its weights
+            calls = [call for call in calls if call.task.phase != "backward"]
+        assert [call for call in schedule.calls if call.task.stage % 3 == rank] == calls
 
 
 @seeded

@@ -46,6 +46,10 @@ def test_2_ranks_pp(run):
     run("train", axes={"pp": 2}, microbatches=2)
 
 
+def test_2_ranks_zero_bubble(run):
+    run("train", axes={"pp": 2}, microbatches=4, schedule="zero-bubble")
+
+
 def test_4_ranks_dp_and_tp(run):
     run("train", 4, axes={"dp": 2, "tp": 2}, zero=3, sequence_parallel=True)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from typing import NamedTuple, Self
 
 from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr
@@ -26,20 +27,28 @@ from shardir.dialects.dist.microbatches import (
     varies_by_microbatch,
 )
 from shardir.dialects.dist.microbatches import without_microbatch_axis as without_microbatch_axis
-from shardir.dialects.dist.origin import Phase
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import TENSOR, is_tensor, layout_of, tensor_of
 from shardir.errors import ShardirError
 
 BODY = "microbatch"
-_CALL = re.compile(r"([0-9]{1,9})([FB])([0-9]{1,9})")
+_CALL = re.compile(r"([0-9]{1,9})([FBW])([0-9]{1,9})")
+
+
+class TaskPhase(StrEnum):
+    """A call is written with its phase's first letter."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    WEIGHTS = "weights"
+    """The weight gradients, where a schedule splits them from the backward phase."""
 
 
 class Task(NamedTuple):
     """What one stage does for a microbatch in one phase."""
 
     stage: int
-    phase: Phase
+    phase: TaskPhase
 
     @property
     def function(self) -> str:
@@ -57,9 +66,10 @@ class StageCall(NamedTuple):
     def parse(cls, word: str) -> Self:
         match = _CALL.fullmatch(word)
         if match is None:
-            raise ShardirError("'calls' lists stage, F or B, and microbatch, as in \"0F0 0B0\"")
+            raise ShardirError("'calls' lists stage, F, B or W, and microbatch, as in \"0F0 0B0\"")
         stage, letter, microbatch = match.groups()
-        return cls(Task(int(stage), Phase.FORWARD if letter == "F" else Phase.BACKWARD), int(microbatch))
+        phase = next(phase for phase in TaskPhase if phase.name.startswith(letter))
+        return cls(Task(int(stage), phase), int(microbatch))
 
 
 @declared_op
@@ -69,7 +79,7 @@ class ScheduleOp(CallSyntax, DeclaredOp):
     Runs `body` once for each coordinate of the axis `mb`. Where an argument of `body` is split over `mb`, it is
     that microbatch's part of the operand. A result that is partial over `mb` is accumulated, and one that is
     split is joined. `body` holds calls of the stage functions and the reshards between them. `calls` orders
-    those calls for all ranks at once: `1B0` is @stage1.backward on microbatch 0.
+    those calls for all ranks at once: `1B0` is @stage1.backward on microbatch 0, and `1W0` is @stage1.weights.
     """
 
     name = "dist.schedule"

@@ -12,7 +12,7 @@ from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import BODY, Task
 from shardir.dialects.dist.types import layout_of
 from shardir.passes.pipelining.placement import producers
-from shardir.passes.pipelining.schedules import chain
+from shardir.passes.pipelining.timeline import chain
 
 
 def is_crossing(op: Operation) -> bool:

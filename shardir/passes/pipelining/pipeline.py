@@ -2,7 +2,7 @@
 
 Before this pass, a microbatch is only a coordinate of the axis `mb` in the types. `membership` finds the ops that
 must run for each microbatch, `boundary` marks where values enter and leave them, `outline` moves them into functions,
-and `schedules` orders the calls of those.
+`weight_gradients` splits the backward ones if the schedule wants that, and `timeline` orders the calls.
 """
 
 import math
@@ -22,21 +22,25 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import ScheduleOp, StageCall, is_pipelined
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
+from shardir.errors import ShardirError
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pipelining.boundary import Boundary, mark_boundary
 from shardir.passes.pipelining.membership import loop_of, only_returned
 from shardir.passes.pipelining.outline import assign_tasks, outline, rank_of
 from shardir.passes.pipelining.placement import producers, uses_shared_generator
 from shardir.passes.pipelining.repeated import repeated_in_each_call
-from shardir.passes.pipelining.schedules import STAGE_AXIS, timeline
+from shardir.passes.pipelining.schedules import STAGE_AXIS, calls_by_rank, splits_backward, written_calls
+from shardir.passes.pipelining.timeline import split_stages, timeline
+from shardir.passes.pipelining.weight_gradients import separate_convolutions, with_weight_tasks
 
 
 @dataclass(frozen=True)
 class Pipeline(ModulePass):
     """Turns the microbatch axis `mb` into a loop: a `dist.schedule` over one function for each stage and phase.
 
-    Needs `insert-reshards`. `schedule` is "1f1b", "gpipe" or "interleaved". Afterwards only the loop's functions have
-    `mb` in their types.
+    Needs `insert-reshards`. `schedule` is "1f1b", "gpipe", "interleaved", "zero-bubble", or the calls themselves, as
+    in "0F0 0F1 0B0 0B1". A stage that has `W` calls gets a third function, for its weight gradients. Afterwards only
+    the loop's functions have `mb` in their types.
 
     Gradients accumulate in the loop and are reduced after it; from ZeRO 2 on, each microbatch reduce-scatters its own.
     A reduction over the batch that depends on no parameter, such as a token count, is computed before the loop. Any
@@ -49,9 +53,12 @@ class Pipeline(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         options = update_options(op, schedule=self.schedule)
+        _check_count(options.schedule, options.microbatches or mesh_of(op).size_of(MICROBATCH_AXIS))
         if mesh_of(op).size_of(MICROBATCH_AXIS) == 1 or is_pipelined(op):
             return
         for step in steps_of(op)[:1]:
+            if splits_backward(options.schedule):
+                separate_convolutions(step.body.block)
             ops = list(step.body.block.ops)
             may_wait = only_returned(ops) if convention_of(op).outputs else ()  # a model's metrics and outputs
             loop = loop_of(ops, states_of(op), (options.zero or 0) >= 2, may_wait)
@@ -61,19 +68,28 @@ class Pipeline(ModulePass):
             refresh_signature(step)
 
 
+def _check_count(schedule: str | None, microbatches: int) -> None:
+    listed = max((call.microbatch + 1 for call in written_calls(schedule)), default=microbatches)
+    if listed != microbatches:
+        raise ShardirError(f"the schedule is for microbatches={listed}, not {microbatches}")
+
+
 def _replace_loop(module: ModuleOp, step: FuncOp, boundary: Boundary) -> None:
     """Moves the loop's ops into functions, and leaves a `dist.schedule` in their place."""
     ops = list(step.body.block.ops)
     loop = [op for op in ops if op in boundary.loop]
     repeated = repeated_in_each_call(ops, boundary)
     ranks, stages = _count_ranks_and_stages(module, loop)
+    calls = _calls(module, ranks, stages)
 
-    functions, inputs = outline(assign_tasks(loop, ranks, stages), repeated, list(boundary.exits.values()))
+    tasks = with_weight_tasks(assign_tasks(loop, ranks, stages), split_stages(calls))
+    functions, inputs = outline(tasks, repeated, list(boundary.exits.values()))
     module.body.block.insert_ops_before(functions, step)
 
     operands = [boundary.outside(value) for value in inputs]
     result_types = [result.type for result in boundary.exits]
-    schedule = ScheduleOp.of(operands, result_types, _calls(module, functions, ranks, stages))
+    names = {function.sym_name.data for function in functions}  # evaluation has no backward ones
+    schedule = ScheduleOp.of(operands, result_types, [call for call in calls if call.task.function in names])
     _move_to_front([*_needed_before_loop(ops, operands, boundary), schedule], step)
     for old, new in zip(boundary.exits, schedule.results, strict=True):
         old.replace_all_uses_with(new)
@@ -90,12 +106,11 @@ def _count_ranks_and_stages(module: ModuleOp, loop: Sequence[Operation]) -> tupl
     return ranks, ranks * math.ceil(stages / ranks)
 
 
-def _calls(module: ModuleOp, functions: Sequence[FuncOp], ranks: int, stages: int) -> list[StageCall]:
-    """The schedule's calls, without those that have no function: evaluation has no backward phase."""
+def _calls(module: ModuleOp, ranks: int, stages: int) -> list[StageCall]:
+    """The calls of all ranks, in one order."""
     microbatches = mesh_of(module).size_of(MICROBATCH_AXIS)
-    slots = timeline(options_of(module).schedule, ranks, stages, microbatches)
-    names = {function.sym_name.data for function in functions}
-    return [slot.call for slot in slots if slot.call.task.function in names]
+    by_rank = calls_by_rank(options_of(module).schedule, ranks, stages, microbatches)
+    return [slot.call for slot in timeline(by_rank, stages, microbatches)]
 
 
 def _needed_before_loop(ops: Sequence[Operation], operands: Sequence[SSAValue], boundary: Boundary) -> list[Operation]:

@@ -1,40 +1,26 @@
 """Pipeline schedules, as data: which stage runs which microbatch when. Stage `s` lives on rank `s % ranks`."""
 
 from collections import deque
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from shardir.dialects.dist.axes import AxisRole, axis_name
-from shardir.dialects.dist.schedule import StageCall, Task
-from shardir.errors import ShardirError
+from shardir.dialects.dist.schedule import StageCall, Task, TaskPhase
 
 STAGE_AXIS = axis_name(AxisRole.PIPELINE)
-
-_DURATION = {"forward": 1, "backward": 2}
 
 
 class Schedule(NamedTuple):
     order: Callable[[int, int, int, int], list[StageCall]]
-    """The calls that a rank runs, in order, from (rank, ranks, stages, microbatches)."""
+    """The calls that a rank runs, in order, from (rank, ranks, stages, microbatches).
+
+    A stage's backward pass is split in two if there are calls for its weight gradients.
+    """
     stages_per_rank: int = 1
     """How many stages a rank gets when the user names none."""
     allows_more_stages: bool = True
     """Whether the user may name more stages than there are ranks."""
-
-
-class Slot(NamedTuple):
-    """A call with its start and end, if a forward call takes 1 and a backward call 2."""
-
-    stage: int
-    phase: str
-    microbatch: int
-    start: int
-    end: int
-
-    @property
-    def call(self) -> StageCall:
-        return StageCall(Task(self.stage, self.phase), self.microbatch)
 
 
 def _gpipe(rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
@@ -57,6 +43,27 @@ def _one_f_one_b(rank: int, ranks: int, stages: int, microbatches: int) -> list[
     return [call for call in forward[:warm_up] + steady + cool_down if call.microbatch < microbatches]
 
 
+def _zero_bubble(rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
+    """1F1B, in which rank `r` computes weight gradients `r` backward calls late (ZB-H1 of Qi et al., 2023).
+
+    So input gradients travel back sooner, and the later ranks have work left for when they would be idle. In 1F1B
+    rank `r` holds `r` microbatches fewer than rank 0, so now all hold equally many.
+    """
+    calls, postponed = list[StageCall](), deque[StageCall]()
+    for call in _one_f_one_b(rank, ranks, stages, microbatches):
+        calls.append(call)
+        if call.task.phase == TaskPhase.BACKWARD:
+            postponed.append(StageCall(Task(call.task.stage, TaskPhase.WEIGHTS), call.microbatch))
+        if len(postponed) > rank:
+            calls.append(postponed.popleft())
+    return [*calls, *postponed]
+
+
+def _as_written(calls: Sequence[StageCall], rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
+    """A batch with few rows has fewer microbatches. Leaving their calls out cannot cause a deadlock."""
+    return [call for call in calls if call.task.stage % ranks == rank and call.microbatch < microbatches]
+
+
 def _forward_and_backward(
     rank: int, ranks: int, stages: int, microbatches: int
 ) -> tuple[list[StageCall], list[StageCall]]:
@@ -67,8 +74,8 @@ def _forward_and_backward(
     """
     own = range(rank, stages, ranks)
     groups = [range(start, start + ranks) for start in range(0, microbatches, ranks)]
-    forward = [StageCall(Task(s, "forward"), m) for group in groups for s in own for m in group]
-    backward = [StageCall(Task(s, "backward"), m) for group in groups for s in reversed(own) for m in group]
+    forward = [StageCall(Task(s, TaskPhase.FORWARD), m) for group in groups for s in own for m in group]
+    backward = [StageCall(Task(s, TaskPhase.BACKWARD), m) for group in groups for s in reversed(own) for m in group]
     return forward, backward
 
 
@@ -76,48 +83,33 @@ SCHEDULES: dict[str, Schedule] = {
     "1f1b": Schedule(_one_f_one_b, allows_more_stages=False),
     "gpipe": Schedule(_gpipe),
     "interleaved": Schedule(_one_f_one_b, stages_per_rank=2),
+    "zero-bubble": Schedule(_zero_bubble),
 }
 """By the names that the option `schedule` takes."""
 
 _DEFAULT = Schedule(_one_f_one_b)
 
 
-def schedule_named(name: str | None) -> Schedule:
-    """Without a name it is 1F1B, interleaved if there are more stages than ranks."""
-    return _DEFAULT if name is None else SCHEDULES[name]
+def schedule_for(option: str | None, ranks: int) -> Schedule:
+    """The option is a name or a list of calls. Unset, it is 1F1B, interleaved if there are more stages than ranks."""
+    if calls := written_calls(option):
+        last_stage = max(call.task.stage for call in calls)
+        return Schedule(partial(_as_written, calls), stages_per_rank=last_stage // ranks + 1)
+    return _DEFAULT if option is None else SCHEDULES[option]
 
 
-def calls_of(name: str | None, rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
-    """What one rank runs, in order."""
-    return schedule_named(name).order(rank, ranks, stages, microbatches)
+def written_calls(option: str | None) -> list[StageCall]:
+    """The calls that the option spells out. A name has none."""
+    return [] if option is None or option in SCHEDULES else [StageCall.parse(word) for word in option.split()]
 
 
-def chain(stages: int) -> list[Task]:
-    """The tasks that one microbatch goes through: forward through the stages, and backward through them again."""
-    return [Task(s, "forward") for s in range(stages)] + [Task(s, "backward") for s in reversed(range(stages))]
+def splits_backward(option: str | None) -> bool:
+    """Whether some stage has calls for its weight gradients."""
+    (calls,) = calls_by_rank(option, ranks=1, stages=1, microbatches=1)
+    return any(call.task.phase == TaskPhase.WEIGHTS for call in calls)
 
 
-def timeline(name: str | None, ranks: int, stages: int, microbatches: int) -> list[Slot]:
-    """Simulates a schedule, and returns the calls of all ranks by start time. Each follows the call that it needs."""
-    previous = {after: before for before, after in pairwise(chain(stages))}
-    queues = [deque(calls_of(name, rank, ranks, stages, microbatches)) for rank in range(ranks)]
-    clocks = [0] * ranks
-    slots: dict[StageCall, Slot] = {}
-
-    def ready_at(call: StageCall) -> int | None:
-        """When the call's input exists, or None if the call that makes it has not been placed yet."""
-        if call.task not in previous:
-            return 0
-        needed = slots.get(StageCall(previous[call.task], call.microbatch))
-        return needed.end if needed else None
-
-    while any(queues):
-        placed = len(slots)
-        for rank, queue in enumerate(queues):
-            while queue and (ready := ready_at(queue[0])) is not None:
-                call, start = queue.popleft(), max(clocks[rank], ready)
-                clocks[rank] = start + _DURATION[call.task.phase]
-                slots[call] = Slot(*call.task, call.microbatch, start, clocks[rank])
-        if len(slots) == placed:
-            raise ShardirError(f"schedule {name!r} cannot run {stages} stages on {ranks} ranks; use 'interleaved'")
-    return sorted(slots.values(), key=lambda slot: (slot.start, slot.end, slot.stage))
+def calls_by_rank(option: str | None, ranks: int, stages: int, microbatches: int) -> list[list[StageCall]]:
+    """What each rank runs, in order."""
+    order = schedule_for(option, ranks).order
+    return [order(rank, ranks, stages, microbatches) for rank in range(ranks)]

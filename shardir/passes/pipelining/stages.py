@@ -20,7 +20,7 @@ from shardir.errors import ShardirError
 from shardir.passes.cost import cluster_of, op_seconds
 from shardir.passes.pipelining.cuts import Cut, balance, named_cuts, pinned_cuts, possible_cuts
 from shardir.passes.pipelining.placement import Placement
-from shardir.passes.pipelining.schedules import STAGE_AXIS, Schedule, schedule_named
+from shardir.passes.pipelining.schedules import STAGE_AXIS, Schedule, schedule_for
 from shardir.passes.pipelining.slices import put_ops_on_stages, put_states_on_stages
 
 
@@ -74,7 +74,7 @@ def _place(module: ModuleOp, step: FuncOp, axis: Axis, names: Sequence[str] | No
 
 
 def _cuts(module: ModuleOp, placement: Placement, axis: Axis, names: Sequence[str] | None) -> list[Cut]:
-    schedule = schedule_named(options_of(module).schedule)
+    schedule = schedule_for(options_of(module).schedule, axis.size)
     if not names and any(axis in dict(layout_of(state.type).at) for state in placement.states.values()):
         return pinned_cuts(placement.forward, placement.weights, axis.size)
     if names is None:
