@@ -32,9 +32,14 @@ class RandomStreams:
     generators: dict[tuple[object, int], torch.Generator] = field(default_factory=dict)
     """Those that CUDA graphs draw from, by key and op. A recomputed op shares only the key with the first."""
 
-    def generator(self, key: object, op: int, device: torch.device, microbatch: int | None = None) -> torch.Generator:
-        """The generator of one op on one shard, seeded for this step and a microbatch, by default the running one."""
-        key = (key, self.microbatch if microbatch is None else microbatch)
+    def generator(
+        self, key: object, op: int, device: torch.device, microbatch: int | None = None, tile: int = 0
+    ) -> torch.Generator:
+        """The generator of one op on one shard, seeded for this step and a microbatch, by default the running one.
+
+        An op that runs a kernel several times takes one for each `tile`.
+        """
+        key = (key, self.microbatch if microbatch is None else microbatch, *([tile] if tile else []))
         if device.type != "cuda" or not torch.cuda.is_available():
             return torch.Generator().manual_seed(self.seed_of(key))
         if (key, op) not in self.generators:

@@ -12,6 +12,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
 from shardir.options import OPTIONS, Options
+from shardir.passes.attention.fold_masks import FoldMasks
 from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.dead_code import DeadCode
 from shardir.passes.driver import PassGroup
@@ -26,7 +27,7 @@ from shardir.passes.pipelining.stages import Stages
 from shardir.passes.planning.plan import Plan
 from shardir.passes.verify_sharding import VerifySharding
 
-PIPELINE: tuple[type[ModulePass], ...] = (Canonicalize, CaptureExperts, Plan, *PARTITIONING, VerifySharding)
+PIPELINE: tuple[type[ModulePass], ...] = (Canonicalize, CaptureExperts, FoldMasks, Plan, *PARTITIONING, VerifySharding)
 
 
 def pipeline_for(pinned: Mapping[str, Layout]) -> list[ModulePass]:

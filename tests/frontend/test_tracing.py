@@ -149,13 +149,13 @@ def test_attention_gets_unrepeated_heads_and_a_mask_only_if_it_needs_one(name, o
     assert origin_of(backward)[2:] == origin_of(forward)[2:] != ("", 0)
 
 
-@pytest.mark.parametrize(("diagonal", "operands", "is_causal"), [(0, 3, True), (1, 4, False), (6, 3, False)])
-def test_a_constant_mask_is_folded_only_if_it_is_causal_or_empty(diagonal, operands, is_causal):
+@pytest.mark.parametrize(("diagonal", "tril", "is_causal"), [(0, None, True), (1, 1, False), (6, None, False)])
+def test_a_constant_mask_is_folded(diagonal, tril, is_causal):
     def attend(_, y):
         return F.scaled_dot_product_attention(*[y[:, None]] * 3, torch.ones(6, 6, dtype=bool).tril(diagonal))
 
     (op,) = ops_of(assert_parity(lambda: Probe(attend), batch, Mesh(dp=2), steps=1).program, "aten.attention")
-    assert (len(op.operands), op.arg("is_causal")) == (operands, is_causal)
+    assert (len(op.operands), op.arg("tril"), op.arg("is_causal")) == (3, tril, is_causal)
 
 
 def test_a_trace_goes_through_torch_mlir(monkeypatch):

@@ -1,19 +1,23 @@
 """`aten.attention` and its backward, each as one call of the kernel that suits the device."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from shardir.backend.kernels.attention import Kernel, Settings, choose
+from shardir.backend.kernels.attention import Kernel, Settings, choose, choose_for
 from shardir.backend.kernels.attention.kernel import Operands
+from shardir.backend.kernels.attention.tiled import Tiled, as_last, merge_
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.backend.lowering.randomness import generator_source
 from shardir.dialects.aten import OPS
-from shardir.dialects.aten.attention import masks_of
+from shardir.dialects.aten.attention_masks import Comparison, Masks
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
+from shardir.interop.dtypes import DTYPES
 
 
 @lowering(OPS["attention"], OPS["attention_backward"])
@@ -23,11 +27,21 @@ def _attention(e: Emitter, op: AtenOp) -> Lowered:
     else:
         grad, q, k, v, out, lse = op.operands[:6]
         run, saved = _backward, [grad, out, lse]
-    attn_mask, dropout_mask = masks_of(op)
-    settings = _settings(e, op, tensor_of(q).shape[-1], has_dropout_mask=dropout_mask is not None)
-    kernel = choose(e.env.device, tensor_of(q), tensor_of(k), tensor_of(v), attn_mask is not None, settings)
-    call = e.opaque if settings.generator else e.call  # a compiled segment would not seed the generator
-    return call(partial(run, kernel), *saved, q, k, v, attn_mask, dropout_mask)
+    masks, relations = Masks.of(op), op.arg("compare", ())
+    settings = _settings(e, op, tensor_of(q).shape[-1], has_dropout_mask=masks.dropout_mask is not None)
+    if masks.band != (None, 0 if settings.is_causal else None) or relations or settings.is_part:
+        kernel, call = Tiled(settings, masks.band, choose_for), e.opaque  # its tiles may depend on the data
+    else:
+        kernel = choose(e.env.device, tensor_of(q), tensor_of(k), tensor_of(v), masks.attn_mask is not None, settings)
+        call = e.opaque if settings.generator else e.call  # a compiled segment would not seed the generator
+    compared = op.operands[len(op.operands) - 2 * len(relations) :]
+    return call(partial(run, kernel, relations), *saved, q, k, v, masks.attn_mask, masks.dropout_mask, *compared)
+
+
+@lowering(OPS["merge_attention"])
+def _merge_attention(e: Emitter, op: AtenOp) -> Lowered:
+    dtype = DTYPES[tensor_of(op.results[0]).dtype]
+    return e.call(partial(_merged, dtype, bool(op.arg("is_last"))), *op.operands)
 
 
 def _settings(e: Emitter, op: AtenOp, head_size: int, has_dropout_mask: bool) -> Settings:
@@ -41,12 +55,26 @@ def _settings(e: Emitter, op: AtenOp, head_size: int, has_dropout_mask: bool) ->
         dropout_p=dropout_p,
         generator=generator_source(e, op) if is_random else None,
         mask_needs_gradient=len(op.results) == 4,
+        is_part=op.arg("part") is not None,
     )
 
 
-def _forward(kernel: Kernel, *operands: Tensor) -> tuple[Tensor, Tensor]:
-    return kernel.forward(Operands(*operands))
+def _forward(kernel: Kernel, relations: Sequence[str], *operands: Tensor) -> tuple[Tensor, Tensor]:
+    return kernel.forward(_operands(relations, *operands))
 
 
-def _backward(kernel: Kernel, grad: Tensor, out: Tensor, lse: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
-    return kernel.backward(Operands(*operands), grad, out, lse)
+def _backward(
+    kernel: Kernel, relations: Sequence[str], grad: Tensor, out: Tensor, lse: Tensor, *operands: Tensor
+) -> tuple[Tensor, ...]:
+    return kernel.backward(_operands(relations, *operands), grad, out, lse)
+
+
+def _operands(relations: Sequence[str], *operands: Tensor) -> Operands:
+    q, k, v, attn_mask, dropout_mask, *compared = operands
+    return Operands(q, k, v, attn_mask, dropout_mask, list(map(Comparison, relations, compared[::2], compared[1::2])))
+
+
+def _merged(dtype: torch.dtype, is_last: bool, out: Tensor, lse: Tensor, *other: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = out.to(lse.dtype, copy=True), lse.clone()
+    merge_(out, lse, *other)
+    return out.to(dtype), as_last(lse) if is_last else lse

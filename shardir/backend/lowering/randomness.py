@@ -15,7 +15,7 @@ from shardir.backend.lowering.emitter import Emitter, Lowered
 from shardir.backend.lowering.schemas import call_of
 from shardir.backend.random_streams import as_default_generator
 from shardir.dialects.annotations import REPLICATED, RNG_STATE, SITE, STREAM
-from shardir.dialects.aten.attention import REQUIRED_OPERANDS
+from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.origin import error_at
@@ -78,7 +78,7 @@ def generator_source(e: Emitter, op: AtenOp) -> Source:
     """A function that gives the generator for each run of a random op."""
     streams = e.env.rng
     if not _is_in_order(e.module, op):
-        key = (_is_starting(op), SITE.get(op), STREAM.get(op, 0), None)
+        key = (_is_starting(op), SITE.get(op), STREAM.get(op, 0), op.arg("part"))
         device = _CPU if _is_starting(op) else e.env.device
         return partial(streams.generator, key, id(op), device, op.arg("microbatch"))
     if not _is_starting(op):

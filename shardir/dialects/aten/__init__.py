@@ -13,7 +13,7 @@ FAMILIES = (
 )
 """Importing a family defines its ops."""
 
-for _family in FAMILIES:
-    import_module(f"{__name__}.{_family}")
+for _module in (*FAMILIES, "attention_shards"):
+    import_module(f"{__name__}.{_module}")
 
 Aten = Dialect("aten", list(OPS.values()))

@@ -4,31 +4,34 @@
     %dq, %dk, %dv = aten.attention_backward(%grad, %q, %k, %v, %out, %lse, %attn_mask) {is_causal = false, ...}
 
 Tensors are `[batch, heads, sequence, features]`. The query's heads are `(group, repeat)`, with one key and value head
-for each group. `attn_mask` is optional, and is added to the scores. A fourth result of the backward is its gradient.
+for each group. `attention_masks.py` has the masks. A fourth result of the backward is the gradient of `attn_mask`.
+A query that sees no key gets zeros.
 
 With `dropout_p`, the weights to drop come from one of two places:
 
 - A `site`, which the forward and the backward share. Each draws the same mask inside its kernel, so both must be split
   alike.
-- A last operand, the boolean `dropout_mask`, which is true where a weight is kept. If it is the only mask, the op has
-  the attribute `attn_mask = none`.
+- An operand after `attn_mask`, the boolean `dropout_mask`, which is true where a weight is kept.
+
+Three attributes serve context parallelism:
+
+- `context_parallel`: keys and values are split by position just as the queries are. The op then has to communicate,
+  and `expand-attention` replaces it.
+- `hop` and `length`: one hop of a ring. Each rank has its own queries, and the keys of the rank `hop` before it.
+  Positions from `length` on are padding.
+- `part`: one rank's form of a hop. The keys are only some of those that the softmax runs over. So the forward's `lse`
+  is minus infinity where it sees none of them, and the backward takes `out` and `lse` over all keys.
 """
 
-import math
 from typing import NamedTuple
 
-from xdsl.ir import SSAValue
-
+from shardir.dialects.aten.attention_masks import RELATIONS, Band
 from shardir.dialects.aten.labels import broadcast_to
-from shardir.dialects.aten.local import Shard, local
-from shardir.dialects.aten.op import AtenOp, Values, define
-from shardir.dialects.dist.dims import Span
-from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.aten.op import define
+from shardir.dialects.dist.types import is_float
 from shardir.dialects.rules.rule import Label, Labels, Rule, Signature
+from shardir.dialects.sizes import Size
 from shardir.errors import ShardirError
-
-REQUIRED_OPERANDS = {"aten.attention": 3, "aten.attention_backward": 6}
-"""How many operands come before the masks."""
 
 _NEVER_SPLIT = ("key", "feature", "value")
 
@@ -53,63 +56,64 @@ def attention_backward(op: Signature) -> Rule:
     q, k, v, out, lse, masks = _labels(op, query=1, required=6)
     gradients = [q, k, v] if len(op.outputs) < 4 else [q, k, v, _mask_gradient(op, masks[0])]
     spec = [out, q, k, v, out, lse, *masks], gradients
-    # Ranks that hold the terms of a partial gradient would each draw another dropout mask.
-    linear = [] if op.args.get("dropout_p") else [[0]]
+    # Ranks that hold the terms of a partial gradient would each draw another dropout mask, or each run a ring.
+    linear = [] if op.args.get("dropout_p") or _splits_keys(op) else [[0]]
     return op.rule(spec, reduce="sum", whole=_NEVER_SPLIT, linear=linear, broadcast=True, located=_located(op))
 
 
-def masks_of(op: AtenOp) -> tuple[SSAValue | None, SSAValue | None]:
-    """The op's `attn_mask` and `dropout_mask`."""
-    masks: list[SSAValue | None] = list(op.operands[REQUIRED_OPERANDS[op.name] :])
-    if "attn_mask" in op.attributes:
-        masks.insert(0, None)
-    masks += [None, None]
-    return masks[0], masks[1]
+@define("merge_attention", native=False)
+def merge_attention(op: Signature) -> Rule:
+    """`out` and `lse` over two sets of keys, from those over each. With `is_last`, they are as `attention`'s own."""
+    return op.rule("...v,...,...v,...->...v,...", whole="v")
 
 
-@local("attention", "attention_backward")
-def causal_rows(shard: Shard) -> Values | None:
-    """A kernel takes its first query for position 0, so a rank with other rows gets an explicit causal mask."""
-    if not shard.op.arg("is_causal") or shard.single_run("query") == Span(0, shard.size("query")):
-        return None
-    count = REQUIRED_OPERANDS[shard.op.name]
-    required, masks = shard.operands[:count], list(shard.operands[count:])
-    attn_mask = None if masks_of(shard.op)[0] is None else masks.pop(0)
-    operands = [*required, _without_future(shard, attn_mask), *masks]
-    args = {name: value for name, value in shard.op.args.items() if name != "attn_mask"} | {"is_causal": False}
-    return shard.builder.op(shard.op.name.removeprefix("aten."), operands, shard.types, **args)
-
-
-def _without_future(shard: Shard, mask: SSAValue | None) -> SSAValue:
-    """An additive mask that also hides the keys after each of this rank's queries."""
-    b, queries, keys = shard.builder, shard.size("query"), shard.size("key")
-    rows = b.aten("view", shard.positions("query"), shape=(queries, 1))
-    columns = b.aten("arange", shape=(keys,), dtype="i64", start=0, end=keys)
-    future = b.aten("lt", rows, columns, dtype="i1")
-    if mask is None:
-        mask = b.aten("full", shape=(queries, keys), dtype=tensor_of(shard.operands[0]).dtype, fill_value=0)
-    return b.aten("masked_fill", mask, future, dtype=tensor_of(mask).dtype, value=-math.inf)
+def _splits_keys(op: Signature) -> bool:
+    return "context_parallel" in op.args or "hop" in op.args
 
 
 def _located(op: Signature) -> list[Label]:
-    return ["query"] if op.args.get("is_causal") else []
+    return ["query"] if Band.of(op.args).is_bounded or "hop" in op.args else []
 
 
 def _labels(op: Signature, query: int, required: int) -> _Labels:
     """`query` is the position of the query among the operands."""
-    if not 0 <= op.args.get("dropout_p", 0) < 1:
-        raise ShardirError("'dropout_p' must be at least 0 and less than 1")
+    _check_arguments(op)
     heads, groups = op.inputs[query][1], op.inputs[query + 1][1]
     group = None if groups == 1 != heads else "group"
     head = "group" if heads == groups else "repeat" if groups == 1 else ("group", "repeat")
-    rows, columns = ["batch", head, "query"], ["batch", group, "key"]
-    allowed = ("attn_mask" not in op.args) + bool(op.args.get("dropout_p"))
+    rows, columns = ["batch", head, "query"], ["batch", group, "query" if _splits_keys(op) else "key"]
+    allowed = ("attn_mask" not in op.args) + bool(op.args.get("dropout_p")) + 2 * len(op.args.get("compare", ()))
     masks: list[Labels] = [broadcast_to(shape, [*rows, "key"]) for shape in op.inputs[required : required + allowed]]
+    _check_comparisons(op, len(masks))
     return _Labels([*rows, "feature"], [*columns, "feature"], [*columns, "value"], [*rows, "value"], rows, masks)
+
+
+def _check_arguments(op: Signature) -> None:
+    if not 0 <= op.args.get("dropout_p", 0) < 1:
+        raise ShardirError("'dropout_p' must be at least 0 and less than 1")
+    for name in ("tril", "triu", "hop", "length", "part"):
+        if not isinstance(op.args.get(name, 0), Size):
+            raise ShardirError(f"{name!r} must be an integer")
+    if op.args.get("context_parallel", "ring") not in ("ring", "ulysses"):
+        raise ShardirError('\'context_parallel\' is "ring" or "ulysses"')
+    if ("hop" in op.args) != ("length" in op.args):
+        raise ShardirError("'hop' and 'length' go together")
+
+
+def _check_comparisons(op: Signature, masks: int) -> None:
+    relations = op.args.get("compare", ())
+    if any(relation not in RELATIONS for relation in relations):
+        raise ShardirError(f"'compare' is a list of {', '.join(RELATIONS)}")
+    first = len(op.inputs) - 2 * len(relations)
+    shapes = [(1, 1, *shape) for shape in op.inputs[first:]]
+    is_one_sided = all(shape[-1] == 1 for shape in shapes[::2]) and all(shape[-2] == 1 for shape in shapes[1::2])
+    if masks < len(shapes) or not is_one_sided or any(map(is_float, op.input_dtypes[first:])):
+        raise ShardirError("each entry of 'compare' needs integers of shape [..., queries, 1], then of [..., 1, keys]")
 
 
 def _mask_gradient(op: Signature, mask: Labels) -> Labels:
     """The gradient is summed over the dims along which the mask is broadcast."""
-    if "attn_mask" in op.args or op.args.get("is_causal") or op.outputs[3] != op.inputs[6]:
-        raise ShardirError("a fourth result needs an 'attn_mask' of its shape, and is_causal = false")
+    has_others = Band.of(op.args).is_bounded or "compare" in op.args
+    if "attn_mask" in op.args or has_others or op.outputs[3] != op.inputs[6]:
+        raise ShardirError("a fourth result needs an 'attn_mask' of its shape, is_causal = false and no other mask")
     return [() if size == 1 else label for label, size in zip(mask, op.inputs[6], strict=True)]

@@ -7,7 +7,7 @@ import torch
 from xdsl.ir import Block, Operation, SSAValue
 
 from shardir.dialects.annotations import REPLICATED, SITE
-from shardir.dialects.aten.attention import REQUIRED_OPERANDS, masks_of
+from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS, Masks
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import erase
 from shardir.dialects.dist.types import Tensor, set_type, tensor_of, tensor_type
@@ -48,7 +48,7 @@ def fold_dropout(block: Block) -> None:
 
 
 def _drops_by(op: Operation, mask: SSAValue) -> bool:
-    return isinstance(op, AtenOp) and op.name in REQUIRED_OPERANDS and masks_of(op)[1] is mask
+    return isinstance(op, AtenOp) and op.name in REQUIRED_OPERANDS and Masks.of(op).dropout_mask is mask
 
 
 def fold_masks(calls: Iterable[Call]) -> None:

@@ -35,8 +35,24 @@ ATTENTIONS = [
 ]
 
 
+def structured_calls():
+    """A sliding window, and documents whose keys are padded."""
+    ids, present = torch.tensor([[0, 0, 1, 1, 1, 2], [0, 0, 0, 0, 1, 1]]), torch.arange(6) != 3
+    by_query, by_key, band = ids.view(2, 1, 6, 1), ids.view(2, 1, 1, 6), torch.ones(6, 6, dtype=torch.bool).tril(1)
+    for seen, masks, args in (
+        (band.triu(-2), [], {"tril": 1, "triu": -2}),
+        ((by_query == by_key) & present, [present, by_query, by_key], {"compare": ["eq"]}),
+    ):
+        q, k, v = (real(2, 2, 6, 4).requires_grad_() for _ in range(3))
+        scores, grad = (q @ k.mT * 0.3).masked_fill(~seen, -math.inf), real(2, 2, 6, 4)
+        out = scores.softmax(-1) @ v
+        inputs = [x.detach() for x in (grad, q, k, v, out, scores.logsumexp(-1))]
+        yield inputs, masks, torch.autograd.grad(out, [q, k, v], grad), {"is_causal": False, "scale": 0.3, **args}
+
+
 def attention_calls():
     """Heads in groups, alone and all in one; causal, masked and both; with a learned bias and with dropout."""
+    yield from structured_calls()
     for heads, groups, causal, mask, learned, p in ATTENTIONS:
         q, k, v = (x.requires_grad_() for x in (real(2, heads, 6, 4), real(2, groups, 5, 4), real(2, groups, 5, 4)))
         masks = [real(*mask).requires_grad_()] if mask else []
@@ -57,6 +73,14 @@ def attention_calls():
 def attention():
     for (_, q, k, v, out, lse), masks, _, args in attention_calls():
         yield own("attention", [q, k, v, *masks], out, lse, **args)
+
+
+@samples("merge_attention")
+def merge_attention():
+    scores, values = real(2, 3, 5, 6), real(2, 3, 6, 4)
+    halves = zip(scores.chunk(2, -1), values.chunk(2, -2), strict=True)
+    parts = [result for s, v in halves for result in (s.softmax(-1) @ v, s.logsumexp(-1))]
+    yield own("merge_attention", parts, scores.softmax(-1) @ values, scores.logsumexp(-1))
 
 
 @samples("attention_backward")

@@ -7,11 +7,13 @@ import torch
 from shardir.backend.kernels.attention.blockwise import Blockwise
 from shardir.backend.kernels.attention.cpu import CpuFlash
 from shardir.backend.kernels.attention.cuda import Cudnn, Efficient, Flash
-from shardir.backend.kernels.attention.kernel import Kernel, Settings
+from shardir.backend.kernels.attention.kernel import Kernel, Operands, Settings
 from shardir.dialects.dist.types import Tensor
+from shardir.interop.dtypes import DTYPES
 
-__all__ = ["Kernel", "Settings", "choose"]
+__all__ = ["Kernel", "Settings", "choose", "choose_for"]
 
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MAX_DROPOUT_BATCH = 65535
 """The memory-efficient kernel cuts a larger batch into several launches, and then refuses dropout."""
 
@@ -27,6 +29,12 @@ def choose(device: torch.device, q: Tensor, k: Tensor, v: Tensor, masked: bool, 
         if device.type == "cuda":
             return _on_cuda(device, q, k, v, masked, settings)(settings)
     return Blockwise(settings)
+
+
+def choose_for(x: Operands, settings: Settings) -> Kernel:
+    """As `choose`, while a step runs."""
+    q, k, v = (Tensor(tuple(t.shape), _DTYPE_NAMES[t.dtype]) for t in (x.q, x.k, x.v))
+    return choose(x.q.device, q, k, v, x.attn_mask is not None, settings)
 
 
 def _on_cpu(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> type[Kernel]:

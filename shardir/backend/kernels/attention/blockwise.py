@@ -11,7 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardir.backend.kernels.attention.kernel import Kernel, Operands, additive, repeat_heads, sum_repeats, with_rank_4
+from shardir.backend.kernels.attention.kernel import (
+    Kernel,
+    Operands,
+    additive,
+    narrowed,
+    repeat_heads,
+    sum_repeats,
+    with_rank_4,
+)
 
 BLOCK_QUERIES = 128
 BLOCK_SCORES = 1 << 19
@@ -26,13 +34,13 @@ class Block(NamedTuple):
     keys: range
 
     def of_queries(self, x: Tensor) -> Tensor:
-        return _narrow(x, {0: self.samples, 2: self.queries})
+        return narrowed(x, {0: self.samples, 2: self.queries})
 
     def of_keys(self, x: Tensor) -> Tensor:
-        return _narrow(x, {0: self.samples, 2: self.keys})
+        return narrowed(x, {0: self.samples, 2: self.keys})
 
     def of_scores(self, x: Tensor) -> Tensor:
-        return _narrow(x, {0: self.samples, 2: self.queries, 3: self.keys})
+        return narrowed(x, {0: self.samples, 2: self.queries, 3: self.keys})
 
 
 class Blockwise(Kernel):
@@ -51,12 +59,13 @@ class Blockwise(Kernel):
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         wide = _widened(x)
+        totals = (lse, (grad.to(wide.q.dtype) * out).sum(-1)) if self.settings.is_part else None
         grad = grad.to(wide.q.dtype) / (1 - self.settings.dropout_p)
         dq, dk, dv = (operand.new_zeros(operand.shape) for operand in (wide.q, wide.k, wide.v))
         mask = x.attn_mask if self.settings.mask_needs_gradient else None
         dmask = None if mask is None else with_rank_4(wide.q.new_zeros(mask.shape))
         for block, kept in self._blocks(wide):
-            dscores, dropped = self._block_backward(wide, block, kept, block.of_queries(grad))
+            dscores, dropped = self._block_backward(wide, block, kept, block.of_queries(grad), totals)
             block.of_queries(dq).copy_(dscores @ block.of_keys(wide.k))
             block.of_keys(dk).add_(dscores.mT @ block.of_queries(wide.q))
             block.of_keys(dv).add_(dropped.mT @ block.of_queries(grad))
@@ -67,19 +76,26 @@ class Blockwise(Kernel):
         gradients = (*gradients, sum_repeats(dv, x.v))
         return gradients if mask is None or dmask is None else (*gradients, dmask.view(mask.shape).to(mask.dtype))
 
-    def _block_backward(self, x: Operands, block: Block, kept: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient of the scores, and the weights after dropout."""
-        weights = _softmax(self._scores(x, block))
+    def _block_backward(
+        self, x: Operands, block: Block, kept: Tensor | None, grad: Tensor, totals: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient of the scores, and the weights after dropout.
+
+        Where these are only some of the keys, `totals` has each row's log-sum-exp and sum of terms over all of them.
+        """
+        scores = self._scores(x, block)
+        lse, total = (block.of_queries(t).unsqueeze(-1) for t in totals) if totals else (None, None)
+        weights = _softmax(scores) if lse is None else scores.sub_(lse).exp_()
         dropped = weights if kept is None else weights * kept
         terms = (grad @ block.of_keys(x.v).mT).mul_(dropped)
-        return terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1), dropped
+        return terms.addcmul_(weights, terms.sum(-1, keepdim=True) if total is None else total, value=-1), dropped
 
     def _scores(self, x: Operands, block: Block) -> Tensor:
         scores = (block.of_queries(x.q) * self.settings.scale) @ block.of_keys(x.k).mT
         if x.attn_mask is not None:
             scores.add_(block.of_scores(x.attn_mask))
         if self.settings.is_causal and block.queries.start < len(block.keys):
-            diagonal = _narrow(scores, {3: block.keys[block.queries.start :]})
+            diagonal = narrowed(scores, {3: block.keys[block.queries.start :]})
             diagonal.add_(scores.new_full(diagonal.shape[-2:], -math.inf).triu_(1))
         return scores
 
@@ -127,11 +143,3 @@ def _log_sum_exp(scores: Tensor, weights: Tensor) -> Tensor:
 
 def _chunks(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
-
-
-def _narrow(x: Tensor, parts: dict[int, range]) -> Tensor:
-    """A dim of size 1 is broadcast, so it stays as it is."""
-    for dim, part in parts.items():
-        if x.shape[dim] not in (1, len(part)):
-            x = x.narrow(dim, part.start, len(part))
-    return x

@@ -136,5 +136,5 @@ def _padded_mask(x: Operands) -> Tensor | None:
     if x.attn_mask is None:
         return None
     mask, keys = additive(x.attn_mask, x.q.dtype), x.k.shape[2]
-    rows = mask.expand(*mask.shape[:2], x.q.shape[2], keys)
+    rows = mask.expand(*mask.shape[:3], keys)  # a row that all queries share stays one
     return with_dense_rows(_padded(rows, 16), alignment=16).narrow(-1, 0, keys).expand(*x.q.shape[:3], keys)

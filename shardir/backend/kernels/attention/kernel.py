@@ -6,12 +6,14 @@ and each row's log-sum-exp, so without dropout a forward and its backward need n
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from shardir.dialects.aten.attention_masks import Comparison
 
 aten: Any = torch.ops.aten
 
@@ -23,9 +25,14 @@ class Settings:
     is_causal: bool
     scale: float
     dropout_p: float = 0.0
-    generator: Callable[[], torch.Generator] | None = None
-    """Gives the freshly seeded generator of the dropout. None if there is no dropout, or its mask is an operand."""
+    generator: Callable[..., torch.Generator] | None = None
+    """Gives the freshly seeded generator of the dropout, or with `tile=` that of one tile.
+
+    None if there is no dropout, or its mask is an operand.
+    """
     mask_needs_gradient: bool = False
+    is_part: bool = False
+    """The softmax runs over more keys than these, and the backward's `out` and `lse` are over all of them."""
 
 
 class Operands(NamedTuple):
@@ -34,6 +41,7 @@ class Operands(NamedTuple):
     v: Tensor
     attn_mask: Tensor | None
     dropout_mask: Tensor | None
+    comparisons: Sequence[Comparison[Tensor]] = ()
 
 
 class Kernel(ABC):
@@ -64,12 +72,20 @@ def _is_aligned(x: Tensor, alignment: int) -> bool:
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A boolean or additive mask as an additive one of rank 4."""
     if mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, -math.inf)
+        mask = torch.full_like(mask, -math.inf, dtype=dtype).masked_fill_(mask, 0)
     return with_rank_4(mask.to(dtype))
 
 
 def with_rank_4(mask: Tensor) -> Tensor:
     return mask.reshape((1,) * (4 - mask.dim()) + tuple(mask.shape))
+
+
+def narrowed(x: Tensor, parts: dict[int, range]) -> Tensor:
+    """A dim of size 1 is broadcast, so it stays as it is."""
+    for dim, part in parts.items():
+        if x.shape[dim] not in (1, len(part)):
+            x = x.narrow(dim, part.start, len(part))
+    return x
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:

@@ -1,0 +1,114 @@
+"""Which keys a query sees. An attention op has up to three kinds of mask, and a key must pass all of them.
+
+| The mask | Is | Stands for |
+| --- | --- | --- |
+| `is_causal`, `tril`, `triu` | attributes that keep a band of diagonals, as torch's functions do | a sliding window |
+| `attn_mask` | an operand: a bias for the scores, or booleans that are true where a key is seen | padding, ALiBi |
+| `compare = ["eq"]` | for each entry, two last operands: integers by query and by key | packed documents |
+
+Only `attn_mask` can have an element for each score. If it is absent and other masks follow, it is the attribute `none`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from xdsl.ir import SSAValue
+
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.sizes import Size, always_at_most, ceildiv, maximum, minimum
+
+T = TypeVar("T")
+
+REQUIRED_OPERANDS = {"aten.attention": 3, "aten.attention_backward": 6}
+"""How many operands come before the masks."""
+
+RELATIONS = ("eq", "le", "lt", "ge", "gt")
+
+_ATTRIBUTES = ("is_causal", "tril", "triu", "attn_mask", "compare")
+
+
+class Band(NamedTuple):
+    """Query `i` sees key `j` if `lowest <= j - i <= highest`. None is no bound."""
+
+    lowest: Size | None = None
+    highest: Size | None = None
+
+    @classmethod
+    def of(cls, args: Mapping[str, Any]) -> "Band":
+        return cls(args.get("triu"), args.get("tril")) & cls(None, 0 if args.get("is_causal") else None)
+
+    @property
+    def is_bounded(self) -> bool:
+        return self != (None, None)
+
+    def __and__(self, other: "Band") -> "Band":
+        def tighter(pick: Any, one: Size | None, two: Size | None) -> Size | None:
+            return two if one is None else one if two is None else pick(one, two)
+
+        return Band(tighter(maximum, self.lowest, other.lowest), tighter(minimum, self.highest, other.highest))
+
+    def between(self, first_query: Size, first_key: Size, step: int = 1) -> "Band":
+        """The band of a part of the scores, whose queries and keys are each `step` positions apart."""
+        offset = first_query - first_key
+        return Band(
+            None if self.lowest is None else ceildiv(self.lowest + offset, step),
+            None if self.highest is None else (self.highest + offset) // step,
+        )
+
+    def within(self, queries: Size, keys: Size) -> "Band":
+        """Without the bounds that hide nothing."""
+        return Band(
+            None if self.lowest is None or always_at_most(self.lowest, 1 - queries) else self.lowest,
+            None if self.highest is None or always_at_most(keys - 1, self.highest) else self.highest,
+        )
+
+    def keys_of(self, queries: range, keys: int) -> range:
+        """The keys that some of these queries see. The sizes must be fixed."""
+        start = 0 if self.lowest is None else max(queries.start + self.lowest, 0)
+        stop = keys if self.highest is None else min(queries.stop + self.highest, keys)
+        return range(start, stop)
+
+
+class Comparison(NamedTuple, Generic[T]):
+    """A key is seen if `by_key RELATION by_query`. Both broadcast to the scores."""
+
+    relation: str
+    by_query: T
+    by_key: T
+
+
+class Masks(NamedTuple):
+    band: Band = Band()
+    attn_mask: SSAValue | None = None
+    dropout_mask: SSAValue | None = None
+    comparisons: Sequence[Comparison[SSAValue]] = ()
+
+    @classmethod
+    def of(cls, op: AtenOp, operands: Sequence[SSAValue] | None = None) -> Self:
+        """`operands` stand in for the op's own."""
+        rest = list((op.operands if operands is None else operands)[REQUIRED_OPERANDS[op.name] :])
+        comparisons = []
+        for relation in reversed(op.arg("compare", ())):
+            by_key, by_query = rest.pop(), rest.pop()
+            comparisons.insert(0, Comparison(relation, by_query, by_key))
+        attn_mask = rest.pop(0) if rest and "attn_mask" not in op.attributes else None
+        return cls(Band.of(op.args), attn_mask, rest[0] if rest else None, comparisons)
+
+    @property
+    def operands(self) -> list[SSAValue]:
+        compared = [value for each in self.comparisons for value in (each.by_query, each.by_key)]
+        return [mask for mask in (self.attn_mask, self.dropout_mask, *compared) if mask is not None]
+
+    def in_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """An op's arguments, with those that describe masks replaced."""
+        lowest, highest = self.band
+        args = {name: value for name, value in args.items() if name not in _ATTRIBUTES} | {"is_causal": highest == 0}
+        if highest not in (None, 0):
+            args["tril"] = highest
+        if lowest is not None:
+            args["triu"] = lowest
+        if self.attn_mask is None and self.operands:
+            args["attn_mask"] = None
+        if self.comparisons:
+            args["compare"] = [comparison.relation for comparison in self.comparisons]
+        return args

@@ -1,0 +1,1 @@
+"""Attention: finding the structure of its masks, and splitting it along the sequence."""

@@ -1,0 +1,133 @@
+"""Masks whose structure is known become attributes and small operands of attention."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS, Band, Comparison, Masks
+from shardir.dialects.aten.builder import AtenBuilder
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.attributes import to_attrs
+from shardir.dialects.dist.layout import Shape
+from shardir.dialects.dist.origin import ORIGIN
+from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.module import steps_of
+from shardir.dialects.sizes import always_at_most
+from shardir.passes.attention.mask_terms import Term, terms_of, varies_along
+from shardir.passes.attention.positions import KEY, QUERY
+from shardir.passes.dead_code import erase_dead_producers
+
+_LOWEST_FINITE = {"f16": -65504.0, "bf16": -3.3e38, "f32": -3.3e38, "f64": -3.3e38}
+"""`finfo.min`, or a little more."""
+
+
+@dataclass(frozen=True)
+class FoldMasks(ModulePass):
+    """Replaces an attention mask with an element for each score by its structure, where the ops that make it show one.
+
+    Runs before `propagate`, and leaves alone what has a layout. The mask must be a conjunction. A term that compares
+    positions becomes a band of diagonals. One that compares a number for each query with a number for each key, as
+    packed documents do, becomes an entry of `compare`. The rest stay, as a boolean `attn_mask`, which for padding has
+    one row. A mask that hides with a finite number is folded only if every query is sure to see some key.
+    """
+
+    name = "fold-masks"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in steps_of(op):
+            attentions = [x for x in function.body.block.ops if isinstance(x, AtenOp) and x.name in REQUIRED_OPERANDS]
+            differentiated = {Masks.of(x).attn_mask for x in attentions if len(x.results) == 4}
+            found: dict[tuple[SSAValue, Shape], Masks | None] = {}
+            leftovers: list[Operation] = []
+            for attention in attentions:
+                mask = Masks.of(attention).attn_mask
+                if mask is None or mask in differentiated or any(tensor_of(x).layout for x in attention.results):
+                    continue
+                key = mask, _lengths(attention)
+                if key not in found and isinstance(mask.owner, AtenOp):
+                    builder = AtenBuilder(mask.owner)
+                    found[key] = _structure(builder, *key)
+                    leftovers += [*builder.emitted, mask.owner]
+                if structure := found.get(key):
+                    _replace_mask(attention, structure)
+            erase_dead_producers(leftovers)
+
+
+def _lengths(op: AtenOp) -> Shape:
+    """How many queries and keys there are."""
+    query = 0 if op.name == "aten.attention" else 1
+    return tuple(tensor_of(operand).shape[2] for operand in op.operands[query : query + 2])
+
+
+def _structure(b: AtenBuilder, mask: SSAValue, lengths: Shape) -> Masks | None:
+    """None if nothing would be gained."""
+    if (condition := _condition(mask)) is None:
+        return None
+    seen, negated, fill = condition
+    terms = terms_of(b, seen, negated)
+    band = reduce(and_, (term for term in terms if isinstance(term, Band)), Band())
+    others = [term for term in terms if not isinstance(term, Band)]
+    if fill != -math.inf and (others or not _has_diagonal(band, lengths)):
+        return None
+    comparisons = [term for term in others if isinstance(term, Comparison)]
+    tensors = [term for term in others if isinstance(term, SSAValue)]
+    comparisons += [_by_query(b, tensor) for tensor in tensors if _is_by_query(tensor)]
+    tensors = [tensor for tensor in tensors if not _is_by_query(tensor)]
+    if not band.is_bounded and not comparisons and any(varies_along(tensor, QUERY) for tensor in tensors):
+        return None
+    rest = reduce(lambda one, other: b.aten("logical_and", one, other), tensors) if tensors else None
+    return Masks(band.within(*lengths), rest, None, comparisons)
+
+
+def _condition(mask: SSAValue) -> tuple[SSAValue, bool, float] | None:
+    """The booleans that a mask is made from, whether they are true for hidden keys, and the bias that those get."""
+    op, dtype = mask.owner, tensor_of(mask).dtype
+    if dtype == "i1":
+        return mask, False, -math.inf
+    if not isinstance(op, AtenOp) or dtype not in _LOWEST_FINITE:
+        return None
+    if op.name == "aten.expand":
+        return _condition(op.operands[0])
+    if op.name == "aten.where" and len(op.operands) == 3:
+        condition, if_true, if_false = op.operands[0], _fill_of(op.operands[1]), _fill_of(op.operands[2])
+    elif op.name == "aten.masked_fill" and len(op.operands) == 2:
+        condition, if_true, if_false = op.operands[1], op.arg("value"), _fill_of(op.operands[0])
+    else:
+        return None
+    for seen, hidden, negated in ((if_true, if_false, False), (if_false, if_true, True)):
+        if seen == 0 and isinstance(hidden, float) and hidden <= _LOWEST_FINITE[dtype]:
+            return condition, negated, hidden
+    return None
+
+
+def _fill_of(value: SSAValue) -> float | None:
+    op = value.owner
+    return op.arg("fill_value") if isinstance(op, AtenOp) and op.name == "aten.full" else None
+
+
+def _has_diagonal(band: Band, lengths: Shape) -> bool:
+    return always_at_most(*lengths) and always_at_most(band.lowest or 0, 0) and always_at_most(0, band.highest or 0)
+
+
+def _is_by_query(term: Term) -> bool:
+    return isinstance(term, SSAValue) and varies_along(term, QUERY) and not varies_along(term, KEY)
+
+
+def _by_query(b: AtenBuilder, term: SSAValue) -> Comparison[SSAValue]:
+    """Joining it with a term by key would give an element for each score."""
+    return Comparison("eq", term, b.aten("full", shape=(1, 1), dtype="i1", fill_value=1))
+
+
+def _replace_mask(op: AtenOp, structure: Masks) -> None:
+    old = Masks.of(op)
+    comparisons = [*old.comparisons, *structure.comparisons]
+    new = Masks(old.band & structure.band, structure.attn_mask, old.dropout_mask, comparisons)
+    op.operands = [*op.operands[: REQUIRED_OPERANDS[op.name]], *new.operands]
+    origin = {name: attr for name, attr in op.attributes.items() if name == ORIGIN}
+    op.attributes = to_attrs(new.in_args(op.args)) | origin

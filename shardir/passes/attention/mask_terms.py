@@ -1,0 +1,146 @@
+"""A boolean mask as a conjunction of terms, read from the ops that make it."""
+
+from xdsl.ir import SSAValue
+
+from shardir.dialects.aten.attention_masks import Band, Comparison
+from shardir.dialects.aten.builder import AtenBuilder
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.layout import Shape
+from shardir.dialects.dist.types import is_float, tensor_of
+from shardir.passes.attention.positions import KEY, QUERY, Linear, linear_form, moved_dims, sides_of
+
+Term = Band | Comparison[SSAValue] | SSAValue
+"""A value is a boolean tensor of no known structure. Every term broadcasts to the mask."""
+
+_AND = ("aten.bitwise_and", "aten.logical_and", "aten.__and__", "aten.mul")
+_OR = ("aten.bitwise_or", "aten.logical_or", "aten.__or__")
+_NOT = ("aten.bitwise_not", "aten.logical_not")
+_NEGATED = {"eq": "ne", "ne": "eq", "le": "gt", "gt": "le", "lt": "ge", "ge": "lt"}
+_MIRRORED = {"eq": "eq", "le": "ge", "ge": "le", "lt": "gt", "gt": "lt"}
+
+
+def terms_of(b: AtenBuilder, mask: SSAValue, negated: bool = False) -> list[Term]:
+    """Terms that all hold exactly where `mask` is true, or if `negated` where it is false."""
+    op = mask.owner
+    terms = _terms_of_op(b, op, negated) if isinstance(op, AtenOp) else None
+    if terms is not None:
+        return terms
+    return [b.aten("logical_not", mask) if negated else mask]
+
+
+def varies_along(value: SSAValue, dim: int) -> bool:
+    return (1, 1, *tensor_of(value).shape)[dim] != 1
+
+
+def _terms_of_op(b: AtenBuilder, op: AtenOp, negated: bool) -> list[Term] | None:
+    name = op.name.removeprefix("aten.")
+    if name in _NEGATED:
+        return _compared(op, _NEGATED[name] if negated else name)
+    if name == "full":
+        return [] if op.arg("fill_value") == (not negated) else None
+    if bands := _nonzero(op.results[0]):
+        return _outside(bands) if negated else [*bands]
+    if not op.operands or any(tensor_of(operand).dtype != "i1" for operand in op.operands):
+        return None
+    if op.name in (_OR if negated else _AND) and len(op.operands) == 2:
+        return [term for operand in op.operands for term in terms_of(b, operand, negated)]
+    if op.name in _NOT or name in ("expand", "to"):
+        return terms_of(b, op.operands[0], negated != (op.name in _NOT))
+    if name in ("tril", "triu") and not negated and _is_matrix(op.results[0]):
+        return [_triangle(op), *terms_of(b, op.operands[0])]
+    return _viewed(b, op, negated) if name == "view" else None
+
+
+def _nonzero(value: SSAValue) -> list[Band] | None:
+    """Where a value of any dtype is not zero, if it is a tensor of ones that `tril` and `triu` have cut."""
+    op = value.owner
+    if not isinstance(op, AtenOp):
+        return None
+    if op.name == "aten.full":
+        return [] if op.arg("fill_value") == 1 else None
+    if op.name not in ("aten.to", "aten.tril", "aten.triu") or (bands := _nonzero(op.operands[0])) is None:
+        return None
+    if op.name == "aten.to":
+        return bands
+    return [*bands, _triangle(op)] if _is_matrix(value) else None
+
+
+def _outside(bands: list[Band]) -> list[Term] | None:
+    """What one triangle leaves out is a triangle. What two leave out is no band."""
+    match bands:
+        case [(None, highest)] if highest is not None:
+            return [Band(highest + 1, None)]
+        case [(lowest, None)] if lowest is not None:
+            return [Band(None, lowest - 1)]
+        case _:
+            return None
+
+
+def _is_matrix(value: SSAValue) -> bool:
+    """A triangle of one row or one column is no band once it is broadcast."""
+    return varies_along(value, QUERY) and varies_along(value, KEY)
+
+
+def _triangle(op: AtenOp) -> Band:
+    diagonal = op.arg("diagonal", 0)
+    return Band(None, diagonal) if op.name == "aten.tril" else Band(diagonal, None)
+
+
+def _viewed(b: AtenBuilder, op: AtenOp, negated: bool) -> list[Term] | None:
+    """Looks through a view that only adds or drops dims of size 1 in front, as `mask[:, None]` does."""
+    source, target = tensor_of(op.operands[0]).shape, tensor_of(op.results[0]).shape
+    moved = moved_dims(source, target)
+    if moved is None or any(before != after and max(before, after) >= QUERY for before, after in moved.items()):
+        return None
+
+    def view(value: SSAValue) -> SSAValue:
+        shape: Shape = (1,) * len(source) + tensor_of(value).shape
+        sizes = {after: shape[before] for before, after in moved.items()}
+        return b.aten("view", value, shape=tuple(sizes.get(dim, 1) for dim in range(-len(target), 0)))
+
+    def viewed(term: Term) -> Term:
+        if isinstance(term, Comparison):
+            return Comparison(term.relation, view(term.by_query), view(term.by_key))
+        return term if isinstance(term, Band) else view(term)
+
+    return [viewed(term) for term in terms_of(b, op.operands[0], negated)]
+
+
+def _compared(op: AtenOp, relation: str) -> list[Term] | None:
+    left, right = sides_of(op)
+    if relation == "ne":
+        return None
+    inside, signs = left, (1,)
+    if isinstance(left.owner, AtenOp) and left.owner.name == "aten.abs" and relation in ("le", "lt"):
+        inside, signs = left.owner.operands[0], (1, -1)
+    inner, bound = linear_form(inside), linear_form(right)
+    if inner is not None and bound is not None:
+        bands = [_band(Linear({}).plus(inner, sign).plus(bound, -1), relation) for sign in signs]
+        if all(bands):
+            return [band for band in bands if band]
+    if not isinstance(right, SSAValue) or any(is_float(tensor_of(side).dtype) for side in (left, right)):
+        return None
+    left, right = _unexpanded(left), _unexpanded(right)
+    for name, by_key, by_query in ((relation, left, right), (_MIRRORED[relation], right, left)):
+        if _is_only_along(by_key, KEY) and _is_only_along(by_query, QUERY):
+            return [Comparison(name, by_query, by_key)]
+    return None
+
+
+def _band(difference: Linear, relation: str) -> Band | None:
+    """Where `difference RELATION 0`."""
+    if difference.slopes == {KEY: -1, QUERY: 1}:
+        difference, relation = Linear({}).plus(difference, -1), _MIRRORED[relation]
+    if difference.slopes != {KEY: 1, QUERY: -1}:
+        return None
+    at = -difference.constant
+    return Band({"eq": at, "ge": at, "gt": at + 1}.get(relation), {"eq": at, "le": at, "lt": at - 1}.get(relation))
+
+
+def _is_only_along(value: SSAValue, dim: int) -> bool:
+    return varies_along(value, dim) and not varies_along(value, KEY + QUERY - dim)
+
+
+def _unexpanded(value: SSAValue) -> SSAValue:
+    op = value.owner
+    return _unexpanded(op.operands[0]) if isinstance(op, AtenOp) and op.name == "aten.expand" else value
