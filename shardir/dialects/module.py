@@ -1,13 +1,11 @@
-"""The parts of a program: its mesh, its state, its functions and its options."""
+"""The parts of a program: its mesh, its state and its functions."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from xdsl.dialects.builtin import FunctionType, ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
-from shardir.dialects.attributes import from_attr, to_attr
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.declarations import mesh_of as mesh_of
 from shardir.dialects.dist.layout import Layout
@@ -76,13 +74,3 @@ def return_of(function: FuncOp) -> ReturnOp:
 def refresh_signature(function: FuncOp) -> None:
     """Makes a function's type agree with its arguments and with what it returns."""
     function.function_type = FunctionType.from_lists(function.body.block.arg_types, return_of(function).operand_types)
-
-
-def setting(module: ModuleOp, name: str, default: Any = None) -> Any:
-    """The module attribute `shardir.<name>`, as a Python value."""
-    attr = module.attributes.get(f"shardir.{name}")
-    return default if attr is None else from_attr(attr)
-
-
-def set_setting(module: ModuleOp, name: str, value: object) -> None:
-    module.attributes[f"shardir.{name}"] = to_attr(value)

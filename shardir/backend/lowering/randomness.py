@@ -14,7 +14,7 @@ from xdsl.dialects.func import FuncOp
 from shardir.backend.lowering.emitter import Emitter, Lowered
 from shardir.backend.lowering.schemas import call_of
 from shardir.backend.random_streams import as_default_generator
-from shardir.dialects.annotations import REPLICATED, RNG_STATE, SITE, STREAM
+from shardir.dialects.annotations import MICROBATCH, REPLICATED, RNG_STATE, SITE, STREAM
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.layout import Shape
@@ -80,7 +80,7 @@ def generator_source(e: Emitter, op: AtenOp) -> Source:
     if not _is_in_order(e.module, op):
         key = (_is_starting(op), SITE.get(op), STREAM.get(op, 0), op.arg("part"))
         device = _CPU if _is_starting(op) else e.env.device
-        return partial(streams.generator, key, id(op), device, op.arg("microbatch"))
+        return partial(streams.generator, key, id(op), device, MICROBATCH.get(op))
     if not _is_starting(op):
         return lambda: streams.exact or torch.default_generator
     state = _recorded_state(op)

@@ -30,7 +30,7 @@ class Shard:
     operands: Sequence[SSAValue]
     """This rank's dense shards."""
     types: Sequence[Attribute]
-    """Of this rank's results."""
+    """The types of this rank's results."""
     assume: GuardedSizes
     """Decides what the lowering must know of symbolic sizes."""
 

@@ -123,14 +123,14 @@ def _identity(reduction: Reduction, dtype: str) -> float:
 
 
 def _random_stream(layout: Layout, coords: Coords) -> dict[str, Attribute]:
-    """A draw that is not split over the microbatches is the same in each of them, and outside their loop."""
+    """A random op's `stream`. One that is not split over the microbatches gets the same numbers in all of them."""
     stream = {STREAM.name: to_attr(_stream(layout, coords))}
     is_shared = any(axis.name == MICROBATCH_AXIS and axis.size > 1 for axis in layout.replica_axes)
     return stream | {MICROBATCH.name: to_attr(0)} if is_shared else stream
 
 
 def _stream(layout: Layout, coords: Coords) -> int:
-    """Names both the axes that tell shards apart and this rank's place on them, so that replicas share it."""
+    """A number for this rank's shard, made from the axes that split it and its coordinates. Replicas get the same."""
     stream = 0
     for axis in layout.mesh.axes:
         if axis.name != MICROBATCH_AXIS and axis.size > 1:

@@ -109,7 +109,7 @@ class LocalLoop:
 
     def _cut(self, whole: SSAValue, layout: Layout, microbatch: int) -> SSAValue:
         builder, shape = Builder(self.outer.block, like=self.schedule), layout.local_shape(self._coords(microbatch))
-        dim, blocks = _time_dim(layout, self.outer.coords)
+        dim, blocks = _microbatch_dim(layout, self.outer.coords)
         start = sum(layout.local_shape(self._coords(m))[dim] for m in range(microbatch)) // blocks
         rows = _view(builder, whole, _unfolded(tensor_of(whole).shape, dim, blocks))
         end, unfolded = start + shape[dim] // blocks, _unfolded(shape, dim, blocks)
@@ -118,7 +118,7 @@ class LocalLoop:
 
     def _join(self, part: SSAValue, whole: SSAValue) -> SSAValue:
         builder, shape = Builder(self.outer.block, like=self.schedule), layout_of(whole).local_shape(self.outer.coords)
-        dim, blocks = _time_dim(layout_of(part), self.outer.coords)
+        dim, blocks = _microbatch_dim(layout_of(part), self.outer.coords)
         pieces = [self._local(part, microbatch) for microbatch in range(len(self.frames))]
         pieces = [_view(builder, piece, _unfolded(tensor_of(piece).shape, dim, blocks)) for piece in pieces]
         joined = builder.aten("cat", *pieces, shape=_unfolded(shape, dim, blocks), dim=dim + (blocks != 1))
@@ -186,7 +186,7 @@ def _has_time(dim: Dim) -> bool:
     return any(axis.name == MICROBATCH_AXIS for axis in algebra.axes_of(dim))
 
 
-def _time_dim(layout: Layout, coords: Coords) -> tuple[int, int]:
+def _microbatch_dim(layout: Layout, coords: Coords) -> tuple[int, int]:
     """The dim that `mb` splits, and how many blocks a rank's shard has along it, each with all microbatches."""
     index, dim = next((index, dim) for index, dim in enumerate(layout.dims) if _has_time(dim))
     major = dim[: next(i for i, factor in enumerate(dim) if _has_time((factor,)))]

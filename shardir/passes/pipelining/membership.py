@@ -95,7 +95,7 @@ def _partial_operands(op: Operation) -> list[SSAValue]:
 
 
 def _reads_sum_from_outside(op: Operation, loop: set[Operation]) -> bool:
-    """Such an operand holds all microbatches' parts already, so in the loop it would count once for each."""
+    """Whether an operand is already summed over all microbatches. In the loop it would count once for each."""
     return any(value.owner not in loop for value in _partial_operands(op))
 
 

@@ -58,8 +58,7 @@ def _sweep(module: ModuleOp, functions: list[FuncOp], reduce_to: ReducedLayout) 
 
 def _as_read(state: StateOp, gathered: Axes) -> Layout:
     """A state's layout without its stage and its ZeRO split, neither of which may spread to activations."""
-    layout = layout_of(state.type)
-    layout = layout.on((axis, index) for axis, index in layout.at if axis.name != "pp")
+    layout = layout_of(state.type).without_stage()
     return layout.without(gathered)
 
 

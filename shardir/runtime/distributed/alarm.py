@@ -28,7 +28,7 @@ class Alarm:
         self._thread.start()
 
     def sound(self, reason: str) -> None:
-        """The first reason stays."""
+        """Tells every rank about a failure. If several ranks do, the first reason is kept."""
         with suppress(RuntimeError):  # the store's host has gone
             self._store.compare_set(self._key, "", reason.encode(errors="replace").decode())
 
