@@ -11,13 +11,13 @@ import torch.distributed as dist
 
 from shardir import Mesh, ShardirError
 from shardir.backend.env import Env
-from shardir.backend.kernels import optimizers
 from shardir.backend.targets.cudagraphs import Replayer
 from shardir.runtime.distributed import alarm, membership, processes
 from shardir.runtime.distributed.gloo import GlooGroup
 from shardir.runtime.distributed.groups import NativeGroup
 from shardir.runtime.distributed.links import GroupKey, Links
 from shardir.runtime.distributed.world import connect
+from tests.faults import fallible_sgd
 from tests.forks import on_ranks
 from tests.models import Words, words
 from tests.parity import assert_same_steps, eager_step, parallel_step
@@ -80,13 +80,7 @@ def an_alarm_from_before_a_restart_is_not_heard():
 
 def failing_alike_aborts_nothing():
     def work(rank):
-        def update(*arguments, **options):
-            if errors:
-                raise errors.pop()
-            real(*arguments, **options)
-
-        real, errors = optimizers.sgd, []
-        with mock.patch.object(optimizers, "sgd", update):
+        with fallible_sgd() as errors:
             step, eager = parallel_step(Words, words, DP, zero=0), eager_step(Words)
         with pytest.raises(ShardirError, match="embedding failed"):
             step(words() | {"ids": torch.full((4, 6), 13)})

@@ -15,7 +15,7 @@ import torch
 
 from shardir import Mesh, ShardirError
 from shardir.backend.compile import RankProgram
-from shardir.backend.kernels import optimizers
+from tests.faults import fallible_sgd
 from tests.gpu.cases import Decoder, tokens
 from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
 
@@ -82,14 +82,7 @@ def no_host_sync(device, folder):
 
 def failing_step(device):
     """A step whose next update raises on rank 1, while rank 0 waits for its parameters."""
-
-    def update(*arguments, **options):
-        if errors:
-            raise errors.pop()
-        real(*arguments, **options)
-
-    real, errors = optimizers.sgd, []
-    with mock.patch.object(optimizers, "sgd", update):
+    with fallible_sgd() as errors:
         step = parallel_step(Decoder, tokens, DP, zero=1, device=device)
     float(step(seeded(tokens)))
     errors += [torch.OutOfMemoryError("no room")] * RANK
