@@ -11,10 +11,11 @@ from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS, Masks
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import erase
 from shardir.dialects.dist.types import Tensor, set_type, tensor_of, tensor_type
+from shardir.dialects.sizes import is_static
 from shardir.frontend.importer.core import Core, producer, shape_of
 from shardir.frontend.importer.rewrites import Args, rewrite
 from shardir.frontend.tracing.attention import BACKWARD, FORWARD
-from shardir.frontend.tracing.tape import Call, Value, evaluate, named, needed, unnamed
+from shardir.frontend.tracing.tape import Call, Value, evaluate, named, needed, symbols_behind, unnamed
 
 _MAX_EVALUATED = 1 << 26
 """A mask whose making takes more elements than this at once is left as it is."""
@@ -71,7 +72,7 @@ def fold_masks(calls: Iterable[Call]) -> None:
 
 def _is_causal(mask: Value, queries: int, keys: int) -> bool | None:
     """False if the mask hides nothing, and None if it is any other."""
-    if mask.varies or mask.last_draw >= 0:
+    if mask.varies or mask.last_draw >= 0 or symbols_behind([mask]) or not is_static((queries, keys)):
         return None
     made = (value for call in needed([mask]) for value in call.results if value)
     if max(queries * keys, 0, *(math.prod(value.meta.shape) for value in made)) > _MAX_EVALUATED:

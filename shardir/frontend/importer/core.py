@@ -1,7 +1,7 @@
 """Emitting the core ops, to which the importer reduces the many spellings that ATen has for each."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from xdsl.dialects.builtin import BytesAttr, DenseIntOrFPElementsAttr, LocationAttr
@@ -14,6 +14,7 @@ from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
+from shardir.dialects.sizes import Size, ceildiv
 from shardir.errors import ShardirError
 from shardir.interop.dtypes import DTYPES
 
@@ -36,6 +37,22 @@ def producer(value: Any, name: str) -> AtenOp | None:
     """The op that made `value`, if it is `aten.<name>`."""
     op = value.owner if isinstance(value, SSAValue) else None
     return op if isinstance(op, AtenOp) and op.name == f"aten.{name}" else None
+
+
+class Part(NamedTuple):
+    """Some of a dim's indices. Unlike a `range`, it may be symbolic."""
+
+    start: Size
+    stop: Size
+    step: int = 1
+
+    @property
+    def size(self) -> Size:
+        return ceildiv(self.stop - self.start, self.step)
+
+    @property
+    def bounds(self) -> dict[str, Any]:
+        return {"start": self.start, "end": self.stop, "step": self.step}
 
 
 class Core(Builder):
@@ -85,12 +102,12 @@ class Core(Builder):
             value = self.view(value, shape_of(value)[len(shape_of(value)) - len(shape) :])
         return value if shape_of(value) == shape else self.aten("expand", value, shape=shape)
 
-    def slice(self, value: SSAValue, dim: int, part: range) -> SSAValue:
+    def slice(self, value: SSAValue, dim: int, part: Part) -> SSAValue:
         shape = shape_of(value)
-        if len(part) == shape[dim]:
+        if part.size == shape[dim]:
             return value
-        sliced = (*shape[:dim], len(part), *shape[dim + 1 :])
-        return self.aten("slice", value, shape=sliced, dim=dim, **bounds(part))
+        sliced = (*shape[:dim], part.size, *shape[dim + 1 :])
+        return self.aten("slice", value, shape=sliced, dim=dim, **part.bounds)
 
     def cast(self, value: SSAValue, dtype: str) -> SSAValue:
         if tensor_of(value).dtype == dtype:
@@ -135,7 +152,3 @@ class Core(Builder):
             return self.full(out, torch.frombuffer(bytearray(first), dtype=DTYPES[out.dtype]).item())
         type_: Any = tensor_type(*out)
         return self.op("constant", [], [type_], value=DenseIntOrFPElementsAttr(type_, BytesAttr(data)))[0]
-
-
-def bounds(part: range) -> dict[str, Any]:
-    return {"start": part.start, "end": max(part.start, part.stop), "step": part.step}

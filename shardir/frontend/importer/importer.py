@@ -14,6 +14,7 @@ from shardir.dialects.aten import OPS
 from shardir.dialects.aten.op import AtenOp, attribute_for
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
+from shardir.dialects.sizes import Symbolic, estimate
 from shardir.errors import ShardirError
 from shardir.frontend.custom_rules import declared_rule
 from shardir.frontend.importer import (
@@ -96,10 +97,10 @@ class Importer(Core):
         if any(isinstance(value, complex) for value in args.values()):  # no attribute holds one
             op = _sibling(op, "Scalar", "Tensor") or op
         for name in _tensor_arguments(op):
-            if isinstance(number := args[name], int | float | complex):
+            if isinstance(number := args[name], int | float | complex | Symbolic):
                 if name == "other" and not isinstance(number, complex) and (other := _sibling(op, "Tensor", "Scalar")):
                     return other, args
-                dtype = _NUMBERS[type(number)] if outs[0].dtype == "i1" else outs[0].dtype
+                dtype = _NUMBERS[type(estimate(number))] if outs[0].dtype == "i1" else outs[0].dtype
                 args = {**args, name: self.full(Tensor((), dtype), number)}
         return op, args
 

@@ -1,15 +1,16 @@
 """ATen's views, copies and fills as core ops."""
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
 from xdsl.ir import SSAValue
 
-from shardir.dialects.dist.types import Tensor
+from shardir.dialects.dist.types import MAX_ELEMENTS, Tensor
 from shardir.dialects.rules.rule import wrap_dim
-from shardir.frontend.importer.core import Core, bounds, shape_of
+from shardir.dialects.sizes import Size, maximum, minimum
+from shardir.frontend.importer.core import Core, Part, shape_of
+from shardir.interop.assumptions import fixed, is_at_most, is_symbolic_trace
 
 Args = dict[str, Any]
 Rewrite = Callable[..., SSAValue | Sequence[SSAValue] | None]
@@ -99,19 +100,36 @@ def _slice(b: Core, args: Args, out: Tensor) -> SSAValue:
 def _place(b: Core, args: Args, out: Tensor) -> SSAValue:
     dim, part = _part(args, out.shape)
     source = b.cast(args["src"] if "src" in args else args["grad_output"], out.dtype)
-    source = b.view(source, (*out.shape[:dim], len(part), *out.shape[dim + 1 :]))
-    if len(part) == out.shape[dim]:
+    source = b.view(source, (*out.shape[:dim], part.size, *out.shape[dim + 1 :]))
+    if part.size == out.shape[dim]:
         return source
     name, operands = ("slice_scatter", (args["self"], source)) if "src" in args else ("slice_backward", (source,))
-    return b.aten(name, *operands, shape=out.shape, dim=dim, **bounds(part))
+    return b.aten(name, *operands, shape=out.shape, dim=dim, **part.bounds)
 
 
-def _part(args: Args, shape: Sequence[int]) -> tuple[int, range]:
+def _part(args: Args, shape: Sequence[Size]) -> tuple[int, Part]:
     dim = wrap_dim(args["dim"], len(shape))
     if "index" in args:
-        start = range(shape[dim])[args["index"]]
-        return dim, range(start, start + 1)
-    return dim, range(shape[dim])[args["start"] : args["end"] : args["step"]]
+        start = args["index"] if is_at_most(0, args["index"]) else args["index"] + shape[dim]
+        return dim, Part(start, start + 1)
+    start, stop = _bound(args["start"], 0, shape[dim]), _bound(args["end"], shape[dim], shape[dim])
+    return dim, Part(start, _clamped(stop, start, shape[dim]) if start != 0 else stop, fixed(args["step"]))
+
+
+def _bound(index: Size | None, default: Size, size: Size) -> Size:
+    """One end of a slice, as Python takes it."""
+    if index is None:
+        return default
+    if isinstance(index, int) and abs(index) >= MAX_ELEMENTS:
+        return size if index > 0 else 0
+    return _clamped(index if is_at_most(0, index) else index + size, 0, size)
+
+
+def _clamped(index: Size, lowest: Size, highest: Size) -> Size:
+    """A trace decides the comparisons, as it did to find the result's shape. For a file they stay open."""
+    if not is_symbolic_trace():
+        return maximum(minimum(index, highest), lowest)
+    return lowest if not is_at_most(lowest, index) else index if is_at_most(index, highest) else highest
 
 
 @rewrite("split split_copy split_with_sizes split_with_sizes_copy unsafe_split unsafe_split_with_sizes")
@@ -121,12 +139,12 @@ def _split(b: Core, args: Args, *outs: Tensor) -> list[SSAValue]:
     dim = wrap_dim(args["dim"], rank)
     ends = list(accumulate(out.shape[dim] if len(out.shape) == rank else 1 for out in outs))
     parts = zip([0, *ends], ends, outs, strict=False)
-    return [b.view(b.slice(args["self"], dim, range(start, end)), out.shape) for start, end, out in parts]
+    return [b.view(b.slice(args["self"], dim, Part(start, end)), out.shape) for start, end, out in parts]
 
 
 @rewrite("cat.default")
 def _cat(b: Core, args: Args, out: Tensor) -> SSAValue:
-    parts = [b.cast(part, out.dtype) for part in args["tensors"] if math.prod(shape_of(part))]
+    parts = [b.cast(part, out.dtype) for part in args["tensors"] if 0 not in shape_of(part)]
     if len(parts) < 2:
         return parts[0] if parts else b.full(out, 0)
     return b.aten("cat", *parts, shape=out.shape, dim=wrap_dim(args["dim"], len(out.shape)))

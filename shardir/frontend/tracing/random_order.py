@@ -2,6 +2,7 @@
 
 import torch
 
+from shardir.dialects.sizes import Symbolic
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.tape import Call
 from shardir.interop.private import tracing as internals
@@ -55,7 +56,7 @@ def state_of(generator: torch.Generator) -> bytes:
 
 
 def _numbers(call: Call) -> str:
-    return repr([item for item in (*call.args, *call.kwargs.values()) if isinstance(item, int | float)])
+    return repr([item for item in (*call.args, *call.kwargs.values()) if isinstance(item, int | float | Symbolic)])
 
 
 def _same_operands(call: Call, other: Call) -> bool:

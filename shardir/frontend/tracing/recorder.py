@@ -11,14 +11,18 @@ from typing import Any, cast
 import torch
 
 from shardir.dialects.dist.origin import Origin
+from shardir.dialects.sizes import Symbolic
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.builder import TapeBuilder
 from shardir.frontend.tracing.random_order import RandomOrder
+from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.shapes import infer
-from shardir.frontend.tracing.sources import error_here
+from shardir.frontend.tracing.sources import error_here, position_here
 from shardir.frontend.tracing.storage import Storage, View
-from shardir.frontend.tracing.tape import Value, aten, evaluate, flat, substitute
+from shardir.frontend.tracing.tape import Value, aten, evaluate, flat, substitute, symbols_behind
+from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 _CPU = torch.device("cpu")
@@ -89,6 +93,8 @@ class Recorder(TapeBuilder):
         self.captured: dict[int, tuple[torch.Tensor, Value]] = {}
         self.outlives: Callable[[torch.Tensor], bool] = lambda _: False
         """Whether a captured tensor was there before the recording and stays as it is, so that it needs no copy."""
+        self.readings: list[Reading] | None = []
+        """What Python has seen of tensors that depend on symbols. None if it may see nothing of them."""
         self.refusal: ShardirError | None = None
         """The first error, kept in case the traced code swallows it."""
 
@@ -123,7 +129,9 @@ class Recorder(TapeBuilder):
         return isinstance(tensor, torch.Tensor) and self._is_unknown(self.read(tensor))
 
     def _is_unknown(self, value: Value) -> bool:
-        return value.varies or (bool(self.inputs) and value.last_draw >= 0)
+        if value.varies or (bool(self.inputs) and value.last_draw >= 0):
+            return True
+        return self.readings is None and bool(symbols_behind([value]))
 
     def contents(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The data of tensors that are the same at every step."""
@@ -134,7 +142,11 @@ class Recorder(TapeBuilder):
                 "compute both sides and choose with torch.where, or mask in place of selecting",
             )
             raise self.refusal
-        return evaluate(values)
+        tensors = evaluate(values)
+        if self.readings is not None and is_symbolic_trace() and symbols_behind(values):
+            with internals.untraced():
+                self.readings.append(Reading(values, [tensor.clone() for tensor in tensors], position_here()))
+        return tensors
 
     def blank(self, meta: Meta) -> torch.Tensor:
         """The operand of a random fill, which says only the strides: they decide which element gets which number."""
@@ -143,6 +155,8 @@ class Recorder(TapeBuilder):
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
             raise error_here(f"the higher-order op {op} is not supported; write it with plain tensor ops")
+        if is_symbolic_trace():
+            args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
         if "device" in kwargs:
             kwargs = {**kwargs, "device": _CPU, **({"pin_memory": False} if kwargs.get("pin_memory") else {})}
         try:
@@ -210,7 +224,7 @@ class Recorder(TapeBuilder):
             return self.compute(op, (args[0], places), {})
         operands, keywords = substitute([args, kwargs], torch.Tensor, lambda tensor: self.contents([tensor])[0])
         with internals.untraced():
-            results = op(*operands, **keywords)
+            results = op(*substitute(operands, Symbolic, fixed), **substitute(keywords, Symbolic, fixed))
         results = substitute(results, torch.Tensor, lambda tensor: self.wrap(self.read(tensor)))
         return tuple(results) if len(schema_of(op).returns) > 1 else results
 

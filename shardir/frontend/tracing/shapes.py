@@ -3,14 +3,18 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from shardir.dialects.dist.symbols import Guard
+from shardir.dialects.sizes import Real, Symbolic, estimate, is_static, symbols_in
 from shardir.frontend.tracing.sources import error_here
-from shardir.frontend.tracing.tape import Value, flat, substitute
+from shardir.frontend.tracing.tape import Value, aten, flat, named, substitute, unnamed
+from shardir.interop.assumptions import Assumptions, Cause, assume, compare, decide, fixed, is_symbolic_trace
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 _MAX_TRIED = 1 << 26
@@ -19,7 +23,15 @@ _MAX_TRIED = 1 << 26
 
 def infer(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The results' metas, for arguments that are tensors or values. A repeated layer costs only look-ups."""
-    return _infer(op, frozen(args), tuple(kwargs), frozen(tuple(kwargs.values())), torch.get_default_dtype())
+    if is_symbolic_trace() and not is_static([*args, *kwargs.values()]):
+        args, kwargs = unnamed(op, _with_example_scalars(op, named(op, args, kwargs)))
+    signature = op, frozen(args), tuple(kwargs), frozen(tuple(kwargs.values())), torch.get_default_dtype()
+    if not is_symbolic_trace():
+        return _infer(*signature)
+    metas, guards = _infer_with_guards(*signature)
+    for guard, cause in guards:
+        assume([guard], is_conversion=cause.is_conversion)
+    return metas
 
 
 @cache
@@ -34,9 +46,52 @@ def _infer(op: OpOverload, args: object, names: tuple[str, ...], values: object,
     except RuntimeError:
         if (results := _on_zeros(op, arguments)) is None:
             raise
+    return _metas_of(results)
+
+
+@cache
+def _infer_with_guards(
+    op: OpOverload, args: object, names: tuple[str, ...], values: object, dtype: torch.dtype
+) -> tuple[Any, tuple[tuple[Guard, Cause], ...]]:
+    """Also gives what the shape function has assumed, which every trace that uses the result must assume too."""
+    if not symbols_in((args, values)):
+        return _infer(op, args, names, values, dtype), ()
+    if op is aten.copy.default:  # its shape function asks whether the two overlap, which depends on their sizes
+        target, source, *_ = _thawed(args)
+        _, guards = _infer_with_guards(aten.expand.default, frozen([source, target.shape]), (), (list,), dtype)
+        return target.resized(target.shape), guards
+    with (assumptions := Assumptions()).recording():
+        arguments = substitute([_thawed(args), dict(zip(names, _thawed(values), strict=True))], Symbolic, to_torch)
+        positional, keywords = substitute(arguments, Meta, partial(internals.new_fake, symbolic=True))
+        with internals.faking(symbolic=True):
+            metas = _metas_of(op(*positional, **keywords))
+        # Where two sizes happen to be equal, a shape function may take a shortcut, but it finds the same shape.
+        assumptions.guards = {guard: cause for guard, cause in assumptions.guards.items() if guard.relation != "ne"}
+        if schema_of(op).name == "squeeze":  # the exception
+            _decide_squeezed(*_thawed(args))
+    return metas, tuple(assumptions.guards.items())
+
+
+def _decide_squeezed(meta: Meta, dims: int | list[int] | None = None) -> None:
+    for dim in range(len(meta.shape)) if dims is None else flat(dims):
+        decide(compare("eq", meta.shape[dim], 1))
+
+
+def _with_example_scalars(op: OpOverload, values: dict[str, Any]) -> dict[str, Any]:
+    """A number that an op only computes with has no say in the shapes, and few shape functions take a symbol for it."""
+    for argument in schema_of(op).arguments:
+        if isinstance(number := values[argument.name], Symbolic) and argument.type in ("number", "Tensor"):
+            if schema_of(op).name not in ("arange", "range"):
+                values[argument.name] = estimate(number)
+            elif isinstance(number, Real):
+                values[argument.name] = fixed(number)
+    return values
+
+
+def _metas_of(results: Any) -> Any:
     if any(isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested) for x in flat(results)):
         raise error_here("sparse and nested tensors are not supported; for an embedding, pass sparse=False")
-    return substitute(results, torch.Tensor, Meta.of)
+    return substitute(substitute(results, SYMBOLIC_TYPES, from_torch), torch.Tensor, Meta.of)
 
 
 def _on_zeros(op: OpOverload, arguments: list[Any]) -> Any:
@@ -57,8 +112,8 @@ def frozen(item: Any) -> Any:
     kind = type(item)
     if kind is int or item is None:
         return item
-    if kind is Value:
-        return item.meta
+    if kind is Value or kind is Meta:
+        return item if kind is Meta else item.meta
     if isinstance(item, torch.Tensor):
         return Meta.of(item)
     if isinstance(item, list | tuple):

@@ -77,6 +77,10 @@ def position(frame: FrameType | None) -> tuple[str, int]:
     return layer
 
 
+def position_here() -> tuple[str, int]:
+    return position(sys._getframe(1))
+
+
 def error_here(message: str) -> ShardirError:
     return error_on_line(message, *position(sys._getframe(1)))
 

@@ -93,7 +93,7 @@ class Storage:
         places = emit(aten.full.default, [], meta.offset - self.root.offset, dtype=torch.int64)
         for size, step in zip(meta.shape, meta.stride, strict=True):
             places = emit(aten.add.Tensor, emit(aten.unsqueeze.default, places, -1), self._arange(size), alpha=step)
-        stored = self._reshaped(emit(aten.permute.default, root, _storage_order(self.root)), [-1])
+        stored = self._reshaped(emit(aten.permute.default, root, self.root.order), [-1])
         return emit(aten.index.Tensor, stored, [places])
 
     def _is_all(self, meta: Meta) -> bool:
@@ -105,8 +105,8 @@ class Storage:
 
     def _rearranged(self, value: Value, source: Meta, target: Meta) -> Value:
         """The same memory in another geometry. Unlike an index, permutations and reshapes keep a dim splittable."""
-        emit, order = self.builder.emit, _storage_order(target)
-        stored = emit(aten.permute.default, value, _storage_order(source))
+        emit, order = self.builder.emit, target.order
+        stored = emit(aten.permute.default, value, source.order)
         return emit(aten.permute.default, self._reshaped(stored, [target.shape[d] for d in order]), _inverse(order))
 
     def _arange(self, size: int) -> Value:
@@ -116,14 +116,9 @@ class Storage:
         return self.builder.emit(aten.reshape.default, value, shape)
 
 
-def _storage_order(meta: Meta) -> list[int]:
-    return sorted(range(len(meta.shape)), key=lambda dim: -meta.stride[dim])
-
-
 def _is_dense(meta: Meta) -> bool:
-    order = _storage_order(meta)
-    packed = Meta.dense(tuple(meta.shape[dim] for dim in order), meta.dtype)
-    return all(meta.shape[dim] < 2 or meta.stride[dim] == step for dim, step in zip(order, packed.stride, strict=True))
+    packed = meta.resized(meta.shape)
+    return all(size in (0, 1) or a == b for size, a, b in zip(meta.shape, meta.stride, packed.stride, strict=True))
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

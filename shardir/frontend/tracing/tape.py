@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 
+from shardir.dialects import sizes
 from shardir.dialects.dist.origin import Origin
+from shardir.dialects.sizes import Number, Symbol, Symbolic, Values
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
@@ -45,7 +48,7 @@ class Call:
     time: int = field(default_factory=_clock.__next__)
 
 
-def substitute(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+def substitute(item: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
     """An argument, or a list or dict of them, with each instance of `kind` replaced."""
     if isinstance(item, kind):
         return replace(item)
@@ -79,8 +82,16 @@ def with_rewinds(calls: Iterable[Call], latest: Call | None = None) -> Iterator[
         yield call
 
 
-def evaluate(values: Sequence[Value]) -> list[torch.Tensor]:
-    """Computes values that depend on no input, and leaves torch's generator as it was."""
+def symbols_behind(values: Sequence[Value]) -> list[Symbol | Number]:
+    """The symbols that values which depend on no input depend on."""
+    return sizes.symbols_in([[call.args, *call.kwargs.values()] for call in needed(values, draws=True)])
+
+
+def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[torch.Tensor]:
+    """Computes values that depend on no input, and leaves torch's generator as it was.
+
+    Symbols take their values from `symbols`, or else their examples.
+    """
     calls = list(with_rewinds(needed(values, draws=True)))
     wanted = {*values, *(operand for call in calls for operand in call.operands)}
     known: dict[Value, torch.Tensor] = {}
@@ -91,12 +102,14 @@ def evaluate(values: Sequence[Value]) -> list[torch.Tensor]:
         value.was_read = True
         return internals.ordinary(value.data)
 
+    number = sizes.estimate if symbols is None else partial(sizes.evaluate, values=symbols)
     with internals.untraced(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         for call in calls:
             if isinstance(call.after, bytes):
                 torch.set_rng_state(torch.frombuffer(bytearray(call.after), dtype=torch.uint8))
             op = aten.reshape.default if call.op in (aten.view.default, aten._unsafe_view.default) else call.op
-            results = flat(op(*substitute(call.args, Value, tensor), **substitute(call.kwargs, Value, tensor)))
+            args, kwargs = substitute(substitute([call.args, call.kwargs], Symbolic, number), Value, tensor)
+            results = flat(op(*args, **kwargs))
             known |= {value: got for value, got in zip(call.results, results, strict=True) if value and value in wanted}
         return [tensor(value) for value in values]
 

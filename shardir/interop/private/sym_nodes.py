@@ -15,7 +15,18 @@ from typing import Any
 import torch
 
 from shardir.dialects.dist.symbols import Guard
-from shardir.dialects.sizes import Expr, Real, Symbolic, bounds, estimate, floor, real
+from shardir.dialects.sizes import (
+    Expr,
+    Real,
+    Symbol,
+    Symbolic,
+    SymbolicError,
+    estimate,
+    evaluate,
+    floor,
+    real,
+    symbols_in,
+)
 from shardir.interop.assumptions import (
     Condition,
     Junction,
@@ -173,10 +184,15 @@ class Node:
 
     int_ = guard_float = guard_int
 
-    def guard_bool(self, *where: object) -> bool:
+    def bool_(self, *where: object) -> bool:
         return decide(self.value if self.pytype is bool else negated(compare("eq", self.value, 0)))
 
-    bool_ = expect_true = guard_size_oblivious = guard_bool
+    expect_true = guard_size_oblivious = bool_
+
+    def guard_bool(self, file: object = "", line: int = 0) -> bool:
+        """Only torch's C++ names a file. It tests for a size of 1 to save a copy or a sum, which changes no value."""
+        is_shortcut = bool(file) and isinstance(self.value, Guard) and self.value.relation != "ge"
+        return self.guard_or(at_examples(self.value)) if is_shortcut else self.bool_()
 
     def statically_known_true(self, *where: object) -> bool:
         return self.value is True
@@ -196,10 +212,10 @@ class Node:
         wanted = self.value if general else negated(self.value)
         return general if at_examples(wanted) and _unless_size_1(wanted) else decide(self.value)
 
-    def str(self) -> str:
+    def _graph_repr(self) -> Any:
         return repr(self.value)
 
-    _graph_repr = str
+    str = _graph_repr
 
 
 @lru_cache(maxsize=1 << 14, typed=True)
@@ -213,13 +229,17 @@ def _equal(a: Any, b: Any) -> Condition:
     return compare("eq", a, b)
 
 
+@lru_cache(maxsize=1 << 12)
 def _unless_size_1(condition: Condition) -> bool:
-    """Whether a condition holds wherever no size is 1."""
+    """Whether a condition holds wherever no symbol is 1."""
     if isinstance(condition, Junction):
         return (all if condition.needs_all else any)(map(_unless_size_1, condition.parts))
     if isinstance(condition, bool):
         return condition
-    size, relation = condition
-    if relation == "ne":
-        return any(bounds(side)[0] == 0 for side in (size, -size))
-    return relation == "ge" and bounds(size)[0] == -1
+    try:
+        size = evaluate(condition.size, {symbol.name: Symbol(symbol.name, 2, 2) for symbol in symbols_in(condition)})
+    except SymbolicError:
+        return False
+    if condition.relation == "ge":
+        return compare("ge", size, 0) is True
+    return condition.relation == "ne" and compare("eq", size, 0) is False

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.autograd.grad_mode import _force_original_view_tracking
@@ -14,6 +15,10 @@ from torch.distributions import Distribution
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from shardir.dialects.sizes import estimate, is_static
+from shardir.interop.assumptions import is_symbolic_trace
+from shardir.interop.private.sym_nodes import from_torch, to_torch
 
 __all__ = ["OpOverload"]
 
@@ -24,6 +29,8 @@ VALUE_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.Dynamic
 UNSUPPORTED = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 untraced = _disable_current_modes
+python_dispatcher = enable_python_dispatcher
+"""Inside, ops take their Python implementations, which can all handle symbolic sizes. Some of those in C++ cannot."""
 
 
 class Meta(NamedTuple):
@@ -36,7 +43,10 @@ class Meta(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Meta":
-        return Meta(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+        if not tensor._has_symbolic_sizes_strides:  # pyright: ignore[reportAttributeAccessIssue]
+            return Meta(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+        shape, stride = tuple(map(from_torch, tensor.shape)), tuple(map(from_torch, tensor.stride()))
+        return Meta(shape, stride, from_torch(tensor.storage_offset()), tensor.dtype)
 
     @staticmethod
     def like(tensor: torch.Tensor, dtype: torch.dtype) -> "Meta":
@@ -48,12 +58,33 @@ class Meta(NamedTuple):
     @staticmethod
     @cache
     def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Meta":
-        strides = (math.prod(size or 1 for size in shape[dim + 1 :]) for dim in range(len(shape)))
+        strides = (math.prod(size for size in shape[dim + 1 :] if size != 0) for dim in range(len(shape)))
         return Meta(shape, tuple(strides), 0, dtype)
 
+    @property
+    def is_static(self) -> bool:
+        return is_static((*self.shape, *self.stride, self.offset))
+
+    @property
+    def order(self) -> list[int]:
+        """The dims, from the outermost in memory to the innermost."""
+        return sorted(range(len(self.shape)), key=lambda dim: -estimate(self.stride[dim]))
+
+    def resized(self, shape: tuple[int, ...]) -> "Meta":
+        """With no gaps, and with the dims in the same order in memory."""
+        order = self.order
+        packed = Meta.dense(tuple(shape[dim] for dim in order), self.dtype)
+        return Meta(shape, tuple(packed.stride[order.index(dim)] for dim in range(len(shape))), 0, self.dtype)
+
+    def for_torch(self) -> tuple[list[Any], list[Any], Any]:
+        """The shape, the strides and the offset, with a `SymInt` for each symbolic one."""
+        return list(map(to_torch, self.shape)), list(map(to_torch, self.stride)), to_torch(self.offset)
+
     def zeros(self, device: str) -> torch.Tensor:
-        last = self.offset + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True) if size)
-        return torch.zeros(last + 1, dtype=self.dtype, device=device).as_strided(self.shape, self.stride, self.offset)
+        spans = ((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True) if size != 0)
+        count = to_torch(self.offset + sum(spans) + 1)
+        make = torch.empty if device == "meta" else torch.zeros
+        return make(count, dtype=self.dtype, device=device).as_strided(*self.for_torch())
 
 
 class Argument(NamedTuple):
@@ -139,7 +170,8 @@ class Interceptor(TorchDispatchMode):
 def wrapper_tensor(cls: type[T], meta: Meta, sharing: torch.Tensor | None = None) -> T:
     """A CPU tensor with no data, whose storage is only an identity."""
     make: Any = torch.Tensor._make_wrapper_subclass
-    tensor = make(cls, meta.shape, strides=meta.stride, storage_offset=meta.offset, dtype=meta.dtype, device="cpu")
+    shape, stride, offset = meta.for_torch() if is_symbolic_trace() else meta[:3]
+    tensor = make(cls, shape, strides=stride, storage_offset=offset, dtype=meta.dtype, device="cpu")
     if sharing is not None:
         torch._functionalize_unsafe_set(tensor, sharing)  # pyright: ignore[reportPrivateImportUsage]
     return tensor
@@ -153,25 +185,39 @@ def repoint(tensor: torch.Tensor, like: torch.Tensor) -> None:
 
 
 @contextmanager
-def faking() -> Generator[None]:
+def faking(*, symbolic: bool = False) -> Generator[None]:
     """Ops on `fake` tensors infer shapes. One that fails raises, and need not log a traceback as well."""
     was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
     try:
-        with untraced(), _fake_mode():
+        with untraced(), _fake_mode(symbolic), _with_symbols() if symbolic else nullcontext():
             yield
     finally:
         fake_tensor.log.disabled = was_disabled
 
 
+@contextmanager
+def _with_symbols() -> Generator[None]:
+    """A convolution would choose NNPACK from a batch size of 16 on, and so add a guard that changes nothing."""
+    with python_dispatcher(), torch.backends.nnpack.flags(enabled=False):
+        yield
+
+
 @cache
-def _fake_mode() -> fake_tensor.FakeTensorMode:
-    return fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
+def _fake_mode(symbolic: bool) -> fake_tensor.FakeTensorMode:
+    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
+    mode.cache_enabled = mode.cache_enabled and not symbolic  # its keys hold SymPy expressions
+    return mode
 
 
 @cache
 def fake(meta: Meta) -> torch.Tensor:
+    return new_fake(meta, symbolic=False)
+
+
+def new_fake(meta: Meta, *, symbolic: bool) -> torch.Tensor:
+    """A tensor with symbols remembers decisions, such as whether it is contiguous, so no two traces may share one."""
     with untraced():
-        return fake_tensor.FakeTensor(_fake_mode(), meta.zeros("meta"), torch.device("cpu"))
+        return fake_tensor.FakeTensor(_fake_mode(symbolic), meta.zeros("meta"), torch.device("cpu"))
 
 
 @cache
