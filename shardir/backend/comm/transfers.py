@@ -27,9 +27,18 @@ Pending = Callable[[], Tensors]
 class Transfer:
     """Collectives of one kind and one dtype, on the rank at `coords`. What the rank does not hold is `tensor([])`."""
 
-    def __init__(self, collectives: Sequence[Collective], dtype: torch.dtype, coords: Coords, comm: Comm) -> None:
+    def __init__(
+        self,
+        collectives: Sequence[Collective],
+        dtype: torch.dtype,
+        coords: Coords,
+        comm: Comm,
+        axes: Axes | None = None,
+    ) -> None:
+        """`axes` is for layouts whose symbols have got their values: a dim of size 0 no longer names its axes."""
         self.collectives, self.coords, self.comm, self.dtype = collectives, coords, comm, dtype
-        self.source, self.target, self.axes = collectives[0].source, collectives[0].target, collectives[0].axes
+        self.source, self.target = collectives[0].source, collectives[0].target
+        self.axes = collectives[0].axes if axes is None else axes
         self.shapes = [each.target.held_shape(coords) for each in collectives]
         self.takes_part = self.source.holds(coords) or self.target.holds(coords)
         self.prepare()

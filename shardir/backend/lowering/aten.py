@@ -1,7 +1,6 @@
 """Any `aten` op, from its schema, called in the cheapest way and in place where an operand is dead."""
 
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from shardir.backend.lowering.schemas import KernelCall, call_of, find, paramete
 from shardir.dialects.aten.op import AtenOp, CallOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.sizes import Symbolic, is_static
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.kernels import Overload, binding_of, schema_of
 
@@ -80,6 +80,8 @@ def _as_typed(e: Emitter, result: OpResult, node: fx.Node) -> fx.Node:
 
 
 def _pointwise(e: Emitter, op: AtenOp, name: str, call: KernelCall) -> fx.Node:
+    if name in _ARITHMETIC and (scalar := _scalar_on_device(e, op, call)):
+        call = KernelCall(_with_tensor(call.overload), [call.args[0], scalar], _keywords_of(call))
     if not e.eager:
         return e.call(call.overload, *call.args, **call.kwargs)
     if name in ("add", "sub", "rsub") and len(call.args) == 3:  # by position, alpha matches a deprecated signature
@@ -87,7 +89,7 @@ def _pointwise(e: Emitter, op: AtenOp, name: str, call: KernelCall) -> fx.Node:
     result, args, function = tensor_of(op.results[0]), call.args, binding_of(name)
     if name in _ARITHMETIC and result.dtype in ("f32", "f64") and e.env.device.type == "cpu":
         args = [
-            _as_tensor(arg, DTYPES[result.dtype]) if _is_like(op, result.dtype, i) else arg
+            _as_tensor(arg, DTYPES[result.dtype]) if _is_like(op, result.dtype, i) and is_static([arg]) else arg
             for i, arg in enumerate(args)
         ]
     dead = next((value for value in op.operands if _is_spare(e, op, value)), None)
@@ -102,6 +104,27 @@ def _pointwise(e: Emitter, op: AtenOp, name: str, call: KernelCall) -> fx.Node:
         kernel, keyword = (function, "out") if function and hasattr(torch, name) else variant
         return e.call(kernel, *args, **call.kwargs, **{keyword: dead})
     return e.call(function or call.overload, *args, **call.kwargs)
+
+
+def _scalar_on_device(e: Emitter, op: AtenOp, call: KernelCall) -> fx.Node | None:
+    """The number in `x * temperature` as a tensor, where a plain one would be fixed in compiled code or a CUDA graph.
+
+    Not in half precision, where kernels compute with a number in fp32, but would round a tensor.
+    """
+    dtype, number = tensor_of(op.results[0]).dtype, call.args[1]
+    if not isinstance(number, Symbolic) or (e.eager and e.env.device.type == "cpu"):
+        return None
+    entry = e.symbols.scalar(number, DTYPES[dtype]) if dtype in ("f32", "f64") and _is_like(op, dtype, 1) else None
+    return entry and e.at_start(entry)
+
+
+def _with_tensor(overload: Overload) -> Overload:
+    return getattr(overload.overloadpacket, _overload_name(overload).replace("Scalar", "Tensor"))
+
+
+def _keywords_of(call: KernelCall) -> dict[str, Any]:
+    """The overloads for tensors take `alpha` by keyword only."""
+    return call.kwargs | ({"alpha": call.args[2]} if len(call.args) == 3 else {})
 
 
 def _is_spare(e: Emitter, op: AtenOp, operand: SSAValue) -> bool:
@@ -161,16 +184,11 @@ def _foreign(e: Emitter, op: CallOp, call: KernelCall) -> Lowered:
     nodes = _results(e, op, call.overload, e.call(call.overload, *args, **call.kwargs))
     for node, result in zip(nodes, op.results, strict=True):
         if not stays_between_kernels(result, e.module):
-            e.call(_checker(op, result), node)
+            e.call(partial(_check_shape, op), node, tensor_of(result).shape)
     return nodes
 
 
-def _checker(op: CallOp, result: SSAValue) -> Callable[[torch.Tensor], None]:
+def _check_shape(op: CallOp, tensor: torch.Tensor | None, expected: tuple[int, ...]) -> None:
     """Later kernels trust the shapes in the program, which no rule has checked for this op."""
-    expected = tensor_of(result).shape
-
-    def check(tensor: torch.Tensor | None) -> None:
-        if tensor is not None and tensor.shape != expected:
-            raise error_at(op, f"{op.arg('target')} gave the shape {list(tensor.shape)}, not {list(expected)}")
-
-    return check
+    if tensor is not None and tensor.shape != expected:
+        raise error_at(op, f"{op.arg('target')} gave the shape {list(tensor.shape)}, not {list(expected)}")

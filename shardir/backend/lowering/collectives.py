@@ -1,6 +1,7 @@
 """How collectives become nodes. An async op's results stand for a pending transfer until their wait."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,6 +14,7 @@ from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.module import body_ops, mesh_of
+from shardir.dialects.sizes import Values, evaluate, symbols_in
 from shardir.interop.dtypes import DTYPES
 from shardir.passes.resharding import collectives_of
 
@@ -127,11 +129,23 @@ def _arrived(result: SSAValue) -> SSAValue:
     return use.operation.results[use.index] if use and isinstance(use.operation, ops.WaitOp) else result
 
 
-def _transfer(e: Emitter, op: ops.CollectiveOp, batch: Sequence[int] | None = None) -> transfers.Transfer:
-    collectives = collectives_of(op)
-    coords = mesh_of(e.module).coords(e.rank, op.arg("microbatch", 0))
+def _transfer(e: Emitter, op: ops.CollectiveOp, batch: Sequence[int] | None = None) -> Callable[..., Any]:
+    """With symbols, it is planned anew for each of their values, at the first step that has them."""
+    collectives, microbatch = collectives_of(op), op.arg("microbatch", 0)
     chosen = collectives if batch is None else [collectives[i] for i in batch]
-    return transfers.TRANSFERS[type(op)](chosen, DTYPES[op.changes[0][0].dtype], coords, e.env.comm)
+    kind, dtype = transfers.TRANSFERS[type(op)], DTYPES[op.changes[0][0].dtype]
+    mesh, rank, comm = mesh_of(e.module), e.rank, e.env.comm
+    if not (symbols := symbols_in([microbatch, *(item.source.shape for item in chosen)])):
+        return kind(chosen, dtype, mesh.coords(rank, microbatch), comm)
+
+    def plan(values: Values) -> transfers.Transfer:
+        sized = [
+            item._replace(source=item.source.evaluated(values), target=item.target.evaluated(values)) for item in chosen
+        ]
+        return kind(sized, dtype, mesh.coords(rank, evaluate(microbatch, values)), comm, chosen[0].axes)
+
+    current = e.symbols.entry(plan, symbols)
+    return lambda *arguments: current()(*arguments)
 
 
 def _nothing(e: Emitter, op: ops.CollectiveOp) -> list[fx.Node]:

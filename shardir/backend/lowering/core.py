@@ -11,6 +11,7 @@ from shardir.dialects.aten import OPS
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import ITEM_SIZES, tensor_of
+from shardir.dialects.sizes import is_static
 from shardir.interop.dtypes import DTYPES
 
 
@@ -44,7 +45,10 @@ def _expand(e: Emitter, op: AtenOp) -> Lowered:
 def _slice(e: Emitter, op: AtenOp) -> Lowered:
     e.share(op.results[0], op.operands[0])
     dim, shape = op.arg("dim", 0), tensor_of(op.operands[0]).shape
-    bounds = range(shape[dim])[op.arg("start") : op.arg("end") : op.arg("step", 1)]
+    start, end, step = op.arg("start"), op.arg("end"), op.arg("step", 1)
+    if not is_static((shape[dim], start, end, step)):
+        return e.call(torch.ops.aten.slice.Tensor, op.operands[0], dim, start, end, step)
+    bounds = range(shape[dim])[start:end:step]
     if bounds.step == 1 and bounds:
         return e.method("narrow", e[op.operands[0]], dim, bounds.start, len(bounds))
     return e.call(torch.ops.aten.slice.Tensor, op.operands[0], dim, bounds.start, bounds.stop, bounds.step)

@@ -16,9 +16,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from shardir.backend.env import Env
+from shardir.backend.lowering.symbols import SymbolTable
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.sizes import Symbolic, evaluate
 from shardir.interop.dtypes import DTYPES
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -64,14 +66,17 @@ class Memory:
 class Emitter:
     """Lowers a block op by op. A result is taken to be new memory, unless its lowering calls `share` or `borrow`."""
 
-    def __init__(self, module: ModuleOp, block: Block, rank: int, env: Env, compiler: GraphCompiler | None) -> None:
+    def __init__(
+        self, module: ModuleOp, block: Block, rank: int, env: Env, symbols: SymbolTable, compiler: GraphCompiler | None
+    ) -> None:
         self.module, self.block, self.rank, self.env = module, block, rank, env
-        self.compiler = compiler
+        self.symbols, self.compiler = symbols, compiler
         self.eager = compiler is None
         """False if a compiler takes the graph afterwards, and plans the memory itself."""
         self.graph = fx.Graph()
         self.constants: dict[str, object] = {}
         self._names: dict[int, str] = {}
+        self._numbers: dict[Symbolic, fx.Node] = {}
         self.nodes: dict[SSAValue, fx.Node] = {}
         self.memory: dict[SSAValue, Memory] = {}
         self.states: dict[str, tuple[fx.Node, Buffer]] = {}
@@ -100,6 +105,7 @@ class Emitter:
 
     def bind(self, value: SSAValue, node: fx.Node) -> None:
         self.nodes[value] = node
+        node.meta["type"] = value.type
         last_use = self.last_use(value)
         for buffer in self.memory.setdefault(value, Memory((Buffer(),))).buffers:
             buffer.last_use = max(buffer.last_use, last_use)
@@ -136,6 +142,14 @@ class Emitter:
         self.constants[name] = value
         return self._node("get_attr", name, (), {})
 
+    def at_start(self, entry: Callable[[], object]) -> fx.Node:
+        """Calls an entry of the symbol table as the function begins, where the call splits no compiled segment."""
+        first = next((node for node in self.graph.nodes if node.op != "placeholder"), None)
+        with self.graph.inserting_before(first):
+            node = self.call(entry)
+        node.meta["op"] = None
+        return node
+
     def empty(self, like: SSAValue) -> fx.Node:
         shape, dtype, _ = tensor_of(like)
         return self.call(torch.empty, shape, dtype=DTYPES[dtype], device=self.env.device)
@@ -143,9 +157,17 @@ class Emitter:
     def _argument(self, value: object) -> Any:
         if isinstance(value, SSAValue):
             return self.nodes[value]
+        if isinstance(value, Symbolic):
+            return self._number(value)
         if type(value) in (list, tuple):
             return type(value)(map(self._argument, value))  # pyright: ignore
         return value if isinstance(value, _LITERALS) else self.constant(value)
+
+    def _number(self, value: Symbolic) -> fx.Node:
+        if value not in self._numbers:
+            self._numbers[value] = self.at_start(self.symbols.entry(partial(evaluate, value), value))
+            self._numbers[value].meta["number"] = value
+        return self._numbers[value]
 
     def _node(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
         node = self.graph.create_node(kind, target, args, kwargs, name=f"v{len(self.graph.nodes)}")

@@ -13,12 +13,15 @@ from xdsl.ir import Block, Operation, SSAValue
 from shardir.backend.lowering.emitter import Buffer, Emitter, Lowered, Memory, lowering
 from shardir.backend.lowering.graphs import graph_module
 from shardir.backend.lowering.state import declare_states, finish_stores
+from shardir.backend.lowering.symbols import symbols_used_by
 from shardir.dialects.attributes import from_attr, to_attr
 from shardir.dialects.builder import erase
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.dist.types import is_tensor
 from shardir.dialects.module import functions_of, return_of
+from shardir.dialects.sizes import SymbolicError
 
 
 def finish(e: Emitter) -> fx.GraphModule:
@@ -72,6 +75,8 @@ def _inline(call: CallOp, callee: FuncOp) -> None:
     values: dict[SSAValue, SSAValue] = dict(zip(callee.body.block.args, call.operands, strict=True))
     for op in list(callee.body.block.ops)[:-1]:
         copy = op.clone(values)
+        if any(symbol.name == MICROBATCH_AXIS for symbol in symbols_used_by(copy)):
+            raise SymbolicError("the size of a microbatch in a function that writes state")
         if "site" in copy.attributes:
             copy.attributes.setdefault("microbatch", call.attributes.get("microbatch", to_attr(0)))
         call.parent.insert_op_before(copy, call)
@@ -114,7 +119,7 @@ def _callee(e: Emitter, op: CallOp, donated: tuple[bool, ...]) -> Callee:
     name = op.callee.string_value()
     if (name, donated) not in e.callees:
         e.callees[name, donated] = None
-        inner = Emitter(e.module, functions_of(e.module)[name].body.block, e.rank, e.env, e.compiler)
+        inner = Emitter(e.module, functions_of(e.module)[name].body.block, e.rank, e.env, e.symbols, e.compiler)
         inner.callees = e.callees
         e.callees[name, donated] = _emit_callee(inner, donated)
     if (callee := e.callees[name, donated]) is None:

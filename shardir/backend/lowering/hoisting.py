@@ -8,6 +8,7 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
+from shardir.backend.lowering.symbols import symbols_used_by
 from shardir.dialects.aten.op import AtenOp, CallOp
 from shardir.dialects.base import Op
 from shardir.dialects.builder import erase
@@ -60,9 +61,14 @@ def _constant_ops(ops: Iterable[Operation], fixed: Container[str]) -> list[Opera
     for op in ops:
         is_source = isinstance(op, LoadOp) and op.symbol in fixed
         is_pure = isinstance(op, AtenOp) and not isinstance(op, CallOp) and not op.is_random
-        if (is_source or (is_pure and all(operand.owner in found for operand in op.operands))) and _is_small(op):
+        if (is_source or (is_pure and all(operand.owner in found for operand in op.operands))) and _is_kept(op):
             found[op] = op
     return list(found.values())
+
+
+def _is_kept(op: Operation) -> bool:
+    """What depends on a symbol is made in each step, as the sizes are likely to be others than in the last."""
+    return not symbols_used_by(op) and _is_small(op)
 
 
 def _is_small(op: Operation) -> bool:

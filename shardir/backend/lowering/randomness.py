@@ -1,6 +1,7 @@
 """Random ops. Each has one of three sources: its own stream, torch's generator, or start-up's replay."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from xdsl.dialects.func import FuncOp
 
 from shardir.backend.lowering.emitter import Emitter, Lowered
 from shardir.backend.lowering.schemas import call_of
+from shardir.backend.lowering.symbols import symbols_used_by
 from shardir.backend.random_streams import as_default_generator
 from shardir.dialects.annotations import MICROBATCH, REPLICATED, RNG_STATE, SITE, STREAM
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
@@ -22,6 +24,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import STARTUP, body_ops
 from shardir.dialects.settings import options_of
+from shardir.dialects.sizes import Values, evaluate
 from shardir.interop.dtypes import DTYPES
 
 _CPU = torch.device("cpu")
@@ -58,7 +61,10 @@ def with_sites(module: ModuleOp) -> ModuleOp:
 def emit_random_op(e: Emitter, op: AtenOp) -> Lowered:
     source, device = generator_source(e, op), e.env.device
     if op.name in _FILLS and not op.operands:
-        return e.opaque(_fill(op, source, device))
+        fill = partial(_fill, op, source, device)
+        if not (symbols := symbols_used_by(op)):
+            return e.opaque(fill({}))
+        return e.opaque(operator.call, e.at_start(e.symbols.entry(fill, symbols)))
     call = call_of(op, device)
     for result in op.results:
         e.borrow(result, *op.operands)
@@ -106,10 +112,11 @@ def _recorded_state(op: AtenOp) -> Tensor | None:
         raise error_at(op, "the recorded state of the random generator is damaged; export the program again") from None
 
 
-def _fill(op: AtenOp, source: Source, device: torch.device) -> Callable[[], Tensor]:
-    shape, dtype, _ = tensor_of(op.results[0])
-    fill, args, used = _FILLS[op.name], op.args, op.results[0].first_use is not None
-    order, has_gaps = _arrangement(shape, op.arg("stride"))
+def _fill(op: AtenOp, source: Source, device: torch.device, symbols: Values) -> Callable[[], Tensor]:
+    shape, dtype = evaluate(tensor_of(op.results[0]).shape, symbols), tensor_of(op.results[0]).dtype
+    args = {name: evaluate(value, symbols) for name, value in op.args.items()}
+    fill, used = _FILLS[op.name], op.results[0].first_use is not None
+    order, has_gaps = _arrangement(shape, args.get("stride"))
 
     def run() -> Tensor:
         generator = source()

@@ -4,49 +4,24 @@ import operator
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
-from weakref import WeakValueDictionary
 
-import torch
 from torch import fx
 
 from shardir.backend.lowering.graphs import graph_module
+from shardir.backend.lowering.symbols import SymbolTable
+from shardir.backend.targets.segments import DynamicSegment, StaticSegment
 from shardir.dialects.annotations import RAGGED
 from shardir.dialects.aten.op import AtenOp, CallOp
-from shardir.errors import ShardirError
-from shardir.interop.private.kernels import inductor_compile, trace
+from shardir.dialects.dist.layout import Shape
+from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.sizes import Expr, Real, bounds, symbols_in
+from shardir.dialects.sizes.polynomials import terms_of
 
 MIN_NODES = 4
 """A compiled function costs more to enter than this many kernels cost to call."""
 
-_compiled: WeakValueDictionary[object, Callable[..., Any]] = WeakValueDictionary()
-"""By traced code and inputs, so that repeated layers and simulated ranks compile once."""
 
-
-class _Segment:
-    """Shapes are static, but the strides of the inputs are known only at run time, and may differ between calls."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.variants: dict[object, Callable[..., Any]] = {}
-
-    def __call__(self, *inputs: torch.Tensor) -> Any:
-        strides = tuple(map(torch.Tensor.stride, inputs))
-        if (variant := self.variants.get(strides)) is None:
-            variant = self.variants[strides] = self._compile(inputs)
-        return variant(*inputs)
-
-    def _compile(self, inputs: tuple[torch.Tensor, ...]) -> Callable[..., Any]:
-        traced = trace(self.function, inputs)
-        key = traced.code, tuple((x.shape, x.stride(), x.storage_offset(), x.dtype, x.device) for x in inputs)
-        if (compiled := _compiled.get(key)) is None:
-            try:
-                compiled = _compiled[key] = inductor_compile(traced, inputs)
-            except RuntimeError as error:
-                raise ShardirError(f"inductor cannot compile this step; use backend='eager' ({error})") from error
-        return compiled
-
-
-def with_compiled_segments(graph: fx.Graph, constants: dict[str, object]) -> fx.Graph:
+def with_compiled_segments(symbols: SymbolTable, graph: fx.Graph, constants: dict[str, object]) -> fx.Graph:
     """A graph that calls compiled segments, which are added to `constants`, and runs the other nodes itself."""
     outer, values = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in graph.nodes:
@@ -59,11 +34,23 @@ def with_compiled_segments(graph: fx.Graph, constants: dict[str, object]) -> fx.
             continue
         name = f"segment{len(constants)}"
         segment, inputs, outputs = _segment(nodes)
-        constants[name] = _Segment(graph_module(segment, _used(segment, constants)).forward)
+        constants[name] = _compiled(graph_module(segment, _used(segment, constants)).forward, inputs, symbols)
         results = outer.call_method("__call__", (outer.get_attr(name), *map(values.__getitem__, inputs)))
         results.meta["ops"] = [node.meta["op"] for node in nodes]
         values |= {node: outer.call_function(operator.getitem, (results, i)) for i, node in enumerate(outputs)}
     return outer
+
+
+def _compiled(function: Callable[..., Any], inputs: list[fx.Node], symbols: SymbolTable) -> Callable[..., Any]:
+    described = [_description(node) for node in inputs]
+    # Only the nodes that stand for a value of the program have a type, and the others may have symbolic shapes too.
+    if symbols_in(described) or (symbols.in_python and None in described):
+        return DynamicSegment(function, described, symbols)
+    return StaticSegment(function)
+
+
+def _description(node: fx.Node) -> Shape | Expr | None:
+    return tensor_of(node.meta["type"]).shape if "type" in node.meta else node.meta.get("number")
 
 
 def _runs(graph: fx.Graph) -> Iterator[tuple[bool, list[fx.Node]]]:
@@ -76,9 +63,14 @@ def _is_compilable(node: fx.Node) -> bool:
     op = node.meta.get("op")
     if op is not None and RAGGED.is_on(op):  # its shapes differ from step to step
         return False
-    return (
-        isinstance(op, AtenOp) and not isinstance(op, CallOp) and not node.meta.get("opaque") and node.target != "copy_"
-    )
+    is_kernel = isinstance(op, AtenOp) and not isinstance(op, CallOp) and not node.meta.get("opaque")
+    return is_kernel and node.target != "copy_" and all(map(_can_be_input, node.all_input_nodes))
+
+
+def _can_be_input(node: fx.Node) -> bool:
+    """Inductor takes sizes at run time, but would compile again for each value of any other number."""
+    number = node.meta.get("number", 0)
+    return not isinstance(number, Real) and all(bounds(atom)[0] >= 0 for term in terms_of(number) for atom in term)
 
 
 def _segment(nodes: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx.Node]]:

@@ -2,7 +2,7 @@
 
 # pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -52,3 +52,52 @@ def inductor_compile(graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor]
     return standalone_compile(
         graph, [x.detach() for x in inputs], dynamic_shapes="from_example_inputs", options=options
     )
+
+
+class SymbolicTrace:
+    """A function's graph for Inductor, with torch's own symbols. It takes some numbers, and then tensors."""
+
+    def __init__(self, examples: Sequence[int]) -> None:
+        from torch._dynamo.source import ConstantSource
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        self._shapes = ShapeEnv()
+        self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self.numbers: list[Any] = []
+        """Torch takes an example of 0 or 1 as a constant."""
+        for index, example in enumerate(examples):
+            source = ConstantSource(f"size{index}")
+            symbol = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+            self.numbers.append(self._shapes.create_symintnode(symbol, hint=example, source=source))
+        self._tensors: list[torch.Tensor] = []
+
+    def add_tensor(
+        self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        with self._mode:
+            self._tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+
+    def trace(self, function: Callable[..., Any]) -> Hashable:
+        """Gives a key that is equal for traces which can share their compiled code."""
+        self._graph = make_fx(function, tracing_mode="symbolic")(*self.numbers, *self._tensors)
+        return self._graph.code, repr(
+            [self.numbers, *((x.shape, x.stride(), x.dtype, x.device) for x in self._tensors)]
+        )
+
+    def compile(self) -> "SymbolicTrace":
+        from torch._guards import TracingContext, tracing
+        from torch._inductor import standalone_compile
+
+        inputs, options = [*self.numbers, *self._tensors], {"config_patches": {"size_asserts": False}}
+        with tracing(TracingContext(self._mode)):
+            self._code = standalone_compile(self._graph, inputs, dynamic_shapes="from_tracing_context", options=options)
+        self._guards = self._shapes.produce_guards_expression(self.numbers)
+        return self
+
+    def accepts(self, numbers: Sequence[int]) -> bool:
+        """Whether the compiled code is right for these numbers."""
+        return self._guards is None or self._shapes.evaluate_guards_expression(self._guards, numbers)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._code(*arguments)
