@@ -26,8 +26,8 @@ class SymbolTable:
         """Of the step that is running."""
         self.in_python: set[str] = set()
         """The symbols that some kernel gets as a plain number, which a CUDA graph would fix."""
-        self.retained: list[object] | None = None
-        """If a list, it keeps all that entries give alive, for a CUDA graph that refers to their memory."""
+        self.retained: dict[int, object] | None = None
+        """If set, it keeps all that entries give alive, for a CUDA graph that refers to their memory."""
         self._scalars: dict[tuple[Symbolic, torch.dtype], torch.Tensor] = {}
 
     def start_step(self, values: Values) -> None:
@@ -44,8 +44,8 @@ class SymbolTable:
         def current() -> Any:
             values, microbatch = self.values, self._env.rng.microbatch
             found = built(*[microbatch if name == MICROBATCH_AXIS else values[name] for name in names])
-            if self.retained is not None:
-                self.retained.append(found)
+            if self.retained is not None and not isinstance(found, int | float):
+                self.retained[id(found)] = found
             return found
 
         return current

@@ -37,10 +37,10 @@ def obstacle(module: ModuleOp, env: Env) -> str | None:
     if env.device.type != "cuda":
         return "the device is not a GPU"
     reason = _own_obstacle(module)
-    return None if _on_all_ranks(env, reason is None) else reason or "another rank cannot record its step"
+    return None if on_all_ranks(env, reason is None) else reason or "another rank cannot record its step"
 
 
-def _on_all_ranks(env: Env, condition: bool) -> bool:
+def on_all_ranks(env: Env, condition: bool) -> bool:
     return condition if env.comm is None else env.comm.holds_everywhere(condition)
 
 
@@ -57,6 +57,18 @@ def _own_obstacle(module: ModuleOp) -> str | None:
     return None
 
 
+class Pool:
+    """Memory that several graphs share. They never run at once, and each one's results are copied out right away."""
+
+    def __init__(self) -> None:
+        self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+
+    @property
+    def handle(self) -> Any:
+        """A pool lasts as long as one of its graphs."""
+        return next((graph.pool() for graph in self.graphs), None)
+
+
 class Replayer:
     """Calls `step` the first time, which also warms it up, and from then on replays a recording of it.
 
@@ -64,9 +76,12 @@ class Replayer:
     change of another hyperparameter or of a state's tensor records a new one.
     """
 
-    def __init__(self, step: Callable[..., list[Any]], env: Env, count: int, rates: Container[int]) -> None:
+    def __init__(
+        self, step: Callable[..., list[Any]], env: Env, count: int, rates: Container[int], pool: Pool | None = None
+    ) -> None:
         """The first `count` arguments are inputs and hyperparameters, of which `rates` are learning rates."""
         self.step, self.env, self.count, self.rates = step, env, count, rates
+        self.pool = pool or Pool()
         self.captures_left, self.is_warm = MAX_CAPTURES, False
         self.graph: torch.cuda.CUDAGraph | None = None
         self.fixed: list[Any] = []
@@ -95,6 +110,7 @@ class Replayer:
         """Frees the graph, and runs without one from now on."""
         graph, self.graph, self.captures_left = self.graph, None, -1
         if graph is not None:
+            self.pool.graphs.discard(graph)
             graph.reset()
 
     def _is_copied(self, index: int, argument: object) -> bool:
@@ -112,7 +128,7 @@ class Replayer:
         except RuntimeError as error:  # nothing has run, so the step can still be called
             torch.cuda.set_stream(stream)
             failure = str(error)
-        if not _on_all_ranks(self.env, failure is None):
+        if not on_all_ranks(self.env, failure is None):
             self.give_up()
             self.arguments, self.results = [], []
             log.warning(
@@ -124,8 +140,9 @@ class Replayer:
         graph = torch.cuda.CUDAGraph()
         for generator in self.env.rng.generators.values():
             graph.register_generator_state(generator)
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=self.pool.handle, capture_error_mode="thread_local"):
             self.results = self.step(*self.arguments)
+        self.pool.graphs.add(graph)
         return graph
 
     def _own(self, argument: Tensor | float) -> Tensor:
