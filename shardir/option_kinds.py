@@ -14,6 +14,9 @@ from shardir.errors import ShardirError, did_you_mean
 _QUANTITY = re.compile(r"(\d{1,30}(?:\.\d*)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?)b?)?", re.IGNORECASE)
 _CALL = re.compile(r"[0-9]{1,5}[FBW][0-9]{1,5}")
 
+Bounds = tuple[int, int | None]
+"""The least size of a dim and the largest, if it has one."""
+
 
 class Kind(ABC):
     accepts: Any
@@ -139,6 +142,32 @@ class InputLayouts(Kind):
         if not isinstance(value, Mapping):
             _refuse(name, "a dict from the batch's keys or positions to layouts", value)
         return dict(value)
+
+
+class DynamicDims(Kind):
+    """True, False, or bounds by dim, perhaps within a dict by input. `export` checks the entries against the batch."""
+
+    accepts = bool | Sequence[int] | Mapping[Any, Any]
+
+    def checked(self, name: str, value: Any) -> bool | dict[Any, Any]:
+        if isinstance(value, bool):
+            return value
+        if not isinstance(value, Mapping):
+            return self._dims(name, value)
+        inputs = {key: entry for key, entry in value.items() if isinstance(entry, Mapping) or type(key) is not int}
+        everywhere = self._dims(name, {key: entry for key, entry in value.items() if key not in inputs})
+        return everywhere | {key: self._dims(name, entry) for key, entry in inputs.items()}
+
+    def _dims(self, name: str, value: Any) -> dict[int, Bounds]:
+        if not isinstance(value, Mapping | list | tuple) or any(type(dim) is not int for dim in value):
+            _refuse(name, "a bool, or dims with their bounds, as in {1: 2048} or {'input_ids': {1: (8, 2048)}}", value)
+        return {dim: self._bounds(name, value[dim] if isinstance(value, Mapping) else None) for dim in value}
+
+    def _bounds(self, name: str, value: Any) -> Bounds:
+        least, most = value if isinstance(value, list | tuple) and len(value) == 2 else (1, value)
+        if type(least) is not int or least < 1 or not (most is None or (type(most) is int and most >= least)):
+            _refuse(f"each bound in {name}", "None, a largest size, or a pair of sizes from 1 up", value)
+        return least, most
 
 
 class Hardware(Kind):

@@ -14,6 +14,7 @@ from shardir.option_kinds import (
     Bytes,
     Choice,
     Count,
+    DynamicDims,
     Hardware,
     InputLayouts,
     Kind,
@@ -54,6 +55,13 @@ class Options:
     inputs: Mapping[Any, str] | None = _option(
         InputLayouts(),
         "the layouts of the batch's tensors, by key or position; by default `dp` and `ep` split dim 0 and `cp` dim 1",
+        traced=True,
+        stored=False,
+    )
+    dynamic: bool | Mapping[Any, Any] | None = _option(
+        DynamicDims(),
+        "the batch's dims whose sizes vary, with their bounds, as in `{0: 64, 1: (8, 2048)}`, perhaps by input; True "
+        "for all that can. By default a dim or a number becomes dynamic when it first changes, and with False never",
         traced=True,
         stored=False,
     )

@@ -1,5 +1,6 @@
 """The model behind a step, which is traced again whenever no earlier trace holds."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.dialects.module import states_of
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.trace import Loss, roots_of
+from shardir.frontend.tracing.variables import Variables
 from shardir.options import Options
 from shardir.runtime.hyperparameters import structure_of
 from shardir.runtime.progress import Progress
@@ -25,7 +27,7 @@ class SourceModel:
         self, model: torch.nn.Module, options: Options, optimizer: torch.optim.Optimizer | None, loss: Loss | None
     ) -> None:
         self.model, self.optimizer = model, optimizer
-        self._options, self._loss = options, loss
+        self.options, self._loss = options, loss
 
     def roots(self, mode: Mode) -> dict[str, Any]:
         return roots_of(self.model, mode.fn if mode.evaluate else self._loss)
@@ -37,13 +39,14 @@ class SourceModel:
         members = [list(map(id, group["params"])) for group in optimizer.param_groups] if optimizer else None
         return mode.evaluate, torch.get_default_dtype(), autocast, members, structure_of(optimizer)
 
-    def trace(self, batch: Any, mode: Mode, names: frozenset[str]) -> TracedStep:
+    def trace(self, batch: Any, mode: Mode, names: frozenset[str], variables: Variables) -> TracedStep:
         if mode.evaluate:
-            request = self._options.for_evaluation(), None, mode.fn
+            request = self.options.for_evaluation(), None, mode.fn
         else:
-            request = self._options, self.optimizer, self._loss
+            request = self.options, self.optimizer, self._loss
+        trace = partial(trace_step, eval_mode=mode.evaluate, follows_outside=True, names=names, variables=variables)
         with Progress("tracing the model"):
-            return trace_step(self.model, batch, *request, eval_mode=mode.evaluate, follows_outside=True, names=names)
+            return trace(self.model, batch, *request)
 
 
 def weights_of(model: torch.nn.Module, module: ModuleOp) -> dict[str, torch.Tensor]:

@@ -27,7 +27,7 @@ from shardir.runtime.distributed.world import World, connect
 from shardir.runtime.executable import Executable
 from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.local_batch import LocalBatch
-from shardir.runtime.signature import Results, describe
+from shardir.runtime.signature import Binding, Results, describe
 from shardir.runtime.start import start
 from shardir.runtime.state.sharded import ShardedState, listed
 from shardir.runtime.state.weight_source import WeightSource
@@ -209,7 +209,18 @@ class Step:
         with self._world.in_step("evaluate" if mode.evaluate else "step", details, numbered=True):
             self._require_open()
             rows = LocalBatch(batch, self._world, self.program.mesh, self._first.signature) if local else None
-            return self._execute(self._first, self._leaves(rows.template if rows else batch, mode), rows, mode)
+            leaves = self._leaves(rows.template if rows else batch, mode)
+            return self._execute(self._first, leaves, self._binding(leaves), rows, mode)
+
+    def _binding(self, leaves: list[Any]) -> Binding:
+        signature = self._first.signature
+        binding = signature.bind(leaves)
+        if signature.needs_model and any(binding.symbols[each.name] != each.example for each in signature.symbols):
+            raise ShardirError(
+                "this program came from parallelize, which checks some of its guards in Python; for a program that "
+                "takes other sizes on its own, use export(..., dynamic=...)"
+            )
+        return binding
 
     def _leaves(self, batch: Any, mode: Mode) -> list[Any]:
         signature = self._first.signature
@@ -219,15 +230,17 @@ class Step:
         wanted = f"the batch is {describe(batch)}" if can_run else "evaluate needs the model in eval mode"
         raise ShardirError(
             f"{wanted}, but a program has one mode and one shape, and this one takes {signature}; "
-            "use parallelize, which keeps the model, or export another program"
+            "use parallelize, which keeps the model, or export another program, with dynamic= for sizes that vary"
         )
 
-    def _execute(self, executable: Executable, leaves: list[Any], rows: LocalBatch | None, mode: Mode) -> Results:
+    def _execute(
+        self, executable: Executable, leaves: list[Any], binding: Binding, rows: LocalBatch | None, mode: Mode
+    ) -> Results:
         if not rows and self._is_first_batch:
             self._is_first_batch = False
             warn_if_batches_differ(self._world.all_gather_object, leaves)
-        cut = rows.cutter(leaves, executable.signature.inputs) if rows else None
-        return executable.run(leaves, {} if mode.evaluate else self._hyperparameters.current(), cut)
+        cut = rows.cutter(leaves, binding.inputs) if rows else None
+        return executable.run(leaves, binding, {} if mode.evaluate else self._hyperparameters.current(), cut)
 
     def _require_open(self) -> None:
         if self._is_closed:

@@ -6,16 +6,20 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from shardir.api.dynamism import Dynamism
 from shardir.api.guard import Guard
 from shardir.api.model import Mode, SourceModel
+from shardir.dialects.sizes import Values
 from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.traced_step import TracedStep
+from shardir.frontend.tracing.variables import Variables
 from shardir.runtime.signature import describe
 
 logger = logging.getLogger("shardir")
@@ -32,6 +36,7 @@ class Selection(NamedTuple):
     guard: Guard
     snapshot: Snapshot
     leaves: list[torch.Tensor]
+    symbols: Values
     traced: TracedStep | None
     """If the model was traced for this call."""
     cause: str = ""
@@ -49,8 +54,9 @@ class TraceCache:
     and when an attribute first changes that no code was seen to name.
     """
 
-    def __init__(self, source: SourceModel) -> None:
+    def __init__(self, source: SourceModel, batch: Any) -> None:
         self._source = source
+        self.dynamism = Dynamism(batch, source.options)
         self.is_compiled: Callable[[str], bool] = lambda _: False
         """Whether there is a program for a digest."""
         self._guards: list[Guard] = []
@@ -69,8 +75,16 @@ class TraceCache:
             return self._trace(batch, mode, found)
         found.guard.uses += 1
         if self._is_due(found.guard):
-            return self._verify(found.guard, batch, mode)
-        return found if self.is_compiled(found.guard.digest) else self._trace(batch, mode, "the cache was full")
+            return self._verify(found, batch, mode)
+        return found if self.is_compiled(found.guard.digest) else self._trace(batch, mode, "the cache was full", found)
+
+    def select_fixed(self, batch: Any, mode: Mode) -> Selection:
+        """A trace without symbols, for a batch whose program could not be made with them."""
+        traced = self._source.trace(batch, mode, self._names, Variables())
+        return self._keep(self._selection(traced, batch, mode, _BATCH) or _refuse_nan(batch))
+
+    def forget(self, guard: Guard) -> None:
+        self._guards = [other for other in self._guards if other.digest != guard.digest]
 
     def forget_snapshots(self) -> None:
         """After shardir itself has touched the model, which is no reason to suspect an attribute."""
@@ -83,13 +97,13 @@ class TraceCache:
         for guard in self._guards:
             if guard.settings != settings:
                 causes.append((2, "the optimizer's groups or the mode"))
-            elif (leaves := guard.leaves(batch)) is None:
-                causes.append((1, "the batch's shapes or numbers"))
+            elif (leaves := guard.inputs.bind_batch(batch, symbols := {})) is None:
+                causes.append((1, _BATCH))
             else:
                 now = checked[guard.scope] = checked.get(guard.scope) or self._snapshot(mode, guard.scope)
-                if (difference := guard.difference(now)) is None:
+                if (difference := guard.difference(now, symbols)) is None:
                     self._put_first(guard)
-                    return Selection(guard, now, leaves, None)
+                    return Selection(guard, now, leaves, symbols, None)
                 causes.append((0, difference))
         return min(causes, key=lambda cause: cause[0], default=(0, ""))[1]
 
@@ -104,11 +118,11 @@ class TraceCache:
     def _is_due(self, guard: Guard) -> bool:
         return not self._trusts_guards or bool(self._suspects) or (guard.uses > 1 and guard.uses.bit_count() == 1)
 
-    def _verify(self, guard: Guard, batch: Any, mode: Mode) -> Selection:
+    def _verify(self, held: Selection, batch: Any, mode: Mode) -> Selection:
         """The new trace takes the place of the one whose guard has held."""
         suspects, self._suspects = self._suspects, set()
-        self._guards.remove(guard)
-        found = self._trace(batch, mode, "")
+        self._guards.remove(guard := held.guard)
+        found = self._trace(batch, mode, "", held)
         found.guard.uses = guard.uses
         if found.guard.digest == guard.digest:
             self._harmless |= suspects
@@ -116,25 +130,44 @@ class TraceCache:
         if suspects:
             self._names |= suspects
             self._guards.clear()
-            return self._trace(batch, mode, f"the attribute {min(suspects)}")
+            return self._trace(batch, mode, f"the attribute {min(suspects)}", held)
         if self._trusts_guards:
             self._trusts_guards = False
             warnings.warn(_UNSEEN, ShardirWarning, stacklevel=2)
         return found._replace(cause="something outside the model")
 
-    def _trace(self, batch: Any, mode: Mode, cause: str) -> Selection:
-        traced = self._source.trace(batch, mode, self._names)
+    def _trace(self, batch: Any, mode: Mode, cause: str, held: Selection | None = None) -> Selection:
+        """With the symbols of the guard that has `held`, or else the most general ones that work for this call."""
+        alike = [guard for guard in self._guards if guard.inputs.evaluates == mode.evaluate]
+        state = held.snapshot if held else self._snapshot(mode, alike[0].scope) if alike else None
+        like = next((guard.inputs.variables for guard in alike if guard.inputs.bind_batch(batch, {}) is not None), None)
+        trace = partial(self._source.trace, batch, mode, self._names)
+        for traced in self.dynamism.traces(trace, batch, state, like, held and held.guard.inputs.variables, mode):
+            if found := self._selection(traced, batch, mode, cause):
+                self.dynamism.note_state(found.snapshot)
+                return self._keep(found)
+        _refuse_nan(batch)
+
+    def _selection(self, traced: TracedStep, batch: Any, mode: Mode, cause: str) -> Selection | None:
+        """None if the trace, which was made at its symbols' examples, does not hold for this call."""
         guard, snapshot = Guard.of(traced, self._source.settings(mode)), traced.trace.surroundings.snapshot
-        if (leaves := guard.leaves(batch)) is None:
-            raise ShardirError(f"the batch {describe(batch)} is not equal to itself; replace its NaN by a tensor")
-        if cause and self.is_compiled(guard.digest):
-            self._note_needless(cause)
+        if guard.inputs.positions:  # the trace's own has the symbols in it
+            snapshot = Snapshot(snapshot.roots, guard.scope)
+        leaves = guard.inputs.bind_batch(batch, symbols := {})
+        if leaves is None or guard.inputs.bind_state(snapshot, symbols):
+            return None
+        return Selection(guard, snapshot, leaves, symbols, traced, cause)
+
+    def _keep(self, found: Selection) -> Selection:
+        guard = found.guard
+        if found.cause and self.is_compiled(guard.digest):
+            self._note_needless(found.cause)
         guard.uses = int(bool(self._guards))
         self._put_first(guard)
         scopes = {guard.scope for guard in self._guards}
         self._snapshots = {key: kept for key, kept in self._snapshots.items() if key[1] in scopes}
-        self._snapshots[mode.evaluate, guard.scope] = snapshot
-        return Selection(guard, snapshot, leaves, traced, cause)
+        self._snapshots[guard.inputs.evaluates, guard.scope] = found.snapshot
+        return found
 
     def _put_first(self, guard: Guard) -> None:
         if not self._guards or self._guards[0] is not guard:
@@ -150,6 +183,11 @@ class TraceCache:
             )
 
 
+def _refuse_nan(batch: Any) -> NoReturn:
+    raise ShardirError(f"the batch {describe(batch)} is not equal to itself; replace its NaN by a tensor")
+
+
+_BATCH = "the batch's shapes or numbers"
 _UNSEEN = (
     "the model computes something else than it did, and no attribute, closure or global variable shows why; it may "
     "read a clock, a file or a library's state. Steps since the last check may have missed the change. From now on "

@@ -40,6 +40,8 @@ class CallingConvention:
     """The names of the parameters in each of the optimizer's groups."""
     grad_norm: bool = False
     """Whether the last result is the gradient norm."""
+    needs_model: bool = False
+    """Whether it has guards that only the step which traced it can check. Elsewhere it runs only at its examples."""
 
 
 _FIELDS = [field.name for field in fields(CallingConvention)]

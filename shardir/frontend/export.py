@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,19 +13,24 @@ from shardir.collector import no_collection
 from shardir.dialects.convention import CallingConvention, Hyperparameter, set_convention
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.state import MeshOp
+from shardir.dialects.dist.symbols import declare_symbols
 from shardir.dialects.dist.types import MeshAttr
 from shardir.dialects.module import FORMAT_VERSION
 from shardir.dialects.module_attributes import write_attributes
 from shardir.dialects.settings import set_options
 from shardir.errors import ShardirError, ShardirWarning
+from shardir.frontend.dynamic.exporting import trace_named_dims
+from shardir.frontend.dynamic.named_dims import named_dims
 from shardir.frontend.inputs import input_types
 from shardir.frontend.options import check_options, takes_options
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.trace import Loss
+from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import Group
 from shardir.frontend.training.startup import Startup
 from shardir.frontend.training.step import step_function
 from shardir.interop import trees
+from shardir.interop.assumptions import Assumptions
 from shardir.options import Options
 from shardir.passes.planning.given import apply_plan
 from shardir.program import Program
@@ -48,9 +53,13 @@ def export(
     """
     checked = Options(**options)
     check_request(model, batch, mesh, checked, optimizer, loss)
-    retrace = partial(trace_step, model, batch, checked, optimizer, loss)
-    traced = retrace()
-    _warn_if_later_steps_differ(traced, retrace)
+
+    def trace(variables: Variables | None = None) -> TracedStep:
+        return trace_step(model, batch, checked, optimizer, loss, variables=variables)
+
+    traced = trace_named_dims(trace, batch, checked.dynamic) if checked.dynamic else trace()
+    if traced.trace.surroundings.effects:
+        _warn_if_later_steps_differ(trace() if traced.job.variables else traced, trace)
     return program_of(traced, mesh)
 
 
@@ -59,6 +68,7 @@ def check_request(model: Any, batch: Any, mesh: Any, options: Options, optimizer
     _check_kinds(model, mesh, loss)
     check_options(options, model, _of_processes(mesh), training=optimizer is not None)
     input_types(batch, _of_processes(mesh), options.inputs)
+    named_dims(batch, options.dynamic)
 
 
 @no_collection()
@@ -66,14 +76,17 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False) -> Pr
     """`has_state` is for a later program of a step, which needs no first values for the model's tensors."""
     job, trace, options, groups = traced.job, traced.trace, traced.options, traced.groups
     model, mesh = job.model, _of_processes(mesh)
-    types, tree = input_types(job.batch, mesh, options.inputs), trees.flatten(job.batch)[1]
+    types, tree = input_types(job.batch, mesh, options.inputs, job.variables), job.variables.tree(job.batch)
     startup = Startup(has_state)
     startup.add_model(job.states, job.precision)
     startup.add_captured(traced.captured)
-    step = step_function(trace, types, startup, groups, options)
+    importing = Assumptions()
+    with importing.recording() if job.variables else nullcontext():
+        step = step_function(trace, types, startup, groups, options)
     for argument, path in zip(step.args, trees.paths(tree), strict=False):
         argument.name_hint = name if re.fullmatch("[A-Za-z_]+", name := "_".join(map(str, path))) else None
     module = ModuleOp([MeshOp.build([], [], mesh=MeshAttr(mesh)), *startup.states.values(), startup.function(), step])
+    declare_symbols(module, traced.symbols, dict.fromkeys([*traced.program_guards, *importing.guards]))
 
     convention = CallingConvention(
         training=job.trained is not None,
@@ -81,6 +94,7 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False) -> Pr
         outputs=trace.output_tree,
         metrics=trace.metrics_tree,
         stored=len(trace.stored),
+        needs_model=bool(trace.readings),
         hyperparameters=_hyperparameters(groups),
         groups=tuple(tuple(group.parameters) for group in groups),
         grad_norm=bool(groups) and (options.clip_grad_norm is not None or options.may_skip),
@@ -100,8 +114,7 @@ def _of_processes(mesh: Mesh) -> Mesh:
 
 def _warn_if_later_steps_differ(traced: TracedStep, retrace: Callable[[], TracedStep]) -> None:
     """An exported program leaves the model's Python behind, which matters unless a second step would be the same."""
-    if not (around := traced.trace.surroundings).effects:
-        return
+    around = traced.trace.surroundings
     with around.effects_applied():
         second = retrace()
         with second.trace.surroundings.effects_applied():

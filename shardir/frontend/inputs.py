@@ -14,25 +14,27 @@ from shardir.dialects.dist.notation import parse_layout
 from shardir.dialects.dist.types import tensor_type
 from shardir.errors import ShardirError, did_you_mean
 from shardir.frontend.importer.core import dtype_name
+from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
 
 Path = tuple[str | int, ...]
 
 
-def input_types(batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None) -> list[Attribute]:
+def input_types(
+    batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None, variables: Variables | None = None
+) -> list[Attribute]:
     """The type of each tensor in the batch. `inputs` has layouts by key, by position, or by a tuple of those."""
     if not isinstance(batch, torch.Tensor | tuple | list | Mapping) and not trees.is_dataclass_instance(batch):
         raise ShardirError(f"a batch is a tensor, a tuple, a dict or a dataclass, not a {type(batch).__name__}")
     if not isinstance(inputs, Mapping | None):
         raise ShardirError(f"inputs must be a dict of layouts, such as {{0: '[_, tp]'}}, not {inputs!r}")
     tensors, tree = trees.flatten(batch)
-    paths = [path or (0,) for path in trees.paths(tree)]
-    given = {path: (key, text) for key, text in (inputs or {}).items() for path in _named_by(key, paths, tree)}
+    given = {path: (key, text) for key, text in (inputs or {}).items() for path in paths_named_by("inputs", key, tree)}
     types = []
-    for path, tensor in zip(paths, tensors, strict=True):
+    for index, (path, tensor) in enumerate(zip(trees.paths(tree), tensors, strict=True)):
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ShardirError(f"input {_format(path)} is not a dense tensor")
-        shape = tuple(tensor.shape)
+        shape = variables.shapes(batch)[index] if variables else tuple(tensor.shape)
         layout = _parse(*given[path], mesh, shape) if path in given else _default(mesh, shape)
         types.append(tensor_type(shape, dtype_name(tensor.dtype), layout))
     return types
@@ -43,15 +45,17 @@ def _default(mesh: Mesh, shape: Shape) -> Layout:
     return Layout.of(mesh, ((Factor(size, axes[dim] if dim < 2 else ()),) for dim, size in enumerate(shape)))
 
 
-def _named_by(key: object, paths: list[Path], tree: trees.Tree) -> list[Path]:
+def paths_named_by(option: str, key: object, tree: trees.Tree) -> list[Path]:
+    """The tensors that a key of an option stands for. A batch that is one tensor has it at position 0."""
+    paths = trees.paths(tree)
     prefix = key if isinstance(key, tuple) else (key,)
     keys = tree.get("keys", ())
     if isinstance(key, int) and key not in keys and 0 <= key < len(keys):
         prefix = (keys[key],)
-    if not (found := [path for path in paths if path[: len(prefix)] == prefix]):
-        close = did_you_mean(str(key), (str(path[0]) for path in paths))
+    if not (found := [path for path in paths if (path or (0,))[: len(prefix)] == prefix]):
+        close = did_you_mean(str(key), (str(path[0]) for path in paths if path))
         raise ShardirError(
-            f"inputs key {key!r} is no tensor of the batch, which has {', '.join(map(_format, paths))}{close}"
+            f"{option} key {key!r} is no tensor of the batch, which has {', '.join(map(_format, paths))}{close}"
         )
     return found
 
@@ -68,4 +72,4 @@ def _parse(key: object, text: object, mesh: Mesh, shape: Shape) -> Layout:
 
 
 def _format(path: Path) -> str:
-    return repr(path[0] if len(path) == 1 else path)
+    return repr(path[0] if len(path) == 1 else path or 0)

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from shardir.collector import no_collection
+from shardir.dialects.sizes import Guard, Number, Symbol, symbols_in
 from shardir.errors import ShardirError
 from shardir.frontend.options import PRECISIONS
 from shardir.frontend.tracing.digest import digest_of
 from shardir.frontend.tracing.model_tensors import memory_of, tensors_in
-from shardir.frontend.tracing.tape import Call, Value, needed
+from shardir.frontend.tracing.tape import Call, Value, needed, symbols_behind
 from shardir.frontend.tracing.trace import Job, Loss, Trace, trace
+from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import Group, groups_of
 from shardir.interop import trees
 from shardir.interop.private.tracing import ordinary
@@ -29,16 +31,35 @@ class TracedStep:
     captured: dict[str, torch.Tensor] = field(default_factory=dict)
     """The tensors from outside the model that each step reads anew, by the names of their states."""
 
+    guards: list[Guard] = field(default_factory=list)
+    """All that the trace has assumed of its symbols."""
+
+    @cached_property
+    def symbols(self) -> list[Symbol | Number]:
+        """Those that its program takes. A number that Python only branches on is not among them."""
+        if not self.job.variables:
+            return []
+        trace = self.trace
+        returned = [trees.values_in(tree) for tree in (trace.output_tree, trace.metrics_tree) if tree]
+        return symbols_in([self.job.variables.of_batch.symbols, symbols_behind(self.kept), returned])
+
+    @property
+    def program_guards(self) -> list[Guard]:
+        """The guards on the batch, which the program's text holds."""
+        of_batch = set(self.job.variables.of_batch.symbols)
+        return [guard for guard in self.guards if of_batch.issuperset(symbols_in(guard))]
+
     @cached_property
     def digest(self) -> str:
         """Equal for traces that can share a program."""
         trace = self.trace
         states = [(state.name, state.role, state.aliases) for state in self.job.states]
         groups = [(group.op.name, group.parameters, group.slots, group.flags) for group in self.groups]
-        structure = trees.flatten(self.job.batch)[1], trace.output_tree, trace.metrics_tree, len(trace.stored)
+        structure = self.job.variables.tree(self.job.batch), trace.output_tree, trace.metrics_tree, len(trace.stored)
         about = states, groups, structure, list(trace.gradients), list(trace.writes), self.job.eval_mode
+        ranges = [symbol.parts[2:] for symbol in self.symbols], sorted(map(str, self.program_guards))
         inputs = [*trace.batch, *trace.states.values(), *filter(None, [trace.loss_scale])]
-        return digest_of(inputs, self.kept, about)
+        return digest_of(inputs, self.kept, (about, ranges))
 
     @property
     def kept(self) -> list[Value]:
@@ -56,6 +77,7 @@ def trace_step(
     eval_mode: bool = False,
     follows_outside: bool = False,
     names: frozenset[str] = frozenset(),
+    variables: Variables | None = None,
 ) -> TracedStep:
     """With `follows_outside`, tensors from outside the model become state, and those that the forward pass leaves
     in attributes become results. Otherwise the program stands alone, with the values that outside tensors have now.
@@ -63,7 +85,7 @@ def trace_step(
     groups = [] if optimizer is None else groups_of(optimizer, model)
     trained = None if optimizer is None else {name for group in groups for name in group.parameters}
     precision = PRECISIONS.get(options.precision or "")
-    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, names)
+    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, names, variables or Variables())
     traced = TracedStep(job, trace(job), options, groups)
     if not follows_outside:
         traced.trace.stored = []

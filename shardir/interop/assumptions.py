@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from shardir.dialects.dist.symbols import RELATIONS, Guard
 from shardir.dialects.sizes import Expr, Real, Symbolic, SymbolicError, bounds, estimate, floor, minimum, symbols_in
+from shardir.dialects.sizes.guards import RELATIONS, Guard
 
 Position = tuple[str, int]
 """A file and a line."""

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from shardir.dialects.sizes import Symbolic, Values, evaluate
 from shardir.errors import ShardirError
+from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 
 Tree = dict[str, Any]
 """`{kind = "tensor"}`, `{kind = "value", value}`, or `{kind = "tuple" | "list" | "dict", items[, keys][, type]}`."""
@@ -46,6 +48,8 @@ def flatten(value: object, *, lossy: bool = False) -> tuple[list[torch.Tensor], 
             return {"kind": "dict", "keys": tuple(fields), "items": tuple(map(visit, fields.values())), **_named(item)}
         if isinstance(item, tuple | list):
             return {"kind": "list" if isinstance(item, list) else "tuple", "items": tuple(map(visit, item))}
+        if isinstance(item, SYMBOLIC_TYPES):  # a size, or a number that changes, among a trace's outputs
+            return {"kind": "value", "value": from_torch(item)}
         if not isinstance(item, _PLAIN) and not lossy:
             raise ShardirError(
                 f"a batch holds tensors, numbers and strings in tuples, lists and dicts, not a {type(item).__name__}"
@@ -59,18 +63,44 @@ def unflatten(tree: Tree, tensors: Iterable[Any]) -> Any:
     return _build(tree, iter(tensors))
 
 
-def match(tree: Tree, value: Any) -> list[torch.Tensor] | None:
-    """The tensors of `value` in the tree's order, or None if its structure or its plain values differ."""
+def map_values(tree: Tree, function: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
+    """The tree with each value that is no tensor replaced."""
+    if "items" not in tree:
+        return {**tree, "value": function(path, tree["value"])} if tree["kind"] == "value" else tree
+    items = zip(tree.get("keys", range(len(tree["items"]))), tree["items"], strict=True)
+    return {**tree, "items": tuple(map_values(item, function, (*path, key)) for key, item in items)}
+
+
+def values_in(tree: Tree) -> list[Any]:
+    """Its leaves that are no tensors."""
+    return (
+        [tree["value"]] if tree["kind"] == "value" else [x for item in tree.get("items", ()) for x in values_in(item)]
+    )
+
+
+def evaluated(tree: Tree, symbols: Values) -> Tree:
+    """The tree in a step that gives the symbols these values."""
+    return map_values(tree, lambda _, value: evaluate(value, symbols))
+
+
+def match(tree: Tree, value: Any, numbers: list[tuple[Symbolic, Any]] | None = None) -> list[torch.Tensor] | None:
+    """The tensors of `value` in the tree's order, or None if its structure or its plain values differ.
+
+    Each symbolic value of the tree is added to `numbers`, with what stands in its place.
+    """
     if tree["kind"] == "tensor":
         return [value] if isinstance(value, torch.Tensor) else None
     if tree["kind"] == "value":
+        if numbers is not None and isinstance(tree["value"], Symbolic):
+            numbers.append((tree["value"], value))
+            return []
         return [] if type(value) is type(tree["value"]) and value == tree["value"] else None
     if tree["kind"] == "dict":
         fields = _fields(value)
         value = [fields[key] for key in tree["keys"]] if fields is not None and {*fields} == {*tree["keys"]} else None
     if not isinstance(value, tuple | list) or len(value) != len(tree["items"]):
         return None
-    parts = list(map(match, tree["items"], value))
+    parts = [match(item, part, numbers) for item, part in zip(tree["items"], value, strict=True)]
     return None if any(part is None for part in parts) else [tensor for part in parts for tensor in part or ()]
 
 

@@ -12,8 +12,11 @@ logger = logging.getLogger("shardir.remarks")
 
 
 def remark(op: Operation, text: str) -> None:
-    """Logs a record that also carries the op's position and the bare text, as `where` and `text`."""
-    where = position_of(op)
+    remark_at(position_of(op), text)
+
+
+def remark_at(where: str | None, text: str) -> None:
+    """Logs a record that also carries the position and the bare text, as `where` and `text`."""
     logger.warning("%sremark: %s", f"{where}: " if where else "", text, extra={"where": where, "text": text})
 
 

@@ -21,7 +21,7 @@ from shardir.runtime.distributed.world import World
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.tensor import as_tensor
 from shardir.runtime.progress import Progress
-from shardir.runtime.signature import ProgramSignature, Results
+from shardir.runtime.signature import Binding, ProgramSignature, Results
 from shardir.runtime.state.sharded import Entry, on_processes
 
 Cutter = Callable[[int, Layout, int], torch.Tensor]
@@ -53,7 +53,11 @@ class Executable:
             self.world.run(lambda rank: self.programs[rank].startup())
 
     def run(
-        self, leaves: Sequence[Any], hyperparameters: Mapping[int, Mapping[str, float]], cut: Cutter | None = None
+        self,
+        leaves: Sequence[Any],
+        binding: Binding,
+        hyperparameters: Mapping[int, Mapping[str, float]],
+        cut: Cutter | None = None,
     ) -> Results:
         signature, device = self.signature, self.world.device
         cut = cut or (lambda index, layout, rank: shards.cut(leaves[index], layout, rank))
@@ -62,14 +66,14 @@ class Executable:
         def step(rank: int) -> list[Any]:
             inputs = [
                 float(leaves[index]) if layout is None else cut(index, layout, rank).detach().to(device).contiguous()
-                for index, layout in enumerate(signature.inputs)
+                for index, layout in enumerate(binding.inputs)
             ]
-            return self.programs[rank].step(*inputs, *scalars)
+            return self.programs[rank].step(*inputs, *scalars, symbols=binding.symbols)
 
         run = self._run_with_generators if self._is_exact and self.world.simulated else self.world.run
         with self._in_step(), _without_autocast(device), detecting_anomalies(self.world, self.programs, self.envs):
-            results = self._whole(run(step))
-        return signature.unpack(results)
+            results = self._whole(run(step), binding)
+        return signature.unpack(results, binding.symbols)
 
     def close(self) -> None:
         """Drops the graphs and their buffers. The state stays."""
@@ -101,10 +105,10 @@ class Executable:
             torch.set_rng_state(copies[0].get_state())
         return results
 
-    def _whole(self, by_rank: Sequence[Sequence[Any]]) -> list[Any]:
+    def _whole(self, by_rank: Sequence[Sequence[Any]], binding: Binding) -> list[Any]:
         results = []
         for position, parts in enumerate(zip(*by_rank, strict=True)):
-            result, held = self.signature.results[position], dict(zip(self.world.ranks, parts, strict=True))
+            result, held = binding.results[position], dict(zip(self.world.ranks, parts, strict=True))
             if result is None:
                 results.append(parts[0])
             elif position in self.signature.stored:

@@ -1,6 +1,7 @@
 """What a program takes and gives."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,17 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.symbols import Binder
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import functions_of, return_of
+from shardir.dialects.sizes import Number, Symbol, Values
 from shardir.errors import ShardirError
 from shardir.interop import trees
 from shardir.interop.dtypes import DTYPES
 
 Spec = tuple[tuple[int, ...], torch.dtype]
+
+_MAX_BINDINGS = 1024
 
 
 class Results(NamedTuple):
@@ -25,6 +30,14 @@ class Results(NamedTuple):
     grad_norm: torch.Tensor | None
     stored: Sequence[torch.Tensor] = ()
     """What the forward pass leaves in the model's attributes."""
+
+
+class Binding(NamedTuple):
+    """A program's symbols in one step, and the layouts that follow from them."""
+
+    symbols: Values
+    inputs: list[Layout | None]
+    results: list[tuple[Layout, torch.dtype] | None]
 
 
 class ProgramSignature:
@@ -42,6 +55,9 @@ class ProgramSignature:
         self.specs = [_spec_of(t) if is_tensor(t) else None for t in types[:count]]
         results = return_of(entry).operand_types
         self.results = [(layout_of(t), _spec_of(t)[1]) if is_tensor(t) else None for t in results]
+        self._binder = Binder(module, [spec[0] for spec in self.specs if spec])
+        self._bound = lru_cache(_MAX_BINDINGS)(self._binding)
+        self.needs_model = convention.needs_model
         self.has_norm = bool(convention.grad_norm)
         self.input_tree, self.output_tree = convention.inputs, convention.outputs
         if count < 0 or any(map(is_tensor, types[count:])):
@@ -63,18 +79,39 @@ class ProgramSignature:
             return values if len(values) == len(kinds) and all(map(isinstance, values, kinds)) else None
         return leaves_of(self.input_tree, batch)
 
+    @property
+    def symbols(self) -> Sequence[Symbol | Number]:
+        return self._binder.symbols
+
     def fits(self, leaves: Sequence[Any]) -> bool:
-        return list(map(spec_of, leaves)) == self.specs
+        """With symbols, the shapes are left to `bind`, which can say what is wrong with them."""
+        specs = list(map(spec_of, leaves))
+        if not self.symbols:
+            return specs == self.specs
+        return [spec and spec[1] for spec in specs] == [spec and spec[1] for spec in self.specs]
 
-    def unpack(self, results: Sequence[Any]) -> Results:
+    def bind(self, leaves: Sequence[Any], numbers: Values | None = None) -> Binding:
+        """`numbers` has the symbols that are no input's dim. Refuses what the program's bounds and guards do."""
+        if not self.symbols:
+            return Binding({}, self.inputs, self.results)
+        shapes = tuple(leaf.shape for leaf in leaves if isinstance(leaf, torch.Tensor))
+        given = ((s.name, numbers[s.name]) for s in self.symbols if numbers and s.name in numbers)
+        return self._bound(shapes, tuple(given))
+
+    def _binding(self, shapes: Sequence[torch.Size], numbers: Sequence[tuple[str, float]]) -> Binding:
+        values = self._binder(shapes, dict(numbers))
+        inputs = [layout and layout.evaluated(values) for layout in self.inputs]
+        return Binding(values, inputs, [result and (result[0].evaluated(values), result[1]) for result in self.results])
+
+    def unpack(self, results: Sequence[Any], symbols: Values) -> Results:
         outputs, rest = results[: self._output_count], results[self._output_count :]
-        metrics = {} if self.metrics_tree is None else trees.unflatten(self.metrics_tree, rest)
+        metrics = {} if self.metrics_tree is None else _filled(self.metrics_tree, rest, symbols)
         stored = [results[position] for position in self.stored]
-        return Results(self._output(outputs), metrics, rest[-1] if self.has_norm else None, stored)
+        return Results(self._output(outputs, symbols), metrics, rest[-1] if self.has_norm else None, stored)
 
-    def _output(self, results: Sequence[Any]) -> Any:
+    def _output(self, results: Sequence[Any], symbols: Values) -> Any:
         if self.output_tree is not None:
-            return trees.unflatten(self.output_tree, results)
+            return _filled(self.output_tree, results, symbols)
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def __str__(self) -> str:
@@ -82,9 +119,13 @@ class ProgramSignature:
         return _describe(trees.unflatten(self.input_tree, spellings) if self.input_tree else tuple(spellings))
 
 
-def leaves_of(tree: trees.Tree, batch: Any) -> list[torch.Tensor] | None:
+def _filled(tree: trees.Tree, tensors: Sequence[Any], symbols: Values) -> Any:
+    return trees.unflatten(trees.evaluated(tree, symbols) if symbols else tree, tensors)
+
+
+def leaves_of(tree: trees.Tree, batch: Any, numbers: list[Any] | None = None) -> list[torch.Tensor] | None:
     """The batch's tensors if it has the tree's structure. A tensor also passes for a tuple of one."""
-    found = trees.match(tree, batch)
+    found = trees.match(tree, batch, numbers)
     return trees.match(tree, (batch,)) if found is None and isinstance(batch, torch.Tensor) else found
 
 

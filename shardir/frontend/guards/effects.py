@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
+from shardir.dialects.sizes import Symbolic, Values, evaluate
 from shardir.errors import ShardirError
 from shardir.frontend.guards.holders import ABSENT, Contents, Holder
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.guards.walk import Held, Path
 from shardir.interop.private import modules
+from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 
 _SHARED = (type, ModuleType, FunctionType, BuiltinFunctionType, torch.Tensor, type(ABSENT))
 
@@ -48,13 +50,14 @@ class Effects:
     def __bool__(self) -> bool:
         return bool(self._writes)
 
-    def apply(self, now: Snapshot, computed: Sequence[torch.Tensor]) -> None:
+    def apply(self, now: Snapshot, computed: Sequence[torch.Tensor], symbols: Values | None = None) -> None:
         """`now` has the key of the snapshot from before the trace."""
         sources = {"computed": computed, "earlier": now.walk.objects, "shared": self._shared}
 
         class Reader(pickle.Unpickler):
             def persistent_load(self, pid: Any) -> Any:
-                return sources[pid[0]][pid[1]]
+                found = sources[pid[0]][pid[1]]
+                return evaluate(found, symbols or {}) if isinstance(found, Symbolic) else found
 
         changes: dict[int, Contents] = {}
         for position, data in self._writes:
@@ -67,6 +70,8 @@ class Effects:
         def reference(part: Any) -> tuple[str, int] | None:
             if isinstance(part, torch.Tensor) and (original := original_of(part)) is not part:
                 return ("computed", _place_in(self.computed, part)) if original is None else reference(original)
+            if isinstance(part, SYMBOLIC_TYPES):  # a size or a counter, whose value each step works out
+                return "shared", _place_in(self._shared, from_torch(part))
             if id(part) in before.walk.index:
                 return "earlier", before.walk.index[id(part)]
             return ("shared", _place_in(self._shared, part)) if isinstance(part, _SHARED) else None

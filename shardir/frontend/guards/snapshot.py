@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from shardir.frontend.guards.holders import Elements, Items
+from shardir.frontend.guards.holders import Elements, Holder, Items
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.walk import Walk
 from shardir.interop.private import modules
@@ -20,12 +22,21 @@ Roots = Mapping[str, Any]
 _describe = attrgetter("requires_grad", "dtype", "shape")
 
 
+class StoredNumber(NamedTuple):
+    value: int | float
+    position: int
+    """In the snapshot's key."""
+    holder: Holder
+    key: Any
+
+
 class Snapshot:
     """A trace that was made at one moment holds at any other whose snapshot has an equal `key`."""
 
     def __init__(self, roots: Roots, scope: Scope) -> None:
         self.roots, self.walk = roots, start_walk(roots, scope)
         self.key = tuple(self.walk.tokens)
+        self._keys: dict[tuple[int, ...], tuple[Any, ...]] = {(): self.key}
         # The check runs before every step, so it compares all dicts, and all lists, in one pass at C's speed.
         held = self.walk.held
         self._empty = [h.holder.target for h in held if not h.contents and isinstance(h.holder, Items | Elements)]
@@ -50,9 +61,40 @@ class Snapshot:
         changed = chain.from_iterable(holder.changes_from(contents) for holder, contents, _ in self.walk.held)
         return {name for name in changed if type(name) is str} - self.walk.names - modules.CACHES
 
-    def difference_from(self, key: tuple[Any, ...]) -> str | None:
+    def key_without(self, positions: tuple[int, ...]) -> tuple[Any, ...]:
+        """The key, with the numbers at these positions left out."""
+        if positions not in self._keys:
+            tokens = list(self.key)
+            for position in self.walk.numbers.keys() & positions:
+                tokens[position] = None
+            self._keys[positions] = tuple(tokens)
+        return self._keys[positions]
+
+    @cached_property
+    def numbers(self) -> dict[str, StoredNumber]:
+        """Those that can be replaced, by name. One in a tuple cannot."""
+        holders = {(id(held.path), key): held for held in self.walk.held for key in held.contents}
+        found: dict[str, list[StoredNumber]] = {}
+        for position, value in self.walk.numbers.items():
+            parent, key = path = self.walk.paths[position]
+            key = "cell_contents" if key is None else key
+            if held := holders.get((id(parent), key)):
+                found.setdefault(str(path), []).append(StoredNumber(value, position, held.holder, key))
+        return {name: first for name, (first, *others) in found.items() if not others}
+
+    @contextmanager
+    def with_numbers(self, replacements: Mapping[str, Any]) -> Generator[None]:
+        """Puts other objects in the places of some `numbers`."""
+        with ExitStack() as stack:
+            for name, replacement in replacements.items():
+                value, _, holder, key = self.numbers[name]
+                stack.callback(holder.change, {key: value})
+                holder.change({key: replacement})
+            yield
+
+    def difference_from(self, key: tuple[Any, ...], ignored: tuple[int, ...] = ()) -> str | None:
         """The first object in which this differs from an earlier snapshot's key."""
-        places = zip(self.key, key, self.walk.paths, strict=False)
+        places = zip(self.key_without(ignored), key, self.walk.paths, strict=False)
         return next((str(path) for token, other, path in places if token != other), None)
 
     def _current_outline(self) -> object:

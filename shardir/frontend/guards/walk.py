@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from shardir.dialects.sizes import estimate
 from shardir.frontend.guards.holders import (
     Array,
     Attributes,
@@ -27,7 +28,9 @@ from shardir.frontend.guards.holders import (
     Members,
 )
 from shardir.frontend.guards.scope import Scope
+from shardir.interop.numbers import kind_of
 from shardir.interop.private import modules
+from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 
 MAX_ITEMS = 4096
 """Of a larger container, such as a data set, only the identities of the items count."""
@@ -75,6 +78,8 @@ class Walk:
         self.tokens: list[Any] = []
         self.paths: list[Path] = []
         """For each token."""
+        self.numbers: dict[int, int | float] = {}
+        """The numbers that a symbol could stand for, by the positions of their tokens."""
         self._queue: deque[tuple[Any, Path]] = deque()
         self._unread: defaultdict[str, list[tuple[Any, Path]]] = defaultdict(list)
         self._namespaces: list[tuple[Any, Path]] = []
@@ -116,6 +121,11 @@ class Walk:
 
     def _token(self, item: Any, path: Path) -> Any:
         kind = type(item)
+        if issubclass(kind, SYMBOLIC_TYPES):  # during a trace, it stands in for a number
+            item = estimate(from_torch(item))
+            kind = type(item)
+        if kind_of(item):
+            self.numbers[len(self.tokens)] = item
         if issubclass(kind, PLAIN):
             return kind, item
         if issubclass(kind, _NUMBERS):

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from shardir.dialects.dist.symbols import Guard
-from shardir.dialects.sizes import Real, Symbolic, estimate, is_static, symbols_in
+from shardir.dialects.sizes import Guard, Real, Symbolic, estimate, is_static, symbols_in
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import Value, aten, flat, named, substitute, unnamed
 from shardir.interop.assumptions import Assumptions, Cause, assume, compare, decide, fixed, is_symbolic_trace

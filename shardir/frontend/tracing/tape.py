@@ -83,7 +83,7 @@ def with_rewinds(calls: Iterable[Call], latest: Call | None = None) -> Iterator[
 
 
 def symbols_behind(values: Sequence[Value]) -> list[Symbol | Number]:
-    """The symbols that values which depend on no input depend on."""
+    """The symbols in the arguments of the calls that make `values`."""
     return sizes.symbols_in([[call.args, *call.kwargs.values()] for call in needed(values, draws=True)])
 
 

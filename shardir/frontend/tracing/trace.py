@@ -19,10 +19,13 @@ from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
+from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.sources import Origins, error_from
 from shardir.frontend.tracing.tape import Call, Value
+from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tracing import Meta
 from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
 
@@ -45,6 +48,7 @@ class Job:
     """Whether to call `model.eval()` first. Its effects last only as long as the trace."""
     names: frozenset[str] = frozenset()
     """Attributes to guard even if no code is seen to name them."""
+    variables: Variables = field(default_factory=Variables)
 
 
 @dataclass
@@ -66,6 +70,7 @@ class Trace:
     """The tensors that it read and that are neither the model's state nor in the batch, such as a teacher's."""
     stored: list[Value] = field(default_factory=list)
     """The tensors that it leaves in Python objects."""
+    readings: list[Reading] = field(default_factory=list)
     surroundings: Surroundings = field(init=False)
 
     @property
@@ -115,6 +120,7 @@ class _Tracer:
         self.origins = Origins(job.model)
         self.mixed = MixedPrecisionRecorder(self.origins, job.precision, kept) if job.precision else None
         self.recorder = self.mixed or Functionalizer(self.origins)
+        self.recorder.readings = None if job.variables.stands_alone else self.trace.readings
         self.saved_gradients = SavedGradients()
         self.proxies: dict[str, torch.Tensor] = {}
         self.first_values: dict[str, Value] = {}
@@ -209,8 +215,11 @@ class _Tracer:
         return list(map(self.recorder.read, tensors)), tree
 
     def _batch_proxy(self) -> Any:
-        tensors, tree = trees.flatten(self.job.batch)
-        proxies = [self.recorder.input(Meta.like(tensor, tensor.dtype)) for tensor in tensors]
+        batch, variables = self.job.batch, self.job.variables
+        metas = [Meta.like(tensor, tensor.dtype) for tensor in trees.flatten(batch)[0]]
+        shaped = zip(metas, variables.shapes(batch), strict=True)
+        proxies = [self.recorder.input(meta if shape == meta.shape else meta.resized(shape)) for meta, shape in shaped]
+        tree = trees.map_values(variables.tree(batch), lambda _, value: to_torch(value))
         self.trace.batch = list(self.recorder.inputs)
         if self.mixed:
             self.mixed.from_batch.update(self.trace.batch)
@@ -273,7 +282,7 @@ class _Tracer:
         """A module may change a buffer in place, or assign it another tensor."""
         proxy, before = self.proxies[state.name], self.first_values[state.name]
         now = next((table.get(key) for table, key in state.places if table.get(key) is not proxy), proxy)
-        if now is None or now.shape != before.meta.shape:
+        if now is None or Meta.of(now).shape != before.meta.shape:
             if state.role != "constant":
                 raise ShardirError(f"the forward pass changes the shape of {state.name!r}; state keeps its shape")
             self.replaced.add(state.name)

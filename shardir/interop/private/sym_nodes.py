@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from shardir.dialects.dist.symbols import Guard
 from shardir.dialects.sizes import (
     Expr,
+    Guard,
     Real,
     Symbol,
     Symbolic,

@@ -1,7 +1,5 @@
 """Fused attention: the kernel for each device, dtype and shape."""
 
-import math
-
 import torch
 
 from shardir.backend.kernels.attention.blockwise import Blockwise
@@ -9,6 +7,7 @@ from shardir.backend.kernels.attention.cpu import CpuFlash
 from shardir.backend.kernels.attention.cuda import Cudnn, Efficient, Flash
 from shardir.backend.kernels.attention.kernel import Kernel, Operands, Settings
 from shardir.dialects.dist.types import Tensor
+from shardir.dialects.sizes import estimate
 from shardir.interop.dtypes import DTYPES
 
 __all__ = ["Kernel", "Settings", "choose", "choose_for"]
@@ -20,7 +19,7 @@ _MAX_DROPOUT_BATCH = 65535
 
 def choose(device: torch.device, q: Tensor, k: Tensor, v: Tensor, masked: bool, settings: Settings) -> Kernel:
     """With dropout, a forward and its backward get the same kernel, since each kernel draws in its own way."""
-    is_empty = not math.prod(q.shape + k.shape + v.shape)
+    is_empty = 0 in q.shape + k.shape + v.shape
     is_regular = not is_empty and q.shape[0] == k.shape[0] == v.shape[0]
     reads_dropout_mask = settings.dropout_p and settings.generator is None
     if is_regular and not reads_dropout_mask:
@@ -45,7 +44,7 @@ def _on_cpu(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> type[Kernel]
 def _on_cuda(device: torch.device, q: Tensor, k: Tensor, v: Tensor, masked: bool, settings: Settings) -> type[Kernel]:
     capability = _capability(device)
     is_half = q.dtype == "f16" or (q.dtype == "bf16" and capability >= (8, 0))
-    if not (is_half or q.dtype == "f32") or (settings.dropout_p and q.shape[0] > _MAX_DROPOUT_BATCH):
+    if not (is_half or q.dtype == "f32") or (settings.dropout_p and estimate(q.shape[0]) > _MAX_DROPOUT_BATCH):
         return Blockwise
     size, queries, keys = q.shape[-1], q.shape[2], k.shape[2]
     is_aligned_at_top = not settings.is_causal or queries == keys  # flash aligns a causal mask at the bottom right

@@ -1,0 +1,109 @@
+"""A localized program as graphs."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block
+
+from shardir.backend.debugging.anomalies import Watcher
+from shardir.backend.debugging.profiling import Profiled
+from shardir.backend.env import Env
+from shardir.backend.lowering import aten, attention, collectives, core, experts, updates
+from shardir.backend.lowering.emitter import Emitter, GraphCompiler
+from shardir.backend.lowering.functions import emit_entry, finish, lift_state
+from shardir.backend.lowering.graphs import failed_op
+from shardir.backend.lowering.hoisting import hoist_constants
+from shardir.backend.lowering.symbols import SymbolTable
+from shardir.backend.targets import inductor
+from shardir.dialects.dist.origin import error_at
+from shardir.dialects.module import STARTUP, functions_of
+from shardir.errors import ShardirError
+from shardir.interop.private.kernels import without_autograd
+from shardir.interop.private.profiler import is_profiling
+from shardir.passes.driver import run_passes
+from shardir.passes.fusion.fuse import Fuse
+
+LOWERINGS = (aten, attention, core, experts, updates, collectives)
+"""Importing these registers them."""
+
+
+class _Code(NamedTuple):
+    function: Callable[..., Any]
+    states: list[str]
+    """What it takes after its own arguments."""
+
+
+class RankGraphs:
+    """The step's graph, that of its constants, and those that debugging needs. It takes over `local`."""
+
+    def __init__(
+        self, local: ModuleOp, rank: int, env: Env, table: SymbolTable, watcher: Watcher, is_compiled: bool
+    ) -> None:
+        self.local, self._rank, self._env, self._table, self._watcher = local, rank, env, table, watcher
+        self._kept: list[torch.Tensor] = []
+        self._dispatch = nullcontext if is_compiled else without_autograd  # tracing needs the usual keys
+        entry = entry_of(local)
+        run_passes(local, [Fuse()])
+        self._constants, _ = self._emit(hoist_constants(local, self._kept, env.changing))
+        lift_state(entry, functions_of(local))
+        compiler = partial(inductor.with_compiled_segments, table) if is_compiled else None
+        self._step, self.graph = self._emit(entry.body.block, compiler)
+
+    def wrap_step(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        self._step = self._step._replace(function=wrap(self._step.function))
+
+    def forget_constants(self) -> None:
+        self._kept.clear()
+
+    def startup(self) -> None:
+        self._env.rng.replay.manual_seed(self._env.rng.seed_of(STARTUP))
+        if (function := functions_of(self.local).get(STARTUP)) is not None:
+            self._run(self._emit(function.body.block)[0])
+
+    def step(self, *arguments: torch.Tensor | float) -> list[Any]:
+        if not self._kept:
+            self._kept += self._run(self._constants)
+        self._env.rng.microbatch = 0
+        code = self._watched if self._watcher.is_on else self._profiled if is_profiling() else self._step
+        results = self._run(code, *arguments)
+        self._env.rng.step += 1
+        return results
+
+    @cached_property
+    def _watched(self) -> _Code:
+        entry = entry_of(self.local)
+        self._watcher.instrument(self.local, entry)
+        return self._emit(entry.body.block)[0]
+
+    @cached_property
+    def _profiled(self) -> _Code:
+        on_caller = self._env.comm.on_caller if self._env.comm else None
+        return self._step._replace(function=Profiled(self._step.function, self._rank, on_caller))
+
+    def _emit(self, block: Block, compiler: GraphCompiler | None = None) -> tuple[_Code, fx.Graph]:
+        e = Emitter(self.local, block, self._rank, self._env, self._table, compiler)
+        states = emit_entry(e)
+        return _Code(finish(e).forward, states), e.graph
+
+    def _run(self, code: _Code, *arguments: object) -> list[Any]:
+        states = [self._env.state[name] for name in code.states]
+        try:
+            with torch.no_grad(), self._dispatch():
+                return list(code.function(*arguments, *states))
+        except (RuntimeError, LookupError, TypeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or (op := failed_op(error.__traceback__)) is None:
+                raise
+            raise error_at(op, f"{op.name} failed: {error}") from error
+
+
+def entry_of(module: ModuleOp) -> FuncOp:
+    functions = functions_of(module)
+    if (entry := functions.get("step") or functions.get("main")) is None:
+        raise ShardirError("the program has neither @step nor @main")
+    return entry

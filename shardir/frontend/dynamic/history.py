@@ -1,0 +1,70 @@
+"""Which dims and numbers have been seen to vary, and the symbols that a trace gives them."""
+
+import re
+from collections.abc import Container, Hashable, Mapping
+from itertools import count
+
+from shardir.dialects.sizes import Number, Symbol, Symbolic
+from shardir.dialects.sizes.syntax import is_symbol_name
+from shardir.frontend.dynamic.named_dims import UNBOUNDED
+from shardir.frontend.tracing.variables import Slot, Variables
+from shardir.interop.numbers import LARGEST
+from shardir.option_kinds import Bounds
+
+Observed = Mapping[Slot, int | float]
+
+
+class History:
+    """Dims in the same position that have always been equal share a symbol, as the lengths of tokens and labels do."""
+
+    def __init__(self, named: Mapping[Slot, Bounds]) -> None:
+        self.named = named
+        self.varying = set(named)
+        self._first: dict[Slot, int | float] = {}
+        self._groups: dict[Slot, Hashable] = {}
+        self._new_groups = count()
+
+    def observe(self, observed: Observed) -> None:
+        split: dict[Hashable, int] = {}
+        for slot, value in observed.items():
+            if self._first.setdefault(slot, value) != value:
+                self.varying.add(slot)
+            if slot.dim is not None:
+                group = self._groups.get(slot, (slot.dim, self.named.get(slot)))
+                self._groups[slot] = split.setdefault((group, value), next(self._new_groups))
+
+    def variables(self, observed: Observed, bounds: Mapping[Slot, Bounds], fixed: Container[Slot] = ()) -> Variables:
+        """Symbols for the slots that vary, with the values that were last observed as their examples."""
+        symbols: dict[Hashable, Symbolic] = {}
+        slots, taken = {}, set[str]()
+        for slot, value in observed.items():
+            if slot in self.varying and slot not in fixed and (slot.dim is None or value):
+                if (group := self._groups.get(slot, slot)) not in symbols:
+                    name = _unique(_name(slot, observed), taken)
+                    symbols[group] = _symbol(name, slot, value, bounds.get(slot, UNBOUNDED))
+                slots[slot] = symbols[group]
+        return Variables(slots)
+
+
+def _symbol(name: str, slot: Slot, value: float, bounds: Bounds) -> Symbolic:
+    if not isinstance(value, int):
+        return Number(name, value)
+    if slot.dim is None:
+        return Symbol(name, value, 0 if value >= 0 else -LARGEST)
+    # At a size of 1 the trace would take every shortcut, and hold for no other size.
+    least, most = bounds
+    return Symbol(name, 2 if value == 1 and most != 1 else value, least, most)
+
+
+def _name(slot: Slot, observed: Observed) -> str:
+    if slot.dim is None:
+        name = "_".join(re.findall("[A-Za-z0-9]+", str(slot)))
+        return name if is_symbol_name(name) else f"the_{name}"
+    is_image = Slot(slot.place, 3) in observed
+    return ("BCHW" if is_image else "BS")[slot.dim : slot.dim + 1] or "N"
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    found = next(other for index in count(1) if (other := name if index == 1 else f"{name}{index}") not in taken)
+    taken.add(found)
+    return found
