@@ -326,7 +326,7 @@ def test_a_forward_pass_that_counts_its_calls_runs_once_a_step(caplog):
         run.see(run.model.counter.calls)
 
     with caplog.at_level(logging.WARNING, "shardir"):
-        assert compare(loop, Heads).step.compiles == 2
+        assert compare(loop, Heads, dynamic=False).step.compiles == 2
     assert caplog.text.count("model.counter.calls keeps changing") == 1
 
 
