@@ -69,7 +69,7 @@ def function(line, type_=T):
     ("data", "message"),
     [
         (function(f"torch.aten.relu %z : {T} -> {T}"), "model.mlir:2:.*undeclared"),
-        (function(f"torch.aten.relu %x : {T} -> {T}").replace(b"[4]", b"[?]"), "model.mlir:1:.*static shape"),
+        (function(f"torch.aten.relu %x : {T} -> {T}").replace(b"[4]", b"*"), "model.mlir:1:.*a rank"),
         (function(f'torch.operator "torch.aten.relu_"(%x) : ({T}) -> {T}'), "model.mlir:2:.*writes to its arguments"),
         (function(f'torch.operator "torch.aten.mm"(%x) : ({T}) -> {T}'), "model.mlir:2:.*takes 2 operands"),
         (function(f'torch.operator "os.system"(%x) : ({T}) -> {T}'), "model.mlir:2:.*not supported"),

@@ -16,7 +16,8 @@ def view(op: Signature) -> Rule:
     """Any reshape: both shapes are products of common factors, and only what cannot be matched stays whole."""
     (source,), (target,) = op.inputs, op.outputs
     if math.prod(estimate(source)) != math.prod(estimate(target)):
-        raise op.mismatch()
+        unequal = [(a, b) for a, b in zip(source, target, strict=False) if a != b and len(source) == len(target)]
+        raise op.mismatch(*(unequal[0] if unequal else (math.prod(source), math.prod(target))))
     if 0 in source or 0 in target:
         return op.replicated()
     factors = _CommonFactors(source, target)

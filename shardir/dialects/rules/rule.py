@@ -45,6 +45,14 @@ class Rule:
         return factors_in(*self.operands) - factors_in(self.results[result]) if self.reduction else set()
 
 
+class MismatchError(ShardirError):
+    """An op's shapes do not fit its rule. `unequal` has two sizes that should be equal, if that is the cause."""
+
+    def __init__(self, message: str, unequal: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.unequal = unequal
+
+
 def factors_in(*tensors: Factors) -> set[int]:
     return {factor for dims in tensors for dim in dims for factor in dim}
 
@@ -134,9 +142,9 @@ class Signature:
         """The rule that is right for every op: nothing is split."""
         return self.rule(([[None] * len(s) for s in self.inputs], [[None] * len(s) for s in self.outputs]))
 
-    def mismatch(self) -> ShardirError:
+    def mismatch(self, *unequal: int) -> MismatchError:
         inputs, outputs = (", ".join(str(list(shape)) for shape in side) for side in (self.inputs, self.outputs))
-        return ShardirError(f"the shapes ({inputs}) -> ({outputs}) do not fit this op")
+        return MismatchError(f"the shapes ({inputs}) -> ({outputs}) do not fit this op", unequal)
 
 
 def check_notation(spec: object, reduce: object, linear: Any) -> None:
@@ -231,8 +239,9 @@ class _FactorTable:
 
     def _keep_whole(self, names: Sequence[Label], size: int) -> None:
         """Two sizes may be equal only because a guard says so. No layout could show that their shards are."""
-        if not names or estimate(math.prod(self.known.get(name, -1) for name in names)) != estimate(size):
-            raise self.op.mismatch()
+        expected = math.prod(self.known.get(name, -1) for name in names)
+        if not names or estimate(expected) != estimate(size):
+            raise self.op.mismatch(expected, size)
         self.private.update(map(self._named, names))
 
     def _named(self, name: Label) -> int:

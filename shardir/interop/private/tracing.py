@@ -140,6 +140,13 @@ def find_op(qualified: str) -> OpOverload | None:
     return op if isinstance(op, OpOverload) and not any(rest) else None
 
 
+def overloads_of(op: OpOverload) -> list[OpOverload]:
+    """Those of the same name that the dispatcher has, itself included."""
+    packet = op.overloadpacket
+    found = (find_op(f"{op.namespace}.{packet.__name__}.{overload}") for overload in packet.overloads())
+    return [overload for overload in found if overload is not None]
+
+
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 

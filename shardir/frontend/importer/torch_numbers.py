@@ -1,0 +1,165 @@
+"""The ops of the `torch` dialect on numbers and lists.
+
+Most numbers are constants or sizes, and are worked out while a file is read. A symbolic one is a `torch.SymInt` here,
+so that Python's operators apply. A number that `item()` took from a tensor's data stays a tensor: a `DataNumber`.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from xdsl.ir import SSAValue
+
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.types import Tensor, is_float, tensor_of
+from shardir.dialects.sizes import maximum, minimum
+from shardir.errors import ShardirError
+from shardir.frontend.importer.core import Core, shape_of
+from shardir.frontend.importer.rewrites import Args
+from shardir.frontend.tracing.tape import flat, substitute
+from shardir.interop.dtypes import DTYPES
+from shardir.interop.private.sym_nodes import from_torch, to_torch
+from shardir.interop.private.tracing import OpOverload, overloads_of, schema_of
+
+NUMBER_TYPES = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
+
+
+@dataclass(frozen=True)
+class DataNumber:
+    """A number that is known only when the step runs, as a tensor with no dims."""
+
+    value: SSAValue
+
+
+def _sizes(tensor: SSAValue) -> list[Any]:
+    return [to_torch(size) for size in shape_of(tensor)]
+
+
+def _extreme(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Of two numbers, or of a list."""
+    return lambda *args: to_torch(reduce(function, map(from_torch, args if len(args) > 1 else args[0])))
+
+
+def _equal(a: Any, b: Any) -> Any:
+    if isinstance(a, list):
+        return len(a) == len(b) and reduce(operator.and_, map(operator.eq, a, b), True)
+    return a == b
+
+
+def _int(number: Any) -> Any:
+    return int(bool(number)) if isinstance(number, bool | torch.SymBool) else torch.sym_int(number)
+
+
+_COMPARISONS = ("lt", "le", "gt", "ge")
+
+_ON_CONSTANTS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "pow", "abs", *_COMPARISONS)},
+    **dict.fromkeys(("size", "sym_size"), lambda tensor, dim=slice(None): _sizes(tensor)[dim]),
+    **dict.fromkeys(("numel", "sym_numel"), lambda tensor: to_torch(math.prod(shape_of(tensor)))),
+    **dict.fromkeys(("remainder", "fmod"), operator.mod),  # the exporter writes `%` as fmod
+    **dict.fromkeys(("Int", "IntImplicit"), _int),
+    **dict.fromkeys(("Float", "FloatImplicit"), torch.sym_float),
+    **dict.fromkeys(("item", "_local_scalar_dense", "ScalarImplicit"), lambda number: number),
+    "Bool": lambda number: number if isinstance(number, bool | torch.SymBool) else number != 0,
+    "div": operator.truediv,
+    "eq": _equal,
+    "ne": lambda a, b: torch.sym_not(_equal(a, b)),
+    "min": _extreme(minimum),
+    "max": _extreme(maximum),
+    "ceil": math.ceil,
+    "floor": math.floor,
+    "sqrt": lambda number: torch.sym_float(number) ** 0.5,
+    "__and__": operator.and_,
+    "__or__": operator.or_,
+    "__not__": torch.sym_not,
+    "all": lambda items: reduce(operator.and_, items, True),
+    "any": lambda items: reduce(operator.or_, items, False),
+    "__getitem__": operator.getitem,
+    "len": lambda items: _sizes(items)[0] if isinstance(items, SSAValue) else len(items),
+    "dim": lambda tensor: len(shape_of(tensor)),
+    "is_floating_point": lambda tensor: DTYPES[tensor_of(tensor).dtype].is_floating_point,
+}
+"""By the op's name, without its overload."""
+
+_CONVERSIONS = frozenset(
+    ["Int", "IntImplicit", "Float", "FloatImplicit", "Bool", "item", "_local_scalar_dense", "ScalarImplicit"]
+)
+
+_ON_DATA = {
+    **{name: name for name in ("add", "sub", "mul", "div", "neg", "pow", "abs", "sqrt", "ceil", "floor", "eq", "ne")},
+    **{name: name for name in _COMPARISONS},
+    **{"floordiv": "floor_divide", "remainder": "remainder", "fmod": "remainder", "min": "minimum", "max": "maximum"},
+    **{"__and__": "logical_and", "__or__": "logical_or", "__not__": "logical_not"},
+}
+
+
+def compute(b: Core, name: str, operands: Sequence[Any], dtype: str | None) -> Any:
+    """The result of an op that gives no tensor. `dtype` is that of the number which the file says it gives."""
+    kind = name.split(".")[2]
+    if kind in _CONVERSIONS and isinstance(operands[0], SSAValue):
+        operands = [_number_in(b, operands[0])]
+    if any(isinstance(operand, DataNumber) for operand in operands):
+        return DataNumber(_on_data(b, name, [as_tensor(b, operand) for operand in operands], dtype))
+    if kind not in _ON_CONSTANTS:
+        raise ShardirError(f"{name} is not supported")
+    return _ON_CONSTANTS[kind](*operands)
+
+
+def as_tensor(b: Core, number: Any) -> SSAValue:
+    if isinstance(number, DataNumber):
+        return number.value
+    dtype = (
+        "i1" if isinstance(number, bool | torch.SymBool) else "i64" if isinstance(number, int | torch.SymInt) else "f64"
+    )
+    return b.full(Tensor((), dtype), from_torch(number))
+
+
+def with_data_numbers(op: OpOverload, args: Args) -> tuple[OpOverload, Args]:
+    """The overload that takes tensors where the call has a `DataNumber`."""
+    taken = {name for name, value in args.items() if any(isinstance(item, DataNumber) for item in flat(value))}
+    for sibling in overloads_of(op):
+        kinds = {argument.name: argument.type for argument in schema_of(sibling).arguments}
+        tensors = {name for name, kind in kinds.items() if kind == "Tensor" and args.get(name) is not None}
+        own = {name for name, value in args.items() if isinstance(value, SSAValue)}
+        if list(kinds) == list(args) and tensors == own | taken and not schema_of(sibling).mutates:
+            return sibling, substitute(args, DataNumber, lambda number: number.value)
+    raise ShardirError(f"{op} cannot take {min(taken)!r} from a tensor's data; it must be a constant or a size")
+
+
+def _on_data(b: Core, name: str, operands: list[SSAValue], dtype: str | None) -> SSAValue:
+    kind = name.split(".")[2]
+    gives_float = kind in ("div", "sqrt") or any(is_float(tensor_of(operand).dtype) for operand in operands)
+    wide = "f64" if gives_float else "i64"
+    if kind in _CONVERSIONS:
+        return b.cast(operands[0], dtype or wide)
+    if kind not in _ON_DATA:
+        raise ShardirError(f"{name} is not supported on a number that comes from a tensor's data")
+    operands = [b.cast(operand, wide) for operand in operands]
+    return b.cast(b.aten(_ON_DATA[kind], *operands, dtype="i1" if dtype == "i1" else wide), dtype or wide)
+
+
+def _number_in(b: Core, tensor: SSAValue) -> Any:
+    known = _folded(tensor)
+    return DataNumber(b.view(tensor, ())) if known is None else known
+
+
+_FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "floor_divide": operator.floordiv}
+
+
+def _folded(tensor: SSAValue) -> Any:
+    """The integer in a tensor, if it follows from sizes. `torch.jit.trace` computes with sizes in that form."""
+    op = tensor.owner
+    if not isinstance(op, AtenOp) or tensor_of(tensor).dtype not in ("i32", "i64") or "self" in op.attributes:
+        return None
+    kind, numbers = op.name.removeprefix("aten."), [_folded(operand) for operand in op.operands]
+    numbers += [to_torch(op.arg(name)) for name in ("other", "fill_value") if name in op.attributes]
+    if not numbers or not all(isinstance(number, int | torch.SymInt) for number in numbers):
+        return None
+    if kind in ("full", "view", "to"):
+        return numbers[0]
+    kind = "floor_divide" if kind == "div" and op.arg("rounding_mode") == "floor" else kind
+    return _FOLDED[kind](*numbers) if kind in _FOLDED and op.arg("alpha", 1) == 1 else None
