@@ -10,7 +10,6 @@ from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import grid
-from shardir.dialects.sizes import symbols_in
 from shardir.passes.cost.memory import KINDS, Usage
 from shardir.report.facts import Facts
 from shardir.report.formatting import format_bytes, format_seconds
@@ -32,7 +31,7 @@ class _Band(NamedTuple):
 
 def layout_picture(layout: Layout) -> str:
     """Two of the tensor's dims, the split ones first, with one color for each shard."""
-    dims = layout.evaluated({symbol.name: symbol.example for symbol in symbols_in(layout.shape)}).dims
+    dims = layout.at_examples.dims
     by_interest = sorted(range(len(dims)), key=lambda i: not algebra.axes_of(dims[i]))
     rows, columns = [algebra.whole(1), algebra.whole(1), *(dims[i] for i in sorted(by_interest[:2]))][-2:]
     width, height = _extent(columns, 24, 96), _extent(rows, 8, 40)

@@ -23,12 +23,14 @@ from shardir.dialects.aten.op import AtenOp, attribute_for
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim, Factor
-from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.state import MeshOp
+from shardir.dialects.dist.symbols import SymbolOp
 from shardir.dialects.dist.types import set_type, tensor_of, tensor_type, with_layout
 from shardir.dialects.rules.assignment import Assignment, complete, describe
 from shardir.dialects.rules.rule import Rule
+from shardir.dialects.sizes import Symbol, symbols_in
 from shardir.dialects.verifier import verify_op
 from shardir.errors import ShardirError
 from shardir.frontend.custom_rules import declared_rule, target_of
@@ -57,6 +59,8 @@ class Sample(NamedTuple):
     inputs: Sequence[torch.Tensor]
     expected: Sequence[torch.Tensor]
     args: dict[str, Any]
+    symbolic: bool = False
+    """Whether each size above 1 is a symbol, whose example it is."""
 
     @staticmethod
     def of(op: object, /, *args: Any, **kwargs: Any) -> Sample:
@@ -104,7 +108,7 @@ class Sample(NamedTuple):
         results = zip(*(program.step(*(x[r] for x in inputs)) for r, program in enumerate(programs)), strict=True)
         for assignment in assignments:
             for index, (layout, expected) in enumerate(zip(assignment.results, self.expected, strict=True)):
-                if fault := _fault(next(results), layout, expected, self._tolerance(expected)):
+                if fault := _fault(next(results), layout.at_examples, expected, self._tolerance(expected)):
                     raise self._wrong(assignment, f"result {index}{' of its expansion' * expand} {fault}")
 
     def _tolerance(self, expected: torch.Tensor) -> float | None:
@@ -121,12 +125,19 @@ class Sample(NamedTuple):
             results += (_expanded(op) if expand else None) or op.results
         block.add_op(ReturnOp(*results))
         main = FuncOp("main", (block.arg_types, [result.type for result in results]), Region(block))
-        return ModuleOp([MeshOp.of(MESH), main])
+        return ModuleOp([*map(SymbolOp.of, symbols_in(self._shapes)), MeshOp.of(MESH), main])
+
+    @property
+    def _shapes(self) -> list[Shape]:
+        """Of the inputs, then of the results."""
+        shapes = [tuple(x.shape) for x in (*self.inputs, *self.expected)]
+        return [tuple(Symbol(f"n{n}", n) if self.symbolic and n > 1 else n for n in shape) for shape in shapes]
 
     def _emit(self, block: Block, assignment: Assignment | None) -> AtenOp:
         tensors, count = [*self.inputs, *self.expected], len(self.inputs)
         layouts = [*assignment.operands, *assignment.results] if assignment else [None] * len(tensors)
-        types = [tensor_type(tuple(x.shape), _DTYPE_NAMES[x.dtype], at) for x, at in zip(tensors, layouts, strict=True)]
+        dtypes = [_DTYPE_NAMES[x.dtype] for x in tensors]
+        types = [tensor_type(*parts) for parts in zip(self._shapes, dtypes, layouts, strict=True)]
         operands = [block.insert_arg(type_, len(block.args)) for type_ in types[:count]]
         return Builder(block).insert(OPS[self.name].build(operands, types[count:], **self.args))
 
@@ -160,7 +171,7 @@ def _assignments(rule: Rule) -> Iterator[Assignment]:
         canonical = {factor: algebra.canonical(dim) for factor, dim in splits.items()}
         return Assignment(rule, MESH, complete(rule, canonical), ((A, pending),) if pending else ())
 
-    free = {factor: size for factor, size in enumerate(rule.sizes) if factor not in rule.whole and size}
+    free = {factor: size for factor, size in enumerate(rule.sizes) if factor not in rule.whole and size != 0}
     yield assign({})
     for factor, size in free.items():
         yield assign({factor: (Factor(size, (A,)),)})
@@ -188,6 +199,7 @@ def _expanded(op: AtenOp) -> Sequence[SSAValue] | None:
 
 def _shards(whole: torch.Tensor, layout: Layout, generator: torch.Generator) -> list[torch.Tensor]:
     """Each rank's shard of a tensor. The terms of a partial sum have both signs, whatever the sign of the sum."""
+    layout = layout.at_examples
     if not layout.partial:
         return [cut(whole, layout, rank).contiguous() for rank in MESH.ranks]
     term = (torch.randn(whole.shape, generator=generator) * 2).to(whole.dtype)

@@ -78,11 +78,7 @@ def check_gradients(call, mesh, placed):
     parameters, inputs = [placed[i] for i in order if trained[i]], [placed[i] for i in order if not trained[i]]
 
     def loss(*tensors):
-        results = [x for x in call(*(tensors[order.index(i)].clone() for i in range(len(order)))) if x.requires_grad]
-        results = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results]
-        return sum(
-            (x.double() * torch.arange(x.numel(), dtype=torch.float64).view(x.shape).cos()).sum() for x in results
-        )
+        return weighted_sum(call(*(tensors[order.index(i)].clone() for i in range(len(order)))))
 
     try:
         torch.manual_seed(42)
@@ -95,17 +91,37 @@ def check_gradients(call, mesh, placed):
         torch.testing.assert_close(found, expected, equal_nan=True, **tolerance(call.tensors))
 
 
+def weighted_sum(results):
+    """A loss in which each element has a weight of its own."""
+    results = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results if x.requires_grad]
+    return sum((x.double() * torch.arange(x.numel(), dtype=torch.float64).view(x.shape).cos()).sum() for x in results)
+
+
 def tolerance(tensors):
     return {"rtol": 2e-4, "atol": 1e-5} if any(x.dtype == torch.float32 for x in tensors) else {}
 
 
-def check_sample(call, rng):
+def unfit(call):
+    """The outcome of a sample that cannot be tried, or else None."""
     try:
         with torch.no_grad():
             if not call.is_static():
                 return Outcome("dynamic")
     except (RuntimeError, AssertionError):  # eager PyTorch cannot run it on a CPU
         return Outcome("no samples")
+    return None
+
+
+def failure(error, where):
+    is_mismatch = isinstance(error, AssertionError) and any(w in str(error) for w in ("close", "equal", "match"))
+    verdict = "refused" if isinstance(error, ShardirError) else "wrong" if is_mismatch else "crashed"
+    message = " ".join(str(error).split())[:300]
+    return Outcome(verdict, f"{where}: {type(error).__name__}: {message}")
+
+
+def check_sample(call, rng):
+    if outcome := unfit(call):
+        return outcome
     mesh = rng.choice(MESHES)
     axes = [axis.name for axis in mesh.axes]
     placed = [(x.detach().contiguous().clone(), random_layout(rng, x.shape, axes, idle=0)) for x in call.tensors]
@@ -115,23 +131,24 @@ def check_sample(call, rng):
         try:
             check(call, mesh, placed)
         except Exception as error:
-            is_mismatch = isinstance(error, AssertionError) and any(
-                w in str(error) for w in ("close", "equal", "match")
-            )
-            verdict = "refused" if isinstance(error, ShardirError) else "wrong" if is_mismatch else "crashed"
-            message = " ".join(str(error).split())[:300]
-            return Outcome(verdict, f"{check.__name__} {where}: {type(error).__name__}: {message}")
+            return failure(error, f"{check.__name__} {where}")
     return Outcome("right")
 
 
-def check_op(name, count=3, seed=0):
-    """Tries `count` of the op's samples, in the widest dtype that it supports."""
-    op, rng = OPS[name], random.Random(f"{name} {seed}")
+def calls_of(name):
+    """The op's samples, in the widest dtype that it supports."""
+    op = OPS[name]
     dtype = next((dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")), None)
     trains = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
+    return [Call(op, sample) for sample in op.sample_inputs("cpu", dtype, requires_grad=trains)] if dtype else []
+
+
+def check_op(name, count=3, seed=0):
+    """Tries `count` of the op's samples."""
+    rng = random.Random(f"{name} {seed}")
     with warnings.catch_warnings(action="ignore"):
-        samples = list(op.sample_inputs("cpu", dtype, requires_grad=trains)) if dtype else []
-        outcomes = [check_sample(Call(op, sample), rng) for sample in rng.sample(samples, min(count, len(samples)))]
+        calls = calls_of(name)
+        outcomes = [check_sample(call, rng) for call in rng.sample(calls, min(count, len(calls)))]
     return min(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict), default=Outcome("no samples"))
 
 

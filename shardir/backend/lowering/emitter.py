@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import BuiltinFunctionType
@@ -145,7 +146,7 @@ class Emitter:
     def at_start(self, entry: Callable[[], object]) -> fx.Node:
         """Calls an entry of the symbol table as the function begins, where the call splits no compiled segment."""
         first = next((node for node in self.graph.nodes if node.op != "placeholder"), None)
-        with self.graph.inserting_before(first):
+        with self.graph.inserting_before(first) if first else nullcontext():
             node = self.call(entry)
         node.meta["op"] = None
         return node

@@ -115,6 +115,10 @@ class Layout:
         """The layout in a step that gives the symbols these values."""
         return self.with_dims(tuple(Factor(evaluate(size, values), axes) for size, axes in dim) for dim in self.dims)
 
+    @property
+    def at_examples(self) -> Layout:
+        return self.with_dims(tuple(Factor(estimate(size), axes) for size, axes in dim) for dim in self.dims)
+
     def holds(self, coords: Coords) -> bool:
         return all(coords[axis.name] == index for axis, index in self.at)
 
