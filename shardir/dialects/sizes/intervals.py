@@ -85,12 +85,14 @@ def _sum_bounds(size: Size) -> Interval:
 
 
 def _factored_bounds(size: Polynomial) -> Interval:
-    """`B*S - B` is not negative, since it is `B * (S - 1)`."""
-    atoms = common_atoms(size)
-    if not atoms or len(size.parts) == 1:
+    """`B*S - B + 1` is positive, since it is `B * (S - 1) + 1`."""
+    constant = terms_of(size).get((), 0)
+    varying = size - constant
+    if len(terms_of(varying)) == 1 or not (atoms := common_atoms(varying)):
         return _ANY
     common = from_terms({atoms: 1})
-    return _times(bounds(common), bounds(exact_quotient(size, common)))
+    low, high = _times(bounds(common), bounds(exact_quotient(varying, common)))
+    return low + constant, high + constant
 
 
 def _bounds_by_cases(size: Polynomial) -> Interval:
