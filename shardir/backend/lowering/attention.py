@@ -1,7 +1,7 @@
 """`aten.attention` and its backward, each as one call of the kernel that suits the device."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,10 +13,11 @@ from shardir.backend.kernels.attention.tiled import Tiled, as_last, merge_
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.backend.lowering.randomness import generator_source
 from shardir.dialects.aten import OPS
-from shardir.dialects.aten.attention_masks import Comparison, Masks
+from shardir.dialects.aten.attention_masks import Band, Comparison, Masks
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.sizes import Values, estimate, evaluate, maximum, real, symbols_in
 from shardir.interop.dtypes import DTYPES
 
 
@@ -28,14 +29,25 @@ def _attention(e: Emitter, op: AtenOp) -> Lowered:
         grad, q, k, v, out, lse = op.operands[:6]
         run, saved = _backward, [grad, out, lse]
     masks, relations = Masks.of(op), op.arg("compare", ())
-    settings = _settings(e, op, tensor_of(q).shape[-1], has_dropout_mask=masks.dropout_mask is not None)
-    if masks.band != (None, 0 if settings.is_causal else None) or relations or settings.is_part:
-        kernel, call = Tiled(settings, masks.band, choose_for), e.opaque  # its tiles may depend on the data
-    else:
-        kernel = choose(e.env.device, tensor_of(q), tensor_of(k), tensor_of(v), masks.attn_mask is not None, settings)
-        call = e.opaque if settings.generator else e.call  # a compiled segment would not seed the generator
-    compared = op.operands[len(op.operands) - 2 * len(relations) :]
-    return call(partial(run, kernel, relations), *saved, q, k, v, masks.attn_mask, masks.dropout_mask, *compared)
+    has_dropout_mask, head_size = masks.dropout_mask is not None, tensor_of(q).shape[-1]
+    scale = 1 / real("sqrt", maximum(head_size, 1)) if op.arg("scale") is None else real("float", op.arg("scale"))
+    settings = _settings(e, op, estimate(scale), has_dropout_mask)
+    is_tiled = masks.band != (None, 0 if settings.is_causal else None) or relations or settings.is_part
+    call = e.opaque if is_tiled or settings.generator else e.call  # tiles depend on the data, and a seed on the step
+    operands = [*saved, q, k, v, masks.attn_mask, masks.dropout_mask]
+    operands += op.operands[len(op.operands) - 2 * len(relations) :]
+
+    def with_kernel(values: Values) -> Callable[..., tuple[Tensor, ...]]:
+        own = replace(settings, scale=evaluate(scale, values))
+        if is_tiled:
+            return partial(run, Tiled(own, Band(*evaluate(masks.band, values)), choose_for), relations)
+        tensors = tensor_of(q), tensor_of(k), tensor_of(v)
+        return partial(run, choose(e.env.device, *tensors, masks.attn_mask is not None, own), relations)
+
+    if not (symbols := symbols_in([masks.band, scale])):
+        return call(with_kernel({}), *operands)
+    current = e.symbols.entry(with_kernel, symbols)
+    return e.opaque(lambda *tensors: current()(*tensors), *operands)
 
 
 @lowering(OPS["merge_attention"])
@@ -44,14 +56,14 @@ def _merge_attention(e: Emitter, op: AtenOp) -> Lowered:
     return e.call(partial(_merged, dtype, bool(op.arg("is_last"))), *op.operands)
 
 
-def _settings(e: Emitter, op: AtenOp, head_size: int, has_dropout_mask: bool) -> Settings:
-    dropout_p, scale = float(op.arg("dropout_p", 0)), op.arg("scale")
+def _settings(e: Emitter, op: AtenOp, scale: float, has_dropout_mask: bool) -> Settings:
+    dropout_p = float(op.arg("dropout_p", 0))
     is_random = dropout_p > 0 and not has_dropout_mask
     if is_random and not op.is_random:
         raise error_at(op, f"{op.name}: dropout needs a 'site' that the forward and the backward share, or a mask")
     return Settings(
         is_causal=bool(op.arg("is_causal")),
-        scale=1 / math.sqrt(head_size or 1) if scale is None else float(scale),
+        scale=scale,
         dropout_p=dropout_p,
         generator=generator_source(e, op) if is_random else None,
         mask_needs_gradient=len(op.results) == 4,
