@@ -71,6 +71,11 @@ class Options:
         default=False,
         needs_axis=AxisRole.TENSOR,
     )
+    context_parallel: str | None = _option(
+        Choice("ring", "ulysses", "gather"),
+        'how attention runs over `cp`: "ring", "ulysses" or "gather"; by default the one predicted to be fastest',
+        needs_axis=AxisRole.CONTEXT,
+    )
     zero: int | None = _option(
         Choice(0, 1, 2, 3),
         "the ZeRO stage, 0 to 3; by default 0, or the lowest that meets `memory_limit`",

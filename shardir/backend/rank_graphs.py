@@ -14,7 +14,7 @@ from xdsl.ir import Block
 from shardir.backend.debugging.anomalies import Watcher
 from shardir.backend.debugging.profiling import Profiled
 from shardir.backend.env import Env
-from shardir.backend.lowering import aten, attention, collectives, core, experts, updates
+from shardir.backend.lowering import aten, attention, collectives, core, experts, ring, updates
 from shardir.backend.lowering.emitter import Emitter, GraphCompiler
 from shardir.backend.lowering.functions import emit_entry, finish, lift_state
 from shardir.backend.lowering.graphs import failed_op
@@ -29,7 +29,7 @@ from shardir.interop.private.profiler import is_profiling
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 
-LOWERINGS = (aten, attention, core, experts, updates, collectives)
+LOWERINGS = (aten, attention, core, experts, ring, updates, collectives)
 """Importing these registers them."""
 
 

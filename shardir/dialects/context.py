@@ -10,6 +10,7 @@ from shardir.dialects.dist import collectives
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.ring import ResizeOp, ShiftOp
 from shardir.dialects.dist.routing import CombineOp, DispatchOp, RouteOp
 from shardir.dialects.dist.schedule import ScheduleOp
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
@@ -46,6 +47,8 @@ Dist = Dialect(
         ScheduleOp,
         *_COLLECTIVES,
         *_ROUTING,
+        ShiftOp,
+        ResizeOp,
     ],
     [DistTensorType, MeshAttr, OriginAttr, ExprAttr],
 )

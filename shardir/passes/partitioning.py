@@ -2,6 +2,8 @@
 
 from xdsl.passes import ModulePass
 
+from shardir.passes.attention.context_parallel import ContextParallel
+from shardir.passes.attention.expand_attention import ExpandAttention
 from shardir.passes.experts.dispatch_tokens import DispatchTokens
 from shardir.passes.overlapping.overlap import Overlap
 from shardir.passes.pipelining.pipeline import Pipeline
@@ -16,12 +18,14 @@ from shardir.passes.training.recompute import Recompute
 
 PARTITIONING: tuple[type[ModulePass], ...] = (
     GroupZero,  # while only the inputs have layouts, since it moves the cuts of an uneven split
+    ContextParallel,  # before propagate, which would gather the keys
     Propagate,
     DispatchTokens,  # before master-weights, so that the gradients of experts are split when ZeRO sees them
     MasterWeights,  # after propagate, so that ZeRO's split cannot leak into activations
     Stages,  # after master-weights, so that masters go to their parameter's stage
     Recompute,  # before insert-reshards, so that the repeated ops gather their weights again
     InsertReshards,
+    ExpandAttention,  # before pipeline, while the backward can still reuse the forward's reshards
     Pipeline,  # needs the reshards between stages, to cut there
     StartupReshard,  # once no pass changes a state's layout any more
     LowerReshard,

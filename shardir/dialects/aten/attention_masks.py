@@ -12,9 +12,11 @@ Only `attn_mask` can have an element for each score. If it is absent and other m
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.types import Tensor, tensor_of
 from shardir.dialects.sizes import Size, always_at_most, ceildiv, maximum, minimum
 
 T = TypeVar("T")
@@ -25,6 +27,15 @@ REQUIRED_OPERANDS = {"aten.attention": 3, "aten.attention_backward": 6}
 RELATIONS = ("eq", "le", "lt", "ge", "gt")
 
 _ATTRIBUTES = ("is_causal", "tril", "triu", "attn_mask", "compare")
+
+
+def attentions_in(function: FuncOp) -> list[AtenOp]:
+    return [op for op in function.body.block.ops if isinstance(op, AtenOp) and op.name in REQUIRED_OPERANDS]
+
+
+def query_and_key(op: AtenOp) -> tuple[Tensor, Tensor]:
+    at = 0 if op.name == "aten.attention" else 1
+    return tensor_of(op.operands[at]), tensor_of(op.operands[at + 1])
 
 
 class Band(NamedTuple):

@@ -10,7 +10,7 @@ MICROBATCH_AXIS = "mb"
 AXIS_ROLES: dict[str, frozenset[AxisRole]] = {
     "dp": frozenset({AxisRole.DATA, AxisRole.ZERO}),
     "ep": frozenset({AxisRole.DATA, AxisRole.ZERO, AxisRole.EXPERT}),
-    "cp": frozenset({AxisRole.CONTEXT}),
+    "cp": frozenset({AxisRole.CONTEXT, AxisRole.ZERO}),
     "tp": frozenset({AxisRole.TENSOR}),
     "pp": frozenset({AxisRole.PIPELINE}),
     MICROBATCH_AXIS: frozenset({AxisRole.MICROBATCH}),

@@ -10,7 +10,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS, Band, Comparison, Masks
+from shardir.dialects.aten.attention_masks import (
+    REQUIRED_OPERANDS,
+    Band,
+    Comparison,
+    Masks,
+    attentions_in,
+    query_and_key,
+)
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.attributes import to_attrs
@@ -41,7 +48,7 @@ class FoldMasks(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in steps_of(op):
-            attentions = [x for x in function.body.block.ops if isinstance(x, AtenOp) and x.name in REQUIRED_OPERANDS]
+            attentions = attentions_in(function)
             differentiated = {Masks.of(x).attn_mask for x in attentions if len(x.results) == 4}
             found: dict[tuple[SSAValue, Shape], Masks | None] = {}
             leftovers: list[Operation] = []
@@ -49,7 +56,7 @@ class FoldMasks(ModulePass):
                 mask = Masks.of(attention).attn_mask
                 if mask is None or mask in differentiated or any(tensor_of(x).layout for x in attention.results):
                     continue
-                key = mask, _lengths(attention)
+                key = mask, tuple(tensor.shape[2] for tensor in query_and_key(attention))
                 if key not in found and isinstance(mask.owner, AtenOp):
                     builder = AtenBuilder(mask.owner)
                     found[key] = _structure(builder, *key)
@@ -59,14 +66,8 @@ class FoldMasks(ModulePass):
             erase_dead_producers(leftovers)
 
 
-def _lengths(op: AtenOp) -> Shape:
-    """How many queries and keys there are."""
-    query = 0 if op.name == "aten.attention" else 1
-    return tuple(tensor_of(operand).shape[2] for operand in op.operands[query : query + 2])
-
-
 def _structure(b: AtenBuilder, mask: SSAValue, lengths: Shape) -> Masks | None:
-    """None if nothing would be gained."""
+    """None if nothing would be gained. `lengths` are those of the queries and of the keys."""
     if (condition := _condition(mask)) is None:
         return None
     seen, negated, fill = condition

@@ -34,7 +34,7 @@ def reshard_seconds(source: Layout, target: Layout, dtype: str, cluster: Cluster
 def collective_cost(collective: Collective, dtype: str, cluster: Cluster) -> Cost:
     if not collective.axes:
         return Cost(cluster.launch, 2 * collective.target.largest_shard * ITEM_SIZES[dtype] / cluster.memory_bandwidth)
-    return _cost(
+    return group_cost(
         collective.kind, collective.source.mesh, collective.axes, collective.traffic * ITEM_SIZES[dtype], cluster
     )
 
@@ -46,11 +46,11 @@ def exchange_cost(op: ExchangeOp, cluster: Cluster) -> Cost:
     if not op.axes:
         return local
     kind = ops.AllToAllOp if op.REACHES_ALL else ops.SendOp
-    sending = _cost(kind, op.global_layouts[0].mesh, op.axes, op.sent_bytes, cluster)
+    sending = group_cost(kind, op.global_layouts[0].mesh, op.axes, op.sent_bytes, cluster)
     return Cost(local.latency + sending.latency, local.transfer + sending.transfer)
 
 
-def _cost(kind: type[ops.CollectiveOp], mesh: Mesh, axes: Axes, sent_bytes: float, cluster: Cluster) -> Cost:
+def group_cost(kind: type[ops.CollectiveOp], mesh: Mesh, axes: Axes, sent_bytes: float, cluster: Cluster) -> Cost:
     size, nodes = math.prod(axis.size for axis in axes), _nodes_spanned(mesh, axes, cluster.node_size)
     if kind in (ops.SendOp, ops.RecvOp):
         hops, lanes = cluster.network_hop if nodes > 1 else cluster.node_hop, 1.0

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from shardir.cluster import Cluster
+from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.types import Tensor, tensor_of
 from shardir.dialects.sizes import estimate
+from shardir.passes.cost.attention import computed_share
 
 Shapes = Sequence[Shape]
 
@@ -18,17 +20,18 @@ def op_seconds(op: RuledOp, cluster: Cluster, layouts: Sequence[Layout] | None =
     tensors = [tensor_of(value) for value in (*op.tensors, *op.results)]
     if layouts is not None:
         tensors = [Tensor(t.shape, t.dtype, layout) for t, layout in zip(tensors, layouts, strict=True)]
-    return _seconds(type(op), tuple(tensors), len(op.results), bool(op.arg("is_causal")), cluster)
+    share = computed_share(op, tensors) if op.name in REQUIRED_OPERANDS else 1
+    return _seconds(type(op), tuple(tensors), len(op.results), share, cluster)
 
 
 @cache
-def _seconds(kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, causal: bool, cluster: Cluster) -> float:
+def _seconds(kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, share: float, cluster: Cluster) -> float:
     if not issubclass(kind, AtenOp):  # an optimizer's update, which shares its launch with its neighbours
         return sum(tensor.bytes for tensor in tensors) / cluster.memory_bandwidth
     if kind.definition.view:
         return cluster.launch / 2
     shapes, name = [_first_shard(tensor) for tensor in tensors], kind.name.removeprefix("aten.")
-    flops = _FLOPS[name](shapes[:-results], shapes[-results:]) / (2 if causal else 1) if name in _FLOPS else 0
+    flops = _FLOPS[name](shapes[:-results], shapes[-results:]) * share if name in _FLOPS else 0
     traffic = sum(tensor.bytes for tensor in tensors)
     if name in _LOOKUPS:
         traffic -= max(tensors[0].bytes - tensors[-results].bytes, 0)

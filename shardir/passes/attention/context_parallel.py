@@ -1,0 +1,97 @@
+"""Choosing how each attention op runs over a split sequence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
+
+from shardir.dialects.aten.attention_masks import Masks, attentions_in, query_and_key
+from shardir.dialects.aten.attention_shards import striped
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.attributes import to_attr
+from shardir.dialects.dist.axes import Axis, AxisRole
+from shardir.dialects.dist.dims import Factor
+from shardir.dialects.dist.types import is_float, is_tensor, set_type, tensor_of, with_layout
+from shardir.dialects.module import mesh_of, refresh_signature, steps_of
+from shardir.dialects.settings import update_options
+from shardir.dialects.sizes import Size, divides, estimate
+from shardir.errors import ShardirError
+from shardir.passes.attention.methods import METHODS, AttentionShape, fastest_method, wants_stripes
+from shardir.passes.cost import cluster_of
+from shardir.passes.remarks import remark
+
+
+@dataclass(frozen=True)
+class ContextParallel(ModulePass):
+    """Chooses how each attention op gets the keys of other ranks along `cp`, and marks it for `expand-attention`.
+
+    Runs before `propagate`, which then keeps a marked op's keys split as its queries are. `method` is "ring",
+    "ulysses" or "gather", and by default the one that the cost model predicts to be fastest. An op that gathers needs
+    no mark, and one with other keys than queries always gathers. If a ring is causal and `cp` divides its length, the
+    inputs are striped, so that every rank has early and late positions.
+    """
+
+    name = "context-parallel"
+
+    method: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        wanted, mesh = update_options(op, context_parallel=self.method).context_parallel, mesh_of(op)
+        if wanted and not mesh.axes_for(AxisRole.CONTEXT):
+            raise ShardirError(f"context_parallel needs a 'cp' axis, but the mesh is {mesh}")
+        if axes := [axis for axis in mesh.axes_for(AxisRole.CONTEXT) if axis.size > 1]:
+            for function in steps_of(op):
+                attentions = [x for x in attentions_in(function) if not any(tensor_of(y).layout for y in x.results)]
+                _remark_on_obstacles(attentions, wanted)
+                for attention in attentions:
+                    _mark(op, function, attention, axes[0], wanted)
+
+
+def _remark_on_obstacles(attentions: Sequence[AtenOp], wanted: str | None) -> None:
+    firsts = {reason: op for op in reversed(attentions) if (reason := _obstacle(op, wanted))}
+    for reason, op in firsts.items():
+        remark(op, f"this attention cannot use context_parallel={wanted!r}, since {reason}")
+
+
+def _mark(module: ModuleOp, function: FuncOp, op: AtenOp, axis: Axis, wanted: str | None) -> None:
+    length, possible = query_and_key(op)[0].shape[2], tuple(x for x in METHODS if not _obstacle(op, x))
+    method = op.arg("context_parallel") or (wanted if wanted in possible else None)
+    method = method or fastest_method(_shape_of(op, axis), possible, mesh_of(module), axis, cluster_of(module))
+    if method != "gather":
+        op.attributes["context_parallel"] = to_attr(method)
+    if method == "ring" and wants_stripes(Masks.of(op), length) and divides(axis.size, length):
+        _stripe_inputs(function, length, axis)
+
+
+def _obstacle(op: AtenOp, method: str | None) -> str | None:
+    query, key = query_and_key(op)
+    masks = Masks.of(op)
+    if method in (None, "gather"):
+        return None
+    if query.shape[2] != key.shape[2] or query.shape[2] in (0, 1):
+        return "its keys are another sequence than its queries"
+    has_bias = masks.attn_mask is not None and is_float(tensor_of(masks.attn_mask).dtype)
+    if method == "ring" and has_bias and (masks.band.is_bounded or masks.comparisons):
+        return "it has both a bias and is_causal; put the causal mask into the bias"
+    return None
+
+
+def _shape_of(op: AtenOp, axis: Axis) -> AttentionShape:
+    (query, key), masks = query_and_key(op), Masks.of(op)
+    rows, heads, length, features = estimate(query.shape)
+    sizes = rows or 1, heads or 1, estimate(key.shape[1]) or 1, length, features
+    stripes = wants_stripes(masks, length), divides(axis.size, query.shape[2])
+    return AttentionShape(*sizes, query.dtype, masks.band._make(estimate(tuple(masks.band))), *stripes)
+
+
+def _stripe_inputs(function: FuncOp, length: Size, axis: Axis) -> None:
+    """Every rank is given whole sequences, so it can take any positions at no cost."""
+    in_blocks = (Factor(length, (axis,)),)
+    for argument in filter(is_tensor, function.args):
+        if (layout := tensor_of(argument).layout) and in_blocks in layout.dims:
+            dims = (striped(length, axis) if dim == in_blocks else dim for dim in layout.dims)
+            set_type(argument, with_layout(argument, layout.with_dims(dims)))
+    refresh_signature(function)

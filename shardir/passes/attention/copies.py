@@ -1,0 +1,39 @@
+"""Moving attention's tensors to the layouts in which it runs, and back."""
+
+from xdsl.ir import SSAValue
+
+from shardir.dialects.builder import Builder
+from shardir.dialects.dist.dims import axes_of
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.ring import ResizeOp, in_blocks, padded_length
+from shardir.dialects.dist.types import layout_of, tensor_of, tensor_type
+
+
+class Copies:
+    """Remembers each copy, so the backward reads what the forward has moved, and only that stays alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[SSAValue, Layout], SSAValue] = {}
+
+    def get(self, b: Builder, value: SSAValue, layout: Layout) -> SSAValue:
+        """`value` in `layout`, in which one dim may have gained or lost its padding."""
+        if (value, layout) not in self._known:
+            copy = self._known[value, layout] = _moved(b, value, layout)
+            self._known[copy, layout_of(value)] = value
+        return self._known[value, layout]
+
+
+def _moved(b: Builder, value: SSAValue, target: Layout) -> SSAValue:
+    source = layout_of(value)
+    dim = next((dim for dim, size in enumerate(source.shape) if size != target.shape[dim]), None)
+    if dim is None:
+        return b.reshard(value, target)
+    (axis,) = axes_of(source.dims[dim])
+    if target.shape[dim] == padded_length(source.shape[dim], axis.size):
+        return b.reshard(_resized(b, value, dim, in_blocks(source, dim, target.shape[dim])), target)
+    return _resized(b, b.reshard(value, in_blocks(target, dim, source.shape[dim])), dim, target)
+
+
+def _resized(b: Builder, value: SSAValue, dim: int, layout: Layout) -> SSAValue:
+    type_ = tensor_type(layout.shape, tensor_of(value).dtype, layout)
+    return b.insert(ResizeOp.build([value], [type_], dim=dim)).results[0]
