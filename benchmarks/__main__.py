@@ -13,6 +13,7 @@ COMMANDS = {
     "large": [*TORCHRUN, "benchmarks.steps", "large", "--rounds=9"],
     "inductor": [*TORCHRUN, "benchmarks.steps", "tiny", "small", "--backend=inductor"],
     "pipelines": [*TORCHRUN, "benchmarks.pipelines", "tiny", "small"],
+    "long_context": [*TORCHRUN, "benchmarks.long_context"],
     "in_step": [*TORCHRUN, "benchmarks.in_step", "tiny", "small"],
     "checkpoints": [*TORCHRUN, "benchmarks.checkpoints"],
     "startup": [*TORCHRUN, "benchmarks.startup"],

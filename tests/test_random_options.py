@@ -30,26 +30,35 @@ VOCABULARY, WIDTH, HEADS = 13, 12, 3
 
 
 class Block(nn.Module):
-    def __init__(self, dropout, attends):
+    def __init__(self, dropout, attends, masked=False):
         super().__init__()
         self.norm, self.drop, self.attends = nn.LayerNorm(WIDTH), nn.Dropout(dropout), attends
+        self.masked = masked
         self.up, self.down = nn.Linear(WIDTH, 3 * WIDTH if attends else 7), nn.Linear(WIDTH if attends else 7, WIDTH)
 
     def forward(self, x):
         hidden = self.up(self.norm(x))
         if self.attends:
             heads = hidden.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-            hidden = nn.functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+            hidden = nn.functional.scaled_dot_product_attention(*heads, **self.mask(x)).transpose(1, 2).flatten(2)
         return x + self.drop(self.down(hidden.tanh()))
+
+    def mask(self, x):
+        """Causal, and if `masked` also within a window and within documents of four tokens."""
+        if not self.masked:
+            return {"is_causal": True}
+        keys = torch.arange(x.shape[1])
+        queries = keys[:, None]
+        return {"attn_mask": (keys <= queries) & (keys > queries - 3) & (keys // 4 == queries // 4)}
 
 
 class Tiny(nn.Module):
     """One attention block and one MLP, whose heads and widths few meshes divide."""
 
-    def __init__(self, tied, frozen, dropout):
+    def __init__(self, tied, frozen, dropout, masked=False):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
-        self.blocks = nn.Sequential(Block(dropout, attends=True), Block(dropout, attends=False))
+        self.blocks = nn.Sequential(Block(dropout, attends=True, masked=masked), Block(dropout, attends=False))
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.register_buffer("gain", torch.rand(WIDTH) * 0.2)
         if tied:
@@ -87,7 +96,7 @@ PAIRS = [dict(dp=2), dict(dp=2, ranks=[1, 0]), dict(tp=2), dict(pp=2), dict(cp=2
 MESHES = [
     *PAIRS,
     *[dict(dp=1), dict(dp=3), dict(tp=3), dict(pp=3), dict(dp=2, tp=2, pp=2), dict(dp=2, cp=2), dict(dp=3, pp=2)],
-    *[dict(dp=4), dict(dp=6), dict(pp=2, dp=4)],
+    *[dict(dp=4), dict(dp=6), dict(pp=2, dp=4), dict(cp=3), dict(pp=2, cp=2)],
     *[dict(dp=2, tp=2), dict(tp=2, dp=2, ranks=[2, 0, 3, 1]), dict(dp=2, pp=2), dict(pp=2, tp=2), dict(cp=2, tp=2)],
 ]
 
@@ -106,6 +115,7 @@ TRAINING = {
     "tied": [False, True],
     "frozen": [(), (), ("embed",), ("blocks.1",), ("embed", "blocks.0"), ("blocks.0.up", "blocks.1.norm")],
     "dropout": [0.0, 0.0, 0.25],
+    "masked": [False, True],
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
     "optimizer": [sgd, momentum, adamw, amsgrad],
     "precision": [None, None, None, "bf16", "fp16"],
@@ -118,7 +128,8 @@ PLACEMENT = {
     "mesh": lambda drawn: [Mesh(**axes) for axes in (PAIRS if drawn.real else MESHES)],
     "plan": lambda drawn: [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None],
     "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
-    "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.has("dp") else [None],
+    "context_parallel": lambda drawn: [None, "ring", "ring", "ulysses", "gather"] if drawn.mesh.has("cp") else [None],
+    "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.has("dp") or drawn.mesh.has("cp") else [None],
     "zero_group": lambda drawn: [None, *group_sizes(drawn.mesh)] if drawn.zero else [None],
     "master_grad": lambda drawn: [False, drawn.precision is not None],
     "microbatches": [None, 2, 3],
@@ -134,7 +145,7 @@ PLACEMENT = {
 }
 """What must not change the result. It is drawn again for the step that loads the checkpoint."""
 
-NOT_KEYWORDS = ("real", "slow", "tied", "frozen", "dropout", "shape", "local", "background", "around")
+NOT_KEYWORDS = ("real", "slow", "tied", "frozen", "dropout", "masked", "shape", "local", "background", "around")
 
 
 def draw(seed, table, **given):
@@ -146,7 +157,7 @@ def draw(seed, table, **given):
 
 
 def model_of(drawn):
-    return Tiny(drawn.tied, drawn.frozen, drawn.dropout)
+    return Tiny(drawn.tied, drawn.frozen, drawn.dropout, drawn.masked)
 
 
 def step_of(drawn):
@@ -249,10 +260,11 @@ def expectations(drawn, step):
 
     yield "dp splits every product", dp > 1 and rows > 1, all("dp" in axes for axes in products)
     yield "cp splits every product", mesh.has("cp"), all("cp" in axes for axes in products)
+    yield "keys go round a ring", drawn.context_parallel == "ring", any(op.name == "dist.shift" for op in ops)
     yield "mb splits every product", drawn.microbatches and rows > dp, all("mb" in axes for axes in products)
     yield "tp splits the blocks", tp > 1, is_cut(f"{trained}.weight", tp)
     yield "tp splits the sequence", drawn.sequence_parallel, "tp" in scatters
-    shards = (drawn.zero_group or dp) * tp
+    shards = (drawn.zero_group or dp * mesh.size_of("cp")) * tp
     yield "ZeRO splits the optimizer", drawn.zero and slot, is_cut(f"{trained}.weight.{slot}", shards)
     yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", shards)
     is_split = any(op.name == "func.call" and op.callee.string_value().endswith(".weights") for op in ops)

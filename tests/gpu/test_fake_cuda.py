@@ -9,6 +9,7 @@ import shardir
 from shardir import Mesh
 from tests.gpu.fake_cuda import run_on_fake_cuda
 from tests.gpu.kernel_checks import DROPOUTS, dropout_program
+from tests.masks import Masked, masked_batch, small_tiles
 from tests.parity import adamw
 
 DIFFER_BY_DEVICE = ["logsigmoid", "multilabel_soft_margin_loss", "embedding_bag", "batch_norm", "layer_norm"]
@@ -66,6 +67,18 @@ def test_each_attention_kernel_with_dropout(case, kernel, monkeypatch):
     kernels, _ = run_on_fake_cuda(compiled(program))
     expected = {f"_scaled_dot_product_{kernel}_attention{way}" for way in ("", "_backward")} if kernel else set()
     assert {name for name in kernels if "attention" in name} == expected
+
+
+@pytest.mark.parametrize(
+    ("mask", "kernels"),
+    [("causal and dropout", {"flash"}), ("causal and padding", {"efficient"}), ("documents", {"efficient"})],
+)
+def test_a_ring_uses_fused_kernels(mask, kernels):
+    model, options = Masked(mask), {"precision": "bf16", "context_parallel": "ring"}
+    program = shardir.export(model, masked_batch(2, 63), Mesh(cp=2), optimizer=adamw(model), **options)
+    with small_tiles():
+        used, _ = run_on_fake_cuda(compiled(program))
+    assert {name.split("_")[4] for name in used if "attention" in name} == kernels
 
 
 def test_a_seeded_sample_of_torchs_operator_samples():

@@ -8,6 +8,7 @@ from torch import nn
 from shardir import Mesh
 from shardir.backend.comm.packing import FlatBuffer
 from tests.gpu.kernel_checks import DROPOUTS, check_dropout
+from tests.masks import Masked, masked_batch, small_tiles
 from tests.parity import assert_parity, parallel_step
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -25,6 +26,17 @@ def test_attention_with_dropout(case, device):
 def test_attention_with_dropout_in_a_cuda_graph(case, device, caplog):
     check_dropout(case, device, backend="cudagraphs")
     assert ("without CUDA graphs" in caplog.text) == (device == "cpu")
+
+
+@on_each_device
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("mask", ["window", "causal and padding", "documents"])
+def test_attention_in_tiles_and_rings(mask, ranks, device):
+    options = {"steps": 1, "context_parallel": "ring", "device": device}
+    with small_tiles():
+        assert_parity(
+            lambda: Masked(mask), lambda: masked_batch(2, 14 if device == "cpu" else 62), Mesh(cp=ranks), **options
+        )
 
 
 class Bags(nn.Module):

@@ -50,6 +50,11 @@ def test_2_ranks_zero_bubble(run):
     run("train", axes={"pp": 2}, microbatches=4, schedule="zero-bubble")
 
 
+@pytest.mark.parametrize("method", ["ring", "ulysses"])
+def test_2_ranks_cp(run, method):
+    run("train", axes={"cp": 2}, zero=1, context_parallel=method)
+
+
 def test_4_ranks_dp_and_tp(run):
     run("train", 4, axes={"dp": 2, "tp": 2}, zero=3, sequence_parallel=True)
 
