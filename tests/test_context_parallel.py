@@ -1,5 +1,7 @@
 """Ring, Ulysses and gathered attention give eager PyTorch's numbers, and split what they promise to."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers as hf
@@ -11,7 +13,7 @@ from shardir.dialects.dist.types import layout_of
 from shardir.passes.cost import estimate, op_seconds
 from shardir.passes.cost.attention import seen_share
 from tests.masks import MASKS, Masked, masked_batch, small_tiles
-from tests.parity import adamw, assert_close, assert_parity, parallel_step, sgd, torchrun
+from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, sgd, torchrun
 from tests.test_masks import decoder, square_tensors, text
 
 METHODS = ["ring", "ulysses", "gather"]
@@ -120,6 +122,19 @@ def test_each_hop_and_tile_has_its_own_dropout_mask():
     kept = shardir.parallelize(Reveal(), identity, Mesh(cp=3), context_parallel="ring")(identity)[0, 0] != 0
     blocks = {block.numpy().tobytes() for rows in kept.chunk(3) for block in rows.chunk(3, 1)}
     assert len(blocks) == 9 and 0.4 < kept.float().mean() < 0.6
+
+
+@pytest.mark.parametrize(
+    ("method", "mask"),
+    [("ring", "documents"), ("ring", "window"), ("ulysses", "chunks"), ("gather", "causal and padding")],
+)
+def test_lengths_that_change(method, mask):
+    """The second length makes the program symbolic, and the others reuse it."""
+    step = parallel_step(lambda: Masked(mask), lambda: masked_batch(2, 12), Mesh(cp=3), context_parallel=method)
+    eager = eager_step(lambda: Masked(mask))
+    for length in (12, 14, 18, 7, 25):
+        assert_same_steps(step, eager, partial(masked_batch, 2, length), turns=[length])
+    assert step.compiles == 2
 
 
 def test_zero_splits_state_over_cp():
