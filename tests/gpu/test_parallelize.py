@@ -3,13 +3,15 @@
 from functools import partial
 
 import pytest
+import torch
 
-from shardir import Mesh
+from shardir import Mesh, ShardirError
 from shardir.backend.compile import BACKENDS
 from tests.gpu.cases import Decoder, tokens
 from tests.gpu.scenarios import whole_job
 from tests.models import llama
-from tests.parity import assert_close, assert_parity, seeded
+from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
+from tests.test_debugging import Fragile, examples, paths_in
 from tests.zoo import text
 
 pytestmark = pytest.mark.gpu
@@ -33,3 +35,18 @@ def test_parallelize_and_export_a_llama_on_simulated_ranks(device, tmp_path):
     step.save_pretrained(tmp_path)
     exported, ids = type(llama()).from_pretrained(tmp_path), seeded(text)["input_ids"]
     assert_close(step.evaluate({"input_ids": ids}).logits, exported(ids).logits.detach(), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
+@pytest.mark.parametrize("backend", ["eager", "cudagraphs"])
+def test_skipping_anomaly_detection_and_the_profiler(backend, device):
+    step = parallel_step(Fragile, examples, Mesh(dp=1), adamw, skip_nonfinite=True, device=device, backend=backend)
+    eager, bad = eager_step(Fragile, adamw), examples(knobs=(0, -1e9))
+    assert_same_steps(step, eager, examples, range(3))
+    step(bad)
+    assert step.skipped
+    with torch.autograd.detect_anomaly(), pytest.raises(ShardirError, match=r"aten\.log gives NaN .* 'first'"):
+        step(bad)
+    with torch.profiler.profile() as profile:
+        assert_same_steps(step, eager, examples, [3])
+    assert ("module::first" if backend == "eager" else "shardir::rank 0") in paths_in(profile)

@@ -103,7 +103,7 @@ class Watcher:
         if isinstance(op, CommunicationOp | ExchangeOp):
             return "another rank"
         if isinstance(op, FusedUpdateOp):
-            is_gradient = index % (op.arg("width") + 1) == 1 and index < len(op.operands) - len(op.arg("shared"))
+            is_gradient = index < op.first_shared and index % (op.results_per_update + 1) == 1
             return "a gradient" if is_gradient else None
         if isinstance(op, ReturnOp) and self._is_training:
             return "the loss" if index == 0 else None
@@ -117,9 +117,7 @@ def _sources_of(op: Operation, index: int) -> Sequence[SSAValue]:
     if isinstance(op, CollectiveOp):
         return op.operands[index : index + 1]
     if isinstance(op, FusedUpdateOp):
-        row = op.arg("width") + 1
-        start = index // op.arg("width") * row
-        return op.operands[start : start + row]
+        return op.rows[index // op.results_per_update]
     return op.operands
 
 
