@@ -1,5 +1,6 @@
 """The base classes of ops."""
 
+from abc import ABCMeta
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -15,7 +16,16 @@ from shardir.dialects.syntax import print_attrs_and_types, read_operand, read_ty
 from shardir.errors import ShardirError
 
 
-class BaseOp(Operation):
+class _PlainInstanceCheck(ABCMeta):
+    """Gives `isinstance` the speed that it has for ordinary classes, since passes spend much of their time in it.
+
+    An abstract base class also looks for registered virtual subclasses, in Python, and an op has none.
+    """
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class BaseOp(Operation, metaclass=_PlainInstanceCheck):
     """An op of a shardir dialect. None has regions, successors or properties."""
 
     @property

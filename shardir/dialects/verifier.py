@@ -75,7 +75,9 @@ def _verify_access(
         if name in written:
             raise error_at(op, f"state @{name} {'has two persistable values' if in_startup else 'is stored twice'}")
         written.add(name)
-    value, declared = (*op.operands, *op.results)[0], states[name].type
+    value, declared = op.results[0] if op.results else op.operands[0], states[name].type
+    if value.type is declared:
+        return
     if not is_tensor(value) or not _fits(op, tensor_of(value), tensor_of(declared), placed):
         what = "persistable value" if isinstance(op, PersistOp) else f"value of {op.name}"
         raise error_at(op, f"the {what} has the wrong type: it is {value.type}, but state @{name} is {declared}")

@@ -126,9 +126,14 @@ def tensor_type(shape: Shape, dtype: str, layout: Layout | None = None) -> Attri
     return TensorType(Parser(Context(), dtype).parse_type(), shape)
 
 
+# `is_tensor` and `tensor_of` run very often, and `isinstance` is slow for xDSL's abstract classes.
+# So they tell a value from a type by its field `_type`.
+_TENSOR_TYPES = (DistTensorType, TensorType)
+
+
 def is_tensor(of: SSAValue | Attribute) -> bool:
     """False for the scalars that carry hyperparameters."""
-    return isinstance(of.type if isinstance(of, SSAValue) else of, DistTensorType | TensorType)
+    return type(getattr(of, "_type", of)) in _TENSOR_TYPES
 
 
 TENSOR = Expect[Attribute]("a tensor", is_tensor)
@@ -136,7 +141,7 @@ TENSOR = Expect[Attribute]("a tensor", is_tensor)
 
 
 def tensor_of(of: SSAValue | Attribute) -> Tensor:
-    type_ = of.type if isinstance(of, SSAValue) else of
+    type_ = getattr(of, "_type", of)
     # A builtin type is slow to take apart, so it keeps its description where a dist type does.
     if (known := type_.__dict__.get("data")) is not None and type(known) is Tensor:
         return known

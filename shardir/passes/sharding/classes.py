@@ -83,12 +83,13 @@ class FactorClasses:
         # An op with no operands may run replicated, since its users can slice the result at no cost.
         kept = rule.whole if op.operands and not op.definition.expansion else ()
         factors = self.factors[op] = [FactorClass(size, i in kept) for i, size in enumerate(rule.sizes)]
-        if len(op.tensors) > 1 and phase_of(op) == Phase.FORWARD and self.weights.isdisjoint(op.tensors):
+        tensors = op.tensors
+        if len(tensors) > 1 and phase_of(op) == Phase.FORWARD and self.weights.isdisjoint(tensors):
             _mark_contraction(rule, factors)
-        if self._constants.issuperset(op.tensors):
+        if self._constants.issuperset(tensors):
             self._constants.update(op.results)
-        applies_weight = rule.reduction and not self.weights.isdisjoint(op.tensors)
-        for value, dims in zip(op.tensors, rule.operands, strict=True):
+        applies_weight = rule.reduction and not self.weights.isdisjoint(tensors)
+        for value, dims in zip(tensors, rule.operands, strict=True):
             if applies_weight and value in self._constants:
                 continue  # layers that are given equal constants, such as an identity matrix, share no dim
             for dim, ids in zip(self._dims(value), dims, strict=True):
