@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from shardir.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
+    from shardir.api.distribute import distribute, load, save
     from shardir.api.parallelize import parallelize
     from shardir.api.ranking import rank_meshes
     from shardir.api.step import Step
@@ -29,10 +30,13 @@ __all__ = [
     "Step",
     "check",
     "check_rule",
+    "distribute",
     "export",
     "lazy_init",
+    "load",
     "parallelize",
     "rank_meshes",
+    "save",
     "sharding_rule",
 ]
 
@@ -45,6 +49,9 @@ _HOMES = {
     "Step": "api.step",
     "check": "testing.check",
     "check_rule": "testing.oracle",
+    "distribute": "api.distribute",
+    "load": "api.distribute",
+    "save": "api.distribute",
     "export": "frontend.export",
     "lazy_init": "frontend.tracing.lazy",
     "parallelize": "api.parallelize",

@@ -34,7 +34,7 @@ def compile_program(module: ModuleOp, world: World, pinned: Mapping[str, Layout]
         together(world.all_gather_object, lambda: PassManager(part).run(module, before=show))
 
     if not world.simulated:
-        _take_recorded_rng(module, world)
+        take_recorded_rng(module, world)
     with Progress("compiling") as progress:
         _require_agreement(module, world)  # also before planning, since taking rank 0's plan would hide a difference
         run(passes[:planned])
@@ -58,7 +58,7 @@ def _take_unfinished_plan(module: ModuleOp, world: World) -> None:
     module.attributes = first.attributes
 
 
-def _take_recorded_rng(module: ModuleOp, world: World) -> None:
+def take_recorded_rng(module: ModuleOp, world: World) -> None:
     """Lazy weights come from rank 0's generator, as real ones come from its tensors, however the ranks were seeded."""
     draws = [op for op in body_ops(module) if "rng_state" in op.attributes]
     states = world.all_gather_object([op.attributes["rng_state"] for op in draws if 0 in world.ranks])[0]

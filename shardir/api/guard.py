@@ -12,6 +12,7 @@ from shardir.frontend.guards.effects import Effects
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.traced_step import TracedStep
+from shardir.frontend.tracing.calls import TracedCall
 
 
 @dataclass(eq=False)
@@ -30,6 +31,7 @@ class Guard:
     values: list[tuple[int, torch.Tensor]]
     """The tensors whose values Python has read, each with a copy."""
     effects: Effects
+    call: TracedCall | None
     uses: int = 0
 
     @staticmethod
@@ -40,7 +42,9 @@ class Guard:
         read = [*around.maybe_read, *(tensor for tensor, value in traced.trace.outside if value.was_read)]
         values = [(index[id(tensor)], tensor.detach().clone()) for tensor in read]
         key = around.snapshot.key_without(inputs.positions)
-        return Guard(traced.digest, settings, inputs, around.scope, key, captured, values, around.effects)
+        return Guard(
+            traced.digest, settings, inputs, around.scope, key, captured, values, around.effects, traced.trace.call
+        )
 
     def difference(self, now: Snapshot, symbols: dict[str, Any]) -> str | None:
         """What has changed since the trace, if anything. Adds the numbers in Python state to the batch's `symbols`."""

@@ -8,26 +8,34 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.module import states_of
 from shardir.frontend.traced_step import TracedStep, trace_step
+from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.trace import Loss, roots_of
 from shardir.frontend.tracing.variables import Variables
+from shardir.frontend.training.optimizers import fits_in_program
 from shardir.options import Options
 from shardir.runtime.hyperparameters import structure_of
 from shardir.runtime.progress import Progress
 
 
 class Mode(NamedTuple):
-    """Which call is made: `step(batch)`, or `step.evaluate(batch, fn)`."""
+    """Which call is made: `step(batch)`, `step.evaluate(batch, fn)`, or one of a distributed model."""
 
     evaluate: bool = False
     fn: Loss | None = None
+    call: CallRequest | None = None
 
 
 class SourceModel:
     def __init__(
-        self, model: torch.nn.Module, options: Options, optimizer: torch.optim.Optimizer | None, loss: Loss | None
+        self, model: torch.nn.Module, options: Options, optimizers: list[torch.optim.Optimizer], loss: Loss | None
     ) -> None:
-        self.model, self.optimizer = model, optimizer
+        self.model, self.optimizers = model, optimizers
         self.options, self._loss = options, loss
+
+    @property
+    def in_program(self) -> torch.optim.Optimizer | None:
+        """The optimizer whose update is part of the programs. Without one, they return the gradients."""
+        return self.optimizers[0] if fits_in_program(self.optimizers) else None
 
     def roots(self, mode: Mode) -> dict[str, Any]:
         return roots_of(self.model, mode.fn if mode.evaluate else self._loss)
@@ -35,15 +43,15 @@ class SourceModel:
     def settings(self, mode: Mode) -> object:
         """What a trace depends on that cannot be reached from the roots."""
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        optimizer = None if mode.evaluate else self.optimizer
-        members = [list(map(id, group["params"])) for group in optimizer.param_groups] if optimizer else None
-        return mode.evaluate, torch.get_default_dtype(), autocast, members, structure_of(optimizer)
+        groups = [] if mode.evaluate else [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        update = [list(map(id, group["params"])) for group in groups], groups and structure_of(self.in_program)
+        return mode.evaluate, mode.call, torch.get_default_dtype(), autocast, update
 
     def trace(self, batch: Any, mode: Mode, names: frozenset[str], variables: Variables) -> TracedStep:
         if mode.evaluate:
             request = self.options.for_evaluation(), None, mode.fn
         else:
-            request = self.options, self.optimizer, self._loss
+            request = self.options, self.in_program or self.optimizers, self._loss
         trace = partial(trace_step, eval_mode=mode.evaluate, follows_outside=True, names=names, variables=variables)
         with Progress("tracing the model"):
             return trace(self.model, batch, *request)

@@ -1,6 +1,6 @@
 """From a model to a step, in one call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +13,7 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.frontend.export import check_request
 from shardir.frontend.options import takes_options
+from shardir.frontend.training.optimizers import optimizers_in
 from shardir.options import Options
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.world import connect
@@ -24,7 +25,7 @@ def parallelize(
     batch: Any,
     mesh: Mesh,
     *,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     loss: Callable[[Any, Any], torch.Tensor] | None = None,
     plan: str | Mapping[str, str] = "auto",
     backend: str = "eager",
@@ -38,7 +39,7 @@ def parallelize(
     the sharded state, which the loop can read and write as on one device. Changes to the model take effect too.
 
     Args:
-        optimizer: SGD, Adam or AdamW. Its hyperparameters are read at each step, so schedulers work as usual.
+        optimizer: any optimizer, or a list. Hyperparameters are read at each step, so schedulers work as usual.
         loss: a function of (model, batch) that returns a scalar; by default the model's output, or its `.loss`.
         backend: "eager", "inductor", "cudagraphs" or "inductor+cudagraphs".
         device: "cpu", "cuda" or "cuda:N"; by default CUDA if there is a GPU.
@@ -51,4 +52,5 @@ def parallelize(
     with world.in_step("parallelize"):
         checked, _ = together(world.all_gather_object, lambda: Options(plan=plan, **options))
         together(world.all_gather_object, lambda: check_request(model, batch, mesh, checked, optimizer, loss))
-        return ModelStep(SourceModel(model, checked, optimizer, loss), batch, mesh, world, backend)
+        optimizers, _ = together(world.all_gather_object, lambda: optimizers_in(optimizer))
+        return ModelStep(SourceModel(model, checked, optimizers, loss), batch, mesh, world, backend)

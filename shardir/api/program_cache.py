@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter, OrderedDict
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,7 @@ from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.export import program_of
 from shardir.frontend.traced_step import TracedStep
+from shardir.passes.sharding.zero import zero_axes
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.executable import Executable
 from shardir.runtime.state.live_state import LiveState
@@ -28,14 +30,20 @@ MAX_PROGRAMS = 64
 class ProgramCache:
     """Every rank asks for the same digests in the same order, so all compile, and evict, together."""
 
-    def __init__(self, digest: str, first: Executable, live: LiveState, backend: str) -> None:
-        self.compiles = 1
+    def __init__(self, live: LiveState, envs: Mapping[int, Env], backend: str) -> None:
+        """`envs` are those that the state was started in."""
+        self.compiles = 0
+        self.zero: int | None = None
+        """The ZeRO stage. If it is open, the first program chooses it for all."""
         self._live, self._state, self._backend = live, live.bindings.state, backend
-        self._world, self._first_envs = first.world, first.envs
-        self._zero = options_of(first.module).zero or 0
-        self._programs = OrderedDict({digest: first})
+        self._world, self._first_envs = live.bindings.world, envs
+        self._programs: OrderedDict[str, Executable] = OrderedDict()
         self._generation = live.generation
         self._causes: Counter[str] = Counter()
+
+    def add_first(self, digest: str, executable: Executable) -> None:
+        """For a program that has started the state itself."""
+        self._programs[digest], self.compiles, self.zero = executable, 1, options_of(executable.module).zero or 0
 
     def has(self, digest: str) -> bool:
         return digest in self._programs and self._generation == self._live.generation
@@ -63,9 +71,10 @@ class ProgramCache:
         state, world = self._state, self._world
         module, _ = together(world.all_gather_object, lambda: program_of(traced, state.mesh, has_state=True).module)
         placed = self._placed_states(module)
-        update_options(module, zero=self._zero)
+        update_options(module, zero=self.zero)
         compile_program(module, world, {name: entry.layout for name, entry in placed.items()})
-        envs = {rank: self._env(rank, traced) for rank in world.ranks}
+        self.zero, state.zero_axes = options_of(module).zero or 0, zero_axes(module)
+        envs = {rank: self._env(rank, traced, placed) for rank in world.ranks}
         executable = Executable(module, world, envs, self._backend)
         executable.start()
         states = states_of(module).items()
@@ -81,12 +90,13 @@ class ProgramCache:
             raise ShardirError(f"this step needs {listed(odd)} in another shape or dtype than the earlier ones did")
         return placed
 
-    def _env(self, rank: int, traced: TracedStep) -> Env:
+    def _env(self, rank: int, traced: TracedStep, placed: Container[str]) -> Env:
         """Evaluation has a random state of its own, so that it leaves the course of training as it is."""
         first = self._first_envs[rank]
         rng = RandomStreams(first.rng.seed + 1) if traced.job.eval_mode else first.rng
         changing = frozenset(self._live.bindings.changed_constants)
-        return replace(first, state=dict(self._state.shards[rank]), given=_blank, rng=rng, changing=changing)
+        shards = {name: shard for name, shard in self._state.shards[rank].items() if name in placed}
+        return replace(first, state=shards, given=_blank, rng=rng, changing=changing)
 
     def _follow_constants(self, executable: Executable) -> None:
         """Graphs keep what they have computed from a constant, so they are built again when it first changes."""

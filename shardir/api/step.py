@@ -21,7 +21,7 @@ from shardir.program import Program
 from shardir.runtime.call_details import batch_details
 from shardir.runtime.checkpoint.checkpointer import Checkpointer
 from shardir.runtime.checkpoint.formats import WeightFormat
-from shardir.runtime.checkpoint.load import MakeRoom
+from shardir.runtime.checkpoint.hooks import CheckpointHooks
 from shardir.runtime.distributed.agreement import warn_if_batches_differ
 from shardir.runtime.distributed.world import World, connect
 from shardir.runtime.executable import Executable
@@ -126,8 +126,7 @@ class Step:
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Copies of the whole weights and buffers on the CPU, under the model's names; masters where there are any."""
         tensors = {}
-        self._sync()
-        with self._world.in_step("full_state_dict", self._writes):
+        with self._world.in_step("full_state_dict", self._hooks().details):
             for value in self._state.weights:
                 whole = self._world.whole(value.best.layout, value.best.dtype, self._state.held(value.best))
                 tensors |= dict.fromkeys(value.names, whole.to("cpu", copy=not self._world.simulated))
@@ -135,7 +134,7 @@ class Step:
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor], *, strict: bool = True) -> None:
         """Sets the weights, their masters and the buffers to rank 0's `state`. The optimizer's state stays."""
-        self._sync()
+        self._hooks()
         with self._world.in_step("load_state_dict") as call:
             supply = WeightSource(self._world, self._state.weights, state, "the state dict", strict)
             if supply.on_meta:
@@ -151,15 +150,14 @@ class Step:
         if rank is not None and rank not in ranks:
             here = f"ranks 0 to {ranks[-1]}" if len(ranks) > 1 else f"rank {ranks[0]}"
             raise ShardirError(f"this process has no state of rank {rank!r}; it runs {here}")
-        return dict(self._state.shards[ranks[0] if rank is None else rank])
+        return dict(self._all_state().shards[ranks[0] if rank is None else rank])
 
     def save(self, path: str | os.PathLike[str], *, extras: Any = None, background: bool = False) -> Future[None]:
         """Saves all that training needs to carry on, and rank 0's `extras`, atomically, into a shared folder.
 
         With `background`, returns once the shards are copied, and the future's `result()` waits for the rest.
         """
-        self._sync()
-        return self._checkpointer.save(path, extras, background, self._writes)
+        return self._checkpointer.save(path, extras, background, self._hooks())
 
     def load(self, path: str | os.PathLike[str], *, weights_only: bool = False, strict: bool = True) -> Any:
         """Loads a checkpoint from any mesh, FSDP2's weights or a folder of safetensors, and returns its extras.
@@ -167,8 +165,7 @@ class Step:
         `weights_only` leaves the optimizer and the random state as they are. Without `strict`, the model and the
         files may each have weights that the other lacks, and a warning lists them.
         """
-        self._sync()
-        return self._load(partial(self._checkpointer.load, path, weights_only, strict))
+        return self._checkpointer.load(path, weights_only, strict, self._hooks())
 
     def save_pretrained(
         self, path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, max_shard_size: int | str = "5GB"
@@ -177,8 +174,7 @@ class Step:
 
         Past `max_shard_size`, they go into several files with an index. A PEFT model writes its adapter alone.
         """
-        self._sync()
-        self._checkpointer.save_pretrained(path, dtype, max_shard_size, self._writes)
+        self._checkpointer.save_pretrained(path, dtype, max_shard_size, self._hooks())
 
     def report(self) -> Report:
         """Layouts, collectives, memory and predicted time."""
@@ -246,17 +242,12 @@ class Step:
         if self._is_closed:
             raise ShardirError("the step is closed; its state can still be read and saved, but it cannot run")
 
-    # A step that has a model overrides the rest.
+    def _all_state(self) -> ShardedState:
+        return self._state
 
-    def _sync(self) -> None:
-        """Brings the state up to date with whatever the loop has done to the model and the optimizer."""
-
-    def _writes(self) -> dict[str, object]:
-        """What the loop has written to the state, for the ranks to compare."""
-        return {}
-
-    def _load(self, load: Callable[[MakeRoom], Any]) -> Any:
-        return load(lambda *_: None)
+    def _hooks(self) -> CheckpointHooks:
+        """For one use of the state, which is then up to date with whatever the loop has done."""
+        return CheckpointHooks()
 
 
 def _as_one(arguments: tuple[Any, ...]) -> Any:

@@ -56,7 +56,7 @@ class RankProgram:
             case.forget_constants()
         self.cases[0].startup()
 
-    def step(self, *arguments: torch.Tensor | float, symbols: Values | None = None) -> list[Any]:
+    def step(self, *arguments: torch.Tensor | float, symbols: Values | None = None) -> Any:
         """Takes this rank's shards of the inputs, then the hyperparameters, and gives its shards of the results."""
         if not self._examples:
             return self.cases[0].step(*arguments)
@@ -104,8 +104,12 @@ class RankProgram:
 
 def compile_rank(module: ModuleOp, rank: int, env: Env, backend: str = "eager") -> RankProgram:
     """Needs a program that has been through `auto-parallel`, and leaves it as it is."""
-    if backend not in BACKENDS:
-        raise ShardirError(f"unknown backend {backend!r}; the choices are {', '.join(BACKENDS)}")
+    require_backend(backend)
     if env.comm is not None:
         collectives.open_groups(module, env.comm)
     return RankProgram(with_sites(module), rank, env, backend)
+
+
+def require_backend(backend: object) -> None:
+    if backend not in BACKENDS:
+        raise ShardirError(f"unknown backend {backend!r}; the choices are {', '.join(BACKENDS)}")

@@ -1,7 +1,7 @@
 """A localized program as graphs."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from xdsl.ir import Block
 from shardir.backend.debugging.anomalies import Watcher
 from shardir.backend.debugging.profiling import Profiled
 from shardir.backend.env import Env
-from shardir.backend.lowering import aten, attention, collectives, core, experts, ring, updates
+from shardir.backend.lowering import aten, attention, calls, collectives, core, experts, ring, updates
 from shardir.backend.lowering.emitter import Emitter, GraphCompiler
 from shardir.backend.lowering.functions import emit_entry, finish, lift_state
 from shardir.backend.lowering.graphs import failed_op
@@ -29,7 +29,7 @@ from shardir.interop.private.profiler import is_profiling
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 
-LOWERINGS = (aten, attention, core, experts, ring, updates, collectives)
+LOWERINGS = (aten, attention, calls, core, experts, ring, updates, collectives)
 """Importing these registers them."""
 
 
@@ -37,6 +37,15 @@ class _Code(NamedTuple):
     function: Callable[..., Any]
     states: list[str]
     """What it takes after its own arguments."""
+
+
+class Paused(NamedTuple):
+    """A run that has yielded."""
+
+    outputs: list[torch.Tensor]
+    are_read: list[bool]
+    """For each output, whether the rest of the run reads its memory."""
+    resume: Callable[[dict[int, torch.Tensor]], list[Any]]
 
 
 class RankGraphs:
@@ -66,14 +75,36 @@ class RankGraphs:
         if (function := functions_of(self.local).get(STARTUP)) is not None:
             self._run(self._emit(function.body.block)[0])
 
-    def step(self, *arguments: torch.Tensor | float) -> list[Any]:
+    def step(self, *arguments: torch.Tensor | float) -> Any:
+        """The results, or for a program that yields, a `Paused`."""
         if not self._kept:
             self._kept += self._run(self._constants)
         self._env.rng.microbatch = 0
         code = self._watched if self._watcher.is_on else self._profiled if is_profiling() else self._step
         results = self._run(code, *arguments)
+        if isinstance(results, Generator):
+            results = self._pause(results)
         self._env.rng.step += 1
         return results
+
+    def _pause(self, frame: Generator[Any, Any, list[Any]]) -> Paused:
+        step, symbols = self._env.rng.step, self._table.values
+
+        def resume(seeds: dict[int, torch.Tensor]) -> list[Any]:
+            """Other calls may have run meanwhile, and a recomputed random op must draw what it did."""
+            now, self._env.rng.step = self._env.rng.step, step
+            self._table.start_step(symbols)
+            try:
+                with self._running():
+                    frame.send(seeds)
+            except StopIteration as end:
+                return end.value
+            finally:
+                self._env.rng.step = now
+            raise ShardirError("a program may yield only once")
+
+        with self._running():
+            return Paused(*next(frame), resume)
 
     @cached_property
     def _watched(self) -> _Code:
@@ -91,11 +122,17 @@ class RankGraphs:
         states = emit_entry(e)
         return _Code(finish(e).forward, states), e.graph
 
-    def _run(self, code: _Code, *arguments: object) -> list[Any]:
+    def _run(self, code: _Code, *arguments: object) -> Any:
         states = [self._env.state[name] for name in code.states]
+        with self._running():
+            results = code.function(*arguments, *states)
+        return results if isinstance(results, Generator) else list(results)
+
+    @contextmanager
+    def _running(self) -> Generator[None]:
         try:
             with torch.no_grad(), self._dispatch():
-                return list(code.function(*arguments, *states))
+                yield
         except (RuntimeError, LookupError, TypeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError) or (op := failed_op(error.__traceback__)) is None:
                 raise

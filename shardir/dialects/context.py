@@ -6,6 +6,7 @@ from xdsl.dialects.func import Func
 from xdsl.ir import Dialect
 
 from shardir.dialects.aten import Aten
+from shardir.dialects.calls import SeedOp, YieldOp
 from shardir.dialects.dist import collectives
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import OriginAttr
@@ -43,6 +44,8 @@ Dist = Dialect(
         PersistOp,
         LoadOp,
         StoreOp,
+        YieldOp,
+        SeedOp,
         ReshardOp,
         ScheduleOp,
         *_COLLECTIVES,

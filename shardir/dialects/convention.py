@@ -33,15 +33,30 @@ class CallingConvention:
     metrics: Tree | None = None
     """What `loss=` returned beside the loss. Its leaves are the next results."""
     stored: int = 0
-    """How many of the next results are tensors that the forward pass leaves in attributes of the model."""
+    """How many of the next results stay sharded: the outputs of a call, and then any tensors that the forward pass
+    leaves in attributes of the model. A program that yields does so with these."""
+    input_gradients: int = 0
+    """How many of the next results are gradients of the batch's tensors."""
+    gradients: tuple[str, ...] = ()
+    """The parameters whose gradients are the next results, for an update outside the program."""
+    unreduced: bool = False
+    """Whether those may be partial sums."""
+    is_call: bool = False
+    """Whether the program is one call of a model in the user's own loop."""
+    seeds: int = 0
+    """How many arguments after the batch are gradients of a call's outputs."""
     hyperparameters: tuple[Hyperparameter, ...] = ()
     """The last arguments."""
     groups: tuple[tuple[str, ...], ...] = ()
     """The names of the parameters in each of the optimizer's groups."""
     grad_norm: bool = False
-    """Whether the last result is the gradient norm."""
+    """Whether the last result is the gradient norm. With `gradients`, the one before it is what to divide them by."""
     needs_model: bool = False
     """Whether it has guards that only the step which traced it can check. Elsewhere it runs only at its examples."""
+
+    def gradient_positions(self, results: int) -> range:
+        end = results - (2 if self.grad_norm else 0)
+        return range(end - len(self.gradients), end) if self.gradients else range(0)
 
 
 _FIELDS = [field.name for field in fields(CallingConvention)]
@@ -50,8 +65,11 @@ _FIELDS = [field.name for field in fields(CallingConvention)]
 def convention_of(module: ModuleOp) -> CallingConvention:
     stored = read_attributes(module, _FIELDS)
     stored["hyperparameters"] = _hyperparameters(stored.get("hyperparameters", ()))
-    if type(count := stored.get("stored", 0)) is not int or count < 0:
-        raise ShardirError("shardir.stored must be a number of results")
+    for name in ("stored", "input_gradients", "seeds"):
+        if type(count := stored.get(name, 0)) is not int or count < 0:
+            raise ShardirError(f"shardir.{name} must be a count")
+    if not isinstance(names := stored.get("gradients", ()), tuple) or not all(isinstance(name, str) for name in names):
+        raise ShardirError("shardir.gradients must be a list of parameters' names")
     return CallingConvention(**stored)
 
 

@@ -21,14 +21,14 @@ from shardir.dialects.settings import set_options
 from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.dynamic.exporting import trace_named_dims
 from shardir.frontend.dynamic.named_dims import named_dims
-from shardir.frontend.inputs import input_types
+from shardir.frontend.inputs import default_type, input_types
 from shardir.frontend.options import check_options, takes_options
+from shardir.frontend.step_function import step_function
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.trace import Loss
 from shardir.frontend.tracing.variables import Variables
-from shardir.frontend.training.optimizers import Group
+from shardir.frontend.training.optimizers import Group, optimizers_in
 from shardir.frontend.training.startup import Startup
-from shardir.frontend.training.step import step_function
 from shardir.interop import trees
 from shardir.interop.assumptions import Assumptions
 from shardir.options import Options
@@ -53,6 +53,9 @@ def export(
     """
     checked = Options(**options)
     check_request(model, batch, mesh, checked, optimizer, loss)
+    if len(optimizers := optimizers_in(optimizer)) > 1:
+        raise ShardirError("an exported program holds one optimizer; parallelize takes a list of them")
+    optimizer = next(iter(optimizers), None)
 
     def trace(variables: Variables | None = None) -> TracedStep:
         return trace_step(model, batch, checked, optimizer, loss, variables=variables)
@@ -77,27 +80,38 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False) -> Pr
     job, trace, options, groups = traced.job, traced.trace, traced.options, traced.groups
     model, mesh = job.model, _of_processes(mesh)
     types, tree = input_types(job.batch, mesh, options.inputs, job.variables), job.variables.tree(job.batch)
+    call = trace.call
+    seeds = (
+        [default_type(mesh, seed.meta.shape, seed.meta.dtype) for seed in call.seeds]
+        if call and not traced.pauses
+        else []
+    )
     startup = Startup(has_state)
     startup.add_model(job.states, job.precision)
     startup.add_captured(traced.captured)
     importing = Assumptions()
     with importing.recording() if job.variables else nullcontext():
-        step = step_function(trace, types, startup, groups, options)
+        step = step_function(traced, [*types, *seeds], startup)
     for argument, path in zip(step.args, trees.paths(tree), strict=False):
         argument.name_hint = name if re.fullmatch("[A-Za-z_]+", name := "_".join(map(str, path))) else None
     module = ModuleOp([MeshOp.build([], [], mesh=MeshAttr(mesh)), *startup.states.values(), startup.function(), step])
     declare_symbols(module, traced.symbols, dict.fromkeys([*traced.program_guards, *importing.guards]))
 
     convention = CallingConvention(
-        training=job.trained is not None,
+        training=job.trained is not None or bool(call and call.seeded),
         inputs=tree,
-        outputs=trace.output_tree,
+        outputs=trees.flatten(None)[1] if call else trace.output_tree,
         metrics=trace.metrics_tree,
-        stored=len(trace.stored),
+        stored=len(trace.stored) + (len(trace.outputs) if call else 0),
+        input_gradients=len(call.input_gradients) if call else 0,
+        gradients=() if groups else tuple(trace.gradients),
+        unreduced=bool(job.call and job.call.unreduced),
+        is_call=call is not None,
+        seeds=len(seeds),
         needs_model=bool(trace.readings),
         hyperparameters=_hyperparameters(groups),
         groups=tuple(tuple(group.parameters) for group in groups),
-        grad_norm=bool(groups) and (options.clip_grad_norm is not None or options.may_skip),
+        grad_norm=job.trained is not None and (options.clip_grad_norm is not None or options.may_skip),
     )
     write_attributes(module, {"version": FORMAT_VERSION})
     set_options(module, options)

@@ -40,6 +40,10 @@ def input_types(
     return types
 
 
+def default_type(mesh: Mesh, shape: Shape, dtype: torch.dtype) -> Attribute:
+    return tensor_type(shape, dtype_name(dtype), _default(mesh, shape))
+
+
 def _default(mesh: Mesh, shape: Shape) -> Layout:
     axes = [mesh.axes_for(AxisRole.DATA), mesh.axes_for(AxisRole.CONTEXT)]
     return Layout.of(mesh, ((Factor(size, axes[dim] if dim < 2 else ()),) for dim, size in enumerate(shape)))

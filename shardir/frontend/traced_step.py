@@ -11,12 +11,13 @@ from shardir.collector import no_collection
 from shardir.dialects.sizes import Guard, Number, Symbol, symbols_in
 from shardir.errors import ShardirError
 from shardir.frontend.options import PRECISIONS
+from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.digest import digest_of
 from shardir.frontend.tracing.model_tensors import memory_of, tensors_in
 from shardir.frontend.tracing.tape import Call, Value, needed, symbols_behind
 from shardir.frontend.tracing.trace import Job, Loss, Trace, trace
 from shardir.frontend.tracing.variables import Variables
-from shardir.frontend.training.optimizers import Group, groups_of
+from shardir.frontend.training.optimizers import Group, groups_of, held_by
 from shardir.interop import trees
 from shardir.interop.private.tracing import ordinary
 from shardir.options import Options
@@ -59,7 +60,16 @@ class TracedStep:
         about = states, groups, structure, list(trace.gradients), list(trace.writes), self.job.eval_mode
         ranges = [symbol.parts[2:] for symbol in self.symbols], sorted(map(str, self.program_guards))
         inputs = [*trace.batch, *trace.states.values(), *filter(None, [trace.loss_scale])]
+        if trace.call and (request := self.job.call):
+            form = trace.call.seeded and (request.can_pause, request.unreduced)
+            about = about, len(trace.outputs), trace.call.seeded, list(trace.call.input_gradients), form
+            inputs += trace.call.seeds
         return digest_of(inputs, self.kept, (about, ranges))
+
+    @property
+    def pauses(self) -> bool:
+        """Whether its program yields between the forward and the backward pass."""
+        return bool(self.trace.call and self.trace.call.seeded and self.job.call and self.job.call.can_pause)
 
     @property
     def kept(self) -> list[Value]:
@@ -71,21 +81,27 @@ def trace_step(
     model: torch.nn.Module,
     batch: Any,
     options: Options,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     loss: Loss | None = None,
     *,
     eval_mode: bool = False,
     follows_outside: bool = False,
     names: frozenset[str] = frozenset(),
     variables: Variables | None = None,
+    call: CallRequest | None = None,
 ) -> TracedStep:
     """With `follows_outside`, tensors from outside the model become state, and those that the forward pass leaves
     in attributes become results. Otherwise the program stands alone, with the values that outside tensors have now.
+
+    The program holds the update of one `optimizer`. For a list of them, it returns the gradients.
     """
-    groups = [] if optimizer is None else groups_of(optimizer, model)
-    trained = None if optimizer is None else {name for group in groups for name in group.parameters}
+    optimizers = optimizer if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
+    groups = [] if optimizer is None or isinstance(optimizer, Sequence) else groups_of(optimizer, model)
+    trained = held_by(optimizers, model) if optimizers else None
     precision = PRECISIONS.get(options.precision or "")
-    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, names, variables or Variables())
+    job = Job(
+        model, tensors_in(model), batch, loss, trained, precision, eval_mode, names, variables or Variables(), call
+    )
     traced = TracedStep(job, trace(job), options, groups)
     if not follows_outside:
         traced.trace.stored = []
@@ -93,6 +109,8 @@ def trace_step(
     used = {*traced.kept, *(operand for call in calls for operand in call.operands)}
     outside = [(tensor, value) for tensor, value in traced.trace.outside if value in used]
     _refuse_aliases(traced, [tensor for tensor, _ in outside])
+    if call and call.with_grad:
+        _require_all_gradients(traced, [tensor for tensor, _ in outside])
     for tensor, value in outside:
         if follows_outside and not value.was_read:
             name = f"captured.{len(traced.captured)}"
@@ -102,6 +120,20 @@ def trace_step(
             value.data = ordinary(tensor)
     _spread_varies(calls if traced.captured else ())
     return traced
+
+
+def _require_all_gradients(traced: TracedStep, outside: Sequence[torch.Tensor]) -> None:
+    """Autograd knows a compiled call only by its arguments, the model's parameters and its outputs."""
+    around, call = traced.trace.surroundings, traced.trace.call
+    assert call is not None
+    if any(tensor.requires_grad for tensor in around.effects.computed) or not set(call.seeds).isdisjoint(
+        operand for each in needed([*traced.trace.stored, *traced.trace.writes.values()]) for operand in each.operands
+    ):
+        places = ", ".join(around.effects.places[:3]) or "a buffer"
+        raise ShardirError(f"the model leaves a tensor in {places} that takes part in the backward pass")
+    if wanting := [tensor for tensor in outside if tensor.requires_grad]:
+        path = around.snapshot.walk.path_of(around.snapshot.walk.index[id(wanting[0])])
+        raise ShardirError(f"{path} requires a gradient, but is neither an argument nor a parameter of the model")
 
 
 def _spread_varies(calls: Sequence[Call]) -> None:

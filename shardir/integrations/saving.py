@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,15 +16,15 @@ from shardir.runtime.live.tensor import LiveTensor, ref_of
 _STREAMED = frozenset({"max_shard_size", "safe_serialization", "is_main_process"})
 
 
-def make_saving_collective(model: torch.nn.Module, stream: weakref.WeakMethod[Any]) -> None:
-    """`stream` is the step's `save_pretrained`, which holds one whole tensor at a time."""
+def make_saving_collective(model: torch.nn.Module, stream: Callable[[], Any]) -> None:
+    """`stream()` gives shardir's own `save_pretrained`, which holds one whole tensor at a time, unless that is gone."""
     for module in model.modules():
         if hasattr(type(module), "save_pretrained"):
             vars(module)["save_pretrained"] = _SavePretrained(module, stream if module is model else None)
 
 
 class _SavePretrained:
-    def __init__(self, module: Any, stream: weakref.WeakMethod[Any] | None) -> None:
+    def __init__(self, module: Any, stream: Callable[[], Any] | None) -> None:
         self._module, self._stream = module, stream
 
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:

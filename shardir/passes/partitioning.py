@@ -13,6 +13,7 @@ from shardir.passes.resharding.startup_reshard import StartupReshard
 from shardir.passes.sharding.insert_reshards import InsertReshards
 from shardir.passes.sharding.propagate import Propagate
 from shardir.passes.training.group_zero import GroupZero
+from shardir.passes.training.keep_unreduced import KeepUnreduced
 from shardir.passes.training.master_weights import MasterWeights
 from shardir.passes.training.recompute import Recompute
 
@@ -27,6 +28,7 @@ PARTITIONING: tuple[type[ModulePass], ...] = (
     InsertReshards,
     ExpandAttention,  # before pipeline, while the backward can still reuse the forward's reshards
     Pipeline,  # needs the reshards between stages, to cut there
+    KeepUnreduced,  # after pipeline, which has summed over the microbatches
     StartupReshard,  # once no pass changes a state's layout any more
     LowerReshard,
     Overlap,

@@ -11,7 +11,9 @@ from xdsl.passes import ModulePass
 from shardir.dialects.annotations import RAGGED
 from shardir.dialects.aten.experts import is_expert_op
 from shardir.dialects.aten.op import RuledOp
+from shardir.dialects.calls import yield_of
 from shardir.dialects.compile_stage import is_localized
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import RecvOp, SendOp, WaitOp
 from shardir.dialects.dist.dims import Dim
@@ -53,7 +55,9 @@ class VerifySharding(ModulePass):
         verify_shared_masks(op)
         for function in functions.values():
             if not is_in_loop(function):
-                _check_not_partial(return_of(function), f"escapes from @{function.sym_name.data}")
+                exits = [yield_of(function), None if convention_of(op).unreduced else return_of(function)]
+                for exit_ in filter(None, exits):
+                    _check_not_partial(exit_, f"escapes from @{function.sym_name.data}")
                 check_progress(function, functions)
 
 

@@ -8,9 +8,8 @@ import torch
 from shardir.dialects.dist.layout import Layout
 from shardir.runtime.distributed.world import World
 from shardir.runtime.executable import Executable
-from shardir.runtime.live.dispatch import shards_of
 from shardir.runtime.live.shards import Shards
-from shardir.runtime.live.tensor import LiveTensor, ref_of
+from shardir.runtime.live.tensor import LiveTensor, ref_of, shards_in
 from shardir.runtime.state.write_log import checksum_of
 
 MAX_COMPARED = 1 << 12
@@ -45,10 +44,6 @@ def captured_details(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
 
 
 def _shards(tensor: torch.Tensor, layout: Layout, world: World) -> Shards:
-    if not isinstance(tensor, LiveTensor):
-        return Shards.cut_from(tensor.detach().resolve_conj(), world, layout)
-    own = shards_of(ref_of(tensor))
-    if own.layout.mesh != layout.mesh or own.world.ranks != world.ranks:
-        return Shards.cut_from(tensor.full_tensor(), world, layout)
-    is_state = ref_of(tensor).storage.on_write is not None  # which the step may update before it has read this
-    return own.resharded(layout).clone() if is_state else own.resharded(layout)
+    shards = shards_in(tensor, layout, world).cast(tensor.dtype)
+    is_state = isinstance(tensor, LiveTensor) and ref_of(tensor).storage.on_write is not None
+    return shards.clone() if is_state else shards  # the step may update its state before it has read this

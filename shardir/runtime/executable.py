@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
@@ -10,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.backend.comm import shards
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
+from shardir.backend.rank_graphs import Paused
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.module import body_ops, states_of
@@ -19,13 +21,25 @@ from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.world import World
 from shardir.runtime.live.shards import Shards
-from shardir.runtime.live.tensor import as_tensor
+from shardir.runtime.live.tensor import LiveTensor, shards_in
 from shardir.runtime.progress import Progress
 from shardir.runtime.signature import Binding, ProgramSignature, Results
 from shardir.runtime.state.sharded import Entry, on_processes
 
 Cutter = Callable[[int, Layout, int], torch.Tensor]
 """Gives a rank's shard of an input, from the input's position, its layout and the rank."""
+
+Resume = Callable[[dict[int, torch.Tensor]], list[Any]]
+
+_on_processes = lru_cache(maxsize=1 << 14)(on_processes)
+
+
+class Before(NamedTuple):
+    """A moment, as far as one program is concerned."""
+
+    states: Mapping[int, Mapping[str, torch.Tensor]]
+    step: int
+    generator: torch.Tensor | None
 
 
 class Executable:
@@ -59,34 +73,101 @@ class Executable:
         hyperparameters: Mapping[int, Mapping[str, float]],
         cut: Cutter | None = None,
     ) -> Results:
-        signature, device = self.signature, self.world.device
-        cut = cut or (lambda index, layout, rank: shards.cut(leaves[index], layout, rank))
-        scalars = [float(hyperparameters[group][name]) for group, name in signature.hyperparameters]
+        scalars = [float(hyperparameters[group][name]) for group, name in self.signature.hyperparameters]
+        with self._running():
+            results = self._collect(self._start(leaves, scalars, binding, cut), binding)
+        return self.signature.unpack(results, binding.symbols)
 
-        def step(rank: int) -> list[Any]:
-            inputs = [
-                float(leaves[index]) if layout is None else cut(index, layout, rank).detach().to(device).contiguous()
-                for index, layout in enumerate(binding.inputs)
-            ]
-            return self.programs[rank].step(*inputs, *scalars, symbols=binding.symbols)
+    def begin(
+        self, leaves: Sequence[Any], binding: Binding, cut: Cutter | None
+    ) -> tuple[list[Shards], list[bool], list[Resume]]:
+        """Runs a program up to its `dist.yield`. Gives the outputs, which of them it still reads, and how to go on."""
+        with self._running():
+            paused: list[Paused] = self._start(leaves, (), binding, cut)
+            outputs = self._collect([rank.outputs for rank in paused], binding)
+        are_read = [any(flags) for flags in zip(*(rank.are_read for rank in paused), strict=True)]
+        return outputs, are_read, [rank.resume for rank in paused]
 
-        run = self._run_with_generators if self._is_exact and self.world.simulated else self.world.run
-        with self._in_step(), _without_autocast(device), detecting_anomalies(self.world, self.programs, self.envs):
-            results = self._whole(run(step), binding)
-        return signature.unpack(results, binding.symbols)
+    def resume(self, paused: Sequence[Resume], seeds: Mapping[int, Shards], binding: Binding) -> list[Shards]:
+        resumes = dict(zip(self.world.ranks, paused, strict=True))
+
+        def finish(rank: int) -> list[Any]:
+            return resumes[rank]({index: seed.tensors[rank] for index, seed in seeds.items()})
+
+        with self._running(writes=False):
+            return self._collect(self.world.run(finish), binding, self.signature.yielded)
+
+    def before_run(self) -> Before:
+        """All that a run changes and that it also depends on."""
+        states = {
+            rank: {n: env.state[n].clone() for n in self.written & env.state.keys()} for rank, env in self.envs.items()
+        }
+        step = next(iter(self.envs.values())).rng.step
+        return Before(states, step, torch.get_rng_state() if self._is_exact else None)
+
+    @contextmanager
+    def repeating(self, before: Before) -> Generator[None]:
+        """A run in the block repeats an earlier one, and leaves no trace."""
+        after = self.before_run()
+        self._go_back_to(before)
+        try:
+            yield
+        finally:
+            self._go_back_to(after)
 
     def close(self) -> None:
         """Drops the graphs and their buffers. The state stays."""
         self.programs.clear()
 
+    def _go_back_to(self, moment: Before) -> None:
+        for rank, env in self.envs.items():
+            env.rng.step = moment.step
+            for name, value in moment.states[rank].items():
+                env.state[name].copy_(value)
+        if moment.generator is not None:
+            torch.set_rng_state(moment.generator)
+
+    def _start(
+        self, leaves: Sequence[Any], scalars: Sequence[float], binding: Binding, cut: Cutter | None
+    ) -> list[Any]:
+        world, layouts = self.world, binding.inputs
+        live = {
+            index: shards_in(leaf, on_processes(layout), world).cast(leaf.dtype)
+            for index, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True))
+            if layout and isinstance(leaf, LiveTensor)
+        }
+        batch = len(leaves) - len(self.signature.seed_dtypes)
+
+        def shard(index: int, layout: Layout, rank: int) -> torch.Tensor:
+            if index in live:
+                return live[index].tensors[rank]
+            return cut(index, layout, rank) if cut and index < batch else shards.cut(leaves[index], layout, rank)
+
+        def step(rank: int) -> Any:
+            inputs = [
+                float(leaves[index])
+                if layout is None
+                else shard(index, layout, rank).detach().to(world.device).contiguous()
+                for index, layout in enumerate(layouts)
+            ]
+            return self.programs[rank].step(*inputs, *scalars, symbols=binding.symbols)
+
+        return self._run_with_generators(step) if self._is_exact and world.simulated else world.run(step)
+
     @contextmanager
-    def _in_step(self) -> Generator[None]:
+    def _running(self, writes: bool = True) -> Generator[None]:
+        anomalies = detecting_anomalies(self.world, self.programs, self.envs)
+        with self._in_step(writes and bool(self.written)), _without_autocast(self.world.device), anomalies:
+            yield
+
+    @contextmanager
+    def _in_step(self, writes: bool) -> Generator[None]:
         """A run that fails before its first write leaves the ranks as they were, so training can go on."""
         generator = torch.get_rng_state() if self._is_exact else None
         for env in self.envs.values():
             env.has_written = False
         with self.world.in_step("a program") as call:
-            call.writes = bool(self.written)
+            call.writes = writes
             try:
                 yield
             except BaseException:
@@ -105,24 +186,29 @@ class Executable:
             torch.set_rng_state(copies[0].get_state())
         return results
 
-    def _whole(self, by_rank: Sequence[Sequence[Any]], binding: Binding) -> list[Any]:
-        results = []
-        for position, parts in enumerate(zip(*by_rank, strict=True)):
+    def _collect(self, by_rank: Sequence[Sequence[Any]], binding: Binding, first: int = 0) -> list[Any]:
+        """The results from position `first` on, each as a global value or as `Shards`."""
+        results, addresses = [], set[int]()
+        for position, parts in enumerate(zip(*by_rank, strict=True), first):
             result, held = binding.results[position], dict(zip(self.world.ranks, parts, strict=True))
             if result is None:
                 results.append(parts[0])
-            elif position in self.signature.stored:
-                results.append(self._live(*result, held))
+            elif position in self.signature.sharded:
+                results.append(self._shards(*result, held, addresses))
             else:
                 results.append(self.world.whole(*result, held))
         return results
 
-    def _live(self, layout: Layout, dtype: torch.dtype, held: Mapping[int, torch.Tensor | None]) -> torch.Tensor:
-        """A result that stays sharded. It is copied, since it may be a state or a CUDA graph's buffer."""
-        nothing = torch.empty(0, dtype=dtype, device=self.world.device)
-        tensors = [held[rank] if layout.holds(layout.mesh.coords(rank)) else None for rank in self.world.ranks]
-        parts = Shards.of(self.world, on_processes(layout), (nothing if part is None else part for part in tensors))
-        return as_tensor(parts.clone().reduced())
+    def _shards(self, layout: Layout, dtype: torch.dtype, held: Mapping[int, Any], addresses: set[int]) -> Shards:
+        """Two results may be one tensor, such as the gradients of two summands, but each gets memory of its own."""
+        tensors, layout = {}, _on_processes(layout)
+        for rank, part in held.items():
+            if layout.at and not layout.holds(layout.mesh.coords(rank)):
+                part = torch.empty(0, dtype=dtype, device=self.world.device)
+            is_taken = part.data_ptr() in addresses
+            tensors[rank] = part.clone(memory_format=torch.contiguous_format) if is_taken else part.contiguous()
+            addresses.add(part.data_ptr())
+        return Shards(self.world, layout, tensors)
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:

@@ -1,6 +1,7 @@
 """The scalar inputs of a step: read from the live optimizer, or else the program's defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,25 +9,28 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.convention import convention_of
 from shardir.errors import ShardirError
-from shardir.frontend.training.optimizers import hyperparameters_of
+from shardir.frontend.training.optimizers import hyperparameters_of, is_fusable
 
 Groups = list[dict[str, float]]
 
 
 class Hyperparameters:
-    def __init__(self, module: ModuleOp, optimizer: torch.optim.Optimizer | None) -> None:
+    def __init__(self, module: ModuleOp | None, optimizer: torch.optim.Optimizer | None) -> None:
         self.optimizer = optimizer
         self._defaults: dict[int, dict[str, float]] = {}
-        for item in convention_of(module).hyperparameters:
+        for item in convention_of(module).hyperparameters if module else ():
             self._defaults.setdefault(item.group, {})[item.name] = item.default
         self._with_momentum = {index for index, values in self._defaults.items() if values.get("momentum")}
         if optimizer is not None:
             self._require_fit(optimizer)
         self._structure = structure_of(optimizer)
 
-    def follow(self) -> None:
-        """Accepts the optimizer's groups as they are now, for a caller that compiles a program to fit them."""
-        groups = self.optimizer.param_groups if self.optimizer else ()
+    def follow(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Takes the groups of each SGD, Adam and AdamW as they are now, for a caller that fits its programs to them."""
+        fusable = list(filter(is_fusable, optimizers))
+        groups = [group for optimizer in fusable for group in optimizer.param_groups]
+        joined: Any = SimpleNamespace(param_groups=groups) if fusable else None
+        self.optimizer = fusable[0] if len(fusable) == 1 else joined
         self._defaults = dict(enumerate(map(hyperparameters_of, groups)))
         self._with_momentum = {index for index, values in self._defaults.items() if values.get("momentum")}
         self._structure = structure_of(self.optimizer)
@@ -65,8 +69,8 @@ class Hyperparameters:
         return has_all and (index in self._with_momentum or not values.get("momentum"))
 
     def _require_fit(self, optimizer: torch.optim.Optimizer) -> None:
-        if type(optimizer) not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
-            raise ShardirError(f"the optimizer {type(optimizer).__name__} is not supported; use SGD, Adam or AdamW")
+        if not is_fusable(optimizer):
+            raise ShardirError(f"the optimizer {type(optimizer).__name__} is not supported here; use parallelize")
         if not self._defaults:
             raise ShardirError("the program has no hyperparameters, so it takes no optimizer; export it with one")
         groups = optimizer.param_groups

@@ -24,7 +24,7 @@ Shapes = dict[Path, tuple[tuple[int, ...], torch.dtype]]
 class LocalBatch:
     """The batches of all `dp` coordinates, end to end. Making it is collective, and agrees on the shapes."""
 
-    def __init__(self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature) -> None:
+    def __init__(self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature | None) -> None:
         self._world, self._dp = world, mesh.axes_for(AxisRole.DATA)
         self._mesh = mesh
         self._own: dict[int, dict[Path, torch.Tensor]] = {}
@@ -33,7 +33,9 @@ class LocalBatch:
         )
         _, tree, shapes = parts[0]
         self._shapes = {at: own for at, _, own in parts}
-        self._dims = _row_dims(first, shapes)
+        self._dims = (
+            _row_dims(first, shapes) if first else {p: 0 if shape else None for p, (shape, _) in shapes.items()}
+        )
         for at, other_tree, other in parts:
             self._require_alike(at, (tree, shapes), (other_tree, other))
         self._paths = {}

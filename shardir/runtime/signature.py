@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.calls import seeds_of, yield_of
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.symbols import Binder
@@ -28,8 +29,8 @@ class Results(NamedTuple):
     output: Any
     metrics: Any
     grad_norm: torch.Tensor | None
-    stored: Sequence[torch.Tensor] = ()
-    """What the forward pass leaves in the model's attributes."""
+    sharded: Sequence[Any] = ()
+    """As `Shards`: what the convention calls stored, then any gradients, and what to divide those by."""
 
 
 class Binding(NamedTuple):
@@ -38,6 +39,9 @@ class Binding(NamedTuple):
     symbols: Values
     inputs: list[Layout | None]
     results: list[tuple[Layout, torch.dtype] | None]
+    """First those that the program yields."""
+    seeds: list[Layout | None]
+    """What a program that yields is resumed with. One that it does not use has None."""
 
 
 class ProgramSignature:
@@ -53,20 +57,28 @@ class ProgramSignature:
         count = len(types) - len(self.hyperparameters)
         self.inputs: list[Layout | None] = [layout_of(t) if is_tensor(t) else None for t in types[:count]]
         self.specs = [_spec_of(t) if is_tensor(t) else None for t in types[:count]]
-        results = return_of(entry).operand_types
+        self.yielded = len(pause.operands) if (pause := yield_of(entry)) else 0
+        results = [*(pause.operand_types if pause else ()), *return_of(entry).operand_types]
+        seeds = {index: layout_of(op.result) for index, op in seeds_of(entry).items()}
+        self._seeds = [seeds.get(index) for index in range(max(seeds, default=-1) + 1)]
+        batch = count - convention.seeds
+        self.seed_dtypes = [spec[1] for spec in self.specs[batch:] if spec]
         self.results = [(layout_of(t), _spec_of(t)[1]) if is_tensor(t) else None for t in results]
-        self._binder = Binder(module, [spec[0] for spec in self.specs if spec])
+        self._binder = Binder(module, [spec[0] for spec in self.specs[:batch] if spec])
         self._bound = lru_cache(_MAX_BINDINGS)(self._binding)
         self.needs_model = convention.needs_model
         self.has_norm = bool(convention.grad_norm)
         self.input_tree, self.output_tree = convention.inputs, convention.outputs
         if count < 0 or any(map(is_tensor, types[count:])):
             raise ShardirError("shardir.hyperparameters lists more than the f64 arguments that the program ends with")
-        _require_leaves(self.input_tree, count, "inputs")
+        _require_leaves(self.input_tree, batch, "inputs")
         self.metrics_tree = convention.metrics
-        returned = len(results) - self.has_norm - convention.stored
-        self.stored = range(returned, returned + convention.stored)
-        """The positions of the results that stay sharded."""
+        self.stored, self.gradients = convention.stored, convention.gradients
+        has_divisor = self.has_norm and bool(self.gradients)
+        sharded = self.stored + convention.input_gradients + len(self.gradients) + has_divisor
+        returned = len(results) - self.has_norm - sharded
+        self.sharded = range(returned, returned + sharded)
+        """The positions of the results that are not gathered."""
         self._output_count = returned - (_leaf_count(self.metrics_tree) or 0)
         _require_leaves(self.metrics_tree, returned - max(self._output_count, 0), "metrics")
         _require_leaves(self.output_tree, self._output_count, "outputs")
@@ -93,7 +105,7 @@ class ProgramSignature:
     def bind(self, leaves: Sequence[Any], numbers: Values | None = None) -> Binding:
         """`numbers` has the symbols that are no input's dim. Refuses what the program's bounds and guards do."""
         if not self.symbols:
-            return Binding({}, self.inputs, self.results)
+            return Binding({}, self.inputs, self.results, self._seeds)
         shapes = tuple(leaf.shape for leaf in leaves if isinstance(leaf, torch.Tensor))
         given = ((s.name, numbers[s.name]) for s in self.symbols if numbers and s.name in numbers)
         return self._bound(shapes, tuple(given))
@@ -101,13 +113,14 @@ class ProgramSignature:
     def _binding(self, shapes: Sequence[torch.Size], numbers: Sequence[tuple[str, float]]) -> Binding:
         values = self._binder(shapes, dict(numbers))
         inputs = [layout and layout.evaluated(values) for layout in self.inputs]
-        return Binding(values, inputs, [result and (result[0].evaluated(values), result[1]) for result in self.results])
+        results = [result and (result[0].evaluated(values), result[1]) for result in self.results]
+        return Binding(values, inputs, results, [layout and layout.evaluated(values) for layout in self._seeds])
 
     def unpack(self, results: Sequence[Any], symbols: Values) -> Results:
         outputs, rest = results[: self._output_count], results[self._output_count :]
         metrics = {} if self.metrics_tree is None else _filled(self.metrics_tree, rest, symbols)
-        stored = [results[position] for position in self.stored]
-        return Results(self._output(outputs, symbols), metrics, rest[-1] if self.has_norm else None, stored)
+        sharded = [results[position] for position in self.sharded]
+        return Results(self._output(outputs, symbols), metrics, rest[-1] if self.has_norm else None, sharded)
 
     def _output(self, results: Sequence[Any], symbols: Values) -> Any:
         if self.output_tree is not None:

@@ -1,7 +1,7 @@
 """A copy of a rank's graph that tells `torch.profiler` which phase, module and collective is running."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any
@@ -14,6 +14,7 @@ from xdsl.ir import Operation
 from shardir.backend.lowering.graphs import graph_module
 from shardir.dialects.annotations import MICROBATCH
 from shardir.dialects.attributes import from_attr
+from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.collectives import CollectiveOp, CommunicationOp, WaitOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.origin import ORIGIN, Origin, Phase, origin_of
@@ -54,10 +55,21 @@ class Profiled:
         self._function = self._copy(function) if _module_of(function) else function
 
     def __call__(self, *arguments: object) -> Any:
+        result = self._shown(self._function, *arguments)
+        return self._in_halves(result) if isinstance(result, Generator) else result
+
+    def _in_halves(self, frame: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        seeds = yield self._shown(next, frame)
+        try:
+            self._shown(frame.send, seeds)
+        except StopIteration as end:
+            return end.value
+
+    def _shown(self, function: Callable[..., Any], *arguments: object) -> Any:
         self._prefix = self._root
         try:
             self._show(())
-            return self._function(*arguments)
+            return function(*arguments)
         finally:
             self._prefix = ()
             self._show(())
@@ -104,7 +116,7 @@ class _Copier:
         runner = self.profiled._runner
         if node.op == "get_attr":
             return self._constant(self._attribute(node))
-        if runner is None or not ops or isinstance(ops[0], CollectiveOp | ExchangeOp | CallOp):
+        if runner is None or not ops or isinstance(ops[0], CollectiveOp | ExchangeOp | CallOp | YieldOp):
             return self.graph.node_copy(node, self.values.__getitem__)
         arguments, keywords = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         copy = self._call(partial(_run_node, runner, node.target), *arguments, **keywords)

@@ -86,6 +86,8 @@ class Emitter:
         """The values that were made in the tensor of a state, with its name."""
         self.late_stores: dict[str, fx.Node] = {}
         self.callees: dict[object, Any] = {}
+        self.seeds: fx.Node | None = None
+        """What the caller resumes a program with that has yielded."""
         self.op: Operation | None = None
         self._readers: Counter[Buffer] | None = None
         self._has_written = False

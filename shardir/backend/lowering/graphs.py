@@ -7,12 +7,21 @@ import torch
 from torch import fx
 from xdsl.ir import Operation
 
+YIELD = "__yield__"
+"""A node that calls this method on a value stands for Python's `yield value`."""
+
 
 def graph_module(graph: fx.Graph, constants: dict[str, object]) -> fx.GraphModule:
     module = fx.GraphModule(torch.nn.Module(), fx.Graph())
     vars(module).update(constants)  # as plain attributes they cost no call of `Module.__getattr__`
+    if any(node.target == YIELD for node in graph.nodes):
+        graph.on_generate_code(lambda _: _with_yield)
     module.graph = graph
     return module
+
+
+def _with_yield(lines: list[str]) -> list[str]:
+    return [re.sub(rf"(\w+)\.{YIELD}\(\)", r"yield \1", line) for line in lines]
 
 
 def failed_op(traceback: TracebackType | None) -> Operation | None:

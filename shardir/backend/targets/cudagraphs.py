@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.backend.env import Env
 from shardir.backend.lowering.randomness import is_capturable
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.routing import RouteOp
@@ -48,6 +49,8 @@ def _own_obstacle(module: ModuleOp) -> str | None:
     for op in (op for function in steps_of(module) for op in function.body.block.ops):
         if isinstance(op, SendOp | RecvOp):
             return "messages between stages outlast a step's calls"
+        if isinstance(op, YieldOp):
+            return "the backward pass waits for the loop"
         if isinstance(op, RouteOp):
             return "the number of rows that each expert gets differs from step to step"
         if isinstance(op, CommunicationOp | ExchangeOp) and not torch.distributed.is_initialized():

@@ -19,7 +19,7 @@ class SavedGradients:
 
     def clear(self, tensors: Iterable[torch.Tensor], unless: Callable[[torch.Tensor], bool] = lambda _: False) -> None:
         """Clears every leaf that a backward pass from `tensors` could reach. No leaf is cleared twice."""
-        for leaf in _leaves(tensors):
+        for leaf in leaves_behind(tensors):
             if id(leaf) not in self._saved and not unless(leaf):
                 self._saved[id(leaf)] = leaf, leaf.grad
                 leaf.grad = None
@@ -32,7 +32,7 @@ class SavedGradients:
             leaf.grad = gradient
 
 
-def _leaves(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+def leaves_behind(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     pending: list[Any] = []
     for tensor in tensors:
         if tensor.grad_fn is not None:

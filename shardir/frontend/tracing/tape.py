@@ -48,6 +48,11 @@ class Call:
     time: int = field(default_factory=_clock.__next__)
 
 
+def now() -> int:
+    """A time that is later than that of every call so far."""
+    return next(_clock)
+
+
 def substitute(item: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
     """An argument, or a list or dict of them, with each instance of `kind` replaced."""
     if isinstance(item, kind):

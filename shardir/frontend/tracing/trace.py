@@ -13,15 +13,16 @@ from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.guards.surroundings import Surroundings, surroundings_of
 from shardir.frontend.guards.watch import Watch
 from shardir.frontend.tracing.attention import fused_attention
+from shardir.frontend.tracing.calls import CallRequest, TracedCall, traced_call
 from shardir.frontend.tracing.generators import PythonGenerators
-from shardir.frontend.tracing.gradients import SavedGradients
+from shardir.frontend.tracing.gradients import SavedGradients, leaves_behind
 from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
 from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.sources import Origins, error_from
-from shardir.frontend.tracing.tape import Call, Value
+from shardir.frontend.tracing.tape import Call, Value, now
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
 from shardir.interop.private import tracing as internals
@@ -49,6 +50,8 @@ class Job:
     names: frozenset[str] = frozenset()
     """Attributes to guard even if no code is seen to name them."""
     variables: Variables = field(default_factory=Variables)
+    call: CallRequest | None = None
+    """For a call in the user's own loop, where `loss` gives the model's outputs."""
 
 
 @dataclass
@@ -71,11 +74,13 @@ class Trace:
     stored: list[Value] = field(default_factory=list)
     """The tensors that it leaves in Python objects."""
     readings: list[Reading] = field(default_factory=list)
+    call: TracedCall | None = None
     surroundings: Surroundings = field(init=False)
 
     @property
     def results(self) -> list[Value]:
-        return [*self.outputs, *self.metrics, *self.stored, *self.gradients.values(), *self.writes.values()]
+        gradients = [*self.gradients.values(), *(self.call.input_gradients.values() if self.call else ())]
+        return [*self.outputs, *self.metrics, *self.stored, *gradients, *self.writes.values()]
 
     def kept(self, exact: bool) -> list[Value]:
         """All that a program must compute. With exact random numbers, an unused random op still moves the generator."""
@@ -174,7 +179,9 @@ class _Tracer:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would read the gradients' values
-        stack.enter_context(torch.set_grad_enabled(self.job.trained is not None))
+        stack.enter_context(
+            torch.set_grad_enabled(self.job.trained is not None or bool(self.job.call and self.job.call.with_grad))
+        )
         stack.enter_context(internals.traceable())
         stack.enter_context(fused_attention())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
@@ -200,6 +207,8 @@ class _Tracer:
         return batch
 
     def _step(self, batch: Any) -> None:
+        if self.job.call:
+            return self._call(batch, self.job.call)
         with self.recorder.recording(), self.watch.running():
             if self.job.trained is None:
                 output = self.job.loss(self.job.model, batch) if self.job.loss else trees.call(self.job.model, batch)
@@ -207,6 +216,29 @@ class _Tracer:
                 output = self._loss(batch)
                 self._backward(output, self.job.trained)
         self.trace.outputs, self.trace.output_tree = self._flattened(output)
+        for state in self.job.states:
+            self._note_write(state)
+
+    def _call(self, batch: Any, request: CallRequest) -> None:
+        assert self.job.loss is not None
+        leaves = trees.flatten(batch)[0]
+        inputs = {index: leaves[index].requires_grad_() for index in request.inputs}
+        with self.recorder.recording(), self.watch.running():
+            result = self.job.loss(self.job.model, batch)
+        call = self.trace.call = traced_call(result, request, self.recorder, list(self.watch.walk.index))
+        outputs, call.turn = call.templates.computed, now()
+        self.trace.outputs = list(map(self.recorder.read, outputs))
+        trained = [state for state in self.job.states if state.tensor.requires_grad]
+        reached = {id(leaf) for leaf in leaves_behind(outputs)}
+        call.parameters = tuple(s.name for s in trained if {id(s.tensor), id(self.proxies[s.name])} & reached)
+        if call.seeded:
+            roots = [outputs[index] for index in call.seeded]
+            seeds = [self.recorder.input(Meta.dense(Meta.of(root).shape, root.dtype)) for root in roots]
+            call.seeds = self.recorder.inputs[-len(seeds) :]
+            with self.recorder.recording(), self.watch.running():
+                self._differentiate(roots, seeds, trained)
+            call.parameters = tuple(dict.fromkeys([*call.parameters, *self.trace.gradients]))
+            call.input_gradients = {i: self.recorder.read(x.grad) for i, x in inputs.items() if x.grad is not None}
         for state in self.job.states:
             self._note_write(state)
 
@@ -232,7 +264,7 @@ class _Tracer:
         self.trace.states[state.name] = self.recorder.inputs[-1]
         if state.role == "parameter":
             internals.mark_as_parameter(proxy.requires_grad_(state.tensor.requires_grad))
-            for hook in internals.gradient_hooks(state.tensor) if proxy.requires_grad else ():
+            for hook in internals.gradient_hooks(state.tensor) if proxy.requires_grad and not self.job.call else ():
                 proxy.register_hook(hook)
             if self.mixed:
                 self.mixed.from_parameters.add(self.recorder.inputs[-1])
@@ -260,10 +292,14 @@ class _Tracer:
         states = [state for state in self.job.states if state.name in trained and state.tensor.requires_grad]
         if not states or not loss.requires_grad:
             raise ShardirError("the loss depends on none of the optimizer's parameters that require a gradient")
-        outside = [tensor for tensor, _ in self.recorder.captured.values()]
-        self.saved_gradients.clear([loss, *outside], unless=self.recorder.owns)
         self.origins.backward = True
-        loss.backward(self._seed(loss), retain_graph=True)  # an outside tensor's graph is not ours to free
+        self._differentiate([loss], [self._seed(loss)], states)
+
+    def _differentiate(self, roots: list[torch.Tensor], seeds: Sequence[Any], states: Sequence[ModelTensor]) -> None:
+        outside = [tensor for tensor, _ in self.recorder.captured.values()]
+        self.saved_gradients.clear([*roots, *outside], unless=self.recorder.owns)
+        self.origins.backward = True
+        torch.autograd.backward(roots, seeds, retain_graph=True)  # an outside tensor's graph is not ours to free
         for state in states:
             # A closure may hold the parameter itself, and autograd then reaches that as well as its proxy.
             proxy = self.proxies[state.name]
@@ -281,12 +317,12 @@ class _Tracer:
     def _note_write(self, state: ModelTensor) -> None:
         """A module may change a buffer in place, or assign it another tensor."""
         proxy, before = self.proxies[state.name], self.first_values[state.name]
-        now = next((table.get(key) for table, key in state.places if table.get(key) is not proxy), proxy)
-        if now is None or Meta.of(now).shape != before.meta.shape:
+        current = next((table.get(key) for table, key in state.places if table.get(key) is not proxy), proxy)
+        if current is None or Meta.of(current).shape != before.meta.shape:
             if state.role != "constant":
                 raise ShardirError(f"the forward pass changes the shape of {state.name!r}; state keeps its shape")
             self.replaced.add(state.name)
-        elif (after := self.recorder.read(now)) is not before:
+        elif (after := self.recorder.read(current)) is not before:
             if state.name in self.trace.gradients:
                 raise ShardirError(
                     f"the forward pass changes the trained parameter {state.name!r}; "

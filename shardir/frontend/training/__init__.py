@@ -1,1 +1,1 @@
-"""The functions of a training program: `@startup`, and `@step` with its optimizer update."""
+"""The parts of a training program that no trace gives: `@startup`, and the optimizer's update."""

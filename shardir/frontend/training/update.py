@@ -48,6 +48,21 @@ class Update:
                     self._optimize(name, group, [*hyperparameters, *guards])
         return norm
 
+    def returned(self, options: Options, scale: SSAValue | None) -> list[SSAValue]:
+        """For an update outside the program: the gradients, then what to divide them by and their norm, if needed."""
+        needs_norm = options.clip_grad_norm is not None or options.may_skip
+        norm, guards = self._guards(options, scale) if needs_norm else (None, [])
+        gradients = self.marked()
+        return gradients if norm is None else [*gradients, guards[0] if guards else self.b.full(_SCALAR, 1.0), norm]
+
+    def marked(self) -> list[SSAValue]:
+        gradients = []
+        for name in self.gradients:
+            self._belong_to(name)
+            gradients.append(self._gradient(name))
+        self._belong_to("")
+        return gradients
+
     def _optimize(self, name: str, group: Group, scalars: Sequence[SSAValue]) -> None:
         self._belong_to(name)
         shape, dtype, _ = self.states[name].tensor

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 __all__ = ["Overload"]
 
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
-foreach_add_, foreach_div_ = torch._foreach_add_, torch._foreach_div_
+foreach_add_, foreach_div_, foreach_norm = torch._foreach_add_, torch._foreach_div_, torch._foreach_norm
 
 
 def schema_of(overload: Overload) -> torch.FunctionSchema:

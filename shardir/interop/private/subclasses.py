@@ -1,9 +1,11 @@
 """Tensor subclasses that have no data of their own, and turning a user's tensor into one."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils import _foreach_utils
 
 from shardir.interop.private.tracing import Meta, untraced
 
@@ -49,3 +51,14 @@ def supply_assigned_data(cls: type[T], data_of: Callable[[T], torch.Tensor]) -> 
         return op.decompose(target, source)
 
     _library.impl(op, is_compatible, "PythonTLSSnapshot")
+
+
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Lets torch's optimizers and `clip_grad_norm_` hand whole lists of such tensors to one op."""
+    for module in (_foreach_utils, sys.modules["torch.optim.optimizer"]):
+        vars(module)["_foreach_supported_types"].append(cls)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Goes up with each write in place."""
+    return tensor._version

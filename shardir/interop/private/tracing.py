@@ -1,6 +1,7 @@
 """Every private torch API that the front end leans on."""
 
 import math
+import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
@@ -14,7 +15,7 @@ from torch.autograd.grad_mode import _force_original_view_tracking
 from torch.distributions import Distribution
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 from shardir.dialects.sizes import estimate, is_static
 from shardir.interop.assumptions import is_symbolic_trace
@@ -174,6 +175,10 @@ class Interceptor(TorchDispatchMode):
         return self.handle(func, args, kwargs or {})
 
 
+def is_recording() -> bool:
+    return any(isinstance(mode, Interceptor) for mode in _get_current_dispatch_mode_stack())
+
+
 def wrapper_tensor(cls: type[T], meta: Meta, sharing: torch.Tensor | None = None) -> T:
     """A CPU tensor with no data, whose storage is only an identity."""
     make: Any = torch.Tensor._make_wrapper_subclass
@@ -281,12 +286,16 @@ def gradient_hooks(tensor: torch.Tensor) -> Iterable[Callable[..., Any]]:
     return (tensor._backward_hooks or {}).values()
 
 
-def has_update_hooks(optimizer: Any) -> bool:
-    """Whether code is registered to run between the backward pass and the end of `optimizer.step()`."""
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks) or any(
-        parameter._post_accumulate_grad_hooks for parameter in parameters
-    )
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether code of the user's runs around `optimizer.step()`."""
+    module: Any = sys.modules["torch.optim.optimizer"]
+    shared = (*module._global_optimizer_pre_hooks.values(), *module._global_optimizer_post_hooks.values())
+    has_shared = any(not getattr(hook, "__module__", "").startswith(("shardir.", "torch.")) for hook in shared)
+    return has_shared or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def ordinary(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, Operation
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.collectives import (
     AllReduceOp,
     CollectiveOp,
@@ -60,7 +61,7 @@ class _Scheduler:
         is_blocked = any(v.owner in self.in_flight or v.owner in self.deferred for v in op.operands)
         if is_blocked and self._can_defer(op):
             self.deferred[op] = self.clock
-        elif isinstance(op, ReturnOp):
+        elif isinstance(op, ReturnOp | YieldOp):
             self._run_deferred(list(self.deferred))
             self._wait(self.in_flight.values())
             self.order[op] = None

@@ -58,8 +58,8 @@ def loop_of(
 
 
 def only_returned(ops: Sequence[Operation]) -> set[Operation]:
-    """The ops that no state depends on, such as those of a metric."""
-    stored = {op for op in ops if isinstance(op, StoreOp)}
+    """The ops that no state and no gradient depends on, such as those of a metric."""
+    stored = {op for op in ops if isinstance(op, StoreOp) or phase_of(op) == Phase.BACKWARD}
     for op in reversed(ops):
         if op in stored:
             stored.update(producers(op))

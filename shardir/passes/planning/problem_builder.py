@@ -18,7 +18,7 @@ from shardir.dialects.dist.origin import Phase, origin_of, phase_of
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, layout_of, tensor_of
 from shardir.dialects.module import mesh_of, states_of, steps_of
-from shardir.dialects.optim import UpdateOp, marker_of
+from shardir.dialects.optim import GradientOp, UpdateOp, marker_of
 from shardir.dialects.rules.assignment import Assignment
 from shardir.dialects.settings import options_of
 from shardir.passes.cost import cluster_of, op_seconds
@@ -58,6 +58,9 @@ class ProblemBuilder:
 
     def _add_function(self, function: FuncOp) -> None:
         variables = _variables_of(function)
+        self._markers: dict[Variable, GradientOp] = {
+            op.symbol: op for op in function.body.block.ops if isinstance(op, GradientOp)
+        }
         free_dims = [
             dim for value, name in variables.items() if name in self.free for dim in self.classes.leaves(value)
         ]
@@ -73,8 +76,8 @@ class ProblemBuilder:
         update = next((use.operation for use in value.uses if isinstance(use.operation, UpdateOp)), None)
         node = self.problem.variables.get(name) or self._variable_node(value, name, update)
         self.sources[value] = node, 0
-        if update:
-            self.readers.setdefault(marker_of(update).gradient, []).append((node, 0))
+        if marker := marker_of(update) if update else self._markers.get(name):
+            self.readers.setdefault(marker.gradient, []).append((node, 0))
 
     def _variable_node(self, value: SSAValue, name: Variable, update: UpdateOp | None) -> Node:
         state = self.states[name] if isinstance(name, str) else None
@@ -96,8 +99,9 @@ class ProblemBuilder:
         )
         is_split_by_zero = self.zero == 3 and state is not None and state.role == "parameter"
         held, traffic = size * (zero_share if is_split_by_zero else 1), 0.0
-        if update:
-            moments = sum(bool(tensor_of(slot).shape) for slot in update.slots.values())
+        if update or (state and state.symbol in self._markers):
+            # An optimizer outside the program is taken to be like Adam.
+            moments = sum(bool(tensor_of(slot).shape) for slot in update.slots.values()) if update else 2
             has_master = size < 4
             optimizer_state = 4 * (moments + has_master) * zero_share
             held += optimizer_state

@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import Builder, erase
+from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import ORIGIN, Phase, error_at, origin_of, phase_of
@@ -82,6 +83,8 @@ class _Inserter:
     def _needs(self, op: Operation) -> tuple[Layout, ...]:
         if isinstance(op, StoreOp):
             return (layout_of(self.states[op.symbol].type),)
+        if isinstance(op, YieldOp):
+            return tuple(layout_of(value).with_partial(()) for value in op.operands)
         if isinstance(op, ExchangeOp):
             return op.operand_layouts()
         if not isinstance(op, RuledOp):

@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import expand
+from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import Phase, phase_of
@@ -166,7 +167,7 @@ class Sweeps:
             return [self.layout(op.results[0])]
         if isinstance(op, StoreOp):
             return [self.states[op.symbol]] if op.symbol in self.states else []
-        return [self.layout(value).with_partial(())] if isinstance(op, ReturnOp) else [self.layout(value)]
+        return [self.layout(value).with_partial(())] if isinstance(op, ReturnOp | YieldOp) else [self.layout(value)]
 
     def _operands(self, op: RuledOp) -> tuple[Layout, ...]:
         return tuple(map(self.layout, op.tensors))

@@ -7,6 +7,7 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import Phase, error_at, phase_of
@@ -14,7 +15,7 @@ from shardir.dialects.dist.state import LoadOp, PersistOp, StateOp, StoreOp
 from shardir.dialects.dist.types import layout_of, set_type, tensor_of, tensor_type, with_layout
 from shardir.dialects.module import body_ops, refresh_signature, states_of, steps_of
 from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp, gradient_markers
-from shardir.dialects.settings import update_options
+from shardir.dialects.settings import options_of, update_options
 from shardir.passes.sharding.inference import infer_layouts
 from shardir.passes.sharding.zero import zero_axes, zero_layout
 
@@ -47,6 +48,9 @@ class MasterWeights(ModulePass):
                     _split_gradient(marker, axes)
             refresh_signature(function)
         program = _Program(op)
+        for marker in _returned_gradients(op):
+            if program.states[marker.symbol].tensor.dtype in LOW_PRECISION:
+                program.declare_master(program.states[marker.symbol], marker)
         for update, parameter in program.updates():
             if tensor_of(update.parameter).dtype in LOW_PRECISION:
                 program.add_master(update, parameter)
@@ -79,16 +83,7 @@ class _Program:
         return [(op, state) for op, state in read if state and state.role in ("parameter", "master")]
 
     def add_master(self, update: UpdateOp, parameter: StateOp) -> None:
-        name, layout = f"{parameter.symbol}.master", layout_of(update.results[0])
-        if name in self.states:
-            raise error_at(update, f"@{parameter.symbol} is updated in low precision, though @{name} exists")
-        type_ = tensor_type(layout.shape, "f32", layout)
-        master = self.states[name] = StateOp.declare(name, "master", type_, of=parameter.symbol)
-        self.module.body.block.insert_op_after(master, parameter)
-        if mark := self.marks.get(parameter.symbol):
-            builder = Builder(mark)
-            builder.insert(PersistOp.of(cast(builder, _before_cast(mark.operands[0]), "f32"), name))
-
+        name, type_ = f"{parameter.symbol}.master", self.declare_master(parameter, update).type
         load = Builder(update).insert(LoadOp.of(name, type_))
         self.loads[name], update.operands[0] = [load], load.results[0]
         result, builder = update.results[0], Builder.after(update.results[0])
@@ -98,6 +93,19 @@ class _Program:
         low = builder.aten("to", result, dtype=parameter.tensor.dtype)
         for use in users:
             use.operation.operands[use.index] = low
+
+    def declare_master(self, parameter: StateOp, marker: GradientMarker) -> StateOp:
+        """It starts in the layout of the marker's result."""
+        name, layout = f"{parameter.symbol}.master", layout_of(marker.results[0])
+        if name in self.states:
+            raise error_at(marker, f"@{parameter.symbol} is updated in low precision, though @{name} exists")
+        type_ = tensor_type(layout.shape, "f32", layout)
+        master = self.states[name] = StateOp.declare(name, "master", type_, of=parameter.symbol)
+        self.module.body.block.insert_op_after(master, parameter)
+        if mark := self.marks.get(parameter.symbol):
+            builder = Builder(mark)
+            builder.insert(PersistOp.of(cast(builder, _before_cast(mark.operands[0]), "f32"), name))
+        return master
 
     def split_update(self, update: UpdateOp, layout: Layout) -> None:
         """Runs an update in `layout`, and reopens the layouts of what depends on that."""
@@ -118,6 +126,16 @@ class _Program:
 
     def _state_of(self, value: SSAValue) -> StateOp | None:
         return self.states[value.owner.symbol] if isinstance(value.owner, LoadOp) else None
+
+
+def _returned_gradients(module: ModuleOp) -> list[GradientOp]:
+    """The markers of the gradients for an update outside the program, if that is to have master weights.
+
+    In the user's own loop, a model that is in low precision by itself trains as it would on one device.
+    """
+    convention = convention_of(module)
+    wanted = set(convention.gradients) if options_of(module).precision or not convention.is_call else ()
+    return [op for op in body_ops(module) if isinstance(op, GradientOp) and op.symbol in wanted]
 
 
 def _before_cast(value: SSAValue) -> SSAValue:

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,9 +15,9 @@ from shardir.backend.random_streams import RandomStreams
 from shardir.errors import ShardirError
 from shardir.runtime.checkpoint.export import Export
 from shardir.runtime.checkpoint.formats import WeightFormat
-from shardir.runtime.checkpoint.load import Load, MakeRoom, Record
+from shardir.runtime.checkpoint.hooks import CheckpointHooks, Record
+from shardir.runtime.checkpoint.load import Load
 from shardir.runtime.checkpoint.save import Save
-from shardir.runtime.distributed.calls import Details
 from shardir.runtime.distributed.world import World
 from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.state.sharded import ShardedState
@@ -34,16 +35,17 @@ class Checkpointer:
         exact: bool,
         weight_format: WeightFormat | None,
     ) -> None:
-        self._state, self._world, self._hyperparameters, self._streams = state, world, hyperparameters, streams
+        self._state, self._world, self.hyperparameters, self._streams = state, world, hyperparameters, streams
         self._exact, self._format = exact, weight_format or WeightFormat()
         self._saver: threading.Thread | None = None
+        weakref.finalize(self, world.close)  # the model's live tensors keep the world itself
 
-    def save(self, path: object, extras: Any, background: bool, details: Details) -> Future[None]:
-        with self._world.in_step("save", lambda: {"background=": bool(background), **details()}):
+    def save(self, path: object, extras: Any, background: bool, hooks: CheckpointHooks) -> Future[None]:
+        with self._world.in_step("save", lambda: {"background=": bool(background), **hooks.details()}):
             self._wait()
             folder, record = _as_path(path), self._record(extras)
             exchange = self._world.side_channel() if background else self._world.all_gather_object
-            save = Save(self._state, exchange, folder, record, snapshot=background)
+            save = Save(hooks.before_save(self._state, record), exchange, folder, record, snapshot=background)
             if not background:
                 save.run()
                 done: Future[None] = Future()
@@ -57,16 +59,17 @@ class Checkpointer:
         executor.shutdown(wait=False)
         return pending
 
-    def load(self, path: object, weights_only: bool, strict: bool, make_room: MakeRoom) -> Any:
+    def load(self, path: object, weights_only: bool, strict: bool, hooks: CheckpointHooks) -> Any:
         options = {"weights_only": bool(weights_only), "strict": bool(strict)}
         with self._world.in_step("load", lambda: options, restores=True) as call:
             self._wait()
-            load = Load(self._state, _as_path(path), self._format, make_room, **options)
+            load = Load(self._state, _as_path(path), self._format, hooks, **options)
             record = load.run(self._world.all_gather_object, self._vet)
             call.restores = record is not None
+        hooks.after_load(record)
         if record is None:
             return None
-        self._hyperparameters.restore(record["hyperparameters"])
+        self.hyperparameters.restore(record["hyperparameters"])
         for streams in self._streams:
             streams.seed, streams.step = record["seed"], record["step"]
         if self._exact:
@@ -74,10 +77,10 @@ class Checkpointer:
         return record["extras"]
 
     def save_pretrained(
-        self, path: object, dtype: torch.dtype | None, max_shard_size: int | str, details: Details
+        self, path: object, dtype: torch.dtype | None, max_shard_size: int | str, hooks: CheckpointHooks
     ) -> None:
         options = {"dtype=": dtype, "max_shard_size=": max_shard_size}
-        with self._world.in_step("save_pretrained", lambda: {**options, **details()}):
+        with self._world.in_step("save_pretrained", lambda: {**options, **hooks.details()}):
             self._wait()
             Export(self._state, self._world, _as_path(path), self._format).run(dtype, max_shard_size)
 
@@ -87,7 +90,7 @@ class Checkpointer:
 
     def _record(self, extras: Any) -> Record:
         return {
-            "hyperparameters": self._hyperparameters.saved(),
+            "hyperparameters": self.hyperparameters.saved(),
             "seed": self._streams[0].seed,
             "step": self._streams[0].step,
             "generator": torch.get_rng_state(),
@@ -95,7 +98,7 @@ class Checkpointer:
         }
 
     def _vet(self, record: Record) -> None:
-        self._hyperparameters.vet(record["hyperparameters"])
+        self.hyperparameters.vet(record["hyperparameters"])
 
     def _wait(self) -> None:
         # The saver's own thread gets here from a future's callback, or when it happens to collect a discarded step.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from shardir.runtime.checkpoint import manifest, metadata, safetensors
 from shardir.runtime.checkpoint.chunks import Stored, blocks_of, fill, needed
 from shardir.runtime.checkpoint.files import Folder
 from shardir.runtime.checkpoint.formats import Converted, WeightFormat
+from shardir.runtime.checkpoint.hooks import CheckpointHooks, Record
 from shardir.runtime.checkpoint.matching import (
     Reads,
     are_equal,
@@ -24,10 +25,6 @@ from shardir.runtime.checkpoint.matching import (
 from shardir.runtime.checkpoint.reader import CheckpointReader
 from shardir.runtime.distributed.agreement import Exchange, together
 from shardir.runtime.state.sharded import ShardedState, Variable, listed
-
-Record = dict[str, Any]
-MakeRoom = Callable[[Mapping[str, str | None], Mapping[str, torch.dtype]], None]
-"""Lets the state grow by what a checkpoint has: the parameter of each optimizer state, and each weight's dtype."""
 
 
 class LoadPlan(NamedTuple):
@@ -47,13 +44,13 @@ class Load:
         state: ShardedState,
         path: Path,
         weight_format: WeightFormat,
-        make_room: MakeRoom,
+        hooks: CheckpointHooks,
         *,
         weights_only: bool,
         strict: bool,
     ) -> None:
         self._state, self._path, self._format = state, path, weight_format
-        self._weights_only, self._strict, self._make_room = weights_only, strict, make_room
+        self._weights_only, self._strict, self._hooks = weights_only, strict, hooks
         is_entry = path.suffix == ".safetensors" or path.name in (metadata.NAME, safetensors.INDEX)
         self._file = path.name if is_entry and os.path.isfile(path) else None
         self._folder = Folder(path.parent if self._file else path)
@@ -99,10 +96,10 @@ class Load:
     def _plan_checkpoint(self, vet: Callable[[Record], object]) -> LoadPlan:
         reader = CheckpointReader(self._folder)
         tensors, record = reader.tensors(), reader.record()
-        slots = {name: tensors.pop(name) for name in record["slots"]} if record else {}
         if record and not self._weights_only:
             vet(record)
-            self._make_room(record["slots"], {name: stored.dtype for name, stored in tensors.items()})
+            self._state = self._hooks.before_load(self._state, record, tensors)
+        slots = {name: tensors.pop(name) for name in record["slots"]} if record else {}
         weights = tensors if record else model_within(self._state, tensors)
         reads = match_weights(self._state, weights, self._path, self._strict)
         if not self._file:

@@ -53,6 +53,11 @@ class LiveCall:
         """Where the call runs: on the mesh of what it writes, or else of its first live operand."""
         return (self.written_storages or self.storages)[0].best
 
+    @property
+    def overwrites(self) -> bool:
+        """Whether what the call writes to keeps nothing of its old value."""
+        return schema_of(self.op).name in _OVERWRITES and not self.refs[0].views
+
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """A call that writes to a master weight widens all its operands of the parameter's dtype."""
         return next((storage.precise_dtype for storage in self.written_storages if storage.dtype == dtype), dtype)
@@ -75,4 +80,4 @@ class LiveCall:
     def commit(self, storage: Storage, value: Shards) -> None:
         name = schema_of(self.op).name
         arguments = substitute([self.args, self.kwargs], Ref, lambda ref: [view.args for view in ref.views])
-        storage.write(value, Write(name, arguments, name in _OVERWRITES and not self.refs[0].views))
+        storage.write(value, Write(name, arguments, self.overwrites))

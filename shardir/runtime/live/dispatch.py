@@ -1,4 +1,4 @@
-"""Running one op on live tensors. Its results are `Shards`, ordinary tensors or plain values."""
+"""Running one op on live tensors. Its results are `Shards`, refs, ordinary tensors or plain values."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,14 +8,36 @@ import torch
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.tape import aten, named, substitute, unnamed
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.runtime.distributed.world import World
+from shardir.runtime.live.alike import run_alike
 from shardir.runtime.live.call import LiveCall
 from shardir.runtime.live.gathered import run_gathered
 from shardir.runtime.live.pointwise import is_pointwise, pointwise_layout, run_pointwise
 from shardir.runtime.live.programs import prepare
 from shardir.runtime.live.shards import Shards
+from shardir.runtime.live.shared_out import SharedOut
 from shardir.runtime.live.storage import Ref, Storage
+from shardir.runtime.live.unreduced import accumulate
 
 _LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
+
+_shared_out: list[SharedOut] = []
+"""It has one item during the step of an optimizer whose own code runs."""
+
+
+def share_out(world: World) -> None:
+    stop_sharing_out()
+    if len(world.ranks) > 1 or not world.simulated:
+        _shared_out.append(SharedOut(world, _execute_one))
+
+
+def stop_sharing_out() -> None:
+    while _shared_out:
+        _shared_out.pop().finish()
+
+
+def is_sharing_out() -> bool:
+    return bool(_shared_out)
 
 
 def execute(call: LiveCall) -> Any:
@@ -25,12 +47,32 @@ def execute(call: LiveCall) -> Any:
             f"{name} is called on {call.anchor.name}, which shardir has sharded and keeps equal across ranks; "
             "remove the call, or make it on a copy from full_tensor()"
         )
-    if name.startswith("new_"):  # only its dtype and device count
-        return call.run(lambda ref: ref.storage.best.first.new_empty(0, dtype=ref.meta.dtype))
+    if name.startswith("new_"):
+        return _new(call)
+    if accumulate(call):
+        return None
+    if _shared_out and (results := _shared_out[0].defer(call)) is not NotImplemented:
+        return results
+    if (results := run_alike(call)) is not NotImplemented:
+        return results
     if name.startswith(_LISTWISE):
         results = [_execute_one(item) for item in _items(call)]
         return None if call.written else [result[0] if isinstance(result, list) else result for result in results]
     return _execute_one(call)
+
+
+def _new(call: LiveCall) -> Any:
+    """Only the operand's dtype and device count, but a new tensor of its own shape is split as it is."""
+    ref, size = call.args[:2]
+    nothing = torch.empty(0, dtype=ref.meta.dtype, device=ref.storage.world.device)
+    like = ref.storage.unsettled_copy
+    layout = like.layout.with_partial(())
+    if ref.views or tuple(size) != layout.shape or call.kwargs.get("device") or not (layout.split_axes or layout.at):
+        return call.run(lambda _: nothing)
+    is_strided = call.op is aten.new_empty_strided.default
+    op, rest = (aten.new_empty.default, ()) if is_strided else (call.op, call.args[2:])
+    shapes = (layout.held_shape(layout.mesh.coords(rank)) for rank in like.world.ranks)
+    return Shards.of(like.world, layout, (op(nothing, shape, *rest, **call.kwargs) for shape in shapes))
 
 
 def _execute_one(call: LiveCall) -> Any:
@@ -57,7 +99,8 @@ def _is_replicated(call: LiveCall) -> bool:
 def _must_gather(call: LiveCall) -> bool:
     """Random numbers are drawn as on one device, and an ordinary tensor that is written needs the whole result."""
     writes_ordinary = any(not isinstance(operand, Ref) for operand in call.written)
-    return schema_of(call.op).is_random or writes_ordinary or (not call.written and _is_replicated(call))
+    stays_live = bool(call.written) or (is_sharing_out() and is_pointwise(call.op))
+    return schema_of(call.op).is_random or writes_ordinary or (not stays_live and _is_replicated(call))
 
 
 def _is_for_another_device(call: LiveCall) -> bool:

@@ -58,6 +58,9 @@ class Shards:
     def clone(self) -> Shards:
         return self._map(lambda shard: shard.clone(memory_format=torch.contiguous_format))
 
+    def contiguous(self) -> Shards:
+        return self._map(torch.Tensor.contiguous)
+
     def resharded(self, layout: Layout) -> Shards:
         """The same value in another layout. The shards may be views of these."""
         if layout == self.layout:

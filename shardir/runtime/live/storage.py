@@ -29,14 +29,37 @@ class Storage:
     """
 
     def __init__(self, copies: Sequence[Shards], dtype: torch.dtype | None = None) -> None:
-        self.copies = tuple(copies)
+        self._copies = tuple(copies)
         self.dtype = dtype or copies[0].dtype
+        self.world, self.shape = copies[0].world, copies[0].layout.shape
+        self.version = 0
+        """Counts the writes."""
         self.on_write: Callable[[Write], None] | None = None
         """Set by the step whose state the copies are."""
+        self.unsettled: Callable[[], None] | None = None
+        """Work that was put off, such as a gradient's reduction. It is done, collectively, when the value is needed."""
+
+    @property
+    def copies(self) -> tuple[Shards, ...]:
+        self.settle()
+        return self._copies
+
+    @copies.setter
+    def copies(self, copies: tuple[Shards, ...]) -> None:
+        self._copies, self.world = copies, copies[0].world
 
     @property
     def best(self) -> Shards:
         return self.copies[0]
+
+    @property
+    def unsettled_copy(self) -> Shards:
+        """The best copy as it is before the work that was put off."""
+        return self._copies[0]
+
+    def settle(self) -> None:
+        if self.unsettled:
+            self.unsettled()
 
     @property
     def precise_dtype(self) -> torch.dtype:
@@ -47,9 +70,8 @@ class Storage:
     def host_copy(self) -> torch.Tensor:
         """Room for the whole value, for code that wants an address. Its pages take no memory until it is filled."""
         _with_host_copy.add(self)
-        shape = self.best.layout.shape
-        room = torch.UntypedStorage(math.prod(shape) * self.dtype.itemsize, device="cpu")
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(room, 0, shape)  # pyright: ignore
+        room = torch.UntypedStorage(math.prod(self.shape) * self.dtype.itemsize, device="cpu")
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(room, 0, self.shape)  # pyright: ignore
 
     def copy_for(self, dtype: torch.dtype | None = None) -> Shards:
         """The copy that has the dtype, and else the best."""
@@ -64,6 +86,7 @@ class Storage:
         for copy in self.copies:
             if copy is not value:
                 copy.copy_(value)
+        self.version += 1
         if self.on_write:
             self.on_write(how)
 
@@ -98,7 +121,7 @@ class Ref(NamedTuple):
 
     @staticmethod
     def to_all_of(storage: Storage) -> Ref:
-        return Ref(storage, (), Meta.dense(storage.best.layout.shape, storage.dtype))
+        return Ref(storage, (), Meta.dense(storage.shape, storage.dtype))
 
     def view_of(self, base: torch.Tensor) -> torch.Tensor:
         """The same views of an ordinary tensor that stands for the storage."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from shardir.frontend.tracing.tape import aten, named, substitute
 from shardir.interop.private import subclasses
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.runtime.distributed.world import World
 from shardir.runtime.live.call import LiveCall
-from shardir.runtime.live.dispatch import execute, shards_of
+from shardir.runtime.live.dispatch import execute, is_sharing_out, shards_of
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref, Storage, View
 
@@ -115,7 +117,7 @@ def ref_of(tensor: torch.Tensor) -> Ref:
 
 
 def live(ref: Ref) -> LiveTensor:
-    tensor = subclasses.wrapper(LiveTensor, ref.meta, ref.storage.best.world.device)
+    tensor = subclasses.wrapper(LiveTensor, ref.meta, ref.storage.world.device)
     vars(tensor)[LIVE_REF] = ref
     return tensor
 
@@ -125,6 +127,14 @@ def make_live(tensor: torch.Tensor, ref: Ref) -> None:
     with torch.inference_mode(False):
         subclasses.become(tensor, live(ref))
     vars(tensor)[LIVE_REF] = ref
+
+
+def version_of(tensor: torch.Tensor) -> Callable[[], int]:
+    """A count of the writes to a tensor's memory. It does not keep the tensor's autograd graph alive."""
+    if isinstance(tensor, LiveTensor):
+        storage = ref_of(tensor).storage
+        return lambda: storage.version
+    return partial(subclasses.version, tensor.detach())
 
 
 def _live_beside(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -157,7 +167,7 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     if (schema.is_view or op is aten._unsafe_view.default) and isinstance(args[0], LiveTensor):
         return _view(op, args, kwargs)
     call = LiveCall(op, *substitute([args, kwargs], LiveTensor, ref_of))
-    results = substitute(execute(call), Shards, as_tensor)
+    results = substitute(execute(call), Shards | Ref, as_tensor)
     if schema.mutates and len(schema.returns) <= len(call.written):
         values = named(op, args, kwargs)
         results = [values[argument.name] for argument in schema.arguments if argument.written][: len(schema.returns)]
@@ -165,9 +175,24 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return tuple(results) if len(schema.returns) > 1 else results
 
 
-def as_tensor(shards: Shards) -> torch.Tensor:
-    """Live, unless every rank holds all of it."""
-    return shards.first if shards.is_replicated else live(Ref.to_all_of(Storage([shards])))
+def as_tensor(result: Shards | Ref) -> torch.Tensor:
+    """Live, unless every rank holds all of it. A matrix stays live while its products are to be shared out."""
+    if isinstance(result, Ref):
+        return live(result)
+    if result.is_replicated and not (is_sharing_out() and result.layout.shape):
+        return result.first
+    return live(Ref.to_all_of(Storage([result])))
+
+
+def shards_in(tensor: Any, layout: Layout, world: World) -> Shards:
+    """Any tensor in a layout. The shards may be the tensor's own. Collective if it is live."""
+    if not isinstance(tensor, LiveTensor):
+        return Shards.cut_from(tensor.detach().resolve_conj(), world, layout)
+    ref = ref_of(tensor)
+    own = shards_of(ref) if ref.views else ref.storage.copy_for()
+    if own.layout.mesh != layout.mesh or own.world.ranks != world.ranks:
+        return Shards.cut_from(tensor.full_tensor(), world, layout)
+    return own.resharded(layout)
 
 
 def _view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -217,3 +242,4 @@ def _with_data(tensor: LiveTensor) -> torch.Tensor:
 
 
 subclasses.supply_assigned_data(LiveTensor, _with_data)
+subclasses.allow_foreach(LiveTensor)

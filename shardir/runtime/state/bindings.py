@@ -30,9 +30,10 @@ class Bindings:
         """Programs keep what they compute from the other constants."""
         self._bound: dict[str, _Bound] = {}
 
-    def storage(self, name: str) -> Storage | None:
+    def storage(self, name: str, *, narrowed: bool = False) -> Storage | None:
+        """`narrowed` is for a parameter during an optimizer's step, when it has other shards than the state's."""
         bound = self._bound.get(name)
-        return bound.storage if bound and bound.storage.copies is bound.copies else None
+        return bound.storage if bound and (narrowed or bound.storage.copies is bound.copies) else None
 
     def is_bound(self, tensor: object, name: str) -> bool:
         """Whether `tensor` is the variable itself, and no copy or part of it."""

@@ -20,16 +20,17 @@ class LiveOptimizer:
     """As in eager PyTorch, a parameter has an entry in `optimizer.state` only once it has been updated."""
 
     def __init__(self, bindings: Bindings, optimizer: torch.optim.Optimizer) -> None:
-        self._bindings, self._state, self._optimizer = bindings, bindings.state, optimizer
+        self._bindings, self._state, self.optimizer = bindings, bindings.state, optimizer
         self._is_sgd = isinstance(optimizer, torch.optim.SGD)
         keys = (SgdOp if self._is_sgd else AdamOp).SLOT_NAMES
         self._keys = sorted(keys, key=lambda key: key != _COUNTER)  # in torch's order
         self.parameters: dict[str, torch.Tensor] = {}
+        self.is_in_programs = False
         self.shown: set[str] = set()
         """The parameters whose state is in `optimizer.state`."""
 
     def find_parameters(self, tensors: Sequence[ModelTensor]) -> None:
-        held = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
+        held = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
         self.parameters = {tensor.name: tensor.tensor for tensor in tensors if id(tensor.tensor) in held}
         self.shown &= self.parameters.keys()
 
@@ -57,6 +58,20 @@ class LiveOptimizer:
         self.shown -= set(names)
         self.show(name for name in names if given[name])
 
+    def start(self, slots: Mapping[str, Sequence[str]]) -> None:
+        """Gives parameters the slots that their first update outside a program needs."""
+        entries = self._state.entries
+        new = [(name, key) for name, keys in slots.items() for key in keys if f"{name}.{key}" not in entries]
+        if new or not self.shown.issuperset(name for name, keys in slots.items() if keys):
+            self._state.reserve([self._state.optimizer_entry(f"{n}.{key}", role_of(key), n) for n, key in new])
+            self.show(name for name, keys in slots.items() if keys)
+
+    def leave(self) -> None:
+        """Takes the optimizer's state out of the sharded state. Its live tensors keep their values."""
+        slots = [variable.name for name in self.parameters for variable in self._slots(name).values()]
+        self._bindings.release(slots)
+        self._state.remove(slots)
+
     def show(self, names: Iterable[str]) -> None:
         """Puts the state of parameters into `optimizer.state`."""
         wanted = set(names)
@@ -64,7 +79,7 @@ class LiveOptimizer:
             self.shown.add(name)
             for key, variable in self._slots(name).items():
                 if self._is_torchs(key):
-                    self._show_slot(self._optimizer.state[self.parameters[name]], key, variable)
+                    self._show_slot(self.optimizer.state[self.parameters[name]], key, variable)
 
     def _show_slot(self, entries: dict[str, Any], key: str, variable: Variable) -> None:
         if not self._bindings.is_bound(entries.get(key), variable.name):
@@ -73,7 +88,7 @@ class LiveOptimizer:
                 entries[key] = live(Ref.to_all_of(storage))
 
     def _entries(self, name: str) -> dict[str, torch.Tensor]:
-        own = self._optimizer.state.get(self.parameters[name], {})
+        own = self.optimizer.state.get(self.parameters[name], {})
         entries = {key: own[key] for key in self._keys if own.get(key) is not None}
         if self._is_sgd and entries:  # torch's counts no steps; ours only tells that the buffer has begun
             entries[_COUNTER] = 1.0

@@ -1,6 +1,8 @@
 """What the ranks of this process keep from one step to the next, and the names that it goes by."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,8 @@ from shardir.dialects.module import mesh_of, states_of
 from shardir.errors import ShardirError, did_you_mean
 from shardir.interop.dtypes import DTYPES
 from shardir.passes.sharding.zero import zero_axes, zero_layout
+
+_zero_layout = lru_cache(maxsize=4096)(zero_layout)
 
 
 class Entry(NamedTuple):
@@ -70,7 +74,7 @@ class ShardedState:
         self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in ranks}
         self.provisional: set[str] = set()
         """The entries that no program uses yet. The first that does will choose their layout, and replace them."""
-        self._device, self._zero_axes = device, zero_axes(module)
+        self._device, self.zero_axes = device, zero_axes(module)
         self.declare(map(Entry.declared_by, states_of(module).values()))
 
     @property
@@ -105,7 +109,27 @@ class ShardedState:
         if role == "counter":
             return Entry(name, role, of, (), parameter.layout.with_dims(()), torch.float32)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
-        return Entry(name, role, of, (), zero_layout(parameter.layout, self._zero_axes), dtype)
+        return Entry(name, role, of, (), self.update_layout(of), dtype)
+
+    def update_layout(self, parameter: str) -> Layout:
+        """The layout of a parameter's gradient and optimizer state."""
+        return _zero_layout(self.entries[parameter].layout, self.zero_axes)
+
+    def view(self, without: Iterable[str]) -> "ShardedState":
+        """A state with the same shards, whose entries can change without changing these."""
+        view = copy.copy(self)
+        view.entries, view.provisional = dict(self.entries), set()
+        view.shards = {rank: dict(shards) for rank, shards in self.shards.items()}
+        view.remove(without)
+        return view
+
+    def include(self, entry: Entry, tensors: Mapping[int, torch.Tensor]) -> None:
+        """Adds an optimizer's state whose shards exist already."""
+        self.entries[entry.name] = entry
+        self.slots.append(Variable((entry.name,), (entry,)))
+        for rank, shards in self.shards.items():
+            if entry.layout.holds(entry.layout.mesh.coords(rank)):
+                shards[entry.name] = tensors[rank]
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,0 +1,142 @@
+"""Sharding a model for the user's own training loop, and saving and loading such a model."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from shardir.api.own_loop.forward import DistributedForward
+from shardir.api.own_loop.placement import place
+from shardir.api.sharded_model import ShardedModel
+from shardir.backend.compile import require_backend
+from shardir.dialects.dist.mesh import Mesh
+from shardir.errors import ShardirError
+from shardir.frontend.options import check_options, takes_options
+from shardir.frontend.training.optimizers import optimizers_in
+from shardir.integrations import weight_format
+from shardir.integrations.saving import make_saving_collective
+from shardir.options import Options
+from shardir.runtime.checkpoint.checkpointer import Checkpointer
+from shardir.runtime.checkpoint.hooks import CheckpointHooks
+from shardir.runtime.distributed.agreement import together
+from shardir.runtime.distributed.world import connect
+from shardir.runtime.hyperparameters import Hyperparameters
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
+
+_OF_THE_LOOP = {"clip_grad_norm": "call torch.nn.utils.clip_grad_norm_", "skip_nonfinite": "use torch.amp.GradScaler"}
+"""The options of `parallelize` that are the loop's own business here, each with what to do instead."""
+
+_distributed: weakref.WeakValueDictionary[int, DistributedForward] = weakref.WeakValueDictionary()
+"""By the model's `id`. Other libraries may wrap the model's `forward` again."""
+
+
+@takes_options
+def distribute(
+    model: Model,
+    mesh: Mesh,
+    *,
+    plan: str | Mapping[str, str] = "auto",
+    local: bool = False,
+    backend: str = "eager",
+    device: torch.device | str | None = None,
+    timeout: float | timedelta | None = None,
+    **options: Any,
+) -> Model:
+    """Shards `model` in place, starting from rank 0's weights, and returns it. The loop stays as on one device.
+
+    Calls of the model and their backward passes run as compiled programs. The layouts are planned at the first call.
+    Any optimizer works, whether it was made before or after.
+
+    Args:
+        local: each rank passes only the rows of its `dp` coordinate. The outputs are still those of the global batch.
+        backend: "eager", "inductor", "cudagraphs" or "inductor+cudagraphs".
+        device: "cpu", "cuda" or "cuda:N"; by default CUDA if there is a GPU.
+        timeout: the longest that a rank waits for another, in seconds.
+    """
+    if not isinstance(model, torch.nn.Module) or not isinstance(mesh, Mesh):
+        kinds = f"{type(model).__name__} and {type(mesh).__name__}"
+        raise ShardirError(f"expected distribute(torch.nn.Module, shardir.Mesh), but got {kinds}")
+    if id(model) in _distributed:
+        raise ShardirError("the model is distributed already; to move it to another mesh, save it and load it there")
+    mesh, world = mesh.with_axes(mesh.process_axes), connect(mesh, device, timeout)
+    with world.in_step("distribute"):
+        checked, _ = together(world.all_gather_object, lambda: _checked(model, mesh, backend, local, plan, options))
+        state, envs = place(model, mesh, checked, world)
+    sharded = ShardedModel(model, state, world, envs, backend)
+    sharded.programs.zero = checked.zero
+    streams, exact = [env.rng for env in envs.values()], checked.rng == "exact"
+    checkpointer = Checkpointer(state, world, Hyperparameters(None, None), streams, exact, weight_format(model))
+    for_copy = partial(distribute, mesh=mesh, plan=plan, local=local, backend=backend, device=device, **options)
+    model.forward = _distributed[id(model)] = DistributedForward(model, sharded, checkpointer, checked, local, for_copy)
+    make_saving_collective(model, partial(_save_pretrained, weakref.ref(model)))
+    return model
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extras: Any = None,
+    background: bool = False,
+) -> Future[None]:
+    """`Step.save` for a model from `distribute`, with an optimizer or a list of them."""
+    checkpointer, hooks = _checkpointer_of(model, optimizer)
+    return checkpointer.save(path, extras, background, hooks)
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    weights_only: bool = False,
+    strict: bool = True,
+) -> Any:
+    """`Step.load` for a model from `distribute`. It returns the checkpoint's extras."""
+    checkpointer, hooks = _checkpointer_of(model, optimizer)
+    return checkpointer.load(path, weights_only, strict, hooks)
+
+
+def distributed_forward(model: object) -> DistributedForward | None:
+    return _distributed.get(id(model))
+
+
+def _checked(
+    model: torch.nn.Module, mesh: Mesh, backend: str, local: bool, plan: Any, keywords: Mapping[str, Any]
+) -> Options:
+    options = Options(plan=plan, **keywords)
+    for name in _OF_THE_LOOP.keys() & options.given():
+        raise ShardirError(f"distribute has no {name}, since the loop is yours; {_OF_THE_LOOP[name]}")
+    if local and options.inputs:
+        raise ShardirError("distribute cannot take both local=True and inputs=; pass the global batch")
+    require_backend(backend)
+    check_options(options, model, mesh, training=True)
+    return options
+
+
+def _checkpointer_of(model: object, optimizer: Optimizers) -> tuple[Checkpointer, CheckpointHooks]:
+    if (forward := distributed_forward(model)) is None:
+        raise ShardirError(
+            f"expected a model from shardir.distribute, but this {type(model).__name__} is none; "
+            "after parallelize, use the step's own save and load"
+        )
+    optimizers = optimizers_in(optimizer)
+    hooks = forward.sharded.hooks(optimizers)
+    forward.checkpointer.hyperparameters.follow(optimizers)
+    return forward.checkpointer, hooks
+
+
+def _save_pretrained(model: weakref.ref[torch.nn.Module]) -> Any:
+    def stream(path: object, dtype: torch.dtype, max_shard_size: int | str = "5GB") -> None:
+        checkpointer, hooks = _checkpointer_of(model(), None)
+        checkpointer.save_pretrained(path, dtype, max_shard_size, hooks)
+
+    return stream

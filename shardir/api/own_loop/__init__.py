@@ -1,0 +1,5 @@
+"""`distribute`: a sharded model inside the user's own training loop.
+
+`forward.py` takes the place of the model's `forward`, and finds the program for each call. `invocation.py` runs it as
+one node of autograd's graph. `placement.py` shards the model before there is any batch to plan with.
+"""

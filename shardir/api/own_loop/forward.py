@@ -1,0 +1,177 @@
+"""What takes the place of a distributed model's `forward`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardir.api.model import Mode
+from shardir.api.own_loop.invocation import Invocation
+from shardir.api.own_loop.op_by_op import OpByOp
+from shardir.api.own_loop.source import Arguments, SourceCall
+from shardir.api.sharded_model import Prepared, ShardedModel, trace_details
+from shardir.api.trace_cache import Selection, TraceCache
+from shardir.dialects.dist.axes import AxisRole
+from shardir.errors import ShardirError
+from shardir.frontend.tracing.calls import CallRequest
+from shardir.interop import trees
+from shardir.interop.private.tracing import is_recording
+from shardir.options import Options
+from shardir.runtime.call_details import batch_details
+from shardir.runtime.checkpoint.checkpointer import Checkpointer
+from shardir.runtime.distributed.agreement import warn_if_batches_differ
+from shardir.runtime.executable import Cutter
+from shardir.runtime.live.unreduced import Unreduced
+from shardir.runtime.local_batch import LocalBatch
+
+
+class DistributedForward:
+    """Runs a call as a compiled program if it can be traced, and otherwise op by op."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        sharded: ShardedModel,
+        checkpointer: Checkpointer,
+        options: Options,
+        local: bool,
+        for_copy: Callable[[torch.nn.Module], object],
+    ) -> None:
+        """`for_copy` distributes a copy of the model in the same way."""
+        self._forward: Callable[..., Any] = model.forward
+        functools.update_wrapper(self, self._forward, updated=())  # trainers read the signature
+        self.sharded, self.checkpointer, self.unreduced = sharded, checkpointer, Unreduced()
+        self.loss_gradient = torch.ones(())
+        self._model, self._source, self._for_copy = model, SourceCall(model, self._forward, options), for_copy
+        self._local, self._mesh = local, sharded.live.bindings.state.mesh
+        self._op_by_op = OpByOp(self._forward, sharded, options)
+        self._traces: TraceCache | None = None
+        self._is_first_batch = not sharded.world.simulated and not local
+        self._can_pause = self._mesh.size_for(AxisRole.PIPELINE) == 1 and options.microbatches in (None, 1)
+        self._seeded: tuple[int, ...] | None = None
+        self._may_accumulate = self._mesh.size_for(AxisRole.DATA) > 1 and (options.zero or 0) < 2
+        self._backwards, self._accumulates = 0, True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_recording():  # by this model's own trace, or by that of a model which calls it
+            return self._forward(*args, **kwargs)
+        self.sharded.sync()
+        arguments: Arguments = {**dict(enumerate(args)), **kwargs}
+        attempt = functools.cache(functools.partial(self._attempt, arguments))
+
+        def details() -> dict[str, object]:
+            return self.sharded.live.bindings.log.details() | ({} if self._local else _details(arguments, attempt()))
+
+        with self.sharded.world.in_step("forward", details, numbered=True):
+            self.sharded.live.bindings.log.clear()
+            if not self._local:
+                return self._run(arguments, attempt(), None)
+            rows = self._rows(arguments)
+            attempt = functools.cache(functools.partial(self._attempt, rows.template))
+            with self.sharded.world.in_step("its trace", lambda: _details(rows.template, attempt())):
+                return self._run(rows.template, attempt(), rows)
+
+    def note_backward(self, seeded: tuple[int, ...]) -> None:
+        self._seeded = seeded
+        self._backwards += 1
+
+    def _attempt(self, arguments: Arguments) -> tuple[CallRequest, Selection] | ShardirError:
+        """The trace for a call, or why there is none. It does not communicate."""
+        if reason := self._op_by_op.known_reason(arguments):
+            return reason
+        try:
+            request = self._request(arguments)
+            return request, self._select(arguments, request)
+        except ShardirError as error:
+            return error
+
+    def _request(self, arguments: Arguments) -> CallRequest:
+        leaves = trees.flatten(arguments)[0]
+        if not torch.is_grad_enabled():
+            return CallRequest(with_grad=False)
+        inputs = tuple(index for index, leaf in enumerate(leaves) if leaf.requires_grad)
+        return CallRequest(True, inputs, self._seeded, self._can_pause, False, self._expects_accumulation())
+
+    def _expects_accumulation(self) -> bool:
+        """A loop that has updated after each backward pass has its gradients reduced during the next ones."""
+        if self.sharded.updater.take_has_stepped():
+            self._backwards, self._accumulates = 0, self._backwards > 1
+        self._accumulates |= self._backwards > 1
+        return self._may_accumulate and self._accumulates
+
+    def _select(self, arguments: Arguments, request: CallRequest) -> Selection:
+        if self._traces is None:
+            self._traces = TraceCache(self._source, arguments)
+            self._traces.is_compiled = self.sharded.programs.has
+        return self._traces.select(arguments, Mode(call=request))
+
+    def _run(
+        self, arguments: Arguments, attempt: tuple[CallRequest, Selection] | ShardirError, rows: LocalBatch | None
+    ) -> Any:
+        if isinstance(attempt, ShardirError):
+            return self._op_by_op.run(arguments, attempt, rows)
+        first, selection = attempt
+        selections = {first: selection}
+        if self._is_first_batch:
+            self._is_first_batch = False
+            plain = [leaf for leaf in selection.leaves if type(leaf) is torch.Tensor]
+            warn_if_batches_differ(self.sharded.world.all_gather_object, plain)
+
+        def prepare(request: CallRequest) -> tuple[Prepared, Cutter | None]:
+            assert self._traces is not None
+            found = selections.pop(request, None) or self._select(arguments, request)
+            prepared = self.sharded.prepare(self._traces, found, arguments, Mode(call=request))
+            layouts = prepared.binding.inputs[: len(found.leaves)]
+            return prepared, rows.cutter(prepared.selection.leaves, layouts) if rows else None
+
+        return Invocation(self, first, prepare).result()
+
+    def _rows(self, arguments: Arguments) -> LocalBatch:
+        if torch.is_grad_enabled() and any(leaf.requires_grad for leaf in trees.flatten(arguments)[0]):
+            raise ShardirError("with local=True, an input cannot require a gradient; pass the global batch")
+        return LocalBatch(arguments, self.sharded.world, self._mesh, None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        return _ForwardOfCopy(copy.deepcopy(self._model, memo), copy.deepcopy(self._forward, memo), self._for_copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model holds ordinary tensors, and loads without shardir."""
+        return functools.partial, (type(self._model).forward, self._model)
+
+
+class _ForwardOfCopy:
+    """A copy of a distributed model, such as a reference model, is distributed too when it is first called."""
+
+    def __init__(
+        self, model: torch.nn.Module, forward: Callable[..., Any], distribute: Callable[[torch.nn.Module], object]
+    ) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self._model, self._forward, self._distribute = model, forward, distribute
+        self._distributed: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_recording():
+            return self._forward(*args, **kwargs)
+        if self._distributed is None:
+            outermost, self._model.forward = self._model.forward, self._forward
+            self._distribute(self._model)
+            self._distributed = self._model.forward
+            if outermost is not self:  # another library has wrapped this one
+                self._model.forward = outermost
+        return self._distributed(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        return _ForwardOfCopy(copy.deepcopy(self._model, memo), copy.deepcopy(self._forward, memo), self._distribute)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (type(self._model).forward, self._model)
+
+
+def _details(arguments: Arguments, attempt: tuple[CallRequest, Selection] | ShardirError) -> dict[str, object]:
+    if isinstance(attempt, ShardirError):
+        return {"running op by op": True}
+    return {"running op by op": False} | batch_details(arguments, False) | trace_details(attempt[1])

@@ -1,0 +1,170 @@
+"""One call of a distributed model, as a node of autograd's graph.
+
+A program is compiled for the outputs that get gradients, and those are known only when `backward()` comes. So the
+forward pass runs with a guess. If that was wrong, or the backward pass has been used up, the call runs once more, with
+the random numbers and the Python state that it had.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+
+from shardir.api.sharded_model import Prepared, ShardedModel
+from shardir.errors import ShardirError
+from shardir.frontend.guards.snapshot import Snapshot
+from shardir.frontend.tracing.calls import CallRequest, TracedCall
+from shardir.runtime.calls import CallRun
+from shardir.runtime.captured import supplying
+from shardir.runtime.executable import Cutter
+from shardir.runtime.live.shards import Shards
+from shardir.runtime.live.storage import Ref, Storage
+from shardir.runtime.live.tensor import as_tensor, live, version_of
+from shardir.runtime.live.unreduced import Unreduced
+
+
+class Caller(Protocol):
+    sharded: ShardedModel
+    unreduced: Unreduced
+    loss_gradient: torch.Tensor
+    """That of the last loss, which the next one will most likely get too."""
+
+    def note_backward(self, seeded: tuple[int, ...]) -> None: ...
+
+
+class Invocation:
+    def __init__(
+        self, caller: Caller, request: CallRequest, prepare: Callable[[CallRequest], tuple[Prepared, Cutter | None]]
+    ) -> None:
+        self._caller, self._request, self._prepare = caller, request, prepare
+        self._prepared, self._cut = prepare(request)
+        self._call = _call_of(self._prepared)
+        self._run: CallRun | None = None
+        self._watched: list[tuple[Callable[[], int], int]] = []
+        self._autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+        self._stored: Sequence[torch.Tensor] = ()
+
+    def result(self) -> Any:
+        """Runs the forward pass, and gives what the model returns."""
+        selection = self._prepared.selection
+        if any(self._call.differentiable):
+            tensors = self._caller.sharded.live.tensors
+            self._inputs = [selection.leaves[index] for index in self._request.inputs]
+            self._parameters = {name: tensors[name] for name in self._call.parameters}
+            others = [leaf for leaf in selection.leaves if not leaf.requires_grad and not leaf.is_inference()]
+            outputs = _Node.apply(self, *self._inputs, *self._parameters.values(), *others)
+        else:
+            outputs = self.forward()
+        assert isinstance(outputs, tuple)
+        self._caller.sharded.live.note_run(self._prepared.executable.written)
+        selection.guard.effects.apply(selection.snapshot, self._stored, selection.symbols)
+        return self._call.templates.load(self._call.result, outputs, (), selection.symbols)
+
+    def forward(self) -> tuple[torch.Tensor, ...]:
+        self._before = self._prepared.executable.before_run() if any(self._call.differentiable) else None
+        guess = [self._caller.loss_gradient] * len(self._call.seeded)
+        self._run, self._guessed = self._start(self._prepared, self._cut, guess), self._caller.loss_gradient
+        values = [as_tensor(shards.reduced()) for shards in self._run.take_outputs()]
+        values = [value.detach() for value in values]  # or the paused program would hold this node
+        count = len(self._call.differentiable)
+        read = [version_of(value) for value, is_read in zip(values, self._run.are_read, strict=False) if is_read]
+        self._watched, self._stored = [(version, version()) for version in read], values[count:]
+        return tuple(values[:count])
+
+    def backward(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        """The gradients of the inputs and then the parameters that the node was given."""
+        seeded = tuple(index for index, gradient in enumerate(gradients) if gradient is not None)
+        seeds = [gradient for gradient in gradients if gradient is not None]
+        if not seeded:
+            return []
+        with self._caller.sharded.world.in_step("backward", lambda: {"outputs with a gradient": seeded}):
+            run, self._run = self._run, None
+            if run and self._can_finish(run, seeded, seeds):
+                call, results = self._call, run.finish(seeds, self._guessed)
+            else:
+                del run
+                call, results = self._run_again(seeded, seeds)
+        self._caller.note_backward(seeded)
+        if not self._request.can_pause and len(seeds) == 1 and seeds[0].ndim == 0:
+            self._caller.loss_gradient = torch.where(seeds[0].isfinite() & (seeds[0] != 0), seeds[0], 1).float()
+        of_inputs = dict(zip(call.input_gradients, results.inputs, strict=True))
+        inputs = zip(self._request.inputs, self._inputs, strict=True)
+        return [
+            *(_like(tensor, of_inputs.get(index)) for index, tensor in inputs),
+            *(self._gradient(name, results.parameters.get(name)) for name in self._parameters),
+        ]
+
+    def _can_finish(self, run: CallRun, seeded: tuple[int, ...], seeds: Sequence[torch.Tensor]) -> bool:
+        """Rescaling fp16 gradients afterwards would defeat loss scaling."""
+        if seeded != self._call.seeded or any(version() != before for version, before in self._watched):
+            return False
+        return not run.has_fp16_gradients or bool(seeds[0] == self._guessed)
+
+    def _start(self, prepared: Prepared, cut: Cutter | None, seeds: Sequence[torch.Tensor]) -> CallRun:
+        with supplying(prepared.executable, prepared.selection.captured):
+            return CallRun(prepared.executable, prepared.selection.leaves, prepared.binding, seeds, cut)
+
+    def _run_again(self, seeded: tuple[int, ...], seeds: Sequence[torch.Tensor]) -> tuple[TracedCall, Any]:
+        assert self._before is not None
+        with self._as_it_was():
+            prepared, cut = self._prepare(self._request._replace(seeded=seeded, has_seeds=True))
+            with prepared.executable.repeating(self._before):
+                run = self._start(prepared, cut, seeds)
+            return _call_of(prepared), run.finish(seeds)
+
+    @contextmanager
+    def _as_it_was(self) -> Generator[None]:
+        then = self._prepared.selection.snapshot
+        with ExitStack() as stack:
+            stack.callback(Snapshot(then.roots, then.walk.scope).walk.restore)
+            then.walk.restore()
+            stack.enter_context(torch.autocast("cpu", self._autocast[1], enabled=self._autocast[0]))
+            yield
+
+    def _gradient(self, name: str, shards: Shards | None) -> torch.Tensor | None:
+        if shards is None:
+            return None
+        dtype = self._parameters[name].dtype
+        if shards.layout.partial:
+            layout = self._caller.sharded.live.bindings.state.update_layout(name)
+            return live(Ref.to_all_of(self._caller.unreduced.storage(name, shards, layout, dtype)))
+        return live(Ref.to_all_of(Storage([shards], dtype)))
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, invocation: Invocation, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs = invocation.forward()
+        ctx.invocation = invocation
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        flags = zip(outputs, _call_of(invocation._prepared).differentiable, strict=True)
+        ctx.mark_non_differentiable(*(output for output, is_differentiable in flags if not is_differentiable))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:  # pyright: ignore
+        if torch.is_grad_enabled():
+            raise ShardirError(
+                "a compiled backward pass cannot be differentiated again (create_graph=True); take that gradient "
+                "inside the model's forward, or call the model's submodules, which run op by op"
+            )
+        count = len(ctx.saved_tensors)  # which raises, as on one device, if one was changed in place
+        found = ctx.invocation.backward(gradients)
+        return None, *found, *[None] * (count - len(found))
+
+
+def _call_of(prepared: Prepared) -> TracedCall:
+    assert prepared.selection.guard.call is not None
+    return prepared.selection.guard.call
+
+
+def _like(tensor: torch.Tensor, gradient: Shards | None) -> torch.Tensor | None:
+    """An ordinary input gets an ordinary gradient."""
+    if gradient is None:
+        return None
+    reduced = gradient.reduced()
+    return reduced.whole().to(tensor) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else as_tensor(reduced)

@@ -1,0 +1,58 @@
+"""Sharding a model before its first batch. The first program then plans the layouts, and moves the state to them."""
+
+from collections.abc import Mapping
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region
+
+from shardir.api.compiler import take_recorded_rng
+from shardir.api.model import weights_of
+from shardir.backend.env import Env
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Mesh
+from shardir.dialects.dist.state import MeshOp
+from shardir.dialects.dist.types import with_layout
+from shardir.dialects.module import mesh_of, states_of
+from shardir.dialects.settings import set_options
+from shardir.frontend.tracing.model_tensors import tensors_in
+from shardir.frontend.training.startup import Startup
+from shardir.options import Options
+from shardir.passes.manager import PassManager
+from shardir.passes.sharding.zero import zero_axes, zero_layout
+from shardir.runtime.distributed.agreement import fingerprint, require_same_program, together
+from shardir.runtime.distributed.world import World
+from shardir.runtime.start import start
+from shardir.runtime.state.sharded import ShardedState
+
+_PASSES = "propagate,insert-reshards,startup-reshard,lower-reshard"
+
+
+def place(model: torch.nn.Module, mesh: Mesh, options: Options, world: World) -> tuple[ShardedState, Mapping[int, Env]]:
+    """Starts the state from rank 0's weights, or from the initializers of a lazy model. Collective."""
+    module, _ = together(world.all_gather_object, lambda: _startup_program(model, mesh, options))
+    if not world.simulated:
+        take_recorded_rng(module, world)
+        require_same_program(world.all_gather_object(fingerprint(module)))
+    PassManager(_PASSES).run(module)
+    state = ShardedState(module, world.ranks, world.device)
+    envs = start(module, world, state, weights_of(model, module), None, "eager").envs
+    state.provisional.update(state.entries)
+    return state, envs
+
+
+def _startup_program(model: torch.nn.Module, mesh: Mesh, options: Options) -> ModuleOp:
+    """Each parameter is split over all the axes that a plan might split it over, so no rank holds more than it will."""
+    startup = Startup()
+    startup.add_model(tensors_in(model), None)
+    step = FuncOp("step", ((), ()), Region(Block([ReturnOp()])))
+    module = ModuleOp([MeshOp.of(mesh), *startup.states.values(), startup.function(), step])
+    set_options(module, Options(zero=options.zero, zero_group=options.zero_group))
+    mesh = mesh_of(PassManager("group-zero").run(module))
+    axes = tuple(axis for axis in mesh.axes if axis.size > 1 and not axis.splits_batch)
+    axes += zero_axes(module) if options.zero == 3 else ()
+    for state in states_of(module).values():
+        layout = Layout.replicated(mesh, state.tensor.shape)
+        state.type = with_layout(state.type, zero_layout(layout, axes) if state.role == "parameter" else layout)
+    return module

@@ -1,0 +1,37 @@
+"""The `forward` of a distributed model, as something to trace."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardir.api.model import Mode, SourceModel
+from shardir.frontend.traced_step import TracedStep, trace_step
+from shardir.frontend.tracing.variables import Variables
+from shardir.options import Options
+from shardir.runtime.progress import Progress
+
+Arguments = Mapping[int | str, Any]
+"""Those of one call, as a batch: by position, and then by keyword."""
+
+
+class SourceCall(SourceModel):
+    def __init__(self, model: torch.nn.Module, forward: Callable[..., Any], options: Options) -> None:
+        super().__init__(model, options, [], partial(_call_for, forward))
+
+    def trace(self, batch: Any, mode: Mode, names: frozenset[str], variables: Variables) -> TracedStep:
+        assert mode.call is not None
+        options = self.options if mode.call.with_grad else self.options.for_evaluation()
+        with Progress("tracing the model"):
+            trace = partial(trace_step, follows_outside=True, names=names, variables=variables, call=mode.call)
+            return trace(self.model, batch, options, None, self._loss)
+
+
+def call_with(forward: Callable[..., Any], arguments: Arguments) -> Any:
+    keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    return forward(*(arguments[index] for index in range(len(arguments) - len(keywords))), **keywords)
+
+
+def _call_for(forward: Callable[..., Any], _model: object, arguments: Arguments) -> Any:
+    return call_with(forward, arguments)

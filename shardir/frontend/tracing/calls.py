@@ -1,0 +1,71 @@
+"""One call of a model in the user's own loop, whose backward pass starts from gradients of the model's outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from shardir.errors import ShardirError
+from shardir.frontend.guards.template import UNPICKLABLE, Templates
+from shardir.frontend.tracing.recorder import Recorder
+from shardir.frontend.tracing.tape import Value
+from shardir.interop import trees
+
+
+class CallRequest(NamedTuple):
+    """What a trace of a call is asked for. Outputs go by their position among the tensors of the model's result."""
+
+    with_grad: bool
+    """Whether autograd is on. Without it, the rest does not count."""
+    inputs: tuple[int, ...] = ()
+    """The batch's tensors that require a gradient."""
+    seeded: tuple[int, ...] | None = None
+    """The outputs that will get gradients. If that is not known, or cannot be so, the trace guesses."""
+    can_pause: bool = True
+    """Whether a program can wait for those gradients midway. A loop over microbatches cannot."""
+    has_seeds: bool = False
+    """They are at hand. Else a program that cannot pause has a backward pass only for a loss, which can be rescaled."""
+    unreduced: bool = False
+    """Whether to leave the parameters' gradients as partial sums."""
+
+
+@dataclass
+class TracedCall:
+    """All but `seeds` and `input_gradients` outlives the trace."""
+
+    templates: Templates
+    result: bytes
+    differentiable: tuple[bool, ...]
+    """For each output."""
+    seeded: tuple[int, ...] = ()
+    parameters: tuple[str, ...] = ()
+    """Those that the outputs may have a gradient for."""
+    seeds: list[Value] = field(default_factory=list)
+    input_gradients: dict[int, Value] = field(default_factory=dict)
+    turn: int = 0
+    """The time at which the forward pass ended."""
+
+
+def traced_call(result: Any, request: CallRequest, recorder: Recorder, earlier: Sequence[int]) -> TracedCall:
+    """`earlier` has the `id` of each object that was there before the call."""
+    templates = Templates()
+    try:
+        data = templates.dump(result, dict.fromkeys(earlier), lambda tensor: None if recorder.owns(tensor) else tensor)
+    except UNPICKLABLE as error:
+        raise ShardirError(f"the model returns an object that a compiled program cannot make ({error})") from None
+    outputs = templates.computed
+    call = TracedCall(templates, data, tuple(output.requires_grad for output in outputs))
+    seeded = request.seeded
+    if seeded is None or not all(index < len(outputs) and call.differentiable[index] for index in seeded):
+        seeded = _guess(result, outputs)
+    is_loss = len(seeded) == 1 and outputs[seeded[0]].ndim == 0
+    call.seeded = seeded if request.can_pause or request.has_seeds or is_loss else ()
+    return call
+
+
+def _guess(result: Any, outputs: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """The first scalar, which is most likely a loss, or else all but what lies inside objects such as a KV cache."""
+    plain = {id(tensor) for tensor in trees.flatten(result, lossy=True)[0]}
+    candidates = [index for index, output in enumerate(outputs) if output.requires_grad and id(output) in plain]
+    return tuple([index for index in candidates if outputs[index].ndim == 0][:1] or candidates)

@@ -1,0 +1,36 @@
+"""Gradients that the caller accumulates before it reduces them."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from shardir.dialects.convention import convention_of
+from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.types import layout_of
+from shardir.dialects.module import refresh_signature, return_of, steps_of
+from shardir.passes.dead_code import erase_dead_ops
+
+
+@dataclass(frozen=True)
+class KeepUnreduced(ModulePass):
+    """Returns each parameter's gradient as the partial sum that it was before its last reshard.
+
+    Needs `pipeline`, and does nothing without `shardir.unreduced`. A loop that accumulates over several calls then
+    adds up partial sums, and reduces them once. A gradient that needs no reduction stays as it is.
+    """
+
+    name = "keep-unreduced"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        convention = convention_of(op)
+        for function in steps_of(op) if convention.unreduced else ():
+            if function.sym_name.data == "step":
+                end = return_of(function)
+                for index in convention.gradient_positions(len(end.operands)):
+                    reshard = end.operands[index].owner
+                    if isinstance(reshard, ReshardOp) and layout_of(reshard.operands[0]).partial:
+                        end.operands[index] = reshard.operands[0]
+                erase_dead_ops(function.body.block, only=lambda op: isinstance(op, ReshardOp))
+                refresh_signature(function)

@@ -1,0 +1,131 @@
+"""Joining each `optimizer.step()` that updates a sharded model. The optimizer needs no wrapper."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardir.dialects.dist.layout import Layout
+from shardir.frontend.training.optimizers import Group, fused_group, is_fusable
+from shardir.interop.private.tracing import has_step_hooks
+from shardir.runtime.live import dispatch
+from shardir.runtime.live.shards import Shards
+from shardir.runtime.live.storage import Ref, Storage, Write
+from shardir.runtime.live.tensor import LiveTensor, make_live, ref_of, shards_in
+from shardir.runtime.optimizing.fused import fused_update
+from shardir.runtime.optimizing.parts import Parts
+from shardir.runtime.state.live_state import LiveState
+
+_updaters: WeakSet[Updater] = WeakSet()
+
+
+class Updater:
+    """torch calls no hook after a step that raises, so whoever uses the state next calls `finish` too."""
+
+    def __init__(self, live: LiveState) -> None:
+        self._live, self._bindings = live, live.bindings
+        self._parts: Parts | None = None
+        self._updated: dict[str, torch.Tensor] = {}
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._has_stepped = False
+        _register_hooks()
+        _updaters.add(self)
+
+    def begin(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+        """A closure computes the gradients anew, so such a step runs on the parameters as they are."""
+        names = self._live.names
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if not any(isinstance(parameter, LiveTensor) and id(parameter) in names for parameter in held):
+            return
+        self.finish()
+        self._has_stepped = True
+        self._live.attach(optimizer)
+        self._live.sync()
+        names = self._live.names
+        self._updated = {names[id(p)]: p for p in held if id(p) in names and p.grad is not None and not has_closure}
+        self._parts = Parts(self._bindings, self._updated)
+        if is_fusable(optimizer) and not has_step_hooks(optimizer):
+            self._fuse(optimizer, self._parts)
+        else:
+            self._shard_state(optimizer, self._parts)
+            dispatch.share_out(self._bindings.world)
+
+    def end(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._parts and not self._hidden:
+            self._shard_state(optimizer, self._parts)
+        self.finish()
+
+    def finish(self) -> None:
+        """Collective."""
+        if (parts := self._parts) is None:
+            return
+        hidden, self._parts, self._hidden, self._updated = self._hidden, None, [], {}
+        for parameter, gradient in hidden:
+            parameter.grad = gradient
+        with torch.no_grad():
+            dispatch.stop_sharing_out()
+            parts.publish()
+
+    def take_has_stepped(self) -> bool:
+        """Whether an optimizer has updated the model since this was last asked."""
+        has_stepped, self._has_stepped = self._has_stepped, False
+        return has_stepped
+
+    def _fuse(self, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
+        """Does the update, and hides the gradients, so that the optimizer's own code finds nothing to do."""
+        world, names = self._bindings.world, self._live.names
+        groups = [fused_group(optimizer, group, names) for group in optimizer.param_groups]
+        gradients = {name: shards_in(p.grad, parts.shards[name].layout, world) for name, p in self._updated.items()}
+        scaler = {"grad_scale": getattr(optimizer, "grad_scale", None), "skip": getattr(optimizer, "found_inf", None)}
+        self._live.start_slots(optimizer, {n: g.slots for g in groups for n in g.parameters if n in gradients})
+        with torch.no_grad():
+            for group in groups:
+                fused_update(group, parts.shards, gradients, self._bindings.state, scaler)
+                self._note_writes(group, gradients)
+        torch.autograd.graph.increment_version(list(self._updated.values()))
+        self._hidden = [(parameter, parameter.grad) for parameter in self._updated.values()]
+        for parameter in self._updated.values():
+            parameter.grad = None
+
+    def _note_writes(self, group: Group, gradients: Mapping[str, Shards]) -> None:
+        """The ranks compare their hyperparameters with the other writes."""
+        write = Write(group.op.name, group.hyperparameters)
+        for name in group.parameters:
+            if name in gradients and (storage := self._bindings.storage(name, narrowed=True)):
+                storage.write(storage.best, write)
+
+    def _shard_state(self, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
+        """State that was made before the model was sharded, loaded, or made from a shape lies otherwise."""
+        for name, parameter in self._updated.items():
+            for tensor in optimizer.state.get(parameter, {}).values():
+                if isinstance(tensor, torch.Tensor) and tensor.ndim and tensor.shape == parameter.shape:
+                    self._shard(tensor, parts.shards[name].layout)
+
+    def _shard(self, tensor: torch.Tensor, layout: Layout) -> None:
+        world = self._bindings.world
+        if isinstance(tensor, LiveTensor):
+            ref = ref_of(tensor)
+            if not (ref.views or ref.storage.on_write) and ref.storage.best.layout != layout:
+                ref.storage.copies = (shards_in(tensor, layout, world).clone(),)
+        elif layout.mesh.size > 1:
+            make_live(tensor, Ref.to_all_of(Storage([shards_in(tensor, layout, world).clone()])))
+
+
+@cache
+def _register_hooks() -> None:
+    def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        for updater in list(_updaters):
+            updater.begin(optimizer, has_closure)
+
+    def after(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for updater in list(_updaters):
+            updater.end(optimizer)
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
