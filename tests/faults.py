@@ -1,20 +1,15 @@
 """Making a step fail in the middle."""
 
-from contextlib import contextmanager
-from unittest import mock
-
-from shardir.backend.kernels import optimizers
+from shardir.interop.private import kernels
 
 
-@contextmanager
-def fallible_sgd():
-    """Gives a list of errors. The update of a step that is compiled in the block raises any that is put there."""
-    real, errors = optimizers.sgd, []
+def fail_next_update(error):
+    """The next SGD update in this process changes some weights, and then raises `error`."""
+    real = kernels.fused_sgd_
 
     def update(*arguments, **options):
-        if errors:
-            raise errors.pop()
+        kernels.fused_sgd_ = real
         real(*arguments, **options)
+        raise error
 
-    with mock.patch.object(optimizers, "sgd", update):
-        yield errors
+    kernels.fused_sgd_ = update

@@ -17,7 +17,7 @@ from shardir.runtime.distributed.gloo import GlooGroup
 from shardir.runtime.distributed.groups import NativeGroup
 from shardir.runtime.distributed.links import GroupKey, Links
 from shardir.runtime.distributed.world import connect
-from tests.faults import fallible_sgd
+from tests.faults import fail_next_update
 from tests.forks import on_ranks
 from tests.models import Words, words
 from tests.parity import assert_same_steps, eager_step, parallel_step
@@ -80,14 +80,13 @@ def an_alarm_from_before_a_restart_is_not_heard():
 
 def failing_alike_aborts_nothing():
     def work(rank):
-        with fallible_sgd() as errors:
-            step, eager = parallel_step(Words, words, DP, zero=0), eager_step(Words)
+        step, eager = parallel_step(Words, words, DP, zero=0), eager_step(Words)
         with pytest.raises(ShardirError, match="embedding failed"):
             step(words() | {"ids": torch.full((4, 6), 13)})
         with pytest.raises(ShardirError, match="not a set"):
             step({1} if rank else words())
         assert_same_steps(step, eager, words)
-        errors.append(torch.OutOfMemoryError(f"no room on GPU {rank}"))
+        fail_next_update(torch.OutOfMemoryError(f"no room on GPU {rank}"))
         with pytest.raises(torch.OutOfMemoryError):
             step(words())
         with pytest.raises(ShardirError, match="partly updated"):

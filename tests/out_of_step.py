@@ -17,9 +17,9 @@ import torch.distributed.checkpoint  # so that no rank has to import it
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.interop.private import kernels
 from shardir.runtime.distributed.world import connect
 from tests import mock_nccl
+from tests.faults import fail_next_update
 from tests.forks import main, on_ranks
 from tests.models import Words, words
 from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
@@ -81,19 +81,12 @@ def a_failure_that_reaches_the_others_in_turn():
 
 def a_failure_in_the_update():
     def work(rank, folder):
-        def update(*arguments, **options):
-            real(*arguments, **options)
-            if failing:
-                raise torch.OutOfMemoryError("no room")
-
-        real, failing = kernels.fused_sgd_, False
-        kernels.fused_sgd_ = update  # in a forked process
         step, other = new_step(DP, zero=1), new_step(TP)
         step.save(folder)
-        failing = rank == 1
+        if rank == 1:
+            fail_next_update(torch.OutOfMemoryError("no room"))
         with pytest.raises(torch.OutOfMemoryError if rank else ShardirError, match="no room"):
             step(BATCH)
-        failing = False
         for call in (lambda: step(BATCH), step.full_state_dict, lambda: step.save(folder)):
             with refused("failed midway through step 1, so the state is partly updated; load a checkpoint"):
                 call()

@@ -15,7 +15,7 @@ import torch
 
 from shardir import Mesh, ShardirError
 from shardir.backend.compile import RankProgram
-from tests.faults import fallible_sgd
+from tests.faults import fail_next_update
 from tests.gpu.cases import Decoder, tokens
 from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
 
@@ -82,10 +82,10 @@ def no_host_sync(device, folder):
 
 def failing_step(device):
     """A step whose next update raises on rank 1, while rank 0 waits for its parameters."""
-    with fallible_sgd() as errors:
-        step = parallel_step(Decoder, tokens, DP, zero=1, device=device)
+    step = parallel_step(Decoder, tokens, DP, zero=1, device=device)
     float(step(seeded(tokens)))
-    errors += [torch.OutOfMemoryError("no room")] * RANK
+    if RANK:
+        fail_next_update(torch.OutOfMemoryError("no room"))
     return step
 
 
