@@ -1,5 +1,6 @@
 """The model behind a step, which is traced again whenever no earlier trace holds."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ class Mode(NamedTuple):
     evaluate: bool = False
     fn: Loss | None = None
     call: CallRequest | None = None
+    pad: Mapping[Any, float] | None = None
+    """What local batches of different lengths are padded with."""
 
 
 class SourceModel:

@@ -15,7 +15,7 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.frontend.export import program_of
 from shardir.frontend.training.optimizers import is_fusable
-from shardir.integrations import weight_format
+from shardir.integrations import pad_token_of, weight_format
 from shardir.integrations.saving import make_saving_collective
 from shardir.runtime.call_details import batch_details
 from shardir.runtime.captured import supplying
@@ -28,6 +28,7 @@ from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref, Storage
 from shardir.runtime.live.tensor import as_tensor, live
 from shardir.runtime.local_batch import LocalBatch
+from shardir.runtime.padding import Padding
 from shardir.runtime.signature import Results
 from shardir.runtime.state.sharded import ShardedState
 from shardir.runtime.state.weight_source import given_names
@@ -89,7 +90,7 @@ class ModelStep(Step):
             self._live.bindings.log.clear()
             if not local:
                 return self._run_selected(select(), batch, None, mode)
-            rows = LocalBatch(batch, self._world, self.program.mesh, self._first.signature)
+            rows = self._local_batch(batch, Padding(mode.pad, pad_token_of(self._source.model)))
             select = cache(partial(self._select, rows.template, mode))
             with self._world.in_step("its trace", lambda: trace_details(select())):
                 return self._run_selected(select(), rows.template, rows, mode)

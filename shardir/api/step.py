@@ -27,6 +27,7 @@ from shardir.runtime.distributed.world import World, connect
 from shardir.runtime.executable import Executable
 from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.local_batch import LocalBatch
+from shardir.runtime.padding import Padding
 from shardir.runtime.signature import Binding, Results, describe
 from shardir.runtime.start import start
 from shardir.runtime.state.sharded import ShardedState, listed
@@ -98,12 +99,14 @@ class Step:
         """How many programs the step has compiled."""
         return 1
 
-    def __call__(self, *batch: Any, local: bool = False) -> Any:
+    def __call__(self, *batch: Any, local: bool = False, pad: Mapping[Any, float] | None = None) -> Any:
         """One step on the global batch. Returns the loss, or without an optimizer the model's output, whole.
 
         With `local`, each rank passes only the rows of its `dp` coordinate; the simulator takes a list of those.
+        Where their lengths differ, they are padded at the end: with the values in `pad`, by key or position, or, in a
+        batch that has an `attention_mask`, as transformers pads.
         """
-        output, self.metrics, self.grad_norm, _ = self._run(_as_one(batch), local, Mode())
+        output, self.metrics, self.grad_norm, _ = self._run(_as_one(batch), local, Mode(pad=pad))
         return output
 
     @property
@@ -112,7 +115,13 @@ class Step:
         may_skip = options_of(self.program.module).may_skip
         return ~self.grad_norm.isfinite() if may_skip and self.grad_norm is not None else None
 
-    def evaluate(self, *batch: Any, fn: Callable[[Any, Any], Any] | None = None, local: bool = False) -> Any:
+    def evaluate(
+        self,
+        *batch: Any,
+        fn: Callable[[Any, Any], Any] | None = None,
+        local: bool = False,
+        pad: Mapping[Any, float] | None = None,
+    ) -> Any:
         """The model's output in eval mode on the current weights, or that of `fn(model, batch)`, as global values.
 
         Each `fn` compiles once for each batch shape. A lambda that is written anew at every call counts as one.
@@ -121,7 +130,7 @@ class Step:
             batch, fn = batch[:1], batch[1]
         if fn is not None and not callable(fn):
             raise ShardirError(f"fn must be a function of (model, batch), not {fn!r}")
-        return self._run(_as_one(batch), local, Mode(evaluate=True, fn=fn)).output
+        return self._run(_as_one(batch), local, Mode(evaluate=True, fn=fn, pad=pad)).output
 
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Copies of the whole weights and buffers on the CPU, under the model's names; masters where there are any."""
@@ -204,9 +213,12 @@ class Step:
         details = partial(batch_details, batch, local, None if mode.evaluate else self._hyperparameters, mode.fn)
         with self._world.in_step("evaluate" if mode.evaluate else "step", details, numbered=True):
             self._require_open()
-            rows = LocalBatch(batch, self._world, self.program.mesh, self._first.signature) if local else None
+            rows = self._local_batch(batch, Padding(mode.pad)) if local else None
             leaves = self._leaves(rows.template if rows else batch, mode)
             return self._execute(self._first, leaves, self._binding(leaves), rows, mode)
+
+    def _local_batch(self, batch: Any, padding: Padding) -> LocalBatch:
+        return LocalBatch(batch, self._world, self.program.mesh, self._first.signature, padding)
 
     def _binding(self, leaves: list[Any]) -> Binding:
         signature = self._first.signature

@@ -24,3 +24,9 @@ def _base_format(model: torch.nn.Module) -> WeightFormat:
         if isinstance(model, PreTrainedModel):
             return TransformersFormat(model)
     return ConfiguredFormat(model)
+
+
+def pad_token_of(model: torch.nn.Module) -> int | None:
+    """That of a Hugging Face model's configuration."""
+    token = getattr(getattr(model, "config", None), "pad_token_id", None)
+    return token if isinstance(token, int) and token >= 0 else None

@@ -1,7 +1,8 @@
 """`local=True`: a global batch that no rank has, since each brings its own rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,29 +16,40 @@ from shardir.interop import trees
 from shardir.runtime.distributed.agreement import gather
 from shardir.runtime.distributed.world import World
 from shardir.runtime.executable import Cutter
+from shardir.runtime.padding import Fills, Padding, longest, padded
 from shardir.runtime.signature import ProgramSignature, describe
 
 Path = tuple[str | int, ...]
 Shapes = dict[Path, tuple[tuple[int, ...], torch.dtype]]
 
 
+class _Part(NamedTuple):
+    """What the ranks tell each other of their batches."""
+
+    at: int
+    """The `dp` coordinate."""
+    tree: trees.Tree
+    shapes: Shapes
+    fills: Fills
+
+
 class LocalBatch:
     """The batches of all `dp` coordinates, end to end. Making it is collective, and agrees on the shapes."""
 
-    def __init__(self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature | None) -> None:
+    def __init__(self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature | None, padding: Padding) -> None:
         self._world, self._dp = world, mesh.axes_for(AxisRole.DATA)
         self._mesh = mesh
         self._own: dict[int, dict[Path, torch.Tensor]] = {}
-        parts = sorted(
-            (p for own in gather(world.all_gather_object, lambda: self._take(batch)) for p in own), key=lambda p: p[0]
-        )
-        _, tree, shapes = parts[0]
-        self._shapes = {at: own for at, _, own in parts}
-        self._dims = (
-            _row_dims(first, shapes) if first else {p: 0 if shape else None for p, (shape, _) in shapes.items()}
-        )
-        for at, other_tree, other in parts:
-            self._require_alike(at, (tree, shapes), (other_tree, other))
+        gathered = gather(world.all_gather_object, lambda: self._take(batch, padding))
+        parts = sorted((part for own in gathered for part in own), key=lambda part: part.at)
+        _, tree, shapes, fills = parts[0]
+        self._shapes = {part.at: part.shapes for part in parts}
+        self._dims = _row_dims(first, shapes)
+        for part in parts:
+            self._require_alike(parts[0], part)
+        for path, fill in fills.items():
+            self._pad(path, fill)
+        shapes = self._shapes[0]
         self._paths = {}
         proxies = []
         for path, (shape, dtype) in shapes.items():
@@ -63,7 +75,7 @@ class LocalBatch:
 
         return cut
 
-    def _take(self, batch: Any) -> list[tuple[int, trees.Tree, Shapes]]:
+    def _take(self, batch: Any, padding: Padding) -> list[_Part]:
         count, world = self._mesh.size_for(AxisRole.DATA), self._world
         if not world.simulated:
             batches = {position_along(self._dp, self._mesh.coords(world.ranks[0])): batch}
@@ -75,25 +87,45 @@ class LocalBatch:
         for at, own in batches.items():
             tensors, tree = trees.flatten(own)
             self._own[at] = dict(zip(trees.paths(tree), tensors, strict=True))
-            parts.append((at, tree, {path: (tuple(t.shape), t.dtype) for path, t in self._own[at].items()}))
+            shapes = {path: (tuple(t.shape), t.dtype) for path, t in self._own[at].items()}
+            parts.append(_Part(at, tree, shapes, padding.fills_for(tree)))
         return parts
 
-    def _require_alike(self, at: int, first: tuple[trees.Tree, Shapes], other: tuple[trees.Tree, Shapes]) -> None:
-        def beside_rows(shapes: Shapes) -> dict[Path, object]:
+    def _require_alike(self, first: _Part, other: _Part) -> None:
+        def fixed_sizes(shapes: Shapes) -> dict[Path, object]:
             return {
-                path: (dtype, [None if i == self._dims.get(path) else size for i, size in enumerate(shape)])
+                path: (dtype, [None if self._may_differ(path, i, first) else size for i, size in enumerate(shape)])
                 for path, (shape, dtype) in shapes.items()
             }
 
-        if other[1] != self._shapes[at]:
+        at, proxy = other.at, partial(_proxy, other.tree, other.shapes)
+        if other.shapes != self._shapes[at]:
             raise ShardirError(f"the ranks at dp = {at} pass batches of different shapes, but must pass the same rows")
-        if beside_rows(first[1]) != beside_rows(other[1]) or (
-            first[0] != other[0] and trees.match(first[0], _proxy(*other)) is None
+        if fixed_sizes(first.shapes) != fixed_sizes(other.shapes) or (
+            first.tree != other.tree and trees.match(first.tree, proxy()) is None
         ):
             raise ShardirError(
                 f"with local=True the batches may differ only in their number of rows, but dp = 0 passes "
-                f"{describe(_proxy(*first))} and dp = {at} passes {describe(_proxy(*other))}; pad them alike"
+                f"{describe(_proxy(first.tree, first.shapes))} and dp = {at} passes {describe(proxy())}; for other "
+                "lengths, add an attention_mask or say what to pad each tensor with, as in pad={'x': 0, 'y': -100}"
             )
+        if repr(sorted(first.fills.items(), key=repr)) != repr(sorted(other.fills.items(), key=repr)):
+            raise ShardirError(f"dp = 0 and dp = {at} pad with different values; pass every rank the same pad=")
+
+    def _may_differ(self, path: Path, dim: int, first: _Part) -> bool:
+        """A tensor that `dp` does not split is every rank's alike."""
+        rows = self._dims.get(path)
+        return dim == rows or (rows is not None and path in first.fills)
+
+    def _pad(self, path: Path, fill: float) -> None:
+        """Brings a tensor to the largest size that any rank has, in every dim but that of the rows."""
+        sizes = longest([shapes[path][0] for shapes in self._shapes.values()])
+        for at, shapes in self._shapes.items():
+            shape, dtype = shapes[path]
+            wanted = tuple(own if dim == self._dims[path] else sizes[dim] for dim, own in enumerate(shape))
+            shapes[path] = wanted, dtype
+            if wanted != shape and at in self._own:
+                self._own[at][path] = padded(self._own[at][path], wanted, fill)
 
     def _counts(self, path: Path) -> list[int]:
         return [shapes[path][0][self._dims[path] or 0] for shapes in self._shapes.values()]
@@ -116,10 +148,12 @@ class LocalBatch:
         }
 
 
-def _row_dims(first: ProgramSignature, shapes: Shapes) -> dict[Path, int | None]:
+def _row_dims(first: ProgramSignature | None, shapes: Shapes) -> dict[Path, int | None]:
     """The dim of each input that `dp` splits in the first program. An input that it lacks goes by dim 0."""
-    paths = trees.paths(first.input_tree) if first.input_tree else [(i,) for i in range(len(first.inputs))]
     dims: dict[Path, int | None] = {path: 0 if shape else None for path, (shape, _) in shapes.items()}
+    if first is None:
+        return dims
+    paths = trees.paths(first.input_tree) if first.input_tree else [(i,) for i in range(len(first.inputs))]
     for path, layout in zip(paths, first.inputs, strict=False):
         if layout and path in shapes and len(layout.dims) == len(shapes[path][0]):
             dp = set(layout.mesh.axes_for(AxisRole.DATA))

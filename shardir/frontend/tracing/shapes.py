@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardir.dialects.sizes import Guard, Real, Symbolic, estimate, is_static, symbols_in
+from shardir.frontend.tracing.fitting import fitted
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import Value, aten, flat, named, substitute, unnamed
 from shardir.interop.assumptions import Assumptions, Cause, assume, compare, decide, fixed, is_symbolic_trace
@@ -24,13 +25,17 @@ def infer(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The results' metas, for arguments that are tensors or values. A repeated layer costs only look-ups."""
     if is_symbolic_trace() and not is_static([*args, *kwargs.values()]):
         args, kwargs = unnamed(op, _with_example_scalars(op, named(op, args, kwargs)))
-    signature = op, frozen(args), tuple(kwargs), frozen(tuple(kwargs.values())), torch.get_default_dtype()
+    signature = _signature(op, args, kwargs)
     if not is_symbolic_trace():
         return _infer(*signature)
     metas, guards = _infer_with_guards(*signature)
     for guard, cause in guards:
         assume([guard], is_conversion=cause.is_conversion)
     return metas
+
+
+def _signature(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return op, frozen(args), tuple(kwargs), frozen(tuple(kwargs.values())), torch.get_default_dtype()
 
 
 @cache
@@ -59,16 +64,36 @@ def _infer_with_guards(
         target, source, *_ = _thawed(args)
         _, guards = _infer_with_guards(aten.expand.default, frozen([source, target.shape]), (), (list,), dtype)
         return target.resized(target.shape), guards
+    arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
+    try:
+        metas, guards = _with_symbols(op, arguments)
+    except internals.VALUE_DEPENDENT:
+        raise
+    except Exception:  # many shape functions have never met a symbol, and fail in many ways
+        if (metas := _fitted(op, arguments)) is None:
+            raise
+        return metas, ()
+    if any(cause.is_conversion for _, cause in guards) and not schema_of(op).is_view:
+        return (general, ()) if (general := _fitted(op, arguments)) is not None else (metas, guards)
+    return metas, guards
+
+
+def _with_symbols(op: OpOverload, arguments: list[Any]) -> tuple[Any, tuple[tuple[Guard, Cause], ...]]:
     with (assumptions := Assumptions()).recording():
-        arguments = substitute([_thawed(args), dict(zip(names, _thawed(values), strict=True))], Symbolic, to_torch)
-        positional, keywords = substitute(arguments, Meta, partial(internals.new_fake, symbolic=True))
+        symbolic = substitute(arguments, Symbolic, to_torch)
+        positional, keywords = substitute(symbolic, Meta, partial(internals.new_fake, symbolic=True))
         with internals.faking(symbolic=True):
             metas = _metas_of(op(*positional, **keywords))
         # Where two sizes happen to be equal, a shape function may take a shortcut, but it finds the same shape.
         assumptions.guards = {guard: cause for guard, cause in assumptions.guards.items() if guard.relation != "ne"}
         if schema_of(op).name == "squeeze":  # the exception
-            _decide_squeezed(*_thawed(args))
+            _decide_squeezed(*arguments[0])
     return metas, tuple(assumptions.guards.items())
+
+
+def _fitted(op: OpOverload, arguments: list[Any]) -> Any:
+    """A view's strides say which elements it shows, so they cannot be guessed."""
+    return None if schema_of(op).is_view else fitted(lambda fixed: _infer(*_signature(op, *fixed)), arguments)
 
 
 def _decide_squeezed(meta: Meta, dims: int | list[int] | None = None) -> None:
