@@ -74,12 +74,13 @@ def test_a_closure_a_global_and_a_dict():
     [
         lambda x, t: x * math.exp(-t) + math.cos(math.pi * t) * x.square(),
         lambda x, t: x.clamp(max=t / 4).masked_fill(x < -t / 4, t),
-        lambda x, t: torch.add(x, x.sin(), alpha=t),
+        lambda x, t: torch.add(x, x.sin(), alpha=t).lerp(x, t / 3),
         lambda x, t: x * torch.tensor(t) * torch.as_tensor([t, 1, 2.0]),
         lambda x, t: x * (t if isinstance(t, float) else 0.0),
+        lambda x, t: F.dropout(x, t / 5) * x.new_empty(len(x), 1).bernoulli_(t / 3),
         lambda x, t: (x > 0).long() * t + x,
     ],
-    ids=["math", "scalar arguments", "alpha", "tensor", "isinstance", "promotion"],
+    ids=["math", "scalar arguments", "alpha", "tensor", "isinstance", "dropout", "promotion"],
 )
 def test_what_can_be_done_with_a_number(use, caplog):
     def loss(model, batch):

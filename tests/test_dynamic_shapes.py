@@ -1,6 +1,5 @@
 """One compile for every batch shape."""
 
-import logging
 import math
 from functools import partial
 
@@ -111,8 +110,10 @@ def lengths(*sizes):
         (lambda h: h * (2 if torch.arange(h.shape[1]).sum() > 20 else 3), (4, 5, 9, 6, 12), 3),
         (lambda h: h * h[:, :, 0].squeeze().ndim, (4, 5, 1, 6), 3),
         (lambda h: F.interpolate(h.mT, scale_factor=2).mT, (4, 5, 9), 2),
+        (lambda h: F.interpolate(h.mT, scale_factor=1.5, mode="linear").mT, (4, 5, 8), 2),
+        (lambda h: torch.einsum("bsd,btd->bst", h, h).tril().softmax(-1) @ h.flip(1).roll(1, 1), (4, 5, 9), 2),
     ],
-    ids=["branch", "arithmetic", "isinstance", "blocks", "padding", "window", "reading", "squeeze", "upsampling"],
+    ids="branch arithmetic isinstance blocks padding window reading squeeze doubling stretching einsum".split(),  # noqa: SIM905
 )
 def test_python_that_looks_at_a_size(function, sizes, compiles, caplog):
     assert train(partial(Sequence, function), signal, lengths(*sizes)).compiles == compiles
@@ -292,7 +293,6 @@ def test_on_two_processes():
 
 
 def on_real_processes():
-    logging.disable(logging.INFO)
     for mesh, options in [(Mesh(pp=2), dict(microbatches=3)), (Mesh(tp=2), dict(plan=PLAN, sequence_parallel=True))]:
         assert train(partial(Words, 0.2), words, PAIRS[1:6], mesh, **options).compiles == 2
     step, eager = train(Words, words, PAIRS[1:6], zero=3), eager_step(Words)

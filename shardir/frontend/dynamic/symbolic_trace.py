@@ -1,13 +1,14 @@
 """Tracing with symbols, until no more of them turn out to be fixed, or tied to one another."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardir.dialects.sizes import Guard, Number, Symbol, symbols_in
 from shardir.errors import ShardirError
 from shardir.frontend.dynamic.equalities import solution
+from shardir.frontend.dynamic.overrides import KeepingSymbols
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.readings import Reading
@@ -15,6 +16,7 @@ from shardir.frontend.tracing.sources import position_here
 from shardir.frontend.tracing.tape import symbols_behind
 from shardir.frontend.tracing.variables import Slot, Variables
 from shardir.interop.assumptions import Assumptions, Cause, compare
+from shardir.interop.private.sym_composites import symbolic_composites
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.sym_numbers import passing_for_plain
 from shardir.interop.private.tracing import python_dispatcher
@@ -64,12 +66,15 @@ def _solved(trace: Tracer, variables: Variables, state: Snapshot | None) -> Outc
 
 
 def _attempt(trace: Tracer, variables: Variables, assumptions: Assumptions, state: Snapshot | None) -> TracedStep:
-    with assumptions.recording(), passing_for_plain(), python_dispatcher() if variables.decomposes else nullcontext():
-        numbers = {
-            slot.place: to_torch(value) for slot, value in variables.slots.items() if isinstance(slot.place, str)
-        }
-        with state.with_numbers(numbers) if state else nullcontext():
-            return trace(variables)
+    with ExitStack() as stack:
+        for context in (assumptions.recording(), passing_for_plain(), symbolic_composites(), KeepingSymbols()):
+            stack.enter_context(context)
+        if variables.decomposes:
+            stack.enter_context(python_dispatcher())
+        if state is not None:
+            numbers = {str(slot): to_torch(value) for slot, value in variables.slots.items() if not slot.in_batch}
+            stack.enter_context(state.with_numbers(numbers))
+        return trace(variables)
 
 
 def _simplified(

@@ -9,10 +9,13 @@ from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from shardir.frontend.guards.holders import ABSENT, Contents
 from shardir.frontend.guards.scope import MODULE_INTERNALS, OWN_FOLDER, Scope, attributes_in, variables_in
 from shardir.frontend.guards.snapshot import Roots, start_walk
 from shardir.frontend.guards.walk import PLAIN, Held
+from shardir.interop.private.sym_nodes import from_torch
 
 
 class Watch:
@@ -98,4 +101,6 @@ class Watch:
 
 
 def _same(first: Any, second: Any) -> bool:
+    if type(first) is type(second) is torch.Size:  # comparing symbolic sizes themselves would make a guard
+        return list(map(from_torch, first)) == list(map(from_torch, second))
     return first is second or (type(first) is type(second) and isinstance(first, (*PLAIN, float)) and first == second)

@@ -27,7 +27,8 @@ def fitted(infer_fixed: Callable[[Any], Any], arguments: Any) -> Any:
         with suppress(RuntimeError, IndexError, ValueError):
             values = dict(zip(examples, numbers[: len(examples)], strict=True))
             probes.append((values, flat(infer_fixed(_at(arguments, values)))))
-    if len(probes) == 1 or any(len(results) != len(flat(first)) for _, results in probes):
+    outlines = [substitute(results, Meta, lambda meta: len(meta.shape)) for _, results in probes]
+    if len(probes) == 1 or not are_tensors(first) or any(outline != outlines[0] for outline in outlines):
         return None
     metas = [
         _fitted(meta, [(values, results[index]) for values, results in probes], sizes)
@@ -37,9 +38,12 @@ def fitted(infer_fixed: Callable[[Any], Any], arguments: Any) -> Any:
     return None if None in metas else substitute(first, Meta, lambda _: metas.pop(0))
 
 
+def are_tensors(results: Any) -> bool:
+    """False for an op that tells Python of a tensor, as `size` and `is_same_size` do."""
+    return all(result is None or type(result) is Meta for result in flat(results))
+
+
 def _fitted(meta: Meta, probes: Sequence[tuple[Values, Meta]], sizes: Sequence[Size]) -> Meta | None:
-    if any(len(other.shape) != len(meta.shape) for _, other in probes):
-        return None
     shape = []
     for dim, constant in enumerate(meta.shape):
         fits = [size for size in (constant, *sizes) if all(evaluate(size, v) == m.shape[dim] for v, m in probes)]

@@ -22,7 +22,7 @@ from shardir.frontend.tracing.storage import Storage, View
 from shardir.frontend.tracing.tape import Value, aten, evaluate, flat, substitute, symbols_behind
 from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
+from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 _CPU = torch.device("cpu")
@@ -188,6 +188,8 @@ class Recorder(TapeBuilder):
             call = self.draws.place(call, generator or torch.default_generator)
         values = filter(None, call.results)
         results = substitute(metas, Meta, lambda _: self.wrap(next(values)))
+        if type(metas) is not Meta:
+            results = substitute(results, Symbolic, to_torch)
         return tuple(results) if len(schema_of(op).returns) > 1 else results
 
     def view(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

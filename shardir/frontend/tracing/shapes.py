@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardir.dialects.sizes import Guard, Real, Symbolic, estimate, is_static, symbols_in
-from shardir.frontend.tracing.fitting import fitted
+from shardir.frontend.tracing.fitting import are_tensors, fitted
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import Value, aten, flat, named, substitute, unnamed
 from shardir.interop.assumptions import Assumptions, Cause, assume, compare, decide, fixed, is_symbolic_trace
@@ -85,7 +85,8 @@ def _with_symbols(op: OpOverload, arguments: list[Any]) -> tuple[Any, tuple[tupl
         with internals.faking(symbolic=True):
             metas = _metas_of(op(*positional, **keywords))
         # Where two sizes happen to be equal, a shape function may take a shortcut, but it finds the same shape.
-        assumptions.guards = {guard: cause for guard, cause in assumptions.guards.items() if guard.relation != "ne"}
+        if are_tensors(metas):
+            assumptions.guards = {guard: cause for guard, cause in assumptions.guards.items() if guard.relation != "ne"}
         if schema_of(op).name == "squeeze":  # the exception
             _decide_squeezed(*arguments[0])
     return metas, tuple(assumptions.guards.items())
@@ -104,7 +105,7 @@ def _decide_squeezed(meta: Meta, dims: int | list[int] | None = None) -> None:
 def _with_example_scalars(op: OpOverload, values: dict[str, Any]) -> dict[str, Any]:
     """A number that an op only computes with has no say in the shapes, and few shape functions take a symbol for it."""
     for argument in schema_of(op).arguments:
-        if isinstance(number := values[argument.name], Symbolic) and argument.type in ("number", "Tensor"):
+        if isinstance(number := values[argument.name], Symbolic) and argument.type in ("number", "Tensor", "float"):
             if schema_of(op).name not in ("arange", "range"):
                 values[argument.name] = estimate(number)
             elif isinstance(number, Real):

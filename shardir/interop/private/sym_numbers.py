@@ -4,16 +4,17 @@ Code that asks `isinstance(x, int)`, or makes a key of `str(x)`, would otherwise
 eager PyTorch, and no guard would tell.
 """
 
+import importlib
 import math
 import sys
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import wraps
 from typing import Any
 
 import torch
 
-from shardir.dialects.sizes import Symbolic, real
+from shardir.dialects.sizes import real
 from shardir.interop.assumptions import fixed
 from shardir.interop.private.sym_nodes import Node, from_torch, to_torch
 
@@ -56,11 +57,12 @@ _DISGUISES = {torch.SymInt: _disguise(torch.SymInt, int), torch.SymFloat: _disgu
 
 @contextmanager
 def passing_for_plain() -> Generator[None]:
-    """Inside, `math` and `torch.tensor` also take symbolic numbers, which they would otherwise fix."""
+    """Inside, the functions of `math` also take symbolic numbers, which they would otherwise fix."""
+    importlib.import_module("torch._dynamo")  # the first traced op would, and it keeps `math`'s functions in tables
+
     replacements = [
         *((kind, "__init__", _initializer(disguise)) for kind, disguise in _DISGUISES.items()),
-        *((math, name, partial(_math, name, getattr(math, name))) for name in _MATH),
-        *((torch, name, partial(_tensor, getattr(torch, name))) for name in ("tensor", "as_tensor")),
+        *((math, name, _taking_symbols(getattr(math, name))) for name in _MATH),
     ]
     with ExitStack() as stack:
         for owner, name, replacement in replacements:
@@ -80,24 +82,15 @@ def _initializer(disguise: type) -> Callable[[Any, Any], None]:
     return initialize
 
 
-def _is_symbolic(value: object) -> bool:
+def is_symbolic(value: object) -> bool:
     return isinstance(value, torch.SymInt | torch.SymFloat) and isinstance(value.node, Node)
 
 
-def _math(name: str, original: Callable[..., float], *args: Any) -> Any:
-    if not any(map(_is_symbolic, args)) or len(args) != 1 + (name == "pow"):
-        return original(*args)
-    values = [from_torch(arg) if _is_symbolic(arg) else float(arg) for arg in args]
-    result: Symbolic | float = real(name, *values)
-    return to_torch(result)
+def _taking_symbols(original: Callable[..., float]) -> Callable[..., Any]:
+    @wraps(original)
+    def function(*args: Any) -> Any:
+        if not any(map(is_symbolic, args)) or len(args) != 1 + (original.__name__ == "pow"):
+            return original(*args)
+        return to_torch(real(original.__name__, *(from_torch(x) if is_symbolic(x) else float(x) for x in args)))
 
-
-def _tensor(original: Callable[..., torch.Tensor], data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    items = data if type(data) in (list, tuple) else [data]
-    is_numbers = any(map(_is_symbolic, items)) and all(_is_symbolic(x) or type(x) in (int, float) for x in items)
-    if not is_numbers or args or kwargs.keys() - {"dtype", "device"}:
-        return original(data, *args, **kwargs)
-    is_float = any(isinstance(item, float | torch.SymFloat) for item in items)
-    kwargs["dtype"] = kwargs.get("dtype") or (torch.get_default_dtype() if is_float else torch.int64)
-    scalars = [torch.full((), item, **kwargs) for item in items]
-    return torch.stack(scalars) if items is data else scalars[0]
+    return function
