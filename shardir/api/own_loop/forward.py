@@ -18,6 +18,7 @@ from shardir.api.trace_cache import Selection, TraceCache
 from shardir.dialects.dist.axes import AxisRole
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.calls import CallRequest
+from shardir.integrations import pad_token_of
 from shardir.interop import trees
 from shardir.interop.private.tracing import is_recording
 from shardir.options import Options
@@ -27,6 +28,7 @@ from shardir.runtime.distributed.agreement import warn_if_batches_differ
 from shardir.runtime.executable import Cutter
 from shardir.runtime.live.unreduced import Unreduced
 from shardir.runtime.local_batch import LocalBatch
+from shardir.runtime.padding import Padding
 
 
 class DistributedForward:
@@ -133,7 +135,7 @@ class DistributedForward:
     def _rows(self, arguments: Arguments) -> LocalBatch:
         if torch.is_grad_enabled() and any(leaf.requires_grad for leaf in trees.flatten(arguments)[0]):
             raise ShardirError("with local=True, an input cannot require a gradient; pass the global batch")
-        return LocalBatch(arguments, self.sharded.world, self._mesh, None)
+        return LocalBatch(arguments, self.sharded.world, self._mesh, None, Padding(token=pad_token_of(self._model)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         return _ForwardOfCopy(copy.deepcopy(self._model, memo), copy.deepcopy(self._forward, memo), self._for_copy)
