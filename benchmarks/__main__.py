@@ -14,6 +14,7 @@ COMMANDS = {
     "inductor": [*TORCHRUN, "benchmarks.steps", "tiny", "small", "--backend=inductor"],
     "pipelines": [*TORCHRUN, "benchmarks.pipelines", "tiny", "small"],
     "long_context": [*TORCHRUN, "benchmarks.long_context"],
+    "experts": [*TORCHRUN, "benchmarks.experts"],
     "in_step": [*TORCHRUN, "benchmarks.in_step", "tiny", "small"],
     "checkpoints": [*TORCHRUN, "benchmarks.checkpoints"],
     "startup": [*TORCHRUN, "benchmarks.startup"],

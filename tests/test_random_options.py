@@ -20,9 +20,12 @@ import torch
 from torch import nn
 
 from shardir import Mesh
+from shardir.dialects.dist.axes import AxisRole
+from shardir.dialects.dist.mesh import position_along
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.passes.training.group_zero import group_sizes
+from tests.experts import Mixture
 from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd, torchrun
 
 QUICK_SETS, LONG_SETS, REAL_SETS = 10, 300, 3
@@ -55,23 +58,29 @@ class Block(nn.Module):
 class Tiny(nn.Module):
     """One attention block and one MLP, whose heads and widths few meshes divide."""
 
-    def __init__(self, tied, frozen, dropout, masked=False):
+    def __init__(self, tied, frozen, dropout, masked=False, experts=0):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.Sequential(Block(dropout, attends=True, masked=masked), Block(dropout, attends=False))
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.register_buffer("gain", torch.rand(WIDTH) * 0.2)
+        self.mixture = Mixture(WIDTH, experts) if experts else None
         if tied:
             self.head.weight = self.embed.weight
         for name in frozen:
             self.get_submodule(name).requires_grad_(False)
 
     def forward(self, ids, labels=None, factors=None):
-        logits = self.head(self.blocks(self.embed(ids)) * self.gain.to(self.head.weight.dtype)).float()
+        x, balance = self.blocks(self.embed(ids)), 0
+        if self.mixture:
+            change, balance = self.mixture(x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1))
+            x = x + change
+        logits = self.head(x * self.gain.to(self.head.weight.dtype)).float()
         if labels is None:
             return logits
         # Small enough that fp16's first loss scale does not overflow.
-        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) * factors.float().mean() / 4
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) + balance
+        return loss * factors.float().mean() / 4
 
 
 def tokens(rows, length):
@@ -92,11 +101,12 @@ def amsgrad(model):
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 VOCABULARY_PLAN = {"embed": "rowwise", "head": "colwise"}
-PAIRS = [dict(dp=2), dict(dp=2, ranks=[1, 0]), dict(tp=2), dict(pp=2), dict(cp=2)]
+PAIRS = [dict(dp=2), dict(dp=2, ranks=[1, 0]), dict(tp=2), dict(pp=2), dict(cp=2), dict(ep=2)]
 MESHES = [
     *PAIRS,
     *[dict(dp=1), dict(dp=3), dict(tp=3), dict(pp=3), dict(dp=2, tp=2, pp=2), dict(dp=2, cp=2), dict(dp=3, pp=2)],
     *[dict(dp=4), dict(dp=6), dict(pp=2, dp=4), dict(cp=3), dict(pp=2, cp=2)],
+    *[dict(ep=3), dict(dp=2, ep=2), dict(ep=2, tp=2), dict(pp=2, ep=2), dict(ep=2, cp=2)],
     *[dict(dp=2, tp=2), dict(tp=2, dp=2, ranks=[2, 0, 3, 1]), dict(dp=2, pp=2), dict(pp=2, tp=2), dict(cp=2, tp=2)],
 ]
 
@@ -114,6 +124,7 @@ SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]
 TRAINING = {
     "tied": [False, True],
     "frozen": [(), (), ("embed",), ("blocks.1",), ("embed", "blocks.0"), ("blocks.0.up", "blocks.1.norm")],
+    "experts": [0, 0, 2, 5],
     "dropout": [0.0, 0.0, 0.25],
     "masked": [False, True],
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
@@ -129,7 +140,7 @@ PLACEMENT = {
     "plan": lambda drawn: [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None],
     "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
     "context_parallel": lambda drawn: [None, "ring", "ring", "ulysses", "gather"] if drawn.mesh.has("cp") else [None],
-    "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.has("dp") or drawn.mesh.has("cp") else [None],
+    "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.axes_for(AxisRole.ZERO) else [None],
     "zero_group": lambda drawn: [None, *group_sizes(drawn.mesh)] if drawn.zero else [None],
     "master_grad": lambda drawn: [False, drawn.precision is not None],
     "microbatches": [None, 2, 3],
@@ -139,13 +150,25 @@ PLACEMENT = {
     "backend": lambda drawn: ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow,
     "lazy": [False, True],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
-    "local": lambda drawn: [False, False, drawn.mesh.has("dp")],
+    "local": lambda drawn: [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))],
     "background": [False, True],
     "around": [nullcontext] * 8 + [torch.profiler.profile, partial(torch.autograd.set_detect_anomaly, True)],
 }
 """What must not change the result. It is drawn again for the step that loads the checkpoint."""
 
-NOT_KEYWORDS = ("real", "slow", "tied", "frozen", "dropout", "masked", "shape", "local", "background", "around")
+NOT_KEYWORDS = (
+    "real",
+    "slow",
+    "tied",
+    "frozen",
+    "dropout",
+    "masked",
+    "experts",
+    "shape",
+    "local",
+    "background",
+    "around",
+)
 
 
 def draw(seed, table, **given):
@@ -157,7 +180,7 @@ def draw(seed, table, **given):
 
 
 def model_of(drawn):
-    return Tiny(drawn.tied, drawn.frozen, drawn.dropout, drawn.masked)
+    return Tiny(drawn.tied, drawn.frozen, drawn.dropout, drawn.masked, drawn.experts)
 
 
 def step_of(drawn):
@@ -208,10 +231,12 @@ def call(step, drawn, batch):
     """With `local`, each `dp` coordinate but the last brings two rows, or what is left."""
     if not drawn.local:
         return step(batch)
-    dp = drawn.mesh.size_of("dp")
+    dp = drawn.mesh.size_for(AxisRole.DATA)
     ends = [min(len(batch["ids"]), 2 * at) for at in range(1, dp)]
     parts = [{key: value.tensor_split(ends)[at] for key, value in batch.items()} for at in range(dp)]
-    return step(parts[drawn.mesh.coords(int(os.environ["RANK"]))["dp"]] if drawn.real else parts, local=True)
+    if drawn.real:
+        parts = parts[position_along(drawn.mesh.axes_for(AxisRole.DATA), drawn.mesh.coords(int(os.environ["RANK"])))]
+    return step(parts, local=True)
 
 
 def train(step, drawn, reference, shape, turn):
@@ -246,7 +271,7 @@ def expectations(drawn, step):
     places = {layout_of(op.results[0]).at for op in ops if op.name in ("aten.mm", "aten.embedding")}
     scatters = {axis.name for op in ops if op.name == "dist.reduce_scatter" for axis in op.axes}
     states = [step.local_state(rank) for rank in ([int(os.environ["RANK"])] if drawn.real else range(mesh.size))]
-    dp, whole = mesh.size_of("dp"), model_of(drawn)
+    dp, whole = mesh.size_for(AxisRole.DATA), model_of(drawn)
     tp = 1 if drawn.plan == "auto" else mesh.size_of("tp")  # the planner may find that so small a model gains nothing
     trained = next(name for name in ("blocks.0.down", "blocks.1.down") if not name.startswith(drawn.frozen))
     slot = {sgd: "master" if drawn.precision else None, momentum: "momentum_buffer"}.get(drawn.optimizer, "exp_avg")
@@ -258,7 +283,7 @@ def expectations(drawn, step):
         """Parts may be uneven, as three heads are on two ranks."""
         return held(name) <= 1.5 * whole.get_parameter(f"{trained}.weight").numel() / parts
 
-    yield "dp splits every product", dp > 1 and rows > 1, all("dp" in axes for axes in products)
+    yield "dp splits every product", dp > 1 and rows > 1, all({"dp", "ep"} & axes for axes in products)
     yield "cp splits every product", mesh.has("cp"), all("cp" in axes for axes in products)
     yield "keys go round a ring", drawn.context_parallel == "ring", any(op.name == "dist.shift" for op in ops)
     yield "mb splits every product", drawn.microbatches and rows > dp, all("mb" in axes for axes in products)
@@ -269,6 +294,8 @@ def expectations(drawn, step):
     yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", shards)
     is_split = any(op.name == "func.call" and op.callee.string_value().endswith(".weights") for op in ops)
     yield "weight gradients run apart", drawn.schedule == "zero-bubble" and drawn.microbatches and rows > dp, is_split
+    own_experts = max(len(state.get("mixture.w1", ())) for state in states)
+    yield "ep splits the experts", drawn.experts, own_experts <= math.ceil(drawn.experts / mesh.size_of("ep"))
     yield "pp splits the layers", mesh.has("pp"), len(places) == mesh.size_of("pp") and () not in places
 
 

@@ -1,6 +1,7 @@
 """Which mesh to ask for, given only a number of devices."""
 
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,15 +10,17 @@ import torch
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import divisors
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.module import replace_mesh
+from shardir.dialects.module import replace_mesh, states_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
 from shardir.frontend.export import export
+from shardir.frontend.inputs import default_layout
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
 from shardir.interop import trees
 from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.manager import PassManager
+from shardir.passes.sharding.experts import stacked_experts
 from shardir.program import Program
 from shardir.report.facts import Table
 from shardir.report.formatting import format_bytes, format_seconds
@@ -41,9 +44,11 @@ class Ranking(list[Candidate]):
     """The other meshes, each with the reason."""
 
     def __repr__(self) -> str:
-        header = ("dp", "tp", "pp", "zero", "microbatches", "time a step", "peak memory")
+        has_experts = any(candidate.mesh.has("ep") for candidate in self)
+        axes = ("dp", *["ep"] * has_experts, "tp", "pp")
+        header = (*axes, "zero", "microbatches", "time a step", "peak memory")
         rows = [
-            (*map(str, (*map(mesh.size_of, header[:3]), zero, count)), format_seconds(seconds), format_bytes(peak))
+            (*map(str, (*map(mesh.size_of, axes), zero, count)), format_seconds(seconds), format_bytes(peak))
             for mesh, seconds, peak, zero, count in self
         ]
         lines = render_table(Table("", header, rows, frozenset(header)))
@@ -65,6 +70,7 @@ def rank_meshes(
 
     The keywords are `export`'s, and `batch` is the global one. The model is traced once, and needs no weights:
     build it under `lazy_init`. With stages, `microbatches` defaults to four for each, as far as the rows allow.
+    For a mixture of experts, `ep` is also tried: as large as fits a node, and as large as the experts allow.
     """
     for name, count in {"devices": devices, "max_pp": max_pp}.items():
         if type(count) is not int or count < 1:
@@ -76,7 +82,8 @@ def rank_meshes(
     ranking = Ranking()
     ranking.refused = {}
     node_size = cluster_of(traced.module).node_size
-    for mesh in _meshes(devices, rows, max_pp):
+    traced = PassManager("canonicalize,capture-experts").run(traced)
+    for mesh in _meshes(devices, rows, max_pp, _expert_count(traced), node_size):
         if ranking and mesh.size_for(AxisRole.TENSOR) > node_size:
             break  # across nodes, tp is the last resort
         logger.info("compiling for %r", mesh)
@@ -91,17 +98,26 @@ def rank_meshes(
     return ranking
 
 
-def _meshes(devices: int, rows: int, max_pp: int) -> Iterator[Mesh]:
+def _expert_count(traced: Program) -> int:
+    """The number that `ep` must divide for every rank to hold as many experts. It is 1 for a dense model."""
+    states = states_of(traced.module)
+    return math.gcd(*(states[name].tensor.shape[dim] for name, dim in stacked_experts(traced.module).items())) or 1
+
+
+def _meshes(devices: int, rows: int, max_pp: int, experts: int, node_size: int) -> Iterator[Mesh]:
     """By ascending `tp`, which is the last axis, so that its groups stay within a node."""
     for tp in divisors(devices):
         for pp in divisors(devices // tp):
-            if pp <= max_pp and (dp := devices // tp // pp) <= rows:
-                yield Mesh(pp=pp, dp=dp, tp=tp)
+            if pp <= max_pp and (data := devices // tp // pp) <= rows:
+                yield Mesh(pp=pp, dp=data, tp=tp)
+                sizes = divisors(math.gcd(data, experts))
+                in_node = max((ep for ep in sizes if ep * tp <= node_size), default=1)
+                yield from (Mesh(pp=pp, dp=data // ep, ep=ep, tp=tp) for ep in sorted({in_node, sizes[-1]} - {1}))
 
 
 def _candidate(traced: Program, mesh: Mesh, rows: int) -> Candidate:
     module, stages = traced.module.clone(), mesh.size_for(AxisRole.PIPELINE)
-    replace_mesh(module, mesh)
+    replace_mesh(module, mesh, lambda layout: default_layout(mesh, layout.shape))  # only the inputs have one
     if stages > 1 and options_of(module).microbatches is None:
         own = -(-rows // mesh.size_for(AxisRole.DATA))
         update_options(module, microbatches=max(count for count in divisors(own) if count <= 4 * stages))

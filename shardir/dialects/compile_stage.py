@@ -26,6 +26,8 @@ class CompileRecord:
     """Why `plan` may have missed the best plan."""
     stage_starts: tuple[str, ...] | None = None
     """Once `stages` has run, the module that begins each pipeline stage after the first."""
+    first_pass: tuple[str, ...] | None = None
+    """The ops that need the whole batch, for which `pipeline` has added a first pass over the microbatches."""
     recomputed: bool = False
     placed: bool = False
     rank: int | None = None

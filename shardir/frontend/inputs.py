@@ -35,16 +35,16 @@ def input_types(
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ShardirError(f"input {_format(path)} is not a dense tensor")
         shape = variables.shapes(batch)[index] if variables else tuple(tensor.shape)
-        layout = _parse(*given[path], mesh, shape) if path in given else _default(mesh, shape)
+        layout = _parse(*given[path], mesh, shape) if path in given else default_layout(mesh, shape)
         types.append(tensor_type(shape, dtype_name(tensor.dtype), layout))
     return types
 
 
 def default_type(mesh: Mesh, shape: Shape, dtype: torch.dtype) -> Attribute:
-    return tensor_type(shape, dtype_name(dtype), _default(mesh, shape))
+    return tensor_type(shape, dtype_name(dtype), default_layout(mesh, shape))
 
 
-def _default(mesh: Mesh, shape: Shape) -> Layout:
+def default_layout(mesh: Mesh, shape: Shape) -> Layout:
     axes = [mesh.axes_for(AxisRole.DATA), mesh.axes_for(AxisRole.CONTEXT)]
     return Layout.of(mesh, ((Factor(size, axes[dim] if dim < 2 else ()),) for dim, size in enumerate(shape)))
 

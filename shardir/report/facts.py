@@ -29,6 +29,7 @@ from shardir.passes.cost import Estimate
 from shardir.passes.cost.memory import KINDS, Usage
 from shardir.passes.cost.timing import TimedCall, transfer_seconds
 from shardir.passes.resharding import collectives_of
+from shardir.report.experts import experts_line, first_pass_line
 from shardir.report.formatting import fold, format_bytes, format_seconds
 
 _NOT_LISTED = ("cluster", "memory_limit", "stages")
@@ -102,6 +103,8 @@ def _summary(estimate: Estimate) -> dict[str, str]:
             "Predicted peak memory": f"{format_bytes(estimate.peak_bytes)} a rank, {verdict} {format_bytes(limit)}",
         }
         | _sizes_line(module)
+        | experts_line(module)
+        | first_pass_line(estimate)
         | ({"Planner": str(note)} if (note := record_of(module).plan_note) else {})
     )
 

@@ -15,6 +15,7 @@ import torch
 
 from shardir import Mesh, ShardirError
 from shardir.backend.compile import RankProgram
+from tests.experts import Routed, routed
 from tests.faults import fail_next_update
 from tests.gpu.cases import Decoder, tokens
 from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
@@ -54,6 +55,12 @@ def whole_job(mesh, folder, **options):
 
 def train(device, folder, axes, **options):
     ALIVE_AT_EXIT.append(whole_job(Mesh(**axes), folder, device=device, **options))
+
+
+def experts(device, folder):
+    """In fp32 the experts run one by one, and in bf16 through the grouped kernel. The loss takes a first pass."""
+    assert_parity(Routed, routed(), Mesh(ep=2), microbatches=2, device=device)
+    assert_parity(Routed, routed([0, 4]), Mesh(ep=2), precision="bf16", rtol=0.05, atol=0.02, device=device)
 
 
 def complex_parameters(device, folder):

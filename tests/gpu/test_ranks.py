@@ -55,6 +55,10 @@ def test_2_ranks_cp(run, method):
     run("train", axes={"cp": 2}, zero=1, context_parallel=method)
 
 
+def test_2_ranks_ep(run):
+    run("experts")
+
+
 def test_4_ranks_dp_and_tp(run):
     run("train", 4, axes={"dp": 2, "tp": 2}, zero=3, sequence_parallel=True)
 

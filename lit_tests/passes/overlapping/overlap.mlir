@@ -100,3 +100,27 @@ func.func @step(%x: !rows) -> !rows {
   %h4 = aten.mm(%h3, %wd) : !rows
   func.return %h4 : !rows
 }
+
+// -----
+
+dist.mesh @m = <ep = 2>
+!ids = !dist.tensor<64xi64, @m, [ep]>
+!rows = !dist.tensor<64x8xf32, @m, [ep, _]>
+
+// CHECK-LABEL: @a_shared_expert_hides_the_dispatch
+// CHECK-NEXT:  dist.route
+// CHECK-NEXT:  %sent = dist.dispatch(%x, %route) {experts = 4, async = true}
+// CHECK-NEXT:  %shared = aten.mm
+// CHECK-NEXT:  dist.wait %sent
+// CHECK-NEXT:  aten.expert_mm
+// CHECK-NEXT:  dist.combine(%y, %route) {experts = 4} :
+func.func @a_shared_expert_hides_the_dispatch(
+    %x: !rows, %ids: !ids, %w: !dist.tensor<4x8x8xf32, @m, [ep, _, _]>, %v: !dist.tensor<8x8xf32, @m, [_, _]>) -> !rows {
+  %route, %own = dist.route(%ids) {experts = 4} : !ids, !ids
+  %sent = dist.dispatch(%x, %route) {experts = 4} : !rows
+  %y = aten.expert_mm(%sent, %w, %own) {sorted = true, ragged = true} : !rows
+  %back = dist.combine(%y, %route) {experts = 4} : !rows
+  %shared = aten.mm(%x, %v) : !rows
+  %sum = aten.add(%back, %shared) : !rows
+  func.return %sum : !rows
+}

@@ -48,12 +48,43 @@ func.func @startup() {
   dist.persist %w as @w
   func.return
 }
-func.func @batch_statistics(%x: !dist.tensor<8xf32, @m, [mb]>) -> !dist.tensor<8xf32, @m, [mb]> {
+func.func @a_first_pass(%x: !dist.tensor<8xf32, @m, [mb]>) -> !dist.tensor<8xf32, @m, [mb]> {
   %w = dist.load @w
   %h = aten.mul(%x, %w) : !dist.tensor<8xf32, @m, [mb]>
-  // expected-error @+1 {{microbatches would change the answer: aten.sum reduces over the batch}}
   %p = aten.sum(%h) {dim = [0], keepdim = false} : !dist.tensor<f32, @m, [], partial<sum: mb>>
   %s = dist.reshard %p : !dist.tensor<f32, @m, []>
   %y = aten.div(%h, %s) : !dist.tensor<8xf32, @m, [mb]>
   func.return %y : !dist.tensor<8xf32, @m, [mb]>
+}
+// CHECK-LABEL: @first.stage0.forward
+// CHECK:        aten.mul
+// CHECK-NEXT:   aten.sum
+// CHECK:      func.func private @stage0.forward
+// CHECK:        aten.mul
+// CHECK-NEXT:   aten.div
+// CHECK-LABEL: @a_first_pass
+// CHECK-NEXT:   %[[SUM:.*]] = dist.schedule(%x) {body = @first.microbatch, calls = "0F0 0F1"} : !dist.tensor<f32, @m, []>
+// CHECK-NEXT:   dist.schedule(%x, %[[SUM]]) {body = @microbatch, calls = "0F0 0F1"}
+
+// -----
+
+dist.mesh @m = <mb = 2>
+dist.state @w parameter : !dist.tensor<4xf32, @m, [_]>
+func.func @startup() {
+  %w = dist.given @w
+  dist.persist %w as @w
+  func.return
+}
+func.func @a_layer_after_batch_statistics(%x: !dist.tensor<8x4xf32, @m, [mb, _]>) -> !dist.tensor<8x4xf32, @m, [mb, _]> {
+  %w = dist.load @w
+  %h = aten.mul(%x, %w) : !dist.tensor<8x4xf32, @m, [mb, _]>
+  // expected-error @+1 {{microbatches would change the answer: aten.sum reduces over the batch}}
+  %p = aten.sum(%h) {dim = [0], keepdim = false} : !dist.tensor<4xf32, @m, [_], partial<sum: mb>>
+  %s = dist.reshard %p : !dist.tensor<4xf32, @m, [_]>
+  %n = aten.div(%h, %s) : !dist.tensor<8x4xf32, @m, [mb, _]>
+  %h2 = aten.mul(%n, %w) : !dist.tensor<8x4xf32, @m, [mb, _]>
+  %p2 = aten.sum(%h2) {dim = [0], keepdim = false} : !dist.tensor<4xf32, @m, [_], partial<sum: mb>>
+  %s2 = dist.reshard %p2 : !dist.tensor<4xf32, @m, [_]>
+  %y = aten.div(%h2, %s2) : !dist.tensor<8x4xf32, @m, [mb, _]>
+  func.return %y : !dist.tensor<8x4xf32, @m, [mb, _]>
 }

@@ -32,6 +32,8 @@ def slice_scatter(op: Signature) -> Rule:
 
 @local("slice", "slice_backward", "slice_scatter")
 def rescale_bounds(shard: Shard) -> Values | None:
+    if shard.is_split("group"):
+        return shard.run(start=shard.op.arg("start") or 0, end=shard.size("group") * shard.op.arg("step"))
     if not shard.is_split("unit"):
         return None
     op, rule = shard.op.signature, shard.assignment.rule
@@ -88,7 +90,18 @@ def _sliced(op: Signature, outer: Shape, inner: Shape) -> Rule:
     start, stop = _bounds(op, outer[dim])
     if len(range(estimate(outer[dim]))[slice(*estimate((start, stop, step)))]) != estimate(inner[dim]):
         raise op.mismatch()
+    if step != 1 and inner[dim] * step == outer[dim] != 0 and (op.args.get("start") or 0) in range(estimate(step)):
+        return _interleaved(op, dim, outer)
     return _in_units(op, dim, gcd(start, stop, outer[dim], inner[dim]) if step == 1 else 1, "all")
+
+
+def _interleaved(op: Signature, dim: int, outer: Shape) -> Rule:
+    """One of each group of `step` neighbours, as where gate and up columns alternate. The groups may be split."""
+
+    def labels(shapes: Sequence[Shape]) -> list[list[Label]]:
+        return [dims_of(shape, {dim: ("group", "member") if shape == outer else "group"}) for shape in shapes]
+
+    return op.rule((labels(op.inputs), labels(op.outputs)), whole=["member"], linear="all")
 
 
 def _in_units(op: Signature, dim: int, unit: int, linear: Linear) -> Rule:

@@ -36,6 +36,7 @@ class ExchangeOp(CallSyntax, DeclaredOp):
 
     REACHES_ALL: ClassVar[bool] = True
     """Whether a rank sends to every rank of its group, and not just to a neighbour."""
+    MAY_BE_ASYNC: ClassVar[bool] = True
 
     @property
     def axes(self) -> Axes:
@@ -71,6 +72,8 @@ class ExchangeOp(CallSyntax, DeclaredOp):
     def check(self) -> None:
         if any(axis.is_microbatch for axis in self.axes):
             raise ShardirError("microbatches cannot exchange data, since they run one after another")
+        if self.is_async and not self.MAY_BE_ASYNC:
+            raise ShardirError("this op cannot be async")
         users = (use.operation for result in self.results for use in result.uses)
         if self.is_async and not all(user.has_trait(AwaitsAsync) for user in users):
             raise ShardirError("the results of an async op must go through dist.wait before they are used")

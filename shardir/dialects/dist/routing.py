@@ -10,6 +10,7 @@ row is dropped and none is padding. Such a tensor is *ragged*, and nothing may r
 """
 
 import math
+from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import attr_def, operand_def, result_def
@@ -18,6 +19,7 @@ from shardir.dialects.annotations import RAGGED
 from shardir.dialects.base import declared_op
 from shardir.dialects.constraints import integer
 from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.collectives import WaitOp
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
@@ -79,6 +81,8 @@ class RouteOp(RoutingOp):
     ids = operand_def(TENSOR)
     route = result_def(TENSOR)
     own_ids = result_def(TENSOR)
+
+    MAY_BE_ASYNC: ClassVar[bool] = False  # the host needs the counts
 
     @property
     def sides(self) -> tuple[Layout, Layout]:
@@ -142,4 +146,6 @@ class CombineOp(_MoveRowsOp):
 def is_ragged(value: SSAValue) -> bool:
     """Whether a value is a route, or has a number of rows that depends on one."""
     op = value.owner
+    if isinstance(op, WaitOp):
+        return any(map(is_ragged, op.operands))
     return isinstance(op, RouteOp | DispatchOp) or (isinstance(op, Operation) and RAGGED.is_on(op))

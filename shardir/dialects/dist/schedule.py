@@ -32,6 +32,8 @@ from shardir.dialects.dist.types import TENSOR, is_tensor, layout_of, tensor_of
 from shardir.errors import ShardirError
 
 BODY = "microbatch"
+FIRST_PASS = "first."
+"""Begins the names of the body and the stage functions of a first pass."""
 _CALL = re.compile(r"([0-9]{1,9})([FBW])([0-9]{1,9})")
 
 
@@ -80,6 +82,7 @@ class ScheduleOp(CallSyntax, DeclaredOp):
     that microbatch's part of the operand. A result that is partial over `mb` is accumulated, and one that is
     split is joined. `body` holds calls of the stage functions and the reshards between them. `calls` orders
     those calls for all ranks at once: `1B0` is @stage1.backward on microbatch 0, and `1W0` is @stage1.weights.
+    If the body is @first.microbatch, the functions' names begin with `first.` too.
     """
 
     name = "dist.schedule"
@@ -90,8 +93,10 @@ class ScheduleOp(CallSyntax, DeclaredOp):
     calls_attr = attr_def(text("calls"), attr_name="calls")
 
     @classmethod
-    def of(cls, operands: Sequence[SSAValue], types: Sequence[Attribute], calls: Sequence[StageCall]) -> Self:
-        attributes = to_attrs({"body": SymbolRefAttr(BODY), "calls": " ".join(map(str, calls))})
+    def of(
+        cls, operands: Sequence[SSAValue], types: Sequence[Attribute], calls: Sequence[StageCall], prefix: str
+    ) -> Self:
+        attributes = to_attrs({"body": SymbolRefAttr(prefix + BODY), "calls": " ".join(map(str, calls))})
         return cls.create(operands=operands, result_types=types, attributes=attributes)
 
     @property
@@ -121,6 +126,9 @@ class ScheduleOp(CallSyntax, DeclaredOp):
     def calls(self) -> list[StageCall]:
         return [StageCall.parse(word) for word in self.calls_attr.data.split()]
 
+    def function_of(self, call: StageCall) -> str:
+        return FIRST_PASS * self.body_name.root_reference.data.startswith(FIRST_PASS) + call.task.function
+
     def unrolled(self) -> Iterator[tuple[Operation, int]]:
         """Each op of the body with its microbatch, in the order in which all ranks run them.
 
@@ -139,7 +147,7 @@ class ScheduleOp(CallSyntax, DeclaredOp):
                 yield needed, call.microbatch
 
         for call in self.calls:
-            yield from run(named[call.task.function], call)
+            yield from run(named[self.function_of(call)], call)
             for op in transfers:
                 if not any(isinstance(needed, CallOp) for needed in _missing(op, call.microbatch, done)):
                     yield from run(op, call)
@@ -163,7 +171,7 @@ class ScheduleOp(CallSyntax, DeclaredOp):
 
     def _check_calls(self) -> None:
         names = [op.callee.root_reference.data for op in self.body.body.block.ops if isinstance(op, CallOp)]
-        listed = sorted((call.task.function, call.microbatch) for call in self.calls)
+        listed = sorted((self.function_of(call), call.microbatch) for call in self.calls)
         expected = itertools.product(sorted(set(names)), range(self.microbatches))
         if len(listed) != len(names) * self.microbatches or listed != list(expected):
             raise ShardirError("'calls' must list each call of the body once for each microbatch")
@@ -172,6 +180,10 @@ class ScheduleOp(CallSyntax, DeclaredOp):
 def is_pipelined(module: ModuleOp) -> bool:
     """Whether `pipeline` has outlined the loop, after which the passes before it have nothing to do."""
     return _function(module, BODY) is not None
+
+
+def is_body(function: FuncOp) -> bool:
+    return function.sym_name.data.removeprefix(FIRST_PASS) == BODY
 
 
 def is_in_loop(function: FuncOp) -> bool:

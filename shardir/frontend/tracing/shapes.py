@@ -44,7 +44,7 @@ def _infer(op: OpOverload, args: object, names: tuple[str, ...], values: object,
     positional, keywords = substitute(arguments, Meta, internals.fake)
     try:
         with internals.faking():
-            results = op(*positional, **keywords)
+            results = _shape_function(op)(*positional, **keywords)
     except (*internals.VALUE_DEPENDENT, *internals.UNSUPPORTED):
         raise
     except RuntimeError:
@@ -83,7 +83,7 @@ def _with_symbols(op: OpOverload, arguments: list[Any]) -> tuple[Any, tuple[tupl
         symbolic = substitute(arguments, Symbolic, to_torch)
         positional, keywords = substitute(symbolic, Meta, partial(internals.new_fake, symbolic=True))
         with internals.faking(symbolic=True):
-            metas = _metas_of(op(*positional, **keywords))
+            metas = _metas_of(_shape_function(op)(*positional, **keywords))
         # Where two sizes happen to be equal, a shape function may take a shortcut, but it finds the same shape.
         if are_tensors(metas):
             assumptions.guards = {guard: cause for guard, cause in assumptions.guards.items() if guard.relation != "ne"}
@@ -117,6 +117,21 @@ def _metas_of(results: Any) -> Any:
     if any(isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested) for x in flat(results)):
         raise error_here("sparse and nested tensors are not supported; for an embedding, pass sparse=False")
     return substitute(substitute(results, SYMBOLIC_TYPES, from_torch), torch.Tensor, Meta.of)
+
+
+def _shape_function(op: OpOverload) -> Any:
+    return _grouped_product if op is aten._grouped_mm.default else op
+
+
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:
+    """torch's shape function admits only bf16, though its kernels take more. These are the forms that experts use."""
+    offsets, *rest = [*others, *options.values(), None]
+    if offsets is None or any(x is not None for x in rest) or (left.ndim, left.dtype) != (2, right.dtype):
+        return aten._grouped_mm.default(left, right, *others, **options)
+    if right.ndim == 2:
+        return left.new_empty(offsets.shape[0], left.shape[0], right.shape[1])
+    torch._check(offsets.shape[0] == right.shape[0], lambda: "grouped_mm needs an offset for each matrix")
+    return left @ right[0]
 
 
 def _on_zeros(op: OpOverload, arguments: list[Any]) -> Any:

@@ -58,6 +58,8 @@ def _convolution(output: Shape, weight: Shape) -> float:
 _FLOPS: dict[str, Callable[[Shapes, Shapes], float]] = {
     "mm": _product,
     "bmm": _product,
+    "expert_mm": _product,
+    "expert_outer": lambda inputs, _: 2 * math.prod(inputs[0]) * inputs[1][-1],
     "attention": lambda inputs, _: _attention(inputs[0], inputs[1]),
     "attention_backward": lambda inputs, _: 2.5 * _attention(inputs[1], inputs[2]),
     "convolution": lambda inputs, outputs: _convolution(outputs[0], inputs[1]),

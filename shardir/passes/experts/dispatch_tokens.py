@@ -9,10 +9,12 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.experts import ids_of, is_expert_op
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import layout_of, set_type, tensor_of, with_layout
-from shardir.dialects.module import steps_of
+from shardir.dialects.module import body_ops, mesh_of, steps_of
 from shardir.passes.experts.region import ExpertRegion
+from shardir.passes.remarks import remark
 from shardir.passes.sharding.inference import infer_layouts
 
 
@@ -29,6 +31,8 @@ class DispatchTokens(ModulePass):
     name = "dispatch-tokens"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if mesh_of(op).size_for(AxisRole.EXPERT) > 1 and not any(map(is_expert_op, body_ops(op))):
+            remark(op, "no experts were found in the step, so the axis 'ep' is only more data parallelism")
         gradients: list[SSAValue] = []
         for function in steps_of(op):
             ops = list(function.body.block.ops)

@@ -78,7 +78,7 @@ class ExpertRegion:
         if is_expert_op(op):
             op.attributes["sorted"] = to_attr(True)
         if row not in factors_in(rule.results[0]):
-            stack = self._with_first(way.results[0], self.experts)
+            stack = self._with_first(way.results[0].without(algebra.axes_of(way.splits[row])), self.experts)
             _retype(op.results[0], stack.with_partial((*stack.partial, *self.slot_axes)))
             return []
         RAGGED.set(op, True)

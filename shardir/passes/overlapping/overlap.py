@@ -13,13 +13,14 @@ from xdsl.passes import ModulePass
 from shardir.dialects.annotations import LAYOUTS
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp, WaitOp
-from shardir.dialects.dist.schedule import BODY
-from shardir.dialects.module import functions_of, steps_of
+from shardir.dialects.dist.schedule import is_body
+from shardir.dialects.module import steps_of
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
-from shardir.passes.cost import estimate
+from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.overlapping.buckets import Bucket, Limits, Wait
 from shardir.passes.overlapping.early import delay_weight_gradients, hoist_collectives, prefetch_state
+from shardir.passes.overlapping.exchanges import hide_exchanges
 from shardir.passes.overlapping.late import Item, place_waits
 
 
@@ -32,6 +33,8 @@ class Overlap(ModulePass):
     op is left alone. `bucket_bytes` is the largest bucket, which by default follows the model's size, up to 32 MiB.
     `in_flight_bytes` bounds the memory of prefetched weights, and that of buffers not yet awaited: by default about
     one layer's weights. Both shrink if the predicted peak would exceed `memory_limit`.
+
+    An exchange, such as that of tokens with their experts, is hidden behind independent ops of the module around it.
     """
 
     name = "overlap"
@@ -42,8 +45,11 @@ class Overlap(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if min(self.bucket_bytes or 0, self.in_flight_bytes or 0) < 0:
             raise ShardirError("overlap: bucket_bytes and in_flight_bytes cannot be negative")
-        _receive_early(functions_of(op).get(BODY))
-        functions = [f for f in steps_of(op) if f.sym_name.data != BODY and _is_untouched(list(f.body.block.ops))]
+        for function in steps_of(op):
+            if is_body(function):
+                _receive_early(function)
+            hide_exchanges(function.body.block, cluster_of(op))
+        functions = [f for f in steps_of(op) if not is_body(f) and _is_untouched(list(f.body.block.ops))]
         limit = options_of(op).memory_limit
         if limit and functions:
             self._order_within(op, functions, limit)
@@ -82,9 +88,9 @@ def _is_untouched(ops: Sequence[Operation]) -> bool:
     )
 
 
-def _receive_early(body: FuncOp | None) -> None:
+def _receive_early(body: FuncOp) -> None:
     """Makes the loop's receives async. The schedule then posts each when its data is made, and waits when needed."""
-    for op in list(body.body.block.ops) if body else ():
+    for op in list(body.body.block.ops):
         if isinstance(op, RecvOp) and not op.is_async:
             assert op.next_op is not None
             _wait_before(op.next_op, op)

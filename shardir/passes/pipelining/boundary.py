@@ -1,5 +1,6 @@
 """Taking the axis `mb` off everything outside the loop, and marking where values enter and leave it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,25 +38,30 @@ class Boundary(NamedTuple):
         return self.entries[value].operands[0] if value in self.entries else value
 
 
-def mark_boundary(function: FuncOp, loop: set[Operation]) -> Boundary:
-    """Afterwards `mb` is only in the types of the loop's ops, and of the reshards that enter and leave the loop."""
+def mark_boundaries(function: FuncOp, loops: Sequence[set[Operation]]) -> list[Boundary]:
+    """Afterwards `mb` is only in the types of the loops' ops, and of the reshards that enter and leave a loop.
+
+    No loop may read another's values directly.
+    """
+    inside = set[Operation]().union(*loops)
     before = {value: layout_of(value) for value in values_of(function) if _has_microbatch_axis(layout_of(value))}
     ops = list(function.body.block.ops)
-    outside = [op for op in ops if op not in loop and not before.keys().isdisjoint((*op.operands, *op.results))]
+    outside = [op for op in ops if op not in inside and not before.keys().isdisjoint((*op.operands, *op.results))]
     assignments = {op: _for_whole_batch(assignment_for(op)) for op in outside if isinstance(op, RuledOp)}
     for value, layout in before.items():
-        if value.owner not in loop:
+        if value.owner not in inside:
             set_type(value, with_layout(value, across_microbatches(layout)))
 
-    crossings = _Crossings(loop, before)
+    every = [_Crossings(loop, before) for loop in loops]
     for op in ops:
-        op.operands = [crossings.operand_for(op, operand) for operand in op.operands]
+        for crossings in every:
+            op.operands = [crossings.operand_for(op, operand) for operand in op.operands]
         if isinstance(op, RuledOp) and op in assignments:
             _refit(op, assignments[op])
     for op in outside:
         if isinstance(op, ReshardOp) and op.operands[0].type == op.results[0].type:
             erase(op, op.operands)
-    return crossings.boundary
+    return [crossings.boundary for crossings in every]
 
 
 class _Crossings:

@@ -24,12 +24,14 @@ def loop_of(
     states: Mapping[str, StateOp],
     scatter_gradients: bool,
     may_wait: Container[Operation] = (),
+    earlier: Iterable[Operation] = (),
 ) -> set[Operation]:
     """The ops that run for each microbatch. With `scatter_gradients`, so do the gradients' reduce-scatters.
 
-    An op in `may_wait` that needs a value of the whole batch runs after the loop, on all rows. Any other is refused.
+    An op in `may_wait` that needs a value of the whole batch runs after the loop, on all rows. Any other is refused,
+    unless that value is among those that a first pass has computed `earlier`.
     """
-    before, loop = _before_loop(ops, states), set[Operation]()
+    before, loop = _before_loop(ops, states).union(earlier), set[Operation]()
     after: dict[Operation, Operation] = {}  # each op that must wait for all microbatches, with the op that is the cause
     for op in ops:
         if not op.results or op in before:
@@ -37,9 +39,9 @@ def loop_of(
         sources = producers(op)
         reads_loop = not loop.isdisjoint(sources)
         cause = next((after[source] for source in sources if source in after), None)
-        if cause is not None and _computes_on_microbatch(op) and op not in may_wait:
-            raise _refusal(cause)
-        if _spans_microbatches(op):
+        if cause is not None and computes_on_microbatch(op) and op not in may_wait:
+            raise refusal(cause)
+        if spans_microbatches(op):
             after[op] = op
             if scatter_gradients and reads_loop:
                 loop.update(_scatter_early(op))
@@ -68,19 +70,19 @@ def only_returned(ops: Sequence[Operation]) -> set[Operation]:
 
 def _before_loop(ops: Sequence[Operation], states: Mapping[str, StateOp]) -> set[Operation]:
     """The batch reductions that microbatches need and that depend on no parameter, with all that they depend on."""
-    from_weights = _depending_on_weights(ops, states)
+    from_weights = depending_on_weights(ops, states)
     needed, before = set[Operation](), set[Operation]()
     for op in reversed(ops):
-        if op in needed and op not in from_weights and _spans_microbatches(op):
+        if op in needed and op not in from_weights and spans_microbatches(op):
             before.add(op)
         if op in before:
             before.update(producers(op))
-        if op in needed or _computes_on_microbatch(op):
+        if op in needed or computes_on_microbatch(op):
             needed.update(producers(op))
     return before
 
 
-def _depending_on_weights(ops: Sequence[Operation], states: Mapping[str, StateOp]) -> set[Operation]:
+def depending_on_weights(ops: Sequence[Operation], states: Mapping[str, StateOp]) -> set[Operation]:
     found = set[Operation]()
     for op in ops:
         loads_weight = isinstance(op, LoadOp) and states[op.symbol].role in WEIGHTS
@@ -103,7 +105,7 @@ def _is_split_by_microbatch(op: Operation) -> bool:
     return any(is_split_by_microbatch(layout_of(value)) for value in (*op.operands, *op.results) if is_tensor(value))
 
 
-def _computes_on_microbatch(op: Operation) -> bool:
+def computes_on_microbatch(op: Operation) -> bool:
     return isinstance(op, RuledOp | ExchangeOp) and phase_of(op) != Phase.UPDATE and _is_split_by_microbatch(op)
 
 
@@ -116,7 +118,7 @@ def _reshards_microbatch(op: Operation) -> bool:
     return is_split_by_microbatch(source) and is_split_by_microbatch(target) and not crosses
 
 
-def _spans_microbatches(op: Operation) -> bool:
+def spans_microbatches(op: Operation) -> bool:
     """Whether an op is a reshard that needs every microbatch, or one that is cheaper to do once on their sum."""
     if not isinstance(op, ReshardOp) or _reshards_microbatch(op):
         return False
@@ -141,8 +143,8 @@ def _scatter_early(op: Operation) -> Iterable[Operation]:
 
 def _first_reduction(op: Operation) -> Operation:
     """Follows a pending reduction over the microbatches back to the op that began it."""
-    while (pending := _partial_operands(op)) and isinstance(pending[0].owner, Operation):
-        op = pending[0].owner
+    while pending := [value.owner for value in _partial_operands(op) if isinstance(value.owner, Operation)]:
+        op = next((source for source in pending if not isinstance(source, ReshardOp)), pending[0])
     return op
 
 
@@ -154,16 +156,18 @@ def _first_real_user(reshard: Operation) -> Operation:
     return op
 
 
-def _refusal(reshard: Operation) -> ShardirError:
-    """The error names the model's op, since the user never wrote the reshard."""
-    if is_accumulated(layout_of(reshard.operands[0])):
-        culprit, problem = _first_reduction(reshard), "reduces over the batch"
-    else:
-        culprit, problem = _first_real_user(reshard), "needs the whole batch"
+def cause_of(reshard: Operation) -> Operation:
+    """The model's op that a reshard across microbatches is there for, since the user never wrote the reshard."""
+    return (_first_reduction if is_accumulated(layout_of(reshard.operands[0])) else _first_real_user)(reshard)
+
+
+def refusal(reshard: Operation) -> ShardirError:
+    culprit = cause_of(reshard)
+    problem = "reduces over the batch" if is_accumulated(layout_of(reshard.operands[0])) else "needs the whole batch"
     name = culprit.arg("target", culprit.name) if isinstance(culprit, RuledOp) else culprit.name
     return error_at(
         culprit,
-        f"microbatches would change the answer: {name} {problem}, and the forward or backward pass then uses "
-        "its result; use microbatches=1, or treat each example on its own, which batch_norm and contrastive losses "
-        "do not",
+        f"microbatches would change the answer: {name} {problem}, and later layers then use its result, so each of "
+        "them would need a pass of its own; use microbatches=1, or a layer that treats each example on its own, which "
+        "batch_norm does not",
     )

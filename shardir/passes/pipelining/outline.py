@@ -84,8 +84,8 @@ class _Copier:
         copy = op.create(operands=operands, result_types=op.result_types, attributes=dict(op.attributes))
         self._bind(op.results, Builder(self.block, like=op).insert(copy).results)
 
-    def call(self, task: Task, callee: "_Copier", results: Sequence[SSAValue]) -> None:
-        call = CallOp(task.function, [self.value(v) for v in callee.inputs], [result.type for result in results])
+    def call(self, task: Task, name: str, callee: "_Copier", results: Sequence[SSAValue]) -> None:
+        call = CallOp(name, [self.value(v) for v in callee.inputs], [result.type for result in results])
         call.attributes[ORIGIN] = OriginAttr(Origin("forward" if task.phase == "forward" else "backward"))
         self._bind(results, Builder(self.block).insert(call).results)
 
@@ -99,11 +99,11 @@ class _Copier:
 
 
 def outline(
-    tasks: Mapping[Task, Sequence[Operation]], repeated: Collection[Operation], results: Sequence[SSAValue]
+    tasks: Mapping[Task, Sequence[Operation]], repeated: Collection[Operation], results: Sequence[SSAValue], prefix: str
 ) -> tuple[list[FuncOp], list[SSAValue]]:
     """Returns the stage functions followed by the body, and the values that the body takes. It returns `results`.
 
-    A stage function has its own copy of each of the `repeated` ops that it needs.
+    A stage function has its own copy of each of the `repeated` ops that it needs. All names begin with `prefix`.
     """
     body, functions = _Copier(), list[FuncOp]()
     for task, ops in tasks.items():
@@ -112,11 +112,11 @@ def outline(
             stage, outputs = _Copier(repeated), _used_elsewhere(local)
             for op in local:
                 stage.copy(op)
-            functions.append(stage.finish(task.function, outputs))
-            body.call(task, stage, outputs)
+            functions.append(stage.finish(prefix + task.function, outputs))
+            body.call(task, prefix + task.function, stage, outputs)
         for op in filter(is_crossing, ops):
             body.copy(op)
-    return [*functions, body.finish(BODY, results)], body.inputs
+    return [*functions, body.finish(prefix + BODY, results)], body.inputs
 
 
 def _used_elsewhere(ops: Sequence[Operation]) -> list[SSAValue]:

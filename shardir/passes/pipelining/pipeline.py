@@ -1,8 +1,9 @@
 """The loop over microbatches.
 
-Before this pass, a microbatch is only a coordinate of the axis `mb` in the types. `membership` finds the ops that
-must run for each microbatch, `boundary` marks where values enter and leave them, `outline` moves them into functions,
-`weight_gradients` splits the backward ones if the schedule wants that, and `timeline` orders the calls.
+Before this pass, a microbatch is only a coordinate of the axis `mb` in the types. `first_pass` repeats what values of
+the whole batch come from, `membership` finds the ops that must run for each microbatch, `boundary` marks where values
+enter and leave them, `outline` moves them into functions, `weight_gradients` splits the backward ones if the schedule
+wants that, and `timeline` orders the calls.
 """
 
 import math
@@ -15,16 +16,17 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from shardir.dialects.compile_stage import record_of
+from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at
-from shardir.dialects.dist.schedule import ScheduleOp, StageCall, is_pipelined
+from shardir.dialects.dist.schedule import FIRST_PASS, ScheduleOp, StageCall, is_pipelined
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
 from shardir.passes.dead_code import erase_superseded
-from shardir.passes.pipelining.boundary import Boundary, mark_boundary
+from shardir.passes.pipelining.boundary import Boundary, mark_boundaries
+from shardir.passes.pipelining.first_pass import derive_first_pass
 from shardir.passes.pipelining.membership import loop_of, only_returned
 from shardir.passes.pipelining.outline import assign_tasks, outline, rank_of
 from shardir.passes.pipelining.placement import producers, uses_shared_generator
@@ -43,8 +45,9 @@ class Pipeline(ModulePass):
     the loop's functions have `mb` in their types.
 
     Gradients accumulate in the loop and are reduced after it; from ZeRO 2 on, each microbatch reduce-scatters its own.
-    A reduction over the batch that depends on no parameter, such as a token count, is computed before the loop. Any
-    other that feeds the forward or backward pass, as batch norm's does, is refused: microbatches would change it.
+    A reduction over the batch that depends on no parameter, such as a token count, is computed before the loop. One
+    that does, as a balancing or a contrastive loss has, comes from a first pass: an earlier `dist.schedule`, whose
+    functions begin with `first.`. If layers use such a value, as after batch norm, the program is refused.
     """
 
     name = "pipeline"
@@ -59,12 +62,9 @@ class Pipeline(ModulePass):
         for step in steps_of(op)[:1]:
             if splits_backward(options.schedule):
                 separate_convolutions(step.body.block)
-            ops = list(step.body.block.ops)
-            may_wait = only_returned(ops) if convention_of(op).outputs else ()  # a model's metrics and outputs
-            loop = loop_of(ops, states_of(op), (options.zero or 0) >= 2, may_wait)
-            boundary = mark_boundary(step, loop)
-            if boundary.loop:
-                _replace_loop(op, step, boundary)
+            for boundary, prefix in zip(_boundaries(op, step), (FIRST_PASS, ""), strict=True):
+                if boundary.loop:
+                    _replace_loop(op, step, boundary, prefix)
             refresh_signature(step)
 
 
@@ -74,7 +74,19 @@ def _check_count(schedule: str | None, microbatches: int) -> None:
         raise ShardirError(f"the schedule is for microbatches={listed}, not {microbatches}")
 
 
-def _replace_loop(module: ModuleOp, step: FuncOp, boundary: Boundary) -> None:
+def _boundaries(module: ModuleOp, step: FuncOp) -> list[Boundary]:
+    """Of the first pass, which most steps do without, and of the step's own loop."""
+    block, states = step.body.block, states_of(module)
+    may_wait = only_returned(list(block.ops)) if convention_of(module).outputs else ()  # a model's metrics and outputs
+    first = derive_first_pass(list(block.ops), states, may_wait)
+    if first.causes:
+        update_record(module, first_pass=first.causes)
+    scatters = (options_of(module).zero or 0) >= 2
+    loop = loop_of(list(block.ops), states, scatters, may_wait, earlier=first.loop | first.whole_batch)
+    return mark_boundaries(step, [first.loop, loop])
+
+
+def _replace_loop(module: ModuleOp, step: FuncOp, boundary: Boundary, prefix: str) -> None:
     """Moves the loop's ops into functions, and leaves a `dist.schedule` in their place."""
     ops = list(step.body.block.ops)
     loop = [op for op in ops if op in boundary.loop]
@@ -83,13 +95,14 @@ def _replace_loop(module: ModuleOp, step: FuncOp, boundary: Boundary) -> None:
     calls = _calls(module, ranks, stages)
 
     tasks = with_weight_tasks(assign_tasks(loop, ranks, stages), split_stages(calls))
-    functions, inputs = outline(tasks, repeated, list(boundary.exits.values()))
+    functions, inputs = outline(tasks, repeated, list(boundary.exits.values()), prefix)
     module.body.block.insert_ops_before(functions, step)
 
     operands = [boundary.outside(value) for value in inputs]
     result_types = [result.type for result in boundary.exits]
     names = {function.sym_name.data for function in functions}  # evaluation has no backward ones
-    schedule = ScheduleOp.of(operands, result_types, [call for call in calls if call.task.function in names])
+    calls = [call for call in calls if prefix + call.task.function in names]
+    schedule = ScheduleOp.of(operands, result_types, calls, prefix)
     _move_to_front([*_needed_before_loop(ops, operands, boundary), schedule], step)
     for old, new in zip(boundary.exits, schedule.results, strict=True):
         old.replace_all_uses_with(new)

@@ -29,7 +29,7 @@ from shardir.dialects.module import (
 from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError, did_you_mean
 from shardir.passes.planning.adapters import Adapters
-from shardir.passes.planning.styles import STYLES, Features
+from shardir.passes.planning.styles import ROUTING_STYLES, STYLES, Features
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.classes import FactorClasses
 from shardir.passes.sharding.zero import before_zero, parameter_zero_axes
@@ -38,8 +38,8 @@ MESH_KEY = "@mesh"
 """Under this key a plan says how the mesh's axes are split, if its layouts name a part such as `tp.0`."""
 
 Target = StateOp | BlockArgument
-Choice = Layout | int | None
-"""An exact layout, the dim that a hint splits over `tp`, or nothing."""
+Choice = Layout | int | Hint | None
+"""An exact layout, the dim that a hint splits over `tp`, the hint for a stack of experts, or nothing."""
 
 
 def apply_plan(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = ()) -> None:
@@ -135,6 +135,10 @@ class _Matcher:
     def choices(self, key: str, value: str) -> list[tuple[str, Target, Choice]]:
         if value.startswith("["):
             return [(name, self.targets[name], self._layout(name, value)) for name in self._tensors(key)]
+        if value in ROUTING_STYLES:
+            if not _matches(key, self.beneath):
+                raise self._unmatched(key, self.beneath)
+            return []
         if value not in STYLES:
             advice = (
                 did_you_mean(value, STYLES) or "; use 'colwise', 'rowwise', 'replicate' or a layout such as '[tp, _]'"
@@ -185,6 +189,9 @@ class _Matcher:
             return Layout.replicated(self.mesh, tensor_of(target.type).shape)
         if not isinstance(target, StateOp):
             raise ShardirError(f"{name!r} is an argument, which takes a layout such as '[tp, _]', not a style")
+        if side == "expert":
+            roles = (role for role in (AxisRole.EXPERT, AxisRole.TENSOR) if self.mesh.size_for(role) > 1)
+            return next((Hint(0, axis_name(role)) for role in roles), None)
         return self.features.dim(target, _owner(name), side)
 
     def _unmatched(self, key: str, names: Iterable[str]) -> ShardirError:
@@ -214,6 +221,10 @@ def _spells_out(exact: Choice, other: Choice) -> bool:
         return all(
             axis in axes_of(exact.dims[other]) or axis.size == 1 for axis in exact.mesh.axes_for(AxisRole.TENSOR)
         )
+    if isinstance(exact, Layout) and isinstance(other, Hint):
+        return set(exact.mesh.resolve(other.axis)) <= set(axes_of(exact.dims[other.dim]))
+    if isinstance(exact, int) and other == Hint(0, axis_name(AxisRole.EXPERT)):
+        return True  # a stack of experts is split over `ep` besides any other hint
     return other is None or exact == other
 
 
@@ -234,6 +245,8 @@ def _write(module: ModuleOp, target: Target, choice: Choice, name: str, entry: s
     elif isinstance(choice, Layout):
         target.type = with_layout(target.type, choice)
         target.hint, target.why = None, f"the plan has {entry}"
+    elif isinstance(choice, Hint):
+        target.hint, target.why = choice, f"the plan has {entry}"
     elif mesh_of(module).axes_for(AxisRole.TENSOR):
         target.hint, target.why = Hint(choice, axis_name(AxisRole.TENSOR)), f"the plan has {entry}"
 

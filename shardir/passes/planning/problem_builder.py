@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from shardir.dialects.aten.experts import is_expert_op
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
@@ -27,6 +28,7 @@ from shardir.passes.planning.layers import Layers
 from shardir.passes.planning.problem import Edge, Node, Port, Problem, Strategy, Variable
 from shardir.passes.sharding.choice import fit
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
+from shardir.passes.sharding.experts import as_dispatched
 from shardir.passes.sharding.views import is_view
 
 
@@ -139,6 +141,8 @@ class ProblemBuilder:
 
     def _running(self, op: AtenOp, operands: tuple[Layout, ...], results: tuple[Layout, ...]) -> Strategy:
         """What it costs to run an op in some layouts, and to keep its results for the backward pass."""
+        if is_expert_op(op):
+            operands, results = as_dispatched(op.rule, operands, results)
         saved_bytes = 0
         if self.counts_activations and phase_of(op) == Phase.FORWARD and not is_view(op):
             saved = [(value, layout) for value, layout in zip(op.results, results, strict=True) if _is_saved(value)]

@@ -13,7 +13,7 @@ from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.module import body_ops
 from shardir.dialects.rules.rule import factors_in
 
-Side = Literal["output", "input"]
+Side = Literal["output", "input", "expert"]
 
 _COLUMNS = "colwise colwise_rep colwise_gather_output local_colwise packed_colwise unit_colwise embedding_colwise"
 _ROWS = "rowwise rowwise_rep rowwise_split_input local_rowwise packed_rowwise unit_rowwise embedding_rowwise"
@@ -21,9 +21,13 @@ _WHOLE = "replicate replicated_with_grad_allreduce sequence_parallel keep_full_w
 STYLES: dict[str, Side | None] = {
     **dict.fromkeys(_COLUMNS.split(), "output"),
     **dict.fromkeys(_ROWS.split(), "input"),
+    **dict.fromkeys(("experts", "grouped_gemm"), "expert"),
     **dict.fromkeys(_WHOLE.split()),
 }
 """The features that each style splits. Hugging Face's variants differ only in the activations, which we infer."""
+
+ROUTING_STYLES = frozenset({"ep_dispatch_experts", "ep_router", "moe_tp_experts", "moe_identity_expert"})
+"""With these, Hugging Face's plans say how tokens reach a module's experts. That follows from the weights' layouts."""
 
 
 class Features:

@@ -14,6 +14,9 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import with_layout
 from shardir.dialects.module import body_ops, mesh_of
+from shardir.dialects.rules.rule import Factors, Rule
+
+Layouts = tuple[Layout, ...]
 
 
 def stacked_experts(module: ModuleOp) -> dict[str, int]:
@@ -42,8 +45,23 @@ def split_experts(module: ModuleOp, states: Iterable[StateOp]) -> None:
         return
     stacks = stacked_experts(module)
     for state in (state for state in states if state.symbol in stacks):
-        layout, index = state.tensor.layout or Layout.replicated(mesh, state.tensor.shape), stacks[state.symbol]
-        axes = tuple(axis for axis in mesh.axes_for(AxisRole.EXPERT) if axis in layout.replica_axes)
-        dim = algebra.subdivisions(layout.dims[index], axes)[0]
-        state.type = with_layout(state.type, layout.with_dims((*layout.dims[:index], dim, *layout.dims[index + 1 :])))
+        layout = state.tensor.layout or Layout.replicated(mesh, state.tensor.shape)
+        state.type = with_layout(state.type, _split(layout, stacks[state.symbol]))
         state.why = "; ".join(filter(None, ["split by expert", state.why]))
+
+
+def as_dispatched(rule: Rule, operands: Layouts, results: Layouts) -> tuple[Layouts, Layouts]:
+    """An expert op's layouts with its stacks as `dispatch-tokens` will leave them: split over `ep`, and not moved."""
+
+    def placed(dims: Factors, layout: Layout) -> Layout:
+        if dims[0] != (rule.names["expert"],):
+            return layout
+        return _split(layout.with_partial(a for a in layout.partial if not a.has_role(AxisRole.EXPERT)), 0)
+
+    return tuple(map(placed, rule.operands, operands)), tuple(map(placed, rule.results, results))
+
+
+def _split(layout: Layout, index: int) -> Layout:
+    axes = tuple(axis for axis in layout.replica_axes if axis.has_role(AxisRole.EXPERT))
+    dim = algebra.subdivisions(layout.dims[index], axes)[0]
+    return layout.with_dims((*layout.dims[:index], dim, *layout.dims[index + 1 :]))

@@ -16,6 +16,8 @@ from shardir.runtime.distributed.mailboxes import Mailboxes
 _LATENCY_BYTES = 1 << 16
 """Up to this size, reading every rank's whole tensor costs less than meeting twice."""
 
+_HEADER_BYTES = 64
+
 
 class NodeGroup(GlooGroup):
     """Collectives through shared memory. They all block, since the core that would compute also moves the data."""
@@ -86,6 +88,31 @@ class NodeGroup(GlooGroup):
             others = (_window(slot, self.index * size, mine.numel()) for i, slot in enumerate(slots) if i != self.index)
             combine(_window(out, start, size), [mine, *others], reduction)
         return done
+
+    def all_to_all(self, out: torch.Tensor, parts: torch.Tensor, out_sizes: Sizes, sizes: Sizes) -> Wait:
+        """No rank knows what the others send each other, so each slot begins with the size of its largest part."""
+        outs, outgoing = out.view(-1).split_with_sizes(out_sizes), parts.view(-1).split_with_sizes(sizes)
+        outs[self.index].copy_(outgoing[self.index])
+        peers = self._peers()
+        header, start = _HEADER_BYTES // out.itemsize, 0
+        width = (self.capacity // out.itemsize - header) // max(len(peers), 1)
+        largest = own_largest = max((sizes[peer] for peer in peers), default=0)
+        while start == 0 or start < largest:
+            slots = self.slots(out.dtype, self.capacity // out.itemsize)
+            _header(slots[self.index]).fill_(own_largest)
+            for place, peer in enumerate(peers):
+                chunk = _window(outgoing[peer], start, width)
+                slots[self.index].narrow(0, header + place * width, len(chunk)).copy_(chunk)
+            self.meet()
+            for peer in peers:
+                chunk, place = _window(outs[peer], start, width), self.index - (self.index > peer)
+                chunk.copy_(slots[peer].narrow(0, header + place * width, len(chunk)))
+            largest, start = max(int(_header(slot)) for slot in slots), start + width
+        return done
+
+
+def _header(slot: torch.Tensor) -> torch.Tensor:
+    return slot.view(torch.int64)[0]
 
 
 def _mailboxes(group: GlooGroup, timeout: timedelta) -> Mailboxes | None:
