@@ -63,6 +63,27 @@ def test_experts_and_ranks_may_get_no_tokens(sizes, batches):
     assert_experts_stay(assert_parity(Routed, batches, Mesh(**sizes), steps=2))
 
 
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_experts_that_pick_each_rows_matrix(name):
+    def make():
+        model = ZOO[name][0]()
+        model.set_experts_implementation("batched_mm")
+        return model
+
+    step = assert_parity(make, text, Mesh(ep=2), steps=1)
+    assert_experts_stay(step)
+    assert sum(op.name == "dist.dispatch" for op in body_ops(step.program.module)) == 4
+
+
+def test_one_program_serves_every_shape():
+    options = {"microbatches": 2, "dynamic": {0: 16, 1: 16}}
+    step, eager = parallel_step(Routed, routed(), Mesh(ep=2), **options), eager_step(Routed)
+    for rows, length in ((6, 3), (9, 16), (3, 2)):
+        assert_same_steps(step, eager, routed(rows=rows, length=length), range(1))
+    assert step.compiles == 1
+    assert_experts_stay(step)
+
+
 def test_without_ep_the_tokens_stay_on_their_ranks():
     step = assert_parity(Routed, routed(), Mesh(dp=3), steps=2, microbatches=2)
     assert not any(op.axes for op in body_ops(step.program.module) if op.name == "dist.dispatch")

@@ -84,3 +84,20 @@ func.func @main(%x: tensor<8x4xf32>, %ids: tensor<8xi64>, %other: tensor<8xf32>,
 // CHECK:      func.func @main
 // CHECK-NEXT:   aten.sort
 // CHECK:        aten._grouped_mm
+
+// -----
+
+// Each row's matrix, picked by index. The ids still go through an index, which wraps or refuses those out of range.
+dist.mesh @m = <ep = 2>
+func.func @main(%x: tensor<8x4xf32>, %ids: tensor<8xi64>, %w: tensor<3x6x4xf32>) -> tensor<8x6xf32> {
+  %picked = aten.index(%w, %ids) {indices = [true]} : tensor<8x6x4xf32>
+  %columns = aten.view(%x) : tensor<8x4x1xf32>
+  %product = aten.bmm(%picked, %columns) : tensor<8x6x1xf32>
+  %y = aten.view(%product) : tensor<8x6xf32>
+  func.return %y : tensor<8x6xf32>
+}
+// CHECK:      func.func @main
+// CHECK-NEXT:   %[[ALL:.*]] = aten.arange()
+// CHECK-NEXT:   %[[IDS:.*]] = aten.index(%[[ALL]], %ids)
+// CHECK-NEXT:   %[[Y:.*]] = aten.expert_mm(%x, %w, %[[IDS]]) {transposed = true} : tensor<8x6xf32>
+// CHECK-NEXT:   func.return %[[Y]]
