@@ -8,6 +8,7 @@ import logging
 import random
 import warnings
 from collections import Counter
+from contextlib import suppress
 
 import torch
 
@@ -16,8 +17,12 @@ from tests.rules import sweep
 from tests.rules.programs import Function, random_layout
 from tests.rules.sweep import OPS, Outcome
 
-VERDICTS = ("wrong", "crashed", "refused", "compiled again", "right")
-"""An op gets the first verdict that any of its samples has. Any other verdict says that it has no static one."""
+VERDICTS = ("wrong", "crashed", "refused", "fixed", "guarded", "right")
+"""An op gets the first verdict that any of its samples has.
+
+The last three give the right answers for three row counts: with a program for each, with two that a guard such as
+`rows <= columns` tells apart, or with one.
+"""
 
 
 def with_rows(tensors, rows):
@@ -27,16 +32,15 @@ def with_rows(tensors, rows):
 
 
 def batches_for(function, tensors):
-    """The sample, and one with more rows if the op takes it. Gives each with eager PyTorch's results."""
+    """The sample, and up to two with more rows that the op takes. Gives each with eager PyTorch's results."""
+    count = len(tensors[0])
     torch.manual_seed(42)
     found = [(tensors, function(*(x.clone() for x in tensors)))]
-    for rows in (len(tensors[0]) + 3, 2 * len(tensors[0])):
-        try:
+    for rows in dict.fromkeys((count + 3, count + 4, 2 * count, 3 * count)):
+        with suppress(RuntimeError, ValueError, IndexError, AssertionError):
             torch.manual_seed(42)
-            return [*found, (with_rows(tensors, rows), function(*with_rows(tensors, rows)))]
-        except (RuntimeError, ValueError, IndexError, AssertionError):
-            continue
-    return found
+            found.append((with_rows(tensors, rows), function(*with_rows(tensors, rows))))
+    return found[:3]
 
 
 def dynamic_step(model, batch, mesh, layouts, **options):
@@ -92,16 +96,13 @@ def check_sample(call, rng):
     layouts = [random_layout(rng, (7, *x.shape[1:])[: x.dim()], axes, idle=0) for x in tensors]
     options = [x for x in call.leaves if not torch.is_tensor(x)]
     where = f"{mesh} {[(list(x.shape), layout) for x, layout in zip(tensors, layouts, strict=True)]} {options}"
+    compiles = 1
     for check in (check_forward, check_gradients)[: 1 + any(x.requires_grad for x in call.tensors)]:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            try:
-                compiles = check(call, mesh, tensors, layouts)
-            except Exception as error:
-                return sweep.failure(error, f"{check.__name__} {where}")
-        if compiles > 1:
-            reasons = (str(w.message)[:300] for w in caught if issubclass(w.category, shardir.ShardirWarning))
-            return Outcome("compiled again", f"{check.__name__} {where}: {next(reasons, '')}")
-    return Outcome("right")
+        try:
+            compiles = max(compiles, check(call, mesh, tensors, layouts))
+        except Exception as error:
+            return sweep.failure(error, f"{check.__name__} {where}")
+    return Outcome(VERDICTS[-min(compiles, 3)], where)
 
 
 def check_op(name, count=1, seed=0):
@@ -111,7 +112,7 @@ def check_op(name, count=1, seed=0):
         calls = [call for call in sweep.calls_of(name) if call.tensors and call.tensors[0].shape[:1] > (1,)]
         for call in rng.sample(calls, min(count, len(calls))):
             outcome = sweep.unfit(call) or check_sample(call, rng)
-            if outcome.verdict == "right" or sweep.check_sample(call, rng).verdict == "right":
+            if outcome.verdict in VERDICTS[-2:] or sweep.check_sample(call, rng).verdict == "right":
                 outcomes.append(outcome)
     return min(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict), default=Outcome("no static sample"))
 
@@ -128,7 +129,8 @@ def main():
         counts[outcome.verdict] += 1
         if outcome.verdict in VERDICTS[:-1]:
             print(outcome.verdict, name, outcome.detail, flush=True)
-    print(dict(counts), f"{counts['right']} of {sum(counts[v] for v in VERDICTS)} ops are right with one program")
+    passed, tried = counts["right"] + counts["guarded"], sum(counts[verdict] for verdict in VERDICTS)
+    print(dict(counts), f"{passed} of {tried} ops are right with a dynamic first dim")
     return counts["wrong"] > 0
 
 
