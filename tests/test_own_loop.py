@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.api.distribute import distributed_forward
+from shardir.api.distribute import distributed
 from shardir.runtime.live import unreduced
 from tests import forks
 from tests.loops import PLAN, adam, batch, plain
@@ -180,7 +180,7 @@ def test_accumulated_gradients_are_reduced_once(monkeypatch):
     monkeypatch.setattr(unreduced, "reshard_all", lambda *args: reductions.append(len(args[0])) or reshard_all(*args))
     model = compare(with_values(accumulation), Mesh(dp=2))
     assert reductions == [4, 4]
-    assert distributed_forward(model).sharded.programs.compiles == 1
+    assert distributed(model).sharded.programs.compiles == 1
 
 
 def test_a_forward_pass_that_reads_values_runs_op_by_op(caplog):

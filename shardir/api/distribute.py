@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardir.api.own_loop.forward import DistributedForward
+from shardir.api.own_loop.generation import Generate, generators_in
 from shardir.api.own_loop.placement import place
 from shardir.api.sharded_model import ShardedModel
 from shardir.backend.compile import require_backend
@@ -33,8 +35,17 @@ Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 _OF_THE_LOOP = {"clip_grad_norm": "call torch.nn.utils.clip_grad_norm_", "skip_nonfinite": "use torch.amp.GradScaler"}
 """The options of `parallelize` that are the loop's own business here, each with what to do instead."""
 
-_distributed: weakref.WeakValueDictionary[int, DistributedForward] = weakref.WeakValueDictionary()
-"""By the model's `id`. Other libraries may wrap the model's `forward` again."""
+
+@dataclass(eq=False)
+class Distributed:
+    """What stands behind a distributed model. The model's `forward` keeps it alive."""
+
+    sharded: ShardedModel
+    checkpointer: Checkpointer
+
+
+_distributed: weakref.WeakValueDictionary[int, Distributed] = weakref.WeakValueDictionary()
+"""By the model's `id`, since other libraries may wrap its `forward` again."""
 
 
 @takes_options
@@ -74,7 +85,15 @@ def distribute(
     streams, exact = [env.rng for env in envs.values()], checked.rng == "exact"
     checkpointer = Checkpointer(state, world, Hyperparameters(None, None), streams, exact, weight_format(model))
     for_copy = partial(distribute, mesh=mesh, plan=plan, local=local, backend=backend, device=device, **options)
-    model.forward = _distributed[id(model)] = DistributedForward(model, sharded, checkpointer, checked, local, for_copy)
+    _distributed[id(model)] = sharded.owner = Distributed(sharded, checkpointer)
+    for module in model.modules():
+        # PEFT's wrappers and TRL's losses call the Hugging Face models inside, which are compiled as well.
+        if module is model or hasattr(type(module), "from_pretrained"):
+            module.forward = DistributedForward(
+                module, model, sharded, checked, local, for_copy if module is model else None
+            )
+    for module in generators_in(model):
+        vars(module)["generate"] = Generate(module, world, partial(getattr, module, "forward"))
     make_saving_collective(model, partial(_save_pretrained, weakref.ref(model)))
     return model
 
@@ -105,7 +124,7 @@ def load(
     return checkpointer.load(path, weights_only, strict, hooks)
 
 
-def distributed_forward(model: object) -> DistributedForward | None:
+def distributed(model: object) -> Distributed | None:
     return _distributed.get(id(model))
 
 
@@ -123,15 +142,15 @@ def _checked(
 
 
 def _checkpointer_of(model: object, optimizer: Optimizers) -> tuple[Checkpointer, CheckpointHooks]:
-    if (forward := distributed_forward(model)) is None:
+    if (found := distributed(model)) is None:
         raise ShardirError(
             f"expected a model from shardir.distribute, but this {type(model).__name__} is none; "
             "after parallelize, use the step's own save and load"
         )
     optimizers = optimizers_in(optimizer)
-    hooks = forward.sharded.hooks(optimizers)
-    forward.checkpointer.hyperparameters.follow(optimizers)
-    return forward.checkpointer, hooks
+    hooks = found.sharded.hooks(optimizers)
+    found.checkpointer.hyperparameters.follow(optimizers)
+    return found.checkpointer, hooks
 
 
 def _save_pretrained(model: weakref.ref[torch.nn.Module]) -> Any:

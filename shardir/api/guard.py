@@ -13,6 +13,7 @@ from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.calls import TracedCall
+from shardir.frontend.tracing.tape import needed
 
 
 @dataclass(eq=False)
@@ -32,6 +33,7 @@ class Guard:
     """The tensors whose values Python has read, each with a copy."""
     effects: Effects
     call: TracedCall | None
+    ops: int
     uses: int = 0
 
     @staticmethod
@@ -43,7 +45,16 @@ class Guard:
         values = [(index[id(tensor)], tensor.detach().clone()) for tensor in read]
         key = around.snapshot.key_without(inputs.positions)
         return Guard(
-            traced.digest, settings, inputs, around.scope, key, captured, values, around.effects, traced.trace.call
+            traced.digest,
+            settings,
+            inputs,
+            around.scope,
+            key,
+            captured,
+            values,
+            around.effects,
+            traced.trace.call,
+            len(needed(traced.kept)),
         )
 
     def difference(self, now: Snapshot, symbols: dict[str, Any]) -> str | None:

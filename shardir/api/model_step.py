@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from shardir.api.model import Mode, SourceModel, weights_of
+from shardir.api.own_loop.forward import DistributedForward
+from shardir.api.own_loop.generation import Generate, generators_in
 from shardir.api.sharded_model import ShardedModel, trace_details, with_or_without_symbols
 from shardir.api.step import Step
 from shardir.api.trace_cache import Selection, TraceCache
@@ -60,6 +62,10 @@ class ModelStep(Step):
         for optimizer in source.optimizers:
             self._live.attach(optimizer, started=optimizer is source.in_program)
         make_saving_collective(source.model, weakref.WeakMethod(self.save_pretrained))
+        self._forwards: dict[torch.nn.Module, DistributedForward] = {}
+        for module in generators_in(source.model):
+            forward = self._forwards[module] = DistributedForward(module, source.model, self._sharded, source.options)
+            vars(module)["generate"] = Generate(module, world, weakref.ref(forward))
         traces.is_compiled = self._programs.has
         traces.forget_snapshots()
 
@@ -69,6 +75,7 @@ class ModelStep(Step):
 
     def close(self) -> None:
         self._programs.close()
+        self._forwards.clear()
         super().close()
 
     def _run(self, batch: Any, local: bool, mode: Mode) -> Results:

@@ -17,6 +17,7 @@ from shardir.runtime.distributed.groups import PeerError
 from shardir.runtime.distributed.world import World
 from shardir.runtime.executable import Executable
 from shardir.runtime.live.storage import drop_host_copies
+from shardir.runtime.live.unreduced import Unreduced
 from shardir.runtime.optimizing.updater import Updater
 from shardir.runtime.signature import Binding
 from shardir.runtime.state.live_state import LiveState
@@ -39,7 +40,9 @@ class ShardedModel:
     ) -> None:
         self.world, self.live = world, LiveState(state, world, model)
         self.programs = ProgramCache(self.live, envs, backend)
-        self.updater = Updater(self.live)
+        self.owner: object = None
+        """Whatever must live as long as this does."""
+        self.updater, self.unreduced = Updater(self.live), Unreduced()
 
     def sync(self) -> None:
         """Brings the state up to date with whatever the loop has done to the model and the optimizers."""

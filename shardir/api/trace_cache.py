@@ -26,6 +26,8 @@ logger = logging.getLogger("shardir")
 
 MAX_GUARDS = 256
 """The least recently used one goes first."""
+SMALL_TRACE = 500
+"""A trace of more ops takes long enough to be checked only at the 16th, 256th, ... use."""
 OFTEN = 5
 """This many traces, or compiles, for one cause are worth a word to the user."""
 
@@ -116,7 +118,9 @@ class TraceCache:
         return new
 
     def _is_due(self, guard: Guard) -> bool:
-        return not self._trusts_guards or bool(self._suspects) or (guard.uses > 1 and guard.uses.bit_count() == 1)
+        is_power = guard.uses > 1 and guard.uses.bit_count() == 1
+        is_turn = is_power and (guard.ops <= SMALL_TRACE or guard.uses.bit_length() % 4 == 1)
+        return not self._trusts_guards or bool(self._suspects) or is_turn
 
     def _verify(self, held: Selection, batch: Any, mode: Mode) -> Selection:
         """The new trace takes the place of the one whose guard has held."""

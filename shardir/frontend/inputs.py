@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from xdsl.ir import Attribute
 
+from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Factor
 from shardir.dialects.dist.layout import Layout, Shape
@@ -14,6 +15,7 @@ from shardir.dialects.dist.notation import parse_layout
 from shardir.dialects.dist.types import tensor_type
 from shardir.errors import ShardirError, did_you_mean
 from shardir.frontend.importer.core import dtype_name
+from shardir.frontend.tracing.model_tensors import LIVE_REF
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
 
@@ -35,9 +37,19 @@ def input_types(
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ShardirError(f"input {_format(path)} is not a dense tensor")
         shape = variables.shapes(batch)[index] if variables else tuple(tensor.shape)
-        layout = _parse(*given[path], mesh, shape) if path in given else default_layout(mesh, shape)
+        layout = _parse(*given[path], mesh, shape) if path in given else _as_it_lies(tensor, mesh, shape)
         types.append(tensor_type(shape, dtype_name(tensor.dtype), layout))
     return types
+
+
+def _as_it_lies(tensor: torch.Tensor, mesh: Mesh, shape: Shape) -> Layout:
+    """A live tensor, such as a KV cache's from the last call, stays split as it is if that suits any size."""
+    ref = vars(tensor).get(LIVE_REF)
+    layout = ref.storage.best.layout if ref and not ref.views else None
+    if layout is None or layout.mesh != mesh or not layout.split_axes or any(len(dim) > 1 for dim in layout.dims):
+        return default_layout(mesh, shape)
+    axes = [algebra.axes_of(dim) for dim in layout.dims]
+    return Layout.of(mesh, ((Factor(size, own),) for size, own in zip(shape, axes, strict=True)))
 
 
 def default_type(mesh: Mesh, shape: Shape, dtype: torch.dtype) -> Attribute:

@@ -75,6 +75,13 @@ class LocalBatch:
 
         return cut
 
+    def whole(self) -> Any:
+        """The global batch itself. Collective."""
+        (tensors, tree), own = trees.flatten(self.template), next(iter(self._own.values()))
+        paths = [self._paths[id(tensor)] for tensor in tensors]
+        joined = self._joined([path for path in paths if self._dims[path] is not None])
+        return trees.unflatten(tree, (joined.get(path, own[path]) for path in paths))
+
     def _take(self, batch: Any, padding: Padding) -> list[_Part]:
         count, world = self._mesh.size_for(AxisRole.DATA), self._world
         if not world.simulated:

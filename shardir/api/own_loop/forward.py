@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardir.api.model import Mode
 from shardir.api.own_loop.invocation import Invocation
+from shardir.api.own_loop.objects import taken_apart
 from shardir.api.own_loop.op_by_op import OpByOp
 from shardir.api.own_loop.source import Arguments, SourceCall
 from shardir.api.sharded_model import Prepared, ShardedModel, trace_details
@@ -23,40 +25,51 @@ from shardir.interop import trees
 from shardir.interop.private.tracing import is_recording
 from shardir.options import Options
 from shardir.runtime.call_details import batch_details
-from shardir.runtime.checkpoint.checkpointer import Checkpointer
 from shardir.runtime.distributed.agreement import warn_if_batches_differ
 from shardir.runtime.executable import Cutter
-from shardir.runtime.live.unreduced import Unreduced
 from shardir.runtime.local_batch import LocalBatch
 from shardir.runtime.padding import Padding
 
+MAX_TRACES_WITH_OBJECTS = 12
+"""Of one set of argument names. A KV cache that needs more has a size or a number that cannot be symbolic."""
+
+
+class Attempt(NamedTuple):
+    """A call that has a trace."""
+
+    request: CallRequest
+    selection: Selection
+    traces: TraceCache
+    batch: Arguments
+    objects: list[Any]
+
 
 class DistributedForward:
-    """Runs a call as a compiled program if it can be traced, and otherwise op by op."""
+    """Runs a call of `module`, which is the model or a part of it, as a compiled program, or failing that op by op."""
 
     def __init__(
         self,
+        module: torch.nn.Module,
         model: torch.nn.Module,
         sharded: ShardedModel,
-        checkpointer: Checkpointer,
         options: Options,
-        local: bool,
-        for_copy: Callable[[torch.nn.Module], object],
+        local: bool = False,
+        for_copy: Callable[[torch.nn.Module], object] | None = None,
     ) -> None:
-        """`for_copy` distributes a copy of the model in the same way."""
-        self._forward: Callable[..., Any] = model.forward
+        """`for_copy` distributes a copy of the module in the same way."""
+        self._forward: Callable[..., Any] = module.forward
         functools.update_wrapper(self, self._forward, updated=())  # trainers read the signature
-        self.sharded, self.checkpointer, self.unreduced = sharded, checkpointer, Unreduced()
-        self.loss_gradient = torch.ones(())
-        self._model, self._source, self._for_copy = model, SourceCall(model, self._forward, options), for_copy
-        self._local, self._mesh = local, sharded.live.bindings.state.mesh
-        self._op_by_op = OpByOp(self._forward, sharded, options)
-        self._traces: TraceCache | None = None
+        self.sharded, self.loss_gradient = sharded, torch.ones(())
+        self._module, self._source, self._for_copy = module, SourceCall(model, self._forward, options), for_copy
+        self._local, self._mesh = local and not sharded.world.simulated, sharded.live.bindings.state.mesh
+        self._op_by_op = OpByOp(self._forward, sharded, self._local)
+        self._traces: dict[bool, TraceCache] = {}
+        self._compiles: Counter[tuple[int | str, ...]] = Counter()
         self._is_first_batch = not sharded.world.simulated and not local
         self._can_pause = self._mesh.size_for(AxisRole.PIPELINE) == 1 and options.microbatches in (None, 1)
         self._seeded: tuple[int, ...] | None = None
         self._may_accumulate = self._mesh.size_for(AxisRole.DATA) > 1 and (options.zero or 0) < 2
-        self._backwards, self._accumulates = 0, True
+        self._backwards, self._updates, self._accumulates = 0, 0, True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_recording():  # by this model's own trace, or by that of a model which calls it
@@ -66,28 +79,36 @@ class DistributedForward:
         attempt = functools.cache(functools.partial(self._attempt, arguments))
 
         def details() -> dict[str, object]:
-            return self.sharded.live.bindings.log.details() | ({} if self._local else _details(arguments, attempt()))
+            return self.sharded.live.bindings.log.details() | ({} if self._local else _details(attempt()))
 
         with self.sharded.world.in_step("forward", details, numbered=True):
             self.sharded.live.bindings.log.clear()
             if not self._local:
-                return self._run(arguments, attempt(), None)
+                found = attempt()
+                return self._run(found, None) if isinstance(found, Attempt) else self._op_by_op.run(arguments, found)
             rows = self._rows(arguments)
             attempt = functools.cache(functools.partial(self._attempt, rows.template))
-            with self.sharded.world.in_step("its trace", lambda: _details(rows.template, attempt())):
-                return self._run(rows.template, attempt(), rows)
+            with self.sharded.world.in_step("its trace", lambda: _details(attempt())):
+                found = attempt()
+                return self._run(found, rows) if isinstance(found, Attempt) else self._op_by_op.run(rows.whole(), found)
 
     def note_backward(self, seeded: tuple[int, ...]) -> None:
         self._seeded = seeded
         self._backwards += 1
 
-    def _attempt(self, arguments: Arguments) -> tuple[CallRequest, Selection] | ShardirError:
+    def _attempt(self, arguments: Arguments) -> Attempt | ShardirError:
         """The trace for a call, or why there is none. It does not communicate."""
         if reason := self._op_by_op.known_reason(arguments):
             return reason
         try:
-            request = self._request(arguments)
-            return request, self._select(arguments, request)
+            batch = taken_apart(dict(arguments), objects := [])
+            if objects and self._compiles[tuple(arguments)] > MAX_TRACES_WITH_OBJECTS:
+                raise ShardirError(f"its {type(objects[0]).__name__} would need a new program for nearly every call")
+            if bool(objects) not in self._traces:  # generating has other shapes than training
+                self._traces[bool(objects)] = TraceCache(self._source, batch)
+                self._traces[bool(objects)].is_compiled = self.sharded.programs.has
+            request, traces = self._request(batch), self._traces[bool(objects)]
+            return Attempt(request, traces.select(batch, Mode(call=request)), traces, batch, objects)
         except ShardirError as error:
             return error
 
@@ -100,49 +121,40 @@ class DistributedForward:
 
     def _expects_accumulation(self) -> bool:
         """A loop that has updated after each backward pass has its gradients reduced during the next ones."""
-        if self.sharded.updater.take_has_stepped():
+        if self._updates != self.sharded.updater.steps and self._backwards:
             self._backwards, self._accumulates = 0, self._backwards > 1
+        self._updates = self.sharded.updater.steps
         self._accumulates |= self._backwards > 1
         return self._may_accumulate and self._accumulates
 
-    def _select(self, arguments: Arguments, request: CallRequest) -> Selection:
-        if self._traces is None:
-            self._traces = TraceCache(self._source, arguments)
-            self._traces.is_compiled = self.sharded.programs.has
-        return self._traces.select(arguments, Mode(call=request))
-
-    def _run(
-        self, arguments: Arguments, attempt: tuple[CallRequest, Selection] | ShardirError, rows: LocalBatch | None
-    ) -> Any:
-        if isinstance(attempt, ShardirError):
-            return self._op_by_op.run(arguments, attempt, rows)
-        first, selection = attempt
-        selections = {first: selection}
+    def _run(self, attempt: Attempt, rows: LocalBatch | None) -> Any:
+        selections, traces, batch = {attempt.request: attempt.selection}, attempt.traces, attempt.batch
         if self._is_first_batch:
             self._is_first_batch = False
-            plain = [leaf for leaf in selection.leaves if type(leaf) is torch.Tensor]
+            plain = [leaf for leaf in attempt.selection.leaves if type(leaf) is torch.Tensor]
             warn_if_batches_differ(self.sharded.world.all_gather_object, plain)
+        self._compiles[tuple(batch)] += bool(attempt.objects) and not traces.is_compiled(attempt.selection.guard.digest)
 
         def prepare(request: CallRequest) -> tuple[Prepared, Cutter | None]:
-            assert self._traces is not None
-            found = selections.pop(request, None) or self._select(arguments, request)
-            prepared = self.sharded.prepare(self._traces, found, arguments, Mode(call=request))
+            found = selections.pop(request, None) or traces.select(batch, Mode(call=request))
+            prepared = self.sharded.prepare(traces, found, batch, Mode(call=request))
             layouts = prepared.binding.inputs[: len(found.leaves)]
             return prepared, rows.cutter(prepared.selection.leaves, layouts) if rows else None
 
-        return Invocation(self, first, prepare).result()
+        return Invocation(self, attempt.request, prepare).result(attempt.objects)
 
     def _rows(self, arguments: Arguments) -> LocalBatch:
         if torch.is_grad_enabled() and any(leaf.requires_grad for leaf in trees.flatten(arguments)[0]):
             raise ShardirError("with local=True, an input cannot require a gradient; pass the global batch")
-        return LocalBatch(arguments, self.sharded.world, self._mesh, None, Padding(token=pad_token_of(self._model)))
+        return LocalBatch(arguments, self.sharded.world, self._mesh, None, Padding(token=pad_token_of(self._module)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        return _ForwardOfCopy(copy.deepcopy(self._model, memo), copy.deepcopy(self._forward, memo), self._for_copy)
+        module, forward = copy.deepcopy((self._module, self._forward), memo)
+        return forward if self._for_copy is None else _ForwardOfCopy(module, forward, self._for_copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled model holds ordinary tensors, and loads without shardir."""
-        return functools.partial, (type(self._model).forward, self._model)
+        return functools.partial, (type(self._module).forward, self._module)
 
 
 class _ForwardOfCopy:
@@ -173,7 +185,7 @@ class _ForwardOfCopy:
         return functools.partial, (type(self._model).forward, self._model)
 
 
-def _details(arguments: Arguments, attempt: tuple[CallRequest, Selection] | ShardirError) -> dict[str, object]:
+def _details(attempt: Attempt | ShardirError) -> dict[str, object]:
     if isinstance(attempt, ShardirError):
         return {"running op by op": True}
-    return {"running op by op": False} | batch_details(arguments, False) | trace_details(attempt[1])
+    return {"running op by op": False} | batch_details(attempt.batch, False) | trace_details(attempt.selection)

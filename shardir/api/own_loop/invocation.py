@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
+from shardir.api.own_loop.objects import update
 from shardir.api.sharded_model import Prepared, ShardedModel
 from shardir.errors import ShardirError
 from shardir.frontend.guards.snapshot import Snapshot
@@ -23,12 +24,10 @@ from shardir.runtime.executable import Cutter
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref, Storage
 from shardir.runtime.live.tensor import as_tensor, live, version_of
-from shardir.runtime.live.unreduced import Unreduced
 
 
 class Caller(Protocol):
     sharded: ShardedModel
-    unreduced: Unreduced
     loss_gradient: torch.Tensor
     """That of the last loss, which the next one will most likely get too."""
 
@@ -47,8 +46,8 @@ class Invocation:
         self._autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
         self._stored: Sequence[torch.Tensor] = ()
 
-    def result(self) -> Any:
-        """Runs the forward pass, and gives what the model returns."""
+    def result(self, objects: Sequence[Any]) -> Any:
+        """Runs the forward pass, and gives what the model returns. `objects` are those among the arguments."""
         selection = self._prepared.selection
         if any(self._call.differentiable):
             tensors = self._caller.sharded.live.tensors
@@ -61,7 +60,9 @@ class Invocation:
         assert isinstance(outputs, tuple)
         self._caller.sharded.live.note_run(self._prepared.executable.written)
         selection.guard.effects.apply(selection.snapshot, self._stored, selection.symbols)
-        return self._call.templates.load(self._call.result, outputs, (), selection.symbols)
+        result, attributes = self._call.templates.load(self._call.result, outputs, objects, selection.symbols)
+        update(objects, attributes)
+        return result
 
     def forward(self) -> tuple[torch.Tensor, ...]:
         self._before = self._prepared.executable.before_run() if any(self._call.differentiable) else None
@@ -130,7 +131,7 @@ class Invocation:
         dtype = self._parameters[name].dtype
         if shards.layout.partial:
             layout = self._caller.sharded.live.bindings.state.update_layout(name)
-            return live(Ref.to_all_of(self._caller.unreduced.storage(name, shards, layout, dtype)))
+            return live(Ref.to_all_of(self._caller.sharded.unreduced.storage(name, shards, layout, dtype)))
         return live(Ref.to_all_of(Storage([shards], dtype)))
 
 

@@ -1,13 +1,16 @@
 """The `forward` of a distributed model, as something to trace."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from shardir.api.model import Mode, SourceModel
+from shardir.api.own_loop.objects import put_together
 from shardir.frontend.traced_step import TracedStep, trace_step
+from shardir.frontend.tracing.calls import CallResult
 from shardir.frontend.tracing.variables import Variables
 from shardir.options import Options
 from shardir.runtime.progress import Progress
@@ -23,9 +26,15 @@ class SourceCall(SourceModel):
     def trace(self, batch: Any, mode: Mode, names: frozenset[str], variables: Variables) -> TracedStep:
         assert mode.call is not None
         options = self.options if mode.call.with_grad else self.options.for_evaluation()
+        options = replace(options, inputs=_among(options.inputs, batch))
         with Progress("tracing the model"):
             trace = partial(trace_step, follows_outside=True, names=names, variables=variables, call=mode.call)
             return trace(self.model, batch, options, None, self._loss)
+
+
+def _among(inputs: Mapping[Any, str] | None, batch: Arguments) -> dict[Any, str] | None:
+    """A model is called in several ways, as with labels and without."""
+    return inputs and {key: text for key, text in inputs.items() if (key[0] if type(key) is tuple else key) in batch}
 
 
 def call_with(forward: Callable[..., Any], arguments: Arguments) -> Any:
@@ -33,5 +42,6 @@ def call_with(forward: Callable[..., Any], arguments: Arguments) -> Any:
     return forward(*(arguments[index] for index in range(len(arguments) - len(keywords))), **keywords)
 
 
-def _call_for(forward: Callable[..., Any], _model: object, arguments: Arguments) -> Any:
-    return call_with(forward, arguments)
+def _call_for(forward: Callable[..., Any], _model: object, arguments: Arguments) -> CallResult:
+    result = call_with(forward, put_together(dict(arguments), objects := []))
+    return CallResult(result, objects)

@@ -152,6 +152,7 @@ class Walk:
             self._hold(Array(item), path)
             return kind, item.shape, item.dtype
         if issubclass(kind, logging.Logger) or kind.__module__.startswith("shardir."):
+            self._follow(path, {None: getattr(item, "__dict__", {}).get("__wrapped__")})  # a distributed `forward`
             return kind
         is_container = self._enter_container(item, kind, path)
         return kind if self._enter_attributes(item, kind, path) or is_container else (kind, id(item))

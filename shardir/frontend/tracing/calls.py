@@ -30,12 +30,19 @@ class CallRequest(NamedTuple):
     """Whether to leave the parameters' gradients as partial sums."""
 
 
+class CallResult(NamedTuple):
+    value: Any
+    objects: Sequence[Any]
+    """Those among the arguments that the call may have changed, such as a KV cache."""
+
+
 @dataclass
 class TracedCall:
     """All but `seeds` and `input_gradients` outlives the trace."""
 
     templates: Templates
     result: bytes
+    """A template of the model's result, and of the attributes that it leaves the arguments' objects with."""
     differentiable: tuple[bool, ...]
     """For each output."""
     seeded: tuple[int, ...] = ()
@@ -47,18 +54,19 @@ class TracedCall:
     """The time at which the forward pass ended."""
 
 
-def traced_call(result: Any, request: CallRequest, recorder: Recorder, earlier: Sequence[int]) -> TracedCall:
+def traced_call(result: CallResult, request: CallRequest, recorder: Recorder, earlier: Sequence[int]) -> TracedCall:
     """`earlier` has the `id` of each object that was there before the call."""
-    templates = Templates()
+    templates, item = Templates(), (result.value, [vars(each) for each in result.objects])
+    positions = dict.fromkeys(earlier) | {id(each): index for index, each in enumerate(result.objects)}
     try:
-        data = templates.dump(result, dict.fromkeys(earlier), lambda tensor: None if recorder.owns(tensor) else tensor)
+        data = templates.dump(item, positions, lambda tensor: None if recorder.owns(tensor) else tensor)
     except UNPICKLABLE as error:
         raise ShardirError(f"the model returns an object that a compiled program cannot make ({error})") from None
     outputs = templates.computed
     call = TracedCall(templates, data, tuple(output.requires_grad for output in outputs))
     seeded = request.seeded
     if seeded is None or not all(index < len(outputs) and call.differentiable[index] for index in seeded):
-        seeded = _guess(result, outputs)
+        seeded = _guess(result.value, outputs)
     is_loss = len(seeded) == 1 and outputs[seeded[0]].ndim == 0
     call.seeded = seeded if request.can_pause or request.has_seeds or is_loss else ()
     return call

@@ -225,6 +225,8 @@ class _Tracer:
         inputs = {index: leaves[index].requires_grad_() for index in request.inputs}
         with self.recorder.recording(), self.watch.running():
             result = self.job.loss(self.job.model, batch)
+        if any(self.recorder.read(leaf) is not first for leaf, first in zip(leaves, self.trace.batch, strict=True)):
+            raise ShardirError("the model changes a tensor among its arguments in place")
         call = self.trace.call = traced_call(result, request, self.recorder, list(self.watch.walk.index))
         outputs, call.turn = call.templates.computed, now()
         self.trace.outputs = list(map(self.recorder.read, outputs))

@@ -32,7 +32,7 @@ class Updater:
         self._parts: Parts | None = None
         self._updated: dict[str, torch.Tensor] = {}
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-        self._has_stepped = False
+        self.steps = 0
         _register_hooks()
         _updaters.add(self)
 
@@ -43,7 +43,7 @@ class Updater:
         if not any(isinstance(parameter, LiveTensor) and id(parameter) in names for parameter in held):
             return
         self.finish()
-        self._has_stepped = True
+        self.steps += 1
         self._live.attach(optimizer)
         self._live.sync()
         names = self._live.names
@@ -70,11 +70,6 @@ class Updater:
         with torch.no_grad():
             dispatch.stop_sharing_out()
             parts.publish()
-
-    def take_has_stepped(self) -> bool:
-        """Whether an optimizer has updated the model since this was last asked."""
-        has_stepped, self._has_stepped = self._has_stepped, False
-        return has_stepped
 
     def _fuse(self, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
         """Does the update, and hides the gradients, so that the optimizer's own code finds nothing to do."""

@@ -1,0 +1,65 @@
+"""A model's `generate`, with each of its steps a compiled call, and with the same samples on every rank."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardir.api.own_loop.generators import rank_0s_generators
+from shardir.interop import trees
+from shardir.runtime.distributed.world import World
+from shardir.runtime.live.tensor import LiveTensor
+
+Forward = Callable[..., Any]
+
+
+class Generate:
+    """Takes the place of `generate` in one module. `forward()` gives what to call it through, unless that is gone."""
+
+    def __init__(self, module: Any, world: World | None, forward: Callable[[], Forward | None]) -> None:
+        self._module, self._world, self._forward = module, world, forward
+        functools.update_wrapper(self, type(module).generate.__get__(module), updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, forward = self._module, self._forward()
+        generate = functools.partial(type(module).generate, module, *args, **kwargs)
+        if self._world is None or forward is None:
+            return generate()
+        before = vars(module).get("forward")
+        module.forward = _with_whole_outputs(forward)
+        try:
+            with self._world.in_step("generate"), rank_0s_generators(self._world, keep=False):
+                return generate()
+        finally:
+            if before is None:
+                del module.forward
+            else:
+                module.forward = before
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Generate:
+        return Generate(copy.deepcopy(self._module, memo), None, lambda: None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (type(self._module).generate, self._module)
+
+
+def generators_in(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules that sample by calling themselves. A wrapper such as PEFT's leaves that to the model inside it."""
+    found = [module for module in model.modules() if hasattr(type(module), "generate")]
+    return [module for module in found if not any(inner in found for inner in list(module.modules())[1:])]
+
+
+def _with_whole_outputs(forward: Forward) -> Forward:
+    """Sampling takes many small ops on the last position's logits, which are quicker on ordinary tensors."""
+
+    @functools.wraps(forward, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return trees.map_tensors(
+            forward(*args, **kwargs), lambda _, x: x.full_tensor() if isinstance(x, LiveTensor) else x
+        )
+
+    return call
