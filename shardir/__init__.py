@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardir.api.parallelize import parallelize
     from shardir.api.ranking import rank_meshes
     from shardir.api.step import Step
+    from shardir.api.trainer.entry import distribute_trainer
     from shardir.dialects.dist.mesh import Mesh
     from shardir.frontend.custom_rules import sharding_rule
     from shardir.frontend.export import export
@@ -31,6 +32,7 @@ __all__ = [
     "check",
     "check_rule",
     "distribute",
+    "distribute_trainer",
     "export",
     "lazy_init",
     "load",
@@ -50,6 +52,7 @@ _HOMES = {
     "check": "testing.check",
     "check_rule": "testing.oracle",
     "distribute": "api.distribute",
+    "distribute_trainer": "api.trainer.entry",
     "load": "api.distribute",
     "save": "api.distribute",
     "export": "frontend.export",

@@ -107,7 +107,7 @@ def save(
     background: bool = False,
 ) -> Future[None]:
     """`Step.save` for a model from `distribute`, with an optimizer or a list of them."""
-    checkpointer, hooks = _checkpointer_of(model, optimizer)
+    checkpointer, hooks = checkpointer_of(model, optimizer)
     return checkpointer.save(path, extras, background, hooks)
 
 
@@ -120,7 +120,7 @@ def load(
     strict: bool = True,
 ) -> Any:
     """`Step.load` for a model from `distribute`. It returns the checkpoint's extras."""
-    checkpointer, hooks = _checkpointer_of(model, optimizer)
+    checkpointer, hooks = checkpointer_of(model, optimizer)
     return checkpointer.load(path, weights_only, strict, hooks)
 
 
@@ -141,21 +141,23 @@ def _checked(
     return options
 
 
-def _checkpointer_of(model: object, optimizer: Optimizers) -> tuple[Checkpointer, CheckpointHooks]:
+def checkpointer_of(
+    model: object, optimizer: Optimizers, trained_only: bool = False
+) -> tuple[Checkpointer, CheckpointHooks]:
     if (found := distributed(model)) is None:
         raise ShardirError(
             f"expected a model from shardir.distribute, but this {type(model).__name__} is none; "
             "after parallelize, use the step's own save and load"
         )
     optimizers = optimizers_in(optimizer)
-    hooks = found.sharded.hooks(optimizers)
+    hooks = found.sharded.hooks(optimizers, trained_only)
     found.checkpointer.hyperparameters.follow(optimizers)
     return found.checkpointer, hooks
 
 
 def _save_pretrained(model: weakref.ref[torch.nn.Module]) -> Any:
     def stream(path: object, dtype: torch.dtype, max_shard_size: int | str = "5GB") -> None:
-        checkpointer, hooks = _checkpointer_of(model(), None)
+        checkpointer, hooks = checkpointer_of(model(), None)
         checkpointer.save_pretrained(path, dtype, max_shard_size, hooks)
 
     return stream

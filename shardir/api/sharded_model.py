@@ -49,11 +49,11 @@ class ShardedModel:
         self.updater.finish()
         self.live.sync()
 
-    def hooks(self, optimizers: Sequence[torch.optim.Optimizer]) -> LiveHooks:
+    def hooks(self, optimizers: Sequence[torch.optim.Optimizer], trained_only: bool = False) -> LiveHooks:
         for optimizer in optimizers:
             self.live.attach(optimizer)
         self.sync()
-        return LiveHooks(self.live, optimizers)
+        return LiveHooks(self.live, optimizers, trained_only)
 
     def prepare(self, traces: TraceCache, selection: Selection, batch: object, mode: Mode) -> Prepared:
         """The program for a trace, compiled if it is new. Collective."""

@@ -28,6 +28,7 @@ class _SavePretrained:
         self._module, self._stream = module, stream
 
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs = {name: value for name, value in kwargs.items() if name != "state_dict" or value is not None}
         save = partial(type(self._module).save_pretrained, self._module, save_directory, *args)
         state = kwargs.get("state_dict") or self._module.state_dict()
         if (world := _world_to_gather_from(state)) is None:

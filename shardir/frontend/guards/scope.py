@@ -20,7 +20,9 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 OWN_FOLDER = os.path.dirname(shardir.__file__) + os.sep
 _INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), OWN_FOLDER)
-_NEVER_THE_USERS = frozenset({"torch", "transformers", "peft", "shardir", *sys.stdlib_module_names}) - {"__main__"}
+_NEVER_THE_USERS = frozenset({"torch", "transformers", "peft", "trl", "shardir", *sys.stdlib_module_names}) - {
+    "__main__"
+}
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from shardir.interop.private import tracing as internals
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tracing import Meta
 from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
+from shardir.interop.private.trl_tracing import unchunked_log_probabilities
 
 Loss = Callable[[torch.nn.Module, Any], Any]
 
@@ -186,6 +187,7 @@ class _Tracer:
         stack.enter_context(fused_attention())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
+        stack.enter_context(unchunked_log_probabilities())
         stack.enter_context(self.saved_gradients)
         if self.mixed:
             stack.enter_context(self.mixed.rounding_arguments(self.job.model))

@@ -25,7 +25,11 @@ class LiveHooks(CheckpointHooks):
     `state_dict()`: the tensors as further slots, and the rest in the record, under "optimizers".
     """
 
-    def __init__(self, live: LiveState, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def __init__(
+        self, live: LiveState, optimizers: Sequence[torch.optim.Optimizer], trained_only: bool = False
+    ) -> None:
+        """`trained_only` leaves out the parameters that no optimizer holds, such as the base of an adapter."""
+        self._trained_only = trained_only
         self._live, self._world, self._all = live, live.bindings.world, optimizers
         self._others = [optimizer for optimizer in optimizers if not is_fusable(optimizer)]
         self._loaded: list[Any] = []
@@ -86,7 +90,12 @@ class LiveHooks(CheckpointHooks):
     def _view(self, state: ShardedState) -> ShardedState:
         """Without the slots of optimizers that are not part of this call."""
         held = self._held_by([optimizer for optimizer in self._all if is_fusable(optimizer)])
-        return state.view(without=[slot.name for slot in state.slots if slot.best.of and slot.best.of not in held])
+        left_out = [slot.name for slot in state.slots if slot.best.of and slot.best.of not in held]
+        if self._trained_only:
+            trained = self._held_by(self._all)
+            parameters = (weight for weight in state.weights if weight.entries[-1].role == "parameter")
+            left_out += [entry.name for weight in parameters if weight.name not in trained for entry in weight.entries]
+        return state.view(without=left_out)
 
     def _require_same_optimizers(self, saved: Sequence[Record], record: Record) -> None:
         def describe(name: str, groups: Sequence[Any]) -> str:

@@ -1,0 +1,75 @@
+"""Making a trainer on any rank behave as the only process, except that it leaves logs and files to rank 0."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from shardir.runtime.distributed.world import World
+
+
+class OneDevice:
+    """accelerate's state is global, so it is changed only while a method of the trainer runs."""
+
+    def __init__(self, trainer: Any, world: World, data_ranks: int) -> None:
+        self._data_ranks, self._is_on = data_ranks, False
+        rank = 0 if world.simulated else world.ranks[0]
+        # Without a GPU, accelerate takes every process for the first unless it is told of a back end.
+        self._place = {"process_index": rank, "local_process_index": int(os.environ.get("LOCAL_RANK", rank))}
+        for state in _states():
+            state.update(self._place)
+        trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+        trainer.state.is_local_process_zero = trainer.is_local_process_zero()
+        accelerator = trainer.accelerator
+        accelerator.dataloader_config.dispatch_batches = False  # every rank reads the data itself
+        # TRL finds its own rows of a gathered batch by the accelerator's index, and they are all of them.
+        accelerator.__class__ = type(type(accelerator).__name__, (type(accelerator),), {"process_index": 0})
+
+    @contextmanager
+    def running(self, trainer: Any) -> Generator[None]:
+        with ExitStack() as stack:
+            if not self._is_on:
+                alone = {"distributed_type": DistributedType.NO, "num_processes": 1, **self._place}
+                for state in _states():
+                    stack.enter_context(_changed(state, alone))
+                stack.enter_context(_changed(vars(trainer.args), self._batch_sizes(trainer.args)))
+                stack.enter_context(_changed(vars(trainer), {"_train_batch_size": trainer.args.train_batch_size}))
+                stack.enter_context(_changed(vars(self), {"_is_on": True}))
+            yield
+
+    def _batch_sizes(self, args: Any) -> dict[str, int]:
+        rows = args.per_device_train_batch_size * self._data_ranks
+        sizes = {
+            "per_device_train_batch_size": rows,
+            "per_device_eval_batch_size": args.per_device_eval_batch_size * self._data_ranks,
+            "_n_gpu": min(args.n_gpu, 1),
+        }
+        if getattr(args, "steps_per_generation", None):
+            sizes["generation_batch_size"] = rows * args.steps_per_generation
+        return sizes
+
+
+@contextmanager
+def as_first_process() -> Generator[None]:
+    """For code that seeds something by the process's index."""
+    with _changed(_states()[0], {"process_index": 0}):
+        yield
+
+
+def _states() -> list[dict[str, Any]]:
+    return [vars(PartialState()), vars(AcceleratorState())]
+
+
+@contextmanager
+def _changed(attributes: dict[str, Any], values: Mapping[str, Any]) -> Generator[None]:
+    before = {name: attributes[name] for name in values}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        attributes.update(before)

@@ -1,0 +1,56 @@
+"""A trainer on a mesh logs and saves what it does on one device."""
+
+import logging
+
+import pytest
+import torch
+
+import shardir
+from shardir import Mesh, ShardirError
+from tests.parity import assert_close, torchrun
+from tests.trainers import make_trainer, on_mesh, on_one_device, saved_model
+
+GRID, STAGES = (Mesh(dp=2, tp=2), dict(zero=1, plan="megatron")), (Mesh(dp=2, pp=2), dict(microbatches=2))
+PAIR = Mesh(dp=2), dict(zero=3)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "placement"),
+    [
+        *[("plain", STAGES), ("sft+lora", GRID), ("dpo", PAIR), ("grpo+lora", PAIR)],
+        *[slow("plain", GRID), slow("sft", STAGES), slow("dpo+lora", GRID), slow("grpo", GRID)],
+    ],
+)
+def test_a_trainer_matches_one_device(name, placement, tmp_path, caplog):
+    expected = on_one_device(name, tmp_path)
+    with caplog.at_level(logging.WARNING, "shardir"):
+        assert_close(on_mesh(name, tmp_path, *placement), expected)
+    assert "op by op" not in caplog.text and "each value of" not in caplog.text
+
+
+def test_bf16_is_autocast(tmp_path):
+    expected, exact = (on_one_device("sft", tmp_path, bf16=bf16, max_steps=1)["grad_norm 1"] for bf16 in (True, False))
+    actual = on_mesh("sft", tmp_path, *PAIR, bf16=True, max_steps=1)["grad_norm 1"]
+    assert abs(actual - exact) > 1e-5 * exact
+    assert_close(actual, expected, rtol=torch.finfo(torch.bfloat16).eps)
+
+
+@pytest.mark.parametrize("name", ["sft+lora", slow("plain"), slow("dpo"), slow("grpo")])
+def test_two_processes_train_and_resume_on_another_mesh(name, tmp_path):
+    (folder := tmp_path / name).mkdir()
+    torch.save(on_one_device(name, folder), folder / "expected.pt")
+    output = torchrun("tests.trainers", 2, tmp_path, name, timeout=900)
+    assert output.count(f"passed {name}") == 2
+    assert output.count("'train_runtime'") == (1 if name == "grpo" else 2)  # only rank 0 logs
+
+
+@pytest.mark.parametrize("conflict", ["fsdp", "deepspeed"])
+def test_other_sharding_is_refused(conflict, tmp_path):
+    trainer = make_trainer("plain", saved_model(tmp_path), tmp_path, 2)
+    setattr(trainer.args, conflict, "set")
+    with pytest.raises(ShardirError, match=f"has {conflict} set.*zero="):
+        shardir.distribute_trainer(trainer, Mesh(dp=2))
