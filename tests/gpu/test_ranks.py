@@ -114,7 +114,7 @@ def test_a_restart_on_two_nodes(device, tmp_path):
     nodes = [launch(SCRIPT, "restart", device, tmp_path, flags=[*flags, f"--node-rank={node}"]) for node in range(2)]
     try:
         for rank, node in enumerate(nodes):
-            assert f"passed on rank {rank}" in finish(node, SECONDS)
+            assert f"passed on rank {rank}" in finish(node, 2 * SECONDS)  # it starts twice
     finally:
         for node in nodes:
             node.terminate()
