@@ -24,7 +24,7 @@ class InputGuard:
     def __init__(self, traced: TracedStep) -> None:
         batch, snapshot = traced.job.batch, traced.trace.surroundings.snapshot
         self.variables, self.evaluates = traced.job.variables, traced.job.eval_mode
-        self._tree, self._shapes = self.variables.tree(batch), self.variables.shapes(batch)
+        self.tree, self._shapes = self.variables.tree(batch), self.variables.shapes(batch)
         self._dtypes = [tensor.dtype for tensor in trees.flatten(batch)[0]]
         # This trace may not have come by all the numbers that the last one did.
         in_state = {str(s): value for s, value in self.variables.slots.items() if not s.in_batch}
@@ -40,9 +40,11 @@ class InputGuard:
         self._bind_shapes = lru_cache(_MAX_REMEMBERED)(self._values_for)
 
     def bind_batch(self, batch: Any, symbols: dict[str, Any]) -> list[torch.Tensor] | None:
-        """The batch's tensors in the order of the program's arguments, if the trace holds for such a batch."""
-        leaves = leaves_of(self._tree, batch, numbers := [])
+        """The batch's tensors in its own order, if the trace holds for such a batch."""
+        leaves = leaves_of(self.tree, batch, numbers := [])
         if leaves is None or [leaf.dtype for leaf in leaves] != self._dtypes:
+            return None
+        if not trees.in_same_order(self.tree, batch):  # the model may loop over a dict
             return None
         shapes = [leaf.shape for leaf in leaves]
         if not self.variables:

@@ -10,6 +10,7 @@ from shardir.api.program_cache import ProgramCache
 from shardir.api.trace_cache import Selection, TraceCache
 from shardir.backend.env import Env
 from shardir.errors import ShardirError
+from shardir.interop import trees
 from shardir.runtime.captured import captured_details
 from shardir.runtime.checkpoint.live import LiveHooks
 from shardir.runtime.distributed.agreement import together
@@ -60,11 +61,18 @@ class ShardedModel:
         drop_host_copies()
         selection, executable = with_or_without_symbols(self.programs.get, traces, self.world, selection, batch, mode)
         try:
-            return Prepared(selection, executable, executable.signature.bind(selection.leaves, selection.symbols))
+            return _prepared(selection, executable)
         except ShardirError:  # importing the trace has added a guard
             selection = _select_fixed(traces, self.world, batch, mode)
-            executable = self.programs.get(selection)
-            return Prepared(selection, executable, executable.signature.bind(selection.leaves))
+            return _prepared(selection, self.programs.get(selection))
+
+
+def _prepared(selection: Selection, executable: Executable) -> Prepared:
+    """Traces of batches with their keys in different orders may share a program, which has the first one's order."""
+    signature = executable.signature
+    assert signature.input_tree
+    leaves = trees.reordered(selection.leaves, selection.guard.inputs.tree, signature.input_tree)
+    return Prepared(selection._replace(leaves=leaves), executable, signature.bind(leaves, selection.symbols))
 
 
 def with_or_without_symbols(

@@ -56,10 +56,12 @@ class TracedStep:
         trace = self.trace
         states = [(state.name, state.role, state.aliases) for state in self.job.states]
         groups = [(group.op.name, group.parameters, group.slots, group.flags) for group in self.groups]
-        structure = self.job.variables.tree(self.job.batch), trace.output_tree, trace.metrics_tree, len(trace.stored)
+        given = self.job.variables.tree(self.job.batch)
+        tree = given if trace.call else trees.with_sorted_keys(given)  # a call names its inputs by position
+        structure = tree, trace.output_tree, trace.metrics_tree, len(trace.stored)
         about = states, groups, structure, list(trace.gradients), list(trace.writes), self.job.eval_mode
         ranges = [symbol.parts[2:] for symbol in self.symbols], sorted(map(str, self.program_guards))
-        inputs = [*trace.batch, *trace.states.values(), *filter(None, [trace.loss_scale])]
+        inputs = [*trees.reordered(trace.batch, given, tree), *trace.states.values(), *filter(None, [trace.loss_scale])]
         if trace.call and (request := self.job.call):
             form = trace.call.seeded and (request.can_pause, request.unreduced)
             about = about, len(trace.outputs), trace.call.seeded, list(trace.call.input_gradients), form

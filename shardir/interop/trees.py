@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from shardir.dialects.sizes import Symbolic, Values, evaluate
 from shardir.errors import ShardirError
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
+
+T = TypeVar("T")
 
 Tree = dict[str, Any]
 """`{kind = "tensor"}`, `{kind = "value", value}`, or `{kind = "tuple" | "list" | "dict", items[, keys][, type]}`."""
@@ -111,6 +113,30 @@ def paths(tree: Tree) -> list[Path]:
     items = tree.get("items", ())
     keys = tree.get("keys", range(len(items)))
     return [(key, *rest) for key, item in zip(keys, items, strict=True) for rest in paths(item)]
+
+
+def in_same_order(tree: Tree, value: Any) -> bool:
+    """Whether a value that matches the tree also has its keys in the tree's order."""
+    if tree["kind"] != "dict":
+        return not isinstance(value, tuple | list) or all(map(in_same_order, tree["items"], value))
+    fields = _fields(value) or {}
+    return tuple(fields) == tree["keys"] and all(map(in_same_order, tree["items"], fields.values()))
+
+
+def with_sorted_keys(tree: Tree) -> Tree:
+    if "items" not in tree:
+        return tree
+    items = tuple(map(with_sorted_keys, tree["items"]))
+    if "keys" not in tree:
+        return {**tree, "items": items}
+    keys = tuple(sorted(tree["keys"], key=repr))
+    return {**tree, "keys": keys, "items": tuple(items[tree["keys"].index(key)] for key in keys)}
+
+
+def reordered(leaves: Sequence[T], source: Tree, target: Tree) -> list[T]:
+    """The leaves of one tree in the order of another, which differs only in the order of its keys."""
+    by_path = dict(zip(paths(source), leaves, strict=True))
+    return [by_path[path] for path in paths(target)]
 
 
 def call(model: torch.nn.Module, batch: Any) -> Any:
