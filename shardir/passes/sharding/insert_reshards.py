@@ -90,8 +90,8 @@ class _Inserter:
         if not isinstance(op, RuledOp):
             return ()
         found = self._fit(op)
-        is_free = isinstance(op, AtenOp) and not shares_a_mask(op) and not any(map(is_ragged, op.operands))
-        if is_free and any(map(traffic, map(layout_of, op.tensors), found.operands)):
+        is_free = not shares_a_mask(op) and not any(map(is_ragged, op.operands))
+        if isinstance(op, AtenOp) and is_free and any(map(traffic, map(layout_of, op.tensors), found.operands)):
             found = self._cheapest(op, found)
             for result, layout in zip(op.results, found.results, strict=True):
                 self._compute_in(result, layout)
