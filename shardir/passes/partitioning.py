@@ -23,7 +23,7 @@ PARTITIONING: tuple[type[ModulePass], ...] = (
     Propagate,
     DispatchTokens,  # before master-weights, so that the gradients of experts are split when ZeRO sees them
     MasterWeights,  # after propagate, so that ZeRO's split cannot leak into activations
-    Stages,  # after master-weights, so that masters go to their parameter's stage
+    Stages,  # after master-weights, so that master weights go to their parameter's stage
     Recompute,  # before insert-reshards, so that the repeated ops gather their weights again
     InsertReshards,
     ExpandAttention,  # before pipeline, while the backward can still reuse the forward's reshards

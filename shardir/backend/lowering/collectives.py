@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from shardir.backend.comm import transfers
 from shardir.backend.comm.interface import Comm
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
+from shardir.dialects.annotations import MICROBATCH
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.module import body_ops, mesh_of
@@ -131,7 +132,7 @@ def _arrived(result: SSAValue) -> SSAValue:
 
 def _transfer(e: Emitter, op: ops.CollectiveOp, batch: Sequence[int] | None = None) -> Callable[..., Any]:
     """With symbols, it is planned anew for each of their values, at the first step that has them."""
-    collectives, microbatch = collectives_of(op), op.arg("microbatch", 0)
+    collectives, microbatch = collectives_of(op), MICROBATCH.get(op, 0)
     chosen = collectives if batch is None else [collectives[i] for i in batch]
     kind, dtype = transfers.TRANSFERS[type(op)], DTYPES[op.changes[0][0].dtype]
     mesh, rank, comm = mesh_of(e.module), e.rank, e.env.comm

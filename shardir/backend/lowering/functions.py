@@ -14,7 +14,8 @@ from shardir.backend.lowering.emitter import Buffer, Emitter, Lowered, Memory, l
 from shardir.backend.lowering.graphs import graph_module
 from shardir.backend.lowering.state import declare_states, finish_stores
 from shardir.backend.lowering.symbols import symbols_used_by
-from shardir.dialects.attributes import from_attr, to_attr
+from shardir.dialects.annotations import MICROBATCH, SITE
+from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import erase
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.origin import error_at
@@ -77,8 +78,8 @@ def _inline(call: CallOp, callee: FuncOp) -> None:
         copy = op.clone(values)
         if any(symbol.name == MICROBATCH_AXIS for symbol in symbols_used_by(copy)):
             raise SymbolicError("the size of a microbatch in a function that writes state")
-        if "site" in copy.attributes:
-            copy.attributes.setdefault("microbatch", call.attributes.get("microbatch", to_attr(0)))
+        if SITE.is_on(copy):
+            copy.attributes.setdefault(MICROBATCH.name, call.attributes.get(MICROBATCH.name, to_attr(0)))
         call.parent.insert_op_before(copy, call)
     erase(call, [values[value] for value in return_of(callee).operands])
 
@@ -108,8 +109,8 @@ def _call(e: Emitter, op: CallOp) -> Lowered:
         parts = [outer.setdefault(buffer, Memory((Buffer(buffer.owned),))) for buffer in memory.buffers]
         buffers = tuple(buffer for part in parts for buffer in part.buffers)
         e.memory[result] = Memory(buffers, memory.dense and all(part.dense for part in parts))
-    if "microbatch" in op.attributes:
-        e.call(partial(setattr, e.env.rng, "microbatch", from_attr(op.attributes["microbatch"])))
+    if MICROBATCH.is_on(op):
+        e.call(partial(setattr, e.env.rng, "microbatch", MICROBATCH.get(op)))
     # The callee empties the list, so that each argument is freed at its last use there.
     results = e.call(callee.module.forward, e.call(list, list(op.operands)))
     return e.unpack(results, len(op.results))

@@ -71,7 +71,7 @@ def fold_masks(calls: Iterable[Call]) -> None:
 
 
 def _is_causal(mask: Value, queries: int, keys: int) -> bool | None:
-    """False if the mask hides nothing, and None if it is any other."""
+    """True for a causal mask, False for one that hides nothing, and None for any other."""
     if mask.varies or mask.last_draw >= 0 or symbols_behind([mask]) or not is_static((queries, keys)):
         return None
     made = (value for call in needed([mask]) for value in call.results if value)

@@ -29,7 +29,7 @@ _recorded: dict[object, tuple[Decomposition | None, Assumptions]] = {}
 
 
 def decompose(op: OpOverload, args: dict[str, Any]) -> Decomposition | None:
-    """`args` has a `Value` for each tensor. A decomposition that holds only for some sizes adds its guards."""
+    """torch's decomposition of a call. `args` has a `Value` in place of each tensor."""
     if (key := (op, frozen(list(args.values())))) not in _recorded:
         assumptions = Assumptions()
         with assumptions.recording() if symbols_in(key) else nullcontext():
