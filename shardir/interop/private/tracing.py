@@ -200,11 +200,14 @@ def repoint(tensor: torch.Tensor, like: torch.Tensor) -> None:
 def faking(*, symbolic: bool = False) -> Generator[None]:
     """Ops on `fake` tensors infer shapes. One that fails raises, and need not log a traceback as well."""
     was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    trace_function = sys.gettrace()
+    sys.settrace(None)  # the guards follow the model's code with one, which would slow all of torch's Python down
     try:
         with untraced(), _fake_mode(symbolic), _with_symbols() if symbolic else nullcontext():
             yield
     finally:
         fake_tensor.log.disabled = was_disabled
+        sys.settrace(trace_function)
 
 
 @contextmanager
