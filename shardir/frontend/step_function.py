@@ -13,7 +13,7 @@ from shardir.frontend.importer.attention import fold_dropout, fold_masks, fold_r
 from shardir.frontend.importer.importer import Importer, origin_attr
 from shardir.frontend.importer.route import import_calls
 from shardir.frontend.traced_step import TracedStep
-from shardir.frontend.tracing.tape import Call, Value, needed
+from shardir.frontend.tracing.tape import RecordedCall, Value, needed
 from shardir.frontend.tracing.trace import Trace
 from shardir.frontend.training.startup import Startup
 from shardir.frontend.training.update import FIRST_SCALE, LOSS_SCALE, Update
@@ -60,7 +60,7 @@ def _outputs_and_stores(b: Importer, trace: Trace, known: dict[Value, SSAValue],
 
 
 def _import_around_yield(
-    b: Importer, trace: Trace, calls: Sequence[Call], known: dict[Value, SSAValue], startup: Startup
+    b: Importer, trace: Trace, calls: Sequence[RecordedCall], known: dict[Value, SSAValue], startup: Startup
 ) -> None:
     """The forward pass with its stores, `dist.yield`, and then the backward pass."""
     assert trace.call is not None

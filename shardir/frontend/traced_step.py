@@ -14,7 +14,7 @@ from shardir.frontend.options import PRECISIONS
 from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.digest import digest_of
 from shardir.frontend.tracing.model_tensors import memory_of, tensors_in
-from shardir.frontend.tracing.tape import Call, Value, needed, symbols_behind
+from shardir.frontend.tracing.tape import RecordedCall, Value, needed, symbols_behind
 from shardir.frontend.tracing.trace import Job, Loss, Trace, trace
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import Group, groups_of, held_by
@@ -138,7 +138,7 @@ def _require_all_gradients(traced: TracedStep, outside: Sequence[torch.Tensor]) 
         raise ShardirError(f"{path} requires a gradient, but is neither an argument nor a parameter of the model")
 
 
-def _spread_varies(calls: Sequence[Call]) -> None:
+def _spread_varies(calls: Sequence[RecordedCall]) -> None:
     for call in calls:
         if any(operand.varies for operand in call.operands):
             for value in filter(None, call.results):

@@ -15,7 +15,7 @@ from shardir.dialects.sizes import is_static
 from shardir.frontend.importer.core import Core, producer, shape_of
 from shardir.frontend.importer.rewrites import Args, rewrite
 from shardir.frontend.tracing.attention import BACKWARD, FORWARD
-from shardir.frontend.tracing.tape import Call, Value, evaluate, named, needed, symbols_behind, unnamed
+from shardir.frontend.tracing.tape import RecordedCall, Value, evaluate, named, needed, symbols_behind, unnamed
 
 _MAX_EVALUATED = 1 << 26
 """A mask whose making takes more elements than this at once is left as it is."""
@@ -52,7 +52,7 @@ def _drops_by(op: Operation, mask: SSAValue) -> bool:
     return isinstance(op, AtenOp) and op.name in REQUIRED_OPERANDS and Masks.of(op).dropout_mask is mask
 
 
-def fold_masks(calls: Iterable[Call]) -> None:
+def fold_masks(calls: Iterable[RecordedCall]) -> None:
     """Drops each mask that depends on no input and is causal or empty: kernels skip work only for `is_causal`."""
     verdicts: dict[tuple[Value, int, int], bool | None] = {}
     found = {call: named(call.op, call.args, call.kwargs) for call in calls if call.op in (FORWARD, BACKWARD)}

@@ -9,7 +9,7 @@ import torch
 from shardir.dialects.sizes import Symbolic, symbols_in
 from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.shapes import frozen
-from shardir.frontend.tracing.tape import Call, Value, flat, needed, substitute, unnamed
+from shardir.frontend.tracing.tape import RecordedCall, Value, flat, needed, substitute, unnamed
 from shardir.interop.assumptions import Assumptions, assume, is_symbolic_trace
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.sym_nodes import to_torch
@@ -19,7 +19,7 @@ from shardir.interop.private.tracing import OpOverload, schema_of
 @dataclass(frozen=True, eq=False)
 class Decomposition:
     inputs: list[Value]
-    calls: list[Call]
+    calls: list[RecordedCall]
     outputs: list[Value]
     required: bool
     """The op has no kernel of its own, so these calls are what eager PyTorch runs."""

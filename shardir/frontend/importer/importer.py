@@ -25,7 +25,7 @@ from shardir.frontend.importer import (
 from shardir.frontend.importer.core import Core, dtype_name
 from shardir.frontend.importer.decompositions import Decomposition, decompose
 from shardir.frontend.importer.rewrites import REWRITES, Args
-from shardir.frontend.tracing.tape import Call, Value, named, substitute
+from shardir.frontend.tracing.tape import RecordedCall, Value, named, substitute
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.tracing import Meta, OpOverload, find_op, schema_of
 
@@ -60,7 +60,7 @@ class Importer(Core):
         values = iter([results] if isinstance(results, SSAValue) else results)
         return [None if out is None else next(values) for out in outs]
 
-    def splice(self, calls: Iterable[Call], known: dict[Value, SSAValue]) -> None:
+    def splice(self, calls: Iterable[RecordedCall], known: dict[Value, SSAValue]) -> None:
         """Imports recorded calls, and adds their results to `known`."""
         find = partial(self.find, known=known)
         for call in calls:

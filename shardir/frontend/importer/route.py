@@ -8,13 +8,15 @@ from types import ModuleType
 from xdsl.ir import SSAValue
 
 from shardir.frontend.importer.importer import Importer
-from shardir.frontend.tracing.tape import Call, Value
+from shardir.frontend.tracing.tape import RecordedCall, Value
 from shardir.interop.assumptions import is_symbolic_trace
 
 logger = logging.getLogger("shardir")
 
 
-def import_calls(b: Importer, calls: Sequence[Call], known: dict[Value, SSAValue], wanted: Sequence[Value]) -> None:
+def import_calls(
+    b: Importer, calls: Sequence[RecordedCall], known: dict[Value, SSAValue], wanted: Sequence[Value]
+) -> None:
     """Imports `calls`, and adds `wanted` to `known`. Both routes end in the same importer, so they compute the same."""
     # torch-mlir's types would forget which of the symbolic sizes are equal.
     if is_symbolic_trace() or (through_mlir := _through_mlir()) is None:

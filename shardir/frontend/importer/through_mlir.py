@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 
 from shardir.frontend.importer.importer import Importer, origin_attr
 from shardir.frontend.importer.torch_dialect import Reader, make_context
-from shardir.frontend.tracing.tape import Call, Value, substitute
+from shardir.frontend.tracing.tape import RecordedCall, Value, substitute
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import schema_of
 
@@ -22,7 +22,9 @@ class NotExpressibleError(Exception):
     """torch-mlir has no form for something in the trace, such as a list of scalars. Nothing has been imported."""
 
 
-def import_calls(b: Importer, calls: Sequence[Call], known: dict[Value, SSAValue], wanted: Sequence[Value]) -> None:
+def import_calls(
+    b: Importer, calls: Sequence[RecordedCall], known: dict[Value, SSAValue], wanted: Sequence[Value]
+) -> None:
     """Imports `calls`, and adds the IR values of `wanted` to `known`."""
     graph, importer = _Graph(calls, wanted), FxImporter(context=make_context())
     try:
@@ -41,7 +43,7 @@ class _Graph:
     stand for a tensor, which it would round to fp32.
     """
 
-    def __init__(self, calls: Sequence[Call], outputs: Sequence[Value]) -> None:
+    def __init__(self, calls: Sequence[RecordedCall], outputs: Sequence[Value]) -> None:
         self.graph = fx.Graph()
         self.inputs: list[Any] = []
         self._nodes: dict[Any, fx.Node] = {}
@@ -49,7 +51,7 @@ class _Graph:
             self._add(call, f"v{index}").meta["stack_trace"] = f'File "call", line {index},'
         self.graph.output(tuple(map(self._node, outputs)))
 
-    def _add(self, call: Call, name: str) -> fx.Node:
+    def _add(self, call: RecordedCall, name: str) -> fx.Node:
         schema, (args, kwargs) = schema_of(call.op), substitute([call.args, call.kwargs], Value, self._node)
         for index, (argument, item) in enumerate(zip(schema.arguments, args, strict=False)):
             if argument.type == "Tensor" and isinstance(item, int | float | complex):
@@ -78,7 +80,7 @@ class _Graph:
 
 
 class _TraceReader(Reader):
-    def __init__(self, importer: Importer, calls: Sequence[Call]) -> None:
+    def __init__(self, importer: Importer, calls: Sequence[RecordedCall]) -> None:
         super().__init__(importer)
         self.calls = calls
 

@@ -7,7 +7,7 @@ import torch
 
 from shardir.dialects.dist.origin import Origin
 from shardir.frontend.tracing.shapes import infer
-from shardir.frontend.tracing.tape import Call, Value, aten, flat
+from shardir.frontend.tracing.tape import RecordedCall, Value, aten, flat
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 
@@ -17,10 +17,12 @@ class TapeBuilder:
     def __init__(self, origin: Callable[[], Origin | None] = lambda: None) -> None:
         self.origin = origin
 
-    def record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]) -> Call:
+    def record(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]
+    ) -> RecordedCall:
         """Records a call. `results` has a `Meta` for each result that is a tensor."""
         operands = [item for item in flat([*args, *kwargs.values()]) if type(item) is Value]
-        call = Call(op, args, kwargs, operands, self.origin())
+        call = RecordedCall(op, args, kwargs, operands, self.origin())
         varies, last_draw = False, -1
         for operand in operands:
             varies = varies or operand.varies

@@ -15,7 +15,7 @@ import torch
 
 from shardir.dialects.dist.origin import Origin
 from shardir.frontend.tracing.mutation import Functionalizer
-from shardir.frontend.tracing.tape import Call, Value, aten, flat, needed, substitute
+from shardir.frontend.tracing.tape import RecordedCall, Value, aten, flat, needed, substitute
 from shardir.interop import trees
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import OpOverload, schema_of
@@ -86,7 +86,9 @@ class MixedPrecisionRecorder(Functionalizer):
         feeding = needed(value for layer in layers for value in layer.operands)
         return self._entries_made_by(calls) - self._entries_made_by(feeding)
 
-    def record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]) -> Call:
+    def record(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]
+    ) -> RecordedCall:
         call = super().record(op, args, kwargs, results)
         values = list(filter(None, call.results))
         for marked in (self.from_parameters, self.from_batch):
@@ -143,7 +145,7 @@ class MixedPrecisionRecorder(Functionalizer):
         metas = [result and result.meta._replace(dtype=source.meta.dtype) for result in call.results]
         return self.record(call.op, (source, *call.args[1:]), call.kwargs, metas).results[call.results.index(value)]
 
-    def _entries_made_by(self, calls: Iterable[Call]) -> set[str]:
+    def _entries_made_by(self, calls: Iterable[RecordedCall]) -> set[str]:
         return {self._entries[value][0] for call in calls for value in call.results if value in self._entries}
 
 

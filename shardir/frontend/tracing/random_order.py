@@ -4,7 +4,7 @@ import torch
 
 from shardir.dialects.sizes import Symbolic
 from shardir.errors import ShardirError
-from shardir.frontend.tracing.tape import Call
+from shardir.frontend.tracing.tape import RecordedCall
 from shardir.interop.private import tracing as internals
 
 
@@ -16,12 +16,12 @@ class RandomOrder:
     """
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self._entry = b""
-        self._marks: dict[bytes, Call] = {}
-        self._made: dict[object, Call] = {}
+        self._marks: dict[bytes, RecordedCall] = {}
+        self._made: dict[object, RecordedCall] = {}
 
-    def place(self, call: Call, generator: torch.Generator) -> Call:
+    def place(self, call: RecordedCall, generator: torch.Generator) -> RecordedCall:
         """Sets `call.after`. A call that repeats an earlier one from the same state gives way to that one."""
         with internals.untraced():
             state = state_of(generator)
@@ -36,7 +36,7 @@ class RandomOrder:
                 generator.manual_seed(generator.initial_seed() + 1)
         return self._made[key]
 
-    def of_step(self) -> list[Call]:
+    def of_step(self) -> list[RecordedCall]:
         """The step's random calls. They must follow one another on torch's default generator, as the program's will."""
         for before, call in zip([self._entry, *self.calls], self.calls, strict=False):
             if call.after != before:
@@ -55,9 +55,9 @@ def state_of(generator: torch.Generator) -> bytes:
         return generator.get_state().numpy().tobytes()
 
 
-def _numbers(call: Call) -> str:
+def _numbers(call: RecordedCall) -> str:
     return repr([item for item in (*call.args, *call.kwargs.values()) if isinstance(item, int | float | Symbolic)])
 
 
-def _same_operands(call: Call, other: Call) -> bool:
+def _same_operands(call: RecordedCall, other: RecordedCall) -> bool:
     return call.operands == other.operands

@@ -25,7 +25,7 @@ class Value:
     """A tensor's contents at one moment: an input, a captured tensor's `data`, or the result of a `call`."""
 
     meta: Meta
-    call: Call | None = None
+    call: RecordedCall | None = None
     data: torch.Tensor | None = None
     varies: bool = False
     """It depends on an input."""
@@ -36,14 +36,14 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class RecordedCall:
     op: OpOverload
     args: Sequence[Any]
     kwargs: dict[str, Any]
     operands: list[Value]
     origin: Origin | None
     results: list[Value | None] = field(default_factory=list)
-    after: Call | bytes | None = None
+    after: RecordedCall | bytes | None = None
     """For a random call: the draw before it on its generator, or else the generator's state."""
     time: int = field(default_factory=_clock.__next__)
 
@@ -62,25 +62,25 @@ def substitute(item: Any, kind: type | tuple[type, ...], replace: Callable[[Any]
     return {name: substitute(part, kind, replace) for name, part in item.items()} if type(item) is dict else item
 
 
-def needed(values: Iterable[Value], done: Container[Call] = (), *, draws: bool = False) -> list[Call]:
+def needed(values: Iterable[Value], done: Container[RecordedCall] = (), *, draws: bool = False) -> list[RecordedCall]:
     """The calls that `values` depend on, in order. With `draws`, also those that only advance their generator."""
-    found: set[Call] = set()
+    found: set[RecordedCall] = set()
     pending = [value.call for value in values]
     while pending:
         if (call := pending.pop()) is not None and call not in found and call not in done:
             found.add(call)
             pending += (operand.call for operand in call.operands)
-            if draws and isinstance(call.after, Call):
+            if draws and isinstance(call.after, RecordedCall):
                 pending.append(call.after)
     return sorted(found, key=lambda call: call.time)
 
 
-def with_rewinds(calls: Iterable[Call], latest: Call | None = None) -> Iterator[Call]:
+def with_rewinds(calls: Iterable[RecordedCall], latest: RecordedCall | None = None) -> Iterator[RecordedCall]:
     """`calls`, with earlier draws repeated wherever one generator would else be in the wrong state."""
     for call in calls:
-        if isinstance(call.after, Call) and call.after is not latest:
+        if isinstance(call.after, RecordedCall) and call.after is not latest:
             chain = [call.after]
-            while isinstance(earlier := chain[-1].after, Call):
+            while isinstance(earlier := chain[-1].after, RecordedCall):
                 chain.append(earlier)
             yield from reversed(chain)
         latest = latest if call.after is None else call

@@ -22,7 +22,7 @@ from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
 from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.sources import Origins, error_from
-from shardir.frontend.tracing.tape import Call, Value, now
+from shardir.frontend.tracing.tape import RecordedCall, Value, now
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
 from shardir.interop.private import tracing as internals
@@ -69,7 +69,7 @@ class Trace:
     gradients: dict[str, Value] = field(default_factory=dict)
     writes: dict[str, Value] = field(default_factory=dict)
     """The new value of each state that the model changes."""
-    draws: list[Call] = field(default_factory=list)
+    draws: list[RecordedCall] = field(default_factory=list)
     outside: list[tuple[torch.Tensor, Value]] = field(default_factory=list)
     """The tensors that it read and that are neither the model's state nor in the batch, such as a teacher's."""
     stored: list[Value] = field(default_factory=list)

@@ -16,7 +16,7 @@ from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.importer.importer import Importer, origin_attr
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.recorder import Traced, value_of
-from shardir.frontend.tracing.tape import Call, Value, needed, with_rewinds
+from shardir.frontend.tracing.tape import RecordedCall, Value, needed, with_rewinds
 from shardir.interop.private.tracing import ordinary
 
 MAX_EMBEDDED_BYTES = 8 << 20
@@ -32,8 +32,8 @@ class Startup:
         self.b.decomposes = False  # another formula could round differently from eager construction
         self.states: dict[str, StateOp] = {}
         self._known: dict[Value, SSAValue] = {}
-        self._done: set[Call] = set()
-        self._latest_draw: Call | None = None
+        self._done: set[RecordedCall] = set()
+        self._latest_draw: RecordedCall | None = None
 
     def add_model(self, states: Sequence[ModelTensor], precision: torch.dtype | None) -> None:
         for state in states:
