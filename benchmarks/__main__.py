@@ -16,6 +16,8 @@ COMMANDS = {
     "long_context": [*TORCHRUN, "benchmarks.long_context"],
     "experts": [*TORCHRUN, "benchmarks.experts"],
     "in_step": [*TORCHRUN, "benchmarks.in_step", "tiny", "small"],
+    "own_loop": [*TORCHRUN, "benchmarks.own_loop"],
+    "guards": ["benchmarks.guards"],
     "checkpoints": [*TORCHRUN, "benchmarks.checkpoints"],
     "startup": [*TORCHRUN, "benchmarks.startup"],
     "predictions": [*TORCHRUN, "benchmarks.predictions"],

@@ -74,7 +74,7 @@ class Run:
 
 
 def plain(value):
-    return value.full_tensor() if hasattr(value, "full_tensor") else torch.as_tensor(value).detach().clone()
+    return (value.full_tensor() if hasattr(value, "full_tensor") else torch.as_tensor(value).detach().clone()).cpu()
 
 
 def compare(loop, make_model=Net, mesh=None, **options):

@@ -41,3 +41,10 @@ def test_lora_splits_the_base_model_and_saves_an_adapter(tmp_path):
     output = torchrun(EXAMPLES / "lora.py", 2, "--steps", 3, "--check", "--out", tmp_path, timeout=1200)
     held, total = map(int, re.search(r"holds (\d+) MB of the model's (\d+) MB", output).groups())
     assert held < 0.55 * total and "PEFT loads the adapter" in output
+
+
+@pytest.mark.slow
+def test_the_trl_script_trains_an_adapter(tmp_path):
+    output = torchrun(EXAMPLES / "trl_sft.py", 2, "--steps", 4, "--out", tmp_path, timeout=1200)
+    assert len(re.findall("'grad_norm'", output)) == 4 and "op by op" not in output
+    assert (tmp_path / "adapter_model.safetensors").exists()

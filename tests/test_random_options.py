@@ -26,6 +26,7 @@ from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.passes.training.group_zero import group_sizes
 from tests.experts import Mixture
+from tests.own_loop_step import OwnLoop
 from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd, torchrun
 
 QUICK_SETS, LONG_SETS, REAL_SETS = 10, 300, 3
@@ -99,6 +100,14 @@ def amsgrad(model):
     return torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-3, amsgrad=True)
 
 
+def nadam(model):
+    return torch.optim.NAdam(model.parameters(), lr=1e-3, eps=1e-3)
+
+
+def factored(model):
+    return torch.optim.Adafactor(model.parameters(), eps=(1e-3, 1e-3))
+
+
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 VOCABULARY_PLAN = {"embed": "rowwise", "head": "colwise"}
 PAIRS = [dict(dp=2), dict(dp=2, ranks=[1, 0]), dict(tp=2), dict(pp=2), dict(cp=2), dict(ep=2)]
@@ -128,7 +137,7 @@ TRAINING = {
     "dropout": [0.0, 0.0, 0.25],
     "masked": [False, True],
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
-    "optimizer": [sgd, momentum, adamw, amsgrad],
+    "optimizer": [sgd, momentum, adamw, amsgrad, nadam, factored],
     "precision": [None, None, None, "bf16", "fp16"],
     "clip_grad_norm": [None, 0.02, math.inf],
     "skip_nonfinite": [False, False, True],
@@ -150,13 +159,15 @@ PLACEMENT = {
     "backend": lambda drawn: ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow,
     "lazy": [False, True],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
-    "local": lambda drawn: [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))],
+    "own_loop": lambda drawn: [False, not drawn.skip_nonfinite],
+    "local": lambda drawn: [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))],
     "background": [False, True],
     "around": [nullcontext] * 8 + [torch.profiler.profile, partial(torch.autograd.set_detect_anomaly, True)],
 }
 """What must not change the result. It is drawn again for the step that loads the checkpoint."""
 
 NOT_KEYWORDS = (
+    "own_loop",
     "real",
     "slow",
     "tied",
@@ -185,6 +196,8 @@ def model_of(drawn):
 
 def step_of(drawn):
     keywords = {name: value for name, value in vars(drawn).items() if name not in NOT_KEYWORDS}
+    if drawn.own_loop:
+        return OwnLoop(partial(model_of, drawn), **keywords)
     return parallel_step(partial(model_of, drawn), partial(tokens, *drawn.shape), **keywords)
 
 
@@ -274,7 +287,9 @@ def expectations(drawn, step):
     dp, whole = mesh.size_for(AxisRole.DATA), model_of(drawn)
     tp = 1 if drawn.plan == "auto" else mesh.size_of("tp")  # the planner may find that so small a model gains nothing
     trained = next(name for name in ("blocks.0.down", "blocks.1.down") if not name.startswith(drawn.frozen))
-    slot = {sgd: "master" if drawn.precision else None, momentum: "momentum_buffer"}.get(drawn.optimizer, "exp_avg")
+    slot = {sgd: "master" if drawn.precision else None, momentum: "momentum_buffer", factored: None}.get(
+        drawn.optimizer, "exp_avg"
+    )
 
     def held(name):
         return max(state[name].numel() if name in state else 0 for state in states)

@@ -5,8 +5,13 @@ from functools import partial
 import pytest
 import torch
 
+import shardir
 from shardir import Mesh, ShardirError
 from shardir.backend.compile import BACKENDS
+from tests import loops
+from tests import test_changing_loops as changing
+from tests import test_optimizers as optimizers
+from tests import test_own_loop as own_loop
 from tests.gpu.cases import Decoder, tokens
 from tests.gpu.scenarios import whole_job
 from tests.models import llama
@@ -50,3 +55,24 @@ def test_skipping_anomaly_detection_and_the_profiler(backend, device):
     with torch.profiler.profile() as profile:
         assert_same_steps(step, eager, examples, [3])
     assert ("module::first" if backend == "eager" else "shardir::rank 0") in paths_in(profile)
+
+
+def test_a_loop_that_changes_things(device):
+    for loop in (changing.buffers_filled, changing.unfreezing, changing.weights_written, changing.states_restored):
+        loops.compare(loop, mesh=Mesh(dp=2), zero=3, device=device)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon and AdamW"])
+def test_an_optimizers_own_code(name, device, tmp_path):
+    placement = {"mesh": Mesh(dp=2), "zero": 1, "device": device}
+    optimizers.through_a_checkpoint(optimizers.OPTIMIZERS[name], placement, placement | {"zero": 3}, tmp_path)
+
+
+def test_an_own_loop_and_generation(device):
+    own_loop.compare(own_loop.plain_loop, zero=1, device=device)
+    model, ids = (
+        shardir.distribute(seeded(llama), Mesh(tp=2), plan="megatron", device=device),
+        seeded(text)["input_ids"],
+    )
+    tokens = model.generate(ids.to(device), max_new_tokens=4)
+    assert torch.equal(tokens.cpu(), seeded(llama).generate(ids, max_new_tokens=4))
