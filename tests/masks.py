@@ -22,6 +22,13 @@ def ones(m):
     return torch.ones(m.length, m.length, dtype=torch.bool)
 
 
+def summed(m):
+    """As `nn.MultiheadAttention` joins a causal mask and padding, with heads and rows in one dim."""
+    future = torch.full((m.length, m.length), -math.inf).triu(1)
+    padding = additive(m.present, -math.inf)[:, None, None].expand(-1, m.heads, -1, -1).flatten(0, 1)
+    return (future + padding).unflatten(0, (-1, m.heads))
+
+
 # Each gives the keywords of attention. `q` and `k` are positions, and `present` and `ids` are by row and position.
 STRUCTURED = {
     "none": lambda m: {},
@@ -35,6 +42,7 @@ STRUCTURED = {
     "causal and padding": lambda m: {"attn_mask": additive((m.k <= m.q) & m.present[:, None, None], -math.inf)},
     "documents": lambda m: {"attn_mask": ((m.ids[:, None] == m.ids[:, :, None]) & ones(m).tril())[:, None]},
     "chunks": lambda m: {"attn_mask": ~((m.k // 4 > m.q // 4) | ~m.present[:, None, None])},
+    "sum of two": lambda m: {"attn_mask": summed(m)},
     "bias by key": lambda m: {"attn_mask": m.bias[:, :1, : m.length]},
 }
 MASKS = STRUCTURED | {
@@ -62,6 +70,7 @@ class Masked(nn.Module):
         at = torch.arange(x.shape[1], device=x.device)
         bias = getattr(self, "bias", None)
         given = SimpleNamespace(length=x.shape[1], q=at[:, None], k=at[None], present=present, ids=ids, bias=bias)
+        given.heads = q.shape[1]
         return sdpa(3 * q, k, v, enable_gqa=True, **self.mask(given)).transpose(1, 2).flatten(2)
 
     def forward(self, x, present, ids):

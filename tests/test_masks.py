@@ -52,6 +52,22 @@ def test_a_band_with_other_keys_than_queries(keys, diagonal):
         assert_parity(lambda: Crossing(keys, mask), lambda: torch.randn(2, 2, 9, 4), Mesh(dp=1), steps=1)
 
 
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(6, 2, batch_first=True)
+
+    def forward(self, x, present, _):
+        future = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        padding = torch.zeros(present.shape).masked_fill(~present, -math.inf)
+        return self.attention(x, x, x, padding, need_weights=False, attn_mask=future)[0].square().mean()
+
+
+def test_the_masks_of_torchs_own_layer():
+    step = assert_parity(Encoder, lambda: masked_batch(4, LENGTH), Mesh(dp=2), steps=1)
+    assert not square_tensors(step.program, LENGTH)
+
+
 def decoder(length, **config):
     sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=16, num_attention_heads=4, num_key_value_heads=2)
     config = hf.MistralConfig(num_hidden_layers=2, max_position_embeddings=length, use_cache=False, **sizes, **config)

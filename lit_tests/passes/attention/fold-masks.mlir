@@ -43,6 +43,19 @@ func.func @documents_become_a_comparison(%x: !x, %ids: tensor<2x8xi64>) -> !x {
   func.return %out : !x
 }
 
+// CHECK-LABEL: @a_sum_of_additive_masks
+// CHECK-NEXT:  %[[PRESENT:.*]] = aten.logical_not(%padding)
+// CHECK-NEXT:  aten.attention(%x, %x, %x, %[[PRESENT]]) {is_causal = true}
+func.func @a_sum_of_additive_masks(%x: !x, %padding: tensor<2x1x1x8xi1>) -> !x {
+  %hidden = aten.full() {fill_value = 0xFFF0000000000000 : f64} : tensor<8x8xf32>
+  %future = aten.triu(%hidden) {diagonal = 1} : tensor<8x8xf32>
+  %zeros = aten.full() {fill_value = 0.0} : tensor<2x1x1x8xf32>
+  %padded = aten.masked_fill(%zeros, %padding) {value = 0xFFF0000000000000 : f64} : tensor<2x1x1x8xf32>
+  %mask = aten.add(%future, %padded) : tensor<2x1x8x8xf32>
+  %out, %lse = aten.attention(%x, %x, %x, %mask) : !x, !lse
+  func.return %out : !x
+}
+
 // CHECK-LABEL: @a_union_stays
 // CHECK:       aten.attention(%x, %x, %x, %seen) :
 func.func @a_union_stays(%x: !x, %prefix: tensor<8xi1>) -> !x {

@@ -17,8 +17,8 @@ from shardir.frontend.importer.rewrites import Args, rewrite
 from shardir.frontend.tracing.attention import BACKWARD, FORWARD
 from shardir.frontend.tracing.tape import RecordedCall, Value, evaluate, named, needed, symbols_behind, unnamed
 
-_MAX_EVALUATED = 1 << 26
-"""A mask whose making takes more elements than this at once is left as it is."""
+_MAX_EVALUATED = 1 << 24
+"""A mask whose making takes more elements than this at once is left to `fold-masks`, which evaluates nothing."""
 
 
 @rewrite("shardir.attention shardir.attention_backward")

@@ -1,6 +1,5 @@
 """Masks whose structure is known become attributes and small operands of attention."""
 
-import math
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -26,12 +25,10 @@ from shardir.dialects.dist.origin import ORIGIN
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import steps_of
 from shardir.dialects.sizes import always_at_most
-from shardir.passes.attention.mask_terms import Term, terms_of, varies_along
+from shardir.passes.attention.bias_terms import hiding_of
+from shardir.passes.attention.mask_terms import Term, varies_along
 from shardir.passes.attention.positions import KEY, QUERY
 from shardir.passes.dead_code import erase_dead_producers
-
-_LOWEST_FINITE = {"f16": -65504.0, "bf16": -3.3e38, "f32": -3.3e38, "f64": -3.3e38}
-"""`finfo.min`, or a little more."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +65,12 @@ class FoldMasks(ModulePass):
 
 def _structure(b: AtenBuilder, mask: SSAValue, lengths: Shape) -> Masks | None:
     """None if nothing would be gained. `lengths` are those of the queries and of the keys."""
-    if (condition := _condition(mask)) is None:
+    if (hiding := hiding_of(b, mask)) is None:
         return None
-    seen, negated, fill = condition
-    terms = terms_of(b, seen, negated)
+    terms = hiding.terms
     band = reduce(and_, (term for term in terms if isinstance(term, Band)), Band())
     others = [term for term in terms if not isinstance(term, Band)]
-    if fill != -math.inf and (others or not _has_diagonal(band, lengths)):
+    if hiding.is_finite and (others or not _has_diagonal(band, lengths)):
         return None
     comparisons = [term for term in others if isinstance(term, Comparison)]
     tensors = [term for term in others if isinstance(term, SSAValue)]
@@ -84,32 +80,6 @@ def _structure(b: AtenBuilder, mask: SSAValue, lengths: Shape) -> Masks | None:
         return None
     rest = reduce(lambda one, other: b.aten("logical_and", one, other), tensors) if tensors else None
     return Masks(band.within(*lengths), rest, None, comparisons)
-
-
-def _condition(mask: SSAValue) -> tuple[SSAValue, bool, float] | None:
-    """The booleans that a mask is made from, whether they are true for hidden keys, and the bias that those get."""
-    op, dtype = mask.owner, tensor_of(mask).dtype
-    if dtype == "i1":
-        return mask, False, -math.inf
-    if not isinstance(op, AtenOp) or dtype not in _LOWEST_FINITE:
-        return None
-    if op.name == "aten.expand":
-        return _condition(op.operands[0])
-    if op.name == "aten.where" and len(op.operands) == 3:
-        condition, if_true, if_false = op.operands[0], _fill_of(op.operands[1]), _fill_of(op.operands[2])
-    elif op.name == "aten.masked_fill" and len(op.operands) == 2:
-        condition, if_true, if_false = op.operands[1], op.arg("value"), _fill_of(op.operands[0])
-    else:
-        return None
-    for seen, hidden, negated in ((if_true, if_false, False), (if_false, if_true, True)):
-        if seen == 0 and isinstance(hidden, float) and hidden <= _LOWEST_FINITE[dtype]:
-            return condition, negated, hidden
-    return None
-
-
-def _fill_of(value: SSAValue) -> float | None:
-    op = value.owner
-    return op.arg("fill_value") if isinstance(op, AtenOp) and op.name == "aten.full" else None
 
 
 def _has_diagonal(band: Band, lengths: Shape) -> bool:

@@ -5,9 +5,8 @@ from xdsl.ir import SSAValue
 from shardir.dialects.aten.attention_masks import Band, Comparison
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import is_float, tensor_of
-from shardir.passes.attention.positions import KEY, QUERY, Linear, linear_form, moved_dims, sides_of
+from shardir.passes.attention.positions import KEY, QUERY, Linear, linear_form, sides_of
 
 Term = Band | Comparison[SSAValue] | SSAValue
 """A value is a boolean tensor of no known structure. Every term broadcasts to the mask."""
@@ -39,16 +38,16 @@ def _terms_of_op(b: AtenBuilder, op: AtenOp, negated: bool) -> list[Term] | None
     if name == "full":
         return [] if op.arg("fill_value") == (not negated) else None
     if bands := _nonzero(op.results[0]):
-        return _outside(bands) if negated else [*bands]
+        return outside(bands) if negated else [*bands]
     if not op.operands or any(tensor_of(operand).dtype != "i1" for operand in op.operands):
         return None
     if op.name in (_OR if negated else _AND) and len(op.operands) == 2:
         return [term for operand in op.operands for term in terms_of(b, operand, negated)]
     if op.name in _NOT or name in ("expand", "to"):
         return terms_of(b, op.operands[0], negated != (op.name in _NOT))
-    if name in ("tril", "triu") and not negated and _is_matrix(op.results[0]):
-        return [_triangle(op), *terms_of(b, op.operands[0])]
-    return _viewed(b, op, negated) if name == "view" else None
+    if name in ("tril", "triu") and not negated and is_matrix(op.results[0]):
+        return [triangle(op), *terms_of(b, op.operands[0])]
+    return through_view(b, op, terms_of(b, op.operands[0], negated)) if name == "view" else None
 
 
 def _nonzero(value: SSAValue) -> list[Band] | None:
@@ -62,10 +61,10 @@ def _nonzero(value: SSAValue) -> list[Band] | None:
         return None
     if op.name == "aten.to":
         return bands
-    return [*bands, _triangle(op)] if _is_matrix(value) else None
+    return [*bands, triangle(op)] if is_matrix(value) else None
 
 
-def _outside(bands: list[Band]) -> list[Term] | None:
+def outside(bands: list[Band]) -> list[Term] | None:
     """What one triangle leaves out is a triangle. What two leave out is no band."""
     match bands:
         case [(None, highest)] if highest is not None:
@@ -76,34 +75,35 @@ def _outside(bands: list[Band]) -> list[Term] | None:
             return None
 
 
-def _is_matrix(value: SSAValue) -> bool:
+def is_matrix(value: SSAValue) -> bool:
     """A triangle of one row or one column is no band once it is broadcast."""
     return varies_along(value, QUERY) and varies_along(value, KEY)
 
 
-def _triangle(op: AtenOp) -> Band:
+def triangle(op: AtenOp) -> Band:
     diagonal = op.arg("diagonal", 0)
     return Band(None, diagonal) if op.name == "aten.tril" else Band(diagonal, None)
 
 
-def _viewed(b: AtenBuilder, op: AtenOp, negated: bool) -> list[Term] | None:
-    """Looks through a view that only adds or drops dims of size 1 in front, as `mask[:, None]` does."""
-    source, target = tensor_of(op.operands[0]).shape, tensor_of(op.results[0]).shape
-    moved = moved_dims(source, target)
-    if moved is None or any(before != after and max(before, after) >= QUERY for before, after in moved.items()):
+def through_view(b: AtenBuilder, op: AtenOp, terms: list[Term]) -> list[Term] | None:
+    """The terms of a view's result from those of its operand, if the view reshapes only the dims before the scores'."""
+    source, target = ((1, 1, *tensor_of(value).shape) for value in (op.operands[0], op.results[0]))
+    if source[QUERY:] != target[QUERY:]:
         return None
 
     def view(value: SSAValue) -> SSAValue:
-        shape: Shape = (1,) * len(source) + tensor_of(value).shape
-        sizes = {after: shape[before] for before, after in moved.items()}
-        return b.aten("view", value, shape=tuple(sizes.get(dim, 1) for dim in range(-len(target), 0)))
+        shape = (1, 1, *tensor_of(value).shape)
+        if all(size == 1 for size in shape[:QUERY]):
+            return b.aten("view", value, shape=shape[QUERY:])
+        spread = b.aten("expand", value, shape=(*source[2:QUERY], *shape[QUERY:]))
+        return b.aten("view", spread, shape=(*target[2:QUERY], *shape[QUERY:]))
 
     def viewed(term: Term) -> Term:
         if isinstance(term, Comparison):
             return Comparison(term.relation, view(term.by_query), view(term.by_key))
         return term if isinstance(term, Band) else view(term)
 
-    return [viewed(term) for term in terms_of(b, op.operands[0], negated)]
+    return list(map(viewed, terms))
 
 
 def _compared(op: AtenOp, relation: str) -> list[Term] | None:

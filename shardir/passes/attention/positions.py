@@ -52,7 +52,7 @@ def linear_form(value: SSAValue | Size | float) -> Linear | None:
     if op.name not in ("aten.expand", "aten.to", "aten.view") or (inner := linear_form(op.operands[0])) is None:
         return None
     source = tensor_of(op.operands[0]).shape
-    moved = moved_dims(source, shape) if op.name == "aten.view" else {dim: dim for dim in _long_dims(source)}
+    moved = _moved_dims(source, shape) if op.name == "aten.view" else {dim: dim for dim in _long_dims(source)}
     if moved is None:
         return None
     return Linear({moved[dim]: slope for dim, slope in inner.slopes.items() if dim in moved}, inner.constant)
@@ -63,7 +63,7 @@ def sides_of(op: AtenOp) -> tuple[SSAValue, SSAValue | Size | float]:
     return op.operands[0], op.operands[1] if len(op.operands) > 1 else op.arg("other")
 
 
-def moved_dims(source: Shape, target: Shape) -> dict[int, int] | None:
+def _moved_dims(source: Shape, target: Shape) -> dict[int, int] | None:
     """Where a view puts each dim whose size is not 1. None if it does more than add and drop dims of size 1."""
     before, after = _long_dims(source), _long_dims(target)
     if [source[dim] for dim in before] != [target[dim] for dim in after]:
