@@ -137,6 +137,16 @@ def test_lengths_that_change(method, mask):
     assert step.compiles == 2
 
 
+def test_check_accepts_a_ring():
+    model = Masked("documents")
+    shardir.check(model, masked_batch(2, 7), Mesh(cp=2), optimizer=sgd(model), context_parallel="ring", steps=1)
+
+
+@pytest.mark.slow
+def test_a_ring_under_inductor():
+    check("causal and padding", "ring", Mesh(cp=2), 7, backend="inductor")
+
+
 def test_zero_splits_state_over_cp():
     step = assert_parity(lambda: Masked("causal"), lambda: masked_batch(2, 8), Mesh(dp=2, cp=2), 2, adamw, zero=3)
     state = step.local_state(0)

@@ -50,7 +50,7 @@ def test_split_sequences_match_eager(name, sizes):
 
 
 @pytest.mark.parametrize("method", ["ring", pytest.param("ulysses", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["gemma2", "bert", "t5", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["llama", "bert", "t5", "deepseek_v3"])
 def test_context_parallelism_matches_eager(name, method):
     mesh = shardir.Mesh(ep=2, cp=2) if name == "deepseek_v3" else shardir.Mesh(cp=3)
     step = assert_parity(*ZOO[name], mesh, steps=1, context_parallel=method, rng="exact")

@@ -41,3 +41,8 @@ func.func @other_keys(%x: !dist.tensor<1x1x8x4xf32, @m, [_, _, cp, _]>, %keys: t
   %out, %lse = aten.attention(%x, %keys, %keys) : tensor<1x1x8x4xf32>, tensor<1x1x8xf32>
   func.return
 }
+
+// expected-remark @+1 {{context_parallel='ring' has no effect: nothing calls scaled_dot_product_attention}}
+func.func @no_attention(%x: tensor<8xf32>) {
+  func.return
+}

@@ -17,8 +17,8 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import is_float, tensor_of, tensor_type
 from shardir.dialects.sizes import Size, ceildiv, divides, minimum
 
-_ABSORBS_SCORES = -(2.0**24)
-"""Adding a score to a bias below this changes next to nothing in fp32."""
+_ABSORBS_SCORES = {"f32": -(2.0**24), "f64": -(2.0**53)}
+"""Adding a score to a bias below this changes next to nothing, by the type that kernels add in."""
 
 
 def striped(length: Size, axis: Axis) -> Dim:
@@ -135,7 +135,8 @@ def _rebase_hidden_rows(b: AtenBuilder, operands: list[SSAValue], bias: SSAValue
         return bias
     top = b.aten("amax", bias, shape=(*shape[:-1], 1), dim=[len(shape) - 1], keepdim=True)
     is_finite = b.aten("gt", top, other=-math.inf, dtype="i1")
-    is_hidden = b.aten("logical_and", b.aten("lt", top, other=_ABSORBS_SCORES, dtype="i1"), is_finite)
+    limit = _ABSORBS_SCORES["f64" if tensor_of(operands[0]).dtype == "f64" else "f32"]
+    is_hidden = b.aten("logical_and", b.aten("lt", top, other=limit, dtype="i1"), is_finite)
     offset = b.aten("masked_fill", top, b.aten("logical_not", is_hidden), value=0, dtype=dtype)
     if is_forward:
         operands[0] = b.aten("masked_fill", operands[0], is_hidden, value=0, dtype=tensor_of(operands[0]).dtype)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from shardir.dialects.aten.attention_masks import Band, Comparison
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import tensor_of
@@ -39,8 +40,19 @@ def hiding_of(b: AtenBuilder, mask: SSAValue) -> Hiding | None:
         return _both(*(hiding_of(b, operand) for operand in op.operands))
     if op.name not in ("aten.expand", "aten.to", "aten.view") or (inner := hiding_of(b, op.operands[0])) is None:
         return None
-    terms = through_view(b, op, inner.terms) if op.name == "aten.view" else inner.terms
+    terms = _viewed(b, op, inner.terms) if op.name == "aten.view" else inner.terms
     return None if terms is None else Hiding(terms, inner.is_finite)
+
+
+def _viewed(b: AtenBuilder, op: AtenOp, terms: list[Term]) -> list[Term] | None:
+    """If the view moves the last dims, as in `padding[:, None, None]`, they were not the scores' in its operand."""
+    if (kept := through_view(b, op, terms)) is not None:
+        return kept
+    tensors = [b.aten(x.relation, x.by_key, x.by_query, dtype="i1") if isinstance(x, Comparison) else x for x in terms]
+    if any(isinstance(tensor, Band) for tensor in tensors):
+        return None
+    source, target = tensor_of(op.operands[0]).shape, tensor_of(op.results[0]).shape
+    return [b.aten("view", b.aten("expand", x, shape=source), shape=target) for x in tensors if isinstance(x, SSAValue)]
 
 
 def _selected(b: AtenBuilder, op: AtenOp) -> Hiding | None:

@@ -22,6 +22,7 @@ from shardir.errors import ShardirError
 from shardir.passes.attention.methods import METHODS, AttentionShape, fastest_method, wants_stripes
 from shardir.passes.cost import cluster_of
 from shardir.passes.remarks import remark
+from shardir.passes.sharding.inference import is_open
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,14 @@ class ContextParallel(ModulePass):
         if axes := [axis for axis in mesh.axes_for(AxisRole.CONTEXT) if axis.size > 1]:
             for function in steps_of(op):
                 attentions = [x for x in attentions_in(function) if not any(tensor_of(y).layout for y in x.results)]
-                _remark_on_obstacles(attentions, wanted)
+                _remark_on_obstacles(function, attentions, wanted)
                 for attention in attentions:
                     _mark(op, function, attention, axes[0], wanted)
 
 
-def _remark_on_obstacles(attentions: Sequence[AtenOp], wanted: str | None) -> None:
+def _remark_on_obstacles(function: FuncOp, attentions: Sequence[AtenOp], wanted: str | None) -> None:
+    if wanted in ("ring", "ulysses") and is_open(function) and not attentions_in(function):
+        remark(function, f"context_parallel={wanted!r} has no effect: nothing calls scaled_dot_product_attention")
     firsts = {reason: op for op in reversed(attentions) if (reason := _obstacle(op, wanted))}
     for reason, op in firsts.items():
         remark(op, f"this attention cannot use context_parallel={wanted!r}, since {reason}")
