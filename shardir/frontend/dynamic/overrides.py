@@ -1,15 +1,19 @@
 """Torch functions that would fix a symbolic number, in forms that keep it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardir.dialects.sizes import estimate
 from shardir.frontend.tracing.recorder import Traced, recorder_of
 from shardir.frontend.tracing.tape import aten
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.sym_nodes import from_torch
 from shardir.interop.private.sym_numbers import is_symbolic
 
 
@@ -64,12 +68,25 @@ def _lerp(start: Any = None, end: Any = None, weight: Any = None, **options: Any
     return start.lerp(end, torch.full((), weight, dtype=start.dtype))
 
 
+def _multi_dot(tensors: Sequence[Tensor] = (), **options: Any) -> Tensor | None:
+    """Torch orders the products by their sizes. Here the one with the smallest result at the examples goes first."""
+    if options or len(tensors) < 2 or not any(is_symbolic(size) for x in tensors for size in x.shape):
+        return None
+    chain = list(tensors)
+    while len(chain) > 1:
+        sizes = [estimate(from_torch(math.prod((*a.shape[:-1], *b.shape[1:])))) for a, b in pairwise(chain)]
+        at = sizes.index(min(sizes))
+        chain[at : at + 2] = [chain[at] @ chain[at + 1]]
+    return chain[0]
+
+
 _OVERRIDES: dict[Any, Callable[..., Tensor | None]] = {
     torch.tensor: _tensor,
     torch.as_tensor: _tensor,
     Tensor.new_tensor: _new_tensor,
     Tensor.bernoulli_: _bernoulli,
     torch.nn.functional.dropout: _dropout,
+    torch.linalg.multi_dot: _multi_dot,
     torch.lerp: _lerp,
     Tensor.lerp: _lerp,
 }

@@ -41,7 +41,7 @@ def _sizes(tensor: SSAValue) -> list[Any]:
 
 def _extreme(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """Of two numbers, or of a list."""
-    return lambda *args: to_torch(reduce(function, map(from_torch, args if len(args) > 1 else args[0])))
+    return lambda first, *others: to_torch(reduce(function, map(from_torch, (first, *others) if others else first)))
 
 
 def _equal(a: Any, b: Any) -> Any:

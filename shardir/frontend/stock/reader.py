@@ -81,7 +81,9 @@ class FileReader(Reader):
             require_shape(outs[0].shape, shape_of(result := sliced(self.b, args)))
             return [result]
         if str(op) in _VIEWS and outs[0]:
-            found = [outs[0]._replace(shape=reshaped(shape_of(args["self"]), args.get("size", args.get("shape"))))]
+            found = [
+                outs[0]._replace(shape=reshaped(shape_of(args["self"]), args["size" if "size" in args else "shape"]))
+            ]
         else:
             found = inferred(op, args)
         emitted = len(self.b.emitted)

@@ -125,7 +125,8 @@ def _solution(equation: Guard) -> tuple[Symbol, Size] | None:
         if isinstance(atom, Call) and atom.function == "max" and any(arg - atom in (size, -size) for arg in atom.args):
             size = atom.args[0] - atom.args[1]  # that is how a file checks a broadcast
     found: list[tuple[Any, Size]] = []
-    for symbol in sorted(symbols_in(size), key=lambda symbol: (len(symbol.name), symbol.name), reverse=True):
+    symbols: list[Any] = symbols_in(size)
+    for symbol in sorted(symbols, key=lambda symbol: (len(symbol.name), symbol.name), reverse=True):
         slope = terms_of(size).get((symbol,), 0)
         rest = size - slope * symbol
         if slope and symbol not in symbols_in(rest) and -rest // slope * slope == -rest:
