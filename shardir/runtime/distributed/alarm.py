@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch.distributed as dist
+from torch.distributed.distributed_c10d import Store
 
 POLL_SECONDS = 1.0
 
@@ -19,10 +19,11 @@ class Alarm:
     The store may outlive a restart of the job, so `attempt` must be a name that only the live ranks share.
     """
 
-    def __init__(self, store: dist.Store, attempt: str, on_alarm: Callable[[str], object]) -> None:
+    def __init__(self, store: Store, attempt: str, on_alarm: Callable[[str], object]) -> None:
         self._key = f"shardir/{attempt}/alarm"
         # A store's client serves one thread at a time, and torch blocks in it while it sets up a group.
-        self._store, self._on_alarm = store.clone(), on_alarm
+        self._store = store.clone()  # pyright: ignore[reportAttributeAccessIssue]
+        self._on_alarm = on_alarm
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="shardir-alarm", daemon=True)
         self._thread.start()

@@ -72,8 +72,8 @@ class _AllToAll:
 
     def post(self, message: bytes) -> None:
         outgoing, incoming = (bytearray(message * len(self._group.ranks)) for _ in range(2))
-        tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (incoming, outgoing)]
-        self._open.append((self._group.handle.alltoall_base(*tensors, [], [], self._options), incoming))
+        target, source = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (incoming, outgoing))
+        self._open.append((self._group.handle.alltoall_base(target, source, [], [], self._options), incoming))
 
     def collect(self, size: int, timeout: float) -> list[bytes]:
         work, incoming = self._open[0]

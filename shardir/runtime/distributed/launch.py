@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore  # pyright: ignore[reportPrivateImportUsage]
+from torch.distributed.distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from shardir.errors import ShardirError
@@ -36,7 +36,7 @@ def initialize(device: torch.device, timeout: timedelta | None) -> None:
         raise ShardirError(f"cannot join the other processes: {error}") from error
 
 
-def fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+def fresh_prefix(store: Store, rank: int, size: int) -> str:
     """A prefix for keys that all live ranks share, and that no earlier attempt has used.
 
     torchrun's store outlives a restart, with the dead processes' addresses in it, and its restart count differs between
@@ -50,10 +50,11 @@ def fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
         for answer in answers:
             store.set(f"{answer}/confirmed", name)
         return name
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    timeout = store.timeout  # pyright: ignore[reportAttributeAccessIssue]
+    deadline = time.monotonic() + timeout.total_seconds()
     while not store.check([f"{name}/confirmed"]):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"not all of them started within {store.timeout}")
+            raise TimeoutError(f"not all of them started within {timeout}")
         store.set(f"{store.get('shardir/offer').decode()}/answer/{rank}", name)
         time.sleep(_POLL_SECONDS)
     return store.get(f"{name}/confirmed").decode()
