@@ -11,7 +11,7 @@ from shardir.errors import ShardirError
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
 from shardir.testing.probes import difference
-from shardir.testing.trial import Comparison, Setup, magnitude
+from shardir.testing.trial import EagerComparison, Setup, magnitude
 
 MAX_EXTRA_ROUNDING = 30
 """How many times eager PyTorch's own error in fp32 an output may have. Each is only one sample of the noise."""
@@ -62,16 +62,16 @@ def check(
         raise ShardirError("expected check(torch.nn.Module, batch, shardir.Mesh), with at least one step")
     options |= {"precision": None, "master_grad": False, "rng": "exact", "loss": loss}
     setup = Setup(model, batch, mesh, optimizer, options, backend, steps, rtol, atol)
-    trial = Comparison(setup, torch.float32)
+    trial = EagerComparison(setup, torch.float32)
     passed = trial if trial.mismatch is None else _retried_in_fp64(trial)
     closest_call = max((found.ratio for found in passed.differences), default=0.0)
     return Checked(steps, len(passed.differences), closest_call, needed_fp64=passed is not trial)
 
 
-def _retried_in_fp64(narrow: Comparison) -> Comparison:
+def _retried_in_fp64(narrow: EagerComparison) -> EagerComparison:
     """Returns a trial that passed, or raises. A fault remains in fp64, and rounding that a model amplifies does not."""
     try:
-        wide = Comparison(narrow.setup, torch.float64)
+        wide = EagerComparison(narrow.setup, torch.float64)
     except (RuntimeError, TypeError, ShardirError) as refusal:
         error = narrow.error()
         error.add_note(f"That may be rounding, but the model does not run in fp64 to tell: {refusal}")
@@ -83,7 +83,7 @@ def _retried_in_fp64(narrow: Comparison) -> Comparison:
     return wide
 
 
-def _is_unstable(narrow: Comparison, wide: Comparison) -> bool:
+def _is_unstable(narrow: EagerComparison, wide: EagerComparison) -> bool:
     """Whether the step overflows in fp32, or its outputs lose far more digits there than eager PyTorch's do.
 
     Gradients are not held to that: where rounding flips one ReLU, they jump.

@@ -41,7 +41,7 @@ class Output(NamedTuple):
     expected: torch.Tensor
 
 
-class Comparison:
+class EagerComparison:
     """Runs up to the first step in which a value differs, which is then its `mismatch`. Floats are at least `dtype`."""
 
     def __init__(self, setup: Setup, dtype: torch.dtype) -> None:

@@ -9,7 +9,7 @@ from shardir.dialects.dist.schedule import StageCall, Task, TaskPhase
 from shardir.errors import ShardirError
 
 
-class Slot(NamedTuple):
+class TimedSlot(NamedTuple):
     """A call with its start and end. A forward call takes 1, a backward call 2, and each half of a split one 1."""
 
     call: StageCall
@@ -28,7 +28,7 @@ def split_stages(calls: Collection[StageCall]) -> set[int]:
     return {call.task.stage for call in calls if call.task.phase == TaskPhase.WEIGHTS}
 
 
-def timeline(by_rank: Sequence[Sequence[StageCall]], stages: int, microbatches: int) -> list[Slot]:
+def timeline(by_rank: Sequence[Sequence[StageCall]], stages: int, microbatches: int) -> list[TimedSlot]:
     """The calls of all ranks by start time. Each starts once its rank is free and the call that it needs has ended."""
     calls = [call for own in by_rank for call in own]
     split = split_stages(calls)
@@ -37,7 +37,7 @@ def timeline(by_rank: Sequence[Sequence[StageCall]], stages: int, microbatches: 
     _require_each_once(calls, {*chain(stages), *needs}, stages, microbatches)
 
     queues, clocks = [deque(own) for own in by_rank], [0] * len(by_rank)
-    slots: dict[StageCall, Slot] = {}
+    slots: dict[StageCall, TimedSlot] = {}
     while any(queues):
         placed = len(slots)
         for rank, queue in enumerate(queues):
@@ -45,7 +45,7 @@ def timeline(by_rank: Sequence[Sequence[StageCall]], stages: int, microbatches: 
                 call = queue.popleft()
                 start = max(clocks[rank], slots[needed].end if needed else 0)
                 clocks[rank] = start + _duration(call.task, split)
-                slots[call] = Slot(call, start, clocks[rank])
+                slots[call] = TimedSlot(call, start, clocks[rank])
         if len(slots) == placed:
             raise _deadlock(queues, needs)
     return sorted(slots.values(), key=lambda slot: (slot.start, slot.end, slot.call.task.stage))

@@ -28,7 +28,7 @@ class Strategy(NamedTuple):
 
 
 @dataclass(eq=False)
-class Node:
+class PlanNode:
     """A parameter or an op. The first strategy adds no split to those that the user gave."""
 
     strategies: list[Strategy]
@@ -38,7 +38,7 @@ class Node:
     """Whether the plan places it. The ops' layouts are left to `propagate`."""
 
 
-Port = tuple[Node, int]
+Port = tuple[PlanNode, int]
 """A node, with the position of one of its operands or results."""
 
 
@@ -53,6 +53,6 @@ class Edge(NamedTuple):
 
 @dataclass
 class Problem:
-    nodes: dict[Hashable, Node] = field(default_factory=dict)
+    nodes: dict[Hashable, PlanNode] = field(default_factory=dict)
     edges: Counter[Edge] = field(default_factory=Counter)
-    variables: dict[Variable, Node] = field(default_factory=dict)
+    variables: dict[Variable, PlanNode] = field(default_factory=dict)

@@ -25,7 +25,7 @@ from shardir.dialects.settings import options_of
 from shardir.passes.cost import cluster_of, op_seconds
 from shardir.passes.planning.candidates import layouts_for, splittable, ways_to_run
 from shardir.passes.planning.layers import Layers
-from shardir.passes.planning.problem import Edge, Node, Port, Problem, Strategy, Variable
+from shardir.passes.planning.problem import Edge, PlanNode, Port, Problem, Strategy, Variable
 from shardir.passes.sharding.choice import fit
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 from shardir.passes.sharding.experts import as_dispatched
@@ -81,7 +81,7 @@ class ProblemBuilder:
         if marker := marker_of(update) if update else self._markers.get(name):
             self.readers.setdefault(marker.gradient, []).append((node, 0))
 
-    def _variable_node(self, value: SSAValue, name: Variable, update: UpdateOp | None) -> Node:
+    def _variable_node(self, value: SSAValue, name: Variable, update: UpdateOp | None) -> PlanNode:
         state = self.states[name] if isinstance(name, str) else None
         axes = [axis for axis in self.axes if name in self.free and not (state and axis.splits_batch)]
         layouts = layouts_for(layout_of(value), self.classes.leaves(value), axes)
@@ -124,7 +124,7 @@ class ProblemBuilder:
         for index, value in enumerate(tensors):
             self.readers.setdefault(value, []).append((node, index))
 
-    def _op_node(self, op: AtenOp, base: Assignment) -> Node:
+    def _op_node(self, op: AtenOp, base: Assignment) -> PlanNode:
         """The n-th op of a kind in one layer shares its node with the n-th of that kind in the other layers."""
         ways = ways_to_run(base, self.classes.factors[op], self.splittable, self.axes, self._partial_axes(op.tensors))
         module, kind = origin_of(op).module, (origin_of(op).phase, op.name, ways)
@@ -149,8 +149,8 @@ class ProblemBuilder:
             saved_bytes = sum(tensor_of(value)._replace(layout=layout).max_bytes for value, layout in saved)
         return Strategy(operands, results, op_seconds(op, self.cluster, (*operands, *results)), saved_bytes)
 
-    def _node(self, key: Hashable, strategies: list[Strategy]) -> Node:
-        node = self.problem.nodes.setdefault(key, Node(strategies))
+    def _node(self, key: Hashable, strategies: list[Strategy]) -> PlanNode:
+        node = self.problem.nodes.setdefault(key, PlanNode(strategies))
         node.count += 1
         return node
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardir.dialects.dist.layout import Layout
 from shardir.passes.cost import Cluster, reshard_seconds
-from shardir.passes.planning.problem import Edge, Node, Problem, Strategy
+from shardir.passes.planning.problem import Edge, PlanNode, Problem, Strategy
 
 _MICROSECONDS = 1e6
 _TIE = 1e-3
@@ -22,7 +22,7 @@ _Columns = dict[Layout, list[int]]
 
 
 class Solution(NamedTuple):
-    picks: dict[Node, Strategy]
+    picks: dict[PlanNode, Strategy]
     timed_out: bool
 
     @property
@@ -81,7 +81,7 @@ class Solver:
         sizes = {column: node.count * strategy.bytes for node, column, strategy in self._strategies()}
         return _Row({column: size / budget for column, size in sizes.items() if size}, 0.0, 1.0)
 
-    def _strategies(self) -> Iterator[tuple[Node, int, Strategy]]:
+    def _strategies(self) -> Iterator[tuple[PlanNode, int, Strategy]]:
         """Every strategy, with its node and its column."""
         for node, columns in self.binaries.items():
             for column, strategy in zip(columns, node.strategies, strict=True):
@@ -91,7 +91,7 @@ class Solver:
         self.costs.append(cost)
         return len(self.costs) - 1
 
-    def _add_node(self, node: Node) -> list[int]:
+    def _add_node(self, node: PlanNode) -> list[int]:
         costs = (strategy.seconds * _MICROSECONDS + _TIE * bool(i) for i, strategy in enumerate(node.strategies))
         columns = [self._column(node.count * cost) for cost in costs]
         self.rows.append(_Row(dict.fromkeys(columns, 1.0), 1.0, 1.0))
@@ -121,12 +121,12 @@ class Solver:
                 self.rows.append(_Row(with_layout | dict.fromkeys(binaries, -1.0), 0.0, 0.0))
         return pairs
 
-    def _by_layout(self, node: Node, layouts: list[Layout]) -> _Columns:
+    def _by_layout(self, node: PlanNode, layouts: list[Layout]) -> _Columns:
         columns: defaultdict[Layout, list[int]] = defaultdict(list)
         for layout, column in zip(layouts, self.binaries[node], strict=True):
             columns[layout].append(column)
         return columns
 
 
-def _smallest(node: Node) -> Strategy:
+def _smallest(node: PlanNode) -> Strategy:
     return min(node.strategies, key=lambda strategy: strategy.bytes)

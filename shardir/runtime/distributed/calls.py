@@ -19,7 +19,7 @@ class OpenCall:
 
 
 @dataclass
-class History:
+class CallHistory:
     """The calls that this rank has made on one `World`."""
 
     world: int

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from shardir.errors import ShardirError
 from shardir.runtime.distributed import status as statuses
-from shardir.runtime.distributed.calls import Details, History, OpenCall
+from shardir.runtime.distributed.calls import CallHistory, Details, OpenCall
 from shardir.runtime.distributed.groups import PeerError
 from shardir.runtime.distributed.links import Links, LostStateError
 from shardir.runtime.distributed.status import HALF_WRITTEN, Status, reason_of
@@ -24,7 +24,7 @@ _REASON_SECONDS = 10.0
 
 @dataclass
 class _Outermost:
-    history: History
+    history: CallHistory
     name: str
     call: OpenCall
     began: int
@@ -40,7 +40,7 @@ class Lockstep:
         self._outermost: _Outermost | None = None
 
     @contextmanager
-    def in_step(self, history: History, name: str, details: Details | None, call: OpenCall) -> Generator[OpenCall]:
+    def in_step(self, history: CallHistory, name: str, details: Details | None, call: OpenCall) -> Generator[OpenCall]:
         outer = self._outermost
         self._outermost = outermost = outer or _Outermost(history, name, call, self._links.control.round)
         try:
@@ -65,7 +65,7 @@ class Lockstep:
         if wait:
             self._collect(self._links.patience)
 
-    def _meet(self, outermost: _Outermost, history: History, name: str, details: Details | None) -> None:
+    def _meet(self, outermost: _Outermost, history: CallHistory, name: str, details: Details | None) -> None:
         if outermost.verdict is not None:
             raise outermost.verdict
         self._links.require_usable()
@@ -140,7 +140,7 @@ class Lockstep:
         return Status(world, began, collectives, 0, self._links.is_aborted, False, b"", name, "")
 
 
-def _record(history: History, call: OpenCall) -> None:
+def _record(history: CallHistory, call: OpenCall) -> None:
     if call.restores:
         history.version, history.failed_call = 0, ""
         history.attempts.clear()

@@ -16,7 +16,7 @@ from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh, grid
 from shardir.errors import ShardirError
-from shardir.runtime.distributed.calls import Details, History, OpenCall
+from shardir.runtime.distributed.calls import CallHistory, Details, OpenCall
 from shardir.runtime.distributed.groups import NativeGroup
 from shardir.runtime.distributed.launch import from_environment, gpu_identity, require_a_gpu_each
 from shardir.runtime.distributed.links import GroupKey, Partition, backend_for
@@ -40,9 +40,9 @@ class Processes:
         self.device, self._timeout = device, timeout
         self._side: NativeGroup | None = None
         seconds = (timeout or dist.default_pg_timeout).total_seconds()
-        self._history = History(self._links.control.round + 1, seconds)
+        self._history = CallHistory(self._links.control.round + 1, seconds)
         # Processes may start far apart, so a short timeout for steps must not apply here.
-        connecting = History(0, max(seconds, dist.default_pg_timeout.total_seconds()))
+        connecting = CallHistory(0, max(seconds, dist.default_pg_timeout.total_seconds()))
         details = {"the type of device": device.type, "timeout": timeout}
         with self._lockstep.in_step(connecting, "the set-up of a step", lambda: details, OpenCall()):
             self._host = self._links.host_group(timeout)
@@ -93,7 +93,7 @@ class Processes:
 
 
 class _Comm(Comm):
-    def __init__(self, membership: Membership, history: History, backend: str, timeout: timedelta | None) -> None:
+    def __init__(self, membership: Membership, history: CallHistory, backend: str, timeout: timedelta | None) -> None:
         self._links, self._lockstep, self._history = membership.links, membership.lockstep, history
         super().__init__(self._links.rank)
         self._backend, self._timeout = backend, timeout
