@@ -130,7 +130,7 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, *others: Any, **op
         return aten._grouped_mm.default(left, right, *others, **options)
     if right.ndim == 2:
         return left.new_empty(offsets.shape[0], left.shape[0], right.shape[1])
-    torch._check(offsets.shape[0] == right.shape[0], lambda: "grouped_mm needs an offset for each matrix")
+    internals.check(offsets.shape[0] == right.shape[0], "grouped_mm needs an offset for each matrix")
     return left @ right[0]
 
 

@@ -196,6 +196,11 @@ def repoint(tensor: torch.Tensor, like: torch.Tensor) -> None:
         tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
+def check(condition: bool, message: str) -> None:
+    """Raises a `RuntimeError` unless a condition on sizes holds, as torch's own shape functions do."""
+    torch._check(condition, lambda: message)  # pyright: ignore[reportPrivateImportUsage]
+
+
 @contextmanager
 def faking(*, symbolic: bool = False) -> Generator[None]:
     """Ops on `fake` tensors infer shapes. One that fails raises, and need not log a traceback as well."""
