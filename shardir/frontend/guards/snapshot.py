@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -11,15 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardir.frontend.guards.holders import Elements, Holder, Items
+from shardir.frontend.guards.holders import Elements, Holder, Items, Members
 from shardir.frontend.guards.scope import Scope
-from shardir.frontend.guards.walk import Walk
+from shardir.frontend.guards.walk import Held, Walk
 from shardir.interop.private import modules
 
 Roots = Mapping[str, Any]
 """Where the walk begins, by name: the model, and the function that calls it."""
 
 _describe = attrgetter("requires_grad", "dtype", "shape")
+_hooks = attrgetter(*modules.TENSOR_HOOKS)
 
 
 class StoredNumber(NamedTuple):
@@ -37,24 +39,37 @@ class Snapshot:
         self.roots, self.walk = roots, start_walk(roots, scope)
         self.key = tuple(self.walk.tokens)
         self._keys: dict[tuple[int, ...], tuple[Any, ...]] = {(): self.key}
-        # The check runs before every step, so it compares all dicts, and all lists, in one pass at C's speed.
-        held = self.walk.held
-        self._empty = [h.holder.target for h in held if not h.contents and isinstance(h.holder, Items | Elements)]
-        self._dicts = [h.holder.target for h in held if h.contents and type(h.holder) is Items]
-        self._lists = [h.holder.target for h in held if h.contents and type(h.holder) is Elements]
-        self._others = [h for h in held if not isinstance(h.holder, Items | Elements)]
+        # The check runs before every step, so each kind of object is compared in one pass at C's speed.
+        kinds: defaultdict[str, list[Held]] = defaultdict(list)
+        for held in self.walk.held:
+            kinds[_kind_of(held)].append(held)
+        self._of_dicts, self._others = kinds["dict"], kinds["other"]
+        self._dicts, self._lists, self._empty, self._hooked = (
+            [held.holder.target for held in kinds[kind]] for kind in ("dict", "list", "empty", "hooks")
+        )
         self._tensors = [item for item in self.walk.objects if isinstance(item, torch.Tensor) and not item.is_nested]
+        self._versions = modules.dict_versions(self._dicts)
         self._outline, self._values = self._current_outline(), list(self._current_values())
 
     def is_current(self, roots: Roots) -> bool:
         """Whether every object still holds the very same objects."""
         return (
             all(map(is_, roots.values(), self.roots.values()))
+            and self._dicts_are_current()
             and not any(self._empty)
             and self._current_outline() == self._outline
             and all(map(is_, self._current_values(), self._values))
             and not any(holder.changes_from(contents) for holder, contents, _ in self._others)
         )
+
+    def _dicts_are_current(self) -> bool:
+        """One that has been written to may hold what it did again, as after a trace."""
+        if (versions := modules.dict_versions(self._dicts)) != self._versions:
+            for (holder, contents, _), now, before in zip(self._of_dicts, versions, self._versions, strict=True):
+                if now != before and (holder.changes_from(contents) or not all(map(is_, holder.target, contents))):
+                    return False
+            self._versions = versions
+        return True
 
     def changed_outside_scope(self) -> set[str]:
         """The attributes that have changed since, and that no code was seen to name."""
@@ -98,10 +113,19 @@ class Snapshot:
         return next((str(path) for token, other, path in places if token != other), None)
 
     def _current_outline(self) -> object:
-        return list(map(len, self._dicts)), list(map(len, self._lists)), list(map(_describe, self._tensors))
+        return list(map(len, self._lists)), list(map(_describe, self._tensors))
 
     def _current_values(self) -> chain[Any]:
-        return chain.from_iterable(chain(self._dicts, map(dict.values, self._dicts), self._lists))
+        return chain.from_iterable(chain(self._lists, map(_hooks, self._hooked)))
+
+
+def _kind_of(held: Held) -> str:
+    holder = held.holder
+    if not held.contents and isinstance(holder, Items | Elements | Members):
+        return "empty"
+    if getattr(holder, "names", ()) == modules.TENSOR_HOOKS:
+        return "hooks"
+    return "dict" if type(holder) is Items else "list" if type(holder) is Elements else "other"
 
 
 def start_walk(roots: Roots, scope: Scope) -> Walk:

@@ -1,9 +1,11 @@
 """Where `torch.nn` keeps the state of modules, parameters and hooks."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+_C: Any = torch._C
 _module: Any = torch.nn.modules.module
 
 TABLES = ("_modules", "_parameters", "_buffers")
@@ -21,3 +23,8 @@ GLOBAL_HOOKS = {
     "backward_hooks": _module._global_backward_hooks,
 }
 """Those that run for every module."""
+
+
+def dict_versions(dicts: Iterable[dict[Any, Any]]) -> list[int]:
+    """A number for each dict that changes whenever the dict does. torch's own guards rest on it."""
+    return list(map(_C._dynamo.guards.dict_version, dicts))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -28,6 +28,9 @@ class Storage:
     A parameter with a master weight has two copies. The shards are either the storage's own, or a step's state.
     """
 
+    moves: ClassVar[int] = 0
+    """How often any storage has been given other shards."""
+
     def __init__(self, copies: Sequence[Shards], dtype: torch.dtype | None = None) -> None:
         self._copies = tuple(copies)
         self.dtype = dtype or copies[0].dtype
@@ -47,6 +50,7 @@ class Storage:
     @copies.setter
     def copies(self, copies: tuple[Shards, ...]) -> None:
         self._copies, self.world = copies, copies[0].world
+        Storage.moves += 1
 
     @property
     def best(self) -> Shards:

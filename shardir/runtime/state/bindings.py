@@ -29,6 +29,7 @@ class Bindings:
         self.changed_constants: set[str] = set()
         """Programs keep what they compute from the other constants."""
         self._bound: dict[str, _Bound] = {}
+        self._checked_at = -1
 
     def storage(self, name: str, *, narrowed: bool = False) -> Storage | None:
         """`narrowed` is for a parameter during an optimizer's step, when it has other shards than the state's."""
@@ -45,7 +46,11 @@ class Bindings:
         return storage.on_write is not None and any(storage.copies is copies for _, copies in self._bound.values())
 
     def are_all_ours(self) -> bool:
-        return all(storage.copies is copies for storage, copies in self._bound.values())
+        if self._checked_at != Storage.moves:
+            if not all(storage.copies is copies for storage, copies in self._bound.values()):
+                return False
+            self._checked_at = Storage.moves
+        return True
 
     def bind(self, variable: Variable, storage: Storage | None = None, dtype: torch.dtype | None = None) -> Storage:
         """Points a storage, by default a new one, at a variable's shards. Its own value is dropped."""

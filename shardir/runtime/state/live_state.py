@@ -5,14 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
-from operator import is_
 from typing import Any
 
 import torch
 
 from shardir.frontend.tracing.model_tensors import ModelTensor, tensors_in
 from shardir.frontend.training.optimizers import is_fusable
-from shardir.interop.private.modules import TABLES
+from shardir.interop.private.modules import TABLES, dict_versions
 from shardir.runtime.distributed.world import World
 from shardir.runtime.live.tensor import LiveTensor
 from shardir.runtime.state.bindings import Bindings
@@ -150,16 +149,16 @@ class _Contents:
         live = [*(tensor.tensor for tensor in tensors), *chain.from_iterable(map(dict.values, slots))]
         self._dicts: list[dict[Any, Any]] = [vars(module)[table] for module in model.modules() for table in TABLES]
         self._dicts += [*slots, *(vars(tensor) for tensor in live if isinstance(tensor, LiveTensor))]
-        self._sizes, self._items = self._current()
+        self._versions, self._members = dict_versions(self._all_dicts()), self._current_members()
 
     def are_unchanged(self) -> bool:
-        sizes, items = self._current()
-        return sizes == self._sizes and len(items) == len(self._items) and all(map(is_, items, self._items))
+        return dict_versions(self._all_dicts()) == self._versions and self._current_members() == self._members
 
-    def _current(self) -> tuple[list[int], list[Any]]:
-        dicts = [*self._dicts, *(optimizer.state for optimizer in self._optimizers)]
-        groups = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
-        return list(map(len, dicts)), list(chain.from_iterable(chain(dicts, map(dict.values, dicts), groups)))
+    def _all_dicts(self) -> Iterable[dict[Any, Any]]:
+        return chain(self._dicts, (optimizer.state for optimizer in self._optimizers))
+
+    def _current_members(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for optimizer in self._optimizers for group in optimizer.param_groups]
 
 
 def _load_without_casts(optimizer: torch.optim.Optimizer, sync: weakref.WeakMethod[Any]) -> None:
