@@ -20,6 +20,8 @@ COMMANDS = {
     "guards": ["benchmarks.guards"],
     "checkpoints": [*TORCHRUN, "benchmarks.checkpoints"],
     "startup": [*TORCHRUN, "benchmarks.startup"],
+    "tiles": [*TORCHRUN, "benchmarks.tiles"],
+    "limits": [*TORCHRUN, "benchmarks.limits"],
     "predictions": [*TORCHRUN, "benchmarks.predictions"],
     "planning": ["benchmarks.planning"],
     "compile": ["benchmarks.compile_time"],

@@ -38,14 +38,16 @@ def race(steps, make_batch, rounds):
 def weighed(make_step, make_batch):
     """A step that has run three times, and the most tensor memory that any rank held in the third.
 
-    That counts weights, optimizer state and buckets, but not what a kernel allocates and frees within itself.
+    That counts weights, optimizer state and buckets, but not the caller's batch, nor what a kernel allocates and frees
+    within itself.
     """
+    batches = [make_batch(turn) for turn in range(WARM_UP)]
     older = _storages()
     step = make_step()
     with _Scale(storage for key, storage in _storages().items() if key not in older) as scale:
-        for turn in range(WARM_UP):
+        for batch in batches:
             scale.peak = 0
-            step(make_batch(turn))
+            step(batch)
     return step, over_ranks(scale.peak, dist.ReduceOp.MAX)
 
 
@@ -87,6 +89,8 @@ class _Scale(TorchDispatchMode):
 
 
 def over_ranks(number, reduction):
+    if not dist.is_initialized():
+        return number
     tensor = torch.tensor(number, dtype=torch.float64)
     dist.all_reduce(tensor, reduction)
     return tensor.item()

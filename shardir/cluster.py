@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from functools import cached_property
 
 from shardir.errors import ShardirError, did_you_mean
 from shardir.files import read_json
 
-_MAY_BE_ZERO = ("launch", "latency", "node_hop", "network_hop", "overlap")
+_MAY_BE_ZERO = ("launch", "latency", "node_hop", "network_hop", "overlap", "repacking", "overhead")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,16 @@ class Cluster:
     network_hop: float
     overlap: float
     """The share of a collective's time during which the device can compute."""
+    attention_share: float = 1.0
+    """The share of a matrix product's rate that attention reaches."""
+    nonlinear_share: float = 1.0
+    """The share of `memory_bandwidth` that softmax, norms and activation functions reach."""
+    update_share: float = 1.0
+    """The same for the optimizer's update, which works in place."""
+    repacking: float = 0.0
+    """The time that a product spends on copying its operands, as a multiple of the time to read them."""
+    overhead: float = 0.0
+    """What a step takes outside its graph."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -133,6 +143,6 @@ def _from_figures(figures: dict[str, object]) -> Cluster:
     if unknown := [str(name) for name in figures if name not in names]:
         raise ShardirError(f"a cluster has no figure {unknown[0]!r}{did_you_mean(unknown[0], names)}")
     merged: dict = base | {"name": "custom"} | figures
-    if missing := [name for name in names if name not in merged]:
+    if missing := [each.name for each in fields(Cluster) if each.name not in merged and each.default is MISSING]:
         raise ShardirError(f"the cluster lacks {', '.join(missing)}; give them, or name a preset under 'base'")
     return Cluster(**merged)

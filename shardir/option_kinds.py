@@ -11,6 +11,9 @@ from typing import Any, NoReturn
 from shardir.cluster import Cluster
 from shardir.errors import ShardirError, did_you_mean
 
+AUTO = "auto"
+"""The value that leaves an option to the compiler."""
+
 _QUANTITY = re.compile(r"(\d{1,30}(?:\.\d*)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?)b?)?", re.IGNORECASE)
 _CALL = re.compile(r"[0-9]{1,5}[FBW][0-9]{1,5}")
 
@@ -97,6 +100,33 @@ class Count(Kind):
         if type(value) is not int or not 0 < value <= self.most:
             _refuse(name, f"an integer from 1 to {self.most}", value)
         return value
+
+
+class CountOrAuto(Count):
+    accepts, in_pipeline = int | str, int | str
+
+    def checked(self, name: str, value: Any) -> Any:
+        if isinstance(value, str) and value != AUTO:
+            _refuse(name, f"an integer from 1 to {self.most}, or {AUTO!r}", value)
+        return value if isinstance(value, str) else super().checked(name, value)
+
+
+class CountsByModule(Count):
+    """One count, or a dict from globs of modules to counts. A pipeline writes an entry as `lm_head:8`."""
+
+    accepts, in_pipeline = int | Mapping[str, int], tuple[str, ...]
+
+    def checked(self, name: str, value: Any) -> Any:
+        if isinstance(value, tuple) and all(isinstance(entry, str) for entry in value):
+            value = dict(map(_glob_and_count, value))
+        counts = value if isinstance(value, Mapping) else {"*": value}
+        if not all(isinstance(glob, str) for glob in counts):
+            _refuse(name, "a count, or a dict from module names to counts", value)
+        return {glob: Count.checked(self, name, count) for glob, count in counts.items()}
+
+    def stored(self, value: Any) -> Any:
+        """As a list, since the order counts."""
+        return [f"{glob}:{count}" for glob, count in value.items()]
 
 
 class PositiveNumber(Kind):
@@ -195,6 +225,11 @@ def parse_quantity(text: str) -> int:
     if not power and value != int(value):
         raise ValueError(text)
     return int(value)
+
+
+def _glob_and_count(entry: str) -> tuple[str, object]:
+    glob, colon, count = entry.rpartition(":")
+    return glob if colon else "*", int(count) if re.fullmatch("[0-9]{1,9}", count) else count
 
 
 def _refuse(name: str, wanted: str, value: object) -> NoReturn:

@@ -11,9 +11,12 @@ from typing import Any, NamedTuple, Self
 from shardir.axis_role import AxisRole
 from shardir.cluster import Cluster
 from shardir.option_kinds import (
+    AUTO,
     Bytes,
     Choice,
     Count,
+    CountOrAuto,
+    CountsByModule,
     DynamicDims,
     Hardware,
     InputLayouts,
@@ -78,7 +81,7 @@ class Options:
     )
     zero: int | None = _option(
         Choice(0, 1, 2, 3),
-        "the ZeRO stage, 0 to 3; by default 0, or the lowest that meets `memory_limit`",
+        "the ZeRO stage, 0 to 3; by default 0, or what `memory_limit` needs",
         needs_axis=AxisRole.ZERO,
         training_only=True,
     )
@@ -112,9 +115,9 @@ class Options:
         training_only=True,
         traced=True,
     )
-    microbatches: int | None = _option(
-        Count(most=1 << 16),
-        "the number of parts that each rank's batch is accumulated in; by default 1",
+    microbatches: int | str | None = _option(
+        CountOrAuto(most=1 << 16),
+        'the number of parts that a rank accumulates its batch in, by default 1; "auto" takes the fastest that fits',
     )
     stages: tuple[str, ...] | None = _option(
         ModuleNames(),
@@ -128,7 +131,14 @@ class Options:
     )
     recompute: tuple[str, ...] | None = _option(
         ModuleNames(),
-        "globs of the modules whose activations the backward pass computes again",
+        'globs of the modules whose activations the backward pass computes again; "auto", the default under '
+        "`memory_limit`, chooses tensor by tensor",
+        training_only=True,
+    )
+    tiles: Mapping[str, int] | None = _option(
+        CountsByModule(most=1 << 12),
+        "the number of tiles that heads with their losses and MLPs run in, or a dict from module globs to numbers; "
+        "by default 1, or what `memory_limit` needs",
         training_only=True,
     )
     rng: str = _option(
@@ -151,6 +161,24 @@ class Options:
         for name, option in OPTIONS.items():
             value = getattr(self, name)
             object.__setattr__(self, name, option.default if value is None else option.kind.checked(name, value))
+
+    @property
+    def fixed_microbatches(self) -> int | None:
+        """None also while `plan` has yet to choose the number."""
+        return None if isinstance(self.microbatches, str) else self.microbatches
+
+    @property
+    def recomputed_modules(self) -> tuple[str, ...]:
+        return () if self.recompute in (None, (AUTO,)) else self.recompute or ()
+
+    @property
+    def drops_tensors(self) -> bool:
+        """Whether the compiler chooses what the backward pass computes again."""
+        return self.recompute == (AUTO,) or (self.recompute is None and self.memory_limit is not None)
+
+    @property
+    def chooses_tiles(self) -> bool:
+        return self.tiles is None and self.memory_limit is not None
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

@@ -177,3 +177,11 @@ def test_meshes_are_ranked_without_weights():
     assert [c.seconds for c in ranking] == sorted(c.seconds for c in ranking)
     assert len(ranking) >= 3 and all(c.mesh.size == 4 and c.peak_bytes <= 4e9 for c in ranking)
     assert "memory_limit" in ranking.refused[Mesh(pp=1, dp=4, tp=1)] and "time a step" in str(ranking)
+
+
+def test_ranking_tries_experts_and_context_parallelism():
+    make_model, make_batch = ZOO["mixtral"]
+    model, batch = make_model(), {key: rows[:2] for key, rows in make_batch().items()}
+    options = dict(optimizer=torch.optim.SGD(model.parameters()), plan="megatron", max_pp=1)
+    ranking = shardir.rank_meshes(model, batch, 4, cluster={"base": "h100", "node_size": 1}, **options)
+    assert {(each.mesh.size_of("ep"), each.mesh.size_of("cp")) for each in ranking} == {(1, 2), (2, 2)}

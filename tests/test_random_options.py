@@ -152,10 +152,14 @@ PLACEMENT = {
     "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.axes_for(AxisRole.ZERO) else [None],
     "zero_group": lambda drawn: [None, *group_sizes(drawn.mesh)] if drawn.zero else [None],
     "master_grad": lambda drawn: [False, drawn.precision is not None],
-    "microbatches": [None, 2, 3],
     "schedule": lambda drawn: ["1f1b", "gpipe", "interleaved", "zero-bubble"] if drawn.mesh.has("pp") else [None],
+    "microbatches": [None, 2, 3, "auto"],
     "stages": stages,
-    "recompute": [None, None, ["blocks.*"], ["blocks.1", "head"]],
+    "recompute": [None, None, ["blocks.*"], ["blocks.1", "head"], "auto"],
+    "tiles": [None, None, 2, {"blocks.*": 3}],
+    # Without a limit, the automatic choices aim at the device's memory. Nothing fits this one, so all is tried.
+    "cluster": lambda drawn: [None, {"base": "h100", "memory": 1}] if drawn.recompute == "auto" else [None],
+    "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
     "backend": lambda drawn: ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow,
     "lazy": [False, True],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
@@ -301,7 +305,12 @@ def expectations(drawn, step):
     yield "dp splits every product", dp > 1 and rows > 1, all({"dp", "ep"} & axes for axes in products)
     yield "cp splits every product", mesh.has("cp"), all("cp" in axes for axes in products)
     yield "keys go round a ring", drawn.context_parallel == "ring", any(op.name == "dist.shift" for op in ops)
-    yield "mb splits every product", drawn.microbatches and rows > dp, all("mb" in axes for axes in products)
+    yield "mb splits every product", drawn.microbatches in (2, 3) and rows > dp, all("mb" in axes for axes in products)
+    yield (
+        "the head runs in tiles",
+        drawn.tiles == 2 and not mesh.has("tp") and not mesh.has("cp"),
+        any(op.name == "dist.tiles" for op in ops),
+    )
     yield "tp splits the blocks", tp > 1, is_cut(f"{trained}.weight", tp)
     yield "tp splits the sequence", drawn.sequence_parallel, "tp" in scatters
     shards = (drawn.zero_group or dp * mesh.size_of("cp")) * tp

@@ -35,6 +35,7 @@ class ProgramCache:
         self.compiles = 0
         self.zero: int | None = None
         """The ZeRO stage. If it is open, the first program chooses it for all."""
+        self._zero_group: int | None = None
         self._live, self._state, self._backend = live, live.bindings.state, backend
         self._world, self._first_envs = live.bindings.world, envs
         self._programs: OrderedDict[str, Executable] = OrderedDict()
@@ -44,6 +45,7 @@ class ProgramCache:
     def add_first(self, digest: str, executable: Executable) -> None:
         """For a program that has started the state itself."""
         self._programs[digest], self.compiles, self.zero = executable, 1, options_of(executable.module).zero or 0
+        self._zero_group = options_of(executable.module).zero_group
 
     def has(self, digest: str) -> bool:
         return digest in self._programs and self._generation == self._live.generation
@@ -71,9 +73,10 @@ class ProgramCache:
         state, world = self._state, self._world
         module, _ = together(world.all_gather_object, lambda: program_of(traced, state.mesh, has_state=True).module)
         placed = self._placed_states(module)
-        update_options(module, zero=self.zero)
+        update_options(module, zero=self.zero, zero_group=self._zero_group)
         compile_program(module, world, {name: entry.layout for name, entry in placed.items()})
         self.zero, state.zero_axes = options_of(module).zero or 0, zero_axes(module)
+        self._zero_group = options_of(module).zero_group
         envs = {rank: self._env(rank, traced, placed) for rank in world.ranks}
         executable = Executable(module, world, envs, self._backend)
         executable.start()

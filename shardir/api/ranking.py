@@ -44,8 +44,7 @@ class Ranking(list[Candidate]):
     """The other meshes, each with the reason."""
 
     def __repr__(self) -> str:
-        has_experts = any(candidate.mesh.has("ep") for candidate in self)
-        axes = ("dp", *["ep"] * has_experts, "tp", "pp")
+        axes = [name for name in ("dp", "ep", "cp", "tp", "pp") if any(each.mesh.has(name) for each in self)]
         header = (*axes, "zero", "microbatches", "time a step", "peak memory")
         rows = [
             (*map(str, (*map(mesh.size_of, axes), zero, count)), format_seconds(seconds), format_bytes(peak))
@@ -71,6 +70,7 @@ def rank_meshes(
     The keywords are `export`'s, and `batch` is the global one. The model is traced once, and needs no weights:
     build it under `lazy_init`. With stages, `microbatches` defaults to four for each, as far as the rows allow.
     For a mixture of experts, `ep` is also tried: as large as fits a node, and as large as the experts allow.
+    `cp` takes the devices that remain once `dp` has used up the rows.
     """
     for name, count in {"devices": devices, "max_pp": max_pp}.items():
         if type(count) is not int or count < 1:
@@ -78,12 +78,14 @@ def rank_meshes(
     if options.get("inputs") or options.get("stages") or not isinstance(options.get("plan") or "", str):
         raise ShardirError("inputs, stages and a dict plan belong to one mesh; leave them out to rank meshes")
     traced = export(model, batch, Mesh(pp=1, dp=devices, tp=1), optimizer=optimizer, loss=loss, **options)
-    rows = max((len(tensor) for tensor in trees.flatten(batch)[0] if tensor.dim()), default=1)
+    shapes = [tensor.shape for tensor in trees.flatten(batch)[0]]
+    rows = max((shape[0] for shape in shapes if shape), default=1)
+    length = max((shape[1] for shape in shapes if len(shape) > 1), default=1)
     ranking = Ranking()
     ranking.refused = {}
     node_size = cluster_of(traced.module).node_size
     traced = PassManager("canonicalize,capture-experts").run(traced)
-    for mesh in _meshes(devices, rows, max_pp, _expert_count(traced), node_size):
+    for mesh in _meshes(devices, rows, length, max_pp, _expert_count(traced), node_size):
         if ranking and mesh.size_for(AxisRole.TENSOR) > node_size:
             break  # across nodes, tp is the last resort
         logger.info("compiling for %r", mesh)
@@ -104,15 +106,19 @@ def _expert_count(traced: Program) -> int:
     return math.gcd(*(states[name].tensor.shape[dim] for name, dim in stacked_experts(traced.module).items())) or 1
 
 
-def _meshes(devices: int, rows: int, max_pp: int, experts: int, node_size: int) -> Iterator[Mesh]:
+def _meshes(devices: int, rows: int, length: int, max_pp: int, experts: int, node_size: int) -> Iterator[Mesh]:
     """By ascending `tp`, which is the last axis, so that its groups stay within a node."""
     for tp in divisors(devices):
         for pp in divisors(devices // tp):
-            if pp <= max_pp and (data := devices // tp // pp) <= rows:
-                yield Mesh(pp=pp, dp=data, tp=tp)
-                sizes = divisors(math.gcd(data, experts))
-                in_node = max((ep for ep in sizes if ep * tp <= node_size), default=1)
-                yield from (Mesh(pp=pp, dp=data // ep, ep=ep, tp=tp) for ep in sorted({in_node, sizes[-1]} - {1}))
+            left = devices // tp // pp
+            data = max(count for count in divisors(left) if count <= rows)
+            if pp > max_pp or left // data > length:
+                continue
+            inner = {"cp": left // data, "tp": tp} if data < left else {"tp": tp}
+            yield Mesh(pp=pp, dp=data, **inner)
+            sizes = divisors(math.gcd(data, experts))
+            in_node = max((ep for ep in sizes if ep * tp <= node_size), default=1)
+            yield from (Mesh(pp=pp, dp=data // ep, ep=ep, **inner) for ep in sorted({in_node, sizes[-1]} - {1}))
 
 
 def _candidate(traced: Program, mesh: Mesh, rows: int) -> Candidate:
@@ -127,4 +133,4 @@ def _candidate(traced: Program, mesh: Mesh, rows: int) -> Candidate:
     if cost.peak_bytes > limit:
         raise ShardirError(f"it needs {format_bytes(cost.peak_bytes)} a device, and the limit is {format_bytes(limit)}")
     chosen = options_of(module)
-    return Candidate(mesh, cost.seconds, cost.peak_bytes, chosen.zero or 0, chosen.microbatches or 1)
+    return Candidate(mesh, cost.seconds, cost.peak_bytes, chosen.zero or 0, int(chosen.microbatches or 1))

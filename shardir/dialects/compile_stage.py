@@ -29,6 +29,8 @@ class CompileRecord:
     first_pass: tuple[str, ...] | None = None
     """The ops that need the whole batch, for which `pipeline` has added a first pass over the microbatches."""
     recomputed: bool = False
+    savings: dict[str, Any] | None = None
+    """What `fit-memory` chose and what that costs, for the report."""
     placed: bool = False
     rank: int | None = None
 

@@ -16,6 +16,7 @@ from shardir.dialects.dist.routing import CombineOp, DispatchOp, RouteOp
 from shardir.dialects.dist.schedule import ScheduleOp
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp
+from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import DistTensorType, MeshAttr
 from shardir.dialects.optim import Optim
 from shardir.dialects.sizes.syntax import ExprAttr
@@ -48,6 +49,7 @@ Dist = Dialect(
         SeedOp,
         ReshardOp,
         ScheduleOp,
+        TilesOp,
         *_COLLECTIVES,
         *_ROUTING,
         ShiftOp,

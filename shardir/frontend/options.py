@@ -12,7 +12,7 @@ import torch
 from shardir.dialects.dist.axes import axis_name
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError, did_you_mean
-from shardir.option_kinds import ModuleNames
+from shardir.option_kinds import AUTO, CountsByModule, ModuleNames
 from shardir.options import OPTIONS, Option, Options
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -45,7 +45,7 @@ def check_options(options: Options, model: torch.nn.Module, mesh: Mesh, *, train
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for name, value in options.given().items():
         option = OPTIONS[name]
-        if isinstance(option.kind, ModuleNames):
+        if isinstance(option.kind, ModuleNames | CountsByModule) and (name, value) != ("recompute", (AUTO,)):
             _check_globs(name, value, modules)
         if value and option.needs_axis and not mesh.axes_for(option.needs_axis):
             raise ShardirError(

@@ -4,20 +4,18 @@ from xdsl.passes import ModulePass
 
 from shardir.passes.attention.context_parallel import ContextParallel
 from shardir.passes.attention.expand_attention import ExpandAttention
+from shardir.passes.budget.fit_memory import FitMemory
 from shardir.passes.experts.dispatch_tokens import DispatchTokens
-from shardir.passes.overlapping.overlap import Overlap
-from shardir.passes.pipelining.pipeline import Pipeline
+from shardir.passes.lowering import LOWERING
 from shardir.passes.pipelining.stages import Stages
-from shardir.passes.resharding.lower_reshard import LowerReshard
-from shardir.passes.resharding.startup_reshard import StartupReshard
 from shardir.passes.sharding.insert_reshards import InsertReshards
 from shardir.passes.sharding.propagate import Propagate
+from shardir.passes.tiling.tile import Tile
 from shardir.passes.training.group_zero import GroupZero
-from shardir.passes.training.keep_unreduced import KeepUnreduced
 from shardir.passes.training.master_weights import MasterWeights
 from shardir.passes.training.recompute import Recompute
 
-PARTITIONING: tuple[type[ModulePass], ...] = (
+PLACING: tuple[type[ModulePass], ...] = (
     GroupZero,  # while only the inputs have layouts, since it moves the cuts of an uneven split
     ContextParallel,  # before propagate, which would gather the keys
     Propagate,
@@ -27,9 +25,8 @@ PARTITIONING: tuple[type[ModulePass], ...] = (
     Recompute,  # before insert-reshards, so that the repeated ops gather their weights again
     InsertReshards,
     ExpandAttention,  # before pipeline, while the backward can still reuse the forward's reshards
-    Pipeline,  # needs the reshards between stages, to cut there
-    KeepUnreduced,  # after pipeline, which has summed over the microbatches
-    StartupReshard,  # once no pass changes a state's layout any more
-    LowerReshard,
-    Overlap,
+    Tile,  # after insert-reshards, so that a split vocabulary's small reductions join the loop
 )
+"""Those up to the choices that `fit-memory` makes."""
+
+PARTITIONING = (*PLACING, FitMemory, *LOWERING)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import reduce
+from operator import or_
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -40,7 +42,9 @@ def describe(type_: Any) -> str:
         return " or ".join(map(str, get_args(type_)))
     if get_origin(type_) is tuple:
         return "a list"
-    return {bool: "true or false", int: "an integer", float: "a number"}.get(type_, "text")
+    return {bool: "true or false", int: "an integer", float: "a number", int | str: "an integer or auto"}.get(
+        type_, "text"
+    )
 
 
 def _configured(cls: type[ModulePass], text: str) -> ModulePass:
@@ -73,13 +77,15 @@ def _scan(pattern: re.Pattern[str], text: str, what: str, example: str) -> list[
 def _when_set(type_: Any) -> Any:
     if get_origin(type_) not in (Union, UnionType):
         return type_
-    return next(option for option in get_args(type_) if option is not NoneType)
+    return reduce(or_, (option for option in get_args(type_) if option is not NoneType))
 
 
 def _converted(items: list[str], type_: Any) -> Any:
     if get_origin(type_) is tuple:
         return tuple(_converted([item], _when_set(get_args(type_)[0])) for item in items)
     (item,) = items or (["true"] if type_ is bool else [])
+    if type_ == int | str:
+        return parse_quantity(item) if item[:1].isdigit() else item
     if type_ is bool:
         return bool(["false", "true", "0", "1"].index(item.lower()) % 2)
     if get_origin(type_) is Literal:

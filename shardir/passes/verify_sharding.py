@@ -23,10 +23,10 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.routing import is_ragged
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateWrite
+from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.dialects.module import body_ops, functions_of, return_of
+from shardir.dialects.module import functions_of, return_of
 from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, describe, splits_in
-from shardir.dialects.rules.op import assignment_for
 from shardir.dialects.rules.rule import Rule
 from shardir.dialects.verifier import verify_state
 from shardir.passes.pipelining.deadlock import check_progress
@@ -61,13 +61,6 @@ class VerifySharding(ModulePass):
                 check_progress(function, functions)
 
 
-def require_reshards(module: ModuleOp) -> None:
-    """For a pass that trusts every op's layouts, and would give a wrong program if one broke its rule."""
-    for op in body_ops(module):
-        if isinstance(op, RuledOp):
-            assignment_for(op)
-
-
 def _layouts(op: RuledOp) -> tuple[Layouts, Layouts]:
     return tuple(map(layout_of, op.tensors)), tuple(map(layout_of, op.results))
 
@@ -85,7 +78,7 @@ def _check_function(function: FuncOp) -> None:
             _check_exchange(op)
         elif isinstance(op, StateWrite):
             _check_not_partial(op, f"is written to @{op.symbol}")
-        elif isinstance(op, SendOp | RecvOp | ScheduleOp):
+        elif isinstance(op, SendOp | RecvOp | ScheduleOp | TilesOp):
             op.verify_()
 
 

@@ -26,9 +26,10 @@ from shardir.dialects.sizes import Symbol, upper_bound
 from shardir.dialects.sizes import estimate as at_examples
 from shardir.dialects.sizes.syntax import format_shape
 from shardir.passes.cost import Estimate
-from shardir.passes.cost.memory import KINDS, Usage
+from shardir.passes.cost.heap import KINDS, Usage
 from shardir.passes.cost.timing import TimedCall, transfer_seconds
 from shardir.passes.resharding import collectives_of
+from shardir.report.budget import budget_rows
 from shardir.report.experts import experts_line, first_pass_line
 from shardir.report.formatting import fold, format_bytes, format_seconds
 
@@ -53,6 +54,8 @@ class Facts:
     collectives: Table
     replicated: Table
     memory: Table
+    budget: Table
+    """It has no rows unless the limit took tiles or recomputation."""
     time: Table
     ranks: list[str]
     """A name for each kind of rank: one for each stage."""
@@ -72,9 +75,10 @@ def gather(estimate: Estimate) -> Facts:
         collectives=_collectives(estimate),
         replicated=_replicated(estimate.module),
         memory=_memory(estimate, ranks),
+        budget=Table("Memory budget", ("what", "chosen"), budget_rows(record_of(estimate.module).savings)),
         time=_time(estimate, ranks),
         ranks=ranks,
-        usage=_over_time(estimate.timing.ends[fullest], estimate.usage[fullest]),
+        usage=_over_time(estimate.timing.ends[fullest], estimate.memories[fullest].usage),
         spans=estimate.timing.spans,
         seconds=estimate.seconds,
     )
@@ -117,7 +121,7 @@ def _sizes_line(module: ModuleOp) -> dict[str, str]:
 
 
 def _rank_names(estimate: Estimate) -> list[str]:
-    ranks = estimate.trace.ranks
+    ranks = estimate.programs.ranks
     varying = [name for name in ranks[0] if any(coords[name] for coords in ranks)]
     return [", ".join(f"{name} = {coords[name]}" for name in varying) or "each rank" for coords in ranks]
 
@@ -130,7 +134,7 @@ def _tensors(estimate: Estimate) -> tuple[Table, list[Layout]]:
         for state in states
         if state.role == "parameter"
     ]
-    arguments = filter(is_tensor, estimate.trace.entry.args)
+    arguments = filter(is_tensor, estimate.programs.entry.args)
     entries += [(f"%{a.name_hint or f'arg{a.index}'}", tensor_of(a), None, "an input") for a in arguments]
     rows, layouts = [], []
     for name, ((_, tensor, slot, why), *others) in fold(entries, lambda entry: entry[0], lambda entry: entry[1:]):
@@ -149,12 +153,12 @@ def _why(state: StateOp) -> str:
 
 
 def _collectives(estimate: Estimate) -> Table:
-    runs = {op: n for op, n in estimate.timing.runs.items() if isinstance(op, ops.CollectiveOp | ExchangeOp)}
+    runs = {op: n for op, n in estimate.programs.runs.items() if isinstance(op, ops.CollectiveOp | ExchangeOp)}
     groups = fold(runs, lambda op: origin_of(op).module, lambda op: (op.name, _unstaged(op), _phase(op), _source(op)))
     timed = []
     for module, group in groups:
-        op, senders = group[0], [(estimate.trace.holders(layout_of(op.operands[0])), runs[op]) for op in group]
-        count = max(sum(n for ranks, n in senders if rank in ranks) for rank in range(len(estimate.trace.ranks)))
+        op, senders = group[0], [(estimate.programs.holders(layout_of(op.operands[0])), runs[op]) for op in group]
+        count = max(sum(n for ranks, n in senders if rank in ranks) for rank in range(len(estimate.programs.ranks)))
         size, sent = _sizes(op)
         seconds = count * transfer_seconds(op, estimate.cluster)
         figures = (str(count), format_bytes(size), format_bytes(count * sent), format_seconds(seconds))

@@ -49,6 +49,7 @@ def render_page(facts: Facts) -> str:
     schedule = schedule_picture(facts) if facts.spans else ""
     sections = (
         _section(facts.memory, "On the fullest rank, over one step.", memory_picture(facts)),
+        _section(facts.budget) if facts.budget.rows else "",
         _section(facts.time, "The numbers in the boxes are microbatches." if schedule else "", schedule),
         _section(
             facts.tensors,

@@ -10,7 +10,7 @@ from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import grid
-from shardir.passes.cost.memory import KINDS, Usage
+from shardir.passes.cost.heap import KINDS, Usage
 from shardir.report.facts import Facts
 from shardir.report.formatting import format_bytes, format_seconds
 

@@ -9,7 +9,14 @@ _WIDTH = 100
 
 def render_text(facts: Facts) -> str:
     summary = [f"{name + ':':<23}{_printable(value)}" for name, value in facts.summary.items()]
-    tables = (facts.tensors, facts.collectives, facts.replicated, facts.memory, facts.time)
+    tables = (
+        facts.tensors,
+        facts.collectives,
+        facts.replicated,
+        facts.memory,
+        *[facts.budget] * bool(facts.budget.rows),
+        facts.time,
+    )
     sections = [summary, *([table.title, *render_table(table)] for table in tables)]
     if len(facts.ranks) > 1 and facts.spans:
         sections.append(["Schedule (F forward, B backward)", *_schedule(facts)])

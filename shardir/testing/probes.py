@@ -95,7 +95,7 @@ def _expose(module: ModuleOp) -> list[OpResult]:
     end.operands = [Builder(end, probe.op).reshard(probe, _replicated(layout_of(probe))) for probe in probes]
     refresh_signature(function)
     set_convention(module, replace(convention_of(module), outputs=None, metrics=None, grad_norm=False))
-    set_options(module, replace(options_of(module), memory_limit=None, recompute=None))
+    set_options(module, replace(options_of(module), memory_limit=None, recompute=None, tiles=None))
     return probes
 
 

@@ -1,6 +1,7 @@
 """`shardir-calibrate`: measures the machines at hand, and writes a file for `cluster=`."""
 
 import argparse
+import copy
 import json
 import os
 import statistics
@@ -8,16 +9,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
+from shardir.api.parallelize import parallelize
 from shardir.backend.comm.interface import CommGroup
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.files import write_atomically
-from shardir.passes.cost import Cluster
+from shardir.passes.cost import Cluster, estimate
 from shardir.runtime.distributed.world import connect
 
 
@@ -57,7 +61,8 @@ def measure() -> Cluster:
     else:
         name, memory = "cpu", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // node_size
     figures = {"base": "h100", "name": f"calibrated {name}", "memory": memory, "node_size": node_size}
-    return Cluster.of(bench.world.all_gather_object(figures | bench.compute() | bench.links())[0])
+    kernels = Cluster.of(bench.world.all_gather_object(figures | bench.compute() | bench.links())[0])
+    return replace(kernels, **bench.world.all_gather_object(bench.small_steps(kernels))[0])
 
 
 class _Bench:
@@ -69,14 +74,60 @@ class _Bench:
         self.side = 4096 if self.on_gpu else 512
 
     def compute(self) -> dict[str, float]:
-        large, other, small = (torch.ones(count, device=self.device) for count in (self.elements, self.elements, 64))
+        large, other = (torch.randn(self.elements // 1024, 1024, device=self.device) for _ in range(2))
+        bandwidth, flops = 3 * large.nbytes / self.seconds(lambda: large + other, repeats=10), self.flops(torch.float32)
+        nonlinear = (lambda x: x.log_softmax(1), torch.tanh, F.silu, lambda x: F.rms_norm(x, [1024]))
+        nonlinear_seconds = self.seconds(lambda: [function(large).shape for function in nonlinear], repeats=3)
         return {
             "half_flops": self.flops(torch.bfloat16),
-            "single_flops": self.flops(torch.float32),
+            "single_flops": flops,
             "double_flops": self.flops(torch.float64),
-            "memory_bandwidth": 3 * large.nbytes / self.seconds(lambda: large + other, repeats=10),
-            "launch": self.seconds(lambda: (small * 2.0).sum(0), repeats=500) / 2,
+            "memory_bandwidth": bandwidth,
+            "nonlinear_share": 2 * len(nonlinear) * large.nbytes / nonlinear_seconds / bandwidth,
+            "attention_share": self.attention_share(),
+            "update_share": self.update_bandwidth() / bandwidth,
+            "repacking": self.repacking(flops, bandwidth),
         }
+
+    def attention_share(self) -> float:
+        """Causal, forward and backward, in the dtype that the device would train in."""
+        dtype, length = (torch.bfloat16, 2048) if self.on_gpu else (torch.float32, 256)
+        q = torch.randn(2, 8, length, 128 if self.on_gpu else 32, device=self.device, dtype=dtype, requires_grad=True)
+        seconds = self.seconds(
+            lambda: torch.autograd.grad(F.scaled_dot_product_attention(q, q, q, is_causal=True), q, q)
+        )
+        return 3.5 * 2 * q.numel() * length / seconds / self.flops(dtype)
+
+    def update_bandwidth(self) -> float:
+        """AdamW reads four tensors and writes three."""
+        parameter = torch.nn.Parameter(torch.ones(4 * self.elements, device=self.device))
+        parameter.grad = torch.ones_like(parameter)
+        return 7 * parameter.nbytes / self.seconds(torch.optim.AdamW([parameter], fused=True).step)
+
+    def repacking(self, flops: float, bandwidth: float) -> float:
+        """From what products of few rows take beyond their roofline, with more weights than the caches hold."""
+        weights, rows = (
+            torch.ones(32, self.side, self.side, device=self.device),
+            torch.ones(16, self.side, device=self.device),
+        )
+        seconds = self.seconds(lambda: [rows @ weight.T for weight in weights])
+        reading = weights.nbytes / bandwidth
+        return max(seconds - max(2 * len(rows) * weights.numel() / flops, reading), 0) / reading
+
+    def small_steps(self, cluster: Cluster) -> dict[str, float]:
+        """`launch` and `overhead`, from real steps of two depths whose kernels have next to nothing to do."""
+        extra, launches = list[float](), list[float]()
+        for depth in (1, 24):
+            layers = (torch.nn.Linear(32, 32), torch.nn.LayerNorm(32), torch.nn.SiLU())
+            model = torch.nn.Sequential(*(copy.deepcopy(layer) for _ in range(depth) for layer in layers))
+            batch, optimizer = torch.randn(8 * self.mesh.size, 32), torch.optim.AdamW(model.parameters())
+            with parallelize(model, batch, Mesh(dp=self.mesh.size), optimizer=optimizer, loss=_mean_square) as step:
+                seconds = self.seconds(partial(step, batch), repeats=8)
+                free, unit = (estimate(step.program.module, replace(cluster, launch=x)).seconds for x in (0.0, 1.0))
+            extra.append(seconds - free)
+            launches.append(unit - free)
+        launch = max((extra[1] - extra[0]) / (launches[1] - launches[0]), 0.0)
+        return {"launch": launch, "overhead": max(extra[0] - launch * launches[0], 0.0)}
 
     def flops(self, dtype: torch.dtype) -> float:
         matrix = torch.randn(self.side, self.side, device=self.device).to(dtype)
@@ -128,6 +179,10 @@ class _Bench:
         if self.on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter()
+
+
+def _mean_square(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
+    return model(batch).square().mean()
 
 
 if __name__ == "__main__":

@@ -28,6 +28,13 @@ def test_parallelize_evaluate_and_resume_with_each_back_end(backend, device, tmp
     assert device == "cpu" or "without CUDA graphs" not in caplog.text
 
 
+@pytest.mark.parametrize("backend", ["eager", "cudagraphs"])
+def test_tiles_and_recomputation_by_tensor(backend, device, tmp_path):
+    options = dict(tiles=3, recompute="auto", cluster={"base": "h100", "memory": 1})
+    step = whole_job(Mesh(dp=1), tmp_path, device=device, backend=backend, **options)
+    assert "dist.tiles" in str(step.program) and "shardir.savings" in str(step.program)
+
+
 def test_parallelize_a_model_and_a_batch_that_are_on_the_device(device):
     def batch():
         return tuple(tensor.to(device) for tensor in tokens())

@@ -1,6 +1,6 @@
 // RUN: shardir-opt %s --plan=memory_limit=8MB | filecheck %s --check-prefix=ROOMY
 // RUN: shardir-opt %s --plan=memory_limit=4MB | filecheck %s --check-prefix=TIGHT
-// RUN: shardir-opt %s --plan=memory_limit=3MB | filecheck %s --check-prefix=TIGHTEST
+// RUN: shardir-opt %s --plan=memory_limit=2MB | filecheck %s --check-prefix=TIGHTEST
 // RUN: not shardir-opt %s --plan=plan=best 2>&1 | filecheck %s --check-prefix=UNKNOWN
 
 // ZeRO is off until memory needs it, and then has the lowest stage that fits.

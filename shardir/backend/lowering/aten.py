@@ -11,21 +11,13 @@ from shardir.backend.lowering.auxiliary import STATISTICS, stays_between_kernels
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.backend.lowering.randomness import emit_random_op
 from shardir.backend.lowering.schemas import KernelCall, call_of, find, parameters_of
+from shardir.dialects.aten.kernels import ACCUMULATE, TAKE_ANY_STRIDES
 from shardir.dialects.aten.op import AtenOp, CallOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.sizes import Symbolic, is_static
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.kernels import Overload, binding_of, schema_of
-
-_TAKE_ANY_STRIDES = frozenset(
-    {"mm", "bmm", "addmm", "cat", "stack", "sum", "mean", "amax", "amin", "embedding", "index", "index_select"}
-    | {"gather", "where", "slice_backward", "constant_pad_nd", "convolution", "convolution_backward"}
-)
-"""With the pointwise ops. Some others silently assume contiguous operands, which the IR does not promise."""
-
-_ACCUMULATE = frozenset({"addmm", "scatter_add", "index_add"})
-"""Out of place, these begin by copying their first operand."""
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 _HALF = ("f16", "bf16")
@@ -44,9 +36,9 @@ def call_kernel(e: Emitter, op: AtenOp) -> Lowered:
             e.share(result, op.operands[0])
     elif torch.Tag.pointwise in call.overload.tags and len(op.results) == 1:
         return _pointwise(e, op, name, call)
-    elif name in _ACCUMULATE and _is_spare(e, op, op.operands[0]) and call.args[0] is op.operands[0]:
+    elif name in ACCUMULATE and _is_spare(e, op, op.operands[0]) and call.args[0] is op.operands[0]:
         return e.method(f"{name}_", e[op.operands[0]], *call.args[1:], **call.kwargs)
-    elif name not in _TAKE_ANY_STRIDES:
+    elif name not in TAKE_ANY_STRIDES:
         call = call._replace(args=_contiguous(e, call.args))
     if op.name in STATISTICS and e.env.device.type == "cuda":
         call = _with_wide_statistics(e, op, call)

@@ -3,6 +3,6 @@
 from shardir.cluster import Cluster
 from shardir.passes.cost.communication import reshard_seconds
 from shardir.passes.cost.compute import op_seconds
-from shardir.passes.cost.estimates import Estimate, cluster_of, estimate
+from shardir.passes.cost.estimates import Estimate, cluster_of, estimate, room_of
 
-__all__ = ["Cluster", "Estimate", "cluster_of", "estimate", "op_seconds", "reshard_seconds"]
+__all__ = ["Cluster", "Estimate", "cluster_of", "estimate", "op_seconds", "reshard_seconds", "room_of"]

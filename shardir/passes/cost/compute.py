@@ -1,14 +1,18 @@
 """An op's time by the roofline: the slower of its arithmetic and its memory traffic, on the busiest rank."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
+
+from xdsl.ir import Operation
 
 from shardir.cluster import Cluster
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.types import Tensor, tensor_of
+from shardir.dialects.optim import FusedUpdateOp
 from shardir.dialects.sizes import estimate
 from shardir.passes.cost.attention import computed_share
 
@@ -24,6 +28,17 @@ def op_seconds(op: RuledOp, cluster: Cluster, layouts: Sequence[Layout] | None =
     return _seconds(type(op), tuple(tensors), len(op.results), share, cluster)
 
 
+def update_seconds(op: FusedUpdateOp, cluster: Cluster) -> float:
+    """It reads the gradients, and reads and writes the rest."""
+    traffic = sum(tensor_of(value).bytes for value in (*op.operands[: op.first_shared], *op.results))
+    return cluster.launch + traffic / (cluster.memory_bandwidth * cluster.update_share)
+
+
+def is_product(op: Operation) -> bool:
+    """Whether an op contracts two operands, so that arithmetic can bound it."""
+    return isinstance(op, AtenOp) and op.name.removeprefix("aten.") in _FLOPS
+
+
 @cache
 def _seconds(kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, share: float, cluster: Cluster) -> float:
     if not issubclass(kind, AtenOp):  # an optimizer's update, which shares its launch with its neighbours
@@ -35,7 +50,9 @@ def _seconds(kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, sha
     traffic = sum(tensor.bytes for tensor in tensors)
     if name in _LOOKUPS:
         traffic -= max(tensors[0].bytes - tensors[-results].bytes, 0)
-    return cluster.launch + max(flops / cluster.flops(tensors[0].dtype), traffic / cluster.memory_bandwidth)
+    rate = cluster.flops(tensors[0].dtype) * (cluster.attention_share if name.startswith("att") else 1)
+    streaming = traffic / (cluster.memory_bandwidth * (cluster.nonlinear_share if _NONLINEAR.search(name) else 1))
+    return cluster.launch + max(flops / rate, streaming) + (cluster.repacking * streaming if flops else 0)
 
 
 def _first_shard(tensor: Tensor) -> Shape:
@@ -60,6 +77,7 @@ _FLOPS: dict[str, Callable[[Shapes, Shapes], float]] = {
     "bmm": _product,
     "expert_mm": _product,
     "expert_outer": lambda inputs, _: 2 * math.prod(inputs[0]) * inputs[1][-1],
+    "addmm": lambda inputs, outputs: _product(inputs[1:], outputs),
     "attention": lambda inputs, _: _attention(inputs[0], inputs[1]),
     "attention_backward": lambda inputs, _: 2.5 * _attention(inputs[1], inputs[2]),
     "convolution": lambda inputs, outputs: _convolution(outputs[0], inputs[1]),
@@ -68,6 +86,9 @@ _FLOPS: dict[str, Callable[[Shapes, Shapes], float]] = {
     ),
 }
 """The ops that arithmetic can bound. Memory traffic bounds all others."""
+
+_NONLINEAR = re.compile("softmax|norm|silu|gelu|sigmoid|tanh|^(exp|log|sin|cos|erf)$")
+"""Ops that evaluate a transcendental function, or go over each row more than once."""
 
 _LOOKUPS = frozenset({"embedding", "gather", "index", "index_select", "nll_loss_forward"})
 """Ops that read only as much of their first operand as they give."""

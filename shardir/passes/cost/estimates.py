@@ -1,7 +1,6 @@
 """What one step of a compiled program is predicted to take."""
 
 from functools import cached_property
-from itertools import chain
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -10,14 +9,16 @@ from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
-from shardir.dialects.module import return_of
+from shardir.dialects.module import mesh_of, return_of
 from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
 from shardir.passes.cost.communication import collective_cost
-from shardir.passes.cost.memory import KINDS, Usage, usage_over_step
+from shardir.passes.cost.heap import KINDS, Usage
+from shardir.passes.cost.memory import RankMemory
+from shardir.passes.cost.programs import Programs
 from shardir.passes.cost.timing import Timing
-from shardir.passes.cost.trace import UnrolledStep
 from shardir.passes.resharding import Collective, bytes_sent, plan
 
 
@@ -25,21 +26,21 @@ class Estimate:
     """Each figure is worked out when it is first asked for, so the module must not change until then."""
 
     def __init__(self, module: ModuleOp, cluster: Cluster) -> None:
-        self.module, self.cluster, self.trace = module, cluster, UnrolledStep(module)
+        self.module, self.cluster, self.programs = module, cluster, Programs(module)
+
+    @cached_property
+    def memories(self) -> list[RankMemory]:
+        """For each of the ranks that stand for all."""
+        return [RankMemory(program) for program in self.programs.local]
 
     @cached_property
     def timing(self) -> Timing:
-        return Timing(self.trace, self.trace.entry, self.cluster)
-
-    @cached_property
-    def usage(self) -> list[list[list[Usage]]]:
-        """For each of the trace's ranks, and each event of the step."""
-        return [usage_over_step(self.module, self.trace, coords) for coords in self.trace.ranks]
+        return Timing(self.programs, self.memories, self.cluster)
 
     @cached_property
     def epilogue(self) -> list[tuple[Collective, str]]:
         """The collectives that gather the results on every rank, each with its dtype."""
-        results = (tensor_of(value) for value in return_of(self.trace.entry).operands if is_tensor(value))
+        results = (tensor_of(value) for value in return_of(self.programs.entry).operands if is_tensor(value))
         return [
             (step, dtype)
             for shape, dtype, layout in results
@@ -49,11 +50,11 @@ class Estimate:
     @property
     def seconds(self) -> float:
         gathering = sum(sum(collective_cost(step, dtype, self.cluster)) for step, dtype in self.epilogue)
-        return max(clock.now for clock in self.timing.clocks) + gathering
+        return max(clock.now for clock in self.timing.clocks) + gathering + self.cluster.overhead
 
     @cached_property
     def peaks(self) -> list[Usage]:
-        return [max(chain.from_iterable(events), key=sum) for events in self.usage]
+        return [memory.peak for memory in self.memories]
 
     @property
     def memory(self) -> dict[str, int]:
@@ -66,9 +67,10 @@ class Estimate:
 
     def bytes_sent(self, rank: int) -> float:
         """What one rank sends in a step. Reductions count as a ring would send them."""
-        steps = [(op, runs) for op, runs in self.timing.runs.items() if isinstance(op, CollectiveOp)]
-        within = sum(bytes_sent(op, rank, microbatch) for op, runs in steps for microbatch in range(runs))
-        within += sum(runs * op.sent_bytes for op, runs in self.timing.runs.items() if isinstance(op, ExchangeOp))
+        count = mesh_of(self.module).size_of(MICROBATCH_AXIS)
+        collectives = [(op, runs) for op, runs in self.programs.runs.items() if isinstance(op, CollectiveOp)]
+        within = sum(bytes_sent(op, rank, run % count) for op, runs in collectives for run in range(runs))
+        within += sum(runs * op.sent_bytes for op, runs in self.programs.runs.items() if isinstance(op, ExchangeOp))
         return within + sum(step.sent(rank) * ITEM_SIZES[dtype] for step, dtype in self.epilogue)
 
 
@@ -77,10 +79,16 @@ def cluster_of(module: ModuleOp) -> Cluster:
     return Cluster.of(options_of(module).cluster)
 
 
+def room_of(module: ModuleOp) -> int:
+    """The bytes that a device may use: `memory_limit`, or else all that it has."""
+    return options_of(module).memory_limit or int(cluster_of(module).memory)
+
+
 def estimate(module: ModuleOp, cluster: Cluster | None = None) -> Estimate:
     """Predicts the time and memory of a program for all ranks, once `insert-reshards` has run.
 
-    Reshards that are not lowered yet count as blocking.
+    It costs the program that each stage's first rank really runs, after `localize` and `fuse`. Reshards that are not
+    lowered yet count as blocking.
     """
     if is_localized(module):
         raise ShardirError("costs are predicted from the program for all ranks; leave out localize")

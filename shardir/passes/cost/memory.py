@@ -1,207 +1,168 @@
-"""A rank's memory over the step, by liveness: a buffer lives until the last use of any view of it."""
+"""One rank's memory over the step."""
 
-from __future__ import annotations
-
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from collections.abc import Sequence
+from itertools import chain
 from operator import add
+from typing import NamedTuple
 
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
-from shardir.dialects.dist.mesh import Coords
-from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.schedule import ScheduleOp
-from shardir.dialects.dist.state import LoadOp, StoreOp
-from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
+from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import return_of, states_of
-from shardir.dialects.optim import UpdateOp
-from shardir.passes.cost.trace import Event, UnrolledStep
+from shardir.dialects.optim import FusedUpdateOp
+from shardir.passes.cost import footprints
+from shardir.passes.cost.heap import (
+    ACTIVATIONS,
+    BUFFERS,
+    KINDS,
+    MASTERS,
+    OPTIMIZER,
+    PARAMETERS,
+    Allocation,
+    Heap,
+    Storage,
+    Usage,
+    lasting,
+)
+from shardir.passes.cost.programs import LocalProgram, largest_bytes
+from shardir.passes.fusion.constants import constant_ops
 
-KINDS = ("parameters", "buffers", "masters", "optimizer", "gradients", "activations", "gathered")
-Usage = tuple[int, ...]
-"""Bytes, for each of `KINDS`."""
-
-_PARAMETERS, _BUFFERS, _MASTERS, _OPTIMIZER, _GRADIENTS, _ACTIVATIONS, _GATHERED = range(len(KINDS))
-_ROLES = {"parameter": _PARAMETERS, "buffer": _BUFFERS, "constant": _BUFFERS, "master": _MASTERS}
-_ROLES["captured"] = _BUFFERS
-
-
-@dataclass(eq=False)
-class _Buffer:
-    bytes: int = 0
-    """None are counted for memory that outlives the function: state, and what its caller still needs."""
-    kind: int = _ACTIVATIONS
-    last_use: int = -1
-
-
-def usage_over_step(module: ModuleOp, trace: UnrolledStep, coords: Coords) -> list[list[Usage]]:
-    """The memory in use during each event of the entry function: one figure, or for a call several in a row."""
-    held = [0] * len(KINDS)
-    for state in states_of(module).values():
-        if layout_of(state.type).holds(coords):
-            held[_ROLES.get(state.role, _OPTIMIZER)] += state.tensor.bytes
-    held[_ACTIVATIONS] = sum(_size(argument, coords) for argument in trace.entry.args)
-    walk = _Walk(trace, coords, _gradients(trace), held)
-    walk.run(trace.entry, [_Buffer() for _ in trace.entry.args])
-    return walk.samples
+_ROLES = {"parameter": PARAMETERS, "buffer": BUFFERS, "constant": BUFFERS, "captured": BUFFERS, "master": MASTERS}
+_SCALARS = 1024
+"""Bytes for the numbers that the IR does not show, such as the last step's loss and the kernels' constants."""
+_PRODUCTS = ("aten.mm", "aten.bmm")
 
 
-class _Walk:
-    """One run of one function."""
+class _Run(NamedTuple):
+    """One run of a function, for callers that give up the same arguments."""
 
-    def __init__(self, trace: UnrolledStep, coords: Coords, gradients: set[SSAValue], live: Sequence[int]) -> None:
-        self.trace, self.coords, self.gradients, self.live = trace, coords, gradients, list(live)
-        self.samples: list[list[Usage]] = []
-        self.buffers: dict[Hashable, _Buffer] = {}
-        self.last_uses: dict[Hashable, int] = {}
-        self.expiring = defaultdict[int, list[_Buffer]](list)
-        self.callees: dict[object, tuple[list[Usage], list[_Buffer], list[_Buffer]]] = {}
-        self.position = 0
+    growth: list[list[Usage]]
+    """During each op, since the function began. A call has several figures in a row."""
+    arguments: list[Storage]
+    results: list[Storage]
 
-    def run(self, function: FuncOp, arguments: Sequence[_Buffer], dropped: Sequence[bool] = ()) -> list[_Buffer]:
-        """Gives the results' buffers. The caller has no use for those that are `dropped`."""
-        *events, end = self.trace.events(function)
-        kept = {key for key, drop in zip_longest(end.inputs, dropped) if not drop}
-        self.last_uses = {key: i for i, event in enumerate(events) for key in event.inputs}
-        self.last_uses |= dict.fromkeys(kept, len(events))
-        self._bind(function.args, arguments)
-        for self.position, event in enumerate(events):
-            self._bind(event.outputs, self._results(event))
-            if len(self.samples) == self.position:
-                self.samples.append([tuple(self.live)])
-            for buffer in self.expiring.pop(self.position, ()):
-                if buffer.last_use == self.position:
-                    self.live[buffer.kind] -= buffer.bytes
-        self.samples.append([tuple(self.live)])
-        return [self.buffers[key] if key in kept else _Buffer() for key in end.inputs]
 
-    def _bind(self, keys: Sequence[Hashable], buffers: Sequence[_Buffer]) -> None:
-        for key, buffer in zip(keys, buffers, strict=True):
-            self.buffers[key] = buffer
-            self._keep(buffer, self.last_uses.get(key, self.position))
+class RankMemory:
+    def __init__(self, program: LocalProgram) -> None:
+        self.program, self.gradients = program, _gradients(program)
+        self.constants = set(constant_ops(program.module))
+        """The ops that the back end runs once, before the first step."""
+        self.copied: dict[Operation, int] = {}
+        """The bytes that each op copies, to make an operand contiguous or to fill a bucket."""
+        self._runs: dict[object, _Run] = {}
+        held = self._held()
+        run = self._run(program.entry, [lasting(argument) for argument in program.entry.args])
+        self.usage = [[tuple(map(add, held, growth)) for growth in samples] for samples in run.growth]
+        """During each op of the entry function."""
 
-    def _keep(self, buffer: _Buffer, until: int) -> None:
-        if until > buffer.last_use:
-            buffer.last_use = until
-            self.expiring[until].append(buffer)
+    @property
+    def peak(self) -> Usage:
+        return max(chain.from_iterable(self.usage), key=sum)
 
-    def _results(self, event: Event) -> Sequence[_Buffer]:
-        op, inputs = event.op, [self.buffers[key] for key in event.inputs]
+    def _held(self) -> list[int]:
+        held = [0] * len(KINDS)
+        for state in states_of(self.program.module).values():
+            held[_ROLES.get(state.role, OPTIMIZER)] += state.tensor.bytes
+        kept = (value for op in self.constants for value in op.results if not isinstance(op, LoadOp))
+        read = {_base(value) for value in kept if any(use.operation not in self.constants for use in value.uses)}
+        computed = [value for value in read if not isinstance(value.owner, LoadOp)]
+        held[ACTIVATIONS] = _SCALARS + sum(map(largest_bytes, (*self.program.entry.args, *computed)))
+        return held
+
+    def _run(self, function: FuncOp, arguments: list[Storage]) -> _Run:
+        block = function.body.block
+        heap, buckets, growth = Heap(block, self.gradients), dict[Operation, Allocation](), list[list[Usage]]()
+        heap.bind(block.args, arguments)
+        for op in block.ops:
+            if isinstance(op, CallOp):
+                growth.append(self._call(heap, op))
+            else:
+                heap.bind(op.results, self._results(heap, op, buckets))
+                growth.append([tuple(heap.live)])
+            self.copied[op] = heap.copied
+            heap.advance()
+        return _Run(growth, arguments, [heap[value] for value in return_of(function).operands])
+
+    def _results(self, heap: Heap, op: Operation, buckets: dict[Operation, Allocation]) -> Sequence[Storage]:
+        if op in self.constants or isinstance(op, LoadOp):
+            return [lasting(result) for result in op.results]
         if isinstance(op, AtenOp):
-            if op.definition.view:
-                return inputs[:1] * len(op.results)
-            return self._reused(op, inputs) if _is_elementwise(op) else [self._new(result) for result in op.results]
-        if isinstance(op, LoadOp | UpdateOp | ops.SendOp):
-            return [_Buffer() for _ in op.results]
-        if isinstance(op, ops.WaitOp | ops.SliceOp | ScheduleOp):
-            return inputs[: len(op.results)]
-        if isinstance(op, CallOp):
-            return self._call(op, event, inputs)
-        if isinstance(op, ExchangeOp):
-            return self._exchange(op, event)
+            return _in_bucket(heap, op, buckets) or footprints.of_aten(heap, op)
+        if isinstance(op, FusedUpdateOp):
+            return footprints.of_update(heap, op)
         if isinstance(op, ops.CommunicationOp):
-            return self._collective(op, event, inputs)
-        return self._reused(op, inputs)
+            return footprints.of_communication(heap, op, buckets.get(op))
+        if isinstance(op, ops.CollectiveOp):
+            return footprints.of_local_collective(heap, op)
+        if isinstance(op, ExchangeOp):
+            return footprints.of_exchange(heap, op)
+        return [heap.new(result) for result in op.results]
 
-    def _reused(self, op: Operation, inputs: Sequence[_Buffer]) -> list[_Buffer]:
-        """A lone result takes the place of an operand of its size that nothing reads afterwards."""
-        if len(op.results) == 1 and (size := _size(op.results[0], self.coords)):
-            for buffer in inputs:
-                if buffer.bytes == size and buffer.last_use == self.position:
-                    return [buffer]
-        return [self._new(result) for result in op.results]
+    def _call(self, heap: Heap, op: CallOp) -> list[Usage]:
+        """The callee frees, and may overwrite, the operands that the caller has no more use for."""
+        outer, callee = [heap[operand] for operand in op.operands], self.program.callee(op)
+        numbers = {allocation: index for index, (allocation, _, _) in enumerate(outer)}
+        given = {a: (a.bytes, a.kind) if a.last_use == heap.position else () for a in numbers}
+        key = callee, *((numbers[a], given[a], strides, dense) for a, strides, dense in outer)
+        if key not in self._runs:
+            inner = {allocation: Allocation(*gift) for allocation, gift in given.items()}
+            run = self._run(callee, [storage._replace(allocation=inner[storage.allocation]) for storage in outer])
+            self._runs[key] = run._replace(growth=[_outline(run.growth)])
+        (growth,), arguments, results = self._runs[key]
+        samples = [tuple(map(add, heap.live, usage)) for usage in growth]
+        same = {inner.allocation: storage.allocation for inner, storage in zip(arguments, outer, strict=True)}
+        for allocation, _, _ in results:
+            if allocation not in same:
+                same[allocation] = heap.allocate(allocation.bytes, allocation.kind)
+        heap.bind(op.results, [storage._replace(allocation=same[storage.allocation]) for storage in results])
+        return samples
 
-    def _collective(self, op: ops.CommunicationOp, event: Event, inputs: Sequence[_Buffer]) -> list[_Buffer]:
-        if isinstance(op, ops.AllReduceOp) and len(inputs) == 1:
-            return self._reused(op, inputs)
-        done = max(self.last_uses.get(key, 0) for key in event.outputs) if op.is_async else self.position
-        if len(inputs) == 1:
-            self._keep(inputs[0], done)
-        if isinstance(op, ops.ReduceScatterOp | ops.AllToAllOp):  # the parts are packed in the order of the ranks
-            packed = sum(_size(operand, self.coords) for operand in op.operands)
-            self._keep(self._allocate(_Buffer(packed, self._kind(op.results[0]))), done)
-        bucket = _Buffer(sum(_size(result, self.coords) for result in op.results), self._kind(op.results[0]))
-        return [_Buffer() if len(inputs) == 1 and _is_stored(op.results[0]) else self._allocate(bucket)] * len(
-            op.results
-        )
 
-    def _exchange(self, op: ExchangeOp, event: Event) -> list[_Buffer]:
-        """What it sends is packed into a buffer of its own."""
-        done = max(self.last_uses.get(key, 0) for key in event.outputs) if op.is_async else self.position
-        if op.axes:
-            self._keep(self._allocate(_Buffer(_size(op.operands[0], self.coords))), done)
-        return [self._new(result) for result in op.results]
-
-    def _call(self, op: CallOp, event: Event, inputs: Sequence[_Buffer]) -> list[_Buffer]:
-        if not any(_size(value, self.coords) for value in (*op.operands, *op.results)):
-            return [_Buffer() for _ in op.results]
-        given = tuple((b.bytes, b.kind) if b.last_use == self.position else None for b in inputs)
-        dropped = tuple(key not in self.last_uses for key in event.outputs)
-        if (op, given, dropped) not in self.callees:
-            copies = {b: _Buffer(*gift) if gift else _Buffer() for b, gift in zip(inputs, given, strict=True)}
-            inner = _Walk(self.trace, self.coords, self.gradients, [0] * len(KINDS))
-            results = inner.run(self.trace.callee(op), arguments := [copies[b] for b in inputs], dropped)
-            self.callees[op, given, dropped] = _outline(inner.samples), arguments, results
-        growth, arguments, results = self.callees[op, given, dropped]
-        self.samples.append([tuple(map(add, self.live, usage)) for usage in growth])
-        outer = dict(zip(arguments, inputs, strict=True))
-        outer |= {b: self._allocate(replace(b, last_use=-1)) for b in dict.fromkeys(results) if b not in outer}
-        return [outer[buffer] for buffer in results]
-
-    def _new(self, value: SSAValue) -> _Buffer:
-        is_written_in_place = isinstance(value.owner, Operation) and value.owner.name == "aten.to" and _is_stored(value)
-        return self._allocate(_Buffer(0 if is_written_in_place else _size(value, self.coords), self._kind(value)))
-
-    def _allocate(self, buffer: _Buffer) -> _Buffer:
-        self.live[buffer.kind] += buffer.bytes
-        return buffer
-
-    def _kind(self, value: SSAValue) -> int:
-        if value in self.gradients:
-            return _GRADIENTS
-        return _GATHERED if isinstance(value.owner, ops.AllGatherOp) else _ACTIVATIONS
+def _in_bucket(heap: Heap, op: AtenOp, buckets: dict[Operation, Allocation]) -> list[Storage] | None:
+    """A product whose only user is a bucket's all-reduce writes into that bucket, which exists from then on."""
+    user = op.results[0].get_user_of_unique_use() if op.name in _PRODUCTS else None
+    if not isinstance(user, ops.AllReduceOp) or len(user.operands) == 1:
+        return None
+    if user not in buckets:
+        buckets[user] = heap.allocate(sum(map(largest_bytes, user.operands)), heap.kind_of(op.results[0]))
+    return [lasting(op.results[0])._replace(allocation=buckets[user], dense=False)]
 
 
 def _outline(samples: list[list[Usage]]) -> list[Usage]:
-    """Shortens a list of memory figures, by keeping only the highest in each of a few stretches."""
+    """The fullest figure of each of a few stretches."""
     flat = list(chain.from_iterable(samples))
     length = -(-len(flat) // 16)
     return [max(flat[start : start + length], key=sum) for start in range(0, len(flat), length)]
 
 
-def _size(value: SSAValue, coords: Coords) -> int:
-    return tensor_of(value).max_bytes if is_tensor(value) and layout_of(value).holds(coords) else 0
+def _base(value: SSAValue) -> SSAValue:
+    while isinstance(op := value.owner, AtenOp) and op.definition.view:
+        value = op.operands[0]
+    return value
 
 
-def _is_elementwise(op: AtenOp) -> bool:
-    return op.definition.rule.__module__.endswith(".pointwise") and op.name != "aten.to"
-
-
-def _is_stored(value: SSAValue) -> bool:
-    users = [use.operation for use in value.uses]
-    return any(isinstance(u, StoreOp) or (isinstance(u, ops.WaitOp) and _is_stored(u.results[0])) for u in users)
-
-
-def _gradients(trace: UnrolledStep) -> set[SSAValue]:
+def _gradients(program: LocalProgram) -> set[SSAValue]:
     """The optimizer's gradients, and the values that they are views, sums, casts or reshards of."""
-    found, pending = set[SSAValue](), [op.gradient for op in trace.entry.body.block.ops if isinstance(op, UpdateOp)]
+    updates = (op for op in program.entry.body.block.ops if isinstance(op, FusedUpdateOp))
+    found, pending = set[SSAValue](), [row[1] for op in updates for row in op.rows]
+    calls: dict[object, list[CallOp]] = {}
+    for call in (op for op in program.module.walk() if isinstance(op, CallOp)):
+        calls.setdefault(program.callee(call).body.block, []).append(call)
     while pending:
-        if (value := pending.pop()) in found or not isinstance(value, OpResult):
+        if (value := pending.pop()) in found:
             continue
         found.add(value)
-        op = value.op
-        if isinstance(op, ScheduleOp | CallOp):
-            end = return_of(op.body if isinstance(op, ScheduleOp) else trace.callee(op))
-            pending.append(end.operands[value.index])
-        elif isinstance(op, ops.CollectiveOp | ReshardOp):
-            pending.append(op.operands[value.index])
-        elif isinstance(op, AtenOp) and (op.definition.view or op.name in ("aten.to", "aten.add")):
-            pending += op.operands
+        op = value.owner
+        if not isinstance(value, OpResult):
+            pending += [call.operands[value.index] for call in calls.get(op, ())]  # pyright: ignore
+        elif isinstance(op, CallOp):
+            pending.append(return_of(program.callee(op)).operands[value.index])
+        elif isinstance(op, ops.CollectiveOp):
+            pending += op.operands[value.index : value.index + 1]
+        elif isinstance(op, AtenOp) and (op.definition.view or op.name in ("aten.to", "aten.add", "aten.addmm")):
+            pending += op.operands[:1] if op.name == "aten.addmm" else op.operands
     return found

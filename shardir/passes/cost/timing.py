@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,16 +11,18 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
 from shardir.cluster import Cluster
-from shardir.dialects.aten.op import RuledOp
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.attributes import from_attr
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.schedule import is_partial_in_time
-from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.passes.cost.communication import collective_cost, exchange_cost
-from shardir.passes.cost.compute import op_seconds
-from shardir.passes.cost.trace import Event, UnrolledStep
-from shardir.passes.resharding import collectives_of, plan
+from shardir.dialects.dist.types import layout_of, tensor_of
+from shardir.dialects.optim import FusedUpdateOp
+from shardir.passes.cost.communication import collective_cost, exchange_cost, reshard_seconds
+from shardir.passes.cost.compute import op_seconds, update_seconds
+from shardir.passes.cost.memory import RankMemory
+from shardir.passes.cost.programs import Programs, sends
+from shardir.passes.resharding import collectives_of
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Clock:
 
 
 class TimedCall(NamedTuple):
-    """One call of a function, on one of the trace's ranks."""
+    """One call of a stage function, on one of the ranks that stand for all."""
 
     rank: int
     function: str
@@ -53,95 +55,119 @@ class TimedCall(NamedTuple):
     end: float
 
 
+class _Meeting(NamedTuple):
+    """One run of a collective or a message. Each sender adds when it began, and when its data had left."""
+
+    senders: int
+    began: list[float]
+    done: list[float]
+
+
 class Timing:
-    """The run of one function. `ends[rank][i]` is the time after its event `i`."""
+    """`ends[rank][i]` is the time after op `i` of that rank's entry function."""
 
-    def __init__(self, trace: UnrolledStep, function: FuncOp, cluster: Cluster) -> None:
-        self.trace, self.cluster = trace, cluster
-        self.clocks = [Clock() for _ in trace.ranks]
-        self.ends: list[list[float]] = [[] for _ in trace.ranks]
+    def __init__(self, programs: Programs, memories: Sequence[RankMemory], cluster: Cluster) -> None:
+        meetings: dict[Hashable, _Meeting] = {}
+        ranks = [_Rank(index, programs, memory, cluster, meetings) for index, memory in enumerate(memories)]
+        self.clocks = [Clock() for _ in ranks]
+        self.ends: list[list[float]] = [[] for _ in ranks]
+        running = [
+            rank.run(rank.program.entry, *pair) for rank, *pair in zip(ranks, self.clocks, self.ends, strict=True)
+        ]
+        # Each rank goes on until it needs a peer. The verifier has shown that one always can.
+        while running:
+            before = sum(map(len, self.ends)) + sum(len(meeting.done) for meeting in meetings.values())
+            running = [run for run in running if next(run, False)]
+            if before == sum(map(len, self.ends)) + sum(len(meeting.done) for meeting in meetings.values()):
+                break
+        self.spans = [span for rank in ranks for span in rank.spans]
+
+
+class _Rank:
+    def __init__(
+        self, index: int, programs: Programs, memory: RankMemory, cluster: Cluster, meetings: dict[Hashable, _Meeting]
+    ) -> None:
+        self.index, self.programs, self.memory, self.cluster, self.meetings = index, programs, memory, cluster, meetings
+        self.program = memory.program
         self.spans: list[TimedCall] = []
-        self.runs = Counter[Operation]()
-        """How often each op that communicates runs."""
-        self._in_flight: dict[Hashable, tuple[float, float]] = {}
-        self._callees: dict[Operation, tuple[Timing, tuple[int, ...], float]] = {}
-        for event in trace.events(function):
-            self._run(event)
-            for ends, clock in zip(self.ends, self.clocks, strict=True):
-                ends.append(clock.now)
+        self._seen = Counter[Hashable]()
+        self._started: dict[object, _Meeting] = {}
+        self._callees: dict[FuncOp, Clock] = {}
 
-    def _run(self, event: Event) -> None:
-        op = event.op
-        if isinstance(op, RuledOp):
-            self._work(self.trace.holders(layout_of(op.results[0])), op_seconds(op, self.cluster))
-        elif isinstance(op, CallOp):
-            self._call(op, event.microbatch)
-        elif isinstance(op, ops.WaitOp | ops.RecvOp):
-            self._arrive(event)
-        elif isinstance(op, ops.CommunicationOp):
-            self._communicate(event, op.is_async or isinstance(op, ops.SendOp))
-        elif isinstance(op, ExchangeOp) and op.axes:
-            self._communicate(event, op.is_async)
-        elif isinstance(op, ReshardOp) and any(
-            step.axes for step in plan(*map(layout_of, (*op.operands, *op.results)))
-        ):
-            self._communicate(event, False)
-        elif isinstance(op, ops.CollectiveOp | ReshardOp | ExchangeOp):
-            self._work(self.trace.holders(layout_of(op.results[0])), transfer_seconds(op, self.cluster))
+    def run(self, function: FuncOp, clock: Clock, ends: list[float]) -> Iterator[bool]:
+        """Yields while it waits for a rank that has not got that far."""
+        for op in function.body.block.ops:
+            if op not in self.memory.constants:
+                clock.work(self._seconds(op))
+            if isinstance(op, CallOp):
+                self._call(op, clock)
+            elif sends(op) or isinstance(op, ops.RecvOp):
+                assert isinstance(op, ops.CommunicationOp | ExchangeOp)
+                self._started[op] = self._start(op, clock)
+            if meeting := self._awaited(op):
+                while len(meeting.done) < meeting.senders:
+                    yield True
+                clock.now = max(clock.now, *meeting.began)
+                clock.stall(max(meeting.done))
+            ends.append(clock.now)
 
-    def _work(self, ranks: tuple[int, ...], seconds: float) -> None:
-        for rank in ranks:
-            self.clocks[rank].work(seconds)
+    def _seconds(self, op: Operation) -> float:
+        seconds = 2 * self.memory.copied.get(op, 0) / self.cluster.memory_bandwidth
+        if isinstance(op, AtenOp):
+            return seconds + op_seconds(op, self.cluster)
+        if isinstance(op, FusedUpdateOp):
+            return seconds + update_seconds(op, self.cluster)
+        if isinstance(op, ExchangeOp) and not op.axes:
+            return transfer_seconds(op, self.cluster)
+        return seconds + self.cluster.launch * isinstance(op, ops.SliceOp | ops.ToPartialOp)
 
-    def _communicate(self, event: Event, is_async: bool) -> None:
-        self.runs[event.op] += 1
-        seconds, clocks = (
-            transfer_seconds(event.op, self.cluster),
-            [self.clocks[r] for r in self.trace.runners(event.op)],
-        )
-        began = max(clock.now for clock in clocks)
-        done = max(began, *(clock.link_free for clock in clocks)) + seconds
-        self._in_flight[event.outputs[0]] = began, done
-        for clock in clocks:
-            clock.link_free = done
-            if is_async:
+    def _call(self, op: CallOp, clock: Clock) -> None:
+        """A function stays within a stage, so it takes the same time at each call."""
+        callee, start = self.program.callee(op), clock.now
+        if callee not in self._callees:
+            self._callees[callee] = Clock()
+            next(self.run(callee, self._callees[callee], []), None)
+        spent = self._callees[callee]
+        clock.work(spent.compute)
+        clock.stall(clock.now + spent.now - spent.compute)
+        if (microbatch := op.attributes.get("microbatch")) is not None:
+            self.spans.append(TimedCall(self.index, callee.sym_name.data, from_attr(microbatch), start, clock.now))
+
+    def _start(self, op: ops.CommunicationOp | ExchangeOp, clock: Clock) -> _Meeting:
+        meeting = self._meeting(op)
+        if not isinstance(op, ops.RecvOp):
+            seconds = transfer_seconds(op, self.cluster)
+            meeting.began.append(clock.now)
+            clock.link_free = max(clock.now, clock.link_free) + seconds
+            meeting.done.append(clock.link_free)
+            if op.is_async or isinstance(op, ops.SendOp):
                 clock.stall(clock.now + seconds * (1 - self.cluster.overlap))
-            else:
-                clock.now = began
-                clock.stall(done)
+        return meeting
 
-    def _arrive(self, event: Event) -> None:
-        began, done = self._in_flight[event.outputs[0]] = self._in_flight.get(event.inputs[0], (0, 0))
-        if not (isinstance(event.op, ops.RecvOp) and event.op.is_async):
-            for rank in self.trace.holders(layout_of(event.op.results[0])):
-                self.clocks[rank].now = max(self.clocks[rank].now, began)
-                self.clocks[rank].stall(done)
+    def _meeting(self, op: ops.CommunicationOp | ExchangeOp) -> _Meeting:
+        """Ranks of several stages find theirs by the op's types, and by how many like it have gone before."""
+        if isinstance(op, ExchangeOp) or op.parent_op() is not self.program.entry:
+            return _Meeting(1, [], [])
+        source, target = op.layouts[0]
+        is_message = isinstance(op, ops.SendOp | ops.RecvOp)
+        senders = {*self.programs.holders(source), *(() if is_message else self.programs.holders(target))}
+        kind = is_message or type(op), tuple(op.global_types)
+        self._seen[kind] += 1
+        return self.meetings.setdefault((kind, self._seen[kind]), _Meeting(len(senders), [], []))
 
-    def _call(self, op: CallOp, microbatch: int) -> None:
-        if op not in self._callees:
-            inner = Timing(self.trace, self.trace.callee(op), self.cluster)
-            summed = sum(tensor_of(v).bytes for v in op.results if is_tensor(v) and is_partial_in_time(layout_of(v)))
-            busy = tuple(rank for rank, clock in enumerate(inner.clocks) if clock.now)
-            self._callees[op] = inner, busy, 3 * summed / self.cluster.memory_bandwidth
-        inner, busy, accumulation = self._callees[op]
-        self.runs.update(inner.runs)
-        for rank in busy:
-            clock, spent = self.clocks[rank], inner.clocks[rank]
-            start = clock.now
-            clock.work(spent.compute + (accumulation if microbatch else 0))
-            clock.stall(clock.now + spent.now - spent.compute)
-            self.spans.append(TimedCall(rank, op.callee.root_reference.data, microbatch, start, clock.now))
+    def _awaited(self, op: Operation) -> _Meeting | None:
+        if isinstance(op, ops.WaitOp):
+            return self._started.get(op.operands[0].owner)
+        is_blocking = isinstance(op, ops.CommunicationOp | ExchangeOp) and not op.is_async
+        return self._started.get(op) if is_blocking and not isinstance(op, ops.SendOp) else None
 
 
 def transfer_seconds(op: Operation, cluster: Cluster) -> float:
-    """The time of a reshard, of one of the collectives that it lowers to, or of an exchange."""
+    """Of a reshard, of one of the collectives that it lowers to, or of an exchange."""
     if isinstance(op, ExchangeOp):
         return sum(exchange_cost(op, cluster))
-    if not isinstance(op, ops.CollectiveOp):
-        source, target = tensor_of(op.operands[0]), layout_of(op.results[0])
-        return sum(
-            sum(collective_cost(step, source.dtype, cluster)) for step in plan(layout_of(op.operands[0]), target)
-        )
-    dtype = op.changes[0][0].dtype
-    costs = [collective_cost(step, dtype, cluster) for step in collectives_of(op)]
+    if isinstance(op, ReshardOp):
+        return reshard_seconds(layout_of(op.input), layout_of(op.result), tensor_of(op.input).dtype, cluster)
+    assert isinstance(op, ops.CollectiveOp)
+    costs = [collective_cost(collective, op.changes[0][0].dtype, cluster) for collective in collectives_of(op)]
     return costs[0].latency + sum(cost.transfer for cost in costs)

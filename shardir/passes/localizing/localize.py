@@ -15,12 +15,13 @@ from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp, microbatch_symbol, symbols_of
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import mesh_of
+from shardir.dialects.module import STARTUP, mesh_of
 from shardir.dialects.sizes import GuardedSizes, Values
 from shardir.errors import ShardirError
 from shardir.passes.localizing.dense import Localizer
 from shardir.passes.localizing.loop import LocalLoop
-from shardir.passes.verify_sharding import require_reshards
+from shardir.passes.localizing.tiles import emit_with_tiles
+from shardir.passes.sharding.checks import require_reshards
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Localize(ModulePass):
     Needs a program that passes `verify-sharding`, with its reshards lowered. What the rank does not hold is dropped,
     except that a function takes and returns an empty `tensor<0x...>` in its place. States, collectives and functions
     keep their dist types in `layouts`: operands, then results. A random op gets a `stream`, which exactly the ranks
-    that hold the same shard share. A `dist.schedule` becomes the rank's own calls.
+    that hold the same shard share. A `dist.schedule` or a `dist.tiles` becomes the rank's own calls.
 
     With symbols, a rank's sizes are expressions such as `chunk(B, 2, 1)`. What the lowering had to assume of them,
     mostly which shards are empty, it takes from the symbols' examples and declares with `dist.guard`.
@@ -49,7 +50,7 @@ class Localize(ModulePass):
             op.attributes = local.attributes
 
 
-def localized(module: ModuleOp, rank: int, sizes: Values | None = None) -> ModuleOp:
+def localized(module: ModuleOp, rank: int, sizes: Values | None = None, *, startup: bool = True) -> ModuleOp:
     """The program of `rank`. `module` stays as it is.
 
     It is right at `sizes`, by default the symbols' examples, and at all others that satisfy its guards.
@@ -63,7 +64,9 @@ def localized(module: ModuleOp, rank: int, sizes: Values | None = None) -> Modul
     assume = GuardedSizes(sizes or {symbol.name: symbol.example for symbol in symbols})
     for op in module.ops:
         if isinstance(op, FuncOp):
-            ops += [] if is_in_loop(op) else _function(op, coords, assume)
+            ops += (
+                [] if is_in_loop(op) or (op.sym_name.data == STARTUP and not startup) else _function(op, coords, assume)
+            )
         elif not isinstance(op, StateOp):
             ops.append(op.clone())
         elif layout_of(op.type).holds(coords):
@@ -88,7 +91,7 @@ def _function(function: FuncOp, coords: Coords, assume: GuardedSizes) -> list[Fu
         if isinstance(op, ScheduleOp):
             callees += LocalLoop(op, localizer).emit()
         else:
-            localizer.emit(op)
+            callees += emit_with_tiles(op, localizer, function.sym_name.data)
     returned = ReturnOp(*map(localizer.local, end.operands))
     localizer.block.add_op(returned)
     localizer.drop_unused()

@@ -21,6 +21,7 @@ from shardir.dialects.module import functions_of, return_of
 from shardir.dialects.rules.op import assignment_for
 from shardir.dialects.sizes import GuardedSizes, is_static
 from shardir.passes.localizing.dense import Localizer
+from shardir.passes.localizing.tiles import emit_with_tiles
 
 _ACCUMULATE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
@@ -34,6 +35,8 @@ class _Variant(NamedTuple):
     operands: Sequence[SSAValue]
     results: Sequence[SSAValue]
     totals: Sequence[SSAValue]
+    callees: Sequence[FuncOp] = ()
+    """The functions of its tiles."""
 
 
 class _Kind(NamedTuple):
@@ -73,7 +76,7 @@ class LocalLoop:
         for part, whole in zip(return_of(self.body).operands, self.schedule.results, strict=True):
             if self.outer.holds(whole):
                 self.outer.values[whole] = self.totals[part] if part in self.totals else self._join(part, whole)
-        return [variant.function for variant in self.variants.values() if variant.function]
+        return [f for variant in self.variants.values() for f in (*variant.callees, variant.function) if f]
 
     def _local(self, value: SSAValue, microbatch: int) -> SSAValue:
         frame = self.frames[microbatch]
@@ -96,7 +99,7 @@ class LocalLoop:
             assume = self.outer.assume.where({MICROBATCH_AXIS: microbatch})
             inner = Localizer({**frame.coords, MICROBATCH_AXIS: index}, assume)
             self.variants[key] = _specialize(call, callee, inner, adds, name)
-        function, operands, results, totals = self.variants[key]
+        function, operands, results, totals, _ = self.variants[key]
         if function is None:
             return
         arguments = [self._local(value, microbatch) for value in operands] + [self.totals[v] for v in totals if adds]
@@ -131,8 +134,7 @@ class LocalLoop:
 def _specialize(call: CallOp, callee: FuncOp, inner: Localizer, adds: bool, name: str) -> _Variant:
     inner.values = {arg: inner.argument(arg) for arg in callee.args}
     *ops, end = callee.body.block.ops
-    for op in ops:
-        inner.emit(op)
+    callees = [function for op in ops for function in emit_with_tiles(op, inner, name)]
     made = {result: inner.local(v) for result, v in zip(call.results, end.operands, strict=True) if inner.holds(v)}
     totals = [result for result in made if any(_is_total(result, use.operation) for use in result.uses)]
     results = [result for result in made if not all(_is_total(result, use.operation) for use in result.uses)]
@@ -146,7 +148,7 @@ def _specialize(call: CallOp, callee: FuncOp, inner: Localizer, adds: bool, name
     if len(inner.block.ops) == 1 and not returned:
         return _Variant(None, [], [], [])
     types = (inner.block.arg_types, [value.type for value in returned])
-    return _Variant(FuncOp(name, types, Region(inner.block), "private"), operands, results, totals)
+    return _Variant(FuncOp(name, types, Region(inner.block), "private"), operands, results, totals, callees)
 
 
 def _is_total(value: SSAValue, user: Operation) -> bool:

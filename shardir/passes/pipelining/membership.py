@@ -2,6 +2,8 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import RuledOp
@@ -13,7 +15,9 @@ from shardir.dialects.dist.microbatches import is_accumulated, is_split_by_micro
 from shardir.dialects.dist.origin import Phase, error_at, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
+from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import is_tensor, layout_of
+from shardir.dialects.module import mesh_of, states_of
 from shardir.errors import ShardirError
 from shardir.passes.pipelining.placement import WEIGHTS, producers
 from shardir.passes.sharding.views import is_view
@@ -52,11 +56,20 @@ def loop_of(
                 after[op] = op
         elif (
             reads_loop
-            or (isinstance(op, RuledOp | ExchangeOp) and _is_split_by_microbatch(op))
+            or (isinstance(op, RuledOp | ExchangeOp | TilesOp) and _is_split_by_microbatch(op))
             or _reshards_microbatch(op)
         ):
             loop.add(op)
     return loop
+
+
+def in_each_microbatch(step: FuncOp) -> list[Operation]:
+    """The ops of the forward and backward passes that `pipeline` will put in its loop: without microbatches, all."""
+    module, ops = step.parent_op(), list(step.body.block.ops)
+    assert isinstance(module, ModuleOp)
+    has_loop = mesh_of(module).size_of(MICROBATCH_AXIS) > 1
+    loop = loop_of(ops, states_of(module), False, may_wait=set(ops)) if has_loop else set(ops)
+    return [op for op in ops if op in loop and op.results and phase_of(op) != Phase.UPDATE]
 
 
 def only_returned(ops: Sequence[Operation]) -> set[Operation]:
@@ -106,7 +119,9 @@ def _is_split_by_microbatch(op: Operation) -> bool:
 
 
 def computes_on_microbatch(op: Operation) -> bool:
-    return isinstance(op, RuledOp | ExchangeOp) and phase_of(op) != Phase.UPDATE and _is_split_by_microbatch(op)
+    return (
+        isinstance(op, RuledOp | ExchangeOp | TilesOp) and phase_of(op) != Phase.UPDATE and _is_split_by_microbatch(op)
+    )
 
 
 def _reshards_microbatch(op: Operation) -> bool:

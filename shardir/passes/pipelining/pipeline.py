@@ -56,7 +56,7 @@ class Pipeline(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         options = update_options(op, schedule=self.schedule)
-        _check_count(options.schedule, options.microbatches or mesh_of(op).size_of(MICROBATCH_AXIS))
+        _check_count(options.schedule, options.fixed_microbatches or mesh_of(op).size_of(MICROBATCH_AXIS))
         if mesh_of(op).size_of(MICROBATCH_AXIS) == 1 or is_pipelined(op):
             return
         for step in steps_of(op)[:1]:

@@ -12,7 +12,8 @@ from shardir.dialects.dist.dims import Axes
 from shardir.dialects.module import layouts_in, mesh_of, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
-from shardir.passes.cost import cluster_of
+from shardir.option_kinds import AUTO
+from shardir.passes.planning.choosing import choose
 from shardir.passes.planning.megatron import plan_megatron
 from shardir.passes.planning.search import Search, Trial, free_axes, free_variables
 from shardir.passes.remarks import muted, remark
@@ -21,12 +22,15 @@ from shardir.passes.sharding.inference import is_open
 
 @dataclass(frozen=True)
 class Plan(ModulePass):
-    """Chooses layouts for the parameters that have none, and the ZeRO stage if memory needs one.
+    """Chooses layouts for the parameters that have none, and the options that `memory_limit` leaves to it.
 
     `plan=megatron` hints blocks by column and then by row, and embeddings and heads by vocabulary. `plan=auto`
     minimises the predicted step time within `memory_limit`, and keeps the layouts that are written. With neither,
     a program that already splits its model is left to `propagate`, unless it has a memory limit. `time_limit` is
     the seconds that one solve may take, after which the best plan so far stands.
+
+    Under a limit it also chooses `zero`, and with it `zero_group`, if they are unset. It resolves `microbatches=auto`.
+    Each candidate is costed with the tiles and the recomputation that `fit-memory` would add to it.
     """
 
     name = "plan"
@@ -44,40 +48,31 @@ class Plan(ModulePass):
         if kind == "megatron":
             plan_megatron(op)
         axes = free_axes(op) if kind == "auto" else ()
-        if (axes and free_variables(op)) or limit is not None:
+        if (axes and free_variables(op)) or limit is not None or options.microbatches == AUTO:
             self._search(op, axes, limit)
 
     def _search(self, module: ModuleOp, axes: Axes, limit: int | None) -> None:
         search = Search(module, axes, self.time_limit)
         with muted():
-            best = _best(search, module, limit)
+            best = choose(search)
+        if limit is not None and best.bytes > limit:
+            raise _refusal(module, search, best)
         best.proposal.apply(module)
-        if best.zero:
-            update_options(module, zero=best.zero)
+        update_options(module, zero=best.settings.zero or None, zero_group=best.settings.zero_group)
+        if options_of(module).microbatches == AUTO:
+            update_options(module, microbatches=best.microbatches)
         if search.timed_out:
             note = f"the solver stopped at its limit of {self.time_limit:g} s; this is its best plan so far"
             update_record(module, plan_note=note)
             remark(module, note)
 
 
-def _best(search: Search, module: ModuleOp, limit: int | None) -> Trial:
-    """The fastest plan at the lowest ZeRO stage that fits. Without a limit, a plan need not fit the device."""
-    chosen = options_of(module).zero
-    may_raise = chosen is None and limit is not None and mesh_of(module).size_for(AxisRole.ZERO) > 1
-    stages = range(4) if may_raise else [chosen or 0]
-    room = cluster_of(module).memory if limit is None else limit
-    tried: list[Trial] = []
-    for zero in stages:
-        tried += search.trials(zero, room, last=zero == stages[-1])
-        if fitting := [trial for trial in tried if trial.bytes <= room]:
-            return min(fitting, key=lambda trial: trial.seconds)
-    least = min(tried, key=lambda trial: trial.bytes)
-    if limit is not None:
-        raise ShardirError(
-            f"no plan fits memory_limit={limit:,} bytes: the least possible is {least.bytes:,} bytes a device, "
-            f"with zero={least.zero}. What would help: {', '.join(_remedies(module, search))}"
-        )
-    return least
+def _refusal(module: ModuleOp, search: Search, least: Trial) -> ShardirError:
+    return ShardirError(
+        f"no plan fits memory_limit={options_of(module).memory_limit:,} bytes: the least possible is "
+        f"{int(least.bytes):,} bytes a device, with zero={least.settings.zero}. "
+        f"What would help: {', '.join(_remedies(module, search))}"
+    )
 
 
 def _remedies(module: ModuleOp, search: Search) -> list[str]:
@@ -88,9 +83,10 @@ def _remedies(module: ModuleOp, search: Search) -> list[str]:
         "plan='auto'": not search.axes and bool(free_axes(module)),
         "leaving zero unset": options.zero in (0, 1, 2) and mesh.size_for(AxisRole.ZERO) > 1,
         "precision='bf16'": trains and not options.precision,
-        "recompute": trains and not options.recompute,
+        "leaving recompute unset": trains and not options.drops_tensors,
+        "leaving tiles unset": not options.chooses_tiles,
         "sequence_parallel": mesh.size_for(AxisRole.TENSOR) > 1 and not options.sequence_parallel,
-        "more microbatches": trains,
+        "microbatches='auto'": trains and options.microbatches != AUTO,
         "a smaller batch": True,
         "more devices": True,
     }

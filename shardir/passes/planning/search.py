@@ -1,4 +1,4 @@
-"""The search for a plan and a ZeRO stage.
+"""The search for a plan, at one ZeRO stage and one number of microbatches.
 
 The integer program has only a rough cost model, so its solution is a proposal. Each proposal is compiled and
 estimated, as are Megatron's plan and plain data parallelism. If it needs too much memory, the program is solved again
@@ -6,7 +6,8 @@ with a smaller budget. Only a compile shows what overlaps, so for a small model 
 tried too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,9 +31,11 @@ from shardir.dialects.module import (
     steps_of,
 )
 from shardir.dialects.settings import update_options
-from shardir.passes.cost import cluster_of, estimate
+from shardir.passes.budget.fitting import Fitter
+from shardir.passes.cost import cluster_of, estimate, room_of
 from shardir.passes.driver import run_passes
-from shardir.passes.partitioning import PARTITIONING
+from shardir.passes.lowering import LOWERING
+from shardir.passes.partitioning import PLACING
 from shardir.passes.planning.megatron import plan_megatron
 from shardir.passes.planning.problem import Problem, Variable
 from shardir.passes.planning.problem_builder import ProblemBuilder
@@ -71,13 +74,36 @@ class Proposal(NamedTuple):
                 refresh_signature(functions[name[0]])
 
 
-class Trial(NamedTuple):
-    """A proposal with its predicted step time and peak memory."""
+class Settings(NamedTuple):
+    """The options that are chosen together with the layouts. `None` leaves one as the user gave it."""
 
-    proposal: Proposal
     zero: int
+    microbatches: int | None = None
+    zero_group: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    proposal: Proposal
+    settings: Settings
+    microbatches: int
+    """Fewer than the settings say, if the rows do not last."""
+    plain_seconds: float
+    plain_bytes: int
     seconds: float
-    bytes: int
+    bytes: float
+    """These two are with the tiles and the recomputation that it needs. Until it is `fitted`, they are predictions."""
+    fitter: Fitter | None = None
+
+    def rank(self, room: float) -> tuple[float, float]:
+        """The least is the best: the fastest that fits, or else the smallest."""
+        return max(self.bytes, room), self.seconds
+
+    def fitted(self, room: int) -> "Trial":
+        if self.fitter is None:
+            return self
+        found = self.fitter.fit(room)
+        return replace(self, seconds=found.seconds, bytes=found.bytes, fitter=None)
 
 
 class Search:
@@ -90,23 +116,23 @@ class Search:
         """The problem covers the whole model, so its budget is the memory of one rank on each stage."""
         self.timed_out = False
 
-    def trials(self, zero: int, limit: float, last: bool) -> list[Trial]:
-        """The plans tried at one ZeRO stage. There are none if no plan can fit, unless this stage is the `last`."""
+    def trials(self, settings: Settings, last: bool) -> list[Trial]:
+        """The plans tried at one ZeRO stage. If a later stage remains, it gives up once the smallest cannot fit."""
         if not self.axes or not self.free:
-            return [self._try(Proposal(mesh_of(self.module), {}, ""), zero)]
+            return [self.try_plan(Proposal(mesh_of(self.module), {}, ""), settings)]
         axes = tuple(part for axis in self.axes for part in self.megatron.mesh.resolve(axis.name))
-        problem = ProblemBuilder(self.unsplit, self.free, axes, zero).build()
-        solver = Solver(problem, cluster_of(self.module), self.time_limit)
-        if solver.least_bytes > limit * self.stages and not last:
-            return []
-        tried = self._solve(problem, solver, zero, limit)
+        problem = ProblemBuilder(self.unsplit, self.free, axes, settings.zero).build()
+        solver, limit = Solver(problem, cluster_of(self.module), self.time_limit), room_of(self.module)
+        tried = self._solve(problem, solver, settings, limit)
+        if not last and solver.least_bytes > limit * self.stages and all(trial.bytes > limit for trial in tried):
+            return tried
         unsplit_bytes = sum(node.count * node.strategies[0].bytes for node in problem.nodes.values())
         for proposal in self._baselines(unsplit_fits=unsplit_bytes <= limit * self.stages):
-            tried.append(self._try(proposal, zero, tried))
+            tried.append(self.try_plan(proposal, settings, tried))
         self._try_neighbours(problem, tried, limit)
         return tried
 
-    def _solve(self, problem: Problem, solver: Solver, zero: int, limit: float) -> list[Trial]:
+    def _solve(self, problem: Problem, solver: Solver, settings: Settings, limit: float) -> list[Trial]:
         """Solves until a solution fits when it is compiled. Each miss cuts the budget by more than the one before."""
         mesh, budget = self.megatron.mesh, limit * self.stages
         tried: list[Trial] = []
@@ -116,8 +142,8 @@ class Search:
             layouts = {name: solution.picks[node].results[0].seen_on(mesh) for name, node in problem.variables.items()}
             if tried and layouts == tried[-1].proposal.layouts and budget <= solver.least_bytes:
                 break
-            tried.append(self._try(Proposal(mesh, layouts, FOUND), zero, tried))
-            excess = tried[-1].bytes - limit
+            tried.append(self.try_plan(Proposal(mesh, layouts, FOUND), settings, tried))
+            excess = tried[-1].plain_bytes - limit
             if excess <= 0:
                 break
             budget = solution.bytes - excess * self.stages * len(tried)
@@ -159,25 +185,33 @@ class Search:
             return
         start = None
         for _ in range(ROUNDS):
-            best = min(tried, key=lambda trial: (max(trial.bytes, limit), trial.seconds))
+            best = min(tried, key=lambda trial: trial.rank(limit))
             if best is start:
                 return
             start = best
             for node, layout in moves:
                 moved = {name: layout for name, own in problem.variables.items() if own is node}
-                tried.append(self._try(Proposal(mesh, best.proposal.layouts | moved, FOUND), best.zero, tried))
+                tried.append(self.try_plan(Proposal(mesh, best.proposal.layouts | moved, FOUND), best.settings, tried))
 
-    def _try(self, proposal: Proposal, zero: int, tried: list[Trial] | None = None) -> Trial:
-        """Compiles and estimates a proposal, unless one with the same splits is among those `tried`."""
-        for trial in tried or ():
+    def try_plan(self, proposal: Proposal, settings: Settings, tried: Sequence[Trial] = ()) -> Trial:
+        """Compiles a copy of the module under `proposal`, unless one of `tried` splits alike."""
+        for trial in tried:
             if _splits(trial.proposal) == _splits(proposal):
                 return trial
         module = self.module.clone()
         proposal.apply(module)
-        update_options(module, zero=zero)
-        run_passes(module, [pass_() for pass_ in PARTITIONING])
-        found = estimate(module)
-        return Trial(proposal, zero, found.seconds, found.peak_bytes)
+        options = update_options(module, **settings._asdict())
+        run_passes(module, [pass_() for pass_ in PLACING])
+        microbatches, room = mesh_of(module).size_for(AxisRole.MICROBATCH), room_of(module)
+        if options.memory_limit is None and not options.drops_tensors:
+            run_passes(module, [pass_() for pass_ in LOWERING])
+            cost = estimate(module)
+            return Trial(proposal, settings, microbatches, *(cost.seconds, cost.peak_bytes) * 2)
+        fitter = Fitter(module)
+        plain = fitter.plain.seconds, fitter.plain.bytes
+        if fitter.plain.bytes <= room:
+            return Trial(proposal, settings, microbatches, *plain, *plain)
+        return Trial(proposal, settings, microbatches, *plain, *fitter.predict(room), fitter)
 
 
 def free_variables(module: ModuleOp) -> list[Variable]:

@@ -48,7 +48,7 @@ class Propagate(ModulePass):
         states = states_of(op).values()
         if not any(map(is_open, functions_of(op).values())) and all(state.tensor.layout for state in states):
             return
-        _split_into_microbatches(op, options.microbatches or 1)
+        _split_into_microbatches(op, options.fixed_microbatches or 1)
         by_sequence = options.sequence_parallel
         if by_sequence and not mesh_of(op).axes_for(AxisRole.TENSOR):
             raise ShardirError(f"sequence_parallel needs a 'tp' axis, but the mesh is {mesh_of(op)}")

@@ -1,0 +1,181 @@
+"""The loop over tiles: a function that runs on a few rows at a time, so that its intermediates stay small."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, SymbolRefAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import attr_def, opt_attr_def, traits_def, var_operand_def, var_result_def
+from xdsl.traits import Pure
+
+from shardir.dialects.base import CallSyntax, DeclaredOp, declared_op
+from shardir.dialects.constraints import instance_of, integer, list_of
+from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.dims import Dim
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.types import TENSOR, layout_of, tensor_of, tensor_type
+from shardir.dialects.sizes import Expr, Size, always_at_most, divides
+from shardir.errors import ShardirError
+
+MAX_TILES = 1 << 12
+
+
+class Rows(NamedTuple):
+    """Where a tensor has the rows that tiles divide: `dim` is seen as `outer x size x the rest`."""
+
+    dim: int
+    outer: Size
+    size: Size
+
+    def parts(self, layout: Layout) -> tuple[Dim, ...] | None:
+        """The three parts of the dim. None if it has no such parts, or if a rank holds only some of the rows."""
+        if not 0 <= self.dim < len(layout.dims) or not divides(self.outer * self.size, layout.shape[self.dim]):
+            return None
+        inner = layout.shape[self.dim] // (self.outer * self.size)
+        parts = algebra.cut(layout.dims[self.dim], (self.outer, self.size, inner))
+        return parts if parts and not algebra.axes_of(parts[1]) else None
+
+    def resized(self, type_: Attribute, length: Size) -> Attribute:
+        """The type of `length` of the rows."""
+        return self._with_dims(type_, [algebra.join(self._parts_of(type_, length))])
+
+    def unfolded(self, type_: Attribute, length: Size) -> Attribute:
+        """As `resized`, with a dim for each of the three parts."""
+        return self._with_dims(type_, self._parts_of(type_, length))
+
+    def _parts_of(self, type_: Attribute, length: Size) -> list[Dim]:
+        if (parts := self.parts(layout_of(type_))) is None:
+            raise ShardirError(f"dim {self.dim} of {type_} is not {self.outer} x {self.size} unsplit rows x the rest")
+        return [parts[0], algebra.whole(length), parts[2]]
+
+    def _with_dims(self, type_: Attribute, dims: Sequence[Dim]) -> Attribute:
+        old = layout_of(type_)
+        new = old.with_dims((*old.dims[: self.dim], *dims, *old.dims[self.dim + 1 :]))
+        return tensor_type(new.shape, tensor_of(type_).dtype, new)
+
+
+def tile_type(type_: Attribute, rows: Rows | None, length: Size) -> Attribute:
+    return type_ if rows is None else rows.resized(type_, length)
+
+
+@declared_op
+class TilesOp(CallSyntax, DeclaredOp):
+    """`%dx, %dw = dist.tiles(%x, %w) {body = @tile0, count = 8, rows = 64, tile = 8, cut = [[0, 2], []], ...}`
+
+    Calls `body` `count` times, each on the next `tile` of the `rows`. If the last tile has another length, `last`
+    names the function for it. `cut` has an entry for each operand, and `joined` one for each result. The entry
+    `[dim, outer]` sees that dim as `outer x rows x the rest`. With the entry `[]`, every tile gets the whole operand,
+    and the result is the sum over the tiles.
+    """
+
+    name = "dist.tiles"
+
+    inputs = var_operand_def(TENSOR)
+    outputs = var_result_def(TENSOR)
+    body_name = attr_def(instance_of(SymbolRefAttr, "the name of a function for 'body'"), attr_name="body")
+    last_name = opt_attr_def(instance_of(SymbolRefAttr, "the name of a function for 'last'"), attr_name="last")
+    count_attr = attr_def(integer("count"), attr_name="count")
+    rows_attr = attr_def(attr_name="rows")
+    tile_attr = attr_def(attr_name="tile")
+    cut_attr = attr_def(list_of(ArrayAttr, "a list of lists for 'cut'"), attr_name="cut")
+    joined_attr = attr_def(list_of(ArrayAttr, "a list of lists for 'joined'"), attr_name="joined")
+
+    traits = traits_def(Pure())
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Sequence[tuple[SSAValue, Rows | None]],
+        outputs: Sequence[tuple[Attribute, Rows | None]],
+        functions: Sequence[FuncOp],
+        tiling: Tiling,
+    ) -> TilesOp:
+        """`functions` is the body, and then the last tile's function if it has one."""
+        names = (SymbolRefAttr(function.sym_name.data) for function in functions)
+        return cls.build(
+            [value for value, _ in inputs],
+            [type_ for type_, _ in outputs],
+            **dict(zip(("body", "last"), names, strict=False)),
+            count=tiling.tiles,
+            rows=tiling.rows,
+            tile=tiling.length,
+            cut=[rows[:2] if rows else () for _, rows in inputs],
+            joined=[rows[:2] if rows else () for _, rows in outputs],
+        )
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.arg("rows"), self.arg("count"), self.arg("tile"))
+
+    @property
+    def cut(self) -> list[Rows | None]:
+        return [self._rows(entry) for entry in self.arg("cut")]
+
+    @property
+    def joined(self) -> list[Rows | None]:
+        return [self._rows(entry) for entry in self.arg("joined")]
+
+    def functions(self) -> list[FuncOp]:
+        """The function of each tile."""
+        body = self._function(self.body_name)
+        return [*[body] * (self.arg("count") - 1), self._function(self.last_name) if self.last_name else body]
+
+    def check(self) -> None:
+        rows, count, length = self.tiling
+        if not (_is_size(rows) and _is_size(length) and 1 < count <= MAX_TILES):
+            raise ShardirError(f"expected sizes for 'rows' and 'tile', and a 'count' from 2 to {MAX_TILES}")
+        if isinstance(self.tiling.last_length, int) and always_at_most(self.tiling.last_length, 0):
+            raise ShardirError(f"{count - 1} tiles of {length} leave none of the {rows} rows for the last")
+        functions = self.functions()
+        self._check_function(functions[0], length)
+        self._check_function(functions[-1], self.tiling.last_length)
+        if any(rows is None and layout_of(result).reduction != "sum" for result, rows in self._results()):
+            raise ShardirError("a result that is summed over the tiles cannot have another reduction pending")
+
+    def _results(self) -> list[tuple[SSAValue, Rows | None]]:
+        return list(zip(self.results, self.joined, strict=True))
+
+    def _check_function(self, function: FuncOp, length: Size) -> None:
+        signature = function.function_type
+        sides = (self.operands, self.cut, signature.inputs.data), (self.results, self.joined, signature.outputs.data)
+        for values, entries, types in sides:
+            if not len(values) == len(entries) == len(types):
+                raise ShardirError(f"@{function.sym_name.data}, 'cut' and 'joined' must match the operands and results")
+            for value, rows, type_ in zip(values, entries, types, strict=True):
+                if type_ != (expected := tile_type(value.type, rows, length)):
+                    raise ShardirError(f"@{function.sym_name.data} has {type_} where a tile is {expected}")
+
+    def _rows(self, entry: Sequence[Any]) -> Rows | None:
+        if entry and not (len(entry) == 2 and type(entry[0]) is int and _is_size(entry[1])):
+            raise ShardirError("an entry of 'cut' or 'joined' is [] or [dim, outer]")
+        return Rows(entry[0], entry[1], self.arg("rows")) if entry else None
+
+    def _function(self, name: SymbolRefAttr) -> FuncOp:
+        module = self.get_toplevel_object()
+        functions = (
+            (op for op in reversed(module.ops) if isinstance(op, FuncOp)) if isinstance(module, ModuleOp) else ()
+        )
+        found = next((op for op in functions if op.sym_name == name.root_reference), None)
+        is_private = found and found.sym_visibility and found.sym_visibility.data == "private"
+        if not (found and is_private and found.body.blocks) or any(isinstance(op, TilesOp) for op in found.body.ops):
+            raise ShardirError(f"{name} must be a private function that has no tiles of its own")
+        return found
+
+
+class Tiling(NamedTuple):
+    """`rows` in a number of `tiles`, of which all but the last have one `length`."""
+
+    rows: Size
+    tiles: int
+    length: Size
+
+    @property
+    def last_length(self) -> Size:
+        return self.rows - (self.tiles - 1) * self.length
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, Expr) or (type(value) is int and value > 0)

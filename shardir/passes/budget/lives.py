@@ -1,0 +1,119 @@
+"""A quick model of one stage's memory: when each value lives. Dropping one updates it without a compile."""
+
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.ir import Block, Operation, OpResult, SSAValue
+
+from shardir.dialects.dist.mesh import Coords
+from shardir.dialects.dist.microbatches import is_accumulated
+from shardir.dialects.dist.origin import Phase, phase_of
+from shardir.dialects.dist.state import LoadOp
+from shardir.dialects.dist.types import layout_of, tensor_of
+from shardir.dialects.optim import UpdateOp
+from shardir.passes.sharding.views import is_view
+
+
+@dataclass(eq=False)
+class Life:
+    """Of a value and its views. Times are positions in the block."""
+
+    value: OpResult
+    bytes: float
+    born: int
+    last_use: int
+    """Of a forward value, in the forward pass."""
+    needed: tuple[int, int] | None = None
+    """The first and the last use of a forward value in the backward pass."""
+    is_dropped: bool = False
+
+    @property
+    def is_kept(self) -> bool:
+        return self.needed is not None and not self.is_dropped
+
+    def spans(self) -> list[tuple[int, int]]:
+        if self.needed is None:
+            return [(self.born, self.last_use)]
+        if self.is_dropped and self.last_use < self.needed[0]:
+            return [(self.born, self.last_use), self.needed]
+        return [(self.born, max(self.last_use, self.needed[1]))]
+
+    def is_live(self, position: int) -> bool:
+        return any(start <= position <= end for start, end in self.spans())
+
+
+class Lives:
+    """`in_flight` microbatches have run forward and not yet backward, so as many copies of each kept value exist."""
+
+    def __init__(self, block: Block, coords: Coords, in_flight: int) -> None:
+        self.in_flight = in_flight
+        self.of: dict[SSAValue, Life] = {}
+        """A view has the life of its base. State, inputs and what lies on other stages have none."""
+        self._live, self._kept = np.zeros(len(block.ops)), 0.0
+        for position, op in enumerate(block.ops):
+            self._note_uses(op, position)
+            if is_view(op):
+                self.of.update(zip(op.results, self.operands_of(op), strict=False))
+            elif not isinstance(op, LoadOp | UpdateOp):
+                own = (x for x in op.results if layout_of(x).holds(coords) and not is_accumulated(layout_of(x)))
+                self.of |= {x: Life(x, tensor_of(x).max_bytes, position, position) for x in own}
+        self.all = list(dict.fromkeys(self.of.values()))
+        for life in self.all:
+            self._count(life, 1)
+
+    @property
+    def peak(self) -> float:
+        return float(self._live.max(initial=0)) + (self.in_flight - 1) * self._kept
+
+    @property
+    def fullest(self) -> int:
+        """The position of the peak."""
+        return int(self._live.argmax())
+
+    def operands_of(self, op: Operation) -> list[Life]:
+        return [self.of[value] for value in op.operands if value in self.of]
+
+    def drop(self, lives: Iterable[Life], first: Life) -> None:
+        """The backward pass makes `first` again, and with it the others, which only lead up to it."""
+        for life in lives:
+            with self._changing(life):
+                life.is_dropped = True
+        pending = [first]
+        while pending:
+            life = pending.pop()
+            assert life.needed is not None
+            at = life.needed[0]
+            for operand in self.operands_of(life.value.op):
+                is_earlier = operand.needed is None or at < operand.needed[0]
+                with self._changing(operand):
+                    operand.needed = _widened(operand.needed, at)
+                if operand.is_dropped and is_earlier:
+                    pending.append(operand)
+
+    def shrink(self, life: Life, factor: float) -> None:
+        with self._changing(life):
+            life.bytes *= factor
+
+    @contextmanager
+    def _changing(self, life: Life) -> Generator[None]:
+        self._count(life, -1)
+        yield
+        self._count(life, 1)
+
+    def _count(self, life: Life, sign: int) -> None:
+        for start, end in life.spans():
+            self._live[start : end + 1] += sign * life.bytes
+        self._kept += sign * life.bytes * life.is_kept
+
+    def _note_uses(self, op: Operation, position: int) -> None:
+        for life in self.operands_of(op):
+            if phase_of(op) == Phase.BACKWARD and phase_of(life.value.op) == Phase.FORWARD:
+                life.needed = _widened(life.needed, position)
+            else:
+                life.last_use = position
+
+
+def _widened(span: tuple[int, int] | None, position: int) -> tuple[int, int]:
+    return (min(span[0], position), max(span[1], position)) if span else (position, position)

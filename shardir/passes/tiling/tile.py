@@ -1,0 +1,106 @@
+"""The pass that runs wide regions in tiles."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+
+from shardir.dialects.compile_stage import record_of
+from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.schedule import is_pipelined
+from shardir.dialects.dist.tiles import TilesOp, Tiling
+from shardir.dialects.module import body_ops, steps_of
+from shardir.dialects.settings import update_options
+from shardir.dialects.sizes import Size, estimate
+from shardir.passes.dead_code import erase_dead_ops, erase_superseded
+from shardir.passes.pipelining.cuts import ancestors
+from shardir.passes.pipelining.membership import in_each_microbatch
+from shardir.passes.remarks import remark
+from shardir.passes.sharding.checks import require_reshards
+from shardir.passes.sharding.classes import weights_of
+from shardir.passes.sharding.views import is_view
+from shardir.passes.tiling.loops import loops_of
+from shardir.passes.tiling.outline import outline, restore_order
+from shardir.passes.tiling.regions import Region, find_regions
+from shardir.passes.tiling.trimming import trim_sliced_rows
+
+
+@dataclass(frozen=True)
+class Tile(ModulePass):
+    """Runs regions whose rows are independent in tiles, so that their wide intermediates never exist whole.
+
+    Needs `insert-reshards`. A region begins at a product that widens its input, as a head or an MLP does, and has all
+    ops that make or read its wide values. Their rules say which rows are independent. Each loop becomes a `dist.tiles`
+    and a function for one tile. The forward and the backward pass share a loop if a tile's gradient needs no other
+    tile. Otherwise the backward's loop computes the wide values again, and gathers its weights again. A region stays
+    whole if a wide value is returned or read by an op that mixes the rows. A slice of the rows, as in
+    `logits[:, :-1]`, first moves to before the product.
+
+    `tiles` is a count for every region, or entries such as `lm_head:8` for those with a product in such a module.
+    """
+
+    name = "tile"
+
+    tiles: tuple[str, ...] | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        counts = update_options(op, tiles=self.tiles).tiles
+        if not counts or max(counts.values()) == 1 or not can_tile(op):
+            return
+        require_reshards(op)
+        for step in steps_of(op)[:1]:
+            trim_sliced_rows(step)
+            regions = regions_of(step)
+            for glob in (glob for glob in counts if not any(_matches(region, glob) for region in regions)):
+                remark(step, f"tiles entry {glob!r} has no product whose wide result can be computed in tiles")
+            tile_regions(step, {region: count_for(region, counts) for region in regions})
+
+
+def can_tile(module: ModuleOp) -> bool:
+    """False once this pass has run, or a later one."""
+    is_late = is_pipelined(module) or record_of(module).placed
+    return not is_late and not any(isinstance(op, TilesOp) for op in body_ops(module))
+
+
+def regions_of(step: FuncOp) -> list[Region]:
+    return find_regions(in_each_microbatch(step), weights_of(step))
+
+
+def count_for(region: Region, counts: Mapping[str, int]) -> int:
+    """The first entry that matches decides."""
+    return next((count for glob, count in counts.items() if _matches(region, glob)), 1)
+
+
+def tile_regions(step: FuncOp, counts: Mapping[Region, int]) -> None:
+    block, module = step.body.block, step.parent_op()
+    assert isinstance(module, ModuleOp)
+    tilings = {region: tiling_of(region.rows.size, count) for region, count in counts.items()}
+    tilings = {region: tiling for region, tiling in tilings.items() if tiling.tiles > 1}
+    free = set(in_each_microbatch(step)).difference(*(region.cuts for region in tilings)) if tilings else set()
+    for region, tiling in tilings.items():
+        ops: Sequence[Operation] = list(block.ops)
+        loops, name = loops_of(region, ops, free), region.name
+        for loop in (loop for loop in loops if loop.outputs):
+            outline(loop, tiling, module, name)
+        moved = set(region.cuts).union(*(loop.ops for loop in loops))
+        erase_superseded([op for op in ops if op in moved])
+        restore_order(block)
+    erase_dead_ops(block, only=lambda op: isinstance(op, ReshardOp) or is_view(op))
+
+
+def tiling_of(rows: Size, count: int) -> Tiling:
+    """At most `count` tiles. A symbolic length rounds down, so that rows are left for the last tile at every size."""
+    count = max(min(count, estimate(rows)), 1)
+    if not isinstance(rows, int):
+        return Tiling(rows, count, rows // count)
+    length = -(-rows // count)
+    return Tiling(rows, -(-rows // length), length)
+
+
+def _matches(region: Region, glob: str) -> bool:
+    return any(fnmatchcase(name, glob) for module in region.modules for name in ancestors(module) or [""])
