@@ -143,8 +143,9 @@ def test_check_accepts_a_ring():
 
 
 @pytest.mark.slow
-def test_a_ring_under_inductor():
-    check("causal and padding", "ring", Mesh(cp=2), 7, backend="inductor")
+@pytest.mark.parametrize(("mask", "method"), [("causal and padding", "ring"), ("window and dropout", "gather")])
+def test_under_inductor(mask, method):
+    check(mask, method, Mesh(cp=2), 7, backend="inductor")
 
 
 def test_zero_splits_state_over_cp():

@@ -137,7 +137,10 @@ class Emitter:
         return self._node("call_method", name, (of, *map(self._argument, args)), keywords)
 
     def unpack(self, sequence: fx.Node, count: int) -> list[fx.Node]:
-        return [self.method("__getitem__", sequence, index) for index in range(count)]
+        items = [self.method("__getitem__", sequence, index) for index in range(count)]
+        for item in items if sequence.meta.get("opaque") else ():
+            item.meta["opaque"] = True  # compiled code takes tensors, and no sequence of them
+        return items
 
     def constant(self, value: object) -> fx.Node:
         """Any Python object. The code refers to it by a name of ours, so no text of the user's becomes code."""
