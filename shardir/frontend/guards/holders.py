@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,8 @@ class Holder:
     def changes_from(self, before: Contents) -> Contents:
         """The new value of each key that differs. That of a key that has gone is `ABSENT`."""
         now = self.read()
+        if len(now) == len(before) and all(map(is_, chain(now, now.values()), chain(before, before.values()))):
+            return {}
         return {
             key: now.get(key, ABSENT) for key in before | now if now.get(key, ABSENT) is not before.get(key, ABSENT)
         }

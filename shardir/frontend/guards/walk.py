@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 import sys
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -38,6 +38,7 @@ MAX_ARRAY_BYTES = 1 << 20
 """Of a larger NumPy array, only the identity counts."""
 
 PLAIN = (type(None), bool, int, complex, str, bytes, range, torch.dtype, torch.device, torch.Size, enum.Enum)
+_TABLES: dict[type, type[Holder]] = {dict: Items, OrderedDict: Items, set: Members}
 _NUMBERS = (float, np.generic)
 
 
@@ -139,6 +140,9 @@ class Walk:
 
     def _enter(self, item: Any, kind: type, path: Path) -> Any:
         """Queues what an object holds, and returns what else tells it from others."""
+        if kind in _TABLES and not item:  # most objects are a module's empty tables of hooks
+            self.held.append(Held(_TABLES[kind](item), {}, path))
+            return kind, ()
         if issubclass(kind, torch.Tensor):
             return self._enter_tensor(item, path)
         if issubclass(kind, ModuleType | type):
@@ -195,7 +199,7 @@ class Walk:
         return True
 
     def _enter_attributes(self, item: Any, kind: type, path: Path) -> bool:
-        if kind.__module__ == "builtins":
+        if kind.__module__ == "builtins" or kind is OrderedDict:
             return False
         self._queue.append((kind, Path(path, "__class__")))
         if slots := _slots_of(kind):

@@ -75,9 +75,9 @@ class Watch:
         return next((str(self.walk.path_of(i)) for i, item in objects if issubclass(type(item), Iterator)), None)
 
     def _note(self, frame: FrameType) -> bool:
-        """Returns whether to look away until the frame returns: from an import, or from the recorder's own work."""
+        """Returns whether to look away until the frame returns, as from an import."""
         code = frame.f_code
-        if code.co_name in ("_find_and_load", "__torch_dispatch__"):
+        if code.co_name == "_find_and_load":
             self._paused += 1
             frame.f_trace_lines = False
             return True

@@ -154,6 +154,7 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     return op.decompose if is_composite(op) else decomposition_table.get(op)
 
 
+@cache
 def is_composite(op: OpOverload) -> bool:
     """Whether torch defines the op by other ops, and gives it no kernel."""
     name, has_kernel = op.name(), _C._dispatch_has_kernel_for_dispatch_key
@@ -172,7 +173,12 @@ class Interceptor(TorchDispatchMode):
         self.handle = handle
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(func, args, kwargs or {})
+        trace_function = sys.gettrace()
+        sys.settrace(None)  # the guards follow the model's code with one, which would slow all of this down
+        try:
+            return self.handle(func, args, kwargs or {})
+        finally:
+            sys.settrace(trace_function)
 
 
 def is_recording() -> bool:
@@ -205,14 +211,11 @@ def check(condition: bool, message: str) -> None:
 def faking(*, symbolic: bool = False) -> Generator[None]:
     """Ops on `fake` tensors infer shapes. One that fails raises, and need not log a traceback as well."""
     was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
-    trace_function = sys.gettrace()
-    sys.settrace(None)  # the guards follow the model's code with one, which would slow all of torch's Python down
     try:
         with untraced(), _fake_mode(symbolic), _with_symbols() if symbolic else nullcontext():
             yield
     finally:
         fake_tensor.log.disabled = was_disabled
-        sys.settrace(trace_function)
 
 
 @contextmanager

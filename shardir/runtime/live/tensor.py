@@ -157,6 +157,8 @@ def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op is aten.detach.default and not args[0].is_inference() and not torch.is_inference_mode_enabled():
+        return live(ref_of(args[0]))
     schema = schema_of(op)
     if internals.is_composite(op):  # autograd splits these up, but not in inference mode
         return op.decompose(*args, **kwargs)

@@ -19,24 +19,28 @@ class WriteLog:
 
     def __init__(self) -> None:
         self._checksums: dict[str, int] = {}
+        self._latest: tuple[Write | None, int] = None, 0
 
     def note(self, name: str, write: Write) -> None:
         earlier = 0 if write.replaces_all else self._checksums.get(name, 0)
-        self._checksums[name] = checksum_of([write.op, write.arguments], earlier)
+        if write is not self._latest[0]:  # one `foreach` op or fused update writes many tensors
+            self._latest = write, checksum_of([write.op, write.arguments])
+        self._checksums[name] = zlib.crc32(self._latest[1].to_bytes(4), earlier)
 
     def forget(self, name: str) -> None:
         self._checksums.pop(name, None)
 
     def clear(self) -> None:
         self._checksums.clear()
+        self._latest = None, 0
 
     def details(self) -> dict[str, object]:
         """For `World.in_step`."""
         return {f"checksum of the writes to {name!r}": f"{value:08x}" for name, value in self._checksums.items()}
 
 
-def checksum_of(item: object, earlier: int = 0) -> int:
-    return zlib.crc32(repr(list(_values_in(item))).encode(), earlier)
+def checksum_of(item: object) -> int:
+    return zlib.crc32(repr(list(_values_in(item))).encode())
 
 
 def _values_in(item: Any) -> Iterator[object]:
