@@ -13,6 +13,7 @@ COMMANDS = {
     "large": [*TORCHRUN, "benchmarks.steps", "large", "--rounds=9"],
     "inductor": [*TORCHRUN, "benchmarks.steps", "tiny", "small", "--backend=inductor"],
     "pipelines": [*TORCHRUN, "benchmarks.pipelines", "tiny", "small"],
+    "lengths": [*TORCHRUN, "benchmarks.lengths", "small"],
     "long_context": [*TORCHRUN, "benchmarks.long_context"],
     "experts": [*TORCHRUN, "benchmarks.experts"],
     "in_step": [*TORCHRUN, "benchmarks.in_step", "tiny", "small"],

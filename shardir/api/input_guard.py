@@ -31,6 +31,8 @@ class InputGuard:
         self._state = {name: value for name, value in in_state.items() if name in snapshot.numbers}
         self.positions = tuple(snapshot.numbers[name].position for name in self._state)
         """Those of the symbolic numbers in a snapshot's key."""
+        used = {*traced.symbols, *traced.trace.surroundings.effects.symbols}
+        self._lost = next((name for name in sorted(in_state.keys() - self._state) if in_state[name] in used), None)
         self.taken = {name: value.name for name, value in self._state.items() if value in traced.symbols}
         """The symbol of each number in Python state that the program computes with."""
         self._of_batch, self._of_state = list[Guard | Reading](), list[Guard | Reading]()
@@ -57,6 +59,8 @@ class InputGuard:
 
     def bind_state(self, now: Snapshot, symbols: dict[str, Any]) -> str | None:
         """The name of a number for whose value the trace does not hold, if there is one."""
+        if self._lost:  # the trace has used it, but reached it under another name
+            return self._lost
         for (name, declared), position in zip(self._state.items(), self.positions, strict=True):
             if not bind([(declared, now.walk.numbers.get(position))], symbols):
                 return name

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardir.dialects.sizes import Values
+from shardir.dialects.sizes import Number, Symbol, Symbolic, Values, symbols_in
 from shardir.errors import ShardirError
 from shardir.frontend.guards.holders import Contents, Holder
 from shardir.frontend.guards.snapshot import Snapshot
@@ -38,6 +38,11 @@ class Effects:
 
     def __bool__(self) -> bool:
         return bool(self._writes)
+
+    @property
+    def symbols(self) -> list[Symbol | Number]:
+        """Those that the new values depend on."""
+        return symbols_in([item for item in self._templates.shared if isinstance(item, Symbolic)])
 
     def apply(self, now: Snapshot, computed: Sequence[torch.Tensor], symbols: Values | None = None) -> None:
         """`now` has the key of the snapshot from before the trace."""

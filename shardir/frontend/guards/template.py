@@ -29,7 +29,7 @@ class Templates:
     def __init__(self) -> None:
         self.computed: list[torch.Tensor] = []
         """The traced tensors inside the objects. The program must return them."""
-        self._shared: list[Any] = []
+        self.shared: list[Any] = []
 
     def dump(self, item: object, earlier: Mapping[int, int | None], original_of: Callable[[Any], Any]) -> bytes:
         """`earlier` has the position in a snapshot of each earlier object, by its `id`, or None to keep the object.
@@ -42,11 +42,11 @@ class Templates:
             if isinstance(part, torch.Tensor) and (original := original_of(part)) is not part:
                 return ("computed", _place_in(self.computed, part)) if original is None else reference(original)
             if isinstance(part, SYMBOLIC_TYPES):  # a size or a counter, whose value each step works out
-                return "shared", _place_in(self._shared, from_torch(part))
+                return "shared", _place_in(self.shared, from_torch(part))
             if (position := earlier.get(id(part))) is not None:
                 return "earlier", position
             is_shared = id(part) in earlier or isinstance(part, _SHARED)
-            return ("shared", _place_in(self._shared, part)) if is_shared else None
+            return ("shared", _place_in(self.shared, part)) if is_shared else None
 
         class Writer(pickle.Pickler):
             def persistent_id(self, obj: Any) -> Any:
@@ -56,7 +56,7 @@ class Templates:
         return buffer.getvalue()
 
     def load(self, data: bytes, computed: Sequence[torch.Tensor], earlier: Sequence[Any], symbols: Values) -> Any:
-        return _Reader(data, {"computed": computed, "earlier": earlier, "shared": self._shared}, symbols).load()
+        return _Reader(data, {"computed": computed, "earlier": earlier, "shared": self.shared}, symbols).load()
 
 
 class _Reader(pickle.Unpickler):
