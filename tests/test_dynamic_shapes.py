@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 import shardir
 from shardir import Mesh, Program, ShardirError, Step
+from shardir.backend.targets import cudagraphs, replays
 from shardir.dialects.dist.symbols import symbols_of
 from tests.models import Words, words
 from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd, torchrun
@@ -255,12 +257,31 @@ def test_inductor_compiles_once(monkeypatch):
     compiled, compile_ = [], SymbolicTrace.compile
     monkeypatch.setattr(SymbolicTrace, "compile", lambda self: compiled.append(self) or compile_(self))
     make_model = partial(Sequence, lambda h: h.softmax(1) * h.shape[1])
-    step = train(make_model, signal, [(4, 6)], dynamic=[0, 1], backend="inductor")
+    step = train(make_model, signal, [(4, 26)], dynamic=[0, 1], backend="inductor")
     eager, count = eager_step(make_model), len(compiled)
     eager.model.load_state_dict(step.full_state_dict())
-    for shape in [(6, 9), (9, 4), (4, 31)]:
+    for shape in [(6, 19), (9, 14), (4, 31)]:
         assert_same_steps(step, eager, partial(signal, *shape), [0])
     assert len(compiled) == count > 0
+
+
+def test_cuda_graphs_keep_a_bounded_set_of_shapes(monkeypatch):
+    """Under a mock, in which a replay computes nothing."""
+    graphs = []
+    cuda = {
+        "CUDAGraph": lambda: graphs.append(mock.Mock()) or graphs[-1],
+        "graph": mock.MagicMock(),
+        "current_stream": mock.Mock(),
+    }
+    monkeypatch.setattr(cudagraphs, "obstacle", lambda *_: None)
+    monkeypatch.setattr(replays, "MAX_SHAPES", 2)
+    model = Sequence(torch.tanh)
+    step = shardir.parallelize(model, signal(2, 4), Mesh(dp=1), dynamic=[1], backend="cudagraphs")
+    with mock.patch.multiple(torch.cuda, **cuda):
+        for length in [9, *[4, 5, 6] * 5]:
+            step(signal(2, length))
+    assert [graph.replay.call_count for graph in graphs] == [3, 3]
+    assert cuda["graph"].call_args.kwargs["pool"] is graphs[0].pool()
 
 
 def joined(parts, fills):

@@ -1,6 +1,6 @@
 """Random sets of options, each taken through a whole run beside eager PyTorch.
 
-A run trains, trains on a new shape, evaluates, saves, loads under another mesh and other options, and trains again.
+A run trains, trains on new shapes, evaluates, saves, loads under another mesh and other options, and trains again.
 To cover a new option, add a line to `TRAINING` or `PLACEMENT`, and one to `expectations` if it leaves a mark.
 `python -m tests.test_random_options FOLDER FIRST STOP` runs a range of seeds, also under torchrun.
 """
@@ -71,7 +71,7 @@ class Tiny(nn.Module):
         for name in frozen:
             self.get_submodule(name).requires_grad_(False)
 
-    def forward(self, ids, labels=None, factors=None):
+    def forward(self, ids, labels=None, factors=None, count=4):
         x, balance = self.blocks(self.embed(ids)), 0
         if self.mixture:
             change, balance = self.mixture(x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1))
@@ -81,14 +81,14 @@ class Tiny(nn.Module):
             return logits
         # Small enough that fp16's first loss scale does not overflow.
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) + balance
-        return loss * factors.float().mean() / 4
+        return loss * factors.float().mean() / count
 
 
 def tokens(rows, length):
     """Most labels of the first row are ignored, so ranks and microbatches hold unequal counts."""
     ids, labels = torch.randint(VOCABULARY, (2, rows, length))
     labels[0, 2:] = -100
-    return {"ids": ids, "labels": labels, "factors": torch.ones(rows)}
+    return {"ids": ids, "labels": labels, "factors": torch.ones(rows), "count": 4 + length}
 
 
 def momentum(model):
@@ -165,6 +165,7 @@ PLACEMENT = {
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
     "own_loop": lambda drawn: [False, not drawn.skip_nonfinite],
     "local": lambda drawn: [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))],
+    "dynamic": lambda drawn: [None, None, None, False, True, *([] if drawn.own_loop else [{0: 16, 1: (2, 16)}])],
     "background": [False, True],
     "around": [nullcontext] * 8 + [torch.profiler.profile, partial(torch.autograd.set_detect_anomaly, True)],
 }
@@ -250,7 +251,8 @@ def call(step, drawn, batch):
         return step(batch)
     dp = drawn.mesh.size_for(AxisRole.DATA)
     ends = [min(len(batch["ids"]), 2 * at) for at in range(1, dp)]
-    parts = [{key: value.tensor_split(ends)[at] for key, value in batch.items()} for at in range(dp)]
+    tensors = {key: value for key, value in batch.items() if torch.is_tensor(value)}
+    parts = [batch | {key: value.tensor_split(ends)[at] for key, value in tensors.items()} for at in range(dp)]
     if drawn.real:
         parts = parts[position_along(drawn.mesh.axes_for(AxisRole.DATA), drawn.mesh.coords(int(os.environ["RANK"])))]
     return step(parts, local=True)
@@ -331,6 +333,7 @@ def run(seed, folder, real=False, slow=False):
     rows, length = first.shape
     train(step, first, reference, first.shape, 0)
     train(step, first, reference, (rows + 1, length + 1), 1)
+    train(step, first, reference, (rows + 2, length + 3), 4)
     evaluate(step, reference, second.shape)
     step.save(folder, extras=seed, background=first.background).result()
     resumed = step_of(second)

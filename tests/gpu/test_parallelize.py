@@ -14,7 +14,7 @@ from tests import test_optimizers as optimizers
 from tests import test_own_loop as own_loop
 from tests.gpu.cases import Decoder, tokens
 from tests.gpu.scenarios import whole_job
-from tests.models import llama
+from tests.models import Words, llama, words
 from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
 from tests.test_debugging import Fragile, examples, paths_in
 from tests.zoo import text
@@ -33,6 +33,21 @@ def test_tiles_and_recomputation_by_tensor(backend, device, tmp_path):
     options = dict(tiles=3, recompute="auto", cluster={"base": "h100", "memory": 1})
     step = whole_job(Mesh(dp=1), tmp_path, device=device, backend=backend, **options)
     assert "dist.tiles" in str(step.program) and "shardir.savings" in str(step.program)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_dynamic_shapes_and_numbers_with_each_back_end(backend, device):
+    def batch(rows, length):
+        return {**words(rows, length), "count": rows * length}
+
+    def loss(model, batch):
+        return model(batch["ids"], batch["labels"]) / batch["count"]
+
+    step = parallel_step(Words, partial(batch, 4, 6), Mesh(dp=1), loss=loss, device=device, backend=backend)
+    eager = eager_step(Words, loss=loss)
+    for turn, shape in enumerate([(4, 6), *[(3, 9), (5, 4)] * 4]):  # each comes often enough to be replayed
+        assert_same_steps(step, eager, partial(batch, *shape), [turn])
+    assert step.compiles == 2
 
 
 def test_parallelize_a_model_and_a_batch_that_are_on_the_device(device):

@@ -63,3 +63,10 @@ class Comm:
 
     def recv(self, tensor: torch.Tensor, peer: int) -> Wait:
         raise NotImplementedError
+
+    def holds_everywhere(self, condition: bool) -> bool:
+        """Whether a condition is true on all ranks that must record CUDA graphs together. Simulated ones need not."""
+        return condition
+
+    def watch(self, device: torch.device) -> None:
+        """Follows the replay of a CUDA graph, so that a collective which hangs inside it is noticed."""
