@@ -13,7 +13,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from shardir.dialects.sizes import Expr, Real, Symbolic, SymbolicError, bounds, estimate, floor, minimum, symbols_in
+from shardir.dialects.sizes import (
+    Expr,
+    Real,
+    Symbolic,
+    SymbolicError,
+    bounds,
+    estimate,
+    floor,
+    is_static,
+    minimum,
+    symbols_in,
+)
 from shardir.dialects.sizes.guards import RELATIONS, Guard
 
 Position = tuple[str, int]
@@ -101,7 +112,7 @@ def is_at_most(a: Any, b: Any) -> bool:
 @lru_cache(maxsize=1 << 14, typed=True)
 def compare(relation: str, a: Any, b: Any) -> Condition:
     """`a == b` ("eq") or `a >= b` ("ge"). The other comparisons are their negations."""
-    if not isinstance(a, Symbolic) and not isinstance(b, Symbolic):
+    if is_static((a, b)):
         return RELATIONS[relation](a, b)
     difference = 0 if a is b else a - b
     if isinstance(difference, Real):  # guards are on integers, and rounding down keeps the sign
@@ -118,7 +129,8 @@ def negated(condition: Condition) -> Condition:
         return not condition
     if isinstance(condition, Junction):
         return Junction(not condition.needs_all, tuple(map(negated, condition.parts)))
-    size, relation = condition
+    size: Any = condition.size
+    relation = condition.relation
     return Guard(-size - 1, "ge") if relation == "ge" else Guard(size, "ne" if relation == "eq" else "eq")
 
 

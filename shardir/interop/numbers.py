@@ -1,13 +1,14 @@
 """Python's numbers, as far as a symbol can stand for them."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 LARGEST = 1 << 53
 
 
-def kind_of(value: object) -> type | None:
+def kind_of(value: Any) -> type | None:
     """`int` or `float`, or None for anything that must stay as it is: a bool, an enum, an infinity."""
     if type(value) is int:
         return int if abs(value) <= LARGEST else None

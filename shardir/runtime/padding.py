@@ -31,7 +31,7 @@ class Padding(NamedTuple):
         given, paths = {} if self.given is None else self.given, trees.paths(tree)
         if not isinstance(given, Mapping) or not all(isinstance(value, Real) for value in given.values()):
             raise ShardirError(f"pad must be a dict from the batch's keys or positions to numbers, not {given!r:.100}")
-        known: dict[Any, float] = _MASKED | dict.fromkeys(_TOKENS, self.token or 0)
+        known: Mapping[Any, float] = _MASKED | dict.fromkeys(_TOKENS, self.token or 0)
         masked = (path for path in paths if path and (*path[:-1], "attention_mask") in paths)
         fills = {path: known[path[-1]] for path in masked if path[-1] in known}
         return fills | {path: value for key, value in given.items() for path in paths_named_by("pad", key, tree)}

@@ -44,8 +44,10 @@ def _multiple(symbol: Symbol, factor: int) -> Any:
 
 def _divisors_in(value: Any) -> set[int]:
     inside = value.parts if isinstance(value, Symbolic) else value if isinstance(value, tuple) else ()
-    is_division = isinstance(value, Call) and value.function == "floordiv" and isinstance(value.args[1], int)
-    return {*([value.args[1]] if is_division else []), *(n for part in inside for n in _divisors_in(part))}
+    found = {divisor for part in inside for divisor in _divisors_in(part)}
+    if isinstance(value, Call) and value.function == "floordiv" and isinstance(value.args[1], int):
+        found.add(value.args[1])
+    return found
 
 
 def _has_calls(size: Any) -> bool:

@@ -25,7 +25,7 @@ def named_dims(batch: Any, dynamic: bool | Mapping[Any, Any] | None) -> dict[Slo
             own = {path: shapes[path] for path in paths_named_by("dynamic", key, tree)}
             named |= {slot: bounds for dim, bounds in entry.items() for slot in _slots(dim, own)}
         else:
-            named |= dict.fromkeys(_slots(key, shapes), entry)
+            named.update((slot, entry) for slot in _slots(key, shapes))
     alike = {(slot.dim, sizes[slot]): bounds for slot, bounds in named.items()}
     return {slot: alike[slot.dim, size] for slot, size in sizes.items() if (slot.dim, size) in alike} | named
 

@@ -55,6 +55,6 @@ def _fitted(meta: Meta, probes: Sequence[tuple[Values, Meta]], sizes: Sequence[S
 
 def _at(arguments: Any, values: Values) -> Any:
     def fixed(meta: Meta) -> Meta:
-        return Meta(*evaluate(tuple(meta[:3]), values), meta.dtype)
+        return Meta._make(evaluate(meta, values))
 
     return substitute(substitute(arguments, Meta, fixed), Symbolic, lambda size: evaluate(size, values))

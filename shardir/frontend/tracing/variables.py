@@ -33,7 +33,8 @@ class Slot(NamedTuple):
 class Variables:
     """Every slot that is not listed keeps the value that it has."""
 
-    slots: Mapping[Slot, Symbolic] = field(default_factory=dict)
+    slots: Mapping[Slot, Any] = field(default_factory=dict)
+    """A symbol for each, or an expression of other slots' symbols."""
     stands_alone: bool = False
     """The program will run without the model, so all its guards must be ones that its text can hold."""
     decomposes: bool = False
