@@ -17,7 +17,7 @@ from shardir.frontend.tracing.tape import needed
 
 
 @dataclass(eq=False)
-class Guard:
+class TraceGuard:
     """Objects go by their position in a snapshot, so a guard also holds after they are replaced by equal ones."""
 
     digest: str
@@ -37,14 +37,14 @@ class Guard:
     uses: int = 0
 
     @staticmethod
-    def of(traced: TracedStep, settings: object) -> Guard:
+    def of(traced: TracedStep, settings: object) -> TraceGuard:
         around, inputs = traced.trace.surroundings, InputGuard(traced)
         index = around.snapshot.walk.index
         captured = [index[id(tensor)] for tensor in traced.captured.values()]
         read = [*around.maybe_read, *(tensor for tensor, value in traced.trace.outside if value.was_read)]
         values = [(index[id(tensor)], tensor.detach().clone()) for tensor in read]
         key = around.snapshot.key_without(inputs.positions)
-        return Guard(
+        return TraceGuard(
             traced.digest,
             settings,
             inputs,

@@ -129,8 +129,9 @@ class ModelStep(Step):
         divisor = None if norm is None else results[-1].reduced().first
         for parameter, shards in zip(parameters, results, strict=False):
             wide = shards.cast(torch.promote_types(shards.dtype, parameter.dtype))
-            for shard in wide.tensors.values() if divisor is not None else ():
-                shard.div_(divisor)
+            if divisor is not None:
+                for shard in wide.tensors.values():
+                    shard.div_(divisor)
             parameter.grad = live(Ref.to_all_of(Storage([wide], parameter.dtype)))
         try:
             with self._world.in_step("the update") as call, signals_held():

@@ -114,7 +114,7 @@ def _meshes(devices: int, rows: int, length: int, max_pp: int, experts: int, nod
             data = max(count for count in divisors(left) if count <= rows)
             if pp > max_pp or left // data > length:
                 continue
-            inner = {"cp": left // data, "tp": tp} if data < left else {"tp": tp}
+            inner: dict[str, Any] = {"cp": left // data, "tp": tp} if data < left else {"tp": tp}
             yield Mesh(pp=pp, dp=data, **inner)
             sizes = divisors(math.gcd(data, experts))
             in_node = max((ep for ep in sizes if ep * tp <= node_size), default=1)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from shardir.api.dynamism import Dynamism
-from shardir.api.guard import Guard
+from shardir.api.guard import TraceGuard
 from shardir.api.model import Mode, SourceModel
 from shardir.dialects.sizes import Values
 from shardir.errors import ShardirError, ShardirWarning
@@ -35,7 +35,7 @@ OFTEN = 5
 class Selection(NamedTuple):
     """All that one call needs."""
 
-    guard: Guard
+    guard: TraceGuard
     snapshot: Snapshot
     leaves: list[torch.Tensor]
     symbols: Values
@@ -61,7 +61,7 @@ class TraceCache:
         self.dynamism = Dynamism(batch, source.options)
         self.is_compiled: Callable[[str], bool] = lambda _: False
         """Whether there is a program for a digest."""
-        self._guards: list[Guard] = []
+        self._guards: list[TraceGuard] = []
         """The most recently used one comes first."""
         self._snapshots: dict[tuple[bool, Scope], Snapshot] = {}
         self._names: frozenset[str] = frozenset()
@@ -85,7 +85,7 @@ class TraceCache:
         traced = self._source.trace(batch, mode, self._names, Variables())
         return self._keep(self._selection(traced, batch, mode, _BATCH) or _refuse_nan(batch))
 
-    def forget(self, guard: Guard) -> None:
+    def forget(self, guard: TraceGuard) -> None:
         self._guards = [other for other in self._guards if other.digest != guard.digest]
 
     def forget_snapshots(self) -> None:
@@ -117,7 +117,7 @@ class TraceCache:
         new = self._snapshots[mode.evaluate, scope] = Snapshot(roots, scope)
         return new
 
-    def _is_due(self, guard: Guard) -> bool:
+    def _is_due(self, guard: TraceGuard) -> bool:
         is_power = guard.uses > 1 and guard.uses.bit_count() == 1
         is_turn = is_power and (guard.ops <= SMALL_TRACE or guard.uses.bit_length() % 4 == 1)
         return not self._trusts_guards or bool(self._suspects) or is_turn
@@ -154,7 +154,7 @@ class TraceCache:
 
     def _selection(self, traced: TracedStep, batch: Any, mode: Mode, cause: str) -> Selection | None:
         """None if the trace, which was made at its symbols' examples, does not hold for this call."""
-        guard, snapshot = Guard.of(traced, self._source.settings(mode)), traced.trace.surroundings.snapshot
+        guard, snapshot = TraceGuard.of(traced, self._source.settings(mode)), traced.trace.surroundings.snapshot
         if guard.inputs.positions:  # the trace's own has the symbols in it
             snapshot = Snapshot(snapshot.roots, guard.scope)
         leaves = guard.inputs.bind_batch(batch, symbols := {})
@@ -173,7 +173,7 @@ class TraceCache:
         self._snapshots[guard.inputs.evaluates, guard.scope] = found.snapshot
         return found
 
-    def _put_first(self, guard: Guard) -> None:
+    def _put_first(self, guard: TraceGuard) -> None:
         if not self._guards or self._guards[0] is not guard:
             self._guards = [guard, *(other for other in self._guards if other is not guard)][:MAX_GUARDS]
 

@@ -104,7 +104,8 @@ class RankGraphs:
             raise ShardirError("a program may yield only once")
 
         with self._running():
-            return Paused(*next(frame), resume)
+            outputs, are_read = next(frame)
+        return Paused(outputs, are_read, resume)
 
     @cached_property
     def _watched(self) -> _Code:

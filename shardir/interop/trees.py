@@ -160,7 +160,7 @@ def map_tensors(value: Any, function: Callable[[Path, torch.Tensor], torch.Tenso
     if all(mapped[key] is part for key, part in parts.items()):
         return value
     if type(value) in (tuple, list):
-        return type(value)(mapped.values())
+        return list(mapped.values()) if type(value) is list else tuple(mapped.values())
     if isinstance(value, tuple) or is_dataclass_instance(value):
         return _construct(type(value), mapped)
     duplicate: Any = copy.copy(value) if isinstance(value, MutableMapping | list) else {}
@@ -173,8 +173,12 @@ def is_dataclass_instance(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+def _is_mapping(value: object) -> bool:
+    return isinstance(value, dict) or (isinstance(value, Mapping) and not is_dataclass_instance(value))
+
+
 def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, dict) or (isinstance(value, Mapping) and not is_dataclass_instance(value)):
+    if _is_mapping(value):
         if odd := [key for key in value if not isinstance(key, _PLAIN)]:
             raise ShardirError(f"the keys of a batch or an output must be strings or numbers, not {odd[0]!r}")
         return value

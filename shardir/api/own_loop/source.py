@@ -32,7 +32,7 @@ class SourceCall(SourceModel):
             return trace(self.model, batch, options, None, self._loss)
 
 
-def _among(inputs: Mapping[Any, str] | None, batch: Arguments) -> dict[Any, str] | None:
+def _among(inputs: Mapping[Any, str] | None, batch: Arguments) -> Mapping[Any, str] | None:
     """A model is called in several ways, as with labels and without."""
     return inputs and {key: text for key, text in inputs.items() if (key[0] if type(key) is tuple else key) in batch}
 

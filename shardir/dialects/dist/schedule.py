@@ -22,7 +22,6 @@ from shardir.dialects.dist.declarations import mesh_of
 from shardir.dialects.dist.microbatches import (
     across_microbatches,
     is_accumulated,
-    is_split_by_microbatch,
     joinable,
     varies_by_microbatch,
 )
@@ -189,9 +188,6 @@ def is_body(function: FuncOp) -> bool:
 def is_in_loop(function: FuncOp) -> bool:
     """Whether a function is a schedule's body or a stage function, which only the program itself calls."""
     return function.sym_visibility is not None and function.sym_visibility.data == "private"
-
-
-is_split_in_time, is_partial_in_time, timeless = is_split_by_microbatch, is_accumulated, across_microbatches
 
 
 def _function(module: ModuleOp, name: str) -> FuncOp | None:

@@ -43,8 +43,7 @@ def _multiple(symbol: Symbol, factor: int) -> Any:
 
 
 def _divisors_in(value: Any) -> set[int]:
-    inside = value.parts if isinstance(value, Symbolic) else value if isinstance(value, tuple) else ()
-    found = {divisor for part in inside for divisor in _divisors_in(part)}
+    found = {divisor for part in _parts_of(value) for divisor in _divisors_in(part)}
     if isinstance(value, Call) and value.function == "floordiv" and isinstance(value.args[1], int):
         found.add(value.args[1])
     return found
@@ -53,3 +52,7 @@ def _divisors_in(value: Any) -> set[int]:
 def _has_calls(size: Any) -> bool:
     """`S // 16 == 2` holds for 16 lengths, so it stays a guard."""
     return any(isinstance(atom, Call) for product in terms_of(size) for atom in product)
+
+
+def _parts_of(value: Any) -> tuple[Any, ...]:
+    return value.parts if isinstance(value, Symbolic) else value if isinstance(value, tuple) else ()

@@ -19,7 +19,7 @@ def named_dims(batch: Any, dynamic: bool | Mapping[Any, Any] | None) -> dict[Slo
     sizes = {Slot(path, dim): size for path, shape in shapes.items() for dim, size in enumerate(shape)}
     if not isinstance(dynamic, Mapping):
         return dict.fromkeys(sizes if dynamic else (), UNBOUNDED)
-    named: dict[Slot, Bounds] = {}
+    named: dict[Slot, Any] = {}
     for key, entry in sorted(dynamic.items(), key=lambda item: isinstance(item[1], Mapping)):
         if isinstance(entry, Mapping):
             own = {path: shapes[path] for path in paths_named_by("dynamic", key, tree)}

@@ -44,7 +44,7 @@ class Watch:
     def running(self) -> Generator[None]:
         debugger = sys.gettrace()
 
-        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
             if not self._paused and frame.f_code not in self._seen and self._note(frame):
                 return self._until_return
             return debugger and debugger(frame, event, argument)

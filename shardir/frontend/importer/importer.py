@@ -5,7 +5,7 @@ In order of preference: a rewrite to core ops, an op that has a rule, torch's de
 
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from xdsl.ir import Block, SSAValue
@@ -101,7 +101,7 @@ class Importer(Core):
                 if name == "other" and not isinstance(number, complex) and (other := _sibling(op, "Tensor", "Scalar")):
                     return other, args
                 dtype = _NUMBERS[type(estimate(number))] if outs[0].dtype == "i1" else outs[0].dtype
-                args = {**args, name: self.full(Tensor((), dtype), number)}
+                args = {**args, name: self.full(Tensor((), dtype), cast(complex, number))}
         return op, args
 
     def _decomposed(self, op: OpOverload, args: Args, outs: list[Tensor]) -> list[SSAValue] | None:

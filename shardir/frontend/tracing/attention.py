@@ -126,7 +126,8 @@ class _Attention(torch.autograd.Function):
         needed = ctx.needs_input_grad[:4]
         if torch.is_grad_enabled():  # `create_graph=True`: the gradient is differentiated in turn
             inputs = [x.view_as(x) if wanted else x for x, wanted in zip((q, k, v, bias), needed, strict=True)]
-            out, _ = _formula(*inputs, dropout_mask, *ctx.options)
+            arguments: list[Any] = [*inputs, dropout_mask, *ctx.options]
+            out, _ = _formula(*arguments)
             wanted = [x for x, is_wanted in zip(inputs, needed, strict=True) if is_wanted]
             found = iter(torch.autograd.grad(out, wanted, grads, create_graph=True))
             return *(next(found) if is_wanted else None for is_wanted in needed), None, None, None, None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from types import UnionType
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ def now() -> int:
     return next(_clock)
 
 
-def substitute(item: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
+def substitute(item: Any, kind: type | UnionType | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
     """An argument, or a list or dict of them, with each instance of `kind` replaced."""
     if isinstance(item, kind):
         return replace(item)

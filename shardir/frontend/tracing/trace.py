@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardir.dialects.dist.origin import Origin
+from shardir.dialects.dist.origin import Origin, Phase
 from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.guards.surroundings import Surroundings, surroundings_of
 from shardir.frontend.guards.watch import Watch
@@ -276,7 +276,7 @@ class _Tracer:
             proxy = self.mixed.enter(state.name, proxy)
         first = self.first_values[state.name] = self.recorder.read(proxy)
         if first.call is not None:
-            first.call.origin = Origin("forward", state.module)
+            first.call.origin = Origin(Phase.FORWARD, state.module)
         self.proxies[state.name] = self.recorder.proxies[id(state.tensor)] = proxy
         for table, key in state.places:
             table[key] = proxy

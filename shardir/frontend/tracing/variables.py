@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from shardir.dialects.dist.layout import Shape
 from shardir.dialects.sizes import Number, Symbol, Symbolic, Values, evaluate, substitute, symbols_in
 from shardir.dialects.sizes.polynomials import terms_of
 from shardir.interop import trees
@@ -58,7 +57,7 @@ class Variables:
         slots = {slot: substitute(value, values) for slot, value in self.slots.items()}
         return replace(self, slots={slot: value for slot, value in slots.items() if isinstance(value, Symbolic)})
 
-    def shapes(self, batch: Any) -> list[Shape]:
+    def shapes(self, batch: Any) -> list[tuple[Any, ...]]:
         """Of the batch's tensors."""
         tensors, tree = trees.flatten(batch)
         return [

@@ -64,7 +64,8 @@ class Frontier:
             tilings = [
                 (price, region) for region in self.regions if (price := self._price(region, position)) < math.inf
             ]
-            drop, tiling = (min(found, key=lambda pair: pair[0], default=None) for found in (drops, tilings))
+            drop = min(drops, key=lambda pair: pair[0], default=None)
+            tiling = min(tilings, key=lambda pair: pair[0], default=None)
             if tiling and (not drop or tiling[0] <= drop[0]):
                 yield self._tile(tiling[1])
             elif drop:

@@ -72,7 +72,8 @@ class Timing:
         self.clocks = [Clock() for _ in ranks]
         self.ends: list[list[float]] = [[] for _ in ranks]
         running = [
-            rank.run(rank.program.entry, *pair) for rank, *pair in zip(ranks, self.clocks, self.ends, strict=True)
+            rank.run(rank.program.entry, clock, ends)
+            for rank, clock, ends in zip(ranks, self.clocks, self.ends, strict=True)
         ]
         # Each rank goes on until it needs a peer. The verifier has shown that one always can.
         while running:

@@ -87,9 +87,9 @@ def _replace_gradient(op: AtenOp, ids: SSAValue) -> None:
     shape = tensor_of(columns).shape[::-1]
     left = transpose.operands[0] if transpose else b.aten("permute", columns, shape=shape, dims=[1, 0])
     last = op
-    while (user := last.results[0].get_user_of_unique_use()) and (
-        permute := user.results and made_by(user.results[0], "permute", dims=(0, 2, 1))
-    ):
+    while (user := last.results[0].get_user_of_unique_use()) and user.results:
+        if not (permute := made_by(user.results[0], "permute", dims=(0, 2, 1))):
+            break
         last, left, right = permute, right, left
     sources = [operand.owner for operand in last.operands]
     erase(last, b.op("expert_outer", [left, right, ids], last.result_types))

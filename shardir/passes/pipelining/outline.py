@@ -7,7 +7,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.collectives import are_apart
-from shardir.dialects.dist.origin import ORIGIN, Origin, OriginAttr, error_at, origin_of
+from shardir.dialects.dist.origin import ORIGIN, Origin, OriginAttr, Phase, error_at, origin_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import BODY, Task
 from shardir.dialects.dist.types import layout_of
@@ -86,7 +86,7 @@ class _Copier:
 
     def call(self, task: Task, name: str, callee: "_Copier", results: Sequence[SSAValue]) -> None:
         call = CallOp(name, [self.value(v) for v in callee.inputs], [result.type for result in results])
-        call.attributes[ORIGIN] = OriginAttr(Origin("forward" if task.phase == "forward" else "backward"))
+        call.attributes[ORIGIN] = OriginAttr(Origin(Phase.FORWARD if task.phase == "forward" else Phase.BACKWARD))
         self._bind(results, Builder(self.block).insert(call).results)
 
     def finish(self, name: str, results: Sequence[SSAValue]) -> FuncOp:

@@ -206,7 +206,7 @@ class Search:
         if options.memory_limit is None and not options.drops_tensors:
             run_passes(module, [pass_() for pass_ in LOWERING])
             cost = estimate(module)
-            return Trial(proposal, settings, microbatches, *(cost.seconds, cost.peak_bytes) * 2)
+            return Trial(proposal, settings, microbatches, cost.seconds, cost.peak_bytes, cost.seconds, cost.peak_bytes)
         fitter = Fitter(module)
         plain = fitter.plain.seconds, fitter.plain.bytes
         if fitter.plain.bytes <= room:
