@@ -59,8 +59,9 @@ class Block(nn.Module):
 class Tiny(nn.Module):
     """One attention block and one MLP, whose heads and widths few meshes divide."""
 
-    def __init__(self, tied, frozen, dropout, masked=False, experts=0):
+    def __init__(self, tied, frozen, dropout, masked=False, experts=0, autocast=False):
         super().__init__()
+        self.autocast = autocast
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.Sequential(Block(dropout, attends=True, masked=masked), Block(dropout, attends=False))
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
@@ -72,6 +73,10 @@ class Tiny(nn.Module):
             self.get_submodule(name).requires_grad_(False)
 
     def forward(self, ids, labels=None, factors=None, count=4):
+        with torch.autocast(ids.device.type, enabled=self.autocast):
+            return self.predict(ids, labels, factors, count)
+
+    def predict(self, ids, labels, factors, count):
         x, balance = self.blocks(self.embed(ids)), 0
         if self.mixture:
             change, balance = self.mixture(x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1))
@@ -139,6 +144,7 @@ TRAINING = {
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
     "optimizer": [sgd, momentum, adamw, amsgrad, nadam, factored],
     "precision": [None, None, None, "bf16", "fp16"],
+    "autocast": lambda drawn: [False, False, drawn.precision is None],
     "clip_grad_norm": [None, 0.02, math.inf],
     "skip_nonfinite": [False, False, True],
 }
@@ -180,6 +186,7 @@ NOT_KEYWORDS = (
     "dropout",
     "masked",
     "experts",
+    "autocast",
     "shape",
     "local",
     "background",
@@ -196,7 +203,7 @@ def draw(seed, table, **given):
 
 
 def model_of(drawn):
-    return Tiny(drawn.tied, drawn.frozen, drawn.dropout, drawn.masked, drawn.experts)
+    return Tiny(drawn.tied, drawn.frozen, drawn.dropout, drawn.masked, drawn.experts, drawn.autocast)
 
 
 def step_of(drawn):
@@ -214,7 +221,8 @@ class Reference:
         self.optimizer, self.start = drawn.optimizer(self.masters), copy.deepcopy(self.masters.state_dict())
         self.dtype = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[drawn.precision]
         self.scale = 2.0**16 if drawn.precision == "fp16" else 1.0
-        self.rtol = 4 * torch.finfo(self.dtype).eps if drawn.precision else RTOL
+        computes_in = torch.bfloat16 if drawn.autocast else self.dtype
+        self.rtol = RTOL if computes_in == torch.float32 else 4 * torch.finfo(computes_in).eps
 
     def model(self):
         model = copy.deepcopy(self.masters)

@@ -13,6 +13,7 @@ from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.trace import Loss, roots_of
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import fits_in_program
+from shardir.interop.autocast import AutocastState
 from shardir.options import Options
 from shardir.runtime.hyperparameters import structure_of
 from shardir.runtime.progress import Progress
@@ -30,9 +31,14 @@ class Mode(NamedTuple):
 
 class SourceModel:
     def __init__(
-        self, model: torch.nn.Module, options: Options, optimizers: list[torch.optim.Optimizer], loss: Loss | None
+        self,
+        model: torch.nn.Module,
+        options: Options,
+        optimizers: list[torch.optim.Optimizer],
+        loss: Loss | None,
+        device_type: str,
     ) -> None:
-        self.model, self.optimizers = model, optimizers
+        self.model, self.optimizers, self.device_type = model, optimizers, device_type
         self.options, self._loss = options, loss
 
     @property
@@ -45,7 +51,7 @@ class SourceModel:
 
     def settings(self, mode: Mode) -> object:
         """What a trace depends on that cannot be reached from the roots."""
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        autocast = AutocastState.current(self.device_type)
         groups = [] if mode.evaluate else [group for optimizer in self.optimizers for group in optimizer.param_groups]
         update = [list(map(id, group["params"])) for group in groups], groups and structure_of(self.in_program)
         return mode.evaluate, mode.call, torch.get_default_dtype(), autocast, update
@@ -57,7 +63,7 @@ class SourceModel:
             request = self.options, self.in_program or self.optimizers, self._loss
         trace = partial(trace_step, eval_mode=mode.evaluate, follows_outside=True, names=names, variables=variables)
         with Progress("tracing the model"):
-            return trace(self.model, batch, *request)
+            return trace(self.model, batch, *request, device_type=self.device_type)
 
 
 def weights_of(model: torch.nn.Module, module: ModuleOp) -> dict[str, torch.Tensor]:

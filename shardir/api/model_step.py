@@ -19,6 +19,7 @@ from shardir.frontend.export import program_of
 from shardir.frontend.training.optimizers import is_fusable
 from shardir.integrations import pad_token_of, weight_format
 from shardir.integrations.saving import make_saving_collective
+from shardir.interop.autocast import without_autocast
 from shardir.runtime.call_details import batch_details
 from shardir.runtime.captured import supplying
 from shardir.runtime.checkpoint.hooks import CheckpointHooks
@@ -134,7 +135,7 @@ class ModelStep(Step):
                     shard.div_(divisor)
             parameter.grad = live(Ref.to_all_of(Storage([wide], parameter.dtype)))
         try:
-            with self._world.in_step("the update") as call, signals_held():
+            with self._world.in_step("the update") as call, signals_held(), without_autocast():
                 call.writes = True
                 for optimizer in self._source.optimizers:
                     optimizer.step()

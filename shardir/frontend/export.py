@@ -31,6 +31,7 @@ from shardir.frontend.training.optimizers import Group, optimizers_in
 from shardir.frontend.training.startup import Startup
 from shardir.interop import trees
 from shardir.interop.assumptions import Assumptions
+from shardir.interop.autocast import without_autocast
 from shardir.options import Options
 from shardir.passes.planning.given import apply_plan
 from shardir.program import Program
@@ -58,7 +59,9 @@ def export(
     optimizer = next(iter(optimizers), None)
 
     def trace(variables: Variables | None = None) -> TracedStep:
-        return trace_step(model, batch, checked, optimizer, loss, variables=variables)
+        # An exported program may run anywhere, so only an autocast around the call can name a device.
+        device_type = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
+        return trace_step(model, batch, checked, optimizer, loss, variables=variables, device_type=device_type)
 
     traced = trace_named_dims(trace, batch, checked.dynamic) if checked.dynamic else trace()
     if traced.trace.surroundings.effects:
@@ -75,6 +78,7 @@ def check_request(model: Any, batch: Any, mesh: Any, options: Options, optimizer
 
 
 @no_collection()
+@without_autocast()
 def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False) -> Program:
     """`has_state` is for a later program of a step, which needs no first values for the model's tensors."""
     job, trace, options, groups = traced.job, traced.trace, traced.options, traced.groups

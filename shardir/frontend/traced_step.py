@@ -91,6 +91,7 @@ def trace_step(
     names: frozenset[str] = frozenset(),
     variables: Variables | None = None,
     call: CallRequest | None = None,
+    device_type: str = "cpu",
 ) -> TracedStep:
     """With `follows_outside`, tensors from outside the model become state, and those that the forward pass leaves
     in attributes become results. Otherwise the program stands alone, with the values that outside tensors have now.
@@ -101,9 +102,8 @@ def trace_step(
     groups = [] if optimizer is None or isinstance(optimizer, Sequence) else groups_of(optimizer, model)
     trained = held_by(optimizers, model) if optimizers else None
     precision = PRECISIONS.get(options.precision or "")
-    job = Job(
-        model, tensors_in(model), batch, loss, trained, precision, eval_mode, names, variables or Variables(), call
-    )
+    variables = variables or Variables()
+    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, names, variables, call, device_type)
     traced = TracedStep(job, trace(job), options, groups)
     if not follows_outside:
         traced.trace.stored = []

@@ -11,6 +11,7 @@ from shardir.passes.pipelining.stages import Stages
 from shardir.passes.sharding.insert_reshards import InsertReshards
 from shardir.passes.sharding.propagate import Propagate
 from shardir.passes.tiling.tile import Tile
+from shardir.passes.training.cast_shards import CastShards
 from shardir.passes.training.group_zero import GroupZero
 from shardir.passes.training.master_weights import MasterWeights
 from shardir.passes.training.recompute import Recompute
@@ -21,6 +22,7 @@ PLACING: tuple[type[ModulePass], ...] = (
     Propagate,
     DispatchTokens,  # before master-weights, so that the gradients of experts are split when ZeRO sees them
     MasterWeights,  # after propagate, so that ZeRO's split cannot leak into activations
+    CastShards,  # once master-weights has split the parameters
     Stages,  # after master-weights, so that master weights go to their parameter's stage
     Recompute,  # before insert-reshards, so that the repeated ops gather their weights again
     InsertReshards,

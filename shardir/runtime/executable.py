@@ -1,7 +1,7 @@
 """One compiled program, with a graph for each rank of this process."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.module import body_ops, states_of
 from shardir.dialects.settings import options_of
+from shardir.interop.autocast import without_autocast
 from shardir.runtime.anomalies import detecting_anomalies
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
@@ -54,6 +55,7 @@ class Executable:
         self.replays = "cudagraphs" in backend
         self.build()
 
+    @without_autocast()
     def build(self) -> None:
         """Makes each rank's graphs, again if an `Env` has changed."""
         with Progress("building the graphs"):
@@ -62,6 +64,7 @@ class Executable:
                 lambda: {rank: compile_rank(self.module, rank, env, self._backend) for rank, env in self.envs.items()},
             )
 
+    @without_autocast()
     def start(self) -> None:
         with Progress("starting up"):
             self.world.run(lambda rank: self.programs[rank].startup())
@@ -157,7 +160,7 @@ class Executable:
     @contextmanager
     def _running(self, writes: bool = True) -> Generator[None]:
         anomalies = detecting_anomalies(self.world, self.programs, self.envs)
-        with self._in_step(writes and bool(self.written)), _without_autocast(self.world.device), anomalies:
+        with self._in_step(writes and bool(self.written)), without_autocast(), anomalies:
             yield
 
     @contextmanager
@@ -209,8 +212,3 @@ class Executable:
             tensors[rank] = part.clone(memory_format=torch.contiguous_format) if is_taken else part.contiguous()
             addresses.add(part.data_ptr())
         return Shards(self.world, layout, tensors)
-
-
-def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    """The trace has made autocast's casts part of the program."""
-    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()

@@ -8,6 +8,8 @@ import torch
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.backend.compile import BACKENDS
+from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.module import body_ops
 from tests import loops
 from tests import test_changing_loops as changing
 from tests import test_optimizers as optimizers
@@ -15,7 +17,18 @@ from tests import test_own_loop as own_loop
 from tests.gpu.cases import Decoder, tokens
 from tests.gpu.scenarios import whole_job
 from tests.models import Words, llama, words
-from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
+from tests.parity import (
+    Eager,
+    adamw,
+    assert_close,
+    assert_parity,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+    sgd,
+)
+from tests.test_autocast import EPS, Net, assert_same_changes, rows
 from tests.test_debugging import Fragile, examples, paths_in
 from tests.zoo import text
 
@@ -55,6 +68,19 @@ def test_parallelize_a_model_and_a_batch_that_are_on_the_device(device):
         return tuple(tensor.to(device) for tensor in tokens())
 
     assert_parity(lambda: Decoder().to(device), batch, Mesh(dp=1), device=device)
+
+
+def test_autocast_has_the_policy_of_the_device(device):
+    def loss(model, x):
+        with torch.autocast(torch.device(device).type, torch.bfloat16):
+            return model(x)
+
+    model, eager = seeded(Net), seeded(Net).to(device)
+    step = shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=sgd(model), loss=loss, zero=3, device=device)
+    assert_close(step(rows()), Eager(eager, sgd(eager), loss)(rows().to(device)), rtol=4 * EPS)
+    assert_same_changes(model, eager.cpu(), seeded(Net).state_dict())
+    softmaxes = {tensor_of(op.results[0]).dtype for op in body_ops(step.program.module) if op.name == "aten._softmax"}
+    assert softmaxes == {"bf16" if device == "cpu" else "f32"}
 
 
 def test_parallelize_and_export_a_llama_on_simulated_ranks(device, tmp_path):

@@ -18,6 +18,7 @@ from shardir.api.sharded_model import Prepared, ShardedModel
 from shardir.errors import ShardirError
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.tracing.calls import CallRequest, TracedCall
+from shardir.interop.autocast import AutocastState
 from shardir.runtime.calls import CallRun
 from shardir.runtime.captured import supplying
 from shardir.runtime.executable import Cutter
@@ -43,7 +44,7 @@ class Invocation:
         self._call = _call_of(self._prepared)
         self._run: CallRun | None = None
         self._watched: list[tuple[Callable[[], int], int]] = []
-        self._autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+        self._autocast = AutocastState.current(caller.sharded.world.device.type)
         self._stored: Sequence[torch.Tensor] = ()
 
     def result(self, objects: Sequence[Any]) -> Any:
@@ -122,7 +123,7 @@ class Invocation:
         with ExitStack() as stack:
             stack.callback(Snapshot(then.roots, then.walk.scope).walk.restore)
             then.walk.restore()
-            stack.enter_context(torch.autocast("cpu", self._autocast[1], enabled=self._autocast[0]))
+            stack.enter_context(self._autocast.applied())
             yield
 
     def _gradient(self, name: str, shards: Shards | None) -> torch.Tensor | None:

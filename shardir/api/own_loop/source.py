@@ -20,8 +20,8 @@ Arguments = Mapping[int | str, Any]
 
 
 class SourceCall(SourceModel):
-    def __init__(self, model: torch.nn.Module, forward: Callable[..., Any], options: Options) -> None:
-        super().__init__(model, options, [], partial(_call_for, forward))
+    def __init__(self, model: torch.nn.Module, forward: Callable[..., Any], options: Options, device_type: str) -> None:
+        super().__init__(model, options, [], partial(_call_for, forward), device_type)
 
     def trace(self, batch: Any, mode: Mode, names: frozenset[str], variables: Variables) -> TracedStep:
         assert mode.call is not None
@@ -29,7 +29,7 @@ class SourceCall(SourceModel):
         options = replace(options, inputs=_among(options.inputs, batch))
         with Progress("tracing the model"):
             trace = partial(trace_step, follows_outside=True, names=names, variables=variables, call=mode.call)
-            return trace(self.model, batch, options, None, self._loss)
+            return trace(self.model, batch, options, None, self._loss, device_type=self.device_type)
 
 
 def _among(inputs: Mapping[Any, str] | None, batch: Arguments) -> Mapping[Any, str] | None:

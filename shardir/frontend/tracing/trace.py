@@ -13,6 +13,7 @@ from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.guards.surroundings import Surroundings, surroundings_of
 from shardir.frontend.guards.watch import Watch
 from shardir.frontend.tracing.attention import fused_attention
+from shardir.frontend.tracing.autocast import autocasting_for
 from shardir.frontend.tracing.calls import CallRequest, TracedCall, traced_call
 from shardir.frontend.tracing.generators import PythonGenerators
 from shardir.frontend.tracing.gradients import SavedGradients, leaves_behind
@@ -25,6 +26,7 @@ from shardir.frontend.tracing.sources import Origins, error_from
 from shardir.frontend.tracing.tape import RecordedCall, Value, now
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
+from shardir.interop.autocast import without_autocast
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tracing import Meta
@@ -53,6 +55,8 @@ class Job:
     variables: Variables = field(default_factory=Variables)
     call: CallRequest | None = None
     """For a call in the user's own loop, where `loss` gives the model's outputs."""
+    device_type: str = "cpu"
+    """Where the step runs, which decides what `torch.autocast` does."""
 
 
 @dataclass
@@ -184,6 +188,7 @@ class _Tracer:
             torch.set_grad_enabled(self.job.trained is not None or bool(self.job.call and self.job.call.with_grad))
         )
         stack.enter_context(internals.traceable())
+        stack.enter_context(autocasting_for(self.job.device_type))
         stack.enter_context(fused_attention())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
@@ -303,7 +308,8 @@ class _Tracer:
         outside = [tensor for tensor, _ in self.recorder.captured.values()]
         self.saved_gradients.clear([*roots, *outside], unless=self.recorder.owns)
         self.origins.backward = True
-        torch.autograd.backward(roots, seeds, retain_graph=True)  # an outside tensor's graph is not ours to free
+        with without_autocast():
+            torch.autograd.backward(roots, seeds, retain_graph=True)  # an outside tensor's graph is not ours to free
         for state in states:
             # A closure may hold the parameter itself, and autograd then reaches that as well as its proxy.
             proxy = self.proxies[state.name]

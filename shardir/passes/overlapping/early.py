@@ -19,9 +19,9 @@ from shardir.dialects.dist.collectives import (
     SliceOp,
 )
 from shardir.dialects.dist.origin import Phase, phase_of
-from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.passes.overlapping.buckets import Bucket, Limits, key_of
+from shardir.passes.sharding.casts import is_state_cast, load_behind
 
 
 def delay_weight_gradients(ops: Sequence[Operation]) -> list[Operation]:
@@ -84,7 +84,13 @@ def _is_cheap(op: Operation, limits: Limits) -> bool:
 
 
 def _gathers_state(op: Operation) -> bool:
-    return isinstance(op, AllGatherOp) and isinstance(op.operands[0].owner, LoadOp)
+    return isinstance(op, AllGatherOp) and load_behind(op.operands[0]) is not None
+
+
+def _reads_of(gather: Operation) -> list[Operation]:
+    """The load of the state that is gathered, and then its cast if it has one."""
+    ops = load_behind(gather.operands[0]), gather.operands[0].owner
+    return list(dict.fromkeys(op for op in ops if isinstance(op, Operation)))
 
 
 def prefetch_state(ops: Sequence[Operation], limits: Limits) -> list[Operation | Bucket]:
@@ -95,8 +101,8 @@ def prefetch_state(ops: Sequence[Operation], limits: Limits) -> list[Operation |
     order: dict[Operation | Bucket, None] = {}  # an ordered set, so a load stays where it was first needed
     for op in ops:
         for bucket in starts.get(op, ()):
-            loads = [load for gather in bucket.members if isinstance(load := gather.operands[0].owner, LoadOp)]
-            order |= dict.fromkeys([*loads, bucket])
+            reads = [read for gather in bucket.members for read in _reads_of(gather)]
+            order |= dict.fromkeys([*reads, bucket])
         is_erased = op.parent is None
         if op not in gathers and not is_erased:
             order[op] = None
@@ -124,12 +130,15 @@ def _gather_buckets(ops: Sequence[Operation], limits: Limits) -> list[Bucket]:
     filling: dict[object, Bucket] = {}
     gathered: dict[object, tuple[Operation, Bucket]] = {}
     for op in ops:
-        if not (isinstance(op, AllGatherOp) and isinstance(load := op.operands[0].owner, LoadOp)):
+        if not (isinstance(op, AllGatherOp) and (load := load_behind(op.operands[0]))):
             continue
         tensor = load.symbol, op.results[0].type
         earlier, earlier_bucket = gathered.get(tensor, (None, None))
         if earlier is not None and earlier_bucket is buckets[-1]:
+            source = _reads_of(op)[-1]
             erase(op, earlier.results)
+            if is_state_cast(source) and source.results[0].first_use is None:
+                erase(source)
             continue
         bucket = filling.get(key_of(op))
         # The bucket of a rare kind of gather is closed early, or it would start far ahead of its last member.

@@ -16,7 +16,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import ORIGIN, Phase, error_at, origin_of, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.routing import is_ragged
-from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
+from shardir.dialects.dist.state import StateOp, StoreOp
 from shardir.dialects.dist.transitions import are_apart
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
 from shardir.dialects.module import functions_of, states_of
@@ -24,6 +24,7 @@ from shardir.dialects.optim import GradientOp, gradient_markers
 from shardir.dialects.rules.assignment import Assignment, describe
 from shardir.passes.dead_code import erase_dead_ops
 from shardir.passes.resharding import traffic
+from shardir.passes.sharding.casts import is_state_cast, load_behind
 from shardir.passes.sharding.cheapest import improve_op
 from shardir.passes.sharding.choice import fit
 from shardir.passes.sharding.classes import weights_of
@@ -78,7 +79,7 @@ class _Inserter:
         for op in self.block.ops:
             if isinstance(op, GradientOp):
                 erase(op, [op.gradient])  # which now has the layout that the marker asked for
-        erase_dead_ops(self.block, only=lambda op: isinstance(op, ReshardOp) or is_view(op))
+        erase_dead_ops(self.block, only=lambda op: isinstance(op, ReshardOp) or is_view(op) or is_state_cast(op))
 
     def _needs(self, op: Operation) -> tuple[Layout, ...]:
         if isinstance(op, StoreOp):
@@ -171,6 +172,9 @@ class _Inserter:
             lasting = nearest.on(layout.at) if are_apart(nearest, layout) and _grows(nearest, layout) else layout
             source = self.copies[value, None][lasting] = Builder.after(source).reshard(source, lasting)
         if layout_of(source) != layout:
+            cast = source.owner
+            if isinstance(cast, Operation) and is_state_cast(cast) and _grows(layout_of(source), layout):
+                source = _repeat(cast, cast.operands[0], user)  # so that no cast shard stays alive either
             source = copies[layout] = Builder(user).reshard(source, layout)
         return source
 
@@ -179,9 +183,14 @@ class _Inserter:
         copies, op = self.copies[view, _scope(user, view)], view.owner
         if layout_of(view) not in copies and isinstance(op, Operation):
             operand = self._provide(self.gathered_views[view], layout_of(op.operands[0]), user)
-            attributes = {name: attr for name, attr in op.attributes.items() if name != ORIGIN}
-            repeated = type(op).create(operands=[operand], result_types=op.result_types, attributes=attributes)
-            copies[layout_of(view)] = Builder(user).insert(repeated).results[0]
+            copies[layout_of(view)] = _repeat(op, operand, user)
+
+
+def _repeat(op: Operation, operand: SSAValue, user: Operation) -> SSAValue:
+    """Runs a view or a cast again, right before `user` and with its origin."""
+    attributes = {name: attr for name, attr in op.attributes.items() if name != ORIGIN}
+    repeated = type(op).create(operands=[operand], result_types=op.result_types, attributes=attributes)
+    return Builder(user).insert(repeated).results[0]
 
 
 def _refuse_ragged(value: SSAValue, user: Operation) -> None:
@@ -195,7 +204,7 @@ def _scope(user: object, value: SSAValue | None = None) -> object:
     if not isinstance(user, Operation):
         return None
     origin = origin_of(user)
-    return (origin.phase, origin.module) if value is not None and isinstance(value.owner, LoadOp) else origin.phase
+    return (origin.phase, origin.module) if value is not None and load_behind(value) else origin.phase
 
 
 def _destination(value: SSAValue) -> Layout:

@@ -18,6 +18,7 @@ from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.resharding import traffic
+from shardir.passes.sharding.casts import gradient_casts
 from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
 from shardir.passes.sharding.choice import OperandInfo, choose, fit, meet, refine
 from shardir.passes.sharding.classes import weights_of
@@ -45,6 +46,7 @@ class Sweeps:
         self.preferred: dict[SSAValue, Layout] = {}
         self.gradients: dict[SSAValue, Layout] = {}
         """The layout in which each gradient is wanted."""
+        self.gradient_casts = gradient_casts(function.body.block)
         self.copies: defaultdict[SSAValue, frozenset[Layout]] = defaultdict(frozenset)
         """The layouts to which the ops so far reshard each value."""
         self.inferred: defaultdict[str, set[Layout]] = defaultdict(set)
@@ -130,6 +132,8 @@ class Sweeps:
             stays = sum(map(_size, op.results)) <= _size(value) * (len(op.operands) if _is_sum(op) else 1)
             # A reduce-scatter is not put off, since it leaves the later ops less to compute.
             stays &= reduced.dims == layout.dims or _is_sum(op) or is_relabeling(op)
+            # Under autocast, a gradient is accumulated and reduced in its parameter's dtype, as DDP does it.
+            stays |= op in self.gradient_casts
         return OperandInfo(layout, reduced, stays, value in self.weights, self.copies.get(value, frozenset()))
 
     def _backward(self, op: Operation) -> None:
