@@ -28,15 +28,14 @@ EPS = torch.finfo(BF16).eps
 class Net(nn.Module):
     """It has a fused weight, a transposed one, one that is used twice, and a part in fp32."""
 
-    def __init__(self, block=lambda layer, x: layer(x), bias=True):
+    def __init__(self):
         super().__init__()
-        self.up, self.norm, self.down = nn.Linear(8, 16, bias), nn.LayerNorm(16), nn.Linear(16, 8, bias)
+        self.up, self.norm, self.down = nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 8)
         self.fused, self.head = nn.Parameter(torch.randn(16, 8) / 4), nn.Linear(8, 8)
-        self.block = block
 
     def forward(self, x):
         for _ in range(2):
-            x = self.block(lambda x: self.down(self.norm(self.up(x)).softmax(-1) * 8), x)
+            x = self.down(self.norm(self.up(x)).softmax(-1) * 8)
         x = x @ self.fused[:8].T + x @ self.fused[8:].T
         with torch.autocast(x.device.type, enabled=False):
             return self.head(x.float()).square().mean()
@@ -195,33 +194,37 @@ def test_other_threads_keep_the_cpus_policy(cuda):
     assert found == [(BF16, BF16, F32, False)] * 2
 
 
-def with_cudas_casts(model, x):
-    """What `Net` computes under CUDA's autocast."""
+class Checkpointed(nn.Module):
+    """It adds nothing to a product, so no fusion moves a rounding, and results agree as closely as in fp32."""
 
-    def linear(layer, x):
-        return functional.linear(x.to(BF16), layer.weight.to(BF16))
+    def __init__(self, reentrant):
+        super().__init__()
+        self.up, self.norm, self.down = nn.Linear(8, 16, bias=False), nn.LayerNorm(16), nn.Linear(16, 8, bias=False)
+        self.reentrant = reentrant
 
-    for _ in range(2):
-        x = linear(model.down, model.norm(linear(model.up, x).float()).softmax(-1) * 8)
-    x = x @ model.fused[:8].T.to(BF16) + x @ model.fused[8:].T.to(BF16)
-    return model.head(x.float()).square().mean()
+    def forward(self, x):
+        return checkpoint(self.block, self.up(x), use_reentrant=self.reentrant).square().mean()
+
+    def block(self, hidden):
+        return self.down(self.norm(hidden)).softmax(-1)
+
+    def with_cudas_casts(self, x):
+        hidden = self.norm(functional.linear(x.to(BF16), self.up.weight.to(BF16)).float())
+        return functional.linear(hidden.to(BF16), self.down.weight.to(BF16)).float().softmax(-1).square().mean()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_cuda_step_follows_autocast_through_checkpoints_and_new_shapes(cuda, reentrant):
-    def block(layer, x):
-        return checkpoint(layer, x + model.head.bias * 0 if x.dtype == F32 else x, use_reentrant=reentrant)
-
-    # With no bias, which a program adds after it has rounded the product, the two agree as closely as in fp32.
-    model, eager = seeded(lambda: Net(block, bias=False)), seeded(lambda: Net(bias=False))
+    model, eager = (seeded(lambda: Checkpointed(reentrant)) for _ in range(2))
     step, reference = shardir.parallelize(model, rows(), Mesh(dp=1), optimizer=sgd(model)), Eager(eager, sgd(eager))
     with torch.autocast("cpu"):
         loss = step(rows())
-    assert_close(loss, reference(rows()))
-    reference.loss = with_cudas_casts
+    assert_close(loss, reference(rows()), rtol=1e-5, atol=0)
+    reference.loss = Checkpointed.with_cudas_casts
     for count in (8, 6, 5):
         eager.load_state_dict(step.full_state_dict())  # or a last digit could round a weight to another bf16 number
         with torch.autocast("cuda", BF16):
             loss = step(rows(count))
-        assert_close(loss, reference(rows(count)))
-        assert_close(dict(step.full_state_dict()), dict(eager.state_dict()))
+        assert_close(loss, reference(rows(count)), rtol=1e-5, atol=0)
+        assert_close(dict(step.full_state_dict()), dict(eager.state_dict()), rtol=1e-5, atol=1e-6)
+    assert step.compiles == 3
