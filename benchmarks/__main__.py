@@ -25,6 +25,7 @@ COMMANDS = {
     "limits": [*TORCHRUN, "benchmarks.limits"],
     "predictions": [*TORCHRUN, "benchmarks.predictions"],
     "planning": ["benchmarks.planning"],
+    "deepseek": ["benchmarks.deepseek"],
     "compile": ["benchmarks.compile_time"],
 }
 
