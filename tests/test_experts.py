@@ -15,7 +15,17 @@ from shardir.passes.cost import estimate
 from shardir.passes.sharding.experts import stacked_experts
 from tests import forks
 from tests.experts import Routed, routed
-from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded, sgd
+from tests.parity import (
+    Eager,
+    adamw,
+    assert_close,
+    assert_parity,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+    sgd,
+)
 from tests.zoo import DEEPSEEK, FAST_LINKS, MOE, ZOO, text
 
 MODELS = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"]
@@ -82,6 +92,19 @@ def test_one_program_serves_every_shape():
         assert_same_steps(step, eager, routed(rows=rows, length=length), range(1))
     assert step.compiles == 1
     assert_experts_stay(step)
+
+
+def test_a_distributed_model_in_the_users_own_loop():
+    model, eager = shardir.distribute(seeded(Routed), Mesh(dp=2, ep=2), zero=3), eager_step(Routed)
+    own = Eager(model, sgd(model))
+    assert_same_steps(own, eager, routed(), range(2))
+    assert len(model.layers[0].w1.to_local(rank=0).flatten()) <= model.layers[0].w1.numel() * 3 / 5 / 2
+
+
+def test_a_memory_budget_keeps_the_rows_sorted():
+    free = estimate(compiled(Routed, Mesh(ep=2), routed(length=64), microbatches=2).module).peak_bytes
+    options = {"microbatches": 2, "memory_limit": int(0.9 * free), "recompute": "auto"}
+    assert_experts_stay(assert_parity(Routed, routed(length=64), Mesh(ep=2), steps=1, **options))
 
 
 def test_without_ep_the_tokens_stay_on_their_ranks():
