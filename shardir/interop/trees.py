@@ -135,6 +135,8 @@ def with_sorted_keys(tree: Tree) -> Tree:
 
 def reordered(leaves: Sequence[T], source: Tree, target: Tree) -> list[T]:
     """The leaves of one tree in the order of another, which differs only in the order of its keys."""
+    if source == target:
+        return list(leaves)
     by_path = dict(zip(paths(source), leaves, strict=True))
     return [by_path[path] for path in paths(target)]
 

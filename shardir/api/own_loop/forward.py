@@ -114,10 +114,9 @@ class DistributedForward:
             return error
 
     def _request(self, arguments: Arguments) -> CallRequest:
-        leaves = trees.flatten(arguments)[0]
         if not torch.is_grad_enabled():
             return CallRequest(with_grad=False)
-        inputs = tuple(index for index, leaf in enumerate(leaves) if leaf.requires_grad)
+        inputs = tuple(index for index, leaf in enumerate(trees.flatten(arguments)[0]) if leaf.requires_grad)
         return CallRequest(True, inputs, self._seeded, self._can_pause, False, self._expects_accumulation())
 
     def _expects_accumulation(self) -> bool:

@@ -22,6 +22,7 @@ class Generate:
 
     def __init__(self, module: Any, world: World | None, forward: Callable[[], Forward | None]) -> None:
         self._module, self._world, self._forward = module, world, forward
+        self._each_token = _WholeOutputs(module)
         functools.update_wrapper(self, type(module).generate.__get__(module), updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -30,11 +31,14 @@ class Generate:
         if self._world is None or forward is None:
             return generate()
         before = vars(module).get("forward")
-        module.forward = _with_whole_outputs(forward)
+        if before is self._each_token:  # one `generate` has called another
+            return generate()
+        module.forward, self._each_token.forward = self._each_token, forward
         try:
             with self._world.in_step("generate"), rank_0s_generators(self._world, keep=False):
                 return generate()
         finally:
+            self._each_token.forward = None
             if before is None:
                 del module.forward
             else:
@@ -53,13 +57,17 @@ def generators_in(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in found if not any(inner in found for inner in list(module.modules())[1:])]
 
 
-def _with_whole_outputs(forward: Forward) -> Forward:
-    """Sampling takes many small ops on the last position's logits, which are quicker on ordinary tensors."""
+class _WholeOutputs:
+    """Sampling takes many small ops on the last position's logits, which are quicker on ordinary tensors.
 
-    @functools.wraps(forward, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return trees.map_tensors(
-            forward(*args, **kwargs), lambda _, x: x.full_tensor() if isinstance(x, LiveTensor) else x
-        )
+    One of these serves all of a module's calls to `generate`, so that the guards find the module unchanged.
+    """
 
-    return call
+    def __init__(self, module: Any) -> None:
+        self.forward: Forward | None = None
+        functools.update_wrapper(self, type(module).forward.__get__(module), updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.forward
+        outputs = self.forward(*args, **kwargs)
+        return trees.map_tensors(outputs, lambda _, x: x.full_tensor() if isinstance(x, LiveTensor) else x)
