@@ -15,6 +15,7 @@ from shardir.backend.lowering.symbols import SymbolTable
 from shardir.backend.rank_graphs import RankGraphs, entry_of
 from shardir.backend.targets import cudagraphs
 from shardir.backend.targets.replays import Replays
+from shardir.collector import no_collection
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.symbols import guards_of, symbols_of
@@ -70,6 +71,7 @@ class RankProgram:
         fitting = (case for case in self.cases if all(guard.holds(values) for guard in guards_of(case.local)))
         return next(fitting, None) or self._lower(values)
 
+    @no_collection()
     def _lower(self, values: Values) -> RankGraphs:
         local = localized(self._module, self._rank, values)
         if is_localized(self._module):

@@ -38,6 +38,7 @@ from shardir.program import Program
 
 
 @takes_options
+@no_collection()
 def export(
     model: torch.nn.Module,
     batch: Any,

@@ -27,6 +27,7 @@ class PassGroup(ModulePass):
         run_passes(op, [self])
 
 
+@no_collection()
 def run_passes(
     module: ModuleOp,
     passes: Iterable[ModulePass],
@@ -40,8 +41,7 @@ def run_passes(
         for hook in before:
             hook(pass_, module)
         start = time.perf_counter()
-        with no_collection():
-            pass_.apply(context, module)
+        pass_.apply(context, module)
         seconds = time.perf_counter() - start
         for hook in after:
             hook(pass_, module, seconds)
