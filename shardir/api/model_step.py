@@ -16,7 +16,7 @@ from shardir.api.trace_cache import Selection, TraceCache
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.frontend.export import program_of
-from shardir.frontend.training.optimizers import is_fusable
+from shardir.frontend.training.optimizers import is_fusable, parameters_of
 from shardir.integrations import pad_token_of, weight_format
 from shardir.integrations.saving import make_saving_collective
 from shardir.interop.autocast import without_autocast
@@ -128,6 +128,8 @@ class ModelStep(Step):
             return
         parameters = [self._live.tensors[name] for name in names]
         divisor = None if norm is None else results[-1].reduced().first
+        for parameter in parameters_of(self._source.optimizers):
+            parameter.grad = None  # a backward pass of the loop's own may have left one
         for parameter, shards in zip(parameters, results, strict=False):
             wide = shards.cast(torch.promote_types(shards.dtype, parameter.dtype))
             if divisor is not None:

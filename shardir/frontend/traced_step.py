@@ -17,7 +17,7 @@ from shardir.frontend.tracing.model_tensors import memory_of, tensors_in
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed, symbols_behind
 from shardir.frontend.tracing.trace import Job, Loss, Trace, trace
 from shardir.frontend.tracing.variables import Variables
-from shardir.frontend.training.optimizers import Group, groups_of, held_by
+from shardir.frontend.training.optimizers import Group, groups_of, held_by, parameters_of
 from shardir.interop import trees
 from shardir.interop.private.tracing import ordinary
 from shardir.options import Options
@@ -111,6 +111,7 @@ def trace_step(
     used = {*traced.kept, *(operand for call in calls for operand in call.operands)}
     outside = [(tensor, value) for tensor, value in traced.trace.outside if value in used]
     _refuse_aliases(traced, [tensor for tensor, _ in outside])
+    _refuse_training_outside(traced, [tensor for tensor, _ in outside], optimizers)
     if call and call.with_grad:
         _require_all_gradients(traced, [tensor for tensor, _ in outside])
     for tensor, value in outside:
@@ -136,6 +137,20 @@ def _require_all_gradients(traced: TracedStep, outside: Sequence[torch.Tensor]) 
     if wanting := [tensor for tensor in outside if tensor.requires_grad]:
         path = around.snapshot.walk.path_of(around.snapshot.walk.index[id(wanting[0])])
         raise ShardirError(f"{path} requires a gradient, but is neither an argument nor a parameter of the model")
+
+
+def _refuse_training_outside(
+    traced: TracedStep, outside: Sequence[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]
+) -> None:
+    """A parameter that has left the model may stay in the optimizer, but a step cannot go on training it."""
+    held = set(map(id, parameters_of(optimizers)))
+    walk = traced.trace.surroundings.snapshot.walk
+    for tensor in outside:
+        if tensor.requires_grad and id(tensor) in held:
+            raise ShardirError(
+                f"the optimizer holds {walk.path_of(walk.index[id(tensor)])} and the step uses it, but it is no "
+                "parameter of the model; register it in the model, or freeze it"
+            )
 
 
 def _spread_varies(calls: Sequence[RecordedCall]) -> None:

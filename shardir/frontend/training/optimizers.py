@@ -9,6 +9,7 @@ import torch
 
 from shardir.dialects.optim import AdamOp, SgdOp, UpdateOp
 from shardir.errors import ShardirError
+from shardir.frontend.tracing.model_tensors import LIVE_REF
 from shardir.interop.private.tracing import has_accumulation_hooks, has_step_hooks
 
 _OPS: dict[type, type[UpdateOp]] = {torch.optim.SGD: SgdOp, torch.optim.Adam: AdamOp, torch.optim.AdamW: AdamOp}
@@ -52,6 +53,10 @@ def optimizers_in(argument: Any) -> list[torch.optim.Optimizer]:
     return found
 
 
+def parameters_of(optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.Tensor]:
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def groups_of(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> list[Group]:
     if not fits_in_program([optimizer]):
         what = "step hooks are" if is_fusable(optimizer) else f"the optimizer {type(optimizer).__name__} is"
@@ -84,13 +89,14 @@ def held_by(optimizers: Sequence[torch.optim.Optimizer], model: torch.nn.Module)
 
 
 def _names_in(group: Mapping[str, Any], index: int, names: Mapping[int, str]) -> tuple[str, ...]:
+    """A live tensor that the model lacks is a parameter that the loop has replaced. It gets no gradient any more."""
     for parameter in group["params"]:
-        if id(parameter) not in names:
+        if id(parameter) not in names and LIVE_REF not in vars(parameter):
             raise ShardirError(
                 f"the optimizer's group {index} holds a tensor of shape {list(parameter.shape)} that is no parameter "
                 "of the model; register it in the model, and build the optimizer from model.parameters()"
             )
-    found = tuple(names[id(parameter)] for parameter in group["params"])
+    found = tuple(names[id(parameter)] for parameter in group["params"] if id(parameter) in names)
     if len(set(found)) != len(found):
         twice = next(name for name in found if found.count(name) > 1)
         raise ShardirError(f"the optimizer's group {index} holds {twice!r} twice; list a tied weight once")

@@ -28,11 +28,14 @@ class LiveOptimizer:
         self.is_in_programs = False
         self.shown: set[str] = set()
         """The parameters whose state is in `optimizer.state`."""
+        self._left: set[str] = set()
+        """Those that have left the optimizer's groups. Their slots count only if they come back with them."""
 
     def find_parameters(self, tensors: Sequence[ModelTensor]) -> None:
         held = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
         self.parameters = {tensor.name: tensor.tensor for tensor in tensors if id(tensor.tensor) in held}
-        self.shown &= self.parameters.keys()
+        self._left |= self.shown - self.parameters.keys()
+        self.shown -= self._left
 
     def with_state(self) -> list[str]:
         return [name for name in self.parameters if self._entries(name)]
@@ -56,6 +59,7 @@ class LiveOptimizer:
                 if not self._bindings.storage(variable.name):
                     self._bindings.copy_in(variable, given[name].get(key, torch.zeros(()).expand(variable.shape)))
         self.shown -= set(names)
+        self._left -= set(names)
         self.show(name for name in names if given[name])
 
     def start(self, slots: Mapping[str, Sequence[str]]) -> None:
@@ -101,7 +105,7 @@ class LiveOptimizer:
     def _has_changed(self, name: str, is_gone: bool) -> bool:
         entries = self._entries(name)
         if name not in self.shown or is_gone:
-            return bool(entries)
+            return bool(entries) or name in self._left
         keys = filter(self._is_torchs, entries.keys() | self._slots(name).keys())
         return not all(self._bindings.is_bound(entries.get(key), f"{name}.{key}") for key in keys)
 
