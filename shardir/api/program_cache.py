@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
@@ -71,7 +72,8 @@ class ProgramCache:
 
     def _compile(self, traced: TracedStep) -> Executable:
         state, world = self._state, self._world
-        module, _ = together(world.all_gather_object, lambda: program_of(traced, state.mesh, has_state=True).module)
+        export = partial(program_of, traced, state.mesh, has_state=True, strict_plan=not self.compiles)
+        module = together(world.all_gather_object, export)[0].module
         placed = self._placed_states(module)
         update_options(module, zero=self.zero, zero_group=self._zero_group)
         compile_program(module, world, {name: entry.layout for name, entry in placed.items()})

@@ -191,7 +191,7 @@ def _refuse_nan(batch: Any) -> NoReturn:
     raise ShardirError(f"the batch {describe(batch)} is not equal to itself; replace its NaN by a tensor")
 
 
-_BATCH = "the batch's shapes or numbers"
+_BATCH = "the batch's shapes, numbers or strings"
 _UNSEEN = (
     "the model computes something else than it did, and no attribute, closure or global variable shows why; it may "
     "read a clock, a file or a library's state. Steps since the last check may have missed the change. From now on "

@@ -80,8 +80,11 @@ def check_request(model: Any, batch: Any, mesh: Any, options: Options, optimizer
 
 @no_collection()
 @without_autocast()
-def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False) -> Program:
-    """`has_state` is for a later program of a step, which needs no first values for the model's tensors."""
+def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False, strict_plan: bool = True) -> Program:
+    """`has_state` is for a later program of a step, which needs no first values for the model's tensors.
+
+    Without `strict_plan`, the plan may have entries for what the model no longer has.
+    """
     job, trace, options, groups = traced.job, traced.trace, traced.options, traced.groups
     model, mesh = job.model, _of_processes(mesh)
     types, tree = input_types(job.batch, mesh, options.inputs, job.variables), job.variables.tree(job.batch)
@@ -122,7 +125,8 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False) -> Pr
     set_options(module, options)
     set_convention(module, convention)
     if isinstance(options.plan, Mapping):
-        apply_plan(module, options.plan, (name for name, _ in model.named_modules(remove_duplicate=False)))
+        modules = (name for name, _ in model.named_modules(remove_duplicate=False))
+        apply_plan(module, options.plan, modules, strict=strict_plan)
     return Program(module)
 
 

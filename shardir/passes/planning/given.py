@@ -42,13 +42,16 @@ Choice = Layout | int | Hint | None
 """An exact layout, the dim that a hint splits over `tp`, the hint for a stack of experts, or nothing."""
 
 
-def apply_plan(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = ()) -> None:
-    """Writes a plan into a program, and leaves the rest to inference. `modules` may name some that have no state."""
-    annotate(module, plan, modules)
+def apply_plan(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = (), *, strict: bool = True) -> None:
+    """Writes a plan into a program, and leaves the rest to inference. `modules` may name some that have no state.
+
+    Without `strict`, entries that do not fit are left out, for a model that has changed since the plan was checked.
+    """
+    annotate(module, plan, modules, strict=strict)
     update_options(module, plan="given")
 
 
-def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = ()) -> None:
+def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = (), *, strict: bool = True) -> None:
     """As `apply_plan`, but the planner may still choose for the rest."""
     if not isinstance(plan, Mapping):
         raise ShardirError(f"a plan is 'auto', 'megatron' or a dict, not {plan!r:.100}")
@@ -61,11 +64,13 @@ def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] =
     entries = {key: value for key, value in plan.items() if key != MESH_KEY}
     prefix = matcher.prefix_for(entries)
     for key, value in entries.items():
+        if not strict and not matcher.fits(prefix + key, value.strip()):
+            continue
         for name, target, choice in matcher.choices(prefix + key, value.strip()):
             earlier, earlier_name, earlier_entry = chosen.setdefault(target, (choice, name, f"{key!r}: {value!r}"))
             if _spells_out(choice, earlier):
                 chosen[target] = choice, name, f"{key!r}: {value!r}"
-            elif not _spells_out(earlier, choice):
+            elif strict and not _spells_out(earlier, choice):
                 what = repr(name) if name == earlier_name else f"the tied weights {earlier_name!r} and {name!r}"
                 raise ShardirError(f"the plan entries {earlier_entry} and {key!r}: {value!r} conflict for {what}")
     for target, (choice, name, entry) in chosen.items():
@@ -145,6 +150,13 @@ class _Matcher:
             )
             raise ShardirError(f"plan key {key!r} has the unsupported style {value!r}{advice}")
         return [(name, self.targets[name], self._styled(name, value)) for name in self._weights(key, value)]
+
+    def fits(self, key: str, value: str) -> bool:
+        try:
+            self.choices(key, value)
+        except ShardirError:
+            return False
+        return True
 
     def _tensors(self, key: str) -> list[str]:
         if names := _matches(key, self.targets):
