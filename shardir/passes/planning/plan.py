@@ -78,10 +78,12 @@ def _refusal(module: ModuleOp, search: Search, least: Trial) -> ShardirError:
 def _remedies(module: ModuleOp, search: Search) -> list[str]:
     """The changes that could lower the peak memory of this program."""
     mesh, trains = mesh_of(module), any(state.role != "parameter" for state in states_of(module).values())
-    options = options_of(module)
+    options, is_later = options_of(module), any(state.is_pinned for state in states_of(module).values())
+    may_shard_more = options.zero in (0, 1, 2) and mesh.size_for(AxisRole.ZERO) > 1
     applies = {
         "plan='auto'": not search.axes and bool(free_axes(module)),
-        "leaving zero unset": options.zero in (0, 1, 2) and mesh.size_for(AxisRole.ZERO) > 1,
+        "leaving zero unset": may_shard_more and not is_later,
+        "the largest batch as the example, since the first program fixes zero": may_shard_more and is_later,
         "precision='bf16'": trains and not options.precision,
         "leaving recompute unset": trains and not options.drops_tensors,
         "leaving tiles unset": not options.chooses_tiles,
