@@ -46,7 +46,7 @@ def flatten(value: object, *, lossy: bool = False) -> tuple[list[torch.Tensor], 
         if isinstance(item, torch.Tensor):
             tensors.append(item)
             return {"kind": "tensor"}
-        if (fields := _fields(item)) is not None:
+        if (fields := fields_of(item)) is not None:
             return {"kind": "dict", "keys": tuple(fields), "items": tuple(map(visit, fields.values())), **_named(item)}
         if isinstance(item, tuple | list):
             return {"kind": "list" if isinstance(item, list) else "tuple", "items": tuple(map(visit, item))}
@@ -98,7 +98,7 @@ def match(tree: Tree, value: Any, numbers: list[tuple[Symbolic, Any]] | None = N
             return []
         return [] if type(value) is type(tree["value"]) and value == tree["value"] else None
     if tree["kind"] == "dict":
-        fields = _fields(value)
+        fields = fields_of(value)
         value = [fields[key] for key in tree["keys"]] if fields is not None and {*fields} == {*tree["keys"]} else None
     if not isinstance(value, tuple | list) or len(value) != len(tree["items"]):
         return None
@@ -119,7 +119,7 @@ def in_same_order(tree: Tree, value: Any) -> bool:
     """Whether a value that matches the tree also has its keys in the tree's order."""
     if tree["kind"] != "dict":
         return not isinstance(value, tuple | list) or all(map(in_same_order, tree["items"], value))
-    fields = _fields(value) or {}
+    fields = fields_of(value) or {}
     return tuple(fields) == tree["keys"] and all(map(in_same_order, tree["items"], fields.values()))
 
 
@@ -157,7 +157,7 @@ def map_tensors(value: Any, function: Callable[[Path, torch.Tensor], torch.Tenso
     elif isinstance(value, tuple | list):
         parts = dict(enumerate(value))
     else:
-        parts = _fields(value) or {}
+        parts = fields_of(value) or {}
     mapped = {key: map_tensors(part, function, (*path, key)) for key, part in parts.items()}
     if all(mapped[key] is part for key, part in parts.items()):
         return value
@@ -179,7 +179,7 @@ def _is_mapping(value: object) -> bool:
     return isinstance(value, dict) or (isinstance(value, Mapping) and not is_dataclass_instance(value))
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
     if _is_mapping(value):
         if odd := [key for key in value if not isinstance(key, _PLAIN)]:
             raise ShardirError(f"the keys of a batch or an output must be strings or numbers, not {odd[0]!r}")

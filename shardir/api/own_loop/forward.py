@@ -86,12 +86,16 @@ class DistributedForward:
             self.sharded.live.bindings.log.clear()
             if not self._local:
                 found = attempt()
-                return self._run(found, None) if isinstance(found, Attempt) else self._op_by_op.run(arguments, found)
+                if isinstance(found, Attempt):
+                    return self._run(found, arguments, None)
+                return self._op_by_op.run(arguments, found)
             rows = self._rows(arguments)
             attempt = functools.cache(functools.partial(self._attempt, rows.template))
             with self.sharded.world.in_step("its trace", lambda: _details(attempt())):
                 found = attempt()
-                return self._run(found, rows) if isinstance(found, Attempt) else self._op_by_op.run(rows.whole(), found)
+                if isinstance(found, Attempt):
+                    return self._run(found, arguments, rows)
+                return self._op_by_op.run(rows.whole(), found)
 
     def note_backward(self, seeded: tuple[int, ...]) -> None:
         self._seeded = seeded
@@ -127,7 +131,7 @@ class DistributedForward:
         self._accumulates |= self._backwards > 1
         return self._may_accumulate and self._accumulates
 
-    def _run(self, attempt: Attempt, rows: LocalBatch | None) -> Any:
+    def _run(self, attempt: Attempt, arguments: Arguments, rows: LocalBatch | None) -> Any:
         selections, traces, batch = {attempt.request: attempt.selection}, attempt.traces, attempt.batch
         if self._is_first_batch:
             self._is_first_batch = False
@@ -141,7 +145,7 @@ class DistributedForward:
             layouts = prepared.binding.inputs[: len(found.leaves)]
             return prepared, rows.cutter(prepared.selection.leaves, layouts) if rows else None
 
-        return Invocation(self, attempt.request, prepare).result(attempt.objects)
+        return Invocation(self, attempt.request, prepare).result(arguments, attempt.objects)
 
     def _rows(self, arguments: Arguments) -> LocalBatch:
         if torch.is_grad_enabled() and any(leaf.requires_grad for leaf in trees.flatten(arguments)[0]):

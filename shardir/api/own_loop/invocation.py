@@ -7,13 +7,16 @@ the random numbers and the Python state that it had.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
 
+from shardir.api.own_loop.containers import Containers
+from shardir.api.own_loop.inner_gradients import guarded
 from shardir.api.own_loop.objects import update
+from shardir.api.own_loop.read_state import ReadState
 from shardir.api.sharded_model import Prepared, ShardedModel
 from shardir.errors import ShardirError
 from shardir.frontend.guards.snapshot import Snapshot
@@ -47,7 +50,7 @@ class Invocation:
         self._autocast = AutocastState.current(caller.sharded.world.device.type)
         self._stored: Sequence[torch.Tensor] = ()
 
-    def result(self, objects: Sequence[Any]) -> Any:
+    def result(self, arguments: Mapping[Any, Any], objects: Sequence[Any]) -> Any:
         """Runs the forward pass, and gives what the model returns. `objects` are those among the arguments."""
         selection = self._prepared.selection
         if any(self._call.differentiable):
@@ -55,14 +58,17 @@ class Invocation:
             self._inputs = [selection.leaves[index] for index in self._request.inputs]
             self._parameters = {name: tensors[name] for name in self._call.parameters}
             others = [leaf for leaf in selection.leaves if not leaf.requires_grad and not leaf.is_inference()]
-            outputs = _Node.apply(self, *self._inputs, *self._parameters.values(), *others)
+            self._read = ReadState(self._caller.sharded.live.bindings, self._prepared.executable, self._parameters)
+            outputs: Any = _Node.apply(self, *self._inputs, *self._parameters.values(), *others)
+            outputs = guarded(outputs, self._call.sources)
         else:
             outputs = self.forward()
-        assert isinstance(outputs, tuple)
         self._caller.sharded.live.note_run(self._prepared.executable.written)
         selection.guard.effects.apply(selection.snapshot, self._stored, selection.symbols)
-        result, attributes = self._call.templates.load(self._call.result, outputs, objects, selection.symbols)
+        result, attributes, changes = self._call.templates.load(self._call.result, outputs, objects, selection.symbols)
         update(objects, attributes)
+        if changes:
+            Containers(arguments).apply(changes)
         return result
 
     def forward(self) -> tuple[torch.Tensor, ...]:
@@ -103,6 +109,8 @@ class Invocation:
         """Rescaling fp16 gradients afterwards would defeat loss scaling."""
         if seeded != self._call.seeded or any(version() != before for version, before in self._watched):
             return False
+        if self._read.has_changed_buffers():
+            return False
         return not run.has_fp16_gradients or bool(seeds[0] == self._guessed)
 
     def _start(self, prepared: Prepared, cut: Cutter | None, seeds: Sequence[torch.Tensor]) -> CallRun:
@@ -113,9 +121,8 @@ class Invocation:
         assert self._before is not None
         with self._as_it_was():
             prepared, cut = self._prepare(self._request._replace(seeded=seeded, has_seeds=True))
-            with prepared.executable.repeating(self._before):
-                run = self._start(prepared, cut, seeds)
-            return _call_of(prepared), run.finish(seeds)
+            with prepared.executable.repeating(self._before), self._read.as_it_was():
+                return _call_of(prepared), self._start(prepared, cut, seeds).finish(seeds)
 
     @contextmanager
     def _as_it_was(self) -> Generator[None]:

@@ -1,10 +1,11 @@
 """A call that cannot be traced runs as the model wrote it, on the live tensors."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from shardir.api.own_loop.containers import Containers
 from shardir.api.own_loop.generators import rank_0s_generators
 from shardir.api.own_loop.source import Arguments, call_with
 from shardir.api.sharded_model import ShardedModel
@@ -14,7 +15,13 @@ from shardir.frontend.inputs import default_type
 from shardir.interop import trees
 from shardir.passes.remarks import remark_at
 from shardir.runtime.live.storage import Ref, Storage
-from shardir.runtime.live.tensor import LiveTensor, as_tensor, live, ref_of, shards_in
+from shardir.runtime.live.tensor import LiveTensor, as_tensor, live, ref_of, shards_in, version_of
+
+
+class _Split(NamedTuple):
+    original: torch.Tensor
+    copy: torch.Tensor
+    writes: int
 
 
 class OpByOp:
@@ -33,11 +40,30 @@ class OpByOp:
         if torch.is_grad_enabled():
             self._shard_gradients()
         with rank_0s_generators(self._sharded.world, keep=not self._local):
-            result = call_with(self._forward, trees.map_tensors(arguments, lambda _, tensor: self._split(tensor)))
+            result = self._call_on_split(arguments)
         if all(reason.where != other.where for other in self._reasons.values()):
             cause = reason.message.partition(";")[0]
             remark_at(reason.where, f"this call runs op by op, which is slower, since it cannot be traced: {cause}")
         self._reasons[self._kind_of(arguments)] = reason
+        return result
+
+    def _call_on_split(self, arguments: Arguments) -> Any:
+        """What the model does to the split copies of its arguments is then done to the caller's."""
+        splits: dict[int, _Split] = {}
+
+        def split(_: object, tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in splits:
+                copy = self._split(tensor)
+                splits[id(tensor)] = _Split(tensor, copy, _writes(tensor, copy))
+            return splits[id(tensor)].copy
+
+        copies = trees.map_tensors(arguments, split)
+        theirs, ours = Containers(arguments), Containers(copies)
+        result = call_with(self._forward, copies)
+        theirs.apply(ours.changes())
+        for original, copy, writes in splits.values():
+            if _writes(original, copy) != writes:
+                original.copy_(copy)
         return result
 
     def _split(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -63,6 +89,12 @@ class OpByOp:
     def _kind_of(self, arguments: Arguments) -> object:
         training = getattr(getattr(self._forward, "__self__", None), "training", None)
         return training, torch.is_grad_enabled(), *((key, type(value)) for key, value in arguments.items())
+
+
+def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:
+    """How often a copy has been written. An ordinary tensor that was made in inference mode keeps no count."""
+    is_counted = isinstance(copy, LiveTensor) or not copy.is_inference()
+    return version_of(copy)() if copy is not original and is_counted else 0
 
 
 class _Placing:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from shardir.api.model import Mode, SourceModel
+from shardir.api.own_loop.containers import Containers
 from shardir.api.own_loop.objects import put_together
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.calls import CallResult
 from shardir.frontend.tracing.variables import Variables
+from shardir.interop.private.autograd import without_saved_tensors_hooks
 from shardir.options import Options
 from shardir.runtime.progress import Progress
 
@@ -27,7 +29,7 @@ class SourceCall(SourceModel):
         assert mode.call is not None
         options = self.options if mode.call.with_grad else self.options.for_evaluation()
         options = replace(options, inputs=_among(options.inputs, batch))
-        with Progress("tracing the model"):
+        with Progress("tracing the model"), without_saved_tensors_hooks():
             trace = partial(trace_step, follows_outside=True, names=names, variables=variables, call=mode.call)
             return trace(self.model, batch, options, None, self._loss, device_type=self.device_type)
 
@@ -43,5 +45,7 @@ def call_with(forward: Callable[..., Any], arguments: Arguments) -> Any:
 
 
 def _call_for(forward: Callable[..., Any], _model: object, arguments: Arguments) -> CallResult:
-    result = call_with(forward, put_together(dict(arguments), objects := []))
-    return CallResult(result, objects)
+    arguments = put_together(dict(arguments), objects := [])
+    containers = Containers(arguments)
+    result = call_with(forward, arguments)
+    return CallResult(result, objects, containers.changes())

@@ -1,7 +1,8 @@
 """One call of a model in the user's own loop, whose backward pass starts from gradients of the model's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,8 @@ class CallResult(NamedTuple):
     value: Any
     objects: Sequence[Any]
     """Those among the arguments that the call may have changed, such as a KV cache."""
+    changes: Any
+    """What it has done to the lists and dicts among them."""
 
 
 @dataclass
@@ -42,9 +45,11 @@ class TracedCall:
 
     templates: Templates
     result: bytes
-    """A template of the model's result, and of the attributes that it leaves the arguments' objects with."""
+    """A template of the model's result, the attributes that it leaves the arguments' objects with, and its changes."""
     differentiable: tuple[bool, ...]
     """For each output."""
+    sources: dict[int, list[int]]
+    """The outputs that an output was computed from, with no other between. Each comes after its own."""
     seeded: tuple[int, ...] = ()
     parameters: tuple[str, ...] = ()
     """Those that the outputs may have a gradient for."""
@@ -56,24 +61,40 @@ class TracedCall:
 
 def traced_call(result: CallResult, request: CallRequest, recorder: Recorder, earlier: Sequence[int]) -> TracedCall:
     """`earlier` has the `id` of each object that was there before the call."""
-    templates, item = Templates(), (result.value, [vars(each) for each in result.objects])
+    templates, item = Templates(), (result.value, [vars(each) for each in result.objects], result.changes)
     positions = dict.fromkeys(earlier) | {id(each): index for index, each in enumerate(result.objects)}
     try:
         data = templates.dump(item, positions, lambda tensor: None if recorder.owns(tensor) else tensor)
     except UNPICKLABLE as error:
         raise ShardirError(f"the model returns an object that a compiled program cannot make ({error})") from None
     outputs = templates.computed
-    call = TracedCall(templates, data, tuple(output.requires_grad for output in outputs))
+    plain = {id(tensor) for tensor in trees.flatten(result.value, lossy=True)[0]}  # not inside a KV cache or the like
+    returned = {index: output for index, output in enumerate(outputs) if output.requires_grad and id(output) in plain}
+    call = TracedCall(templates, data, tuple(output.requires_grad for output in outputs), _sources(returned))
     seeded = request.seeded
     if seeded is None or not all(index < len(outputs) and call.differentiable[index] for index in seeded):
-        seeded = _guess(result.value, outputs)
+        seeded = _guess(returned)
     is_loss = len(seeded) == 1 and outputs[seeded[0]].ndim == 0
     call.seeded = seeded if request.can_pause or request.has_seeds or is_loss else ()
     return call
 
 
-def _guess(result: Any, outputs: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    """The first scalar, which is most likely a loss, or else all but what lies inside objects such as a KV cache."""
-    plain = {id(tensor) for tensor in trees.flatten(result, lossy=True)[0]}
-    candidates = [index for index, output in enumerate(outputs) if output.requires_grad and id(output) in plain]
-    return tuple([index for index in candidates if outputs[index].ndim == 0][:1] or candidates)
+def _guess(outputs: Mapping[int, torch.Tensor]) -> tuple[int, ...]:
+    """The first scalar, which is most likely a loss, or else all."""
+    return tuple([index for index, output in outputs.items() if output.ndim == 0][:1] or outputs)
+
+
+def _sources(outputs: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
+    edges = {(output.grad_fn, output.output_nr): index for index, output in outputs.items() if output.grad_fn}
+    sources: dict[int, list[int]] = {}
+    for (start, _), index in edges.items():
+        pending, seen, found = [start], {start}, set[int]()
+        while pending:
+            for edge in pending.pop().next_functions:
+                if edge in edges:
+                    found.add(edges[edge])
+                elif edge[0] is not None and edge[0] not in seen:
+                    seen.add(edge[0])
+                    pending.append(edge[0])
+        sources[index] = sorted(found)
+    return {index: sources[index] for index in TopologicalSorter(sources).static_order() if sources[index]}

@@ -1,0 +1,37 @@
+"""What autograd's engine is about to do, and the hooks that users have given it."""
+
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+def is_gradient_watched(tensor: torch.Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def will_run(node: torch.autograd.graph.Node) -> bool:
+    """Whether the backward pass that is under way goes through `node`, and does not just end at it."""
+    return _C._will_engine_execute_node(node) and any(
+        _is_needed(following) for following, _ in node.next_functions if following
+    )
+
+
+def _is_needed(node: torch.autograd.graph.Node) -> bool:
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf whose gradient `autograd.grad` returns
+        return True
+
+
+@contextmanager
+def without_saved_tensors_hooks() -> Generator[None]:
+    """Suspends those of `torch.utils.checkpoint`, `save_on_cpu` and the like."""
+    with ExitStack() as stack:
+        while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+            _C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
