@@ -1,5 +1,6 @@
 """What cannot be traced still runs on the sharded weights, and so does generation."""
 
+import copy
 import logging
 import random
 
@@ -132,6 +133,8 @@ def on_two_processes():
         compare(with_seeded_python(plain_loop, seed=rank), Mesh(dp=2), Untraceable, zero=3)
         model = shardir.distribute(small(), Mesh(tp=2), plan="megatron")
         assert torch.equal(generate(model, seed=rank, do_sample=True), generate(small(), do_sample=True))
+        copied = copy.deepcopy(model)
+        assert torch.equal(generate(copied, seed=rank, do_sample=True), generate(small(), do_sample=True))
         model, eager = (seeded(Untraceable).eval() for _ in range(2))
         shardir.distribute(model, Mesh(dp=2), local=True)
         local = with_seeded_python(lambda m: m(*(part.split([5, 3])[rank] for part in batch(0))), rank)(model)

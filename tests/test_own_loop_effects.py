@@ -1,5 +1,6 @@
 """What a distributed model's call does to its arguments, and what the loop does between the call and `backward()`."""
 
+import copy
 import dataclasses
 import types
 
@@ -122,3 +123,26 @@ def test_a_call_inside_a_checkpoint():
         yield model.up.weight.grad
 
     check(loop, lambda self, x: self.down(self.up(x).tanh()))
+
+
+def test_batch_norm_of_the_input_runs_op_by_op():
+    def loop(model):
+        model(batch(0)[0]).square().sum().backward()
+        yield model[1].weight.grad
+
+    compare(loop, Mesh(dp=2), lambda: nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(6)))
+
+
+def test_a_tensor_outside_the_model_may_not_change_before_the_backward_pass():
+    bank = torch.ones(8)
+    loss = shardir.distribute(Net(lambda self, x: (self.up(x) * bank.clone()).sum()), Mesh(dp=2))(batch(0)[0])
+    bank.mul_(2)
+    with pytest.raises(ShardirError, match="a tensor outside the model"):
+        loss.backward()
+
+
+def test_a_copy_that_was_never_called_can_be_saved(tmp_path):
+    average, other = copy.deepcopy(shardir.distribute(Classifier(), Mesh(dp=2), zero=3)), Classifier()
+    shardir.save(tmp_path, average)
+    shardir.load(tmp_path, shardir.distribute(other, Mesh(tp=2)))
+    assert torch.equal(other.up.weight.full_tensor(), average.up.weight.full_tensor())

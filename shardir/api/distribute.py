@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardir.api.own_loop.forward import DistributedForward
+from shardir.api.own_loop.forward import DistributedForward, ForwardOfCopy
 from shardir.api.own_loop.generation import Generate, generators_in
 from shardir.api.own_loop.placement import place
 from shardir.api.sharded_model import ShardedModel
@@ -93,7 +93,7 @@ def distribute(
                 module, model, sharded, checked, local, for_copy if module is model else None
             )
     for module in generators_in(model):
-        vars(module)["generate"] = Generate(module, world, partial(getattr, module, "forward"))
+        vars(module)["generate"] = Generate(module, world)
     make_saving_collective(model, partial(_save_pretrained, weakref.ref(model)))
     return model
 
@@ -144,6 +144,8 @@ def _checked(
 def checkpointer_of(
     model: object, optimizer: Optimizers, trained_only: bool = False
 ) -> tuple[Checkpointer, CheckpointHooks]:
+    if isinstance(forward := getattr(model, "forward", None), ForwardOfCopy):
+        forward.distributed()
     if (found := distributed(model)) is None:
         raise ShardirError(
             f"expected a model from shardir.distribute, but this {type(model).__name__} is none; "

@@ -154,15 +154,15 @@ class DistributedForward:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         module, forward = copy.deepcopy((self._module, self._forward), memo)
-        return forward if self._for_copy is None else _ForwardOfCopy(module, forward, self._for_copy)
+        return forward if self._for_copy is None else ForwardOfCopy(module, forward, self._for_copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled model holds ordinary tensors, and loads without shardir."""
         return functools.partial, (type(self._module).forward, self._module)
 
 
-class _ForwardOfCopy:
-    """A copy of a distributed model, such as a reference model, is distributed too when it is first called."""
+class ForwardOfCopy:
+    """A copy of a distributed model, such as a reference model, is distributed too when it is first called or saved."""
 
     def __init__(
         self, model: torch.nn.Module, forward: Callable[..., Any], distribute: Callable[[torch.nn.Module], object]
@@ -174,16 +174,19 @@ class _ForwardOfCopy:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_recording():
             return self._forward(*args, **kwargs)
+        return self.distributed()(*args, **kwargs)
+
+    def distributed(self) -> Callable[..., Any]:
         if self._distributed is None:
             outermost, self._model.forward = self._model.forward, self._forward
             self._distribute(self._model)
             self._distributed = self._model.forward
             if outermost is not self:  # another library has wrapped this one
                 self._model.forward = outermost
-        return self._distributed(*args, **kwargs)
+        return self._distributed
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        return _ForwardOfCopy(copy.deepcopy(self._model, memo), copy.deepcopy(self._forward, memo), self._distribute)
+        return ForwardOfCopy(copy.deepcopy(self._model, memo), copy.deepcopy(self._forward, memo), self._distribute)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (type(self._model).forward, self._model)

@@ -20,13 +20,15 @@ Forward = Callable[..., Any]
 class Generate:
     """Takes the place of `generate` in one module. `forward()` gives what to call it through, unless that is gone."""
 
-    def __init__(self, module: Any, world: World | None, forward: Callable[[], Forward | None]) -> None:
+    def __init__(self, module: Any, world: World | None, forward: Callable[[], Forward | None] | None = None) -> None:
+        """By default it is called through its own `forward`, which is distributed, as that of a copy will be."""
         self._module, self._world, self._forward = module, world, forward
         self._each_token = _WholeOutputs(module)
         functools.update_wrapper(self, type(module).generate.__get__(module), updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, forward = self._module, self._forward()
+        module = self._module
+        forward = self._forward() if self._forward else module.forward
         generate = functools.partial(type(module).generate, module, *args, **kwargs)
         if self._world is None or forward is None:
             return generate()
@@ -45,7 +47,7 @@ class Generate:
                 module.forward = before
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Generate:
-        return Generate(copy.deepcopy(self._module, memo), None, lambda: None)
+        return Generate(copy.deepcopy(self._module, memo), None if self._forward else self._world)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (type(self._module).generate, self._module)

@@ -58,7 +58,7 @@ class Invocation:
             self._inputs = [selection.leaves[index] for index in self._request.inputs]
             self._parameters = {name: tensors[name] for name in self._call.parameters}
             others = [leaf for leaf in selection.leaves if not leaf.requires_grad and not leaf.is_inference()]
-            self._read = ReadState(self._caller.sharded.live.bindings, self._prepared.executable, self._parameters)
+            self._read = ReadState(self._caller.sharded.live.bindings, self._prepared, self._parameters)
             outputs: Any = _Node.apply(self, *self._inputs, *self._parameters.values(), *others)
             outputs = guarded(outputs, self._call.sources)
         else:
@@ -109,7 +109,7 @@ class Invocation:
         """Rescaling fp16 gradients afterwards would defeat loss scaling."""
         if seeded != self._call.seeded or any(version() != before for version, before in self._watched):
             return False
-        if self._read.has_changed_buffers():
+        if self._read.spoils_paused_run():
             return False
         return not run.has_fp16_gradients or bool(seeds[0] == self._guessed)
 

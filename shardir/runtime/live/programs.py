@@ -19,7 +19,7 @@ from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops, functions_of, return_of
 from shardir.frontend.one_op import export_function
 from shardir.frontend.tracing.shapes import frozen
-from shardir.frontend.tracing.tape import flat, substitute
+from shardir.frontend.tracing.tape import flat, named, substitute
 from shardir.interop.private.tracing import schema_of
 from shardir.passes.manager import PassManager
 from shardir.runtime.distributed.world import World
@@ -112,6 +112,10 @@ def _build(call: LiveCall, inputs: Sequence[Shards]) -> OpProgram | None:
         bases, others = dict(zip(call.storages, proxies, strict=False)), iter(proxies[len(call.storages) :])
         results = call.run(lambda x: x.view_of(bases[x.storage]) if isinstance(x, Ref) else next(others))
         results = None if schema_of(call.op).mutates and len(flat(results)) <= len(call.written) else results
+        if mask := named(call.op, call.args, call.kwargs).get("output_mask"):  # a meta kernel may ignore it
+            results = tuple(
+                result if is_wanted else None for result, is_wanted in zip(results or (), mask, strict=True)
+            )
         structure.append(substitute(results, torch.Tensor, lambda result: result.shape))
         tensors = [result for result in flat(results) if isinstance(result, torch.Tensor)]
         return [*tensors, *(bases[storage] for storage in call.written_storages)]
