@@ -31,6 +31,7 @@ from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref, Storage
 from shardir.runtime.live.tensor import as_tensor, live
 from shardir.runtime.local_batch import LocalBatch
+from shardir.runtime.optimizing.left_out import StepInputs
 from shardir.runtime.padding import Padding
 from shardir.runtime.signature import Results
 from shardir.runtime.state.sharded import ShardedState
@@ -62,6 +63,7 @@ class ModelStep(Step):
         self._programs.add_first(first.guard.digest, self._first)
         for optimizer in source.optimizers:
             self._live.attach(optimizer, started=optimizer is source.in_program)
+        self._inputs = StepInputs(self._live, source.optimizers)
         make_saving_collective(source.model, weakref.WeakMethod(self.save_pretrained))
         self._forwards: dict[torch.nn.Module, DistributedForward] = {}
         for module in generators_in(source.model):
@@ -77,6 +79,7 @@ class ModelStep(Step):
     def close(self) -> None:
         self._programs.close()
         self._forwards.clear()
+        self._inputs.forget()
         super().close()
 
     def _run(self, batch: Any, local: bool, mode: Mode) -> Results:
@@ -119,7 +122,10 @@ class ModelStep(Step):
         tensors = [as_tensor(shards.reduced()) for shards in stored]
         selection.guard.effects.apply(selection.snapshot, tensors, selection.symbols)
         if gradients:
+            self._inputs.forget()
             self._update(executable.signature.gradients, gradients, results.grad_norm)
+        if self._source.optimizers and not mode.evaluate:
+            self._inputs.note_run(selection.captured)
         return results._replace(sharded=())
 
     def _update(self, names: Sequence[str], results: Sequence[Shards], norm: torch.Tensor | None) -> None:

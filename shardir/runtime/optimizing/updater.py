@@ -18,6 +18,7 @@ from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref, Storage, Write
 from shardir.runtime.live.tensor import LiveTensor, make_live, ref_of, shards_in
 from shardir.runtime.optimizing.fused import fused_update
+from shardir.runtime.optimizing.left_out import refuse_if_left_out
 from shardir.runtime.optimizing.parts import Parts
 from shardir.runtime.state.live_state import LiveState
 
@@ -115,6 +116,8 @@ class Updater:
 def _register_hooks() -> None:
     def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if not has_closure:
+            refuse_if_left_out(optimizer)
         for updater in list(_updaters):
             updater.begin(optimizer, has_closure)
 
