@@ -23,15 +23,17 @@ def training_step(model, *, own_rows=False, compiled=False):
     forward = torch.compile(model, dynamic=False) if compiled else model
 
     def step(batch):
-        if own_rows:
-            batch = {key: rows.chunk(dist.get_world_size())[dist.get_rank()] for key, rows in batch.items()}
-        loss = forward(**batch).loss
+        loss = forward(**(_own_rows(batch) if own_rows else batch)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
     return step
+
+
+def _own_rows(batch):
+    return {key: rows.chunk(dist.get_world_size())[dist.get_rank()] for key, rows in batch.items()}
 
 
 def one_device(model, compiled=False):
@@ -52,6 +54,28 @@ def fsdp2(model, compiled=False):
             block.compile(dynamic=False)
         fully_shard(block, mesh=mesh)
     return training_step(fully_shard(model, mesh=mesh), own_rows=True)
+
+
+def deepspeed_zero(model, stage):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # only inference uses it, and it compiles C++
+    config = {
+        "train_micro_batch_size_per_gpu": 1,  # for its logs alone
+        "gradient_clipping": 0,
+        # Its default buckets, of 500 million elements, are far larger than these models.
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1 << 21, "allgather_bucket_size": 1 << 23},
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(batch):
+        loss = engine(**_own_rows(batch)).loss
+        engine.backward(loss)
+        engine.step()
+        return loss.detach()
+
+    return step
 
 
 def shard_with_dtensor(model, mesh):

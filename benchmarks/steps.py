@@ -16,7 +16,13 @@ from benchmarks.race import print_table, race, weighed
 
 ROWS = [("dp", "DDP"), ("ZeRO 3", "FSDP2"), ("tp", "hand-written"), ("tp", "DTensor")]
 PEERS = {"DDP": peers.ddp, "FSDP2": peers.fsdp2, "hand-written": peers.handwritten_tp, "DTensor": peers.dtensor_tp}
-OURS = {"dp": ("dp", {}), "ZeRO 3": ("dp", {"zero": 3}), "tp": ("tp", {"plan": "megatron"})}
+DEEPSPEED = {"ZeRO 1": 1, "ZeRO 3": 3}
+OURS = {
+    "dp": ("dp", {}),
+    "ZeRO 1": ("dp", {"zero": 1}),
+    "ZeRO 3": ("dp", {"zero": 3}),
+    "tp": ("tp", {"plan": "megatron"}),
+}
 
 
 def ours(workload, name, recompute=False, **options):
@@ -33,7 +39,10 @@ def contenders(workload, rows, backend, recompute):
     makers = {"one device": lambda: peers.one_device(workload.model())}
     for name, peer in rows:
         makers[name] = partial(ours, workload, name, backend=backend)
-        makers[peer] = lambda peer=peer: PEERS[peer](workload.model(), compiled=backend == "inductor")
+        if peer in PEERS:
+            makers[peer] = lambda peer=peer: PEERS[peer](workload.model(), compiled=backend == "inductor")
+        else:
+            makers[peer] = lambda name=name: peers.deepspeed_zero(workload.model(), DEEPSPEED[name])
         if backend == "inductor":
             makers[f"{name}, eager"] = partial(ours, workload, name)
         if recompute and name == "ZeRO 3":
@@ -43,7 +52,8 @@ def contenders(workload, rows, backend, recompute):
 
 def compare(label, arguments):
     workload, steps, mb = WORKLOADS[label], {}, {}
-    rows = [row for row in ROWS if row[0] in arguments.only and (row[1], workload.architecture) != ("DTensor", "gpt2")]
+    rows = ROWS + [(name, f"DeepSpeed's {name}") for name in DEEPSPEED if arguments.deepspeed]
+    rows = [row for row in rows if row[0] in arguments.only and (row[1], workload.architecture) != ("DTensor", "gpt2")]
     weighing = arguments.memory and arguments.backend == "eager"
     for name, make in contenders(workload, rows, arguments.backend, weighing).items():
         steps[name], peak = weighed(make, workload.batch) if weighing else (make(), 0)
@@ -71,6 +81,7 @@ def main():
     parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
     parser.add_argument("--only", nargs="+", choices=list(OURS), default=list(OURS), help="the rows to measure")
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--deepspeed", action="store_true", help="also race DeepSpeed, which must be installed")
     parser.add_argument("--no-memory", dest="memory", action="store_false")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
