@@ -57,7 +57,7 @@ class Tile(ModulePass):
             trim_sliced_rows(step)
             regions = regions_of(step)
             for glob in (glob for glob in counts if not any(_matches(region, glob) for region in regions)):
-                remark(step, f"tiles entry {glob!r} has no product whose wide result can be computed in tiles")
+                remark(step, _no_region(glob))
             tile_regions(step, {region: count_for(region, counts) for region in regions})
 
 
@@ -100,6 +100,14 @@ def tiling_of(rows: Size, count: int) -> Tiling:
         return Tiling(rows, count, rows // count)
     length = -(-rows // count)
     return Tiling(rows, -(-rows // length), length)
+
+
+def _no_region(glob: str) -> str:
+    subject = "the step" if glob == "*" else f"tiles entry {glob!r}"
+    return (
+        f"{subject} has no product whose wide result can be computed in tiles; "
+        "a result that is returned, as the logits of a distributed model are, stays whole"
+    )
 
 
 def _matches(region: Region, glob: str) -> bool:
