@@ -82,6 +82,8 @@ def distribute(
         state, envs = place(model, mesh, checked, world)
     sharded = ShardedModel(model, state, world, envs, backend)
     sharded.programs.zero = checked.zero
+    if checked.memory_limit:
+        sharded.programs.await_budget()
     streams, exact = [env.rng for env in envs.values()], checked.rng == "exact"
     checkpointer = Checkpointer(state, world, Hyperparameters(None, None), streams, exact, weight_format(model))
     for_copy = partial(distribute, mesh=mesh, plan=plan, local=local, backend=backend, device=device, **options)

@@ -13,6 +13,7 @@ from shardir.api.compiler import compile_program
 from shardir.api.trace_cache import OFTEN, Selection
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
+from shardir.dialects.convention import convention_of
 from shardir.dialects.module import states_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError, ShardirWarning
@@ -37,6 +38,7 @@ class ProgramCache:
         self.zero: int | None = None
         """The ZeRO stage. If it is open, the first program chooses it for all."""
         self._zero_group: int | None = None
+        self._awaits_budget = False
         self._live, self._state, self._backend = live, live.bindings.state, backend
         self._world, self._first_envs = live.bindings.world, envs
         self._programs: OrderedDict[str, Executable] = OrderedDict()
@@ -47,6 +49,10 @@ class ProgramCache:
         """For a program that has started the state itself."""
         self._programs[digest], self.compiles, self.zero = executable, 1, options_of(executable.module).zero or 0
         self._zero_group = options_of(executable.module).zero_group
+
+    def await_budget(self) -> None:
+        """Leaves the layouts to the first program with a backward pass. Those before it are drafts, which it drops."""
+        self._awaits_budget = True
 
     def has(self, digest: str) -> bool:
         return digest in self._programs and self._generation == self._live.generation
@@ -74,11 +80,18 @@ class ProgramCache:
         state, world = self._state, self._world
         export = partial(program_of, traced, state.mesh, has_state=True, strict_plan=not self.compiles)
         module = together(world.all_gather_object, export)[0].module
+        convention = convention_of(module)
+        is_draft = self._awaits_budget and not (convention.gradients or convention.input_gradients)
+        if self._awaits_budget and not is_draft:
+            self.close()
+            state.provisional.update(state.entries)
         placed = self._placed_states(module)
-        update_options(module, zero=self.zero, zero_group=self._zero_group)
+        zero = 3 if is_draft and self.zero is None and state.zero_axes else self.zero
+        update_options(module, zero=zero, zero_group=self._zero_group)
         compile_program(module, world, {name: entry.layout for name, entry in placed.items()})
-        self.zero, state.zero_axes = options_of(module).zero or 0, zero_axes(module)
-        self._zero_group = options_of(module).zero_group
+        state.zero_axes, self._awaits_budget = zero_axes(module), is_draft
+        if not is_draft:
+            self.zero, self._zero_group = options_of(module).zero or 0, options_of(module).zero_group
         envs = {rank: self._env(rank, traced, placed) for rank in world.ranks}
         executable = Executable(module, world, envs, self._backend)
         executable.start()

@@ -10,6 +10,7 @@ from xdsl.ir import Block, Region
 from shardir.api.compiler import take_recorded_rng
 from shardir.api.model import weights_of
 from shardir.backend.env import Env
+from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.state import MeshOp
@@ -48,10 +49,12 @@ def _startup_program(model: torch.nn.Module, mesh: Mesh, options: Options) -> Mo
     startup.add_model(tensors_in(model), None)
     step = FuncOp("step", ((), ()), Region(Block([ReturnOp()])))
     module = ModuleOp([MeshOp.of(mesh), *startup.states.values(), startup.function(), step])
-    set_options(module, Options(zero=options.zero, zero_group=options.zero_group))
+    may_rise = options.zero is None and options.memory_limit and mesh.axes_for(AxisRole.ZERO)
+    zero = 3 if may_rise else options.zero
+    set_options(module, Options(zero=zero, zero_group=options.zero_group))
     mesh = mesh_of(PassManager("group-zero").run(module))
     axes = tuple(axis for axis in mesh.axes if axis.size > 1 and not axis.splits_batch)
-    axes += zero_axes(module) if options.zero == 3 else ()
+    axes += zero_axes(module) if zero == 3 else ()
     for state in states_of(module).values():
         layout = Layout.replicated(mesh, state.tensor.shape)
         state.type = with_layout(state.type, zero_layout(layout, axes) if state.role == "parameter" else layout)

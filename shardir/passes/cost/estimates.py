@@ -16,7 +16,7 @@ from shardir.dialects.settings import options_of
 from shardir.errors import ShardirError
 from shardir.passes.cost.communication import collective_cost
 from shardir.passes.cost.heap import KINDS, Usage
-from shardir.passes.cost.memory import RankMemory
+from shardir.passes.cost.memory import RankMemory, moments_outside
 from shardir.passes.cost.programs import Programs
 from shardir.passes.cost.timing import Timing
 from shardir.passes.resharding import Collective, bytes_sent, plan
@@ -31,7 +31,7 @@ class Estimate:
     @cached_property
     def memories(self) -> list[RankMemory]:
         """For each of the ranks that stand for all."""
-        return [RankMemory(program) for program in self.programs.local]
+        return [RankMemory(program, moments_outside(self.module, program.coords)) for program in self.programs.local]
 
     @cached_property
     def timing(self) -> Timing:

@@ -5,13 +5,17 @@ from itertools import chain
 from operator import add
 from typing import NamedTuple
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
+from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.state import LoadOp
+from shardir.dialects.dist.types import ITEM_SIZES
 from shardir.dialects.module import return_of, states_of
 from shardir.dialects.optim import FusedUpdateOp
 from shardir.passes.cost import footprints
@@ -30,6 +34,7 @@ from shardir.passes.cost.heap import (
 )
 from shardir.passes.cost.programs import LocalProgram, largest_bytes
 from shardir.passes.fusion.constants import constant_ops
+from shardir.passes.sharding.zero import zero_axes, zero_layout
 
 _ROLES = {"parameter": PARAMETERS, "buffer": BUFFERS, "constant": BUFFERS, "captured": BUFFERS, "master": MASTERS}
 _SCALARS = 1024
@@ -47,7 +52,8 @@ class _Run(NamedTuple):
 
 
 class RankMemory:
-    def __init__(self, program: LocalProgram) -> None:
+    def __init__(self, program: LocalProgram, outside: int = 0) -> None:
+        """`outside` is the bytes of optimizer state that the program does not declare."""
         self.program, self.gradients = program, _gradients(program)
         self.constants = set(constant_ops(program.module))
         """The ops that the back end runs once, before the first step."""
@@ -55,6 +61,7 @@ class RankMemory:
         """The bytes that each op copies, to make an operand contiguous or to fill a bucket."""
         self._runs: dict[object, _Run] = {}
         held = self._held()
+        held[OPTIMIZER] += outside
         run = self._run(program.entry, [lasting(argument) for argument in program.entry.args])
         self.usage = [[tuple(map(add, held, growth)) for growth in samples] for samples in run.growth]
         """During each op of the entry function."""
@@ -122,6 +129,15 @@ class RankMemory:
         return samples
 
 
+def moments_outside(module: ModuleOp, coords: Coords) -> int:
+    """The bytes that a rank holds for an optimizer outside the program, which is taken to have Adam's two moments."""
+    states, total = states_of(module), 0
+    for _, dtype, layout in (states[name].tensor for name in convention_of(module).gradients):
+        if layout and layout.holds(coords):
+            total += 2 * max(ITEM_SIZES[dtype], 4) * zero_layout(layout, zero_axes(module)).largest_shard
+    return total
+
+
 def _in_bucket(heap: Heap, op: AtenOp, buckets: dict[Operation, Allocation]) -> list[Storage] | None:
     """A product whose only user is a bucket's all-reduce writes into that bucket, which exists from then on."""
     user = op.results[0].get_user_of_unique_use() if op.name in _PRODUCTS else None
@@ -149,6 +165,8 @@ def _gradients(program: LocalProgram) -> set[SSAValue]:
     """The optimizer's gradients, and the values that they are views, sums, casts or reshards of."""
     updates = (op for op in program.entry.body.block.ops if isinstance(op, FusedUpdateOp))
     found, pending = set[SSAValue](), [row[1] for op in updates for row in op.rows]
+    results = return_of(program.entry).operands
+    pending += [results[index] for index in convention_of(program.module).gradient_positions(len(results))]
     calls: dict[object, list[CallOp]] = {}
     for call in (op for op in program.module.walk() if isinstance(op, CallOp)):
         calls.setdefault(program.callee(call).body.block, []).append(call)

@@ -13,6 +13,7 @@ from shardir.frontend.tracing.model_tensors import ModelTensor, tensors_in
 from shardir.frontend.training.optimizers import is_fusable
 from shardir.interop.private.modules import TABLES, dict_versions
 from shardir.runtime.distributed.world import World
+from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.tensor import LiveTensor
 from shardir.runtime.state.bindings import Bindings
 from shardir.runtime.state.live_model import LiveModel
@@ -84,7 +85,9 @@ class LiveState:
         names = {entry.of if entry.role == "master" else entry.name for entry in entries}
         values = {v.name: self.bindings.shards(v.best) for v in self._state.variables if v.name in names}
         self._state.remove(entry.name for entry in entries)
+        self._state.remove({f"{name}.master" for name in values} & self._state.provisional)
         self._state.declare(entries)
+        self._reserve_masters(values)
         for rank, shards in made.items():
             self._state.shards[rank].update((e.name, shards[e.name]) for e in entries if e.name in shards)
         for variable in self._state.variables:
@@ -117,6 +120,13 @@ class LiveState:
         names = set(parameters)
         for optimizer in self._optimizers:
             optimizer.show(names - optimizer.shown)
+
+    def _reserve_masters(self, values: Mapping[str, Shards]) -> None:
+        """A program that does not train a parameter, as an evaluation does not, must not round it for one that will."""
+        state = self._state
+        narrowed = [v.name for v in state.weights if v.name in values and _is_narrower(v.best, values[v.name])]
+        trained = [name for name in narrowed if name in self.tensors and self.tensors[name].requires_grad]
+        state.reserve([state.optimizer_entry(f"{name}.master", "master", name) for name in trained])
 
     def _follow_parameters(self, moved: Collection[str | None]) -> None:
         """Optimizer state that no program uses goes where its parameter has gone."""
@@ -159,6 +169,10 @@ class _Contents:
 
     def _current_members(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for optimizer in self._optimizers for group in optimizer.param_groups]
+
+
+def _is_narrower(entry: Entry, value: Shards) -> bool:
+    return entry.dtype.itemsize < min(value.dtype.itemsize, torch.float32.itemsize)
 
 
 def _load_without_casts(optimizer: torch.optim.Optimizer, sync: weakref.WeakMethod[Any]) -> None:
