@@ -1,6 +1,7 @@
 """Tiles follow from the rules, for any loss, and leave the answer as it is."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from shardir import Mesh, PassManager, Program, ShardirError
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.module import body_ops
 from shardir.passes.cost import estimate
-from tests.parity import assert_close, assert_parity, parallel_step, seeded, sgd
+from tests.parity import assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded, sgd
+from tests.zoo import ZOO
 
 ROWS, LENGTH, WIDTH, HIDDEN, VOCABULARY = 4, 14, 8, 40, 101
 PLAN = {"embed": "rowwise", "layers.*.gate": "colwise", "layers.*.up": "colwise", "layers.*.down": "rowwise"}
@@ -122,6 +124,48 @@ def test_mlps_and_the_head_compose_with_the_rest(mesh, options):
 def test_a_dropout_mask_is_drawn_whole_and_read_in_tiles():
     step = assert_parity(lambda: Model(0.3), tokens, Mesh(dp=2), steps=2, loss=plain, tiles=4, rng="exact")
     assert len(tiled(step)) == 5
+
+
+def test_one_program_serves_other_shapes_even_with_fewer_rows_than_tiles():
+    options = dict(loss=capped_and_shifted, plan=PLAN, tiles=4)
+    step, eager = parallel_step(Model, tokens, Mesh(dp=2, tp=2), **options), eager_step(Model, **options)
+    for turn, shape in enumerate([(ROWS, LENGTH), (5, 19), (3, 23), (2, 3)]):
+        assert_same_steps(step, eager, partial(tokens, *shape), [turn])
+    assert step.compiles <= 3
+
+
+def test_tiles_in_the_users_own_loop():
+    def train(model):
+        optimizer = sgd(model)
+        for turn in range(2):
+            (model(seeded(tokens, turn)["ids"]).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    weights, expected = (
+        train(shardir.distribute(seeded(Model), Mesh(dp=2), tiles={"layers.*": 3})),
+        train(seeded(Model)),
+    )
+    assert_close({name: getattr(x, "full_tensor", x.clone)() for name, x in weights.items()}, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "options"),
+    [
+        ("gemma2", Mesh(cp=2), dict(context_parallel="ring")),
+        ("mixtral", Mesh(ep=2), {}),
+        pytest.param("gpt2", Mesh(dp=2, tp=2), dict(plan="megatron", zero=3, rng="exact"), marks=pytest.mark.slow),
+        pytest.param("t5", Mesh(dp=2), dict(rng="exact"), marks=pytest.mark.slow),
+        pytest.param("resnet", Mesh(dp=2), {}, marks=pytest.mark.slow),
+    ],
+    ids=repr,
+)
+def test_stock_models_with_tiles_and_all_recomputation(name, mesh, options):
+    no_memory = {"base": "h100", "memory": 1}
+    step = assert_parity(*ZOO[name], mesh, steps=1, tiles=3, recompute="auto", cluster=no_memory, **options)
+    assert tiled(step) or name == "resnet"
+    assert "shardir.savings" in str(step.program) or "zero" in options
 
 
 def test_half_precision_is_no_worse_in_tiles():

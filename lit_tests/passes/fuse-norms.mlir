@@ -144,4 +144,18 @@ func.func @a_whole_layer_is_two_kernels(%grad: !x, %x: !x, %w: tensor<8xf32>) ->
   %dx = aten.add(%direct, %correction) : !x
   func.return %y, %dx, %dw : !x, !x, tensor<1x8xf32>
 }
+
+// The output that the weight's gradient reads was dropped, and is made again from the saved scale.
+// CHECK-LABEL: @a_recomputed_output
+// CHECK-NEXT:  aten._fused_rms_norm_backward(%grad, %x, %scale, %w) {{.*}}output_mask = [true, true]
+// CHECK-NOT:   aten.mul
+func.func @a_recomputed_output(%grad: tensor<4x8xf32>, %x: tensor<4x8xf32>, %scale: tensor<4x1xf32>, %w: tensor<8xf32>)
+    -> (tensor<4x8xf32>, tensor<8xf32>) {
+  %weighted = aten.mul(%grad, %w) : tensor<4x8xf32>
+  %normed = aten.mul(%x, %scale) : tensor<4x8xf32>
+  %terms = aten.mul(%grad, %normed) : tensor<4x8xf32>
+  %dw = aten.sum(%terms) {dim = [0], keepdim = false} : tensor<8xf32>
+  %dx = aten._fused_rms_norm_backward(%weighted, %x, %scale) {normalized_shape = [8], weight = none, output_mask = [true, false]} : tensor<4x8xf32>
+  func.return %dx, %dw : tensor<4x8xf32>, tensor<8xf32>
+}
 }

@@ -32,6 +32,9 @@ from shardir.passes.training.by_tensor import drop_values
 ROUNDS = 5
 """The compiles after which a choice that fits is good enough, and after which the search tries all moves at once."""
 
+CLOSE = 0.98
+"""Without stages, a choice that uses this share of the limit is not worth another compile."""
+
 HEADROOM = 1.005
 """A fitted program comes as close to the limit as it can, so leave room for what the cost model overlooks."""
 
@@ -144,6 +147,8 @@ class Fitter:
             known = self._compiled(choice, overlap_limit)
             if best.bytes > limit or (known.bytes <= limit and known.seconds < best.seconds):
                 best = known
+            if CLOSE * limit <= best.bytes <= limit and len(ends) == 1:
+                break
         return best
 
     def _guess(self, limit: float, known: Outcome) -> Choice:

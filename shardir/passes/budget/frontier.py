@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from xdsl.ir import Operation
@@ -60,17 +61,15 @@ class Frontier:
         yield Move(0, self.lives.peak)
         while True:
             position = self.lives.fullest
-            drops = [(way.seconds / gain, way) for way, gain in self._drops_at(position) if gain >= self.least_gain]
-            tilings = [
-                (price, region) for region in self.regions if (price := self._price(region, position)) < math.inf
-            ]
-            drop = min(drops, key=lambda pair: pair[0], default=None)
-            tiling = min(tilings, key=lambda pair: pair[0], default=None)
-            if tiling and (not drop or tiling[0] <= drop[0]):
-                yield self._tile(tiling[1])
-            elif drop:
-                self._drop(drop[1])
-                yield Move(drop[1].seconds, self.lives.peak, drop[1].chain)
+            drops = ((way.seconds / gain, way) for way, gain in self._drops_at(position) if gain >= self.least_gain)
+            drop_price, drop = min(drops, key=itemgetter(0), default=(math.inf, None))
+            tilings = ((self._price(region, position), region) for region in self.regions)
+            tile_price, region = min(tilings, key=itemgetter(0), default=(math.inf, None))
+            if drop and drop_price < tile_price:
+                self._drop(drop)
+                yield Move(drop.seconds, self.lives.peak, drop.chain)
+            elif region and tile_price < math.inf:
+                yield self._tile(region)
             else:
                 return
 

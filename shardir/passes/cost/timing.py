@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -71,17 +71,15 @@ class Timing:
         ranks = [_Rank(index, programs, memory, cluster, meetings) for index, memory in enumerate(memories)]
         self.clocks = [Clock() for _ in ranks]
         self.ends: list[list[float]] = [[] for _ in ranks]
-        running = [
-            rank.run(rank.program.entry, clock, ends)
-            for rank, clock, ends in zip(ranks, self.clocks, self.ends, strict=True)
-        ]
-        # Each rank goes on until it needs a peer. The verifier has shown that one always can.
-        while running:
-            before = sum(map(len, self.ends)) + sum(len(meeting.done) for meeting in meetings.values())
+        running = [rank.run(rank.program.entry, self.clocks[i], self.ends[i]) for i, rank in enumerate(ranks)]
+        # Each rank goes on until it needs a peer. In a program that has passed `verify-sharding`, one always can.
+        progress = None
+        while running and progress != (progress := self._progress(meetings.values())):
             running = [run for run in running if next(run, False)]
-            if before == sum(map(len, self.ends)) + sum(len(meeting.done) for meeting in meetings.values()):
-                break
         self.spans = [span for rank in ranks for span in rank.spans]
+
+    def _progress(self, meetings: Iterable[_Meeting]) -> int:
+        return sum(map(len, self.ends)) + sum(len(meeting.done) for meeting in meetings)
 
 
 class _Rank:

@@ -141,9 +141,16 @@ def _weight_gradient(grad: SSAValue, weight: SSAValue, backward: AtenOp) -> Aten
 
 
 def _is_output_for(normed: SSAValue, backward: AtenOp) -> bool:
-    """Whether a value is the output of the forward that `backward` differentiates, or a cast of it."""
-    forward = made_by(input_of(made_by(normed, "to")) or normed, FORWARD)
-    return forward is not None and (*forward.operands, forward.results[1]) == tuple(backward.operands[1:])
+    """Whether a value is the output of the forward that `backward` differentiates, or a cast of it.
+
+    Recomputation may have made that output again from the saved scale, or have cast the input again.
+    """
+    normed = input_of(made_by(normed, "to")) or normed
+    forward, (_, x, scale) = made_by(normed, FORWARD), backward.operands
+    pairs = both_orders(made_by(normed, "mul"))
+    if forward is not None and len(forward.operands) == 1:
+        pairs = [(forward.operands[0], forward.results[1])]
+    return any(_before_widening(one) is _before_widening(x) and other is scale for one, other in pairs)
 
 
 def _summed_over_rows(value: SSAValue | None, x: SSAValue) -> SSAValue | None:
