@@ -120,7 +120,7 @@ class _Bench:
         for depth in (1, 24):
             layers = (torch.nn.Linear(32, 32), torch.nn.LayerNorm(32), torch.nn.SiLU())
             model = torch.nn.Sequential(*(copy.deepcopy(layer) for _ in range(depth) for layer in layers))
-            batch, optimizer = torch.randn(8 * self.mesh.size, 32), torch.optim.AdamW(model.parameters())
+            batch, optimizer = torch.ones(8 * self.mesh.size, 32), torch.optim.AdamW(model.parameters())
             with parallelize(model, batch, Mesh(dp=self.mesh.size), optimizer=optimizer, loss=_mean_square) as step:
                 seconds = self.seconds(partial(step, batch), repeats=8)
                 free, unit = (estimate(step.program.module, replace(cluster, launch=x)).seconds for x in (0.0, 1.0))
