@@ -90,7 +90,7 @@ def distribute(
     _distributed[id(model)] = sharded.owner = Distributed(sharded, checkpointer)
     for module in model.modules():
         # PEFT's wrappers and TRL's losses call the Hugging Face models inside, which are compiled as well.
-        if module is model or hasattr(type(module), "from_pretrained"):
+        if module is model or hasattr(type(module), "save_pretrained"):
             module.forward = DistributedForward(
                 module, model, sharded, checked, local, for_copy if module is model else None
             )
