@@ -146,3 +146,29 @@ def test_a_copy_that_was_never_called_can_be_saved(tmp_path):
     shardir.save(tmp_path, average)
     shardir.load(tmp_path, shardir.distribute(other, Mesh(tp=2)))
     assert torch.equal(other.up.weight.full_tensor(), average.up.weight.full_tensor())
+
+
+def test_a_functional_call_differentiates_the_tensors_that_it_is_given():
+    def loop(model):
+        yield model(*batch(0))["loss"]
+        adapted = {"up.weight": model.up.weight * 2}
+        torch.func.functional_call(model.eval(), adapted, batch(1))["loss"].backward()
+        yield from (model.up.weight.grad, model.down.weight.grad, model(*batch(2))["loss"])
+
+    model = compare(loop, Mesh(dp=2), zero=3)
+    with pytest.raises(ShardirError, match=r"torch\.func transform"):
+        torch.func.grad(lambda x: model(x)["logits"].sum())(batch(0)[0])
+
+
+def test_torch_compile_leaves_a_call_alone():
+    compare(lambda model: [torch.compile(model.eval(), backend="eager")(*batch(0))["loss"]], Mesh(dp=2))
+
+
+def test_an_embedding_is_no_model_in_its_own_right():
+    """It has `from_pretrained` as Hugging Face's models do, but could not fill the stages."""
+
+    def loop(model):
+        model(model[0](torch.arange(4)).argmax(-1)).sum().backward()
+        yield model[0].weight.grad
+
+    compare(loop, Mesh(pp=2), lambda: nn.Sequential(nn.Embedding(6, 6), nn.Linear(6, 3)))

@@ -22,6 +22,7 @@ from shardir.errors import ShardirError
 from shardir.frontend.tracing.calls import CallRequest
 from shardir.integrations import pad_token_of
 from shardir.interop import trees
+from shardir.interop.private.autograd import is_in_torch_func
 from shardir.interop.private.tracing import is_recording
 from shardir.options import Options
 from shardir.runtime.call_details import batch_details
@@ -73,10 +74,17 @@ class DistributedForward:
         self._backwards, self._updates, self._accumulates = 0, 0, True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the call is compiled already
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_recording():  # by this model's own trace, or by that of a model which calls it
             return self._forward(*args, **kwargs)
-        self.sharded.sync()
+        if is_in_torch_func():
+            raise ShardirError("a distributed model cannot run inside a torch.func transform; use torch.autograd.grad")
         arguments: Arguments = {**dict(enumerate(args)), **kwargs}
+        if self.sharded.live.has_stand_ins():  # which are not the model's to keep, and may have a graph of their own
+            with self.sharded.world.in_step("forward with other parameters"):
+                return self._op_by_op.call(self._rows(arguments).whole() if self._local else arguments)
+        self.sharded.sync()
         attempt = functools.cache(functools.partial(self._attempt, arguments))
 
         def details() -> dict[str, object]:

@@ -39,15 +39,14 @@ class OpByOp:
         """If the fault is the model's or the batch's, this raises it as one device would."""
         if torch.is_grad_enabled():
             self._shard_gradients()
-        with rank_0s_generators(self._sharded.world, keep=not self._local):
-            result = self._call_on_split(arguments)
+        result = self.call(arguments)
         if all(reason.where != other.where for other in self._reasons.values()):
             cause = reason.message.partition(";")[0]
             remark_at(reason.where, f"this call runs op by op, which is slower, since it cannot be traced: {cause}")
         self._reasons[self._kind_of(arguments)] = reason
         return result
 
-    def _call_on_split(self, arguments: Arguments) -> Any:
+    def call(self, arguments: Arguments) -> Any:
         """What the model does to the split copies of its arguments is then done to the caller's."""
         splits: dict[int, _Split] = {}
 
@@ -59,7 +58,8 @@ class OpByOp:
 
         copies = trees.map_tensors(arguments, split)
         theirs, ours = Containers(arguments), Containers(copies)
-        result = call_with(self._forward, copies)
+        with rank_0s_generators(self._sharded.world, keep=not self._local):
+            result = call_with(self._forward, copies)
         theirs.apply(ours.changes())
         for original, copy, writes in splits.values():
             if _writes(original, copy) != writes:

@@ -13,6 +13,11 @@ def is_gradient_watched(tensor: torch.Tensor) -> bool:
     return tensor.retains_grad or bool(tensor._backward_hooks)
 
 
+def is_in_torch_func() -> bool:
+    """Whether a transform such as `torch.func.grad` or `vmap` is under way."""
+    return _C._are_functorch_transforms_active()
+
+
 def will_run(node: torch.autograd.graph.Node) -> bool:
     """Whether the backward pass that is under way goes through `node`, and does not just end at it."""
     return _C._will_engine_execute_node(node) and any(

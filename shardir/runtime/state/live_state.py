@@ -57,6 +57,12 @@ class LiveState:
         if started:
             self._show_first_slots(new)
 
+    def has_stand_ins(self) -> bool:
+        """Whether tensors that are no parameters take the place of some, as they do in `functional_call`."""
+        if self._contents and self._contents.are_unchanged():
+            return False
+        return not all(isinstance(tensor, torch.nn.Parameter) for tensor in self._model.parameters())
+
     def sync(self) -> None:
         """Makes the state follow the model and the optimizers. Collective if the loop has replaced any tensor."""
         if self._contents and self._contents.are_unchanged() and self.bindings.are_all_ours():
