@@ -54,3 +54,8 @@ def test_an_evaluation_before_training_leaves_zero_to_the_budget():
     model = shardir.distribute(seeded(Stack), Mesh(dp=4), memory_limit=2 * WEIGHTS)
     torch.testing.assert_close(train(model, evaluate_first=True), train(seeded(Stack), evaluate_first=True))
     assert distributed(model).sharded.programs.zero == 3
+
+
+def test_gradients_are_sharded_if_the_budget_needs_that():
+    model = shardir.distribute(seeded(Stack), Mesh(dp=8), memory_limit=5 * WEIGHTS // 4)
+    torch.testing.assert_close(train(model, evaluate_first=False), train(seeded(Stack), evaluate_first=False))

@@ -211,3 +211,14 @@ def test_tiles_cut_the_peak_and_survive_as_text():
 def test_bad_tiles(tiles, message):
     with pytest.raises(ShardirError, match=message):
         compiled(tiles=tiles)
+
+
+def test_a_wide_value_that_a_ring_reads_stays_whole():
+    class Attending(Model):
+        def hidden(self, ids):
+            x, layer = self.embed(ids), self.layers[0]
+            heads = layer.up(x).unflatten(2, (4, -1)).transpose(1, 2)
+            attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+            return layer.down(attended.transpose(1, 2).flatten(2))
+
+    assert tiled(assert_parity(Attending, tokens, Mesh(cp=2), steps=1, loss=plain, context_parallel="ring", tiles=2))

@@ -22,6 +22,7 @@ from shardir.dialects.rules.assignment import Assignment, complete
 from shardir.dialects.rules.op import assignment_for
 from shardir.dialects.rules.rule import Factors, Rule
 from shardir.dialects.sizes import GuardedSizes, Size, divides, gcd, symbols_in
+from shardir.errors import ShardirError
 
 Cut = tuple[Rows | None, ...]
 """Where each operand and then each result of an op has the rows. A result that lacks them is a sum over the tiles."""
@@ -125,4 +126,7 @@ def _ignores_length(op: AtenOp, factor: int) -> bool:
     assume = GuardedSizes({symbol.name: symbol.example for symbol in symbols_in(op.rule.sizes)})
     scratch = Block(arg_types=dense(op.operands, halved.operands))
     shard = Shard(op, halved, coords, Builder(scratch), scratch.args, dense(op.results, halved.results), assume)
-    return op.definition.local(shard) is None
+    try:
+        return op.definition.local(shard) is None
+    except ShardirError:  # its meaning depends on how ranks split it, as that of a ring's hop does
+        return False

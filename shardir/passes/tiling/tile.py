@@ -105,8 +105,8 @@ def tiling_of(rows: Size, count: int) -> Tiling:
 def _no_region(glob: str) -> str:
     subject = "the step" if glob == "*" else f"tiles entry {glob!r}"
     return (
-        f"{subject} has no product whose wide result can be computed in tiles; "
-        "a result that is returned, as the logits of a distributed model are, stays whole"
+        f"{subject} has no product whose wide result can be computed in tiles. A result stays whole if it is returned, "
+        "as the logits of a distributed model are, or if ranks split its rows unevenly, as they may a dynamic dim"
     )
 
 

@@ -10,6 +10,7 @@ from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import refresh_signature, return_of, steps_of
+from shardir.dialects.settings import options_of
 from shardir.passes.dead_code import erase_dead_ops
 
 
@@ -18,14 +19,16 @@ class KeepUnreduced(ModulePass):
     """Returns each parameter's gradient as the partial sum that it was before its last reshard.
 
     Needs `pipeline`, and does nothing without `shardir.unreduced`. A loop that accumulates over several calls then
-    adds up partial sums, and reduces them once. A gradient that needs no reduction stays as it is.
+    adds up partial sums, and reduces them once. A gradient that needs no reduction stays as it is, and from `zero=2`
+    on all do, since a rank has no room for whole ones.
     """
 
     name = "keep-unreduced"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         convention = convention_of(op)
-        for function in steps_of(op) if convention.unreduced else ():
+        has_room = (options_of(op).zero or 0) < 2
+        for function in steps_of(op) if convention.unreduced and has_room else ():
             if function.sym_name.data == "step":
                 end = return_of(function)
                 for index in convention.gradient_positions(len(end.operands)):
