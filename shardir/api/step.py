@@ -124,7 +124,7 @@ class Step:
     ) -> Any:
         """The model's output in eval mode on the current weights, or that of `fn(model, batch)`, as global values.
 
-        Each `fn` compiles once for each batch shape. A lambda that is written anew at every call counts as one.
+        Each `fn` has programs of its own. A lambda that is written anew at every call counts as one.
         """
         if fn is None and len(batch) == 2 and callable(batch[1]):
             batch, fn = batch[:1], batch[1]

@@ -147,6 +147,8 @@ class Walk:
             return self._enter_tensor(item, path)
         if issubclass(kind, ModuleType | type):
             return self._enter_namespace(item, path)
+        if issubclass(kind, modules.OPERATORS):
+            return kind, id(item)
         if kind is FunctionType:
             self._follow(path, {"defaults": item.__defaults__, "keywords": item.__kwdefaults__})
             self._follow(path, dict(zip(item.__code__.co_freevars, item.__closure__ or (), strict=True)))

@@ -16,6 +16,9 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 """Attributes in which torch's recurrent layers cache their own parameters."""
 
+OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+"""What these hold are the dispatcher's caches, which fill at the first call."""
+
 GLOBAL_HOOKS = {
     "forward_pre_hooks": _module._global_forward_pre_hooks,
     "forward_hooks": _module._global_forward_hooks,
