@@ -32,7 +32,7 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
         _import_around_yield(b, trace, calls, known, startup)
         results = []
     else:
-        import_calls(b, calls, known, wanted)
+        import_calls(b, calls, known)
         results = _outputs_and_stores(b, trace, known, startup)
     gradients = {name: b.find(value, known) for name, value in trace.gradients.items()}
     update, scale = (
@@ -67,8 +67,7 @@ def _import_around_yield(
     early = [*trace.outputs, *trace.stored, *trace.writes.values()]
     first = {*needed(early), *(call for call in calls if call.time < trace.call.turn)}
     forward, backward = [call for call in calls if call in first], [call for call in calls if call not in first]
-    later = [*(operand for call in backward for operand in call.operands), *trace.results]
-    import_calls(b, forward, known, list(dict.fromkeys([*early, *(value for value in later if value.call in first)])))
+    import_calls(b, forward, known)
     outputs = _outputs_and_stores(b, trace, known, startup)
     b.origin = origin_attr(Origin(Phase.FORWARD))
     b.insert(YieldOp.build(outputs, []))
@@ -76,7 +75,7 @@ def _import_around_yield(
     for index, (position, seed) in enumerate(zip(trace.call.seeded, trace.call.seeds, strict=True)):
         output = outputs[position]
         known[seed] = b.insert(SeedOp.build([output], [with_layout(output, None)], index=index)).result
-    import_calls(b, backward, known, [value for value in trace.results if value.call and value.call not in first])
+    import_calls(b, backward, known)
 
 
 def _sources(b: Importer, block: Block, trace: Trace, startup: Startup, used: set[Value]) -> dict[Value, SSAValue]:

@@ -14,15 +14,13 @@ from shardir.interop.assumptions import is_symbolic_trace
 logger = logging.getLogger("shardir")
 
 
-def import_calls(
-    b: Importer, calls: Sequence[RecordedCall], known: dict[Value, SSAValue], wanted: Sequence[Value]
-) -> None:
-    """Imports `calls`, and adds `wanted` to `known`. Both routes end in the same importer, so they compute the same."""
+def import_calls(b: Importer, calls: Sequence[RecordedCall], known: dict[Value, SSAValue]) -> None:
+    """Imports `calls`, and adds their results to `known`. Both routes end in the same importer, so they agree."""
     # torch-mlir's types would forget which of the symbolic sizes are equal.
     if is_symbolic_trace() or (through_mlir := _through_mlir()) is None:
         return b.splice(calls, known)
     try:
-        through_mlir.import_calls(b, calls, known, wanted)
+        through_mlir.import_calls(b, calls, known)
     except through_mlir.NotExpressibleError as error:
         logger.warning("shardir: torch-mlir cannot express this trace (%s); importing it directly", error)
         b.splice(calls, known)

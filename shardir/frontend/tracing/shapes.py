@@ -148,7 +148,10 @@ def _on_zeros(op: OpOverload, arguments: list[Any]) -> Any:
 
 
 def frozen(item: Any) -> Any:
-    """An argument in hashable form. A number goes with its type, since 1, 1.0 and True compare equal."""
+    """An argument in hashable form. A number goes with its type, since 1, 1.0 and True compare equal.
+
+    So do 0.0 and -0.0, which only their spelling tells apart.
+    """
     kind = type(item)
     if kind is int or item is None:
         return item
@@ -158,7 +161,7 @@ def frozen(item: Any) -> Any:
         return Meta.of(item)
     if isinstance(item, list | tuple):
         return (list, *map(frozen, item))
-    return (kind, item)
+    return (kind, item, repr(item)) if kind is float or kind is complex else (kind, item)
 
 
 def _thawed(item: Any) -> Any:
