@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 
 import pytest
 import torch
@@ -30,11 +31,13 @@ class Centering(nn.Linear):
 
 
 class Drifting(nn.Linear):
+    """Reads its scale from a file, which neither a trace nor a guard can see."""
+
     scales = None
 
     def forward(self, x):
         hidden = super().forward(x)
-        hidden = hidden * next(Drifting.scales)
+        hidden = hidden * os.read(Drifting.scales, 1)[0]
         return hidden.square().mean()
 
 
@@ -69,11 +72,13 @@ def test_a_wrong_rule_is_found_at_its_line():
     assert error.value.where == line_of(Centering.forward, "centered")
 
 
-def test_python_that_tracing_freezes_is_found_at_its_line():
-    model, Drifting.scales = Drifting(3, 3), iter(range(2, 100))
-    with pytest.raises(ShardirError, match="differs on one device too") as error:
-        shardir.check(model, torch.randn(4, 3), Mesh(dp=2), optimizer=sgd(model))
-    assert error.value.where == line_of(Drifting.forward, "next(")
+def test_python_that_tracing_freezes_is_found_at_its_line(tmp_path):
+    (tmp_path / "scales").write_bytes(bytes(range(2, 100)))
+    with (tmp_path / "scales").open("rb") as scales:
+        model, Drifting.scales = Drifting(3, 3), scales.fileno()
+        with pytest.raises(ShardirError, match="differs on one device too") as error:
+            shardir.check(model, torch.randn(4, 3), Mesh(dp=2), optimizer=sgd(model))
+    assert error.value.where == line_of(Drifting.forward, "os.read(")
 
 
 class Amplifying(nn.Module):

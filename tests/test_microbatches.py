@@ -86,16 +86,15 @@ def test_a_penalty_on_the_weights_counts_once():
 
 
 @pytest.mark.parametrize(
-    ("make_model", "message"),
-    [
-        (lambda: Classifier(lambda: nn.BatchNorm1d(16)), r"reduces over the batch.*'blocks\.0\.1'"),
-        (lambda: Classifier(loss=lambda y, _: (y @ y.T).logsumexp(1).mean()), r"test_microbatches\.py.*aten\.mm"),
-        (lambda: Classifier(loss=lambda y, _: y.square().mean().sqrt()), r"aten\.sum reduces over the batch"),
-    ],
+    "loss", [lambda y, _: (y @ y.T).logsumexp(1).mean(), lambda y, _: y.square().mean().sqrt()], ids=["pairs", "root"]
 )
-def test_accumulation_that_would_change_the_answer_is_refused(make_model, message):
-    with pytest.raises(ShardirError, match=message):
-        parallel_step(make_model, examples(), Mesh(dp=1), microbatches=2)
+def test_a_loss_that_does_not_add_up_over_microbatches_is_exact(loss):
+    assert_parity(lambda: Classifier(loss=loss), examples(), Mesh(dp=1), microbatches=2)
+
+
+def test_accumulation_that_would_change_the_answer_is_refused():
+    with pytest.raises(ShardirError, match=r"reduces over the batch.*'blocks\.0\.1'"):
+        parallel_step(lambda: Classifier(lambda: nn.BatchNorm1d(16)), examples(), Mesh(dp=1), microbatches=2)
 
 
 def test_outputs_are_joined_in_order():

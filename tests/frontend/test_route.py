@@ -29,6 +29,15 @@ def test_a_trace_that_torch_mlir_cannot_express_is_logged(caplog):
     assert caplog.text.count("torch-mlir cannot express this trace") == 1
 
 
+def test_calls_that_differ_in_one_number_are_told_apart():
+    """Each distinct call goes through torch-mlir once, and 0.0 equals -0.0."""
+
+    def head(_, y):
+        return y * y.copysign(0.0) + y.sin() * y.copysign(-0.0) + y * 2 + y * y + y.cos() * 3
+
+    assert_parity(lambda: Probe(head), batch, Mesh(dp=2), steps=1, plan={})
+
+
 def test_parallelize_without_torch_mlir():
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH_MLIR], env=env, capture_output=True, text=True)
