@@ -1,4 +1,4 @@
-"""CPU seconds to export Llama-3-8B and run `auto-parallel{zero=1}` for dp=8 x tp=8, beside JAX.
+"""CPU seconds from Llama-3-8B to a rank's finished graph, with `auto-parallel{zero=1}` for dp=8 x tp=8, beside JAX.
 
 python -m benchmarks.compile_time
 
@@ -18,7 +18,7 @@ from benchmarks.race import print_table
 
 
 def compile_once(plan, layers):
-    """Prints the seconds of both together, of the export and of one rank's graph, and the growth of the peak in MB."""
+    """Prints the seconds of the export, of the passes and of one rank's graph, and the growth of the peak in MB."""
     import torch
 
     import shardir
@@ -32,13 +32,14 @@ def compile_once(plan, layers):
     workload, mesh = llama3_8b(layers), shardir.Mesh(dp=8, tp=8)
     model, batch = workload.skeleton(), workload.batch()
     optimizer, passes = torch.optim.AdamW(model.parameters()), shardir.PassManager.parse("auto-parallel{zero=1}")
+    env = Env(torch.device("cpu"), comm=connect(mesh, "cpu").comm(0))
     memory, start = _peak_mb(), time.process_time()
     program = shardir.export(model, batch, mesh, optimizer=optimizer, plan=plan, precision="bf16")
     exported = time.process_time()
     passes.run(program)
     done, memory = time.process_time(), _peak_mb() - memory
-    compile_rank(program.module, 0, Env(torch.device("cpu"), comm=connect(mesh, "cpu").comm(0)))
-    print(done - start, exported - start, time.process_time() - done, memory)
+    compile_rank(program.module, 0, env)
+    print(exported - start, done - exported, time.process_time() - done, memory)
 
 
 def _peak_mb():
@@ -65,19 +66,12 @@ def main():
     commands = [["benchmarks.jax_llama"], *(["benchmarks.compile_time", "--once", *case] for case in cases)]
     rounds = [[_figures(*command) for command in commands] for _ in range(arguments.rounds)]
     (jax,), *ours = ([statistics.median(x) for x in zip(*runs, strict=True)] for runs in zip(*rounds, strict=True))
-    header = [f"plan (JAX, 32 layers: {jax:.1f} s)", "layers", "s", "to JAX", "export, s", "a rank's graph, s", "MB"]
-    rows = [
-        [
-            plan,
-            layers,
-            f"{both:.1f}",
-            f"{both / jax:.2f}" * (layers == 32),
-            f"{export:.1f}",
-            f"{graph:.1f}",
-            f"{mb:.0f}",
-        ]
-        for (plan, layers), (both, export, graph, mb) in zip(cases, ours, strict=True)
-    ]
+    header = [f"plan (JAX, 32 layers: {jax:.1f} s)", "layers", "export, s", "passes, s", "a rank's graph, s"]
+    header += ["all, s", "to JAX", "MB"]
+    rows = []
+    for (plan, layers), (*parts, mb) in zip(cases, ours, strict=True):
+        seconds = [f"{part:.1f}" for part in (*parts, sum(parts))]
+        rows.append([plan, layers, *seconds, f"{sum(parts) / jax:.2f}" * (layers == 32), f"{mb:.0f}"])
     print_table(header, rows)
 
 

@@ -10,7 +10,7 @@ from shardir.dialects.base import BaseOp
 from shardir.dialects.compile_stage import is_localized, record_of
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_of
-from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StoreOp
+from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StateWrite, StoreOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp, symbols_of, type_in_microbatch
 from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
 from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of, values_of
@@ -21,6 +21,8 @@ from shardir.dialects.sizes import is_static, symbols_in
 from shardir.errors import ShardirError, did_you_mean
 
 _Declaration = MeshOp | StateOp | SymbolOp | GuardOp
+_InStartup = PersistOp | GivenOp
+_InStep = LoadOp | StoreOp
 
 
 def verify(module: ModuleOp) -> None:
@@ -65,17 +67,17 @@ def _verify_access(
     op: StateAccess, states: dict[str, StateOp], written: set[str], in_startup: bool, placed: bool
 ) -> None:
     name = op.symbol
-    if isinstance(op, PersistOp | GivenOp if not in_startup else LoadOp | StoreOp):
+    if isinstance(op, _InStep if in_startup else _InStartup):
         raise error_at(op, f"{op.name} belongs {'outside' if in_startup else 'in'} @startup")
     if isinstance(op, GivenOp) and LAYOUTS.is_on(op):
         return  # one rank's part of a given tensor need not be its part of the state
     if name not in states:
         raise error_at(op, f"unknown state @{name}{did_you_mean(name, states)}")
-    if isinstance(op, PersistOp | StoreOp):
+    if isinstance(op, StateWrite):
         if name in written:
             raise error_at(op, f"state @{name} {'has two persistable values' if in_startup else 'is stored twice'}")
         written.add(name)
-    value, declared = op.results[0] if op.results else op.operands[0], states[name].type
+    value, declared = (op.results or op._operands)[0], states[name].type
     if value.type is declared:
         return
     if not is_tensor(value) or not _fits(op, tensor_of(value), tensor_of(declared), placed):

@@ -96,7 +96,7 @@ class Emitter:
         return self.nodes[value]
 
     def emit(self, op: Operation) -> None:
-        lower = next((_LOWERINGS[kind] for kind in type(op).__mro__ if kind in _LOWERINGS), None)
+        lower = next(filter(None, map(_LOWERINGS.get, type(op).__mro__)), None)
         if lower is None:
             raise error_at(op, f"{op.name} cannot run as it is; run auto-parallel first")
         self.op, self._readers = op, None

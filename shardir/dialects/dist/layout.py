@@ -120,7 +120,7 @@ class Layout:
         return self.with_dims(tuple(Factor(estimate(size), axes) for size, axes in dim) for dim in self.dims)
 
     def holds(self, coords: Coords) -> bool:
-        return all(coords[axis.name] == index for axis, index in self.at)
+        return not self.at or all(coords[axis.name] == index for axis, index in self.at)
 
     def local_shape(self, coords: Coords) -> Shape:
         return tuple(algebra.local_size(dim, coords) for dim in self.dims)

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import GreedyRewritePatternApplier, PatternRewriteWalker, RewritePattern
+from xdsl.pattern_rewriter import GreedyRewritePatternApplier, PatternRewriter, RewritePattern
 
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.module import steps_of
 from shardir.errors import ShardirError
 from shardir.passes.fusion import algebra, loss, norms, products
+from shardir.passes.fusion.matchers import ROOTS
 from shardir.passes.fusion.updates import fuse_updates
 
 ROUNDS: tuple[list[RewritePattern], ...] = (
@@ -46,6 +48,13 @@ class Fuse(ModulePass):
             raise ShardirError("fuse needs the program of one rank; run localize first")
         for function in steps_of(op):
             for patterns in ROUNDS:
-                applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
-                PatternRewriteWalker(applier, apply_recursively=False).rewrite_region(function.body)
+                _rewrite(function.body.block, patterns)
             fuse_updates(function.body.block)
+
+
+def _rewrite(block: Block, patterns: list[RewritePattern]) -> None:
+    """One walk, as with xDSL's `PatternRewriteWalker`, but past the many ops at which no pattern starts."""
+    applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
+    for op in [op for op in block.ops if op.name in ROOTS]:
+        if op.parent is block:
+            applier.match_and_rewrite(op, PatternRewriter(op))

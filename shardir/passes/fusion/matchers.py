@@ -15,10 +15,14 @@ PatternT = TypeVar("PatternT", bound=RewritePattern)
 OnAten = Callable[[PatternT, AtenOp, PatternRewriter], None]
 OnAny = Callable[[PatternT, Operation, PatternRewriter], None]
 
+ROOTS: set[str] = set()
+"""The names of the ops at which some pattern starts."""
+
 
 def rooted_at(*names: str) -> Callable[[OnAten[PatternT]], OnAny[PatternT]]:
     """xDSL's `op_type_rewrite_pattern` for `aten` ops, whose classes are generated and so have no name to annotate."""
     roots = frozenset(f"aten.{name}" for name in names)
+    ROOTS.update(roots)
 
     def decorate(rewrite: OnAten[PatternT]) -> OnAny[PatternT]:
         def match_and_rewrite(self: PatternT, op: Operation, rewriter: PatternRewriter) -> None:

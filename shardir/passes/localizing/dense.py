@@ -18,7 +18,7 @@ from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords
 from shardir.dialects.dist.microbatches import is_split_by_microbatch
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.types import ITEM_SIZES, is_float, is_tensor, layout_of, tensor_of, tensor_type
+from shardir.dialects.dist.types import ITEM_SIZES, Tensor, is_float, is_tensor, layout_of, tensor_of, tensor_type
 from shardir.dialects.rules.op import assignment_for
 from shardir.dialects.sizes import GuardedSizes
 from shardir.passes.dead_code import erase_dead_ops
@@ -31,6 +31,7 @@ class Localizer:
         self.coords, self.assume = coords, assume
         self.block = block or Block()
         self.values: dict[SSAValue, SSAValue] = {}
+        self._dense: dict[Tensor, Attribute] = {}
 
     def holds(self, value: SSAValue) -> bool:
         return not is_tensor(value) or layout_of(value).holds(self.coords)
@@ -38,7 +39,9 @@ class Localizer:
     def dense(self, of: SSAValue | Attribute) -> Attribute:
         if not is_tensor(of):
             return of.type if isinstance(of, SSAValue) else of
-        return tensor_type(layout_of(of).held_shape(self.coords), tensor_of(of).dtype)
+        if (dense := self._dense.get(tensor := tensor_of(of))) is None:
+            dense = self._dense[tensor] = tensor_type(layout_of(of).held_shape(self.coords), tensor.dtype)
+        return dense
 
     def argument(self, value: SSAValue) -> SSAValue:
         """A new argument of the block, for this rank's part of `value`."""

@@ -39,6 +39,15 @@ class FactorClass:
         self.parts = tuple(leaf for part in self.parts for leaf in part.leaves())
         return list(self.parts)
 
+    def root(self) -> FactorClass:
+        """What it has become, unless that is a product."""
+        node = self
+        while len(node.parts) == 1:
+            node = node.parts[0]
+        if node is not self:
+            self.parts = (node,)
+        return node
+
     def become(self, *parts: FactorClass) -> None:
         self.parts = parts
         for part in parts:
@@ -93,7 +102,8 @@ class FactorClasses:
             if applies_weight and value in self._constants:
                 continue  # layers that are given equal constants, such as an identity matrix, share no dim
             for dim, ids in zip(self._dims(value), dims, strict=True):
-                _unify([dim], [factors[i] for i in ids])
+                if len(ids) != 1 or not _merged(dim.root(), factors[ids[0]].root()):
+                    _unify([dim], [factors[i] for i in ids])
         for value, dims in zip(op.results, rule.results, strict=True):
             self.values[value] = [_product([factors[i] for i in ids], size) for ids, size in _sized(dims, value)]
 
@@ -122,6 +132,15 @@ def _sized(dims: tuple[tuple[int, ...], ...], value: SSAValue) -> Iterable[tuple
 
 def _product(parts: list[FactorClass], size: int) -> FactorClass:
     return parts[0] if len(parts) == 1 else FactorClass(size, parts=tuple(parts))
+
+
+def _merged(dim: FactorClass, factor: FactorClass) -> bool:
+    """`_unify`, quickly, for the usual case of two leaves of one size."""
+    if dim.parts or factor.parts or dim.size != factor.size:
+        return False
+    if factor is not dim and dim.size not in (0, 1):
+        factor.become(dim)
+    return True
 
 
 def _unify(left: list[FactorClass], right: list[FactorClass]) -> None:
