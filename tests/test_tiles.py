@@ -105,6 +105,24 @@ def test_any_loss_runs_in_tiles(loss, loops, mesh):
     assert widest(step, VOCABULARY) <= ROWS * 3
 
 
+@pytest.mark.parametrize("loss", [capped_and_shifted, preference])
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        (Mesh(cp=2), {}),
+        (Mesh(dp=2, cp=3), dict(zero=3, tiles=2)),
+        (Mesh(cp=2, tp=2), dict(plan=PLAN, microbatches=2)),
+        (Mesh(cp=2, pp=2), dict(microbatches=2, dynamic=[1])),
+    ],
+    ids=repr,
+)
+def test_shifted_logits_stay_split_over_cp(loss, mesh, options):
+    step = assert_parity(Model, tokens, mesh, steps=2, loss=loss, **options)
+    tensors = [tensor_of(x) for op in body_ops(step.program.module) for x in op.results if is_tensor(x)]
+    logits = [x for x in tensors if VOCABULARY in x.shape and x.shape[0] not in (1, WIDTH, VOCABULARY)]
+    assert logits and all("cp" in dict(x.layout.split_axes) for x in logits)
+
+
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [

@@ -23,6 +23,7 @@ from shardir.passes.attention.methods import METHODS, AttentionShape, fastest_me
 from shardir.passes.cost import cluster_of
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.inference import is_open
+from shardir.passes.tiling.trimming import trim_before_propagation
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class ContextParallel(ModulePass):
     Runs before `propagate`, which then keeps a marked op's keys split as its queries are. `method` is "ring",
     "ulysses" or "gather", and by default the one that the cost model predicts to be fastest. An op that gathers needs
     no mark, and one with other keys than queries always gathers. If a ring is causal and `cp` divides its length, the
-    inputs are striped, so that every rank has early and late positions.
+    inputs are striped, so that every rank has early and late positions. A slice of wide rows, as in `logits[:, :-1]`,
+    moves to before their product, so that only the narrow side is gathered for it.
     """
 
     name = "context-parallel"
@@ -49,6 +51,7 @@ class ContextParallel(ModulePass):
                 _remark_on_obstacles(function, attentions, wanted)
                 for attention in attentions:
                     _mark(op, function, attention, axes[0], wanted)
+                trim_before_propagation(function, mesh)
 
 
 def _remark_on_obstacles(function: FuncOp, attentions: Sequence[AtenOp], wanted: str | None) -> None:

@@ -22,6 +22,7 @@ from shardir.passes.sharding.casts import gradient_casts
 from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
 from shardir.passes.sharding.choice import OperandInfo, choose, fit, meet, refine
 from shardir.passes.sharding.classes import weights_of
+from shardir.passes.sharding.shifts import split_again
 from shardir.passes.sharding.views import is_relabeling
 
 ReducedLayout = Callable[[SSAValue, Layout], Layout]
@@ -118,6 +119,8 @@ class Sweeps:
         for value, operand, needed in zip(op.tensors, operands, chosen.operands, strict=True):
             if needed != operand.layout:
                 self.copies[value] |= {needed}
+        if op.name == "aten.slice":
+            split_again(op.results[0], operands[0].layout, chosen.results[0])
 
     def _cheapest(self, op: AtenOp, chosen: Assignment) -> Assignment:
         """The exact cheapest assignment, for an op whose results no other op reads, so that all its costs are known."""

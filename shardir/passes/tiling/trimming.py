@@ -1,7 +1,7 @@
 """Moving a slice of wide rows, such as `logits[:, :-1]`, to the narrow side of the product that makes them.
 
-Tiles cannot pass the slice, since it shifts the rows against each other. The rows that it drops are never read, and
-their gradient is zero, so the ops around it may as well not have them.
+Neither tiles nor a split over `cp` can pass the slice, since it shifts the rows against each other. The rows that it
+drops are never read, and their gradient is zero, so the ops around it may as well not have them.
 """
 
 from collections.abc import Container, Sequence
@@ -12,8 +12,12 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder, erase
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Mesh
+from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.tiles import Rows
-from shardir.dialects.dist.types import layout_of, set_type, tensor_of
+from shardir.dialects.dist.types import layout_of, set_type, tensor_of, with_layout
+from shardir.dialects.module import values_of
 from shardir.dialects.sizes import Size
 from shardir.passes.cost.compute import is_product
 from shardir.passes.pipelining.membership import in_each_microbatch
@@ -38,6 +42,18 @@ def trim_sliced_rows(step: FuncOp) -> None:
             trim = _Trim(kept, free)
             if rows.parts(layout_of(value)) and trim.grow(value, rows) and trim.is_exact(ops):
                 trim.apply()
+
+
+def trim_before_propagation(step: FuncOp, mesh: Mesh) -> None:
+    """The same where only inputs and state have layouts yet. It sees the step as one device runs it."""
+    written = {value: layout for value in values_of(step) if (layout := tensor_of(value).layout)}
+    if any(isinstance(value, OpResult) and not isinstance(value.op, LoadOp) for value in written):
+        return
+    for value in values_of(step):
+        set_type(value, with_layout(value, Layout.replicated(mesh, tensor_of(value).shape)))
+    trim_sliced_rows(step)
+    for value in values_of(step):
+        set_type(value, with_layout(value, written.get(value)))
 
 
 def _as_slice(op: Operation) -> tuple[SSAValue, Rows, _Kept] | None:
