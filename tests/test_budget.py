@@ -131,3 +131,14 @@ def test_the_report_says_what_was_chosen():
     program = compiled(f"zero=0 memory_limit={least_memory(lambda limit: compiled(f'zero=0 memory_limit={limit}'))}")
     report = " ".join(Program.parse(str(program)).report().split())
     assert re.search(r"Memory budget .*tiles head in \d+.*recomputed silu x \d.*cost .* a step.*would save", report)
+
+
+def test_a_refusal_names_a_teacher_and_an_uneven_batch():
+    teacher = torch.nn.Linear(8, 4096)
+
+    def loss(model, batch):
+        return plain(model, batch) + teacher(model.hidden(batch["ids"]).detach()[:1, :1]).mean()
+
+    with pytest.raises(shardir.ShardirError, match=r"a teacher part of the model \(.* 147,456 bytes.*padding") as error:
+        parallel_step(Model, lambda: tokens(1, 7), Mesh(cp=2), loss=loss, memory_limit=1000)
+    assert "microbatches" not in str(error.value)

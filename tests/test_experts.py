@@ -146,6 +146,14 @@ def test_transformers_own_plans_are_accepted(sizes, layout):
     assert program.plan["model.layers.1.self_attn.o_proj.weight"] == "[_, tp]"
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_a_familys_plan_may_name_layers_that_the_model_lacks(name):
+    program = compiled(ZOO[name][0], Mesh(ep=2, tp=2), plan=lambda model: model.tp_plan | model.ep_plan)
+    assert program.plan["model.layers.1.mlp.experts.down_proj"] == "[ep, _, _]"
+    with pytest.raises(shardir.ShardirError, match="matches nothing"):
+        compiled(ZOO[name][0], Mesh(ep=2, tp=2), plan=lambda model: model.tp_plan | {"model.layer.*": "colwise"})
+
+
 def test_experts_split_over_tp_share_its_tokens():
     step = assert_parity(Routed, routed(), Mesh(dp=2, tp=2), steps=2, plan={"layers.*.w?": "experts"})
     assert_experts_stay(step, "tp")

@@ -114,6 +114,14 @@ def rows():
     return torch.randn(4, 4)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts background jobs with SIGINT ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 @pytest.mark.parametrize("mesh", [Mesh(dp=1), PAIR], ids=str)
 def test_ctrl_c_lets_the_step_finish(mesh):
     step, eager = parallel_step(Interrupted, rows, mesh, adamw, zero=1, rng="exact"), eager_step(Interrupted, adamw)

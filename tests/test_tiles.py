@@ -152,6 +152,16 @@ def test_one_program_serves_other_shapes_even_with_fewer_rows_than_tiles():
     assert step.compiles <= 3
 
 
+def test_a_short_example_gets_the_tiles_that_its_bounds_need():
+    options = dict(loss=plain, tiles=8, dynamic={1: (2, 256)})
+    steps = [parallel_step(Model, lambda n=n: tokens(2, n), Mesh(dp=2), **options) for n in (3, 256)]
+    short, long = (estimate(step.program.module).peak_bytes for step in steps)
+    assert short == long
+    batches = [seeded(lambda n=n: tokens(2, n)) for n in (3, 40)]
+    reference = eager_step(Model, loss=plain)
+    assert_close(list(map(steps[0], batches)), list(map(reference, batches)))
+
+
 def test_tiles_in_the_users_own_loop():
     def train(model):
         optimizer = sgd(model)

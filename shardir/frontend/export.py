@@ -126,8 +126,14 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False, stric
     set_convention(module, convention)
     if isinstance(options.plan, Mapping):
         modules = (name for name, _ in model.named_modules(remove_duplicate=False))
-        apply_plan(module, options.plan, modules, strict=strict_plan)
+        apply_plan(module, options.plan, modules, strict=strict_plan, optional=_keys_of_family(model))
     return Program(module)
+
+
+def _keys_of_family(model: torch.nn.Module) -> set[str]:
+    """transformers' plans are written for a whole family of models, so they name layers that this one may lack."""
+    plans = (getattr(module, name, None) for module in model.modules() for name in ("tp_plan", "ep_plan"))
+    return {key for plan in plans if isinstance(plan, Mapping) for key in plan}
 
 
 def _of_processes(mesh: Mesh) -> Mesh:

@@ -89,7 +89,8 @@ class LocalBatch:
         elif isinstance(batch, list | tuple) and len(batch) == count:
             batches = dict(enumerate(batch))
         else:
-            raise ShardirError(f"in the simulator, local=True takes a list of {count} batches, one a dp coordinate")
+            axes = " x ".join(axis.name for axis in self._dp) or "dp"
+            raise ShardirError(f"in the simulator, local=True takes a list of {count} batches, one a {axes} coordinate")
         parts = []
         for at, own in batches.items():
             tensors, tree = trees.flatten(own)

@@ -27,6 +27,8 @@ from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 _CPU = torch.device("cpu")
 _AS_COPIES = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
+_BRANCH_ADVICE = "compute both sides and choose with torch.where, or mask in place of selecting"
+_EXPERTS_ADVICE = 'use experts with static shapes, such as transformers\' experts_implementation="grouped_mm"'
 
 
 class Traced(torch.Tensor):
@@ -137,9 +139,10 @@ class Recorder(TapeBuilder):
         """The data of tensors that are the same at every step."""
         values = list(map(self.read, tensors))
         if any(map(self._is_unknown, values)):
+            in_experts = (origin := self.origin()) and origin.module.endswith("experts")
             self.refusal = self.refusal or error_here(
                 "a branch or a shape depends on a tensor's values, but the model's Python runs only once; "
-                "compute both sides and choose with torch.where, or mask in place of selecting",
+                f"{_EXPERTS_ADVICE if in_experts else _BRANCH_ADVICE}",
             )
             raise self.refusal
         tensors = evaluate(values)

@@ -16,6 +16,7 @@ from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Coords
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
+from shardir.dialects.dist.symbols import symbols_of
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import body_ops, functions_of, layouts_in, mesh_of, steps_of
@@ -32,7 +33,8 @@ class LocalProgram:
 
     def __init__(self, module: ModuleOp, coords: Coords) -> None:
         self.coords = coords
-        self.module = localized(module, mesh_of(module).rank_at(coords), startup=False)
+        largest = {symbol.name: _largest(symbol) for symbol in symbols_of(module)}  # where no shard or tile is empty
+        self.module = localized(module, mesh_of(module).rank_at(coords), largest, startup=False)
         run_passes(self.module, [Fuse()])
         self.functions = functions_of(self.module)
         self.entry = entry_of(self.module)

@@ -55,8 +55,8 @@ def _first_microbatches(module: ModuleOp) -> int | None:
 def _more_microbatches(search: Search, trial: Trial) -> Iterator[Trial]:
     """Doubles their number for as long as that helps, the rows last, and the answer stays the same."""
     room, has_stages = room_of(search.module), mesh_of(search.module).size_for(AxisRole.PIPELINE) > 1
-    while trial.microbatches < _most_rows(search.module) and (has_stages or trial.plain_bytes > room):
-        count = min(2 * trial.microbatches, _most_rows(search.module))
+    while trial.microbatches < most_rows(search.module) and (has_stages or trial.plain_bytes > room):
+        count = min(2 * trial.microbatches, most_rows(search.module))
         try:
             doubled = search.try_plan(trial.proposal, trial.settings._replace(microbatches=count))
         except ShardirError:
@@ -69,7 +69,7 @@ def _more_microbatches(search: Search, trial: Trial) -> Iterator[Trial]:
         yield (trial := doubled)
 
 
-def _most_rows(module: ModuleOp) -> int:
+def most_rows(module: ModuleOp) -> int:
     """The most examples that a rank has of an input."""
     first_rank = mesh_of(module).coords(mesh_of(module).ranks[0])
     inputs = (tensor_of(arg) for step in steps_of(module) for arg in step.args if is_tensor(arg))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -42,16 +42,31 @@ Choice = Layout | int | Hint | None
 """An exact layout, the dim that a hint splits over `tp`, the hint for a stack of experts, or nothing."""
 
 
-def apply_plan(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = (), *, strict: bool = True) -> None:
+def apply_plan(
+    module: ModuleOp,
+    plan: Mapping[str, str],
+    modules: Iterable[str] = (),
+    *,
+    strict: bool = True,
+    optional: Container[str] = (),
+) -> None:
     """Writes a plan into a program, and leaves the rest to inference. `modules` may name some that have no state.
 
     Without `strict`, entries that do not fit are left out, for a model that has changed since the plan was checked.
+    The `optional` keys need not match anything.
     """
-    annotate(module, plan, modules, strict=strict)
+    annotate(module, plan, modules, strict=strict, optional=optional)
     update_options(module, plan="given")
 
 
-def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] = (), *, strict: bool = True) -> None:
+def annotate(
+    module: ModuleOp,
+    plan: Mapping[str, str],
+    modules: Iterable[str] = (),
+    *,
+    strict: bool = True,
+    optional: Container[str] = (),
+) -> None:
     """As `apply_plan`, but the planner may still choose for the rest."""
     if not isinstance(plan, Mapping):
         raise ShardirError(f"a plan is 'auto', 'megatron' or a dict, not {plan!r:.100}")
@@ -62,8 +77,10 @@ def annotate(module: ModuleOp, plan: Mapping[str, str], modules: Iterable[str] =
         _split_axes(module, parse_mesh(plan[MESH_KEY]))
     matcher, chosen = _Matcher(module, modules), dict[Target, tuple[Choice, str, str]]()
     entries = {key: value for key, value in plan.items() if key != MESH_KEY}
-    prefix = matcher.prefix_for(entries)
+    prefix = matcher.prefix_for(entries, optional)
     for key, value in entries.items():
+        if key in optional and not matcher.has(prefix + key):
+            continue
         if not strict and not matcher.fits(prefix + key, value.strip()):
             continue
         for name, target, choice in matcher.choices(prefix + key, value.strip()):
@@ -129,12 +146,19 @@ class _Matcher:
         used = (states[name] for name in classes.states if name not in adapters)
         return {state for state in used if state.role == "parameter" and sum(n > 1 for n in state.tensor.shape) > 1}
 
-    def prefix_for(self, keys: Collection[str]) -> str:
+    def has(self, key: str) -> bool:
+        return bool(_matches(key, self.beneath) or _matches(key, self.targets))
+
+    def prefix_for(self, keys: Collection[str], optional: Container[str]) -> str:
         """A plan that was written for a model still applies once another module wraps that model."""
-        names = {**self.beneath, **self.targets}
-        if not keys or any(_matches(key, names) for key in keys):
+        if not keys or any(map(self.has, keys)):
             return ""
-        inner = [f"{name}." for name in self.beneath if all(_matches(f"{name}.{key}", names) for key in keys)]
+        inner = [
+            f"{name}."
+            for name in self.beneath
+            if all(key in optional or self.has(f"{name}.{key}") for key in keys)
+            if any(self.has(f"{name}.{key}") for key in keys)
+        ]
         return inner[0] if len(inner) == 1 else ""
 
     def choices(self, key: str, value: str) -> list[tuple[str, Target, Choice]]:

@@ -7,15 +7,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import update_record
-from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
-from shardir.dialects.module import layouts_in, mesh_of, states_of, steps_of
+from shardir.dialects.module import layouts_in, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
-from shardir.errors import ShardirError
 from shardir.option_kinds import AUTO
 from shardir.passes.planning.choosing import choose
 from shardir.passes.planning.megatron import plan_megatron
-from shardir.passes.planning.search import Search, Trial, free_axes, free_variables
+from shardir.passes.planning.refusal import refusal
+from shardir.passes.planning.search import Search, free_axes, free_variables
 from shardir.passes.remarks import muted, remark
 from shardir.passes.sharding.inference import is_open
 
@@ -56,7 +55,7 @@ class Plan(ModulePass):
         with muted():
             best = choose(search)
         if limit is not None and best.bytes > limit:
-            raise _refusal(module, search, best)
+            raise refusal(module, search, best)
         best.proposal.apply(module)
         update_options(module, zero=best.settings.zero or None, zero_group=best.settings.zero_group)
         if options_of(module).microbatches == AUTO:
@@ -65,34 +64,6 @@ class Plan(ModulePass):
             note = f"the solver stopped at its limit of {self.time_limit:g} s; this is its best plan so far"
             update_record(module, plan_note=note)
             remark(module, note)
-
-
-def _refusal(module: ModuleOp, search: Search, least: Trial) -> ShardirError:
-    return ShardirError(
-        f"no plan fits memory_limit={options_of(module).memory_limit:,} bytes: the least possible is "
-        f"{int(least.bytes):,} bytes a device, with zero={least.settings.zero}. "
-        f"What would help: {', '.join(_remedies(module, search))}"
-    )
-
-
-def _remedies(module: ModuleOp, search: Search) -> list[str]:
-    """The changes that could lower the peak memory of this program."""
-    mesh, trains = mesh_of(module), any(state.role != "parameter" for state in states_of(module).values())
-    options, is_later = options_of(module), any(state.is_pinned for state in states_of(module).values())
-    may_shard_more = options.zero in (0, 1, 2) and mesh.size_for(AxisRole.ZERO) > 1
-    applies = {
-        "plan='auto'": not search.axes and bool(free_axes(module)),
-        "leaving zero unset": may_shard_more and not is_later,
-        "the largest batch as the example, since the first program fixes zero": may_shard_more and is_later,
-        "precision='bf16'": trains and not options.precision,
-        "leaving recompute unset": trains and not options.drops_tensors,
-        "leaving tiles unset": not options.chooses_tiles,
-        "sequence_parallel": mesh.size_for(AxisRole.TENSOR) > 1 and not options.sequence_parallel,
-        "microbatches='auto'": trains and options.microbatches != AUTO,
-        "a smaller batch": True,
-        "more devices": True,
-    }
-    return [remedy for remedy, helps in applies.items() if helps]
 
 
 def _is_annotated(module: ModuleOp) -> bool:

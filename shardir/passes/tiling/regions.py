@@ -1,4 +1,7 @@
-"""Finding regions: the wide values that a product begins, with all the ops that make or read them."""
+"""Finding regions: the wide values that a product begins, with all the ops that make or read them.
+
+Symbols count at their upper bounds, where memory is tight. At a short example, logits may be no wider than a weight.
+"""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +11,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.tiles import Rows
 from shardir.dialects.dist.types import layout_of, tensor_of
-from shardir.dialects.sizes import estimate
+from shardir.dialects.sizes import upper_bound
 from shardir.passes.cost.compute import is_product
 from shardir.passes.pipelining.cuts import ancestors
 from shardir.passes.sharding.views import is_view
@@ -43,13 +46,13 @@ class Region:
 
     @property
     def wide_bytes(self) -> int:
-        return sum(tensor_of(value).bytes for value in self.wide if not is_view(value.owner))
+        return sum(tensor_of(value).max_bytes for value in self.wide if not is_view(value.owner))
 
     def border_bytes(self, *, with_rows: bool) -> int:
         """Of the other tensors of its ops: those that have the rows, or else the weights and their gradients."""
         pairs = (pair for op, cut in self.cuts.items() for pair in zip(tensors_of(op), cut, strict=True))
         values = {value for value, rows in pairs if value not in self.wide and bool(rows) == with_rows}
-        return sum(tensor_of(value).bytes for value in values)
+        return sum(tensor_of(value).max_bytes for value in values)
 
 
 def find_regions(ops: Sequence[Operation], weights: Container[SSAValue]) -> list[Region]:
@@ -62,7 +65,7 @@ def find_regions(ops: Sequence[Operation], weights: Container[SSAValue]) -> list
         stretches = (rows for index, dim in enumerate(layout_of(first).dims) for rows in unsplit_rows(dim, index))
         found = [region for rows in stretches for region in _Search(first, free, weights).along(rows)]
         if worthwhile := [region for region in found if region.wide_bytes > region.border_bytes(with_rows=True) / 2]:
-            regions.append(max(worthwhile, key=lambda region: estimate(region.rows.size)))
+            regions.append(max(worthwhile, key=lambda region: upper_bound(region.rows.size)))
             free -= regions[-1].cuts.keys()
     return regions
 
@@ -75,7 +78,7 @@ def _widens(op: Operation, weights: Container[SSAValue]) -> bool:
 
 
 def _elements(value: SSAValue) -> int:
-    return layout_of(value).largest_shard
+    return upper_bound(layout_of(value).first_shard)
 
 
 class _Search:

@@ -16,7 +16,7 @@ from shardir.dialects.dist.schedule import is_pipelined
 from shardir.dialects.dist.tiles import TilesOp, Tiling
 from shardir.dialects.module import body_ops, steps_of
 from shardir.dialects.settings import update_options
-from shardir.dialects.sizes import Size, estimate
+from shardir.dialects.sizes import Size, upper_bound
 from shardir.passes.dead_code import erase_dead_ops, erase_superseded
 from shardir.passes.pipelining.cuts import ancestors
 from shardir.passes.pipelining.membership import in_each_microbatch
@@ -95,7 +95,7 @@ def tile_regions(step: FuncOp, counts: Mapping[Region, int]) -> None:
 
 def tiling_of(rows: Size, count: int) -> Tiling:
     """At most `count` tiles. A symbolic length rounds down, so that rows are left for the last tile at every size."""
-    count = max(min(count, estimate(rows)), 1)
+    count = max(min(count, upper_bound(rows)), 1)
     if not isinstance(rows, int):
         return Tiling(rows, count, rows // count)
     length = -(-rows // count)
@@ -106,7 +106,8 @@ def _no_region(glob: str) -> str:
     subject = "the step" if glob == "*" else f"tiles entry {glob!r}"
     return (
         f"{subject} has no product whose wide result can be computed in tiles. A result stays whole if it is returned, "
-        "as the logits of a distributed model are, or if ranks split its rows unevenly, as they may a dynamic dim"
+        "as the logits of a distributed model are, or if ranks split its rows unevenly, as they may a dynamic dim and "
+        "the tokens of experts"
     )
 
 
