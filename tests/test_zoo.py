@@ -11,6 +11,7 @@ from tests.zoo import FAST_LINKS, ZOO
 
 MESHES = [{"dp": 2}, {"dp": 3}, {"tp": 2}, {"tp": 3}, {"dp": 2, "tp": 2}]
 UNSPLIT = ("experts", "gate.weight", "position", "wpe", "token_type", "transform", "classifier", "norm")
+UNSPLIT += ("router", "_a_proj")  # and latent attention's first projections, whose results are normalised
 """Matrices that Megatron's plan leaves whole."""
 
 
