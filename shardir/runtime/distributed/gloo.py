@@ -28,8 +28,7 @@ class GlooGroup(NativeGroup):
         if len(self.ranks) != 2 or tensor.nbytes > self.pack_limit:
             return super().all_reduce(tensor, reduction)
         # One exchange takes half the hops of a ring, and both ranks get the same bits.
-        other, sizes = torch.empty_like(tensor), [0 if i == self.index else tensor.numel() for i in range(2)]
-        wait = self.all_to_all(other, tensor, sizes, sizes)
+        wait = self._swap(other := torch.empty_like(tensor), tensor)
         return lambda: (wait(), COMBINE[reduction](tensor, other, out=tensor))
 
     def all_gather(self, out: torch.Tensor, part: torch.Tensor, sizes: Sizes) -> Wait:
@@ -57,6 +56,8 @@ class GlooGroup(NativeGroup):
                 self.handle.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def _exchange(self, incoming: Sequence[torch.Tensor], outgoing: Sequence[torch.Tensor]) -> Wait:
+        if len(self.ranks) == 2:
+            return self._swap(incoming[1 - self.index], outgoing[1 - self.index])
         waits = [
             self._message(start, [tensors[peer]], peer, _COLLECTIVE_TAG)
             for start, tensors in ((self.handle.recv, incoming), (self.handle.send, outgoing))
@@ -64,6 +65,11 @@ class GlooGroup(NativeGroup):
             if tensors[peer].numel()
         ]
         return lambda: [wait() for wait in waits]
+
+    def _swap(self, incoming: torch.Tensor, outgoing: torch.Tensor) -> Wait:
+        """Between two ranks. As one collective, it has less latency than a send and a receive."""
+        sizes = ([0 if i == self.index else tensor.numel() for i in range(2)] for tensor in (incoming, outgoing))
+        return self.all_to_all(incoming, outgoing, *sizes)
 
     def _peers(self) -> list[int]:
         return [index for index in range(len(self.ranks)) if index != self.index]
