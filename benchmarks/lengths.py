@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 -m benchmarks.lengths small
 """
 
 import argparse
+import importlib
 import math
 import random
 import time
@@ -73,7 +74,9 @@ def main():
         WORKLOADS[arguments.workload],
         random.Random(0).sample(range(SHORTEST, LONGEST + 1), arguments.lengths),
     )
-    workload.model()  # imports the model's code, which is neither side's cost
+    workload.model()  # imports are neither side's cost
+    for lazily_imported in ("api.parallelize", "frontend.importer.through_mlir"):
+        importlib.import_module(f"shardir.{lazily_imported}")
     steps, seconds = whole_runs(workload, lengths, arguments.backend)
     print_table(
         [f"{arguments.workload}, {len(lengths)} lengths", "compiles", "seconds", "to DDP"],

@@ -49,6 +49,8 @@ class Cluster:
     """The time that a product spends on copying its operands, as a multiple of the time to read them."""
     overhead: float = 0.0
     """What a step takes outside its graph."""
+    pack_limit: float = 8 << 20
+    """The largest tensor that the transport copies into a bucket. A larger one travels alone."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

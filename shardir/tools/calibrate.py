@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,8 @@ from shardir.errors import ShardirError
 from shardir.files import write_atomically
 from shardir.passes.cost import Cluster, estimate
 from shardir.runtime.distributed.world import connect
+
+_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,8 +64,20 @@ def measure() -> Cluster:
     else:
         name, memory = "cpu", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // node_size
     figures = {"base": "h100", "name": f"calibrated {name}", "memory": memory, "node_size": node_size}
-    kernels = Cluster.of(bench.world.all_gather_object(figures | bench.compute() | bench.links())[0])
+    # A shared machine's speed drifts, so the kernels are timed at several moments.
+    first, links, second, third = bench.compute(), bench.links(), bench.compute(), bench.compute()
+    compute = {name: statistics.median((first[name], second[name], third[name])) for name in first}
+    kernels = Cluster.of(bench.world.all_gather_object(figures | compute | links)[0])
     return replace(kernels, **bench.world.all_gather_object(bench.small_steps(kernels))[0])
+
+
+class _Link(NamedTuple):
+    hops: int
+    """Of one round of a ring. A gather takes one round, and an all-reduce two."""
+    all_reduce: float
+    all_gather: float
+    """The seconds of each for a few bytes."""
+    bandwidth: float
 
 
 class _Bench:
@@ -75,28 +90,30 @@ class _Bench:
 
     def compute(self) -> dict[str, float]:
         large, other = (torch.randn(self.elements // 1024, 1024, device=self.device) for _ in range(2))
-        bandwidth, flops = 3 * large.nbytes / self.seconds(lambda: large + other, repeats=10), self.flops(torch.float32)
+        bandwidth = 3 * large.nbytes / self.seconds(lambda: large + other, repeats=10)
+        repacking = self.repacking(self.flops(torch.float32, 0.0), bandwidth)
+        flops = {dtype: self.flops(dtype, repacking / bandwidth) for dtype in _DTYPES}
         nonlinear = (lambda x: x.log_softmax(1), torch.tanh, F.silu, lambda x: F.rms_norm(x, [1024]))
         nonlinear_seconds = self.seconds(lambda: [function(large).shape for function in nonlinear], repeats=3)
         return {
-            "half_flops": self.flops(torch.bfloat16),
-            "single_flops": flops,
-            "double_flops": self.flops(torch.float64),
+            "half_flops": flops[torch.bfloat16],
+            "single_flops": flops[torch.float32],
+            "double_flops": flops[torch.float64],
             "memory_bandwidth": bandwidth,
             "nonlinear_share": 2 * len(nonlinear) * large.nbytes / nonlinear_seconds / bandwidth,
-            "attention_share": self.attention_share(),
+            "attention_share": self.attention_share(flops),
             "update_share": self.update_bandwidth() / bandwidth,
-            "repacking": self.repacking(flops, bandwidth),
+            "repacking": repacking,
         }
 
-    def attention_share(self) -> float:
+    def attention_share(self, flops: dict[torch.dtype, float]) -> float:
         """Causal, forward and backward, in the dtype that the device would train in."""
         dtype, length = (torch.bfloat16, 2048) if self.on_gpu else (torch.float32, 256)
         q = torch.randn(2, 8, length, 128 if self.on_gpu else 32, device=self.device, dtype=dtype, requires_grad=True)
         seconds = self.seconds(
             lambda: torch.autograd.grad(F.scaled_dot_product_attention(q, q, q, is_causal=True), q, q)
         )
-        return 3.5 * 2 * q.numel() * length / seconds / self.flops(dtype)
+        return 3.5 * 2 * q.numel() * length / seconds / flops[dtype]
 
     def update_bandwidth(self) -> float:
         """AdamW reads four tensors and writes three."""
@@ -129,9 +146,11 @@ class _Bench:
         launch = max((extra[1] - extra[0]) / (launches[1] - launches[0]), 0.0)
         return {"launch": launch, "overhead": max(extra[0] - launch * launches[0], 0.0)}
 
-    def flops(self, dtype: torch.dtype) -> float:
+    def flops(self, dtype: torch.dtype, seconds_a_byte: float) -> float:
+        """The rate without the time for repacking, which the cost model adds to each product."""
         matrix = torch.randn(self.side, self.side, device=self.device).to(dtype)
-        return 2 * self.side**3 / self.seconds(lambda: matrix @ matrix.T)
+        seconds = self.seconds(lambda: matrix @ matrix.T)
+        return 2 * self.side**3 / max(seconds - 3 * matrix.nbytes * seconds_a_byte, seconds / 2)
 
     def links(self) -> dict[str, float]:
         """Measures through the groups that a step would use, which on the CPU may be shared memory."""
@@ -140,18 +159,35 @@ class _Bench:
         if not groups:
             print("one process cannot measure links, so they keep the figures of the h100 preset", file=sys.stderr)
             return {}
-        measured = [self.link(group) for group in groups]
-        (node_hop, node_bandwidth), (network_hop, network_bandwidth) = measured[0], measured[-1]
-        hops = {"latency": 0.0, "node_hop": node_hop, "network_hop": network_hop, "overlap": self.overlap(groups[-1])}
-        return hops | {"node_bandwidth": node_bandwidth, "network_bandwidth": network_bandwidth}
+        node, network = self.link(groups[0]), self.link(groups[-1]) if len(groups) > 1 else None
+        hop = max(node.all_reduce - node.all_gather, 0.0) / node.hops
+        latency, network = max(node.all_gather - node.hops * hop, 0.0), network or node
+        return {
+            "latency": latency,
+            "node_hop": hop,
+            "network_hop": max(network.all_reduce - latency, 0.0) / (2 * network.hops),
+            "node_bandwidth": node.bandwidth,
+            "network_bandwidth": network.bandwidth,
+            "overlap": self.overlap(groups[-1]),
+            "pack_limit": max(group.pack_limit for group in groups),
+        }
 
-    def link(self, group: CommGroup) -> tuple[float, float]:
-        """The latency of a hop and the bandwidth, from a small and a large all-reduce."""
-        small, large = (torch.zeros(count, device=self.device) for count in (64, 2 * self.elements))
-        latency = self.seconds(lambda: group.all_reduce(small, "sum")(), repeats=20)
+    def link(self, group: CommGroup) -> _Link:
+        """Small collectives are timed between products, as in a step. In a tight loop no thread has to be woken."""
+        ranks, matrix = len(group.ranks), torch.randn(self.side // 2, self.side // 2, device=self.device)
+        small, gathered, large = (
+            torch.zeros(count, device=self.device) for count in (64, 64 * ranks, 2 * self.elements)
+        )
+        runs = (
+            lambda: matrix @ matrix,
+            lambda: (matrix @ matrix, group.all_reduce(small, "sum")()),
+            lambda: (matrix @ matrix, group.all_gather(gathered, small, [64] * ranks)()),
+        )
+        alone, *after_product = self.in_turns(runs, repeats=10, rounds=15)
+        all_reduce, all_gather = (max(seconds - alone, 0.0) for seconds in after_product)
         transfer = self.seconds(lambda: group.all_reduce(large, "sum")(), repeats=3)
-        hops = 2 * (len(group.ranks) - 1)
-        return latency / hops, hops / len(group.ranks) * large.nbytes / max(transfer - latency, transfer / 2)
+        bandwidth = 2 * (ranks - 1) / ranks * large.nbytes / max(transfer - all_reduce, transfer / 2)
+        return _Link(ranks - 1, all_reduce, all_gather, bandwidth)
 
     def overlap(self, group: CommGroup) -> float:
         large = torch.zeros(2 * self.elements, device=self.device)
@@ -166,14 +202,19 @@ class _Bench:
         return min(max((sum(apart) - self.seconds(both, 3)) / min(apart), 0.0), 1.0)
 
     def seconds(self, run: Callable[[], object], repeats: int = 1) -> float:
-        samples = []
-        for _ in range(9):
-            dist.barrier()
-            start = self.now()
-            for _ in range(repeats):
-                run()
-            samples.append((self.now() - start) / repeats)
-        return statistics.median(samples[2:])
+        return self.in_turns([run], repeats, rounds=9)[0]
+
+    def in_turns(self, runs: Sequence[Callable[[], object]], repeats: int, rounds: int) -> list[float]:
+        """The median seconds of each, after two rounds of warming up."""
+        samples = [list[float]() for _ in runs]
+        for _ in range(rounds):
+            for run, own in zip(runs, samples, strict=True):
+                dist.barrier()
+                start = self.now()
+                for _ in range(repeats):
+                    run()
+                own.append((self.now() - start) / repeats)
+        return [statistics.median(own[2:]) for own in samples]
 
     def now(self) -> float:
         if self.on_gpu:

@@ -31,7 +31,10 @@ class Estimate:
     @cached_property
     def memories(self) -> list[RankMemory]:
         """For each of the ranks that stand for all."""
-        return [RankMemory(program, moments_outside(self.module, program.coords)) for program in self.programs.local]
+        return [
+            RankMemory(program, self.cluster.pack_limit, moments_outside(self.module, program.coords))
+            for program in self.programs.local
+        ]
 
     @cached_property
     def timing(self) -> Timing:

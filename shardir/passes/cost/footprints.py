@@ -17,9 +17,6 @@ from shardir.passes.cost.heap import GATHERED, GRADIENTS, Allocation, Heap, Stor
 from shardir.passes.cost.programs import largest_bytes, largest_shape
 from shardir.passes.cost.strides import dense_strides, order_of, view_strides
 
-PACK_LIMIT = 8 << 20
-"""The largest tensor that any transport copies into a bucket. A larger one travels alone."""
-
 _TOKENS_BEFORE_HEADS = (0, 2, 1, 3)
 
 
@@ -75,7 +72,9 @@ def of_exchange(heap: Heap, op: ExchangeOp) -> list[Storage]:
     return [heap.new(result) for result in op.results]
 
 
-def of_communication(heap: Heap, op: ops.CommunicationOp, bucket: Allocation | None) -> list[Storage]:
+def of_communication(
+    heap: Heap, op: ops.CommunicationOp, bucket: Allocation | None, pack_limit: float
+) -> list[Storage]:
     """`bucket` is the buffer of an all-reduce, if products have written into it already."""
     if isinstance(op, ops.SendOp):
         heap.take(op, op.operands[0])
@@ -85,9 +84,9 @@ def of_communication(heap: Heap, op: ops.CommunicationOp, bucket: Allocation | N
     if isinstance(op, ops.AllReduceOp | ops.BroadcastOp):
         return [heap.take(op, op.operands[0])] if len(op.results) == 1 else _in_one_buffer(heap, op.results, bucket)
     sizes = [max(map(largest_bytes, pair)) for pair in zip(op.operands, op.results, strict=True)]
-    small = [index for index, size in enumerate(sizes) if size <= PACK_LIMIT]
+    small = [index for index, size in enumerate(sizes) if size <= pack_limit]
     storages: dict[int, Storage] = {}
-    for batch in filter(None, [small, *([index] for index, size in enumerate(sizes) if size > PACK_LIMIT)]):
+    for batch in filter(None, [small, *([index] for index, size in enumerate(sizes) if size > pack_limit)]):
         storages.update(zip(batch, _transfer(heap, op, batch), strict=True))
     return [storages[index] for index in range(len(sizes))]
 

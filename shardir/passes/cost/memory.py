@@ -52,9 +52,9 @@ class _Run(NamedTuple):
 
 
 class RankMemory:
-    def __init__(self, program: LocalProgram, outside: int = 0) -> None:
+    def __init__(self, program: LocalProgram, pack_limit: float, outside: int = 0) -> None:
         """`outside` is the bytes of optimizer state that the program does not declare."""
-        self.program, self.gradients = program, _gradients(program)
+        self.program, self.gradients, self._pack_limit = program, _gradients(program), pack_limit
         self.constants = set(constant_ops(program.module))
         """The ops that the back end runs once, before the first step."""
         self.copied: dict[Operation, int] = {}
@@ -102,7 +102,7 @@ class RankMemory:
         if isinstance(op, FusedUpdateOp):
             return footprints.of_update(heap, op)
         if isinstance(op, ops.CommunicationOp):
-            return footprints.of_communication(heap, op, buckets.get(op))
+            return footprints.of_communication(heap, op, buckets.get(op), self._pack_limit)
         if isinstance(op, ops.CollectiveOp):
             return footprints.of_local_collective(heap, op)
         if isinstance(op, ExchangeOp):
