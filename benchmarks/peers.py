@@ -1,6 +1,7 @@
 """PyTorch's own parallelism, tuned. Each function turns a model into a step, `batch -> this rank's loss`."""
 
 import warnings
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -67,8 +68,12 @@ def deepspeed_zero(model, stage):
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1 << 21, "allgather_bucket_size": 1 << 23},
     }
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    # ZeRO 3 replaces `linear` for the whole process, and the other contenders must keep torch's.
+    with patch.object(torch.nn.functional, "linear", torch.nn.functional.linear):
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        linear = torch.nn.functional.linear
 
+    @patch.object(torch.nn.functional, "linear", linear)
     def step(batch):
         loss = engine(**_own_rows(batch)).loss
         engine.backward(loss)

@@ -4,8 +4,6 @@ torchrun --nproc-per-node 2 -m benchmarks.predictions [MODEL ...] [--rounds N]
 """
 
 import argparse
-import statistics
-import time
 from functools import partial
 
 import torch
@@ -51,27 +49,6 @@ def bytes_sent(step, batch):
     return comm.sent - before
 
 
-class Drift:
-    """A shared machine's speed changes by the minute. This times one product in each round, as calibration did."""
-
-    SIDE = 512
-
-    def __init__(self, make_batch):
-        self.make_batch, self.matrix, self.seconds = make_batch, torch.randn(self.SIDE, self.SIDE), []
-
-    def batch(self, turn):
-        for _ in range(5):
-            dist.barrier()
-            start = time.perf_counter()
-            self.matrix @ self.matrix.T
-            self.seconds.append(time.perf_counter() - start)
-        return self.make_batch(turn)
-
-    def since(self, cluster):
-        repacking = 3 * self.matrix.nbytes * cluster.repacking / cluster.memory_bandwidth
-        return statistics.median(self.seconds) / (2 * self.SIDE**3 / cluster.single_flops + repacking)
-
-
 def compare(name, cluster, rounds):
     """The rows of both tables, for one model."""
     workload, steps = MODELS[name], {}
@@ -82,15 +59,15 @@ def compare(name, cluster, rounds):
         return steps.setdefault(plan, shardir.Step(programs[plan], state=model.state_dict()))
 
     peaks = {plan: peak_bytes(partial(start, plan), workload.batch) for plan in PLANS}
-    costs = {plan: estimate(step.program.module) for plan, step in steps.items()}
-    drift = Drift(workload.batch)
-    seconds, rows = race(steps, drift.batch, rounds), []
+    cluster = measure()  # again, right before the race, since a shared machine's speed drifts
+    costs = {plan: estimate(step.program.module, cluster) for plan, step in steps.items()}
+    seconds, rows = race(steps, workload.batch, rounds), []
     for plan, cost in costs.items():
         sent = bytes_sent(steps[plan], workload.batch())
         error = over_ranks(abs(cost.bytes_sent(dist.get_rank()) - sent), dist.ReduceOp.MAX)
         memory = f"{peaks[plan] / 1e6:.1f}", f"{cost.peak_bytes / peaks[plan] - 1:+.1%}"
-        errors = (f"{scale * cost.seconds / seconds[plan] - 1:+.0%}" for scale in (1, drift.since(cluster)))
-        rows.append((name, plan, f"{sent:.0f}", f"{error:.0f}", *memory, f"{seconds[plan] * 1e3:.1f}", *errors))
+        time = f"{seconds[plan] * 1e3:.1f}", f"{cost.seconds / seconds[plan] - 1:+.0%}"
+        rows.append((name, plan, f"{sent:.0f}", f"{error:.0f}", *memory, *time))
     on_tp = [plan for plan in PLANS if plan.startswith("tp")]
     contests = {"tp=2": ("tp, auto", on_tp), "any mesh": (min(costs, key=lambda plan: costs[plan].seconds), PLANS)}
     choices = []
@@ -108,7 +85,7 @@ def main():
     torch.set_num_threads(1)
     cluster = measure()
     results = [compare(name, cluster, flags.rounds) for name in flags.models or MODELS]
-    header = ("model", "plan", "bytes sent", "error", "peak MB", "error", "ms a step", "error", "without the drift")
+    header = ("model", "plan", "bytes sent", "error", "peak MB", "error", "ms a step", "error")
     print_table(header, [row for rows, _ in results for row in rows])
     print_table(("model", "among", "chosen", "fastest", "chosen / fastest"), [r for _, rows in results for r in rows])
     dist.destroy_process_group()
