@@ -90,11 +90,13 @@ def _sources(outputs: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
     for (start, _), index in edges.items():
         pending, seen, found = [start], {start}, set[int]()
         while pending:
-            for edge in pending.pop().next_functions:
-                if edge in edges:
-                    found.add(edges[edge])
-                elif edge[0] is not None and edge[0] not in seen:
-                    seen.add(edge[0])
-                    pending.append(edge[0])
+            for node, number in pending.pop().next_functions:
+                if node is None:
+                    continue
+                if (node, number) in edges:
+                    found.add(edges[node, number])
+                elif node not in seen:
+                    seen.add(node)
+                    pending.append(node)
         sources[index] = sorted(found)
     return {index: sources[index] for index in TopologicalSorter(sources).static_order() if sources[index]}
