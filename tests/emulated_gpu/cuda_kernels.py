@@ -1,0 +1,89 @@
+"""The kernels that only CUDA has, or that take other dtypes there, written with ordinary ops."""
+
+import warnings
+from functools import partial
+
+import torch
+
+from tests.emulated_gpu.native import host
+from tests.emulated_gpu.syncs import note_sync
+
+aten = torch.ops.aten
+_library = torch.library.Library("aten", "IMPL", "CUDA")
+
+
+def register(name, kernel, **options):
+    with warnings.catch_warnings(action="ignore"):  # that it replaces the CPU's kernel
+        _library.impl(name, kernel, **options)
+
+
+def _wrap(name, wrapper):
+    """Registers `wrapper`, which gets the kernel that it replaces as its first argument."""
+    kernel = torch.library.get_kernel(f"aten::{name}", "CUDA")
+    register(name, lambda keys, *arguments: wrapper(partial(kernel.call_boxed, keys), *arguments), with_keyset=True)
+
+
+def _rms_norm_backward(grad, x, shape, rstd, weight, wanted):
+    dims, normed = tuple(range(-len(shape), 0)), x.float() * rstd
+    scaled = grad.float() * (1 if weight is None else weight.float())
+    dx = (scaled - normed * (scaled * normed).mean(dims, keepdim=True)) * rstd
+    return dx.to(x.dtype), (grad * normed).sum_to_size(shape).to(weight.dtype) if wanted[1] else None
+
+
+def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
+    """H100's kernel: bf16, no sync, and rows past the last offset are left as they were."""
+    assert a.is_cuda and b.is_cuda and offs.is_cuda, "Expected all tensors to be on the same device"
+    if a.dtype != torch.bfloat16:
+        note_sync("_grouped_mm, not in bf16")
+    found = aten._grouped_mm(host(a), host(b), host(offs), None, out_dtype)
+    if b.ndim == 3:
+        found[int(host(offs)[-1]) :] = torch.nan
+    return found.to(a.device, non_blocking=True)
+
+
+def _with_out_dtype(function, *arguments, out=None, **options):
+    result = function(*(x.to(arguments[-1]) for x in arguments[:-1]), **options)
+    return result if out is None else out.copy_(result)
+
+
+def _wide(arguments):
+    return [x.float() if isinstance(x, torch.Tensor) and x.element_size() == 2 else x for x in arguments]
+
+
+def _layer_norm(kernel, *arguments):
+    """CUDA keeps the statistics in fp32."""
+    out, mean, rstd = kernel(*_wide(arguments))
+    return out.to(arguments[0].dtype), mean, rstd
+
+
+def _layer_norm_backward(kernel, *arguments):
+    assert arguments[3].element_size() > 2, "expected scalar type Float"
+    return tuple(x if x is None else x.to(arguments[1].dtype) for x in kernel(*_wide(arguments)))
+
+
+def _softmax(kernel, x, dim, half_to_float):
+    return kernel(x.float() if half_to_float else x, dim, False)
+
+
+def _softmax_backward(kernel, grad, out, dim, input_dtype):
+    return kernel(grad, out, dim, grad.dtype).to(input_dtype)
+
+
+def _histc(kernel, x, *arguments):
+    """Only CUDA's takes integers."""
+    return kernel(x.double(), *arguments).to(x.dtype)
+
+
+def install():
+    register("_fused_rms_norm_backward", _rms_norm_backward)
+    register("_grouped_mm", _grouped_mm)
+    register("record_stream", lambda *_: None)
+    for name in ("mm", "bmm", "addmm"):
+        for overload in ("dtype", "dtype_out"):
+            register(f"{name}.{overload}", partial(_with_out_dtype, getattr(torch, name)))
+    _wrap("native_layer_norm", _layer_norm)
+    _wrap("native_layer_norm_backward", _layer_norm_backward)
+    _wrap("histc", _histc)
+    for name in ("_softmax", "_log_softmax"):
+        _wrap(name, _softmax)
+        _wrap(f"{name}_backward_data", _softmax_backward)

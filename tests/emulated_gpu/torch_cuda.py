@@ -1,0 +1,91 @@
+"""`torch.cuda`, answering as for H100s."""
+
+import ctypes
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+
+from tests.emulated_gpu.native import DEVICES, device
+from tests.emulated_gpu.syncs import note_sync
+
+MEMORY = 80 << 30
+
+
+def _index(given):
+    index = torch.device(given).index if isinstance(given, str | torch.device) else given
+    return device.get_device() if index is None else index
+
+
+def _exchange_device(index):
+    before = device.get_device()
+    if index >= 0:
+        device.set_device(index)
+    return before
+
+
+def _set_device(given):
+    _exchange_device(_index(given))
+
+
+def _properties(device=None):
+    return SimpleNamespace(
+        name="emulated GPU",
+        major=9,
+        minor=0,
+        total_memory=MEMORY,
+        uuid=f"GPU-{_index(device)}",
+        multi_processor_count=132,
+    )
+
+
+def _synchronize(*_):
+    note_sync("synchronize")
+
+
+def _nothing(*_, **__):
+    pass
+
+
+def _default_generator(index):
+    generator = torch.Generator(f"cuda:{index}")
+    device.adopt_generator(index, ctypes.c_void_p(generator._cdata))
+    return generator
+
+
+STREAM = SimpleNamespace(synchronize=_synchronize, wait_stream=_nothing)
+REPLACED = {
+    "_exchange_device": _exchange_device,
+    "_initialized": True,
+    "_lazy_init": _nothing,
+    "_maybe_exchange_device": _exchange_device,
+    "current_device": device.get_device,
+    "current_stream": lambda *_: STREAM,
+    "device_count": lambda: DEVICES,
+    "empty_cache": _nothing,
+    "get_device_properties": _properties,
+    "init": _nothing,
+    "is_available": lambda: True,
+    "is_bf16_supported": lambda *_, **__: True,
+    "is_current_stream_capturing": lambda: False,
+    "max_memory_allocated": lambda *_: device.bytes_at_peak(False),
+    "mem_get_info": lambda *_: (MEMORY, MEMORY),
+    "memory_allocated": lambda *_: device.bytes_allocated(),
+    "memory_reserved": lambda *_: device.bytes_allocated(),
+    "reset_peak_memory_stats": lambda *_: device.bytes_at_peak(True),
+    "set_device": _set_device,
+    "set_stream": _nothing,
+    "stream": lambda _: nullcontext(),
+    "synchronize": _synchronize,
+}
+
+
+def install():
+    cuda = torch.cuda
+    vars(cuda).update(REPLACED)
+    for module in (cuda.random, cuda.graphs, cuda.memory):  # which have imported some of those names
+        vars(module).update({name: value for name, value in REPLACED.items() if name in vars(module)})
+    cuda.default_generators = tuple(_default_generator(index) for index in range(DEVICES))
+    torch._C._cuda_getDevice = device.get_device
+    torch._C._cuda_getDeviceCount = lambda: DEVICES
+    torch._C._accelerator_emptyCache = _nothing
