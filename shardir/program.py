@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.dialects.compile_stage import CompileStage, compile_stage
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import mesh_of
 from shardir.dialects.text.parser import parse_module
 from shardir.dialects.text.printer import print_module
 from shardir.passes.cost import Cluster, estimate
+from shardir.passes.finishing import is_lowered
 from shardir.passes.manager import PassManager
 from shardir.passes.planning.given import plan_of
 from shardir.report import Report
@@ -41,7 +41,7 @@ class Program:
 
     def _compiled(self) -> ModuleOp:
         """The module after all passes. If some are still to run, they run on a copy."""
-        if compile_stage(self.module) >= CompileStage.PLACED:
+        if is_lowered(self.module):
             return self.module
         return PassManager("auto-parallel").run(self.module.clone())
 

@@ -10,6 +10,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.module import body_ops
 from shardir.dialects.text.parser import parse_module
 from shardir.dialects.text.printer import print_module
+from shardir.passes.finishing import is_lowered, passes_to_run_as_written
 from shardir.passes.manager import PassManager
 from shardir.passes.planning.plan import Plan
 from shardir.passes.registry import pipeline_for
@@ -24,8 +25,8 @@ def compile_program(module: ModuleOp, world: World, pinned: Mapping[str, Layout]
     `pinned` has the layouts of the states that earlier programs have made. The program uses those as they lie, and
     its @startup makes only the others. It must have the mesh and the ZeRO stage that the first program ended with.
     """
-    passes = pipeline_for(pinned or {})
-    planned = passes.index(Plan()) + 1
+    passes = passes_to_run_as_written(module) if is_lowered(module) else pipeline_for(pinned or {})
+    planned = passes.index(Plan()) + 1 if Plan() in passes else 0
 
     def show(pass_: ModulePass, _: ModuleOp) -> None:
         progress.doing = f"compiling: {pass_.name}, pass {passes.index(pass_) + 1} of {len(passes)}"

@@ -16,6 +16,7 @@ from shardir.api.compiler import compile_program
 from shardir.api.model import Mode
 from shardir.dialects.convention import convention_of
 from shardir.dialects.settings import options_of
+from shardir.dialects.verifier import verify
 from shardir.errors import ShardirError
 from shardir.program import Program
 from shardir.runtime.call_details import batch_details
@@ -40,13 +41,13 @@ if TYPE_CHECKING:
 class Step:
     """A compiled program with its sharded state. Under `torchrun`, every rank must make the same calls in order.
 
-    Runs whatever passes a copy of `program` still needs. Parameters come from rank 0's `state`, or else from the
-    program's `@startup`. With `optimizer`, hyperparameters are read from it at each step, and training carries on
-    from any state that it has. `timeout` is the longest that a rank waits for another, in seconds.
+    Runs whatever passes a copy of `program` still needs; a lowered program runs as written. Parameters come from
+    rank 0's `state`, or else from the program's `@startup`.
+
+    With `optimizer`, hyperparameters are read from it at each step, and training carries on from any state that it
+    has. `timeout` is the longest that a rank waits for another, in seconds.
     """
 
-    program: Program
-    """The program for all ranks, after the passes."""
     grad_norm: torch.Tensor | None
     """The last step's gradient norm before clipping. None until then, and without `clip_grad_norm`."""
     metrics: Any
@@ -66,6 +67,7 @@ class Step:
             raise ShardirError(f"expected a Program, but got a {type(program).__name__}; see export and Program.parse")
         world = connect(program.mesh, device, timeout)
         with world.in_step("Step"):
+            verify(program.module)  # it may have been edited in place
             self._build(program.clone(), world, state, optimizer, backend)
 
     @classmethod
@@ -84,7 +86,9 @@ class Step:
         backend: str = "eager",
         weight_format: WeightFormat | None = None,
     ) -> None:
-        self.program, self.grad_norm, self._world = program, None, world
+        self._program = program
+        self._world = world
+        self.grad_norm = None
         self._is_first_batch = not world.simulated and program.mesh.size > 1
         self._is_closed, self.metrics = False, {}
         compile_program(program.module, world)
@@ -93,6 +97,11 @@ class Step:
         self._first = start(program.module, world, self._state, weights, optimizer, backend)
         streams, exact = [env.rng for env in self._first.envs.values()], options_of(program.module).rng == "exact"
         self._checkpointer = Checkpointer(self._state, world, self._hyperparameters, streams, exact, weight_format)
+
+    @property
+    def program(self) -> Program:
+        """A copy of the program for all ranks, after the passes. To run an edited one, give it to a new `Step`."""
+        return self._program.clone()
 
     @property
     def compiles(self) -> int:
@@ -112,7 +121,7 @@ class Step:
     @property
     def skipped(self) -> torch.Tensor | None:
         """Whether the last step skipped its update. None until then, and without `skip_nonfinite` or fp16."""
-        may_skip = options_of(self.program.module).may_skip
+        may_skip = options_of(self._program.module).may_skip
         return ~self.grad_norm.isfinite() if may_skip and self.grad_norm is not None else None
 
     def evaluate(
@@ -187,7 +196,7 @@ class Step:
 
     def report(self) -> Report:
         """Layouts, collectives, memory and predicted time."""
-        return self.program.report()
+        return self._program.report()
 
     def close(self) -> None:
         """Waits for a background save, and frees the graphs, threads and buffers. The state can still be read or saved.
@@ -207,7 +216,7 @@ class Step:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<shardir.Step on {self.program.mesh!r}, taking {self._first.signature}>"
+        return f"<shardir.Step on {self._program.mesh!r}, taking {self._first.signature}>"
 
     def _run(self, batch: Any, local: bool, mode: Mode) -> Results:
         details = partial(batch_details, batch, local, None if mode.evaluate else self._hyperparameters, mode.fn)
@@ -218,7 +227,7 @@ class Step:
             return self._execute(self._first, leaves, self._binding(leaves), rows, mode)
 
     def _local_batch(self, batch: Any, padding: Padding) -> LocalBatch:
-        return LocalBatch(batch, self._world, self.program.mesh, self._first.signature, padding)
+        return LocalBatch(batch, self._world, self._program.mesh, self._first.signature, padding)
 
     def _binding(self, leaves: list[Any]) -> Binding:
         signature = self._first.signature
@@ -232,7 +241,7 @@ class Step:
 
     def _leaves(self, batch: Any, mode: Mode) -> list[Any]:
         signature = self._first.signature
-        can_run = not mode.evaluate or not (mode.fn or convention_of(self.program.module).training)
+        can_run = not mode.evaluate or not (mode.fn or convention_of(self._program.module).training)
         if can_run and (leaves := signature.leaves(batch)) is not None and signature.fits(leaves):
             return leaves
         wanted = f"the batch is {describe(batch)}" if can_run else "evaluate needs the model in eval mode"

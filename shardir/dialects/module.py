@@ -44,6 +44,11 @@ def values_of(function: FuncOp) -> Iterator[SSAValue]:
         yield from filter(is_tensor, op.results)
 
 
+def has_all_layouts(module: ModuleOp) -> bool:
+    """Returns whether every tensor of every function has a layout."""
+    return all(tensor_of(value).layout for function in functions_of(module).values() for value in values_of(function))
+
+
 def layouts_in(module: ModuleOp) -> set[Layout]:
     types = [state.type for state in states_of(module).values()]
     types += [value.type for function in functions_of(module).values() for value in values_of(function)]

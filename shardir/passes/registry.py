@@ -7,7 +7,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from shardir.dialects.compile_stage import CompileStage, compile_stage, is_localized
+from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
@@ -17,6 +17,7 @@ from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.dead_code import DeadCode
 from shardir.passes.driver import PassGroup
 from shardir.passes.experts.capture_experts import CaptureExperts
+from shardir.passes.finishing import FINISHING, is_lowered
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import Localize
 from shardir.passes.partitioning import PARTITIONING
@@ -53,7 +54,7 @@ class AutoParallel(_WithOptions, PassGroup):
 
     Needs a program with a mesh. Its options are `parallelize`'s keywords: it stores them in the module, where the
     other passes read them. A pass that finds its work done leaves the program alone, so this also finishes a program
-    that is partly compiled.
+    that is partly compiled. One that is lowered is checked, and never repaired.
     """
 
     name = "auto-parallel"
@@ -64,10 +65,11 @@ class AutoParallel(_WithOptions, PassGroup):
     def expand(self, module: ModuleOp) -> Iterable[ModulePass]:
         if is_localized(module):
             return []
-        if compile_stage(module) is CompileStage.PLACED:
+        lowered = is_lowered(module)
+        if lowered:
             _require_unchanged(options_of(module), self._given())
         update_options(module, **self._given())
-        return [pass_() for pass_ in PIPELINE]
+        return [pass_() for pass_ in (FINISHING if lowered else PIPELINE)]
 
     def _given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _PASS_OPTIONS if getattr(self, name) is not None}

@@ -58,7 +58,7 @@ def decode(source: str | bytes, name: str) -> str:
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(error.encoding, "replace")
             raise ShardirError("the file is not UTF-8 text", position(before, len(before), name)) from None
-    return source.removeprefix("\ufeff").replace("\r\n", "\n")
+    return source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def check_size(size: int, name: str) -> None:

@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.annotations import REPLICATED
 from shardir.dialects.builder import Builder, erase
+from shardir.dialects.compile_stage import update_record
 from shardir.dialects.dist.collectives import RecvOp, SendOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
@@ -17,7 +18,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import GivenOp
 from shardir.dialects.dist.types import layout_of, tensor_of, with_layout
-from shardir.dialects.module import body_ops, states_of
+from shardir.dialects.module import body_ops, has_all_layouts, states_of
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.resharding import plan
 
@@ -37,6 +38,8 @@ class LowerReshard(ModulePass):
         for reshard in body_ops(op):
             if isinstance(reshard, ReshardOp):
                 _lower(reshard, pinned)
+        if not states_of(op) and has_all_layouts(op):  # with state, startup-reshard sets the mark
+            update_record(op, placed=True)
 
 
 def _lower(op: ReshardOp, pinned: Collection[str]) -> None:

@@ -1,0 +1,40 @@
+"""What is left to do for a program that has been lowered already.
+
+The passes before `lower-reshard` add whatever communication a program lacks. On a lowered program that would hide a
+broken pass, and undo a deliberate one, so they never run on it again.
+"""
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from shardir.dialects.compile_stage import CompileStage, compile_stage
+from shardir.dialects.dist.collective_base import CommunicationOp
+from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.module import body_ops, has_all_layouts, states_of
+from shardir.passes.overlapping.overlap import Overlap
+from shardir.passes.resharding.lower_reshard import LowerReshard
+from shardir.passes.verify_sharding import VerifySharding
+
+FINISHING: tuple[type[ModulePass], ...] = (LowerReshard, Overlap, VerifySharding)
+"""The end of the pipeline. These change how values travel, and never which values do."""
+
+
+def is_lowered(module: ModuleOp) -> bool:
+    """Returns whether the program spells out all its communication, as reshards or as collectives."""
+    return compile_stage(module) >= CompileStage.PLACED or _is_lowered_by_hand(module)
+
+
+def passes_to_run_as_written(module: ModuleOp) -> list[ModulePass]:
+    """Returns the fewest passes after which a lowered program can run. Without reshards, that is only the check."""
+    return [pass_() for pass_ in FINISHING] if _has(module, ReshardOp) else [VerifySharding()]
+
+
+def _is_lowered_by_hand(module: ModuleOp) -> bool:
+    """Such a program has collectives and a layout on every tensor, and leaves no reshard or state to the passes."""
+    if states_of(module) or _has(module, ReshardOp) or not _has(module, CommunicationOp):
+        return False
+    return has_all_layouts(module)
+
+
+def _has(module: ModuleOp, kind: type) -> bool:
+    return any(isinstance(op, kind) for op in body_ops(module))
