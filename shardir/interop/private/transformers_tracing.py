@@ -1,53 +1,37 @@
 """What transformers must do differently while a model is traced."""
 
 import sys
-from collections.abc import Callable, Generator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
+
+from shardir.interop.private.patching import wrapping
 
 _MODULE = "transformers.utils.import_utils"
 _EXPERTS = "transformers.integrations.moe"
 
 
-@contextmanager
-def reporting_as_fake(has_no_values: Callable[[Any], bool]) -> Generator[None]:
+def reporting_as_fake(has_no_values: Callable[[Any], bool]) -> AbstractContextManager[None]:
     """Makes transformers' own `is_tracing(x)` true for the tensors that `has_no_values` picks.
 
     transformers asks that before each shortcut that reads values, such as dropping a mask of ones, and its general path
     gives the same result. Nothing is known of other callers, so they get eager PyTorch's answer. For the same reason
     `torch.compiler.is_compiling()` stays false.
     """
-    if (module := sys.modules.get(_MODULE)) is None:
-        yield
-        return
-    original = module.is_fake_tensor
 
-    def is_fake_tensor(x: Any) -> bool:
+    def is_fake_tensor(original: Callable[[Any], bool], x: Any) -> bool:
         return original(x) or (_caller_package() == "transformers" and has_no_values(x))
 
-    vars(module)["is_fake_tensor"] = is_fake_tensor
-    try:
-        yield
-    finally:
-        vars(module)["is_fake_tensor"] = original
+    return wrapping(_MODULE, "is_fake_tensor", lambda original: partial(is_fake_tensor, original))
 
 
-@contextmanager
-def summing_experts_at_once() -> Generator[None]:
+def summing_experts_at_once() -> AbstractContextManager[None]:
     """transformers weighs its experts' results in chunks of tokens, to bound one device's memory.
 
     A trace has the global batch, so that would be hundreds of slices across the split of the tokens, in every layer.
     """
-    original = getattr(module := sys.modules.get(_EXPERTS), "_weighted_sum", None)
-    if original is None:
-        yield
-        return
-    vars(module)["_weighted_sum"] = partial(original, chunk_bytes=1 << 62)
-    try:
-        yield
-    finally:
-        vars(module)["_weighted_sum"] = original
+    return wrapping(_EXPERTS, "_weighted_sum", lambda original: partial(original, chunk_bytes=1 << 62))
 
 
 def _caller_package() -> str:

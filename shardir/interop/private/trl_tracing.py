@@ -1,33 +1,27 @@
 """What TRL must do differently while a model is traced."""
 
-import sys
-from collections.abc import Collection, Generator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from shardir.interop.private.patching import wrapping
+
 _MODULE = "trl.trainer.utils"
 
 
-@contextmanager
-def unchunked_log_probabilities() -> Generator[None]:
+def unchunked_log_probabilities() -> AbstractContextManager[None]:
     """TRL loops over chunks of tokens and of the vocabulary, to bound one device's memory.
 
     In a trace of the global batch, that would cut across both splits, and fix the number of tokens. The same values
     in one piece are split like any other loss.
     """
-    original = getattr(module := sys.modules.get(_MODULE), "_ChunkedLogProbFunction", None)
-    if original is None:
-        yield
-        return
-    vars(module)["_ChunkedLogProbFunction"] = SimpleNamespace(apply=partial(_log_probabilities, original))
-    try:
-        yield
-    finally:
-        vars(module)["_ChunkedLogProbFunction"] = original
+    return wrapping(
+        _MODULE, "_ChunkedLogProbFunction", lambda own: SimpleNamespace(apply=partial(_log_probabilities, own))
+    )
 
 
 def _log_probabilities(original: Any, *arguments: Any) -> Any:
