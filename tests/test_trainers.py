@@ -54,3 +54,24 @@ def test_other_sharding_is_refused(conflict, tmp_path):
     setattr(trainer.args, conflict, "set")
     with pytest.raises(ShardirError, match=f"has {conflict} set.*zero="):
         shardir.distribute_trainer(trainer, Mesh(dp=2))
+
+
+@pytest.mark.parametrize("dispatch_batches", [None, False])
+def test_a_streams_short_last_batch_counts_as_on_one_device(dispatch_batches, tmp_path):
+    def make(rows_per_device):
+        config = dict(dispatch_batches=dispatch_batches)
+        return make_trainer("plain", saved_model(tmp_path), tmp_path, rows_per_device, accelerator_config=config)
+
+    stock = make(4)
+    stream = stock.eval_dataset.to_iterable_dataset()
+    expected = stock.evaluate(stream)["eval_loss"]
+    assert (expected == pytest.approx(stock.evaluate()["eval_loss"])) == (dispatch_batches is None)
+    assert_close(shardir.distribute_trainer(make(2), Mesh(dp=2)).evaluate(stream)["eval_loss"], expected)
+
+
+@pytest.mark.parametrize("name", ["transformers.Trainer._save_rng_state", "trl.trainer.utils._ChunkedLogProbFunction"])
+def test_a_private_name_that_is_gone_is_refused(name, tmp_path, monkeypatch):
+    trainer = make_trainer("plain", saved_model(tmp_path), tmp_path, 2)
+    monkeypatch.delattr(name)
+    with pytest.raises(ShardirError, match=f"has no .*{name.rpartition('.')[2]}, which shardir depends on"):
+        shardir.distribute_trainer(trainer, Mesh(dp=2))

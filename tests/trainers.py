@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, disable_progress_bars
 from peft import LoraConfig
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -22,6 +22,8 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 import shardir
 from tests.parity import assert_close, seeded
+
+disable_progress_bars()
 
 WORDS = ["<pad>", "<eos>", *"abcdefghijklmnopqrstuv"]
 

@@ -1,5 +1,6 @@
 """The one call between building a trainer and `train()`. transformers is imported only when it is made."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,9 @@ from shardir.api.own_loop.generators import rank_0s_generators
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
+from shardir.interop.private.patching import required
+from shardir.interop.private.transformers_tracing import summing_experts_at_once
+from shardir.interop.private.trl_tracing import unchunked_log_probabilities
 
 T = TypeVar("T")
 
@@ -30,9 +34,11 @@ def distribute_trainer(trainer: T, mesh: Mesh, **options: Any) -> T:
     """
     own: Any = trainer
     _check(own, options)
-    from shardir.api.trainer.methods import DistributedTrainer
+    from shardir.api.trainer.methods import OVERRIDDEN, DistributedTrainer
     from shardir.api.trainer.one_device import OneDevice
+    from shardir.integrations.preemption import Preemption
 
+    _require_overridden_names(type(own), OVERRIDDEN)
     options = {"device": own.args.device, "timeout": own.args.ddp_timeout, **options}
     found = distributed(distribute(own.model, mesh, **options))
     assert found is not None
@@ -40,6 +46,7 @@ def distribute_trainer(trainer: T, mesh: Mesh, **options: Any) -> T:
         distribute(reference, mesh, **options)
     world = own._world = found.sharded.world
     own._one_device = OneDevice(own, world, mesh.size_for(AxisRole.DATA))
+    own._preemption = Preemption(own)
     own.__class__ = type(type(own).__name__, (DistributedTrainer, type(own)), {"__module__": type(own).__module__})
     with world.in_step("distribute_trainer"), rank_0s_generators(world, keep=True):  # some trainers seed by rank
         return trainer
@@ -60,3 +67,12 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
         raise ShardirError(
             "distribute_trainer has no local=True: the trainer's loader gives each rank the global batch"
         )
+
+
+def _require_overridden_names(stock: type, names: Iterable[str]) -> None:
+    """Raises if a library has dropped a name that shardir replaces. An override that nothing calls is silent."""
+    base = next(each for each in stock.__mro__ if each.__module__ == "transformers.trainer")
+    for name in names:
+        required(base, name)
+    with unchunked_log_probabilities(), summing_experts_at_once():  # a trace that failed would run op by op
+        pass

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, find_batch_size
 
 from shardir.runtime.distributed.world import World
 
@@ -17,7 +17,8 @@ class OneDevice:
     """accelerate's state is global, so it is changed only while a method of the trainer runs."""
 
     def __init__(self, trainer: Any, world: World, data_ranks: int) -> None:
-        self._data_ranks, self._is_on = data_ranks, False
+        self._data_ranks = data_ranks
+        self._is_on = False
         rank = 0 if world.simulated else world.ranks[0]
         # Without a GPU, accelerate takes every process for the first unless it is told of a back end.
         self._place = {"process_index": rank, "local_process_index": int(os.environ.get("LOCAL_RANK", rank))}
@@ -25,7 +26,8 @@ class OneDevice:
             state.update(self._place)
         trainer.state.is_world_process_zero = trainer.is_world_process_zero()
         trainer.state.is_local_process_zero = trainer.is_local_process_zero()
-        accelerator = trainer.accelerator
+        accelerator = self._accelerator = trainer.accelerator
+        self._dispatches_streams = accelerator.dataloader_config.dispatch_batches is not False
         accelerator.dataloader_config.dispatch_batches = False  # every rank reads the data itself
         # TRL finds its own rows of a gathered batch by the accelerator's index, and they are all of them.
         accelerator.__class__ = type(type(accelerator).__name__, (type(accelerator),), {"process_index": 0})
@@ -41,6 +43,13 @@ class OneDevice:
                 stack.enter_context(_changed(vars(trainer), {"_train_batch_size": trainer.args.train_batch_size}))
                 stack.enter_context(_changed(vars(self), {"_is_on": True}))
             yield
+
+    def note_evaluated(self, batch: Any) -> None:
+        """Lets a stream's short last batch count by its rows, as the loader does that accelerate gives one device."""
+        loader = self._accelerator.gradient_state.active_dataloader
+        if self._dispatches_streams and loader is not None and loader.end_of_dataloader and loader.remainder == -1:
+            with suppress(TypeError):  # a batch without tensors has no size
+                loader.remainder = find_batch_size(batch)
 
     def _batch_sizes(self, args: Any) -> dict[str, int]:
         rows = args.per_device_train_batch_size * self._data_ranks

@@ -1,0 +1,105 @@
+"""`optimizer.pt` in a trainer's checkpoint, for a trainer that runs without shardir.
+
+Where that file is missing, transformers starts a new optimizer and says nothing. Writing it would gather all the state
+on one rank at every save. So a save leaves a stub that raises when it is loaded, and `unshard` makes the real file.
+"""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardir.errors import ShardirError
+from shardir.frontend.training.optimizers import is_fusable
+from shardir.integrations.checkpoint_folders import SHARDED
+from shardir.interop import trees
+from shardir.runtime.checkpoint.chunks import Stored, read_whole
+from shardir.runtime.checkpoint.files import Folder, named_errors, publish
+from shardir.runtime.checkpoint.hooks import Record
+from shardir.runtime.checkpoint.reader import CheckpointReader
+
+FILE = "optimizer.pt"
+
+_ADVICE = (
+    "shardir wrote this checkpoint, and its optimizer state is sharded. Resume with shardir.distribute_trainer, "
+    "or convert it first: python -m shardir.tools.unshard CHECKPOINT_FOLDER"
+)
+_MOST_STUB_BYTES = 1 << 13
+
+
+class _Stub:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A load with `weights_only` calls very few things. `torch.device` is one, and its error quotes the text."""
+        return torch.device, (_ADVICE,)
+
+
+def write_stub(checkpoint: Path) -> None:
+    torch.save(_Stub(), checkpoint / FILE)
+
+
+def has_whole_state(checkpoint: Path) -> bool:
+    """Whether a checkpoint has a real `optimizer.pt`."""
+    if not (path := checkpoint / FILE).is_file():
+        return False
+    return path.stat().st_size > _MOST_STUB_BYTES or _ADVICE.encode() not in path.read_bytes()
+
+
+def outline_of(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict[str, Any] | None:
+    """Returns the optimizer's `state_dict()` with each tensor's name in a sharded checkpoint in place of the tensor.
+
+    Only SGD, Adam and AdamW need one. The checkpoint of any other optimizer already has its `state_dict()`.
+    """
+    if not is_fusable(optimizer):
+        return None
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    held = [names.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]]
+    own = optimizer.state_dict()
+    return {
+        "state": {index: {key: f"{held[index]}.{key}" for key in slots} for index, slots in own["state"].items()},
+        "param_groups": [{k: v for k, v in group.items() if _is_plain(v)} for group in own["param_groups"]],
+    }
+
+
+def unshard(checkpoint: Path) -> None:
+    """Writes a checkpoint's real `optimizer.pt`. It holds all the optimizer's state in memory."""
+    if not (checkpoint / SHARDED).is_dir():
+        raise ShardirError(
+            f"{checkpoint} has no folder {SHARDED!r}; give a checkpoint-N folder of a distributed trainer"
+        )
+    with closing(Folder(checkpoint / SHARDED)) as folder:
+        reader = CheckpointReader(folder)
+        state_dict = _state_dict(reader.record() or {}, reader.tensors())
+    temporary = checkpoint / f"{FILE}.partial"
+    with named_errors("write", temporary):
+        torch.save(state_dict, temporary)
+    publish(temporary, checkpoint / FILE)
+
+
+def _state_dict(record: Record, tensors: Mapping[str, Stored]) -> Any:
+    if record.get("optimizers"):
+        (saved,) = record["optimizers"]
+        return trees.unflatten(saved["tree"], (_read(tensors, name) for name in saved["tensors"]))
+    if not (outline := record.get("extras")):
+        raise ShardirError(
+            "this checkpoint does not say in which order the optimizer holds the parameters; "
+            "resume it with shardir, and convert the next checkpoint"
+        )
+    state = {i: {key: _read(tensors, name) for key, name in slots.items()} for i, slots in outline["state"].items()}
+    return outline | {"state": state}
+
+
+def _read(tensors: Mapping[str, Stored], name: str) -> torch.Tensor:
+    if name not in tensors:
+        raise ShardirError(f"the checkpoint lacks the optimizer's {name!r}")
+    for chunk in tensors[name].chunks:
+        chunk.verify()
+    return read_whole(tensors[name])
+
+
+def _is_plain(value: object) -> bool:
+    """A checkpoint holds no other objects, since a load never runs code."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str, torch.Tensor)
