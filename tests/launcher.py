@@ -56,6 +56,15 @@ def on_processes(function, *arguments, count=2, timeout=300, check=True, env=Non
     return launch
 
 
+def on_ranks(function, *arguments, **options):
+    """Like `on_processes`, for a function that takes its rank first."""
+    return on_processes(_with_rank, function, arguments, **options)
+
+
+def _with_rank(function, arguments):
+    function(int(os.environ["RANK"]), *arguments)
+
+
 def _context():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(IMPORTS)

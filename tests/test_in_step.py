@@ -1,7 +1,5 @@
-"""Ranks that disagree, fail or exit."""
+"""Starting, restarting and closing a rank."""
 
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -13,12 +11,7 @@ import torch.distributed as dist
 from shardir import Mesh, ShardirError
 from shardir.runtime.distributed.launch import choose_device, fresh_prefix
 from tests.models import Words, words
-from tests.parity import ROOT, assert_close, assert_same_steps, eager_step, parallel_step
-
-
-def test_ranks_out_of_step():
-    done = subprocess.run([sys.executable, "-m", "tests.out_of_step"], cwd=ROOT, capture_output=True, timeout=600)
-    assert done.returncode == 0, done.stderr.decode()
+from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step
 
 
 def test_a_restart_takes_a_new_prefix_whatever_is_left_in_the_store():

@@ -27,12 +27,14 @@ from shardir.runtime.checkpoint.live import LiveHooks
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.world import World
+from shardir.runtime.executable import Executable
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref, Storage
 from shardir.runtime.live.tensor import as_tensor, live
 from shardir.runtime.local_batch import LocalBatch
 from shardir.runtime.optimizing.left_out import StepInputs
 from shardir.runtime.padding import Padding
+from shardir.runtime.same_batch import expect_same_batch
 from shardir.runtime.signature import Results
 from shardir.runtime.state.sharded import ShardedState
 from shardir.runtime.state.weight_source import given_names
@@ -93,6 +95,7 @@ class ModelStep(Step):
         select = cache(partial(self._select, batch, mode))
 
         def details() -> dict[str, object]:
+            expect_same_batch(self._world, self._state.mesh, batch, local)
             shared = batch_details(batch, local, self._hyperparameters if trains else None, mode.fn)
             return shared | self._live.bindings.log.details() | ({} if local else trace_details(select()))
 
@@ -112,8 +115,13 @@ class ModelStep(Step):
 
     def _run_selected(self, selection: Selection, batch: Any, rows: LocalBatch | None, mode: Mode) -> Results:
         selection, executable, binding = self._sharded.prepare(self._traces, selection, batch, mode)
-        with supplying(executable, selection.captured):
-            results = self._execute(executable, selection.leaves, binding, rows, mode)
+        with signals_held():
+            with supplying(executable, selection.captured):
+                results = self._execute(executable, selection.leaves, binding, rows, mode)
+            return self._finish(selection, executable, results, mode)
+
+    def _finish(self, selection: Selection, executable: Executable, results: Results, mode: Mode) -> Results:
+        """Does the part of a step that follows its program: the model's side effects, and other optimizers."""
         self._live.note_run(executable.written)
         stored, gradients = (
             results.sharded[: executable.signature.stored],
@@ -143,7 +151,7 @@ class ModelStep(Step):
                     shard.div_(divisor)
             parameter.grad = live(Ref.to_all_of(Storage([wide], parameter.dtype)))
         try:
-            with self._world.in_step("the update") as call, signals_held(), without_autocast():
+            with self._world.in_step("the update") as call, without_autocast():
                 call.writes = True
                 for optimizer in self._source.optimizers:
                     optimizer.step()

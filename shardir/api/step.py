@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -23,12 +22,12 @@ from shardir.runtime.call_details import batch_details
 from shardir.runtime.checkpoint.checkpointer import Checkpointer
 from shardir.runtime.checkpoint.formats import WeightFormat
 from shardir.runtime.checkpoint.hooks import CheckpointHooks
-from shardir.runtime.distributed.agreement import warn_if_batches_differ
 from shardir.runtime.distributed.world import World, connect
 from shardir.runtime.executable import Executable
 from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.local_batch import LocalBatch
 from shardir.runtime.padding import Padding
+from shardir.runtime.same_batch import expect_same_batch
 from shardir.runtime.signature import Binding, Results, describe
 from shardir.runtime.start import start
 from shardir.runtime.state.sharded import ShardedState, listed
@@ -89,7 +88,6 @@ class Step:
         self._program = program
         self._world = world
         self.grad_norm = None
-        self._is_first_batch = not world.simulated and program.mesh.size > 1
         self._is_closed, self.metrics = False, {}
         compile_program(program.module, world)
         self._hyperparameters = Hyperparameters(program.module, optimizer)
@@ -144,7 +142,7 @@ class Step:
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Copies of the whole weights and buffers on the CPU, under the model's names; masters where there are any."""
         tensors = {}
-        with self._world.in_step("full_state_dict", self._hooks().details):
+        with self._world.in_step("full_state_dict", self._hooks().details, saves=True):
             for value in self._state.weights:
                 whole = self._world.whole(value.best.layout, value.best.dtype, self._state.held(value.best))
                 tensors |= dict.fromkeys(value.names, whole.to("cpu", copy=not self._world.simulated))
@@ -219,7 +217,10 @@ class Step:
         return f"<shardir.Step on {self._program.mesh!r}, taking {self._first.signature}>"
 
     def _run(self, batch: Any, local: bool, mode: Mode) -> Results:
-        details = partial(batch_details, batch, local, None if mode.evaluate else self._hyperparameters, mode.fn)
+        def details() -> dict[str, object]:
+            expect_same_batch(self._world, self._state.mesh, batch, local)
+            return batch_details(batch, local, None if mode.evaluate else self._hyperparameters, mode.fn)
+
         with self._world.in_step("evaluate" if mode.evaluate else "step", details, numbered=True):
             self._require_open()
             rows = self._local_batch(batch, Padding(mode.pad)) if local else None
@@ -253,9 +254,6 @@ class Step:
     def _execute(
         self, executable: Executable, leaves: list[Any], binding: Binding, rows: LocalBatch | None, mode: Mode
     ) -> Results:
-        if not rows and self._is_first_batch:
-            self._is_first_batch = False
-            warn_if_batches_differ(self._world.all_gather_object, leaves)
         cut = rows.cutter(leaves, binding.inputs) if rows else None
         return executable.run(leaves, binding, {} if mode.evaluate else self._hyperparameters.current(), cut)
 

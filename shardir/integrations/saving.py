@@ -38,7 +38,7 @@ class _SavePretrained:
         if stream and not args and len(dtypes) == 1 and kwargs.keys() <= _STREAMED and _wants_safetensors(kwargs):
             limit = {name: kwargs[name] for name in kwargs.keys() & {"max_shard_size"}}
             return stream(save_directory, dtype=dtypes.pop(), **limit)
-        with world.in_step("save_pretrained"):
+        with world.in_step("save_pretrained", saves=True):
             gathered = _on_rank_0(state, world)
             together(world.all_gather_object, lambda: 0 in world.ranks and save(**kwargs | {"state_dict": gathered}))
 

@@ -37,7 +37,7 @@ class Generate:
             return generate()
         module.forward, self._each_token.forward = self._each_token, forward
         try:
-            with self._world.in_step("generate"), rank_0s_generators(self._world, keep=False):
+            with self._world.in_step("generate", numbered=True), rank_0s_generators(self._world, keep=False):
                 return generate()
         finally:
             self._each_token.forward = None

@@ -41,7 +41,7 @@ class Checkpointer:
         weakref.finalize(self, world.close)  # the model's live tensors keep the world itself
 
     def save(self, path: object, extras: Any, background: bool, hooks: CheckpointHooks) -> Future[None]:
-        with self._world.in_step("save", lambda: {"background=": bool(background), **hooks.details()}):
+        with self._world.in_step("save", lambda: {"background=": bool(background), **hooks.details()}, saves=True):
             self._wait()
             folder, record = _as_path(path), self._record(extras)
             exchange = self._world.side_channel() if background else self._world.all_gather_object
@@ -80,7 +80,7 @@ class Checkpointer:
         self, path: object, dtype: torch.dtype | None, max_shard_size: int | str, hooks: CheckpointHooks
     ) -> None:
         options = {"dtype=": dtype, "max_shard_size=": max_shard_size}
-        with self._world.in_step("save_pretrained", lambda: {**options, **hooks.details()}):
+        with self._world.in_step("save_pretrained", lambda: {**options, **hooks.details()}, saves=True):
             self._wait()
             Export(self._state, self._world, _as_path(path), self._format).run(dtype, max_shard_size)
 

@@ -1,50 +1,55 @@
-"""Keeping Ctrl-C out of the middle of a simulated step."""
+"""Keeping signal handlers out of the middle of a step that runs in one process. `signals.py` does so for several."""
 
 import logging
 import signal
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
 from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object]
 
-HELD = (signal.SIGINT, signal.SIGTERM)
-"""The signals to hold back. SIGTERM's handler often saves a checkpoint, which must not see half a step."""
+FOR_THE_JOB = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+"""The signals by which users and schedulers stop a job. Their handlers often save, and must not see half a step."""
 
 logger = logging.getLogger("shardir")
 
 
+class StandIn:
+    """Takes the place of a signal's handler, and calls it later."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+
+
 @contextmanager
 def signals_held() -> Generator[None]:
-    """Runs Python's handlers of the `HELD` signals after the block. A signal that comes twice is handled at once."""
-    holds = [_Hold(number, handler) for number, handler in _handlers().items()]
+    """Runs the handlers of signals that come during the block after it. One that comes twice is handled at once."""
+    holds = {number: _Hold(handler) for number, handler in handlers_of(FOR_THE_JOB).items()}
     try:
-        for hold in holds:
-            signal.signal(hold.number, hold)
+        for number, hold in holds.items():
+            signal.signal(number, hold)
         yield
     finally:
-        for hold in reversed(holds):  # SIGINT's handler, which raises, comes back last
-            signal.signal(hold.number, hold.handler)
-        for hold in reversed(holds):
+        for number, hold in reversed(holds.items()):  # SIGINT's handler, which raises, comes back last
+            signal.signal(number, hold.handler)
+        for number, hold in reversed(holds.items()):
             if hold.is_pending:
-                hold.handler(hold.number, None)
+                hold.handler(number, None)
 
 
-def _handlers() -> dict[int, Handler]:
-    """Those that no outer block holds. Python runs handlers only in the main thread."""
-    if threading.current_thread() is not threading.main_thread():
-        return {}
-    handlers = {number: signal.getsignal(number) for number in HELD}
-    return {n: handler for n, handler in handlers.items() if callable(handler) and not isinstance(handler, _Hold)}
+def handlers_of(numbers: Iterable[int]) -> dict[int, Handler]:
+    """Returns those handlers that are written in Python and have no stand-in yet. Only the main thread has any."""
+    handlers = {number: signal.getsignal(number) for number in numbers} if is_main_thread() else {}
+    return {n: handler for n, handler in handlers.items() if callable(handler) and not isinstance(handler, StandIn)}
 
 
-class _Hold:
-    """Takes the place of a signal's handler."""
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
-    def __init__(self, number: int, handler: Handler) -> None:
-        self.number, self.handler = number, handler
-        self.is_pending = False
+
+class _Hold(StandIn):
+    is_pending = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self.is_pending = not self.is_pending

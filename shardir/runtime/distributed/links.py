@@ -17,7 +17,8 @@ from shardir.errors import ShardirError
 from shardir.runtime.distributed.alarm import Alarm
 from shardir.runtime.distributed.control import ControlChannel
 from shardir.runtime.distributed.gloo import GlooGroup
-from shardir.runtime.distributed.groups import Activity, NativeGroup, reporting
+from shardir.runtime.distributed.groups import Activity, NativeGroup, PeerError, reporting
+from shardir.runtime.distributed.roll_call import RollCall
 from shardir.runtime.distributed.shared_memory import NodeGroup
 
 Partition = tuple[tuple[int, ...], ...]
@@ -47,23 +48,24 @@ class Links:
         self._groups: dict[GroupKey, NativeGroup] = {}
         self._aborted_for: str | None = None
         self._alarm: Alarm | None = None
-        everyone = self.private_group(None)
+        everyone = self._first_group()
         self._attempt = everyone.all_gather_object(uuid.uuid4().hex)[0]
         self.control = ControlChannel(everyone)
+        self.roll_call = RollCall(everyone.handle.get_group_store(), self._attempt, self.control)
 
     @property
     def is_aborted(self) -> bool:
         return self._aborted_for is not None
 
     @property
-    def can_reconnect(self) -> bool:
-        """Whether the job can go on after an abort. It cannot under NCCL."""
-        return all(key.backend == "gloo" for key in self._groups)
+    def uses_nccl(self) -> bool:
+        """If so, the job cannot go on after an abort."""
+        return any(key.backend != "gloo" for key in self._groups)
 
     @property
     def patience(self) -> float:
         """Seconds to wait for the other ranks to fail alike before an abort, which costs more under NCCL."""
-        return 0.5 if self.can_reconnect else 5.0
+        return 5.0 if self.uses_nccl else 0.5
 
     def has(self, key: GroupKey) -> bool:
         return key in self._groups
@@ -102,10 +104,10 @@ class Links:
             thread.start()
         release_graphs()
         for thread in threads:
-            thread.join(None if self.can_reconnect else self.patience)
+            thread.join(self.patience if self.uses_nccl else None)
 
     def require_usable(self) -> None:
-        if self._aborted_for is not None and not self.can_reconnect:
+        if self._aborted_for is not None and self.uses_nccl:
             raise LostStateError(f"{self._aborted_for}; the GPUs' state is lost, so restart the job from a checkpoint")
 
     def reconnect(self) -> None:
@@ -120,7 +122,21 @@ class Links:
     def close(self) -> None:
         if self._alarm is not None:
             self._alarm.stop()
+        self.roll_call.stop()
         self.control.close()
+
+    def _first_group(self) -> NativeGroup:
+        """Returns the control channel's group. A job on GPUs may be new to gloo, so its errors say what to set."""
+        need = "shardir needs gloo beside NCCL, for short messages between the hosts"
+        if backend_for("cpu") == "gloo" and not dist.is_gloo_available():
+            raise ShardirError(f"{need}, but this build of torch has none")
+        try:
+            return self.private_group(None)
+        except PeerError as error:
+            raise PeerError(
+                f"cannot connect the ranks: {error.__cause__}. {need}; on several nodes, set GLOO_SOCKET_IFNAME to the "
+                "network interface that joins them, such as eth0"
+            ) from error
 
     def _on_alarm(self, reason: str) -> None:
         if not self.is_aborted:

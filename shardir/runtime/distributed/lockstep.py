@@ -1,34 +1,39 @@
 """Keeping the processes in step.
 
-Each call begins with one round on the control channel, in which the ranks compare where they are. A rank that fails
-posts its error there, and aborts its groups, which wakes the ranks that wait for it in a collective.
+Each call begins with a meeting, in which the ranks compare where they are. A rank that fails posts its error in place
+of its next status, and aborts its groups, which wakes the ranks that wait for it in a collective.
 """
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardir.errors import ShardirError
 from shardir.runtime.distributed import status as statuses
 from shardir.runtime.distributed.calls import CallHistory, Details, OpenCall
 from shardir.runtime.distributed.groups import PeerError
 from shardir.runtime.distributed.links import Links, LostStateError
-from shardir.runtime.distributed.status import HALF_WRITTEN, Status, reason_of
+from shardir.runtime.distributed.meetings import Meetings
+from shardir.runtime.distributed.signals import Signals
+from shardir.runtime.distributed.status import Status, reason_of
 
 _REASON_SECONDS = 10.0
 """How long a rank that another has woken waits to learn why."""
 
+_EXIT = "its exit"
+
 
 @dataclass
 class _Outermost:
+    """The call that the user has made, with the blocks that are open inside it."""
+
     history: CallHistory
     name: str
-    call: OpenCall
     began: int
-    verdict: ShardirError | None = None
+    calls: list[OpenCall] = field(default_factory=list)
+    verdict: BaseException | None = None
     """An error that every rank already knows of."""
 
 
@@ -38,62 +43,104 @@ class Lockstep:
     def __init__(self, links: Links) -> None:
         self._links = links
         self._outermost: _Outermost | None = None
+        self._last_began = 0
+        self._meetings = Meetings(links)
+        self._signals = Signals(lambda: self._outermost is not None)
+        self.ledger = self._meetings.ledger
 
     @contextmanager
     def in_step(self, history: CallHistory, name: str, details: Details | None, call: OpenCall) -> Generator[OpenCall]:
+        """See `World.in_step`."""
         outer = self._outermost
-        self._outermost = outermost = outer or _Outermost(history, name, call, self._links.control.round)
+        self._outermost = outermost = self._admit(outer, history, name, call)
         try:
-            if outer is None or details is not None or outer.history is not history:
-                self._meet(outermost, history, f"{outer.name} ({name})" if outer else name, details)
+            if outer is None and not call.unchecked:
+                self._begin(outermost, details)
+            elif outer and (details is not None or call.saves or outer.history is not history):
+                self._meet_inside(outermost, history, name, details)
             yield call
             self._links.require_usable()
+            history.record(call)
+            self._signals.after_call(call)
         except BaseException as error:
             if call.writes:
-                history.version, history.failed_call = HALF_WRITTEN, outermost.name
+                rank = self._links.rank
+                history.damage(f"rank {rank} failed midway through {outermost.name}, so the state is partly updated")
             if outer is None and outermost.verdict is None:
                 self._fail(outermost, error)
             raise
         finally:
+            outermost.calls.pop()
             self._outermost = outer
-        _record(history, call)
 
-    def announce_exit(self, wait: bool) -> None:
-        """Posts that this rank is exiting, so that the others can say so and need not wait for it."""
+    def announce_exit(self, is_orderly: bool) -> str | None:
+        """Posts that this rank is exiting, so that the others can say so and need not wait for it.
+
+        It is the last chance for the handlers of signals, and for checksums that were still on the GPU at the last
+        meeting. Returns the error if those differ.
+        """
+        round = self._links.control.round
+        status = self._status(0, _EXIT, round)._replace(signals=self._signals.left_at_exit())
+        if is_orderly:
+            status = status._replace(summary=self.ledger.summary(round, wait=True))
         with suppress(PeerError):
-            self._links.control.post(self._status(0, "its exit", self._links.control.round).encode())
-        if wait:
-            self._collect(self._links.patience)
+            self._links.control.post(status.encode())
+        everyone = self._collect(self._links.patience) if is_orderly or status.signals else []
+        if signals := statuses.signals_to_handle(everyone, round):
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._signals.run(signals)
+            return self.announce_exit(is_orderly)
+        have_all_ended = bool(everyone) and all(each.call == _EXIT for each in everyone)
+        difference = self.ledger.compare([each.summary for each in everyone]) if have_all_ended else None
+        return self.ledger.describe(difference) if difference else None
 
-    def _meet(self, outermost: _Outermost, history: CallHistory, name: str, details: Details | None) -> None:
+    def _admit(self, outer: _Outermost | None, history: CallHistory, name: str, call: OpenCall) -> _Outermost:
+        """Returns the outermost call, with the new block open in it. An unchecked one carries on the call before."""
+        if outer is None:
+            self._signals.before_call(call)
+            outer = _Outermost(history, name, self._last_began if call.unchecked else self._links.control.round)
+        elif call.saves and any(each.writes for each in outer.calls):
+            raise ShardirError(f"{name} was called in the middle of {outer.name}; call it between two steps")
+        outer.calls.append(call)
+        return outer
+
+    def _begin(self, outermost: _Outermost, details: Details | None) -> None:
+        """Holds a call's first meeting. Signal handlers run outside the call, so that they can make their own."""
+        while signals := self._meet(outermost, outermost.history, outermost.name, details):
+            self._outermost = None
+            try:
+                self._signals.run(signals)
+            except BaseException as error:
+                outermost.verdict = error
+                raise
+            finally:
+                self._outermost = outermost
+            outermost.began = self._links.control.round
+        self._last_began = outermost.began
+
+    def _meet_inside(self, outermost: _Outermost, history: CallHistory, name: str, details: Details | None) -> None:
+        call = outermost.calls[-1]
+        if any(each.unchecked for each in outermost.calls) and not (call.must_meet or call.saves or call.restores):
+            self._meetings.postpone(name, details, history)
+        else:
+            self._meet(outermost, history, f"{outermost.name} ({name})", details)
+
+    def _meet(self, outermost: _Outermost, history: CallHistory, name: str, details: Details | None) -> frozenset[int]:
+        """Raises on all ranks unless they can go on. Returns the signals whose handlers must run first."""
         if outermost.verdict is not None:
             raise outermost.verdict
         self._links.require_usable()
-        values = {key: str(value) for key, value in details().items()} if details else {}
-        status = self._status(history.world, name, outermost.began)._replace(digest=_digest(values))
-        if not outermost.call.restores:
-            status = status._replace(version=history.version, reason=history.failed_call)
-        self._links.control.post(message := status.encode())
-        messages = self._links.control.collect(history.timeout)
-        if status.aborted or status.version == HALF_WRITTEN or any(other != message for other in messages):
-            self._resolve(outermost, [Status.decode(other) for other in messages], values)
+        status = self._status(history.world, name, outermost.began)
+        if self._links.control.round == outermost.began:
+            status = status._replace(signals=self._signals.to_report(outermost.calls[0]))
+        if not outermost.calls[0].restores:
+            status = status._replace(version=history.version, reason=history.cause_of_damage)
+        outcome = self._meetings.hold(status, details, outermost.calls[-1], history.timeout)
         self._links.activity.reset()
-
-    def _resolve(self, outermost: _Outermost, everyone: list[Status], values: Mapping[str, str]) -> None:
-        """The slow path of a meeting. All ranks see the same statuses, so they all raise or all carry on."""
-        problem = statuses.failure(everyone) or statuses.difference_in_calls(everyone)
-        if problem and not statuses.leave_groups_usable(everyone):
-            self._links.abort(problem)
-        problem = problem or statuses.difference_in_state(everyone)
-        if not problem and any(status.aborted for status in everyone):
-            self._links.reconnect()
-        if not problem and len({status.digest for status in everyone}) > 1:
-            details = self._links.host_group().all_gather_object(values)
-            problem = statuses.difference_in_details(everyone[0].call, details)
-        if problem:
-            self._links.activity.reset()
-            outermost.verdict = ShardirError(problem)
+        if outcome.problem:
+            outermost.verdict = ShardirError(outcome.problem)
             raise outermost.verdict
+        return outcome.signals
 
     def _fail(self, outermost: _Outermost, error: BaseException) -> None:
         """Makes sure that no rank goes on waiting for this one. Raises if `error` only echoes another rank's."""
@@ -115,6 +162,7 @@ class Lockstep:
         is_interrupt = not isinstance(error, Exception) and self._links.control.round > outermost.began
         if isinstance(error, PeerError) or is_interrupt:  # it may have stopped inside a collective
             status = status._replace(collectives=-1)
+        self.ledger.drop_from(self._links.control.round)
         with suppress(PeerError):
             self._links.control.post(status.encode())
         return status
@@ -129,7 +177,7 @@ class Lockstep:
         return statuses.leave_groups_usable(self._collect(self._links.patience))
 
     def _collect(self, seconds: float) -> list[Status]:
-        """Every rank's status, or nothing unless all of them answer in time."""
+        """Returns every rank's status, or nothing unless all of them answer in time."""
         with suppress(PeerError):
             return [Status.decode(message) for message in self._links.control.collect(seconds)]
         return []
@@ -137,16 +185,4 @@ class Lockstep:
     def _status(self, world: int, name: str, began: int) -> Status:
         is_first_meeting = self._links.control.round == began
         collectives = 0 if is_first_meeting else self._links.activity.comparable_count()
-        return Status(world, began, collectives, 0, self._links.is_aborted, False, b"", name, "")
-
-
-def _record(history: CallHistory, call: OpenCall) -> None:
-    if call.restores:
-        history.version, history.failed_call = 0, ""
-        history.attempts.clear()
-    elif call.writes and history.version != HALF_WRITTEN:
-        history.version += 1
-
-
-def _digest(values: Mapping[str, str]) -> bytes:
-    return hashlib.blake2b(repr(sorted(values.items())).encode(), digest_size=8).digest()
+        return Status(name, world, began, collectives, self._links.is_aborted)

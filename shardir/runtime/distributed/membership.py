@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardir.backend.targets.cudagraphs import release_graphs
+from shardir.errors import ShardirError
 from shardir.interop.private.distributed import abort_default_group
 from shardir.runtime.distributed.launch import initialize
 from shardir.runtime.distributed.links import Links
@@ -35,17 +36,28 @@ class Membership:
     def leave(self, crashed: bool) -> None:
         """Never waits long for another rank, since a launcher restarts the job only once a process has ended."""
         release_graphs()
-        uses_nccl, is_orderly = not self.links.can_reconnect, not crashed and not self.links.is_aborted
-        if uses_nccl and is_orderly and torch.cuda.is_initialized():
+        is_orderly = not crashed and not self.links.is_aborted
+        if self.links.uses_nccl and is_orderly and torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self.lockstep.announce_exit(wait=is_orderly)  # the wait lets the network deliver what this rank has sent
+        problem = self.lockstep.announce_exit(is_orderly)  # its wait lets the network deliver what this rank has sent
         self.links.close()
-        if not (self.is_current and self._owns_default_group):
-            return
-        if not uses_nccl:
+        if self.is_current and self._owns_default_group:
+            self._end_default_group(is_orderly)
+        if problem:
+            _exit_with_error(f"the last steps of this run are wrong: {problem}")
+
+    def _end_default_group(self, is_orderly: bool) -> None:
+        if not self.links.uses_nccl:
             dist.destroy_process_group()
         elif is_orderly:  # destroying an NCCL group would wait for all the ranks of the node
             abort_default_group()
+
+
+def _exit_with_error(message: str) -> None:
+    """Ends the process with a failure. An exception in an exit handler would leave its status at 0."""
+    sys.stdout.flush()
+    print(f"{ShardirError.__name__}: {message}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def join(device: torch.device, timeout: timedelta | None) -> Membership:
@@ -64,6 +76,6 @@ def join(device: torch.device, timeout: timedelta | None) -> Membership:
 @atexit.register
 def _leave() -> None:
     global _current
-    membership, _current = _current, None
-    if membership is not None and membership.pid == os.getpid():  # a forked child must not speak for its parent
-        membership.leave(crashed=hasattr(sys, "last_value"))  # which an uncaught exception sets
+    if _current is not None and _current.pid == os.getpid():  # a forked child must not speak for its parent
+        _current.leave(crashed=hasattr(sys, "last_value"))  # which an uncaught exception sets
+    _current = None

@@ -95,4 +95,4 @@ def _await(inbox: int, timeout: float) -> None:
             return
         os.sched_yield()
     if not poll.poll(min(1000 * timeout, 2**31 - 1)):
-        raise TimeoutError(f"waited for {timeout:g} s")
+        raise TimeoutError("it has sent nothing")

@@ -17,8 +17,10 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh, grid
 from shardir.errors import ShardirError
 from shardir.runtime.distributed.calls import CallHistory, Details, OpenCall
+from shardir.runtime.distributed.checksums import Checksum, has_own_bits
 from shardir.runtime.distributed.groups import NativeGroup
 from shardir.runtime.distributed.launch import from_environment, gpu_identity, require_a_gpu_each
+from shardir.runtime.distributed.ledger import Note
 from shardir.runtime.distributed.links import GroupKey, Partition, backend_for
 from shardir.runtime.distributed.membership import Membership, join
 
@@ -51,10 +53,31 @@ class Processes:
             self._comm = _Comm(membership, self._history, backend_for(device.type), timeout)
 
     def in_step(
-        self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
+        self,
+        name: str,
+        details: Details | None = None,
+        *,
+        numbered: bool = False,
+        restores: bool = False,
+        saves: bool = False,
     ) -> AbstractContextManager[OpenCall]:
         name = self._history.numbered(name) if numbered else name
-        return self._lockstep.in_step(self._history, name, details, OpenCall(restores=restores))
+        call = OpenCall(restores=restores, saves=saves, numbered=numbered)
+        return self._lockstep.in_step(self._history, name, details, call)
+
+    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
+        call = OpenCall(numbered=True, must_meet=True, ballot=value)
+        with self._lockstep.in_step(self._history, self._history.numbered(name), dict, call):
+            return call.is_unanimous
+
+    def unchecked(self) -> AbstractContextManager[OpenCall]:
+        return self._lockstep.in_step(self._history, "the rest of a step", None, OpenCall(unchecked=True))
+
+    def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
+        has_peers = len(self._links.everyone[0]) > 1
+        if has_peers and (not isinstance(value, torch.Tensor) or has_own_bits(value)):
+            note = Note(name, advice, Checksum(value), team, self._history, self._links.control.round)
+            self._lockstep.ledger.notes.append(note)
 
     def comm(self, rank: int) -> Comm:
         return self._comm
@@ -66,7 +89,7 @@ class Processes:
 
     def all_gather_object(self, value: T) -> list[T]:
         # Details make even a nested block meet, where it sees a rank that has failed or is somewhere else.
-        with self.in_step("an exchange", dict):
+        with self._lockstep.in_step(self._history, "an exchange", dict, OpenCall(must_meet=True)):
             return self._host.all_gather_object(value)
 
     def side_channel(self) -> Callable[[Any], list[Any]]:
@@ -109,11 +132,12 @@ class _Comm(Comm):
         if self._links.has(key):
             return self._links.group(key)
         # Nothing could wake a rank that waits for a failed one in torch's rendezvous, so all meet first.
-        with self._lockstep.in_step(self._history, "opening a group", lambda: {"its ranks": key.partition}, OpenCall()):
+        details = {"its ranks": key.partition}
+        with self._lockstep.in_step(self._history, "opening a group", lambda: details, OpenCall(must_meet=True)):
             return self._links.group(key)
 
     def holds_everywhere(self, condition: bool) -> bool:
-        with self._lockstep.in_step(self._history, "a vote", dict, OpenCall()):
+        with self._lockstep.in_step(self._history, "a vote", dict, OpenCall(must_meet=True)):
             return all(self._links.host_group(self._timeout).all_gather_object(condition))
 
     def watch(self, device: torch.device) -> None:

@@ -41,10 +41,25 @@ class Simulator:
         self._comms = [SimulatedComm(rank, self._scheduler) for rank in self.ranks]
 
     def in_step(
-        self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
+        self,
+        name: str,
+        details: Details | None = None,
+        *,
+        numbered: bool = False,
+        restores: bool = False,
+        saves: bool = False,
     ) -> AbstractContextManager[OpenCall]:
         """One caller drives all the ranks, so they cannot differ."""
         return nullcontext(OpenCall(restores=restores))
+
+    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
+        return True
+
+    def unchecked(self) -> AbstractContextManager[OpenCall]:
+        return nullcontext(OpenCall())
+
+    def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
+        pass
 
     def close(self) -> None:
         pass

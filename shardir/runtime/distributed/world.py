@@ -36,7 +36,13 @@ class World(Protocol):
     simulated: bool
 
     def in_step(
-        self, name: str, details: Details | None = None, *, numbered: bool = False, restores: bool = False
+        self,
+        name: str,
+        details: Details | None = None,
+        *,
+        numbered: bool = False,
+        restores: bool = False,
+        saves: bool = False,
     ) -> AbstractContextManager[OpenCall]:
         """A block that all ranks enter together. Everything that communicates belongs in one.
 
@@ -46,6 +52,31 @@ class World(Protocol):
 
         `numbered` counts the attempts, as in "step 12", so that ranks which have skipped different batches cannot go
         on. A block that `restores` all the state is admitted after any failure, and starts the counts again.
+        One that `saves` the state first waits for every checksum.
+
+        Signal handlers run at the start of an outermost numbered block, on all ranks.
+        """
+        ...
+
+    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
+        """Returns whether `value()` has the same text on every rank. It takes one meeting, that of a numbered block."""
+        ...
+
+    def unchecked(self) -> AbstractContextManager[OpenCall]:
+        """A block with no meetings, for code that all ranks run alike right after one.
+
+        The names and details of the blocks inside are compared at the next meeting. Exchanges and saves still meet.
+        """
+        ...
+
+    def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
+        """Has all ranks raise, with `advice`, unless they give the same tensor or number. A live tensor always passes.
+
+        It neither communicates nor waits for a GPU: a checksum rides on a later meeting, at the latest on that of the
+        next save. So between two meetings all ranks must make the same calls to this. After a difference the state is
+        refused until a load, unless the call came from the `details` of the very block that found it.
+
+        With `team`, only the ranks that give the same number are compared.
         """
         ...
 
