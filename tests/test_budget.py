@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import pytest
@@ -16,7 +16,7 @@ from shardir.dialects.compile_stage import record_of
 from shardir.dialects.module import body_ops
 from shardir.dialects.settings import options_of
 from shardir.passes.cost import estimate
-from tests.parity import adamw, assert_parity, parallel_step, seeded
+from tests.parity import adamw, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
 from tests.test_tiles import PLAN, Model, plain, tokens
 
 SLOW_PRODUCTS = {"base": "h100", "launch": 0, "latency": 0, "node_hop": 0, "single_flops": 1e11}
@@ -95,6 +95,27 @@ def test_the_least_memory_gives_the_same_answer(mesh, options):
     assert savings["tiles"] and savings["recomputed"]
 
 
+@pytest.mark.parametrize(
+    ("mesh", "shapes", "limit"),
+    [
+        (Mesh(dp=2, cp=2), [(16, 64), (15, 63), (13, 57)], 300_000),
+        pytest.param(Mesh(dp=2, cp=2), [(16, 64), (15, 63), (16, 61)], None, marks=pytest.mark.slow),
+        pytest.param(Mesh(cp=4), [(2, 64), (2, 61), (1, 63)], None, marks=pytest.mark.slow),
+    ],
+    ids=repr,
+)
+def test_a_limit_that_fits_a_batch_fits_smaller_ones(mesh, shapes, limit):
+    def make(limit):
+        return parallel_step(Model, partial(tokens, *shapes[0]), mesh, loss=plain, zero=3, memory_limit=limit)
+
+    limit = limit or least_memory(make)
+    step = make(limit)
+    eager = eager_step(Model, loss=plain)
+    for turn, shape in enumerate(shapes):
+        assert_same_steps(step, eager, partial(tokens, *shape), [turn])
+    assert all(estimate(program.module).peak_bytes <= limit for program in step._programs._programs.values())
+
+
 def test_microbatches_are_as_few_as_fit():
     off = "zero=0 tiles=1 recompute=embed"
     peaks = {count: estimate(compiled(f"{off} microbatches={count}").module).peak_bytes for count in (1, 2, 4)}
@@ -133,12 +154,12 @@ def test_the_report_says_what_was_chosen():
     assert re.search(r"Memory budget .*tiles head in \d+.*recomputed silu x \d.*cost .* a step.*would save", report)
 
 
-def test_a_refusal_names_a_teacher_and_an_uneven_batch():
+def test_a_refusal_names_a_teacher():
     teacher = torch.nn.Linear(8, 4096)
 
     def loss(model, batch):
         return plain(model, batch) + teacher(model.hidden(batch["ids"]).detach()[:1, :1]).mean()
 
-    with pytest.raises(shardir.ShardirError, match=r"a teacher part of the model \(.* 147,456 bytes.*padding") as error:
+    with pytest.raises(shardir.ShardirError, match=r"a teacher part of the model \(.* 147,456 bytes") as error:
         parallel_step(Model, lambda: tokens(1, 7), Mesh(cp=2), loss=loss, memory_limit=1000)
     assert "microbatches" not in str(error.value)

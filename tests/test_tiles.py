@@ -6,13 +6,18 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import shardir
 from shardir import Mesh, PassManager, Program, ShardirError
+from shardir.dialects.dist.mesh import Axis, grid
+from shardir.dialects.dist.tiles import Rows
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.module import body_ops
 from shardir.passes.cost import estimate
+from shardir.passes.tiling.lengths import tiling_of
 from tests.parity import assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded, sgd
 from tests.zoo import ZOO
 
@@ -137,6 +142,35 @@ def test_mlps_and_the_head_compose_with_the_rest(mesh, options):
     step = assert_parity(Model, tokens, mesh, steps=2, loss=plain, tiles=7, **options)
     assert len(tiled(step)) == 5  # each layer's forward and backward, and the head
     assert max(widest(step, HIDDEN), widest(step, VOCABULARY)) <= ROWS * 2
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        (Mesh(dp=2, cp=3), dict(zero=3)),
+        (Mesh(cp=2, tp=2), dict(plan=PLAN, dynamic={0: 8, 1: 32})),
+        pytest.param(Mesh(cp=2, tp=2), dict(plan=PLAN, sequence_parallel=True), marks=pytest.mark.slow),
+        pytest.param(Mesh(cp=2, pp=2), dict(microbatches=2, dynamic=[0, 1]), marks=pytest.mark.slow),
+    ],
+    ids=repr,
+)
+def test_ranks_with_uneven_shares_each_cut_their_own_rows(mesh, options):
+    step = parallel_step(Model, partial(tokens, 3, 19), mesh, loss=plain, tiles={"head": 4}, **options)
+    eager = eager_step(Model, loss=plain)
+    for turn, shape in enumerate([(3, 19), (2, 32), (1, 3)] if "dynamic" in options else [(3, 19)]):
+        assert_same_steps(step, eager, partial(tokens, *shape), [turn])
+    (loop,) = tiled(step)
+    assert any(rows and rows.axes for rows in loop.cut)
+
+
+@given(st.integers(1, 200), st.lists(st.integers(2, 5), min_size=1, max_size=2), st.integers(1, 40))
+def test_the_tiles_of_uneven_rows_add_up_to_each_ranks_share(size, ranks, count):
+    rows = Rows(0, 1, size, tuple(Axis(f"a{index}", each) for index, each in enumerate(ranks)))
+    tiling = tiling_of(rows, count)
+    for coords in grid(rows.axes):
+        shares = [rows.share_of(tiling.length, coords)] * (tiling.tiles - 1)
+        assert sum(shares) + rows.share_of(tiling.last_length, coords) == rows.share_of(size, coords)
+    assert tiling.tiles <= count and tiling.last_length > 0
 
 
 def test_a_dropout_mask_is_drawn_whole_and_read_in_tiles():

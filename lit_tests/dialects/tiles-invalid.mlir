@@ -32,7 +32,7 @@ dist.mesh @m = <dp = 2>
 !rows = !dist.tensor<8xf32, @m, [dp]>
 !tile = !dist.tensor<4xf32, @m, [dp]>
 func.func @main(%x: !rows) {
-  // expected-error @+1 {{is not 1 x 4 unsplit rows}}
+  // expected-error @+1 {{must split the rows over the same axes}}
   %y = dist.tiles(%x) {body = @tile0, count = 2, rows = 4, tile = 2, cut = [[0, 1]], joined = [[0, 2]]} : !rows
   func.return
 }

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import reduce
+from itertools import product
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, SymbolRefAttr
@@ -14,10 +17,11 @@ from xdsl.traits import Pure
 from shardir.dialects.base import CallSyntax, DeclaredOp, declared_op
 from shardir.dialects.constraints import instance_of, integer, list_of
 from shardir.dialects.dist import dims as algebra
-from shardir.dialects.dist.dims import Dim
+from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.types import TENSOR, layout_of, tensor_of, tensor_type
-from shardir.dialects.sizes import Expr, Size, always_at_most, divides
+from shardir.dialects.sizes import Expr, Size, always_at_most, divides, minimum
 from shardir.errors import ShardirError
 
 MAX_TILES = 1 << 12
@@ -29,14 +33,46 @@ class Rows(NamedTuple):
     dim: int
     outer: Size
     size: Size
+    axes: Axes = ()
+    """Those that split the rows unevenly. An even split is part of `outer`."""
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
+    def longest_share(self) -> Size:
+        """The rows of the first rank, which has the most."""
+        return self.share_of(self.size, {axis.name: 0 for axis in self.axes})
+
+    @property
+    def shortest_share(self) -> Size:
+        """The rows of the rank that has the fewest. Along each axis, it is the first or the last."""
+        ends = product(*([(axis.name, 0), (axis.name, axis.size - 1)] for axis in self.axes))
+        return reduce(minimum, (self.share_of(self.size, dict(coords)) for coords in ends))
+
+    def share_of(self, length: Size, coords: Coords) -> Size:
+        """How many rows the rank at `coords` has of a tile of `length`."""
+        return Factor(length, self.axes).local_size(coords)
+
+    def split_as_in(self, layout: Layout) -> Rows:
+        """The same rows, with the axes that split them in `layout`."""
+        parts = self._cut(layout)
+        return self._replace(axes=algebra.axes_of(parts[1])) if parts else self
 
     def parts(self, layout: Layout) -> tuple[Dim, ...] | None:
-        """The three parts of the dim. None if it has no such parts, or if a rank holds only some of the rows."""
+        """The three parts of the dim. None if it has no such parts, or if it splits the rows in another way."""
+        parts = self._cut(layout)
+        return parts if parts and parts[1] == self._dim(self.size) else None
+
+    def _dim(self, length: Size) -> Dim:
+        return algebra.canonical((Factor(length, self.axes),))
+
+    def _cut(self, layout: Layout) -> tuple[Dim, ...] | None:
         if not 0 <= self.dim < len(layout.dims) or not divides(self.outer * self.size, layout.shape[self.dim]):
             return None
         inner = layout.shape[self.dim] // (self.outer * self.size)
-        parts = algebra.cut(layout.dims[self.dim], (self.outer, self.size, inner))
-        return parts if parts and not algebra.axes_of(parts[1]) else None
+        return algebra.cut(layout.dims[self.dim], (self.outer, self.size, inner))
 
     def resized(self, type_: Attribute, length: Size) -> Attribute:
         """The type of `length` of the rows."""
@@ -48,8 +84,8 @@ class Rows(NamedTuple):
 
     def _parts_of(self, type_: Attribute, length: Size) -> list[Dim]:
         if (parts := self.parts(layout_of(type_))) is None:
-            raise ShardirError(f"dim {self.dim} of {type_} is not {self.outer} x {self.size} unsplit rows x the rest")
-        return [parts[0], algebra.whole(length), parts[2]]
+            raise ShardirError(f"dim {self.dim} of {type_} is not {self.outer} x {self.size} rows x the rest")
+        return [parts[0], self._dim(length), parts[2]]
 
     def _with_dims(self, type_: Attribute, dims: Sequence[Dim]) -> Attribute:
         old = layout_of(type_)
@@ -69,6 +105,9 @@ class TilesOp(CallSyntax, DeclaredOp):
     names the function for it. `cut` has an entry for each operand, and `joined` one for each result. The entry
     `[dim, outer]` sees that dim as `outer x rows x the rest`. With the entry `[]`, every tile gets the whole operand,
     and the result is the sum over the tiles.
+
+    Where ranks split the rows, each cuts its own. They have equal shares of every tile but the last, which takes what
+    each has left: of 7 rows on 2 ranks, `tile = 2` and `count = 3` give the first rank 1, 1, 2 and the second 1, 1, 1.
     """
 
     name = "dist.tiles"
@@ -112,11 +151,11 @@ class TilesOp(CallSyntax, DeclaredOp):
 
     @property
     def cut(self) -> list[Rows | None]:
-        return [self._rows(entry) for entry in self.arg("cut")]
+        return self._rows_of(self.operands, self.arg("cut"))
 
     @property
     def joined(self) -> list[Rows | None]:
-        return [self._rows(entry) for entry in self.arg("joined")]
+        return self._rows_of(self.results, self.arg("joined"))
 
     def functions(self) -> list[FuncOp]:
         """The function of each tile."""
@@ -129,11 +168,22 @@ class TilesOp(CallSyntax, DeclaredOp):
             raise ShardirError(f"expected sizes for 'rows' and 'tile', and a 'count' from 2 to {MAX_TILES}")
         if isinstance(self.tiling.last_length, int) and always_at_most(self.tiling.last_length, 0):
             raise ShardirError(f"{count - 1} tiles of {length} leave none of the {rows} rows for the last")
+        self._check_shares()
         functions = self.functions()
         self._check_function(functions[0], length)
         self._check_function(functions[-1], self.tiling.last_length)
         if any(rows is None and layout_of(result).reduction != "sum" for result, rows in self._results()):
             raise ShardirError("a result that is summed over the tiles cannot have another reduction pending")
+
+    def _check_shares(self) -> None:
+        _, count, length = self.tiling
+        found = list(filter(None, [*self.cut, *self.joined]))
+        if len({rows.axes for rows in found}) > 1:
+            raise ShardirError("the operands and results must split the rows over the same axes")
+        for rows in found[:1]:
+            is_too_long = always_at_most(rows.ranks * rows.shortest_share + 1, (count - 1) * length)
+            if is_too_long or not divides(rows.ranks, length):
+                raise ShardirError(f"the {rows.ranks} ranks must have equal shares of {count - 1} tiles of {length}")
 
     def _results(self) -> list[tuple[SSAValue, Rows | None]]:
         return list(zip(self.results, self.joined, strict=True))
@@ -142,16 +192,21 @@ class TilesOp(CallSyntax, DeclaredOp):
         signature = function.function_type
         sides = (self.operands, self.cut, signature.inputs.data), (self.results, self.joined, signature.outputs.data)
         for values, entries, types in sides:
-            if not len(values) == len(entries) == len(types):
-                raise ShardirError(f"@{function.sym_name.data}, 'cut' and 'joined' must match the operands and results")
+            if len(values) != len(types):
+                raise ShardirError(f"@{function.sym_name.data} must match the operands and results")
             for value, rows, type_ in zip(values, entries, types, strict=True):
                 if type_ != (expected := tile_type(value.type, rows, length)):
                     raise ShardirError(f"@{function.sym_name.data} has {type_} where a tile is {expected}")
 
-    def _rows(self, entry: Sequence[Any]) -> Rows | None:
+    def _rows_of(self, values: Sequence[SSAValue], entries: Sequence[Sequence[Any]]) -> list[Rows | None]:
+        if len(values) != len(entries):
+            raise ShardirError("'cut' and 'joined' must match the operands and results")
+        return [self._rows(value, entry) for value, entry in zip(values, entries, strict=True)]
+
+    def _rows(self, value: SSAValue, entry: Sequence[Any]) -> Rows | None:
         if entry and not (len(entry) == 2 and type(entry[0]) is int and _is_size(entry[1])):
             raise ShardirError("an entry of 'cut' or 'joined' is [] or [dim, outer]")
-        return Rows(entry[0], entry[1], self.arg("rows")) if entry else None
+        return Rows(entry[0], entry[1], self.arg("rows")).split_as_in(layout_of(value)) if entry else None
 
     def _function(self, name: SymbolRefAttr) -> FuncOp:
         module = self.get_toplevel_object()

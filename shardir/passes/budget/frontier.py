@@ -11,7 +11,6 @@ from shardir.cluster import Cluster
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.sizes import upper_bound
 from shardir.passes.budget.lives import Life, Lives
 from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.timing import transfer_seconds
@@ -130,7 +129,7 @@ class Frontier:
             others = (x for op in region.cuts for x in tensors_of(op) if x not in region.wide)
             ratio = tensor_of(region.first).max_bytes / max(1, *(tensor_of(x).max_bytes for x in others))
             count = max(1 << round(math.log2(max(ratio, 1))), 2)
-        return min(count, upper_bound(region.rows.size), MOST_TILES)
+        return min(count, region.most_tiles, MOST_TILES)
 
     def _price(self, region: Region, position: int) -> float:
         """The seconds for each byte that more tiles free. A first tiling that repeats nothing goes before all else."""

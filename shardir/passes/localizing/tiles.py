@@ -51,7 +51,7 @@ class _LocalTiles:
             function = self._variant(body, adds=bool(totals))
             types = function.function_type
             parts = [
-                self._tile(value, rows, index * tiling.length, length, tensor_of(type_).shape) if rows else value
+                self._tile(value, rows, index, length, tensor_of(type_).shape) if rows else value
                 for value, rows, type_ in zip(operands, op.cut, types.inputs, strict=False)
             ]
             call = CallOp(function.sym_name.data, [*parts, *totals], types.outputs.data)
@@ -93,18 +93,23 @@ class _LocalTiles:
         return builder.aten("add", total, term, dtype=dtype)
 
     def _unfolded(self, local: SSAValue, of: SSAValue, rows: Rows | None, length: Size) -> SSAValue:
-        """A view in which the rows have a dim of their own, after `rows.dim`. `local` has `length` of them."""
+        """A view in which the rows have a dim of their own, after `rows.dim`. `local` is a share of `length` rows."""
         if rows is None:
             return local
         parts, shape = rows.parts(layout_of(of)), tensor_of(local).shape
         assert parts is not None
         outer, _, inner = (algebra.local_size(part, self.outer.coords) for part in parts)
-        return self._view(local, (*shape[: rows.dim], outer, length, inner, *shape[rows.dim + 1 :]))
+        share = rows.share_of(length, self.outer.coords)
+        return self._view(local, (*shape[: rows.dim], outer, share, inner, *shape[rows.dim + 1 :]))
 
-    def _tile(self, unfolded: SSAValue, rows: Rows, start: Size, length: Size, shape: Shape) -> SSAValue:
-        dim, sizes = rows.dim + 1, tensor_of(unfolded).shape
-        cut = (*sizes[:dim], length, *sizes[dim + 1 :])
-        part = self.builder.aten("slice", unfolded, shape=cut, dim=dim, start=start, end=start + length, step=1)
+    def _tile(self, unfolded: SSAValue, rows: Rows, index: int, length: Size, shape: Shape) -> SSAValue:
+        """This rank's part of the tile at `index`, which has `length` rows on all ranks together."""
+        dim = rows.dim + 1
+        sizes = tensor_of(unfolded).shape
+        start = index * (self.op.tiling.length // rows.ranks)
+        share = rows.share_of(length, self.outer.coords)
+        cut = (*sizes[:dim], share, *sizes[dim + 1 :])
+        part = self.builder.aten("slice", unfolded, shape=cut, dim=dim, start=start, end=start + share, step=1)
         return self._view(part, shape)
 
     def _joined(self, parts: Sequence[SSAValue], result: SSAValue, rows: Rows) -> SSAValue:
@@ -112,7 +117,8 @@ class _LocalTiles:
         lengths = [*[tiling.length] * (tiling.tiles - 1), tiling.last_length]
         pieces = [self._unfolded(part, result, rows, length) for part, length in zip(parts, lengths, strict=True)]
         sizes = tensor_of(pieces[0]).shape
-        joined = self.builder.aten("cat", *pieces, shape=(*sizes[:dim], tiling.rows, *sizes[dim + 1 :]), dim=dim)
+        share = rows.share_of(tiling.rows, self.outer.coords)
+        joined = self.builder.aten("cat", *pieces, shape=(*sizes[:dim], share, *sizes[dim + 1 :]), dim=dim)
         return self._view(joined, tensor_of(self.outer.dense(result)).shape)
 
     def _view(self, value: SSAValue, shape: Shape) -> SSAValue:

@@ -1,14 +1,10 @@
 """The error for a memory limit that no plan meets, with the changes that could lower this program's peak."""
 
-import math
-
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.dist.axes import AxisRole
-from shardir.dialects.dist.types import is_tensor, tensor_of
-from shardir.dialects.module import mesh_of, states_of, steps_of
+from shardir.dialects.module import mesh_of, states_of
 from shardir.dialects.settings import options_of
-from shardir.dialects.sizes import divides
 from shardir.errors import ShardirError
 from shardir.option_kinds import AUTO
 from shardir.passes.planning.choosing import most_rows
@@ -33,7 +29,6 @@ def _remedies(module: ModuleOp, search: Search, least: Trial) -> list[str]:
         f"making a teacher part of the model (every device holds {captured:,} bytes from outside it)": (
             captured > _LARGE_SHARE * least.bytes
         ),
-        "padding the batch to rows and lengths that the mesh divides (tiles need even parts)": _is_uneven(module),
         "plan='auto'": not search.axes and bool(free_axes(module)),
         "leaving zero unset and starting with the largest batch (the first program fixes the stage)": (
             options.zero in (0, 1, 2) and mesh.size_for(AxisRole.ZERO) > 1
@@ -47,10 +42,3 @@ def _remedies(module: ModuleOp, search: Search, least: Trial) -> list[str]:
         "more devices": True,
     }
     return [remedy for remedy, helps in applies.items() if helps]
-
-
-def _is_uneven(module: ModuleOp) -> bool:
-    """Whether the ranks get different shares of a dim of the batch that has a fixed size."""
-    layouts = (tensor_of(arg).layout for step in steps_of(module) for arg in step.args if is_tensor(arg))
-    factors = (factor for layout in layouts if layout for dim in layout.dims for factor in dim)
-    return any(isinstance(size, int) and not divides(math.prod(a.size for a in axes), size) for size, axes in factors)

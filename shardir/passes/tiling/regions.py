@@ -15,7 +15,8 @@ from shardir.dialects.sizes import upper_bound
 from shardir.passes.cost.compute import is_product
 from shardir.passes.pipelining.cuts import ancestors
 from shardir.passes.sharding.views import is_view
-from shardir.passes.tiling.rows import Cut, cuts_of, neighbours, tensors_of, unsplit_rows
+from shardir.passes.tiling.lengths import most_tiles, most_tiles_within_limit
+from shardir.passes.tiling.rows import Cut, cuts_of, neighbours, stretches_of, tensors_of
 
 NARROWING = 4
 """A value that is this many times smaller than the region's first is narrow, as the statistics of a row are."""
@@ -32,6 +33,11 @@ class Region:
     @property
     def rows(self) -> Rows:
         return self.wide[self.first]
+
+    @property
+    def most_tiles(self) -> int:
+        """Under a memory limit."""
+        return most_tiles_within_limit(self.rows, layout_of(self.first))
 
     @property
     def modules(self) -> set[str]:
@@ -62,10 +68,10 @@ def find_regions(ops: Sequence[Operation], weights: Container[SSAValue]) -> list
         if op not in free:
             continue
         first = op.results[0]
-        stretches = (rows for index, dim in enumerate(layout_of(first).dims) for rows in unsplit_rows(dim, index))
+        stretches = (rows for index, dim in enumerate(layout_of(first).dims) for rows in stretches_of(dim, index))
         found = [region for rows in stretches for region in _Search(first, free, weights).along(rows)]
         if worthwhile := [region for region in found if region.wide_bytes > region.border_bytes(with_rows=True) / 2]:
-            regions.append(max(worthwhile, key=lambda region: upper_bound(region.rows.size)))
+            regions.append(max(worthwhile, key=lambda region: most_tiles(region.rows)))
             free -= regions[-1].cuts.keys()
     return regions
 
@@ -101,7 +107,7 @@ class _Search:
                     pending += self._add(region, op, cuts[0])
                     continue
                 for part in filter(None, (cut[position] for cut in cuts)):
-                    yield from self.along(Rows(rows.dim, rows.outer * (part.outer // own.outer), part.size))
+                    yield from self.along(part._replace(dim=rows.dim, outer=rows.outer * (part.outer // own.outer)))
                 return
         yield region
 

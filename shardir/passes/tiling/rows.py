@@ -41,17 +41,21 @@ def neighbours(value: SSAValue) -> Iterator[tuple[Operation, int]]:
     yield from ((use.operation, use.index) for use in value.uses)
 
 
-def unsplit_rows(dim: Dim, index: int, outer: Size = 1) -> Iterator[Rows]:
-    """The stretches of a dim that no axis splits. In a factor that splits evenly, that is each rank's part."""
+def stretches_of(dim: Dim, index: int, outer: Size = 1) -> Iterator[Rows]:
+    """The stretches of a dim that tiles can cut: each rank's part of a factor that splits evenly, or all of another."""
     for size, axes in dim:
         ranks = math.prod(axis.size for axis in axes)
-        if divides(ranks, size) and size != ranks:
+        if not divides(ranks, size):
+            yield Rows(index, outer, size, axes)
+        elif size != ranks:
             yield Rows(index, outer * ranks, size // ranks)
         outer *= size
 
 
 def common(a: Rows, b: Rows) -> Rows | None:
     """The rows that lie within both, which are stretches of one dim."""
+    if a.axes or b.axes:  # ranks would split a part of such rows at other places
+        return a if a == b else None
     start, stop = a.outer * b.outer // gcd(a.outer, b.outer), gcd(a.outer * a.size, b.outer * b.size)
     return Rows(a.dim, start, stop // start) if start != stop and divides(start, stop) else None
 
@@ -72,8 +76,8 @@ def _cuts_of_reshard(op: ReshardOp, rows: Rows) -> list[Cut]:
     source, target = map(layout_of, tensors_of(op))
     found = [] if are_apart(source, target) else [rows]
     for layout in (source, target):
-        unsplit = list(unsplit_rows(layout.dims[rows.dim], rows.dim))
-        found = [part for candidate in found for stretch in unsplit if (part := common(candidate, stretch))]
+        stretches = list(stretches_of(layout.dims[rows.dim], rows.dim))
+        found = [part for candidate in found for stretch in stretches if (part := common(candidate, stretch))]
     return [(part, part) for part in found]
 
 
@@ -86,11 +90,11 @@ def _cuts_by_rule(assignment: Assignment, position: int, rows: Rows) -> list[tup
             continue
         before = _place_of(rule, tensors[position], factor)
         assert before is not None
-        for stretch in unsplit_rows(assignment.splits[factor], rows.dim, before[1]):
+        for stretch in stretches_of(assignment.splits[factor], rows.dim, before[1]):
             if part := common(rows, stretch):
                 within = part.outer // before[1]
                 places = (_place_of(rule, factors, factor) for factors in tensors)
-                cuts.append((factor, tuple(at and Rows(at[0], at[1] * within, part.size) for at in places)))
+                cuts.append((factor, tuple(at and Rows(at[0], at[1] * within, part.size, part.axes) for at in places)))
     return cuts
 
 

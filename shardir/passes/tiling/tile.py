@@ -13,10 +13,9 @@ from xdsl.passes import ModulePass
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_pipelined
-from shardir.dialects.dist.tiles import TilesOp, Tiling
+from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.module import body_ops, steps_of
 from shardir.dialects.settings import update_options
-from shardir.dialects.sizes import Size, upper_bound
 from shardir.passes.dead_code import erase_dead_ops, erase_superseded
 from shardir.passes.pipelining.cuts import ancestors
 from shardir.passes.pipelining.membership import in_each_microbatch
@@ -24,6 +23,7 @@ from shardir.passes.remarks import remark
 from shardir.passes.sharding.checks import require_reshards
 from shardir.passes.sharding.classes import weights_of
 from shardir.passes.sharding.views import is_view
+from shardir.passes.tiling.lengths import tiling_of
 from shardir.passes.tiling.loops import loops_of
 from shardir.passes.tiling.outline import outline, restore_order
 from shardir.passes.tiling.regions import Region, find_regions
@@ -49,7 +49,8 @@ class Tile(ModulePass):
     tiles: tuple[str, ...] | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        counts = update_options(op, tiles=self.tiles).tiles
+        options = update_options(op, tiles=self.tiles)
+        counts = options.tiles
         if not counts or max(counts.values()) == 1 or not can_tile(op):
             return
         require_reshards(op)
@@ -58,7 +59,10 @@ class Tile(ModulePass):
             regions = regions_of(step)
             for glob in (glob for glob in counts if not any(_matches(region, glob) for region in regions)):
                 remark(step, _no_region(glob))
-            tile_regions(step, {region: count_for(region, counts) for region in regions})
+            chosen = {region: count_for(region, counts) for region in regions}
+            if options.memory_limit:
+                chosen = {region: min(count, region.most_tiles) for region, count in chosen.items()}
+            tile_regions(step, chosen)
 
 
 def can_tile(module: ModuleOp) -> bool:
@@ -79,7 +83,7 @@ def count_for(region: Region, counts: Mapping[str, int]) -> int:
 def tile_regions(step: FuncOp, counts: Mapping[Region, int]) -> None:
     block, module = step.body.block, step.parent_op()
     assert isinstance(module, ModuleOp)
-    tilings = {region: tiling_of(region.rows.size, count) for region, count in counts.items()}
+    tilings = {region: tiling_of(region.rows, count) for region, count in counts.items()}
     tilings = {region: tiling for region, tiling in tilings.items() if tiling.tiles > 1}
     free = set(in_each_microbatch(step)).difference(*(region.cuts for region in tilings)) if tilings else set()
     for region, tiling in tilings.items():
@@ -93,21 +97,11 @@ def tile_regions(step: FuncOp, counts: Mapping[Region, int]) -> None:
     erase_dead_ops(block, only=lambda op: isinstance(op, ReshardOp) or is_view(op))
 
 
-def tiling_of(rows: Size, count: int) -> Tiling:
-    """At most `count` tiles. A symbolic length rounds down, so that rows are left for the last tile at every size."""
-    count = max(min(count, upper_bound(rows)), 1)
-    if not isinstance(rows, int):
-        return Tiling(rows, count, rows // count)
-    length = -(-rows // count)
-    return Tiling(rows, -(-rows // length), length)
-
-
 def _no_region(glob: str) -> str:
     subject = "the step" if glob == "*" else f"tiles entry {glob!r}"
     return (
         f"{subject} has no product whose wide result can be computed in tiles. A result stays whole if it is returned, "
-        "as the logits of a distributed model are, or if ranks split its rows unevenly, as they may a dynamic dim and "
-        "the tokens of experts"
+        "as the logits of a distributed model are, or if its rows are the tokens of experts"
     )
 
 
