@@ -8,6 +8,10 @@ import random
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +25,7 @@ from tests.models import Words, words
 from tests.parity import assert_close, parallel_step
 
 EXACTLY = {"rtol": 0, "atol": 0}
+CHANGES = ("fsync", "replace", "rename", "unlink", "scandir")
 
 
 def build():
@@ -120,13 +125,65 @@ def test_a_killed_saver_frees_the_lock_even_if_its_worker_lives_on(step, tmp_pat
     assert step.load(tmp_path) == 1 and not (tmp_path / lock.NAME).exists()
 
 
-def test_a_file_system_without_locks_still_takes_a_save(step, tmp_path, monkeypatch, caplog):
-    def flock(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+@contextmanager
+def interrupted_by(rival, point):
+    """Runs `rival` just before the block's change number `point` to the file system. Gives whether it got that far."""
+    calls, reached = itertools.count(), []
 
-    monkeypatch.setattr(fcntl, "flock", flock)
-    step.save(tmp_path, extras=1)
-    assert step.load(tmp_path) == 1 and "has no locks" in caplog.text
+    def watched(function):
+        def change(*arguments, **options):
+            if next(calls) == point:
+                reached.append(rival())
+            return function(*arguments, **options)
+
+        return change
+
+    with mock.patch.multiple(os, **{name: watched(getattr(os, name)) for name in CHANGES}):
+        yield reached
+
+
+@pytest.mark.parametrize("method", ["save", "save_pretrained"])
+def test_two_savers_without_locks_leave_the_whole_of_one(step, tmp_path, monkeypatch, method):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    rival, reader = build(), build()
+    rival(words())
+    options = {"max_shard_size": 1500} if method == "save_pretrained" else {}
+    states = [each.full_state_dict() for each in (step, rival)]
+    outcomes = set()
+    for point in itertools.count():
+        errors = ""
+        with interrupted_by(partial(getattr(rival, method), tmp_path, **options), point) as reached:
+            try:
+                getattr(step, method)(tmp_path, **options)
+            except ShardirError as error:
+                errors = str(error)
+        assert not errors or "at the same time and finished first" in errors
+        reader.load(tmp_path)
+        found = reader.full_state_dict()
+        (winner,) = (i for i, state in enumerate(states) if all(torch.equal(found[k], state[k]) for k in state))
+        outcomes.add((bool(errors), winner))
+        if not reached:
+            break
+    assert outcomes == {(True, 1), (False, 1), (False, 0)}
+    assert not list(tmp_path.glob("*.tmp"))
+
+
+def test_savers_that_race_without_locks_always_leave_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as where each node has locks of its own
+    steps, successes = [build(), build()], []
+
+    def keep_saving(index):
+        for _ in range(5):
+            with suppress(ShardirError):
+                steps[index].save(tmp_path, extras=index)
+                successes.append(index)
+
+    for _ in range(4):
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(keep_saving, range(2)))
+        assert steps[0].load(tmp_path) in successes
+        successes.clear()
 
 
 def test_closing_waits_for_a_background_save_and_frees_its_thread(step, tmp_path, gate):

@@ -7,9 +7,8 @@ whole only the weights that the tensor being written is made from.
 import json
 import os
 import re
-import shutil
-from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -20,12 +19,11 @@ from shardir.passes.spec import parse_quantity
 from shardir.runtime.checkpoint import files, manifest, safetensors
 from shardir.runtime.checkpoint.chunks import Stored, one_chunk, read_whole
 from shardir.runtime.checkpoint.formats import WeightFormat
-from shardir.runtime.checkpoint.lock import locked
+from shardir.runtime.checkpoint.staging import Staging
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.world import World
 from shardir.runtime.state.sharded import ShardedState
 
-_STAGING = ".shardir-export.tmp"
 _MODEL_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 Contents = dict[str, dict[str, Stored]]
@@ -39,6 +37,7 @@ class Export:
         self._state, self._world, self._path, self._format = state, world, path, weight_format
         self._weights = {weight.name: weight for weight in state.weights}
         self._gathered: dict[str, torch.Tensor] = {}
+        self._staging = Staging(path)
 
     def run(self, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
         contents, orders = together(self._world.all_gather_object, partial(self._plan, dtype, max_shard_size), _order)
@@ -47,9 +46,9 @@ class Export:
                 "the ranks would write different tensors; give them all the same model and configuration"
             )
         with ExitStack() as stack:
-            self._on_rank_0(lambda: stack.enter_context(_staging(self._path)))
+            self._on_rank_0(lambda: stack.enter_context(self._staging.opened(contents)))
             for file, tensors in contents.items():
-                self._write(self._path / _STAGING / file, tensors)
+                self._write(file, tensors)
             self._on_rank_0(partial(self._finish, contents))
 
     def _plan(self, dtype: torch.dtype | None, max_shard_size: int | str) -> Contents:
@@ -69,12 +68,16 @@ class Export:
         self._gathered[name] = self._gathered[name].to("cpu", dtype)
         return self._gathered[name]
 
-    def _write(self, path: Path, tensors: Mapping[str, Stored]) -> None:
-        self._on_rank_0(lambda: files.append(path, safetensors.header_of(tensors)))
+    def _write(self, file: str, tensors: Mapping[str, Stored]) -> None:
+        self._on_rank_0(lambda: self._staging.append(file, safetensors.header_of(tensors)))
         for stored in tensors.values():
             self._gather(stored.sources)
-            self._on_rank_0(partial(_append, path, stored))
-        self._on_rank_0(partial(files.append, path, b"", sync=True))
+            self._on_rank_0(partial(self._append, file, stored))
+        self._on_rank_0(partial(self._staging.append, file, b"", sync=True))
+
+    def _append(self, file: str, stored: Stored) -> None:
+        dense = read_whole(stored).contiguous()
+        self._staging.append(file, safetensors.bytes_of(dense))
 
     def _gather(self, names: tuple[str, ...]) -> None:
         self._gathered = {name: tensor for name, tensor in self._gathered.items() if name in names}
@@ -86,11 +89,12 @@ class Export:
     def _finish(self, contents: Contents) -> None:
         dtypes = [stored.dtype for tensors in contents.values() for stored in tensors.values()]
         widest = max((d for d in dtypes if d.is_floating_point), key=lambda d: d.itemsize, default=torch.float32)
+        self._staging.stop_the_others()
         with files.named_errors("write the configuration to", self._path):
             self._format.write_config(self._path, widest)
         if save_id := manifest.current_id(self._path):
             files.append(self._path / manifest.export_marker(save_id), b"")
-        _publish(self._path, contents)
+        _publish(self._staging, self._path, contents)
 
     def _on_rank_0(self, work: Callable[[], object]) -> None:
         """Runs on rank 0 while the others wait on the host, or they would queue all their gathers under one timeout."""
@@ -111,32 +115,15 @@ def _bytes(size: object) -> int:
     raise ShardirError(f"max_shard_size must be a positive number of bytes, or text such as '5GB', not {size!r}")
 
 
-def _append(path: Path, stored: Stored) -> None:
-    dense = read_whole(stored).contiguous()
-    files.append(path, safetensors.bytes_of(dense))
-
-
-@contextmanager
-def _staging(folder: Path) -> Generator[None]:
-    with locked(folder):
-        shutil.rmtree(folder / _STAGING, ignore_errors=True)  # what a killed export left
-        try:
-            yield
-        finally:
-            shutil.rmtree(folder / _STAGING, ignore_errors=True)
-
-
-def _publish(folder: Path, contents: Contents) -> None:
+def _publish(staging: Staging, folder: Path, contents: Contents) -> None:
     """Moves the staged files into place, in an order that never shows a loader shards of two exports."""
     names = list(contents)
     if len(shards := {name: contents[name] for name in names if _MODEL_FILES.fullmatch(name)}) > 1:
-        index = json.dumps(safetensors.index_of(shards), indent=2).encode()
-        files.append(folder / _STAGING / safetensors.INDEX, index, sync=True)
-        files.remove(folder / safetensors.INDEX)
+        staging.append(safetensors.INDEX, json.dumps(safetensors.index_of(shards), indent=2).encode(), sync=True)
+        staging.remove(safetensors.INDEX)
         names.append(safetensors.INDEX)
     for name in names:
-        files.make_folder((folder / name).parent)
-        files.publish(folder / _STAGING / name, folder / name)
+        staging.publish(name)
     for name in os.listdir(folder) if shards else ():
         if _MODEL_FILES.fullmatch(name) and name not in names:
-            files.remove(folder / name)
+            staging.remove(name)

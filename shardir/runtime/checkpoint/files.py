@@ -33,12 +33,19 @@ def created(path: Path) -> Generator[BinaryIO]:
 
 def append(path: Path, data: bytes | memoryview, sync: bool = False) -> None:
     """Adds to a file, which it creates if need be. With `sync`, the whole file is then on the disk."""
-    make_folder(path.parent)
     with named_errors("write", path), path.open("ab") as file:
         file.write(data)
         if sync:
             file.flush()
             os.fsync(file.fileno())
+
+
+def fill(path: Path, data: bytes) -> None:
+    """Writes to the disk an empty file that must exist already."""
+    with named_errors("write", path), path.open("r+b") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def publish(temporary: Path, path: Path) -> None:

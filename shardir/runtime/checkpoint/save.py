@@ -2,6 +2,9 @@
 
 Until `.metadata` is replaced, the folder holds the earlier checkpoint whole; afterwards, the new one.
 Rank 0 holds the folder's lock from before the first file is written until the earlier checkpoint is removed.
+
+The file that will be renamed is made first, and empty. It is the save's claim: whoever removes it stops the save from
+ever being committed, and may then remove its other files. So two savers are safe even without the lock.
 """
 
 import io
@@ -13,7 +16,7 @@ import secrets
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -24,12 +27,12 @@ from shardir.dialects.dist.mesh import position_along
 from shardir.errors import ShardirError
 from shardir.runtime.checkpoint import files, manifest, metadata
 from shardir.runtime.checkpoint.chunks import row_ranges
-from shardir.runtime.checkpoint.lock import locked
+from shardir.runtime.checkpoint.lock import locked, overtaken
 from shardir.runtime.checkpoint.metadata import ByteRange, Item
 from shardir.runtime.distributed.agreement import Exchange, gather, together
 from shardir.runtime.state.sharded import ShardedState, Variable, listed, window
 
-_OURS = re.compile(rf"{manifest.ID}\.(json|exported|tmp|[0-9]+\.distcp)")
+_OURS = re.compile(rf"({manifest.ID})\.(json|exported|tmp|[0-9]+\.distcp)")
 
 
 class PendingChunk(NamedTuple):
@@ -78,6 +81,7 @@ class Save:
         return f"{self.id}.{self.process}.distcp"
 
     def _begin(self, state: ShardedState, record: Mapping[str, Any], snapshot: bool, lock: ExitStack) -> str:
+        save_id = manifest.PREFIX + secrets.token_hex(8)
         if snapshot:
             self.pieces = [piece._replace(data=_packed(piece.data, copy=True)) for piece in self.pieces]
         if self.process == 0:
@@ -85,8 +89,13 @@ class Save:
             self.pieces.append(PendingChunk(manifest.RECORD, (), _plain_copy({**record, "slots": slots})))
             lock.enter_context(locked(self.path))
             _refuse_foreign_metadata(self.path)
+            lock.callback(files.remove, self._claim(save_id))
+            files.append(self._claim(save_id), b"")
         files.make_folder(self.path)
-        return manifest.PREFIX + secrets.token_hex(8)
+        return save_id
+
+    def _claim(self, save_id: str) -> Path:
+        return self.path / f"{save_id}.tmp"
 
     def _write(self) -> list[Written]:
         if not self.pieces:
@@ -98,23 +107,33 @@ class Save:
         items = _items(self.values, written)
         encoded = metadata.encode(items, self.id)
         contents = _manifest(encoded, written)
-        temporary = self.path / f"{self.id}.tmp"
+        claim = self._claim(self.id)
         try:
-            _require_complete(self.path, items, contents)
-            for path, data in ((self.path / manifest.name_of(self.id), contents.encode()), (temporary, encoded)):
-                with files.created(path) as file:
-                    file.write(data)
-            files.publish(temporary, self.path / metadata.NAME)
+            with overtaken(claim):
+                _require_complete(self.path, items, contents)
+                with files.created(self.path / manifest.name_of(self.id)) as file:
+                    file.write(contents.encode())
+                files.fill(claim, encoded)
+                files.publish(claim, self.path / metadata.NAME)
         except ShardirError:
             self._sweep(own=True)
             raise
         self._sweep(own=False)
 
     def _sweep(self, own: bool) -> None:
-        """Removes this save's files, or those of all others: the earlier checkpoint's, and what crashes left."""
-        for path in self.path.glob(f"{manifest.PREFIX}*"):
-            if _OURS.fullmatch(path.name) and path.name.startswith(self.id) == own:
-                files.remove(path)
+        """Removes this save's files, or those of all others: the earlier checkpoint's, and what crashes left.
+
+        Another saver may commit at any moment until its claim is gone. Only after that is it known which save stays.
+        """
+        matches = (_OURS.fullmatch(path.name) for path in self.path.glob(f"{manifest.PREFIX}*"))
+        ids = {match[0]: match[1] for match in matches if match and (match[1] == self.id) == own}
+        for save_id in set(ids.values()):
+            files.remove(self._claim(save_id))
+        with suppress(ShardirError):  # the next save will try again
+            current = manifest.current_id(self.path)
+            for name, save_id in ids.items():
+                if save_id != current and (own or current):
+                    files.remove(self.path / name)
 
 
 def _refuse_foreign_metadata(folder: Path) -> None:
