@@ -36,9 +36,9 @@ class SourceModel:
         options: Options,
         optimizers: list[torch.optim.Optimizer],
         loss: Loss | None,
-        device_type: str,
+        device: torch.device,
     ) -> None:
-        self.model, self.optimizers, self.device_type = model, optimizers, device_type
+        self.model, self.optimizers, self.device = model, optimizers, device
         self.options, self._loss = options, loss
 
     @property
@@ -51,7 +51,7 @@ class SourceModel:
 
     def settings(self, mode: Mode) -> object:
         """What a trace depends on that cannot be reached from the roots."""
-        autocast = AutocastState.current(self.device_type)
+        autocast = AutocastState.current("cpu"), AutocastState.current(self.device.type)
         groups = [] if mode.evaluate else [group for optimizer in self.optimizers for group in optimizer.param_groups]
         update = [list(map(id, group["params"])) for group in groups], groups and structure_of(self.in_program)
         return mode.evaluate, mode.call, torch.get_default_dtype(), autocast, update
@@ -63,7 +63,7 @@ class SourceModel:
             request = self.options, self.in_program or self.optimizers, self._loss
         trace = partial(trace_step, eval_mode=mode.evaluate, follows_outside=True, names=names, variables=variables)
         with Progress("tracing the model"):
-            return trace(self.model, batch, *request, device_type=self.device_type)
+            return trace(self.model, batch, *request, device=self.device)
 
 
 def weights_of(model: torch.nn.Module, module: ModuleOp) -> dict[str, torch.Tensor]:

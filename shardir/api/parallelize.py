@@ -53,5 +53,5 @@ def parallelize(
         checked, _ = together(world.all_gather_object, lambda: Options(plan=plan, **options))
         together(world.all_gather_object, lambda: check_request(model, batch, mesh, checked, optimizer, loss))
         optimizers, _ = together(world.all_gather_object, lambda: optimizers_in(optimizer))
-        source = SourceModel(model, checked, optimizers, loss, world.device.type)
+        source = SourceModel(model, checked, optimizers, loss, world.device)
         return ModelStep(source, batch, mesh, world, backend)

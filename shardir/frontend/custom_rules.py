@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from shardir.dialects.dist.layout import Reduction
 from shardir.dialects.rules.rule import Linear, check_notation
 from shardir.errors import ShardirError
+from shardir.interop.private.adapters import original_name
 
 CustomOp = TypeVar("CustomOp")
 
@@ -59,7 +60,7 @@ def sharding_rule(
 
 def declared_rule(target: str) -> dict[str, Any] | None:
     """The `rule` attribute of an `aten.call` of `target`."""
-    return _declared.get(target)
+    return _declared.get(original_name(target))
 
 
 def target_of(op: object) -> str:

@@ -25,6 +25,7 @@ from shardir.frontend.inputs import default_type, input_types
 from shardir.frontend.options import check_options, takes_options
 from shardir.frontend.step_function import step_function
 from shardir.frontend.traced_step import TracedStep, trace_step
+from shardir.frontend.tracing.devices import HOST, device_of
 from shardir.frontend.tracing.trace import Loss
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import Group, optimizers_in
@@ -60,9 +61,7 @@ def export(
     optimizer = next(iter(optimizers), None)
 
     def trace(variables: Variables | None = None) -> TracedStep:
-        # An exported program may run anywhere, so only an autocast around the call can name a device.
-        device_type = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
-        return trace_step(model, batch, checked, optimizer, loss, variables=variables, device_type=device_type)
+        return trace_step(model, batch, checked, optimizer, loss, variables=variables, device=_device_for(model, batch))
 
     traced = trace_named_dims(trace, batch, checked.dynamic) if checked.dynamic else trace()
     if traced.trace.surroundings.effects:
@@ -128,6 +127,14 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False, stric
         modules = (name for name, _ in model.named_modules(remove_duplicate=False))
         apply_plan(module, options.plan, modules, strict=strict_plan, optional=_keys_of_family(model))
     return Program(module)
+
+
+def _device_for(model: torch.nn.Module, batch: Any) -> torch.device:
+    """An exported program may run anywhere, so it is traced where the model is, or where an autocast around it says."""
+    device = device_of([*model.parameters(), *model.buffers(), *trees.flatten(batch)[0]])
+    if device == HOST and torch.is_autocast_enabled("cuda") and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def _keys_of_family(model: torch.nn.Module) -> set[str]:

@@ -12,6 +12,7 @@ from shardir.dialects.sizes import Guard, Number, Symbol, symbols_in
 from shardir.errors import ShardirError
 from shardir.frontend.options import PRECISIONS
 from shardir.frontend.tracing.calls import CallRequest
+from shardir.frontend.tracing.devices import HOST
 from shardir.frontend.tracing.digest import digest_of
 from shardir.frontend.tracing.model_tensors import memory_of, tensors_in
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed, symbols_behind
@@ -91,7 +92,7 @@ def trace_step(
     names: frozenset[str] = frozenset(),
     variables: Variables | None = None,
     call: CallRequest | None = None,
-    device_type: str = "cpu",
+    device: torch.device = HOST,
 ) -> TracedStep:
     """With `follows_outside`, tensors from outside the model become state, and those that the forward pass leaves
     in attributes become results. Otherwise the program stands alone, with the values that outside tensors have now.
@@ -103,7 +104,7 @@ def trace_step(
     trained = held_by(optimizers, model) if optimizers else None
     precision = PRECISIONS.get(options.precision or "")
     variables = variables or Variables()
-    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, names, variables, call, device_type)
+    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, names, variables, call, device)
     traced = TracedStep(job, trace(job), options, groups)
     if not follows_outside:
         traced.trace.stored = []

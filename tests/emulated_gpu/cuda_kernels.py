@@ -74,7 +74,14 @@ def _histc(kernel, x, *arguments):
     return kernel(x.double(), *arguments).to(x.dtype)
 
 
+def _dropout(x, p, train):
+    """The CPU's kernel takes no generator, so it would draw from the host's."""
+    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 if train is False else 1 - p)
+    return x * kept * (1 if train is False or p == 1 else 1 / (1 - p)), kept
+
+
 def install():
+    register("native_dropout", _dropout)
     register("_fused_rms_norm_backward", _rms_norm_backward)
     register("_grouped_mm", _grouped_mm)
     register("record_stream", lambda *_: None)

@@ -35,6 +35,8 @@ def _properties(device=None):
         minor=0,
         total_memory=MEMORY,
         uuid=f"GPU-{_index(device)}",
+        memory_bus_width=5120,
+        memory_clock_rate=2_619_000,
         multi_processor_count=132,
     )
 

@@ -62,7 +62,7 @@ class DistributedForward:
         functools.update_wrapper(self, self._forward, updated=())  # trainers read the signature
         self.sharded, self.loss_gradient = sharded, torch.ones(())
         self._module, self._for_copy = module, for_copy
-        self._source = SourceCall(model, self._forward, options, sharded.world.device.type)
+        self._source = SourceCall(model, self._forward, options, sharded.world.device)
         self._local, self._mesh = local and not sharded.world.simulated, sharded.live.bindings.state.mesh
         self._op_by_op = OpByOp(self._forward, sharded, self._local)
         self._traces: dict[bool, TraceCache] = {}

@@ -22,8 +22,10 @@ Arguments = Mapping[int | str, Any]
 
 
 class SourceCall(SourceModel):
-    def __init__(self, model: torch.nn.Module, forward: Callable[..., Any], options: Options, device_type: str) -> None:
-        super().__init__(model, options, [], partial(_call_for, forward), device_type)
+    def __init__(
+        self, model: torch.nn.Module, forward: Callable[..., Any], options: Options, device: torch.device
+    ) -> None:
+        super().__init__(model, options, [], partial(_call_for, forward), device)
 
     def trace(self, batch: Any, mode: Mode, names: frozenset[str], variables: Variables) -> TracedStep:
         assert mode.call is not None
@@ -31,7 +33,7 @@ class SourceCall(SourceModel):
         options = replace(options, inputs=_among(options.inputs, batch))
         with Progress("tracing the model"), without_saved_tensors_hooks():
             trace = partial(trace_step, follows_outside=True, names=names, variables=variables, call=mode.call)
-            return trace(self.model, batch, options, None, self._loss, device_type=self.device_type)
+            return trace(self.model, batch, options, None, self._loss, device=self.device)
 
 
 def _among(inputs: Mapping[Any, str] | None, batch: Arguments) -> Mapping[Any, str] | None:

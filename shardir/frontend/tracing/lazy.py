@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardir.frontend.tracing.mutation import Functionalizer, write
+from shardir.frontend.tracing.raw_memory import watching_raw_memory
 from shardir.frontend.tracing.recorder import Recorder, Traced, recorder_of, value_of
 from shardir.frontend.tracing.tape import evaluate
 from shardir.interop.private import tracing as internals
@@ -27,7 +28,7 @@ def lazy_init() -> Generator[None]:
     """
     recorder = next(iter(_recorders), None) or Functionalizer()
     _recorders.add(recorder)
-    with internals.replacing_trunc_normal(_record_trunc_normal), recorder.recording():
+    with internals.replacing_trunc_normal(_record_trunc_normal), watching_raw_memory(recorder), recorder.recording():
         yield
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from shardir.frontend.tracing.devices import HOST
 from shardir.frontend.tracing.recorder import Recorder, storage_of
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import aten, flat, named, unnamed
+from shardir.interop.private import adapters
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
@@ -24,6 +26,8 @@ class Functionalizer(Recorder):
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if schema_of(op).mutates or op is aten.native_batch_norm.default:
             return _run_mutating(self, op, args, kwargs)
+        if op.namespace != "aten" and (on_host := _on_host(self, op, args, kwargs)) and adapters.can_adapt(op):
+            op = adapters.adapter_of(op, on_host)
         return super().run(op, args, kwargs)
 
 
@@ -34,28 +38,42 @@ def _run_mutating(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwarg
     if torch.Tag.inplace_view in op.tags or schema.name == "set_":
         return _change_geometry(recorder, op, args, kwargs)
     written = [values[argument.name] for argument in schema.arguments if argument.written]
-    if (functional := functional_form(op)) is None:
-        raise error_here(f"{op} writes to its arguments and has no functional form; make it return new tensors")
     if schema.name in _FILLS:
-        values["self"] = recorder.blank(Meta.of(args[0]))
-    results = flat(recorder.dispatch(functional, *unnamed(functional, _placed(functional, values, written))))
+        values["self"] = recorder.blank(Meta.of(args[0]), recorder.device_for(args[0]))
+    if adapters.can_adapt(op):
+        results = flat(recorder.compute(adapters.adapter_of(op, _on_host(recorder, op, args, kwargs)), args, kwargs))
+    elif (functional := functional_form(op)) is not None:
+        results = flat(recorder.dispatch(functional, *unnamed(functional, _placed(functional, values, written))))
+    else:
+        raise error_here(f"{op} writes to its arguments and has no functional form; make it return new tensors")
     targets = flat(written)
     fresh = results[: len(results) - len(targets)]
     for target, result in zip(targets, results[len(fresh) :], strict=True):
-        write(recorder, target, result)
+        if target is not None:
+            write(recorder, target, result)
     returned = (*fresh, *written)[: len(schema.returns)]
     return returned if len(returned) > 1 else next(iter(returned), None)
+
+
+def _on_host(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    """Returns the positions of the arguments that the model has on the host, while its step runs on a GPU."""
+    if recorder.device == HOST or op.namespace == "shardir" or op.namespace.startswith(adapters.PREFIX):
+        return ()
+    arguments = enumerate(map(flat, named(op, args, kwargs).values()))
+    return tuple(at for at, items in arguments if any(isinstance(x, torch.Tensor) and x.is_cpu for x in items))
 
 
 def write(recorder: Recorder, target: torch.Tensor, result: torch.Tensor) -> None:
     proxy = recorder.proxies.get(id(target), target)
     if not recorder.owns(proxy) or (memory := storage_of(proxy)).borrowed:
         raise error_here("a tensor that was made beforehand is changed in place; register it as a buffer")
+    if any(array() is not None for array in memory.arrays):
+        raise error_here("a tensor is changed in place while a NumPy array shows it; copy the array, or the tensor")
     value = recorder.cast(recorder.read(result), proxy.dtype)
     if proxy.shape == result.shape:
         memory.write(Meta.of(proxy), value)
     elif proxy.numel() == 0:  # an `out=` tensor is resized
-        internals.repoint(proxy, recorder.wrap(value))
+        internals.repoint(proxy, recorder.wrap(value, proxy.device))
     else:
         raise error_here(f"a result of shape {list(result.shape)} is written to a tensor of {list(target.shape)}")
 
@@ -96,7 +114,7 @@ def _batch_norm(recorder: Recorder, values: dict[str, Any]) -> Any:
 def _change_geometry(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
     tensor, name = args[0], schema_of(op).name
     if name == "resize_" and tensor.numel() == 0:
-        view = recorder.compute(aten.empty.memory_format, (args[1],), {"dtype": tensor.dtype})
+        view = recorder.compute(aten.empty.memory_format, (args[1],), {"dtype": tensor.dtype, "device": tensor.device})
     elif op is aten.set_.source_Tensor:
         view = recorder.view(aten.alias.default, args[1:], {})
     elif name == "resize_" and tuple(args[1]) == tensor.shape:

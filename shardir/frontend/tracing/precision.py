@@ -24,8 +24,10 @@ from shardir.interop.private.tracing import OpOverload, schema_of
 class MixedPrecisionRecorder(Functionalizer):
     """Rounds every entry whose name is not in `kept`, and reconciles the dtypes where an unrounded tensor is used."""
 
-    def __init__(self, origin: Callable[[], Origin], precision: torch.dtype, kept: Collection[str]) -> None:
-        super().__init__(origin)
+    def __init__(
+        self, origin: Callable[[], Origin], device: torch.device, precision: torch.dtype, kept: Collection[str]
+    ) -> None:
+        super().__init__(origin, device)
         self.precision, self._kept = precision, kept
         self.from_parameters: set[Value] = set()
         self.from_batch: set[Value] = set()
@@ -102,7 +104,7 @@ class MixedPrecisionRecorder(Functionalizer):
         if op is aten._to_copy.default and kwargs.get("dtype") in (torch.float32, torch.float64):
             # A model that asks for fp32, as rotary embeddings do, gets the digits that the entry had.
             if original := self._before_rounding(self.read(args[0])):
-                args = [self.wrap(original)]
+                args = [self.wrap(original, args[0].device)]
         elif self.unrounded:
             args = self._with_one_dtype(op, args)
         return super().compute(op, args, kwargs, generator)
@@ -124,7 +126,7 @@ class MixedPrecisionRecorder(Functionalizer):
             is_candidate = value in wide if dtype == self.precision else tensor.dtype == self.precision
             if not is_candidate or (is_batch_norm and tensor.ndim > 1):
                 return tensor
-            return self.wrap(self.cast(value, dtype))
+            return self.wrap(self.cast(value, dtype), self.device_for(tensor))
 
         return substitute(args, torch.Tensor, convert)
 

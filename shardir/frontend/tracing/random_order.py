@@ -20,6 +20,22 @@ class RandomOrder:
         self._entry = b""
         self._marks: dict[bytes, RecordedCall] = {}
         self._made: dict[object, RecordedCall] = {}
+        self._of_device: torch.Generator | None = None
+        self._twins: dict[bytes, torch.Tensor] = {}
+        """For each state that the GPU's generator was given, that of the host's at the same moment."""
+
+    def place_on_default(self, call: RecordedCall, device: torch.device) -> RecordedCall:
+        """Like `place`, for a call on the default generator of `device`.
+
+        A program has one sequence of draws. So the host's generator keeps the order for both, and the GPU's follows it.
+        """
+        if self._of_device is not None and device.type != "cpu":
+            if (twin := self._twins.get(state_of(self._of_device))) is None:
+                return self.place(call, self._of_device)  # the model has seeded it, which `of_step` refuses
+            torch.default_generator.set_state(twin)
+        call = self.place(call, torch.default_generator)
+        self._mark_device()
+        return call
 
     def place(self, call: RecordedCall, generator: torch.Generator) -> RecordedCall:
         """Sets `call.after`. A call that repeats an earlier one from the same state gives way to that one."""
@@ -45,9 +61,17 @@ class RandomOrder:
                 raise ShardirError(f"the forward pass seeds a generator or has one of its own; {advice}", where)
         return self.calls
 
-    def start(self) -> None:
-        """Moves torch's generator to a state that no `manual_seed` in the traced code will give."""
+    def start(self, device: torch.device) -> None:
+        """Moves torch's generators to states that no `manual_seed` in the traced code will give."""
         self._entry = state_of(torch.default_generator.manual_seed(0x5EED_0F_7ACE))
+        self._of_device = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+        self._mark_device()
+
+    def _mark_device(self) -> None:
+        if self._of_device is not None:
+            self._of_device.manual_seed(torch.default_generator.initial_seed())
+            with internals.untraced():
+                self._twins[state_of(self._of_device)] = torch.default_generator.get_state()
 
 
 def state_of(generator: torch.Generator) -> bytes:

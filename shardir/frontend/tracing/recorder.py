@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 
@@ -14,19 +15,25 @@ from shardir.dialects.dist.origin import Origin
 from shardir.dialects.sizes import Symbolic
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.builder import TapeBuilder
+from shardir.frontend.tracing.devices import HOST, device_of_results
 from shardir.frontend.tracing.random_order import RandomOrder
 from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.shapes import infer
-from shardir.frontend.tracing.sources import error_here, position_here
+from shardir.frontend.tracing.sources import error_here, kernel_error_here, position_here
 from shardir.frontend.tracing.storage import Storage, View
-from shardir.frontend.tracing.tape import Value, aten, evaluate, flat, substitute, symbols_behind
+from shardir.frontend.tracing.tape import RecordedCall, Value, aten, evaluate, flat, substitute, symbols_behind
 from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
-_CPU = torch.device("cpu")
 _AS_COPIES = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
+_ABOUT_MEMORY: dict[OpOverload, Callable[[torch.Tensor], Any]] = {
+    aten._pin_memory.default: torch.clone,
+    aten.is_pinned.default: lambda _: False,
+    aten.record_stream.default: lambda _: None,
+}
+"""A program manages its memory itself, so these ops have no part in it."""
 _BRANCH_ADVICE = "compute both sides and choose with torch.where, or mask in place of selecting"
 _EXPERTS_ADVICE = 'use experts with static shapes, such as transformers\' experts_implementation="grouped_mm"'
 
@@ -53,8 +60,17 @@ class Traced(torch.Tensor):
         return recorder_of(self).contents([self])[0].tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        """Returns a read-only copy, since a program could not repeat a write to it."""
         with internals.untraced():
-            return recorder_of(self).contents([self])[0].numpy(force=force)
+            array = recorder_of(self).contents([self])[0].clone().numpy(force=force)
+        array.flags.writeable = False
+        storage_of(self).arrays += (weakref.ref(array),)
+        return array
+
+    def data_ptr(self, *_: object, **__: object) -> NoReturn:
+        recorder_of(self).refuse(kernel_error_here())
+
+    const_data_ptr = __dlpack__ = data_ptr
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = self.detach().clone().requires_grad_(self.requires_grad)
@@ -72,7 +88,7 @@ class Traced(torch.Tensor):
 
 
 def storage_of(tensor: torch.Tensor) -> Storage:
-    return vars(tensor.untyped_storage())["memory"]
+    return vars(internals.own_storage(tensor))["memory"]
 
 
 def recorder_of(tensor: torch.Tensor) -> Recorder:
@@ -86,8 +102,10 @@ def value_of(tensor: Traced) -> Value:
 class Recorder(TapeBuilder):
     """Records ops that write to none of their arguments. `Functionalizer` adds the others."""
 
-    def __init__(self, origin: Callable[[], Origin | None] = lambda: None) -> None:
+    def __init__(self, origin: Callable[[], Origin | None] = lambda: None, device: torch.device = HOST) -> None:
         super().__init__(origin)
+        self.device = device
+        """Where the inputs say that they are."""
         self.draws = RandomOrder()
         self.inputs: list[Value] = []
         self.proxies: dict[int, torch.Tensor] = {}
@@ -95,6 +113,8 @@ class Recorder(TapeBuilder):
         self.captured: dict[int, tuple[torch.Tensor, Value]] = {}
         self.outlives: Callable[[torch.Tensor], bool] = lambda _: False
         """Whether a captured tensor was there before the recording and stays as it is, so that it needs no copy."""
+        self.is_in_outside_array: Callable[[torch.Tensor], bool] = lambda _: False
+        """Whether a new tensor shares the memory of a NumPy array that outlives the recording."""
         self.readings: list[Reading] | None = []
         """What Python has seen of tensors that depend on symbols. None if it may see nothing of them."""
         self.refusal: ShardirError | None = None
@@ -103,14 +123,23 @@ class Recorder(TapeBuilder):
     def recording(self) -> internals.Interceptor:
         return internals.Interceptor(self.dispatch)
 
-    def input(self, meta: Meta) -> Traced:
-        self.inputs.append(Value(meta, varies=True))
-        return self.wrap(self.inputs[-1])
+    def refuse(self, error: ShardirError) -> NoReturn:
+        self.refusal = self.refusal or error
+        raise self.refusal
 
-    def wrap(self, value: Value, *, borrowed: bool = False) -> Traced:
-        tensor = internals.wrapper_tensor(Traced, value.meta)
-        vars(tensor.untyped_storage())["memory"] = Storage(self, value.meta, value, borrowed=borrowed)
+    def input(self, meta: Meta, device: torch.device | None = None) -> Traced:
+        self.inputs.append(Value(meta, varies=True))
+        return self.wrap(self.inputs[-1], device or self.device)
+
+    def wrap(self, value: Value, device: torch.device, *, borrowed: bool = False) -> Traced:
+        tensor = internals.wrapper_tensor(Traced, value.meta, device)
+        internals.forbid_raw_access(tensor)
+        vars(internals.own_storage(tensor))["memory"] = Storage(self, value.meta, value, borrowed=borrowed)
         return tensor
+
+    def device_for(self, *args: Any, **kwargs: Any) -> torch.device:
+        """Returns the device of the results of a call with these arguments."""
+        return device_of_results(self.device, args, kwargs)
 
     def owns(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, Traced) and recorder_of(tensor) is self
@@ -140,28 +169,25 @@ class Recorder(TapeBuilder):
         values = list(map(self.read, tensors))
         if any(map(self._is_unknown, values)):
             in_experts = (origin := self.origin()) and origin.module.endswith("experts")
-            self.refusal = self.refusal or error_here(
-                "a branch or a shape depends on a tensor's values, but the model's Python runs only once; "
-                f"{_EXPERTS_ADVICE if in_experts else _BRANCH_ADVICE}",
-            )
-            raise self.refusal
+            cause = "a branch or a shape depends on a tensor's values, but the model's Python runs only once"
+            self.refuse(error_here(f"{cause}; {_EXPERTS_ADVICE if in_experts else _BRANCH_ADVICE}"))
         tensors = evaluate(values)
         if self.readings is not None and is_symbolic_trace() and symbols_behind(values):
             with internals.untraced():
                 self.readings.append(Reading(values, [tensor.clone() for tensor in tensors], position_here()))
         return tensors
 
-    def blank(self, meta: Meta) -> torch.Tensor:
+    def blank(self, meta: Meta, device: torch.device = HOST) -> torch.Tensor:
         """The operand of a random fill, which says only the strides: they decide which element gets which number."""
-        return self.compute(aten.empty_strided.default, (meta.shape, meta.stride), {"dtype": meta.dtype})
+        return self.wrap(self.emit(aten.empty_strided.default, meta.shape, meta.stride, dtype=meta.dtype), device)
 
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
             raise error_here(f"the higher-order op {op} is not supported; write it with plain tensor ops")
         if is_symbolic_trace():
             args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
-        if "device" in kwargs:
-            kwargs = {**kwargs, "device": _CPU, **({"pin_memory": False} if kwargs.get("pin_memory") else {})}
+        if op in _ABOUT_MEMORY:
+            return _ABOUT_MEMORY[op](args[0])
         try:
             return self.run(op, args, kwargs)
         except internals.VALUE_DEPENDENT:
@@ -180,6 +206,8 @@ class Recorder(TapeBuilder):
         """A functional call on tensors."""
         if kwargs.get("generator") is not None:
             generator, kwargs = kwargs["generator"], {**kwargs, "generator": None}
+        device = device_of_results(self.device, args, kwargs)
+        args, kwargs = _without_devices(op, args, kwargs)
         metas = infer(op, args, kwargs)
         if schema_of(op).is_random and schema_of(op).name.endswith("_like"):
             args = (self.blank(metas), *args[1:])
@@ -188,9 +216,9 @@ class Recorder(TapeBuilder):
             operands, keywords = self._with_dtype_spelled(op, operands, keywords, metas.dtype)
         call = self.record(op, operands, keywords, flat(metas))
         if schema_of(op).is_random:
-            call = self.draws.place(call, generator or torch.default_generator)
+            call = self._place_draw(call, generator, device)
         values = filter(None, call.results)
-        results = substitute(metas, Meta, lambda _: self.wrap(next(values)))
+        results = substitute(metas, Meta, lambda _: self.wrap(next(values), device))
         if type(metas) is not Meta:
             results = substitute(results, Symbolic, to_torch)
         return tuple(results) if len(schema_of(op).returns) > 1 else results
@@ -198,11 +226,14 @@ class Recorder(TapeBuilder):
     def view(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         base, *rest = args
         if op is aten.lift_fresh.default:
-            return self.wrap(self.read(base))
+            return self.wrap(self.read(base), self.device_for(base), borrowed=self.is_in_outside_array(base))
         if not self.owns(base):
             proxy, value = self.proxies.get(id(base)), self.read(base)
             same = proxy is not None and Meta.of(proxy) == Meta.of(base)
-            base = proxy if proxy is not None and same else self.wrap(_seen_as(value, base, self), borrowed=True)
+            if proxy is not None and same:
+                base = proxy
+            else:
+                base = self.wrap(_seen_as(value, base, self), self.device_for(base), borrowed=True)
         metas, memory, parent = infer(op, args, kwargs), storage_of(base), Meta.of(base)
         results = metas if type(metas) is list else [metas]
         if type(metas) is list:
@@ -210,7 +241,10 @@ class Recorder(TapeBuilder):
             memory.values = {meta: part for meta, part in zip(results, parts, strict=True) if part} | memory.values
         for index in range(len(results)):
             memory.add_view(View(parent, op, tuple(rest), kwargs, index, results))
-        return substitute(metas, Meta, lambda meta: internals.wrapper_tensor(Traced, meta, base))
+        return substitute(metas, Meta, lambda meta: internals.wrapper_tensor(Traced, meta, base.device, base))
+
+    def _place_draw(self, call: RecordedCall, generator: torch.Generator | None, device: torch.device) -> RecordedCall:
+        return self.draws.place_on_default(call, device) if generator is None else self.draws.place(call, generator)
 
     def _with_dtype_spelled(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         """Makes the dtype explicit, since torch's default dtype may be another when the call runs."""
@@ -227,14 +261,25 @@ class Recorder(TapeBuilder):
         if op is aten.index.Tensor:
             places = [p for index in args[1] for p in (self._places(index) if _is_mask(index) else [index])]
             return self.compute(op, (args[0], places), {})
+        device = device_of_results(self.device, args, kwargs)
+        args, kwargs = _without_devices(op, args, kwargs)
         operands, keywords = substitute([args, kwargs], torch.Tensor, lambda tensor: self.contents([tensor])[0])
         with internals.untraced():
             results = op(*substitute(operands, Symbolic, fixed), **substitute(keywords, Symbolic, fixed))
-        results = substitute(results, torch.Tensor, lambda tensor: self.wrap(self.read(tensor)))
+        results = substitute(results, torch.Tensor, lambda tensor: self.wrap(self.read(tensor), device))
         return tuple(results) if len(schema_of(op).returns) > 1 else results
 
     def _places(self, mask: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.contents([mask])[0].nonzero(as_tuple=True)
+
+
+def _without_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Returns the arguments as a tape holds them, where every device is the host."""
+    if op.namespace != "aten":
+        return substitute([args, kwargs], torch.device, lambda _: HOST)
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": HOST, **({"pin_memory": False} if kwargs.get("pin_memory") else {})}
+    return args, kwargs
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:

@@ -41,16 +41,29 @@ def _signature(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> t
 @cache
 def _infer(op: OpOverload, args: object, names: tuple[str, ...], values: object, _: torch.dtype) -> Any:
     arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
-    positional, keywords = substitute(arguments, Meta, internals.fake)
     try:
-        with internals.faking():
-            results = _shape_function(op)(*positional, **keywords)
+        results = _on_fakes(op, substitute(arguments, Meta, internals.fake))
     except (*internals.VALUE_DEPENDENT, *internals.UNSUPPORTED):
         raise
-    except RuntimeError:
-        if (results := _on_zeros(op, arguments)) is None:
+    except (RuntimeError, AssertionError, ValueError):
+        if (results := _on_zeros(op, arguments)) is None and (results := _on_cuda(op, arguments)) is None:
             raise
     return _metas_of(results)
+
+
+def _on_fakes(op: OpOverload, arguments: list[Any]) -> Any:
+    positional, keywords = arguments
+    with internals.faking():
+        return _shape_function(op)(*positional, **keywords)
+
+
+def _on_cuda(op: OpOverload, arguments: list[Any]) -> Any:
+    """Shapes are the CPU's, so that a program is the same for every device. But some calls are valid only on CUDA."""
+    if torch.cuda.is_available():
+        with suppress(RuntimeError, AssertionError, ValueError):
+            fakes = substitute(arguments, Meta, partial(internals.new_fake, symbolic=False, device="cuda"))
+            return _on_fakes(op, fakes)
+    return None
 
 
 @cache

@@ -21,6 +21,10 @@ _LAYERS = os.path.dirname(torch.nn.modules.__file__)
 _LIBRARIES = (_TORCH, _SHARDIR, contextlib.__file__)
 _TRACE = os.path.join(os.path.dirname(__file__), "trace.py")
 """Frames from here outwards are the callers of the trace, and no part of the model."""
+_NO_MEMORY = (
+    "needs a tensor's address, but a traced tensor has no memory; register the kernel with torch.library.custom_op, "
+    "or use shardir.distribute, which runs such a model op by op"
+)
 
 
 class Origins:
@@ -85,13 +89,28 @@ def error_here(message: str) -> ShardirError:
     return error_on_line(message, *position(sys._getframe(1)))
 
 
+def kernel_error_here() -> ShardirError:
+    """Refuses the Triton kernel that is being launched, or else the running function, which asks for an address."""
+    frame, kernel = sys._getframe(1), None
+    while frame.f_back and (frame.f_code.co_filename.startswith(_LIBRARIES) or _is_tritons(frame)):
+        if _is_tritons(frame):
+            kernel = getattr(frame.f_locals.get("self"), "__name__", kernel)
+        frame = frame.f_back
+    return error_on_line(f"{kernel or frame.f_code.co_qualname} {_NO_MEMORY}", frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_tritons(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("triton.")
+
+
 def error_from(error: Exception) -> ShardirError:
     """Whatever the model raised, as the user's error, at the innermost line of theirs."""
     if isinstance(error, ShardirError):
         return error
     lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     file, line = next((at for at in reversed(lines) if not at[0].startswith(_LIBRARIES)), ("", 0))
-    wrapped = error_on_line(f"tracing the model raised {type(error).__name__}: {error}", file, line)
+    message = f"tracing the model raised {type(error).__name__}: {error}"
+    wrapped = error_on_line(f"this call {_NO_MEMORY}" if internals.is_raw_access(error) else message, file, line)
     wrapped.__cause__ = error
     return wrapped
 

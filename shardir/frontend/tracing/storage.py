@@ -1,6 +1,7 @@
 """Views and in-place writes, turned into functional calls."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,13 +30,15 @@ class View(NamedTuple):
 class Storage:
     """The contents of one storage. A view is known by its geometry, so `.data` and `Parameter` need no care."""
 
-    __slots__ = ("borrowed", "builder", "root", "values", "views")
+    __slots__ = ("arrays", "borrowed", "builder", "root", "values", "views")
 
     def __init__(self, builder: TapeBuilder, root: Meta, value: Value, *, borrowed: bool = False) -> None:
         self.builder, self.root, self.borrowed = builder, root, borrowed
         self.values = {root: value}
         """What has been read since the last write."""
         self.views: dict[Meta, View] = {}
+        self.arrays: tuple[weakref.ref[Any], ...] = ()
+        """The NumPy arrays that were made of it. They are copies, so a write would not reach them."""
 
     def add_view(self, view: View) -> None:
         if (meta := view.results[view.which]) != self.root and self.views.setdefault(meta, view) is view:

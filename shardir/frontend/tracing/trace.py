@@ -13,14 +13,15 @@ from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.guards.surroundings import Surroundings, surroundings_of
 from shardir.frontend.guards.watch import Watch
 from shardir.frontend.tracing.attention import fused_attention
-from shardir.frontend.tracing.autocast import autocasting_for
 from shardir.frontend.tracing.calls import CallRequest, TracedCall, traced_call
+from shardir.frontend.tracing.devices import HOST, tracing_on
 from shardir.frontend.tracing.generators import PythonGenerators
 from shardir.frontend.tracing.gradients import SavedGradients, leaves_behind
 from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
+from shardir.frontend.tracing.raw_memory import is_in_an_array, watching_raw_memory
 from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.sources import Origins, error_from
 from shardir.frontend.tracing.tape import RecordedCall, Value, now
@@ -28,6 +29,7 @@ from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
 from shardir.interop.autocast import without_autocast
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.reference_code import prefer_reference_code, without_kernels
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tracing import Meta
 from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
@@ -55,8 +57,8 @@ class Job:
     variables: Variables = field(default_factory=Variables)
     call: CallRequest | None = None
     """For a call in the user's own loop, where `loss` gives the model's outputs."""
-    device_type: str = "cpu"
-    """Where the step runs, which decides what `torch.autocast` does."""
+    device: torch.device = HOST
+    """Where the step runs. The model finds its weights and its batch there."""
 
 
 @dataclass
@@ -99,6 +101,7 @@ def roots_of(model: torch.nn.Module, loss: Loss | None) -> dict[str, Any]:
 
 def trace(job: Job) -> Trace:
     """Runs the job on tensors with no data. Leaves all Python state and every random generator as they were."""
+    prefer_reference_code()
     generators = PythonGenerators(job.model)
     try:
         tracer = _Tracer(job)
@@ -128,14 +131,15 @@ class _Tracer:
     def __init__(self, job: Job, kept: Collection[str] = ()) -> None:
         self.job, self.trace = job, Trace()
         self.origins = Origins(job.model)
-        self.mixed = MixedPrecisionRecorder(self.origins, job.precision, kept) if job.precision else None
-        self.recorder = self.mixed or Functionalizer(self.origins)
+        self.mixed = MixedPrecisionRecorder(self.origins, job.device, job.precision, kept) if job.precision else None
+        self.recorder = self.mixed or Functionalizer(self.origins, job.device)
         self.recorder.readings = None if job.variables.stands_alone else self.trace.readings
         self.saved_gradients = SavedGradients()
         self.proxies: dict[str, torch.Tensor] = {}
         self.first_values: dict[str, Value] = {}
         self.watch = Watch(roots_of(job.model, job.loss), job.names)
         self.recorder.outlives = lambda tensor: id(tensor) in self.watch.walk.index
+        self.recorder.is_in_outside_array = lambda tensor: is_in_an_array(tensor, self.watch.walk.objects)
         self.replaced: set[str] = set()
         """The constants that the forward pass has replaced by a tensor of another shape."""
 
@@ -181,15 +185,16 @@ class _Tracer:
         self.trace.outside = [(tensor, value) for tensor, value in captured if value.data is tensor]
 
     def _enter_modes(self, stack: ExitStack) -> None:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(tracing_on(self.job.device))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would read the gradients' values
         stack.enter_context(
             torch.set_grad_enabled(self.job.trained is not None or bool(self.job.call and self.job.call.with_grad))
         )
         stack.enter_context(internals.traceable())
-        stack.enter_context(autocasting_for(self.job.device_type))
+        stack.enter_context(watching_raw_memory(self.recorder))
         stack.enter_context(fused_attention())
+        stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
         stack.enter_context(unchunked_log_probabilities())
@@ -197,7 +202,7 @@ class _Tracer:
         if self.mixed:
             stack.enter_context(self.mixed.rounding_arguments(self.job.model))
         stack.enter_context(self.origins.following())
-        self.recorder.draws.start()
+        self.recorder.draws.start(self.job.device)
 
     def _prepare(self) -> Any:
         """Replaces the model's tensors by proxies, and returns a batch of proxies."""
@@ -242,7 +247,7 @@ class _Tracer:
         call.parameters = tuple(s.name for s in trained if {id(s.tensor), id(self.proxies[s.name])} & reached)
         if call.seeded:
             roots = [outputs[index] for index in call.seeded]
-            seeds = [self.recorder.input(Meta.dense(Meta.of(root).shape, root.dtype)) for root in roots]
+            seeds = [self.recorder.input(Meta.dense(Meta.of(root).shape, root.dtype), root.device) for root in roots]
             call.seeds = self.recorder.inputs[-len(seeds) :]
             with self.recorder.recording(), self.watch.running():
                 self._differentiate(roots, seeds, trained)
@@ -319,8 +324,8 @@ class _Tracer:
     def _seed(self, loss: torch.Tensor) -> torch.Tensor:
         """The gradient of the loss: 1, or under fp16 the loss scale."""
         if self.job.precision != torch.float16:
-            return torch.ones((), dtype=loss.dtype)
-        scale = self.recorder.input(Meta.dense((), torch.float32))
+            return torch.ones((), dtype=loss.dtype, device=loss.device)
+        scale = self.recorder.input(Meta.dense((), torch.float32), loss.device)
         self.trace.loss_scale = self.recorder.inputs[-1]
         return scale.to(loss.dtype)
 

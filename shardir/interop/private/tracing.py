@@ -29,6 +29,9 @@ _C: Any = torch._C
 VALUE_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 UNSUPPORTED = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+_NO_ADDRESS = ("Cannot access data pointer of Tensor", "data is not allocated yet", "invalid python storage")
+own_storage: Callable[[torch.Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
+"""A tensor's storage, whatever its class has made of `untyped_storage`."""
 untraced = _disable_current_modes
 python_dispatcher = enable_python_dispatcher
 """Inside, ops take their Python implementations, which can all handle symbolic sizes. Some of those in C++ cannot."""
@@ -185,14 +188,27 @@ def is_recording() -> bool:
     return any(isinstance(mode, Interceptor) for mode in _get_current_dispatch_mode_stack())
 
 
-def wrapper_tensor(cls: type[T], meta: Meta, sharing: torch.Tensor | None = None) -> T:
-    """A CPU tensor with no data, whose storage is only an identity."""
+def wrapper_tensor(cls: type[T], meta: Meta, device: torch.device, sharing: torch.Tensor | None = None) -> T:
+    """Returns a tensor with no data, whose storage is only an identity."""
     make: Any = torch.Tensor._make_wrapper_subclass
     shape, stride, offset = meta.for_torch() if is_symbolic_trace() else meta[:3]
-    tensor = make(cls, shape, strides=stride, storage_offset=offset, dtype=meta.dtype, device="cpu")
+    tensor = make(cls, shape, strides=stride, storage_offset=offset, dtype=meta.dtype, device=device)
     if sharing is not None:
         torch._functionalize_unsafe_set(tensor, sharing)  # pyright: ignore[reportPrivateImportUsage]
     return tensor
+
+
+def forbid_raw_access(tensor: torch.Tensor) -> None:
+    """Makes C++ code that asks for a wrapper tensor's address raise, where it would get a null pointer."""
+    if hasattr(_C, "_set_storage_data_ptr_access_error_msg"):  # only in CUDA's builds; it covers const pointers too
+        _C._set_storage_data_ptr_access_error_msg(own_storage(tensor)._cdata, _NO_ADDRESS[0])
+    else:
+        _C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def is_raw_access(error: Exception) -> bool:
+    """Whether torch raised this because code asked for the address of a tensor that has no memory."""
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_ADDRESS)
 
 
 def repoint(tensor: torch.Tensor, like: torch.Tensor) -> None:
@@ -237,10 +253,10 @@ def fake(meta: Meta) -> torch.Tensor:
     return new_fake(meta, symbolic=False)
 
 
-def new_fake(meta: Meta, *, symbolic: bool) -> torch.Tensor:
+def new_fake(meta: Meta, *, symbolic: bool, device: str = "cpu") -> torch.Tensor:
     """A tensor with symbols remembers decisions, such as whether it is contiguous, so no two traces may share one."""
     with untraced():
-        return fake_tensor.FakeTensor(_fake_mode(symbolic), meta.zeros("meta"), torch.device("cpu"))
+        return fake_tensor.FakeTensor(_fake_mode(symbolic), meta.zeros("meta"), torch.device(device))
 
 
 @cache
