@@ -14,6 +14,7 @@ import torch
 from shardir.api.own_loop.forward import DistributedForward, ForwardOfCopy
 from shardir.api.own_loop.generation import Generate, generators_in
 from shardir.api.own_loop.placement import place
+from shardir.api.pickling import keep_out_of_pickles
 from shardir.api.sharded_model import ShardedModel
 from shardir.backend.compile import require_backend
 from shardir.dialects.dist.mesh import Mesh
@@ -97,6 +98,7 @@ def distribute(
     for module in generators_in(model):
         vars(module)["generate"] = Generate(module, world)
     make_saving_collective(model, partial(_save_pretrained, weakref.ref(model)))
+    keep_out_of_pickles(model)
     return model
 
 

@@ -8,6 +8,7 @@ import torch
 
 from shardir.api.model import SourceModel
 from shardir.api.model_step import ModelStep
+from shardir.api.pickling import keep_out_of_pickles
 from shardir.api.step import Step
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
@@ -54,4 +55,6 @@ def parallelize(
         together(world.all_gather_object, lambda: check_request(model, batch, mesh, checked, optimizer, loss))
         optimizers, _ = together(world.all_gather_object, lambda: optimizers_in(optimizer))
         source = SourceModel(model, checked, optimizers, loss, world.device)
-        return ModelStep(source, batch, mesh, world, backend)
+        step = ModelStep(source, batch, mesh, world, backend)
+    keep_out_of_pickles(model)
+    return step

@@ -17,7 +17,6 @@ from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.groups import PeerError
 from shardir.runtime.distributed.world import World
 from shardir.runtime.executable import Executable
-from shardir.runtime.live.storage import drop_host_copies
 from shardir.runtime.live.unreduced import Unreduced
 from shardir.runtime.optimizing.updater import Updater
 from shardir.runtime.signature import Binding
@@ -58,7 +57,6 @@ class ShardedModel:
 
     def prepare(self, traces: TraceCache, selection: Selection, batch: object, mode: Mode) -> Prepared:
         """The program for a trace, compiled if it is new. Collective."""
-        drop_host_copies()
         selection, executable = with_or_without_symbols(self.programs.get, traces, self.world, selection, batch, mode)
         try:
             return _prepared(selection, executable)

@@ -1,7 +1,9 @@
 """A model's parameters and buffers."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import combinations
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -32,6 +34,25 @@ class ModelTensor:
         return precision if precision and rounded else self.tensor.dtype
 
 
+class Extent(NamedTuple):
+    """The bytes of its storage from a tensor's first element to its last."""
+
+    start: int
+    end: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Extent":
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        return Extent(start, start + (last + 1) * tensor.itemsize if tensor.numel() else start)
+
+    def overlaps(self, other: "Extent") -> bool:
+        return max(self.start, other.start) < min(self.end, other.end)
+
+    def contains(self, other: "Extent") -> bool:
+        return self.start <= other.start and other.end <= self.end
+
+
 def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
     """A model's tensors in the order of `model.state_dict()`, with the non-persistent buffers among them."""
     states: dict[int, ModelTensor] = {}
@@ -54,7 +75,7 @@ def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
             elif name != state.name and (role == "constant") == (state.role == "constant"):
                 state.aliases.append(name)
             state.places.append((table, key))
-    _refuse_shared_memory([state for state in states.values() if state.role == "parameter"])
+    _refuse_shared_memory(list(states.values()))
     return list(states.values())
 
 
@@ -71,13 +92,18 @@ def _checked(tensor: torch.Tensor, name: str) -> torch.Tensor:
     return tensor
 
 
-def _refuse_shared_memory(parameters: list[ModelTensor]) -> None:
-    """Refuses parameters that share memory, to which eager PyTorch would apply two updates, one after the other."""
-    seen: dict[object, ModelTensor] = {}
-    for state in parameters:
-        place = (memory_of(state.tensor), state.tensor.storage_offset())
-        if state.tensor.numel() and (other := seen.setdefault(place, state)) is not state:
-            raise ShardirError(
-                f"{other.name!r} and {state.name!r} are two parameters that share memory; "
-                "tie them by assigning the parameter itself, not its .data"
-            )
+def _refuse_shared_memory(states: list[ModelTensor]) -> None:
+    """Each of a model's tensors gets shards of its own, so one that shared a parameter's memory would not follow it."""
+    by_memory: defaultdict[int, list[tuple[ModelTensor, Extent]]] = defaultdict(list)
+    for state in states:
+        by_memory[memory_of(state.tensor)].append((state, Extent.of(state.tensor)))
+    for neighbours in by_memory.values():
+        for (first, here), (second, there) in combinations(neighbours, 2):
+            # With gaps, as between the columns of one matrix, extents can overlap where no elements do.
+            is_certain = here.start == there.start or first.tensor.is_contiguous() or second.tensor.is_contiguous()
+            if here.overlaps(there) and is_certain and "parameter" in (first.role, second.role):
+                kinds = "two parameters" if first.role == second.role else "a parameter and a buffer"
+                raise ShardirError(
+                    f"{first.name!r} and {second.name!r} are {kinds} that share memory; tie them by assigning the "
+                    "parameter itself, not its .data, or part them with clone()"
+                )

@@ -1,4 +1,4 @@
-"""Tensor subclasses that have no data of their own, and turning a user's tensor into one."""
+"""Tensor subclasses that have no data of their own."""
 
 import sys
 from collections.abc import Callable
@@ -15,23 +15,24 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def wrapper(cls: type[T], meta: Meta, device: torch.device) -> T:
+    """A tensor with no data. A C++ kernel that asks for its address raises, and gets no null pointer."""
     make = _torch.Tensor._make_wrapper_subclass
-    return make(cls, meta.shape, strides=meta.stride, storage_offset=meta.offset, dtype=meta.dtype, device=device)
+    tensor = make(cls, meta.shape, strides=meta.stride, storage_offset=meta.offset, dtype=meta.dtype, device=device)
+    _torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
-def become(tensor: Any, other: Any) -> None:
-    """Gives `tensor` the class and the contents of `other`. It keeps its attributes, its hooks and its kind.
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor with data of its own, and so no wrapper."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not _torch._C._disabled_torch_dispatch_impl
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor) or _torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
-    `torch.utils.swap_tensors` refuses a tensor that a weak reference or an old autograd graph points to.
-    """
-    is_parameter, hooks = isinstance(tensor, torch.nn.Parameter), tensor._backward_hooks
-    other.requires_grad_(tensor.requires_grad and tensor.is_leaf)
-    _torch._C._swap_tensor_impl(tensor, other)
-    tensor.__class__, other.__class__ = type(other), type(tensor)
-    if is_parameter:
-        tensor._is_param = True
-    if hooks is not None:
-        tensor._backward_hooks = hooks  # the setter tells autograd
+
+def as_instance_of(cls: type[T], tensor: torch.Tensor, requires_grad: bool) -> T:
+    """A leaf of a subclass with the data of an ordinary tensor. The subclass's constructor does not run."""
+    return _torch.Tensor._make_subclass(cls, tensor, requires_grad)
 
 
 def supply_assigned_data(cls: type[T], data_of: Callable[[T], torch.Tensor]) -> None:

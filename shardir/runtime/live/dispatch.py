@@ -105,7 +105,10 @@ def _must_gather(call: LiveCall) -> bool:
 
 def _is_for_another_device(call: LiveCall) -> bool:
     device = call.kwargs.get("device")
-    return device is not None and device.type != call.anchor.world.device.type
+    if device is None:
+        return False
+    own = call.anchor.world.device
+    return device.type != own.type or (device.type != "cpu" and device.index not in (None, own.index))
 
 
 def _copy_out(call: LiveCall) -> torch.Tensor:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakMethod, ref
 
 import torch
 
+from shardir.dialects.dist.layout import Layout
+from shardir.frontend.tracing.tape import aten
 from shardir.interop.private.tracing import Meta, OpOverload
+from shardir.runtime.distributed.world import World
 from shardir.runtime.live.shards import Shards
 
 
@@ -34,11 +35,15 @@ class Storage:
     def __init__(self, copies: Sequence[Shards], dtype: torch.dtype | None = None) -> None:
         self._copies = tuple(copies)
         self.dtype = dtype or copies[0].dtype
-        self.world, self.shape = copies[0].world, copies[0].layout.shape
+        self.world = copies[0].world
+        self.shape = copies[0].layout.shape
         self.version = 0
         """Counts the writes."""
         self.on_write: Callable[[Write], None] | None = None
         """Set by the step whose state the copies are."""
+        self.on_next_write: list[WeakMethod[Callable[[], None]]] = []
+        self.home: tuple[World, Layout] | None = None
+        """Where the value lay before `.to()` took it to another device, on which each process holds it whole."""
         self.unsettled: Callable[[], None] | None = None
         """Work that was put off, such as a gradient's reduction. It is done, collectively, when the value is needed."""
 
@@ -49,7 +54,8 @@ class Storage:
 
     @copies.setter
     def copies(self, copies: tuple[Shards, ...]) -> None:
-        self._copies, self.world = copies, copies[0].world
+        self._copies = copies
+        self.world = copies[0].world
         Storage.moves += 1
 
     @property
@@ -70,13 +76,6 @@ class Storage:
         """A write computes in this, so that a master weight keeps the digits that its parameter lacks."""
         return torch.promote_types(self.dtype, self.best.dtype)
 
-    @cached_property
-    def host_copy(self) -> torch.Tensor:
-        """Room for the whole value, for code that wants an address. Its pages take no memory until it is filled."""
-        _with_host_copy.add(self)
-        room = torch.UntypedStorage(math.prod(self.shape) * self.dtype.itemsize, device="cpu")
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(room, 0, self.shape)  # pyright: ignore
-
     def copy_for(self, dtype: torch.dtype | None = None) -> Shards:
         """The copy that has the dtype, and else the best."""
         return next((copy for copy in self.copies if copy.dtype == (dtype or self.dtype)), self.best)
@@ -90,21 +89,35 @@ class Storage:
         for copy in self.copies:
             if copy is not value:
                 copy.copy_(value)
-        self.version += 1
+        self.count_write()
         if self.on_write:
             self.on_write(how)
 
+    def count_write(self) -> None:
+        """Also for a program, which writes to the shards directly."""
+        self.version += 1
+        while self.on_next_write:
+            if notify := self.on_next_write.pop()():
+                notify()
+
     def move_out(self) -> None:
         """Takes shards of its own, since the state that held it is about to hold another value."""
-        self.copies, self.on_write = (self.best.clone(),), None
+        self.copies = (self.best.clone(),)
+        self.on_write = None
 
 
-_with_host_copy: WeakSet[Storage] = WeakSet()
+class Origin(NamedTuple):
+    """The ordinary memory whose place a storage has taken."""
+
+    memory: torch.Tensor
+    owner: ref[torch.Tensor]
+    """The tensor that had it, and is live now."""
+    may_have_changed: bool
+    """Whether the loop gets to run before the memory's other users are found."""
 
 
-def drop_host_copies() -> None:
-    while _with_host_copy:
-        del _with_host_copy.pop().host_copy
+origins: WeakKeyDictionary[Storage, Origin] = WeakKeyDictionary()
+"""Those that other tensors still use, until `follow_aliases` has found them."""
 
 
 class View(NamedTuple):
@@ -129,7 +142,10 @@ class Ref(NamedTuple):
 
     def view_of(self, base: torch.Tensor) -> torch.Tensor:
         """The same views of an ordinary tensor that stands for the storage."""
+        start = base.storage_offset()
         for op, args, kwargs, which in self.views:
+            if op is aten.as_strided.default and len(args) > 2:  # its offset counts from the start of the memory
+                args = (*args[:2], args[2] + start)
             result = op(base, *args, **kwargs)
             base = result if which is None else result[which]
         return base

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import torch
 
 from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.model_tensors import LIVE_REF
 from shardir.frontend.tracing.mutation import functional_form
 from shardir.frontend.tracing.shapes import infer
 from shardir.frontend.tracing.tape import aten, named, substitute
-from shardir.interop.private import subclasses
+from shardir.interop.private import subclasses, swapping
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.runtime.distributed.simulator import Simulator
 from shardir.runtime.distributed.world import World
 from shardir.runtime.live.call import LiveCall
 from shardir.runtime.live.dispatch import execute, is_sharing_out, shards_of
+from shardir.runtime.live.loans import StorageHandle, lend
 from shardir.runtime.live.shards import Shards
-from shardir.runtime.live.storage import Ref, Storage, View
+from shardir.runtime.live.storage import Origin, Ref, Storage, View, origins
+
+_GRAD: Any = torch.Tensor.grad
+_ONE_RANK = Mesh(dp=1)
 
 
 class LiveTensor(torch.Tensor):
@@ -31,6 +38,11 @@ class LiveTensor(torch.Tensor):
     Any op on it gives the one-device value, and a write reaches the shards. A result that is split is live too, and
     one that every rank holds is an ordinary tensor. An op that needs other ranks' shards is collective.
     """
+
+    users_class: ClassVar[type[torch.Tensor] | None] = None
+    """The subclass that the tensor had before it became live, and that it still derives from."""
+    on_missing_gradient: ClassVar[Callable[[torch.Tensor], None] | None] = None
+    """Told when `.grad` is read and there is none."""
 
     __torch_function__ = internals.NO_TORCH_FUNCTION  # pyright: ignore[reportAssignmentType]
 
@@ -60,7 +72,18 @@ class LiveTensor(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         """As on one device, this tensor's old aliases keep the old value. The step takes the new one when it runs."""
-        make_live(self, ref_of(_live_beside(self, value)))
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        _point_at(self, _ref_in_place_of(self, value))
+
+    @property
+    def grad(self) -> torch.Tensor | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        gradient = _GRAD.__get__(self)
+        if gradient is None and LiveTensor.on_missing_gradient:
+            LiveTensor.on_missing_gradient(self)
+        return gradient
+
+    grad = grad.setter(_GRAD.__set__).deleter(_GRAD.__delete__)
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
@@ -71,35 +94,37 @@ class LiveTensor(torch.Tensor):
         array.flags.writeable = False
         return array
 
-    def untyped_storage(self) -> torch.UntypedStorage:
-        """Libraries compare storages to find tied weights. It holds the values only after `data_ptr`."""
-        with internals.untraced():
-            return ref_of(self).storage.host_copy.untyped_storage()
+    def untyped_storage(self) -> Any:
+        return StorageHandle(ref_of(self).storage)
+
+    def _typed_storage(self) -> Any:
+        return _lent(self)._typed_storage()
 
     def data_ptr(self) -> int:
-        """The address of a copy on the host, as safetensors needs it. The next step frees the copy."""
-        ref = ref_of(self)
-        with internals.untraced():
-            return ref.view_of(ref.storage.host_copy.copy_(ref.storage.read().whole())).data_ptr()
+        """An address of the whole value on this tensor's device, for reading and writing until the next step."""
+        return _lent(self).data_ptr()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.full_tensor().__dlpack__(*args, **kwargs)
+        return _lent(self).detach().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
         """The copy is as sharded as this tensor, and belongs to no step."""
         ref = ref_of(self)
         if (key := ("shardir", id(ref.storage))) not in memo:
             memo[key] = Storage([ref.storage.read().clone()])
-        if ref.storage.copy_for().is_replicated:
-            result = _like(self, ref.view_of(memo[key].best.first))
-        else:
-            result = _like(self, live(ref._replace(storage=memo[key])))
+        result = _like(
+            self, ref.view_of(memo[key].best.first) if memo[key].best.is_replicated else ref._replace(storage=memo[key])
+        )
         vars(result).update(copy.deepcopy(_attributes(self), memo))
+        if not isinstance(self, torch.nn.Parameter) and self.is_leaf:
+            result.grad = copy.deepcopy(self.grad, memo)
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         """It is saved as an ordinary tensor, so that the file loads without shardir."""
-        return _like(self, self.full_tensor().cpu()).__reduce_ex__(protocol)
+        ordinary = _like(self, self.full_tensor().cpu())
+        vars(ordinary).update(_attributes(self))
+        return ordinary.__reduce_ex__(protocol)
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.dim() == 0 else format(repr(self), format_spec)
@@ -116,17 +141,35 @@ def ref_of(tensor: torch.Tensor) -> Ref:
     return vars(tensor)[LIVE_REF]
 
 
-def live(ref: Ref) -> LiveTensor:
-    tensor = subclasses.wrapper(LiveTensor, ref.meta, ref.storage.world.device)
+def live(ref: Ref, cls: type[LiveTensor] = LiveTensor) -> LiveTensor:
+    tensor = subclasses.wrapper(cls, ref.meta, ref.storage.world.device)
     vars(tensor)[LIVE_REF] = ref
     return tensor
 
 
 def make_live(tensor: torch.Tensor, ref: Ref) -> None:
-    """Frees a tensor's data and makes it live. It stays the same object, for whoever else refers to it."""
+    """Makes a tensor stand for `ref`, whose value it has. It stays the same object, with all that is attached to it.
+
+    Its own memory is freed, unless other tensors use it. Those are left to `follow_aliases`.
+    """
+    if isinstance(tensor, LiveTensor) and tensor.is_leaf and not tensor.is_inference():
+        _point_at(tensor, ref)
+        if tensor.grad is not None and tensor.grad.device != tensor.device:
+            tensor.grad = tensor.grad.to(tensor.device)
+        return
     with torch.inference_mode(False):
-        subclasses.become(tensor, live(ref))
+        old = turn_into(tensor, live(ref))
+    _note_origin(ref.storage, Origin(old, weakref.ref(tensor), may_have_changed=False))
+
+
+def turn_into(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Makes `tensor` the live tensor `source`, which is used up. Returns a tensor with its old contents."""
+    source.__class__ = _live_class(type(tensor))
+    ref = vars(source).pop(LIVE_REF)
+    if isinstance(tensor, LiveTensor):
+        vars(source)[LIVE_REF] = ref_of(tensor)
     vars(tensor)[LIVE_REF] = ref
+    return swapping.become(tensor, source)
 
 
 def version_of(tensor: torch.Tensor) -> Callable[[], int]:
@@ -137,23 +180,88 @@ def version_of(tensor: torch.Tensor) -> Callable[[], int]:
     return partial(subclasses.version, tensor.detach())
 
 
-def _live_beside(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """`value` as a live tensor that can take the place of `tensor`."""
+@cache
+def _live_class(cls: type[torch.Tensor]) -> type[LiveTensor]:
+    """The class for a tensor of class `cls` that becomes live. A user's subclass keeps its methods."""
+    if issubclass(cls, LiveTensor):
+        return cls
+    if cls in (torch.Tensor, torch.nn.Parameter) or cls.__module__.startswith("shardir."):
+        return LiveTensor
+    derived = type(f"Live{cls.__name__}", (LiveTensor, cls), {"users_class": cls, "__module__": __name__})
+    subclasses.allow_foreach(derived)
+    return derived
+
+
+def _point_at(tensor: torch.Tensor, ref: Ref) -> None:
+    if ref is ref_of(tensor):  # as after `p.data *= 0.99`
+        return
+    with torch.inference_mode(tensor.is_inference()), internals.untraced():
+        swapping.assign_data(tensor, live(ref))
+    vars(tensor)[LIVE_REF] = ref
+
+
+def _ref_in_place_of(tensor: torch.Tensor, value: torch.Tensor) -> Ref:
+    """A ref with the value of `value`. An ordinary one is split as `tensor` is, and goes on sharing its memory."""
     if isinstance(value, LiveTensor):
-        return value
-    like = ref_of(tensor).storage.best
-    layout = like.layout if value.shape == like.layout.shape else Layout.replicated(like.layout.mesh, value.shape)
-    return live(Ref.to_all_of(Storage([Shards.cut_from(value.detach(), like.world, layout).clone()])))
+        return ref_of(value)
+    old = ref_of(tensor).storage
+    world, layout = old.home or (old.world, old.best.layout)
+    if subclasses.has_memory(value) and value.device != world.device:
+        return _on_another_device(value, world, layout)
+    if value.shape != layout.shape:
+        layout = Layout.replicated(layout.mesh, value.shape)
+    ref = Ref.to_all_of(Storage([Shards.cut_from(value.detach(), world, layout).clone()]))
+    if subclasses.has_memory(value):
+        _share_with(value, ref, tensor)
+    return ref
 
 
-def _like(original: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    if isinstance(original, torch.nn.Parameter):
-        return torch.nn.Parameter(value, original.requires_grad)
-    return value.detach().requires_grad_(original.requires_grad)
+def _share_with(value: torch.Tensor, ref: Ref, owner: torch.Tensor) -> None:
+    if value.is_leaf and not swapping.has_aliases(value) and not swapping.is_held_by_torch(value):
+        make_live(value, ref)  # which saves the search for aliases
+    else:
+        _note_origin(ref.storage, Origin(value.data, weakref.ref(owner), may_have_changed=True))
+
+
+def _note_origin(storage: Storage, origin: Origin) -> None:
+    if subclasses.has_memory(origin.memory) and swapping.has_aliases(origin.memory):
+        origins[storage] = origin
+
+
+def _on_another_device(value: torch.Tensor, world: World, layout: Layout) -> Ref:
+    """As after `model.cpu()`: this process holds the value by itself, until it goes back to `world`."""
+    alone = _one_rank_on(value.device)
+    storage = Storage([Shards.of(alone, Layout.replicated(_ONE_RANK, value.shape), [value.detach()])])
+    storage.home = world, layout
+    return Ref.to_all_of(storage)
+
+
+@cache
+def _one_rank_on(device: torch.device) -> World:
+    return Simulator(_ONE_RANK, device)
+
+
+def _lent(tensor: torch.Tensor) -> torch.Tensor:
+    ref = ref_of(tensor)
+    with internals.untraced():
+        return ref.view_of(ref.storage.best.first if ref.storage.home else lend(ref.storage))
+
+
+def _like(original: LiveTensor, value: torch.Tensor | Ref) -> torch.Tensor:
+    """A new leaf of the original's kind: an ordinary one from a tensor, and a live one from a ref."""
+    is_parameter = isinstance(original, torch.nn.Parameter)
+    if isinstance(value, Ref):
+        result = live(value, type(original)).requires_grad_(original.requires_grad)
+        if is_parameter:
+            internals.mark_as_parameter(result)
+        return result
+    cls = original.users_class or (torch.nn.Parameter if is_parameter else torch.Tensor)
+    return subclasses.as_instance_of(cls, value, original.requires_grad)
 
 
 def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if name != LIVE_REF}
+    """Those that the user has set."""
+    return {name: value for name, value in vars(tensor).items() if name not in (LIVE_REF, "_is_param")}
 
 
 def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -216,7 +324,7 @@ def _change_geometry(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     if schema_of(op).name == "resize_" and tuple(args[1]) == tensor.shape:
         return tensor
     if isinstance(tensor, LiveTensor) and op is aten.set_.source_Tensor:
-        view = _live_beside(tensor, args[1])
+        view = live(_ref_in_place_of(tensor, args[1]))
     elif isinstance(tensor, LiveTensor) and functional and schema_of(functional).is_view:
         view = _view(functional, args, kwargs)
     else:

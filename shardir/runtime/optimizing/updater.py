@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardir.dialects.dist.layout import Layout
-from shardir.frontend.training.optimizers import Group, fused_group, is_fusable
+from shardir.frontend.training.optimizers import Group, fused_group, parameters_of
 from shardir.interop.private.tracing import has_step_hooks
 from shardir.runtime.live import dispatch
 from shardir.runtime.live.shards import Shards
@@ -22,35 +23,47 @@ from shardir.runtime.optimizing.left_out import refuse_if_left_out
 from shardir.runtime.optimizing.parts import Parts
 from shardir.runtime.state.live_state import LiveState
 
-_updaters: WeakSet[Updater] = WeakSet()
+_updaters: WeakValueDictionary[int, Updater] = WeakValueDictionary()
+"""In the order in which they were made, which is the same on every rank."""
+_numbers = itertools.count()
 
 
 class Updater:
     """torch calls no hook after a step that raises, so whoever uses the state next calls `finish` too."""
 
     def __init__(self, live: LiveState) -> None:
-        self._live, self._bindings = live, live.bindings
+        self._live = live
+        self._bindings = live.bindings
         self._parts: Parts | None = None
         self._updated: dict[str, torch.Tensor] = {}
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._can_fuse = False
         self.steps = 0
         _register_hooks()
-        _updaters.add(self)
+        _updaters[next(_numbers)] = self
+
+    def among(self, parameters: Collection[int]) -> set[int]:
+        """Those that belong to this model. Parameters go by their `id`."""
+        return self._live.names.keys() & parameters
+
+    def count_current(self, parameters: Collection[int]) -> int:
+        """How many have their values in this model's state. Another model may share them, and have run since."""
+        return sum(self._bindings.storage(self._live.names[key]) is not None for key in self.among(parameters))
+
+    def take_in(self, optimizer: torch.optim.Optimizer) -> None:
+        """Brings the state up to date with the model and the optimizer. Collective."""
+        self.finish()
+        self.steps += 1
+        self._can_fuse = self._live.attach(optimizer) and not has_step_hooks(optimizer)
+        self._live.sync()
 
     def begin(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         """A closure computes the gradients anew, so such a step runs on the parameters as they are."""
         names = self._live.names
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if not any(isinstance(parameter, LiveTensor) and id(parameter) in names for parameter in held):
-            return
-        self.finish()
-        self.steps += 1
-        self._live.attach(optimizer)
-        self._live.sync()
-        names = self._live.names
-        self._updated = {names[id(p)]: p for p in held if id(p) in names and p.grad is not None and not has_closure}
+        held = {names[id(p)]: p for p in parameters_of([optimizer]) if id(p) in names and not has_closure}
+        self._updated = {name: p for name, p in held.items() if p.grad is not None and self._bindings.storage(name)}
         self._parts = Parts(self._bindings, self._updated)
-        if is_fusable(optimizer) and not has_step_hooks(optimizer):
+        if self._can_fuse:
             self._fuse(optimizer, self._parts)
         else:
             self._shard_state(optimizer, self._parts)
@@ -65,8 +78,10 @@ class Updater:
         """Collective."""
         if (parts := self._parts) is None:
             return
-        hidden, self._parts, self._hidden, self._updated = self._hidden, None, [], {}
-        for parameter, gradient in hidden:
+        self._parts = None
+        self._updated = {}
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
         with torch.no_grad():
             dispatch.stop_sharing_out()
@@ -74,7 +89,8 @@ class Updater:
 
     def _fuse(self, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
         """Does the update, and hides the gradients, so that the optimizer's own code finds nothing to do."""
-        world, names = self._bindings.world, self._live.names
+        world = self._bindings.world
+        names = self._live.names
         groups = [fused_group(optimizer, group, names) for group in optimizer.param_groups]
         gradients = {name: shards_in(p.grad, parts.shards[name].layout, world) for name, p in self._updated.items()}
         scaler = {"grad_scale": getattr(optimizer, "grad_scale", None), "skip": getattr(optimizer, "found_inf", None)}
@@ -112,17 +128,32 @@ class Updater:
             make_live(tensor, Ref.to_all_of(Storage([shards_in(tensor, layout, world).clone()])))
 
 
+def _updaters_for(optimizer: torch.optim.Optimizer) -> list[Updater]:
+    """As few as hold all of the optimizer's live parameters, in the same order on every rank."""
+    left = {id(parameter) for parameter in parameters_of([optimizer]) if isinstance(parameter, LiveTensor)}
+    chosen: list[Updater] = []
+    while candidates := [updater for updater in _updaters.values() if updater.among(left)]:
+        if len(candidates) > 1:
+            candidates.sort(key=lambda updater: (len(updater.among(left)), updater.count_current(left)))
+        chosen.append(candidates[-1])
+        left -= chosen[-1].among(left)
+    return chosen
+
+
 @cache
 def _register_hooks() -> None:
     def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         if not has_closure:
             refuse_if_left_out(optimizer)
-        for updater in list(_updaters):
+        updaters = _updaters_for(optimizer)
+        for updater in updaters:
+            updater.take_in(optimizer)
+        for updater in updaters:  # a shared parameter now belongs to the last that has it
             updater.begin(optimizer, has_closure)
 
     def after(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for updater in list(_updaters):
+        for updater in list(_updaters.values()):
             updater.end(optimizer)
 
     register_optimizer_step_pre_hook(before)

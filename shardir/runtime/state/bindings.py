@@ -75,10 +75,9 @@ class Bindings:
             ref = ref_of(tensor)
             value = shards_of(ref) if ref.views else ref.storage.read(ref.storage.precise_dtype)
             target.write(value, Write("copy_", ()))
-        elif isinstance(tensor, LiveTensor):
-            self.state.assign(variable, tensor.full_tensor())
         else:
-            whole = materialize([tensor])[0].detach().to(self.world.device, copy=not self.world.simulated)
+            whole = tensor.full_tensor() if isinstance(tensor, LiveTensor) else materialize([tensor])[0].detach()
+            whole = whole.to(self.world.device, copy=not self.world.simulated)
             self.state.assign(variable, self.world.broadcast(whole))
         self.note_change(variable.name)
 

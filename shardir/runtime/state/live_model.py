@@ -73,5 +73,7 @@ class LiveModel:
         storage = ref_of(value).storage if isinstance(value, LiveTensor) and not ref_of(value).views else None
         if storage and self._bindings.has(storage):  # it was assigned to another variable as well
             storage = None
+        if storage and storage.world.device != self._bindings.world.device:  # its aliases stay on their device
+            storage = None
         self._dtypes[tensor.name] = value.dtype
         make_live(value, Ref.to_all_of(self._bindings.bind(variable, storage, value.dtype)))

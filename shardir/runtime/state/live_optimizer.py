@@ -42,10 +42,18 @@ class LiveOptimizer:
 
     def changes(self, gone: Collection[str]) -> list[str]:
         """The parameters whose state the loop has replaced, loaded or cleared."""
-        changed = [name for name in self.parameters if self._has_changed(name, name in gone)]
-        for name in changed:
-            self._require_fit(name)
-        return changed
+        return [name for name in self.parameters if self._has_changed(name, name in gone)]
+
+    def misfit(self) -> ShardirError | None:
+        """The error for state that has another shape than its parameter, as after that was resized."""
+        for name, parameter in self.parameters.items():
+            for key, tensor in self._entries(name).items():
+                if tensor.shape != (shape := () if key == _COUNTER else parameter.shape):
+                    return ShardirError(
+                        f"the optimizer's {key!r} for {name!r} has the shape {list(tensor.shape)}, but should have "
+                        f"{list(shape)}; load a state that fits the model, or clear it"
+                    )
+        return None
 
     def take(self, names: Sequence[str]) -> None:
         """Makes the state follow the optimizer's entries for some parameters. Collective."""
@@ -115,14 +123,6 @@ class LiveOptimizer:
 
     def _is_torchs(self, key: str) -> bool:
         return not (self._is_sgd and key == _COUNTER)
-
-    def _require_fit(self, name: str) -> None:
-        for key, tensor in self._entries(name).items():
-            if tensor.shape != (shape := () if key == _COUNTER else self.parameters[name].shape):
-                raise ShardirError(
-                    f"the optimizer's {key!r} for {name!r} has the shape {list(tensor.shape)}, but should have "
-                    f"{list(shape)}; load a state that fits the model, or clear it"
-                )
 
 
 def role_of(slot: str) -> str:

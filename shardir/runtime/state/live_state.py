@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +13,24 @@ from shardir.frontend.tracing.model_tensors import ModelTensor, tensors_in
 from shardir.frontend.training.optimizers import is_fusable
 from shardir.interop.private.modules import TABLES, dict_versions
 from shardir.runtime.distributed.world import World
+from shardir.runtime.live.aliases import follow_aliases
+from shardir.runtime.live.loans import end_loans
 from shardir.runtime.live.shards import Shards
+from shardir.runtime.live.storage import Storage
 from shardir.runtime.live.tensor import LiveTensor
 from shardir.runtime.state.bindings import Bindings
 from shardir.runtime.state.live_model import LiveModel
 from shardir.runtime.state.live_optimizer import LiveOptimizer
 from shardir.runtime.state.sharded import Entry, ShardedState, Variable
+
+_loading_without_casts = weakref.WeakSet[torch.optim.Optimizer]()
+
+
+class _Written(NamedTuple):
+    """Those of the model's tensors that a program changes."""
+
+    storages: list[Storage]
+    parameters: list[torch.Tensor]
 
 
 class LiveState:
@@ -31,31 +43,41 @@ class LiveState:
         self.generation = 0
         """Goes up when variables leave the state, after which the programs that used them cannot run."""
         self._contents: _Contents | None = None
-        self._noted = set[frozenset[str]]()
+        self._written: dict[frozenset[str], _Written] = {}
         self._tensors = tensors_in(model)
         self.names = {id(tensor.tensor): tensor.name for tensor in self._tensors}
         """The name of each of the model's tensors, by its `id`, as of the last `sync`."""
         self.tensors = {tensor.name: tensor.tensor for tensor in self._tensors}
         self._live_model = LiveModel(self.bindings, self._tensors)
         self._optimizers: list[LiveOptimizer] = []
+        self._hooked = weakref.WeakSet[torch.optim.Optimizer]()
+        follow_aliases()
 
-    def attach(self, optimizer: torch.optim.Optimizer, *, started: bool = False) -> None:
-        """Makes the state of torch's SGD, Adam or AdamW part of this one, in place of an earlier optimizer's for the
-        same parameters. `started` says that the first program has loaded it from rank 0. Other optimizers keep theirs.
+    def attach(self, optimizer: torch.optim.Optimizer, *, started: bool = False) -> bool:
+        """Makes the state of torch's SGD, Adam or AdamW part of this one. Returns whether it is. Collective.
+
+        It takes the place of an earlier optimizer's for the same parameters, unless programs update with that one.
+        `started` says that the first program has loaded it from rank 0.
         """
+        if not started:
+            self.sync()
         if not is_fusable(optimizer) or any(own.optimizer is optimizer for own in self._optimizers):
-            return
+            return is_fusable(optimizer)
         new = LiveOptimizer(self.bindings, optimizer)
         new.find_parameters(self._tensors)
-        for earlier in [own for own in self._optimizers if own.parameters.keys() & new.parameters.keys()]:
-            earlier.leave()
-            self._optimizers.remove(earlier)
-            self.generation += earlier.is_in_programs
+        rivals = [own for own in self._optimizers if own.parameters.keys() & new.parameters.keys()]
+        if any(rival.is_in_programs for rival in rivals):
+            return False
+        if misfit := new.misfit():
+            raise misfit
+        for rival in rivals:
+            self._detach(rival)
         self._optimizers.append(new)
         self._contents = None
-        _load_without_casts(optimizer, weakref.WeakMethod(self.sync))
+        self._hook_loading(optimizer)
         if started:
             self._show_first_slots(new)
+        return True
 
     def has_stand_ins(self) -> bool:
         """Whether tensors that are no parameters take the place of some, as they do in `functional_call`."""
@@ -65,14 +87,15 @@ class LiveState:
 
     def sync(self) -> None:
         """Makes the state follow the model and the optimizers. Collective if the loop has replaced any tensor."""
+        end_loans()
+        follow_aliases()
         if self._contents and self._contents.are_unchanged() and self.bindings.are_all_ours():
             return
         tensors = self._tensors = tensors_in(self._model)
         self.names = {id(tensor.tensor): tensor.name for tensor in tensors}
         self.tensors = {tensor.name: tensor.tensor for tensor in tensors}
         changes = self._live_model.changes(tensors)
-        for optimizer in self._optimizers:
-            optimizer.find_parameters(tensors)
+        self._find_parameters()
         slots = [optimizer.changes(changes.gone) for optimizer in self._optimizers]
         if changes.gone or changes.unbound or any(slots):
             names = [*changes.gone, *(tensor.name for tensor in changes.unbound)]
@@ -83,8 +106,9 @@ class LiveState:
                 self._live_model.take(changes)
                 for optimizer, replaced in zip(self._optimizers, slots, strict=True):
                     optimizer.take(replaced)
+            follow_aliases()
         self._contents = _Contents(self._model, [own.optimizer for own in self._optimizers], tensors)
-        self._noted.clear()
+        self._written.clear()
 
     def adopt(self, entries: Sequence[Entry], made: Mapping[int, Mapping[str, torch.Tensor]]) -> None:
         """Takes in the states that a new program's @startup has `made` on each rank. They keep any values they had."""
@@ -104,13 +128,13 @@ class LiveState:
             optimizer.show(list(optimizer.shown))
 
     def note_run(self, written: frozenset[str]) -> None:
-        """The states that a run has written show which parameters it trains, and which constants it changes."""
-        if written not in self._noted:
-            entries = [self._state.entries[name] for name in written]
-            for entry in entries:
-                self.bindings.note_change(entry.name)
-            self.show_slots(entry.of for entry in entries if entry.of and entry.role != "master")
-            self._noted.add(written)
+        """Counts a program's writes, so that autograd refuses a graph that has saved the old weights."""
+        if written not in self._written:
+            self._written[written] = self._first_written(written)
+        storages, parameters = self._written[written]
+        for storage in storages:
+            storage.count_write()
+        torch.autograd.graph.increment_version(parameters)
 
     def start_slots(self, optimizer: torch.optim.Optimizer, slots: Mapping[str, Sequence[str]]) -> None:
         next(own for own in self._optimizers if own.optimizer is optimizer).start(slots)
@@ -126,6 +150,34 @@ class LiveState:
         names = set(parameters)
         for optimizer in self._optimizers:
             optimizer.show(names - optimizer.shown)
+
+    def _first_written(self, written: frozenset[str]) -> _Written:
+        """The states that a run has written show which parameters it trains, and which constants it changes."""
+        entries = [self._state.entries[name] for name in written]
+        for entry in entries:
+            self.bindings.note_change(entry.name)
+        self.show_slots(entry.of for entry in entries if entry.of and entry.role != "master")
+        tensors = [tensor for tensor in self._tensors if tensor.name in written]
+        storages = [storage for tensor in tensors if (storage := self.bindings.storage(tensor.name))]
+        return _Written(storages, [tensor.tensor for tensor in tensors if tensor.tensor.requires_grad])
+
+    def _find_parameters(self) -> None:
+        """An optimizer whose state no longer fits may be a discarded one, so it is refused only when it is used."""
+        for optimizer in list(self._optimizers):
+            optimizer.find_parameters(self._tensors)
+            if misfit := optimizer.misfit():
+                if optimizer.is_in_programs:
+                    raise misfit
+                self._detach(optimizer)
+
+    def _hook_loading(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._hooked:
+            self._hooked.add(optimizer)
+            _load_without_casts(optimizer, weakref.WeakMethod(self.sync))
+
+    def _detach(self, optimizer: LiveOptimizer) -> None:
+        optimizer.leave()
+        self._optimizers.remove(optimizer)
 
     def _reserve_masters(self, values: Mapping[str, Shards]) -> None:
         """A program that does not train a parameter, as an evaluation does not, must not round it for one that will."""
@@ -183,6 +235,10 @@ def _is_narrower(entry: Entry, value: Shards) -> bool:
 
 def _load_without_casts(optimizer: torch.optim.Optimizer, sync: weakref.WeakMethod[Any]) -> None:
     """`load_state_dict` would first copy all the state, whole, to each parameter's device and dtype."""
+    optimizer.register_load_state_dict_post_hook(lambda _: (method := sync()) and method())
+    if optimizer in _loading_without_casts:
+        return
+    _loading_without_casts.add(optimizer)
     pending: dict[Any, Any] = {}
 
     def hold_back(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -199,4 +255,3 @@ def _load_without_casts(optimizer: torch.optim.Optimizer, sync: weakref.WeakMeth
 
     optimizer.register_load_state_dict_pre_hook(hold_back)
     optimizer.register_load_state_dict_post_hook(hand_over, prepend=True)
-    optimizer.register_load_state_dict_post_hook(lambda _: (method := sync()) and method())

@@ -1,0 +1,152 @@
+"""Ordinary tensors that shared their memory with one that has become live, such as an earlier `state_dict()`.
+
+One that lies within the live tensor becomes a live view of it. One that reaches beyond it, such as the vector of
+`vector_to_parameters`, cannot: it stays usable until the live tensor is written, and is refused from then on.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from shardir.frontend.tracing.model_tensors import Extent
+from shardir.frontend.tracing.sources import error_here
+from shardir.interop.private import subclasses, swapping
+from shardir.interop.private import tracing as internals
+from shardir.interop.private.tracing import Meta
+from shardir.runtime.live.shards import Shards
+from shardir.runtime.live.storage import Origin, Ref, Storage, Write, origins
+from shardir.runtime.live.tensor import LiveTensor, live, ref_of, turn_into
+
+_overlaps: list[_Overlap] = []
+
+
+def follow_aliases() -> None:
+    """Ties the aliases of the tensors that have become live since the last call to those. It does not communicate."""
+    if _overlaps:
+        _overlaps[:] = [overlap for overlap in _overlaps if overlap.follow()]
+    if not origins:
+        return
+    shared = {storage: origin for storage, origin in origins.items() if swapping.has_aliases(origin.memory)}
+    origins.clear()
+    with internals.untraced(), torch.inference_mode(False):
+        users = _tensors_on([origin.memory for origin in shared.values()]) if shared else {}
+        for storage, origin in shared.items():
+            _tie(users[swapping.memory_id(origin.memory)], storage, origin)
+
+
+def _tensors_on(memories: Collection[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
+    """The other tensors on each one's storage. torch keeps no list of them, so the garbage collector is asked."""
+    wanted = set(map(swapping.memory_id, memories))
+    own = set(map(id, memories))
+    found: dict[int, list[torch.Tensor]] = defaultdict(list)
+    for item in gc.get_objects():
+        is_candidate = issubclass(type(item), torch.Tensor) and id(item) not in own and subclasses.has_memory(item)
+        if is_candidate and (key := swapping.memory_id(item)) in wanted:
+            found[key].append(item)
+    return found
+
+
+def _tie(tensors: Collection[torch.Tensor], storage: Storage, origin: Origin) -> None:
+    extent = Extent.of(origin.memory)
+    aliases = [tensor for tensor in tensors if subclasses.has_memory(tensor) and Extent.of(tensor).overlaps(extent)]
+    if aliases and origin.may_have_changed and not storage.version:
+        _copy_in(origin.memory, storage)
+    for alias in aliases:
+        if (view := _view_like(alias, storage, origin)) is not None:
+            _keep_exported(alias, turn_into(alias, view))
+        elif storage.version:
+            _refuse_from_now_on(alias)
+        else:
+            _overlaps.append(_Overlap(alias, storage, origin.memory))
+
+
+def _view_like(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.Tensor | None:
+    """A live view of the elements that `alias` shows, if the storage has them all."""
+    memory = origin.memory
+    if alias.dtype != memory.dtype or alias.is_conj() or alias.is_neg():
+        return None
+    if Meta.of(alias) == Meta.of(memory) and alias.is_leaf:
+        return _base_for(alias, storage, origin)
+    if not (memory.is_contiguous() and Extent.of(memory).contains(Extent.of(alias))):
+        return None
+    offset = alias.storage_offset() - memory.storage_offset()
+    with torch.enable_grad():
+        return _base_for(alias, storage, origin).as_strided(alias.shape, alias.stride(), offset)
+
+
+def _base_for(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.Tensor:
+    """All of the storage, with what the alias shares with its owner: the gradient, the version counter, or neither."""
+    owner = origin.owner()
+    if owner is None or ref_of(owner).storage is not storage or not swapping.share_version(origin.memory, alias):
+        return live(Ref.to_all_of(storage))
+    return owner.detach() if alias.is_leaf else owner
+
+
+def _refuse_from_now_on(alias: torch.Tensor) -> None:
+    with internals.untraced(), torch.inference_mode(False):
+        _keep_exported(alias, swapping.become(alias, subclasses.wrapper(Outdated, Meta.of(alias), alias.device)))
+
+
+def _keep_exported(alias: torch.Tensor, old: torch.Tensor) -> None:
+    """A NumPy array holds its memory only through the tensor that it came from, whose storage then cannot grow."""
+    if not old.untyped_storage().resizable():
+        weakref.finalize(alias, id, old.untyped_storage())
+
+
+def _copy_in(memory: torch.Tensor, storage: Storage) -> None:
+    for copy in storage.copies:
+        copy.copy_(Shards.cut_from(memory.detach(), copy.world, copy.layout))
+
+
+class _Overlap:
+    """An ordinary tensor of which a live storage has taken over a part."""
+
+    def __init__(self, alias: torch.Tensor, storage: Storage, memory: torch.Tensor) -> None:
+        self._alias = weakref.ref(alias)
+        self._storage = weakref.ref(storage)
+        self._memory = memory
+        self._version = _version_of(alias)
+        storage.on_next_write.append(weakref.WeakMethod(self._end))
+
+    def follow(self) -> bool:
+        """Passes on what has been written to the alias. Returns whether both are still in use."""
+        alias = self._alias()
+        storage = self._storage()
+        if storage is None or alias is None or isinstance(alias, Outdated | LiveTensor):
+            return False
+        if self._version != _version_of(alias):
+            self._version = _version_of(alias)
+            _copy_in(self._memory, storage)
+            if storage.on_write:
+                storage.on_write(Write("copy_", ()))
+        return True
+
+    def _end(self) -> None:
+        if (alias := self._alias()) is not None and subclasses.has_memory(alias):
+            _refuse_from_now_on(alias)
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else subclasses.version(tensor)
+
+
+class Outdated(torch.Tensor):
+    """A tensor that would show old values of a weight, and so refuses every op."""
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION  # pyright: ignore[reportAssignmentType]
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        raise error_here(
+            "this tensor shared part of its memory with a weight that has since been sharded and changed, and it "
+            "cannot follow; take it from the model again, or give the model a clone() of it"
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Outdated(size={tuple(self.shape)}, dtype={self.dtype})"
