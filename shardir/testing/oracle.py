@@ -19,7 +19,8 @@ from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.backend.lowering.schemas import find, parameters_of
 from shardir.dialects.aten import OPS
-from shardir.dialects.aten.op import AtenOp, attribute_for
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.aten.schema import attribute_for
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim, Factor

@@ -83,3 +83,44 @@ def function(line, type_=T):
 def test_bad_files(data, message):
     with pytest.raises(ShardirError, match=message):
         import_torch_mlir(data, "model.mlir", Mesh(tp=2))
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, y):
+        return self.function(x, y)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32])
+@pytest.mark.parametrize(
+    "compute",
+    [torch.fmod, torch.remainder, torch.floor_divide, torch.div, lambda x, y: (x > y).sum() + x.sign() * 0.5],
+    ids=["fmod", "remainder", "floor_divide", "div", "mixed"],
+)
+def test_decompositions_keep_their_declared_dtypes(compute, dtype):
+    x, y = torch.tensor([7, -7, 2**24 + 1, 9], dtype=dtype), torch.tensor([2, 2, 4, -5], dtype=dtype)
+    module = fx.export_and_import(Calls(compute), x, y, output_type="torch")
+    step = shardir.Step(shardir.Program(import_torch_mlir(str(module).encode(), "model.mlir", Mesh(dp=2))))
+    torch.testing.assert_close(step(x, y), compute(x, y), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("op", "source", "result", "values", "expected"),
+    [
+        ("mul.Tensor", "si8", "si32", torch.tensor([100, -100], dtype=torch.int8), torch.tensor([10_000] * 2).int()),
+        ("add.Tensor", "f32", "bf16", torch.tensor([1.5, 3.0]), torch.tensor([3.0, 6.0]).bfloat16()),
+    ],
+)
+def test_an_op_computes_in_its_declared_dtype(op, source, result, values, expected):
+    x, y = (f"!torch.vtensor<[2],{dtype}>" for dtype in (source, result))
+    alpha = (", %one", ", !torch.int") if op == "add.Tensor" else ("", "")
+    text = f"""func.func @main(%x: {x}) -> {y} {{
+      %one = torch.constant.int 1
+      %y = torch.aten.{op} %x, %x{alpha[0]} : {x}, {x}{alpha[1]} -> {y}
+      return %y : {y}
+    }}"""
+    step = shardir.Step(shardir.Program(import_torch_mlir(text.encode(), "model.mlir", Mesh(dp=2))))
+    torch.testing.assert_close(step(values), expected, rtol=0, atol=0)

@@ -13,8 +13,9 @@ from shardir.backend.lowering.randomness import emit_random_op
 from shardir.backend.lowering.schemas import KernelCall, call_of, find, parameters_of
 from shardir.dialects.aten.kernels import ACCUMULATE, TAKE_ANY_STRIDES
 from shardir.dialects.aten.op import AtenOp, CallOp
+from shardir.dialects.aten.promotion import is_integral
 from shardir.dialects.dist.origin import error_at
-from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.sizes import Symbolic, is_static
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.kernels import Overload, binding_of, schema_of
@@ -34,6 +35,9 @@ def call_kernel(e: Emitter, op: AtenOp) -> Lowered:
     if op.definition.view:
         for result in op.results:
             e.share(result, op.operands[0])
+    elif op.is_pointwise and _needs_another_default_dtype(op):
+        kernel = partial(_with_default_dtype, DTYPES[tensor_of(op.results[0]).dtype], call.overload, call.kwargs)
+        return e.opaque(kernel, *call.args)
     elif torch.Tag.pointwise in call.overload.tags and len(op.results) == 1:
         return _pointwise(e, op, name, call)
     elif name in ACCUMULATE and _is_spare(e, op, op.operands[0]) and call.args[0] is op.operands[0]:
@@ -48,6 +52,22 @@ def call_kernel(e: Emitter, op: AtenOp) -> Lowered:
     if e.env.device.type == "cpu" or op.definition.view:
         return nodes
     return [_as_typed(e, result, node) for result, node in zip(op.results, nodes, strict=True)]
+
+
+def _needs_another_default_dtype(op: AtenOp) -> bool:
+    """Integers give floats of torch's default dtype, as in a division. The program may have been made under another."""
+    result = tensor_of(op.results[0]).dtype
+    is_from_integers = is_float(result) and all(is_integral(tensor_of(operand).dtype) for operand in op.operands)
+    return is_from_integers and DTYPES[result] != torch.get_default_dtype()
+
+
+def _with_default_dtype(dtype: torch.dtype, kernel: Overload, kwargs: dict[str, Any], *args: Any) -> torch.Tensor:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        return kernel(*args, **kwargs)
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _with_wide_statistics(e: Emitter, op: AtenOp, call: KernelCall) -> KernelCall:
@@ -176,11 +196,18 @@ def _foreign(e: Emitter, op: CallOp, call: KernelCall) -> Lowered:
     nodes = _results(e, op, call.overload, e.call(call.overload, *args, **call.kwargs))
     for node, result in zip(nodes, op.results, strict=True):
         if not stays_between_kernels(result, e.module):
-            e.call(partial(_check_shape, op), node, tensor_of(result).shape)
+            e.call(partial(_check_type, op, result.index), node, tensor_of(result).shape)
     return nodes
 
 
-def _check_shape(op: CallOp, tensor: torch.Tensor | None, expected: tuple[int, ...]) -> None:
-    """Later kernels trust the shapes in the program, which no rule has checked for this op."""
-    if tensor is not None and tensor.shape != expected:
-        raise error_at(op, f"{op.arg('target')} gave the shape {list(tensor.shape)}, not {list(expected)}")
+def _check_type(op: CallOp, index: int, tensor: torch.Tensor | None, shape: tuple[int, ...]) -> None:
+    """Later kernels trust the types in the program, which the verifier cannot check for this op.
+
+    Only the first result's dtype is compared, since that of an auxiliary result may differ between devices.
+    """
+    if tensor is None:
+        return
+    if tensor.shape != shape:
+        raise error_at(op, f"{op.arg('target')} gave the shape {list(tensor.shape)}, not {list(shape)}")
+    if index == 0 and tensor.dtype != (dtype := DTYPES[tensor_of(op.results[0]).dtype]):
+        raise error_at(op, f"{op.arg('target')} gave the dtype {tensor.dtype}, not {dtype}")

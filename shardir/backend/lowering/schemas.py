@@ -5,11 +5,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from xdsl.ir import SSAValue
 
-from shardir.dialects.aten.op import AtenOp, CallOp, attribute_for
+from shardir.dialects.aten.op import AtenOp, CallOp
+from shardir.dialects.aten.promotion import complex_of, is_integral
+from shardir.dialects.aten.schema import Parameter, Schema
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
+from shardir.errors import ShardirError
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.kernels import Overload, has_kernel, schema_of
 
@@ -22,12 +24,12 @@ _CLOSED_NAMESPACES = re.compile(
 _CLOSED_OPS = re.compile(r"from_file|_reshape_alias(_copy)?|set|_?resize(_as|_output)?|_unsafe_masked_index.*")
 """ATen ops that read files or memory outside their operands."""
 
-_TENSORS = ("Tensor", "Optional[Tensor]")
-_TENSOR_LISTS = ("List[Tensor]", "List[Optional[Tensor]]")
-_PLACEMENT = ("Layout", "MemoryFormat", "Generator")
+_RETURNABLE = {"Tensor", "Optional[Tensor]", "List[Tensor]", "List[Optional[Tensor]]"}
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
+    """A parameter as the installed torch declares it."""
+
     name: str
     type: str
     keyword: bool
@@ -44,28 +46,37 @@ class KernelCall(NamedTuple):
 
 
 def call_of(op: AtenOp, device: torch.device) -> KernelCall:
-    attributes = op.args
-    if (shape_arg := op.definition.shape_arg) is not None:
-        attributes[shape_arg] = tensor_of(op.results[0]).shape
-    overloads = _overloads(op)
-    calls = [call for overload in overloads if (call := _bind(overload, op, attributes, device))]
-    if not calls:
-        raise error_at(op, f"{op.name}: the operands and attributes do not fit {schema_of(overloads[0])}")
-    return max(calls, key=lambda call: _fit(call.overload, attributes))
-
-
-def _fit(overload: Overload, attributes: dict[str, Any]) -> tuple[int, int]:
-    """The best overload takes the most attributes, and the fewest of them in the place of a tensor."""
-    taken = [parameter for parameter in parameters_of(overload) if attributes.get(parameter.name) is not None]
-    return len(taken), -sum(parameter.type in _TENSORS for parameter in taken)
+    """Returns the kernel that the op's operands and attributes fit best, with its arguments."""
+    overloads = {schema_in_ir(overload): overload for overload in _overloads(op)}
+    try:
+        binding = op.bound_to(list(overloads))
+    except ShardirError as error:
+        raise error_at(op, f"{op.name}: {error.message}") from None
+    call = KernelCall(overloads[binding.schema], [], {})
+    for declared, parameter in zip(binding.schema.parameters, parameters_of(call.overload), strict=True):
+        value = _argument(op, parameter, declared.kind, binding.arguments, device)
+        if not parameter.keyword:
+            call.args.append(value)
+        elif parameter.required or value != parameter.default:
+            call.kwargs[parameter.name] = value
+    return call
 
 
 @cache
-def parameters_of(overload: Overload) -> tuple[Parameter, ...]:
+def parameters_of(overload: Overload) -> tuple[KernelParameter, ...]:
     return tuple(
-        Parameter(a.name, str(a.real_type), a.kwarg_only, not a.has_default_value(), a.default_value)
+        KernelParameter(a.name, str(a.real_type), a.kwarg_only, not a.has_default_value(), a.default_value)
         for a in schema_of(overload).arguments
     )
+
+
+@cache
+def schema_in_ir(overload: Overload) -> Schema:
+    """Returns a kernel's schema in the form that the verifier reads."""
+    parameters = tuple(Parameter(each.name, each.type, not each.required) for each in parameters_of(overload))
+    returns = schema_of(overload).returns
+    returns_list = any(str(result.type).startswith("List") for result in returns)
+    return Schema(str(overload).removeprefix("aten."), parameters, None if returns_list else len(returns))
 
 
 @cache
@@ -97,60 +108,33 @@ def _target(op: CallOp) -> Overload:
         raise error_at(op, f"unknown op {target}; if it is a custom op, import the library that defines it first")
     schema = schema_of(overload)
     returned = {str(result.type) for result in schema.returns}
-    if schema.is_mutable or not returned or not returned <= {*_TENSORS, *_TENSOR_LISTS}:
+    if schema.is_mutable or not returned or not returned <= _RETURNABLE:
         raise error_at(op, f"a program may not call {target}: it must return tensors and change no argument")
     return overload
 
 
-def _bind(overload: Overload, op: AtenOp, attributes: dict[str, Any], device: torch.device) -> KernelCall | None:
-    operands, call = list(op.operands), KernelCall(overload, [], {})
-    for parameter in parameters_of(overload):
-        try:
-            value = _value(parameter, op, attributes, operands, device)
-        except LookupError:
-            return None
-        if not parameter.keyword:
-            call.args.append(value)
-        elif parameter.required or value != parameter.default:
-            call.kwargs[parameter.name] = value
-    return None if operands else call
-
-
-def _value(
-    parameter: Parameter, op: AtenOp, attributes: dict[str, Any], operands: list[SSAValue], device: torch.device
-) -> Any:
-    """Takes tensors from the front of `operands`. Raises a `LookupError` if the op does not fit the schema."""
-    name, kind = attribute_for(parameter.name), parameter.type.removeprefix("Optional[")
-    if parameter.type in _TENSOR_LISTS:
-        return [operands.pop(0) if present else None for present in attributes.get(name, [True] * len(operands))]
-    if parameter.type in _TENSORS and name not in attributes:
-        return operands.pop(0) if operands or parameter.type == "Tensor" else None
-    if kind.startswith("ScalarType"):
-        return _dtype(parameter, op, attributes)
-    if kind.startswith("Device"):
+def _argument(op: AtenOp, parameter: KernelParameter, kind: str, given: dict[str, Any], device: torch.device) -> Any:
+    if kind == "ScalarType":
+        return _dtype(op, parameter, given.get(parameter.name))
+    if kind == "Device":
         return device
-    if kind.startswith(_PLACEMENT) or name not in attributes:
-        if parameter.required and kind == parameter.type:
-            raise LookupError(name)
-        return None if parameter.required else parameter.default
-    value = attributes[name]
-    if value is None and kind == parameter.type:
-        raise LookupError(name)
+    value = given.get(parameter.name, None if parameter.required else parameter.default)
+    if value is None:
+        return None if kind not in ("Layout", "MemoryFormat") else parameter.default
     if kind.startswith("List["):
-        return list(value) if isinstance(value, tuple) else value if value is None else [value]
-    if isinstance(value, tuple):
-        raise LookupError(name)
+        return list(value) if isinstance(value, tuple | list) else [value]
     return value
 
 
-def _dtype(parameter: Parameter, op: AtenOp, attributes: dict[str, Any]) -> torch.dtype | None:
-    given = attributes.get(attribute_for(parameter.name))
-    if given is not None and str(given) in DTYPES:
+def _dtype(op: AtenOp, parameter: KernelParameter, given: object) -> torch.dtype | None:
+    """Returns the argument that makes the kernel give the dtype of the op's first result."""
+    if given is not None:
         return DTYPES[str(given)]
     result = tensor_of(op.results[0]).dtype
     source = tensor_of(op.operands[0]).dtype if op.operands else ""
-    # An integer sum would widen by itself. The norm of complex numbers is real, but takes their dtype.
-    is_implied = (source == result and result[0] not in "iu") or source.startswith("complex")
+    if source.startswith("complex") and op.name == "aten.linalg_vector_norm":  # real, but takes a complex dtype
+        result = complex_of(result)
+    is_implied = source == result and not is_integral(result)  # an integer sum would widen by itself
     if parameter.required or (parameter.name == "dtype" and not is_implied):
         return DTYPES[result]
     return parameter.default

@@ -30,10 +30,19 @@ from shardir.dialects.aten.labels import broadcast_to
 from shardir.dialects.aten.op import define
 from shardir.dialects.dist.types import is_float
 from shardir.dialects.rules.rule import Label, Labels, Rule, Signature
-from shardir.dialects.sizes import Size
 from shardir.errors import ShardirError
 
 _NEVER_SPLIT = ("key", "feature", "value")
+_SHARED_PARAMETERS = (
+    "attn_mask: Optional[Tensor], other_masks: List[Tensor], is_causal: bool = ..., scale: Optional[float], "
+    "dropout_p: float = ..., tril: int = ..., triu: int = ..., compare: List[str] = ..., "
+    "context_parallel: str = ..., hop: int = ..., length: int = ..., part: int = ..."
+)
+_FORWARD = f"(query: Tensor, key: Tensor, value: Tensor, {_SHARED_PARAMETERS}) -> 2"
+_BACKWARD = (
+    f"(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, {_SHARED_PARAMETERS}) -> 4"
+)
+_MERGE = "(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor, is_last: bool = ...) -> 2"
 
 
 class _Labels(NamedTuple):
@@ -45,13 +54,13 @@ class _Labels(NamedTuple):
     masks: list[Labels]
 
 
-@define("attention", may_be_random=True, native=False)
+@define("attention", may_be_random=True, own=_FORWARD)
 def attention(op: Signature) -> Rule:
     q, k, v, out, lse, masks = _labels(op, query=0, required=3)
     return op.rule(([q, k, v, *masks], [out, lse]), whole=_NEVER_SPLIT, broadcast=True, located=_located(op))
 
 
-@define("attention_backward", may_be_random=True, native=False)
+@define("attention_backward", may_be_random=True, own=_BACKWARD)
 def attention_backward(op: Signature) -> Rule:
     q, k, v, out, lse, masks = _labels(op, query=1, required=6)
     gradients = [q, k, v] if len(op.outputs) < 4 else [q, k, v, _mask_gradient(op, masks[0])]
@@ -61,7 +70,7 @@ def attention_backward(op: Signature) -> Rule:
     return op.rule(spec, reduce="sum", whole=_NEVER_SPLIT, linear=linear, broadcast=True, located=_located(op))
 
 
-@define("merge_attention", native=False)
+@define("merge_attention", own=_MERGE)
 def merge_attention(op: Signature) -> Rule:
     """`out` and `lse` over two sets of keys, from those over each. With `is_last`, they are as `attention`'s own."""
     return op.rule("...v,...,...v,...->...v,...", whole="v")
@@ -91,9 +100,6 @@ def _labels(op: Signature, query: int, required: int) -> _Labels:
 def _check_arguments(op: Signature) -> None:
     if not 0 <= op.args.get("dropout_p", 0) < 1:
         raise ShardirError("'dropout_p' must be at least 0 and less than 1")
-    for name in ("tril", "triu", "hop", "length", "part"):
-        if not isinstance(op.args.get(name, 0), Size):
-            raise ShardirError(f"{name!r} must be an integer")
     if op.args.get("context_parallel", "ring") not in ("ring", "ulysses"):
         raise ShardirError('\'context_parallel\' is "ring" or "ulysses"')
     if ("hop" in op.args) != ("length" in op.args):

@@ -22,6 +22,10 @@ from shardir.errors import ShardirError
 IDS_POSITIONS = {"aten.expert_mm": 2, "aten.expert_outer": 2, "aten.expert_select": 1, "aten.expert_sum": 1}
 """Where each expert op has `ids` among its operands."""
 
+_PRODUCT = (
+    "(x: Tensor, w: Tensor, ids: Tensor, bias: Optional[Tensor], transposed: bool = ..., sorted: bool = ...) -> 1"
+)
+
 
 def is_expert_op(op: Operation) -> bool:
     return op.name in IDS_POSITIONS
@@ -37,7 +41,7 @@ def weights_of(op: AtenOp) -> list[SSAValue]:
     return [value for value, dims in zip(op.operands, op.rule.operands, strict=True) if dims[0] == (expert,)]
 
 
-@define("expert_mm", native=False)
+@define("expert_mm", own=_PRODUCT)
 def expert_mm(op: Signature) -> Rule:
     row, has_bias = _row(op), len(op.inputs) > 3
     weight = ["expert", "out", "in"] if op.args.get("transposed") else ["expert", "in", "out"]
@@ -45,19 +49,19 @@ def expert_mm(op: Signature) -> Rule:
     return _rule(op, operands, [row, "out"], ids=2, linear=[] if has_bias else [[0], [1]], located=["in"] * has_bias)
 
 
-@define("expert_outer", native=False)
+@define("expert_outer", own="(x: Tensor, dy: Tensor, ids: Tensor, sorted: bool = ...) -> 1")
 def expert_outer(op: Signature) -> Rule:
     row = _row(op)
     return _rule(op, [[row, "in"], [row, "out"], [row]], ["expert", "in", "out"], ids=2, linear=[[0], [1]])
 
 
-@define("expert_select", native=False)
+@define("expert_select", own="(table: Tensor, ids: Tensor, sorted: bool = ...) -> 1")
 def expert_select(op: Signature) -> Rule:
     row, features = _row(op), range(1, len(op.inputs[0]))
     return _rule(op, [["expert", *features], [row]], [row, *features], ids=1, linear=[[0]])
 
 
-@define("expert_sum", native=False)
+@define("expert_sum", own="(x: Tensor, ids: Tensor, sorted: bool = ...) -> 1")
 def expert_sum(op: Signature) -> Rule:
     row, features = _row(op), range(1, len(op.inputs[0]))
     return _rule(op, [[row, *features], [row]], ["expert", *features], ids=1, linear=[[0]])

@@ -7,14 +7,28 @@ from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import Rule, Signature
 from shardir.dialects.sizes import Size, estimate
 
+RANDOM_FILLS = {
+    "rand": [],
+    "randn": [],
+    "randint": ["low: int = ...", "high: int"],
+    "bernoulli": ["p: float = ..."],
+    "uniform": ["from: float = ...", "to: float = ..."],
+    "normal": ["mean: float = ...", "std: float = ..."],
+    "trunc_normal": ["mean: float = ...", "std: float = ...", "a: float = ...", "b: float = ..."],
+}
+"""The parameters of each. All also take the `stride` of the tensor that eager PyTorch filled."""
+
 
 @define("full", shape_arg="size")
-@define("rand", "randn", "randint", "bernoulli", "uniform", "normal", "trunc_normal", random=True, native=False)
 def fill(op: Signature) -> Rule:
     return op.rule(([], [dims_of(op.outputs[0])]), fresh=True)
 
 
-@define("constant", native=False)
+for _name, _parameters in RANDOM_FILLS.items():
+    define(_name, random=True, own=f"({', '.join([*_parameters, 'stride: List[int] = ...'])}) -> 1")(fill)
+
+
+@define("constant", own="(value: dense) -> 1")
 def constant(op: Signature) -> Rule:
     return op.rule(([], [[None] * len(op.outputs[0])]))
 

@@ -43,7 +43,7 @@ def read_own_rows(shard: Shard) -> Values | None:
     return without(shard, read, foreign, dims_after(shard))
 
 
-@define("index.Tensor,Tensor_hacked_twin")
+@define("index.Tensor")
 def index(op: Signature) -> Rule:
     if (found := Advanced.of(op, op.inputs[1:])) is None:
         return op.replicated()

@@ -1,7 +1,5 @@
 """How torch's kernels use memory. The back end relies on it, and the cost model predicts from it."""
 
-from shardir.dialects.aten.op import AtenOp
-
 TAKE_ANY_STRIDES = frozenset(
     {"mm", "bmm", "addmm", "cat", "stack", "sum", "mean", "amax", "amin", "embedding", "index", "index_select"}
     | {"gather", "where", "slice_backward", "constant_pad_nd", "convolution", "convolution_backward"}
@@ -10,8 +8,3 @@ TAKE_ANY_STRIDES = frozenset(
 
 ACCUMULATE = frozenset({"addmm", "scatter_add", "index_add"})
 """Out of place, these begin by copying their first operand."""
-
-
-def is_pointwise(op: AtenOp) -> bool:
-    """Such an op can write its result over an operand."""
-    return op.definition.rule.__module__.endswith(".pointwise")

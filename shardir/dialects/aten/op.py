@@ -10,9 +10,11 @@ from xdsl.ir import SSAValue
 from xdsl.irdl import traits_def
 from xdsl.traits import Pure
 
-from shardir.dialects.annotations import ANNOTATIONS, REPLICATED, SITE
+from shardir.dialects.annotations import REPLICATED, SITE
+from shardir.dialects.aten.result_dtypes import check_dtypes
+from shardir.dialects.aten.schema import COMPILER_ATTRIBUTES, Binding, Schema, bind, torch_schemas
 from shardir.dialects.base import Op
-from shardir.dialects.dist.origin import ORIGIN
+from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.rules.rule import Rule, Signature
 from shardir.dialects.traits import Random, RandomIfMarked
@@ -20,13 +22,6 @@ from shardir.errors import ShardirError
 
 RuleFunction = Callable[[Signature], Rule]
 Values = SSAValue | Sequence[SSAValue]
-
-_COMPILER_ATTRIBUTES = frozenset({ORIGIN, *ANNOTATIONS, "target", "rule", "random"})
-
-
-def attribute_for(parameter: str) -> str:
-    """The name of a schema's parameter in the IR. One that the compiler uses itself takes an underscore."""
-    return f"{parameter}_" if parameter.rstrip("_") in _COMPILER_ATTRIBUTES else parameter
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,10 @@ class Definition:
 
     There are none if no ATen op has this signature, and then the back end has a lowering for it.
     """
+    own_schema: Schema | None = None
+    """The schema of an op without overloads, which is the compiler's own."""
+    hints: tuple[str, ...] = ()
+    """Flags that only the rule reads. They are no arguments of the kernel."""
     shape_arg: str | None = None
     """The argument that holds the first result's shape. The IR leaves it out, since the type says it."""
     view: bool = False
@@ -57,7 +56,7 @@ class AtenOp(RuledOp, Op):
     schema's names. An optional tensor that is absent is the attribute `none`. A list of tensors is an
     attribute with one boolean an entry, false for None; without it the list takes all remaining operands.
     The result type stands for `dtype`. A result that `output_mask` turns off is left out.
-    With `replicated = true` every rank computes the global result.
+    With `replicated = true` every rank computes the global result. Attributes with a dot in their name are users' own.
     """
 
     traits = traits_def(Pure())
@@ -78,8 +77,35 @@ class AtenOp(RuledOp, Op):
         """
         return self.definition.random or SITE.is_on(self)
 
+    @property
+    def is_pointwise(self) -> bool:
+        return self.definition.rule.__module__.endswith(".pointwise")
+
     def make_rule(self, signature: Signature) -> Rule:
         return signature.replicated() if signature.args.get(REPLICATED.name) else self.definition.rule(signature)
+
+    def bound_to(self, schemas: Sequence[Schema]) -> Binding:
+        """Returns the op as a call of the one of `schemas` that it fits best, or raises a `ShardirError`."""
+        skipped = (*COMPILER_ATTRIBUTES, *self.definition.hints)
+        arguments = {name: value for name, value in self.args.items() if name not in skipped and "." not in name}
+        if (shape_arg := self.definition.shape_arg) is not None:
+            if shape_arg in arguments:
+                raise ShardirError(f"the result's type stands for {shape_arg!r}; leave the attribute out")
+            arguments[shape_arg] = tensor_of(self.results[0]).shape
+        return bind(schemas, self.operands, arguments, len(self.results))
+
+    def check(self) -> None:
+        if not self.results or not all(map(is_tensor, (*self.operands, *self.results))):
+            raise ShardirError("expected a result, and that all operands and results are tensors")
+        if schemas := self._schemas():
+            check_dtypes(self.bound_to(schemas), [tensor_of(x).dtype for x in self.results], self.is_pointwise)
+        super().check()
+
+    def _schemas(self) -> list[Schema]:
+        if self.definition.own_schema is not None:
+            return [self.definition.own_schema]
+        name = self.name.removeprefix("aten.")
+        return [torch_schemas()[f"{name}.{overload}"] for overload in self.definition.overloads]
 
 
 def _declared_rule(op: Signature) -> Rule:
@@ -107,6 +133,9 @@ class CallOp(AtenOp):
     def is_random(self) -> bool:
         return bool(self.arg("random"))
 
+    def _schemas(self) -> list[Schema]:
+        return []  # only torch knows the target's, so the back end checks against it
+
 
 OPS: dict[str, type[AtenOp]] = {"call": CallOp}
 """Every op, by its name without the dialect's."""
@@ -118,19 +147,22 @@ def define(
     view: bool = False,
     random: bool = False,
     may_be_random: bool = False,
-    native: bool = True,
+    own: str | None = None,
+    hints: tuple[str, ...] = (),
 ) -> Callable[[RuleFunction], RuleFunction]:
     """Gives a rule to ops. A name is `mm` for the default overload, or `add.Tensor,Scalar` for others.
 
-    An op that `may_be_random` is random when it has a `site`. An op that is not `native` is the compiler's own.
+    An op that `may_be_random` is random when it has a `site`. An op of the compiler's `own` is given its schema, as in
+    `(self: Tensor, dim: int = ...) -> 1`.
     """
 
     def register(rule: RuleFunction) -> RuleFunction:
         for entry in names:
             name, _, overloads = entry.partition(".")
             assert name not in OPS, f"aten.{name} has two rules"
-            listed = tuple((overloads or "default").split(",")) if native else ()
-            definition = Definition(rule, listed, shape_arg, view, random)
+            listed = () if own else tuple((overloads or "default").split(","))
+            own_schema = Schema.parse(name + own) if own else None
+            definition = Definition(rule, listed, own_schema, hints, shape_arg, view, random)
             traits = traits_def(Random() if random else RandomIfMarked() if may_be_random else Pure())
             fields = {"name": f"aten.{name}", "definition": definition, "traits": traits}
             OPS[name] = type(f"aten.{name}", (AtenOp,), fields)

@@ -48,7 +48,7 @@ define(*NONLINEAR.split())(pointwise)
 
 
 @define(*LINEAR_IN_FIRST.split())
-@define("to", native=False)
+@define("to", own="(self: Tensor) -> 1")
 def linear_in_first(op: Signature) -> Rule:
     return pointwise(op, [[0]])
 

@@ -20,7 +20,7 @@ def sum_(op: Signature) -> Rule:
 
 
 @define("nansum", "count_nonzero.dim_IntList,default")
-@define("square_sum", native=False)
+@define("square_sum", own="(self: Tensor, dim: Optional[List[int]], keepdim: bool = ...) -> 1")
 def sum_of_terms(op: Signature) -> Rule:
     return reduction(op, "sum")
 

@@ -21,7 +21,7 @@ def scatter(op: Signature) -> Rule:
     return op.rule((labels, labels[:1]), whole=["row"], linear=linear)
 
 
-@define("scatter_add")
+@define("scatter_add", hints=("onto_zeros",))
 def scatter_add(op: Signature) -> Rule:
     labels = _scattered(op)
     if labels is None or op.inputs[1] != op.inputs[2]:
@@ -29,7 +29,7 @@ def scatter_add(op: Signature) -> Rule:
     return _adding(op, labels, ["row"])
 
 
-@define("index_add")
+@define("index_add", hints=("onto_zeros",))
 def index_add(op: Signature) -> Rule:
     labels = _by_rows(op)
     return op.replicated() if labels is None else _adding(op, labels, ["row"])
@@ -50,7 +50,7 @@ def add_to_own_rows(shard: Shard) -> Values | None:
     return shard.run(target, found, without(shard, updates, foreign, dims_after(shard)))
 
 
-@define("index_put.default,hacked_twin")
+@define("index_put", hints=("onto_zeros",))
 def index_put(op: Signature) -> Rule:
     found = Advanced.of(op, op.inputs[1:-1])
     if found is None or len(op.inputs[-1]) > len(found.picked):

@@ -11,7 +11,8 @@ import torch
 from xdsl.ir import Block, SSAValue
 
 from shardir.dialects.aten import OPS
-from shardir.dialects.aten.op import AtenOp, attribute_for
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.aten.schema import attribute_for
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
 from shardir.dialects.sizes import Symbolic, estimate

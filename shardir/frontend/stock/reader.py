@@ -36,6 +36,7 @@ from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.importer.shape_functions import inferred
 from shardir.frontend.importer.torch_dialect import Reader, mlir
 from shardir.frontend.importer.torch_numbers import NUMBER_TYPES, DataNumber, as_tensor, with_data_numbers
+from shardir.frontend.stock.declared_dtypes import call_as_declared
 from shardir.frontend.stock.file import OWN_FILE, File, source_position
 from shardir.frontend.stock.symbols import MisfitError, Sizes
 from shardir.frontend.tracing.tape import flat
@@ -75,6 +76,10 @@ class FileReader(Reader):
             return super().call(op, args, outs)
         if any(isinstance(item, DataNumber) for item in flat(list(args.values()))):
             return self._call_on_data(op, args, outs)
+        return call_as_declared(self.b, op, args, outs, self._call_with_sizes)
+
+    def _call_with_sizes(self, op: OpOverload, args: Args, outs: list[Tensor | None]) -> Sequence[SSAValue | None]:
+        """Fills in the sizes that the file leaves open."""
         if not has_symbols(args) and not any(out and OPEN in out.shape for out in outs):
             return self.b.call(op, args, outs)
         if str(op) == "aten.slice.Tensor" and outs[0] and outs[0].shape[args["dim"]] == OPEN:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation, SSAValue
 
-from shardir.dialects.aten.kernels import ACCUMULATE, TAKE_ANY_STRIDES, is_pointwise
+from shardir.dialects.aten.kernels import ACCUMULATE, TAKE_ANY_STRIDES
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist import dims as algebra
@@ -28,7 +28,7 @@ def of_aten(heap: Heap, op: AtenOp) -> list[Storage]:
         return [heap[op.operands[0]]]
     if name == "to" and is_stored(first):
         return [lasting(first)]
-    if name == "to" or (is_pointwise(op) and len(op.results) == 1):
+    if name == "to" or (op.is_pointwise and len(op.results) == 1):
         return [_spare(heap, op, op.operands) or heap.new(first, _order_like(heap, op))]
     if name in ACCUMULATE:
         return [_spare(heap, op, op.operands[:1]) or heap.new(first, is_copy=True)]
