@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from shardir.backend.kernels.attention import tiled
+from shardir.interop.private.attention import takes_causal_with_mask
 
 LONGEST, HEAD_SIZE = 64, 8
 
@@ -27,6 +28,13 @@ def summed(m):
     future = torch.full((m.length, m.length), -math.inf).triu(1)
     padding = additive(m.present, -math.inf)[:, None, None].expand(-1, m.heads, -1, -1).flatten(0, 1)
     return (future + padding).unflatten(0, (-1, m.heads))
+
+
+def causal_with_bias(m):
+    bias = (m.k - m.q)[None, None] / 4
+    if takes_causal_with_mask():
+        return {"attn_mask": bias, "is_causal": True}
+    return {"attn_mask": bias.masked_fill(m.k > m.q, -math.inf)}
 
 
 # Each gives the keywords of attention. `q` and `k` are positions, and `present` and `ids` are by row and position.
@@ -49,7 +57,7 @@ MASKS = STRUCTURED | {
     "prefix": lambda m: {"attn_mask": (m.k <= m.q) | (m.k < 3)},
     "causal and any other": lambda m: {"attn_mask": (m.k <= m.q) & ((m.k + m.q) % 3 != 1)},
     "learned bias": lambda m: {"attn_mask": m.bias[:, : m.length, : m.length]},
-    "causal and a bias": lambda m: {"attn_mask": (m.k - m.q)[None, None] / 4, "is_causal": True},
+    "causal and a bias": causal_with_bias,
     "padding by finfo.min": lambda m: {"attn_mask": additive((m.k <= m.q) & m.present[:, None, None], -3e38)},
     "window and dropout": lambda m: {"attn_mask": ones(m).tril().triu(-5), "dropout_p": 0.3},
     "causal and dropout": lambda m: {"is_causal": True, "dropout_p": 0.3},

@@ -1,5 +1,6 @@
 """Attention stays one op, forward and backward, whatever its arguments, and its dropout is drawn alike in both."""
 
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -94,6 +95,19 @@ def test_bad_arguments_get_torchs_error_and_the_function_is_left_as_it_was():
         shardir.export(model, rows(), Mesh(dp=2))
     q = torch.randn(1, 1, 4, 8, requires_grad=True)
     assert "FlashAttention" in sdpa(q, q, q).grad_fn.name()
+
+
+def test_a_mask_with_is_causal_is_taken_or_refused_as_this_torch_does():
+    def model():
+        return Attend(lambda q, k, v, bias: sdpa(q, k, v, bias[None].detach(), is_causal=True))
+
+    try:
+        model()(rows())
+    except RuntimeError as error:
+        with pytest.raises(shardir.ShardirError, match=re.escape(str(error))):
+            shardir.export(model(), rows(), Mesh(dp=2))
+    else:
+        assert_fused(assert_parity(model, rows, Mesh(dp=2), steps=1).program)
 
 
 def assert_masks_agree(step):

@@ -78,7 +78,9 @@ class RankProgram:
             if self.cases:
                 raise ShardirError(f"the program was localized for other sizes than {values}; run the global one")
             local = local.clone()
-        case = RankGraphs(local, self._rank, self._env, self._table, self.watcher, "inductor" in self._backend)
+        is_compiled = "inductor" in self._backend
+        is_recorded = "cudagraphs" in self._backend and cudagraphs.own_obstacle(local) is None
+        case = RankGraphs(local, self._rank, self._env, self._table, self.watcher, is_compiled, is_recorded)
         if self._replay is not None:
             case.wrap_step(self._replay)
         self.cases.append(case)

@@ -8,6 +8,7 @@ import torch
 
 from shardir.backend.random_streams import RandomStreams
 from shardir.dialects.dist.layout import Layout
+from shardir.interop.private.sdpa_backends import Backends
 
 
 @dataclass
@@ -24,5 +25,7 @@ class Env:
     rng: RandomStreams = field(default_factory=RandomStreams)
     changing: Collection[str] = ()
     """The constants that the loop has changed, from which nothing may be computed ahead of time."""
+    sdpa_backends: Backends = ()
+    """The CUDA kernels that torch allowed attention when the running step began."""
     has_written: bool = False
     """A graph sets this just before it first writes a state, which shows whether a failed step has done harm."""

@@ -26,6 +26,7 @@ from shardir.dialects.module import STARTUP, functions_of
 from shardir.errors import ShardirError
 from shardir.interop.private.kernels import without_autograd
 from shardir.interop.private.profiler import is_profiling
+from shardir.interop.private.sdpa_backends import allowed_backends
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 
@@ -52,9 +53,17 @@ class RankGraphs:
     """The step's graph, that of its constants, and those that debugging needs. It takes over `local`."""
 
     def __init__(
-        self, local: ModuleOp, rank: int, env: Env, table: SymbolTable, watcher: Watcher, is_compiled: bool
+        self,
+        local: ModuleOp,
+        rank: int,
+        env: Env,
+        table: SymbolTable,
+        watcher: Watcher,
+        is_compiled: bool,
+        is_recorded: bool,
     ) -> None:
         self.local, self._rank, self._env, self._table, self._watcher = local, rank, env, table, watcher
+        self._is_recorded = is_recorded
         self._kept: list[torch.Tensor] = []
         self._dispatch = nullcontext if is_compiled else without_autograd  # tracing needs the usual keys
         entry = entry_of(local)
@@ -77,6 +86,7 @@ class RankGraphs:
 
     def step(self, *arguments: torch.Tensor | float) -> Any:
         """The results, or for a program that yields, a `Paused`."""
+        self._env.sdpa_backends = allowed_backends(self._env.device)
         if not self._kept:
             self._kept += self._run(self._constants)
         self._env.rng.microbatch = 0
@@ -89,11 +99,13 @@ class RankGraphs:
 
     def _pause(self, frame: Generator[Any, Any, list[Any]]) -> Paused:
         step, symbols = self._env.rng.step, self._table.values
+        sdpa_backends = self._env.sdpa_backends
 
         def resume(seeds: dict[int, torch.Tensor]) -> list[Any]:
             """Other calls may have run meanwhile, and a recomputed random op must draw what it did."""
             now, self._env.rng.step = self._env.rng.step, step
             self._table.start_step(symbols)
+            self._env.sdpa_backends = sdpa_backends
             try:
                 with self._running():
                     frame.send(seeds)
@@ -120,6 +132,7 @@ class RankGraphs:
 
     def _emit(self, block: Block, compiler: GraphCompiler | None = None) -> tuple[_Code, fx.Graph]:
         e = Emitter(self.local, block, self._rank, self._env, self._table, compiler)
+        e.is_recorded = self._is_recorded
         states = emit_entry(e)
         return _Code(finish(e).forward, states), e.graph
 

@@ -17,6 +17,7 @@ from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.module import body_ops, states_of
 from shardir.dialects.settings import options_of
 from shardir.interop.autocast import without_autocast
+from shardir.interop.transfers import input_on
 from shardir.runtime.anomalies import detecting_anomalies
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
@@ -148,9 +149,7 @@ class Executable:
 
         def step(rank: int) -> Any:
             inputs = [
-                float(leaves[index])
-                if layout is None
-                else shard(index, layout, rank).detach().to(world.device).contiguous()
+                float(leaves[index]) if layout is None else input_on(world.device, shard(index, layout, rank).detach())
                 for index, layout in enumerate(layouts)
             ]
             return self.programs[rank].step(*inputs, *scalars, symbols=binding.symbols)

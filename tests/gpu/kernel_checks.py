@@ -1,22 +1,26 @@
 """Checks of kernels that run on any device. They need only torch and xdsl."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch.testing import assert_close
 
 from shardir.backend.random_streams import RandomStreams
 from shardir.interop.dtypes import DTYPES
+from tests.emulation import is_emulated
 from tests.test_backend import rank_of
 
 DROPOUTS = [
     # dtype, heads, groups, length, causal, with a learned bias
-    ("bf16", 4, 2, 64, True, False),  # cuDNN on an H100
-    ("f16", 4, 2, 40, True, False),  # flash
-    ("bf16", 2, 2, 33, False, True),  # memory-efficient
+    ("bf16", 4, 2, 64, True, False),
+    ("f16", 4, 2, 36, True, False),
+    ("bf16", 2, 2, 32, False, True),
     ("f32", 4, 1, 33, True, False),
-    ("f64", 2, 1, 33, False, True),  # blockwise
+    ("f64", 2, 1, 33, False, True),
 ]
+DROPOUT_KERNELS = ["cudnn", "flash", "efficient", "efficient", None]
+"""What each of them runs on an H100."""
 DROPOUT_P = 0.25
 
 
@@ -70,3 +74,29 @@ def _assert_follows_the_formula(case, inputs, results, kept):
     assert abs(kept[..., ~hidden].float().mean() - (1 - DROPOUT_P)) < 0.03
     for ours, theirs in zip(results, expected, strict=True):
         assert_close(ours.double(), theirs, rtol=0, atol=20 * torch.finfo(DTYPES[name]).eps * theirs.abs().max().item())
+
+
+def counting_launches():
+    """The emulator's counter of attention kernels. A card has none, and gives None."""
+    if not is_emulated():
+        return nullcontext()
+    from tests.emulated_gpu.attention import counting_launches
+
+    return counting_launches()
+
+
+def assert_ran(launches, *kernels):
+    """Just these kernels ran, each of them forward and backward."""
+    if launches is not None:
+        assert set(launches) == {kernel + way for kernel in kernels for way in ("", " backward")}, launches
+
+
+def assert_trains_as_eager(step, eager, batch, error=0.06):
+    """One step in bf16, which has 8 bits, changes each weight as fp32 does, to within `error` of the change's norm."""
+    before = {name: x.to("cpu", copy=True) for name, x in step.full_state_dict().items()}
+    eager.model.load_state_dict(before)
+    assert_close(step(batch).float().cpu(), eager(batch), rtol=error, atol=0)
+    expected = eager.full_state_dict()
+    for name, after in step.full_state_dict().items():
+        found = (after.cpu() - expected[name]).norm() / ((expected[name] - before[name]).norm() + 1e-6)
+        assert found <= error, f"{name} is off by {found:.1%} of its change"

@@ -7,21 +7,23 @@ from torch import nn
 
 from shardir import Mesh
 from shardir.backend.comm.packing import FlatBuffer
-from tests.gpu.kernel_checks import DROPOUTS, check_dropout
+from tests.gpu.kernel_checks import DROPOUT_KERNELS, DROPOUTS, check_dropout, counting_launches
 from tests.masks import Masked, masked_batch, small_tiles
 from tests.parity import assert_parity, parallel_step
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @on_each_device
 @pytest.mark.parametrize("case", DROPOUTS, ids=str)
 def test_attention_with_dropout(case, device):
-    check_dropout(case, device)
+    with counting_launches() as launches:
+        check_dropout(case, device)
+    if launches is not None and device == "cuda":
+        assert {name.split()[0] for name in launches} == {DROPOUT_KERNELS[DROPOUTS.index(case)]} - {None}
 
 
-@on_each_device
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])])
 @pytest.mark.parametrize("case", DROPOUTS[:3], ids=str)
 def test_attention_with_dropout_in_a_cuda_graph(case, device, caplog):
     check_dropout(case, device, backend="cudagraphs")

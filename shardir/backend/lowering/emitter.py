@@ -88,6 +88,14 @@ class Emitter:
         self.callees: dict[object, Any] = {}
         self.seeds: fx.Node | None = None
         """What the caller resumes a program with that has yielded."""
+        self.is_recorded = False
+        """True if a CUDA graph may record the code, which then must not depend on any tensor's values."""
+        self.host_nodes: dict[SSAValue, fx.Node] = {}
+        """The values that the host has as well: see `host_values.py`."""
+        self.host_arguments: list[int] | None = None
+        """In a function that another calls, the arguments that it also takes on the host, after its own."""
+        self.shared: dict[object, fx.Node] = {}
+        """Nodes that a lowering makes for one op and uses again for later ones, by a key of its own."""
         self.op: Operation | None = None
         self._readers: Counter[Buffer] | None = None
         self._has_written = False

@@ -12,6 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from shardir.backend.lowering.emitter import Buffer, Emitter, Lowered, Memory, lowering
 from shardir.backend.lowering.graphs import graph_module
+from shardir.backend.lowering.host_values import on_host
 from shardir.backend.lowering.state import declare_states, finish_stores
 from shardir.backend.lowering.symbols import symbols_used_by
 from shardir.dialects.annotations import MICROBATCH, SITE
@@ -98,6 +99,9 @@ class Callee:
     module: fx.GraphModule
     arguments: list[Buffer]
     results: list[Memory]
+    host_arguments: list[int]
+    host_results: list[int]
+    """The arguments that it also takes on the host, and the results that it also gives there, after the others."""
 
 
 @lowering(CallOp)
@@ -112,8 +116,12 @@ def _call(e: Emitter, op: CallOp) -> Lowered:
     if MICROBATCH.is_on(op):
         e.call(partial(setattr, e.env.rng, "microbatch", MICROBATCH.get(op)))
     # The callee empties the list, so that each argument is freed at its last use there.
-    results = e.call(callee.module.forward, e.call(list, list(op.operands)))
-    return e.unpack(results, len(op.results))
+    host_arguments = [on_host(e, op.operands[index]) for index in callee.host_arguments]
+    returned = e.call(callee.module.forward, e.call(list, list(op.operands)), *host_arguments)
+    nodes = e.unpack(returned, len(op.results) + len(callee.host_results))
+    for index, node in zip(callee.host_results, nodes[len(op.results) :], strict=True):
+        e.host_nodes[op.results[index]] = node
+    return nodes[: len(op.results)]
 
 
 def _callee(e: Emitter, op: CallOp, donated: tuple[bool, ...]) -> Callee:
@@ -122,6 +130,7 @@ def _callee(e: Emitter, op: CallOp, donated: tuple[bool, ...]) -> Callee:
         e.callees[name, donated] = None
         inner = Emitter(e.module, functions_of(e.module)[name].body.block, e.rank, e.env, e.symbols, e.compiler)
         inner.callees = e.callees
+        inner.is_recorded = e.is_recorded
         e.callees[name, donated] = _emit_callee(inner, donated)
     if (callee := e.callees[name, donated]) is None:
         raise error_at(op, f"@{name} calls itself")
@@ -134,9 +143,11 @@ def _emit_callee(e: Emitter, donated: tuple[bool, ...]) -> Callee:
         e.memory[argument] = Memory((buffer,))
         e.bind(argument, e.method("pop", box))
     _refuse_state(e.block.ops)
+    host_arguments = e.host_arguments = []
     results = _emit_body(e)
-    e.graph.output([e[value] for value in results])
-    return Callee(finish(e), buffers, [e.memory[value] for value in results])
+    host_results = {index: e.host_nodes[value] for index, value in enumerate(results) if value in e.host_nodes}
+    e.graph.output([*(e[value] for value in results), *host_results.values()])
+    return Callee(finish(e), buffers, [e.memory[value] for value in results], host_arguments, list(host_results))
 
 
 def _refuse_state(ops: Iterable[Operation]) -> None:

@@ -19,6 +19,8 @@ class KeptOp(Op):
 
     name = "backend.kept"
     kept: list[Tensor]
+    source: SSAValue
+    """That value, in the block of constants."""
 
 
 @lowering(KeptOp)
@@ -37,6 +39,7 @@ def hoist_constants(module: ModuleOp, kept: list[Tensor], changing: Iterable[str
             if value.first_use is not None and op.parent is not None:
                 reader = KeptOp.build([], [value.type], index=len(results))
                 reader.kept = kept
+                reader.source = copies[value]
                 set_origin(reader, origin_of(op))
                 op.parent.insert_op_before(reader, op.parent.first_op or op)  # in the middle it would split a segment
                 value.replace_all_uses_with(reader.results[0])

@@ -37,7 +37,7 @@ def obstacle(module: ModuleOp, env: Env) -> str | None:
     """Why the step cannot be recorded, if that is known in advance. NCCL needs all ranks to record, or none."""
     if env.device.type != "cuda":
         return "the device is not a GPU"
-    reason = _own_obstacle(module)
+    reason = own_obstacle(module)
     return None if on_all_ranks(env, reason is None) else reason or "another rank cannot record its step"
 
 
@@ -45,7 +45,8 @@ def on_all_ranks(env: Env, condition: bool) -> bool:
     return condition if env.comm is None else env.comm.holds_everywhere(condition)
 
 
-def _own_obstacle(module: ModuleOp) -> str | None:
+def own_obstacle(module: ModuleOp) -> str | None:
+    """Returns why one rank's program cannot be recorded, or None if it can."""
     for op in (op for function in steps_of(module) for op in function.body.block.ops):
         if isinstance(op, SendOp | RecvOp):
             return "messages between stages outlast a step's calls"

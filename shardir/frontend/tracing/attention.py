@@ -14,7 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardir.frontend.tracing.recorder import Traced
 from shardir.frontend.tracing.tape import aten
-from shardir.interop.private.attention import is_transforming, overriding_sdpa, picks_math, stock_sdpa
+from shardir.interop.private.attention import (
+    is_transforming,
+    overriding_sdpa,
+    picks_math,
+    stock_sdpa,
+    takes_causal_with_mask,
+)
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value"
 _OPTIONS = "Tensor? attn_mask, Tensor? dropout_mask, float dropout_p, bool is_causal, float scale"
@@ -79,7 +85,9 @@ def _scores_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
 def _mask_fits(mask: Tensor | None, query: Tensor, scores: tuple[int, ...], is_causal: bool) -> bool:
     if mask is None:
         return True
-    if mask.dtype not in (torch.bool, torch.float32, query.dtype) or (is_causal and mask.requires_grad):
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        return False
+    if is_causal and (mask.requires_grad or not takes_causal_with_mask()):
         return False
     return _broadcast(mask.shape, scores) == scores
 

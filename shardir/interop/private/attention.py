@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.library import _scoped_library
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import _disable_current_modes
 
 _SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
 
 
 @contextmanager
 def overriding_sdpa(kernel: Callable[..., torch.Tensor]) -> Generator[None]:
-    """Sends every call on CPU tensors to `kernel`, however the model imported the function.
+    """Sends every call to `kernel`, however the model imported the function.
 
     Torch picks a backend above autograd, so a dispatch mode would see only what it has picked.
     """
     with _scoped_library("aten", "IMPL") as library:
         library.impl(_SDPA, kernel, "AutogradCPU")
+        library.impl(_SDPA, kernel, "AutogradCUDA")
         yield
 
 
@@ -34,6 +37,18 @@ def picks_math(*args: Any, **kwargs: Any) -> bool:
     if not torch.backends.cuda.math_sdp_enabled():
         return False
     return choose._op_dk(torch.DispatchKey.CPU, *args, **kwargs) == SDPBackend.MATH.value
+
+
+@cache
+def takes_causal_with_mask() -> bool:
+    """Whether this torch lets a fused kernel have a mask as well as `is_causal`. From 2.14 on it refuses that."""
+    with _disable_current_modes(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        x = torch.zeros(1, 1, 1, 1, dtype=torch.float32, device="cpu")
+        try:
+            stock_sdpa(x, x, x, x, is_causal=True)
+        except RuntimeError:
+            return False
+    return True
 
 
 def is_transforming() -> bool:

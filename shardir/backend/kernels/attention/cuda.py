@@ -13,6 +13,7 @@ from shardir.backend.kernels.attention.kernel import (
     additive,
     aten,
     repeat_heads,
+    sees_nothing,
     sum_repeats,
     with_dense_rows,
 )
@@ -21,6 +22,10 @@ from shardir.backend.random_streams import as_default_generator
 Philox = tuple[Tensor, Tensor]
 """The seed and the offset from which a kernel drew its dropout mask."""
 
+ALIGNMENT = 8
+"""All three kernels need a head's size, and its start in memory, to be a multiple of this."""
+_CUDNN_HIDDEN = -65504.0
+"""What torch hides a score with for cuDNN, some versions of which make NaN of a block of minus infinities."""
 _PROBE_LENGTH = 64
 """The shortest sequence that all three kernels take."""
 
@@ -59,59 +64,75 @@ class CudaKernel(Kernel):
 
 
 class Flash(CudaKernel):
+    """It takes grouped heads, and no mask."""
+
     def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
-        results = aten._scaled_dot_product_flash_attention.default(*_aligned(x.q, x.k, x.v), **self.options)
-        return results[0], results[1], results[6:8]
+        results = aten._scaled_dot_product_flash_attention.default(*aligned(x.q, x.k, x.v), **self.options)
+        return unpadded(results[0], x.v), results[1], results[6:8]
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         seed, offset = self.philox(x, x.q.new_empty(2, dtype=torch.uint64))
-        tensors = *_aligned(grad, x.q, x.k, x.v, out), lse.contiguous()
-        return aten._scaled_dot_product_flash_attention_backward.default(
+        tensors = *aligned(grad, x.q, x.k, x.v, out), lse.contiguous()
+        gradients = aten._scaled_dot_product_flash_attention_backward.default(
             *tensors, **_lengths(x), philox_seed=seed, philox_offset=offset, **self.options
         )
+        return tuple(map(unpadded, gradients, (x.q, x.k, x.v)))
 
 
 class Cudnn(CudaKernel):
+    """It takes grouped heads, and a mask that needs no gradient."""
+
     def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
         kernel = aten._scaled_dot_product_cudnn_attention.default
-        results = kernel(*_aligned(x.q, x.k, x.v), attn_bias=None, compute_log_sumexp=True, **self.options)
-        return results[0], results[1].reshape(x.q.shape[:3]), results[6:8]
+        results = kernel(*aligned(x.q, x.k, x.v), _cudnn_bias(x), compute_log_sumexp=True, **self.options)
+        out = results[0]
+        lse = results[1].reshape(x.q.shape[:3])
+        if x.attn_mask is not None:  # with an `lse` of 0, the backward gives such a row no weights either
+            blind = sees_nothing(additive(x.attn_mask, x.q.dtype), x.q.shape[2], self.settings.is_causal)
+            out.masked_fill_(blind, 0)
+            lse.masked_fill_(blind[..., 0], 0)
+        return out, lse, results[6:8]
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
-        grad, q, k, v, out = _aligned(grad, x.q, x.k, x.v, out)
+        grad, q, k, v, out = aligned(grad, x.q, x.k, x.v, out)
         if grad.stride() != out.stride():  # torch caches the plan without the gradient's strides
             grad = torch.empty_like(out).copy_(grad)
         philox = self.philox(x, q.new_empty((), dtype=torch.int64))
         return aten._scaled_dot_product_cudnn_attention_backward.default(
-            grad, q, k, v, out, lse.contiguous().unsqueeze(-1), *philox, attn_bias=None, **_lengths(x), **self.options
+            grad, q, k, v, out, lse.contiguous().unsqueeze(-1), *philox, _cudnn_bias(x), **_lengths(x), **self.options
         )
 
 
 class Efficient(CudaKernel):
-    """The one that takes a mask. It knows no groups of heads, and needs head sizes and the mask's rows padded."""
+    """It takes fp32, and any mask. It knows no groups of heads, and needs the mask's rows padded."""
 
     def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
         kernel = aten._scaled_dot_product_efficient_attention.default
         tensors = *_per_query_head(x, x.q, x.k, x.v), _padded_mask(x)
         out, lse, seed, offset = kernel(*tensors, compute_log_sumexp=True, **self.options)
-        out, lse = out.narrow(-1, 0, x.v.shape[-1]), lse.narrow(-1, 0, x.q.shape[2])
-        return _by_position(out), lse.contiguous(), (seed, offset)
+        return _by_position(unpadded(out, x.v)), lse.narrow(-1, 0, x.q.shape[2]).contiguous(), (seed, offset)
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         kernel = aten._scaled_dot_product_efficient_attention_backward.default
         tensors = *_per_query_head(x, grad, x.q, x.k, x.v), _padded_mask(x)
-        saved = _by_position(_padded(out, 8)), _padded(lse, 32).contiguous()
+        saved = _by_position(_padded(out, ALIGNMENT)), _padded(lse, 32).contiguous()
         philox = self.philox(x, x.q.new_empty((), dtype=torch.int64))
         wanted = [True, True, True, self.settings.mask_needs_gradient]
         *padded, dmask = kernel(*tensors, *saved, *philox, grad_input_mask=wanted, **self.options)
-        gradients = [sum_repeats(g.narrow(-1, 0, t.shape[-1]), t) for g, t in zip(padded, (x.q, x.k, x.v), strict=True)]
+        gradients = [sum_repeats(unpadded(g, t), t) for g, t in zip(padded, (x.q, x.k, x.v), strict=True)]
         if x.attn_mask is not None and self.settings.mask_needs_gradient:
             gradients.append(dmask.sum_to_size(x.attn_mask.shape).to(x.attn_mask.dtype).contiguous())
         return tuple(gradients)
 
 
-def _aligned(*tensors: Tensor) -> list[Tensor]:
-    return [with_dense_rows(x, alignment=8) for x in tensors]
+def aligned(*tensors: Tensor) -> list[Tensor]:
+    """Returns the tensors as the kernels can read them, with zeros after heads of an odd size."""
+    return [with_dense_rows(_padded(x, ALIGNMENT), ALIGNMENT) for x in tensors]
+
+
+def unpadded(x: Tensor, like: Tensor) -> Tensor:
+    """Returns a kernel's result without the zeros that `aligned` has added to `like`."""
+    return x if x.shape[-1] == like.shape[-1] else x.narrow(-1, 0, like.shape[-1])
 
 
 def _lengths(x: Operands) -> dict[str, Any]:
@@ -129,7 +150,16 @@ def _by_position(x: Tensor) -> Tensor:
 
 
 def _per_query_head(x: Operands, *tensors: Tensor) -> list[Tensor]:
-    return _aligned(*(_padded(repeat_heads(tensor, x.q.shape[1]), 8) for tensor in tensors))
+    return aligned(*(repeat_heads(tensor, x.q.shape[1]) for tensor in tensors))
+
+
+def _cudnn_bias(x: Operands) -> Tensor | None:
+    if x.attn_mask is None:
+        return None
+    bias = additive(x.attn_mask, x.q.dtype)
+    if x.attn_mask.dtype == torch.bool:
+        bias.clamp_(min=_CUDNN_HIDDEN)
+    return bias.expand(*bias.shape[:3], x.k.shape[2]).contiguous()  # torch broadcasts the rows and the queries
 
 
 def _padded_mask(x: Operands) -> Tensor | None:

@@ -7,13 +7,15 @@ and each row's log-sum-exp, so without dropout a forward and its backward need n
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardir.dialects.aten.attention_masks import Comparison
+from shardir.interop.private.sdpa_backends import Backends
 
 aten: Any = torch.ops.aten
 
@@ -22,8 +24,8 @@ aten: Any = torch.ops.aten
 class Settings:
     """All that one op fixes before it runs."""
 
-    is_causal: bool
-    scale: float
+    is_causal: bool = False
+    scale: float = 1.0
     dropout_p: float = 0.0
     generator: Callable[..., torch.Generator] | None = None
     """Gives the freshly seeded generator of the dropout, or with `tile=` that of one tile.
@@ -31,8 +33,16 @@ class Settings:
     None if there is no dropout, or its mask is an operand.
     """
     mask_needs_gradient: bool = False
+    mask_may_be_trained: bool = False
+    """Rules out cuDNN, which has no gradient for a mask. A forward and its backward agree on it under dropout."""
     is_part: bool = False
     """The softmax runs over more keys than these, and the backward's `out` and `lse` are over all of them."""
+    backends: Backends = ()
+    """The CUDA kernels that may run. Plain matmuls always may."""
+
+    def of_tile(self, index: int) -> "Settings":
+        """Returns the settings for one of an op's several launches, which draws from a generator of its own."""
+        return replace(self, generator=partial(self.generator, tile=index)) if self.generator else self
 
 
 class Operands(NamedTuple):
@@ -55,6 +65,27 @@ class Kernel(ABC):
     @abstractmethod
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         """The gradients of the query, the key and the value, and that of the mask if it needs one."""
+
+
+def merge_(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
+    """Adds the result over more keys to `out` and `lse`."""
+    share = torch.sigmoid(other_lse - lse).masked_fill_(other_lse.isneginf(), 0)
+    out.lerp_(other_out.to(out.dtype), share.unsqueeze(-1).to(out.dtype))
+    lse.copy_(torch.logaddexp(lse, other_lse))
+
+
+def as_last(lse: Tensor) -> Tensor:
+    """The backward kernels subtract `lse` from scores of minus infinity, so a row without keys needs a finite one."""
+    return lse.masked_fill(lse.isneginf(), 0)
+
+
+def sees_nothing(mask: Tensor, queries: int, is_causal: bool) -> Tensor:
+    """Returns for each query whether the mask hides all its keys. Kernels do not agree on what such a row gets."""
+    seen = (mask if mask.dtype == torch.bool else ~mask.isneginf()).view(torch.uint8)
+    if not is_causal:
+        return seen.amax(-1, keepdim=True) == 0
+    found, first = seen.max(-1, keepdim=True)
+    return (found == 0) | (first > torch.arange(queries, device=mask.device).unsqueeze(-1))
 
 
 def with_dense_rows(x: Tensor, alignment: int = 1) -> Tensor:

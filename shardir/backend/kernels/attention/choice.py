@@ -1,0 +1,108 @@
+"""The fused kernel for a device, dtype and shape. On CUDA it is the one that eager PyTorch would run."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from shardir.backend.kernels.attention.blockwise import Blockwise
+from shardir.backend.kernels.attention.cpu import CpuFlash
+from shardir.backend.kernels.attention.cuda import ALIGNMENT, Cudnn, Efficient, Flash
+from shardir.backend.kernels.attention.kernel import Kernel, Operands, Settings
+from shardir.interop.private.sdpa_backends import Backends, first_that_fits
+
+_CUDA_KERNELS: dict[SDPBackend, type[Kernel]] = {
+    SDPBackend.CUDNN_ATTENTION: Cudnn,
+    SDPBackend.FLASH_ATTENTION: Flash,
+    SDPBackend.EFFICIENT_ATTENTION: Efficient,
+    SDPBackend.MATH: Blockwise,
+}
+_MAX_DROPOUT_BATCH = 65535
+"""The memory-efficient kernel cuts a larger batch into several launches, and then refuses dropout."""
+_MAX_REMEMBERED = 4096
+
+
+class _Problem(NamedTuple):
+    """All that torch's choice depends on. Strides are left out, since each kernel mends those that it cannot take."""
+
+    device: torch.device
+    dtype: torch.dtype
+    shapes: tuple[tuple[int, ...], ...]
+    """Of the query, the key and the value."""
+    is_masked: bool
+    is_mask_trained: bool
+    dropout_p: float
+    is_causal: bool
+
+
+def choose(x: Operands, settings: Settings) -> Kernel:
+    """Returns the kernel for these operands.
+
+    A forward and its backward get the same one, which dropout needs, since each kernel draws in its own way.
+    """
+    if not _is_fusable(x, settings):
+        return Blockwise(settings)
+    if x.q.is_cuda:
+        return _CUDA_KERNELS[_backend_for(_problem(x, settings), settings.backends)](settings)
+    return CpuFlash(settings) if _suits_cpu_flash(x, settings) else Blockwise(settings)
+
+
+def prefers_flash(x: Operands, settings: Settings) -> bool:
+    """Whether flash may run these operands without their masks, and no kernel but cuDNN comes before it."""
+    if not x.q.is_cuda or not _is_fusable(x, settings):
+        return False
+    problem = _problem(x._replace(attn_mask=None), replace(settings, is_causal=False))
+    others = tuple(backend for backend in settings.backends if backend != SDPBackend.CUDNN_ATTENTION)
+    return _backend_for(problem, others) == SDPBackend.FLASH_ATTENTION
+
+
+def _is_fusable(x: Operands, settings: Settings) -> bool:
+    is_empty = 0 in x.q.shape + x.k.shape + x.v.shape
+    reads_dropout_mask = settings.dropout_p and settings.generator is None
+    return not is_empty and not reads_dropout_mask and x.q.shape[0] == x.k.shape[0] == x.v.shape[0]
+
+
+def _suits_cpu_flash(x: Operands, settings: Settings) -> bool:
+    values_match = x.q.shape[-1] == x.v.shape[-1] and x.k.shape[1] == x.v.shape[1]
+    return x.q.is_cpu and values_match and not settings.dropout_p and not settings.mask_needs_gradient
+
+
+def _problem(x: Operands, settings: Settings) -> _Problem:
+    return _Problem(
+        device=x.q.device,
+        dtype=x.q.dtype,
+        shapes=(x.q.shape, x.k.shape, x.v.shape),
+        is_masked=x.attn_mask is not None,
+        is_mask_trained=settings.mask_may_be_trained,
+        dropout_p=settings.dropout_p,
+        is_causal=settings.is_causal,
+    )
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _backend_for(problem: _Problem, backends: Backends) -> SDPBackend:
+    if problem.dropout_p and problem.shapes[0][0] > _MAX_DROPOUT_BATCH:
+        return SDPBackend.MATH
+    chosen = _ask_torch(problem, backends)
+    if chosen != SDPBackend.MATH:
+        return chosen
+    # `Efficient` repeats grouped heads and pads their size, where eager PyTorch would keep a matrix of scores.
+    heads = problem.shapes[0][1]
+    shapes = tuple((batch, heads, length, size + -size % ALIGNMENT) for batch, _, length, size in problem.shapes)
+    last_resorts = tuple(each for each in backends if each in (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH))
+    return _ask_torch(problem._replace(shapes=shapes), last_resorts)
+
+
+def _ask_torch(problem: _Problem, backends: Backends) -> SDPBackend:
+    """Torch reads only metadata, so the operands are stand-ins of one row. They count as trained, for the backward."""
+
+    def stand_in(shape: tuple[int, ...], is_trained: bool) -> torch.Tensor:
+        tensor = torch.empty_strided(shape, (0, 0, 0, 1), dtype=problem.dtype, device=problem.device)
+        return tensor.requires_grad_(is_trained)
+
+    q, k, v = (stand_in(shape, is_trained=True) for shape in problem.shapes)
+    mask = stand_in((*q.shape[:3], k.shape[2]), problem.is_mask_trained) if problem.is_masked else None
+    with torch.enable_grad():
+        return first_that_fits(backends, q, k, v, mask, problem.dropout_p, problem.is_causal)
