@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from shardir.backend.comm.interface import Comm, CommGroup
 from shardir.backend.comm.transfers import Pending
+from shardir.backend.kernels.experts import note_counts
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.mesh import Mesh
+from shardir.interop.transfers import sent_to
 
 
 @dataclass
@@ -89,24 +90,33 @@ class Router:
         next(own for own in reversed(held) if own).append(self.count)
         self.bins = [len(own) for own in held]
         self.index = self.group.ranks.index(comm.rank)
-        self.bin_of = _inverse(torch.tensor([expert for own in held for expert in own])).to(device)
+        self.bin_of = sent_to(device, _inverse(torch.tensor([expert for own in held for expert in own])))
+        self.edges = torch.arange(self.count + 2, device=device)
         self.arriving = torch.arange(self.bins[self.index], device=device).repeat(len(held))
         """The expert of each count that this rank receives."""
 
     def __call__(self, ids: Tensor) -> list[Route | Tensor]:
         bins = self.bin_of.index_select(0, ids.clamp(max=self.count))
-        counts, own = torch.bincount(bins, minlength=self.count + 1), self.bins[self.index]
-        coming = counts.new_empty(len(self.bins), own)
-        wait = self.group.all_to_all(coming.view(-1), counts, [own] * len(self.bins), self.bins)
-        self.comm.sent += (len(counts) - own) * counts.element_size()
-        order = bins.argsort(stable=True)
-        wait()
-        each = counts.tolist()
-        sent = [sum(each[start:end]) for start, end in pairwise(accumulate(self.bins, initial=0))]
-        received = coming.sum(1).tolist()
-        arrived = self.arriving.repeat_interleave(coming.view(-1), output_size=sum(received)) if own else self.arriving
+        sorted_bins, order = bins.sort(stable=True)
+        # `bincount` would wait for the GPU, to learn the greatest bin.
+        counts = torch.searchsorted(sorted_bins, self.edges).diff()
+        coming = self._exchange(counts)
+        going, by_source = torch.cat([counts, coming]).cpu().split([len(counts), len(coming)])  # the layer's one wait
+        by_source = by_source.view(len(self.bins), self.bins[self.index])
+        sent = [sum(part.tolist()) for part in going.split(self.bins)]
+        received = by_source.sum(1).tolist()
+        arrived = self.arriving.repeat_interleave(coming, output_size=sum(received)) if len(coming) else self.arriving
         own_ids, regroup = arrived.sort(stable=True)
+        note_counts(own_ids, by_source.sum(0).tolist())
         return [Route(order, Link(self.comm, self.group, sent, received, regroup)), own_ids]
+
+    def _exchange(self, counts: Tensor) -> Tensor:
+        """Returns how many rows each rank has for each of this rank's bins, by rank and then by bin."""
+        own = self.bins[self.index]
+        coming = counts.new_empty(len(self.bins) * own)
+        self.comm.sent += (len(counts) - own) * counts.element_size()
+        self.group.all_to_all(coming, counts, [own] * len(self.bins), self.bins)()
+        return coming
 
 
 def _inverse(order: Tensor) -> Tensor:

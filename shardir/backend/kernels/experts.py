@@ -1,16 +1,30 @@
 """The expert ops on one rank. The rows are sorted by `ids`, so each expert's lie together, and any may have none."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
+from torch.utils.weak import WeakTensorKeyDictionary
 
 _ALIGNMENT = 8
 """`grouped_mm` needs rows of a multiple of 16 bytes."""
+_GROUPED_CARDS = (9, 10)
+"""The major versions of the cards that have its kernel. On others, each call reads the counts and loops."""
+_MAX_GROUPS = 1023
+
+_known_counts = WeakTensorKeyDictionary()
+"""For the `ids` of each route, the rows of each expert, so that all of a layer's ops wait for the GPU once at most."""
+
+
+def note_counts(ids: Tensor, counts: list[int]) -> None:
+    """Says how often 0, 1, 2 and so on occur in `ids`, which must not change afterwards."""
+    _known_counts[ids] = counts
 
 
 def multiply(rows: Tensor, weights: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
     experts = len(weights)
-    if has_grouped_kernel(rows, weights):
+    if has_grouped_kernel(experts, rows, weights):
         out = grouped_mm(rows.contiguous(), weights, offs=_ends(ids, experts))
         if bias is not None:
             out += bias[ids.clamp(max=experts - 1)]
@@ -27,7 +41,7 @@ def multiply(rows: Tensor, weights: Tensor, ids: Tensor, bias: Tensor | None = N
 
 
 def outer(experts: int, left: Tensor, right: Tensor, ids: Tensor) -> Tensor:
-    if has_grouped_kernel(left, right):
+    if has_grouped_kernel(experts, left, right):
         return grouped_mm(left.contiguous().t(), right.contiguous(), offs=_ends(ids, experts))
     out, counts = left.new_empty(experts, left.shape[1], right.shape[1]), _counts(ids, experts)
     for columns, rows, part in zip(left.t().split(counts, 1), right.split_with_sizes(counts), out, strict=False):
@@ -40,9 +54,11 @@ def total(experts: int, rows: Tensor, ids: Tensor) -> Tensor:
     return torch.stack([own.sum(0) for own in rows.split_with_sizes(_counts(ids, experts))[:experts]])
 
 
-def has_grouped_kernel(rows: Tensor, other: Tensor) -> bool:
+def has_grouped_kernel(experts: int, rows: Tensor, other: Tensor) -> bool:
     """With torch's kernel, one launch serves all experts, and the host need not know their counts."""
     if not rows.is_cuda or rows.dtype != torch.bfloat16 or not rows.numel():
+        return False
+    if experts > _MAX_GROUPS or torch.cuda.get_device_capability(rows.device)[0] not in _GROUPED_CARDS:
         return False
     sizes = (*rows.shape[1:], *other.shape[1:], rows.storage_offset(), other.storage_offset())
     is_dense = other.is_contiguous() or other.mT.is_contiguous()
@@ -55,5 +71,8 @@ def _ends(ids: Tensor, experts: int) -> Tensor:
 
 def _counts(ids: Tensor, experts: int) -> list[int]:
     """The rows of each expert, and then those that have none."""
-    counts = torch.bincount(ids, minlength=experts).tolist()
-    return [*counts[:experts], sum(counts[experts:])]
+    counts = _known_counts.get(ids, [])[:experts]
+    if len(counts) < experts:
+        counts = [stop - start for start, stop in pairwise([0, *_ends(ids, experts).tolist()])]
+        note_counts(ids, counts)
+    return [*counts, len(ids) - sum(counts)]

@@ -22,6 +22,7 @@ from shardir.dialects.module import mesh_of
 
 @lowering(RouteOp)
 def _route(e: Emitter, op: RouteOp) -> Lowered:
+    e.borrow(op.results[1])  # nothing may overwrite the sorted ids, since their counts are remembered
     if not op.axes:
         return e.call(sort_locally, op.ids)
     return e.call(Router(mesh_of(e.module), op.axes, op.expert_dim, e.env.comm, e.env.device), op.ids)
