@@ -200,10 +200,7 @@ def wrapper_tensor(cls: type[T], meta: Meta, device: torch.device, sharing: torc
 
 def forbid_raw_access(tensor: torch.Tensor) -> None:
     """Makes C++ code that asks for a wrapper tensor's address raise, where it would get a null pointer."""
-    if hasattr(_C, "_set_storage_data_ptr_access_error_msg"):  # only in CUDA's builds; it covers const pointers too
-        _C._set_storage_data_ptr_access_error_msg(own_storage(tensor)._cdata, _NO_ADDRESS[0])
-    else:
-        _C._set_throw_on_mutable_data_ptr(tensor)
+    _C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def is_raw_access(error: Exception) -> bool:
