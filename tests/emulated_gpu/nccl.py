@@ -1,5 +1,8 @@
 """Groups that are asked for as "nccl" are gloo's, and their collectives run on the host's view of the memory."""
 
+import threading
+from contextlib import suppress
+from datetime import timedelta
 from types import SimpleNamespace
 
 import torch
@@ -25,6 +28,9 @@ COLLECTIVES = (
 _make_group = c10d._new_process_group_helper
 _backend_config = dist.get_backend_config
 _nccl_groups = set()
+_UNUSED_TAG = 99
+_WATCHDOG_SECONDS = 10
+_aborted = threading.Event()
 
 
 def _is_nccl(group):
@@ -53,9 +59,27 @@ def _on_host(function):
             return host(tensor)
 
         args, kwargs = tree_map_only(torch.Tensor, checked, (args, kwargs))
-        return function(*args, **kwargs)
+        work = function(*args, **kwargs)
+        return _Kernel(work) if work is not None and _is_nccl(group) else work
 
     return collective
+
+
+class _Kernel:
+    """A collective as NCCL runs it. If a peer is lost, it spins until this rank aborts, and then ends with no error."""
+
+    def __init__(self, work):
+        self._work = work
+
+    def __getattr__(self, name):
+        return getattr(self._work, name)
+
+    def wait(self, *timeout):
+        try:
+            return self._work.wait(*timeout)
+        except RuntimeError:
+            if not _aborted.wait(_WATCHDOG_SECONDS):
+                raise
 
 
 def _work(wait, async_op):
@@ -91,7 +115,16 @@ def _barrier(group=None, async_op=False, **_):
     return work if async_op else work.wait()
 
 
+def _abort(group):
+    """Ends this rank's collectives. gloo has no abort, but closes all its connections when a receive times out."""
+    _aborted.set()
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
 def install():
+    dist.ProcessGroup.abort = _abort
     c10d._new_process_group_helper = _new_group
     dist.get_backend_config = lambda group=None: "cuda:nccl" if _is_nccl(group) else _backend_config(group)
     dist.is_nccl_available = lambda: True

@@ -26,10 +26,10 @@ from shardir.interop.private.autograd import is_in_torch_func
 from shardir.interop.private.tracing import is_recording
 from shardir.options import Options
 from shardir.runtime.call_details import batch_details
-from shardir.runtime.distributed.agreement import warn_if_batches_differ
 from shardir.runtime.executable import Cutter
 from shardir.runtime.local_batch import LocalBatch
 from shardir.runtime.padding import Padding
+from shardir.runtime.same_batch import expect_same_batch
 
 MAX_TRACES_WITH_OBJECTS = 12
 """Of one set of argument names. A KV cache that needs more has a size or a number that cannot be symbolic."""
@@ -67,7 +67,6 @@ class DistributedForward:
         self._op_by_op = OpByOp(self._forward, sharded, self._local)
         self._traces: dict[bool, TraceCache] = {}
         self._compiles: Counter[tuple[int | str, ...]] = Counter()
-        self._is_first_batch = not sharded.world.simulated and not local
         self._can_pause = self._mesh.size_for(AxisRole.PIPELINE) == 1 and options.microbatches in (None, 1)
         self._seeded: tuple[int, ...] | None = None
         self._may_accumulate = self._mesh.size_for(AxisRole.DATA) > 1 and (options.zero or 0) < 2
@@ -81,16 +80,23 @@ class DistributedForward:
         if is_in_torch_func():
             raise ShardirError("a distributed model cannot run inside a torch.func transform; use torch.autograd.grad")
         arguments: Arguments = {**dict(enumerate(args)), **kwargs}
+
+        def same_batch() -> dict[str, object]:
+            expect_same_batch(self.sharded.world, self._mesh, arguments, self._local)
+            return {}
+
         if self.sharded.live.has_stand_ins():  # which are not the model's to keep, and may have a graph of their own
-            with self.sharded.world.in_step("forward with other parameters"):
+            with self.sharded.world.in_step("forward with other parameters", same_batch):
                 return self._op_by_op.call(self._rows(arguments).whole() if self._local else arguments)
         self.sharded.sync()
         attempt = functools.cache(functools.partial(self._attempt, arguments))
 
         def details() -> dict[str, object]:
+            same_batch()
             return self.sharded.live.bindings.log.details() | ({} if self._local else _details(attempt()))
 
-        with self.sharded.world.in_step("forward", details, numbered=True):
+        with self.sharded.world.in_step("forward", details, numbered=True) as call:
+            call.awaits_update = torch.is_grad_enabled()
             self.sharded.live.bindings.log.clear()
             if not self._local:
                 found = attempt()
@@ -141,10 +147,6 @@ class DistributedForward:
 
     def _run(self, attempt: Attempt, arguments: Arguments, rows: LocalBatch | None) -> Any:
         selections, traces, batch = {attempt.request: attempt.selection}, attempt.traces, attempt.batch
-        if self._is_first_batch:
-            self._is_first_batch = False
-            plain = [leaf for leaf in attempt.selection.leaves if type(leaf) is torch.Tensor]
-            warn_if_batches_differ(self.sharded.world.all_gather_object, plain)
         self._compiles[tuple(batch)] += bool(attempt.objects) and not traces.is_compiled(attempt.selection.guard.digest)
 
         def prepare(request: CallRequest) -> tuple[Prepared, Cutter | None]:

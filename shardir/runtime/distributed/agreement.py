@@ -1,18 +1,15 @@
 """Keeping processes in step: they all carry on, or they all raise the same error."""
 
 import hashlib
-import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
-import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
 
 from shardir.dialects.dist.origin import ORIGIN
-from shardir.errors import ShardirError, ShardirWarning
+from shardir.errors import ShardirError
 from shardir.runtime.distributed.groups import PeerError
 from shardir.runtime.distributed.status import reason_of
 
@@ -45,15 +42,6 @@ def together(exchange: Exchange, work: Callable[[], T], share: Callable[[T], Any
 def gather(exchange: Exchange, work: Callable[[], T]) -> list[T]:
     """Every process's result of `work`."""
     return together(exchange, work, lambda result: result)[1]
-
-
-def warn_if_batches_differ(exchange: Exchange, leaves: Sequence[Any]) -> None:
-    """Warns if ranks pass different global batches, as with a loader that already splits the data."""
-    tensors = (leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor))
-    sums = exchange([float(tensor.real.double().nan_to_num(0, 0, 0).sum()) for tensor in tensors])
-    if not all(math.isclose(a, b, rel_tol=1e-6) for other in sums for a, b in zip(sums[0], other, strict=False)):
-        message = "the ranks pass different batches, but step(batch) takes the same global batch on every rank"
-        warnings.warn(f"{message}; to pass each rank its own rows, add local=True", ShardirWarning, stacklevel=4)
 
 
 def fingerprint(module: ModuleOp) -> str:
