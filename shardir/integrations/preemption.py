@@ -17,23 +17,22 @@ class Preemption(TrainerCallback):
     """Takes the place of transformers' callback and its handler, and only notes the signal."""
 
     def __init__(self, trainer: Any) -> None:
-        self.is_requested = False
         self._stock: Any = trainer.pop_callback(JITCheckpointCallback) if trainer.args.enable_jit_checkpoint else None
         if self._stock is not None:
+            self._manager = required(self._stock, "jit_manager")
             signal.signal(signal.SIGTERM, self._note)
             trainer.add_callback(self)
 
-    def take_request(self) -> bool:
-        """Returns whether this process has got the signal since the last call."""
-        # transformers' own handler had any signal that came before this one was installed.
-        manager = self._stock and required(self._stock, "jit_manager")
-        if not self.is_requested and not (manager and required(manager, "is_checkpoint_requested")):
-            return False
-        self.is_requested = manager.is_checkpoint_requested = False
-        return True
+    def is_requested(self) -> bool:
+        """Returns whether this process has got the signal, if only before this object took over."""
+        return self._stock is not None and required(self._manager, "is_checkpoint_requested")
+
+    def clear(self) -> None:
+        if self._stock is not None:
+            self._manager.is_checkpoint_requested = False
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._stock.on_train_end(*args, **kwargs)  # which puts the first handler back
 
     def _note(self, *_: object) -> None:
-        self.is_requested = True
+        self._manager.is_checkpoint_requested = True

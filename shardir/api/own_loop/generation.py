@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from shardir.api.own_loop.generators import rank_0s_generators
-from shardir.interop import trees
+from shardir.api.own_loop.outputs import gathered
 from shardir.runtime.distributed.world import World
-from shardir.runtime.live.tensor import LiveTensor
 
 Forward = Callable[..., Any]
 
@@ -23,7 +22,7 @@ class Generate:
     def __init__(self, module: Any, world: World | None, forward: Callable[[], Forward | None] | None = None) -> None:
         """By default it is called through its own `forward`, which is distributed, as that of a copy will be."""
         self._module, self._world, self._forward = module, world, forward
-        self._each_token = _WholeOutputs(module)
+        self._each_token = _WholeOutputs(module, world)
         functools.update_wrapper(self, type(module).generate.__get__(module), updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +64,13 @@ class _WholeOutputs:
     One of these serves all of a module's calls to `generate`, so that the guards find the module unchanged.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, world: World | None) -> None:
+        self._world = world
         self.forward: Forward | None = None
         functools.update_wrapper(self, type(module).forward.__get__(module), updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        assert self.forward
+        assert self.forward and self._world
         outputs = self.forward(*args, **kwargs)
-        return trees.map_tensors(outputs, lambda _, x: x.full_tensor() if isinstance(x, LiveTensor) else x)
+        with self._world.unchecked():  # the call has just compared its trace, and so its outputs
+            return gathered(outputs)

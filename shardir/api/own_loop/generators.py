@@ -15,23 +15,27 @@ from shardir.runtime.distributed.world import World
 
 @contextmanager
 def rank_0s_generators(world: World, keep: bool) -> Generator[None]:
-    """The generators of Python, NumPy and torch are rank 0's in the block. Collective.
-
-    With `keep`, they stay so afterwards. That suits ranks which all run the same loop on the same data.
-    """
-    if world.simulated:
-        yield
-        return
-    own = _states(world.device)
-    digests = world.all_gather_object(hashlib.blake2b(pickle.dumps(own)).digest())
-    differs = digests[0] != digests[world.ranks[0]]
+    """The generators of Python, NumPy and torch are rank 0's in the block, and with `keep` after it. Collective."""
+    digests = world.all_gather_object(digest_of_generators(world))
+    own = None if keep or digests[0] == digests[world.ranks[0]] else _states(world.device)
     if len(set(digests)) > 1:
-        _restore(world.all_gather_object(own if 0 in world.ranks else None)[0], world.device)
+        take_rank_0s_generators(world)
     try:
         yield
     finally:
-        if differs and not keep:
+        if own:
             _restore(own, world.device)
+
+
+def take_rank_0s_generators(world: World) -> None:
+    """Gives this rank the generators of rank 0 for good, as suits ranks that run one loop on one batch. Collective."""
+    if not world.simulated:
+        _restore(world.all_gather_object(_states(world.device) if 0 in world.ranks else None)[0], world.device)
+
+
+def digest_of_generators(world: World) -> bytes:
+    """Returns bytes that are equal on ranks whose generators are in the same state."""
+    return b"" if world.simulated else hashlib.blake2b(pickle.dumps(_states(world.device))).digest()
 
 
 def _states(device: torch.device) -> list[Any]:

@@ -16,6 +16,7 @@ import torch
 from shardir.api.own_loop.containers import Containers
 from shardir.api.own_loop.inner_gradients import guarded
 from shardir.api.own_loop.objects import update
+from shardir.api.own_loop.outputs import as_output
 from shardir.api.own_loop.read_state import ReadState
 from shardir.api.sharded_model import Prepared, ShardedModel
 from shardir.errors import ShardirError
@@ -75,7 +76,8 @@ class Invocation:
         self._before = self._prepared.executable.before_run() if any(self._call.differentiable) else None
         guess = [self._caller.loss_gradient] * len(self._call.seeded)
         self._run, self._guessed = self._start(self._prepared, self._cut, guess), self._caller.loss_gradient
-        values = [as_tensor(shards.reduced()) for shards in self._run.take_outputs()]
+        with self._caller.sharded.world.unchecked():  # the ranks have just compared their traces
+            values = [as_output(shards, self._prepared.selection.leaves) for shards in self._run.take_outputs()]
         values = [value.detach() for value in values]  # or the paused program would hold this node
         count = len(self._call.differentiable)
         read = [version_of(value) for value, is_read in zip(values, self._run.are_read, strict=False) if is_read]

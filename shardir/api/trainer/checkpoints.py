@@ -12,7 +12,7 @@ from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from shardir.api.distribute import checkpointer_of, load
-from shardir.api.trainer.outputs import gathered
+from shardir.api.own_loop.outputs import gathered
 from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.training.optimizers import optimizers_in
 from shardir.integrations import checkpoint_folders as folders

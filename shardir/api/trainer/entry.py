@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardir.api.distribute import distribute, distributed
-from shardir.api.own_loop.generators import rank_0s_generators
+from shardir.api.own_loop.generators import take_rank_0s_generators
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
@@ -36,6 +36,7 @@ def distribute_trainer(trainer: T, mesh: Mesh, **options: Any) -> T:
     _check(own, options)
     from shardir.api.trainer.methods import OVERRIDDEN, DistributedTrainer
     from shardir.api.trainer.one_device import OneDevice
+    from shardir.api.trainer.steps import Steps
     from shardir.integrations.preemption import Preemption
 
     _require_overridden_names(type(own), OVERRIDDEN)
@@ -46,10 +47,11 @@ def distribute_trainer(trainer: T, mesh: Mesh, **options: Any) -> T:
         distribute(reference, mesh, **options)
     world = own._world = found.sharded.world
     own._one_device = OneDevice(own, world, mesh.size_for(AxisRole.DATA))
+    own._steps = Steps(world)
     own._preemption = Preemption(own)
     own.__class__ = type(type(own).__name__, (DistributedTrainer, type(own)), {"__module__": type(own).__module__})
-    with world.in_step("distribute_trainer"), rank_0s_generators(world, keep=True):  # some trainers seed by rank
-        return trainer
+    take_rank_0s_generators(world)  # some trainers seed by rank
+    return trainer
 
 
 def _check(trainer: Any, options: dict[str, Any]) -> None:

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from shardir.api.own_loop.generators import rank_0s_generators
+from shardir.api.own_loop.outputs import gathered
 from shardir.api.trainer.checkpoints import Checkpoints
 from shardir.api.trainer.one_device import OneDevice, as_first_process
-from shardir.api.trainer.outputs import gathered
+from shardir.api.trainer.steps import Steps
 from shardir.integrations.preemption import Preemption
+from shardir.interop.private.patching import replacing
 
 OVERRIDDEN = (
-    *("get_batch_samples", "_get_dataloader", "_get_output_dir"),
+    *("get_batch_samples", "_get_dataloader", "_get_output_dir", "_run_epoch", "_clip_grad_norm", "_get_grad_norm"),
     *("_save", "_save_checkpoint", "_save_optimizer_and_scheduler", "_save_rng_state"),
     *("_load_from_checkpoint", "_load_best_model", "_load_optimizer_and_scheduler"),
 )
@@ -30,6 +31,7 @@ class DistributedTrainer(Checkpoints):
 
     _one_device: OneDevice
     _preemption: Preemption
+    _steps: Steps
 
     evaluate = _on_one_device("evaluate")
     predict = _on_one_device("predict")
@@ -47,17 +49,27 @@ class DistributedTrainer(Checkpoints):
             return super().train(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Begins a step. A collator may draw random numbers, and a callback on rank 0 alone may have drawn some too."""
-        with self._world.in_step("reading a batch", numbered=True), rank_0s_generators(self._world, keep=True):
-            if not any(self._world.all_gather_object(self._preemption.take_request())):
-                return super().get_batch_samples(*args, **kwargs)
+        if not self._steps.begin(self, self._preemption.is_requested):
+            return super().get_batch_samples(*args, **kwargs)
         self._save_and_stop()
         return [], None
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._one_device.note_evaluated(inputs)
-        with self._world.in_step("an evaluation step"), rank_0s_generators(self._world, keep=True):
-            return gathered(super().prediction_step(model, inputs, *args, **kwargs))
+        self._steps.begin_evaluating()
+        return gathered(super().prediction_step(model, inputs, *args, **kwargs))
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        with replacing(self.optimizer, "step", self._steps.as_update(self.optimizer.step)):
+            return super()._run_epoch(*args, **kwargs)
+
+    def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        with self._steps.updating():
+            return super()._clip_grad_norm(*args, **kwargs)
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        with self._steps.updating():
+            return super()._get_grad_norm(*args, **kwargs)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         with as_first_process():  # so that the workers of all ranks make the same batches
@@ -66,4 +78,5 @@ class DistributedTrainer(Checkpoints):
     def _save_and_stop(self) -> None:
         if self.saved_step != self.state.global_step:
             self._save_checkpoint(self.model, None)
+        self._preemption.clear()
         self.control.should_training_stop = True

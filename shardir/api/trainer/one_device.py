@@ -10,6 +10,7 @@ from typing import Any
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, find_batch_size
 
+from shardir.api.own_loop.outputs import gathering_small_outputs
 from shardir.runtime.distributed.world import World
 
 
@@ -41,6 +42,7 @@ class OneDevice:
                     stack.enter_context(_changed(state, alone))
                 stack.enter_context(_changed(vars(trainer.args), self._batch_sizes(trainer.args)))
                 stack.enter_context(_changed(vars(trainer), {"_train_batch_size": trainer.args.train_batch_size}))
+                stack.enter_context(gathering_small_outputs())
                 stack.enter_context(_changed(vars(self), {"_is_on": True}))
             yield
 
