@@ -14,7 +14,9 @@ from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 T = TypeVar("T")
 
 Tree = dict[str, Any]
-"""`{kind = "tensor"}`, `{kind = "value", value}`, or `{kind = "tuple" | "list" | "dict", items[, keys][, type]}`."""
+"""A node is `{kind = "tensor"[, host]}`, `{kind = "value", value}`, or
+`{kind = "tuple" | "list" | "dict", items[, keys][, type]}`. With `host`, a tensor is put on the CPU.
+"""
 
 Path = tuple[str | int, ...]
 
@@ -38,14 +40,18 @@ class Record(dict[Any, Any]):
         return tuple(self.values())[key]
 
 
-def flatten(value: object, *, lossy: bool = False) -> tuple[list[torch.Tensor], Tree]:
-    """With `lossy`, an object that a program cannot hold (such as a KV cache) becomes None rather than an error."""
+def flatten(value: object, *, lossy: bool = False, marks_host: bool = False) -> tuple[list[torch.Tensor], Tree]:
+    """Returns the tensors in `value`, and the tree that puts them back.
+
+    With `lossy`, an object that a program cannot hold (such as a KV cache) becomes None rather than an error. With
+    `marks_host`, the tree says which tensors are on the CPU.
+    """
     tensors: list[torch.Tensor] = []
 
     def visit(item: Any) -> Tree:
         if isinstance(item, torch.Tensor):
             tensors.append(item)
-            return {"kind": "tensor"}
+            return {"kind": "tensor", "host": True} if marks_host and item.is_cpu else {"kind": "tensor"}
         if (fields := fields_of(item)) is not None:
             return {"kind": "dict", "keys": tuple(fields), "items": tuple(map(visit, fields.values())), **_named(item)}
         if isinstance(item, tuple | list):
@@ -202,8 +208,11 @@ def _named(value: object) -> Tree:
 
 
 def _build(tree: Tree, tensors: Iterator[Any]) -> Any:
-    if tree["kind"] in ("tensor", "value"):
-        return next(tensors) if tree["kind"] == "tensor" else tree["value"]
+    if tree["kind"] == "tensor":
+        leaf = next(tensors)
+        return leaf.cpu() if "host" in tree and isinstance(leaf, torch.Tensor) else leaf
+    if tree["kind"] == "value":
+        return tree["value"]
     items = [_build(item, tensors) for item in tree["items"]]
     if tree["kind"] != "dict":
         return items if tree["kind"] == "list" else tuple(items)

@@ -19,6 +19,8 @@ SYNCING = {
 }
 ALLOCATING = ("empty.memory_format", "empty_strided")
 """device.cpp has these itself."""
+CHOOSING = ("aten::convolution", "aten::convolution_backward", "aten::copy_")
+"""One function serves all devices, and would go on to a kernel that only CUDA's builds have."""
 
 
 def _flags(base, declaration):
@@ -35,7 +37,7 @@ def _flags(base, declaration):
 def install():
     text = (TORCH.parent / "torchgen/packaged/ATen/native/native_functions.yaml").read_text()
     declarations = {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
-    for name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), "aten::copy_"}:
+    for name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), *CHOOSING}:
         namespace, _, overload = name.partition("::")
         base = overload.partition(".")[0]
         if namespace == "aten" and overload not in ALLOCATING and not base.endswith("_for_cpu"):

@@ -97,6 +97,24 @@ def test_op_by_op_takes_the_gpus_branches(caplog):
     assert "op by op" in caplog.text
 
 
+class Logging(Through):
+    def forward(self, x):
+        y = self.layer(x)
+        self.last = y.detach().cpu()
+        return {"on_gpu": y, "on_host": y.cpu().square()}
+
+
+def test_a_step_gives_back_on_the_host_what_the_model_put_there():
+    def loss(model, x):
+        output = model(x)
+        return output["on_gpu"].sum(), {"metric": output["on_host"].sum()}
+
+    model, eager = seeded(lambda: Logging(None)), on_gpu(lambda: Logging(None))
+    step = shardir.parallelize(model, x := rows(), Mesh(dp=2), optimizer=sgd(model), loss=loss)
+    torch.testing.assert_close(step.evaluate(x), eager(x))
+    assert step(x).is_cuda and step.metrics["metric"].is_cpu
+
+
 def test_a_cpu_step_takes_the_cpus_branches():
     model, eager = (seeded(lambda: Through(FUNCTIONS["branch"])) for _ in range(2))
     step = shardir.parallelize(model, rows().cpu(), Mesh(dp=2), optimizer=sgd(model), device="cpu")

@@ -13,6 +13,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
 from shardir.errors import ShardirError
 from shardir.interop.dtypes import DTYPES
+from shardir.interop.private.adapters import adapter_named, original_name
 from shardir.interop.private.kernels import Overload, has_kernel, schema_of
 
 _TARGET = re.compile(r"([A-Za-z_]\w*)\.(\w+)\.(\w+)", re.ASCII)
@@ -101,10 +102,10 @@ def _target(op: CallOp) -> Overload:
     target = op.arg("target")
     if not (match := _TARGET.fullmatch(target)):
         raise error_at(op, f"the target {target!r} is not an op; write it as in 'aten.cumsum.default'")
-    namespace, name, _ = match.groups()
+    namespace, name, _ = original_name(target).split(".")
     if _CLOSED_NAMESPACES.fullmatch(namespace) or (namespace == "aten" and _CLOSED_OPS.fullmatch(name)):
         raise error_at(op, f"a program may not call {target}: only functions from tensors to tensors are allowed")
-    if (overload := find(*match.groups())) is None:
+    if (overload := adapter_named(target) or find(*match.groups())) is None:
         raise error_at(op, f"unknown op {target}; if it is a custom op, import the library that defines it first")
     schema = schema_of(overload)
     returned = {str(result.type) for result in schema.returns}

@@ -41,18 +41,22 @@ def _run_mutating(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwarg
     if schema.name in _FILLS:
         values["self"] = recorder.blank(Meta.of(args[0]), recorder.device_for(args[0]))
     if adapters.can_adapt(op):
-        results = flat(recorder.compute(adapters.adapter_of(op, _on_host(recorder, op, args, kwargs)), args, kwargs))
+        adapter = adapters.adapter_of(op, _on_host(recorder, op, args, kwargs))
+        results = _present(recorder.compute(adapter, args, kwargs))
     elif (functional := functional_form(op)) is not None:
         results = flat(recorder.dispatch(functional, *unnamed(functional, _placed(functional, values, written))))
     else:
         raise error_here(f"{op} writes to its arguments and has no functional form; make it return new tensors")
-    targets = flat(written)
+    targets = _present(written)
     fresh = results[: len(results) - len(targets)]
     for target, result in zip(targets, results[len(fresh) :], strict=True):
-        if target is not None:
-            write(recorder, target, result)
+        write(recorder, target, result)
     returned = (*fresh, *written)[: len(schema.returns)]
     return returned if len(returned) > 1 else next(iter(returned), None)
+
+
+def _present(tensors: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in flat(tensors) if tensor is not None]
 
 
 def _on_host(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:

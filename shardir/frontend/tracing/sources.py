@@ -100,6 +100,9 @@ def kernel_error_here() -> ShardirError:
 
 
 def _is_tritons(frame: FrameType) -> bool:
+    """Triton binds a kernel's arguments in generated code, which belongs to no module."""
+    if "__name__" not in frame.f_globals and frame.f_back:
+        return _is_tritons(frame.f_back)
     return frame.f_globals.get("__name__", "").startswith("triton.")
 
 

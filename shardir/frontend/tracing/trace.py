@@ -257,7 +257,7 @@ class _Tracer:
             self._note_write(state)
 
     def _flattened(self, output: Any) -> tuple[list[Value], trees.Tree]:
-        tensors, tree = trees.flatten(output, lossy=True)
+        tensors, tree = trees.flatten(output, lossy=True, marks_host=self.job.device != HOST)
         return list(map(self.recorder.read, tensors)), tree
 
     def _batch_proxy(self) -> Any:

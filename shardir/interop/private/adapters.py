@@ -68,7 +68,7 @@ def _signature(op: OpOverload) -> str:
 
 
 def _call(op: OpOverload, on_host: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
-    """An optional tensor that the op would have changed, and that is absent, gives an empty result."""
+    """For each optional tensor that is absent, a None comes last, where a program can leave it out."""
     first = next(item for item in tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor))
     arguments = schema_of(op).arguments
     values = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
@@ -80,5 +80,6 @@ def _call(op: OpOverload, on_host: Sequence[int], /, *args: Any, **kwargs: Any) 
     returned = op(**values)
     results = [*(returned or ())] if len(schema_of(op).returns) != 1 else [returned]
     results += [values.get(argument.name) for argument in arguments if argument.written]
-    placed = [first.new_empty(0) if result is None else result.to(first.device) for result in results]
-    return placed[0] if len(placed) == 1 else tuple(placed)
+    placed = [result.to(first.device) for result in results if result is not None]
+    padded = (*placed, *[None] * (len(results) - len(placed)))
+    return padded[0] if len(padded) == 1 else padded
