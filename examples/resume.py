@@ -1,14 +1,17 @@
-"""Training that carries on by itself after a crash.
+"""Training that carries on by itself after a crash or a pre-emption.
 
 torchrun --nproc-per-node 2 --max-restarts 1 examples/resume.py --crash-at 25
 
 The last rank kills itself in step 25, torchrun starts both again, and they end with the loss of a run that never
-crashed. Run it again with more --steps, on any number of processes, to train on from there.
+crashed. With --preempt it gets SIGTERM instead: all ranks save and exit, and no step is lost. Run it again with
+more --steps, on any number of processes, to train on from there.
 """
 
 import argparse
 import os
 import signal
+import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -34,6 +37,7 @@ def main():
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint"))
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--crash-at", type=int, help="the step in which the first attempt loses a rank")
+    parser.add_argument("--preempt", action="store_true", help="warn that rank with SIGTERM, and do not kill it")
     args = parser.parse_args()
     crashes = RANK == RANKS - 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
 
@@ -51,14 +55,19 @@ def main():
         done = extras["done"]
         say(f"resuming after step {done}", flush=True)
 
+    preempted = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: preempted.set())  # shardir runs it on every rank in the same step
     for number in range(done + 1, args.steps + 1):
         if crashes and number == args.crash_at:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGTERM if args.preempt else signal.SIGKILL)
         value = step(batch_at(number))
         scheduler.step()
-        if number % 10 == 0:
+        stops = preempted.is_set()
+        if number % 10 == 0 or stops:
             step.save(args.checkpoint, extras={"scheduler": scheduler.state_dict(), "done": number})
             say(f"step {number}: loss {value.item():.9f}, saved", flush=True)
+        if stops:
+            sys.exit(1)  # torchrun restarts only a job that has failed
 
 
 if __name__ == "__main__":

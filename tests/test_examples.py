@@ -2,7 +2,9 @@
 
 import re
 import runpy
+import signal
 import sys
+from unittest import mock
 
 import pytest
 
@@ -21,12 +23,14 @@ def test_quickstart(monkeypatch, capsys):
     assert "The losses match eager PyTorch." in capsys.readouterr().out
 
 
-def test_a_restarted_run_ends_as_one_that_never_crashed(tmp_path, monkeypatch, capsys):
-    run_here("resume.py", "--checkpoint", tmp_path / "calm", monkeypatch=monkeypatch)
+@pytest.mark.parametrize(("how", "kept"), [(["--preempt"], 25), pytest.param([], 20, marks=pytest.mark.slow)])
+def test_a_restarted_run_ends_as_one_that_never_crashed(how, kept, tmp_path, monkeypatch, capsys):
+    with mock.patch.object(signal, "signal"):  # the example's handler must not outlive it
+        run_here("resume.py", "--checkpoint", tmp_path / "calm", monkeypatch=monkeypatch)
     (last,) = re.findall("step 40: .*", capsys.readouterr().out)
-    arguments = ["--checkpoint", tmp_path / "crashed", "--crash-at", 25]
+    arguments = ["--checkpoint", tmp_path / "crashed", "--crash-at", 25, *how]
     output = torchrun(EXAMPLES / "resume.py", 2, *arguments, flags=["--max-restarts=1"])
-    assert "resuming after step 20" in output and last in output
+    assert f"resuming after step {kept}" in output and last in output
 
 
 @pytest.mark.slow

@@ -241,3 +241,19 @@ def test_the_death_of_a_loaders_workers_does_not_prevent_the_save(tmp_path):
     run.load(tmp_path)
     assert run.done == 3
     assert_as_on_one_device(run)
+
+
+@pytest.fixture
+def on_sigterm():
+    before = signal.getsignal(signal.SIGTERM)
+    yield lambda handler: signal.signal(signal.SIGTERM, lambda *_: handler())
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_in_one_process_a_handler_waits_for_a_save(on_sigterm, tmp_path, monkeypatch):
+    run = Fused(DP)
+    on_sigterm(lambda: run.step.save(tmp_path, extras="from the handler"))
+    replace = os.replace
+    monkeypatch.setattr(os, "replace", lambda *paths: (monkeypatch.undo(), send(), send(), replace(*paths)))
+    run.save(tmp_path)
+    assert run.step.load(tmp_path) == "from the handler"

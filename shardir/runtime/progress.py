@@ -7,6 +7,8 @@ import time
 from types import TracebackType
 from typing import Self
 
+from shardir.runtime.distributed.interrupts import signals_held
+
 QUIET_SECONDS = 10.0
 """A compile that ends sooner prints nothing."""
 
@@ -21,7 +23,12 @@ class Progress:
 
     def __enter__(self) -> Self:
         if os.environ.get("RANK", "0") == "0" and os.environ.get("SHARDIR_PROGRESS") != "0":
-            self._thread.start()
+            try:
+                with signals_held():
+                    self._thread.start()
+            except BaseException:  # after Ctrl-C here, the thread would print for ever
+                self.__exit__(None, None, None)
+                raise
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:

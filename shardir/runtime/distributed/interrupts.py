@@ -24,7 +24,7 @@ class StandIn:
 
 @contextmanager
 def signals_held() -> Generator[None]:
-    """Runs the handlers of signals that come during the block after it. One that comes twice is handled at once."""
+    """Runs the handlers of signals that come during the block after it. A second Ctrl-C is handled at once."""
     holds = {number: _Hold(handler) for number, handler in handlers_of(FOR_THE_JOB).items()}
     try:
         for number, hold in holds.items():
@@ -52,8 +52,10 @@ class _Hold(StandIn):
     is_pending = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.is_pending = not self.is_pending
-        if self.is_pending:
-            logger.warning("shardir: finishing the step first; interrupt again to stop now, with it partly applied")
-        else:
+        if number == signal.SIGINT and self.is_pending:
+            self.is_pending = False
             self.handler(number, frame)
+            return
+        self.is_pending = True
+        if number == signal.SIGINT:
+            logger.warning("shardir: finishing the step first; interrupt again to stop now, with it partly applied")

@@ -15,13 +15,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardir.runtime.distributed.calls import OpenCall
-from shardir.runtime.distributed.interrupts import FOR_THE_JOB, Handler, StandIn, handlers_of, is_main_thread
+from shardir.runtime.distributed.interrupts import FOR_THE_JOB, StandIn, handlers_of, is_main_thread
 
 FOR_ONE_RANK = (signal.SIGALRM, signal.SIGCHLD)
 """Timers, and the death of a data loader's worker. The other ranks hear of these only if the handler makes a call."""
@@ -56,6 +57,7 @@ class Signals:
         self._has_optimizer = False
         self._awaits_update = False
         register_optimizer_step_post_hook(self._note_update)
+        _Deferring.signals = self
 
     def before_call(self, call: OpenCall) -> None:
         """Gives any new handler its stand-in, and runs those that need no other rank, if a step begins."""
@@ -64,7 +66,7 @@ class Signals:
         self._idle_ticks = 0
         if call.numbered or call.saves or call.restores:
             for number, handler in handlers_of(FOR_THE_JOB + FOR_ONE_RANK).items():
-                signal.signal(number, _Deferring(handler, self))
+                signal.signal(number, _Deferring(handler))
         self._run_alone(number for number in self._due(call) if number in FOR_ONE_RANK)
 
     def after_call(self, call: OpenCall) -> None:
@@ -92,7 +94,8 @@ class Signals:
         if number == signal.SIGINT and number in self._waiting:
             del self._waiting[number]
             return False
-        if number in FOR_ONE_RANK and not (self._waiting or self._awaits_update or self._is_busy()):
+        is_stopping = not self._waiting.keys().isdisjoint(FOR_THE_JOB)
+        if number in FOR_ONE_RANK and not (is_stopping or self._awaits_update or self._is_busy()):
             self._run_alone([number])
             return True
         if number == signal.SIGINT:
@@ -164,13 +167,12 @@ class Signals:
 
 
 class _Deferring(StandIn):
-    def __init__(self, handler: Handler, signals: Signals) -> None:
-        super().__init__(handler)
-        self._signals = signals
+    signals: ClassVar[Signals]
+    """The newest, since a stand-in stays in place when the script makes a new process group."""
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         is_chained = signal.getsignal(number) is not self  # a newer handler calls the one that it has replaced
-        if is_chained or not self._signals.receive(number):
+        if is_chained or not self.signals.receive(number):
             self.handler(number, frame)
 
 

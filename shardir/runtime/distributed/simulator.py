@@ -6,8 +6,8 @@ when no rank can go on, that is a deadlock to report.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +40,7 @@ class Simulator:
         self._scheduler = Scheduler(mesh.size)
         self._comms = [SimulatedComm(rank, self._scheduler) for rank in self.ranks]
 
+    @contextmanager
     def in_step(
         self,
         name: str,
@@ -48,9 +49,10 @@ class Simulator:
         numbered: bool = False,
         restores: bool = False,
         saves: bool = False,
-    ) -> AbstractContextManager[OpenCall]:
-        """One caller drives all the ranks, so they cannot differ."""
-        return nullcontext(OpenCall(restores=restores))
+    ) -> Generator[OpenCall]:
+        """One caller drives all the ranks, so they cannot differ. Only a signal handler could get in the way."""
+        with signals_held() if saves or restores else nullcontext():
+            yield OpenCall(restores=restores)
 
     def all_alike(self, name: str, value: Callable[[], object]) -> bool:
         return True
