@@ -2,7 +2,9 @@
 
 import copy
 import ctypes
+import operator
 import pickle
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -103,6 +105,24 @@ def test_what_a_program_cannot_repeat_is_refused(read, message):
 
 def test_a_temporary_array_may_be_written_to():
     _, step, eager = step_and_eager(lambda m: torch.from_numpy(np.ones(2, np.float32)).add_(1).sum())
+    assert_same_steps(step, eager, rows, range(1))
+
+
+def test_a_failed_conversion_to_an_index_reads_no_values():
+    def tried(m):
+        with suppress(TypeError):
+            operator.index(m.layer.weight)
+        return 2
+
+    _, step, eager = step_and_eager(tried)
+    assert_same_steps(step, eager, rows, range(1))
+
+
+def test_another_models_live_weight_is_not_taken_for_a_constant():
+    other = shardir.distribute(nn.Linear(4, 4), Mesh(tp=2))
+    _, step, eager = step_and_eager(lambda _: other.bias.tolist()[0])
+    assert_same_steps(step, eager, rows, range(1))
+    other.bias.data.add_(1)
     assert_same_steps(step, eager, rows, range(1))
 
 

@@ -29,9 +29,9 @@ def launch(name, *arguments):
 
 
 def _check_pointer(name, pointer, storage):
-    if not storage.data_ptr():
+    if not (start := int(storage.data_ptr())):
         raise BadPointer(f"{name} was launched with a null pointer")
-    if storage.device.type != "cuda" or not 0 <= pointer - storage.data_ptr() < storage.nbytes():
+    if storage.device.type != "cuda" or not 0 <= pointer - start < storage.nbytes():
         raise BadPointer(f"{name} was launched with a host pointer")
 
 

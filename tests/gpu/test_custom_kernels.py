@@ -1,8 +1,10 @@
 """Kernels of a model's own: a custom op is traced as one, and one that takes raw pointers is refused by name."""
 
+import ctypes
 import sys
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
@@ -99,6 +101,35 @@ def test_a_saved_program_needs_only_the_ops_library():
 @pytest.mark.parametrize("name", ["adapted_aten.add_.Tensor", "adapted_on_gpu.absent.default", "on_gpu.ranks.default"])
 def test_only_custom_ops_have_adapters(name):
     assert adapter_named(name) is None
+
+
+class Squared(torch.autograd.Function):
+    """Its kernels get nothing but addresses, as Liger's do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return multiply(x, x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * multiply(*ctx.saved_tensors, grad.contiguous())
+
+
+def multiply(left, right):
+    out = torch.empty_like(left)
+    launch("multiply", left, right, out)
+    arrays = [
+        np.ctypeslib.as_array((ctypes.c_float * x.numel()).from_address(x.data_ptr())) for x in (left, right, out)
+    ]
+    np.multiply(*arrays)
+    return out
+
+
+@pytest.mark.emulated_gpu
+def test_a_kernel_with_raw_pointers_runs_op_by_op_on_real_memory(caplog):
+    assert_distributed_as_eager(lambda: Through(Squared.apply))
+    assert "op by op" in caplog.text and "needs a tensor's address" in caplog.text
 
 
 TRITON = """

@@ -4,16 +4,23 @@ The model's Python sees the step's device, and the host where it asks for that. 
 runs wholly on the step's, and is the same on every rank.
 """
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from shardir.frontend.tracing.tape import flat
+from shardir.frontend.tracing.tape import aten, flat, substitute
 from shardir.interop.private.portable_ops import portable_ops
+from shardir.interop.private.tracing import OpOverload
 
 HOST = torch.device("cpu")
+ABOUT_MEMORY: dict[OpOverload, Callable[[torch.Tensor], Any]] = {
+    aten._pin_memory.default: torch.clone,
+    aten.is_pinned.default: lambda _: False,
+    aten.record_stream.default: lambda _: None,
+}
+"""A program manages its memory itself, so these ops have no part in it."""
 
 
 def device_of_results(step: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
@@ -27,6 +34,15 @@ def device_of_results(step: torch.device, args: Sequence[Any], kwargs: dict[str,
     named = [item for item in items if isinstance(item, torch.device)]
     devices = named or [item.device for item in items if isinstance(item, torch.Tensor)]
     return step if any(device.type == step.type for device in devices) else HOST
+
+
+def without_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Returns the arguments as a tape holds them, where every device is the host."""
+    if op.namespace != "aten":
+        return substitute([args, kwargs], torch.device, lambda _: HOST)
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": HOST, **({"pin_memory": False} if kwargs.get("pin_memory") else {})}
+    return args, kwargs
 
 
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:

@@ -15,7 +15,7 @@ from shardir.dialects.dist.origin import Origin
 from shardir.dialects.sizes import Symbolic
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.builder import TapeBuilder
-from shardir.frontend.tracing.devices import HOST, device_of_results
+from shardir.frontend.tracing.devices import ABOUT_MEMORY, HOST, device_of_results, without_devices
 from shardir.frontend.tracing.random_order import RandomOrder
 from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.shapes import infer
@@ -28,12 +28,6 @@ from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_tor
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 _AS_COPIES = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
-_ABOUT_MEMORY: dict[OpOverload, Callable[[torch.Tensor], Any]] = {
-    aten._pin_memory.default: torch.clone,
-    aten.is_pinned.default: lambda _: False,
-    aten.record_stream.default: lambda _: None,
-}
-"""A program manages its memory itself, so these ops have no part in it."""
 _BRANCH_ADVICE = "compute both sides and choose with torch.where, or mask in place of selecting"
 _EXPERTS_ADVICE = 'use experts with static shapes, such as transformers\' experts_implementation="grouped_mm"'
 
@@ -186,8 +180,8 @@ class Recorder(TapeBuilder):
             raise error_here(f"the higher-order op {op} is not supported; write it with plain tensor ops")
         if is_symbolic_trace():
             args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
-        if op in _ABOUT_MEMORY:
-            return _ABOUT_MEMORY[op](args[0])
+        if op in ABOUT_MEMORY:
+            return ABOUT_MEMORY[op](args[0])
         try:
             return self.run(op, args, kwargs)
         except internals.VALUE_DEPENDENT:
@@ -207,7 +201,7 @@ class Recorder(TapeBuilder):
         if kwargs.get("generator") is not None:
             generator, kwargs = kwargs["generator"], {**kwargs, "generator": None}
         device = device_of_results(self.device, args, kwargs)
-        args, kwargs = _without_devices(op, args, kwargs)
+        args, kwargs = without_devices(op, args, kwargs)
         metas = infer(op, args, kwargs)
         if schema_of(op).is_random and schema_of(op).name.endswith("_like"):
             args = (self.blank(metas), *args[1:])
@@ -262,7 +256,7 @@ class Recorder(TapeBuilder):
             places = [p for index in args[1] for p in (self._places(index) if _is_mask(index) else [index])]
             return self.compute(op, (args[0], places), {})
         device = device_of_results(self.device, args, kwargs)
-        args, kwargs = _without_devices(op, args, kwargs)
+        args, kwargs = without_devices(op, args, kwargs)
         operands, keywords = substitute([args, kwargs], torch.Tensor, lambda tensor: self.contents([tensor])[0])
         with internals.untraced():
             results = op(*substitute(operands, Symbolic, fixed), **substitute(keywords, Symbolic, fixed))
@@ -271,15 +265,6 @@ class Recorder(TapeBuilder):
 
     def _places(self, mask: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.contents([mask])[0].nonzero(as_tuple=True)
-
-
-def _without_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Returns the arguments as a tape holds them, where every device is the host."""
-    if op.namespace != "aten":
-        return substitute([args, kwargs], torch.device, lambda _: HOST)
-    if "device" in kwargs:
-        kwargs = {**kwargs, "device": HOST, **({"pin_memory": False} if kwargs.get("pin_memory") else {})}
-    return args, kwargs
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:
