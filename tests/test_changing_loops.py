@@ -381,16 +381,6 @@ def test_compiling_again_and_again_warns_once_and_keeps_few_programs(monkeypatch
     assert len(messages) == 1 and "model.name" in messages[0]
 
 
-def test_a_change_that_no_guard_sees_is_found_by_tracing_again(tmp_path):
-    (file := tmp_path / "scale").write_text("1")
-    run = started(lambda model, batch: model(*batch) * int(file.read_text()))
-    run.train()
-    file.write_text("0")
-    with pytest.warns(ShardirWarning, match="traced at every step"):
-        run.train()
-    assert run.seen[-1] == 0
-
-
 def test_an_attribute_with_a_computed_name_is_followed():
     def loop(run):
         run.model.scale0 = 1.0

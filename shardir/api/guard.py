@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from shardir.api.input_guard import InputGuard
+from shardir.errors import ShardirError
 from shardir.frontend.guards.effects import Effects
+from shardir.frontend.guards.gaps import Gap
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.calls import TracedCall
-from shardir.frontend.tracing.tape import needed
 
 
 @dataclass(eq=False)
@@ -33,15 +34,17 @@ class TraceGuard:
     """The tensors whose values Python has read, each with a copy."""
     effects: Effects
     call: TracedCall | None
-    ops: int
-    uses: int = 0
+    gap: Gap | None
+    """Why it never holds again, if so."""
+    forward: str | None
+    """With a gap, a digest of the outputs alone."""
 
     @staticmethod
     def of(traced: TracedStep, settings: object) -> TraceGuard:
         around, inputs = traced.trace.surroundings, InputGuard(traced)
         index = around.snapshot.walk.index
         captured = [index[id(tensor)] for tensor in traced.captured.values()]
-        read = [*around.maybe_read, *(tensor for tensor, value in traced.trace.outside if value.was_read)]
+        read = [tensor for tensor, value in traced.trace.outside if value.was_read]
         values = [(index[id(tensor)], tensor.detach().clone()) for tensor in read]
         key = around.snapshot.key_without(inputs.positions)
         return TraceGuard(
@@ -54,8 +57,18 @@ class TraceGuard:
             values,
             around.effects,
             traced.trace.call,
-            len(needed(traced.kept)),
+            around.gap,
+            around.gap and traced.forward_digest,
         )
+
+    def require_same_forward(self, again: TraceGuard) -> None:
+        """Raises unless a later trace, made for another backward pass of the same call, has the same forward pass."""
+        if self.gap and again.forward != self.forward:
+            raise ShardirError(
+                f"this backward pass must repeat its forward pass, which {self.gap.deed} and now gets another value; "
+                "change it after backward(), or get it in the loop and pass it as an argument",
+                self.gap.where,
+            )
 
     def difference(self, now: Snapshot, symbols: dict[str, Any]) -> str | None:
         """What has changed since the trace, if anything. Adds the numbers in Python state to the batch's `symbols`."""

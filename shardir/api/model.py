@@ -1,6 +1,6 @@
 """The model behind a step, which is traced again whenever no earlier trace holds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +8,8 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.module import states_of
+from shardir.frontend.guards.scope import Scope
+from shardir.frontend.guards.switches import torch_switches
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.trace import Loss, roots_of
@@ -54,14 +56,16 @@ class SourceModel:
         autocast = AutocastState.current("cpu"), AutocastState.current(self.device.type)
         groups = [] if mode.evaluate else [group for optimizer in self.optimizers for group in optimizer.param_groups]
         update = [list(map(id, group["params"])) for group in groups], groups and structure_of(self.in_program)
-        return mode.evaluate, mode.call, torch.get_default_dtype(), autocast, update
+        return mode.evaluate, mode.call, torch.get_default_dtype(), autocast, update, torch_switches()
 
-    def trace(self, batch: Any, mode: Mode, names: frozenset[str], variables: Variables) -> TracedStep:
+    def trace(self, batch: Any, mode: Mode, on_scope: Callable[[Scope], None], variables: Variables) -> TracedStep:
         if mode.evaluate:
             request = self.options.for_evaluation(), None, mode.fn
         else:
             request = self.options, self.in_program or self.optimizers, self._loss
-        trace = partial(trace_step, eval_mode=mode.evaluate, follows_outside=True, names=names, variables=variables)
+        trace = partial(
+            trace_step, eval_mode=mode.evaluate, follows_outside=True, on_scope=on_scope, variables=variables
+        )
         with Progress("tracing the model"):
             return trace(self.model, batch, *request, device=self.device)
 

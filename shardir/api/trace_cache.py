@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import warnings
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -15,19 +15,19 @@ from shardir.api.dynamism import Dynamism
 from shardir.api.guard import TraceGuard
 from shardir.api.model import Mode, SourceModel
 from shardir.dialects.sizes import Values
-from shardir.errors import ShardirError, ShardirWarning
+from shardir.errors import ShardirError
+from shardir.frontend.guards.gaps import Gap
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.variables import Variables
+from shardir.passes.remarks import remark_at
 from shardir.runtime.signature import describe
 
 logger = logging.getLogger("shardir")
 
 MAX_GUARDS = 256
 """The least recently used one goes first."""
-SMALL_TRACE = 500
-"""A trace of more ops takes long enough to be checked only at the 16th, 256th, ... use."""
 OFTEN = 5
 """This many traces, or compiles, for one cause are worth a word to the user."""
 
@@ -52,8 +52,7 @@ class Selection(NamedTuple):
 class TraceCache:
     """It never communicates. Ranks may trace at different steps, and only their traces' digests must agree.
 
-    No snapshot sees everything, so a trace is made again, and compared, when its guard has held 2, 4, 8, ... times,
-    and when an attribute first changes that no code was seen to name.
+    A trace is reused only if its guard covers all that it read. One with a gap serves a single call.
     """
 
     def __init__(self, source: SourceModel, batch: Any) -> None:
@@ -64,32 +63,27 @@ class TraceCache:
         self._guards: list[TraceGuard] = []
         """The most recently used one comes first."""
         self._snapshots: dict[tuple[bool, Scope], Snapshot] = {}
-        self._names: frozenset[str] = frozenset()
-        """Attributes that turned out to matter although no code names them, as with `getattr(self, f"w{i}")`."""
-        self._suspects: set[str] = set()
-        self._harmless: set[str] = set()
-        self._trusts_guards = True
+        self.last_scope: Scope | None = None
+        """What the latest trace could read, even if it failed."""
+        self._remarked: set[str | None] = set()
         self._needless_traces: Counter[str] = Counter()
 
     def select(self, batch: Any, mode: Mode) -> Selection:
         found = self._find(batch, mode)
         if isinstance(found, str):
             return self._trace(batch, mode, found)
-        found.guard.uses += 1
-        if self._is_due(found.guard):
-            return self._verify(found, batch, mode)
         return found if self.is_compiled(found.guard.digest) else self._trace(batch, mode, "the cache was full", found)
 
     def select_fixed(self, batch: Any, mode: Mode) -> Selection:
         """A trace without symbols, for a batch whose program could not be made with them."""
-        traced = self._source.trace(batch, mode, self._names, Variables())
+        traced = self._source.trace(batch, mode, self._note_scope, Variables())
         return self._keep(self._selection(traced, batch, mode, _BATCH) or _refuse_nan(batch))
 
     def forget(self, guard: TraceGuard) -> None:
         self._guards = [other for other in self._guards if other.digest != guard.digest]
 
     def forget_snapshots(self) -> None:
-        """After shardir itself has touched the model, which is no reason to suspect an attribute."""
+        """Lets go of the tensors that shardir itself has just replaced in the model."""
         self._snapshots.clear()
 
     def _find(self, batch: Any, mode: Mode) -> Selection | str:
@@ -101,6 +95,8 @@ class TraceCache:
                 causes.append((2, "the optimizer's groups or the mode"))
             elif (leaves := guard.inputs.bind_batch(batch, symbols := {})) is None:
                 causes.append((1, _BATCH))
+            elif guard.gap:
+                causes.append((0, f"the value that it gets at {guard.gap.where}"))
             else:
                 now = checked[guard.scope] = checked.get(guard.scope) or self._snapshot(mode, guard.scope)
                 if (difference := guard.difference(now, symbols)) is None:
@@ -113,44 +109,36 @@ class TraceCache:
         roots, old = self._source.roots(mode), self._snapshots.get((mode.evaluate, scope))
         if old and old.is_current(roots):
             return old
-        self._suspects |= old.changed_outside_scope() - self._harmless if old else set()
         new = self._snapshots[mode.evaluate, scope] = Snapshot(roots, scope)
         return new
-
-    def _is_due(self, guard: TraceGuard) -> bool:
-        is_power = guard.uses > 1 and guard.uses.bit_count() == 1
-        is_turn = is_power and (guard.ops <= SMALL_TRACE or guard.uses.bit_length() % 4 == 1)
-        return not self._trusts_guards or bool(self._suspects) or is_turn
-
-    def _verify(self, held: Selection, batch: Any, mode: Mode) -> Selection:
-        """The new trace takes the place of the one whose guard has held."""
-        suspects, self._suspects = self._suspects, set()
-        self._guards.remove(guard := held.guard)
-        found = self._trace(batch, mode, "", held)
-        found.guard.uses = guard.uses
-        if found.guard.digest == guard.digest:
-            self._harmless |= suspects
-            return found
-        if suspects:
-            self._names |= suspects
-            self._guards.clear()
-            return self._trace(batch, mode, f"the attribute {min(suspects)}", held)
-        if self._trusts_guards:
-            self._trusts_guards = False
-            warnings.warn(_UNSEEN, ShardirWarning, stacklevel=2)
-        return found._replace(cause="something outside the model")
 
     def _trace(self, batch: Any, mode: Mode, cause: str, held: Selection | None = None) -> Selection:
         """With the symbols of the guard that has `held`, or else the most general ones that work for this call."""
         alike = [guard for guard in self._guards if guard.inputs.evaluates == mode.evaluate]
         state = held.snapshot if held else self._snapshot(mode, alike[0].scope) if alike else None
         like = next((guard.inputs.variables for guard in alike if guard.inputs.bind_batch(batch, {}) is not None), None)
-        trace = partial(self._source.trace, batch, mode, self._names)
+        trace = partial(self._source.trace, batch, mode, self._note_scope)
+        began = time.perf_counter()
         for traced in self.dynamism.traces(trace, batch, state, like, held and held.guard.inputs.variables, mode):
             if found := self._selection(traced, batch, mode, cause):
                 self.dynamism.note_state(found.snapshot)
+                self._remark_on_gap(found.guard.gap, time.perf_counter() - began)
                 return self._keep(found)
         _refuse_nan(batch)
+
+    def _note_scope(self, scope: Scope) -> None:
+        self.last_scope = scope
+
+    def _remark_on_gap(self, gap: Gap | None, seconds: float) -> None:
+        """Waits for the second trace with this gap, since the first may only have filled a cache."""
+        if gap and gap.where not in self._remarked and any(guard.gap == gap for guard in self._guards):
+            self._remarked.add(gap.where)
+            remark_at(
+                gap.where,
+                f"the forward pass {gap.deed}, and no guard can tell whether that gives the same as before. So it is "
+                f"traced again at every step, which takes {seconds:.2g} s. To save that, get the value in the loop, "
+                "and pass it in the batch or set it as an attribute",
+            )
 
     def _selection(self, traced: TracedStep, batch: Any, mode: Mode, cause: str) -> Selection | None:
         """None if the trace, which was made at its symbols' examples, does not hold for this call."""
@@ -164,13 +152,13 @@ class TraceCache:
 
     def _keep(self, found: Selection) -> Selection:
         guard = found.guard
-        if found.cause and self.is_compiled(guard.digest):
+        if found.cause and not guard.gap and self.is_compiled(guard.digest):
             self._note_needless(found.cause)
-        guard.uses = int(bool(self._guards))
+        self._guards = [other for other in self._guards if not (other.gap and other.settings == guard.settings)]
         self._put_first(guard)
-        scopes = {guard.scope for guard in self._guards}
-        self._snapshots = {key: kept for key, kept in self._snapshots.items() if key[1] in scopes}
         self._snapshots[guard.inputs.evaluates, guard.scope] = found.snapshot
+        scopes = () if guard.gap else {each.scope for each in self._guards}  # a snapshot defeats weak references
+        self._snapshots = {key: kept for key, kept in self._snapshots.items() if key[1] in scopes}
         return found
 
     def _put_first(self, guard: TraceGuard) -> None:
@@ -179,7 +167,8 @@ class TraceCache:
 
     def _note_needless(self, cause: str) -> None:
         self._needless_traces[cause] += 1
-        if self._needless_traces[cause] == OFTEN and sorted(self._needless_traces.values())[-2:-1] < [OFTEN]:
+        frequent = [each for each, count in self._needless_traces.items() if count >= OFTEN]
+        if frequent == [cause] and self._needless_traces[cause] == OFTEN:
             logger.warning(
                 "shardir: %s keeps changing, so the model's Python runs again at each change. The results are right "
                 "and the programs are reused, but each such step pays for a trace; a buffer would cost nothing",
@@ -192,8 +181,3 @@ def _refuse_nan(batch: Any) -> NoReturn:
 
 
 _BATCH = "the batch's shapes, numbers or strings"
-_UNSEEN = (
-    "the model computes something else than it did, and no attribute, closure or global variable shows why; it may "
-    "read a clock, a file or a library's state. Steps since the last check may have missed the change. From now on "
-    "the model is traced at every step, which is slow: pass such values in the batch, or set them as attributes"
-)

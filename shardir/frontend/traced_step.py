@@ -1,6 +1,6 @@
 """A traced step before it becomes a program. Its digest tells whether that program exists already."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,11 +10,13 @@ import torch
 from shardir.collector import no_collection
 from shardir.dialects.sizes import Guard, Number, Symbol, symbols_in
 from shardir.errors import ShardirError
+from shardir.frontend.guards.scope import Scope
 from shardir.frontend.options import PRECISIONS
 from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.devices import HOST
 from shardir.frontend.tracing.digest import digest_of
 from shardir.frontend.tracing.model_tensors import memory_of, tensors_in
+from shardir.frontend.tracing.sources import error_on_line
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed, symbols_behind
 from shardir.frontend.tracing.trace import Job, Loss, Trace, trace
 from shardir.frontend.tracing.variables import Variables
@@ -70,6 +72,11 @@ class TracedStep:
         return digest_of(inputs, self.kept, (about, ranges))
 
     @property
+    def forward_digest(self) -> str:
+        """Equal for traces that compute the same outputs, whatever gradients they have."""
+        return digest_of([*self.trace.batch, *self.trace.states.values()], self.trace.outputs, None)
+
+    @property
     def pauses(self) -> bool:
         """Whether its program yields between the forward and the backward pass."""
         return bool(self.trace.call and self.trace.call.seeded and self.job.call and self.job.call.can_pause)
@@ -89,7 +96,7 @@ def trace_step(
     *,
     eval_mode: bool = False,
     follows_outside: bool = False,
-    names: frozenset[str] = frozenset(),
+    on_scope: Callable[[Scope], None] | None = None,
     variables: Variables | None = None,
     call: CallRequest | None = None,
     device: torch.device = HOST,
@@ -104,8 +111,10 @@ def trace_step(
     trained = held_by(optimizers, model) if optimizers else None
     precision = PRECISIONS.get(options.precision or "")
     variables = variables or Variables()
-    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, names, variables, call, device)
+    job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, on_scope, variables, call, device)
     traced = TracedStep(job, trace(job), options, groups)
+    if call or not follows_outside:
+        _refuse_draws(traced)
     if not follows_outside:
         traced.trace.stored = []
     calls = needed(traced.kept)
@@ -124,6 +133,16 @@ def trace_step(
             value.data = ordinary(tensor)
     _spread_varies(calls if traced.captured else ())
     return traced
+
+
+def _refuse_draws(traced: TracedStep) -> None:
+    """An exported program runs no Python, and a call that draws is better run op by op than compiled for each draw."""
+    if (gap := traced.trace.surroundings.gap) and gap.is_draw:
+        raise error_on_line(
+            f"the forward pass {gap.deed}, but a program runs no Python, so every step would get the same number; "
+            "draw with torch (torch.rand) and choose with torch.where",
+            *gap.position,
+        )
 
 
 def _require_all_gradients(traced: TracedStep, outside: Sequence[torch.Tensor]) -> None:

@@ -123,6 +123,7 @@ class Invocation:
         assert self._before is not None
         with self._as_it_was():
             prepared, cut = self._prepare(self._request._replace(seeded=seeded, has_seeds=True))
+            self._prepared.selection.guard.require_same_forward(prepared.selection.guard)
             with prepared.executable.repeating(self._before), self._read.as_it_was():
                 return _call_of(prepared), self._start(prepared, cut, seeds).finish(seeds)
 

@@ -10,6 +10,7 @@ import torch
 from shardir.api.model import Mode, SourceModel
 from shardir.api.own_loop.containers import Containers
 from shardir.api.own_loop.objects import put_together
+from shardir.frontend.guards.scope import Scope
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.calls import CallResult
 from shardir.frontend.tracing.variables import Variables
@@ -27,12 +28,12 @@ class SourceCall(SourceModel):
     ) -> None:
         super().__init__(model, options, [], partial(_call_for, forward), device)
 
-    def trace(self, batch: Any, mode: Mode, names: frozenset[str], variables: Variables) -> TracedStep:
+    def trace(self, batch: Any, mode: Mode, on_scope: Callable[[Scope], None], variables: Variables) -> TracedStep:
         assert mode.call is not None
         options = self.options if mode.call.with_grad else self.options.for_evaluation()
         options = replace(options, inputs=_among(options.inputs, batch))
         with Progress("tracing the model"), without_saved_tensors_hooks():
-            trace = partial(trace_step, follows_outside=True, names=names, variables=variables, call=mode.call)
+            trace = partial(trace_step, follows_outside=True, on_scope=on_scope, variables=variables, call=mode.call)
             return trace(self.model, batch, options, None, self._loss, device=self.device)
 
 

@@ -12,7 +12,7 @@ from shardir.errors import ShardirError
 from shardir.frontend.guards.holders import Contents, Holder
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.guards.template import UNPICKLABLE, Templates
-from shardir.frontend.guards.walk import Held, Path
+from shardir.frontend.guards.traversal import Held, Path
 from shardir.interop.private import modules
 
 
@@ -65,7 +65,7 @@ class Effects:
 
 def _position(holder: Holder, key: object, snapshot: Snapshot) -> int:
     """Where a snapshot has the holder of the same object. A namespace may have several, for different names."""
-    for position, (other, _, _) in enumerate(snapshot.walk.held):
+    for position, other in enumerate(held.holder for held in snapshot.walk.held):
         if other.target is holder.target and type(other) is type(holder) and key in getattr(other, "names", (key,)):
             return position
     raise AssertionError("a snapshot reaches all that the watch with its scope did")

@@ -1,12 +1,12 @@
 """The mutable things that hold Python state, all read and written as dicts."""
 
-from collections.abc import Iterable
+import gc
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from operator import is_
 from typing import Any
-
-import numpy as np
 
 Contents = dict[Any, Any]
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
@@ -39,7 +39,8 @@ class Items(Holder):
     """A dict, which may be an object's `__dict__`."""
 
     def read(self) -> Contents:
-        return dict(self.target.items())
+        kind = OrderedDict if isinstance(self.target, OrderedDict) else dict
+        return dict(kind.items(self.target))
 
     def write(self, contents: Contents) -> None:
         # Subclasses may refuse `update` or check what is set, as transformers' outputs do.
@@ -94,38 +95,42 @@ class Attributes(Holder):
             return ABSENT
 
 
-class ClassAttributes(Attributes):
-    """Those that a class defines itself."""
-
-    def _get(self, name: str) -> Any:
-        return vars(self.target).get(name, ABSENT)
-
-
 @dataclass(eq=False, slots=True)
 class Globals(Holder):
     """Some of a module's variables. The others, such as the loop's own counter, are not looked at."""
 
-    names: Iterable[str]
+    names: Collection[Any]
+    """They need not exist yet."""
 
     def read(self) -> Contents:
-        return {name: self.target[name] for name in self.names if name in self.target}
+        return {name: self.target[name] for name in sorted(self.target.keys() & self.names)}
 
     def write(self, contents: Contents) -> None:
-        for name in self.names:
+        for name, value in self.changes_from(contents).items():
             if name in contents:
-                self.target[name] = contents[name]
-            else:
-                self.target.pop(name, None)
+                self._set(name, contents[name])
+            elif value is not ABSENT:
+                self._delete(name)
+
+    def _set(self, name: Any, value: Any) -> None:
+        self.target[name] = value
+
+    def _delete(self, name: Any) -> None:
+        del self.target[name]
 
 
-class Array(Holder):
-    """A NumPy array, as its bytes."""
+@dataclass(eq=False, slots=True)
+class ClassAttributes(Globals):
+    """Some of those that a class defines itself."""
 
-    def read(self) -> Contents:
-        return {"data": self.target.tobytes()}
+    owner: type
 
-    def write(self, contents: Contents) -> None:
-        self.target[...] = np.frombuffer(contents["data"], self.target.dtype).reshape(self.target.shape)
+    @staticmethod
+    def of(owner: type, names: Collection[str]) -> "ClassAttributes":
+        return ClassAttributes(gc.get_referents(vars(owner))[0], names, owner)  # the dict behind the read-only view
 
-    def changes_from(self, before: Contents) -> Contents:
-        return {} if (now := self.read()) == before else now
+    def _set(self, name: str, value: Any) -> None:
+        setattr(self.owner, name, value)
+
+    def _delete(self, name: str) -> None:
+        delattr(self.owner, name)

@@ -56,6 +56,8 @@ class Templates:
         return buffer.getvalue()
 
     def load(self, data: bytes, computed: Sequence[torch.Tensor], earlier: Sequence[Any], symbols: Values) -> Any:
+        pairs = zip(computed, self.computed, strict=True)
+        computed = [x.cpu() if traced.is_cpu and x.is_cuda else x for x, traced in pairs]  # as after `y.cpu()`
         return _Reader(data, {"computed": computed, "earlier": earlier, "shared": self.shared}, symbols).load()
 
 

@@ -1,124 +1,48 @@
 """Walking Python objects along the names of a scope, without running any of their code."""
 
-from __future__ import annotations
-
-import enum
-import functools
+import io
 import logging
 import os
 import sys
+import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
-from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import CellType, FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 
 from shardir.dialects.sizes import estimate
-from shardir.frontend.guards.holders import (
-    Array,
-    Attributes,
-    ClassAttributes,
-    Contents,
-    Elements,
-    Globals,
-    Holder,
-    Items,
-    Members,
-)
+from shardir.frontend.guards import natives, trust
+from shardir.frontend.guards.code_walk import CodeWalk
+from shardir.frontend.guards.hidden_state import Cached, Position, holder_of
+from shardir.frontend.guards.holders import Attributes, Elements, Holder, Items, Members
 from shardir.frontend.guards.scope import Scope
+from shardir.frontend.guards.traversal import Blind, Held, Path, Reach
 from shardir.interop.numbers import kind_of
 from shardir.interop.private import modules
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 
-MAX_ITEMS = 4096
-"""Of a larger container, such as a data set, only the identities of the items count."""
-MAX_ARRAY_BYTES = 1 << 20
-"""Of a larger NumPy array, only the identity counts."""
-
-PLAIN = (type(None), bool, int, complex, str, bytes, range, torch.dtype, torch.device, torch.Size, enum.Enum)
 _TABLES: dict[type, type[Holder]] = {dict: Items, OrderedDict: Items, set: Members}
-_NUMBERS = (float, np.generic)
+_ATOMS = frozenset(natives.PLAIN)
+_VALUES = (*natives.PLAIN, float)
+_WITHOUT_METHODS = frozenset({"builtins", "abc", "typing", "types", "argparse"})
+"""The modules of `object`, `ABC`, `Generic` and the namespaces, whose code reads no attribute of the user's."""
+_LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")
 
 
-class Path(NamedTuple):
-    """How an object was reached, such as `model.layers.0.scale`."""
+class Walk(CodeWalk):
+    """Knows each kind of object that can be compared in full, and notes any other as `blind`."""
 
-    parent: Path | None
-    key: Any
-
-    def __str__(self) -> str:
-        if self.parent is None:
-            return str(self.key)
-        if self.key is None or self.key in modules.TABLES:
-            return str(self.parent)
-        return f"{self.parent}.{self.key}" if isinstance(self.key, str) else f"{self.parent}[{self.key!r:.40}]"
-
-
-class Held(NamedTuple):
-    holder: Holder
-    contents: Contents
-    """When the walk came by."""
-    path: Path
-
-
-class Walk:
-    """Visits objects breadth first. Two walks with equal `tokens` met alike objects in the same order.
-
-    The scope may grow as the walk goes on: `learn` follows more names from the objects that were met before.
-    """
-
-    def __init__(self, scope: Scope) -> None:
-        self.scope, self.names = scope, set(scope.names)
-        self.objects: list[Any] = []
-        self._routes: list[Path] = []
-        self.index: dict[int, int] = {}
-        """The position of each object, by its `id`."""
-        self.held: list[Held] = []
-        self.tokens: list[Any] = []
-        self.paths: list[Path] = []
-        """For each token."""
+    def __init__(self, scope: Scope, reach: Reach) -> None:
+        super().__init__(scope, reach)
         self.numbers: dict[int, int | float] = {}
         """The numbers that a symbol could stand for, by the positions of their tokens."""
-        self._queue: deque[tuple[Any, Path]] = deque()
-        self._unread: defaultdict[str, list[tuple[Any, Path]]] = defaultdict(list)
-        self._namespaces: list[tuple[Any, Path]] = []
-
-    def visit(self, name: str, root: Any) -> None:
-        self._queue.append((root, Path(None, name)))
-        self._run()
-
-    def visit_variables(self, namespace: dict[str, Any], names: Collection[str]) -> None:
-        self._hold(Globals(namespace, tuple(names)), Path(None, namespace.get("__name__")))
-        self._run()
-
-    def learn(self, names: Iterable[str]) -> None:
-        new = sorted(set(names) - self.names)
-        self.names.update(new)
-        for name in new:
-            self._queue.extend(self._unread.pop(name, ()))
-        for owner, path in self._namespaces if new else ():
-            self._hold_namespace(owner, new, path)
-        self._run()
-
-    def path_of(self, position: int) -> Path:
-        return self._routes[position]
-
-    def restore(self) -> None:
-        """Makes every object hold again what it did when the walk came by."""
-        for holder, contents, _ in self.held:
-            if holder.changes_from(contents):
-                holder.write(contents)
-
-    def _run(self) -> None:
-        while self._queue:
-            item, path = self._queue.popleft()
-            self._note(self._token(item, path), path)
-
-    def _note(self, token: Any, path: Path) -> None:
-        self.tokens.append(token)
-        self.paths.append(path)
+        self.streams: list[tuple[Any, Path]] = []
+        """Each place that has an iterator, a queue or the like."""
+        self.instances: list[Any] = []
+        """The objects that have a `__dict__`."""
+        self._stream_ids: set[int] = set()
 
     def _token(self, item: Any, path: Path) -> Any:
         kind = type(item)
@@ -127,19 +51,20 @@ class Walk:
             kind = type(item)
         if kind_of(item):
             self.numbers[len(self.tokens)] = item
-        if issubclass(kind, PLAIN):
+        if kind in _ATOMS:
             return kind, item
-        if issubclass(kind, _NUMBERS):
+        if kind is float or (issubclass(kind, np.generic) and kind is not np.void):
             return kind, repr(item)  # NaN is not equal to itself
+        if kind is FunctionType and item.__code__.co_filename.startswith(trust.OWN_FOLDER):
+            item = getattr(item, "__wrapped__", item)  # a trace may have put it in the original's place
         if id(item) in self.index:
+            if id(item) in self._stream_ids:
+                self.streams.append((item, path))
             return "again", self.index[id(item)]
-        self.index[id(item)] = len(self.objects)
-        self.objects.append(item)
-        self._routes.append(path)
-        return self._enter(item, kind, path)
+        self._register(item, path)
+        return self._enter(item, type(item), path)
 
     def _enter(self, item: Any, kind: type, path: Path) -> Any:
-        """Queues what an object holds, and returns what else tells it from others."""
         if kind in _TABLES and not item:  # most objects are a module's empty tables of hooks
             self.held.append(Held(_TABLES[kind](item), {}, path))
             return kind, ()
@@ -147,107 +72,119 @@ class Walk:
             return self._enter_tensor(item, path)
         if issubclass(kind, ModuleType | type):
             return self._enter_namespace(item, path)
-        if issubclass(kind, modules.OPERATORS):
-            return kind, id(item)
         if kind is FunctionType:
-            self._follow(path, {"defaults": item.__defaults__, "keywords": item.__kwdefaults__})
-            self._follow(path, dict(zip(item.__code__.co_freevars, item.__closure__ or (), strict=True)))
-            self._hold(Items(vars(item)), path, by_name=True)
-            return item.__code__, id(item.__globals__)
-        if kind is np.ndarray and item.nbytes <= MAX_ARRAY_BYTES and not item.dtype.hasobject:
-            self._hold(Array(item), path)
-            return kind, item.shape, item.dtype
-        if issubclass(kind, logging.Logger) or kind.__module__.startswith("shardir."):
-            self._follow(path, {None: getattr(item, "__dict__", {}).get("__wrapped__")})  # a distributed `forward`
-            return kind
-        is_container = self._enter_container(item, kind, path)
-        return kind if self._enter_attributes(item, kind, path) or is_container else (kind, id(item))
+            return self._enter_function(item, path)
+        if issubclass(kind, modules.OPERATORS) or _needs_no_guard(item):
+            return kind, id(item)
+        if issubclass(kind, logging.Logger):
+            return self._enter_logger(item, path)
+        if str(kind.__module__).startswith("shardir."):
+            return self._enter_own(item, kind, path)
+        is_known = self._enter_container(item, kind, path) or self._enter_native(item, kind, path)
+        if kind is not Cached.KIND:
+            self._enter_attributes(item, kind, path)
+        return (kind, item) if issubclass(kind, _VALUES) else kind if is_known else (kind, id(item))
 
     def _enter_tensor(self, tensor: torch.Tensor, path: Path) -> Any:
         """Its values do not count, since it is state or an input."""
-        self._hold(Items(vars(tensor)), path, by_name=True)
+        self._hold(Items(vars(tensor)), path, self.names)
         if not isinstance(tensor, torch.nn.Parameter) or torch.nn.parameter.is_lazy(tensor):
-            return torch.Tensor, None if tensor.is_nested else tensor.shape, tensor.dtype
+            return torch.Tensor, None if tensor.is_nested else tensor.shape, tensor.dtype, tensor.requires_grad
         self._hold(Attributes(tensor, modules.TENSOR_HOOKS), path)
         self._note(tensor.requires_grad, Path(path, "requires_grad"))
         return id(tensor), tensor.shape, tensor.dtype
 
-    def _enter_namespace(self, owner: Any, path: Path) -> Any:
-        module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
-        if owner is os or module is None or self.scope.is_the_users(vars(module)):
-            self._namespaces.append((owner, path))
-            self._hold_namespace(owner, sorted(self.names & vars(owner).keys()), path)
-            self._follow(path, dict(enumerate(getattr(owner, "__bases__", ()))))
-        return owner
+    def _enter_logger(self, logger: logging.Logger, path: Path) -> Any:
+        """Its handlers do not count, and its level only if followed code asks for that."""
+        self._hold(Items(vars(logger)), path, self.followed_names)
+        if not self.followed_names.isdisjoint(_LEVEL_QUERIES):
+            self._hold(Attributes(logger, ("level", "disabled", "parent")), path)
+            self._hold(Attributes(logger.manager, ("disable",)), path)
+        return type(logger)
 
-    def _hold_namespace(self, owner: Any, names: Iterable[str], path: Path) -> None:
-        if present := tuple(name for name in names if name in vars(owner) and not name.startswith("__")):
-            holder = ClassAttributes(owner, present) if isinstance(owner, type) else Globals(vars(owner), present)
-            self._hold(holder, path)
+    def _enter_own(self, item: Any, kind: type, path: Path) -> Any:
+        """Of shardir's objects, a distributed `forward` counts as the original, and a step by its public names."""
+        attributes = getattr(item, "__dict__", {})
+        if "__wrapped__" in attributes:
+            self._follow(path, {None: attributes["__wrapped__"]})
+        elif kind.__module__.startswith("shardir.api."):
+            public = [name for name in attributes if not name.startswith("_")]
+            self._hold(Attributes(item, public), path, self.followed_names)
+            self._queue.append((kind, Path(path, "__class__")))
+        return kind
 
     def _enter_container(self, item: Any, kind: type, path: Path) -> bool:
-        if issubclass(kind, dict):
+        """Enters what holds other objects, and returns whether `item` is such a thing."""
+        if item is sys.modules:
+            self.blind.append(Blind(path, ""))
+        elif issubclass(kind, dict):
             self._hold(Items(item), path)
+            if issubclass(kind, defaultdict):
+                self._hold(Attributes(item, ("default_factory",)), path)
         elif issubclass(kind, list | deque):
             self._hold(Elements(item), path)
         elif issubclass(kind, set | frozenset):
             self._hold(Members(item), path)
         elif kind is CellType:
             self._hold(Attributes(item, ("cell_contents",)), path)
-        elif (parts := _parts_of(item, kind)) is not None:
+        elif issubclass(kind, (*weakref.ProxyTypes, weakref.ReferenceType)):
+            referent = natives.referent_of(item, kind)
+            (self._queue if _outlives_guards(referent) else self._last).append((referent, Path(path, None)))
+        elif (parts := natives.parts_of(item, kind)) is not None:
             self._follow(path, parts)
         else:
-            return False
+            return issubclass(kind, _VALUES)
         return True
 
-    def _enter_attributes(self, item: Any, kind: type, path: Path) -> bool:
-        if kind.__module__ == "builtins" or kind is OrderedDict:
-            return False
-        self._queue.append((kind, Path(path, "__class__")))
-        if slots := _slots_of(kind):
-            self._hold(Attributes(item, slots), path, by_name=True)
-        if kind.__dictoffset__:
-            self._hold(Items(object.__getattribute__(item, "__dict__")), path, by_name=True)
-        return bool(slots or kind.__dictoffset__) and not isinstance(item, Iterator)
+    def _enter_native(self, item: Any, kind: type, path: Path) -> bool:
+        """Enters what an object keeps in C. Returns whether an equal object could take its place."""
+        if natives.is_stream(item, kind):
+            self._stream_ids.add(id(item))
+            self.streams.append((item, path))
+        elif natives.is_only_attributes(kind):
+            return True
+        elif kind is Cached.KIND:
+            if not trust.is_trusted(getattr(item, "__module__", None)):
+                self._hold(Cached(item), path)
+        elif holder := holder_of(item, kind):
+            self._hold(holder, path)
+            return True
+        elif name := natives.function_name(item, kind):
+            self._check_purity(*name, path)
+        elif not natives.is_constant(kind):
+            self._note_opaque(item, kind, path)
+        return False
 
-    def _hold(self, holder: Holder, path: Path, *, by_name: bool = False) -> None:
-        contents = holder.read()
-        self.held.append(Held(holder, contents, path))
-        if by_name:
-            for name in contents.keys() - self.names - modules.CACHES:
-                self._unread[name].append((contents[name], Path(path, name)))
-            contents = {name: value for name, value in contents.items() if self._counts(name)}
-        self._follow(path, contents)
+    def _note_opaque(self, item: Any, kind: type, path: Path) -> None:
+        if issubclass(kind, io.IOBase) and not item.closed and item.readable():
+            self._hold(Position(item), path)
+        is_large = issubclass(kind, np.ndarray) and not item.dtype.hasobject
+        what = f"an array of {item.nbytes / 2**20:,.0f} MB" if is_large else f"of type {kind.__name__}"
+        self.blind.append(Blind(path, what))
 
-    def _counts(self, name: str) -> bool:
-        return name in self.names and name not in modules.CACHES
+    def _enter_attributes(self, item: Any, kind: type, path: Path) -> None:
+        if not natives.is_static(kind):
+            self._queue.append((kind, Path(path, "__class__")))
+        if slots := natives.slots_of(kind):
+            self._hold(Attributes(item, slots), path, self._names_for(kind))
+        if kind.__dictoffset__ and kind is not OrderedDict and natives.has_own_dict(kind):
+            self.instances.append(item)
+            self._hold(Items(object.__getattribute__(item, "__dict__")), path, self._names_for(kind))
 
-    def _follow(self, path: Path, contents: Contents) -> None:
-        if len(contents) > MAX_ITEMS and path.key not in modules.TABLES:
-            return self._note(hash((*map(id, contents.values()), *contents)), path)
-        self._note(tuple(key if isinstance(key, PLAIN) else id(key) for key in contents), path)
-        for key, value in contents.items():
-            self._queue.append((value, Path(path, None if key == "cell_contents" else key)))
-            if not isinstance(key, PLAIN):
-                self._queue.append((key, path))
-
-
-def _parts_of(item: Any, kind: type) -> Contents | None:
-    """What an immutable object is made of."""
-    if issubclass(kind, tuple):
-        return dict(enumerate(item))
-    if kind is MethodType:
-        return {"__func__": item.__func__, "__self__": item.__self__}
-    if kind is BuiltinMethodType:
-        return {"__name__": item.__qualname__, "__self__": item.__self__}
-    if issubclass(kind, functools.partial):
-        return {"func": item.func, "args": item.args, "keywords": item.keywords}
-    if kind in (staticmethod, classmethod):
-        return {"__func__": item.__func__}
-    return {"fget": item.fget} if kind is property else None
+    def _names_for(self, kind: type) -> set[str] | None:
+        """Returns the names of the attributes that count on an instance, or None if all do."""
+        if kind in self.scope.whole or type(kind.__getattribute__) is FunctionType:  # which may rename them
+            return None
+        if self.reach is not Reach.USED:
+            return self.names
+        origins = {base.__module__ for base in kind.__mro__} - _WITHOUT_METHODS
+        return self.names if any(map(trust.is_trusted, origins)) else self.followed_names
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> tuple[str, ...]:
-    declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return tuple(name for own in declared for name, value in own.items() if type(value) is MemberDescriptorType)
+def _needs_no_guard(item: Any) -> bool:
+    """The watch sees each read of the environment, a program draws for itself, and printing changes no result."""
+    return any(item is other for other in (os.environ, torch.default_generator, sys.stdout, sys.stderr))
+
+
+def _outlives_guards(referent: Any) -> bool:
+    return isinstance(referent, type | ModuleType | None) or str(type(referent).__module__).startswith("shardir.")

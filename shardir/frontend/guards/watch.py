@@ -1,65 +1,69 @@
-"""Watching the code that a trace runs: what it can read, and what it changes."""
+"""Watching the code that a trace runs: what it can read, what it changes, and what no guard can vouch for."""
 
-from __future__ import annotations
-
-import sys
-from collections.abc import Generator, Iterator
+import random
+from collections.abc import Generator
 from contextlib import contextmanager
-from dataclasses import replace
-from types import CodeType, FrameType
-from typing import Any
+from functools import partial
+from types import ModuleType
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
-from shardir.frontend.guards.holders import ABSENT, Contents
-from shardir.frontend.guards.scope import MODULE_INTERNALS, OWN_FOLDER, Scope, attributes_in, variables_in
+from shardir.errors import ShardirError
+from shardir.frontend.guards.follower import Follower
+from shardir.frontend.guards.gaps import Gap
+from shardir.frontend.guards.hidden_state import Cached, Lock, RandomState
+from shardir.frontend.guards.holders import ABSENT, Contents, Globals
+from shardir.frontend.guards.natives import PLAIN
+from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.snapshot import Roots, start_walk
-from shardir.frontend.guards.walk import PLAIN, Held
+from shardir.frontend.guards.traversal import Held, Path, Reach
+from shardir.frontend.guards.tripwire import Tripwire
 from shardir.interop.private.sym_nodes import from_torch
+
+_DRAWS: dict[str, Any] = {"random": random.random, "np.random": np.random.rand}
+_GLOBAL_GENERATORS = {name: draw.__self__ for name, draw in _DRAWS.items()}
+
+Changes = list[tuple[Held, Contents]]
 
 
 class Watch:
-    """Python can reach an object only through a name in its code. So just before a function first runs, the walk
-    follows its names, and then knows how everything that the function can change was before.
+    """Python can reach an object only through a name in its code. So just before a line first runs, the walk
+    follows its names, and then knows how everything that the line can change was before.
     """
 
-    def __init__(self, roots: Roots, names: frozenset[str] = frozenset()) -> None:
-        """`names` count even if no code is seen to use them."""
-        packages = frozenset(getattr(root, "__module__", "").partition(".")[0] for root in roots.values())
-        self._scope = Scope(MODULE_INTERNALS | names, packages=packages)
-        self.roots, self.walk = roots, start_walk(roots, self._scope)
-        self._seen: set[CodeType] = set()
-        self._variables: dict[int, set[str]] = {}
-        self.users_names: set[str] = set()
-        """The names in the code of the user's own that has run."""
-        self._paused = 0
+    def __init__(self, roots: Roots) -> None:
+        self.roots = roots
+        self.walk = start_walk(roots, Scope(), Reach.NAMED)
+        self._follower = Follower(self.walk, self._set_tripwires)
+        self._generators = [_held(generator, name) for name, generator in _GLOBAL_GENERATORS.items()]
+        self.walk.held[:0] = self._generators  # whoever draws from them, they are put back
         self._disregarded: dict[int, Contents] = {}
+        self._is_running = False
+        self._refusal: ShardirError | None = None
 
     @property
     def scope(self) -> Scope:
-        variables = tuple((namespace, tuple(sorted(names))) for namespace, names in self._variables.items())
-        return replace(self._scope, names=frozenset(self.walk.names), variables=variables)
+        return self._follower.scope
 
     @contextmanager
     def running(self) -> Generator[None]:
-        debugger = sys.gettrace()
-
-        def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
-            if not self._paused and frame.f_code not in self._seen and self._note(frame):
-                return self._until_return
-            return debugger and debugger(frame, event, argument)
-
-        sys.settrace(on_call)
+        self._is_running = True
         try:
-            yield
+            self._set_tripwires()
+            with self._follower.following():
+                yield
         finally:
-            if sys.gettrace() is on_call:  # Python removes a trace function that raises
-                sys.settrace(debugger)
+            self._is_running = False
+            self._release_libraries()
+        if self._refusal:  # the model has swallowed it
+            raise self._refusal
 
-    def changes(self) -> list[tuple[Held, Contents]]:
+    def changes(self) -> Changes:
         found = []
         for held in self.walk.held:
-            if contents := held.holder.changes_from(held.contents):
+            if (contents := held.holder.changes_from(held.contents)) and self._is_the_models(held):
                 before = held.contents | self._disregarded.get(id(held), {})
                 contents = {key: new for key, new in contents.items() if not _same(new, before.get(key, ABSENT))}
                 found += [(held, contents)] if contents else []
@@ -69,38 +73,76 @@ class Watch:
         """What has changed so far is still undone, but is not among the `changes`."""
         self._disregarded = {id(held): contents for held, contents in self.changes()}
 
-    def iterator_in_use(self) -> str | None:
-        """One that the user's code may have advanced with `next`, which can be neither undone nor repeated."""
-        objects = enumerate(self.walk.objects) if "next" in self.users_names else ()
-        return next((str(self.walk.path_of(i)) for i, item in objects if issubclass(type(item), Iterator)), None)
+    def include(self, changes: Changes) -> None:
+        """Widens the scope, so that a snapshot reaches all that has changed. Comes after the changes are undone."""
+        self.walk.learn(key for _, contents in changes for key in contents if type(key) is str)
+        drawn = [held.path.key for held, _ in changes if any(held is each for each in self._generators)]
+        self._follower.note_variables("", _GLOBAL_GENERATORS, drawn)
 
-    def _note(self, frame: FrameType) -> bool:
-        """Returns whether to look away until the frame returns, as from an import."""
-        code = frame.f_code
-        if code.co_name == "_find_and_load":
-            self._paused += 1
-            frame.f_trace_lines = False
-            return True
-        self._seen.add(code)
-        if not code.co_filename.startswith(OWN_FOLDER):
-            self.walk.learn(attributes_in(code))
-            if self._scope.is_the_users(frame.f_globals):
-                self.users_names.update(code.co_names)
-                self._note_variables(frame.f_globals, variables_in(code))
-        return False
+    def gap(self, changes: Changes) -> Gap | None:
+        """Returns a reason why the trace holds for one step only. Comes after the changes are undone."""
+        mentions = self._follower.mentions
+        drawn = [held for held, _ in changes if isinstance(held.holder, RandomState)]
+        if drawn:
+            holder, path = drawn[-1].holder, drawn[-1].path
+            assert isinstance(holder, RandomState)
+            position = (path.parent is None and self._follower.library_draw) or mentions.named_part(path)[1]
+            return Gap(f"draws from {holder.library}'s random generator", position, is_draw=True)
+        if self._follower.gaps:
+            return self._follower.gaps[0]
+        # torch's code has names such as `stream` and `state` too, but does not use them on the user's trainer.
+        blind = self.walk.blind and start_walk(self.roots, self.scope, Reach.USED).blind
+        return mentions.gap_at(blind[0], self.roots) if blind else None
 
-    def _note_variables(self, namespace: dict[str, Any], names: frozenset[str]) -> None:
-        known = self._variables.setdefault(id(namespace), set())
-        self._scope.namespaces[id(namespace)] = namespace
-        self.walk.visit_variables(namespace, sorted(names - known))
-        known |= names
+    def _is_the_models(self, held: Held) -> bool:
+        """Returns whether a change is one to repeat. Imports and other threads draw from the global generators too."""
+        if any(held is each for each in self._generators):
+            return id(held.holder.target) in self.walk.index or self._follower.library_draw is not None
+        return not isinstance(held.holder, Cached | Lock)
 
-    def _until_return(self, frame: FrameType, event: str, argument: Any) -> Any:
-        self._paused -= event == "return"
-        return self._until_return
+    def _release_libraries(self) -> None:
+        """A trace patches libraries. Their namespaces stay watched only if the model has stored data in them."""
+        idle = {id(held) for held in self.walk.in_libraries if not _has_new_data(held)}
+        self.walk.held[:] = [held for held in self.walk.held if id(held) not in idle]
+        self.walk.in_libraries.clear()
+
+    def _set_tripwires(self) -> None:
+        """A stream that cannot be replaced, as in a tuple or behind a bound method, counts as used."""
+        while self.walk.streams:
+            stream, path = self.walk.streams.pop()
+            trip = partial(self._refuse_stream, path)
+            holders = (held for held in reversed(self.walk.held) if held.path is path.parent)
+            places = [(held, key) for held in holders for key, value in held.contents.items() if value is stream]
+            if not places:
+                trip()
+            for held, key in places:
+                held.holder.change({key: Tripwire(stream, trip, lambda: self._is_running)})
+
+    def _refuse_stream(self, path: Path) -> NoReturn:
+        file, line = self._follower.mentions.latest
+        self._refusal = self._refusal or ShardirError(
+            f"the forward pass takes values from the iterator or queue {path}, but a trace can neither undo that nor "
+            "repeat it; call next() in the loop, and pass the value in the batch or set it as an attribute",
+            f"{file}:{line}" if file else None,
+        )
+        raise self._refusal
+
+
+def _held(generator: Any, name: str) -> Held:
+    holder = RandomState(generator)
+    return Held(holder, holder.read(), Path(None, name))
+
+
+def _has_new_data(held: Held) -> bool:
+    """Functions and modules do not count: a library that loads them lazily stores them at the first use."""
+    assert isinstance(held.holder, Globals)
+    changed = held.holder.changes_from(held.contents).values()
+    return any(not callable(value) and not isinstance(value, ModuleType) for value in changed)
 
 
 def _same(first: Any, second: Any) -> bool:
     if type(first) is type(second) is torch.Size:  # comparing symbolic sizes themselves would make a guard
         return list(map(from_torch, first)) == list(map(from_torch, second))
-    return first is second or (type(first) is type(second) and isinstance(first, (*PLAIN, float)) and first == second)
+    if Tripwire.behind(first) is Tripwire.behind(second):
+        return True
+    return type(first) is type(second) and issubclass(type(first), (*PLAIN, float)) and first == second

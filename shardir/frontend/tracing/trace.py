@@ -1,6 +1,7 @@
 """One trace of a model's forward and backward pass."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,12 +11,12 @@ import torch
 
 from shardir.dialects.dist.origin import Origin, Phase
 from shardir.errors import ShardirError, ShardirWarning
+from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.surroundings import Surroundings, surroundings_of
 from shardir.frontend.guards.watch import Watch
 from shardir.frontend.tracing.attention import fused_attention
 from shardir.frontend.tracing.calls import CallRequest, TracedCall, traced_call
 from shardir.frontend.tracing.devices import HOST, tracing_on
-from shardir.frontend.tracing.generators import PythonGenerators
 from shardir.frontend.tracing.gradients import SavedGradients, leaves_behind
 from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
 from shardir.frontend.tracing.model_tensors import ModelTensor
@@ -52,8 +53,8 @@ class Job:
     precision: torch.dtype | None
     eval_mode: bool = False
     """Whether to call `model.eval()` first. Its effects last only as long as the trace."""
-    names: frozenset[str] = frozenset()
-    """Attributes to guard even if no code is seen to name them."""
+    on_scope: Callable[[Scope], None] | None = None
+    """Is told what each run could read, even one that fails."""
     variables: Variables = field(default_factory=Variables)
     call: CallRequest | None = None
     """For a call in the user's own loop, where `loss` gives the model's outputs."""
@@ -102,16 +103,10 @@ def roots_of(model: torch.nn.Module, loss: Loss | None) -> dict[str, Any]:
 def trace(job: Job) -> Trace:
     """Runs the job on tensors with no data. Leaves all Python state and every random generator as they were."""
     prefer_reference_code()
-    generators = PythonGenerators(job.model)
-    try:
-        tracer = _Tracer(job)
-        traced = tracer.run()
-        if generators.drawn_from():
-            generators.refuse_draw(_Tracer(job).run)
-        if kept := tracer.better_unrounded():
-            traced = _trace_unrounded(job, kept) or traced
-    finally:
-        generators.restore()
+    tracer = _Tracer(job)
+    traced = tracer.run()
+    if kept := tracer.better_unrounded():
+        traced = _trace_unrounded(job, kept) or traced
     return traced
 
 
@@ -137,9 +132,10 @@ class _Tracer:
         self.saved_gradients = SavedGradients()
         self.proxies: dict[str, torch.Tensor] = {}
         self.first_values: dict[str, Value] = {}
-        self.watch = Watch(roots_of(job.model, job.loss), job.names)
-        self.recorder.outlives = lambda tensor: id(tensor) in self.watch.walk.index
-        self.recorder.is_in_outside_array = lambda tensor: is_in_an_array(tensor, self.watch.walk.objects)
+        self.watch = Watch(roots_of(job.model, job.loss))
+        walk = weakref.proxy(self.watch.walk)  # the recorder outlives the run; see `_release`
+        self.recorder.outlives = lambda tensor: id(tensor) in walk.index
+        self.recorder.is_in_outside_array = lambda tensor: is_in_an_array(tensor, walk.objects)
         self.replaced: set[str] = set()
         """The constants that the forward pass has replaced by a tensor of another shape."""
 
@@ -149,8 +145,16 @@ class _Tracer:
             self._note_surroundings()
         finally:
             self.watch.walk.restore()
+            if self.job.on_scope:
+                self.job.on_scope(self.watch.scope)
+            self._release()
         self.trace.draws = self.recorder.draws.of_step()
         return self.trace
+
+    def _release(self) -> None:
+        """A traced tensor leads back to the recorder through C++, where the collector cannot follow a cycle."""
+        self.recorder.proxies.clear()
+        self.recorder.captured.clear()
 
     def better_unrounded(self) -> set[str]:
         """After `run`: what it rounded although no layer reads it, or although the model accumulates in it."""
@@ -179,7 +183,7 @@ class _Tracer:
         def original_of(tensor: torch.Tensor) -> torch.Tensor | None:
             return originals.get(id(tensor), None if self.recorder.owns(tensor) else tensor)
 
-        around = self.trace.surroundings = surroundings_of(self.watch, original_of, self.recorder.proxies)
+        around = self.trace.surroundings = surroundings_of(self.watch, original_of)
         self.trace.stored = list(map(self.recorder.read, around.effects.computed))
         captured = self.recorder.captured.values()
         self.trace.outside = [(tensor, value) for tensor, value in captured if value.data is tensor]

@@ -1,5 +1,6 @@
 """Where `torch.nn` keeps the state of modules, parameters and hooks."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,9 @@ TABLES = ("_modules", "_parameters", "_buffers")
 """The dicts of a module whose entries read as its attributes."""
 
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+HOOK_TABLES = frozenset({*TENSOR_HOOKS, *(name for name in vars(torch.nn.Module()) if "hooks" in name)})
+"""The dicts whose keys are the numbers of hooks' handles."""
 
 CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 """Attributes in which torch's recurrent layers cache their own parameters."""
@@ -26,6 +30,9 @@ GLOBAL_HOOKS = {
     "backward_hooks": _module._global_backward_hooks,
 }
 """Those that run for every module."""
+
+ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
+"""The dict behind `os.environ`."""
 
 
 def dict_versions(dicts: Iterable[dict[Any, Any]]) -> list[int]:

@@ -34,6 +34,18 @@ def summing_experts_at_once() -> AbstractContextManager[None]:
     return wrapping(_EXPERTS, "_weighted_sum", lambda original: partial(original, chunk_bytes=1 << 62))
 
 
+def is_idle_repeat(hook: object, previous: object) -> bool:
+    """Returns whether a hook only does again what the one before it has done.
+
+    Each `gradient_checkpointing_enable()` adds a hook that makes the embeddings require a gradient, and leaves the
+    earlier ones. TRL calls it after every generation, so the table would never be the same twice.
+    """
+    code = getattr(hook, "__code__", None)
+    if code is None or code is not getattr(previous, "__code__", None):
+        return False
+    return code.co_qualname.startswith("PreTrainedModel.enable_input_require_grads.")
+
+
 def _caller_package() -> str:
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__name__") in (__name__, _MODULE):
