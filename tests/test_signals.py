@@ -181,6 +181,15 @@ def a_rank_that_saves_alone_is_joined(rank, run, folder, number):
     assert_as_on_one_device(run)
 
 
+def a_handler_that_no_step_has_seen_is_joined(rank, run, folder):
+    saves = []
+    signal.signal(signal.SIGUSR2, lambda *_: (run.save(folder), saves.append(run.done)))
+    if rank == 0:
+        send(signal.SIGUSR2)
+    run.advance()
+    assert saves == [run.done - 1]
+
+
 def a_timeout_stays_on_its_rank(rank, run):
     signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
     run.advance()
@@ -212,6 +221,7 @@ def each_kind_of_handler(rank, folder):
     ctrl_c_raises_on_all_ranks(rank, run, folder)
     for number in (signal.SIGTERM, signal.SIGALRM):
         a_rank_that_saves_alone_is_joined(rank, run, folder, number)
+    a_handler_that_no_step_has_seen_is_joined(rank, run, folder)
     a_timeout_stays_on_its_rank(rank, run)
     a_save_inside_a_step_is_refused(run, folder)
     a_signal_after_the_last_step(rank, run, folder)

@@ -1,5 +1,6 @@
 """Proving at each call that the ranks have been given the same batch."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -39,7 +40,7 @@ def _leaves(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, object
     if isinstance(value, torch.Tensor | bool | int | float | str | np.generic):
         yield name, value
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield name, value.tobytes()
+        yield name, (value.shape, zlib.crc32(value.tobytes()))
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{name}[{key!r}]", seen)

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+_PLAIN = frozenset(torch.Tensor.__mro__)
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 _COLUMNS = 10_007
@@ -55,7 +56,7 @@ class _Download:
 
 def has_own_bits(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values lie in its own memory. Those of a live tensor, or of any other wrapper, do not."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_wrapper = any("__torch_dispatch__" in vars(cls) for cls in type(tensor).__mro__ if cls not in _PLAIN)
     return not (is_wrapper or tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 

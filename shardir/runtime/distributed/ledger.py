@@ -87,9 +87,9 @@ class Ledger:
         notes = self._part(difference.end, difference.in_teams)
         self.notes = []
         everyones = exchange([(note.checksum.value, note.is_used, note.name, note.advice) for note in notes])
-        pairs = zip_longest(everyones[difference.first], everyones[difference.other], fillvalue=())
-        first, other = next(pair for pair in pairs if pair[0][:1] != pair[1][:1])
-        _, was_used, name, advice = first or other
+        pairs = zip_longest(everyones[difference.first], everyones[difference.other])
+        differing = (ours or theirs for ours, theirs in pairs if not (ours and theirs and ours[0] == theirs[0]))
+        _, was_used, name, advice = next(filter(None, differing))
         problem = f"{name} differs between rank {difference.first} and rank {difference.other}"
         for note in notes if was_used else ():
             note.history.damage(f"the state is wrong, since {problem}")

@@ -13,8 +13,10 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
-from types import FrameType
+from functools import partial
+from types import CodeType, FrameType
 from typing import ClassVar
 
 import torch
@@ -22,7 +24,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardir.runtime.distributed.calls import OpenCall
-from shardir.runtime.distributed.interrupts import FOR_THE_JOB, StandIn, handlers_of, is_main_thread
+from shardir.runtime.distributed.interrupts import FOR_THE_JOB, Handler, StandIn, handlers_of, is_main_thread
 
 FOR_ONE_RANK = (signal.SIGALRM, signal.SIGCHLD)
 """Timers, and the death of a data loader's worker. The other ranks hear of these only if the handler makes a call."""
@@ -67,6 +69,8 @@ class Signals:
         if call.numbered or call.saves or call.restores:
             for number, handler in handlers_of(FOR_THE_JOB + FOR_ONE_RANK).items():
                 signal.signal(number, _Deferring(handler))
+                if _is_running(handler):  # its signal came before it had a stand-in
+                    self._unreported.add(number)
         self._run_alone(number for number in self._due(call) if number in FOR_ONE_RANK)
 
     def after_call(self, call: OpenCall) -> None:
@@ -178,7 +182,14 @@ class _Deferring(StandIn):
 
 def _is_in_optimizer() -> bool:
     """Whether this thread is inside `optimizer.step()`. Hooks could not tell, since none runs after an error."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename != _OPTIMIZER_FILE:
-        frame = frame.f_back
-    return frame is not None
+    return any(code.co_filename == _OPTIMIZER_FILE for code in _running_code())
+
+
+def _is_running(handler: Handler) -> bool:
+    function = handler.func if isinstance(handler, partial) else handler
+    own = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return any(code is own for code in _running_code())
+
+
+def _running_code() -> list[CodeType]:
+    return [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
