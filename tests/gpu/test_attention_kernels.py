@@ -9,10 +9,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import shardir
 from shardir import Mesh
 from shardir.backend.kernels.attention import choice
+from shardir.backend.targets import segments
+from shardir.dialects.aten.attention_masks import query_and_key
+from tests.emulation import is_emulated
 from tests.gpu.kernel_checks import assert_ran, assert_trains_as_eager, counting_launches
+from tests.launcher import on_processes
 from tests.masks import Masked, masked_batch, small_tiles
 from tests.parity import eager_step, parallel_step, seeded
 from tests.test_masks import decoder
+from tests.zoo import ZOO
 
 pytestmark = pytest.mark.gpu
 
@@ -90,9 +95,12 @@ def language_model(window=None):
     return lambda: decoder(64, sliding_window=window, head_dim=8, initializer_range=0.1)
 
 
-def test_one_program_runs_each_tokenizers_batch_on_the_kernel_that_suits_it():
+def test_one_program_runs_each_tokenizers_batch_on_the_kernel_that_suits_it(monkeypatch):
+    monkeypatch.delattr("shardir.backend.kernels.attention.cuda.repeat_heads")
     ones = padded(*[(0, 12)] * 4)
     step, eager = both(language_model(), ones, Mesh(dp=2))
+    attentions = (op for op in step.program.module.walk() if op.name == "aten.attention")
+    assert {query_and_key(op)[1].shape[1] for op in attentions} == {2}  # the heads of keys, for 4 of queries
     assert launches_of(step, eager, ones) == launches_of(step, eager, tokens())
     assert_ran(launches_of(step, eager, ones), "cudnn")
     for batch in (
@@ -156,20 +164,103 @@ def test_torchs_switches_hold_from_the_next_step_on():
     assert_ran(launches_with(SDPBackend.MATH))
 
 
+@pytest.mark.parametrize(
+    ("backends", "set_priority", "kernel"),
+    [
+        ([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION], False, "flash"),
+        ([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION], True, "efficient"),
+    ],
+)
+def test_a_model_may_choose_its_own_kernels(backends, set_priority, kernel):
+    def choosing():
+        model = layer("causal", heads=2)()
+        model.attend = sdpa_kernel(backends, set_priority=set_priority)(model.attend)
+        return model
+
+    batch = seeded(lambda: masked_batch(3, 13))
+    step, eager = both(choosing, batch, Mesh(dp=1))
+    assert_ran(launches_of(step, eager, batch), kernel)
+    assert f'backends = "{"efficient > flash" if set_priority else "flash | efficient"}"' in str(step.program)
+
+
+def assert_masks_agree(model, around_forward):
+    """The output is linear in the values' weight, so it equals that weight times its gradient if the masks agree."""
+    x, present, ids = seeded(lambda: masked_batch(3, 14))
+    with around_forward:
+        out = model(x.half(), present, ids).float()
+    (out * out.detach()).sum().backward()
+    product = model.v.weight.float() * model.v.weight.grad
+    assert product.sum().item() == pytest.approx(out.square().sum().item(), rel=3e-3)
+
+
 @pytest.mark.parametrize("switch", [nullcontext, lambda: sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)])
 def test_a_backward_drops_what_its_forward_dropped_whatever_the_switches_are_by_then(switch):
-    """The output is linear in the values' weight, so it equals that weight times its gradient if the masks agree."""
     model = seeded(lambda: Masked("none")).half()
     model.mask = lambda m: {"attn_mask": (m.k <= m.q) & m.present[:, None, None], "dropout_p": 0.3}
     model.forward = model.attend
     shardir.distribute(model, Mesh(dp=1), device="cuda")
-    x, present, ids = seeded(lambda: masked_batch(3, 13))
     with counting_launches() as launches:
-        with switch():
-            out = model(x.half(), present, ids).float()
-        (out * out.detach()).sum().backward()
-    weight = model.v.weight
-    torch.testing.assert_close(
-        (weight.float() * weight.grad).sum().item(), out.square().sum().item(), rtol=3e-3, atol=0
-    )
+        assert_masks_agree(model, switch())
     assert launches is None or any(name.startswith("varlen") for name in launches) == (switch is nullcontext)
+
+
+@pytest.mark.parametrize("mask", ["causal", "causal and padding", "documents"])
+def test_a_ring_drops_in_its_backward_what_its_forward_dropped(mask):
+    model = seeded(lambda: Masked(mask)).half()
+    model.mask = lambda m, own=model.mask: own(m) | {"dropout_p": 0.3}
+    model.forward = model.attend
+    shardir.distribute(model, Mesh(cp=2), device="cuda", context_parallel="ring")
+    with counting_launches() as launches:
+        assert_masks_agree(model, nullcontext())
+    assert launches is None or {name.split()[0] for name in launches} <= {"flash", "varlen"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [("llama", {"cudnn"}), ("gpt2", {"flash"}), ("bert", {"varlen"}), ("t5", {"efficient", "flash"})],
+)
+@pytest.mark.emulated_gpu
+def test_real_models(name, kernels):
+    """GPT-2, BERT and T5 have dropout, BERT padding, and T5 a trained bias in its self-attention."""
+    make_model, make_batch = ZOO[name]
+    step = parallel_step(make_model, make_batch, Mesh(dp=1), **ON_GPU)
+    with counting_launches() as launches:
+        loss = step(seeded(make_batch))
+    assert {name.split()[0] for name in launches if name.endswith("backward")} == kernels
+    torch.testing.assert_close(loss.float().cpu(), eager_step(make_model)(seeded(make_batch)), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_under_inductor(dynamic, monkeypatch):
+    if is_emulated():  # which has no compiler, so the traced segments run as they are
+        monkeypatch.setattr(segments, "inductor_compile", lambda graph, _: graph)
+        monkeypatch.setattr(segments.DynamicSegment, "__call__", lambda self, *inputs: self._function(*inputs))
+    batch = padded((0, 12), (0, 7), (2, 12), (3, 9))
+    step, eager = both(language_model(), batch, Mesh(dp=1), backend="inductor", dynamic=dynamic, microbatches=2)
+    assert_ran(launches_of(step, eager, batch), "varlen")
+    assert_ran(launches_of(step, eager, padded(*[(0, 12)] * 4)), "cudnn")
+
+
+@pytest.mark.emulated_gpu
+@pytest.mark.parametrize(
+    ("mask", "kernel"),
+    [("causal and padding", "cudnn with a bias"), ("documents", "cudnn with a bias"), ("window", "varlen")],
+)
+def test_what_a_cuda_graph_will_record_reads_no_mask(mask, kernel, counting_syncs):
+    """The first step is the one that runs before the recording, with the same kernels."""
+    batch = seeded(lambda: masked_batch(3, 13))
+    step, eager = both(layer(mask), batch, Mesh(dp=1), backend="cudagraphs")
+    with counting_syncs() as syncs:
+        assert_ran(launches_of(step, eager, batch), kernel)
+    assert not any("/backend/" in line or "transfers" in line for _, line in syncs)
+
+
+def train_on_padding():
+    batch = padded((0, 12), (0, 7), (2, 12), (3, 9))
+    step, eager = both(language_model(window=4), batch, Mesh(dp=2))
+    assert_ran(launches_of(step, eager, batch), "varlen")
+
+
+@pytest.mark.emulated_gpu
+def test_on_processes():
+    on_processes(train_on_padding)

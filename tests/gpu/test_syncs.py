@@ -66,8 +66,10 @@ def test_a_batch_on_the_cpu_costs_none_and_a_mask_on_the_gpu_one(kind, entry, sy
         (Mesh(pp=2), {"microbatches": 2, "precision": "bf16"}),
         (Mesh(dp=1), {"microbatches": 3, "recompute": ["model.layers.*"], "dynamic": True, "precision": "bf16"}),
         (Mesh(tp=2), {"plan": "megatron", "sequence_parallel": True}),
+        (Mesh(cp=2), {"context_parallel": "ring", "precision": "bf16"}),
+        (Mesh(cp=2), {"context_parallel": "ulysses", "microbatches": 2, "precision": "bf16"}),
     ],
-    ids=["pp", "microbatches", "tp in fp32"],
+    ids=["pp", "microbatches", "tp in fp32", "ring", "ulysses"],
 )
 @pytest.mark.parametrize("kind", ["padding", "documents"])
 def test_masks_from_the_cpu_cost_none_on_other_meshes(kind, mesh, options, syncs_of):

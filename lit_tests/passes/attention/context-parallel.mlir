@@ -46,3 +46,13 @@ func.func @other_keys(%x: !dist.tensor<1x1x8x4xf32, @m, [_, _, cp, _]>, %keys: t
 func.func @no_attention(%x: tensor<8xf32>) {
   func.return
 }
+
+// Each rank needs all of a padding mask, so it is given it whole.
+// RING-LABEL: @the_input_of_a_mask_stays_whole(
+// RING-SAME:  %x: !dist.tensor<1x8x32x4xf32, @m, [_, _, cp, _]>, %present: !dist.tensor<1x32xi1, @m, [_, _]>)
+func.func @the_input_of_a_mask_stays_whole(
+    %x: !dist.tensor<1x8x32x4xf32, @m, [_, _, cp, _]>, %present: !dist.tensor<1x32xi1, @m, [_, cp]>) {
+  %mask = aten.view(%present) : tensor<1x1x1x32xi1>
+  %out, %lse = aten.attention(%x, %x, %x, %mask) {is_causal = false} : tensor<1x8x32x4xf32>, tensor<1x8x32xf32>
+  func.return
+}

@@ -71,7 +71,7 @@ def _ends(ids: Tensor, experts: int) -> Tensor:
 
 def _counts(ids: Tensor, experts: int) -> list[int]:
     """The rows of each expert, and then those that have none."""
-    counts = _known_counts.get(ids, [])[:experts]
+    counts = (_known_counts.get(ids) or [])[:experts]
     if len(counts) < experts:
         counts = [stop - start for start, stop in pairwise([0, *_ends(ids, experts).tolist()])]
         note_counts(ids, counts)

@@ -22,6 +22,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.sizes import Values, evaluate, maximum, real, symbols_in
 from shardir.interop.dtypes import DTYPES
+from shardir.interop.private.sdpa_backends import named_backends
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,15 @@ class _Attention:
     settings: Settings
     band: Band
     relations: Sequence[str]
+    backends: str
 
     def __call__(self, known: KnownMasks | None, saved: Sequence[Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
         """`saved` is empty for the forward. For the backward it has the output's gradient, the output and `lse`."""
         q, k, v, attn_mask, dropout_mask, *compared = operands
         x = Operands(q, k, v, attn_mask, dropout_mask, _comparisons(self.relations, compared))
-        settings = replace(self.settings, backends=self.env.sdpa_backends) if q.is_cuda else self.settings
+        settings = self.settings
+        if q.is_cuda:
+            settings = replace(settings, backends=named_backends(self.backends, self.env.sdpa_backends))
         kernel, x = kernel_for(x, self.band, known, settings)
         return kernel.backward(x, *saved) if saved else kernel.forward(x)
 
@@ -52,7 +56,9 @@ def _attention(e: Emitter, op: AtenOp) -> Lowered:
 
     def build(values: Values) -> _Attention:
         own = replace(settings, scale=evaluate(scale, values))
-        return _Attention(e.env, own, Band(*evaluate(masks.band, values)), op.arg("compare", ()))
+        return _Attention(
+            e.env, own, Band(*evaluate(masks.band, values)), op.arg("compare", ()), op.arg("backends", "")
+        )
 
     if symbols := symbols_in([masks.band, scale]):
         current = e.symbols.entry(build, symbols)
@@ -119,7 +125,7 @@ def _known_masks(e: Emitter, op: AtenOp, masks: Masks) -> fx.Node | None:
         compared = [on_host(e, value) for value in _compared(masks)]
         e.shared[same] = e.opaque(build, *sizes, None if present is None else on_host(e, present), compared)
     elif same not in e.shared:  # a window alone is the same at every step, so a CUDA graph can hold its offsets
-        e.shared[same] = e.opaque(e.symbols.entry(lambda values: build(*evaluate(sizes, values), None, ()), sizes))
+        e.shared[same] = e.opaque(e.symbols.entry(lambda values: build(*evaluate(sizes, values)), sizes))
     return e.shared[same]
 
 
@@ -128,8 +134,8 @@ def _build_known(
     relations: Sequence[str],
     extent: Sequence[int],
     band: Sequence[int | None],
-    present: Tensor | None,
-    compared: Sequence[Tensor],
+    present: Tensor | None = None,
+    compared: Sequence[Tensor] = (),
 ) -> KnownMasks:
     return KnownMasks(device, Extent(*extent), Band(*band), _comparisons(relations, compared), present)
 

@@ -13,6 +13,9 @@ With `dropout_p`, the weights to drop come from one of two places:
   alike.
 - An operand after `attn_mask`, the boolean `dropout_mask`, which is true where a weight is kept.
 
+`backends` stands for an `sdpa_kernel` inside the model. It names the CUDA kernels that may run the op: "flash | math"
+in the card's order, or "flash > cudnn" in that order.
+
 Three attributes serve context parallelism:
 
 - `context_parallel`: keys and values are split by position just as the queries are. The op then has to communicate,
@@ -23,6 +26,7 @@ Three attributes serve context parallelism:
   is minus infinity where it sees none of them, and the backward takes `out` and `lse` over all keys.
 """
 
+import re
 from typing import NamedTuple
 
 from shardir.dialects.aten.attention_masks import RELATIONS, Band
@@ -33,10 +37,11 @@ from shardir.dialects.rules.rule import Label, Labels, Rule, Signature
 from shardir.errors import ShardirError
 
 _NEVER_SPLIT = ("key", "feature", "value")
+_BACKEND = "(cudnn|flash|efficient|math)"
 _SHARED_PARAMETERS = (
     "attn_mask: Optional[Tensor], other_masks: List[Tensor], is_causal: bool = ..., scale: Optional[float], "
     "dropout_p: float = ..., tril: int = ..., triu: int = ..., compare: List[str] = ..., "
-    "context_parallel: str = ..., hop: int = ..., length: int = ..., part: int = ..."
+    "backends: str = ..., context_parallel: str = ..., hop: int = ..., length: int = ..., part: int = ..."
 )
 _FORWARD = f"(query: Tensor, key: Tensor, value: Tensor, {_SHARED_PARAMETERS}) -> 2"
 _BACKWARD = (
@@ -100,6 +105,8 @@ def _labels(op: Signature, query: int, required: int) -> _Labels:
 def _check_arguments(op: Signature) -> None:
     if not 0 <= op.args.get("dropout_p", 0) < 1:
         raise ShardirError("'dropout_p' must be at least 0 and less than 1")
+    if not re.fullmatch(rf"{_BACKEND}( [|>] {_BACKEND})*", op.args.get("backends", "math")):
+        raise ShardirError('\'backends\' lists cudnn, flash, efficient or math, as in "flash | math" or "flash > math"')
     if op.args.get("context_parallel", "ring") not in ("ring", "ulysses"):
         raise ShardirError('\'context_parallel\' is "ring" or "ulysses"')
     if ("hop" in op.args) != ("length" in op.args):

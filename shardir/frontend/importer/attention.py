@@ -32,6 +32,8 @@ def _attention(b: Core, args: Args, *outs: Tensor) -> Sequence[SSAValue]:
         attributes["dropout_p"] = args["dropout_p"]
         if args["attn_mask"] is None:
             attributes["attn_mask"] = None
+    if args.get("backends"):
+        attributes["backends"] = args["backends"]
     name = "attention_backward" if "out" in args else "attention"
     return b.op(name, operands, [tensor_type(*out) for out in outs], **attributes)
 

@@ -6,6 +6,7 @@ gradient, or under some `sdpa_kernel` settings, that is a chain of matmuls that 
 
 import math
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,9 +22,10 @@ from shardir.interop.private.attention import (
     stock_sdpa,
     takes_causal_with_mask,
 )
+from shardir.interop.private.sdpa_backends import Switches
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value"
-_OPTIONS = "Tensor? attn_mask, Tensor? dropout_mask, float dropout_p, bool is_causal, float scale"
+_OPTIONS = "Tensor? attn_mask, Tensor? dropout_mask, float dropout_p, bool is_causal, float scale, str backends"
 _LIBRARY = torch.library.Library("shardir", "FRAGMENT")
 _LIBRARY.define(f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)")
 _LIBRARY.define(
@@ -36,10 +38,11 @@ BACKWARD: Any = torch.ops.shardir.attention_backward.default
 
 def fused_attention() -> AbstractContextManager[None]:
     """Inside, attention on traced tensors is recorded as `FORWARD` and `BACKWARD`."""
-    return overriding_sdpa(_attend)
+    return overriding_sdpa(partial(_attend, Switches.now()))
 
 
 def _attend(
+    at_start: Switches,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -60,7 +63,8 @@ def _attend(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = (_as_4d(x, scores) for x in (query.expand(*scores[:-1], -1), key, value))
     bias = None if attn_mask is None else _additive(attn_mask, query.dtype, scores)
-    out = _Attention.apply(q, k, v, bias, _dropout_mask(q, k, dropout_p), dropout_p, is_causal, scale)
+    backends = Switches.now().changed_from(at_start) if query.is_cuda else ""  # the model's own `sdpa_kernel`
+    out = _Attention.apply(q, k, v, bias, _dropout_mask(q, k, dropout_p), dropout_p, is_causal, scale, backends)
     # The strides are eager PyTorch's: they decide which views are legal, and order the numbers of a later dropout.
     if picks_math(*arguments, scale=scale, enable_gqa=enable_gqa):
         out = out.contiguous()
@@ -138,10 +142,10 @@ class _Attention(torch.autograd.Function):
             out, _ = _formula(*arguments)
             wanted = [x for x, is_wanted in zip(inputs, needed, strict=True) if is_wanted]
             found = iter(torch.autograd.grad(out, wanted, grads, create_graph=True))
-            return *(next(found) if is_wanted else None for is_wanted in needed), None, None, None, None
+            return *(next(found) if is_wanted else None for is_wanted in needed), *[None] * 5
         output_mask = [True, True, True, needed[3]]
         gradients = BACKWARD(*grads, q, k, v, out, lse, bias, dropout_mask, *ctx.options, output_mask)
-        return *(x if is_wanted else None for x, is_wanted in zip(gradients, needed, strict=True)), *[None] * 4
+        return *(x if is_wanted else None for x, is_wanted in zip(gradients, needed, strict=True)), *[None] * 5
 
 
 @torch.library.impl(_LIBRARY, "attention", "CPU")
@@ -154,6 +158,7 @@ def _formula(
     dropout_p: float,
     is_causal: bool,
     scale: float,
+    backends: str,
 ) -> tuple[Tensor, Tensor]:
     """Attention in plain ops: for second derivatives, and for a value that Python asks for while tracing."""
     dtype = torch.promote_types(q.dtype, torch.float32)

@@ -5,9 +5,11 @@ The public API says whether one kernel fits some operands, but not in which orde
 
 # pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
 
+import re
 from collections.abc import Generator
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch.backends import cuda
@@ -16,21 +18,59 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 Backends = tuple[SDPBackend, ...]
 """The kernels that may run, in the order in which they are tried."""
 
+_NAMES = {
+    SDPBackend.CUDNN_ATTENTION: "cudnn",
+    SDPBackend.FLASH_ATTENTION: "flash",
+    SDPBackend.EFFICIENT_ATTENTION: "efficient",
+    SDPBackend.MATH: "math",
+}
+_BY_NAME = {name: backend for backend, name in _NAMES.items()}
+
+
+class Switches(NamedTuple):
+    """The state of `sdpa_kernel` and of torch's other switches for attention."""
+
+    order: tuple[int, ...]
+    allowed: Backends
+
+    @classmethod
+    def now(cls) -> "Switches":
+        order = tuple(torch._C._get_sdp_priority_order())
+        return cls(order, tuple(filter(_allowed_now().get, map(SDPBackend, order))))
+
+    def changed_from(self, before: "Switches") -> str:
+        """Returns the attribute `backends` for attention that runs under these, or "" if they are as `before`."""
+        if self.order != before.order:
+            return " > ".join(_NAMES[backend] for backend in self.allowed)
+        return "" if self == before else " | ".join(name for each, name in _NAMES.items() if each in self.allowed)
+
 
 def allowed_backends(device: torch.device) -> Backends:
-    """Returns what `sdpa_kernel` and torch's switches allow at this moment. They have a say only on CUDA."""
+    """Returns what torch's switches allow at this moment. They have a say only on CUDA."""
     if device.type != "cuda":
         return ()
     _settle_order(device)
+    return Switches.now().allowed
+
+
+@cache
+def named_backends(attribute: str, usual: Backends) -> Backends:
+    """Returns what an op's `backends` allows. "a > b" has its own order, and "a | b" keeps that of `usual`."""
+    named = tuple(_BY_NAME[name] for name in re.findall(r"\w+", attribute))
+    if ">" in attribute:
+        return named
+    return tuple(each for each in dict.fromkeys((*usual, *named)) if each in named) if named else usual
+
+
+def _allowed_now() -> dict[SDPBackend, bool]:
     must_repeat = torch.are_deterministic_algorithms_enabled()
     must_repeat &= not torch.is_deterministic_algorithms_warn_only_enabled()
-    is_allowed = {
+    return {
         SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled() and not must_repeat,
         SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled(),
         SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled(),
         SDPBackend.MATH: cuda.math_sdp_enabled(),
     }
-    return tuple(filter(is_allowed.get, map(SDPBackend, torch._C._get_sdp_priority_order())))
 
 
 def first_that_fits(

@@ -19,6 +19,7 @@ from shardir.dialects.module import mesh_of, refresh_signature, steps_of
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import Size, divides, estimate
 from shardir.errors import ShardirError
+from shardir.passes.attention.mask_inputs import keep_mask_inputs_whole
 from shardir.passes.attention.methods import METHODS, AttentionShape, fastest_method, wants_stripes
 from shardir.passes.cost import cluster_of
 from shardir.passes.remarks import remark
@@ -33,8 +34,9 @@ class ContextParallel(ModulePass):
     Runs before `propagate`, which then keeps a marked op's keys split as its queries are. `method` is "ring",
     "ulysses" or "gather", and by default the one that the cost model predicts to be fastest. An op that gathers needs
     no mark, and one with other keys than queries always gathers. If a ring is causal and `cp` divides its length, the
-    inputs are striped, so that every rank has early and late positions. A slice of wide rows, as in `logits[:, :-1]`,
-    moves to before their product, so that only the narrow side is gathered for it.
+    inputs are striped, so that every rank has early and late positions. Integer inputs that masks are made from, such
+    as `attention_mask`, stay whole. A slice of wide rows, as in `logits[:, :-1]`, moves to before their product, so
+    that only the narrow side is gathered for it.
     """
 
     name = "context-parallel"
@@ -51,6 +53,7 @@ class ContextParallel(ModulePass):
                 _remark_on_obstacles(function, attentions, wanted)
                 for attention in attentions:
                     _mark(op, function, attention, axes[0], wanted)
+                keep_mask_inputs_whole(function)
                 trim_before_propagation(function, mesh)
 
 

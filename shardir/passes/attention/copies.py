@@ -5,8 +5,9 @@ from xdsl.ir import SSAValue
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.dims import axes_of
 from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.ring import ResizeOp, in_blocks, padded_length
-from shardir.dialects.dist.types import layout_of, tensor_of, tensor_type
+from shardir.dialects.dist.types import is_float, layout_of, tensor_of, tensor_type
 
 
 class Copies:
@@ -25,6 +26,9 @@ class Copies:
 
 def _moved(b: Builder, value: SSAValue, target: Layout) -> SSAValue:
     source = layout_of(value)
+    is_mask = not is_float(tensor_of(value).dtype)  # a whole activation would cost too much to keep
+    if is_mask and isinstance(value.owner, ReshardOp) and layout_of(value.owner.operands[0]) == target:
+        return value.owner.operands[0]
     dim = next((dim for dim, size in enumerate(source.shape) if size != target.shape[dim]), None)
     if dim is None:
         return b.reshard(value, target)

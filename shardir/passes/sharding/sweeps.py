@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
+from shardir.dialects.aten.attention_masks import Masks
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import expand
 from shardir.dialects.calls import YieldOp
@@ -166,6 +167,8 @@ class Sweeps:
         return frozenset(need for use in uses for need in self._needs_of(use.operation, value))
 
     def _needs_of(self, op: Operation, value: SSAValue) -> list[Layout]:
+        if _reads_whole_mask(op, value):
+            return [self.layout(value)]
         if isinstance(op, RuledOp):
             found = self.assignments.get(op) or fit(op.rule, self._operands(op), tuple(map(self.layout, op.results)))
             assert found, "propagate has made every written result type reachable"
@@ -192,6 +195,12 @@ def _is_final(value: SSAValue) -> bool:
     """Whether a value is only returned, or only resharded to a written layout."""
     returned = all(isinstance(use.operation, ReturnOp) for use in value.uses)
     return returned or isinstance(value.get_user_of_unique_use(), ReshardOp)
+
+
+def _reads_whole_mask(op: Operation, value: SSAValue) -> bool:
+    """Ulysses needs all positions of the numbers that it compares, so computing only some gains nothing."""
+    is_ulysses = isinstance(op, AtenOp) and op.arg("context_parallel") == "ulysses"
+    return is_ulysses and any(value is each.by_query for each in Masks.of(op).comparisons)
 
 
 def _is_sum(op: Operation | None) -> bool:

@@ -52,7 +52,7 @@ class KnownMasks:
     def launches(self) -> list[Offsets] | None:
         """The offsets for the variable-length kernel, or None if the masks are too irregular for it."""
         found = None if self._rectangles is None else launches_of(self._rectangles, self._extent)
-        return found and [Offsets.of(launch, self._device) for launch in found]
+        return None if found is None else [Offsets.of(launch, self._device) for launch in found]
 
 
 def kernel_for(x: Operands, band: Band, known: KnownMasks | None, settings: Settings) -> tuple[Kernel, Operands]:
