@@ -113,6 +113,16 @@ def test_a_step_gives_back_on_the_host_what_the_model_put_there():
     step = shardir.parallelize(model, x := rows(), Mesh(dp=2), optimizer=sgd(model), loss=loss)
     torch.testing.assert_close(step.evaluate(x), eager(x))
     assert step(x).is_cuda and step.metrics["metric"].is_cpu
+    torch.testing.assert_close(model.last, eager.last)
+
+
+def test_a_distributed_call_gives_back_on_the_host_what_the_model_put_there():
+    def loss(model, x):
+        return (model(x)["on_host"] * torch.arange(8.0)).mean()
+
+    model, eager = shardir.distribute(on_gpu(lambda: Logging(None)), Mesh(dp=2)), on_gpu(lambda: Logging(None))
+    assert_same_steps(Eager(model, sgd(model), loss), Eager(eager, sgd(eager), loss), rows, range(2))
+    torch.testing.assert_close(model.last, eager.last)
 
 
 def test_a_cpu_step_takes_the_cpus_branches():

@@ -12,6 +12,8 @@ from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_
 
 import shardir
 from shardir import Mesh, ShardirError
+from shardir.api.model import SourceModel
+from shardir.api.own_loop.source import SourceCall
 from tests.gpu.hub_kernels import launch, mocked_hub
 from tests.gpu.test_device import Through, assert_as_eager, rows
 from tests.parity import Eager, assert_close, assert_same_steps, seeded, sgd
@@ -66,6 +68,20 @@ def test_a_distributed_model_stays_compiled_through_changes_of_mode(folder, laun
                 assert_no_launch(launches, lambda batch=batch: model.eval()(**batch).loss), eager.eval()(**batch).loss
             )
     assert "op by op" not in caplog.text
+
+
+def test_swapping_the_kernels_in_again_needs_no_new_trace(folder, launches, monkeypatch):
+    def both_modes():
+        model.train()(**tokens()).loss.backward()
+        with torch.no_grad():
+            model.eval()(**tokens())
+
+    model = shardir.distribute(load(folder), Mesh(dp=2))
+    both_modes()
+    both_modes()
+    monkeypatch.delattr(SourceCall, "trace")
+    monkeypatch.delattr(SourceModel, "trace")
+    assert_no_launch(launches, both_modes)
 
 
 def test_generation_takes_the_reference_code(folder, launches):

@@ -58,8 +58,15 @@ def _remark_on(name: str) -> None:
 
 
 def _wants_reference(items: Iterable[object]) -> bool:
-    handlers = (item.__torch_dispatch__ for item in items if isinstance(item, torch.Tensor))
-    return is_recording() or any((handler.__module__ or "").startswith("shardir.") for handler in handlers)
+    if torch.compiler.is_dynamo_compiling():  # some other model, whose graph must not break here
+        return False
+    return is_recording() or any(map(_is_live, items))
+
+
+def _is_live(item: object) -> bool:
+    """A live tensor may be of a class of the user's, but its ops always go to shardir."""
+    handler = getattr(type(item), "__torch_dispatch__", None)
+    return (getattr(handler, "__module__", None) or "").startswith("shardir.")
 
 
 def _subclasses(cls: type) -> Iterator[Any]:
@@ -76,7 +83,7 @@ def _hub_module() -> str:
 
 def _call_layer(layer: Module, *args: Any, **kwargs: Any) -> Any:
     """Calls a layer that `kernels` may have given another `forward`. Every change of mode gives it that anew."""
-    name = _holder_of_kernel(layer)
+    name = None if torch.compiler.is_dynamo_compiling() else _holder_of_kernel(layer)
     if name is None or not _wants_reference([*args, *kwargs.values(), *layer.parameters()]):
         return Module._call_impl(layer, *args, **kwargs)
     with replacing(layer, name, MethodType(type(layer).forward, layer)):
@@ -104,6 +111,8 @@ def _passing_over_packages(is_exporting: Callable[[], bool]) -> Callable[[], boo
     """transformers calls its own code in place of `mamba_ssm`, `causal_conv1d` and `fla` while a model is exported."""
 
     def takes_reference() -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            return is_exporting()
         caller = sys._getframe(1).f_locals
         args, kwargs = caller.get("args", ()), caller.get("kwargs", {})
         # Only the packages keep packed sequences apart.
