@@ -13,6 +13,7 @@ from shardir.api.compiler import compile_program
 from shardir.api.trace_cache import OFTEN, Selection
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
+from shardir.caches import clear_shape_caches
 from shardir.dialects.convention import convention_of
 from shardir.dialects.module import states_of
 from shardir.dialects.settings import options_of, update_options
@@ -68,6 +69,7 @@ class ProgramCache:
             self._count(selection.cause)
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)[1].close()
+                clear_shape_caches()
         self._programs.move_to_end(digest)
         self._follow_constants(self._programs[digest])
         return self._programs[digest]

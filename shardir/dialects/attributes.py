@@ -3,13 +3,13 @@
 import math
 import struct
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 from xdsl.printer import Printer
 
+from shardir.caches import shape_cache
 from shardir.dialects.sizes import Symbolic
 from shardir.dialects.sizes.syntax import ExprAttr
 
@@ -59,7 +59,7 @@ def print_attrs(printer: Printer, attrs: Mapping[str, Attribute]) -> None:
         _print_entries(printer, attrs)
 
 
-@cache
+@shape_cache
 def _scalar_attr(value: object, text: str) -> Attribute:
     """`text` keeps apart, in the cache, what compares equal: 1, 1.0 and True, or 0.0 and -0.0."""
     match value:

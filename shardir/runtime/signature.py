@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.caches import note_new_shape
 from shardir.dialects.calls import seeds_of, yield_of
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.layout import Layout
@@ -111,6 +112,7 @@ class ProgramSignature:
         return self._bound(shapes, tuple(given))
 
     def _binding(self, shapes: Sequence[torch.Size], numbers: Sequence[tuple[str, float]]) -> Binding:
+        note_new_shape()
         values = self._binder(shapes, dict(numbers))
         inputs = [layout and layout.evaluated(values) for layout in self.inputs]
         results = [result and (result[0].evaluated(values), result[1]) for result in self.results]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from functools import lru_cache
 
 import torch
 
+from shardir.caches import shape_cache
 from shardir.passes.resharding.pieces import Piece, Runs
 
 Index = slice | list[int]
@@ -48,7 +48,7 @@ class Region:
         return self._keys[device]
 
 
-@lru_cache(maxsize=1 << 12)
+@shape_cache
 def region_of(piece: Piece) -> Region:
     return Region(piece)
 

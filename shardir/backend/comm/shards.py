@@ -1,11 +1,11 @@
 """Between global tensors and the shards of ranks."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 import torch
 
 from shardir.backend.comm.regions import Region, region_of
+from shardir.caches import shape_cache
 from shardir.dialects.dist.layout import Layout, Reduction
 from shardir.passes.resharding.pieces import shared
 
@@ -51,7 +51,7 @@ def identity_of(reduction: Reduction, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max
 
 
-@lru_cache(maxsize=1 << 14)
+@shape_cache
 def _locate(layout: Layout, rank: int) -> tuple[Region | None, tuple[int, ...], bool]:
     """Where the shard lies, its shape, and whether it carries the value rather than a sum's zeros."""
     coords = layout.mesh.coords(rank)

@@ -14,6 +14,7 @@ from shardir.backend.comm.interface import Comm, Wait
 from shardir.backend.comm.packing import FlatBuffer, Packing, Tensors, concatenate
 from shardir.backend.comm.regions import region_of
 from shardir.backend.comm.shards import identity_of
+from shardir.caches import shape_cache
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
@@ -235,7 +236,7 @@ def _transfers(source: Layout, target: Layout, dtype: torch.dtype, comm: Comm) -
     ]
 
 
-@lru_cache(maxsize=1 << 10)
+@shape_cache
 def _packing(
     pairs: tuple[tuple[Layout, Layout], ...],
     axes: Axes,

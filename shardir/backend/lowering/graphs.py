@@ -7,16 +7,20 @@ import torch
 from torch import fx
 from xdsl.ir import Operation
 
+from shardir.interop.private.fx_sources import forget_source_with
+
 YIELD = "__yield__"
 """A node that calls this method on a value stands for Python's `yield value`."""
 
 
 def graph_module(graph: fx.Graph, constants: dict[str, object]) -> fx.GraphModule:
     module = fx.GraphModule(torch.nn.Module(), fx.Graph())
+    forget_source_with(module)
     vars(module).update(constants)  # as plain attributes they cost no call of `Module.__getattr__`
     if any(node.target == YIELD for node in graph.nodes):
         graph.on_generate_code(lambda _: _with_yield)
     module.graph = graph
+    forget_source_with(module)
     return module
 
 

@@ -10,9 +10,9 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
+from shardir.caches import shape_cache
 from shardir.dialects.dist.mesh import Axis, Coords
 from shardir.dialects.sizes import Size, chunk, chunk_start, divides, gcd
 from shardir.dialects.sizes import divisors as divisors
@@ -109,7 +109,7 @@ def format_axes(axes: Iterable[Axis]) -> str:
     return "*".join(axis.name for axis in axes)
 
 
-@cache
+@shape_cache
 def canonical(dim: Dim) -> Dim:
     """Drops trivial axes and factors, and merges or grows factors wherever no rank's indices change."""
     if size_of(dim) == 0:
@@ -127,7 +127,7 @@ def join(dims: Iterable[Dim]) -> Dim:
     return canonical(tuple(itertools.chain.from_iterable(dims)))
 
 
-@cache
+@shape_cache
 def cut(dim: Dim, sizes: tuple[int, ...]) -> tuple[Dim, ...] | None:
     """The inverse of `join`: `dim` unflattened to `sizes`, or None if some rank's indices are no box there."""
     if not axes_of(dim):
@@ -140,7 +140,7 @@ def cut(dim: Dim, sizes: tuple[int, ...]) -> tuple[Dim, ...] | None:
     return None
 
 
-@cache
+@shape_cache
 def without(dim: Dim, axes: frozenset[Axis]) -> Dim:
     """`dim` with `axes` gathered. An axis that was nested in one of them keeps its indices where it can."""
     factors: list[Factor] = []
@@ -153,7 +153,7 @@ def without(dim: Dim, axes: frozenset[Axis]) -> Dim:
     return canonical(tuple(factors))
 
 
-@cache
+@shape_cache
 def contains(outer: Dim, inner: Dim) -> bool:
     """Whether every rank's part of `inner` lies in its part of `outer`, so that a local slice gives it."""
     extra = frozenset(axes_of(inner)) - frozenset(axes_of(outer))
@@ -177,7 +177,7 @@ def _is_even(factor: Factor) -> bool:
     return divides(math.prod(axis.size for axis in factor.axes), factor.size)
 
 
-@cache
+@shape_cache
 def _lengths(factor: Factor) -> tuple[int, ...]:
     """The length of each rank's span, in order. The first is the largest."""
     lengths = [factor.size]

@@ -6,9 +6,10 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Literal, NamedTuple
 
+from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes, Dim, Factor
@@ -172,7 +173,7 @@ def _resolved(mesh: Mesh, axes: Axes) -> Axes:
     return tuple(part for axis in axes for part in mesh.resolve(axis.name))
 
 
-@cache
+@shape_cache
 def _canonical(mesh: Mesh, dims: tuple[Dim, ...], partial: Axes, reduction: Reduction, at: Slice) -> Layout:
     used = [*(axis for dim in dims for axis in algebra.axes_of(dim)), *partial, *(axis for axis, _ in at)]
     if repeated := [axis for axis in used if used.count(axis) > 1]:
@@ -182,7 +183,7 @@ def _canonical(mesh: Mesh, dims: tuple[Dim, ...], partial: Axes, reduction: Redu
     return _interned(Layout(mesh, tuple(map(algebra.canonical, dims)), pending, reduction if pending else "sum", fixed))
 
 
-@cache
+@shape_cache
 def _interned(layout: Layout) -> Layout:
     """Equal layouts are one object, so the caches that are keyed by them compare by identity."""
     return layout

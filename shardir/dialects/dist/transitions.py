@@ -4,8 +4,8 @@ These are pure functions of a `source` and a `target` layout. The ops are in `co
 """
 
 from collections.abc import Iterable
-from functools import cache
 
+from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import Axis
 from shardir.dialects.dist.dims import Axes, Dim
@@ -67,7 +67,7 @@ def gathered_axes(source: Layout, target: Layout) -> Axes:
     return _in_mesh_order(source, _placing_axes(source) - _placing_axes(target))
 
 
-@cache
+@shape_cache
 def crossed_axes(source: Layout, target: Layout) -> Axes:
     """The axes along which some rank must look to find its part of `target` in `source`."""
     unchanged = {axis for axis, _ in set(source.at) & set(target.at)}

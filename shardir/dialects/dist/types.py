@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -13,6 +12,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
+from shardir.caches import shape_cache
 from shardir.dialects.constraints import Expect
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
@@ -119,7 +119,7 @@ class DistTensorType(Data[Tensor], TypeAttribute):
                 printer.print_string(f"{layout.slice_notation}, {layout.notation}")
 
 
-@cache
+@shape_cache
 def tensor_type(shape: Shape, dtype: str, layout: Layout | None = None) -> Attribute:
     if layout is not None or not is_static(shape):
         return DistTensorType(Tensor(shape, dtype, layout))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
+from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout, Slice
@@ -47,7 +48,7 @@ class Assignment:
         return tuple(axis for factor in self.rule.reduced(result) for axis in algebra.axes_of(self.splits[factor]))
 
 
-@cache
+@shape_cache
 def splits_in(rule: Rule, factors: Factors, layout: Layout) -> dict[int, Dim]:
     """How a tensor's layout splits the rule's factors. Splits that the rule cannot express are left out."""
     splits: dict[int, Dim] = {}
@@ -59,7 +60,7 @@ def splits_in(rule: Rule, factors: Factors, layout: Layout) -> dict[int, Dim]:
     return splits
 
 
-@cache
+@shape_cache
 def assignment_of(rule: Rule, operands: tuple[Layout, ...], results: tuple[Layout, ...]) -> Assignment | None:
     """The assignment that has exactly these layouts, or None if they break the rule."""
     tensors = list(zip((*rule.operands, *rule.results), (*operands, *results), strict=True))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Attribute, SSAValue
 
+from shardir.caches import clear_with_shape_caches
 from shardir.dialects.annotations import RNG_STATE, SITE
 from shardir.dialects.attributes import from_attr
 from shardir.dialects.base import BaseOp
@@ -19,6 +20,7 @@ _NOT_IN_SIGNATURE = frozenset({ORIGIN, SITE.name, RNG_STATE.name})
 """Attributes that differ from op to op, and would keep each from sharing its rule."""
 
 _shared_rules: dict[tuple[type, Signature], Rule] = {}
+clear_with_shape_caches(_shared_rules.clear)
 
 
 class _Cached(NamedTuple):

@@ -2,9 +2,10 @@
 
 import math
 import operator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+from shardir.caches import shape_cache
 from shardir.dialects.sizes.evaluation import FUNCTIONS, Values, evaluate, symbols_in
 from shardir.dialects.sizes.expr import Call, Expr, RealCall, Size, Symbolic, is_static
 from shardir.dialects.sizes.intervals import always_at_most, bounds
@@ -63,7 +64,7 @@ def ceildiv(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
 
 
-@cache
+@shape_cache
 def floordiv(a: Size, b: Size) -> Size:
     """The two ways to spell a convolution's size, `(H - 1) // 2 + 1` and `(H + 1) // 2`, meet."""
     if (exact := exact_quotient(a, b)) is not None:

@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections import Counter
-from functools import cache, reduce
+from functools import reduce
 from operator import and_
 
+from shardir.caches import shape_cache
 from shardir.dialects.sizes.expr import Expr, Size
 from shardir.dialects.sizes.polynomials import exact_quotient, from_terms, terms_of
 
@@ -43,14 +44,14 @@ def common_atoms(size: Size) -> tuple[Expr, ...]:
     return tuple(reduce(and_, map(Counter, terms_of(size))).elements())
 
 
-@cache
+@shape_cache
 def _symbolic_factors(size: Size) -> tuple[Size, ...]:
     atoms = common_atoms(size)
     rest = exact_quotient(size, from_terms({atoms: constant_factor(size)}))
     return atoms if rest in (1, -1, None) else (*atoms, rest)
 
 
-@cache
+@shape_cache
 def _gcd(a: Size, b: Size) -> Size:
     if not isinstance(a, Expr) and not isinstance(b, Expr):
         return math.gcd(a, b)

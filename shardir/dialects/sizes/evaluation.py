@@ -3,9 +3,10 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
+from shardir.caches import shape_cache
 from shardir.dialects.sizes.expr import Call, Number, Polynomial, RealCall, Size, Symbol, Symbolic
 
 Values = Mapping[str, Any]
@@ -74,12 +75,12 @@ def upper_bound(size: Size) -> int:
     return _at_maxima(size) if isinstance(size, Symbolic) else size
 
 
-@cache
+@shape_cache
 def _at_examples(value: Any) -> Any:
     return evaluate(value, {symbol.name: symbol.example for symbol in symbols_in(value)})
 
 
-@cache
+@shape_cache
 def _at_maxima(size: Size) -> int:
     limits = {symbol.name: getattr(symbol, "max", None) or symbol.example for symbol in symbols_in(size)}
     return evaluate(size, limits)

@@ -1,9 +1,9 @@
 """What the symbols' bounds prove about an expression."""
 
 import math
-from functools import cache
 from typing import Any
 
+from shardir.caches import shape_cache
 from shardir.dialects.sizes.division import common_atoms
 from shardir.dialects.sizes.expr import Call, Expr, Polynomial, Size, Symbol, Symbolic, SymbolicError
 from shardir.dialects.sizes.polynomials import exact_quotient, from_terms, terms_of
@@ -16,7 +16,7 @@ _MAX_CASES = 4
 """How many calls in one sum are looked into. Each may double the work."""
 
 
-@cache
+@shape_cache
 def bounds(size: Any) -> Interval:
     """No value lies outside them, but they need not be tight."""
     match size:

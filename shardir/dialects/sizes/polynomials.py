@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import cache
 
+from shardir.caches import shape_cache
 from shardir.dialects.sizes.expr import Expr, Polynomial, Size
 
 Product = tuple[Expr, ...]
@@ -32,14 +32,14 @@ def from_terms(terms: Terms) -> Size:
             return Polynomial(*ordered)
 
 
-@cache
+@shape_cache
 def add(a: Size, b: Size) -> Size:
     total = Counter(terms_of(a))
     total.update(terms_of(b))
     return from_terms(total)
 
 
-@cache
+@shape_cache
 def multiply(a: Size, b: Size) -> Size:
     total = Counter[Product]()
     for left, m in terms_of(a).items():
@@ -48,7 +48,7 @@ def multiply(a: Size, b: Size) -> Size:
     return from_terms(total)
 
 
-@cache
+@shape_cache
 def exact_quotient(a: Size, b: Size) -> Size | None:
     """`a / b` if that is a polynomial, by long division."""
     if b == 0:

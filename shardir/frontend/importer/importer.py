@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from xdsl.ir import Block, SSAValue
 
+from shardir.caches import shape_cache
 from shardir.dialects.aten import OPS
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.aten.schema import attribute_for
@@ -39,7 +40,7 @@ origin_attr = cache(OriginAttr)
 _worthwhile: dict[Decomposition, bool] = {}
 
 
-@cache
+@shape_cache
 def type_of(meta: Meta) -> Tensor:
     return Tensor(meta.shape, dtype_name(meta.dtype))
 

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
+from shardir.caches import shape_cache
 from shardir.dialects.sizes import Guard, Real, Symbolic, estimate, is_static, symbols_in
 from shardir.frontend.tracing.fitting import are_tensors, fitted
 from shardir.frontend.tracing.sources import error_here
@@ -38,7 +39,7 @@ def _signature(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> t
     return op, frozen(args), tuple(kwargs), frozen(tuple(kwargs.values())), torch.get_default_dtype()
 
 
-@cache
+@shape_cache
 def _infer(op: OpOverload, args: object, names: tuple[str, ...], values: object, _: torch.dtype) -> Any:
     arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
     try:
@@ -66,7 +67,7 @@ def _on_cuda(op: OpOverload, arguments: list[Any]) -> Any:
     return None
 
 
-@cache
+@shape_cache
 def _infer_with_guards(
     op: OpOverload, args: object, names: tuple[str, ...], values: object, dtype: torch.dtype
 ) -> tuple[Any, tuple[tuple[Guard, Cause], ...]]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import _foreach_utils
 
-from shardir.interop.private.tracing import Meta, untraced
+from shardir.interop.private.tracing import Meta, forbid_raw_access, untraced
 
 T = TypeVar("T", bound=torch.Tensor)
 _torch: Any = torch
@@ -18,7 +18,7 @@ def wrapper(cls: type[T], meta: Meta, device: torch.device) -> T:
     """A tensor with no data. A C++ kernel that asks for its address raises, and gets no null pointer."""
     make = _torch.Tensor._make_wrapper_subclass
     tensor = make(cls, meta.shape, strides=meta.stride, storage_offset=meta.offset, dtype=meta.dtype, device=device)
-    _torch._C._set_throw_on_mutable_data_ptr(tensor)
+    forbid_raw_access(tensor)
     return tensor
 
 

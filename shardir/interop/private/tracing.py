@@ -17,6 +17,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
+from shardir.caches import clear_with_shape_caches, shape_cache
 from shardir.dialects.sizes import estimate, is_static
 from shardir.interop.assumptions import is_symbolic_trace
 from shardir.interop.private.sym_nodes import from_torch, to_torch
@@ -60,7 +61,7 @@ class Meta(NamedTuple):
         return Meta.of(torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), dtype=dtype))
 
     @staticmethod
-    @cache
+    @shape_cache
     def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Meta":
         strides = (math.prod(size for size in shape[dim + 1 :] if size != 0) for dim in range(len(shape)))
         return Meta(shape, tuple(strides), 0, dtype)
@@ -242,10 +243,11 @@ def _with_symbols() -> Generator[None]:
 def _fake_mode(symbolic: bool) -> fake_tensor.FakeTensorMode:
     mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
     mode.cache_enabled = mode.cache_enabled and not symbolic  # its keys hold SymPy expressions
+    clear_with_shape_caches(mode.cache_clear)
     return mode
 
 
-@cache
+@shape_cache
 def fake(meta: Meta) -> torch.Tensor:
     return new_fake(meta, symbolic=False)
 
@@ -256,7 +258,7 @@ def new_fake(meta: Meta, *, symbolic: bool, device: str = "cpu") -> torch.Tensor
         return fake_tensor.FakeTensor(_fake_mode(symbolic), meta.zeros("meta"), torch.device(device))
 
 
-@cache
+@shape_cache
 def fx_metadata(meta: Meta) -> TensorMetadata:
     return TensorMetadata(torch.Size(meta.shape), meta.dtype, False, meta.stride, None, False, {})
 

@@ -4,6 +4,7 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+from shardir.caches import shape_cache
 from shardir.cluster import Cluster
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.dims import Axes
@@ -22,7 +23,7 @@ class Cost(NamedTuple):
     transfer: float
 
 
-@cache
+@shape_cache
 def reshard_seconds(source: Layout, target: Layout, dtype: str, cluster: Cluster, bucketed: bool = False) -> float:
     """The time of a reshard. A `bucketed` one shares its collectives, as gradients do, and so their latency."""
     share = min(source.largest_shard * ITEM_SIZES[dtype] / _BUCKET_BYTES, 1) if bucketed else 1
@@ -30,7 +31,7 @@ def reshard_seconds(source: Layout, target: Layout, dtype: str, cluster: Cluster
     return sum(cost.latency * share + cost.transfer for cost in costs)
 
 
-@cache
+@shape_cache
 def collective_cost(collective: Collective, dtype: str, cluster: Cluster) -> Cost:
     if not collective.axes:
         return Cost(cluster.launch, 2 * collective.target.largest_shard * ITEM_SIZES[dtype] / cluster.memory_bandwidth)

@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
 
 from xdsl.ir import Operation
 
+from shardir.caches import shape_cache
 from shardir.cluster import Cluster
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp, RuledOp
@@ -39,7 +39,7 @@ def is_product(op: Operation) -> bool:
     return isinstance(op, AtenOp) and op.name.removeprefix("aten.") in _FLOPS
 
 
-@cache
+@shape_cache
 def _seconds(kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, share: float, cluster: Cluster) -> float:
     if not issubclass(kind, AtenOp):  # an optimizer's update, which shares its launch with its neighbours
         return sum(tensor.bytes for tensor in tensors) / cluster.memory_bandwidth

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout, Shape
@@ -49,7 +49,7 @@ def _place(dim: Dim, coords: Coords) -> tuple[tuple[str, int], ...]:
     return tuple((axis.name, coords[axis.name]) for axis in algebra.axes_of(dim))
 
 
-@lru_cache(maxsize=1 << 14)
+@shape_cache
 def _shared_runs(dim: Dim, place: tuple[tuple[str, int], ...], other: Dim, at: tuple[tuple[str, int], ...]) -> Runs:
     merged: list[range] = []
     for run in _intersections(algebra.runs(dim, dict(place)), algebra.runs(other, dict(at))):

@@ -5,8 +5,8 @@ Nothing here visits ranks, so planning costs the same on any mesh.
 """
 
 from collections.abc import Collection, Iterator
-from functools import cache
 
+from shardir.caches import shape_cache
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
@@ -15,7 +15,7 @@ from shardir.dialects.dist.mesh import Axis
 from shardir.passes.resharding.collectives import Collective
 
 
-@cache
+@shape_cache
 def plan(source: Layout, target: Layout) -> tuple[Collective, ...]:
     if source == target:
         return ()
@@ -25,7 +25,7 @@ def plan(source: Layout, target: Layout) -> tuple[Collective, ...]:
     return (first, *plan(first.target, target))
 
 
-@cache
+@shape_cache
 def traffic(source: Layout, target: Layout) -> int:
     """The elements that a busy rank sends in the whole reshard."""
     return sum(collective.traffic for collective in plan(source, target))

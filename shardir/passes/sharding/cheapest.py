@@ -6,11 +6,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from shardir.caches import shape_cache
 from shardir.dialects.annotations import SITE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import dims as algebra
@@ -45,7 +45,7 @@ class _Target(NamedTuple):
     """The layout that a result must end in. None admits any that is not partial."""
 
 
-@cache
+@shape_cache
 def cheapest_assignment(rule: Rule, operands: tuple[Tensor, ...], results: tuple[Tensor, ...]) -> Assignment:
     """How to run an op on its own: reshard `operands` to the assignment's, run it, and reshard what it gives.
 
@@ -98,7 +98,7 @@ def _item_size(value: SSAValue) -> int:
     return ITEM_SIZES[tensor_of(value).dtype]
 
 
-@cache
+@shape_cache
 def _improve(
     start: Assignment, sources: tuple[_Source, ...], targets: tuple[_Target, ...], in_model: bool
 ) -> Assignment:

@@ -5,9 +5,9 @@ These functions are pure and cached, so a repeated layer is decided once.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from typing import NamedTuple
 
+from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
@@ -35,7 +35,7 @@ class OperandInfo(NamedTuple):
     """Layouts to which earlier ops have resharded it already."""
 
 
-@cache
+@shape_cache
 def choose(
     rule: Rule, mesh: Mesh, operands: tuple[OperandInfo, ...], preferred: tuple[Layout | None, ...], feeds_sum: bool
 ) -> Assignment:
@@ -55,7 +55,7 @@ def choose(
     return min(dict.fromkeys(candidates), key=lambda candidate: _cost(candidate, operands, preferred))
 
 
-@cache
+@shape_cache
 def fit(
     rule: Rule, operands: tuple[Layout, ...], results: tuple[Layout, ...], weights: tuple[bool, ...] = ()
 ) -> Assignment | None:
@@ -87,7 +87,7 @@ def fit(
     return min(fitting, key=lambda candidate: _cost(candidate, sources, [None] * len(results)), default=None)
 
 
-@cache
+@shape_cache
 def refine(current: Assignment, needs: tuple[frozenset[Layout], ...]) -> Assignment:
     """`current`, split further along the axes by which every use would slice the results anyway."""
     rule = current.rule
@@ -101,7 +101,7 @@ def refine(current: Assignment, needs: tuple[frozenset[Layout], ...]) -> Assignm
     return finer
 
 
-@cache
+@shape_cache
 def meet(layouts: frozenset[Layout]) -> Layout:
     """The finest layout from which each of `layouts` is a local slice."""
     first, *others = sorted(layouts, key=repr)

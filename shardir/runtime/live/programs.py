@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -24,11 +23,9 @@ from shardir.interop.private.tracing import schema_of
 from shardir.passes.manager import PassManager
 from shardir.runtime.distributed.world import World
 from shardir.runtime.live.call import LiveCall, Operand
+from shardir.runtime.live.recent import Recent
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref
-
-MAX_PROGRAMS = 4096
-"""For each world. The least recently used one goes first."""
 
 _PASSES = "canonicalize,propagate,insert-reshards,lower-reshard"
 
@@ -72,7 +69,13 @@ class PreparedCall(NamedTuple):
     inputs: list[Shards]
 
 
-_programs: WeakKeyDictionary[World, OrderedDict[object, OpProgram | None]] = WeakKeyDictionary()
+_programs: WeakKeyDictionary[World, Recent[OpProgram | None]] = WeakKeyDictionary()
+
+
+def start_call(world: World) -> None:
+    """Marks a call of the model, by which the number of programs that are kept is measured."""
+    if world in _programs:
+        _programs[world].start_call()
 
 
 def prepare(call: LiveCall) -> PreparedCall | None:
@@ -81,13 +84,10 @@ def prepare(call: LiveCall) -> PreparedCall | None:
     inputs = list(map(call.read, call.storages))
     for tensor in _ordinary(call):
         inputs.append(Shards.cut_from(call.widened(tensor), world, Layout.replicated(mesh, tensor.shape)))
-    known = _programs.setdefault(world, OrderedDict())
-    if (key := _signature(call, inputs)) not in known:
-        known[key] = _build(call, inputs)
-        if len(known) > MAX_PROGRAMS:
-            known.popitem(last=False)
-    known.move_to_end(key)
-    return (program := known[key]) and PreparedCall(program, inputs)
+    if world not in _programs:
+        _programs[world] = Recent()
+    program = _programs[world].get(_signature(call, inputs), lambda: _build(call, inputs))
+    return program and PreparedCall(program, inputs)
 
 
 def _ordinary(call: LiveCall) -> list[torch.Tensor]:

@@ -15,6 +15,7 @@ from shardir.interop.private.modules import TABLES, dict_versions
 from shardir.runtime.distributed.world import World
 from shardir.runtime.live.aliases import follow_aliases
 from shardir.runtime.live.loans import end_loans
+from shardir.runtime.live.programs import start_call
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Storage
 from shardir.runtime.live.tensor import LiveTensor
@@ -87,6 +88,7 @@ class LiveState:
 
     def sync(self) -> None:
         """Makes the state follow the model and the optimizers. Collective if the loop has replaced any tensor."""
+        start_call(self._world)
         end_loans()
         follow_aliases()
         if self._contents and self._contents.are_unchanged() and self.bindings.are_all_ours():

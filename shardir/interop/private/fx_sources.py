@@ -1,0 +1,19 @@
+"""torch.fx keeps the source of each function that it generates for ever, and has no public way to drop one."""
+
+import linecache
+import weakref
+from typing import Any
+
+from torch import fx
+
+_loader: Any = vars(fx.graph_module)["_loader"]
+
+
+def forget_source_with(module: fx.GraphModule) -> None:
+    """Drops the source of a module's present `forward` when the module is freed."""
+    weakref.finalize(module, _forget, module.forward.__code__.co_filename).atexit = False
+
+
+def _forget(file: str) -> None:
+    _loader.eval_cache.pop(file, None)
+    linecache.cache.pop(file, None)
