@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +24,10 @@ class RandomStreams:
     seed: int = 0
     step: int = 0
     """Counts the calls of `RankProgram.step`."""
+    counts: OrderedDict[int, int] = field(default_factory=OrderedDict)
+    """The `step` at which a run has found torch's generator in each state, by the state's digest."""
+    is_provisional: bool = False
+    """Whether the first draw has yet to complete the seed."""
     exact: torch.Generator | None = None
     """With `rng="exact"`: the CPU generator to draw from, by default torch's own. Simulated ranks need a copy each."""
     replay: torch.Generator = field(default_factory=torch.Generator)
@@ -31,6 +36,13 @@ class RandomStreams:
     """The one that is running."""
     generators: dict[tuple[object, int], torch.Generator] = field(default_factory=dict)
     """Those that CUDA graphs draw from, by key and op. A recomputed op shares only the key with the first."""
+
+    def restore(self, seed: int, step: int) -> None:
+        """Goes on from a checkpoint, whose seed is final."""
+        self.seed = seed
+        self.step = step
+        self.is_provisional = False
+        self.counts.clear()
 
     def generator(
         self, key: object, op: int, device: torch.device, microbatch: int | None = None, tile: int = 0

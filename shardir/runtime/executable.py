@@ -1,8 +1,7 @@
 """One compiled program, with a graph for each rank of this process."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +11,11 @@ from shardir.backend.comm import shards
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.backend.rank_graphs import Paused
+from shardir.caches import shape_cache
+from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import StoreOp
-from shardir.dialects.module import body_ops, states_of
+from shardir.dialects.module import body_ops, states_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.interop.autocast import without_autocast
 from shardir.interop.transfers import input_on
@@ -22,6 +23,7 @@ from shardir.runtime.anomalies import detecting_anomalies
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.distributed.world import World
+from shardir.runtime.draws import drawing, generator_of
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.tensor import LiveTensor, shards_in
 from shardir.runtime.progress import Progress
@@ -33,7 +35,7 @@ Cutter = Callable[[int, Layout, int], torch.Tensor]
 
 Resume = Callable[[dict[int, torch.Tensor]], list[Any]]
 
-_on_processes = lru_cache(maxsize=1 << 14)(on_processes)
+_on_processes = shape_cache(on_processes)
 
 
 class Before(NamedTuple):
@@ -49,6 +51,8 @@ class Executable:
         self.module, self.world, self.envs, self._backend = module, world, envs, backend
         self.signature = ProgramSignature(module)
         self._is_exact = options_of(module).rng == "exact"
+        self._draws = not self._is_exact and _has_random_ops(module)
+        self._generator = torch.default_generator if self._is_exact else generator_of(world.device)
         self.written = frozenset(op.symbol for op in body_ops(module) if isinstance(op, StoreOp))
         """The states that a run changes."""
         states = states_of(module).items()
@@ -78,7 +82,7 @@ class Executable:
         cut: Cutter | None = None,
     ) -> Results:
         scalars = [float(hyperparameters[group][name]) for group, name in self.signature.hyperparameters]
-        with self._running():
+        with self._drawing(), self._running():
             results = self._collect(self._start(leaves, scalars, binding, cut), binding)
         return self.signature.unpack(results, binding.symbols)
 
@@ -86,7 +90,7 @@ class Executable:
         self, leaves: Sequence[Any], binding: Binding, cut: Cutter | None
     ) -> tuple[list[Shards], list[bool], list[Resume]]:
         """Runs a program up to its `dist.yield`. Gives the outputs, which of them it still reads, and how to go on."""
-        with self._running():
+        with self._drawing(), self._running():
             paused: list[Paused] = self._start(leaves, (), binding, cut)
             outputs = self._collect([rank.outputs for rank in paused], binding)
         are_read = [any(flags) for flags in zip(*(rank.are_read for rank in paused), strict=True)]
@@ -107,7 +111,7 @@ class Executable:
             rank: {n: env.state[n].clone() for n in self.written & env.state.keys()} for rank, env in self.envs.items()
         }
         step = next(iter(self.envs.values())).rng.step
-        return Before(states, step, torch.get_rng_state() if self._is_exact else None)
+        return Before(states, step, self._generator.get_state() if self._is_exact or self._draws else None)
 
     @contextmanager
     def repeating(self, before: Before) -> Generator[None]:
@@ -129,7 +133,7 @@ class Executable:
             for name, value in moment.states[rank].items():
                 env.state[name].copy_(value)
         if moment.generator is not None:
-            torch.set_rng_state(moment.generator)
+            self._generator.set_state(moment.generator)
 
     def _start(
         self, leaves: Sequence[Any], scalars: Sequence[float], binding: Binding, cut: Cutter | None
@@ -155,6 +159,9 @@ class Executable:
             return self.programs[rank].step(*inputs, *scalars, symbols=binding.symbols)
 
         return self._run_with_generators(step) if self._is_exact and world.simulated else world.run(step)
+
+    def _drawing(self) -> AbstractContextManager[None]:
+        return drawing([env.rng for env in self.envs.values()], self.world) if self._draws else nullcontext()
 
     @contextmanager
     def _running(self, writes: bool = True) -> Generator[None]:
@@ -211,3 +218,7 @@ class Executable:
             tensors[rank] = part.clone(memory_format=torch.contiguous_format) if is_taken else part.contiguous()
             addresses.add(part.data_ptr())
         return Shards(self.world, layout, tensors)
+
+
+def _has_random_ops(module: ModuleOp) -> bool:
+    return any(isinstance(op, AtenOp) and op.is_random for step in steps_of(module) for op in step.body.block.ops)

@@ -40,6 +40,8 @@ def place(model: torch.nn.Module, mesh: Mesh, options: Options, world: World) ->
     state = ShardedState(module, world.ranks, world.device)
     envs = start(module, world, state, weights_of(model, module), None, "eager").envs
     state.provisional.update(state.entries)
+    for env in envs.values():
+        env.rng.is_provisional = True
     return state, envs
 
 

@@ -66,15 +66,8 @@ class Checkpointer:
             load = Load(self._state, _as_path(path), self._format, hooks, **options)
             record = load.run(self._world.all_gather_object, self._vet)
             call.restores = record is not None
-        hooks.after_load(record)
-        if record is None:
-            return None
-        self.hyperparameters.restore(record["hyperparameters"])
-        for streams in self._streams:
-            streams.seed, streams.step = record["seed"], record["step"]
-        if self._exact:
-            torch.set_rng_state(record["generator"])
-        return record["extras"]
+            hooks.after_load(record)
+            return None if record is None else self._restore(record)
 
     def save_pretrained(
         self, path: object, dtype: torch.dtype | None, max_shard_size: int | str, hooks: CheckpointHooks
@@ -88,7 +81,18 @@ class Checkpointer:
         """Waits until a background save has ended and its thread is gone. It is local, and may be called again."""
         self._wait()
 
+    def _restore(self, record: Record) -> Any:
+        """Takes in all that a checkpoint holds beside its tensors, and returns its extras."""
+        self.hyperparameters.restore(record["hyperparameters"])
+        for streams in self._streams:
+            streams.restore(record["seed"], record["step"])
+        if self._exact:
+            torch.set_rng_state(record["generator"])
+        return record["extras"]
+
     def _record(self, extras: Any) -> Record:
+        for streams in self._streams:  # this run must go on as one that loads the checkpoint will
+            streams.is_provisional = False
         return {
             "hyperparameters": self.hyperparameters.saved(),
             "seed": self._streams[0].seed,
