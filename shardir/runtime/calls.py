@@ -7,6 +7,7 @@ import torch
 
 from shardir.dialects.dist.layout import Layout
 from shardir.runtime.executable import Cutter, Executable
+from shardir.runtime.live.operands import expect_same
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.tensor import shards_in
 from shardir.runtime.signature import Binding
@@ -51,6 +52,8 @@ class CallRun:
 
     def finish(self, seeds: Sequence[torch.Tensor], guessed: torch.Tensor | None = None) -> Gradients:
         """Collective. `guessed` is the seed that a program which cannot pause was run with, if not the true one."""
+        for seed in seeds:
+            expect_same(self._executable.world, "the gradient of the model's output", seed)
         results, self._rest = self._rest, []
         if self._paused is not None:
             wanted = ((index, layout) for index, layout in enumerate(self._binding.seeds) if layout)

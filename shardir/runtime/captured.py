@@ -4,16 +4,20 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardir.dialects.dist.layout import Layout
 from shardir.runtime.distributed.world import World
 from shardir.runtime.executable import Executable
+from shardir.runtime.live.operands import expect_same
 from shardir.runtime.live.shards import Shards
-from shardir.runtime.live.tensor import LiveTensor, ref_of, shards_in
+from shardir.runtime.live.tensor import LiveTensor, ref_of, shards_in, version_of
 from shardir.runtime.state.write_log import checksum_of
 
 MAX_COMPARED = 1 << 12
-"""The ranks compare a captured tensor of up to this many elements, unless that would wait for a GPU."""
+"""The ranks compare a CPU tensor of up to this many elements before each run, and any other when it has changed."""
+
+_compared_versions: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
 @contextmanager
@@ -21,6 +25,7 @@ def supplying(executable: Executable, tensors: Sequence[torch.Tensor]) -> Genera
     """The program borrows the tensors' memory where it can. A CUDA graph needs fixed addresses, so it gets copies."""
     borrowed: list[tuple[dict[str, torch.Tensor], str]] = []
     for (name, layout), tensor in zip(executable.captured.items(), tensors, strict=True):
+        _compare_if_changed(tensor, executable.world)
         for rank, shard in _shards(tensor, layout, executable.world).tensors.items():
             state = executable.envs[rank].state
             if not layout.holds(layout.mesh.coords(rank)):
@@ -39,8 +44,20 @@ def supplying(executable: Executable, tensors: Sequence[torch.Tensor]) -> Genera
 
 def captured_details(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
     """For `World.in_step`."""
-    small = {n: x for n, x in tensors.items() if type(x) is torch.Tensor and x.is_cpu and x.numel() <= MAX_COMPARED}
-    return {f"checksum of {name}": f"{checksum_of(tensor):08x}" for name, tensor in small.items()}
+    return {f"checksum of {name}": f"{checksum_of(x):08x}" for name, x in tensors.items() if _is_small(x)}
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.numel() <= MAX_COMPARED
+
+
+def _compare_if_changed(tensor: torch.Tensor, world: World) -> None:
+    if world.simulated or isinstance(tensor, LiveTensor) or _is_small(tensor):
+        return
+    version = 0 if tensor.is_inference() else version_of(tensor)()
+    if _compared_versions.get(tensor) != version:
+        _compared_versions[tensor] = version
+        expect_same(world, "a tensor outside the model that it reads", tensor)
 
 
 def _shards(tensor: torch.Tensor, layout: Layout, world: World) -> Shards:

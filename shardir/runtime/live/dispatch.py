@@ -12,6 +12,7 @@ from shardir.runtime.distributed.world import World
 from shardir.runtime.live.alike import run_alike
 from shardir.runtime.live.call import LiveCall
 from shardir.runtime.live.gathered import run_gathered
+from shardir.runtime.live.operands import expect_same_operands
 from shardir.runtime.live.pointwise import is_pointwise, pointwise_layout, run_pointwise
 from shardir.runtime.live.programs import prepare
 from shardir.runtime.live.shards import Shards
@@ -51,6 +52,7 @@ def execute(call: LiveCall) -> Any:
         return _new(call)
     if accumulate(call):
         return None
+    expect_same_operands(call)
     if _shared_out and (results := _shared_out[0].defer(call)) is not NotImplemented:
         return results
     if (results := run_alike(call)) is not NotImplemented:

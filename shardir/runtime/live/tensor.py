@@ -25,6 +25,7 @@ from shardir.runtime.distributed.world import World
 from shardir.runtime.live.call import LiveCall
 from shardir.runtime.live.dispatch import execute, is_sharing_out, shards_of
 from shardir.runtime.live.loans import StorageHandle, lend
+from shardir.runtime.live.operands import expect_same
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Origin, Ref, Storage, View, origins
 
@@ -210,6 +211,7 @@ def _ref_in_place_of(tensor: torch.Tensor, value: torch.Tensor) -> Ref:
         return _on_another_device(value, world, layout)
     if value.shape != layout.shape:
         layout = Layout.replicated(layout.mesh, value.shape)
+    expect_same(world, "a tensor that is assigned to .data", value)
     ref = Ref.to_all_of(Storage([Shards.cut_from(value.detach(), world, layout).clone()]))
     if subclasses.has_memory(value):
         _share_with(value, ref, tensor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,7 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardir.dialects.dist.layout import Layout
 from shardir.frontend.training.optimizers import Group, fused_group, parameters_of
 from shardir.interop.private.tracing import has_step_hooks
+from shardir.runtime.distributed.interrupts import signals_held
 from shardir.runtime.live import dispatch
+from shardir.runtime.live.operands import expect_same
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref, Storage, Write
 from shardir.runtime.live.tensor import LiveTensor, make_live, ref_of, shards_in
@@ -38,6 +41,7 @@ class Updater:
         self._updated: dict[str, torch.Tensor] = {}
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._can_fuse = False
+        self._held_signals = ExitStack()
         self.steps = 0
         _register_hooks()
         _updaters[next(_numbers)] = self
@@ -63,6 +67,7 @@ class Updater:
         held = {names[id(p)]: p for p in parameters_of([optimizer]) if id(p) in names and not has_closure}
         self._updated = {name: p for name, p in held.items() if p.grad is not None and self._bindings.storage(name)}
         self._parts = Parts(self._bindings, self._updated)
+        self._held_signals.enter_context(signals_held())  # a handler that saves must not see half an update
         if self._can_fuse:
             self._fuse(optimizer, self._parts)
         else:
@@ -83,7 +88,7 @@ class Updater:
         while self._hidden:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
-        with torch.no_grad():
+        with self._held_signals, torch.no_grad():
             dispatch.stop_sharing_out()
             parts.publish()
 
@@ -92,6 +97,9 @@ class Updater:
         world = self._bindings.world
         names = self._live.names
         groups = [fused_group(optimizer, group, names) for group in optimizer.param_groups]
+        for name, parameter in self._updated.items():
+            if not isinstance(parameter.grad, LiveTensor):
+                expect_same(world, f"the gradient of {name!r}", parameter.grad)
         gradients = {name: shards_in(p.grad, parts.shards[name].layout, world) for name, p in self._updated.items()}
         scaler = {"grad_scale": getattr(optimizer, "grad_scale", None), "skip": getattr(optimizer, "found_inf", None)}
         self._live.start_slots(optimizer, {n: g.slots for g in groups for n in g.parameters if n in gradients})

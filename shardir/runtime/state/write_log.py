@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from shardir.runtime.distributed.checksums import Checksum
 from shardir.runtime.live.storage import Write
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class WriteLog:
     """A pointwise write does not communicate, so nothing stops one rank from making it alone, or with other values.
 
     Each rank keeps a checksum of what it wrote with, and the ranks compare those at their next step or save.
+    Tensors on a GPU go to `World.expect_equal` instead, which does not wait for them.
     """
 
     def __init__(self) -> None:
@@ -47,8 +47,7 @@ def _values_in(item: Any) -> Iterator[object]:
     if isinstance(item, list | tuple | dict):
         for part in item.values() if isinstance(item, dict) else item:
             yield from _values_in(part)
-    elif isinstance(item, torch.Tensor):
-        flat = item.detach().resolve_conj().contiguous().view(-1)
-        yield int(flat.view(_INTEGERS[min(item.itemsize, 4)]).sum(dtype=torch.int32))  # exact, unlike a sum of floats
+    elif isinstance(item, torch.Tensor) and item.is_cpu:
+        yield Checksum(item).value
     elif isinstance(item, int | float | complex | str):
         yield item
