@@ -120,6 +120,17 @@ def different_values(rank, folder):
         assert_close(step(backwards if rank else BATCH), eager(BATCH))
 
 
+def good_batches_after_one_that_only_one_rank_has_traced(rank, folder):
+    step, eager = new_step(DP), eager_step(Words)
+    model = shardir.distribute(seeded(Words), DP)
+    for call in (step, lambda batch: model(**batch)):
+        with refused(r"batch\['ids'\] is int64\[4, 6\] on rank 0, but int64\[3, 6\] on rank 1"):
+            call(words(4 - rank))
+    for make_batch in (words, partial(words, length=5)):
+        assert_same_steps(step, eager, make_batch, [0])
+        assert_close(model(**seeded(make_batch)), seeded(Words)(**seeded(make_batch)))
+
+
 def different_calls(rank, folder):
     step, other = new_step(DP, zero=3), new_step(DP)
     step.save(folder)
@@ -223,6 +234,7 @@ ON_TWO_RANKS = [
     a_failure_in_the_update,
     a_failure_after_the_others_have_finished,
     different_values,
+    good_batches_after_one_that_only_one_rank_has_traced,
     different_calls,
     closed_and_discarded_steps,
     a_read_on_one_rank_while_the_other_is_in_a_barrier,

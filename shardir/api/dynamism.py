@@ -1,5 +1,6 @@
 """Choosing the symbols of a step's next trace, and giving up those that do not work."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -66,6 +67,12 @@ class Dynamism:
             else:
                 self._note_fixed(outcome.fixed)
                 yield outcome.traced
+
+    def copy(self) -> "Dynamism":
+        """Returns one that knows as much as this one, and does not learn with it."""
+        twin = copy.copy(self)
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
 
     def note_state(self, state: Snapshot) -> None:
         """A trace finds out which numbers the model reads."""

@@ -57,6 +57,7 @@ class ShardedModel:
 
     def prepare(self, traces: TraceCache, selection: Selection, batch: object, mode: Mode) -> Prepared:
         """The program for a trace, compiled if it is new. Collective."""
+        traces.confirm()
         selection, executable = with_or_without_symbols(self.programs.get, traces, self.world, selection, batch, mode)
         try:
             return _prepared(selection, executable)

@@ -67,12 +67,25 @@ class TraceCache:
         """What the latest trace could read, even if it failed."""
         self._remarked: set[str | None] = set()
         self._needless_traces: Counter[str] = Counter()
+        self._unconfirmed: tuple[list[TraceGuard], Dynamism] | None = None
+        """What to go back to if the last selection never runs."""
 
     def select(self, batch: Any, mode: Mode) -> Selection:
+        """Returns the trace for a call. The cache learns nothing from it until `confirm`.
+
+        The ranks may yet refuse the call because their batches differ. Had each learnt from its own, they would choose
+        different symbols for good batches too.
+        """
+        self._guards, self.dynamism = self._unconfirmed or (self._guards, self.dynamism)
+        self._unconfirmed = self._guards, self.dynamism
         found = self._find(batch, mode)
         if isinstance(found, str):
             return self._trace(batch, mode, found)
         return found if self.is_compiled(found.guard.digest) else self._trace(batch, mode, "the cache was full", found)
+
+    def confirm(self) -> None:
+        """Keeps what the last selection has taught, now that all ranks have agreed to run it."""
+        self._unconfirmed = None
 
     def select_fixed(self, batch: Any, mode: Mode) -> Selection:
         """A trace without symbols, for a batch whose program could not be made with them."""
@@ -83,7 +96,8 @@ class TraceCache:
         self._guards = [other for other in self._guards if other.digest != guard.digest]
 
     def forget_snapshots(self) -> None:
-        """Lets go of the tensors that shardir itself has just replaced in the model."""
+        """Lets go of the tensors that shardir itself has just replaced in the model, to start the first program."""
+        self.confirm()
         self._snapshots.clear()
 
     def _find(self, batch: Any, mode: Mode) -> Selection | str:
@@ -118,6 +132,7 @@ class TraceCache:
         state = held.snapshot if held else self._snapshot(mode, alike[0].scope) if alike else None
         like = next((guard.inputs.variables for guard in alike if guard.inputs.bind_batch(batch, {}) is not None), None)
         trace = partial(self._source.trace, batch, mode, self._note_scope)
+        self.dynamism = self.dynamism.copy()
         began = time.perf_counter()
         for traced in self.dynamism.traces(trace, batch, state, like, held and held.guard.inputs.variables, mode):
             if found := self._selection(traced, batch, mode, cause):

@@ -24,6 +24,14 @@ class History:
         self._groups: dict[Slot, Hashable] = {}
         self._new_groups = count()
 
+    def __copy__(self) -> "History":
+        twin = History(self.named)
+        twin.varying = set(self.varying)
+        twin._first = dict(self._first)
+        twin._groups = dict(self._groups)
+        twin._new_groups = self._new_groups
+        return twin
+
     def observe(self, observed: Observed) -> None:
         split: dict[Hashable, int] = {}
         for slot, value in observed.items():
