@@ -7,6 +7,7 @@ from shardir.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
     from shardir.api.distribute import distribute, load, save
+    from shardir.api.lazy import lazy_init
     from shardir.api.parallelize import parallelize
     from shardir.api.ranking import rank_meshes
     from shardir.api.step import Step
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from shardir.dialects.dist.mesh import Mesh
     from shardir.frontend.custom_rules import sharding_rule
     from shardir.frontend.export import export
-    from shardir.frontend.tracing.lazy import lazy_init
     from shardir.passes.cost import Cluster
     from shardir.passes.manager import PassManager
     from shardir.program import Program
@@ -56,7 +56,7 @@ _HOMES = {
     "load": "api.distribute",
     "save": "api.distribute",
     "export": "frontend.export",
-    "lazy_init": "frontend.tracing.lazy",
+    "lazy_init": "api.lazy",
     "parallelize": "api.parallelize",
     "rank_meshes": "api.ranking",
     "sharding_rule": "frontend.custom_rules",

@@ -37,9 +37,10 @@ def tokenizer():
     )
 
 
-def saved_model(folder):
-    sizes = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2)
-    config = LlamaConfig(vocab_size=len(WORDS), pad_token_id=0, eos_token_id=1, bos_token_id=None, **sizes)
+def saved_model(folder, **sizes):
+    sizes = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2) | sizes
+    sizes.setdefault("vocab_size", len(WORDS))
+    config = LlamaConfig(pad_token_id=0, eos_token_id=1, bos_token_id=None, **sizes)
     seeded(lambda: LlamaForCausalLM(config)).save_pretrained(folder)
     return str(folder)
 
@@ -54,15 +55,18 @@ def reward(completions, **_):
     return [sum(map(ord, completion)) % 7 / 7 for completion in completions]
 
 
-def make_trainer(name, path, output, rows_per_device, **arguments):
-    """`name` is a trainer's, with "+lora" for PEFT. Adam's large `eps` keeps it from blowing up rounding noise."""
+def make_trainer(name, path, output, rows_per_device, by_name=False, **arguments):
+    """`name` is a trainer's, with "+lora" for PEFT. Adam's large `eps` keeps it from blowing up rounding noise.
+
+    With `by_name`, TRL loads the model itself, and GRPO has a reward model too.
+    """
     kind, _, lora = name.partition("+")
     arguments = {
         **dict(output_dir=str(output), use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, logging_steps=1),
         **dict(per_device_train_batch_size=rows_per_device, per_device_eval_batch_size=rows_per_device, max_steps=3),
         **dict(learning_rate=0.01, adam_epsilon=1e-3, max_grad_norm=0.5, save_strategy="no") | arguments,
     }
-    model = LlamaForCausalLM.from_pretrained(path)
+    model = path if by_name and kind != "plain" else LlamaForCausalLM.from_pretrained(path)
     common = dict(model=model, processing_class=tokenizer())
     if kind == "plain":
         data = rows("text").map(lambda row: tokenizer()(row["text"]), remove_columns=["text"])
@@ -77,7 +81,10 @@ def make_trainer(name, path, output, rows_per_device, **arguments):
     if kind == "dpo":
         return DPOTrainer(**common, args=DPOConfig(**arguments), train_dataset=rows("prompt", "chosen", "rejected"))
     args = GRPOConfig(**arguments, num_generations=2, max_completion_length=4, beta=0.1)
-    return GRPOTrainer(**common, args=args, train_dataset=rows("prompt"), reward_funcs=reward)
+    rewards = dict(reward_funcs=reward)
+    if by_name:
+        rewards = dict(reward_funcs=[reward, path], reward_processing_classes=[None, tokenizer()])
+    return GRPOTrainer(**common, args=args, train_dataset=rows("prompt"), **rewards)
 
 
 def outcome(trainer, **train):

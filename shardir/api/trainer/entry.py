@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-import torch
-
 from shardir.api.distribute import distribute, distributed
 from shardir.api.own_loop.generators import take_rank_0s_generators
+from shardir.api.trainer.models import distribute_others, materialize_attributes
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
@@ -43,8 +42,8 @@ def distribute_trainer(trainer: T, mesh: Mesh, **options: Any) -> T:
     options = {"device": own.args.device, "timeout": own.args.ddp_timeout, **options}
     found = distributed(distribute(own.model, mesh, **options))
     assert found is not None
-    if isinstance(reference := getattr(own, "ref_model", None), torch.nn.Module):
-        distribute(reference, mesh, **options)
+    distribute_others(own, mesh, options)
+    materialize_attributes(own)
     world = own._world = found.sharded.world
     own._one_device = OneDevice(own, world, mesh.size_for(AxisRole.DATA))
     own._steps = Steps(world)

@@ -3,36 +3,79 @@
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from shardir.errors import ShardirError
+from shardir.frontend.tracing.devices import HOST
 from shardir.frontend.tracing.mutation import Functionalizer, write
 from shardir.frontend.tracing.raw_memory import watching_raw_memory
-from shardir.frontend.tracing.recorder import Recorder, Traced, recorder_of, value_of
-from shardir.frontend.tracing.tape import evaluate
+from shardir.frontend.tracing.recorder import Traced, recorder_of, value_of
+from shardir.frontend.tracing.sources import error_here
+from shardir.frontend.tracing.tape import Value, aten, evaluate
+from shardir.frontend.tracing.unread import Unread, comes_from_files
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import Meta
+from shardir.interop.private.tracing import Meta, OpOverload
 
-_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+_FIRST_LAYERS = (aten.embedding.default, aten.convolution.default, aten.addmm.default)
+"""One of these means that the model is running. Recording that would read all its weights again for each result."""
+_WAY_OUT = "give the model to shardir.distribute, parallelize or distribute_trainer first, or make it outside the block"
+
+
+class Initializers(Functionalizer):
+    """Records how the tensors of `lazy_init` get their first values. It goes on with any op on them after the block."""
+
+    open_blocks = 0
+
+    def unread(self, tensor: Unread) -> Traced:
+        """Returns a lazy tensor with the values that `tensor` can read."""
+        return self.wrap(Value(Meta.dense(tuple(tensor.shape), tensor.dtype), data=tensor), HOST)
+
+    def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "profiler":  # a data loader's
+            return op(*args, **kwargs)
+        if op is aten.empty_like.default and args[0].is_meta:  # which is how a model leaves the meta device
+            return self.blank(Meta.like(args[0], kwargs.get("dtype") or args[0].dtype))
+        if op is aten.copy_.default and not is_lazy(args[0]) and not self.open_blocks:
+            return op(*materialize(args[:2]))  # as when embeddings are resized after the block
+        if op in _FIRST_LAYERS and not self.open_blocks and any(map(comes_from_files, args)):
+            raise error_here(f"these weights were loaded under lazy_init, and are not read yet; {_WAY_OUT}")
+        return super().dispatch(op, args, kwargs)
+
+    def assign_data(self, tensor: Traced, value: torch.Tensor) -> None:
+        """A lazy tensor that is given real data becomes an ordinary one."""
+        if is_lazy(value):
+            return super().assign_data(tensor, value)
+        with internals.untraced():
+            real = value.detach().requires_grad_(tensor.requires_grad)
+            real = torch.nn.Parameter(real, real.requires_grad) if isinstance(tensor, torch.nn.Parameter) else real
+        vars(real).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, real)
+
+    def refuse(self, error: ShardirError) -> NoReturn:
+        """All that a lazy tensor lacks is an address."""
+        raise error_here(f"a tensor that lazy_init made has no memory; {_WAY_OUT}")
+
+
+_recorders: weakref.WeakSet[Initializers] = weakref.WeakSet()
 """Holds at most one. Blocks share it while any of its tensors lives, so that they continue one random sequence."""
 
 
 @contextmanager
-def lazy_init() -> Generator[None]:
-    """Tensors made in this block have shapes but no data.
-
-    A step starts from the weights that eager construction on the CPU would have given under the same seed, and
-    no rank ever holds more than one of them whole. torch's generator is left in another state than eager
-    construction leaves it.
-    """
-    recorder = next(iter(_recorders), None) or Functionalizer()
+def recording_initializers() -> Generator[Initializers]:
+    """Tensors made in this block have shapes but no data."""
+    recorder = next(iter(_recorders), None) or Initializers()
     _recorders.add(recorder)
     with internals.replacing_trunc_normal(_record_trunc_normal), watching_raw_memory(recorder), recorder.recording():
-        yield
+        recorder.open_blocks += 1
+        try:
+            yield recorder
+        finally:
+            recorder.open_blocks -= 1
 
 
-def is_lazy(tensor: torch.Tensor) -> bool:
+def is_lazy(tensor: object) -> bool:
     return isinstance(tensor, Traced)
 
 

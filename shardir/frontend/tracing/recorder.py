@@ -50,6 +50,14 @@ class Traced(torch.Tensor):
         else:
             super().__setitem__(index, value)
 
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        recorder_of(self).assign_data(self, value)
+
     def tolist(self) -> Any:
         return recorder_of(self).contents([self])[0].tolist()
 
@@ -64,7 +72,7 @@ class Traced(torch.Tensor):
     def data_ptr(self, *_: object, **__: object) -> NoReturn:
         recorder_of(self).refuse(kernel_error_here())
 
-    const_data_ptr = __dlpack__ = data_ptr
+    const_data_ptr = __dlpack__ = storage = data_ptr
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = self.detach().clone().requires_grad_(self.requires_grad)
@@ -134,6 +142,10 @@ class Recorder(TapeBuilder):
     def device_for(self, *args: Any, **kwargs: Any) -> torch.device:
         """Returns the device of the results of a call with these arguments."""
         return device_of_results(self.device, args, kwargs)
+
+    def assign_data(self, tensor: Traced, value: torch.Tensor) -> None:
+        """Does `tensor.data = value`."""
+        cast(Any, torch.Tensor.data).__set__(tensor, value)
 
     def owns(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, Traced) and recorder_of(tensor) is self

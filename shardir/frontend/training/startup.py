@@ -17,6 +17,7 @@ from shardir.frontend.importer.importer import Importer, origin_attr
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.recorder import Traced, value_of
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed, with_rewinds
+from shardir.frontend.tracing.unread import comes_from_files
 from shardir.interop.private.tracing import ordinary
 
 MAX_EMBEDDED_BYTES = 8 << 20
@@ -71,6 +72,8 @@ class Startup:
         return FuncOp(STARTUP, ((), ()), Region(self.block))
 
     def _first_value(self, state: ModelTensor) -> SSAValue:
+        if state.role != "constant" and comes_from_files(state.tensor):
+            return self._given(state.name, state.tensor)
         if isinstance(state.tensor, Traced):
             return self._replay(value_of(state.tensor))
         if state.role != "constant" or self._has_state:

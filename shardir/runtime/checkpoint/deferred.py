@@ -1,7 +1,7 @@
 """Tensors that are not read yet, so that a library's own conversion code can run without loading a model.
 
-Joining, splitting and transposing only move a tensor's chunks, so each rank still reads just the chunks under its
-shards. Any other op gives one chunk, which reads the op's operands whole and runs it.
+Joining, splitting, transposing and casting work on a tensor's chunks, so each rank still reads just the chunks under
+its shards. Any other op gives one chunk, which reads the op's operands whole and runs it.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,10 +13,11 @@ from torch.fx.node import map_aggregate
 
 from shardir.dialects.dist.layout import Shape
 from shardir.errors import ShardirError
-from shardir.runtime.checkpoint.chunks import Chunk, Stored, one_chunk, read_whole
+from shardir.frontend.tracing.unread import Unread
+from shardir.runtime.checkpoint.chunks import Block, Chunk, Stored, fill, one_chunk, read_whole
 
 
-class Deferred(torch.Tensor):
+class Deferred(Unread):
     """A meta tensor that knows where its values are stored. Ops on it give others like it."""
 
     stored: Stored
@@ -27,9 +28,19 @@ class Deferred(torch.Tensor):
         tensor.stored = stored
         return tensor
 
+    def identity(self) -> object:
+        return self.stored.sources, self.stored.shape, self.stored.dtype
+
+    def full_tensor(self) -> torch.Tensor:
+        return read_whole(self.stored)
+
+    def fill_blocks(self, blocks: Sequence[Block]) -> None:
+        fill(blocks, self.stored)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
+        kwargs = kwargs or {}
+        name = func.__name__.partition(".")[0]  # an ATen op's is followed by its overload
         if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
             raise ShardirError(f"{name} writes in place, which cannot be done slice by slice")
         result = _call(func, args, kwargs, _meta)
@@ -114,6 +125,12 @@ def _transpose(_: object, stored: Stored, dim0: int, dim1: int) -> list[Stored]:
     return [_reindexed(stored, swap, lambda data: data.transpose(dim0, dim1))]
 
 
+def _cast(results: Sequence[torch.Tensor], stored: Stored, *_: object, **__: object) -> list[Stored]:
+    dtype = results[0].dtype
+    chunks = [c._replace(read=lambda c=c: c.read().to(dtype)) for c in stored.chunks]
+    return [stored._replace(dtype=dtype, chunks=chunks)]
+
+
 def _reindexed(
     stored: Stored, index: Callable[[Shape, int], Shape], view: Callable[[torch.Tensor], torch.Tensor]
 ) -> Stored:
@@ -136,6 +153,8 @@ _MOVES: dict[str, Callable[..., list[Stored] | None]] = {
     "stack": _stack,
     "chunk": _split,
     "split": _split,
+    "split_with_sizes": _split,
+    "to": _cast,
     "transpose": _transpose,
     "contiguous": lambda _, stored: [stored],
 }

@@ -42,10 +42,10 @@ def read_folder(folder: Folder) -> dict[str, Stored]:
 
 
 def read_file(folder: Folder, file: str) -> dict[str, Stored]:
-    return _read_index(folder) if file == INDEX else _read_tensors(folder, file)
+    return _read_index(folder) if file == INDEX else read_tensors(folder, file)
 
 
-def _read_tensors(folder: Folder, file: str) -> dict[str, Stored]:
+def read_tensors(folder: Folder, file: str) -> dict[str, Stored]:
     length = int.from_bytes(folder.read(file, 0, 8), "little")
     try:
         header = json.loads(folder.read(file, 8, length))
@@ -109,7 +109,7 @@ def _size(stored: Stored) -> int:
 def _read_index(folder: Folder) -> dict[str, Stored]:
     try:
         homes = json.loads(folder.read(INDEX))["weight_map"]
-        files = {file: _read_tensors(folder, file) for file in dict.fromkeys(homes.values())}
+        files = {file: read_tensors(folder, file) for file in dict.fromkeys(homes.values())}
     except _MALFORMED as error:
         raise folder.damaged(INDEX, f"{type(error).__name__}: {error}") from None
     for name, file in homes.items():

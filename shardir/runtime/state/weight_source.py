@@ -1,6 +1,8 @@
 """Whole tensors from the caller. Rank 0's count: they reach the others one at a time, so replicas cannot differ."""
 
+import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +15,12 @@ from shardir.dialects.dist.state import GivenOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.errors import ShardirError
-from shardir.frontend.tracing.lazy import is_lazy
+from shardir.frontend.tracing.lazy import is_lazy, materialize
+from shardir.frontend.tracing.unread import Unread, as_unread, comes_from_files
 from shardir.runtime.distributed.agreement import gather
 from shardir.runtime.distributed.world import World
 from shardir.runtime.live.tensor import LiveTensor
-from shardir.runtime.state.sharded import ShardedState, Variable, listed, match_names
+from shardir.runtime.state.sharded import ShardedState, Variable, listed, match_names, window
 
 
 class WeightSource:
@@ -32,6 +35,7 @@ class WeightSource:
         holds_live = isinstance(tensors, Mapping) and any(isinstance(x, LiveTensor) for x in tensors.values())
         # Reading a live tensor is collective, so then every rank goes through the same motions.
         takes = world.all_gather_object(holds_live)[0] or 0 in world.ranks
+        self._unread = _unread_everywhere(world, tensors)
         self._dtypes = gather(world.all_gather_object, lambda: self._take(tensors, source, strict) if takes else {})[0]
         self.on_meta = [name for name, dtype in self._dtypes.items() if dtype is None]
 
@@ -41,13 +45,26 @@ class WeightSource:
     def whole(self, name: str) -> torch.Tensor:
         if isinstance(tensor := self._tensors.get(name), LiveTensor):
             return tensor.full_tensor()
-        if self._world.simulated:
-            return self._tensors[name].detach()
         if 0 in self._world.ranks:
-            return self._world.broadcast(self._tensors[name].detach().to(self._world.device).contiguous())
+            own = materialize([self._tensors[name]])[0].detach()
+            return own if self._world.simulated else self._world.broadcast(own.to(self._world.device).contiguous())
         return self._world.broadcast(
             torch.empty(self._values[name].shape, dtype=self._dtypes[name], device=self._world.device)
         )
+
+    def is_sliceable(self, name: str) -> bool:
+        """Whether every rank can read its own part of a tensor from a file."""
+        return name in self._unread
+
+    def read_shard(self, name: str, layout: Layout, rank: int) -> torch.Tensor:
+        """Returns a rank's part of a sliceable tensor, on the host. It does not communicate."""
+        unread = self._unread[name]
+        coords = layout.mesh.coords(rank)
+        if layout.partial or not layout.holds(coords):
+            return shards.cut(unread.full_tensor(), layout, rank)
+        shard = torch.empty(layout.local_shape(coords), dtype=unread.dtype, device="cpu")
+        unread.fill_blocks([(box.offsets, window(shard, box.local_offsets, box.sizes)) for box in layout.boxes(coords)])
+        return shard
 
     def assign(self, state: ShardedState, but: Collection[str] = ()) -> None:
         for name, value in self._values.items():
@@ -64,7 +81,15 @@ class WeightSource:
             [*self._values.values()], shapes, source, lambda _, a, b: _same(tensors[a], tensors[b]), strict
         )
         self._tensors = {value.name: tensors[name] for value, name in pairs}
-        return {name: tensor.dtype if has_data(tensor) else None for name, tensor in self._tensors.items()}
+        return {name: x.dtype if has_data(x) or comes_from_files(x) else None for name, x in self._tensors.items()}
+
+
+def _unread_everywhere(world: World, tensors: Any) -> dict[str, Unread]:
+    """Returns the tensors that are still in files, unless a rank has other files than rank 0. Collective."""
+    found = {name: as_unread(tensor) for name, tensor in tensors.items()} if isinstance(tensors, Mapping) else {}
+    unread = {name: tensor for name, tensor in found.items() if tensor is not None}
+    identities = repr([(name, tensor.identity()) for name, tensor in unread.items()])
+    return unread if len(set(world.all_gather_object(hashlib.blake2b(identities.encode()).digest()))) == 1 else {}
 
 
 def given_names(module: ModuleOp) -> list[str]:
@@ -85,7 +110,7 @@ def cut_given(module: ModuleOp, supply: WeightSource, world: World) -> dict[int,
     """Each local rank's `Env.given`. The cuts are made beforehand, since not every rank asks for every tensor."""
     wanted: dict[str, list[Layout]] = {}
     for op in body_ops(module):
-        if isinstance(op, GivenOp):
+        if isinstance(op, GivenOp) and not supply.is_sliceable(op.symbol):
             wanted.setdefault(op.symbol, []).append(layout_of(op.results[0]))
     cuts: dict[tuple[int, str, Layout], list[torch.Tensor]] = {}
     for name, layouts in wanted.items():
@@ -94,7 +119,11 @@ def cut_given(module: ModuleOp, supply: WeightSource, world: World) -> dict[int,
             part = shards.cut(whole, layout, rank)
             keeps_whole_alive = not world.simulated and part.numel() < whole.numel()
             cuts.setdefault((rank, name, layout), []).append(part.clone() if keeps_whole_alive else part)
-    return {rank: lambda name, layout, rank=rank: cuts[rank, name, layout].pop() for rank in world.ranks}
+
+    def given(rank: int, name: str, layout: Layout) -> torch.Tensor:
+        return supply.read_shard(name, layout, rank) if supply.is_sliceable(name) else cuts[rank, name, layout].pop()
+
+    return {rank: partial(given, rank) for rank in world.ranks}
 
 
 def slots_of(optimizer: torch.optim.Optimizer, module: ModuleOp) -> dict[str, torch.Tensor]:

@@ -1,0 +1,73 @@
+"""Lazy tensors whose values come from files, as after `from_pretrained` under `lazy_init`.
+
+Such a value starts from an `Unread` tensor in place of data. It has no initializer in `@startup`: it is given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardir.frontend.tracing.recorder import Traced, value_of
+from shardir.frontend.tracing.tape import RecordedCall, Value, aten, flat, needed, substitute
+from shardir.interop.private import tracing as internals
+from shardir.interop.private.tracing import schema_of
+
+_COPIES = frozenset({"alias", "clone", "detach"})
+_MOVES = frozenset({"_to_copy", "cat", "split", "split_with_sizes", "stack", "transpose"})
+"""The ops that an `Unread` tensor does slice by slice."""
+
+
+class Unread(torch.Tensor):
+    """A meta tensor that can read its values. Moving its elements gives another like it."""
+
+    def identity(self) -> object:
+        """Returns a value that is equal in two processes if both would read the same numbers."""
+        raise NotImplementedError
+
+    def full_tensor(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def fill_blocks(self, blocks: Sequence[tuple[tuple[int, ...], torch.Tensor]]) -> None:
+        """Reads into each block the part of this tensor that starts at the block's offsets."""
+        raise NotImplementedError
+
+
+def comes_from_files(tensor: object) -> bool:
+    """Whether this is a lazy tensor that is read from a file, or computed from one that is."""
+    if not isinstance(tensor, Traced):
+        return False
+    value = value_of(tensor)
+    return any(isinstance(leaf.data, Unread) for leaf in _leaves(value, needed([value])))
+
+
+def as_unread(tensor: object) -> Unread | None:
+    """Returns a lazy tensor as one that can be read in slices, or None if it must be computed whole."""
+    if not isinstance(tensor, Traced):
+        return None
+    value = value_of(tensor)
+    calls = needed([value])
+    if not all(schema_of(call.op).name in _COPIES | _MOVES for call in calls):
+        return None
+    known: dict[Value | None, Any] = {leaf: leaf.data for leaf in _leaves(value, calls)}
+    if not all(isinstance(data, Unread) for data in known.values()):
+        return None
+    with internals.untraced():
+        for call in calls:
+            known.update(zip(call.results, flat(_moved(call, known)), strict=True))
+    return known[value]
+
+
+def _leaves(value: Value, calls: Sequence[RecordedCall]) -> list[Value]:
+    return [each for each in (value, *(operand for call in calls for operand in call.operands)) if each.call is None]
+
+
+def _moved(call: RecordedCall, known: dict[Value | None, Any]) -> Any:
+    args, kwargs = substitute([call.args, call.kwargs], Value, known.__getitem__)
+    if schema_of(call.op).name in _COPIES:
+        return args[0]
+    if call.op is aten._to_copy.default:
+        return args[0].to(kwargs.get("dtype") or args[0].dtype)
+    return call.op(*args, **kwargs)
