@@ -110,6 +110,13 @@ def test_a_layer_of_experts_costs_one_at_most(axis, precision, each, entry, sync
     assert syncs_of(step, batch).total() == each * 2 * 2  # for two layers on two ranks
 
 
+def test_a_recomputed_layer_of_experts_keeps_its_route(syncs_of):
+    batch = seeded(routed())
+    step = parallel_step(TwoRoutes, lambda: batch, Mesh(ep=2), device="cuda", recompute=["layers.*"])
+    assert_trains_as_eager(step, eager_step(TwoRoutes), batch, error=1e-3)
+    assert syncs_of(step, batch).total() == 2 * 2
+
+
 @pytest.mark.parametrize("card", [(8, 0), (9, 0)], ids=["A100", "H100"])
 def test_experts_use_the_grouped_kernel_where_the_card_has_it(card, syncs_of, monkeypatch):
     """On other cards, torch's stand-in for it would wait at each product."""

@@ -14,6 +14,7 @@ from xdsl.passes import ModulePass
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.origin import Phase, origin_of, phase_of
+from shardir.dialects.dist.routing import RouteOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import update_options
@@ -29,7 +30,8 @@ class Recompute(ModulePass):
     Runs before `insert-reshards`. `modules` are globs, and each call of an outermost module that matches is a
     region. What enters or leaves a region is kept. The rest is repeated right before the backward phase first needs
     it, by ops of that phase. A random op gets the same numbers again by its `site`, and without one its result is kept.
-    `modules=auto` leaves the choice to `fit-memory`.
+    So is the route of tokens to their experts, which is small, and makes the host wait. `modules=auto` leaves the
+    choice to `fit-memory`.
     """
 
     name = "recompute"
@@ -78,7 +80,8 @@ def _inner_values(regions: dict[Operation, int | None]) -> set[SSAValue]:
     """The values that can be made again, and that the forward phase uses only in their own region and stage."""
     inner = set[SSAValue]()
     for op, region in regions.items():
-        if region is not None and (is_repeatable(op) or not isinstance(op, AtenOp)):
+        can_repeat = is_repeatable(op) or not isinstance(op, AtenOp | RouteOp)
+        if region is not None and can_repeat:
             for result in op.results:
                 users = [use.operation for use in result.uses if use.operation in regions]
                 if all(regions[user] == region and stays_on_stage(result, user) for user in users):
