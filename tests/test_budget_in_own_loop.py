@@ -59,3 +59,38 @@ def test_an_evaluation_before_training_leaves_zero_to_the_budget():
 def test_gradients_are_sharded_if_the_budget_needs_that():
     model = shardir.distribute(seeded(Stack), Mesh(dp=8), memory_limit=5 * WEIGHTS // 4)
     torch.testing.assert_close(train(model, evaluate_first=False), train(seeded(Stack), evaluate_first=False))
+
+
+def accumulate(model, make_optimizer, calls):
+    optimizer = make_optimizer(model)
+    for _ in range(3):
+        for _ in range(calls):
+            model(X).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [plain(value) for value in model.state_dict().values()]
+
+
+def amsgrad(model):
+    return torch.optim.Adam(model.parameters(), eps=1e-3, amsgrad=True)
+
+
+def rmsprop(model):
+    return torch.optim.RMSprop(model.parameters(), eps=1e-3, momentum=0.9, centered=True)
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "calls", "is_sharded"),
+    [(adam, 1, False), (amsgrad, 1, True), (rmsprop, 1, True), (adam, 2, True)],
+)
+def test_the_limit_counts_the_optimizer_and_kept_gradients(make_optimizer, calls, is_sharded):
+    """Weights, gradients and two moments take four copies, and a third moment or kept gradients a fifth."""
+    model = shardir.distribute(seeded(Stack), Mesh(dp=2), memory_limit=9 * WEIGHTS // 2)
+    expected = accumulate(seeded(Stack), make_optimizer, calls)
+    torch.testing.assert_close(accumulate(model, make_optimizer, calls), expected)
+    assert bool(distributed(model).sharded.programs.zero) == is_sharded
+
+
+def test_a_limit_without_room_for_the_optimizer_is_refused():
+    with pytest.raises(shardir.ShardirError, match="no plan fits"):
+        shardir.distribute(Stack(), Mesh(dp=1), memory_limit=3 * WEIGHTS)(X)

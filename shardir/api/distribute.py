@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,9 +11,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardir.api.own_loop.forward import DistributedForward, ForwardOfCopy
+from shardir.api.own_loop.context import CallContext
+from shardir.api.own_loop.copies import ForwardOfCopy
+from shardir.api.own_loop.forward import DistributedForward
 from shardir.api.own_loop.generation import Generate, generators_in
+from shardir.api.own_loop.parts import follow_calls_of
 from shardir.api.own_loop.placement import place
+from shardir.api.own_loop.wrappers import drop_batch_norm_syncs, refuse_wrappers_in, stand_in_for_wrapper
 from shardir.api.pickling import keep_out_of_pickles
 from shardir.api.sharded_model import ShardedModel
 from shardir.backend.compile import require_backend
@@ -67,7 +71,8 @@ def distribute(
     Any optimizer works, whether it was made before or after.
 
     Args:
-        local: each rank passes only the rows of its `dp` coordinate. The outputs are still those of the global batch.
+        local: each rank passes only the rows of its `dp` coordinate, and gets those rows of the outputs. A loss that
+            the model computes is that of the global batch.
         backend: "eager", "inductor", "cudagraphs" or "inductor+cudagraphs".
         device: "cpu", "cuda" or "cuda:N"; by default CUDA if there is a GPU.
         timeout: the longest that a rank waits for another, in seconds.
@@ -75,6 +80,7 @@ def distribute(
     if not isinstance(model, torch.nn.Module) or not isinstance(mesh, Mesh):
         kinds = f"{type(model).__name__} and {type(mesh).__name__}"
         raise ShardirError(f"expected distribute(torch.nn.Module, shardir.Mesh), but got {kinds}")
+    refuse_wrappers_in(model)
     if id(model) in _distributed:
         raise ShardirError("the model is distributed already; to move it to another mesh, save it and load it there")
     mesh, world = mesh.with_axes(mesh.process_axes), connect(mesh, device, timeout)
@@ -89,14 +95,8 @@ def distribute(
     checkpointer = Checkpointer(state, world, Hyperparameters(None, None), streams, exact, weight_format(model))
     for_copy = partial(distribute, mesh=mesh, plan=plan, local=local, backend=backend, device=device, **options)
     _distributed[id(model)] = sharded.owner = Distributed(sharded, checkpointer)
-    for module in model.modules():
-        # PEFT's wrappers and TRL's losses call the Hugging Face models inside, which are compiled as well.
-        if module is model or hasattr(type(module), "save_pretrained"):
-            module.forward = DistributedForward(
-                module, model, sharded, checked, local, for_copy if module is model else None
-            )
-    for module in generators_in(model):
-        vars(module)["generate"] = Generate(module, world)
+    _take_over_calls(CallContext(model, sharded, checked, backend, local), for_copy)
+    stand_in_for_wrapper(model, local)
     make_saving_collective(model, partial(_save_pretrained, weakref.ref(model)))
     keep_out_of_pickles(model)
     return model
@@ -130,6 +130,22 @@ def load(
 
 def distributed(model: object) -> Distributed | None:
     return _distributed.get(id(model))
+
+
+def _take_over_calls(context: CallContext, for_copy: Callable[[torch.nn.Module], object]) -> None:
+    model = context.model
+    drop_batch_norm_syncs(model)
+    for module in model.modules():
+        if module is model:
+            module.forward = DistributedForward(module, context, for_copy)
+        elif hasattr(type(module), "save_pretrained"):  # PEFT's wrappers and TRL's losses call the models inside
+            module.forward = DistributedForward(module, context)
+        else:
+            follow_calls_of(module, context)
+    for module in generators_in(model):
+        vars(module)["generate"] = Generate(
+            module, context.world, mesh_of_rows=context.mesh if context.is_local else None
+        )
 
 
 def _checked(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardir.api.model import Mode, SourceModel, weights_of
+from shardir.api.own_loop.context import CallContext
 from shardir.api.own_loop.forward import DistributedForward
 from shardir.api.own_loop.generation import Generate, generators_in
 from shardir.api.sharded_model import ShardedModel, trace_details, with_or_without_symbols
@@ -68,8 +69,9 @@ class ModelStep(Step):
         self._inputs = StepInputs(self._live, source.optimizers)
         make_saving_collective(source.model, weakref.WeakMethod(self.save_pretrained))
         self._forwards: dict[torch.nn.Module, DistributedForward] = {}
+        context = CallContext(source.model, self._sharded, source.options.for_evaluation(), backend)
         for module in generators_in(source.model):
-            forward = self._forwards[module] = DistributedForward(module, source.model, self._sharded, source.options)
+            forward = self._forwards[module] = DistributedForward(module, context)
             vars(module)["generate"] = Generate(module, world, weakref.ref(forward))
         traces.is_compiled = self._programs.has
         traces.forget_snapshots()

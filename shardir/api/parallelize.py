@@ -8,6 +8,7 @@ import torch
 
 from shardir.api.model import SourceModel
 from shardir.api.model_step import ModelStep
+from shardir.api.own_loop.wrappers import drop_batch_norm_syncs, refuse_wrappers_in
 from shardir.api.pickling import keep_out_of_pickles
 from shardir.api.step import Step
 from shardir.dialects.dist.mesh import Mesh
@@ -49,6 +50,8 @@ def parallelize(
     if not isinstance(model, torch.nn.Module) or not isinstance(mesh, Mesh):
         kinds = f"{type(model).__name__} and {type(mesh).__name__}"
         raise ShardirError(f"expected parallelize(torch.nn.Module, batch, shardir.Mesh), but got {kinds}")
+    refuse_wrappers_in(model)
+    drop_batch_norm_syncs(model)
     world = connect(mesh, device, timeout)
     with world.in_step("parallelize"):
         checked, _ = together(world.all_gather_object, lambda: Options(plan=plan, **options))

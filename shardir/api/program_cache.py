@@ -14,12 +14,13 @@ from shardir.api.trace_cache import OFTEN, Selection
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
 from shardir.caches import clear_shape_caches
-from shardir.dialects.convention import convention_of
+from shardir.dialects.convention import ADAM_MOMENTS, Held, convention_of, set_convention
 from shardir.dialects.module import states_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.export import program_of
 from shardir.frontend.traced_step import TracedStep
+from shardir.options import Options
 from shardir.passes.sharding.zero import zero_axes
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.executable import Executable
@@ -38,6 +39,8 @@ class ProgramCache:
         self.compiles = 0
         self.zero: int | None = None
         """The ZeRO stage. If it is open, the first program chooses it for all."""
+        self.held = Held()
+        """What the loop is known to hold beside the programs, which a memory limit must leave room for."""
         self._zero_group: int | None = None
         self._awaits_budget = False
         self._live, self._state, self._backend = live, live.bindings.state, backend
@@ -54,6 +57,14 @@ class ProgramCache:
     def await_budget(self) -> None:
         """Leaves the layouts to the first program with a backward pass. Those before it are drafts, which it drops."""
         self._awaits_budget = True
+
+    def plan_again(self, held: Held, options: Options) -> None:
+        """Has the next program choose the layouts and whatever `options` leave open anew, with room for `held`."""
+        self.close()
+        self.held = held
+        self.zero = options.zero
+        self._zero_group = options.zero_group
+        self.await_budget()
 
     def has(self, digest: str) -> bool:
         return digest in self._programs and self._generation == self._live.generation
@@ -82,7 +93,9 @@ class ProgramCache:
         state, world = self._state, self._world
         export = partial(program_of, traced, state.mesh, has_state=True, strict_plan=not self.compiles)
         module = together(world.all_gather_object, export)[0].module
-        convention = convention_of(module)
+        more_moments = self.held.moments - ADAM_MOMENTS
+        convention = replace(convention_of(module), more_moments=more_moments, keeps_gradients=self.held.gradients)
+        set_convention(module, convention)
         is_draft = self._awaits_budget and not (convention.gradients or convention.input_gradients)
         if self._awaits_budget and not is_draft:
             self.close()

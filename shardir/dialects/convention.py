@@ -20,6 +20,18 @@ class Hyperparameter(NamedTuple):
     default: float
 
 
+ADAM_MOMENTS = 2
+
+
+class Held(NamedTuple):
+    """What the caller of a program that returns gradients holds beside it, for each of those parameters."""
+
+    moments: int = ADAM_MOMENTS
+    """The optimizer's state, in fp32 copies of the parameter."""
+    gradients: bool = False
+    """Whether it keeps the gradient of an earlier run."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class CallingConvention:
     """Each field is stored as `shardir.<name>`. A program that was written by hand may have none of them."""
@@ -41,6 +53,10 @@ class CallingConvention:
     """The parameters whose gradients are the next results, for an update outside the program."""
     unreduced: bool = False
     """Whether those may be partial sums."""
+    more_moments: int = 0
+    """How many more copies of those parameters the optimizer outside the program holds than Adam would."""
+    keeps_gradients: bool = False
+    """Whether the caller holds the gradients of an earlier run during this one."""
     is_call: bool = False
     """Whether the program is one call of a model in the user's own loop."""
     seeds: int = 0
@@ -65,7 +81,7 @@ _FIELDS = [field.name for field in fields(CallingConvention)]
 def convention_of(module: ModuleOp) -> CallingConvention:
     stored = read_attributes(module, _FIELDS)
     stored["hyperparameters"] = _hyperparameters(stored.get("hyperparameters", ()))
-    for name in ("stored", "input_gradients", "seeds"):
+    for name in ("stored", "input_gradients", "seeds", "more_moments"):
         if type(count := stored.get(name, 0)) is not int or count < 0:
             raise ShardirError(f"shardir.{name} must be a count")
     if not isinstance(names := stored.get("gradients", ()), tuple) or not all(isinstance(name, str) for name in names):

@@ -30,3 +30,11 @@ def pad_token_of(model: torch.nn.Module) -> int | None:
     """That of a Hugging Face model's configuration."""
     token = getattr(getattr(model, "config", None), "pad_token_id", None)
     return token if isinstance(token, int) and token >= 0 else None
+
+
+def note_global_loss(rows: int) -> None:
+    """Tells accelerate's gathers that a model has just given every rank the loss of a global batch of `rows`."""
+    if "accelerate" in sys.modules:
+        from shardir.integrations import accelerate
+
+        accelerate.note_global_loss(rows)

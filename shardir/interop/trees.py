@@ -177,6 +177,13 @@ def map_tensors(value: Any, function: Callable[[Path, torch.Tensor], torch.Tenso
     return duplicate
 
 
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """Returns the tensors that `map_tensors` visits. Unlike `flatten`, it passes over any other object."""
+    found: list[torch.Tensor] = []
+    map_tensors(value, lambda _, tensor: found.append(tensor) or tensor)
+    return found
+
+
 def is_dataclass_instance(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 

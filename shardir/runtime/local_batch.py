@@ -33,6 +33,24 @@ class _Part(NamedTuple):
     fills: Fills
 
 
+class Rows(NamedTuple):
+    """How the ranks share one tensor of the batch."""
+
+    counts: list[int]
+    """The number of rows of each `dp` coordinate."""
+    shape: tuple[int, ...]
+    """The global one."""
+    own_shape: tuple[int, ...]
+    """As this process passed it, before any padding."""
+    fill: float
+    is_padded: bool
+    """Whether any rank's is."""
+
+    @property
+    def own_count(self) -> int:
+        return self.own_shape[0]
+
+
 class LocalBatch:
     """The batches of all `dp` coordinates, end to end. Making it is collective, and agrees on the shapes."""
 
@@ -44,6 +62,8 @@ class LocalBatch:
         parts = sorted((part for own in gathered for part in own), key=lambda part: part.at)
         _, tree, shapes, fills = parts[0]
         self._shapes = {part.at: part.shapes for part in parts}
+        self._passed = {part.at: dict(part.shapes) for part in parts}
+        self._fills = fills
         self._dims = _row_dims(first, shapes)
         for part in parts:
             self._require_alike(parts[0], part)
@@ -62,18 +82,33 @@ class LocalBatch:
 
     def cutter(self, leaves: Sequence[torch.Tensor], layouts: Sequence[Layout | None]) -> Cutter:
         """For a program whose arguments are these `leaves` of the template. Collective if rows must change hands."""
-        paths = [self._paths[id(leaf)] for leaf in leaves]
-        misplaced = [p for p, layout in zip(paths, layouts, strict=True) if layout and not self._in_place(p, layout)]
+        paths = [self._paths.get(id(leaf)) for leaf in leaves]
+        placed = ((path, layout) for path, layout in zip(paths, layouts, strict=True) if path is not None and layout)
+        misplaced = [path for path, layout in placed if not self._in_place(path, layout)]
         wholes = self._joined(misplaced) if misplaced else {}
 
         def cut(index: int, layout: Layout, rank: int) -> torch.Tensor:
-            if (path := paths[index]) in wholes:
+            if (path := paths[index]) is None:  # it came from elsewhere, and is global already
+                return shards.cut(leaves[index], layout, rank)
+            if path in wholes:
                 return shards.cut(wholes[path], layout, rank)
             own, dim = self._own[position_along(self._dp, self._mesh.coords(rank))][path], self._dims[path]
             dims = (algebra.whole(own.shape[i]) if i == dim else split for i, split in enumerate(layout.dims))
             return shards.cut(own, layout.with_dims(dims), rank)
 
         return cut
+
+    def rows(self) -> dict[Path, Rows]:
+        """Returns how each tensor is shared whose rows are its dim 0, as a real process sees it."""
+        (own,) = self._own
+        found = {}
+        for proxy in trees.flatten(self.template)[0]:
+            if self._dims[path := self._paths[id(proxy)]] == 0:
+                passed = {at: shapes[path][0] for at, shapes in self._passed.items()}
+                is_padded = any(shape[1:] != proxy.shape[1:] for shape in passed.values())
+                fill = self._fills.get(path, 0)
+                found[path] = Rows(self._counts(path), tuple(proxy.shape), passed[own], fill, is_padded)
+        return found
 
     def whole(self) -> Any:
         """The global batch itself. Collective."""

@@ -25,6 +25,8 @@ class Padding(NamedTuple):
     """The user's values, by the batch's keys or positions."""
     token: int | None = None
     """The model's padding token. A classifier looks for it to find each row's last position."""
+    names: Sequence[str] = ()
+    """The names of the arguments that a call passes by position."""
 
     def fills_for(self, tree: trees.Tree) -> Fills:
         """The value that each tensor may be padded with."""
@@ -32,8 +34,10 @@ class Padding(NamedTuple):
         if not isinstance(given, Mapping) or not all(isinstance(value, Real) for value in given.values()):
             raise ShardirError(f"pad must be a dict from the batch's keys or positions to numbers, not {given!r:.100}")
         known: Mapping[Any, float] = _MASKED | dict.fromkeys(_TOKENS, self.token or 0)
-        masked = (path for path in paths if path and (*path[:-1], "attention_mask") in paths)
-        fills = {path: known[path[-1]] for path in masked if path[-1] in known}
+        by_position = {(position,): (name,) for position, name in enumerate(self.names)}
+        named = {by_position.get(path, path): path for path in paths}
+        masked = (name for name in named if name and (*name[:-1], "attention_mask") in named)
+        fills = {named[name]: known[name[-1]] for name in masked if name[-1] in known}
         return fills | {path: value for key, value in given.items() for path in paths_named_by("pad", key, tree)}
 
 

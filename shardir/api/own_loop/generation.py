@@ -10,7 +10,11 @@ from typing import Any
 import torch
 
 from shardir.api.own_loop.generators import rank_0s_generators
+from shardir.api.own_loop.local_generation import generate_own_rows
+from shardir.api.own_loop.nesting import Outer, calling_from, is_called_by_loop
 from shardir.api.own_loop.outputs import gathered
+from shardir.api.own_loop.source import Arguments, arguments_of, call_with
+from shardir.dialects.dist.mesh import Mesh
 from shardir.runtime.distributed.world import World
 
 Forward = Callable[..., Any]
@@ -19,25 +23,37 @@ Forward = Callable[..., Any]
 class Generate:
     """Takes the place of `generate` in one module. `forward()` gives what to call it through, unless that is gone."""
 
-    def __init__(self, module: Any, world: World | None, forward: Callable[[], Forward | None] | None = None) -> None:
-        """By default it is called through its own `forward`, which is distributed, as that of a copy will be."""
-        self._module, self._world, self._forward = module, world, forward
+    def __init__(
+        self,
+        module: Any,
+        world: World | None,
+        forward: Callable[[], Forward | None] | None = None,
+        mesh_of_rows: Mesh | None = None,
+    ) -> None:
+        """By default it is called through its own `forward`, which is distributed, as that of a copy will be.
+
+        With `mesh_of_rows`, each rank passes the prompts of its `dp` coordinate.
+        """
+        self._module = module
+        self._world = world
+        self._forward = forward
+        self._mesh_of_rows = mesh_of_rows
         self._each_token = _WholeOutputs(module, world)
         functools.update_wrapper(self, type(module).generate.__get__(module), updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module
         forward = self._forward() if self._forward else module.forward
-        generate = functools.partial(type(module).generate, module, *args, **kwargs)
+        generate = functools.partial(type(module).generate, module)
         if self._world is None or forward is None:
-            return generate()
+            return generate(*args, **kwargs)
         before = vars(module).get("forward")
         if before is self._each_token:  # one `generate` has called another
-            return generate()
+            return generate(*args, **kwargs)
         module.forward, self._each_token.forward = self._each_token, forward
         try:
             with self._world.in_step("generate", numbered=True), rank_0s_generators(self._world, keep=False):
-                return generate()
+                return self._sample(functools.partial(call_with, generate), arguments_of(args, kwargs), self._world)
         finally:
             self._each_token.forward = None
             if before is None:
@@ -45,8 +61,14 @@ class Generate:
             else:
                 module.forward = before
 
+    def _sample(self, generate: Callable[[Arguments], Any], arguments: Arguments, world: World) -> Any:
+        mesh = self._mesh_of_rows if is_called_by_loop() else None
+        with calling_from(Outer.GENERATE):
+            return generate_own_rows(generate, arguments, world, mesh) if mesh else generate(arguments)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Generate:
-        return Generate(copy.deepcopy(self._module, memo), None if self._forward else self._world)
+        world = None if self._forward else self._world
+        return Generate(copy.deepcopy(self._module, memo), world, mesh_of_rows=self._mesh_of_rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (type(self._module).generate, self._module)

@@ -21,6 +21,14 @@ def guarded(outputs: Sequence[torch.Tensor], sources: Mapping[int, Sequence[int]
     return found
 
 
+def watch_copies(copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Extends the refusal from each output to the copy that the loop gets in its place."""
+    by_output = {id(output): copy for output, copy in copies}
+    for output, _ in copies:
+        sources: list[weakref.ref[torch.Tensor]] = getattr(output.grad_fn, "sources", [])
+        sources += [weakref.ref(by_output[id(source())]) for source in sources if id(source()) in by_output]
+
+
 class _ComputedFrom(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:

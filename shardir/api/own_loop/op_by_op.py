@@ -1,17 +1,21 @@
 """A call that cannot be traced runs as the model wrote it, on the live tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from shardir.api.own_loop.containers import Containers
+from shardir.api.own_loop.context import CallContext
 from shardir.api.own_loop.generators import rank_0s_generators
-from shardir.api.own_loop.source import Arguments, call_with
+from shardir.api.own_loop.needs_program import require_no_program
+from shardir.api.own_loop.nesting import Outer, calling_from, is_generating
+from shardir.api.own_loop.source import Arguments, call_with, inputs_among
 from shardir.api.sharded_model import ShardedModel
+from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import layout_of
 from shardir.errors import ShardirError
-from shardir.frontend.inputs import default_type
+from shardir.frontend.inputs import default_layout, input_types
 from shardir.interop import trees
 from shardir.passes.remarks import remark_at
 from shardir.runtime.live.storage import Ref, Storage
@@ -25,53 +29,76 @@ class _Split(NamedTuple):
 
 
 class OpByOp:
-    def __init__(self, forward: Callable[..., Any], sharded: ShardedModel, local: bool) -> None:
-        self._forward, self._sharded, self._local = forward, sharded, local
-        self._state = sharded.live.bindings.state
-        self._reasons: dict[object, ShardirError] = {}
+    """Runs `forward`, which is that of `module`."""
+
+    def __init__(self, module: torch.nn.Module, forward: Callable[..., Any], context: CallContext) -> None:
+        self._module = module
+        self._forward = forward
+        self._context = context
+        self._sharded = context.sharded
+        self._remarked: set[str | None] = set()
         self._hooked: dict[str, object] = {}
 
-    def known_reason(self, arguments: Arguments) -> ShardirError | None:
-        """Why an earlier call like this one could not be traced."""
-        return self._reasons.get(self._kind_of(arguments))
-
     def run(self, arguments: Arguments, reason: ShardirError) -> Any:
-        """If the fault is the model's or the batch's, this raises it as one device would."""
+        """Runs a call that has no program for this `reason`. A fault in it is raised as one device would."""
         if torch.is_grad_enabled():
             self._shard_gradients()
-        result = self.call(arguments)
-        if all(reason.where != other.where for other in self._reasons.values()):
+        result = self.call_if_allowed(arguments, reason)
+        if reason.where not in self._remarked:
+            self._remarked.add(reason.where)
             cause = reason.message.partition(";")[0]
             remark_at(reason.where, f"this call runs op by op, which is slower, since it cannot be traced: {cause}")
-        self._reasons[self._kind_of(arguments)] = reason
         return result
 
-    def call(self, arguments: Arguments) -> Any:
-        """What the model does to the split copies of its arguments is then done to the caller's."""
+    def call_if_allowed(self, arguments: Arguments, reason: ShardirError) -> Any:
+        """Refuses the call if that would drop an option."""
+        options = self._context.options
+        if not is_generating():  # the options were chosen for training, and sampling has no way to leave them out
+            asked = options if torch.is_grad_enabled() else options.for_evaluation()
+            require_no_program(asked, self._context.backend, reason)
+        return self.call(arguments, inputs_among(options.inputs, arguments))
+
+    def call(self, arguments: Arguments, inputs: Mapping[Any, str] | None = None) -> Any:
+        """Runs on split copies of the arguments. What the model does to those is then done to the caller's."""
+        layouts = self._given_layouts(arguments, inputs) if inputs else {}
         splits: dict[int, _Split] = {}
 
-        def split(_: object, tensor: torch.Tensor) -> torch.Tensor:
+        def split(path: trees.Path, tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) not in splits:
-                copy = self._split(tensor)
+                copy = self._split(tensor, layouts.get(path))
                 splits[id(tensor)] = _Split(tensor, copy, _writes(tensor, copy))
             return splits[id(tensor)].copy
 
         copies = trees.map_tensors(arguments, split)
-        theirs, ours = Containers(arguments), Containers(copies)
-        with rank_0s_generators(self._sharded.world, keep=not self._local):
-            result = call_with(self._forward, copies)
+        theirs = Containers(arguments)
+        ours = Containers(copies)
+        result = self._call_as_one_device(copies)
         theirs.apply(ours.changes())
         for original, copy, writes in splits.values():
             if _writes(original, copy) != writes:
                 original.copy_(copy)
         return result
 
-    def _split(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _call_as_one_device(self, arguments: Arguments) -> Any:
+        context = self._context
+        with (
+            rank_0s_generators(context.world, keep=not context.is_local),
+            context.precision.applied(self._module, arguments),
+            calling_from(Outer.FORWARD),
+        ):
+            return call_with(self._forward, arguments)
+
+    def _given_layouts(self, arguments: Arguments, inputs: Mapping[Any, str]) -> dict[trees.Path, Layout]:
+        tensors, tree = trees.flatten(arguments, lossy=True)
+        types = input_types(trees.unflatten(tree, tensors), self._context.mesh, inputs)
+        return dict(zip(trees.paths(tree), map(layout_of, types), strict=True))
+
+    def _split(self, tensor: torch.Tensor, given: Layout | None) -> torch.Tensor:
         """The ops then split by example, as a program's would."""
         world = self._sharded.world
         if isinstance(tensor, LiveTensor) or tensor.layout != torch.strided:
             return tensor
-        layout = layout_of(default_type(self._state.mesh, tuple(tensor.shape), tensor.dtype))
+        layout = given or default_layout(self._context.mesh, tuple(tensor.shape))
         if not layout.split_axes:
             return tensor.to(world.device)
         split = as_tensor(shards_in(tensor, layout, world).clone())
@@ -85,10 +112,6 @@ class OpByOp:
                 if self._hooked.get(name) is not node:
                     self._hooked[name] = node
                     node.register_prehook(_Placing(self._sharded, name))
-
-    def _kind_of(self, arguments: Arguments) -> object:
-        training = getattr(getattr(self._forward, "__self__", None), "training", None)
-        return training, torch.is_grad_enabled(), *((key, type(value)) for key, value in arguments.items())
 
 
 def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:

@@ -9,6 +9,7 @@ from xdsl.ir import Block, Region
 
 from shardir.api.compiler import take_recorded_rng
 from shardir.api.model import weights_of
+from shardir.api.own_loop.first_layouts import planned_layouts
 from shardir.backend.env import Env
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
@@ -46,7 +47,7 @@ def place(model: torch.nn.Module, mesh: Mesh, options: Options, world: World) ->
 
 
 def _startup_program(model: torch.nn.Module, mesh: Mesh, options: Options) -> ModuleOp:
-    """Each parameter is split over all the axes that a plan might split it over, so no rank holds more than it will."""
+    """A parameter that the plan leaves open is split over all that a plan might use, so no rank holds too much."""
     startup = Startup()
     startup.add_model(tensors_in(model), None)
     step = FuncOp("step", ((), ()), Region(Block([ReturnOp()])))
@@ -56,8 +57,11 @@ def _startup_program(model: torch.nn.Module, mesh: Mesh, options: Options) -> Mo
     set_options(module, Options(zero=zero, zero_group=options.zero_group))
     mesh = mesh_of(PassManager("group-zero").run(module))
     axes = tuple(axis for axis in mesh.axes if axis.size > 1 and not axis.splits_batch)
-    axes += zero_axes(module) if zero == 3 else ()
-    for state in states_of(module).values():
+    by_zero = zero_axes(module) if zero == 3 else ()
+    planned = planned_layouts(module, model, options.plan)
+    for name, state in states_of(module).items():
         layout = Layout.replicated(mesh, state.tensor.shape)
-        state.type = with_layout(state.type, zero_layout(layout, axes) if state.role == "parameter" else layout)
+        if state.role == "parameter":
+            layout = zero_layout(planned[name], by_zero) if name in planned else zero_layout(layout, axes + by_zero)
+        state.type = with_layout(state.type, layout)
     return module

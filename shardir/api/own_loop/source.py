@@ -1,6 +1,6 @@
 """The `forward` of a distributed model, as something to trace."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,15 +31,19 @@ class SourceCall(SourceModel):
     def trace(self, batch: Any, mode: Mode, on_scope: Callable[[Scope], None], variables: Variables) -> TracedStep:
         assert mode.call is not None
         options = self.options if mode.call.with_grad else self.options.for_evaluation()
-        options = replace(options, inputs=_among(options.inputs, batch))
+        options = replace(options, inputs=inputs_among(options.inputs, batch))
         with Progress("tracing the model"), without_saved_tensors_hooks():
             trace = partial(trace_step, follows_outside=True, on_scope=on_scope, variables=variables, call=mode.call)
             return trace(self.model, batch, options, None, self._loss, device=self.device)
 
 
-def _among(inputs: Mapping[Any, str] | None, batch: Arguments) -> Mapping[Any, str] | None:
-    """A model is called in several ways, as with labels and without."""
+def inputs_among(inputs: Mapping[Any, str] | None, batch: Arguments) -> Mapping[Any, str] | None:
+    """Returns the entries of `inputs=` that apply to a call. A model may be called with labels and without."""
     return inputs and {key: text for key, text in inputs.items() if (key[0] if type(key) is tuple else key) in batch}
+
+
+def arguments_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    return {**dict(enumerate(args)), **kwargs}
 
 
 def call_with(forward: Callable[..., Any], arguments: Arguments) -> Any:

@@ -10,7 +10,7 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.convention import convention_of
+from shardir.dialects.convention import ADAM_MOMENTS, convention_of
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.mesh import Coords
@@ -22,6 +22,7 @@ from shardir.passes.cost import footprints
 from shardir.passes.cost.heap import (
     ACTIVATIONS,
     BUFFERS,
+    GRADIENTS,
     KINDS,
     MASTERS,
     OPTIMIZER,
@@ -62,6 +63,7 @@ class RankMemory:
         self._runs: dict[object, _Run] = {}
         held = self._held()
         held[OPTIMIZER] += outside
+        held[GRADIENTS] += _kept_gradients(program)
         run = self._run(program.entry, [lasting(argument) for argument in program.entry.args])
         self.usage = [[tuple(map(add, held, growth)) for growth in samples] for samples in run.growth]
         """During each op of the entry function."""
@@ -130,12 +132,22 @@ class RankMemory:
 
 
 def moments_outside(module: ModuleOp, coords: Coords) -> int:
-    """The bytes that a rank holds for an optimizer outside the program, which is taken to have Adam's two moments."""
-    states, total = states_of(module), 0
+    """The bytes that a rank holds for an optimizer outside the program, which has at least Adam's two moments."""
+    states = states_of(module)
+    moments = ADAM_MOMENTS + convention_of(module).more_moments
+    total = 0
     for _, dtype, layout in (states[name].tensor for name in convention_of(module).gradients):
         if layout and layout.holds(coords):
-            total += 2 * max(ITEM_SIZES[dtype], 4) * zero_layout(layout, zero_axes(module)).largest_shard
+            total += moments * max(ITEM_SIZES[dtype], 4) * zero_layout(layout, zero_axes(module)).largest_shard
     return total
+
+
+def _kept_gradients(program: LocalProgram) -> int:
+    """The bytes of an earlier run's gradients, if the caller adds this run's to them."""
+    convention = convention_of(program.module)
+    results = return_of(program.entry).operands
+    positions = convention.gradient_positions(len(results)) if convention.keeps_gradients else ()
+    return sum(largest_bytes(results[index]) for index in positions)
 
 
 def _in_bucket(heap: Heap, op: AtenOp, buckets: dict[Operation, Allocation]) -> list[Storage] | None:

@@ -1,0 +1,50 @@
+"""An ordinary tensor whose value is fetched from other ranks only if something reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from shardir.frontend.tracing.tape import substitute
+from shardir.interop.private import subclasses
+from shardir.interop.private.tracing import NO_TORCH_FUNCTION, Meta
+
+
+class Deferred(torch.Tensor):
+    """Logits that `tp` splits, or that one stage has, then cost a loop nothing unless it uses them.
+
+    The first op on it is collective, and the result of any op is an ordinary tensor.
+    """
+
+    __torch_function__ = NO_TORCH_FUNCTION  # pyright: ignore[reportAssignmentType]
+    fetch: Callable[[], torch.Tensor]
+
+    @staticmethod
+    def of(fetch: Callable[[], torch.Tensor], meta: Meta, device: torch.device) -> Deferred:
+        tensor = subclasses.wrapper(Deferred, meta, device)
+        tensor.fetch = cache(fetch)
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
+        args, kwargs = substitute([args, kwargs or {}], Deferred, lambda tensor: tensor.fetch())
+        return func(*args, **kwargs)
+
+    def tolist(self) -> Any:
+        return self.fetch().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.view_as(self).numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.fetch().data_ptr()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self.detach().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """Shows no values, so that one rank can print it."""
+        return f"Deferred(size={tuple(self.shape)}, dtype={self.dtype})"
