@@ -22,3 +22,8 @@ def obstacle():
     if not shutil.which(COMPILER):
         return f"the emulated GPU needs a C++ compiler, and there is no {COMPILER}"
     return None
+
+
+if __name__ == "__main__":
+    if reason := obstacle():
+        sys.exit(f"The tests on the emulated GPU are skipped: {reason}.")

@@ -4,6 +4,7 @@ import warnings
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import shardir
 from shardir import Mesh
@@ -42,7 +43,8 @@ class EagerStep:
 
     def __call__(self, batch):
         self.model.zero_grad()
-        loss = self.loss(self.model, batch)
+        device = next(self.model.parameters()).device
+        loss = self.loss(self.model, tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch))
         loss.backward()
         self.optimizer.step()
         return loss.detach()

@@ -17,7 +17,7 @@ class OwnLoop:
             self.model = seeded(make_model)
         self.optimizer, self.clip, self.grad_norm, self.program = optimizer(self.model), clip_grad_norm, None, None
         self.sharded = distributed(shardir.distribute(self.model, mesh, **options)).sharded
-        self.scaler = torch.amp.GradScaler("cpu", enabled=options["precision"] == "fp16")
+        self.scaler = torch.amp.GradScaler(options["device"], enabled=options["precision"] == "fp16")
 
     def __call__(self, batch):
         self.model.train().zero_grad()

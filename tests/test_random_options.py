@@ -1,6 +1,7 @@
 """Random sets of options, each taken through a whole run beside eager PyTorch.
 
 A run trains, trains on new shapes, evaluates, saves, loads under another mesh and other options, and trains again.
+Where there is a GPU, real or emulated, most runs use it.
 To cover a new option, add a line to `TRAINING` or `PLACEMENT`, and one to `expectations` if it leaves a mark.
 `python -m tests.test_random_options FOLDER FIRST STOP` runs a range of seeds, also under torchrun.
 """
@@ -18,6 +19,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from shardir import Mesh
 from shardir.dialects.dist.axes import AxisRole
@@ -25,6 +27,7 @@ from shardir.dialects.dist.mesh import position_along
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.passes.training.group_zero import group_sizes
+from tests.emulation import is_emulated
 from tests.experts import Mixture
 from tests.own_loop_step import OwnLoop
 from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd, torchrun
@@ -51,7 +54,7 @@ class Block(nn.Module):
         """Causal, and if `masked` also within a window and within documents of four tokens."""
         if not self.masked:
             return {"is_causal": True}
-        keys = torch.arange(x.shape[1])
+        keys = torch.arange(x.shape[1], device=x.device)
         queries = keys[:, None]
         return {"attn_mask": (keys <= queries) & (keys > queries - 3) & (keys // 4 == queries // 4)}
 
@@ -96,6 +99,10 @@ def tokens(rows, length):
     return {"ids": ids, "labels": labels, "factors": torch.ones(rows), "count": 4 + length}
 
 
+def moved(batch, device):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+
+
 def momentum(model):
     groups = [{"params": model.blocks.parameters(), "weight_decay": 0.1}, {"params": model.embed.parameters()}]
     return torch.optim.SGD(groups, lr=0.1, momentum=0.9, nesterov=True)
@@ -132,10 +139,17 @@ def stages(drawn):
     return {"interleaved": two_each, "zero-bubble": one_each + two_each}.get(drawn.schedule, one_each)
 
 
+def backends(drawn):
+    if drawn.device == "cuda" and is_emulated():
+        return ["eager"]
+    return ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow
+
+
 SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]
 
 # Each entry gives an option's choices, or a function of the options above it that does. A repeat adds weight.
 TRAINING = {
+    "device": ["cpu", "cuda", "cuda", "cuda"] if torch.cuda.is_available() else ["cpu"],
     "tied": [False, True],
     "frozen": [(), (), ("embed",), ("blocks.1",), ("embed", "blocks.0"), ("blocks.0.up", "blocks.1.norm")],
     "experts": [0, 0, 2, 5],
@@ -166,8 +180,9 @@ PLACEMENT = {
     # Without a limit, the automatic choices aim at the device's memory. Nothing fits this one, so all is tried.
     "cluster": lambda drawn: [None, {"base": "h100", "memory": 1}] if drawn.recompute == "auto" else [None],
     "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
-    "backend": lambda drawn: ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow,
+    "backend": backends,
     "lazy": [False, True],
+    "batch_on": lambda drawn: ["cpu", drawn.device],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
     "own_loop": lambda drawn: [False, not drawn.skip_nonfinite],
     "local": lambda drawn: [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))],
@@ -191,6 +206,7 @@ NOT_KEYWORDS = (
     "local",
     "background",
     "around",
+    "batch_on",
 )
 
 
@@ -213,11 +229,18 @@ def step_of(drawn):
     return parallel_step(partial(model_of, drawn), partial(tokens, *drawn.shape), **keywords)
 
 
+class DropoutOnCpu(nn.Dropout):
+    """With `rng="exact"` a step draws the CPU's masks on any device."""
+
+    def forward(self, x):
+        return super().forward(x.cpu()).to(x.device)
+
+
 class Reference:
     """Eager PyTorch on one device. Under `precision`, a narrow copy of the model gives gradients to fp32 masters."""
 
     def __init__(self, drawn):
-        self.masters, self.clip = seeded(partial(model_of, drawn)), drawn.clip_grad_norm
+        self.masters, self.clip = seeded(partial(model_of, drawn)).to(drawn.device), drawn.clip_grad_norm
         self.optimizer, self.start = drawn.optimizer(self.masters), copy.deepcopy(self.masters.state_dict())
         self.dtype = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[drawn.precision]
         self.scale = 2.0**16 if drawn.precision == "fp16" else 1.0
@@ -226,6 +249,8 @@ class Reference:
 
     def model(self):
         model = copy.deepcopy(self.masters)
+        for block in model.blocks:
+            block.drop = DropoutOnCpu(block.drop.p)
         for parameter in model.parameters():
             parameter.data, parameter.grad = parameter.data.to(self.dtype), None
         return model
@@ -233,7 +258,7 @@ class Reference:
     def train(self, batch):
         """Returns the loss and the gradient norm."""
         model = self.model()
-        loss = model(**batch)
+        loss = model(**moved(batch, self.masters.gain.device))
         (loss * self.scale).backward()
         for master, parameter in zip(self.masters.parameters(), model.parameters(), strict=True):
             master.grad = None if parameter.grad is None else parameter.grad.float() / self.scale
@@ -247,7 +272,7 @@ class Reference:
         weights, expected = step.full_state_dict(), self.masters.state_dict()
         assert weights.keys() == expected.keys()
         for name, start in self.start.items():
-            weight, change = weights[name], expected[name] - start
+            weight, change = weights[name].to(start.device), expected[name] - start
             wanted = expected[name] if change.any() else start.to(weight.dtype)
             rounding = torch.finfo(torch.float32).eps * start.norm()
             assert (weight - wanted).norm() <= 2 * self.rtol * change.norm() + 2 * rounding, name
@@ -267,7 +292,7 @@ def call(step, drawn, batch):
 
 
 def train(step, drawn, reference, shape, turn):
-    batch = seeded(partial(tokens, *shape), turn)
+    batch = moved(seeded(partial(tokens, *shape), turn), drawn.batch_on)
     loss, norm = seeded(partial(reference.train, batch), turn)
     with drawn.around():
         actual = seeded(partial(call, step, drawn, batch), turn)
@@ -284,7 +309,7 @@ def train(step, drawn, reference, shape, turn):
 
 def evaluate(step, reference, shape):
     ids = seeded(partial(tokens, *shape))["ids"]
-    expected = reference.model().eval()(ids).detach()
+    expected = reference.model().eval()(ids.to(reference.masters.gain.device)).detach()
     assert_close(step.evaluate(ids), expected, "the logits", atol=ATOL + reference.rtol * float(expected.abs().max()))
 
 
@@ -353,17 +378,20 @@ def run(seed, folder, real=False, slow=False):
             assert holds or not applies, f"on {drawn.mesh}, it is not true that {claim}"
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("seed", range(QUICK_SETS))
 def test_a_few_sets(seed, tmp_path):
     run(seed, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.any_device
 @pytest.mark.parametrize("seed", range(QUICK_SETS, QUICK_SETS + LONG_SETS))
 def test_many_sets(seed, tmp_path):
     run(seed, tmp_path, slow=True)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("count", [REAL_SETS, pytest.param(30, marks=pytest.mark.slow)])
 def test_sets_on_two_processes(count, tmp_path):
     output = torchrun("tests.test_random_options", 2, tmp_path, 1000, 1000 + count, timeout=900)

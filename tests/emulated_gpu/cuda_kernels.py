@@ -61,6 +61,34 @@ def _layer_norm_backward(kernel, *arguments):
     return tuple(x if x is None else x.to(arguments[1].dtype) for x in kernel(*_wide(arguments)))
 
 
+def _batch_norm(kernel, x, weight, bias, mean, variance, is_training, momentum, eps):
+    """CUDA keeps the statistics in fp32, and returns them in evaluation too."""
+    wide = _wide([x, weight, bias, mean, variance])
+    out, *statistics = kernel(*wide, is_training, momentum, eps)
+    if not is_training:
+        statistics = [wide[3].clone(), (wide[4] + eps).rsqrt()]
+    for running, updated in zip((mean, variance), wide[3:], strict=True):
+        if is_training and running is not updated:
+            running.data.copy_(updated)
+    return out.to(x.dtype), *statistics
+
+
+def _batch_norm_backward(kernel, grad, x, weight, *arguments):
+    assert arguments[2] is None or arguments[2].element_size() > 2, "expected scalar type Float"
+    gradients = kernel(*_wide([grad, x, weight, *arguments]))
+    likes = (x, *[x if weight is None else weight] * 2)
+    return tuple(found if found is None else found.to(like.dtype) for found, like in zip(gradients, likes, strict=True))
+
+
+def _log_sigmoid(kernel, x):
+    """Only the CPU's kernel fills the buffer for its backward."""
+    return kernel(x)[0], x.new_empty(0)
+
+
+def _log_sigmoid_backward(grad, x, _):
+    return grad * torch.sigmoid(-x)
+
+
 def _softmax(kernel, x, dim, half_to_float):
     return kernel(x.float() if half_to_float else x, dim, False)
 
@@ -90,6 +118,11 @@ def install():
             register(f"{name}.{overload}", partial(_with_out_dtype, getattr(torch, name)))
     _wrap("native_layer_norm", _layer_norm)
     _wrap("native_layer_norm_backward", _layer_norm_backward)
+    _wrap("native_batch_norm", _batch_norm)
+    _wrap("_native_batch_norm_legit", _batch_norm)
+    _wrap("native_batch_norm_backward", _batch_norm_backward)
+    _wrap("log_sigmoid_forward", _log_sigmoid)
+    register("log_sigmoid_backward", _log_sigmoid_backward)
     _wrap("histc", _histc)
     for name in ("_softmax", "_log_softmax"):
         _wrap(name, _softmax)

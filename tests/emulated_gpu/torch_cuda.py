@@ -55,6 +55,13 @@ def _default_generator(index):
     return generator
 
 
+def _new_storage(cls, *arguments, device=None, **options):
+    """The CPU build's own constructor knows no CUDA. `deepcopy` and `torch.load` come through here."""
+    if device is None or torch.device(device).type != "cuda":
+        return torch._C.StorageBase.__new__(cls, *arguments, device=device, **options)
+    return torch.empty(*arguments or [0], dtype=torch.uint8, device=device).untyped_storage()
+
+
 STREAM = SimpleNamespace(synchronize=_synchronize, wait_stream=_nothing)
 REPLACED = {
     "_exchange_device": _exchange_device,
@@ -88,6 +95,7 @@ def install():
     for module in (cuda.random, cuda.graphs, cuda.memory):  # which have imported some of those names
         vars(module).update({name: value for name, value in REPLACED.items() if name in vars(module)})
     cuda.default_generators = tuple(_default_generator(index) for index in range(DEVICES))
+    torch.UntypedStorage.__new__ = _new_storage
     torch._C._cuda_getDevice = device.get_device
     torch._C._cuda_getDeviceCount = lambda: DEVICES
     torch._C._accelerator_emptyCache = _nothing

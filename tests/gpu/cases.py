@@ -4,11 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import shardir
+from shardir.backend.compile import BACKENDS
 from tests.parity import adamw, seeded
 
 FOLDER = Path(__file__).parent / "programs"
@@ -92,6 +94,11 @@ CASES = {
     "convnet": Case(ConvNet, images, momentum, {"dp": 1}, {}),
     "convnet_dp3_exact": Case(ConvNet, images, momentum, {"dp": 3}, {"rng": "exact"}),
 }
+
+
+def backends(*names):
+    """Parameters of a test. The emulator runs only the eager back end."""
+    return [pytest.param(name, marks=[] if name == "eager" else [pytest.mark.real_gpu]) for name in names or BACKENDS]
 
 
 def saved(name) -> shardir.Program:

@@ -1,6 +1,6 @@
 """Saved programs on CUDA, beside eager PyTorch on the CPU. These need only torch and xdsl.
 
-Without a card, the same programs run on the CPU, and their CUDA graphs on fake tensors.
+Without a card or the emulator, the same programs run on the CPU.
 """
 
 import random
@@ -10,20 +10,14 @@ import torch
 import torch.distributed as dist
 
 import shardir
-from shardir.backend.compile import BACKENDS
 from shardir.runtime.distributed.simulator import Simulator
 from shardir.runtime.distributed.world import connect
 from tests import reshard_cases
-from tests.gpu.cases import CASES, saved, step_of
-from tests.gpu.fake_cuda import run_on_fake_cuda
+from tests.gpu.cases import CASES, backends, step_of
 from tests.parity import assert_close, assert_same_steps, eager_step, seeded
 from tests.test_backend import ATTENTIONS, check_attention
 
 EXACT = [name for name in CASES if name != "convnet"]
-
-
-def gpu(test):
-    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")(test))
 
 
 @pytest.fixture(autouse=True)
@@ -54,26 +48,28 @@ def test_the_saved_programs_are_current(name):
     check(name, device="cpu")
 
 
-@gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", EXACT)
 def test_simulated_ranks_on_one_card(name):
     check(name, device="cuda")
 
 
-@gpu
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", backends())
 @pytest.mark.parametrize("name", ["decoder", "decoder_fp16"])
 def test_one_rank_with_nccl(name, backend, nccl, caplog):
     check(name, backend=backend)
     assert "without CUDA graphs" not in caplog.text
 
 
-@gpu
+@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_inductor_between_collectives():
     check("decoder_dp2_tp2", backend="inductor")
 
 
-@gpu
+@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_a_cuda_graph_draws_the_same_masks_and_follows_any_hyperparameter(caplog):
     (plain, first), (replayed, second) = step_of("convnet"), step_of("convnet", backend="cudagraphs")
     for turn in range(6):
@@ -84,8 +80,8 @@ def test_a_cuda_graph_draws_the_same_masks_and_follows_any_hyperparameter(caplog
     assert "without CUDA graphs" not in caplog.text
 
 
-@gpu
-@pytest.mark.parametrize("backend", ["eager", "cudagraphs"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", backends("eager", "cudagraphs"))
 @pytest.mark.parametrize("name", ["decoder_fp16", "convnet"])
 def test_a_checkpoint_rewinds_a_step_on_nccl(name, backend, nccl, tmp_path):
     step, _ = step_of(name, backend=backend)
@@ -99,7 +95,7 @@ def test_a_checkpoint_rewinds_a_step_on_nccl(name, backend, nccl, tmp_path):
     assert_close(step.full_state_dict(), weights)
 
 
-@gpu
+@pytest.mark.gpu
 def test_state_moves_between_meshes_and_devices(tmp_path):
     (sharded, _), (plain, _) = step_of("decoder_dp2_tp2", device="cuda"), step_of("decoder", device="cpu")
     first, second = (seeded(CASES["decoder"].batch, turn) for turn in range(2))
@@ -114,7 +110,7 @@ def test_state_moves_between_meshes_and_devices(tmp_path):
     assert_close(fresh.full_state_dict(), plain.full_state_dict())
 
 
-@gpu
+@pytest.mark.gpu
 def test_every_collective_runs_on_nccl(nccl):
     group, x = connect(shardir.Mesh(dp=1)).comm(0).world, torch.arange(6.0, device="cuda").bfloat16()
     outs = [x.clone(), x.clone(), *(torch.empty_like(x) for _ in range(3))]
@@ -126,29 +122,14 @@ def test_every_collective_runs_on_nccl(nccl):
     assert all(torch.equal(out, x) for out in outs)
 
 
-@gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(3))
 def test_random_reshards_on_one_card(seed):
     mesh = reshard_cases.random_mesh(random.Random(seed))
     reshard_cases.check_in(Simulator(mesh, torch.device("cuda", 0)), reshard_cases.cases_on(mesh, seed))
 
 
-@gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", ATTENTIONS, ids=str)
 def test_attention_on_cuda(case):
     check_attention(case, "cuda")
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("decoder", {"_scaled_dot_product_efficient_attention_backward", "_fused_adamw_"}),
-        ("decoder_fp16", {"_scaled_dot_product_flash_attention_backward", "_fused_rms_norm_backward"}),
-        ("convnet", {"convolution_backward", "_fused_sgd_"}),
-    ],
-)
-def test_the_cuda_graphs_run_on_fake_tensors(name, expected):
-    shardir.PassManager.parse("auto-parallel").run(program := saved(name))
-    kernels, (loss, *_) = run_on_fake_cuda(program.module)
-    assert expected <= kernels and not any("cpu" in kernel for kernel in kernels)
-    assert (loss.shape, loss.device.type) == ((), "cuda")

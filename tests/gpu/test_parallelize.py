@@ -7,14 +7,13 @@ import torch
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.backend.compile import BACKENDS
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import body_ops
 from tests import loops
 from tests import test_changing_loops as changing
 from tests import test_optimizers as optimizers
 from tests import test_own_loop as own_loop
-from tests.gpu.cases import Decoder, tokens
+from tests.gpu.cases import Decoder, backends, tokens
 from tests.gpu.scenarios import whole_job
 from tests.models import Words, llama, words
 from tests.parity import (
@@ -35,20 +34,20 @@ from tests.zoo import text
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", backends())
 def test_parallelize_evaluate_and_resume_with_each_back_end(backend, device, tmp_path, caplog):
     whole_job(Mesh(dp=1), tmp_path, device=device, backend=backend)
     assert device == "cpu" or "without CUDA graphs" not in caplog.text
 
 
-@pytest.mark.parametrize("backend", ["eager", "cudagraphs"])
+@pytest.mark.parametrize("backend", backends("eager", "cudagraphs"))
 def test_tiles_and_recomputation_by_tensor(backend, device, tmp_path):
     options = dict(tiles=3, recompute="auto", cluster={"base": "h100", "memory": 1})
     step = whole_job(Mesh(dp=1), tmp_path, device=device, backend=backend, **options)
     assert "dist.tiles" in str(step.program) and "shardir.savings" in str(step.program)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", backends())
 def test_dynamic_shapes_and_numbers_with_each_back_end(backend, device):
     def batch(rows, length):
         return {**words(rows, length), "count": rows * length}
@@ -91,7 +90,7 @@ def test_parallelize_and_export_a_llama_on_simulated_ranks(device, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
-@pytest.mark.parametrize("backend", ["eager", "cudagraphs"])
+@pytest.mark.parametrize("backend", backends("eager", "cudagraphs"))
 def test_skipping_anomaly_detection_and_the_profiler(backend, device):
     step = parallel_step(Fragile, examples, Mesh(dp=1), adamw, skip_nonfinite=True, device=device, backend=backend)
     eager, bad = eager_step(Fragile, adamw), examples(knobs=(0, -1e9))
@@ -107,7 +106,7 @@ def test_skipping_anomaly_detection_and_the_profiler(backend, device):
 
 def test_a_loop_that_changes_things(device):
     for loop in (changing.buffers_filled, changing.unfreezing, changing.weights_written, changing.states_restored):
-        loops.compare(loop, mesh=Mesh(dp=2), zero=3, device=device)
+        loops.compare(loop, lambda: loops.Net().to(device), Mesh(dp=2), zero=3, device=device)
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon and AdamW"])

@@ -1,9 +1,12 @@
 """Real ranks over NCCL: on a GPU each, or else sharing those that there are. scenarios.py has what they run."""
 
 import json
+import runpy
+import sys
 
 import pytest
 
+from tests.launcher import on_processes
 from tests.parity import finish, free_port, launch, torchrun
 
 pytestmark = pytest.mark.gpu
@@ -13,10 +16,21 @@ SECONDS = 180
 """Well under NCCL's timeout, so a launch that waits for it fails."""
 
 
+def as_script(*arguments):
+    sys.argv = [SCRIPT, *map(str, arguments)]
+    runpy.run_module(SCRIPT, run_name="__main__")
+
+
 @pytest.fixture
 def run(device, tmp_path):
-    def run(scenario, ranks=2, check=True, **options):
-        output = torchrun(SCRIPT, ranks, scenario, device, tmp_path, json.dumps(options), timeout=SECONDS, check=check)
+    """Runs a scenario. One that is about how the job ends needs `launcher="torchrun"`, which is slower to start."""
+
+    def run(scenario, ranks=2, check=True, launcher="fork", **options):
+        arguments = (scenario, device, tmp_path, json.dumps(options))
+        if launcher == "torchrun":
+            output = torchrun(SCRIPT, ranks, *arguments, timeout=SECONDS, check=check)
+        else:
+            output = on_processes(as_script, *arguments, count=ranks, timeout=SECONDS, check=check).output
         assert output.count("passed on rank") == ranks * check, output
         assert not check or "destroy_process_group() was not called" not in output
         return output
@@ -71,8 +85,9 @@ def test_4_ranks_zero_groups(run):
     run("train", 4, axes={"dp": 4}, zero=3, zero_group=2, microbatches=2)
 
 
+@pytest.mark.real_gpu
 def test_2_ranks_with_cuda_graphs_alive_at_exit(run, device):
-    output = run("train", axes={"dp": 2}, zero=3, backend="cudagraphs")
+    output = run("train", axes={"dp": 2}, zero=3, backend="cudagraphs", launcher="torchrun")
     assert device == "cpu" or "without CUDA graphs" not in output
 
 
@@ -80,6 +95,7 @@ def test_2_ranks_with_complex_parameters_under_zero(run):
     run("complex_parameters")
 
 
+@pytest.mark.real_gpu
 def test_2_ranks_step_without_a_host_sync(run, cuda_only):
     run("no_host_sync")
 
@@ -89,19 +105,21 @@ def test_ranks_out_of_step_all_raise(run):
 
 
 def test_a_crash_on_one_rank_ends_the_job(run):
-    assert "no room" in run("crash", check=False)
+    assert "no room" in run("crash", check=False, launcher="torchrun")
 
 
 def test_a_caught_error_on_one_rank_wakes_the_other(run):
     run("caught_crash")
 
 
+@pytest.mark.real_gpu
 def test_a_failed_capture_on_one_rank_falls_back_on_all(run, cuda_only):
     run("failed_capture")
 
 
+@pytest.mark.real_gpu
 def test_the_timeout_covers_replays(run):
-    output = run("silent_replay", check=False)
+    output = run("silent_replay", check=False, launcher="torchrun")
     assert "replaying" in output and "timeout" in output.partition("replaying")[2].lower()
 
 

@@ -49,6 +49,10 @@ def call_kernel(e: Emitter, op: AtenOp) -> Lowered:
     has_gaps = any(isinstance(arg, list) and None in arg for arg in call.args)  # Python's bindings take none
     kernel = call.overload if has_gaps else binding_of(name) or call.overload
     nodes = _results(e, op, call.overload, e.call(kernel, *call.args, **call.kwargs))
+    if name == "_native_batch_norm_legit_functional":  # torch's shape function widens the new running statistics
+        nodes[3:] = [
+            e.method("to", x, dtype=DTYPES[tensor_of(r).dtype]) for x, r in zip(nodes[3:], op.results[3:], strict=True)
+        ]
     if e.env.device.type == "cpu" or op.definition.view:
         return nodes
     return [_as_typed(e, result, node) for result, node in zip(op.results, nodes, strict=True)]

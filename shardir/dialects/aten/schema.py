@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
@@ -94,7 +94,7 @@ class Schema(NamedTuple):
 @cache
 def torch_schemas() -> dict[str, Schema]:
     """Returns the schemas of the ATen ops that have rules, by names such as `add.Tensor`."""
-    lines = resources.files(__package__).joinpath("schemas.txt").read_text("ascii").splitlines()
+    lines = Path(__file__).with_name("schemas.txt").read_text("ascii").splitlines()
     schemas = (Schema.parse(line) for line in lines if not line.startswith("#"))
     return {schema.name: schema for schema in schemas}
 

@@ -45,7 +45,8 @@ SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def to_torch(value: Any) -> Any:
     """A plain number stays as it is."""
     if isinstance(value, Symbolic):
-        return torch.SymInt(node_of(value)) if isinstance(value, Expr) else torch.SymFloat(node_of(value))
+        node: Any = node_of(value)  # torch takes any object with a node's methods, but its types list only its own
+        return torch.SymInt(node) if isinstance(value, Expr) else torch.SymFloat(node)
     return value
 
 
