@@ -126,6 +126,12 @@ def test_another_models_live_weight_is_not_taken_for_a_constant():
     assert_same_steps(step, eager, rows, range(1))
 
 
+def test_cpp_code_that_takes_a_live_tensors_address_is_refused_by_its_line():
+    model = shardir.distribute(Scaled(lambda m: torch.utils.dlpack.to_dlpack(m.layer.weight.detach())), Mesh(tp=2))
+    with pytest.raises(ShardirError, match=r"(?s)address in C\+\+.*to_dlpack"):
+        model(rows())
+
+
 def test_lazy_init_reads_an_earlier_tensor():
     sizes = torch.tensor([3, 5])
     with shardir.lazy_init():

@@ -16,6 +16,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import layout_of
 from shardir.errors import ShardirError
 from shardir.frontend.inputs import default_layout, input_types
+from shardir.frontend.tracing.sources import naming_extensions
 from shardir.interop import trees
 from shardir.passes.remarks import remark_at
 from shardir.runtime.live.storage import Ref, Storage
@@ -85,6 +86,7 @@ class OpByOp:
             rank_0s_generators(context.world, keep=not context.is_local),
             context.precision.applied(self._module, arguments),
             calling_from(Outer.FORWARD),
+            naming_extensions(),
         ):
             return call_with(self._forward, arguments)
 

@@ -110,12 +110,28 @@ def error_from(error: Exception) -> ShardirError:
     """Whatever the model raised, as the user's error, at the innermost line of theirs."""
     if isinstance(error, ShardirError):
         return error
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    file, line = next((at for at in reversed(lines) if not at[0].startswith(_LIBRARIES)), ("", 0))
     message = f"tracing the model raised {type(error).__name__}: {error}"
-    wrapped = error_on_line(f"this call {_NO_MEMORY}" if internals.is_raw_access(error) else message, file, line)
+    wrapped = error_on_line(f"this call {_NO_MEMORY}" if internals.is_raw_access(error) else message, *_line_of(error))
     wrapped.__cause__ = error
     return wrapped
+
+
+@contextlib.contextmanager
+def naming_extensions() -> Generator[None]:
+    """For code that runs on live tensors: names the call of a C++ extension that asks for the address of one."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not internals.is_raw_access(error):
+            raise
+        cause = "this call takes a sharded tensor's address in C++, where it has none"
+        advice = "register the kernel with torch.library.custom_op, and it gets real tensors"
+        raise error_on_line(f"{cause}; {advice}", *_line_of(error)) from error
+
+
+def _line_of(error: Exception) -> tuple[str, int]:
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next((at for at in reversed(lines) if not at[0].startswith(_LIBRARIES)), ("", 0))
 
 
 def error_on_line(message: str, file: str, line: int) -> ShardirError:
