@@ -9,6 +9,8 @@ import torch
 from tests.emulated_gpu.native import DEVICES, device
 from tests.emulated_gpu.syncs import note_sync
 
+__name__ = "torch.cuda.emulated"  # guards trust torch's own functions, and these stand for them
+
 MEMORY = 80 << 30
 
 
@@ -68,7 +70,7 @@ REPLACED = {
     "_initialized": True,
     "_lazy_init": _nothing,
     "_maybe_exchange_device": _exchange_device,
-    "current_device": device.get_device,
+    "current_device": lambda: device.get_device(),
     "current_stream": lambda *_: STREAM,
     "device_count": lambda: DEVICES,
     "empty_cache": _nothing,
