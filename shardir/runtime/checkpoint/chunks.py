@@ -47,12 +47,12 @@ def read_whole(stored: Stored) -> torch.Tensor:
     return whole
 
 
-def row_ranges(sizes: Shape, item_size: int) -> Iterator[tuple[Shape, Shape]]:
-    """The offsets and sizes that cut a block along dim 0 into chunks of at most `CHUNK_BYTES`, or of one row."""
+def row_ranges(sizes: Shape, item_size: int, most_bytes: int = CHUNK_BYTES) -> Iterator[tuple[Shape, Shape]]:
+    """The offsets and sizes that cut a block along dim 0 into chunks of at most `most_bytes`, or of one row."""
     if not sizes:
         yield (), ()
     elif math.prod(sizes):
-        rows = max(1, CHUNK_BYTES // (math.prod(sizes[1:]) * item_size))
+        rows = max(1, min(most_bytes, CHUNK_BYTES) // (math.prod(sizes[1:]) * item_size))
         for start in range(0, sizes[0], rows):
             yield (start, *(0 for _ in sizes[1:])), (min(rows, sizes[0] - start), *sizes[1:])
 

@@ -29,6 +29,9 @@ _DTYPES = {
     **{"U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
 }
+_MOST_CHUNK_BYTES = 1 << 20
+_LEAST_CHUNKS = 8
+"""A rank reads each chunk that its shard touches. Any range of a file can be read, so these can be small."""
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
@@ -132,6 +135,6 @@ def _stored(folder: Folder, file: str, base: int, name: str, fields: dict) -> St
         folder.read_into(file, base + start + row * math.prod(shape[1:]) * dtype.itemsize, bytes_of(data))
         return data
 
-    ranges = row_ranges(shape, dtype.itemsize)
+    ranges = row_ranges(shape, dtype.itemsize, min(max((end - start) // _LEAST_CHUNKS, 1), _MOST_CHUNK_BYTES))
     chunks = [Chunk(at, sizes, partial(read, sum(at), sizes), lambda: None) for at, sizes in ranges]
     return Stored(shape, dtype, chunks, (name,))

@@ -1,6 +1,7 @@
 """Whole tensors from the caller. Rank 0's count: they reach the others one at a time, so replicas cannot differ."""
 
 import hashlib
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ class WeightSource:
         self._world = world
         self._values = {value.name: value for value in values}
         self._tensors: dict[str, torch.Tensor] = {}
+        self._buffers: dict[int, torch.Tensor] = {}
         holds_live = isinstance(tensors, Mapping) and any(isinstance(x, LiveTensor) for x in tensors.values())
         # Reading a live tensor is collective, so then every rank goes through the same motions.
         takes = world.all_gather_object(holds_live)[0] or 0 in world.ranks
@@ -57,12 +59,12 @@ class WeightSource:
         return name in self._unread
 
     def read_shard(self, name: str, layout: Layout, rank: int) -> torch.Tensor:
-        """Returns a rank's part of a sliceable tensor, on the host. It does not communicate."""
+        """Returns a rank's part of a sliceable tensor, on the host. The rank's next read overwrites it."""
         unread = self._unread[name]
         coords = layout.mesh.coords(rank)
         if layout.partial or not layout.holds(coords):
             return shards.cut(unread.full_tensor(), layout, rank)
-        shard = torch.empty(layout.local_shape(coords), dtype=unread.dtype, device="cpu")
+        shard = self._staged(rank, layout.local_shape(coords), unread.dtype)
         unread.fill_blocks([(box.offsets, window(shard, box.local_offsets, box.sizes)) for box in layout.boxes(coords)])
         return shard
 
@@ -70,6 +72,13 @@ class WeightSource:
         for name, value in self._values.items():
             if name in self and name not in but:
                 state.assign(value, self.whole(name))
+
+    def _staged(self, rank: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """One buffer serves all reads. Many, freed between the shards, would leave holes in the process's heap."""
+        size = math.prod(shape) * dtype.itemsize
+        if rank not in self._buffers or len(self._buffers[rank]) < size:
+            self._buffers[rank] = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return self._buffers[rank][:size].view(dtype).view(shape)
 
     def _take(self, tensors: Any, source: str, strict: bool) -> dict[str, torch.dtype | None]:
         if not isinstance(tensors, Mapping):
