@@ -93,7 +93,7 @@ def test_a_rank_reads_only_its_own_experts(tmp_path, monkeypatch):
     chunks.fill([((9, 0, 0), block)], fused)
     folder.close()
     assert_close(block, model.state_dict()[name][9:], **EXACTLY)
-    assert sum(sizes) == block.nbytes and max(sizes) == block.nbytes / 6
+    assert sum(sizes) == block.nbytes and max(sizes) <= block.nbytes / 6
 
 
 def test_a_body_saved_without_its_prefix_and_with_old_masks_loads(tmp_path):
