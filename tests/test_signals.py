@@ -267,3 +267,23 @@ def test_in_one_process_a_handler_waits_for_a_save(on_sigterm, tmp_path, monkeyp
     monkeypatch.setattr(os, "replace", lambda *paths: (monkeypatch.undo(), send(), send(), replace(*paths)))
     run.save(tmp_path)
     assert run.step.load(tmp_path) == "from the handler"
+
+
+def test_in_one_process_a_handler_waits_for_the_loops_optimizer(on_sigterm, tmp_path):
+    class Interrupted(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.sub_(parameter.grad)
+                send()
+
+    model = shardir.distribute(seeded(Net), DP, zero=3)
+    optimizer = Interrupted(model.parameters(), {})
+    saves = []
+    on_sigterm(lambda: saves.append(shardir.save(tmp_path, model)))
+    model(torch.randn(8, 4)).backward()
+    optimizer.step()
+    other = shardir.distribute(Net(), DP)
+    shardir.load(tmp_path, other)
+    assert len(saves) == 1
+    assert_close(dict(other.state_dict()), dict(model.state_dict()), rtol=0, atol=0)
