@@ -101,6 +101,14 @@ def assigned_tensors_stay_aliases(distribute):
     yield from (whole, kept)
 
 
+def assigned_to_an_ordinary_tensor(distribute):
+    model, other = distribute(mlp()), nn.Linear(6, 8)
+    other.weight.data = model[0].weight.data
+    other.weight.data.mul_(2)
+    yield train(model, sgd(model))
+    yield other.weight
+
+
 def a_flat_vector_is_written(distribute):
     model = distribute(mlp())
     vector = torch.linspace(-1, 1, len(parameters_to_vector(model.parameters())))
@@ -170,6 +178,7 @@ LOOPS = [
     gradients_and_graphs_from_before,
     aliases_from_before,
     assigned_tensors_stay_aliases,
+    assigned_to_an_ordinary_tensor,
     a_flat_vector_is_written,
     resized_with_a_new_optimizer,
     a_shared_trunk,
@@ -257,6 +266,42 @@ def test_a_subclass_and_attributes_survive():
         assert isinstance(each[0].weight, Tagged)
         assert (each[0].weight.label(), each[0].bias.tag) == ("decayed 2", "decayed")
     assert pickle.loads(pickle.dumps(model))[0].weight.tag == "decayed"
+
+
+class ReadsItsWeight(nn.Linear):
+    def forward(self, x):
+        self.bias.calls = getattr(self.bias, "calls", 0) + 1
+        factor = getattr(self.weight, "factor", 1) * (
+            len(self.weight.label()) if isinstance(self.weight, Tagged) else 1
+        )
+        return super().forward(x) * factor
+
+
+def test_the_forward_pass_sees_a_weights_class_and_attributes(caplog):
+    def loop(distribute):
+        model = ReadsItsWeight(6, 4)
+        model.weight = Tagged(model.weight.data)
+        model.weight.tag, model.weight.factor = "tag", 2
+        distribute(model)
+        for model.weight.factor in (2, 2, 3):
+            yield model(rows())
+        yield model.bias.calls
+
+    assert_as_eager(loop)
+    assert "op by op" not in caplog.text
+
+
+def test_a_subclass_that_changes_ops_is_refused():
+    class Doubling(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs or {})
+            return result * 2 if function is nn.functional.linear else result
+
+    model = mlp()
+    model[0].weight = Doubling(model[0].weight.data)
+    with pytest.raises(ShardirError, match=r"'0\.weight' is a Doubling, whose __torch_function__"):
+        shardir.distribute(model, Mesh(dp=2))
 
 
 def test_a_saved_model_needs_only_its_own_classes():

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from shardir.errors import ShardirError
+from shardir.interop.private import subclasses
 from shardir.interop.private import tracing as internals
 
 LIVE_REF = "_shardir_ref"
@@ -32,6 +33,16 @@ class ModelTensor:
     def dtype(self, precision: torch.dtype | None) -> torch.dtype:
         rounded = self.role == "parameter" and self.tensor.is_floating_point()
         return precision if precision and rounded else self.tensor.dtype
+
+    def dress(self, proxy: torch.Tensor) -> None:
+        """Gives the tensor's proxy in a trace the attributes and the subclass that the model's code may look for."""
+        proxy.__class__ = subclasses.deriving_from(type(proxy), type(self.tensor))
+        vars(proxy).update(attributes_of(self.tensor))
+
+    def take_attributes(self, proxy: torch.Tensor) -> None:
+        """Sets the attributes that the model's code has set on the proxy."""
+        own = vars(self.tensor)
+        own.update({name: value for name, value in attributes_of(proxy).items() if own.get(name, own) is not value})
 
 
 class Extent(NamedTuple):
@@ -79,6 +90,11 @@ def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
     return list(states.values())
 
 
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that the user has set."""
+    return {name: value for name, value in vars(tensor).items() if name not in (LIVE_REF, "_is_param")}
+
+
 def memory_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that share their memory."""
     return id(vars(tensor)[LIVE_REF].storage if LIVE_REF in vars(tensor) else tensor.untyped_storage())
@@ -89,6 +105,11 @@ def _checked(tensor: torch.Tensor, name: str) -> torch.Tensor:
         raise ShardirError(f"{name!r} has no shape yet; call the model once so that its lazy modules take theirs")
     if tensor.layout != torch.strided or tensor.is_quantized or internals.is_foreign_subclass(tensor):
         raise ShardirError(f"{name!r} is not a plain dense tensor; give shardir the model before it is wrapped")
+    if subclasses.changes_ops(type(tensor)):
+        raise ShardirError(
+            f"{name!r} is a {type(tensor).__name__}, whose __torch_function__ would not run on shards; "
+            "use a plain tensor, and put that code in the module's forward"
+        )
     return tensor
 
 

@@ -178,6 +178,7 @@ class _Tracer:
         for state in self.job.states:
             for table, key in () if state.name in self.replaced else state.places:
                 table[key] = state.tensor
+            state.take_attributes(self.proxies[state.name])
         originals = {id(self.proxies[state.name]): state.tensor for state in self.job.states}
 
         def original_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -291,6 +292,7 @@ class _Tracer:
         first = self.first_values[state.name] = self.recorder.read(proxy)
         if first.call is not None:
             first.call.origin = Origin(Phase.FORWARD, state.module)
+        state.dress(proxy)
         self.proxies[state.name] = self.recorder.proxies[id(state.tensor)] = proxy
         for table, key in state.places:
             table[key] = proxy

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils import _foreach_utils
@@ -28,6 +29,30 @@ def has_memory(tensor: torch.Tensor) -> bool:
     if is_wrapper or torch.nn.parameter.is_lazy(tensor) or _torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return False
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+
+
+@cache
+def deriving_from(wrapper_class: type[T], cls: type[torch.Tensor]) -> type[T]:
+    """The class for a wrapper that stands for a tensor of class `cls`. A user's subclass keeps its methods."""
+    if (own := users_class(cls)) is None:
+        return wrapper_class
+    if own is not cls:
+        return deriving_from(wrapper_class, own)
+    derived = type(cls.__name__, (wrapper_class, cls), {"_users_class": cls, "__module__": wrapper_class.__module__})
+    if wrapper_class in vars(_foreach_utils)["_foreach_supported_types"]:
+        allow_foreach(derived)
+    return cast(type[T], derived)
+
+
+def users_class(cls: type[torch.Tensor]) -> type[torch.Tensor] | None:
+    """The user's subclass that `cls` is, or that it stands for."""
+    is_users = cls not in (torch.Tensor, torch.nn.Parameter) and not cls.__module__.startswith("shardir.")
+    return cls if is_users else getattr(cls, "_users_class", None)
+
+
+def changes_ops(cls: type[torch.Tensor]) -> bool:
+    """Whether a subclass has its own `__torch_function__`, which no wrapper could run."""
+    return any("__torch_function__" in vars(base) and users_class(base) is base for base in cls.__mro__)
 
 
 def as_instance_of(cls: type[T], tensor: torch.Tensor, requires_grad: bool) -> T:

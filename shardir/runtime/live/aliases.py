@@ -19,8 +19,9 @@ from shardir.frontend.tracing.sources import error_here
 from shardir.interop.private import subclasses, swapping
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta
+from shardir.runtime.live.origins import Origin, take_origins
 from shardir.runtime.live.shards import Shards
-from shardir.runtime.live.storage import Origin, Ref, Storage, Write, origins
+from shardir.runtime.live.storage import Ref, Storage, Write
 from shardir.runtime.live.tensor import LiveTensor, live, ref_of, turn_into
 
 _overlaps: list[_Overlap] = []
@@ -30,13 +31,11 @@ def follow_aliases() -> None:
     """Ties the aliases of the tensors that have become live since the last call to those. It does not communicate."""
     if _overlaps:
         _overlaps[:] = [overlap for overlap in _overlaps if overlap.follow()]
-    if not origins:
+    if not (origins := take_origins()):
         return
-    shared = {storage: origin for storage, origin in origins.items() if swapping.has_aliases(origin.memory)}
-    origins.clear()
     with internals.untraced(), torch.inference_mode(False):
-        users = _tensors_on([origin.memory for origin in shared.values()]) if shared else {}
-        for storage, origin in shared.items():
+        users = _tensors_on([origin.memory for _, origin in origins])
+        for storage, origin in origins:
             _tie(users[swapping.memory_id(origin.memory)], storage, origin)
 
 
@@ -55,12 +54,12 @@ def _tensors_on(memories: Collection[torch.Tensor]) -> dict[int, list[torch.Tens
 def _tie(tensors: Collection[torch.Tensor], storage: Storage, origin: Origin) -> None:
     extent = Extent.of(origin.memory)
     aliases = [tensor for tensor in tensors if subclasses.has_memory(tensor) and Extent.of(tensor).overlaps(extent)]
-    if aliases and origin.may_have_changed and not storage.version:
+    if aliases and origin.version == storage.version:
         _copy_in(origin.memory, storage)
     for alias in aliases:
         if (view := _view_like(alias, storage, origin)) is not None:
             _keep_exported(alias, turn_into(alias, view))
-        elif storage.version:
+        elif origin.version not in (None, storage.version):
             _refuse_from_now_on(alias)
         else:
             _overlaps.append(_Overlap(alias, storage, origin.memory))
@@ -82,7 +81,7 @@ def _view_like(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.T
 
 def _base_for(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.Tensor:
     """All of the storage, with what the alias shares with its owner: the gradient, the version counter, or neither."""
-    owner = origin.owner()
+    owner = origin.owner and origin.owner()
     if owner is None or ref_of(owner).storage is not storage or not swapping.share_version(origin.memory, alias):
         return live(Ref.to_all_of(storage))
     return owner.detach() if alias.is_leaf else owner
@@ -100,8 +99,12 @@ def _keep_exported(alias: torch.Tensor, old: torch.Tensor) -> None:
 
 
 def _copy_in(memory: torch.Tensor, storage: Storage) -> None:
-    for copy in storage.copies:
-        copy.copy_(Shards.cut_from(memory.detach(), copy.world, copy.layout))
+    """Gives the storage what has been written to the memory. If that is nothing, a master weight keeps its digits."""
+    old = storage.read()
+    new = Shards.cut_from(memory.detach(), old.world, old.layout)
+    if not all(map(torch.equal, old.tensors.values(), new.tensors.values())):
+        for copy in storage.copies:
+            copy.copy_(Shards.cut_from(memory.detach(), copy.world, copy.layout))
 
 
 class _Overlap:

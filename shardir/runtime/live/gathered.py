@@ -6,6 +6,7 @@ import torch
 
 from shardir.frontend.tracing.tape import flat, substitute
 from shardir.interop.private.tracing import schema_of
+from shardir.interop.transfers import sent_to
 from shardir.runtime.live.call import LiveCall, Operand
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref
@@ -34,7 +35,7 @@ def run_gathered(call: LiveCall) -> Any:
 def _beside(tensor: torch.Tensor, call: LiveCall) -> torch.Tensor:
     """A loop that was written for the CPU may mix its own tensors with weights that now live on a GPU."""
     moves = tensor.dim() and call.written_storages
-    return call.widened(tensor.to(call.anchor.world.device) if moves else tensor)
+    return call.widened(sent_to(call.anchor.world.device, tensor) if moves else tensor)
 
 
 def _take_rank_0s(call: LiveCall, tensors: list[torch.Tensor]) -> None:

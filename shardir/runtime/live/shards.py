@@ -10,6 +10,7 @@ import torch
 from shardir.backend.comm.shards import cut
 from shardir.backend.comm.transfers import reshard
 from shardir.dialects.dist.layout import Layout
+from shardir.interop.transfers import sent_to
 from shardir.runtime.distributed.world import World
 
 
@@ -26,7 +27,7 @@ class Shards:
     @staticmethod
     def cut_from(whole: torch.Tensor, world: World, layout: Layout) -> Shards:
         """The shards may be views of `whole`."""
-        return Shards(world, layout, {rank: cut(whole, layout, rank).to(world.device) for rank in world.ranks})
+        return Shards(world, layout, {rank: sent_to(world.device, cut(whole, layout, rank)) for rank in world.ranks})
 
     @staticmethod
     def of(world: World, layout: Layout, tensors: Iterable[torch.Tensor], name: str = "a tensor") -> Shards:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
-from weakref import WeakKeyDictionary, WeakMethod, ref
+from weakref import WeakMethod
 
 import torch
 
@@ -104,20 +104,6 @@ class Storage:
         """Takes shards of its own, since the state that held it is about to hold another value."""
         self.copies = (self.best.clone(),)
         self.on_write = None
-
-
-class Origin(NamedTuple):
-    """The ordinary memory whose place a storage has taken."""
-
-    memory: torch.Tensor
-    owner: ref[torch.Tensor]
-    """The tensor that had it, and is live now."""
-    may_have_changed: bool
-    """Whether the loop gets to run before the memory's other users are found."""
-
-
-origins: WeakKeyDictionary[Storage, Origin] = WeakKeyDictionary()
-"""Those that other tensors still use, until `follow_aliases` has found them."""
 
 
 class View(NamedTuple):

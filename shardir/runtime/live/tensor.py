@@ -5,32 +5,30 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
-from shardir.frontend.tracing.model_tensors import LIVE_REF
+from shardir.frontend.tracing.model_tensors import LIVE_REF, attributes_of
 from shardir.frontend.tracing.mutation import functional_form
 from shardir.frontend.tracing.shapes import infer
 from shardir.frontend.tracing.tape import aten, named, substitute
 from shardir.interop.private import subclasses, swapping
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
-from shardir.runtime.distributed.simulator import Simulator
 from shardir.runtime.distributed.world import World
+from shardir.runtime.live.assigned import storage_for
 from shardir.runtime.live.call import LiveCall
 from shardir.runtime.live.dispatch import execute, is_sharing_out, shards_of
 from shardir.runtime.live.loans import StorageHandle, lend
-from shardir.runtime.live.operands import expect_same
+from shardir.runtime.live.origins import Origin, note_origin
 from shardir.runtime.live.shards import Shards
-from shardir.runtime.live.storage import Origin, Ref, Storage, View, origins
+from shardir.runtime.live.storage import Ref, Storage, View
 
 _GRAD: Any = torch.Tensor.grad
-_ONE_RANK = Mesh(dp=1)
 
 
 class LiveTensor(torch.Tensor):
@@ -40,8 +38,6 @@ class LiveTensor(torch.Tensor):
     one that every rank holds is an ordinary tensor. An op that needs other ranks' shards is collective.
     """
 
-    users_class: ClassVar[type[torch.Tensor] | None] = None
-    """The subclass that the tensor had before it became live, and that it still derives from."""
     on_missing_gradient: ClassVar[Callable[[torch.Tensor], None] | None] = None
     """Told when `.grad` is read and there is none."""
 
@@ -72,7 +68,7 @@ class LiveTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """As on one device, this tensor's old aliases keep the old value. The step takes the new one when it runs."""
+        """As on one device, old aliases keep the old value. The step takes the new one when it next runs."""
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
         _point_at(self, _ref_in_place_of(self, value))
@@ -113,10 +109,10 @@ class LiveTensor(torch.Tensor):
         ref = ref_of(self)
         if (key := ("shardir", id(ref.storage))) not in memo:
             memo[key] = Storage([ref.storage.read().clone()])
-        result = _like(
-            self, ref.view_of(memo[key].best.first) if memo[key].best.is_replicated else ref._replace(storage=memo[key])
-        )
-        vars(result).update(copy.deepcopy(_attributes(self), memo))
+        copied = ref._replace(storage=memo[key])
+        shards = copied.storage.best
+        result = _like(self, copied.view_of(shards.first) if shards.is_replicated else copied)
+        vars(result).update(copy.deepcopy(attributes_of(self), memo))
         if not isinstance(self, torch.nn.Parameter) and self.is_leaf:
             result.grad = copy.deepcopy(self.grad, memo)
         return result
@@ -124,7 +120,7 @@ class LiveTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         """It is saved as an ordinary tensor, so that the file loads without shardir."""
         ordinary = _like(self, self.full_tensor().cpu())
-        vars(ordinary).update(_attributes(self))
+        vars(ordinary).update(attributes_of(self))
         return ordinary.__reduce_ex__(protocol)
 
     def __format__(self, format_spec: str) -> str:
@@ -160,12 +156,12 @@ def make_live(tensor: torch.Tensor, ref: Ref) -> None:
         return
     with torch.inference_mode(False):
         old = turn_into(tensor, live(ref))
-    _note_origin(ref.storage, Origin(old, weakref.ref(tensor), may_have_changed=False))
+    note_origin(ref.storage, Origin(old, weakref.ref(tensor)))
 
 
 def turn_into(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Makes `tensor` the live tensor `source`, which is used up. Returns a tensor with its old contents."""
-    source.__class__ = _live_class(type(tensor))
+    source.__class__ = subclasses.deriving_from(LiveTensor, type(tensor))
     ref = vars(source).pop(LIVE_REF)
     if isinstance(tensor, LiveTensor):
         vars(source)[LIVE_REF] = ref_of(tensor)
@@ -181,18 +177,6 @@ def version_of(tensor: torch.Tensor) -> Callable[[], int]:
     return partial(subclasses.version, tensor.detach())
 
 
-@cache
-def _live_class(cls: type[torch.Tensor]) -> type[LiveTensor]:
-    """The class for a tensor of class `cls` that becomes live. A user's subclass keeps its methods."""
-    if issubclass(cls, LiveTensor):
-        return cls
-    if cls in (torch.Tensor, torch.nn.Parameter) or cls.__module__.startswith("shardir."):
-        return LiveTensor
-    derived = type(f"Live{cls.__name__}", (LiveTensor, cls), {"users_class": cls, "__module__": __name__})
-    subclasses.allow_foreach(derived)
-    return derived
-
-
 def _point_at(tensor: torch.Tensor, ref: Ref) -> None:
     if ref is ref_of(tensor):  # as after `p.data *= 0.99`
         return
@@ -205,42 +189,14 @@ def _ref_in_place_of(tensor: torch.Tensor, value: torch.Tensor) -> Ref:
     """A ref with the value of `value`. An ordinary one is split as `tensor` is, and goes on sharing its memory."""
     if isinstance(value, LiveTensor):
         return ref_of(value)
-    old = ref_of(tensor).storage
-    world, layout = old.home or (old.world, old.best.layout)
-    if subclasses.has_memory(value) and value.device != world.device:
-        return _on_another_device(value, world, layout)
-    if value.shape != layout.shape:
-        layout = Layout.replicated(layout.mesh, value.shape)
-    expect_same(world, "a tensor that is assigned to .data", value)
-    ref = Ref.to_all_of(Storage([Shards.cut_from(value.detach(), world, layout).clone()]))
-    if subclasses.has_memory(value):
-        _share_with(value, ref, tensor)
-    return ref
-
-
-def _share_with(value: torch.Tensor, ref: Ref, owner: torch.Tensor) -> None:
+    ref = Ref.to_all_of(storage_for(value, ref_of(tensor).storage))
+    if ref.storage.home or not subclasses.has_memory(value):
+        return ref
     if value.is_leaf and not swapping.has_aliases(value) and not swapping.is_held_by_torch(value):
         make_live(value, ref)  # which saves the search for aliases
     else:
-        _note_origin(ref.storage, Origin(value.data, weakref.ref(owner), may_have_changed=True))
-
-
-def _note_origin(storage: Storage, origin: Origin) -> None:
-    if subclasses.has_memory(origin.memory) and swapping.has_aliases(origin.memory):
-        origins[storage] = origin
-
-
-def _on_another_device(value: torch.Tensor, world: World, layout: Layout) -> Ref:
-    """As after `model.cpu()`: this process holds the value by itself, until it goes back to `world`."""
-    alone = _one_rank_on(value.device)
-    storage = Storage([Shards.of(alone, Layout.replicated(_ONE_RANK, value.shape), [value.detach()])])
-    storage.home = world, layout
-    return Ref.to_all_of(storage)
-
-
-@cache
-def _one_rank_on(device: torch.device) -> World:
-    return Simulator(_ONE_RANK, device)
+        note_origin(ref.storage, Origin(value.data, version=ref.storage.version))
+    return ref
 
 
 def _lent(tensor: torch.Tensor) -> torch.Tensor:
@@ -257,13 +213,8 @@ def _like(original: LiveTensor, value: torch.Tensor | Ref) -> torch.Tensor:
         if is_parameter:
             internals.mark_as_parameter(result)
         return result
-    cls = original.users_class or (torch.nn.Parameter if is_parameter else torch.Tensor)
+    cls = subclasses.users_class(type(original)) or (torch.nn.Parameter if is_parameter else torch.Tensor)
     return subclasses.as_instance_of(cls, value, original.requires_grad)
-
-
-def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    """Those that the user has set."""
-    return {name: value for name, value in vars(tensor).items() if name not in (LIVE_REF, "_is_param")}
 
 
 def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -349,8 +300,12 @@ _COMPARISONS = {
 
 
 def _with_data(tensor: LiveTensor) -> torch.Tensor:
+    """What an ordinary tensor gets when this one is assigned to its `.data`, until it can become live itself."""
     ref = ref_of(tensor)
-    return ref.view_of(ref.storage.read().whole().clone())
+    whole = ref.storage.read().whole().clone()
+    data = ref.view_of(whole).data
+    note_origin(ref.storage, Origin(whole, version=ref.storage.version))
+    return data
 
 
 subclasses.supply_assigned_data(LiveTensor, _with_data)

@@ -18,7 +18,7 @@ from shardir.runtime.live.loans import end_loans
 from shardir.runtime.live.programs import start_call
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Storage
-from shardir.runtime.live.tensor import LiveTensor
+from shardir.runtime.live.tensor import LiveTensor, ref_of
 from shardir.runtime.state.bindings import Bindings
 from shardir.runtime.state.live_model import LiveModel
 from shardir.runtime.state.live_optimizer import LiveOptimizer
@@ -85,6 +85,13 @@ class LiveState:
         if self._contents and self._contents.are_unchanged():
             return False
         return not all(isinstance(tensor, torch.nn.Parameter) for tensor in self._model.parameters())
+
+    def is_moved_away(self) -> bool:
+        """Whether `model.to()` has taken all parameters to another device, where this process holds them whole."""
+        if self._contents and self._contents.are_unchanged():
+            return False
+        homes = [isinstance(tensor, LiveTensor) and ref_of(tensor).storage.home for tensor in self._model.parameters()]
+        return bool(homes) and all(homes)
 
     def sync(self) -> None:
         """Makes the state follow the model and the optimizers. Collective if the loop has replaced any tensor."""

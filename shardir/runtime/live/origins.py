@@ -1,0 +1,41 @@
+"""Ordinary memory that a live storage stands for from now on, while other tensors may still use it.
+
+Finding those tensors takes a search, so the memory is only noted here. `aliases.py` does one search for all.
+"""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+import torch
+
+from shardir.interop.private import subclasses, swapping
+from shardir.runtime.live.storage import Storage
+
+
+class Origin(NamedTuple):
+    memory: torch.Tensor
+    owner: ref[torch.Tensor] | None = None
+    """The tensor that had the memory, and is live now."""
+    version: int | None = None
+    """The storage's, if the loop gets to run before the search, and so may write to either."""
+
+
+_origins: WeakKeyDictionary[Storage, list[Origin]] = WeakKeyDictionary()
+
+
+def note_origin(storage: Storage, origin: Origin) -> None:
+    if _is_in_use(origin):
+        _origins.setdefault(storage, []).append(origin)
+
+
+def take_origins() -> list[tuple[Storage, Origin]]:
+    """Returns those that other tensors still use, and forgets all."""
+    if not _origins:
+        return []
+    found = [(storage, origin) for storage, own in _origins.items() for origin in own if _is_in_use(origin)]
+    _origins.clear()
+    return found
+
+
+def _is_in_use(origin: Origin) -> bool:
+    return subclasses.has_memory(origin.memory) and swapping.has_aliases(origin.memory)
