@@ -13,7 +13,7 @@ from torch import nn
 
 import shardir
 from shardir import Mesh
-from tests.loops import plain
+from tests.loops import EagerStep, plain
 from tests.parity import assert_close, seeded
 from tests.twins import mlp, rows
 
@@ -30,10 +30,14 @@ class Tagged(nn.Parameter):
 
 
 class Side:
-    """One of the two runs. `weight` is the tensor that the next operation is about."""
+    """One of the two runs. `weight` is the tensor that the next operation is about.
 
-    def __init__(self, placement, device):
-        self.placement, self.device = placement, device
+    With `has_steps` it trains through `parallelize`, and else through `distribute`.
+    """
+
+    def __init__(self, placement, device, has_steps):
+        self.placement, self.device, self.has_steps = placement, device, has_steps
+        self.is_sharded = False
         self.model = seeded(mlp).to(device)
         self.model[0].weight = Tagged(self.model[0].weight.data)
         self.callers, self.aliases, self.handles, self.seen = [self.model], [], [], []
@@ -42,10 +46,21 @@ class Side:
 
     def new_optimizer(self, kind, **options):
         self.optimizer = kind(self.model.parameters(), lr=0.05, **options)
+        self.step = None
 
     def distribute(self, model):
-        if self.placement:
+        self.is_sharded = bool(self.placement)
+        if self.is_sharded and (model is not self.model or not self.has_steps):
             shardir.distribute(model, device=self.device, **self.placement)
+
+    def run_step(self, x):
+        """A new optimizer needs a new step, so the model is parallelized again."""
+        self.model.zero_grad()
+        if self.step is None and self.is_sharded:
+            options = {"optimizer": self.optimizer, "loss": loss_of, "device": self.device, **self.placement}
+            self.step = shardir.parallelize(self.model, x, **options)
+        self.seen.append((self.step or EagerStep(self.model, self.optimizer, loss_of))(x))
+        self.model.zero_grad()
 
     def values(self):
         for parameter in self.model.parameters():
@@ -54,6 +69,10 @@ class Side:
             yield torch.tensor([parameter.requires_grad, isinstance(parameter, Tagged), getattr(parameter, "tag", 0)])
         yield from self.aliases
         yield torch.tensor(sorted(map(float, self.seen)))
+
+
+def loss_of(model, x):
+    return model(x).square().mean()
 
 
 OPERATIONS = []
@@ -71,19 +90,23 @@ def like(tensor, draw):
 @operation
 def backward(side, draw):
     x = rows(draw.randrange(100)).to(side.weight)
-    losses = [caller(x).square().mean() for caller in draw.sample(side.callers, draw.randint(1, len(side.callers)))]
+    losses = [loss_of(caller, x) for caller in draw.sample(side.callers, draw.randint(1, len(side.callers)))]
     (sum(losses) + draw.choice([lambda: 0, lambda: side.weight.square().sum()])()).backward()
 
 
 @operation
 def update(side, draw):
-    side.optimizer.step()
+    if not side.has_steps:
+        side.optimizer.step()
 
 
 @operation
 def train(side, draw):
-    backward(side, draw)
-    update(side, draw)
+    if side.has_steps:
+        side.run_step(rows(draw.randrange(100)).to(side.weight))
+    else:
+        backward(side, draw)
+        update(side, draw)
 
 
 @operation
@@ -138,7 +161,7 @@ def write_alias(side, draw):
 def add_hook(side, draw):
     if side.weight.requires_grad and draw.random() < 0.5:
         side.handles.append(side.weight.register_hook(lambda gradient: gradient / 2))
-    elif side.weight.requires_grad:
+    elif side.weight.requires_grad and not side.has_steps:
         side.handles.append(side.weight.register_post_accumulate_grad_hook(lambda x: side.seen.append(x.grad.norm())))
 
 
@@ -206,7 +229,7 @@ def write_under_a_graph(side, draw):
 
 def run_sequence(seed, device="cpu"):
     draw = random.Random(seed)
-    sides = Side(None, device), Side(PLACEMENTS[seed % len(PLACEMENTS)], device)
+    sides = [Side(placement, device, has_steps=seed % 2) for placement in (None, PLACEMENTS[seed % len(PLACEMENTS)])]
     before = [each for each in OPERATIONS if each is not share_with_a_second_model]
     sequence = [*draw.choices(before, k=5), lambda side, _: side.distribute(side.model)]
     sequence += [each for drawn in draw.choices(OPERATIONS, k=15) for each in [drawn, train][: draw.choice([1, 1, 2])]]

@@ -54,8 +54,9 @@ def test_a_step_takes_the_model_back_to_its_device():
 def test_a_kernel_gets_the_gpus_memory():
     weight = shardir.distribute(mlp(), Mesh(dp=2), zero=3)[0].weight.detach()
     launch("a kernel", weight, weight[3], weight * 2)
-    torch.from_dlpack(weight)[7] = 3
-    assert torch.from_dlpack(weight).is_cuda
+    exported = torch.from_dlpack(weight.__dlpack__(stream=-1))
+    exported[7] = 3
+    assert exported.is_cuda
     assert weight.full_tensor()[7].tolist() == [3] * 6
     with pytest.raises(TypeError, match="cuda"):
         weight.numpy()

@@ -91,6 +91,8 @@ class DistributedForward:
             raise ShardirError("a distributed model cannot run inside a torch.func transform; use torch.autograd.grad")
         refuse_if_wrapper(self._module)
         arguments = arguments_of(args, kwargs)
+        if self.sharded.live.has_moved_to(lambda: trees.flatten(arguments, lossy=True)[0]):
+            return self._forward(*args, **kwargs)  # as after `model.cpu()`: this process holds it whole
         is_local = self._context.is_local and is_called_by_loop()
         with self._context.precision.suspended():
             if self.sharded.live.has_stand_ins():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -86,12 +86,14 @@ class LiveState:
             return False
         return not all(isinstance(tensor, torch.nn.Parameter) for tensor in self._model.parameters())
 
-    def is_moved_away(self) -> bool:
-        """Whether `model.to()` has taken all parameters to another device, where this process holds them whole."""
+    def has_moved_to(self, inputs: Callable[[], Iterable[torch.Tensor]]) -> bool:
+        """Whether `model.to()` has taken all parameters off their mesh, to the device of a call's inputs."""
         if self._contents and self._contents.are_unchanged():
             return False
-        homes = [isinstance(tensor, LiveTensor) and ref_of(tensor).storage.home for tensor in self._model.parameters()]
-        return bool(homes) and all(homes)
+        parameters = list(self._model.parameters())
+        if not all(isinstance(tensor, LiveTensor) and ref_of(tensor).storage.home for tensor in parameters):
+            return False
+        return bool(parameters) and len({tensor.device for tensor in (*parameters, *inputs())}) == 1
 
     def sync(self) -> None:
         """Makes the state follow the model and the optimizers. Collective if the loop has replaced any tensor."""
