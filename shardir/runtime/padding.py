@@ -34,7 +34,7 @@ class Padding(NamedTuple):
         if not isinstance(given, Mapping) or not all(isinstance(value, Real) for value in given.values()):
             raise ShardirError(f"pad must be a dict from the batch's keys or positions to numbers, not {given!r:.100}")
         known: Mapping[Any, float] = _MASKED | dict.fromkeys(_TOKENS, self.token or 0)
-        by_position = {(position,): (name,) for position, name in enumerate(self.names)}
+        by_position: dict[trees.Path, trees.Path] = {(at,): (name,) for at, name in enumerate(self.names)}
         named = {by_position.get(path, path): path for path in paths}
         masked = (name for name in named if name and (*name[:-1], "attention_mask") in named)
         fills = {named[name]: known[name[-1]] for name in masked if name[-1] in known}

@@ -56,6 +56,9 @@ class MixedDtypes(TorchFunctionMode):
         self._note(operands, trees.tensors_in(result))
         return result
 
+    def _sources_of(self, tensor: torch.Tensor) -> frozenset[int]:
+        return self._sources.get(tensor) or frozenset()
+
     def _is_wide(self, tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point() and tensor.dtype.itemsize > self._low.itemsize
 
@@ -69,12 +72,12 @@ class MixedDtypes(TorchFunctionMode):
         if _is_in_place(name):
             return arguments if _is_pointwise(name) else _cast(arguments, operands, operands[0].dtype)
         if name.endswith(("batch_norm", "instance_norm")):  # their running statistics are written, and may be wider
-            self._feed_layers.update(self._sources.get(operands[0], ()))
+            self._feed_layers.update(self._sources_of(operands[0]))
             return _cast(_cast(arguments, operands[1:], wide[-1].dtype), operands[:1], self._low)
         if self._is_layer(name, operands):
-            self._feed_layers.update(source for operand in wide for source in self._sources.get(operand, ()))
+            self._feed_layers.update(source for operand in wide for source in self._sources_of(operand))
             return _cast(arguments, wide, self._low)
-        if all(not self._feed_layers.isdisjoint(self._sources.get(operand, ())) for operand in wide):
+        if all(not self._feed_layers.isdisjoint(self._sources_of(operand)) for operand in wide):
             return _cast(arguments, wide, self._low)
         return arguments if _is_pointwise(name) else _cast(arguments, operands, wide[0].dtype)
 
@@ -87,7 +90,7 @@ class MixedDtypes(TorchFunctionMode):
         if not results:
             return
         is_weight = bool(operands) and all(operand in self._weights for operand in operands)
-        sources = frozenset().union(*(self._sources.get(x, ()) for x in operands if self._is_wide(x)))
+        sources = frozenset().union(*(self._sources_of(x) for x in operands if self._is_wide(x)))
         for result in results:
             if is_weight and result.dtype == self._low:
                 self._weights[result] = True

@@ -18,6 +18,7 @@ from shardir.errors import ShardirError
 from shardir.frontend.inputs import default_layout, input_types
 from shardir.frontend.tracing.sources import naming_extensions
 from shardir.interop import trees
+from shardir.interop.transfers import sent_to
 from shardir.passes.remarks import remark_at
 from shardir.runtime.live.storage import Ref, Storage
 from shardir.runtime.live.tensor import LiveTensor, as_tensor, live, ref_of, shards_in, version_of
@@ -102,9 +103,9 @@ class OpByOp:
             return tensor
         layout = given or default_layout(self._context.mesh, tuple(tensor.shape))
         if not layout.split_axes:
-            return tensor.to(world.device)
+            return sent_to(world.device, tensor)
         split = as_tensor(shards_in(tensor, layout, world).clone())
-        return split + (tensor - tensor.detach()).to(world.device) if tensor.requires_grad else split
+        return split + sent_to(world.device, tensor - tensor.detach()) if tensor.requires_grad else split
 
     def _shard_gradients(self) -> None:
         """Each gradient takes its layout as soon as it is made, or ZeRO would have no effect on them."""
