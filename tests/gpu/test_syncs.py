@@ -1,17 +1,20 @@
 """How often a step makes the host wait for the GPU."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
 
 import shardir
 from shardir import Mesh
 from tests.experts import Routed, routed
 from tests.gpu.kernel_checks import assert_trains_as_eager
 from tests.gpu.test_attention_kernels import language_model, padded, tokens
-from tests.parity import adamw, call, eager_step, parallel_step, seeded
+from tests.parity import adamw, assert_same_steps, call, eager_step, parallel_step, seeded
+from tests.zoo import ZOO
 
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated_gpu]
 
@@ -110,10 +113,23 @@ def test_a_layer_of_experts_costs_one_at_most(axis, precision, each, entry, sync
     assert syncs_of(step, batch).total() == each * 2 * 2  # for two layers on two ranks
 
 
-def test_a_recomputed_layer_of_experts_keeps_its_route(syncs_of):
-    batch = seeded(routed())
-    step = parallel_step(TwoRoutes, lambda: batch, Mesh(ep=2), device="cuda", recompute=["layers.*"])
-    assert_trains_as_eager(step, eager_step(TwoRoutes), batch, error=1e-3)
+def checkpointed():
+    model = ZOO["mixtral"][0]()
+    model.config.use_cache = False
+    for layer in model.model.layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make_model", "make_batch", "options"),
+    [(TwoRoutes, routed(), {"recompute": ["layers.*"]}), (checkpointed, ZOO["mixtral"][1], {})],
+    ids=["recompute", "checkpoint"],
+)
+def test_a_recomputed_layer_of_experts_keeps_its_route(make_model, make_batch, options, syncs_of):
+    batch = seeded(make_batch)
+    step = parallel_step(make_model, lambda: batch, Mesh(ep=2), device="cuda", **options)
+    assert_same_steps(step, eager_step(make_model), lambda: batch, turns=[0])
     assert syncs_of(step, batch).total() == 2 * 2
 
 

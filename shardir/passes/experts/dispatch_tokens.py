@@ -14,6 +14,7 @@ from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import layout_of, set_type, tensor_of, with_layout
 from shardir.dialects.module import body_ops, mesh_of, steps_of
 from shardir.passes.experts.region import ExpertRegion
+from shardir.passes.experts.repeated_ids import share_repeated_ids
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.inference import infer_layouts
 
@@ -25,7 +26,8 @@ class DispatchTokens(ModulePass):
     Needs `propagate`. The ops that share their `ids` get one `dist.route`. Rows enter through `dist.dispatch` and
     leave through `dist.combine`, which are all-to-alls over the axes that split the experts, and local if none does.
     No expert's weight is gathered over those axes, and no gradient is reduced over them. The backward phase reuses the
-    route and the sorted rows of the forward one.
+    route and the sorted rows of the forward one. A layer that `torch.utils.checkpoint` runs again reuses
+    its route.
     """
 
     name = "dispatch-tokens"
@@ -36,10 +38,11 @@ class DispatchTokens(ModulePass):
         gradients: list[SSAValue] = []
         for function in steps_of(op):
             ops = list(function.body.block.ops)
+            unsorted = [x for x in ops if isinstance(x, AtenOp) and is_expert_op(x) and not x.arg("sorted")]
+            share_repeated_ids(ops, unsorted)
             by_ids: dict[SSAValue, list[AtenOp]] = {}
-            for inner in ops:
-                if isinstance(inner, AtenOp) and is_expert_op(inner) and not inner.arg("sorted"):
-                    by_ids.setdefault(ids_of(inner), []).append(inner)
+            for inner in unsorted:
+                by_ids.setdefault(ids_of(inner), []).append(inner)
             positions = {inner: index for index, inner in enumerate(ops)} if by_ids else {}
             for members in by_ids.values():
                 gradients += ExpertRegion(members, positions).dispatch()
