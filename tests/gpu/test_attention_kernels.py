@@ -121,6 +121,7 @@ def test_one_program_runs_each_tokenizers_batch_on_the_kernel_that_suits_it(monk
     ids=["tp", "pp"],
 )
 @pytest.mark.parametrize("kind", ["padding", "documents"])
+@pytest.mark.slow
 def test_a_sliding_window_with_padding_or_documents(kind, mesh, options):
     positions = torch.arange(12) % torch.tensor([[5], [9], [12], [1]])
     batch = padded((0, 12), (0, 5), (3, 10), (0, 11)) if kind == "padding" else tokens(position_ids=positions)
@@ -220,6 +221,7 @@ def test_a_ring_drops_in_its_backward_what_its_forward_dropped(mask):
     [("llama", {"cudnn"}), ("gpt2", {"flash"}), ("bert", {"varlen"}), ("t5", {"efficient", "flash"})],
 )
 @pytest.mark.emulated_gpu
+@pytest.mark.slow
 def test_real_models(name, kernels):
     """GPT-2, BERT and T5 have dropout, BERT padding, and T5 a trained bias in its self-attention."""
     make_model, make_batch = ZOO[name]
@@ -230,7 +232,7 @@ def test_real_models(name, kernels):
     torch.testing.assert_close(loss.float().cpu(), eager_step(make_model)(seeded(make_batch)), rtol=0.05, atol=0)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_under_inductor(dynamic, monkeypatch):
     if is_emulated():  # which has no compiler, so the traced segments run as they are
         monkeypatch.setattr(segments, "inductor_compile", lambda graph, _: graph)
@@ -262,5 +264,6 @@ def train_on_padding():
 
 
 @pytest.mark.emulated_gpu
+@pytest.mark.slow
 def test_on_processes():
     on_processes(train_on_padding)

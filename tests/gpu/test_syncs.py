@@ -74,7 +74,7 @@ def test_a_batch_on_the_cpu_costs_none_and_a_mask_on_the_gpu_one(kind, entry, sy
     ],
     ids=["pp", "microbatches", "tp in fp32", "ring", "ulysses"],
 )
-@pytest.mark.parametrize("kind", ["padding", "documents"])
+@pytest.mark.parametrize("kind", [pytest.param("padding", marks=pytest.mark.slow), "documents"])
 def test_masks_from_the_cpu_cost_none_on_other_meshes(kind, mesh, options, syncs_of):
     batch = BATCHES[kind]()
     assert not syncs_of(parallelized(language_model(), batch, mesh, **options), batch)
@@ -103,7 +103,7 @@ class TwoRoutes(Routed):
         return x.square().mean()
 
 
-@pytest.mark.parametrize("entry", [parallelized, distributed])
+@pytest.mark.parametrize("entry", [parallelized, pytest.param(distributed, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("axis", "precision", "each"), [("ep", "bf16", 1), ("ep", None, 1), ("dp", "bf16", 0), ("dp", None, 1)]
 )
