@@ -55,12 +55,18 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
-def selector(model, example=None, loss=None):
+def selector(model, example=None, loss=None, device="cpu"):
     """Returns a function that finds or makes the trace for a step, and compiles nothing."""
     example = example or batch(0)
-    traces = TraceCache(SourceModel(model, Options(dynamic=False), [sgd(model)], loss, torch.device("cpu")), example)
+    traces = TraceCache(SourceModel(model, Options(dynamic=False), [sgd(model)], loss, torch.device(device)), example)
     traces.is_compiled = lambda _: True
-    return lambda: traces.select(example, Mode())
+
+    def select():
+        selection = traces.select(example, Mode())
+        traces.confirm()
+        return selection
+
+    return select
 
 
 def changing(write):

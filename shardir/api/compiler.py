@@ -14,7 +14,8 @@ from shardir.passes.finishing import is_lowered, passes_to_run_as_written
 from shardir.passes.manager import PassManager
 from shardir.passes.planning.plan import Plan
 from shardir.passes.registry import pipeline_for
-from shardir.runtime.distributed.agreement import fingerprint, require_same_program, together
+from shardir.runtime.distributed.agreement import fingerprint, gather, require_same_program, together
+from shardir.runtime.distributed.op_order import order_free_fingerprint
 from shardir.runtime.distributed.world import World
 from shardir.runtime.progress import Progress
 
@@ -37,7 +38,7 @@ def compile_program(module: ModuleOp, world: World, pinned: Mapping[str, Layout]
     if not world.simulated:
         take_recorded_rng(module, world)
     with Progress("compiling") as progress:
-        _require_agreement(module, world)  # also before planning, since taking rank 0's plan would hide a difference
+        _agree_on_order(module, world)  # before planning, since taking rank 0's plan would hide a difference
         run(passes[:planned])
         _take_unfinished_plan(module, world)
         run(passes[planned:])
@@ -49,10 +50,20 @@ def _require_agreement(module: ModuleOp, world: World) -> None:
         require_same_program(world.all_gather_object(fingerprint(module)))
 
 
+def _agree_on_order(module: ModuleOp, world: World) -> None:
+    """Ranks whose programs differ only in the order of their ops all take rank 0's. Any other difference raises."""
+    if not world.simulated and len(set(world.all_gather_object(fingerprint(module)))) > 1:
+        require_same_program(gather(world.all_gather_object, lambda: order_free_fingerprint(module)))
+        _take_rank_0s(module, world)
+
+
 def _take_unfinished_plan(module: ModuleOp, world: World) -> None:
     """How far a solver gets within its time limit differs between ranks, so all carry on from rank 0's program."""
-    if world.simulated or not any(world.all_gather_object(record_of(module).plan_note)):
-        return
+    if not world.simulated and any(world.all_gather_object(record_of(module).plan_note)):
+        _take_rank_0s(module, world)
+
+
+def _take_rank_0s(module: ModuleOp, world: World) -> None:
     first = parse_module(world.all_gather_object(print_module(module) if 0 in world.ranks else "")[0], "<rank 0>")
     module.detach_region(module.body)
     module.add_region(first.detach_region(first.body))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,13 +17,16 @@ from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.calls import TracedCall
 
+_orders: WeakKeyDictionary[torch.nn.Module, dict[str, list[str]]] = WeakKeyDictionary()
+"""For each model and each meaning that a trace of it has had, the orders of ops in which it has come."""
+
 
 @dataclass(eq=False)
 class TraceGuard:
     """Objects go by their position in a snapshot, so a guard also holds after they are replaced by equal ones."""
 
     digest: str
-    """Of the trace, and so of its program."""
+    """The name of the trace's program, which is the same on every rank."""
     settings: object
     """What the trace depends on outside the model, such as the optimizer's groups."""
     inputs: InputGuard
@@ -48,7 +52,7 @@ class TraceGuard:
         values = [(index[id(tensor)], tensor.detach().clone()) for tensor in read]
         key = around.snapshot.key_without(inputs.positions)
         return TraceGuard(
-            traced.digest,
+            _program_name(traced),
             settings,
             inputs,
             around.scope,
@@ -82,3 +86,15 @@ class TraceGuard:
             if not torch.equal(now.walk.objects[position], copy):
                 return f"the value of {now.walk.path_of(position)}"
         return None
+
+
+def _program_name(traced: TracedStep) -> str:
+    """Returns a trace's meaning, and which of this rank's orders it has.
+
+    Ranks may differ in the order, and then all run rank 0's. But when the model changes it, that is a new program.
+    """
+    meaning, order = traced.digest
+    orders = _orders.setdefault(traced.job.model, {}).setdefault(meaning, [])
+    if order not in orders:
+        orders.append(order)
+    return f"{meaning[:24]}-{orders.index(order)}"

@@ -101,7 +101,9 @@ def trace_details(selection: Selection) -> dict[str, object]:
     """What the ranks must agree on before they run a trace's program."""
     walk = selection.snapshot.walk
     paths = (walk.path_of(position) for position in selection.guard.captured)
-    digest = {"trace of the model (its attributes, modes, hooks and flags)": selection.guard.digest}
+    digest = {
+        "trace of the model (its attributes, modes, hooks, flags and the order of its sets)": selection.guard.digest
+    }
     numbers = {name: selection.symbols[symbol] for name, symbol in selection.guard.inputs.taken.items()}
     return digest | numbers | captured_details(dict(zip(map(str, paths), selection.captured, strict=True)))
 

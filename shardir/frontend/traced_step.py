@@ -14,7 +14,7 @@ from shardir.frontend.guards.scope import Scope
 from shardir.frontend.options import PRECISIONS
 from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.devices import HOST
-from shardir.frontend.tracing.digest import digest_of
+from shardir.frontend.tracing.digest import Digest, digest_of
 from shardir.frontend.tracing.model_tensors import memory_of, tensors_in
 from shardir.frontend.tracing.sources import error_on_line
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed, symbols_behind
@@ -54,27 +54,38 @@ class TracedStep:
         return [guard for guard in self.guards if of_batch.issuperset(symbols_in(guard))]
 
     @cached_property
-    def digest(self) -> str:
+    def digest(self) -> Digest:
         """Equal for traces that can share a program."""
         trace = self.trace
         states = [(state.name, state.role, state.aliases) for state in self.job.states]
         groups = [(group.op.name, group.parameters, group.slots, group.flags) for group in self.groups]
         given = self.job.variables.tree(self.job.batch)
-        tree = given if trace.call else trees.with_sorted_keys(given)  # a call names its inputs by position
-        structure = tree, trace.output_tree, trace.metrics_tree, len(trace.stored)
+        returned = {"kind": "tuple", "items": tuple(filter(None, (trace.output_tree, trace.metrics_tree)))}
+        tree = (
+            given if self.job.call and self.job.call.inputs else trees.with_sorted_keys(given)
+        )  # those go by position
+        structure = tree, trees.with_sorted_keys(returned), len(trace.stored)
         about = states, groups, structure, list(trace.gradients), list(trace.writes), self.job.eval_mode
-        ranges = [symbol.parts[2:] for symbol in self.symbols], sorted(map(str, self.program_guards))
+        ranges = (
+            sorted((symbol.name, symbol.parts[2:]) for symbol in self.symbols),
+            sorted(map(str, self.program_guards)),
+        )
         inputs = [*trees.reordered(trace.batch, given, tree), *trace.states.values(), *filter(None, [trace.loss_scale])]
+        results = trace.results
         if trace.call and (request := self.job.call):
             form = trace.call.seeded and (request.can_pause, request.unreduced)
             about = about, len(trace.outputs), trace.call.seeded, list(trace.call.input_gradients), form
             inputs += trace.call.seeds
-        return digest_of(inputs, self.kept, (about, ranges))
+        else:
+            leaves = [*trace.outputs, *trace.metrics]
+            results[: len(leaves)] = trees.reordered(leaves, returned, trees.with_sorted_keys(returned))
+        digest = digest_of(inputs, results, (about, ranges), self.kept[len(results) :])
+        return digest._replace(order=repr((digest.order, returned, trace.call and given)))
 
     @property
     def forward_digest(self) -> str:
         """Equal for traces that compute the same outputs, whatever gradients they have."""
-        return digest_of([*self.trace.batch, *self.trace.states.values()], self.trace.outputs, None)
+        return digest_of([*self.trace.batch, *self.trace.states.values()], self.trace.outputs, None).meaning
 
     @property
     def pauses(self) -> bool:
@@ -120,6 +131,8 @@ def trace_step(
     calls = needed(traced.kept)
     used = {*traced.kept, *(operand for call in calls for operand in call.operands)}
     outside = [(tensor, value) for tensor, value in traced.trace.outside if value in used]
+    walk = traced.trace.surroundings.snapshot.walk
+    outside.sort(key=lambda pair: str(walk.path_of(walk.index[id(pair[0])])))  # ranks may read them in other orders
     _refuse_aliases(traced, [tensor for tensor, _ in outside])
     _refuse_training_outside(traced, [tensor for tensor, _ in outside], optimizers)
     if call and call.with_grad:

@@ -1,11 +1,14 @@
 """The part of a walk that enters code: modules, classes and functions."""
 
 import enum
+import re
 import sys
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
+
+import torch
 
 from shardir.frontend.guards import trust
 from shardir.frontend.guards.holders import ClassAttributes, Globals, Items
@@ -17,6 +20,7 @@ from shardir.frontend.guards.traversal import Blind, Held, Path, Reach, Traversa
 _SPECIAL_METHODS = frozenset(
     {*dir(float), *dir(list), *(f"__{name}__" for name in ("call", "getattr", "get", "set", "next", "enter", "exit"))}
 ) - {"__class__", "__doc__", "__new__"}
+_CHANGES_ON_A_GPU = re.compile("mem|Event|utilization|temperature|power|clock")
 
 
 class Use(enum.IntEnum):
@@ -83,12 +87,14 @@ class CodeWalk(Traversal):
             names = self.names
         self._namespaces.append((owner, path, names))
         self._hold_namespace(owner, _public(frozenset(names)), path)
-        if self.reach is Reach.LIBRARIES and not is_followed:
+        if self.reach is Reach.LIBRARIES and not is_followed and owner is not torch.cuda:
             self._hold_library(_holder_of(owner, self.scope.names), _module_name(owner), path)
         self._queue.extend((base, Path(path, "__base__")) for base in (owner.__bases__ if is_class else ()))
         return owner
 
     def _hold_namespace(self, owner: Any, names: frozenset[str], path: Path) -> None:
+        if owner is torch.cuda:  # all else in it only describes or selects a device
+            names = frozenset(filter(_CHANGES_ON_A_GPU.search, names))
         self._hold(_holder_of(owner, names), path)
         if not _is_followed(owner):
             self.in_libraries.append(self.held[-1])

@@ -26,15 +26,14 @@ class Effects:
         self._templates = Templates()
         self.computed = self._templates.computed
         """The traced tensors that were stored. The program must return them."""
-        self.places: list[str] = []
-        self._writes: list[tuple[int, bytes]] = []
-        for held, contents in changes:
-            for key, value in contents.items():
-                if key not in modules.CACHES:
-                    self.places.append(str(Path(held.path, key if _is_name(key) else None)))
-                    self._writes.append(
-                        (_position(held.holder, key, before), self._dump((key, value), before, original_of))
-                    )
+        writes = [(held, key, value) for held, contents in changes for key, value in contents.items()]
+        writes = [(held, key, value) for held, key, value in writes if key not in modules.CACHES]
+        self.places = [str(Path(held.path, key if _is_name(key) else None)) for held, key, _ in writes]
+        # The program returns the tensors in the order of these dumps, which must not depend on that of the writes.
+        dumps: dict[int, bytes] = {}
+        for index in sorted(range(len(writes)), key=self.places.__getitem__):
+            dumps[index] = self._dump(writes[index][1:], self.places[index], before, original_of)
+        self._writes = [(_position(held.holder, key, before), dumps[i]) for i, (held, key, _) in enumerate(writes)]
 
     def __bool__(self) -> bool:
         return bool(self._writes)
@@ -53,12 +52,12 @@ class Effects:
         for position, contents in changes.items():
             now.walk.held[position].holder.change(contents)
 
-    def _dump(self, item: object, before: Snapshot, original_of: Callable[[Any], Any]) -> bytes:
+    def _dump(self, item: object, place: str, before: Snapshot, original_of: Callable[[Any], Any]) -> bytes:
         try:
             return self._templates.dump(item, before.walk.index, original_of)
         except UNPICKLABLE as error:
             raise ShardirError(
-                f"the forward pass stores an object in {self.places[-1]} that a compiled step cannot make again "
+                f"the forward pass stores an object in {place} that a compiled step cannot make again "
                 f"({error}); make it before the step"
             ) from None
 

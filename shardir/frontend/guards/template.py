@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -50,6 +50,9 @@ class Templates:
 
         class Writer(pickle.Pickler):
             def persistent_id(self, obj: Any) -> Any:
+                if type(obj) is dict and id(obj) not in earlier:
+                    for tensor in _tensors_by_key(obj, {id(obj)}):  # each rank may have filled it in another order
+                        reference(tensor)
                 return reference(obj)
 
         Writer(buffer := io.BytesIO()).dump(item)
@@ -69,6 +72,16 @@ class _Reader(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> Any:
         found = self._sources[pid[0]][pid[1]]
         return evaluate(found, self._symbols) if isinstance(found, Symbolic) else found
+
+
+def _tensors_by_key(table: dict[Any, Any], seen: set[int]) -> Iterator[torch.Tensor]:
+    """Yields the tensors in a dict and in the dicts, lists and tuples inside it, with keys that are text sorted."""
+    for key in sorted(table) if all(type(key) is str for key in table) else table:
+        if isinstance(value := table[key], torch.Tensor):
+            yield value
+        elif type(value) in (dict, list, tuple) and id(value) not in seen:
+            seen.add(id(value))
+            yield from _tensors_by_key(value if type(value) is dict else dict(enumerate(value)), seen)
 
 
 def _place_in(items: list[Any], item: Any) -> int:

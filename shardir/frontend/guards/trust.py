@@ -11,6 +11,7 @@ from typing import Any
 
 import shardir
 from shardir.frontend.guards.lookups import LOOKUPS
+from shardir.interop.private.modules import cuda_runtime
 
 OWN_FOLDER = os.path.dirname(shardir.__file__) + os.sep
 _INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), OWN_FOLDER)
@@ -39,8 +40,8 @@ _IMPURE_MEMBERS = (
     *("operator.attrgetter", "operator.methodcaller", "contextvars.copy_context"),
     *("random.Random", "random.SystemRandom"),  # a new one may seed itself from the system
     *("numpy.random", "numpy.fromfile", "numpy.loadtxt", "numpy.genfromtxt", "numpy.memmap", "numpy.datetime64"),
-    *("torch.hub", "torch.multiprocessing", "torch.utils.data", "torch.cuda.memory", "torch.accelerator.memory"),
-    *("torch.cuda.streams.Event", "torch.Event", "torch.cuda.utilization", "torch.cuda.temperature"),
+    *("torch.hub", "torch.multiprocessing", "torch.utils.data", "torch.accelerator.memory", "torch.Event"),
+    *("torch.cuda.memory", "torch.cuda.streams.Event", "torch.cuda.utilization", "torch.cuda.temperature"),
 )
 
 
@@ -58,6 +59,8 @@ def is_trusted(module: object) -> bool:
 def is_followed(namespace: Mapping[str, Any]) -> bool:
     """Returns whether code with these globals is followed line by line: the user's, and that of unknown packages."""
     name = namespace.get("__name__")
+    if namespace is cuda_runtime() and name != "__main__":
+        return False
     hides_a_standard_module = package_of(name) in _STANDARD and not is_installed(namespace)
     return not is_trusted(name) or hides_a_standard_module
 

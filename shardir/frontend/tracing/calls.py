@@ -73,15 +73,16 @@ def traced_call(result: CallResult, request: CallRequest, recorder: Recorder, ea
     call = TracedCall(templates, data, tuple(output.requires_grad for output in outputs), _sources(returned))
     seeded = request.seeded
     if seeded is None or not all(index < len(outputs) and call.differentiable[index] for index in seeded):
-        seeded = _guess(returned)
+        seeded = _guess(returned, (trees.fields_of(result.value) or {}).get("loss"))
     is_loss = len(seeded) == 1 and outputs[seeded[0]].ndim == 0
     call.seeded = seeded if request.can_pause or request.has_seeds or is_loss else ()
     return call
 
 
-def _guess(outputs: Mapping[int, torch.Tensor]) -> tuple[int, ...]:
-    """The first scalar, which is most likely a loss, or else all."""
-    return tuple([index for index, output in outputs.items() if output.ndim == 0][:1] or outputs)
+def _guess(outputs: Mapping[int, torch.Tensor], loss: object) -> tuple[int, ...]:
+    """Returns the scalar that is called the loss, or else the first scalar, or else all outputs."""
+    scalars = [index for index, output in outputs.items() if output.ndim == 0]
+    return tuple(([index for index in scalars if outputs[index] is loss] or scalars)[:1] or outputs)
 
 
 def _sources(outputs: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:

@@ -2,30 +2,74 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from shardir.frontend.tracing.tape import Value, needed, substitute
+from shardir.frontend.tracing.tape import RecordedCall, Value, aten, needed, substitute
+from shardir.order_free import Edge, Node, order_free_digest
 
 
-def digest_of(inputs: Sequence[Value], results: Iterable[Value], about: object) -> str:
-    """`about` is whatever else the program depends on, and its `repr` must be the same on every rank."""
-    digest, results = hashlib.blake2b(repr(about).encode(), digest_size=12), list(results)
-    numbers = {value: number for number, value in enumerate(inputs)}
+class Digest(NamedTuple):
+    meaning: str
+    """Equal on ranks that run the same ops in different orders."""
+    order: str
+    """Tells apart the tapes that have one meaning."""
 
-    def number_of(value: Value) -> tuple[int]:
-        if value not in numbers:
-            numbers[value] = len(numbers)
-            digest.update(b"" if value.data is None else repr(value.meta).encode() + _bytes_of(value.data))
-        return (numbers[value],)
 
-    digest.update(repr([(value.meta.shape, value.meta.dtype) for value in inputs]).encode())
-    for call in needed(results):
-        arguments = substitute([call.args, call.kwargs], Value, number_of)
-        made = [value and (number_of(value), value.meta.shape, value.meta.dtype) for value in call.results]
-        digest.update(repr((call.op.name(), arguments, made, call.origin and call.origin.module)).encode())
-    digest.update(repr(list(map(number_of, results))).encode())
-    return digest.hexdigest()
+def digest_of(inputs: Sequence[Value], results: Iterable[Value], about: object, draws: Sequence[Value] = ()) -> Digest:
+    """`about` is whatever else the program depends on, and its `repr` must be the same on every rank.
+
+    `draws` are random values that the program must make even if no result needs them.
+    """
+    results = list(results)
+    graph = _Graph(inputs)
+    calls = needed([*results, *draws])
+    for call in calls:
+        graph.add(call)
+    graph.nodes.append(Node(repr((about, [(value.meta.shape, value.meta.dtype) for value in inputs]))))
+    edges = [Edge(len(graph.nodes) - 1), *map(graph.edge_of, results)]
+    modules = [call.origin and call.origin.module for call in calls]
+    operands = [edge.node for node in graph.nodes for edge in node.operands]
+    order = repr(([node.signature for node in graph.nodes], operands, modules))
+    return Digest(order_free_digest(graph.nodes, edges), hashlib.blake2b(order.encode(), digest_size=12).hexdigest())
+
+
+class _Graph:
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        self.nodes = [Node(f"input {position}") for position in range(len(inputs))]
+        self._edges = {value: Edge(position) for position, value in enumerate(inputs)}
+
+    def add(self, call: RecordedCall) -> None:
+        node = self._sum(call) if _is_sum(call) else self._op(call)
+        self._edges.update({value: Edge(len(self.nodes), index) for index, value in enumerate(call.results) if value})
+        self.nodes.append(node)
+
+    def edge_of(self, value: Value) -> Edge:
+        if value not in self._edges:
+            contents = "" if value.data is None else hashlib.blake2b(_bytes_of(value.data)).hexdigest()
+            self._edges[value] = self._leaf(f"{value.meta} {contents}")
+        return self._edges[value]
+
+    def _op(self, call: RecordedCall) -> Node:
+        operands: list[Edge] = []
+        arguments = substitute(
+            [call.args, call.kwargs], Value, lambda value: operands.append(self.edge_of(value)) or ()
+        )
+        made = [value and (value.meta.shape, value.meta.dtype) for value in call.results]
+        return Node(repr((call.op.name(), arguments, made)), operands, is_random=call.after is not None)
+
+    def _sum(self, call: RecordedCall) -> Node:
+        terms = [self.edge_of(term) if isinstance(term, Value) else self._leaf(repr(term)) for term in call.args]
+        return Node(f"sum {[value and value.meta.dtype for value in call.results]}", terms, is_sum=True)
+
+    def _leaf(self, signature: str) -> Edge:
+        self.nodes.append(Node(signature))
+        return Edge(len(self.nodes) - 1)
+
+
+def _is_sum(call: RecordedCall) -> bool:
+    return call.op is aten.add.Tensor and len(call.args) == 2 and call.kwargs.get("alpha", 1) == 1
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:

@@ -35,6 +35,11 @@ ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 """The dict behind `os.environ`."""
 
 
+def cuda_runtime() -> object:
+    """Returns the globals of the module that starts the GPU. Backends that pass for CUDA put their own in its place."""
+    return getattr(vars(torch.cuda)["_lazy_init"], "__globals__", None)
+
+
 def dict_versions(dicts: Iterable[dict[Any, Any]]) -> list[int]:
     """A number for each dict that changes whenever the dict does. torch's own guards rest on it."""
     return list(map(_C._dynamo.guards.dict_version, dicts))

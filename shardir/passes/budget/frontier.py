@@ -107,7 +107,7 @@ class Frontier:
         return transfer_seconds(op, self.cluster) if isinstance(op, ReshardOp) and not is_shared else 0
 
     def _drop(self, way: _Drop) -> None:
-        touched = {other for life in way.chain for other in (life, *self.lives.operands_of(life.value.op))}
+        touched = dict.fromkeys(other for life in way.chain for other in (life, *self.lives.operands_of(life.value.op)))
         newly_kept = [life for life in touched if life.needed is None and life not in way.chain]
         self.lives.drop(way.chain, way.chain[0])
         self._repeated.update(life.value.op for life in way.chain)

@@ -165,7 +165,7 @@ def _carriable(rule: Rule, operands: Sequence[OperandInfo], feeds_sum: bool) -> 
     """
     carried: Carried = {}
     partial = {i for i, operand in enumerate(operands) if operand.may_stay_partial}
-    for axis in {axis for i in partial for axis in operands[i].layout.partial}:
+    for axis in sorted({axis for i in partial for axis in operands[i].layout.partial}):
         pending = {i for i in partial if axis in operands[i].layout.partial}
         for group in rule.linear:
             alike = len({operands[i].layout.shape for i in group}) == 1

@@ -68,5 +68,6 @@ def require_same_program(fingerprints: list[str]) -> None:
     if others := [rank for rank, digest in enumerate(fingerprints) if digest != fingerprints[0]]:
         raise ShardirError(
             f"rank 0 and rank {others[0]} compiled different programs; every rank must pass the same model, batch "
-            "shapes, mesh, optimizer and options"
+            "shapes, mesh, optimizer and options. If the order of a set decides what the model computes, sort the set, "
+            "or give all ranks one PYTHONHASHSEED"
         )
