@@ -199,8 +199,9 @@ def _is_final(value: SSAValue) -> bool:
 
 def _reads_whole_mask(op: Operation, value: SSAValue) -> bool:
     """Ulysses needs all positions of the numbers that it compares, so computing only some gains nothing."""
-    is_ulysses = isinstance(op, AtenOp) and op.arg("context_parallel") == "ulysses"
-    return is_ulysses and any(value is each.by_query for each in Masks.of(op).comparisons)
+    if not isinstance(op, AtenOp) or op.arg("context_parallel") != "ulysses":
+        return False
+    return any(value is each.by_query for each in Masks.of(op).comparisons)
 
 
 def _is_sum(op: Operation | None) -> bool:
