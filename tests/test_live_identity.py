@@ -14,8 +14,10 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import shardir
 from shardir import Mesh, ShardirError
 from tests.loops import Net, Run, batch
+from tests.models import llama
 from tests.parity import assert_close, seeded
 from tests.twins import assert_as_eager, backward, mlp, rows, train
+from tests.zoo import text
 
 
 def sgd(*modules):
@@ -64,6 +66,49 @@ def hooks_of_each_kind(distribute):
     yield len(seen)
     yield from sorted(map(float, seen))
     yield weight.grad
+
+
+def optimizers_that_step_in_hooks(distribute):
+    model = mlp()
+    for parameter in model.parameters():
+        optimizer = torch.optim.AdamW([parameter], lr=0.1, eps=1e-3)
+        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step() or own.zero_grad())
+    distribute(model)
+    yield from (backward(model, turn) for turn in range(3))
+    yield from model.parameters()
+
+
+def sharpness_aware_steps(distribute):
+    model = distribute(mlp())
+    optimizer = sgd(model)
+    for turn in range(2):
+        backward(model, turn)
+        kept = [parameter.data.clone() for parameter in model.parameters()]
+        for parameter in model.parameters():
+            parameter.data = parameter.data + 0.5 * parameter.grad
+        backward(model, turn)
+        for parameter, old in zip(model.parameters(), kept, strict=True):
+            parameter.data = old
+        optimizer.step()
+        optimizer.zero_grad()
+    yield from model.parameters()
+
+
+class AssigningSgd(torch.optim.SGD):
+    """It makes each weight contiguous as the 8-bit optimizers do, and then assigns the update."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = parameter.data.contiguous()
+            parameter.grad = parameter.grad.contiguous()
+            parameter.data = parameter.data - 0.1 * parameter.grad
+
+
+def an_optimizer_assigns_data(distribute):
+    model = distribute(mlp())
+    optimizer = AssigningSgd(model.parameters())
+    yield from (train(model, optimizer, turn) for turn in range(3))
+    yield from model.parameters()
 
 
 def gradients_and_graphs_from_before(distribute):
@@ -175,6 +220,9 @@ LOOPS = [
     data_is_assigned_before_the_update,
     converted_with_gradients,
     hooks_of_each_kind,
+    optimizers_that_step_in_hooks,
+    sharpness_aware_steps,
+    an_optimizer_assigns_data,
     gradients_and_graphs_from_before,
     aliases_from_before,
     assigned_tensors_stay_aliases,
@@ -192,6 +240,11 @@ LOOPS = [
 @pytest.mark.parametrize("loop", LOOPS)
 def test_the_loop_gives_eagers_values(loop):
     assert_as_eager(loop)
+
+
+@pytest.mark.parametrize("loop", [an_optimizer_assigns_data, sharpness_aware_steps, a_shared_trunk])
+def test_the_loop_gives_them_where_each_rank_updates_a_part(loop):
+    assert_as_eager(loop, zero=1)
 
 
 def test_aliases_and_versions_follow_a_compiled_step():
@@ -216,6 +269,16 @@ def test_a_tensor_that_cannot_follow_is_refused_at_its_use():
     train(model, sgd(model))
     with pytest.raises(ShardirError, match=r"test_live_identity\.py.*cannot follow"):
         vector.norm()
+
+
+def test_a_numpy_array_of_a_weight_is_refused_but_a_copy_is_not():
+    first, second = mlp(), mlp()
+    kept = {"copy": first[0].weight.detach().numpy().copy(), "view": second[0].weight.detach().numpy()[1:]}
+    expected = second[0].weight[1:].tolist()
+    shardir.distribute(first, Mesh(dp=2))
+    with pytest.raises(ShardirError, match=r"NumPy array of shape \[7, 6\]"):
+        shardir.distribute(second, Mesh(dp=2))
+    assert kept["view"].tolist() == expected
 
 
 def test_a_buffer_in_a_parameters_memory_is_refused():
@@ -343,3 +406,21 @@ def test_clipping_that_is_left_in_the_loop_is_refused(clip):
     with pytest.raises(ShardirError, match=r"test_live_identity\.py.*pass clip_grad_norm= to parallelize"):
         clip(run.model.parameters())
         run.optimizer.step()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_token_embeddings_are_resized_after_a_step(tied):
+    def loop(distribute):
+        model = distribute(llama(num_hidden_layers=1, tied=tied))
+        for size in (None, model.config.vocab_size + 4):
+            seeded(lambda size=size: model.resize_token_embeddings(size, mean_resizing=False))
+            optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+            loss = model(**seeded(text)).loss
+            yield loss.item()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            del loss  # in eager PyTorch its graph would keep the old shape
+        yield from model.parameters()
+
+    assert_as_eager(loop)

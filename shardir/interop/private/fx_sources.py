@@ -2,11 +2,9 @@
 
 import linecache
 import weakref
-from typing import Any
 
 from torch import fx
-
-_loader: Any = vars(fx.graph_module)["_loader"]
+from torch.fx.graph_module import _loader
 
 
 def forget_source_with(module: fx.GraphModule) -> None:

@@ -25,7 +25,8 @@ def wrapper(cls: type[T], meta: Meta, device: torch.device) -> T:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether it is a dense tensor with data of its own, and so no wrapper."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not _torch._C._disabled_torch_dispatch_impl
+    kind: Any = type(tensor)
+    is_wrapper = kind.__torch_dispatch__ is not _torch._C._disabled_torch_dispatch_impl
     if is_wrapper or torch.nn.parameter.is_lazy(tensor) or _torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return False
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)

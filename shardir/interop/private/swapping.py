@@ -63,7 +63,7 @@ def has_aliases(tensor: torch.Tensor) -> bool:
     return _C._storage_Use_Count(storage._cdata) > 2
 
 
-def is_held_by_torch(tensor: torch.Tensor) -> bool:
+def is_held_by_torch(tensor: Any) -> bool:
     """Whether C++ refers to the tensor, as a view's base, a gradient or a part of a graph. `become` leaves those."""
     return tensor._use_count() > 1
 

@@ -7,11 +7,13 @@ One that lies within the live tensor becomes a live view of it. One that reaches
 from __future__ import annotations
 
 import gc
+import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardir.frontend.tracing.model_tensors import Extent
@@ -35,8 +37,12 @@ def follow_aliases() -> None:
         return
     with internals.untraced(), torch.inference_mode(False):
         users = _tensors_on([origin.memory for _, origin in origins])
-        for storage, origin in origins:
-            _tie(users[swapping.memory_id(origin.memory)], storage, origin)
+        aliases = [_overlapping(users[swapping.memory_id(origin.memory)], origin.memory) for _, origin in origins]
+        exported = [alias for own in aliases for alias in own if not alias.untyped_storage().resizable()]
+        for own, (storage, origin) in zip(aliases, origins, strict=True):
+            _tie(own, storage, origin)
+    if exported:
+        _refuse_arrays_of(exported)
 
 
 def _tensors_on(memories: Collection[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
@@ -51,12 +57,15 @@ def _tensors_on(memories: Collection[torch.Tensor]) -> dict[int, list[torch.Tens
     return found
 
 
-def _tie(tensors: Collection[torch.Tensor], storage: Storage, origin: Origin) -> None:
-    extent = Extent.of(origin.memory)
-    aliases = [tensor for tensor in tensors if subclasses.has_memory(tensor) and Extent.of(tensor).overlaps(extent)]
+def _overlapping(tensors: Collection[torch.Tensor], memory: torch.Tensor) -> list[torch.Tensor]:
+    extent = Extent.of(memory)
+    return [tensor for tensor in tensors if Extent.of(tensor).overlaps(extent)]
+
+
+def _tie(aliases: Collection[torch.Tensor], storage: Storage, origin: Origin) -> None:
     if aliases and origin.version == storage.version:
         _copy_in(origin.memory, storage)
-    for alias in aliases:
+    for alias in filter(subclasses.has_memory, aliases):
         if (view := _view_like(alias, storage, origin)) is not None:
             _keep_exported(alias, turn_into(alias, view))
         elif origin.version not in (None, storage.version):
@@ -96,6 +105,25 @@ def _keep_exported(alias: torch.Tensor, old: torch.Tensor) -> None:
     """A NumPy array holds its memory only through the tensor that it came from, whose storage then cannot grow."""
     if not old.untyped_storage().resizable():
         weakref.finalize(alias, id, old.untyped_storage())
+
+
+def _refuse_arrays_of(aliases: Collection[torch.Tensor]) -> None:
+    """A NumPy array can neither follow a weight nor refuse its own use."""
+    followers = {id(alias) for alias in aliases if isinstance(alias, LiveTensor)}
+    for array in _arrays():
+        if id(array.base.base if isinstance(array.base, np.ndarray) else array.base) in followers:
+            raise error_here(
+                f"a NumPy array of shape {list(array.shape)} shares the memory of a tensor that is being sharded, and "
+                "could not follow it; take numpy().copy() for a snapshot, or keep the tensor itself"
+            )
+
+
+def _arrays() -> Iterator[np.ndarray]:
+    """The collector does not track arrays, containers that hold only such objects, or the running functions."""
+    holders = [*gc.get_objects(), *(frame.f_locals for frame, _ in traceback.walk_stack(None))]
+    while held := gc.get_referents(*holders):
+        yield from (item for item in held if type(item) is np.ndarray)
+        holders = [item for item in held if type(item) in (dict, tuple) and not gc.is_tracked(item)]
 
 
 def _copy_in(memory: torch.Tensor, storage: Storage) -> None:

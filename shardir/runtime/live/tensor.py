@@ -80,7 +80,13 @@ class LiveTensor(torch.Tensor):
             LiveTensor.on_missing_gradient(self)
         return gradient
 
-    grad = grad.setter(_GRAD.__set__).deleter(_GRAD.__delete__)
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        _GRAD.__delete__(self)
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
@@ -92,7 +98,8 @@ class LiveTensor(torch.Tensor):
         return array
 
     def untyped_storage(self) -> Any:
-        return StorageHandle(ref_of(self).storage)
+        storage = ref_of(self).storage
+        return storage.best.first.untyped_storage() if storage.home else StorageHandle(storage)
 
     def _typed_storage(self) -> Any:
         return _lent(self)._typed_storage()

@@ -1,0 +1,48 @@
+"""A loop that keeps meeting new shapes does not keep growing."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import shardir
+from shardir import Mesh, caches
+from shardir.runtime.live import recent
+
+
+def objects_after(rounds, steps):
+    """The number of Python objects after each round of steps, in which an accuracy is computed from live logits."""
+    model = nn.Sequential(nn.Embedding(32, 8), nn.Linear(8, 32))
+    shardir.distribute(model, Mesh(tp=2), plan={"1.weight": "[tp, _]", "1.bias": "[tp]"})
+    for turn in range(rounds * steps):
+        tokens = torch.randint(32, (2, 3 + turn))
+        logits = model(tokens)
+        assert logits.to_local().shape[-1] == 16
+        (logits[:, :-1].argmax(-1) == tokens[:, 1:]).float().mean()
+        if turn % steps == steps - 1:
+            caches.note_new_shape()
+            gc.collect()
+            yield len(gc.get_objects())
+
+
+def test_objects_stop_growing_under_small_limits(monkeypatch):
+    monkeypatch.setattr(recent, "MIN_KEPT", 4)
+    monkeypatch.setattr(caches, "MAX_NEW_SHAPES", 1)
+    _, first, last = objects_after(rounds=3, steps=12)
+    assert last - first < 12 * 100  # the programs of a step have over 1,000, and the last shapes keep a few each
+
+
+@pytest.mark.slow
+def test_objects_stop_growing():
+    counts = list(objects_after(rounds=10, steps=100))
+    assert max(counts[6:]) < max(counts[2:6]) + 20_000
+
+
+def test_there_is_room_for_a_call_that_needs_many_programs():
+    programs, built = recent.Recent(), []
+    for _ in range(2):
+        programs.start_call()
+        for key in range(3 * recent.MIN_KEPT):
+            programs.get(key, lambda: built.append(None))
+    assert len(built) == 3 * recent.MIN_KEPT
