@@ -260,6 +260,14 @@ def test_aliases_and_versions_follow_a_compiled_step():
     assert state["up.weight"].to_local().shape == (5, 6)
 
 
+def test_the_state_dict_of_a_lazy_model_follows_it():
+    with shardir.lazy_init():
+        model = mlp()
+    state = model.state_dict()
+    train(shardir.distribute(model, Mesh(dp=2), zero=3), sgd(model))
+    assert_close(state["0.weight"].full_tensor(), model[0].weight.full_tensor())
+
+
 def test_a_tensor_that_cannot_follow_is_refused_at_its_use():
     model = mlp()
     vector = parameters_to_vector(model.parameters()).detach()

@@ -14,6 +14,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from shardir.interop.private.modules import TENSOR_HOOKS
+from shardir.interop.private.tracing import own_storage
 
 _C: Any = torch._C
 
@@ -54,12 +55,12 @@ def share_version(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def memory_id(tensor: torch.Tensor) -> int:
     """Equal for tensors with one storage."""
-    return tensor.untyped_storage()._cdata
+    return own_storage(tensor)._cdata
 
 
 def has_aliases(tensor: torch.Tensor) -> bool:
     """Whether another tensor uses this one's storage."""
-    storage = tensor.untyped_storage()  # which is a user as well
+    storage = own_storage(tensor)  # which is a user as well
     return _C._storage_Use_Count(storage._cdata) > 2
 
 

@@ -21,7 +21,7 @@ from shardir.frontend.tracing.sources import error_here
 from shardir.interop.private import subclasses, swapping
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta
-from shardir.runtime.live.origins import Origin, take_origins
+from shardir.runtime.live.origins import Origin, is_ordinary, take_origins
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref, Storage, Write
 from shardir.runtime.live.tensor import LiveTensor, live, ref_of, turn_into
@@ -38,7 +38,7 @@ def follow_aliases() -> None:
     with internals.untraced(), torch.inference_mode(False):
         users = _tensors_on([origin.memory for _, origin in origins])
         aliases = [_overlapping(users[swapping.memory_id(origin.memory)], origin.memory) for _, origin in origins]
-        exported = [alias for own in aliases for alias in own if not alias.untyped_storage().resizable()]
+        exported = [alias for own in aliases for alias in own if _may_be_exported(alias)]
         for own, (storage, origin) in zip(aliases, origins, strict=True):
             _tie(own, storage, origin)
     if exported:
@@ -51,7 +51,7 @@ def _tensors_on(memories: Collection[torch.Tensor]) -> dict[int, list[torch.Tens
     own = set(map(id, memories))
     found: dict[int, list[torch.Tensor]] = defaultdict(list)
     for item in gc.get_objects():
-        is_candidate = issubclass(type(item), torch.Tensor) and id(item) not in own and subclasses.has_memory(item)
+        is_candidate = issubclass(type(item), torch.Tensor) and id(item) not in own and is_ordinary(item)
         if is_candidate and (key := swapping.memory_id(item)) in wanted:
             found[key].append(item)
     return found
@@ -65,7 +65,7 @@ def _overlapping(tensors: Collection[torch.Tensor], memory: torch.Tensor) -> lis
 def _tie(aliases: Collection[torch.Tensor], storage: Storage, origin: Origin) -> None:
     if aliases and origin.version == storage.version:
         _copy_in(origin.memory, storage)
-    for alias in filter(subclasses.has_memory, aliases):
+    for alias in filter(is_ordinary, aliases):
         if (view := _view_like(alias, storage, origin)) is not None:
             _keep_exported(alias, turn_into(alias, view))
         elif origin.version not in (None, storage.version):
@@ -102,9 +102,14 @@ def _refuse_from_now_on(alias: torch.Tensor) -> None:
 
 
 def _keep_exported(alias: torch.Tensor, old: torch.Tensor) -> None:
-    """A NumPy array holds its memory only through the tensor that it came from, whose storage then cannot grow."""
-    if not old.untyped_storage().resizable():
+    """A NumPy array holds its memory only through the tensor that it came from."""
+    if _may_be_exported(old):
         weakref.finalize(alias, id, old.untyped_storage())
+
+
+def _may_be_exported(tensor: torch.Tensor) -> bool:
+    """`numpy()` marks a storage as one that cannot grow."""
+    return subclasses.has_memory(tensor) and not tensor.untyped_storage().resizable()
 
 
 def _refuse_arrays_of(aliases: Collection[torch.Tensor]) -> None:
@@ -159,7 +164,7 @@ class _Overlap:
         return True
 
     def _end(self) -> None:
-        if (alias := self._alias()) is not None and subclasses.has_memory(alias):
+        if (alias := self._alias()) is not None and is_ordinary(alias):
             _refuse_from_now_on(alias)
 
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 
+from shardir.frontend.tracing.lazy import is_lazy
 from shardir.interop.private import subclasses, swapping
 from shardir.runtime.live.storage import Storage
 
@@ -37,5 +38,10 @@ def take_origins() -> list[tuple[Storage, Origin]]:
     return found
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has memory that others can share, or under `lazy_init` stands for some."""
+    return subclasses.has_memory(tensor) or is_lazy(tensor)
+
+
 def _is_in_use(origin: Origin) -> bool:
-    return subclasses.has_memory(origin.memory) and swapping.has_aliases(origin.memory)
+    return is_ordinary(origin.memory) and swapping.has_aliases(origin.memory)
