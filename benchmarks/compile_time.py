@@ -27,8 +27,7 @@ def compile_once(plan, layers):
     from shardir.backend.env import Env
     from shardir.runtime.distributed.world import connect
 
-    for lazily_imported in ("export", "importer.through_mlir"):
-        importlib.import_module(f"shardir.frontend.{lazily_imported}")
+    importlib.import_module("shardir.frontend.export")  # it loads lazily, and must not be timed
     workload, mesh = llama3_8b(layers), shardir.Mesh(dp=8, tp=8)
     model, batch = workload.skeleton(), workload.batch()
     optimizer, passes = torch.optim.AdamW(model.parameters()), shardir.PassManager.parse("auto-parallel{zero=1}")

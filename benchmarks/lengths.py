@@ -75,8 +75,7 @@ def main():
         random.Random(0).sample(range(SHORTEST, LONGEST + 1), arguments.lengths),
     )
     workload.model()  # imports are neither side's cost
-    for lazily_imported in ("api.parallelize", "frontend.importer.through_mlir"):
-        importlib.import_module(f"shardir.{lazily_imported}")
+    importlib.import_module("shardir.api.parallelize")
     steps, seconds = whole_runs(workload, lengths, arguments.backend)
     print_table(
         [f"{arguments.workload}, {len(lengths)} lengths", "compiles", "seconds", "to DDP"],

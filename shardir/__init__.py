@@ -42,7 +42,7 @@ __all__ = [
     "sharding_rule",
 ]
 
-# Names load on first use, since shardir-opt must start without torch, and a saved program run without torch-mlir.
+# Names load on first use, since shardir-opt must start without torch.
 _HOMES = {
     "Cluster": "passes.cost",
     "Mesh": "dialects.dist.mesh",

@@ -9,9 +9,9 @@ from shardir.dialects.calls import SeedOp, YieldOp
 from shardir.dialects.dist.origin import Origin, Phase
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import Tensor, with_layout
-from shardir.frontend.importer.attention import fold_dropout, fold_masks, fold_repeated_heads
+from shardir.frontend.importer.attention import fold_dropout, fold_repeated_heads
+from shardir.frontend.importer.constant_masks import drop_constant_masks
 from shardir.frontend.importer.importer import Importer, origin_attr
-from shardir.frontend.importer.route import import_calls
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed
 from shardir.frontend.tracing.trace import Trace
@@ -25,14 +25,14 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
     block, exact = Block(arg_types=types), options.rng == "exact"
     b = Importer(block, exact=exact)
     wanted, kept = trace.results, trace.kept(exact)
-    fold_masks(needed(kept))
+    drop_constant_masks(needed(kept))
     calls = needed(kept)
     known = _sources(b, block, trace, startup, {*wanted, *(operand for call in calls for operand in call.operands)})
     if traced.pauses:
         _import_around_yield(b, trace, calls, known, startup)
         results = []
     else:
-        import_calls(b, calls, known)
+        b.import_calls(calls, known)
         results = _outputs_and_stores(b, trace, known, startup)
     gradients = {name: b.find(value, known) for name, value in trace.gradients.items()}
     update, scale = (
@@ -67,7 +67,7 @@ def _import_around_yield(
     early = [*trace.outputs, *trace.stored, *trace.writes.values()]
     first = {*needed(early), *(call for call in calls if call.time < trace.call.turn)}
     forward, backward = [call for call in calls if call in first], [call for call in calls if call not in first]
-    import_calls(b, forward, known)
+    b.import_calls(forward, known)
     outputs = _outputs_and_stores(b, trace, known, startup)
     b.origin = origin_attr(Origin(Phase.FORWARD))
     b.insert(YieldOp.build(outputs, []))
@@ -75,7 +75,7 @@ def _import_around_yield(
     for index, (position, seed) in enumerate(zip(trace.call.seeded, trace.call.seeds, strict=True)):
         output = outputs[position]
         known[seed] = b.insert(SeedOp.build([output], [with_layout(output, None)], index=index)).result
-    import_calls(b, backward, known)
+    b.import_calls(backward, known)
 
 
 def _sources(b: Importer, block: Block, trace: Trace, startup: Startup, used: set[Value]) -> dict[Value, SSAValue]:

@@ -77,7 +77,7 @@ def _is_torch_dialect(text: str) -> bool:
 def _import(part: Input, mesh: Mesh | None) -> ModuleOp:
     if mesh is None:
         raise ShardirError("a torch-mlir file has no mesh; give one, as in --mesh dp=2,tp=2")
-    from shardir.frontend.stock import import_torch_mlir  # only these files pay for importing torch
+    from shardir.frontend.torch_dialect import import_torch_mlir  # only these files pay for importing torch
 
     data = part.data if isinstance(part, Bytecode) else ("\n" * (part.first_line - 1) + part.text).encode()
     module = import_torch_mlir(data, part.name, mesh)

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 import shardir
 from shardir import Mesh
 from shardir.dialects.dist.origin import origin_of
-from shardir.frontend.importer import importer
 from shardir.interop import trees
 from tests.frontend.models import Probe, batch, ops_of
 from tests.parity import assert_close, assert_parity, seeded, sgd
@@ -158,10 +157,13 @@ def test_a_constant_mask_is_folded(diagonal, tril, is_causal):
     assert (len(op.operands), op.arg("tril"), op.arg("is_causal")) == (3, tril, is_causal)
 
 
-def test_a_trace_goes_through_torch_mlir(monkeypatch):
-    monkeypatch.delattr(importer.Importer, "splice")
-    model = Probe()
-    assert ops_of(shardir.export(model, batch(), Mesh(dp=2), optimizer=sgd(model)), "aten.tanh_backward")
+def test_a_causal_table_is_folded_though_no_op_shows_its_structure():
+    def attend(_, y):
+        table = torch.tensor([[key <= query for key in range(6)] for query in range(6)])
+        return F.scaled_dot_product_attention(*[y[:, None]] * 3, table)
+
+    (op,) = ops_of(assert_parity(lambda: Probe(attend), batch, Mesh(dp=2), steps=1).program, "aten.attention")
+    assert len(op.operands) == 3 and op.arg("is_causal")
 
 
 def test_export_changes_nothing_and_is_repeatable():

@@ -1,9 +1,7 @@
-"""Attention as one device-neutral op, with its dropout, causal masks and repeated KV heads folded into it."""
+"""Attention as one device-neutral op, with its dropout and repeated KV heads folded into it."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import torch
 from xdsl.ir import Block, Operation, SSAValue
 
 from shardir.dialects.annotations import REPLICATED, SITE
@@ -11,14 +9,8 @@ from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS, Masks
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import erase
 from shardir.dialects.dist.types import Tensor, set_type, tensor_of, tensor_type
-from shardir.dialects.sizes import is_static
 from shardir.frontend.importer.core import Core, producer, shape_of
 from shardir.frontend.importer.rewrites import Args, rewrite
-from shardir.frontend.tracing.attention import BACKWARD, FORWARD
-from shardir.frontend.tracing.tape import RecordedCall, Value, evaluate, named, needed, symbols_behind, unnamed
-
-_MAX_EVALUATED = 1 << 24
-"""A mask whose making takes more elements than this at once is left to `fold-masks`, which evaluates nothing."""
 
 
 @rewrite("shardir.attention shardir.attention_backward")
@@ -52,37 +44,6 @@ def fold_dropout(block: Block) -> None:
 
 def _drops_by(op: Operation, mask: SSAValue) -> bool:
     return isinstance(op, AtenOp) and op.name in REQUIRED_OPERANDS and Masks.of(op).dropout_mask is mask
-
-
-def fold_masks(calls: Iterable[RecordedCall]) -> None:
-    """Drops each mask that depends on no input and is causal or empty: kernels skip work only for `is_causal`."""
-    verdicts: dict[tuple[Value, int, int], bool | None] = {}
-    found = {call: named(call.op, call.args, call.kwargs) for call in calls if call.op in (FORWARD, BACKWARD)}
-    differentiated = {args["attn_mask"] for call, args in found.items() if call.op is BACKWARD and call.results[3]}
-    for call, args in found.items():
-        mask = args["attn_mask"]
-        if mask is None or mask in differentiated:
-            continue
-        key = mask, args["query"].meta.shape[-2], args["key"].meta.shape[-2]
-        if key not in verdicts:
-            verdicts[key] = _is_causal(*key)
-        if verdicts[key] is not None:
-            changed = {"attn_mask": None, "is_causal": args["is_causal"] or verdicts[key]}
-            call.args, call.kwargs = unnamed(call.op, args | changed)
-            call.operands.remove(mask)
-
-
-def _is_causal(mask: Value, queries: int, keys: int) -> bool | None:
-    """True for a causal mask, False for one that hides nothing, and None for any other."""
-    if mask.varies or mask.last_draw >= 0 or symbols_behind([mask]) or not is_static((queries, keys)):
-        return None
-    made = (value for call in needed([mask]) for value in call.results if value)
-    if max(queries * keys, 0, *(math.prod(value.meta.shape) for value in made)) > _MAX_EVALUATED:
-        return None
-    (data,), seen = evaluate([mask]), torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril()
-    if not data.any():
-        return False
-    return bool(torch.where(seen, data == 0, data <= torch.finfo(data.dtype).min).all()) or None
 
 
 def fold_repeated_heads(block: Block) -> None:

@@ -23,6 +23,7 @@ from shardir.frontend.importer import (
     arithmetic,  # noqa: F401  # pyright: ignore[reportUnusedImport]
     attention,  # noqa: F401  # pyright: ignore[reportUnusedImport]
     indexing,  # noqa: F401  # pyright: ignore[reportUnusedImport]
+    prims,  # noqa: F401  # pyright: ignore[reportUnusedImport]
 )
 from shardir.frontend.importer.core import Core, dtype_name
 from shardir.frontend.importer.decompositions import Decomposition, decompose
@@ -61,6 +62,15 @@ class Importer(Core):
         results = self._emit(*self._with_numbers(_plain(op), args, present), present) if present else ()
         values = iter([results] if isinstance(results, SSAValue) else results)
         return [None if out is None else next(values) for out in outs]
+
+    def import_calls(self, calls: Sequence[RecordedCall], known: dict[Value, SSAValue]) -> None:
+        """Imports a part of a trace, and adds its results to `known`."""
+        # Constants come first, since a constant belongs to no one module or phase.
+        for call in calls:
+            for operand in call.operands:
+                if operand.data is not None:
+                    self.find(operand, known)
+        self.splice(calls, known)
 
     def splice(self, calls: Iterable[RecordedCall], known: dict[Value, SSAValue]) -> None:
         """Imports recorded calls, and adds their results to `known`."""

@@ -13,7 +13,6 @@ from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.autograd.grad_mode import _force_original_view_tracking
 from torch.distributions import Distribution
-from torch.fx.passes.shape_prop import TensorMetadata
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
@@ -256,11 +255,6 @@ def new_fake(meta: Meta, *, symbolic: bool, device: str = "cpu") -> torch.Tensor
     """A tensor with symbols remembers decisions, such as whether it is contiguous, so no two traces may share one."""
     with untraced():
         return fake_tensor.FakeTensor(_fake_mode(symbolic), meta.zeros("meta"), torch.device(device))
-
-
-@shape_cache
-def fx_metadata(meta: Meta) -> TensorMetadata:
-    return TensorMetadata(torch.Size(meta.shape), meta.dtype, False, meta.stride, None, False, {})
 
 
 @contextmanager

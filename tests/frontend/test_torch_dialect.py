@@ -10,7 +10,7 @@ from torch_mlir import fx
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.frontend.stock import import_torch_mlir
+from shardir.frontend.torch_dialect import import_torch_mlir
 from tests.frontend.models import ops_of
 from tests.parity import assert_close, seeded
 

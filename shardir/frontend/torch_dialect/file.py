@@ -6,9 +6,9 @@ from typing import Any
 
 from shardir.dialects.text.limits import MAX_NESTING, check_limits
 from shardir.errors import ShardirError
-from shardir.frontend.importer.torch_dialect import mlir
-from shardir.frontend.stock.arguments import argument_sizes
-from shardir.frontend.stock.symbols import Sizes
+from shardir.frontend.torch_dialect.arguments import argument_sizes
+from shardir.frontend.torch_dialect.reader import mlir
+from shardir.frontend.torch_dialect.symbols import Sizes
 
 _BYTECODE = b"ML\xefR"
 OWN_FILE = "-"

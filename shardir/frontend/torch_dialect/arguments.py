@@ -7,10 +7,10 @@ from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import MAX_ELEMENTS
 from shardir.dialects.sizes import Size, Symbol, ceildiv
 from shardir.errors import ShardirError
-from shardir.frontend.importer.open_dims import OPEN
-from shardir.frontend.importer.torch_dialect import mlir, parse_type
-from shardir.frontend.importer.torch_numbers import NUMBER_TYPES
-from shardir.frontend.stock.symbols import Sizes, new_symbol
+from shardir.frontend.torch_dialect.numbers import NUMBER_TYPES
+from shardir.frontend.torch_dialect.open_dims import OPEN
+from shardir.frontend.torch_dialect.reader import mlir, parse_type
+from shardir.frontend.torch_dialect.symbols import Sizes, new_symbol
 
 _OPERATORS = {
     mlir.AffineAddExpr: operator.add,

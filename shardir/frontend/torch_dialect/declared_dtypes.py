@@ -14,7 +14,7 @@ from shardir.dialects.dist.types import Tensor, tensor_of
 from shardir.errors import ShardirError
 from shardir.frontend.importer.core import Core
 from shardir.frontend.importer.rewrites import Args
-from shardir.frontend.importer.shape_functions import inferred
+from shardir.frontend.torch_dialect.shape_functions import inferred
 from shardir.frontend.tracing.tape import flat, substitute
 from shardir.interop.assumptions import Assumptions
 from shardir.interop.private.tracing import OpOverload

@@ -18,11 +18,11 @@ from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
 from shardir.errors import ShardirError
 from shardir.frontend.importer.core import shape_of
 from shardir.frontend.importer.importer import Importer
-from shardir.frontend.importer.open_dims import OPEN, require_shape
 from shardir.frontend.importer.prims import as_aten
 from shardir.frontend.importer.rewrites import Args
-from shardir.frontend.importer.shape_functions import inferred
-from shardir.frontend.importer.torch_numbers import NUMBER_TYPES, DataNumber, as_tensor, compute
+from shardir.frontend.torch_dialect.numbers import NUMBER_TYPES, DataNumber, as_tensor, compute
+from shardir.frontend.torch_dialect.open_dims import OPEN, require_shape
+from shardir.frontend.torch_dialect.shape_functions import inferred
 from shardir.frontend.tracing.tape import substitute
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 from shardir.interop.private.tracing import OpOverload, find_op, schema_of

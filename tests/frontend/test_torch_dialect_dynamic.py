@@ -10,7 +10,7 @@ from torch_mlir import fx
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.dialects.dist.symbols import guards_of, symbols_of
-from shardir.frontend.stock import import_torch_mlir
+from shardir.frontend.torch_dialect import import_torch_mlir
 from shardir.passes.planning.given import annotate
 from tests.parity import assert_close, seeded
 from tests.rules.programs import Function

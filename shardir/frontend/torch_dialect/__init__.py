@@ -3,10 +3,10 @@
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.dist.mesh import Mesh
-from shardir.frontend.importer.torch_dialect import make_context
-from shardir.frontend.stock.file import File
-from shardir.frontend.stock.reader import FileReader
-from shardir.frontend.stock.symbols import solve
+from shardir.frontend.torch_dialect.file import File
+from shardir.frontend.torch_dialect.file_reader import FileReader
+from shardir.frontend.torch_dialect.reader import make_context
+from shardir.frontend.torch_dialect.symbols import solve
 
 
 def import_torch_mlir(data: bytes, filename: str, mesh: Mesh) -> ModuleOp:

@@ -23,7 +23,11 @@ from shardir.dialects.sizes import Guard, symbols_in
 from shardir.errors import ShardirError
 from shardir.frontend.importer.core import shape_of
 from shardir.frontend.importer.importer import Importer, origin_attr
-from shardir.frontend.importer.open_dims import (
+from shardir.frontend.importer.rewrites import Args
+from shardir.frontend.torch_dialect.declared_dtypes import call_as_declared
+from shardir.frontend.torch_dialect.file import OWN_FILE, File, source_position
+from shardir.frontend.torch_dialect.numbers import NUMBER_TYPES, DataNumber, as_tensor, with_data_numbers
+from shardir.frontend.torch_dialect.open_dims import (
     OPEN,
     check_rules,
     completed,
@@ -32,13 +36,9 @@ from shardir.frontend.importer.open_dims import (
     reshaped,
     sliced,
 )
-from shardir.frontend.importer.rewrites import Args
-from shardir.frontend.importer.shape_functions import inferred
-from shardir.frontend.importer.torch_dialect import Reader, mlir
-from shardir.frontend.importer.torch_numbers import NUMBER_TYPES, DataNumber, as_tensor, with_data_numbers
-from shardir.frontend.stock.declared_dtypes import call_as_declared
-from shardir.frontend.stock.file import OWN_FILE, File, source_position
-from shardir.frontend.stock.symbols import MisfitError, Sizes
+from shardir.frontend.torch_dialect.reader import Reader, mlir
+from shardir.frontend.torch_dialect.shape_functions import inferred
+from shardir.frontend.torch_dialect.symbols import MisfitError, Sizes
 from shardir.frontend.tracing.tape import flat
 from shardir.frontend.training.startup import Startup
 from shardir.interop.assumptions import Assumptions
