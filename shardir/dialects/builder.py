@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp
@@ -24,6 +24,19 @@ class Builder(AtenBuilder):
 
     def reshard(self, value: SSAValue, layout: Layout) -> SSAValue:
         return value if tensor_of(value).layout == layout else self.insert(ReshardOp.of(value, layout)).results[0]
+
+
+def copy_of(
+    op: Operation,
+    operands: Sequence[SSAValue] | None = None,
+    result_types: Sequence[Attribute] | None = None,
+) -> Operation:
+    """Returns a copy of `op` that is in no block yet, with other operands or types if given."""
+    return op.create(
+        operands=op.operands if operands is None else operands,
+        result_types=op.result_types if result_types is None else result_types,
+        attributes=dict(op.attributes),
+    )
 
 
 def expand(op: AtenOp) -> list[Operation]:

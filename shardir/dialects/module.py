@@ -11,6 +11,7 @@ from shardir.dialects.dist.declarations import mesh_of as mesh_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import MeshAttr, is_tensor, set_type, tensor_of, with_layout
+from shardir.errors import ShardirError
 
 FORMAT_VERSION = 2
 """Version 2 only adds to version 1, whose programs need no upgrade. docs/ir.md lists what it adds."""
@@ -29,6 +30,15 @@ def functions_of(module: ModuleOp) -> dict[str, FuncOp]:
 def steps_of(module: ModuleOp) -> list[FuncOp]:
     """Every function but @startup."""
     return [function for name, function in functions_of(module).items() if name != STARTUP]
+
+
+def entry_of(module: ModuleOp, default: FuncOp | None = None) -> FuncOp:
+    """Returns the function that a run of the program begins at: @step, @main or `default`."""
+    functions = functions_of(module)
+    entry = functions.get("step") or functions.get("main") or default
+    if entry is None:
+        raise ShardirError("the program has neither @step nor @main")
+    return entry
 
 
 def body_ops(module: ModuleOp) -> Iterator[Operation]:

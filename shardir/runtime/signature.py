@@ -13,7 +13,7 @@ from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.symbols import Binder
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
-from shardir.dialects.module import functions_of, return_of
+from shardir.dialects.module import entry_of, return_of
 from shardir.dialects.sizes import Number, Symbol, Values
 from shardir.errors import ShardirError
 from shardir.interop import trees
@@ -49,9 +49,7 @@ class ProgramSignature:
     """A program without trees, as one written by hand is, takes its arguments by position."""
 
     def __init__(self, module: ModuleOp) -> None:
-        functions = functions_of(module)
-        if (entry := functions.get("step") or functions.get("main")) is None:
-            raise ShardirError("the program has neither @step nor @main")
+        entry = entry_of(module)
         convention = convention_of(module)
         self.hyperparameters = [(item.group, item.name) for item in convention.hyperparameters]
         types = entry.body.block.arg_types

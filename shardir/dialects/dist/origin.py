@@ -1,6 +1,7 @@
 """Where an op came from, and errors that say so."""
 
 from enum import StrEnum
+from itertools import accumulate
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import FileLineColLoc
@@ -77,6 +78,11 @@ def phase_of(op: Operation) -> Phase:
 
 def set_origin(op: Operation, origin: Origin) -> None:
     op.attributes[ORIGIN] = OriginAttr(origin)
+
+
+def enclosing_modules(module: str) -> list[str]:
+    """Returns a module's name after those of its parents: `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    return list(accumulate(module.split("."), "{}.{}".format)) if module else []
 
 
 def position_of(op: Operation) -> str | None:

@@ -19,9 +19,8 @@ from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.symbols import symbols_of
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
-from shardir.dialects.module import body_ops, functions_of, layouts_in, mesh_of, steps_of
+from shardir.dialects.module import body_ops, entry_of, functions_of, layouts_in, mesh_of, steps_of
 from shardir.dialects.sizes import evaluate, is_static, symbols_in
-from shardir.errors import ShardirError
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import localized
@@ -37,7 +36,7 @@ class LocalProgram:
         self.module = localized(module, mesh_of(module).rank_at(coords), largest, startup=False)
         run_passes(self.module, [Fuse()])
         self.functions = functions_of(self.module)
-        self.entry = entry_of(self.module)
+        self.entry = _costed_function(self.module)
 
     def callee(self, call: CallOp) -> FuncOp:
         return _callee(call, self.functions, self.entry)
@@ -49,7 +48,7 @@ class Programs:
     def __init__(self, module: ModuleOp) -> None:
         if any(isinstance(op, ReshardOp) for op in body_ops(module)):
             run_passes(module := module.clone(), [LowerReshard()])
-        self.module, self.entry = module, entry_of(module)
+        self.module, self.entry = module, _costed_function(module)
         self.ranks = representatives(module)
 
     @cached_property
@@ -87,11 +86,10 @@ def representatives(module: ModuleOp) -> list[Coords]:
     return [dict(zip(origin, place, strict=True)) for place in sorted(places)] or [origin]
 
 
-def entry_of(module: ModuleOp) -> FuncOp:
-    entries = {function.sym_name.data: function for function in steps_of(module) if not is_in_loop(function)}
-    if not entries:
-        raise ShardirError("the program has no @step or @main")
-    return entries.get("step") or entries.get("main") or next(iter(entries.values()))
+def _costed_function(module: ModuleOp) -> FuncOp:
+    """Returns the entry function. In hand-written IR, the first public one may stand in for it."""
+    public = (function for function in steps_of(module) if not is_in_loop(function))
+    return entry_of(module, default=next(public, None))
 
 
 def sends(op: Operation) -> bool:
