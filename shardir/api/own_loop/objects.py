@@ -70,6 +70,8 @@ def _is_only_attributes(value: object) -> bool:
 
 def _name_of(constant: Any) -> str:
     name = f"{constant.__module__}.{constant.__qualname__}" if hasattr(constant, "__qualname__") else repr(constant)
+    if isinstance(constant, torch.device) and constant.type == "cuda" and constant.index == torch.cuda.current_device():
+        name = "the rank's own GPU"
     while _constants.setdefault(name, constant) != constant:
         name += "'"
     return name
