@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.collector import no_collection
 from shardir.dialects.convention import CallingConvention, Hyperparameter, set_convention
+from shardir.dialects.default_tiles import set_default_tiles
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.state import MeshOp
 from shardir.dialects.dist.symbols import declare_symbols
@@ -122,6 +123,7 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False, stric
     )
     write_attributes(module, {"version": FORMAT_VERSION})
     set_options(module, options)
+    set_default_tiles(module, trace.default_tiles)
     set_convention(module, convention)
     if isinstance(options.plan, Mapping):
         modules = (name for name, _ in model.named_modules(remove_duplicate=False))

@@ -48,6 +48,19 @@ class Origins:
             self._of_node.setdefault(internals.newest_autograd_node(), self._latest)
         return self._latest
 
+    @property
+    def module(self) -> str:
+        return self._path[-1]
+
+    @contextlib.contextmanager
+    def inside(self, module: str) -> Generator[None]:
+        """The ops in this block belong to a module that is not called, as when code reads only its weight."""
+        self._path.append(module)
+        try:
+            yield
+        finally:
+            self._path.pop()
+
     def placed(self, error: ShardirError) -> ShardirError:
         """Gives an error in the backward pass, where no line of the user's runs, the position of the forward op."""
         if error.where is None and self.backward and self._latest.file:

@@ -26,6 +26,7 @@ from shardir.frontend.tracing.raw_memory import is_in_an_array, watching_raw_mem
 from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.sources import Origins, error_from
 from shardir.frontend.tracing.tape import RecordedCall, Value, now
+from shardir.frontend.tracing.tiled_heads import TiledHeads
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
 from shardir.interop.autocast import without_autocast
@@ -83,6 +84,8 @@ class Trace:
     """The tensors that it leaves in Python objects."""
     readings: list[Reading] = field(default_factory=list)
     call: TracedCall | None = None
+    default_tiles: dict[str, int] = field(default_factory=dict)
+    """By the module of a head: the number of tiles that one device would need."""
     surroundings: Surroundings = field(init=False)
 
     @property
@@ -126,6 +129,7 @@ class _Tracer:
     def __init__(self, job: Job, kept: Collection[str] = ()) -> None:
         self.job, self.trace = job, Trace()
         self.origins = Origins(job.model)
+        self.heads = TiledHeads(job.model, self.origins, self.trace.default_tiles)
         self.mixed = MixedPrecisionRecorder(self.origins, job.device, job.precision, kept) if job.precision else None
         self.recorder = self.mixed or Functionalizer(self.origins, job.device)
         self.recorder.readings = None if job.variables.stands_alone else self.trace.readings
@@ -202,7 +206,7 @@ class _Tracer:
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
-        stack.enter_context(unchunked_log_probabilities())
+        stack.enter_context(unchunked_log_probabilities(self.heads.computing))
         stack.enter_context(self.saved_gradients)
         if self.mixed:
             stack.enter_context(self.mixed.rounding_arguments(self.job.model))

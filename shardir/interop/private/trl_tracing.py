@@ -1,7 +1,8 @@
 """What TRL must do differently while a model is traced."""
 
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+import inspect
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,49 +11,73 @@ import torch
 
 from shardir.interop.private.patching import wrapping
 
-_MODULE = "trl.trainer.utils"
+AsHead = Callable[[torch.Tensor, torch.Tensor], AbstractContextManager[None]]
+"""Given the hidden states and the head's weight, returns the block in which their logits are to be computed."""
 
 
-def unchunked_log_probabilities() -> AbstractContextManager[None]:
-    """TRL loops over chunks of tokens and of the vocabulary, to bound one device's memory.
+def unchunked_log_probabilities(as_head: AsHead = lambda *_: nullcontext()) -> AbstractContextManager[None]:
+    """TRL loops over chunks of tokens and of the vocabulary, to bound one device's memory. No option turns that off.
 
     In a trace of the global batch, that would cut across both splits, and fix the number of tokens. The same values
-    in one piece are split like any other loss.
+    in one piece are split like any other loss, and then each rank's part is tiled.
     """
-    return wrapping(
-        _MODULE, "_ChunkedLogProbFunction", lambda own: SimpleNamespace(apply=partial(_log_probabilities, own))
-    )
+
+    def replacement(original: Any) -> Any:
+        return SimpleNamespace(apply=partial(_log_probabilities, original, as_head))
+
+    return wrapping("trl.trainer.utils", "_ChunkedLogProbFunction", replacement)
 
 
-def _log_probabilities(original: Any, *arguments: Any) -> Any:
-    if any(extra is not None for extra in arguments[9:]):  # a restricted vocabulary, or scores of other tokens
+def _log_probabilities(original: Any, as_head: AsHead, *arguments: Any) -> Any:
+    names = list(inspect.signature(original.forward).parameters)[1:]
+    given = {name: value for name, value in zip(names, arguments, strict=False) if value is not None}
+    if not given.keys() <= inspect.signature(_in_one_piece).parameters.keys():  # such as a sampler's top-k tokens
         return original.apply(*arguments)
-    return _in_one_piece(*arguments[:9])
+    with as_head(given["hidden"], given["weight"]):
+        return _in_one_piece(**given)
 
 
 def _in_one_piece(
+    *,
     hidden: torch.Tensor,
     weight: torch.Tensor,
-    bias: torch.Tensor | None,
     targets: torch.Tensor,
     temperature: float,
-    _chunk_size: int,
-    softcap: float | None,
-    scale: float,
+    chunk_size: int,
     outputs: Collection[str],
+    bias: torch.Tensor | None = None,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    vocab_size: int | None = None,
 ) -> tuple[torch.Tensor | None, ...]:
-    logits = torch.nn.functional.linear(
-        hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-    )
-    logits = logits.float() if scale == 1 else logits.float() * scale
-    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    """The parameters have TRL's names."""
+    logits = _logits(hidden, weight, bias, vocab_size)
+    logits = logits if logit_scale == 1 else logits * logit_scale
+    if final_logit_softcapping is not None:
+        logits = final_logit_softcapping * torch.tanh(logits / final_logit_softcapping)
     logits = logits if temperature == 1 else logits / temperature
     log_p = logits.log_softmax(-1)
     optional = {
         "entropy": lambda: -(log_p.exp() * log_p).sum(-1),
         "log_sum_sq_probs": lambda: (2 * log_p.detach()).logsumexp(-1),
         "mean_logits": lambda: logits.detach().mean(-1),
-        "is_top1": lambda: logits.argmax(-1) == targets,
+        "is_top1": lambda: _is_first_maximum(logits.detach(), targets),
     }
     chosen = -torch.nn.functional.nll_loss(log_p, targets, reduction="none")
     return chosen, *(compute() if name in outputs else None for name, compute in optional.items()), None
+
+
+def _is_first_maximum(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Returns `logits.argmax(-1) == targets`, by reductions that leave the vocabulary free to be split."""
+    own = -torch.nn.functional.nll_loss(logits, targets, reduction="none")
+    is_earlier = torch.arange(logits.shape[-1], device=logits.device) < targets[:, None]
+    return (own >= logits.amax(-1)) & (own > logits.where(is_earlier, -torch.inf).amax(-1))
+
+
+def _logits(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, size: int | None) -> torch.Tensor:
+    """Returns them in fp32, for the first `size` tokens of a padded vocabulary."""
+    if size is not None:
+        weight = weight[:size]
+        bias = None if bias is None else bias[:size]
+    bias = None if bias is None else bias.to(hidden.dtype)
+    return torch.nn.functional.linear(hidden, weight.to(hidden.dtype), bias).float()

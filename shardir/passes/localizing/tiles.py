@@ -7,6 +7,7 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, Region, SSAValue
 
 from shardir.dialects.builder import Builder
+from shardir.dialects.default_tiles import default_tiles_of
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.tiles import Rows, TilesOp
@@ -26,13 +27,18 @@ def emit_with_tiles(op: Operation, localizer: Localizer, caller: str) -> list[Fu
     return []
 
 
+def _sums_in_fp32(module: ModuleOp) -> bool:
+    """Tiles that the user has not asked for must not cost the gradients any precision."""
+    return bool(options_of(module).master_grad or default_tiles_of(module))
+
+
 class _LocalTiles:
     """Emits the calls for one loop. Each tile after the first adds to the sums so far, in place."""
 
     def __init__(self, op: TilesOp, outer: Localizer, prefix: str) -> None:
         self.op, self.outer, self.prefix = op, outer, prefix
         module = op.get_toplevel_object()
-        self.wide_gradients = isinstance(module, ModuleOp) and options_of(module).master_grad
+        self.wide_gradients = isinstance(module, ModuleOp) and _sums_in_fp32(module)
         self.builder = Builder(outer.block, like=op)
         self.summed = [index for index, rows in enumerate(op.joined) if rows is None]
         self.variants: dict[tuple[FuncOp, bool], FuncOp] = {}
@@ -81,7 +87,7 @@ class _LocalTiles:
         return self.variants[body, adds]
 
     def _accumulated(self, inner: Localizer, term: SSAValue, adds: bool) -> SSAValue:
-        """Half-precision losses and statistics are summed in fp32. A weight's gradient is, if microbatches' are."""
+        """Half-precision losses and statistics are summed in fp32. A weight's gradient may be."""
         shape, dtype, _ = tensor_of(term)
         if dtype in _HALF and (self.wide_gradients or sum(size != 1 for size in shape) < 2):
             dtype = "f32"

@@ -1,5 +1,6 @@
 """The pass that runs wide regions in tiles."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,11 +12,14 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import record_of
+from shardir.dialects.default_tiles import default_tiles_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.schedule import is_pipelined
-from shardir.dialects.dist.tiles import TilesOp
+from shardir.dialects.dist.tiles import MAX_TILES, TilesOp
+from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops, steps_of
 from shardir.dialects.settings import update_options
+from shardir.dialects.sizes import ceildiv
 from shardir.passes.dead_code import erase_dead_ops, erase_superseded
 from shardir.passes.pipelining.cuts import ancestors
 from shardir.passes.pipelining.membership import in_each_microbatch
@@ -42,6 +46,8 @@ class Tile(ModulePass):
     `logits[:, :-1]`, first moves to before the product.
 
     `tiles` is a count for every region, or entries such as `lm_head:8` for those with a product in such a module.
+    A region that no entry matches takes its count from `shardir.default_tiles`, divided by the number of ranks that
+    split it, unless `memory_limit` chooses the tiles. A trace writes that attribute for TRL's heads.
     """
 
     name = "tile"
@@ -50,8 +56,9 @@ class Tile(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         options = update_options(op, tiles=self.tiles)
-        counts = options.tiles
-        if not counts or max(counts.values()) == 1 or not can_tile(op):
+        counts = options.tiles or {}
+        defaults = {} if options.chooses_tiles else default_tiles_of(op)
+        if max([1, *counts.values(), *defaults.values()]) == 1 or not can_tile(op):
             return
         require_reshards(op)
         for step in steps_of(op)[:1]:
@@ -59,7 +66,7 @@ class Tile(ModulePass):
             regions = regions_of(step)
             for glob in (glob for glob in counts if not any(_matches(region, glob) for region in regions)):
                 remark(step, _no_region(glob))
-            chosen = {region: count_for(region, counts) for region in regions}
+            chosen = {region: count_for(region, counts, defaults) for region in regions}
             if options.memory_limit:
                 chosen = {region: min(count, region.most_tiles) for region, count in chosen.items()}
             tile_regions(step, chosen)
@@ -75,9 +82,12 @@ def regions_of(step: FuncOp) -> list[Region]:
     return find_regions(in_each_microbatch(step), weights_of(step))
 
 
-def count_for(region: Region, counts: Mapping[str, int]) -> int:
-    """The first entry that matches decides."""
-    return next((count for glob, count in counts.items() if _matches(region, glob)), 1)
+def count_for(region: Region, counts: Mapping[str, int], defaults: Mapping[str, int]) -> int:
+    """The first entry of `counts` that matches decides. A default is for one device, so ranks divide it."""
+    whole = max(defaults.get(module, 1) for module in region.modules)
+    ranks = math.prod(axis.size for axis in layout_of(region.first).split_axes)
+    default = min(ceildiv(whole, ranks), region.most_tiles, MAX_TILES)
+    return next((count for glob, count in counts.items() if _matches(region, glob)), default)
 
 
 def tile_regions(step: FuncOp, counts: Mapping[Region, int]) -> None:
