@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from shardir.passes.registry import PASSES, PIPELINE
+from shardir.passes.registry import IN_PIPELINE, PASSES
 from shardir.passes.spec import describe, options_of
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +36,7 @@ def section(name, pass_):
 
 
 def render():
-    order = "\n".join(" > ".join(pass_.name for pass_ in part) for part in (PIPELINE[:6], PIPELINE[6:]))
+    order = "\n".join(" > ".join(pass_.name for pass_ in part) for part in (IN_PIPELINE[:6], IN_PIPELINE[6:]))
     return "\n".join([HEAD.format(order=order.replace("\n", "\n  > ")), *map(section, PASSES, PASSES.values())])
 
 

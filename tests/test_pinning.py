@@ -8,8 +8,8 @@ from shardir import Mesh, PassManager, Program
 from shardir.dialects.dist.collectives import CommunicationOp
 from shardir.dialects.dist.state import GivenOp, PersistOp
 from shardir.dialects.module import body_ops, states_of
+from shardir.passes.order import PIPELINE, with_pins
 from shardir.passes.pinning.pins import layouts_of
-from shardir.passes.registry import pipeline_for
 from tests.models import Words, words
 from tests.parity import seeded
 
@@ -27,7 +27,7 @@ def compiled(mesh, options, *, frozen=(), pinned=None, rows=4):
         parameter.requires_grad = name != "gain" and not name.startswith(frozen)
     optimizer = torch.optim.AdamW(model.parameters())
     program = shardir.export(model, words(rows), mesh, optimizer=optimizer, **options)
-    return PassManager(pipeline_for(pinned or {}), verify_each=True).run(program).module
+    return PassManager(with_pins(PIPELINE, pinned or {}), verify_each=True).run(program).module
 
 
 def spelled(module):

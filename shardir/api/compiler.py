@@ -1,6 +1,7 @@
 """Taking a program through the passes that it still needs, the same on every rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -10,39 +11,50 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.module import body_ops
 from shardir.dialects.text.parser import parse_module
 from shardir.dialects.text.printer import print_module
-from shardir.passes.finishing import is_lowered, passes_to_run_as_written
+from shardir.passes.finishing import is_lowered, part_to_run_as_written
 from shardir.passes.manager import PassManager
-from shardir.passes.planning.plan import Plan
-from shardir.passes.registry import pipeline_for
+from shardir.passes.order import PIPELINE, with_pins
+from shardir.passes.pipeline import Pipeline
 from shardir.runtime.distributed.agreement import fingerprint, gather, require_same_program, together
 from shardir.runtime.distributed.op_order import order_free_fingerprint
 from shardir.runtime.distributed.world import World
 from shardir.runtime.progress import Progress
 
 
-def compile_program(module: ModuleOp, world: World, pinned: Mapping[str, Layout] | None = None) -> None:
+def compile_program(
+    module: ModuleOp, world: World, pinned: Mapping[str, Layout] | None = None, pipeline: Pipeline = PIPELINE
+) -> None:
     """Rewrites `module` in place.
 
     `pinned` has the layouts of the states that earlier programs have made. The program uses those as they lie, and
     its @startup makes only the others. It must have the mesh and the ZeRO stage that the first program ended with.
     """
-    passes = passes_to_run_as_written(module) if is_lowered(module) else pipeline_for(pinned or {})
-    planned = passes.index(Plan()) + 1 if Plan() in passes else 0
+    pipeline = _still_needed(pipeline, module, pinned or {})
+    numbers = count(1)
+    total = len(list(pipeline))
 
     def show(pass_: ModulePass, _: ModuleOp) -> None:
-        progress.doing = f"compiling: {pass_.name}, pass {passes.index(pass_) + 1} of {len(passes)}"
+        progress.doing = f"compiling: {pass_.name}, pass {next(numbers)} of {total}"
 
-    def run(part: Sequence[ModulePass]) -> None:
+    def run(part: Pipeline) -> None:
         together(world.all_gather_object, lambda: PassManager(part).run(module, before=show))
 
     if not world.simulated:
         take_recorded_rng(module, world)
     with Progress("compiling") as progress:
         _agree_on_order(module, world)  # before planning, since taking rank 0's plan would hide a difference
-        run(passes[:planned])
+        if pipeline.has("plan"):
+            run(pipeline.through("plan"))
+            pipeline = pipeline.after("plan")
         _take_unfinished_plan(module, world)
-        run(passes[planned:])
+        run(pipeline)
         _require_agreement(module, world)
+
+
+def _still_needed(pipeline: Pipeline, module: ModuleOp, pinned: Mapping[str, Layout]) -> Pipeline:
+    if is_lowered(module):
+        return part_to_run_as_written(pipeline, module)
+    return with_pins(pipeline, pinned)
 
 
 def _require_agreement(module: ModuleOp, world: World) -> None:

@@ -20,6 +20,7 @@ from shardir.frontend.tracing.trace import Loss
 from shardir.interop import trees
 from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.manager import PassManager
+from shardir.passes.order import PIPELINE
 from shardir.passes.sharding.experts import stacked_experts
 from shardir.program import Program
 from shardir.report.facts import Table
@@ -84,7 +85,7 @@ def rank_meshes(
     ranking = Ranking()
     ranking.refused = {}
     node_size = cluster_of(traced.module).node_size
-    traced = PassManager("canonicalize,capture-experts").run(traced)
+    traced = PassManager(PIPELINE.through("capture-experts")).run(traced)
     for mesh in _meshes(devices, rows, length, max_pp, _expert_count(traced), node_size):
         if ranking and mesh.size_for(AxisRole.TENSOR) > node_size:
             break  # across nodes, tp is the last resort
@@ -129,7 +130,7 @@ def _candidate(traced: Program, mesh: Mesh, rows: int) -> Candidate:
         update_options(module, microbatches=max(count for count in divisors(own) if count <= 4 * stages))
     limit = options_of(module).memory_limit or int(cluster_of(module).memory)
     update_options(module, memory_limit=limit)
-    cost = estimate(PassManager("auto-parallel").run(module))
+    cost = estimate(PassManager(PIPELINE.after("imported")).run(module))
     if cost.peak_bytes > limit:
         raise ShardirError(f"it needs {format_bytes(cost.peak_bytes)} a device, and the limit is {format_bytes(limit)}")
     chosen = options_of(module)

@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -10,6 +11,8 @@ from xdsl.passes import ModulePass
 
 from shardir.collector import no_collection
 from shardir.dialects.context import make_context
+from shardir.errors import ShardirError
+from shardir.passes.pipeline import Pipeline
 
 BeforePass = Callable[[ModulePass, ModuleOp], None]
 AfterPass = Callable[[ModulePass, ModuleOp, float], None]
@@ -23,8 +26,23 @@ class PassGroup(ModulePass):
     def expand(self, module: ModuleOp) -> Iterable[ModulePass]:
         """Called when the group's turn has come, so it may read and configure the module."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        run_passes(op, [self])
+
+@dataclass
+class PipelineContext(Context):
+    """xDSL's context, which also tells a pass the pipeline that it is part of."""
+
+    pipeline: Pipeline | None = None
+
+
+def context_for(pipeline: Pipeline | None) -> PipelineContext:
+    return PipelineContext(**vars(make_context()), pipeline=pipeline)
+
+
+def pipeline_of(context: Context) -> Pipeline:
+    """Returns the pipeline that is running, for a pass that compiles copies to compare choices."""
+    if not isinstance(context, PipelineContext) or context.pipeline is None:
+        raise ShardirError("this pass tries out later ones, so run it with shardir.PassManager")
+    return context.pipeline.whole
 
 
 @no_collection()
@@ -32,11 +50,15 @@ def run_passes(
     module: ModuleOp,
     passes: Iterable[ModulePass],
     *,
+    pipeline: Pipeline | None = None,
     before: Sequence[BeforePass] = (),
     after: Sequence[AfterPass] = (),
 ) -> None:
-    """Rewrites `module` in place, and calls the hooks around each pass."""
-    context = make_context()
+    """Rewrites `module` in place, and calls the hooks around each pass.
+
+    `pipeline` is what `pipeline_of` gives the passes.
+    """
+    context = context_for(pipeline)
     for pass_ in _expanded(passes, module):
         for hook in before:
             hook(pass_, module)

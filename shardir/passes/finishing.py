@@ -5,18 +5,12 @@ broken pass, and undo a deliberate one, so they never run on it again.
 """
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import CompileStage, compile_stage
 from shardir.dialects.dist.collective_base import CommunicationOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.module import body_ops, has_all_layouts, states_of
-from shardir.passes.overlapping.overlap import Overlap
-from shardir.passes.resharding.lower_reshard import LowerReshard
-from shardir.passes.verify_sharding import VerifySharding
-
-FINISHING: tuple[type[ModulePass], ...] = (LowerReshard, Overlap, VerifySharding)
-"""The end of the pipeline. These change how values travel, and never which values do."""
+from shardir.passes.pipeline import Pipeline
 
 
 def is_lowered(module: ModuleOp) -> bool:
@@ -24,9 +18,17 @@ def is_lowered(module: ModuleOp) -> bool:
     return compile_stage(module) >= CompileStage.PLACED or _is_lowered_by_hand(module)
 
 
-def passes_to_run_as_written(module: ModuleOp) -> list[ModulePass]:
-    """Returns the fewest passes after which a lowered program can run. Without reshards, that is only the check."""
-    return [pass_() for pass_ in FINISHING] if _has(module, ReshardOp) else [VerifySharding()]
+def finishing_part(pipeline: Pipeline) -> Pipeline:
+    """Returns the end of the pipeline, which changes how values travel, and never which do."""
+    return pipeline.starting_at("lower-reshard")
+
+
+def part_to_run_as_written(pipeline: Pipeline, module: ModuleOp) -> Pipeline:
+    """Returns the fewest passes after which a lowered program can run.
+
+    For a program without reshards, that is only the check.
+    """
+    return finishing_part(pipeline) if _has(module, ReshardOp) else pipeline.only("verify-sharding")
 
 
 def _is_lowered_by_hand(module: ModuleOp) -> bool:

@@ -12,7 +12,9 @@ from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.verifier import verify, verify_state
 from shardir.errors import ShardirError
 from shardir.passes.driver import AfterPass, BeforePass, run_passes
-from shardir.passes.registry import PASSES, PIPELINE
+from shardir.passes.order import PIPELINE
+from shardir.passes.pipeline import Pipeline
+from shardir.passes.registry import IN_PIPELINE, PASSES
 from shardir.passes.spec import parse_passes
 
 
@@ -37,6 +39,7 @@ class PassManager:
         items = [passes] if isinstance(passes, str) or not isinstance(passes, Iterable) else passes
         self.passes = [found for item in items for found in self._resolve(item)]
         self.verify_each = verify_each
+        self._pipeline = passes if isinstance(passes, Pipeline) else PIPELINE
 
     @classmethod
     def parse(cls, text: str) -> PassManager:
@@ -61,6 +64,7 @@ class PassManager:
         run_passes(
             module,
             self._needed(module),
+            pipeline=self._pipeline,
             before=[before] if before else [],
             after=[after, self._verify] if after else [self._verify],
         )
@@ -72,7 +76,7 @@ class PassManager:
     def _needed(self, module: ModuleOp) -> Iterator[ModulePass]:
         """Leaves out the pipeline's passes once the program is one rank's, since it has been through them all."""
         for pass_ in self.passes:
-            if not (type(pass_) in PIPELINE and is_localized(module)):
+            if not (type(pass_) in IN_PIPELINE and is_localized(module)):
                 yield pass_
 
     def _verify(self, pass_: ModulePass, module: ModuleOp, seconds: float) -> None:

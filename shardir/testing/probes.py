@@ -25,6 +25,7 @@ from shardir.dialects.settings import options_of, set_options, update_options
 from shardir.errors import ShardirError
 from shardir.frontend.tracing.sources import position
 from shardir.passes.manager import PassManager
+from shardir.passes.order import PIPELINE
 from shardir.program import Program
 from shardir.runtime.distributed.simulator import Simulator
 
@@ -87,7 +88,7 @@ def locate(
 def _expose(module: ModuleOp) -> list[OpResult]:
     """Lays the program out as the plan does, and makes it return every value that it computes, replicated."""
     update_options(module, microbatches=1)
-    PassManager(["canonicalize,plan,propagate"]).run(module)
+    PassManager(PIPELINE.only("canonicalize", "plan", "propagate")).run(module)
     (function,) = steps_of(module)
     end = return_of(function)
     ops = [op for op in function.body.block.ops if isinstance(op, RuledOp) and op.name.startswith("aten.")]

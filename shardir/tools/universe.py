@@ -1,15 +1,23 @@
 """The dialects and passes for `xdsl-opt`, which finds them through the `xdsl.universe` entry point."""
 
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
 from shardir.dialects.context import DIALECTS
+from shardir.passes.driver import context_for
+from shardir.passes.order import PIPELINE
 from shardir.passes.registry import PASSES
 
 
 def _prefixed(pass_: type[ModulePass]) -> type[ModulePass]:
     """The pass under the name `shardir-NAME`, since all plugins share one namespace with xDSL's own passes."""
-    return type(pass_.__name__, (pass_,), {"name": f"shardir-{pass_.name}"})
+
+    def apply(self: ModulePass, _: Context, op: ModuleOp) -> None:
+        pass_.apply(self, context_for(PIPELINE), op)  # xdsl-opt's own context has no pipeline
+
+    return type(pass_.__name__, (pass_,), {"name": f"shardir-{pass_.name}", "apply": apply})
 
 
 UNIVERSE = Universe(

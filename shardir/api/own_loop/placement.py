@@ -22,13 +22,12 @@ from shardir.frontend.tracing.model_tensors import tensors_in
 from shardir.frontend.training.startup import Startup
 from shardir.options import Options
 from shardir.passes.manager import PassManager
+from shardir.passes.order import FOR_STARTUP
 from shardir.passes.sharding.zero import zero_axes, zero_layout
 from shardir.runtime.distributed.agreement import fingerprint, require_same_program, together
 from shardir.runtime.distributed.world import World
 from shardir.runtime.start import start
 from shardir.runtime.state.sharded import ShardedState
-
-_PASSES = "propagate,insert-reshards,startup-reshard,lower-reshard"
 
 
 def place(model: torch.nn.Module, mesh: Mesh, options: Options, world: World) -> tuple[ShardedState, Mapping[int, Env]]:
@@ -37,7 +36,7 @@ def place(model: torch.nn.Module, mesh: Mesh, options: Options, world: World) ->
     if not world.simulated:
         take_recorded_rng(module, world)
         require_same_program(world.all_gather_object(fingerprint(module)))
-    PassManager(_PASSES).run(module)
+    PassManager(FOR_STARTUP).run(module)
     state = ShardedState(module, world.ranks, world.device)
     envs = start(module, world, state, weights_of(model, module), None, "eager").envs
     state.provisional.update(state.entries)

@@ -12,6 +12,7 @@ from shardir.dialects.module import steps_of
 from shardir.dialects.settings import update_options
 from shardir.passes.budget.fitting import Fitter, Outcome
 from shardir.passes.cost import room_of
+from shardir.passes.driver import pipeline_of
 from shardir.passes.remarks import muted
 
 MORE = 1.1
@@ -37,7 +38,7 @@ class FitMemory(ModulePass):
         is_late = record.savings is not None or record.placed or is_pipelined(op)
         if is_late or not steps_of(op) or not (options.chooses_tiles or options.drops_tensors):
             return
-        fitter, limit = Fitter(op), room_of(op)
+        fitter, limit = Fitter(op, pipeline_of(ctx)), room_of(op)
         with muted():
             found = fitter.fit(limit)
         if any(found.choice):

@@ -22,7 +22,7 @@ from shardir.passes.budget.lives import Lives
 from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.cost.programs import representatives
 from shardir.passes.driver import run_passes
-from shardir.passes.lowering import LOWERING
+from shardir.passes.pipeline import Pipeline
 from shardir.passes.tiling.loops import loops_of
 from shardir.passes.tiling.regions import Region
 from shardir.passes.tiling.tile import regions_of, tile_regions
@@ -57,9 +57,10 @@ class Outcome(NamedTuple):
 class Fitter:
     """For a module that has been through `tile`, which stays as it is until `apply`."""
 
-    def __init__(self, module: ModuleOp) -> None:
+    def __init__(self, module: ModuleOp, pipeline: Pipeline) -> None:
         self.module, self.options = module, options_of(module)
         self.ranks = representatives(module)
+        self._later_passes = passes_after_fitting(pipeline)
         self._outcomes: dict[tuple[Choice, int | None], Outcome] = {}
 
     @cached_property
@@ -163,13 +164,18 @@ class Fitter:
             module = self.module.clone()
             self.apply(choice, module)
             set_options(module, replace(self.options, memory_limit=overlap_limit))
-            run_passes(module, [pass_() for pass_ in LOWERING])
+            run_passes(module, self._later_passes)
             cost = estimate(module)
             peaks = dict(zip(map(repr, cost.programs.ranks), map(sum, cost.peaks), strict=True))
             scale = HEADROOM if any(choice) and overlap_limit is None else 1  # `overlap` aims at the limit itself
             by_stage = tuple(int(scale * peaks.get(repr(coords), cost.peak_bytes)) for coords in self.ranks)
             self._outcomes[choice, overlap_limit] = Outcome(choice, cost.seconds, by_stage)
         return self._outcomes[choice, overlap_limit]
+
+
+def passes_after_fitting(pipeline: Pipeline) -> Pipeline:
+    """Returns the passes that take a candidate from `fit-memory` to where it can be costed."""
+    return pipeline.after("fit-memory").before("verify-sharding")
 
 
 def _results_of(module: ModuleOp) -> Sequence[SSAValue]:

@@ -37,7 +37,7 @@ from shardir.passes.pipelining.weight_gradients import separate_convolutions, wi
 
 
 @dataclass(frozen=True)
-class Pipeline(ModulePass):
+class PipelineMicrobatches(ModulePass):
     """Turns the microbatch axis `mb` into a loop: a `dist.schedule` over one function for each stage and phase.
 
     Needs `insert-reshards`. `schedule` is "1f1b", "gpipe", "interleaved", "zero-bubble", or the calls themselves, as

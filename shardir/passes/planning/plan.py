@@ -7,10 +7,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import update_record
-from shardir.dialects.dist.dims import Axes
 from shardir.dialects.module import layouts_in, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.option_kinds import AUTO
+from shardir.passes.driver import pipeline_of
 from shardir.passes.planning.choosing import choose
 from shardir.passes.planning.megatron import plan_megatron
 from shardir.passes.planning.refusal import refusal
@@ -48,10 +48,10 @@ class Plan(ModulePass):
             plan_megatron(op)
         axes = free_axes(op) if kind == "auto" else ()
         if (axes and free_variables(op)) or limit is not None or options.microbatches == AUTO:
-            self._search(op, axes, limit)
+            self._search(Search(op, axes, self.time_limit, pipeline_of(ctx)), limit)
 
-    def _search(self, module: ModuleOp, axes: Axes, limit: int | None) -> None:
-        search = Search(module, axes, self.time_limit)
+    def _search(self, search: Search, limit: int | None) -> None:
+        module = search.module
         with muted():
             best = choose(search)
         if limit is not None and best.bytes > limit:

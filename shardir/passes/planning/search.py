@@ -31,11 +31,10 @@ from shardir.dialects.module import (
     steps_of,
 )
 from shardir.dialects.settings import update_options
-from shardir.passes.budget.fitting import Fitter
+from shardir.passes.budget.fitting import Fitter, passes_after_fitting
 from shardir.passes.cost import cluster_of, estimate, room_of
 from shardir.passes.driver import run_passes
-from shardir.passes.lowering import LOWERING
-from shardir.passes.partitioning import PLACING
+from shardir.passes.pipeline import Pipeline
 from shardir.passes.planning.megatron import plan_megatron
 from shardir.passes.planning.problem import Problem, Variable
 from shardir.passes.planning.problem_builder import ProblemBuilder
@@ -109,7 +108,8 @@ class Trial:
 class Search:
     """Compiles copies of `module` under several plans. With no `axes`, only the module's own plan is tried."""
 
-    def __init__(self, module: ModuleOp, axes: Axes, time_limit: float) -> None:
+    def __init__(self, module: ModuleOp, axes: Axes, time_limit: float, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
         self.module, self.axes, self.time_limit = module, axes, time_limit
         self.free = free_variables(module)
         self.stages = mesh_of(module).size_for(AxisRole.PIPELINE)
@@ -201,13 +201,13 @@ class Search:
         module = self.module.clone()
         proposal.apply(module)
         options = update_options(module, **settings._asdict())
-        run_passes(module, [pass_() for pass_ in PLACING])
+        run_passes(module, self.pipeline.after("plan").before("fit-memory"))
         microbatches, room = mesh_of(module).size_for(AxisRole.MICROBATCH), room_of(module)
         if options.memory_limit is None and not options.drops_tensors:
-            run_passes(module, [pass_() for pass_ in LOWERING])
+            run_passes(module, passes_after_fitting(self.pipeline))
             cost = estimate(module)
             return Trial(proposal, settings, microbatches, cost.seconds, cost.peak_bytes, cost.seconds, cost.peak_bytes)
-        fitter = Fitter(module)
+        fitter = Fitter(module, self.pipeline)
         plain = fitter.plain.seconds, fitter.plain.bytes
         if fitter.plain.bytes <= room:
             return Trial(proposal, settings, microbatches, *plain, *plain)
