@@ -1,4 +1,5 @@
 # ruff: noqa: F821
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -13,3 +14,6 @@ config.test_source_root = str(Path(__file__).parent)
 config.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 config.environment["PYTHONPATH"] = str(Path(__file__).parents[1])  # this checkout, whichever one is installed
 config.substitutions.append((r"\bFileCheck\b", "filecheck"))
+
+sys.path.insert(0, config.environment["PYTHONPATH"])
+importlib.import_module("lit_tests.forked_tools").install()

@@ -1,19 +1,13 @@
-"""Comparing a parallel step with eager PyTorch, in the simulator or under torchrun."""
+"""Comparing a parallel step with eager PyTorch, in the simulator or on real processes."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
-from pathlib import Path
+from contextlib import nullcontext
 
 import torch
 
 import shardir
+from tests.launcher import ROOT  # noqa: F401
 
-ROOT = Path(__file__).parent.parent
 RTOL, ATOL = 2e-4, 1e-5
 
 
@@ -99,40 +93,3 @@ def assert_parity(make_model, make_batch, mesh, steps=3, optimizer=sgd, *, rtol=
     eager = eager_step(make_model, optimizer, **options)
     assert_same_steps(step, eager, make_batch, range(steps), rtol=rtol, atol=atol)
     return step
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def launch(script, *args, flags=(), env=None) -> subprocess.Popen:
-    """Starts torchrun on a file, or on a module such as "tests.test_step". Either can import `tests`."""
-    target = [str(script)] if str(script).endswith(".py") else ["-m", script]
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    return subprocess.Popen(
-        [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", *flags, *target, *map(str, args)],
-        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path, **(env or {})},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def finish(process: subprocess.Popen, timeout=300, check=True) -> str:
-    """Waits for a launch, and returns all that it printed."""
-    try:
-        output, _ = process.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired:
-        with suppress(ProcessLookupError):
-            process.send_signal(signal.SIGTERM)  # torchrun passes it on to its ranks
-        raise AssertionError(f"torchrun hung:\n{process.communicate()[0]}") from None
-    assert not check or process.returncode == 0, output
-    return output
-
-
-def torchrun(script, nproc, *args, timeout=300, check=True, flags=(), env=None) -> str:
-    """Runs `script` with `args` on `nproc` processes, and returns their output. With `check`, it must succeed."""
-    flags = [f"--nproc-per-node={nproc}", f"--master-port={free_port()}", *flags]
-    return finish(launch(script, *args, flags=flags, env=env), timeout, check)

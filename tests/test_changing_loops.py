@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import shardir
 from shardir import Mesh, ShardirError, ShardirWarning
 from shardir.api import program_cache
-from tests import forks
+from tests.launcher import on_ranks
 from tests.loops import PLAN, Net, Run, adam, batch, compare
 
 SCALE = 1.0
@@ -246,41 +246,35 @@ def test_a_module_can_be_replaced():
     compare(new_head, mesh=Mesh(dp=2), zero=3)
 
 
-def on_two_processes():
-    def work(rank):
-        for loop in (buffers_filled, tensor_in_closure, unfreezing, weights_written, averaged_model, states_restored):
-            compare(loop, mesh=Mesh(dp=2), zero=3)
-        for loop in (new_group, teacher_that_follows, pruning, loss_that_keeps_a_history):
-            compare(loop, mesh=Mesh(pp=2), microbatches=2)
-
-    assert forks.on_ranks(work, timeout=600) == [0, 0]
+def on_two_processes(rank):
+    for loop in (buffers_filled, tensor_in_closure, unfreezing, weights_written, averaged_model, states_restored):
+        compare(loop, mesh=Mesh(dp=2), zero=3)
+    for loop in (new_group, teacher_that_follows, pruning, loss_that_keeps_a_history):
+        compare(loop, mesh=Mesh(pp=2), microbatches=2)
 
 
-def changes_on_one_rank():
-    def work(rank):
-        weight = torch.ones(())
-        changes = {
-            "trace of the model": lambda model: setattr(model, "temperature", 1.0),
-            "writes to 'up.weight'": lambda model: model.up.weight.data.mul_(2),
-            "checksum of loss.weight": lambda model: weight.add_(1),
-            "taking in replaced tensors": lambda model: setattr(model, "gain", torch.ones(())),
-        }
-        for message, change in changes.items():
-            run = Run(Net(), Mesh(dp=2))
-            run.start(loss=lambda model, batch: model(*batch) * weight)
+def changes_on_one_rank(rank):
+    weight = torch.ones(())
+    changes = {
+        "trace of the model": lambda model: setattr(model, "temperature", 1.0),
+        "writes to 'up.weight'": lambda model: model.up.weight.data.mul_(2),
+        "checksum of loss.weight": lambda model: weight.add_(1),
+        "taking in replaced tensors": lambda model: setattr(model, "gain", torch.ones(())),
+    }
+    for message, change in changes.items():
+        run = Run(Net(), Mesh(dp=2))
+        run.start(loss=lambda model, batch: model(*batch) * weight)
+        run.train()
+        if rank == 0:
+            change(run.model)
+        with pytest.raises(ShardirError, match=message):
             run.train()
-            if rank == 0:
-                change(run.model)
-            with pytest.raises(ShardirError, match=message):
-                run.train()
-            weight.fill_(1)
-
-    assert forks.on_ranks(work, timeout=600) == [0, 0]
+        weight.fill_(1)
 
 
 @pytest.mark.parametrize("scenario", [on_two_processes, changes_on_one_rank])
 def test_on_real_processes(scenario):
-    forks.run(__name__, scenario)
+    on_ranks(scenario)
 
 
 def test_modes_switch_dropout_and_batch_norm():
@@ -439,7 +433,3 @@ def test_checkpoints_follow_the_state_as_it_grows(tmp_path, precision):
     for run in (first, second):
         run.step(batch(9))
     torch.testing.assert_close(second.step.full_state_dict(), first.step.full_state_dict())
-
-
-if __name__ == "__main__":
-    forks.main([on_two_processes, changes_on_one_rank])

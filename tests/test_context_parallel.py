@@ -12,8 +12,9 @@ from shardir.dialects.aten.attention_masks import Band
 from shardir.dialects.dist.types import layout_of
 from shardir.passes.cost import estimate, op_seconds
 from shardir.passes.cost.attention import seen_share
+from tests.launcher import script_on_processes
 from tests.masks import MASKS, Masked, masked_batch, small_tiles
-from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, sgd, torchrun
+from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, sgd
 from tests.test_masks import decoder, square_tensors, text
 
 METHODS = ["ring", "ulysses", "gather"]
@@ -199,7 +200,7 @@ def test_the_option_needs_the_axis():
 
 
 def test_on_processes():
-    assert torchrun("tests.test_context_parallel", 3).count("the methods passed") == 3
+    assert script_on_processes("tests.test_context_parallel", 3).count("the methods passed") == 3
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`skip_nonfinite`, anomaly detection and the profiler. Under torchrun, this file is the script of each rank."""
+"""`skip_nonfinite`, anomaly detection and the profiler. On real processes, this file is the script of each rank."""
 
 import copy
 import inspect
@@ -13,7 +13,8 @@ from torch import nn
 
 import shardir
 from shardir import Mesh, ShardirError
-from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd, torchrun
+from tests.launcher import script_on_processes
+from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
 
 pytestmark = pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
 
@@ -217,7 +218,7 @@ def test_both_aids_work_with_inductor():
 
 
 def test_real_processes():
-    assert torchrun("tests.test_debugging", 2).count("rank is done") == 2
+    assert script_on_processes("tests.test_debugging", 2).count("rank is done") == 2
 
 
 if __name__ == "__main__":

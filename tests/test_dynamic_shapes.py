@@ -13,8 +13,9 @@ import shardir
 from shardir import Mesh, Program, ShardirError, Step
 from shardir.backend.targets import cudagraphs, replays
 from shardir.dialects.dist.symbols import symbols_of
+from tests.launcher import script_on_processes
 from tests.models import Words, words
-from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd, torchrun
+from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
 from tests.zoo import FAST_LINKS, ZOO, images, text
 
 PAIRS = [(4, 32), (4, 20), (3, 17), (8, 33), (1, 9), (2, 64), (5, 7), (7, 12), (6, 2), (16, 5)]
@@ -310,7 +311,7 @@ def test_local_batches_with_masks_give_each_row_its_own_loss():
 
 
 def test_on_two_processes():
-    assert torchrun("tests.test_dynamic_shapes", 2).count("all shapes passed") == 2
+    assert script_on_processes("tests.test_dynamic_shapes", 2).count("all shapes passed") == 2
 
 
 def on_real_processes():

@@ -1,32 +1,25 @@
 """The examples, run as their docstrings say."""
 
 import re
-import runpy
 import signal
-import sys
 from unittest import mock
 
 import pytest
 
-from tests.parity import ROOT, torchrun
+from tests.launcher import ROOT, run_script, script_on_processes, torchrun
 
 EXAMPLES = ROOT / "examples"
 
 
-def run_here(name, *args, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
-    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-
-
-def test_quickstart(monkeypatch, capsys):
-    run_here("quickstart.py", monkeypatch=monkeypatch)
+def test_quickstart(capsys):
+    run_script(EXAMPLES / "quickstart.py")
     assert "The losses match eager PyTorch." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("how", "kept"), [(["--preempt"], 25), pytest.param([], 20, marks=pytest.mark.slow)])
-def test_a_restarted_run_ends_as_one_that_never_crashed(how, kept, tmp_path, monkeypatch, capsys):
+def test_a_restarted_run_ends_as_one_that_never_crashed(how, kept, tmp_path, capsys):
     with mock.patch.object(signal, "signal"):  # the example's handler must not outlive it
-        run_here("resume.py", "--checkpoint", tmp_path / "calm", monkeypatch=monkeypatch)
+        run_script(EXAMPLES / "resume.py", "--checkpoint", tmp_path / "calm")
     (last,) = re.findall("step 40: .*", capsys.readouterr().out)
     arguments = ["--checkpoint", tmp_path / "crashed", "--crash-at", 25, *how]
     output = torchrun(EXAMPLES / "resume.py", 2, *arguments, flags=["--max-restarts=1"])
@@ -36,19 +29,19 @@ def test_a_restarted_run_ends_as_one_that_never_crashed(how, kept, tmp_path, mon
 @pytest.mark.slow
 @pytest.mark.parametrize("arguments", [[], ["--lazy"], ["--model", "distilbert/distilgpt2"]], ids=str)
 def test_finetuning_matches_eager(tmp_path, arguments):
-    output = torchrun(EXAMPLES / "finetune.py", 2, "--compare", "--out", tmp_path, *arguments, timeout=1200)
+    output = script_on_processes(EXAMPLES / "finetune.py", 2, "--compare", "--out", tmp_path, *arguments, timeout=1200)
     assert "The losses differ by at most" in output
 
 
 @pytest.mark.slow
 def test_lora_splits_the_base_model_and_saves_an_adapter(tmp_path):
-    output = torchrun(EXAMPLES / "lora.py", 2, "--steps", 3, "--check", "--out", tmp_path, timeout=1200)
+    output = script_on_processes(EXAMPLES / "lora.py", 2, "--steps", 3, "--check", "--out", tmp_path, timeout=1200)
     held, total = map(int, re.search(r"holds (\d+) MB of the model's (\d+) MB", output).groups())
     assert held < 0.55 * total and "PEFT loads the adapter" in output
 
 
 @pytest.mark.slow
 def test_the_trl_script_trains_an_adapter(tmp_path):
-    output = torchrun(EXAMPLES / "trl_sft.py", 2, "--steps", 4, "--out", tmp_path, timeout=1200)
+    output = script_on_processes(EXAMPLES / "trl_sft.py", 2, "--steps", 4, "--out", tmp_path, timeout=1200)
     assert len(re.findall("'grad_norm'", output)) == 4 and "op by op" not in output
     assert (tmp_path / "adapter_model.safetensors").exists()

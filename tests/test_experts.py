@@ -13,8 +13,8 @@ from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import body_ops, states_of
 from shardir.passes.cost import estimate
 from shardir.passes.sharding.experts import stacked_experts
-from tests import forks
 from tests.experts import Routed, routed
+from tests.launcher import on_ranks
 from tests.parity import (
     Eager,
     adamw,
@@ -204,31 +204,17 @@ def squared(model, x):
     return model(x).square().mean()
 
 
-def the_zoo_on_processes():
-    def work(rank):
-        for name in MODELS:
-            assert_experts_stay(assert_parity(*ZOO[name], Mesh(ep=2), steps=2, device="cpu"))
-
-    assert forks.on_ranks(work, timeout=800) == [0, 0]
+def the_zoo_on_processes(rank):
+    for name in MODELS:
+        assert_experts_stay(assert_parity(*ZOO[name], Mesh(ep=2), steps=2, device="cpu"))
 
 
-def uneven_exchanges_on_processes():
+def uneven_exchanges_on_processes(rank):
     """The second takes several rounds of shared memory, and only between some of the ranks."""
-
-    def work(rank):
-        assert_parity(Routed, routed(), Mesh(ep=3, ranks=[1, 2, 0]), steps=2, microbatches=2, device="cpu")
-        assert_parity(Routed, routed([4], rows=2, length=4000), Mesh(ep=3), steps=1, device="cpu")
-
-    assert forks.on_ranks(work, 3, timeout=800) == [0, 0, 0]
+    assert_parity(Routed, routed(), Mesh(ep=3, ranks=[1, 2, 0]), steps=2, microbatches=2, device="cpu")
+    assert_parity(Routed, routed([4], rows=2, length=4000), Mesh(ep=3), steps=1, device="cpu")
 
 
-SCENARIOS = [the_zoo_on_processes, uneven_exchanges_on_processes]
-
-
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_real_processes(scenario):
-    forks.run("tests.test_experts", scenario)
-
-
-if __name__ == "__main__":
-    forks.main(SCENARIOS)
+@pytest.mark.parametrize(("scenario", "count"), [(the_zoo_on_processes, 2), (uneven_exchanges_on_processes, 3)])
+def test_real_processes(scenario, count):
+    on_ranks(scenario, count=count, timeout=800)

@@ -1,8 +1,6 @@
 """Ranks whose Python loops over a set in different orders run one program, and get the one-device answer."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,9 +12,9 @@ from shardir.api.model import Mode, SourceModel
 from shardir.api.trace_cache import TraceCache
 from shardir.options import Options
 from shardir.runtime.distributed.op_order import order_free_fingerprint
-from tests.launcher import on_processes
+from tests.launcher import on_hash_seeds, on_processes
 from tests.loops import batch, compare
-from tests.parity import ROOT, assert_close, finish, free_port
+from tests.parity import assert_close
 from tests.zoo import GQA, text
 
 ORDERS = ("abc", "cab")
@@ -145,13 +143,7 @@ def gemma():
 
 @pytest.mark.slow
 def test_gemma_3_trains_under_two_hash_seeds():
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    own = [{"RANK": rank, "LOCAL_RANK": rank, "PYTHONHASHSEED": rank} for rank in "01"]
-    command = [sys.executable, "-m", __name__]
-    piped = dict(cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    ranks = [subprocess.Popen(command, env=os.environ | shared | variables, **piped) for variables in own]
-    outputs = [finish(rank, 600, True) for rank in ranks]
-    assert sorted("first kind: full" in output for output in outputs) == [False, True]
+    assert on_hash_seeds(__name__).count("first kind: full") == 1
 
 
 if __name__ == "__main__":

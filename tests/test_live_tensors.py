@@ -10,7 +10,7 @@ import torch
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.runtime.distributed.simulator import Simulator
-from tests import forks
+from tests.launcher import on_ranks
 from tests.loops import PLAN, Net, adam, batch, plain
 from tests.models import llama
 from tests.parity import assert_close, seeded
@@ -137,30 +137,19 @@ def test_a_models_own_save_pretrained_works(tmp_path):
     own_saving(tmp_path, Mesh(dp=2))
 
 
-def on_two_processes():
-    import tempfile
-    from pathlib import Path
-
-    def work(rank):
-        (model, step), eager = sharded(mesh=Mesh(dp=2), zero=3), seeded(Net)
-        with torch.no_grad():
-            for read in READS:
-                assert_close(plain(read(model)), read(eager))
-            for write in WRITES:
-                seeded(lambda write=write: write(model), seed=rank)
-                seeded(lambda write=write: write(eager))
-        assert_close(step.full_state_dict(), dict(eager.state_dict()))
-        own_saving(Path(folder), Mesh(dp=2))
-        with pytest.raises(ShardirError, match=r"rank 0 is in .*'up\.weight'.*rank 1 .*step 1"):
-            step(batch(0)) if rank else model.up.weight.norm()
-
-    with tempfile.TemporaryDirectory() as folder:
-        assert forks.on_ranks(work, timeout=600) == [0, 0]
+def on_two_processes(rank, folder):
+    (model, step), eager = sharded(mesh=Mesh(dp=2), zero=3), seeded(Net)
+    with torch.no_grad():
+        for read in READS:
+            assert_close(plain(read(model)), read(eager))
+        for write in WRITES:
+            seeded(lambda write=write: write(model), seed=rank)
+            seeded(lambda write=write: write(eager))
+    assert_close(step.full_state_dict(), dict(eager.state_dict()))
+    own_saving(folder, Mesh(dp=2))
+    with pytest.raises(ShardirError, match=r"rank 0 is in .*'up\.weight'.*rank 1 .*step 1"):
+        step(batch(0)) if rank else model.up.weight.norm()
 
 
-def test_on_real_processes():
-    forks.run(__name__, on_two_processes)
-
-
-if __name__ == "__main__":
-    forks.main([on_two_processes])
+def test_on_real_processes(tmp_path):
+    on_ranks(on_two_processes, tmp_path)

@@ -11,8 +11,9 @@ from torch import nn
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.dialects.module import functions_of
+from tests.launcher import script_on_processes
 from tests.models import Words, llama, words
-from tests.parity import assert_close, parallel_step, seeded, sgd, torchrun
+from tests.parity import assert_close, parallel_step, seeded, sgd
 from tests.zoo import text
 
 
@@ -70,7 +71,7 @@ def test_metrics_are_those_of_the_global_batch(mesh, options):
 
 
 def test_on_two_processes():
-    torchrun("tests.test_metrics", 2)
+    script_on_processes("tests.test_metrics", 2)
 
 
 def test_metrics_survive_the_text_form():

@@ -12,7 +12,7 @@ from torch import nn
 import shardir
 from shardir import Mesh
 from shardir.api.distribute import distributed
-from tests import forks
+from tests.launcher import on_ranks
 from tests.loops import adam, batch, plain
 from tests.models import llama
 from tests.parity import assert_close, seeded
@@ -128,24 +128,17 @@ def test_a_cache_that_is_passed_by_hand_is_updated():
     compare(loop, Mesh(tp=2), small, plan="megatron")
 
 
-def on_two_processes():
-    def work(rank):
-        compare(with_seeded_python(plain_loop, seed=rank), Mesh(dp=2), Untraceable, zero=3)
-        model = shardir.distribute(small(), Mesh(tp=2), plan="megatron")
-        assert torch.equal(generate(model, seed=rank, do_sample=True), generate(small(), do_sample=True))
-        copied = copy.deepcopy(model)
-        assert torch.equal(generate(copied, seed=rank, do_sample=True), generate(small(), do_sample=True))
-        model, eager = (seeded(Untraceable).eval() for _ in range(2))
-        shardir.distribute(model, Mesh(dp=2), local=True)
-        local = with_seeded_python(lambda m: m(*(part.split([5, 3])[rank] for part in batch(0))), rank)(model)
-        assert_close(plain(local["loss"]), with_seeded_python(lambda m: m(*batch(0)))(eager)["loss"].detach())
-
-    assert forks.on_ranks(work, timeout=600) == [0, 0]
+def on_two_processes(rank):
+    compare(with_seeded_python(plain_loop, seed=rank), Mesh(dp=2), Untraceable, zero=3)
+    model = shardir.distribute(small(), Mesh(tp=2), plan="megatron")
+    assert torch.equal(generate(model, seed=rank, do_sample=True), generate(small(), do_sample=True))
+    copied = copy.deepcopy(model)
+    assert torch.equal(generate(copied, seed=rank, do_sample=True), generate(small(), do_sample=True))
+    model, eager = (seeded(Untraceable).eval() for _ in range(2))
+    shardir.distribute(model, Mesh(dp=2), local=True)
+    local = with_seeded_python(lambda m: m(*(part.split([5, 3])[rank] for part in batch(0))), rank)(model)
+    assert_close(plain(local["loss"]), with_seeded_python(lambda m: m(*batch(0)))(eager)["loss"].detach())
 
 
 def test_on_real_processes():
-    forks.run(__name__, on_two_processes)
-
-
-if __name__ == "__main__":
-    forks.main([on_two_processes])
+    on_ranks(on_two_processes)

@@ -11,7 +11,7 @@ from transformers.optimization import Adafactor
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.runtime.live import shared_out
-from tests import forks
+from tests.launcher import on_ranks
 from tests.loops import PLAN, Net, batch
 from tests.parity import assert_close, seeded
 
@@ -147,25 +147,20 @@ class Products(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def muon_on_two_processes():
-    def work(rank):
-        products, finish = Products(), shared_out.SharedOut.finish
-        shared_out.SharedOut.finish = lambda self: (
-            products.__enter__() and (finish(self), products.__exit__(*[None] * 3))
-        )
-        for zero in (0, 3):
-            step, _ = step_of(muon_and_adam, Mesh(dp=2), zero=zero)
-            eager = seeded(Net)
-            optimizer, products.count = muon_and_adam(list(eager.parameters())), 0
-            for turn in range(2):
-                assert_close(step(batch(turn)), train_eagerly(eager, optimizer, turn), atol=2e-4)
-            assert products.count == 2 * 5 * 3  # steps, iterations and products, for one of the two matrices
-
-    assert forks.on_ranks(work) == [0, 0]
+def muon_on_two_processes(rank):
+    products, finish = Products(), shared_out.SharedOut.finish
+    shared_out.SharedOut.finish = lambda self: products.__enter__() and (finish(self), products.__exit__(*[None] * 3))
+    for zero in (0, 3):
+        step, _ = step_of(muon_and_adam, Mesh(dp=2), zero=zero)
+        eager = seeded(Net)
+        optimizer, products.count = muon_and_adam(list(eager.parameters())), 0
+        for turn in range(2):
+            assert_close(step(batch(turn)), train_eagerly(eager, optimizer, turn), atol=2e-4)
+        assert products.count == 2 * 5 * 3  # steps, iterations and products, for one of the two matrices
 
 
 def test_muons_matrices_are_shared_out():
-    forks.run(__name__, muon_on_two_processes)
+    on_ranks(muon_on_two_processes)
 
 
 def test_another_optimizers_checkpoint_is_refused(tmp_path):
@@ -180,7 +175,3 @@ def test_another_optimizers_checkpoint_is_refused(tmp_path):
 def test_an_optimizer_that_needs_a_closure_is_sent_to_distribute():
     with pytest.raises(ShardirError, match=r"LBFGS needs a closure; use shardir\.distribute"):
         step_of(optim.LBFGS, Mesh(dp=1))
-
-
-if __name__ == "__main__":
-    forks.main([muon_on_two_processes])

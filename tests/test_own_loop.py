@@ -2,8 +2,6 @@
 
 import copy
 import logging
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ import shardir
 from shardir import Mesh, ShardirError
 from shardir.api.distribute import distributed
 from shardir.runtime.live import unreduced
-from tests import forks
+from tests.launcher import on_ranks
 from tests.loops import PLAN, adam, batch, plain
 from tests.models import llama
 from tests.parity import assert_close, seeded
@@ -248,26 +246,16 @@ def test_bad_requests_name_the_way_out():
         shardir.save("nowhere", Classifier())
 
 
-def on_two_processes():
-    def work(rank):
-        for loop, mesh in zip(
-            LOOPS, [Mesh(dp=2), Mesh(dp=2), Mesh(tp=2), Mesh(dp=2), Mesh(tp=2), Mesh(pp=2)], strict=True
-        ):
-            compare(with_values(loop), mesh)
-        compare(plain_loop, Mesh(dp=2), zero=3)
-        resume_on_another_mesh(Path(folder), adam, Mesh(dp=2), Mesh(pp=2), microbatches=2)
-        eager, model = seeded(Classifier).eval(), shardir.distribute(seeded(Classifier).eval(), Mesh(dp=2), local=True)
-        model(*(part.split([5, 3])[rank] for part in batch(0)))["loss"].backward()
-        eager(*batch(0))["loss"].backward()
-        assert_close(plain(model.up.weight.grad), eager.up.weight.grad)
-
-    with tempfile.TemporaryDirectory() as folder:
-        assert forks.on_ranks(work, timeout=600) == [0, 0]
+def on_two_processes(rank, folder):
+    for loop, mesh in zip(LOOPS, [Mesh(dp=2), Mesh(dp=2), Mesh(tp=2), Mesh(dp=2), Mesh(tp=2), Mesh(pp=2)], strict=True):
+        compare(with_values(loop), mesh)
+    compare(plain_loop, Mesh(dp=2), zero=3)
+    resume_on_another_mesh(folder, adam, Mesh(dp=2), Mesh(pp=2), microbatches=2)
+    eager, model = seeded(Classifier).eval(), shardir.distribute(seeded(Classifier).eval(), Mesh(dp=2), local=True)
+    model(*(part.split([5, 3])[rank] for part in batch(0)))["loss"].backward()
+    eager(*batch(0))["loss"].backward()
+    assert_close(plain(model.up.weight.grad), eager.up.weight.grad)
 
 
-def test_on_real_processes():
-    forks.run(__name__, on_two_processes)
-
-
-if __name__ == "__main__":
-    forks.main([on_two_processes])
+def test_on_real_processes(tmp_path):
+    on_ranks(on_two_processes, tmp_path)

@@ -1,4 +1,4 @@
-"""Pipeline stages beside eager PyTorch. Under torchrun, it checks the row of MATRIX that it is given."""
+"""Pipeline stages beside eager PyTorch. On real processes, it checks the row of MATRIX that it is given."""
 
 import copy
 import os
@@ -14,7 +14,8 @@ from shardir import Mesh, ShardirError
 from shardir.dialects.module import functions_of
 from shardir.passes.localizing.localize import localized
 from tests import zoo
-from tests.parity import adamw, assert_close, assert_parity, parallel_step, seeded, sgd, torchrun
+from tests.launcher import script_on_processes
+from tests.parity import adamw, assert_close, assert_parity, parallel_step, seeded, sgd
 
 
 class PositionedLlama(nn.Module):
@@ -85,8 +86,8 @@ def test_llama_on_every_mix(name, tied):
 @pytest.mark.parametrize(
     ("name", "processes"), [("pp2", 2), ("dp2-pp2", 4), pytest.param("dp2-tp2-pp2", 8, marks=pytest.mark.slow)]
 )
-def test_llama_under_torchrun(name, processes):
-    assert torchrun("tests.test_pipelines", processes, name, timeout=900).count("matches eager") == processes
+def test_llama_on_real_processes(name, processes):
+    assert script_on_processes("tests.test_pipelines", processes, name, timeout=900).count("matches eager") == processes
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])

@@ -1,22 +1,9 @@
-"""Real processes over gloo. A launch is slow, so each one runs many checks."""
-
-import subprocess
-import sys
+"""Real processes over gloo. `tests/ranks.py` has the checks that they run."""
 
 from shardir import Mesh
+from tests.launcher import finish, free_port, script_on_processes, start_torchrun
 from tests.models import Words, words
-from tests.parity import (
-    ROOT,
-    adamw,
-    assert_same_steps,
-    eager_step,
-    finish,
-    free_port,
-    launch,
-    parallel_step,
-    seeded,
-    torchrun,
-)
+from tests.parity import adamw, assert_same_steps, eager_step, parallel_step, seeded
 
 
 def test_two_processes(tmp_path):
@@ -25,7 +12,7 @@ def test_two_processes(tmp_path):
     step.save(tmp_path / "simulated")
     checks = ["llamas", "rank_0s_weights", "disagreements", "results_are_the_callers_own", "local_rows"]
     checks += ["a_solver_out_of_time", "checkpoints", "fsdp2s_checkpoint"]
-    output = torchrun("tests.ranks", 2, tmp_path, *checks, timeout=600)
+    output = script_on_processes("tests.ranks", 2, tmp_path, *checks, timeout=600)
     assert output.count(" passed on rank") == 2 * len(checks) and "simulating" not in output
     step.load(tmp_path / "real")
     eager(seeded(words))
@@ -35,11 +22,8 @@ def test_two_processes(tmp_path):
 
 def test_two_nodes(tmp_path):
     flags = ["--nnodes=2", "--nproc-per-node=1", f"--master-port={free_port()}"]
-    nodes = [launch("tests.ranks", tmp_path, "through_text", flags=[*flags, f"--node-rank={n}"]) for n in range(2)]
+    nodes = [
+        start_torchrun("tests.ranks", tmp_path, "through_text", flags=[*flags, f"--node-rank={n}"]) for n in range(2)
+    ]
     for rank, node in enumerate(nodes):
         assert f"passed on rank {rank}" in finish(node)
-
-
-def test_ranks_that_die(tmp_path):
-    done = subprocess.run([sys.executable, "-m", "tests.crashes", tmp_path], cwd=ROOT, capture_output=True, timeout=600)
-    assert done.returncode == 0, done.stderr.decode()

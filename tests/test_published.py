@@ -14,7 +14,8 @@ from huggingface_hub import snapshot_download
 
 import shardir
 from shardir import Mesh
-from tests.parity import Eager, assert_close, seeded, sgd, torchrun
+from tests.launcher import on_processes, run_script, script_on_processes
+from tests.parity import Eager, assert_close, seeded, sgd
 from tests.test_pretrained import CONFIGS, EXACTLY, load_quietly, on_disk, scrambled
 from tests.zoo import text
 
@@ -73,7 +74,7 @@ def test_a_lazy_model_gets_from_pretraineds_weights_and_comes_back(name, tmp_pat
         scrambled(cls(config)).save_pretrained(folder := tmp_path / "moe")
     else:
         folder = download(name)
-    torchrun("tests.test_published", 2, "load_and_export", name, folder, tmp_path / "ours", timeout=1200)
+    script_on_processes("tests.test_published", 2, "load_and_export", name, folder, tmp_path / "ours", timeout=1200)
     model = pretrained(MODELS[name], folder)
     model.save_pretrained(tmp_path / "theirs")
     assert_close(on_disk(tmp_path / "ours"), on_disk(tmp_path / "theirs"), **EXACTLY)
@@ -117,9 +118,10 @@ def resume_and_export(folder, run):
 
 def test_a_pipeline_is_killed_and_resumes_under_zero_3(tmp_path):
     folder = download(SMOL)
-    output = torchrun("tests.test_published", 2, "train_until_killed", folder, tmp_path, check=False, timeout=1500)
-    assert "SIGKILL" in output, output
-    torchrun("tests.test_published", 2, "resume_and_export", folder, tmp_path, timeout=1500)
+    arguments = ("tests.test_published", "train_until_killed", folder, tmp_path)
+    launch = on_processes(run_script, *arguments, check=False, timeout=1500)
+    assert -signal.SIGKILL in launch.codes, launch.output
+    script_on_processes("tests.test_published", 2, "resume_and_export", folder, tmp_path, timeout=1500)
     assert len(list((tmp_path / "checkpoint").iterdir())) == 4  # nothing is left of the save that was killed
 
     model = pretrained(MODELS[SMOL], folder)

@@ -29,8 +29,9 @@ from shardir.dialects.module import body_ops
 from shardir.passes.training.group_zero import group_sizes
 from tests.emulation import is_emulated
 from tests.experts import Mixture
+from tests.launcher import script_on_processes
 from tests.own_loop_step import OwnLoop
-from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd, torchrun
+from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd
 
 QUICK_SETS, LONG_SETS, REAL_SETS = 10, 300, 3
 VOCABULARY, WIDTH, HEADS = 13, 12, 3
@@ -394,7 +395,7 @@ def test_many_sets(seed, tmp_path):
 @pytest.mark.any_device
 @pytest.mark.parametrize("count", [REAL_SETS, pytest.param(30, marks=pytest.mark.slow)])
 def test_sets_on_two_processes(count, tmp_path):
-    output = torchrun("tests.test_random_options", 2, tmp_path, 1000, 1000 + count, timeout=900)
+    output = script_on_processes("tests.test_random_options", 2, tmp_path, 1000, 1000 + count, timeout=900)
     assert output.count("the set passed") == 2 * count
 
 

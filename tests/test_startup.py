@@ -17,7 +17,8 @@ from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
 from shardir.runtime.distributed.simulator import Simulator
-from tests.parity import assert_close, seeded, torchrun
+from tests.launcher import torchrun
+from tests.parity import assert_close, seeded
 from tests.zoo import ZOO
 
 MESHES = [(Mesh(dp=3), 3), (Mesh(dp=2, tp=2), 1), (Mesh(tp=3), None), (Mesh(pp=2, dp=2), 3)]

@@ -1,4 +1,4 @@
-"""The simulator and real process groups. Under torchrun, this file is the script of each rank."""
+"""The simulator and real process groups. On real processes, this file is the script of each rank."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from shardir.dialects.dist.notation import parse_layout
 from shardir.runtime.distributed.gloo import GlooGroup
 from shardir.runtime.distributed.shared_memory import NodeGroup
 from shardir.runtime.distributed.world import connect
-from tests.parity import torchrun
+from tests.launcher import script_on_processes
 from tests.reshard_cases import Case, cases_on, check_in, random_mesh
 
 MESH = Mesh(dp=3)
@@ -82,7 +82,7 @@ def test_the_mesh_must_fit_the_launch(monkeypatch):
 
 
 def test_real_processes():
-    assert torchrun(__file__, 4).count("rank is done") == 4
+    assert script_on_processes(__file__, 4).count("rank is done") == 4
 
 
 def check_reshards(timeout, kind):

@@ -1,4 +1,4 @@
-"""Weight gradients that run apart, and schedules that are written out. Under torchrun, it is each rank's script."""
+"""Weight gradients that run apart, and schedules that are written out. On real processes, it is each rank's script."""
 
 import sys
 
@@ -10,7 +10,8 @@ from shardir import Mesh, ShardirError
 from shardir.dialects.module import functions_of
 from shardir.passes.cost import estimate
 from tests import zoo
-from tests.parity import adamw, assert_close, assert_parity, parallel_step, seeded, torchrun
+from tests.launcher import script_on_processes
+from tests.parity import adamw, assert_close, assert_parity, parallel_step, seeded
 from tests.test_pipelines import Chain, PositionedLlama, compiled, rows, tokens
 
 ZERO_BUBBLE = dict(schedule="zero-bubble", optimizer=adamw, steps=2)
@@ -120,7 +121,7 @@ def test_the_predicted_time_falls():
 
 
 def test_real_processes(tmp_path):
-    assert torchrun("tests.test_zero_bubble", 2, tmp_path).count("rank is done") == 2
+    assert script_on_processes("tests.test_zero_bubble", 2, tmp_path).count("rank is done") == 2
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""ZeRO within groups of ranks (HSDP). Under torchrun, this file is the script of each rank."""
+"""ZeRO within groups of ranks (HSDP). On real processes, this file is the script of each rank."""
 
 import sys
 
@@ -16,7 +16,8 @@ from shardir.passes.resharding import collectives_of
 from shardir.passes.sharding.zero import group_axes
 from shardir.passes.training.group_zero import group_sizes, with_group
 from tests import zoo
-from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded, torchrun
+from tests.launcher import script_on_processes
+from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded
 
 
 class Stack(nn.Sequential):
@@ -129,7 +130,7 @@ def test_a_whole_job(tmp_path):
 
 
 def test_four_processes(tmp_path):
-    assert torchrun("tests.test_zero_group", 4, tmp_path).count("rank is done") == 4
+    assert script_on_processes("tests.test_zero_group", 4, tmp_path).count("rank is done") == 4
 
 
 if __name__ == "__main__":

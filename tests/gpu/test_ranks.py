@@ -1,13 +1,10 @@
 """Real ranks over NCCL: on a GPU each, or else sharing those that there are. scenarios.py has what they run."""
 
 import json
-import runpy
-import sys
 
 import pytest
 
-from tests.launcher import on_processes
-from tests.parity import finish, free_port, launch, torchrun
+from tests.launcher import finish, free_port, script_on_processes, start_torchrun, torchrun
 
 pytestmark = pytest.mark.gpu
 
@@ -16,21 +13,13 @@ SECONDS = 180
 """Well under NCCL's timeout, so a launch that waits for it fails."""
 
 
-def as_script(*arguments):
-    sys.argv = [SCRIPT, *map(str, arguments)]
-    runpy.run_module(SCRIPT, run_name="__main__")
-
-
 @pytest.fixture
 def run(device, tmp_path):
-    """Runs a scenario. One that is about how the job ends needs `launcher="torchrun"`, which is slower to start."""
+    """Runs a scenario. One that is about how the job ends needs `launcher=torchrun`, which is slower to start."""
 
-    def run(scenario, ranks=2, check=True, launcher="fork", **options):
+    def run(scenario, ranks=2, check=True, launcher=script_on_processes, **options):
         arguments = (scenario, device, tmp_path, json.dumps(options))
-        if launcher == "torchrun":
-            output = torchrun(SCRIPT, ranks, *arguments, timeout=SECONDS, check=check)
-        else:
-            output = on_processes(as_script, *arguments, count=ranks, timeout=SECONDS, check=check).output
+        output = launcher(SCRIPT, ranks, *arguments, timeout=SECONDS, check=check)
         assert output.count("passed on rank") == ranks * check, output
         assert not check or "destroy_process_group() was not called" not in output
         return output
@@ -87,7 +76,7 @@ def test_4_ranks_zero_groups(run):
 
 @pytest.mark.real_gpu
 def test_2_ranks_with_cuda_graphs_alive_at_exit(run, device):
-    output = run("train", axes={"dp": 2}, zero=3, backend="cudagraphs", launcher="torchrun")
+    output = run("train", axes={"dp": 2}, zero=3, backend="cudagraphs", launcher=torchrun)
     assert device == "cpu" or "without CUDA graphs" not in output
 
 
@@ -105,7 +94,7 @@ def test_ranks_out_of_step_all_raise(run):
 
 
 def test_a_crash_on_one_rank_ends_the_job(run):
-    assert "no room" in run("crash", check=False, launcher="torchrun")
+    assert "no room" in run("crash", check=False, launcher=torchrun)
 
 
 def test_a_caught_error_on_one_rank_wakes_the_other(run):
@@ -119,7 +108,7 @@ def test_a_failed_capture_on_one_rank_falls_back_on_all(run, cuda_only):
 
 @pytest.mark.real_gpu
 def test_the_timeout_covers_replays(run):
-    output = run("silent_replay", check=False, launcher="torchrun")
+    output = run("silent_replay", check=False, launcher=torchrun)
     assert "replaying" in output and "timeout" in output.partition("replaying")[2].lower()
 
 
@@ -129,7 +118,9 @@ def test_ranks_on_one_gpu_are_refused(run, cuda_only):
 
 def test_a_restart_on_two_nodes(device, tmp_path):
     flags = ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=1", f"--master-port={free_port()}"]
-    nodes = [launch(SCRIPT, "restart", device, tmp_path, flags=[*flags, f"--node-rank={node}"]) for node in range(2)]
+    nodes = [
+        start_torchrun(SCRIPT, "restart", device, tmp_path, flags=[*flags, f"--node-rank={node}"]) for node in range(2)
+    ]
     try:
         for rank, node in enumerate(nodes):
             assert f"passed on rank {rank}" in finish(node, 2 * SECONDS)  # it starts twice
