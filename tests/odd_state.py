@@ -235,6 +235,12 @@ def bounded_cache(_):
 
 
 @guarded
+def cache_that_the_trace_fills(_):
+    box, root = Box(), functools.lru_cache(lambda number: {"root": number**0.5})
+    return lambda: box.weight * root(4)["root"], setter(box)
+
+
+@guarded
 def module_imported_inside(_):
     def read():
         from tests.odd_state import WEIGHT

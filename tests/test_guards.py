@@ -1,10 +1,13 @@
 """A trace is reused only if guards cover all that it read. Otherwise the model's Python runs at every step."""
 
+import contextvars
 import gc
 import itertools
+import operator
 import os
 import queue
 import random
+import sys
 import threading
 import types
 import weakref
@@ -23,6 +26,7 @@ from shardir.options import Options
 from tests import odd_state
 from tests.launcher import on_processes
 from tests.loops import Run, batch, compare
+from tests.zoo import ZOO, text
 
 WEIGHTS = (1.0, 1.0, 1.0, 2.0, 3.0, 3.0, 3.0, 1.0)
 CASES = odd_state.GUARDED + odd_state.UNGUARDED
@@ -330,3 +334,139 @@ def test_tracing_at_every_step_leaves_nothing_behind(tmp_path_factory):
         gc.collect()
         counts.append(len(gc.get_objects()))
     assert counts[2] - counts[1] < 20
+
+
+def test_a_symbol_has_the_type_of_its_number():
+    def loss(model, batch):
+        is_plain = type(batch[0].shape[0]) is int and type(model.weight) is float and isinstance(int, type)
+        return model(*batch) * (model.weight if is_plain else 7)
+
+    def loop(run):
+        run.model.weight = 1.0
+        run.start(sgd(run.model), loss)
+        for rows in (8, 6, 5, 4):
+            run.model.weight = rows / 2 - 3
+            run.train(make_batch=lambda turn, rows=rows: batch(turn, rows))
+
+    assert compare(loop, Scaled, Mesh(dp=1)).step.compiles == 2
+
+
+def test_a_function_among_the_arguments_is_guarded():
+    class Given(Scaled):
+        def forward(self, x, y, read):
+            return super().forward(x, y) * read()
+
+    def losses(model):
+        read, write = odd_state.thread_local(None)
+        return [model(*batch(0), read).item() for _ in changing(write)]
+
+    assert losses(shardir.distribute(Given(), Mesh(dp=1))) == pytest.approx(losses(Given()))
+
+
+def test_an_object_in_a_registry_of_transformers_is_followed(monkeypatch):
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    class Counting:
+        calls = 0
+
+        def __call__(self, *args, **kwargs):
+            self.calls += 1
+            return sdpa_attention_forward(*args, **kwargs)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attention := Counting())
+    selection = selector(ZOO["llama"][0](), text())()
+    assert attention.calls == 0
+    selection.guard.effects.apply(selection.snapshot, [])
+    assert attention.calls == 2
+
+
+def test_a_call_that_reads_gradients_sees_those_that_have_accumulated(caplog):
+    def gradient(model):
+        model.read = lambda: 1 if model.layer.bias.grad is None else 2
+        for turn in range(2):
+            model(*batch(turn)).backward()
+        return model.layer.weight.grad.tolist()
+
+    torch.testing.assert_close(gradient(shardir.distribute(Scaled(), Mesh(dp=2))), gradient(Scaled()))
+    assert "reads a gradient" in caplog.text
+
+
+def test_a_step_reads_the_gradient_of_another_model_anew():
+    other = nn.Parameter(torch.ones(()))
+    select, digests = selector(Scaled(lambda: other.grad)), set()
+    for value in (1.0, 2.0):
+        other.grad = torch.tensor(value)
+        digests.add(select().guard.digest)
+    assert len(digests) == 2
+
+
+def test_asking_for_the_seed_is_refused():
+    with pytest.raises(ShardirError, match=r"test_guards\.py.*asks for torch's seed"):
+        selector(Scaled(lambda: torch.initial_seed() % 7))()
+
+
+def test_export_says_which_value_it_keeps(tmp_path_factory):
+    with pytest.warns(shardir.ShardirWarning, match=r"odd_state\.py.*opens a file"):
+        shardir.export(Scaled(started(odd_state.json_file, tmp_path_factory)[0]), batch(0), Mesh(dp=2))
+
+
+def test_what_only_the_backward_pass_reads_must_not_change_before_it():
+    class Hooked(Scaled):
+        def forward(self, x, y):
+            loss = super().forward(x, y) * self.early
+            loss.register_hook(lambda gradient: gradient * self.late)
+            return loss * 1
+
+    model = Hooked()
+    model.early = model.late = 1.0
+    shardir.distribute(model, Mesh(dp=1))
+    loss = model(*batch(0))
+    model.early = 2.0
+    loss.backward()
+    loss = model(*batch(0))
+    model.late = 2.0
+    with pytest.raises(ShardirError, match=r"model\.late has changed since the forward pass"):
+        loss.backward()
+
+
+def test_a_debugger_keeps_its_lines():
+    read, write = odd_state.computed_name(None)
+    select, events = selector(Scaled(read)), []
+
+    def debugger(frame, event, _):
+        if frame.f_code is not read.__code__:
+            return None
+        events.append(event)
+        return debugger
+
+    previous = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        first = select()
+    finally:
+        sys.settrace(previous)
+    assert events == ["call", "line", "return"] and not select().traced
+    write(2.0)
+    assert select().guard.digest != first.guard.digest
+
+
+def counting(kind):
+    """Returns a function that counts its calls in an object of some kind."""
+    variable, local, table = contextvars.ContextVar("calls", default=0), threading.local(), bytearray(1)
+    return {
+        "context variable": lambda: (variable.set(variable.get() + 1), variable.get())[1],
+        "thread-local": lambda: (setattr(local, "calls", getattr(local, "calls", 0) + 1), local.calls)[1],
+        "buffer": lambda: (operator.setitem(table, 0, table[0] + 1), table[0])[1],
+        "environment": lambda: (os.environ.update(CALLS=os.getenv("CALLS", "") + "x"), len(os.environ["CALLS"]))[1],
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["context variable", "thread-local", "buffer", "environment"])
+def test_a_count_goes_up_with_each_step_and_not_with_each_trace(kind):
+    select = selector(Scaled(count := counting(kind)))
+    for _ in range(2):
+        select()
+        selection = select()
+        selection.guard.effects.apply(selection.snapshot, [])
+    assert count() == 3

@@ -74,6 +74,14 @@ class TraceGuard:
                 self.gap.where,
             )
 
+    def require_same_backward(self, then: Snapshot) -> None:
+        """Raises if the loop has changed what the backward pass reads since the call, for which it was traced."""
+        if place := next((place for place in then.changed_for_backward() if place not in self.effects.places), None):
+            raise ShardirError(
+                f"{place} has changed since the forward pass, and a hook or an autograd function reads it in the "
+                "backward pass, which was compiled with the call; set it before the call"
+            )
+
     def difference(self, now: Snapshot, symbols: dict[str, Any]) -> str | None:
         """What has changed since the trace, if anything. Adds the numbers in Python state to the batch's `symbols`."""
         key = now.key_without(self.inputs.positions)

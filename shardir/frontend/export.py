@@ -65,6 +65,9 @@ def export(
         return trace_step(model, batch, checked, optimizer, loss, variables=variables, device=_device_for(model, batch))
 
     traced = trace_named_dims(trace, batch, checked.dynamic) if checked.dynamic else trace()
+    if gap := traced.trace.surroundings.gap and trace().trace.surroundings.gap:  # the first may have filled a cache
+        message = f"{gap.where}: the forward pass {gap.deed}, but an exported program keeps the value that it got now"
+        warnings.warn(f"{message}; pass it in the batch, or use parallelize", ShardirWarning, stacklevel=4)
     if traced.trace.surroundings.effects:
         _warn_if_later_steps_differ(trace() if traced.job.variables else traced, trace)
     return program_of(traced, mesh)

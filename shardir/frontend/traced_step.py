@@ -10,6 +10,7 @@ import torch
 from shardir.collector import no_collection
 from shardir.dialects.sizes import Guard, Number, Symbol, symbols_in
 from shardir.errors import ShardirError
+from shardir.frontend.guards.gaps import Gap
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.options import PRECISIONS
 from shardir.frontend.tracing.calls import CallRequest
@@ -124,8 +125,7 @@ def trace_step(
     variables = variables or Variables()
     job = Job(model, tensors_in(model), batch, loss, trained, precision, eval_mode, on_scope, variables, call, device)
     traced = TracedStep(job, trace(job), options, groups)
-    if call or not follows_outside:
-        _refuse_draws(traced)
+    _check_gap(traced.trace.surroundings.gap, is_step=follows_outside and not call)
     if not follows_outside:
         traced.trace.stored = []
     calls = needed(traced.kept)
@@ -148,14 +148,10 @@ def trace_step(
     return traced
 
 
-def _refuse_draws(traced: TracedStep) -> None:
+def _check_gap(gap: Gap | None, is_step: bool) -> None:
     """An exported program runs no Python, and a call that draws is better run op by op than compiled for each draw."""
-    if (gap := traced.trace.surroundings.gap) and gap.is_draw:
-        raise error_on_line(
-            f"the forward pass {gap.deed}, but a program runs no Python, so every step would get the same number; "
-            "draw with torch (torch.rand) and choose with torch.where",
-            *gap.position,
-        )
+    if gap and gap.advice and (gap.is_hidden or not is_step):
+        raise error_on_line(f"the forward pass {gap.deed}, which a program cannot do; {gap.advice}", *gap.position)
 
 
 def _require_all_gradients(traced: TracedStep, outside: Sequence[torch.Tensor]) -> None:

@@ -91,6 +91,7 @@ class Invocation:
         if not seeded:
             return []
         with self._caller.sharded.world.in_step("backward", lambda: {"outputs with a gradient": seeded}):
+            self._prepared.selection.guard.require_same_backward(self._prepared.selection.snapshot)
             run, self._run = self._run, None
             if run and self._can_finish(run, seeded, seeds):
                 call, results = self._call, run.finish(seeds, self._guessed)

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ASSIGNMENTS = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
 _FORMAT_FIELD = re.compile(r"{\w*((?:\.\w+)+)")
 """As in `"{0.scale}".format(config)`."""
 
@@ -27,8 +28,13 @@ class Names(NamedTuple):
     locals: frozenset[str]
     imports: tuple[tuple[str, int], ...]
     """Each module, with the number of dots before it."""
-    opened: tuple[tuple[str, ...], ...]
-    """The objects whose `__dict__` it takes: `("self", "config")` for `self.config.__dict__`, or () if computed."""
+    assigned: frozenset[str]
+    special: tuple[tuple[str, ...], ...]
+    """Its reads of special attributes: `("self", "config", "__dict__")`, or only the last if the owner is computed."""
+
+    @property
+    def mentioned(self) -> frozenset[str]:
+        return self.attributes | self.variables | self.locals
 
 
 @lru_cache(maxsize=4096)
@@ -63,7 +69,8 @@ def _names_at(steps: Sequence[dis.Instruction], indices: Sequence[int]) -> Names
         variables=frozenset(variables),
         locals=frozenset(step.argval for step in own if step.opcode in dis.haslocal and type(step.argval) is str),
         imports=tuple((steps[i].argval, steps[i - 2].argval) for i in indices if steps[i].opname == "IMPORT_NAME"),
-        opened=tuple(_owner(steps, i) for i in indices if _loads_a_dict(steps[i])),
+        assigned=frozenset(step.argval for step in own if step.opname in _ASSIGNMENTS),
+        special=tuple((*_owner(steps, i), steps[i].argval) for i in indices if _is_special(steps[i])),
     )
 
 
@@ -77,8 +84,8 @@ def _may_be_on_module(steps: Sequence[dis.Instruction], index: int) -> bool:
     return not steps[index].opname.endswith("_DEREF") and (steps[index].is_jump_target or not is_on_instance)
 
 
-def _loads_a_dict(step: dis.Instruction) -> bool:
-    return step.opname in _ATTRIBUTE_LOADS and step.argval == "__dict__"
+def _is_special(step: dis.Instruction) -> bool:
+    return step.opname in _ATTRIBUTE_LOADS and step.argval in ("__dict__", "grad", "initial_seed")
 
 
 def _owner(steps: Sequence[dis.Instruction], index: int) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import torch
 
 from shardir.frontend.guards import trust
 from shardir.frontend.guards.holders import ClassAttributes, Globals, Items
-from shardir.frontend.guards.lookups import LOOKUPS, not_defined_in
+from shardir.frontend.guards.lookups import SHADOWED, not_defined_in
 from shardir.frontend.guards.natives import is_static, native_base
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.traversal import Blind, Held, Path, Reach, Traversal
@@ -39,6 +39,8 @@ class CodeWalk(Traversal):
         super().__init__(scope, reach)
         self.in_libraries: list[Held] = []
         """Those of `held` that are the modules and classes of trusted libraries."""
+        self.codes: set[int] = set()
+        """The `id` of the code of each function that it has met."""
         self._namespaces: list[tuple[Any, Path, set[str]]] = []
 
     def learn(self, names: Iterable[str], use: Use = Use.TRUSTED) -> None:
@@ -57,6 +59,7 @@ class CodeWalk(Traversal):
         self._run()
 
     def _enter_function(self, function: FunctionType, path: Path) -> Any:
+        self.codes.add(id(function.__code__))
         is_followed = trust.is_followed(function.__globals__)
         module = str(function.__globals__.get("__name__"))
         if path.key == "fget" and module.startswith("shardir.api."):
@@ -104,12 +107,12 @@ class CodeWalk(Traversal):
         package = trust.package_of(module)
         has_settings = package in trust.MODEL_LIBRARIES
         if has_settings or package == "torch":
-            contents = holder.read().items()
-            holder.names = _public(frozenset(name for name, value in contents if has_settings or _is_code(value)))
+            counts = _is_setting if has_settings else _is_code
+            holder.names = _public(frozenset(name for name, value in holder.read().items() if counts(value)))
             if holder.names:
                 self._hold(holder, path)
 
-    def _check_purity(self, module: object, name: str, path: Path) -> None:
+    def _check_purity(self, module: str, name: str, path: Path) -> None:
         if not trust.is_pure(module, name):
             self.blind.append(Blind(path, ""))
 
@@ -117,7 +120,7 @@ class CodeWalk(Traversal):
 def _holder_of(owner: Any, names: frozenset[str]) -> Globals:
     if isinstance(owner, type):
         return ClassAttributes.of(owner, names)
-    return Globals(vars(owner), names if names.isdisjoint(LOOKUPS) else names - not_defined_in(vars(owner)))
+    return Globals(vars(owner), names if names.isdisjoint(SHADOWED) else names - not_defined_in(vars(owner)))
 
 
 def _module_name(owner: Any) -> str:
@@ -127,6 +130,11 @@ def _module_name(owner: Any) -> str:
 def _is_followed(owner: Any) -> bool:
     module = sys.modules.get(_module_name(owner)) if isinstance(owner, type) else owner
     return trust.is_followed(vars(module)) if module else not trust.is_trusted(_module_name(owner))
+
+
+def _is_setting(value: object) -> bool:
+    """A library's sets note what it has done already: the classes that it has registered, the warnings given."""
+    return type(value) is not set
 
 
 def _is_code(value: object) -> bool:

@@ -1,6 +1,6 @@
 """What keeps a trace from standing for more than one step, and the line to blame."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from shardir.frontend.guards.traversal import Blind, Path
@@ -14,7 +14,10 @@ class Gap(NamedTuple):
     deed: str
     """Completes "the forward pass ...", as in "reads time.time"."""
     position: Position
-    is_draw: bool = False
+    advice: str | None = None
+    """How to do without it, if only a step of `parallelize` can follow it. Other programs are then refused."""
+    is_hidden: bool = False
+    """A trace does not get the true value, so no program is right."""
 
     @property
     def where(self) -> str | None:
@@ -29,7 +32,7 @@ class Mentions:
         self.latest: Position = ("", 0)
         self._first: dict[str, Position] = {}
 
-    def note(self, names: frozenset[str], position: Position) -> None:
+    def note(self, names: Iterable[str], position: Position) -> None:
         self.latest = position
         for name in names:
             self._first.setdefault(name, position)

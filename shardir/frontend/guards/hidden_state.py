@@ -7,13 +7,13 @@ import io
 import pickle
 import random
 import threading
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardir.frontend.guards.holders import ABSENT, Contents, Holder, Items
+from shardir.frontend.guards.holders import Contents, Holder, Items
 from shardir.interop.private.tracing import untraced
 
 MAX_BYTES = 1 << 24
@@ -147,8 +147,8 @@ class ContextValue(Holder):
             return {}
 
     def write(self, contents: Contents) -> None:
-        if (value := contents.get("value", ABSENT)) is not ABSENT:  # only the token of a `set` could unset it
-            self.target.set(value)
+        with contextlib.suppress(LookupError):  # only the token of a `set` could unset it, so it gets its default
+            self.target.set(contents["value"] if contents else Context().run(self.target.get))
 
 
 class Cached(Holder):
@@ -157,13 +157,20 @@ class Cached(Holder):
     KIND = type(functools.cache(len))
 
     def read(self) -> Contents:
-        parts = (part for part in gc.get_referents(self.target) if part is not vars(self.target))
-        is_unbounded = self.target.cache_info().maxsize is None
-        results = (part.values() if is_unbounded and type(part) is dict else [part] for part in parts)
-        return dict(enumerate(item for items in results for item in items if not isinstance(item, type)))
+        parts = [part for part in gc.get_referents(self.target) if part is not vars(self.target)]
+        info = self.target.cache_info()
+        if info.maxsize is None:
+            parts = [item for part in parts for item in (part.values() if type(part) is dict else [part])]
+        else:  # its keys and results are there one by one, beside a table of the links that order them
+            parts = [part for part in parts if not _is_table_of_links(part, info.currsize)]
+        return dict(enumerate(sorted((part for part in parts if not isinstance(part, type)), key=id)))
 
     def write(self, contents: Contents) -> None:
         pass
+
+
+def _is_table_of_links(part: Any, size: int) -> bool:
+    return type(part) is dict and (not size or any(type(link).__name__ == "_lru_list_elem" for link in part.values()))
 
 
 def holder_of(item: Any, kind: type) -> Holder | None:

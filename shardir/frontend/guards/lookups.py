@@ -10,7 +10,12 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from shardir.interop.assumptions import is_symbolic_trace
+from shardir.interop.private.sym_numbers import plain_type
+
 LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "vars", "dir", "open"})
+SHADOWED = LOOKUPS | {"type"}
+"""With `type`, which in a trace with symbols must not tell them from plain numbers."""
 
 Listener = Callable[[FrameType, str, tuple[Any, ...]], None]
 """Gets the calling frame, the function's name and its arguments, before the call."""
@@ -18,14 +23,14 @@ Listener = Callable[[FrameType, str, tuple[Any, ...]], None]
 
 class Lookups:
     def __init__(self, listener: Listener) -> None:
-        self._functions = {name: _reporting(name, listener) for name in LOOKUPS}
+        self._functions: dict[str, Any] = {name: _reporting(name, listener) for name in LOOKUPS}
         self._placed: list[tuple[dict[str, Any], str]] = []
 
     def listen(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         """Makes code with these globals report its calls of the functions among `names`."""
-        for name in LOOKUPS.intersection(names):
-            if name not in namespace:
-                namespace[name] = self._functions[name]
+        for name in SHADOWED.intersection(names):
+            if name not in namespace and (function := self._functions.get(name) or _type_for(namespace)):
+                namespace[name] = function
                 self._placed.append((namespace, name))
 
     def remove(self) -> None:
@@ -36,7 +41,12 @@ class Lookups:
 
 def not_defined_in(namespace: dict[str, Any]) -> set[str]:
     """Returns the functions that a module does not define itself. A trace may add them, which is no change of state."""
-    return {name for name in LOOKUPS if getattr(namespace.get(name), "__module__", __name__) == __name__}
+    origins = {name: getattr(namespace.get(name), "__module__", "shardir.") for name in SHADOWED}
+    return {name for name, module in origins.items() if str(module).startswith("shardir.")}
+
+
+def _type_for(namespace: dict[str, Any]) -> type | None:
+    return plain_type(str(namespace.get("__name__"))) if is_symbolic_trace() else None
 
 
 def _reporting(name: str, listener: Listener) -> Callable[..., Any]:

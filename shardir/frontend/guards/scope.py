@@ -20,6 +20,8 @@ class Scope:
     """Those of them that followed code has used. Only these lead to the data in a trusted library's classes."""
     module_names: frozenset[str] = frozenset()
     """Those of these that may be members of a module: `self.read` does not mean that the code calls `os.read`."""
+    backward_names: frozenset[str] = frozenset()
+    """Those in lines that only the backward pass runs, such as a hook's, apart from names that the step assigns."""
     whole: frozenset[type] = frozenset()
     """The classes of whose instances all attributes count, as after `vars(config)`."""
     variables: Variables = ()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from operator import is_
 from typing import Any, NamedTuple
 
-from shardir.frontend.guards.holders import Holder
+from shardir.frontend.guards.holders import Globals, Holder
 from shardir.frontend.guards.quick_check import QuickCheck
 from shardir.frontend.guards.scope import Scope
-from shardir.frontend.guards.traversal import Reach
+from shardir.frontend.guards.traversal import Path, Reach
 from shardir.frontend.guards.walk import Walk
 from shardir.interop.private import modules
 
@@ -40,6 +40,16 @@ class Snapshot:
     def is_current(self, roots: Roots) -> bool:
         """Returns whether every object still holds the very same objects."""
         return all(map(is_, roots.values(), self.roots.values())) and self._check.passes()
+
+    def changed_for_backward(self) -> Iterator[str]:
+        """Yields the places that have changed since, and that only the backward pass reads."""
+        names = self.walk.scope.backward_names
+        for held in self.walk.held if names and not self._check.passes() else ():
+            is_named = held.names is None and not isinstance(held.holder, Globals) and held.path.key in names
+            for key, value in held.holder.changes_from(held.contents).items():
+                is_equal = type(value) in (int, float, str) and value == held.contents.get(key)
+                if (is_named or key in names) and not is_equal:
+                    yield str(Path(held.path, key if type(key) is str and key != "cell_contents" else None))
 
     def key_without(self, positions: tuple[int, ...]) -> tuple[Any, ...]:
         """The key, with the numbers at these positions left out."""

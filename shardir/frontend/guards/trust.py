@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import shardir
@@ -71,7 +72,8 @@ def is_installed(namespace: Mapping[str, Any]) -> bool:
     return is_trusted(namespace.get("__name__")) if file is None else str(file).startswith(_INSTALLED)
 
 
-def is_pure(module: object, name: str) -> bool:
+@lru_cache(maxsize=4096)
+def is_pure(module: str | None, name: str) -> bool:
     """Returns whether a function or a class that guards do not look into reads nothing but its arguments."""
     qualified = f"{module}.{name}".lstrip("_")  # `_operator` is the C half of `operator`
     if _is_among(qualified, _IMPURE_MEMBERS):

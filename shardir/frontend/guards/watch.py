@@ -16,14 +16,17 @@ from shardir.frontend.guards.gaps import Gap
 from shardir.frontend.guards.hidden_state import Cached, Lock, RandomState
 from shardir.frontend.guards.holders import ABSENT, Contents, Globals
 from shardir.frontend.guards.natives import PLAIN
+from shardir.frontend.guards.reads import Reads
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.snapshot import Roots, start_walk
-from shardir.frontend.guards.traversal import Held, Path, Reach
+from shardir.frontend.guards.traversal import Blind, Held, Path, Reach
 from shardir.frontend.guards.tripwire import Tripwire
 from shardir.interop.private.sym_nodes import from_torch
 
 _DRAWS: dict[str, Any] = {"random": random.random, "np.random": np.random.rand}
 _GLOBAL_GENERATORS = {name: draw.__self__ for name, draw in _DRAWS.items()}
+
+_DRAW_ADVICE = "draw with torch (torch.rand) and choose with torch.where"
 
 Changes = list[tuple[Held, Contents]]
 
@@ -36,7 +39,8 @@ class Watch:
     def __init__(self, roots: Roots) -> None:
         self.roots = roots
         self.walk = start_walk(roots, Scope(), Reach.NAMED)
-        self._follower = Follower(self.walk, self._set_tripwires)
+        self._reads = Reads(self.walk)
+        self._follower = Follower(roots, self._reads, self._set_tripwires)
         self._generators = [_held(generator, name) for name, generator in _GLOBAL_GENERATORS.items()]
         self.walk.held[:0] = self._generators  # whoever draws from them, they are put back
         self._disregarded: dict[int, Contents] = {}
@@ -45,7 +49,7 @@ class Watch:
 
     @property
     def scope(self) -> Scope:
-        return self._follower.scope
+        return self._reads.scope
 
     @contextmanager
     def running(self) -> Generator[None]:
@@ -77,19 +81,23 @@ class Watch:
         """Widens the scope, so that a snapshot reaches all that has changed. Comes after the changes are undone."""
         self.walk.learn(key for _, contents in changes for key in contents if type(key) is str)
         drawn = [held.path.key for held, _ in changes if any(held is each for each in self._generators)]
-        self._follower.note_variables("", _GLOBAL_GENERATORS, drawn)
+        self._reads.note_variables("", _GLOBAL_GENERATORS, drawn)
 
     def gap(self, changes: Changes) -> Gap | None:
         """Returns a reason why the trace holds for one step only. Comes after the changes are undone."""
-        mentions = self._follower.mentions
+        mentions = self._reads.mentions
+        if grave := [gap for gap in self._reads.gaps if gap.advice]:
+            return max(grave, key=lambda gap: gap.is_hidden)
         drawn = [held for held, _ in changes if isinstance(held.holder, RandomState)]
         if drawn:
             holder, path = drawn[-1].holder, drawn[-1].path
             assert isinstance(holder, RandomState)
-            position = (path.parent is None and self._follower.library_draw) or mentions.named_part(path)[1]
-            return Gap(f"draws from {holder.library}'s random generator", position, is_draw=True)
-        if self._follower.gaps:
-            return self._follower.gaps[0]
+            position = (path.parent is None and self._reads.library_draw) or mentions.named_part(path)[1]
+            return Gap(f"draws from {holder.library}'s random generator", position, _DRAW_ADVICE)
+        if self._reads.gaps:
+            return self._reads.gaps[0]
+        if filled := [held for held in self.walk.held if type(held.holder) is Cached and _has_changed(held)]:
+            return mentions.gap_at(Blind(filled[0].path, "a cache that grows"), self.roots)
         # torch's code has names such as `stream` and `state` too, but does not use them on the user's trainer.
         blind = self.walk.blind and start_walk(self.roots, self.scope, Reach.USED).blind
         return mentions.gap_at(blind[0], self.roots) if blind else None
@@ -97,7 +105,7 @@ class Watch:
     def _is_the_models(self, held: Held) -> bool:
         """Returns whether a change is one to repeat. Imports and other threads draw from the global generators too."""
         if any(held is each for each in self._generators):
-            return id(held.holder.target) in self.walk.index or self._follower.library_draw is not None
+            return id(held.holder.target) in self.walk.index or self._reads.library_draw is not None
         return not isinstance(held.holder, Cached | Lock)
 
     def _release_libraries(self) -> None:
@@ -119,7 +127,7 @@ class Watch:
                 held.holder.change({key: Tripwire(stream, trip, lambda: self._is_running)})
 
     def _refuse_stream(self, path: Path) -> NoReturn:
-        file, line = self._follower.mentions.latest
+        file, line = self._reads.mentions.latest
         self._refusal = self._refusal or ShardirError(
             f"the forward pass takes values from the iterator or queue {path}, but a trace can neither undo that nor "
             "repeat it; call next() in the loop, and pass the value in the batch or set it as an attribute",
@@ -131,6 +139,10 @@ class Watch:
 def _held(generator: Any, name: str) -> Held:
     holder = RandomState(generator)
     return Held(holder, holder.read(), Path(None, name))
+
+
+def _has_changed(held: Held) -> bool:
+    return bool(held.holder.changes_from(held.contents))
 
 
 def _has_new_data(held: Held) -> bool:

@@ -13,6 +13,11 @@ def is_gradient_watched(tensor: torch.Tensor) -> bool:
     return tensor.retains_grad or bool(tensor._backward_hooks)
 
 
+def is_in_backward() -> bool:
+    """Returns whether this thread is running a backward pass."""
+    return _C._current_graph_task_id() != -1
+
+
 def is_in_torch_func() -> bool:
     """Whether a transform such as `torch.func.grad` or `vmap` is under way."""
     return _C._are_functorch_transforms_active()

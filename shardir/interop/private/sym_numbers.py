@@ -54,6 +54,36 @@ def _disguise(symbolic: type, plain: type) -> type:
 
 _DISGUISES = {torch.SymInt: _disguise(torch.SymInt, int), torch.SymFloat: _disguise(torch.SymFloat, float)}
 
+_PLAIN_TYPES = {_DISGUISES[torch.SymInt]: int, _DISGUISES[torch.SymFloat]: float, torch.SymBool: bool}
+
+
+class _ActingAsType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not _Type:  # a metaclass that the model has derived from it
+            return super().__call__(*args, **kwargs)
+        found = type(*args, **kwargs)
+        return _Type if found is type else _PLAIN_TYPES.get(found, found)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, type) if cls is _Type else super().__instancecheck__(instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, type) if cls is _Type else super().__subclasscheck__(subclass)
+
+    def __getitem__(cls, argument: Any) -> Any:
+        return type[argument]
+
+
+class _Type(type, metaclass=_ActingAsType):
+    """Like `type`, except that `type(length) is int` holds for a symbol."""
+
+
+def plain_type(module: str) -> type | None:
+    """Returns what `type` must be in the module with this name, unless that knows of symbols or is Python's own."""
+    package = module.partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and package != "__main__"
+    return None if package in (*_KNOW_OF_SYMBOLS, "sympy") or is_standard else _Type
+
 
 @contextmanager
 def passing_for_plain() -> Generator[None]:
