@@ -5,8 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from shardir.dialects.dist.origin import ORIGIN
 from shardir.errors import ShardirError
@@ -44,7 +43,7 @@ def gather(exchange: Exchange, work: Callable[[], T]) -> list[T]:
     return together(exchange, work, lambda result: result)[1]
 
 
-def fingerprint(module: ModuleOp) -> str:
+def fingerprint(module: Operation) -> str:
     """A digest of what a program computes. It leaves out source paths, which differ between machines."""
     digest = hashlib.sha256()
     numbers: dict[SSAValue, int] = {}
