@@ -17,6 +17,7 @@ from shardir.dialects.dist.state import MeshOp
 from shardir.dialects.dist.types import tensor_type
 from shardir.frontend.importer.core import dtype_name
 from shardir.passes.manager import PassManager
+from shardir.passes.order import FOR_RESHARDS
 from shardir.runtime.distributed.world import World
 from shardir.runtime.live.shards import Shards
 
@@ -66,4 +67,4 @@ def _program(moves: tuple[Move, ...]) -> ModuleOp:
     returned = ReturnOp(*(op.results[0] for op in reshards))
     block.add_ops([*reshards, returned])
     main = FuncOp("main", (block.arg_types, returned.operand_types), Region(block))
-    return PassManager("lower-reshard,overlap").run(ModuleOp([MeshOp.of(moves[0][0].mesh), main]))
+    return PassManager(FOR_RESHARDS).run(ModuleOp([MeshOp.of(moves[0][0].mesh), main]))

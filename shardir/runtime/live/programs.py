@@ -21,13 +21,12 @@ from shardir.frontend.tracing.shapes import frozen
 from shardir.frontend.tracing.tape import flat, named, substitute
 from shardir.interop.private.tracing import schema_of
 from shardir.passes.manager import PassManager
+from shardir.passes.order import FOR_ONE_OP
 from shardir.runtime.distributed.world import World
 from shardir.runtime.live.call import LiveCall, Operand
 from shardir.runtime.live.recent import Recent
 from shardir.runtime.live.shards import Shards
 from shardir.runtime.live.storage import Ref
-
-_PASSES = "canonicalize,propagate,insert-reshards,lower-reshard"
 
 
 class OpProgram:
@@ -121,4 +120,4 @@ def _build(call: LiveCall, inputs: Sequence[Shards]) -> OpProgram | None:
         return [*tensors, *(bases[storage] for storage in call.written_storages)]
 
     module = export_function(function, [(shards.layout, shards.dtype) for shards in inputs])
-    return module and OpProgram(PassManager(_PASSES).run(module), structure[0], call.anchor.world)
+    return module and OpProgram(PassManager(FOR_ONE_OP).run(module), structure[0], call.anchor.world)
