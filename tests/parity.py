@@ -6,7 +6,9 @@ from contextlib import nullcontext
 import torch
 
 import shardir
-from tests.launcher import ROOT  # noqa: F401
+from tests.launcher import ROOT, script_on_processes  # noqa: F401
+
+torchrun = script_on_processes
 
 RTOL, ATOL = 2e-4, 1e-5
 
