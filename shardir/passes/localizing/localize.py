@@ -1,4 +1,4 @@
-"""One rank's dense program."""
+"""The `localize` pass, and `localized`, which gives the same result as a new module."""
 
 from dataclasses import dataclass
 
@@ -28,13 +28,15 @@ from shardir.passes.sharding.checks import require_reshards
 class Localize(ModulePass):
     """Gives the dense program of one `rank`.
 
-    Needs a program that passes `verify-sharding`, with its reshards lowered. What the rank does not hold is dropped,
-    except that a function takes and returns an empty `tensor<0x...>` in its place. States, collectives and functions
-    keep their dist types in `layouts`: operands, then results. A random op gets a `stream`, which exactly the ranks
-    that hold the same shard share. A `dist.schedule` or a `dist.tiles` becomes the rank's own calls.
+    Needs a program that passes `verify-sharding`, with its reshards lowered. What the rank does not
+    hold is dropped, except that a function takes and returns an empty `tensor<0x...>` in its place.
+    States, collectives and functions keep their dist types in `layouts`: operands, then results. A
+    random op gets a `stream`, which exactly the ranks that hold the same shard share. A
+    `dist.schedule` or a `dist.tiles` becomes the rank's own calls.
 
-    With symbols, a rank's sizes are expressions such as `chunk(B, 2, 1)`. What the lowering had to assume of them,
-    mostly which shards are empty, it takes from the symbols' examples and declares with `dist.guard`.
+    With symbols, a rank's sizes are expressions such as `chunk(B, 2, 1)`. What the lowering had to
+    assume of them, mostly which shards are empty, it takes from the symbols' examples and declares
+    with `dist.guard`.
     """
 
     name = "localize"
@@ -44,48 +46,66 @@ class Localize(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not is_localized(op):
             require_reshards(op)
-        if (local := localized(op, self.rank)) is not op:
+        local = localized(op, self.rank)
+        if local is not op:
             op.detach_region(op.body)
             op.add_region(local.detach_region(local.body))
             op.attributes = local.attributes
 
 
-def localized(module: ModuleOp, rank: int, sizes: Values | None = None, *, startup: bool = True) -> ModuleOp:
-    """The program of `rank`. `module` stays as it is.
+def localized(
+    module: ModuleOp, rank: int, sizes: Values | None = None, *, startup: bool = True
+) -> ModuleOp:
+    """Returns the program of `rank`, and leaves `module` as it is.
 
-    It is right at `sizes`, by default the symbols' examples, and at all others that satisfy its guards.
+    The program is right at `sizes`, by default the symbols' examples, and at all others that
+    satisfy its guards. With `startup=False` it has no @startup.
     """
     if (known := record_of(module).rank) is not None:
         if known != rank:
-            raise ShardirError(f"the program is already that of rank {known}, so it cannot become rank {rank}'s")
+            raise ShardirError(
+                f"the program is already that of rank {known}, so it cannot become rank {rank}'s"
+            )
         return module
-    coords, ops = mesh_of(module).coords(rank), list[Operation]()
+    coords = mesh_of(module).coords(rank)
     symbols = symbols_of(module)
     assume = GuardedSizes(sizes or {symbol.name: symbol.example for symbol in symbols})
+    ops: list[Operation] = []
     for op in module.ops:
         if isinstance(op, FuncOp):
-            ops += (
-                [] if is_in_loop(op) or (op.sym_name.data == STARTUP and not startup) else _function(op, coords, assume)
-            )
+            is_wanted = startup or op.sym_name.data != STARTUP
+            # The functions of loops are localized where they are called.
+            if is_wanted and not is_in_loop(op):
+                ops += _local_functions(op, coords, assume)
         elif not isinstance(op, StateOp):
             ops.append(op.clone())
         elif layout_of(op.type).holds(coords):
-            dense = {"type": Localizer(coords, assume).dense(op.type), LAYOUTS.name: ArrayAttr([op.type])}
-            ops.append(StateOp.create(attributes=op.attributes | dense))
+            ops.append(_local_state(op, Localizer(coords, assume)))
     if symbols:
-        microbatches = mesh_of(module).size_of(MICROBATCH_AXIS)
-        added = [SymbolOp.of(microbatch_symbol(microbatches))] if microbatches > 1 else []
-        start = next(index for index, op in enumerate(ops) if isinstance(op, FuncOp))
-        ops[start:start] = [*added, *map(GuardOp.of, assume.guards)]
+        first_function = next(index for index, op in enumerate(ops) if isinstance(op, FuncOp))
+        ops[first_function:first_function] = _size_declarations(module, assume)
     local = ModuleOp(ops, dict(module.attributes))
     update_record(local, rank=rank)
     return local
 
 
-def _function(function: FuncOp, coords: Coords, assume: GuardedSizes) -> list[FuncOp]:
-    """The local function, after those that it calls."""
-    localizer, callees = Localizer(coords, assume), list[FuncOp]()
-    localizer.values = {arg: localizer.argument(arg) for arg in function.args}
+def _local_state(state: StateOp, localizer: Localizer) -> StateOp:
+    changed = {"type": localizer.dense(state.type), LAYOUTS.name: ArrayAttr([state.type])}
+    return StateOp.create(attributes=state.attributes | changed)
+
+
+def _size_declarations(module: ModuleOp, assume: GuardedSizes) -> list[Operation]:
+    """Returns the symbol for the microbatch's index, and a guard for all that was assumed."""
+    microbatches = mesh_of(module).size_of(MICROBATCH_AXIS)
+    symbols = [SymbolOp.of(microbatch_symbol(microbatches))] if microbatches > 1 else []
+    return [*symbols, *map(GuardOp.of, assume.guards)]
+
+
+def _local_functions(function: FuncOp, coords: Coords, assume: GuardedSizes) -> list[FuncOp]:
+    """Returns the local form of a function, after the functions that it calls."""
+    localizer = Localizer(coords, assume)
+    callees = list[FuncOp]()
+    localizer.take_arguments_of(function)
     *ops, end = function.body.block.ops
     for op in ops:
         if isinstance(op, ScheduleOp):
@@ -97,7 +117,6 @@ def _function(function: FuncOp, coords: Coords, assume: GuardedSizes) -> list[Fu
     localizer.drop_unused()
     types = (localizer.block.arg_types, returned.operand_types)
     local = FuncOp(function.sym_name.data, types, Region(localizer.block))
-    local.attributes = function.attributes | {
-        LAYOUTS.name: ArrayAttr([*function.body.block.arg_types, *end.operand_types])
-    }
+    global_types = ArrayAttr([*function.body.block.arg_types, *end.operand_types])
+    local.attributes = function.attributes | {LAYOUTS.name: global_types}
     return [*callees, local]
