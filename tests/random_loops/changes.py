@@ -5,6 +5,8 @@ import copy
 import torch
 from torch import nn
 
+from tests.random_loops.knobs import FIXED_UNTIL_BACKWARD
+
 
 def read_weight(scene):
     weight = scene.parameter()
@@ -60,6 +62,11 @@ def assign_a_buffer(scene):
 
 def turn_the_knob(scene):
     scene.knob.write(scene.factor())
+
+
+def turn_a_restorable_knob(scene):
+    if scene.setup.knob not in FIXED_UNTIL_BACKWARD:
+        turn_the_knob(scene)
 
 
 def switch_mode(scene):
@@ -187,5 +194,5 @@ ON_GRADIENTS = [
     assign_data,
 ]
 IN_OWN_LOOP = [*ANYWHERE, hook_an_accumulation, read_values_or_stop, move_away_and_back]
-BEFORE_BACKWARD = [read_weight, read_gradient, turn_the_knob, switch_mode, seed, write_a_buffer]
+BEFORE_BACKWARD = [read_weight, read_gradient, turn_a_restorable_knob, switch_mode, seed, write_a_buffer]
 """These leave a pending backward pass as it is."""

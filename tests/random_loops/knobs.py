@@ -130,3 +130,5 @@ KNOBS = [
     outside_tensor,
     text_buffer,
 ]
+FIXED_UNTIL_BACKWARD = [outside_tensor, tensor_through_numpy, weak_proxy, long_list, text_buffer]
+"""A change to one of these between a call and its backward pass may be refused. Autograd itself refuses the first."""
