@@ -106,6 +106,38 @@ def padded_lengths_and_a_cache(rank):
         assert_close(model(ids[:, 3:4], past_key_values=cache).logits, logits[:, 3:4])
 
 
+class Tokens(nn.Module):
+    """It returns its rows flattened, and with time first, beside a weight that has none."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 8)
+
+    def forward(self, x):
+        hidden = self.layer(x.view(-1, 3, 2))
+        return hidden.flatten(0, 1), hidden.transpose(0, 1).contiguous(), self.layer.weight.T @ self.layer.weight
+
+
+def other_shapes_of_outputs(rank):
+    x, _ = own_part(batch(0), [4, 4], rank)
+    assert_close(shardir.distribute(seeded(Tokens), Mesh(dp=2), local=True)(x), seeded(Tokens)(x))
+
+
+def scaled_and_logged(rank):
+    """With autocast, a scaler that skips a step for one rank's overflow, and a loss that is reduced for the log."""
+    model = shardir.distribute(seeded(Net), Mesh(dp=2), local=True)
+    optimizer = adam(model)
+    scaler = torch.amp.GradScaler("cpu")
+    x, y = own_part(batch(0), [4, 4], rank)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = functional.cross_entropy(model(x)[0], y)
+    scaler.scale(loss * (torch.inf if rank else 1)).backward()
+    scaler.step(optimizer)
+    dist.all_reduce(total := loss.detach())
+    assert_close(total / 2, seeded(Net)(*batch(0))[0].detach(), rtol=0.01)
+    assert_close(weights(model), weights(seeded(Net)))
+
+
 def a_head_outside(rank):
     model = shardir.distribute(seeded(lambda: nn.Linear(6, 6)), Mesh(dp=2), local=True)
     head = seeded(lambda: nn.Linear(6, 1))
@@ -126,6 +158,8 @@ def loops_for_ddp(rank):
     trains_as_one_device(rank, Mesh(dp=2), [3, 5], zero=3)
     trains_as_one_device(rank, Mesh(dp=2), [4, 4], lambda: Net(reads=True), zero=3)
     chained_models(rank)
+    other_shapes_of_outputs(rank)
+    scaled_and_logged(rank)
     a_head_outside(rank)
 
 

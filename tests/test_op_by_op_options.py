@@ -158,6 +158,24 @@ def test_an_option_that_needs_a_program_is_refused_with_the_line(name):
         model(batch(0)[0])
 
 
+def test_training_only_through_submodules_is_refused_under_such_an_option():
+    model = shardir.distribute(Net(reads=False), Mesh(dp=2), microbatches=2)
+    optimizer = torch.optim.SGD(model.parameters())
+    model.up(batch(0)[0]).sum().backward()
+    with pytest.raises(ShardirError, match=r"test_op_by_op_options.py:\d+: .*only submodules.*microbatches="):
+        optimizer.step()
+    model(batch(0)[0]).sum().backward()
+    optimizer.step()
+
+
+def test_a_shared_layer_has_the_precision_of_the_model_that_calls_it():
+    narrow = seeded(Net)
+    wide = seeded(Net)
+    wide.up = narrow.up
+    shardir.distribute(narrow, Mesh(dp=2), precision="bf16")
+    assert_close(plain(shardir.distribute(wide, Mesh(dp=2))(batch(0)[0])), seeded(Net)(batch(0)[0]).detach())
+
+
 def test_the_other_options_are_applied():
     model = shardir.distribute(seeded(Net), Mesh(dp=4, tp=2), **ACCEPTED)
     shards = []

@@ -7,6 +7,7 @@ from torch import nn
 import shardir
 from shardir import Mesh
 from tests import test_migrating, test_op_by_op_options
+from tests.emulation import is_emulated
 from tests.launcher import on_ranks
 from tests.loops import batch
 from tests.parity import assert_close, seeded
@@ -30,6 +31,6 @@ def loop_for_ddp(rank, device):
 
 
 def test_a_loop_for_ddp(device):
-    if device == "cuda" and torch.cuda.device_count() < 2:
+    if device == "cuda" and not is_emulated() and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     on_ranks(loop_for_ddp, device)

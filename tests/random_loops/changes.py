@@ -115,6 +115,37 @@ def copy_a_layer(scene):
     scene.see(copied.bias)
 
 
+def tie_the_heads(scene):
+    """The second model's own weight stays behind in its optimizer."""
+    scene.models[-1].down.weight = scene.models[0].down.weight
+
+
+def replace_a_layer(scene):
+    index = scene.index()
+    layer = scene.models[index].down = nn.Linear(10, 3).to(scene.device)
+    scene.optimizer_of(index).add_param_group({"params": layer.parameters()})
+
+
+def load_the_other_model(scene):
+    scene.models[0].load_state_dict(scene.models[-1].state_dict())
+
+
+def flatten_and_restore(scene):
+    parameters = list(scene.model().up.parameters())
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters).detach() * 0.9, parameters)
+
+
+def evaluate(scene):
+    index = scene.index()
+    model = scene.models[index]
+    batch = scene.batch()
+    if scene.draw is None:  # a step's evaluation, unlike eager's, leaves generators as they were
+        was_training = model.training
+        with torch.no_grad():
+            scene.see((scene.steps[index].evaluate(batch) if scene.steps[index] else model.eval()(*batch))["logits"])
+        model.train(was_training)
+
+
 def read_gradient(scene):
     scene.see(scene.parameter().grad)
 
@@ -151,6 +182,17 @@ def hook_an_accumulation(scene):
         scene.handles.append(weight.register_post_accumulate_grad_hook(halve))
 
 
+def start_a_new_optimizer(scene):
+    index = scene.rng.randrange(len(scene.optimizers))
+    owners = scene.models if scene.setup.shares_optimizer else [scene.models[index]]
+    scene.optimizers[index] = scene.setup.make_optimizer(owners)
+
+
+def keep_a_gradient(scene):
+    if (gradient := scene.parameter().grad) is not None:
+        scene.aliases.append(gradient)
+
+
 def read_values_or_stop(scene):
     model = scene.model()
     model.reads_values = not model.reads_values
@@ -182,6 +224,9 @@ ANYWHERE = [
     scale_optimizer_state,
     seed,
     copy_a_layer,
+    load_the_other_model,
+    flatten_and_restore,
+    evaluate,
 ]
 ON_GRADIENTS = [
     read_gradient,
@@ -190,9 +235,12 @@ ON_GRADIENTS = [
     assign_ordinary_gradient,
     drop_gradient,
     clip_gradients,
+    keep_a_gradient,
     scale_data,
     assign_data,
 ]
-IN_OWN_LOOP = [*ANYWHERE, hook_an_accumulation, read_values_or_stop, move_away_and_back]
+IN_OWN_LOOP = [*ANYWHERE, hook_an_accumulation, read_values_or_stop, move_away_and_back, start_a_new_optimizer]
+RESHAPING = [tie_the_heads, replace_a_layer]
+"""After these, the models no longer match an earlier checkpoint, or new ones."""
 BEFORE_BACKWARD = [read_weight, read_gradient, turn_a_restorable_knob, switch_mode, seed, write_a_buffer]
 """These leave a pending backward pass as it is."""

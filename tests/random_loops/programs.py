@@ -45,8 +45,32 @@ def replayed_loss(scene):
     return loss_of(model, batch)
 
 
+def loss_of_submodules(scene):
+    x, y = scene.batch()
+    model = scene.model()
+    return functional.cross_entropy(model.down(model.up(model.trunk(x))), y)
+
+
+def loss_with_gradients_taken(scene):
+    """Takes the gradients of an input and a weight first, so that the graph is used twice."""
+    x, y = scene.batch()
+    model = scene.model()
+    loss = model(x.requires_grad_(), y)["loss"]
+    scene.see(*torch.autograd.grad(loss, [x, model.down.bias], retain_graph=True))
+    return loss
+
+
+def chained_loss(scene):
+    x, y = scene.batch()
+    logits = scene.models[0](x, y)["logits"]
+    return scene.models[-1](logits.repeat(1, 2), y)["loss"]
+
+
+RARER_LOSSES = [loss_outside, loss_of_all_models, replayed_loss, loss_of_submodules, loss_with_gradients_taken]
+
+
 def backward_pass(scene):
-    compute = scene.rng.choice([*[models_own_loss] * 4, loss_outside, loss_of_all_models, replayed_loss])
+    compute = scene.rng.choice([*[models_own_loss] * 5, *RARER_LOSSES, chained_loss])
     scene.script.append(compute.__name__)
     loss = compute(scene)
     do(scene, changes.BEFORE_BACKWARD)
@@ -99,6 +123,8 @@ def run(scene):
     is_own_loop = scene.setup.is_own_loop
     for turn in range(STEPS):
         do(scene, changes.IN_OWN_LOOP if is_own_loop else changes.ANYWHERE, 3)
+        if turn == STEPS - 1 and scene.rng.random() < 0.3:
+            do(scene, changes.RESHAPING, least=1)
         do(scene, [own_step if is_own_loop else compiled_step], least=1)
         if turn < STEPS - 1 and scene.rng.random() < 0.3:
             do(scene, [go_back, restart] if scene.saved else [save, save, restart], least=1)

@@ -4,6 +4,8 @@ import torch
 
 from shardir.api.own_loop.held_memory import HeldMemory
 from shardir.api.own_loop.low_precision import LowPrecision
+from shardir.api.own_loop.needs_program import needing_a_program
+from shardir.api.own_loop.uncompiled import UncompiledTraining
 from shardir.api.sharded_model import ShardedModel
 from shardir.frontend.options import PRECISIONS
 from shardir.options import Options
@@ -23,3 +25,4 @@ class CallContext:
         """Whether the loop passes each rank its own rows. The simulator's one process has them all."""
         self.precision = LowPrecision(sharded.live, PRECISIONS.get(options.precision or ""))
         self.held = HeldMemory(sharded, options)
+        self.uncompiled = UncompiledTraining(sharded, needing_a_program(options, backend))

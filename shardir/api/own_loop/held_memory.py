@@ -2,11 +2,12 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from shardir.api.own_loop.optimizer_hooks import hook_while_alive
 from shardir.api.sharded_model import ShardedModel
 from shardir.dialects.convention import ADAM_MOMENTS, Held
 from shardir.options import Options
@@ -24,8 +25,7 @@ class HeldMemory:
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]()
         self._has_stepped = False
         if options.memory_limit:
-            handle = register_optimizer_step_post_hook(_weakly(self._note_step))
-            weakref.finalize(self, handle.remove)
+            hook_while_alive(register_optimizer_step_post_hook, self._note_step)
 
     def update(self) -> None:
         """Call it before each call that has a backward pass."""
@@ -56,9 +56,3 @@ def _bytes_in(value: object) -> int:
         return value.numel() * value.element_size()
     items: Iterable[object] = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return sum(map(_bytes_in, items))
-
-
-def _weakly(method: Callable[..., None]) -> Callable[..., None]:
-    """Returns a hook that does not keep the method's object alive."""
-    reference = weakref.WeakMethod(method)
-    return lambda *args: (alive := reference()) and alive(*args)

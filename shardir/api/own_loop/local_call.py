@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,12 @@ from shardir.interop import trees
 from shardir.runtime.live.tensor import LiveTensor, ref_of
 from shardir.runtime.local_batch import LocalBatch, Rows
 from shardir.runtime.padding import Padding
+
+
+class _Split(NamedTuple):
+    dim: int
+    outer: int
+    """The size of the factors that come before the split one in that dim."""
 
 
 class LocalCall:
@@ -96,16 +102,18 @@ class LocalCall:
 
     def _shares_of(self, output: torch.Tensor) -> RowShares | None:
         """Finds the rows in an output: a dim as long as they are many, or else a first dim that has them flattened."""
-        shape = output.shape
-        dim, outer = _split_by_data(output) or (0, 1)
-        candidates = [rows.counts for rows in self._rows.values() if sum(rows.counts) and shape]
-        shares = partial(RowShares, self._world, self._mesh, shape=shape)
-        for at in (dim, 0):
-            if counts := next((counts for counts in candidates if sum(counts) == shape[at]), None):
-                return shares(counts, dim=at, outer=1, lengths=self._own_lengths(shape) if at == 0 else {})
-        outer = outer if dim == 0 else 1
-        counts = next((counts for counts in candidates if shape[0] % (outer * sum(counts)) == 0), None)
-        return shares(counts, dim=0, outer=outer, lengths={}) if counts and isinstance(output, LiveTensor) else None
+        if not output.ndim or _is_state(output):
+            return None
+        split = _split_by_data(output)
+        candidates = [rows.counts for rows in self._rows.values() if sum(rows.counts)]
+        shares = partial(RowShares, self._world, self._mesh, shape=output.shape)
+        for dim in (split.dim if split else 0, 0):
+            if counts := next((counts for counts in candidates if sum(counts) == output.shape[dim]), None):
+                return shares(counts, dim=dim, outer=1, lengths={} if dim else self._own_lengths(output.shape))
+        if split is None or split.dim:
+            return None
+        counts = next((counts for counts in candidates if len(output) % (split.outer * sum(counts)) == 0), None)
+        return shares(counts, dim=0, outer=split.outer, lengths={}) if counts else None
 
     def _own_lengths(self, shape: Sequence[int]) -> dict[int, int]:
         """Returns this rank's size in each dim of an output that is as long as a padded input. The labels decide."""
@@ -144,12 +152,18 @@ def _is_ordinary_data(value: object) -> bool:
         return False
 
 
-def _split_by_data(output: torch.Tensor) -> tuple[int, int] | None:
-    """Returns the dim that the data axes split, and the size of the factors before theirs."""
-    if not isinstance(output, LiveTensor) or ref_of(output).views:
+def _is_state(output: torch.Tensor) -> bool:
+    """Whether a call has returned a parameter or a buffer itself. It has no rows, however ZeRO splits it."""
+    return isinstance(output, LiveTensor) and ref_of(output).storage.on_write is not None
+
+
+def _split_by_data(output: torch.Tensor) -> _Split | None:
+    """Returns where the data axes split an output. A view of a tensor that they split is taken to keep rows first."""
+    if not isinstance(output, LiveTensor):
         return None
-    for dim, factors in enumerate(ref_of(output).storage.best.layout.dims):
+    ref = ref_of(output)
+    for dim, factors in enumerate(ref.storage.best.layout.dims):
         for index, factor in enumerate(factors):
             if any(axis.has_role(AxisRole.DATA) for axis in factor.axes):
-                return dim, math.prod(earlier.size for earlier in factors[:index])
+                return _Split(0, 1) if ref.views else _Split(dim, math.prod(each.size for each in factors[:index]))
     return None

@@ -36,6 +36,10 @@ class LowPrecision:
         self._swaps: list[_Swap] = []
         self._mode: MixedDtypes | None = None
 
+    @property
+    def is_applied(self) -> bool:
+        return self._mode is not None
+
     @contextmanager
     def applied(self, module: torch.nn.Module, arguments: object) -> Generator[None]:
         """Has `module` compute in the low type during the block, which calls it with `arguments`."""

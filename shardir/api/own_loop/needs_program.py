@@ -11,12 +11,16 @@ Any other option, and so any new one, needs a program.
 """
 
 
+def needing_a_program(options: Options, backend: str) -> str:
+    """Returns the options that only a program can honour, as in "tiles= and backend=", or else ""."""
+    given = [name for name, value in options.given().items() if not _is_off(name, value)]
+    names = [name for name in given if name not in _MET_OP_BY_OP] + ["backend"] * (backend != "eager")
+    return " and ".join(f"{name}=" for name in names)
+
+
 def require_no_program(options: Options, backend: str, reason: ShardirError) -> None:
     """Raises if a call that has no program, for this `reason`, would have to drop an option."""
-    given = {name: value for name, value in options.given().items() if not _is_off(name, value)}
-    unmet = [name for name in given if name not in _MET_OP_BY_OP] + ["backend"] * (backend != "eager")
-    if unmet:
-        names = " and ".join(f"{name}=" for name in unmet)
+    if names := needing_a_program(options, backend):
         raise ShardirError(
             f"this call would have to run op by op, where {names} cannot be honoured. Leave out {names}, or mend what "
             f"keeps it from being compiled: {reason.message}",

@@ -24,6 +24,10 @@ def is_generating() -> bool:
     return Outer.GENERATE in _outers.get()
 
 
+def is_inside_forward() -> bool:
+    return Outer.FORWARD in _outers.get()
+
+
 @contextmanager
 def calling_from(outer: Outer) -> Generator[None]:
     token = _outers.set((*_outers.get(), outer))

@@ -6,7 +6,7 @@ import torch
 
 from shardir.api.own_loop.context import CallContext
 from shardir.api.own_loop.local_call import LocalCall, own_arguments
-from shardir.api.own_loop.nesting import Outer, calling_from, is_called_by_loop
+from shardir.api.own_loop.nesting import Outer, calling_from, is_called_by_loop, is_inside_forward
 from shardir.api.own_loop.op_by_op import OpByOp
 from shardir.api.own_loop.source import Arguments, arguments_of, call_with
 from shardir.interop import trees
@@ -16,9 +16,9 @@ from shardir.runtime.live.tensor import LiveTensor
 
 
 def follow_calls_of(module: torch.nn.Module, context: CallContext) -> None:
-    """Makes `precision` and `local` hold for a submodule too. Without them its own code needs no help."""
+    """Makes the model's options and `local` hold for a submodule too. Without them its own code needs no help."""
     has_state = next(module.parameters(), next(module.buffers(), None)) is not None
-    if has_state and (context.precision.dtype or context.is_local):
+    if has_state and (context.precision.dtype or context.is_local or context.uncompiled.options):
         route_calls(module, _PartCall(module, context))
 
 
@@ -35,6 +35,9 @@ class _PartCall:
         tensors = trees.tensors_in(arguments)
         if not tensors:  # reading a parametrized weight is such a call
             return self._call(*args, **kwargs)
+        if is_inside_forward() and not self._context.precision.is_applied:  # perhaps of a model that shares it
+            return self._call(*args, **kwargs)
+        self._context.uncompiled.note_call_of_part()
         is_global = any(isinstance(tensor, LiveTensor) for tensor in tensors) or not own_arguments(arguments)
         if self._context.is_local and is_called_by_loop() and not is_global:
             return self._on_own_rows(arguments)
