@@ -52,6 +52,7 @@ def test_the_ring_under_each_mask(index, mask):
         assert_uses(program, "ring")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", ["ulysses", "gather"])
 @pytest.mark.parametrize("mask", ["window", "documents", "causal and padding", "learned bias", "causal and a bias"])
 def test_the_other_methods(mask, method):
@@ -80,6 +81,7 @@ def test_heads_that_do_not_divide(heads, groups):
 PLAN = {"q": "colwise", "k": "colwise", "v": "colwise", "out": "rowwise"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", METHODS[:2])
 @pytest.mark.parametrize(("groups", "plan"), [(2, PLAN), (1, {"q": "colwise", "out": "rowwise"})], ids=["gqa", "mqa"])
 def test_with_split_heads_and_rows(method, groups, plan):
@@ -96,6 +98,7 @@ def test_a_decoder_with_stages_and_recomputation(method, extra):
     assert not square_tensors(step.program, 12)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", METHODS[:2])
 @pytest.mark.parametrize("mask", ["window and dropout", "causal and dropout"])
 def test_the_backward_drops_what_the_forward_dropped(mask, method):

@@ -62,6 +62,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("loss", [contrastive, decorrelating, root_mean_square, hardest])
 def test_a_loss_of_the_whole_batch_is_exact(loss, setting):

@@ -38,6 +38,7 @@ def test_a_lora_model_trains_with_its_base_weights_split(plan):
     assert layouts["down_proj.base_layer.weight"] == layouts["down_proj.lora_A.default.weight"] == "[_, tp]"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "config",
     [

@@ -77,6 +77,7 @@ def assert_tracks_bf16(make_model, make_batch, mesh, steps, optimizer, **options
         assert (weight - expected).norm() <= 2**-4 * (expected - start[name]).norm(), name
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 @pytest.mark.parametrize("name", MATRIX)
 def test_llama_on_every_mix(name, tied):

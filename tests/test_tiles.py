@@ -99,6 +99,7 @@ def widest(step, size):
     return max(torch.Size(shape).numel() // size for shape in shapes if size in shape and WIDTH not in shape)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("loss", "loops"), [(plain, 1), (capped_and_shifted, 1), (z_loss, 1), (distillation, 1), (preference, 2)]
 )
@@ -110,6 +111,7 @@ def test_any_loss_runs_in_tiles(loss, loops, mesh):
     assert widest(step, VOCABULARY) <= ROWS * 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loss", [capped_and_shifted, preference])
 @pytest.mark.parametrize(
     ("mesh", "options"),

@@ -20,6 +20,7 @@ from tests.zoo import text
 GRID = Mesh(dp=2, tp=2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(("mesh", "rows"), [(GRID, 4), (Mesh(dp=3), 5)], ids=str)
 def test_llama_matches_eager(mesh, rows, tied):
@@ -44,6 +45,7 @@ def test_a_layer_costs_four_all_reduces_and_nothing_else():
     assert collectives(2) - collectives(1) == {"dist.all_reduce": 4}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("zero", [1, 2, 3])
 @pytest.mark.parametrize("mesh", [Mesh(dp=3), GRID], ids=str)
 def test_zero_with_clipping_and_accumulation_matches_eager(mesh, zero):

@@ -18,6 +18,7 @@ def spelled(sizes):
     return "x".join(f"{axis}{size}" for axis, size in sizes.items())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sizes", MESHES, ids=spelled)
 @pytest.mark.parametrize("name", ZOO)
 def test_megatron_matches_eager(name, sizes, caplog):
@@ -39,6 +40,7 @@ def test_a_searched_plan_matches_eager(name):
     assert any("tp" in layout for layout in step.program.plan.values())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "vit"])
 @pytest.mark.parametrize("sizes", [{"dp": 2, "tp": 3}, {"cp": 3, "tp": 2}], ids=spelled)
 def test_split_sequences_match_eager(name, sizes):
