@@ -15,7 +15,15 @@ import torch
 
 from shardir.dialects.sizes import is_static
 from shardir.frontend.tracing.attention import BACKWARD, FORWARD
-from shardir.frontend.tracing.tape import RecordedCall, Value, evaluate, named, needed, symbols_behind, unnamed
+from shardir.frontend.tracing.tape import (
+    RecordedCall,
+    Value,
+    evaluate,
+    named,
+    needed,
+    symbols_behind,
+    unnamed,
+)
 
 _MAX_EVALUATED = 1 << 24
 """A mask is not computed if that takes a tensor with more elements than this."""
@@ -35,9 +43,15 @@ def drop_constant_masks(calls: Iterable[RecordedCall]) -> None:
 
     Kernels skip work only for `is_causal`. The attention calls among `calls` are changed in place.
     """
-    attentions = {call: named(call.op, call.args, call.kwargs) for call in calls if call.op in (FORWARD, BACKWARD)}
+    attentions = {
+        call: named(call.op, call.args, call.kwargs)
+        for call in calls
+        if call.op in (FORWARD, BACKWARD)
+    }
     differentiated = {
-        args["attn_mask"] for call, args in attentions.items() if call.op is BACKWARD and call.results[_MASK_GRADIENT]
+        args["attn_mask"]
+        for call, args in attentions.items()
+        if call.op is BACKWARD and call.results[_MASK_GRADIENT]
     }
     pattern_of = cache(_pattern_of)  # the layers of a model share a mask
     for call, args in attentions.items():

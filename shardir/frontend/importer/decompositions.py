@@ -1,7 +1,8 @@
-"""torch's own decompositions, recorded once for each signature."""
+"""Traces torch's own decomposition of an op into other ops, once for each signature."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from shardir.interop.private.tracing import OpOverload, schema_of
 
 @dataclass(frozen=True, eq=False)
 class Decomposition:
+    """The calls that compute an op's `outputs` from its tensor `inputs`."""
+
     inputs: list[Value]
     calls: list[RecordedCall]
     outputs: list[Value]
@@ -26,38 +29,51 @@ class Decomposition:
 
 
 _recorded: dict[object, tuple[Decomposition | None, Assumptions]] = {}
+"""By op and arguments: the decomposition, and what tracing it assumed about symbolic sizes."""
 
 
 def decompose(op: OpOverload, args: dict[str, Any]) -> Decomposition | None:
-    """torch's decomposition of a call. `args` has a `Value` in place of each tensor."""
-    if (key := (op, frozen(list(args.values())))) not in _recorded:
+    """Returns torch's decomposition of a call, or None if it has none that can be used.
+
+    `args` has a `Value` in place of each tensor.
+    """
+    key = op, frozen(list(args.values()))
+    if key not in _recorded:
         assumptions = Assumptions()
         with assumptions.recording() if symbols_in(key) else nullcontext():
             _recorded[key] = _record(op, args), assumptions
     found, assumptions = _recorded[key]
-    if found is not None and assumptions.guards:
-        if not found.required and (not is_symbolic_trace() or any(g.relation == "eq" for g in assumptions.guards)):
-            return None  # the kernel takes any size
-        assume(assumptions.guards)
+    if found is None or not assumptions.guards:
+        return found
+    # Guards narrow the sizes that the program serves, while the op's own kernel takes any.
+    fixes_a_size = any(guard.relation == "eq" for guard in assumptions.guards)
+    if not found.required and (fixes_a_size or not is_symbolic_trace()):
+        return None
+    assume(assumptions.guards)
     return found
 
 
 def _record(op: OpOverload, args: dict[str, Any]) -> Decomposition | None:
-    function, required = internals.decomposition_of(op), internals.is_composite(op)
+    function = internals.decomposition_of(op)
+    required = internals.is_composite(op)
     # A random op's decomposition draws other numbers than its kernel.
     if function is None or (schema_of(op).is_random and not required):
         return None
     recorder = Functionalizer()
     recorder.readings = None
-    args = substitute(substitute(args, Symbolic, to_torch), Value, lambda value: recorder.input(value.meta))
+    args = substitute(args, Symbolic, to_torch)
+    args = substitute(args, Value, lambda value: recorder.input(value.meta))
     positional, keywords = unnamed(op, args)
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), internals.traceable(), recorder.recording():
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            internals.traceable(),
+            recorder.recording(),
+        ):
             results = flat(function(*positional, **keywords))
-    except Exception:  # the tables cover some dtypes and options only, and refuse the rest in many ways
+    except Exception:  # torch covers only some dtypes and options, and refuses others in many ways
         return None
     wanted = args.get("output_mask") or [True] * len(results)
-    outputs = [
-        recorder.read(x) for x, kept in zip(results, wanted, strict=False) if kept and isinstance(x, torch.Tensor)
-    ]
+    outputs = [recorder.read(x) for x in compress(results, wanted) if isinstance(x, torch.Tensor)]
     return Decomposition(recorder.inputs, needed(outputs), outputs, required)

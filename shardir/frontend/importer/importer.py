@@ -1,65 +1,81 @@
-"""The one importer: an ATen call, from a trace or from a file, becomes ops of the `aten` dialect.
+"""The importer, which turns one ATen call into ops of the `aten` dialect.
 
-In order of preference: a rewrite to core ops, an op that has a rule, torch's decomposition into such ops, `aten.call`.
+It takes the first of these that applies:
+
+- a rewrite to core ops (see `rewrites.py`);
+- the dialect's op of the same name, which has a sharding rule;
+- an `aten.call` with the rule that the user has declared for the op;
+- torch's decomposition, if all its parts have rules;
+- an `aten.call` without a rule, which runs on whole tensors.
 """
 
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any, cast
 
-import torch
 from xdsl.ir import Block, SSAValue
 
 from shardir.caches import shape_cache
 from shardir.dialects.aten import OPS
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.aten.schema import attribute_for
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
 from shardir.dialects.sizes import Symbolic, estimate
-from shardir.errors import ShardirError
 from shardir.frontend.custom_rules import declared_rule
-from shardir.frontend.importer import (
-    arithmetic,  # noqa: F401  # pyright: ignore[reportUnusedImport]
-    attention,  # noqa: F401  # pyright: ignore[reportUnusedImport]
-    indexing,  # noqa: F401  # pyright: ignore[reportUnusedImport]
-    prims,  # noqa: F401  # pyright: ignore[reportUnusedImport]
-)
-from shardir.frontend.importer.core import Core, dtype_name
+from shardir.frontend.importer import arithmetic, attention, indexing, prims, random_ops, views
+from shardir.frontend.importer.core import CoreBuilder, dtype_name
 from shardir.frontend.importer.decompositions import Decomposition, decompose
 from shardir.frontend.importer.rewrites import REWRITES, Args
+from shardir.frontend.importer.spelling import operands_and_attributes
 from shardir.frontend.tracing.tape import RecordedCall, Value, named, substitute
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.tracing import Meta, OpOverload, find_op, schema_of
 
-_PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "generator", "non_blocking"})
+REWRITE_MODULES = (arithmetic, attention, indexing, prims, random_ops, views)
+"""Importing these registers their rewrites."""
+
 _ACCUMULATING = frozenset({"index_put", "scatter_add", "index_add"})
-_NUMBERS = {bool: "i1", int: "i64", float: "f64", complex: "complex<f64>"}
-_SYNONYMS = {"_unsafe_index": "index.Tensor", "_unsafe_index_put": "index_put"}
+_NUMBER_DTYPES = {bool: "i1", int: "i64", float: "f64", complex: "complex<f64>"}
+_UNCHECKED = {"_unsafe_index": "index.Tensor", "_unsafe_index_put": "index_put"}
+"""Ops that differ from another only in that they skip a check of bounds."""
 
 origin_attr = cache(OriginAttr)
+"""Returns the attribute for an `Origin`. Many ops share one."""
 _worthwhile: dict[Decomposition, bool] = {}
 
 
 @shape_cache
 def type_of(meta: Meta) -> Tensor:
+    """Returns the shape and dtype, as the IR names them, of a traced tensor."""
     return Tensor(meta.shape, dtype_name(meta.dtype))
 
 
 def meta_of(value: SSAValue) -> Meta:
+    """Returns a description of a contiguous tensor with the type of `value`."""
     shape, dtype, _ = tensor_of(value)
     return Meta.dense(shape, DTYPES[dtype])
 
 
-class Importer(Core):
-    decomposes = True
+class Importer(CoreBuilder):
+    """Imports calls at the end of a block. `known` always maps traced values to the IR's."""
 
-    def call(self, op: OpOverload, args: Args, outs: Sequence[Tensor | None]) -> list[SSAValue | None]:
-        """Imports one call. Where the op returns something other than a tensor, `outs` and the results hold None."""
+    decomposes = True
+    """Whether an op without a rule may be replaced by torch's decomposition of it."""
+
+    def import_call(
+        self, op: OpOverload, args: Args, outs: Sequence[Tensor | None]
+    ) -> list[SSAValue | None]:
+        """Imports one call, whose results have the types `outs`, and returns the results.
+
+        Both lists hold None for a result that is not a tensor.
+        """
         if mask := args.get("output_mask"):
             outs = [out if wanted else None for out, wanted in zip(outs, mask, strict=True)]
-        present = [out for out in outs if out is not None]
-        results = self._emit(*self._with_numbers(_plain(op), args, present), present) if present else ()
+        tensors = [out for out in outs if out is not None]
+        if not tensors:
+            return [None] * len(outs)
+        op, args = self._fit_numbers(_checked_twin(op), args, tensors[0])
+        results = self._emit(op, args, tensors)
         values = iter([results] if isinstance(results, SSAValue) else results)
         return [None if out is None else next(values) for out in outs]
 
@@ -73,67 +89,100 @@ class Importer(Core):
         self.splice(calls, known)
 
     def splice(self, calls: Iterable[RecordedCall], known: dict[Value, SSAValue]) -> None:
-        """Imports recorded calls, and adds their results to `known`."""
+        """Imports recorded calls into `known`. Each constant is emitted at its first use."""
         find = partial(self.find, known=known)
         for call in calls:
-            self.origin = self.origin if call.origin is None else origin_attr(call.origin)
+            if call.origin is not None:
+                self.origin = origin_attr(call.origin)
             args = substitute(named(call.op, call.args, call.kwargs), Value, find)
-            results = self.call(call.op, args, [value and type_of(value.meta) for value in call.results])
-            known |= {value: result for value, result in zip(call.results, results, strict=True) if value and result}
+            outs = [value and type_of(value.meta) for value in call.results]
+            results = self.import_call(call.op, args, outs)
+            for value, result in zip(call.results, results, strict=True):
+                if value and result:
+                    known[value] = result
 
     def find(self, value: Value, known: dict[Value, SSAValue]) -> SSAValue:
+        """Returns the IR's value for a traced one. A captured tensor becomes a constant."""
         if value not in known and value.data is not None:
             known[value] = self.constant(value.data)
         return known[value]
 
-    def _emit(self, op: OpOverload, args: Args, outs: list[Tensor]) -> SSAValue | Sequence[SSAValue]:
+    def _emit(
+        self, op: OpOverload, args: Args, outs: list[Tensor]
+    ) -> SSAValue | Sequence[SSAValue]:
         schema = schema_of(op)
         rewrite = REWRITES.get(f"{schema.name}.{schema.overload}") or REWRITES.get(schema.name)
         if rewrite and (results := rewrite(self, args, *outs)) is not None:
             return results
         if schema.name in OPS and schema.overload in OPS[schema.name].definition.overloads:
-            name, extra = schema.name, {}
-            if name in _ACCUMULATING and self.is_zeros(args["self"]):
-                extra["onto_zeros"] = True
-        elif not (rule := declared_rule(str(op))) and (results := self._decomposed(op, args, outs)) is not None:
+            if schema.name in _ACCUMULATING and self.is_zeros(args["self"]):
+                return self._emit_as(schema.name, op, args, outs, onto_zeros=True)
+            return self._emit_as(schema.name, op, args, outs)
+        if rule := declared_rule(str(op)):
+            return self._emit_as("call", op, args, outs, target=str(op), rule=rule)
+        if (results := self._emit_decomposed(op, args, outs)) is not None:
             return results
-        else:
-            name, extra = "call", {"target": str(op), **({"rule": rule} if rule else {})}
-        operands, attributes = _spelled(op, args, OPS[name].definition.shape_arg)
-        if schema.is_random:
+        return self._emit_as("call", op, args, outs, target=str(op))
+
+    def _emit_as(
+        self, name: str, op: OpOverload, args: Args, outs: list[Tensor], **extra: Any
+    ) -> Sequence[SSAValue]:
+        """Emits a call as the one op `aten.<name>`, with some `extra` attributes."""
+        operands, attributes = operands_and_attributes(op, args, OPS[name].definition.shape_arg)
+        if schema_of(op).is_random:
             return self.draw(name, operands, outs, **extra, **attributes, random=True)
         return self.op(name, operands, [tensor_type(*out) for out in outs], **extra, **attributes)
 
-    def _with_numbers(self, op: OpOverload, args: Args, outs: list[Tensor]) -> tuple[OpOverload, Args]:
-        """Where a number is passed for a tensor, switches to the op's overload for numbers, or makes it a tensor."""
+    def _fit_numbers(self, op: OpOverload, args: Args, out: Tensor) -> tuple[OpOverload, Args]:
+        """Mends a call that passes a number where the schema has a tensor, as `x + 1` does.
+
+        It switches to the op's overload for numbers, or else makes the number a tensor.
+        """
         if any(isinstance(value, complex) for value in args.values()):  # no attribute holds one
             op = _sibling(op, "Scalar", "Tensor") or op
         for name in _tensor_arguments(op):
-            if isinstance(number := args[name], int | float | complex | Symbolic):
-                if name == "other" and not isinstance(number, complex) and (other := _sibling(op, "Tensor", "Scalar")):
-                    return other, args
-                dtype = _NUMBERS[type(estimate(number))] if outs[0].dtype == "i1" else outs[0].dtype
-                args = {**args, name: self.full(Tensor((), dtype), cast(complex, number))}
+            number = args[name]
+            if not isinstance(number, int | float | complex | Symbolic):
+                continue
+            may_be_attribute = name == "other" and not isinstance(number, complex)
+            if may_be_attribute and (for_numbers := _sibling(op, "Tensor", "Scalar")):
+                return for_numbers, args
+            # A comparison gives booleans, which says nothing of the number's dtype.
+            dtype = _NUMBER_DTYPES[type(estimate(number))] if out.dtype == "i1" else out.dtype
+            args = {**args, name: self.full(Tensor((), dtype), cast(complex, number))}
         return op, args
 
-    def _decomposed(self, op: OpOverload, args: Args, outs: list[Tensor]) -> list[SSAValue] | None:
-        if not self.decomposes or (parts := decompose(op, substitute(args, SSAValue, placeholder))) is None:
+    def _emit_decomposed(
+        self, op: OpOverload, args: Args, outs: list[Tensor]
+    ) -> list[SSAValue] | None:
+        """Emits torch's decomposition of a call, or returns None if there is none that helps."""
+        if not self.decomposes:
             return None
-        if len(parts.outputs) != len(outs) or not (parts.required or _is_worthwhile(parts)):
+        parts = decompose(op, substitute(args, SSAValue, _placeholder))
+        if parts is None or len(parts.outputs) != len(outs):
+            return None
+        if not parts.required and not _is_worthwhile(parts):
             return None
         operands: list[SSAValue] = []
-        substitute(args, SSAValue, operands.append)
-        self.splice(parts.calls, known := dict(zip(parts.inputs, operands, strict=True)))
+        substitute(args, SSAValue, operands.append)  # lists them in the order of `parts.inputs`
+        known = dict(zip(parts.inputs, operands, strict=True))
+        self.splice(parts.calls, known)
         results = [self.find(value, known) for value in parts.outputs]
-        return [self.view(self.cast(value, out.dtype), out.shape) for value, out in zip(results, outs, strict=True)]
+        return [
+            self.view(self.cast(value, out.dtype), out.shape)
+            for value, out in zip(results, outs, strict=True)
+        ]
 
 
-def placeholder(value: SSAValue) -> Value:
+def _placeholder(value: SSAValue) -> Value:
     return Value(meta_of(value))
 
 
 def _is_worthwhile(parts: Decomposition) -> bool:
-    """Whether a decomposition helps. One whose parts would run replicated too is only slower than the kernel."""
+    """Whether all parts of a decomposition have sharding rules.
+
+    If some part must run on whole tensors too, the decomposition is only slower than the kernel.
+    """
     if parts not in _worthwhile:
         _worthwhile[parts] = False  # a decomposition may come back to its own op
         block = Block(arg_types=[tensor_type(*type_of(value.meta)) for value in parts.inputs])
@@ -143,8 +192,9 @@ def _is_worthwhile(parts: Decomposition) -> bool:
 
 
 @cache
-def _plain(op: OpOverload) -> OpOverload:
-    return find_op(f"aten.{_SYNONYMS.get(schema_of(op).name)}") or op
+def _checked_twin(op: OpOverload) -> OpOverload:
+    twin = _UNCHECKED.get(schema_of(op).name)
+    return (twin and find_op(f"aten.{twin}")) or op
 
 
 @cache
@@ -154,37 +204,16 @@ def _tensor_arguments(op: OpOverload) -> list[str]:
 
 @cache
 def _sibling(op: OpOverload, kind: str, wanted: str) -> OpOverload | None:
-    """The overload whose last `kind` of argument is of the `wanted` kind."""
+    """Returns the overload that differs from `op` in one argument, which is of the `wanted` kind.
+
+    From "Tensor" to "Scalar", `add.Tensor` gives `add.Scalar`, and `pow.Tensor_Tensor` gives
+    `pow.Tensor_Scalar`.
+    """
     schema = schema_of(op)
     before, _, after = schema.overload.replace("default", kind).rpartition(kind)
     found = find_op(f"aten.{schema.name}.{before}{wanted}{after}")
-    same = found and [a.name for a in schema_of(found).arguments] == [a.name for a in schema.arguments]
-    return found if same else None
+    return found if found and _argument_names(found) == _argument_names(op) else None
 
 
-def _spelled(op: OpOverload, args: Args, shape_arg: str | None) -> tuple[list[SSAValue], dict[str, Any]]:
-    """The operands and the attributes, as `AtenOp` describes them."""
-    operands: list[SSAValue] = []
-    attributes: dict[str, Any] = {}
-    is_aten = "." not in schema_of(op).name
-    for name, kind, default, required, *_ in schema_of(op).arguments:
-        value = args[name]
-        if isinstance(value, SSAValue):
-            operands.append(value)
-        elif "Tensor" in kind and value is not None:
-            operands += (part for part in value if part is not None)
-            if name != "tensors" or not is_aten:
-                attributes[attribute_for(name)] = [part is not None for part in value]
-        elif name == shape_arg or (is_aten and (name in _PLACEMENT or (name, value, default) == ("alpha", 1, 1))):
-            continue
-        elif value is not None or required or default is not None or "Tensor" in kind:
-            attributes[attribute_for(name)] = _attribute(value)
-    return operands, attributes
-
-
-def _attribute(value: object) -> object:
-    if isinstance(value, complex):
-        raise ShardirError(f"the complex number {value} cannot be an op's argument here; make it a tensor")
-    if isinstance(value, torch.device | torch.layout | torch.memory_format):
-        return None
-    return dtype_name(value) if isinstance(value, torch.dtype) else value
+def _argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in schema_of(op).arguments]

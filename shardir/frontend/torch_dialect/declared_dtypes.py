@@ -1,7 +1,8 @@
-"""A file's result dtypes, where they are not those that torch's kernels would give.
+"""Gives results the dtypes that a file declares, where torch's kernels would give others.
 
-In torch-mlir an op computes in its declared dtype, and its decompositions rely on that: `fmod` of integers becomes a
-`div` with an integer result. Torch's kernels take the dtype from the operands, so the casts must be spelled out.
+In torch-mlir an op computes in its declared dtype, and its decompositions rely on that: `fmod` of
+integers becomes a `div` with an integer result. Torch's kernels take the dtype from the operands,
+so the casts must be spelled out.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,24 +13,28 @@ from xdsl.ir import SSAValue
 from shardir.dialects.aten.promotion import is_integral, promoted
 from shardir.dialects.dist.types import Tensor, tensor_of
 from shardir.errors import ShardirError
-from shardir.frontend.importer.core import Core
+from shardir.frontend.importer.core import CoreBuilder
 from shardir.frontend.importer.rewrites import Args
-from shardir.frontend.torch_dialect.shape_functions import inferred
+from shardir.frontend.torch_dialect.shape_functions import Types, inferred
 from shardir.frontend.tracing.tape import flat, substitute
 from shardir.interop.assumptions import Assumptions
 from shardir.interop.private.tracing import OpOverload
 
-Types = list[Tensor | None]
 Results = Sequence[SSAValue | None]
 
 _TRUNCATING = {
     torch.ops.aten.div.Tensor: torch.ops.aten.div.Tensor_mode,
     torch.ops.aten.div.Scalar: torch.ops.aten.div.Scalar_mode,
 }
+"""For each division, the overload that can give integers."""
 
 
 def call_as_declared(
-    b: Core, op: OpOverload, args: Args, declared: Types, call: Callable[[OpOverload, Args, Types], Results]
+    b: CoreBuilder,
+    op: OpOverload,
+    args: Args,
+    declared: Types,
+    call: Callable[[OpOverload, Args, Types], Results],
 ) -> Results:
     """Imports an op through `call`, with the casts that give its results the `declared` dtypes."""
     if op in _TRUNCATING and declared[0] and is_integral(declared[0].dtype):
@@ -38,15 +43,17 @@ def call_as_declared(
     natural = _natural_types(op, args, declared)
     if natural[0] and declared[0] and _is_wider(declared[0].dtype, natural[0].dtype):
         widened = _with_dtype(b, args, natural[0].dtype, declared[0].dtype)
-        return _cast(b, call(op, widened, _natural_types(op, widened, declared)), declared)
-    return _cast(b, call(op, args, natural), declared)
+        return cast_results(b, call(op, widened, _natural_types(op, widened, declared)), declared)
+    return cast_results(b, call(op, args, natural), declared)
 
 
 def _natural_types(op: OpOverload, args: Args, declared: Types) -> Types:
     """Returns the declared types, with the dtypes that torch's kernel would give."""
-    tensors = [tensor_of(value) for value in flat(list(args.values())) if isinstance(value, SSAValue)]
+    tensors = [
+        tensor_of(value) for value in flat(list(args.values())) if isinstance(value, SSAValue)
+    ]
     dtypes = {tensor.dtype for tensor in (*tensors, *declared) if tensor}
-    if len(dtypes) == 1 and not any(map(is_integral, dtypes)):  # most ops, and asking torch is slow
+    if len(dtypes) == 1 and not any(map(is_integral, dtypes)):  # most ops; asking torch is slow
         return declared
     try:
         with Assumptions().recording():  # dropped, since no dtype depends on a size
@@ -62,10 +69,21 @@ def _is_wider(one: str, other: str) -> bool:
     return one != other and other != "i1" and promoted([Tensor((), one), Tensor((), other)]) == one
 
 
-def _with_dtype(b: Core, args: Args, old: str, new: str) -> Args:
-    """Widens the operands before the op, since a cast after it could not undo an overflow or a rounding."""
-    return substitute(args, SSAValue, lambda value: b.cast(value, new) if tensor_of(value).dtype == old else value)
+def _with_dtype(b: CoreBuilder, args: Args, old: str, new: str) -> Args:
+    """Casts the operands of dtype `old` to `new`.
+
+    A cast after the op could not undo an overflow or a rounding.
+    """
+
+    def widened(value: SSAValue) -> SSAValue:
+        return b.cast(value, new) if tensor_of(value).dtype == old else value
+
+    return substitute(args, SSAValue, widened)
 
 
-def _cast(b: Core, results: Results, declared: Types) -> Results:
-    return [result and out and b.cast(result, out.dtype) for result, out in zip(results, declared, strict=True)]
+def cast_results(b: CoreBuilder, results: Results, declared: Types) -> Results:
+    """Casts each result to its declared dtype."""
+    return [
+        result and out and b.cast(result, out.dtype)
+        for result, out in zip(results, declared, strict=True)
+    ]

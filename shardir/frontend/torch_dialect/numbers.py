@@ -1,7 +1,8 @@
-"""The ops of the `torch` dialect on numbers and lists.
+"""Works out the ops of the `torch` dialect that give numbers or lists of numbers.
 
-Most numbers are constants or sizes, and are worked out while a file is read. A symbolic one is a `torch.SymInt` here,
-so that Python's operators apply. A number that `item()` took from a tensor's data stays a tensor: a `DataNumber`.
+Most numbers are constants or sizes, and are computed while a file is read. A symbolic one is a
+`torch.SymInt` here, so that Python's operators apply. A number that `item()` took from a tensor's
+data is known only when the step runs, so it stays a tensor: a `DataNumber`.
 """
 
 import math
@@ -18,7 +19,7 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import Tensor, is_float, tensor_of
 from shardir.dialects.sizes import maximum, minimum
 from shardir.errors import ShardirError
-from shardir.frontend.importer.core import Core, shape_of
+from shardir.frontend.importer.core import CoreBuilder, shape_of
 from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.tracing.tape import flat, substitute
 from shardir.interop.dtypes import DTYPES
@@ -40,11 +41,17 @@ def _sizes(tensor: SSAValue) -> list[Any]:
 
 
 def _extreme(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """Of two numbers, or of a list."""
-    return lambda first, *others: to_torch(reduce(function, map(from_torch, (first, *others) if others else first)))
+    """Returns `min` or `max` as the dialect has them: of two numbers, or of one list."""
+
+    def apply(first: Any, *others: Any) -> Any:
+        numbers = (first, *others) if others else first
+        return to_torch(reduce(function, map(from_torch, numbers)))
+
+    return apply
 
 
 def _equal(a: Any, b: Any) -> Any:
+    """Compares numbers or lists. The result stays symbolic, where `==` on lists would decide it."""
     if isinstance(a, list):
         return len(a) == len(b) and reduce(operator.and_, map(operator.eq, a, b), True)
     return a == b
@@ -54,10 +61,11 @@ def _int(number: Any) -> Any:
     return int(bool(number)) if isinstance(number, bool | torch.SymBool) else torch.sym_int(number)
 
 
-_COMPARISONS = ("lt", "le", "gt", "ge")
+_OPERATORS = ("add", "sub", "mul", "neg", "pow", "abs", "lt", "le", "gt", "ge")
+"""The ops that have one name in the dialect, in Python's `operator` and in ATen."""
 
 _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "pow", "abs", *_COMPARISONS)},
+    **{name: getattr(operator, name) for name in (*_OPERATORS, "floordiv")},
     **dict.fromkeys(("size", "sym_size"), lambda tensor, dim=slice(None): _sizes(tensor)[dim]),
     **dict.fromkeys(("numel", "sym_numel"), lambda tensor: to_torch(math.prod(shape_of(tensor)))),
     **dict.fromkeys(("remainder", "fmod"), operator.mod),  # the exporter writes `%` as fmod
@@ -83,22 +91,40 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     "dim": lambda tensor: len(shape_of(tensor)),
     "is_floating_point": lambda tensor: DTYPES[tensor_of(tensor).dtype].is_floating_point,
 }
-"""By the op's name, without its overload."""
+"""How to compute each op on constants and sizes, by its name without the overload."""
 
 _CONVERSIONS = frozenset(
-    ["Int", "IntImplicit", "Float", "FloatImplicit", "Bool", "item", "_local_scalar_dense", "ScalarImplicit"]
+    [
+        "Int",
+        "IntImplicit",
+        "Float",
+        "FloatImplicit",
+        "Bool",
+        "item",
+        "_local_scalar_dense",
+        "ScalarImplicit",
+    ]
 )
 
 _ON_DATA = {
-    **{name: name for name in ("add", "sub", "mul", "div", "neg", "pow", "abs", "sqrt", "ceil", "floor", "eq", "ne")},
-    **{name: name for name in _COMPARISONS},
-    **{"floordiv": "floor_divide", "remainder": "remainder", "fmod": "remainder", "min": "minimum", "max": "maximum"},
-    **{"__and__": "logical_and", "__or__": "logical_or", "__not__": "logical_not"},
+    **{name: name for name in (*_OPERATORS, "div", "sqrt", "ceil", "floor", "eq", "ne")},
+    "floordiv": "floor_divide",
+    "remainder": "remainder",
+    "fmod": "remainder",
+    "min": "minimum",
+    "max": "maximum",
+    "__and__": "logical_and",
+    "__or__": "logical_or",
+    "__not__": "logical_not",
 }
+"""For each op, the ATen op that computes it on a `DataNumber`."""
 
 
-def compute(b: Core, name: str, operands: Sequence[Any], dtype: str | None) -> Any:
-    """The result of an op that gives no tensor. `dtype` is that of the number which the file says it gives."""
+def compute(b: CoreBuilder, name: str, operands: Sequence[Any], dtype: str | None) -> Any:
+    """Returns the result of the op `name`, which gives no tensor.
+
+    `dtype` is that of the number which the file says it gives.
+    """
     kind = name.split(".")[2]
     if kind in _CONVERSIONS and isinstance(operands[0], SSAValue):
         operands = [_number_in(b, operands[0])]
@@ -109,57 +135,84 @@ def compute(b: Core, name: str, operands: Sequence[Any], dtype: str | None) -> A
     return _ON_CONSTANTS[kind](*operands)
 
 
-def as_tensor(b: Core, number: Any) -> SSAValue:
+def as_tensor(b: CoreBuilder, number: Any) -> SSAValue:
+    """Returns a number as a tensor with no dims."""
     if isinstance(number, DataNumber):
         return number.value
-    dtype = (
-        "i1" if isinstance(number, bool | torch.SymBool) else "i64" if isinstance(number, int | torch.SymInt) else "f64"
-    )
+    if isinstance(number, bool | torch.SymBool):
+        dtype = "i1"
+    elif isinstance(number, int | torch.SymInt):
+        dtype = "i64"
+    else:
+        dtype = "f64"
     return b.full(Tensor((), dtype), from_torch(number))
 
 
 def with_data_numbers(op: OpOverload, args: Args) -> tuple[OpOverload, Args]:
-    """The overload that takes tensors where the call has a `DataNumber`."""
-    taken = {name for name, value in args.items() if any(isinstance(item, DataNumber) for item in flat(value))}
+    """Returns the call on the overload that takes a tensor wherever `args` has a `DataNumber`."""
+    from_data = {name for name, value in args.items() if _has_data_number(value)}
+    tensors = from_data | {name for name, value in args.items() if isinstance(value, SSAValue)}
     for sibling in overloads_of(op):
-        kinds = {argument.name: argument.type for argument in schema_of(sibling).arguments}
-        tensors = {name for name, kind in kinds.items() if kind == "Tensor" and args.get(name) is not None}
-        own = {name for name, value in args.items() if isinstance(value, SSAValue)}
-        if list(kinds) == list(args) and tensors == own | taken and not schema_of(sibling).mutates:
+        schema = schema_of(sibling)
+        kinds = {argument.name: argument.type for argument in schema.arguments}
+        given = (name for name in kinds if args.get(name) is not None)
+        its_tensors = {name for name in given if kinds[name] == "Tensor"}
+        if list(kinds) == list(args) and its_tensors == tensors and not schema.mutates:
             return sibling, substitute(args, DataNumber, lambda number: number.value)
-    raise ShardirError(f"{op} cannot take {min(taken)!r} from a tensor's data; it must be a constant or a size")
+    raise ShardirError(
+        f"{op} cannot take {min(from_data)!r} from a tensor's data; it must be a constant or a size"
+    )
 
 
-def _on_data(b: Core, name: str, operands: list[SSAValue], dtype: str | None) -> SSAValue:
+def _has_data_number(argument: Any) -> bool:
+    return any(isinstance(item, DataNumber) for item in flat(argument))
+
+
+def _on_data(b: CoreBuilder, name: str, operands: list[SSAValue], dtype: str | None) -> SSAValue:
+    """Emits an op on numbers as an op on tensors of 64 bits, as wide as Python's floats."""
     kind = name.split(".")[2]
-    gives_float = kind in ("div", "sqrt") or any(is_float(tensor_of(operand).dtype) for operand in operands)
+    takes_float = any(is_float(tensor_of(operand).dtype) for operand in operands)
+    gives_float = takes_float or kind in ("div", "sqrt")
     wide = "f64" if gives_float else "i64"
     if kind in _CONVERSIONS:
         return b.cast(operands[0], dtype or wide)
     if kind not in _ON_DATA:
         raise ShardirError(f"{name} is not supported on a number that comes from a tensor's data")
     operands = [b.cast(operand, wide) for operand in operands]
-    return b.cast(b.aten(_ON_DATA[kind], *operands, dtype="i1" if dtype == "i1" else wide), dtype or wide)
+    result = b.aten(_ON_DATA[kind], *operands, dtype="i1" if dtype == "i1" else wide)
+    return b.cast(result, dtype or wide)
 
 
-def _number_in(b: Core, tensor: SSAValue) -> Any:
+def _number_in(b: CoreBuilder, tensor: SSAValue) -> Any:
+    """Returns the number in a tensor of one element: its value if known, or a `DataNumber`."""
     known = _folded(tensor)
     return DataNumber(b.view(tensor, ())) if known is None else known
 
 
-_FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "floor_divide": operator.floordiv}
+_FOLDED = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floor_divide": operator.floordiv,
+}
 
 
 def _folded(tensor: SSAValue) -> Any:
-    """The integer in a tensor, if it follows from sizes. `torch.jit.trace` computes with sizes in that form."""
+    """Returns the integer in a tensor if it follows from sizes and constants, and else None.
+
+    `torch.jit.trace` computes with sizes in that form.
+    """
     op = tensor.owner
-    if not isinstance(op, AtenOp) or tensor_of(tensor).dtype not in ("i32", "i64") or "self" in op.attributes:
+    is_integer = tensor_of(tensor).dtype in ("i32", "i64")
+    if not isinstance(op, AtenOp) or not is_integer or "self" in op.attributes:
         return None
-    kind, numbers = op.name.removeprefix("aten."), [_folded(operand) for operand in op.operands]
+    numbers = [_folded(operand) for operand in op.operands]
     numbers += [to_torch(op.arg(name)) for name in ("other", "fill_value") if name in op.attributes]
     if not numbers or not all(isinstance(number, int | torch.SymInt) for number in numbers):
         return None
+    kind = op.name.removeprefix("aten.")
     if kind in ("full", "view", "to"):
         return numbers[0]
-    kind = "floor_divide" if kind == "div" and op.arg("rounding_mode") == "floor" else kind
+    if kind == "div" and op.arg("rounding_mode") == "floor":
+        kind = "floor_divide"
     return _FOLDED[kind](*numbers) if kind in _FOLDED and op.arg("alpha", 1) == 1 else None
