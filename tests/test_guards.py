@@ -406,8 +406,8 @@ def test_asking_for_the_seed_is_refused():
         selector(Scaled(lambda: torch.initial_seed() % 7))()
 
 
-def test_export_says_which_value_it_keeps(tmp_path_factory):
-    with pytest.warns(shardir.ShardirWarning, match=r"odd_state\.py.*opens a file"):
+def test_export_refuses_to_keep_a_value(tmp_path_factory):
+    with pytest.raises(shardir.ShardirError, match=r"odd_state\.py.*opens a file"):
         shardir.export(Scaled(started(odd_state.json_file, tmp_path_factory)[0]), batch(0), Mesh(dp=2))
 
 

@@ -13,7 +13,7 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import replace_mesh, states_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.errors import ShardirError
-from shardir.frontend.export import export
+from shardir.frontend.export import export_first_step
 from shardir.frontend.inputs import default_layout
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
@@ -78,7 +78,7 @@ def rank_meshes(
             raise ShardirError(f"{name} must be a positive integer, not {count!r}")
     if options.get("inputs") or options.get("stages") or not isinstance(options.get("plan") or "", str):
         raise ShardirError("inputs, stages and a dict plan belong to one mesh; leave them out to rank meshes")
-    traced = export(model, batch, Mesh(pp=1, dp=devices, tp=1), optimizer=optimizer, loss=loss, **options)
+    traced = export_first_step(model, batch, Mesh(pp=1, dp=devices, tp=1), optimizer=optimizer, loss=loss, **options)
     shapes = [tensor.shape for tensor in trees.flatten(batch)[0]]
     rows = max((shape[0] for shape in shapes if shape), default=1)
     length = max((shape[1] for shape in shapes if len(shape) > 1), default=1)

@@ -1,7 +1,6 @@
 """From a model, a batch and an optimizer to a program."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -19,7 +18,7 @@ from shardir.dialects.dist.types import MeshAttr
 from shardir.dialects.module import FORMAT_VERSION
 from shardir.dialects.module_attributes import write_attributes
 from shardir.dialects.settings import set_options
-from shardir.errors import ShardirError, ShardirWarning
+from shardir.errors import ShardirError
 from shardir.frontend.dynamic.exporting import trace_named_dims
 from shardir.frontend.dynamic.named_dims import named_dims
 from shardir.frontend.inputs import default_type, input_types
@@ -55,22 +54,41 @@ def export(
     It needs no process group and no data, and changes nothing in the model. `optimizer` and `loss` are as in
     `parallelize`.
     """
-    checked = Options(**options)
-    check_request(model, batch, mesh, checked, optimizer, loss)
+    traced, retrace = _traced(model, batch, mesh, optimizer, loss, Options(**options))
+    _refuse_reads_from_outside(traced, retrace)
+    if traced.trace.surroundings.effects:
+        _refuse_later_steps_that_differ(retrace() if traced.job.variables else traced, retrace)
+    return program_of(traced, mesh)
+
+
+@no_collection()
+def export_first_step(
+    model: torch.nn.Module,
+    batch: Any,
+    mesh: Mesh,
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    loss: Loss | None = None,
+    **options: Any,
+) -> Program:
+    """Like `export`, for a program that is only costed or checked, so that later steps of the model may differ."""
+    traced, _ = _traced(model, batch, mesh, optimizer, loss, Options(**options))
+    return program_of(traced, mesh)
+
+
+def _traced(
+    model: torch.nn.Module, batch: Any, mesh: Mesh, optimizer: object, loss: Loss | None, options: Options
+) -> tuple[TracedStep, Callable[[], TracedStep]]:
+    """Returns the step's trace, and a function that traces it again with fixed sizes."""
+    check_request(model, batch, mesh, options, optimizer, loss)
     if len(optimizers := optimizers_in(optimizer)) > 1:
         raise ShardirError("an exported program holds one optimizer; parallelize takes a list of them")
-    optimizer = next(iter(optimizers), None)
+    only = next(iter(optimizers), None)
 
     def trace(variables: Variables | None = None) -> TracedStep:
-        return trace_step(model, batch, checked, optimizer, loss, variables=variables, device=_device_for(model, batch))
+        return trace_step(model, batch, options, only, loss, variables=variables, device=_device_for(model, batch))
 
-    traced = trace_named_dims(trace, batch, checked.dynamic) if checked.dynamic else trace()
-    if gap := traced.trace.surroundings.gap and trace().trace.surroundings.gap:  # the first may have filled a cache
-        message = f"{gap.where}: the forward pass {gap.deed}, but an exported program keeps the value that it got now"
-        warnings.warn(f"{message}; pass it in the batch, or use parallelize", ShardirWarning, stacklevel=4)
-    if traced.trace.surroundings.effects:
-        _warn_if_later_steps_differ(trace() if traced.job.variables else traced, trace)
-    return program_of(traced, mesh)
+    return trace_named_dims(trace, batch, options.dynamic) if options.dynamic else trace(), trace
 
 
 def check_request(model: Any, batch: Any, mesh: Any, options: Options, optimizer: object, loss: object) -> None:
@@ -153,7 +171,14 @@ def _of_processes(mesh: Mesh) -> Mesh:
     return mesh.with_axes(mesh.process_axes)
 
 
-def _warn_if_later_steps_differ(traced: TracedStep, retrace: Callable[[], TracedStep]) -> None:
+def _refuse_reads_from_outside(traced: TracedStep, retrace: Callable[[], TracedStep]) -> None:
+    """Refuses a model that reads a file, a clock or the like. A first trace may only have filled a cache."""
+    if traced.trace.surroundings.gap and (gap := retrace().trace.surroundings.gap):
+        problem = f"the forward pass {gap.deed}, but an exported program would keep the value that it got now"
+        raise ShardirError(f"{problem}; pass it in the batch, or use parallelize", gap.where)
+
+
+def _refuse_later_steps_that_differ(traced: TracedStep, retrace: Callable[[], TracedStep]) -> None:
     """An exported program leaves the model's Python behind, which matters unless a second step would be the same."""
     around = traced.trace.surroundings
     with around.effects_applied():
@@ -164,7 +189,7 @@ def _warn_if_later_steps_differ(traced: TracedStep, retrace: Callable[[], Traced
         places = {place.removeprefix("model.") for place in around.effects.places}
         listed = ", ".join(sorted(places)[:8]) + (f" and {len(places) - 8} more" if len(places) > 8 else "")
         advice = "an exported program runs no Python, so its steps will not; keep state in buffers, or use parallelize"
-        warnings.warn(f"the forward pass changes the attributes {listed}, but {advice}", ShardirWarning, stacklevel=4)
+        raise ShardirError(f"the forward pass changes the attributes {listed}, but {advice}")
 
 
 def _check_kinds(model: object, mesh: object, loss: object) -> None:

@@ -11,7 +11,7 @@ from shardir.api.model import weights_of
 from shardir.api.step import Step
 from shardir.dialects.dist.mesh import Mesh
 from shardir.errors import ShardirError
-from shardir.frontend.export import export
+from shardir.frontend.export import export_first_step
 from shardir.frontend.tracing.lazy import materialize
 from shardir.interop import trees
 from shardir.interop.private.tracing import ordinary
@@ -53,7 +53,9 @@ class EagerComparison:
         self._batch = trees.map_tensors(setup.batch, lambda _, tensor: _widened(tensor, dtype))
         with torch.random.fork_rng(devices=[]):
             self._eager, traced = (_Eager(setup.model, setup.optimizer, setup.options, dtype) for _ in range(2))
-            self._program = export(traced.model, self._batch, setup.mesh, optimizer=traced.optimizer, **setup.options)
+            self._program = export_first_step(
+                traced.model, self._batch, setup.mesh, optimizer=traced.optimizer, **setup.options
+            )
             self._start = weights_of(traced.model, self._program.module)
             step = Step._on(Simulator(setup.mesh), self._program.clone(), self._start, traced.optimizer, setup.backend)
             while self._steps < setup.steps and self.mismatch is None:

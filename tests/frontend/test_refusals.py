@@ -1,6 +1,7 @@
 """What `export` refuses or warns of, and what it says."""
 
 import random
+import time
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from torch import nn
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.errors import ShardirWarning
 from tests.frontend.models import Probe, batch
 from tests.parity import sgd
 
@@ -64,7 +64,7 @@ def test_changed_attributes_are_named_and_put_back():
         return y
 
     model = Probe(count, calls=0, seen=[], same=1000)
-    with pytest.warns(ShardirWarning, match="attributes calls, first, seen, but"):
+    with pytest.raises(ShardirError, match="attributes calls, first, seen, but"):
         export(model)
     assert (model.calls, model.seen, list(model.buffers())) == (0, [], [])
 
@@ -120,3 +120,8 @@ def test_a_meta_buffer_that_no_state_dict_could_supply():
     model.register_buffer("table", torch.empty(8, device="meta"), persistent=False)
     with pytest.raises(ShardirError, match="lazy_init"):
         export(model)
+
+
+def test_export_refuses_a_model_that_reads_a_clock():
+    with pytest.raises(ShardirError, match=r"test_refusals\.py:\d+: .* would keep the value that it got now"):
+        export(Probe(lambda module, y: y * time.time()))
