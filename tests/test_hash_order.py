@@ -31,12 +31,16 @@ class Heads(nn.Module):
         self.heads = nn.ModuleDict({name: nn.Linear(6, 3) for name in "abc"})
         self.order = order
         self.dropout = dropout
+        for name in order or ORDERS[0]:
+            self.register_buffer(f"shift_{name}", SCALES[name] / 10, persistent=False)
 
     def forward(self, x, y):
         hidden = self.body(x).tanh()
         logits = {name: self.heads[name](nn.functional.dropout(hidden, self.dropout)) for name in self.order}
         self.last = {name: value.detach() for name, value in logits.items()}
-        return {name: nn.functional.cross_entropy(value, y) * SCALES[name] for name, value in logits.items()}
+        return {
+            name: nn.functional.cross_entropy(value, y) * SCALES[name] + self.shift_a for name, value in logits.items()
+        }
 
 
 def total(model, batch):

@@ -73,8 +73,10 @@ def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
                 f"{path or 'the model'} is TorchScript; give shardir the Python module that it came from"
             )
         parameters, buffers = internals.tables_of(module)
-        for table, key, tensor in [(own, *item) for own in (parameters, buffers) for item in own.items()]:
-            if tensor is None:
+        # Some models register the buffers that they do not save in a loop over a set, whose order differs by rank.
+        in_order = sorted(buffers, key=lambda key: "" if internals.is_persistent(module, key) else key)
+        for table, key in [*((parameters, key) for key in parameters), *((buffers, key) for key in in_order)]:
+            if (tensor := table[key]) is None:
                 continue
             name = f"{path}.{key}" if path else key
             role = (
