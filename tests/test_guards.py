@@ -470,3 +470,34 @@ def test_a_count_goes_up_with_each_step_and_not_with_each_trace(kind):
         selection = select()
         selection.guard.effects.apply(selection.snapshot, [])
     assert count() == 3
+
+
+def with_lora():
+    import peft
+
+    return peft.get_peft_model(ZOO["llama"][0](), peft.LoraConfig(task_type="CAUSAL_LM"))
+
+
+STOCK = {**ZOO, "lora": (with_lora, text)}
+
+
+@pytest.mark.parametrize("name", [n if n == "lora" else pytest.param(n, marks=pytest.mark.slow) for n in STOCK])
+def test_a_stock_model_stays_on_the_fast_path(name, caplog):
+    make_model, make_batch = STOCK[name]
+    select = selector(make_model(), make_batch())
+    for _ in range(2):  # the first call may set an attribute or add hooks
+        selection = select()
+        selection.guard.effects.apply(selection.snapshot, [])
+    assert not select().traced and not remarks(caplog)
+
+
+def test_switching_checkpointing_off_and_on_as_grpo_does_needs_no_trace():
+    model = ZOO["llama"][0]()
+    select, traced = selector(model, text()), []
+    for _ in range(4):
+        for switch in (model.gradient_checkpointing_enable, model.gradient_checkpointing_disable):
+            switch()
+            selection = select()
+            selection.guard.effects.apply(selection.snapshot, [])
+            traced.append(bool(selection.traced))
+    assert not any(traced[4:])
