@@ -242,6 +242,7 @@ def test_the_loop_gives_eagers_values(loop):
     assert_as_eager(loop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", [an_optimizer_assigns_data, sharpness_aware_steps, a_shared_trunk])
 def test_the_loop_gives_them_where_each_rank_updates_a_part(loop):
     assert_as_eager(loop, zero=1)
@@ -416,7 +417,7 @@ def test_clipping_that_is_left_in_the_loop_is_refused(clip):
         run.optimizer.step()
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_token_embeddings_are_resized_after_a_step(tied):
     def loop(distribute):
         model = distribute(llama(num_hidden_layers=1, tied=tied))

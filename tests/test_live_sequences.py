@@ -17,7 +17,7 @@ from tests.loops import EagerStep, plain
 from tests.parity import assert_close, seeded
 from tests.twins import mlp, rows
 
-SEEDS = int(os.environ.get("SHARDIR_SEEDS", "6"))
+SEEDS = int(os.environ.get("SHARDIR_SEEDS", "2"))
 PLACEMENTS = [
     {"mesh": Mesh(dp=2), "zero": 3},
     {"mesh": Mesh(tp=2), "plan": {"0": "colwise", "3": "rowwise"}},
@@ -245,4 +245,10 @@ def run_sequence(seed, device="cpu"):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_random_sequence(seed):
+    run_sequence(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(SEEDS, SEEDS + 20))
+def test_further_sequences(seed):
     run_sequence(seed)
