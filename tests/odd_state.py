@@ -241,6 +241,13 @@ def cache_that_the_trace_fills(_):
 
 
 @guarded
+def cache_that_the_loop_fills_again(_):
+    box = Box()
+    weight = functools.cache(lambda: box.weight)
+    return lambda: weight(), lambda value: (setter(box)(value), weight.cache_clear(), weight())
+
+
+@guarded
 def module_imported_inside(_):
     def read():
         from tests.odd_state import WEIGHT

@@ -30,7 +30,7 @@ from tests.zoo import ZOO, text
 
 WEIGHTS = (1.0, 1.0, 1.0, 2.0, 3.0, 3.0, 3.0, 1.0)
 CASES = odd_state.GUARDED + odd_state.UNGUARDED
-COMMON = [odd_state.thread_local, odd_state.data_frame]
+COMMON = [odd_state.thread_local, odd_state.cache_that_the_loop_fills_again, odd_state.data_frame]
 
 
 class Scaled(nn.Module):

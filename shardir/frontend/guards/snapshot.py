@@ -8,6 +8,7 @@ from functools import cached_property
 from operator import is_
 from typing import Any, NamedTuple
 
+from shardir.frontend.guards.hidden_state import Cached
 from shardir.frontend.guards.holders import Globals, Holder
 from shardir.frontend.guards.quick_check import QuickCheck
 from shardir.frontend.guards.scope import Scope
@@ -62,8 +63,9 @@ class Snapshot:
 
     @cached_property
     def numbers(self) -> dict[str, StoredNumber]:
-        """Those that can be replaced, by name. One in a tuple cannot."""
-        holders = {(id(held.path), key): held for held in self.walk.held for key in held.contents}
+        """Those that can be replaced, by name. One in a tuple or in a cache cannot."""
+        writable = (held for held in self.walk.held if type(held.holder) is not Cached)
+        holders = {(id(held.path), key): held for held in writable for key in held.contents}
         found: dict[str, list[StoredNumber]] = {}
         for position, value in self.walk.numbers.items():
             parent, key = path = self.walk.paths[position]

@@ -97,9 +97,7 @@ def find_regions(ops: Sequence[Operation], weights: Container[SSAValue]) -> list
     return regions
 
 
-def _best_region(
-    first: OpResult, free: Container[Operation], weights: Container[SSAValue]
-) -> Region | None:
+def _best_region(first: OpResult, free: Container[Operation], weights: Container[SSAValue]) -> Region | None:
     """Tries all dims of `first` as the rows, and returns the region that allows the most tiles."""
     found: list[Region] = []
     for index, dim in enumerate(layout_of(first).dims):
@@ -129,9 +127,7 @@ def _elements(value: SSAValue) -> int:
 class _RegionSearch:
     """Grows a region from the value `first`, over the `free` ops: those that no region has yet."""
 
-    def __init__(
-        self, first: OpResult, free: Container[Operation], weights: Container[SSAValue]
-    ) -> None:
+    def __init__(self, first: OpResult, free: Container[Operation], weights: Container[SSAValue]) -> None:
         self.first = first
         self.free = free
         self.weights = weights
@@ -176,17 +172,11 @@ class _RegionSearch:
         region.cuts[op] = cut
         with_rows = rows_by_tensor(op, cut)
         # A region ends at the narrow side of a product.
-        least = (
-            max(map(_elements, with_rows))
-            if is_product(op)
-            else _elements(self.first) // NARROWING + 1
-        )
+        least = max(map(_elements, with_rows)) if is_product(op) else _elements(self.first) // NARROWING + 1
         new = {
             value: rows
             for value, rows in with_rows.items()
-            if value not in region.wide
-            and _elements(value) >= least
-            and self._is_made_in_tiles(value, rows)
+            if value not in region.wide and _elements(value) >= least and self._is_made_in_tiles(value, rows)
         }
         region.wide |= new
         return list(new)
