@@ -60,6 +60,9 @@ class Layout:
     def with_dims(self, dims: Iterable[Dim]) -> Layout:
         return Layout.of(self.mesh, dims, self.partial, self.reduction, self.at)
 
+    def with_dim(self, index: int, dim: Dim) -> Layout:
+        return self.with_dims((*self.dims[:index], dim, *self.dims[index + 1 :]))
+
     def with_partial(self, partial: Iterable[Axis], reduction: Reduction | None = None) -> Layout:
         return Layout.of(self.mesh, self.dims, partial, reduction or self.reduction, self.at)
 

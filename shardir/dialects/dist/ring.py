@@ -104,10 +104,6 @@ class ResizeOp(_AlongDim):
             raise ShardirError(f"one length must be the other, rounded up to a multiple of {axes[0].size}")
 
 
-def with_dim(layout: Layout, index: int, dim: Dim) -> Layout:
-    return layout.with_dims((*layout.dims[:index], dim, *layout.dims[index + 1 :]))
-
-
 def in_blocks(layout: Layout, index: int, length: Size) -> Layout:
     """With one dim of that length, which its axes cut into consecutive blocks."""
-    return with_dim(layout, index, (Factor(length, algebra.axes_of(layout.dims[index])),))
+    return layout.with_dim(index, (Factor(length, algebra.axes_of(layout.dims[index])),))
