@@ -27,7 +27,7 @@ from shardir.dialects.sizes import estimate as at_examples
 from shardir.dialects.sizes.syntax import format_shape
 from shardir.passes.cost import Estimate
 from shardir.passes.cost.heap import KINDS, Usage
-from shardir.passes.cost.timing import TimedCall, transfer_seconds
+from shardir.passes.cost.timing import StageSpan, transfer_seconds
 from shardir.passes.resharding import collectives_of
 from shardir.report.budget import budget_rows
 from shardir.report.experts import experts_line, first_pass_line
@@ -61,7 +61,7 @@ class Facts:
     """A name for each kind of rank: one for each stage."""
     usage: list[tuple[float, Usage]]
     """The fullest rank's memory, up to each moment."""
-    spans: list[TimedCall]
+    spans: list[StageSpan]
     seconds: float
 
 

@@ -24,7 +24,7 @@ from shardir.passes.cost.programs import representatives
 from shardir.passes.driver import run_passes
 from shardir.passes.pipeline import Pipeline
 from shardir.passes.tiling.loops import loops_of
-from shardir.passes.tiling.regions import Region
+from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.tile import regions_of, tile_regions
 from shardir.passes.tiling.trimming import trim_sliced_rows
 from shardir.passes.training.by_tensor import drop_values
@@ -88,7 +88,7 @@ class Fitter:
         return module
 
     @cached_property
-    def _regions(self) -> list[Region]:
+    def _regions(self) -> list[WideRegion]:
         return regions_of(steps_of(self._model)[0]) if self.options.chooses_tiles else []
 
     def predict(self, limit: float, known: Outcome | None = None) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from shardir.dialects.dist.types import tensor_of
 from shardir.passes.budget.lives import Life, Lives
 from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.timing import transfer_seconds
-from shardir.passes.tiling.regions import Region
+from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.rows import tensors_of
 from shardir.passes.training.by_tensor import is_repeatable
 from shardir.passes.training.regather import is_gather
@@ -31,7 +31,7 @@ class Move(NamedTuple):
     peak: float
     """Once it and those before it are made."""
     dropped: Sequence[Life] = ()
-    region: Region | None = None
+    region: WideRegion | None = None
     tiles: int = 1
 
 
@@ -44,7 +44,7 @@ class _Drop(NamedTuple):
 
 
 class Frontier:
-    def __init__(self, lives: Lives, regions: Mapping[Region, bool], may_drop: bool, cluster: Cluster) -> None:
+    def __init__(self, lives: Lives, regions: Mapping[WideRegion, bool], may_drop: bool, cluster: Cluster) -> None:
         """Each of the `regions` comes with whether its tiles would compute anything twice."""
         self.lives, self.cluster = lives, cluster
         self.regions = {region: repeats for region, repeats in regions.items() if region.first in lives.of}
@@ -119,10 +119,10 @@ class Frontier:
 
     # Tiles
 
-    def _wide(self, region: Region) -> list[Life]:
+    def _wide(self, region: WideRegion) -> list[Life]:
         return list(dict.fromkeys(self.lives.of[value] for value in region.wide if value in self.lives.of))
 
-    def _next_count(self, region: Region) -> int:
+    def _next_count(self, region: WideRegion) -> int:
         """At first a tile is as large as the largest tensor that its loop holds anyway. Then it halves."""
         count = 2 * self.counts[region]
         if count == 2:
@@ -131,7 +131,7 @@ class Frontier:
             count = max(1 << round(math.log2(max(ratio, 1))), 2)
         return min(count, region.most_tiles, MOST_TILES)
 
-    def _price(self, region: Region, position: int) -> float:
+    def _price(self, region: WideRegion, position: int) -> float:
         """The seconds for each byte that more tiles free. A first tiling that repeats nothing goes before all else."""
         old, wide = self.counts[region], self._wide(region)
         live = sum(life.bytes * (life.is_live(position) + (self.lives.in_flight - 1) * life.is_kept) for life in wide)
@@ -145,12 +145,12 @@ class Frontier:
         repeated = sum(self._way(life, MAX_CHAIN).seconds for life in wide if life.is_kept and old == 1)
         return (repeated + self._overhead(region, new - old)) / gain
 
-    def _overhead(self, region: Region, tiles: int) -> float:
+    def _overhead(self, region: WideRegion, tiles: int) -> float:
         """Each tile launches the kernels again, reads the weights, and adds to their gradients."""
         traffic = 2 * region.border_bytes(with_rows=False) / self.cluster.memory_bandwidth
         return tiles * (len(region.cuts) * self.cluster.launch + traffic)
 
-    def _tile(self, region: Region) -> Move:
+    def _tile(self, region: WideRegion) -> Move:
         old, new = self.counts[region], self._next_count(region)
         seconds = self._overhead(region, new - old)
         for life in self._wide(region):

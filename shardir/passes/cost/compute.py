@@ -1,4 +1,4 @@
-"""An op's time by the roofline: the slower of its arithmetic and its memory traffic, on the busiest rank."""
+"""Predicts an op's time by the roofline: the longer of its arithmetic and its memory traffic."""
 
 import math
 import re
@@ -20,44 +20,61 @@ Shapes = Sequence[Shape]
 
 
 def op_seconds(op: RuledOp, cluster: Cluster, layouts: Sequence[Layout] | None = None) -> float:
-    """The time of one run of an op, on one microbatch. `layouts` (operands, then results) replace its own."""
+    """Returns the time of one run of an op, on one microbatch and on the busiest rank.
+
+    `layouts`, for the operands and then the results, replace the op's own.
+    """
     tensors = [tensor_of(value) for value in (*op.tensors, *op.results)]
     if layouts is not None:
-        tensors = [Tensor(t.shape, t.dtype, layout) for t, layout in zip(tensors, layouts, strict=True)]
-    share = computed_share(op, tensors) if op.name in REQUIRED_OPERANDS else 1
+        pairs = zip(tensors, layouts, strict=True)
+        tensors = [Tensor(tensor.shape, tensor.dtype, layout) for tensor, layout in pairs]
+    is_attention = op.name in REQUIRED_OPERANDS
+    share = computed_share(op, tensors) if is_attention else 1
     return _seconds(type(op), tuple(tensors), len(op.results), share, cluster)
 
 
 def update_seconds(op: FusedUpdateOp, cluster: Cluster) -> float:
-    """It reads the gradients, and reads and writes the rest."""
-    traffic = sum(tensor_of(value).bytes for value in (*op.operands[: op.first_shared], *op.results))
+    """Returns the time of a fused update, which reads gradients, and reads and writes the rest."""
+    traffic = sum(
+        tensor_of(value).bytes for value in (*op.operands[: op.first_shared], *op.results)
+    )
     return cluster.launch + traffic / (cluster.memory_bandwidth * cluster.update_share)
 
 
 def is_product(op: Operation) -> bool:
-    """Whether an op contracts two operands, so that arithmetic can bound it."""
+    """Returns whether an op contracts two operands, so that arithmetic can bound its time."""
     return isinstance(op, AtenOp) and op.name.removeprefix("aten.") in _FLOPS
 
 
 @shape_cache
-def _seconds(kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, share: float, cluster: Cluster) -> float:
-    if not issubclass(kind, AtenOp):  # an optimizer's update, which shares its launch with its neighbours
-        return sum(tensor.bytes for tensor in tensors) / cluster.memory_bandwidth
+def _seconds(
+    kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, share: float, cluster: Cluster
+) -> float:
+    """Applies the roofline. The last `results` of `tensors` are results."""
+    traffic = sum(tensor.bytes for tensor in tensors)
+    if not issubclass(kind, AtenOp):  # an optimizer's update, which shares its launch with others
+        return traffic / cluster.memory_bandwidth
     if kind.definition.view:
         return cluster.launch / 2
-    shapes, name = [_first_shard(tensor) for tensor in tensors], kind.name.removeprefix("aten.")
+    name = kind.name.removeprefix("aten.")
+    shapes = [_first_shard(tensor) for tensor in tensors]
     flops = _FLOPS[name](shapes[:-results], shapes[-results:]) * share if name in _FLOPS else 0
-    traffic = sum(tensor.bytes for tensor in tensors)
     if name in _LOOKUPS:
         traffic -= max(tensors[0].bytes - tensors[-results].bytes, 0)
-    rate = cluster.flops(tensors[0].dtype) * (cluster.attention_share if name.startswith("att") else 1)
-    streaming = traffic / (cluster.memory_bandwidth * (cluster.nonlinear_share if _NONLINEAR.search(name) else 1))
-    return cluster.launch + max(flops / rate, streaming) + (cluster.repacking * streaming if flops else 0)
+    flops_share = cluster.attention_share if name.startswith("attention") else 1
+    bandwidth_share = cluster.nonlinear_share if _NONLINEAR.search(name) else 1
+    arithmetic = flops / (cluster.flops(tensors[0].dtype) * flops_share)
+    streaming = traffic / (cluster.memory_bandwidth * bandwidth_share)
+    repacking = cluster.repacking * streaming if flops else 0
+    return cluster.launch + max(arithmetic, streaming) + repacking
 
 
 def _first_shard(tensor: Tensor) -> Shape:
+    """Returns the first rank's shape, which is the largest, with a number for each symbol."""
     layout = tensor.layout
-    return estimate(layout.local_shape({axis.name: 0 for axis in layout.split_axes}) if layout else tensor.shape)
+    if layout is None:
+        return estimate(tensor.shape)
+    return estimate(layout.local_shape({axis.name: 0 for axis in layout.split_axes}))
 
 
 def _product(inputs: Shapes, outputs: Shapes) -> float:
@@ -85,7 +102,7 @@ _FLOPS: dict[str, Callable[[Shapes, Shapes], float]] = {
         _convolution(inputs[0], inputs[2]) * sum(len(shape) > 1 for shape in outputs)
     ),
 }
-"""The ops that arithmetic can bound. Memory traffic bounds all others."""
+"""The flops of the ops that arithmetic can bound, from their operands' and results' shapes."""
 
 _NONLINEAR = re.compile("softmax|norm|silu|gelu|sigmoid|tanh|^(exp|log|sin|cos|erf)$")
 """Ops that evaluate a transcendental function, or go over each row more than once."""

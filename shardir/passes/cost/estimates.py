@@ -1,4 +1,4 @@
-"""What one step of a compiled program is predicted to take."""
+"""Predicts the time and the memory of one step of a compiled program."""
 
 from functools import cached_property
 
@@ -17,22 +17,28 @@ from shardir.errors import ShardirError
 from shardir.passes.cost.communication import collective_cost
 from shardir.passes.cost.heap import KINDS, Usage
 from shardir.passes.cost.memory import RankMemory, moments_outside
-from shardir.passes.cost.programs import Programs
+from shardir.passes.cost.programs import RankPrograms
 from shardir.passes.cost.timing import Timing
 from shardir.passes.resharding import Collective, bytes_sent, plan
 
 
 class Estimate:
-    """Each figure is worked out when it is first asked for, so the module must not change until then."""
+    """The predictions for one step, which `estimate` returns.
+
+    Each figure is worked out when it is first asked for, so the module must not change until then.
+    """
 
     def __init__(self, module: ModuleOp, cluster: Cluster) -> None:
-        self.module, self.cluster, self.programs = module, cluster, Programs(module)
+        self.module = module
+        self.cluster = cluster
+        self.programs = RankPrograms(module)
 
     @cached_property
     def memories(self) -> list[RankMemory]:
-        """For each of the ranks that stand for all."""
+        """The memory over the step, for each rank of `programs.ranks`."""
+        pack_limit = self.cluster.pack_limit
         return [
-            RankMemory(program, self.cluster.pack_limit, moments_outside(self.module, program.coords))
+            RankMemory(program, pack_limit, moments_outside(self.module, program.coords))
             for program in self.programs.local
         ]
 
@@ -43,7 +49,7 @@ class Estimate:
     @cached_property
     def epilogue(self) -> list[tuple[Collective, str]]:
         """The collectives that gather the results on every rank, each with its dtype."""
-        results = (tensor_of(value) for value in return_of(self.programs.entry).operands if is_tensor(value))
+        results = map(tensor_of, filter(is_tensor, return_of(self.programs.entry).operands))
         return [
             (step, dtype)
             for shape, dtype, layout in results
@@ -52,11 +58,14 @@ class Estimate:
 
     @property
     def seconds(self) -> float:
-        gathering = sum(sum(collective_cost(step, dtype, self.cluster)) for step, dtype in self.epilogue)
+        """The time of a step, until the slowest rank has its results."""
+        costs = (collective_cost(step, dtype, self.cluster) for step, dtype in self.epilogue)
+        gathering = sum(map(sum, costs))
         return max(clock.now for clock in self.timing.clocks) + gathering + self.cluster.overhead
 
     @cached_property
     def peaks(self) -> list[Usage]:
+        """The bytes of each kind at the peak, for each rank of `programs.ranks`."""
         return [memory.peak for memory in self.memories]
 
     @property
@@ -66,32 +75,36 @@ class Estimate:
 
     @property
     def peak_bytes(self) -> int:
+        """The most memory that any rank holds at once."""
         return max(map(sum, self.peaks))
 
     def bytes_sent(self, rank: int) -> float:
-        """What one rank sends in a step. Reductions count as a ring would send them."""
-        count = mesh_of(self.module).size_of(MICROBATCH_AXIS)
-        collectives = [(op, runs) for op, runs in self.programs.runs.items() if isinstance(op, CollectiveOp)]
-        within = sum(bytes_sent(op, rank, run % count) for op, runs in collectives for run in range(runs))
-        within += sum(runs * op.sent_bytes for op, runs in self.programs.runs.items() if isinstance(op, ExchangeOp))
-        return within + sum(step.sent(rank) * ITEM_SIZES[dtype] for step, dtype in self.epilogue)
+        """Returns what one rank sends in a step. Reductions count as a ring would send them."""
+        microbatches = mesh_of(self.module).size_of(MICROBATCH_AXIS)
+        total = 0
+        for op, runs in self.programs.runs.items():
+            if isinstance(op, CollectiveOp):
+                total += sum(bytes_sent(op, rank, run % microbatches) for run in range(runs))
+            elif isinstance(op, ExchangeOp):
+                total += runs * op.sent_bytes
+        return total + sum(step.sent(rank) * ITEM_SIZES[dtype] for step, dtype in self.epilogue)
 
 
 def cluster_of(module: ModuleOp) -> Cluster:
-    """The cluster in the module's options, or else H100 nodes."""
+    """Returns the cluster in the module's options, or else H100 nodes."""
     return Cluster.of(options_of(module).cluster)
 
 
 def room_of(module: ModuleOp) -> int:
-    """The bytes that a device may use: `memory_limit`, or else all that it has."""
+    """Returns the bytes that a device may use: `memory_limit`, or else all that it has."""
     return options_of(module).memory_limit or int(cluster_of(module).memory)
 
 
 def estimate(module: ModuleOp, cluster: Cluster | None = None) -> Estimate:
     """Predicts the time and memory of a program for all ranks, once `insert-reshards` has run.
 
-    It costs the program that each stage's first rank really runs, after `localize` and `fuse`. Reshards that are not
-    lowered yet count as blocking.
+    It costs the program that each stage's first rank really runs, after `localize` and `fuse`.
+    Reshards that are not lowered yet count as blocking.
     """
     if is_localized(module):
         raise ShardirError("costs are predicted from the program for all ranks; leave out localize")

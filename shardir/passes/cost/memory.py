@@ -1,5 +1,6 @@
-"""One rank's memory over the step."""
+"""Predicts one rank's memory over the step, by replaying its ops on a model of the heap."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 from operator import add
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.convention import ADAM_MOMENTS, convention_of
@@ -28,8 +29,8 @@ from shardir.passes.cost.heap import (
     OPTIMIZER,
     PARAMETERS,
     Allocation,
+    BufferView,
     Heap,
-    Storage,
     Usage,
     lasting,
 )
@@ -37,54 +38,76 @@ from shardir.passes.cost.programs import LocalProgram, largest_bytes
 from shardir.passes.fusion.constants import constant_ops
 from shardir.passes.sharding.zero import zero_axes, zero_layout
 
-_ROLES = {"parameter": PARAMETERS, "buffer": BUFFERS, "constant": BUFFERS, "captured": BUFFERS, "master": MASTERS}
+_ROLES = {
+    "parameter": PARAMETERS,
+    "buffer": BUFFERS,
+    "constant": BUFFERS,
+    "captured": BUFFERS,
+    "master": MASTERS,
+}
 _SCALARS = 1024
-"""Bytes for the numbers that the IR does not show, such as the last step's loss and the kernels' constants."""
+"""Bytes for the numbers that the IR does not show, such as the last loss and kernels' constants."""
 _PRODUCTS = ("aten.mm", "aten.bmm")
+_SAMPLES_A_CALL = 16
 
 
-class _Run(NamedTuple):
-    """One run of a function, for callers that give up the same arguments."""
+class _Replay(NamedTuple):
+    """What one run of a function does to memory. Calls that give up the same arguments share it."""
 
     growth: list[list[Usage]]
-    """During each op, since the function began. A call has several figures in a row."""
-    arguments: list[Storage]
-    results: list[Storage]
+    """For each op, the bytes gained since the function began. A call has several in a row."""
+    arguments: list[BufferView]
+    results: list[BufferView]
 
 
 class RankMemory:
+    """The memory that one rank holds during each op of a step."""
+
     def __init__(self, program: LocalProgram, pack_limit: float, outside: int = 0) -> None:
         """`outside` is the bytes of optimizer state that the program does not declare."""
-        self.program, self.gradients, self._pack_limit = program, _gradients(program), pack_limit
+        self.program = program
+        self.gradients = _gradients(program)
+        self._pack_limit = pack_limit
         self.constants = set(constant_ops(program.module))
         """The ops that the back end runs once, before the first step."""
         self.copied: dict[Operation, int] = {}
         """The bytes that each op copies, to make an operand contiguous or to fill a bucket."""
-        self._runs: dict[object, _Run] = {}
+        self._replays: dict[object, _Replay] = {}
         held = self._held()
         held[OPTIMIZER] += outside
         held[GRADIENTS] += _kept_gradients(program)
-        run = self._run(program.entry, [lasting(argument) for argument in program.entry.args])
-        self.usage = [[tuple(map(add, held, growth)) for growth in samples] for samples in run.growth]
-        """During each op of the entry function."""
+        replay = self._replay(program.entry, [lasting(argument) for argument in program.entry.args])
+        self.usage = [
+            [tuple(map(add, held, growth)) for growth in samples] for samples in replay.growth
+        ]
+        """For each op of the entry function, the bytes in use. A call has several in a row."""
 
     @property
     def peak(self) -> Usage:
         return max(chain.from_iterable(self.usage), key=sum)
 
     def _held(self) -> list[int]:
+        """Returns the bytes that stay throughout the step: state, inputs and computed constants."""
         held = [0] * len(KINDS)
         for state in states_of(self.program.module).values():
             held[_ROLES.get(state.role, OPTIMIZER)] += state.tensor.bytes
-        kept = (value for op in self.constants for value in op.results if not isinstance(op, LoadOp))
-        read = {_base(value) for value in kept if any(use.operation not in self.constants for use in value.uses)}
+        constants = (value for op in self.constants for value in op.results)
+        read = {
+            _base(value)
+            for value in constants
+            if any(use.operation not in self.constants for use in value.uses)
+        }
         computed = [value for value in read if not isinstance(value.owner, LoadOp)]
-        held[ACTIVATIONS] = _SCALARS + sum(map(largest_bytes, (*self.program.entry.args, *computed)))
+        held[ACTIVATIONS] = _SCALARS + sum(
+            map(largest_bytes, (*self.program.entry.args, *computed))
+        )
         return held
 
-    def _run(self, function: FuncOp, arguments: list[Storage]) -> _Run:
+    def _replay(self, function: FuncOp, arguments: list[BufferView]) -> _Replay:
         block = function.body.block
-        heap, buckets, growth = Heap(block, self.gradients), dict[Operation, Allocation](), list[list[Usage]]()
+        heap = Heap(block, self.gradients)
+        buckets = dict[Operation, Allocation]()
+        growth = list[list[Usage]]()
         heap.bind(block.args, arguments)
         for op in block.ops:
             if isinstance(op, CallOp):
@@ -94,9 +117,12 @@ class RankMemory:
                 growth.append([tuple(heap.live)])
             self.copied[op] = heap.copied
             heap.advance()
-        return _Run(growth, arguments, [heap[value] for value in return_of(function).operands])
+        return _Replay(growth, arguments, [heap[value] for value in return_of(function).operands])
 
-    def _results(self, heap: Heap, op: Operation, buckets: dict[Operation, Allocation]) -> Sequence[Storage]:
+    def _results(
+        self, heap: Heap, op: Operation, buckets: dict[Operation, Allocation]
+    ) -> Sequence[BufferView]:
+        """Allocates what an op needs, and returns where its results lie."""
         if op in self.constants or isinstance(op, LoadOp):
             return [lasting(result) for result in op.results]
         if isinstance(op, AtenOp):
@@ -112,87 +138,139 @@ class RankMemory:
         return [heap.new(result) for result in op.results]
 
     def _call(self, heap: Heap, op: CallOp) -> list[Usage]:
-        """The callee frees, and may overwrite, the operands that the caller has no more use for."""
-        outer, callee = [heap[operand] for operand in op.operands], self.program.callee(op)
-        numbers = {allocation: index for index, (allocation, _, _) in enumerate(outer)}
-        given = {a: (a.bytes, a.kind) if a.last_use == heap.position else () for a in numbers}
-        key = callee, *((numbers[a], given[a], strides, dense) for a, strides, dense in outer)
-        if key not in self._runs:
-            inner = {allocation: Allocation(*gift) for allocation, gift in given.items()}
-            run = self._run(callee, [storage._replace(allocation=inner[storage.allocation]) for storage in outer])
-            self._runs[key] = run._replace(growth=[_outline(run.growth)])
-        (growth,), arguments, results = self._runs[key]
+        """Applies a call to the caller's heap, and returns the growth at a few moments of it."""
+        outer = [heap[operand] for operand in op.operands]
+        (growth,), arguments, results = self._callee_replay(heap, op, outer)
         samples = [tuple(map(add, heap.live, usage)) for usage in growth]
-        same = {inner.allocation: storage.allocation for inner, storage in zip(arguments, outer, strict=True)}
+        # A result lies either in the buffer of an argument, or in one that is new to the caller.
+        pairs = zip(arguments, outer, strict=True)
+        in_caller = {inner.allocation: view.allocation for inner, view in pairs}
         for allocation, _, _ in results:
-            if allocation not in same:
-                same[allocation] = heap.allocate(allocation.bytes, allocation.kind)
-        heap.bind(op.results, [storage._replace(allocation=same[storage.allocation]) for storage in results])
+            if allocation not in in_caller:
+                in_caller[allocation] = heap.allocate(allocation.bytes, allocation.kind)
+        heap.bind(op.results, _moved(results, in_caller))
         return samples
+
+    def _callee_replay(self, heap: Heap, op: CallOp, outer: list[BufferView]) -> _Replay:
+        """Replays the callee, unless an earlier call has passed arguments that lie the same way.
+
+        The callee frees, and may overwrite, the operands that the caller has no more use for.
+        """
+        callee = self.program.callee(op)
+        numbers = {view.allocation: index for index, view in enumerate(outer)}
+        given_up = {
+            allocation: (allocation.bytes, allocation.kind)
+            for allocation in numbers
+            if allocation.last_use == heap.position
+        }
+        arguments = (
+            (numbers[allocation], given_up.get(allocation), strides, dense)
+            for allocation, strides, dense in outer
+        )
+        key = callee, *arguments
+        if key not in self._replays:
+            in_callee = {
+                allocation: Allocation(*given_up.get(allocation, ())) for allocation in numbers
+            }
+            replay = self._replay(callee, _moved(outer, in_callee))
+            self._replays[key] = replay._replace(growth=[_condensed(replay.growth)])
+        return self._replays[key]
+
+
+def _moved(views: Sequence[BufferView], buffers: dict[Allocation, Allocation]) -> list[BufferView]:
+    """Returns the same views, of the buffers that stand for theirs on the other side of a call."""
+    return [view._replace(allocation=buffers[view.allocation]) for view in views]
 
 
 def moments_outside(module: ModuleOp, coords: Coords) -> int:
-    """The bytes that a rank holds for an optimizer outside the program, which has at least Adam's two moments."""
+    """Returns the bytes that a rank holds for an optimizer outside the program.
+
+    Such an optimizer is taken to have at least Adam's two moments, in at least fp32.
+    """
     states = states_of(module)
     moments = ADAM_MOMENTS + convention_of(module).more_moments
     total = 0
     for _, dtype, layout in (states[name].tensor for name in convention_of(module).gradients):
         if layout and layout.holds(coords):
-            total += moments * max(ITEM_SIZES[dtype], 4) * zero_layout(layout, zero_axes(module)).largest_shard
+            elements = zero_layout(layout, zero_axes(module)).largest_shard
+            total += moments * max(ITEM_SIZES[dtype], 4) * elements
     return total
 
 
 def _kept_gradients(program: LocalProgram) -> int:
-    """The bytes of an earlier run's gradients, if the caller adds this run's to them."""
+    """Returns the bytes of an earlier run's gradients, if the caller adds this run's to them."""
     convention = convention_of(program.module)
     results = return_of(program.entry).operands
     positions = convention.gradient_positions(len(results)) if convention.keeps_gradients else ()
     return sum(largest_bytes(results[index]) for index in positions)
 
 
-def _in_bucket(heap: Heap, op: AtenOp, buckets: dict[Operation, Allocation]) -> list[Storage] | None:
-    """A product whose only user is a bucket's all-reduce writes into that bucket, which exists from then on."""
+def _in_bucket(
+    heap: Heap, op: AtenOp, buckets: dict[Operation, Allocation]
+) -> list[BufferView] | None:
+    """Places a product's result in the bucket of an all-reduce, if that is its only user.
+
+    The bucket exists from then on. Any other op gives None.
+    """
     user = op.results[0].get_user_of_unique_use() if op.name in _PRODUCTS else None
     if not isinstance(user, ops.AllReduceOp) or len(user.operands) == 1:
         return None
     if user not in buckets:
-        buckets[user] = heap.allocate(sum(map(largest_bytes, user.operands)), heap.kind_of(op.results[0]))
+        size = sum(map(largest_bytes, user.operands))
+        buckets[user] = heap.allocate(size, heap.kind_of(op.results[0]))
     return [lasting(op.results[0])._replace(allocation=buckets[user], dense=False)]
 
 
-def _outline(samples: list[list[Usage]]) -> list[Usage]:
-    """The fullest figure of each of a few stretches."""
+def _condensed(samples: list[list[Usage]]) -> list[Usage]:
+    """Shortens a function's samples to the fullest one of each of a few stretches."""
     flat = list(chain.from_iterable(samples))
-    length = -(-len(flat) // 16)
+    length = math.ceil(len(flat) / _SAMPLES_A_CALL)
     return [max(flat[start : start + length], key=sum) for start in range(0, len(flat), length)]
 
 
 def _base(value: SSAValue) -> SSAValue:
-    while isinstance(op := value.owner, AtenOp) and op.definition.view:
-        value = op.operands[0]
+    """Returns the value that `value` is a view of, or else `value` itself."""
+    while isinstance(value.owner, AtenOp) and value.owner.definition.view:
+        value = value.owner.operands[0]
     return value
 
 
 def _gradients(program: LocalProgram) -> set[SSAValue]:
-    """The optimizer's gradients, and the values that they are views, sums, casts or reshards of."""
+    """Returns the values whose memory counts as gradients.
+
+    They are the optimizer's gradients, and the values that those are views, sums, casts or reshards
+    of, in any function.
+    """
     updates = (op for op in program.entry.body.block.ops if isinstance(op, FusedUpdateOp))
-    found, pending = set[SSAValue](), [row[1] for op in updates for row in op.rows]
+    pending = [gradient for op in updates for _, gradient, *_ in op.rows]
     results = return_of(program.entry).operands
-    pending += [results[index] for index in convention_of(program.module).gradient_positions(len(results))]
-    calls: dict[object, list[CallOp]] = {}
+    positions = convention_of(program.module).gradient_positions(len(results))
+    pending += [results[index] for index in positions]
+    callers: dict[Block, list[CallOp]] = {}
     for call in (op for op in program.module.walk() if isinstance(op, CallOp)):
-        calls.setdefault(program.callee(call).body.block, []).append(call)
+        callers.setdefault(program.callee(call).body.block, []).append(call)
+    found: set[SSAValue] = set()
     while pending:
-        if (value := pending.pop()) in found:
+        value = pending.pop()
+        if value in found:
             continue
         found.add(value)
-        op = value.owner
-        if not isinstance(value, OpResult):
-            pending += [call.operands[value.index] for call in calls.get(op, ())]  # pyright: ignore
-        elif isinstance(op, CallOp):
-            pending.append(return_of(program.callee(op)).operands[value.index])
-        elif isinstance(op, ops.CollectiveOp):
-            pending += op.operands[value.index : value.index + 1]
-        elif isinstance(op, AtenOp) and (op.definition.view or op.name in ("aten.to", "aten.add", "aten.addmm")):
-            pending += op.operands[:1] if op.name == "aten.addmm" else op.operands
+        if isinstance(value, BlockArgument):
+            pending += [call.operands[value.index] for call in callers.get(value.block, ())]
+        elif isinstance(value, OpResult):
+            pending += _earlier_forms(value, program)
     return found
+
+
+def _earlier_forms(gradient: OpResult, program: LocalProgram) -> Sequence[SSAValue]:
+    """Returns the values that held a gradient, or a term of it, before its op ran."""
+    op = gradient.op
+    if isinstance(op, CallOp):
+        return [return_of(program.callee(op)).operands[gradient.index]]
+    if isinstance(op, ops.CollectiveOp):
+        return op.operands[gradient.index : gradient.index + 1]
+    if op.name == "aten.addmm":
+        return op.operands[:1]
+    if isinstance(op, AtenOp) and (op.definition.view or op.name in ("aten.to", "aten.add")):
+        return op.operands
+    return ()

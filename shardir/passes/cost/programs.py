@@ -1,4 +1,8 @@
-"""What really runs: the fused program of each rank that stands for others."""
+"""Prepares the programs that an estimate replays: one for each stage, as it will really run.
+
+Ranks of one stage differ only in their shards, and the first has the largest. So it stands for all
+of them.
+"""
 
 import math
 from collections import Counter
@@ -32,7 +36,8 @@ class LocalProgram:
 
     def __init__(self, module: ModuleOp, coords: Coords) -> None:
         self.coords = coords
-        largest = {symbol.name: _largest(symbol) for symbol in symbols_of(module)}  # where no shard or tile is empty
+        # At these sizes no shard or tile is empty.
+        largest = {symbol.name: _largest(symbol) for symbol in symbols_of(module)}
         self.module = localized(module, mesh_of(module).rank_at(coords), largest, startup=False)
         run_passes(self.module, [Fuse()])
         self.functions = functions_of(self.module)
@@ -42,13 +47,15 @@ class LocalProgram:
         return _callee(call, self.functions, self.entry)
 
 
-class Programs:
-    """A program for all ranks, and the ranks that stand for all: the first one of each slice of the mesh."""
+class RankPrograms:
+    """A program for all ranks, the ranks that stand for all, and their own programs."""
 
     def __init__(self, module: ModuleOp) -> None:
         if any(isinstance(op, ReshardOp) for op in body_ops(module)):
-            run_passes(module := module.clone(), [LowerReshard()])
-        self.module, self.entry = module, _costed_function(module)
+            module = module.clone()
+            run_passes(module, [LowerReshard()])
+        self.module = module
+        self.entry = _costed_function(module)
         self.ranks = representatives(module)
 
     @cached_property
@@ -58,7 +65,8 @@ class Programs:
     @cached_property
     def runs(self) -> Counter[Operation]:
         """How often in a step each op that sends data runs."""
-        runs, functions = Counter[Operation](), functions_of(self.module)
+        runs = Counter[Operation]()
+        functions = functions_of(self.module)
 
         def visit(function: FuncOp, times: int) -> None:
             for op in function.body.block.ops:
@@ -76,14 +84,16 @@ class Programs:
         return runs
 
     def holders(self, layout: Layout) -> tuple[int, ...]:
-        """Indices into `ranks`."""
+        """Returns the indices in `ranks` of those that hold a part of a tensor."""
         return tuple(index for index, coords in enumerate(self.ranks) if layout.holds(coords))
 
 
 def representatives(module: ModuleOp) -> list[Coords]:
-    origin = {axis.name: 0 for axis in mesh_of(module).axes}
-    places = {tuple((origin | {a.name: i for a, i in layout.at}).values()) for layout in layouts_in(module)}
-    return [dict(zip(origin, place, strict=True)) for place in sorted(places)] or [origin]
+    """Returns the first rank of each slice of the mesh that some tensor lies on, in order."""
+    first = {axis.name: 0 for axis in mesh_of(module).axes}
+    slices = ({axis.name: index for axis, index in layout.at} for layout in layouts_in(module))
+    places = {tuple((first | fixed).values()) for fixed in slices}
+    return [dict(zip(first, place, strict=True)) for place in sorted(places)] or [first]
 
 
 def _costed_function(module: ModuleOp) -> FuncOp:
@@ -93,22 +103,32 @@ def _costed_function(module: ModuleOp) -> FuncOp:
 
 
 def sends(op: Operation) -> bool:
+    """Returns whether an op sends data to other ranks."""
     is_collective = isinstance(op, CommunicationOp) and not isinstance(op, RecvOp)
     return is_collective or (isinstance(op, ExchangeOp) and bool(op.axes))
 
 
 def largest_shape(value: SSAValue) -> tuple[int, ...]:
-    """Of a dense value: in the first microbatch, with each symbol at its upper bound, or without one at its example."""
+    """Returns a dense value's shape where memory is tightest.
+
+    That is in the first microbatch, with each symbol at its upper bound, or else at its example.
+    """
     shape = tensor_of(value).shape
-    return shape if is_static(shape) else evaluate(shape, {s.name: _largest(s) for s in symbols_in(shape)})
+    if is_static(shape):
+        return shape
+    return evaluate(shape, {symbol.name: _largest(symbol) for symbol in symbols_in(shape)})
 
 
 def largest_bytes(value: SSAValue) -> int:
-    return ITEM_SIZES[tensor_of(value).dtype] * math.prod(largest_shape(value)) if is_tensor(value) else 0
+    if not is_tensor(value):
+        return 0
+    return ITEM_SIZES[tensor_of(value).dtype] * math.prod(largest_shape(value))
 
 
 def _largest(symbol: Any) -> int:
-    return 0 if symbol.name == MICROBATCH_AXIS else getattr(symbol, "max", None) or symbol.example
+    if symbol.name == MICROBATCH_AXIS:
+        return 0
+    return getattr(symbol, "max", None) or symbol.example
 
 
 def _callee(call: CallOp, functions: dict[str, FuncOp], entry: FuncOp) -> FuncOp:

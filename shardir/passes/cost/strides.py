@@ -1,32 +1,47 @@
-"""Strides as torch's kernels give them. The IR has none, but they decide where a reshape or a kernel copies."""
+"""Works out strides as torch's kernels give them.
 
+The IR has no strides, but they decide where a reshape or a kernel copies, and so the peak memory.
+"""
+
+import math
 from collections.abc import Sequence
 
 from shardir.dialects.aten.op import AtenOp
 
-Sizes = tuple[int, ...]
+FixedShape = tuple[int, ...]
+Strides = tuple[int, ...]
 
 
-def dense_strides(shape: Sizes, order: Sequence[int] | None = None) -> Sizes:
-    """Of a new tensor whose dims lie in `order`, major first. By default it is contiguous."""
-    strides, step = [0] * len(shape), 1
+def dense_strides(shape: FixedShape, order: Sequence[int] | None = None) -> Strides:
+    """Returns the strides of a new tensor whose dims lie in `order`, major first.
+
+    By default the tensor is contiguous.
+    """
+    strides = [0] * len(shape)
+    step = 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
         step *= max(shape[dim], 1)
     return tuple(strides)
 
 
-def order_of(strides: Sizes) -> list[int]:
+def order_of(strides: Strides) -> list[int]:
+    """Returns the dims in the order in which they lie in memory, major first."""
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
-def is_contiguous(shape: Sizes, strides: Sizes) -> bool:
+def is_contiguous(shape: FixedShape, strides: Strides) -> bool:
     expected = dense_strides(shape)
-    return strides == expected or all(a == b or size == 1 for a, b, size in zip(strides, expected, shape, strict=True))
+    if strides == expected:
+        return True
+    dims = zip(strides, expected, shape, strict=True)
+    return all(stride == wanted or size == 1 for stride, wanted, size in dims)
 
 
-def view_strides(op: AtenOp, source: Sizes, strides: Sizes, target: Sizes) -> Sizes | None:
-    """Of a view's result, or None if it is a reshape that must copy."""
+def view_strides(
+    op: AtenOp, source: FixedShape, strides: Strides, target: FixedShape
+) -> Strides | None:
+    """Returns the strides of a view's result, or None if it is a reshape that must copy."""
     if op.name == "aten.permute":
         return tuple(strides[dim] for dim in op.arg("dims"))
     if op.name == "aten.expand":
@@ -40,21 +55,31 @@ def view_strides(op: AtenOp, source: Sizes, strides: Sizes, target: Sizes) -> Si
     return strides if len(source) == len(target) else dense_strides(target)
 
 
-def _reshaped(source: Sizes, strides: Sizes, target: Sizes) -> Sizes | None:
-    """Each new dim must lie within a run of old ones that is evenly spaced in memory."""
+def _reshaped(source: FixedShape, strides: Strides, target: FixedShape) -> Strides | None:
+    """Returns a reshape's strides. Each new dim must lie within one evenly spaced run."""
     if 0 in source or is_contiguous(source, strides):
         return dense_strides(target)
-    runs: list[tuple[int, int]] = []  # the elements and the stride of each, minor first
-    for size, stride in reversed([pair for pair in zip(source, strides, strict=True) if pair[0] != 1]):
-        if runs and stride == runs[-1][0] * runs[-1][1]:
-            runs[-1] = runs[-1][0] * size, runs[-1][1]
-        else:
-            runs.append((size, stride))
+    runs = _even_runs(source, strides)
     found: list[int] = []
     for size in reversed(target):
-        left, stride = runs[0] if runs else (1, 1)
+        left, stride = runs.pop(0) if runs else (1, 1)
         if left % size:
             return None
         found.append(stride)
-        runs[:1] = [(left // size, stride * size)] if left != size else []
+        if left != size:
+            runs.insert(0, (left // size, stride * size))
     return tuple(reversed(found))
+
+
+def _even_runs(shape: FixedShape, strides: Strides) -> list[tuple[int, int]]:
+    """Merges dims that are evenly spaced together. Returns sizes and strides, minor first."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size == 1:
+            continue
+        if runs and stride == math.prod(runs[-1]):
+            minor_size, minor_stride = runs.pop()
+            runs.append((minor_size * size, minor_stride))
+        else:
+            runs.append((size, stride))
+    return runs

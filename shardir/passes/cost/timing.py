@@ -1,4 +1,8 @@
-"""A step's time: each rank computes in program order, beside one queue of collectives."""
+"""Predicts a step's time by simulating it.
+
+Each rank computes in program order, beside one queue of collectives. Stages meet at their messages
+and shared collectives, which gives a pipeline its bubbles.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,8 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
 from shardir.cluster import Cluster
+from shardir.dialects.annotations import MICROBATCH
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.attributes import from_attr
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.reshard import ReshardOp
@@ -21,7 +25,7 @@ from shardir.dialects.optim import FusedUpdateOp
 from shardir.passes.cost.communication import collective_cost, exchange_cost, reshard_seconds
 from shardir.passes.cost.compute import op_seconds, update_seconds
 from shardir.passes.cost.memory import RankMemory
-from shardir.passes.cost.programs import Programs, sends
+from shardir.passes.cost.programs import RankPrograms, sends
 from shardir.passes.resharding import collectives_of
 
 
@@ -34,19 +38,22 @@ class Clock:
     communication: float = 0
     """The part that computation does not hide."""
     link_free: float = 0
+    """When the queue of collectives has sent all that it holds."""
 
     def work(self, seconds: float) -> None:
+        """Advances by a stretch of computation."""
         self.now += seconds
         self.compute += seconds
 
     def stall(self, until: float) -> None:
+        """Waits for communication that ends at `until`."""
         if until > self.now:
             self.communication += until - self.now
             self.now = until
 
 
-class TimedCall(NamedTuple):
-    """One call of a stage function, on one of the ranks that stand for all."""
+class StageSpan(NamedTuple):
+    """When one call of a stage function runs. `rank` is an index into `RankPrograms.ranks`."""
 
     rank: int
     function: str
@@ -55,8 +62,10 @@ class TimedCall(NamedTuple):
     end: float
 
 
-class _Meeting(NamedTuple):
-    """One run of a collective or a message. Each sender adds when it began, and when its data had left."""
+class _Rendezvous(NamedTuple):
+    """One run of a collective or a message. Each sender adds when it began, and when its data had
+    left.
+    """
 
     senders: int
     began: list[float]
@@ -64,37 +73,68 @@ class _Meeting(NamedTuple):
 
 
 class Timing:
-    """`ends[rank][i]` is the time after op `i` of that rank's entry function."""
+    """Simulates the step on the ranks that stand for all, and holds the results."""
 
-    def __init__(self, programs: Programs, memories: Sequence[RankMemory], cluster: Cluster) -> None:
-        meetings: dict[Hashable, _Meeting] = {}
-        ranks = [_Rank(index, programs, memory, cluster, meetings) for index, memory in enumerate(memories)]
+    def __init__(
+        self, programs: RankPrograms, memories: Sequence[RankMemory], cluster: Cluster
+    ) -> None:
+        rendezvous: dict[Hashable, _Rendezvous] = {}
+        ranks = [
+            _RankSimulation(index, programs, memory, cluster, rendezvous)
+            for index, memory in enumerate(memories)
+        ]
         self.clocks = [Clock() for _ in ranks]
         self.ends: list[list[float]] = [[] for _ in ranks]
-        running = [rank.run(rank.program.entry, self.clocks[i], self.ends[i]) for i, rank in enumerate(ranks)]
-        # Each rank goes on until it needs a peer. In a program that has passed `verify-sharding`, one always can.
-        progress = None
-        while running and progress != (progress := self._progress(meetings.values())):
-            running = [run for run in running if next(run, False)]
+        """`ends[rank][i]` is the time after op `i` of that rank's entry function."""
+        running = [
+            rank.run(rank.program.entry, clock, ends)
+            for rank, clock, ends in zip(ranks, self.clocks, self.ends, strict=True)
+        ]
+        self._interleave(running, rendezvous.values())
         self.spans = [span for rank in ranks for span in rank.spans]
 
-    def _progress(self, meetings: Iterable[_Meeting]) -> int:
-        return sum(map(len, self.ends)) + sum(len(meeting.done) for meeting in meetings)
+    def _interleave(self, running: list[Iterator[bool]], transfers: Iterable[_Rendezvous]) -> None:
+        """Lets each rank in turn go on until it needs a peer.
+
+        In a program that has passed `verify-sharding`, one always can. Any other ends the
+        simulation at its deadlock.
+        """
+        last_progress = None
+        while running:
+            progress = sum(map(len, self.ends)) + sum(len(each.done) for each in transfers)
+            if progress == last_progress:
+                return
+            last_progress = progress
+            running = [run for run in running if next(run, False)]
 
 
-class _Rank:
+class _RankSimulation:
+    """One rank's way through its program. All ranks share `rendezvous`."""
+
     def __init__(
-        self, index: int, programs: Programs, memory: RankMemory, cluster: Cluster, meetings: dict[Hashable, _Meeting]
+        self,
+        index: int,
+        programs: RankPrograms,
+        memory: RankMemory,
+        cluster: Cluster,
+        rendezvous: dict[Hashable, _Rendezvous],
     ) -> None:
-        self.index, self.programs, self.memory, self.cluster, self.meetings = index, programs, memory, cluster, meetings
+        self.index = index
+        self.programs = programs
+        self.memory = memory
+        self.cluster = cluster
+        self.rendezvous = rendezvous
         self.program = memory.program
-        self.spans: list[TimedCall] = []
+        self.spans: list[StageSpan] = []
         self._seen = Counter[Hashable]()
-        self._started: dict[object, _Meeting] = {}
+        self._started: dict[object, _Rendezvous] = {}
         self._callees: dict[FuncOp, Clock] = {}
 
     def run(self, function: FuncOp, clock: Clock, ends: list[float]) -> Iterator[bool]:
-        """Yields while it waits for a rank that has not got that far."""
+        """Advances `clock` over a function's ops, and appends the time after each to `ends`.
+
+        It yields while it waits for a rank that has not got that far.
+        """
         for op in function.body.block.ops:
             if op not in self.memory.constants:
                 clock.work(self._seconds(op))
@@ -103,14 +143,15 @@ class _Rank:
             elif sends(op) or isinstance(op, ops.RecvOp):
                 assert isinstance(op, ops.CommunicationOp | ExchangeOp)
                 self._started[op] = self._start(op, clock)
-            if meeting := self._awaited(op):
-                while len(meeting.done) < meeting.senders:
+            if transfer := self._awaited(op):
+                while len(transfer.done) < transfer.senders:
                     yield True
-                clock.now = max(clock.now, *meeting.began)
-                clock.stall(max(meeting.done))
+                clock.now = max(clock.now, *transfer.began)
+                clock.stall(max(transfer.done))
             ends.append(clock.now)
 
     def _seconds(self, op: Operation) -> float:
+        """Returns the time for which an op keeps the device busy, without waits and callees."""
         seconds = 2 * self.memory.copied.get(op, 0) / self.cluster.memory_bandwidth
         if isinstance(op, AtenOp):
             return seconds + op_seconds(op, self.cluster)
@@ -118,43 +159,58 @@ class _Rank:
             return seconds + update_seconds(op, self.cluster)
         if isinstance(op, ExchangeOp) and not op.axes:
             return transfer_seconds(op, self.cluster)
-        return seconds + self.cluster.launch * isinstance(op, ops.SliceOp | ops.ToPartialOp)
+        if isinstance(op, ops.SliceOp | ops.ToPartialOp):
+            return seconds + self.cluster.launch
+        return seconds
 
     def _call(self, op: CallOp, clock: Clock) -> None:
-        """A function stays within a stage, so it takes the same time at each call."""
-        callee, start = self.program.callee(op), clock.now
+        """Adds a callee's time. It stays within a stage, so it is simulated only once."""
+        callee = self.program.callee(op)
+        start = clock.now
         if callee not in self._callees:
             self._callees[callee] = Clock()
             next(self.run(callee, self._callees[callee], []), None)
         spent = self._callees[callee]
         clock.work(spent.compute)
         clock.stall(clock.now + spent.now - spent.compute)
-        if (microbatch := op.attributes.get("microbatch")) is not None:
-            self.spans.append(TimedCall(self.index, callee.sym_name.data, from_attr(microbatch), start, clock.now))
+        if (microbatch := MICROBATCH.get(op)) is not None:
+            name = callee.sym_name.data
+            self.spans.append(StageSpan(self.index, name, microbatch, start, clock.now))
 
-    def _start(self, op: ops.CommunicationOp | ExchangeOp, clock: Clock) -> _Meeting:
-        meeting = self._meeting(op)
+    def _start(self, op: ops.CommunicationOp | ExchangeOp, clock: Clock) -> _Rendezvous:
+        """Queues a transfer on this rank's link."""
+        transfer = self._rendezvous_for(op)
         if not isinstance(op, ops.RecvOp):
             seconds = transfer_seconds(op, self.cluster)
-            meeting.began.append(clock.now)
+            transfer.began.append(clock.now)
             clock.link_free = max(clock.now, clock.link_free) + seconds
-            meeting.done.append(clock.link_free)
+            transfer.done.append(clock.link_free)
             if op.is_async or isinstance(op, ops.SendOp):
+                # The part that the hardware cannot overlap holds up the computation.
                 clock.stall(clock.now + seconds * (1 - self.cluster.overlap))
-        return meeting
+        return transfer
 
-    def _meeting(self, op: ops.CommunicationOp | ExchangeOp) -> _Meeting:
-        """Ranks of several stages find theirs by the op's types, and by how many like it have gone before."""
+    def _rendezvous_for(self, op: ops.CommunicationOp | ExchangeOp) -> _Rendezvous:
+        """Returns the record that all ranks in this run of a transfer share.
+
+        Each stage has its own copy of the op, so they find it by the op's types, and by how many
+        like it have gone before.
+        """
         if isinstance(op, ExchangeOp) or op.parent_op() is not self.program.entry:
-            return _Meeting(1, [], [])
+            return _Rendezvous(1, [], [])
         source, target = op.layouts[0]
         is_message = isinstance(op, ops.SendOp | ops.RecvOp)
-        senders = {*self.programs.holders(source), *(() if is_message else self.programs.holders(target))}
-        kind = is_message or type(op), tuple(op.global_types)
+        senders = set(self.programs.holders(source))
+        if not is_message:
+            senders.update(self.programs.holders(target))
+        kind = ops.SendOp if is_message else type(op), tuple(op.global_types)
         self._seen[kind] += 1
-        return self.meetings.setdefault((kind, self._seen[kind]), _Meeting(len(senders), [], []))
+        return self.rendezvous.setdefault(
+            (kind, self._seen[kind]), _Rendezvous(len(senders), [], [])
+        )
 
-    def _awaited(self, op: Operation) -> _Meeting | None:
+    def _awaited(self, op: Operation) -> _Rendezvous | None:
+        """Returns the transfer that must end before the op does, if there is one."""
         if isinstance(op, ops.WaitOp):
             return self._started.get(op.operands[0].owner)
         is_blocking = isinstance(op, ops.CommunicationOp | ExchangeOp) and not op.is_async
@@ -162,11 +218,14 @@ class _Rank:
 
 
 def transfer_seconds(op: Operation, cluster: Cluster) -> float:
-    """Of a reshard, of one of the collectives that it lowers to, or of an exchange."""
+    """Returns the time of a reshard, of a collective that it lowers to, or of an exchange."""
     if isinstance(op, ExchangeOp):
         return sum(exchange_cost(op, cluster))
     if isinstance(op, ReshardOp):
-        return reshard_seconds(layout_of(op.input), layout_of(op.result), tensor_of(op.input).dtype, cluster)
+        dtype = tensor_of(op.input).dtype
+        return reshard_seconds(layout_of(op.input), layout_of(op.result), dtype, cluster)
     assert isinstance(op, ops.CollectiveOp)
-    costs = [collective_cost(collective, op.changes[0][0].dtype, cluster) for collective in collectives_of(op)]
+    dtype = op.changes[0][0].dtype
+    costs = [collective_cost(collective, dtype, cluster) for collective in collectives_of(op)]
+    # The tensors of a bucket pay the latency once.
     return costs[0].latency + sum(cost.transfer for cost in costs)

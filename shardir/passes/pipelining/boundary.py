@@ -1,4 +1,8 @@
-"""Taking the axis `mb` off everything outside the loop, and marking where values enter and leave it."""
+"""Marks where values enter and leave the loop over microbatches.
+
+Until now the axis `mb` is in the types of the whole step. Ops outside the loop run once, on the
+whole batch, so they lose it. A reshard then stands on each edge between the two sides.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,45 +30,56 @@ from shardir.dialects.rules.op import assignment_for
 
 
 class Boundary(NamedTuple):
+    """The ops of one loop over microbatches, and the values that cross its edge."""
+
     loop: set[Operation]
     """The ops that run for each microbatch."""
     entries: dict[SSAValue, Operation]
-    """Each value that enters the loop as one microbatch's part, with the reshard that cuts it from the batch's."""
+    """Each value that enters as one microbatch's part, with the reshard that cuts it out."""
     exits: dict[SSAValue, SSAValue]
-    """Each sum or concatenation over the microbatches, with the value that one microbatch contributes to it."""
+    """Each sum or concatenation over the microbatches, with what one of them contributes."""
 
     def outside(self, value: SSAValue) -> SSAValue:
-        """The whole batch's value for one that the loop reads."""
+        """Returns the whole batch's value for one that the loop reads."""
         return self.entries[value].operands[0] if value in self.entries else value
 
 
 def mark_boundaries(function: FuncOp, loops: Sequence[set[Operation]]) -> list[Boundary]:
-    """Afterwards `mb` is only in the types of the loops' ops, and of the reshards that enter and leave a loop.
+    """Inserts the reshards into and out of each loop, and returns the loops' boundaries.
 
-    No loop may read another's values directly.
+    Afterwards `mb` is only in the types of the loops' ops and of those reshards. No loop may read
+    another's values directly.
     """
     inside = set[Operation]().union(*loops)
-    before = {value: layout_of(value) for value in values_of(function) if _has_microbatch_axis(layout_of(value))}
     ops = list(function.body.block.ops)
-    outside = [op for op in ops if op not in inside and not before.keys().isdisjoint((*op.operands, *op.results))]
-    assignments = {op: _for_whole_batch(assignment_for(op)) for op in outside if isinstance(op, RuledOp)}
-    for value, layout in before.items():
+    layouts = {value: layout_of(value) for value in values_of(function)}
+    with_mb = {value: layout for value, layout in layouts.items() if _has_microbatch_axis(layout)}
+    outside = [
+        op
+        for op in ops
+        if op not in inside and not with_mb.keys().isdisjoint((*op.operands, *op.results))
+    ]
+    # An op's assignment is read from its types, so this must come before they change.
+    assignments = {
+        op: _for_whole_batch(assignment_for(op)) for op in outside if isinstance(op, RuledOp)
+    }
+    for value, layout in with_mb.items():
         if value.owner not in inside:
             set_type(value, with_layout(value, across_microbatches(layout)))
 
-    every = [_Crossings(loop, before) for loop in loops]
+    markers = [_BoundaryMarker(loop, with_mb) for loop in loops]
     for op in ops:
-        for crossings in every:
-            op.operands = [crossings.operand_for(op, operand) for operand in op.operands]
+        for marker in markers:
+            op.operands = [marker.operand_for(op, operand) for operand in op.operands]
         if isinstance(op, RuledOp) and op in assignments:
             _refit(op, assignments[op])
     for op in outside:
         if isinstance(op, ReshardOp) and op.operands[0].type == op.results[0].type:
             erase(op, op.operands)
-    return [crossings.boundary for crossings in every]
+    return [marker.boundary for marker in markers]
 
 
-class _Crossings:
+class _BoundaryMarker:
     """Inserts the reshards that take a value into the loop or out of it, once for each value."""
 
     def __init__(self, loop: set[Operation], layouts_in_loop: dict[SSAValue, Layout]) -> None:
@@ -73,6 +88,7 @@ class _Crossings:
         self._crossed: dict[SSAValue, SSAValue] = {}
 
     def operand_for(self, user: Operation, value: SSAValue) -> SSAValue:
+        """Returns what `user` must read for `value`, which differs if the edge lies between."""
         loop = self.boundary.loop
         if value not in self._layouts or (value.owner in loop) == (user in loop):
             return value
@@ -106,18 +122,27 @@ def _has_microbatch_axis(layout: Layout) -> bool:
 
 
 def _joinable(layout: Layout) -> Layout:
+    """Returns `layout` without the splits that keep microbatches from lying back to back."""
     return layout.with_dims(map(joinable, layout.dims))
 
 
 def _for_whole_batch(assignment: Assignment) -> Assignment:
-    """The way to run an op on all microbatches together."""
-    carried = tuple((axis, group) for axis, group in assignment.carried if axis.name != MICROBATCH_AXIS)
-    return replace(assignment, splits=tuple(map(without_microbatch_axis, assignment.splits)), carried=carried)
+    """Returns the way to run an op on all microbatches together."""
+    carried = tuple(
+        (axis, group) for axis, group in assignment.carried if axis.name != MICROBATCH_AXIS
+    )
+    return replace(
+        assignment, splits=tuple(map(without_microbatch_axis, assignment.splits)), carried=carried
+    )
 
 
 def _refit(op: RuledOp, assignment: Assignment) -> None:
     """Reshards the operands and retypes the results, so that the op runs as `assignment` says."""
-    layouts, builder = iter(assignment.operands), Builder(op)
-    op.operands = [builder.reshard(value, next(layouts)) if is_tensor(value) else value for value in op.operands]
+    layouts = iter(assignment.operands)
+    builder = Builder(op)
+    op.operands = [
+        builder.reshard(value, next(layouts)) if is_tensor(value) else value
+        for value in op.operands
+    ]
     for result, layout in zip(op.results, assignment.results, strict=True):
         set_type(result, with_layout(result, layout))

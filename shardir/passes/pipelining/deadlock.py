@@ -1,4 +1,7 @@
-"""The deadlock check. It assumes the worst, that every transfer blocks until all its ranks have reached it."""
+"""Checks that the messages between stages cannot deadlock. `verify-sharding` runs it.
+
+It assumes the worst: that every transfer blocks until all its ranks have reached it.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -25,15 +28,16 @@ class _Transfer(NamedTuple):
 
     @property
     def rendezvous(self) -> Hashable:
-        """A send and its receive have the same one."""
+        """A key that the parties of this transfer share. A send and its receive have the same."""
         op = self.op.operands[0].owner if isinstance(self.op, RecvOp) else self.op
         return op, self.microbatch
 
 
 def stuck(queues: Sequence[Sequence[Event]]) -> dict[int, int]:
-    """Replays each party's events, where an event happens only once every party that lists it has reached it.
+    """Returns the parties that never finish, each with the position at which it waits.
 
-    Returns the parties that never finish, each with the position in its queue at which it waits.
+    `queues` has each party's events in order. An event happens only once every party that lists it
+    has reached it.
     """
     members = defaultdict[Event, list[int]](list)
     for party, queue in enumerate(queues):
@@ -52,7 +56,9 @@ def stuck(queues: Sequence[Sequence[Event]]) -> dict[int, int]:
             for member in members[event]:
                 positions[member] += 1
             running.extend(members[event])
-    return {party: position for party, position in enumerate(positions) if position < len(queues[party])}
+    return {
+        party: position for party, position in enumerate(positions) if position < len(queues[party])
+    }
 
 
 def check_progress(function: FuncOp, functions: Mapping[str, FuncOp]) -> None:
@@ -65,22 +71,24 @@ def check_progress(function: FuncOp, functions: Mapping[str, FuncOp]) -> None:
     waits = [(slices[party], queues[party][position]) for party, position in waiting.items()]
     if waits:
         _, first = waits[0]
+        described = ", while ".join(_describe(*wait) for wait in waits[:4])
         raise error_at(
             first.op,
-            f"the ranks can deadlock: {', while '.join(_describe(*wait) for wait in waits[:4])}; "
+            f"the ranks can deadlock: {described}; "
             "receive in the order of sending, and before any other transfer between those ranks",
         )
 
 
 def _queues_by_slice(transfers: Sequence[_Transfer]) -> tuple[list[Coords], list[list[_Transfer]]]:
-    """The slices of the mesh, and the transfers between slices that each takes part in.
+    """Returns the slices of the mesh, and the transfers between slices that each takes part in.
 
     A slice counts as one party, since its ranks all run the same ops in the same order.
     """
     ops = {transfer.op for transfer in transfers}
     axes = sorted({axis for op in ops for layout in op.layouts[0] for axis, _ in layout.at})
     between_slices = [op for op in ops if not set(axes).isdisjoint(op.axes)]
-    slices, queues = list[Coords](grid(axes)), []
+    slices = list[Coords](grid(axes))
+    queues = []
     for coords in slices:
         own = {op for op in between_slices if op.runs_on(coords)}
         queues.append([transfer for transfer in transfers if transfer.op in own])
@@ -88,15 +96,16 @@ def _queues_by_slice(transfers: Sequence[_Transfer]) -> tuple[list[Coords], list
 
 
 def _transfers(function: FuncOp, functions: Mapping[str, FuncOp]) -> Iterator[_Transfer]:
-    """The transfers of all ranks in program order, with calls inlined and schedules unrolled."""
+    """Yields the transfers of all ranks in order, with calls inlined and schedules unrolled."""
 
     @cache
     def collectives(op: Operation) -> list[CommunicationOp]:
         if not isinstance(op, CallOp):
             return [op] if isinstance(op, CommunicationOp) else []
         inner = list(functions[op.callee.root_reference.data].body.block.ops)
-        if nested := next((other for other in inner if isinstance(other, CallOp | ScheduleOp)), None):
-            raise error_at(nested, "a called function may hold no call or schedule of its own")
+        for other in inner:
+            if isinstance(other, CallOp | ScheduleOp):
+                raise error_at(other, "a called function may hold no call or schedule of its own")
         return [other for other in inner if isinstance(other, CommunicationOp)]
 
     for op in function.body.block.ops:
@@ -105,7 +114,8 @@ def _transfers(function: FuncOp, functions: Mapping[str, FuncOp]) -> Iterator[_T
                 unrolled = list(op.unrolled())
             except ShardirError as error:
                 raise error_at(op, f"the schedule would deadlock: {error.message}") from None
-            yield from (_Transfer(inner, microbatch) for step, microbatch in unrolled for inner in collectives(step))
+            for step, microbatch in unrolled:
+                yield from (_Transfer(inner, microbatch) for inner in collectives(step))
         elif isinstance(op, CallOp | CommunicationOp):
             yield from (_Transfer(inner, None) for inner in collectives(op))
 

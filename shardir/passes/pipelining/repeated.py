@@ -1,4 +1,7 @@
-"""The ops outside the loop that each stage function runs again, in place of taking their results as arguments."""
+"""Finds the ops before the loop that each stage function should run again for itself.
+
+The function then does not take their results as arguments, so these need not stay alive.
+"""
 
 from collections.abc import Sequence
 
@@ -9,21 +12,29 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import layout_of
+from shardir.passes.dataflow import producers
 from shardir.passes.pipelining.boundary import Boundary
-from shardir.passes.pipelining.outline import is_crossing
-from shardir.passes.pipelining.placement import producers
+from shardir.passes.pipelining.tasks import is_crossing
 from shardir.passes.sharding.casts import is_state_cast
 from shardir.passes.sharding.views import is_view
 
 
 def repeated_in_each_call(ops: Sequence[Operation], boundary: Boundary) -> set[Operation]:
-    """Loads and views of state, which cost nothing, and ZeRO 3's gathers with the ops around them.
+    """Returns the ops outside the loop that the stage functions get their own copies of.
 
-    A weight that was gathered before the loop would stay in memory until the loop ends, which defeats ZeRO 3.
+    They are loads and views of state, which cost nothing, and ZeRO 3's gathers with the ops around
+    them. A weight that was gathered before the loop would stay in memory until the loop ends, which
+    defeats ZeRO 3.
     """
-    repeated, gathered = set[Operation](), set[Operation]()
+    repeated = set[Operation]()
+    gathered = set[Operation]()
     for op in ops:
-        if op in boundary.loop or not op.results or op.results[0] in boundary.entries or is_crossing(op):
+        if (
+            op in boundary.loop
+            or not op.results
+            or op.results[0] in boundary.entries
+            or is_crossing(op)
+        ):
             continue
         is_pure = isinstance(op, AtenOp) and not op.is_random
         gathers_state = _is_zero_gather(op) and op.operands[0].owner in repeated
@@ -37,11 +48,14 @@ def repeated_in_each_call(ops: Sequence[Operation], boundary: Boundary) -> set[O
 
 
 def _is_gathered_cast(op: Operation) -> bool:
+    """Returns whether an op casts a state's shard, only for ZeRO to gather it."""
     return is_state_cast(op) and all(_is_zero_gather(use.operation) for use in op.results[0].uses)
 
 
 def _is_zero_gather(op: Operation) -> bool:
     if not isinstance(op, ReshardOp):
         return False
-    source, target = layout_of(op.operands[0]), layout_of(op.results[0])
-    return any(axis.has_role(AxisRole.ZERO) for axis in set(source.split_axes) - set(target.split_axes))
+    source = layout_of(op.operands[0])
+    target = layout_of(op.results[0])
+    gathered = set(source.split_axes) - set(target.split_axes)
+    return any(axis.has_role(AxisRole.ZERO) for axis in gathered)

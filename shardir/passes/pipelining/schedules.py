@@ -1,4 +1,7 @@
-"""Pipeline schedules, as data: which stage runs which microbatch when. Stage `s` lives on rank `s % ranks`."""
+"""Pipeline schedules: for each rank, which of its stages runs which microbatch next.
+
+They are pure functions that know nothing of the IR. Stage `s` lives on rank `s % ranks`.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,6 +15,8 @@ STAGE_AXIS = axis_name(AxisRole.PIPELINE)
 
 
 class Schedule(NamedTuple):
+    """A way to order a pipeline's calls, and what it asks of the stages."""
+
     order: Callable[[int, int, int, int], list[StageCall]]
     """The calls that a rank runs, in order, from (rank, ranks, stages, microbatches).
 
@@ -24,13 +29,13 @@ class Schedule(NamedTuple):
 
 
 def _gpipe(rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
-    """All forward calls, and then all backward calls."""
+    """Lists all forward calls, and then all backward calls."""
     forward, backward = _forward_and_backward(rank, ranks, stages, microbatches)
     return [call for call in forward + backward if call.microbatch < microbatches]
 
 
 def _one_f_one_b(rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
-    """A warm-up of forward calls, then one forward and one backward call in turn, then the remaining backward calls.
+    """Lists a warm-up of forward calls, then forward and backward calls in turn, then the rest.
 
     With several stages on a rank this is interleaved 1F1B, whose warm-up is longer.
     """
@@ -40,16 +45,20 @@ def _one_f_one_b(rank: int, ranks: int, stages: int, microbatches: int) -> list[
     warm_up = min(warm_up, len(forward))
     steady = [call for pair in zip(forward[warm_up:], backward, strict=False) for call in pair]
     cool_down = backward[len(forward) - warm_up :]
-    return [call for call in forward[:warm_up] + steady + cool_down if call.microbatch < microbatches]
+    return [
+        call for call in forward[:warm_up] + steady + cool_down if call.microbatch < microbatches
+    ]
 
 
 def _zero_bubble(rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
-    """1F1B, in which rank `r` computes weight gradients `r` backward calls late (ZB-H1 of Qi et al., 2023).
+    """Lists 1F1B's calls, with rank `r` computing weight gradients `r` backward calls late.
 
-    So input gradients travel back sooner, and the later ranks have work left for when they would be idle. In 1F1B
-    rank `r` holds `r` microbatches fewer than rank 0, so now all hold equally many.
+    This is ZB-H1 of Qi et al., 2023. Input gradients travel back sooner, and the later ranks have
+    work left for when they would be idle. In 1F1B rank `r` holds `r` microbatches fewer than rank
+    0, so now all hold equally many.
     """
-    calls, postponed = list[StageCall](), deque[StageCall]()
+    calls = list[StageCall]()
+    postponed = deque[StageCall]()
     for call in _one_f_one_b(rank, ranks, stages, microbatches):
         calls.append(call)
         if call.task.phase == TaskPhase.BACKWARD:
@@ -59,24 +68,38 @@ def _zero_bubble(rank: int, ranks: int, stages: int, microbatches: int) -> list[
     return [*calls, *postponed]
 
 
-def _as_written(calls: Sequence[StageCall], rank: int, ranks: int, stages: int, microbatches: int) -> list[StageCall]:
-    """A batch with few rows has fewer microbatches. Leaving their calls out cannot cause a deadlock."""
-    return [call for call in calls if call.task.stage % ranks == rank and call.microbatch < microbatches]
+def _as_written(
+    calls: Sequence[StageCall], rank: int, ranks: int, stages: int, microbatches: int
+) -> list[StageCall]:
+    """Lists a rank's share of the `calls` that the user wrote.
+
+    A batch with few rows has fewer microbatches. Leaving their calls out cannot cause a deadlock.
+    """
+    return [
+        call for call in calls if call.task.stage % ranks == rank and call.microbatch < microbatches
+    ]
 
 
 def _forward_and_backward(
     rank: int, ranks: int, stages: int, microbatches: int
 ) -> tuple[list[StageCall], list[StageCall]]:
-    """A rank's calls of each phase. Microbatches go through its stages in groups of `ranks`.
+    """Returns a rank's calls of each phase. Microbatches pass its stages in groups of `ranks`.
 
-    A short last group is padded with microbatches that do not exist, which the caller drops once it has ordered the
-    calls. That keeps the order free of deadlocks for any count.
+    A short last group is padded with microbatches that do not exist, which the caller drops once it
+    has ordered the calls. That keeps the order free of deadlocks for any count.
     """
     own = range(rank, stages, ranks)
     groups = [range(start, start + ranks) for start in range(0, microbatches, ranks)]
-    forward = [StageCall(Task(s, TaskPhase.FORWARD), m) for group in groups for s in own for m in group]
-    backward = [StageCall(Task(s, TaskPhase.BACKWARD), m) for group in groups for s in reversed(own) for m in group]
-    return forward, backward
+
+    def calls(phase: TaskPhase, order: Sequence[int]) -> list[StageCall]:
+        return [
+            StageCall(Task(stage, phase), microbatch)
+            for group in groups
+            for stage in order
+            for microbatch in group
+        ]
+
+    return calls(TaskPhase.FORWARD, own), calls(TaskPhase.BACKWARD, own[::-1])
 
 
 SCHEDULES: dict[str, Schedule] = {
@@ -85,13 +108,16 @@ SCHEDULES: dict[str, Schedule] = {
     "interleaved": Schedule(_one_f_one_b, stages_per_rank=2),
     "zero-bubble": Schedule(_zero_bubble),
 }
-"""By the names that the option `schedule` takes."""
+"""The built-in schedules, by the names that the option `schedule` takes."""
 
 _DEFAULT = Schedule(_one_f_one_b)
 
 
 def schedule_for(option: str | None, ranks: int) -> Schedule:
-    """The option is a name or a list of calls. Unset, it is 1F1B, interleaved if there are more stages than ranks."""
+    """Returns the schedule that the option names or spells out.
+
+    Without the option it is 1F1B, which is interleaved if there are more stages than ranks.
+    """
     if calls := written_calls(option):
         last_stage = max(call.task.stage for call in calls)
         return Schedule(partial(_as_written, calls), stages_per_rank=last_stage // ranks + 1)
@@ -99,17 +125,21 @@ def schedule_for(option: str | None, ranks: int) -> Schedule:
 
 
 def written_calls(option: str | None) -> list[StageCall]:
-    """The calls that the option spells out. A name has none."""
-    return [] if option is None or option in SCHEDULES else [StageCall.parse(word) for word in option.split()]
+    """Returns the calls that the option spells out, as in "0F0 0B0". A name has none."""
+    if option is None or option in SCHEDULES:
+        return []
+    return [StageCall.parse(word) for word in option.split()]
 
 
 def splits_backward(option: str | None) -> bool:
-    """Whether some stage has calls for its weight gradients."""
+    """Returns whether some stage has calls of its own for its weight gradients."""
     (calls,) = calls_by_rank(option, ranks=1, stages=1, microbatches=1)
     return any(call.task.phase == TaskPhase.WEIGHTS for call in calls)
 
 
-def calls_by_rank(option: str | None, ranks: int, stages: int, microbatches: int) -> list[list[StageCall]]:
-    """What each rank runs, in order."""
+def calls_by_rank(
+    option: str | None, ranks: int, stages: int, microbatches: int
+) -> list[list[StageCall]]:
+    """Returns what each rank runs, in order."""
     order = schedule_for(option, ranks).order
     return [order(rank, ranks, stages, microbatches) for rank in range(ranks)]

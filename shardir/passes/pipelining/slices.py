@@ -1,4 +1,4 @@
-"""Writing a placement into the types: what lies on stage `s` gets the slice `@m[pp = s]` of the mesh."""
+"""Writes stages into the types: what lies on stage `s` gets the slice `@m[pp = s]` of the mesh."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,23 +6,32 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import RuledOp
-from shardir.dialects.builder import Builder
+from shardir.dialects.builder import Builder, copy_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_layout
 from shardir.dialects.optim import UpdateOp
+from shardir.passes.dataflow import consumers
 from shardir.passes.pipelining.placement import uses_shared_generator
 from shardir.passes.sharding.choice import fit
 
-Copies = dict[tuple[SSAValue, int], SSAValue]
+_RankCopies = dict[tuple[SSAValue, int], SSAValue]
 """For a value that several ranks compute, the copy on each rank but the first."""
 
 
-def put_states_on_stages(states: Mapping[str, StateOp], stages: Mapping[str, int | None], axis: Axis) -> None:
-    """A state that is pinned or lies on a stage stays where it is, and its optimizer state joins it."""
+def put_states_on_stages(
+    states: Mapping[str, StateOp], stages: Mapping[str, int | None], axis: Axis
+) -> None:
+    """Gives each state the slice of its stage, or leaves it on all if that is None.
+
+    A state that is pinned or already lies on a stage stays where it is, and its optimizer state
+    joins it.
+    """
     ranks = {name: _rank_of(layout_of(state.type), axis) for name, state in states.items()}
-    fixed = {name: rank for name, rank in ranks.items() if rank is not None or states[name].is_pinned}
+    fixed = {
+        name: rank for name, rank in ranks.items() if rank is not None or states[name].is_pinned
+    }
     for name, state in states.items():
         stage = fixed.get(state.of or name, stages[name])
         if name not in fixed and stage is not None:
@@ -30,10 +39,16 @@ def put_states_on_stages(states: Mapping[str, StateOp], stages: Mapping[str, int
 
 
 def put_ops_on_stages(
-    ops: Sequence[Operation], stages: Mapping[Operation, set[int]], states: Mapping[str, StateOp], axis: Axis
+    ops: Sequence[Operation],
+    stages: Mapping[Operation, set[int]],
+    states: Mapping[str, StateOp],
+    axis: Axis,
 ) -> None:
-    """`stages` has the forward and backward ops. The update's ops follow their operands."""
-    copies: Copies = {}
+    """Gives each op's results the slice of its stage, with copies if it has several stages.
+
+    `stages` has the forward and backward ops. The update's ops follow their operands.
+    """
+    copies: _RankCopies = {}
     for op in ops:
         if isinstance(op, LoadOp):
             set_type(op.results[0], states[op.symbol].type)
@@ -43,31 +58,34 @@ def put_ops_on_stages(
             _follow_operands(op, axis)
 
 
-def _put_on_ranks(op: Operation, ranks: Sequence[int], axis: Axis, copies: Copies) -> None:
+def _put_on_ranks(op: Operation, ranks: Sequence[int], axis: Axis, copies: _RankCopies) -> None:
     """Puts `op` on the first of `ranks`, and a copy on each of the others."""
     first, *others = ranks
     for rank in reversed(others):
-        copy = op.create(operands=op.operands, result_types=op.result_types, attributes=dict(op.attributes))
+        copy = copy_of(op)
         _put_on_rank(copy, rank, axis, copies)
         Builder(op).insert(copy)
-        copies |= {(result, rank): copied for result, copied in zip(op.results, copy.results, strict=True)}
+        for result, copied in zip(op.results, copy.results, strict=True):
+            copies[result, rank] = copied
     _put_on_rank(op, first, axis, copies)
 
 
-def _put_on_rank(op: Operation, rank: int, axis: Axis, copies: Copies) -> None:
+def _put_on_rank(op: Operation, rank: int, axis: Axis, copies: _RankCopies) -> None:
     op.operands = [copies.get((operand, rank), operand) for operand in op.operands]
     for result in op.results:
         set_type(result, with_layout(result, _on(layout_of(result), axis, rank)))
 
 
 def _follow_operands(op: Operation, axis: Axis) -> None:
-    """An op runs on the stage that has its operands, or on all stages if they lie on several.
+    """Puts an op on the stage that has its operands, or on all stages if they lie on several.
 
-    In that case a linear op stays a partial sum over the stages, so that one all-reduce serves the gradient norm.
+    In that case a linear op stays a partial sum over the stages, so that one all-reduce serves the
+    gradient norm.
     """
     deciding = [op.parameter] if isinstance(op, UpdateOp) else op.operands
     operands = [layout_of(operand) for operand in deciding if is_tensor(operand)]
-    ranks = {rank for layout in operands if (rank := _rank_of(layout, axis)) is not None}
+    places = (_rank_of(layout, axis) for layout in operands)
+    ranks = {rank for rank in places if rank is not None}
     results = [layout_of(result) for result in op.results]
     if len(ranks) > 1 or any(axis in layout.partial for layout in operands):
         results = _as_partial_sums(op, operands, results, axis) or results
@@ -80,9 +98,16 @@ def _follow_operands(op: Operation, axis: Axis) -> None:
 def _as_partial_sums(
     op: Operation, operands: Sequence[Layout], results: Sequence[Layout], axis: Axis
 ) -> list[Layout] | None:
-    """`results` as partial sums over `axis`, if the op's rule admits that and they are not returned."""
-    is_returned = any(isinstance(use.operation, ReturnOp) for result in op.results for use in result.uses)
-    if not isinstance(op, RuledOp) or is_returned or any(layout.reduction != "sum" for layout in results):
+    """Returns `results` as partial sums over `axis`, if the op's rule admits that.
+
+    What the step returns must be reduced, so there it gives None too.
+    """
+    is_returned = any(isinstance(user, ReturnOp) for user in consumers(op))
+    if (
+        not isinstance(op, RuledOp)
+        or is_returned
+        or any(layout.reduction != "sum" for layout in results)
+    ):
         return None
     partial = [layout.with_partial((*layout.partial, axis)) for layout in results]
     assignment = fit(op.rule, tuple(operands), tuple(partial))

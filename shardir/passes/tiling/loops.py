@@ -15,7 +15,7 @@ from shardir.dialects.calls import YieldOp
 from shardir.passes.cost.compute import is_product
 from shardir.passes.dataflow import producers
 from shardir.passes.pipelining.placement import uses_shared_generator
-from shardir.passes.tiling.regions import Region
+from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.rows import (
     Cut,
     position_of_result,
@@ -33,7 +33,9 @@ class TileLoop(NamedTuple):
     """The narrow results that are read after it."""
 
 
-def loops_of(region: Region, ops: Sequence[Operation], free: Container[Operation]) -> list[TileLoop]:
+def loops_of(
+    region: WideRegion, ops: Sequence[Operation], free: Container[Operation]
+) -> list[TileLoop]:
     """Returns the loops that run a region, in order.
 
     `ops` are all ops of the block. Those in `free` may join a loop, if they lie between two of the
@@ -55,7 +57,9 @@ def loops_of(region: Region, ops: Sequence[Operation], free: Container[Operation
     for level, body in sorted(bodies.items()):
         members = [op for op in ops if op in body]
         own = [result for op in members if levels[op] == level for result in op.results]
-        outputs = [value for value in own if value not in region.wide and is_read_later(value, level)]
+        outputs = [
+            value for value in own if value not in region.wide and is_read_later(value, level)
+        ]
         loops.append(TileLoop({op: cuts[op] for op in members}, outputs))
     return loops
 
@@ -79,7 +83,7 @@ def predecessors(ops: Sequence[Operation]) -> Iterator[tuple[Operation, list[Ope
         yield op, sources
 
 
-def _with_followers(region: Region, free: Container[Operation]) -> dict[Operation, Cut]:
+def _with_followers(region: WideRegion, free: Container[Operation]) -> dict[Operation, Cut]:
     """Returns the region's ops, and the cheap ones that can go on from them tile by tile."""
     cuts = dict(region.cuts)
     pending = list(region.cuts)
@@ -106,7 +110,9 @@ def _passes_within_tile(op: Operation, position: int, cuts: dict[Operation, Cut]
     return read_by is not None and read_by == cuts[value.op][position_of_result(value)]
 
 
-def _levels(ops: Sequence[Operation], cuts: dict[Operation, Cut], region: Region) -> dict[Operation, int]:
+def _levels(
+    ops: Sequence[Operation], cuts: dict[Operation, Cut], region: WideRegion
+) -> dict[Operation, int]:
     """Returns the level of each op that depends on the region: how many loops must end before it.
 
     The ops of one level can share a loop.
@@ -114,13 +120,19 @@ def _levels(ops: Sequence[Operation], cuts: dict[Operation, Cut], region: Region
     levels: dict[Operation, int] = {}
     for op, sources in predecessors(ops):
         awaited = _needed_whole(op, sources, cuts) if op in cuts else set()
-        bounds = [levels[source] + 1 if source in awaited else levels[source] for source in sources if source in levels]
+        bounds = [
+            levels[source] + 1 if source in awaited else levels[source]
+            for source in sources
+            if source in levels
+        ]
         if bounds or op in region.cuts:
             levels[op] = max(bounds, default=0)
     return levels
 
 
-def _needed_whole(op: Operation, sources: Sequence[Operation], cuts: dict[Operation, Cut]) -> set[Operation | Block]:
+def _needed_whole(
+    op: Operation, sources: Sequence[Operation], cuts: dict[Operation, Cut]
+) -> set[Operation | Block]:
     """Returns the sources that must have finished all their rows before a tile of `op` can run."""
     operands = enumerate(op.operands)
     whole = {value.owner for index, value in operands if not _passes_within_tile(op, index, cuts)}
@@ -132,7 +144,7 @@ def _add_with_sources(
     body: set[Operation],
     cuts: dict[Operation, Cut],
     levels: dict[Operation, int],
-    region: Region,
+    region: WideRegion,
 ) -> None:
     """Adds `root` to a loop's body, with the ops that must run in the same tile.
 

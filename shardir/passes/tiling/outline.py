@@ -36,7 +36,9 @@ def outline(loop: TileLoop, tiling: Tiling, module: ModuleOp, name: str) -> None
         functions.append(for_last)
     module.body.block.add_ops(functions)
 
-    outputs = [(value.type, loop.ops[value.op][position_of_result(value)]) for value in loop.outputs]
+    outputs = [
+        (value.type, loop.ops[value.op][position_of_result(value)]) for value in loop.outputs
+    ]
     op = Builder(last).insert(TilesOp.of(inputs, outputs, functions, tiling))
     phase = Phase.BACKWARD if is_backward else Phase.FORWARD
     set_origin(op, origin_of(last)._replace(phase=phase, module=name))

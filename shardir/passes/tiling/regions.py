@@ -34,7 +34,7 @@ NARROWING = 4
 
 
 @dataclass(eq=False)
-class Region:
+class WideRegion:
     """Ops that can run on a few rows at a time, and the wide values between them."""
 
     first: OpResult
@@ -84,12 +84,12 @@ class Region:
         return sum(tensor_of(value).max_bytes for value in border)
 
 
-def find_regions(ops: Sequence[Operation], weights: Container[SSAValue]) -> list[Region]:
+def find_regions(ops: Sequence[Operation], weights: Container[SSAValue]) -> list[WideRegion]:
     """Returns regions among `ops` that share no op, the widest first. No `weights` are cut."""
     products = [op for op in ops if _widens(op, weights)]
     products.sort(key=lambda op: -_elements(op.results[0]))
     free = set(ops)
-    regions: list[Region] = []
+    regions: list[WideRegion] = []
     for op in products:
         if op in free and (region := _best_region(op.results[0], free, weights)):
             regions.append(region)
@@ -97,9 +97,11 @@ def find_regions(ops: Sequence[Operation], weights: Container[SSAValue]) -> list
     return regions
 
 
-def _best_region(first: OpResult, free: Container[Operation], weights: Container[SSAValue]) -> Region | None:
+def _best_region(
+    first: OpResult, free: Container[Operation], weights: Container[SSAValue]
+) -> WideRegion | None:
     """Tries all dims of `first` as the rows, and returns the region that allows the most tiles."""
-    found: list[Region] = []
+    found: list[WideRegion] = []
     for index, dim in enumerate(layout_of(first).dims):
         for rows in stretches_of(dim, index):
             found += _RegionSearch(first, free, weights).along(rows)
@@ -107,7 +109,7 @@ def _best_region(first: OpResult, free: Container[Operation], weights: Container
     return max(worthwhile, key=lambda region: most_tiles(region.rows), default=None)
 
 
-def _saves_memory(region: Region) -> bool:
+def _saves_memory(region: WideRegion) -> bool:
     """Returns whether the wide values are large beside the activations that stay whole anyway."""
     return region.wide_bytes > region.border_bytes(with_rows=True) / 2
 
@@ -127,13 +129,15 @@ def _elements(value: SSAValue) -> int:
 class _RegionSearch:
     """Grows a region from the value `first`, over the `free` ops: those that no region has yet."""
 
-    def __init__(self, first: OpResult, free: Container[Operation], weights: Container[SSAValue]) -> None:
+    def __init__(
+        self, first: OpResult, free: Container[Operation], weights: Container[SSAValue]
+    ) -> None:
         self.first = first
         self.free = free
         self.weights = weights
         self.tried: set[Rows] = set()
 
-    def along(self, rows: Rows) -> Iterator[Region]:
+    def along(self, rows: Rows) -> Iterator[WideRegion]:
         """Yields the region for these rows of the first value, if there is one.
 
         If some op can tile only parts of the rows, the search begins again with each part.
@@ -141,7 +145,7 @@ class _RegionSearch:
         if rows in self.tried:
             return
         self.tried.add(rows)
-        region = Region(self.first, wide={self.first: rows})
+        region = WideRegion(self.first, wide={self.first: rows})
         pending: list[SSAValue] = [self.first]
         while pending:
             value = pending.pop()
@@ -165,18 +169,24 @@ class _RegionSearch:
     def _cuts_weight(self, op: Operation, cut: Cut) -> bool:
         return any(value in self.weights for value in rows_by_tensor(op, cut))
 
-    def _add(self, region: Region, op: Operation, cut: Cut) -> list[SSAValue]:
+    def _add(self, region: WideRegion, op: Operation, cut: Cut) -> list[SSAValue]:
         """Adds an op to the region, and returns the wide values that are new with it."""
         if op in region.cuts:
             return []
         region.cuts[op] = cut
         with_rows = rows_by_tensor(op, cut)
         # A region ends at the narrow side of a product.
-        least = max(map(_elements, with_rows)) if is_product(op) else _elements(self.first) // NARROWING + 1
+        least = (
+            max(map(_elements, with_rows))
+            if is_product(op)
+            else _elements(self.first) // NARROWING + 1
+        )
         new = {
             value: rows
             for value, rows in with_rows.items()
-            if value not in region.wide and _elements(value) >= least and self._is_made_in_tiles(value, rows)
+            if value not in region.wide
+            and _elements(value) >= least
+            and self._is_made_in_tiles(value, rows)
         }
         region.wide |= new
         return list(new)

@@ -146,7 +146,10 @@ def _cuts_by_rule(assignment: Assignment, position: int, rows: Rows) -> list[tup
 def _cut_along(rule: Rule, factor: int, part: Rows, within: Size) -> Cut:
     """Finds a part of a factor in every tensor. `within` is the factor's size before the part."""
     places = (_place_of(rule, factors, factor) for factors in (*rule.operands, *rule.results))
-    return tuple(part._replace(dim=place.dim, outer=place.outer * within) if place else None for place in places)
+    return tuple(
+        part._replace(dim=place.dim, outer=place.outer * within) if place else None
+        for place in places
+    )
 
 
 def _is_independent(rule: Rule, factor: int) -> bool:

@@ -13,13 +13,12 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.compile_stage import record_of, update_record
-from shardir.dialects.dist.origin import Phase, origin_of, phase_of
+from shardir.dialects.dist.origin import Phase, enclosing_modules, origin_of, phase_of
 from shardir.dialects.dist.routing import RouteOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError, did_you_mean
-from shardir.passes.pipelining.cuts import ancestors
 from shardir.passes.training.by_tensor import is_repeatable, repeat_in_backward, stays_on_stage
 
 
@@ -53,11 +52,15 @@ class Recompute(ModulePass):
 
 def _regions(forward: Sequence[Operation], globs: Sequence[str]) -> dict[Operation, int | None]:
     """A number for the region of each forward op that lies in one."""
-    _check_globs(globs, {name for module in {origin_of(op).module for op in forward} for name in ancestors(module)})
+    _check_globs(
+        globs, {name for module in {origin_of(op).module for op in forward} for name in enclosing_modules(module)}
+    )
 
     @cache
     def outermost(module: str) -> str | None:
-        return next((name for name in ancestors(module) if any(fnmatchcase(name, glob) for glob in globs)), None)
+        return next(
+            (name for name in enclosing_modules(module) if any(fnmatchcase(name, glob) for glob in globs)), None
+        )
 
     regions, current, number = dict[Operation, int | None](), None, 0
     for op in forward:
