@@ -40,6 +40,15 @@ def test_only_the_products_for_weights_are_put_off():
     assert set(later) <= {"aten.mm", "aten.view", "aten.permute", "func.return"}
 
 
+def test_the_report_tells_the_three_phases_apart():
+    # Five rows make unequal microbatches, so each phase has several local functions.
+    step = parallel_step(Stack, lambda: torch.randn(5, 3), Mesh(pp=2), microbatches=2, schedule="zero-bubble")
+    report = step.report()
+    lane = report.splitlines()[-1]
+    assert [lane.count(letter) for letter in "FBW"] == [2, 2, 2]
+    assert "</i>weights</span>" in report.html()
+
+
 def test_a_llama_with_all_the_other_options():
     options = dict(plan="megatron", sequence_parallel=True, zero=3, recompute=["*.layers.*"], clip_grad_norm=0.5)
     mesh = Mesh(dp=2, pp=2, tp=2)

@@ -23,8 +23,7 @@ from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE
 from shardir.passes.sharding.experts import stacked_experts
 from shardir.program import Program
-from shardir.report.facts import Table
-from shardir.report.formatting import format_bytes, format_seconds
+from shardir.report.formatting import Table, format_bytes, format_seconds
 from shardir.report.text import render_table
 
 logger = logging.getLogger("shardir")

@@ -1,4 +1,8 @@
-"""What a program does and what it is predicted to cost, for people to read."""
+"""The report: what a program does and what it is predicted to cost, for people to read.
+
+`facts` gathers its contents from `summary`, `tables` and `collectives`. `text` renders them for a
+terminal, and `page` as HTML with `pictures`.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +28,16 @@ class Report(str):
         return report
 
     def html(self) -> str:
-        """One page with pictures, which has no scripts and loads nothing."""
+        """Returns one page with pictures, which has no scripts and loads nothing."""
         return render_page(self._facts)
 
     def for_file(self, path: str | os.PathLike[str]) -> str:
-        return self.html() if os.fspath(path).lower().endswith((".html", ".htm")) else str(self)
+        """Returns what `save` would write to `path`."""
+        is_page = os.fspath(path).lower().endswith((".html", ".htm"))
+        return self.html() if is_page else str(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As HTML if the name ends in `.html`, and else as text."""
+        """Writes the report: as HTML if the name ends in `.html`, and else as text."""
         write_atomically(path, self.for_file(path))
 
     def __repr__(self) -> str:

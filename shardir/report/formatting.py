@@ -1,12 +1,28 @@
-"""Formatting quantities and names for a report."""
+"""Formats quantities, names and source positions for a report."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from os.path import basename
+from typing import NamedTuple, TypeVar
+
+from xdsl.ir import Operation
+
+from shardir.dialects.dist.origin import origin_of, position_of
 
 T = TypeVar("T")
 
 _INDEX = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+"""A part of a dotted name that is a number, as in `layers.3.mlp`."""
+
+
+class Table(NamedTuple):
+    """Rows of finished cells. Renderers leave out a column that is empty throughout."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numeric: frozenset[str] = frozenset()
+    """The columns that are aligned to the right."""
 
 
 def format_bytes(count: float) -> str:
@@ -17,8 +33,22 @@ def format_seconds(seconds: float) -> str:
     return _scaled(seconds * 1e6, ("us", "ms", "s"))
 
 
-def fold(items: Iterable[T], name: Callable[[T], str], rest: Callable[[T], Hashable]) -> list[tuple[str, list[T]]]:
-    """Groups the items that differ only in the first index of their names, under a name such as `layers.{0-31}.up`."""
+def format_source(op: Operation) -> str:
+    """Returns the model's line that an op comes from, or for hand-written IR, the op's own."""
+    origin = origin_of(op)
+    if origin.file:
+        return f"{basename(origin.file)}:{origin.line}"
+    return "" if origin.module else basename(position_of(op) or "")
+
+
+def fold(
+    items: Iterable[T], name: Callable[[T], str], rest: Callable[[T], Hashable]
+) -> list[tuple[str, list[T]]]:
+    """Groups the items that differ only in the first index of their names.
+
+    Each group comes with a name such as `layers.{0-31}.up`. `rest` gives all else that must be
+    equal.
+    """
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault((_INDEX.sub("*", name(item), count=1), rest(item)), []).append(item)
@@ -26,17 +56,23 @@ def fold(items: Iterable[T], name: Callable[[T], str], rest: Callable[[T], Hasha
 
 
 def _folded(names: Sequence[str]) -> str:
-    indices = sorted({int(match[0]) for name in names if (match := _INDEX.search(name))})
+    matches = filter(None, map(_INDEX.search, names))
+    indices = {int(match[0]) for match in matches}
     if len(indices) < 2:
         return names[0]
-    present = set(indices)
-    starts, ends = ([i for i in indices if i + side not in present] for side in (-1, 1))
-    runs = [f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True)]
+    starts = sorted(index for index in indices if index - 1 not in indices)
+    ends = sorted(index for index in indices if index + 1 not in indices)
+    runs = [
+        f"{start}-{end}" if end > start else str(start)
+        for start, end in zip(starts, ends, strict=True)
+    ]
     shown = runs if len(runs) <= 4 else [*runs[:2], "...", runs[-1]]
     return _INDEX.sub("{" + ",".join(shown) + "}", names[0], count=1)
 
 
 def _scaled(value: float, units: Sequence[str]) -> str:
+    """Formats a value to three digits, in the first of `units` that keeps it below 1000."""
     while value >= 999.5 and len(units) > 1:
-        value, units = value / 1000, units[1:]
+        value = value / 1000
+        units = units[1:]
     return f"{value:.3g} {units[0]}" if 0.01 <= value < 999.5 else f"{value:.0f} {units[0]}"

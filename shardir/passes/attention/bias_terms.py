@@ -1,4 +1,7 @@
-"""An additive mask that holds only zeros and very low numbers, as the terms of the boolean mask that it stands for."""
+"""Reads an additive mask as the boolean mask that it stands for.
+
+That works for a bias that holds only zeros, for keys that are seen, and very low numbers.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,73 +12,110 @@ from shardir.dialects.aten.attention_masks import Band, Comparison
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import tensor_of
-from shardir.passes.attention.mask_terms import Term, is_matrix, outside, terms_of, through_view, triangle
+from shardir.passes.attention.mask_terms import (
+    Term,
+    is_matrix,
+    outside,
+    terms_of,
+    through_view,
+    triangle,
+)
 
 _LOWEST_FINITE = {"f16": -65504.0, "bf16": -3.3e38, "f32": -3.3e38, "f64": -3.3e38}
 """`finfo.min`, or a little more."""
 
 
-class Hiding(NamedTuple):
+class MaskTerms(NamedTuple):
+    """A mask of any dtype, as a conjunction."""
+
     terms: list[Term]
     """Where they all hold, the bias is zero."""
     is_finite: bool
-    """Some hidden keys get a finite number, so a query that sees no key does not get zeros."""
+    """Whether hidden keys can get a finite number, so a query that sees none does not get zeros."""
 
 
-def hiding_of(b: AtenBuilder, mask: SSAValue) -> Hiding | None:
-    op, dtype = mask.owner, tensor_of(mask).dtype
+def mask_terms_of(b: AtenBuilder, mask: SSAValue) -> MaskTerms | None:
+    """Returns the terms of a boolean or additive mask, or None for a bias with other values.
+
+    `b` emits the small tensors that some terms need.
+    """
+    op = mask.owner
+    dtype = tensor_of(mask).dtype
     if dtype == "i1":
-        return Hiding(terms_of(b, mask), False)
+        return MaskTerms(terms_of(b, mask), is_finite=False)
     if not isinstance(op, AtenOp) or dtype not in _LOWEST_FINITE:
         return None
     if _fill_of(mask) == 0:
-        return Hiding([], False)
+        return MaskTerms([], is_finite=False)
     if op.name in ("aten.where", "aten.masked_fill"):
         return _selected(b, op)
     if op.name in ("aten.tril", "aten.triu") and is_matrix(mask):
         return _hidden_by(_fill_of(op.operands[0]), dtype, outside([triangle(op)]))
-    if not op.operands or any(tensor_of(operand).dtype not in _LOWEST_FINITE for operand in op.operands):
+    if not op.operands or any(
+        tensor_of(operand).dtype not in _LOWEST_FINITE for operand in op.operands
+    ):
         return None
     if op.name == "aten.add" and len(op.operands) == 2 and op.arg("alpha", 1) == 1:
-        return _both(*(hiding_of(b, operand) for operand in op.operands))
-    if op.name not in ("aten.expand", "aten.to", "aten.view") or (inner := hiding_of(b, op.operands[0])) is None:
+        return _both(*(mask_terms_of(b, operand) for operand in op.operands))
+    if op.name not in ("aten.expand", "aten.to", "aten.view"):
+        return None
+    inner = mask_terms_of(b, op.operands[0])
+    if inner is None:
         return None
     terms = _viewed(b, op, inner.terms) if op.name == "aten.view" else inner.terms
-    return None if terms is None else Hiding(terms, inner.is_finite)
+    return None if terms is None else MaskTerms(terms, inner.is_finite)
 
 
 def _viewed(b: AtenBuilder, op: AtenOp, terms: list[Term]) -> list[Term] | None:
-    """If the view moves the last dims, as in `padding[:, None, None]`, they were not the scores' in its operand."""
+    """Returns the terms of a view's result, from those of its operand.
+
+    If the view moves the last dims, as in `padding[:, None, None]`, then the operand's last dims
+    were not the scores'. Its terms then become plain tensors, and are viewed as it is.
+    """
     if (kept := through_view(b, op, terms)) is not None:
         return kept
-    tensors = [b.aten(x.relation, x.by_key, x.by_query, dtype="i1") if isinstance(x, Comparison) else x for x in terms]
-    if any(isinstance(tensor, Band) for tensor in tensors):
-        return None
-    source, target = tensor_of(op.operands[0]).shape, tensor_of(op.results[0]).shape
-    return [b.aten("view", b.aten("expand", x, shape=source), shape=target) for x in tensors if isinstance(x, SSAValue)]
+    tensors: list[SSAValue] = []
+    for term in terms:
+        if isinstance(term, Band):
+            return None
+        if isinstance(term, Comparison):
+            term = b.aten(term.relation, term.by_key, term.by_query, dtype="i1")
+        tensors.append(term)
+    source = tensor_of(op.operands[0]).shape
+    target = tensor_of(op.results[0]).shape
+    return [b.aten("view", b.aten("expand", x, shape=source), shape=target) for x in tensors]
 
 
-def _selected(b: AtenBuilder, op: AtenOp) -> Hiding | None:
-    """A choice between a low number and another mask, or between zero and a low number."""
+def _selected(b: AtenBuilder, op: AtenOp) -> MaskTerms | None:
+    """Reads a `where` or `masked_fill` that picks a low number or another mask, or zero."""
     dtype = tensor_of(op.results[0]).dtype
     if op.name == "aten.where" and len(op.operands) == 3:
-        condition, if_true, otherwise = op.operands[0], _fill_of(op.operands[1]), op.operands[2]
+        condition = op.operands[0]
+        if_true = _fill_of(op.operands[1])
+        otherwise = op.operands[2]
     elif op.name == "aten.masked_fill" and len(op.operands) == 2:
-        condition, if_true, otherwise = op.operands[1], op.arg("value"), op.operands[0]
+        condition = op.operands[1]
+        if_true = op.arg("value")
+        otherwise = op.operands[0]
     else:
         return None
     if if_true == 0:
         return _hidden_by(_fill_of(otherwise), dtype, terms_of(b, condition))
-    return _both(_hidden_by(if_true, dtype, terms_of(b, condition, negated=True)), hiding_of(b, otherwise))
+    hidden_where_true = _hidden_by(if_true, dtype, terms_of(b, condition, negated=True))
+    return _both(hidden_where_true, mask_terms_of(b, otherwise))
 
 
-def _hidden_by(fill: object, dtype: str, terms: list[Term] | None) -> Hiding | None:
+def _hidden_by(fill: object, dtype: str, terms: list[Term] | None) -> MaskTerms | None:
+    """Returns the mask that holds `fill` outside `terms`, if that is low enough to hide a key."""
     is_low = type(fill) is float and fill <= _LOWEST_FINITE[dtype]
-    return Hiding(terms, fill != -math.inf) if is_low and terms is not None else None
+    return MaskTerms(terms, fill != -math.inf) if is_low and terms is not None else None
 
 
-def _both(one: Hiding | None, other: Hiding | None) -> Hiding | None:
-    return one and other and Hiding(one.terms + other.terms, one.is_finite or other.is_finite)
+def _both(one: MaskTerms | None, other: MaskTerms | None) -> MaskTerms | None:
+    """Returns the mask under which a key is seen only if both masks let it be."""
+    if one is None or other is None:
+        return None
+    return MaskTerms(one.terms + other.terms, one.is_finite or other.is_finite)
 
 
 def _fill_of(value: SSAValue) -> float | None:

@@ -1,4 +1,4 @@
-"""Moving attention's tensors to the layouts in which it runs, and back."""
+"""Moves attention's tensors to the layouts in which it runs, and back."""
 
 from xdsl.ir import SSAValue
 
@@ -11,31 +11,41 @@ from shardir.dialects.dist.types import is_float, layout_of, tensor_of, tensor_t
 
 
 class Copies:
-    """Remembers each copy, so the backward reads what the forward has moved, and only that stays alive."""
+    """The resharded copies of the attention ops' tensors in one function.
+
+    It remembers each copy, so the backward reads what the forward has moved, and only that stays
+    alive.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[SSAValue, Layout], SSAValue] = {}
 
     def get(self, b: Builder, value: SSAValue, layout: Layout) -> SSAValue:
-        """`value` in `layout`, in which one dim may have gained or lost its padding."""
+        """Returns `value` in `layout`, in which one dim may have gained or lost its padding."""
         if (value, layout) not in self._known:
-            copy = self._known[value, layout] = _moved(b, value, layout)
+            copy = _moved(b, value, layout)
+            self._known[value, layout] = copy
             self._known[copy, layout_of(value)] = value
         return self._known[value, layout]
 
 
 def _moved(b: Builder, value: SSAValue, target: Layout) -> SSAValue:
+    """Emits the reshard to `target`. Padding is added or removed while the dim is in blocks."""
     source = layout_of(value)
-    is_mask = not is_float(tensor_of(value).dtype)  # a whole activation would cost too much to keep
-    if is_mask and isinstance(value.owner, ReshardOp) and layout_of(value.owner.operands[0]) == target:
-        return value.owner.operands[0]
+    # A mask can go back to its form before a reshard. An activation's would cost too much to keep.
+    is_mask = not is_float(tensor_of(value).dtype)
+    maker = value.owner
+    if is_mask and isinstance(maker, ReshardOp) and layout_of(maker.operands[0]) == target:
+        return maker.operands[0]
     dim = next((dim for dim, size in enumerate(source.shape) if size != target.shape[dim]), None)
     if dim is None:
         return b.reshard(value, target)
     (axis,) = axes_of(source.dims[dim])
     if target.shape[dim] == padded_length(source.shape[dim], axis.size):
-        return b.reshard(_resized(b, value, dim, in_blocks(source, dim, target.shape[dim])), target)
-    return _resized(b, b.reshard(value, in_blocks(target, dim, source.shape[dim])), dim, target)
+        padded = _resized(b, value, dim, in_blocks(source, dim, target.shape[dim]))
+        return b.reshard(padded, target)
+    still_padded = b.reshard(value, in_blocks(target, dim, source.shape[dim]))
+    return _resized(b, still_padded, dim, target)
 
 
 def _resized(b: Builder, value: SSAValue, dim: int, layout: Layout) -> SSAValue:

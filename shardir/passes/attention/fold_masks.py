@@ -1,5 +1,6 @@
-"""Masks whose structure is known become attributes and small operands of attention."""
+"""The `fold-masks` pass, which turns a mask's structure into attributes and small operands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -25,7 +26,7 @@ from shardir.dialects.dist.origin import ORIGIN
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import steps_of
 from shardir.dialects.sizes import always_at_most
-from shardir.passes.attention.bias_terms import hiding_of
+from shardir.passes.attention.bias_terms import mask_terms_of
 from shardir.passes.attention.mask_terms import Term, varies_along
 from shardir.passes.attention.positions import KEY, QUERY
 from shardir.passes.dead_code import erase_dead_producers
@@ -33,57 +34,74 @@ from shardir.passes.dead_code import erase_dead_producers
 
 @dataclass(frozen=True)
 class FoldMasks(ModulePass):
-    """Replaces an attention mask with an element for each score by its structure, where the ops that make it show one.
+    """Replaces an attention mask with an element for each score by its structure, where the ops
+    that make it show one.
 
-    Runs before `propagate`, and leaves alone what has a layout. The mask must be a conjunction. A term that compares
-    positions becomes a band of diagonals. One that compares a number for each query with a number for each key, as
-    packed documents do, becomes an entry of `compare`. The rest stay, as a boolean `attn_mask`, which for padding has
-    one row. A mask that hides with a finite number is folded only if every query is sure to see some key.
+    Runs before `propagate`, and leaves alone what has a layout. The mask must be a conjunction. A
+    term that compares positions becomes a band of diagonals. One that compares a number for each
+    query with a number for each key, as packed documents do, becomes an entry of `compare`. The
+    rest stay, as a boolean `attn_mask`, which for padding has one row. A mask that hides with a
+    finite number is folded only if every query is sure to see some key.
     """
 
     name = "fold-masks"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in steps_of(op):
-            attentions = attentions_in(function)
-            differentiated = {Masks.of(x).attn_mask for x in attentions if len(x.results) == 4}
-            found: dict[tuple[SSAValue, Shape], Masks | None] = {}
-            leftovers: list[Operation] = []
-            for attention in attentions:
-                mask = Masks.of(attention).attn_mask
-                if mask is None or mask in differentiated or any(tensor_of(x).layout for x in attention.results):
-                    continue
-                key = mask, tuple(tensor.shape[2] for tensor in query_and_key(attention))
-                if key not in found and isinstance(mask.owner, AtenOp):
-                    builder = AtenBuilder(mask.owner)
-                    found[key] = _structure(builder, *key)
-                    leftovers += [*builder.emitted, mask.owner]
-                if structure := found.get(key):
-                    _replace_mask(attention, structure)
-            erase_dead_producers(leftovers)
+            _fold_masks(attentions_in(function))
+
+
+def _fold_masks(attentions: Sequence[AtenOp]) -> None:
+    # A backward op with a fourth result gives the mask's gradient, so that mask must stay whole.
+    differentiated = {Masks.of(op).attn_mask for op in attentions if len(op.results) == 4}
+    # All layers usually share one mask, which is then read once.
+    structures: dict[tuple[SSAValue, Shape], Masks | None] = {}
+    leftovers: list[Operation] = []
+    for op in attentions:
+        mask = Masks.of(op).attn_mask
+        has_layout = any(tensor_of(result).layout for result in op.results)
+        if mask is None or mask in differentiated or has_layout:
+            continue
+        lengths = tuple(tensor.shape[2] for tensor in query_and_key(op))
+        if (mask, lengths) not in structures and isinstance(mask.owner, AtenOp):
+            builder = AtenBuilder(mask.owner)
+            structures[mask, lengths] = _structure(builder, mask, lengths)
+            leftovers += [*builder.emitted, mask.owner]
+        if structure := structures.get((mask, lengths)):
+            _replace_mask(op, structure)
+    erase_dead_producers(leftovers)
 
 
 def _structure(b: AtenBuilder, mask: SSAValue, lengths: Shape) -> Masks | None:
-    """None if nothing would be gained. `lengths` are those of the queries and of the keys."""
-    if (hiding := hiding_of(b, mask)) is None:
+    """Returns the masks that stand for `mask`, or None if they would be wrong or no smaller.
+
+    `lengths` are those of the queries and of the keys.
+    """
+    found = mask_terms_of(b, mask)
+    if found is None:
         return None
-    terms = hiding.terms
-    band = reduce(and_, (term for term in terms if isinstance(term, Band)), Band())
-    others = [term for term in terms if not isinstance(term, Band)]
-    if hiding.is_finite and (others or not _has_diagonal(band, lengths)):
+    band = reduce(and_, (term for term in found.terms if isinstance(term, Band)), Band())
+    others = [term for term in found.terms if not isinstance(term, Band)]
+    every_query_sees_a_key = not others and _has_diagonal(band, lengths)
+    if found.is_finite and not every_query_sees_a_key:
         return None
     comparisons = [term for term in others if isinstance(term, Comparison)]
     tensors = [term for term in others if isinstance(term, SSAValue)]
     comparisons += [_by_query(b, tensor) for tensor in tensors if _is_by_query(tensor)]
     tensors = [tensor for tensor in tensors if not _is_by_query(tensor)]
-    if not band.is_bounded and not comparisons and any(varies_along(tensor, QUERY) for tensor in tensors):
+    has_structure = band.is_bounded or comparisons
+    if not has_structure and any(varies_along(tensor, QUERY) for tensor in tensors):
         return None
-    rest = reduce(lambda one, other: b.aten("logical_and", one, other), tensors) if tensors else None
+    rest = (
+        reduce(lambda one, other: b.aten("logical_and", one, other), tensors) if tensors else None
+    )
     return Masks(band.within(*lengths), rest, None, comparisons)
 
 
 def _has_diagonal(band: Band, lengths: Shape) -> bool:
-    return always_at_most(*lengths) and always_at_most(band.lowest or 0, 0) and always_at_most(0, band.highest or 0)
+    """Returns whether each query has a key at its own position, and the band lets it see that."""
+    in_band = always_at_most(band.lowest or 0, 0) and always_at_most(0, band.highest or 0)
+    return always_at_most(*lengths) and in_band
 
 
 def _is_by_query(term: Term) -> bool:
@@ -91,7 +109,10 @@ def _is_by_query(term: Term) -> bool:
 
 
 def _by_query(b: AtenBuilder, term: SSAValue) -> Comparison[SSAValue]:
-    """Joining it with a term by key would give an element for each score."""
+    """Returns a term that hides whole queries as a comparison with `true`.
+
+    As a tensor, it would be joined with the terms by key, which gives an element for each score.
+    """
     return Comparison("eq", term, b.aten("full", shape=(1, 1), dtype="i1", fill_value=1))
 
 

@@ -1,4 +1,8 @@
-"""A boolean mask as a conjunction of terms, read from the ops that make it."""
+"""Reads a boolean mask as a conjunction of terms, from the ops that make it.
+
+For example, `(key <= query) & padding[:, None, :]` has two terms: a causal band, and a tensor with
+one row. Neither needs an element for each score.
+"""
 
 from xdsl.ir import SSAValue
 
@@ -6,6 +10,7 @@ from shardir.dialects.aten.attention_masks import Band, Comparison
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import is_float, tensor_of
+from shardir.dialects.sizes import Size
 from shardir.passes.attention.positions import KEY, QUERY, Linear, linear_form, sides_of
 
 Term = Band | Comparison[SSAValue] | SSAValue
@@ -19,7 +24,7 @@ _MIRRORED = {"eq": "eq", "le": "ge", "ge": "le", "lt": "gt", "gt": "lt"}
 
 
 def terms_of(b: AtenBuilder, mask: SSAValue, negated: bool = False) -> list[Term]:
-    """Terms that all hold exactly where `mask` is true, or if `negated` where it is false."""
+    """Returns terms that all hold exactly where `mask` is true, or if `negated`, false."""
     op = mask.owner
     terms = _terms_of_op(b, op, negated) if isinstance(op, AtenOp) else None
     if terms is not None:
@@ -28,10 +33,12 @@ def terms_of(b: AtenBuilder, mask: SSAValue, negated: bool = False) -> list[Term
 
 
 def varies_along(value: SSAValue, dim: int) -> bool:
+    """Returns whether a value has a size other than 1 along `QUERY` or `KEY`."""
     return (1, 1, *tensor_of(value).shape)[dim] != 1
 
 
 def _terms_of_op(b: AtenBuilder, op: AtenOp, negated: bool) -> list[Term] | None:
+    """Returns the terms of an op's result, or None if the op shows no structure."""
     name = op.name.removeprefix("aten.")
     if name in _NEGATED:
         return _compared(op, _NEGATED[name] if negated else name)
@@ -43,29 +50,32 @@ def _terms_of_op(b: AtenBuilder, op: AtenOp, negated: bool) -> list[Term] | None
         return None
     if op.name in (_OR if negated else _AND) and len(op.operands) == 2:
         return [term for operand in op.operands for term in terms_of(b, operand, negated)]
-    if op.name in _NOT or name in ("expand", "to"):
-        return terms_of(b, op.operands[0], negated != (op.name in _NOT))
+    if op.name in _NOT:
+        return terms_of(b, op.operands[0], not negated)
+    if name in ("expand", "to"):
+        return terms_of(b, op.operands[0], negated)
     if name in ("tril", "triu") and not negated and is_matrix(op.results[0]):
         return [triangle(op), *terms_of(b, op.operands[0])]
     return through_view(b, op, terms_of(b, op.operands[0], negated)) if name == "view" else None
 
 
 def _nonzero(value: SSAValue) -> list[Band] | None:
-    """Where a value of any dtype is not zero, if it is a tensor of ones that `tril` and `triu` have cut."""
+    """Returns the bands in which a value is not zero, if `tril` and `triu` cut it from ones."""
     op = value.owner
     if not isinstance(op, AtenOp):
         return None
     if op.name == "aten.full":
         return [] if op.arg("fill_value") == 1 else None
-    if op.name not in ("aten.to", "aten.tril", "aten.triu") or (bands := _nonzero(op.operands[0])) is None:
+    if op.name not in ("aten.to", "aten.tril", "aten.triu"):
         return None
-    if op.name == "aten.to":
+    bands = _nonzero(op.operands[0])
+    if bands is None or op.name == "aten.to":
         return bands
     return [*bands, triangle(op)] if is_matrix(value) else None
 
 
 def outside(bands: list[Band]) -> list[Term] | None:
-    """What one triangle leaves out is a triangle. What two leave out is no band."""
+    """Returns the complement of some bands, if it is a band: only that of one triangle is."""
     match bands:
         case [(None, highest)] if highest is not None:
             return [Band(highest + 1, None)]
@@ -76,17 +86,24 @@ def outside(bands: list[Band]) -> list[Term] | None:
 
 
 def is_matrix(value: SSAValue) -> bool:
-    """A triangle of one row or one column is no band once it is broadcast."""
+    """Returns whether a value has several rows and columns.
+
+    A triangle of one row or one column is no band once it is broadcast.
+    """
     return varies_along(value, QUERY) and varies_along(value, KEY)
 
 
 def triangle(op: AtenOp) -> Band:
+    """Returns the band that a `tril` or a `triu` keeps."""
     diagonal = op.arg("diagonal", 0)
     return Band(None, diagonal) if op.name == "aten.tril" else Band(diagonal, None)
 
 
 def through_view(b: AtenBuilder, op: AtenOp, terms: list[Term]) -> list[Term] | None:
-    """The terms of a view's result from those of its operand, if the view reshapes only the dims before the scores'."""
+    """Returns the terms of a view's result, from those of its operand.
+
+    It gives None unless the view reshapes only the dims before the scores'.
+    """
     source, target = ((1, 1, *tensor_of(value).shape) for value in (op.operands[0], op.results[0]))
     if source[QUERY:] != target[QUERY:]:
         return None
@@ -107,40 +124,61 @@ def through_view(b: AtenBuilder, op: AtenOp, terms: list[Term]) -> list[Term] | 
 
 
 def _compared(op: AtenOp, relation: str) -> list[Term] | None:
-    left, right = sides_of(op)
+    """Reads `left RELATION right` as bands, or as one number by key against one by query."""
     if relation == "ne":
         return None
-    inside, signs = left, (1,)
-    if isinstance(left.owner, AtenOp) and left.owner.name == "aten.abs" and relation in ("le", "lt"):
-        inside, signs = left.owner.operands[0], (1, -1)
-    inner, bound = linear_form(inside), linear_form(right)
-    if inner is not None and bound is not None:
-        bands = [_band(Linear({}).plus(inner, sign).plus(bound, -1), relation) for sign in signs]
-        if all(bands):
-            return [band for band in bands if band]
-    if not isinstance(right, SSAValue) or any(is_float(tensor_of(side).dtype) for side in (left, right)):
+    left, right = sides_of(op)
+    if bands := _as_bands(left, relation, right):
+        return bands
+    if not isinstance(right, SSAValue) or any(
+        is_float(tensor_of(side).dtype) for side in (left, right)
+    ):
         return None
-    left, right = _unexpanded(left), _unexpanded(right)
+    left = _unexpanded(left)
+    right = _unexpanded(right)
     for name, by_key, by_query in ((relation, left, right), (_MIRRORED[relation], right, left)):
         if _is_only_along(by_key, KEY) and _is_only_along(by_query, QUERY):
             return [Comparison(name, by_query, by_key)]
     return None
 
 
+def _as_bands(left: SSAValue, relation: str, right: SSAValue | Size | float) -> list[Term] | None:
+    """Reads a comparison of positions. `abs(x) <= y` is the two bands `x <= y` and `-x <= y`."""
+    signs = (1,)
+    if (
+        isinstance(left.owner, AtenOp)
+        and left.owner.name == "aten.abs"
+        and relation in ("le", "lt")
+    ):
+        left = left.owner.operands[0]
+        signs = (1, -1)
+    inner = linear_form(left)
+    bound = linear_form(right)
+    if inner is None or bound is None:
+        return None
+    bands = [_band(Linear({}).plus(inner, sign).plus(bound, -1), relation) for sign in signs]
+    return [band for band in bands if band] if all(bands) else None
+
+
 def _band(difference: Linear, relation: str) -> Band | None:
-    """Where `difference RELATION 0`."""
+    """Returns the band where `difference RELATION 0`, if it depends on `key - query` alone."""
     if difference.slopes == {KEY: -1, QUERY: 1}:
-        difference, relation = Linear({}).plus(difference, -1), _MIRRORED[relation]
+        difference = Linear({}).plus(difference, -1)
+        relation = _MIRRORED[relation]
     if difference.slopes != {KEY: 1, QUERY: -1}:
         return None
     at = -difference.constant
-    return Band({"eq": at, "ge": at, "gt": at + 1}.get(relation), {"eq": at, "le": at, "lt": at - 1}.get(relation))
+    lowest = {"eq": at, "ge": at, "gt": at + 1}.get(relation)
+    highest = {"eq": at, "le": at, "lt": at - 1}.get(relation)
+    return Band(lowest, highest)
 
 
 def _is_only_along(value: SSAValue, dim: int) -> bool:
-    return varies_along(value, dim) and not varies_along(value, KEY + QUERY - dim)
+    other = QUERY if dim == KEY else KEY
+    return varies_along(value, dim) and not varies_along(value, other)
 
 
 def _unexpanded(value: SSAValue) -> SSAValue:
-    op = value.owner
-    return _unexpanded(op.operands[0]) if isinstance(op, AtenOp) and op.name == "aten.expand" else value
+    while isinstance(value.owner, AtenOp) and value.owner.name == "aten.expand":
+        value = value.owner.operands[0]
+    return value

@@ -1,4 +1,4 @@
-"""Ring attention. Queries stay, and each hop brings a rank the keys and values of one more rank.
+"""Ring attention: queries stay, and each hop brings a rank the keys and values of one more rank.
 
     %k1, %v1 = dist.shift(%k, %v) {by = 1, async = true}
     %out0, %lse0 = aten.attention(%q, %k, %v) {hop = 0}              // runs while the keys travel
@@ -6,8 +6,8 @@
     %out1, %lse1 = aten.attention(%q, %k1', %v1') {hop = 1}
     %out, %lse = aten.merge_attention(%out0, %lse0, %out1, %lse1)
 
-Keys come straight from their owner, and their gradients go straight back. So no hop waits for another, and one that a
-window hides can be left out.
+Keys come straight from their owner, and their gradients go straight back. So no hop waits for
+another, and one that a window hides can be left out.
 """
 
 from collections.abc import Iterator, Sequence
@@ -33,47 +33,78 @@ _SEQUENCE = 2
 
 
 def ring(b: Builder, op: AtenOp, copies: Copies, axis: Axis, is_striped: bool) -> list[SSAValue]:
-    """The op's results. Blocks of a causal sequence are first dealt into stripes, or the last rank would do most."""
+    """Emits an attention op or its backward as a ring along `axis`, and returns its results.
+
+    Blocks of a causal sequence are first dealt into stripes, or the last rank would do the most.
+    """
     length = tensor_of(op.results[0]).shape[_SEQUENCE]
-    is_striped, padded = is_striped or wants_stripes(Masks.of(op), length), padded_length(length, axis.size)
+    is_striped = is_striped or wants_stripes(Masks.of(op), length)
+    padded = padded_length(length, axis.size)
     sequence: Dim = striped(padded, axis) if is_striped else (Factor(padded, (axis,)),)
+    positions = (op.rule.names["query"],)
 
     def in_ring(value: SSAValue, factors: Factors) -> Layout:
         pairs = zip(layout_of(value).dims, factors, strict=True)
-        return layout_of(value).with_dims(sequence if ids == (op.rule.names["query"],) else dim for dim, ids in pairs)
+        return layout_of(value).with_dims(
+            sequence if ids == positions else dim for dim, ids in pairs
+        )
 
-    operands = [copies.get(b, x, in_ring(x, factors)) for x, factors in zip(op.operands, op.rule.operands, strict=True)]
-    layouts = map(in_ring, op.results, op.rule.results)
-    types = [
-        tensor_type(layout.shape, tensor_of(x).dtype, layout) for x, layout in zip(op.results, layouts, strict=True)
-    ]
-    hops = _Hops(b, op, operands, types, needed_hops(Band.of(op.args), length, axis.size, is_striped))
+    def operand_in_ring(value: SSAValue, factors: Factors) -> SSAValue:
+        return copies.get(b, value, in_ring(value, factors))
+
+    def type_in_ring(value: SSAValue, factors: Factors) -> Attribute:
+        layout = in_ring(value, factors)
+        return tensor_type(layout.shape, tensor_of(value).dtype, layout)
+
+    operands = list(map(operand_in_ring, op.operands, op.rule.operands))
+    types = list(map(type_in_ring, op.results, op.rule.results))
+    hops = _Hops(
+        b, op, operands, types, needed_hops(Band.of(op.args), length, axis.size, is_striped)
+    )
     results = _forward(hops) if op.name == "aten.attention" else _backward(hops)
-    return [copies.get(b, new, layout_of(old)) for new, old in zip(results, op.results, strict=True)]
+    return [
+        copies.get(b, new, layout_of(old)) for new, old in zip(results, op.results, strict=True)
+    ]
 
 
 class _Hops:
     """Emits the op for each hop, after the start of the next hop's messages."""
 
     def __init__(
-        self, b: Builder, op: AtenOp, operands: Sequence[SSAValue], types: Sequence[Attribute], hops: Sequence[int]
+        self,
+        b: Builder,
+        op: AtenOp,
+        operands: Sequence[SSAValue],
+        types: Sequence[Attribute],
+        hops: Sequence[int],
     ) -> None:
-        self.b, self.op, self.operands, self.types, self.hops = b, op, operands, types, hops
+        self.b = b
+        self.op = op
+        self.operands = operands
+        self.types = types
+        self.hops = hops
 
     def __iter__(self) -> Iterator[tuple[int, Sequence[SSAValue]]]:
-        op, operands = self.op, list(self.operands)
+        """Yields each hop's number and the results of its op, which it emits on the way."""
+        op = self.op
+        operands = list(self.operands)
         args = {name: value for name, value in op.args.items() if name != "context_parallel"}
         args["length"] = tensor_of(op.results[0]).shape[_SEQUENCE]
-        keys = slice(1, 3) if op.name == "aten.attention" else slice(2, 4)
+        keys_and_values = slice(1, 3) if op.name == "aten.attention" else slice(2, 4)
         arriving = None
         for hop, following in zip(self.hops, [*self.hops[1:], None], strict=True):
             if arriving is not None:
-                operands[keys] = self.wait(arriving)
-            arriving = None if following is None else self.shift(self.operands[keys], following)
-            yield hop, self.b.op(op.name.removeprefix("aten."), operands, self.types, **args, hop=hop)
+                operands[keys_and_values] = self.wait(arriving)
+            if following is not None:
+                arriving = self.shift(self.operands[keys_and_values], following)
+            yield (
+                hop,
+                self.b.op(op.name.removeprefix("aten."), operands, self.types, **args, hop=hop),
+            )
 
     def shift(self, values: Sequence[SSAValue], by: int) -> ShiftOp:
-        start = self.b.insert(ShiftOp.build(values, [value.type for value in values], dim=_SEQUENCE, by=by))
+        types = [value.type for value in values]
+        start = self.b.insert(ShiftOp.build(values, types, dim=_SEQUENCE, by=by))
         start.make_async()
         return start
 
@@ -82,6 +113,7 @@ class _Hops:
 
 
 def _forward(hops: _Hops) -> Sequence[SSAValue]:
+    """Merges the hops' outputs by their log-sum-exps, in a wider dtype until the last."""
     out, lse = hops.types
     total: Sequence[SSAValue] = ()
     for hop, part in hops:
@@ -95,17 +127,21 @@ def _forward(hops: _Hops) -> Sequence[SSAValue]:
 
 
 def _backward(hops: _Hops) -> Sequence[SSAValue]:
-    """A hop's gradients of keys and values travel while the next hop runs."""
-    b, totals = hops.b, list[SSAValue]()
+    """Sums the hops' gradients. Those of keys and values travel back while the next hop runs."""
+    b = hops.b
+    totals = list[SSAValue]()
     returning: ShiftOp | None = None
 
     def add(index: int, part: SSAValue, is_last: bool) -> None:
+        # A sum of only two terms is rounded once anyway.
         sum_type = part.type if hops.hops[-1] == 1 else _widened(part.type)
         total = totals[index]
         if total.type != sum_type:
             (total,) = b.op("to", [total], [sum_type])
         (total,) = b.op("add", [total, part], [sum_type])
-        totals[index] = b.op("to", [total], [part.type])[0] if is_last and sum_type != part.type else total
+        if is_last and sum_type != part.type:
+            (total,) = b.op("to", [total], [part.type])
+        totals[index] = total
 
     def receive(start: ShiftOp, is_last: bool) -> None:
         for index, part in enumerate(hops.wait(start), 1):
@@ -115,8 +151,9 @@ def _backward(hops: _Hops) -> Sequence[SSAValue]:
         if hop == 0:
             totals += parts
             continue
-        earlier, returning = returning, hops.shift(parts[1:3], -hop)
-        for index in (0, *range(3, len(parts))):
+        earlier = returning
+        returning = hops.shift(parts[1:3], -hop)
+        for index in (0, *range(3, len(parts))):  # the gradients of the queries and of a bias
             add(index, parts[index], hop == hops.hops[-1])
         if earlier is not None:
             receive(earlier, is_last=False)
@@ -126,6 +163,11 @@ def _backward(hops: _Hops) -> Sequence[SSAValue]:
 
 
 def _widened(type_: Attribute) -> Attribute:
-    """The type of a running sum. A partial value keeps its own, since it could not be narrowed again unreduced."""
+    """Returns the type of a running sum, which is at least fp32.
+
+    A partial value keeps its own, since it could not be narrowed again unreduced.
+    """
     shape, dtype, layout = tensor_of(type_)
-    return tensor_type(shape, "f32", layout) if dtype in ("f16", "bf16") and not layout_of(type_).partial else type_
+    if dtype in ("f16", "bf16") and not layout_of(type_).partial:
+        return tensor_type(shape, "f32", layout)
+    return type_

@@ -1,48 +1,54 @@
-"""Experts that pick each row's matrix with `weights[ids]` and call `bmm`, as expert ops."""
+"""Captures experts that pick each row's matrix with `weights[ids]` and call `bmm`."""
 
 from xdsl.ir import Block, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.builder import Builder, erase
+from shardir.dialects.builder import Builder
 from shardir.dialects.dist.types import tensor_of
-from shardir.passes.dead_code import erase_dead_producers
-from shardir.passes.experts.stacks import is_lookup, replace_lookup, untransposed
+from shardir.passes.experts.stacks import is_lookup, replace_lookup, replace_op, untransposed
 from shardir.passes.fusion.matchers import made_by
 
-Routing = tuple[SSAValue, int]
+_Routing = tuple[SSAValue, int]
 """The ids that the model indexes with, and the number of experts."""
 
 
 def capture_batched(block: Block) -> bool:
-    """Returns whether it found any."""
-    checked: dict[Routing, SSAValue] = {}
+    """Replaces such products, their gradients and their biases. Returns whether it found any."""
+    checked: dict[_Routing, SSAValue] = {}  # the ids that the new ops read
     for op in list(block.ops):
         if isinstance(op, AtenOp) and op.name == "aten.bmm" and not tensor_of(op.results[0]).layout:
             _replace_product(op, checked)
     for (ids, experts), own_ids in checked.items():
         for op in dict.fromkeys(use.operation for use in ids.uses):
             if isinstance(op, AtenOp) and op is not own_ids.owner and is_lookup(op, ids, experts):
-                (_replace_gradient if _is_outer_product(op.operands[-1]) else replace_lookup)(op, own_ids)
+                if _is_outer_product(op.operands[-1]):
+                    _replace_gradient(op, own_ids)
+                else:
+                    replace_lookup(op, own_ids)
     return bool(checked)
 
 
-def _replace_product(op: AtenOp, checked: dict[Routing, SSAValue]) -> None:
-    """The matrices are on either side, and the rows are vectors on the other."""
+def _replace_product(op: AtenOp, checked: dict[_Routing, SSAValue]) -> None:
+    """Replaces a `bmm` by `expert_mm`, if one side is picked matrices and the other is vectors."""
     for side in (0, 1):
-        (picked, transposed), vectors = untransposed(op.operands[side]), op.operands[1 - side]
+        picked, transposed = untransposed(op.operands[side])
+        vectors = op.operands[1 - side]
+        are_vectors = tensor_of(vectors).shape[2 - side] == 1
         index = made_by(picked, "index", indices=(True,))
-        if index is None or tensor_of(vectors).shape[2 - side] != 1 or not _picks_matrices(index):
+        if index is None or not are_vectors or not _picks_matrices(index):
             continue
-        b, (weights, ids) = Builder(op), index.operands
-        routing, shape = (ids, tensor_of(weights).shape[0]), tensor_of(op.results[0]).shape
+        weights, ids = index.operands
+        routing = (ids, tensor_of(weights).shape[0])
         if routing not in checked:
             checked[routing] = _checked_ids(*routing)
+        # `expert_mm` has the matrix on the right, and moving it there transposes it.
         args = {"transposed": True} if transposed == (side == 1) else {}
         operands = _as_rows(vectors), weights, checked[routing]
-        rows = b.aten("expert_mm", *operands, shape=(shape[0], shape[1 + side]), dtype=tensor_of(weights).dtype, **args)
-        sources = [operand.owner for operand in op.operands]
-        erase(op, [b.aten("view", rows, shape=shape)])
-        erase_dead_producers(sources)
+        shape = tensor_of(op.results[0]).shape
+        flat = (shape[0], shape[1 + side])
+        b = Builder(op)
+        rows = b.aten("expert_mm", *operands, shape=flat, dtype=tensor_of(weights).dtype, **args)
+        replace_op(op, [b.aten("view", rows, shape=shape)])
         return
 
 
@@ -52,7 +58,10 @@ def _picks_matrices(index: AtenOp) -> bool:
 
 
 def _checked_ids(ids: SSAValue, experts: int) -> SSAValue:
-    """As indices, negative ids count from the end and others out of range are errors. This keeps both."""
+    """Emits `arange(experts)[ids]`, so that the ids keep their meaning as indices.
+
+    Negative ids then still count from the end, and others out of range are still errors.
+    """
     b = Builder.after(ids)
     every = b.aten("arange", shape=(experts,), dtype="i64", start=0, end=experts, step=1)
     return b.aten("index", every, ids, shape=tensor_of(ids).shape, dtype="i64", indices=[True])
@@ -64,19 +73,21 @@ def _is_outer_product(matrices: SSAValue) -> bool:
 
 
 def _replace_gradient(op: AtenOp, ids: SSAValue) -> None:
-    b, (matrices, transposed) = Builder(op), untransposed(op.operands[-1])
+    """Replaces the weights' gradient, a sum of outer products by expert, by `expert_outer`."""
+    matrices, transposed = untransposed(op.operands[-1])
     product = made_by(matrices, "bmm")
     assert product is not None
-    factors = [_as_rows(vectors) for vectors in product.operands][:: -1 if transposed else 1]
-    sources = [operand.owner for operand in op.operands]
-    erase(op, b.op("expert_outer", [*factors, ids], op.result_types))
-    erase_dead_producers(sources)
+    factors = [_as_rows(vectors) for vectors in product.operands]
+    if transposed:
+        factors.reverse()
+    replace_op(op, Builder(op).op("expert_outer", [*factors, ids], op.result_types))
 
 
 def _as_rows(vectors: SSAValue) -> SSAValue:
-    """A stack of matrices that have one row or one column, as one matrix.
+    """Returns a stack of matrices that have one row or one column as one matrix.
 
-    The view stands by its operand, so that both phases share it, and with it the dispatch of these rows.
+    The view stands by its operand, so that both phases share it, and with it the dispatch of these
+    rows.
     """
     vectors = untransposed(vectors)[0]
     count, rows, columns = tensor_of(vectors).shape

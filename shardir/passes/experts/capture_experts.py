@@ -1,9 +1,10 @@
-"""From a model's way to run its experts to ops that say what it computes."""
+"""The `capture-experts` pass, which finds a model's experts and gives them ops of their own."""
 
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
@@ -19,25 +20,34 @@ from shardir.passes.experts.stacks import fold_bias
 
 @dataclass(frozen=True)
 class CaptureExperts(ModulePass):
-    """Replaces a sort of the batch's tokens by expert, and the `_grouped_mm` calls on them, by `aten.expert_*` ops.
+    """Replaces a sort of the batch's tokens by expert, and the `_grouped_mm` calls on them, by
+    `aten.expert_*` ops.
 
-    Runs after `canonicalize`, on ops without layouts. A sort needs the whole batch, but the new ops treat each token
-    on its own, so they split like any other layer. Nothing depends on names: the sort goes only where the rules prove
-    that its order is immaterial, whatever the router and the activation are, and anything else stays as it is.
+    Runs after `canonicalize`, on ops without layouts. A sort needs the whole batch, but the new ops
+    treat each token on its own, so they split like any other layer. Nothing depends on names: the
+    sort goes only where the rules prove that its order is immaterial, whatever the router and the
+    activation are, and anything else stays as it is.
 
-    On a mesh with `ep`, a `bmm` with each row's matrix, picked by `weights[ids]`, becomes the same ops.
+    On a mesh with `ep`, a `bmm` with each row's matrix, picked by `weights[ids]`, becomes the same
+    ops.
     """
 
     name = "capture-experts"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for block in (function.body.block for function in steps_of(op)):
-            for sort in [inner for inner in block.ops if is_ascending_sort(inner)]:
-                if isinstance(sort, AtenOp) and sort.parent and tensor_of(sort.operands[0]).dtype in ("i32", "i64"):
+        for function in steps_of(op):
+            block = function.body.block
+            for sort in list(filter(is_ascending_sort, _ops_named(block, "aten.sort"))):
+                is_erased = sort.parent is None
+                if not is_erased and tensor_of(sort.operands[0]).dtype in ("i32", "i64"):
                     capture_sorted(sort)
-            # That form splits by batch as it is, and other layers than experts have it too.
+            # Without `ep` the batched form splits by batch as it is, and other layers have it too.
             if mesh_of(op).size_for(AxisRole.EXPERT) > 1 and capture_batched(block):
                 Canonicalize().apply(ctx, op)
-            for product in [inner for inner in block.ops if inner.name == "aten.expert_mm"]:
-                if isinstance(product, AtenOp) and not tensor_of(product.results[0]).layout:
+            for product in _ops_named(block, "aten.expert_mm"):
+                if not tensor_of(product.results[0]).layout:
                     fold_bias(product)
+
+
+def _ops_named(block: Block, name: str) -> list[AtenOp]:
+    return [op for op in block.ops if isinstance(op, AtenOp) and op.name == name]

@@ -1,4 +1,7 @@
-"""Giving a layer of experts that `torch.utils.checkpoint` runs twice the same `ids` both times, and so one route."""
+"""Gives a layer of experts that `torch.utils.checkpoint` runs twice the same `ids` both times.
+
+Both runs then share one route.
+"""
 
 from collections.abc import Hashable, Sequence
 
@@ -25,7 +28,10 @@ def share_repeated_ids(ops: Sequence[Operation], expert_ops: Sequence[AtenOp]) -
 
 
 def _first_equals(ops: Sequence[Operation]) -> dict[SSAValue, SSAValue]:
-    """Returns for each value the first one that the same ops make from the same inputs, in any phase and layout."""
+    """Returns for each value the first one that the same ops make from the same inputs.
+
+    Phases and layouts make no difference.
+    """
     firsts: dict[SSAValue, SSAValue] = {}
     seen: dict[Hashable, Operation] = {}
     for op in ops:

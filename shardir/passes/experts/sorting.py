@@ -1,7 +1,8 @@
-"""The proof that a program gives the same results without one of its sorts.
+"""Proves that a program gives the same results without one of its sorts.
 
-A model sorts its rows by expert only so that one kernel can multiply them. If every op on the sorted rows treats them
-one by one, as its rule says, then the order is immaterial, and the rows may stay where they are.
+A model sorts its rows by expert only so that one kernel can multiply them. If every op on the
+sorted rows treats them one by one, as its rule says, then the order is immaterial, and the rows may
+stay where they are.
 """
 
 from typing import NamedTuple
@@ -20,18 +21,22 @@ _WRITES = frozenset({"aten.index_put", "aten.index_copy", "aten.scatter"})
 
 
 class Permutation(NamedTuple):
-    """What a tensor of indices holds: the sort's order divided by `repeats`, or the inverse of that order."""
+    """What a tensor of indices holds: the sort's order divided by `repeats`, or its inverse."""
 
     repeats: int = 1
     """Each token fills this many rows, one for each of its experts."""
     is_inverse: bool = False
 
 
-class Sorting:
-    """Follows the results of an `aten.sort` through the ops after it. `holds` says whether the order is immaterial."""
+class SortAnalysis:
+    """Follows the results of an `aten.sort` through the ops after it, and classifies those.
+
+    `is_removable` says whether all of them are of a kind to which the order is immaterial.
+    """
 
     def __init__(self, sort: AtenOp) -> None:
-        self.ids, (self.sorted_ids, order) = sort.operands[0], sort.results
+        self.ids = sort.operands[0]
+        (self.sorted_ids, order) = sort.results
         self.count = tensor_of(self.ids).shape[0]
         self.rows: dict[SSAValue, int] = {self.sorted_ids: 0}
         """The values that are in sorted order, each with the dim."""
@@ -39,23 +44,29 @@ class Sorting:
         self.moves: dict[AtenOp, Permutation] = {}
         """The ops that read or write rows through a permutation."""
         self.products: list[AtenOp] = []
+        """The calls of `_grouped_mm`."""
         self.by_rows: list[AtenOp] = []
         """All other ops on sorted rows."""
-        self.holds = self._follow(sort)
+        self.is_removable = self._follow(sort)
 
     def _follow(self, sort: Operation) -> bool:
-        pending, op = {use.operation for result in sort.results for use in result.uses}, sort.next_op
+        pending = {use.operation for result in sort.results for use in result.uses}
+        op = sort.next_op
         while pending and op is not None:
             if op in pending:
                 pending.remove(op)
                 if not isinstance(op, AtenOp) or not self._admits(op):
                     return False
-                followed = (value for value in op.results if value in self.rows or value in self.permutations)
+                followed = filter(self._depends_on_order, op.results)
                 pending.update(use.operation for value in followed for use in value.uses)
             op = op.next_op
         return True
 
+    def _depends_on_order(self, value: SSAValue) -> bool:
+        return value in self.rows or value in self.permutations
+
     def _admits(self, op: AtenOp) -> bool:
+        """Records what an op does with sorted rows or indices. Returns False if unknown."""
         if op.operands[0] in self.permutations:
             return self._derives_permutation(op, self.permutations[op.operands[0]])
         if len(op.operands) > 1 and op.operands[1] in self.permutations:
@@ -65,8 +76,11 @@ class Sorting:
         return self.permutations.keys().isdisjoint(op.operands) and self._treats_rows_alike(op)
 
     def _derives_permutation(self, op: AtenOp, source: Permutation) -> bool:
-        result, divisor = op.results[-1], op.arg("other")
-        divides = op.name == "aten.floor_divide" or (op.name == "aten.div" and op.arg("rounding_mode"))
+        """Admits an op that makes indices from indices: `order // k`, a view, or an `argsort`."""
+        result = op.results[-1]
+        divisor = op.arg("other")
+        rounds = op.name == "aten.div" and op.arg("rounding_mode")
+        divides = op.name == "aten.floor_divide" or rounds
         if divides and source == Permutation() and type(divisor) is int and divisor > 0:
             self.permutations[result] = Permutation(divisor)
         elif op.name in ("aten.view", "aten.expand") and tensor_of(result).shape[0] == self.count:
@@ -76,25 +90,34 @@ class Sorting:
         return result in self.permutations and len(op.operands) == 1
 
     def _moves_rows(self, op: AtenOp, by: Permutation) -> bool:
+        """Admits an op that indexes with a permutation, to sort rows or to put them back."""
         base, _, *updates = op.operands
         if not _indexes_rows(op) or tensor_of(base).shape[0] * by.repeats != self.count:
             return False
-        if op.name in _READS:
-            is_known, sorts = self.rows.get(base) == (0 if by.is_inverse else None), not by.is_inverse
-        elif by == Permutation() and not accumulates(op) and _counts_up(updates[0]):
+        reads = op.name in _READS
+        if not reads and by == Permutation() and not accumulates(op) and _counts_up(updates[0]):
+            # This is `inverse[order] = arange(n)`.
             self.permutations[op.results[0]] = Permutation(is_inverse=True)
             return True
-        else:
-            is_known, sorts = self.rows.get(updates[0]) == (None if by.is_inverse else 0), by.is_inverse
-            # What is added to must be in the order of the result, and what is overwritten must be so completely.
-            is_known &= (is_zeros(base) or not sorts) and base not in self.rows if accumulates(op) else by.repeats == 1
+        # Reading through the order sorts, and so does writing through its inverse.
+        sorts = reads != by.is_inverse
+        source = base if reads else updates[0]
+        is_known = self.rows.get(source) == (None if sorts else 0)
+        if not reads:
+            is_known &= self._may_write_into(base, op, by, sorts)
         if is_known and sorts:
             self.rows[op.results[0]] = 0
         self.moves[op] = by
         return is_known and self.permutations.keys().isdisjoint(updates)
 
+    def _may_write_into(self, base: SSAValue, op: AtenOp, by: Permutation, sorts: bool) -> bool:
+        """Returns whether what `base` held before cannot bring another order into the result."""
+        if not accumulates(op):
+            return by.repeats == 1  # every row is overwritten
+        return (is_zeros(base) or not sorts) and base not in self.rows
+
     def _multiplies(self, op: AtenOp) -> bool:
-        """Sorted rows by stacked weights, or by other sorted rows, which gives the weights' gradient."""
+        """Admits sorted rows times stacked weights, or times other sorted rows for a gradient."""
         if len(op.operands) != 3 or not self.permutations.keys().isdisjoint(op.operands):
             return False
         ranks = [len(tensor_of(value).shape) for value in op.operands]
@@ -106,15 +129,18 @@ class Sorting:
         return (ranks, dims) == ([2, 2, 1], [1, 0, None])
 
     def _treats_rows_alike(self, op: AtenOp) -> bool:
-        """A factor that can be split anywhere, with no regard to which rank gets which part, can also be permuted."""
+        """Admits an op whose rule treats the sorted rows one by one.
+
+        A factor that can be split anywhere, with no regard to which rank gets which part, can also
+        be permuted.
+        """
         rule = op.rule
         tensors = list(zip(op.operands, rule.operands, strict=True))
         row, *others = {dims[self.rows[value]] for value, dims in tensors if value in self.rows}
         if others or len(row) != 1 or row[0] in rule.whole | rule.located or op.is_random:
             return False
-        if any(
-            row[0] in factors_in(dims) and value not in self.rows and not _is_fill(value) for value, dims in tensors
-        ):
+        with_rows = (value for value, dims in tensors if row[0] in factors_in(dims))
+        if not all(value in self.rows or _is_fill(value) for value in with_rows):
             return False
         for result, dims in zip(op.results, rule.results, strict=True):
             if row in dims:
@@ -126,16 +152,20 @@ class Sorting:
 
 
 def is_ascending_sort(op: Operation) -> bool:
+    """Returns whether an op sorts a vector, the smallest element first."""
     is_sort = isinstance(op, AtenOp) and op.name == "aten.sort" and not op.arg("descending")
     return is_sort and len(tensor_of(op.operands[0]).shape) == 1
 
 
 def accumulates(op: AtenOp) -> bool:
+    """Returns whether an op adds into its first operand at some indices."""
     return op.name in _ADDS or bool(op.arg("accumulate"))
 
 
 def is_zeros(value: SSAValue) -> bool:
-    return isinstance(value.owner, AtenOp) and _is_fill(value) and value.owner.arg("fill_value") == 0
+    return (
+        isinstance(value.owner, AtenOp) and _is_fill(value) and value.owner.arg("fill_value") == 0
+    )
 
 
 def _is_fill(value: SSAValue) -> bool:
@@ -144,15 +174,20 @@ def _is_fill(value: SSAValue) -> bool:
 
 def _counts_up(value: SSAValue) -> bool:
     op = value.owner
-    return isinstance(op, AtenOp) and op.name == "aten.arange" and (op.arg("start", 0), op.arg("step", 1)) == (0, 1)
+    return (
+        isinstance(op, AtenOp)
+        and op.name == "aten.arange"
+        and (op.arg("start", 0), op.arg("step", 1)) == (0, 1)
+    )
 
 
 def _indexes_rows(op: AtenOp) -> bool:
-    """Whether an op reads or writes whole rows of its first operand, one for each row of its second."""
+    """Returns whether an op reads or writes whole rows of its first operand, one for each index."""
     reads = op.name in _READS
     if not (reads or op.name in _ADDS | _WRITES) or len(op.operands) != (2 if reads else 3):
         return False
-    if op.arg("dim", 0) != 0 or op.arg("indices", (True,)) != (True,) or "reduce" in op.args or "alpha" in op.args:
+    is_along_rows = op.arg("dim", 0) == 0 and op.arg("indices", (True,)) == (True,)
+    if not is_along_rows or "reduce" in op.args or "alpha" in op.args:
         return False
     base, index = (tensor_of(value) for value in op.operands[:2])
     rows = tensor_of(op.results[0] if reads else op.operands[2])

@@ -1,4 +1,4 @@
-"""What autograd's formulas leave behind: powers of one, work on expanded tensors, and sums of padded slices."""
+"""Simplifies what autograd's formulas leave behind, such as powers of one and padded slices."""
 
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
@@ -6,7 +6,14 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.types import is_float, tensor_of
-from shardir.passes.fusion.matchers import input_of, is_binary, made_by, only_use_of, replace, rooted_at
+from shardir.passes.fusion.matchers import (
+    input_of,
+    is_binary,
+    made_by,
+    only_use_of,
+    replace,
+    rooted_at,
+)
 
 _MAX_SUM_DEPTH = 3
 
@@ -16,7 +23,8 @@ class SmallPower(RewritePattern):
 
     @rooted_at("pow")
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
-        x, exponent = input_of(op), op.arg("exponent")
+        x = input_of(op)
+        exponent = op.arg("exponent")
         if x is not None and x.type == op.results[0].type and exponent in (1, 2):
             replace(rewriter, op, x if exponent == 1 else Builder(op).aten("mul", x, x))
 
@@ -29,26 +37,30 @@ class ScaleBeforeExpand(RewritePattern):
         expand = made_by(op.operands[0], "expand") if len(op.operands) == 1 else None
         if expand is None:
             return
-        b, result = Builder(op), tensor_of(op.results[0])
-        scaled = b.aten(op.name.removeprefix("aten."), expand.operands[0], dtype=result.dtype, **op.args)
+        b = Builder(op)
+        result = tensor_of(op.results[0])
+        scaled = b.aten(
+            op.name.removeprefix("aten."), expand.operands[0], dtype=result.dtype, **op.args
+        )
         replace(rewriter, op, b.aten("expand", scaled, shape=result.shape))
 
 
 class PaddedSlicesToCat(RewritePattern):
-    """A sum of slices, each padded with zeros, becomes their concatenation if they tile the dim."""
+    """A sum of slices, each padded with zeros, becomes their `cat` if they cover the dim."""
 
     @rooted_at("add")
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
         result = tensor_of(op.results[0])
         terms = _padded_terms(op, _MAX_SUM_DEPTH) if is_float(result.dtype) else []
         terms.sort(key=lambda term: term.arg("start"))
-        if terms and _tile(terms, result.shape):
+        if terms and _cover_dim(terms, result.shape):
             slices = [term.operands[0] for term in terms]
-            replace(rewriter, op, Builder(op).aten("cat", *slices, shape=result.shape, dim=terms[0].arg("dim")))
+            joined = Builder(op).aten("cat", *slices, shape=result.shape, dim=terms[0].arg("dim"))
+            replace(rewriter, op, joined)
 
 
 def _padded_terms(total: AtenOp, depth: int) -> list[AtenOp]:
-    """The `slice_backward` ops that an `add` sums, or none if it has any other term."""
+    """Returns the `slice_backward` ops that an `add` sums, or none if it has any other term."""
     if not is_binary(total):
         return []
     terms: list[AtenOp] = []
@@ -68,9 +80,10 @@ def _terms_of(value: SSAValue, depth: int) -> list[AtenOp]:
     return _padded_terms(total, depth - 1) if total and depth else []
 
 
-def _tile(terms: list[AtenOp], shape: tuple[int, ...]) -> bool:
-    """Whether the slices, in order, cover one dim with no gap and no overlap."""
-    dim, position = terms[0].arg("dim"), 0
+def _cover_dim(terms: list[AtenOp], shape: tuple[int, ...]) -> bool:
+    """Returns whether the slices, in order, cover one dim with no gap and no overlap."""
+    dim = terms[0].arg("dim")
+    position = 0
     for term in terms:
         if (term.arg("dim"), term.arg("start")) != (dim, position):
             return False

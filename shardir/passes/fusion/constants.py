@@ -1,4 +1,4 @@
-"""The ops that would compute the same in every step, such as rotary tables, masks and fills."""
+"""Finds the ops that would compute the same in every step, such as rotary tables and masks."""
 
 from collections.abc import Iterable
 
@@ -16,26 +16,34 @@ MAX_BYTES = 1 << 22
 
 
 def constant_ops(module: ModuleOp, changing: Iterable[str] = ()) -> list[Operation]:
-    """Those of one rank's program, in order. The back end runs them once, and keeps their results."""
+    """Returns the constant ops of one rank's program, in order.
+
+    The back end runs them once, and keeps their results. `changing` names the constant states that
+    may be written between steps all the same.
+    """
     ops = [op for function in steps_of(module) for op in function.body.block.ops]
     stored = {op.symbol for op in ops if isinstance(op, StoreOp)}
-    fixed = {name for name, state in states_of(module).items() if state.role == "constant"} - {*stored, *changing}
+    constants = {name for name, state in states_of(module).items() if state.role == "constant"}
+    fixed = constants.difference(stored, changing)
     found: dict[Operation | Block, Operation] = {}
     for op in ops:
         is_source = isinstance(op, LoadOp) and op.symbol in fixed
         is_pure = isinstance(op, AtenOp) and not isinstance(op, CallOp) and not op.is_random
-        if (is_source or (is_pure and all(operand.owner in found for operand in op.operands))) and _is_kept(op):
+        is_derived = is_pure and all(operand.owner in found for operand in op.operands)
+        if (is_source or is_derived) and _is_kept(op):
             found[op] = op
     return list(found.values())
 
 
 def _is_kept(op: Operation) -> bool:
-    """What depends on a symbol is made in each step, as the sizes are likely to be others than in the last."""
+    """Returns whether an op's results are worth keeping from step to step.
+
+    What depends on a symbol is not, since the next step is likely to have other sizes.
+    """
     shapes = [tensor_of(value).shape for value in (*op.operands, *op.results)]
-    arguments = list(op.args.values()) if isinstance(op, AtenOp) and op.name != "aten.constant" else []
-    return not symbols_in([shapes, arguments]) and _is_small(op)
-
-
-def _is_small(op: Operation) -> bool:
-    """A literal counts as small, since making it again would mean a copy from the host."""
-    return op.name == "aten.constant" or all(tensor_of(value).bytes <= MAX_BYTES for value in op.results)
+    is_literal = op.name == "aten.constant"
+    arguments = list(op.args.values()) if isinstance(op, AtenOp) and not is_literal else []
+    if symbols_in([shapes, arguments]):
+        return False
+    # A literal of any size is kept, since making it again would mean a copy from the host.
+    return is_literal or all(tensor_of(value).bytes <= MAX_BYTES for value in op.results)

@@ -17,8 +17,13 @@ from shardir.passes.fusion.updates import fuse_updates
 
 ROUNDS: tuple[list[RewritePattern], ...] = (
     # Long patterns go first, since the general ones would take them apart.
-    [norms.RmsNorm(), norms.RmsNormBackward(), loss.CrossEntropyBackward(), loss.SplitCrossEntropyBackward()],
-    # Until this round has run, the weight's gradient reads the norm's output from before the weight.
+    [
+        norms.RmsNorm(),
+        norms.RmsNormBackward(),
+        loss.CrossEntropyBackward(),
+        loss.SplitCrossEntropyBackward(),
+    ],
+    # Until this round, the weight's gradient reads the norm's output from before the weight.
     [norms.WeightIntoBackward()],
     [
         norms.WeightIntoForward(),
@@ -29,16 +34,18 @@ ROUNDS: tuple[list[RewritePattern], ...] = (
         products.Addcmul(),
     ],
 )
+"""The patterns of each walk over a function."""
 
 
 @dataclass(frozen=True)
 class Fuse(ModulePass):
     """Rewrites groups of ops into fewer and cheaper kernels, and keeps the values up to rounding.
 
-    Needs one rank's program, from `localize`: `addmm` suits a kernel, but before that it would add its bias on every
-    rank. The back end runs this pass itself. It fuses RMS norms that are written out by hand, with their gradients;
-    the gradient of a cross-entropy; products with the sums that follow them; and neighbouring optimizer updates. It
-    also removes what autograd's formulas leave behind. No product or update moves past a collective or its wait.
+    Needs one rank's program, from `localize`: `addmm` suits a kernel, but before that it would add
+    its bias on every rank. The back end runs this pass itself. It fuses RMS norms that are written
+    out by hand, with their gradients; the gradient of a cross-entropy; products with the sums that
+    follow them; and neighbouring optimizer updates. It also removes what autograd's formulas leave
+    behind. No product or update moves past a collective or its wait.
     """
 
     name = "fuse"
@@ -53,7 +60,10 @@ class Fuse(ModulePass):
 
 
 def _rewrite(block: Block, patterns: list[RewritePattern]) -> None:
-    """One walk, as with xDSL's `PatternRewriteWalker`, but past the many ops at which no pattern starts."""
+    """Applies the patterns in one walk.
+
+    xDSL's `PatternRewriteWalker` would also visit the many ops at which no pattern starts.
+    """
     applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
     for op in [op for op in block.ops if op.name in ROOTS]:
         if op.parent is block:

@@ -1,7 +1,7 @@
-"""The gradient of a cross-entropy, without the dense one-hot tensor that `nll_loss_backward` makes.
+"""Fuses the gradient of a cross-entropy, to avoid the one-hot tensor of `nll_loss_backward`.
 
-That tensor has one entry a row. So the softmax's gradient becomes `exp(log_p) * scale` with one entry of each row
-corrected, which can take the place of `log_p` in memory.
+That tensor has one entry a row. So the softmax's gradient becomes `exp(log_p) * scale` with one
+entry of each row corrected, which can take the place of `log_p` in memory.
 """
 
 from typing import NamedTuple
@@ -12,11 +12,19 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.types import tensor_of
-from shardir.passes.fusion.matchers import both_orders, is_binary, made_by, only_use_of, replace, rooted_at, users
+from shardir.passes.fusion.matchers import (
+    both_orders,
+    is_binary,
+    made_by,
+    only_use_of,
+    replace,
+    rooted_at,
+    users,
+)
 
 
 class CrossEntropyBackward(RewritePattern):
-    """`_log_softmax_backward_data(nll_loss_backward(...), log_p)`, on a rank that holds whole rows."""
+    """Matches `_log_softmax_backward_data(nll_loss_backward(...), log_p)`, for whole rows."""
 
     @rooted_at("_log_softmax_backward_data")
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
@@ -31,7 +39,10 @@ class CrossEntropyBackward(RewritePattern):
 
 
 class SplitCrossEntropyBackward(RewritePattern):
-    """`grad - exp(log_p) * sum(grad)`: the same with a split vocabulary, where an all-reduce follows the sum."""
+    """Matches `grad - exp(log_p) * sum(grad)`, the same gradient for a split vocabulary.
+
+    An all-reduce may follow the sum.
+    """
 
     @rooted_at("sub")
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
@@ -39,8 +50,13 @@ class SplitCrossEntropyBackward(RewritePattern):
         one_hot = _one_hot(grad) if is_binary(op) and grad.type == op.results[0].type else None
         if one_hot is None:
             return
-        sums = [user for user in users(grad, "sum") if user.arg("dim") == (1,) and _is_column(user.results[0], grad)]
-        if grad.uses.get_length() != len(sums) + 1:
+        sums = [
+            user
+            for user in users(grad, "sum")
+            if user.arg("dim") == (1,) and _is_column(user.results[0], grad)
+        ]
+        has_other_uses = grad.uses.get_length() != len(sums) + 1
+        if has_other_uses:
             return
         for probabilities, total in both_orders(only_use_of(op.operands[1], "mul")):
             if probabilities.type == grad.type and _is_column(total, grad):
@@ -52,14 +68,16 @@ class SplitCrossEntropyBackward(RewritePattern):
 
 
 class _Entries(NamedTuple):
-    """The one entry of each row of the one-hot tensor, as `[rows, 1]`. An ignored row has the value 0."""
+    """The one entry of each row of the one-hot tensor, as `[rows, 1]`. An ignored row has the value
+    0.
+    """
 
     columns: SSAValue
     values: SSAValue
 
 
 def _one_hot(value: SSAValue) -> AtenOp | None:
-    """The op that made `value`, if it is a one-hot gradient that may be made sparse."""
+    """Returns the op that made `value`, if it is a one-hot gradient that may be made sparse."""
     op = made_by(value, "nll_loss_backward", reduction=0)
     if op is None or len(op.operands) != 4:  # the fifth would be the weights of the classes
         return None
@@ -74,16 +92,24 @@ def _is_column(value: SSAValue, matrix: SSAValue) -> bool:
 
 
 def _entries(one_hot: AtenOp) -> _Entries:
+    """Emits the column and the value of each row's entry, from the one-hot op's operands."""
     b = Builder(one_hot)
     grad, _, target, _ = one_hot.operands
     ignored = b.aten("eq", target, other=one_hot.arg("ignore_index"), dtype="i1")
-    columns = b.aten("masked_fill", b.aten("to", target, dtype="i64"), ignored, value=0, dtype="i64")
-    values = b.aten("masked_fill", b.aten("neg", grad), ignored, value=0, dtype=tensor_of(grad).dtype)
+    columns = b.aten(
+        "masked_fill", b.aten("to", target, dtype="i64"), ignored, value=0, dtype="i64"
+    )
+    values = b.aten(
+        "masked_fill", b.aten("neg", grad), ignored, value=0, dtype=tensor_of(grad).dtype
+    )
     shape = (*tensor_of(target).shape, 1)
     return _Entries(b.aten("view", columns, shape=shape), b.aten("view", values, shape=shape))
 
 
-def _corrected(before: AtenOp, probabilities: SSAValue, total: SSAValue, entries: _Entries) -> SSAValue:
+def _corrected(
+    before: AtenOp, probabilities: SSAValue, total: SSAValue, entries: _Entries
+) -> SSAValue:
+    """Emits `one_hot - probabilities * total` before an op, with the one-hot term scattered in."""
     b = Builder(before)
     dense = b.aten("mul", probabilities, b.aten("neg", total))
     return b.aten("scatter_add", dense, *entries, dim=1)

@@ -1,4 +1,10 @@
-"""The questions that fusion's patterns ask of the IR. Each takes None for a match that has failed, so they chain."""
+"""The questions that rewrite patterns ask of the IR.
+
+Most take None for a match that has failed and pass it on, so they chain. This gives `x` for
+`2 * x ** 3`, and None for anything else:
+
+    through(through(value, "mul", other=2), "pow", exponent=3)
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -20,13 +26,18 @@ ROOTS: set[str] = set()
 
 
 def rooted_at(*names: str) -> Callable[[OnAten[PatternT]], OnAny[PatternT]]:
-    """xDSL's `op_type_rewrite_pattern` for `aten` ops, whose classes are generated and so have no name to annotate."""
+    """Makes a pattern's `match_and_rewrite` run only on the `aten` ops with these names.
+
+    xDSL's `op_type_rewrite_pattern` cannot serve, since those ops' classes are generated, and so
+    have no name to annotate.
+    """
     roots = frozenset(f"aten.{name}" for name in names)
     ROOTS.update(roots)
 
     def decorate(rewrite: OnAten[PatternT]) -> OnAny[PatternT]:
         def match_and_rewrite(self: PatternT, op: Operation, rewriter: PatternRewriter) -> None:
-            # A pattern may write the number of rows into its new ops, and that of a ragged op is not the real one.
+            # A pattern may write the number of rows into its new ops, and that of a ragged op is
+            # not the real one.
             if op.name in roots and isinstance(op, AtenOp) and not RAGGED.is_on(op):
                 rewrite(self, op, rewriter)
 
@@ -43,7 +54,10 @@ def replace(rewriter: PatternRewriter, op: Operation, *values: SSAValue) -> None
 
 
 def made_by(value: SSAValue | None, name: str, /, **args: object) -> AtenOp | None:
-    """The op whose first result is `value`, if it is `aten.<name>` with these arguments. None means absent."""
+    """Returns the op whose first result is `value`, if it is `aten.<name>` with `args`.
+
+    An argument that is given as None must be absent.
+    """
     if value is None:
         return None
     op = value.owner
@@ -53,7 +67,7 @@ def made_by(value: SSAValue | None, name: str, /, **args: object) -> AtenOp | No
 
 
 def only_use_of(value: SSAValue | None, name: str, /, **args: object) -> AtenOp | None:
-    """As `made_by`, if the value has one use, so that its op goes when the user does."""
+    """Returns what `made_by` does if the value has one use, so that its op goes with the user."""
     return made_by(value, name, **args) if value is not None and value.has_one_use() else None
 
 
@@ -62,12 +76,12 @@ def input_of(op: Operation | None) -> SSAValue | None:
 
 
 def through(value: SSAValue | None, name: str, /, **args: object) -> SSAValue | None:
-    """`x`, if the value is `aten.<name>(x, ...)` and has one use."""
+    """Returns `x` if the value is `aten.<name>(x, ...)` and has one use."""
     return input_of(only_use_of(value, name, **args))
 
 
 def both_orders(op: Operation | None) -> Iterator[tuple[SSAValue, SSAValue]]:
-    """The two operands of a `mul`, or of an `add` without `alpha`, and then the same two swapped."""
+    """Yields the operands of a `mul`, or of an `add` without `alpha`, in both orders."""
     if op is not None and is_binary(op):
         left, right = op.operands
         yield left, right
@@ -75,18 +89,23 @@ def both_orders(op: Operation | None) -> Iterator[tuple[SSAValue, SSAValue]]:
 
 
 def is_binary(op: Operation) -> bool:
+    """Returns whether an op has two tensors as operands, and scales neither by `alpha`."""
     return len(op.operands) == 2 and "alpha" not in op.attributes
 
 
 def users(value: SSAValue, name: str) -> Sequence[AtenOp]:
+    """Returns the `aten.<name>` ops that read a value."""
     ops = (use.operation for use in value.uses)
     return [op for op in ops if isinstance(op, AtenOp) and op.name == f"aten.{name}"]
 
 
-def can_merge(earlier: Operation, later: Operation, blocks: Callable[[Operation], bool], limit: int = 32) -> bool:
-    """Whether two ops may become one: no op between them `blocks` it, and there are at most `limit` of those.
+def can_merge(
+    earlier: Operation, later: Operation, blocks: Callable[[Operation], bool], limit: int = 32
+) -> bool:
+    """Returns whether two ops may become one.
 
-    Over a longer distance the operands would stay alive for too long.
+    No op between them may be one that `blocks` it, and there may be at most `limit` ops between
+    them. Over a longer distance the operands would stay alive for too long.
     """
     op = earlier.next_op
     for _ in range(limit):
@@ -97,5 +116,9 @@ def can_merge(earlier: Operation, later: Operation, blocks: Callable[[Operation]
 
 
 def is_near(earlier: Operation, later: Operation) -> bool:
-    """Work that stands before a collective's wait was put there to hide the collective, so it must stay."""
+    """Returns whether two ops are close together, with only computation between them.
+
+    Work that stands before a collective's wait was put there to hide the collective, so it must
+    stay.
+    """
     return can_merge(earlier, later, lambda op: not isinstance(op, AtenOp | LoadOp), limit=12)

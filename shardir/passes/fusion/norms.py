@@ -1,7 +1,8 @@
-"""An RMS norm written out by hand, and its gradient as autograd writes it, as torch's two fused ops.
+"""Replaces an RMS norm that is written out by hand, and its gradient, by torch's two fused ops.
 
-First the bare norm is found, and then it absorbs the weight and the casts around it. Each pattern is right on its own,
-so a forward and a backward in different functions still gain.
+First the bare norm is found, and then it absorbs the weight and the casts around it. Each pattern
+is right on its own, so a forward and a backward in different functions still gain. `scale` is the
+`rsqrt(...)` of each row, which the forward saves for the backward.
 """
 
 from typing import NamedTuple
@@ -29,7 +30,7 @@ BACKWARD = "_fused_rms_norm_backward"
 
 
 class RmsNorm(RewritePattern):
-    """`x * rsqrt(sum(x ** 2) / n + eps)`"""
+    """Fuses `x * rsqrt(sum(x ** 2) / n + eps)`."""
 
     @rooted_at("mul")
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
@@ -39,16 +40,21 @@ class RmsNorm(RewritePattern):
                 continue
             size = tensor_of(x).shape[-1]
             shifted = only_use_of(input_of(rsqrt), "add", alpha=None, self=None)
-            squares = _summed_over_rows(through(input_of(shifted), "div", other=size, rounding_mode=None), x)
+            total = through(input_of(shifted), "div", other=size, rounding_mode=None)
+            squares = _summed_over_rows(total, x)
             if shifted and len(shifted.operands) == 1 and _is_square(squares, x):
-                args = {"normalized_shape": [size], "weight": None, "eps": float(shifted.arg("other"))}
+                eps = float(shifted.arg("other"))
+                args = {"normalized_shape": [size], "weight": None, "eps": eps}
                 y, fused_scale = Builder(rsqrt).op(FORWARD, [x], [x.type, scale.type], **args)
                 replace(rewriter, rsqrt, fused_scale)
                 return replace(rewriter, op, y)
 
 
 class RmsNormBackward(RewritePattern):
-    """`(rest +) grad * scale + correction`, where `rest` is what other uses of the input add to its gradient."""
+    """Fuses `grad * scale + correction`, which is how autograd writes the input's gradient.
+
+    A `rest`, which other uses of the input add to that gradient, may stand within the sum.
+    """
 
     @rooted_at("add")
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
@@ -59,28 +65,35 @@ class RmsNormBackward(RewritePattern):
             for direct, rest in [(others, None), *both_orders(only_use_of(others, "add"))]:
                 if (found.grad, found.scale) in both_orders(only_use_of(direct, "mul")):
                     b = Builder(op)
-                    args = {"normalized_shape": tensor_of(found.x).shape[-1:], "output_mask": [True, False]}
+                    features = tensor_of(found.x).shape[-1:]
+                    args = {"normalized_shape": features, "output_mask": [True, False]}
                     (total,) = b.op(BACKWARD, found, [found.x.type], weight=None, **args)
-                    return replace(rewriter, op, total if rest is None else b.aten("add", total, rest))
+                    if rest is not None:
+                        total = b.aten("add", total, rest)
+                    return replace(rewriter, op, total)
 
 
 class WeightIntoBackward(RewritePattern):
-    """The bare backward takes in the product with the weight, the casts around it, and the weight's gradient."""
+    """Gives a bare backward the product with the weight, its casts, and the weight's gradient."""
 
     @rooted_at(BACKWARD)
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
         if len(op.operands) != 3 or len(op.results) != 1 or len(op.arg("normalized_shape")) != 1:
             return
-        weighted, x, scale = _before_widening(op.operands[0]), _before_widening(op.operands[1]), op.operands[2]
+        weighted = _before_widening(op.operands[0])
+        x = _before_widening(op.operands[1])
+        scale = op.operands[2]
         x_grad = _cast_back(op, x)
         for grad, weight in both_orders(only_use_of(weighted, "mul")):
             if x_grad is None or grad.type != x.type or not _is_weight_of(weight, x):
                 continue
-            # The weight's gradient is usually the earlier of the two, and its users may stand between them.
+            # The weight's gradient is usually the earlier of the two, and its users may stand
+            # between them.
             weight_grad = _weight_gradient(grad, weight, op)
             b = Builder(weight_grad or op)
             types = [x.type, weight.type] if weight_grad else [x.type]
-            args = {"normalized_shape": op.arg("normalized_shape"), "output_mask": [True, weight_grad is not None]}
+            mask = [True, weight_grad is not None]
+            args = {"normalized_shape": op.arg("normalized_shape"), "output_mask": mask}
             results = b.op(BACKWARD, [grad, x, scale, weight], types, **args)
             if weight_grad:
                 shape = tensor_of(weight_grad.results[0]).shape
@@ -89,7 +102,7 @@ class WeightIntoBackward(RewritePattern):
 
 
 class WeightIntoForward(RewritePattern):
-    """The bare forward takes in the product with the weight, and the casts around it."""
+    """Gives a bare forward the product with the weight, and the casts around it."""
 
     @rooted_at("mul")
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
@@ -97,8 +110,10 @@ class WeightIntoForward(RewritePattern):
             norm = only_use_of(through(normed, "to") or normed, FORWARD)
             if norm is None or len(norm.operands) != 1 or len(norm.arg("normalized_shape")) != 1:
                 continue
-            x, scale = _before_widening(norm.operands[0]), norm.results[1]
-            if normed.type == x.type and _is_weight_of(weight, x) and _is_unused_between(scale, norm, op):
+            x = _before_widening(norm.operands[0])
+            scale = norm.results[1]
+            types_fit = normed.type == x.type and _is_weight_of(weight, x)
+            if types_fit and _is_unused_between(scale, norm, op):
                 args = {name: value for name, value in norm.args.items() if name != "weight"}
                 y, fused_scale = Builder(op).op(FORWARD, [x, weight], [x.type, scale.type], **args)
                 rewriter.replace_all_uses_with(scale, fused_scale)
@@ -128,33 +143,44 @@ def _correction(value: SSAValue) -> _BackwardOperands | None:
 
 
 def _weight_gradient(grad: SSAValue, weight: SSAValue, backward: AtenOp) -> AtenOp | None:
-    """The op that sums `grad * normed` over the rows, if the backward can move up to it."""
+    """Returns the op that sums `grad * normed` over the rows, if the backward can move up to it."""
     leading = tuple(range(len(tensor_of(grad).shape) - 1))
-    for product in users(grad, "mul") if leading else ():
-        factors = (other for one, other in both_orders(product) if one is grad and other.type == grad.type)
+    if not leading:
+        return None
+    for product in users(grad, "mul"):
+        factors = (
+            other for one, other in both_orders(product) if one is grad and other.type == grad.type
+        )
         if not any(_is_output_for(normed, backward) for normed in factors):
             continue
         for total in users(product.results[0], "sum"):
-            if total.arg("dim") == leading and tensor_of(total.results[0]).dtype == tensor_of(grad).dtype:
+            if (
+                total.arg("dim") == leading
+                and tensor_of(total.results[0]).dtype == tensor_of(grad).dtype
+            ):
                 return total if can_merge(total, backward, lambda op: op is weight.owner) else None
     return None
 
 
 def _is_output_for(normed: SSAValue, backward: AtenOp) -> bool:
-    """Whether a value is the output of the forward that `backward` differentiates, or a cast of it.
+    """Returns whether a value is the output of the forward that `backward` differentiates.
 
-    Recomputation may have made that output again from the saved scale, or have cast the input again.
+    It may be a cast of it. Recomputation may also have made that output again from the saved scale,
+    or have cast the input again.
     """
     normed = input_of(made_by(normed, "to")) or normed
-    forward, (_, x, scale) = made_by(normed, FORWARD), backward.operands
+    forward = made_by(normed, FORWARD)
+    (_, x, scale) = backward.operands
     pairs = both_orders(made_by(normed, "mul"))
     if forward is not None and len(forward.operands) == 1:
         pairs = [(forward.operands[0], forward.results[1])]
-    return any(_before_widening(one) is _before_widening(x) and other is scale for one, other in pairs)
+    return any(
+        _before_widening(one) is _before_widening(x) and other is scale for one, other in pairs
+    )
 
 
 def _summed_over_rows(value: SSAValue | None, x: SSAValue) -> SSAValue | None:
-    """The tensor like `x` that `value` sums over its last dim."""
+    """Returns the tensor of `x`'s type that `value` sums over its last dim."""
     total = only_use_of(value, "sum", keepdim=True)
     last = len(tensor_of(x).shape) - 1
     fits = total and total.arg("dim") in ((-1,), (last,)) and total.operands[0].type == x.type
@@ -162,10 +188,13 @@ def _summed_over_rows(value: SSAValue | None, x: SSAValue) -> SSAValue | None:
 
 
 def _is_square(value: SSAValue | None, x: SSAValue) -> bool:
-    return through(value, "pow", exponent=2) is x or (x, x) in both_orders(only_use_of(value, "mul"))
+    return through(value, "pow", exponent=2) is x or (x, x) in both_orders(
+        only_use_of(value, "mul")
+    )
 
 
 def _is_scale_of(scale: SSAValue, x: SSAValue) -> bool:
+    """Returns whether `scale` has one number for each row of `x`, which the kernel can take."""
     shape, dtype, _ = tensor_of(x)
     is_wide_and_filled = dtype in ("f32", "f64") and bool(shape) and 0 not in shape
     return is_wide_and_filled and tensor_of(scale).matches(Tensor((*shape[:-1], 1), dtype))
@@ -181,13 +210,14 @@ def _is_unused_between(value: SSAValue, earlier: AtenOp, later: AtenOp) -> bool:
 
 
 def _before_widening(value: SSAValue) -> SSAValue:
-    """The half-precision value that an fp32 one is a cast of, or else the value itself."""
+    """Returns the half-precision value that an fp32 one is a cast of, or else the value."""
     source = input_of(made_by(value, "to"))
-    is_widened = source and tensor_of(source).dtype in ("bf16", "f16") and tensor_of(value).dtype == "f32"
-    return source if source and is_widened else value
+    if source is None or tensor_of(value).dtype != "f32":
+        return value
+    return source if tensor_of(source).dtype in ("bf16", "f16") else value
 
 
 def _cast_back(op: AtenOp, like: SSAValue) -> AtenOp | None:
-    """The op if its result has the type of `like`, or else its one user if that is a cast to this type."""
+    """Returns `op` if it gives the type of `like`, or else its only user if that casts to it."""
     casts = users(op.results[0], "to") if op.results[0].has_one_use() else ()
-    return next((candidate for candidate in (op, *casts) if candidate.results[0].type == like.type), None)
+    return next((each for each in (op, *casts) if each.results[0].type == like.type), None)

@@ -1,4 +1,7 @@
-"""A sum and a product in one kernel: biases, residuals and gradient accumulation as `addmm`, the rest as `addcmul`."""
+"""Fuses a product and a sum into one kernel.
+
+Biases, residuals and gradient accumulation after a matmul become `addmm`, and the rest `addcmul`.
+"""
 
 import math
 
@@ -9,20 +12,32 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import is_float, tensor_of
-from shardir.passes.fusion.matchers import both_orders, input_of, is_near, made_by, only_use_of, replace, rooted_at
+from shardir.passes.fusion.matchers import (
+    both_orders,
+    input_of,
+    is_near,
+    made_by,
+    only_use_of,
+    replace,
+    rooted_at,
+)
 
 
 class Addmm(RewritePattern):
-    """`mm(a, b) + term` becomes `addmm(term, a, b)`. The product may be reshaped or transposed on its way."""
+    """`mm(a, b) + term` becomes `addmm(term, a, b)`. The product may be reshaped or transposed on
+    its way.
+    """
 
     @rooted_at("add")
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter, /) -> None:
         for term, product in both_orders(op if _has_one_float_dtype(op) else None):
             transpose = only_use_of(product, "permute", dims=(1, 0))
-            mm = only_use_of(input_of(only_use_of(product, "view") or transpose) or product, "mm")
+            rearranged = only_use_of(product, "view") or transpose
+            mm = only_use_of(input_of(rearranged) or product, "mm")
             if mm is None or product.type != op.results[0].type or not is_near(mm, op):
                 continue
-            total = _add_to_transposed(op, mm, term) if transpose else _add_to_product(op, mm, term)
+            emit = _add_to_transposed if transpose else _add_to_product
+            total = emit(op, mm, term)
             if total is not None:
                 return replace(rewriter, op, total)
 
@@ -46,9 +61,11 @@ def _has_one_float_dtype(op: AtenOp) -> bool:
 
 
 def _add_to_product(add: AtenOp, mm: AtenOp, term: SSAValue) -> SSAValue | None:
-    """The sum, if `term` is as large as the product or is one row of it."""
+    """Emits `mm(a, b) + term` as `addmm`, if `term` is as large as the product, or is one row."""
     b = Builder(add)
-    shape, flat, term_shape = (tensor_of(value).shape for value in (add.results[0], mm.results[0], term))
+    shape = tensor_of(add.results[0]).shape
+    flat = tensor_of(mm.results[0]).shape
+    term_shape = tensor_of(term).shape
     if term_shape == shape:
         term = _viewed(b, term, flat)
     elif term_shape[-1:] == shape[-1:] == flat[-1:] and math.prod(term_shape) == flat[-1]:
@@ -59,8 +76,9 @@ def _add_to_product(add: AtenOp, mm: AtenOp, term: SSAValue) -> SSAValue | None:
 
 
 def _add_to_transposed(add: AtenOp, mm: AtenOp, term: SSAValue) -> SSAValue | None:
-    """`mm(a, b).T + term`, as `addmm(term, b.T, a.T)`."""
-    b, shape = Builder(add), tensor_of(add.results[0]).shape
+    """Emits `mm(a, b).T + term` as `addmm(term, b.T, a.T)`, if `term` is not broadcast."""
+    b = Builder(add)
+    shape = tensor_of(add.results[0]).shape
     if tensor_of(term).shape != shape:
         return None
     left, right = mm.operands

@@ -1,6 +1,7 @@
-"""Neighbouring optimizer updates as one `optim.fused` op.
+"""Joins neighbouring optimizer updates into one `optim.fused` op.
 
-This gathers ops from a whole stretch of the block and moves others, so it is a scan and not a rewrite pattern.
+This gathers ops from a whole stretch of the block and moves others, so it is a scan and not a
+rewrite pattern.
 """
 
 from dataclasses import dataclass, field
@@ -19,7 +20,11 @@ MAX_CAST_BYTES = 1 << 28
 
 
 def fuse_updates(block: Block) -> None:
-    """Never moves an op past a collective or into another phase: that order was chosen for all ranks together."""
+    """Fuses each stretch of a block's updates, in groups that one kernel can run.
+
+    It never moves an op past a collective or into another phase: that order was chosen for all
+    ranks together.
+    """
     pending = _Pending()
     for op in list(block.ops):
         if isinstance(op, UpdateOp):
@@ -44,6 +49,7 @@ class _Pending:
     cast_bytes: int = 0
 
     def feeds(self, op: Operation) -> bool:
+        """Returns whether an op reads what the waiting ops make."""
         return any(operand.owner in self.ops for operand in op.operands)
 
     def add_update(self, op: UpdateOp) -> None:
@@ -57,6 +63,7 @@ class _Pending:
         self.ops.add(op)
 
     def emit_before(self, end: Operation) -> None:
+        """Emits one fused op for each group, and moves the users to after them."""
         for group in self.groups.values():
             fused = Builder(end, like=group[0]).insert(FusedUpdateOp.of(group))
             results = iter(fused.results)
@@ -74,7 +81,7 @@ def _is_movable(op: Operation) -> bool:
 
 
 def _kind(op: UpdateOp) -> tuple[object, ...]:
-    """Equal for updates that differ only in their tensors."""
+    """Returns a key that is equal for updates that differ only in their tensors."""
     shared = (*op.hyperparameters.values(), *op.guards.values())
     dtypes = tuple(tensor_of(value).dtype for value in op.results)
     return type(op), dtypes, shared, tuple(sorted(op.args.items()))
