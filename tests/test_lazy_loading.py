@@ -2,14 +2,18 @@
 
 import copy
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    FineGrainedFP8Config,
     MixtralConfig,
     MixtralForCausalLM,
 )
@@ -45,6 +49,24 @@ def pickled(path):
     (path / "model.safetensors").unlink()
 
 
+def with_adapter(path):
+    config = LoraConfig(r=2, init_lora_weights=False)
+    get_peft_model(causal(saved_model(path / "base")), config).save_pretrained(path)
+
+
+def in_fp8(path):
+    """As DeepSeek and Qwen publish models, with a scale for each block."""
+    file = Path(saved_model(path)) / "model.safetensors"
+    tensors = load_file(file)
+    for name in [name for name in tensors if "proj" in name]:
+        tensors[f"{name}_scale_inv"] = torch.rand([size // 8 for size in tensors[name].shape])
+        tensors[name] = (100 * tensors[name]).to(torch.float8_e4m3fn)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+    config = AutoConfig.from_pretrained(path)
+    config.quantization_config = FineGrainedFP8Config(weight_block_size=(8, 8)).to_dict()
+    config.save_pretrained(path)
+
+
 LOADS = {
     "as it is": (saved_model, causal),
     "rounded and widened": (saved_model, lambda path: causal(path, dtype=torch.bfloat16, device_map="auto").float()),
@@ -53,6 +75,9 @@ LOADS = {
     "more tokens": (saved_model, resized),
     "DoRA": (saved_model, lambda path: get_peft_model(causal(path), LoraConfig(r=2, use_dora=True))),
     "fused experts in several files": (experts, causal),
+    "an adapter's folder": (with_adapter, causal),
+    "an adapter through PEFT": (with_adapter, lambda path: PeftModel.from_pretrained(causal(path / "base"), path)),
+    "dequantized": (in_fp8, lambda path: causal(path, quantization_config=FineGrainedFP8Config(dequantize=True))),
     "a pickle": (pickled, causal),
 }
 
@@ -143,6 +168,10 @@ def test_a_trainer_that_is_built_lazily_matches_the_stock_one(name, tmp_path):
     expected = outcome(make_trainer(name, path, tmp_path / "stock", 4, **options))
     trainer = lazily(make_trainer, name, path, tmp_path / "lazy", 2, **options)
     assert_close(outcome(shardir.distribute_trainer(trainer, Mesh(dp=2), zero=3)), expected)
+    others = [getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())]
+    models = [model for model in (trainer.model, *others) if isinstance(model, torch.nn.Module)]
+    assert len(models) == {"dpo": 2, "grpo": 3, "grpo+lora": 2}.get(name, 1)
+    assert all(2 * p.to_local().numel() == p.numel() for model in models for p in model.parameters())
 
 
 def read_own_slices(rank, folder):

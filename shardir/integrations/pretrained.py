@@ -7,8 +7,9 @@ has no public hook between finding the files and reading them.
 import hashlib
 import os
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,7 +23,7 @@ from shardir.frontend.tracing.lazy import Initializers
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.unread import comes_from_files
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.patching import replacing, required
+from shardir.interop.private.patching import replacing, required, wrapping
 from shardir.runtime.checkpoint import safetensors
 from shardir.runtime.checkpoint.chunks import Stored, one_chunk
 from shardir.runtime.checkpoint.deferred import Deferred
@@ -38,6 +39,9 @@ def deferring_loads(recorder: Initializers) -> Generator[None]:
     with ExitStack() as stack:
         for name, method in _methods(recorder).items():
             stack.enter_context(replacing(PreTrainedModel, name, method))
+        stack.enter_context(
+            wrapping("peft.peft_model", "load_peft_weights", lambda own: partial(_load_adapter, recorder, own))
+        )
         stack.enter_context(register_module_forward_pre_hook(_refuse_call))
         yield
 
@@ -53,12 +57,12 @@ def _methods(recorder: Initializers) -> dict[str, Any]:
         with internals.untraced(), in_one_thread:
             return stock_from_pretrained(cls, *args, **kwargs | {"device_map": None})
 
-    def load(model: Any, state_dict: Any, files: Sequence[str] | None, config: Any, *args: Any, **kwargs: Any) -> Any:
-        _require_dense(config.hf_quantizer)
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+        _require_dense(load_config.hf_quantizer)
         if state_dict is None:
-            stored = {name: tensor for file in files or () for name, tensor in _tensors_in(file).items()}
+            stored = {name: tensor for file in checkpoint_files or () for name, tensor in _tensors_in(file).items()}
             state_dict = {name: recorder.unread(Deferred.of(tensor)) for name, tensor in stored.items()}
-        return stock_load(model, state_dict, files, config, *args, **kwargs)
+        return stock_load(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
     def finalize(model: Any, *args: Any, **kwargs: Any) -> Any:
         """The weights that the files lack get their initializers here, which are recorded like any others."""
@@ -70,6 +74,18 @@ def _methods(recorder: Initializers) -> dict[str, Any]:
         "_load_pretrained_model": staticmethod(load),
         "_finalize_model_loading": staticmethod(finalize),
     }
+
+
+def _load_adapter(recorder: Initializers, load: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """An adapter is small, so PEFT reads it at once. As plain data, it would be written into the program."""
+    with internals.untraced():
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in load(*args, **kwargs).items()}
+        return {name: recorder.unread(Deferred.of(_in_memory(tensor))) for name, tensor in tensors.items()}
+
+
+def _in_memory(tensor: torch.Tensor) -> Stored:
+    digest = hashlib.blake2b(safetensors.bytes_of(tensor), digest_size=16).hexdigest()
+    return one_chunk(tuple(tensor.shape), tensor.dtype, lambda: tensor, (digest,))
 
 
 def _require_dense(quantizer: Any) -> None:

@@ -120,13 +120,15 @@ EXAMPLE = ROOT / "examples/trl_sft.py"
 
 
 def run_example(folder):
-    """In fp32, so that the losses can be compared closely."""
+    """In fp32, so that the losses can be compared closely.
+
+    Only the first gradient is compared. Adam's first update magnifies rounding: two stock runs that split the batch
+    differently are 0.15% apart in the second gradient's norm.
+    """
     arguments = ["--steps", "2", "--text", str(folder / "text"), "--out", str(folder / "adapter"), "--fp32"]
     with mock.patch.object(sys, "argv", [str(EXAMPLE), *arguments]), mocked_hub() as launches:
         history = runpy.run_path(str(EXAMPLE), run_name="__main__")["trainer"].state.log_history
-    return {
-        f"{key} {log['step']}": log[key] for log in history for key in ("loss", "grad_norm") if key in log
-    }, launches
+    return [history[0]["grad_norm"], *(log["loss"] for log in history if "loss" in log)], launches
 
 
 def match_example(folder, expected):
@@ -146,6 +148,6 @@ def test_the_example_has_the_stock_trainers_losses(tmp_path):
         mock.patch.multiple(shardir, lazy_init=contextlib.nullcontext, distribute_trainer=with_global_batch),
     ):
         expected, launches = run_example(tmp_path)
-    assert launches and len(expected) == 4
+    assert launches and len(expected) == 3
     output = on_processes(match_example, tmp_path, expected, timeout=1800).output
     assert not re.search("op by op|simulating", output)

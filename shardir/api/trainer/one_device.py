@@ -31,7 +31,8 @@ class OneDevice:
         self._dispatches_streams = accelerator.dataloader_config.dispatch_batches is not False
         accelerator.dataloader_config.dispatch_batches = False  # every rank reads the data itself
         # TRL finds its own rows of a gathered batch by the accelerator's index, and they are all of them.
-        accelerator.__class__ = type(type(accelerator).__name__, (type(accelerator),), {"process_index": 0})
+        overrides = {"process_index": 0, "wait_for_everyone": lambda _: _meet(world)}
+        accelerator.__class__ = type(type(accelerator).__name__, (type(accelerator),), overrides)
 
     @contextmanager
     def running(self, trainer: Any) -> Generator[None]:
@@ -70,6 +71,12 @@ def as_first_process() -> Generator[None]:
     """For code that seeds something by the process's index."""
     with _changed(_states()[0], {"process_index": 0}):
         yield
+
+
+def _meet(world: World) -> None:
+    """A trainer waits for a file that rank 0 writes, as DPO's does for the reference's cached log-probabilities."""
+    with world.in_step("wait_for_everyone", dict):
+        pass
 
 
 def _states() -> list[dict[str, Any]]:

@@ -39,6 +39,8 @@ class Initializers(Functionalizer):
             return self.blank(Meta.like(args[0], kwargs.get("dtype") or args[0].dtype))
         if op is aten.copy_.default and not is_lazy(args[0]) and not self.open_blocks:
             return op(*materialize(args[:2]))  # as when embeddings are resized after the block
+        if op is aten.copy.default and comes_from_files(args[1]) and args[0].shape == args[1].shape:
+            return self.compute(aten._to_copy.default, args[1:2], {"dtype": args[0].dtype})  # which can be sliced
         if op in _FIRST_LAYERS and not self.open_blocks and any(map(comes_from_files, args)):
             raise error_here(f"these weights were loaded under lazy_init, and are not read yet; {_WAY_OUT}")
         return super().dispatch(op, args, kwargs)
