@@ -25,6 +25,7 @@ from shardir.passes.sharding.zero import zero_axes
 from shardir.runtime.distributed.agreement import together
 from shardir.runtime.executable import Executable
 from shardir.runtime.state.live_state import LiveState
+from shardir.runtime.state.room import Room
 from shardir.runtime.state.sharded import Entry, listed
 
 MAX_PROGRAMS = 64
@@ -107,12 +108,13 @@ class ProgramCache:
         state.zero_axes, self._awaits_budget = zero_axes(module), is_draft
         if not is_draft:
             self.zero, self._zero_group = options_of(module).zero or 0, options_of(module).zero_group
-        envs = {rank: self._env(rank, traced, placed) for rank in world.ranks}
+        rooms = {rank: self._room(rank, placed) for rank in world.ranks}
+        envs = {rank: self._env(rank, traced, room) for rank, room in rooms.items()}
         executable = Executable(module, world, envs, self._backend)
         executable.start()
         states = states_of(module).items()
         new = [Entry.declared_by(op) for name, op in states if name not in placed and op.role != "captured"]
-        self._live.adopt(new, {rank: env.state for rank, env in envs.items()})
+        self._live.adopt(new, rooms)
         return executable
 
     def _placed_states(self, module: ModuleOp) -> dict[str, Entry]:
@@ -123,13 +125,18 @@ class ProgramCache:
             raise ShardirError(f"this step needs {listed(odd)} in another shape or dtype than the earlier ones did")
         return placed
 
-    def _env(self, rank: int, traced: TracedStep, placed: Container[str]) -> Env:
+    def _room(self, rank: int, placed: Container[str]) -> Room:
+        """A parameter that has a value gives it to its new master too."""
+        shards = {name: shard for name, shard in self._state.shards[rank].items() if name in placed}
+        moving = [variable.name for variable in self._state.variables]
+        return Room(shards, (name for own in moving for name in (own, f"{own}.master") if name not in placed))
+
+    def _env(self, rank: int, traced: TracedStep, room: Room) -> Env:
         """Evaluation has a random state of its own, so that it leaves the course of training as it is."""
         first = self._first_envs[rank]
         rng = RandomStreams(first.rng.seed + 1) if traced.job.eval_mode else first.rng
         changing = frozenset(self._live.bindings.changed_constants)
-        shards = {name: shard for name, shard in self._state.shards[rank].items() if name in placed}
-        return replace(first, state=shards, given=_blank, rng=rng, changing=changing)
+        return replace(first, state=room, given=_blank, rng=rng, changing=changing)
 
     def _follow_constants(self, executable: Executable) -> None:
         """Graphs keep what they have computed from a constant, so they are built again when it first changes."""

@@ -13,11 +13,10 @@ import torch
 for library in ("kernels", "peft", "trl"):
     pytest.importorskip(library)
 
-from transformers import TrainerCallback  # noqa: E402
-
 import shardir  # noqa: E402
 from benchmarks.startup import resident, settled  # noqa: E402
 from shardir import Mesh  # noqa: E402
+from shardir.runtime.calls import CallRun  # noqa: E402
 from tests.gpu.hub_kernels import mocked_hub  # noqa: E402
 from tests.launcher import on_processes  # noqa: E402
 from tests.parity import ROOT, assert_close  # noqa: E402
@@ -74,16 +73,16 @@ class Started(Exception):
     pass
 
 
-class StopsAtFirstStep(TrainerCallback):
-    def on_step_begin(self, *_, **__):
-        raise Started
+@contextlib.contextmanager
+def stopping_at_first_step():
+    """Stops once the first program is compiled and has its state."""
+    with mock.patch.object(CallRun, "__init__", side_effect=Started), pytest.raises(Started):
+        yield
 
 
 def start(name, folder):
-    """Returns a trainer that has come as far as its first step."""
     trainer = lazy_trainer(name, folder)
-    trainer.add_callback(StopsAtFirstStep())
-    with pytest.raises(Started):
+    with stopping_at_first_step():
         trainer.train()
     return trainer
 
@@ -114,6 +113,17 @@ def test_a_rank_holds_its_shards_and_two_tensors_of_the_model_the_reference_and_
     saved_model(tmp_path / "small/model", num_hidden_layers=4)
     saved_model(tmp_path / "large/model", num_hidden_layers=4, **sizes)
     print(on_processes(start_within_bounds, tmp_path, timeout=1200).output)
+
+
+def test_the_first_program_takes_over_the_shards_one_at_a_time():
+    layers = [torch.nn.Linear(256, 256, bias=False) for _ in range(16)]
+    model = shardir.distribute(torch.nn.Sequential(*layers), Mesh(dp=2), zero=3)
+    batch = torch.ones(2, 256, device="cuda")
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with stopping_at_first_step():
+        model(batch)
+    assert torch.cuda.max_memory_allocated() - before <= 2 * 256 * 256 * 4
 
 
 EXAMPLE = ROOT / "examples/trl_sft.py"

@@ -22,6 +22,7 @@ from shardir.runtime.live.tensor import LiveTensor, ref_of
 from shardir.runtime.state.bindings import Bindings
 from shardir.runtime.state.live_model import LiveModel
 from shardir.runtime.state.live_optimizer import LiveOptimizer
+from shardir.runtime.state.room import Room
 from shardir.runtime.state.sharded import Entry, ShardedState, Variable
 
 _loading_without_casts = weakref.WeakSet[torch.optim.Optimizer]()
@@ -121,7 +122,7 @@ class LiveState:
         self._contents = _Contents(self._model, [own.optimizer for own in self._optimizers], tensors)
         self._written.clear()
 
-    def adopt(self, entries: Sequence[Entry], made: Mapping[int, Mapping[str, torch.Tensor]]) -> None:
+    def adopt(self, entries: Sequence[Entry], made: Mapping[int, Room]) -> None:
         """Takes in the states that a new program's @startup has `made` on each rank. They keep any values they had."""
         names = {entry.of if entry.role == "master" else entry.name for entry in entries}
         values = {v.name: self.bindings.shards(v.best) for v in self._state.variables if v.name in names}
@@ -133,7 +134,8 @@ class LiveState:
             self._state.shards[rank].update((e.name, shards[e.name]) for e in entries if e.name in shards)
         for variable in self._state.variables:
             if variable.name in values:
-                self.bindings.move_in(variable, values[variable.name])
+                self._allocate(variable, values[variable.name], made)
+                self.bindings.move_in(variable, values.pop(variable.name))
         self._follow_parameters(names)
         for optimizer in self._optimizers:  # a flag, such as amsgrad, may have added slots
             optimizer.show(list(optimizer.shown))
@@ -189,6 +191,17 @@ class LiveState:
     def _detach(self, optimizer: LiveOptimizer) -> None:
         optimizer.leave()
         self._optimizers.remove(optimizer)
+
+    def _allocate(self, variable: Variable, value: Shards, made: Mapping[int, Room]) -> None:
+        """Gives a variable's new shards their memory. One that is laid out like its `value` takes that of the value."""
+        for entry in variable.entries:
+            is_alike = entry is variable.best and (entry.layout, entry.dtype) == (value.layout, value.dtype)
+            for rank, room in made.items():
+                if entry.name in room:
+                    old = value.tensors[rank]
+                    with torch.inference_mode(False):
+                        shard = old if is_alike else torch.empty_like(room[entry.name], device=old.device)
+                    self._state.shards[rank][entry.name] = room.furnish(entry.name, shard)
 
     def _reserve_masters(self, values: Mapping[str, Shards]) -> None:
         """A program that does not train a parameter, as an evaluation does not, must not round it for one that will."""
