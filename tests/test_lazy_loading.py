@@ -116,6 +116,7 @@ def counting_reads():
     return mock.patch.object(Folder, "read_into", autospec=True, side_effect=Folder.read_into)
 
 
+@pytest.mark.slow
 def test_nothing_is_read_until_a_step_starts_and_it_trains_as_usual(tmp_path):
     eager = causal(saved_model(tmp_path))
     with counting_reads() as reads:

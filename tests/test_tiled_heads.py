@@ -59,13 +59,14 @@ def slow(*values):
     [
         (Mesh(dp=2), dict(zero=3), dict(tie_word_embeddings=True, final_logit_softcapping=2.0), 4),
         slow(Mesh(dp=2, tp=2), dict(plan="megatron"), dict(logit_scale=0.5), 2),
+        (Mesh(pp=2), dict(microbatches=2), {}, 4),
         slow(Mesh(dp=2), dict(tiles={"lm_head": 3}), dict(unpadded_vocab_size=250), 3),
     ],
 )
 def test_a_tiled_head_gives_what_trls_chunks_give(mesh, options, config, count, tilings):
     model = shardir.distribute(model_with_head(256, **config), mesh, **options)
     assert_close(results(model, 4, 33), results(model_with_head(256, **config), 4, 33))
-    assert count in tilings and min(tilings) > 1
+    assert len(tilings) > 1 and set(tilings) <= {count, 8 // mesh.size_of("dp")} and count in tilings
 
 
 def test_of_equal_logits_the_first_is_the_best():

@@ -146,15 +146,16 @@ def never_preempted(tmp_path):
     return tmp_path / "expected.pt"
 
 
+@pytest.mark.slow
 def test_sigterm_saves_one_whole_step_and_stops(never_preempted, tmp_path):
     handler = signal.getsignal(signal.SIGTERM)
     preempt_and_resume(tmp_path, never_preempted, MOMENTS[:1])
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
-@pytest.mark.slow
-def test_sigterm_may_reach_the_ranks_at_different_times_or_only_one(never_preempted, tmp_path):
-    on_processes(preempt_and_resume, tmp_path, never_preempted, MOMENTS, timeout=900)
+@pytest.mark.parametrize("cases", [MOMENTS[:1], pytest.param(MOMENTS[1:], marks=pytest.mark.slow)])
+def test_sigterm_may_reach_the_ranks_at_different_times_or_only_one(cases, never_preempted, tmp_path):
+    on_processes(preempt_and_resume, tmp_path, never_preempted, cases, timeout=900)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Trainers on a GPU, with `from_pretrained` models that need no network, and with the Hub's kernels on."""
 
 import contextlib
+import ctypes
 import re
 import runpy
 import sys
@@ -25,6 +26,7 @@ from tests.trainers import make_trainer, outcome, saved_model  # noqa: E402
 pytestmark = pytest.mark.gpu
 
 ON_GPU = dict(use_cpu=False, by_name=True, max_steps=2)
+M_MMAP_THRESHOLD = -3
 
 
 def on_one_gpu():
@@ -89,6 +91,7 @@ def start(name, folder):
 
 def start_within_bounds(folder):
     """The emulator's memory is the host's, so the process's peak bounds that of the two together."""
+    ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, 1 << 17)  # or the device's freed blocks would stay resident
     with mocked_hub():
         start("grpo", folder / "small")  # so that imports and caches do not count
         on_host = settled()

@@ -118,10 +118,13 @@ def _label_weights(b: CoreBuilder, args: Args, dtype: str) -> SSAValue:
 
 
 def _nll_loss_backward(name: str, b: CoreBuilder, args: Args, out: Tensor) -> SSAValue | None:
-    """Rewrites the backward of a reduced NLL loss as that of the loss for each label."""
-    if args["reduction"] == NONE or len(out.shape) == 1:
+    """Rewrites the backward of an NLL loss as that of the loss for each label.
+
+    That does not read the total weight, which would make it wait for all microbatches.
+    """
+    if len(out.shape) == 1:
         return None
-    grad = b.view(args["grad_output"], ())
+    grad = args["grad_output"] if args["reduction"] == NONE else b.view(args["grad_output"], ())
     if args["reduction"] == MEAN:
         dtype = _accumulation_dtype(out.dtype)
         grad = b.aten("div", b.cast(grad, dtype), b.cast(args["total_weight"], dtype))
