@@ -56,6 +56,7 @@ def fold(
 
 
 def _folded(names: Sequence[str]) -> str:
+    """Returns one name for all, with their indices as ranges: `layers.{0-2,5}.up`."""
     matches = filter(None, map(_INDEX.search, names))
     indices = {int(match[0]) for match in matches}
     if len(indices) < 2:

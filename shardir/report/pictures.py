@@ -126,6 +126,7 @@ def _extent(dim: Dim, least: int, most: int) -> float:
 
 
 def _stripes(dim: Dim) -> list[_Stripe]:
+    """Returns the stretches of a dim that the ranks hold, shard by shard."""
     axes = algebra.axes_of(dim)
     if _count_runs(dim) > _MAX_STRIPES:
         # They would be too fine to see, so these stripes are only a sign.

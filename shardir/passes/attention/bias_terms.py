@@ -51,9 +51,8 @@ def mask_terms_of(b: AtenBuilder, mask: SSAValue) -> MaskTerms | None:
         return _selected(b, op)
     if op.name in ("aten.tril", "aten.triu") and is_matrix(mask):
         return _hidden_by(_fill_of(op.operands[0]), dtype, outside([triangle(op)]))
-    if not op.operands or any(
-        tensor_of(operand).dtype not in _LOWEST_FINITE for operand in op.operands
-    ):
+    reads_floats = all(tensor_of(operand).dtype in _LOWEST_FINITE for operand in op.operands)
+    if not op.operands or not reads_floats:
         return None
     if op.name == "aten.add" and len(op.operands) == 2 and op.arg("alpha", 1) == 1:
         return _both(*(mask_terms_of(b, operand) for operand in op.operands))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 
 from xdsl.context import Context
@@ -52,6 +52,7 @@ class FoldMasks(ModulePass):
 
 
 def _fold_masks(attentions: Sequence[AtenOp]) -> None:
+    """Folds the masks of one function's attention ops."""
     # A backward op with a fourth result gives the mask's gradient, so that mask must stay whole.
     differentiated = {Masks.of(op).attn_mask for op in attentions if len(op.results) == 4}
     # All layers usually share one mask, which is then read once.
@@ -92,9 +93,7 @@ def _structure(b: AtenBuilder, mask: SSAValue, lengths: Shape) -> Masks | None:
     has_structure = band.is_bounded or comparisons
     if not has_structure and any(varies_along(tensor, QUERY) for tensor in tensors):
         return None
-    rest = (
-        reduce(lambda one, other: b.aten("logical_and", one, other), tensors) if tensors else None
-    )
+    rest = reduce(partial(b.aten, "logical_and"), tensors) if tensors else None
     return Masks(band.within(*lengths), rest, None, comparisons)
 
 

@@ -130,9 +130,9 @@ def _compared(op: AtenOp, relation: str) -> list[Term] | None:
     left, right = sides_of(op)
     if bands := _as_bands(left, relation, right):
         return bands
-    if not isinstance(right, SSAValue) or any(
-        is_float(tensor_of(side).dtype) for side in (left, right)
-    ):
+    if not isinstance(right, SSAValue):
+        return None
+    if any(is_float(tensor_of(side).dtype) for side in (left, right)):
         return None
     left = _unexpanded(left)
     right = _unexpanded(right)
@@ -145,12 +145,9 @@ def _compared(op: AtenOp, relation: str) -> list[Term] | None:
 def _as_bands(left: SSAValue, relation: str, right: SSAValue | Size | float) -> list[Term] | None:
     """Reads a comparison of positions. `abs(x) <= y` is the two bands `x <= y` and `-x <= y`."""
     signs = (1,)
-    if (
-        isinstance(left.owner, AtenOp)
-        and left.owner.name == "aten.abs"
-        and relation in ("le", "lt")
-    ):
-        left = left.owner.operands[0]
+    maker = left.owner
+    if isinstance(maker, AtenOp) and maker.name == "aten.abs" and relation in ("le", "lt"):
+        left = maker.operands[0]
         signs = (1, -1)
     inner = linear_form(left)
     bound = linear_form(right)

@@ -119,6 +119,7 @@ class _Prediction:
         return self.per_score * heads * length**2 * share + self._transposing()
 
     def ring(self) -> float:
+        """Adds up the hops, the messages that they do not hide, the merges and the striping."""
         shape = self.shape
         ranks = self.axis.size
         hops = needed_hops(shape.band, shape.length, ranks, shape.wants_stripes)

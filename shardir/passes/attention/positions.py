@@ -71,6 +71,7 @@ def _of_sum(op: AtenOp) -> Linear | None:
 
 
 def _of_rearranged(op: AtenOp) -> Linear | None:
+    """Carries a linear form through a cast, an `expand`, or a view that only moves dims."""
     inner = linear_form(op.operands[0])
     source = tensor_of(op.operands[0]).shape
     if op.name == "aten.view":

@@ -1,9 +1,10 @@
 """The cost model: what an op, a reshard and a whole step take on some hardware.
 
-`compute` times one op, and `communication` one collective. The planner needs only those two.
+`compute` times one op, and `communication` one collective. `attention` counts what masks save.
 
 `estimates` predicts a whole step. It gets each stage's own program from `programs`, replays its
-allocations in `memory` (with `heap`, `footprints` and `strides`), and its clock in `timing`.
+allocations in `memory` (with `heap`, `footprints`, `strides` and `gradients`), and its clock in
+`timing`.
 """
 
 from shardir.cluster import Cluster

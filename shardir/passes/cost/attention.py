@@ -23,9 +23,10 @@ def seen_share(band: Band, queries: int, keys: int) -> float:
         They are a triangle, less its parts above the first row and past the last key.
         """
         side = queries + diagonal
-        return (
-            triangle(side) - triangle(diagonal) - triangle(side - keys) + triangle(diagonal - keys)
-        )
+        above = triangle(diagonal)
+        past = triangle(side - keys)
+        both = triangle(diagonal - keys)
+        return triangle(side) - above - past + both
 
     if not queries * keys:
         return 0

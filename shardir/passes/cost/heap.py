@@ -134,11 +134,9 @@ class Heap:
 
     def take(self, op: Operation, value: SSAValue) -> BufferView:
         """Returns an operand in contiguous memory that the op may overwrite, copying if needed."""
-        return (
-            self.contiguous(value)
-            if self.can_overwrite(op, value)
-            else self.new(value, is_copy=True)
-        )
+        if self.can_overwrite(op, value):
+            return self.contiguous(value)
+        return self.new(value, is_copy=True)
 
 
 def lasting(value: SSAValue) -> BufferView:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.convention import ADAM_MOMENTS, convention_of
@@ -20,6 +20,7 @@ from shardir.dialects.dist.types import ITEM_SIZES
 from shardir.dialects.module import return_of, states_of
 from shardir.dialects.optim import FusedUpdateOp
 from shardir.passes.cost import footprints
+from shardir.passes.cost.gradients import gradient_values
 from shardir.passes.cost.heap import (
     ACTIVATIONS,
     BUFFERS,
@@ -61,12 +62,15 @@ class _Replay(NamedTuple):
 
 
 class RankMemory:
-    """The memory that one rank holds during each op of a step."""
+    """The memory that one rank holds during each op of a step.
+
+    `outside` is the bytes of optimizer state that the program does not declare. `pack_limit` is the
+    size up to which a collective packs tensors together.
+    """
 
     def __init__(self, program: LocalProgram, pack_limit: float, outside: int = 0) -> None:
-        """`outside` is the bytes of optimizer state that the program does not declare."""
         self.program = program
-        self.gradients = _gradients(program)
+        self.gradients = gradient_values(program)
         self._pack_limit = pack_limit
         self.constants = set(constant_ops(program.module))
         """The ops that the back end runs once, before the first step."""
@@ -104,6 +108,7 @@ class RankMemory:
         return held
 
     def _replay(self, function: FuncOp, arguments: list[BufferView]) -> _Replay:
+        """Runs a function's ops on a heap of its own, whose arguments lie as given."""
         block = function.body.block
         heap = Heap(block, self.gradients)
         buckets = dict[Operation, Allocation]()
@@ -233,44 +238,3 @@ def _base(value: SSAValue) -> SSAValue:
     while isinstance(value.owner, AtenOp) and value.owner.definition.view:
         value = value.owner.operands[0]
     return value
-
-
-def _gradients(program: LocalProgram) -> set[SSAValue]:
-    """Returns the values whose memory counts as gradients.
-
-    They are the optimizer's gradients, and the values that those are views, sums, casts or reshards
-    of, in any function.
-    """
-    updates = (op for op in program.entry.body.block.ops if isinstance(op, FusedUpdateOp))
-    pending = [gradient for op in updates for _, gradient, *_ in op.rows]
-    results = return_of(program.entry).operands
-    positions = convention_of(program.module).gradient_positions(len(results))
-    pending += [results[index] for index in positions]
-    callers: dict[Block, list[CallOp]] = {}
-    for call in (op for op in program.module.walk() if isinstance(op, CallOp)):
-        callers.setdefault(program.callee(call).body.block, []).append(call)
-    found: set[SSAValue] = set()
-    while pending:
-        value = pending.pop()
-        if value in found:
-            continue
-        found.add(value)
-        if isinstance(value, BlockArgument):
-            pending += [call.operands[value.index] for call in callers.get(value.block, ())]
-        elif isinstance(value, OpResult):
-            pending += _earlier_forms(value, program)
-    return found
-
-
-def _earlier_forms(gradient: OpResult, program: LocalProgram) -> Sequence[SSAValue]:
-    """Returns the values that held a gradient, or a term of it, before its op ran."""
-    op = gradient.op
-    if isinstance(op, CallOp):
-        return [return_of(program.callee(op)).operands[gradient.index]]
-    if isinstance(op, ops.CollectiveOp):
-        return op.operands[gradient.index : gradient.index + 1]
-    if op.name == "aten.addmm":
-        return op.operands[:1]
-    if isinstance(op, AtenOp) and (op.definition.view or op.name in ("aten.to", "aten.add")):
-        return op.operands
-    return ()

@@ -94,10 +94,8 @@ class ExpertRegion:
         rule = op.rule
         assignment = self.assignments[op]
         row = rule.names["row"] if is_expert_op(op) else rule.results[0][0][0]
-        for index, (dims, layout) in enumerate(
-            zip(rule.operands, assignment.operands, strict=True)
-        ):
-            if row in factors_in(dims):
+        for index, layout in enumerate(assignment.operands):
+            if row in factors_in(rule.operands[index]):
                 sorted_layout = self._with_first(layout, self.sorted_rows)
                 op.operands[index] = self._sorted(op.operands[index], sorted_layout, op)
         if is_expert_op(op):

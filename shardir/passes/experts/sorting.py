@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.rules.rule import factors_in
+from shardir.passes.fusion.matchers import made_by
 
 GROUPED_MM = "aten._grouped_mm.default"
 
@@ -50,6 +51,7 @@ class SortAnalysis:
         self.is_removable = self._follow(sort)
 
     def _follow(self, sort: Operation) -> bool:
+        """Visits the ops that depend on the order, and returns whether all are admitted."""
         pending = {use.operation for result in sort.results for use in result.uses}
         op = sort.next_op
         while pending and op is not None:
@@ -163,22 +165,16 @@ def accumulates(op: AtenOp) -> bool:
 
 
 def is_zeros(value: SSAValue) -> bool:
-    return (
-        isinstance(value.owner, AtenOp) and _is_fill(value) and value.owner.arg("fill_value") == 0
-    )
+    return made_by(value, "full", fill_value=0) is not None
 
 
 def _is_fill(value: SSAValue) -> bool:
-    return isinstance(value.owner, AtenOp) and value.owner.name == "aten.full"
+    return made_by(value, "full") is not None
 
 
 def _counts_up(value: SSAValue) -> bool:
-    op = value.owner
-    return (
-        isinstance(op, AtenOp)
-        and op.name == "aten.arange"
-        and (op.arg("start", 0), op.arg("step", 1)) == (0, 1)
-    )
+    op = made_by(value, "arange")
+    return op is not None and op.arg("start", 0) == 0 and op.arg("step", 1) == 1
 
 
 def _indexes_rows(op: AtenOp) -> bool:

@@ -121,6 +121,8 @@ class WeightIntoForward(RewritePattern):
 
 
 class _BackwardOperands(NamedTuple):
+    """The operands of the fused backward op, in its order."""
+
     grad: SSAValue
     x: SSAValue
     scale: SSAValue
@@ -154,10 +156,8 @@ def _weight_gradient(grad: SSAValue, weight: SSAValue, backward: AtenOp) -> Aten
         if not any(_is_output_for(normed, backward) for normed in factors):
             continue
         for total in users(product.results[0], "sum"):
-            if (
-                total.arg("dim") == leading
-                and tensor_of(total.results[0]).dtype == tensor_of(grad).dtype
-            ):
+            keeps_dtype = tensor_of(total.results[0]).dtype == tensor_of(grad).dtype
+            if total.arg("dim") == leading and keeps_dtype:
                 return total if can_merge(total, backward, lambda op: op is weight.owner) else None
     return None
 

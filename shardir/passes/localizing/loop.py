@@ -74,6 +74,7 @@ class LocalLoop:
         return frame.local(value)
 
     def _call(self, call: CallOp, microbatch: int) -> None:
+        """Emits one stage's call for one microbatch, if this rank has a part in it."""
         adds = any(result in self.totals for result in call.results)
         function, operands, results, totals, _ = self._stage(call, microbatch, adds)
         if function is None:

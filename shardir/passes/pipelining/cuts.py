@@ -51,6 +51,7 @@ class _WeightUse(NamedTuple):
 def _weight_uses(
     forward: Sequence[Operation], weights: Mapping[Operation, Sequence[StateOp]]
 ) -> Iterator[_WeightUse]:
+    """Yields the forward ops that read parameters, each with where a stage could begin."""
     entered_at: dict[str, int] = {}  # the modules that are running, outermost first
     last_use = -1
     for index, op in enumerate(forward):

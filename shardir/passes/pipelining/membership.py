@@ -76,12 +76,9 @@ def in_each_microbatch(step: FuncOp) -> list[Operation]:
     module = step.parent_op()
     ops = list(step.body.block.ops)
     assert isinstance(module, ModuleOp)
-    has_loop = mesh_of(module).size_of(MICROBATCH_AXIS) > 1
-    loop = (
-        loop_of(ops, states_of(module), scatter_gradients=False, may_wait=set(ops))
-        if has_loop
-        else set(ops)
-    )
+    loop = set(ops)
+    if mesh_of(module).size_of(MICROBATCH_AXIS) > 1:
+        loop = loop_of(ops, states_of(module), scatter_gradients=False, may_wait=set(ops))
     return [op for op in ops if op in loop and op.results and phase_of(op) != Phase.UPDATE]
 
 
@@ -175,12 +172,8 @@ def _scatter_early(op: Operation) -> Iterable[Operation]:
     target = layout_of(op.results[0])
     pending = [axis for axis in source.partial if axis not in target.split_axes]
     shrinks = source.at == target.at and len(pending) < len(source.partial)
-    if (
-        not is_accumulated(source)
-        or not shrinks
-        or target.partial
-        or is_split_by_microbatch(target)
-    ):
+    ends_reduced = not target.partial and not is_split_by_microbatch(target)
+    if not (is_accumulated(source) and shrinks and ends_reduced):
         return ()
     builder = Builder(op)
     op.operands = [builder.reshard(op.operands[0], target.with_partial(pending, source.reduction))]

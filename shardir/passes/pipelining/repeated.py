@@ -29,12 +29,9 @@ def repeated_in_each_call(ops: Sequence[Operation], boundary: Boundary) -> set[O
     repeated = set[Operation]()
     gathered = set[Operation]()
     for op in ops:
-        if (
-            op in boundary.loop
-            or not op.results
-            or op.results[0] in boundary.entries
-            or is_crossing(op)
-        ):
+        if op in boundary.loop or not op.results:
+            continue
+        if op.results[0] in boundary.entries or is_crossing(op):
             continue
         is_pure = isinstance(op, AtenOp) and not op.is_random
         gathers_state = _is_zero_gather(op) and op.operands[0].owner in repeated

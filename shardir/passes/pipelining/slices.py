@@ -103,11 +103,8 @@ def _as_partial_sums(
     What the step returns must be reduced, so there it gives None too.
     """
     is_returned = any(isinstance(user, ReturnOp) for user in consumers(op))
-    if (
-        not isinstance(op, RuledOp)
-        or is_returned
-        or any(layout.reduction != "sum" for layout in results)
-    ):
+    are_sums = all(layout.reduction == "sum" for layout in results)
+    if not isinstance(op, RuledOp) or is_returned or not are_sums:
         return None
     partial = [layout.with_partial((*layout.partial, axis)) for layout in results]
     assignment = fit(op.rule, tuple(operands), tuple(partial))

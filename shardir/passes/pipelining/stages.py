@@ -67,6 +67,7 @@ def _uses(function: FuncOp, axis: Axis) -> bool:
 
 
 def _place(module: ModuleOp, step: FuncOp, axis: Axis, names: Sequence[str] | None) -> None:
+    """Cuts the step, writes the stages into its types, and records where they begin."""
     states = states_of(module)
     ops = list(step.body.block.ops)
     for name, state in states.items():

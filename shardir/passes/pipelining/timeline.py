@@ -85,6 +85,7 @@ def _duration(task: Task, split: Collection[int]) -> int:
 def _require_each_once(
     calls: Sequence[StageCall], tasks: Collection[Task], stages: int, microbatches: int
 ) -> None:
+    """Raises unless `calls` has each task exactly once for each microbatch, and no other."""
     counts = Counter(calls)
     if stray := next((call for call in calls if call.task not in tasks), None):
         raise ShardirError(

@@ -175,12 +175,10 @@ class _RegionSearch:
             return []
         region.cuts[op] = cut
         with_rows = rows_by_tensor(op, cut)
-        # A region ends at the narrow side of a product.
-        least = (
-            max(map(_elements, with_rows))
-            if is_product(op)
-            else _elements(self.first) // NARROWING + 1
-        )
+        if is_product(op):  # a region ends at the narrow side of a product
+            least = max(map(_elements, with_rows))
+        else:
+            least = _elements(self.first) // NARROWING + 1
         new = {
             value: rows
             for value, rows in with_rows.items()
