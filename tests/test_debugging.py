@@ -203,7 +203,7 @@ def test_neither_aid_costs_anything_while_it_is_off(monkeypatch):
     with torch.profiler.profile():
         step(examples())
     monkeypatch.setattr("shardir.backend.debugging.profiling._Ranges.show", None)
-    monkeypatch.setattr("shardir.backend.debugging.anomalies.kind_of", None)
+    monkeypatch.setattr("shardir.backend.debugging.anomalies.severity_of", None)
     assert step(examples()).isfinite()
 
 

@@ -1,4 +1,4 @@
-"""What a rank's graph runs against."""
+"""The run-time environment of a rank's graphs."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -17,15 +17,15 @@ class Env:
 
     device: torch.device
     state: dict[str, torch.Tensor] = field(default_factory=dict)
-    """This rank's shards, contiguous, by state name. Start-up fills it, and a step updates the tensors in place."""
+    """This rank's contiguous shards by name. Start-up makes them, and steps update them."""
     given: Callable[[str, Layout], torch.Tensor] | None = None
-    """This rank's shard of a tensor that the caller supplies. It is copied before anything keeps or changes it."""
+    """Returns this rank's shard of a first value that the caller supplies. Start-up copies it."""
     comm: Any = None
-    """What the lowerings of the collectives call."""
+    """The rank's `Comm`, through which collectives go. None for a program that has none."""
     rng: RandomStreams = field(default_factory=RandomStreams)
     changing: Collection[str] = ()
     """The constants that the loop has changed, from which nothing may be computed ahead of time."""
     sdpa_backends: Backends = ()
     """The CUDA kernels that torch allowed attention when the running step began."""
     has_written: bool = False
-    """A graph sets this just before it first writes a state, which shows whether a failed step has done harm."""
+    """Set just before a graph first writes a state. It shows whether a failed step did harm."""

@@ -1,4 +1,4 @@
-"""A localized program as graphs."""
+"""Lowers one rank's localized program to graphs, and runs them."""
 
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, nullcontext
@@ -8,21 +8,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block
 
 from shardir.backend.debugging.anomalies import Watcher
 from shardir.backend.debugging.profiling import Profiled
 from shardir.backend.env import Env
-from shardir.backend.lowering import aten, attention, calls, collectives, core, experts, ring, updates
+from shardir.backend.lowering import (
+    aten,
+    attention,
+    collectives,
+    core,
+    experts,
+    foreign,
+    ring,
+    updates,
+    yielding,
+)
 from shardir.backend.lowering.emitter import Emitter, GraphCompiler
-from shardir.backend.lowering.functions import emit_entry, finish, lift_state
+from shardir.backend.lowering.functions import emit_entry, finish
 from shardir.backend.lowering.graphs import failed_op
 from shardir.backend.lowering.hoisting import hoist_constants
-from shardir.backend.lowering.symbols import SymbolTable
+from shardir.backend.lowering.lifting import lift_state
+from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.backend.targets import inductor
 from shardir.dialects.dist.origin import error_at
-from shardir.dialects.module import STARTUP, functions_of
+from shardir.dialects.module import STARTUP, entry_of, functions_of
 from shardir.errors import ShardirError
 from shardir.interop.private.kernels import without_autograd
 from shardir.interop.private.profiler import is_profiling
@@ -30,53 +40,70 @@ from shardir.interop.private.sdpa_backends import allowed_backends
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 
-LOWERINGS = (aten, attention, calls, core, experts, ring, updates, collectives)
-"""Importing these registers them."""
+LOWERING_MODULES = (aten, attention, collectives, core, experts, foreign, ring, updates, yielding)
+"""Importing these registers their lowerings."""
 
 
 class _Code(NamedTuple):
+    """The Python function that was generated from a graph."""
+
     function: Callable[..., Any]
     states: list[str]
-    """What it takes after its own arguments."""
+    """The names of the states whose tensors it takes after its own arguments."""
 
 
 class Paused(NamedTuple):
-    """A run that has yielded."""
+    """A run that has given the outputs of its forward pass, and waits for their gradients."""
 
     outputs: list[torch.Tensor]
     are_read: list[bool]
     """For each output, whether the rest of the run reads its memory."""
     resume: Callable[[dict[int, torch.Tensor]], list[Any]]
+    """Runs the rest, given a tensor for each `dist.seed` by its index, and returns the results."""
 
 
 class RankGraphs:
-    """The step's graph, that of its constants, and those that debugging needs. It takes over `local`."""
+    """The graphs of one localized program: its step, its constants and its start-up.
+
+    Variants of the step for debugging are built when they are first needed.
+    """
 
     def __init__(
         self,
         local: ModuleOp,
         rank: int,
         env: Env,
-        table: SymbolTable,
+        symbols: SymbolValues,
         watcher: Watcher,
         is_compiled: bool,
         is_recorded: bool,
     ) -> None:
-        self.local, self._rank, self._env, self._table, self._watcher = local, rank, env, table, watcher
+        """Lowers `local`, and changes it in doing so.
+
+        With `is_compiled` inductor takes the step, and with `is_recorded` a CUDA graph may.
+        """
+        self.local = local
+        self._rank = rank
+        self._env = env
+        self._symbols = symbols
+        self._watcher = watcher
         self._is_recorded = is_recorded
         self._kept: list[torch.Tensor] = []
-        self._dispatch = nullcontext if is_compiled else without_autograd  # tracing needs the usual keys
+        """The results of the hoisted constant ops. The first step computes them."""
+        # Skipping autograd's dispatch keys is faster, but inductor's tracing needs them.
+        self._dispatch = nullcontext if is_compiled else without_autograd
         entry = entry_of(local)
         run_passes(local, [Fuse()])
         self._constants, _ = self._emit(hoist_constants(local, self._kept, env.changing))
         lift_state(entry, functions_of(local))
-        compiler = partial(inductor.with_compiled_segments, table) if is_compiled else None
+        compiler = partial(inductor.with_compiled_segments, symbols) if is_compiled else None
         self._step, self.graph = self._emit(entry.body.block, compiler)
 
     def wrap_step(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         self._step = self._step._replace(function=wrap(self._step.function))
 
     def forget_constants(self) -> None:
+        """Has the next step compute the hoisted constants again, as a new state requires."""
         self._kept.clear()
 
     def startup(self) -> None:
@@ -85,12 +112,17 @@ class RankGraphs:
             self._run(self._emit(function.body.block)[0])
 
     def step(self, *arguments: torch.Tensor | float) -> Any:
-        """The results, or for a program that yields, a `Paused`."""
+        """Runs the step, and returns its results, or for a program that yields, a `Paused`."""
         self._env.sdpa_backends = allowed_backends(self._env.device)
         if not self._kept:
             self._kept += self._run(self._constants)
         self._env.rng.microbatch = 0
-        code = self._watched if self._watcher.is_on else self._profiled if is_profiling() else self._step
+        if self._watcher.is_on:
+            code = self._watched
+        elif is_profiling():
+            code = self._profiled
+        else:
+            code = self._step
         results = self._run(code, *arguments)
         if isinstance(results, Generator):
             results = self._pause(results)
@@ -98,13 +130,17 @@ class RankGraphs:
         return results
 
     def _pause(self, frame: Generator[Any, Any, list[Any]]) -> Paused:
-        step, symbols = self._env.rng.step, self._table.values
+        """Runs a program up to its yield."""
+        step = self._env.rng.step
+        symbols = self._symbols.values
         sdpa_backends = self._env.sdpa_backends
 
         def resume(seeds: dict[int, torch.Tensor]) -> list[Any]:
-            """Other calls may have run meanwhile, and a recomputed random op must draw what it did."""
-            now, self._env.rng.step = self._env.rng.step, step
-            self._table.start_step(symbols)
+            # Other calls may have run meanwhile. The backward pass needs its forward's sizes and
+            # kernels, and a recomputed random op must draw what it did.
+            now = self._env.rng.step
+            self._env.rng.step = step
+            self._symbols.start_step(symbols)
             self._env.sdpa_backends = sdpa_backends
             try:
                 with self._running():
@@ -131,7 +167,7 @@ class RankGraphs:
         return self._step._replace(function=Profiled(self._step.function, self._rank, on_caller))
 
     def _emit(self, block: Block, compiler: GraphCompiler | None = None) -> tuple[_Code, fx.Graph]:
-        e = Emitter(self.local, block, self._rank, self._env, self._table, compiler)
+        e = Emitter(self.local, block, self._rank, self._env, self._symbols, compiler)
         e.is_recorded = self._is_recorded
         states = emit_entry(e)
         return _Code(finish(e).forward, states), e.graph
@@ -144,17 +180,13 @@ class RankGraphs:
 
     @contextmanager
     def _running(self) -> Generator[None]:
+        """Sets torch up to run a graph, and blames a kernel's failure on the op that called it."""
         try:
             with torch.no_grad(), self._dispatch():
                 yield
         except (RuntimeError, LookupError, TypeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or (op := failed_op(error.__traceback__)) is None:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            if (op := failed_op(error.__traceback__)) is None:
                 raise
             raise error_at(op, f"{op.name} failed: {error}") from error
-
-
-def entry_of(module: ModuleOp) -> FuncOp:
-    functions = functions_of(module)
-    if (entry := functions.get("step") or functions.get("main")) is None:
-        raise ShardirError("the program has neither @step nor @main")
-    return entry

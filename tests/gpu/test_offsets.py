@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardir.backend.kernels.attention.kernel import Operands, Settings
+from shardir.backend.kernels.attention.kernel import KernelSettings, Operands
 from shardir.backend.kernels.attention.masked import KnownMasks, kernel_for
-from shardir.backend.kernels.attention.rectangles import Extent
+from shardir.backend.kernels.attention.rectangles import ScoresSize
 from shardir.dialects.aten.attention_masks import Band, Comparison
 from shardir.interop.private.sdpa_backends import allowed_backends
 
@@ -48,10 +48,10 @@ def dense(band, present, comparisons, queries, keys):
 def on_gpu(q, k, v, grad, band, present, comparisons):
     """The name of the kernel's class, the output, and the gradients."""
     device = torch.device("cuda", 0)
-    known = KnownMasks(device, Extent(len(q), q.shape[2], k.shape[2]), band, comparisons, present)
+    known = KnownMasks(device, ScoresSize(len(q), q.shape[2], k.shape[2]), band, comparisons, present)
     moved = [Comparison(name, by_query.cuda(), by_key.cuda()) for name, by_query, by_key in comparisons]
     x = Operands(q.cuda(), k.cuda(), v.cuda(), None if present is None else present.cuda(), None, moved)
-    kernel, x = kernel_for(x, band, known, Settings(scale=0.5, backends=allowed_backends(device)))
+    kernel, x = kernel_for(x, band, known, KernelSettings(scale=0.5, backends=allowed_backends(device)))
     out, lse = kernel.forward(x)
     return type(kernel).__name__, [t.cpu() for t in (out, *kernel.backward(x, grad.cuda(), out, lse))]
 

@@ -9,7 +9,7 @@ import torch
 from xdsl.ir import Block, SSAValue
 
 from shardir import Program, ShardirError, Step
-from shardir.backend.lowering.schemas import call_of, find, schema_in_ir
+from shardir.backend.lowering.schemas import find, kernel_call_of, schema_in_ir
 from shardir.dialects.aten import OPS, schema
 from shardir.dialects.aten.promotion import promoted
 from shardir.dialects.dist.types import Tensor, tensor_type
@@ -61,7 +61,7 @@ def recast(sample):
 def kernel_dtypes(sample, inputs):
     """Returns the dtypes that the real kernel gives, or None if it refuses the inputs."""
     op = built(sample, inputs, [x.dtype for x in sample.expected])
-    call = call_of(op, torch.device("cpu"))
+    call = kernel_call_of(op, torch.device("cpu"))
     args, kwargs = substitute((call.args, call.kwargs), SSAValue, lambda value: inputs[value.index])
     try:
         with warnings.catch_warnings(action="ignore"):

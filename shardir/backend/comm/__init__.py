@@ -1,1 +1,1 @@
-"""One rank's side of each collective, over an interface that the runtime supplies."""
+"""Runs one rank's side of each collective, over the `interface.py` that the runtime implements."""

@@ -1,4 +1,7 @@
-"""What a rank's graph needs of the network. The runtime supplies it, from processes or from the simulator."""
+"""What a rank's graph needs of the network.
+
+The runtime implements it twice: with real processes, and in the simulator.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ Wait = Callable[[], object]
 """Returns once an operation's output is ready, and its input free."""
 
 Sizes = Sequence[int]
-"""Elements, for each rank of a group."""
+"""A number of elements for each rank of a group."""
 
 
 def done() -> None:
@@ -23,9 +26,10 @@ def done() -> None:
 
 
 class CommGroup(Protocol):
-    """Some ranks, always in ascending order, as torch's process groups are. Every tensor is contiguous.
+    """The collectives among some ranks. Each starts its work, and returns a `Wait` for the end.
 
-    Buffers with a part for each rank are flat, and the parts lie back to back.
+    The ranks are in ascending order, as in torch's process groups. Every tensor is contiguous. A
+    buffer with a part for each rank is flat, and the parts lie back to back.
     """
 
     ranks: tuple[int, ...]
@@ -38,35 +42,49 @@ class CommGroup(Protocol):
 
     def all_gather(self, out: torch.Tensor, part: torch.Tensor, sizes: Sizes) -> Wait: ...
 
-    def reduce_scatter(self, out: torch.Tensor, parts: torch.Tensor, sizes: Sizes, reduction: Reduction) -> Wait: ...
+    def reduce_scatter(
+        self, out: torch.Tensor, parts: torch.Tensor, sizes: Sizes, reduction: Reduction
+    ) -> Wait: ...
 
-    def all_to_all(self, out: torch.Tensor, parts: torch.Tensor, out_sizes: Sizes, sizes: Sizes) -> Wait: ...
+    def all_to_all(
+        self, out: torch.Tensor, parts: torch.Tensor, out_sizes: Sizes, sizes: Sizes
+    ) -> Wait: ...
 
 
 class Comm:
-    """One rank's links."""
+    """One rank's links to the others: groups for collectives, and messages to single peers."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.sent: float = 0
         """The bytes that this rank has sent so far. Reductions count as a ring would send them."""
         self.on_caller: Callable[[Callable[[], Any]], Any] | None = None
-        """For a rank with a thread of its own: calls a function in the thread that called the step."""
+        """Calls a function in the thread that called the step. Set if the rank has its own."""
 
     def group(self, mesh: Mesh, axes: Axes) -> CommGroup:
-        """This rank's group along `axes`. The first call for some axes must come from all ranks, in one order."""
+        """Returns this rank's group along `axes`.
+
+        The first call for some axes must come from all ranks, and all must make such calls in one
+        order.
+        """
         raise NotImplementedError
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        """Gives up a contiguous tensor. This may block until the peer receives it, or return at once."""
+        """Sends a contiguous tensor, which must not change afterwards.
+
+        This may block until the peer receives it, or return at once.
+        """
         raise NotImplementedError
 
     def recv(self, tensor: torch.Tensor, peer: int) -> Wait:
         raise NotImplementedError
 
     def holds_everywhere(self, condition: bool) -> bool:
-        """Whether a condition is true on all ranks that must record CUDA graphs together. Simulated ones need not."""
+        """Whether a condition is true on all ranks that must record CUDA graphs together.
+
+        Simulated ranks need not, so this default asks no other rank.
+        """
         return condition
 
     def watch(self, device: torch.device) -> None:
-        """Follows the replay of a CUDA graph, so that a collective which hangs inside it is noticed."""
+        """Follows the replay of a CUDA graph, so that a collective that hangs in it is noticed."""

@@ -1,10 +1,15 @@
-"""One rank's side of `dist.route`, `dist.dispatch` and `dist.combine`."""
+"""Sends rows to the ranks that hold their experts, and brings the results back.
+
+This is one rank's side of `dist.route`, which makes a `Route`, and of `dist.dispatch` and
+`dist.combine`, which follow it.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,21 +25,27 @@ from shardir.interop.transfers import sent_to
 
 @dataclass
 class Route:
-    """Where the rows of one batch go. Without a group they are only sorted."""
+    """Where the rows of one batch go."""
 
     order: Tensor
     """The rows in the order in which they are sent: by rank, then by expert."""
-    link: Link | None = None
+    exchange: RouteExchange | None = None
+    """None if this rank holds all experts, so that the rows are only sorted."""
 
     def dispatch(self, rows: Tensor) -> Pending:
-        parts, link = rows.index_select(0, self.order), self.link
-        return (lambda: [parts]) if link is None else link.exchange(parts, link.sent, link.received, link.regroup)
+        """Sends rows to their experts. The result has those for this rank's, sorted by expert."""
+        parts = rows.index_select(0, self.order)
+        if (exchange := self.exchange) is None:
+            return lambda: [parts]
+        return exchange.start(parts, exchange.sent, exchange.received, exchange.regroup)
 
     def combine(self, rows: Tensor) -> Pending:
-        if (link := self.link) is None:
+        """Undoes `dispatch`: each row goes back to the rank and the place that it came from."""
+        if (exchange := self.exchange) is None:
             restored = rows.index_select(0, self._places)
             return lambda: [restored]
-        return link.exchange(rows.index_select(0, link.places), link.received, link.sent, self._places)
+        parts = rows.index_select(0, exchange.places)
+        return exchange.start(parts, exchange.received, exchange.sent, self._places)
 
     @cached_property
     def _places(self) -> Tensor:
@@ -42,23 +53,29 @@ class Route:
 
 
 @dataclass
-class Link:
-    """The all-to-all of one route."""
+class RouteExchange:
+    """The all-to-all of one route, in either direction."""
 
     comm: Comm
     group: CommGroup
     sent: list[int]
+    """How many rows a dispatch sends to each rank of the group."""
     received: list[int]
-    """The rows for, and from, each rank of the group."""
+    """How many rows a dispatch receives from each."""
     regroup: Tensor
     """Rows arrive by rank, then by expert. This sorts them by expert."""
 
     @cached_property
     def places(self) -> Tensor:
+        """The inverse of `regroup`."""
         return _inverse(self.regroup)
 
-    def exchange(self, parts: Tensor, outgoing: list[int], incoming: list[int], order: Tensor) -> Pending:
-        width, buffer = math.prod(parts.shape[1:]), parts.new_empty(sum(incoming), *parts.shape[1:])
+    def start(
+        self, parts: Tensor, outgoing: list[int], incoming: list[int], order: Tensor
+    ) -> Pending:
+        """Sends and receives that many rows for each rank, and puts those received in `order`."""
+        width = math.prod(parts.shape[1:])
+        buffer = parts.new_empty(sum(incoming), *parts.shape[1:])
         own = outgoing[self.group.ranks.index(self.comm.rank)]
         self.comm.sent += (len(parts) - own) * width * parts.element_size()
         sizes = ([count * width for count in side] for side in (incoming, outgoing))
@@ -72,46 +89,58 @@ class Link:
 
 
 def sort_locally(ids: Tensor) -> list[Route | Tensor]:
-    """The results of a `dist.route` whose rank holds all experts."""
+    """Returns the route and the sorted ids of a `dist.route` whose rank holds all experts."""
     own_ids, order = ids.long().sort(stable=True)
     return [Route(order), own_ids]
 
 
 class Router:
-    """Makes the routes of a rank whose group shares the experts as `experts` says.
+    """Makes the route for each batch, on a rank whose group shares out the experts.
 
-    Rows are counted in bins: each rank's experts in turn. One more bin, after the last expert's, takes the rows that
-    have no expert, so that every row comes back.
+    Rows are counted in bins: one for each expert, rank by rank. One more bin, after the last
+    expert's, takes the rows that have no expert, so that every row comes back.
     """
 
-    def __init__(self, mesh: Mesh, axes: Axes, experts: Dim, comm: Comm, device: torch.device) -> None:
-        self.comm, self.group, self.count = comm, comm.group(mesh, axes), algebra.size_of(experts)
-        held = [[e for run in algebra.runs(experts, mesh.coords(rank)) for e in run] for rank in self.group.ranks]
-        next(own for own in reversed(held) if own).append(self.count)
-        self.bins = [len(own) for own in held]
+    def __init__(
+        self, mesh: Mesh, axes: Axes, experts: Dim, comm: Comm, device: torch.device
+    ) -> None:
+        self.comm = comm
+        self.group = comm.group(mesh, axes)
+        self.count = algebra.size_of(experts)
         self.index = self.group.ranks.index(comm.rank)
-        self.bin_of = sent_to(device, _inverse(torch.tensor([expert for own in held for expert in own])))
+        held = [list(chain(*algebra.runs(experts, mesh.coords(rank)))) for rank in self.group.ranks]
+        last_holder = next(own for own in reversed(held) if own)
+        last_holder.append(self.count)  # the bin for rows with no expert
+        self.bins = [len(own) for own in held]
+        """How many bins each rank has."""
+        self.bin_of = sent_to(device, _inverse(torch.tensor(list(chain(*held)))))
+        """The bin of each expert."""
         self.edges = torch.arange(self.count + 2, device=device)
         self.arriving = torch.arange(self.bins[self.index], device=device).repeat(len(held))
-        """The expert of each count that this rank receives."""
+        """For each count that this rank receives, which of its own experts that is for."""
 
     def __call__(self, ids: Tensor) -> list[Route | Tensor]:
+        """Returns the route of rows for the experts `ids`, and the sorted ids of those to come."""
         bins = self.bin_of.index_select(0, ids.clamp(max=self.count))
         sorted_bins, order = bins.sort(stable=True)
         # `bincount` would wait for the GPU, to learn the greatest bin.
         counts = torch.searchsorted(sorted_bins, self.edges).diff()
         coming = self._exchange(counts)
-        going, by_source = torch.cat([counts, coming]).cpu().split([len(counts), len(coming)])  # the layer's one wait
+        on_host = torch.cat([counts, coming]).cpu()  # the layer's one wait for the GPU
+        going, by_source = on_host.split([len(counts), len(coming)])
         by_source = by_source.view(len(self.bins), self.bins[self.index])
         sent = [sum(part.tolist()) for part in going.split(self.bins)]
         received = by_source.sum(1).tolist()
-        arrived = self.arriving.repeat_interleave(coming, output_size=sum(received)) if len(coming) else self.arriving
+        arrived = self.arriving
+        if len(coming):
+            arrived = arrived.repeat_interleave(coming, output_size=sum(received))
         own_ids, regroup = arrived.sort(stable=True)
         note_counts(own_ids, by_source.sum(0).tolist())
-        return [Route(order, Link(self.comm, self.group, sent, received, regroup)), own_ids]
+        exchange = RouteExchange(self.comm, self.group, sent, received, regroup)
+        return [Route(order, exchange), own_ids]
 
     def _exchange(self, counts: Tensor) -> Tensor:
-        """Returns how many rows each rank has for each of this rank's bins, by rank and then by bin."""
+        """Returns how many rows each rank has for each of this rank's bins, rank by rank."""
         own = self.bins[self.index]
         coming = counts.new_empty(len(self.bins) * own)
         self.comm.sent += (len(counts) - own) * counts.element_size()
@@ -120,4 +149,5 @@ class Router:
 
 
 def _inverse(order: Tensor) -> Tensor:
+    """Returns the permutation that undoes `order`."""
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))

@@ -1,7 +1,8 @@
-"""Tracing each value that is not finite back to the op that made it so, on one rank.
+"""Traces each value that is not finite back to the op that made it so, on one rank.
 
-Such values are no fault in themselves: an attention mask is full of -inf, and the softmax makes it finite again. So
-each carries its source along, and a source counts only if it reaches the loss, a gradient, the state or an output.
+Such values are no fault in themselves: an attention mask is full of -inf, and the softmax makes it
+finite again. So each carries its cause along (see `taint.py`), and a cause counts only if it
+reaches the loss, a gradient, the state or an output.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
-from shardir.backend.debugging.taint import Finding, Reached, Taint, kind_of, taint_of
+from shardir.backend.debugging.taint import Finding, Reached, Taint, severity_of, taint_of
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.base import Op
 from shardir.dialects.convention import convention_of
@@ -40,54 +41,68 @@ def _watch(e: Emitter, op: WatchOp) -> Lowered:
 
 
 class Watcher:
-    """Follows the values of one step, between `start` and `stop`."""
+    """Inspects every value of the steps that run between `start` and `stop`."""
 
     def __init__(self) -> None:
         self.is_on = False
         self._findings: list[Finding] = []
         self._taints: dict[SSAValue, Taint] = {}
         self._time = 0
+        """Counts the values that have been inspected, to tell which cause came first."""
         self._is_training = False
 
     def start(self) -> None:
-        self.is_on, self._findings, self._taints, self._time = True, [], {}, 0
+        self.is_on = True
+        self._findings = []
+        self._taints = {}
+        self._time = 0
 
     def stop(self) -> list[Finding]:
+        """Returns what the values that were not finite have reached since `start`."""
         self.is_on = False
         return self._findings
 
     def instrument(self, module: ModuleOp, entry: FuncOp) -> None:
-        """Adds `WatchOp`s to a rank's program. Graphs that were emitted from it before stay as they are."""
-        self._is_training, functions = convention_of(module).training, functions_of(module)
+        """Adds `WatchOp`s to a rank's program. Graphs that were emitted before stay as they are."""
+        self._is_training = convention_of(module).training
+        functions = functions_of(module)
         for op in [op for function in steps_of(module) for op in function.body.block.ops]:
             if isinstance(op, CallOp):
                 self._watch_call(op, functions[op.callee.string_value()])
             else:
                 self._watch_results(op)
-            if isinstance(op, CommunicationOp | ExchangeOp | StoreOp | FusedUpdateOp) or op is return_of(entry):
+            is_sink = isinstance(op, CommunicationOp | ExchangeOp | StoreOp | FusedUpdateOp)
+            if is_sink or op is return_of(entry):
                 _insert_before(op, partial(self._note_operands, op))
         for argument in filter(is_tensor, entry.args):
-            _insert_before(entry.body.block.first_op, partial(self._inspect, argument, ()), [argument])
+            inspect = partial(self._inspect, argument, ())
+            _insert_before(entry.body.block.first_op, inspect, [argument])
 
     def _watch_call(self, op: CallOp, callee: FuncOp) -> None:
         _insert_before(op, partial(self._pass_on, op.operands, callee.args))
         _insert_before(op.next_op, partial(self._pass_on, return_of(callee).operands, op.results))
 
     def _watch_results(self, op: Operation) -> None:
-        if isinstance(op, CommunicationOp | ExchangeOp) and op.is_async:  # they cannot be read until their wait
+        if isinstance(op, CommunicationOp | ExchangeOp) and op.is_async:
+            # Its results cannot be read until their wait, so they inherit the operands' taints.
             _insert_before(op.next_op, partial(self._pass_on, op.operands, op.results))
             return
         for result in filter(is_tensor, op.results):
-            _insert_before(op.next_op, partial(self._inspect, result, _sources_of(op, result.index)), [result])
+            inspect = partial(self._inspect, result, _operands_behind(op, result.index))
+            _insert_before(op.next_op, inspect, [result])
 
     def _inspect(self, value: SSAValue, operands: Sequence[SSAValue], tensor: torch.Tensor) -> None:
+        """Taints `value`, which was made from `operands`, if its tensor is not finite."""
         self._time += 1
         self._taints.pop(value, None)  # from an earlier microbatch
-        if isinstance(tensor, torch.Tensor) and (kind := kind_of(tensor)):  # a route is none
+        if not isinstance(tensor, torch.Tensor):  # a route has a tensor's type, but is none
+            return
+        if severity := severity_of(tensor):
             inherited = [self._taints[operand] for operand in operands if operand in self._taints]
-            self._taints[value] = taint_of(value, kind, inherited, self._time)
+            self._taints[value] = taint_of(value, severity, inherited, self._time)
 
     def _pass_on(self, sources: Iterable[SSAValue], targets: Sequence[SSAValue]) -> None:
+        """Gives each target the taint of its source, as from a call's operand to an argument."""
         for target in targets:
             self._taints.pop(target, None)
         for source, target in zip(sources, targets, strict=False):
@@ -95,14 +110,17 @@ class Watcher:
                 self._taints[target] = self._taints[source]
 
     def _note_operands(self, op: Operation) -> None:
+        """Makes a finding of each tainted operand that does harm in `op`."""
         for index, operand in enumerate(op.operands):
-            if (taint := self._taints.get(operand)) and (reached := self._what_is_reached(op, index, taint)):
+            taint = self._taints.get(operand)
+            if taint and (reached := self._what_is_reached(op, index, taint)):
                 self._findings.append(taint.finding(reached))
 
     def _what_is_reached(self, op: Operation, index: int, taint: Taint) -> Reached | None:
         if isinstance(op, CommunicationOp | ExchangeOp):
             return "another rank"
         if isinstance(op, FusedUpdateOp):
+            # Each row of operands has a parameter, then its gradient, then its slots.
             is_gradient = index < op.first_shared and index % (op.results_per_update + 1) == 1
             return "a gradient" if is_gradient else None
         if isinstance(op, ReturnOp) and self._is_training:
@@ -112,8 +130,8 @@ class Watcher:
         return "the output" if isinstance(op, ReturnOp) else "the state"
 
 
-def _sources_of(op: Operation, index: int) -> Sequence[SSAValue]:
-    """The operands that a result depends on. A bucket's tensors have nothing to do with each other."""
+def _operands_behind(op: Operation, index: int) -> Sequence[SSAValue]:
+    """Returns the operands that a result depends on. The tensors of a bucket are independent."""
     if isinstance(op, CollectiveOp):
         return op.operands[index : index + 1]
     if isinstance(op, FusedUpdateOp):
@@ -121,7 +139,10 @@ def _sources_of(op: Operation, index: int) -> Sequence[SSAValue]:
     return op.operands
 
 
-def _insert_before(op: Operation | None, callback: Callable[..., None], operands: Sequence[SSAValue] = ()) -> None:
+def _insert_before(
+    op: Operation | None, callback: Callable[..., None], operands: Sequence[SSAValue] = ()
+) -> None:
+    """Has `callback` called with the tensors of `operands`, right before `op` runs."""
     assert op is not None and op.parent is not None
     watch = WatchOp.build(operands, [])
     watch.callback = callback

@@ -1,9 +1,12 @@
-"""A copy of a rank's graph that tells `torch.profiler` which phase, module and collective is running."""
+"""Copies a rank's graph so that it tells `torch.profiler` which phase, module and collective runs.
+
+The ordinary graph has no such calls, so a step that is not profiled pays nothing for them.
+"""
 
 import threading
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -19,7 +22,7 @@ from shardir.dialects.dist.collectives import CollectiveOp, CommunicationOp, Wai
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.origin import ORIGIN, Origin, Phase, origin_of
 
-Path = tuple[str, ...]
+RangePath = tuple[str, ...]
 """The names of nested ranges, the outermost first."""
 
 Runner = Callable[[Callable[[], Any]], Any]
@@ -27,13 +30,17 @@ Runner = Callable[[Callable[[], Any]], Any]
 
 
 class _Ranges(threading.local):
-    """The ranges that are open. Simulated ranks share them, so that one rank's end where the next one's begin."""
+    """The profiler's ranges that are open.
+
+    Simulated ranks share them, so that one rank's end where the next one's begin.
+    """
 
     def __init__(self) -> None:
         self.names: list[str] = []
         self.records: list[torch.profiler.record_function] = []
 
-    def show(self, path: Path) -> None:
+    def show(self, path: RangePath) -> None:
+        """Closes and opens ranges until just those of `path` are open."""
         while tuple(self.names) != path[: len(self.names)]:
             self.names.pop()
             self.records.pop().__exit__(None, None, None)
@@ -46,11 +53,15 @@ _ranges = _Ranges()
 
 
 class Profiled:
-    """Runs as `function` does. If that replays a CUDA graph, it is one range, since no Python runs inside."""
+    """Runs as a step's `function` does, inside named ranges.
+
+    If that function replays a CUDA graph, it is one range, since no Python runs inside.
+    """
 
     def __init__(self, function: Callable[..., Any], rank: int, runner: Runner | None) -> None:
-        self._runner, self._root = runner, (f"shardir::rank {rank}",)
-        self._prefix: Path = self._root
+        self._runner = runner
+        self._root = (f"shardir::rank {rank}",)
+        self._prefix: RangePath = self._root
         self._copies: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._function = self._copy(function) if _module_of(function) else function
 
@@ -59,6 +70,7 @@ class Profiled:
         return self._in_halves(result) if isinstance(result, Generator) else result
 
     def _in_halves(self, frame: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Runs a program that yields, with no range left open while it waits."""
         seeds = yield self._shown(next, frame)
         try:
             self._shown(frame.send, seeds)
@@ -66,6 +78,7 @@ class Profiled:
             return end.value
 
     def _shown(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Calls `function` inside the rank's range, and closes all ranges afterwards."""
         self._prefix = self._root
         try:
             self._show(())
@@ -74,34 +87,42 @@ class Profiled:
             self._prefix = ()
             self._show(())
 
-    def _show(self, path: Path) -> None:
+    def _show(self, path: RangePath) -> None:
         show = partial(_ranges.show, self._prefix + path)
-        self._runner(show) if self._runner else show()
+        if self._runner:
+            self._runner(show)
+        else:
+            show()
 
-    def _call(self, callee: Callable[..., Any], path: Path, *arguments: object) -> Any:
-        outer, self._prefix = self._prefix, self._prefix + path
+    def _call(self, callee: Callable[..., Any], path: RangePath, *arguments: object) -> Any:
+        """Calls a function of the program, so that its ranges lie inside `path`."""
+        outer = self._prefix
+        self._prefix = self._prefix + path
         results = callee(*arguments)
         self._prefix = outer
         return results
 
     def _copy(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns the copy, with ranges, of a graph's function."""
         if function not in self._copies:
             module = _module_of(function)
             assert module is not None
-            self._copies[function] = _Copier(self, module).run()
+            self._copies[function] = _GraphCopier(self, module).run()
         return self._copies[function]
 
 
-class _Copier:
+class _GraphCopier:
     """Copies one graph, with a call of `_show` wherever the path changes."""
 
     def __init__(self, profiled: Profiled, module: fx.GraphModule) -> None:
-        self.profiled, self.module = profiled, module
-        self.graph, self.constants = fx.Graph(), dict[str, object]()
+        self.profiled = profiled
+        self.module = module
+        self.graph = fx.Graph()
+        self.constants = dict[str, object]()
         self.values: dict[fx.Node, fx.Node] = {}
 
     def run(self) -> Callable[..., Any]:
-        shown: Path | None = None
+        shown: RangePath | None = None
         for node in self.module.graph.nodes:
             ops = _ops_of(node)
             if (path := _path(ops)) and path != shown:
@@ -116,7 +137,8 @@ class _Copier:
         runner = self.profiled._runner
         if node.op == "get_attr":
             return self._constant(self._attribute(node))
-        if runner is None or not ops or isinstance(ops[0], CollectiveOp | ExchangeOp | CallOp | YieldOp):
+        is_kernel = ops and not isinstance(ops[0], CollectiveOp | ExchangeOp | CallOp | YieldOp)
+        if runner is None or not is_kernel:
             return self.graph.node_copy(node, self.values.__getitem__)
         arguments, keywords = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         copy = self._call(partial(_run_node, runner, node.target), *arguments, **keywords)
@@ -124,7 +146,9 @@ class _Copier:
         return copy
 
     def _attribute(self, node: fx.Node) -> object:
-        value, op = getattr(self.module, str(node.target)), node.meta.get("op")
+        """Returns the object that a node names. A function that the program calls is copied too."""
+        value = getattr(self.module, str(node.target))
+        op = node.meta.get("op")
         if not isinstance(op, CallOp) or _module_of(value) is None:
             return value
         index = op.attributes.get(MICROBATCH.name)
@@ -141,36 +165,45 @@ class _Copier:
 
 
 def _run_node(runner: Runner, target: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    """The profiler records one thread, so a simulated rank has its kernels run there."""
+    """Runs a simulated rank's kernel in the one thread that the profiler records."""
     if isinstance(target, str):
-        target, arguments = getattr(arguments[0], target), arguments[1:]
+        target = getattr(arguments[0], target)  # the node calls a method
+        arguments = arguments[1:]
     return runner(torch.no_grad()(lambda: target(*arguments, **keywords)))
 
 
 def _module_of(function: object) -> fx.GraphModule | None:
+    """Returns the graph module whose `forward` is `function`, if there is one."""
     owner = getattr(function, "__self__", None)
     return owner if isinstance(owner, fx.GraphModule) else None
 
 
 def _ops_of(node: fx.Node) -> Sequence[Operation]:
-    """A segment that inductor has compiled stands for several."""
+    """Returns the ops that a node runs: one, or several for a segment that inductor compiled."""
     if node.op not in ("call_function", "call_method"):
         return ()
-    return node.meta.get("ops") or ([op] if (op := node.meta.get("op")) else ())
+    op = node.meta.get("op")
+    return node.meta.get("ops") or ([op] if op else ())
 
 
-def _path(ops: Sequence[Operation]) -> Path:
-    """The phases of the ops, the modules that all of them are in, and the collective if they are one."""
+def _path(ops: Sequence[Operation]) -> RangePath:
+    """Returns the ranges for some ops: their phases, their common modules, and any collective."""
     origins = [origin_of(op) for op in ops if ORIGIN in op.attributes]
     phases = "+".join(dict.fromkeys(origin.phase for origin in origins))
-    levels = zip(*map(_modules, origins), strict=False)
-    modules = [f"module::{level[0]}" for level in takewhile(lambda level: len(set(level)) == 1, levels)]
-    collectives = [_name(op) for op in ops if isinstance(op, CommunicationOp | ExchangeOp | WaitOp)]
-    return (*([f"shardir::{phases}"] if phases else []), *modules, *collectives)
+    path = [f"shardir::{phases}"] if phases else []
+    for modules in zip(*map(_modules, origins), strict=False):
+        if len(set(modules)) > 1:
+            break
+        path.append(f"module::{modules[0]}")
+    path += [_name(op) for op in ops if isinstance(op, CommunicationOp | ExchangeOp | WaitOp)]
+    return tuple(path)
 
 
 def _modules(origin: Origin) -> list[str]:
-    """A module and those around it. The update has none, since one kernel serves the parameters of many."""
+    """Returns the modules that an op is in, the outermost first: "a", "a.b", "a.b.c".
+
+    The update is in none, since one kernel serves the parameters of many.
+    """
     parts = origin.module.split(".") if origin.module and origin.phase != Phase.UPDATE else []
     return list(accumulate(parts, "{}.{}".format))
 
@@ -178,5 +211,7 @@ def _modules(origin: Origin) -> list[str]:
 def _name(op: CommunicationOp | ExchangeOp | WaitOp) -> str:
     if isinstance(op, WaitOp):
         started = op.operands[0].owner
-        return f"{_name(started)} wait" if isinstance(started, CommunicationOp | ExchangeOp) else "dist::wait"
+        if isinstance(started, CommunicationOp | ExchangeOp):
+            return f"{_name(started)} wait"
+        return "dist::wait"
     return f"{op.name.replace('.', '::')}({', '.join(axis.name for axis in op.axes)})"

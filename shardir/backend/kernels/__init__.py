@@ -1,1 +1,1 @@
-"""The fused kernels that a rank's graph calls, chosen by device, dtype and shape."""
+"""Our own kernels, for a rank's graph to call. Most pick one of torch's by device and shape."""

@@ -1,4 +1,7 @@
-"""`aten.attention` and its backward, each as one call that picks its kernel when it runs."""
+"""Lowers `aten.attention` and its backward, each to one call that picks its kernel when it runs.
+
+The kernels, and the choice among them, are in `kernels/attention/`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,9 +12,9 @@ from torch import Tensor, fx
 from xdsl.ir import SSAValue
 
 from shardir.backend.env import Env
-from shardir.backend.kernels.attention.kernel import Operands, Settings, as_last, merge_
+from shardir.backend.kernels.attention.kernel import KernelSettings, Operands, as_last, merge_
 from shardir.backend.kernels.attention.masked import KnownMasks, kernel_for, needs_tiles
-from shardir.backend.kernels.attention.rectangles import Extent
+from shardir.backend.kernels.attention.rectangles import ScoresSize
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.backend.lowering.host_values import on_host
 from shardir.backend.lowering.randomness import generator_source
@@ -26,22 +29,25 @@ from shardir.interop.private.sdpa_backends import named_backends
 
 
 @dataclass(frozen=True)
-class _Attention:
-    """One op at run time, for one set of values of the program's symbols."""
+class _AttentionRunner:
+    """Runs one attention op, forward or backward, for one set of values of the symbols."""
 
     env: Env
-    settings: Settings
+    settings: KernelSettings
     band: Band
     relations: Sequence[str]
     backends: str
 
-    def __call__(self, known: KnownMasks | None, saved: Sequence[Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
-        """`saved` is empty for the forward. For the backward it has the output's gradient, the output and `lse`."""
+    def __call__(
+        self, known: KnownMasks | None, saved: Sequence[Tensor], *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        """`saved` is empty for a forward. For a backward it has `grad`, `out` and `lse`."""
         q, k, v, attn_mask, dropout_mask, *compared = operands
         x = Operands(q, k, v, attn_mask, dropout_mask, _comparisons(self.relations, compared))
         settings = self.settings
         if q.is_cuda:
-            settings = replace(settings, backends=named_backends(self.backends, self.env.sdpa_backends))
+            backends = named_backends(self.backends, self.env.sdpa_backends)
+            settings = replace(settings, backends=backends)
         kernel, x = kernel_for(x, self.band, known, settings)
         return kernel.backward(x, *saved) if saved else kernel.forward(x)
 
@@ -52,20 +58,22 @@ def _attention(e: Emitter, op: AtenOp) -> Lowered:
     saved, qkv = _saved_and_qkv(op)
     settings = _settings(e, op, masks)
     scale = _scale(op)
-    arguments = _known_masks(e, op, masks), saved, *qkv, masks.attn_mask, masks.dropout_mask, *_compared(masks)
+    operands = *qkv, masks.attn_mask, masks.dropout_mask, *_compared(masks)
+    arguments = _known_masks(e, op, masks), saved, *operands
 
-    def build(values: Values) -> _Attention:
+    def build(values: Values) -> _AttentionRunner:
         own = replace(settings, scale=evaluate(scale, values))
-        return _Attention(
-            e.env, own, Band(*evaluate(masks.band, values)), op.arg("compare", ()), op.arg("backends", "")
-        )
+        band = Band(*evaluate(masks.band, values))
+        return _AttentionRunner(e.env, own, band, op.arg("compare", ()), op.arg("backends", ""))
 
     if symbols := symbols_in([masks.band, scale]):
-        current = e.symbols.entry(build, symbols)
+        current = e.symbols.derived(build, symbols)
         return e.opaque(lambda *given: current()(*given), *arguments)
-    # Compiled code would fix what changes between steps: the tiles, a seed, and on a GPU the choice of kernel.
+    # Compiled code would fix what changes between steps: tiles, a seed, and a GPU's kernel.
     varies = needs_tiles(masks.band, bool(masks.comparisons), settings) or settings.generator
-    return (e.opaque if varies or e.env.device.type == "cuda" else e.call)(build({}), *arguments)
+    if varies or e.env.device.type == "cuda":
+        return e.opaque(build({}), *arguments)
+    return e.call(build({}), *arguments)
 
 
 @lowering(OPS["merge_attention"])
@@ -75,6 +83,7 @@ def _merge_attention(e: Emitter, op: AtenOp) -> Lowered:
 
 
 def _saved_and_qkv(op: AtenOp) -> tuple[list[SSAValue], Sequence[SSAValue]]:
+    """Returns what a backward takes beside the forward's operands, and the query, key and value."""
     if op.name == "aten.attention":
         return [], op.operands[:3]
     grad, *qkv, out, lse = op.operands[:6]
@@ -88,13 +97,14 @@ def _scale(op: AtenOp) -> float:
     return 1 / real("sqrt", maximum(query.shape[-1], 1))
 
 
-def _settings(e: Emitter, op: AtenOp, masks: Masks) -> Settings:
-    """Without the scale, which may depend on symbols."""
+def _settings(e: Emitter, op: AtenOp, masks: Masks) -> KernelSettings:
+    """Returns the op's settings, but for the scale, which may depend on symbols."""
     dropout_p = float(op.arg("dropout_p", 0))
     is_random = dropout_p > 0 and masks.dropout_mask is None
     if is_random and not op.is_random:
-        raise error_at(op, f"{op.name}: dropout needs a 'site' that the forward and the backward share, or a mask")
-    return Settings(
+        needs = "a 'site' that the forward and the backward share, or a mask"
+        raise error_at(op, f"{op.name}: dropout needs {needs}")
+    return KernelSettings(
         dropout_p=dropout_p,
         generator=generator_source(e, op) if is_random else None,
         mask_needs_gradient=len(op.results) == 4,
@@ -104,49 +114,67 @@ def _settings(e: Emitter, op: AtenOp, masks: Masks) -> Settings:
 
 
 def _may_be_trained(mask: SSAValue | None, is_random: bool) -> bool:
-    """A forward's backward may be in another function, out of sight. With dropout both must get the same answer."""
+    """Whether a backward may need the gradient of `mask`, which limits the choice of kernel."""
     if mask is None or not is_float(tensor_of(mask).dtype):
         return False
+    if is_random:
+        # The backward may be in another function, out of sight, and must get the same kernel.
+        return True
     users = (use.operation for use in mask.uses)
-    return is_random or any(user.name == "aten.attention_backward" and len(user.results) == 4 for user in users)
+    return any(user.name == "aten.attention_backward" and len(user.results) == 4 for user in users)
 
 
 def _known_masks(e: Emitter, op: AtenOp, masks: Masks) -> fx.Node | None:
-    """Returns the node of the op's `KnownMasks`, which ops with the same masks share. None if it could not help."""
-    present = masks.attn_mask if masks.attn_mask is not None and _is_padding(masks.attn_mask) else None
-    has_values = present is not None or bool(masks.comparisons)
-    if e.env.device.type != "cuda" or (e.is_recorded if has_values else masks.band.lowest is None):
+    """Returns the node of the op's `KnownMasks`, or None if knowing them could not help.
+
+    Ops with the same masks share that node.
+    """
+    if e.env.device.type != "cuda":
+        return None
+    padding = masks.attn_mask if _is_padding(masks.attn_mask) else None
+    has_values = padding is not None or bool(masks.comparisons)
+    if has_values and e.is_recorded:  # a CUDA graph would fix what the host made of one batch
+        return None
+    if not has_values and masks.band.lowest is None:  # the dense kernels take a triangle
         return None
     query, key = query_and_key(op)
     sizes = (query.shape[0], query.shape[2], key.shape[2]), tuple(masks.band)
     build = partial(_build_known, e.env.device, op.arg("compare", ()))
-    same = KnownMasks, sizes, present, *masks.comparisons
-    if same not in e.shared and has_values:
+    identity = KnownMasks, sizes, padding, *masks.comparisons
+    if identity in e.shared:
+        return e.shared[identity]
+    if has_values:
         compared = [on_host(e, value) for value in _compared(masks)]
-        e.shared[same] = e.opaque(build, *sizes, None if present is None else on_host(e, present), compared)
-    elif same not in e.shared:  # a window alone is the same at every step, so a CUDA graph can hold its offsets
-        e.shared[same] = e.opaque(e.symbols.entry(lambda values: build(*evaluate(sizes, values)), sizes))
-    return e.shared[same]
+        node = e.opaque(build, *sizes, None if padding is None else on_host(e, padding), compared)
+    else:  # a window alone is the same at every step, so a CUDA graph can hold its offsets
+        node = e.opaque(e.symbols.derived(lambda values: build(*evaluate(sizes, values)), sizes))
+    e.shared[identity] = node
+    return node
 
 
 def _build_known(
     device: torch.device,
     relations: Sequence[str],
-    extent: Sequence[int],
+    size: Sequence[int],
     band: Sequence[int | None],
-    present: Tensor | None = None,
+    padding: Tensor | None = None,
     compared: Sequence[Tensor] = (),
 ) -> KnownMasks:
-    return KnownMasks(device, Extent(*extent), Band(*band), _comparisons(relations, compared), present)
+    comparisons = _comparisons(relations, compared)
+    return KnownMasks(device, ScoresSize(*size), Band(*band), comparisons, padding)
 
 
-def _is_padding(mask: SSAValue) -> bool:
-    """Whether a mask is booleans that all queries share."""
+def _is_padding(mask: SSAValue | None) -> bool:
+    """Whether a mask is one row of booleans, which all queries share."""
+    if mask is None:
+        return False
     shape, dtype, _ = tensor_of(mask)
-    return dtype == "i1" and (1, 1, *shape)[-2] == 1
+    rows = shape[-2] if len(shape) >= 2 else 1
+    return dtype == "i1" and rows == 1
 
 
 def _compared(masks: Masks) -> list[SSAValue]:
+    """Returns the tensors of all comparisons in a flat list, which `_comparisons` pairs up."""
     return [value for each in masks.comparisons for value in (each.by_query, each.by_key)]
 
 
@@ -154,7 +182,10 @@ def _comparisons(relations: Sequence[str], compared: Sequence[Tensor]) -> list[C
     return list(map(Comparison, relations, compared[::2], compared[1::2]))
 
 
-def _merged(dtype: torch.dtype, is_last: bool, out: Tensor, lse: Tensor, *other: Tensor) -> tuple[Tensor, Tensor]:
+def _merged(
+    dtype: torch.dtype, is_last: bool, out: Tensor, lse: Tensor, *other: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the result of attention over two sets of keys, from the results over each."""
     out = out.to(lse.dtype, copy=True)
     lse = lse.clone()
     merge_(out, lse, *other)

@@ -1,7 +1,9 @@
-"""Auxiliary results: what a forward kernel gives, beside its output, only for its backward kernel to read.
+"""Decides which auxiliary results may keep the types that the device gives them.
 
-Their shapes and dtypes differ by device, and a program records the CPU's. So one that goes straight from kernel to
-kernel is left as the device made it. One that anything else reads must be what the program says.
+An auxiliary result is one that a forward kernel gives, beside its output, only for its backward
+kernel to read, such as a norm's mean. Its shape and dtype differ by device, and a program records
+the CPU's. So one that goes straight from kernel to kernel is left as the device made it, and one
+that anything else reads must be what the program says.
 """
 
 from collections.abc import Iterator
@@ -17,11 +19,11 @@ STATISTICS = {
     "aten.native_layer_norm_backward": ("mean", "rstd"),
     "aten.native_batch_norm_backward": ("save_mean", "save_invstd"),
 }
-"""The arguments that CUDA's kernels take in fp32 when the input is half precision. The CPU's take the input's dtype."""
+"""The arguments that CUDA takes in fp32 for half-precision input, and the CPU in its dtype."""
 
 
 def stays_between_kernels(result: OpResult, module: ModuleOp) -> bool:
-    """Whether a result is auxiliary, and only kernels that accept it as the device made it will read it."""
+    """Whether a result is auxiliary, and all its readers accept it as the device made it."""
     if result.index == 0:
         return False
     if isinstance(result.op, CallOp):
@@ -34,8 +36,12 @@ def _is_aten_call(op: Operation) -> bool:
 
 
 def _readers(value: SSAValue, module: ModuleOp) -> Iterator[Operation]:
-    """The ops that use a value, followed through calls and returns, as from a stage's forward to its backward."""
-    pending, seen = [value], {value}
+    """Yields the ops that use a value, following it through calls and returns.
+
+    That is how it gets from a pipeline stage's forward to its backward.
+    """
+    pending = [value]
+    seen = {value}
     while pending:
         for use in pending.pop().uses:
             continued = _continuations(use.operation, use.index, module)
@@ -46,10 +52,11 @@ def _readers(value: SSAValue, module: ModuleOp) -> Iterator[Operation]:
 
 
 def _continuations(op: Operation, index: int, module: ModuleOp) -> list[SSAValue]:
-    """The values that an operand of a call or a return becomes."""
+    """Returns the values that an operand of a call or a return becomes. Other ops have none."""
     if isinstance(op, func.CallOp):
         return [functions_of(module)[op.callee.string_value()].args[index]]
     if isinstance(op, func.ReturnOp) and isinstance(function := op.parent_op(), func.FuncOp):
         calls = (call for call in body_ops(module) if isinstance(call, func.CallOp))
-        return [call.results[index] for call in calls if call.callee.string_value() == function.sym_name.data]
+        name = function.sym_name.data
+        return [call.results[index] for call in calls if call.callee.string_value() == name]
     return []

@@ -1,14 +1,18 @@
-"""One function of a rank's program as a torch.fx graph, and the registry of how each op gets there."""
+"""Lowers one function of a rank's program to a torch.fx graph, and tracks the memory of its values.
+
+Values in the IR never change, but a kernel is faster if it may overwrite an operand, or write
+straight into a state. So the emitter knows which values share memory, and when each memory is read
+for the last time. Lowerings tell it the first (`share`, `borrow`), and ask it about the second
+(`owns`, `take`, `destination`).
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import BuiltinFunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -17,11 +21,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from shardir.backend.env import Env
-from shardir.backend.lowering.symbols import SymbolTable
+from shardir.backend.lowering.graph_builder import GraphBuilder
+from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import tensor_of
-from shardir.dialects.sizes import Symbolic, evaluate
 from shardir.interop.dtypes import DTYPES
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -31,14 +35,15 @@ Lowered = fx.Node | Sequence[fx.Node] | None
 GraphCompiler = Callable[[fx.Graph, dict[str, object]], fx.Graph]
 """Takes a finished graph and its constants, to which it may add, and gives the graph to run."""
 
-_LOWERINGS: dict[type, Callable[[Emitter, Any], Lowered]] = {}
-_LITERALS = (fx.Node, bool, int, float, type(None), torch.dtype, torch.memory_format)
+Lowering = Callable[["Emitter", OpT], Lowered]
+
+_LOWERINGS: dict[type, Lowering[Any]] = {}
 
 
-def lowering(*kinds: type[OpT]) -> Callable[[Callable[[Emitter, OpT], Lowered]], Callable[[Emitter, OpT], Lowered]]:
+def lowering(*kinds: type[OpT]) -> Callable[[Lowering[OpT]], Lowering[OpT]]:
     """Registers how ops of these classes, and of their subclasses, become nodes."""
 
-    def register(function: Callable[[Emitter, OpT], Lowered]) -> Callable[[Emitter, OpT], Lowered]:
+    def register(function: Lowering[OpT]) -> Lowering[OpT]:
         _LOWERINGS.update(dict.fromkeys(kinds, function))
         return function
 
@@ -47,7 +52,7 @@ def lowering(*kinds: type[OpT]) -> Callable[[Callable[[Emitter, OpT], Lowered]],
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that one or more values share."""
+    """One allocation, which one or more values share."""
 
     owned: bool = True
     """False for state, inputs and constants, which outlive the call."""
@@ -57,57 +62,70 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Memory:
-    """Where a value lives."""
+    """The buffers that a value may live in. They must stay as they are until its last use."""
 
     buffers: tuple[Buffer, ...]
     dense: bool = True
     """The value covers its one buffer, each element once, though maybe not in row-major order."""
 
 
-class Emitter:
-    """Lowers a block op by op. A result is taken to be new memory, unless its lowering calls `share` or `borrow`."""
+class Emitter(GraphBuilder):
+    """Lowers a block op by op.
+
+    A result is taken to be new memory, unless its lowering calls `share` or `borrow`.
+    """
 
     def __init__(
-        self, module: ModuleOp, block: Block, rank: int, env: Env, symbols: SymbolTable, compiler: GraphCompiler | None
+        self,
+        module: ModuleOp,
+        block: Block,
+        rank: int,
+        env: Env,
+        symbols: SymbolValues,
+        compiler: GraphCompiler | None,
     ) -> None:
-        self.module, self.block, self.rank, self.env = module, block, rank, env
-        self.symbols, self.compiler = symbols, compiler
+        super().__init__(symbols)
+        self.module = module
+        self.block = block
+        self.rank = rank
+        self.env = env
+        self.compiler = compiler
         self.eager = compiler is None
         """False if a compiler takes the graph afterwards, and plans the memory itself."""
-        self.graph = fx.Graph()
-        self.constants: dict[str, object] = {}
-        self._names: dict[int, str] = {}
-        self._numbers: dict[Symbolic, fx.Node] = {}
-        self.nodes: dict[SSAValue, fx.Node] = {}
-        self.memory: dict[SSAValue, Memory] = {}
-        self.states: dict[str, tuple[fx.Node, Buffer]] = {}
+        self.is_recorded = False
+        """True if a CUDA graph may record the code, which must then read no tensor's values."""
+
         self.positions = {op: index for index, op in enumerate(block.ops)}
+        self.memory: dict[SSAValue, Memory] = {}
+        self._readers: Counter[Buffer] | None = None
+        """For each buffer, how many operands of the current op live in it."""
+
+        self.states: dict[str, tuple[fx.Node, Buffer]] = {}
+        """The tensor of each state that the function uses, by name."""
         self.written: dict[SSAValue, str] = {}
         """The values that were made in the tensor of a state, with its name."""
         self.late_stores: dict[str, fx.Node] = {}
+        """New values of states that must wait, since the old ones are still to be read."""
+        self._has_written = False
+
         self.callees: dict[object, Any] = {}
+        """The functions that have been emitted for calls: see `functions.py`."""
         self.seeds: fx.Node | None = None
-        """What the caller resumes a program with that has yielded."""
-        self.is_recorded = False
-        """True if a CUDA graph may record the code, which then must not depend on any tensor's values."""
+        """What the caller resumes a program with that has yielded: see `yielding.py`."""
         self.host_nodes: dict[SSAValue, fx.Node] = {}
         """The values that the host has as well: see `host_values.py`."""
         self.host_arguments: list[int] | None = None
-        """In a function that another calls, the arguments that it also takes on the host, after its own."""
+        """In a function that another calls, the arguments that it also takes on the host."""
         self.shared: dict[object, fx.Node] = {}
-        """Nodes that a lowering makes for one op and uses again for later ones, by a key of its own."""
-        self.op: Operation | None = None
-        self._readers: Counter[Buffer] | None = None
-        self._has_written = False
-
-    def __getitem__(self, value: SSAValue) -> fx.Node:
-        return self.nodes[value]
+        """Nodes that a lowering makes for one op and uses for later ones, by a key of its own."""
 
     def emit(self, op: Operation) -> None:
+        """Lowers one op, with the lowering of the nearest of its classes that has one."""
         lower = next(filter(None, map(_LOWERINGS.get, type(op).__mro__)), None)
         if lower is None:
             raise error_at(op, f"{op.name} cannot run as it is; run auto-parallel first")
-        self.op, self._readers = op, None
+        self.op = op
+        self._readers = None
         nodes = lower(self, op) or ()
         if isinstance(nodes, fx.Node):
             nodes = [nodes] if len(op.results) == 1 else self.unpack(nodes, len(op.results))
@@ -115,6 +133,7 @@ class Emitter:
             self.bind(result, node)
 
     def bind(self, value: SSAValue, node: fx.Node) -> None:
+        """Makes `node` stand for `value`, whose memory must then last until its last use."""
         self.nodes[value] = node
         node.meta["type"] = value.type
         last_use = self.last_use(value)
@@ -122,104 +141,61 @@ class Emitter:
             buffer.last_use = max(buffer.last_use, last_use)
 
     def last_use(self, value: SSAValue) -> float:
+        """Returns the position of the last op that uses `value`, or -1 if none does."""
         return max((self.positions.get(use.operation, math.inf) for use in value.uses), default=-1)
 
-    # Nodes
-
-    def call(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> fx.Node:
-        """Calls anything at run time. Nodes run in the order of their making, used or not."""
-        arguments, keywords = tuple(map(self._argument, args)), {k: self._argument(v) for k, v in kwargs.items()}
-        if isinstance(function, BuiltinFunctionType) and getattr(torch, function.__name__, None) is function:
-            return self._node("call_function", function, arguments, keywords)
-        return self._node("call_method", "__call__", (self.constant(function), *arguments), keywords)
-
-    def opaque(self, function: Callable[..., Any], /, *args: object) -> fx.Node:
-        """A call that always runs as Python. So do all the nodes of an op that is not a `RuledOp`."""
-        node = self.call(function, *args)
-        node.meta["opaque"] = True
-        return node
-
-    def method(self, name: str, of: fx.Node, /, *args: object, **kwargs: object) -> fx.Node:
-        """`of.name(...)`. The name is written into the code, so it must not come from the program."""
-        keywords = {key: self._argument(value) for key, value in kwargs.items()}
-        return self._node("call_method", name, (of, *map(self._argument, args)), keywords)
-
-    def unpack(self, sequence: fx.Node, count: int) -> list[fx.Node]:
-        items = [self.method("__getitem__", sequence, index) for index in range(count)]
-        for item in items if sequence.meta.get("opaque") else ():
-            item.meta["opaque"] = True  # compiled code takes tensors, and no sequence of them
-        return items
-
-    def constant(self, value: object) -> fx.Node:
-        """Any Python object. The code refers to it by a name of ours, so no text of the user's becomes code."""
-        name = self._names.setdefault(id(value), f"c{len(self.constants)}")
-        self.constants[name] = value
-        return self._node("get_attr", name, (), {})
-
-    def at_start(self, entry: Callable[[], object]) -> fx.Node:
-        """Calls an entry of the symbol table as the function begins, where the call splits no compiled segment."""
-        first = next((node for node in self.graph.nodes if node.op != "placeholder"), None)
-        with self.graph.inserting_before(first) if first else nullcontext():
-            node = self.call(entry)
-        node.meta["op"] = None
-        return node
-
     def empty(self, like: SSAValue) -> fx.Node:
+        """Emits a new, unwritten tensor of the type of `like`."""
         shape, dtype, _ = tensor_of(like)
         return self.call(torch.empty, shape, dtype=DTYPES[dtype], device=self.env.device)
 
-    def _argument(self, value: object) -> Any:
-        if isinstance(value, SSAValue):
-            return self.nodes[value]
-        if isinstance(value, Symbolic):
-            return self._number(value)
-        if type(value) in (list, tuple):
-            return type(value)(map(self._argument, value))  # pyright: ignore
-        return value if isinstance(value, _LITERALS) else self.constant(value)
-
-    def _number(self, value: Symbolic) -> fx.Node:
-        if value not in self._numbers:
-            self._numbers[value] = self.at_start(self.symbols.entry(partial(evaluate, value), value))
-            self._numbers[value].meta["number"] = value
-        return self._numbers[value]
-
-    def _node(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
-        node = self.graph.create_node(kind, target, args, kwargs, name=f"v{len(self.graph.nodes)}")
-        node.meta["op"] = self.op
-        return node
-
-    # Memory
-
     def share(self, result: SSAValue, *operands: SSAValue, dense: bool = False) -> None:
-        """Says that a result is a view of operands, or that work in flight reads them until the result's last use.
+        """Says that a result is a view of operands, or that work in flight reads them.
 
-        `dense`: the result is all of the one operand, each element once.
+        Their memory then lasts until the result's last use. With `dense`, the result is all of its
+        one operand, each element once.
         """
-        buffers = tuple(dict.fromkeys(b for operand in operands for b in self.memory[operand].buffers))
-        self.memory[result] = Memory(buffers, dense and len(operands) == 1 and self.memory[operands[0]].dense)
+        buffers = tuple(dict.fromkeys(self._buffers_of(operands)))
+        dense = dense and len(operands) == 1 and self.memory[operands[0]].dense
+        self.memory[result] = Memory(buffers, dense)
 
     def borrow(self, result: SSAValue, *operands: SSAValue) -> None:
-        """Says that a result may live in memory that outlasts the call, or in that of `operands`."""
+        """Says that a result may live in memory that outlasts the call, or in an operand's."""
         self.share(result, *operands)
-        self.memory[result] = Memory((Buffer(owned=False), *self.memory[result].buffers), dense=False)
+        buffers = (Buffer(owned=False), *self.memory[result].buffers)
+        self.memory[result] = Memory(buffers, dense=False)
+
+    def keep(self, value: SSAValue) -> None:
+        """Says that nothing may overwrite a value until the function ends."""
+        for buffer in self.memory[value].buffers:
+            buffer.last_use = math.inf
+
+    def is_temporary(self, value: SSAValue) -> bool:
+        """Whether a value surely lives in memory that this call made: no state and no input."""
+        return all(buffer.owned for buffer in self.memory[value].buffers)
 
     def is_dead(self, buffer: Buffer, but: SSAValue | None = None) -> bool:
-        """Whether nothing reads a buffer from here on, except this op through the operand `but`, once."""
+        """Whether nothing reads a buffer from here on.
+
+        The current op may still read it, but only once, as the operand `but`.
+        """
         assert self.op is not None
         position = self.positions[self.op]
         if buffer.last_use != position:
             return buffer.last_use < position
         if self._readers is None:
-            self._readers = Counter(b for operand in self.op.operands for b in self.memory[operand].buffers)
+            self._readers = Counter(self._buffers_of(self.op.operands))
         return but is not None and buffer in self.memory[but].buffers and self._readers[buffer] == 1
 
     def owns(self, operand: SSAValue) -> bool:
-        """Whether the current op may overwrite an operand: a dense intermediate that nothing else will read."""
+        """Whether the current op may overwrite an operand: a dense temporary that dies here."""
         memory = self.memory[operand]
-        return memory.dense and all(buffer.owned and self.is_dead(buffer, operand) for buffer in memory.buffers)
+        return memory.dense and all(
+            buffer.owned and self.is_dead(buffer, operand) for buffer in memory.buffers
+        )
 
     def take(self, operand: SSAValue) -> fx.Node:
-        """The operand, contiguous, in memory that the current op may overwrite and return as new."""
+        """Returns an operand in contiguous memory that the current op may overwrite and keep."""
         if self.owns(operand):
             return self.method("contiguous", self[operand])
         return self.method("clone", self[operand], memory_format=torch.contiguous_format)
@@ -227,24 +203,30 @@ class Emitter:
     def destination(
         self, result: SSAValue, stored: SSAValue | None = None, over: SSAValue | None = None
     ) -> fx.Node | None:
-        """The tensor of the state that a result is stored to, if the current op may write it there right away.
+        """Returns the tensor of the state that a result is stored to, if the op may write there
+        now.
 
-        Where the result only stands for work in flight, `stored` is the value that it will give. With `over`,
-        the op works in place, so that operand must be the state's old value.
+        The caller must then do so, since the store will emit nothing. Where the result only stands
+        for work in flight, `stored` is the value that it will give. With `over`, the op works in
+        place, so that operand must be the state's old value.
         """
         stored = stored or result
         for use in stored.uses:
             if isinstance(store := use.operation, StoreOp) and store.symbol in self.states:
                 node, buffer = self.states[store.symbol]
                 if (over is None or self[over] is node) and self.is_dead(buffer, over):
-                    self.memory[stored], self.written[stored] = Memory((buffer,)), store.symbol
+                    self.memory[stored] = Memory((buffer,))
+                    self.written[stored] = store.symbol
                     buffer.last_use = self.positions[store]
                     self.note_write()
                     return node
         return None
 
     def note_write(self) -> None:
-        """Comes before any node that writes a state."""
+        """Has the graph set `env.has_written`. Call it before emitting any write to a state."""
         if not self._has_written:
             self._has_written = True
             self.opaque(partial(setattr, self.env, "has_written", True))
+
+    def _buffers_of(self, values: Sequence[SSAValue]) -> Iterator[Buffer]:
+        return (buffer for value in values for buffer in self.memory[value].buffers)

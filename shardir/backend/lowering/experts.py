@@ -1,4 +1,7 @@
-"""The ops of a mixture of experts. The number of sorted rows is known only at run time, so no node may assume it."""
+"""Lowers the ops of a mixture of experts.
+
+How many rows a rank's experts get is known only at run time, so no node may assume it.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,10 +25,11 @@ from shardir.dialects.module import mesh_of
 
 @lowering(RouteOp)
 def _route(e: Emitter, op: RouteOp) -> Lowered:
-    e.borrow(op.results[1])  # nothing may overwrite the sorted ids, since their counts are remembered
+    e.borrow(op.results[1])  # nothing may overwrite the sorted ids, whose counts are remembered
     if not op.axes:
         return e.call(sort_locally, op.ids)
-    return e.call(Router(mesh_of(e.module), op.axes, op.expert_dim, e.env.comm, e.env.device), op.ids)
+    router = Router(mesh_of(e.module), op.axes, op.expert_dim, e.env.comm, e.env.device)
+    return e.call(router, op.ids)
 
 
 @lowering(DispatchOp)
@@ -42,14 +46,14 @@ def _combine(e: Emitter, op: CombineOp) -> Lowered:
 def _expert_mm(e: Emitter, op: AtenOp) -> Lowered:
     rows, weights, ids, *bias = op.operands
     stack = e.method("transpose", e[weights], 1, 2) if op.arg("transposed") else weights
-    return e.opaque(kernels.multiply if op.arg("sorted") else _multiply_unsorted, rows, stack, ids, *bias)
+    kernel = kernels.multiply if op.arg("sorted") else _multiply_unsorted
+    return e.opaque(kernel, rows, stack, ids, *bias)
 
 
 @lowering(OPS["expert_outer"], OPS["expert_sum"])
 def _sum_by_expert(e: Emitter, op: AtenOp) -> Lowered:
-    kernel = partial(
-        kernels.outer if op.name == "aten.expert_outer" else kernels.total, tensor_of(op.results[0]).shape[0]
-    )
+    experts = tensor_of(op.results[0]).shape[0]
+    kernel = partial(kernels.outer if op.name == "aten.expert_outer" else kernels.total, experts)
     return e.opaque(kernel if op.arg("sorted") else partial(_sum_unsorted, kernel), *op.operands)
 
 
@@ -60,7 +64,10 @@ def _expert_select(e: Emitter, op: AtenOp) -> Lowered:
 
 @lowering(OPS["slice_backward"])
 def _slice_backward(e: Emitter, op: AtenOp) -> Lowered:
-    """Of the ops that may be ragged, this alone is told its result's shape."""
+    """Takes the number of rows from the operand at run time, if the op is ragged.
+
+    Of the ops that may be ragged, this alone is told its result's shape.
+    """
     if not RAGGED.is_on(op):
         return call_kernel(e, op)
     bounds = (op.arg(name) for name in ("dim", "start", "end", "step"))
@@ -71,12 +78,15 @@ def _pad_slice(rows: Tensor, features: tuple[int, ...], *bounds: int) -> Tensor:
     return torch.ops.aten.slice_backward(rows, (len(rows), *features), *bounds)
 
 
-def _multiply_unsorted(rows: Tensor, weights: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+def _multiply_unsorted(
+    rows: Tensor, weights: Tensor, ids: Tensor, bias: Tensor | None = None
+) -> Tensor:
     ids, order = ids.sort(stable=True)
     out = kernels.multiply(rows[order], weights, ids, bias)
     return torch.empty_like(out).index_copy_(0, order, out)
 
 
 def _sum_unsorted(kernel: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Sorts all operands by the last one, which has the ids, and then calls `kernel`."""
     order = operands[-1].argsort(stable=True)
     return kernel(*(operand[order] for operand in operands))

@@ -1,4 +1,4 @@
-"""From an fx graph to code, and from a failure in that code back to the op."""
+"""Generates Python code from an fx graph, and traces a failure in that code back to its op."""
 
 import re
 from types import TracebackType
@@ -14,6 +14,7 @@ YIELD = "__yield__"
 
 
 def graph_module(graph: fx.Graph, constants: dict[str, object]) -> fx.GraphModule:
+    """Returns a module whose `forward` runs `graph`, and is a generator if that has a `YIELD`."""
     module = fx.GraphModule(torch.nn.Module(), fx.Graph())
     forget_source_with(module)
     vars(module).update(constants)  # as plain attributes they cost no call of `Module.__getattr__`
@@ -29,13 +30,21 @@ def _with_yield(lines: list[str]) -> list[str]:
 
 
 def failed_op(traceback: TracebackType | None) -> Operation | None:
-    """The op whose node was running in the innermost graph of a traceback."""
+    """Returns the op whose node was running in the innermost graph of a traceback."""
     op = None
     while traceback is not None:
-        module = traceback.tb_frame.f_locals.get("self")
-        if isinstance(module, fx.GraphModule) and traceback.tb_frame.f_code is module.forward.__code__:
-            lines = module.code.splitlines()[traceback.tb_lineno - 1 :]
-            if lines and (match := re.match(r"\s*(\w+) = ", lines[0])):
-                op = next((node.meta.get("op") for node in module.graph.nodes if node.name == match[1]), None) or op
+        frame = traceback.tb_frame
+        module = frame.f_locals.get("self")
+        if isinstance(module, fx.GraphModule) and frame.f_code is module.forward.__code__:
+            op = _op_at(module, traceback.tb_lineno) or op
         traceback = traceback.tb_next
     return op
+
+
+def _op_at(module: fx.GraphModule, line: int) -> Operation | None:
+    """Returns the op behind a line of generated code, which starts with its node's name."""
+    lines = module.code.splitlines()
+    match = re.match(r"\s*(\w+) = ", lines[line - 1]) if line <= len(lines) else None
+    if match is None:
+        return None
+    return next((node.meta.get("op") for node in module.graph.nodes if node.name == match[1]), None)

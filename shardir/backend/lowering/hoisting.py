@@ -1,4 +1,7 @@
-"""What a step would compute the same each time (rotary tables, masks, fills) is computed once and kept."""
+"""Takes out of a step what it would compute the same each time: rotary tables, masks and fills.
+
+Those ops run once, in a graph of their own, and the step reads their results from a list.
+"""
 
 from collections.abc import Iterable
 
@@ -15,25 +18,33 @@ from shardir.passes.fusion.constants import constant_ops
 
 
 class KeptOp(Op):
-    """The value at `index` of the list that the block of constants gave."""
+    """Reads item `index` of the list of hoisted results."""
 
     name = "backend.kept"
     kept: list[Tensor]
+    """That list, which is filled before the first step."""
     source: SSAValue
-    """That value, in the block of constants."""
+    """The value that the item is, in the block of hoisted ops."""
 
 
 @lowering(KeptOp)
 def _kept(e: Emitter, op: KeptOp) -> Lowered:
     e.borrow(op.results[0])
-    return e.method("__getitem__", e.constant(op.kept), op.arg("index"))
+    return e.item(e.constant(op.kept), op.arg("index"))
 
 
 def hoist_constants(module: ModuleOp, kept: list[Tensor], changing: Iterable[str] = ()) -> Block:
-    """Moves constant ops to the block that this returns. Its results must be put in `kept` before the first step."""
+    """Moves the constant ops of a module to a new block, and returns that block.
+
+    Its results must be put in `kept` before the first step. `changing` names the constant states
+    that may not be relied on.
+    """
     constant = constant_ops(module, changing)
-    block, copies, results = Block(), dict[SSAValue, SSAValue](), list[SSAValue]()
+    block = Block()
+    copies = dict[SSAValue, SSAValue]()
+    results = list[SSAValue]()
     block.add_ops([op.clone(copies) for op in constant])
+    # Backwards, so that a value which only constant ops use has lost its uses by its turn.
     for op in reversed(constant):
         for value in op.results:
             if value.first_use is not None and op.parent is not None:
@@ -41,7 +52,8 @@ def hoist_constants(module: ModuleOp, kept: list[Tensor], changing: Iterable[str
                 reader.kept = kept
                 reader.source = copies[value]
                 set_origin(reader, origin_of(op))
-                op.parent.insert_op_before(reader, op.parent.first_op or op)  # in the middle it would split a segment
+                # At the start, since in the middle it would split a compiled segment.
+                op.parent.insert_op_before(reader, op.parent.first_op or op)
                 value.replace_all_uses_with(reader.results[0])
                 results.append(copies[value])
         erase(op)

@@ -1,8 +1,8 @@
-"""The values of small tensors on the host, such as a padding mask's, without waiting for the GPU.
+"""Gets the values of small tensors, such as a padding mask, to the host without waiting for a GPU.
 
-The ops that make such a tensor run a second time, on the CPU, from the inputs as they were before they were sent to
-the device. Only what cannot be had that way is read back: an input that was on the device already, a state, or the
-result of a collective.
+The ops that make such a tensor run a second time, on the CPU, from the inputs as they were before
+they were sent to the device. Only what cannot be had that way is read back: an input that was on
+the device already, a state, or the result of a collective.
 """
 
 import math
@@ -15,7 +15,7 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from shardir.backend.lowering.emitter import Buffer, Emitter, Memory
 from shardir.backend.lowering.hoisting import KeptOp
-from shardir.backend.lowering.schemas import call_of
+from shardir.backend.lowering.schemas import kernel_call_of
 from shardir.dialects.aten.op import AtenOp, CallOp
 from shardir.dialects.dist.collectives import SliceOp
 from shardir.dialects.dist.types import is_float, tensor_of
@@ -29,12 +29,13 @@ _MAKING = ("arange", "constant", "full", "to")
 _MOVING = ("cat", "constant_pad_nd", "flip", "gather", "index", "index_select", "repeat", "roll")
 _COUNTING = ("all", "amax", "amin", "any", "cumsum", "floor_divide", "sum")
 _DETERMINED = frozenset(f"aten.{name}" for name in (*_MAKING, *_MOVING, *_COUNTING))
+"""The ops, beside views and pointwise ones, that have one right result on integers."""
 
 
 def on_host(e: Emitter, value: SSAValue) -> fx.Node:
     """Returns a node that gives `value` as a CPU tensor."""
     if value not in e.host_nodes:
-        source = value.op.source if isinstance(value, OpResult) and isinstance(value.op, KeptOp) else value
+        source = value.owner.source if isinstance(value.owner, KeptOp) else value
         if isinstance(value, BlockArgument) and e.host_arguments is not None:
             e.host_nodes[value] = _from_caller(e, value, e.host_arguments)
         elif _can_repeat(e, source):
@@ -55,13 +56,16 @@ class _HostEmitter(Emitter):
         self.states = {}
         self._on_behalf_of = outer.op
 
-    def _node(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+    def _node(
+        self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> fx.Node:
         node = super()._node(kind, target, args, kwargs)
         node.meta.update(op=self._on_behalf_of, opaque=True)
         return node
 
 
 def _repeated(e: Emitter, value: SSAValue) -> fx.Node:
+    """Emits the op that makes `value` once more, for the CPU."""
     assert isinstance(value, OpResult)
     host = _HostEmitter(e)
     for operand in value.op.operands:
@@ -72,7 +76,7 @@ def _repeated(e: Emitter, value: SSAValue) -> fx.Node:
 
 
 def _can_repeat(e: Emitter, value: SSAValue) -> bool:
-    """Whether the op of `value` is cheap on the CPU, and gives there exactly what it gives on the device."""
+    """Whether the op of `value` is cheap on the CPU, and gives exactly the device's result."""
     if not isinstance(value, OpResult) or not _is_determined(value.op):
         return False
     values = [*value.op.operands, *value.op.results]
@@ -80,7 +84,8 @@ def _can_repeat(e: Emitter, value: SSAValue) -> bool:
         return False
     if not all(_is_exact(each) for each in values):
         return False
-    is_hoisted = value.op.parent is not e.block  # then its operands are on the device no more, and cannot be read
+    # The operands of a hoisted op are on the device no more, so they cannot be read back.
+    is_hoisted = value.op.parent is not e.block
     return not is_hoisted or all(_can_repeat(e, operand) for operand in value.op.operands)
 
 
@@ -91,27 +96,40 @@ def _is_determined(op: Operation) -> bool:
     name = op.arg("target").rpartition(".")[0] if isinstance(op, CallOp) else op.name
     if op.definition.view or name in _DETERMINED:
         return True
-    return name.startswith("aten.") and torch.Tag.pointwise in call_of(op, _CPU).overload.tags
+    return (
+        name.startswith("aten.") and torch.Tag.pointwise in kernel_call_of(op, _CPU).overload.tags
+    )
 
 
 def _is_exact(value: SSAValue) -> bool:
-    """Devices round floats differently, so those count only as they were given."""
+    """Whether a value is the same on every device.
+
+    Devices round floats differently, so a float is so only if it is an input, or a view of one.
+    """
     if not is_float(tensor_of(value).dtype) or not isinstance(value, OpResult):
         return True
-    is_view = isinstance(value.op, SliceOp) or (isinstance(value.op, AtenOp) and value.op.definition.view)
-    return is_view and all(map(_is_exact, value.op.operands))
+    op = value.op
+    is_view = isinstance(op, SliceOp) or (isinstance(op, AtenOp) and op.definition.view)
+    return is_view and all(map(_is_exact, op.operands))
 
 
 def _read_back(e: Emitter, value: SSAValue) -> fx.Node:
-    """Right after the value is made, since a later op may reuse its memory."""
-    made = last = e[value]
-    while last.next.op == "placeholder" or (last.next.op != "root" and last.next.meta.get("op") is made.meta.get("op")):
-        last = last.next
-    with e.graph.inserting_before(last.next):
+    """Copies a value to the host right after it is made, since a later op may reuse its memory."""
+    made = e[value]
+    after = made.next
+    while after.op == "placeholder" or _is_of_same_op(after, made):
+        after = after.next
+    with e.graph.inserting_before(after):
         return e.opaque(values_on_host, made)
 
 
+def _is_of_same_op(node: fx.Node, other: fx.Node) -> bool:
+    is_past_end = node.op == "root"  # fx keeps its nodes in a ring around this one
+    return not is_past_end and node.meta.get("op") is other.meta.get("op")
+
+
 def _from_caller(e: Emitter, argument: BlockArgument, wanted: list[int]) -> fx.Node:
+    """Adds an argument through which callers pass the host's copy of `argument`."""
     wanted.append(argument.index)
     with e.graph.inserting_after(e.graph.find_nodes(op="placeholder")[-1]):
         return e.graph.placeholder(f"host{argument.index}")

@@ -1,12 +1,12 @@
-"""Reading and writing state. A step changes each state's tensor in place, once nothing reads the old value."""
+"""Lowers the ops that read and write state.
 
-import math
+A step changes each state's tensor in place, once nothing reads the old value any more.
+"""
+
 from functools import partial
 
 import torch
-from torch import fx
 from xdsl.dialects.builtin import ArrayAttr
-from xdsl.ir import SSAValue
 
 from shardir.backend.env import Env
 from shardir.backend.lowering.emitter import Buffer, Emitter, Lowered, Memory, lowering
@@ -19,11 +19,12 @@ from shardir.interop.dtypes import DTYPES
 
 
 def declare_states(e: Emitter) -> list[str]:
-    """Makes a placeholder for each state that the function names, and returns the names in that order."""
+    """Makes a placeholder for each state that the function uses, and returns their names."""
     for op in e.block.ops:
         if isinstance(op, LoadOp | StoreOp) and op.symbol not in e.states:
             e.states[op.symbol] = e.graph.placeholder(f"state{len(e.states)}"), Buffer(owned=False)
-        if isinstance(op, LoadOp):  # a load reads the old value wherever it stands, so it counts from the start
+        # A load reads the old value wherever it stands, so it counts from the start.
+        if isinstance(op, LoadOp):
             node, buffer = e.states[op.symbol]
             e.memory[op.results[0]] = Memory((buffer,))
             e.bind(op.results[0], node)
@@ -37,23 +38,22 @@ def _load(e: Emitter, op: LoadOp) -> Lowered:
 
 @lowering(StoreOp)
 def _store(e: Emitter, op: StoreOp) -> Lowered:
-    (value,), (state, buffer) = op.operands, e.states[op.symbol]
+    """Copies a value into a state now, or if the old value is still to be read, at the end."""
+    (value,) = op.operands
+    state, buffer = e.states[op.symbol]
     e.late_stores.pop(op.symbol, None)
-    if e[value] is state or e.written.get(value) == op.symbol:
+    is_there_already = e[value] is state or e.written.get(value) == op.symbol
+    if is_there_already:
         return None
-    aliased = not all(other.owned for other in e.memory[value].buffers)
     if e.is_dead(buffer):
         e.note_write()
         e.method("copy_", state, value)
-    else:
-        e.late_stores[op.symbol] = e.method("clone", e[value]) if aliased else _kept(e, value)
+    elif e.is_temporary(value):
+        e.keep(value)
+        e.late_stores[op.symbol] = e[value]
+    else:  # it may live in another state, which may be written before the end
+        e.late_stores[op.symbol] = e.method("clone", e[value])
     return None
-
-
-def _kept(e: Emitter, value: SSAValue) -> fx.Node:
-    for buffer in e.memory[value].buffers:
-        buffer.last_use = math.inf
-    return e[value]
 
 
 def finish_stores(e: Emitter) -> None:
@@ -67,10 +67,12 @@ def finish_stores(e: Emitter) -> None:
 def _given(e: Emitter, op: GivenOp) -> Lowered:
     layouts = op.attributes[LAYOUTS.name]
     assert isinstance(layouts, ArrayAttr)
-    return e.call(partial(_read, e.env, op.symbol, layout_of(layouts.data[0]), tensor_of(op.results[0])))
+    layout = layout_of(layouts.data[0])
+    return e.call(partial(_read_given, e.env, op.symbol, layout, tensor_of(op.results[0])))
 
 
-def _read(env: Env, name: str, layout: Layout, type_: Tensor) -> torch.Tensor:
+def _read_given(env: Env, name: str, layout: Layout, type_: Tensor) -> torch.Tensor:
+    """Returns a copy, on the rank's device, of its shard of a value that the caller supplies."""
     if env.given is None:
         raise ShardirError(f"the program needs a first value for {name!r}; pass it in state=")
     shard = env.given(name, layout).detach()
@@ -79,10 +81,12 @@ def _read(env: Env, name: str, layout: Layout, type_: Tensor) -> torch.Tensor:
 
 @lowering(PersistOp)
 def _persist(e: Emitter, op: PersistOp) -> Lowered:
-    e.call(partial(_keep, e.env, op.symbol), e.take(op.operands[0]))
+    e.call(partial(_set_state, e.env, op.symbol), e.take(op.operands[0]))
     return None
 
 
-def _keep(env: Env, name: str, tensor: torch.Tensor) -> None:
-    is_part = tensor.untyped_storage().nbytes() > tensor.nbytes  # it would keep a whole bucket alive
+def _set_state(env: Env, name: str, tensor: torch.Tensor) -> None:
+    is_part = (
+        tensor.untyped_storage().nbytes() > tensor.nbytes
+    )  # it would keep a whole bucket alive
     env.state[name] = tensor.clone() if is_part else tensor

@@ -1,1 +1,1 @@
-"""What may take a rank's graph further: inductor and CUDA graphs."""
+"""Makes a rank's graph faster than Python runs it: with inductor, and with CUDA graphs."""

@@ -1,4 +1,4 @@
-"""Recording a whole step as one CUDA graph, so that a step costs one launch."""
+"""Records a whole step as one CUDA graph, so that a step costs one launch."""
 
 import logging
 from collections.abc import Callable, Container, Sequence
@@ -21,24 +21,32 @@ from shardir.dialects.module import steps_of
 log = logging.getLogger("shardir")
 
 MAX_CAPTURES = 4
-"""A schedule that changes more than the learning rate would need a new graph for every step."""
+"""How often a step is recorded before giving up.
+
+A schedule that changes more than the learning rate would need a new graph for every step.
+"""
 
 
 _replayers: "WeakSet[Replayer]" = WeakSet()
 
 
 def release_graphs() -> None:
-    """NCCL cannot end a group while a CUDA graph holds one of its collectives."""
+    """Frees all CUDA graphs, since NCCL cannot end a group while one holds a collective of it."""
     for replayer in list(_replayers):
         replayer.give_up()
 
 
 def obstacle(module: ModuleOp, env: Env) -> str | None:
-    """Why the step cannot be recorded, if that is known in advance. NCCL needs all ranks to record, or none."""
+    """Returns why the step cannot be recorded, if that is known in advance, and else None.
+
+    All ranks must call this, since NCCL needs them all to record, or none.
+    """
     if env.device.type != "cuda":
         return "the device is not a GPU"
     reason = own_obstacle(module)
-    return None if on_all_ranks(env, reason is None) else reason or "another rank cannot record its step"
+    if on_all_ranks(env, reason is None):
+        return None
+    return reason or "another rank cannot record its step"
 
 
 def on_all_ranks(env: Env, condition: bool) -> bool:
@@ -61,49 +69,76 @@ def own_obstacle(module: ModuleOp) -> str | None:
     return None
 
 
-class Pool:
-    """Memory that several graphs share. They never run at once, and each one's results are copied out right away."""
+class GraphPool:
+    """Memory that several graphs share.
+
+    That is safe because they never run at once, and each one's results are copied out right away.
+    """
 
     def __init__(self) -> None:
         self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     @property
     def handle(self) -> Any:
-        """A pool lasts as long as one of its graphs."""
+        """Torch's handle for the pool, or None if none of the graphs that keep it alive is left."""
         return next((graph.pool() for graph in self.graphs), None)
 
 
 class Replayer:
-    """Calls `step` the first time, which also warms it up, and from then on replays a recording of it.
+    """Calls `step` once, which also warms it up, and from then on replays a recording of it.
 
-    A graph fixes addresses and numbers. So inputs and learning rates are copied to tensors of its own, and a
-    change of another hyperparameter or of a state's tensor records a new one.
+    A graph fixes addresses and numbers. So inputs and learning rates are copied to tensors of its
+    own, and a change of another hyperparameter or of a state's tensor records a new one.
     """
 
     def __init__(
-        self, step: Callable[..., list[Any]], env: Env, count: int, rates: Container[int], pool: Pool | None = None
+        self,
+        step: Callable[..., list[Any]],
+        env: Env,
+        count: int,
+        rates: Container[int],
+        pool: GraphPool | None = None,
     ) -> None:
-        """The first `count` arguments are inputs and hyperparameters, of which `rates` are learning rates."""
-        self.step, self.env, self.count, self.rates = step, env, count, rates
-        self.pool = pool or Pool()
-        self.captures_left, self.is_warm = MAX_CAPTURES, False
+        """The first `count` arguments are inputs and hyperparameters, and the rest are states.
+
+        `rates` has the positions of the learning rates.
+        """
+        self.step = step
+        self.env = env
+        self.count = count
+        self.rates = rates
+        self.pool = pool or GraphPool()
+        self.captures_left = MAX_CAPTURES
+        self.is_warm = False
         self.graph: torch.cuda.CUDAGraph | None = None
         self.fixed: list[Any] = []
+        """What the graph holds only for: other hyperparameters' values, and the states' `id`s."""
         self.arguments: list[Any] = []
+        """Those that the graph was recorded with, and so reads."""
         self.results: list[Any] = []
+        """The tensors that each replay overwrites."""
         _replayers.add(self)
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        fixed = [id(x) if i >= self.count else x for i, x in enumerate(arguments) if not self._is_copied(i, x)]
+        fixed = [
+            id(x) if i >= self.count else x
+            for i, x in enumerate(arguments)
+            if not self._is_copied(i, x)
+        ]
         if self.is_warm and fixed != self.fixed:
-            self.graph, self.fixed, self.results = None, fixed, []
+            self.graph = None
+            self.fixed = fixed
+            self.results = []
             self._capture(arguments)
         self.is_warm = True
         if (graph := self.graph) is None:  # another thread may give it up
             return self.step(*arguments)
-        for index, (own, given) in enumerate(zip(self.arguments[: self.count], arguments, strict=False)):
-            if self._is_copied(index, given):
-                own.copy_(given) if isinstance(given, Tensor) else own.fill_(given)
+        for index, own in enumerate(self.arguments[: self.count]):
+            given = arguments[index]
+            if isinstance(given, Tensor):
+                own.copy_(given)
+            elif index in self.rates:
+                own.fill_(given)
         self.env.rng.seed_all()
         graph.replay()
         if self.env.comm is not None:
@@ -112,7 +147,9 @@ class Replayer:
 
     def give_up(self) -> None:
         """Frees the graph, and runs without one from now on."""
-        graph, self.graph, self.captures_left = self.graph, None, -1
+        graph = self.graph
+        self.graph = None
+        self.captures_left = -1
         if graph is not None:
             self.pool.graphs.discard(graph)
             graph.reset()
@@ -121,12 +158,17 @@ class Replayer:
         return index < self.count and (isinstance(argument, Tensor) or index in self.rates)
 
     def _capture(self, arguments: Sequence[Any]) -> None:
+        """Records a new graph. If any rank fails to, all go on without one."""
         self.captures_left -= 1
         if self.captures_left == -1:
-            log.warning("running without CUDA graphs: hyperparameters other than the learning rate keep changing")
+            log.warning(
+                "running without CUDA graphs: "
+                "hyperparameters other than the learning rate keep changing"
+            )
         if self.captures_left < 0:
             return
-        stream, failure = torch.cuda.current_stream(), None
+        stream = torch.cuda.current_stream()
+        failure = None
         try:
             self.graph = self._record(arguments)
         except RuntimeError as error:  # nothing has run, so the step can still be called
@@ -134,13 +176,15 @@ class Replayer:
             failure = str(error)
         if not on_all_ranks(self.env, failure is None):
             self.give_up()
-            self.arguments, self.results = [], []
-            log.warning(
-                "running without CUDA graphs: the step could not be recorded (%s)", failure or "on another rank"
-            )
+            self.arguments = []
+            self.results = []
+            reason = failure or "on another rank"
+            log.warning("running without CUDA graphs: the step could not be recorded (%s)", reason)
 
     def _record(self, arguments: Sequence[Any]) -> torch.cuda.CUDAGraph:
-        self.arguments = [self._own(x) if self._is_copied(i, x) else x for i, x in enumerate(arguments)]
+        self.arguments = [
+            self._own(x) if self._is_copied(i, x) else x for i, x in enumerate(arguments)
+        ]
         graph = torch.cuda.CUDAGraph()
         for generator in self.env.rng.generators.values():
             graph.register_generator_state(generator)
@@ -150,6 +194,7 @@ class Replayer:
         return graph
 
     def _own(self, argument: Tensor | float) -> Tensor:
+        """Returns the graph's own tensor for an input or a learning rate."""
         if isinstance(argument, Tensor):
             return torch.empty_like(argument)
         return torch.empty((), dtype=torch.float32, device=self.env.device)

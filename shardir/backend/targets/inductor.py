@@ -1,4 +1,7 @@
-"""`backend="inductor"`: each run of nodes between two collectives is compiled, at its first call."""
+"""Cuts a graph into segments for inductor to compile: the runs of kernels between collectives.
+
+The other nodes stay in Python. `segments.py` compiles each segment at its first call.
+"""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -8,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from shardir.backend.lowering.graphs import graph_module
-from shardir.backend.lowering.symbols import SymbolTable
+from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.backend.targets.segments import DynamicSegment, StaticSegment
 from shardir.dialects.annotations import RAGGED
 from shardir.dialects.aten.op import AtenOp, CallOp
@@ -21,9 +24,15 @@ MIN_NODES = 4
 """A compiled function costs more to enter than this many kernels cost to call."""
 
 
-def with_compiled_segments(symbols: SymbolTable, graph: fx.Graph, constants: dict[str, object]) -> fx.Graph:
-    """A graph that calls compiled segments, which are added to `constants`, and runs the other nodes itself."""
-    outer, values = fx.Graph(), dict[fx.Node, fx.Node]()
+def with_compiled_segments(
+    symbols: SymbolValues, graph: fx.Graph, constants: dict[str, object]
+) -> fx.Graph:
+    """Returns a graph that calls compiled segments in place of runs of kernels.
+
+    The segments are added to `constants`.
+    """
+    outer = fx.Graph()
+    values = dict[fx.Node, fx.Node]()
     for node in graph.nodes:
         if node.op in ("placeholder", "get_attr"):
             values[node] = outer.node_copy(node)
@@ -33,49 +42,69 @@ def with_compiled_segments(symbols: SymbolTable, graph: fx.Graph, constants: dic
                 values[node] = outer.node_copy(node, values.__getitem__)
             continue
         name = f"segment{len(constants)}"
-        segment, inputs, outputs = _segment(nodes)
-        constants[name] = _compiled(graph_module(segment, _used(segment, constants)).forward, inputs, symbols)
-        results = outer.call_method("__call__", (outer.get_attr(name), *map(values.__getitem__, inputs)))
+        segment, inputs, outputs = _extract(nodes)
+        module = graph_module(segment, _constants_of(segment, constants))
+        constants[name] = _compiled(module.forward, inputs, symbols)
+        arguments = [values[node] for node in inputs]
+        results = outer.call_method("__call__", (outer.get_attr(name), *arguments))
         results.meta["ops"] = [node.meta["op"] for node in nodes]
-        values |= {node: outer.call_function(operator.getitem, (results, i)) for i, node in enumerate(outputs)}
+        for index, node in enumerate(outputs):
+            values[node] = outer.call_function(operator.getitem, (results, index))
     return outer
 
 
-def _compiled(function: Callable[..., Any], inputs: list[fx.Node], symbols: SymbolTable) -> Callable[..., Any]:
-    described = [_description(node) for node in inputs]
-    # Only the nodes that stand for a value of the program have a type, and the others may have symbolic shapes too.
+def _compiled(
+    function: Callable[..., Any], inputs: list[fx.Node], symbols: SymbolValues
+) -> Callable[..., Any]:
+    described = [_shape_or_size(node) for node in inputs]
+    # Only nodes that stand for a value of the program have a type. Others may be symbolic too.
     if symbols_in(described) or (symbols.in_python and None in described):
         return DynamicSegment(function, described, symbols)
     return StaticSegment(function)
 
 
-def _description(node: fx.Node) -> Shape | Expr | None:
+def _shape_or_size(node: fx.Node) -> Shape | Expr | None:
+    """Returns the shape of a node's tensor, or the size that it gives, or None if unknown."""
     return tensor_of(node.meta["type"]).shape if "type" in node.meta else node.meta.get("number")
 
 
 def _runs(graph: fx.Graph) -> Iterator[tuple[bool, list[fx.Node]]]:
+    """Yields the longest runs of nodes that can all be compiled, or all not, and which it is."""
     nodes = (node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
     return ((compilable, list(run)) for compilable, run in groupby(nodes, _is_compilable))
 
 
 def _is_compilable(node: fx.Node) -> bool:
-    """A custom op may have no fake kernel, and a write to state must stay in its place among the reads."""
     op = node.meta.get("op")
-    if op is not None and RAGGED.is_on(op):  # its shapes differ from step to step
+    if not isinstance(op, AtenOp) or node.meta.get("opaque"):
         return False
-    is_kernel = isinstance(op, AtenOp) and not isinstance(op, CallOp) and not node.meta.get("opaque")
-    return is_kernel and node.target != "copy_" and all(map(_can_be_input, node.all_input_nodes))
+    if isinstance(op, CallOp):  # a custom op may have no fake kernel
+        return False
+    if RAGGED.is_on(op):  # its shapes differ from step to step
+        return False
+    if node.target == "copy_":  # a write to state must stay in its place among the reads
+        return False
+    return all(map(_can_be_input, node.all_input_nodes))
 
 
 def _can_be_input(node: fx.Node) -> bool:
-    """Inductor takes sizes at run time, but would compile again for each value of any other number."""
+    """Whether a node gives a tensor or a size.
+
+    Inductor takes sizes at run time, but would compile again for each value of any other number.
+    """
     number = node.meta.get("number", 0)
-    return not isinstance(number, Real) and all(bounds(atom)[0] >= 0 for term in terms_of(number) for atom in term)
+    if isinstance(number, Real):
+        return False
+    return all(bounds(atom)[0] >= 0 for term in terms_of(number) for atom in term)
 
 
-def _segment(nodes: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx.Node]]:
-    inside, graph, values = set(nodes), fx.Graph(), dict[fx.Node, fx.Node]()
-    sources = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
+def _extract(nodes: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx.Node]]:
+    """Returns some nodes as a graph of their own, with the nodes that it takes and gives."""
+    inside = set(nodes)
+    graph = fx.Graph()
+    values = dict[fx.Node, fx.Node]()
+    read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
+    sources = [source for source in read if source not in inside]
     inputs = [source for source in sources if source.op != "get_attr"]
     values |= {source: graph.placeholder(source.name) for source in inputs}
     values |= {source: graph.node_copy(source) for source in sources if source.op == "get_attr"}
@@ -86,5 +115,6 @@ def _segment(nodes: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx.Nod
     return graph, inputs, outputs
 
 
-def _used(graph: fx.Graph, constants: dict[str, object]) -> dict[str, object]:
-    return {str(node.target): constants[str(node.target)] for node in graph.find_nodes(op="get_attr")}
+def _constants_of(graph: fx.Graph, constants: dict[str, object]) -> dict[str, object]:
+    names = (str(node.target) for node in graph.find_nodes(op="get_attr"))
+    return {name: constants[name] for name in names}

@@ -1,4 +1,4 @@
-"""A run of nodes as a function that Inductor compiles at its first call, with fixed shapes or with symbols."""
+"""Compiles a segment of a graph with inductor at its first call, for fixed shapes or symbols."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from shardir.backend.lowering.symbols import SymbolTable
+from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.sizes import Expr, Size, evaluate
 from shardir.dialects.sizes.polynomials import terms_of
@@ -17,12 +17,15 @@ from shardir.interop.private.kernels import SymbolicTrace, inductor_compile, tra
 _compiled: WeakValueDictionary[object, Callable[..., Any]] = WeakValueDictionary()
 """By traced code and inputs, so that repeated layers and simulated ranks compile once."""
 
-_MAX_CALLS = 1024
+_MAX_REMEMBERED = 1024
 """For how many shapes a segment remembers which of its variants fits."""
 
 
 class StaticSegment:
-    """The strides of the inputs are known only at run time, and may differ between calls."""
+    """A segment whose inputs have fixed shapes. It is compiled once for each set of strides.
+
+    Those are known only at run time, and may differ between calls.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -36,35 +39,51 @@ class StaticSegment:
 
     def _compile(self, inputs: tuple[torch.Tensor, ...]) -> Callable[..., Any]:
         traced = trace(self.function, inputs)
-        key = traced.code, tuple((x.shape, x.stride(), x.storage_offset(), x.dtype, x.device) for x in inputs)
+        layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype, x.device) for x in inputs]
+        key = traced.code, tuple(layouts)
         return _compile_once(key, lambda: inductor_compile(traced, inputs))
 
 
-class _Form(NamedTuple):
-    """One input tensor, in terms of the segment's unknowns."""
+class _TensorForm(NamedTuple):
+    """The shape and strides of an input tensor, in terms of the segment's unknowns."""
 
     shape: Shape
     strides: tuple[int | tuple[int] | None, ...]
-    """A number; `(dim,)` for the stride of that dim times its size; or None for one more unknown."""
+    """Each is a number, or `(dim,)` for that dim's stride times its size, or None if irregular."""
     dtype: torch.dtype
     device: torch.device
 
 
 class DynamicSegment:
-    """Inductor's unknowns are the symbols and calls that the sizes are polynomials of, and any irregular strides.
+    """A segment that is compiled once for many shapes.
 
-    Another variant is compiled only if an unknown is 0 or 1, if the inputs lie otherwise in memory, or if one of
-    Inductor's own guards fails, as when an index no longer fits 32 bits.
+    Its sizes are polynomials of atoms: symbols, and calls such as `ceildiv`. The compiled code
+    takes its unknowns as arguments, which are those atoms and then any irregular strides.
+
+    Another variant is compiled only if an unknown is 0 or 1, if the inputs lie otherwise in memory,
+    or if one of inductor's own guards fails, as when an index no longer fits 32 bits.
     """
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Shape | Expr | None], table: SymbolTable) -> None:
-        """`inputs` has each tensor's shape, or None if that is not known, and each size that is passed as a number."""
-        self._function, self._inputs = function, inputs
-        sizes = (size for item in inputs if item is not None for size in (item if isinstance(item, tuple) else [item]))
-        self._atoms = tuple(dict.fromkeys(atom for size in sizes for product in terms_of(size) for atom in product))
-        self._atom_values = table.entry(lambda values: evaluate(self._atoms, values), self._atoms)
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Shape | Expr | None],
+        symbols: SymbolValues,
+    ) -> None:
+        """`inputs` has each tensor's shape, or None if that is unknown, and each plain size."""
+        self._function = function
+        self._inputs = inputs
+        sizes: list[Size] = []
+        for item in inputs:
+            if item is not None:
+                sizes += item if isinstance(item, tuple) else [item]
+        atoms = (atom for size in sizes for product in terms_of(size) for atom in product)
+        self._atoms = tuple(dict.fromkeys(atoms))
+        self._atom_values = symbols.derived(
+            lambda values: evaluate(self._atoms, values), self._atoms
+        )
         self._variants: dict[Hashable, list[Any]] = {}
-        self._select = lru_cache(_MAX_CALLS)(self._variant)
+        self._select = lru_cache(_MAX_REMEMBERED)(self._variant)
 
     def __call__(self, *inputs: Any) -> Any:
         tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
@@ -72,39 +91,56 @@ class DynamicSegment:
         variant, unknowns = self._select(self._atom_values(), layouts)
         return variant(*unknowns, *tensors)
 
-    def _variant(self, atoms: tuple[int, ...], layouts: tuple[Any, ...]) -> tuple[Callable[..., Any], list[int]]:
-        shapes = [item for item in self._inputs if not isinstance(item, Expr)]
-        forms, unknowns = list[_Form](), list(atoms)
-        for declared, (shape, strides, *rest) in zip(shapes, layouts, strict=True):
-            is_as_declared = declared is not None and [self._value(size, atoms) for size in declared] == list(shape)
-            forms.append(
-                _Form(declared if declared and is_as_declared else tuple(shape), _strides(shape, strides), *rest)
-            )
-            unknowns += (stride for stride, form in zip(strides, forms[-1].strides, strict=True) if form is None)
-        variants = self._variants.setdefault((*forms, *(min(unknown, 2) for unknown in unknowns)), [])
-        if (found := next((variant for variant in variants if variant.accepts(unknowns)), None)) is None:
-            variants.append(found := self._compile(forms, unknowns))
-        return found, unknowns
+    def _variant(
+        self, atoms: tuple[int, ...], layouts: tuple[Any, ...]
+    ) -> tuple[Callable[..., Any], list[int]]:
+        """Returns the compiled code for inputs of these layouts, and the values of its unknowns."""
+        declared_shapes = [item for item in self._inputs if not isinstance(item, Expr)]
+        forms: list[_TensorForm] = []
+        unknowns = list(atoms)
+        for declared, (shape, strides, dtype, device) in zip(declared_shapes, layouts, strict=True):
+            stride_forms = _stride_forms(shape, strides)
+            if declared and [self._value(size, atoms) for size in declared] == list(shape):
+                shape = declared
+            forms.append(_TensorForm(tuple(shape), stride_forms, dtype, device))
+            unknowns += (s for s, form in zip(strides, stride_forms, strict=True) if form is None)
+        # Inductor specializes on unknowns that are 0 or 1.
+        key = (*forms, *(min(unknown, 2) for unknown in unknowns))
+        variants = self._variants.setdefault(key, [])
+        for variant in variants:
+            if variant.accepts(unknowns):
+                return variant, unknowns
+        variant = self._compile(forms, unknowns)
+        variants.append(variant)
+        return variant, unknowns
 
-    def _compile(self, forms: Sequence[_Form], unknowns: Sequence[int]) -> Any:
+    def _compile(self, forms: Sequence[_TensorForm], unknowns: Sequence[int]) -> Any:
         def run(*arguments: Any) -> Any:
-            atoms, tensors = arguments[: len(self._atoms)], iter(arguments[len(unknowns) :])
+            atoms = arguments[: len(self._atoms)]
+            tensors = iter(arguments[len(unknowns) :])
             return self._function(
-                *(self._value(x, atoms) if isinstance(x, Expr) else next(tensors) for x in self._inputs)
+                *(
+                    self._value(x, atoms) if isinstance(x, Expr) else next(tensors)
+                    for x in self._inputs
+                )
             )
 
         traced = SymbolicTrace(unknowns)
-        atoms, irregular = traced.numbers[: len(self._atoms)], iter(traced.numbers[len(self._atoms) :])
+        atoms = traced.numbers[: len(self._atoms)]
+        irregular = iter(traced.numbers[len(self._atoms) :])
         for form in forms:
             shape = [self._value(size, atoms) for size in form.shape]
             given = [next(irregular) if stride is None else stride for stride in form.strides]
-            traced.add_tensor(shape, [_stride(dim, shape, given) for dim in range(len(shape))], form.dtype, form.device)
+            strides = [_stride(dim, shape, given) for dim in range(len(shape))]
+            traced.add_tensor(shape, strides, form.dtype, form.device)
         key = traced.trace(run)
-        if (known := _compiled.get(key)) is not None and not known.accepts(unknowns):  # pyright: ignore[reportFunctionMemberAccess]
+        known: Any = _compiled.get(key)
+        if known is not None and not known.accepts(unknowns):
             del _compiled[key]
         return _compile_once(key, traced.compile)
 
     def _value(self, size: Size, atoms: Sequence[Any]) -> Any:
+        """Returns `size` for these values of the atoms, which may be torch's symbolic integers."""
         total: Any = 0
         for product, term in terms_of(size).items():
             for atom in product:
@@ -113,15 +149,26 @@ class DynamicSegment:
         return total
 
 
-def _strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int | tuple[int] | None, ...]:
-    after = {size * stride: (dim,) for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)) if size > 1}
-    return tuple(
-        1 if size <= 1 else stride if stride <= 1 else after.get(stride)
-        for size, stride in zip(shape, strides, strict=True)
-    )
+def _stride_forms(
+    shape: Sequence[int], strides: Sequence[int]
+) -> tuple[int | tuple[int] | None, ...]:
+    """Returns a tensor's strides as `_TensorForm` has them.
+
+    For a contiguous matrix that is `((1,), 1)`: a row's stride is dim 1's size times its stride.
+    """
+    dims = list(zip(shape, strides, strict=True))
+    outside = {size * stride: (dim,) for dim, (size, stride) in enumerate(dims) if size > 1}
+
+    def form(size: int, stride: int) -> int | tuple[int] | None:
+        if size <= 1:
+            return 1  # no index ever multiplies this stride
+        return stride if stride <= 1 else outside.get(stride)
+
+    return tuple(form(size, stride) for size, stride in dims)
 
 
 def _stride(dim: int, shape: Sequence[Any], given: Sequence[Any]) -> Any:
+    """Returns the stride of `dim`, following the references to other dims in `given`."""
     if isinstance(inner := given[dim], tuple):
         return shape[inner[0]] * _stride(inner[0], shape, given)
     return inner
@@ -132,5 +179,6 @@ def _compile_once(key: object, compile_: Callable[[], Callable[..., Any]]) -> Ca
         try:
             compiled = _compiled[key] = compile_()
         except RuntimeError as error:
-            raise ShardirError(f"inductor cannot compile this step; use backend='eager' ({error})") from error
+            message = f"inductor cannot compile this step; use backend='eager' ({error})"
+            raise ShardirError(message) from error
     return compiled

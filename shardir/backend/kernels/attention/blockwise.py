@@ -1,7 +1,8 @@
-"""Attention in plain matmuls, a block of queries at a time, for what no fused kernel of the device takes.
+"""Computes attention with plain matmuls, for the cases that no fused kernel of the device takes.
 
-Only one block of scores exists at once. The backward computes the scores again, and draws the same dropout masks by
-visiting the blocks in the same order.
+It goes through the queries in blocks, so only one block of scores exists at once. The backward
+computes the scores again, and draws the same dropout masks by visiting the blocks in the same
+order.
 """
 
 import math
@@ -23,11 +24,11 @@ from shardir.backend.kernels.attention.kernel import (
 
 BLOCK_QUERIES = 128
 BLOCK_SCORES = 1 << 19
-"""A block takes as many samples of the batch as keep it under this many scores, and at least one."""
+"""A block takes as many samples as keep it under this many scores, and at least one."""
 
 
-class Block(NamedTuple):
-    """A part of the score matrix, for all heads."""
+class ScoreBlock(NamedTuple):
+    """A part of the score matrix, for all heads. Its methods return views of that part."""
 
     samples: range
     queries: range
@@ -44,6 +45,8 @@ class Block(NamedTuple):
 
 
 class Blockwise(Kernel):
+    """The kernel that takes any device, dtype, mask and dropout. It computes in at least fp32."""
+
     def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
         wide = _widened(x)
         out = wide.q.new_zeros(*x.q.shape[:3], x.v.shape[-1])
@@ -59,38 +62,57 @@ class Blockwise(Kernel):
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         wide = _widened(x)
-        totals = (lse, (grad.to(wide.q.dtype) * out).sum(-1)) if self.settings.is_part else None
+        totals = None
+        if self.settings.is_part:
+            totals = lse, (grad.to(wide.q.dtype) * out).sum(-1)
         grad = grad.to(wide.q.dtype) / (1 - self.settings.dropout_p)
         dq, dk, dv = (operand.new_zeros(operand.shape) for operand in (wide.q, wide.k, wide.v))
         mask = x.attn_mask if self.settings.mask_needs_gradient else None
         dmask = None if mask is None else with_rank_4(wide.q.new_zeros(mask.shape))
         for block, kept in self._blocks(wide):
-            dscores, dropped = self._block_backward(wide, block, kept, block.of_queries(grad), totals)
+            own_grad = block.of_queries(grad)
+            dscores, dropped = self._block_backward(wide, block, kept, own_grad, totals)
             block.of_queries(dq).copy_(dscores @ block.of_keys(wide.k))
             block.of_keys(dk).add_(dscores.mT @ block.of_queries(wide.q))
-            block.of_keys(dv).add_(dropped.mT @ block.of_queries(grad))
+            block.of_keys(dv).add_(dropped.mT @ own_grad)
             if dmask is not None:
                 part = block.of_scores(dmask)
                 part.add_(dscores.sum_to_size(part.shape))
-        gradients = sum_repeats(dq.mul_(self.settings.scale), x.q), sum_repeats(dk.mul_(self.settings.scale), x.k)
-        gradients = (*gradients, sum_repeats(dv, x.v))
-        return gradients if mask is None or dmask is None else (*gradients, dmask.view(mask.shape).to(mask.dtype))
+        dq.mul_(self.settings.scale)
+        dk.mul_(self.settings.scale)
+        gradients = sum_repeats(dq, x.q), sum_repeats(dk, x.k), sum_repeats(dv, x.v)
+        if mask is None or dmask is None:
+            return gradients
+        return *gradients, dmask.view(mask.shape).to(mask.dtype)
 
     def _block_backward(
-        self, x: Operands, block: Block, kept: Tensor | None, grad: Tensor, totals: tuple[Tensor, Tensor] | None
+        self,
+        x: Operands,
+        block: ScoreBlock,
+        kept: Tensor | None,
+        grad: Tensor,
+        totals: tuple[Tensor, Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
-        """The gradient of the scores, and the weights after dropout.
+        """Returns the gradient of a block's scores, and its weights after dropout.
 
-        Where these are only some of the keys, `totals` has each row's log-sum-exp and sum of terms over all of them.
+        The softmax's backward needs two sums over all of a row's keys. Where `x` has only some of
+        those, `totals` has both: the log-sum-exp, and the sum of `terms` below.
         """
         scores = self._scores(x, block)
-        lse, total = (block.of_queries(t).unsqueeze(-1) for t in totals) if totals else (None, None)
-        weights = _softmax(scores) if lse is None else scores.sub_(lse).exp_()
+        if totals:
+            lse, total = (block.of_queries(each).unsqueeze(-1) for each in totals)
+            weights = scores.sub_(lse).exp_()
+        else:
+            total = None
+            weights = _softmax(scores)
         dropped = weights if kept is None else weights * kept
         terms = (grad @ block.of_keys(x.v).mT).mul_(dropped)
-        return terms.addcmul_(weights, terms.sum(-1, keepdim=True) if total is None else total, value=-1), dropped
+        if total is None:
+            total = terms.sum(-1, keepdim=True)
+        return terms.addcmul_(weights, total, value=-1), dropped
 
-    def _scores(self, x: Operands, block: Block) -> Tensor:
+    def _scores(self, x: Operands, block: ScoreBlock) -> Tensor:
+        """Returns a block's scaled scores, with its masks added."""
         scores = (block.of_queries(x.q) * self.settings.scale) @ block.of_keys(x.k).mT
         if x.attn_mask is not None:
             scores.add_(block.of_scores(x.attn_mask))
@@ -99,8 +121,8 @@ class Blockwise(Kernel):
             diagonal.add_(scores.new_full(diagonal.shape[-2:], -math.inf).triu_(1))
         return scores
 
-    def _blocks(self, x: Operands) -> Iterator[tuple[Block, Tensor | None]]:
-        """Each block, with its dropout mask."""
+    def _blocks(self, x: Operands) -> Iterator[tuple[ScoreBlock, Tensor | None]]:
+        """Yields each block, with the mask of the weights that its dropout keeps."""
         batch, heads, queries, _ = x.q.shape
         keys = x.k.shape[2]
         if not heads * queries * keys:
@@ -109,10 +131,13 @@ class Blockwise(Kernel):
         samples_at_once = max(BLOCK_SCORES // (heads * min(queries, BLOCK_QUERIES) * keys), 1)
         for samples in _chunks(batch, samples_at_once):
             for rows in _chunks(queries, BLOCK_QUERIES):
-                block = Block(samples, rows, range(min(keys, rows.stop) if self.settings.is_causal else keys))
+                seen = min(keys, rows.stop) if self.settings.is_causal else keys
+                block = ScoreBlock(samples, rows, range(seen))
                 yield block, self._dropout_mask(x, block, generator)
 
-    def _dropout_mask(self, x: Operands, block: Block, generator: torch.Generator | None) -> Tensor | None:
+    def _dropout_mask(
+        self, x: Operands, block: ScoreBlock, generator: torch.Generator | None
+    ) -> Tensor | None:
         if generator is None:
             return None if x.dropout_mask is None else block.of_scores(with_rank_4(x.dropout_mask))
         shape = len(block.samples), x.q.shape[1], len(block.queries), len(block.keys)
@@ -120,9 +145,11 @@ class Blockwise(Kernel):
 
 
 def _widened(x: Operands) -> Operands:
-    """The operands in at least fp32, with a key and a value for each sample and query head."""
-    dtype, (batch, heads, *_) = torch.promote_types(x.q.dtype, torch.float32), x.q.shape
-    q, k, v = (repeat_heads(t.to(dtype), heads).expand(batch, -1, -1, -1).contiguous() for t in (x.q, x.k, x.v))
+    """Returns the operands in at least fp32, with a key and a value for each sample and head."""
+    dtype = torch.promote_types(x.q.dtype, torch.float32)
+    (batch, heads, *_) = x.q.shape
+    repeated = (repeat_heads(each.to(dtype), heads) for each in (x.q, x.k, x.v))
+    q, k, v = (each.expand(batch, -1, -1, -1).contiguous() for each in repeated)
     mask = x.attn_mask
     if mask is not None:  # a mask of the scores' full size is not copied to widen it
         mask = additive(mask, mask.dtype if mask.is_floating_point() else dtype)
@@ -130,13 +157,13 @@ def _widened(x: Operands) -> Operands:
 
 
 def _softmax(scores: Tensor) -> Tensor:
-    """A row that sees no key gets zeros."""
+    """Returns the softmax of each row, and zeros for a row that sees no key."""
     sees_nothing = scores.amax(-1, keepdim=True).isneginf()
     return scores.softmax(-1).masked_fill_(sees_nothing, 0.0)
 
 
 def _log_sum_exp(scores: Tensor, weights: Tensor) -> Tensor:
-    """From the largest weight of each row, which saves a second pass of `exp`."""
+    """Returns each row's log-sum-exp from its largest weight, which saves a second `exp`."""
     top = scores.amax(-1)
     return (top - weights.amax(-1).log()).masked_fill_(top.isneginf(), 0.0)
 

@@ -1,4 +1,4 @@
-"""Torch's three fused attention kernels for CUDA."""
+"""Calls torch's three fused attention kernels for CUDA, with operands in the form each needs."""
 
 from abc import abstractmethod
 from typing import Any
@@ -25,26 +25,32 @@ Philox = tuple[Tensor, Tensor]
 ALIGNMENT = 8
 """All three kernels need a head's size, and its start in memory, to be a multiple of this."""
 _CUDNN_HIDDEN = -65504.0
-"""What torch hides a score with for cuDNN, some versions of which make NaN of a block of minus infinities."""
+"""What torch hides a score with for cuDNN, where a block of minus infinities can give NaN."""
+_PHILOX = slice(6, 8)
+"""Where the seed and the offset are among the results of flash and of cuDNN."""
 _PROBE_LENGTH = 64
 """The shortest sequence that all three kernels take."""
 
 
 class CudaKernel(Kernel):
-    """These kernels draw from torch's default generator, so the op's own generator takes its place for the launch."""
+    """What the three kernels share, which is how they draw their dropout.
+
+    They draw from torch's default generator, so the op's own takes its place for the launch.
+    """
 
     @abstractmethod
     def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
-        """The output, the log-sum-exp and the state of the generator before the launch."""
+        """Returns the output, the log-sum-exp, and the state of the generator before the launch."""
 
     def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
         return self._seeded_launch(x)[:2]
 
     def philox(self, x: Operands, unused: Tensor) -> Philox:
-        """The state that the forward drew from, which depends only on the seed of the op's generator.
+        """Returns the state that the forward drew from, or without dropout, `unused` twice.
 
-        Its dtype and device differ by kernel, and change while a CUDA graph is recorded. So it is taken from a
-        forward launch on one head of a few rows, and the IR needs no value for it.
+        That state depends only on the seed of the op's generator. But its dtype and device differ
+        by kernel, and change while a CUDA graph is recorded. So it is taken from a forward launch
+        on one head of a few rows, and the IR needs no value for it.
         """
         if not self.settings.dropout_p:
             return unused, unused
@@ -59,16 +65,22 @@ class CudaKernel(Kernel):
 
     @property
     def options(self) -> dict[str, Any]:
+        """The keywords that a kernel's forward and backward both take."""
         settings = self.settings
-        return {"dropout_p": settings.dropout_p, "is_causal": settings.is_causal, "scale": settings.scale}
+        return {
+            "dropout_p": settings.dropout_p,
+            "is_causal": settings.is_causal,
+            "scale": settings.scale,
+        }
 
 
 class Flash(CudaKernel):
-    """It takes grouped heads, and no mask."""
+    """Flash attention, which takes grouped heads, and no mask."""
 
     def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
-        results = aten._scaled_dot_product_flash_attention.default(*aligned(x.q, x.k, x.v), **self.options)
-        return unpadded(results[0], x.v), results[1], results[6:8]
+        kernel = aten._scaled_dot_product_flash_attention.default
+        results = kernel(*aligned(x.q, x.k, x.v), **self.options)
+        return unpadded(results[0], x.v), results[1], results[_PHILOX]
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         seed, offset = self.philox(x, x.q.new_empty(2, dtype=torch.uint64))
@@ -80,37 +92,44 @@ class Flash(CudaKernel):
 
 
 class Cudnn(CudaKernel):
-    """It takes grouped heads, and a mask that needs no gradient."""
+    """cuDNN's attention, which takes grouped heads, and a mask that needs no gradient."""
 
     def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
         kernel = aten._scaled_dot_product_cudnn_attention.default
-        results = kernel(*aligned(x.q, x.k, x.v), _cudnn_bias(x), compute_log_sumexp=True, **self.options)
+        tensors = *aligned(x.q, x.k, x.v), _cudnn_bias(x)
+        results = kernel(*tensors, compute_log_sumexp=True, **self.options)
         out = results[0]
         lse = results[1].reshape(x.q.shape[:3])
-        if x.attn_mask is not None:  # with an `lse` of 0, the backward gives such a row no weights either
-            blind = sees_nothing(additive(x.attn_mask, x.q.dtype), x.q.shape[2], self.settings.is_causal)
+        if x.attn_mask is not None:
+            # A row that sees no key gets zeros. With an `lse` of 0, the backward leaves it out too.
+            mask = additive(x.attn_mask, x.q.dtype)
+            blind = sees_nothing(mask, x.q.shape[2], self.settings.is_causal)
             out.masked_fill_(blind, 0)
             lse.masked_fill_(blind[..., 0], 0)
-        return out, lse, results[6:8]
+        return out, lse, results[_PHILOX]
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         grad, q, k, v, out = aligned(grad, x.q, x.k, x.v, out)
         if grad.stride() != out.stride():  # torch caches the plan without the gradient's strides
             grad = torch.empty_like(out).copy_(grad)
         philox = self.philox(x, q.new_empty((), dtype=torch.int64))
-        return aten._scaled_dot_product_cudnn_attention_backward.default(
-            grad, q, k, v, out, lse.contiguous().unsqueeze(-1), *philox, _cudnn_bias(x), **_lengths(x), **self.options
-        )
+        kernel = aten._scaled_dot_product_cudnn_attention_backward.default
+        tensors = grad, q, k, v, out, lse.contiguous().unsqueeze(-1)
+        return kernel(*tensors, *philox, _cudnn_bias(x), **_lengths(x), **self.options)
 
 
 class Efficient(CudaKernel):
-    """It takes fp32, and any mask. It knows no groups of heads, and needs the mask's rows padded."""
+    """Memory-efficient attention, which takes fp32 and any mask.
+
+    It knows no groups of heads, and pads the rows of the mask and of the log-sum-exp.
+    """
 
     def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
         kernel = aten._scaled_dot_product_efficient_attention.default
         tensors = *_per_query_head(x, x.q, x.k, x.v), _padded_mask(x)
         out, lse, seed, offset = kernel(*tensors, compute_log_sumexp=True, **self.options)
-        return _by_position(unpadded(out, x.v)), lse.narrow(-1, 0, x.q.shape[2]).contiguous(), (seed, offset)
+        lse = lse.narrow(-1, 0, x.q.shape[2]).contiguous()
+        return _by_position(unpadded(out, x.v)), lse, (seed, offset)
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         kernel = aten._scaled_dot_product_efficient_attention_backward.default
@@ -119,9 +138,12 @@ class Efficient(CudaKernel):
         philox = self.philox(x, x.q.new_empty((), dtype=torch.int64))
         wanted = [True, True, True, self.settings.mask_needs_gradient]
         *padded, dmask = kernel(*tensors, *saved, *philox, grad_input_mask=wanted, **self.options)
-        gradients = [sum_repeats(unpadded(g, t), t) for g, t in zip(padded, (x.q, x.k, x.v), strict=True)]
+        pairs = zip(padded, (x.q, x.k, x.v), strict=True)
+        gradients = [sum_repeats(unpadded(gradient, like), like) for gradient, like in pairs]
         if x.attn_mask is not None and self.settings.mask_needs_gradient:
-            gradients.append(dmask.sum_to_size(x.attn_mask.shape).to(x.attn_mask.dtype).contiguous())
+            gradients.append(
+                dmask.sum_to_size(x.attn_mask.shape).to(x.attn_mask.dtype).contiguous()
+            )
         return tuple(gradients)
 
 
@@ -136,16 +158,17 @@ def unpadded(x: Tensor, like: Tensor) -> Tensor:
 
 
 def _lengths(x: Operands) -> dict[str, Any]:
-    """How flash and cuDNN are told that all sequences of the batch have one length."""
+    """Returns the keywords that tell flash and cuDNN that all sequences have one length."""
     return {"cum_seq_q": None, "cum_seq_k": None, "max_q": x.q.shape[2], "max_k": x.k.shape[2]}
 
 
 def _padded(x: Tensor, multiple: int) -> Tensor:
+    """Pads the last dim with zeros, up to a multiple of `multiple`."""
     return pad(x, (0, -x.shape[-1] % multiple)) if x.shape[-1] % multiple else x
 
 
 def _by_position(x: Tensor) -> Tensor:
-    """Dense, with the heads of one position side by side, as the efficient kernel writes and reads its output."""
+    """Returns `x` with the heads of each position side by side, as in `Efficient`'s output."""
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -159,12 +182,15 @@ def _cudnn_bias(x: Operands) -> Tensor | None:
     bias = additive(x.attn_mask, x.q.dtype)
     if x.attn_mask.dtype == torch.bool:
         bias.clamp_(min=_CUDNN_HIDDEN)
-    return bias.expand(*bias.shape[:3], x.k.shape[2]).contiguous()  # torch broadcasts the rows and the queries
+    return bias.expand(*bias.shape[:3], x.k.shape[2]).contiguous()  # torch broadcasts other dims
 
 
 def _padded_mask(x: Operands) -> Tensor | None:
+    """Returns the mask for `Efficient`: additive, of the scores' shape, with aligned rows."""
     if x.attn_mask is None:
         return None
-    mask, keys = additive(x.attn_mask, x.q.dtype), x.k.shape[2]
+    mask = additive(x.attn_mask, x.q.dtype)
+    keys = x.k.shape[2]
     rows = mask.expand(*mask.shape[:3], keys)  # a row that all queries share stays one
-    return with_dense_rows(_padded(rows, 16), alignment=16).narrow(-1, 0, keys).expand(*x.q.shape[:3], keys)
+    rows = with_dense_rows(_padded(rows, 16), alignment=16).narrow(-1, 0, keys)
+    return rows.expand(*x.q.shape[:3], keys)

@@ -1,7 +1,8 @@
-"""What all attention kernels take and give, and the preparation of operands that they share.
+"""The interface of all attention kernels, and the helpers with which they prepare their operands.
 
-Operands are `[batch, heads, length, size]`, and keys and values may have fewer heads. The forward gives the output
-and each row's log-sum-exp, so without dropout a forward and its backward need not use the same kernel.
+Operands are `[batch, heads, length, size]`, and keys and values may have fewer heads. The forward
+gives the output and `lse`, the log-sum-exp of each query's scores. That is all that a backward
+needs, so without dropout the two need not use the same kernel.
 """
 
 import math
@@ -21,8 +22,8 @@ aten: Any = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that one op fixes before it runs."""
+class KernelSettings:
+    """All that a kernel needs to know of an attention op, other than its tensors."""
 
     is_causal: bool = False
     scale: float = 1.0
@@ -34,18 +35,22 @@ class Settings:
     """
     mask_needs_gradient: bool = False
     mask_may_be_trained: bool = False
-    """Rules out cuDNN, which has no gradient for a mask. A forward and its backward agree on it under dropout."""
+    """Rules out cuDNN, which has no gradient for a mask. Under dropout both passes agree on it."""
     is_part: bool = False
-    """The softmax runs over more keys than these, and the backward's `out` and `lse` are over all of them."""
+    """The softmax has more keys than these, and the backward's `out` and `lse` are over all."""
     backends: Backends = ()
     """The CUDA kernels that may run. Plain matmuls always may."""
 
-    def of_tile(self, index: int) -> "Settings":
-        """Returns the settings for one of an op's several launches, which draws from a generator of its own."""
-        return replace(self, generator=partial(self.generator, tile=index)) if self.generator else self
+    def of_tile(self, index: int) -> "KernelSettings":
+        """Returns the settings for one of an op's several launches, with a generator of its own."""
+        if not self.generator:
+            return self
+        return replace(self, generator=partial(self.generator, tile=index))
 
 
 class Operands(NamedTuple):
+    """The tensors of a forward. `dialects/aten/attention_masks.py` explains the kinds of mask."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -55,41 +60,54 @@ class Operands(NamedTuple):
 
 
 class Kernel(ABC):
-    def __init__(self, settings: Settings) -> None:
+    """One way to compute attention and its gradients."""
+
+    def __init__(self, settings: KernelSettings) -> None:
         self.settings = settings
 
     @abstractmethod
     def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
-        """The output and the log-sum-exp."""
+        """Returns the output and the log-sum-exp."""
 
     @abstractmethod
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
-        """The gradients of the query, the key and the value, and that of the mask if it needs one."""
+        """Returns the gradients of the query, the key and the value, and the mask's if needed."""
 
 
 def merge_(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
-    """Adds the result over more keys to `out` and `lse`."""
+    """Updates `out` and `lse`, in place, so that they also cover the keys of another result."""
     share = torch.sigmoid(other_lse - lse).masked_fill_(other_lse.isneginf(), 0)
     out.lerp_(other_out.to(out.dtype), share.unsqueeze(-1).to(out.dtype))
     lse.copy_(torch.logaddexp(lse, other_lse))
 
 
 def as_last(lse: Tensor) -> Tensor:
-    """The backward kernels subtract `lse` from scores of minus infinity, so a row without keys needs a finite one."""
+    """Returns `lse` as the backward needs it, once no more keys are to be merged in.
+
+    The backward subtracts it from scores of minus infinity, so a row without keys needs a finite
+    one.
+    """
     return lse.masked_fill(lse.isneginf(), 0)
 
 
 def sees_nothing(mask: Tensor, queries: int, is_causal: bool) -> Tensor:
-    """Returns for each query whether the mask hides all its keys. Kernels do not agree on what such a row gets."""
+    """Returns for each query whether the mask hides all its keys.
+
+    Kernels do not agree on what such a row gets, so their callers overwrite it.
+    """
     seen = (mask if mask.dtype == torch.bool else ~mask.isneginf()).view(torch.uint8)
     if not is_causal:
         return seen.amax(-1, keepdim=True) == 0
+    # A causal query is also blind if the first key that the mask shows comes after its own.
     found, first = seen.max(-1, keepdim=True)
     return (found == 0) | (first > torch.arange(queries, device=mask.device).unsqueeze(-1))
 
 
 def with_dense_rows(x: Tensor, alignment: int = 1) -> Tensor:
-    """The kernels read each row as one run of memory at a multiple of `alignment`, and not all of them check."""
+    """Returns `x` or a copy, in which each row is one run of memory at a multiple of `alignment`.
+
+    The kernels read rows so, and not all of them check.
+    """
     *outer, inner = x.stride()
     if inner == 1 and outer[-1] >= x.shape[-1] and (alignment == 1 or _is_aligned(x, alignment)):
         return x
@@ -97,11 +115,13 @@ def with_dense_rows(x: Tensor, alignment: int = 1) -> Tensor:
 
 
 def _is_aligned(x: Tensor, alignment: int) -> bool:
-    return not x.storage_offset() % alignment and all(stride and stride % alignment == 0 for stride in x.stride()[:-1])
+    if x.storage_offset() % alignment:
+        return False
+    return all(stride and stride % alignment == 0 for stride in x.stride()[:-1])
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean or additive mask as an additive one of rank 4."""
+    """Returns a boolean or additive mask as an additive one of rank 4."""
     if mask.dtype == torch.bool:
         mask = torch.full_like(mask, -math.inf, dtype=dtype).masked_fill_(mask, 0)
     return with_rank_4(mask.to(dtype))
@@ -112,7 +132,7 @@ def with_rank_4(mask: Tensor) -> Tensor:
 
 
 def narrowed(x: Tensor, parts: dict[int, range]) -> Tensor:
-    """A dim of size 1 is broadcast, so it stays as it is."""
+    """Returns the view of `x` that has `parts`, by dim. A dim of size 1 broadcasts, and stays."""
     for dim, part in parts.items():
         if x.shape[dim] not in (1, len(part)):
             x = x.narrow(dim, part.start, len(part))
@@ -120,11 +140,12 @@ def narrowed(x: Tensor, parts: dict[int, range]) -> Tensor:
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Repeats each of a group's keys or values for the query heads that share it."""
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 
 
 def sum_repeats(grad: Tensor, like: Tensor) -> Tensor:
-    """The gradient of `repeat_heads`, and of a broadcast batch."""
+    """Returns the gradient of `like`, from that of its repeated heads and its broadcast batch."""
     if grad.shape[1] != like.shape[1]:
         grad = grad.unflatten(1, (like.shape[1], grad.shape[1] // like.shape[1])).sum(2)
     return grad.sum_to_size(like.shape).to(like.dtype)

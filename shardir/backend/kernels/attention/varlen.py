@@ -1,4 +1,4 @@
-"""Torch's variable-length flash kernel, which takes offsets and a window in the place of a mask."""
+"""Calls torch's variable-length flash kernel, which takes offsets and a window for a mask."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 
 from shardir.backend.kernels.attention.cuda import Flash, Philox, aligned, unpadded
-from shardir.backend.kernels.attention.kernel import Kernel, Operands, Settings, as_last, aten, merge_
-from shardir.backend.kernels.attention.segments import Launch, Window
+from shardir.backend.kernels.attention.kernel import (
+    Kernel,
+    KernelSettings,
+    Operands,
+    as_last,
+    aten,
+    merge_,
+)
+from shardir.backend.kernels.attention.launches import Launch, Window
 from shardir.interop.transfers import sent_to
 
 
@@ -23,35 +30,43 @@ class Offsets(NamedTuple):
 
     @classmethod
     def of(cls, launch: Launch, device: torch.device) -> "Offsets":
-        both = torch.tensor([launch.query_offsets, launch.key_offsets], dtype=torch.int32, device="cpu")
+        both = torch.tensor(
+            [launch.query_offsets, launch.key_offsets], dtype=torch.int32, device="cpu"
+        )
         queries, keys = sent_to(device, both)
         return cls(queries, keys, launch.longest, launch.window)
 
 
 class VarlenFlash(Flash):
-    """One launch. A query whose segment has no key for it gets zeros, and an `lse` of minus infinity."""
+    """One launch of the variable-length kernel.
 
-    def __init__(self, settings: Settings, offsets: Offsets) -> None:
+    A query whose segment has no key for it gets zeros, and an `lse` of minus infinity.
+    """
+
+    def __init__(self, settings: KernelSettings, offsets: Offsets) -> None:
         super().__init__(settings)
         self.offsets = offsets
 
     def launch(self, x: Operands) -> tuple[Tensor, Tensor, Philox]:
         kernel = aten._flash_attention_forward.default
-        out, lse, seed, offset, _ = kernel(*_packed(x.q, x.k, x.v), return_debug_mask=False, **self.options)
-        lse = lse.masked_fill_(lse.isinf(), -math.inf).unflatten(1, (len(x.q), -1)).transpose(0, 1)
+        tensors = _packed(x.q, x.k, x.v)
+        out, lse, seed, offset, _ = kernel(*tensors, return_debug_mask=False, **self.options)
+        lse.masked_fill_(lse.isinf(), -math.inf)
+        lse = lse.unflatten(1, (len(x.q), -1)).transpose(0, 1)  # it was `[heads, rows * length]`
         return _unpacked(out, x.q), lse, (seed, offset)
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         state, unused = Flash(self.settings).philox(x, x.q.new_empty(2, dtype=torch.uint64))
         tensors = *_packed(grad, x.q, x.k, x.v, out), lse.transpose(0, 1).contiguous().flatten(1)
-        gradients = aten._flash_attention_backward.default(*tensors, rng_state=state, unused=unused, **self.options)
+        kernel = aten._flash_attention_backward.default
+        gradients = kernel(*tensors, rng_state=state, unused=unused, **self.options)
         return tuple(map(_unpacked, gradients, (x.q, x.k, x.v)))
 
     @property
     def options(self) -> dict[str, Any]:
         queries, keys, longest, window = self.offsets
-        # With `max_q` of 1 the kernel assumes one query in every segment. It also cuts a window's sides to `max_k`,
-        # which hides keys from a segment that has more queries than that.
+        # With `max_q` of 1 the kernel assumes one query in every segment. It also cuts a window's
+        # sides to `max_k`, which hides keys from a segment that has more queries than that.
         longest = max(longest, 2)
         return super().options | {
             "cum_seq_q": queries,
@@ -65,9 +80,9 @@ class VarlenFlash(Flash):
 
 
 class Segmented(Kernel):
-    """Attention over what several launches see together. Their offsets stand for the operands' masks."""
+    """Attention as several variable-length launches, whose offsets stand for all the masks."""
 
-    def __init__(self, settings: Settings, launches: Sequence[Offsets]) -> None:
+    def __init__(self, settings: KernelSettings, launches: Sequence[Offsets]) -> None:
         super().__init__(settings)
         self.launches = launches
 
@@ -89,11 +104,15 @@ class Segmented(Kernel):
         return totals
 
     def _kernels(self) -> Iterator[Kernel]:
-        return (VarlenFlash(self.settings.of_tile(index), each) for index, each in enumerate(self.launches))
+        for index, offsets in enumerate(self.launches):
+            yield VarlenFlash(self.settings.of_tile(index), offsets)
 
 
 def _packed(*tensors: Tensor) -> list[Tensor]:
-    """Each as `[rows * length, heads, size]`. That is a view of what a projection has written."""
+    """Returns each tensor as `[rows * length, heads, size]`.
+
+    That is only a view of a tensor that lies in memory as a projection wrote it.
+    """
     return aligned(*(x.transpose(1, 2).flatten(0, 1) for x in tensors))
 
 

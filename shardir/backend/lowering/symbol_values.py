@@ -1,4 +1,4 @@
-"""What a graph needs of a program's symbols: sizes, and objects that are built from sizes, all found at run time."""
+"""Gives a graph the run-time values of a program's symbols, and objects built from them."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -14,20 +14,23 @@ from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.sizes import Number, Symbol, Symbolic, Values, evaluate, symbols_in
 
 _MAX_KEPT = 256
-"""For how many values of its symbols an entry keeps what it has built."""
+"""For how many values of its symbols `derived` keeps what it has built."""
 
 
-class SymbolTable:
-    """One rank's. A graph calls the entries that it needs as it begins."""
+class SymbolValues:
+    """The values that one rank's symbols have in the running step.
+
+    A lowering asks it for functions, which the graph then calls to get a size, a transfer or
+    anything else that depends on those values.
+    """
 
     def __init__(self, env: Env) -> None:
         self._env = env
         self.values: Values = {}
-        """Of the step that is running."""
         self.in_python: set[str] = set()
         """The symbols that some kernel gets as a plain number, which a CUDA graph would fix."""
         self.retained: dict[int, object] | None = None
-        """If set, it keeps all that entries give alive, for a CUDA graph that refers to their memory."""
+        """If set, all that `derived` gives is kept alive here, for a CUDA graph that uses it."""
         self._scalars: dict[tuple[Symbolic, torch.dtype], torch.Tensor] = {}
 
     def start_step(self, values: Values) -> None:
@@ -35,15 +38,20 @@ class SymbolTable:
         for (number, _), tensor in self._scalars.items():
             tensor.fill_(evaluate(number, values))
 
-    def entry(self, build: Callable[[Values], Any], depends_on: object) -> Callable[[], Any]:
-        """A function that gives `build(values)`, built once for the values of the symbols in `depends_on`."""
+    def derived(self, build: Callable[[Values], Any], depends_on: object) -> Callable[[], Any]:
+        """Returns a function that gives `build(values)` for the running step.
+
+        It builds once for each set of values of the symbols that occur in `depends_on`.
+        """
         names = [symbol.name for symbol in symbols_in(depends_on)]
         self.in_python.update(names)
         built = lru_cache(_MAX_KEPT)(lambda *values: build(dict(zip(names, values, strict=True))))
 
         def current() -> Any:
-            values, microbatch = self.values, self._env.rng.microbatch
-            found = built(*[microbatch if name == MICROBATCH_AXIS else values[name] for name in names])
+            values = self.values
+            microbatch = self._env.rng.microbatch
+            key = [microbatch if name == MICROBATCH_AXIS else values[name] for name in names]
+            found = built(*key)
             if self.retained is not None and not isinstance(found, int | float):
                 self.retained[id(found)] = found
             return found
@@ -51,20 +59,22 @@ class SymbolTable:
         return current
 
     def scalar(self, number: Symbolic, dtype: torch.dtype) -> Callable[[], torch.Tensor] | None:
-        """An entry for a number in a tensor on the device, which compiled code and CUDA graphs read anew at each step.
+        """Returns a function that gives a tensor on the device, which holds `number` at each step.
 
-        None for a number that changes within a step.
+        Compiled code and CUDA graphs read such a tensor anew each time. Returns None for a number
+        that changes within a step.
         """
         if any(symbol.name == MICROBATCH_AXIS for symbol in symbols_in(number)):
             return None
         if (number, dtype) not in self._scalars:
             first = evaluate(number, self.values) if self.values else 0
-            self._scalars[number, dtype] = torch.full((), first, dtype=dtype, device=self._env.device)
+            device = self._env.device
+            self._scalars[number, dtype] = torch.full((), first, dtype=dtype, device=device)
         tensor = self._scalars[number, dtype]
         return lambda: tensor
 
 
 def symbols_used_by(op: Operation) -> list[Symbol | Number]:
-    """In its attributes and in its results' shapes."""
+    """Returns the symbols in an op's attributes and in the shapes of its results."""
     shapes = [tensor_of(result).shape for result in op.results if is_tensor(result)]
     return symbols_in([shapes, *map(from_attr, op.attributes.values())])
