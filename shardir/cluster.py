@@ -16,7 +16,10 @@ _MAY_BE_ZERO = ("launch", "latency", "node_hop", "network_hop", "overlap", "repa
 
 @dataclass(frozen=True)
 class Cluster:
-    """Equal devices in equal nodes, filled in the order of the ranks. Units are bytes and seconds."""
+    """Equal devices in equal nodes, filled in the order of the ranks.
+
+    Units are bytes and seconds.
+    """
 
     name: str
     memory: float
@@ -46,7 +49,9 @@ class Cluster:
     update_share: float = 1.0
     """The same for the optimizer's update, which works in place."""
     repacking: float = 0.0
-    """The time that a product spends on copying its operands, as a multiple of the time to read them."""
+    """The time that a product spends on copying its operands, as a multiple of the time to read
+    them.
+    """
     overhead: float = 0.0
     """What a step takes outside its graph."""
     pack_limit: float = 8 << 20
@@ -58,11 +63,16 @@ class Cluster:
             if name != "name" and not (is_number and (value or name in _MAY_BE_ZERO)):
                 raise ShardirError(f"the cluster's {name} must be a positive number, not {value!r}")
         if self.overlap > 1 or type(self.node_size) is not int or not isinstance(self.name, str):
-            raise ShardirError("a cluster's name is text, its node_size an integer, and its overlap at most 1")
+            raise ShardirError(
+                "a cluster's name is text, its node_size an integer, and its overlap at most 1"
+            )
 
     @staticmethod
     def of(source: Cluster | str | os.PathLike[str] | Mapping[str, object] | None) -> Cluster:
-        """A preset by its name, a calibration file, or figures. Those may amend a preset, named under `base`."""
+        """A preset by its name, a calibration file, or figures.
+
+        Those may amend a preset, named under `base`.
+        """
         if source is None or isinstance(source, Cluster):
             return source or PRESETS["h100"]
         if isinstance(source, Mapping):
@@ -71,11 +81,16 @@ class Cluster:
             return _preset(source)
         if isinstance(source, str | os.PathLike) and isinstance(figures := read_json(source), dict):
             return _from_figures(figures)
-        raise ShardirError(f"{source!r} is no cluster; expected {', '.join(PRESETS)} or a calibration file")
+        raise ShardirError(
+            f"{source!r} is no cluster; expected {', '.join(PRESETS)} or a calibration file"
+        )
 
     @staticmethod
     def from_stored(stored: str | Mapping[str, object]) -> Cluster:
-        """The inverse of `stored`. Text is always a preset's name here, since a program never refers to a file."""
+        """The inverse of `stored`.
+
+        Text is always a preset's name here, since a program never refers to a file.
+        """
         return _from_figures(dict(stored)) if isinstance(stored, Mapping) else _preset(stored)
 
     @property
@@ -88,7 +103,9 @@ class Cluster:
         return self.stored
 
     def flops(self, dtype: str) -> float:
-        return {"f16": self.half_flops, "bf16": self.half_flops, "f64": self.double_flops}.get(dtype, self.single_flops)
+        return {"f16": self.half_flops, "bf16": self.half_flops, "f64": self.double_flops}.get(
+            dtype, self.single_flops
+        )
 
     @cached_property
     def _hash(self) -> int:
@@ -98,8 +115,10 @@ class Cluster:
         return self._hash
 
 
-# Peak figures, times the share that we assume large kernels and collectives reach. docs/reports.md has the sources.
-_COMPUTE, _STREAM = 0.7, 0.8
+# Peak figures, times the share that we assume large kernels and collectives reach. docs/reports.md
+# has the sources.
+_COMPUTE = 0.7
+_STREAM = 0.8
 _H100 = Cluster(
     name="h100",
     memory=80e9,
@@ -135,7 +154,9 @@ def _looks_like_file(text: str) -> bool:
 
 def _preset(name: object) -> Cluster:
     if (found := PRESETS.get(str(name).lower())) is None:
-        raise ShardirError(f"unknown cluster {name!r}; use {', '.join(PRESETS)}, or a file from shardir-calibrate")
+        raise ShardirError(
+            f"unknown cluster {name!r}; use {', '.join(PRESETS)}, or a file from shardir-calibrate"
+        )
     return found
 
 
@@ -143,8 +164,14 @@ def _from_figures(figures: dict[str, object]) -> Cluster:
     names = [field.name for field in fields(Cluster)]
     base = asdict(_preset(figures.pop("base"))) if "base" in figures else {}
     if unknown := [str(name) for name in figures if name not in names]:
-        raise ShardirError(f"a cluster has no figure {unknown[0]!r}{did_you_mean(unknown[0], names)}")
+        raise ShardirError(
+            f"a cluster has no figure {unknown[0]!r}{did_you_mean(unknown[0], names)}"
+        )
     merged: dict = base | {"name": "custom"} | figures
-    if missing := [each.name for each in fields(Cluster) if each.name not in merged and each.default is MISSING]:
-        raise ShardirError(f"the cluster lacks {', '.join(missing)}; give them, or name a preset under 'base'")
+    if missing := [
+        each.name for each in fields(Cluster) if each.name not in merged and each.default is MISSING
+    ]:
+        raise ShardirError(
+            f"the cluster lacks {', '.join(missing)}; give them, or name a preset under 'base'"
+        )
     return Cluster(**merged)

@@ -1,4 +1,7 @@
-"""The kinds of value that an option can take. A kind checks a user's value and brings it into one form."""
+"""The kinds of value that an option can take.
+
+A kind checks a user's value and brings it into one form.
+"""
 
 import math
 import os
@@ -29,7 +32,10 @@ class Kind(ABC):
 
     @abstractmethod
     def checked(self, name: str, value: Any) -> Any:
-        """The value as `Options` holds it. Raises a `ShardirError` that names the option if it is not valid."""
+        """The value as `Options` holds it.
+
+        Raises a `ShardirError` that names the option if it is not valid.
+        """
 
     def stored(self, value: Any) -> Any:
         """The value as a program holds it: numbers, text, and lists and dicts of those."""
@@ -49,14 +55,19 @@ class Choice(Kind):
         if type(value) is self.in_pipeline and value in self.choices:
             return value
         close = did_you_mean(value, map(str, self.choices)) if isinstance(value, str) else ""
-        raise ShardirError(f"{name}={value!r:.100} is not valid: the choices are {self._listed()}{close}")
+        raise ShardirError(
+            f"{name}={value!r:.100} is not valid: the choices are {self._listed()}{close}"
+        )
 
     def _listed(self) -> str:
         return ", ".join(map(repr, self.choices))
 
 
 class PlanChoice(Choice):
-    """A planner's name, or a dict. A dict is written into the program's types, and is then stored as "given"."""
+    """A planner's name, or a dict.
+
+    A dict is written into the program's types, and is then stored as "given".
+    """
 
     def __init__(self, *planners: str) -> None:
         super().__init__(*planners)
@@ -65,7 +76,9 @@ class PlanChoice(Choice):
     def checked(self, name: str, value: Any) -> Any:
         if isinstance(value, Mapping):
             return dict(value)
-        return value if isinstance(value, str) and value == "given" else super().checked(name, value)
+        return (
+            value if isinstance(value, str) and value == "given" else super().checked(name, value)
+        )
 
     def stored(self, value: Any) -> Any:
         return "given" if isinstance(value, Mapping) else value
@@ -75,7 +88,10 @@ class PlanChoice(Choice):
 
 
 class ScheduleChoice(Choice):
-    """A schedule's name, or its calls. The pass `pipeline` checks that those are complete and can run."""
+    """A schedule's name, or its calls.
+
+    The pass `pipeline` checks that those are complete and can run.
+    """
 
     def checked(self, name: str, value: Any) -> Any:
         words = value.split() if isinstance(value, str) else []
@@ -83,7 +99,9 @@ class ScheduleChoice(Choice):
             return super().checked(name, value)
         for word in words:
             if not _CALL.fullmatch(word):
-                _refuse(f"a call in {name}", "a stage, F, B or W, and a microbatch, such as '1B0'", word)
+                _refuse(
+                    f"a call in {name}", "a stage, F, B or W, and a microbatch, such as '1B0'", word
+                )
         return " ".join(words)
 
     def _listed(self) -> str:
@@ -103,7 +121,8 @@ class Count(Kind):
 
 
 class CountOrAuto(Count):
-    accepts, in_pipeline = int | str, int | str
+    accepts = int | str
+    in_pipeline = int | str
 
     def checked(self, name: str, value: Any) -> Any:
         if isinstance(value, str) and value != AUTO:
@@ -112,9 +131,13 @@ class CountOrAuto(Count):
 
 
 class CountsByModule(Count):
-    """One count, or a dict from globs of modules to counts. A pipeline writes an entry as `lm_head:8`."""
+    """One count, or a dict from globs of modules to counts.
 
-    accepts, in_pipeline = int | Mapping[str, int], tuple[str, ...]
+    A pipeline writes an entry as `lm_head:8`.
+    """
+
+    accepts = int | Mapping[str, int]
+    in_pipeline = tuple[str, ...]
 
     def checked(self, name: str, value: Any) -> Any:
         if isinstance(value, tuple) and all(isinstance(entry, str) for entry in value):
@@ -133,13 +156,19 @@ class PositiveNumber(Kind):
     accepts = in_pipeline = float
 
     def checked(self, name: str, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value) or float(value) <= 0:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, Real)
+            or math.isnan(value)
+            or float(value) <= 0
+        ):
             _refuse(name, "a positive number", value)
         return float(value)
 
 
 class Bytes(Kind):
-    accepts, in_pipeline = int | float | str, int
+    accepts = int | float | str
+    in_pipeline = int
 
     def checked(self, name: str, value: Any) -> int:
         try:
@@ -154,7 +183,8 @@ class Bytes(Kind):
 class ModuleNames(Kind):
     """Names or globs of the model's modules. `export` checks that each matches one."""
 
-    accepts, in_pipeline = str | Sequence[str], tuple[str, ...]
+    accepts = str | Sequence[str]
+    in_pipeline = tuple[str, ...]
 
     def checked(self, name: str, value: Any) -> tuple[str, ...]:
         names = [value] if isinstance(value, str) else value
@@ -175,7 +205,10 @@ class InputLayouts(Kind):
 
 
 class DynamicDims(Kind):
-    """True, False, or bounds by dim, perhaps within a dict by input. `export` checks the entries against the batch."""
+    """True, False, or bounds by dim, perhaps within a dict by input.
+
+    `export` checks the entries against the batch.
+    """
 
     accepts = bool | Sequence[int] | Mapping[Any, Any]
 
@@ -184,19 +217,41 @@ class DynamicDims(Kind):
             return value
         if not isinstance(value, Mapping):
             return self._dims(name, value)
-        inputs = {key: entry for key, entry in value.items() if isinstance(entry, Mapping) or type(key) is not int}
-        everywhere = self._dims(name, {key: entry for key, entry in value.items() if key not in inputs})
+        inputs = {
+            key: entry
+            for key, entry in value.items()
+            if isinstance(entry, Mapping) or type(key) is not int
+        }
+        everywhere = self._dims(
+            name, {key: entry for key, entry in value.items() if key not in inputs}
+        )
         return everywhere | {key: self._dims(name, entry) for key, entry in inputs.items()}
 
     def _dims(self, name: str, value: Any) -> dict[int, Bounds]:
-        if not isinstance(value, Mapping | list | tuple) or any(type(dim) is not int for dim in value):
-            _refuse(name, "a bool, or dims with their bounds, as in {1: 2048} or {'input_ids': {1: (8, 2048)}}", value)
-        return {dim: self._bounds(name, value[dim] if isinstance(value, Mapping) else None) for dim in value}
+        if not isinstance(value, Mapping | list | tuple) or any(
+            type(dim) is not int for dim in value
+        ):
+            _refuse(
+                name,
+                "a bool, or dims with their bounds, as in {1: 2048} or {'input_ids': {1: (8, "
+                "2048)}}",
+                value,
+            )
+        return {
+            dim: self._bounds(name, value[dim] if isinstance(value, Mapping) else None)
+            for dim in value
+        }
 
     def _bounds(self, name: str, value: Any) -> Bounds:
         least, most = value if isinstance(value, list | tuple) and len(value) == 2 else (1, value)
-        if type(least) is not int or least < 1 or not (most is None or (type(most) is int and most >= least)):
-            _refuse(f"each bound in {name}", "None, a largest size, or a pair of sizes from 1 up", value)
+        if (
+            type(least) is not int
+            or least < 1
+            or not (most is None or (type(most) is int and most >= least))
+        ):
+            _refuse(
+                f"each bound in {name}", "None, a largest size, or a pair of sizes from 1 up", value
+            )
         return least, most
 
 

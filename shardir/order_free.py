@@ -1,8 +1,9 @@
 """A digest of a graph of ops that does not depend on the order in which they were written down.
 
-Python orders a set of strings differently in each process. A model that loops over one gives each rank the same ops in
-another order, and adds up their results and gradients in another order too. Such graphs have the same digest. Graphs
-with the same digest compute the same, apart from rounding and from which random op gets which numbers.
+Python orders a set of strings differently in each process. A model that loops over one gives each
+rank the same ops in another order, and adds up their results and gradients in another order too.
+Such graphs have the same digest. Graphs with the same digest compute the same, apart from rounding
+and from which random op gets which numbers.
 """
 
 import hashlib
@@ -15,7 +16,8 @@ _MODULUS = 2**128 - 159
 
 
 class Edge(NamedTuple):
-    """A value: the position of the node that makes it, and its position among that node's results."""
+    """A value: the position of the node that makes it, and its position among that node's
+    results."""
 
     node: int
     result: int = 0
@@ -28,7 +30,10 @@ class Node(NamedTuple):
     """All about it but its operands."""
     operands: Sequence[Edge] = ()
     is_sum: bool = False
-    """It adds its operands. Sums with one signature count as a single sum when one feeds another."""
+    """It adds its operands.
+
+    Sums with one signature count as a single sum when one feeds another.
+    """
     is_random: bool = False
 
 
@@ -46,7 +51,9 @@ def _hashes(nodes: Sequence[Node], names: dict[int, object]) -> list[int]:
     hashes: list[int] = []
     for position, node in enumerate(nodes):
         if node.is_sum:
-            hashes.append(sum(_term(nodes, hashes, node, edge) for edge in node.operands) % _MODULUS)
+            hashes.append(
+                sum(_term(nodes, hashes, node, edge) for edge in node.operands) % _MODULUS
+            )
         else:
             operands = [(hashes[edge.node], edge.result) for edge in node.operands]
             hashes.append(_hash(node.signature, operands, names.get(position)))
@@ -55,16 +62,26 @@ def _hashes(nodes: Sequence[Node], names: dict[int, object]) -> list[int]:
 
 def _term(nodes: Sequence[Node], hashes: Sequence[int], total: Node, edge: Edge) -> int:
     is_partial_sum = nodes[edge.node].is_sum and nodes[edge.node].signature == total.signature
-    return hashes[edge.node] if is_partial_sum else _hash(total.signature, hashes[edge.node], edge.result)
+    return (
+        hashes[edge.node]
+        if is_partial_sum
+        else _hash(total.signature, hashes[edge.node], edge.result)
+    )
 
 
-def _names_of_draws(nodes: Sequence[Node], results: Sequence[Edge], hashes: Sequence[int]) -> dict[int, object]:
-    """Returns a name for each random op. Two that look alike are told apart by what becomes of their numbers."""
+def _names_of_draws(
+    nodes: Sequence[Node], results: Sequence[Edge], hashes: Sequence[int]
+) -> dict[int, object]:
+    """Returns a name for each random op.
+
+    Two that look alike are told apart by what becomes of their numbers.
+    """
     fates = [0] * len(nodes)
     for position, edge in enumerate(results):
         fates[edge.node] += _hash(position, edge.result)
     for position in reversed(range(len(nodes))):
-        node, fate = nodes[position], fates[position] % _MODULUS
+        node = nodes[position]
+        fate = fates[position] % _MODULUS
         for index, edge in enumerate(node.operands):
             fates[edge.node] += fate if node.is_sum else _hash(hashes[position], fate, index)
     seen: Counter[int] = Counter()

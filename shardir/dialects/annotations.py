@@ -47,29 +47,49 @@ class Annotation(Generic[T]):
 
 
 REPLICATED = Annotation[bool]("replicated", flag("replicated"))
-"""Every rank computes the op's global result. A random op then takes the next numbers of one shared generator."""
+"""Marks an op whose global result every rank computes.
+
+A random op then takes the next numbers of one generator that all ranks share.
+"""
 
 SITE = Annotation[int]("site", integer("site"))
-"""Tells a random op from others that look alike. A recomputed copy keeps it, and so gets the same numbers."""
+"""Tells a random op from others that look alike.
+
+A recomputed copy keeps it, and so gets the same numbers.
+"""
 
 STREAM = Annotation[int]("stream", integer("stream"))
-"""On a localized random op: equal on exactly the ranks that hold the same shard, which get the same numbers."""
+"""On a localized random op: equal on exactly the ranks that hold the same shard, which get the same
+numbers.
+"""
 
 RNG_STATE = Annotation[str]("rng_state", text("rng_state"))
 """On a random op of @startup: the state of torch's CPU generator before the op, in hex."""
 
-_INDEX = Expect[Attribute]("an integer for 'microbatch'", lambda attr: isinstance(attr, IntegerAttr | ExprAttr))
+_INDEX = Expect[Attribute](
+    "an integer for 'microbatch'", lambda attr: isinstance(attr, IntegerAttr | ExprAttr)
+)
 MICROBATCH = Annotation[int]("microbatch", _INDEX)
 """On a localized op or call: the microbatch that it works on. That may be the symbol `mb`."""
 
 RAGGED = Annotation[bool]("ragged", flag("ragged"))
-"""The op works on rows from `dist.dispatch`. Dim 0 of its results' types is only what an even routing would give."""
+"""Marks an op that works on rows from `dist.dispatch`.
 
-LAYOUTS = Annotation[tuple[Attribute, ...]]("layouts", list_of(TypeAttribute, "a list of types for 'layouts'"))
-"""On a localized function or `dist` op: the global types of its operands, and then of its results."""
+Dim 0 of its results' types is only what an even routing would give.
+"""
 
-ANNOTATIONS = {item.name: item for item in (REPLICATED, SITE, STREAM, RNG_STATE, MICROBATCH, RAGGED)}
-"""Those that any op may have. `LAYOUTS` is not among them, since a custom op may have an argument of that name."""
+LAYOUTS = Annotation[tuple[Attribute, ...]](
+    "layouts", list_of(TypeAttribute, "a list of types for 'layouts'")
+)
+"""On a localized function or `dist` op: the global types of its operands and then its results."""
+
+ANNOTATIONS = {
+    item.name: item for item in (REPLICATED, SITE, STREAM, RNG_STATE, MICROBATCH, RAGGED)
+}
+"""The annotations that any op may have.
+
+`LAYOUTS` is not among them, since a custom op may have an argument of that name.
+"""
 
 
 def verify_annotations(op: Operation) -> None:

@@ -1,4 +1,7 @@
-"""Plain Python values as attributes, and their short text form: `{dim = [0, 1], eps = 1.0e-08}`."""
+"""Converts between Python values and attributes, and prints attributes in a short form.
+
+The short form is `{dim = [0, 1], eps = 1.0e-08}`, where MLIR would add `: i64` and `: f64`.
+"""
 
 import math
 import struct
@@ -17,7 +20,10 @@ _I1 = builtin.IntegerType(1)
 
 
 def to_attr(value: object) -> Attribute:
-    """None, bool, int, float, str, symbolic values, and lists and dicts of those. An attribute stays as it is."""
+    """Returns a Python value as an attribute.
+
+    It takes None, bool, int, float, str, symbolic values, attributes, and lists and dicts of those.
+    """
     match value:
         case Attribute():
             return value
@@ -34,7 +40,7 @@ def to_attrs(values: Mapping[str, object]) -> dict[str, Attribute]:
 
 
 def from_attr(attr: Attribute) -> Any:
-    """The inverse of `to_attr`, with tuples for lists."""
+    """Returns an attribute as a Python value. It undoes `to_attr`, but gives tuples for lists."""
     match attr:
         case builtin.IntegerAttr():
             return bool(attr.value.data) if attr.type == _I1 else attr.value.data
@@ -53,7 +59,7 @@ def from_attr(attr: Attribute) -> Any:
 
 
 def print_attrs(printer: Printer, attrs: Mapping[str, Attribute]) -> None:
-    """Prints an attribute dictionary, if there is one, leaving out the types that the parser assumes."""
+    """Prints an attribute dictionary, unless it is empty, without the types that MLIR assumes."""
     if attrs:
         printer.print_string(" ")
         _print_entries(printer, attrs)
@@ -61,7 +67,10 @@ def print_attrs(printer: Printer, attrs: Mapping[str, Attribute]) -> None:
 
 @shape_cache
 def _scalar_attr(value: object, text: str) -> Attribute:
-    """`text` keeps apart, in the cache, what compares equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    """Returns the attribute for a scalar whose `repr` is `text`.
+
+    `text` keeps apart, in the cache, values that compare equal: 1, 1.0 and True, or 0.0 and -0.0.
+    """
     match value:
         case None:
             return builtin.NoneType()
@@ -81,8 +90,9 @@ def _scalar_attr(value: object, text: str) -> Attribute:
 
 def _print_entries(printer: Printer, attrs: Mapping[str, Attribute]) -> None:
     printer.print_string("{")
-    for i, (name, attr) in enumerate(attrs.items()):
-        printer.print_string(", " if i else "")
+    for index, (name, attr) in enumerate(attrs.items()):
+        if index:
+            printer.print_string(", ")
         printer.print_identifier_or_string_literal(name)
         printer.print_string(" = ")
         _print_short(printer, attr)
@@ -105,6 +115,7 @@ def _print_short(printer: Printer, attr: Attribute) -> None:
 
 def _format_float(number: float) -> str:
     if not math.isfinite(number):
+        # MLIR has no literal for infinity or NaN, and spells such a float by its bits.
         return f"0x{struct.pack('>d', number).hex().upper()} : f64"
     text = repr(number)
     return text if "." in text else text.replace("e", ".0e")  # MLIR does not lex `1e-08`

@@ -1,4 +1,8 @@
-"""The base classes of ops."""
+"""The base classes of ops.
+
+All ops derive from `BaseOp`: those of `dist` and `optim` through `DeclaredOp`, and those of `aten`
+through `Op`. `CallSyntax` is a mixin that gives either kind a text form.
+"""
 
 from abc import ABCMeta
 from collections.abc import Sequence
@@ -17,9 +21,11 @@ from shardir.errors import ShardirError
 
 
 class _PlainInstanceCheck(ABCMeta):
-    """Gives `isinstance` the speed that it has for ordinary classes, since passes spend much of their time in it.
+    """Gives `isinstance` the speed that it has for ordinary classes, since passes spend much of
+    their time in it.
 
-    An abstract base class also looks for registered virtual subclasses, in Python, and an op has none.
+    An abstract base class also looks for registered virtual subclasses, in Python, and an op has
+    none.
     """
 
     __instancecheck__ = type.__instancecheck__
@@ -30,14 +36,18 @@ class BaseOp(Operation, metaclass=_PlainInstanceCheck):
 
     @property
     def args(self) -> dict[str, Any]:
-        """The attributes but `origin`, as Python values."""
+        """All attributes except `origin`, as Python values."""
         return {name: from_attr(attr) for name, attr in self.attributes.items() if name != "origin"}
 
     def arg(self, name: str, default: Any = None) -> Any:
+        """Returns one attribute as a Python value, or `default` if the op lacks it."""
         return from_attr(self.attributes[name]) if name in self.attributes else default
 
     def check(self) -> None:
-        """Raises a `ShardirError` if the op is malformed in a way that its declaration cannot express."""
+        """Raises a `ShardirError` if the op is malformed.
+
+        Subclasses check here what their declarations cannot express.
+        """
 
     def verify_(self) -> None:
         if self.regions or self.successors or self.properties:
@@ -50,11 +60,16 @@ class BaseOp(Operation, metaclass=_PlainInstanceCheck):
 
 
 class CallSyntax(BaseOp):
-    """An op that is written as a call: `%y = aten.gelu(%x) {approximate = "none"} : tensor<8xf32>`."""
+    """Parses and prints an op in the form of a function call.
+
+    %y = aten.gelu(%x) {approximate = "none"} : tensor<8xf32>
+    """
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        operands = parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: read_operand(parser))
+        operands = parser.parse_comma_separated_list(
+            parser.Delimiter.PAREN, lambda: read_operand(parser)
+        )
         attributes = parser.parse_optional_attr_dict()
         return cls.create(operands=operands, result_types=read_types(parser), attributes=attributes)
 
@@ -66,32 +81,47 @@ class CallSyntax(BaseOp):
 class Op(CallSyntax):
     """An op without an IRDL declaration, as the `aten` ops are.
 
-    PyTorch's schema declares an ATen op's arguments, and its sharding rule checks its shapes, so IRDL could only say
-    "some tensors".
+    PyTorch's schema declares an ATen op's arguments, and its sharding rule checks its shapes, so
+    IRDL could only say "some tensors".
     """
 
     traits: ClassVar[OpTraits] = OpTraits(tuple)
 
     @classmethod
-    def build(cls, operands: Sequence[SSAValue], types: Sequence[Attribute], /, **args: object) -> Self:
+    def build(
+        cls, operands: Sequence[SSAValue], types: Sequence[Attribute], /, **args: object
+    ) -> Self:
+        """Makes an op whose attributes are `args`, given as Python values."""
         return cls.create(operands=operands, result_types=types, attributes=to_attrs(args))
 
 
 class DeclaredOp(BaseOp, IRDLOperation):
-    """An op whose operands, results, attributes and traits are declared in IRDL. Decorate it with `declared_op`."""
+    """An op whose operands, results, attributes and traits are declared in IRDL.
+
+    Decorate it with `declared_op`.
+    """
 
     @classmethod
     def build(cls, *positional: Any, **args: Any) -> Self:
+        """Makes an op from `(operands, types, **args)`, as `Op.build` does.
+
+        With keywords alone it is xDSL's `build`, which this method overrides.
+        """
         if not positional:
             return super().build(**args)
-        return cls.create(operands=positional[0], result_types=positional[1], attributes=to_attrs(args))
+        operands, types = positional
+        return cls.create(operands=operands, result_types=types, attributes=to_attrs(args))
 
 
 DeclaredOpT = TypeVar("DeclaredOpT", bound=DeclaredOp)
 
 
 def declared_op(cls: type[DeclaredOpT]) -> type[DeclaredOpT]:
-    """As `irdl_op_definition`, but a constraint that fails while a declared syntax is parsed gets the op's position."""
+    """Defines an op from its IRDL declaration, as `irdl_op_definition` does.
+
+    In addition, a constraint that fails while its `assembly_format` is parsed is reported at the
+    op's position in the text.
+    """
     parse = irdl_op_definition(cls).parse
 
     def parse_with_position(parser: Parser) -> DeclaredOpT:

@@ -1,4 +1,4 @@
-"""Emitting, replacing and erasing ops."""
+"""Helpers with which passes emit, copy, replace and erase ops."""
 
 from collections.abc import Sequence
 
@@ -16,14 +16,18 @@ class Builder(AtenBuilder):
 
     @staticmethod
     def after(value: SSAValue) -> "Builder":
-        """Emits right after a value is defined, with the origin of the op that defines it."""
+        """Returns a builder that emits right after a value's definition, with that op's origin."""
         owner = value.owner
-        following = owner.first_op if isinstance(owner, Block) else owner.next_op
+        is_argument = isinstance(owner, Block)
+        following = owner.first_op if is_argument else owner.next_op
         assert following is not None
-        return Builder(following, None if isinstance(owner, Block) else owner)
+        return Builder(following, None if is_argument else owner)
 
     def reshard(self, value: SSAValue, layout: Layout) -> SSAValue:
-        return value if tensor_of(value).layout == layout else self.insert(ReshardOp.of(value, layout)).results[0]
+        """Returns `value` in `layout`, and emits a `dist.reshard` if it has another one."""
+        if tensor_of(value).layout == layout:
+            return value
+        return self.insert(ReshardOp.of(value, layout)).results[0]
 
 
 def copy_of(
@@ -40,7 +44,10 @@ def copy_of(
 
 
 def expand(op: AtenOp) -> list[Operation]:
-    """Replaces an op by its `Definition.expansion`, and returns the new ops. Without one it returns none."""
+    """Replaces an op by its expansion into plainer ops, and returns those.
+
+    The op stays if it has no `Definition.expansion`, or if that declines it.
+    """
     builder = Builder(op)
     results = op.definition.expansion(builder, op) if op.definition.expansion else None
     if results:

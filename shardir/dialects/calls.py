@@ -1,6 +1,7 @@
-"""The ops of a program that is one call of a model inside the user's own loop.
+"""`dist.yield` and `dist.seed`, with which a program pauses between forward and backward.
 
-Such a program runs in two halves. It yields the model's outputs, and goes on when the loop calls `backward()`:
+A program that is one call of a model inside the user's own loop runs in two halves. It yields the
+model's outputs, and goes on when the loop calls `backward()`:
 
     dist.yield(%loss, %logits)
     %seed = dist.seed(%loss) {index = 0} : tensor<f32>
@@ -19,7 +20,7 @@ from xdsl.traits import MemoryReadEffect, MemoryWriteEffect
 
 from shardir.dialects.annotations import LAYOUTS
 from shardir.dialects.base import CallSyntax, DeclaredOp, declared_op
-from shardir.dialects.dist.types import TENSOR, tensor_of
+from shardir.dialects.dist.types import TENSOR, check_same_shape_and_dtype
 from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.rules.rule import Rule, Signature
 from shardir.errors import ShardirError
@@ -27,7 +28,10 @@ from shardir.errors import ShardirError
 
 @declared_op
 class YieldOp(CallSyntax, DeclaredOp):
-    """Hands values to the caller, and waits. All state has been written by then, and no collective is in flight."""
+    """Hands values to the caller, and waits.
+
+    All state has been written by then, and no collective is in flight.
+    """
 
     name = "dist.yield"
 
@@ -39,9 +43,10 @@ class YieldOp(CallSyntax, DeclaredOp):
 
 @declared_op
 class SeedOp(RuledOp, CallSyntax, DeclaredOp):
-    """The gradient of a yielded value, which the caller gives as item `index` when it resumes the program.
+    """The gradient of a yielded value, which the caller gives when it resumes the program.
 
-    Its operand's values are not read. They are there so that the gradient is split as the value is.
+    It is item `index` of what the caller gives. The operand's elements are not read. The operand is
+    there so that the gradient is split as the value is.
     """
 
     name = "dist.seed"
@@ -54,14 +59,14 @@ class SeedOp(RuledOp, CallSyntax, DeclaredOp):
 
     @property
     def signature(self) -> Signature:
+        # Without `index`, the seeds of like tensors share one rule.
         return replace(super().signature, args={})
 
     def make_rule(self, signature: Signature) -> Rule:
         return signature.rule("...->...")
 
     def check(self) -> None:
-        if not tensor_of(self.output).matches(tensor_of(self.result)):
-            raise ShardirError(f"the shape and dtype must stay, but {self.output.type} becomes {self.result.type}")
+        check_same_shape_and_dtype(self.output, self.result)
         earlier = self.prev_op
         while earlier is not None and not isinstance(earlier, YieldOp):
             earlier = earlier.prev_op
@@ -70,8 +75,10 @@ class SeedOp(RuledOp, CallSyntax, DeclaredOp):
 
 
 def yield_of(function: FuncOp) -> YieldOp | None:
+    """Returns the `dist.yield` at which a function pauses, or None if it runs through."""
     return next((op for op in function.body.block.ops if isinstance(op, YieldOp)), None)
 
 
 def seeds_of(function: FuncOp) -> dict[int, SeedOp]:
+    """Returns a function's `dist.seed` ops by their `index`."""
     return {op.index.value.data: op for op in function.body.block.ops if isinstance(op, SeedOp)}

@@ -14,7 +14,10 @@ AttributeT = TypeVar("AttributeT", bound=Attribute, covariant=True)
 
 @dataclass(frozen=True)
 class Expect(AttrConstraint[AttributeT]):
-    """Accepts what `accepts` does. `description` completes the sentence "expected ..."."""
+    """A constraint that holds for the attributes for which `accepts` is true.
+
+    `description` completes the error's sentence "expected ...".
+    """
 
     description: str
     accepts: Callable[[Attribute], bool]
@@ -32,7 +35,10 @@ def instance_of(kind: type[AttributeT], description: str) -> Expect[AttributeT]:
 
 
 def list_of(kind: type, description: str) -> Expect[ArrayAttr[Attribute]]:
-    return Expect(description, lambda attr: isinstance(attr, ArrayAttr) and all(isinstance(x, kind) for x in attr))
+    def accepts(attr: Attribute) -> bool:
+        return isinstance(attr, ArrayAttr) and all(isinstance(item, kind) for item in attr)
+
+    return Expect(description, accepts)
 
 
 def flag(name: str) -> Expect[IntegerAttr]:

@@ -1,4 +1,4 @@
-"""The three dialects as xDSL sees them."""
+"""Registers the three dialects with xDSL. The parser knows only the ops that are listed here."""
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin
@@ -61,7 +61,7 @@ DIALECTS = (Dist, Aten, Optim)
 
 
 def make_context() -> Context:
-    """A context that knows every op of a program, and no other."""
+    """Returns a context that knows every op that a program may have, and no other."""
     context = Context()
     for dialect in (Builtin, Func, *DIALECTS):
         context.load_dialect(dialect)

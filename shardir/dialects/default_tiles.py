@@ -1,4 +1,7 @@
-"""The tiles that a model's own code asked for, as `shardir.default_tiles = ["lm_head:16"]` on the module."""
+"""Stores the number of tiles that a model's own code asked for.
+
+They are the module attribute `shardir.default_tiles = ["lm_head:16"]`.
+"""
 
 from collections.abc import Mapping
 
@@ -12,7 +15,7 @@ _KIND = CountsByModule(most=1 << 40)
 
 
 def default_tiles_of(module: ModuleOp) -> dict[str, int]:
-    """Returns the number of tiles that one device would need, by the module of the product."""
+    """Returns the number of tiles that one device would need, by the name of the layer."""
     stored = read_attributes(module, [_NAME])
     return _KIND.checked(_NAME, stored[_NAME]) if stored else {}
 

@@ -1,4 +1,4 @@
-"""The parts of a program: its mesh, its state and its functions."""
+"""Finds the parts of a program's module: its mesh, its state and its functions."""
 
 from collections.abc import Callable, Iterator
 
@@ -14,9 +14,13 @@ from shardir.dialects.dist.types import MeshAttr, is_tensor, set_type, tensor_of
 from shardir.errors import ShardirError
 
 FORMAT_VERSION = 2
-"""Version 2 only adds to version 1, whose programs need no upgrade. docs/ir.md lists what it adds."""
+"""The version of the text format.
+
+Version 2 only adds to version 1, whose programs need no upgrade. docs/ir.md lists what it adds.
+"""
 
 STARTUP = "startup"
+"""The name of the function that makes each state's first value."""
 
 
 def states_of(module: ModuleOp) -> dict[str, StateOp]:
@@ -28,7 +32,7 @@ def functions_of(module: ModuleOp) -> dict[str, FuncOp]:
 
 
 def steps_of(module: ModuleOp) -> list[FuncOp]:
-    """Every function but @startup."""
+    """Returns every function but @startup."""
     return [function for name, function in functions_of(module).items() if name != STARTUP]
 
 
@@ -42,13 +46,13 @@ def entry_of(module: ModuleOp, default: FuncOp | None = None) -> FuncOp:
 
 
 def body_ops(module: ModuleOp) -> Iterator[Operation]:
-    """The ops of every function. The current one may be erased."""
+    """Yields the ops of every function. The caller may erase the current one."""
     for function in functions_of(module).values():
         yield from function.body.block.ops
 
 
 def values_of(function: FuncOp) -> Iterator[SSAValue]:
-    """Every tensor that a function takes or computes."""
+    """Yields every tensor that a function takes or computes."""
     yield from filter(is_tensor, function.args)
     for op in function.body.block.ops:
         yield from filter(is_tensor, op.results)
@@ -56,18 +60,28 @@ def values_of(function: FuncOp) -> Iterator[SSAValue]:
 
 def has_all_layouts(module: ModuleOp) -> bool:
     """Returns whether every tensor of every function has a layout."""
-    return all(tensor_of(value).layout for function in functions_of(module).values() for value in values_of(function))
+    functions = functions_of(module).values()
+    return all(tensor_of(value).layout for function in functions for value in values_of(function))
 
 
 def layouts_in(module: ModuleOp) -> set[Layout]:
-    types = [state.type for state in states_of(module).values()]
-    types += [value.type for function in functions_of(module).values() for value in values_of(function)]
-    return {layout for type_ in types if (layout := tensor_of(type_).layout)}
+    """Returns every layout that a state or a value of the module has."""
+    layouts = {state.tensor.layout for state in states_of(module).values()}
+    for function in functions_of(module).values():
+        layouts.update(tensor_of(value).layout for value in values_of(function))
+    return {layout for layout in layouts if layout}
 
 
-def replace_mesh(module: ModuleOp, mesh: Mesh, move: Callable[[Layout], Layout] | None = None) -> None:
-    """Declares `mesh`, and moves every layout onto it: by default as it is, or else as `move` says."""
-    moved = {layout: move(layout) if move else layout.seen_on(mesh) for layout in layouts_in(module)}
+def replace_mesh(
+    module: ModuleOp, mesh: Mesh, move: Callable[[Layout], Layout] | None = None
+) -> None:
+    """Gives the module another mesh, and moves every layout onto it.
+
+    `move` maps an old layout to its new one. By default each keeps its splits.
+    """
+    moved = {
+        layout: move(layout) if move else layout.seen_on(mesh) for layout in layouts_in(module)
+    }
     for op in module.ops:
         if isinstance(op, MeshOp):
             op.mesh_attr = MeshAttr(mesh)
@@ -88,4 +102,6 @@ def return_of(function: FuncOp) -> ReturnOp:
 
 def refresh_signature(function: FuncOp) -> None:
     """Makes a function's type agree with its arguments and with what it returns."""
-    function.function_type = FunctionType.from_lists(function.body.block.arg_types, return_of(function).operand_types)
+    function.function_type = FunctionType.from_lists(
+        function.body.block.arg_types, return_of(function).operand_types
+    )

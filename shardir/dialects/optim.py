@@ -1,4 +1,4 @@
-"""The `optim` dialect: the marker on a gradient, and the optimizers' updates, alone and fused."""
+"""The `optim` dialect: a marker on each gradient, and the optimizers' updates, alone and fused."""
 
 from __future__ import annotations
 
@@ -8,13 +8,21 @@ from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, SymbolRefAttr, f64
 from xdsl.ir import Attribute, Block, Dialect, SSAValue
-from xdsl.irdl import attr_def, operand_def, opt_attr_def, result_def, traits_def, var_operand_def, var_result_def
+from xdsl.irdl import (
+    attr_def,
+    operand_def,
+    opt_attr_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
 from xdsl.traits import Pure
 
 from shardir.dialects.base import CallSyntax, DeclaredOp, declared_op
 from shardir.dialects.constraints import flag
 from shardir.dialects.dist.state import STATE_NAME
-from shardir.dialects.dist.types import TENSOR, is_tensor, tensor_of, with_layout
+from shardir.dialects.dist.types import TENSOR, check_same_shape_and_dtype, is_tensor, with_layout
 from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.rules.rule import Rule, Signature
 from shardir.dialects.syntax import Operand, ResultType
@@ -23,10 +31,13 @@ from shardir.errors import ShardirError
 
 @declared_op
 class GradientOp(RuledOp, DeclaredOp):
-    """`%g = optim.gradient %computed of @w : type` is its operand, and says that this is the gradient of `@w`.
+    """Marks a value as the gradient of a parameter, and returns it unchanged.
 
-    The result's type says in what layout the gradient is wanted, whatever then uses it: `propagate` gives it the
-    parameter's, and ZeRO splits that further. `insert-reshards` replaces the op by a reshard to that layout.
+        %g = optim.gradient %computed of @w : type
+
+    The result's type says in what layout the gradient is wanted, whatever then uses it: `propagate`
+    gives it the parameter's, and ZeRO splits that further. `insert-reshards` replaces the op by a
+    reshard to that layout.
     """
 
     name = "optim.gradient"
@@ -37,14 +48,17 @@ class GradientOp(RuledOp, DeclaredOp):
 
     traits = traits_def(Pure())
     assembly_format = (
-        "custom<Operand>($gradient, type($gradient)) `of` $state attr-dict custom<ResultType>(type($result))"
+        "custom<Operand>($gradient, type($gradient)) `of` $state attr-dict "
+        "custom<ResultType>(type($result))"
     )
     custom_directives = (Operand, ResultType)
 
     @classmethod
     def of(cls, gradient: SSAValue, parameter: str) -> Self:
         attributes = {"state": SymbolRefAttr(parameter)}
-        return cls.create(operands=[gradient], result_types=[with_layout(gradient, None)], attributes=attributes)
+        return cls.create(
+            operands=[gradient], result_types=[with_layout(gradient, None)], attributes=attributes
+        )
 
     @property
     def symbol(self) -> str:
@@ -53,28 +67,34 @@ class GradientOp(RuledOp, DeclaredOp):
 
     @property
     def signature(self) -> Signature:
-        return replace(super().signature, args={})  # so that the markers of like parameters share a rule
+        # Without the parameter's name, the markers of like parameters share one rule.
+        return replace(super().signature, args={})
 
     def make_rule(self, signature: Signature) -> Rule:
         return signature.rule("...->...")
 
     def check(self) -> None:
-        if not tensor_of(self.gradient).matches(tensor_of(self.result)):
-            raise ShardirError(f"the shape and dtype must stay, but {self.gradient.type} becomes {self.result.type}")
+        check_same_shape_and_dtype(self.gradient, self.result)
 
 
 class UpdateOp(RuledOp, CallSyntax, DeclaredOp):
-    """`%param', %slots'... = optim.x(%param, %grad, %slots..., %hyperparameters..., %grad_scale, %skip)`
+    """The base class of the ops that update one parameter and its optimizer's state.
 
-    Slots are the optimizer's state. Hyperparameters are `f64` scalars, of which the trailing ones may be left
-    out. Two scalar tensors may follow them: the gradient is divided by `grad_scale`, and where `skip` is
-    not zero nothing changes. The gradient may be of a narrower dtype than the parameter.
+        %param', %slots'... = optim.x(%param, %grad, %slots..., %hyperparameters..., %guards...)
+
+    Slots are the optimizer's state. Hyperparameters are `f64` scalars, of which the trailing ones
+    may be left out. The guards are up to two scalar tensors: the gradient is divided by
+    `grad_scale`, and where `skip` is not zero nothing changes. The gradient may be of a narrower
+    dtype than the parameter.
     """
 
     parameter = operand_def(TENSOR)
     gradient = operand_def(TENSOR)
     rest = var_operand_def()
-    """The slots, hyperparameters and guards. The number of results and the types tell them apart."""
+    """The slots, hyperparameters and guards.
+
+    The number of results and the types tell them apart.
+    """
     updated = var_result_def(TENSOR)
     maximize = opt_attr_def(flag("maximize"))
 
@@ -84,11 +104,12 @@ class UpdateOp(RuledOp, CallSyntax, DeclaredOp):
     SLOT_COUNTS: ClassVar[tuple[int, ...]]
     """How many of the slots an op may have."""
     DEFAULTS: ClassVar[dict[str, float]]
-    """The hyperparameters, in the order of the operands."""
+    """The hyperparameters with their defaults, in the order of the operands."""
 
     @property
     def slots(self) -> dict[str, SSAValue]:
-        return dict(zip(self.SLOT_NAMES, self._operands[2 : len(self.results) + 1], strict=False))
+        slots = self._operands[2 : len(self.results) + 1]
+        return dict(zip(self.SLOT_NAMES, slots, strict=False))
 
     @property
     def hyperparameters(self) -> dict[str, SSAValue]:
@@ -97,9 +118,11 @@ class UpdateOp(RuledOp, CallSyntax, DeclaredOp):
 
     @property
     def guards(self) -> dict[str, SSAValue]:
-        return dict(zip(("grad_scale", "skip"), self.tensors[len(self.results) + 1 :], strict=False))
+        guards = self.tensors[len(self.results) + 1 :]
+        return dict(zip(("grad_scale", "skip"), guards, strict=False))
 
     def make_rule(self, signature: Signature) -> Rule:
+        # The update is pointwise: dim i of every tensor is factor i.
         inputs = [range(len(shape)) for shape in signature.inputs]
         outputs = [range(len(shape)) for shape in signature.outputs]
         # A step count lacks the parameter's factors, yet is no reduction over them.
@@ -107,10 +130,14 @@ class UpdateOp(RuledOp, CallSyntax, DeclaredOp):
 
     def check(self) -> None:
         if len(self.results) - 1 not in self.SLOT_COUNTS:
-            raise ShardirError(f"expected results for the parameter and its slots: {', '.join(self.SLOT_NAMES)}")
+            raise ShardirError(
+                f"expected results for the parameter and its slots: {', '.join(self.SLOT_NAMES)}"
+            )
         if not self._has_operands_in_order():
             names = ", ".join(self.DEFAULTS)
-            raise ShardirError(f"expected the parameter, its gradient, its slots, then f64 values for {names}")
+            raise ShardirError(
+                f"expected the parameter, its gradient, its slots, then f64 values for {names}"
+            )
         super().check()
 
     def _has_operands_in_order(self) -> bool:
@@ -134,7 +161,12 @@ class SgdOp(UpdateOp):
 
     SLOT_NAMES: ClassVar[tuple[str, ...]] = ("momentum_buffer", "step")
     SLOT_COUNTS: ClassVar[tuple[int, ...]] = (0, 2)
-    DEFAULTS: ClassVar[dict[str, float]] = {"lr": 1e-3, "weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0}
+    DEFAULTS: ClassVar[dict[str, float]] = {
+        "lr": 1e-3,
+        "weight_decay": 0.0,
+        "momentum": 0.0,
+        "dampening": 0.0,
+    }
 
 
 @declared_op
@@ -147,32 +179,46 @@ class AdamOp(UpdateOp):
 
     SLOT_NAMES: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq", "step", "max_exp_avg_sq")
     SLOT_COUNTS: ClassVar[tuple[int, ...]] = (3, 4)
-    DEFAULTS: ClassVar[dict[str, float]] = {"lr": 1e-3, "weight_decay": 0.0, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
+    DEFAULTS: ClassVar[dict[str, float]] = {
+        "lr": 1e-3,
+        "weight_decay": 0.0,
+        "beta1": 0.9,
+        "beta2": 0.999,
+        "eps": 1e-8,
+    }
 
 
 GradientMarker = GradientOp | UpdateOp
-"""An op that shows its operand `gradient` to be one, and whose first result has the layout that it is wanted in."""
+"""An op that shows its operand `gradient` to be a parameter's gradient.
+
+Its first result has the layout that the gradient is wanted in.
+"""
 
 
 def gradient_markers(block: Block) -> list[GradientMarker]:
-    """One op for each gradient. Format version 1 had no `optim.gradient`, so there the update serves as the marker."""
+    """Returns one marker for each gradient in a block.
+
+    Format version 1 had no `optim.gradient`, so there the update serves as the marker.
+    """
     return [op for op in block.ops if isinstance(op, GradientMarker) and marker_of(op) is op]
 
 
 def marker_of(op: GradientMarker) -> GradientMarker:
-    """The `optim.gradient` that an update reads, or else the op itself."""
+    """Returns the `optim.gradient` that an update reads, or else the op itself."""
     producer = op.gradient.owner
     return producer if isinstance(op, UpdateOp) and isinstance(producer, GradientOp) else op
 
 
 @declared_op
 class FusedUpdateOp(CallSyntax, DeclaredOp):
-    """Updates of one rank that differ only in their tensors, as the `fuse` pass groups them for one kernel call.
+    """Several updates of one rank that differ only in their tensors, and run as one kernel call.
 
-        %p1', %p2' = optim.fused(%p1, %grad1, %p2, %grad2, %lr) {update = "sgd", width = 1, shared = ["lr"]}
+        %p1', %p2' = optim.fused(%p1, %grad1, %p2, %grad2, %lr)
+            {update = "sgd", width = 1, shared = ["lr"]}
 
-    Each update has `width` results, and as operands its parameter, its gradient and its slots. The operands that all
-    share come last, and `shared` names them. The other attributes are those of the updates.
+    The `fuse` pass groups them. Each update has `width` results, and as operands its parameter, its
+    gradient and its slots. The operands that all share come last, and `shared` names them. The
+    other attributes are those of the updates.
     """
 
     name = "optim.fused"
@@ -187,11 +233,16 @@ class FusedUpdateOp(CallSyntax, DeclaredOp):
 
     @classmethod
     def of(cls, updates: Sequence[UpdateOp]) -> FusedUpdateOp:
-        first, width = updates[0], len(updates[0].results)
+        first = updates[0]
+        width = len(first.results)
         shared = first.hyperparameters | first.guards
         own = [value for update in updates for value in update.operands[: width + 1]]
         types = [type_ for update in updates for type_ in update.result_types]
-        args = first.args | {"update": first.name.removeprefix("optim."), "width": width, "shared": list(shared)}
+        args = first.args | {
+            "update": first.name.removeprefix("optim."),
+            "width": width,
+            "shared": list(shared),
+        }
         return cls.build([*own, *shared.values()], types, **args)
 
     @property
@@ -211,20 +262,25 @@ class FusedUpdateOp(CallSyntax, DeclaredOp):
     def rows(self) -> list[Sequence[SSAValue]]:
         """The parameter, the gradient and the slots of each update."""
         length = self.results_per_update + 1
-        return [self._operands[start : start + length] for start in range(0, self.first_shared, length)]
+        starts = range(0, self.first_shared, length)
+        return [self._operands[start : start + length] for start in starts]
 
     @property
     def shared(self) -> dict[str, SSAValue]:
+        """The operands that all updates share, by name."""
         return dict(zip(self.arg("shared"), self._operands[self.first_shared :], strict=True))
 
     def check(self) -> None:
-        """Each update must be valid as an op of its own."""
+        """Checks that the operands divide into updates, and that each is valid on its own."""
         if self.arg("update") not in ("sgd", "adam"):
             raise ShardirError('expected update = "sgd" or "adam"')
         width = self.results_per_update
         count, rest = divmod(len(self.results), width) if width > 0 else (0, 0)
         if not count or rest or self.first_shared != count * (width + 1):
-            raise ShardirError("expected width results and width + 1 operands for each update, then the shared ones")
+            raise ShardirError(
+                "expected width results and width + 1 operands for each update, "
+                "then the shared ones"
+            )
         for index, row in enumerate(self.rows):
             self._check_update(row, self.result_types[index * width : (index + 1) * width])
 
@@ -234,9 +290,12 @@ class FusedUpdateOp(CallSyntax, DeclaredOp):
             update.check()
             names = tuple(update.hyperparameters | update.guards)
         finally:
+            # The trial op is in no block, but its operands would still list it as a use.
             update.drop_all_references()
         if names != self.arg("shared"):
-            raise ShardirError(f"the shared operands are {', '.join(names)}, and 'shared' must say so")
+            raise ShardirError(
+                f"the shared operands are {', '.join(names)}, and 'shared' must say so"
+            )
 
 
 Optim = Dialect("optim", [GradientOp, SgdOp, AdamOp, FusedUpdateOp])

@@ -1,4 +1,7 @@
-"""The options that a program keeps, so that passes, the runtime and a saved file all agree on them."""
+"""Stores a program's options on its module.
+
+The passes, the runtime and a saved file all read them there, and so agree on them.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -19,7 +22,9 @@ def options_of(module: ModuleOp) -> Options:
 def set_options(module: ModuleOp, options: Options) -> None:
     """Stores the options that differ from their defaults, in place of those that the module has."""
     given = options.given()
-    values = {name: kind.stored(given[name]) if name in given else None for name, kind in _STORED.items()}
+    values = {
+        name: kind.stored(given[name]) if name in given else None for name, kind in _STORED.items()
+    }
     write_attributes(module, values)
 
 

@@ -23,6 +23,7 @@ from shardir.dialects.attributes import print_attrs
 
 
 def read_operand(parser: Parser) -> SSAValue:
+    """Reads `%x`, which must have been defined already."""
     return _definition(parser, parser.parse_unresolved_operand())
 
 
@@ -30,13 +31,14 @@ def read_types(parser: Parser) -> list[Attribute]:
     """Reads `: type, type` or `: (type, type)`, if it is there."""
     if not parser.parse_optional_punctuation(":"):
         return []
-    parenthesized = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parser.parse_type)
-    return list(parenthesized or parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type))
+    types = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parser.parse_type)
+    return types or parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
 
 
 def print_attrs_and_types(printer: Printer, op: Operation, printed: Container[str] = ()) -> None:
-    """Prints the attributes that the op's own syntax has not `printed`, and the result types."""
-    print_attrs(printer, {name: attr for name, attr in op.attributes.items() if name not in printed})
+    """Prints the end of an op: its attributes, except those already `printed`, and its types."""
+    remaining = {name: attr for name, attr in op.attributes.items() if name not in printed}
+    print_attrs(printer, remaining)
     if op.results:
         printer.print_string(" : ")
         printer.print_list(op.result_types, printer.print_attribute)
@@ -71,7 +73,7 @@ class ResultType(CustomDirective):
         self.type.set(state, types)
 
     def default(self, parser: Parser, state: ParsingState) -> list[Attribute]:
-        """The types to assume if the text gives none."""
+        """Returns the types to assume if the text gives none."""
         return []
 
     def print(self, printer: Printer, state: PrintingState, op: IRDLOperation) -> None:
@@ -80,6 +82,7 @@ class ResultType(CustomDirective):
 
 
 def _definition(parser: Parser, operand: UnresolvedOperand) -> SSAValue:
+    """Returns the value that an operand names. The text gives no type, so it must exist already."""
     values = parser.ssa_values.get(operand.operand_name, ())
     if operand.index >= len(values):
         parser.raise_error(f"{operand.span.text} is used before it is defined", operand.span)

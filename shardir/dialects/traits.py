@@ -14,8 +14,8 @@ _WRITE = frozenset({EffectInstance(MemoryEffectKind.WRITE)})
 class Random(MemoryEffect):
     """The op uses random numbers, so two that look alike give different results.
 
-    It has an effect only if it advances a generator that outlives it: the one that all ranks share when the op is
-    `replicated`, or the `stream` that `localize` has given it.
+    It has an effect only if it advances a generator that outlives it: the one that all ranks share
+    when the op is `replicated`, or the `stream` that `localize` has given it.
     """
 
     @classmethod
@@ -24,23 +24,24 @@ class Random(MemoryEffect):
 
 
 class RandomIfMarked(MemoryEffect):
-    """As `Random` if the op has a `site` or `random = true`, and else without effects."""
+    """Acts as `Random` if the op has a `site` or `random = true`, and else has no effects."""
 
     @classmethod
     def get_effects(cls, op: Operation) -> Set[EffectInstance]:
-        return Random.get_effects(op) if SITE.is_on(op) or op.attributes.get("random") else _NONE
+        is_random = SITE.is_on(op) or op.attributes.get("random")
+        return Random.get_effects(op) if is_random else _NONE
 
 
 class Communicates(MemoryEffect):
     """The op exchanges data with other ranks.
 
-    In the program for all ranks it is a pure function of its operands. In one rank's program it has an effect,
-    because the other ranks wait for it even if this rank does not use its results.
+    In the program for all ranks it is a pure function of its operands. In one rank's program it has
+    an effect, because the other ranks wait for it even if this rank does not use its results.
     """
 
     @classmethod
     def get_effects(cls, op: Operation) -> Set[EffectInstance]:
-        return _WRITE if LAYOUTS.is_on(op) else _NONE
+        return _WRITE if LAYOUTS.is_on(op) else _NONE  # only `localize` adds the layouts
 
 
 class AwaitsAsync(OpTrait):

@@ -1,4 +1,7 @@
-"""What holds for every program, before and after every pass. Layouts against rules are `verify-sharding`'s part."""
+"""Checks what must hold for every program, before and after every pass.
+
+Whether the layouts satisfy the ops' rules is not checked here, but by the pass `verify-sharding`.
+"""
 
 from xdsl.dialects.builtin import ModuleOp, f64
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
@@ -26,28 +29,42 @@ _InStep = LoadOp | StoreOp
 
 
 def verify(module: ModuleOp) -> None:
-    check_version(read_attributes(module, ["version"]).get("version", FORMAT_VERSION), position_of(module))
+    """Raises a `ShardirError`, with the position of the fault, if a program is malformed."""
+    version = read_attributes(module, ["version"]).get("version", FORMAT_VERSION)
+    check_version(version, position_of(module))
     _verify_options(module)
     _verify_declarations(module)
     for function in functions_of(module).values():
         if LAYOUTS.is_on(function) and not is_localized(module):
-            raise error_at(function, "this is one rank's function, but the module lacks the attribute shardir.rank")
+            raise error_at(
+                function,
+                "this is one rank's function, but the module lacks the attribute shardir.rank",
+            )
         _verify_function(function)
     _verify_symbols(module)
     verify_state(module)
 
 
 def check_version(version: object, where: str | None) -> None:
+    """Refuses a format version that this release cannot read. `where` is the error's position."""
     if type(version) is not int or version < 1:
         raise ShardirError(f"the format version must be a positive integer, not {version!r}", where)
     if version > FORMAT_VERSION:
-        message = f"the program has format version {version}, and this shardir reads up to {FORMAT_VERSION}; upgrade it"
+        message = (
+            f"the program has format version {version}, "
+            f"and this shardir reads up to {FORMAT_VERSION}; upgrade it"
+        )
         raise ShardirError(message, where)
 
 
 def verify_state(module: ModuleOp, *, placed: bool = False) -> None:
-    """Each state has one persistable value and at most one store a function, and every access fits its type."""
-    states, persisted = states_of(module), set[str]()
+    """Checks the ops that name a state against the states' declarations.
+
+    Each state has one persistable value and at most one store a function, and every access fits its
+    type. If the program is `placed`, that includes the layout.
+    """
+    states = states_of(module)
+    persisted = set[str]()
     placed = placed or record_of(module).placed
     for name, function in functions_of(module).items():
         written = persisted if name == STARTUP else set[str]()
@@ -60,12 +77,16 @@ def verify_state(module: ModuleOp, *, placed: bool = False) -> None:
                 _verify_gradient(op, states)
     for name, state in states.items():
         if name not in persisted and not state.is_pinned:
-            raise error_at(state, f"state @{name} has no persistable value; @startup needs a dist.persist for it")
+            raise error_at(
+                state,
+                f"state @{name} has no persistable value; @startup needs a dist.persist for it",
+            )
 
 
 def _verify_access(
     op: StateAccess, states: dict[str, StateOp], written: set[str], in_startup: bool, placed: bool
 ) -> None:
+    """Checks one read or write of a state. `written` gathers the states that were written."""
     name = op.symbol
     if isinstance(op, _InStep if in_startup else _InStartup):
         raise error_at(op, f"{op.name} belongs {'outside' if in_startup else 'in'} @startup")
@@ -75,14 +96,20 @@ def _verify_access(
         raise error_at(op, f"unknown state @{name}{did_you_mean(name, states)}")
     if isinstance(op, StateWrite):
         if name in written:
-            raise error_at(op, f"state @{name} {'has two persistable values' if in_startup else 'is stored twice'}")
+            problem = "has two persistable values" if in_startup else "is stored twice"
+            raise error_at(op, f"state @{name} {problem}")
         written.add(name)
-    value, declared = (op.results or op._operands)[0], states[name].type
+    value = (op.results or op._operands)[0]
+    declared = states[name].type
+    # Types are interned, so this settles most accesses.
     if value.type is declared:
         return
     if not is_tensor(value) or not _fits(op, tensor_of(value), tensor_of(declared), placed):
         what = "persistable value" if isinstance(op, PersistOp) else f"value of {op.name}"
-        raise error_at(op, f"the {what} has the wrong type: it is {value.type}, but state @{name} is {declared}")
+        raise error_at(
+            op,
+            f"the {what} has the wrong type: it is {value.type}, but state @{name} is {declared}",
+        )
 
 
 def _verify_gradient(op: GradientOp, states: dict[str, StateOp]) -> None:
@@ -92,7 +119,9 @@ def _verify_gradient(op: GradientOp, states: dict[str, StateOp]) -> None:
     if state.role != "parameter":
         raise error_at(op, f"only a parameter has a gradient, but @{op.symbol} is a {state.role}")
     if tensor_of(op.gradient).shape != state.tensor.shape:
-        raise error_at(op, f"the gradient is {op.gradient.type}, but state @{op.symbol} is {state.type}")
+        raise error_at(
+            op, f"the gradient is {op.gradient.type}, but state @{op.symbol} is {state.type}"
+        )
 
 
 def _fits(op: StateAccess, value: Tensor, state: Tensor, placed: bool) -> bool:
@@ -102,6 +131,7 @@ def _fits(op: StateAccess, value: Tensor, state: Tensor, placed: bool) -> bool:
 
 
 def _verify_symbols(module: ModuleOp) -> None:
+    """Checks that the sizes use only declared symbols, and that state and @startup use none."""
     declared = set(symbols_of(module))
     for name, state in states_of(module).items():
         if not is_static(state.tensor.shape):
@@ -109,11 +139,17 @@ def _verify_symbols(module: ModuleOp) -> None:
     for name, function in functions_of(module).items():
         # In a program with no symbols, one could only come in through an argument.
         values = values_of(function) if declared else filter(is_tensor, function.args)
-        for symbol in symbols_in(list({tensor_of(value).shape: None for value in values})):
+        shapes = dict.fromkeys([tensor_of(value).shape for value in values])
+        for symbol in symbols_in(list(shapes)):
             if name == STARTUP:
-                raise error_at(function, f"@startup has no inputs to give the symbol {symbol} a value")
+                raise error_at(
+                    function, f"@startup has no inputs to give the symbol {symbol} a value"
+                )
             if symbol not in declared:
-                raise error_at(function, f"@{name} uses the symbol {symbol}, which no dist.symbol declares in that way")
+                raise error_at(
+                    function,
+                    f"@{name} uses the symbol {symbol}, which no dist.symbol declares in that way",
+                )
 
 
 def _verify_options(module: ModuleOp) -> None:
@@ -124,20 +160,25 @@ def _verify_options(module: ModuleOp) -> None:
 
 
 def _verify_declarations(module: ModuleOp) -> None:
-    symbols, meshes = set[str](), 0
+    """Checks the ops at the top level: each is a declaration, and declares something new."""
+    declared = set[str]()
+    has_mesh = False
     for op in module.ops:
         if not isinstance(op, _Declaration | FuncOp):
             raise error_at(op, f"{op.name} must stand in a function")
         verify_op(op)
-        if (meshes := meshes + isinstance(op, MeshOp)) > 1:
-            raise error_at(op, "a program has one mesh; use a slice of it, as in @m[pp = 0]")
-        for name in _symbols(op):
-            if name in symbols:
+        if isinstance(op, MeshOp):
+            if has_mesh:
+                raise error_at(op, "a program has one mesh; use a slice of it, as in @m[pp = 0]")
+            has_mesh = True
+        for name in _declared_names(op):
+            if name in declared:
                 raise error_at(op, f"{name} is declared twice")
-            symbols.add(name)
+            declared.add(name)
 
 
-def _symbols(op: Operation) -> list[str]:
+def _declared_names(op: Operation) -> list[str]:
+    """Returns what an op declares, as an error would name it: `state @w` or `symbol S`."""
     if isinstance(op, StateOp):
         return [f"state @{name}" for name in (op.symbol, *op.aliases)]
     if isinstance(op, SymbolOp):
@@ -160,7 +201,9 @@ def _verify_function(function: FuncOp) -> None:
         if not isinstance(op, BaseOp | CallOp | ReturnOp) or isinstance(op, _Declaration):
             raise error_at(op, f"{op.name} cannot stand in a function")
         if not defined.issuperset(op._operands):
-            raise error_at(op, f"{op.name} uses a value that is not defined before it in this function")
+            raise error_at(
+                op, f"{op.name} uses a value that is not defined before it in this function"
+            )
         defined.update(op.results)
         verify_op(op)
 
@@ -178,17 +221,27 @@ def verify_op(op: Operation) -> None:
             if not _is_microbatch_call(op):
                 op.verify(verify_nested_ops=False)
     except Exception as error:  # xDSL's own report would print the whole module
-        message = error.message if isinstance(error, ShardirError) else " ".join(str(error).split("\n")[:2])
-        raise error_at(op, f"{op.name}: {message.strip()}") from None
+        raise error_at(op, f"{op.name}: {_short_message(error).strip()}") from None
+
+
+def _short_message(error: Exception) -> str:
+    if isinstance(error, ShardirError):
+        return error.message
+    return " ".join(str(error).split("\n")[:2])
 
 
 def _is_microbatch_call(op: Operation) -> bool:
-    """Whether the op is a call that fits its callee once the symbol `mb` has its value, which xDSL cannot see."""
+    """Returns whether the op is a call that fits its callee once the symbol `mb` has its value.
+
+    xDSL's verifier would refuse such a call, since it compares the types as they are written.
+    """
     if not isinstance(op, CallOp) or not MICROBATCH.is_on(op):
         return False
-    callee, microbatch = SymbolTable.lookup_symbol(op, op.callee), MICROBATCH.get(op, 0)
+    callee = SymbolTable.lookup_symbol(op, op.callee)
+    microbatch = MICROBATCH.get(op, 0)
     if not isinstance(callee, FuncOp):
         return False
-    sides = callee.function_type.inputs, callee.function_type.outputs
-    expected = [[type_in_microbatch(type_, microbatch) for type_ in side] for side in sides]
-    return expected == [list(op.operand_types), list(op.result_types)]
+    signature = callee.function_type
+    inputs = [type_in_microbatch(type_, microbatch) for type_ in signature.inputs]
+    outputs = [type_in_microbatch(type_, microbatch) for type_ in signature.outputs]
+    return inputs == list(op.operand_types) and outputs == list(op.result_types)

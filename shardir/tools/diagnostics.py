@@ -1,4 +1,6 @@
-"""Errors and remarks as a compiler prints them, and checking them against `// expected-error` comments."""
+"""Errors and remarks as a compiler prints them, and checking them against `// expected-error`
+comments.
+"""
 
 import logging
 import re
@@ -8,7 +10,9 @@ from typing import NamedTuple
 
 from shardir.passes import remarks
 
-_EXPECTATION = re.compile(r"//\s*expected-(error|remark)(-re)?\s*(?:@([+-]\d{1,9}|above|below))?\s*\{\{(.*)\}\}")
+_EXPECTATION = re.compile(
+    r"//\s*expected-(error|remark)(-re)?\s*(?:@([+-]\d{1,9}|above|below))?\s*\{\{(.*)\}\}"
+)
 
 
 class Diagnostic(NamedTuple):
@@ -30,34 +34,52 @@ class SourceFile(NamedTuple):
     first_line: int = 1
 
     def render(self, diagnostic: Diagnostic) -> str:
-        head = f"{diagnostic.where or f'{self.name}:{self.first_line}:1'}: {diagnostic.kind}: {diagnostic.message}"
+        head = (
+            f"{diagnostic.where or f'{self.name}:{self.first_line}:1'}: {diagnostic.kind}: "
+            f"{diagnostic.message}"
+        )
         if diagnostic.kind != "error" or (place := diagnostic.place_in(self.name)) is None:
             return head
-        index, column = place[0] - self.first_line, place[1]
+        index = place[0] - self.first_line
+        column = place[1]
         line = "".join(self.text.split("\n", index + 1)[index : index + 1])
         start = max(column - 120, 0)
         shown = "".join(c if c.isprintable() else " " for c in line[start : start + 200])
         return f"{head}\n{shown}\n{'^':>{column - start}}" if shown.strip() else head
 
     def mismatches(self, diagnostics: Sequence[Diagnostic]) -> list[Diagnostic]:
-        """An error for each diagnostic that no comment expects, and for each comment that none meets."""
-        pending, problems = self._expectations(), []
+        """An error for each diagnostic that no comment expects, and for each comment that none
+        meets.
+        """
+        pending = self._expectations()
+        problems = []
         for found in diagnostics:
             place = found.place_in(self.name)
-            if met := next((e for e in pending if e.admits(found, place[0] if place else None)), None):
+            if met := next(
+                (e for e in pending if e.admits(found, place[0] if place else None)), None
+            ):
                 pending.remove(met)
             else:
-                problems.append(Diagnostic("error", f"unexpected {found.kind}: {found.message}", found.where))
+                problems.append(
+                    Diagnostic("error", f"unexpected {found.kind}: {found.message}", found.where)
+                )
         for kind, text, _, line in pending:
-            problems.append(Diagnostic("error", f"expected {kind} {text!r} was not produced", f"{self.name}:{line}:1"))
+            problems.append(
+                Diagnostic(
+                    "error", f"expected {kind} {text!r} was not produced", f"{self.name}:{line}:1"
+                )
+            )
         return problems
 
     def _expectations(self) -> list["_Expectation"]:
-        lines, found = self.text.split("\n"), []
+        lines = self.text.split("\n")
+        found = []
         for index, line in enumerate(lines):
             if match := _EXPECTATION.search(line):
                 target = _target(lines, index, match[3] or "+0")
-                found.append(_Expectation(match[1], match[4], bool(match[2]), self.first_line + target))
+                found.append(
+                    _Expectation(match[1], match[4], bool(match[2]), self.first_line + target)
+                )
         return found
 
 
@@ -70,7 +92,11 @@ class _Expectation(NamedTuple):
     def admits(self, found: Diagnostic, line: int | None) -> bool:
         parts = re.split(r"\{\{(.*?)\}\}", self.text) if self.is_pattern else [self.text]
         pattern = "".join(part if i % 2 else re.escape(part) for i, part in enumerate(parts))
-        return found.kind == self.kind and line in (None, self.line) and bool(re.search(pattern, found.message))
+        return (
+            found.kind == self.kind
+            and line in (None, self.line)
+            and bool(re.search(pattern, found.message))
+        )
 
 
 def _target(lines: Sequence[str], index: int, offset: str) -> int:
@@ -87,13 +113,16 @@ class _Collector(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.found.append(
-            Diagnostic("remark", vars(record).get("text", record.getMessage()), vars(record).get("where"))
+            Diagnostic(
+                "remark", vars(record).get("text", record.getMessage()), vars(record).get("where")
+            )
         )
 
 
 @contextmanager
 def collected_remarks() -> Generator[list[Diagnostic]]:
-    collector, propagated = _Collector(), remarks.logger.propagate
+    collector = _Collector()
+    propagated = remarks.logger.propagate
     remarks.logger.addHandler(collector)
     remarks.logger.propagate = False
     try:

@@ -42,7 +42,8 @@ def read_inputs(path: str, split: bool) -> list[Input]:
     if data.startswith(_BYTECODE):
         return [Bytecode(name, data)]
     text = decode(data, name)
-    parts, line = list[Input](), 1
+    parts = list[Input]()
+    line = 1
     for part in re.split(rf"(?m)^[ \t]*{SEPARATOR}.*\n?", text) if split else [text]:
         if not split or re.search(r"(?m)^[ \t]*(?!//)\S", part):
             parts.append(SourceFile(name, part, line))
@@ -61,7 +62,9 @@ def load(part: Input, *, mesh: str | None, shards: Sequence[str], plan: str | No
     for shard in shards:
         name, equals, layout = shard.partition("=")
         if not equals:
-            raise ShardirError(f"bad --shard {shard!r}; expected a name and a layout, as in 'arg0=[dp, _]'")
+            raise ShardirError(
+                f"bad --shard {shard!r}; expected a name and a layout, as in 'arg0=[dp, _]'"
+            )
         annotate(module, {name.strip().lstrip("%@"): layout})
     if plan in ("auto", "megatron"):
         update_options(module, plan=plan)
@@ -77,9 +80,15 @@ def _is_torch_dialect(text: str) -> bool:
 def _import(part: Input, mesh: Mesh | None) -> ModuleOp:
     if mesh is None:
         raise ShardirError("a torch-mlir file has no mesh; give one, as in --mesh dp=2,tp=2")
-    from shardir.frontend.torch_dialect import import_torch_mlir  # only these files pay for importing torch
+    from shardir.frontend.torch_dialect import (
+        import_torch_mlir,
+    )  # only these files pay for importing torch
 
-    data = part.data if isinstance(part, Bytecode) else ("\n" * (part.first_line - 1) + part.text).encode()
+    data = (
+        part.data
+        if isinstance(part, Bytecode)
+        else ("\n" * (part.first_line - 1) + part.text).encode()
+    )
     module = import_torch_mlir(data, part.name, mesh)
     verify(module)
     return module
@@ -89,7 +98,8 @@ def _read(path: str, name: str) -> bytes:
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             check_size(0 if path == "-" else os.path.getsize(path), name)
-            chunks, size = [], 0
+            chunks = []
+            size = 0
             while size <= MAX_BYTES and (chunk := file.read(1 << 24)):
                 chunks.append(chunk)
                 size += len(chunk)
@@ -102,7 +112,10 @@ def _read(path: str, name: str) -> bytes:
 def _declare(module: ModuleOp, mesh: Mesh) -> None:
     declared = next((op.mesh for op in module.ops if isinstance(op, MeshOp)), None)
     if declared is None:
-        op, block = MeshOp.build([], [], mesh=MeshAttr(mesh)), module.body.block
+        op = MeshOp.build([], [], mesh=MeshAttr(mesh))
+        block = module.body.block
         block.insert_op_before(op, block.first_op) if block.first_op else block.add_op(op)
     elif (declared.process_axes, declared.ranks) != (mesh.process_axes, mesh.ranks):
-        raise ShardirError(f"--mesh gives {mesh}, but the program declares {declared}; leave the flag out")
+        raise ShardirError(
+            f"--mesh gives {mesh}, but the program declares {declared}; leave the flag out"
+        )

@@ -29,7 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ShardirError as error:
         print(f"{error.where or 'shardir-opt'}: error: {error.message}", file=sys.stderr)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or the flush at exit fails again
     except OSError as error:
         print(f"shardir-opt: error: {error.strerror}", file=sys.stderr)
     except KeyboardInterrupt:
@@ -45,8 +47,12 @@ class _Driver:
 
     def run(self) -> int:
         start = time.perf_counter()
-        outcomes = [self._process(part) for part in read_inputs(self.flags.input, self.flags.split_input_file)]
-        text, succeeded = f"{SEPARATOR}\n".join(text for text, _ in outcomes), all(ok for _, ok in outcomes)
+        outcomes = [
+            self._process(part)
+            for part in read_inputs(self.flags.input, self.flags.split_input_file)
+        ]
+        text = f"{SEPARATOR}\n".join(text for text, _ in outcomes)
+        succeeded = all(ok for _, ok in outcomes)
         if self.flags.output == "-":
             sys.stdout.buffer.write(text.encode("utf-8", "replace"))
             sys.stdout.flush()
@@ -58,7 +64,8 @@ class _Driver:
 
     def _process(self, part: Input) -> tuple[str, bool]:
         """The output for one input, and whether all went well."""
-        text, source = "", part if isinstance(part, SourceFile) else SourceFile(part.name, "")
+        text = ""
+        source = part if isinstance(part, SourceFile) else SourceFile(part.name, "")
         with collected_remarks() as diagnostics:
             try:
                 text = self._compile(part)
@@ -67,7 +74,10 @@ class _Driver:
             except Exception as error:
                 if os.environ.get("SHARDIR_DEBUG"):
                     raise
-                message = f"cannot process this program: {error!r:.300}; set SHARDIR_DEBUG=1 for the traceback"
+                message = (
+                    f"cannot process this program: {error!r:.300}; "
+                    "set SHARDIR_DEBUG=1 for the traceback"
+                )
                 diagnostics.append(Diagnostic("error", message, None))
         shown = source.mismatches(diagnostics) if self.flags.verify_diagnostics else diagnostics
         for diagnostic in shown:
@@ -92,7 +102,11 @@ class _Driver:
             print(f"// -----// IR Dump After {pass_.name} //----- //\n{text}", file=sys.stderr)
 
     def _print_timing(self, total: float) -> None:
-        rows = {**self.seconds, "verify and print": total - sum(self.seconds.values()), "total": total}
+        rows = {
+            **self.seconds,
+            "verify and print": total - sum(self.seconds.values()),
+            "total": total,
+        }
         for name, seconds in rows.items():
             print(f"{seconds:9.4f} s {seconds / total:7.1%}  {name}", file=sys.stderr)
 

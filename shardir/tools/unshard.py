@@ -1,4 +1,6 @@
-"""`python -m shardir.tools.unshard FOLDER`: lets a trainer without shardir resume from a checkpoint."""
+"""`python -m shardir.tools.unshard FOLDER`: lets a trainer without shardir resume from a
+checkpoint.
+"""
 
 import argparse
 import sys
@@ -10,8 +12,12 @@ from shardir.integrations.optimizer_file import FILE, unshard
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m shardir.tools.unshard", description=f"Writes a checkpoint's {FILE}.")
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint-N folder that a distributed trainer wrote")
+    parser = argparse.ArgumentParser(
+        "python -m shardir.tools.unshard", description=f"Writes a checkpoint's {FILE}."
+    )
+    parser.add_argument(
+        "checkpoint", type=Path, help="a checkpoint-N folder that a distributed trainer wrote"
+    )
     checkpoint = parser.parse_args(argv).checkpoint
     try:
         unshard(checkpoint)

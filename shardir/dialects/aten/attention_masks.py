@@ -1,12 +1,16 @@
-"""Which keys a query sees. An attention op has up to three kinds of mask, and a key must pass all of them.
+"""The masks of an attention op, which say which keys a query sees.
 
-| The mask | Is | Stands for |
-| --- | --- | --- |
-| `is_causal`, `tril`, `triu` | attributes that keep a band of diagonals, as torch's functions do | a sliding window |
-| `attn_mask` | an operand: a bias for the scores, or booleans that are true where a key is seen | padding, ALiBi |
-| `compare = ["eq"]` | for each entry, two last operands: integers by query and by key | packed documents |
+There are three kinds, and a key must pass all of them:
 
-Only `attn_mask` can have an element for each score. If it is absent and other masks follow, it is the attribute `none`.
+- The attributes `is_causal`, `tril` and `triu` keep a band of diagonals, as torch's functions do.
+  They stand for a causal mask or a sliding window.
+- The operand `attn_mask` is a bias for the scores, or booleans that are true where a key is seen.
+  It stands for padding or ALiBi.
+- Each entry of the attribute `compare = ["eq"]` has two last operands, of integers by query and by
+  key. They stand for packed documents.
+
+Only `attn_mask` can have an element for each score. If it is absent and other masks follow, it is
+the attribute `none`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,7 +34,9 @@ _ATTRIBUTES = ("is_causal", "tril", "triu", "attn_mask", "compare")
 
 
 def attentions_in(function: FuncOp) -> list[AtenOp]:
-    return [op for op in function.body.block.ops if isinstance(op, AtenOp) and op.name in REQUIRED_OPERANDS]
+    """Returns a function's attention ops, forward and backward."""
+    ops = function.body.block.ops
+    return [op for op in ops if isinstance(op, AtenOp) and op.name in REQUIRED_OPERANDS]
 
 
 def query_and_key(op: AtenOp) -> tuple[Tensor, Tensor]:
@@ -39,14 +45,18 @@ def query_and_key(op: AtenOp) -> tuple[Tensor, Tensor]:
 
 
 class Band(NamedTuple):
-    """Query `i` sees key `j` if `lowest <= j - i <= highest`. None is no bound."""
+    """A band of diagonals of the scores, outside which no key is seen.
+
+    Query `i` sees key `j` if `lowest <= j - i <= highest`. None stands for no bound.
+    """
 
     lowest: Size | None = None
     highest: Size | None = None
 
     @classmethod
     def of(cls, args: Mapping[str, Any]) -> "Band":
-        return cls(args.get("triu"), args.get("tril")) & cls(None, 0 if args.get("is_causal") else None)
+        band = cls(lowest=args.get("triu"), highest=args.get("tril"))
+        return band & cls(highest=0) if args.get("is_causal") else band
 
     @property
     def is_bounded(self) -> bool:
@@ -54,12 +64,21 @@ class Band(NamedTuple):
 
     def __and__(self, other: "Band") -> "Band":
         def tighter(pick: Any, one: Size | None, two: Size | None) -> Size | None:
-            return two if one is None else one if two is None else pick(one, two)
+            if one is None:
+                return two
+            return one if two is None else pick(one, two)
 
-        return Band(tighter(maximum, self.lowest, other.lowest), tighter(minimum, self.highest, other.highest))
+        return Band(
+            tighter(maximum, self.lowest, other.lowest),
+            tighter(minimum, self.highest, other.highest),
+        )
 
     def between(self, first_query: Size, first_key: Size, step: int = 1) -> "Band":
-        """The band of a part of the scores, whose queries and keys are each `step` positions apart."""
+        """Returns the band as a part of the scores sees it, counting its queries and keys from 0.
+
+        The part begins at `first_query` and `first_key`, and has every `step`th position from
+        there.
+        """
         offset = first_query - first_key
         return Band(
             None if self.lowest is None else ceildiv(self.lowest + offset, step),
@@ -67,21 +86,23 @@ class Band(NamedTuple):
         )
 
     def within(self, queries: Size, keys: Size) -> "Band":
-        """Without the bounds that hide nothing."""
-        return Band(
-            None if self.lowest is None or always_at_most(self.lowest, 1 - queries) else self.lowest,
-            None if self.highest is None or always_at_most(keys - 1, self.highest) else self.highest,
-        )
+        """Returns the band without the bounds that hide nothing in scores of this size."""
+        lowest, highest = self
+        if lowest is not None and always_at_most(lowest, 1 - queries):
+            lowest = None
+        if highest is not None and always_at_most(keys - 1, highest):
+            highest = None
+        return Band(lowest, highest)
 
     def keys_of(self, queries: range, keys: int) -> range:
-        """The keys that some of these queries see. The sizes must be fixed."""
+        """Returns the keys that some of these queries see. The sizes must be fixed."""
         start = 0 if self.lowest is None else max(queries.start + self.lowest, 0)
         stop = keys if self.highest is None else min(queries.stop + self.highest, keys)
         return range(start, stop)
 
 
 class Comparison(NamedTuple, Generic[T]):
-    """A key is seen if `by_key RELATION by_query`. Both broadcast to the scores."""
+    """A mask that shows a key if `by_key RELATION by_query`. Both broadcast to the scores."""
 
     relation: str
     by_query: T
@@ -89,6 +110,8 @@ class Comparison(NamedTuple, Generic[T]):
 
 
 class Masks(NamedTuple):
+    """All the masks of one attention op, taken from its attributes and its last operands."""
+
     band: Band = Band()
     attn_mask: SSAValue | None = None
     dropout_mask: SSAValue | None = None
@@ -96,11 +119,13 @@ class Masks(NamedTuple):
 
     @classmethod
     def of(cls, op: AtenOp, operands: Sequence[SSAValue] | None = None) -> Self:
-        """`operands` stand in for the op's own."""
-        rest = list((op.operands if operands is None else operands)[REQUIRED_OPERANDS[op.name] :])
+        """Reads an op's masks. `operands`, if given, stand in for the op's own."""
+        operands = op.operands if operands is None else operands
+        rest = list(operands[REQUIRED_OPERANDS[op.name] :])
         comparisons = []
         for relation in reversed(op.arg("compare", ())):
-            by_key, by_query = rest.pop(), rest.pop()
+            by_key = rest.pop()
+            by_query = rest.pop()
             comparisons.insert(0, Comparison(relation, by_query, by_key))
         attn_mask = rest.pop(0) if rest and "attn_mask" not in op.attributes else None
         return cls(Band.of(op.args), attn_mask, rest[0] if rest else None, comparisons)
@@ -111,9 +136,10 @@ class Masks(NamedTuple):
         return [mask for mask in (self.attn_mask, self.dropout_mask, *compared) if mask is not None]
 
     def in_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """An op's arguments, with those that describe masks replaced."""
+        """Returns an op's arguments, with those that describe masks replaced to describe these."""
         lowest, highest = self.band
-        args = {name: value for name, value in args.items() if name not in _ATTRIBUTES} | {"is_causal": highest == 0}
+        args = {name: value for name, value in args.items() if name not in _ATTRIBUTES}
+        args["is_causal"] = highest == 0
         if highest not in (None, 0):
             args["tril"] = highest
         if lowest is not None:

@@ -1,4 +1,4 @@
-"""Emitting `aten` ops, as expansions and local lowerings do."""
+"""The builder that emits `aten` ops, for expansions and local lowerings."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -15,7 +15,10 @@ OpT = TypeVar("OpT", bound=Operation)
 
 
 class AtenBuilder:
-    """Emits ops before an op or at the end of a block. They take their origin from `like`, or else from that op."""
+    """Emits ops before an op, or at the end of a block.
+
+    The new ops take their origin from `like`, or else from the op that they are put before.
+    """
 
     def __init__(self, at: Operation | Block, like: Operation | None = None) -> None:
         self.at = at
@@ -38,14 +41,27 @@ class AtenBuilder:
     def op(
         self, name: str, operands: Sequence[SSAValue], types: Sequence[Attribute], /, **args: object
     ) -> Sequence[SSAValue]:
-        """Any `aten` op, with its result types."""
+        """Emits any `aten` op, given its result types, and returns its results."""
         return self.insert(OPS[name].build(operands, types, **args)).results
 
     def aten(
-        self, name: str, /, *operands: SSAValue, shape: Shape | None = None, dtype: str | None = None, **args: object
+        self,
+        name: str,
+        /,
+        *operands: SSAValue,
+        shape: Shape | None = None,
+        dtype: str | None = None,
+        **args: object,
     ) -> SSAValue:
-        """An `aten` op with one result, by default of the operands' broadcast shape and the last one's dtype."""
+        """Emits an `aten` op with one result, and returns that.
+
+        By default the result has the operands' broadcast shape, and the last operand's dtype.
+        """
         if shape is None:
             shape = broadcast(*(tensor_of(operand).shape for operand in operands))
         type_ = tensor_type(tuple(shape), dtype or tensor_of(operands[-1]).dtype)
         return self.op(name, operands, [type_], **args)[0]
+
+    def masked_fill(self, tensor: SSAValue, mask: SSAValue, value: float) -> SSAValue:
+        """Emits `tensor` with `value` wherever `mask` is true."""
+        return self.aten("masked_fill", tensor, mask, dtype=tensor_of(tensor).dtype, value=value)

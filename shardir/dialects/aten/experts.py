@@ -1,15 +1,18 @@
-"""The ops of a mixture of experts. Each row has an expert, which `ids` names, and the experts' weights are stacked.
+"""The ops of a mixture of experts.
 
-    %y = aten.expert_mm(%x, %w, %ids, %bias)      y[i] = x[i] @ w[ids[i]] + bias[ids[i]]
-    %dw = aten.expert_outer(%x, %dy, %ids)        dw[e] = the sum of outer(x[i], dy[i]) over the rows of expert e
-    %y = aten.expert_select(%table, %ids)         y[i] = table[ids[i]]
-    %t = aten.expert_sum(%x, %ids)                t[e] = the sum of x[i] over the rows of expert e
+Each row has an expert, which `ids` names, and the experts' weights are stacked.
 
-The bias is optional, and `transposed = true` multiplies by each weight's transpose. A row whose id is past the last
-expert has none: its product is zero, and no sum counts it.
+    %y = aten.expert_mm(%x, %w, %ids, %bias)  y[i] = x[i] @ w[ids[i]] + bias[ids[i]]
+    %dw = aten.expert_outer(%x, %dy, %ids)    dw[e] = the sum of outer(x[i], dy[i]) over e's rows
+    %y = aten.expert_select(%table, %ids)     y[i] = table[ids[i]]
+    %t = aten.expert_sum(%x, %ids)            t[e] = the sum of x[i] over e's rows
 
-As captured, the rows are in the order of the tokens, and a rank needs all experts. With `sorted = true` they come from
-`dist.dispatch`: their dim is `(expert, slot)`, so the experts can be split, and `ids` counts a rank's own experts.
+The bias is optional, and `transposed = true` multiplies by each weight's transpose. A row whose id
+is past the last expert has none: its product is zero, and no sum counts it.
+
+As captured, the rows are in the order of the tokens, and a rank needs all experts. With
+`sorted = true` they come from `dist.dispatch`: their dim is `(expert, slot)`, so the experts can be
+split, and `ids` counts a rank's own experts.
 """
 
 from xdsl.ir import Operation, SSAValue
@@ -19,11 +22,17 @@ from shardir.dialects.aten.op import AtenOp, Values, define
 from shardir.dialects.rules.rule import Label, Labels, Linear, Rule, Signature
 from shardir.errors import ShardirError
 
-IDS_POSITIONS = {"aten.expert_mm": 2, "aten.expert_outer": 2, "aten.expert_select": 1, "aten.expert_sum": 1}
+IDS_POSITIONS = {
+    "aten.expert_mm": 2,
+    "aten.expert_outer": 2,
+    "aten.expert_select": 1,
+    "aten.expert_sum": 1,
+}
 """Where each expert op has `ids` among its operands."""
 
 _PRODUCT = (
-    "(x: Tensor, w: Tensor, ids: Tensor, bias: Optional[Tensor], transposed: bool = ..., sorted: bool = ...) -> 1"
+    "(x: Tensor, w: Tensor, ids: Tensor, bias: Optional[Tensor], transposed: bool = ..., sorted: "
+    "bool = ...) -> 1"
 )
 
 
@@ -36,43 +45,51 @@ def ids_of(op: AtenOp) -> SSAValue:
 
 
 def weights_of(op: AtenOp) -> list[SSAValue]:
-    """The operands whose dim 0 counts the experts."""
+    """Returns the operands whose dim 0 counts the experts."""
     expert = op.rule.names["expert"]
-    return [value for value, dims in zip(op.operands, op.rule.operands, strict=True) if dims[0] == (expert,)]
+    operands = zip(op.operands, op.rule.operands, strict=True)
+    return [value for value, dims in operands if dims[0] == (expert,)]
 
 
 @define("expert_mm", own=_PRODUCT)
 def expert_mm(op: Signature) -> Rule:
-    row, has_bias = _row(op), len(op.inputs) > 3
+    row = _row(op)
     weight = ["expert", "out", "in"] if op.args.get("transposed") else ["expert", "in", "out"]
-    operands = [[row, "in"], weight, [row], *[["expert", "out"]] * has_bias]
-    return _rule(op, operands, [row, "out"], ids=2, linear=[] if has_bias else [[0], [1]], located=["in"] * has_bias)
+    operands: list[Labels] = [[row, "in"], weight, [row]]
+    if len(op.inputs) <= 3:
+        return _rule(op, operands, [row, "out"], ids=2, linear=[[0], [1]])
+    bias = ["expert", "out"]
+    return _rule(op, [*operands, bias], [row, "out"], ids=2, linear=[], located=["in"])
 
 
 @define("expert_outer", own="(x: Tensor, dy: Tensor, ids: Tensor, sorted: bool = ...) -> 1")
 def expert_outer(op: Signature) -> Rule:
     row = _row(op)
-    return _rule(op, [[row, "in"], [row, "out"], [row]], ["expert", "in", "out"], ids=2, linear=[[0], [1]])
+    operands: list[Labels] = [[row, "in"], [row, "out"], [row]]
+    return _rule(op, operands, ["expert", "in", "out"], ids=2, linear=[[0], [1]])
 
 
 @define("expert_select", own="(table: Tensor, ids: Tensor, sorted: bool = ...) -> 1")
 def expert_select(op: Signature) -> Rule:
-    row, features = _row(op), range(1, len(op.inputs[0]))
+    row = _row(op)
+    features = range(1, len(op.inputs[0]))
     return _rule(op, [["expert", *features], [row]], [row, *features], ids=1, linear=[[0]])
 
 
 @define("expert_sum", own="(x: Tensor, ids: Tensor, sorted: bool = ...) -> 1")
 def expert_sum(op: Signature) -> Rule:
-    row, features = _row(op), range(1, len(op.inputs[0]))
+    row = _row(op)
+    features = range(1, len(op.inputs[0]))
     return _rule(op, [[row, *features], [row]], ["expert", *features], ids=1, linear=[[0]])
 
 
 @local("expert_mm")
 def add_bias_once(shard: Shard) -> Values | None:
-    """Of the ranks that hold the terms of a partial product, only the first adds the bias."""
-    if len(shard.operands) < 4 or not shard.is_split("in") or shard.position_of("in", 0) is not None:
-        return None
-    return shard.run(*shard.operands[:3])
+    """Drops the bias on all but the first of the ranks that hold the terms of a partial product."""
+    has_bias = len(shard.operands) > 3
+    if has_bias and shard.is_split("in") and shard.position_of("in", 0) is None:
+        return shard.run(*shard.operands[:3])
+    return None
 
 
 def _row(op: Signature) -> Label:
@@ -80,8 +97,14 @@ def _row(op: Signature) -> Label:
 
 
 def _rule(
-    op: Signature, operands: list[Labels], result: Labels, ids: int, linear: Linear, located: Labels = ()
+    op: Signature,
+    operands: list[Labels],
+    result: Labels,
+    ids: int,
+    linear: Linear,
+    located: Labels = (),
 ) -> Rule:
+    """Returns the rule of an expert op. `ids` is the position of that operand."""
     if op.input_dtypes[ids] not in ("i32", "i64"):
         raise ShardirError(f"the experts' ids must be i32 or i64, not {op.input_dtypes[ids]}")
     whole = [] if op.args.get("sorted") else ["expert"]

@@ -16,7 +16,10 @@ RANDOM_FILLS = {
     "normal": ["mean: float = ...", "std: float = ..."],
     "trunc_normal": ["mean: float = ...", "std: float = ...", "a: float = ...", "b: float = ..."],
 }
-"""The parameters of each. All also take the `stride` of the tensor that eager PyTorch filled."""
+"""The random fills, each with its parameters.
+
+All also take the `stride` of the tensor that eager PyTorch filled.
+"""
 
 
 @define("full", shape_arg="size")
@@ -25,7 +28,8 @@ def fill(op: Signature) -> Rule:
 
 
 for _name, _parameters in RANDOM_FILLS.items():
-    define(_name, random=True, own=f"({', '.join([*_parameters, 'stride: List[int] = ...'])}) -> 1")(fill)
+    _schema = f"({', '.join([*_parameters, 'stride: List[int] = ...'])}) -> 1"
+    define(_name, random=True, own=_schema)(fill)
 
 
 @define("constant", own="(value: dense) -> 1")
@@ -35,16 +39,21 @@ def constant(op: Signature) -> Rule:
 
 @define("arange.start_step,start,default")
 def arange(op: Signature) -> Rule:
-    bounds = [estimate(bound) for bound in (op.args.get("start", 0), op.args["end"], op.args.get("step", 1))]
-    if all(isinstance(bound, int) for bound in bounds) and estimate(op.outputs) != ((len(range(*bounds)),),):
+    bounds = estimate((op.args.get("start", 0), op.args["end"], op.args.get("step", 1)))
+    is_integral = all(isinstance(bound, int) for bound in bounds)
+    if is_integral and estimate(op.outputs) != ((len(range(*bounds)),),):
         raise op.mismatch()
     return op.rule("->i", fresh=True, located="i")
 
 
 @local("arange")
 def arange_part(shard: Shard) -> Values:
-    b, start, step = shard.builder, shard.op.arg("start", 0), shard.op.arg("step", 1)
-    run, dtype = shard.single_run("i"), tensor_of(shard.types[0]).dtype
+    """Emits this rank's part of the range."""
+    b = shard.builder
+    start = shard.op.arg("start", 0)
+    step = shard.op.arg("step", 1)
+    run = shard.single_run("i")
+    dtype = tensor_of(shard.types[0]).dtype
     is_integral = isinstance(start, Size) and isinstance(step, Size)
     if run and is_integral:
         return shard.run(start=start + run.start * step, end=start + run.stop * step, step=step)
@@ -52,4 +61,5 @@ def arange_part(shard: Shard) -> Values:
     positions = shard.positions("i")
     if not is_integral:
         positions = b.aten("to", positions, dtype="f64")
-    return b.aten("to", b.aten("add", b.aten("mul", positions, other=step), other=start), dtype=dtype)
+    scaled = b.aten("mul", positions, other=step)
+    return b.aten("to", b.aten("add", scaled, other=start), dtype=dtype)

@@ -1,4 +1,7 @@
-"""Expansions of ops into simpler ones, and arithmetic on values that lets an expansion read as its formula."""
+"""Gives ops expansions into simpler ones, which can split a dim that the op itself cannot.
+
+`Term` has arithmetic on values, so that an expansion reads as its formula.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from shardir.dialects.sizes import Symbolic
 
 @dataclass(frozen=True)
 class Term:
-    """A value, and the builder that emits what is computed from it."""
+    """A value with Python's arithmetic operators, each of which emits an op through `builder`."""
 
     builder: AtenBuilder
     value: SSAValue
@@ -28,11 +31,16 @@ class Term:
         return tensor_of(self.value).shape
 
     def apply(self, name: str, other: Term | float | None = None, **args: Any) -> Term:
-        operands = [self.value, other.value] if isinstance(other, Term) else [self.value]
-        scalar: dict[str, Any] = {"other": other} if isinstance(other, int | float | Symbolic) else {}
-        return Term(self.builder, self.builder.aten(name, *operands, **scalar, **args))
+        """Emits the op `name` on this value, and on `other` if that is given."""
+        operands = [self.value]
+        if isinstance(other, Term):
+            operands.append(other.value)
+        elif isinstance(other, int | float | Symbolic):
+            args = {"other": other} | args
+        return Term(self.builder, self.builder.aten(name, *operands, **args))
 
     def widened(self) -> Term:
+        """Returns the value in f32 if it is a 16-bit float."""
         return self.to("f32") if tensor_of(self.value).dtype in ("f16", "bf16") else self
 
     def to(self, dtype: str) -> Term:
@@ -42,11 +50,11 @@ class Term:
         return self if shape == self.shape else self.apply("view", shape=shape)
 
     def like(self, result: SSAValue) -> SSAValue:
-        """With the shape and dtype of `result`."""
+        """Returns the value with the shape and dtype of `result`."""
         return self.view(tensor_of(result).shape).to(tensor_of(result).dtype).value
 
     def reduce(self, name: str, dims: Collection[int]) -> Term:
-        """A reduction that keeps its dims."""
+        """Emits the reduction `name` over `dims`, which stay with size 1."""
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(self.shape))
         return self.apply(name, shape=shape, dim=sorted(dims), keepdim=True)
 
@@ -59,8 +67,8 @@ class Term:
     def mean(self, dims: Collection[int]) -> Term:
         return self.sum(dims) / self.count(dims)
 
-    def where_not(self, mask: Term, value: float) -> Term:
-        return self.apply("masked_fill", mask, value=value, dtype=tensor_of(self.value).dtype)
+    def masked_fill(self, mask: Term, value: float) -> Term:
+        return Term(self.builder, self.builder.masked_fill(self.value, mask.value, value))
 
     def __add__(self, other: Term | float) -> Term:
         return self.apply("add", other)
@@ -80,20 +88,28 @@ Formula = Callable[..., Term | Sequence[Term]]
 
 
 def expansion(*names: str) -> Callable[[Expansion], None]:
-    """Gives ops a decomposition into simpler ones, which `propagate` prefers to gathering an operand.
+    """Gives ops a decomposition into simpler ones, which `propagate` prefers to a gather.
 
-    The function returns the results. If the op at hand has no such form, it emits nothing and returns None.
+    The function returns the results. If the op at hand has no such form, it emits nothing and
+    returns None.
     """
     return lambda function: amend(names, expansion=function)
 
 
-def formula(*names: str, when: Callable[[AtenOp], object] = lambda _: True) -> Callable[[Formula], None]:
-    """Gives ops an expansion, as a function of the op and its operands. As in torch's kernels, it works in 32 bits."""
+def formula(
+    *names: str, when: Callable[[AtenOp], object] = lambda _: True
+) -> Callable[[Formula], None]:
+    """Gives ops an expansion that is written as a function of the op and its operands as `Term`s.
+
+    It applies to the ops for which `when` is true, if their operands are floats and not empty. As
+    torch's kernels do, it computes in 32 bits at least.
+    """
 
     def register(function: Formula) -> None:
         @expansion(*names)
         def expand(builder: AtenBuilder, op: AtenOp) -> list[SSAValue] | None:
-            if not when(op) or not all(is_float(x.dtype) and 0 not in x.shape for x in map(tensor_of, op.operands)):
+            tensors = map(tensor_of, op.operands)
+            if not when(op) or not all(is_float(x.dtype) and 0 not in x.shape for x in tensors):
                 return None
             terms = function(op, *(Term(builder, operand).widened() for operand in op.operands))
             terms = [terms] if isinstance(terms, Term) else terms

@@ -6,10 +6,20 @@ from shardir.dialects.dist.layout import Shape
 from shardir.dialects.rules.rule import Label, Rule, Signature
 
 
-@define("linalg_cholesky_ex", "linalg_inv_ex", "linalg_matrix_exp", "_linalg_det", "_linalg_slogdet", "linalg_qr")
+@define(
+    "linalg_cholesky_ex",
+    "linalg_inv_ex",
+    "linalg_matrix_exp",
+    "_linalg_det",
+    "_linalg_slogdet",
+    "linalg_qr",
+)
 @define("cholesky", "cholesky_inverse", "_linalg_eigh", "_linalg_svd", "linalg_lu_factor_ex")
 def of_matrices(op: Signature) -> Rule:
-    """Splits the batch dims. A result that an argument switches off is empty, and then nothing can be split."""
+    """Splits the batch dims.
+
+    A result that an argument switches off is empty, and then nothing can be split.
+    """
     batch = op.inputs[0][:-2]
 
     def labels(shape: Shape) -> list[Label]:

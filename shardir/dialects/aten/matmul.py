@@ -4,7 +4,13 @@ from shardir.dialects.aten.labels import broadcast_to
 from shardir.dialects.aten.op import define
 from shardir.dialects.rules.rule import Rule, Signature
 
-PRODUCTS = {"mm": "ik,kj->ij", "bmm": "bik,bkj->bij", "mv": "ik,k->i", "dot": "k,k->", "vdot": "k,k->"}
+PRODUCTS = {
+    "mm": "ik,kj->ij",
+    "bmm": "bik,bkj->bij",
+    "mv": "ik,k->i",
+    "dot": "k,k->",
+    "vdot": "k,k->",
+}
 
 
 def _define_product(name: str, spec: str) -> None:
@@ -19,6 +25,6 @@ for _name, _spec in PRODUCTS.items():
 
 @define("addmm")
 def addmm(op: Signature) -> Rule:
-    """The `fuse` pass makes this op. Its contraction cannot be split, since every rank would add the bias."""
+    # The `fuse` pass makes this op. `k` cannot be split, since every rank would add the bias.
     bias = broadcast_to(op.inputs[0], ["i", "j"])
     return op.rule(([bias, ["i", "k"], ["k", "j"]], [["i", "j"]]), broadcast=True)

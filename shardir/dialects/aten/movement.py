@@ -18,7 +18,7 @@ def triangle(op: Signature) -> Rule:
 
 @define("repeat")
 def repeat(op: Signature) -> Rule:
-    """Each copy of a dim is split as the dim is."""
+    """Sees each dim of the result as `(copy, dim)`, so that each copy is split as the dim is."""
     added = len(op.outputs[0]) - len(op.inputs[0])
     dims = [None if count == 0 else dim for dim, count in enumerate(op.args["repeats"][added:])]
     copies = [None if dim is None else (f"copy {dim}", dim) for dim in dims]
@@ -59,5 +59,8 @@ def view_as_complex(op: Signature) -> Rule:
 
 
 def _diagonal(op: Signature, shape: Shape) -> tuple[list[Label], list[Label]]:
-    matrices = dims_of(shape, {op.dim("dim1", 0, len(shape)): None, op.dim("dim2", 1, len(shape)): None})
+    """Returns the labels of matrices of `shape`, and of their diagonals."""
+    rows = op.dim("dim1", 0, len(shape))
+    columns = op.dim("dim2", 1, len(shape))
+    matrices = dims_of(shape, {rows: None, columns: None})
     return matrices, [*(dim for dim in matrices if dim is not None), None]

@@ -20,7 +20,9 @@ def layer_norm(op: Signature) -> Rule:
 @define("native_layer_norm_backward")
 def layer_norm_backward(op: Signature) -> Rule:
     x, weight, statistic = _trailing(op, op.inputs[1])
-    inputs = op.present(grad_out=x, input=x, mean=statistic, rstd=statistic, weight=weight, bias=weight)
+    inputs = op.present(
+        grad_out=x, input=x, mean=statistic, rstd=statistic, weight=weight, bias=weight
+    )
     return op.rule((inputs, op.wanted(x, weight, weight)), reduce="sum", whole=weight, linear=[[0]])
 
 
@@ -41,21 +43,25 @@ def group_norm(op: Signature) -> Rule:
 def group_norm_backward(op: Signature) -> Rule:
     x, weight, statistic = _grouped(op.inputs[1])
     inputs = op.present(grad_out=x, input=x, mean=statistic, rstd=statistic, weight=weight)
-    return op.rule((inputs, op.wanted(x, weight, weight)), reduce="sum", whole=["channel", *x[2:]], linear=[[0]])
+    spec = inputs, op.wanted(x, weight, weight)
+    return op.rule(spec, reduce="sum", whole=["channel", *x[2:]], linear=[[0]])
 
 
 @local("native_group_norm", "native_group_norm_backward")
 def own_groups(shard: Shard) -> Values:
+    """Runs group norm with this rank's sizes, which the kernel takes as arguments."""
     rows, channels, *space = tensor_of(shard.operands[0]).shape
     return shard.run(N=rows, C=channels, HxW=math.prod(space), group=shard.size("group"))
 
 
 def _trailing(op: Signature, shape: Shape) -> tuple[list[Label], ...]:
-    """The labels of the input, of a weight and of a statistic."""
-    dims, count = dims_of(shape), len(op.args["normalized_shape"])
+    """Returns the labels of the input, a weight and a statistic, for a norm over the last dims."""
+    dims = dims_of(shape)
+    count = len(op.args["normalized_shape"])
     return dims, dims[-count:], dims[:-count] + [()] * count
 
 
 def _grouped(shape: Shape) -> tuple[list[Label], ...]:
+    """Returns the labels of the input, a weight and a statistic, for group norm."""
     channels = ("group", "channel")
     return dims_of(shape, {1: channels}), [channels], [0, "group"]

@@ -1,4 +1,7 @@
-"""The `aten` ops, and the one way to define them."""
+"""The class of the `aten` ops, and `@define`, the one way to add one.
+
+`@define` makes a subclass of `AtenOp` for each name, with a `Definition` that holds the op's rule.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 from xdsl.irdl import traits_def
-from xdsl.traits import Pure
+from xdsl.traits import OpTrait, Pure
 
 from shardir.dialects.annotations import REPLICATED, SITE
 from shardir.dialects.aten.result_dtypes import check_dtypes
@@ -30,18 +33,22 @@ class Definition:
 
     rule: RuleFunction
     overloads: tuple[str, ...] = ("default",)
-    """The ATen overloads that the rule is right for. The back end calls the one that the arguments fit.
+    """The ATen overloads that the rule is right for.
 
-    There are none if no ATen op has this signature, and then the back end has a lowering for it.
+    The back end calls the one that the arguments fit. There are none if no ATen op has this
+    signature, and then the back end has a lowering for the op.
     """
     own_schema: Schema | None = None
     """The schema of an op without overloads, which is the compiler's own."""
     hints: tuple[str, ...] = ()
     """Flags that only the rule reads. They are no arguments of the kernel."""
     shape_arg: str | None = None
-    """The argument that holds the first result's shape. The IR leaves it out, since the type says it."""
+    """The argument that holds the first result's shape.
+
+    The IR leaves it out, since the type says it.
+    """
     view: bool = False
-    """The results may share memory with the first operand, and cost nothing."""
+    """Whether the results may share memory with the first operand, and so cost nothing."""
     random: bool = False
     local: Callable[..., Values | None] | None = None
     """The op's local lowering, which `@local` sets."""
@@ -52,11 +59,15 @@ class Definition:
 class AtenOp(RuledOp, Op):
     """A functional ATen op.
 
-    The operands are its tensor arguments, in the schema's order, and the rest are attributes with the
-    schema's names. An optional tensor that is absent is the attribute `none`. A list of tensors is an
-    attribute with one boolean an entry, false for None; without it the list takes all remaining operands.
-    The result type stands for `dtype`. A result that `output_mask` turns off is left out.
-    With `replicated = true` every rank computes the global result. Attributes with a dot in their name are users' own.
+    The operands are its tensor arguments, in the schema's order. The other arguments are attributes
+    with the schema's names, with these conventions:
+
+    - An optional tensor that is absent is the attribute `none`.
+    - A list of tensors is an attribute with one boolean an entry, false for None. Without the
+      attribute, the list takes all remaining operands.
+    - The result type stands for `dtype`. A result that `output_mask` turns off is left out.
+    - With `replicated = true` every rank computes the global result.
+    - Attributes with a dot in their name are users' own.
     """
 
     traits = traits_def(Pure())
@@ -72,8 +83,9 @@ class AtenOp(RuledOp, Op):
 
     @property
     def is_random(self) -> bool:
-        """Whether the op uses random numbers. Attention does if it makes its own dropout mask, and then it has a
-        `site`.
+        """Whether the op uses random numbers.
+
+        Attention does if it makes its own dropout mask, and then it has a `site`.
         """
         return self.definition.random or SITE.is_on(self)
 
@@ -82,15 +94,27 @@ class AtenOp(RuledOp, Op):
         return self.definition.rule.__module__.endswith(".pointwise")
 
     def make_rule(self, signature: Signature) -> Rule:
-        return signature.replicated() if signature.args.get(REPLICATED.name) else self.definition.rule(signature)
+        if signature.args.get(REPLICATED.name):
+            return signature.replicated()
+        return self.definition.rule(signature)
 
     def bound_to(self, schemas: Sequence[Schema]) -> Binding:
-        """Returns the op as a call of the one of `schemas` that it fits best, or raises a `ShardirError`."""
+        """Returns the op's arguments, bound to the one of `schemas` that they fit best.
+
+        It raises a `ShardirError` if they fit none.
+        """
         skipped = (*COMPILER_ATTRIBUTES, *self.definition.hints)
-        arguments = {name: value for name, value in self.args.items() if name not in skipped and "." not in name}
-        if (shape_arg := self.definition.shape_arg) is not None:
+        arguments = {
+            name: value
+            for name, value in self.args.items()
+            if name not in skipped and "." not in name
+        }
+        shape_arg = self.definition.shape_arg
+        if shape_arg is not None:
             if shape_arg in arguments:
-                raise ShardirError(f"the result's type stands for {shape_arg!r}; leave the attribute out")
+                raise ShardirError(
+                    f"the result's type stands for {shape_arg!r}; leave the attribute out"
+                )
             arguments[shape_arg] = tensor_of(self.results[0]).shape
         return bind(schemas, self.operands, arguments, len(self.results))
 
@@ -98,7 +122,8 @@ class AtenOp(RuledOp, Op):
         if not self.results or not all(map(is_tensor, (*self.operands, *self.results))):
             raise ShardirError("expected a result, and that all operands and results are tensors")
         if schemas := self._schemas():
-            check_dtypes(self.bound_to(schemas), [tensor_of(x).dtype for x in self.results], self.is_pointwise)
+            dtypes = [tensor_of(result).dtype for result in self.results]
+            check_dtypes(self.bound_to(schemas), dtypes, self.is_pointwise)
         super().check()
 
     def _schemas(self) -> list[Schema]:
@@ -109,6 +134,7 @@ class AtenOp(RuledOp, Op):
 
 
 def _declared_rule(op: Signature) -> Rule:
+    """Returns the rule that an `aten.call` has in its attribute `rule`."""
     if not isinstance(op.args["target"], str):
         raise ShardirError("'target' is the name of an op")
     declared = dict(op.args.get("rule", {}))
@@ -116,7 +142,9 @@ def _declared_rule(op: Signature) -> Rule:
 
 
 class CallOp(AtenOp):
-    """Any other op: `aten.call(%x) {target = "mylib.norm.default", rule = {spec = "ij->ij"}}`.
+    """Calls any torch op that the dialect does not define.
+
+        aten.call(%x) {target = "mylib.norm.default", rule = {spec = "ij->ij"}}
 
     `rule` holds the arguments of `Signature.rule`. Without one the op runs replicated.
     """
@@ -150,10 +178,11 @@ def define(
     own: str | None = None,
     hints: tuple[str, ...] = (),
 ) -> Callable[[RuleFunction], RuleFunction]:
-    """Gives a rule to ops. A name is `mm` for the default overload, or `add.Tensor,Scalar` for others.
+    """Defines ops, with the decorated function as their rule.
 
-    An op that `may_be_random` is random when it has a `site`. An op of the compiler's `own` is given its schema, as in
-    `(self: Tensor, dim: int = ...) -> 1`.
+    A name is `mm` for the default overload, or `add.Tensor,Scalar` for others. An op that
+    `may_be_random` is random when it has a `site`. An op of the compiler's `own` is given its
+    schema, as in `(self: Tensor, dim: int = ...) -> 1`. `Definition` explains the other arguments.
     """
 
     def register(rule: RuleFunction) -> RuleFunction:
@@ -163,12 +192,18 @@ def define(
             listed = () if own else tuple((overloads or "default").split(","))
             own_schema = Schema.parse(name + own) if own else None
             definition = Definition(rule, listed, own_schema, hints, shape_arg, view, random)
-            traits = traits_def(Random() if random else RandomIfMarked() if may_be_random else Pure())
+            traits = traits_def(_effect(random, may_be_random))
             fields = {"name": f"aten.{name}", "definition": definition, "traits": traits}
             OPS[name] = type(f"aten.{name}", (AtenOp,), fields)
         return rule
 
     return register
+
+
+def _effect(random: bool, may_be_random: bool) -> OpTrait:
+    if random:
+        return Random()
+    return RandomIfMarked() if may_be_random else Pure()
 
 
 def amend(names: Sequence[str], **fields: object) -> None:

@@ -6,7 +6,10 @@ from functools import reduce
 from shardir.dialects.dist.types import ITEM_SIZES, Tensor, is_float
 
 DEFAULT_FLOAT = "float"
-"""Stands for torch's default dtype, which Python's floats and the quotients of integers take. It may be any float."""
+"""Stands for torch's default dtype, which may be any float.
+
+Python's floats take it, and so do the quotients of integers.
+"""
 
 _OF_NUMBERS = {bool: "i1", int: "i64", float: DEFAULT_FLOAT}
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
@@ -15,8 +18,8 @@ _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
 def promoted(tensors: Iterable[Tensor], numbers: Iterable[bool | int | float] = ()) -> str:
     """Returns the dtype in which torch computes with these operands.
 
-    Tensors with dims decide. Those without, and then numbers, count only if they are of a higher category: bf16 times
-    an f32 scalar is bf16, but i64 times an f32 scalar is f32.
+    Tensors with dims decide. Those without, and then numbers, count only if they are of a higher
+    category: bf16 times an f32 scalar is bf16, but i64 times an f32 scalar is f32.
     """
     tensors = list(tensors)
     tiers = (
@@ -43,16 +46,20 @@ def complex_of(dtype: str) -> str:
 def _category(dtype: str) -> int:
     if dtype.startswith("complex"):
         return _COMPLEX
-    return _FLOAT if is_float(dtype) else _BOOL if dtype == "i1" else _INTEGER
+    if is_float(dtype):
+        return _FLOAT
+    return _BOOL if dtype == "i1" else _INTEGER
 
 
 def _across_tiers(decisive: str, weaker: str) -> str:
+    """Promotes two dtypes, of which `weaker` counts only if it is of a higher category."""
     if _category(weaker) <= _category(decisive):
         return decisive
     return complex_of(decisive) if _category(decisive) == _FLOAT else weaker
 
 
 def _within_tier(one: str, other: str) -> str:
+    """Promotes two dtypes that count equally, as `torch.promote_types` does."""
     low, high = sorted((one, other), key=_category)
     if _category(high) == _COMPLEX and _category(low) >= _FLOAT:
         return complex_of(_within_tier(real_part(low), real_part(high)))
@@ -61,4 +68,5 @@ def _within_tier(one: str, other: str) -> str:
     narrow, wide = sorted((one, other), key=ITEM_SIZES.__getitem__)
     if ITEM_SIZES[narrow] < ITEM_SIZES[wide]:
         return wide
-    return "f32" if is_float(wide) else "i16"  # f16 with bf16, or i8 with ui8: neither holds the other
+    # This is f16 with bf16, or i8 with ui8, of which neither holds the other.
+    return "f32" if is_float(wide) else "i16"

@@ -1,4 +1,7 @@
-"""Reductions. Those that are a sum, a maximum or a minimum may split the reduced dims, and give a partial."""
+"""Reductions.
+
+Those that are a sum, a maximum or a minimum may split the reduced dims, and give a partial.
+"""
 
 from shardir.dialects.aten.labels import dims_of
 from shardir.dialects.aten.op import define
@@ -8,9 +11,14 @@ from shardir.dialects.rules.rule import Linear, Rule, Signature
 
 
 def reduction(op: Signature, reduce: Reduction | None = None, linear: Linear = ()) -> Rule:
+    """Returns the rule of a reduction over `dim`. Without `reduce`, those dims stay whole."""
     dims = dims_of(op.inputs[0])
-    gone = set() if op.outputs[0] == op.inputs[0] else op.dims()  # to some ops, an empty list means no dim
-    kept = [() if dim in gone else dim for dim in dims if op.args.get("keepdim") or dim not in gone]
+    # The shapes decide first, since to some ops an empty list means no dim, and not all.
+    gone = set() if op.outputs[0] == op.inputs[0] else op.dims()
+    if op.args.get("keepdim"):
+        kept = [() if dim in gone else dim for dim in dims]
+    else:
+        kept = [dim for dim in dims if dim not in gone]
     return op.rule(([dims], [kept] * len(op.outputs)), reduce=reduce, linear=linear)
 
 
@@ -37,15 +45,30 @@ def amin(op: Signature) -> Rule:
 
 @define("max.default,dim,other")
 def max_(op: Signature) -> Rule:
-    return pointwise(op) if len(op.inputs) == 2 else reduction(op, "max" if len(op.outputs) == 1 else None)
+    return _extremum(op, "max")
 
 
 @define("min.default,dim,other")
 def min_(op: Signature) -> Rule:
-    return pointwise(op) if len(op.inputs) == 2 else reduction(op, "min" if len(op.outputs) == 1 else None)
+    return _extremum(op, "min")
 
 
-@define("argmax", "argmin", "aminmax", "prod.default,dim_int", "median.default,dim", "nanmedian.default,dim")
+@define(
+    "argmax",
+    "argmin",
+    "aminmax",
+    "prod.default,dim_int",
+    "median.default,dim",
+    "nanmedian.default,dim",
+)
 @define("kthvalue", "mode")
 def of_whole_dims(op: Signature) -> Rule:
     return reduction(op)
+
+
+def _extremum(op: Signature, reduce: Reduction) -> Rule:
+    """Returns the rule of `max` or `min`, which with two operands are pointwise."""
+    if len(op.inputs) == 2:
+        return pointwise(op)
+    returns_indices = len(op.outputs) != 1  # which cannot be combined across ranks
+    return reduction(op, None if returns_indices else reduce)

@@ -1,10 +1,20 @@
-"""The dtypes that an op's results may have. A kernel picks its own, so a type that says otherwise would be a lie."""
+"""Checks the dtypes of an op's results against those that its kernel gives.
+
+A kernel picks its own dtypes, so a result type that said otherwise would be wrong at run time.
+`_TABLE` has a function for each result of an op, which lists the dtypes that it may have.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 
 from xdsl.ir import SSAValue
 
-from shardir.dialects.aten.promotion import DEFAULT_FLOAT, complex_of, is_integral, promoted, real_part
+from shardir.dialects.aten.promotion import (
+    DEFAULT_FLOAT,
+    complex_of,
+    is_integral,
+    promoted,
+    real_part,
+)
 from shardir.dialects.aten.schema import Binding
 from shardir.dialects.dist.types import ITEM_SIZES, Tensor, tensor_of
 from shardir.dialects.sizes import estimate
@@ -14,7 +24,9 @@ Dtypes = Callable[[Binding], Collection[str]]
 """Gives the dtypes that one result of a call may have."""
 
 _POSITIONS = ("index", "indices", "condition")
+"""The parameters that take indices or a mask."""
 _PROMOTING_NUMBERS = ("self", "other", "exponent", "min", "max")
+"""The parameters that count in type promotion even if they are Python numbers."""
 _FLOATS = ("f32", "f64", "f16", "bf16")
 
 
@@ -29,10 +41,14 @@ def check_dtypes(call: Binding, results: Sequence[str], is_pointwise: bool) -> N
         allowed = expected[min(index, len(expected) - 1)](call)
         if dtype not in allowed:
             which = "the result" if len(results) == 1 else f"result {index}"
-            raise ShardirError(f"{which} is {' or '.join(allowed)} for these operands, not {dtype}; cast with aten.to")
+            raise ShardirError(
+                f"{which} is {' or '.join(allowed)} for these operands, not {dtype}; "
+                "cast with aten.to"
+            )
 
 
 def _tensors(call: Binding, names: Collection[str] | None = None) -> list[Tensor]:
+    """Returns the call's tensor arguments, or those of them that have one of `names`."""
     values = [value for name, value in call.arguments.items() if names is None or name in names]
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
     return [tensor_of(item) for item in items if isinstance(item, SSAValue)]
@@ -43,10 +59,13 @@ def _first(call: Binding) -> Collection[str]:
 
 
 def _shared(call: Binding) -> Collection[str]:
-    """The dtype of all operands, for kernels that do not promote."""
+    """Returns the dtype of all operands, for kernels that do not promote."""
     dtypes = sorted({tensor.dtype for tensor in _tensors(call)})
     if len(dtypes) > 1:
-        raise ShardirError(f"the operands must have one dtype, but they are {' and '.join(dtypes)}; cast with aten.to")
+        raise ShardirError(
+            f"the operands must have one dtype, but they are {' and '.join(dtypes)}; "
+            "cast with aten.to"
+        )
     return dtypes
 
 
@@ -71,12 +90,13 @@ def _softmax(call: Binding) -> Collection[str]:
 
 
 def _by_device(call: Binding) -> Collection[str]:
-    """For statistics and gradients, which some kernels keep in an operand's dtype and others in fp32."""
-    return sorted({"f32", *(tensor.dtype for tensor in _tensors(call) if not is_integral(tensor.dtype))})
+    """Allows f32 or an operand's dtype, since kernels differ for statistics and gradients."""
+    floats = [tensor.dtype for tensor in _tensors(call) if not is_integral(tensor.dtype)]
+    return sorted({"f32", *floats})
 
 
 def _chosen(call: Binding) -> Collection[str]:
-    """For ops whose result type stands for the argument `dtype`."""
+    """Allows any dtype, for an op whose result type stands for the argument `dtype`."""
     given = call.arguments.get("dtype")
     return ITEM_SIZES if given is None else sorted({str(given), real_part(str(given))})
 
@@ -102,15 +122,13 @@ def _complex(call: Binding) -> Collection[str]:
 
 
 _TABLE: dict[str, tuple[Dtypes, ...]] = {
-    "eq ne lt le gt ge logical_not logical_and logical_or logical_xor isnan isinf isposinf isneginf signbit": (
-        _always("i1"),
-    ),
-    """reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p logit xlogy sigmoid copysign deg2rad rad2deg
-    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh sinc logsumexp
-    erf erfc erfinv lgamma digamma polygamma i0 mvlgamma special_erfcx special_ndtri special_log_ndtr special_entr
-    special_i0e special_i1 special_i1e special_xlog1py special_zeta logit_backward native_dropout_backward""": (
-        _floating,
-    ),
+    """eq ne lt le gt ge logical_not logical_and logical_or logical_xor
+    isnan isinf isposinf isneginf signbit""": (_always("i1"),),
+    """reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p logit xlogy sigmoid copysign
+    deg2rad rad2deg sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh sinc
+    logsumexp erf erfc erfinv lgamma digamma polygamma i0 mvlgamma special_erfcx special_ndtri
+    special_log_ndtr special_entr special_i0e special_i1 special_i1e special_xlog1py special_zeta
+    logit_backward native_dropout_backward""": (_floating,),
     "div": (_quotient,),
     "cat stack max min": (_promoted, _positions),
     "masked_fill": (_first,),
@@ -121,19 +139,23 @@ _TABLE: dict[str, tuple[Dtypes, ...]] = {
     "any all": (_truth,),
     "argmax argmin count_nonzero bucketize searchsorted": (_positions,),
     """kthvalue mode median nanmedian cummax cummin sort topk
-    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d""": (_first, _positions),
+    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d""": (
+        _first,
+        _positions,
+    ),
     "frexp linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex": (_first, _always("i32")),
     "_linalg_det": (_first, _first, _always("i32")),
     "_linalg_slogdet": (_first, _real(_first), _first, _always("i32")),
     "_linalg_svd": (_first, _real(_first), _first),
     "var_mean _linalg_eigh": (_real(_first), _first),
     "_softmax _log_softmax": (_softmax,),
-    """attention native_layer_norm _fused_rms_norm native_group_norm native_batch_norm _native_batch_norm_legit
-    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training""": (_first, _by_device),
+    """attention native_layer_norm _fused_rms_norm native_group_norm native_batch_norm
+    _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training""": (_first, _by_device),
     """attention_backward merge_attention native_layer_norm_backward _fused_rms_norm_backward
-    native_group_norm_backward native_batch_norm_backward mse_loss smooth_l1_loss huber_loss soft_margin_loss
-    binary_cross_entropy_with_logits mse_loss_backward smooth_l1_loss_backward huber_loss_backward
-    soft_margin_loss_backward""": (_by_device,),
+    native_group_norm_backward native_batch_norm_backward mse_loss smooth_l1_loss huber_loss
+    soft_margin_loss binary_cross_entropy_with_logits mse_loss_backward smooth_l1_loss_backward
+    huber_loss_backward soft_margin_loss_backward""": (_by_device,),
     """to full arange constant rand randn randint bernoulli uniform normal trunc_normal
     sum nansum square_sum prod cumsum cumprod linalg_vector_norm _safe_softmax
     _softmax_backward_data _log_softmax_backward_data""": (_chosen,),

@@ -10,7 +10,16 @@ def cumsum(op: Signature) -> Rule:
     return along(op, [op.dim()], "all")
 
 
-@define("cumprod", "cummax", "cummin", "logcumsumexp", "sort.default,stable", "topk", "glu", "glu_backward")
+@define(
+    "cumprod",
+    "cummax",
+    "cummin",
+    "logcumsumexp",
+    "sort.default,stable",
+    "topk",
+    "glu",
+    "glu_backward",
+)
 def scan(op: Signature) -> Rule:
     return along(op, [op.dim(default=-1)])
 

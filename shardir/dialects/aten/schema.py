@@ -1,6 +1,7 @@
-"""An op's schema, and how the op's operands and attributes become its arguments.
+"""Schemas of ops, and the binding of an op's operands and attributes to a schema's parameters.
 
-Reading the IR needs no torch, so `schemas.txt` holds the schemas of the ATen ops that have rules. A test writes it.
+Reading the IR needs no torch, so `schemas.txt` holds the schemas of the ATen ops that have rules. A
+test writes it.
 """
 
 from __future__ import annotations
@@ -25,7 +26,13 @@ COMPILER_ATTRIBUTES = frozenset({ORIGIN, *ANNOTATIONS, "target", "rule", "random
 _LINE = re.compile(r"([\w.]+)\((.*)\) -> (\d+|many)")
 _TAKE_NUMBERS_FOR_TENSORS = frozenset({"add", "sub", "rsub", "mul", "div", "floor_divide"})
 _SET_BY_THE_BACK_END = frozenset({"Device", "Layout", "MemoryFormat", "Generator"})
-_PYTHON_TYPES = {"bool": (bool,), "int": (int,), "float": (int, float), "number": (bool, int, float), "str": (str,)}
+_PYTHON_TYPES = {
+    "bool": (bool,),
+    "int": (int,),
+    "float": (int, float),
+    "number": (bool, int, float),
+    "str": (str,),
+}
 _IN_WORDS = {
     "bool": "true or false",
     "int": "an integer",
@@ -37,12 +44,18 @@ _IN_WORDS = {
 
 
 def attribute_for(parameter: str) -> str:
-    """Returns the name of a parameter in the IR. One that the compiler uses itself takes an underscore."""
+    """Returns the name of a parameter in the IR.
+
+    One that the compiler uses itself takes an underscore.
+    """
     return f"{parameter}_" if parameter.rstrip("_") in COMPILER_ATTRIBUTES else parameter
 
 
 class Parameter(NamedTuple):
-    """A parameter, spelled as in `dim: Optional[List[int]] = ...`. The types are those of torch's schemas."""
+    """A parameter of a schema, spelled as in `dim: Optional[List[int]] = ...`.
+
+    The types are those of torch's schemas.
+    """
 
     name: str
     type: str
@@ -59,7 +72,7 @@ class Parameter(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """The type of a value other than none."""
+        """The type without its `Optional[...]`."""
         return _inside("Optional", self.type) or self.type
 
     @property
@@ -100,23 +113,30 @@ def torch_schemas() -> dict[str, Schema]:
 
 
 class Binding(NamedTuple):
-    """An op as a call of one overload."""
+    """An op's operands and attributes, matched to the parameters of one overload."""
 
     schema: Schema
     arguments: dict[str, Any]
-    """By parameter: an operand, a list of operands, or an attribute's value. What the op leaves out is not here."""
+    """By parameter: an operand, a list of operands, or an attribute's value.
+
+    What the op leaves out is not here.
+    """
     faults: list[str]
     """Why the op does not fit this overload. Empty if it does."""
 
 
 def bind(
-    schemas: Sequence[Schema], operands: Sequence[SSAValue], attributes: Mapping[str, Any], results: int
+    schemas: Sequence[Schema],
+    operands: Sequence[SSAValue],
+    attributes: Mapping[str, Any],
+    results: int,
 ) -> Binding:
-    """Returns the call of the overload that fits best. If none fits, the error speaks of the nearest."""
+    """Binds an op to the overload that fits best. If none fits, the error is about the nearest."""
     known = {attribute_for(parameter.name) for schema in schemas for parameter in schema.parameters}
     for name in attributes:
         if name not in known:
-            advice = did_you_mean(name, sorted(known)) or f"; an attribute of your own needs a dot, as in 'my.{name}'"
+            advice = did_you_mean(name, sorted(known))
+            advice = advice or f"; an attribute of your own needs a dot, as in 'my.{name}'"
             raise ShardirError(f"unknown attribute {name!r}{advice}")
     best = min((_bind(schema, operands, attributes, results) for schema in schemas), key=_distance)
     if best.faults:
@@ -125,57 +145,80 @@ def bind(
 
 
 def _distance(binding: Binding) -> tuple[int, int]:
-    """Of the overloads that fit, the best has the fewest numbers in the place of a tensor."""
-    tensors = (binding.arguments.get(each.name) for each in binding.schema.parameters if each.kind == "Tensor")
-    return len(binding.faults), sum(not isinstance(value, SSAValue | None) for value in tensors)
+    """Ranks an overload by its faults, and then by the numbers that stand in for its tensors."""
+    parameters = binding.schema.parameters
+    values = [binding.arguments.get(each.name) for each in parameters if each.kind == "Tensor"]
+    numbers = sum(not isinstance(value, SSAValue | None) for value in values)
+    return len(binding.faults), numbers
 
 
-def _bind(schema: Schema, operands: Sequence[SSAValue], attributes: Mapping[str, Any], results: int) -> Binding:
+def _bind(
+    schema: Schema, operands: Sequence[SSAValue], attributes: Mapping[str, Any], results: int
+) -> Binding:
+    """Binds an op to one overload, and records what does not fit as faults."""
     binding = Binding(schema, {}, [])
     operands_left = list(operands)
     attributes_left = dict(attributes)
     for parameter in schema.parameters:
+        attribute = attribute_for(parameter.name)
         try:
-            if attribute_for(parameter.name) in attributes:
-                value = attributes_left.pop(attribute_for(parameter.name))
-                binding.arguments[parameter.name] = _from_attribute(schema, parameter, value, operands_left)
+            if attribute in attributes:
+                given = attributes_left.pop(attribute)
+                value = _from_attribute(schema, parameter, given, operands_left)
+                binding.arguments[parameter.name] = value
             elif (value := _from_operands(parameter, operands_left)) is not None:
                 binding.arguments[parameter.name] = value
         except ShardirError as error:
             binding.faults.append(error.message)
     if operands_left:
-        binding.faults.append(f"too many operands: it takes {len(operands) - len(operands_left)}, not {len(operands)}")
+        binding.faults.append(
+            f"too many operands: it takes {len(operands) - len(operands_left)}, not {len(operands)}"
+        )
     binding.faults.extend(f"{name!r} does not go with these arguments" for name in attributes_left)
     if schema.results is not None and results > schema.results:
         binding.faults.append(f"too many results: it gives {schema.results}, not {results}")
     return binding
 
 
-def _from_operands(parameter: Parameter, operands: list[SSAValue]) -> SSAValue | list[SSAValue] | None:
-    """Takes a parameter that has no attribute from the front of `operands`. Returns None if it is left out."""
+def _from_operands(
+    parameter: Parameter, operands: list[SSAValue]
+) -> SSAValue | list[SSAValue] | None:
+    """Takes the argument for a parameter that has no attribute from the front of `operands`.
+
+    It returns None if the op leaves the argument out.
+    """
     if parameter.is_tensor_list:
         return [operands.pop(0) for _ in range(len(operands))]
     if parameter.kind == "Tensor" and operands:
         return operands.pop(0)
     is_implied = parameter.kind == "ScalarType" or parameter.kind in _SET_BY_THE_BACK_END
     if not (parameter.has_default or parameter.takes_none or is_implied):
-        raise ShardirError(
-            f"the {'operand' if parameter.kind == 'Tensor' else 'attribute'} {parameter.name!r} is missing"
-        )
+        what = "operand" if parameter.kind == "Tensor" else "attribute"
+        raise ShardirError(f"the {what} {parameter.name!r} is missing")
     return None
 
 
-def _from_attribute(schema: Schema, parameter: Parameter, value: Any, operands: list[SSAValue]) -> Any:
-    """Returns the argument that an attribute stands for. A list of tensors takes them from the front of `operands`."""
-    name, kind = attribute_for(parameter.name), parameter.kind
+def _from_attribute(
+    schema: Schema, parameter: Parameter, value: Any, operands: list[SSAValue]
+) -> Any:
+    """Returns the argument that an attribute stands for.
+
+    A list of tensors takes them from the front of `operands`.
+    """
+    name = attribute_for(parameter.name)
+    kind = parameter.kind
     if value is None and (parameter.takes_none or kind in _SET_BY_THE_BACK_END):
         return None
     if parameter.is_tensor_list:
-        if not isinstance(value, tuple) or not _fits("List[bool]", value) or sum(value) > len(operands):
-            raise ShardirError(f"{name!r} takes a list with true for each of its operands, and false for each gap")
+        is_list_of_flags = isinstance(value, tuple) and _fits("List[bool]", value)
+        if not is_list_of_flags or sum(value) > len(operands):
+            raise ShardirError(
+                f"{name!r} takes a list with true for each of its operands, and false for each gap"
+            )
         return [operands.pop(0) if is_present else None for is_present in value]
     if kind == "Tensor":
-        if schema.name.partition(".")[0] not in _TAKE_NUMBERS_FOR_TENSORS or not _fits("number", value):
+        takes_numbers = schema.name.partition(".")[0] in _TAKE_NUMBERS_FOR_TENSORS
+        if not takes_numbers or not _fits("number", value):
             raise ShardirError(f"{name!r} is a tensor, so it must be an operand")
     elif not _fits(kind, value):
         raise ShardirError(f"{name!r} takes {_in_words(kind)}, not {value!r:.40}")
@@ -183,6 +226,7 @@ def _from_attribute(schema: Schema, parameter: Parameter, value: Any, operands: 
 
 
 def _fits(kind: str, value: object) -> bool:
+    """Returns whether an attribute's value is of a schema's type `kind`."""
     if optional := _inside("Optional", kind):
         return value is None or _fits(optional, value)
     if item := _inside("List", kind):  # torch repeats a single number as often as the list needs

@@ -20,13 +20,18 @@ def softmax_backward(op: Signature) -> Rule:
 @formula("_softmax", "_safe_softmax", "_log_softmax")
 def expand_softmax(op: AtenOp, x: Term) -> Term:
     dims = [op.signature.dim()]
-    x = x if op.name != "aten._safe_softmax" else x.to(op.signature.output_dtypes[0]).widened()
+    if op.name == "aten._safe_softmax":
+        x = x.to(op.signature.output_dtypes[0]).widened()
     peak = x.reduce("amax", dims)
     shifted = x - peak
     powers = shifted.apply("exp")
     total = powers.sum(dims)
-    result = shifted - total.apply("log") if op.name == "aten._log_softmax" else powers / total
-    return result.where_not(peak.apply("eq", -math.inf, dtype="i1"), 0) if op.name == "aten._safe_softmax" else result
+    if op.name == "aten._log_softmax":
+        return shifted - total.apply("log")
+    result = powers / total
+    if op.name == "aten._safe_softmax":  # a row that is all masked gives zeros, and not NaN
+        return result.masked_fill(peak.apply("eq", -math.inf, dtype="i1"), 0)
+    return result
 
 
 @formula("_softmax_backward_data")
@@ -40,5 +45,6 @@ def expand_log_softmax_backward(op: AtenOp, grad: Term, output: Term) -> Term:
 
 
 def _alike(op: Signature) -> tuple[list[range], list[range]]:
+    """Returns the labels of an op whose tensors all have the same dims."""
     dims = range(len(op.inputs[0]))
     return [dims] * len(op.inputs), [dims]

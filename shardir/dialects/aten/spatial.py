@@ -7,6 +7,7 @@ from shardir.dialects.aten.op import define
 from shardir.dialects.dist.types import is_float
 from shardir.dialects.rules.rule import Rule, Signature
 
+# Each table lists ops by the number of dims that they work on.
 AVERAGES = {
     1: "reflection_pad1d replication_pad1d",
     2: "reflection_pad2d replication_pad2d avg_pool2d _adaptive_avg_pool2d",
@@ -18,21 +19,35 @@ RESAMPLINGS = {
     " _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
     3: "upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d",
 }
-MAXIMA = {2: "max_pool2d_with_indices adaptive_max_pool2d", 3: "max_pool3d_with_indices adaptive_max_pool3d"}
+MAXIMA = {
+    2: "max_pool2d_with_indices adaptive_max_pool2d",
+    3: "max_pool3d_with_indices adaptive_max_pool3d",
+}
 
 
 def spatial(op: Signature, count: int, linear: bool) -> Rule:
-    """The rule of an op on the last `count` dims. On integers it is never linear, since an average rounds."""
+    """Returns the rule of an op on the last `count` dims.
+
+    On integers the op is never linear, since an average rounds.
+    """
     rank = len(op.inputs[0])
-    return along(op, range(rank - count, rank), [[0]] if linear and is_float(op.input_dtypes[0]) else ())
+    is_linear = linear and is_float(op.input_dtypes[0])
+    return along(op, range(rank - count, rank), [[0]] if is_linear else ())
 
 
-for _table in (AVERAGES, RESAMPLINGS, MAXIMA):
-    for _count, _names in _table.items():
-        define(*_names.split())(partial(spatial, count=_count, linear=_table is not MAXIMA))
-        _backwards = (f"{name}_backward" for name in _names.split())
-        _shape_arg = "input_size" if _table is RESAMPLINGS else None
-        define(*_backwards, shape_arg=_shape_arg)(partial(spatial, count=_count, linear=True))
+def _define_with_backwards(
+    table: dict[int, str], *, linear: bool, backward_shape_arg: str | None = None
+) -> None:
+    for count, names in table.items():
+        forwards = names.split()
+        backwards = [f"{name}_backward" for name in forwards]
+        define(*forwards)(partial(spatial, count=count, linear=linear))
+        define(*backwards, shape_arg=backward_shape_arg)(partial(spatial, count=count, linear=True))
+
+
+_define_with_backwards(AVERAGES, linear=True)
+_define_with_backwards(RESAMPLINGS, linear=True, backward_shape_arg="input_size")
+_define_with_backwards(MAXIMA, linear=False)
 
 
 @define("grid_sampler_2d", "grid_sampler_3d")

@@ -1,4 +1,7 @@
-"""Reductions that are made of sums. Their expansions reduce a split dim in place of gathering it."""
+"""Reductions that are made of sums.
+
+Their expansions reduce a split dim in place of gathering it.
+"""
 
 import math
 
@@ -9,14 +12,16 @@ from shardir.dialects.rules.rule import Rule, Signature
 from shardir.dialects.sizes import maximum
 
 
-@define("logsumexp", "linalg_vector_norm", "var.correction", "var_mean.correction", "std.correction")
+@define(
+    "logsumexp", "linalg_vector_norm", "var.correction", "var_mean.correction", "std.correction"
+)
 def statistic(op: Signature) -> Rule:
     return reduction(op)
 
 
 @define("histc")
 def histogram(op: Signature) -> Rule:
-    """Equal bounds stand for the range of the data, which no shard knows."""
+    # Equal bounds stand for the range of the data, which no shard knows.
     if op.args.get("min", 0) == op.args.get("max", 0):
         return op.replicated()
     return op.rule("...->_", reduce="sum")
@@ -24,24 +29,29 @@ def histogram(op: Signature) -> Rule:
 
 @formula("var", "var_mean", "std")
 def expand_variance(op: AtenOp, x: Term) -> list[Term]:
-    dims, correction = op.signature.dims(), op.arg("correction")
+    dims = op.signature.dims()
+    correction = op.arg("correction")
     mean = x.mean(dims)
     centred = x - mean
-    variance = (centred * centred).sum(dims) / maximum(x.count(dims) - (1 if correction is None else correction), 0)
-    return [variance.apply("sqrt")] if op.name == "aten.std" else [variance, mean][: len(op.results)]
+    freedom = maximum(x.count(dims) - (1 if correction is None else correction), 0)
+    variance = (centred * centred).sum(dims) / freedom
+    if op.name == "aten.std":
+        return [variance.apply("sqrt")]
+    return [variance, mean][: len(op.results)]  # only `var_mean` has the second
 
 
 @formula("logsumexp")
 def expand_logsumexp(op: AtenOp, x: Term) -> Term:
     dims = op.signature.dims()
     peak = x.reduce("amax", dims)
-    peak = peak.where_not(peak.apply("isinf", dtype="i1"), 0)
+    peak = peak.masked_fill(peak.apply("isinf", dtype="i1"), 0)  # inf - inf would be NaN
     return (x - peak).apply("exp").sum(dims).apply("log") + peak
 
 
 @formula("linalg_vector_norm", when=lambda op: op.arg("ord") != 0)
 def expand_norm(op: AtenOp, x: Term) -> Term:
-    dims, order = op.signature.dims(), op.arg("ord", 2)
+    dims = op.signature.dims()
+    order = op.arg("ord", 2)
     size = x.to(op.signature.output_dtypes[0]).widened().apply("abs")
     if math.isinf(order):
         return size.reduce("amax" if order > 0 else "amin", dims)

@@ -15,7 +15,11 @@ AXIS_ROLES: dict[str, frozenset[AxisRole]] = {
     "pp": frozenset({AxisRole.PIPELINE}),
     MICROBATCH_AXIS: frozenset({AxisRole.MICROBATCH}),
 }
-"""An axis may have several roles, and a role several axes. Any other name has none, and serves explicit layouts."""
+"""The roles of each axis, by its name.
+
+An axis may have several roles, and a role several axes. Any other name has no role, and serves only
+layouts that are written out.
+"""
 
 RESERVED_AXES = (MICROBATCH_AXIS,)
 """Names that a user's mesh cannot have."""
@@ -24,7 +28,10 @@ _SPLIT_THE_BATCH = frozenset({AxisRole.DATA, AxisRole.CONTEXT, AxisRole.MICROBAT
 
 
 class Axis(NamedTuple):
-    """An axis of a mesh, or a part such as `tp.0` of one that was split. A part has the roles of its axis."""
+    """An axis of a mesh, or a part such as `tp.0` of one that was split.
+
+    A part has the roles of its axis.
+    """
 
     name: str
     size: int
@@ -43,12 +50,15 @@ class Axis(NamedTuple):
 
     @property
     def splits_batch(self) -> bool:
-        """Whether the axis splits the inputs. Propagation keeps such an axis on activations, and off state."""
+        """Whether the axis splits the inputs.
+
+        Propagation keeps it on activations, and off state.
+        """
         return _splits_batch(self.name)
 
 
 def axis_name(role: AxisRole) -> str:
-    """The usual axis for a role, for messages and hints."""
+    """Returns the usual axis for a role, for messages and hints."""
     return next(name for name, roles in AXIS_ROLES.items() if role in roles)
 
 

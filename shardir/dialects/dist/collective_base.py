@@ -1,4 +1,4 @@
-"""What all collectives share: their operands, their syntax and most of their verifier."""
+"""The base classes of the collectives, with their operands, their syntax and their checks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ArrayAttr
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import opt_attr_def, traits_def, var_operand_def, var_result_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -25,10 +25,12 @@ from shardir.errors import ShardirError
 
 
 class CollectiveOp(DeclaredOp):
-    """`%a, %b = dist.all_reduce %x, %y over dp : type, type`
+    """An op that changes the layouts of tensors, and keeps their global values.
 
-    A collective keeps each tensor's global value and changes its layout, so the types say all that it does. With
-    several tensors it is a bucket. Once localized, it lacks the operands and results that its rank does not hold.
+        %a, %b = dist.all_reduce %x, %y over dp : type, type
+
+    The types say all that it does. With several tensors it is a bucket. Once localized, it lacks
+    the operands and results that its rank does not hold.
     """
 
     inputs = var_operand_def(TENSOR)
@@ -46,11 +48,12 @@ class CollectiveOp(DeclaredOp):
 
     @staticmethod
     def allows(source: Layout, target: Layout) -> bool:
+        """Returns whether this kind of collective can turn `source` into `target`."""
         raise NotImplementedError
 
     @staticmethod
     def axes_between(source: Layout, target: Layout) -> Axes:
-        """The axes along which data moves."""
+        """Returns the axes along which data moves."""
         return ()
 
     @property
@@ -60,12 +63,11 @@ class CollectiveOp(DeclaredOp):
     @property
     def global_types(self) -> Sequence[Attribute]:
         """The types of the operands and then of the results, as they were before `localize`."""
-        kept = self.layouts_attr
-        return kept.data if isinstance(kept, ArrayAttr) else (*self.operand_types, *self.result_types)
+        return global_types_of(self)
 
     @property
     def changes(self) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor, before and after."""
+        """Each tensor's type, before and after."""
         tensors = [tensor_of(type_) for type_ in self.global_types]
         count = len(tensors) // 2
         return list(zip(tensors[:count], tensors[count:], strict=False))
@@ -85,7 +87,7 @@ class CollectiveOp(DeclaredOp):
         return self.axes_between(*self.layouts[0])
 
     def runs_on(self, coords: Coords) -> bool:
-        """Whether the rank at `coords` takes part."""
+        """Returns whether the rank at `coords` takes part."""
         _, target = self.layouts[0]
         return target.holds(coords)
 
@@ -98,12 +100,15 @@ class CollectiveOp(DeclaredOp):
             if not self.allows(source, target):
                 raise ShardirError(f"cannot turn {source} into {target}: {self.REQUIREMENT}")
 
-    # The syntax is not declared, since `over dp` is stored nowhere: it follows from the types that come after it.
+    # The syntax is not declared, since `over dp` is stored nowhere: it follows from the types that
+    # come after it.
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         operands: list[SSAValue] = []
         if not parser.parse_optional_keyword("none"):
-            operands = parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: read_operand(parser))
+            operands = parser.parse_comma_separated_list(
+                parser.Delimiter.NONE, lambda: read_operand(parser)
+            )
         start = parser.pos
         written = _read_axes(parser)
         attributes = parser.parse_optional_attr_dict()
@@ -121,7 +126,11 @@ class CollectiveOp(DeclaredOp):
         print_attrs_and_types(printer, self)
 
     def _format_axes(self) -> str:
-        """Empty for a malformed op, which still parses and prints so that the verifier can say what is wrong."""
+        """Returns the axes as they follow `over`.
+
+        It returns nothing for a malformed op, which must still parse and print so that the verifier
+        can say what is wrong.
+        """
         try:
             return format_axes(self.axes)
         except (ShardirError, LookupError):
@@ -129,7 +138,10 @@ class CollectiveOp(DeclaredOp):
 
 
 class CommunicationOp(CollectiveOp):
-    """A collective that sends data. With `async = true` it only starts, and its results go to one `dist.wait`."""
+    """A collective that sends data to other ranks.
+
+    With `async = true` it only starts, and its results go to one `dist.wait`.
+    """
 
     async_attr = opt_attr_def(flag("async"), attr_name="async")
 
@@ -145,19 +157,43 @@ class CommunicationOp(CollectiveOp):
 
     @classmethod
     def bucket_key(cls, source: Layout, target: Layout, dtype: str) -> tuple[object, ...]:
-        """Tensors that agree in this can travel together."""
+        """Returns a key that is equal for the tensors that can travel in one bucket."""
         return cls, dtype, cls.axes_between(source, target), source.reduction, source.at, target.at
 
     def check(self) -> None:
         super().check()
-        dtypes = [before.dtype for before, _ in self.changes]
-        if len({self.bucket_key(*pair, dtype) for pair, dtype in zip(self.layouts, dtypes, strict=True)}) > 1:
-            raise ShardirError("the tensors of a bucket must have one dtype, reduction, slice and set of axes")
-        if any(axis.is_microbatch for axis in self.axes):
-            raise ShardirError("microbatches cannot exchange data, since they run one after another")
-        users = (use.operation for result in self.results for use in result.uses)
-        if self.is_async and not all(user.has_trait(AwaitsAsync) for user in users):
-            raise ShardirError("the results of an async op must go through dist.wait before they are used")
+        keys = {
+            self.bucket_key(source, target, before.dtype)
+            for (source, target), (before, _) in zip(self.layouts, self.changes, strict=True)
+        }
+        if len(keys) > 1:
+            raise ShardirError(
+                "the tensors of a bucket must have one dtype, reduction, slice and set of axes"
+            )
+        check_between_ranks(self.axes)
+        if self.is_async:
+            check_awaited(self)
+
+
+def global_types_of(op: Operation) -> Sequence[Attribute]:
+    """Returns the types of an op's operands and then results, as they were before `localize`."""
+    kept = op.attributes.get(LAYOUTS.name)
+    return kept.data if isinstance(kept, ArrayAttr) else (*op.operand_types, *op.result_types)
+
+
+def check_between_ranks(axes: Axes) -> None:
+    """Refuses communication along the microbatch axis."""
+    if any(axis.is_microbatch for axis in axes):
+        raise ShardirError("microbatches cannot exchange data, since they run one after another")
+
+
+def check_awaited(op: Operation) -> None:
+    """Refuses an async op whose results are used before they have arrived."""
+    users = (use.operation for result in op.results for use in result.uses)
+    if not all(user.has_trait(AwaitsAsync) for user in users):
+        raise ShardirError(
+            "the results of an async op must go through dist.wait before they are used"
+        )
 
 
 def _read_axes(parser: Parser) -> str:

@@ -1,4 +1,8 @@
-"""The collectives that `dist.reshard` lowers to. Messages, and changes that need no other rank, count among them."""
+"""The collectives that `dist.reshard` lowers to.
+
+Messages between two slices of the mesh count among them, and so do changes of layout that need no
+other rank. `transitions.py` says which changes each can make.
+"""
 
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -21,7 +25,10 @@ from shardir.errors import ShardirError
 
 @declared_op
 class SliceOp(CollectiveOp):
-    """Local: each rank keeps a part of its shard. Ranks outside the result's slice of the mesh keep nothing."""
+    """Keeps a part of each rank's shard, with no communication.
+
+    Ranks outside the result's slice of the mesh keep nothing.
+    """
 
     name = "dist.slice"
     allows = staticmethod(transitions.is_slice)
@@ -30,7 +37,11 @@ class SliceOp(CollectiveOp):
 
 @declared_op
 class ToPartialOp(CollectiveOp):
-    """Local: adds partial axes. What a rank does not hold, and a sum's copies, become the reduction's identity."""
+    """Makes a tensor partial along more axes, with no communication.
+
+    The elements that a rank did not hold become the reduction's identity, such as zero for a sum.
+    So do all but one of the copies of a sum.
+    """
 
     name = "dist.to_partial"
     allows = staticmethod(transitions.is_to_partial)
@@ -39,7 +50,7 @@ class ToPartialOp(CollectiveOp):
 
 @declared_op
 class AllReduceOp(CommunicationOp):
-    """Partial axes become replicated."""
+    """Reduces the terms along some partial axes, and gives every rank along them the result."""
 
     name = "dist.all_reduce"
     allows = staticmethod(transitions.is_all_reduce)
@@ -49,27 +60,31 @@ class AllReduceOp(CommunicationOp):
 
 @declared_op
 class ReduceScatterOp(CommunicationOp):
-    """Partial axes come to split the tensor."""
+    """Reduces the terms along some partial axes, and splits the result over those axes."""
 
     name = "dist.reduce_scatter"
     allows = staticmethod(transitions.is_reduce_scatter)
     axes_between = staticmethod(transitions.reduced_axes)
-    REQUIREMENT: ClassVar[str] = "the axes that stop being partial, and no others, must subdivide the shards"
+    REQUIREMENT: ClassVar[str] = (
+        "the axes that stop being partial, and no others, must subdivide the shards"
+    )
 
 
 @declared_op
 class AllGatherOp(CommunicationOp):
-    """Axes that split the tensor become replicated."""
+    """Joins the shards along some axes, and gives every rank along them the result."""
 
     name = "dist.all_gather"
     allows = staticmethod(transitions.is_all_gather)
     axes_between = staticmethod(transitions.gathered_axes)
-    REQUIREMENT: ClassVar[str] = "each shard of the result must be made of whole shards of the operand"
+    REQUIREMENT: ClassVar[str] = (
+        "each shard of the result must be made of whole shards of the operand"
+    )
 
 
 @declared_op
 class BroadcastOp(CommunicationOp):
-    """A slice of the mesh gives its shards to the other ranks along the slice's axes."""
+    """Copies the shards of a slice of the mesh to the other ranks along the slice's axes."""
 
     name = "dist.broadcast"
     allows = staticmethod(transitions.is_broadcast)
@@ -79,12 +94,14 @@ class BroadcastOp(CommunicationOp):
 
 @declared_op
 class AllToAllOp(CommunicationOp):
-    """Any split to any split: each rank gets what it lacks, from the nearest rank that has it."""
+    """Turns any split into any other. Each rank gets what it lacks from the nearest that has it."""
 
     name = "dist.all_to_all"
     allows = staticmethod(transitions.is_all_to_all)
     axes_between = staticmethod(transitions.crossed_axes)
-    REQUIREMENT: ClassVar[str] = "the partial status must stay, and one slice of the mesh must contain the other"
+    REQUIREMENT: ClassVar[str] = (
+        "the partial status must stay, and one slice of the mesh must contain the other"
+    )
 
 
 class MessageOp(CommunicationOp):
@@ -92,14 +109,18 @@ class MessageOp(CommunicationOp):
 
     allows = staticmethod(transitions.is_message)
     axes_between = staticmethod(transitions.crossed_axes)
-    REQUIREMENT: ClassVar[str] = "the partial status must stay, and the two slices of the mesh must share no rank"
+    REQUIREMENT: ClassVar[str] = (
+        "the partial status must stay, and the two slices of the mesh must share no rank"
+    )
 
 
 @declared_op
 class SendOp(MessageOp):
-    """`%sent = dist.send %x {to = type} : the type of %x`. The result only ties the op to its `dist.recv`.
+    """Sends a tensor to another slice of the mesh, where `to` is its type.
 
-    A send may block until its `dist.recv` is reached.
+        %sent = dist.send %x {to = type} : the type of %x
+
+    The result only ties the op to its `dist.recv`. A send may block until that is reached.
     """
 
     name = "dist.send"
@@ -108,7 +129,11 @@ class SendOp(MessageOp):
 
     @classmethod
     def of(cls, value: SSAValue, target: Layout) -> Self:
-        return cls.create(operands=[value], result_types=[value.type], attributes={"to": with_layout(value, target)})
+        return cls.create(
+            operands=[value],
+            result_types=[value.type],
+            attributes={"to": with_layout(value, target)},
+        )
 
     @property
     def global_types(self) -> Sequence[Attribute]:
@@ -132,7 +157,10 @@ class SendOp(MessageOp):
 
 @declared_op
 class RecvOp(MessageOp):
-    """`%y = dist.recv %sent : type`: the ranks of another slice of the mesh take what `dist.send` sent."""
+    """Receives what a `dist.send` sent, on the ranks of another slice of the mesh.
+
+    %y = dist.recv %sent : type
+    """
 
     name = "dist.recv"
 
@@ -145,13 +173,22 @@ class RecvOp(MessageOp):
         if self.is_localized:
             return
         send = self.operands[0].owner
-        if len(self.operands) != 1 or not isinstance(send, SendOp) or send.to != self.results[0].type:
-            raise ShardirError("expected the result of one dist.send whose 'to' is the type received")
+        if (
+            len(self.operands) != 1
+            or not isinstance(send, SendOp)
+            or send.to != self.results[0].type
+        ):
+            raise ShardirError(
+                "expected the result of one dist.send whose 'to' is the type received"
+            )
 
 
 @declared_op
 class WaitOp(CollectiveOp):
-    """Gives the results of an async op once they have arrived. They are the same memory as the operands."""
+    """Gives the results of an async op once they have arrived.
+
+    They are the same memory as the operands.
+    """
 
     name = "dist.wait"
     traits = traits_def(AwaitsAsync())
@@ -168,6 +205,8 @@ class WaitOp(CollectiveOp):
     def check(self) -> None:
         super().check()
         start = self.operands[0].owner if self.operands else None
-        awaited = start.results if isinstance(start, CommunicationOp | ExchangeOp) and start.is_async else ()
-        if not awaited or tuple(awaited) != tuple(self.operands):
+        awaited = ()
+        if isinstance(start, CommunicationOp | ExchangeOp) and start.is_async:
+            awaited = tuple(start.results)
+        if not awaited or awaited != tuple(self.operands):
             raise ShardirError("expected all the results of one async op, in order")

@@ -1,4 +1,8 @@
-"""The ops at the top level of a module: its mesh, and its state, which lives from one step to the next."""
+"""The ops at the top level of a module that declare its mesh and its state.
+
+State is a tensor that lives from one step to the next. `state.py` has the ops that read and write
+it.
+"""
 
 from __future__ import annotations
 
@@ -23,17 +27,20 @@ from shardir.errors import ShardirError
 ROLES = {
     "parameter": "a weight, trained or frozen",
     "buffer": "a buffer of the model's state dict",
-    "captured": "a tensor from outside the model, such as a teacher's weight; it may change between steps",
+    "captured": (
+        "a tensor from outside the model, such as a teacher's weight; it may change between steps"
+    ),
     "constant": "made by @startup and never saved, as a non-persistent buffer is",
     "master": "the fp32 copy of a low-precision parameter",
     "moment": "an optimizer's running average, shaped as its parameter",
     "counter": "a scalar such as a step count or the loss scale",
 }
+"""The roles that a state may have, each with its meaning."""
 
 
 @declared_op
 class MeshOp(DeclaredOp):
-    """`dist.mesh @m = <dp = 2, tp = 2> ranks [2, 0, 3, 1]`"""
+    """Declares the program's one mesh: `dist.mesh @m = <dp = 2, tp = 2> ranks [2, 0, 3, 1]`."""
 
     name = "dist.mesh"
 
@@ -59,7 +66,10 @@ class MeshOp(DeclaredOp):
 
 
 class Hint(NamedTuple):
-    """Asks for a dim to be split over an axis, and leaves it to `propagate` which factor of the dim that is."""
+    """A request that a state's dim be split over an axis.
+
+    It leaves to `propagate` which factor of the dim that is.
+    """
 
     dim: int
     axis: str
@@ -75,7 +85,11 @@ def _is_hint(attr: Attribute) -> bool:
 
 @declared_op
 class StateOp(DeclaredOp):
-    """`dist.state @w.master master of @w : type {aliases = [...], hint = {dim = 0, axis = "tp"}}`"""
+    """Declares a tensor that lives from one step to the next, with its role and its type.
+
+    dist.state @w parameter : type {aliases = [...], hint = {dim = 0, axis = "tp"}}
+    dist.state @w.master master of @w : type
+    """
 
     name = "dist.state"
 
@@ -83,8 +97,12 @@ class StateOp(DeclaredOp):
     role_attr = attr_def(text("role"), attr_name="role")
     type = attr_def(TENSOR)
     of_attr = opt_attr_def(text("of"), attr_name="of")
-    aliases_attr = opt_attr_def(list_of(StringAttr, "a list of names for 'aliases'"), attr_name="aliases")
-    hint_attr = opt_attr_def(Expect('a hint such as {dim = 0, axis = "tp"}', _is_hint), attr_name="hint")
+    aliases_attr = opt_attr_def(
+        list_of(StringAttr, "a list of names for 'aliases'"), attr_name="aliases"
+    )
+    hint_attr = opt_attr_def(
+        Expect('a hint such as {dim = 0, axis = "tp"}', _is_hint), attr_name="hint"
+    )
     why_attr = opt_attr_def(text("why"), attr_name="why")
     pinned_attr = opt_attr_def(flag("pinned"), attr_name="pinned")
     layouts = opt_attr_def(LAYOUTS.constraint)
@@ -92,9 +110,13 @@ class StateOp(DeclaredOp):
     traits = traits_def(HasParent(ModuleOp))
 
     @classmethod
-    def declare(cls, symbol: str, role: str, type_: Attribute, of: str | None = None, **args: object) -> Self:
-        owner = {"of": of} if of else {}
-        return cls.create(attributes=to_attrs({"sym_name": symbol, "role": role, "type": type_} | owner | args))
+    def declare(
+        cls, symbol: str, role: str, type_: Attribute, of: str | None = None, **args: object
+    ) -> Self:
+        attributes: dict[str, object] = {"sym_name": symbol, "role": role, "type": type_}
+        if of:
+            attributes["of"] = of
+        return cls.create(attributes=to_attrs(attributes | args))
 
     @property
     def symbol(self) -> str:
@@ -139,7 +161,10 @@ class StateOp(DeclaredOp):
 
     @property
     def is_pinned(self) -> bool:
-        """Whether an earlier program has made this state, so that its layout is fixed and @startup leaves it out."""
+        """Whether an earlier program has made this state.
+
+        Its layout is then fixed, and @startup leaves it out.
+        """
         return bool(self.arg("pinned"))
 
     def pin(self) -> None:
@@ -176,10 +201,12 @@ class StateOp(DeclaredOp):
 
 
 def declared_type(parser: Parser, symbol: str) -> Attribute:
-    """The type of a state that the parser has already read."""
+    """Returns the type of a state that the parser has already read."""
     type_ = parser.attribute_aliases.get(f"state {symbol}")
     if type_ is None:
-        parser.raise_error(f"unknown state @{symbol}; declare it with dist.state before its first use")
+        parser.raise_error(
+            f"unknown state @{symbol}; declare it with dist.state before its first use"
+        )
     return type_
 
 

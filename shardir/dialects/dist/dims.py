@@ -1,9 +1,11 @@
-"""The algebra of one dimension: which of its indices each rank holds.
+"""The algebra of one dimension, which says which of its indices each rank holds.
 
 A dim is a product of factors, major first. Each factor is cut by its axes as `torch.chunk` cuts,
-one axis within another. Every function here returns dims in canonical form, so that two dims
-compare equal when they give each rank the same indices.
-With symbolic sizes, dims that compare equal do so at every size.
+one axis within another. In `(3, 32:tp)` the dim is 3 x 32 and `tp` cuts each 32, so the first of
+two ranks holds the indices 0-15, 32-47 and 64-79.
+
+The dims that this module makes are in canonical form, so that two compare equal when they give each
+rank the same indices. With symbolic sizes, dims that compare equal do so at every size.
 """
 
 import itertools
@@ -33,12 +35,15 @@ class Span:
 
 
 class Factor(NamedTuple):
+    """One term of a dim's product, with the axes that cut it, outermost first."""
+
     size: Size
     axes: Axes = ()
 
     def held(self, coords: Coords) -> Span:
-        """The indices of this factor that the rank at `coords` holds."""
-        start, size = 0, self.size
+        """Returns the indices of this factor that the rank at `coords` holds."""
+        start = 0
+        size = self.size
         for axis in self.axes:
             start += chunk_start(size, axis.size, coords[axis.name])
             size = chunk(size, axis.size, coords[axis.name])
@@ -51,7 +56,7 @@ class Factor(NamedTuple):
         return size
 
     def span(self, coords: Coords) -> range:
-        """As `held`, for a factor of a fixed size."""
+        """Returns `held` as a `range`. The factor must have a fixed size."""
         held = self.held(coords)
         return range(held.start, held.stop)
 
@@ -60,6 +65,7 @@ Dim = tuple[Factor, ...]
 
 
 def whole(size: int) -> Dim:
+    """Returns a dim that no axis splits."""
     return (Factor(size),)
 
 
@@ -76,9 +82,9 @@ def local_size(dim: Dim, coords: Coords) -> int:
 
 
 def single_run(dim: Dim, coords: Coords) -> Span | None:
-    """The indices held at `coords`, if they are consecutive."""
-    split = max((i for i, factor in enumerate(dim) if factor.axes), default=0)
-    if any(factor.local_size(coords) != 1 for factor in dim[:split]):
+    """Returns the indices held at `coords`, if they are consecutive."""
+    last_split = max((i for i, factor in enumerate(dim) if factor.axes), default=0)
+    if any(factor.local_size(coords) != 1 for factor in dim[:last_split]):
         return None
     start = 0
     for factor in dim:
@@ -87,22 +93,29 @@ def single_run(dim: Dim, coords: Coords) -> Span | None:
 
 
 def runs(dim: Dim, coords: Coords) -> list[range]:
-    """The indices held at `coords`, as ascending runs. A shard stores them back to back. It needs fixed sizes."""
+    """Returns the indices held at `coords`, as ascending runs of consecutive ones.
+
+    A shard stores its runs back to back. The sizes must be fixed.
+    """
     if not local_size(dim, coords):
         return []
+    # A last factor that is whole only makes each run longer.
     stride = 1 if dim[-1].axes or len(dim) == 1 else dim[-1].size
-    *outer, inner = list(dim if stride == 1 else dim[:-1])
-    starts = [0]
+    *outer, inner = dim if stride == 1 else dim[:-1]
+    blocks = [0]
     for factor in outer:
-        starts = [start * factor.size + index for start in starts for index in factor.span(coords)]
+        blocks = [block * factor.size + index for block in blocks for index in factor.span(coords)]
     span = inner.span(coords)
-    return [range((s * inner.size + span.start) * stride, (s * inner.size + span.stop) * stride) for s in starts]
+    offsets = [block * inner.size for block in blocks]
+    return [range((at + span.start) * stride, (at + span.stop) * stride) for at in offsets]
 
 
 def format_dim(dim: Dim) -> str:
+    """Returns a dim in the bracket notation: `_`, `dp*tp` or `(3, 32:tp)`."""
     if len(dim) == 1:
         return format_axes(dim[0].axes) or "_"
-    return "(" + ", ".join(f"{f.size}:{format_axes(f.axes)}" if f.axes else str(f.size) for f in dim) + ")"
+    factors = (f"{size}:{format_axes(axes)}" if axes else str(size) for size, axes in dim)
+    return f"({', '.join(factors)})"
 
 
 def format_axes(axes: Iterable[Axis]) -> str:
@@ -111,7 +124,11 @@ def format_axes(axes: Iterable[Axis]) -> str:
 
 @shape_cache
 def canonical(dim: Dim) -> Dim:
-    """Drops trivial axes and factors, and merges or grows factors wherever no rank's indices change."""
+    """Returns the one spelling that all dims share which give each rank the same indices.
+
+    It drops axes and factors of size 1, and merges factors wherever no rank's indices change. With
+    two ranks along `tp`, `(4:tp, 8)` becomes `32:tp`.
+    """
     if size_of(dim) == 0:
         return whole(0)
     merged: list[Factor] = []
@@ -123,13 +140,16 @@ def canonical(dim: Dim) -> Dim:
 
 
 def join(dims: Iterable[Dim]) -> Dim:
-    """The dim that flattening `dims` into one gives."""
+    """Returns the dim that flattening `dims` into one gives."""
     return canonical(tuple(itertools.chain.from_iterable(dims)))
 
 
 @shape_cache
 def cut(dim: Dim, sizes: tuple[int, ...]) -> tuple[Dim, ...] | None:
-    """The inverse of `join`: `dim` unflattened to `sizes`, or None if some rank's indices are no box there."""
+    """Returns `dim` unflattened to `sizes`, which undoes `join`.
+
+    It returns None if some rank's indices would not form a box in the new dims.
+    """
     if not axes_of(dim):
         return tuple(whole(size) for size in sizes)
     if len(sizes) == 1:
@@ -142,95 +162,147 @@ def cut(dim: Dim, sizes: tuple[int, ...]) -> tuple[Dim, ...] | None:
 
 @shape_cache
 def without(dim: Dim, axes: frozenset[Axis]) -> Dim:
-    """`dim` with `axes` gathered. An axis that was nested in one of them keeps its indices where it can."""
+    """Returns `dim` with `axes` gathered.
+
+    An axis that was nested in one of them keeps its indices where it can. With two ranks along
+    each axis, `8:dp*tp` without `dp` is `(2, 4:tp)`.
+    """
     factors: list[Factor] = []
     for size, own in dim:
-        even = _is_even(Factor(size, own))
-        for axis in own if even else ():
-            factors.append(Factor(axis.size, () if axis in axes else (axis,)))
-            size //= axis.size
-        factors.append(Factor(size, () if even else tuple(axis for axis in own if axis not in axes)))
+        if _is_even(Factor(size, own)):
+            # An even split is a product with a factor for each axis, so each can go alone.
+            for axis in own:
+                factors.append(Factor(axis.size, () if axis in axes else (axis,)))
+                size //= axis.size
+            factors.append(Factor(size))
+        else:
+            factors.append(Factor(size, tuple(axis for axis in own if axis not in axes)))
     return canonical(tuple(factors))
 
 
 @shape_cache
 def contains(outer: Dim, inner: Dim) -> bool:
-    """Whether every rank's part of `inner` lies in its part of `outer`, so that a local slice gives it."""
+    """Returns whether every rank can slice its part of `inner` out of its part of `outer`."""
+    if not axes_of(outer):
+        return True
     extra = frozenset(axes_of(inner)) - frozenset(axes_of(outer))
-    nested = all(list(f.axes) == sorted(f.axes, key=extra.__contains__) or _is_even(f) for f in inner)
-    return not axes_of(outer) or (nested and without(inner, extra) == outer)
+    # An uneven split cannot be reordered, so there the extra axes must be the innermost.
+    is_nested = all(_come_last(extra, factor.axes) or _is_even(factor) for factor in inner)
+    return is_nested and without(inner, extra) == outer
 
 
 def subdivisions(dim: Dim, axes: Axes) -> list[Dim]:
-    """Each way to cut every rank's part of `dim` further: `axes` nest in one factor, major first."""
-    return [canonical((*dim[:i], Factor(size, own + axes), *dim[i + 1 :])) for i, (size, own) in enumerate(dim)]
+    """Returns each way to cut every rank's part of `dim` further with `axes`.
+
+    There is one for each factor, major first, in which the axes then nest.
+    """
+    return [
+        canonical((*dim[:i], Factor(size, own + axes), *dim[i + 1 :]))
+        for i, (size, own) in enumerate(dim)
+    ]
 
 
 def subdivide(dim: Dim, sizes: tuple[int, ...], position: int, axes: Axes) -> Dim | None:
-    """`dim`, seen as a product of `sizes`, with `axes` nested in one of them. None if it cannot be seen so."""
-    if (parts := cut(dim, sizes)) is None:
+    """Returns `dim` with `axes` nested in `sizes[position]`, seeing it as a product of `sizes`.
+
+    It returns None if the dim cannot be seen so.
+    """
+    parts = cut(dim, sizes)
+    if parts is None:
         return None
-    return join((*parts[:position], subdivisions(parts[position], axes)[0], *parts[position + 1 :]))
+    finer = subdivisions(parts[position], axes)[0]
+    return join((*parts[:position], finer, *parts[position + 1 :]))
+
+
+def _come_last(some: frozenset[Axis], axes: Axes) -> bool:
+    return list(axes) == sorted(axes, key=some.__contains__)
 
 
 def _is_even(factor: Factor) -> bool:
+    """Returns whether every rank holds equally much of a factor."""
     return divides(math.prod(axis.size for axis in factor.axes), factor.size)
 
 
 @shape_cache
 def _lengths(factor: Factor) -> tuple[int, ...]:
-    """The length of each rank's span, in order. The first is the largest."""
+    """Returns the length of each rank's span, in order. The first is the largest."""
     lengths = [factor.size]
     for axis in factor.axes:
-        lengths = [chunk(length, axis.size, index) for length in lengths for index in range(axis.size)]
+        lengths = [
+            chunk(length, axis.size, index) for length in lengths for index in range(axis.size)
+        ]
     return tuple(lengths)
 
 
 def _cuts_alike(split: Factor, tail: int, size: int) -> bool:
-    """Whether `(size:axes, rest)` cuts at the same places as `(split, tail)`."""
+    """Returns whether `(size:axes, rest)` cuts at the same places as `(split, tail)`."""
     rest = split.size * tail // size
-    return [n * rest for n in _lengths(Factor(size, split.axes))] == [n * tail for n in _lengths(split)]
+    candidate = [length * rest for length in _lengths(Factor(size, split.axes))]
+    return candidate == [length * tail for length in _lengths(split)]
 
 
 def _grown(split: Factor, tail: int) -> list[Factor]:
-    """The dim `(split, tail)` with as much of `tail` as possible moved into the split factor."""
+    """Returns `(split, tail)` with as much of the whole `tail` as possible moved into `split`."""
     total = split.size * tail
     if _is_even(split):
         return [Factor(total, split.axes)]
-    rest = next(d for d in divisors(gcd(*_lengths(split)) * tail) if _cuts_alike(split, tail, total // d))
-    return [Factor(total // rest, split.axes), *([Factor(rest)] if rest != 1 else [])]
+    candidates = divisors(gcd(*_lengths(split)) * tail)
+    rest = next(rest for rest in candidates if _cuts_alike(split, tail, total // rest))
+    grown = Factor(total // rest, split.axes)
+    return [grown, Factor(rest)] if rest != 1 else [grown]
 
 
 def _append(dim: list[Factor], factor: Factor) -> None:
+    """Adds a minor factor to a canonical dim, and keeps the dim canonical."""
     if not factor.axes:
-        tail = factor.size * (dim.pop().size if dim and not dim[-1].axes else 1)
+        tail = factor.size
+        if dim and not dim[-1].axes:
+            tail *= dim.pop().size
         dim += _grown(dim.pop(), tail) if dim else [Factor(tail)]
-    elif (
-        dim
-        and dim[-1].axes
-        and _lengths(dim[-1])[0] == 1
-        and _cuts_alike(dim[-1], factor.size, dim[-1].size * factor.size)
-    ):
-        outer = dim.pop()  # each rank holds one index of it at most, so the inner axes nest in it
+    elif dim and _nests_in(dim[-1], factor):
+        outer = dim.pop()
         _append(dim, Factor(outer.size * factor.size, outer.axes + factor.axes))
     else:
         dim.append(factor)
 
 
+def _nests_in(outer: Factor, inner: Factor) -> bool:
+    """Returns whether two split factors can be one, with the inner axes nested in the outer.
+
+    That needs each rank to hold one index of `outer` at most.
+    """
+    if not outer.axes or _lengths(outer)[0] != 1:
+        return False
+    return _cuts_alike(outer, inner.size, outer.size * inner.size)
+
+
 def _spellings(size: int, axes: Axes) -> Sequence[Dim]:
+    """Returns each dim of `size` in which `axes` cut the major factor, the finest cut first."""
     if not axes:
         return [whole(size)]
-    return [canonical((Factor(d, axes), Factor(size // d))) for d in reversed(divisors(size))]
+    majors = reversed(divisors(size))
+    return [canonical((Factor(major, axes), Factor(size // major))) for major in majors]
 
 
 def _cuts(dim: Dim, size: int) -> Iterator[tuple[Dim, Dim]]:
-    """Candidates for `dim` as a major part of `size` and a minor part."""
+    """Yields guesses at `dim` as a major part of `size` and a minor part, which `cut` checks.
+
+    The boundary falls in one block: a factor, with the whole factor after it if it is split. The
+    block's axes may go to either side of the boundary.
+    """
     for i, factor in enumerate(dim):
-        end = i + 2 if factor.axes and dim[i + 1 : i + 2] and not dim[i + 1].axes else i + 1
-        before, block, after = dim[:i], size_of(dim[i:end]), dim[end:]
-        if not divides(size_of(before), size) or not divides(inside := size // size_of(before), block):
+        has_whole_tail = factor.axes and i + 1 < len(dim) and not dim[i + 1].axes
+        end = i + 2 if has_whole_tail else i + 1
+        before = dim[:i]
+        block = size_of(dim[i:end])
+        after = dim[end:]
+        if not divides(size_of(before), size):
+            continue
+        inside = size // size_of(before)
+        if not divides(inside, block):
             continue
         for count in range(len(factor.axes), -1, -1):
-            majors, minors = _spellings(inside, factor.axes[:count]), _spellings(block // inside, factor.axes[count:])
+            majors = _spellings(inside, factor.axes[:count])
+            minors = _spellings(block // inside, factor.axes[count:])
             for major, minor in itertools.product(majors, minors):
                 yield join((before, major)), join((minor, after))

@@ -1,14 +1,14 @@
 """The base class of the ops that communicate in order to compute.
 
-A collective keeps a tensor's value and changes its layout. An exchange gives a new value, which needs data from other
-ranks: tokens sorted by expert, or the next block of keys. A pass expands an op into exchanges and local ops before
-`insert-reshards`, so the later passes order, cost and verify them like the rest of the program.
+A collective keeps a tensor's value and changes its layout. An exchange gives a new value, which
+needs data from other ranks: tokens sorted by expert, or the next block of keys. A pass expands an
+op into exchanges and local ops before `insert-reshards`, so the later passes order, cost and verify
+them like the rest of the program.
 """
 
 from collections.abc import Sequence
 from typing import ClassVar
 
-from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Attribute
 from xdsl.irdl import opt_attr_def, traits_def
 
@@ -16,17 +16,23 @@ from shardir.dialects.annotations import LAYOUTS
 from shardir.dialects.attributes import to_attr
 from shardir.dialects.base import CallSyntax, DeclaredOp
 from shardir.dialects.constraints import flag
+from shardir.dialects.dist.collective_base import (
+    check_awaited,
+    check_between_ranks,
+    global_types_of,
+)
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.traits import AwaitsAsync, Communicates
+from shardir.dialects.traits import Communicates
 from shardir.errors import ShardirError
 
 
 class ExchangeOp(CallSyntax, DeclaredOp):
-    """All ranks that hold the results run it, even those whose shards are empty.
+    """An op whose results need data from other ranks.
 
-    With `async = true` it only starts, and its results go to one `dist.wait`.
+    All ranks that hold the results run it, even those whose shards are empty. With `async = true`
+    it only starts, and its results go to one `dist.wait`.
     """
 
     layouts_attr = opt_attr_def(LAYOUTS.constraint, attr_name="layouts")
@@ -49,14 +55,13 @@ class ExchangeOp(CallSyntax, DeclaredOp):
         raise NotImplementedError
 
     def operand_layouts(self) -> tuple[Layout, ...]:
-        """The layouts that the operands must have, given those of the results."""
+        """Returns the layouts that the operands must have, given those of the results."""
         raise NotImplementedError
 
     @property
     def global_types(self) -> Sequence[Attribute]:
         """The types of the operands and then of the results, as they were before `localize`."""
-        kept = self.layouts_attr
-        return kept.data if isinstance(kept, ArrayAttr) else (*self.operand_types, *self.result_types)
+        return global_types_of(self)
 
     @property
     def global_layouts(self) -> list[Layout]:
@@ -70,10 +75,8 @@ class ExchangeOp(CallSyntax, DeclaredOp):
         self.attributes["async"] = to_attr(True)
 
     def check(self) -> None:
-        if any(axis.is_microbatch for axis in self.axes):
-            raise ShardirError("microbatches cannot exchange data, since they run one after another")
-        if self.is_async and not self.MAY_BE_ASYNC:
-            raise ShardirError("this op cannot be async")
-        users = (use.operation for result in self.results for use in result.uses)
-        if self.is_async and not all(user.has_trait(AwaitsAsync) for user in users):
-            raise ShardirError("the results of an async op must go through dist.wait before they are used")
+        check_between_ranks(self.axes)
+        if self.is_async:
+            if not self.MAY_BE_ASYNC:
+                raise ShardirError("this op cannot be async")
+            check_awaited(self)

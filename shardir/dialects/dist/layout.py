@@ -1,4 +1,9 @@
-"""Layouts: a mesh, a dims mapping and a partial status."""
+"""Layouts, which say how a tensor lies on a mesh.
+
+A layout has a split for each dim (see `dims.py`), the axes along which the tensor is partial, and
+the slice of the mesh that holds it. It is written as `[dp, _], partial<sum: tp> on [pp = 1]`. Along
+any axis that it does not name, the tensor is replicated.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,10 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Layout:
-    """How a tensor of a known shape lies on a mesh. Build one with `Layout.of`, which makes it canonical."""
+    """How a tensor of a known shape lies on a mesh.
+
+    Build one with `Layout.of`, which makes it canonical.
+    """
 
     mesh: Mesh
     dims: tuple[Dim, ...]
@@ -67,24 +75,26 @@ class Layout:
         return Layout.of(self.mesh, self.dims, partial, reduction or self.reduction, self.at)
 
     def on(self, at: Iterable[tuple[Axis, int]]) -> Layout:
-        """The same split on another slice of the mesh."""
+        """Returns the same split on another slice of the mesh."""
         return Layout.of(self.mesh, self.dims, self.partial, self.reduction, at)
 
     def without_stage(self) -> Layout:
-        """The same split on every pipeline stage."""
-        return self.on((axis, index) for axis, index in self.at if not axis.has_role(AxisRole.PIPELINE))
+        """Returns the same split on every pipeline stage."""
+        at = [(axis, index) for axis, index in self.at if not axis.has_role(AxisRole.PIPELINE)]
+        return self.on(at)
 
     def seen_on(self, mesh: Mesh) -> Layout:
-        """The same layout on a mesh that has gained an axis, or has had one split."""
+        """Returns the same layout on a mesh that has gained an axis, or has had one split."""
         dims = (tuple(Factor(size, _resolved(mesh, own)) for size, own in dim) for dim in self.dims)
         at = (item for axis, index in self.at for item in mesh.slice_at(axis.name, index))
         return Layout.of(mesh, dims, _resolved(mesh, self.partial), self.reduction, at)
 
     def without(self, axes: Iterable[Axis]) -> Layout:
-        """Replicated along `axes`, whether they split it or were pending."""
+        """Returns the layout replicated along `axes`, whether they split it or were partial."""
         gone = frozenset(axes)
         dims = (algebra.without(dim, gone) for dim in self.dims)
-        return Layout.of(self.mesh, dims, (a for a in self.partial if a not in gone), self.reduction, self.at)
+        partial = (axis for axis in self.partial if axis not in gone)
+        return Layout.of(self.mesh, dims, partial, self.reduction, self.at)
 
     @cached_property
     def shape(self) -> Shape:
@@ -102,7 +112,7 @@ class Layout:
 
     @cached_property
     def pipeline_rank(self) -> int | None:
-        """The coordinate along the pipeline's axis of the ranks that hold the tensor, or None if all do."""
+        """The coordinate along the pipeline's axis that holds the tensor, or None if all do."""
         return next((index for axis, index in self.at if axis.has_role(AxisRole.PIPELINE)), None)
 
     @cached_property
@@ -116,35 +126,50 @@ class Layout:
         return estimate(self.first_shard)
 
     def evaluated(self, values: Values) -> Layout:
-        """The layout in a step that gives the symbols these values."""
-        return self.with_dims(tuple(Factor(evaluate(size, values), axes) for size, axes in dim) for dim in self.dims)
+        """Returns the layout in a step that gives the symbols these values."""
+        return self.with_dims(
+            tuple(Factor(evaluate(size, values), axes) for size, axes in dim) for dim in self.dims
+        )
 
     @property
     def at_examples(self) -> Layout:
-        return self.with_dims(tuple(Factor(estimate(size), axes) for size, axes in dim) for dim in self.dims)
+        """The layout with each symbol at its example."""
+        return self.with_dims(
+            tuple(Factor(estimate(size), axes) for size, axes in dim) for dim in self.dims
+        )
 
     def holds(self, coords: Coords) -> bool:
+        """Returns whether the rank at `coords` is in the layout's slice of the mesh."""
         return not self.at or all(coords[axis.name] == index for axis, index in self.at)
 
     def local_shape(self, coords: Coords) -> Shape:
+        """Returns the shape of the shard at `coords`, whatever the slice of the mesh."""
         return tuple(algebra.local_size(dim, coords) for dim in self.dims)
 
     def held_shape(self, coords: Coords) -> Shape:
-        """The shape of a rank's tensor, which is empty for a rank outside the layout's slice of the mesh."""
+        """Returns the shape of a rank's tensor, which is `(0,)` outside the slice of the mesh."""
         return self.local_shape(coords) if self.holds(coords) else (0,)
 
     def boxes(self, coords: Coords) -> list[Box]:
-        """The blocks of the global tensor that the rank at `coords` holds."""
+        """Returns the blocks of the global tensor that the rank at `coords` holds."""
         if not self.holds(coords):
             return []
         per_dim = []
         for dim in self.dims:
             runs = algebra.runs(dim, coords)
+            # A rank's runs along one dim are all of one length.
             per_dim.append([(run.start, len(run), i * len(run)) for i, run in enumerate(runs)])
-        return [Box(*(tuple(part[i] for part in parts) for i in range(3))) for parts in itertools.product(*per_dim)]
+        return [
+            Box(
+                offsets=tuple(offset for offset, _, _ in edges),
+                sizes=tuple(size for _, size, _ in edges),
+                local_offsets=tuple(local for _, _, local in edges),
+            )
+            for edges in itertools.product(*per_dim)
+        ]
 
     def contains(self, other: Layout) -> bool:
-        """Whether each rank can cut its part of `other` out of its own, with no communication."""
+        """Returns whether each rank can cut its part of `other` out of its own part of this."""
         return (
             (self.partial, self.reduction) == (other.partial, other.reduction)
             and set(self.at) <= set(other.at)
@@ -153,13 +178,17 @@ class Layout:
 
     @property
     def slice_notation(self) -> str:
-        return "[" + ", ".join(f"{axis.name} = {index}" for axis, index in self.at) + "]" if self.at else ""
+        if not self.at:
+            return ""
+        return "[" + ", ".join(f"{axis.name} = {index}" for axis, index in self.at) + "]"
 
     @property
     def notation(self) -> str:
         """The bracket notation, without the mesh."""
-        pending = f", partial<{self.reduction}: {algebra.format_axes(self.partial)}>" if self.partial else ""
-        return f"[{', '.join(map(algebra.format_dim, self.dims))}]{pending}"
+        dims = f"[{', '.join(map(algebra.format_dim, self.dims))}]"
+        if not self.partial:
+            return dims
+        return f"{dims}, partial<{self.reduction}: {algebra.format_axes(self.partial)}>"
 
     def __repr__(self) -> str:
         return self.notation + (f" on {self.slice_notation}" if self.at else "")
@@ -172,21 +201,40 @@ class Layout:
         return self._hash
 
 
+def format_shapes(shapes: Iterable[Sequence[Size]]) -> str:
+    """Formats shapes for a message, as `[4, 8], [8]`."""
+    return ", ".join(str(list(shape)) for shape in shapes)
+
+
 def _resolved(mesh: Mesh, axes: Axes) -> Axes:
     return tuple(part for axis in axes for part in mesh.resolve(axis.name))
 
 
 @shape_cache
-def _canonical(mesh: Mesh, dims: tuple[Dim, ...], partial: Axes, reduction: Reduction, at: Slice) -> Layout:
-    used = [*(axis for dim in dims for axis in algebra.axes_of(dim)), *partial, *(axis for axis, _ in at)]
+def _canonical(
+    mesh: Mesh, dims: tuple[Dim, ...], partial: Axes, reduction: Reduction, at: Slice
+) -> Layout:
+    """Returns a layout with canonical dims, and its other axes in the mesh's order.
+
+    Axes of size 1 are dropped.
+    """
+    used = [
+        *(axis for dim in dims for axis in algebra.axes_of(dim)),
+        *partial,
+        *(axis for axis, _ in at),
+    ]
     if repeated := [axis for axis in used if used.count(axis) > 1]:
-        raise ShardirError(f"axis {repeated[0].name!r} is repeated; an axis appears at most once in a layout")
+        raise ShardirError(
+            f"axis {repeated[0].name!r} is repeated; an axis appears at most once in a layout"
+        )
     pending = tuple(axis for axis in mesh.axes if axis in partial and axis.size > 1)
-    fixed = tuple(sorted(((a, i) for a, i in at if a.size > 1), key=lambda item: mesh.axes.index(item[0])))
-    return _interned(Layout(mesh, tuple(map(algebra.canonical, dims)), pending, reduction if pending else "sum", fixed))
+    fixed = [(axis, index) for axis, index in at if axis.size > 1]
+    fixed.sort(key=lambda item: mesh.axes.index(item[0]))
+    dims = tuple(map(algebra.canonical, dims))
+    return _interned(Layout(mesh, dims, pending, reduction if pending else "sum", tuple(fixed)))
 
 
 @shape_cache
 def _interned(layout: Layout) -> Layout:
-    """Equal layouts are one object, so the caches that are keyed by them compare by identity."""
+    """Returns one object for all equal layouts, so that the caches' keys compare by identity."""
     return layout

@@ -1,4 +1,8 @@
-"""Layouts that have the microbatch axis, and what they become for all microbatches together."""
+"""Helpers for layouts that have the microbatch axis `mb`.
+
+A value that is split over `mb` has a part in each microbatch, and one that is partial over it has a
+term in each. `across_microbatches` gives the layout of the value that they make together.
+"""
 
 import math
 
@@ -17,7 +21,9 @@ def is_split_by_microbatch(layout: Layout) -> bool:
 
 
 def is_accumulated(layout: Layout) -> bool:
-    """Whether each microbatch holds one term of the value, as it does of a weight's gradient."""
+    """Returns whether each microbatch holds one term of the value, as it does of a weight's
+    gradient.
+    """
     return any(axis.is_microbatch for axis in layout.partial)
 
 
@@ -26,7 +32,10 @@ def varies_by_microbatch(layout: Layout) -> bool:
 
 
 def joinable(dim: Dim) -> Dim:
-    """`dim` without the axes that cut a microbatch's uneven part further, so that the parts lie back to back."""
+    """Returns `dim` in a form in which the microbatches' parts lie back to back.
+
+    That gathers the axes that cut a microbatch's uneven part further.
+    """
     for size, axes in dim:
         position = next((index for index, axis in enumerate(axes) if axis.is_microbatch), len(axes))
         nested = axes[position + 1 :]
@@ -36,11 +45,14 @@ def joinable(dim: Dim) -> Dim:
 
 
 def without_microbatch_axis(dim: Dim) -> Dim:
+    """Returns a dim as it is once all microbatches' parts are joined."""
     found = frozenset(axis for axis in algebra.axes_of(dim) if axis.is_microbatch)
     return algebra.without(joinable(dim), found) if found else dim
 
 
 def across_microbatches(layout: Layout) -> Layout:
-    """The layout of all microbatches together: their parts joined, or their terms accumulated."""
+    """Returns the layout of all microbatches together: their parts joined, or their terms
+    accumulated.
+    """
     joined = layout.with_dims(map(without_microbatch_axis, layout.dims))
     return joined.with_partial(axis for axis in layout.partial if not axis.is_microbatch)

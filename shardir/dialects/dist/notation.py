@@ -1,4 +1,8 @@
-"""The bracket notation for meshes and layouts. One grammar serves the IR, plans and flags."""
+"""Parses the bracket notation for meshes and layouts. One grammar serves the IR, plans and flags.
+
+A `parse_` function takes a whole string. A `read_` function takes its part from an xDSL parser that
+is in the middle of a text.
+"""
 
 import math
 from collections.abc import Callable, Generator
@@ -30,7 +34,9 @@ def parse_layout_on_slice(text: str, mesh: Mesh, shape: Shape) -> Layout:
 
     def read(parser: AttrParser) -> Layout:
         layout = read_layout(parser, mesh, shape)
-        return layout.on(read_slice(parser, mesh)) if parser.parse_optional_keyword("on") else layout
+        if parser.parse_optional_keyword("on"):
+            return layout.on(read_slice(parser, mesh))
+        return layout
 
     return _read_all(text, "layout", read)
 
@@ -40,12 +46,18 @@ def parse_mesh(text: str) -> Mesh:
     return _read_all(text, "mesh", lambda parser: read_mesh(parser, "m", AttrParser.Delimiter.NONE))
 
 
-def read_mesh(parser: AttrParser, name: str, delimiter: AttrParser.Delimiter = AttrParser.Delimiter.ANGLE) -> Mesh:
+def read_mesh(
+    parser: AttrParser, name: str, delimiter: AttrParser.Delimiter = AttrParser.Delimiter.ANGLE
+) -> Mesh:
+    """Reads `<dp = 2, tp = 2>`, and the `ranks [...]` that may follow it."""
     with located(parser):
-        axes = [Axis(*item) for item in parser.parse_comma_separated_list(delimiter, lambda: _read_binding(parser))]
+        sizes = parser.parse_comma_separated_list(delimiter, lambda: _read_axis_and_count(parser))
+        axes = [Axis(axis, size) for axis, size in sizes]
         ranks = None
         if parser.parse_optional_keyword("ranks"):
-            ranks = parser.parse_comma_separated_list(parser.Delimiter.SQUARE, lambda: _read_count(parser))
+            ranks = parser.parse_comma_separated_list(
+                parser.Delimiter.SQUARE, lambda: _read_count(parser)
+            )
         return Mesh.of(axes, ranks, name)
 
 
@@ -53,25 +65,36 @@ def read_slice(parser: AttrParser, mesh: Mesh) -> Slice:
     """Reads the optional `[pp = 1]` after a mesh's name."""
     at: list[tuple[Axis, int]] = []
     with located(parser):
-        fixed = parser.parse_optional_comma_separated_list(parser.Delimiter.SQUARE, lambda: _read_binding(parser))
+        fixed = parser.parse_optional_comma_separated_list(
+            parser.Delimiter.SQUARE, lambda: _read_axis_and_count(parser)
+        )
         for name, index in fixed or ():
-            if mesh.resolve(name) and index >= mesh.size_of(name):
+            mesh.resolve(name)  # refuses an unknown axis
+            if index >= mesh.size_of(name):
                 raise ShardirError(f"{name} = {index} is outside the mesh <{mesh.notation}>")
             at += mesh.slice_at(name, index)
     return tuple(at)
 
 
 def read_layout(parser: AttrParser, mesh: Mesh, shape: Shape, at: Slice = ()) -> Layout:
-    for symbol in symbols_in(shape):  # a layout that stands alone, as in a plan, has no declarations before it
+    """Reads `[dp, _]`, and the `, partial<sum: tp>` that may follow it."""
+    # A layout that stands alone, as in a plan, has no declarations before it.
+    for symbol in symbols_in(shape):
         declare(parser, symbol)
     with located(parser):
-        written = parser.parse_comma_separated_list(parser.Delimiter.SQUARE, lambda: _read_dim(parser, mesh))
+        written = parser.parse_comma_separated_list(
+            parser.Delimiter.SQUARE, lambda: _read_dim(parser, mesh)
+        )
         if len(written) != len(shape):
             raise ShardirError(
-                f"the layout has {len(written)} dims, but the tensor {list(shape)} has rank {len(shape)}"
+                f"the layout has {len(written)} dims, "
+                f"but the tensor {list(shape)} has rank {len(shape)}"
             )
-        partial, reduction = _read_partial(parser, mesh) if parser.parse_optional_punctuation(",") else ((), "sum")
-        return Layout.of(mesh, map(_sized, written, shape), partial, reduction, at)
+        dims = map(_sized, written, shape)
+        if not parser.parse_optional_punctuation(","):
+            return Layout.of(mesh, dims, at=at)
+        partial, reduction = _read_partial(parser, mesh)
+        return Layout.of(mesh, dims, partial, reduction, at)
 
 
 @contextmanager
@@ -85,6 +108,7 @@ def located(parser: AttrParser) -> Generator[None]:
 
 
 def _read_all(text: str, what: str, read: Callable[[AttrParser], T]) -> T:
+    """Runs `read` on the whole of `text`. `what` names the expected thing in an error."""
     try:
         parser = Parser(Context(), text)
         result = read(parser)
@@ -99,33 +123,40 @@ def _read_count(parser: AttrParser) -> int:
     return parser.parse_integer(allow_boolean=False, allow_negative=False)
 
 
-def _read_binding(parser: AttrParser) -> tuple[str, int]:
+def _read_axis_and_count(parser: AttrParser) -> tuple[str, int]:
+    """Reads `dp = 2`."""
     name = parser.expect(parser.parse_optional_identifier, "expected an axis")
     parser.parse_punctuation("=")
     return name, _read_count(parser)
 
 
 def _read_axes(parser: AttrParser, mesh: Mesh) -> Axes:
+    """Reads `dp*tp`, or `_` for no axes."""
     with located(parser):
         name = parser.expect(parser.parse_optional_identifier, "expected an axis or '_'")
         axes = () if name == "_" else mesh.resolve(name)
         while axes and parser.parse_optional_punctuation("*"):
-            axes += mesh.resolve(parser.expect(parser.parse_optional_identifier, "expected an axis"))
+            name = parser.expect(parser.parse_optional_identifier, "expected an axis")
+            axes += mesh.resolve(name)
     return axes
 
 
 def _read_dim(parser: AttrParser, mesh: Mesh) -> list[Factor] | Axes:
+    """Reads a list of factors such as `(3, 32:tp)`, or only axes, which then split the dim."""
+
     def factor() -> Factor:
         size = read_size(parser)
         if isinstance(size, int) and size < 0:
             raise ShardirError(f"a factor cannot be {size}")
-        return Factor(size, _read_axes(parser, mesh) if parser.parse_optional_punctuation(":") else ())
+        axes = _read_axes(parser, mesh) if parser.parse_optional_punctuation(":") else ()
+        return Factor(size, axes)
 
     factors = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, factor)
     return _read_axes(parser, mesh) if factors is None else factors
 
 
 def _sized(written: list[Factor] | Axes, size: int) -> Dim:
+    """Returns what `_read_dim` read as a dim of `size`."""
     if not isinstance(written, list):
         return (Factor(size, written),)
     if (product := math.prod(factor.size for factor in written)) != size:

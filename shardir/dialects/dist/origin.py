@@ -1,4 +1,4 @@
-"""Where an op came from, and errors that say so."""
+"""Records where in the model an op came from, and makes errors that say so."""
 
 from enum import StrEnum
 from itertools import accumulate
@@ -27,7 +27,10 @@ class Phase(StrEnum):
 
 
 class Origin(NamedTuple):
-    """A backward op has the module and the line of the forward op that it differentiates."""
+    """An op's phase, with the module and the source line of the model that it came from.
+
+    A backward op has the module and the line of the forward op that it differentiates.
+    """
 
     phase: Phase = Phase.FORWARD
     module: str = ""
@@ -37,7 +40,10 @@ class Origin(NamedTuple):
 
 @irdl_attr_definition
 class OriginAttr(Data[Origin]):
-    """`#dist.origin<backward "model.layers.0.mlp" "modeling_llama.py":184>`, under the key `origin`."""
+    """An `Origin` as an attribute, which an op keeps under the name `origin`.
+
+    #dist.origin<backward "model.layers.0.mlp" "modeling_llama.py":184>
+    """
 
     name = "dist.origin"
 
@@ -86,7 +92,8 @@ def enclosing_modules(module: str) -> list[str]:
 
 
 def position_of(op: Operation) -> str | None:
-    """The op's place in the `.mlir` file that it was read from, or else in the model's source."""
+    """Returns the op's place in the `.mlir` file that it came from, or else in the model's
+    source."""
     if isinstance(at := op.location, FileLineColLoc):
         return f"{at.filename.data}:{at.line.data}:{at.column.data}"
     origin = origin_of(op)
@@ -94,5 +101,8 @@ def position_of(op: Operation) -> str | None:
 
 
 def error_at(op: Operation, message: str) -> ShardirError:
+    """Returns an error that names the op's position and its module."""
     module = origin_of(op).module
-    return ShardirError(message + (f" (in module {module!r})" if module else ""), position_of(op))
+    if module:
+        message += f" (in module {module!r})"
+    return ShardirError(message, position_of(op))

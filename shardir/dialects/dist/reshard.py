@@ -1,4 +1,4 @@
-"""`dist.reshard`: any change of layout."""
+"""`dist.reshard`, the one op for any change of layout."""
 
 from typing import Self
 
@@ -8,14 +8,14 @@ from xdsl.traits import Pure
 
 from shardir.dialects.base import DeclaredOp, declared_op
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.types import TENSOR, tensor_of, with_layout
+from shardir.dialects.dist.types import TENSOR, check_same_shape_and_dtype, tensor_of, with_layout
 from shardir.dialects.syntax import Operand, ResultType
 from shardir.errors import ShardirError
 
 
 @declared_op
 class ReshardOp(DeclaredOp):
-    """`%y = dist.reshard %x : type` is the same global value in the layout of `type`.
+    """Gives the same global value in the layout of its result: `%y = dist.reshard %x : type`.
 
     `lower-reshard` turns it into collectives.
     """
@@ -26,7 +26,9 @@ class ReshardOp(DeclaredOp):
     result = result_def(TENSOR)
 
     traits = traits_def(Pure())
-    assembly_format = "custom<Operand>($input, type($input)) attr-dict custom<ResultType>(type($result))"
+    assembly_format = (
+        "custom<Operand>($input, type($input)) attr-dict custom<ResultType>(type($result))"
+    )
     custom_directives = (Operand, ResultType)
 
     @classmethod
@@ -34,7 +36,6 @@ class ReshardOp(DeclaredOp):
         return cls.create(operands=[value], result_types=[with_layout(value, target)])
 
     def check(self) -> None:
-        if not tensor_of(self.input).matches(tensor_of(self.result)):
-            raise ShardirError(f"the shape and dtype must stay, but {self.input.type} becomes {self.result.type}")
+        check_same_shape_and_dtype(self.input, self.result)
         if tensor_of(self.result).layout is None:
             raise ShardirError("the result needs a layout")

@@ -1,4 +1,7 @@
-"""What a ring needs besides local ops: shards of one size, and a way to pass them on."""
+"""The two ops that ring attention needs besides local ones.
+
+`dist.resize` pads the shards to one size, and `dist.shift` passes them on around the ring.
+"""
 
 from typing import ClassVar
 
@@ -16,11 +19,13 @@ from shardir.errors import ShardirError
 
 
 def padded_length(length: Size, parts: int) -> Size:
-    """The least length that makes every part as long as the first."""
+    """Returns the least length that makes every part as long as the first."""
     return parts * chunk(length, parts, 0)
 
 
 class _AlongDim(ExchangeOp):
+    """An exchange that works along the dim that its attribute `dim` names."""
+
     dim_attr = attr_def(integer("dim"), attr_name="dim")
 
     def dim_in(self, layout: Layout) -> Dim:
@@ -31,9 +36,11 @@ class _AlongDim(ExchangeOp):
 
 @declared_op
 class ShiftOp(_AlongDim):
-    """`%k1, %v1 = dist.shift(%k, %v) {dim = 2, by = 1}`: each rank gets the shards of the rank `by` before it.
+    """Passes shards around a ring, so that each rank gets those of the rank `by` before it.
 
-    The ranks form a ring along the one axis that splits `dim`, and it must split that evenly.
+        %k1, %v1 = dist.shift(%k, %v) {dim = 2, by = 1}
+
+    The ranks form the ring along the one axis that splits `dim`, and it must split that evenly.
     """
 
     name = "dist.shift"
@@ -56,19 +63,27 @@ class ShiftOp(_AlongDim):
         return tuple(self.global_layouts[len(self.operands) :])
 
     def check(self) -> None:
-        tensors, count = [tensor_of(type_) for type_ in self.global_types], len(self.operands)
-        if not count or tensors[:count] != tensors[count:] or len({tensor.dtype for tensor in tensors}) > 1:
+        tensors = [tensor_of(type_) for type_ in self.global_types]
+        count = len(self.operands)
+        has_one_dtype = len({tensor.dtype for tensor in tensors}) == 1
+        if not count or tensors[:count] != tensors[count:] or not has_one_dtype:
             raise ShardirError("expected operands of one dtype, and results of the same types")
         super().check()
         for dim in map(self.dim_in, self.global_layouts):
-            is_even = all(size == padded_length(size, axis.size) for size, axes in dim for axis in axes)
+            is_even = all(
+                size == padded_length(size, axis.size) for size, axes in dim for axis in axes
+            )
             if len(self.axes) != 1 or algebra.axes_of(dim) != self.axes or not is_even:
-                raise ShardirError("one axis must split 'dim' evenly, in every operand; use dist.resize first")
+                raise ShardirError(
+                    "one axis must split 'dim' evenly, in every operand; use dist.resize first"
+                )
 
 
 @declared_op
 class ResizeOp(_AlongDim):
-    """`%y = dist.resize(%x) {dim = 2}`: pads a split dim with zeros until its shards are of one size, or undoes that.
+    """Pads a split dim with zeros until its shards are of one size, or undoes that.
+
+        %y = dist.resize(%x) {dim = 2}
 
     Only the last shards are short, so no element changes its rank.
     """
@@ -92,18 +107,21 @@ class ResizeOp(_AlongDim):
 
     def check(self) -> None:
         super().check()
-        (source, target), dtypes = self.global_layouts, {tensor_of(type_).dtype for type_ in self.global_types}
-        lengths, axes = (
-            [algebra.size_of(self.dim_in(x)) for x in (source, target)],
-            algebra.axes_of(self.dim_in(target)),
-        )
-        is_in_blocks = len(axes) == 1 and target == in_blocks(target, self.arg("dim"), lengths[1])
+        source, target = self.global_layouts
+        dtypes = {tensor_of(type_).dtype for type_ in self.global_types}
+        before = algebra.size_of(self.dim_in(source))
+        after = algebra.size_of(self.dim_in(target))
+        axes = algebra.axes_of(self.dim_in(target))
+        is_in_blocks = len(axes) == 1 and target == in_blocks(target, self.arg("dim"), after)
         if not is_in_blocks or len(dtypes) > 1 or (source,) != self.operand_layouts():
-            raise ShardirError("one axis must split 'dim' into blocks, and only that dim's length may change")
-        if all(padded_length(one, axes[0].size) != other for one, other in (lengths, lengths[::-1])):
-            raise ShardirError(f"one length must be the other, rounded up to a multiple of {axes[0].size}")
+            raise ShardirError(
+                "one axis must split 'dim' into blocks, and only that dim's length may change"
+            )
+        ranks = axes[0].size
+        if padded_length(before, ranks) != after and padded_length(after, ranks) != before:
+            raise ShardirError(f"one length must be the other, rounded up to a multiple of {ranks}")
 
 
 def in_blocks(layout: Layout, index: int, length: Size) -> Layout:
-    """With one dim of that length, which its axes cut into consecutive blocks."""
+    """Returns `layout` with one dim of a new length, which its axes cut into consecutive blocks."""
     return layout.with_dim(index, (Factor(length, algebra.axes_of(layout.dims[index])),))

@@ -1,12 +1,14 @@
-"""Sending rows to the ranks that hold their experts, and back.
+"""The ops that send rows to the ranks that hold their experts, and back.
 
-    %route, %own = dist.route(%ids) {experts = 8} : <512xi64, [dp*ep]>, <512xi64, [(8:ep, 64:dp)]>
+    %route, %own = dist.route(%ids) {experts = 8}
+        : <512xi64, [dp*ep]>, <512xi64, [(8:ep, 64:dp)]>
     %sorted = dist.dispatch(%x, %route) {experts = 8} : <512x64xf32, [(8:ep, 64:dp), _]>
     %y = dist.combine(%sorted, %route) {experts = 8} : <512x64xf32, [dp*ep, _]>
 
-Dispatched rows are sorted by expert, and their dim is `(expert, slot)`. The type gives each expert as many slots as an
-even routing would fill, which is what costs are predicted from. At run time a rank has just the rows that came, so no
-row is dropped and none is padding. Such a tensor is *ragged*, and nothing may reshard it.
+Dispatched rows are sorted by expert, and their dim is `(expert, slot)`. The type gives each expert
+as many slots as an even routing would fill, which is what costs are predicted from. At run time a
+rank has just the rows that came, so no row is dropped and none is padding. Such a tensor is
+*ragged*, and nothing may reshard it.
 """
 
 import math
@@ -34,17 +36,23 @@ class RoutingOp(ExchangeOp):
 
     @property
     def sides(self) -> tuple[Layout, Layout]:
-        """The layouts of the rows in the order of the tokens, and sorted."""
+        """The rows' two layouts: in the order of the tokens, and sorted by expert."""
         raise NotImplementedError
 
     @property
     def expert_dim(self) -> Dim:
-        """Which rank holds which experts."""
-        rows, experts = self.sides[1].dims[0], self.arg("experts")
-        slots, rest = divmod(algebra.size_of(rows), experts) if experts > 0 else (0, 1)
-        parts = None if rest else algebra.cut(rows, (experts, slots))
+        """The split of the experts, which says which rank holds which."""
+        _, by_expert = self.sides
+        rows = by_expert.dims[0]
+        experts = self.arg("experts")
+        parts = None
+        if experts > 0:
+            slots, rest = divmod(algebra.size_of(rows), experts)
+            parts = None if rest else algebra.cut(rows, (experts, slots))
         if parts is None:
-            raise ShardirError(f"the sorted rows must be a product of {experts} experts and their slots")
+            raise ShardirError(
+                f"the sorted rows must be a product of {experts} experts and their slots"
+            )
         return parts[0]
 
     @property
@@ -54,6 +62,7 @@ class RoutingOp(ExchangeOp):
 
     @property
     def sent_bytes(self) -> int:
+        # With an even routing, all rows leave but this rank's share.
         ranks = math.prod(axis.size for axis in self.axes)
         return tensor_of(self.global_types[0]).bytes * (ranks - 1) // ranks
 
@@ -72,8 +81,9 @@ class RoutingOp(ExchangeOp):
 class RouteOp(RoutingOp):
     """Sorts the rows by their experts' `ids`, and tells each rank how many are coming.
 
-    `route` is the plan for `dist.dispatch` and `dist.combine`, and no other op can read it. Its type is that of the
-    rows that it sends. `own_ids` has the expert of each sorted row, counted among its rank's experts.
+    `route` is the plan for `dist.dispatch` and `dist.combine`, and no other op can read it. Its
+    type is that of the rows that it sends. `own_ids` has the expert of each sorted row, counted
+    among its rank's experts.
     """
 
     name = "dist.route"
@@ -91,14 +101,18 @@ class RouteOp(RoutingOp):
 
     @property
     def sent_bytes(self) -> int:
-        """A count for each expert of the other ranks."""
-        return 8 * (self.arg("experts") - self.arg("experts") // math.prod(axis.size for axis in self.axes))
+        """The bytes of an i64 count for each expert of the other ranks."""
+        experts = self.arg("experts")
+        own_experts = experts // math.prod(axis.size for axis in self.axes)
+        return 8 * (experts - own_experts)
 
     def operand_layouts(self) -> tuple[Layout, ...]:
         return self.sides[:1]
 
 
 class _MoveRowsOp(RoutingOp):
+    """An op that moves `rows` as a `route` says, in one direction or the other."""
+
     rows = operand_def(TENSOR)
     route = operand_def(TENSOR)
     result = result_def(TENSOR)
@@ -107,8 +121,10 @@ class _MoveRowsOp(RoutingOp):
         super().check()
         if tensor_of(self.rows).dtype != tensor_of(self.result).dtype:
             raise ShardirError("the dtype must stay")
-        if self.sides[0].dims[0] != self.global_layouts[1].dims[0]:
-            raise ShardirError(f"the route is for the rows {self.global_layouts[1]}, not for {self.sides[0]}")
+        plain, _ = self.sides
+        route = self.global_layouts[1]
+        if plain.dims[0] != route.dims[0]:
+            raise ShardirError(f"the route is for the rows {route}, not for {plain}")
 
 
 @declared_op
@@ -129,7 +145,7 @@ class DispatchOp(_MoveRowsOp):
 
 @declared_op
 class CombineOp(_MoveRowsOp):
-    """The inverse of `dist.dispatch`: each sorted row returns to its token's rank and place."""
+    """Returns each sorted row to its token's rank and place, which undoes `dist.dispatch`."""
 
     name = "dist.combine"
 
@@ -144,7 +160,7 @@ class CombineOp(_MoveRowsOp):
 
 
 def is_ragged(value: SSAValue) -> bool:
-    """Whether a value is a route, or has a number of rows that depends on one."""
+    """Returns whether a value is a route, or has a number of rows that depends on one."""
     op = value.owner
     if isinstance(op, WaitOp):
         return any(map(is_ragged, op.operands))

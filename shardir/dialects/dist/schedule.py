@@ -1,4 +1,8 @@
-"""The loop over microbatches: one microbatch's dataflow, and the order in which all of them run."""
+"""`dist.schedule`, the loop over microbatches.
+
+The op names a function with one microbatch's dataflow, and lists the order in which the stages of a
+pipeline work on all the microbatches.
+"""
 
 from __future__ import annotations
 
@@ -31,13 +35,16 @@ from shardir.dialects.dist.types import TENSOR, is_tensor, layout_of, tensor_of
 from shardir.errors import ShardirError
 
 BODY = "microbatch"
+"""The name of the function that holds one microbatch's dataflow."""
 FIRST_PASS = "first."
-"""Begins the names of the body and the stage functions of a first pass."""
+"""The prefix of the functions' names in a first pass: an extra loop for ops that need the whole
+batch.
+"""
 _CALL = re.compile(r"([0-9]{1,9})([FBW])([0-9]{1,9})")
 
 
 class TaskPhase(StrEnum):
-    """A call is written with its phase's first letter."""
+    """The part of a microbatch's work that a task does. `calls` writes it by its first letter."""
 
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -57,6 +64,8 @@ class Task(NamedTuple):
 
 
 class StageCall(NamedTuple):
+    """A task on one microbatch. It is written `1B0` for stage 1, backward, microbatch 0."""
+
     task: Task
     microbatch: int
 
@@ -75,27 +84,37 @@ class StageCall(NamedTuple):
 
 @declared_op
 class ScheduleOp(CallSyntax, DeclaredOp):
-    """`%grads = dist.schedule(%inputs) {body = @microbatch, calls = "0F0 0F1 1F0 1B0 ..."}`
+    """Runs `body` once for each microbatch, which is a coordinate of the axis `mb`.
 
-    Runs `body` once for each coordinate of the axis `mb`. Where an argument of `body` is split over `mb`, it is
-    that microbatch's part of the operand. A result that is partial over `mb` is accumulated, and one that is
-    split is joined. `body` holds calls of the stage functions and the reshards between them. `calls` orders
-    those calls for all ranks at once: `1B0` is @stage1.backward on microbatch 0, and `1W0` is @stage1.weights.
-    If the body is @first.microbatch, the functions' names begin with `first.` too.
+        %grads = dist.schedule(%inputs) {body = @microbatch, calls = "0F0 0F1 1F0 1B0 ..."}
+
+    Where an argument of `body` is split over `mb`, it is that microbatch's part of the operand. A
+    result that is partial over `mb` is accumulated, and one that is split is joined.
+
+    `body` holds calls of the stage functions and the reshards between them. `calls` orders those
+    calls for all ranks at once: `1B0` is @stage1.backward on microbatch 0, and `1W0` is
+    @stage1.weights. If the body is @first.microbatch, the functions' names begin with `first.` too.
     """
 
     name = "dist.schedule"
 
     inputs = var_operand_def()
     outputs = var_result_def(TENSOR)
-    body_name = attr_def(instance_of(SymbolRefAttr, "the name of a function for 'body'"), attr_name="body")
+    body_name = attr_def(
+        instance_of(SymbolRefAttr, "the name of a function for 'body'"), attr_name="body"
+    )
     calls_attr = attr_def(text("calls"), attr_name="calls")
 
     @classmethod
     def of(
-        cls, operands: Sequence[SSAValue], types: Sequence[Attribute], calls: Sequence[StageCall], prefix: str
+        cls,
+        operands: Sequence[SSAValue],
+        types: Sequence[Attribute],
+        calls: Sequence[StageCall],
+        prefix: str,
     ) -> Self:
-        attributes = to_attrs({"body": SymbolRefAttr(prefix + BODY), "calls": " ".join(map(str, calls))})
+        body = SymbolRefAttr(prefix + BODY)
+        attributes = to_attrs({"body": body, "calls": " ".join(map(str, calls))})
         return cls.create(operands=operands, result_types=types, attributes=attributes)
 
     @property
@@ -107,7 +126,11 @@ class ScheduleOp(CallSyntax, DeclaredOp):
     @property
     def body(self) -> FuncOp:
         body = _function(self.module, self.body_name.root_reference.data)
-        if body is None or not body.body.blocks or any(isinstance(op, ScheduleOp) for op in body.body.block.ops):
+        if (
+            body is None
+            or not body.body.blocks
+            or any(isinstance(op, ScheduleOp) for op in body.body.block.ops)
+        ):
             raise ShardirError("'body' must name a function that has no schedule of its own")
         return body
 
@@ -126,12 +149,15 @@ class ScheduleOp(CallSyntax, DeclaredOp):
         return [StageCall.parse(word) for word in self.calls_attr.data.split()]
 
     def function_of(self, call: StageCall) -> str:
-        return FIRST_PASS * self.body_name.root_reference.data.startswith(FIRST_PASS) + call.task.function
+        """Returns the name of the stage function that a call runs."""
+        is_first_pass = self.body_name.root_reference.data.startswith(FIRST_PASS)
+        return FIRST_PASS + call.task.function if is_first_pass else call.task.function
 
     def unrolled(self) -> Iterator[tuple[Operation, int]]:
-        """Each op of the body with its microbatch, in the order in which all ranks run them.
+        """Yields each op of the body with its microbatch, in the order in which all ranks run them.
 
-        A message starts right after the call that makes its data. Any other op runs only when a call needs it.
+        A message starts right after the call that makes its data. Any other op runs only when a
+        call needs it.
         """
         *ops, end = self.body.body.block.ops
         named = {op.callee.root_reference.data: op for op in ops if isinstance(op, CallOp)}
@@ -141,14 +167,18 @@ class ScheduleOp(CallSyntax, DeclaredOp):
         def run(op: Operation, call: StageCall) -> Iterator[tuple[Operation, int]]:
             for needed in _missing(op, call.microbatch, done):
                 if needed is not op and isinstance(needed, CallOp):
-                    raise ShardirError(f"{call} comes before {needed.callee} of its microbatch, whose result it needs")
+                    raise ShardirError(
+                        f"{call} comes before {needed.callee} of its microbatch, "
+                        "whose result it needs"
+                    )
                 done.add((needed, call.microbatch))
                 yield needed, call.microbatch
 
         for call in self.calls:
             yield from run(named[self.function_of(call)], call)
             for op in transfers:
-                if not any(isinstance(needed, CallOp) for needed in _missing(op, call.microbatch, done)):
+                waiting_for = _missing(op, call.microbatch, done)
+                if not any(isinstance(needed, CallOp) for needed in waiting_for):
                     yield from run(op, call)
         for microbatch in range(self.microbatches):
             yield from ((op, microbatch) for op in (*ops, end) if (op, microbatch) not in done)
@@ -158,18 +188,23 @@ class ScheduleOp(CallSyntax, DeclaredOp):
         self._check_calls()
 
     def _check_types(self) -> None:
-        arguments, returned = self.body.args, self.returned
+        arguments = self.body.args
+        returned = self.returned
         if (len(self.operands), len(self.results)) != (len(arguments), len(returned)):
             raise ShardirError(f"expected {len(arguments)} operands and {len(returned)} results")
-        for parts, totals, is_result in ((arguments, self.operands, False), (returned, self.results, True)):
-            for part, total in zip(parts, totals, strict=True):
-                if not _is_part(part, total, is_result):
-                    raise ShardirError(f"{part.type} in the body is not one microbatch of {total.type}")
-        if any(is_accumulated(layout_of(value)) and not isinstance(value.owner, CallOp) for value in returned):
+        for operand, argument in zip(self.operands, arguments, strict=True):
+            _check_part(argument, operand, is_result=False)
+        for result, value in zip(self.results, returned, strict=True):
+            _check_part(value, result, is_result=True)
+        if any(
+            is_accumulated(layout_of(value)) and not isinstance(value.owner, CallOp)
+            for value in returned
+        ):
             raise ShardirError("a result that is partial over mb must come straight from a call")
 
     def _check_calls(self) -> None:
-        names = [op.callee.root_reference.data for op in self.body.body.block.ops if isinstance(op, CallOp)]
+        calls = [op for op in self.body.body.block.ops if isinstance(op, CallOp)]
+        names = [op.callee.root_reference.data for op in calls]
         listed = sorted((self.function_of(call), call.microbatch) for call in self.calls)
         expected = itertools.product(sorted(set(names)), range(self.microbatches))
         if len(listed) != len(names) * self.microbatches or listed != list(expected):
@@ -177,25 +212,39 @@ class ScheduleOp(CallSyntax, DeclaredOp):
 
 
 def is_pipelined(module: ModuleOp) -> bool:
-    """Whether `pipeline` has outlined the loop, after which the passes before it have nothing to do."""
+    """Returns whether the pass `pipeline` has made the loop over microbatches.
+
+    The passes before that one then have nothing to do.
+    """
     return _function(module, BODY) is not None
 
 
 def is_body(function: FuncOp) -> bool:
+    """Returns whether a function is the body of a `dist.schedule`."""
     return function.sym_name.data.removeprefix(FIRST_PASS) == BODY
 
 
 def is_in_loop(function: FuncOp) -> bool:
-    """Whether a function is a schedule's body or a stage function, which only the program itself calls."""
+    """Returns whether a function is a loop's body or a stage function.
+
+    Only the program itself calls those, so they are private.
+    """
     return function.sym_visibility is not None and function.sym_visibility.data == "private"
 
 
 def _function(module: ModuleOp, name: str) -> FuncOp | None:
-    return next((op for op in module.ops if isinstance(op, FuncOp) and op.sym_name.data == name), None)
+    return next(
+        (op for op in module.ops if isinstance(op, FuncOp) and op.sym_name.data == name), None
+    )
+
+
+def _check_part(part: SSAValue, total: SSAValue, is_result: bool) -> None:
+    if not _is_part(part, total, is_result):
+        raise ShardirError(f"{part.type} in the body is not one microbatch of {total.type}")
 
 
 def _is_part(part: SSAValue, total: SSAValue, is_result: bool) -> bool:
-    """Whether `part`, a value of the body, is one microbatch of the operand or result `total`."""
+    """Returns whether the body's value `part` is one microbatch of an operand or result."""
     if not is_tensor(part) or not is_tensor(total):
         return part.type == total.type and not is_result
     layout = layout_of(part)
@@ -207,15 +256,20 @@ def _is_part(part: SSAValue, total: SSAValue, is_result: bool) -> bool:
 
 
 def _missing(op: Operation, microbatch: int, done: set[tuple[Operation, int]]) -> list[Operation]:
-    """`op` and the ops that it needs and that have not run, in dependency order. The search stops at other calls."""
+    """Returns `op` and the ops that it needs, as far as they have not run, in dependency order.
+
+    The search stops at other calls.
+    """
     found: dict[Operation, None] = {}
 
     def visit(current: Operation) -> None:
-        if (current, microbatch) not in done and current not in found:
-            for operand in current.operands if current is op or not isinstance(current, CallOp) else ():
+        if (current, microbatch) in done or current in found:
+            return
+        if current is op or not isinstance(current, CallOp):
+            for operand in current.operands:
                 if isinstance(operand.owner, Operation):
                     visit(operand.owner)
-            found[current] = None
+        found[current] = None
 
     visit(op)
     return list(found)

@@ -1,4 +1,4 @@
-"""The ops that read and write state."""
+"""The ops that read and write state, which `declarations.py` declares."""
 
 from typing import Self
 
@@ -23,7 +23,7 @@ STATE_NAME = instance_of(SymbolRefAttr, "the name of a state, such as @w")
 
 @irdl_custom_directive
 class StateType(ResultType):
-    """As `ResultType`, but the type may be left out if it is the state's."""
+    """Reads `: type` as `ResultType` does, but assumes the state's type if it is left out."""
 
     type: TypeDirective
 
@@ -35,6 +35,8 @@ class StateType(ResultType):
 
 
 class StateAccess(DeclaredOp):
+    """An op that reads or writes the state that its attribute `state` names."""
+
     state = attr_def(STATE_NAME)
     layouts = opt_attr_def(LAYOUTS.constraint)
 
@@ -68,16 +70,17 @@ class StateWrite(StateAccess):
 
 @declared_op
 class LoadOp(StateRead):
-    """`%w = dist.load @w`: the state as it was when the step began."""
+    """Gives a state's value as it was when the step began: `%w = dist.load @w`."""
 
     name = "dist.load"
 
 
 @declared_op
 class GivenOp(StateRead):
-    """`%w = dist.given @w : type`, in @startup: the tensor that the caller supplies under this name.
+    """Gives @startup the tensor that the caller supplies under a name: `dist.given @w : type`.
 
-    It may have any layout, since each rank reads only its own part, and another dtype than the state.
+    It may have any layout, since each rank reads only its own part. Its dtype may differ from the
+    state's.
     """
 
     name = "dist.given"
@@ -85,7 +88,7 @@ class GivenOp(StateRead):
 
 @declared_op
 class StoreOp(StateWrite):
-    """`dist.store %next to @w`: the state for the next step."""
+    """Sets a state's value for the next step: `dist.store %next to @w`."""
 
     name = "dist.store"
     assembly_format = "custom<Operand>($value, type($value)) `to` $state attr-dict"
@@ -93,7 +96,10 @@ class StoreOp(StateWrite):
 
 @declared_op
 class PersistOp(StateWrite):
-    """`dist.persist %init as @w`, in @startup: marks the state's first value, its persistable value."""
+    """Marks a value of @startup as a state's first one: `dist.persist %init as @w`.
+
+    That is called the state's persistable value.
+    """
 
     name = "dist.persist"
     assembly_format = "custom<Operand>($value, type($value)) `as` $state attr-dict"

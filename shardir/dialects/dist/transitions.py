@@ -18,11 +18,11 @@ def is_slice(source: Layout, target: Layout) -> bool:
 
 def is_to_partial(source: Layout, target: Layout) -> bool:
     added = set(target.partial) - set(source.partial)
-    return (
-        bool(added)
-        and target.with_partial(set(target.partial) - added).contains(source)
-        and _placing_axes(source) - _placing_axes(target) <= added
-    )
+    if not added:
+        return False
+    without_added = target.with_partial(set(target.partial) - added)
+    gathered = _placing_axes(source) - _placing_axes(target)
+    return without_added.contains(source) and gathered <= added
 
 
 def is_all_reduce(source: Layout, target: Layout) -> bool:
@@ -30,11 +30,10 @@ def is_all_reduce(source: Layout, target: Layout) -> bool:
 
 
 def is_reduce_scatter(source: Layout, target: Layout) -> bool:
-    return (
-        _reduces(source, target)
-        and all(map(algebra.contains, source.dims, target.dims))
-        and _placing_axes(target) - _placing_axes(source) == set(source.partial) - set(target.partial)
-    )
+    if not _reduces(source, target) or not all(map(algebra.contains, source.dims, target.dims)):
+        return False
+    scattered = _placing_axes(target) - _placing_axes(source)
+    return scattered == set(source.partial) - set(target.partial)
 
 
 def is_all_gather(source: Layout, target: Layout) -> bool:
@@ -42,7 +41,11 @@ def is_all_gather(source: Layout, target: Layout) -> bool:
 
 
 def is_broadcast(source: Layout, target: Layout) -> bool:
-    return set(target.at) < set(source.at) and source.dims == target.dims and _equally_partial(source, target)
+    return (
+        set(target.at) < set(source.at)
+        and source.dims == target.dims
+        and _equally_partial(source, target)
+    )
 
 
 def is_all_to_all(source: Layout, target: Layout) -> bool:
@@ -55,33 +58,36 @@ def is_message(source: Layout, target: Layout) -> bool:
 
 
 def are_apart(source: Layout, target: Layout) -> bool:
-    """Whether no rank is in both slices of the mesh."""
+    """Returns whether no rank is in both slices of the mesh."""
     return any(dict(target.at).get(axis, index) != index for axis, index in source.at)
 
 
 def reduced_axes(source: Layout, target: Layout) -> Axes:
+    """Returns the axes along which `source` is partial and `target` is not."""
     return _in_mesh_order(source, set(source.partial) - set(target.partial))
 
 
 def gathered_axes(source: Layout, target: Layout) -> Axes:
+    """Returns the axes that place the elements of `source`, and not those of `target`."""
     return _in_mesh_order(source, _placing_axes(source) - _placing_axes(target))
 
 
 @shape_cache
 def crossed_axes(source: Layout, target: Layout) -> Axes:
-    """The axes along which some rank must look to find its part of `target` in `source`."""
+    """Returns the axes along which some rank must look to find its part of `target` in `source`."""
     unchanged = {axis for axis, _ in set(source.at) & set(target.at)}
     unchanged.update(*map(_unchanged_axes, source.dims, target.dims))
     return _in_mesh_order(source, _placing_axes(source) - unchanged)
 
 
 def _unchanged_axes(source: Dim, target: Dim) -> set[Axis]:
-    """The axes that cut both dims at the same places."""
+    """Returns the axes that cut both dims at the same places."""
     every = frozenset(algebra.axes_of(source) + algebra.axes_of(target))
     shared = [axis for axis in algebra.axes_of(source) if axis in algebra.axes_of(target)]
     singles = [[axis] for axis in shared]
     prefixes = [shared[:count] for count in range(2, len(shared) + 1)]
     unchanged = set(shared) if source == target else set[Axis]()
+    # Axes are unchanged if both dims only subdivide the split that those axes make alone.
     for kept in singles + prefixes:
         outer = algebra.without(source, every.difference(kept))
         if algebra.contains(outer, source) and algebra.contains(outer, target):
@@ -90,7 +96,7 @@ def _unchanged_axes(source: Dim, target: Dim) -> set[Axis]:
 
 
 def _placing_axes(layout: Layout) -> set[Axis]:
-    """The axes whose coordinates decide which elements a rank holds."""
+    """Returns the axes whose coordinates decide which elements a rank holds."""
     return {*layout.split_axes, *(axis for axis, _ in layout.at)}
 
 
@@ -99,6 +105,7 @@ def _equally_partial(source: Layout, target: Layout) -> bool:
 
 
 def _reduces(source: Layout, target: Layout) -> bool:
+    """Returns whether `target` has fewer partial axes than `source`, on the same slice."""
     keeps_reduction = not target.partial or source.reduction == target.reduction
     return keeps_reduction and set(target.partial) < set(source.partial) and source.at == target.at
 

@@ -1,4 +1,8 @@
-"""The `!dist.tensor` type, and uniform access to tensor types with and without a layout."""
+"""The `!dist.tensor` type, and uniform access to tensor types with and without a layout.
+
+A tensor whose layout is not decided has MLIR's builtin type. `tensor_of` reads either kind, and
+`tensor_type` makes whichever is needed.
+"""
 
 from __future__ import annotations
 
@@ -36,29 +40,36 @@ def is_float(dtype: str) -> bool:
 
 
 class Tensor(NamedTuple):
-    """What a tensor type says. The shape is the global one; the layout is None until it is decided."""
+    """The contents of a tensor type.
+
+    The shape is the global one. The layout is None until it is decided.
+    """
 
     shape: Shape
     dtype: str
     layout: Layout | None = None
 
     def matches(self, other: Tensor) -> bool:
-        """Whether both have the same shape and dtype, whatever their layouts."""
+        """Returns whether both have the same shape and dtype, whatever their layouts."""
         return self.shape == other.shape and self.dtype == other.dtype
 
     @property
     def bytes(self) -> int:
-        """The size of the largest shard. It is a plain int: with symbols, an estimate at their examples."""
-        return ITEM_SIZES[self.dtype] * (self.layout.largest_shard if self.layout else estimate(math.prod(self.shape)))
+        """The size of the largest shard, as a plain int: with symbols, at their examples."""
+        elements = self.layout.largest_shard if self.layout else estimate(math.prod(self.shape))
+        return ITEM_SIZES[self.dtype] * elements
 
     @property
     def max_bytes(self) -> int:
         """As `bytes`, with the symbols at their upper bounds. Memory is planned for this."""
-        return ITEM_SIZES[self.dtype] * upper_bound(self.layout.first_shard if self.layout else math.prod(self.shape))
+        elements = self.layout.first_shard if self.layout else math.prod(self.shape)
+        return ITEM_SIZES[self.dtype] * upper_bound(elements)
 
 
 @irdl_attr_definition
 class MeshAttr(Data[Mesh]):
+    """A mesh as an attribute: `#dist.mesh<@m = <dp = 2>>`."""
+
     name = "dist.mesh"
 
     @staticmethod
@@ -86,9 +97,10 @@ class MeshAttr(Data[Mesh]):
 
 @irdl_attr_definition
 class DistTensorType(Data[Tensor], TypeAttribute):
-    """`!dist.tensor<8x64xf32, @m, [dp, _], partial<sum: tp>>`
+    """The type of a tensor with a layout: `!dist.tensor<8x64xf32, @m, [dp, _], partial<sum: tp>>`.
 
-    It also stands, with no layout, for a builtin tensor type that has symbols: `!dist.tensor<B x 64 x f32>`.
+    A builtin tensor type cannot have symbols. So this type also stands, with no layout, for one
+    that would: `!dist.tensor<B x 64 x f32>`.
     """
 
     name = "dist.tensor"
@@ -103,8 +115,11 @@ class DistTensorType(Data[Tensor], TypeAttribute):
                     parser.raise_error("expected ',' and a mesh")
                 return tensor
             name = parser.parse_symbol_name().data
-            if not isinstance(declared := parser.attribute_aliases.get(f"mesh {name}"), MeshAttr):
-                raise ShardirError(f"unknown mesh @{name}; declare it with dist.mesh before its first use")
+            declared = parser.attribute_aliases.get(f"mesh {name}")
+            if not isinstance(declared, MeshAttr):
+                raise ShardirError(
+                    f"unknown mesh @{name}; declare it with dist.mesh before its first use"
+                )
             at = read_slice(parser, declared.data)
             parser.parse_punctuation(",")
             return tensor._replace(layout=read_layout(parser, declared.data, tensor.shape, at))
@@ -121,6 +136,7 @@ class DistTensorType(Data[Tensor], TypeAttribute):
 
 @shape_cache
 def tensor_type(shape: Shape, dtype: str, layout: Layout | None = None) -> Attribute:
+    """Returns the type of a tensor: the builtin one if that can express it."""
     if layout is not None or not is_static(shape):
         return DistTensorType(Tensor(shape, dtype, layout))
     return TensorType(Parser(Context(), dtype).parse_type(), shape)
@@ -132,7 +148,7 @@ _TENSOR_TYPES = (DistTensorType, TensorType)
 
 
 def is_tensor(of: SSAValue | Attribute) -> bool:
-    """False for the scalars that carry hyperparameters."""
+    """Returns whether a value or a type is a tensor. Hyperparameters, which are `f64`, are not."""
     return type(getattr(of, "_type", of)) in _TENSOR_TYPES
 
 
@@ -141,9 +157,11 @@ TENSOR = Expect[Attribute]("a tensor", is_tensor)
 
 
 def tensor_of(of: SSAValue | Attribute) -> Tensor:
+    """Returns the shape, dtype and layout of a value or a type."""
     type_ = getattr(of, "_type", of)
     # A builtin type is slow to take apart, so it keeps its description where a dist type does.
-    if (known := type_.__dict__.get("data")) is not None and type(known) is Tensor:
+    known = type_.__dict__.get("data")
+    if type(known) is Tensor:
         return known
     if not isinstance(type_, TensorType):
         raise ShardirError(f"expected a tensor, but the type is {type_}")
@@ -153,12 +171,14 @@ def tensor_of(of: SSAValue | Attribute) -> Tensor:
 
 
 def layout_of(of: SSAValue | Attribute) -> Layout:
+    """Returns the layout of a value or a type, which must have one."""
     if (layout := tensor_of(of).layout) is None:
         raise ShardirError("a tensor has no layout yet; run propagate first")
     return layout
 
 
 def with_layout(of: SSAValue | Attribute, layout: Layout | None) -> Attribute:
+    """Returns the type of a value or a type, with another layout or with none."""
     shape, dtype, _ = tensor_of(of)
     return tensor_type(shape, dtype, layout)
 
@@ -168,9 +188,20 @@ def set_type(value: SSAValue, type_: Attribute) -> None:
     value._type = type_
 
 
+def check_same_shape_and_dtype(operand: SSAValue, result: SSAValue) -> None:
+    """Refuses an op whose result differs from its operand in more than the layout."""
+    if not tensor_of(operand).matches(tensor_of(result)):
+        raise ShardirError(
+            f"the shape and dtype must stay, but {operand.type} becomes {result.type}"
+        )
+
+
 def _checked(shape: Shape, dtype: str) -> Tensor:
     if dtype not in ITEM_SIZES:
-        raise ShardirError(f"unsupported element type {dtype}; the choices are {', '.join(ITEM_SIZES)}")
+        raise ShardirError(
+            f"unsupported element type {dtype}; the choices are {', '.join(ITEM_SIZES)}"
+        )
+    # MLIR's dynamic dim `?` is a negative size.
     if any(bounds(size)[1] < 0 for size in shape):
         raise ShardirError("every dim needs a size; for one that varies, declare a dist.symbol")
     if math.prod(estimate(size) or 1 for size in shape) > MAX_ELEMENTS:

@@ -23,8 +23,11 @@ _shared_rules: dict[tuple[type, Signature], Rule] = {}
 clear_with_shape_caches(_shared_rules.clear)
 
 
-class _Cached(NamedTuple):
-    """An op's rule, with what it was found for. Passes change types and attributes in place."""
+class _CachedRule(NamedTuple):
+    """An op's rule, with the types and attributes that it was made for.
+
+    Passes change those in place, so they are compared at each look-up.
+    """
 
     rule: Rule
     types: list[Attribute]
@@ -41,6 +44,7 @@ class RuledOp(BaseOp):
 
     @property
     def signature(self) -> Signature:
+        """The shapes, dtypes and arguments from which the op's rule is made."""
         inputs = [tensor_of(value) for value in self.tensors]
         outputs = [tensor_of(value) for value in self.results]
         return Signature(
@@ -48,16 +52,29 @@ class RuledOp(BaseOp):
             outputs=tuple(tensor.shape for tensor in outputs),
             input_dtypes=tuple(tensor.dtype for tensor in inputs),
             output_dtypes=tuple(tensor.dtype for tensor in outputs),
-            args={name: from_attr(attr) for name, attr in self.attributes.items() if name not in _NOT_IN_SIGNATURE},
+            args={
+                name: from_attr(attr)
+                for name, attr in self.attributes.items()
+                if name not in _NOT_IN_SIGNATURE
+            },
         )
 
     @property
     def rule(self) -> Rule:
-        """Ops that differ only in their layouts share one rule object, which the passes' caches rely on."""
+        """The op's sharding rule.
+
+        Ops that differ only in their layouts share one rule object, which the passes' caches rely
+        on.
+        """
         types = [value.type for value in (*self._operands, *self.results)]
-        cached: _Cached | None = getattr(self, "_cached", None)
-        if cached is None or not _identical(cached.types, types) or cached.attributes != self.attributes:
-            cached = self._cached = _Cached(self._shared_rule(), types, dict(self.attributes))
+        cached: _CachedRule | None = getattr(self, "_cached", None)
+        if (
+            cached is None
+            or not _identical(cached.types, types)
+            or cached.attributes != self.attributes
+        ):
+            cached = _CachedRule(self._shared_rule(), types, dict(self.attributes))
+            self._cached = cached
         return cached.rule
 
     def _shared_rule(self) -> Rule:
@@ -67,16 +84,19 @@ class RuledOp(BaseOp):
             try:
                 rule = _shared_rules[type(self), signature] = self.make_rule(signature)
             except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-                raise ShardirError(f"missing or malformed operands or attributes ({error!r})") from None
+                raise ShardirError(
+                    f"missing or malformed operands or attributes ({error!r})"
+                ) from None
         return rule
 
     def make_rule(self, signature: Signature) -> Rule:
+        """Builds the rule for a signature. It is called once for all ops that share one."""
         raise NotImplementedError
 
     def check(self) -> None:
         if not self.results:
             raise ShardirError("expected a result")
-        _ = self.rule
+        _ = self.rule  # making the rule checks the shapes
 
 
 def _identical(left: Sequence[object], right: Sequence[object]) -> bool:
@@ -84,8 +104,10 @@ def _identical(left: Sequence[object], right: Sequence[object]) -> bool:
 
 
 def assignment_for(op: RuledOp) -> Assignment:
-    """How an op runs, once its operands have the layouts that it needs."""
-    found = assignment_of(op.rule, tuple(map(layout_of, op.tensors)), tuple(map(layout_of, op.results)))
+    """Returns the assignment under which an op runs. Its layouts must satisfy its rule."""
+    operands = tuple(map(layout_of, op.tensors))
+    results = tuple(map(layout_of, op.results))
+    found = assignment_of(op.rule, operands, results)
     if found is None:
         raise error_at(op, f"the layouts of {op.name} break its rule; run insert-reshards first")
     return found

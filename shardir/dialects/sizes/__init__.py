@@ -1,10 +1,38 @@
-"""Sizes, and other numbers, that are known only when a step runs. Every function here also takes plain numbers."""
+"""Sizes, and other numbers, that are known only when a step runs.
+
+Every function here also takes plain numbers.
+"""
 
 from shardir.dialects.sizes import operators as operators
-from shardir.dialects.sizes.calls import ceildiv, chunk, chunk_start, floor, maximum, minimum, real, substitute
+from shardir.dialects.sizes.calls import (
+    ceildiv,
+    chunk,
+    chunk_start,
+    floor,
+    maximum,
+    minimum,
+    real,
+    substitute,
+)
 from shardir.dialects.sizes.division import divides, divisors, gcd
-from shardir.dialects.sizes.evaluation import FUNCTIONS, Values, estimate, evaluate, symbols_in, upper_bound
-from shardir.dialects.sizes.expr import Expr, Number, Real, Size, Symbol, Symbolic, SymbolicError, is_static
+from shardir.dialects.sizes.evaluation import (
+    FUNCTIONS,
+    Values,
+    estimate,
+    evaluate,
+    symbols_in,
+    upper_bound,
+)
+from shardir.dialects.sizes.expr import (
+    Expr,
+    Number,
+    Real,
+    Size,
+    Symbol,
+    Symbolic,
+    SymbolicError,
+    is_static,
+)
 from shardir.dialects.sizes.guards import Guard, GuardedSizes
 from shardir.dialects.sizes.intervals import always_at_most, bounds
 

@@ -1,4 +1,7 @@
-"""The operations on symbolic values. Each gives its result in the simplest form, which may be a plain number."""
+"""The operations on symbolic values.
+
+Each gives its result in the simplest form, which may be a plain number.
+"""
 
 import math
 import operator
@@ -32,7 +35,9 @@ def arithmetic(function: str, a: Any, b: Any) -> Any:
                 pass
     if not isinstance(a, int | float | Symbolic) or not isinstance(b, int | float | Symbolic):
         return NotImplemented
-    return real("float", floor(real("div", a, b))) if function == "floordiv" else real(function, a, b)
+    return (
+        real("float", floor(real("div", a, b))) if function == "floordiv" else real(function, a, b)
+    )
 
 
 def real(function: str, *args: Any) -> Any:
@@ -51,13 +56,25 @@ def floor(value: Any) -> Size:
 def minimum(a: Any, b: Any) -> Any:
     if is_static((a, b)) or not (isinstance(a, Size) and isinstance(b, Size)):
         return real("min", a, b)
-    return a if always_at_most(a, b) else b if always_at_most(b, a) else Call("min", *sorted((a, b), key=repr))
+    return (
+        a
+        if always_at_most(a, b)
+        else b
+        if always_at_most(b, a)
+        else Call("min", *sorted((a, b), key=repr))
+    )
 
 
 def maximum(a: Any, b: Any) -> Any:
     if is_static((a, b)) or not (isinstance(a, Size) and isinstance(b, Size)):
         return real("max", a, b)
-    return b if always_at_most(a, b) else a if always_at_most(b, a) else Call("max", *sorted((a, b), key=repr))
+    return (
+        b
+        if always_at_most(a, b)
+        else a
+        if always_at_most(b, a)
+        else Call("max", *sorted((a, b), key=repr))
+    )
 
 
 def ceildiv(a: Size, b: Size) -> Size:
@@ -77,14 +94,20 @@ def floordiv(a: Size, b: Size) -> Size:
     rest = terms_of(a - b * whole)
     common = math.gcd(b, *(count for product, count in rest.items() if product))
     if common > 1:
-        return whole + from_terms({product: count // common for product, count in rest.items()}) // (b // common)
+        return whole + from_terms(
+            {product: count // common for product, count in rest.items()}
+        ) // (b // common)
     return whole + _reduced_floordiv(from_terms(rest), b)
 
 
 def _reduced_floordiv(a: Size, b: int) -> Size:
     for product, count in terms_of(a).items():
         inner = product[0] if len(product) == 1 and count == 1 else None
-        if isinstance(inner, Call) and inner.function == "floordiv" and isinstance(inner.args[1], int):
+        if (
+            isinstance(inner, Call)
+            and inner.function == "floordiv"
+            and isinstance(inner.args[1], int)
+        ):
             dividend, divisor = inner.args
             return (dividend + divisor * (a - inner)) // (divisor * b)
     call = Call("floordiv", a, b)
@@ -93,7 +116,10 @@ def _reduced_floordiv(a: Size, b: int) -> Size:
 
 
 def chunk(size: Size, parts: int, index: Size) -> Size:
-    """The length of one of the parts that `torch.chunk` cuts. The last ones may be short or empty."""
+    """The length of one of the parts that `torch.chunk` cuts.
+
+    The last ones may be short or empty.
+    """
     if not isinstance(size, Expr) and not isinstance(index, Expr):
         return FUNCTIONS["chunk"](size, parts, index)
     even = exact_quotient(size, parts)
@@ -119,4 +145,8 @@ SYMBOLIC_FUNCTIONS = {name: partial(real, name) for name in FUNCTIONS} | {
 
 def substitute(value: Any, values: Values) -> Any:
     """As `evaluate`, but `values` may be symbolic, and may leave symbols out."""
-    return evaluate(value, {symbol.name: symbol for symbol in symbols_in(value)} | dict(values), SYMBOLIC_FUNCTIONS)
+    return evaluate(
+        value,
+        {symbol.name: symbol for symbol in symbols_in(value)} | dict(values),
+        SYMBOLIC_FUNCTIONS,
+    )

@@ -18,7 +18,10 @@ def divides(divisor: Size, size: Size) -> bool:
 
 
 def gcd(*sizes: Size) -> Size:
-    """A common divisor. It is the greatest unless two sums share a factor that is neither of them."""
+    """A common divisor.
+
+    It is the greatest unless two sums share a factor that is neither of them.
+    """
     return reduce(_gcd, sizes, 0)
 
 
@@ -35,7 +38,11 @@ def divisors(size: Size) -> list[Size]:
     if not isinstance(size, Expr):
         return numbers
     primes = _symbolic_factors(size)
-    subsets = (subset for count in range(len(primes) + 1) for subset in itertools.combinations(primes, count))
+    subsets = (
+        subset
+        for count in range(len(primes) + 1)
+        for subset in itertools.combinations(primes, count)
+    )
     return [math.prod(subset) * number for subset in dict.fromkeys(subsets) for number in numbers]
 
 

@@ -36,10 +36,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(value: Any, values: Values, functions: Mapping[str, Callable[..., Any]] = FUNCTIONS) -> Any:
+def evaluate(
+    value: Any, values: Values, functions: Mapping[str, Callable[..., Any]] = FUNCTIONS
+) -> Any:
     """A number, or nested lists and tuples of them, with the symbols' values put in.
 
-    The values may be of any type that has `+` and `*`, such as a `torch.SymInt`, given `functions` that take it.
+    The values may be of any type that has `+` and `*`, such as a `torch.SymInt`, given `functions`
+    that take it.
     """
     match value:
         case Symbol() | Number():
@@ -47,7 +50,9 @@ def evaluate(value: Any, values: Values, functions: Mapping[str, Callable[..., A
         case Call() | RealCall():
             return functions[value.function](*evaluate(value.args, values, functions))
         case Polynomial():
-            terms = ([*evaluate(product, values, functions), count] for product, count in value.parts)
+            terms = (
+                [*evaluate(product, values, functions), count] for product, count in value.parts
+            )
             return reduce(operator.add, (reduce(operator.mul, term) for term in terms))
         case list():
             return [evaluate(item, values, functions) for item in value]
@@ -61,12 +66,21 @@ def symbols_in(value: Any) -> list[Symbol | Number]:
     """Of a number, or of nested lists and tuples of them, in the order of their first use."""
     if isinstance(value, Symbol | Number):
         return [value]
-    inside = value.parts if isinstance(value, Symbolic) else value if isinstance(value, list | tuple) else ()
+    inside = (
+        value.parts
+        if isinstance(value, Symbolic)
+        else value
+        if isinstance(value, list | tuple)
+        else ()
+    )
     return list(dict.fromkeys(symbol for item in inside for symbol in symbols_in(item)))
 
 
 def estimate(value: Any) -> Any:
-    """The value at the symbols' examples. It may guide a choice, but a result must never depend on it."""
+    """The value at the symbols' examples.
+
+    It may guide a choice, but a result must never depend on it.
+    """
     return _at_examples(value) if isinstance(value, Symbolic | tuple) else value
 
 
@@ -82,5 +96,7 @@ def _at_examples(value: Any) -> Any:
 
 @shape_cache
 def _at_maxima(size: Size) -> int:
-    limits = {symbol.name: getattr(symbol, "max", None) or symbol.example for symbol in symbols_in(size)}
+    limits = {
+        symbol.name: getattr(symbol, "max", None) or symbol.example for symbol in symbols_in(size)
+    }
     return evaluate(size, limits)

@@ -1,8 +1,9 @@
 """The kinds of symbolic value.
 
-A size is a plain `int` or an `Expr`, which is a polynomial in normal form over symbols and calls such as `floordiv`.
-Equal expressions are one object, so `==` means "equal whatever the symbols are", and is as fast as for ints.
-What would need a symbol's value raises a `SymbolicError`, unless the symbols' bounds decide it.
+A size is a plain `int` or an `Expr`, which is a polynomial in normal form over symbols and calls
+such as `floordiv`. Equal expressions are one object, so `==` means "equal whatever the symbols
+are", and is as fast as for ints. What would need a symbol's value raises a `SymbolicError`, unless
+the symbols' bounds decide it.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from shardir.errors import ShardirError
 
-# To the type checker an `Expr` is an int and a `Real` a float, so that most code need not mention them. At run time
+# To the type checker an `Expr` is an int and a `Real` a float, so that most code need not mention
+# them. At run time
 # they are not, or `range(size)` would silently take some fixed value.
 if TYPE_CHECKING:
-    _Int, _Float = int, float
+    _Int = int
+    _Float = float
 else:
     _Int = _Float = object
 
@@ -26,11 +29,16 @@ class SymbolicError(ShardirError):
     """The compiler needed a value that is known only when a step runs."""
 
     def __init__(self, question: str) -> None:
-        super().__init__(f"{question} is known only when the step runs; compile for fixed shapes instead")
+        super().__init__(
+            f"{question} is known only when the step runs; compile for fixed shapes instead"
+        )
 
 
 class Symbolic:
-    """An immutable value that depends on symbols. `operators.py` gives it arithmetic, comparisons and its text."""
+    """An immutable value that depends on symbols.
+
+    `operators.py` gives it arithmetic, comparisons and its text.
+    """
 
     parts: tuple[Any, ...]
 
@@ -61,7 +69,9 @@ class Symbol(Expr):
 
     def __new__(cls, name: str, example: int, min: int = 1, max: int | None = None) -> Self:
         if example < min or (max is not None and example > max):
-            raise ShardirError(f"the example of {name}, {example}, is outside its bounds, {min} to {max or 'any'}")
+            raise ShardirError(
+                f"the example of {name}, {example}, is outside its bounds, {min} to {max or 'any'}"
+            )
         return Symbolic.__new__(cls, name, example, min, max)
 
     name = property(lambda self: self.parts[0])
@@ -71,18 +81,27 @@ class Symbol(Expr):
 
 
 class Call(Expr):
-    """One of `FUNCTIONS` on arguments. The functions in `calls.py` make them, in their simplest form."""
+    """One of `FUNCTIONS` on arguments.
+
+    The functions in `calls.py` make them, in their simplest form.
+    """
 
     function = property(lambda self: self.parts[0])
     args = property(lambda self: self.parts[1:])
 
 
 class Polynomial(Expr):
-    """Its `parts` are terms: pairs of a product of symbols and calls, and a coefficient. See `polynomials.py`."""
+    """Its `parts` are terms: pairs of a product of symbols and calls, and a coefficient.
+
+    See `polynomials.py`.
+    """
 
 
 class Real(Symbolic, _Float):  # pyright: ignore[reportIncompatibleMethodOverride]
-    """A float that depends on symbols, such as `1 / S`. It is never simplified, so it rounds as it was written."""
+    """A float that depends on symbols, such as `1 / S`.
+
+    It is never simplified, so it rounds as it was written.
+    """
 
 
 class Number(Real):

@@ -28,10 +28,15 @@ class Guard(NamedTuple):
 
 
 class GuardedSizes:
-    """Answers questions about sizes as they are in one step, and keeps the guards under which the answers hold."""
+    """Answers questions about sizes as they are in one step, and keeps the guards under which the
+    answers hold.
+    """
 
-    def __init__(self, values: Values, fixed: Values | None = None, guards: dict[Guard, None] | None = None) -> None:
-        self.values, self.fixed = values, fixed or {}
+    def __init__(
+        self, values: Values, fixed: Values | None = None, guards: dict[Guard, None] | None = None
+    ) -> None:
+        self.values = values
+        self.fixed = fixed or {}
         self.guards = {} if guards is None else guards
         self._empty: dict[Size, bool] = {}
 
@@ -57,6 +62,13 @@ class GuardedSizes:
 
 
 def _factors(size: Expr) -> Sequence[Size]:
-    """Of a size that is not negative. A guard for each of them serves all the products that they are in."""
+    """Of a size that is not negative.
+
+    A guard for each of them serves all the products that they are in.
+    """
     (product, count), *others = terms_of(size).items()
-    return product if not others and count > 0 and all(bounds(atom)[0] >= 0 for atom in product) else [size]
+    return (
+        product
+        if not others and count > 0 and all(bounds(atom)[0] >= 0 for atom in product)
+        else [size]
+    )

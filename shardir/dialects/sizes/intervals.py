@@ -5,7 +5,15 @@ from typing import Any
 
 from shardir.caches import shape_cache
 from shardir.dialects.sizes.division import common_atoms
-from shardir.dialects.sizes.expr import Call, Expr, Polynomial, Size, Symbol, Symbolic, SymbolicError
+from shardir.dialects.sizes.expr import (
+    Call,
+    Expr,
+    Polynomial,
+    Size,
+    Symbol,
+    Symbolic,
+    SymbolicError,
+)
 from shardir.dialects.sizes.polynomials import exact_quotient, from_terms, terms_of
 
 Interval = tuple[float, float]
@@ -40,16 +48,19 @@ def always_at_most(a: Size, b: Size) -> bool:
 
 def is_less(a: Any, b: Any) -> bool:
     if isinstance(a, int | Expr) and isinstance(b, int | Expr):
-        (lowest, highest), limit = bounds(a - b), (0, 0)
+        (lowest, highest) = bounds(a - b)
+        limit = (0, 0)
     else:
-        (lowest, highest), limit = bounds(a), bounds(b)
+        (lowest, highest) = bounds(a)
+        limit = bounds(b)
     if highest < limit[0] or lowest >= limit[1]:
         return highest < limit[0]
     raise SymbolicError(f"whether {a} is less than {b}")
 
 
 def _call_bounds(function: str, *args: Any) -> Interval:
-    (low, high), (other_low, other_high) = bounds(args[0]), bounds(args[-1])
+    (low, high) = bounds(args[0])
+    (other_low, other_high) = bounds(args[-1])
     match function:
         case "min":
             return min(low, other_low), min(high, other_high)
@@ -80,7 +91,8 @@ def _sum_bounds(size: Size) -> Interval:
         term = (coefficient, coefficient)
         for atom in product:
             term = _times(term, bounds(atom))
-        low, high = low + term[0], high + term[1]
+        low = low + term[0]
+        high = high + term[1]
     return low, high
 
 
@@ -96,8 +108,13 @@ def _factored_bounds(size: Polynomial) -> Interval:
 
 
 def _bounds_by_cases(size: Polynomial) -> Interval:
-    """Looks into one call, whose arguments may cancel with the other terms, as in `S - min(S, 8)`."""
-    calls = [(term[0], count) for term, count in size.parts if len(term) == 1 and isinstance(term[0], Call)]
+    """Looks into one call, whose arguments may cancel with the other terms, as in `S - min(S,
+    8)`."""
+    calls = [
+        (term[0], count)
+        for term, count in size.parts
+        if len(term) == 1 and isinstance(term[0], Call)
+    ]
     if not 0 < len(calls) <= _MAX_CASES or len(size.parts) == 1:
         return _ANY
     call, count = calls[0]

@@ -1,4 +1,6 @@
-"""The normal form of sizes: a sum of terms, each a coefficient times a sorted product of symbols and calls."""
+"""The normal form of sizes: a sum of terms, each a coefficient times a sorted product of symbols
+and calls.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -20,7 +22,9 @@ def terms_of(size: Size) -> dict[Product, int]:
 
 
 def from_terms(terms: Terms) -> Size:
-    ordered = sorted(((product, count) for product, count in terms.items() if count), key=_term_order)
+    ordered = sorted(
+        ((product, count) for product, count in terms.items() if count), key=_term_order
+    )
     match ordered:
         case []:
             return 0
@@ -59,8 +63,11 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
         leading, coefficient = next(iter(terms_of(a).items()))
         if coefficient % count or not Counter(divisor) <= Counter(leading):
             return None
-        term = from_terms({tuple((Counter(leading) - Counter(divisor)).elements()): coefficient // count})
-        quotient, a = quotient + term, a - term * b
+        term = from_terms(
+            {tuple((Counter(leading) - Counter(divisor)).elements()): coefficient // count}
+        )
+        quotient = quotient + term
+        a = a - term * b
     return quotient
 
 

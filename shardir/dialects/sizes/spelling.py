@@ -20,4 +20,6 @@ def spell(value: Symbolic) -> str:
 
 def _argument(value: object) -> str:
     text = repr(value)
-    return text.replace("e", ".0e") if isinstance(value, float) and "." not in text else text  # MLIR's floats
+    return (
+        text.replace("e", ".0e") if isinstance(value, float) and "." not in text else text
+    )  # MLIR's floats

@@ -20,7 +20,9 @@ _ELEMENT = r"(?:complex|[a-z]++\d\w*+)\s*+[,<>]"
 _STATIC_SHAPE = re.compile(rf"(?:[\d?]++x)*+(?:{_ELEMENT}|index\b)")
 _NAME = re.compile(r"(?!x)[A-Za-z]\w*", re.ASCII)
 _FLOATS = {"inf": math.inf, "nan": math.nan}
-_ARGUMENTS = {"chunk": 3} | dict.fromkeys(("floordiv", "min", "max", "add", "sub", "mul", "div", "pow"), 2)
+_ARGUMENTS = {"chunk": 3} | dict.fromkeys(
+    ("floordiv", "min", "max", "add", "sub", "mul", "div", "pow"), 2
+)
 """Every other function takes one."""
 
 
@@ -31,7 +33,8 @@ class ExprAttr(Data[Symbolic]):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Symbolic:
         with parser.in_angle_brackets():
-            start, value = parser.pos, read_value(parser)
+            start = parser.pos
+            value = read_value(parser)
         if not isinstance(value, Symbolic):
             parser.raise_error(f"the expression is always {value}; write that", start)
         return value
@@ -46,7 +49,9 @@ def is_symbol_name(name: str) -> bool:
 
 
 def declare(parser: AttrParser, symbol: Symbol | Number) -> None:
-    """An expression holds its symbols themselves, not only their names, so the parser must remember them."""
+    """An expression holds its symbols themselves, not only their names, so the parser must remember
+    them.
+    """
     parser.attribute_aliases[f"symbol {symbol.name}"] = ExprAttr(symbol)
 
 
@@ -54,7 +59,10 @@ def format_shape(shape: Sequence[Size], dtype: str) -> str:
     """`8x64xf32`, or `B x (S + 1) x 64 x f32`."""
     if not any(isinstance(size, Expr) for size in shape):
         return "x".join((*map(str, shape), dtype))
-    dims = (f"({size})" if isinstance(size, Polynomial) and len(size.parts) > 1 else str(size) for size in shape)
+    dims = (
+        f"({size})" if isinstance(size, Polynomial) and len(size.parts) > 1 else str(size)
+        for size in shape
+    )
     return " x ".join((*dims, dtype))
 
 
@@ -69,7 +77,8 @@ def read_shape(parser: AttrParser) -> tuple[list[Size], Attribute]:
 
 
 def read_size(parser: AttrParser) -> Size:
-    start, value = parser.pos, read_value(parser)
+    start = parser.pos
+    value = read_value(parser)
     if not isinstance(value, int | Expr):
         parser.raise_error(f"a size is an integer, but {value} is not", start)
     return value
@@ -100,14 +109,17 @@ def _read_factor(parser: AttrParser) -> Any:
         value = read_value(parser)
         parser.parse_punctuation(")")
         return value
-    start, name = parser.pos, parser.expect(parser.parse_optional_identifier, "expected a size")
+    start = parser.pos
+    name = parser.expect(parser.parse_optional_identifier, "expected a size")
     if name in FUNCTIONS:
         args = parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: read_value(parser))
         return _call(parser, name, args, start)
     if isinstance(declared := parser.attribute_aliases.get(f"symbol {name}"), ExprAttr):
         return declared.data
     if name not in _FLOATS:
-        parser.raise_error(f"unknown symbol {name}; declare it with dist.symbol before its first use", start)
+        parser.raise_error(
+            f"unknown symbol {name}; declare it with dist.symbol before its first use", start
+        )
     return _FLOATS[name]
 
 

@@ -1,4 +1,4 @@
-"""A module to text."""
+"""Prints a module as text."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,10 +10,12 @@ from xdsl.printer import Printer
 from shardir.dialects.attributes import print_attrs
 
 _PLAIN = re.compile(r"[ !#-\[\]-~]*")
+"""Matches a string that needs no escapes: printable ASCII, with no quote and no backslash."""
 
 
 def print_module(module: Operation, *, generic: bool = False) -> str:
-    """The custom form, or the generic one that any MLIR tool reads."""
+    """Returns a module's text in the custom form, or in the generic one that any MLIR tool
+    reads."""
     writer = _Writer(generic)
     writer.print_op(module)
     return writer.text.getvalue() + "\n"
@@ -26,7 +28,10 @@ class _Writer(Printer):
         self.text = StringIO()
         super().__init__(self.text, print_generic_format=generic)
         self.formatted: dict[int, tuple[Attribute, str]] = {}
-        """The text of each attribute, by its id. The attribute is kept alive, so that no other can take the id."""
+        """The text of each attribute, by its id.
+
+        The attribute is kept alive, so that no other can take the id.
+        """
 
     def print_string(self, text: str, *, indent: int | None = None) -> None:
         self.stream.write(text)
@@ -38,11 +43,15 @@ class _Writer(Printer):
             self.print_bytes_literal(string.encode("utf-8", "replace"))
 
     def print_attribute(self, attribute: Attribute) -> None:
-        if (known := self.formatted.get(id(attribute))) is None:
-            outer, self.stream = self.stream, (inner := StringIO())
+        known = self.formatted.get(id(attribute))
+        if known is None:
+            outer = self.stream
+            inner = StringIO()
+            self.stream = inner
             super().print_attribute(attribute)
             self.stream = outer
-            known = self.formatted[id(attribute)] = attribute, inner.getvalue()
+            known = (attribute, inner.getvalue())
+            self.formatted[id(attribute)] = known
         self.stream.write(known[1])
 
     def print_op_attributes(
