@@ -25,7 +25,7 @@ from shardir.dialects.rules.rule import factors_in
 from shardir.dialects.sizes import estimate
 from shardir.passes.dataflow import producers
 from shardir.passes.dead_code import erase_dead_producers
-from shardir.passes.sharding.choice import fit
+from shardir.passes.sharding.assignments import fit
 
 _SHAPELESS = frozenset({"aten.slice", "aten.slice_backward", "aten.cat", "aten.sum"})
 """With the pointwise ops, those that the back end can run without knowing the number of rows."""

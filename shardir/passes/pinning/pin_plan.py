@@ -1,4 +1,4 @@
-"""The plan that the layouts of existing state imply."""
+"""The pass that recovers the first program's plan from the layouts of the state that it made."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,11 @@ from shardir.passes.sharding.zero import before_zero, parameter_zero_axes
 
 @dataclass(frozen=True)
 class PinPlan(ModulePass):
-    """Gives existing parameters and buffers the layouts that they were planned with, so that `plan` keeps them.
+    """Gives existing parameters and buffers their planned layouts, so that `plan` keeps them.
 
-    Runs before `plan`, with the same `layouts` as `pin-state`. The planned layout is the pinned one without its
-    pipeline stage and its ZeRO split, which must not reach the activations. Optimizer state is left to follow its
-    parameter.
+    Runs before `plan`, with the same `layouts` as `pin-state`. The planned layout is the pinned one
+    without its pipeline stage and its ZeRO split, which must not reach the activations. Optimizer
+    state is left to follow its parameter.
     """
 
     name = "pin-plan"
@@ -30,7 +30,7 @@ class PinPlan(ModulePass):
         planned = {
             state: _as_planned(layout, split_by_zero.get(state.symbol, ()))
             for state, layout in read_pins(op, self.layouts).items()
-            if state.of is None
+            if state.of is None  # optimizer state is `of` a parameter
         }
         set_layouts(op, planned)
 

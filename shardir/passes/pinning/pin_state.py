@@ -1,4 +1,4 @@
-"""State that exists already keeps its layout, and is not made again."""
+"""The pass that makes existing state keep its layout, and stops `@startup` making it again."""
 
 from dataclasses import dataclass
 
@@ -14,17 +14,17 @@ from shardir.dialects.module import STARTUP, functions_of, states_of
 from shardir.errors import ShardirError
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pinning.pins import read_pins, set_layouts
-from shardir.passes.training.master_weights import cast
+from shardir.passes.training.dtypes import cast_to
 
 
 @dataclass(frozen=True)
 class PinState(ModulePass):
-    """Fixes the layouts of the states that an earlier program has made, and takes them out of `@startup`.
+    """Fixes the layouts of the states that exist already, and takes them out of `@startup`.
 
-    Runs between `master-weights` and `stages`. Each of `layouts` reads `name=[dp, _]` or `name=[dp, _] on [pp = 1]`,
-    and one for a state that the program lacks is ignored. The states are marked `pinned`, and no later pass moves
-    them. `@startup` then makes only the new states, and a new master weight starts from `dist.given` of its pinned
-    parameter, in that parameter's layout.
+    Runs between `master-weights` and `stages`. Each of `layouts` reads `name=[dp, _]` or `name=[dp,
+    _] on [pp = 1]`, and one for a state that the program lacks is ignored. The states are marked
+    `pinned`, and no later pass moves them. `@startup` then makes only the new states, and a new
+    master weight starts from `dist.given` of its pinned parameter, in that parameter's layout.
     """
 
     name = "pin-state"
@@ -33,7 +33,10 @@ class PinState(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if compile_stage(op) >= CompileStage.PLACED:
-            raise ShardirError("the program is compiled already, so its state cannot be pinned; use the exported one")
+            raise ShardirError(
+                "the program is compiled already, so its state cannot be pinned; "
+                "use the exported one"
+            )
         layouts = read_pins(op, self.layouts)
         set_layouts(op, layouts)
         for state in layouts:
@@ -54,7 +57,7 @@ def _make_only_new_state(startup: FuncOp, states: dict[str, StateOp]) -> None:
 
 
 def _start_from(parameter: StateOp, persist: PersistOp) -> None:
-    """Makes a new master weight start from its parameter's present value, which may have been loaded or trained."""
+    """Starts a new master weight from its parameter's present value, which may be trained."""
     builder = Builder(persist)
     given = builder.insert(GivenOp.of(parameter.symbol, parameter.type))
-    persist.operands[0] = cast(builder, given.results[0], "f32")
+    persist.operands[0] = cast_to(builder, given.results[0], "f32")

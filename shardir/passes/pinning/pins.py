@@ -1,4 +1,7 @@
-"""Pins: the layouts that existing states have, written as `name=[dp, _]` or `name=[dp, _] on [pp = 1]`."""
+"""Pins: the layouts that existing states have, as the text that the two passes take.
+
+A pin reads `name=[dp, _]`, or `name=[dp, _] on [pp = 1]` for state on one stage.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,8 +20,9 @@ _PIN = re.compile(r"(.+?)\s*=\s*(\[.*)", re.DOTALL)
 
 
 def layouts_of(module: ModuleOp) -> dict[str, Layout]:
-    """The layout of each state. For a compiled program, these are the pins for the programs that share its state."""
-    return {name: state.tensor.layout for name, state in states_of(module).items() if state.tensor.layout}
+    """Returns the layout of each state. A compiled program's are the pins for later ones."""
+    states = states_of(module)
+    return {name: state.tensor.layout for name, state in states.items() if state.tensor.layout}
 
 
 def format_pins(layouts: Mapping[str, Layout]) -> tuple[str, ...]:
@@ -26,24 +30,30 @@ def format_pins(layouts: Mapping[str, Layout]) -> tuple[str, ...]:
 
 
 def read_pins(module: ModuleOp, pins: Sequence[str]) -> dict[StateOp, Layout]:
-    """The pins for states that `module` has. It need not have them all: evaluation has no optimizer state."""
-    mesh, states = mesh_of(module), states_of(module)
+    """Returns the pinned layout of each state that `module` has.
+
+    It need not have them all: evaluation has no optimizer state.
+    """
+    mesh = mesh_of(module)
+    states = states_of(module)
     layouts = {}
     for pin in pins:
         match = _PIN.fullmatch(pin)
         if match is None:
-            raise ShardirError(f"bad pin {pin!r}; expected a state's name and its layout, as in 'w=[dp, _]'")
+            expected = "a state's name and its layout, as in 'w=[dp, _]'"
+            raise ShardirError(f"bad pin {pin!r}; expected {expected}")
         name, text = match.groups()
         if name in states:
             layouts[states[name]] = parse_layout_on_slice(text, mesh, states[name].tensor.shape)
     for state, layout in layouts.items():
         if layout.partial:
-            raise error_at(state, f"state cannot be partial, but @{state.symbol} is pinned to {layout}")
+            message = f"state cannot be partial, but @{state.symbol} is pinned to {layout}"
+            raise error_at(state, message)
     return layouts
 
 
 def set_layouts(module: ModuleOp, layouts: Mapping[StateOp, Layout]) -> None:
-    """Retypes states and their loads. `insert-reshards` later fits each use and each store to them."""
+    """Retypes states and their loads. `insert-reshards` later fits each use and store to them."""
     for state, layout in layouts.items():
         state.type = with_layout(state.type, layout)
         state.hint = None

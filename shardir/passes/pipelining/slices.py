@@ -14,7 +14,7 @@ from shardir.dialects.dist.types import is_tensor, layout_of, set_type, with_lay
 from shardir.dialects.optim import UpdateOp
 from shardir.passes.dataflow import consumers
 from shardir.passes.pipelining.placement import uses_shared_generator
-from shardir.passes.sharding.choice import fit
+from shardir.passes.sharding.assignments import fit
 
 _RankCopies = dict[tuple[SSAValue, int], SSAValue]
 """For a value that several ranks compute, the copy on each rank but the first."""

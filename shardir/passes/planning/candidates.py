@@ -1,7 +1,7 @@
-"""The planner's candidates, which come from the rules.
+"""The layouts that the planner considers for each parameter, and the assignments for each op.
 
-Reshapes divide a dim into factors, such as heads and head width, and `FactorClasses` calls the finest ones leaves.
-Each free axis either splits a leaf that some parameter has, or splits nothing.
+Reshapes divide a dim into factors, such as heads and head size, and `FactorClasses` calls the
+finest ones leaves. Each free axis either splits a leaf that some parameter has, or splits nothing.
 """
 
 import itertools
@@ -19,51 +19,79 @@ from shardir.passes.sharding.classes import FactorClass
 
 
 class SplitPoint(NamedTuple):
-    """A leaf that an axis may split."""
+    """A leaf that an axis may split, described by sizes so that repeated layers compare equal."""
 
     dim: int
     """A tensor's dim, or a rule's factor."""
     leaf_sizes: tuple[int, ...]
     leaf: int
+    """Its position in `leaf_sizes`."""
 
 
 def splittable(leaves: Sequence[FactorClass]) -> list[FactorClass]:
-    """The leaves of a parameter's dim that are worth trying. If none is, the first, since any split saves memory."""
-    return [leaf for leaf in leaves if leaf.batched or not (leaf.whole or leaf.contracted)] or list(leaves[:1])
+    """Returns the leaves of a parameter's dim that are worth trying to split.
+
+    If none is, that is the first all the same, since any split saves memory.
+    """
+    cheap = [leaf for leaf in leaves if leaf.batched or not (leaf.whole or leaf.contracted)]
+    return cheap or list(leaves[:1])
 
 
-def layouts_for(base: Layout, leaves: Sequence[Sequence[FactorClass]], axes: Iterable[Axis]) -> list[Layout]:
-    """`base`, with each of `axes` left out or put on a leaf. `leaves` has those of each dim."""
-    places = _places(enumerate(leaves), {leaf for dim in leaves for leaf in splittable(dim)})
+def layouts_for(
+    base: Layout, leaves: Sequence[Sequence[FactorClass]], axes: Iterable[Axis]
+) -> list[Layout]:
+    """Returns `base` with each of `axes` left out or put on a leaf. `leaves` has each dim's."""
+    wanted = {leaf for dim in leaves for leaf in splittable(dim)}
+    points = _split_points(enumerate(leaves), wanted)
     free = [axis for axis in axes if axis in base.replica_axes]
-    splits = (_split(base.dims, free, picks) for picks in itertools.product([None, *places], repeat=len(free)))
+    all_picks = itertools.product([None, *points], repeat=len(free))
+    splits = (_split(base.dims, free, picks) for picks in all_picks)
     return list(dict.fromkeys(base.with_dims(dims) for dims in splits if dims is not None))
 
 
 def ways_to_run(
-    base: Assignment, factors: Sequence[FactorClass], wanted: Set[FactorClass], axes: Axes, pending: frozenset[str]
+    base: Assignment,
+    factors: Sequence[FactorClass],
+    wanted: Set[FactorClass],
+    axes: Axes,
+    pending: frozenset[str],
 ) -> tuple[Assignment, ...]:
-    """`base`, with each of `axes` left out, put on a `wanted` leaf, or, if it is `pending`, kept as a partial sum."""
-    free = ((index, factor.leaves()) for index, factor in enumerate(factors) if index not in base.rule.whole)
-    return _ways(base, _places(free, wanted), axes, pending)
+    """Returns `base` with each of `axes` left out, or put on a `wanted` leaf of the `factors`.
+
+    An axis that is `pending` may also pass through as a partial sum.
+    """
+    free_factors = (
+        (index, factor.leaves())
+        for index, factor in enumerate(factors)
+        if index not in base.rule.whole
+    )
+    return _ways(base, _split_points(free_factors, wanted), axes, pending)
 
 
 @cache
 def _ways(
-    base: Assignment, places: tuple[SplitPoint, ...], axes: Axes, pending: frozenset[str]
+    base: Assignment, points: tuple[SplitPoint, ...], axes: Axes, pending: frozenset[str]
 ) -> tuple[Assignment, ...]:
-    free = [axis for axis in axes if all(axis in layout.replica_axes for layout in (*base.operands, *base.results))]
-    choices = [[None, *places, *(base.rule.linear if axis.name in pending else ())] for axis in free]
+    layouts = (*base.operands, *base.results)
+    free = [axis for axis in axes if all(axis in layout.replica_axes for layout in layouts)]
+    # For each axis: nothing, a leaf to split, or a group of operands that are partial on it.
+    choices = [
+        [None, *points, *(base.rule.linear if axis.name in pending else ())] for axis in free
+    ]
     ways: list[Assignment] = []
     for picks in itertools.product(*choices):
-        carried = tuple((axis, pick) for axis, pick in zip(free, picks, strict=True) if isinstance(pick, frozenset))
-        splits = _split(base.splits, free, [pick if isinstance(pick, SplitPoint) else None for pick in picks])
+        picked_points = [pick if isinstance(pick, SplitPoint) else None for pick in picks]
+        splits = _split(base.splits, free, picked_points)
         if splits is not None:
+            by_axis = zip(free, picks, strict=True)
+            carried = tuple((axis, pick) for axis, pick in by_axis if isinstance(pick, frozenset))
             ways.append(replace(base, splits=splits, carried=base.carried + carried))
     return tuple(dict.fromkeys(ways))
 
 
-def _places(dims: Iterable[tuple[int, Sequence[FactorClass]]], wanted: Set[FactorClass]) -> tuple[SplitPoint, ...]:
+def _split_points(
+    dims: Iterable[tuple[int, Sequence[FactorClass]]], wanted: Set[FactorClass]
+) -> tuple[SplitPoint, ...]:
     return tuple(
         SplitPoint(index, tuple(leaf.size for leaf in leaves), position)
         for index, leaves in dims
@@ -72,13 +100,15 @@ def _places(dims: Iterable[tuple[int, Sequence[FactorClass]]], wanted: Set[Facto
     )
 
 
-def _split(dims: Sequence[Dim], axes: Sequence[Axis], picks: Sequence[SplitPoint | None]) -> tuple[Dim, ...] | None:
-    """`dims` with each axis at its pick, or None if some dim cannot be split there."""
+def _split(
+    dims: Sequence[Dim], axes: Sequence[Axis], points: Sequence[SplitPoint | None]
+) -> tuple[Dim, ...] | None:
+    """Returns `dims` with each axis at its point, or None if some dim cannot be split there."""
     finer = list(dims)
-    for axis, place in zip(axes, picks, strict=True):
-        if place is not None:
-            dim = algebra.subdivide(finer[place.dim], place.leaf_sizes, place.leaf, (axis,))
+    for axis, point in zip(axes, points, strict=True):
+        if point is not None:
+            dim = algebra.subdivide(finer[point.dim], point.leaf_sizes, point.leaf, (axis,))
             if dim is None:
                 return None
-            finer[place.dim] = dim
+            finer[point.dim] = dim
     return tuple(finer)

@@ -1,12 +1,13 @@
-"""Megatron's plan, found from the rules alone.
+"""Megatron's plan, found from the rules alone, with no knowledge of any model's names.
 
-A block is a factor that some weights produce and others contract: an MLP's width, or attention's heads. Splitting
-it in all of them is "by column, then by row", and costs one reduction each way.
+A block is a factor that some weights produce and others contract: an MLP's width, or attention's
+heads. Splitting it in all of them is "by column, then by row", and costs one reduction each way.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -22,81 +23,124 @@ from shardir.dialects.rules.rule import factors_in
 from shardir.passes.planning.adapters import Adapters
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 
-AXIS = axis_name(AxisRole.TENSOR)
+_TP = axis_name(AxisRole.TENSOR)
+
+
+class _Role(Enum):
+    """What a reducing op of the forward phase does with a factor."""
+
+    PRODUCED = auto()
+    """A weight brings it into the result, as a linear layer does its output features."""
+    CONTRACTED = auto()
+    """A product with a weight sums over it."""
+    LOOKED_UP = auto()
+    """Integers index a weight along it, as token ids do an embedding."""
+    REDUCED = auto()
+    """An op with no weight reduces over it, as a norm or a softmax does."""
 
 
 @dataclass
-class _Factor:
-    """What the forward phase does with one factor class."""
+class _Usage:
+    """How the model uses one factor class."""
 
     holders: list[tuple[StateOp, int]] = field(default_factory=list)
     """The parameters that have it, each with the dim."""
-    produced: bool = False
-    contracted: bool = False
-    looked_up: bool = False
-    reduced: bool = False
-    """By an op with no weight, such as a norm or a softmax."""
+    roles: set[_Role] = field(default_factory=set)
+
+    @property
+    def matrices(self) -> int:
+        return len([state for state, _ in self.holders if len(state.tensor.shape) > 1])
+
+
+_Usages = dict[FactorClass, _Usage]
 
 
 def plan_megatron(module: ModuleOp) -> None:
-    """Hints each parameter of a block or of the vocabulary, unless the user has placed one of them."""
-    if mesh_of(module).size_of(AXIS) == 1:
+    """Hints the parameters of each block and of the vocabulary, unless the user has placed one."""
+    if mesh_of(module).size_of(_TP) == 1:
         return
     classes = FactorClasses(steps_of(module))
+    # An adapter's rank looks like a block, but splitting it would keep its base weight replicated.
     ranks = Adapters(module, classes).ranks
-    # An adapter's rank looks like a block, but splitting it would keep the weight beside it replicated.
-    factors = {leaf: factor for leaf, factor in _survey(module, classes).items() if leaf not in ranks}
-    for factor, why in _splittable(factors):
-        states = [state for state, _ in factor.holders]
-        if len(set(states)) == len(states) and not any(s.tensor.layout or s.hint for s in states):
-            for state, dim in factor.holders:
-                state.hint, state.why = Hint(dim, AXIS), f"megatron: {why}"
+    usages = {leaf: usage for leaf, usage in _survey(module, classes).items() if leaf not in ranks}
+    # The residual stream's width looks like a block too. But every weight has it, so in this order
+    # it comes last, and loses.
+    usages = dict(sorted(usages.items(), key=lambda item: item[1].matrices))
+    for usage, why in (*_blocks(usages), *_vocabularies(usages)):
+        states = [state for state, _ in usage.holders]
+        is_once_in_each = len(set(states)) == len(states)
+        is_placed = any(state.tensor.layout or state.hint for state in states)
+        if is_once_in_each and not is_placed:
+            for state, dim in usage.holders:
+                state.hint = Hint(dim, _TP)
+                state.why = f"megatron: {why}"
 
 
-def _splittable(factors: dict[FactorClass, _Factor]) -> Iterator[tuple[_Factor, str]]:
-    """The residual stream's width looks like a block too, but every weight has it, so it comes last and loses."""
-    by_reach = sorted(factors.items(), key=lambda item: sum(len(s.tensor.shape) > 1 for s, _ in item[1].holders))
-    blocks = {
-        leaf: factor
-        for leaf, factor in by_reach
-        if factor.produced and factor.contracted and (leaf.batched or not (leaf.whole or factor.reduced))
-    }
-    # The factors of one dim go together: the KV group, which the most weights have, stands for attention's.
-    widest = {holder: leaf for leaf, factor in blocks.items() for holder in factor.holders}
-    for leaf, factor in blocks.items():
-        if all(widest[holder] is leaf for holder in factor.holders):
-            yield factor, "split by head" if leaf.batched else "split by column, then by row"
-    vocabulary = max((leaf.size for leaf, factor in by_reach if factor.looked_up), default=0)
-    for leaf, factor in by_reach:
-        if leaf.size == vocabulary and not leaf.whole and (factor.looked_up or factor.produced):
-            yield factor, "split by vocabulary"
+def _blocks(usages: _Usages) -> Iterator[tuple[_Usage, str]]:
+    """Yields each block, with the reason for the report."""
+    blocks = {leaf: usage for leaf, usage in usages.items() if _is_block(leaf, usage)}
+    # The factors of one dim go together. The one that the most weights have stands for them all,
+    # as the KV group does for attention's.
+    widest = {holder: leaf for leaf, usage in blocks.items() for holder in usage.holders}
+    for leaf, usage in blocks.items():
+        if all(widest[holder] is leaf for holder in usage.holders):
+            yield usage, "split by head" if leaf.batched else "split by column, then by row"
 
 
-def _survey(module: ModuleOp, classes: FactorClasses) -> dict[FactorClass, _Factor]:
-    factors: defaultdict[FactorClass, _Factor] = defaultdict(_Factor)
-    from_inputs: set[SSAValue] = {arg for function in steps_of(module) for arg in function.args}
-    for op, own in classes.factors.items():
-        if not from_inputs.isdisjoint(op.operands):
-            from_inputs.update(op.results)
+def _is_block(leaf: FactorClass, usage: _Usage) -> bool:
+    stays_split_between = leaf.batched or not (leaf.whole or _Role.REDUCED in usage.roles)
+    return stays_split_between and usage.roles >= {_Role.PRODUCED, _Role.CONTRACTED}
+
+
+def _vocabularies(usages: _Usages) -> Iterator[tuple[_Usage, str]]:
+    """Yields the rows of the largest embedding, and those of a head of the same size."""
+    looked_up = (leaf.size for leaf, usage in usages.items() if _Role.LOOKED_UP in usage.roles)
+    size = max(looked_up, default=0)
+    for leaf, usage in usages.items():
+        is_embedding_or_head = usage.roles & {_Role.LOOKED_UP, _Role.PRODUCED}
+        if leaf.size == size and not leaf.whole and is_embedding_or_head:
+            yield usage, "split by vocabulary"
+
+
+def _survey(module: ModuleOp, classes: FactorClasses) -> _Usages:
+    """Returns the usage of each factor class that some parameter has."""
+    usages = defaultdict[FactorClass, _Usage](_Usage)
+    for op in _reductions_of_activations(module, classes):
+        for role, factors in _roles(op, classes):
+            for factor in sorted(factors):
+                for leaf in classes.factors[op][factor].leaves():
+                    usages[leaf].roles.add(role)
+    parameters = (state for state in states_of(module).values() if state.role == "parameter")
+    for state in parameters:
+        for dim, dim_class in enumerate(classes.states.get(state.symbol, ())):
+            for leaf in dict.fromkeys(dim_class.leaves()):
+                usages[leaf].holders.append((state, dim))
+    return {leaf: usage for leaf, usage in usages.items() if usage.holders}
+
+
+def _reductions_of_activations(module: ModuleOp, classes: FactorClasses) -> Iterator[RuledOp]:
+    """Yields the reducing ops of the forward phase that depend on the inputs."""
+    activations: set[SSAValue] = {value for step in steps_of(module) for value in step.args}
+    for op in classes.factors:
+        if not activations.isdisjoint(op.operands):
+            activations.update(op.results)
             if phase_of(op) == Phase.FORWARD and op.rule.reduction:
-                for role, ids in _roles(op, classes):
-                    for leaf in (leaf for factor in sorted(ids) for leaf in own[factor].leaves()):
-                        setattr(factors[leaf], role, True)
-    for name, state in states_of(module).items():
-        for dim, own in enumerate(classes.states.get(name, ()) if state.role == "parameter" else ()):
-            for leaf in dict.fromkeys(own.leaves()):
-                factors[leaf].holders.append((state, dim))
-    return {leaf: factor for leaf, factor in factors.items() if factor.holders}
+                yield op
 
 
-def _roles(op: RuledOp, classes: FactorClasses) -> list[tuple[str, set[int]]]:
-    """What a reducing op does with its factors."""
-    rule, tensors = op.rule, op.tensors
-    weights = [dims for dims, value in zip(rule.operands, tensors, strict=True) if value in classes.weights]
-    others = [(dims, value) for dims, value in zip(rule.operands, tensors, strict=True) if value not in classes.weights]
+def _roles(op: RuledOp, classes: FactorClasses) -> list[tuple[_Role, set[int]]]:
+    """Returns the factors of a reducing op's rule that have each role."""
+    rule = op.rule
+    operands = list(zip(rule.operands, op.tensors, strict=True))
+    weights = [dims for dims, value in operands if value in classes.weights]
+    others = [(dims, value) for dims, value in operands if value not in classes.weights]
     if not weights:
-        return [("reduced", rule.reduced(0))]
+        return [(_Role.REDUCED, rule.reduced(0))]
     if not any(is_float(tensor_of(value).dtype) for _, value in others):
-        return [("looked_up", rule.reduced(0))]
-    own = factors_in(*weights) - factors_in(*(dims for dims, _ in others))
-    return [("produced", own & factors_in(rule.results[0])), ("contracted", factors_in(*weights) & rule.reduced(0))]
+        return [(_Role.LOOKED_UP, rule.reduced(0))]
+    of_weights = factors_in(*weights)
+    of_weights_alone = of_weights - factors_in(*(dims for dims, _ in others))
+    return [
+        (_Role.PRODUCED, of_weights_alone & factors_in(rule.results[0])),
+        (_Role.CONTRACTED, of_weights & rule.reduced(0)),
+    ]

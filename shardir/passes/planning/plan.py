@@ -1,4 +1,4 @@
-"""Choosing the parameters' layouts, and the ZeRO stage."""
+"""The pass that chooses the parameters' layouts, and under a memory limit the ZeRO stage too."""
 
 from dataclasses import dataclass
 
@@ -11,25 +11,28 @@ from shardir.dialects.module import layouts_in, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.option_kinds import AUTO
 from shardir.passes.driver import pipeline_of
-from shardir.passes.planning.choosing import choose
+from shardir.passes.planning.choosing import best_trial
 from shardir.passes.planning.megatron import plan_megatron
 from shardir.passes.planning.refusal import refusal
-from shardir.passes.planning.search import Search, free_axes, free_variables
+from shardir.passes.planning.search import PlanSearch
+from shardir.passes.planning.variables import free_axes, free_variables
 from shardir.passes.remarks import muted, remark
 from shardir.passes.sharding.inference import is_open
 
 
 @dataclass(frozen=True)
 class Plan(ModulePass):
-    """Chooses layouts for the parameters that have none, and the options that `memory_limit` leaves to it.
+    """Chooses layouts for the parameters that have none, and options that meet `memory_limit`.
 
-    `plan=megatron` hints blocks by column and then by row, and embeddings and heads by vocabulary. `plan=auto`
-    minimises the predicted step time within `memory_limit`, and keeps the layouts that are written. With neither,
-    a program that already splits its model is left to `propagate`, unless it has a memory limit. `time_limit` is
-    the seconds that one solve may take, after which the best plan so far stands.
+    `plan=megatron` hints blocks by column and then by row, and embeddings and heads by vocabulary.
+    `plan=auto` minimises the predicted step time within `memory_limit`, and keeps the layouts that
+    are written. With neither, a program that already splits its model is left to `propagate`,
+    unless it has a memory limit. `time_limit` is the seconds that one solve may take, after which
+    the best plan so far stands.
 
-    Under a limit it also chooses `zero`, and with it `zero_group`, if they are unset. It resolves `microbatches=auto`.
-    Each candidate is costed with the tiles and the recomputation that `fit-memory` would add to it.
+    Under a limit it also chooses `zero`, and with it `zero_group`, if they are unset. It resolves
+    `microbatches=auto`. Each candidate is costed with the tiles and the recomputation that
+    `fit-memory` would add to it.
     """
 
     name = "plan"
@@ -42,31 +45,37 @@ class Plan(ModulePass):
         options = update_options(op, plan=self.plan, memory_limit=self.memory_limit)
         if not any(map(is_open, steps_of(op))):
             return
-        limit = options.memory_limit
-        kind = options.plan or ("given" if limit is None and _is_annotated(op) else "auto")
+        has_limit = options.memory_limit is not None
+        kind = options.plan or ("given" if not has_limit and _is_annotated(op) else "auto")
         if kind == "megatron":
             plan_megatron(op)
         axes = free_axes(op) if kind == "auto" else ()
-        if (axes and free_variables(op)) or limit is not None or options.microbatches == AUTO:
-            self._search(Search(op, axes, self.time_limit, pipeline_of(ctx)), limit)
+        has_layouts_to_choose = axes and free_variables(op)
+        if has_layouts_to_choose or has_limit or options.microbatches == AUTO:
+            _apply_best(PlanSearch(op, axes, self.time_limit, pipeline_of(ctx)))
 
-    def _search(self, search: Search, limit: int | None) -> None:
-        module = search.module
-        with muted():
-            best = choose(search)
-        if limit is not None and best.bytes > limit:
-            raise refusal(module, search, best)
-        best.proposal.apply(module)
-        update_options(module, zero=best.settings.zero or None, zero_group=best.settings.zero_group)
-        if options_of(module).microbatches == AUTO:
-            update_options(module, microbatches=best.microbatches)
-        if search.timed_out:
-            note = f"the solver stopped at its limit of {self.time_limit:g} s; this is its best plan so far"
-            update_record(module, plan_note=note)
-            remark(module, note)
+
+def _apply_best(search: PlanSearch) -> None:
+    """Runs the search, and writes its layouts and options into its module."""
+    module = search.module
+    limit = options_of(module).memory_limit
+    with muted():
+        best = best_trial(search)
+    if limit is not None and best.bytes > limit:
+        raise refusal(search, best)
+    best.proposal.apply(module)
+    update_options(module, zero=best.options.zero or None, zero_group=best.options.zero_group)
+    if options_of(module).microbatches == AUTO:
+        update_options(module, microbatches=best.microbatches)
+    if search.timed_out:
+        seconds = f"{search.time_limit:g} s"
+        note = f"the solver stopped at its limit of {seconds}; this is its best plan so far"
+        update_record(module, plan_note=note)
+        remark(module, note)
 
 
 def _is_annotated(module: ModuleOp) -> bool:
-    """Whether the user has already split more than the batch."""
-    split = {axis for layout in layouts_in(module) for axis in layout.split_axes}
-    return any(not axis.splits_batch for axis in split) or any(state.hint for state in states_of(module).values())
+    """Returns whether the user has already split more than the batch."""
+    split_axes = {axis for layout in layouts_in(module) for axis in layout.split_axes}
+    has_hints = any(state.hint for state in states_of(module).values())
+    return has_hints or any(not axis.splits_batch for axis in split_axes)

@@ -1,7 +1,8 @@
-"""The planning problem, as a graph.
+"""The planning problem, as a graph. `problem_builder.py` makes it, and `solver.py` solves it.
 
-Each node, a parameter or an op, has a few strategies. Each edge is a tensor, which costs a reshard when the strategy
-that makes it and one that reads it have different layouts. A plan picks one strategy for each node.
+Each node, a parameter or an op, has a few strategies. Each edge is a tensor, which costs a reshard
+when the strategy that makes it and one that reads it have different layouts. A plan picks one
+strategy for each node.
 """
 
 from __future__ import annotations
@@ -12,9 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardir.dialects.dist.layout import Layout
-
-Variable = str | tuple[str, int]
-"""What a plan places: a state by its name, or an argument by its function and position."""
+from shardir.passes.planning.variables import Variable
 
 
 class Strategy(NamedTuple):
@@ -42,8 +41,8 @@ Port = tuple[PlanNode, int]
 """A node, with the position of one of its operands or results."""
 
 
-class Edge(NamedTuple):
-    """A tensor, from a node's result to the operands that read it. Readers share a reshard when they can."""
+class PlanEdge(NamedTuple):
+    """A tensor, from a node's result to the operands that read it, which may share a reshard."""
 
     source: Port
     readers: tuple[Port, ...]
@@ -53,6 +52,10 @@ class Edge(NamedTuple):
 
 @dataclass
 class Problem:
+    """A whole program's graph, in which repeated layers appear once."""
+
     nodes: dict[Hashable, PlanNode] = field(default_factory=dict)
-    edges: Counter[Edge] = field(default_factory=Counter)
+    """By a key that is equal for the counterparts in repeated layers."""
+    edges: Counter[PlanEdge] = field(default_factory=Counter)
     variables: dict[Variable, PlanNode] = field(default_factory=dict)
+    """The node of each variable that the plan places."""

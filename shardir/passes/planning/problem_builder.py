@@ -1,4 +1,4 @@
-"""Reading the planning problem off a program."""
+"""Reading the planning problem off a program: its nodes, their strategies, and rough costs."""
 
 from __future__ import annotations
 
@@ -23,31 +23,45 @@ from shardir.dialects.optim import GradientOp, UpdateOp, marker_of
 from shardir.dialects.rules.assignment import Assignment
 from shardir.dialects.settings import options_of
 from shardir.passes.cost import cluster_of, op_seconds
+from shardir.passes.dataflow import consumers
 from shardir.passes.planning.candidates import layouts_for, splittable, ways_to_run
-from shardir.passes.planning.layers import Layers
-from shardir.passes.planning.problem import Edge, PlanNode, Port, Problem, Strategy, Variable
-from shardir.passes.sharding.choice import fit
+from shardir.passes.planning.layers import RepeatedLayers
+from shardir.passes.planning.problem import PlanEdge, PlanNode, Port, Problem, Strategy
+from shardir.passes.planning.variables import Variable
+from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 from shardir.passes.sharding.experts import as_dispatched
 from shardir.passes.sharding.views import is_view
 
+_FP32_BYTES = ITEM_SIZES["f32"]
+
 
 class ProblemBuilder:
-    """Reads the problem off a propagated module, in which the `free` variables are still replicated along `axes`."""
+    """Reads the problem off a propagated module, whose `free` variables no axis of `axes` splits."""
 
     def __init__(self, module: ModuleOp, free: Iterable[Variable], axes: Axes, zero: int) -> None:
-        self.module, self.free, self.axes, self.zero = module, set(free), axes, zero
-        self.cluster, self.states = cluster_of(module), states_of(module)
-        self.classes, self.layers = FactorClasses(steps_of(module)), Layers(module)
+        self.module = module
+        self.free = set(free)
+        self.axes = axes
+        self.zero = zero
+        self.options = options_of(module)
+        self.cluster = cluster_of(module)
+        self.states = states_of(module)
+        self.classes = FactorClasses(steps_of(module))
+        self.layers = RepeatedLayers(module)
         self.problem = Problem()
         self.sources: dict[SSAValue, Port] = {}
         self.readers: dict[SSAValue, list[Port]] = {}
+        self.ops_seen: Counter[Hashable] = Counter()
+        """How many ops of each kind each module has had so far."""
         self.splittable: set[FactorClass] = set()
-        self.seen: Counter[Hashable] = Counter()
-        # `Strategy.bytes` must be a lower bound, and these features keep fewer activations than the program makes.
-        options = options_of(module)
-        saves_memory = options.sequence_parallel or bool(options.recompute)
-        self.counts_activations = not saves_memory and mesh_of(module).size_for(AxisRole.PIPELINE) == 1
+        """The leaves that an axis may split in the current function."""
+        self.returned_gradients: dict[Variable, GradientOp] = {}
+        """The current function's gradients for an optimizer outside the program."""
+        # `Strategy.bytes` must be a lower bound, and these keep fewer activations than are made.
+        has_stages = mesh_of(module).size_for(AxisRole.PIPELINE) > 1
+        saves_memory = self.options.sequence_parallel or self.options.recompute or has_stages
+        self.counts_activations = not saves_memory
 
     def build(self) -> Problem:
         for function in steps_of(self.module):
@@ -55,66 +69,85 @@ class ProblemBuilder:
         for value, readers in self.readers.items():
             if source := self.sources.get(value):
                 is_gradient = any(node.is_variable for node, _ in readers)
-                self.problem.edges[Edge(source, tuple(readers), tensor_of(value).dtype, is_gradient)] += 1
+                edge = PlanEdge(source, tuple(readers), tensor_of(value).dtype, is_gradient)
+                self.problem.edges[edge] += 1
         return self.problem
 
     def _add_function(self, function: FuncOp) -> None:
+        ops = function.body.block.ops
         variables = _variables_of(function)
-        self._markers: dict[Variable, GradientOp] = {
-            op.symbol: op for op in function.body.block.ops if isinstance(op, GradientOp)
-        }
-        free_dims = [
-            dim for value, name in variables.items() if name in self.free for dim in self.classes.leaves(value)
-        ]
-        self.splittable = {leaf for leaves in free_dims for leaf in splittable(leaves)}
-        for value, name in variables.items():
-            self._add_variable(value, name)
-        for op in function.body.block.ops:
+        self.returned_gradients = {op.symbol: op for op in ops if isinstance(op, GradientOp)}
+        free_values = (value for value, variable in variables.items() if variable in self.free)
+        free_dims = (dim for value in free_values for dim in self.classes.leaves(value))
+        self.splittable = {leaf for dim in free_dims for leaf in splittable(dim)}
+        for value, variable in variables.items():
+            self._add_variable(value, variable)
+        for op in ops:
             if not isinstance(op, LoadOp) and phase_of(op) != Phase.UPDATE:
                 self._add_op(op)
 
-    def _add_variable(self, value: SSAValue, name: Variable) -> None:
-        """A parameter's node also reads its gradient, which must arrive in the same layout for the update."""
-        update = next((use.operation for use in value.uses if isinstance(use.operation, UpdateOp)), None)
-        node = self.problem.variables.get(name) or self._variable_node(value, name, update)
-        self.sources[value] = node, 0
-        if marker := marker_of(update) if update else self._markers.get(name):
-            self.readers.setdefault(marker.gradient, []).append((node, 0))
-
-    def _variable_node(self, value: SSAValue, name: Variable, update: UpdateOp | None) -> PlanNode:
-        state = self.states[name] if isinstance(name, str) else None
-        axes = [axis for axis in self.axes if name in self.free and not (state and axis.splits_batch)]
-        layouts = layouts_for(layout_of(value), self.classes.leaves(value), axes)
-        strategies = [self._holding(layout, tensor_of(value).dtype, state, update) for layout in layouts]
-        shared_name = self.layers.folded(name) if isinstance(name, str) else name
-        node = self._node((shared_name, *strategies), strategies)
-        node.is_variable = name in self.free
-        if node.is_variable:
-            self.problem.variables[name] = node
+    def _node(self, key: Hashable, strategies: list[Strategy]) -> PlanNode:
+        """Returns the node under `key`, which is made if it is new, and counts one more use."""
+        node = self.problem.nodes.setdefault(key, PlanNode(strategies))
+        node.count += 1
         return node
 
-    def _holding(self, layout: Layout, dtype: str, state: StateOp | None, update: UpdateOp | None) -> Strategy:
-        """What it costs to keep a tensor in a layout, and to update it there. The sums are for one element."""
-        size, zero_share = (
-            ITEM_SIZES[dtype],
-            1 / _zero_ranks(layout, options_of(self.module).zero_group) if self.zero else 1,
-        )
+    # Parameters and arguments
+
+    def _add_variable(self, value: SSAValue, variable: Variable) -> None:
+        users = (use.operation for use in value.uses)
+        update = next((op for op in users if isinstance(op, UpdateOp)), None)
+        node = self.problem.variables.get(variable) or self._variable_node(value, variable, update)
+        self.sources[value] = node, 0
+        # The node also reads the gradient, which must arrive in the same layout for the update.
+        marker = marker_of(update) if update else self.returned_gradients.get(variable)
+        if marker:
+            self.readers.setdefault(marker.gradient, []).append((node, 0))
+
+    def _variable_node(
+        self, value: SSAValue, variable: Variable, update: UpdateOp | None
+    ) -> PlanNode:
+        state = self.states[variable] if isinstance(variable, str) else None
+        is_free = variable in self.free
+        axes = self.axes if is_free else ()
+        if state:  # splitting state over a data axis is ZeRO's job
+            axes = [axis for axis in axes if not axis.splits_batch]
+        layouts = layouts_for(layout_of(value), self.classes.leaves(value), axes)
+        dtype = tensor_of(value).dtype
+        strategies = [self._holding(layout, dtype, state, update) for layout in layouts]
+        name = self.layers.folded(variable) if isinstance(variable, str) else variable
+        node = self._node((name, *strategies), strategies)
+        node.is_variable = is_free
+        if is_free:
+            self.problem.variables[variable] = node
+        return node
+
+    def _holding(
+        self, layout: Layout, dtype: str, state: StateOp | None, update: UpdateOp | None
+    ) -> Strategy:
+        """Returns what it costs to keep a tensor in a layout, and to update it there."""
+        size = ITEM_SIZES[dtype]
+        zero_share = 1 / _zero_ranks(layout, self.options.zero_group) if self.zero else 1
         is_split_by_zero = self.zero == 3 and state is not None and state.role == "parameter"
-        held, traffic = size * (zero_share if is_split_by_zero else 1), 0.0
-        if update or (state and state.symbol in self._markers):
-            # An optimizer outside the program is taken to be like Adam.
-            moments = sum(bool(tensor_of(slot).shape) for slot in update.slots.values()) if update else 2
-            has_master = size < 4
-            optimizer_state = 4 * (moments + has_master) * zero_share
+        # These are the bytes for one element.
+        held = size * zero_share if is_split_by_zero else size
+        accessed = 0.0
+        if update or (state and state.symbol in self.returned_gradients):
+            masters = 1 if size < _FP32_BYTES else 0
+            optimizer_state = _FP32_BYTES * (_moments(update) + masters) * zero_share
             held += optimizer_state
             # The update reads and writes its state and the parameter, and reads the gradient.
-            traffic = 2 * optimizer_state + 3 * size * zero_share
+            accessed = 2 * optimizer_state + 3 * size * zero_share
         elements = layout.largest_shard
-        return Strategy((layout,), (layout,), traffic * elements / self.cluster.memory_bandwidth, held * elements)
+        seconds = accessed * elements / self.cluster.memory_bandwidth
+        return Strategy((layout,), (layout,), seconds, held * elements)
+
+    # Ops
 
     def _add_op(self, op: Operation) -> None:
         tensors = [value for value in op.operands if is_tensor(value)]
-        operands, results = tuple(map(layout_of, tensors)), tuple(map(layout_of, op.results))
+        operands = tuple(map(layout_of, tensors))
+        results = tuple(map(layout_of, op.results))
         if isinstance(op, AtenOp) and (base := fit(op.rule, operands, results)):
             node = self._op_node(op, base)
         else:  # a written reshard, a store or a return, which takes its operands as they were
@@ -125,53 +158,66 @@ class ProblemBuilder:
             self.readers.setdefault(value, []).append((node, index))
 
     def _op_node(self, op: AtenOp, base: Assignment) -> PlanNode:
-        """The n-th op of a kind in one layer shares its node with the n-th of that kind in the other layers."""
-        ways = ways_to_run(base, self.classes.factors[op], self.splittable, self.axes, self._partial_axes(op.tensors))
-        module, kind = origin_of(op).module, (origin_of(op).phase, op.name, ways)
-        self.seen[module, kind] += 1
-        key = self.layers.folded(module), kind, self.seen[module, kind]
-        is_new = key not in self.problem.nodes
-        return self._node(key, [self._running(op, way.operands, way.results) for way in ways] if is_new else [])
+        """Returns an op's node. The n-th op of a kind shares one with the n-th of other layers."""
+        pending = self._partial_axes(op.tensors)
+        ways = ways_to_run(base, self.classes.factors[op], self.splittable, self.axes, pending)
+        origin = origin_of(op)
+        kind = origin.phase, op.name, ways
+        self.ops_seen[origin.module, kind] += 1
+        key = self.layers.folded(origin.module), kind, self.ops_seen[origin.module, kind]
+        if key in self.problem.nodes:
+            return self._node(key, [])
+        return self._node(key, [self._running(op, way.operands, way.results) for way in ways])
 
     def _partial_axes(self, operands: Iterable[SSAValue]) -> frozenset[str]:
-        """The axes along which an operand with no other user may arrive as a partial sum."""
-        ports = [self.sources[value] for value in operands if value in self.sources and value.has_one_use()]
+        """Returns the axes on which an operand with no other user may arrive as a partial sum."""
+        ports = [self.sources[x] for x in operands if x in self.sources and x.has_one_use()]
         layouts = [strategy.results[index] for node, index in ports for strategy in node.strategies]
         return frozenset(axis.name for layout in layouts for axis in layout.partial)
 
-    def _running(self, op: AtenOp, operands: tuple[Layout, ...], results: tuple[Layout, ...]) -> Strategy:
-        """What it costs to run an op in some layouts, and to keep its results for the backward pass."""
+    def _running(
+        self, op: AtenOp, operands: tuple[Layout, ...], results: tuple[Layout, ...]
+    ) -> Strategy:
+        """Returns what it costs to run an op in some layouts, and to keep what backward needs."""
         if is_expert_op(op):
             operands, results = as_dispatched(op.rule, operands, results)
         saved_bytes = 0
         if self.counts_activations and phase_of(op) == Phase.FORWARD and not is_view(op):
-            saved = [(value, layout) for value, layout in zip(op.results, results, strict=True) if _is_saved(value)]
-            saved_bytes = sum(tensor_of(value)._replace(layout=layout).max_bytes for value, layout in saved)
-        return Strategy(operands, results, op_seconds(op, self.cluster, (*operands, *results)), saved_bytes)
-
-    def _node(self, key: Hashable, strategies: list[Strategy]) -> PlanNode:
-        node = self.problem.nodes.setdefault(key, PlanNode(strategies))
-        node.count += 1
-        return node
+            for value, layout in zip(op.results, results, strict=True):
+                if _is_saved(value):
+                    saved_bytes += tensor_of(value)._replace(layout=layout).max_bytes
+        seconds = op_seconds(op, self.cluster, (*operands, *results))
+        return Strategy(operands, results, seconds, saved_bytes)
 
 
 def _variables_of(function: FuncOp) -> Mapping[SSAValue, Variable]:
-    """The tensor arguments, and the loads of state that the forward or backward pass reads."""
+    """Returns the tensor arguments, and the loads that the forward or backward phase reads."""
     variables: dict[SSAValue, Variable] = {}
-    variables |= {arg: (function.sym_name.data, arg.index) for arg in function.args if is_tensor(arg)}
+    for argument in function.args:
+        if is_tensor(argument):
+            variables[argument] = function.sym_name.data, argument.index
     for op in function.body.block.ops:
-        if isinstance(op, LoadOp) and any(phase_of(use.operation) != Phase.UPDATE for use in op.results[0].uses):
+        if isinstance(op, LoadOp) and any(phase_of(user) != Phase.UPDATE for user in consumers(op)):
             variables[op.results[0]] = op.symbol
     return variables
 
 
+def _moments(update: UpdateOp | None) -> int:
+    """Returns how many tensors of the parameter's shape the optimizer keeps."""
+    if update is None:
+        return 2  # an optimizer outside the program is taken to be like Adam
+    return len([slot for slot in update.slots.values() if tensor_of(slot).shape])
+
+
 def _is_saved(value: SSAValue) -> bool:
-    """Whether the backward pass reads a value, or a view of it."""
+    """Returns whether the backward phase reads a value, or a view of it."""
     users = [use.operation for use in value.uses]
-    return any(phase_of(op) == Phase.BACKWARD or (is_view(op) and _is_saved(op.results[0])) for op in users)
+    return any(
+        phase_of(op) == Phase.BACKWARD or (is_view(op) and _is_saved(op.results[0])) for op in users
+    )
 
 
 def _zero_ranks(layout: Layout, group: int | None) -> int:
-    """Among how many ranks ZeRO shares a tensor that is laid out so."""
+    """Returns among how many ranks ZeRO shares a tensor that is laid out so."""
     copies = math.prod(axis.size for axis in layout.replica_axes if axis.has_role(AxisRole.ZERO))
     return min(copies, group or copies)

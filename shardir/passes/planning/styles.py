@@ -1,8 +1,12 @@
-"""What a style means for a weight, read from the rule of the op that uses it."""
+"""What a style such as "colwise" means for a weight.
+
+A style names a side of a layer. Which dim of the weight that is depends on the layer: `nn.Linear`
+and GPT-2's `Conv1D` store theirs transposed. So it is read from the rule of the op that uses it.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -11,56 +15,118 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import Phase, origin_of, phase_of
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.module import body_ops
-from shardir.dialects.rules.rule import factors_in
+from shardir.dialects.rules.rule import Rule, factors_in
 
 Side = Literal["output", "input", "expert"]
 
-_COLUMNS = "colwise colwise_rep colwise_gather_output local_colwise packed_colwise unit_colwise embedding_colwise"
-_ROWS = "rowwise rowwise_rep rowwise_split_input local_rowwise packed_rowwise unit_rowwise embedding_rowwise"
-_WHOLE = "replicate replicated_with_grad_allreduce sequence_parallel keep_full_weight mla_kv_a_proj"
+_BY_COLUMN = (
+    "colwise",
+    "colwise_rep",
+    "colwise_gather_output",
+    "local_colwise",
+    "packed_colwise",
+    "unit_colwise",
+    "embedding_colwise",
+)
+_BY_ROW = (
+    "rowwise",
+    "rowwise_rep",
+    "rowwise_split_input",
+    "local_rowwise",
+    "packed_rowwise",
+    "unit_rowwise",
+    "embedding_rowwise",
+)
+_BY_EXPERT = ("experts", "grouped_gemm")
+_WHOLE = (
+    "replicate",
+    "replicated_with_grad_allreduce",
+    "sequence_parallel",
+    "keep_full_weight",
+    "mla_kv_a_proj",
+)
 STYLES: dict[str, Side | None] = {
-    **dict.fromkeys(_COLUMNS.split(), "output"),
-    **dict.fromkeys(_ROWS.split(), "input"),
-    **dict.fromkeys(("experts", "grouped_gemm"), "expert"),
-    **dict.fromkeys(_WHOLE.split()),
+    **dict.fromkeys(_BY_COLUMN, "output"),
+    **dict.fromkeys(_BY_ROW, "input"),
+    **dict.fromkeys(_BY_EXPERT, "expert"),
+    **dict.fromkeys(_WHOLE),
 }
-"""The features that each style splits. Hugging Face's variants differ only in the activations, which we infer."""
+"""The side that each style splits.
 
-ROUTING_STYLES = frozenset({"ep_dispatch_experts", "ep_router", "moe_tp_experts", "moe_identity_expert"})
-"""With these, Hugging Face's plans say how tokens reach a module's experts. That follows from the weights' layouts."""
+Hugging Face's variants differ only in the layouts of the activations, which `propagate` infers.
+"""
+
+ROUTING_STYLES = frozenset(
+    {"ep_dispatch_experts", "ep_router", "moe_tp_experts", "moe_identity_expert"}
+)
+"""With these, Hugging Face's plans say how tokens reach experts. Here the layouts imply that."""
 
 
-class Features:
-    """Finds the dim of a weight that holds a module's output features, and the one that it contracts or looks up."""
+class _Product(NamedTuple):
+    """A forward product with a weight: the module that runs it, and the weight's dim on one side."""
+
+    module: str
+    dim: int
+
+
+class FeatureDims:
+    """Finds the dim of a weight that holds its output features, and the one for its inputs."""
 
     def __init__(self, module: ModuleOp) -> None:
-        self.loads = defaultdict[str, list[SSAValue]](list)
+        self._loads = defaultdict[str, list[SSAValue]](list)
         for op in body_ops(module):
             if isinstance(op, LoadOp):
-                self.loads[op.symbol].append(op.results[0])
+                self._loads[op.symbol].append(op.results[0])
 
     def dim(self, state: StateOp, owner: str, side: Side) -> int | None:
-        """`owner` is the module that the style is for: tied weights have several."""
+        """Returns the dim on one side of a weight, or None if it has none, as a bias has no input.
+
+        `owner` is the module that the style is for, since tied weights have several.
+        """
         rank = len(state.tensor.shape)
         if rank < 2:
-            return 0 if rank and side == "output" else None
+            return 0 if rank == 1 and side == "output" else None
         dims = {dim: dim for dim in range(rank)}
-        uses = [use for value in self.loads[state.symbol] for use in _uses(value, dims, side)]
-        unused = rank - 2 if side == "output" else rank - 1  # as nn.Linear has them
-        return min(uses, key=lambda use: (use[0] != owner, use[1]))[1] if uses else unused
+        loads = self._loads[state.symbol]
+        products = [product for value in loads for product in _products(value, dims, side)]
+        if not products:
+            return rank - 2 if side == "output" else rank - 1  # as nn.Linear has them
+        of_owner = [product for product in products if product.module == owner]
+        return min(product.dim for product in of_owner or products)
 
 
-def _uses(value: SSAValue, dims: Mapping[int, int], side: Side) -> Iterator[tuple[str, int]]:
-    """The module and the weight's dim, for each forward product. `dims` maps the dims of `value` to the weight's."""
+def _products(value: SSAValue, dims: Mapping[int, int], side: Side) -> Iterator[_Product]:
+    """Yields the products that read a weight, directly or through views and casts.
+
+    `value` is the weight or such a view, and `dims` maps its dims to the weight's.
+    """
     for use in value.uses:
-        if not isinstance(op := use.operation, AtenOp) or phase_of(op) != Phase.FORWARD:
+        op = use.operation
+        if not isinstance(op, AtenOp) or phase_of(op) != Phase.FORWARD:
             continue
         rule = op.rule
-        own = {factor: dims[i] for i, dim in enumerate(rule.operands[use.index]) if i in dims for factor in dim}
+        weight_dim = {
+            factor: dims[index]
+            for index, factors in enumerate(rule.operands[use.index])
+            if index in dims
+            for factor in factors
+        }
         if op.definition.view or op.name == "aten.to":
-            moved = {i: own[factor] for i, dim in enumerate(rule.results[0]) for factor in dim if factor in own}
-            yield from _uses(op.results[0], moved, side)
+            result_dims = {
+                index: weight_dim[factor]
+                for index, factors in enumerate(rule.results[0])
+                for factor in factors
+                if factor in weight_dim
+            }
+            yield from _products(op.results[0], result_dims, side)
         elif rule.reduction and len(rule.operands) > 1:
-            others = factors_in(*rule.operands[: use.index], *rule.operands[use.index + 1 : 2])
-            wanted = factors_in(rule.results[0]) - others if side == "output" else rule.reduced(0)
-            yield from ((origin_of(op).module, own[factor]) for factor in own if factor in wanted - rule.whole)
+            for factor in _factors_on(side, rule, use.index).intersection(weight_dim):
+                yield _Product(origin_of(op).module, weight_dim[factor])
+
+
+def _factors_on(side: Side, rule: Rule, weight: int) -> set[int]:
+    """Returns the splittable factors on one side of a product whose operand `weight` is a weight."""
+    if side != "output":
+        return rule.reduced(0) - rule.whole
+    other_operands = (*rule.operands[:weight], *rule.operands[weight + 1 : 2])  # a third is a bias
+    return factors_in(rule.results[0]) - factors_in(*other_operands) - rule.whole

@@ -1,4 +1,7 @@
-"""The pieces that ranks hand each other: where one rank's shard meets another's."""
+"""The pieces that ranks hand each other in a reshard: where one rank's shard meets another's.
+
+The back end packs and unpacks these, and `Collective.sent` counts them.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,12 +14,17 @@ from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Coords, grid
 
 Runs = tuple[range, ...]
+"""Positions along one dim, as ascending ranges."""
+
+_Place = tuple[tuple[str, int], ...]
+"""A rank's coordinates on just the axes of one dim. Ranks with equal ones share cached results."""
 
 
 class Piece(NamedTuple):
-    """A part of a shard of some shape: for each dim, the ascending runs of the positions in it."""
+    """A part of a shard: the positions that it takes along each of the shard's dims."""
 
     within: Shape
+    """The shape of the shard."""
     runs: tuple[Runs, ...]
 
     @property
@@ -29,7 +37,7 @@ class Piece(NamedTuple):
 
 
 def shared(layout: Layout, coords: Coords, other: Layout, other_coords: Coords) -> Piece | None:
-    """The part of one shard that another shard has too, or None if there is none."""
+    """Returns the part of one shard that another shard has too, or None if there is none."""
     if not (layout.holds(coords) and other.holds(other_coords)):
         return None
     runs = tuple(
@@ -40,31 +48,45 @@ def shared(layout: Layout, coords: Coords, other: Layout, other_coords: Coords) 
 
 
 def pieces(layout: Layout, other: Layout, axes: Axes, coords: Coords) -> dict[int, Piece | None]:
-    """For each rank of the group along `axes`, ascending: the part of this rank's `layout` that is in its `other`."""
-    peers = {layout.mesh.rank_at(there): there for there in ({**coords, **along} for along in grid(axes))}
+    """Returns the part of this rank's shard in `layout` that each peer's shard in `other` has.
+
+    The peers are the group along `axes`, this rank included, in ascending order.
+    """
+    group = ({**coords, **along} for along in grid(axes))
+    peers = {layout.mesh.rank_at(there): there for there in group}
     return {peer: shared(layout, coords, other, peers[peer]) for peer in sorted(peers)}
 
 
-def _place(dim: Dim, coords: Coords) -> tuple[tuple[str, int], ...]:
+def _place(dim: Dim, coords: Coords) -> _Place:
     return tuple((axis.name, coords[axis.name]) for axis in algebra.axes_of(dim))
 
 
 @shape_cache
-def _shared_runs(dim: Dim, place: tuple[tuple[str, int], ...], other: Dim, at: tuple[tuple[str, int], ...]) -> Runs:
+def _shared_runs(dim: Dim, place: _Place, other: Dim, other_place: _Place) -> Runs:
+    """Returns the positions in one shard of a dim that another has too, in the fewest runs."""
+    mine = algebra.runs(dim, dict(place))
+    theirs = algebra.runs(other, dict(other_place))
     merged: list[range] = []
-    for run in _intersections(algebra.runs(dim, dict(place)), algebra.runs(other, dict(at))):
-        merged.append(range(merged.pop().start, run.stop) if merged and merged[-1].stop == run.start else run)
+    for run in _intersections(mine, theirs):
+        if merged and merged[-1].stop == run.start:
+            merged[-1] = range(merged[-1].start, run.stop)
+        else:
+            merged.append(run)
     return tuple(merged)
 
 
 def _intersections(mine: Sequence[range], theirs: Sequence[range]) -> Iterator[range]:
-    """The indices that both lists of runs hold, as positions in the shard that stores `mine`."""
-    i = j = position = 0
+    """Yields the indices that both lists hold, as positions in the shard that stores `mine`."""
+    i = j = 0
+    stored_before = 0  # the length of mine[:i]
     while i < len(mine) and j < len(theirs):
-        start, stop = max(mine[i].start, theirs[j].start), min(mine[i].stop, theirs[j].stop)
+        start = max(mine[i].start, theirs[j].start)
+        stop = min(mine[i].stop, theirs[j].stop)
         if start < stop:
-            yield range(position + start - mine[i].start, position + stop - mine[i].start)
+            shift = stored_before - mine[i].start
+            yield range(start + shift, stop + shift)
         if mine[i].stop <= theirs[j].stop:
-            position, i = position + len(mine[i]), i + 1
+            stored_before += len(mine[i])
+            i += 1
         else:
             j += 1

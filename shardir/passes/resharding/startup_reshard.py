@@ -1,4 +1,4 @@
-"""The persistable mark moves from each initializer to its shard."""
+"""The pass that makes `@startup` persist shards, where it persisted whole initial values."""
 
 from dataclasses import dataclass
 
@@ -16,10 +16,11 @@ from shardir.dialects.module import body_ops, states_of
 
 @dataclass(frozen=True)
 class StartupReshard(ModulePass):
-    """Reshards each initializer in `@startup` to its state's layout, and moves the persistable mark to the shard.
+    """Reshards each initializer in `@startup` to its state's layout, and persists the shard.
 
-    Needs a layout on every state and initializer. Guarantees that each `dist.persist` has exactly its state's type.
-    The reshard follows its initializer at once, so the full tensor is freed before the next one is made.
+    Needs a layout on every state and initializer. Guarantees that each `dist.persist` has exactly
+    its state's type. The reshard follows its initializer at once, so the full tensor is freed
+    before the next one is made.
     """
 
     name = "startup-reshard"
@@ -27,9 +28,11 @@ class StartupReshard(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         states = states_of(op)
         for persist in [inner for inner in body_ops(op) if isinstance(inner, PersistOp)]:
-            value, layout = persist.operands[0], states[persist.symbol].tensor.layout
+            value = persist.operands[0]
+            layout = states[persist.symbol].tensor.layout
             if layout is None or tensor_of(value).layout is None:
-                raise error_at(persist, f"@{persist.symbol} or its initializer has no layout yet; run propagate first")
+                subject = f"@{persist.symbol} or its initializer"
+                raise error_at(persist, f"{subject} has no layout yet; run propagate first")
             persist.operands[0] = Builder.after(value).reshard(value, layout)
         if states:
             update_record(op, placed=True)

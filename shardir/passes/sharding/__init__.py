@@ -1,1 +1,6 @@
-"""How layouts are inferred: the analyses and pure choices behind `propagate` and `insert-reshards`."""
+"""The passes `propagate` and `insert-reshards`, and the analyses and choices behind them.
+
+`propagate` turns hints into layouts (`hints`), and gives one to every other tensor (`inference`,
+which runs `sweeps`). `insert-reshards` then makes each operand fit its op. Both ask `assignments`
+and `cheapest` how to run one op. The other files know one feature each, such as ZeRO or experts.
+"""

@@ -1,4 +1,4 @@
-"""What later passes need of the layouts."""
+"""The check that `insert-reshards` has run, for later passes that rely on it."""
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -7,7 +7,10 @@ from shardir.dialects.rules.op import RuledOp, assignment_for
 
 
 def require_reshards(module: ModuleOp) -> None:
-    """For a pass that trusts every op's layouts, and would give a wrong program if one broke its rule."""
+    """Raises unless every op's layouts satisfy its rule.
+
+    It is for a pass that trusts those layouts, and would give a wrong program otherwise.
+    """
     for op in body_ops(module):
         if isinstance(op, RuledOp):
-            assignment_for(op)
+            assignment_for(op)  # which raises if there is none

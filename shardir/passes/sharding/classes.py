@@ -1,12 +1,13 @@
 """Factor classes: which dims of a function are the same dim, and what each is a product of.
 
-The rules tie the dims of each op's tensors together. Following those ties through the whole function shows,
-say, that the rows of a query weight are (KV groups, repeats, head size), and that the last must stay whole.
+The rules tie the dims of each op's tensors together. Following those ties through the whole
+function shows, say, that the rows of a query weight are (KV groups, repeats, head size), and that
+the last must stay whole. Hints and the planner use that to pick the factor that an axis splits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.func import FuncOp
@@ -16,13 +17,17 @@ from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
-from shardir.dialects.rules.rule import Rule, factors_in
+from shardir.dialects.rules.rule import Factors, Rule, factors_in
 from shardir.dialects.sizes import divides
 
 
 @dataclass(eq=False, slots=True)
 class FactorClass:
-    """A node of a union-find forest. A root with no `parts` is a leaf: a factor that nothing takes apart."""
+    """A set of dims and factors that are known to be the same, as a node of a union-find forest.
+
+    With one part, it has been merged into that part. With several, it is their product. With none
+    it is a leaf: a factor that nothing takes apart.
+    """
 
     size: int
     whole: bool = False
@@ -34,13 +39,14 @@ class FactorClass:
     parts: tuple[FactorClass, ...] = ()
 
     def leaves(self) -> list[FactorClass]:
+        """Returns the leaves that it is the product of, major first. Sizes 0 and 1 are left out."""
         if not self.parts:
             return [] if self.size in (0, 1) else [self]
-        self.parts = tuple(leaf for part in self.parts for leaf in part.leaves())
+        self.parts = tuple(leaf for part in self.parts for leaf in part.leaves())  # a shortcut
         return list(self.parts)
 
     def root(self) -> FactorClass:
-        """What it has become, unless that is a product."""
+        """Returns the leaf or the product that it has been merged into."""
         node = self
         while len(node.parts) == 1:
             node = node.parts[0]
@@ -49,6 +55,7 @@ class FactorClass:
         return node
 
     def become(self, *parts: FactorClass) -> None:
+        """Makes this leaf the product of `parts`, which inherit what is known about it."""
         self.parts = parts
         for part in parts:
             part.whole |= self.whole
@@ -61,55 +68,72 @@ class FactorClasses:
 
     def __init__(self, functions: Iterable[FuncOp]) -> None:
         self.states: dict[str, list[FactorClass]] = {}
+        """For each state that is loaded, the class of each dim."""
         self.values: dict[SSAValue, list[FactorClass]] = {}
         self.factors: dict[RuledOp, list[FactorClass]] = {}
         """For each op, the class of each factor of its rule."""
         self.weights: set[SSAValue] = set()
         self.batch: list[FactorClass] = []
+        """The first dim of each tensor argument."""
         self._constants: set[SSAValue] = set()
+        """The values that depend on no argument and no state."""
         for function in functions:
-            self.weights |= weights_of(function)
+            self.weights |= weight_values(function)
             self._add_function(function)
 
     def leaves(self, value: SSAValue) -> list[list[FactorClass]]:
-        """For each dim, its factors, major first."""
+        """Returns the leaves of each dim of `value`, major first."""
         return [dim.leaves() for dim in self._dims(value)]
 
     def _add_function(self, function: FuncOp) -> None:
-        self.batch += [dim for arg in function.args if is_tensor(arg) for dim in self._dims(arg)[:1]]
+        for argument in filter(is_tensor, function.args):
+            self.batch += self._dims(argument)[:1]
         for op in function.body.block.ops:
             if isinstance(op, LoadOp):
-                self.values[op.results[0]] = self.states.setdefault(op.symbol, self._dims(op.results[0]))
+                loaded = op.results[0]
+                self.values[loaded] = self.states.setdefault(op.symbol, self._dims(loaded))
             elif isinstance(op, AtenOp) and phase_of(op) != Phase.UPDATE:
                 self._add_op(op, op.rule)
 
     def _dims(self, value: SSAValue) -> list[FactorClass]:
-        if (dims := self.values.get(value)) is None:
+        dims = self.values.get(value)
+        if dims is None:
             dims = self.values[value] = [FactorClass(size) for size in tensor_of(value).shape]
         return dims
 
     def _add_op(self, op: AtenOp, rule: Rule) -> None:
-        # An op with no operands may run replicated, since its users can slice the result at no cost.
-        kept = rule.whole if op.operands and not op.definition.expansion else ()
-        factors = self.factors[op] = [FactorClass(size, i in kept) for i, size in enumerate(rule.sizes)]
+        """Makes a class for each factor of the rule, and ties the op's tensors to those."""
+        # An op with no operands may run replicated, since its users can slice it at no cost.
+        # One with an expansion is replaced by that where a split requires it.
+        whole = rule.whole if op.operands and not op.definition.expansion else ()
+        factors = [FactorClass(size, index in whole) for index, size in enumerate(rule.sizes)]
+        self.factors[op] = factors
         tensors = op.tensors
-        if len(tensors) > 1 and phase_of(op) == Phase.FORWARD and self.weights.isdisjoint(tensors):
+        reads_weight = not self.weights.isdisjoint(tensors)
+        if len(tensors) > 1 and not reads_weight and phase_of(op) == Phase.FORWARD:
             _mark_contraction(rule, factors)
         if self._constants.issuperset(tensors):
             self._constants.update(op.results)
-        applies_weight = rule.reduction and not self.weights.isdisjoint(tensors)
+        applies_weight = rule.reduction and reads_weight
         for value, dims in zip(tensors, rule.operands, strict=True):
-            if applies_weight and value in self._constants:
-                continue  # layers that are given equal constants, such as an identity matrix, share no dim
-            for dim, ids in zip(self._dims(value), dims, strict=True):
-                if len(ids) != 1 or not _merged(dim.root(), factors[ids[0]].root()):
-                    _unify([dim], [factors[i] for i in ids])
+            # Layers that are given equal constants, such as an identity matrix, share no dim.
+            if not (applies_weight and value in self._constants):
+                self._tie_operand(value, dims, factors)
         for value, dims in zip(op.results, rule.results, strict=True):
-            self.values[value] = [_product([factors[i] for i in ids], size) for ids, size in _sized(dims, value)]
+            self.values[value] = [
+                _product([factors[index] for index in indices], size)
+                for indices, size in zip(dims, tensor_of(value).shape, strict=True)
+            ]
+
+    def _tie_operand(self, value: SSAValue, dims: Factors, factors: Sequence[FactorClass]) -> None:
+        for dim, indices in zip(self._dims(value), dims, strict=True):
+            if len(indices) == 1 and _try_merging_leaves(dim.root(), factors[indices[0]].root()):
+                continue
+            _unify([dim], [factors[index] for index in indices])
 
 
-def weights_of(function: FuncOp) -> set[SSAValue]:
-    """The values that are computed from state alone."""
+def weight_values(function: FuncOp) -> set[SSAValue]:
+    """Returns the values that are computed from state alone, such as a weight's transpose."""
     weights: set[SSAValue] = set()
     for op in function.body.block.ops:
         if isinstance(op, LoadOp) or (op.operands and weights.issuperset(op.operands)):
@@ -118,24 +142,23 @@ def weights_of(function: FuncOp) -> set[SSAValue]:
 
 
 def _mark_contraction(rule: Rule, factors: list[FactorClass]) -> None:
+    """Marks the contracted and the batch factors, if the rule is that of a product of matrices."""
     left, right, result = map(factors_in, (*rule.operands[:2], rule.results[0]))
-    if (contracted := left & right - result) and left - right:
+    shared = left & right
+    contracted = shared - result
+    if contracted and left - right:
         for factor in contracted:
             factors[factor].contracted = True
-        for factor in left & right & result:
+        for factor in shared & result:
             factors[factor].batched = True
-
-
-def _sized(dims: tuple[tuple[int, ...], ...], value: SSAValue) -> Iterable[tuple[tuple[int, ...], int]]:
-    return zip(dims, tensor_of(value).shape, strict=True)
 
 
 def _product(parts: list[FactorClass], size: int) -> FactorClass:
     return parts[0] if len(parts) == 1 else FactorClass(size, parts=tuple(parts))
 
 
-def _merged(dim: FactorClass, factor: FactorClass) -> bool:
-    """`_unify`, quickly, for the usual case of two leaves of one size."""
+def _try_merging_leaves(dim: FactorClass, factor: FactorClass) -> bool:
+    """Does `_unify`'s work quickly for two leaves of one size. Returns False in any other case."""
     if dim.parts or factor.parts or dim.size != factor.size:
         return False
     if factor is not dim and dim.size not in (0, 1):
@@ -144,9 +167,15 @@ def _merged(dim: FactorClass, factor: FactorClass) -> bool:
 
 
 def _unify(left: list[FactorClass], right: list[FactorClass]) -> None:
-    """Makes two products the same, major end first, cutting a leaf in two where the other side does."""
+    """Makes two products the same, major end first, cutting a leaf where the other side does.
+
+    (12, 5) with (3, 20) gives (3, 4, 5). (2, 3) and (3, 2) have no common cut, and stay whole.
+    """
     while (left := _leaves(left)) and (right := _leaves(right)):
-        small, large = (left[0], right[0]) if divides(left[0].size, right[0].size) else (right[0], left[0])
+        if divides(left[0].size, right[0].size):
+            small, large = left[0], right[0]
+        else:
+            small, large = right[0], left[0]
         if not divides(small.size, large.size):
             for leaf in left + right:
                 leaf.whole = True
@@ -156,7 +185,8 @@ def _unify(left: list[FactorClass], right: list[FactorClass]) -> None:
             continue
         if large is not small:
             large.become(small)
-        left, right = left[1:], right[1:]
+        left = left[1:]
+        right = right[1:]
 
 
 def _leaves(product: list[FactorClass]) -> list[FactorClass]:

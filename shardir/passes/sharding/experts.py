@@ -1,4 +1,4 @@
-"""Which parameters are stacks of experts, and their split over `ep`."""
+"""Finding the parameters that are stacks of experts, and splitting them over `ep`."""
 
 from collections.abc import Iterable, Iterator
 
@@ -20,22 +20,29 @@ Layouts = tuple[Layout, ...]
 
 
 def stacked_experts(module: ModuleOp) -> dict[str, int]:
-    """The states that expert ops take their weights from, each with the dim that counts the experts."""
+    """Returns the states that hold experts' weights, each with the dim that counts the experts."""
     ops = (op for op in body_ops(module) if isinstance(op, AtenOp) and is_expert_op(op))
-    return dict(source for op in ops for weight in weights_of(op) for source in _sources(weight, 0))
+    weights = (weight for op in ops for weight in weights_of(op))
+    return dict(found for weight in weights for found in _states_behind(weight, 0))
 
 
-def _sources(value: SSAValue, dim: int) -> Iterator[tuple[str, int]]:
-    """Follows a dim back through the ops that prepare a weight, such as a cast or the sum with an adapter."""
+def _states_behind(value: SSAValue, dim: int) -> Iterator[tuple[str, int]]:
+    """Yields the states that a dim of `value` comes from, each with its own dim.
+
+    It looks through the ops that prepare a weight, such as a cast or the sum with an adapter.
+    """
     if not isinstance(value, OpResult):
         return
     op = value.op
     if isinstance(op, LoadOp):
         yield op.symbol, dim
-    elif isinstance(op, AtenOp) and op.rule.whole.isdisjoint(factors := op.rule.results[value.index][dim]):
+    elif isinstance(op, AtenOp):
+        factors = op.rule.results[value.index][dim]
+        if not op.rule.whole.isdisjoint(factors):
+            return
         for operand, dims in zip(op.operands, op.rule.operands, strict=True):
             if factors in dims:
-                yield from _sources(operand, dims.index(factors))
+                yield from _states_behind(operand, dims.index(factors))
 
 
 def split_experts(module: ModuleOp, states: Iterable[StateOp]) -> None:
@@ -44,24 +51,29 @@ def split_experts(module: ModuleOp, states: Iterable[StateOp]) -> None:
     if mesh.size_for(AxisRole.EXPERT) == 1:
         return
     stacks = stacked_experts(module)
-    for state in (state for state in states if state.symbol in stacks):
-        layout = state.tensor.layout or Layout.replicated(mesh, state.tensor.shape)
-        state.type = with_layout(state.type, _split(layout, stacks[state.symbol]))
-        state.why = "; ".join(filter(None, ["split by expert", state.why]))
+    for state in states:
+        if state.symbol in stacks:
+            layout = state.tensor.layout or Layout.replicated(mesh, state.tensor.shape)
+            state.type = with_layout(state.type, _split_by_expert(layout, stacks[state.symbol]))
+            state.why = f"split by expert; {state.why}" if state.why else "split by expert"
 
 
 def as_dispatched(rule: Rule, operands: Layouts, results: Layouts) -> tuple[Layouts, Layouts]:
-    """An expert op's layouts with its stacks as `dispatch-tokens` will leave them: split over `ep`, and not moved."""
+    """Returns an expert op's layouts as `dispatch-tokens` will leave them, for the planner.
+
+    The stacks and their gradients are then split over `ep`, since tokens travel in their place.
+    """
 
     def placed(dims: Factors, layout: Layout) -> Layout:
-        if dims[0] != (rule.names["expert"],):
+        is_stack = dims[0] == (rule.names["expert"],)
+        if not is_stack:
             return layout
-        return _split(layout.with_partial(a for a in layout.partial if not a.has_role(AxisRole.EXPERT)), 0)
+        partial = (axis for axis in layout.partial if not axis.has_role(AxisRole.EXPERT))
+        return _split_by_expert(layout.with_partial(partial), 0)
 
     return tuple(map(placed, rule.operands, operands)), tuple(map(placed, rule.results, results))
 
 
-def _split(layout: Layout, index: int) -> Layout:
+def _split_by_expert(layout: Layout, index: int) -> Layout:
     axes = tuple(axis for axis in layout.replica_axes if axis.has_role(AxisRole.EXPERT))
-    dim = algebra.subdivisions(layout.dims[index], axes)[0]
-    return layout.with_dims((*layout.dims[:index], dim, *layout.dims[index + 1 :]))
+    return layout.with_dim(index, algebra.subdivisions(layout.dims[index], axes)[0])

@@ -1,4 +1,7 @@
-"""Splitting a sequence over `cp` again after a slice, such as `hidden[:, :-1]`, has had to gather it."""
+"""Splitting a sequence over `cp` again after a slice, such as `hidden[:, :-1]`, has gathered it.
+
+Without that, every rank would compute the head that follows for the whole sequence.
+"""
 
 from xdsl.ir import SSAValue
 
@@ -13,20 +16,29 @@ from shardir.passes.sharding.views import is_relabeling
 
 
 def split_again(sliced: SSAValue, before: Layout, after: Layout) -> None:
-    """Adds the reshard, which sends nothing, if a product reads the slice. Otherwise every rank would compute it whole.
+    """Reshards the result of a slice back to `cp`, if a product reads it. That sends nothing.
 
     `before` is the layout of the slice's operand, and `after` that of its result.
     """
     for index, (old, new) in enumerate(zip(before.dims, after.dims, strict=True)):
         axes = tuple(axis for axis in algebra.axes_of(old) if axis.has_role(AxisRole.CONTEXT))
         is_gathered = axes and not algebra.axes_of(new) and set(axes) <= set(after.replica_axes)
-        if is_gathered and 2 * estimate(after.shape[index]) > estimate(before.shape[index]) and _feeds_product(sliced):
-            dims = (*after.dims[:index], (Factor(after.shape[index], axes),), *after.dims[index + 1 :])
-            split = Builder.after(sliced).reshard(sliced, after.with_dims(dims))
-            sliced.replace_uses_with_if(split, lambda use, reshard=split.owner: use.operation is not reshard)
+        if not is_gathered:
+            continue
+        keeps_most = 2 * estimate(after.shape[index]) > estimate(before.shape[index])
+        if keeps_most and _feeds_product(sliced):
+            _reshard_for_users(sliced, after.with_dim(index, (Factor(after.shape[index], axes),)))
             return
 
 
+def _reshard_for_users(value: SSAValue, layout: Layout) -> None:
+    split = Builder.after(value).reshard(value, layout)
+    value.replace_uses_with_if(split, lambda use: use.operation is not split.owner)
+
+
 def _feeds_product(value: SSAValue) -> bool:
-    users = (op for use in value.uses if isinstance(op := use.operation, AtenOp))
-    return any(_feeds_product(op.results[0]) if is_relabeling(op) else op.name == "aten.mm" for op in users)
+    """Returns whether a product of matrices reads `value`, directly or after reshapes."""
+    users = (use.operation for use in value.uses if isinstance(use.operation, AtenOp))
+    return any(
+        _feeds_product(op.results[0]) if is_relabeling(op) else op.name == "aten.mm" for op in users
+    )

@@ -1,7 +1,7 @@
-"""The sweeps that give a layout to each tensor of a function that has none."""
+"""The sweeps that find a layout for each tensor of one function. `inference.py` runs them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
@@ -19,11 +19,12 @@ from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.resharding import traffic
-from shardir.passes.sharding.casts import gradient_casts
+from shardir.passes.sharding.assignments import OperandInfo, choose, fit, refine
+from shardir.passes.sharding.casts import gradient_casts, passes_terms_on
 from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
-from shardir.passes.sharding.choice import OperandInfo, choose, fit, meet, refine
-from shardir.passes.sharding.classes import weights_of
+from shardir.passes.sharding.classes import weight_values
 from shardir.passes.sharding.shifts import split_again
+from shardir.passes.sharding.splits import meet
 from shardir.passes.sharding.views import is_relabeling
 
 ReducedLayout = Callable[[SSAValue, Layout], Layout]
@@ -31,91 +32,109 @@ ReducedLayout = Callable[[SSAValue, Layout], Layout]
 
 
 class Sweeps:
-    """Finds the layouts in three sweeps over a function. Nothing is retyped: the outcome is in `layouts`.
+    """Finds layouts in three sweeps over a function. It retypes nothing: ask `layout` afterwards.
 
-    1. Backwards, each value that will have to take some layout later notes it as its preferred layout.
+    1. Backwards, each value that will have to take some layout later notes it as preferred.
     2. Forwards, each op takes the cheapest assignment for its operands.
-    3. Backwards, a slice that all users take moves into the op that makes the value, up to arguments and state.
+    3. Backwards, a slice that all users take moves into the op that makes the value, and so on up
+       to the arguments and the state.
     """
 
-    def __init__(self, function: FuncOp, mesh: Mesh, states: Mapping[str, Layout], reduce_to: ReducedLayout) -> None:
-        self.function, self.mesh, self.states, self.reduce_to = function, mesh, states, reduce_to
-        self.weights = weights_of(function)
-        self.is_closed = not self.weights and all(tensor_of(arg).layout for arg in function.args if is_tensor(arg))
-        """Whether every input has a layout already, and there is no weight whose layout its uses would decide."""
+    def __init__(
+        self, function: FuncOp, mesh: Mesh, states: Mapping[str, Layout], reduce_to: ReducedLayout
+    ) -> None:
+        self.block = function.body.block
+        self.mesh = mesh
+        self.states = states
+        """The layouts of the states that have one."""
+        self.reduce_to = reduce_to
+        self.weights = weight_values(function)
+        inputs = filter(is_tensor, function.args)
+        self.is_closed = not self.weights and all(tensor_of(value).layout for value in inputs)
+        """Whether every input has a layout, and there is no weight whose uses would decide one."""
         self.layouts: dict[SSAValue, Layout] = {}
         self.assignments: dict[Operation, Assignment] = {}
         self.preferred: dict[SSAValue, Layout] = {}
         self.gradients: dict[SSAValue, Layout] = {}
         """The layout in which each gradient is wanted."""
-        self.gradient_casts = gradient_casts(function.body.block)
+        self.gradient_casts = gradient_casts(self.block)
         self.copies: defaultdict[SSAValue, frozenset[Layout]] = defaultdict(frozenset)
         """The layouts to which the ops so far reshard each value."""
-        self.inferred: defaultdict[str, set[Layout]] = defaultdict(set)
-        """For each state, the layouts in which the forward phase reads it."""
+        self.state_reads: defaultdict[str, set[Layout]] = defaultdict(set)
+        """For each state without a layout, those in which the forward phase reads it."""
 
     def run(self) -> None:
-        block = self.function.body.block
-        for op in block.ops:
+        for op in self.block.ops:
             if isinstance(op, LoadOp) and op.symbol in self.states:
                 self.layouts[op.results[0]] = self.states[op.symbol]
-        for op in reversed(block.ops):
-            self._prefer(op)
-        for op in list(block.ops):
-            self._forward(op)
-        for op in reversed(block.ops):
-            self._backward(op)
-        for arg in block.args:
-            if is_tensor(arg) and tensor_of(arg).layout is None and (needs := self._needs(arg)):
-                self.layouts[arg] = meet(needs)
+        for op in reversed(self.block.ops):
+            self._note_preferences(op)
+        for op in list(self.block.ops):
+            self._decide(op)
+        for op in reversed(self.block.ops):
+            self._absorb_slices(op)
+        for argument in filter(is_tensor, self.block.args):
+            if tensor_of(argument).layout is None and (needs := self._needs(argument)):
+                self.layouts[argument] = meet(needs)
 
     def layout(self, value: SSAValue) -> Layout:
-        """A value with no layout yet counts as replicated, since any split can be sliced from that at no cost."""
+        """Returns the layout of `value` so far.
+
+        One that has none counts as replicated, since any split can be sliced from that at no cost.
+        """
         tensor = tensor_of(value)
-        return self.layouts.get(value) or tensor.layout or Layout.replicated(self.mesh, tensor.shape)
+        known = self.layouts.get(value) or tensor.layout
+        return known or Layout.replicated(self.mesh, tensor.shape)
 
-    def reduced(self, value: SSAValue) -> Layout:
-        layout = self.layout(value)
-        return self.gradients.get(value) or (self.reduce_to(value, layout) if layout.partial else layout)
+    # The first sweep
 
-    def _prefer(self, op: Operation) -> None:
-        """Notes the layouts that values will need later: a gradient needs its parameter's, and so do its terms."""
+    def _note_preferences(self, op: Operation) -> None:
+        """Notes what operands will need later. A gradient and its terms need their parameter's."""
         if isinstance(op, GradientMarker):
             layout = tensor_of(op.results[0]).layout or self._parameter_layout(op)
             self.preferred[op.gradient] = self.gradients[op.gradient] = layout
         elif isinstance(op, ReshardOp) and op.operands[0].has_one_use():
             self.preferred[op.operands[0]] = self.layout(op.results[0])
-        elif isinstance(op, AtenOp) and len(op.results) == 1 and (preferred := self.preferred.get(op.results[0])):
-            rule = op.rule
-            if rule.linear and not rule.reduced(0) and (found := fit(rule, self._operands(op), (preferred,))):
-                pairs = zip(op.tensors, found.operands, strict=True)
-                self.preferred |= {value: layout for value, layout in pairs if value.has_one_use()}
+        elif isinstance(op, AtenOp) and len(op.results) == 1:
+            preferred = self.preferred.get(op.results[0])
+            if preferred and passes_terms_on(op):
+                self._prefer_for_operands(op, preferred)
+
+    def _prefer_for_operands(self, op: AtenOp, preferred: Layout) -> None:
+        if assignment := fit(op.rule, self._operand_layouts(op), (preferred,)):
+            needs = zip(op.tensors, assignment.operands, strict=True)
+            self.preferred |= {value: layout for value, layout in needs if value.has_one_use()}
 
     def _parameter_layout(self, op: GradientMarker) -> Layout:
         if isinstance(op, UpdateOp):
             return self.layout(op.parameter)
-        return self.states.get(op.symbol) or Layout.replicated(self.mesh, tensor_of(op.gradient).shape)
+        shape = tensor_of(op.gradient).shape
+        return self.states.get(op.symbol) or Layout.replicated(self.mesh, shape)
 
-    def _forward(self, op: Operation) -> None:
+    # The second sweep
+
+    def _decide(self, op: Operation) -> None:
+        """Chooses how an op runs, or replaces it by its expansion where that saves a gather."""
         if not isinstance(op, RuledOp) or all(tensor_of(result).layout for result in op.results):
             return
         if isinstance(op, GradientOp):
             self.layouts[op.result] = self._parameter_layout(op)
             return
-        operands = [self._operand(value, op) for value in op.tensors]
-        if isinstance(op, UpdateOp):  # which runs in its parameter's layout, whatever the others' are
-            replicated = [Layout.replicated(self.mesh, operand.layout.shape) for operand in operands[1:]]
-            operands[1:] = [OperandInfo(layout, layout) for layout in replicated]
+        operands = self._operand_infos(op)
         preferred = tuple(map(self.preferred.get, op.results))
-        chosen = choose(op.rule, self.mesh, tuple(operands), preferred, _is_sum(op.results[0].get_user_of_unique_use()))
-        expands = _gathers(operands, chosen)
-        if isinstance(op, AtenOp) and self.is_closed and all(map(_is_final, op.results)):
-            chosen = self._cheapest(op, chosen)
-            expands = expands and op.definition.expansion and expansion_sends_less(chosen, operands, preferred[0])
-        if isinstance(op, AtenOp) and expands and (plainer := expand(op)):
-            for emitted in plainer:
-                self._forward(emitted)
-            return
+        feeds_sum = _is_sum(op.results[0].get_user_of_unique_use())
+        chosen = choose(op.rule, self.mesh, operands, preferred, feeds_sum)
+        if isinstance(op, AtenOp):
+            should_expand = op.definition.expansion and _gathers(operands, chosen)
+            if self.is_closed and all(map(_is_final, op.results)):
+                chosen = self._cheapest(op, chosen, preferred)
+                should_expand = should_expand and expansion_sends_less(
+                    chosen, operands, preferred[0]
+                )
+            if should_expand and (plainer := expand(op)):
+                for emitted in plainer:
+                    self._decide(emitted)
+                return
         self._assign(op, chosen)
         for value, operand, needed in zip(op.tensors, operands, chosen.operands, strict=True):
             if needed != operand.layout:
@@ -123,63 +142,101 @@ class Sweeps:
         if op.name == "aten.slice":
             split_again(op.results[0], operands[0].layout, chosen.results[0])
 
-    def _cheapest(self, op: AtenOp, chosen: Assignment) -> Assignment:
-        """The exact cheapest assignment, for an op whose results no other op reads, so that all its costs are known."""
+    def _cheapest(
+        self, op: AtenOp, chosen: Assignment, targets: Sequence[Layout | None]
+    ) -> Assignment:
+        """Searches all ways to run an op that no other op reads, since all its costs are known."""
         copies = [self.copies[value] | {self.layout(value)} for value in op.tensors]
-        targets = [self.preferred.get(result) for result in op.results]
         return improve_op(op, chosen, copies, targets, in_model=False)
 
-    def _operand(self, value: SSAValue, op: RuledOp) -> OperandInfo:
-        layout, reduced = self.layout(value), self.reduced(value)
-        stays = False
-        if layout.partial and layout.reduction == "sum" and value.has_one_use():
-            stays = sum(map(_size, op.results)) <= _size(value) * (len(op.operands) if _is_sum(op) else 1)
-            # A reduce-scatter is not put off, since it leaves the later ops less to compute.
-            stays &= reduced.dims == layout.dims or _is_sum(op) or is_relabeling(op)
-            # Under autocast, a gradient is accumulated and reduced in its parameter's dtype, as DDP does it.
-            stays |= op in self.gradient_casts
-        return OperandInfo(layout, reduced, stays, value in self.weights, self.copies.get(value, frozenset()))
+    def _operand_infos(self, op: RuledOp) -> tuple[OperandInfo, ...]:
+        infos = [self._operand_info(value, op) for value in op.tensors]
+        if isinstance(op, UpdateOp):  # which runs in its parameter's layout, whatever the others'
+            replicated = [Layout.replicated(self.mesh, info.layout.shape) for info in infos[1:]]
+            infos[1:] = [OperandInfo(layout, layout) for layout in replicated]
+        return tuple(infos)
 
-    def _backward(self, op: Operation) -> None:
+    def _operand_info(self, value: SSAValue, op: RuledOp) -> OperandInfo:
+        layout = self.layout(value)
+        reduced = self.gradients.get(value)
+        if not reduced:
+            reduced = self.reduce_to(value, layout) if layout.partial else layout
+        is_sum_for_op_alone = layout.partial and layout.reduction == "sum" and value.has_one_use()
+        scatters = reduced.dims != layout.dims
+        may_stay = bool(is_sum_for_op_alone) and self._may_reduce_after(op, value, scatters)
+        copies = self.copies.get(value, frozenset())
+        return OperandInfo(layout, reduced, may_stay, value in self.weights, copies)
+
+    def _may_reduce_after(self, op: RuledOp, value: SSAValue, scatters: bool) -> bool:
+        """Returns whether the reduction of `value` had better wait until after `op`."""
+        # Under autocast, a gradient is accumulated and reduced in its parameter's dtype, as in DDP.
+        if op in self.gradient_casts:
+            return True
+        # A reduce-scatter is not put off, since it leaves the later ops less to compute.
+        if scatters and not _is_sum(op) and not is_relabeling(op):
+            return False
+        terms = len(op.operands) if _is_sum(op) else 1
+        return sum(map(_global_bytes, op.results)) <= terms * _global_bytes(value)
+
+    # The third sweep
+
+    def _absorb_slices(self, op: Operation) -> None:
+        """Makes an op give its results in the layouts that its users need, where that is free."""
         if isinstance(op, LoadOp) and op.symbol not in self.states:
-            self.inferred[op.symbol] |= self._needs(op.results[0], forward_only=True)
-        if not isinstance(op, AtenOp) or (current := self.assignments.get(op)) is None:
+            self.state_reads[op.symbol] |= self._needs(op.results[0], forward_only=True)
+        current = self.assignments.get(op)
+        if not isinstance(op, AtenOp) or current is None:
             return
         needs = tuple(map(self._needs, op.results))
         if all(uses <= {result} for uses, result in zip(needs, current.results, strict=True)):
             return
-        # A reshard costs the same before a view as after it, and before it the value's other views can share it.
-        movable = is_relabeling(op) and len(needs[0]) == 1 and not current.carried
-        if movable and (hoisted := fit(current.rule, self._operands(op), tuple(needs[0]))) and not hoisted.carried:
-            return self._assign(op, hoisted)
+        # A reshard costs the same before a view as after it. Before it, other views can share it.
+        if is_relabeling(op) and len(needs[0]) == 1 and not current.carried:
+            hoisted = fit(current.rule, self._operand_layouts(op), tuple(needs[0]))
+            if hoisted and not hoisted.carried:
+                self._assign(op, hoisted)
+                return
         finer = refine(current, needs)
         if all(map(self._costs_no_more, op.tensors, current.operands, finer.operands)):
             self._assign(op, finer)
 
     def _costs_no_more(self, value: SSAValue, before: Layout, after: Layout) -> bool:
+        """Returns whether an op can read `value` in `after` for no more than in `before`."""
         layout = self.layout(value)
         if before == after or not traffic(layout.with_partial(()), after.with_partial(())):
             return True
         return value.has_one_use() and traffic(layout, after) <= traffic(layout, before)
 
     def _needs(self, value: SSAValue, forward_only: bool = False) -> frozenset[Layout]:
-        uses = [use for use in value.uses if not forward_only or phase_of(use.operation) == Phase.FORWARD]
-        return frozenset(need for use in uses for need in self._needs_of(use.operation, value))
+        """Returns the layouts in which the users of `value` read it."""
+        users = [use.operation for use in value.uses]
+        if forward_only:
+            users = [op for op in users if phase_of(op) == Phase.FORWARD]
+        return frozenset(need for op in users for need in self._needs_of(op, value))
 
     def _needs_of(self, op: Operation, value: SSAValue) -> list[Layout]:
         if _reads_whole_mask(op, value):
             return [self.layout(value)]
         if isinstance(op, RuledOp):
-            found = self.assignments.get(op) or fit(op.rule, self._operands(op), tuple(map(self.layout, op.results)))
-            assert found, "propagate has made every written result type reachable"
-            return [layout for operand, layout in zip(op.tensors, found.operands, strict=True) if operand is value]
+            needs = zip(op.tensors, self._assignment_of(op).operands, strict=True)
+            return [layout for operand, layout in needs if operand is value]
         if isinstance(op, ReshardOp):
             return [self.layout(op.results[0])]
         if isinstance(op, StoreOp):
             return [self.states[op.symbol]] if op.symbol in self.states else []
-        return [self.layout(value).with_partial(())] if isinstance(op, ReturnOp | YieldOp) else [self.layout(value)]
+        if isinstance(op, ReturnOp | YieldOp):
+            return [self.layout(value).with_partial(())]
+        return [self.layout(value)]
 
-    def _operands(self, op: RuledOp) -> tuple[Layout, ...]:
+    def _assignment_of(self, op: RuledOp) -> Assignment:
+        """Returns what the second sweep chose, or else what the op's written types imply."""
+        if chosen := self.assignments.get(op):
+            return chosen
+        implied = fit(op.rule, self._operand_layouts(op), tuple(map(self.layout, op.results)))
+        assert implied, "propagate has made every written result type reachable"
+        return implied
+
+    def _operand_layouts(self, op: RuledOp) -> tuple[Layout, ...]:
         return tuple(map(self.layout, op.tensors))
 
     def _assign(self, op: Operation, assignment: Assignment) -> None:
@@ -187,29 +244,32 @@ class Sweeps:
         self.layouts.update(zip(op.results, assignment.results, strict=True))
 
 
-def _size(value: SSAValue) -> int:
+def _global_bytes(value: SSAValue) -> int:
     return tensor_of(value)._replace(layout=None).bytes
 
 
 def _is_final(value: SSAValue) -> bool:
-    """Whether a value is only returned, or only resharded to a written layout."""
+    """Returns whether a value is only returned, or only resharded to a written layout."""
     returned = all(isinstance(use.operation, ReturnOp) for use in value.uses)
     return returned or isinstance(value.get_user_of_unique_use(), ReshardOp)
 
 
 def _reads_whole_mask(op: Operation, value: SSAValue) -> bool:
-    """Ulysses needs all positions of the numbers that it compares, so computing only some gains nothing."""
+    """Returns whether Ulysses attention compares `value` in a mask.
+
+    It needs all positions of those numbers, so computing only some gains nothing.
+    """
     if not isinstance(op, AtenOp) or op.arg("context_parallel") != "ulysses":
         return False
-    return any(value is each.by_query for each in Masks.of(op).comparisons)
+    return any(value is comparison.by_query for comparison in Masks.of(op).comparisons)
 
 
 def _is_sum(op: Operation | None) -> bool:
-    """Whether an op is linear in several operands together, as add and cat are."""
+    """Returns whether an op is linear in several operands together, as add and cat are."""
     return isinstance(op, AtenOp) and any(len(group) > 1 for group in op.rule.linear)
 
 
-def _gathers(operands: list[OperandInfo], chosen: Assignment) -> bool:
-    """Whether some axis that splits an operand splits nothing as the op runs, so that it must be gathered."""
+def _gathers(operands: Sequence[OperandInfo], chosen: Assignment) -> bool:
+    """Returns whether some axis splits an operand, but nothing as the op runs."""
     kept = {axis for layout in chosen.operands for axis in layout.split_axes}
     return any(axis not in kept for operand in operands for axis in operand.reduced.split_axes)

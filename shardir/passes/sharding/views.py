@@ -1,4 +1,4 @@
-"""Views, which a reshard may move across."""
+"""Recognising views, which cost no memory, and which a reshard may move across."""
 
 import math
 
@@ -9,9 +9,14 @@ from shardir.dialects.dist.types import tensor_of
 
 
 def is_view(op: object) -> bool:
-    return isinstance(op, AtenOp) and op.definition.view and len(op.results) == len(op.operands) == 1
+    """Returns whether an op is a view with one operand and one result."""
+    if not isinstance(op, AtenOp) or not op.definition.view:
+        return False
+    return len(op.results) == len(op.operands) == 1
 
 
 def is_relabeling(op: Operation) -> bool:
-    """A view that shows each element of its operand once, as a reshape or a permutation does."""
-    return is_view(op) and math.prod(tensor_of(op.results[0]).shape) == math.prod(tensor_of(op.operands[0]).shape)
+    """Returns whether an op is a view that shows each element once, as a reshape does."""
+    if not is_view(op):
+        return False
+    return math.prod(tensor_of(op.results[0]).shape) == math.prod(tensor_of(op.operands[0]).shape)

@@ -1,4 +1,4 @@
-"""Gradients that the caller accumulates before it reduces them."""
+"""The pass for a loop that accumulates gradients before it reduces them, as under `no_sync`."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import refresh_signature, return_of, steps_of
+from shardir.dialects.module import functions_of, refresh_signature, return_of
 from shardir.dialects.settings import options_of
 from shardir.passes.dead_code import erase_dead_ops
 
@@ -18,9 +18,9 @@ from shardir.passes.dead_code import erase_dead_ops
 class KeepUnreduced(ModulePass):
     """Returns each parameter's gradient as the partial sum that it was before its last reshard.
 
-    Needs `pipeline`, and does nothing without `shardir.unreduced`. A loop that accumulates over several calls then
-    adds up partial sums, and reduces them once. A gradient that needs no reduction stays as it is, and from `zero=2`
-    on all do, since a rank has no room for whole ones.
+    Needs `pipeline`, and does nothing without `shardir.unreduced`. A loop that accumulates over
+    several calls then adds up partial sums, and reduces them once. A gradient that needs no
+    reduction stays as it is, and from `zero=2` on all do, since a rank has no room for whole ones.
     """
 
     name = "keep-unreduced"
@@ -28,12 +28,13 @@ class KeepUnreduced(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         convention = convention_of(op)
         has_room = (options_of(op).zero or 0) < 2
-        for function in steps_of(op) if convention.unreduced and has_room else ():
-            if function.sym_name.data == "step":
-                end = return_of(function)
-                for index in convention.gradient_positions(len(end.operands)):
-                    reshard = end.operands[index].owner
-                    if isinstance(reshard, ReshardOp) and layout_of(reshard.operands[0]).partial:
-                        end.operands[index] = reshard.operands[0]
-                erase_dead_ops(function.body.block, only=lambda op: isinstance(op, ReshardOp))
-                refresh_signature(function)
+        step = functions_of(op).get("step")
+        if step is None or not convention.unreduced or not has_room:
+            return
+        returned = return_of(step).operands
+        for index in convention.gradient_positions(len(returned)):
+            reshard = returned[index].owner
+            if isinstance(reshard, ReshardOp) and layout_of(reshard.operands[0]).partial:
+                returned[index] = reshard.operands[0]
+        erase_dead_ops(step.body.block, only=lambda each: isinstance(each, ReshardOp))
+        refresh_signature(step)

@@ -1,14 +1,15 @@
-"""Activation recomputation."""
+"""The pass for recomputation by module, which PyTorch calls activation checkpointing."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
+from itertools import groupby
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
@@ -19,18 +20,18 @@ from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import update_options
 from shardir.errors import ShardirError, did_you_mean
-from shardir.passes.training.by_tensor import is_repeatable, repeat_in_backward, stays_on_stage
+from shardir.passes.training.repeating import is_repeatable, repeat_in_backward, stays_on_stage
 
 
 @dataclass(frozen=True)
 class Recompute(ModulePass):
-    """Repeats the forward ops of chosen modules in the backward phase, so that their activations need not be kept.
+    """Repeats the forward ops of chosen modules in the backward phase, to keep no activations.
 
-    Runs before `insert-reshards`. `modules` are globs, and each call of an outermost module that matches is a
-    region. What enters or leaves a region is kept. The rest is repeated right before the backward phase first needs
-    it, by ops of that phase. A random op gets the same numbers again by its `site`, and without one its result is kept.
-    So is the route of tokens to their experts, which is small, and makes the host wait. `modules=auto` leaves the
-    choice to `fit-memory`.
+    Runs before `insert-reshards`. `modules` are globs, and each call of an outermost module that
+    matches is a region. What enters or leaves a region is kept. The rest is repeated right before
+    the backward phase first needs it, by ops of that phase. A random op gets the same numbers again
+    by its `site`, and without one its result is kept. So is the route of tokens to their experts,
+    which is small, and makes the host wait. `modules=auto` leaves the choice to `fit-memory`.
     """
 
     name = "recompute"
@@ -42,51 +43,60 @@ class Recompute(ModulePass):
         if not globs or record_of(op).recomputed:
             return
         for function in steps_of(op):
-            ops = [inner for inner in function.body.block.ops if inner.results and not isinstance(inner, LoadOp)]
-            forward = [each for each in ops if phase_of(each) == Phase.FORWARD]
-            backward = [each for each in ops if phase_of(each) == Phase.BACKWARD]
-            if backward:
-                repeat_in_backward(backward, _inner_values(_regions(forward, globs)))
+            _recompute(function.body.block, globs)
         update_record(op, recomputed=True)
 
 
+def _recompute(block: Block, globs: Sequence[str]) -> None:
+    ops = [op for op in block.ops if op.results and not isinstance(op, LoadOp)]
+    forward = [op for op in ops if phase_of(op) == Phase.FORWARD]
+    backward = [op for op in ops if phase_of(op) == Phase.BACKWARD]
+    if backward:
+        _check_globs(globs, forward)
+        repeat_in_backward(backward, _inner_values(_regions(forward, globs)))
+
+
+def _check_globs(globs: Iterable[str], forward: Iterable[Operation]) -> None:
+    innermost = {origin_of(op).module for op in forward}
+    modules = {name for module in innermost for name in enclosing_modules(module)}
+    for glob in globs:
+        if any(fnmatchcase(module, glob) for module in modules):
+            continue
+        if "*" in glob:  # so suggest `layers.*`, and not one of the layers
+            modules = {re.sub(r"\b\d+\b", "*", module) for module in modules}
+        advice = did_you_mean(glob, sorted(modules))
+        raise ShardirError(f"recompute glob {glob!r} matches no module that the step runs{advice}")
+
+
 def _regions(forward: Sequence[Operation], globs: Sequence[str]) -> dict[Operation, int | None]:
-    """A number for the region of each forward op that lies in one."""
-    _check_globs(
-        globs, {name for module in {origin_of(op).module for op in forward} for name in enclosing_modules(module)}
-    )
+    """Returns the number of each forward op's region, or None for an op outside them.
+
+    A region is a run of consecutive ops, so a module that is called at two places has two.
+    """
+
+    def matches(module: str) -> bool:
+        return any(fnmatchcase(module, glob) for glob in globs)
 
     @cache
-    def outermost(module: str) -> str | None:
-        return next(
-            (name for name in enclosing_modules(module) if any(fnmatchcase(name, glob) for glob in globs)), None
-        )
+    def outermost_match(module: str) -> str | None:
+        return next(filter(matches, enclosing_modules(module)), None)
 
-    regions, current, number = dict[Operation, int | None](), None, 0
-    for op in forward:
-        name = outermost(origin_of(op).module)
-        current, number = name, number + (name != current)
-        regions[op] = number if name else None
+    regions: dict[Operation, int | None] = {}
+    runs = groupby(forward, key=lambda op: outermost_match(origin_of(op).module))
+    for number, (module, ops) in enumerate(runs):
+        regions |= dict.fromkeys(ops, number if module else None)
     return regions
 
 
-def _check_globs(globs: Iterable[str], modules: set[str]) -> None:
-    for glob in globs:
-        if not any(fnmatchcase(module, glob) for module in modules):
-            choices = sorted({re.sub(r"\b\d+\b", "*", module) for module in modules} if "*" in glob else modules)
-            raise ShardirError(
-                f"recompute glob {glob!r} matches no module that the step runs{did_you_mean(glob, choices)}"
-            )
-
-
-def _inner_values(regions: dict[Operation, int | None]) -> set[SSAValue]:
-    """The values that can be made again, and that the forward phase uses only in their own region and stage."""
+def _inner_values(regions: Mapping[Operation, int | None]) -> set[SSAValue]:
+    """Returns the values to drop: the forward phase uses each only in its own region and stage."""
     inner = set[SSAValue]()
     for op, region in regions.items():
-        can_repeat = is_repeatable(op) or not isinstance(op, AtenOp | RouteOp)
-        if region is not None and can_repeat:
-            for result in op.results:
-                users = [use.operation for use in result.uses if use.operation in regions]
-                if all(regions[user] == region and stays_on_stage(result, user) for user in users):
-                    inner.add(result)
+        must_be_kept = isinstance(op, AtenOp | RouteOp) and not is_repeatable(op)
+        if region is None or must_be_kept:
+            continue
+        for result in op.results:
+            users = [use.operation for use in result.uses if use.operation in regions]
+            if all(regions[user] == region and stays_on_stage(result, user) for user in users):
+                inner.add(result)
     return inner
