@@ -7,7 +7,13 @@ import os
 import subprocess
 import sys
 
-TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m"]
+TORCHRUN = [
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+    "-m",
+]
 COMMANDS = {
     "steps": [*TORCHRUN, "benchmarks.steps", "tiny", "small", "gpt2"],
     "large": [*TORCHRUN, "benchmarks.steps", "large", "--rounds=9"],
@@ -32,9 +38,15 @@ COMMANDS = {
 
 def main(names):
     if unknown := [name for name in names if name not in COMMANDS]:
-        raise SystemExit(f"{__doc__}\nunknown benchmark {unknown[0]!r}; the choices are {', '.join(COMMANDS)}")
+        raise SystemExit(
+            f"{__doc__}\nunknown benchmark {unknown[0]!r}; the choices are {', '.join(COMMANDS)}"
+        )
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    failed = [n for n in names or COMMANDS if subprocess.call([sys.executable, "-m", *COMMANDS[n]], env=environment)]
+    failed = [
+        n
+        for n in names or COMMANDS
+        if subprocess.call([sys.executable, "-m", *COMMANDS[n]], env=environment)
+    ]
     if failed:
         raise SystemExit(f"failed: {', '.join(failed)}")
 

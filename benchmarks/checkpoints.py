@@ -52,17 +52,29 @@ def timed(action, without):
 def main(name="large", rounds=7):
     workload = WORKLOADS[name]
     model = workload.model()
-    mesh, optimizer = shardir.Mesh(dp=int(os.environ["WORLD_SIZE"])), torch.optim.AdamW(model.parameters())
-    step = shardir.parallelize(model, workload.batch(), mesh, optimizer=optimizer, plan="megatron", zero=3)
+    mesh, optimizer = (
+        shardir.Mesh(dp=int(os.environ["WORLD_SIZE"])),
+        torch.optim.AdamW(model.parameters()),
+    )
+    step = shardir.parallelize(
+        model, workload.batch(), mesh, optimizer=optimizer, plan="megatron", zero=3
+    )
     state = as_dtensors(step)
     folders = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(folders)
     path = Path(folders[0]) / "checkpoint"
     contenders = {
         "ours": (lambda: step.save(path), lambda: step.load(path)),
-        "torch": (lambda: dcp.save(state, checkpoint_id=path), lambda: dcp.load(state, checkpoint_id=path)),
+        "torch": (
+            lambda: dcp.save(state, checkpoint_id=path),
+            lambda: dcp.load(state, checkpoint_id=path),
+        ),
     }
-    modes = {"neither": (NO_CHECKSUMS, NO_SYNCING), "checksums": (NO_SYNCING,), "checksums and syncing": ()}
+    modes = {
+        "neither": (NO_CHECKSUMS, NO_SYNCING),
+        "checksums": (NO_SYNCING,),
+        "checksums and syncing": (),
+    }
     seconds = {}
     for turn in range(int(rounds)):
         cases = [(mode, who) for mode in modes for who in contenders]
@@ -73,7 +85,11 @@ def main(name="large", rounds=7):
                 shutil.rmtree(path)
     size = sum(tensor.numel() * 4 for tensor in state.values())
     rows = []
-    for verb, mode in [*(("save", mode) for mode in modes), ("load", "neither"), ("load", "checksums")]:
+    for verb, mode in [
+        *(("save", mode) for mode in modes),
+        ("load", "neither"),
+        ("load", "checksums"),
+    ]:
         ours, theirs = (statistics.median(seconds[verb, mode, who]) for who in contenders)
         rows.append([verb, mode, f"{ours:.3f} s", f"{theirs:.3f} s", f"{ours / theirs:.2f}"])
     print_table([f"{size / 1e6:.0f} MB", "with", "ours", "torch (never checksums)", "ratio"], rows)

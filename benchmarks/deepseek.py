@@ -21,7 +21,9 @@ def main():
     arguments = parser.parse_args()
     start = time.process_time()
     with shardir.lazy_init():
-        model = hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(num_hidden_layers=arguments.layers, use_cache=False))
+        model = hf.DeepseekV3ForCausalLM(
+            hf.DeepseekV3Config(num_hidden_layers=arguments.layers, use_cache=False)
+        )
     ids = torch.zeros(1024, 4096, dtype=torch.int64)
     program = shardir.export(
         model,
@@ -38,9 +40,24 @@ def main():
     seconds = exported - start, time.process_time() - exported
     if arguments.report:
         print(report)
-    parameters, peak = sum(p.numel() for p in model.parameters()), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    row = f"{parameters / 1e9:.0f} B", *(f"{part:.0f}" for part in seconds), f"{peak * 1024 / 1e9:.1f}"
-    print_table(["DeepSeek-V3, 256 devices", "export, CPU s", "compile and report, CPU s", "peak memory, GB"], [row])
+    parameters, peak = (
+        sum(p.numel() for p in model.parameters()),
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+    )
+    row = (
+        f"{parameters / 1e9:.0f} B",
+        *(f"{part:.0f}" for part in seconds),
+        f"{peak * 1024 / 1e9:.1f}",
+    )
+    print_table(
+        [
+            "DeepSeek-V3, 256 devices",
+            "export, CPU s",
+            "compile and report, CPU s",
+            "peak memory, GB",
+        ],
+        [row],
+    )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ from benchmarks import peers
 from benchmarks.models import Workload, blocks
 from benchmarks.race import print_table, race
 
-WORKLOAD = Workload("mixtral", width=256, hidden=256, heads=8, groups=4, vocabulary=4096, length=256)
+WORKLOAD = Workload(
+    "mixtral", width=256, hidden=256, heads=8, groups=4, vocabulary=4096, length=256
+)
 EXPERTS, TOP = 16, 2
 
 
@@ -72,7 +74,9 @@ class SplitExperts(torch.nn.Module):
         super().__init__()
         self.ranks = dist.get_world_size()
         for name in ("gate_up_proj", "down_proj"):
-            own = torch.nn.Parameter(getattr(experts, name).detach().chunk(self.ranks)[dist.get_rank()].clone())
+            own = torch.nn.Parameter(
+                getattr(experts, name).detach().chunk(self.ranks)[dist.get_rank()].clone()
+            )
             own.register_hook(lambda grad: grad.div_(self.ranks))  # as DDP averages the others
             setattr(self, name, own)
 
@@ -82,13 +86,22 @@ class SplitExperts(torch.nn.Module):
         coming = torch.empty_like(counts)
         dist.all_to_all_single(coming, counts)
         sent, received = (x.view(self.ranks, -1).sum(1).tolist() for x in (counts, coming))
-        regroup = torch.arange(EXPERTS // self.ranks).repeat(self.ranks).repeat_interleave(coming).argsort()
+        regroup = (
+            torch.arange(EXPERTS // self.ranks)
+            .repeat(self.ranks)
+            .repeat_interleave(coming)
+            .argsort()
+        )
         ends = coming.view(self.ranks, -1).sum(0).cumsum(0, dtype=torch.int32)
 
-        rows = _exchanged(tokens.index_select(0, order // TOP), received, sent).index_select(0, regroup)
+        rows = _exchanged(tokens.index_select(0, order // TOP), received, sent).index_select(
+            0, regroup
+        )
         gate, up = grouped_mm(rows, self.gate_up_proj.mT, offs=ends).chunk(2, -1)
         rows = grouped_mm(silu(gate) * up, self.down_proj.mT, offs=ends)
-        rows = _exchanged(rows.index_select(0, regroup.argsort()), sent, received).index_select(0, order.argsort())
+        rows = _exchanged(rows.index_select(0, regroup.argsort()), sent, received).index_select(
+            0, order.argsort()
+        )
         return (rows.view(len(tokens), TOP, -1) * weights.unsqueeze(-1)).sum(1)
 
 
@@ -108,12 +121,20 @@ def handwritten_ep():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--shared-memory", action="store_true", help="shardir's default on one node, in place of gloo")
+    parser.add_argument(
+        "--shared-memory",
+        action="store_true",
+        help="shardir's default on one node, in place of gloo",
+    )
     arguments = parser.parse_args()
     os.environ["SHARDIR_SHARED_MEMORY"] = str(int(arguments.shared_memory))
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    others = {"DDP": peers.ddp(model()), "transformers' ep": transformers_ep(), "hand-written ep": handwritten_ep()}
+    others = {
+        "DDP": peers.ddp(model()),
+        "transformers' ep": transformers_ep(),
+        "hand-written ep": handwritten_ep(),
+    }
     seconds = race({"ep": ours("ep"), "dp": ours("dp"), **others}, WORKLOAD.batch, arguments.rounds)
     rows = [
         (

@@ -24,8 +24,8 @@ from benchmarks.models import WORKLOADS, Workload, blocks, llama3_8b
 from benchmarks.race import WARM_UP, print_table
 from shardir.backend.compile import BACKENDS, compile_rank
 from shardir.backend.env import Env
+from shardir.comm.world import connect
 from shardir.dialects.convention import convention_of
-from shardir.runtime.distributed.world import connect
 
 RATE = 1e-4
 CASES = {
@@ -40,7 +40,12 @@ def export(name, path):
     model = workload.skeleton()
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
     program = shardir.export(
-        model, workload.batch(), shardir.Mesh(**axes), optimizer=optimizer, precision="bf16", **options
+        model,
+        workload.batch(),
+        shardir.Mesh(**axes),
+        optimizer=optimizer,
+        precision="bf16",
+        **options,
     )
     path.write_text(str(program))
 
@@ -50,7 +55,10 @@ def with_masters(model, mode=None):
     masters = [parameter.detach().clone() for parameter in model.parameters()]
     for parameter, master in zip(model.parameters(), masters, strict=True):
         parameter.data, master.grad = parameter.data.bfloat16(), torch.empty_like(master)
-    parameters, optimizer = list(model.parameters()), torch.optim.AdamW(masters, lr=RATE, fused=True)
+    parameters, optimizer = (
+        list(model.parameters()),
+        torch.optim.AdamW(masters, lr=RATE, fused=True),
+    )
     forward = torch.compile(model, mode=mode, dynamic=False) if mode else model
 
     def step(batch):
@@ -84,7 +92,10 @@ def one_rank(workload, text):
 
 
 def dtensor_rank(workload, axes):
-    mesh, model = init_device_mesh("cuda", tuple(axes.values()), mesh_dim_names=tuple(axes)), workload.skeleton()
+    mesh, model = (
+        init_device_mesh("cuda", tuple(axes.values()), mesh_dim_names=tuple(axes)),
+        workload.skeleton(),
+    )
     peers.shard_with_dtensor(model, mesh["tp"])
     for module in (*blocks(model), model):
         fully_shard(module, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
@@ -95,7 +106,9 @@ def dtensor_rank(workload, axes):
     groups = {}
     for parameter in model.parameters():
         groups.setdefault(parameter.device_mesh, []).append(parameter)
-    optimizer = torch.optim.AdamW([{"params": group} for group in groups.values()], lr=RATE, fused=True)
+    optimizer = torch.optim.AdamW(
+        [{"params": group} for group in groups.values()], lr=RATE, fused=True
+    )
 
     def step(batch):
         loss = model(**{key: rows.chunk(axes["dp"])[0] for key, rows in batch.items()}).loss
@@ -111,17 +124,23 @@ def our_rank(program, axes, backend):
     """Below `Step`, whose ranks would first compare their programs."""
     world, coords = connect(program.mesh, "cuda"), program.mesh.coords(0)
     env = Env(world.device, comm=world.comm(0))
-    env.given = lambda _, layout: 0.02 * torch.randn(layout.local_shape(coords), device=world.device)
+    env.given = lambda _, layout: (
+        0.02 * torch.randn(layout.local_shape(coords), device=world.device)
+    )
     rank = compile_rank(program.module, 0, env, backend)
     rank.startup()
     defaults = [entry.default for entry in convention_of(program.module).hyperparameters]
-    return lambda batch: rank.step(*(rows.chunk(axes["dp"])[0] for rows in batch.values()), *defaults)[0]
+    return lambda batch: rank.step(
+        *(rows.chunk(axes["dp"])[0] for rows in batch.values()), *defaults
+    )[0]
 
 
 def faked_rank(workload, text, axes):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(axes.values()))
     shardir.PassManager.parse("auto-parallel").run(program := shardir.Program.parse(text))
-    ours = {f"shardir, {b}": lambda b=b: our_rank(program, axes, b) for b in ("eager", "cudagraphs")}
+    ours = {
+        f"shardir, {b}": lambda b=b: our_rank(program, axes, b) for b in ("eager", "cudagraphs")
+    }
     return {"PyTorch, DTensor and FSDP2": lambda: dtensor_rank(workload, axes), **ours}
 
 
@@ -138,7 +157,9 @@ def measure(name, text, rounds):
     is_real = math.prod(axes.values()) == 1
     batch = {key: rows.cuda() for key, rows in workload.batch().items()}
     steps, runs, peaks = {}, {}, {}
-    for label, make in (one_rank(workload, text) if is_real else faked_rank(workload, text, axes)).items():
+    for label, make in (
+        one_rank(workload, text) if is_real else faked_rank(workload, text, axes)
+    ).items():
         before = torch.cuda.memory_allocated()
         steps[label] = make()
         runs[label] = [timed(steps[label], batch)]
@@ -154,22 +175,32 @@ def measure(name, text, rounds):
 
 def report(name, runs, peaks, is_real):
     """The first contender is the reference. With faked communication the losses mean nothing."""
-    medians = {label: statistics.median(seconds for seconds, _ in run[WARM_UP:]) for label, run in runs.items()}
-    reference, losses = next(iter(medians.values())), {label: run[WARM_UP][1] for label, run in runs.items()}
+    medians = {
+        label: statistics.median(seconds for seconds, _ in run[WARM_UP:])
+        for label, run in runs.items()
+    }
+    reference, losses = (
+        next(iter(medians.values())),
+        {label: run[WARM_UP][1] for label, run in runs.items()},
+    )
     rows = [
         [label, f"{1e3 * seconds:.1f}", f"{seconds / reference:.2f}", f"{peaks[label] / 1e9:.2f}"]
         + [f"{losses[label]:.3f}"] * is_real
         for label, seconds in medians.items()
     ]
     print_table(
-        [f"{name}, {torch.cuda.get_device_name()}", "ms", "ratio", "peak GB"] + ["loss of step 4"] * is_real, rows
+        [f"{name}, {torch.cuda.get_device_name()}", "ms", "ratio", "peak GB"]
+        + ["loss of step 4"] * is_real,
+        rows,
     )
     if is_real and not math.isclose(min(losses.values()), max(losses.values()), rel_tol=1e-2):
         raise SystemExit(f"the losses differ: {losses}")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("directory", type=Path)
     parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--rounds", type=int, default=15)

@@ -11,7 +11,7 @@ import torch
 import shardir
 from benchmarks.models import WORKLOADS, Workload, llama3_8b
 from benchmarks.race import print_table
-from shardir.api.model import Mode
+from shardir.session.traces.source import Mode
 
 ROUNDS = 100
 
@@ -28,7 +28,9 @@ def median_ms(function, rounds):
 def measure(workload):
     """The guards' time and the step's, on one device."""
     model, batch = workload.model(), workload.batch()
-    step = shardir.parallelize(model, batch, shardir.Mesh(dp=1), optimizer=torch.optim.AdamW(model.parameters()))
+    step = shardir.parallelize(
+        model, batch, shardir.Mesh(dp=1), optimizer=torch.optim.AdamW(model.parameters())
+    )
     whole = median_ms(lambda: step(batch), 5)
     return median_ms(lambda: (step._sync(), step._select(batch, Mode())), ROUNDS), whole
 

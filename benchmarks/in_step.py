@@ -14,7 +14,7 @@ import torch.distributed as dist
 from benchmarks.models import WORKLOADS
 from benchmarks.race import WARM_UP, over_ranks, print_table
 from benchmarks.steps import OURS, ours
-from shardir.runtime.distributed.lockstep import Lockstep
+from shardir.comm.lockstep import Lockstep
 
 
 def timed_step(step, batch):
@@ -49,12 +49,18 @@ def measure(label, name, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
-    parser.add_argument("--only", nargs="+", choices=list(OURS), default=["dp"], help="the rows to measure")
+    parser.add_argument(
+        "--only", nargs="+", choices=list(OURS), default=["dp"], help="the rows to measure"
+    )
     parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    rows = [measure(label, name, arguments.rounds) for label in arguments.workloads for name in arguments.only]
+    rows = [
+        measure(label, name, arguments.rounds)
+        for label in arguments.workloads
+        for name in arguments.only
+    ]
     print_table(("model", "plan", "step, ms", "check, ms", "share"), rows)
     dist.destroy_process_group()
 

@@ -23,7 +23,9 @@ def abstract(mesh, shape, *axes, dtype=jnp.float32):
 def weights(mesh, layers):
     columns = {"q": WIDTH, "k": GROUPS * HEAD, "v": GROUPS * HEAD, "gate": HIDDEN, "up": HIDDEN}
     layer = {name: abstract(mesh, (WIDTH, size), None, "tp") for name, size in columns.items()}
-    layer |= {name: abstract(mesh, (size, WIDTH), "tp") for name, size in (("o", WIDTH), ("down", HIDDEN))}
+    layer |= {
+        name: abstract(mesh, (size, WIDTH), "tp") for name, size in (("o", WIDTH), ("down", HIDDEN))
+    }
     layer |= dict.fromkeys(("attention_norm", "mlp_norm"), abstract(mesh, (WIDTH,)))
     return {
         "embedding": abstract(mesh, (VOCABULARY, WIDTH), "tp"),
@@ -39,12 +41,17 @@ def rms_norm(x, gain):
 
 def attention(x, layer, cos, sin):
     q, k, v = ((x @ layer[name]).reshape(ROWS, LENGTH, -1, HEAD) for name in "qkv")
-    q, k = (y * cos + jnp.concatenate([-y[..., HEAD // 2 :], y[..., : HEAD // 2]], -1) * sin for y in (q, k))
+    q, k = (
+        y * cos + jnp.concatenate([-y[..., HEAD // 2 :], y[..., : HEAD // 2]], -1) * sin
+        for y in (q, k)
+    )
     return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ layer["o"]
 
 
 def cross_entropy(model, tokens):
-    angles = jnp.tile(jnp.outer(jnp.arange(LENGTH), 1e4 ** (-jnp.arange(0, HEAD, 2) / HEAD)), 2)[:, None]
+    angles = jnp.tile(jnp.outer(jnp.arange(LENGTH), 1e4 ** (-jnp.arange(0, HEAD, 2) / HEAD)), 2)[
+        :, None
+    ]
     cos, sin, x = jnp.cos(angles), jnp.sin(angles), model["embedding"][tokens]
     for layer in model["layers"]:
         x += attention(rms_norm(x, layer["attention_norm"]), layer, cos, sin)
@@ -58,7 +65,9 @@ def adamw_step(model, means, squares, tokens):
     loss, grads = jax.value_and_grad(cross_entropy)(model, tokens)
     means = jax.tree.map(lambda mean, grad: 0.9 * mean + 0.1 * grad, means, grads)
     squares = jax.tree.map(lambda square, grad: 0.99 * square + 0.01 * grad * grad, squares, grads)
-    model = jax.tree.map(lambda w, m, s: 0.999 * w - 1e-3 * m / (jnp.sqrt(s) + 1e-8), model, means, squares)
+    model = jax.tree.map(
+        lambda w, m, s: 0.999 * w - 1e-3 * m / (jnp.sqrt(s) + 1e-8), model, means, squares
+    )
     return loss, model, means, squares
 
 

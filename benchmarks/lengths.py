@@ -84,11 +84,22 @@ def main():
             for name, s in seconds.items()
         ],
     )
-    times = dict(zip(("compile", "step"), at_one_length(workload, arguments.backend, arguments.rounds), strict=True))
+    times = dict(
+        zip(
+            ("compile", "step"),
+            at_one_length(workload, arguments.backend, arguments.rounds),
+            strict=True,
+        )
+    )
     print_table(
         [f"{arguments.workload}, one shape", "static, ms", "dynamic, ms", "ratio"],
         [
-            [name, f"{1e3 * t['static']:.0f}", f"{1e3 * t['dynamic']:.0f}", f"{t['dynamic'] / t['static']:.2f}"]
+            [
+                name,
+                f"{1e3 * t['static']:.0f}",
+                f"{1e3 * t['dynamic']:.0f}",
+                f"{t['dynamic'] / t['static']:.2f}",
+            ]
             for name, t in times.items()
         ],
     )

@@ -47,7 +47,9 @@ def compare(name, cluster, rounds):
         steps[label], peaks[label] = weighed(partial(make, **options), workload.batch)
     least, loose = least_limit(make), estimate(steps["none"].program.module).peak_bytes
     limits = [round(loose * (least / loose) ** (index / (LIMITS - 1))) for index in range(LIMITS)]
-    limits = {f"{limit / 1e6:.1f} MB": limit for limit in limits} | {"every layer's peak": int(peaks["every layer"])}
+    limits = {f"{limit / 1e6:.1f} MB": limit for limit in limits} | {
+        "every layer's peak": int(peaks["every layer"])
+    }
     for label, limit in limits.items():
         steps[label], peaks[label] = weighed(partial(make, memory_limit=limit), workload.batch)
     seconds = race(steps, workload.batch, rounds)
@@ -66,7 +68,9 @@ def main():
     cluster = measure()
     rows = [row for name in flags.models or MODELS for row in compare(name, cluster, flags.rounds)]
     chosen = ("ZeRO", "tiled regions", "recomputed tensors")
-    print_table(("model", "limit", "peak, MB", "of the limit", *chosen, "time / every layer's"), rows)
+    print_table(
+        ("model", "limit", "peak, MB", "of the limit", *chosen, "time / every layer's"), rows
+    )
     dist.destroy_process_group()
 
 

@@ -28,7 +28,9 @@ def ours(axis, batch, **options):
     """On the axis `copy`, which has no role, each rank runs the whole step."""
     model, mesh = LONG.model(), shardir.Mesh(**{axis: dist.get_world_size()})
     optimizer = torch.optim.AdamW(model.parameters(), lr=peers.LEARNING_RATE)
-    return shardir.parallelize(model, batch, mesh, optimizer=optimizer, device="cpu", plan={}, **options)
+    return shardir.parallelize(
+        model, batch, mesh, optimizer=optimizer, device="cpu", plan={}, **options
+    )
 
 
 def methods(rounds):
@@ -40,7 +42,10 @@ def methods(rounds):
         steps[f"cp, {method or 'unset'}"] = ours("cp", LONG.batch(), context_parallel=method)
     seconds = race(steps, LONG.batch, rounds)
     eager, alone = list(seconds.values())[:2]
-    rows = [[name, f"{time:.2f}", f"{time / eager:.2f}", f"{time / alone:.2f}"] for name, time in seconds.items()]
+    rows = [
+        [name, f"{time:.2f}", f"{time / eager:.2f}", f"{time / alone:.2f}"]
+        for name, time in seconds.items()
+    ]
     print_table(["Step", "Seconds", "Over eager PyTorch", "Over ours on one device"], rows)
 
 
@@ -50,10 +55,21 @@ def masks(rounds):
 
     rows = []
     for name, extras in MASKS.items():
-        makers = {"ours": partial(ours, "copy", batch(extras)), "eager": lambda: peers.one_device(LONG.model())}
-        steps, peaks = zip(*(weighed(make, partial(batch, extras)) for make in makers.values()), strict=True)
+        makers = {
+            "ours": partial(ours, "copy", batch(extras)),
+            "eager": lambda: peers.one_device(LONG.model()),
+        }
+        steps, peaks = zip(
+            *(weighed(make, partial(batch, extras)) for make in makers.values()), strict=True
+        )
         seconds = race(dict(zip(makers, steps, strict=True)), partial(batch, extras), rounds)
-        rows.append([name, *(f"{peak / 1e6:.0f}" for peak in peaks), *(f"{time:.2f}" for time in seconds.values())])
+        rows.append(
+            [
+                name,
+                *(f"{peak / 1e6:.0f}" for peak in peaks),
+                *(f"{time:.2f}" for time in seconds.values()),
+            ]
+        )
     print_table(["Mask, on one device", "Ours, MB", "Eager, MB", "Ours, s", "Eager, s"], rows)
 
 
@@ -63,9 +79,16 @@ def memory(_):
     for ranks in (1, 2, 4, 8, 16):
         model, mesh = workload.model(), shardir.Mesh(cp=ranks)
         optimizer = torch.optim.AdamW(model.parameters())
-        program = shardir.export(model, workload.batch(), mesh, optimizer=optimizer, context_parallel="ring")
-        peaks[ranks] = estimate(shardir.PassManager.parse("auto-parallel").run(program).module).memory["activations"]
-    rows = [[ranks, f"{peak / 1e6:.0f}", f"{peak * ranks / peaks[1]:.2f}"] for ranks, peak in peaks.items()]
+        program = shardir.export(
+            model, workload.batch(), mesh, optimizer=optimizer, context_parallel="ring"
+        )
+        peaks[ranks] = estimate(
+            shardir.PassManager.parse("auto-parallel").run(program).module
+        ).memory["activations"]
+    rows = [
+        [ranks, f"{peak / 1e6:.0f}", f"{peak * ranks / peaks[1]:.2f}"]
+        for ranks, peak in peaks.items()
+    ]
     print_table(["cp, with the ring", "Activations, MB", "Over an even share"], rows)
 
 

@@ -21,10 +21,18 @@ class Workload:
     def model(self) -> torch.nn.Module:
         torch.manual_seed(0)
         if self.architecture == "gpt2":
-            no_dropout = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)  # so that the losses can be compared
-            sizes = dict(n_embd=self.width, n_inner=self.hidden, n_head=self.heads, n_layer=self.layers)
-            tokens = dict(vocab_size=self.vocabulary, n_positions=self.length, bos_token_id=0, eos_token_id=0)
-            return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, **tokens, **no_dropout, use_cache=False))
+            no_dropout = dict(
+                resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0
+            )  # so that the losses can be compared
+            sizes = dict(
+                n_embd=self.width, n_inner=self.hidden, n_head=self.heads, n_layer=self.layers
+            )
+            tokens = dict(
+                vocab_size=self.vocabulary, n_positions=self.length, bos_token_id=0, eos_token_id=0
+            )
+            return hf.GPT2LMHeadModel(
+                hf.GPT2Config(**sizes, **tokens, **no_dropout, use_cache=False)
+            )
         config = hf.LlamaConfig(
             hidden_size=self.width,
             intermediate_size=self.hidden,
@@ -44,14 +52,18 @@ class Workload:
         return model
 
     def batch(self, seed: int = 0) -> dict[str, torch.Tensor]:
-        ids = torch.randint(self.vocabulary, (self.rows, self.length), generator=torch.Generator().manual_seed(seed))
+        ids = torch.randint(
+            self.vocabulary, (self.rows, self.length), generator=torch.Generator().manual_seed(seed)
+        )
         return {"input_ids": ids, "labels": ids.clone()}
 
 
 WORKLOADS = {
     "tiny": Workload("llama", 64, 176, 4, 2, 512, length=32),
     "small": Workload("llama", 256, 704, 8, 4, 4096, length=128),
-    "large": Workload("llama", 768, 2048, 12, 4, 8192, length=128, layers=6),  # ten times the parameters of "small"
+    "large": Workload(
+        "llama", 768, 2048, 12, 4, 8192, length=128, layers=6
+    ),  # ten times the parameters of "small"
     "gpt2": Workload("gpt2", 256, 1024, 8, 8, 4096, length=128),
 }
 

@@ -23,7 +23,9 @@ NEW_TOKENS = 32
 
 
 def own_loop(**options):
-    model = shardir.distribute(SMALL.model(), shardir.Mesh(dp=dist.get_world_size()), device="cpu", **options)
+    model = shardir.distribute(
+        SMALL.model(), shardir.Mesh(dp=dist.get_world_size()), device="cpu", **options
+    )
     return peers.training_step(model)
 
 
@@ -41,7 +43,12 @@ def loop(rounds):
     )
     pairs = [("own loop", "DDP"), ("own loop, ZeRO 3", "FSDP2")]
     rows = [
-        (f"{a} / {b}", f"{1e3 * seconds[a]:.1f}", f"{seconds[a] / seconds[b]:.2f}", f"{peak[a] / peak[b]:.2f}")
+        (
+            f"{a} / {b}",
+            f"{1e3 * seconds[a]:.1f}",
+            f"{seconds[a] / seconds[b]:.2f}",
+            f"{peak[a] / peak[b]:.2f}",
+        )
         for a, b in pairs
     ]
     print_table(("small", "ours, ms", "time ratio", "memory ratio"), rows)
@@ -67,7 +74,11 @@ def generation(rounds):
             lengths = dict(max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS)
             dist.barrier()
             start = time.perf_counter()
-            tokens.append(model.generate(prompt, attention_mask=torch.ones_like(prompt), use_cache=True, **lengths))
+            tokens.append(
+                model.generate(
+                    prompt, attention_mask=torch.ones_like(prompt), use_cache=True, **lengths
+                )
+            )
             seconds[name].append(over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX))
         if not torch.equal(*tokens):
             raise SystemExit(f"the tokens differ in round {turn}")
@@ -94,26 +105,51 @@ def trainer(rounds):
     from datasets import Dataset
     from tokenizers import Tokenizer, models
 
-    backend = Tokenizer(models.WordLevel({str(index): index for index in range(SMALL.vocabulary)}, "0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="0", eos_token="1")
+    backend = Tokenizer(
+        models.WordLevel({str(index): index for index in range(SMALL.vocabulary)}, "0")
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="0", eos_token="1"
+    )
     data = Dataset.from_dict(
-        {"input_ids": [row for turn in range(rounds) for row in SMALL.batch(turn)["input_ids"].tolist()]}
+        {
+            "input_ids": [
+                row for turn in range(rounds) for row in SMALL.batch(turn)["input_ids"].tolist()
+            ]
+        }
     )
     seconds = {}
     for name in ("stock", "ours"):
         quiet = dict(report_to=[], disable_tqdm=True, save_strategy="no", logging_strategy="no")
-        speed = dict(use_cpu=True, bf16=False, activation_checkpointing=False, ddp_find_unused_parameters=False)
+        speed = dict(
+            use_cpu=True,
+            bf16=False,
+            activation_checkpointing=False,
+            ddp_find_unused_parameters=False,
+        )
         rows = SMALL.rows // dist.get_world_size()
-        args = trl.SFTConfig(tempfile.mkdtemp(), max_steps=rounds, per_device_train_batch_size=rows, **quiet, **speed)
+        args = trl.SFTConfig(
+            tempfile.mkdtemp(), max_steps=rounds, per_device_train_batch_size=rows, **quiet, **speed
+        )
         run = trl.SFTTrainer(
-            SMALL.model(), args, train_dataset=data, processing_class=tokenizer, callbacks=[times := StepTimes()]
+            SMALL.model(),
+            args,
+            train_dataset=data,
+            processing_class=tokenizer,
+            callbacks=[times := StepTimes()],
         )
         run.remove_callback(transformers.PrinterCallback)
         if name == "ours":
             shardir.distribute_trainer(run, shardir.Mesh(dp=dist.get_world_size()))
         run.train()
-        seconds[name] = statistics.median(b - a for a, b in zip(times.ends, times.ends[1:], strict=False))
-    row = "SFTTrainer / its stock DDP run", f"{1e3 * seconds['ours']:.1f}", f"{seconds['ours'] / seconds['stock']:.2f}"
+        seconds[name] = statistics.median(
+            b - a for a, b in zip(times.ends, times.ends[1:], strict=False)
+        )
+    row = (
+        "SFTTrainer / its stock DDP run",
+        f"{1e3 * seconds['ours']:.1f}",
+        f"{seconds['ours'] / seconds['stock']:.2f}",
+    )
     print_table(("small", "ours, ms", "time ratio"), [row])
 
 

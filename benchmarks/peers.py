@@ -13,14 +13,22 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.models import blocks
 
 LEARNING_RATE = 1e-3
-LLAMA_COLUMNS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
+LLAMA_COLUMNS = (
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+)
 LLAMA_ROWS = ("self_attn.o_proj", "mlp.down_proj")
 
 
 def training_step(model, *, own_rows=False, compiled=False):
     parameters = list(model.parameters())
     kinds = ([p for p in parameters if isinstance(p, DTensor) == kind] for kind in (False, True))
-    optimizer = torch.optim.AdamW([{"params": kind} for kind in kinds if kind], lr=LEARNING_RATE, fused=True)
+    optimizer = torch.optim.AdamW(
+        [{"params": kind} for kind in kinds if kind], lr=LEARNING_RATE, fused=True
+    )
     forward = torch.compile(model, dynamic=False) if compiled else model
 
     def step(batch):
@@ -42,8 +50,12 @@ def one_device(model, compiled=False):
 
 
 def ddp(model, compiled=False):
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11 lacks the keyword's new name
-        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    with warnings.catch_warnings(
+        action="ignore", category=FutureWarning
+    ):  # torch 2.11 lacks the keyword's new name
+        wrapped = DistributedDataParallel(
+            model, gradient_as_bucket_view=True, broadcast_buffers=False
+        )
     return training_step(wrapped, own_rows=True, compiled=compiled)
 
 
@@ -60,12 +72,18 @@ def fsdp2(model, compiled=False):
 def deepspeed_zero(model, stage):
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # only inference uses it, and it compiles C++
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = (
+        False  # only inference uses it, and it compiles C++
+    )
     config = {
         "train_micro_batch_size_per_gpu": 1,  # for its logs alone
         "gradient_clipping": 0,
         # Its default buckets, of 500 million elements, are far larger than these models.
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1 << 21, "allgather_bucket_size": 1 << 23},
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": 1 << 21,
+            "allgather_bucket_size": 1 << 23,
+        },
     }
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
     # ZeRO 3 replaces `linear` for the whole process, and the other contenders must keep torch's.
@@ -86,14 +104,21 @@ def deepspeed_zero(model, stage):
 def shard_with_dtensor(model, mesh):
     """Llama only: DTensor's styles do not know GPT-2's `Conv1D`."""
     plan = dict.fromkeys(LLAMA_COLUMNS, parallel.ColwiseParallel)
-    plan = {name: style() for name, style in (plan | dict.fromkeys(LLAMA_ROWS, parallel.RowwiseParallel)).items()}
+    plan = {
+        name: style()
+        for name, style in (plan | dict.fromkeys(LLAMA_ROWS, parallel.RowwiseParallel)).items()
+    }
     # Making each block's input a DTensor once brings the all-reduces of a layer from 7 down to 4.
     named, first = {"hidden_states": Replicate()}, (Replicate(),)
-    plan["self_attn"] = parallel.PrepareModuleInput(input_kwarg_layouts=named, desired_input_kwarg_layouts=named)
+    plan["self_attn"] = parallel.PrepareModuleInput(
+        input_kwarg_layouts=named, desired_input_kwarg_layouts=named
+    )
     plan["mlp"] = parallel.PrepareModuleInput(input_layouts=first, desired_input_layouts=first)
     for block in blocks(model):
         parallel.parallelize_module(block, mesh, plan)
-    parallel.parallelize_module(model.lm_head, mesh, parallel.ColwiseParallel(output_layouts=Replicate()))
+    parallel.parallelize_module(
+        model.lm_head, mesh, parallel.ColwiseParallel(output_layouts=Replicate())
+    )
     return model
 
 
@@ -138,7 +163,10 @@ def _split_gpt2_block(block):
 
 def _keep_part(module, name, dim, pieces=1):
     whole = getattr(module, name).detach()
-    parts = [piece.chunk(dist.get_world_size(), dim)[dist.get_rank()] for piece in whole.chunk(pieces, dim)]
+    parts = [
+        piece.chunk(dist.get_world_size(), dim)[dist.get_rank()]
+        for piece in whole.chunk(pieces, dim)
+    ]
     setattr(module, name, torch.nn.Parameter(torch.cat(parts, dim)))
 
 

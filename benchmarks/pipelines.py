@@ -40,8 +40,13 @@ class Stage(nn.Module):
         super().__init__()
         inner, depth = model.model, len(model.model.layers) // stages
         self.entry = inner.embed_tokens if index == 0 else nn.Identity()
-        self.layers, self.rotary = inner.layers[index * depth : (index + 1) * depth], inner.rotary_emb
-        self.exit = nn.Sequential(inner.norm, model.lm_head) if index == stages - 1 else nn.Identity()
+        self.layers, self.rotary = (
+            inner.layers[index * depth : (index + 1) * depth],
+            inner.rotary_emb,
+        )
+        self.exit = (
+            nn.Sequential(inner.norm, model.lm_head) if index == stages - 1 else nn.Identity()
+        )
 
     def forward(self, x):
         x = self.entry(x)
@@ -63,7 +68,10 @@ def adamw(module):
 def peer(workload, kind, placement):
     model, own, count = workload.model(), placement[dist.get_rank()], sum(map(len, placement))
     parts = nn.ModuleList(Stage(model, index, count) for index in own)
-    stages = [pipelining.PipelineStage(p, i, count, torch.device("cpu")) for i, p in zip(own, parts, strict=True)]
+    stages = [
+        pipelining.PipelineStage(p, i, count, torch.device("cpu"))
+        for i, p in zip(own, parts, strict=True)
+    ]
     takes_one = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
     schedule = kind(stages[0] if takes_one else stages, MICROBATCHES, loss_fn=next_token_loss)
     optimizer = adamw(parts)
@@ -74,7 +82,9 @@ def peer(workload, kind, placement):
         schedule.step(*inputs, **ending, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
-        return 2 * sum(loss.item() for loss in losses) / MICROBATCHES  # the race takes the mean over both ranks
+        return (
+            2 * sum(loss.item() for loss in losses) / MICROBATCHES
+        )  # the race takes the mean over both ranks
 
     return step
 
@@ -83,14 +93,19 @@ def ours(workload, name, count=2, microbatches=MICROBATCHES):
     model, depth = workload.model(), workload.layers // count
     stages = [f"model.layers.{index}" for index in range(depth, workload.layers, depth)]
     options = dict(microbatches=microbatches, stages=stages, schedule=name, device="cpu")
-    return shardir.parallelize(model, workload.batch(), shardir.Mesh(pp=2), optimizer=adamw(model), **options)
+    return shardir.parallelize(
+        model, workload.batch(), shardir.Mesh(pp=2), optimizer=adamw(model), **options
+    )
 
 
 def compare(label, rounds):
     workload = dataclasses.replace(WORKLOADS[label], rows=2 * MICROBATCHES)
     for name, (kind, placement) in SCHEDULES.items():
         count = sum(map(len, placement))
-        makers = {"ours": partial(ours, workload, name, count), "peer": partial(peer, workload, kind, placement)}
+        makers = {
+            "ours": partial(ours, workload, name, count),
+            "peer": partial(peer, workload, kind, placement),
+        }
         seconds = race({key: make() for key, make in makers.items()}, workload.batch, rounds)
         peaks = {key: peak_bytes(make, workload.batch) for key, make in makers.items()}
         ratios = (f"{figures['ours'] / figures['peer']:.2f}" for figures in (seconds, peaks))
@@ -100,13 +115,20 @@ def compare(label, rounds):
 def zero_bubble(label, rounds):
     """The time and the peak memory of `schedule="zero-bubble"` on two stages, over those of each other step."""
     workload = dataclasses.replace(WORKLOADS[label], rows=2 * MICROBATCHES)
-    makers = {"our zero-bubble": partial(ours, workload, "zero-bubble"), "our 1f1b": partial(ours, workload, "1f1b")}
+    makers = {
+        "our zero-bubble": partial(ours, workload, "zero-bubble"),
+        "our 1f1b": partial(ours, workload, "1f1b"),
+    }
     makers["our zero-bubble, 4 stages"] = partial(ours, workload, "zero-bubble", 4)
-    makers |= {f"torch's {name}": partial(peer, workload, *entry) for name, entry in ZERO_BUBBLE.items()}
+    makers |= {
+        f"torch's {name}": partial(peer, workload, *entry) for name, entry in ZERO_BUBBLE.items()
+    }
     seconds = race({name: make() for name, make in makers.items()}, workload.batch, rounds)
     peaks = {name: peak_bytes(make, workload.batch) for name, make in makers.items()}
     for name in makers:
-        ratios = (f"{figures['our zero-bubble'] / figures[name]:.2f}" for figures in (seconds, peaks))
+        ratios = (
+            f"{figures['our zero-bubble'] / figures[name]:.2f}" for figures in (seconds, peaks)
+        )
         yield label, name, f"{seconds[name] * 1e3:.1f}", *ratios
 
 
@@ -121,15 +143,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["tiny", "small"])
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--zero-bubble", action="store_true", help="print only the table of zero-bubble schedules")
+    parser.add_argument(
+        "--zero-bubble", action="store_true", help="print only the table of zero-bubble schedules"
+    )
     args = parser.parse_args()
     dist.init_process_group("gloo")
     rows = [row for label in args.workloads for row in zero_bubble(label, args.rounds)]
     print_table(("model", "step", "ms", "zero-bubble's time over it", "peak memory over it"), rows)
     if not args.zero_bubble:
         rows = [row for label in args.workloads for row in compare(label, args.rounds)]
-        print_table(("model", "schedule", "ours (ms)", "torch (ms)", "time ratio", "peak memory ratio"), rows)
-        rows = [(name, *growth(args.workloads[-1], name)) for name in ("1f1b", "zero-bubble", "gpipe")]
+        print_table(
+            ("model", "schedule", "ours (ms)", "torch (ms)", "time ratio", "peak memory ratio"),
+            rows,
+        )
+        rows = [
+            (name, *growth(args.workloads[-1], name)) for name in ("1f1b", "zero-bubble", "gpipe")
+        ]
         print_table((f"peak MiB, {args.workloads[-1]}", "2 microbatches", "4", "8"), rows)
     dist.destroy_process_group()
 

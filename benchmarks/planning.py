@@ -28,12 +28,22 @@ def row(name, workload, axes, options):
     with shardir.lazy_init():
         model = workload.model()
     optimizer = torch.optim.AdamW(model.parameters())
-    program = shardir.export(model, workload.batch(), mesh, optimizer=optimizer, precision="bf16", **options)
+    program = shardir.export(
+        model, workload.batch(), mesh, optimizer=optimizer, precision="bf16", **options
+    )
     shardir.PassManager.parse("auto-parallel").run(program)
-    seconds, resident = time.process_time() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, resident = (
+        time.process_time() - start,
+        1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+    )
     cost = estimate(program.module)
     chosen = mesh.notation, options["plan"], options_of(program.module).zero or 0
-    figures = (f"{cost.seconds:.3f}", f"{cost.peak_bytes / 1e9:.1f}", f"{seconds:.0f}", f"{resident / 1e9:.2f}")
+    figures = (
+        f"{cost.seconds:.3f}",
+        f"{cost.peak_bytes / 1e9:.1f}",
+        f"{seconds:.0f}",
+        f"{resident / 1e9:.2f}",
+    )
     return name, f"{workload.rows} x {workload.length}", *chosen, *figures
 
 

@@ -19,7 +19,9 @@ MODELS = {
     "tiny": WORKLOADS["tiny"],
     "small": WORKLOADS["small"],
     "gpt2": WORKLOADS["gpt2"],
-    "wide": Workload("llama", 512, 2048, 8, 4, 4096, length=16, layers=2, rows=2),  # few tokens for its weights
+    "wide": Workload(
+        "llama", 512, 2048, 8, 4, 4096, length=16, layers=2, rows=2
+    ),  # few tokens for its weights
 }
 PLANS = {
     "tp, auto": (dict(tp=2), dict(plan="auto")),
@@ -37,7 +39,12 @@ def compiled(model, workload, plan, cluster):
     axes, options = PLANS[plan]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     program = shardir.export(
-        model, workload.batch(), shardir.Mesh(**axes), optimizer=optimizer, cluster=cluster, **options
+        model,
+        workload.batch(),
+        shardir.Mesh(**axes),
+        optimizer=optimizer,
+        cluster=cluster,
+        **options,
     )
     return shardir.PassManager.parse("auto-parallel").run(program)
 
@@ -69,7 +76,10 @@ def compare(name, cluster, rounds):
         time = f"{seconds[plan] * 1e3:.1f}", f"{cost.seconds / seconds[plan] - 1:+.0%}"
         rows.append((name, plan, f"{sent:.0f}", f"{error:.0f}", *memory, *time))
     on_tp = [plan for plan in PLANS if plan.startswith("tp")]
-    contests = {"tp=2": ("tp, auto", on_tp), "any mesh": (min(costs, key=lambda plan: costs[plan].seconds), PLANS)}
+    contests = {
+        "tp=2": ("tp, auto", on_tp),
+        "any mesh": (min(costs, key=lambda plan: costs[plan].seconds), PLANS),
+    }
     choices = []
     for among, (chosen, plans) in contests.items():
         fastest = min(plans, key=seconds.get)
@@ -87,7 +97,10 @@ def main():
     results = [compare(name, cluster, flags.rounds) for name in flags.models or MODELS]
     header = ("model", "plan", "bytes sent", "error", "peak MB", "error", "ms a step", "error")
     print_table(header, [row for rows, _ in results for row in rows])
-    print_table(("model", "among", "chosen", "fastest", "chosen / fastest"), [r for _, rows in results for r in rows])
+    print_table(
+        ("model", "among", "chosen", "fastest", "chosen / fastest"),
+        [r for _, rows in results for r in rows],
+    )
     dist.destroy_process_group()
 
 

@@ -30,7 +30,9 @@ def race(steps, make_batch, rounds):
             loss = float(steps[name](batch))
             seconds[name].append(over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX))
             losses[name] = over_ranks(loss, dist.ReduceOp.SUM) / dist.get_world_size()
-        if not all(math.isclose(loss, min(losses.values()), rel_tol=2e-4) for loss in losses.values()):
+        if not all(
+            math.isclose(loss, min(losses.values()), rel_tol=2e-4) for loss in losses.values()
+        ):
             raise SystemExit(f"the losses differ in round {turn}: {losses}")
     return {name: statistics.median(times[WARM_UP:]) for name, times in seconds.items()}
 
@@ -75,7 +77,10 @@ class _Scale(TorchDispatchMode):
 
     def __init__(self, storages):
         super().__init__()
-        self.live, self.peak = weakref.WeakValueDictionary({id(storage): storage for storage in storages}), 0
+        self.live, self.peak = (
+            weakref.WeakValueDictionary({id(storage): storage for storage in storages}),
+            0,
+        )
 
     def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
         if DTensor in types:
@@ -100,4 +105,6 @@ def print_table(header, rows):
     """As Markdown, from rank 0."""
     if not dist.is_initialized() or dist.get_rank() == 0:
         lines = (header, ["---"] * len(header), *rows)
-        print("", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True)
+        print(
+            "", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True
+        )

@@ -15,11 +15,15 @@ from safetensors.torch import save_file
 
 from benchmarks.race import print_table
 from benchmarks.startup import MB, resident, settled
-from shardir.runtime.checkpoint import chunks, files, safetensors
+from shardir.checkpoint import chunks, files, safetensors
 
 NAMES, ROWS, COLUMNS = "abc", 32768, 2048
 CHUNK_ROWS = chunks.CHUNK_BYTES // (4 * COLUMNS)
-SLICES = [(name, slice(row, row + CHUNK_ROWS)) for name in NAMES for row in range(0, ROWS // 2, CHUNK_ROWS)]
+SLICES = [
+    (name, slice(row, row + CHUNK_ROWS))
+    for name in NAMES
+    for row in range(0, ROWS // 2, CHUNK_ROWS)
+]
 
 
 def ours(path, shard):
@@ -51,7 +55,12 @@ def measure(reader, path, shard):
 
 
 def main():
-    readers = {"shardir": ours, "safe_open": library, "pread": partial(library, backend="pread"), "anew": reopening}
+    readers = {
+        "shardir": ours,
+        "safe_open": library,
+        "pread": partial(library, backend="pread"),
+        "anew": reopening,
+    }
     with tempfile.TemporaryDirectory() as folder:
         path, shard = Path(folder, safetensors.FILE), torch.zeros(ROWS // 2, COLUMNS)
         save_file({name: torch.ones(ROWS, COLUMNS) for name in NAMES}, path)

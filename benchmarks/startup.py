@@ -31,10 +31,15 @@ def settled():
 
 
 def build(width, layers, lazy):
-    workload = Workload("llama", width, 11 * width // 4, width // 64, width // 64, 32000, length=8, layers=layers)
+    workload = Workload(
+        "llama", width, 11 * width // 4, width // 64, width // 64, 32000, length=8, layers=layers
+    )
     with shardir.lazy_init() if lazy else nullcontext():
         model = workload.model()
-    sizes, optimizer = [parameter.numel() for parameter in model.parameters()], torch.optim.AdamW(model.parameters())
+    sizes, optimizer = (
+        [parameter.numel() for parameter in model.parameters()],
+        torch.optim.AdamW(model.parameters()),
+    )
     options = {"optimizer": optimizer, "zero": 3, "precision": "bf16", "plan": "megatron"}
     return sizes, shardir.parallelize(model, workload.batch(), shardir.Mesh(dp=2), **options)
 
@@ -52,7 +57,9 @@ class Memory(NamedTuple):
 def measure(start):
     lazy = start == "lazy"
     width, layers = (1536, 14) if lazy else (768, 6)
-    build(64, layers, lazy)  # the same compile without the weights, so that imports and caches do not count
+    build(
+        64, layers, lazy
+    )  # the same compile without the weights, so that imports and caches do not count
     before = settled()
     Path("/proc/self/clear_refs").write_text("5")
     sizes, step = build(width, layers, lazy)
@@ -64,7 +71,9 @@ def measure(start):
 def main(start="lazy"):
     parameters, *sizes = measure(start)
     header = ("start", "parameters", "own shards", "largest tensor", "peak", "kept afterwards")
-    print_table(header, [(start, f"{parameters / 1e6:.0f} M", *(f"{size / MB:.0f} MB" for size in sizes))])
+    print_table(
+        header, [(start, f"{parameters / 1e6:.0f} M", *(f"{size / MB:.0f} MB" for size in sizes))]
+    )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ class ChunkedLoss(torch.nn.Module):
         hidden = self.model.model(input_ids).last_hidden_state.flatten(0, 1)
         targets = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
         options = torch.nn.LinearCrossEntropyOptions()
-        return CausalLMOutput(F.linear_cross_entropy(hidden, self.model.lm_head.weight, targets, options=options))
+        return CausalLMOutput(
+            F.linear_cross_entropy(hidden, self.model.lm_head.weight, targets, options=options)
+        )
 
 
 def main():
@@ -50,7 +52,10 @@ def main():
     seconds = race(steps, WORKLOAD.batch, rounds)
     # Activations are all but the weights, their gradients and AdamW's two moments.
     state = 4 * sum(parameter.nbytes for parameter in WORKLOAD.model().parameters())
-    figures = {name: (peaks[name] / 1e6, (peaks[name] - state) / 1e6, seconds[name] * 1e3) for name in makers}
+    figures = {
+        name: (peaks[name] / 1e6, (peaks[name] - state) / 1e6, seconds[name] * 1e3)
+        for name in makers
+    }
     own = next(iter(figures.values()))
     rows = [
         (name, *(f"{x:.0f} ({mine / x:.2f})" for x, mine in zip(row, own, strict=True)))

@@ -25,23 +25,40 @@ A pipeline gives each device some of the layers, and keeps them all busy by cutt
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a name on the Hub, or a folder",
+    )
     parser.add_argument("--text", type=Path, help="a file to train on; by default three sentences")
     parser.add_argument("--out", type=Path, default=Path("finetuned"))
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rows", type=int, default=2)
     parser.add_argument("--length", type=int, default=32)
     parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--lazy", action="store_true", help="read only each rank's own slices of the weights")
-    parser.add_argument("--compare", action="store_true", help="then train again in eager PyTorch, and compare")
+    parser.add_argument(
+        "--lazy", action="store_true", help="read only each rank's own slices of the weights"
+    )
+    parser.add_argument(
+        "--compare", action="store_true", help="then train again in eager PyTorch, and compare"
+    )
     return parser.parse_args()
 
 
 def make_batches(tokenizer, args):
-    tokens = torch.tensor(tokenizer(args.text.read_text() if args.text else TEXT, verbose=False).input_ids)
-    starts = torch.randint(len(tokens), (args.steps, args.rows, 1), generator=torch.Generator().manual_seed(0))
-    return [{"input_ids": ids, "labels": ids} for ids in tokens[(starts + torch.arange(args.length)) % len(tokens)]]
+    tokens = torch.tensor(
+        tokenizer(args.text.read_text() if args.text else TEXT, verbose=False).input_ids
+    )
+    starts = torch.randint(
+        len(tokens), (args.steps, args.rows, 1), generator=torch.Generator().manual_seed(0)
+    )
+    return [
+        {"input_ids": ids, "labels": ids}
+        for ids in tokens[(starts + torch.arange(args.length)) % len(tokens)]
+    ]
 
 
 def make_optimizer(model, args):
@@ -98,7 +115,10 @@ def compare(folder, batches, losses, args):
     expected = train(step, batches, "eager")
     optimizer.state.clear()
     ours, theirs = pretrained(args.out).state_dict(), model.state_dict()
-    print(f"The losses differ by at most {((losses - expected) / expected).abs().max():.1e} (relative),", end=" ")
+    print(
+        f"The losses differ by at most {((losses - expected) / expected).abs().max():.1e} (relative),",
+        end=" ",
+    )
     print(f"the weights by {max((ours[name] - theirs[name]).abs().max() for name in theirs):.1e}.")
     torch.testing.assert_close(losses, expected, rtol=2e-4, atol=0)
     torch.testing.assert_close(ours, theirs, rtol=2e-4, atol=1e-5)
@@ -107,7 +127,11 @@ def compare(folder, batches, losses, args):
 def main():
     args = parse_arguments()
     files = ["*.json", "*.txt", "*.model", "*.safetensors"]
-    folder = args.model if Path(args.model).is_dir() else snapshot_download(args.model, allow_patterns=files)
+    folder = (
+        args.model
+        if Path(args.model).is_dir()
+        else snapshot_download(args.model, allow_patterns=files)
+    )
     tokenizer = AutoTokenizer.from_pretrained(folder)
     batches = make_batches(tokenizer, args)
     step = make_step(folder, batches[0], args)
@@ -116,7 +140,9 @@ def main():
     del step
     if IS_FIRST:
         tokenizer.save_pretrained(args.out)
-        print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. The model is in {args.out}.")
+        print(
+            f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. The model is in {args.out}."
+        )
         if args.compare:
             compare(folder, batches, losses, args)
 

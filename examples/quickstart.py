@@ -23,10 +23,14 @@ def counting(rows=8, length=32):
 
 def main():
     torch.manual_seed(0)  # every rank makes the same global batches
-    sizes = dict(hidden_size=64, intermediate_size=176, num_attention_heads=4, num_key_value_heads=2)
+    sizes = dict(
+        hidden_size=64, intermediate_size=176, num_attention_heads=4, num_key_value_heads=2
+    )
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes))
     eager = copy.deepcopy(model)
-    optimizer, eager_optimizer = (torch.optim.AdamW(m.parameters(), lr=3e-3) for m in (model, eager))
+    optimizer, eager_optimizer = (
+        torch.optim.AdamW(m.parameters(), lr=3e-3) for m in (model, eager)
+    )
 
     ranks = int(os.environ.get("WORLD_SIZE", 4))
     mesh = shardir.Mesh(dp=ranks // 2, tp=2) if ranks % 2 == 0 else shardir.Mesh(dp=ranks)

@@ -33,11 +33,17 @@ def loss(model, batch):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint"))
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--crash-at", type=int, help="the step in which the first attempt loses a rank")
-    parser.add_argument("--preempt", action="store_true", help="warn that rank with SIGTERM, and do not kill it")
+    parser.add_argument(
+        "--crash-at", type=int, help="the step in which the first attempt loses a rank"
+    )
+    parser.add_argument(
+        "--preempt", action="store_true", help="warn that rank with SIGTERM, and do not kill it"
+    )
     args = parser.parse_args()
     crashes = RANK == RANKS - 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
 
@@ -46,7 +52,9 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98)
     mesh = shardir.Mesh(dp=RANKS)
-    step = shardir.parallelize(model, batch_at(0), mesh, optimizer=optimizer, loss=loss, zero=1, timeout=60)
+    step = shardir.parallelize(
+        model, batch_at(0), mesh, optimizer=optimizer, loss=loss, zero=1, timeout=60
+    )
 
     done = 0
     if (args.checkpoint / ".metadata").exists():  # a save makes this file last, in one atomic step
@@ -56,7 +64,9 @@ def main():
         say(f"resuming after step {done}", flush=True)
 
     preempted = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: preempted.set())  # shardir runs it on every rank in the same step
+    signal.signal(
+        signal.SIGTERM, lambda *_: preempted.set()
+    )  # shardir runs it on every rank in the same step
     for number in range(done + 1, args.steps + 1):
         if crashes and number == args.crash_at:
             os.kill(os.getpid(), signal.SIGTERM if args.preempt else signal.SIGKILL)

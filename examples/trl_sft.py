@@ -15,9 +15,15 @@ from trl import SFTConfig, SFTTrainer
 
 import shardir
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder")
-parser.add_argument("--text", type=Path, default=Path(__file__), help="one example a line; by default this script")
+parser = argparse.ArgumentParser(
+    description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+)
+parser.add_argument(
+    "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder"
+)
+parser.add_argument(
+    "--text", type=Path, default=Path(__file__), help="one example a line; by default this script"
+)
 parser.add_argument("--out", default="adapter")
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--fp32", action="store_true", help="on a GPU, compute in fp32 and not in bf16")

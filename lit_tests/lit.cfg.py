@@ -12,7 +12,9 @@ config.suffixes = [".mlir"]
 config.excludes = ["Inputs"]
 config.test_source_root = str(Path(__file__).parent)
 config.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-config.environment["PYTHONPATH"] = str(Path(__file__).parents[1])  # this checkout, whichever one is installed
+config.environment["PYTHONPATH"] = str(
+    Path(__file__).parents[1]
+)  # this checkout, whichever one is installed
 config.substitutions.append((r"\bFileCheck\b", "filecheck"))
 
 sys.path.insert(0, config.environment["PYTHONPATH"])

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shardir.errors import ShardirError, ShardirWarning
+from shardir.support.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
     from shardir.api.distribute import distribute, load, save
@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from shardir.api.parallelize import parallelize
     from shardir.api.ranking import rank_meshes
     from shardir.api.step import Step
-    from shardir.api.trainer.entry import distribute_trainer
+    from shardir.api.trainer import distribute_trainer
     from shardir.dialects.dist.mesh import Mesh
     from shardir.frontend.custom_rules import sharding_rule
     from shardir.frontend.export import export
+    from shardir.ir.program import Program
     from shardir.passes.cost import Cluster
     from shardir.passes.manager import PassManager
-    from shardir.program import Program
     from shardir.testing.check import check
     from shardir.testing.oracle import check_rule
 
@@ -47,12 +47,12 @@ _HOMES = {
     "Cluster": "passes.cost",
     "Mesh": "dialects.dist.mesh",
     "PassManager": "passes.manager",
-    "Program": "program",
+    "Program": "ir.program",
     "Step": "api.step",
     "check": "testing.check",
     "check_rule": "testing.oracle",
     "distribute": "api.distribute",
-    "distribute_trainer": "api.trainer.entry",
+    "distribute_trainer": "api.trainer",
     "load": "api.distribute",
     "save": "api.distribute",
     "export": "frontend.export",

@@ -29,10 +29,14 @@ class Mixture(nn.Module):
             pad(tokens, (0, ALIGNED - width)).gather(0, sources),
             probabilities.gather(1, ids).flatten()[order],
         )
-        hidden = silu(grouped_mm(rows, self.w1.mT, offs=ends)) * grouped_mm(rows, self.w3.mT, offs=ends)
+        hidden = silu(grouped_mm(rows, self.w1.mT, offs=ends)) * grouped_mm(
+            rows, self.w3.mT, offs=ends
+        )
         rows = grouped_mm(hidden * scores.unsqueeze(1), self.w2.mT, offs=ends)
         routed = rows.new_zeros(tokens.shape[0], ALIGNED).scatter_add(0, sources, rows)[:, :width]
-        return (routed + self.shared(tokens)).view_as(x), probabilities.float().mean(0).square().sum()
+        return (routed + self.shared(tokens)).view_as(x), probabilities.float().mean(
+            0
+        ).square().sum()
 
 
 class Routed(nn.Module):

@@ -113,7 +113,10 @@ def on_hash_seeds(module, *arguments, timeout=600) -> str:
     """Runs a module on two ranks whose hash seeds are 0 and 1, and returns their output."""
     command = ["-m", module, *arguments]
     with tempfile.TemporaryFile("w+") as log:
-        ranks = [_start_python(command, own | {"PYTHONHASHSEED": own["RANK"]}, log) for own in _variables_of_ranks(2)]
+        ranks = [
+            _start_python(command, own | {"PYTHONHASHSEED": own["RANK"]}, log)
+            for own in _variables_of_ranks(2)
+        ]
         try:
             with suppress(subprocess.TimeoutExpired):
                 for rank in ranks:

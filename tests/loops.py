@@ -22,7 +22,10 @@ class Net(nn.Module):
         self.register_buffer("shift", torch.zeros(3), persistent=False)
 
     def forward(self, x, y):
-        logits = self.down(self.norm(self.up(x)).tanh()) * self.gain / self.temperature + self.shift.exp()
+        logits = (
+            self.down(self.norm(self.up(x)).tanh()) * self.gain / self.temperature
+            + self.shift.exp()
+        )
         return nn.functional.cross_entropy(logits, y)
 
 
@@ -39,12 +42,18 @@ class EagerStep:
     """What `parallelize` promises to equal."""
 
     def __init__(self, model, optimizer, loss=None):
-        self.model, self.optimizer, self.loss = model, optimizer, loss or (lambda model, batch: model(*batch))
+        self.model, self.optimizer, self.loss = (
+            model,
+            optimizer,
+            loss or (lambda model, batch: model(*batch)),
+        )
 
     def __call__(self, batch):
         self.model.zero_grad()
         device = next(self.model.parameters()).device
-        loss = self.loss(self.model, tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch))
+        loss = self.loss(
+            self.model, tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+        )
         loss.backward()
         self.optimizer.step()
         return loss.detach()
@@ -76,7 +85,11 @@ class Run:
 
 
 def plain(value):
-    return (value.full_tensor() if hasattr(value, "full_tensor") else torch.as_tensor(value).detach().clone()).cpu()
+    return (
+        value.full_tensor()
+        if hasattr(value, "full_tensor")
+        else torch.as_tensor(value).detach().clone()
+    ).cpu()
 
 
 def compare(loop, make_model=Net, mesh=None, **options):

@@ -33,14 +33,22 @@ class Words(nn.Module):
         for block in self.blocks:
             x = block(x)
         logits = self.head(x * self.gain)
-        return logits if labels is None else nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+        return (
+            logits
+            if labels is None
+            else nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+        )
 
 
 class Gated(nn.Module):
     def __init__(self, width, dropout):
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.up, self.down, self.drop = nn.Linear(width, 14), nn.Linear(7, width), nn.Dropout(dropout)
+        self.up, self.down, self.drop = (
+            nn.Linear(width, 14),
+            nn.Linear(7, width),
+            nn.Dropout(dropout),
+        )
 
     def forward(self, x):
         gate, up = self.up(self.norm(x)).chunk(2, -1)
@@ -60,7 +68,9 @@ class Weighted(nn.Module):
     def __init__(self, **weights):
         super().__init__()
         for name, value in weights.items():
-            self.register_parameter(name, nn.Parameter(torch.as_tensor(value, dtype=torch.float32).clone()))
+            self.register_parameter(
+                name, nn.Parameter(torch.as_tensor(value, dtype=torch.float32).clone())
+            )
 
     def forward(self, x):
         return sum((weight * x.mean()).sum() for weight in self.parameters())

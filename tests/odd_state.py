@@ -118,12 +118,16 @@ def long_list(_):
 
 @guarded
 def environment(_):
-    return lambda: float(os.environ.get("LOSS_WEIGHT", 1)), lambda value: os.environ.update(LOSS_WEIGHT=str(value))
+    return lambda: float(os.environ.get("LOSS_WEIGHT", 1)), lambda value: os.environ.update(
+        LOSS_WEIGHT=str(value)
+    )
 
 
 @guarded
 def getenv(_):
-    return lambda: float(os.getenv("LOSS_WEIGHT", "1")), lambda value: os.environ.update(LOSS_WEIGHT=str(value))
+    return lambda: float(os.getenv("LOSS_WEIGHT", "1")), lambda value: os.environ.update(
+        LOSS_WEIGHT=str(value)
+    )
 
 
 @guarded
@@ -160,7 +164,9 @@ def replaced_dict(_):
 def replaced_class(_):
     box = Box()
     Box.extra = 1.0
-    return lambda: box.extra, lambda value: setattr(box, "__class__", type("Other", (Box,), {"extra": value}))
+    return lambda: box.extra, lambda value: setattr(
+        box, "__class__", type("Other", (Box,), {"extra": value})
+    )
 
 
 @guarded
@@ -180,7 +186,9 @@ def class_attribute_added_later(_):
     class Settings:
         pass
 
-    return lambda: getattr(Settings, "late", 1.0), lambda value: value != 1 and setattr(Settings, "late", value)
+    return lambda: getattr(
+        Settings, "late", 1.0
+    ), lambda value: value != 1 and setattr(Settings, "late", value)
 
 
 @guarded
@@ -219,7 +227,9 @@ def read_only_view(_):
 @guarded
 def default_factory(_):
     table = collections.defaultdict(float)
-    return lambda: table.default_factory(), lambda value: setattr(table, "default_factory", lambda: value)
+    return lambda: table.default_factory(), lambda value: setattr(
+        table, "default_factory", lambda: value
+    )
 
 
 @guarded
@@ -270,7 +280,9 @@ def built_in_name(_):
 @guarded
 def level_of_a_logger(_):
     logger = logging.getLogger("odd.child")
-    return lambda: logger.getEffectiveLevel(), lambda value: logging.getLogger("odd").setLevel(int(value))
+    return lambda: logger.getEffectiveLevel(), lambda value: logging.getLogger("odd").setLevel(
+        int(value)
+    )
 
 
 @guarded
@@ -366,7 +378,10 @@ def numpy_file(folder):
 @unguarded
 def open_file(_):
     file = io.StringIO()
-    return lambda: float(file.read(1)), lambda value: (file.write(str(int(value)) * 9), file.seek(file.tell() - 9))
+    return lambda: float(file.read(1)), lambda value: (
+        file.write(str(int(value)) * 9),
+        file.seek(file.tell() - 9),
+    )
 
 
 @unguarded
@@ -388,7 +403,9 @@ def database(_):
 @unguarded
 def clock(_):
     deadline = [0.0]
-    return lambda: 1 + (time.time() > deadline[0]), lambda value: item_setter(deadline)(1e99 if value < 3 else 0)
+    return lambda: 1 + (time.time() > deadline[0]), lambda value: item_setter(deadline)(
+        1e99 if value < 3 else 0
+    )
 
 
 @unguarded

@@ -6,25 +6,38 @@ import torch
 
 import shardir
 from shardir.api.distribute import distributed
-from shardir.runtime.checkpoint.live import LiveHooks
+from shardir.checkpoint.live import LiveHooks
 from tests.parity import seeded
 
 
 class OwnLoop:
-    def __init__(self, make_model, mesh, optimizer, *, lazy, clip_grad_norm, skip_nonfinite, **options):
+    def __init__(
+        self, make_model, mesh, optimizer, *, lazy, clip_grad_norm, skip_nonfinite, **options
+    ):
         assert not skip_nonfinite
         with shardir.lazy_init() if lazy else nullcontext():
             self.model = seeded(make_model)
-        self.optimizer, self.clip, self.grad_norm, self.program = optimizer(self.model), clip_grad_norm, None, None
+        self.optimizer, self.clip, self.grad_norm, self.program = (
+            optimizer(self.model),
+            clip_grad_norm,
+            None,
+            None,
+        )
         self.sharded = distributed(shardir.distribute(self.model, mesh, **options)).sharded
-        self.scaler = torch.amp.GradScaler(options["device"], enabled=options["precision"] == "fp16")
+        self.scaler = torch.amp.GradScaler(
+            options["device"], enabled=options["precision"] == "fp16"
+        )
 
     def __call__(self, batch):
         self.model.train().zero_grad()
         self.scaler.scale(loss := self.model(**batch)).backward()
-        self.program = self.program or shardir.Program(next(reversed(self.sharded.programs._programs.values())).module)
+        self.program = self.program or shardir.Program(
+            next(reversed(self.sharded.programs._programs.values())).module
+        )
         self.scaler.unscale_(self.optimizer)
-        trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        trained = [
+            parameter for group in self.optimizer.param_groups for parameter in group["params"]
+        ]
         self.grad_norm = self.clip and torch.nn.utils.clip_grad_norm_(trained, self.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -43,9 +56,14 @@ class OwnLoop:
     def full_state_dict(self):
         """In the dtype that is stored, as `Step.full_state_dict` gives them."""
         dtypes = {
-            name: weight.best.dtype for weight in self.sharded.live.bindings.state.weights for name in weight.names
+            name: weight.best.dtype
+            for weight in self.sharded.live.bindings.state.weights
+            for name in weight.names
         }
-        return {name: _whole(tensor).to(dtypes[name]) for name, tensor in self.model.state_dict().items()}
+        return {
+            name: _whole(tensor).to(dtypes[name])
+            for name, tensor in self.model.state_dict().items()
+        }
 
     def local_state(self, rank):
         hooks = LiveHooks(self.sharded.live, [self.optimizer])

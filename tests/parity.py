@@ -64,12 +64,19 @@ def parallel_step(make_model, make_batch, mesh, optimizer=sgd, *, lazy=False, **
     torch.manual_seed(0)
     with shardir.lazy_init() if lazy else nullcontext():
         model = make_model()
-    return shardir.parallelize(model, seeded(make_batch), mesh, optimizer=optimizer(model), **options)
+    return shardir.parallelize(
+        model, seeded(make_batch), mesh, optimizer=optimizer(model), **options
+    )
 
 
 def assert_close(actual, expected, what="", rtol=RTOL, atol=ATOL):
     torch.testing.assert_close(
-        actual, expected, rtol=rtol, atol=atol, check_device=False, msg=lambda text: f"{what}: {text}"
+        actual,
+        expected,
+        rtol=rtol,
+        atol=atol,
+        check_device=False,
+        msg=lambda text: f"{what}: {text}",
     )
 
 
@@ -81,11 +88,17 @@ def assert_same_steps(step, eager, make_batch, turns=range(3), **tolerances):
         actual = seeded(lambda batch=batch: step(batch), 200 + turn)
         assert_close(actual, expected, f"the loss of step {turn}", **tolerances)
         if eager.grad_norm is not None:
-            assert_close(step.grad_norm, eager.grad_norm, f"the gradient norm of step {turn}", **tolerances)
-    assert_close(dict(step.full_state_dict()), dict(eager.full_state_dict()), "the state", **tolerances)
+            assert_close(
+                step.grad_norm, eager.grad_norm, f"the gradient norm of step {turn}", **tolerances
+            )
+    assert_close(
+        dict(step.full_state_dict()), dict(eager.full_state_dict()), "the state", **tolerances
+    )
 
 
-def assert_parity(make_model, make_batch, mesh, steps=3, optimizer=sgd, *, rtol=RTOL, atol=ATOL, **options):
+def assert_parity(
+    make_model, make_batch, mesh, steps=3, optimizer=sgd, *, rtol=RTOL, atol=ATOL, **options
+):
     """Trains beside eager PyTorch and returns the step.
 
     `optimizer` is a function of the model, `lazy=True` builds the model under `lazy_init`, and the other

@@ -17,7 +17,16 @@ from shardir import Mesh, Program, ShardirError, Step
 from shardir.passes.planning import search
 from shardir.passes.planning.solver import Solver
 from tests.models import Words, llama, words
-from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded, sgd
+from tests.parity import (
+    adamw,
+    assert_close,
+    assert_parity,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+    sgd,
+)
 from tests.zoo import FAST_LINKS, text
 
 RANK = int(os.environ["RANK"])
@@ -32,8 +41,12 @@ def llamas(_):
 
 def through_text(_):
     eager = eager_step(partial(llama, True))
-    program = shardir.export(eager.model, text(), TP, optimizer=eager.optimizer, plan=eager.model.tp_plan)
-    assert_same_steps(Step(Program.parse(str(program)), state=eager.model.state_dict()), eager, text)
+    program = shardir.export(
+        eager.model, text(), TP, optimizer=eager.optimizer, plan=eager.model.tp_plan
+    )
+    assert_same_steps(
+        Step(Program.parse(str(program)), state=eager.model.state_dict()), eager, text
+    )
 
 
 def rank_0s_weights(_):
@@ -41,7 +54,9 @@ def rank_0s_weights(_):
         torch.manual_seed(RANK)
         with shardir.lazy_init() if lazy else torch.device("meta" if RANK else "cpu"):
             model = Words()
-        step = shardir.parallelize(model, words(), Mesh(dp=2, ranks=[1, 0]), optimizer=sgd(model), zero=1)
+        step = shardir.parallelize(
+            model, words(), Mesh(dp=2, ranks=[1, 0]), optimizer=sgd(model), zero=1
+        )
         assert_same_steps(step, eager_step(Words), lambda: words(3))
     step.load_state_dict(seeded(Words, 5 + RANK).state_dict())
     assert_close(step.full_state_dict(), seeded(Words, 5).state_dict(), rtol=0, atol=0)
@@ -51,14 +66,18 @@ def disagreements(_):
     with pytest.raises(ShardirError, match="compiled different programs"):
         shardir.parallelize(Words(), words(4 + RANK), DP)
     with pytest.raises(ShardirError, match="matches nothing"):
-        shardir.parallelize(Words(), words(), DP, plan={"nothing": "colwise"} if RANK else "megatron")
+        shardir.parallelize(
+            Words(), words(), DP, plan={"nothing": "colwise"} if RANK else "megatron"
+        )
     with pytest.raises(ShardirError, match="world size is 2"):
         shardir.parallelize(Words(), words(), Mesh(dp=3))
 
 
 def a_solver_out_of_time(_):
     """Rank 1 runs out of time at once, and rank 0 finds the best plan."""
-    with mock.patch.object(search, "Solver", lambda problem, cluster, _: Solver(problem, cluster, 60.0 * (1 - RANK))):
+    with mock.patch.object(
+        search, "Solver", lambda problem, cluster, _: Solver(problem, cluster, 60.0 * (1 - RANK))
+    ):
         assert_parity(partial(llama, num_hidden_layers=1), text, TP, cluster=FAST_LINKS)
 
 
@@ -77,7 +96,10 @@ def local_rows(_):
         step(words(2, 5 + RANK), local=True)
     for counts in ((2, 2), (1, 3), (1, 0)):
         batch = seeded(partial(words, sum(counts)))
-        assert_close(step({key: value.split(counts)[RANK] for key, value in batch.items()}, local=True), eager(batch))
+        assert_close(
+            step({key: value.split(counts)[RANK] for key, value in batch.items()}, local=True),
+            eager(batch),
+        )
     assert_close(step.evaluate(batch["ids"]), eager.model(batch["ids"]))
 
 
@@ -113,7 +135,8 @@ def fsdp2s_checkpoint(folder):
 
     model = fully_shard(seeded(Words, 3))
     dcp.save(
-        dict(zip(("model", "optim"), get_state_dict(model, adamw(model)), strict=True)), checkpoint_id=folder / "f"
+        dict(zip(("model", "optim"), get_state_dict(model, adamw(model)), strict=True)),
+        checkpoint_id=folder / "f",
     )
     step = parallel_step(Words, words, TP, plan="megatron", lazy=True)
     step.load(folder / "f")

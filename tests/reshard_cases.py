@@ -35,8 +35,14 @@ class Spelling(NamedTuple):
 
     def resized(self, shape):
         """For a shape whose dims are multiples of this one's."""
-        scales = [size // (math.prod(f.size for f in dim) or 1) for dim, size in zip(self.dims, shape, strict=True)]
-        dims = [(*dim[:-1], dim[-1]._replace(size=dim[-1].size * k)) for dim, k in zip(self.dims, scales, strict=True)]
+        scales = [
+            size // (math.prod(f.size for f in dim) or 1)
+            for dim, size in zip(self.dims, shape, strict=True)
+        ]
+        dims = [
+            (*dim[:-1], dim[-1]._replace(size=dim[-1].size * k))
+            for dim, k in zip(self.dims, scales, strict=True)
+        ]
         return self._replace(dims=dims)
 
     def shard(self, whole, coords):
@@ -53,7 +59,9 @@ class Spelling(NamedTuple):
 
 
 def random_mesh(rng, sizes=None):
-    sizes = sizes or rng.choice([[rng.choice([1, 2, 2, 3, 4][: 6 - n]) for _ in range(n)] for n in (1, 2, 2, 3)])
+    sizes = sizes or rng.choice(
+        [[rng.choice([1, 2, 2, 3, 4][: 6 - n]) for _ in range(n)] for n in (1, 2, 2, 3)]
+    )
     ranks = list(range(math.prod(sizes)))
     if rng.random() < 0.5:
         rng.shuffle(ranks)
@@ -62,7 +70,8 @@ def random_mesh(rng, sizes=None):
 
 def random_shape(rng):
     return [
-        rng.choice([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 12, 24] * 3 + [0]) for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3]))
+        rng.choice([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 12, 24] * 3 + [0])
+        for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3]))
     ]
 
 
@@ -91,17 +100,23 @@ class Case:
         rng = random.Random(seed)
         self.mesh = mesh = mesh or random_mesh(rng)
         shape = random_shape(rng)
-        self.before, self.after = random_spelling(rng, mesh, shape), random_spelling(rng, mesh, shape)
+        self.before, self.after = (
+            random_spelling(rng, mesh, shape),
+            random_spelling(rng, mesh, shape),
+        )
         if like:
             shape = [size * rng.choice([1, 2, 3]) for size in like.whole.shape]
             self.before, self.after = like.before.resized(shape), like.after.resized(shape)
         self.source, self.target = self.before.layout(mesh), self.after.layout(mesh)
-        self.dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.int64, torch.int16, torch.bool])
+        self.dtype = rng.choice(
+            [torch.float32, torch.float32, torch.float64, torch.int64, torch.int16, torch.bool]
+        )
         self.dtype = like.dtype if like else self.dtype
         generator = torch.Generator().manual_seed(seed)
         low, high = (0, 2) if self.dtype == torch.bool else (-999, 999)
         self.terms = [
-            torch.randint(low, high, shape, generator=generator).to(self.dtype) for _ in grid(self.before.partial)
+            torch.randint(low, high, shape, generator=generator).to(self.dtype)
+            for _ in grid(self.before.partial)
         ]
         self.whole = functools.reduce(COMBINE[self.before.reduction], self.terms)
         self.strided = rng.random() < 0.5
@@ -109,7 +124,9 @@ class Case:
 
     def operand(self, rank):
         coords = self.mesh.coords(rank)
-        term = list(grid(self.before.partial)).index({axis.name: coords[axis.name] for axis in self.before.partial})
+        term = list(grid(self.before.partial)).index(
+            {axis.name: coords[axis.name] for axis in self.before.partial}
+        )
         shard = self.before.shard(self.terms[term], coords)
         if shard is None:
             return torch.empty(0, dtype=self.dtype)
@@ -123,22 +140,36 @@ class Case:
                 assert not result.numel(), self.label
             else:
                 terms = [results[peer] for peer in self.mesh.group(self.after.partial, rank)]
-                assert torch.equal(functools.reduce(COMBINE[self.after.reduction], terms), expected), self.label
+                assert torch.equal(
+                    functools.reduce(COMBINE[self.after.reduction], terms), expected
+                ), self.label
 
 
 def cases_on(mesh, seed):
     first = Case(seed, mesh)
-    return [first, Case(seed + 1, mesh), Case(seed + 2, mesh, like=first), Case(seed + 3, mesh, like=first)]
+    return [
+        first,
+        Case(seed + 1, mesh),
+        Case(seed + 2, mesh, like=first),
+        Case(seed + 3, mesh, like=first),
+    ]
 
 
 def program_of(cases):
     """One @main that makes all the reshards, lowered and then read back from its text."""
     names = {dtype: name for name, dtype in DTYPES.items()}
     before, after = (
-        [tensor_type(layout.shape, names[case.dtype], layout) for case in cases for layout in [getattr(case, side)]]
+        [
+            tensor_type(layout.shape, names[case.dtype], layout)
+            for case in cases
+            for layout in [getattr(case, side)]
+        ]
         for side in ("source", "target")
     )
-    arguments, results = ", ".join(f"%x{i}: {t}" for i, t in enumerate(before)), ", ".join(map(str, after))
+    arguments, results = (
+        ", ".join(f"%x{i}: {t}" for i, t in enumerate(before)),
+        ", ".join(map(str, after)),
+    )
     program = Program.parse(f"""
         dist.mesh @m = {cases[0].mesh}
         func.func @main({arguments}) -> ({results}) {{
@@ -158,10 +189,17 @@ def check_in(world, cases):
         comm, operands = world.comm(rank), [case.operand(rank).to(world.device) for case in cases]
         before = comm.sent
         results = compile_rank(module, rank, Env(world.device, comm=comm)).step(*operands)
-        assert math.isclose(comm.sent - before, sum(bytes_sent(op, rank) for op in collectives), abs_tol=1e-3)
-        assert all(torch.equal(x.cpu(), case.operand(rank)) for x, case in zip(operands, cases, strict=True))
+        assert math.isclose(
+            comm.sent - before, sum(bytes_sent(op, rank) for op in collectives), abs_tol=1e-3
+        )
+        assert all(
+            torch.equal(x.cpu(), case.operand(rank))
+            for x, case in zip(operands, cases, strict=True)
+        )
         return [result.cpu() for result in results]
 
-    by_rank = [results for process in world.all_gather_object(world.run(run)) for results in process]
+    by_rank = [
+        results for process in world.all_gather_object(world.run(run)) for results in process
+    ]
     for case, results in zip(cases, zip(*by_rank, strict=True), strict=True):
         case.check(results)

@@ -31,7 +31,9 @@ def injected(model):
 
 WRAPPERS = {
     "lora": lambda model: peft.get_peft_model(model, lora(task_type="CAUSAL_LM")),
-    "with a trained head": lambda model: peft.get_peft_model(model, lora(modules_to_save=["lm_head"])),
+    "with a trained head": lambda model: peft.get_peft_model(
+        model, lora(modules_to_save=["lm_head"])
+    ),
     "add_adapter": injected,
 }
 
@@ -48,18 +50,29 @@ def pretrained(folder):
 
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_lora_loads_its_base_trains_and_saves_as_peft_does(kind, folder, tmp_path):
-    step, model = lazy_step(lambda: WRAPPERS[kind](base()), text()), WRAPPERS[kind](pretrained(folder))
+    step, model = (
+        lazy_step(lambda: WRAPPERS[kind](base()), text()),
+        WRAPPERS[kind](pretrained(folder)),
+    )
     load_quietly(step, folder)
-    model.load_state_dict({name: t for name, t in step.full_state_dict().items() if "lora_A" in name}, strict=False)
+    model.load_state_dict(
+        {name: t for name, t in step.full_state_dict().items() if "lora_A" in name}, strict=False
+    )
     assert_close(step.full_state_dict(), dict(model.state_dict()), **EXACTLY)
     assert_same_steps(step, Eager(model, sgd(model)), text, range(2))
     step.save_pretrained(tmp_path / "ours")
     model.save_pretrained(tmp_path / "theirs")
     assert_close(on_disk(tmp_path / "ours"), on_disk(tmp_path / "theirs"))
-    ours, theirs = (json.loads((tmp_path / name / "adapter_config.json").read_text()) for name in ("ours", "theirs"))
+    ours, theirs = (
+        json.loads((tmp_path / name / "adapter_config.json").read_text())
+        for name in ("ours", "theirs")
+    )
     assert ours.keys() == theirs.keys() and ours["inference_mode"]
     batch = text()
-    assert_close(peft.PeftModel.from_pretrained(pretrained(folder), tmp_path / "ours")(**batch).loss, step(batch))
+    assert_close(
+        peft.PeftModel.from_pretrained(pretrained(folder), tmp_path / "ours")(**batch).loss,
+        step(batch),
+    )
     load_quietly(step, tmp_path / "theirs")
     assert_close(step.full_state_dict(), dict(model.state_dict()))
 
@@ -71,7 +84,9 @@ def test_a_learned_prompt_is_saved_and_loaded(folder, tmp_path):
         step.load(folder, strict=False)
     step.save_pretrained(tmp_path)
     batch, before = text(), step.full_state_dict()
-    assert_close(peft.PeftModel.from_pretrained(pretrained(folder), tmp_path)(**batch).loss, step(batch))
+    assert_close(
+        peft.PeftModel.from_pretrained(pretrained(folder), tmp_path)(**batch).loss, step(batch)
+    )
     load_quietly(step, tmp_path)
     assert_close(step.full_state_dict(), before, **EXACTLY)
 
@@ -83,6 +98,8 @@ def test_an_adapter_that_started_from_other_base_weights_is_refused(folder, tmp_
 
 
 def test_another_models_files_are_refused(tmp_path):
-    hf.GPT2Model(hf.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)).to(torch.half).save_pretrained(tmp_path)
+    hf.GPT2Model(hf.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)).to(
+        torch.half
+    ).save_pretrained(tmp_path)
     with pytest.raises(ShardirError, match=r"nothing in .* matches the model"):
         lazy_step(lambda: WRAPPERS["lora"](base()), text()).load(tmp_path, strict=False)

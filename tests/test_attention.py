@@ -30,7 +30,9 @@ class Attend(nn.Module):
         self.bias = nn.Parameter(torch.randn(4, 6, 6))
 
     def forward(self, x):
-        q, k, v = (t.unflatten(-1, (4, 8)).transpose(1, 2) for t in (*self.qk(x).chunk(2, -1), self.v(x)))
+        q, k, v = (
+            t.unflatten(-1, (4, 8)).transpose(1, 2) for t in (*self.qk(x).chunk(2, -1), self.v(x))
+        )
         out = self.function(q, k, v, self.bias)
         return (out * torch.arange(out.shape[-1]).cos()).mean() + 0 * (self.bias.sum() + q.sum())
 
@@ -54,23 +56,33 @@ CALLS = {
     "learned bias": lambda q, k, v, bias: sdpa(q, k, v, bias),
     "bias and dropout": lambda q, k, v, bias: sdpa(q, k, v, bias[0, 0], dropout_p=0.3),
     "boolean mask": lambda q, k, v, bias: sdpa(q, k, v, bias > 1, dropout_p=0.3),
-    "grouped heads": lambda q, k, v, bias: sdpa(q, k[:, :2], v[:, :2], dropout_p=0.3, enable_gqa=True),
+    "grouped heads": lambda q, k, v, bias: sdpa(
+        q, k[:, :2], v[:, :2], dropout_p=0.3, enable_gqa=True
+    ),
     "narrow values": lambda q, k, v, bias: sdpa(q, k[:, :, :5], v[:, :, :5, :3], scale=-0.5),
     "shared queries": lambda q, k, v, bias: sdpa(q[:1, :1], k, v, dropout_p=0.3),
     "rank 2": lambda q, k, v, bias: sdpa(q[0, 0], k[1, 0], v[2, 0], bias[0], dropout_p=0.3),
     "rank 3": lambda q, k, v, bias: sdpa(q[:, 0], k[:, 1], v[:, 2], bias, dropout_p=0.3),
-    "rank 5": lambda q, k, v, bias: sdpa(*(t.unflatten(1, (2, 2)) for t in (q, k, v)), bias.view(2, 2, 6, 6), 0.3),
-    "dropout after": lambda q, k, v, bias: torch.dropout(sdpa(q, k, v, bias) + sdpa(q, k, v), 0.5, True),
+    "rank 5": lambda q, k, v, bias: sdpa(
+        *(t.unflatten(1, (2, 2)) for t in (q, k, v)), bias.view(2, 2, 6, 6), 0.3
+    ),
+    "dropout after": lambda q, k, v, bias: torch.dropout(
+        sdpa(q, k, v, bias) + sdpa(q, k, v), 0.5, True
+    ),
     "checkpoint": lambda q, k, v, bias: checkpoint(sdpa, q, k, v, bias, 0.3, use_reentrant=False),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_attention_is_one_op_and_gives_eager_numbers(name):
-    assert_fused(assert_parity(lambda: Attend(CALLS[name]), rows, Mesh(dp=2), steps=1, rng="exact").program)
+    assert_fused(
+        assert_parity(lambda: Attend(CALLS[name]), rows, Mesh(dp=2), steps=1, rng="exact").program
+    )
 
 
-@pytest.mark.parametrize("backend", ["MATH", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
+@pytest.mark.parametrize(
+    "backend", ["MATH", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"]
+)
 def test_the_program_does_not_depend_on_sdpa_kernel(backend):
     def text(context):
         torch.manual_seed(0)
@@ -83,7 +95,9 @@ def test_the_program_does_not_depend_on_sdpa_kernel(backend):
 
 def test_a_gradient_penalty_differentiates_attention_twice():
     def penalized(q, k, v, bias):
-        (slope,) = torch.autograd.grad(sdpa(q, q, v, bias, 0.3).square().sum(), q, create_graph=True)
+        (slope,) = torch.autograd.grad(
+            sdpa(q, q, v, bias, 0.3).square().sum(), q, create_graph=True
+        )
         return slope.square()
 
     assert_parity(lambda: Attend(penalized), rows, Mesh(dp=2), steps=1, rng="exact")
@@ -173,7 +187,9 @@ def test_attention_dropout_adds_little_to_the_predicted_peak_of_gpt2():
             model = hf.GPT2LMHeadModel(hf.GPT2Config(attn_pdrop=attn_pdrop, use_cache=False))
         ids = torch.zeros(16, 1024, dtype=torch.long)
         optimizer = torch.optim.AdamW(model.parameters())
-        program = shardir.export(model, {"input_ids": ids, "labels": ids}, Mesh(dp=1), optimizer=optimizer)
+        program = shardir.export(
+            model, {"input_ids": ids, "labels": ids}, Mesh(dp=1), optimizer=optimizer
+        )
         shardir.PassManager.parse("auto-parallel").run(program)
         return estimate(program.module).peak_bytes
 

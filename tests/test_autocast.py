@@ -44,7 +44,9 @@ def under_autocast(model, x):
 def assert_same_changes(model, eager, start):
     for name, weight in model.state_dict().items():
         change = eager.state_dict()[name] - start[name]
-        assert (weight.full_tensor().cpu() - eager.state_dict()[name]).norm() <= 4 * EPS * change.norm(), name
+        assert (
+            weight.full_tensor().cpu() - eager.state_dict()[name]
+        ).norm() <= 4 * EPS * change.norm(), name
 
 
 def collectives(step, kind):
@@ -69,7 +71,9 @@ def test_zero_under_autocast(mesh, options):
     assert_close(loss, Eager(eager, sgd(eager), under_autocast)(rows()), rtol=4 * EPS)
     assert_same_changes(model, eager, seeded(Net).state_dict())
     assert set(collectives(step, ReduceScatterOp)) == {"f32"}
-    assert mesh.has("tp") or collectives(step, AllReduceOp) == ["f32"]  # of the fused weight's halves
+    assert mesh.has("tp") or collectives(step, AllReduceOp) == [
+        "f32"
+    ]  # of the fused weight's halves
 
 
 def test_an_own_loop_runs_again_under_the_autocast_of_its_call():
@@ -95,7 +99,9 @@ def test_the_backward_pass_runs_without_autocast():
 
     model, eager = (seeded(lambda: nn.Linear(8, 8)) for _ in range(2))
     with torch.autocast("cpu"):
-        actual = shardir.parallelize(model, rows(), Mesh(dp=1), optimizer=optimizer(model), loss=loss)(rows())
+        actual = shardir.parallelize(
+            model, rows(), Mesh(dp=1), optimizer=optimizer(model), loss=loss
+        )(rows())
     assert_close(actual, Eager(eager, optimizer(eager), loss)(rows()))
     assert_close(model.weight.full_tensor(), eager.weight, rtol=1e-6, atol=1e-7)
 
@@ -111,7 +117,15 @@ def test_zero_3_gathers_casts_and_keeps_few_of_them(microbatches):
         shardir.PassManager.parse("auto-parallel").run(program)
         return program
 
-    plain, cast = compiled(lambda m, x: m(x).sum()), compiled(lambda m, x: under_autocast(m, x).float().sum())
-    gathered = [value for op in body_ops(cast.module) if isinstance(op, AllGatherOp) for value in op.operands]
+    plain, cast = (
+        compiled(lambda m, x: m(x).sum()),
+        compiled(lambda m, x: under_autocast(m, x).float().sum()),
+    )
+    gathered = [
+        value
+        for op in body_ops(cast.module)
+        if isinstance(op, AllGatherOp)
+        for value in op.operands
+    ]
     assert {tensor_of(value).dtype for value in gathered} == {"bf16"} and len(gathered) > layers
     assert estimate(cast.module).peak_bytes <= estimate(plain.module).peak_bytes

@@ -9,9 +9,9 @@ from torch.testing import assert_close
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
-from shardir.errors import ShardirError
+from shardir.ir.program import Program
 from shardir.passes.manager import PassManager
-from shardir.program import Program
+from shardir.support.errors import ShardirError
 
 V = "tensor<4xf32>"
 M = "tensor<2x2xf32>"
@@ -128,9 +128,8 @@ def test_an_update_leaves_a_parameter_alone_that_is_read_later():
     ],
 )
 def test_a_program_calls_only_functions_of_tensors(target, message):
-    text = (
-        f'func.func @main(%x: {V}) -> {V} {{ %y = aten.call(%x) {{target = "{target}"}} : {V} func.return %y : {V} }}'
-    )
+    call = f'%y = aten.call(%x) {{target = "{target}"}} : {V}'
+    text = f"func.func @main(%x: {V}) -> {V} {{ {call} func.return %y : {V} }}"
     with pytest.raises(ShardirError, match=message):
         rank_of(text)[0].step(torch.ones(4))
 
@@ -164,8 +163,15 @@ def attention_program(dtype, heads, groups, queries, keys, size, value_size, mas
     def tensor(*shape, of=dtype):
         return f"tensor<{'x'.join(map(str, shape))}x{of}>"
 
-    q, k, v = tensor(2, heads, queries, size), tensor(2, groups, keys, size), tensor(2, groups, keys, value_size)
-    out, lse = tensor(2, heads, queries, value_size), tensor(2, heads, queries, of=dtype if dtype == "f64" else "f32")
+    q, k, v = (
+        tensor(2, heads, queries, size),
+        tensor(2, groups, keys, size),
+        tensor(2, groups, keys, value_size),
+    )
+    out, lse = (
+        tensor(2, heads, queries, value_size),
+        tensor(2, heads, queries, of=dtype if dtype == "f64" else "f32"),
+    )
     mask, args = ", %mask" * masked, f"{{is_causal = {str(causal).lower()}, scale = 0.25}}"
     return f"""func.func @main(%g: {out}, %q: {q}, %k: {k}, %v: {v}, %mask: {tensor(2, 1, queries, keys)})
             -> ({out}, {q}, {k}, {v}) {{
@@ -188,23 +194,39 @@ ATTENTIONS = [
 
 def check_attention(case, device, backend="eager"):
     name, heads, groups, queries, keys, size, value_size, masked, causal = case
-    dtype = {"f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float, "f64": torch.double}[name]
+    dtype = {"f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float, "f64": torch.double}[
+        name
+    ]
     torch.manual_seed(0)
-    shapes = [(heads, queries, value_size), (heads, queries, size), (groups, keys, size), (groups, keys, value_size)]
-    g, q, k, v = (torch.randn(2, *reversed(shape)).to(dtype).permute(0, 3, 2, 1) for shape in shapes)
+    shapes = [
+        (heads, queries, value_size),
+        (heads, queries, size),
+        (groups, keys, size),
+        (groups, keys, value_size),
+    ]
+    g, q, k, v = (
+        torch.randn(2, *reversed(shape)).to(dtype).permute(0, 3, 2, 1) for shape in shapes
+    )
     mask = torch.randn(2, 1, queries, keys).to(dtype)
     mask[1, :, 1] = -math.inf
     bias = mask.double() if masked else torch.zeros(queries, keys).double()
     bias = bias.masked_fill(torch.ones(queries, keys).bool().triu(1) & causal, -math.inf)
     wide = [x.double().requires_grad_() for x in (q, k, v)]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        out = torch.nn.functional.scaled_dot_product_attention(*wide, bias, scale=0.25, enable_gqa=True)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *wide, bias, scale=0.25, enable_gqa=True
+        )
     expected = [out, *torch.autograd.grad(out, wide, g.double())]
     compiled, _ = rank_of(attention_program(*case), device=device, backend=backend)
     got = compiled.step(*(x.to(device) for x in (g, q, k, v, mask)))
     for ours, theirs in zip(got, expected, strict=True):
         assert ours.dtype == dtype
-        assert_close(ours.double().cpu(), theirs, rtol=0, atol=20 * torch.finfo(dtype).eps * theirs.abs().max().item())
+        assert_close(
+            ours.double().cpu(),
+            theirs,
+            rtol=0,
+            atol=20 * torch.finfo(dtype).eps * theirs.abs().max().item(),
+        )
 
 
 @pytest.mark.parametrize("case", ATTENTIONS, ids=str)

@@ -39,26 +39,34 @@ def train(model, *, evaluate_first):
 @pytest.mark.parametrize(("zero", "share"), [(0, 1), (1, 2)])
 def test_the_moments_of_an_optimizer_outside_the_program_count(zero, share):
     model = Stack()
-    step = shardir.parallelize(model, X, Mesh(dp=2), optimizer=torch.optim.NAdam(model.parameters()), zero=zero)
+    step = shardir.parallelize(
+        model, X, Mesh(dp=2), optimizer=torch.optim.NAdam(model.parameters()), zero=zero
+    )
     memory = estimate(step.program.module).memory
     assert memory["optimizer"] == 2 * WEIGHTS // share and memory["gradients"] >= WEIGHTS // 2
 
 
 def test_an_evaluation_before_training_does_not_round_the_masters():
-    models = [shardir.distribute(seeded(Stack), Mesh(dp=2), precision="bf16", zero=1) for _ in range(2)]
+    models = [
+        shardir.distribute(seeded(Stack), Mesh(dp=2), precision="bf16", zero=1) for _ in range(2)
+    ]
     first, second = (train(model, evaluate_first=bool(index)) for index, model in enumerate(models))
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
 def test_an_evaluation_before_training_leaves_zero_to_the_budget():
     model = shardir.distribute(seeded(Stack), Mesh(dp=4), memory_limit=2 * WEIGHTS)
-    torch.testing.assert_close(train(model, evaluate_first=True), train(seeded(Stack), evaluate_first=True))
+    torch.testing.assert_close(
+        train(model, evaluate_first=True), train(seeded(Stack), evaluate_first=True)
+    )
     assert distributed(model).sharded.programs.zero == 3
 
 
 def test_gradients_are_sharded_if_the_budget_needs_that():
     model = shardir.distribute(seeded(Stack), Mesh(dp=8), memory_limit=5 * WEIGHTS // 4)
-    torch.testing.assert_close(train(model, evaluate_first=False), train(seeded(Stack), evaluate_first=False))
+    torch.testing.assert_close(
+        train(model, evaluate_first=False), train(seeded(Stack), evaluate_first=False)
+    )
 
 
 def accumulate(model, make_optimizer, calls):

@@ -15,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import shardir
 from shardir import Mesh, ShardirError, ShardirWarning
-from shardir.api import program_cache
+from shardir.session import program_cache
 from tests.launcher import on_ranks
 from tests.loops import PLAN, Net, Run, adam, batch, compare
 
@@ -76,7 +76,9 @@ def global_variable(run):
 
 def objects_in_closure(run):
     config = types.SimpleNamespace(weights={"main": [1.0]}, table=np.ones(2))
-    run.start(loss=lambda model, batch: model(*batch) * config.weights["main"][0] * float(config.table[1]))
+    run.start(
+        loss=lambda model, batch: model(*batch) * config.weights["main"][0] * float(config.table[1])
+    )
     run.train()
     config.weights["main"][0] = 2.0
     run.train()
@@ -137,7 +139,10 @@ def average_by_hand(run):
 
 def averaged_model(run):
     run.start()
-    averages = [AveragedModel(run.model), AveragedModel(run.model, multi_avg_fn=get_ema_multi_avg_fn(0.5))]
+    averages = [
+        AveragedModel(run.model),
+        AveragedModel(run.model, multi_avg_fn=get_ema_multi_avg_fn(0.5)),
+    ]
     for _ in range(3):
         run.train()
         for average in averages:
@@ -226,9 +231,31 @@ def loss_that_keeps_a_history(run):
 
 
 LOOPS = [
-    *[float_attribute, buffers_filled, buffers_replaced, tensor_in_closure, tensor_read_by_python, global_variable],
-    *[objects_in_closure, unfreezing, new_group, momentum_begins, weights_written, average_by_hand, averaged_model],
-    *[teacher_that_follows, states_restored, hooks, pruning, parametrization, loss_that_keeps_a_history],
+    *[
+        float_attribute,
+        buffers_filled,
+        buffers_replaced,
+        tensor_in_closure,
+        tensor_read_by_python,
+        global_variable,
+    ],
+    *[
+        objects_in_closure,
+        unfreezing,
+        new_group,
+        momentum_begins,
+        weights_written,
+        average_by_hand,
+        averaged_model,
+    ],
+    *[
+        teacher_that_follows,
+        states_restored,
+        hooks,
+        pruning,
+        parametrization,
+        loss_that_keeps_a_history,
+    ],
 ]
 
 
@@ -247,7 +274,14 @@ def test_a_module_can_be_replaced():
 
 
 def on_two_processes(rank):
-    for loop in (buffers_filled, tensor_in_closure, unfreezing, weights_written, averaged_model, states_restored):
+    for loop in (
+        buffers_filled,
+        tensor_in_closure,
+        unfreezing,
+        weights_written,
+        averaged_model,
+        states_restored,
+    ):
         compare(loop, mesh=Mesh(dp=2), zero=3)
     for loop in (new_group, teacher_that_follows, pruning, loss_that_keeps_a_history):
         compare(loop, mesh=Mesh(pp=2), microbatches=2)
@@ -295,7 +329,10 @@ def test_modes_switch_dropout_and_batch_norm():
 class Heads(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.heads = nn.Linear(6, 6), nn.ModuleDict({"a": nn.Linear(6, 3), "b": nn.Linear(6, 3)})
+        self.body, self.heads = (
+            nn.Linear(6, 6),
+            nn.ModuleDict({"a": nn.Linear(6, 3), "b": nn.Linear(6, 3)}),
+        )
         self.counter = types.SimpleNamespace(calls=0)
 
     def forward(self, x, y, task=None):
@@ -378,7 +415,9 @@ def test_compiling_again_and_again_warns_once_and_keeps_few_programs(monkeypatch
 def test_an_attribute_with_a_computed_name_is_followed():
     def loop(run):
         run.model.scale0 = 1.0
-        run.start(loss=lambda model, batch: model(*batch) * getattr(model, f"scale{batch[0].ndim - 2}"))
+        run.start(
+            loss=lambda model, batch: model(*batch) * getattr(model, f"scale{batch[0].ndim - 2}")
+        )
         for scale in (1.0, 1.0, 1.0, 1.0, 2.0, 3.0):
             run.model.scale0 = scale
             run.train()
@@ -393,7 +432,9 @@ def test_what_cannot_be_followed_is_refused():
     model = Net()
     row = model.up.weight.detach()[0]
     with pytest.raises(ShardirError, match=r"view of 'up\.weight'"):
-        shardir.parallelize(model, batch(0), Mesh(dp=2), optimizer=adam(model), loss=lambda m, b: m(*b) + row.sum())
+        shardir.parallelize(
+            model, batch(0), Mesh(dp=2), optimizer=adam(model), loss=lambda m, b: m(*b) + row.sum()
+        )
 
 
 def test_a_large_teacher_stays_out_of_the_program():
@@ -409,7 +450,9 @@ def test_a_large_teacher_stays_out_of_the_program():
 def test_a_program_with_small_captured_tensors_runs_without_its_model():
     weight = torch.tensor(0.5)
     run = started(lambda model, batch: model(*batch) * weight)
-    alone = shardir.Step(shardir.Program.parse(str(run.step.program)), state=run.step.full_state_dict())
+    alone = shardir.Step(
+        shardir.Program.parse(str(run.step.program)), state=run.step.full_state_dict()
+    )
     assert alone(batch(1)) == run.step(batch(1))
 
 

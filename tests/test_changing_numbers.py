@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from shardir import Mesh
-from shardir.api.model import SourceModel
+from shardir.session.traces.source import SourceModel
 from tests.loops import Net, batch, compare
 from tests.models import Words, words
 from tests.test_dynamic_shapes import remarks
@@ -35,7 +35,9 @@ def anneal(model, turn):
 
 
 def test_200_temperatures_cost_two_compiles_and_few_traces():
-    with mock.patch.object(SourceModel, "trace", autospec=True, side_effect=SourceModel.trace) as trace:
+    with mock.patch.object(
+        SourceModel, "trace", autospec=True, side_effect=SourceModel.trace
+    ) as trace:
         assert run_with(None, anneal, steps=200, mesh=Mesh(dp=1)).compiles == 2
     assert trace.call_count <= 2 + math.log2(200)
 
@@ -65,7 +67,9 @@ def test_a_closure_a_global_and_a_dict():
         alpha, WEIGHT, settings["scale"] = np.cos(turn / 7), 1.0 + turn, 1 + turn
 
     alpha = None
-    step = run_with(lambda model, batch: (1 - alpha / 2) * model(*batch) * WEIGHT / settings["scale"], change)
+    step = run_with(
+        lambda model, batch: (1 - alpha / 2) * model(*batch) * WEIGHT / settings["scale"], change
+    )
     assert step.compiles == 2
 
 
@@ -94,12 +98,19 @@ def test_a_branch_on_a_number_stays_guarded():
     def change(model, turn):
         model.temperature = [2.0, 1.5, 0.5, 1.25, 0.25, 1.0, 3.0][turn]
 
-    step = run_with(lambda model, batch: model(*batch) * (2 if model.temperature > 1 else 3), change, steps=7)
+    step = run_with(
+        lambda model, batch: model(*batch) * (2 if model.temperature > 1 else 3), change, steps=7
+    )
     assert step.compiles == 3
 
 
 def test_a_number_that_must_be_plain_compiles_for_each_value_with_one_remark(caplog):
-    assert run_with(lambda model, batch: model(*batch) * float(model.temperature), anneal, steps=4).compiles == 4
+    assert (
+        run_with(
+            lambda model, batch: model(*batch) * float(model.temperature), anneal, steps=4
+        ).compiles
+        == 4
+    )
     (remark,) = remarks(caplog)
     assert "model.temperature" in remark and "test_changing_numbers.py" in remark
 
@@ -126,7 +137,11 @@ def test_a_forward_pass_that_counts_its_calls_needs_no_trace_at_each_step(caplog
 
 def test_a_number_among_the_metrics_and_one_that_is_no_longer_finite():
     def loop(run):
-        run.start(loss=lambda model, batch: (model(*batch), {"t": model.temperature}) if run.mesh else model(*batch))
+        run.start(
+            loss=lambda model, batch: (
+                (model(*batch), {"t": model.temperature}) if run.mesh else model(*batch)
+            )
+        )
         for run.model.temperature in (2.0, 1.0, 3.0, math.inf, 4.0):
             run.train(1, batch)
             run.see(run.step.metrics["t"] if run.mesh else run.model.temperature)

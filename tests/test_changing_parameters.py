@@ -89,7 +89,9 @@ def test_the_plan_may_name_what_the_model_no_longer_has():
 @pytest.mark.parametrize("in_model", [False, True])
 def test_an_optimizer_that_waits_for_the_steps_gradients_is_refused(in_model):
     run, scale = Run(Net(), Mesh(dp=2)), nn.Parameter(torch.ones(()))
-    run.start(torch.optim.SGD(run.model.up.parameters()), loss=lambda model, batch: model(*batch) * scale)
+    run.start(
+        torch.optim.SGD(run.model.up.parameters()), loss=lambda model, batch: model(*batch) * scale
+    )
     second = torch.optim.SGD([run.model.down.bias if in_model else scale], lr=1.0)
     run.train()
     run.optimizer.step()

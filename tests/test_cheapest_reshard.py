@@ -44,9 +44,15 @@ def random_tensors(rng, mesh, terms):
     for index, term in enumerate(terms):
         letters, _, dtype = term.partition(":")
         may_be_partial = dtype != "i64" and index < len(terms) - 1
-        places = {axis: rng.choice([*letters, *letters, None, *["+"] * may_be_partial]) for axis in mesh.axes}
+        places = {
+            axis: rng.choice([*letters, *letters, None, *["+"] * may_be_partial])
+            for axis in mesh.axes
+        }
         order = rng.sample(mesh.axes, len(mesh.axes))
-        dims = [(Factor(sizes[letter], tuple(a for a in order if places[a] == letter)),) for letter in letters]
+        dims = [
+            (Factor(sizes[letter], tuple(a for a in order if places[a] == letter)),)
+            for letter in letters
+        ]
         layout = Layout.of(mesh, dims, [axis for axis in order if places[axis] == "+"])
         yield Tensor(layout.shape, dtype or "f32", layout)
 
@@ -55,9 +61,13 @@ def one_op_program(name, attributes, operands, result, form):
     """The result's layout is `written` on the op, is that of a `reshard` after it, or is `open`."""
     wanted, plain = tensor_type(*result), tensor_type(result.shape, result.dtype)
     names = [f"%x{i}" for i in range(len(operands))]
-    arguments = ", ".join(f"{x}: {tensor_type(*tensor)}" for x, tensor in zip(names, operands, strict=True))
+    arguments = ", ".join(
+        f"{x}: {tensor_type(*tensor)}" for x, tensor in zip(names, operands, strict=True)
+    )
     returned = plain if form == "open" else wanted
-    lines = [f"%y = aten.{name}({', '.join(names)}) {{{attributes}}} : {wanted if form == 'written' else plain}"]
+    lines = [
+        f"%y = aten.{name}({', '.join(names)}) {{{attributes}}} : {wanted if form == 'written' else plain}"
+    ]
     lines += [f"%z = dist.reshard %y : {wanted}"] * (form == "reshard")
     lines += [f"func.return {'%z' if form == 'reshard' else '%y'} : {returned}"]
     body = "\n".join(lines)
@@ -66,23 +76,41 @@ def one_op_program(name, attributes, operands, result, form):
 
 def every_assignment(rule, mesh, axes, pending):
     """Only `pending` axes pass through as sums. Padding a shard with zeros to make one would repeat all the work."""
-    places = [None, *(factor for factor in range(len(rule.sizes)) if factor not in rule.whole), *rule.linear]
-    for order, picks in itertools.product(itertools.permutations(axes), itertools.product(places, repeat=len(axes))):
+    places = [
+        None,
+        *(factor for factor in range(len(rule.sizes)) if factor not in rule.whole),
+        *rule.linear,
+    ]
+    for order, picks in itertools.product(
+        itertools.permutations(axes), itertools.product(places, repeat=len(axes))
+    ):
         placed = list(zip(order, picks, strict=True))
-        splits = [(Factor(size, tuple(a for a, at in placed if at == f)),) for f, size in enumerate(rule.sizes)]
+        splits = [
+            (Factor(size, tuple(a for a, at in placed if at == f)),)
+            for f, size in enumerate(rule.sizes)
+        ]
         carried = tuple((a, at) for a, at in placed if at in rule.linear and a in pending)
         yield Assignment(rule, mesh, tuple(splits), carried)
 
 
 def bytes_of(way, operands, result):
-    moves = [(tensor.layout, needed, tensor.dtype) for tensor, needed in zip(operands, way.operands, strict=True)]
+    moves = [
+        (tensor.layout, needed, tensor.dtype)
+        for tensor, needed in zip(operands, way.operands, strict=True)
+    ]
     moves.append((way.results[0], result.layout or way.results[0].with_partial(()), result.dtype))
     return sum(traffic(source, target) * ITEM_SIZES[dtype] for source, target, dtype in moves)
 
 
 def collectives(program):
-    found = (op for op in body_ops(program.module) if isinstance(op, CollectiveOp) and not isinstance(op, RecvOp))
-    return [(step, op.changes[0][0].dtype) for op in found for step in collectives_of(op) if step.axes]
+    found = (
+        op
+        for op in body_ops(program.module)
+        if isinstance(op, CollectiveOp) and not isinstance(op, RecvOp)
+    )
+    return [
+        (step, op.changes[0][0].dtype) for op in found for step in collectives_of(op) if step.axes
+    ]
 
 
 def rule_of(program):
@@ -100,18 +128,40 @@ def test_no_way_sends_less(name, attributes, terms, form):
         rule = rule_of(program)
         if form == "open":  # splitting it further would only leave the cost to the caller
             result = result._replace(layout=None)
-            axes = [axis for axis in axes if any(axis not in tensor.layout.replica_axes for tensor in operands)]
+            axes = [
+                axis
+                for axis in axes
+                if any(axis not in tensor.layout.replica_axes for tensor in operands)
+            ]
         pending = {axis for tensor in operands for axis in tensor.layout.partial}
-        least = min(bytes_of(way, operands, result) for way in every_assignment(rule, mesh, axes, pending))
-        assert bytes_of(cheapest_assignment(rule, tuple(operands), (result,)), operands, result) <= least, text
+        least = min(
+            bytes_of(way, operands, result) for way in every_assignment(rule, mesh, axes, pending)
+        )
+        assert (
+            bytes_of(cheapest_assignment(rule, tuple(operands), (result,)), operands, result)
+            <= least
+        ), text
         PassManager(["auto-parallel"]).run(program)
-        assert sum(step.traffic * ITEM_SIZES[dtype] for step, dtype in collectives(program)) <= least, text
+        assert (
+            sum(step.traffic * ITEM_SIZES[dtype] for step, dtype in collectives(program)) <= least
+        ), text
 
 
 @pytest.mark.parametrize("form", ["written", "reshard"])
 @pytest.mark.parametrize("axis", ["tp", "dp"])
 def test_a_row_parallel_product_takes_one_reduce_scatter(axis, form):
-    shapes = {(512, 4096): f"[_, {axis}]", (4096, 1024): f"[{axis}, _]", (512, 1024): f"[{axis}, _]"}
-    x, w, y = (Tensor(shape, "f32", parse_layout(text, Mesh(**{axis: 2}), shape)) for shape, text in shapes.items())
-    program = PassManager(["auto-parallel"]).run(Program.parse(one_op_program("mm", "", [x, w], y, form)))
-    assert [(step.kind.name, step.traffic) for step, _ in collectives(program)] == [("dist.reduce_scatter", 256 * 1024)]
+    shapes = {
+        (512, 4096): f"[_, {axis}]",
+        (4096, 1024): f"[{axis}, _]",
+        (512, 1024): f"[{axis}, _]",
+    }
+    x, w, y = (
+        Tensor(shape, "f32", parse_layout(text, Mesh(**{axis: 2}), shape))
+        for shape, text in shapes.items()
+    )
+    program = PassManager(["auto-parallel"]).run(
+        Program.parse(one_op_program("mm", "", [x, w], y, form))
+    )
+    assert [(step.kind.name, step.traffic) for step, _ in collectives(program)] == [
+        ("dist.reduce_scatter", 256 * 1024)
+    ]

@@ -46,7 +46,9 @@ def line_of(function, text):
     return f"test_check.py:{first + next(i for i, line in enumerate(lines) if text in line)}"
 
 
-@pytest.mark.parametrize("options", [{"zero": 3, "clip_grad_norm": 1.0, "precision": "bf16"}, {"microbatches": 2}])
+@pytest.mark.parametrize(
+    "options", [{"zero": 3, "clip_grad_norm": 1.0, "precision": "bf16"}, {"microbatches": 2}]
+)
 def test_a_right_plan_passes_and_nothing_changes(options):
     model, batch = Words(dropout=0.2), words()
     optimizer, before, seed = (
@@ -54,7 +56,12 @@ def test_a_right_plan_passes_and_nothing_changes(options):
         copy.deepcopy(model.state_dict()),
         torch.get_rng_state(),
     )
-    assert shardir.check(model, batch, Mesh(dp=2, tp=2), optimizer=optimizer, plan="megatron", **options).values > 20
+    assert (
+        shardir.check(
+            model, batch, Mesh(dp=2, tp=2), optimizer=optimizer, plan="megatron", **options
+        ).values
+        > 20
+    )
     assert_close((model.state_dict(), torch.get_rng_state()), (before, seed), rtol=0, atol=0)
     assert optimizer.param_groups[0]["lr"] == 1e-3
 
@@ -67,7 +74,9 @@ def test_a_lazy_model_with_no_optimizer():
 
 def test_a_wrong_rule_is_found_at_its_line():
     model = Centering(3, 3)
-    with pytest.raises(ShardirError, match=r"centered.*forward phase, run as \[dp, _\] -> \[dp, _\]") as error:
+    with pytest.raises(
+        ShardirError, match=r"centered.*forward phase, run as \[dp, _\] -> \[dp, _\]"
+    ) as error:
         shardir.check(model, torch.randn(4, 3), Mesh(dp=2), optimizer=sgd(model))
     assert error.value.where == line_of(Centering.forward, "centered")
 
@@ -100,7 +109,9 @@ def cancelling():
 
 def test_rounding_that_the_model_amplifies_is_no_alarm():
     model = Amplifying()
-    assert "in fp64" in str(shardir.check(model, seeded(cancelling), Mesh(dp=2), optimizer=sgd(model)))
+    assert "in fp64" in str(
+        shardir.check(model, seeded(cancelling), Mesh(dp=2), optimizer=sgd(model))
+    )
 
 
 def test_a_fault_in_such_a_model_is_still_found():
@@ -121,13 +132,17 @@ lossy.register_fake(torch.empty_like)
 
 def test_a_fault_that_shows_only_in_fp32_is_still_found():
     with pytest.raises(ShardirError, match="lossy"):
-        shardir.check(nn.Linear(3, 3), torch.randn(4, 3), Mesh(dp=2), loss=lambda model, x: lossy(model(x)))
+        shardir.check(
+            nn.Linear(3, 3), torch.randn(4, 3), Mesh(dp=2), loss=lambda model, x: lossy(model(x))
+        )
 
 
 @pytest.mark.slow
 def test_a_fresh_mobilenet_is_no_alarm():
     import transformers as hf
 
-    model = seeded(lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.25)))
+    model = seeded(
+        lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.25))
+    )
     batch = {"pixel_values": torch.randn(3, 3, 32, 32), "labels": torch.randint(2, (3,))}
     assert shardir.check(model, batch, Mesh(dp=2, tp=2), optimizer=sgd(model)).needed_fp64

@@ -16,9 +16,17 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.runtime.checkpoint import chunks, reader
+from shardir.checkpoint import chunks, reader
 from tests.models import Weighted, Words, words
-from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
+from tests.parity import (
+    adamw,
+    assert_close,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+    sgd,
+)
 
 GRID = Mesh(dp=2, tp=2)
 EXACTLY = {"rtol": 0, "atol": 0}
@@ -29,7 +37,10 @@ def build(mesh=GRID, model=Words, optimizer=adamw, **options):
 
 
 def everything(step):
-    return [{k: v.clone() for k, v in step.local_state(rank).items()} for rank in range(step.program.mesh.size)]
+    return [
+        {k: v.clone() for k, v in step.local_state(rank).items()}
+        for rank in range(step.program.mesh.size)
+    ]
 
 
 @pytest.mark.parametrize("options", [{"zero": 1}, {"rng": "exact", "precision": "fp16"}])
@@ -50,7 +61,13 @@ def test_resuming_on_other_meshes_matches_eager(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
     monkeypatch.setattr(reader, "KEPT_BYTES", 1000)
     eager = eager_step(Words, adamw)
-    route = [(GRID, 1), (Mesh(dp=3), 3), (Mesh(pp=2, tp=2), None), (Mesh(tp=4, dp=3), 2), (Mesh(dp=1), None)]
+    route = [
+        (GRID, 1),
+        (Mesh(dp=3), 3),
+        (Mesh(pp=2, tp=2), None),
+        (Mesh(tp=4, dp=3), 2),
+        (Mesh(dp=1), None),
+    ]
     for leg, (mesh, zero) in enumerate(route):
         step = build(mesh, zero=zero)
         if leg:
@@ -75,12 +92,16 @@ def test_masters_carry_over_between_precisions(tmp_path):
     low(words())
     low.save(tmp_path)
     full.load(tmp_path)
-    assert_close(full.full_state_dict()["embed.weight"], low.full_state_dict()["embed.weight"], **EXACTLY)
+    assert_close(
+        full.full_state_dict()["embed.weight"], low.full_state_dict()["embed.weight"], **EXACTLY
+    )
     full(words())
     full.save(tmp_path)
     low.load(tmp_path)
     assert_close(
-        low.local_state(3)["blocks.0.norm.bias"], full.full_state_dict()["blocks.0.norm.bias"].bfloat16(), **EXACTLY
+        low.local_state(3)["blocks.0.norm.bias"],
+        full.full_state_dict()["blocks.0.norm.bias"].bfloat16(),
+        **EXACTLY,
     )
 
 
@@ -89,7 +110,11 @@ def test_hyperparameters_and_extras_come_back(tmp_path):
         model = Words()
         optimizer = adamw(model)
         scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2])
-        return shardir.parallelize(model, words(), Mesh(dp=2), optimizer=optimizer), optimizer, scheduler
+        return (
+            shardir.parallelize(model, words(), Mesh(dp=2), optimizer=optimizer),
+            optimizer,
+            scheduler,
+        )
 
     step, optimizer, scheduler = begin()
     step(words())
@@ -98,14 +123,19 @@ def test_hyperparameters_and_extras_come_back(tmp_path):
     step.save(tmp_path, extras={"scheduler": scheduler.state_dict(), "row": 40})
     step, optimizer, _ = begin()
     assert step.load(tmp_path) == {"scheduler": scheduler.state_dict(), "row": 40}
-    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"]) == (1e-3 * 0.1, (0.8, 0.9))
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"]) == (
+        1e-3 * 0.1,
+        (0.8, 0.9),
+    )
     with pytest.raises(ShardirError, match="extras may hold only"):
         step.save(tmp_path, extras=scheduler)
 
 
 def test_saving_does_not_change_training(tmp_path):
     model, ones = Weighted(w=0.0), torch.ones(2)
-    step = shardir.parallelize(model, ones, Mesh(dp=2), optimizer=torch.optim.Adam(model.parameters(), lr=1.0))
+    step = shardir.parallelize(
+        model, ones, Mesh(dp=2), optimizer=torch.optim.Adam(model.parameters(), lr=1.0)
+    )
     step.save(tmp_path)
     step(ones)
     assert step.full_state_dict()["w"].item() == pytest.approx(-1)
@@ -114,15 +144,22 @@ def test_saving_does_not_change_training(tmp_path):
 def test_padding_stays_out_of_a_checkpoint(tmp_path):
     def on(ranks):
         model = Weighted(a=torch.arange(5), b=torch.arange(3))
-        options = {"zero": 3, "loss": lambda model, x: x.mean() * (model.a.square().sum() + model.b.square().sum())}
-        return shardir.parallelize(model, torch.ones(4), Mesh(dp=ranks), optimizer=adamw(model), **options)
+        options = {
+            "zero": 3,
+            "loss": lambda model, x: x.mean() * (model.a.square().sum() + model.b.square().sum()),
+        }
+        return shardir.parallelize(
+            model, torch.ones(4), Mesh(dp=ranks), optimizer=adamw(model), **options
+        )
 
     four, two = on(4), on(2)
     four(torch.ones(4))
     four.save(tmp_path)
     two.load(tmp_path)
     for name, size in (("a.exp_avg", 5), ("b.exp_avg", 3)):
-        assert_close(torch.cat([two.local_state(rank)[name] for rank in range(2)]), 0.2 * torch.arange(size))
+        assert_close(
+            torch.cat([two.local_state(rank)[name] for rank in range(2)]), 0.2 * torch.arange(size)
+        )
 
 
 def test_a_save_in_the_background_holds_the_state_of_its_start(tmp_path):
@@ -170,12 +207,16 @@ def test_torchs_tools_read_ours_and_replicas_are_written_once(trained, tmp_path)
     assert_close({name: whole[name] for name in weights}, weights, **EXACTLY)
     assert whole["embed.weight.exp_avg"].shape == (13, 10)
     for entry in dcp.FileSystemReader(path).read_metadata().state_dict_metadata.values():
-        assert not hasattr(entry, "size") or sum(chunk.sizes.numel() for chunk in entry.chunks) == entry.size.numel()
+        assert (
+            not hasattr(entry, "size")
+            or sum(chunk.sizes.numel() for chunk in entry.chunks) == entry.size.numel()
+        )
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
-    "nest", [lambda m, o: m, lambda m, o: {"app": {"model": m, "optim": o}}, lambda m, o: m | {"o": o}]
+    "nest",
+    [lambda m, o: m, lambda m, o: {"app": {"model": m, "optim": o}}, lambda m, o: m | {"o": o}],
 )
 def test_we_read_the_weights_that_torch_saved(tmp_path, nest):
     eager, step = eager_step(Words, adamw), build(lazy=True)
@@ -189,17 +230,24 @@ def test_safetensors_in_and_out(step, tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
     step.save_pretrained(tmp_path / "one")
     tensors = load_file(tmp_path / "one/model.safetensors")
-    assert_close(tensors | {"head.weight": tensors["embed.weight"]}, step.full_state_dict(), **EXACTLY)
+    assert_close(
+        tensors | {"head.weight": tensors["embed.weight"]}, step.full_state_dict(), **EXACTLY
+    )
     homes = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(tensors)}
     for file in set(homes.values()):
-        save_file({name: tensors[name].bfloat16() for name in homes if homes[name] == file}, tmp_path / file)
+        save_file(
+            {name: tensors[name].bfloat16() for name in homes if homes[name] == file},
+            tmp_path / file,
+        )
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     other = build(Mesh(dp=3), lazy=True, zero=3)
     other.load(tmp_path / "one")
     assert_close(other.full_state_dict(), step.full_state_dict(), **EXACTLY)
     other.load(tmp_path)
     assert_close(other.full_state_dict()["gain"], tensors["gain"].bfloat16().float(), **EXACTLY)
-    os.truncate(tmp_path / "part-1.safetensors", (tmp_path / "part-1.safetensors").stat().st_size - 1)
+    os.truncate(
+        tmp_path / "part-1.safetensors", (tmp_path / "part-1.safetensors").stat().st_size - 1
+    )
     assert_refused(other, tmp_path, "part-1.safetensors is truncated")
 
 
@@ -207,7 +255,12 @@ def test_safetensors_in_and_out(step, tmp_path, monkeypatch):
 def test_a_damaged_file_is_named(step, folder, pattern):
     (file,) = folder.glob(pattern)
     data, middle = file.read_bytes(), file.stat().st_size // 2
-    for damaged in (data[:middle], b"", data + b"x", data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]):
+    for damaged in (
+        data[:middle],
+        b"",
+        data + b"x",
+        data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :],
+    ):
         file.write_bytes(damaged)
         assert_refused(step, folder, file.name)
     file.unlink()

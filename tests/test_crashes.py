@@ -25,7 +25,9 @@ def filled(value):
 @pytest.fixture(scope="module")
 def program() -> Program:
     model = filled(0)
-    program = shardir.export(model, ONES, Mesh(dp=2), optimizer=torch.optim.SGD(model.parameters()), zero=3)
+    program = shardir.export(
+        model, ONES, Mesh(dp=2), optimizer=torch.optim.SGD(model.parameters()), zero=3
+    )
     return shardir.PassManager.parse("auto-parallel").run(program)
 
 
@@ -33,7 +35,9 @@ def die_at(point):
     calls = itertools.count()
 
     def fatal(function):
-        return lambda *a, **k: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == point else function(*a, **k)
+        return lambda *a, **k: (
+            os.kill(os.getpid(), signal.SIGKILL) if next(calls) == point else function(*a, **k)
+        )
 
     for owner, name in CALLS:
         setattr(owner, name, fatal(getattr(owner, name)))

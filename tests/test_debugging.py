@@ -14,7 +14,15 @@ from torch import nn
 import shardir
 from shardir import Mesh, ShardirError
 from tests.launcher import script_on_processes
-from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
+from tests.parity import (
+    adamw,
+    assert_close,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+    sgd,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
 
@@ -24,7 +32,14 @@ SPLITS = {
     "dp": dict(mesh=Mesh(dp=2), zero=3),
     "tp": dict(mesh=Mesh(tp=2), plan=PLAN),
     "pp": dict(mesh=Mesh(pp=2), stages=["second"], microbatches=2),
-    "all": dict(mesh=Mesh(dp=2, pp=2, tp=2), plan=PLAN, zero=2, stages=["second"], microbatches=2, recompute=["first"]),
+    "all": dict(
+        mesh=Mesh(dp=2, pp=2, tp=2),
+        plan=PLAN,
+        zero=2,
+        stages=["second"],
+        microbatches=2,
+        recompute=["first"],
+    ),
 }
 
 
@@ -37,7 +52,9 @@ class Block(nn.Module):
 
     def forward(self, x, mask, knobs):
         x = x + self.down(self.up(x).tanh())
-        scores = (x @ x.transpose(1, 2) + mask).masked_fill(torch.ones(3, 3).triu(1).bool(), -math.inf)
+        scores = (x @ x.transpose(1, 2) + mask).masked_fill(
+            torch.ones(3, 3).triu(1).bool(), -math.inf
+        )
         x = scores.softmax(-1) @ x
         x = x + (x.square() * 0.1 + knobs[:, 0, None, None]).log()
         return x + ((x.square() + 1) * knobs[:, 1, None, None]).sqrt()
@@ -49,7 +66,13 @@ class Fragile(nn.Module):
         self.first, self.second = Block(), Block()
 
     def forward(self, x, mask, knobs):
-        return self.second(self.first(x, mask, knobs[:, :2]), mask, knobs[:, 2:]).float().square().mean() / 100
+        return (
+            self.second(self.first(x, mask, knobs[:, :2]), mask, knobs[:, 2:])
+            .float()
+            .square()
+            .mean()
+            / 100
+        )
 
 
 def examples(**changes):
@@ -62,10 +85,26 @@ def examples(**changes):
 
 
 FAULTS = [
-    (dict(knobs=(0, -1e9)), r"aten\.log gives NaN in the forward phase of module 'first'.* to the loss", ".log()"),
-    (dict(knobs=(2, -1e9)), r"aten\.log gives NaN in the forward phase of module 'second'", ".log()"),
-    (dict(knobs=(3, 0.0)), r"gives inf in the backward phase of module 'second'.* to a gradient", ".sqrt()"),
-    (dict(mask=(0, -math.inf)), r"softmax gives NaN in the forward phase of module 'first'", ".softmax("),
+    (
+        dict(knobs=(0, -1e9)),
+        r"aten\.log gives NaN in the forward phase of module 'first'.* to the loss",
+        ".log()",
+    ),
+    (
+        dict(knobs=(2, -1e9)),
+        r"aten\.log gives NaN in the forward phase of module 'second'",
+        ".log()",
+    ),
+    (
+        dict(knobs=(3, 0.0)),
+        r"gives inf in the backward phase of module 'second'.* to a gradient",
+        ".sqrt()",
+    ),
+    (
+        dict(mask=(0, -math.inf)),
+        r"softmax gives NaN in the forward phase of module 'first'",
+        ".softmax(",
+    ),
     (dict(x=(0, math.inf)), "the batch holds inf in 'x'", None),
 ]
 
@@ -83,7 +122,12 @@ def states_of(step):
 @pytest.mark.parametrize(
     ("split", "options"),
     [
-        ("one", dict(optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1, 0.9, dampening=0.5))),
+        (
+            "one",
+            dict(
+                optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1, 0.9, dampening=0.5)
+            ),
+        ),
         ("dp", dict(optimizer=adamw, precision="bf16")),
         ("tp", dict(optimizer=sgd, clip_grad_norm=0.01)),
         ("pp", dict(optimizer=adamw, precision="fp16")),
@@ -91,18 +135,25 @@ def states_of(step):
     ],
 )
 def test_a_gradient_that_is_not_finite_is_skipped(split, options):
-    step, spared = (parallel_step(Fragile, examples, **SPLITS[split], **options, skip_nonfinite=True) for _ in range(2))
+    step, spared = (
+        parallel_step(Fragile, examples, **SPLITS[split], **options, skip_nonfinite=True)
+        for _ in range(2)
+    )
     assert step.skipped is None
     for turn, changes in enumerate([dict(knobs=(1, 0.0)), {}, dict(knobs=(2, -1e4)), {}]):
         before, batch = states_of(step), seeded(partial(examples, **changes), turn)
         step(batch)
         assert bool(step.skipped) == bool(changes)
         for old, new in zip(before, states_of(step), strict=True) if changes else ():
-            assert all(torch.equal(old[name], new[name]) for name in old if "loss_scale" not in name)
+            assert all(
+                torch.equal(old[name], new[name]) for name in old if "loss_scale" not in name
+            )
         if not changes:
             spared(batch)
     assert_close(step.full_state_dict(), spared.full_state_dict())
-    assert not torch.equal(step.full_state_dict()["first.up.weight"], seeded(Fragile).first.up.weight)
+    assert not torch.equal(
+        step.full_state_dict()["first.up.weight"], seeded(Fragile).first.up.weight
+    )
 
 
 def test_skipping_is_off_by_default_and_needs_an_optimizer():
@@ -131,19 +182,37 @@ def test_an_anomaly_is_named_and_changes_nothing(split):
 
 def test_a_weight_that_is_already_nan_is_named():
     step = parallel_step(Fragile, examples, **SPLITS["dp"])
-    step.load_state_dict(step.full_state_dict() | {"second.up.bias": torch.tensor([0, 0, 0, 0, 0, math.nan])})
-    with torch.autograd.detect_anomaly(), pytest.raises(ShardirError, match=r"'second\.up\.bias' holds NaN.*rank 1"):
+    step.load_state_dict(
+        step.full_state_dict() | {"second.up.bias": torch.tensor([0, 0, 0, 0, 0, math.nan])}
+    )
+    with (
+        torch.autograd.detect_anomaly(),
+        pytest.raises(ShardirError, match=r"'second\.up\.bias' holds NaN.*rank 1"),
+    ):
         step(examples())
 
 
 def test_an_anomaly_in_the_update_is_named():
-    step = parallel_step(Fragile, examples, Mesh(dp=2), lambda model: torch.optim.Adam(model.parameters(), eps=0))
-    with torch.autograd.detect_anomaly(), pytest.raises(ShardirError, match="optimizer gives NaN in the update phase"):
-        step(examples() | {"knobs": torch.tensor([1e30, 1e-30, 1e30, 1e-30]).expand(4, 4), "x": torch.zeros(4, 3, 4)})
+    step = parallel_step(
+        Fragile, examples, Mesh(dp=2), lambda model: torch.optim.Adam(model.parameters(), eps=0)
+    )
+    with (
+        torch.autograd.detect_anomaly(),
+        pytest.raises(ShardirError, match="optimizer gives NaN in the update phase"),
+    ):
+        step(
+            examples()
+            | {
+                "knobs": torch.tensor([1e30, 1e-30, 1e30, 1e-30]).expand(4, 4),
+                "x": torch.zeros(4, 3, 4),
+            }
+        )
 
 
 def test_an_overflow_under_a_loss_scale_is_no_anomaly():
-    step = parallel_step(Fragile, examples, Mesh(dp=2), precision="fp16", loss=lambda model, b: 1e3 * model(**b))
+    step = parallel_step(
+        Fragile, examples, Mesh(dp=2), precision="fp16", loss=lambda model, b: 1e3 * model(**b)
+    )
     with torch.autograd.detect_anomaly():
         step(examples())
     assert step.skipped and step.local_state()["loss_scale"] == 2**15
@@ -174,8 +243,22 @@ def paths_in(profile):
 @pytest.mark.parametrize(
     ("split", "expected"),
     [
-        ("dp", [r"dist::all_gather\(dp\)$", r"dist::reduce_scatter\(dp\)$", r"dist::all_reduce\(dp\) wait$"]),
-        ("pp", [r"dist::send\(pp\)$", r"dist::recv\(pp\)$", "shardir::microbatch 1 > shardir::backward"]),
+        (
+            "dp",
+            [
+                r"dist::all_gather\(dp\)$",
+                r"dist::reduce_scatter\(dp\)$",
+                r"dist::all_reduce\(dp\) wait$",
+            ],
+        ),
+        (
+            "pp",
+            [
+                r"dist::send\(pp\)$",
+                r"dist::recv\(pp\)$",
+                "shardir::microbatch 1 > shardir::backward",
+            ],
+        ),
     ],
 )
 def test_the_profiler_shows_phases_modules_and_collectives(split, expected):
@@ -212,7 +295,10 @@ def test_both_aids_work_with_inductor():
     step = parallel_step(Fragile, examples, **SPLITS["tp"], backend="inductor")
     with torch.profiler.profile() as profile:
         assert_same_steps(step, eager_step(Fragile), examples, [0])
-    assert all(name in paths_in(profile) for name in ("shardir::forward", "module::first", "dist::all_reduce(tp)"))
+    assert all(
+        name in paths_in(profile)
+        for name in ("shardir::forward", "module::first", "dist::all_reduce(tp)")
+    )
     with torch.autograd.detect_anomaly(), pytest.raises(ShardirError, match=FAULTS[0][1]):
         step(examples(**FAULTS[0][0]))
 
@@ -225,5 +311,7 @@ if __name__ == "__main__":
     test_a_gradient_that_is_not_finite_is_skipped("dp", dict(optimizer=adamw, precision="bf16"))
     test_an_anomaly_is_named_and_changes_nothing("dp")
     test_an_anomaly_is_named_and_changes_nothing("pp")
-    test_the_profiler_shows_phases_modules_and_collectives("pp", [r"dist::send\(pp\)$", r"dist::recv\(pp\)$"])
+    test_the_profiler_shows_phases_modules_and_collectives(
+        "pp", [r"dist::send\(pp\)$", r"dist::recv\(pp\)$"]
+    )
     print("rank is done", flush=True)

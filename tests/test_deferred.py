@@ -7,12 +7,15 @@ import pytest
 import torch
 
 from shardir import ShardirError
-from shardir.runtime.checkpoint.chunks import Chunk, Stored, read_whole, tiles
-from shardir.runtime.checkpoint.deferred import Deferred
+from shardir.checkpoint.chunks import Chunk, Stored, read_whole, tiles
+from shardir.checkpoint.deferred import Deferred
 
 
 def by_rows(tensor, name):
-    rows = [Chunk((i, 0), (1, tensor.shape[1]), partial(tensor.narrow, 0, i, 1), bool) for i in range(len(tensor))]
+    rows = [
+        Chunk((i, 0), (1, tensor.shape[1]), partial(tensor.narrow, 0, i, 1), bool)
+        for i in range(len(tensor))
+    ]
     return Deferred.of(Stored(tuple(tensor.shape), tensor.dtype, rows, (name,)))
 
 
@@ -34,7 +37,10 @@ def test_random_conversions():
     rng = random.Random(0)
     for _ in range(100):
         first, second = torch.randn(3, 4), torch.randn(2, 4)
-        expected, deferred = torch.cat([first, second]), torch.cat([by_rows(first, "a"), by_rows(second, "b")])
+        expected, deferred = (
+            torch.cat([first, second]),
+            torch.cat([by_rows(first, "a"), by_rows(second, "b")]),
+        )
         for _ in range(3):
             op = random_op(rng, expected.ndim)
             expected, deferred = op(expected), op(deferred)

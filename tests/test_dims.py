@@ -21,7 +21,9 @@ seeded = settings(max_examples=300, derandomize=True, deadline=None)
 def dims(draw, axes=AXES, sizes=(1, 2, 3, 4, 5, 6, 8, 12)):
     sizes = draw(st.lists(st.sampled_from(sizes), min_size=1, max_size=3))
     homes = {axis: draw(st.integers(-1, len(sizes) - 1)) for axis in draw(st.permutations(axes))}
-    return tuple(Factor(size, tuple(a for a in homes if homes[a] == i)) for i, size in enumerate(sizes))
+    return tuple(
+        Factor(size, tuple(a for a in homes if homes[a] == i)) for i, size in enumerate(sizes)
+    )
 
 
 def chunked(dim, coords):
@@ -29,7 +31,11 @@ def chunked(dim, coords):
     for i, factor in enumerate(dim):
         for axis in factor.axes:
             chunks = indices.chunk(axis.size, i)
-            indices = chunks[coords[axis.name]] if coords[axis.name] < len(chunks) else indices.narrow(i, 0, 0)
+            indices = (
+                chunks[coords[axis.name]]
+                if coords[axis.name] < len(chunks)
+                else indices.narrow(i, 0, 0)
+            )
     return indices.flatten().tolist()
 
 
@@ -94,7 +100,9 @@ def test_what_holds_for_symbols_holds_at_every_size(dim, gathered, values):
 @given(dims(AXES[:2], SYMBOLIC[3:]), dims(AXES[2:], SYMBOLIC[3:]))
 def test_cut_undoes_join_with_symbols(major, minor):
     major, minor = algebra.canonical(major), algebra.canonical(minor)
-    parts = algebra.cut(algebra.join((major, minor)), (algebra.size_of(major), algebra.size_of(minor)))
+    parts = algebra.cut(
+        algebra.join((major, minor)), (algebra.size_of(major), algebra.size_of(minor))
+    )
     assert parts is not None
     assert algebra.join(parts) == algebra.join((major, minor))
 

@@ -25,7 +25,9 @@ EVERYTHING = dict(microbatches=2, sequence_parallel=True, zero=3)
 
 def train(make_model, make_batch, shapes, mesh=None, **options):
     """One step for each shape, beside eager PyTorch."""
-    step = parallel_step(make_model, partial(make_batch, *shapes[0]), mesh or Mesh(dp=2), rng="exact", **options)
+    step = parallel_step(
+        make_model, partial(make_batch, *shapes[0]), mesh or Mesh(dp=2), rng="exact", **options
+    )
     eager = eager_step(make_model, **options)
     for turn, shape in enumerate(shapes):
         assert_same_steps(step, eager, partial(make_batch, *shape), [turn])
@@ -38,7 +40,10 @@ def masked_text(rows, length):
 
 
 def pictures(rows, size):
-    return {"pixel_values": torch.randn(rows, 3, size + 16, 2 * size + 15), "labels": torch.randint(10, (rows,))}
+    return {
+        "pixel_values": torch.randn(rows, 3, size + 16, 2 * size + 15),
+        "labels": torch.randint(10, (rows,)),
+    }
 
 
 def remarks(caplog):
@@ -70,14 +75,18 @@ def test_the_zoo_on_every_axis(name, caplog):
     options = dict(plan="megatron", cluster=FAST_LINKS, **EVERYTHING)
     if name == "resnet":  # batch norm needs the whole batch at once
         options |= dict(microbatches=None, sequence_parallel=False)
-    assert train(ZOO[name][0], zoo_batch(name), PAIRS, Mesh(dp=2, tp=2, pp=2), **options).compiles <= 3
+    assert (
+        train(ZOO[name][0], zoo_batch(name), PAIRS, Mesh(dp=2, tp=2, pp=2), **options).compiles <= 3
+    )
     assert not remarks(caplog)
 
 
 def test_rotary_tables_and_the_causal_kernel_serve_every_length():
     step = train(ZOO["llama"][0], text, [(4, 32), (4, 20), (4, 47), (4, 32)], dynamic=[1])
     attention = [op for op in step.program.module.walk() if op.name == "aten.attention"]
-    assert step.compiles == 1 and all(op.arg("is_causal") and len(op.operands) == 3 for op in attention)
+    assert step.compiles == 1 and all(
+        op.arg("is_causal") and len(op.operands) == 3 for op in attention
+    )
     with pytest.raises(ShardirError, match=r"use export\(\.\.\., dynamic"):
         Step(step.program, state=step.full_state_dict())(text(4, 20))
 
@@ -108,13 +117,21 @@ def lengths(*sizes):
         (lambda h: h / math.sqrt(h.shape[1]) * h.shape[1] ** 0.3, (4, 5, 12), 2),
         (lambda h: h * (2 if isinstance(h.shape[1], int) else 3), (4, 5, 12), 2),
         (lambda h: h.unflatten(1, (-1, 4)).sum(2), (4, 8, 12, 40), 2),
-        (lambda h: F.pad(h, (0, 0, 0, -h.shape[1] % 4)).unflatten(1, (-1, 4)).amax(2), (5, 6, 13, 7, 30), 2),
+        (
+            lambda h: F.pad(h, (0, 0, 0, -h.shape[1] % 4)).unflatten(1, (-1, 4)).amax(2),
+            (5, 6, 13, 7, 30),
+            2,
+        ),
         (lambda h: h[:, -6:].cumsum(1), (8, 9, 4, 20, 3), 3),
         (lambda h: h * (2 if torch.arange(h.shape[1]).sum() > 20 else 3), (4, 5, 9, 6, 12), 3),
         (lambda h: h * h[:, :, 0].squeeze().ndim, (4, 5, 1, 6), 3),
         (lambda h: F.interpolate(h.mT, scale_factor=2).mT, (4, 5, 9), 2),
         (lambda h: F.interpolate(h.mT, scale_factor=1.5, mode="linear").mT, (4, 5, 8), 2),
-        (lambda h: torch.einsum("bsd,btd->bst", h, h).tril().softmax(-1) @ h.flip(1).roll(1, 1), (4, 5, 9), 2),
+        (
+            lambda h: torch.einsum("bsd,btd->bst", h, h).tril().softmax(-1) @ h.flip(1).roll(1, 1),
+            (4, 5, 9),
+            2,
+        ),
     ],
     ids="branch arithmetic isinstance blocks padding window reading squeeze doubling stretching einsum".split(),  # noqa: SIM905
 )
@@ -128,7 +145,12 @@ def by_position(h):
 
 
 @pytest.mark.parametrize(
-    "function", [by_position, lambda h: h * {4: 1, 5: 2}.get(h.shape[1], 3), lambda h: h * len(f"{10 * h.shape[1]}")]
+    "function",
+    [
+        by_position,
+        lambda h: h * {4: 1, 5: 2}.get(h.shape[1], 3),
+        lambda h: h * len(f"{10 * h.shape[1]}"),
+    ],
 )
 def test_code_that_needs_a_plain_size_gets_static_programs_and_one_remark(function, caplog):
     assert train(partial(Sequence, function), signal, lengths(4, 5, 12, 5)).compiles == 3
@@ -137,7 +159,10 @@ def test_code_that_needs_a_plain_size_gets_static_programs_and_one_remark(functi
 
 
 def test_the_other_dims_stay_dynamic():
-    assert train(partial(Sequence, by_position), signal, [(4, 4), (5, 5), (7, 5), (2, 5)]).compiles == 2
+    assert (
+        train(partial(Sequence, by_position), signal, [(4, 4), (5, 5), (7, 5), (2, 5)]).compiles
+        == 2
+    )
 
 
 def test_a_pass_that_fails_with_symbols(monkeypatch, caplog):
@@ -145,8 +170,8 @@ def test_a_pass_that_fails_with_symbols(monkeypatch, caplog):
         assert not symbols_of(module), "no symbols, please"
         return compile_program(module, *arguments)
 
-    compile_program = shardir.api.program_cache.compile_program
-    monkeypatch.setattr(shardir.api.program_cache, "compile_program", refuse)
+    compile_program = shardir.session.program_cache.compile_program
+    monkeypatch.setattr(shardir.session.program_cache, "compile_program", refuse)
     assert train(Words, words, lengths(4, 5, 6, 5)).compiles == 3
     (remark,) = remarks(caplog)
     assert "no symbols, please" in remark
@@ -177,10 +202,15 @@ def test_sizes_among_the_metrics_and_in_attributes():
         return model(**batch), {"tokens": batch["ids"].numel(), "share": batch["ids"].shape[1] / 8}
 
     model = seeded(Words)
-    step = shardir.parallelize(model, words(), Mesh(dp=2), optimizer=sgd(model), loss=loss, dynamic=[1])
+    step = shardir.parallelize(
+        model, words(), Mesh(dp=2), optimizer=sgd(model), loss=loss, dynamic=[1]
+    )
     for length in (6, 4, 10):
         step(words(4, length))
-        assert step.metrics == {"tokens": 4 * length, "share": length / 8} and model.last_shape == (4, length)
+        assert step.metrics == {"tokens": 4 * length, "share": length / 8} and model.last_shape == (
+            4,
+            length,
+        )
     assert step.compiles == 1
 
 
@@ -233,7 +263,9 @@ def test_the_memory_limit_holds_for_dims_that_became_dynamic_on_their_own():
 
 def test_a_saved_program_runs_at_any_size():
     model, eager = seeded(Words), eager_step(Words)
-    program = shardir.export(model, words(1), Mesh(dp=2), optimizer=sgd(model), dynamic={0: None, 1: 64})
+    program = shardir.export(
+        model, words(1), Mesh(dp=2), optimizer=sgd(model), dynamic={0: None, 1: 64}
+    )
     step = Step(Program.parse(str(program)), state=model.state_dict())
     for turn, shape in enumerate(PAIRS[3:7]):
         assert_same_steps(step, eager, partial(words, *shape), [turn])
@@ -243,11 +275,15 @@ def test_a_saved_program_runs_at_any_size():
 
 def test_export_keeps_a_branch_as_a_guard_and_refuses_a_dim_that_cannot_vary():
     model = Sequence(lambda h: h.tanh() if h.shape[1] > 8 else h)
-    step = Step(shardir.export(model, signal(2, 12), Mesh(dp=2), dynamic=[1]), state=model.state_dict())
+    step = Step(
+        shardir.export(model, signal(2, 12), Mesh(dp=2), dynamic=[1]), state=model.state_dict()
+    )
     assert_close(step(x := signal(2, 9)), model(x))
     with pytest.raises(ShardirError, match="needs S - 9 >= 0, but here S = 8"):
         step(signal(2, 8))
-    with pytest.raises(ShardirError, match=r"test_dynamic_shapes.py:\d+: dynamic= lets dim 1 of batch vary"):
+    with pytest.raises(
+        ShardirError, match=r"test_dynamic_shapes.py:\d+: dynamic= lets dim 1 of batch vary"
+    ):
         shardir.export(Sequence(by_position), signal(2, 4), Mesh(dp=2), dynamic=[1])
 
 
@@ -256,7 +292,9 @@ def test_inductor_compiles_once(monkeypatch):
     from shardir.interop.private.kernels import SymbolicTrace
 
     compiled, compile_ = [], SymbolicTrace.compile
-    monkeypatch.setattr(SymbolicTrace, "compile", lambda self: compiled.append(self) or compile_(self))
+    monkeypatch.setattr(
+        SymbolicTrace, "compile", lambda self: compiled.append(self) or compile_(self)
+    )
     make_model = partial(Sequence, lambda h: h.softmax(1) * h.shape[1])
     step = train(make_model, signal, [(4, 26)], dynamic=[0, 1], backend="inductor")
     eager, count = eager_step(make_model), len(compiled)
@@ -292,9 +330,16 @@ def joined(parts, fills):
 
 
 def test_local_batches_of_different_lengths_are_padded_as_told():
-    step, eager, pad = parallel_step(Words, words, Mesh(dp=2)), eager_step(Words), {"ids": 3, "labels": -100}
+    step, eager, pad = (
+        parallel_step(Words, words, Mesh(dp=2)),
+        eager_step(Words),
+        {"ids": 3, "labels": -100},
+    )
     for shapes in ([(2, 6), (2, 4)], [(1, 3), (3, 9)], [(2, 5), (0, 1)]):
-        parts = [{key: value[:rows] for key, value in words(3, length).items()} for rows, length in shapes]
+        parts = [
+            {key: value[:rows] for key, value in words(3, length).items()}
+            for rows, length in shapes
+        ]
         assert_close(step(parts, local=True, pad=pad), eager(joined(parts, pad)))
     assert_close(step.full_state_dict(), eager.full_state_dict())
     with pytest.raises(ShardirError, match="say what to pad each tensor with"):
@@ -304,9 +349,13 @@ def test_local_batches_of_different_lengths_are_padded_as_told():
 def test_local_batches_with_masks_give_each_row_its_own_loss():
     make_model = partial(seeded, lambda: ZOO["bert"][0]().eval())
     parts, model = [masked_text(2, 12), masked_text(2, 7)], make_model()
-    step = shardir.parallelize(model, masked_text(4, 12), Mesh(dp=2), loss=lambda model, batch: model(**batch).loss)
+    step = shardir.parallelize(
+        model, masked_text(4, 12), Mesh(dp=2), loss=lambda model, batch: model(**batch).loss
+    )
     counts = [(part["labels"] != -100).sum() for part in parts]
-    total = sum(make_model()(**part).loss * count for part, count in zip(parts, counts, strict=True))
+    total = sum(
+        make_model()(**part).loss * count for part, count in zip(parts, counts, strict=True)
+    )
     assert_close(step(parts, local=True), total.detach() / sum(counts))
 
 
@@ -315,12 +364,17 @@ def test_on_two_processes():
 
 
 def on_real_processes():
-    for mesh, options in [(Mesh(pp=2), dict(microbatches=3)), (Mesh(tp=2), dict(plan=PLAN, sequence_parallel=True))]:
+    for mesh, options in [
+        (Mesh(pp=2), dict(microbatches=3)),
+        (Mesh(tp=2), dict(plan=PLAN, sequence_parallel=True)),
+    ]:
         assert train(partial(Words, 0.2), words, PAIRS[1:6], mesh, **options).compiles == 2
     step, eager = train(Words, words, PAIRS[1:6], zero=3), eager_step(Words)
     eager.model.load_state_dict(step.full_state_dict())
     parts, pad = seeded(lambda: [words(2, 5), words(3, 8)]), {"ids": 0, "labels": -100}
-    assert_close(step(parts[torch.distributed.get_rank()], local=True, pad=pad), eager(joined(parts, pad)))
+    assert_close(
+        step(parts[torch.distributed.get_rank()], local=True, pad=pad), eager(joined(parts, pad))
+    )
     print("all shapes passed")
 
 

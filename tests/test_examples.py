@@ -16,7 +16,9 @@ def test_quickstart(capsys):
     assert "The losses match eager PyTorch." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("how", "kept"), [(["--preempt"], 25), pytest.param([], 20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("how", "kept"), [(["--preempt"], 25), pytest.param([], 20, marks=pytest.mark.slow)]
+)
 def test_a_restarted_run_ends_as_one_that_never_crashed(how, kept, tmp_path, capsys):
     with mock.patch.object(signal, "signal"):  # the example's handler must not outlive it
         run_script(EXAMPLES / "resume.py", "--checkpoint", tmp_path / "calm")
@@ -27,21 +29,29 @@ def test_a_restarted_run_ends_as_one_that_never_crashed(how, kept, tmp_path, cap
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", [[], ["--lazy"], ["--model", "distilbert/distilgpt2"]], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [[], ["--lazy"], ["--model", "distilbert/distilgpt2"]], ids=str
+)
 def test_finetuning_matches_eager(tmp_path, arguments):
-    output = script_on_processes(EXAMPLES / "finetune.py", 2, "--compare", "--out", tmp_path, *arguments, timeout=1200)
+    output = script_on_processes(
+        EXAMPLES / "finetune.py", 2, "--compare", "--out", tmp_path, *arguments, timeout=1200
+    )
     assert "The losses differ by at most" in output
 
 
 @pytest.mark.slow
 def test_lora_splits_the_base_model_and_saves_an_adapter(tmp_path):
-    output = script_on_processes(EXAMPLES / "lora.py", 2, "--steps", 3, "--check", "--out", tmp_path, timeout=1200)
+    output = script_on_processes(
+        EXAMPLES / "lora.py", 2, "--steps", 3, "--check", "--out", tmp_path, timeout=1200
+    )
     held, total = map(int, re.search(r"holds (\d+) MB of the model's (\d+) MB", output).groups())
     assert held < 0.55 * total and "PEFT loads the adapter" in output
 
 
 @pytest.mark.slow
 def test_the_trl_script_trains_an_adapter(tmp_path):
-    output = script_on_processes(EXAMPLES / "trl_sft.py", 2, "--steps", 4, "--out", tmp_path, timeout=1200)
+    output = script_on_processes(
+        EXAMPLES / "trl_sft.py", 2, "--steps", 4, "--out", tmp_path, timeout=1200
+    )
     assert len(re.findall("'grad_norm'", output)) == 4 and "op by op" not in output
     assert (tmp_path / "adapter_model.safetensors").exists()

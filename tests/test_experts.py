@@ -35,10 +35,18 @@ def assert_experts_stay(step, axis="ep"):
     """Every stack of experts is split over the axis, and neither it nor its gradient moves along it."""
     module = step.program.module
     stacks = {
-        name: state.tensor for name, state in states_of(module).items() if ".experts." in name or ".w" in name[-3:]
+        name: state.tensor
+        for name, state in states_of(module).items()
+        if ".experts." in name or ".w" in name[-3:]
     }
-    stacks = {name: tensor for name, tensor in stacks.items() if states_of(module)[name].role == "parameter"}
-    assert stacks and all(axis in tensor.layout.notation.partition(",")[0] for tensor in stacks.values())
+    stacks = {
+        name: tensor
+        for name, tensor in stacks.items()
+        if states_of(module)[name].role == "parameter"
+    }
+    assert stacks and all(
+        axis in tensor.layout.notation.partition(",")[0] for tensor in stacks.values()
+    )
     shapes = {tensor.shape for tensor in stacks.values() if len(tensor.shape) == 3}
     steps = [op for op in body_ops(module) if op.parent_op().sym_name.data != "startup"]
     for op in (op for op in steps if isinstance(op, CommunicationOp) and axis in dict(op.axes)):
@@ -49,10 +57,22 @@ def assert_experts_stay(step, axis="ep"):
 @pytest.mark.parametrize(
     ("name", "sizes", "options"),
     [
-        ("mixtral", {"dp": 2, "ep": 2}, {"zero": 3, "clip_grad_norm": 0.5, "optimizer": adamw, "lazy": True}),
+        (
+            "mixtral",
+            {"dp": 2, "ep": 2},
+            {"zero": 3, "clip_grad_norm": 0.5, "optimizer": adamw, "lazy": True},
+        ),
         ("qwen3_moe", {"ep": 4, "cp": 2}, {"zero": 1}),
-        ("deepseek_v3", {"pp": 2, "ep": 2}, {"microbatches": 2, "zero": 2, "schedule": "zero-bubble"}),
-        ("gpt_oss", {"ep": 2, "tp": 2}, {"plan": "megatron", "sequence_parallel": True, "recompute": ["*.mlp"]}),
+        (
+            "deepseek_v3",
+            {"pp": 2, "ep": 2},
+            {"microbatches": 2, "zero": 2, "schedule": "zero-bubble"},
+        ),
+        (
+            "gpt_oss",
+            {"ep": 2, "tp": 2},
+            {"plan": "megatron", "sequence_parallel": True, "recompute": ["*.mlp"]},
+        ),
     ],
 )
 def test_the_zoo_matches_eager(name, sizes, options):
@@ -98,11 +118,15 @@ def test_a_distributed_model_in_the_users_own_loop():
     model, eager = shardir.distribute(seeded(Routed), Mesh(dp=2, ep=2), zero=3), eager_step(Routed)
     own = Eager(model, sgd(model))
     assert_same_steps(own, eager, routed(), range(2))
-    assert len(model.layers[0].w1.to_local(rank=0).flatten()) <= model.layers[0].w1.numel() * 3 / 5 / 2
+    assert (
+        len(model.layers[0].w1.to_local(rank=0).flatten()) <= model.layers[0].w1.numel() * 3 / 5 / 2
+    )
 
 
 def test_a_memory_budget_keeps_the_rows_sorted():
-    free = estimate(compiled(Routed, Mesh(ep=2), routed(length=64), microbatches=2).module).peak_bytes
+    free = estimate(
+        compiled(Routed, Mesh(ep=2), routed(length=64), microbatches=2).module
+    ).peak_bytes
     options = {"microbatches": 2, "memory_limit": int(0.9 * free), "recompute": "auto"}
     assert_experts_stay(assert_parity(Routed, routed(length=64), Mesh(ep=2), steps=1, **options))
 
@@ -110,11 +134,16 @@ def test_a_memory_budget_keeps_the_rows_sorted():
 def test_without_ep_the_tokens_stay_on_their_ranks():
     step = assert_parity(Routed, routed(), Mesh(dp=3), steps=2, microbatches=2)
     assert not any(op.axes for op in body_ops(step.program.module) if op.name == "dist.dispatch")
-    assert {op.name for op in body_ops(step.program.module)}.isdisjoint({"aten.sort", "dist.all_gather"})
+    assert {op.name for op in body_ops(step.program.module)}.isdisjoint(
+        {"aten.sort", "dist.all_gather"}
+    )
 
 
 def test_a_checkpoint_opens_on_another_mesh(tmp_path):
-    step, eager = parallel_step(Routed, routed(), Mesh(ep=2), adamw, zero=3), eager_step(Routed, adamw)
+    step, eager = (
+        parallel_step(Routed, routed(), Mesh(ep=2), adamw, zero=3),
+        eager_step(Routed, adamw),
+    )
     assert_same_steps(step, eager, routed(), range(1))
     assert_same_steps(step, eager, routed(rows=5, length=4), range(1, 2))
     assert_experts_stay(step)
@@ -139,29 +168,43 @@ def compiled(make, mesh, batch=text, **options):
     return shardir.PassManager("auto-parallel").run(program)
 
 
-@pytest.mark.parametrize(("sizes", "layout"), [({"ep": 2, "tp": 2}, "[ep, _, _]"), ({"tp": 2}, "[tp, _, _]")])
+@pytest.mark.parametrize(
+    ("sizes", "layout"), [({"ep": 2, "tp": 2}, "[ep, _, _]"), ({"tp": 2}, "[tp, _, _]")]
+)
 def test_transformers_own_plans_are_accepted(sizes, layout):
-    program = compiled(ZOO["mixtral"][0], Mesh(**sizes), plan=lambda model: model.tp_plan | model.ep_plan)
+    program = compiled(
+        ZOO["mixtral"][0], Mesh(**sizes), plan=lambda model: model.tp_plan | model.ep_plan
+    )
     assert program.plan["model.layers.1.mlp.experts.down_proj"] == layout
     assert program.plan["model.layers.1.self_attn.o_proj.weight"] == "[_, tp]"
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
 def test_a_familys_plan_may_name_layers_that_the_model_lacks(name):
-    program = compiled(ZOO[name][0], Mesh(ep=2, tp=2), plan=lambda model: model.tp_plan | model.ep_plan)
+    program = compiled(
+        ZOO[name][0], Mesh(ep=2, tp=2), plan=lambda model: model.tp_plan | model.ep_plan
+    )
     assert program.plan["model.layers.1.mlp.experts.down_proj"] == "[ep, _, _]"
     with pytest.raises(shardir.ShardirError, match="matches nothing"):
-        compiled(ZOO[name][0], Mesh(ep=2, tp=2), plan=lambda model: model.tp_plan | {"model.layer.*": "colwise"})
+        compiled(
+            ZOO[name][0],
+            Mesh(ep=2, tp=2),
+            plan=lambda model: model.tp_plan | {"model.layer.*": "colwise"},
+        )
 
 
 def test_experts_split_over_tp_share_its_tokens():
-    step = assert_parity(Routed, routed(), Mesh(dp=2, tp=2), steps=2, plan={"layers.*.w?": "experts"})
+    step = assert_parity(
+        Routed, routed(), Mesh(dp=2, tp=2), steps=2, plan={"layers.*.w?": "experts"}
+    )
     assert_experts_stay(step, "tp")
 
 
 def test_the_planner_splits_inside_experts_when_that_pays():
     def make():
-        return hf.MixtralForCausalLM(hf.MixtralConfig(**MOE | {"num_hidden_layers": 1, "intermediate_size": 4096}))
+        return hf.MixtralForCausalLM(
+            hf.MixtralConfig(**MOE | {"num_hidden_layers": 1, "intermediate_size": 4096})
+        )
 
     plan = compiled(make, Mesh(ep=2, tp=2), cluster=FAST_LINKS).plan
     assert plan["model.layers.0.mlp.experts.down_proj"] == "[ep, _, tp]"
@@ -169,8 +212,12 @@ def test_the_planner_splits_inside_experts_when_that_pays():
 
 def test_meshes_with_ep_are_ranked():
     with shardir.lazy_init():
-        model = hf.MixtralForCausalLM(hf.MixtralConfig(**MOE | {"num_hidden_layers": 1, "intermediate_size": 1 << 16}))
-    ranking = shardir.rank_meshes(model, text(), 2, max_pp=1, optimizer=adamw(model), plan="megatron")
+        model = hf.MixtralForCausalLM(
+            hf.MixtralConfig(**MOE | {"num_hidden_layers": 1, "intermediate_size": 1 << 16})
+        )
+    ranking = shardir.rank_meshes(
+        model, text(), 2, max_pp=1, optimizer=adamw(model), plan="megatron"
+    )
     order = [candidate.mesh for candidate in ranking]
     assert order.index(Mesh(pp=1, dp=1, ep=2, tp=1)) < order.index(Mesh(pp=1, dp=2, tp=1))
     assert "ep" in repr(ranking).splitlines()[0].split() + repr(ranking).splitlines()[1].split()
@@ -178,7 +225,9 @@ def test_meshes_with_ep_are_ranked():
 
 def test_a_shared_expert_hides_the_exchange():
     slow = {"base": "h100", "node_bandwidth": 1e8}
-    program = compiled(lambda: hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**DEEPSEEK)), Mesh(ep=2), cluster=slow)
+    program = compiled(
+        lambda: hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**DEEPSEEK)), Mesh(ep=2), cluster=slow
+    )
     start = next(op for op in body_ops(program.module) if op.name == "dist.dispatch")
     meanwhile, op = [], start
     while (op := op.next_op) is not start.result.get_user_of_unique_use():
@@ -189,14 +238,24 @@ def test_a_shared_expert_hides_the_exchange():
 def test_costs_follow_the_experts_that_a_rank_holds():
     whole, split = (compiled(Routed, Mesh(**{axis: 5}), routed(rows=10)) for axis in ("dp", "ep"))
     assert "5 a layer, up to 1 a rank along ep" in str(split.report())
-    stacks = sum(states_of(whole.module)[name].tensor.bytes for name in stacked_experts(whole.module))
-    saved = estimate(whole.module).memory["parameters"] - estimate(split.module).memory["parameters"]
+    stacks = sum(
+        states_of(whole.module)[name].tensor.bytes for name in stacked_experts(whole.module)
+    )
+    saved = (
+        estimate(whole.module).memory["parameters"] - estimate(split.module).memory["parameters"]
+    )
     assert saved == stacks * 4 / 5
 
 
 def test_a_model_without_experts_is_told_so(caplog):
     with caplog.at_level(logging.WARNING, "shardir.remarks"):
-        assert_parity(lambda: torch.nn.Linear(4, 4), lambda: torch.randn(6, 4), Mesh(dp=2, ep=2), zero=3, loss=squared)
+        assert_parity(
+            lambda: torch.nn.Linear(4, 4),
+            lambda: torch.randn(6, 4),
+            Mesh(dp=2, ep=2),
+            zero=3,
+            loss=squared,
+        )
     assert "no experts" in caplog.text
 
 
@@ -211,10 +270,14 @@ def the_zoo_on_processes(rank):
 
 def uneven_exchanges_on_processes(rank):
     """The second takes several rounds of shared memory, and only between some of the ranks."""
-    assert_parity(Routed, routed(), Mesh(ep=3, ranks=[1, 2, 0]), steps=2, microbatches=2, device="cpu")
+    assert_parity(
+        Routed, routed(), Mesh(ep=3, ranks=[1, 2, 0]), steps=2, microbatches=2, device="cpu"
+    )
     assert_parity(Routed, routed([4], rows=2, length=4000), Mesh(ep=3), steps=1, device="cpu")
 
 
-@pytest.mark.parametrize(("scenario", "count"), [(the_zoo_on_processes, 2), (uneven_exchanges_on_processes, 3)])
+@pytest.mark.parametrize(
+    ("scenario", "count"), [(the_zoo_on_processes, 2), (uneven_exchanges_on_processes, 3)]
+)
 def test_real_processes(scenario, count):
     on_ranks(scenario, count=count, timeout=800)

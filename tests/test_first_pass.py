@@ -20,7 +20,10 @@ class Towers(nn.Module):
     def __init__(self, dropout=0.0):
         super().__init__()
         self.towers = nn.ModuleList(
-            nn.Sequential(nn.Linear(WIDTH, 16), nn.GELU(), nn.Dropout(dropout), nn.Linear(16, WIDTH)) for _ in range(2)
+            nn.Sequential(
+                nn.Linear(WIDTH, 16), nn.GELU(), nn.Dropout(dropout), nn.Linear(16, WIDTH)
+            )
+            for _ in range(2)
         )
         self.log_scale = nn.Parameter(torch.tensor(1.0))
 
@@ -57,8 +60,14 @@ def hardest(model, batch):
 SETTINGS = {
     "uneven": ({"dp": 1}, {"microbatches": 5}),
     "zero": ({"dp": 2}, {"microbatches": 2, "zero": 3, "clip_grad_norm": 0.1, "optimizer": adamw}),
-    "stages": ({"dp": 2, "pp": 2}, {"microbatches": 3, "stages": ["towers.1"], "recompute": ["towers.*"]}),
-    "zero-bubble": ({"pp": 2, "tp": 2}, {"microbatches": 4, "schedule": "zero-bubble", "plan": "megatron"}),
+    "stages": (
+        {"dp": 2, "pp": 2},
+        {"microbatches": 3, "stages": ["towers.1"], "recompute": ["towers.*"]},
+    ),
+    "zero-bubble": (
+        {"pp": 2, "tp": 2},
+        {"microbatches": 4, "schedule": "zero-bubble", "plan": "megatron"},
+    ),
 }
 
 
@@ -72,7 +81,9 @@ def test_a_loss_of_the_whole_batch_is_exact(loss, setting):
 
 
 def test_exact_random_numbers_serve_both_passes():
-    assert_parity(lambda: Towers(0.3), pairs, Mesh(dp=2), loss=contrastive, microbatches=3, rng="exact")
+    assert_parity(
+        lambda: Towers(0.3), pairs, Mesh(dp=2), loss=contrastive, microbatches=3, rng="exact"
+    )
 
 
 def test_both_passes_drop_the_same_elements():
@@ -101,7 +112,11 @@ def test_both_passes_drop_the_same_elements():
 )
 def test_a_balancing_loss_is_exact(name, sizes, options):
     step = assert_parity(*ZOO[name], Mesh(**sizes), steps=2, microbatches=2, **options)
-    first = [line for line in str(step.program).split("func.func") if line.startswith(" private @first.stage")]
+    first = [
+        line
+        for line in str(step.program).split("func.func")
+        if line.startswith(" private @first.stage")
+    ]
     assert first and not any("lm_head" in function for function in first)
     assert "First pass:" in str(step.report())
 
@@ -109,7 +124,9 @@ def test_a_balancing_loss_is_exact(name, sizes, options):
 def test_the_first_pass_keeps_no_activations():
     def make():
         model = Towers()
-        model.towers = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, 2048), nn.GELU(), nn.Linear(2048, 8)) for _ in "lr")
+        model.towers = nn.ModuleList(
+            nn.Sequential(nn.Linear(WIDTH, 2048), nn.GELU(), nn.Linear(2048, 8)) for _ in "lr"
+        )
         return model
 
     def activations(count):
@@ -118,13 +135,17 @@ def test_the_first_pass_keeps_no_activations():
         program = shardir.export(
             model, pairs(64), Mesh(dp=1), optimizer=optimizer, loss=contrastive, microbatches=count
         )
-        return estimate(shardir.PassManager("auto-parallel").run(program).module).memory["activations"]
+        return estimate(shardir.PassManager("auto-parallel").run(program).module).memory[
+            "activations"
+        ]
 
     assert activations(8) < activations(1) / 4
 
 
 def test_a_loss_that_adds_up_takes_no_first_pass():
-    step = assert_parity(Towers, pairs, Mesh(dp=2), loss=lambda m, b: m(*b)[0].exp().mean(), microbatches=2)
+    step = assert_parity(
+        Towers, pairs, Mesh(dp=2), loss=lambda m, b: m(*b)[0].exp().mean(), microbatches=2
+    )
     assert "first." not in str(step.program)
 
 
@@ -132,5 +153,13 @@ def test_batch_norm_is_refused():
     def make():
         return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, 1))
 
-    with pytest.raises(shardir.ShardirError, match=r"microbatches would change the answer.*a pass of its own"):
-        parallel_step(make, lambda: pairs()[0], Mesh(dp=2), loss=lambda m, x: m(x).square().mean(), microbatches=2)
+    with pytest.raises(
+        shardir.ShardirError, match=r"microbatches would change the answer.*a pass of its own"
+    ):
+        parallel_step(
+            make,
+            lambda: pairs()[0],
+            Mesh(dp=2),
+            loss=lambda m, x: m(x).square().mean(),
+            microbatches=2,
+        )

@@ -12,7 +12,9 @@ from tests.parity import ROOT, seeded
 
 PROGRAMS = ROOT / "tests/fixtures/v1/programs"
 EXPECTED = json.loads((PROGRAMS / "expected.json").read_text())
-BATCH, WEIGHTS = ({name: torch.tensor(x) for name, x in EXPECTED[part].items()} for part in ("batch", "weights"))
+BATCH, WEIGHTS = (
+    {name: torch.tensor(x) for name, x in EXPECTED[part].items()} for part in ("batch", "weights")
+)
 ROUNDING = {"bf16": 2e-2, "fp16": 2e-3}
 """The stored losses are those of fp32."""
 
@@ -25,7 +27,9 @@ def test_training_carries_on_from_a_kept_program_and_checkpoint(version):
     step = Step(Program.parse((folder / "program.mlir").read_text()), state=blank)
     assert step.load(folder / "checkpoint") == {"steps": 1}
     batch = {name: torch.tensor(values) for name, values in expected["batch"].items()}
-    assert [step(batch).item() for _ in expected["losses"]] == pytest.approx(expected["losses"], rel=1e-5)
+    assert [step(batch).item() for _ in expected["losses"]] == pytest.approx(
+        expected["losses"], rel=1e-5
+    )
 
 
 def stored(case, form):
@@ -55,6 +59,8 @@ def test_a_stored_plan_and_cluster_steer_a_new_compile():
     plan, model = json.loads((PROGRAMS / "plan.json").read_text()), Decoder()
     model.load_state_dict(WEIGHTS)
     cluster = str(PROGRAMS / "cluster.json")
-    step = parallelize(model, BATCH, Mesh(tp=2), optimizer=momentum(model), plan=plan, cluster=cluster)
+    step = parallelize(
+        model, BATCH, Mesh(tp=2), optimizer=momentum(model), plan=plan, cluster=cluster
+    )
     assert step.program.plan == plan and 'name = "stored"' in str(step.program)
     assert_trains_as_eager(step, "recompute")

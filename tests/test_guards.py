@@ -20,9 +20,9 @@ from torch import nn
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.api.model import Mode, SourceModel
-from shardir.api.trace_cache import TraceCache
-from shardir.options import Options
+from shardir.options.definitions import Options
+from shardir.session.traces.cache import TraceCache
+from shardir.session.traces.source import Mode, SourceModel
 from tests import odd_state
 from tests.launcher import on_processes
 from tests.loops import Run, batch, compare
@@ -62,7 +62,10 @@ def sgd(model):
 def selector(model, example=None, loss=None, device="cpu"):
     """Returns a function that finds or makes the trace for a step, and compiles nothing."""
     example = example or batch(0)
-    traces = TraceCache(SourceModel(model, Options(dynamic=False), [sgd(model)], loss, torch.device(device)), example)
+    traces = TraceCache(
+        SourceModel(model, Options(dynamic=False), [sgd(model)], loss, torch.device(device)),
+        example,
+    )
     traces.is_compiled = lambda _: True
 
     def select():
@@ -90,7 +93,9 @@ def own_loop(model, steps):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    return [loss.item() for loss in losses], [parameter.tolist() for parameter in model.parameters()]
+    return [loss.item() for loss in losses], [
+        parameter.tolist() for parameter in model.parameters()
+    ]
 
 
 def started(case, folder):
@@ -112,12 +117,17 @@ def test_a_trace_follows_a_weight_that_is_read_in_an_odd_way(case, tmp_path_fact
     else:
         (remark,) = remarks(caplog)
         file, _, line = remark.where.rpartition(":")
-        lines = range(case.__code__.co_firstlineno, max(line or 0 for *_, line in case.__code__.co_lines()) + 1)
+        lines = range(
+            case.__code__.co_firstlineno,
+            max(line or 0 for *_, line in case.__code__.co_lines()) + 1,
+        )
         assert file == odd_state.__file__ and int(line) in lines, remark.message
         assert "traced again at every step, which takes" in remark.text
 
 
-@pytest.mark.parametrize("case", [c if c in COMMON else pytest.param(c, marks=pytest.mark.slow) for c in CASES])
+@pytest.mark.parametrize(
+    "case", [c if c in COMMON else pytest.param(c, marks=pytest.mark.slow) for c in CASES]
+)
 def test_a_step_trains_with_such_a_weight(case, tmp_path_factory):
     def loop(run):
         read, write = started(case, tmp_path_factory)
@@ -134,9 +144,13 @@ def test_an_own_loop_trains_with_such_a_weight(case, tmp_path_factory, caplog):
     for mesh in (None, Mesh(dp=2)):
         read, write = started(case, tmp_path_factory)
         model = Scaled(read)
-        results.append(own_loop(shardir.distribute(model, mesh) if mesh else model, changing(write)))
+        results.append(
+            own_loop(shardir.distribute(model, mesh) if mesh else model, changing(write))
+        )
     torch.testing.assert_close(results[1], results[0], rtol=1e-5, atol=1e-6)
-    assert ["traced again" in remark.text for remark in remarks(caplog)] == [True] * (case in odd_state.UNGUARDED)
+    assert ["traced again" in remark.text for remark in remarks(caplog)] == [True] * (
+        case in odd_state.UNGUARDED
+    )
 
 
 def test_a_backward_pass_is_refused_if_its_forward_pass_cannot_be_repeated(tmp_path_factory):
@@ -166,7 +180,9 @@ def test_a_generator_picks_a_branch_at_each_step(kind, caplog):
     def loop(run):
         draw = seeded(1)[kind]
         run.start(sgd(run.model), lambda model, batch: model(*batch) * (3 if draw() < 0.3 else 1))
-        for rows in (8, 8, 6, 5, 8, 8, 8, 8) if kind == "numpy" else (8,) * 5:  # a new shape takes several traces
+        for rows in (
+            (8, 8, 6, 5, 8, 8, 8, 8) if kind == "numpy" else (8,) * 5
+        ):  # a new shape takes several traces
             run.train(make_batch=lambda turn, rows=rows: batch(turn, rows))
         run.see(draw())
 
@@ -211,7 +227,12 @@ def test_a_trace_that_fails_shifts_nothing(make, caplog):
     results = []
     for mesh in (None, Mesh(dp=2)):
         model = Scaled(make())
-        results.append((own_loop(shardir.distribute(model, mesh) if mesh else model, range(3)), float(model.read())))
+        results.append(
+            (
+                own_loop(shardir.distribute(model, mesh) if mesh else model, range(3)),
+                float(model.read()),
+            )
+        )
     torch.testing.assert_close(results[1], results[0], rtol=1e-5, atol=1e-6)
     (remark,) = remarks(caplog)
     assert "op by op" in remark.text
@@ -285,7 +306,9 @@ def test_a_hook_that_is_added_again_needs_no_trace():
     model = Scaled()
     select = selector(model)
     for turn in range(3):
-        with model.layer.register_forward_hook(lambda module, args, kwargs, output: output * 2, with_kwargs=True):
+        with model.layer.register_forward_hook(
+            lambda module, args, kwargs, output: output * 2, with_kwargs=True
+        ):
             assert bool(select().traced) == (turn == 0)
 
 
@@ -299,7 +322,9 @@ def test_a_loss_may_read_the_steps_last_norm():
         for _ in range(3):
             run.train()
             if run.mesh is None:
-                run.step.grad_norm = nn.utils.get_total_norm([each.grad for each in run.model.parameters()])
+                run.step.grad_norm = nn.utils.get_total_norm(
+                    [each.grad for each in run.model.parameters()]
+                )
 
     compare(loop, Scaled, Mesh(dp=2), clip_grad_norm=1e9)
 
@@ -313,7 +338,9 @@ def draws_on_ranks():
     compare(loop, Scaled, Mesh(dp=2))
     run, local = Run(Scaled(), Mesh(dp=2)), types.SimpleNamespace(name="SAME")
     os.environ.update(SAME="1", OWN=os.environ["RANK"])
-    run.start(sgd(run.model), lambda model, batch: model(*batch) * int(dict(os.environ)[local.name]))
+    run.start(
+        sgd(run.model), lambda model, batch: model(*batch) * int(dict(os.environ)[local.name])
+    )
     run.train()
     local.name = "OWN"
     with pytest.raises(ShardirError, match="trace of the model"):
@@ -338,7 +365,9 @@ def test_tracing_at_every_step_leaves_nothing_behind(tmp_path_factory):
 
 def test_a_symbol_has_the_type_of_its_number():
     def loss(model, batch):
-        is_plain = type(batch[0].shape[0]) is int and type(model.weight) is float and isinstance(int, type)
+        is_plain = (
+            type(batch[0].shape[0]) is int and type(model.weight) is float and isinstance(int, type)
+        )
         return model(*batch) * (model.weight if is_plain else 7)
 
     def loop(run):
@@ -388,7 +417,9 @@ def test_a_call_that_reads_gradients_sees_those_that_have_accumulated(caplog):
             model(*batch(turn)).backward()
         return model.layer.weight.grad.tolist()
 
-    torch.testing.assert_close(gradient(shardir.distribute(Scaled(), Mesh(dp=2))), gradient(Scaled()))
+    torch.testing.assert_close(
+        gradient(shardir.distribute(Scaled(), Mesh(dp=2))), gradient(Scaled())
+    )
     assert "reads a gradient" in caplog.text
 
 
@@ -408,7 +439,9 @@ def test_asking_for_the_seed_is_refused():
 
 def test_export_refuses_to_keep_a_value(tmp_path_factory):
     with pytest.raises(shardir.ShardirError, match=r"odd_state\.py.*opens a file"):
-        shardir.export(Scaled(started(odd_state.json_file, tmp_path_factory)[0]), batch(0), Mesh(dp=2))
+        shardir.export(
+            Scaled(started(odd_state.json_file, tmp_path_factory)[0]), batch(0), Mesh(dp=2)
+        )
 
 
 def test_what_only_the_backward_pass_reads_must_not_change_before_it():
@@ -453,12 +486,22 @@ def test_a_debugger_keeps_its_lines():
 
 def counting(kind):
     """Returns a function that counts its calls in an object of some kind."""
-    variable, local, table = contextvars.ContextVar("calls", default=0), threading.local(), bytearray(1)
+    variable, local, table = (
+        contextvars.ContextVar("calls", default=0),
+        threading.local(),
+        bytearray(1),
+    )
     return {
         "context variable": lambda: (variable.set(variable.get() + 1), variable.get())[1],
-        "thread-local": lambda: (setattr(local, "calls", getattr(local, "calls", 0) + 1), local.calls)[1],
+        "thread-local": lambda: (
+            setattr(local, "calls", getattr(local, "calls", 0) + 1),
+            local.calls,
+        )[1],
         "buffer": lambda: (operator.setitem(table, 0, table[0] + 1), table[0])[1],
-        "environment": lambda: (os.environ.update(CALLS=os.getenv("CALLS", "") + "x"), len(os.environ["CALLS"]))[1],
+        "environment": lambda: (
+            os.environ.update(CALLS=os.getenv("CALLS", "") + "x"),
+            len(os.environ["CALLS"]),
+        )[1],
     }[kind]
 
 
@@ -481,7 +524,9 @@ def with_lora():
 STOCK = {**ZOO, "lora": (with_lora, text)}
 
 
-@pytest.mark.parametrize("name", [n if n == "lora" else pytest.param(n, marks=pytest.mark.slow) for n in STOCK])
+@pytest.mark.parametrize(
+    "name", [n if n == "lora" else pytest.param(n, marks=pytest.mark.slow) for n in STOCK]
+)
 def test_a_stock_model_stays_on_the_fast_path(name, caplog):
     make_model, make_batch = STOCK[name]
     select = selector(make_model(), make_batch())

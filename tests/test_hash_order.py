@@ -8,10 +8,10 @@ from torch import nn
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.api.model import Mode, SourceModel
-from shardir.api.trace_cache import TraceCache
-from shardir.options import Options
-from shardir.runtime.distributed.op_order import order_free_fingerprint
+from shardir.comm.op_order import order_free_fingerprint
+from shardir.options.definitions import Options
+from shardir.session.traces.cache import TraceCache
+from shardir.session.traces.source import Mode, SourceModel
 from tests.launcher import on_hash_seeds, on_processes
 from tests.loops import batch, compare
 from tests.parity import assert_close
@@ -36,10 +36,14 @@ class Heads(nn.Module):
 
     def forward(self, x, y):
         hidden = self.body(x).tanh()
-        logits = {name: self.heads[name](nn.functional.dropout(hidden, self.dropout)) for name in self.order}
+        logits = {
+            name: self.heads[name](nn.functional.dropout(hidden, self.dropout))
+            for name in self.order
+        }
         self.last = {name: value.detach() for name, value in logits.items()}
         return {
-            name: nn.functional.cross_entropy(value, y) * SCALES[name] + self.shift_a for name, value in logits.items()
+            name: nn.functional.cross_entropy(value, y) * SCALES[name] + self.shift_a
+            for name, value in logits.items()
         }
 
 
@@ -61,7 +65,9 @@ def by_position(model, batch):
 
 def with_one_mask(model, batch):
     first, second = torch.rand(8, 6), torch.rand(8, 6)
-    return (model.body(batch[0] * first) * (first if model.order == ORDERS[0] else second) + second).sum()
+    return (
+        model.body(batch[0] * first) * (first if model.order == ORDERS[0] else second) + second
+    ).sum()
 
 
 def sgd(model):
@@ -70,7 +76,8 @@ def sgd(model):
 
 @pytest.mark.filterwarnings("ignore::shardir.ShardirWarning")
 @pytest.mark.parametrize(
-    ("loss", "agree"), [(total, True), (in_a_chain, False), (by_position, False), (with_one_mask, False)]
+    ("loss", "agree"),
+    [(total, True), (in_a_chain, False), (by_position, False), (with_one_mask, False)],
 )
 @pytest.mark.parametrize("rng", ["exact", Options().rng])
 def test_orders_agree_only_if_they_compute_the_same(loss, agree, rng):
@@ -78,7 +85,9 @@ def test_orders_agree_only_if_they_compute_the_same(loss, agree, rng):
     for model in (Heads(order, dropout=0.5) for order in ORDERS):
         source = SourceModel(model, Options(rng=rng), [sgd(model)], loss, torch.device("cpu"))
         names.add(TraceCache(source, batch(0)).select(batch(0), Mode()).guard.digest)
-        program = shardir.export(model, batch(0), Mesh(dp=2), optimizer=sgd(model), loss=loss, rng=rng)
+        program = shardir.export(
+            model, batch(0), Mesh(dp=2), optimizer=sgd(model), loss=loss, rng=rng
+        )
         programs.add(order_free_fingerprint(program.module))
     assert len(names) == len(programs) == (1 if agree else 2)
 
@@ -100,8 +109,13 @@ def own_loop(model):
         (losses["a"] + 2 * losses["b"] + 3 * losses["c"]).backward()
         optimizer.step()
         optimizer.zero_grad()
-        seen.append([losses[name].item() for name in "abc"] + [model.last[name].sum().item() for name in "abc"])
-    return torch.tensor(seen), [torch.tensor(parameter.tolist()) for parameter in model.parameters()]
+        seen.append(
+            [losses[name].item() for name in "abc"]
+            + [model.last[name].sum().item() for name in "abc"]
+        )
+    return torch.tensor(seen), [
+        torch.tensor(parameter.tolist()) for parameter in model.parameters()
+    ]
 
 
 def in_other_orders():

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardir import Mesh, ShardirError
-from shardir.runtime.distributed.launch import choose_device, fresh_prefix
+from shardir.comm.launch import choose_device, fresh_prefix
 from tests.models import Words, words
 from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step
 
@@ -30,7 +30,9 @@ def test_a_restart_takes_a_new_prefix_whatever_is_left_in_the_store():
 @pytest.mark.parametrize(("gpus", "local_rank", "expected"), [(4, "2", 2), (1, "2", 0), (4, "", 0)])
 def test_a_rank_takes_the_gpu_of_its_local_rank(gpus, local_rank, expected, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", local_rank)
-    with mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: gpus, current_device=int):
+    with mock.patch.multiple(
+        torch.cuda, is_available=lambda: True, device_count=lambda: gpus, current_device=int
+    ):
         assert choose_device(None, use_local_rank=True) == torch.device("cuda", expected)
 
 

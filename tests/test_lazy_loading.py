@@ -20,7 +20,7 @@ from transformers import (
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.runtime.checkpoint.files import Folder
+from shardir.checkpoint.files import Folder
 from tests.launcher import on_ranks
 from tests.parity import assert_close, seeded
 from tests.trainers import make_trainer, outcome, saved_model
@@ -40,7 +40,9 @@ def resized(path):
 
 def experts(path):
     sizes = dict(hidden_size=8, intermediate_size=12, num_attention_heads=2, num_key_value_heads=2)
-    config = MixtralConfig(vocab_size=24, num_hidden_layers=1, num_local_experts=4, tie_word_embeddings=True, **sizes)
+    config = MixtralConfig(
+        vocab_size=24, num_hidden_layers=1, num_local_experts=4, tie_word_embeddings=True, **sizes
+    )
     seeded(lambda: MixtralForCausalLM(config)).save_pretrained(path, max_shard_size=2000)
 
 
@@ -69,15 +71,27 @@ def in_fp8(path):
 
 LOADS = {
     "as it is": (saved_model, causal),
-    "rounded and widened": (saved_model, lambda path: causal(path, dtype=torch.bfloat16, device_map="auto").float()),
+    "rounded and widened": (
+        saved_model,
+        lambda path: causal(path, dtype=torch.bfloat16, device_map="auto").float(),
+    ),
     "a copy": (saved_model, lambda path: copy.deepcopy(causal(path))),
     "a new head": (saved_model, AutoModelForSequenceClassification.from_pretrained),
     "more tokens": (saved_model, resized),
-    "DoRA": (saved_model, lambda path: get_peft_model(causal(path), LoraConfig(r=2, use_dora=True))),
+    "DoRA": (
+        saved_model,
+        lambda path: get_peft_model(causal(path), LoraConfig(r=2, use_dora=True)),
+    ),
     "fused experts in several files": (experts, causal),
     "an adapter's folder": (with_adapter, causal),
-    "an adapter through PEFT": (with_adapter, lambda path: PeftModel.from_pretrained(causal(path / "base"), path)),
-    "dequantized": (in_fp8, lambda path: causal(path, quantization_config=FineGrainedFP8Config(dequantize=True))),
+    "an adapter through PEFT": (
+        with_adapter,
+        lambda path: PeftModel.from_pretrained(causal(path / "base"), path),
+    ),
+    "dequantized": (
+        in_fp8,
+        lambda path: causal(path, quantization_config=FineGrainedFP8Config(dequantize=True)),
+    ),
     "a pickle": (pickled, causal),
 }
 
@@ -89,7 +103,10 @@ def lazily(function, *arguments, **options):
 
 def weights(model):
     named = dict(model.state_dict()) | dict(model.named_buffers())
-    return {name: getattr(tensor, "full_tensor", tensor.detach)().cpu() for name, tensor in named.items()}
+    return {
+        name: getattr(tensor, "full_tensor", tensor.detach)().cpu()
+        for name, tensor in named.items()
+    }
 
 
 @pytest.mark.parametrize("case", LOADS)
@@ -98,7 +115,9 @@ def test_a_deferred_load_gives_the_weights_of_an_ordinary_one(case, tmp_path):
     save(tmp_path)
     expected = weights(seeded(lambda: load(tmp_path)))
     model = seeded(lambda: lazily(load, tmp_path))
-    assert_close(weights(shardir.distribute(model, Mesh(dp=2, tp=2), zero=3)), expected, rtol=0, atol=0)
+    assert_close(
+        weights(shardir.distribute(model, Mesh(dp=2, tp=2), zero=3)), expected, rtol=0, atol=0
+    )
 
 
 def test_a_model_can_be_resized_and_adapted_after_the_block(tmp_path):
@@ -124,7 +143,9 @@ def test_nothing_is_read_until_a_step_starts_and_it_trains_as_usual(tmp_path):
         assert not reads.called
     batch = dict(input_ids=TOKENS, labels=TOKENS)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    step = shardir.parallelize(model, batch, Mesh(dp=2, tp=2), optimizer=optimizer, plan="megatron", zero=3)
+    step = shardir.parallelize(
+        model, batch, Mesh(dp=2, tp=2), optimizer=optimizer, plan="megatron", zero=3
+    )
     for _ in range(2):
         loss = eager(**batch).loss
         assert_close(step(batch), loss.detach())
@@ -162,7 +183,9 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("name", ["sft+lora", slow("dpo"), slow("grpo"), slow("grpo+lora"), slow("plain")])
+@pytest.mark.parametrize(
+    "name", ["sft+lora", slow("dpo"), slow("grpo"), slow("grpo+lora"), slow("plain")]
+)
 def test_a_trainer_that_is_built_lazily_matches_the_stock_one(name, tmp_path):
     path = saved_model(tmp_path / "model")
     options = dict(max_steps=2, by_name=True)
@@ -172,7 +195,9 @@ def test_a_trainer_that_is_built_lazily_matches_the_stock_one(name, tmp_path):
     others = [getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())]
     models = [model for model in (trainer.model, *others) if isinstance(model, torch.nn.Module)]
     assert len(models) == {"dpo": 2, "grpo": 3, "grpo+lora": 2}.get(name, 1)
-    assert all(2 * p.to_local().numel() == p.numel() for model in models for p in model.parameters())
+    assert all(
+        2 * p.to_local().numel() == p.numel() for model in models for p in model.parameters()
+    )
 
 
 def read_own_slices(rank, folder):

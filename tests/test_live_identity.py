@@ -52,11 +52,15 @@ def hooks_of_each_kind(distribute):
     model, seen = mlp(), []
     weight = model[0].weight
     weight.register_hook(lambda gradient: gradient * 2)
-    removable = weight.register_post_accumulate_grad_hook(lambda tensor: seen.append(tensor.grad.norm()))
+    removable = weight.register_post_accumulate_grad_hook(
+        lambda tensor: seen.append(tensor.grad.norm())
+    )
     node = torch.autograd.graph.get_gradient_edge(model[0].bias).node
     node.register_prehook(lambda gradients: (gradients[0] * 3,))
     node.register_hook(lambda *_: seen.append(model[0].bias.grad.sum()))
-    torch.autograd.graph.register_multi_grad_hook(list(model[3].parameters()), lambda both: seen.append(both[0].sum()))
+    torch.autograd.graph.register_multi_grad_hook(
+        list(model[3].parameters()), lambda both: seen.append(both[0].sum())
+    )
     distribute(model)
     for turn in range(3):
         backward(model, turn)
@@ -72,7 +76,9 @@ def optimizers_that_step_in_hooks(distribute):
     model = mlp()
     for parameter in model.parameters():
         optimizer = torch.optim.AdamW([parameter], lr=0.1, eps=1e-3)
-        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step() or own.zero_grad())
+        parameter.register_post_accumulate_grad_hook(
+            lambda _, own=optimizer: own.step() or own.zero_grad()
+        )
     distribute(model)
     yield from (backward(model, turn) for turn in range(3))
     yield from model.parameters()
@@ -193,7 +199,8 @@ def a_shared_trunk_with_an_optimizer_each(distribute):
 
 def a_shared_trunk_with_another_optimizer(distribute):
     return a_shared_trunk(
-        distribute, lambda *models: [torch.optim.RMSprop(nn.ModuleList(models).parameters(), eps=0.1)]
+        distribute,
+        lambda *models: [torch.optim.RMSprop(nn.ModuleList(models).parameters(), eps=0.1)],
     )
 
 
@@ -282,7 +289,10 @@ def test_a_tensor_that_cannot_follow_is_refused_at_its_use():
 
 def test_a_numpy_array_of_a_weight_is_refused_but_a_copy_is_not():
     first, second = mlp(), mlp()
-    kept = {"copy": first[0].weight.detach().numpy().copy(), "view": second[0].weight.detach().numpy()[1:]}
+    kept = {
+        "copy": first[0].weight.detach().numpy().copy(),
+        "view": second[0].weight.detach().numpy()[1:],
+    }
     expected = second[0].weight[1:].tolist()
     shardir.distribute(first, Mesh(dp=2))
     with pytest.raises(ShardirError, match=r"NumPy array of shape \[7, 6\]"):
@@ -402,7 +412,9 @@ def clip_by_hand(parameters):
             parameter.grad.clamp_(-1, 1)
 
 
-@pytest.mark.parametrize("clip", [lambda parameters: nn.utils.clip_grad_norm_(parameters, 1.0), clip_by_hand])
+@pytest.mark.parametrize(
+    "clip", [lambda parameters: nn.utils.clip_grad_norm_(parameters, 1.0), clip_by_hand]
+)
 def test_clipping_that_is_left_in_the_loop_is_refused(clip):
     run = Run(Net(), Mesh(dp=2))
     run.model(*batch(0)).backward()
@@ -412,7 +424,9 @@ def test_clipping_that_is_left_in_the_loop_is_refused(clip):
     run.optimizer.step()
     run.optimizer.zero_grad()
     assert_close(run.step.full_state_dict(), before)
-    with pytest.raises(ShardirError, match=r"test_live_identity\.py.*pass clip_grad_norm= to parallelize"):
+    with pytest.raises(
+        ShardirError, match=r"test_live_identity\.py.*pass clip_grad_norm= to parallelize"
+    ):
         clip(run.model.parameters())
         run.optimizer.step()
 

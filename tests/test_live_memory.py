@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import shardir
-from shardir import Mesh, caches
-from shardir.runtime.live import recent
+from shardir import Mesh
+from shardir.eager.live import recent
+from shardir.support import caches
 
 
 def objects_after(rounds, steps):
@@ -30,7 +31,9 @@ def test_objects_stop_growing_under_small_limits(monkeypatch):
     monkeypatch.setattr(recent, "MIN_KEPT", 4)
     monkeypatch.setattr(caches, "MAX_NEW_SHAPES", 1)
     _, first, last = objects_after(rounds=3, steps=12)
-    assert last - first < 12 * 100  # the programs of a step have over 1,000, and the last shapes keep a few each
+    assert (
+        last - first < 12 * 100
+    )  # the programs of a step have over 1,000, and the last shapes keep a few each
 
 
 @pytest.mark.slow

@@ -8,7 +8,12 @@ import shardir
 from shardir import Mesh, ShardirError
 from tests.launcher import on_ranks
 from tests.parity import seeded
-from tests.test_live_identity import a_shared_trunk, a_shared_trunk_with_another_optimizer, aliases_from_before, sgd
+from tests.test_live_identity import (
+    a_shared_trunk,
+    a_shared_trunk_with_another_optimizer,
+    aliases_from_before,
+    sgd,
+)
 from tests.test_replayed_dropout import check_replays
 from tests.twins import assert_as_eager, mlp, rows, train
 
@@ -21,7 +26,11 @@ def one_optimizer_over_several_models(distribute):
 
 
 def right_answers(rank):
-    for loop in (one_optimizer_over_several_models, a_shared_trunk, a_shared_trunk_with_another_optimizer):
+    for loop in (
+        one_optimizer_over_several_models,
+        a_shared_trunk,
+        a_shared_trunk_with_another_optimizer,
+    ):
         assert_as_eager(loop, zero=1)
     assert_as_eager(aliases_from_before)
     torch.manual_seed(100 + rank)
@@ -68,7 +77,9 @@ def refusals(rank, folder):
         for fault in faults:
             model.zero_grad()
             shardir.load(folder, model)
-            with pytest.raises(ShardirError, match=r"differs between rank 0 and rank 1; .*on every rank"):
+            with pytest.raises(
+                ShardirError, match=r"differs between rank 0 and rank 1; .*on every rank"
+            ):
                 fault(rank, model)
                 shardir.save(folder, model)
 

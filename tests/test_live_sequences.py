@@ -57,7 +57,12 @@ class Side:
         """A new optimizer needs a new step, so the model is parallelized again."""
         self.model.zero_grad()
         if self.step is None and self.is_sharded:
-            options = {"optimizer": self.optimizer, "loss": loss_of, "device": self.device, **self.placement}
+            options = {
+                "optimizer": self.optimizer,
+                "loss": loss_of,
+                "device": self.device,
+                **self.placement,
+            }
             self.step = shardir.parallelize(self.model, x, **options)
         self.seen.append((self.step or EagerStep(self.model, self.optimizer, loss_of))(x))
         self.model.zero_grad()
@@ -66,7 +71,13 @@ class Side:
         for parameter in self.model.parameters():
             yield parameter
             yield torch.zeros(0) if parameter.grad is None else parameter.grad
-            yield torch.tensor([parameter.requires_grad, isinstance(parameter, Tagged), getattr(parameter, "tag", 0)])
+            yield torch.tensor(
+                [
+                    parameter.requires_grad,
+                    isinstance(parameter, Tagged),
+                    getattr(parameter, "tag", 0),
+                ]
+            )
         yield from self.aliases
         yield torch.tensor(sorted(map(float, self.seen)))
 
@@ -84,13 +95,22 @@ def operation(function):
 
 
 def like(tensor, draw):
-    return rows(draw.randrange(100), 8).flatten()[: tensor.numel()].view(tensor.shape).to(tensor, copy=True) / 4
+    return (
+        rows(draw.randrange(100), 8)
+        .flatten()[: tensor.numel()]
+        .view(tensor.shape)
+        .to(tensor, copy=True)
+        / 4
+    )
 
 
 @operation
 def backward(side, draw):
     x = rows(draw.randrange(100)).to(side.weight)
-    losses = [loss_of(caller, x) for caller in draw.sample(side.callers, draw.randint(1, len(side.callers)))]
+    losses = [
+        loss_of(caller, x)
+        for caller in draw.sample(side.callers, draw.randint(1, len(side.callers)))
+    ]
     (sum(losses) + draw.choice([lambda: 0, lambda: side.weight.square().sum()])()).backward()
 
 
@@ -128,7 +148,9 @@ def write(side, draw):
 @operation
 def assign_data(side, draw):
     weight = side.weight
-    weight.data = draw.choice([lambda: weight.data.mul_(0.9), lambda: weight.data + 0.1, lambda: like(weight, draw)])()
+    weight.data = draw.choice(
+        [lambda: weight.data.mul_(0.9), lambda: weight.data + 0.1, lambda: like(weight, draw)]
+    )()
 
 
 @operation
@@ -147,7 +169,12 @@ def change_gradient(side, draw):
 
 @operation
 def take_alias(side, draw):
-    ways = [lambda x: x.data, lambda x: x.detach(), lambda x: x.detach().view(-1)[1::2], lambda x: x.data[2:]]
+    ways = [
+        lambda x: x.data,
+        lambda x: x.detach(),
+        lambda x: x.detach().view(-1)[1::2],
+        lambda x: x.data[2:],
+    ]
     side.aliases.append(draw.choice(ways)(side.weight))
 
 
@@ -162,7 +189,11 @@ def add_hook(side, draw):
     if side.weight.requires_grad and draw.random() < 0.5:
         side.handles.append(side.weight.register_hook(lambda gradient: gradient / 2))
     elif side.weight.requires_grad and not side.has_steps:
-        side.handles.append(side.weight.register_post_accumulate_grad_hook(lambda x: side.seen.append(x.grad.norm())))
+        side.handles.append(
+            side.weight.register_post_accumulate_grad_hook(
+                lambda x: side.seen.append(x.grad.norm())
+            )
+        )
 
 
 @operation
@@ -204,7 +235,9 @@ def resize(side, draw):
 
 @operation
 def reload(side, draw):
-    side.model.load_state_dict({name: value * 0.9 for name, value in copy.deepcopy(side.model).state_dict().items()})
+    side.model.load_state_dict(
+        {name: value * 0.9 for name, value in copy.deepcopy(side.model).state_dict().items()}
+    )
 
 
 @operation
@@ -229,10 +262,17 @@ def write_under_a_graph(side, draw):
 
 def run_sequence(seed, device="cpu"):
     draw = random.Random(seed)
-    sides = [Side(placement, device, has_steps=seed % 2) for placement in (None, PLACEMENTS[seed % len(PLACEMENTS)])]
+    sides = [
+        Side(placement, device, has_steps=seed % 2)
+        for placement in (None, PLACEMENTS[seed % len(PLACEMENTS)])
+    ]
     before = [each for each in OPERATIONS if each is not share_with_a_second_model]
     sequence = [*draw.choices(before, k=5), lambda side, _: side.distribute(side.model)]
-    sequence += [each for drawn in draw.choices(OPERATIONS, k=15) for each in [drawn, train][: draw.choice([1, 1, 2])]]
+    sequence += [
+        each
+        for drawn in draw.choices(OPERATIONS, k=15)
+        for each in [drawn, train][: draw.choice([1, 1, 2])]
+    ]
     for turn, each in enumerate(sequence):
         index, own_seed = draw.randrange(4), draw.random()
         for side in sides:
@@ -240,7 +280,9 @@ def run_sequence(seed, device="cpu"):
             each(side, random.Random(own_seed))
         if draw.random() < 0.5 or turn == len(sequence) - 1:  # a read settles work that was put off
             expected, actual = ([plain(value) for value in side.values()] for side in sides)
-            assert_close(actual, expected, f"seed {seed}: {[done.__name__ for done in sequence[: turn + 1]]}")
+            assert_close(
+                actual, expected, f"seed {seed}: {[done.__name__ for done in sequence[: turn + 1]]}"
+            )
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

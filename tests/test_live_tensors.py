@@ -9,7 +9,7 @@ import torch
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.runtime.distributed.simulator import Simulator
+from shardir.comm.simulator import Simulator
 from tests.launcher import on_ranks
 from tests.loops import PLAN, Net, adam, batch, plain
 from tests.models import llama
@@ -46,9 +46,13 @@ READS = [
     lambda m: torch.histc(m.down.weight, 4),
     lambda m: torch.stack(torch._foreach_norm(list(m.parameters()), torch.inf)),
     lambda m: torch.nn.utils.get_total_norm(m.parameters(), 3),
-    lambda m: torch.tensor([m.up.weight[3, 2].item(), *m.down.bias.tolist(), *m.up.weight.numpy(force=True)[0]]),
+    lambda m: torch.tensor(
+        [m.up.weight[3, 2].item(), *m.down.bias.tolist(), *m.up.weight.numpy(force=True)[0]]
+    ),
     lambda m: torch.ones(10, 6).add_(m.up.weight),
-    lambda m: torch.tensor([torch.equal(m.up.weight, m.up.weight + 0), torch.allclose(m.up.bias, m.norm.bias)]),
+    lambda m: torch.tensor(
+        [torch.equal(m.up.weight, m.up.weight + 0), torch.allclose(m.up.bias, m.norm.bias)]
+    ),
     lambda m: m.down(m.up(batch(1)[0])),
 ]
 
@@ -98,7 +102,9 @@ def test_a_write_keeps_the_masters_digits():
     model, step = sharded(mesh=Mesh(dp=2), zero=1, precision="bf16")
     model.up.weight.data.add_(1e-5)
     expected = seeded(Net).up.weight + 1e-5
-    assert torch.equal(plain(model.up.weight), expected) and isinstance(model.up.weight, torch.nn.Parameter)
+    assert torch.equal(plain(model.up.weight), expected) and isinstance(
+        model.up.weight, torch.nn.Parameter
+    )
     assert torch.equal(step.local_state()["up.weight"], expected.bfloat16())
 
 
@@ -124,12 +130,16 @@ def own_saving(folder, mesh):
     step = shardir.parallelize(model, seeded(text), mesh, optimizer=adam(model), zero=3)
     step(seeded(text))
     model.save_pretrained(folder / "whole")
-    assert_close(dict(type(model).from_pretrained(folder / "whole").state_dict()), step.full_state_dict())
+    assert_close(
+        dict(type(model).from_pretrained(folder / "whole").state_dict()), step.full_state_dict()
+    )
     tuned = get_peft_model(seeded(lambda: llama(num_hidden_layers=1)), LoraConfig(r=2))
     step = shardir.parallelize(tuned, seeded(text), mesh, optimizer=adam(tuned), zero=3)
     step(seeded(text))
     tuned.save_pretrained(folder / "adapter")
-    loaded = PeftModel.from_pretrained(seeded(lambda: llama(num_hidden_layers=1)), folder / "adapter")
+    loaded = PeftModel.from_pretrained(
+        seeded(lambda: llama(num_hidden_layers=1)), folder / "adapter"
+    )
     assert_close(dict(loaded.state_dict()), step.full_state_dict())
 
 

@@ -25,7 +25,10 @@ def with_lora(make=small, **config):
 def base_layouts(program):
     """Under the names that the weights have without PEFT."""
     plan = {name: layout for name, layout in program.plan.items() if "lora_" not in name}
-    return {name.removeprefix("base_model.model.").replace(".base_layer", ""): layout for name, layout in plan.items()}
+    return {
+        name.removeprefix("base_model.model.").replace(".base_layer", ""): layout
+        for name, layout in plan.items()
+    }
 
 
 @pytest.mark.parametrize("plan", ["megatron", "tp_plan"])
@@ -34,8 +37,16 @@ def test_a_lora_model_trains_with_its_base_weights_split(plan):
     step = assert_parity(with_lora, text, Mesh(tp=2), steps=2, plan=plans[plan])
     assert base_layouts(step.program) == lowered(small(), text(), Mesh(tp=2), plan=plans[plan]).plan
     layouts = {name.partition(".mlp.")[2]: layout for name, layout in step.program.plan.items()}
-    assert layouts["up_proj.base_layer.weight"] == layouts["up_proj.lora_B.default.weight"] == "[tp, _]"
-    assert layouts["down_proj.base_layer.weight"] == layouts["down_proj.lora_A.default.weight"] == "[_, tp]"
+    assert (
+        layouts["up_proj.base_layer.weight"]
+        == layouts["up_proj.lora_B.default.weight"]
+        == "[tp, _]"
+    )
+    assert (
+        layouts["down_proj.base_layer.weight"]
+        == layouts["down_proj.lora_A.default.weight"]
+        == "[_, tp]"
+    )
 
 
 @pytest.mark.sampled
@@ -43,7 +54,11 @@ def test_a_lora_model_trains_with_its_base_weights_split(plan):
     "config",
     [
         {"target_modules": ["q_proj", "v_proj"], "r": 32},
-        {"target_modules": ["embed_tokens", "o_proj", "up_proj"], "r": 1, "modules_to_save": ["lm_head"]},
+        {
+            "target_modules": ["embed_tokens", "o_proj", "up_proj"],
+            "r": 1,
+            "modules_to_save": ["lm_head"],
+        },
         {"use_dora": True},
     ],
     ids=["wide", "embedding", "dora"],
@@ -53,9 +68,11 @@ def test_other_adapters(config, plan):
     plan = small().tp_plan if plan == "tp_plan" else plan
     found = base_layouts(lowered(with_lora(**config), text(), Mesh(tp=2), plan=plan))
     expected = lowered(small(), text(), Mesh(tp=2), plan=plan).plan
-    expected["lm_head.modules_to_save.default.weight" if "modules_to_save" in config else "lm_head.weight"] = (
-        expected.pop("lm_head.weight")
-    )
+    expected[
+        "lm_head.modules_to_save.default.weight"
+        if "modules_to_save" in config
+        else "lm_head.weight"
+    ] = expected.pop("lm_head.weight")
     assert {name: found[name] for name in expected} == expected
 
 
@@ -69,7 +86,9 @@ class Adapted(nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
         self.frozen = nn.Linear(inputs, outputs).requires_grad_(False)
-        self.side = nn.Sequential(nn.Linear(inputs, 2, bias=False), nn.Linear(2, outputs, bias=False))
+        self.side = nn.Sequential(
+            nn.Linear(inputs, 2, bias=False), nn.Linear(2, outputs, bias=False)
+        )
 
     def forward(self, x):
         return self.frozen(x) + self.side(x)
@@ -78,14 +97,20 @@ class Adapted(nn.Module):
 @pytest.mark.parametrize("plan", ["megatron", {"1.0": "colwise", "1.2": "rowwise"}], ids=str)
 def test_home_made_adapters(plan):
     def make():
-        return nn.Sequential(nn.LayerNorm(6), nn.Sequential(Adapted(6, 16), nn.GELU(), Adapted(16, 6)))
+        return nn.Sequential(
+            nn.LayerNorm(6), nn.Sequential(Adapted(6, 16), nn.GELU(), Adapted(16, 6))
+        )
 
     options = {"plan": plan, "loss": lambda model, x: model(x).pow(2).mean()}
-    found = assert_parity(make, lambda: torch.randn(4, 6), Mesh(tp=2), steps=2, **options).program.plan
+    found = assert_parity(
+        make, lambda: torch.randn(4, 6), Mesh(tp=2), steps=2, **options
+    ).program.plan
     assert (found["1.0.frozen.weight"], found["1.2.frozen.weight"]) == ("[tp, _]", "[_, tp]")
 
 
-@pytest.mark.parametrize(("key", "message"), [("*.mlp", "no module with a weight"), ("*.qproj", "matches nothing")])
+@pytest.mark.parametrize(
+    ("key", "message"), [("*.mlp", "no module with a weight"), ("*.qproj", "matches nothing")]
+)
 def test_a_key_that_names_no_single_layer_is_still_refused(key, message):
     with pytest.raises(ShardirError, match=message):
         shardir.export(with_lora(), text(), Mesh(tp=2), plan={key: "colwise"})

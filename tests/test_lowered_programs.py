@@ -51,7 +51,9 @@ def test_a_cast_before_an_all_reduce_is_not_undone():
 
 
 def test_an_edit_of_a_lowered_program_runs():
-    text = str(PassManager("auto-parallel").run(Program.parse(PRODUCT))).replace("aten.relu", "aten.tanh")
+    text = str(PassManager("auto-parallel").run(Program.parse(PRODUCT))).replace(
+        "aten.relu", "aten.tanh"
+    )
     step = Step(Program.parse(text))
     x, w = torch.randn(4, 8), torch.randn(8, 4)
     assert str(step.program) == text

@@ -28,7 +28,9 @@ def square_tensors(program, length):
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_gives_eager_numbers(name):
     with small_tiles():
-        step = assert_parity(lambda: Masked(name), lambda: masked_batch(3, LENGTH), Mesh(dp=2), steps=2, rng="exact")
+        step = assert_parity(
+            lambda: Masked(name), lambda: masked_batch(3, LENGTH), Mesh(dp=2), steps=2, rng="exact"
+        )
     assert bool(square_tensors(step.program, LENGTH)) == (name not in STRUCTURED)
 
 
@@ -46,10 +48,14 @@ class Crossing(nn.Module):
 @pytest.mark.parametrize("diagonal", [-2, 0, 4])
 def test_a_band_with_other_keys_than_queries(keys, diagonal):
     def mask(x):
-        return torch.ones(5, keys, dtype=torch.bool).tril(diagonal) & (x[:, :1, None, :keys, 0] > -1)
+        return torch.ones(5, keys, dtype=torch.bool).tril(diagonal) & (
+            x[:, :1, None, :keys, 0] > -1
+        )
 
     with small_tiles():
-        assert_parity(lambda: Crossing(keys, mask), lambda: torch.randn(2, 2, 9, 4), Mesh(dp=1), steps=1)
+        assert_parity(
+            lambda: Crossing(keys, mask), lambda: torch.randn(2, 2, 9, 4), Mesh(dp=1), steps=1
+        )
 
 
 class Encoder(nn.Module):
@@ -60,7 +66,11 @@ class Encoder(nn.Module):
     def forward(self, x, present, _):
         future = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
         padding = torch.zeros(present.shape).masked_fill(~present, -math.inf)
-        return self.attention(x, x, x, padding, need_weights=False, attn_mask=future)[0].square().mean()
+        return (
+            self.attention(x, x, x, padding, need_weights=False, attn_mask=future)[0]
+            .square()
+            .mean()
+        )
 
 
 def test_the_masks_of_torchs_own_layer():
@@ -69,8 +79,16 @@ def test_the_masks_of_torchs_own_layer():
 
 
 def decoder(length, **config):
-    sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=16, num_attention_heads=4, num_key_value_heads=2)
-    config = hf.MistralConfig(num_hidden_layers=2, max_position_embeddings=length, use_cache=False, **sizes, **config)
+    sizes = dict(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=16,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    config = hf.MistralConfig(
+        num_hidden_layers=2, max_position_embeddings=length, use_cache=False, **sizes, **config
+    )
     return hf.MistralForCausalLM(config)
 
 
@@ -86,7 +104,9 @@ def text(length, extra):
 @pytest.mark.parametrize("extra", ["attention_mask", "position_ids"])
 def test_the_masks_of_transformers(extra):
     with small_tiles():
-        step = assert_parity(lambda: decoder(64, sliding_window=6), lambda: text(LENGTH, extra), Mesh(dp=2), steps=1)
+        step = assert_parity(
+            lambda: decoder(64, sliding_window=6), lambda: text(LENGTH, extra), Mesh(dp=2), steps=1
+        )
     assert not square_tensors(step.program, LENGTH)
 
 
@@ -109,13 +129,17 @@ def covered(found, length):
 
 def test_tiles_skip_what_a_window_hides():
     counts = covered(tiles.squares(256, 256, Band(-31, 0), 16, None), 256)
-    assert counts.max() == 1 and counts[torch.ones(256, 256, dtype=torch.bool).tril().triu(-31)].all()
+    assert (
+        counts.max() == 1 and counts[torch.ones(256, 256, dtype=torch.bool).tril().triu(-31)].all()
+    )
     assert counts.sum() < 256 * (32 + 16)
 
 
 def test_tiles_skip_other_documents_and_need_no_mask_inside_one():
     ids = torch.arange(256) // 64
-    grid = tiles.read_grid([Comparison("eq", ids.view(1, 1, -1, 1), ids.view(1, 1, 1, -1))], 256, 256, 16)
+    grid = tiles.read_grid(
+        [Comparison("eq", ids.view(1, 1, -1, 1), ids.view(1, 1, 1, -1))], 256, 256, 16
+    )
     found = list(tiles.squares(256, 256, Band(), 16, grid))
     assert torch.equal(covered(found, 256).bool(), ids[:, None] == ids)
     assert not any(tile.needs_mask for tile in found)

@@ -29,7 +29,12 @@ def measured(model, batch):
         "largest": logits.max(),
         "spread": (logits - logits.mean()).abs().mean(),
         "median": logits[..., 0].median(),
-        "nested": {"bias": model.blocks[0].up.bias.clone(), "labels": labels, "name": "text", "zero": torch.zeros(())},
+        "nested": {
+            "bias": model.blocks[0].up.bias.clone(),
+            "labels": labels,
+            "name": "text",
+            "zero": torch.zeros(()),
+        },
     }
 
 
@@ -76,11 +81,15 @@ def test_on_two_processes():
 
 def test_metrics_survive_the_text_form():
     model = seeded(Words)
-    program = shardir.export(model, words(5), Mesh(dp=2), optimizer=sgd(model), loss=measured, microbatches=2)
+    program = shardir.export(
+        model, words(5), Mesh(dp=2), optimizer=sgd(model), loss=measured, microbatches=2
+    )
     shardir.PassManager.parse("auto-parallel").run(program)
     assert_metrics(shardir.Step(shardir.Program.parse(str(program)), state=model.state_dict()))
     with pytest.raises(ShardirError, match=r"shardir\.metrics is not a tree"):
-        shardir.Step(shardir.Program.parse(str(program).replace('"same", ', "")), state=model.state_dict())
+        shardir.Step(
+            shardir.Program.parse(str(program).replace('"same", ', "")), state=model.state_dict()
+        )
 
 
 @dataclasses.dataclass
@@ -90,24 +99,35 @@ class Scores:
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda x: (x, {"twice": 2 * x}), lambda x: {"loss": x, "twice": 2 * x}, lambda x: Scores(x, 2 * x)]
+    "wrap",
+    [
+        lambda x: (x, {"twice": 2 * x}),
+        lambda x: {"loss": x, "twice": 2 * x},
+        lambda x: Scores(x, 2 * x),
+    ],
 )
 def test_each_form_of_result(wrap):
-    step = parallel_step(Words, words, Mesh(dp=2), loss=lambda model, batch: wrap(model(**batch)), plan={})
+    step = parallel_step(
+        Words, words, Mesh(dp=2), loss=lambda model, batch: wrap(model(**batch)), plan={}
+    )
     loss = step(words())
     assert_close(step.metrics, {"twice": 2 * loss})
 
 
 @pytest.mark.parametrize("dp", [1, 2])
 def test_a_metric_that_is_a_weight_keeps_its_value(dp):
-    step = parallel_step(Words, words, Mesh(dp=dp), loss=lambda model, b: (model(**b), [model.head.weight.detach()]))
+    step = parallel_step(
+        Words, words, Mesh(dp=dp), loss=lambda model, b: (model(**b), [model.head.weight.detach()])
+    )
     step(words())
     (first,) = step.metrics
     step(words())
     assert torch.equal(first, seeded(Words).head.weight)
 
 
-@pytest.mark.parametrize("loss", [None, lambda model, b: model(**b), lambda model, b: ((y := model(**b)).loss, y)])
+@pytest.mark.parametrize(
+    "loss", [None, lambda model, b: model(**b), lambda model, b: ((y := model(**b)).loss, y)]
+)
 def test_a_models_own_output_adds_no_result(loss):
     model = llama(num_hidden_layers=1)
     program = shardir.export(model, text(), Mesh(dp=2), optimizer=sgd(model), loss=loss)
@@ -138,8 +158,14 @@ class Merging(nn.Linear):
 
 
 def test_evaluate_runs_an_override_of_train_and_keeps_none_of_its_effects():
-    model, eager, x = seeded(lambda: Merging(4, 4)), seeded(lambda: Merging(4, 4)), torch.randn(4, 4)
-    step = shardir.parallelize(model, x, Mesh(dp=2), optimizer=sgd(model), loss=lambda model, x: model(x).sum())
+    model, eager, x = (
+        seeded(lambda: Merging(4, 4)),
+        seeded(lambda: Merging(4, 4)),
+        torch.randn(4, 4),
+    )
+    step = shardir.parallelize(
+        model, x, Mesh(dp=2), optimizer=sgd(model), loss=lambda model, x: model(x).sum()
+    )
     start = step.full_state_dict()
     for _ in range(2):
         assert_close(step.evaluate(x), eager.eval()(x))

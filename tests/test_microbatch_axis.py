@@ -8,10 +8,18 @@ import pytest
 import shardir
 from shardir import Mesh, Program, ShardirError, Step
 from shardir.passes.planning.given import plan_of
-from shardir.runtime.local_batch import LocalBatch
+from shardir.session.local.batch import LocalBatch
 from shardir.tools import opt
 from tests.models import Words, words
-from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
+from tests.parity import (
+    adamw,
+    assert_close,
+    assert_parity,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+)
 
 GRID = Mesh(dp=2, tp=2, ranks=[2, 0, 3, 1])
 eight_rows = partial(words, 8)
@@ -39,22 +47,42 @@ def test_what_leaves_a_step_is_as_without_microbatches(step, tmp_path):
 
 def test_local_rows_stay_on_their_ranks(step):
     batch = eight_rows()
-    with mock.patch.object(LocalBatch, "_joined", side_effect=AssertionError("the rows were exchanged")):
-        loss = step([{key: value.chunk(2)[at] for key, value in batch.items()} for at in range(2)], local=True)
+    with mock.patch.object(
+        LocalBatch, "_joined", side_effect=AssertionError("the rows were exchanged")
+    ):
+        loss = step(
+            [{key: value.chunk(2)[at] for key, value in batch.items()} for at in range(2)],
+            local=True,
+        )
     assert_close(loss, eager_step(Words)(batch))
 
 
 @pytest.mark.parametrize("microbatches", [None, 3])
 def test_a_compiled_programs_mesh_serves_another_step(step, microbatches):
-    other = assert_parity(Words, eight_rows, step.program.mesh, steps=1, plan="megatron", microbatches=microbatches)
+    other = assert_parity(
+        Words, eight_rows, step.program.mesh, steps=1, plan="megatron", microbatches=microbatches
+    )
     assert other.program.mesh.size_of("mb") == (microbatches or 1)
 
 
 def test_the_mesh_flag_names_only_processes(tmp_path):
     eager = eager_step(Words)
-    program = shardir.export(eager.model, eight_rows(), Mesh(dp=2), optimizer=eager.optimizer, microbatches=2)
-    (tmp_path / "in.mlir").write_text(str(shardir.PassManager.parse("canonicalize,plan,propagate").run(program)))
-    opt.main([str(tmp_path / "in.mlir"), "--mesh", "dp=2", "--auto-parallel", "-o", str(tmp_path / "out.mlir")])
+    program = shardir.export(
+        eager.model, eight_rows(), Mesh(dp=2), optimizer=eager.optimizer, microbatches=2
+    )
+    (tmp_path / "in.mlir").write_text(
+        str(shardir.PassManager.parse("canonicalize,plan,propagate").run(program))
+    )
+    opt.main(
+        [
+            str(tmp_path / "in.mlir"),
+            "--mesh",
+            "dp=2",
+            "--auto-parallel",
+            "-o",
+            str(tmp_path / "out.mlir"),
+        ]
+    )
     step = Step(Program.parse((tmp_path / "out.mlir").read_text()), state=eager.model.state_dict())
     assert_same_steps(step, eager, eight_rows, [0])
 

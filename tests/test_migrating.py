@@ -34,7 +34,11 @@ class Net(nn.Module):
         if self.reads and x.sum().item() > 1e6:
             x = x * 2
         logits = self.down(self.norm(self.up(x)).tanh())
-        return (logits, self.scale.exp()) if y is None else (functional.cross_entropy(logits, y), logits)
+        return (
+            (logits, self.scale.exp())
+            if y is None
+            else (functional.cross_entropy(logits, y), logits)
+        )
 
 
 def own_part(tensors, counts, position, device="cpu"):
@@ -75,7 +79,11 @@ def chained_models(rank):
     found = []
     for is_split in (False, True):
         models = [seeded(lambda: nn.Linear(6, 6)), seeded(Net)]
-        first, second = (shardir.distribute(each, Mesh(dp=2), local=True) for each in models) if is_split else models
+        first, second = (
+            (shardir.distribute(each, Mesh(dp=2), local=True) for each in models)
+            if is_split
+            else models
+        )
         x, y = own_part(batch(0), [5, 3], rank) if is_split else batch(0)
         hidden = first(x)
         (second(hidden, y)[0] + second.up(hidden).square().mean()).backward()
@@ -89,7 +97,9 @@ def small():
 
 def generation(rank):
     model = shardir.distribute(small(), Mesh(dp=2), local=True)
-    settings = dict(max_new_tokens=3, min_new_tokens=3, pad_token_id=0, num_beams=2, num_return_sequences=2)
+    settings = dict(
+        max_new_tokens=3, min_new_tokens=3, pad_token_id=0, num_beams=2, num_return_sequences=2
+    )
     for rows, length in [(2 - rank, 5), (2, 5 - rank)]:
         ids = seeded(lambda rows=rows, length=length: text(rows, length), rank)["input_ids"]
         own = dict(attention_mask=torch.ones_like(ids), **settings)
@@ -115,7 +125,11 @@ class Tokens(nn.Module):
 
     def forward(self, x):
         hidden = self.layer(x.view(-1, 3, 2))
-        return hidden.flatten(0, 1), hidden.transpose(0, 1).contiguous(), self.layer.weight.T @ self.layer.weight
+        return (
+            hidden.flatten(0, 1),
+            hidden.transpose(0, 1).contiguous(),
+            self.layer.weight.T @ self.layer.weight,
+        )
 
 
 def other_shapes_of_outputs(rank):
@@ -201,7 +215,10 @@ def refusals(rank):
         with pytest.raises(ShardirError, match=r"DistributedDataParallel.*local=True"):
             wrap(shardir.distribute(Net(), Mesh(dp=2)))
     gathers_only_what_is_right(accelerator, accelerator.prepare(DataLoader(data, 4)), data)
-    for loader in (accelerator.prepare(DataLoader(data, 4)), DataLoader(data, 4, sampler=DistributedSampler(data))):
+    for loader in (
+        accelerator.prepare(DataLoader(data, 4)),
+        DataLoader(data, 4, sampler=DistributedSampler(data)),
+    ):
         with pytest.raises(ShardirError, match="local=True"):
             shardir.distribute(Net(), Mesh(dp=2))(*next(iter(loader)))
     dist.barrier()
@@ -213,8 +230,14 @@ def gathers_only_what_is_right(accelerator, loader, data):
     losses = []
     for index, (x, y) in enumerate(loader):
         loss, logits = model(x, y)
-        losses.append(accelerator.gather_for_metrics(functional.cross_entropy(logits, y, reduction="none")))
-        with pytest.raises(ShardirError, match="padded with repeated rows") if index else nullcontext():
+        losses.append(
+            accelerator.gather_for_metrics(functional.cross_entropy(logits, y, reduction="none"))
+        )
+        with (
+            pytest.raises(ShardirError, match="padded with repeated rows")
+            if index
+            else nullcontext()
+        ):
             accelerator.gather_for_metrics(loss.repeat(4))
     assert_close(torch.cat(losses).mean(), seeded(Net)(*data.tensors)[0])
 

@@ -57,17 +57,32 @@ def test_the_work_and_the_gradients_are_split():
     model = shardir.distribute(Reading(), Mesh(dp=2), zero=2)
     output = model(*batch(0))
     output["loss"].backward()
-    assert output["logits"].to_local().shape == (4, 3) and model.up.weight.grad.to_local().numel() == 30
+    assert (
+        output["logits"].to_local().shape == (4, 3)
+        and model.up.weight.grad.to_local().numel() == 30
+    )
 
 
 def test_wav2vec2_trains():
     from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
 
     def make_model():
-        sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, vocab_size=8)
-        convolutions = dict(conv_dim=(8, 8), conv_stride=(4, 2), conv_kernel=(4, 2), num_conv_pos_embeddings=4)
-        masks = dict(mask_time_prob=0.5, mask_time_length=2, layerdrop=0.3, num_conv_pos_embedding_groups=2)
-        return Wav2Vec2ForCTC(Wav2Vec2Config(**sizes, **convolutions, **masks, ctc_loss_reduction="mean"))
+        sizes = dict(
+            hidden_size=16,
+            intermediate_size=16,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            vocab_size=8,
+        )
+        convolutions = dict(
+            conv_dim=(8, 8), conv_stride=(4, 2), conv_kernel=(4, 2), num_conv_pos_embeddings=4
+        )
+        masks = dict(
+            mask_time_prob=0.5, mask_time_length=2, layerdrop=0.3, num_conv_pos_embedding_groups=2
+        )
+        return Wav2Vec2ForCTC(
+            Wav2Vec2Config(**sizes, **convolutions, **masks, ctc_loss_reduction="mean")
+        )
 
     def loop(model):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -106,7 +121,10 @@ def test_generation_is_compiled_and_gives_eagers_tokens(caplog):
 
 def test_generation_between_the_steps_of_parallelize():
     model, eager = small(), small()
-    step, optimizer = shardir.parallelize(model, seeded(text), Mesh(dp=2), optimizer=adam(model), zero=3), adam(eager)
+    step, optimizer = (
+        shardir.parallelize(model, seeded(text), Mesh(dp=2), optimizer=adam(model), zero=3),
+        adam(eager),
+    )
     for turn in range(2):
         optimizer.zero_grad()
         (loss := eager(**seeded(text, turn)).loss).backward()
@@ -131,13 +149,21 @@ def test_a_cache_that_is_passed_by_hand_is_updated():
 def on_two_processes(rank):
     compare(with_seeded_python(plain_loop, seed=rank), Mesh(dp=2), Untraceable, zero=3)
     model = shardir.distribute(small(), Mesh(tp=2), plan="megatron")
-    assert torch.equal(generate(model, seed=rank, do_sample=True), generate(small(), do_sample=True))
+    assert torch.equal(
+        generate(model, seed=rank, do_sample=True), generate(small(), do_sample=True)
+    )
     copied = copy.deepcopy(model)
-    assert torch.equal(generate(copied, seed=rank, do_sample=True), generate(small(), do_sample=True))
+    assert torch.equal(
+        generate(copied, seed=rank, do_sample=True), generate(small(), do_sample=True)
+    )
     model, eager = (seeded(Untraceable).eval() for _ in range(2))
     shardir.distribute(model, Mesh(dp=2), local=True)
-    local = with_seeded_python(lambda m: m(*(part.split([5, 3])[rank] for part in batch(0))), rank)(model)
-    assert_close(plain(local["loss"]), with_seeded_python(lambda m: m(*batch(0)))(eager)["loss"].detach())
+    local = with_seeded_python(lambda m: m(*(part.split([5, 3])[rank] for part in batch(0))), rank)(
+        model
+    )
+    assert_close(
+        plain(local["loss"]), with_seeded_python(lambda m: m(*batch(0)))(eager)["loss"].detach()
+    )
 
 
 def test_on_real_processes():

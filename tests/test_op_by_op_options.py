@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.api.distribute import distributed
-from shardir.api.own_loop import untraceable
-from shardir.api.own_loop.op_by_op import OpByOp
-from shardir.options import OPTIONS
+from shardir.options.definitions import OPTIONS
+from shardir.session.fallback.op_by_op import OpByOp
+from shardir.session.traces import untraceable
 from tests.loops import PLAN, batch, plain
 from tests.models import llama
 from tests.parity import assert_close, seeded
@@ -38,10 +38,15 @@ def gradients(model, call):
     model.zero_grad()
     output = call(model)
     output.float().square().mean().backward()
-    return [plain(output), *(plain(each.grad).float() for each in model.parameters() if each.grad is not None)]
+    return [
+        plain(output),
+        *(plain(each.grad).float() for each in model.parameters() if each.grad is not None),
+    ]
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
 def test_precision_gives_the_values_of_a_model_that_was_cast(precision, dtype):
     x = batch(0)[0]
     model = shardir.distribute(seeded(Net), Mesh(dp=2), precision=precision, zero=2)
@@ -91,7 +96,9 @@ def test_what_feeds_no_layer_keeps_its_digits_as_in_a_program():
     x = batch(0)[0]
     found = []
     for reads in (False, True):
-        model = shardir.distribute(seeded(lambda reads=reads: Regression(reads)), Mesh(dp=2), precision="bf16")
+        model = shardir.distribute(
+            seeded(lambda reads=reads: Regression(reads)), Mesh(dp=2), precision="bf16"
+        )
         (loss := model(x, x + 1000)).backward()
         found.append([*map(plain, (loss, model.seen, model.norm.running_mean))])
     assert_close(found[1], found[0], rtol=1e-3, atol=1e-3)
@@ -118,7 +125,9 @@ def test_precision_reaches_checkpoints_writes_and_inner_models():
     model = shardir.distribute(seeded(Odd), Mesh(dp=2), precision="bf16", zero=3)
     eager = seeded(Odd).bfloat16()
     actual = gradients(model, lambda model: model(x, y))
-    assert_close(actual, gradients(eager, lambda model: model(x.bfloat16(), y)), rtol=0.05, atol=0.02)
+    assert_close(
+        actual, gradients(eager, lambda model: model(x.bfloat16(), y)), rtol=0.05, atol=0.02
+    )
     assert_close(plain(model.table.weight), eager.table.weight.detach().float(), atol=0.01)
     assert distributed(model).sharded.programs.compiles >= 1
 
@@ -142,7 +151,15 @@ REFUSED = dict(
     memory_limit=1000,
     backend="inductor",
 )
-ACCEPTED = dict(plan=PLAN, inputs={0: "[_, tp]"}, dynamic=[0], zero=3, zero_group=2, precision="bf16", rng="exact")
+ACCEPTED = dict(
+    plan=PLAN,
+    inputs={0: "[_, tp]"},
+    dynamic=[0],
+    zero=3,
+    zero_group=2,
+    precision="bf16",
+    rng="exact",
+)
 ACCEPTED |= dict(cluster="h100", microbatches=1, tiles=1, recompute=[])
 
 
@@ -154,7 +171,9 @@ def test_every_option_is_tried():
 def test_an_option_that_needs_a_program_is_refused_with_the_line(name):
     mesh = Mesh(dp=2, cp=1, tp=1, pp=2)
     model = shardir.distribute(Net(), mesh, **{name: REFUSED[name]})
-    with pytest.raises(ShardirError, match=rf"test_op_by_op_options.py:\d+: .*op by op, where {name}= cannot"):
+    with pytest.raises(
+        ShardirError, match=rf"test_op_by_op_options.py:\d+: .*op by op, where {name}= cannot"
+    ):
         model(batch(0)[0])
 
 
@@ -162,7 +181,9 @@ def test_training_only_through_submodules_is_refused_under_such_an_option():
     model = shardir.distribute(Net(reads=False), Mesh(dp=2), microbatches=2)
     optimizer = torch.optim.SGD(model.parameters())
     model.up(batch(0)[0]).sum().backward()
-    with pytest.raises(ShardirError, match=r"test_op_by_op_options.py:\d+: .*only submodules.*microbatches="):
+    with pytest.raises(
+        ShardirError, match=r"test_op_by_op_options.py:\d+: .*only submodules.*microbatches="
+    ):
         optimizer.step()
     model(batch(0)[0]).sum().backward()
     optimizer.step()
@@ -173,7 +194,9 @@ def test_a_shared_layer_has_the_precision_of_the_model_that_calls_it():
     wide = seeded(Net)
     wide.up = narrow.up
     shardir.distribute(narrow, Mesh(dp=2), precision="bf16")
-    assert_close(plain(shardir.distribute(wide, Mesh(dp=2))(batch(0)[0])), seeded(Net)(batch(0)[0]).detach())
+    assert_close(
+        plain(shardir.distribute(wide, Mesh(dp=2))(batch(0)[0])), seeded(Net)(batch(0)[0]).detach()
+    )
 
 
 def test_the_other_options_are_applied():
@@ -188,11 +211,15 @@ def test_the_other_options_are_applied():
 
 
 def test_megatrons_plan_goes_by_the_order_of_the_layers():
-    model = shardir.distribute(seeded(lambda: llama(num_hidden_layers=1)), Mesh(tp=2), plan="megatron")
+    model = shardir.distribute(
+        seeded(lambda: llama(num_hidden_layers=1)), Mesh(tp=2), plan="megatron"
+    )
     attention = model.model.layers[0].self_attn
     assert 2 * attention.q_proj.weight.to_local().shape[0] == attention.q_proj.weight.shape[0]
     assert 2 * attention.o_proj.weight.to_local().shape[1] == attention.o_proj.weight.shape[1]
-    assert_close(model(**seeded(text)).loss, seeded(lambda: llama(num_hidden_layers=1))(**seeded(text)).loss)
+    assert_close(
+        model(**seeded(text)).loss, seeded(lambda: llama(num_hidden_layers=1))(**seeded(text)).loss
+    )
 
 
 @pytest.fixture
@@ -208,7 +235,13 @@ def test_only_the_calls_that_need_it_run_op_by_op(fallbacks):
     model = shardir.distribute(seeded(lambda: Net(reads=False)), Mesh(dp=2))
     x = batch(0)[0]
     counts = []
-    for debug, model.reads in [(True, False), (False, False), (False, True), (False, False), (True, False)]:
+    for debug, model.reads in [
+        (True, False),
+        (False, False),
+        (False, True),
+        (False, False),
+        (True, False),
+    ]:
         assert_close(plain(model(x, debug=debug)), seeded(Net)(x).detach())
         counts.append(len(fallbacks))
     assert counts == [1, 1, 2, 2, 3]
@@ -225,7 +258,9 @@ def test_a_refused_call_leaves_the_others_their_options():
 def test_a_call_that_has_failed_is_seldom_traced_again(changes, most, monkeypatch):
     tries = []
     try_ = untraceable.Untraceable._try
-    monkeypatch.setattr(untraceable.Untraceable, "_try", lambda *args: tries.append(None) or try_(*args))
+    monkeypatch.setattr(
+        untraceable.Untraceable, "_try", lambda *args: tries.append(None) or try_(*args)
+    )
     monkeypatch.setattr(untraceable, "PATIENCE", 4)
     model = shardir.distribute(Net(), Mesh(dp=2))
     with torch.no_grad():

@@ -45,12 +45,16 @@ def opt(tmp_path, capsys, monkeypatch):
 def test_our_own_ir_needs_no_torch():
     code = "import sys; from shardir.tools.opt import main; assert not main(['--auto-parallel', '--report']); "
     code += "assert not {'torch', 'torch_mlir'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], input=MLP.encode(), check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-c", code], input=MLP.encode(), check=True, capture_output=True
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_and_crlf_change_nothing(opt, encoding):
-    assert opt(MLP.replace("\n", "\r\n").encode(encoding), "--auto-parallel") == opt(MLP, "--auto-parallel")
+    assert opt(MLP.replace("\n", "\r\n").encode(encoding), "--auto-parallel") == opt(
+        MLP, "--auto-parallel"
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,10 +69,16 @@ def test_a_byte_order_mark_and_crlf_change_nothing(opt, encoding):
         ("builtin.module {" * 100_000, "the limit is 64 levels"),
         ("func.func @f(%x: " + "tuple<" * 100_000, "the limit is 64 levels"),
         ("builtin.module attributes {a = dense<" + "[" * 100_000, "the limit is 64 levels"),
-        ("builtin.module attributes {a = dense<1.0> : tensor<1000000x1000000xf32>} {}", "too large"),
+        (
+            "builtin.module attributes {a = dense<1.0> : tensor<1000000x1000000xf32>} {}",
+            "too large",
+        ),
         ("dist.mesh @m = <dp = " + "9" * 10_000 + ">", "error"),
         (MLP[:-40], "error"),
-        (MLP.replace("func.return %3 : !dist.tensor<4x8xf32, @m, [dp, _]>", "func.return"), ":3: error: func.return"),
+        (
+            MLP.replace("func.return %3 : !dist.tensor<4x8xf32, @m, [dp, _]>", "func.return"),
+            ":3: error: func.return",
+        ),
     ],
     ids=lambda value: repr(value)[:24],
 )
@@ -118,7 +128,9 @@ def test_the_output_file_is_whole_or_as_it_was(opt, monkeypatch):
     Path("out.mlir").write_text("old")
     assert opt(MLP + "// -----\nbad", "--split-input-file", "-o", "out.mlir")[0] == 1
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device")))
+        patch.setattr(
+            os, "fsync", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device"))
+        )
         assert "No space left" in opt(MLP, "-o", "out.mlir")[2]
     assert Path("out.mlir").read_text() == "old" and sorted(os.listdir()) == ["in.mlir", "out.mlir"]
     assert opt(MLP, "-o", "out.mlir")[:2] == (0, "") and Path("out.mlir").read_text() == opt(MLP)[1]
@@ -130,15 +142,22 @@ def test_every_dump_carries_on_to_the_same_result(opt, monkeypatch, capsys):
     assert len(dumps) == 23
     for dump in dumps:
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(dump.encode())))
-        assert main(["-p", "auto-parallel,localize{rank=1}"]) == 0 and capsys.readouterr().out == final
+        assert (
+            main(["-p", "auto-parallel,localize{rank=1}"]) == 0 and capsys.readouterr().out == final
+        )
 
 
 def test_timing_names_each_pass(opt):
-    assert re.search(r"parse\n.* propagate\n.*\n.* total\n$", opt(MLP, "--propagate", "--timing")[2])
+    assert re.search(
+        r"parse\n.* propagate\n.*\n.* total\n$", opt(MLP, "--propagate", "--timing")[2]
+    )
 
 
 def test_unmet_and_unexpected_diagnostics_fail(opt):
-    assert "was not produced" in opt("// expected-error @below {{x}}\n" + MLP, "--verify-diagnostics")[2]
+    assert (
+        "was not produced"
+        in opt("// expected-error @below {{x}}\n" + MLP, "--verify-diagnostics")[2]
+    )
     assert "unexpected error" in opt("bad", "--verify-diagnostics")[2]
     assert opt("bad // expected-error-re {{unknown {{.*}} 'bad'}}", "--verify-diagnostics")[0] == 0
 
@@ -191,6 +210,8 @@ def test_stock_files(opt, stock_mlp):
 
 
 def test_a_memory_limit_splits_a_stock_mlp_by_column_and_then_by_row(opt, stock_mlp):
-    out = opt(str(stock_mlp), "--mesh", "tp=2", "--auto-parallel=memory_limit=100kB", "--print-plan")[1]
+    out = opt(
+        str(stock_mlp), "--mesh", "tp=2", "--auto-parallel=memory_limit=100kB", "--print-plan"
+    )[1]
     weights = [layout for layout in json.loads(out).values() if "," in layout][:2]
     assert weights == ["[_, tp]", "[tp, _]"]  # torch-mlir has folded the transposes into them

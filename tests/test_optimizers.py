@@ -10,7 +10,7 @@ from transformers.optimization import Adafactor
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.runtime.live import shared_out
+from shardir.eager.live import shared_out
 from tests.launcher import on_ranks
 from tests.loops import PLAN, Net, batch
 from tests.parity import assert_close, seeded
@@ -25,12 +25,16 @@ class Lion(optim.Optimizer):
     @torch.no_grad()
     def step(self, closure=None):
         for group in self.param_groups:
-            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+            for parameter in (
+                parameter for parameter in group["params"] if parameter.grad is not None
+            ):
                 state = self.state[parameter]
                 state["count"] = state.get("count", 0) + 1
                 momentum = state.get("momentum", torch.zeros(parameter.shape))
                 trust = min(parameter.norm().item(), 2.0) / state["count"]
-                parameter.data.sub_((0.9 * momentum + 10 * parameter.grad).tanh(), alpha=group["lr"] * trust)
+                parameter.data.sub_(
+                    (0.9 * momentum + 10 * parameter.grad).tanh(), alpha=group["lr"] * trust
+                )
                 state["momentum"] = 0.9 * momentum + parameter.grad
 
 
@@ -48,7 +52,9 @@ def hooked(parameters):
 
 
 def muon_and_adam(parameters):
-    matrices, vectors = ([p for p in parameters if (p.ndim == 2) == wanted] for wanted in (True, False))
+    matrices, vectors = (
+        [p for p in parameters if (p.ndim == 2) == wanted] for wanted in (True, False)
+    )
     return [optim.Muon(matrices, lr=0.01), optim.AdamW(vectors, lr=0.01, eps=1e-3)]
 
 
@@ -88,7 +94,9 @@ def step_of(make, mesh, seed=0, **options):
     model = seeded(Net, seed)
     optimizer = make(list(model.parameters()))
     plan = PLAN if mesh.has("tp") else "auto"
-    return shardir.parallelize(model, batch(0), mesh, optimizer=optimizer, plan=plan, **options), optimizer
+    return shardir.parallelize(
+        model, batch(0), mesh, optimizer=optimizer, plan=plan, **options
+    ), optimizer
 
 
 def through_a_checkpoint(make, first, second, folder):
@@ -102,14 +110,19 @@ def through_a_checkpoint(make, first, second, folder):
             step.save(folder)
             step, _ = step_of(make, seed=1, **second)
             step.load(folder)
-        assert_close(step(batch(turn)), train_eagerly(eager, optimizer, turn), f"loss {turn}", **tolerance)
+        assert_close(
+            step(batch(turn)), train_eagerly(eager, optimizer, turn), f"loss {turn}", **tolerance
+        )
     assert_close(step.full_state_dict(), dict(eager.state_dict()), **tolerance)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_matches_eager_through_a_checkpoint(name, tmp_path):
     zero = 1 + 2 * (list(OPTIMIZERS).index(name) % 2)
-    first, second = dict(mesh=Mesh(dp=2, tp=2), zero=zero), dict(mesh=Mesh(dp=2, pp=2), zero=4 - zero, microbatches=2)
+    first, second = (
+        dict(mesh=Mesh(dp=2, tp=2), zero=zero),
+        dict(mesh=Mesh(dp=2, pp=2), zero=4 - zero, microbatches=2),
+    )
     through_a_checkpoint(OPTIMIZERS[name], first, second, tmp_path)
 
 
@@ -118,7 +131,12 @@ def test_zero_shards_the_state(name):
     step, optimizer = step_of(OPTIMIZERS[name], Mesh(dp=2), zero=1)
     step(batch(0))
     entries = [entry for each in listed(optimizer) for entry in each.state.values()]
-    states = [value for entry in entries for value in entry.values() if torch.is_tensor(value) and value.ndim == 2]
+    states = [
+        value
+        for entry in entries
+        for value in entry.values()
+        if torch.is_tensor(value) and value.ndim == 2
+    ]
     assert states and all(2 * state.to_local().numel() == state.numel() for state in states)
     assert any(name.startswith("up.weight.") for name in step.local_state())
 
@@ -133,7 +151,10 @@ def test_masters_keep_small_updates_and_clipping_applies():
     for turn in range(3):
         step(batch(turn))
         train_eagerly(eager, optimizer, turn, clip=0.01)
-    change, expected = step.full_state_dict()["up.weight"] - start["up.weight"], eager.up.weight - start["up.weight"]
+    change, expected = (
+        step.full_state_dict()["up.weight"] - start["up.weight"],
+        eager.up.weight - start["up.weight"],
+    )
     assert (change - expected).norm() < 8 * torch.finfo(torch.bfloat16).eps * expected.norm()
 
 
@@ -149,14 +170,18 @@ class Products(TorchDispatchMode):
 
 def muon_on_two_processes(rank):
     products, finish = Products(), shared_out.SharedOut.finish
-    shared_out.SharedOut.finish = lambda self: products.__enter__() and (finish(self), products.__exit__(*[None] * 3))
+    shared_out.SharedOut.finish = lambda self: (
+        products.__enter__() and (finish(self), products.__exit__(*[None] * 3))
+    )
     for zero in (0, 3):
         step, _ = step_of(muon_and_adam, Mesh(dp=2), zero=zero)
         eager = seeded(Net)
         optimizer, products.count = muon_and_adam(list(eager.parameters())), 0
         for turn in range(2):
             assert_close(step(batch(turn)), train_eagerly(eager, optimizer, turn), atol=2e-4)
-        assert products.count == 2 * 5 * 3  # steps, iterations and products, for one of the two matrices
+        assert (
+            products.count == 2 * 5 * 3
+        )  # steps, iterations and products, for one of the two matrices
 
 
 def test_muons_matrices_are_shared_out():

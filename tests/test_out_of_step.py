@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.runtime.distributed import roll_call
-from shardir.runtime.distributed.world import connect
+from shardir.comm import roll_call
+from shardir.comm.world import connect
 from tests.faults import fail_next_update
 from tests.launcher import on_processes, on_ranks
 from tests.models import Words, words
@@ -45,7 +45,11 @@ def a_failure_before_any_write(rank, folder):
     for mesh, options, culprit in [(DP, {"zero": 3}, 1), (PP, {"microbatches": 2}, 0)]:
         step, eager = new_step(mesh, **options), eager_step(Words)
         assert_same_steps(step, eager, words, [0])
-        with refused("embedding failed" if rank == culprit else f"rank {culprit} failed in step 2: .*embedding"):
+        with refused(
+            "embedding failed"
+            if rank == culprit
+            else f"rank {culprit} failed in step 2: .*embedding"
+        ):
             step(with_a_bad_token(3))
         assert_same_steps(step, eager, words, [1, 2])
     with refused("not a set" if rank else "rank 1 failed in step 5: .*not a set"):
@@ -73,7 +77,9 @@ def a_failure_in_the_update(rank, folder):
     with pytest.raises(torch.OutOfMemoryError if rank else ShardirError, match="no room"):
         step(BATCH)
     for call in (lambda: step(BATCH), step.full_state_dict, lambda: step.save(folder)):
-        with refused("failed midway through step 1, so the state is partly updated; load a checkpoint"):
+        with refused(
+            "failed midway through step 1, so the state is partly updated; load a checkpoint"
+        ):
             call()
     assert_same_steps(other, eager_step(Words), words)
     step.load(folder, weights_only=True)
@@ -108,7 +114,9 @@ def different_values(rank, folder):
         step = shardir.parallelize(model, BATCH, mesh, optimizer=optimizer)
         for rows in (4, 8):
             assert_same_steps(step, eager, partial(words, rows), [0])
-        with refused(r"in step 3, batch\['ids'\] is int64\[4, 6\] on rank 0, but int64\[8, 6\] on rank 1"):
+        with refused(
+            r"in step 3, batch\['ids'\] is int64\[4, 6\] on rank 0, but int64\[8, 6\] on rank 1"
+        ):
             step(words(4 + 4 * rank))
         with refused("local= is False on rank 0, but True on rank 1"):
             step(BATCH, local=rank == 1)
@@ -193,7 +201,9 @@ def a_read_on_one_rank_while_the_other_is_in_a_barrier(rank, folder):
     model(**BATCH).backward()
     if rank == 0:
         here = r"at .*test_out_of_step.py:\d+"
-        waits = rf"rank 0 waits in a read of .* {here}, while rank 1 waits in dist.barrier\(\) {here}"
+        waits = (
+            rf"rank 0 waits in a read of .* {here}, while rank 1 waits in dist.barrier\(\) {here}"
+        )
         with refused(f"the ranks deadlock: {waits}; .*shardir.save"):
             torch.save(model.state_dict(), folder / "weights.pt")
     dist.barrier()
@@ -202,7 +212,9 @@ def a_read_on_one_rank_while_the_other_is_in_a_barrier(rank, folder):
 def a_rank_that_is_only_slow(rank, folder):
     roll_call.INTERVAL_SECONDS = 0.5
     world = connect(DP, "cpu")
-    with mock.patch.object(roll_call.logger, "warning", side_effect=lambda *_: (folder / "told").touch()) as warning:
+    with mock.patch.object(
+        roll_call.logger, "warning", side_effect=lambda *_: (folder / "told").touch()
+    ) as warning:
         while rank == 1 and not (folder / "told").exists():
             time.sleep(0.05)
         assert world.all_gather_object(rank) == [0, 1]
@@ -218,7 +230,10 @@ def blocks_without_meetings(rank, folder):
     with world.unchecked(), world.in_step("a norm", lambda: {"order": 2}):
         assert world._links.control.round == before
         assert world.all_gather_object(rank) == [0, 1]
-    with pytest.raises(ZeroDivisionError if rank else ShardirError, match="division by zero"), world.unchecked():
+    with (
+        pytest.raises(ZeroDivisionError if rank else ShardirError, match="division by zero"),
+        world.unchecked(),
+    ):
         1 / (1 - rank)
         world.broadcast(torch.ones(1))
     assert world.all_alike("a ballot", lambda: 1)
@@ -260,7 +275,9 @@ def test_all_over_sockets(scenario, tmp_path):
     on_ranks(scenario, tmp_path, env=SOCKETS)
 
 
-@pytest.mark.parametrize("env", [{}, pytest.param(SOCKETS, marks=pytest.mark.slow)], ids=["pipes", "sockets"])
+@pytest.mark.parametrize(
+    "env", [{}, pytest.param(SOCKETS, marks=pytest.mark.slow)], ids=["pipes", "sockets"]
+)
 def test_on_four_ranks(env, tmp_path):
     on_ranks(a_failure_that_reaches_the_others_in_turn, tmp_path, count=4, env=env)
 

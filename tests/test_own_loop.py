@@ -11,7 +11,7 @@ from torch.nn import functional
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.api.distribute import distributed
-from shardir.runtime.live import unreduced
+from shardir.eager.live import unreduced
 from tests.launcher import on_ranks
 from tests.loops import PLAN, adam, batch, plain
 from tests.models import llama
@@ -26,7 +26,11 @@ class Classifier(nn.Module):
 
     def forward(self, x, y=None):
         logits = self.down(self.drop(self.up(x).tanh()))
-        return {"logits": logits} if y is None else {"loss": functional.cross_entropy(logits, y), "logits": logits}
+        return (
+            {"logits": logits}
+            if y is None
+            else {"loss": functional.cross_entropy(logits, y), "logits": logits}
+        )
 
 
 def compare(loop, mesh=None, make_model=Classifier, **options):
@@ -35,7 +39,8 @@ def compare(loop, mesh=None, make_model=Classifier, **options):
     options = {"rng": "exact"} | ({"plan": PLAN} if mesh.has("tp") else {}) | options
     eager, model = seeded(make_model), shardir.distribute(seeded(make_model), mesh, **options)
     expected, actual = (
-        seeded(lambda m=m: [*map(plain, loop(m)), *map(plain, m.state_dict().values())]) for m in (eager, model)
+        seeded(lambda m=m: [*map(plain, loop(m)), *map(plain, m.state_dict().values())])
+        for m in (eager, model)
     )
     assert len(actual) == len(expected)
     for index, pair in enumerate(zip(actual, expected, strict=True)):
@@ -129,7 +134,14 @@ def with_values(loop):
     return lambda model: loop(model) or ()
 
 
-LOOPS = [plain_loop, accumulation, loss_outside, other_outputs_than_the_loss, two_calls_in_one_loss, scaled]
+LOOPS = [
+    plain_loop,
+    accumulation,
+    loss_outside,
+    other_outputs_than_the_loss,
+    two_calls_in_one_loss,
+    scaled,
+]
 
 
 @pytest.mark.parametrize("loop", [*LOOPS, closure, frozen_copy])
@@ -160,7 +172,9 @@ def test_a_language_model_leaves_its_logits_split():
             loss = (
                 output.loss
                 if turn
-                else functional.cross_entropy(output.logits.flatten(0, 1), inputs["input_ids"].flatten())
+                else functional.cross_entropy(
+                    output.logits.flatten(0, 1), inputs["input_ids"].flatten()
+                )
             )
             loss.backward()
             optimizer.step()
@@ -175,7 +189,11 @@ def test_a_language_model_leaves_its_logits_split():
 
 def test_accumulated_gradients_are_reduced_once(monkeypatch):
     reductions, reshard_all = [], unreduced.reshard_all
-    monkeypatch.setattr(unreduced, "reshard_all", lambda *args: reductions.append(len(args[0])) or reshard_all(*args))
+    monkeypatch.setattr(
+        unreduced,
+        "reshard_all",
+        lambda *args: reductions.append(len(args[0])) or reshard_all(*args),
+    )
     model = compare(with_values(accumulation), Mesh(dp=2))
     assert reductions == [4, 4]
     assert distributed(model).sharded.programs.compiles == 1
@@ -209,19 +227,29 @@ def resume_on_another_mesh(folder, make_optimizer, first, second, **options):
         model = Classifier().eval()
     optimizer = make_optimizer(shardir.distribute(model, second, **options))
     train(model, optimizer, range(shardir.load(folder, model, optimizer)["turn"], 4))
-    assert_close({name: plain(value) for name, value in model.state_dict().items()}, dict(eager.state_dict()))
+    assert_close(
+        {name: plain(value) for name, value in model.state_dict().items()}, dict(eager.state_dict())
+    )
 
 
-@pytest.mark.parametrize("make_optimizer", [adam, lambda model: torch.optim.Adafactor(model.parameters())])
+@pytest.mark.parametrize(
+    "make_optimizer", [adam, lambda model: torch.optim.Adafactor(model.parameters())]
+)
 def test_a_loop_resumes_on_another_mesh(tmp_path, make_optimizer):
-    resume_on_another_mesh(tmp_path, make_optimizer, Mesh(dp=2), Mesh(dp=2, tp=2), zero=3, plan=PLAN)
+    resume_on_another_mesh(
+        tmp_path, make_optimizer, Mesh(dp=2), Mesh(dp=2, tp=2), zero=3, plan=PLAN
+    )
 
 
 def test_a_step_and_a_loop_share_their_checkpoints(tmp_path):
     model, other = seeded(Classifier).eval(), seeded(Classifier, 1).eval()
-    train(shardir.distribute(model, Mesh(dp=2), precision="bf16"), optimizer := adam(model), range(2))
+    train(
+        shardir.distribute(model, Mesh(dp=2), precision="bf16"), optimizer := adam(model), range(2)
+    )
     shardir.save(tmp_path, model, optimizer)
-    step = shardir.parallelize(other, batch(0), Mesh(dp=2), optimizer=adam(other), precision="bf16", zero=1)
+    step = shardir.parallelize(
+        other, batch(0), Mesh(dp=2), optimizer=adam(other), precision="bf16", zero=1
+    )
     step.load(tmp_path)
     step(batch(2))
     train(model, optimizer, [2])
@@ -247,11 +275,16 @@ def test_bad_requests_name_the_way_out():
 
 
 def on_two_processes(rank, folder):
-    for loop, mesh in zip(LOOPS, [Mesh(dp=2), Mesh(dp=2), Mesh(tp=2), Mesh(dp=2), Mesh(tp=2), Mesh(pp=2)], strict=True):
+    for loop, mesh in zip(
+        LOOPS, [Mesh(dp=2), Mesh(dp=2), Mesh(tp=2), Mesh(dp=2), Mesh(tp=2), Mesh(pp=2)], strict=True
+    ):
         compare(with_values(loop), mesh)
     compare(plain_loop, Mesh(dp=2), zero=3)
     resume_on_another_mesh(folder, adam, Mesh(dp=2), Mesh(pp=2), microbatches=2)
-    eager, model = seeded(Classifier).eval(), shardir.distribute(seeded(Classifier).eval(), Mesh(dp=2), local=True)
+    eager, model = (
+        seeded(Classifier).eval(),
+        shardir.distribute(seeded(Classifier).eval(), Mesh(dp=2), local=True),
+    )
     model(*(part.split([5, 3])[rank] for part in batch(0)))["loss"].backward()
     eager(*batch(0))["loss"].backward()
     assert_close(plain(model.up.weight.grad), eager.up.weight.grad)

@@ -20,7 +20,11 @@ class Net(nn.Module):
 
     def __init__(self, forward):
         super().__init__()
-        self.up, self.down, self.forward = nn.Linear(6, 8), nn.Linear(8, 3), types.MethodType(forward, self)
+        self.up, self.down, self.forward = (
+            nn.Linear(6, 8),
+            nn.Linear(8, 3),
+            types.MethodType(forward, self),
+        )
         self.register_buffer("queue", torch.randn(8, 3))
 
 
@@ -83,7 +87,11 @@ def test_two_calls_that_write_a_buffer_come_before_the_backward_pass():
             (model(batch(turn)[0]) * model(batch(turn + 2)[0])).sum().backward()
             yield from (parameter.grad for parameter in model.parameters())
 
-    compare(loop, Mesh(dp=2), lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(6, 8))))
+    compare(
+        loop,
+        Mesh(dp=2),
+        lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(6, 8))),
+    )
 
 
 def test_a_call_is_not_repeated_with_a_frozen_weight_that_has_changed():
@@ -102,7 +110,9 @@ def test_a_gradient_that_stays_inside_the_program_cannot_be_asked_for():
         lambda loss, logits: (logits.register_hook(torch.neg), loss.backward()),
         lambda loss, logits: torch.autograd.grad(loss + logits.sum(), logits),
     ):
-        with pytest.raises(ShardirError, match="compute the loss from that output outside the model"):
+        with pytest.raises(
+            ShardirError, match="compute the loss from that output outside the model"
+        ):
             ask(**model(*batch(0)))
 
 
@@ -135,14 +145,19 @@ def test_batch_norm_of_the_input_runs_op_by_op():
 
 def test_a_tensor_outside_the_model_may_not_change_before_the_backward_pass():
     bank = torch.ones(8)
-    loss = shardir.distribute(Net(lambda self, x: (self.up(x) * bank.clone()).sum()), Mesh(dp=2))(batch(0)[0])
+    loss = shardir.distribute(Net(lambda self, x: (self.up(x) * bank.clone()).sum()), Mesh(dp=2))(
+        batch(0)[0]
+    )
     bank.mul_(2)
     with pytest.raises(ShardirError, match="a tensor outside the model"):
         loss.backward()
 
 
 def test_a_copy_that_was_never_called_can_be_saved(tmp_path):
-    average, other = copy.deepcopy(shardir.distribute(Classifier(), Mesh(dp=2), zero=3)), Classifier()
+    average, other = (
+        copy.deepcopy(shardir.distribute(Classifier(), Mesh(dp=2), zero=3)),
+        Classifier(),
+    )
     shardir.save(tmp_path, average)
     shardir.load(tmp_path, shardir.distribute(other, Mesh(tp=2)))
     assert torch.equal(other.up.weight.full_tensor(), average.up.weight.full_tensor())
@@ -161,7 +176,9 @@ def test_a_functional_call_differentiates_the_tensors_that_it_is_given():
 
 
 def test_torch_compile_leaves_a_call_alone():
-    compare(lambda model: [torch.compile(model.eval(), backend="eager")(*batch(0))["loss"]], Mesh(dp=2))
+    compare(
+        lambda model: [torch.compile(model.eval(), backend="eager")(*batch(0))["loss"]], Mesh(dp=2)
+    )
 
 
 def test_an_embedding_is_no_model_in_its_own_right():

@@ -29,15 +29,21 @@ def section(name, pass_):
         lines += ["", "| option | takes | default |", "| --- | --- | --- |"]
         for option, type_ in options.items():
             default = getattr(pass_, option)
-            lines.append(f"| `{option}` | {describe(type_)} | {'unset' if default is None else default} |")
+            lines.append(
+                f"| `{option}` | {describe(type_)} | {'unset' if default is None else default} |"
+            )
     if examples := next(ROOT.glob(f"lit_tests/**/{name}.mlir"), None):
         lines += ["", f"Examples: [{examples.name}](../{examples.relative_to(ROOT)})"]
     return "\n".join(lines) + "\n"
 
 
 def render():
-    order = "\n".join(" > ".join(pass_.name for pass_ in part) for part in (IN_PIPELINE[:6], IN_PIPELINE[6:]))
-    return "\n".join([HEAD.format(order=order.replace("\n", "\n  > ")), *map(section, PASSES, PASSES.values())])
+    order = "\n".join(
+        " > ".join(pass_.name for pass_ in part) for part in (IN_PIPELINE[:6], IN_PIPELINE[6:])
+    )
+    return "\n".join(
+        [HEAD.format(order=order.replace("\n", "\n  > ")), *map(section, PASSES, PASSES.values())]
+    )
 
 
 def test_the_page_is_current():

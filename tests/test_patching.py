@@ -22,7 +22,9 @@ def export():
 @pytest.mark.parametrize(("module", "name"), PATCHED)
 def test_a_name_that_is_gone_is_named_with_its_release(module, name, monkeypatch):
     monkeypatch.delattr(importlib.import_module(module), name)
-    with pytest.raises(ShardirError, match=rf"{module.partition('.')[0]} \d+\.\d+.* has no {module}\.{name}"):
+    with pytest.raises(
+        ShardirError, match=rf"{module.partition('.')[0]} \d+\.\d+.* has no {module}\.{name}"
+    ):
         export()
 
 

@@ -44,22 +44,45 @@ MATRIX = {
     "pp2-deep": (dict(pp=2), 4, [dict(precision="bf16", lazy=True), dict(schedule="interleaved")]),
     "dp2-tp2": (dict(dp=2, tp=2), 2, [dict(zero=1), dict(sequence_parallel=True)]),
     "dp2-pp2": (dict(dp=2, pp=2), 2, [dict(zero=1), dict(schedule="gpipe", lazy=True)]),
-    "tp2-pp2": (dict(tp=2, pp=2), 2, [dict(lazy=True), dict(sequence_parallel=True, precision="bf16")]),
-    "dp2-tp2-pp2": (dict(dp=2, tp=2, pp=2), 2, [dict(zero=1, sequence_parallel=True, lazy=True), {}]),
+    "tp2-pp2": (
+        dict(tp=2, pp=2),
+        2,
+        [dict(lazy=True), dict(sequence_parallel=True, precision="bf16")],
+    ),
+    "dp2-tp2-pp2": (
+        dict(dp=2, tp=2, pp=2),
+        2,
+        [dict(zero=1, sequence_parallel=True, lazy=True), {}],
+    ),
 }
 """The mesh, the number of layers, and the options with the head tied and untied."""
 
 
 def check_row(name, tied):
     axes, layers, (tied_options, untied_options) = MATRIX[name]
-    options = dict(tied_options if tied else untied_options, microbatches=2, clip_grad_norm=0.5, plan="megatron")
+    options = dict(
+        tied_options if tied else untied_options,
+        microbatches=2,
+        clip_grad_norm=0.5,
+        plan="megatron",
+    )
     check = assert_tracks_bf16 if "precision" in options else assert_parity
-    check(lambda: PositionedLlama(layers, tied), tokens, Mesh(**axes), steps=2, optimizer=adamw, **options)
+    check(
+        lambda: PositionedLlama(layers, tied),
+        tokens,
+        Mesh(**axes),
+        steps=2,
+        optimizer=adamw,
+        **options,
+    )
 
 
 def assert_tracks_bf16(make_model, make_batch, mesh, steps, optimizer, **options):
     """Beside an eager bf16 model with fp32 masters. Each weight's whole change must agree up to bf16's rounding."""
-    step, masters = parallel_step(make_model, make_batch, mesh, optimizer, **options), seeded(make_model)
+    step, masters = (
+        parallel_step(make_model, make_batch, mesh, optimizer, **options),
+        seeded(make_model),
+    )
     start, update = copy.deepcopy(masters.state_dict()), optimizer(masters)
     for turn in range(steps):
         batch, model = seeded(make_batch, turn), copy.deepcopy(masters)
@@ -85,10 +108,16 @@ def test_llama_on_every_mix(name, tied):
 
 
 @pytest.mark.parametrize(
-    ("name", "processes"), [("pp2", 2), ("dp2-pp2", 4), pytest.param("dp2-tp2-pp2", 8, marks=pytest.mark.slow)]
+    ("name", "processes"),
+    [("pp2", 2), ("dp2-pp2", 4), pytest.param("dp2-tp2-pp2", 8, marks=pytest.mark.slow)],
 )
 def test_llama_on_real_processes(name, processes):
-    assert script_on_processes("tests.test_pipelines", processes, name, timeout=900).count("matches eager") == processes
+    assert (
+        script_on_processes("tests.test_pipelines", processes, name, timeout=900).count(
+            "matches eager"
+        )
+        == processes
+    )
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])
@@ -134,16 +163,22 @@ def compiled(make_model, make_batch, mesh, **options):
 )
 def test_shared_and_skipping_values(mesh, options):
     names = ["blocks.1", "blocks.2", "blocks.3"]
-    step = assert_parity(Chain, rows(), mesh, optimizer=adamw, stages=names, clip_grad_norm=0.1, **options)
+    step = assert_parity(
+        Chain, rows(), mesh, optimizer=adamw, stages=names, clip_grad_norm=0.1, **options
+    )
     for rank in range(mesh.size):
         stage, held = mesh.coords(rank)["pp"], step.local_state(rank)
-        assert {int(name.split(".")[1]) for name in held if "blocks" in name} == {*range(stage, 4, mesh.size_of("pp"))}
+        assert {int(name.split(".")[1]) for name in held if "blocks" in name} == {
+            *range(stage, 4, mesh.size_of("pp"))
+        }
         assert ("shared.weight" in held) == (stage == 0)
 
 
 def test_new_shapes_and_evaluation_keep_the_stages():
     make_model = zoo.ZOO["llama"][0]
-    step = assert_parity(make_model, tokens, Mesh(pp=2), steps=1, microbatches=2, stages=["model.layers.1.mlp"])
+    step = assert_parity(
+        make_model, tokens, Mesh(pp=2), steps=1, microbatches=2, stages=["model.layers.1.mlp"]
+    )
     model, batch = make_model(), zoo.text(3, 8)
     model.load_state_dict(step.full_state_dict())
     assert_close(step.evaluate(batch).logits, model.eval()(**batch).logits)
@@ -155,7 +190,10 @@ def test_a_layout_that_changes_between_stages_is_not_gathered():
     def make_model():
         return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
 
-    plan, loss = {"0": "colwise", "2": "rowwise"}, lambda model, batch: model(batch[0]).square().mean()
+    plan, loss = (
+        {"0": "colwise", "2": "rowwise"},
+        lambda model, batch: model(batch[0]).square().mean(),
+    )
     step = assert_parity(make_model, rows(), Mesh(pp=2, tp=2), plan=plan, loss=loss, microbatches=2)
     assert "dist.all_gather" not in str(step.program)
 
@@ -178,7 +216,9 @@ def trained_once(model, mesh, **options):
 
 def test_the_gradient_norm_spans_stages():
     model, mesh = nn.Sequential(Scaled(3.0, 4.0), Scaled(12.0)), Mesh(pp=2, tp=2)
-    step = trained_once(model, mesh, loss=lambda m, x: m(x).mean(), plan={"0.weight": "[tp]"}, clip_grad_norm=100.0)
+    step = trained_once(
+        model, mesh, loss=lambda m, x: m(x).mean(), plan={"0.weight": "[tp]"}, clip_grad_norm=100.0
+    )
     assert step.grad_norm == 13
 
 
@@ -216,17 +256,24 @@ def live_microbatches(program, rank):
 
 def test_activations_and_program_size_do_not_grow_with_the_microbatches():
     options = dict(stages=["blocks.1", "blocks.2", "blocks.3"])
-    few, many = (compiled(Chain, rows(32), Mesh(pp=4), microbatches=count, **options) for count in (4, 32))
+    few, many = (
+        compiled(Chain, rows(32), Mesh(pp=4), microbatches=count, **options) for count in (4, 32)
+    )
     assert [live_microbatches(many, rank) for rank in range(4)] == [4, 3, 2, 1]
     assert (
-        live_microbatches(compiled(Chain, rows(32), Mesh(pp=4), microbatches=32, schedule="gpipe", **options), 0) == 32
+        live_microbatches(
+            compiled(Chain, rows(32), Mesh(pp=4), microbatches=32, schedule="gpipe", **options), 0
+        )
+        == 32
     )
     assert str(many).count("\n") == str(few).count("\n")
     assert len(str(many)) < 1.05 * len(str(few))
 
 
 def test_a_compiled_pipeline_goes_through_text_unchanged():
-    program = compiled(Chain, rows(), Mesh(dp=2, pp=2), microbatches=2, zero=3, recompute=["blocks.*"])
+    program = compiled(
+        Chain, rows(), Mesh(dp=2, pp=2), microbatches=2, zero=3, recompute=["blocks.*"]
+    )
     again = shardir.Program.parse(str(program))
     shardir.PassManager.parse("auto-parallel").run(again)
     assert str(again) == str(program)
@@ -240,7 +287,11 @@ def test_a_compiled_pipeline_goes_through_text_unchanged():
         (3, dict(stages=["blocks.2", "blocks.1"]), "out of order"),
         (2, dict(stages=["blocks.0"]), "stage 0 would be empty"),
         (3, dict(stages=["blocks.2"]), "makes 2 stages, but pp = 3"),
-        (2, dict(stages=["blocks.1", "blocks.2", "blocks.3"], schedule="1f1b"), "schedule='interleaved'"),
+        (
+            2,
+            dict(stages=["blocks.1", "blocks.2", "blocks.3"], schedule="1f1b"),
+            "schedule='interleaved'",
+        ),
         (16, {}, "cannot fill 16 stages"),
     ],
 )

@@ -18,7 +18,9 @@ from tests.zoo import FAST_LINKS, ZOO
 class Stack(nn.Module):
     def __init__(self, *widths):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(widths))
+        self.layers = nn.ModuleList(
+            nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(widths)
+        )
 
     def forward(self, x):
         for layer in self.layers:
@@ -46,7 +48,8 @@ def every_plan(program, axes):
     """Each axis on each dim of each weight, or on none."""
     places = list(itertools.product([0, 1, None], repeat=len(axes)))
     dims = [
-        ["*".join(a for a, at in zip(axes, place, strict=True) if at == d) or "_" for d in (0, 1)] for place in places
+        ["*".join(a for a, at in zip(axes, place, strict=True) if at == d) or "_" for d in (0, 1)]
+        for place in places
     ]
     names = list(program.plan)
     for layouts in itertools.product(dims, repeat=len(names)):
@@ -66,7 +69,9 @@ def every_plan(program, axes):
 def test_the_solver_equals_exhaustive_search(sizes, widths, rows):
     program = stack(shardir.Mesh(**sizes), *widths, rows=rows)
     axes = [axis for axis in sizes if axis != "dp"]
-    best = min(estimate(compiled(program, plan).module).seconds for plan in every_plan(program, axes))
+    best = min(
+        estimate(compiled(program, plan).module).seconds for plan in every_plan(program, axes)
+    )
     assert estimate(compiled(program).module).seconds <= best * (1 + 1e-9)
 
 
@@ -78,7 +83,9 @@ def test_the_plan_is_never_slower_than_megatron_or_data_parallelism(name):
     program = shardir.export(
         model, make_batch(), mesh, optimizer=torch.optim.AdamW(model.parameters()), cluster=cluster
     )
-    auto, *others = (estimate(compiled(program, plan).module).seconds for plan in ("auto", "megatron", "given"))
+    auto, *others = (
+        estimate(compiled(program, plan).module).seconds for plan in ("auto", "megatron", "given")
+    )
     assert auto <= min(others)
 
 
@@ -87,14 +94,20 @@ def test_a_plan_survives_json_and_gives_the_same_program():
     found = compiled(program)
     again = compiled(program, json.loads(json.dumps(found.plan)))
     assert any("tp" in layout for layout in found.plan.values())
-    assert (again.plan, estimate(again.module).seconds) == (found.plan, estimate(found.module).seconds)
+    assert (again.plan, estimate(again.module).seconds) == (
+        found.plan,
+        estimate(found.module).seconds,
+    )
 
 
 @pytest.mark.parametrize("depth", [2, 24])
 def test_a_stack_of_equal_matrices_alternates_columns_and_rows(depth):
     program = stack(shardir.Mesh(tp=2), *[4096] * (depth + 1))
     pairs = {name: "[_, tp]" if index % 2 else "[tp, _]" for index, name in enumerate(program.plan)}
-    assert estimate(compiled(program).module).seconds <= estimate(compiled(program, pairs).module).seconds
+    assert (
+        estimate(compiled(program).module).seconds
+        <= estimate(compiled(program, pairs).module).seconds
+    )
 
 
 def test_written_layouts_stay():
@@ -107,7 +120,10 @@ def test_written_layouts_stay():
 
 def test_zero_rises_only_as_far_as_memory_needs():
     program = stack(shardir.Mesh(dp=8), *[1024] * 9, rows=8)
-    peaks = [estimate(compiled(program, passes=f"auto-parallel{{zero={z}}}").module).peak_bytes for z in range(4)]
+    peaks = [
+        estimate(compiled(program, passes=f"auto-parallel{{zero={z}}}").module).peak_bytes
+        for z in range(4)
+    ]
     for stage in (0, 1, 3):
         limited = compiled(program, passes=f"auto-parallel{{memory_limit={peaks[stage]}}}")
         assert (options_of(limited.module).zero or 0) == stage
@@ -115,10 +131,17 @@ def test_zero_rises_only_as_far_as_memory_needs():
 
 def test_an_impossible_limit_names_the_least_memory():
     program = stack(shardir.Mesh(dp=2, tp=2), 256, 256, 256, rows=8)
-    with pytest.raises(shardir.ShardirError, match=r"least possible is ([\d,]+) bytes.*What would help") as refusal:
+    with pytest.raises(
+        shardir.ShardirError, match=r"least possible is ([\d,]+) bytes.*What would help"
+    ) as refusal:
         compiled(program, passes="auto-parallel{memory_limit=1000}")
     least = int(refusal.value.message.split("least possible is ")[1].split()[0].replace(",", ""))
-    assert estimate(compiled(program, passes=f"auto-parallel{{memory_limit={least}}}").module).peak_bytes <= least
+    assert (
+        estimate(
+            compiled(program, passes=f"auto-parallel{{memory_limit={least}}}").module
+        ).peak_bytes
+        <= least
+    )
 
 
 def test_a_time_limit_gives_a_plan_and_says_so(caplog):

@@ -46,7 +46,10 @@ def changes(run, rng, outside):
             outside["hook"] = register()
 
     def remember():
-        outside["saved"] = len(optimizer.param_groups), copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        outside["saved"] = (
+            len(optimizer.param_groups),
+            copy.deepcopy((model.state_dict(), optimizer.state_dict())),
+        )
 
     def go_back():
         groups, states = copy.deepcopy(outside.get("saved", (0, None)))
@@ -59,7 +62,9 @@ def changes(run, rng, outside):
         lambda: setattr(model.norm[1], "p", value / 4),
         lambda: model.train(not model.training),
         lambda: layer.requires_grad_(not layer.weight.requires_grad),
-        lambda: hook(lambda: layer.register_forward_hook(lambda module, args, output: output * value)),
+        lambda: hook(
+            lambda: layer.register_forward_hook(lambda module, args, output: output * value)
+        ),
         lambda: hook(lambda: weight.register_hook(lambda gradient: gradient * value)),
         lambda: weight.data.mul_(value),
         lambda: weight.data[0].fill_(value),
@@ -71,9 +76,14 @@ def changes(run, rng, outside):
         lambda: outside.update(power=rng.choice([1, 2])),
         lambda: group.update(lr=group["lr"] * value, weight_decay=value / 10),
         lambda: group.update(maximize=not group["maximize"]),
-        lambda: len(optimizer.param_groups) == 1 and optimizer.add_param_group({"params": model.up.parameters()}),
+        lambda: (
+            len(optimizer.param_groups) == 1
+            and optimizer.add_param_group({"params": model.up.parameters()})
+        ),
         lambda: optimizer.state.pop(weight, None),
-        lambda: [state.mul_(value) for state in optimizer.state.get(weight, {}).values() if state.ndim],
+        lambda: [
+            state.mul_(value) for state in optimizer.state.get(weight, {}).values() if state.ndim
+        ],
         remember,
         go_back,
     ]
@@ -84,7 +94,9 @@ def check(seed):
         rng, outside = random.Random(seed), {"weight": torch.tensor(1.0), "power": 1}
         weight, optimizer = outside["weight"], rng.choice(OPTIMIZERS)
         parameters = [*run.model.norm.parameters(), *run.model.down.parameters()]
-        run.start(optimizer(parameters), lambda model, batch: model(*batch) ** outside["power"] * weight)
+        run.start(
+            optimizer(parameters), lambda model, batch: model(*batch) ** outside["power"] * weight
+        )
         warnings.filterwarnings("ignore", "the step has compiled", ShardirWarning)
         for _ in range(STEPS):
             for _ in range(rng.randrange(4)):

@@ -9,7 +9,9 @@ QUICK = range(4)
 LONG = range(QUICK.stop, 300)
 
 
-@pytest.mark.parametrize("seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in LONG)])
+@pytest.mark.parametrize(
+    "seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in LONG)]
+)
 def test_simulated(seed, tmp_path):
     check(seed, tmp_path)
 
@@ -20,6 +22,8 @@ def on_two_hash_seeds(seeds, folder, device="cpu"):
     assert "0 of the programs failed" in output
 
 
-@pytest.mark.parametrize("seeds", [range(300, 302), pytest.param(range(302, 330), marks=pytest.mark.slow)], ids=repr)
+@pytest.mark.parametrize(
+    "seeds", [range(300, 302), pytest.param(range(302, 330), marks=pytest.mark.slow)], ids=repr
+)
 def test_on_two_processes_with_different_hash_seeds(seeds, tmp_path):
     on_two_hash_seeds(seeds, tmp_path)

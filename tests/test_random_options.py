@@ -42,13 +42,20 @@ class Block(nn.Module):
         super().__init__()
         self.norm, self.drop, self.attends = nn.LayerNorm(WIDTH), nn.Dropout(dropout), attends
         self.masked = masked
-        self.up, self.down = nn.Linear(WIDTH, 3 * WIDTH if attends else 7), nn.Linear(WIDTH if attends else 7, WIDTH)
+        self.up, self.down = (
+            nn.Linear(WIDTH, 3 * WIDTH if attends else 7),
+            nn.Linear(WIDTH if attends else 7, WIDTH),
+        )
 
     def forward(self, x):
         hidden = self.up(self.norm(x))
         if self.attends:
             heads = hidden.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-            hidden = nn.functional.scaled_dot_product_attention(*heads, **self.mask(x)).transpose(1, 2).flatten(2)
+            hidden = (
+                nn.functional.scaled_dot_product_attention(*heads, **self.mask(x))
+                .transpose(1, 2)
+                .flatten(2)
+            )
         return x + self.drop(self.down(hidden.tanh()))
 
     def mask(self, x):
@@ -67,7 +74,9 @@ class Tiny(nn.Module):
         super().__init__()
         self.autocast = autocast
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
-        self.blocks = nn.Sequential(Block(dropout, attends=True, masked=masked), Block(dropout, attends=False))
+        self.blocks = nn.Sequential(
+            Block(dropout, attends=True, masked=masked), Block(dropout, attends=False)
+        )
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.register_buffer("gain", torch.rand(WIDTH) * 0.2)
         self.mixture = Mixture(WIDTH, experts) if experts else None
@@ -83,7 +92,9 @@ class Tiny(nn.Module):
     def predict(self, ids, labels, factors, count):
         x, balance = self.blocks(self.embed(ids)), 0
         if self.mixture:
-            change, balance = self.mixture(x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1))
+            change, balance = self.mixture(
+                x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1)
+            )
             x = x + change
         logits = self.head(x * self.gain.to(self.head.weight.dtype)).float()
         if labels is None:
@@ -105,7 +116,10 @@ def moved(batch, device):
 
 
 def momentum(model):
-    groups = [{"params": model.blocks.parameters(), "weight_decay": 0.1}, {"params": model.embed.parameters()}]
+    groups = [
+        {"params": model.blocks.parameters(), "weight_decay": 0.1},
+        {"params": model.embed.parameters()},
+    ]
     return torch.optim.SGD(groups, lr=0.1, momentum=0.9, nesterov=True)
 
 
@@ -126,10 +140,24 @@ VOCABULARY_PLAN = {"embed": "rowwise", "head": "colwise"}
 PAIRS = [dict(dp=2), dict(dp=2, ranks=[1, 0]), dict(tp=2), dict(pp=2), dict(cp=2), dict(ep=2)]
 MESHES = [
     *PAIRS,
-    *[dict(dp=1), dict(dp=3), dict(tp=3), dict(pp=3), dict(dp=2, tp=2, pp=2), dict(dp=2, cp=2), dict(dp=3, pp=2)],
+    *[
+        dict(dp=1),
+        dict(dp=3),
+        dict(tp=3),
+        dict(pp=3),
+        dict(dp=2, tp=2, pp=2),
+        dict(dp=2, cp=2),
+        dict(dp=3, pp=2),
+    ],
     *[dict(dp=4), dict(dp=6), dict(pp=2, dp=4), dict(cp=3), dict(pp=2, cp=2)],
     *[dict(ep=3), dict(dp=2, ep=2), dict(ep=2, tp=2), dict(pp=2, ep=2), dict(ep=2, cp=2)],
-    *[dict(dp=2, tp=2), dict(tp=2, dp=2, ranks=[2, 0, 3, 1]), dict(dp=2, pp=2), dict(pp=2, tp=2), dict(cp=2, tp=2)],
+    *[
+        dict(dp=2, tp=2),
+        dict(tp=2, dp=2, ranks=[2, 0, 3, 1]),
+        dict(dp=2, pp=2),
+        dict(pp=2, tp=2),
+        dict(cp=2, tp=2),
+    ],
 ]
 
 
@@ -137,7 +165,9 @@ def stages(drawn):
     ranks = drawn.mesh.size_of("pp")
     one_each = [None, ["blocks.1", "head"][: ranks - 1]] if ranks > 1 else [None]
     two_each = [["blocks.0", "blocks.1", "head"] if ranks == 2 else SIX_STAGES]
-    return {"interleaved": two_each, "zero-bubble": one_each + two_each}.get(drawn.schedule, one_each)
+    return {"interleaved": two_each, "zero-bubble": one_each + two_each}.get(
+        drawn.schedule, one_each
+    )
 
 
 def backends(drawn):
@@ -152,7 +182,14 @@ SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]
 TRAINING = {
     "device": ["cpu", "cuda", "cuda", "cuda"] if torch.cuda.is_available() else ["cpu"],
     "tied": [False, True],
-    "frozen": [(), (), ("embed",), ("blocks.1",), ("embed", "blocks.0"), ("blocks.0.up", "blocks.1.norm")],
+    "frozen": [
+        (),
+        (),
+        ("embed",),
+        ("blocks.1",),
+        ("embed", "blocks.0"),
+        ("blocks.0.up", "blocks.1.norm"),
+    ],
     "experts": [0, 0, 2, 5],
     "dropout": [0.0, 0.0, 0.25],
     "masked": [False, True],
@@ -167,29 +204,47 @@ TRAINING = {
 
 PLACEMENT = {
     "mesh": lambda drawn: [Mesh(**axes) for axes in (PAIRS if drawn.real else MESHES)],
-    "plan": lambda drawn: [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None],
+    "plan": lambda drawn: (
+        [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None]
+    ),
     "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
-    "context_parallel": lambda drawn: [None, "ring", "ring", "ulysses", "gather"] if drawn.mesh.has("cp") else [None],
+    "context_parallel": lambda drawn: (
+        [None, "ring", "ring", "ulysses", "gather"] if drawn.mesh.has("cp") else [None]
+    ),
     "zero": lambda drawn: [0, 1, 2, 3] if drawn.mesh.axes_for(AxisRole.ZERO) else [None],
     "zero_group": lambda drawn: [None, *group_sizes(drawn.mesh)] if drawn.zero else [None],
     "master_grad": lambda drawn: [False, drawn.precision is not None],
-    "schedule": lambda drawn: ["1f1b", "gpipe", "interleaved", "zero-bubble"] if drawn.mesh.has("pp") else [None],
+    "schedule": lambda drawn: (
+        ["1f1b", "gpipe", "interleaved", "zero-bubble"] if drawn.mesh.has("pp") else [None]
+    ),
     "microbatches": [None, 2, 3, "auto"],
     "stages": stages,
     "recompute": [None, None, ["blocks.*"], ["blocks.1", "head"], "auto"],
     "tiles": [None, None, 2, {"blocks.*": 3}],
     # Without a limit, the automatic choices aim at the device's memory. Nothing fits this one, so all is tried.
-    "cluster": lambda drawn: [None, {"base": "h100", "memory": 1}] if drawn.recompute == "auto" else [None],
+    "cluster": lambda drawn: (
+        [None, {"base": "h100", "memory": 1}] if drawn.recompute == "auto" else [None]
+    ),
     "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
     "backend": backends,
     "lazy": [False, True],
     "batch_on": lambda drawn: ["cpu", drawn.device],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
     "own_loop": lambda drawn: [False, not drawn.skip_nonfinite],
-    "local": lambda drawn: [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))],
-    "dynamic": lambda drawn: [None, None, None, False, True, *([] if drawn.own_loop else [{0: 16, 1: (2, 16)}])],
+    "local": lambda drawn: (
+        [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))]
+    ),
+    "dynamic": lambda drawn: [
+        None,
+        None,
+        None,
+        False,
+        True,
+        *([] if drawn.own_loop else [{0: 16, 1: (2, 16)}]),
+    ],
     "background": [False, True],
-    "around": [nullcontext] * 8 + [torch.profiler.profile, partial(torch.autograd.set_detect_anomaly, True)],
+    "around": [nullcontext] * 8
+    + [torch.profiler.profile, partial(torch.autograd.set_detect_anomaly, True)],
 }
 """What must not change the result. It is drawn again for the step that loads the checkpoint."""
 
@@ -215,12 +270,20 @@ def draw(seed, table, **given):
     """Each option has its own generator, so a new one leaves the others' values as they were."""
     drawn = SimpleNamespace(**given)
     for name, choices in table.items():
-        setattr(drawn, name, random.Random(f"{seed} {name}").choice(choices(drawn) if callable(choices) else choices))
+        setattr(
+            drawn,
+            name,
+            random.Random(f"{seed} {name}").choice(
+                choices(drawn) if callable(choices) else choices
+            ),
+        )
     return drawn
 
 
 def model_of(drawn):
-    return Tiny(drawn.tied, drawn.frozen, drawn.dropout, drawn.masked, drawn.experts, drawn.autocast)
+    return Tiny(
+        drawn.tied, drawn.frozen, drawn.dropout, drawn.masked, drawn.experts, drawn.autocast
+    )
 
 
 def step_of(drawn):
@@ -241,9 +304,17 @@ class Reference:
     """Eager PyTorch on one device. Under `precision`, a narrow copy of the model gives gradients to fp32 masters."""
 
     def __init__(self, drawn):
-        self.masters, self.clip = seeded(partial(model_of, drawn)).to(drawn.device), drawn.clip_grad_norm
-        self.optimizer, self.start = drawn.optimizer(self.masters), copy.deepcopy(self.masters.state_dict())
-        self.dtype = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[drawn.precision]
+        self.masters, self.clip = (
+            seeded(partial(model_of, drawn)).to(drawn.device),
+            drawn.clip_grad_norm,
+        )
+        self.optimizer, self.start = (
+            drawn.optimizer(self.masters),
+            copy.deepcopy(self.masters.state_dict()),
+        )
+        self.dtype = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[
+            drawn.precision
+        ]
         self.scale = 2.0**16 if drawn.precision == "fp16" else 1.0
         computes_in = torch.bfloat16 if drawn.autocast else self.dtype
         self.rtol = RTOL if computes_in == torch.float32 else 4 * torch.finfo(computes_in).eps
@@ -263,7 +334,9 @@ class Reference:
         (loss * self.scale).backward()
         for master, parameter in zip(self.masters.parameters(), model.parameters(), strict=True):
             master.grad = None if parameter.grad is None else parameter.grad.float() / self.scale
-        trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        trained = [
+            parameter for group in self.optimizer.param_groups for parameter in group["params"]
+        ]
         norm = self.clip and nn.utils.clip_grad_norm_(trained, self.clip)
         self.optimizer.step()
         return loss.detach(), norm
@@ -286,9 +359,16 @@ def call(step, drawn, batch):
     dp = drawn.mesh.size_for(AxisRole.DATA)
     ends = [min(len(batch["ids"]), 2 * at) for at in range(1, dp)]
     tensors = {key: value for key, value in batch.items() if torch.is_tensor(value)}
-    parts = [batch | {key: value.tensor_split(ends)[at] for key, value in tensors.items()} for at in range(dp)]
+    parts = [
+        batch | {key: value.tensor_split(ends)[at] for key, value in tensors.items()}
+        for at in range(dp)
+    ]
     if drawn.real:
-        parts = parts[position_along(drawn.mesh.axes_for(AxisRole.DATA), drawn.mesh.coords(int(os.environ["RANK"])))]
+        parts = parts[
+            position_along(
+                drawn.mesh.axes_for(AxisRole.DATA), drawn.mesh.coords(int(os.environ["RANK"]))
+            )
+        ]
     return step(parts, local=True)
 
 
@@ -311,7 +391,12 @@ def train(step, drawn, reference, shape, turn):
 def evaluate(step, reference, shape):
     ids = seeded(partial(tokens, *shape))["ids"]
     expected = reference.model().eval()(ids.to(reference.masters.gain.device)).detach()
-    assert_close(step.evaluate(ids), expected, "the logits", atol=ATOL + reference.rtol * float(expected.abs().max()))
+    assert_close(
+        step.evaluate(ids),
+        expected,
+        "the logits",
+        atol=ATOL + reference.rtol * float(expected.abs().max()),
+    )
 
 
 def expectations(drawn, step):
@@ -319,17 +404,28 @@ def expectations(drawn, step):
     mesh, (rows, _) = drawn.mesh, drawn.shape
     ops = list(body_ops(step.program.module))
     products = [
-        {axis.base_name for v in op.operands for axis in layout_of(v).split_axes} for op in ops if op.name == "aten.mm"
+        {axis.base_name for v in op.operands for axis in layout_of(v).split_axes}
+        for op in ops
+        if op.name == "aten.mm"
     ]
     places = {layout_of(op.results[0]).at for op in ops if op.name in ("aten.mm", "aten.embedding")}
     scatters = {axis.name for op in ops if op.name == "dist.reduce_scatter" for axis in op.axes}
-    states = [step.local_state(rank) for rank in ([int(os.environ["RANK"])] if drawn.real else range(mesh.size))]
+    states = [
+        step.local_state(rank)
+        for rank in ([int(os.environ["RANK"])] if drawn.real else range(mesh.size))
+    ]
     dp, whole = mesh.size_for(AxisRole.DATA), model_of(drawn)
-    tp = 1 if drawn.plan == "auto" else mesh.size_of("tp")  # the planner may find that so small a model gains nothing
-    trained = next(name for name in ("blocks.0.down", "blocks.1.down") if not name.startswith(drawn.frozen))
-    slot = {sgd: "master" if drawn.precision else None, momentum: "momentum_buffer", factored: None}.get(
-        drawn.optimizer, "exp_avg"
+    tp = (
+        1 if drawn.plan == "auto" else mesh.size_of("tp")
+    )  # the planner may find that so small a model gains nothing
+    trained = next(
+        name for name in ("blocks.0.down", "blocks.1.down") if not name.startswith(drawn.frozen)
     )
+    slot = {
+        sgd: "master" if drawn.precision else None,
+        momentum: "momentum_buffer",
+        factored: None,
+    }.get(drawn.optimizer, "exp_avg")
 
     def held(name):
         return max(state[name].numel() if name in state else 0 for state in states)
@@ -338,10 +434,22 @@ def expectations(drawn, step):
         """Parts may be uneven, as three heads are on two ranks."""
         return held(name) <= 1.5 * whole.get_parameter(f"{trained}.weight").numel() / parts
 
-    yield "dp splits every product", dp > 1 and rows > 1, all({"dp", "ep"} & axes for axes in products)
+    yield (
+        "dp splits every product",
+        dp > 1 and rows > 1,
+        all({"dp", "ep"} & axes for axes in products),
+    )
     yield "cp splits every product", mesh.has("cp"), all("cp" in axes for axes in products)
-    yield "keys go round a ring", drawn.context_parallel == "ring", any(op.name == "dist.shift" for op in ops)
-    yield "mb splits every product", drawn.microbatches in (2, 3) and rows > dp, all("mb" in axes for axes in products)
+    yield (
+        "keys go round a ring",
+        drawn.context_parallel == "ring",
+        any(op.name == "dist.shift" for op in ops),
+    )
+    yield (
+        "mb splits every product",
+        drawn.microbatches in (2, 3) and rows > dp,
+        all("mb" in axes for axes in products),
+    )
     yield (
         "the head runs in tiles",
         drawn.tiles == 2 and not mesh.has("tp") and not mesh.has("cp"),
@@ -350,13 +458,31 @@ def expectations(drawn, step):
     yield "tp splits the blocks", tp > 1, is_cut(f"{trained}.weight", tp)
     yield "tp splits the sequence", drawn.sequence_parallel, "tp" in scatters
     shards = (drawn.zero_group or dp * mesh.size_of("cp")) * tp
-    yield "ZeRO splits the optimizer", drawn.zero and slot, is_cut(f"{trained}.weight.{slot}", shards)
+    yield (
+        "ZeRO splits the optimizer",
+        drawn.zero and slot,
+        is_cut(f"{trained}.weight.{slot}", shards),
+    )
     yield "ZeRO 3 splits the weights", drawn.zero == 3, is_cut(f"{trained}.weight", shards)
-    is_split = any(op.name == "func.call" and op.callee.string_value().endswith(".weights") for op in ops)
-    yield "weight gradients run apart", drawn.schedule == "zero-bubble" and drawn.microbatches and rows > dp, is_split
+    is_split = any(
+        op.name == "func.call" and op.callee.string_value().endswith(".weights") for op in ops
+    )
+    yield (
+        "weight gradients run apart",
+        drawn.schedule == "zero-bubble" and drawn.microbatches and rows > dp,
+        is_split,
+    )
     own_experts = max(len(state.get("mixture.w1", ())) for state in states)
-    yield "ep splits the experts", drawn.experts, own_experts <= math.ceil(drawn.experts / mesh.size_of("ep"))
-    yield "pp splits the layers", mesh.has("pp"), len(places) == mesh.size_of("pp") and () not in places
+    yield (
+        "ep splits the experts",
+        drawn.experts,
+        own_experts <= math.ceil(drawn.experts / mesh.size_of("ep")),
+    )
+    yield (
+        "pp splits the layers",
+        mesh.has("pp"),
+        len(places) == mesh.size_of("pp") and () not in places,
+    )
 
 
 def run(seed, folder, real=False, slow=False):
@@ -395,7 +521,9 @@ def test_many_sets(seed, tmp_path):
 @pytest.mark.any_device
 @pytest.mark.parametrize("count", [REAL_SETS, pytest.param(30, marks=pytest.mark.slow)])
 def test_sets_on_two_processes(count, tmp_path):
-    output = script_on_processes("tests.test_random_options", 2, tmp_path, 1000, 1000 + count, timeout=900)
+    output = script_on_processes(
+        "tests.test_random_options", 2, tmp_path, 1000, 1000 + count, timeout=900
+    )
     assert output.count("the set passed") == 2 * count
 
 

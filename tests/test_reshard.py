@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from shardir import Mesh
-from shardir.backend.comm import shards
-from shardir.backend.comm.packing import Packing
+from shardir.backend.collectives import shards
+from shardir.backend.collectives.packing import Packing
+from shardir.comm.simulator import Simulator
 from shardir.dialects.dist.notation import parse_layout
 from shardir.passes.resharding import plan, traffic
 from shardir.passes.resharding.pieces import pieces
-from shardir.runtime.distributed.simulator import Simulator
 from tests.reshard_cases import Case, cases_on, check_in, random_mesh
 
 MESH = Mesh(a=2, b=4, pp=2)
@@ -34,7 +34,9 @@ def test_cut_and_assemble_agree_with_plain_indexing():
     for case in map(Case, range(200)):
         ranks = range(case.mesh.size)
         case.check([shards.cut(case.whole, case.target, rank) for rank in ranks])
-        assert torch.equal(shards.assemble(case.source, {rank: case.operand(rank) for rank in ranks}), case.whole)
+        assert torch.equal(
+            shards.assemble(case.source, {rank: case.operand(rank) for rank in ranks}), case.whole
+        )
 
 
 @pytest.mark.parametrize(
@@ -70,12 +72,16 @@ def test_axes_that_keep_their_place_take_no_part():
 def test_planning_visits_no_rank(monkeypatch):
     mesh = Mesh(a=256, b=256)
     monkeypatch.setattr(Mesh, "coords", None)
-    assert traffic(layout("[a, _], partial<sum: b>", (4096, 4096), mesh), layout("[b, a]", (4096, 4096), mesh))
+    assert traffic(
+        layout("[a, _], partial<sum: b>", (4096, 4096), mesh), layout("[b, a]", (4096, 4096), mesh)
+    )
 
 
 @pytest.mark.parametrize("rows", [16, 10, 3])
 def test_a_split_of_the_first_dim_needs_no_copy(rows):
     split, whole = layout("[b, _]", (rows, 6)), layout("[_, _]", (rows, 6))
-    packing = Packing([whole.shape], [list(pieces(whole, split, split.split_axes, MESH.coords(0)).values())])
+    packing = Packing(
+        [whole.shape], [list(pieces(whole, split, split.split_axes, MESH.coords(0)).values())]
+    )
     tensor = torch.zeros(whole.shape)
     assert packing.pack([tensor]).data_ptr() == tensor.data_ptr()

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.runtime.distributed.checksums import Checksum, has_own_bits
-from shardir.runtime.distributed.world import connect
+from shardir.comm.checksums import Checksum, has_own_bits
+from shardir.comm.world import connect
 from tests.launcher import on_ranks
 from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
 
@@ -41,7 +41,9 @@ def refused(text=DIFFERS):
     return pytest.raises(ShardirError, match=text)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex64], ids=str
+)
 @pytest.mark.parametrize("columns", [6, 8191])
 def test_a_checksum_sees_values_and_order_but_not_strides(dtype, columns):
     x = seeded(lambda: torch.randn(8, columns)).mul(3).round().to(dtype)
@@ -89,14 +91,24 @@ def a_loader_that_one_rank_has_peeked_at(rank, folder):
 
 def a_sampler_that_was_left_in(rank):
     data = seeded(lambda: torch.randn(8, 4))
-    own = next(iter(DataLoader(data, batch_size=4, sampler=DistributedSampler(data, 2, rank, shuffle=False))))
-    for kind, wrap in [(Net, lambda x: x), (Untraceable, lambda x: SimpleNamespace(x=x, rank=rank))]:
+    own = next(
+        iter(
+            DataLoader(data, batch_size=4, sampler=DistributedSampler(data, 2, rank, shuffle=False))
+        )
+    )
+    for kind, wrap in [
+        (Net, lambda x: x),
+        (Untraceable, lambda x: SimpleNamespace(x=x, rank=rank)),
+    ]:
         model = shardir.distribute(seeded(kind), DP)
         for grad_mode in (torch.enable_grad, torch.no_grad):
             with refused(), grad_mode():
                 model(wrap(own))
         assert_close(model(wrap(data)), seeded(kind)(wrap(data)))
-    step = shardir.Step(shardir.export(model := seeded(Net), own, DP, optimizer=sgd(model)), state=model.state_dict())
+    step = shardir.Step(
+        shardir.export(model := seeded(Net), own, DP, optimizer=sgd(model)),
+        state=model.state_dict(),
+    )
     with refused():
         step(own)
     assert_close(step(own[:2], local=True), seeded(Net)(data[[0, 2, 1, 3]]))
@@ -129,7 +141,9 @@ def in_teams(rank):
     world = connect(Mesh(dp=2, tp=2), "cpu")
 
     def call(value):
-        with world.in_step("call", lambda: world.expect_equal("x", value, "", team=rank // 2) or {}):
+        with world.in_step(
+            "call", lambda: world.expect_equal("x", value, "", team=rank // 2) or {}
+        ):
             pass
 
     call(rank // 2)

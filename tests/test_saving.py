@@ -19,8 +19,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from shardir import Mesh, ShardirError
-from shardir.runtime.checkpoint import lock, save
-from shardir.runtime.checkpoint.chunks import tiles
+from shardir.checkpoint import lock, save
+from shardir.checkpoint.chunks import tiles
 from tests.models import Words, words
 from tests.parity import assert_close, parallel_step
 
@@ -58,22 +58,39 @@ def test_the_tiling_check_agrees_with_counting_each_element():
         shape = tuple(rng.randrange(1, 6) for _ in range(rng.randrange(4)))
         boxes = random_tiling(rng, [0] * len(shape), shape)
         _, sizes = boxes.pop(rng.randrange(len(boxes)))
-        for _ in range(rng.choice([0, 1, 1, 1, 2])):  # moved once, a box leaves the volume as it was
-            boxes.append((tuple(rng.randint(0, n - size) for n, size in zip(shape, sizes, strict=True)), sizes))
+        for _ in range(
+            rng.choice([0, 1, 1, 1, 2])
+        ):  # moved once, a box leaves the volume as it was
+            boxes.append(
+                (
+                    tuple(rng.randint(0, n - size) for n, size in zip(shape, sizes, strict=True)),
+                    sizes,
+                )
+            )
         counts = torch.zeros(shape)
         for offsets, sizes in boxes:
-            counts[tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))] += 1
+            counts[
+                tuple(
+                    slice(start, start + size) for start, size in zip(offsets, sizes, strict=True)
+                )
+            ] += 1
         verdicts.append(tiles(shape, boxes))
         assert verdicts[-1] == bool((counts == 1).all()), (shape, boxes)
     assert 100 < sum(verdicts) < 400
-    assert tiles((0, 3), []) and not tiles((2,), [((1,), (2,))]) and not tiles((2,), [((0, 0), (2, 1))])
+    assert (
+        tiles((0, 3), [])
+        and not tiles((2,), [((1,), (2,))])
+        and not tiles((2,), [((0, 0), (2, 1))])
+    )
 
 
 def shifted(piece):
     return piece._replace(offsets=tuple(max(offset - 1, 0) for offset in piece.offsets))
 
 
-@pytest.mark.parametrize("fault", [lambda p: p[1:], lambda p: p + p[:1], lambda p: [*map(shifted, p)]])
+@pytest.mark.parametrize(
+    "fault", [lambda p: p[1:], lambda p: p + p[:1], lambda p: [*map(shifted, p)]]
+)
 def test_a_save_with_a_gap_or_an_overlap_is_not_published(step, tmp_path, monkeypatch, fault):
     step.save(tmp_path)
     before, own_pieces = contents(tmp_path), save._own_pieces
@@ -96,7 +113,11 @@ def test_a_second_saver_is_refused_and_the_first_ends_whole(step, tmp_path, gate
     other = build()
     other(words())
     future = step.save(tmp_path, extras="first", background=True)
-    for second in (other.save, other.save_pretrained, lambda path: other.save(path, background=True)):
+    for second in (
+        other.save,
+        other.save_pretrained,
+        lambda path: other.save(path, background=True),
+    ):
         with pytest.raises(ShardirError, match="another save is writing to"):
             second(tmp_path)
     gate.set()
@@ -108,7 +129,7 @@ def test_a_second_saver_is_refused_and_the_first_ends_whole(step, tmp_path, gate
 def test_a_killed_saver_frees_the_lock_even_if_its_worker_lives_on(step, tmp_path):
     code = """if True:
         import os, pathlib, sys
-        from shardir.runtime.checkpoint.lock import locked
+        from shardir.checkpoint.lock import locked
         with locked(pathlib.Path(sys.argv[1])):
             if os.fork() == 0:
                 print(flush=True)
@@ -144,7 +165,9 @@ def interrupted_by(rival, point):
 
 @pytest.mark.parametrize("method", ["save", "save_pretrained"])
 def test_two_savers_without_locks_leave_the_whole_of_one(step, tmp_path, monkeypatch, method):
-    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+    monkeypatch.setattr(
+        fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+    )
     monkeypatch.setattr(os, "fsync", lambda _: None)
     rival, reader = build(), build()
     rival(words())
@@ -161,7 +184,11 @@ def test_two_savers_without_locks_leave_the_whole_of_one(step, tmp_path, monkeyp
         assert not errors or "at the same time and finished first" in errors
         reader.load(tmp_path)
         found = reader.full_state_dict()
-        (winner,) = (i for i, state in enumerate(states) if all(torch.equal(found[k], state[k]) for k in state))
+        (winner,) = (
+            i
+            for i, state in enumerate(states)
+            if all(torch.equal(found[k], state[k]) for k in state)
+        )
         outcomes.add((bool(errors), winner))
         if not reached:
             break
@@ -190,7 +217,9 @@ def test_closing_waits_for_a_background_save_and_frees_its_thread(step, tmp_path
     future = step.save(tmp_path, background=True)
     threading.Timer(0.1, gate.set).start()
     step._checkpointer.close()
-    assert future.done() and not any(thread.name.startswith("shardir-save") for thread in threading.enumerate())
+    assert future.done() and not any(
+        thread.name.startswith("shardir-save") for thread in threading.enumerate()
+    )
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -224,7 +253,9 @@ def test_an_export_that_is_newer_than_the_checkpoint_is_not_passed_over(tmp_path
     newer = step.full_state_dict()
     step.save_pretrained(tmp_path)
     os.utime(tmp_path / "model.safetensors", (0, 0))
-    with pytest.raises(ShardirError, match=r"load .*\.metadata for the checkpoint, or .*model\.safetensors for the"):
+    with pytest.raises(
+        ShardirError, match=r"load .*\.metadata for the checkpoint, or .*model\.safetensors for the"
+    ):
         step.load(tmp_path)
     for file, weights in (("model.safetensors", newer), (".metadata", older)):
         step.load(tmp_path / file)
@@ -246,7 +277,9 @@ def test_ranks_meet_on_the_host_between_the_gathers_of_an_export(step, tmp_path,
     calls, world = [], step._world
     for name in ("whole", "all_gather_object"):
         method = getattr(world, name)
-        monkeypatch.setattr(world, name, lambda *args, n=name, m=method: (calls.append(n), m(*args))[1])
+        monkeypatch.setattr(
+            world, name, lambda *args, n=name, m=method: (calls.append(n), m(*args))[1]
+        )
     step.save_pretrained(tmp_path)
     assert calls.count("whole") == len(load_file(tmp_path / "model.safetensors"))
     assert ("whole", "whole") not in itertools.pairwise(calls)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.runtime.distributed import signals
+from shardir.comm import signals
 from tests.launcher import on_ranks
 from tests.parity import adamw, assert_close, seeded
 
@@ -48,7 +48,9 @@ class Fused(Run):
     def __init__(self, mesh):
         super().__init__()
         self.optimizer = adamw(self.model)
-        self.step = mesh and shardir.parallelize(self.model, torch.ones(8, 4), mesh, optimizer=self.optimizer, zero=3)
+        self.step = mesh and shardir.parallelize(
+            self.model, torch.ones(8, 4), mesh, optimizer=self.optimizer, zero=3
+        )
 
     def train(self, batch):
         if self.step:
@@ -69,7 +71,10 @@ class OwnLoop(Run):
 
     def __init__(self, mesh):
         super().__init__()
-        self.optimizers = [adamw(self.model[0]), torch.optim.RMSprop(list(self.model.parameters())[2:], 1e-3, eps=1e-4)]
+        self.optimizers = [
+            adamw(self.model[0]),
+            torch.optim.RMSprop(list(self.model.parameters())[2:], 1e-3, eps=1e-4),
+        ]
         if mesh:
             shardir.distribute(self.model, mesh, zero=3)
 
@@ -107,7 +112,9 @@ def saves_at_random_times(rank, kind, folder, count):
     """The signal reaches one rank, the other, or both at different times."""
     run = kind(DP)
     saves = []
-    signal.signal(signal.SIGTERM, lambda *_: (run.save(folder / str(len(saves))), saves.append(run.done)))
+    signal.signal(
+        signal.SIGTERM, lambda *_: (run.save(folder / str(len(saves))), saves.append(run.done))
+    )
     states = {}
     rng = random.Random(0)
     for _ in range(4):
@@ -141,7 +148,9 @@ def a_flag_is_set_on_all_ranks_in_one_step(rank, run):
     stops = []
     earlier = signal.signal(signal.SIGUSR1, lambda *_: stops.append("chained"))
     run.advance()
-    chained = signal.signal(signal.SIGUSR1, lambda *arguments: (stops.append(run.done), chained(*arguments)))
+    chained = signal.signal(
+        signal.SIGUSR1, lambda *arguments: (stops.append(run.done), chained(*arguments))
+    )
     run.advance()
     if rank == 1:
         send(signal.SIGUSR1)
@@ -264,7 +273,9 @@ def test_in_one_process_a_handler_waits_for_a_save(on_sigterm, tmp_path, monkeyp
     run = Fused(DP)
     on_sigterm(lambda: run.step.save(tmp_path, extras="from the handler"))
     replace = os.replace
-    monkeypatch.setattr(os, "replace", lambda *paths: (monkeypatch.undo(), send(), send(), replace(*paths)))
+    monkeypatch.setattr(
+        os, "replace", lambda *paths: (monkeypatch.undo(), send(), send(), replace(*paths))
+    )
     run.save(tmp_path)
     assert run.step.load(tmp_path) == "from the handler"
 

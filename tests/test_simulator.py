@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from shardir import Mesh, ShardirError
-from shardir.backend.comm.interface import done
-from shardir.runtime.distributed import simulated_comm
-from shardir.runtime.distributed.simulated_comm import SimulatedComm
-from shardir.runtime.distributed.simulator import Simulator
+from shardir.backend.collectives.interface import done
+from shardir.comm import simulated_comm
+from shardir.comm.simulated_comm import SimulatedComm
+from shardir.comm.simulator import Simulator
 from tests.models import Words, words
 from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded
 
@@ -23,7 +23,9 @@ USERS = {
     "all_reduce": dict(mesh=PAIR),
     "reduce_scatter": dict(mesh=PAIR, zero=1),
     "all_gather": dict(mesh=PAIR, zero=3),
-    "all_to_all": dict(mesh=Mesh(tp=2), plan={"embed": "colwise", "blocks.*.up": "colwise"}, sequence_parallel=True),
+    "all_to_all": dict(
+        mesh=Mesh(tp=2), plan={"embed": "colwise", "blocks.*.up": "colwise"}, sequence_parallel=True
+    ),
     "recv": dict(mesh=Mesh(pp=2), microbatches=2),
 }
 """For each operation, a step that needs it."""
@@ -51,7 +53,9 @@ def test_a_step_with_a_missing_or_late_wait_fails(name, mutant, monkeypatch):
     monkeypatch.setattr(owner, name, start_without_wait)
     if mutant == "late":
         monkeypatch.setattr(SimulatedComm, "running", wait_at_the_end)
-    with pytest.raises((AssertionError, ShardirError), match=r"\bnan\b|in flight|nothing waited for"):
+    with pytest.raises(
+        (AssertionError, ShardirError), match=r"\bnan\b|in flight|nothing waited for"
+    ):
         assert_same_steps(step, eager, words, [1])
 
 
@@ -73,7 +77,10 @@ def test_a_buffer_must_not_change_in_flight(role):
     world = Simulator(PAIR)
 
     def touch(rank):
-        comm, buffers = world.comm(rank), {"input": torch.ones(1), "output": torch.ones(2), "message": torch.ones(1)}
+        comm, buffers = (
+            world.comm(rank),
+            {"input": torch.ones(1), "output": torch.ones(2), "message": torch.ones(1)},
+        )
         wait = comm.group(PAIR, PAIR.axes).all_gather(buffers["output"], buffers["input"], [1, 1])
         comm.recv(torch.empty(1), 0)() if rank else comm.send(buffers["message"], 1)
         buffers[role].zero_()
@@ -124,7 +131,10 @@ def ctrl_c_raises():
 
 @pytest.mark.parametrize("mesh", [Mesh(dp=1), PAIR], ids=str)
 def test_ctrl_c_lets_the_step_finish(mesh):
-    step, eager = parallel_step(Interrupted, rows, mesh, adamw, zero=1, rng="exact"), eager_step(Interrupted, adamw)
+    step, eager = (
+        parallel_step(Interrupted, rows, mesh, adamw, zero=1, rng="exact"),
+        eager_step(Interrupted, adamw),
+    )
     threads, handler, batch = threading.active_count(), signal.getsignal(signal.SIGINT), rows()
     seeded(lambda: eager(batch))
     generator = torch.get_rng_state()
@@ -132,7 +142,9 @@ def test_ctrl_c_lets_the_step_finish(mesh):
     with pytest.raises(KeyboardInterrupt):
         seeded(lambda: step(batch))
     assert (threading.active_count(), signal.getsignal(signal.SIGINT)) == (threads, handler)
-    assert_close((step.full_state_dict(), torch.get_rng_state()), (dict(eager.full_state_dict()), generator))
+    assert_close(
+        (step.full_state_dict(), torch.get_rng_state()), (dict(eager.full_state_dict()), generator)
+    )
     assert_same_steps(step, eager, rows)
 
 
@@ -146,14 +158,26 @@ def test_ctrl_c_at_any_time_leaves_the_old_or_the_new_state():
                 step(words())
         timer.join()
         states = [step.local_state(rank) for rank in range(2)]
-        assert len({float(value) for state in states for name, value in state.items() if name.endswith(".step")}) == 1
+        assert (
+            len(
+                {
+                    float(value)
+                    for state in states
+                    for name, value in state.items()
+                    if name.endswith(".step")
+                }
+            )
+            == 1
+        )
         assert torch.equal(states[0]["embed.weight"], states[1]["embed.weight"])
         assert threading.active_count() == threads
 
 
 def test_a_handler_of_sigterm_sees_a_whole_step():
     step, seen = parallel_step(Interrupted, rows, PAIR), []
-    handler = signal.signal(signal.SIGTERM, lambda *_: seen.append(step.local_state(1)["weight"].clone()))
+    handler = signal.signal(
+        signal.SIGTERM, lambda *_: seen.append(step.local_state(1)["weight"].clone())
+    )
     try:
         SIGNALS.append(signal.SIGTERM)
         step(rows())

@@ -14,7 +14,7 @@ from shardir.dialects.dist.symbols import Binder
 from shardir.dialects.sizes import Number, Symbol, SymbolicError, evaluate
 from shardir.dialects.sizes.syntax import declare, read_value
 from shardir.dialects.text.parser import parse_module
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 B, S = Symbol("B", 4, max=7), Symbol("S", 5, min=2)
 POINTS = [{"B": b, "S": s} for b, s in itertools.product(range(1, 8), range(2, 12))]
@@ -74,7 +74,9 @@ def test_bounds_settle_comparisons():
     assert sizes.minimum(S, 4) <= S
 
 
-@pytest.mark.parametrize("ask", [lambda: B < S, lambda: bool(S % 2), lambda: range(S), lambda: int(B), lambda: [0] * B])
+@pytest.mark.parametrize(
+    "ask", [lambda: B < S, lambda: bool(S % 2), lambda: range(S), lambda: int(B), lambda: [0] * B]
+)
 def test_nothing_takes_a_value_silently(ask):
     with pytest.raises(SymbolicError, match="known only when the step runs"):
         ask()

@@ -16,7 +16,7 @@ from shardir import Mesh
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
-from shardir.runtime.distributed.simulator import Simulator
+from shardir.comm.simulator import Simulator
 from tests.launcher import torchrun
 from tests.parity import assert_close, seeded
 from tests.zoo import ZOO
@@ -27,7 +27,9 @@ THE_REST = [(name, *on) for name in ZOO for on in MESHES if (name, *on) not in O
 
 
 @pytest.mark.parametrize(
-    ("name", "mesh", "zero"), [*ONE_EACH, *(pytest.param(*case, marks=pytest.mark.slow) for case in THE_REST)], ids=str
+    ("name", "mesh", "zero"),
+    [*ONE_EACH, *(pytest.param(*case, marks=pytest.mark.slow) for case in THE_REST)],
+    ids=str,
 )
 def test_lazy_weights_equal_eager_ones(name, mesh, zero):
     make_model, make_batch = ZOO[name]
@@ -35,7 +37,9 @@ def test_lazy_weights_equal_eager_ones(name, mesh, zero):
     with shardir.lazy_init():
         model = make_model()
     optimizer = torch.optim.SGD(model.parameters())
-    step = shardir.parallelize(model, make_batch(), mesh, optimizer=optimizer, plan="megatron", zero=zero)
+    step = shardir.parallelize(
+        model, make_batch(), mesh, optimizer=optimizer, plan="megatron", zero=zero
+    )
     assert_close(step.full_state_dict(), dict(seeded(make_model).state_dict()), rtol=0, atol=0)
 
 
@@ -48,7 +52,9 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        self.sizes = {storage: size for storage, size in self.sizes.items() if not storage.expired()}
+        self.sizes = {
+            storage: size for storage, size in self.sizes.items() if not storage.expired()
+        }
         if isinstance(result, torch.Tensor):
             self.sizes[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
         self.peak = max(self.peak, sum(self.sizes.values()))

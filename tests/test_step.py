@@ -12,14 +12,25 @@ from torch import nn
 import shardir
 from shardir import Mesh, Program, ShardirError, Step
 from tests.models import Weighted, Words, words
-from tests.parity import Eager, adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
+from tests.parity import (
+    Eager,
+    adamw,
+    assert_close,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+    sgd,
+)
 
 GRID = Mesh(dp=2, tp=2)
 
 
 def pair(mesh=GRID, optimizer=sgd, model=Words, **options):
     options = {"plan": "megatron", **options}
-    return parallel_step(model, words, mesh, optimizer, **options), eager_step(model, optimizer, **options)
+    return parallel_step(model, words, mesh, optimizer, **options), eager_step(
+        model, optimizer, **options
+    )
 
 
 def momentum(model):
@@ -27,14 +38,21 @@ def momentum(model):
 
 
 def two_groups(model):
-    matrices, vectors = ([p for p in model.parameters() if (p.dim() > 1) == wide] for wide in (True, False))
-    return torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0}], lr=0.01, eps=1e-4)
+    matrices, vectors = (
+        [p for p in model.parameters() if (p.dim() > 1) == wide] for wide in (True, False)
+    )
+    return torch.optim.AdamW(
+        [{"params": matrices}, {"params": vectors, "weight_decay": 0}], lr=0.01, eps=1e-4
+    )
 
 
 def test_schedulers_drive_the_step():
     model = seeded(Words)
     optimizer, eager = two_groups(model), eager_step(Words, two_groups)
-    schedulers = [torch.optim.lr_scheduler.OneCycleLR(o, [0.05, 0.02], 6) for o in (optimizer, eager.optimizer)]
+    schedulers = [
+        torch.optim.lr_scheduler.OneCycleLR(o, [0.05, 0.02], 6)
+        for o in (optimizer, eager.optimizer)
+    ]
     step = shardir.parallelize(model, words(), Mesh(dp=2), optimizer=optimizer)
     for turn in range(4):
         assert_same_steps(step, eager, words, [turn])
@@ -64,7 +82,10 @@ def test_training_carries_on_from_an_optimizers_state(optimizer):
 def test_the_step_takes_the_models_memory_and_keeps_its_objects():
     model = Words()
     model(**words()).backward()
-    held, storages = list(model.parameters()), [weakref.ref(p.untyped_storage()) for p in model.parameters()]
+    held, storages = (
+        list(model.parameters()),
+        [weakref.ref(p.untyped_storage()) for p in model.parameters()],
+    )
     shardir.parallelize(model, words(), Mesh(dp=2), optimizer=sgd(model))
     gc.collect()
     assert all(hasattr(tensor, "full_tensor") for tensor in model.state_dict().values())
@@ -77,14 +98,18 @@ def test_a_model_on_the_meta_device_is_refused():
         shardir.parallelize(Words().to("meta"), words(), Mesh(dp=2))
 
 
-@pytest.mark.parametrize("bad", [{"plan": {"nothing": "colwise"}}, {"backend": "tvm"}, {"device": "tpu"}])
+@pytest.mark.parametrize(
+    "bad", [{"plan": {"nothing": "colwise"}}, {"backend": "tvm"}, {"device": "tpu"}]
+)
 def test_a_failed_compile_leaves_the_model_as_it_was(bad):
     eager = eager_step(Words, adamw)
     eager(words())
     before = copy.deepcopy((eager.model.state_dict(), eager.optimizer.state_dict()["state"]))
     with pytest.raises(ShardirError):
         shardir.parallelize(eager.model, words(), GRID, optimizer=eager.optimizer, **bad)
-    assert_close((eager.model.state_dict(), eager.optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+    assert_close(
+        (eager.model.state_dict(), eager.optimizer.state_dict()["state"]), before, rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,7 +153,11 @@ def test_a_loss_may_hold_on_to_parameters():
     def build():
         model = seeded(Words)
         decayed = list(model.blocks.parameters())
-        return model, sgd(model), lambda model, batch: model(**batch) + sum(p.square().sum() for p in decayed)
+        return (
+            model,
+            sgd(model),
+            lambda model, batch: model(**batch) + sum(p.square().sum() for p in decayed),
+        )
 
     model, optimizer, loss = build()
     step = shardir.parallelize(model, words(), Mesh(dp=2), optimizer=optimizer, loss=loss)
@@ -162,7 +191,9 @@ def test_without_an_optimizer_the_step_returns_the_whole_output():
 
 def test_a_parsed_program_has_one_shape_and_needs_its_state():
     eager = eager_step(Words, adamw)
-    program = Program.parse(str(shardir.export(eager.model, words(), GRID, optimizer=eager.optimizer)))
+    program = Program.parse(
+        str(shardir.export(eager.model, words(), GRID, optimizer=eager.optimizer))
+    )
     text = str(program)
     with pytest.raises(ShardirError, match="pass state="):
         Step(program)
@@ -180,7 +211,9 @@ def test_given_state_overrides_the_recorded_initializers():
         lazy = Words()
     eager, optimizer = eager_step(Words), sgd(lazy)
     step = Step(
-        shardir.export(lazy, words(), GRID, optimizer=optimizer), state=eager.model.state_dict(), optimizer=optimizer
+        shardir.export(lazy, words(), GRID, optimizer=optimizer),
+        state=eager.model.state_dict(),
+        optimizer=optimizer,
     )
     optimizer.param_groups[0]["lr"] = eager.optimizer.param_groups[0]["lr"] = 0.5
     assert_same_steps(step, eager, words)
@@ -208,7 +241,10 @@ def test_a_main_program_takes_and_returns_whole_tensors():
         (lambda state: state.update(gain=torch.ones(3)), r"'gain' has the shape \[3\]"),
         (lambda state: state.update(gain=[1.0]), "'gain' is not one"),
         (lambda state: state.update(gain=state["gain"].to("meta")), "no values for 'gain'"),
-        (lambda state: state.update({"head.weight": state["head.weight"] + 1}), "tied in the model, but differ"),
+        (
+            lambda state: state.update({"head.weight": state["head.weight"] + 1}),
+            "tied in the model, but differ",
+        ),
     ],
 )
 def test_a_bad_state_dict_changes_nothing(change, message, shared_step):
@@ -234,7 +270,9 @@ def test_full_state_dict_gives_copies_and_keeps_ties(shared_step):
 def test_loading_refreshes_the_masters():
     model, ones = Weighted(w=[0.0, 0.0]), torch.ones(2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-    step = shardir.parallelize(model, ones, Mesh(dp=2), optimizer=optimizer, precision="bf16", zero=1)
+    step = shardir.parallelize(
+        model, ones, Mesh(dp=2), optimizer=optimizer, precision="bf16", zero=1
+    )
     step.load_state_dict({"w": ones})
     assert step(ones) == 2
     assert step.full_state_dict()["w"].tolist() == step.local_state(1)["w"].tolist() == [1, 1]
@@ -242,13 +280,19 @@ def test_loading_refreshes_the_masters():
 
 def test_a_split_weight_has_split_masters_and_moments():
     model, x = nn.Linear(4, 8, bias=False), torch.ones(2, 4)
-    options = {"plan": {"weight": "[m, _]"}, "precision": "bf16", "loss": lambda model, x: model(x).sum()}
+    options = {
+        "plan": {"weight": "[m, _]"},
+        "precision": "bf16",
+        "loss": lambda model, x: model(x).sum(),
+    }
     step = shardir.parallelize(model, x, Mesh(m=2), optimizer=adamw(model), **options)
     step(x)
     for rank in range(2):
         shards = {name: tensor for name, tensor in step.local_state(rank).items() if tensor.dim()}
         assert shards.keys() == {"weight", "weight.master", "weight.exp_avg", "weight.exp_avg_sq"}
-        assert all(t.shape == (4, 4) and t.untyped_storage().nbytes() == t.nbytes for t in shards.values())
+        assert all(
+            t.shape == (4, 4) and t.untyped_storage().nbytes() == t.nbytes for t in shards.values()
+        )
 
 
 def test_frozen_and_unused_parameters_do_not_decay():

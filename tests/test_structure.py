@@ -18,7 +18,9 @@ def test_nothing_leaves_the_api_of_the_first_release():
 def test_ruff_checks_every_source_file():
     """Many tools skip a folder named `dist`. Ruff also skips what git ignores, so this covers `.gitignore`."""
     command = [sys.executable, "-m", "ruff", "check", "--show-files"]
-    checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.splitlines()
+    checked = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
     assert [path for path in SOURCES if str(path) not in checked] == []
 
 
@@ -42,7 +44,11 @@ def is_private(name):
 
 
 def test_private_torch_apis_are_all_in_one_folder():
-    uses = {path: list(filter(is_private, torch_names(ast.parse(path.read_text())))) for path in SOURCES}
+    uses = {
+        path: list(filter(is_private, torch_names(ast.parse(path.read_text())))) for path in SOURCES
+    }
     folders = {path.parent for path, names in uses.items() if names}
-    outside = {path.name: names for path, names in uses.items() if names and path.parent.name != "private"}
+    outside = {
+        path.name: names for path, names in uses.items() if names and path.parent.name != "private"
+    }
     assert folders == {ROOT / "shardir/interop/private"}, outside

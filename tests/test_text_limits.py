@@ -35,7 +35,9 @@ def test_aliases_that_double(kind, separator):
     assert re.fullmatch(r"in\.mlir:\d+:\d+", raised.value.where)
 
 
-@pytest.mark.parametrize("chain", [("#", "1", "[{}]"), ("!", "f32", "tuple<{}>"), ("!", "f32", "() -> ({})")], ids=str)
+@pytest.mark.parametrize(
+    "chain", [("#", "1", "[{}]"), ("!", "f32", "tuple<{}>"), ("!", "f32", "() -> ({})")], ids=str
+)
 def test_aliases_that_nest(chain):
     assert "a = " in str(Program.parse(aliased(*chain, 120)))
     with pytest.raises(ShardirError, match="aliases nest too deeply"):
@@ -43,7 +45,9 @@ def test_aliases_that_nest(chain):
 
 
 def test_many_uses_of_one_large_alias():
-    text = aliased(*DOUBLINGS["array"], 15).replace("{a = #a15}", "{a = [" + "#a15, " * 1000 + "1]}")
+    text = aliased(*DOUBLINGS["array"], 15).replace(
+        "{a = #a15}", "{a = [" + "#a15, " * 1000 + "1]}"
+    )
     with pytest.raises(ShardirError, match="aliases stand for too much text"):
         Program.parse(text)
 
@@ -51,11 +55,16 @@ def test_many_uses_of_one_large_alias():
 def test_aliases_as_people_and_printers_use_them():
     frames = "".join(f"#loc{i + 1} = loc(callsite(#loc{i} at #loc0))\n" for i in range(40))
     uses = "%0 = aten.neg(%x) : !t loc(#loc0)\n" * 100_000
-    check_limits(f'#loc0 = loc("model.py":1:1)\n{frames}!t = !dist.tensor<4x8xf32, @m, [dp, _]>\n{uses}', "in.mlir")
+    check_limits(
+        f'#loc0 = loc("model.py":1:1)\n{frames}!t = !dist.tensor<4x8xf32, @m, [dp, _]>\n{uses}',
+        "in.mlir",
+    )
     check_limits('// [\n"(" ' * 100, "in.mlir")
 
 
-@pytest.mark.parametrize("value", ["1 : i99999999999", "dense<1> : tensor<2xui99999999999>", "array<i99999999999: 1>"])
+@pytest.mark.parametrize(
+    "value", ["1 : i99999999999", "dense<1> : tensor<2xui99999999999>", "array<i99999999999: 1>"]
+)
 def test_a_huge_integer_type(value):
     with pytest.raises(ShardirError, match="integer type is too wide"):
         Program.parse(f"builtin.module attributes {{a = {value}}} {{}}")

@@ -17,7 +17,13 @@ FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
 def model_with_head(vocabulary, outputs=FIELDS, **config):
-    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.3)
+    sizes = dict(
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.3,
+    )
     model = seeded(lambda: LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, **sizes, **config)))
     add_fused_lm_head(model, outputs=outputs, temperature=0.7)
     return model
@@ -29,7 +35,9 @@ def results(model, rows, length):
     batch = dict(input_ids=tokens, labels=tokens.masked_fill(tokens < 30, -100), fused_lm_head=True)
     output = model(**batch)
     (output.log_probs.sum(-1).exp2().mean() + output.loss - output.entropy.mean()).backward()
-    found = {name: output[name] for name in FIELDS} | {name: p.grad for name, p in model.named_parameters()}
+    found = {name: output[name] for name in FIELDS} | {
+        name: p.grad for name, p in model.named_parameters()
+    }
     model.zero_grad()
     with torch.no_grad():
         found["evaluated"] = model(**batch).log_probs
@@ -66,7 +74,9 @@ def slow(*values):
 def test_a_tiled_head_gives_what_trls_chunks_give(mesh, options, config, count, tilings):
     model = shardir.distribute(model_with_head(256, **config), mesh, **options)
     assert_close(results(model, 4, 33), results(model_with_head(256, **config), 4, 33))
-    assert len(tilings) > 1 and set(tilings) <= {count, 8 // mesh.size_of("dp")} and count in tilings
+    assert (
+        len(tilings) > 1 and set(tilings) <= {count, 8 // mesh.size_of("dp")} and count in tilings
+    )
 
 
 def test_of_equal_logits_the_first_is_the_best():
@@ -78,7 +88,13 @@ def test_of_equal_logits_the_first_is_the_best():
 def test_the_tiles_follow_the_size_of_the_batch(tilings):
     eager = model_with_head(256)
     model = shardir.distribute(model_with_head(256), Mesh(dp=2))
-    for rows, length, count in [(2, 4, None), (2, 6, None), (2, 100, 8), (2, 120, None), (3, 100, 10)]:
+    for rows, length, count in [
+        (2, 4, None),
+        (2, 6, None),
+        (2, 100, 8),
+        (2, 120, None),
+        (3, 100, 10),
+    ]:
         tilings.clear()
         assert_close(results(model, rows, length), results(eager, rows, length))
         assert set(tilings) == {count} - {None}, (rows, length)
@@ -86,7 +102,9 @@ def test_the_tiles_follow_the_size_of_the_batch(tilings):
 
 @pytest.mark.slow
 def test_8000_tokens_peak_under_half_their_logits():
-    model = shardir.distribute(model_with_head(65536, ("log_probs", "entropy", "is_top1")), Mesh(dp=1))
+    model = shardir.distribute(
+        model_with_head(65536, ("log_probs", "entropy", "is_top1")), Mesh(dp=1)
+    )
     tokens = torch.randint(65536, (16, 501))
     model(input_ids=tokens, labels=tokens, fused_lm_head=True)  # which compiles
     with LiveBytes() as live:

@@ -27,7 +27,9 @@ def stock(folder, name="plain", **arguments):
 
 
 def distributed(folder, name="plain", **arguments):
-    return shardir.distribute_trainer(make_trainer(name, MODEL, folder, 2, **arguments), Mesh(dp=2), zero=3)
+    return shardir.distribute_trainer(
+        make_trainer(name, MODEL, folder, 2, **arguments), Mesh(dp=2), zero=3
+    )
 
 
 @pytest.fixture(scope="module")
@@ -47,24 +49,32 @@ def run(finished, tmp_path):
 def test_a_checkpoint_of_the_first_release_resumes(name, tmp_path):
     expected = outcome(stock(tmp_path / "stock", name, **CASES[name]))
     resumed = distributed(tmp_path / "run", name, **CASES[name])
-    assert_close(outcome(resumed, resume_from_checkpoint=str(RELEASED / name / "checkpoint-2")), expected)
+    assert_close(
+        outcome(resumed, resume_from_checkpoint=str(RELEASED / name / "checkpoint-2")), expected
+    )
 
 
 def test_without_shardir_an_error_says_how_to_convert_and_then_the_run_goes_on(finished, run):
     checkpoint = str(run / "checkpoint-2")
-    with pytest.raises(RuntimeError, match=r"optimizer state is sharded.*python -m shardir\.tools\.unshard"):
+    with pytest.raises(
+        RuntimeError, match=r"optimizer state is sharded.*python -m shardir\.tools\.unshard"
+    ):
         stock(run).train(resume_from_checkpoint=checkpoint)
     unshard.main([checkpoint])
     assert_close(outcome(stock(run), resume_from_checkpoint=checkpoint), finished[1])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "optim"), [("plain", "adafactor"), ("plain", "sgd"), ("sft+lora", "adamw_torch")])
+@pytest.mark.parametrize(
+    ("name", "optim"), [("plain", "adafactor"), ("plain", "sgd"), ("sft+lora", "adamw_torch")]
+)
 def test_other_optimizers_and_adapters_convert(name, optim, tmp_path):
     expected = outcome(stock(tmp_path / "stock", name, optim=optim))
     distributed(tmp_path, name, optim=optim, **SAVING).train()
     unshard.main([checkpoint := str(tmp_path / "checkpoint-2")])
-    assert_close(outcome(stock(tmp_path, name, optim=optim), resume_from_checkpoint=checkpoint), expected)
+    assert_close(
+        outcome(stock(tmp_path, name, optim=optim), resume_from_checkpoint=checkpoint), expected
+    )
 
 
 def test_a_checkpoint_without_optimizer_state_is_refused(run):
@@ -136,8 +146,13 @@ def preempt_and_resume(folder, expected, cases):
         trainer = distributed(run := folder / str(index), **PREEMPTED)
         trainer.add_callback(Terminate(moments))
         assert 0 < trainer.train().global_step < PREEMPTED["max_steps"]
-        assert [path.name for path in run.glob("checkpoint*")] == [f"checkpoint-{trainer.state.global_step}"]
-        assert_close(outcome(distributed(run, **PREEMPTED), resume_from_checkpoint=True), torch.load(expected))
+        assert [path.name for path in run.glob("checkpoint*")] == [
+            f"checkpoint-{trainer.state.global_step}"
+        ]
+        assert_close(
+            outcome(distributed(run, **PREEMPTED), resume_from_checkpoint=True),
+            torch.load(expected),
+        )
 
 
 @pytest.fixture
@@ -154,13 +169,21 @@ def test_sigterm_saves_one_whole_step_and_stops(never_preempted, tmp_path):
 
 
 @pytest.mark.parametrize("cases", [MOMENTS[:1], pytest.param(MOMENTS[1:], marks=pytest.mark.slow)])
-def test_sigterm_may_reach_the_ranks_at_different_times_or_only_one(cases, never_preempted, tmp_path):
+def test_sigterm_may_reach_the_ranks_at_different_times_or_only_one(
+    cases, never_preempted, tmp_path
+):
     on_processes(preempt_and_resume, tmp_path, never_preempted, cases, timeout=900)
 
 
 @pytest.mark.slow
 def test_the_best_model_is_loaded_at_the_end(tmp_path):
-    best = dict(eval_strategy="steps", eval_steps=1, load_best_model_at_end=True, greater_is_better=True, **SAVING)
+    best = dict(
+        eval_strategy="steps",
+        eval_steps=1,
+        load_best_model_at_end=True,
+        greater_is_better=True,
+        **SAVING,
+    )
     trainer = distributed(tmp_path / "run", **best)
     assert_close(outcome(trainer), outcome(stock(tmp_path / "stock", **best)))
     assert trainer.state.best_global_step < 3

@@ -8,8 +8,8 @@ from transformers import TrainerCallback
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.runtime.distributed.control import ControlChannel
-from shardir.runtime.distributed.gloo import GlooGroup
+from shardir.comm.control import ControlChannel
+from shardir.comm.gloo import GlooGroup
 from tests.launcher import on_ranks
 from tests.parity import assert_close
 from tests.trainers import make_trainer, outcome, saved_model
@@ -55,10 +55,18 @@ def distributed(name, folder, zero, *callbacks):
 
 def count(rank, folder, cases):
     for name, zero in cases:
-        with spy_on(ControlChannel, "post") as rounds, spy_on(GlooGroup, "all_gather_object") as exchanges:
+        with (
+            spy_on(ControlChannel, "post") as rounds,
+            spy_on(GlooGroup, "all_gather_object") as exchanges,
+        ):
             counter = Counter(rounds, exchanges)
-            assert_close(outcome(distributed(name, folder, zero, counter)), torch.load(folder / f"{name}.pt"))
-        assert 0 < counter.totals[-1] - counter.totals[-2] <= MOST_MEETINGS[name], (name, counter.totals)
+            assert_close(
+                outcome(distributed(name, folder, zero, counter)), torch.load(folder / f"{name}.pt")
+            )
+        assert 0 < counter.totals[-1] - counter.totals[-2] <= MOST_MEETINGS[name], (
+            name,
+            counter.totals,
+        )
 
 
 def count_and_part_ways(rank, folder, cases):
@@ -68,11 +76,15 @@ def count_and_part_ways(rank, folder, cases):
 
 
 def sample_after_draws(rank, folder):
-    assert_close(outcome(distributed("grpo", folder, 3, DrawsOnRank0())), torch.load(folder / "grpo.pt"))
+    assert_close(
+        outcome(distributed("grpo", folder, 3, DrawsOnRank0())), torch.load(folder / "grpo.pt")
+    )
 
 
 def expect(folder, name, *callbacks):
-    trainer = make_trainer(name, saved_model(folder / "model"), folder / "stock" / name, 4, max_steps=4)
+    trainer = make_trainer(
+        name, saved_model(folder / "model"), folder / "stock" / name, 4, max_steps=4
+    )
     for callback in callbacks:
         trainer.add_callback(callback)
     torch.save(outcome(trainer), folder / f"{name}.pt")

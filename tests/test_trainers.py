@@ -10,7 +10,10 @@ from shardir import Mesh, ShardirError
 from tests.parity import assert_close, torchrun
 from tests.trainers import make_trainer, on_mesh, on_one_device, saved_model
 
-GRID, STAGES = (Mesh(dp=2, tp=2), dict(zero=1, plan="megatron")), (Mesh(dp=2, pp=2), dict(microbatches=2))
+GRID, STAGES = (
+    (Mesh(dp=2, tp=2), dict(zero=1, plan="megatron")),
+    (Mesh(dp=2, pp=2), dict(microbatches=2)),
+)
 PAIR = Mesh(dp=2), dict(zero=3)
 
 
@@ -33,7 +36,10 @@ def test_a_trainer_matches_one_device(name, placement, tmp_path, caplog):
 
 
 def test_bf16_is_autocast(tmp_path):
-    expected, exact = (on_one_device("sft", tmp_path, bf16=bf16, max_steps=1)["grad_norm 1"] for bf16 in (True, False))
+    expected, exact = (
+        on_one_device("sft", tmp_path, bf16=bf16, max_steps=1)["grad_norm 1"]
+        for bf16 in (True, False)
+    )
     actual = on_mesh("sft", tmp_path, *PAIR, bf16=True, max_steps=1)["grad_norm 1"]
     assert abs(actual - exact) > 1e-5 * exact
     assert_close(actual, expected, rtol=torch.finfo(torch.bfloat16).eps)
@@ -60,18 +66,26 @@ def test_other_sharding_is_refused(conflict, tmp_path):
 def test_a_streams_short_last_batch_counts_as_on_one_device(dispatch_batches, tmp_path):
     def make(rows_per_device):
         config = dict(dispatch_batches=dispatch_batches)
-        return make_trainer("plain", saved_model(tmp_path), tmp_path, rows_per_device, accelerator_config=config)
+        return make_trainer(
+            "plain", saved_model(tmp_path), tmp_path, rows_per_device, accelerator_config=config
+        )
 
     stock = make(4)
     stream = stock.eval_dataset.to_iterable_dataset()
     expected = stock.evaluate(stream)["eval_loss"]
     assert (expected == pytest.approx(stock.evaluate()["eval_loss"])) == (dispatch_batches is None)
-    assert_close(shardir.distribute_trainer(make(2), Mesh(dp=2)).evaluate(stream)["eval_loss"], expected)
+    assert_close(
+        shardir.distribute_trainer(make(2), Mesh(dp=2)).evaluate(stream)["eval_loss"], expected
+    )
 
 
-@pytest.mark.parametrize("name", ["transformers.Trainer._save_rng_state", "trl.trainer.utils._ChunkedLogProbFunction"])
+@pytest.mark.parametrize(
+    "name", ["transformers.Trainer._save_rng_state", "trl.trainer.utils._ChunkedLogProbFunction"]
+)
 def test_a_private_name_that_is_gone_is_refused(name, tmp_path, monkeypatch):
     trainer = make_trainer("plain", saved_model(tmp_path), tmp_path, 2)
     monkeypatch.delattr(name)
-    with pytest.raises(ShardirError, match=f"has no .*{name.rpartition('.')[2]}, which shardir depends on"):
+    with pytest.raises(
+        ShardirError, match=f"has no .*{name.rpartition('.')[2]}, which shardir depends on"
+    ):
         shardir.distribute_trainer(trainer, Mesh(dp=2))

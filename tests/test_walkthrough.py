@@ -7,7 +7,9 @@ from pathlib import Path
 import shardir
 
 PAGE = Path(__file__).parents[1] / "docs" / "walkthrough.md"
-STAGE = re.compile(r"```sh\nshardir-opt \S+ -p '(?P<passes>[^']+)'[^`]*```\n\n```(?P<form>diff|mlir)\n(?P<ir>[^`]*)```")
+STAGE = re.compile(
+    r"```sh\nshardir-opt \S+ -p '(?P<passes>[^']+)'[^`]*```\n\n```(?P<form>diff|mlir)\n(?P<ir>[^`]*)```"
+)
 
 
 def lines_of(program):

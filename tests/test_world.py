@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from shardir import Mesh, ShardirError
-from shardir.backend.comm.shards import cut
-from shardir.backend.comm.transfers import reshard
+from shardir.backend.collectives.shards import cut
+from shardir.backend.collectives.transfers import reshard
+from shardir.comm.gloo import GlooGroup
+from shardir.comm.shared_memory import NodeGroup
+from shardir.comm.world import connect
 from shardir.dialects.dist.notation import parse_layout
-from shardir.runtime.distributed.gloo import GlooGroup
-from shardir.runtime.distributed.shared_memory import NodeGroup
-from shardir.runtime.distributed.world import connect
 from tests.launcher import script_on_processes
 from tests.reshard_cases import Case, cases_on, check_in, random_mesh
 
@@ -37,7 +37,11 @@ def test_one_line_says_that_ranks_are_simulated(caplog):
 def test_ranks_take_turns_in_a_fixed_order():
     world, log = connect(MESH, "cpu"), []
     with torch.no_grad():
-        world.run(lambda rank: [log.append((rank, total(world, rank), torch.is_grad_enabled())) for _ in range(2)])
+        world.run(
+            lambda rank: [
+                log.append((rank, total(world, rank), torch.is_grad_enabled())) for _ in range(2)
+            ]
+        )
     assert log == [(rank, [3], False) for rank in (2, 0, 1, 1, 0, 2)]
 
 
@@ -48,16 +52,30 @@ def test_sends_block():
         world.comm(rank).send(torch.ones(2), 1 - rank)
         world.comm(rank).recv(torch.ones(2), 1 - rank)()
 
-    with pytest.raises(ShardirError, match=r"deadlock: rank 0 waits for ranks \[1\] in a message .* rank 1 waits"):
+    with pytest.raises(
+        ShardirError, match=r"deadlock: rank 0 waits for ranks \[1\] in a message .* rank 1 waits"
+    ):
         world.run(both_send_first)
 
 
 @pytest.mark.parametrize(
     ("function", "error", "text"),
     [
-        (lambda world, rank: rank and total(world, rank), ShardirError, r"rank 1 waits for ranks \[0\] in all_reduce"),
-        (lambda world, rank: total(world, rank, 1 + rank // 2), ShardirError, "all_reduce .* of 1 x .* of 2 x"),
-        (lambda world, rank: total(world, rank, 1 // (1 - rank)), ZeroDivisionError, "on simulated rank 1"),
+        (
+            lambda world, rank: rank and total(world, rank),
+            ShardirError,
+            r"rank 1 waits for ranks \[0\] in all_reduce",
+        ),
+        (
+            lambda world, rank: total(world, rank, 1 + rank // 2),
+            ShardirError,
+            "all_reduce .* of 1 x .* of 2 x",
+        ),
+        (
+            lambda world, rank: total(world, rank, 1 // (1 - rank)),
+            ZeroDivisionError,
+            "on simulated rank 1",
+        ),
     ],
 )
 def test_a_failed_run_ends_and_the_next_one_works(function, error, text):
@@ -68,7 +86,9 @@ def test_a_failed_run_ends_and_the_next_one_works(function, error, text):
     assert world.run(lambda rank: total(world, rank)) == [[3]] * 3
 
 
-@pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": "1s"}, {"timeout": float("nan")}, {"device": "gpu"}])
+@pytest.mark.parametrize(
+    "options", [{"timeout": 0}, {"timeout": "1s"}, {"timeout": float("nan")}, {"device": "gpu"}]
+)
 def test_bad_options_are_refused(options):
     with pytest.raises(ShardirError, match=next(iter(options))):
         connect(MESH, **options)
@@ -92,7 +112,8 @@ def check_reshards(timeout, kind):
         world, case = connect(mesh, "cpu", timeout), Case(seed, mesh)
         check_in(world, cases_on(mesh, seed))
         assert torch.equal(
-            world.whole(case.source, case.dtype, {dist.get_rank(): case.operand(dist.get_rank())}), case.whole
+            world.whole(case.source, case.dtype, {dist.get_rank(): case.operand(dist.get_rank())}),
+            case.whole,
         )
     assert type(world.comm(dist.get_rank()).group(mesh, mesh.axes)) is kind
 

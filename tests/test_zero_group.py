@@ -55,7 +55,9 @@ def test_a_group_fills_the_inner_axes_first():
 
 @pytest.mark.parametrize(("zero", "microbatches"), [(1, None), (2, 2), (3, None), (3, 3)])
 def test_only_gradient_shards_cross_the_groups_and_only_once(zero, microbatches):
-    step = parallel_step(Stack, rows, Mesh(dp=6), adamw, zero=zero, zero_group=2, microbatches=microbatches)
+    step = parallel_step(
+        Stack, rows, Mesh(dp=6), adamw, zero=zero, zero_group=2, microbatches=microbatches
+    )
     assert_same_steps(step, eager_step(Stack, adamw), rows, range(2))
     states = [step.local_state(rank) for rank in range(6)]
     assert all(state["0.weight.exp_avg"].numel() == 32 for state in states)
@@ -73,21 +75,32 @@ def test_only_gradient_shards_cross_the_groups_and_only_once(zero, microbatches)
 
 
 def test_a_llama_on_every_axis():
-    make_model, options = zoo.ZOO["llama"][0], dict(plan="megatron", microbatches=2, clip_grad_norm=0.5)
-    step = parallel_step(make_model, zoo.text, Mesh(pp=2, dp=4, tp=2), adamw, zero=3, zero_group=2, **options)
-    assert_same_steps(step, eager_step(make_model, adamw, **options), lambda: zoo.text(9, 8), range(2))
+    make_model, options = (
+        zoo.ZOO["llama"][0],
+        dict(plan="megatron", microbatches=2, clip_grad_norm=0.5),
+    )
+    step = parallel_step(
+        make_model, zoo.text, Mesh(pp=2, dp=4, tp=2), adamw, zero=3, zero_group=2, **options
+    )
+    assert_same_steps(
+        step, eager_step(make_model, adamw, **options), lambda: zoo.text(9, 8), range(2)
+    )
     assert "@mesh" not in plan_of(step.program.module)
 
 
 def compiled(**options):
     model = Stack(8192, device="meta")
-    program = shardir.export(model, torch.empty(256, 8192), Mesh(dp=32), optimizer=adamw(model), **options)
+    program = shardir.export(
+        model, torch.empty(256, 8192), Mesh(dp=32), optimizer=adamw(model), **options
+    )
     shardir.PassManager("auto-parallel").run(program)
     return program.module
 
 
 def test_groups_of_a_node_are_predicted_to_save_time_and_cost_memory():
-    grouped, spread = (estimate(compiled(zero=3, zero_group=size, microbatches=8)) for size in (8, None))
+    grouped, spread = (
+        estimate(compiled(zero=3, zero_group=size, microbatches=8)) for size in (8, None)
+    )
     assert grouped.seconds < spread.seconds and grouped.peak_bytes > spread.peak_bytes
 
 
@@ -118,7 +131,10 @@ def test_bad_groups_are_refused(mesh, options, message):
 
 
 def test_a_whole_job(tmp_path):
-    eager, step = eager_step(Stack, adamw), parallel_step(Stack, rows, Mesh(dp=4), adamw, zero=3, zero_group=2)
+    eager, step = (
+        eager_step(Stack, adamw),
+        parallel_step(Stack, rows, Mesh(dp=4), adamw, zero=3, zero_group=2),
+    )
     assert_same_steps(step, eager, rows, [0])
     assert_same_steps(step, eager, lambda: rows()[:5], [1])
     assert_close(step.evaluate(seeded(rows)), eager.model(seeded(rows)).detach())

@@ -9,8 +9,20 @@ from tests.parity import assert_parity
 from tests.zoo import FAST_LINKS, ZOO
 
 MESHES = [{"dp": 2}, {"dp": 3}, {"tp": 2}, {"tp": 3}, {"dp": 2, "tp": 2}]
-UNSPLIT = ("experts", "gate.weight", "position", "wpe", "token_type", "transform", "classifier", "norm")
-UNSPLIT += ("router", "_a_proj")  # and latent attention's first projections, whose results are normalised
+UNSPLIT = (
+    "experts",
+    "gate.weight",
+    "position",
+    "wpe",
+    "token_type",
+    "transform",
+    "classifier",
+    "norm",
+)
+UNSPLIT += (
+    "router",
+    "_a_proj",
+)  # and latent attention's first projections, whose results are normalised
 """Matrices that Megatron's plan leaves whole."""
 
 
@@ -23,7 +35,9 @@ def spelled(sizes):
 @pytest.mark.parametrize("name", ZOO)
 def test_megatron_matches_eager(name, sizes, caplog):
     with caplog.at_level(logging.WARNING, "shardir.remarks"):
-        step = assert_parity(*ZOO[name], shardir.Mesh(**sizes), steps=2, plan="megatron", rng="exact")
+        step = assert_parity(
+            *ZOO[name], shardir.Mesh(**sizes), steps=2, plan="megatron", rng="exact"
+        )
     assert "no sharding rule" not in caplog.text
     if "tp" in sizes and name != "resnet":
         whole, local = step.full_state_dict(), step.local_state(0)
@@ -36,7 +50,9 @@ def test_megatron_matches_eager(name, sizes, caplog):
 @pytest.mark.parametrize("name", ZOO)
 def test_a_searched_plan_matches_eager(name):
     """On hardware whose links are fast enough that splitting these small models pays."""
-    step = assert_parity(*ZOO[name], shardir.Mesh(dp=2, tp=2), steps=2, rng="exact", cluster=FAST_LINKS)
+    step = assert_parity(
+        *ZOO[name], shardir.Mesh(dp=2, tp=2), steps=2, rng="exact", cluster=FAST_LINKS
+    )
     assert any("tp" in layout for layout in step.program.plan.values())
 
 

@@ -34,7 +34,9 @@ def assert_as_eager(loop, mesh=None, device="cpu", **options):
     """`loop(distribute)` yields tensors or numbers. It gets the real function once, and once one that only moves."""
 
     def sharding(model):
-        return shardir.distribute(model, mesh or Mesh(dp=2), device=device, **{"zero": 3, **options})
+        return shardir.distribute(
+            model, mesh or Mesh(dp=2), device=device, **{"zero": 3, **options}
+        )
 
     runs = []
     for distribute in (lambda model: model.to(device), sharding):

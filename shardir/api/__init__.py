@@ -1,1 +1,1 @@
-"""What users call: `parallelize`, `Step` and `rank_meshes`, with the compile driver and the cache of programs."""
+"""What users call: signatures, their documentation and the checks of their arguments."""

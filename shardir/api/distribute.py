@@ -11,33 +11,40 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardir.api.own_loop.context import CallContext
-from shardir.api.own_loop.copies import ForwardOfCopy
-from shardir.api.own_loop.forward import DistributedForward
-from shardir.api.own_loop.generation import Generate, generators_in
-from shardir.api.own_loop.parts import follow_calls_of
-from shardir.api.own_loop.placement import place
-from shardir.api.own_loop.wrappers import drop_batch_norm_syncs, refuse_wrappers_in, stand_in_for_wrapper
-from shardir.api.pickling import keep_out_of_pickles
-from shardir.api.sharded_model import ShardedModel
 from shardir.backend.compile import require_backend
+from shardir.checkpoint.checkpointer import Checkpointer
+from shardir.checkpoint.hooks import CheckpointHooks
+from shardir.comm.agreement import together
+from shardir.comm.world import connect
 from shardir.dialects.dist.mesh import Mesh
-from shardir.errors import ShardirError
 from shardir.frontend.options import check_options, takes_options
 from shardir.frontend.training.optimizers import optimizers_in
 from shardir.integrations import weight_format
 from shardir.integrations.saving import make_saving_collective
-from shardir.options import Options
-from shardir.runtime.checkpoint.checkpointer import Checkpointer
-from shardir.runtime.checkpoint.hooks import CheckpointHooks
-from shardir.runtime.distributed.agreement import together
-from shardir.runtime.distributed.world import connect
+from shardir.options.definitions import Options
 from shardir.runtime.hyperparameters import Hyperparameters
+from shardir.session.own_loop.context import CallContext
+from shardir.session.own_loop.copies import ForwardOfCopy
+from shardir.session.own_loop.forward import DistributedForward
+from shardir.session.own_loop.generation import Generate, generators_in
+from shardir.session.own_loop.parts import follow_calls_of
+from shardir.session.own_loop.pickling import keep_out_of_pickles
+from shardir.session.own_loop.wrappers import (
+    drop_batch_norm_syncs,
+    refuse_wrappers_in,
+    stand_in_for_wrapper,
+)
+from shardir.session.placement import place
+from shardir.session.session import ShardedModel
+from shardir.support.errors import ShardirError
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
-_OF_THE_LOOP = {"clip_grad_norm": "call torch.nn.utils.clip_grad_norm_", "skip_nonfinite": "use torch.amp.GradScaler"}
+_OF_THE_LOOP = {
+    "clip_grad_norm": "call torch.nn.utils.clip_grad_norm_",
+    "skip_nonfinite": "use torch.amp.GradScaler",
+}
 """The options of `parallelize` that are the loop's own business here, each with what to do instead."""
 
 
@@ -82,18 +89,26 @@ def distribute(
         raise ShardirError(f"expected distribute(torch.nn.Module, shardir.Mesh), but got {kinds}")
     refuse_wrappers_in(model)
     if id(model) in _distributed:
-        raise ShardirError("the model is distributed already; to move it to another mesh, save it and load it there")
+        raise ShardirError(
+            "the model is distributed already; to move it to another mesh, save it and load it there"
+        )
     mesh, world = mesh.with_axes(mesh.process_axes), connect(mesh, device, timeout)
     with world.in_step("distribute"):
-        checked, _ = together(world.all_gather_object, lambda: _checked(model, mesh, backend, local, plan, options))
+        checked, _ = together(
+            world.all_gather_object, lambda: _checked(model, mesh, backend, local, plan, options)
+        )
         state, envs = place(model, mesh, checked, world)
     sharded = ShardedModel(model, state, world, envs, backend)
     sharded.programs.zero = checked.zero
     if checked.memory_limit:
         sharded.programs.await_budget()
     streams, exact = [env.rng for env in envs.values()], checked.rng == "exact"
-    checkpointer = Checkpointer(state, world, Hyperparameters(None, None), streams, exact, weight_format(model))
-    for_copy = partial(distribute, mesh=mesh, plan=plan, local=local, backend=backend, device=device, **options)
+    checkpointer = Checkpointer(
+        state, world, Hyperparameters(None, None), streams, exact, weight_format(model)
+    )
+    for_copy = partial(
+        distribute, mesh=mesh, plan=plan, local=local, backend=backend, device=device, **options
+    )
     _distributed[id(model)] = sharded.owner = Distributed(sharded, checkpointer)
     _take_over_calls(CallContext(model, sharded, checked, backend, local), for_copy)
     stand_in_for_wrapper(model, local)
@@ -138,7 +153,9 @@ def _take_over_calls(context: CallContext, for_copy: Callable[[torch.nn.Module],
     for module in model.modules():
         if module is model:
             module.forward = DistributedForward(module, context, for_copy)
-        elif hasattr(type(module), "save_pretrained"):  # PEFT's wrappers and TRL's losses call the models inside
+        elif hasattr(
+            type(module), "save_pretrained"
+        ):  # PEFT's wrappers and TRL's losses call the models inside
             module.forward = DistributedForward(module, context)
         else:
             follow_calls_of(module, context)
@@ -149,13 +166,22 @@ def _take_over_calls(context: CallContext, for_copy: Callable[[torch.nn.Module],
 
 
 def _checked(
-    model: torch.nn.Module, mesh: Mesh, backend: str, local: bool, plan: Any, keywords: Mapping[str, Any]
+    model: torch.nn.Module,
+    mesh: Mesh,
+    backend: str,
+    local: bool,
+    plan: Any,
+    keywords: Mapping[str, Any],
 ) -> Options:
     options = Options(plan=plan, **keywords)
     for name in _OF_THE_LOOP.keys() & options.given():
-        raise ShardirError(f"distribute has no {name}, since the loop is yours; {_OF_THE_LOOP[name]}")
+        raise ShardirError(
+            f"distribute has no {name}, since the loop is yours; {_OF_THE_LOOP[name]}"
+        )
     if local and options.inputs:
-        raise ShardirError("distribute cannot take both local=True and inputs=; pass the global batch")
+        raise ShardirError(
+            "distribute cannot take both local=True and inputs=; pass the global batch"
+        )
     require_backend(backend)
     check_options(options, model, mesh, training=True)
     return options

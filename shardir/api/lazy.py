@@ -12,7 +12,13 @@ from shardir.frontend.tracing.lazy import recording_initializers
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.patching import replacing
 
-_MEETINGS = ("barrier", "all_gather_object", "broadcast_object_list", "gather_object", "scatter_object_list")
+_MEETINGS = (
+    "barrier",
+    "all_gather_object",
+    "broadcast_object_list",
+    "gather_object",
+    "scatter_object_list",
+)
 """The collectives that make tensors of their own, which need data. A trainer's constructor calls some."""
 
 

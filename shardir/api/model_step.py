@@ -7,44 +7,46 @@ from typing import Any
 
 import torch
 
-from shardir.api.model import Mode, SourceModel, weights_of
-from shardir.api.own_loop.context import CallContext
-from shardir.api.own_loop.forward import DistributedForward
-from shardir.api.own_loop.generation import Generate, generators_in
-from shardir.api.sharded_model import ShardedModel, trace_details, with_or_without_symbols
 from shardir.api.step import Step
-from shardir.api.trace_cache import Selection, TraceCache
+from shardir.checkpoint.hooks import CheckpointHooks
+from shardir.checkpoint.live import LiveHooks
+from shardir.comm.agreement import together
+from shardir.comm.interrupts import signals_held
+from shardir.comm.world import World
 from shardir.dialects.dist.mesh import Mesh
-from shardir.errors import ShardirError
+from shardir.eager.live.storage import Ref, Storage
+from shardir.eager.live.tensor import as_tensor, live
+from shardir.eager.optimizers.left_out import StepInputs
 from shardir.frontend.export import program_of
 from shardir.frontend.training.optimizers import is_fusable, parameters_of
 from shardir.integrations import pad_token_of, weight_format
 from shardir.integrations.saving import make_saving_collective
 from shardir.interop.autocast import without_autocast
-from shardir.runtime.call_details import batch_details
-from shardir.runtime.captured import supplying
-from shardir.runtime.checkpoint.hooks import CheckpointHooks
-from shardir.runtime.checkpoint.live import LiveHooks
-from shardir.runtime.distributed.agreement import together
-from shardir.runtime.distributed.interrupts import signals_held
-from shardir.runtime.distributed.world import World
 from shardir.runtime.executable import Executable
-from shardir.runtime.live.shards import Shards
-from shardir.runtime.live.storage import Ref, Storage
-from shardir.runtime.live.tensor import as_tensor, live
-from shardir.runtime.local_batch import LocalBatch
-from shardir.runtime.optimizing.left_out import StepInputs
-from shardir.runtime.padding import Padding
-from shardir.runtime.same_batch import expect_same_batch
+from shardir.runtime.sharded_state import ShardedState
+from shardir.runtime.shards import Shards
 from shardir.runtime.signature import Results
-from shardir.runtime.state.sharded import ShardedState
-from shardir.runtime.state.weight_source import given_names
+from shardir.runtime.weight_source import given_names
+from shardir.session.agreement import batch_details
+from shardir.session.captured import supplying
+from shardir.session.local.batch import LocalBatch
+from shardir.session.local.padding import Padding
+from shardir.session.own_loop.context import CallContext
+from shardir.session.own_loop.forward import DistributedForward
+from shardir.session.own_loop.generation import Generate, generators_in
+from shardir.session.same_batch import expect_same_batch
+from shardir.session.session import ShardedModel, trace_details, with_or_without_symbols
+from shardir.session.traces.cache import Selection, TraceCache
+from shardir.session.traces.source import Mode, SourceModel, weights_of
+from shardir.support.errors import ShardirError
 
 
 class ModelStep(Step):
     """Before each run it takes in replaced tensors, finds the trace whose guard holds, and that trace's program."""
 
-    def __init__(self, source: SourceModel, batch: Any, mesh: Mesh, world: World, backend: str) -> None:
+    def __init__(
+        self, source: SourceModel, batch: Any, mesh: Mesh, world: World, backend: str
+    ) -> None:
         self._source, self._world = source, world
         self._traces = traces = TraceCache(source, batch)
 
@@ -53,8 +55,13 @@ class ModelStep(Step):
             assert traced
             program, _ = together(world.all_gather_object, lambda: program_of(traced, mesh))
             weights = weights_of(source.model, program.module)
-            weights |= {name: traced.captured[name] for name in traced.captured.keys() & given_names(program.module)}
-            self._build(program, world, weights, source.in_program, backend, weight_format(source.model))
+            weights |= {
+                name: traced.captured[name]
+                for name in traced.captured.keys() & given_names(program.module)
+            }
+            self._build(
+                program, world, weights, source.in_program, backend, weight_format(source.model)
+            )
 
         first, _ = together(world.all_gather_object, lambda: traces.select(batch, Mode()))
         if source.options.memory_limit is None:
@@ -99,7 +106,11 @@ class ModelStep(Step):
         def details() -> dict[str, object]:
             expect_same_batch(self._world, self._state.mesh, batch, local)
             shared = batch_details(batch, local, self._hyperparameters if trains else None, mode.fn)
-            return shared | self._live.bindings.log.details() | ({} if local else trace_details(select()))
+            return (
+                shared
+                | self._live.bindings.log.details()
+                | ({} if local else trace_details(select()))
+            )
 
         with self._world.in_step("evaluate" if mode.evaluate else "step", details, numbered=True):
             self._require_open()
@@ -115,14 +126,18 @@ class ModelStep(Step):
         self._require_open()
         return self._traces.select(batch, mode)
 
-    def _run_selected(self, selection: Selection, batch: Any, rows: LocalBatch | None, mode: Mode) -> Results:
+    def _run_selected(
+        self, selection: Selection, batch: Any, rows: LocalBatch | None, mode: Mode
+    ) -> Results:
         selection, executable, binding = self._sharded.prepare(self._traces, selection, batch, mode)
         with signals_held():
             with supplying(executable, selection.captured):
                 results = self._execute(executable, selection.leaves, binding, rows, mode)
             return self._finish(selection, executable, results, mode)
 
-    def _finish(self, selection: Selection, executable: Executable, results: Results, mode: Mode) -> Results:
+    def _finish(
+        self, selection: Selection, executable: Executable, results: Results, mode: Mode
+    ) -> Results:
         """Does the part of a step that follows its program: the model's side effects, and other optimizers."""
         self._live.note_run(executable.written)
         stored, gradients = (
@@ -138,7 +153,9 @@ class ModelStep(Step):
             self._inputs.note_run(selection.captured)
         return results._replace(sharded=())
 
-    def _update(self, names: Sequence[str], results: Sequence[Shards], norm: torch.Tensor | None) -> None:
+    def _update(
+        self, names: Sequence[str], results: Sequence[Shards], norm: torch.Tensor | None
+    ) -> None:
         """Runs the optimizers' own code. With a norm, the last result is what the gradients must be divided by."""
         if norm is not None and self._source.options.may_skip and not norm.isfinite():
             return

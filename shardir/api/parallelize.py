@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from shardir.api.model import SourceModel
 from shardir.api.model_step import ModelStep
-from shardir.api.own_loop.wrappers import drop_batch_norm_syncs, refuse_wrappers_in
-from shardir.api.pickling import keep_out_of_pickles
 from shardir.api.step import Step
+from shardir.comm.agreement import together
+from shardir.comm.world import connect
 from shardir.dialects.dist.mesh import Mesh
-from shardir.errors import ShardirError
 from shardir.frontend.export import check_request
 from shardir.frontend.options import takes_options
 from shardir.frontend.training.optimizers import optimizers_in
-from shardir.options import Options
-from shardir.runtime.distributed.agreement import together
-from shardir.runtime.distributed.world import connect
+from shardir.options.definitions import Options
+from shardir.session.own_loop.pickling import keep_out_of_pickles
+from shardir.session.own_loop.wrappers import drop_batch_norm_syncs, refuse_wrappers_in
+from shardir.session.traces.source import SourceModel
+from shardir.support.errors import ShardirError
 
 
 @takes_options
@@ -49,13 +49,18 @@ def parallelize(
     """
     if not isinstance(model, torch.nn.Module) or not isinstance(mesh, Mesh):
         kinds = f"{type(model).__name__} and {type(mesh).__name__}"
-        raise ShardirError(f"expected parallelize(torch.nn.Module, batch, shardir.Mesh), but got {kinds}")
+        raise ShardirError(
+            f"expected parallelize(torch.nn.Module, batch, shardir.Mesh), but got {kinds}"
+        )
     refuse_wrappers_in(model)
     drop_batch_norm_syncs(model)
     world = connect(mesh, device, timeout)
     with world.in_step("parallelize"):
         checked, _ = together(world.all_gather_object, lambda: Options(plan=plan, **options))
-        together(world.all_gather_object, lambda: check_request(model, batch, mesh, checked, optimizer, loss))
+        together(
+            world.all_gather_object,
+            lambda: check_request(model, batch, mesh, checked, optimizer, loss),
+        )
         optimizers, _ = together(world.all_gather_object, lambda: optimizers_in(optimizer))
         source = SourceModel(model, checked, optimizers, loss, world.device)
         step = ModelStep(source, batch, mesh, world, backend)

@@ -11,27 +11,27 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from shardir.api.compiler import compile_program
-from shardir.api.model import Mode
+from shardir.checkpoint.checkpointer import Checkpointer
+from shardir.checkpoint.formats import WeightFormat
+from shardir.checkpoint.hooks import CheckpointHooks
+from shardir.comm.world import World, connect
 from shardir.dialects.convention import convention_of
 from shardir.dialects.settings import options_of
 from shardir.dialects.verifier import verify
-from shardir.errors import ShardirError
-from shardir.program import Program
-from shardir.runtime.call_details import batch_details
-from shardir.runtime.checkpoint.checkpointer import Checkpointer
-from shardir.runtime.checkpoint.formats import WeightFormat
-from shardir.runtime.checkpoint.hooks import CheckpointHooks
-from shardir.runtime.distributed.world import World, connect
+from shardir.ir.program import Program
 from shardir.runtime.executable import Executable
 from shardir.runtime.hyperparameters import Hyperparameters
-from shardir.runtime.local_batch import LocalBatch
-from shardir.runtime.padding import Padding
-from shardir.runtime.same_batch import expect_same_batch
+from shardir.runtime.sharded_state import ShardedState, listed
 from shardir.runtime.signature import Binding, Results, describe
 from shardir.runtime.start import start
-from shardir.runtime.state.sharded import ShardedState, listed
-from shardir.runtime.state.weight_source import WeightSource
+from shardir.runtime.weight_source import WeightSource
+from shardir.session.agreement import batch_details
+from shardir.session.compiler import compile_program
+from shardir.session.local.batch import LocalBatch
+from shardir.session.local.padding import Padding
+from shardir.session.same_batch import expect_same_batch
+from shardir.session.traces.source import Mode
+from shardir.support.errors import ShardirError
 
 if TYPE_CHECKING:
     from shardir.report import Report
@@ -63,7 +63,9 @@ class Step:
         timeout: float | timedelta | None = None,
     ) -> None:
         if not isinstance(program, Program):
-            raise ShardirError(f"expected a Program, but got a {type(program).__name__}; see export and Program.parse")
+            raise ShardirError(
+                f"expected a Program, but got a {type(program).__name__}; see export and Program.parse"
+            )
         world = connect(program.mesh, device, timeout)
         with world.in_step("Step"):
             verify(program.module)  # it may have been edited in place
@@ -93,8 +95,13 @@ class Step:
         self._hyperparameters = Hyperparameters(program.module, optimizer)
         self._state = ShardedState(program.module, world.ranks, world.device)
         self._first = start(program.module, world, self._state, weights, optimizer, backend)
-        streams, exact = [env.rng for env in self._first.envs.values()], options_of(program.module).rng == "exact"
-        self._checkpointer = Checkpointer(self._state, world, self._hyperparameters, streams, exact, weight_format)
+        streams, exact = (
+            [env.rng for env in self._first.envs.values()],
+            options_of(program.module).rng == "exact",
+        )
+        self._checkpointer = Checkpointer(
+            self._state, world, self._hyperparameters, streams, exact, weight_format
+        )
 
     @property
     def program(self) -> Program:
@@ -106,7 +113,9 @@ class Step:
         """How many programs the step has compiled."""
         return 1
 
-    def __call__(self, *batch: Any, local: bool = False, pad: Mapping[Any, float] | None = None) -> Any:
+    def __call__(
+        self, *batch: Any, local: bool = False, pad: Mapping[Any, float] | None = None
+    ) -> Any:
         """One step on the global batch. Returns the loss, or without an optimizer the model's output, whole.
 
         With `local`, each rank passes only the rows of its `dp` coordinate; the simulator takes a list of those.
@@ -144,8 +153,12 @@ class Step:
         tensors = {}
         with self._world.in_step("full_state_dict", self._hooks().details, saves=True):
             for value in self._state.weights:
-                whole = self._world.whole(value.best.layout, value.best.dtype, self._state.held(value.best))
-                tensors |= dict.fromkeys(value.names, whole.to("cpu", copy=not self._world.simulated))
+                whole = self._world.whole(
+                    value.best.layout, value.best.dtype, self._state.held(value.best)
+                )
+                tensors |= dict.fromkeys(
+                    value.names, whole.to("cpu", copy=not self._world.simulated)
+                )
         return tensors
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor], *, strict: bool = True) -> None:
@@ -168,14 +181,18 @@ class Step:
             raise ShardirError(f"this process has no state of rank {rank!r}; it runs {here}")
         return dict(self._all_state().shards[ranks[0] if rank is None else rank])
 
-    def save(self, path: str | os.PathLike[str], *, extras: Any = None, background: bool = False) -> Future[None]:
+    def save(
+        self, path: str | os.PathLike[str], *, extras: Any = None, background: bool = False
+    ) -> Future[None]:
         """Saves all that training needs to carry on, and rank 0's `extras`, atomically, into a shared folder.
 
         With `background`, returns once the shards are copied, and the future's `result()` waits for the rest.
         """
         return self._checkpointer.save(path, extras, background, self._hooks())
 
-    def load(self, path: str | os.PathLike[str], *, weights_only: bool = False, strict: bool = True) -> Any:
+    def load(
+        self, path: str | os.PathLike[str], *, weights_only: bool = False, strict: bool = True
+    ) -> Any:
         """Loads a checkpoint from any mesh, FSDP2's weights or a folder of safetensors, and returns its extras.
 
         `weights_only` leaves the optimizer and the random state as they are. Without `strict`, the model and the
@@ -184,7 +201,11 @@ class Step:
         return self._checkpointer.load(path, weights_only, strict, self._hooks())
 
     def save_pretrained(
-        self, path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, max_shard_size: int | str = "5GB"
+        self,
+        path: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | None = None,
+        max_shard_size: int | str = "5GB",
     ) -> None:
         """Writes the weights as safetensors, with a Hugging Face model's configuration, for `from_pretrained`.
 
@@ -219,7 +240,9 @@ class Step:
     def _run(self, batch: Any, local: bool, mode: Mode) -> Results:
         def details() -> dict[str, object]:
             expect_same_batch(self._world, self._state.mesh, batch, local)
-            return batch_details(batch, local, None if mode.evaluate else self._hyperparameters, mode.fn)
+            return batch_details(
+                batch, local, None if mode.evaluate else self._hyperparameters, mode.fn
+            )
 
         with self._world.in_step("evaluate" if mode.evaluate else "step", details, numbered=True):
             self._require_open()
@@ -233,7 +256,9 @@ class Step:
     def _binding(self, leaves: list[Any]) -> Binding:
         signature = self._first.signature
         binding = signature.bind(leaves)
-        if signature.needs_model and any(binding.symbols[each.name] != each.example for each in signature.symbols):
+        if signature.needs_model and any(
+            binding.symbols[each.name] != each.example for each in signature.symbols
+        ):
             raise ShardirError(
                 "this program came from parallelize, which checks some of its guards in Python; for a program that "
                 "takes other sizes on its own, use export(..., dynamic=...)"
@@ -245,21 +270,34 @@ class Step:
         can_run = not mode.evaluate or not (mode.fn or convention_of(self._program.module).training)
         if can_run and (leaves := signature.leaves(batch)) is not None and signature.fits(leaves):
             return leaves
-        wanted = f"the batch is {describe(batch)}" if can_run else "evaluate needs the model in eval mode"
+        wanted = (
+            f"the batch is {describe(batch)}"
+            if can_run
+            else "evaluate needs the model in eval mode"
+        )
         raise ShardirError(
             f"{wanted}, but a program has one mode and one shape, and this one takes {signature}; "
             "use parallelize, which keeps the model, or export another program, with dynamic= for sizes that vary"
         )
 
     def _execute(
-        self, executable: Executable, leaves: list[Any], binding: Binding, rows: LocalBatch | None, mode: Mode
+        self,
+        executable: Executable,
+        leaves: list[Any],
+        binding: Binding,
+        rows: LocalBatch | None,
+        mode: Mode,
     ) -> Results:
         cut = rows.cutter(leaves, binding.inputs) if rows else None
-        return executable.run(leaves, binding, {} if mode.evaluate else self._hyperparameters.current(), cut)
+        return executable.run(
+            leaves, binding, {} if mode.evaluate else self._hyperparameters.current(), cut
+        )
 
     def _require_open(self) -> None:
         if self._is_closed:
-            raise ShardirError("the step is closed; its state can still be read and saved, but it cannot run")
+            raise ShardirError(
+                "the step is closed; its state can still be read and saved, but it cannot run"
+            )
 
     def _all_state(self) -> ShardedState:
         return self._state

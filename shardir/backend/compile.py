@@ -15,15 +15,15 @@ from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.backend.rank_graphs import RankGraphs
 from shardir.backend.targets import cudagraphs
 from shardir.backend.targets.replays import Replays
-from shardir.collector import no_collection
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.symbols import guards_of, symbols_of
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.module import entry_of
 from shardir.dialects.sizes import Values, symbols_in
-from shardir.errors import ShardirError
 from shardir.passes.localizing.localize import localized
+from shardir.support.collector import no_collection
+from shardir.support.errors import ShardirError
 
 BACKENDS = ("eager", "inductor", "cudagraphs", "inductor+cudagraphs")
 

@@ -33,12 +33,12 @@ from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.backend.targets import inductor
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.module import STARTUP, entry_of, functions_of
-from shardir.errors import ShardirError
 from shardir.interop.private.kernels import without_autograd
 from shardir.interop.private.profiler import is_profiling
 from shardir.interop.private.sdpa_backends import allowed_backends
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
+from shardir.support.errors import ShardirError
 
 LOWERING_MODULES = (aten, attention, collectives, core, experts, foreign, ring, updates, yielding)
 """Importing these registers their lowerings."""

@@ -12,9 +12,9 @@ from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 from xdsl.printer import Printer
 
-from shardir.caches import shape_cache
 from shardir.dialects.sizes import Symbolic
 from shardir.dialects.sizes.syntax import ExprAttr
+from shardir.support.caches import shape_cache
 
 _I1 = builtin.IntegerType(1)
 

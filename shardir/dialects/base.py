@@ -17,7 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 from shardir.dialects.annotations import verify_annotations
 from shardir.dialects.attributes import from_attr, to_attrs
 from shardir.dialects.syntax import print_attrs_and_types, read_operand, read_types
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 class _PlainInstanceCheck(ABCMeta):

@@ -23,7 +23,7 @@ from shardir.dialects.base import CallSyntax, DeclaredOp, declared_op
 from shardir.dialects.dist.types import TENSOR, check_same_shape_and_dtype
 from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.rules.rule import Rule, Signature
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 @declared_op

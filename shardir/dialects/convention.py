@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.module_attributes import read_attributes, write_attributes
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 Tree = dict[str, Any]
 """The nesting of a batch or an output, as `shardir.interop.trees` describes it."""

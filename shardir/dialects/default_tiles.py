@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.module_attributes import read_attributes, write_attributes
-from shardir.option_kinds import CountsByModule
+from shardir.options.kinds import CountsByModule
 
 _NAME = "default_tiles"
 _KIND = CountsByModule(most=1 << 40)

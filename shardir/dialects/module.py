@@ -11,7 +11,7 @@ from shardir.dialects.dist.declarations import mesh_of as mesh_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import MeshAttr, is_tensor, set_type, tensor_of, with_layout
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 FORMAT_VERSION = 2
 """The version of the text format.

@@ -26,7 +26,7 @@ from shardir.dialects.dist.types import TENSOR, check_same_shape_and_dtype, is_t
 from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.rules.rule import Rule, Signature
 from shardir.dialects.syntax import Operand, ResultType
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 @declared_op

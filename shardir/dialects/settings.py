@@ -9,7 +9,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.module_attributes import read_attributes, write_attributes
-from shardir.options import OPTIONS, Options
+from shardir.options.definitions import OPTIONS, Options
 
 _STORED = {name: option.kind for name, option in OPTIONS.items() if option.stored}
 

@@ -32,7 +32,8 @@ def read_types(parser: Parser) -> list[Attribute]:
     if not parser.parse_optional_punctuation(":"):
         return []
     types = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parser.parse_type)
-    return types or parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+    types = types or parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+    return list(types)
 
 
 def print_attrs_and_types(printer: Printer, op: Operation, printed: Container[str] = ()) -> None:

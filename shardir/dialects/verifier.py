@@ -21,7 +21,7 @@ from shardir.dialects.module_attributes import read_attributes
 from shardir.dialects.optim import GradientOp
 from shardir.dialects.settings import options_of
 from shardir.dialects.sizes import is_static, symbols_in
-from shardir.errors import ShardirError, did_you_mean
+from shardir.support.errors import ShardirError, did_you_mean
 
 _Declaration = MeshOp | StateOp | SymbolOp | GuardOp
 _InStartup = PersistOp | GivenOp

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from shardir.dialects.dist.layout import Reduction
 from shardir.dialects.rules.rule import Linear, check_notation
-from shardir.errors import ShardirError
 from shardir.interop.private.adapters import original_name
+from shardir.support.errors import ShardirError
 
 CustomOp = TypeVar("CustomOp")
 
@@ -51,7 +51,9 @@ def sharding_rule(
 
     def declare(op: CustomOp) -> CustomOp:
         if (target := target_of(op)).startswith("aten."):
-            raise ShardirError(f"{target} is torch's own op; wrap it in a custom op to give it another rule")
+            raise ShardirError(
+                f"{target} is torch's own op; wrap it in a custom op to give it another rule"
+            )
         _declared[target] = rule
         return op
 
@@ -66,5 +68,7 @@ def declared_rule(target: str) -> dict[str, Any] | None:
 def target_of(op: object) -> str:
     """An op's name, as in `mylib.norm.default`."""
     if not (match := _NAME.fullmatch(str(op))):
-        raise ShardirError(f"{op!r} is not a torch.library op; put @sharding_rule above @torch.library.custom_op")
+        raise ShardirError(
+            f"{op!r} is not a torch.library op; put @sharding_rule above @torch.library.custom_op"
+        )
     return ".".join(match.groups("default"))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.collector import no_collection
 from shardir.dialects.convention import CallingConvention, Hyperparameter, set_convention
 from shardir.dialects.default_tiles import set_default_tiles
 from shardir.dialects.dist.mesh import Mesh
@@ -18,7 +17,6 @@ from shardir.dialects.dist.types import MeshAttr
 from shardir.dialects.module import FORMAT_VERSION
 from shardir.dialects.module_attributes import write_attributes
 from shardir.dialects.settings import set_options
-from shardir.errors import ShardirError
 from shardir.frontend.dynamic.exporting import trace_named_dims
 from shardir.frontend.dynamic.named_dims import named_dims
 from shardir.frontend.inputs import default_type, input_types
@@ -33,9 +31,11 @@ from shardir.frontend.training.startup import Startup
 from shardir.interop import trees
 from shardir.interop.assumptions import Assumptions
 from shardir.interop.autocast import without_autocast
-from shardir.options import Options
+from shardir.ir.program import Program
+from shardir.options.definitions import Options
 from shardir.passes.planning.given import apply_plan
-from shardir.program import Program
+from shardir.support.collector import no_collection
+from shardir.support.errors import ShardirError
 
 
 @takes_options
@@ -77,21 +77,32 @@ def export_first_step(
 
 
 def _traced(
-    model: torch.nn.Module, batch: Any, mesh: Mesh, optimizer: object, loss: Loss | None, options: Options
+    model: torch.nn.Module,
+    batch: Any,
+    mesh: Mesh,
+    optimizer: object,
+    loss: Loss | None,
+    options: Options,
 ) -> tuple[TracedStep, Callable[[], TracedStep]]:
     """Returns the step's trace, and a function that traces it again with fixed sizes."""
     check_request(model, batch, mesh, options, optimizer, loss)
     if len(optimizers := optimizers_in(optimizer)) > 1:
-        raise ShardirError("an exported program holds one optimizer; parallelize takes a list of them")
+        raise ShardirError(
+            "an exported program holds one optimizer; parallelize takes a list of them"
+        )
     only = next(iter(optimizers), None)
 
     def trace(variables: Variables | None = None) -> TracedStep:
-        return trace_step(model, batch, options, only, loss, variables=variables, device=_device_for(model, batch))
+        return trace_step(
+            model, batch, options, only, loss, variables=variables, device=_device_for(model, batch)
+        )
 
     return trace_named_dims(trace, batch, options.dynamic) if options.dynamic else trace(), trace
 
 
-def check_request(model: Any, batch: Any, mesh: Any, options: Options, optimizer: object, loss: object) -> None:
+def check_request(
+    model: Any, batch: Any, mesh: Any, options: Options, optimizer: object, loss: object
+) -> None:
     """Runs before any time goes into tracing."""
     _check_kinds(model, mesh, loss)
     check_options(options, model, _of_processes(mesh), training=optimizer is not None)
@@ -101,14 +112,19 @@ def check_request(model: Any, batch: Any, mesh: Any, options: Options, optimizer
 
 @no_collection()
 @without_autocast()
-def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False, strict_plan: bool = True) -> Program:
+def program_of(
+    traced: TracedStep, mesh: Mesh, *, has_state: bool = False, strict_plan: bool = True
+) -> Program:
     """`has_state` is for a later program of a step, which needs no first values for the model's tensors.
 
     Without `strict_plan`, the plan may have entries for what the model no longer has.
     """
     job, trace, options, groups = traced.job, traced.trace, traced.options, traced.groups
     model, mesh = job.model, _of_processes(mesh)
-    types, tree = input_types(job.batch, mesh, options.inputs, job.variables), job.variables.tree(job.batch)
+    types, tree = (
+        input_types(job.batch, mesh, options.inputs, job.variables),
+        job.variables.tree(job.batch),
+    )
     call = trace.call
     seeds = (
         [default_type(mesh, seed.meta.shape, seed.meta.dtype) for seed in call.seeds]
@@ -122,9 +138,20 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False, stric
     with importing.recording() if job.variables else nullcontext():
         step = step_function(traced, [*types, *seeds], startup)
     for argument, path in zip(step.args, trees.paths(tree), strict=False):
-        argument.name_hint = name if re.fullmatch("[A-Za-z_]+", name := "_".join(map(str, path))) else None
-    module = ModuleOp([MeshOp.build([], [], mesh=MeshAttr(mesh)), *startup.states.values(), startup.function(), step])
-    declare_symbols(module, traced.symbols, dict.fromkeys([*traced.program_guards, *importing.guards]))
+        argument.name_hint = (
+            name if re.fullmatch("[A-Za-z_]+", name := "_".join(map(str, path))) else None
+        )
+    module = ModuleOp(
+        [
+            MeshOp.build([], [], mesh=MeshAttr(mesh)),
+            *startup.states.values(),
+            startup.function(),
+            step,
+        ]
+    )
+    declare_symbols(
+        module, traced.symbols, dict.fromkeys([*traced.program_guards, *importing.guards])
+    )
 
     convention = CallingConvention(
         training=job.trained is not None or bool(call and call.seeded),
@@ -140,7 +167,8 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False, stric
         needs_model=bool(trace.readings),
         hyperparameters=_hyperparameters(groups),
         groups=tuple(tuple(group.parameters) for group in groups),
-        grad_norm=job.trained is not None and (options.clip_grad_norm is not None or options.may_skip),
+        grad_norm=job.trained is not None
+        and (options.clip_grad_norm is not None or options.may_skip),
     )
     write_attributes(module, {"version": FORMAT_VERSION})
     set_options(module, options)
@@ -148,7 +176,9 @@ def program_of(traced: TracedStep, mesh: Mesh, *, has_state: bool = False, stric
     set_convention(module, convention)
     if isinstance(options.plan, Mapping):
         modules = (name for name, _ in model.named_modules(remove_duplicate=False))
-        apply_plan(module, options.plan, modules, strict=strict_plan, optional=_keys_of_family(model))
+        apply_plan(
+            module, options.plan, modules, strict=strict_plan, optional=_keys_of_family(model)
+        )
     return Program(module)
 
 
@@ -162,7 +192,9 @@ def _device_for(model: torch.nn.Module, batch: Any) -> torch.device:
 
 def _keys_of_family(model: torch.nn.Module) -> set[str]:
     """transformers' plans are written for a whole family of models, so they name layers that this one may lack."""
-    plans = (getattr(module, name, None) for module in model.modules() for name in ("tp_plan", "ep_plan"))
+    plans = (
+        getattr(module, name, None) for module in model.modules() for name in ("tp_plan", "ep_plan")
+    )
     return {key for plan in plans if isinstance(plan, Mapping) for key in plan}
 
 
@@ -187,7 +219,9 @@ def _refuse_later_steps_that_differ(traced: TracedStep, retrace: Callable[[], Tr
             has_settled = second.digest == traced.digest and second.trace.surroundings.holds_again()
     if not has_settled:
         places = {place.removeprefix("model.") for place in around.effects.places}
-        listed = ", ".join(sorted(places)[:8]) + (f" and {len(places) - 8} more" if len(places) > 8 else "")
+        listed = ", ".join(sorted(places)[:8]) + (
+            f" and {len(places) - 8} more" if len(places) > 8 else ""
+        )
         advice = "an exported program runs no Python, so its steps will not; keep state in buffers, or use parallelize"
         raise ShardirError(f"the forward pass changes the attributes {listed}, but {advice}")
 

@@ -13,11 +13,11 @@ from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import parse_layout
 from shardir.dialects.dist.types import tensor_type
-from shardir.errors import ShardirError, did_you_mean
 from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.tracing.model_tensors import LIVE_REF
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
+from shardir.support.errors import ShardirError, did_you_mean
 
 Path = tuple[str | int, ...]
 
@@ -26,18 +26,30 @@ def input_types(
     batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None, variables: Variables | None = None
 ) -> list[Attribute]:
     """The type of each tensor in the batch. `inputs` has layouts by key, by position, or by a tuple of those."""
-    if not isinstance(batch, torch.Tensor | tuple | list | Mapping) and not trees.is_dataclass_instance(batch):
-        raise ShardirError(f"a batch is a tensor, a tuple, a dict or a dataclass, not a {type(batch).__name__}")
+    if not isinstance(
+        batch, torch.Tensor | tuple | list | Mapping
+    ) and not trees.is_dataclass_instance(batch):
+        raise ShardirError(
+            f"a batch is a tensor, a tuple, a dict or a dataclass, not a {type(batch).__name__}"
+        )
     if not isinstance(inputs, Mapping | None):
-        raise ShardirError(f"inputs must be a dict of layouts, such as {{0: '[_, tp]'}}, not {inputs!r}")
+        raise ShardirError(
+            f"inputs must be a dict of layouts, such as {{0: '[_, tp]'}}, not {inputs!r}"
+        )
     tensors, tree = trees.flatten(batch)
-    given = {path: (key, text) for key, text in (inputs or {}).items() for path in paths_named_by("inputs", key, tree)}
+    given = {
+        path: (key, text)
+        for key, text in (inputs or {}).items()
+        for path in paths_named_by("inputs", key, tree)
+    }
     types = []
     for index, (path, tensor) in enumerate(zip(trees.paths(tree), tensors, strict=True)):
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ShardirError(f"input {_format(path)} is not a dense tensor")
         shape = variables.shapes(batch)[index] if variables else tuple(tensor.shape)
-        layout = _parse(*given[path], mesh, shape) if path in given else _as_it_lies(tensor, mesh, shape)
+        layout = (
+            _parse(*given[path], mesh, shape) if path in given else _as_it_lies(tensor, mesh, shape)
+        )
         types.append(tensor_type(shape, dtype_name(tensor.dtype), layout))
     return types
 
@@ -46,7 +58,12 @@ def _as_it_lies(tensor: torch.Tensor, mesh: Mesh, shape: Shape) -> Layout:
     """A live tensor, such as a KV cache's from the last call, stays split as it is if that suits any size."""
     ref = vars(tensor).get(LIVE_REF)
     layout = ref.storage.best.layout if ref and not ref.views else None
-    if layout is None or layout.mesh != mesh or not layout.split_axes or any(len(dim) > 1 for dim in layout.dims):
+    if (
+        layout is None
+        or layout.mesh != mesh
+        or not layout.split_axes
+        or any(len(dim) > 1 for dim in layout.dims)
+    ):
         return default_layout(mesh, shape)
     axes = [algebra.axes_of(dim) for dim in layout.dims]
     return Layout.of(mesh, ((Factor(size, own),) for size, own in zip(shape, axes, strict=True)))
@@ -58,7 +75,9 @@ def default_type(mesh: Mesh, shape: Shape, dtype: torch.dtype) -> Attribute:
 
 def default_layout(mesh: Mesh, shape: Shape) -> Layout:
     axes = [mesh.axes_for(AxisRole.DATA), mesh.axes_for(AxisRole.CONTEXT)]
-    return Layout.of(mesh, ((Factor(size, axes[dim] if dim < 2 else ()),) for dim, size in enumerate(shape)))
+    return Layout.of(
+        mesh, ((Factor(size, axes[dim] if dim < 2 else ()),) for dim, size in enumerate(shape))
+    )
 
 
 def paths_named_by(option: str, key: object, tree: trees.Tree) -> list[Path]:

@@ -27,7 +27,13 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
     wanted, kept = trace.results, trace.kept(exact)
     drop_constant_masks(needed(kept))
     calls = needed(kept)
-    known = _sources(b, block, trace, startup, {*wanted, *(operand for call in calls for operand in call.operands)})
+    known = _sources(
+        b,
+        block,
+        trace,
+        startup,
+        {*wanted, *(operand for call in calls for operand in call.operands)},
+    )
     if traced.pauses:
         _import_around_yield(b, trace, calls, known, startup)
         results = []
@@ -40,7 +46,10 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
         trace.loss_scale and known[trace.loss_scale],
     )
     if trace.call:
-        results += [*(b.find(value, known) for value in trace.call.input_gradients.values()), *update.marked()]
+        results += [
+            *(b.find(value, known) for value in trace.call.input_gradients.values()),
+            *update.marked(),
+        ]
     elif traced.groups:
         results += filter(None, [update.emit(traced.groups, options, scale)])
     elif gradients:
@@ -51,7 +60,9 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
     return FuncOp("step", (block.arg_types, [result.type for result in results]), Region(block))
 
 
-def _outputs_and_stores(b: Importer, trace: Trace, known: dict[Value, SSAValue], startup: Startup) -> list[SSAValue]:
+def _outputs_and_stores(
+    b: Importer, trace: Trace, known: dict[Value, SSAValue], startup: Startup
+) -> list[SSAValue]:
     outputs = [b.find(value, known) for value in (*trace.outputs, *trace.metrics, *trace.stored)]
     for name, value in trace.writes.items():
         b.origin = origin_attr((value.call and value.call.origin) or Origin())
@@ -60,13 +71,20 @@ def _outputs_and_stores(b: Importer, trace: Trace, known: dict[Value, SSAValue],
 
 
 def _import_around_yield(
-    b: Importer, trace: Trace, calls: Sequence[RecordedCall], known: dict[Value, SSAValue], startup: Startup
+    b: Importer,
+    trace: Trace,
+    calls: Sequence[RecordedCall],
+    known: dict[Value, SSAValue],
+    startup: Startup,
 ) -> None:
     """The forward pass with its stores, `dist.yield`, and then the backward pass."""
     assert trace.call is not None
     early = [*trace.outputs, *trace.stored, *trace.writes.values()]
     first = {*needed(early), *(call for call in calls if call.time < trace.call.turn)}
-    forward, backward = [call for call in calls if call in first], [call for call in calls if call not in first]
+    forward, backward = (
+        [call for call in calls if call in first],
+        [call for call in calls if call not in first],
+    )
     b.import_calls(forward, known)
     outputs = _outputs_and_stores(b, trace, known, startup)
     b.origin = origin_attr(Origin(Phase.FORWARD))
@@ -74,11 +92,15 @@ def _import_around_yield(
     b.origin = origin_attr(Origin(Phase.BACKWARD))
     for index, (position, seed) in enumerate(zip(trace.call.seeded, trace.call.seeds, strict=True)):
         output = outputs[position]
-        known[seed] = b.insert(SeedOp.build([output], [with_layout(output, None)], index=index)).result
+        known[seed] = b.insert(
+            SeedOp.build([output], [with_layout(output, None)], index=index)
+        ).result
     b.import_calls(backward, known)
 
 
-def _sources(b: Importer, block: Block, trace: Trace, startup: Startup, used: set[Value]) -> dict[Value, SSAValue]:
+def _sources(
+    b: Importer, block: Block, trace: Trace, startup: Startup, used: set[Value]
+) -> dict[Value, SSAValue]:
     """The tape's inputs, from the function's arguments and from state."""
     known: dict[Value, SSAValue] = dict(
         zip([*trace.batch, *(trace.call.seeds if trace.call else ())], block.args, strict=False)
@@ -89,5 +111,7 @@ def _sources(b: Importer, block: Block, trace: Trace, startup: Startup, used: se
             known[value] = b.load(startup.states[name])
     if trace.loss_scale is not None:
         b.origin = origin_attr(Origin(Phase.BACKWARD))
-        known[trace.loss_scale] = b.load(startup.add_fill(LOSS_SCALE, "counter", Tensor((), "f32"), None, FIRST_SCALE))
+        known[trace.loss_scale] = b.load(
+            startup.add_fill(LOSS_SCALE, "counter", Tensor((), "f32"), None, FIRST_SCALE)
+        )
     return known

@@ -4,8 +4,8 @@ import sys
 
 import torch
 
+from shardir.checkpoint.formats import WeightFormat
 from shardir.integrations.configured import ConfiguredFormat
-from shardir.runtime.checkpoint.formats import WeightFormat
 
 
 def weight_format(model: torch.nn.Module) -> WeightFormat:

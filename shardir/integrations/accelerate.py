@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from accelerate.state import GradientState
 from accelerate.utils import gather_object
 
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 _padded_loaders: WeakSet[Any] = WeakSet()
 """Those whose padded last batch a model has computed a global loss of."""
@@ -56,6 +56,11 @@ def _constants_in(data: Any) -> list[float]:
     if isinstance(data, dict | list | tuple):
         items = data.values() if isinstance(data, dict) else data
         return [number for item in items for number in _constants_in(item)]
-    if isinstance(data, torch.Tensor) and data.is_floating_point() and data.numel() and data.min() == data.max():
+    if (
+        isinstance(data, torch.Tensor)
+        and data.is_floating_point()
+        and data.numel()
+        and data.min() == data.max()
+    ):
         data = data.min().item()
     return [data] if isinstance(data, float) and not data.is_integer() else []

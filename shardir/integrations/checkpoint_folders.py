@@ -14,7 +14,9 @@ _INCOMPLETE = "checkpoint-is-incomplete.txt"
 """transformers keeps this file in a folder while it saves on SIGTERM."""
 _ASIDE = "replaced-"
 _NAME = re.compile(rf"({_ASIDE})?checkpoint-(\d+)")
-_TRAINERS_OWN = re.compile(rf"{SHARDED}|(adapter_)?model.*\.safetensors.*|(optimizer|scheduler|scaler)\.pt|rng_state.*")
+_TRAINERS_OWN = re.compile(
+    rf"{SHARDED}|(adapter_)?model.*\.safetensors.*|(optimizer|scheduler|scaler)\.pt|rng_state.*"
+)
 
 
 def is_whole(folder: Path) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardir.runtime.checkpoint.formats import WeightFormat
+from shardir.checkpoint.formats import WeightFormat
 
 
 class ConfiguredFormat(WeightFormat):

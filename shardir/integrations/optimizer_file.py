@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from shardir.errors import ShardirError
+from shardir.checkpoint.chunks import Stored, read_whole
+from shardir.checkpoint.files import Folder, named_errors, publish
+from shardir.checkpoint.hooks import Record
+from shardir.checkpoint.reader import CheckpointReader
 from shardir.frontend.training.optimizers import is_fusable
 from shardir.integrations.checkpoint_folders import SHARDED
 from shardir.interop import trees
-from shardir.runtime.checkpoint.chunks import Stored, read_whole
-from shardir.runtime.checkpoint.files import Folder, named_errors, publish
-from shardir.runtime.checkpoint.hooks import Record
-from shardir.runtime.checkpoint.reader import CheckpointReader
+from shardir.support.errors import ShardirError
 
 FILE = "optimizer.pt"
 
@@ -54,11 +54,20 @@ def outline_of(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict
     if not is_fusable(optimizer):
         return None
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    held = [names.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]]
+    held = [
+        names.get(id(parameter))
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    ]
     own = optimizer.state_dict()
     return {
-        "state": {index: {key: f"{held[index]}.{key}" for key in slots} for index, slots in own["state"].items()},
-        "param_groups": [{k: v for k, v in group.items() if _is_plain(v)} for group in own["param_groups"]],
+        "state": {
+            index: {key: f"{held[index]}.{key}" for key in slots}
+            for index, slots in own["state"].items()
+        },
+        "param_groups": [
+            {k: v for k, v in group.items() if _is_plain(v)} for group in own["param_groups"]
+        ],
     }
 
 
@@ -86,7 +95,10 @@ def _state_dict(record: Record, tensors: Mapping[str, Stored]) -> Any:
             "this checkpoint does not say in which order the optimizer holds the parameters; "
             "resume it with shardir, and convert the next checkpoint"
         )
-    state = {i: {key: _read(tensors, name) for key, name in slots.items()} for i, slots in outline["state"].items()}
+    state = {
+        i: {key: _read(tensors, name) for key, name in slots.items()}
+        for i, slots in outline["state"].items()
+    }
     return outline | {"state": state}
 
 

@@ -17,7 +17,11 @@ class Preemption(TrainerCallback):
     """Takes the place of transformers' callback and its handler, and only notes the signal."""
 
     def __init__(self, trainer: Any) -> None:
-        self._stock: Any = trainer.pop_callback(JITCheckpointCallback) if trainer.args.enable_jit_checkpoint else None
+        self._stock: Any = (
+            trainer.pop_callback(JITCheckpointCallback)
+            if trainer.args.enable_jit_checkpoint
+            else None
+        )
         if self._stock is not None:
             self._manager = required(self._stock, "jit_manager")
             signal.signal(signal.SIGTERM, self._note)

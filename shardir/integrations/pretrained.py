@@ -18,16 +18,16 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers.modeling_utils import PreTrainedModel, load_state_dict
 
-from shardir.errors import ShardirError
+from shardir.checkpoint import safetensors
+from shardir.checkpoint.chunks import Stored, one_chunk
+from shardir.checkpoint.deferred import Deferred
+from shardir.checkpoint.files import Folder
 from shardir.frontend.tracing.lazy import Initializers
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.unread import comes_from_files
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.patching import replacing, required, wrapping
-from shardir.runtime.checkpoint import safetensors
-from shardir.runtime.checkpoint.chunks import Stored, one_chunk
-from shardir.runtime.checkpoint.deferred import Deferred
-from shardir.runtime.checkpoint.files import Folder
+from shardir.support.errors import ShardirError
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 1 << 10
@@ -40,7 +40,11 @@ def deferring_loads(recorder: Initializers) -> Generator[None]:
         for name, method in _methods(recorder).items():
             stack.enter_context(replacing(PreTrainedModel, name, method))
         stack.enter_context(
-            wrapping("peft.peft_model", "load_peft_weights", lambda own: partial(_load_adapter, recorder, own))
+            wrapping(
+                "peft.peft_model",
+                "load_peft_weights",
+                lambda own: partial(_load_adapter, recorder, own),
+            )
         )
         stack.enter_context(register_module_forward_pre_hook(_refuse_call))
         yield
@@ -57,11 +61,24 @@ def _methods(recorder: Initializers) -> dict[str, Any]:
         with internals.untraced(), in_one_thread:
             return stock_from_pretrained(cls, *args, **kwargs | {"device_map": None})
 
-    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(
+        model: Any,
+        state_dict: Any,
+        checkpoint_files: Any,
+        load_config: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         _require_dense(load_config.hf_quantizer)
         if state_dict is None:
-            stored = {name: tensor for file in checkpoint_files or () for name, tensor in _tensors_in(file).items()}
-            state_dict = {name: recorder.unread(Deferred.of(tensor)) for name, tensor in stored.items()}
+            stored = {
+                name: tensor
+                for file in checkpoint_files or ()
+                for name, tensor in _tensors_in(file).items()
+            }
+            state_dict = {
+                name: recorder.unread(Deferred.of(tensor)) for name, tensor in stored.items()
+            }
         return stock_load(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
     def finalize(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,11 +93,18 @@ def _methods(recorder: Initializers) -> dict[str, Any]:
     }
 
 
-def _load_adapter(recorder: Initializers, load: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+def _load_adapter(
+    recorder: Initializers, load: Callable[..., Any], *args: Any, **kwargs: Any
+) -> dict[str, Any]:
     """An adapter is small, so PEFT reads it at once. As plain data, it would be written into the program."""
     with internals.untraced():
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in load(*args, **kwargs).items()}
-        return {name: recorder.unread(Deferred.of(_in_memory(tensor))) for name, tensor in tensors.items()}
+        tensors = {
+            name: tensor.cpu().contiguous() for name, tensor in load(*args, **kwargs).items()
+        }
+        return {
+            name: recorder.unread(Deferred.of(_in_memory(tensor)))
+            for name, tensor in tensors.items()
+        }
 
 
 def _in_memory(tensor: torch.Tensor) -> Stored:
@@ -90,7 +114,9 @@ def _in_memory(tensor: torch.Tensor) -> Stored:
 
 def _require_dense(quantizer: Any) -> None:
     if quantizer is not None and not getattr(quantizer.quantization_config, "dequantize", False):
-        raise error_here("lazy_init cannot defer the load of a quantized model; load it outside the block")
+        raise error_here(
+            "lazy_init cannot defer the load of a quantized model; load it outside the block"
+        )
 
 
 def _refuse_call(module: torch.nn.Module, _: object) -> None:
@@ -136,13 +162,17 @@ class _WeightFile(Folder):
 
     def require_unchanged(self) -> None:
         if self._current_version() != self._version:
-            raise ShardirError(f"{self.path / self.name} has changed since from_pretrained, which did not read it yet")
+            raise ShardirError(
+                f"{self.path / self.name} has changed since from_pretrained, which did not read it yet"
+            )
 
     def fingerprint(self) -> str:
         """Returns a digest of bytes from all over the file. Hashing it all would have every rank read it all."""
         size = self.size(self.name)
         starts = range(0, size, max(size // _SAMPLES, 1))
-        samples = (self.read(self.name, start, min(_SAMPLE_BYTES, size - start)) for start in starts)
+        samples = (
+            self.read(self.name, start, min(_SAMPLE_BYTES, size - start)) for start in starts
+        )
         return hashlib.blake2b(b"".join([str(size).encode(), *samples]), digest_size=16).hexdigest()
 
     def _current_version(self) -> tuple[int, int]:

@@ -116,7 +116,9 @@ def compare(relation: str, a: Any, b: Any) -> Condition:
         return RELATIONS[relation](a, b)
     difference = 0 if a is b else a - b
     if isinstance(difference, Real):  # guards are on integers, and rounding down keeps the sign
-        difference = floor(difference) if relation == "ge" else minimum(floor(difference), floor(b - a))
+        difference = (
+            floor(difference) if relation == "ge" else minimum(floor(difference), floor(b - a))
+        )
     lowest, highest = bounds(difference)
     if highest < 0 or lowest > 0 or lowest == highest or (relation == "ge" and lowest == 0):
         return RELATIONS[relation](lowest, 0)
@@ -131,7 +133,11 @@ def negated(condition: Condition) -> Condition:
         return Junction(not condition.needs_all, tuple(map(negated, condition.parts)))
     size: Any = condition.size
     relation = condition.relation
-    return Guard(-size - 1, "ge") if relation == "ge" else Guard(size, "ne" if relation == "eq" else "eq")
+    return (
+        Guard(-size - 1, "ge")
+        if relation == "ge"
+        else Guard(size, "ne" if relation == "eq" else "eq")
+    )
 
 
 def joined(a: Condition, b: Condition, *, needs_all: bool) -> Condition:
@@ -145,7 +151,11 @@ def joined(a: Condition, b: Condition, *, needs_all: bool) -> Condition:
 def at_examples(condition: Condition) -> bool:
     if isinstance(condition, Junction):
         return (all if condition.needs_all else any)(map(at_examples, condition.parts))
-    return condition if isinstance(condition, bool) else RELATIONS[condition.relation](estimate(condition.size), 0)
+    return (
+        condition
+        if isinstance(condition, bool)
+        else RELATIONS[condition.relation](estimate(condition.size), 0)
+    )
 
 
 def _reasons(condition: Condition) -> list[Guard]:

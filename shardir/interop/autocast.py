@@ -15,7 +15,11 @@ class AutocastState(NamedTuple):
 
     @staticmethod
     def current(device_type: str) -> "AutocastState":
-        return AutocastState(device_type, torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type))
+        return AutocastState(
+            device_type,
+            torch.is_autocast_enabled(device_type),
+            torch.get_autocast_dtype(device_type),
+        )
 
     @contextmanager
     def applied(self) -> Generator[None]:
@@ -34,6 +38,9 @@ class AutocastState(NamedTuple):
 @contextmanager
 def without_autocast() -> Generator[None]:
     """For what a loop does outside its `torch.autocast` block, and for ops whose casts are already written out."""
-    cpu, cuda = (AutocastState.current(device_type)._replace(enabled=False) for device_type in ("cpu", "cuda"))
+    cpu, cuda = (
+        AutocastState.current(device_type)._replace(enabled=False)
+        for device_type in ("cpu", "cuda")
+    )
     with cpu.applied(), cuda.applied():
         yield

@@ -40,4 +40,6 @@ def _staged(tensor: Tensor) -> Tensor:
 
     `pin_memory()` would return a loader's pinned batch itself, which its owner may fill again too early.
     """
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
+        tensor
+    )

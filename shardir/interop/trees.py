@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from shardir.dialects.sizes import Symbolic, Values, evaluate
-from shardir.errors import ShardirError
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
+from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
 
@@ -40,7 +40,9 @@ class Record(dict[Any, Any]):
         return tuple(self.values())[key]
 
 
-def flatten(value: object, *, lossy: bool = False, marks_host: bool = False) -> tuple[list[torch.Tensor], Tree]:
+def flatten(
+    value: object, *, lossy: bool = False, marks_host: bool = False
+) -> tuple[list[torch.Tensor], Tree]:
     """Returns the tensors in `value`, and the tree that puts them back.
 
     With `lossy`, an object that a program cannot hold (such as a KV cache) becomes None rather than an error. With
@@ -51,12 +53,26 @@ def flatten(value: object, *, lossy: bool = False, marks_host: bool = False) -> 
     def visit(item: Any) -> Tree:
         if isinstance(item, torch.Tensor):
             tensors.append(item)
-            return {"kind": "tensor", "host": True} if marks_host and item.is_cpu else {"kind": "tensor"}
+            return (
+                {"kind": "tensor", "host": True}
+                if marks_host and item.is_cpu
+                else {"kind": "tensor"}
+            )
         if (fields := fields_of(item)) is not None:
-            return {"kind": "dict", "keys": tuple(fields), "items": tuple(map(visit, fields.values())), **_named(item)}
+            return {
+                "kind": "dict",
+                "keys": tuple(fields),
+                "items": tuple(map(visit, fields.values())),
+                **_named(item),
+            }
         if isinstance(item, tuple | list):
-            return {"kind": "list" if isinstance(item, list) else "tuple", "items": tuple(map(visit, item))}
-        if isinstance(item, SYMBOLIC_TYPES):  # a size, or a number that changes, among a trace's outputs
+            return {
+                "kind": "list" if isinstance(item, list) else "tuple",
+                "items": tuple(map(visit, item)),
+            }
+        if isinstance(
+            item, SYMBOLIC_TYPES
+        ):  # a size, or a number that changes, among a trace's outputs
             return {"kind": "value", "value": from_torch(item)}
         if not isinstance(item, _PLAIN) and not lossy:
             raise ShardirError(
@@ -82,7 +98,9 @@ def map_values(tree: Tree, function: Callable[[Path, Any], Any], path: Path = ()
 def values_in(tree: Tree) -> list[Any]:
     """Its leaves that are no tensors."""
     return (
-        [tree["value"]] if tree["kind"] == "value" else [x for item in tree.get("items", ()) for x in values_in(item)]
+        [tree["value"]]
+        if tree["kind"] == "value"
+        else [x for item in tree.get("items", ()) for x in values_in(item)]
     )
 
 
@@ -91,7 +109,9 @@ def evaluated(tree: Tree, symbols: Values) -> Tree:
     return map_values(tree, lambda _, value: evaluate(value, symbols))
 
 
-def match(tree: Tree, value: Any, numbers: list[tuple[Symbolic, Any]] | None = None) -> list[torch.Tensor] | None:
+def match(
+    tree: Tree, value: Any, numbers: list[tuple[Symbolic, Any]] | None = None
+) -> list[torch.Tensor] | None:
     """The tensors of `value` in the tree's order, or None if its structure or its plain values differ.
 
     Each symbolic value of the tree is added to `numbers`, with what stands in its place.
@@ -105,11 +125,19 @@ def match(tree: Tree, value: Any, numbers: list[tuple[Symbolic, Any]] | None = N
         return [] if type(value) is type(tree["value"]) and value == tree["value"] else None
     if tree["kind"] == "dict":
         fields = fields_of(value)
-        value = [fields[key] for key in tree["keys"]] if fields is not None and {*fields} == {*tree["keys"]} else None
+        value = (
+            [fields[key] for key in tree["keys"]]
+            if fields is not None and {*fields} == {*tree["keys"]}
+            else None
+        )
     if not isinstance(value, tuple | list) or len(value) != len(tree["items"]):
         return None
     parts = [match(item, part, numbers) for item, part in zip(tree["items"], value, strict=True)]
-    return None if any(part is None for part in parts) else [tensor for part in parts for tensor in part or ()]
+    return (
+        None
+        if any(part is None for part in parts)
+        else [tensor for part in parts for tensor in part or ()]
+    )
 
 
 def paths(tree: Tree) -> list[Path]:
@@ -154,7 +182,9 @@ def call(model: torch.nn.Module, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
-def map_tensors(value: Any, function: Callable[[Path, torch.Tensor], torch.Tensor], path: Path = ()) -> Any:
+def map_tensors(
+    value: Any, function: Callable[[Path, torch.Tensor], torch.Tensor], path: Path = ()
+) -> Any:
     """`value` with each tensor replaced. A part in which no tensor changes stays the same object."""
     if isinstance(value, torch.Tensor):
         return function(path, value)
@@ -189,13 +219,17 @@ def is_dataclass_instance(value: object) -> bool:
 
 
 def _is_mapping(value: object) -> bool:
-    return isinstance(value, dict) or (isinstance(value, Mapping) and not is_dataclass_instance(value))
+    return isinstance(value, dict) or (
+        isinstance(value, Mapping) and not is_dataclass_instance(value)
+    )
 
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
     if _is_mapping(value):
         if odd := [key for key in value if not isinstance(key, _PLAIN)]:
-            raise ShardirError(f"the keys of a batch or an output must be strings or numbers, not {odd[0]!r}")
+            raise ShardirError(
+                f"the keys of a batch or an output must be strings or numbers, not {odd[0]!r}"
+            )
         return value
     if hasattr(type(value), "_fields"):
         return dict(zip(value._fields, value, strict=True))

@@ -10,14 +10,16 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.settings import options_of, update_options
-from shardir.errors import ShardirError
-from shardir.options import OPTIONS, Options
+from shardir.options.definitions import OPTIONS, Options
 from shardir.passes.driver import PassGroup, run_passes
 from shardir.passes.finishing import finishing_part, is_lowered
 from shardir.passes.order import PIPELINE
+from shardir.support.errors import ShardirError
 
 # The other options have had their effect by the end of the trace.
-_PASS_OPTIONS = {name: option.kind.in_pipeline for name, option in OPTIONS.items() if not option.traced}
+_PASS_OPTIONS = {
+    name: option.kind.in_pipeline for name, option in OPTIONS.items() if not option.traced
+}
 
 # xDSL takes a pass's options from its dataclass fields.
 _WithOptions: Any = make_dataclass(
@@ -64,4 +66,6 @@ def _require_unchanged(options: Options, given: dict[str, Any]) -> None:
     for name, value in given.items():
         differs = (value or None) != (getattr(options, name) or None)  # 0 and False mean unset
         if differs and name != "cluster":
-            raise ShardirError(f"the program is compiled already, so {name} cannot change; use the exported one")
+            raise ShardirError(
+                f"the program is compiled already, so {name} cannot change; use the exported one"
+            )

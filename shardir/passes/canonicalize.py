@@ -33,7 +33,9 @@ class Canonicalize(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in steps_of(op):
             # Operands come before their users, so one walk in program order folds a chain of any length.
-            PatternRewriteWalker(_FoldViews(), apply_recursively=False).rewrite_region(function.body)
+            PatternRewriteWalker(_FoldViews(), apply_recursively=False).rewrite_region(
+                function.body
+            )
             _merge_repeated_ops(function.body.block)
             erase_dead_ops(function.body.block, only=_is_unsharded)
 
@@ -45,7 +47,12 @@ class _FoldViews(RewritePattern):
         if op.name not in _FOLDABLE or not isinstance(op, AtenOp) or not _is_unsharded(op):
             return
         inner = op.operands[0].owner
-        if op.name in _COMPOSABLE and isinstance(inner, AtenOp) and inner.name == op.name and _is_unsharded(inner):
+        if (
+            op.name in _COMPOSABLE
+            and isinstance(inner, AtenOp)
+            and inner.name == op.name
+            and _is_unsharded(inner)
+        ):
             _compose(op, inner)
             rewriter.notify_op_modified(op)
         if _is_identity(op):
@@ -80,7 +87,9 @@ def _merge_repeated_ops(block: Block) -> None:
 
 
 def _is_unsharded(op: Operation) -> bool:
-    return isinstance(op, AtenOp | LoadOp) and not any(tensor_of(result).layout for result in op.results)
+    return isinstance(op, AtenOp | LoadOp) and not any(
+        tensor_of(result).layout for result in op.results
+    )
 
 
 def _may_merge(op: Operation) -> bool:

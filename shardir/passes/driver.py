@@ -9,10 +9,10 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from shardir.collector import no_collection
 from shardir.dialects.context import make_context
-from shardir.errors import ShardirError
 from shardir.passes.pipeline import Pipeline
+from shardir.support.collector import no_collection
+from shardir.support.errors import ShardirError
 
 BeforePass = Callable[[ModulePass, ModuleOp], None]
 AfterPass = Callable[[ModulePass, ModuleOp, float], None]

@@ -10,12 +10,12 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.verifier import verify, verify_state
-from shardir.errors import ShardirError
 from shardir.passes.driver import AfterPass, BeforePass, run_passes
 from shardir.passes.order import PIPELINE
 from shardir.passes.pipeline import Pipeline
 from shardir.passes.registry import IN_PIPELINE, PASSES
 from shardir.passes.spec import parse_passes
+from shardir.support.errors import ShardirError
 
 
 class HasModule(Protocol):
@@ -35,7 +35,9 @@ class PassManager:
 
     known: ClassVar[dict[str, type[ModulePass]]] = dict(PASSES)
 
-    def __init__(self, passes: Iterable[ModulePass | type[ModulePass] | str], *, verify_each: bool = False) -> None:
+    def __init__(
+        self, passes: Iterable[ModulePass | type[ModulePass] | str], *, verify_each: bool = False
+    ) -> None:
         items = [passes] if isinstance(passes, str) or not isinstance(passes, Iterable) else passes
         self.passes = [found for item in items for found in self._resolve(item)]
         self.verify_each = verify_each
@@ -49,18 +51,26 @@ class PassManager:
     @classmethod
     def register(cls, pass_: PassT) -> PassT:
         """A class decorator that lets pipelines name a user's pass."""
-        if not (isinstance(pass_, type) and issubclass(pass_, ModulePass) and hasattr(pass_, "name")):
+        if not (
+            isinstance(pass_, type) and issubclass(pass_, ModulePass) and hasattr(pass_, "name")
+        ):
             raise ShardirError(f"{pass_!r} is not a subclass of xdsl.passes.ModulePass with a name")
         if PASSES.get(pass_.name, pass_) is not pass_:
-            raise ShardirError(f"the name {pass_.name!r} belongs to a built-in pass; choose another")
+            raise ShardirError(
+                f"the name {pass_.name!r} belongs to a built-in pass; choose another"
+            )
         cls.known[pass_.name] = pass_
         return pass_
 
-    def run(self, program: ProgramT, after: AfterPass | None = None, *, before: BeforePass | None = None) -> ProgramT:
+    def run(
+        self, program: ProgramT, after: AfterPass | None = None, *, before: BeforePass | None = None
+    ) -> ProgramT:
         """Rewrites a program in place, and returns it. `before` and `after` are called around each pass."""
         module = program if isinstance(program, ModuleOp) else getattr(program, "module", None)
         if not isinstance(module, ModuleOp):
-            raise ShardirError(f"expected a Program, but got a {type(program).__name__}; see Program.parse")
+            raise ShardirError(
+                f"expected a Program, but got a {type(program).__name__}; see Program.parse"
+            )
         run_passes(
             module,
             self._needed(module),
@@ -81,7 +91,9 @@ class PassManager:
 
     def _verify(self, pass_: ModulePass, module: ModuleOp, seconds: float) -> None:
         try:
-            (verify if self.verify_each or type(pass_) not in PASSES.values() else verify_state)(module)
+            (verify if self.verify_each or type(pass_) not in PASSES.values() else verify_state)(
+                module
+            )
         except ShardirError as error:
             name = getattr(pass_, "name", type(pass_).__name__)
             raise ShardirError(f"{error.message} (after the pass {name})", error.where) from None
@@ -92,5 +104,7 @@ class PassManager:
         if isinstance(item, type) and issubclass(item, ModulePass):
             return parse_passes("pass", {"pass": item})
         if not isinstance(item, ModulePass):
-            raise ShardirError(f"{item!r} is not a pass; subclass xdsl.passes.ModulePass, or name a built-in one")
+            raise ShardirError(
+                f"{item!r} is not a pass; subclass xdsl.passes.ModulePass, or name a built-in one"
+            )
         return [item]

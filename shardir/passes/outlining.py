@@ -54,7 +54,9 @@ class Outliner:
         operands = [self.value(operand) for operand in op.operands]
         self.append(copy_of(op, operands), op.results, like=op)
 
-    def append(self, op: Operation, originals: Sequence[SSAValue], like: Operation | None = None) -> None:
+    def append(
+        self, op: Operation, originals: Sequence[SSAValue], like: Operation | None = None
+    ) -> None:
         """Appends a new op, whose results stand for `originals`. It gets the origin of `like`."""
         Builder(self._block, like).insert(op)
         for original, result in zip(originals, op.results, strict=True):

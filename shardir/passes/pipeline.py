@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from xdsl.passes import ModulePass
 
-from shardir.errors import ShardirError, did_you_mean
+from shardir.support.errors import ShardirError, did_you_mean
 
 
 @dataclass(frozen=True)

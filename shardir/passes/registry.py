@@ -13,4 +13,6 @@ from shardir.passes.pinning.pin_state import PinState
 IN_PIPELINE: tuple[type[ModulePass], ...] = tuple(type(pass_) for pass_ in PIPELINE)
 _OTHERS = (Localize, Fuse, DeadCode, PinPlan, PinState)
 
-PASSES: dict[str, type[ModulePass]] = {pass_.name: pass_ for pass_ in (AutoParallel, *IN_PIPELINE, *_OTHERS)}
+PASSES: dict[str, type[ModulePass]] = {
+    pass_.name: pass_ for pass_ in (AutoParallel, *IN_PIPELINE, *_OTHERS)
+}

@@ -17,7 +17,9 @@ def remark(op: Operation, text: str) -> None:
 
 def remark_at(where: str | None, text: str) -> None:
     """Logs a record that also carries the position and the bare text, as `where` and `text`."""
-    logger.warning("%sremark: %s", f"{where}: " if where else "", text, extra={"where": where, "text": text})
+    logger.warning(
+        "%sremark: %s", f"{where}: " if where else "", text, extra={"where": where, "text": text}
+    )
 
 
 @contextmanager

@@ -10,23 +10,29 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from xdsl.passes import ModulePass
 
-from shardir.errors import ShardirError, did_you_mean
-from shardir.option_kinds import parse_quantity
+from shardir.options.kinds import parse_quantity
+from shardir.support.errors import ShardirError, did_you_mean
 
 _PASS = re.compile(r'\s*+([\w-]++)\s*+(?:\{((?:[^{}"]++|"[^"]*+")*+)\})?\s*+(?:,|$)')
 _ITEM = r'"[^"]*+"|[^\s,"=]++'
-_OPTION = re.compile(rf"\s*+([\w-]++)(?:\s*+=\s*+((?:{_ITEM})(?:,(?:{_ITEM})(?!\s*=))*+))?\s*+,?\s*+")
+_OPTION = re.compile(
+    rf"\s*+([\w-]++)(?:\s*+=\s*+((?:{_ITEM})(?:,(?:{_ITEM})(?!\s*=))*+))?\s*+,?\s*+"
+)
 
 
 def parse_passes(text: str, known: Mapping[str, type[ModulePass]]) -> list[ModulePass]:
     if not isinstance(text, str):
         raise ShardirError(f"a pipeline is text such as 'auto-parallel{{zero=1}}', not {text!r}")
-    if wrapped := re.fullmatch(r"\s*builtin\.module\((.*)\)\s*", text, re.DOTALL):  # as mlir-opt spells it
+    if wrapped := re.fullmatch(
+        r"\s*builtin\.module\((.*)\)\s*", text, re.DOTALL
+    ):  # as mlir-opt spells it
         text = wrapped[1]
     passes = []
     for name, options in _scan(_PASS, text, "pipeline", "propagate,master-weights{zero=1}"):
         if name not in known:
-            raise ShardirError(f"unknown pass {name!r}{did_you_mean(name, known) or _choices(known)}")
+            raise ShardirError(
+                f"unknown pass {name!r}{did_you_mean(name, known) or _choices(known)}"
+            )
         passes.append(_configured(known[name], options or ""))
     return passes
 
@@ -34,7 +40,11 @@ def parse_passes(text: str, known: Mapping[str, type[ModulePass]]) -> list[Modul
 def options_of(cls: type[ModulePass]) -> dict[str, Any]:
     """Each option's name, with its type when it is set."""
     hints = get_type_hints(cls)
-    return {field.name: _when_set(hints[field.name]) for field in fields(cls) if field.init and field.name != "name"}
+    return {
+        field.name: _when_set(hints[field.name])
+        for field in fields(cls)
+        if field.init and field.name != "name"
+    }
 
 
 def describe(type_: Any) -> str:
@@ -42,9 +52,12 @@ def describe(type_: Any) -> str:
         return " or ".join(map(str, get_args(type_)))
     if get_origin(type_) is tuple:
         return "a list"
-    return {bool: "true or false", int: "an integer", float: "a number", int | str: "an integer or auto"}.get(
-        type_, "text"
-    )
+    return {
+        bool: "true or false",
+        int: "an integer",
+        float: "a number",
+        int | str: "an integer or auto",
+    }.get(type_, "text")
 
 
 def _configured(cls: type[ModulePass], text: str) -> ModulePass:
@@ -58,17 +71,25 @@ def _configured(cls: type[ModulePass], text: str) -> ModulePass:
         try:
             values[name] = _converted(items, types[name])
         except ValueError:
-            raise ShardirError(f"{cls.name}: {spelled} takes {describe(types[name])}, not {value or ''!r}") from None
+            raise ShardirError(
+                f"{cls.name}: {spelled} takes {describe(types[name])}, not {value or ''!r}"
+            ) from None
     if missing := sorted(cls.required_fields() - values.keys()):
-        raise ShardirError(f"{cls.name} needs the option {missing[0]!r}, as in {cls.name}{{{missing[0]}=...}}")
+        raise ShardirError(
+            f"{cls.name} needs the option {missing[0]!r}, as in {cls.name}{{{missing[0]}=...}}"
+        )
     return cls(**dict.fromkeys(name for name in types if not hasattr(cls, name)) | values)
 
 
-def _scan(pattern: re.Pattern[str], text: str, what: str, example: str) -> list[tuple[str, str | None]]:
+def _scan(
+    pattern: re.Pattern[str], text: str, what: str, example: str
+) -> list[tuple[str, str | None]]:
     found, position, text = [], 0, text.rstrip()
     while position < len(text):
         if (match := pattern.match(text, position)) is None:
-            raise ShardirError(f"bad {what} at {text[position:]!r}; expected text such as {example!r}")
+            raise ShardirError(
+                f"bad {what} at {text[position:]!r}; expected text such as {example!r}"
+            )
         found.append((match[1], match[2]))
         position = match.end()
     return found

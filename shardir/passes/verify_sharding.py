@@ -26,7 +26,13 @@ from shardir.dialects.dist.state import StateWrite
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import functions_of, return_of
-from shardir.dialects.rules.assignment import Assignment, assignment_of, complete, describe, splits_in
+from shardir.dialects.rules.assignment import (
+    Assignment,
+    assignment_of,
+    complete,
+    describe,
+    splits_in,
+)
 from shardir.dialects.rules.rule import Rule
 from shardir.dialects.verifier import verify_state
 from shardir.passes.pipelining.deadlock import check_progress
@@ -55,7 +61,10 @@ class VerifySharding(ModulePass):
         verify_shared_masks(op)
         for function in functions.values():
             if not is_in_loop(function):
-                exits = [yield_of(function), None if convention_of(op).unreduced else return_of(function)]
+                exits = [
+                    yield_of(function),
+                    None if convention_of(op).unreduced else return_of(function),
+                ]
                 for exit_ in filter(None, exits):
                     _check_not_partial(exit_, f"escapes from @{function.sym_name.data}")
                 check_progress(function, functions)
@@ -85,33 +94,52 @@ def _check_function(function: FuncOp) -> None:
 def _check_not_partial(op: Operation, fate: str) -> None:
     for layout in map(layout_of, filter(is_tensor, op.operands)):
         if layout.partial:
-            raise error_at(op, f"a partial value, {layout}, {fate}; reshard it to {layout.with_partial(())} first")
+            raise error_at(
+                op,
+                f"a partial value, {layout}, {fate}; reshard it to {layout.with_partial(())} first",
+            )
 
 
 def _check_rule(op: RuledOp) -> None:
     operands, results = _layouts(op)
     if assignment_of(op.rule, operands, results) is None:
-        reason = _misplaced(operands, results) or _nonlinear(op.rule, operands) or _mismatch(op.rule, operands, results)
-        raise error_at(op, f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}")
+        reason = (
+            _misplaced(operands, results)
+            or _nonlinear(op.rule, operands)
+            or _mismatch(op.rule, operands, results)
+        )
+        raise error_at(
+            op, f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}"
+        )
 
 
 def _check_ragged_user(op: Operation) -> None:
     function = op.parent_op()
     is_saved = isinstance(op, ReturnOp) and isinstance(function, FuncOp) and is_in_loop(function)
-    if not (is_saved or RAGGED.is_on(op) or is_expert_op(op) or isinstance(op, ExchangeOp | WaitOp)):
-        raise error_at(op, f"{op.name} cannot take rows that are sorted by expert; pass them through dist.combine")
+    if not (
+        is_saved or RAGGED.is_on(op) or is_expert_op(op) or isinstance(op, ExchangeOp | WaitOp)
+    ):
+        raise error_at(
+            op,
+            f"{op.name} cannot take rows that are sorted by expert; pass them through dist.combine",
+        )
 
 
 def _check_exchange(op: ExchangeOp) -> None:
     op.verify_()
     operands, needed = tuple(map(layout_of, op.operands)), op.operand_layouts()
     if operands != needed:
-        raise error_at(op, f"{op.name} needs the operands {describe(needed)}, not {describe(operands)}; reshard them")
+        raise error_at(
+            op,
+            f"{op.name} needs the operands {describe(needed)}, not {describe(operands)}; reshard them",
+        )
 
 
 def _misplaced(operands: Layouts, results: Layouts) -> str | None:
     if len({(layout.mesh, layout.at) for layout in (*operands, *results)}) > 1:
-        return "they lie on different slices of the mesh; reshard the operands to the result's slice"
+        return (
+            "they lie on different slices of the mesh; reshard the operands to the result's slice"
+        )
     return None
 
 
@@ -126,7 +154,9 @@ def _nonlinear(rule: Rule, operands: Layouts) -> str | None:
                 continue
             if larger := next((group for group in rule.linear if pending < group), None):
                 return f"operand {min(larger - pending)} would count once for each rank along {axis.name}; {way_out}"
-            return f"it is not linear in operand {' and '.join(map(str, sorted(pending)))}; {way_out}"
+            return (
+                f"it is not linear in operand {' and '.join(map(str, sorted(pending)))}; {way_out}"
+            )
     return None
 
 
@@ -140,7 +170,9 @@ def _mismatch(rule: Rule, operands: Layouts, results: Layouts) -> str:
             if factor not in splits and taken.isdisjoint(algebra.axes_of(dim)):
                 splits[factor] = dim
                 taken.update(algebra.axes_of(dim))
-    carried = tuple((a, frozenset(i for i, x in enumerate(operands) if a in x.partial)) for a in sorted(pending))
+    carried = tuple(
+        (a, frozenset(i for i, x in enumerate(operands) if a in x.partial)) for a in sorted(pending)
+    )
     closest = Assignment(rule, results[0].mesh, complete(rule, splits), carried, results[0].at)
     if closest.operands != operands:
         return f"its rule does not admit these operands; reshard them, for example to {describe(closest.operands)}"

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import os
 
-from shardir.files import write_atomically
 from shardir.passes.cost import Estimate
 from shardir.report.facts import Facts, gather
 from shardir.report.page import render_page
 from shardir.report.text import render_text
+from shardir.support.files import write_atomically
 
 
 class Report(str):

@@ -1,1 +1,1 @@
-"""Running programs: the step, process groups, the simulator and checkpoints."""
+"""Running one compiled program: its graphs on this process's ranks, and its sharded state."""

@@ -12,9 +12,9 @@ import torch
 from shardir.backend.compile import RankProgram
 from shardir.backend.debugging.taint import Finding
 from shardir.backend.env import Env
-from shardir.errors import ShardirError
+from shardir.comm.world import World
 from shardir.frontend.training.update import LOSS_SCALE
-from shardir.runtime.distributed.world import World
+from shardir.support.errors import ShardirError
 
 
 def is_detecting() -> bool:
@@ -29,15 +29,23 @@ def detecting_anomalies(
 
 
 @contextmanager
-def _watched(world: World, programs: Mapping[int, RankProgram], envs: Mapping[int, Env]) -> Generator[None]:
+def _watched(
+    world: World, programs: Mapping[int, RankProgram], envs: Mapping[int, Env]
+) -> Generator[None]:
     backups = [_Backup(env) for env in envs.values()]
-    is_scaled = any(bool((env.state[LOSS_SCALE] > 1).any()) for env in envs.values() if LOSS_SCALE in env.state)
+    is_scaled = any(
+        bool((env.state[LOSS_SCALE] > 1).any()) for env in envs.values() if LOSS_SCALE in env.state
+    )
     for program in programs.values():
         program.watcher.start()
     try:
         yield
     finally:
-        own = [(finding, rank) for rank, program in programs.items() for finding in program.watcher.stop()]
+        own = [
+            (finding, rank)
+            for rank, program in programs.items()
+            for finding in program.watcher.stop()
+        ]
     gathered = world.all_gather_object((own, is_scaled))
     findings = [pair for theirs, _ in gathered for pair in theirs]
     if error := _error(findings, is_scaled=any(scaled for _, scaled in gathered)):
@@ -53,7 +61,9 @@ def _error(findings: Sequence[tuple[Finding, int]], is_scaled: bool) -> ShardirE
     if not faults:
         return None
     first, rank = min(findings, key=lambda pair: pair[0][:4])
-    reached = "the loss" if any(fault.reached == "the loss" for fault in faults) else faults[0].reached
+    reached = (
+        "the loss" if any(fault.reached == "the loss" for fault in faults) else faults[0].reached
+    )
     return ShardirError(
         f"{first.description}, on rank {rank}. That is the first value that is not finite on the way to {reached}. "
         "The step has changed nothing",

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from shardir.backend.random_streams import RandomStreams
-from shardir.runtime.distributed.world import World
+from shardir.comm.world import World
 
 MAX_REMEMBERED = 1 << 16
 """States of the generator. The least recently used one goes first."""
@@ -22,7 +22,11 @@ _ADVICE = "seed or restore torch's generator on every rank, or on none"
 
 def generator_of(device: torch.device) -> torch.Generator:
     """Returns the generator that eager PyTorch draws from on a device."""
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    return (
+        torch.cuda.default_generators[device.index]
+        if device.type == "cuda"
+        else torch.default_generator
+    )
 
 
 @contextmanager
@@ -50,7 +54,9 @@ def drawing(streams: Sequence[RandomStreams], world: World) -> Generator[None]:
 
 
 def _digest(generator: torch.Generator) -> int:
-    return int.from_bytes(hashlib.blake2b(generator.get_state().numpy().tobytes(), digest_size=7).digest())
+    return int.from_bytes(
+        hashlib.blake2b(generator.get_state().numpy().tobytes(), digest_size=7).digest()
+    )
 
 
 def _mix_in(state: int, streams: Sequence[RandomStreams]) -> None:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.backend.comm import shards
+from shardir.backend.collectives import shards
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.backend.rank_graphs import Paused
-from shardir.caches import shape_cache
+from shardir.comm.agreement import together
+from shardir.comm.interrupts import signals_held
+from shardir.comm.world import World
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import StoreOp
@@ -20,15 +22,12 @@ from shardir.dialects.settings import options_of
 from shardir.interop.autocast import without_autocast
 from shardir.interop.transfers import input_on
 from shardir.runtime.anomalies import detecting_anomalies
-from shardir.runtime.distributed.agreement import together
-from shardir.runtime.distributed.interrupts import signals_held
-from shardir.runtime.distributed.world import World
 from shardir.runtime.draws import drawing, generator_of
-from shardir.runtime.live.shards import Shards
-from shardir.runtime.live.tensor import LiveTensor, shards_in
 from shardir.runtime.progress import Progress
+from shardir.runtime.sharded_state import Entry, on_processes
+from shardir.runtime.shards import ShardedTensor, Shards, shards_in
 from shardir.runtime.signature import Binding, ProgramSignature, Results
-from shardir.runtime.state.sharded import Entry, on_processes
+from shardir.support.caches import shape_cache
 
 Cutter = Callable[[int, Layout, int], torch.Tensor]
 """Gives a rank's shard of an input, from the input's position, its layout and the rank."""
@@ -47,7 +46,9 @@ class Before(NamedTuple):
 
 
 class Executable:
-    def __init__(self, module: ModuleOp, world: World, envs: Mapping[int, Env], backend: str) -> None:
+    def __init__(
+        self, module: ModuleOp, world: World, envs: Mapping[int, Env], backend: str
+    ) -> None:
         self.module, self.world, self.envs, self._backend = module, world, envs, backend
         self.signature = ProgramSignature(module)
         self._is_exact = options_of(module).rng == "exact"
@@ -56,7 +57,9 @@ class Executable:
         self.written = frozenset(op.symbol for op in body_ops(module) if isinstance(op, StoreOp))
         """The states that a run changes."""
         states = states_of(module).items()
-        self.captured = {name: Entry.declared_by(op).layout for name, op in states if op.role == "captured"}
+        self.captured = {
+            name: Entry.declared_by(op).layout for name, op in states if op.role == "captured"
+        }
         self.replays = "cudagraphs" in backend
         self.build()
 
@@ -66,7 +69,10 @@ class Executable:
         with Progress("building the graphs"):
             self.programs, _ = together(
                 self.world.all_gather_object,
-                lambda: {rank: compile_rank(self.module, rank, env, self._backend) for rank, env in self.envs.items()},
+                lambda: {
+                    rank: compile_rank(self.module, rank, env, self._backend)
+                    for rank, env in self.envs.items()
+                },
             )
 
     @without_autocast()
@@ -81,7 +87,9 @@ class Executable:
         hyperparameters: Mapping[int, Mapping[str, float]],
         cut: Cutter | None = None,
     ) -> Results:
-        scalars = [float(hyperparameters[group][name]) for group, name in self.signature.hyperparameters]
+        scalars = [
+            float(hyperparameters[group][name]) for group, name in self.signature.hyperparameters
+        ]
         with self._drawing(), self._running():
             results = self._collect(self._start(leaves, scalars, binding, cut), binding)
         return self.signature.unpack(results, binding.symbols)
@@ -96,7 +104,9 @@ class Executable:
         are_read = [any(flags) for flags in zip(*(rank.are_read for rank in paused), strict=True)]
         return outputs, are_read, [rank.resume for rank in paused]
 
-    def resume(self, paused: Sequence[Resume], seeds: Mapping[int, Shards], binding: Binding) -> list[Shards]:
+    def resume(
+        self, paused: Sequence[Resume], seeds: Mapping[int, Shards], binding: Binding
+    ) -> list[Shards]:
         resumes = dict(zip(self.world.ranks, paused, strict=True))
 
         def finish(rank: int) -> list[Any]:
@@ -108,10 +118,13 @@ class Executable:
     def before_run(self) -> Before:
         """All that a run changes and that it also depends on."""
         states = {
-            rank: {n: env.state[n].clone() for n in self.written & env.state.keys()} for rank, env in self.envs.items()
+            rank: {n: env.state[n].clone() for n in self.written & env.state.keys()}
+            for rank, env in self.envs.items()
         }
         step = next(iter(self.envs.values())).rng.step
-        return Before(states, step, self._generator.get_state() if self._is_exact or self._draws else None)
+        return Before(
+            states, step, self._generator.get_state() if self._is_exact or self._draws else None
+        )
 
     @contextmanager
     def repeating(self, before: Before) -> Generator[None]:
@@ -142,26 +155,40 @@ class Executable:
         live = {
             index: shards_in(leaf, on_processes(layout), world).cast(leaf.dtype)
             for index, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True))
-            if layout and isinstance(leaf, LiveTensor)
+            if layout and isinstance(leaf, ShardedTensor)
         }
         batch = len(leaves) - len(self.signature.seed_dtypes)
 
         def shard(index: int, layout: Layout, rank: int) -> torch.Tensor:
             if index in live:
                 return live[index].tensors[rank]
-            return cut(index, layout, rank) if cut and index < batch else shards.cut(leaves[index], layout, rank)
+            return (
+                cut(index, layout, rank)
+                if cut and index < batch
+                else shards.cut(leaves[index], layout, rank)
+            )
 
         def step(rank: int) -> Any:
             inputs = [
-                float(leaves[index]) if layout is None else input_on(world.device, shard(index, layout, rank).detach())
+                float(leaves[index])
+                if layout is None
+                else input_on(world.device, shard(index, layout, rank).detach())
                 for index, layout in enumerate(layouts)
             ]
             return self.programs[rank].step(*inputs, *scalars, symbols=binding.symbols)
 
-        return self._run_with_generators(step) if self._is_exact and world.simulated else world.run(step)
+        return (
+            self._run_with_generators(step)
+            if self._is_exact and world.simulated
+            else world.run(step)
+        )
 
     def _drawing(self) -> AbstractContextManager[None]:
-        return drawing([env.rng for env in self.envs.values()], self.world) if self._draws else nullcontext()
+        return (
+            drawing([env.rng for env in self.envs.values()], self.world)
+            if self._draws
+            else nullcontext()
+        )
 
     @contextmanager
     def _running(self, writes: bool = True) -> Generator[None]:
@@ -181,7 +208,9 @@ class Executable:
                 yield
             except BaseException:
                 call.writes = any(env.has_written for env in self.envs.values())
-                if generator is not None and not call.writes:  # the ranks may have stopped at different draws
+                if (
+                    generator is not None and not call.writes
+                ):  # the ranks may have stopped at different draws
                     torch.set_rng_state(generator)
                 raise
 
@@ -195,11 +224,16 @@ class Executable:
             torch.set_rng_state(copies[0].get_state())
         return results
 
-    def _collect(self, by_rank: Sequence[Sequence[Any]], binding: Binding, first: int = 0) -> list[Any]:
+    def _collect(
+        self, by_rank: Sequence[Sequence[Any]], binding: Binding, first: int = 0
+    ) -> list[Any]:
         """The results from position `first` on, each as a global value or as `Shards`."""
         results, addresses = [], set[int]()
         for position, parts in enumerate(zip(*by_rank, strict=True), first):
-            result, held = binding.results[position], dict(zip(self.world.ranks, parts, strict=True))
+            result, held = (
+                binding.results[position],
+                dict(zip(self.world.ranks, parts, strict=True)),
+            )
             if result is None:
                 results.append(parts[0])
             elif position in self.signature.sharded:
@@ -208,17 +242,25 @@ class Executable:
                 results.append(self.world.whole(*result, held))
         return results
 
-    def _shards(self, layout: Layout, dtype: torch.dtype, held: Mapping[int, Any], addresses: set[int]) -> Shards:
+    def _shards(
+        self, layout: Layout, dtype: torch.dtype, held: Mapping[int, Any], addresses: set[int]
+    ) -> Shards:
         """Two results may be one tensor, such as the gradients of two summands, but each gets memory of its own."""
         tensors, layout = {}, _on_processes(layout)
         for rank, part in held.items():
             if layout.at and not layout.holds(layout.mesh.coords(rank)):
                 part = torch.empty(0, dtype=dtype, device=self.world.device)
             is_taken = part.data_ptr() in addresses
-            tensors[rank] = part.clone(memory_format=torch.contiguous_format) if is_taken else part.contiguous()
+            tensors[rank] = (
+                part.clone(memory_format=torch.contiguous_format) if is_taken else part.contiguous()
+            )
             addresses.add(part.data_ptr())
         return Shards(self.world, layout, tensors)
 
 
 def _has_random_ops(module: ModuleOp) -> bool:
-    return any(isinstance(op, AtenOp) and op.is_random for step in steps_of(module) for op in step.body.block.ops)
+    return any(
+        isinstance(op, AtenOp) and op.is_random
+        for step in steps_of(module)
+        for op in step.body.block.ops
+    )

@@ -8,8 +8,8 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.convention import convention_of
-from shardir.errors import ShardirError
 from shardir.frontend.training.optimizers import hyperparameters_of, is_fusable
+from shardir.support.errors import ShardirError
 
 Groups = list[dict[str, float]]
 
@@ -20,7 +20,9 @@ class Hyperparameters:
         self._defaults: dict[int, dict[str, float]] = {}
         for item in convention_of(module).hyperparameters if module else ():
             self._defaults.setdefault(item.group, {})[item.name] = item.default
-        self._with_momentum = {index for index, values in self._defaults.items() if values.get("momentum")}
+        self._with_momentum = {
+            index for index, values in self._defaults.items() if values.get("momentum")
+        }
         if optimizer is not None:
             self._require_fit(optimizer)
         self._structure = structure_of(optimizer)
@@ -32,7 +34,9 @@ class Hyperparameters:
         joined: Any = SimpleNamespace(param_groups=groups) if fusable else None
         self.optimizer = fusable[0] if len(fusable) == 1 else joined
         self._defaults = dict(enumerate(map(hyperparameters_of, groups)))
-        self._with_momentum = {index for index, values in self._defaults.items() if values.get("momentum")}
+        self._with_momentum = {
+            index for index, values in self._defaults.items() if values.get("momentum")
+        }
         self._structure = structure_of(self.optimizer)
 
     def current(self) -> Mapping[int, Mapping[str, float]]:
@@ -45,12 +49,19 @@ class Hyperparameters:
     def saved(self) -> Groups:
         """Also keeps the numbers that schedulers put into the groups, such as `initial_lr`."""
         if self.optimizer is None:
-            return [dict(self._defaults.get(i, {})) for i in range(max(self._defaults, default=-1) + 1)]
+            return [
+                dict(self._defaults.get(i, {})) for i in range(max(self._defaults, default=-1) + 1)
+            ]
         groups = self.optimizer.param_groups
-        return [{k: v for k, v in group.items() if type(v) is float} | hyperparameters_of(group) for group in groups]
+        return [
+            {k: v for k, v in group.items() if type(v) is float} | hyperparameters_of(group)
+            for group in groups
+        ]
 
     def vet(self, saved: Groups) -> None:
-        if saved and not all(index < len(saved) and self._can_run(index, saved[index]) for index in self._defaults):
+        if saved and not all(
+            index < len(saved) and self._can_run(index, saved[index]) for index in self._defaults
+        ):
             raise ShardirError(
                 "the checkpoint was saved with another optimizer or other parameter groups; "
                 "pass weights_only=True to load the weights alone"
@@ -70,9 +81,13 @@ class Hyperparameters:
 
     def _require_fit(self, optimizer: torch.optim.Optimizer) -> None:
         if not is_fusable(optimizer):
-            raise ShardirError(f"the optimizer {type(optimizer).__name__} is not supported here; use parallelize")
+            raise ShardirError(
+                f"the optimizer {type(optimizer).__name__} is not supported here; use parallelize"
+            )
         if not self._defaults:
-            raise ShardirError("the program has no hyperparameters, so it takes no optimizer; export it with one")
+            raise ShardirError(
+                "the program has no hyperparameters, so it takes no optimizer; export it with one"
+            )
         groups = optimizer.param_groups
         for index in self._defaults:
             live = hyperparameters_of(groups[index]) if index < len(groups) else {}
@@ -86,7 +101,10 @@ class Hyperparameters:
         now = structure_of(optimizer)
         if now != self._structure and (
             len(now) != len(self._structure)
-            or any(new[0] != old[0] or new[1] > old[1] for new, old in zip(now, self._structure, strict=True))
+            or any(
+                new[0] != old[0] or new[1] > old[1]
+                for new, old in zip(now, self._structure, strict=True)
+            )
         ):
             raise ShardirError(
                 "the optimizer's groups or flags changed after the step was compiled, or its momentum left zero; "
@@ -98,7 +116,10 @@ def structure_of(optimizer: torch.optim.Optimizer | None) -> list[tuple[object, 
     """What the program has baked in for each group, and whether it needs a momentum buffer."""
     flags = ("maximize", "nesterov", "amsgrad", "decoupled_weight_decay")
     groups = optimizer.param_groups if optimizer else ()
-    return [((len(group["params"]), *map(group.get, flags)), bool(group.get("momentum"))) for group in groups]
+    return [
+        ((len(group["params"]), *map(group.get, flags)), bool(group.get("momentum")))
+        for group in groups
+    ]
 
 
 def _assign(group: dict[str, Any], values: Mapping[str, float]) -> None:
@@ -108,4 +129,7 @@ def _assign(group: dict[str, Any], values: Mapping[str, float]) -> None:
         elif name not in ("beta1", "beta2"):
             group[name] = value
     if "betas" in group:
-        group["betas"] = (values.get("beta1", group["betas"][0]), values.get("beta2", group["betas"][1]))
+        group["betas"] = (
+            values.get("beta1", group["betas"][0]),
+            values.get("beta2", group["betas"][1]),
+        )

@@ -7,7 +7,7 @@ import time
 from types import TracebackType
 from typing import Self
 
-from shardir.runtime.distributed.interrupts import signals_held
+from shardir.comm.interrupts import signals_held
 
 QUIET_SECONDS = 10.0
 """A compile that ends sooner prints nothing."""
@@ -42,6 +42,11 @@ class Progress:
             return
         while not self._done.is_set():
             line = f"shardir: {self.doing} ({time.monotonic() - start:.0f} s)"
-            print(f"\r\x1b[K{line}" if terminal else line, end="" if terminal else "\n", file=sys.stderr, flush=True)
+            print(
+                f"\r\x1b[K{line}" if terminal else line,
+                end="" if terminal else "\n",
+                file=sys.stderr,
+                flush=True,
+            )
             self._done.wait(1.0 if terminal else QUIET_SECONDS)
         print("\r\x1b[K" if terminal else "", end="", file=sys.stderr, flush=True)

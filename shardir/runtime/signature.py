@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.caches import note_new_shape
 from shardir.dialects.calls import seeds_of, yield_of
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.layout import Layout
@@ -15,9 +14,10 @@ from shardir.dialects.dist.symbols import Binder
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import entry_of, return_of
 from shardir.dialects.sizes import Number, Symbol, Values
-from shardir.errors import ShardirError
 from shardir.interop import trees
 from shardir.interop.dtypes import DTYPES
+from shardir.support.caches import note_new_shape
+from shardir.support.errors import ShardirError
 
 Spec = tuple[tuple[int, ...], torch.dtype]
 
@@ -54,7 +54,9 @@ class ProgramSignature:
         self.hyperparameters = [(item.group, item.name) for item in convention.hyperparameters]
         types = entry.body.block.arg_types
         count = len(types) - len(self.hyperparameters)
-        self.inputs: list[Layout | None] = [layout_of(t) if is_tensor(t) else None for t in types[:count]]
+        self.inputs: list[Layout | None] = [
+            layout_of(t) if is_tensor(t) else None for t in types[:count]
+        ]
         self.specs = [_spec_of(t) if is_tensor(t) else None for t in types[:count]]
         self.yielded = len(pause.operands) if (pause := yield_of(entry)) else 0
         results = [*(pause.operand_types if pause else ()), *return_of(entry).operand_types]
@@ -69,7 +71,9 @@ class ProgramSignature:
         self.has_norm = bool(convention.grad_norm)
         self.input_tree, self.output_tree = convention.inputs, convention.outputs
         if count < 0 or any(map(is_tensor, types[count:])):
-            raise ShardirError("shardir.hyperparameters lists more than the f64 arguments that the program ends with")
+            raise ShardirError(
+                "shardir.hyperparameters lists more than the f64 arguments that the program ends with"
+            )
         _require_leaves(self.input_tree, batch, "inputs")
         self.metrics_tree = convention.metrics
         self.stored, self.gradients = convention.stored, convention.gradients
@@ -87,7 +91,11 @@ class ProgramSignature:
         if self.input_tree is None:
             values = list(batch) if isinstance(batch, tuple | list) else [batch]
             kinds = [torch.Tensor if spec else int | float for spec in self.specs]
-            return values if len(values) == len(kinds) and all(map(isinstance, values, kinds)) else None
+            return (
+                values
+                if len(values) == len(kinds) and all(map(isinstance, values, kinds))
+                else None
+            )
         return leaves_of(self.input_tree, batch)
 
     @property
@@ -109,18 +117,24 @@ class ProgramSignature:
         given = ((s.name, numbers[s.name]) for s in self.symbols if numbers and s.name in numbers)
         return self._bound(shapes, tuple(given))
 
-    def _binding(self, shapes: Sequence[torch.Size], numbers: Sequence[tuple[str, float]]) -> Binding:
+    def _binding(
+        self, shapes: Sequence[torch.Size], numbers: Sequence[tuple[str, float]]
+    ) -> Binding:
         note_new_shape()
         values = self._binder(shapes, dict(numbers))
         inputs = [layout and layout.evaluated(values) for layout in self.inputs]
         results = [result and (result[0].evaluated(values), result[1]) for result in self.results]
-        return Binding(values, inputs, results, [layout and layout.evaluated(values) for layout in self._seeds])
+        return Binding(
+            values, inputs, results, [layout and layout.evaluated(values) for layout in self._seeds]
+        )
 
     def unpack(self, results: Sequence[Any], symbols: Values) -> Results:
         outputs, rest = results[: self._output_count], results[self._output_count :]
         metrics = {} if self.metrics_tree is None else _filled(self.metrics_tree, rest, symbols)
         sharded = [results[position] for position in self.sharded]
-        return Results(self._output(outputs, symbols), metrics, rest[-1] if self.has_norm else None, sharded)
+        return Results(
+            self._output(outputs, symbols), metrics, rest[-1] if self.has_norm else None, sharded
+        )
 
     def _output(self, results: Sequence[Any], symbols: Values) -> Any:
         if self.output_tree is not None:
@@ -129,17 +143,23 @@ class ProgramSignature:
 
     def __str__(self) -> str:
         spellings = [_format(spec) for spec in self.specs]
-        return _describe(trees.unflatten(self.input_tree, spellings) if self.input_tree else tuple(spellings))
+        return _describe(
+            trees.unflatten(self.input_tree, spellings) if self.input_tree else tuple(spellings)
+        )
 
 
 def _filled(tree: trees.Tree, tensors: Sequence[Any], symbols: Values) -> Any:
     return trees.unflatten(trees.evaluated(tree, symbols) if symbols else tree, tensors)
 
 
-def leaves_of(tree: trees.Tree, batch: Any, numbers: list[Any] | None = None) -> list[torch.Tensor] | None:
+def leaves_of(
+    tree: trees.Tree, batch: Any, numbers: list[Any] | None = None
+) -> list[torch.Tensor] | None:
     """The batch's tensors if it has the tree's structure. A tensor also passes for a tuple of one."""
     found = trees.match(tree, batch, numbers)
-    return trees.match(tree, (batch,)) if found is None and isinstance(batch, torch.Tensor) else found
+    return (
+        trees.match(tree, (batch,)) if found is None and isinstance(batch, torch.Tensor) else found
+    )
 
 
 def spec_of(value: Any) -> Spec | None:

@@ -7,11 +7,17 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
-from shardir.runtime.distributed.agreement import gather
-from shardir.runtime.distributed.world import World
+from shardir.comm.agreement import gather
+from shardir.comm.world import World
 from shardir.runtime.executable import Executable
-from shardir.runtime.state.sharded import ShardedState, Variable
-from shardir.runtime.state.weight_source import WeightSource, cut_given, given_names, require_given, slots_of
+from shardir.runtime.sharded_state import ShardedState, Variable
+from shardir.runtime.weight_source import (
+    WeightSource,
+    cut_given,
+    given_names,
+    require_given,
+    slots_of,
+)
 
 
 def start(
@@ -29,7 +35,8 @@ def start(
     slots = _slots(world, state, module, optimizer)
     seed = world.all_gather_object(_seed())[0]
     envs = {
-        rank: Env(world.device, state.shards[rank], None, world.comm(rank), RandomStreams(seed)) for rank in world.ranks
+        rank: Env(world.device, state.shards[rank], None, world.comm(rank), RandomStreams(seed))
+        for rank in world.ranks
     }
     executable = Executable(module, world, envs, backend)
     for rank, cuts in cut_given(module, supply, world).items():
@@ -48,7 +55,11 @@ def _weights(
     known = {value.name for value in state.weights}
     others = [Variable((name,), (state.entries[name],)) for name in given if name not in known]
     return WeightSource(
-        world, [*state.weights, *others], {} if weights is None else weights, "state=", weights is not None
+        world,
+        [*state.weights, *others],
+        {} if weights is None else weights,
+        "state=",
+        weights is not None,
     )
 
 
@@ -62,4 +73,6 @@ def _slots(
 
 def _seed() -> int:
     """Follows from `torch.manual_seed`, and leaves torch's generator where it is."""
-    return int(torch.randint(1 << 62, (), generator=torch.default_generator.clone_state(), device="cpu"))
+    return int(
+        torch.randint(1 << 62, (), generator=torch.default_generator.clone_state(), device="cpu")
+    )

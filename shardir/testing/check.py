@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from shardir.dialects.dist.mesh import Mesh
-from shardir.errors import ShardirError
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
+from shardir.support.errors import ShardirError
 from shardir.testing.probes import difference
 from shardir.testing.trial import EagerComparison, Setup, magnitude
 
@@ -59,7 +59,9 @@ def check(
     is confirmed in fp64. It takes `device` and `timeout` only so that `parallelize`'s keywords can be passed on.
     """
     if not isinstance(model, torch.nn.Module) or type(steps) is not int or steps < 1:
-        raise ShardirError("expected check(torch.nn.Module, batch, shardir.Mesh), with at least one step")
+        raise ShardirError(
+            "expected check(torch.nn.Module, batch, shardir.Mesh), with at least one step"
+        )
     options |= {"precision": None, "master_grad": False, "rng": "exact", "loss": loss}
     setup = Setup(model, batch, mesh, optimizer, options, backend, steps, rtol, atol)
     trial = EagerComparison(setup, torch.float32)
@@ -74,7 +76,9 @@ def _retried_in_fp64(narrow: EagerComparison) -> EagerComparison:
         wide = EagerComparison(narrow.setup, torch.float64)
     except (RuntimeError, TypeError, ShardirError) as refusal:
         error = narrow.error()
-        error.add_note(f"That may be rounding, but the model does not run in fp64 to tell: {refusal}")
+        error.add_note(
+            f"That may be rounding, but the model does not run in fp64 to tell: {refusal}"
+        )
         raise error from None
     if wide.mismatch is not None:
         raise wide.error()
@@ -91,7 +95,11 @@ def _is_unstable(narrow: EagerComparison, wide: EagerComparison) -> bool:
     rtol, atol = narrow.setup.rtol, narrow.setup.atol
     for (name, actual, expected), exact in zip(narrow.outputs, wide.outputs, strict=False):
         if expected.is_floating_point():
-            noise = MAX_EXTRA_ROUNDING * magnitude(expected - exact.expected) if expected.numel() else 0.0
+            noise = (
+                MAX_EXTRA_ROUNDING * magnitude(expected - exact.expected)
+                if expected.numel()
+                else 0.0
+            )
             if difference(name, actual, expected, rtol, atol + noise).ratio > 1:
                 return True
     return any(math.isinf(found.ratio) for found in narrow.differences)

@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
-from shardir.backend.comm.shards import assemble, cut
+from shardir.backend.collectives.shards import assemble, cut
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.backend.lowering.schemas import find, parameters_of
@@ -33,9 +33,9 @@ from shardir.dialects.rules.assignment import Assignment, complete, describe
 from shardir.dialects.rules.rule import Rule
 from shardir.dialects.sizes import Symbol, symbols_in
 from shardir.dialects.verifier import verify_op
-from shardir.errors import ShardirError
 from shardir.frontend.custom_rules import declared_rule, target_of
 from shardir.interop.dtypes import DTYPES
+from shardir.support.errors import ShardirError
 
 MESH = Mesh(a=2, b=2)
 A, B = MESH.axes
@@ -71,9 +71,15 @@ class Sample(NamedTuple):
             raise ShardirError(f"unknown op {target}; import the library that defines it first")
         with torch.no_grad():
             results = kernel(*args, **kwargs)
-        expected = [r for r in (results if isinstance(results, tuple | list) else [results]) if r is not None]
+        expected = [
+            r
+            for r in (results if isinstance(results, tuple | list) else [results])
+            if r is not None
+        ]
         given = dict(zip((p.name for p in parameters_of(kernel)), args, strict=False)) | kwargs
-        inputs, attributes = _spelled({p.name: given.get(p.name, p.default) for p in parameters_of(kernel)})
+        inputs, attributes = _spelled(
+            {p.name: given.get(p.name, p.default) for p in parameters_of(kernel)}
+        )
         if namespace == "aten" and name in OPS and overload in OPS[name].definition.overloads:
             attributes.pop(OPS[name].definition.shape_arg or "", None)
             return Sample(name, inputs, expected, attributes)
@@ -86,7 +92,9 @@ class Sample(NamedTuple):
         assignments = list(dict.fromkeys(_assignments(op.rule)))
         try:
             self._compare(assignments)
-        except ShardirError:  # one program for all layouts is fast, but cannot tell which of them a kernel rejected
+        except (
+            ShardirError
+        ):  # one program for all layouts is fast, but cannot tell which of them a kernel rejected
             for assignment in assignments:
                 self._compare_alone(assignment)
             raise
@@ -100,24 +108,45 @@ class Sample(NamedTuple):
         except ShardirError as error:
             if error.__cause__ is None:
                 raise
-            raise self._wrong(assignment, f"the kernel fails on the shards: {error.__cause__}") from error
+            raise self._wrong(
+                assignment, f"the kernel fails on the shards: {error.__cause__}"
+            ) from error
 
     def _compare(self, assignments: Sequence[Assignment], expand: bool = False) -> None:
         module, generator = self._module(assignments, expand), torch.Generator().manual_seed(0)
-        inputs = [_shards(x, at, generator) for a in assignments for x, at in zip(self.inputs, a.operands, strict=True)]
+        inputs = [
+            _shards(x, at, generator)
+            for a in assignments
+            for x, at in zip(self.inputs, a.operands, strict=True)
+        ]
         programs = (compile_rank(module, rank, Env(torch.device("cpu"))) for rank in MESH.ranks)
-        results = zip(*(program.step(*(x[r] for x in inputs)) for r, program in enumerate(programs)), strict=True)
+        results = zip(
+            *(program.step(*(x[r] for x in inputs)) for r, program in enumerate(programs)),
+            strict=True,
+        )
         for assignment in assignments:
-            for index, (layout, expected) in enumerate(zip(assignment.results, self.expected, strict=True)):
-                if fault := _fault(next(results), layout.at_examples, expected, self._tolerance(expected)):
-                    raise self._wrong(assignment, f"result {index}{' of its expansion' * expand} {fault}")
+            for index, (layout, expected) in enumerate(
+                zip(assignment.results, self.expected, strict=True)
+            ):
+                if fault := _fault(
+                    next(results), layout.at_examples, expected, self._tolerance(expected)
+                ):
+                    raise self._wrong(
+                        assignment, f"result {index}{' of its expansion' * expand} {fault}"
+                    )
 
     def _tolerance(self, expected: torch.Tensor) -> float | None:
         """The tolerance of the narrowest float dtype: zero for integers, and None where the values are random."""
         dtypes = (
-            [x.dtype.to_real() for x in (*self.inputs, expected)] if expected.dtype.to_real().is_floating_point else []
+            [x.dtype.to_real() for x in (*self.inputs, expected)]
+            if expected.dtype.to_real().is_floating_point
+            else []
         )
-        return None if OPS[self.name].definition.random else max((_TOLERANCES.get(d, 0) for d in dtypes), default=0)
+        return (
+            None
+            if OPS[self.name].definition.random
+            else max((_TOLERANCES.get(d, 0) for d in dtypes), default=0)
+        )
 
     def _module(self, assignments: Sequence[Assignment], expand: bool) -> ModuleOp:
         block, results = Block(), list[SSAValue]()
@@ -132,20 +161,30 @@ class Sample(NamedTuple):
     def _shapes(self) -> list[Shape]:
         """Of the inputs, then of the results."""
         shapes = [tuple(x.shape) for x in (*self.inputs, *self.expected)]
-        return [tuple(Symbol(f"n{n}", n) if self.symbolic and n > 1 else n for n in shape) for shape in shapes]
+        return [
+            tuple(Symbol(f"n{n}", n) if self.symbolic and n > 1 else n for n in shape)
+            for shape in shapes
+        ]
 
     def _emit(self, block: Block, assignment: Assignment | None) -> AtenOp:
         tensors, count = [*self.inputs, *self.expected], len(self.inputs)
-        layouts = [*assignment.operands, *assignment.results] if assignment else [None] * len(tensors)
+        layouts = (
+            [*assignment.operands, *assignment.results] if assignment else [None] * len(tensors)
+        )
         dtypes = [_DTYPE_NAMES[x.dtype] for x in tensors]
         types = [tensor_type(*parts) for parts in zip(self._shapes, dtypes, layouts, strict=True)]
         operands = [block.insert_arg(type_, len(block.args)) for type_ in types[:count]]
         return Builder(block).insert(OPS[self.name].build(operands, types[count:], **self.args))
 
     def _wrong(self, assignment: Assignment, fault: str) -> ShardirError:
-        name, shapes = self.args.get("target", f"aten.{self.name}"), [list(x.shape) for x in self.inputs]
+        name, shapes = (
+            self.args.get("target", f"aten.{self.name}"),
+            [list(x.shape) for x in self.inputs],
+        )
         layouts = f"{describe(assignment.operands)} -> {describe(assignment.results)}"
-        return ShardirError(f"the rule of {name} is wrong for {layouts} on {MESH} with shapes {shapes}: {fault}")
+        return ShardirError(
+            f"the rule of {name} is wrong for {layouts} on {MESH} with shapes {shapes}: {fault}"
+        )
 
 
 def _spelled(arguments: dict[str, Any]) -> tuple[list[torch.Tensor], dict[str, Any]]:
@@ -154,11 +193,15 @@ def _spelled(arguments: dict[str, Any]) -> tuple[list[torch.Tensor], dict[str, A
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor):
             inputs.append(value.detach())
-        elif isinstance(value, tuple | list) and any(isinstance(item, torch.Tensor) for item in value):
+        elif isinstance(value, tuple | list) and any(
+            isinstance(item, torch.Tensor) for item in value
+        ):
             inputs += [item.detach() for item in value if item is not None]
             attributes[attribute_for(name)] = [item is not None for item in value]
         else:
-            attributes[attribute_for(name)] = _DTYPE_NAMES[value] if isinstance(value, torch.dtype) else value
+            attributes[attribute_for(name)] = (
+                _DTYPE_NAMES[value] if isinstance(value, torch.dtype) else value
+            )
     return inputs, attributes
 
 
@@ -172,7 +215,11 @@ def _assignments(rule: Rule) -> Iterator[Assignment]:
         canonical = {factor: algebra.canonical(dim) for factor, dim in splits.items()}
         return Assignment(rule, MESH, complete(rule, canonical), ((A, pending),) if pending else ())
 
-    free = {factor: size for factor, size in enumerate(rule.sizes) if factor not in rule.whole and size != 0}
+    free = {
+        factor: size
+        for factor, size in enumerate(rule.sizes)
+        if factor not in rule.whole and size != 0
+    }
     yield assign({})
     for factor, size in free.items():
         yield assign({factor: (Factor(size, (A,)),)})
@@ -184,7 +231,9 @@ def _assignments(rule: Rule) -> Iterator[Assignment]:
         yield assign({one: (Factor(free[one], (A,)),), other: (Factor(free[other], (B,)),)})
     for pending in rule.linear:
         yield assign({}, pending)
-        yield from (assign({factor: (Factor(size, (B,)),)}, pending) for factor, size in free.items())
+        yield from (
+            assign({factor: (Factor(size, (B,)),)}, pending) for factor, size in free.items()
+        )
 
 
 def _expanded(op: AtenOp) -> Sequence[SSAValue] | None:
@@ -212,11 +261,16 @@ def _fault(
     shards: Sequence[torch.Tensor], layout: Layout, expected: torch.Tensor, tolerance: float | None
 ) -> str | None:
     for rank, shard in enumerate(shards):
-        if (shard.shape, shard.dtype) != (shape := layout.local_shape(MESH.coords(rank)), expected.dtype):
+        if (shard.shape, shard.dtype) != (
+            shape := layout.local_shape(MESH.coords(rank)),
+            expected.dtype,
+        ):
             return f"is {list(shard.shape)} of {shard.dtype} on rank {rank}, not {list(shape)} of {expected.dtype}"
     whole = assemble(layout, dict(enumerate(shards)))
     scale = expected.abs().nan_to_num(0, 0).max().item() if tolerance and expected.numel() else 0
-    if tolerance is None or torch.allclose(whole, expected, tolerance, tolerance * max(scale, 1), equal_nan=True):
+    if tolerance is None or torch.allclose(
+        whole, expected, tolerance, tolerance * max(scale, 1), equal_nan=True
+    ):
         return None
     error = (whole.to(torch.cdouble) - expected.to(torch.cdouble)).abs().max()
     return f"differs from the one-device result by up to {error:.3g}"

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import OpResult
 
 from shardir.api.step import Step
+from shardir.comm.simulator import Simulator
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.convention import convention_of, set_convention
@@ -22,12 +23,11 @@ from shardir.dialects.dist.origin import Phase, error_at, origin_of
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import refresh_signature, replace_mesh, return_of, steps_of
 from shardir.dialects.settings import options_of, set_options, update_options
-from shardir.errors import ShardirError
 from shardir.frontend.tracing.sources import position
+from shardir.ir.program import Program
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE
-from shardir.program import Program
-from shardir.runtime.distributed.simulator import Simulator
+from shardir.support.errors import ShardirError
 
 Line = tuple[str, int]
 
@@ -39,10 +39,14 @@ class Difference(NamedTuple):
     detail: str
 
 
-def difference(name: str, actual: torch.Tensor, expected: torch.Tensor, rtol: float, atol: float) -> Difference:
+def difference(
+    name: str, actual: torch.Tensor, expected: torch.Tensor, rtol: float, atol: float
+) -> Difference:
     """Compares two tensors. `rtol` is relative to the largest element, since small ones may come from cancellation."""
     if actual.shape != expected.shape:
-        return Difference(name, torch.inf, f"its shape is {list(actual.shape)}, not {list(expected.shape)}")
+        return Difference(
+            name, torch.inf, f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
+        )
     if not expected.numel():
         return Difference(name, 0.0, "")
     exact = not (expected.is_floating_point() or expected.is_complex())
@@ -51,18 +55,32 @@ def difference(name: str, actual: torch.Tensor, expected: torch.Tensor, rtol: fl
     equal = (got == wanted) | (got.isnan() & wanted.isnan())
     errors = (got - wanted).abs().nan_to_num(torch.inf, torch.inf).masked_fill(equal, 0)
     sizes = wanted.abs().nan_to_num(0, 0)
-    masks = sizes > 1e30  # an attention mask holds the lowest float, which says nothing of the other elements
-    allowed = 0.5 if exact else atol + rtol * torch.where(masks, sizes, sizes.masked_fill(masks, 0).max())
+    masks = (
+        sizes > 1e30
+    )  # an attention mask holds the lowest float, which says nothing of the other elements
+    allowed = (
+        0.5 if exact else atol + rtol * torch.where(masks, sizes, sizes.masked_fill(masks, 0).max())
+    )
     ratios = (errors / allowed).masked_fill(equal, 0)
     at = int(ratios.argmax())
-    where = f" at {[int(i) for i in torch.unravel_index(torch.tensor(at), expected.shape)]}" if expected.dim() else ""
+    where = (
+        f" at {[int(i) for i in torch.unravel_index(torch.tensor(at), expected.shape)]}"
+        if expected.dim()
+        else ""
+    )
     return Difference(
-        name, float(ratios[at]), f"{got[at].item():.6g}{where}, where it should be {wanted[at].item():.6g}"
+        name,
+        float(ratios[at]),
+        f"{got[at].item():.6g}{where}, where it should be {wanted[at].item():.6g}",
     )
 
 
 def locate(
-    program: Program, weights: Mapping[str, torch.Tensor], batch: Any, eager_forward: Callable[[], object], rtol: float
+    program: Program,
+    weights: Mapping[str, torch.Tensor],
+    batch: Any,
+    eager_forward: Callable[[], object],
+    rtol: float,
 ) -> ShardirError | None:
     """Compares every value on the mesh with the same one on one device, and then those with the eager forward."""
     seed = torch.get_rng_state()
@@ -91,11 +109,19 @@ def _expose(module: ModuleOp) -> list[OpResult]:
     PassManager(PIPELINE.only("canonicalize", "plan", "propagate")).run(module)
     (function,) = steps_of(module)
     end = return_of(function)
-    ops = [op for op in function.body.block.ops if isinstance(op, RuledOp) and op.name.startswith("aten.")]
+    ops = [
+        op
+        for op in function.body.block.ops
+        if isinstance(op, RuledOp) and op.name.startswith("aten.")
+    ]
     probes = [result for op in ops for result in op.results if result.first_use is not None]
-    end.operands = [Builder(end, probe.op).reshard(probe, _replicated(layout_of(probe))) for probe in probes]
+    end.operands = [
+        Builder(end, probe.op).reshard(probe, _replicated(layout_of(probe))) for probe in probes
+    ]
     refresh_signature(function)
-    set_convention(module, replace(convention_of(module), outputs=None, metrics=None, grad_norm=False))
+    set_convention(
+        module, replace(convention_of(module), outputs=None, metrics=None, grad_norm=False)
+    )
     set_options(module, replace(options_of(module), memory_limit=None, recompute=None, tiles=None))
     return probes
 
@@ -124,7 +150,10 @@ def _blame(probe: OpResult, found: Difference) -> ShardirError:
 
 
 def _first_untraced(
-    probes: Sequence[OpResult], values: Sequence[torch.Tensor], eager_forward: Callable[[], object], rtol: float
+    probes: Sequence[OpResult],
+    values: Sequence[torch.Tensor],
+    eager_forward: Callable[[], object],
+    rtol: float,
 ) -> ShardirError | None:
     """The first line whose last eager result the program does not compute, in any order of its elements."""
     by_line: dict[tuple[Line, int], list[tuple[OpResult, torch.Tensor]]] = defaultdict(list)
@@ -136,7 +165,8 @@ def _first_untraced(
     for line, expected in results.found:
         candidates = by_line[line, expected.numel()]
         if candidates and all(
-            difference("", _sorted(v), _sorted(expected), rtol, 1e-6).ratio > 1 for _, v in candidates
+            difference("", _sorted(v), _sorted(expected), rtol, 1e-6).ratio > 1
+            for _, v in candidates
         ):
             return error_at(
                 candidates[-1][0].op,

@@ -18,12 +18,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from shardir.api.parallelize import parallelize
-from shardir.backend.comm.interface import CommGroup
+from shardir.backend.collectives.interface import CommGroup
+from shardir.comm.world import connect
 from shardir.dialects.dist.mesh import Mesh
-from shardir.errors import ShardirError
-from shardir.files import write_atomically
 from shardir.passes.cost import Cluster, estimate
-from shardir.runtime.distributed.world import connect
+from shardir.support.errors import ShardirError
+from shardir.support.files import write_atomically
 
 _DTYPES = (torch.bfloat16, torch.float32, torch.float64)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from xdsl.passes import ModulePass
 
-from shardir.errors import ShardirError, did_you_mean
 from shardir.passes.manager import PassManager
 from shardir.passes.spec import options_of
+from shardir.support.errors import ShardirError, did_you_mean
 
 _PASS_FLAG = re.compile(r"--([\w-]+)(?:=?\{(.*)\}|=(.*))?", re.DOTALL)
 _PLAN_VALUE = re.compile(r'auto|megatron|\{\s*".*|.*\.json', re.DOTALL | re.IGNORECASE)

@@ -17,9 +17,9 @@ from shardir.dialects.settings import update_options
 from shardir.dialects.text.lexer import STRING
 from shardir.dialects.text.parser import MAX_BYTES, check_size, decode, parse_module
 from shardir.dialects.verifier import verify
-from shardir.errors import ShardirError
-from shardir.files import parse_json, read_json
 from shardir.passes.planning.given import annotate, apply_plan
+from shardir.support.errors import ShardirError
+from shardir.support.files import parse_json, read_json
 from shardir.tools.diagnostics import SourceFile
 
 SEPARATOR = "// -----"

@@ -13,10 +13,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.text.printer import print_module
-from shardir.errors import ShardirError
-from shardir.files import write_atomically
+from shardir.ir.program import Program
 from shardir.passes.manager import PassManager
-from shardir.program import Program
+from shardir.support.errors import ShardirError
+from shardir.support.files import write_atomically
 from shardir.tools.diagnostics import Diagnostic, SourceFile, collected_remarks
 from shardir.tools.flags import parse_flags
 from shardir.tools.inputs import SEPARATOR, Input, load, read_inputs

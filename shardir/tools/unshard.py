@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardir.errors import ShardirError
 from shardir.integrations.optimizer_file import FILE, unshard
+from shardir.support.errors import ShardirError
 
 
 def main(argv: Sequence[str] | None = None) -> None:

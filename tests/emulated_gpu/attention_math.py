@@ -26,15 +26,17 @@ class Scores:
         self.kept = 1
         if dropout_p:
             generator = torch.Generator("cpu").manual_seed(zlib.crc32(stream.encode()))
-            self.kept = (torch.rand(self.scores.shape, generator=generator, device="cpu") >= dropout_p) / (
-                1 - dropout_p
-            )
+            self.kept = (
+                torch.rand(self.scores.shape, generator=generator, device="cpu") >= dropout_p
+            ) / (1 - dropout_p)
 
     def forward(self, without_keys):
         """Returns the output and the log-sum-exp, which is `without_keys` for a query that sees none."""
         lse = self.scores.logsumexp(-1)
         is_blind = lse.isneginf()
-        weights = self.scores.softmax(-1).masked_fill(is_blind[..., None], math.nan if math.isnan(without_keys) else 0)
+        weights = self.scores.softmax(-1).masked_fill(
+            is_blind[..., None], math.nan if math.isnan(without_keys) else 0
+        )
         return (weights * self.kept) @ self.v, lse.masked_fill(is_blind, without_keys)
 
     def backward(self, grad, out, lse):

@@ -41,4 +41,6 @@ def install():
         namespace, _, overload = name.partition("::")
         base = overload.partition(".")[0]
         if namespace == "aten" and overload not in ALLOCATING and not base.endswith("_for_cpu"):
-            device.add_op(name.encode(), _flags(base, declarations.get(overload, "device_check: NoCheck")))
+            device.add_op(
+                name.encode(), _flags(base, declarations.get(overload, "device_check: NoCheck"))
+            )

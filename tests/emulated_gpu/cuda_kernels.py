@@ -20,14 +20,20 @@ def register(name, kernel, **options):
 def _wrap(name, wrapper):
     """Registers `wrapper`, which gets the kernel that it replaces as its first argument."""
     kernel = torch.library.get_kernel(f"aten::{name}", "CUDA")
-    register(name, lambda keys, *arguments: wrapper(partial(kernel.call_boxed, keys), *arguments), with_keyset=True)
+    register(
+        name,
+        lambda keys, *arguments: wrapper(partial(kernel.call_boxed, keys), *arguments),
+        with_keyset=True,
+    )
 
 
 def _rms_norm_backward(grad, x, shape, rstd, weight, wanted):
     dims, normed = tuple(range(-len(shape), 0)), x.float() * rstd
     scaled = grad.float() * (1 if weight is None else weight.float())
     dx = (scaled - normed * (scaled * normed).mean(dims, keepdim=True)) * rstd
-    return dx.to(x.dtype), (grad * normed).sum_to_size(shape).to(weight.dtype) if wanted[1] else None
+    return dx.to(x.dtype), (grad * normed).sum_to_size(shape).to(weight.dtype) if wanted[
+        1
+    ] else None
 
 
 def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
@@ -47,7 +53,9 @@ def _with_out_dtype(function, *arguments, out=None, **options):
 
 
 def _wide(arguments):
-    return [x.float() if isinstance(x, torch.Tensor) and x.element_size() == 2 else x for x in arguments]
+    return [
+        x.float() if isinstance(x, torch.Tensor) and x.element_size() == 2 else x for x in arguments
+    ]
 
 
 def _layer_norm(kernel, *arguments):
@@ -77,7 +85,10 @@ def _batch_norm_backward(kernel, grad, x, weight, *arguments):
     assert arguments[2] is None or arguments[2].element_size() > 2, "expected scalar type Float"
     gradients = kernel(*_wide([grad, x, weight, *arguments]))
     likes = (x, *[x if weight is None else weight] * 2)
-    return tuple(found if found is None else found.to(like.dtype) for found, like in zip(gradients, likes, strict=True))
+    return tuple(
+        found if found is None else found.to(like.dtype)
+        for found, like in zip(gradients, likes, strict=True)
+    )
 
 
 def _log_sigmoid(kernel, x):

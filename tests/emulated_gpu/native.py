@@ -27,8 +27,17 @@ def _built():
     with FileLock(BUILDS / "emulated_gpu.lock"):
         if not target.exists():
             partial = target.with_suffix(".partial")
-            flags = ["-std=c++20", "-O0", "-shared", "-fPIC", f"-I{TORCH}/include", f"-L{TORCH}/lib"]
-            subprocess.run([COMPILER, SOURCE, "-o", partial, *flags, "-lc10", "-ltorch_cpu"], check=True)
+            flags = [
+                "-std=c++20",
+                "-O0",
+                "-shared",
+                "-fPIC",
+                f"-I{TORCH}/include",
+                f"-L{TORCH}/lib",
+            ]
+            subprocess.run(
+                [COMPILER, SOURCE, "-o", partial, *flags, "-lc10", "-ltorch_cpu"], check=True
+            )
             partial.rename(target)
     return target
 

@@ -50,12 +50,16 @@ def _new_group(size, rank, ranks, backend, *args, **kwargs):
 
 def _on_host(function):
     def collective(*args, **kwargs):
-        group = next((x for x in (*args, *kwargs.values()) if isinstance(x, dist.ProcessGroup)), None)
+        group = next(
+            (x for x in (*args, *kwargs.values()) if isinstance(x, dist.ProcessGroup)), None
+        )
 
         def checked(tensor):
             if _is_nccl(group) and not tensor.is_cuda:
                 raise RuntimeError("No backend type associated with device type cpu")
-            assert not tensor.is_cuda or tensor.device.index == device.get_device(), "a tensor of another rank's GPU"
+            assert not tensor.is_cuda or tensor.device.index == device.get_device(), (
+                "a tensor of another rank's GPU"
+            )
             return host(tensor)
 
         args, kwargs = tree_map_only(torch.Tensor, checked, (args, kwargs))
@@ -89,7 +93,10 @@ def _work(wait, async_op):
 def _all_gather(outs, part, group=None, async_op=False):
     """gloo's own takes no uneven parts."""
     outs[dist.get_rank(group)].copy_(part)
-    works = [c10d.broadcast(out, group=group, group_src=index, async_op=True) for index, out in enumerate(outs)]
+    works = [
+        c10d.broadcast(out, group=group, group_src=index, async_op=True)
+        for index, out in enumerate(outs)
+    ]
 
     def wait():
         for work in works:
@@ -120,13 +127,17 @@ def _abort(group):
     _aborted.set()
     for peer in set(range(group.size())) - {group.rank()}:
         with suppress(RuntimeError):
-            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(
+                timedelta(milliseconds=1)
+            )
 
 
 def install():
     dist.ProcessGroup.abort = _abort
     c10d._new_process_group_helper = _new_group
-    dist.get_backend_config = lambda group=None: "cuda:nccl" if _is_nccl(group) else _backend_config(group)
+    dist.get_backend_config = lambda group=None: (
+        "cuda:nccl" if _is_nccl(group) else _backend_config(group)
+    )
     dist.is_nccl_available = lambda: True
     dist.barrier = _barrier
     dist.all_gather = _all_gather

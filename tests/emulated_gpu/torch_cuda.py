@@ -94,8 +94,14 @@ REPLACED = {
 def install():
     cuda = torch.cuda
     vars(cuda).update(REPLACED)
-    for module in (cuda.random, cuda.graphs, cuda.memory):  # which have imported some of those names
-        vars(module).update({name: value for name, value in REPLACED.items() if name in vars(module)})
+    for module in (
+        cuda.random,
+        cuda.graphs,
+        cuda.memory,
+    ):  # which have imported some of those names
+        vars(module).update(
+            {name: value for name, value in REPLACED.items() if name in vars(module)}
+        )
     cuda.default_generators = tuple(_default_generator(index) for index in range(DEVICES))
     torch.UntypedStorage.__new__ = _new_storage
     torch._C._cuda_getDevice = device.get_device

@@ -70,13 +70,17 @@ def backward_in_the_forward_pass(module, y):
 
 def only_under_grad(module, y):
     """A re-entrant checkpoint runs its first pass without gradients."""
-    return checkpoint(lambda z: module.block(z) * (1 + torch.is_grad_enabled()), y, use_reentrant=True)
+    return checkpoint(
+        lambda z: module.block(z) * (1 + torch.is_grad_enabled()), y, use_reentrant=True
+    )
 
 
 THROUGH_GRAD = {
     "tiled": lambda module, y: Tiled.apply(module.block, y),
     "tiled_and_used_outside": lambda module, y: module.block(Tiled.apply(module.block, y)),
-    "no_parameter_before_it": lambda module, y: Tiled.apply(module.block, y.detach().requires_grad_()),
+    "no_parameter_before_it": lambda module, y: Tiled.apply(
+        module.block, y.detach().requires_grad_()
+    ),
     "written": lambda module, y: WritesGrad.apply(module.block, WritesGrad.apply(module.block, y)),
     "in_the_forward_pass": backward_in_the_forward_pass,
     "reentrant": only_under_grad,
@@ -91,7 +95,11 @@ def test_a_gradient_that_arrives_through_grad(name):
             return super().forward(x)
 
     step = shardir.parallelize(
-        model := seeded_probe(Eager, name), batch(), Mesh(dp=2, tp=2), optimizer=sgd(model), plan={"block": "colwise"}
+        model := seeded_probe(Eager, name),
+        batch(),
+        Mesh(dp=2, tp=2),
+        optimizer=sgd(model),
+        plan={"block": "colwise"},
     )
     eager = seeded_probe(Eager, name)
     for x in (batch(), batch()):
@@ -113,8 +121,15 @@ def test_a_nested_backward_pass_reaches_a_parameter_held_by_a_closure():
 def test_a_trace_leaves_every_grad_as_it_was():
     model, outside = tiled_through_a_closure(), nn.Linear(8, 8)
     model.block.weight.grad, outside.bias.grad = own, other = torch.ones(8, 8), torch.ones(8)
-    shardir.export(model, batch(), Mesh(dp=2), optimizer=sgd(model), loss=lambda model, x: model(outside(x)))
-    assert model.block.weight.grad is own and outside.bias.grad is other and own.eq(1).all() and other.eq(1).all()
+    shardir.export(
+        model, batch(), Mesh(dp=2), optimizer=sgd(model), loss=lambda model, x: model(outside(x))
+    )
+    assert (
+        model.block.weight.grad is own
+        and outside.bias.grad is other
+        and own.eq(1).all()
+        and other.eq(1).all()
+    )
     assert outside.weight.grad is None and model.layer.weight.grad is None
 
 
@@ -195,7 +210,9 @@ def test_the_users_code_never_sees_a_tracing_flag():
         with model.model.layers[0].mlp.register_forward_hook(hook):
             return model(**batch).loss + sum(sides)
 
-    assert_parity(lambda: llama(num_hidden_layers=1), padded_text, Mesh(dp=2), steps=1, plan={}, loss=loss)
+    assert_parity(
+        lambda: llama(num_hidden_layers=1), padded_text, Mesh(dp=2), steps=1, plan={}, loss=loss
+    )
 
 
 def test_a_read_of_values_is_refused_even_under_a_tracing_flag():
@@ -205,14 +222,20 @@ def test_a_read_of_values_is_refused_even_under_a_tracing_flag():
 
 
 def switch_transformer(sparse_layers):
-    sizes = dict(d_model=16, d_kv=8, d_ff=16, num_heads=2, num_layers=1, num_decoder_layers=1, num_experts=2)
-    config = hf.SwitchTransformersConfig(**sizes, vocab_size=509, decoder_start_token_id=0, use_cache=False)
+    sizes = dict(
+        d_model=16, d_kv=8, d_ff=16, num_heads=2, num_layers=1, num_decoder_layers=1, num_experts=2
+    )
+    config = hf.SwitchTransformersConfig(
+        **sizes, vocab_size=509, decoder_start_token_id=0, use_cache=False
+    )
     config.encoder_sparse_step = config.decoder_sparse_step = sparse_layers
     return hf.SwitchTransformersForConditionalGeneration(config)
 
 
 def test_a_model_that_makes_its_own_mask_only_outside_a_compiler():
-    assert_parity(lambda: switch_transformer(0), lambda: text(2, 4), Mesh(dp=2), steps=1, plan={}, rng="exact")
+    assert_parity(
+        lambda: switch_transformer(0), lambda: text(2, 4), Mesh(dp=2), steps=1, plan={}, rng="exact"
+    )
     model = switch_transformer(1)
     with pytest.raises(ShardirError, match=r"(?s)depends on a tensor's values.*nonzero"):
         shardir.export(model, text(2, 4), Mesh(dp=2), optimizer=sgd(model))
@@ -224,8 +247,14 @@ def dpo(model, batch):
 
 
 def test_precision_leaves_what_only_the_loss_reads():
-    example = {"x": batch(), "chosen": torch.full((4,), -2480.8), "rejected": torch.full((4,), -2483.0)}
-    step = shardir.parallelize(model := Probe(), example, Mesh(dp=2), optimizer=sgd(model), loss=dpo, precision="bf16")
+    example = {
+        "x": batch(),
+        "chosen": torch.full((4,), -2480.8),
+        "rejected": torch.full((4,), -2483.0),
+    }
+    step = shardir.parallelize(
+        model := Probe(), example, Mesh(dp=2), optimizer=sgd(model), loss=dpo, precision="bf16"
+    )
     assert_close(step(example), torch.tensor(0.6931), rtol=1e-4)
 
 
@@ -236,7 +265,9 @@ def test_precision_rounds_a_tensor_for_the_model_but_not_for_the_loss():
 
     model, x = nn.Linear(8, 8), batch() + 2480
     low = F.linear((x - 2480).bfloat16(), model.weight.bfloat16(), model.bias.bfloat16())
-    step = shardir.parallelize(model, x, Mesh(dp=2), optimizer=sgd(model), loss=loss, precision="bf16")
+    step = shardir.parallelize(
+        model, x, Mesh(dp=2), optimizer=sgd(model), loss=loss, precision="bf16"
+    )
     assert_close(step(x), (low + (x - 2480)).mean().detach(), rtol=1e-3)
 
 
@@ -270,7 +301,11 @@ def test_precision_leaves_targets_and_buffers_that_feed_no_layer(criterion):
     step = shardir.parallelize(model, example, Mesh(dp=2), optimizer=sgd(model), precision="bf16")
     assert_close(step(example), expected.detach(), rtol=2**-7)
     assert (step.full_state_dict()["layer.weight"] - start - update).norm() < 2**-6 * update.norm()
-    assert all("bf16" in str(op.results[0].type) for op in step.program.module.walk() if op.name == "aten.mm")
+    assert all(
+        "bf16" in str(op.results[0].type)
+        for op in step.program.module.walk()
+        if op.name == "aten.mm"
+    )
 
 
 @pytest.mark.parametrize("mesh", [Mesh(dp=1), Mesh(dp=2)], ids=str)
@@ -280,13 +315,24 @@ def test_precision_leaves_buffers_that_accumulate(mesh):
         module.buffer_mean.lerp_(y.detach().mean((0, 1)), 1e-4)
         return module.last(module.norm(y) + module.buffer_mean)
 
-    extras = dict(buffer_count=torch.tensor(1000.0), buffer_mean=torch.full((8,), 1.001), last=nn.Linear(8, 8))
+    extras = dict(
+        buffer_count=torch.tensor(1000.0), buffer_mean=torch.full((8,), 1.001), last=nn.Linear(8, 8)
+    )
     model, x = Probe(counts, norm=nn.BatchNorm1d(6, momentum=1e-4), **extras), batch()
     model(x)
-    step = shardir.parallelize(copied := copy.deepcopy(model), x, mesh, optimizer=sgd(copied), precision="bf16")
+    step = shardir.parallelize(
+        copied := copy.deepcopy(model), x, mesh, optimizer=sgd(copied), precision="bf16"
+    )
     step(x), model(x)
     state = step.full_state_dict()
     assert_close(
-        {name: state[name] for name, _ in model.named_buffers()}, dict(model.named_buffers()), rtol=2e-6, atol=2e-6
+        {name: state[name] for name, _ in model.named_buffers()},
+        dict(model.named_buffers()),
+        rtol=2e-6,
+        atol=2e-6,
     )
-    assert all("bf16" in str(op.results[0].type) for op in step.program.module.walk() if op.name == "aten.mm")
+    assert all(
+        "bf16" in str(op.results[0].type)
+        for op in step.program.module.walk()
+        if op.name == "aten.mm"
+    )

@@ -41,5 +41,7 @@ def test_calls_that_differ_in_one_number_are_told_apart():
 @pytest.mark.slow
 def test_parallelize_without_torch_mlir():
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH_MLIR], env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH_MLIR], env=env, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

@@ -26,13 +26,19 @@ def assert_starts_as(lazy, eager):
 
 def initialised_in_many_ways():
     layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
-    model = Probe(layers=layers, table=nn.Embedding(7, 8, padding_idx=2), gain=nn.Parameter(torch.linspace(0, 1, 8)))
+    model = Probe(
+        layers=layers,
+        table=nn.Embedding(7, 8, padding_idx=2),
+        gain=nn.Parameter(torch.linspace(0, 1, 8)),
+    )
     nn.init.orthogonal_(model.layer.weight)
     model.layer.bias.data = torch.rand(8) * torch.linspace(0, 1, 3).tolist()[1]
     with torch.random.fork_rng():
         torch.manual_seed(4)
         nn.init.trunc_normal_(model.table.weight[3:], std=1.5)
-    model.gain.data.add_(torch.randn(8, generator=torch.Generator().manual_seed(3))).mul_(torch.randn(8))
+    model.gain.data.add_(torch.randn(8, generator=torch.Generator().manual_seed(3))).mul_(
+        torch.randn(8)
+    )
     nn.init.xavier_normal_(layers.layers[0].linear2.weight.T)
     layers.layers[1].linear1.weight.data[:, :3].normal_()
     return model

@@ -33,7 +33,11 @@ def rows():
 
 def step_and_eager(read, size=4):
     model, eager = (seeded(lambda: Scaled(read, size)) for _ in range(2))
-    return model, shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=sgd(model)), Eager(eager, sgd(eager))
+    return (
+        model,
+        shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=sgd(model)),
+        Eager(eager, sgd(eager)),
+    )
 
 
 READS = {
@@ -90,7 +94,10 @@ def swallowing(m):
         (lambda m: m.layer.weight.data_ptr(), "needs a tensor's address"),
         (lambda m: np.from_dlpack(m.counts), "needs a tensor's address"),
         (lambda m: m.counts.untyped_storage().data_ptr(), "needs a tensor's address"),
-        (lambda m: torch.utils.dlpack.to_dlpack(m.layer.weight.detach()), "needs a tensor's address"),
+        (
+            lambda m: torch.utils.dlpack.to_dlpack(m.layer.weight.detach()),
+            "needs a tensor's address",
+        ),
         (lambda m: pickle.dumps(m.counts), "needs a tensor's address"),
         (lambda m: m.layer.weight.detach().numpy(), "depends on a tensor's values"),
         (lambda m: torch.tensor([m.layer.weight.detach().sum()]), "depends on a tensor's values"),
@@ -104,7 +111,9 @@ def test_what_a_program_cannot_repeat_is_refused(read, message):
 
 
 def test_a_temporary_array_may_be_written_to():
-    _, step, eager = step_and_eager(lambda m: torch.from_numpy(np.ones(2, np.float32)).add_(1).sum())
+    _, step, eager = step_and_eager(
+        lambda m: torch.from_numpy(np.ones(2, np.float32)).add_(1).sum()
+    )
     assert_same_steps(step, eager, rows, range(1))
 
 
@@ -127,7 +136,9 @@ def test_another_models_live_weight_is_not_taken_for_a_constant():
 
 
 def test_cpp_code_that_takes_a_live_tensors_address_is_refused_by_its_line():
-    model = shardir.distribute(Scaled(lambda m: torch.utils.dlpack.to_dlpack(m.layer.weight.detach())), Mesh(tp=2))
+    model = shardir.distribute(
+        Scaled(lambda m: torch.utils.dlpack.to_dlpack(m.layer.weight.detach())), Mesh(tp=2)
+    )
     with pytest.raises(ShardirError, match=r"(?s)address in C\+\+.*to_dlpack"):
         model(rows())
 

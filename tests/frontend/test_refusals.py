@@ -15,7 +15,9 @@ from tests.parity import sgd
 
 
 def export(model, mesh=None, **options):
-    return shardir.export(model, batch(), mesh or Mesh(dp=2), **{"optimizer": sgd(model), **options})
+    return shardir.export(
+        model, batch(), mesh or Mesh(dp=2), **{"optimizer": sgd(model), **options}
+    )
 
 
 def swallows_the_refusal(_, y):
@@ -45,13 +47,19 @@ def swallows_the_refusal(_, y):
     ],
 )
 def test_a_forward_that_cannot_be_traced_is_refused_with_its_line(function, message):
-    extras = {"plain": torch.zeros(1), "generator": np.random.default_rng(0), "sparse": nn.Embedding(6, 8, sparse=True)}
+    extras = {
+        "plain": torch.zeros(1),
+        "generator": np.random.default_rng(0),
+        "sparse": nn.Embedding(6, 8, sparse=True),
+    }
     model = Probe(function, **extras)
     weight, state = model.layer.weight, random.getstate()
     with pytest.raises(ShardirError, match=message) as raised:
         export(model)
     file, _, line = raised.value.where.rpartition(":")
-    assert file.endswith("test_refusals.py") and int(line) in {at for *_, at in function.__code__.co_lines()}
+    assert file.endswith("test_refusals.py") and int(line) in {
+        at for *_, at in function.__code__.co_lines()
+    }
     assert model.layer.weight is weight and not model.plain.any() and random.getstate() == state
 
 
@@ -91,7 +99,10 @@ def test_changed_attributes_are_named_and_put_back():
         ({"loss": lambda model, x: model.layer(x)}, r"scalar, but loss= returned .* \[4, 6, 8\]"),
         ({"loss": lambda model, x: x.sum()}, "depends on none"),
         ({"optimizer": sgd(nn.Linear(2, 2))}, "no parameter of the model"),
-        ({"optimizer": torch.optim.RMSprop(nn.Linear(2, 2).parameters())}, "RMSprop is not supported"),
+        (
+            {"optimizer": torch.optim.RMSprop(nn.Linear(2, 2).parameters())},
+            "RMSprop is not supported",
+        ),
         ({"mesh": {"dp": 2}}, "must be a shardir.Mesh"),
     ],
 )
@@ -106,7 +117,12 @@ def test_models_whose_training_would_differ():
     with pytest.raises(ShardirError, match="share memory"):
         export(shared)
     with pytest.raises(ShardirError, match=r"changes the trained parameter 'table\.weight'"):
-        export(Probe(lambda module, y: y * module.table(torch.arange(6)), table=nn.Embedding(6, 8, max_norm=1)))
+        export(
+            Probe(
+                lambda module, y: y * module.table(torch.arange(6)),
+                table=nn.Embedding(6, 8, max_norm=1),
+            )
+        )
     optimizer = sgd(hooked := Probe())
     optimizer.register_step_post_hook(print)
     with pytest.raises(ShardirError, match="step hooks"):
@@ -123,5 +139,7 @@ def test_a_meta_buffer_that_no_state_dict_could_supply():
 
 
 def test_export_refuses_a_model_that_reads_a_clock():
-    with pytest.raises(ShardirError, match=r"test_refusals\.py:\d+: .* would keep the value that it got now"):
+    with pytest.raises(
+        ShardirError, match=r"test_refusals\.py:\d+: .* would keep the value that it got now"
+    ):
         export(Probe(lambda module, y: y * time.time()))

@@ -25,7 +25,9 @@ class Model(nn.Module):
 
     def forward(self, x):
         left, right = self.norm(self.first(x)).chunk(2, -1)
-        return self.last(torch.where(self.mask, left.softmax(-1), right / 2).transpose(0, 1)), 1 - x[[1, 0]].sum()
+        return self.last(
+            torch.where(self.mask, left.softmax(-1), right / 2).transpose(0, 1)
+        ), 1 - x[[1, 0]].sum()
 
 
 @cache
@@ -41,14 +43,17 @@ def bytecode(module):
 
 FORMS = {
     "custom": lambda module: str(module).encode(),
-    "generic": lambda module: module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True).encode(),
+    "generic": lambda module: module.operation.get_asm(
+        print_generic_op_form=True, enable_debug_info=True
+    ).encode(),
     "bytecode": bytecode,
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("output_type", "dtype"), [("raw", torch.float32), ("torch", torch.float32), ("raw", torch.bfloat16)]
+    ("output_type", "dtype"),
+    [("raw", torch.float32), ("torch", torch.float32), ("raw", torch.bfloat16)],
 )
 def test_runs_with_its_embedded_weights(output_type, dtype, form):
     module, x, expected = exported(output_type, dtype)
@@ -69,11 +74,26 @@ def function(line, type_=T):
     ("data", "message"),
     [
         (function(f"torch.aten.relu %z : {T} -> {T}"), "model.mlir:2:.*undeclared"),
-        (function(f"torch.aten.relu %x : {T} -> {T}").replace(b"[4]", b"*"), "model.mlir:1:.*a rank"),
-        (function(f'torch.operator "torch.aten.relu_"(%x) : ({T}) -> {T}'), "model.mlir:2:.*writes to its arguments"),
-        (function(f'torch.operator "torch.aten.mm"(%x) : ({T}) -> {T}'), "model.mlir:2:.*takes 2 operands"),
-        (function(f'torch.operator "os.system"(%x) : ({T}) -> {T}'), "model.mlir:2:.*not supported"),
-        (function(f"torch.vtensor.literal(dense_resource<__elided__> : tensor<4xf32>) : {T}"), "lacks the data"),
+        (
+            function(f"torch.aten.relu %x : {T} -> {T}").replace(b"[4]", b"*"),
+            "model.mlir:1:.*a rank",
+        ),
+        (
+            function(f'torch.operator "torch.aten.relu_"(%x) : ({T}) -> {T}'),
+            "model.mlir:2:.*writes to its arguments",
+        ),
+        (
+            function(f'torch.operator "torch.aten.mm"(%x) : ({T}) -> {T}'),
+            "model.mlir:2:.*takes 2 operands",
+        ),
+        (
+            function(f'torch.operator "os.system"(%x) : ({T}) -> {T}'),
+            "model.mlir:2:.*not supported",
+        ),
+        (
+            function(f"torch.vtensor.literal(dense_resource<__elided__> : tensor<4xf32>) : {T}"),
+            "lacks the data",
+        ),
         (b"module attributes {a = " + b"[" * 100_000, "nesting is too deep"),
         (b"ML\xefR\x0dtruncated", "model.mlir:1:1"),
         (b"module {}", "expected one function"),
@@ -97,21 +117,44 @@ class Calls(nn.Module):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32])
 @pytest.mark.parametrize(
     "compute",
-    [torch.fmod, torch.remainder, torch.floor_divide, torch.div, lambda x, y: (x > y).sum() + x.sign() * 0.5],
+    [
+        torch.fmod,
+        torch.remainder,
+        torch.floor_divide,
+        torch.div,
+        lambda x, y: (x > y).sum() + x.sign() * 0.5,
+    ],
     ids=["fmod", "remainder", "floor_divide", "div", "mixed"],
 )
 def test_decompositions_keep_their_declared_dtypes(compute, dtype):
-    x, y = torch.tensor([7, -7, 2**24 + 1, 9], dtype=dtype), torch.tensor([2, 2, 4, -5], dtype=dtype)
+    x, y = (
+        torch.tensor([7, -7, 2**24 + 1, 9], dtype=dtype),
+        torch.tensor([2, 2, 4, -5], dtype=dtype),
+    )
     module = fx.export_and_import(Calls(compute), x, y, output_type="torch")
-    step = shardir.Step(shardir.Program(import_torch_mlir(str(module).encode(), "model.mlir", Mesh(dp=2))))
+    step = shardir.Step(
+        shardir.Program(import_torch_mlir(str(module).encode(), "model.mlir", Mesh(dp=2)))
+    )
     torch.testing.assert_close(step(x, y), compute(x, y), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("op", "source", "result", "values", "expected"),
     [
-        ("mul.Tensor", "si8", "si32", torch.tensor([100, -100], dtype=torch.int8), torch.tensor([10_000] * 2).int()),
-        ("add.Tensor", "f32", "bf16", torch.tensor([1.5, 3.0]), torch.tensor([3.0, 6.0]).bfloat16()),
+        (
+            "mul.Tensor",
+            "si8",
+            "si32",
+            torch.tensor([100, -100], dtype=torch.int8),
+            torch.tensor([10_000] * 2).int(),
+        ),
+        (
+            "add.Tensor",
+            "f32",
+            "bf16",
+            torch.tensor([1.5, 3.0]),
+            torch.tensor([3.0, 6.0]).bfloat16(),
+        ),
     ],
 )
 def test_an_op_computes_in_its_declared_dtype(op, source, result, values, expected):

@@ -30,7 +30,9 @@ def step_of(text, **layouts):
 
 def exported(function, *example, dynamic=True, **options):
     dims = tuple(dict.fromkeys(range(x.dim()), Dim.AUTO) for x in example)
-    program = torch.export.export(Function(function), example, dynamic_shapes={"inputs": dims} if dynamic else None)
+    program = torch.export.export(
+        Function(function), example, dynamic_shapes={"inputs": dims} if dynamic else None
+    )
     return fx.export_and_import(program, **options)
 
 
@@ -55,7 +57,9 @@ class Block(nn.Module):
 )
 def test_a_saved_program_runs_at_any_size(options):
     model, dims = seeded(Block), {0: Dim("rows"), 1: Dim("length", min=3, max=40)}
-    file = fx.export_and_import(model, torch.randn(4, 6, 8), torch.randn(4, 6), dynamic_shapes=(dims, dims), **options)
+    file = fx.export_and_import(
+        model, torch.randn(4, 6, 8), torch.randn(4, 6), dynamic_shapes=(dims, dims), **options
+    )
     step, module = step_of(file, arg0="[dp, _, _]")
     assert len(symbols_of(module)) == 2
     assert not guards_of(module)
@@ -67,7 +71,11 @@ def test_a_saved_program_runs_at_any_size(options):
 
 
 CASES = {
-    "a sum of sizes": (lambda x, y, z: torch.cat([x, y]) * z, [(2, 3), (4, 3), (6, 3)], [(1, 5), (8, 5), (9, 5)]),
+    "a sum of sizes": (
+        lambda x, y, z: torch.cat([x, y]) * z,
+        [(2, 3), (4, 3), (6, 3)],
+        [(1, 5), (8, 5), (9, 5)],
+    ),
     "a multiple": (lambda x: x.view(x.shape[0], -1, 4).sum(1), [(3, 8)], [(5, 20)]),
     "a clamped slice": (lambda x: x[:, :50] * 2, [(3, 8)], [(2, 70)]),
     "the smaller size": (lambda x: x.diagonal() + 1, [(3, 8)], [(9, 2)]),
@@ -86,11 +94,23 @@ def test_relations_between_sizes_are_found(name):
 
 def test_prims_ops():
     def function(x):
-        counted = prims.iota(5, start=2, step=3, dtype=torch.int64, device=x.device, requires_grad=False)
+        counted = prims.iota(
+            5, start=2, step=3, dtype=torch.int64, device=x.device, requires_grad=False
+        )
         spread = prims.broadcast_in_dim(prims.sum(x, [0, 2]), [5, 3], [1])
         reduced = prims.var(x, [1], 1), prims.prod(x, [0, 2]), prims.amax(x, [2])
-        moved = prims.transpose(prims.rev(x, [1]), [2, 0, 1]), prims.collapse(x, 1, 2), prims.split_dim(x, 2, 2)
-        return prims.div(counted, -counted.flip(0)), spread, *reduced, *moved, prims.sqrt(prims.mul(x, x))
+        moved = (
+            prims.transpose(prims.rev(x, [1]), [2, 0, 1]),
+            prims.collapse(x, 1, 2),
+            prims.split_dim(x, 2, 2),
+        )
+        return (
+            prims.div(counted, -counted.flip(0)),
+            spread,
+            *reduced,
+            *moved,
+            prims.sqrt(prims.mul(x, x)),
+        )
 
     x = torch.randn(5, 3, 4)
     file = exported(function, x, dynamic=False, decomposition_table={})
@@ -103,7 +123,9 @@ def test_numbers_from_tensors():
         n, g = count.item(), gain.item()
         return x * n + g, x.clamp(max=g), torch.full((x.shape[0],), n * 2), n - x.shape[1]
 
-    step, _ = step_of(exported(function, torch.randn(3, 4), torch.tensor(3), torch.tensor(0.5)), arg0="[dp, _]")
+    step, _ = step_of(
+        exported(function, torch.randn(3, 4), torch.tensor(3), torch.tensor(0.5)), arg0="[dp, _]"
+    )
     batch = torch.randn(5, 2), torch.tensor(-7), torch.tensor(1.25)
     assert_close(tuple(step(batch)), tuple(map(torch.as_tensor, function(*batch))))
 
@@ -141,8 +163,14 @@ def test_sizes_that_pass_through_tensors():
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ([f"%k = torch.aten.Int.Tensor %n : {N} -> !torch.int", first("%k")], "cannot take 'end' from a tensor's data"),
-        ([f"%y = torch.aten.masked_select %x, %x : {T}, {T} -> {T}"], "depends on its operands' values"),
+        (
+            [f"%k = torch.aten.Int.Tensor %n : {N} -> !torch.int", first("%k")],
+            "cannot take 'end' from a tensor's data",
+        ),
+        (
+            [f"%y = torch.aten.masked_select %x, %x : {T}, {T} -> {T}"],
+            "depends on its operands' values",
+        ),
         ([f"%y = torch.aten.mm %x, %x : {T}, {T} -> {T}"], "model.mlir:4:.*do not fit aten.mm"),
     ],
     ids=["a size from data", "a shape from data", "no size fits"],

@@ -55,12 +55,16 @@ def penalises_gradient(_, y):
 
 def draws(_, y):
     torch.rand(3)
-    noise = torch.randn_like(y.transpose(0, 1)).transpose(0, 1) + torch.bernoulli(y.detach().sigmoid())
+    noise = torch.randn_like(y.transpose(0, 1)).transpose(0, 1) + torch.bernoulli(
+        y.detach().sigmoid()
+    )
     return F.dropout(y)[..., torch.randperm(8)] + noise * torch.randint(5, (8,))
 
 
 def checkpoints_dropout(module, y):
-    return checkpoint(lambda z: F.dropout(module.layer(F.dropout(z))), y, use_reentrant=False) + F.dropout(y)
+    return checkpoint(
+        lambda z: F.dropout(module.layer(F.dropout(z))), y, use_reentrant=False
+    ) + F.dropout(y)
 
 
 def checkpoints_with_reentry(module, y):
@@ -68,7 +72,11 @@ def checkpoints_with_reentry(module, y):
 
 
 def branches_on_constants(_, y):
-    return y[:, torch.arange(6) % 2 == 0] * int(torch.arange(4).sum()) * torch.from_numpy(np.arange(8.0)).float()
+    return (
+        y[:, torch.arange(6) % 2 == 0]
+        * int(torch.arange(4).sum())
+        * torch.from_numpy(np.arange(8.0)).float()
+    )
 
 
 def rotates(_, y):
@@ -92,16 +100,29 @@ def with_layer(layer):
 
 
 FUNCTIONS = (
-    *(writes_through_views, assigns_under_masks, writes_to_out, penalises_gradient, draws, checkpoints_dropout),
+    *(
+        writes_through_views,
+        assigns_under_masks,
+        writes_to_out,
+        penalises_gradient,
+        draws,
+        checkpoints_dropout,
+    ),
     *(checkpoints_with_reentry, branches_on_constants, rotates, has_losses),
 )
 MODELS = {
     **{function.__name__: lambda function=function: Probe(function) for function in FUNCTIONS},
-    "buffers": lambda: Probe(changes_buffers, buffer_mean=torch.zeros(8), buffer_count=torch.zeros(2, dtype=int)),
+    "buffers": lambda: Probe(
+        changes_buffers, buffer_mean=torch.zeros(8), buffer_count=torch.zeros(2, dtype=int)
+    ),
     "as_strided": lambda: Probe(lambda _, y: y.transpose(0, 1).as_strided((3, 4), (5, 2), 3)),
-    "distribution": lambda: Probe(lambda _, y: torch.distributions.Normal(y, y.exp()).log_prob(y.flip(1))),
+    "distribution": lambda: Probe(
+        lambda _, y: torch.distributions.Normal(y, y.exp()).log_prob(y.flip(1))
+    ),
     "lstm": lambda: with_layer(nn.LSTM(8, 4, batch_first=True)),
-    "instance_norm": lambda: with_layer(nn.InstanceNorm1d(6, affine=True, track_running_stats=True)),
+    "instance_norm": lambda: with_layer(
+        nn.InstanceNorm1d(6, affine=True, track_running_stats=True)
+    ),
     "spectral_norm": lambda: with_layer(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))),
 }
 
@@ -123,7 +144,10 @@ def test_a_parameter_held_by_a_closure_gets_its_gradient():
 
 
 def test_the_default_dtype_of_the_trace_stays_in_the_program():
-    model, x = Probe(lambda _, y: y + torch.arange(8) / 3 + torch.ones(8)).double(), batch().double()
+    model, x = (
+        Probe(lambda _, y: y + torch.arange(8) / 3 + torch.ones(8)).double(),
+        batch().double(),
+    )
     torch.set_default_dtype(torch.float64)
     try:
         expected, program = model(x), shardir.export(model, x, Mesh(dp=2))
@@ -137,23 +161,38 @@ def test_experts_that_use_grouped_products():
     assert_parity(lambda: hf.MixtralForCausalLM(config), text, Mesh(dp=2), steps=1, plan={})
 
 
-@pytest.mark.parametrize(("name", "operands", "is_causal"), [("llama", 3, True), ("qwen3", 4, False)])
+@pytest.mark.parametrize(
+    ("name", "operands", "is_causal"), [("llama", 3, True), ("qwen3", 4, False)]
+)
 def test_attention_gets_unrepeated_heads_and_a_mask_only_if_it_needs_one(name, operands, is_causal):
     model = ZOO[name][0]()
     program = shardir.export(model, ZOO[name][1](), Mesh(dp=2), optimizer=sgd(model))
-    forward, backward = ops_of(program, "aten.attention")[0], ops_of(program, "aten.attention_backward")[0]
+    forward, backward = (
+        ops_of(program, "aten.attention")[0],
+        ops_of(program, "aten.attention_backward")[0],
+    )
     assert (len(forward.operands), forward.arg("is_causal")) == (operands, is_causal)
-    assert forward.operands[1].type.get_shape() == backward.results[1].type.get_shape() == (4, 2, 32, 16)
+    assert (
+        forward.operands[1].type.get_shape()
+        == backward.results[1].type.get_shape()
+        == (4, 2, 32, 16)
+    )
     assert origin_of(backward)[:2] == ("backward", "model.layers.1.self_attn")
     assert origin_of(backward)[2:] == origin_of(forward)[2:] != ("", 0)
 
 
-@pytest.mark.parametrize(("diagonal", "tril", "is_causal"), [(0, None, True), (1, 1, False), (6, None, False)])
+@pytest.mark.parametrize(
+    ("diagonal", "tril", "is_causal"), [(0, None, True), (1, 1, False), (6, None, False)]
+)
 def test_a_constant_mask_is_folded(diagonal, tril, is_causal):
     def attend(_, y):
-        return F.scaled_dot_product_attention(*[y[:, None]] * 3, torch.ones(6, 6, dtype=bool).tril(diagonal))
+        return F.scaled_dot_product_attention(
+            *[y[:, None]] * 3, torch.ones(6, 6, dtype=bool).tril(diagonal)
+        )
 
-    (op,) = ops_of(assert_parity(lambda: Probe(attend), batch, Mesh(dp=2), steps=1).program, "aten.attention")
+    (op,) = ops_of(
+        assert_parity(lambda: Probe(attend), batch, Mesh(dp=2), steps=1).program, "aten.attention"
+    )
     assert (len(op.operands), op.arg("tril"), op.arg("is_causal")) == (3, tril, is_causal)
 
 
@@ -162,7 +201,9 @@ def test_a_causal_table_is_folded_though_no_op_shows_its_structure():
         table = torch.tensor([[key <= query for key in range(6)] for query in range(6)])
         return F.scaled_dot_product_attention(*[y[:, None]] * 3, table)
 
-    (op,) = ops_of(assert_parity(lambda: Probe(attend), batch, Mesh(dp=2), steps=1).program, "aten.attention")
+    (op,) = ops_of(
+        assert_parity(lambda: Probe(attend), batch, Mesh(dp=2), steps=1).program, "aten.attention"
+    )
     assert len(op.operands) == 3 and op.arg("is_causal")
 
 
@@ -170,12 +211,19 @@ def test_export_changes_nothing_and_is_repeatable():
     model, x = seeded(MODELS["buffers"]), batch()
     model.extra = nn.Dropout()
     model.function = lambda module, y: module.extra(changes_buffers(module, y))
-    tensors, generators = dict(model.state_dict(keep_vars=True)), (torch.get_rng_state(), random.getstate())
+    tensors, generators = (
+        dict(model.state_dict(keep_vars=True)),
+        (torch.get_rng_state(), random.getstate()),
+    )
     texts = [str(shardir.export(model, x, Mesh(dp=2), optimizer=sgd(model))) for _ in range(2)]
     assert texts[0] == texts[1] == str(shardir.Program.parse(texts[0]))
     assert all(tensors[name] is tensor for name, tensor in model.state_dict(keep_vars=True).items())
     assert torch.equal(generators[0], torch.get_rng_state()) and generators[1] == random.getstate()
-    assert not model.buffer_count.any() and model.layer.weight.grad is None and not model._forward_hooks
+    assert (
+        not model.buffer_count.any()
+        and model.layer.weight.grad is None
+        and not model._forward_hooks
+    )
 
 
 def test_outputs_keep_their_structure():

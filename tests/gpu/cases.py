@@ -24,14 +24,18 @@ class Norm(nn.Module):
 
     def forward(self, x):
         wide = x.float()
-        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(
+            x.dtype
+        )
 
 
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm = Norm()
-        self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, n, bias=False) for n in (WIDTH, 2 * HEAD, 2 * HEAD, WIDTH))
+        self.q, self.k, self.v, self.o = (
+            nn.Linear(WIDTH, n, bias=False) for n in (WIDTH, 2 * HEAD, 2 * HEAD, WIDTH)
+        )
 
     def forward(self, x):
         y = self.norm(x)
@@ -44,7 +48,9 @@ class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
         self.embedding, self.attention = nn.Embedding(WORDS, WIDTH), Attention()
-        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 96), nn.GELU(), nn.Linear(96, WIDTH))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 96), nn.GELU(), nn.Linear(96, WIDTH)
+        )
         self.head = nn.Sequential(nn.RMSNorm(WIDTH, eps=1e-6), nn.Linear(WIDTH, WORDS, bias=False))
 
     def forward(self, ids, labels):
@@ -89,7 +95,11 @@ CASES = {
     "decoder_fp16": Case(Decoder, tokens, adamw, {"dp": 1}, CLIPPED | {"precision": "fp16"}),
     "decoder_dp2_tp2": Case(Decoder, tokens, adamw, {"dp": 2, "tp": 2}, CLIPPED | {"zero": 3}),
     "decoder_bf16_dp2_pp2": Case(
-        Decoder, tokens, momentum, {"dp": 2, "pp": 2}, {"precision": "bf16", "zero": 1, "microbatches": 2}
+        Decoder,
+        tokens,
+        momentum,
+        {"dp": 2, "pp": 2},
+        {"precision": "bf16", "zero": 1, "microbatches": 2},
     ),
     "convnet": Case(ConvNet, images, momentum, {"dp": 1}, {}),
     "convnet_dp3_exact": Case(ConvNet, images, momentum, {"dp": 3}, {"rng": "exact"}),
@@ -98,7 +108,10 @@ CASES = {
 
 def backends(*names):
     """Parameters of a test. The emulator runs only the eager back end."""
-    return [pytest.param(name, marks=[] if name == "eager" else [pytest.mark.real_gpu]) for name in names or BACKENDS]
+    return [
+        pytest.param(name, marks=[] if name == "eager" else [pytest.mark.real_gpu])
+        for name in names or BACKENDS
+    ]
 
 
 def saved(name) -> shardir.Program:
@@ -108,12 +121,16 @@ def saved(name) -> shardir.Program:
 def step_of(name, **options):
     model = seeded(CASES[name].model)
     optimizer = CASES[name].optimizer(model)
-    return shardir.Step(saved(name), state=model.state_dict(), optimizer=optimizer, **options), optimizer
+    return shardir.Step(
+        saved(name), state=model.state_dict(), optimizer=optimizer, **options
+    ), optimizer
 
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for name, (make, batch, optimizer, axes, options) in CASES.items():
         model = seeded(make)
-        program = shardir.export(model, batch(), shardir.Mesh(**axes), optimizer=optimizer(model), **options)
+        program = shardir.export(
+            model, batch(), shardir.Mesh(**axes), optimizer=optimizer(model), **options
+        )
         (FOLDER / f"{name}.mlir").write_text(str(program))

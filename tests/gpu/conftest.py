@@ -15,7 +15,9 @@ def pytest_runtest_setup(item):
     if not item.get_closest_marker("gpu"):
         return
     if not torch.cuda.is_available() and not (ON_CPU and "device" in item.fixturenames):
-        pytest.skip(f"no GPU, and {obstacle() or 'the emulator is off; turn it on with -p tests.emulated_gpu'}")
+        pytest.skip(
+            f"no GPU, and {obstacle() or 'the emulator is off; turn it on with -p tests.emulated_gpu'}"
+        )
     if item.get_closest_marker("real_gpu") and is_emulated():
         pytest.skip("the emulated GPU does not model this")
     if item.get_closest_marker("emulated_gpu") and not is_emulated():

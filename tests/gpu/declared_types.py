@@ -21,7 +21,9 @@ def checking_results():
         emit(e, op)
         for result in op.results if isinstance(op, AtenOp) and not isinstance(op, CallOp) else ():
             declared = tensor_of(result)
-            may_be_wider = declared.dtype in ("f16", "bf16") and stays_between_kernels(result, e.module)
+            may_be_wider = declared.dtype in ("f16", "bf16") and stays_between_kernels(
+                result, e.module
+            )
             if is_static(declared.shape) and "ragged" not in op.attributes and not may_be_wider:
                 e.call(partial(_check, f"result {result.index} of {op.name}", declared), result)
 

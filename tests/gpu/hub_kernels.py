@@ -43,7 +43,9 @@ def mocked_hub():
     launches = Counter()
     layers = sys.modules[kernels.LayerRepository.__module__]
     with (
-        mock.patch.object(kernels.LayerRepository, "load", lambda repo: _layer(repo.layer_name, launches)),
+        mock.patch.object(
+            kernels.LayerRepository, "load", lambda repo: _layer(repo.layer_name, launches)
+        ),
         mock.patch.object(layers, "_validate_layer"),  # the mocked layers take any arguments
         mock.patch.dict(layers._CACHED_LAYER, clear=True),
     ):

@@ -30,10 +30,18 @@ def dropout_program(dtype, heads, groups, length, causal, biased):
     def split(*shape, of=dtype):
         return f"!dist.tensor<4x{'x'.join(map(str, shape))}x{of}, @m, [x{', _' * len(shape)}]>"
 
-    q, k, bias = split(heads, length, length), split(groups, length, length), split(1, length, length)
+    q, k, bias = (
+        split(heads, length, length),
+        split(groups, length, length),
+        split(1, length, length),
+    )
     lse = split(heads, length, of=dtype if dtype == "f64" else "f32")
     args = f"{{is_causal = {str(causal).lower()}, scale = 0.25, dropout_p = {DROPOUT_P}, site = 0}}"
-    mask, names, types = ", %bias" * biased, "%dq, %dk, %dv" + ", %db" * biased, f"{q}, {k}, {k}" + f", {bias}" * biased
+    mask, names, types = (
+        ", %bias" * biased,
+        "%dq, %dk, %dv" + ", %db" * biased,
+        f"{q}, {k}, {k}" + f", {bias}" * biased,
+    )
     return f"""func.func @main(%g: {q}, %q: {q}, %k: {k}, %v: {k}, %bias: {bias}) -> ({q}, {types}) {{
         %out, %lse = aten.attention(%q, %k, %v{mask}) {args} : {q}, {lse}
         {names} = aten.attention_backward(%g, %q, %k, %v, %out, %lse{mask}) {args} : {types}
@@ -44,7 +52,9 @@ def dropout_inputs(case):
     """The values are the identity, so the output shows which weights were dropped."""
     name, heads, groups, length, *_ = case
     torch.manual_seed(0)
-    g, q, k, bias = (torch.randn(2, count, length, length) / 2 for count in (heads, heads, groups, 1))
+    g, q, k, bias = (
+        torch.randn(2, count, length, length) / 2 for count in (heads, heads, groups, 1)
+    )
     return [x.to(DTYPES[name]) for x in (g, q, k, torch.eye(length).repeat(2, groups, 1, 1), bias)]
 
 
@@ -53,14 +63,18 @@ def check_dropout(case, device, backend="eager"):
     inputs, masks = dropout_inputs(case), {}
     default_state = torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state()
     for rank in (0, 1, 2):
-        compiled, _ = rank_of(dropout_program(*case), rank, "x = 2, y = 2", backend, device, rng=RandomStreams(seed=3))
+        compiled, _ = rank_of(
+            dropout_program(*case), rank, "x = 2, y = 2", backend, device, rng=RandomStreams(seed=3)
+        )
         for step in range(3):
             results = [x.cpu() for x in compiled.step(*(x.to(device) for x in inputs))]
             masks[rank, step] = results[0] != 0
             _assert_follows_the_formula(case, inputs, results, masks[rank, step])
     assert all(torch.equal(masks[0, step], masks[1, step]) for step in range(3))
     assert len({masks[rank, step].numpy().tobytes() for rank in (0, 2) for step in range(3)}) == 6
-    assert torch.equal(default_state, torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state())
+    assert torch.equal(
+        default_state, torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state()
+    )
 
 
 def _assert_follows_the_formula(case, inputs, results, kept):
@@ -73,7 +87,12 @@ def _assert_follows_the_formula(case, inputs, results, kept):
     expected = [out, *torch.autograd.grad(out, [q, k, v, bias][: 3 + biased], g)]
     assert abs(kept[..., ~hidden].float().mean() - (1 - DROPOUT_P)) < 0.03
     for ours, theirs in zip(results, expected, strict=True):
-        assert_close(ours.double(), theirs, rtol=0, atol=20 * torch.finfo(DTYPES[name]).eps * theirs.abs().max().item())
+        assert_close(
+            ours.double(),
+            theirs,
+            rtol=0,
+            atol=20 * torch.finfo(DTYPES[name]).eps * theirs.abs().max().item(),
+        )
 
 
 def counting_launches():
@@ -88,7 +107,9 @@ def counting_launches():
 def assert_ran(launches, *kernels):
     """Just these kernels ran, each of them forward and backward."""
     if launches is not None:
-        assert set(launches) == {kernel + way for kernel in kernels for way in ("", " backward")}, launches
+        assert set(launches) == {kernel + way for kernel in kernels for way in ("", " backward")}, (
+            launches
+        )
 
 
 def assert_trains_as_eager(step, eager, batch, error=0.06):
@@ -98,5 +119,7 @@ def assert_trains_as_eager(step, eager, batch, error=0.06):
     assert_close(step(batch).float().cpu(), eager(batch), rtol=error, atol=0)
     expected = eager.full_state_dict()
     for name, after in step.full_state_dict().items():
-        found = (after.cpu() - expected[name]).norm() / ((expected[name] - before[name]).norm() + 1e-6)
+        found = (after.cpu() - expected[name]).norm() / (
+            (expected[name] - before[name]).norm() + 1e-6
+        )
         assert found <= error, f"{name} is off by {found:.1%} of its change"

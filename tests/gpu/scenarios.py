@@ -18,7 +18,15 @@ from shardir.backend.compile import RankProgram
 from tests.experts import Routed, routed
 from tests.faults import fail_next_update
 from tests.gpu.cases import Decoder, tokens
-from tests.parity import adamw, assert_close, assert_parity, assert_same_steps, eager_step, parallel_step, seeded
+from tests.parity import (
+    adamw,
+    assert_close,
+    assert_parity,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+)
 
 RANK = int(os.environ.get("RANK", "0"))
 DP = Mesh(dp=2)
@@ -37,7 +45,10 @@ class Spectral(torch.nn.Module):
 def whole_job(mesh, folder, **options):
     """Trains, takes a new shape, evaluates, and resumes from a checkpoint, all beside eager PyTorch on the CPU."""
     options |= {"plan": "megatron", "clip_grad_norm": 0.5}
-    step, eager = parallel_step(Decoder, tokens, mesh, adamw, **options), eager_step(Decoder, adamw, **options)
+    step, eager = (
+        parallel_step(Decoder, tokens, mesh, adamw, **options),
+        eager_step(Decoder, adamw, **options),
+    )
     assert_same_steps(step, eager, tokens, range(4))
     assert_same_steps(step, eager, lambda: tuple(rows[:, :32] for rows in tokens()), [4])
     batch = seeded(tokens)
@@ -60,7 +71,9 @@ def train(device, folder, axes, **options):
 def experts(device, folder):
     """In fp32 the experts run one by one, and in bf16 through the grouped kernel. The loss takes a first pass."""
     assert_parity(Routed, routed(), Mesh(ep=2), microbatches=2, device=device)
-    assert_parity(Routed, routed([0, 4]), Mesh(ep=2), precision="bf16", rtol=0.05, atol=0.02, device=device)
+    assert_parity(
+        Routed, routed([0, 4]), Mesh(ep=2), precision="bf16", rtol=0.05, atol=0.02, device=device
+    )
 
 
 def complex_parameters(device, folder):
@@ -118,7 +131,11 @@ def caught_crash(device, folder):
 def failed_capture(device, folder):
     log = logging.handlers.BufferingHandler(100)
     logging.getLogger("shardir").addHandler(log)
-    with mock.patch.object(torch.cuda, "graph", side_effect=RuntimeError("no capture")) if RANK else nullcontext():
+    with (
+        mock.patch.object(torch.cuda, "graph", side_effect=RuntimeError("no capture"))
+        if RANK
+        else nullcontext()
+    ):
         assert_parity(Decoder, tokens, DP, steps=4, backend="cudagraphs", device=device)
     assert any("without CUDA graphs" in record.getMessage() for record in log.buffer)
 
@@ -128,7 +145,11 @@ def silent_replay(device, folder):
     for _ in range(3):
         float(step(seeded(tokens)))
     print("replaying", flush=True)
-    with mock.patch.object(RankProgram, "step", lambda *_: time.sleep(1000)) if RANK else nullcontext():
+    with (
+        mock.patch.object(RankProgram, "step", lambda *_: time.sleep(1000))
+        if RANK
+        else nullcontext()
+    ):
         float(step(seeded(tokens)))
 
 

@@ -22,11 +22,18 @@ from tests.zoo import ZOO
 pytestmark = pytest.mark.gpu
 
 ON_GPU = {"device": "cuda", "precision": "bf16"}
-A100_ORDER = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]
+A100_ORDER = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.CUDNN_ATTENTION,
+]
 
 
 def both(make_model, batch, mesh, **options):
-    return parallel_step(make_model, lambda: batch, mesh, **ON_GPU | options), eager_step(make_model)
+    return parallel_step(make_model, lambda: batch, mesh, **ON_GPU | options), eager_step(
+        make_model
+    )
 
 
 def launches_of(step, eager, batch):
@@ -38,7 +45,9 @@ def launches_of(step, eager, batch):
 def layer(mask, **sizes):
     def make():
         model = Masked(mask, **sizes)
-        model.out.bias = None  # its gradient is a sum that nearly cancels, so in bf16 it is mostly rounding
+        model.out.bias = (
+            None  # its gradient is a sum that nearly cancels, so in bf16 it is mostly rounding
+        )
         return model
 
     return make
@@ -73,11 +82,18 @@ def test_the_kernel_for_each_mask(mask, kernel):
 
 @pytest.mark.parametrize(
     ("mask", "method"),
-    [("causal and padding", "ring"), ("documents", "ring"), ("window", "ring"), ("documents", "ulysses")],
+    [
+        ("causal and padding", "ring"),
+        ("documents", "ring"),
+        ("window", "ring"),
+        ("documents", "ulysses"),
+    ],
 )
 def test_context_parallelism_needs_no_mask_either(mask, method):
     launches = launches_under(mask, Mesh(cp=2), length=23, context_parallel=method)
-    assert launches is None or (launches["varlen backward"] and not any("bias" in name for name in launches))
+    assert launches is None or (
+        launches["varlen backward"] and not any("bias" in name for name in launches)
+    )
 
 
 def tokens(length=12, rows=4, **extras):
@@ -87,7 +103,9 @@ def tokens(length=12, rows=4, **extras):
 
 def padded(*spans, length=12):
     """A batch whose rows have tokens from each start to each stop. The padding has labels too, so its values count."""
-    mask = torch.tensor([[int(start <= at < stop) for at in range(length)] for start, stop in spans])
+    mask = torch.tensor(
+        [[int(start <= at < stop) for at in range(length)] for start, stop in spans]
+    )
     return tokens(length, len(spans), attention_mask=mask)
 
 
@@ -100,7 +118,9 @@ def test_one_program_runs_each_tokenizers_batch_on_the_kernel_that_suits_it(monk
     ones = padded(*[(0, 12)] * 4)
     step, eager = both(language_model(), ones, Mesh(dp=2))
     attentions = (op for op in step.program.module.walk() if op.name == "aten.attention")
-    assert {query_and_key(op)[1].shape[1] for op in attentions} == {2}  # the heads of keys, for 4 of queries
+    assert {query_and_key(op)[1].shape[1] for op in attentions} == {
+        2
+    }  # the heads of keys, for 4 of queries
     assert launches_of(step, eager, ones) == launches_of(step, eager, tokens())
     assert_ran(launches_of(step, eager, ones), "cudnn")
     for batch in (
@@ -117,21 +137,32 @@ def test_one_program_runs_each_tokenizers_batch_on_the_kernel_that_suits_it(monk
 
 @pytest.mark.parametrize(
     ("mesh", "options"),
-    [(Mesh(tp=2), {"plan": "megatron", "recompute": ["model.layers.*"]}), (Mesh(pp=2), {"microbatches": 2})],
+    [
+        (Mesh(tp=2), {"plan": "megatron", "recompute": ["model.layers.*"]}),
+        (Mesh(pp=2), {"microbatches": 2}),
+    ],
     ids=["tp", "pp"],
 )
 @pytest.mark.parametrize("kind", ["padding", "documents"])
 @pytest.mark.slow
 def test_a_sliding_window_with_padding_or_documents(kind, mesh, options):
     positions = torch.arange(12) % torch.tensor([[5], [9], [12], [1]])
-    batch = padded((0, 12), (0, 5), (3, 10), (0, 11)) if kind == "padding" else tokens(position_ids=positions)
-    assert_ran(launches_of(*both(language_model(window=4), batch, mesh, **options), batch), "varlen")
+    batch = (
+        padded((0, 12), (0, 5), (3, 10), (0, 11))
+        if kind == "padding"
+        else tokens(position_ids=positions)
+    )
+    assert_ran(
+        launches_of(*both(language_model(window=4), batch, mesh, **options), batch), "varlen"
+    )
 
 
 @pytest.fixture
 def a100(monkeypatch):
     choice._backend_for.cache_clear()
-    torch._fused_sdp_choice(*torch.empty(3, 1, 1, 1, 8, device="cuda"))  # after which torch leaves the order alone
+    torch._fused_sdp_choice(
+        *torch.empty(3, 1, 1, 1, 8, device="cuda")
+    )  # after which torch leaves the order alone
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
     with sdpa_kernel(A100_ORDER, set_priority=True):
         yield
@@ -140,7 +171,8 @@ def a100(monkeypatch):
 
 @pytest.mark.emulated_gpu
 @pytest.mark.parametrize(
-    ("mask", "kernel"), [("causal", "flash"), ("causal and padding", "varlen"), ("prefix", "efficient with a bias")]
+    ("mask", "kernel"),
+    [("causal", "flash"), ("causal and padding", "varlen"), ("prefix", "efficient with a bias")],
 )
 def test_an_a100_has_another_order(mask, kernel, a100):
     assert_ran(launches_under(mask, Mesh(dp=1)), kernel)
@@ -181,7 +213,9 @@ def test_a_model_may_choose_its_own_kernels(backends, set_priority, kernel):
     batch = seeded(lambda: masked_batch(3, 13))
     step, eager = both(choosing, batch, Mesh(dp=1))
     assert_ran(launches_of(step, eager, batch), kernel)
-    assert f'backends = "{"efficient > flash" if set_priority else "flash | efficient"}"' in str(step.program)
+    assert f'backends = "{"efficient > flash" if set_priority else "flash | efficient"}"' in str(
+        step.program
+    )
 
 
 def assert_masks_agree(model, around_forward):
@@ -194,7 +228,9 @@ def assert_masks_agree(model, around_forward):
     assert product.sum().item() == pytest.approx(out.square().sum().item(), rel=3e-3)
 
 
-@pytest.mark.parametrize("switch", [nullcontext, lambda: sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)])
+@pytest.mark.parametrize(
+    "switch", [nullcontext, lambda: sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)]
+)
 def test_a_backward_drops_what_its_forward_dropped_whatever_the_switches_are_by_then(switch):
     model = seeded(lambda: Masked("none")).half()
     model.mask = lambda m: {"attn_mask": (m.k <= m.q) & m.present[:, None, None], "dropout_p": 0.3}
@@ -202,7 +238,9 @@ def test_a_backward_drops_what_its_forward_dropped_whatever_the_switches_are_by_
     shardir.distribute(model, Mesh(dp=1), device="cuda")
     with counting_launches() as launches:
         assert_masks_agree(model, switch())
-    assert launches is None or any(name.startswith("varlen") for name in launches) == (switch is nullcontext)
+    assert launches is None or any(name.startswith("varlen") for name in launches) == (
+        switch is nullcontext
+    )
 
 
 @pytest.mark.parametrize("mask", ["causal", "causal and padding", "documents"])
@@ -218,7 +256,12 @@ def test_a_ring_drops_in_its_backward_what_its_forward_dropped(mask):
 
 @pytest.mark.parametrize(
     ("name", "kernels"),
-    [("llama", {"cudnn"}), ("gpt2", {"flash"}), ("bert", {"varlen"}), ("t5", {"efficient", "flash"})],
+    [
+        ("llama", {"cudnn"}),
+        ("gpt2", {"flash"}),
+        ("bert", {"varlen"}),
+        ("t5", {"efficient", "flash"}),
+    ],
 )
 @pytest.mark.emulated_gpu
 @pytest.mark.slow
@@ -229,16 +272,22 @@ def test_real_models(name, kernels):
     with counting_launches() as launches:
         loss = step(seeded(make_batch))
     assert {name.split()[0] for name in launches if name.endswith("backward")} == kernels
-    torch.testing.assert_close(loss.float().cpu(), eager_step(make_model)(seeded(make_batch)), rtol=0.05, atol=0)
+    torch.testing.assert_close(
+        loss.float().cpu(), eager_step(make_model)(seeded(make_batch)), rtol=0.05, atol=0
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_under_inductor(dynamic, monkeypatch):
     if is_emulated():  # which has no compiler, so the traced segments run as they are
         monkeypatch.setattr(segments, "inductor_compile", lambda graph, _: graph)
-        monkeypatch.setattr(segments.DynamicSegment, "__call__", lambda self, *inputs: self._function(*inputs))
+        monkeypatch.setattr(
+            segments.DynamicSegment, "__call__", lambda self, *inputs: self._function(*inputs)
+        )
     batch = padded((0, 12), (0, 7), (2, 12), (3, 9))
-    step, eager = both(language_model(), batch, Mesh(dp=1), backend="inductor", dynamic=dynamic, microbatches=2)
+    step, eager = both(
+        language_model(), batch, Mesh(dp=1), backend="inductor", dynamic=dynamic, microbatches=2
+    )
     assert_ran(launches_of(step, eager, batch), "varlen")
     assert_ran(launches_of(step, eager, padded(*[(0, 12)] * 4)), "cudnn")
 
@@ -246,7 +295,11 @@ def test_under_inductor(dynamic, monkeypatch):
 @pytest.mark.emulated_gpu
 @pytest.mark.parametrize(
     ("mask", "kernel"),
-    [("causal and padding", "cudnn with a bias"), ("documents", "cudnn with a bias"), ("window", "varlen")],
+    [
+        ("causal and padding", "cudnn with a bias"),
+        ("documents", "cudnn with a bias"),
+        ("window", "varlen"),
+    ],
 )
 def test_what_a_cuda_graph_will_record_reads_no_mask(mask, kernel, counting_syncs):
     """The first step is the one that runs before the recording, with the same kernels."""

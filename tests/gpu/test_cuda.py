@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import shardir
-from shardir.runtime.distributed.simulator import Simulator
-from shardir.runtime.distributed.world import connect
+from shardir.comm.simulator import Simulator
+from shardir.comm.world import connect
 from tests import reshard_cases
 from tests.gpu.cases import CASES, backends, step_of
 from tests.parity import assert_close, assert_same_steps, eager_step, seeded
@@ -35,7 +35,10 @@ def nccl():
 def check(name, **options):
     """Trains with a falling learning rate."""
     case = CASES[name]
-    (step, optimizer), eager = step_of(name, **options), eager_step(case.model, case.optimizer, **case.options)
+    (step, optimizer), eager = (
+        step_of(name, **options),
+        eager_step(case.model, case.optimizer, **case.options),
+    )
     tolerances = {"rtol": 2e-2, "atol": 4e-3} if "precision" in case.options else {}
     for turn in range(4):
         assert_same_steps(step, eager, case.batch, [turn], **tolerances)
@@ -71,11 +74,16 @@ def test_inductor_between_collectives():
 @pytest.mark.gpu
 @pytest.mark.real_gpu
 def test_a_cuda_graph_draws_the_same_masks_and_follows_any_hyperparameter(caplog):
-    (plain, first), (replayed, second) = step_of("convnet"), step_of("convnet", backend="cudagraphs")
+    (plain, first), (replayed, second) = (
+        step_of("convnet"),
+        step_of("convnet", backend="cudagraphs"),
+    )
     for turn in range(6):
         batch = seeded(CASES["convnet"].batch, turn)
         assert_close(replayed(batch), plain(batch), f"step {turn}")
-        first.param_groups[0]["momentum"] = second.param_groups[0]["momentum"] = 0.9 if turn < 3 else 0.5
+        first.param_groups[0]["momentum"] = second.param_groups[0]["momentum"] = (
+            0.9 if turn < 3 else 0.5
+        )
     assert_close(replayed.full_state_dict(), plain.full_state_dict())
     assert "without CUDA graphs" not in caplog.text
 
@@ -97,7 +105,10 @@ def test_a_checkpoint_rewinds_a_step_on_nccl(name, backend, nccl, tmp_path):
 
 @pytest.mark.gpu
 def test_state_moves_between_meshes_and_devices(tmp_path):
-    (sharded, _), (plain, _) = step_of("decoder_dp2_tp2", device="cuda"), step_of("decoder", device="cpu")
+    (sharded, _), (plain, _) = (
+        step_of("decoder_dp2_tp2", device="cuda"),
+        step_of("decoder", device="cpu"),
+    )
     first, second = (seeded(CASES["decoder"].batch, turn) for turn in range(2))
     sharded(first)
     sharded.save(tmp_path / "checkpoint")
@@ -112,7 +123,10 @@ def test_state_moves_between_meshes_and_devices(tmp_path):
 
 @pytest.mark.gpu
 def test_every_collective_runs_on_nccl(nccl):
-    group, x = connect(shardir.Mesh(dp=1)).comm(0).world, torch.arange(6.0, device="cuda").bfloat16()
+    group, x = (
+        connect(shardir.Mesh(dp=1)).comm(0).world,
+        torch.arange(6.0, device="cuda").bfloat16(),
+    )
     outs = [x.clone(), x.clone(), *(torch.empty_like(x) for _ in range(3))]
     group.all_reduce(outs[0], "sum")()
     group.broadcast(outs[1], 0)()
@@ -126,7 +140,9 @@ def test_every_collective_runs_on_nccl(nccl):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_reshards_on_one_card(seed):
     mesh = reshard_cases.random_mesh(random.Random(seed))
-    reshard_cases.check_in(Simulator(mesh, torch.device("cuda", 0)), reshard_cases.cases_on(mesh, seed))
+    reshard_cases.check_in(
+        Simulator(mesh, torch.device("cuda", 0)), reshard_cases.cases_on(mesh, seed)
+    )
 
 
 @pytest.mark.gpu

@@ -68,7 +68,9 @@ def ranks(x: Tensor) -> Tensor:
 ranks.register_fake(lambda x: torch.empty_like(x, dtype=torch.int64))
 
 
-@pytest.mark.parametrize("function", [lambda y: triple(y, y.device), Sine.apply], ids=["functional", "writing"])
+@pytest.mark.parametrize(
+    "function", [lambda y: triple(y, y.device), Sine.apply], ids=["functional", "writing"]
+)
 def test_a_cuda_op_is_traced_and_split_by_its_rule(function):
     assert_as_eager(lambda: Through(function))
     step = shardir.parallelize(model := Through(function), rows(), Mesh(dp=2), optimizer=sgd(model))
@@ -82,7 +84,9 @@ def test_a_cpu_op_gets_its_tensors_on_the_host():
 
 
 def test_custom_ops_run_op_by_op():
-    assert_distributed_as_eager(lambda: Through(lambda y: Sine.apply(triple(y, y.device)) if y.sum() < 1e9 else y))
+    assert_distributed_as_eager(
+        lambda: Through(lambda y: Sine.apply(triple(y, y.device)) if y.sum() < 1e9 else y)
+    )
 
 
 def run_saved(text, state):
@@ -98,7 +102,9 @@ def test_a_saved_program_needs_only_the_ops_library():
     on_processes(run_saved, str(shardir.export(model.cuda(), rows(), Mesh(dp=2))), state)
 
 
-@pytest.mark.parametrize("name", ["adapted_aten.add_.Tensor", "adapted_on_gpu.absent.default", "on_gpu.ranks.default"])
+@pytest.mark.parametrize(
+    "name", ["adapted_aten.add_.Tensor", "adapted_on_gpu.absent.default", "on_gpu.ranks.default"]
+)
 def test_only_custom_ops_have_adapters(name):
     assert adapter_named(name) is None
 
@@ -120,7 +126,8 @@ def multiply(left, right):
     out = torch.empty_like(left)
     launch("multiply", left, right, out)
     arrays = [
-        np.ctypeslib.as_array((ctypes.c_float * x.numel()).from_address(x.data_ptr())) for x in (left, right, out)
+        np.ctypeslib.as_array((ctypes.c_float * x.numel()).from_address(x.data_ptr()))
+        for x in (left, right, out)
     ]
     np.multiply(*arrays)
     return out
@@ -144,6 +151,8 @@ class JITFunction:
 def test_a_triton_kernel_is_refused_by_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton.mocked", triton := ModuleType("triton.mocked"))
     exec(TRITON, vars(triton))
-    with pytest.raises(ShardirError, match="_fused_forward_kernel needs a tensor's address") as caught:
+    with pytest.raises(
+        ShardirError, match="_fused_forward_kernel needs a tensor's address"
+    ) as caught:
         shardir.parallelize(Through(triton.JITFunction().run), rows(), Mesh(dp=2))
     assert caught.value.where.startswith(sys.modules[Through.__module__].__file__)

@@ -58,7 +58,15 @@ def guarded(y):
 def by_host(y):
     there = y.cpu() * torch.arange(8.0)
     back = there.to(y.device, non_blocking=True)
-    devices = [there, there[0], there.sum(), torch.zeros_like(y, device="cpu"), back, y * there.sum(), y.new_ones(1)]
+    devices = [
+        there,
+        there[0],
+        there.sum(),
+        torch.zeros_like(y, device="cpu"),
+        back,
+        y * there.sum(),
+        y.new_ones(1),
+    ]
     return back * sum(0.1 * place * x.is_cuda for place, x in enumerate(devices))
 
 
@@ -93,7 +101,9 @@ def test_a_distributed_call_takes_the_gpus_branches(caplog):
 
 
 def test_op_by_op_takes_the_gpus_branches(caplog):
-    assert_distributed_as_eager(lambda: Through(lambda y: by_host(guarded(y)) if y.sum() < 1e9 else y))
+    assert_distributed_as_eager(
+        lambda: Through(lambda y: by_host(guarded(y)) if y.sum() < 1e9 else y)
+    )
     assert "op by op" in caplog.text
 
 
@@ -120,8 +130,13 @@ def test_a_distributed_call_gives_back_on_the_host_what_the_model_put_there():
     def loss(model, x):
         return (model(x)["on_host"] * torch.arange(8.0)).mean()
 
-    model, eager = shardir.distribute(on_gpu(lambda: Logging(None)), Mesh(dp=2)), on_gpu(lambda: Logging(None))
-    assert_same_steps(Eager(model, sgd(model), loss), Eager(eager, sgd(eager), loss), rows, range(2))
+    model, eager = (
+        shardir.distribute(on_gpu(lambda: Logging(None)), Mesh(dp=2)),
+        on_gpu(lambda: Logging(None)),
+    )
+    assert_same_steps(
+        Eager(model, sgd(model), loss), Eager(eager, sgd(eager), loss), rows, range(2)
+    )
     torch.testing.assert_close(model.last, eager.last)
 
 
@@ -141,14 +156,19 @@ def test_export_traces_where_the_model_is(device, factor):
 
 def test_a_tensor_that_stayed_on_the_host_is_accepted():
     table = torch.arange(8.0)
-    model, eager = seeded(lambda: Through(lambda y: y * table)), on_gpu(lambda: Through(lambda y: y * table.cuda()))
+    model, eager = (
+        seeded(lambda: Through(lambda y: y * table)),
+        on_gpu(lambda: Through(lambda y: y * table.cuda())),
+    )
     step = shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=sgd(model))
     assert_same_steps(step, Eager(eager, sgd(eager)), rows, range(1))
 
 
 def test_values_of_a_plain_attribute_on_the_gpu_are_read():
     table = torch.arange(8.0).cuda()
-    assert_as_eager(lambda: Through(lambda y: y * table.tolist()[1] * float(table.cpu().numpy()[2]) / 4))
+    assert_as_eager(
+        lambda: Through(lambda y: y * table.tolist()[1] * float(table.cpu().numpy()[2]) / 4)
+    )
 
 
 class Layers(nn.Module):
@@ -157,7 +177,9 @@ class Layers(nn.Module):
     def __init__(self):
         super().__init__()
         self.lstm, self.gru = nn.LSTMCell(8, 8), nn.GRU(8, 8, batch_first=True)
-        self.norms = nn.Sequential(nn.RMSNorm(8), nn.BatchNorm1d(8), nn.LayerNorm(8), nn.Dropout(0.25))
+        self.norms = nn.Sequential(
+            nn.RMSNorm(8), nn.BatchNorm1d(8), nn.LayerNorm(8), nn.Dropout(0.25)
+        )
 
     def forward(self, x):
         self.gru.flatten_parameters()

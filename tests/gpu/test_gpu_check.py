@@ -12,9 +12,13 @@ from tests.parity import ROOT
 
 def gpu_check(*arguments):
     """The exit code, and the result on each line of the table."""
-    done = subprocess.run([sys.executable, ROOT / "scripts/gpu-check", *arguments], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, ROOT / "scripts/gpu-check", *arguments], capture_output=True
+    )
     print(output := done.stdout.decode(), done.stderr.decode())
-    return done.returncode, dict(re.findall(r"^\| (.+?) +\| (.+?) +\| +\d+ \|$", output, re.MULTILINE))
+    return done.returncode, dict(
+        re.findall(r"^\| (.+?) +\| (.+?) +\| +\d+ \|$", output, re.MULTILINE)
+    )
 
 
 def test_a_line_that_runs_and_one_that_needs_a_gpu():

@@ -24,7 +24,9 @@ def capability():
         return torch.cuda.get_device_capability()[0]
 
 
-@pytest.mark.parametrize(("read", "changes"), [(capability, False), (lambda: torch.cuda.memory_allocated(), True)])
+@pytest.mark.parametrize(
+    ("read", "changes"), [(capability, False), (lambda: torch.cuda.memory_allocated(), True)]
+)
 def test_what_a_gpu_is_needs_no_guard_but_how_full_it_is_does(read, changes):
     select = selector(Scaled(read).cuda(), device="cuda:0")
     select()

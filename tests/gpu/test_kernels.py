@@ -6,12 +6,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardir import Mesh
-from shardir.backend.comm.packing import FlatBuffer
+from shardir.backend.collectives.packing import FlatBuffer
 from tests.gpu.kernel_checks import DROPOUT_KERNELS, DROPOUTS, check_dropout, counting_launches
 from tests.masks import Masked, masked_batch, small_tiles
 from tests.parity import assert_parity, parallel_step
 
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 @on_each_device
@@ -20,10 +22,14 @@ def test_attention_with_dropout(case, device):
     with counting_launches() as launches:
         check_dropout(case, device)
     if launches is not None and device == "cuda":
-        assert {name.split()[0] for name in launches} == {DROPOUT_KERNELS[DROPOUTS.index(case)]} - {None}
+        assert {name.split()[0] for name in launches} == {DROPOUT_KERNELS[DROPOUTS.index(case)]} - {
+            None
+        }
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])]
+)
 @pytest.mark.parametrize("case", DROPOUTS[:3], ids=str)
 def test_attention_with_dropout_in_a_cuda_graph(case, device, caplog):
     check_dropout(case, device, backend="cudagraphs")
@@ -37,7 +43,10 @@ def test_attention_in_tiles_and_rings(mask, ranks, device):
     options = {"steps": 1, "context_parallel": "ring", "device": device}
     with small_tiles():
         assert_parity(
-            lambda: Masked(mask), lambda: masked_batch(2, 14 if device == "cpu" else 62), Mesh(cp=ranks), **options
+            lambda: Masked(mask),
+            lambda: masked_batch(2, 14 if device == "cpu" else 62),
+            Mesh(cp=ranks),
+            **options,
         )
 
 
@@ -72,11 +81,18 @@ def test_gradients_in_a_bucket_are_aligned(ranks, zero, device, monkeypatch):
         return nn.Sequential(nn.Linear(5, 6), nn.Linear(6, 14), nn.Linear(14, 6))
 
     def views(bucket, buffer, original=FlatBuffer.views):
-        offsets.extend(view.storage_offset() * view.element_size() for view in original(bucket, buffer))
+        offsets.extend(
+            view.storage_offset() * view.element_size() for view in original(bucket, buffer)
+        )
         return original(bucket, buffer)
 
-    offsets, options = [], {"loss": lambda model, x: model(x).square().mean(), "zero": zero, "device": device}
+    offsets, options = (
+        [],
+        {"loss": lambda model, x: model(x).square().mean(), "zero": zero, "device": device},
+    )
     monkeypatch.setattr(FlatBuffer, "views", views)
     assert_parity(model, lambda: torch.randn(6, 5), Mesh(dp=ranks), steps=1, **options)
-    parallel_step(model, lambda: torch.randn(6, 5), Mesh(dp=ranks), precision="bf16", **options)(torch.randn(6, 5))
+    parallel_step(model, lambda: torch.randn(6, 5), Mesh(dp=ranks), precision="bf16", **options)(
+        torch.randn(6, 5)
+    )
     assert len(set(offsets)) > 3 and not any(offset % 16 for offset in offsets)

@@ -12,8 +12,8 @@ from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.api.model import SourceModel
-from shardir.api.own_loop.source import SourceCall
+from shardir.session.traces.forward_source import SourceCall
+from shardir.session.traces.source import SourceModel
 from tests.gpu.hub_kernels import launch, mocked_hub
 from tests.gpu.test_device import Through, assert_as_eager, rows
 from tests.parity import Eager, assert_close, assert_same_steps, seeded, sgd
@@ -24,9 +24,15 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     config = LlamaConfig(
-        vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
     )
-    seeded(lambda: LlamaForCausalLM(config)).save_pretrained(path := tmp_path_factory.mktemp("llama"))
+    seeded(lambda: LlamaForCausalLM(config)).save_pretrained(
+        path := tmp_path_factory.mktemp("llama")
+    )
     return path
 
 
@@ -60,12 +66,19 @@ def assert_no_launch(launches, run):
 def test_a_distributed_model_stays_compiled_through_changes_of_mode(folder, launches, caplog, wrap):
     model, eager = shardir.distribute(wrap(load(folder)), Mesh(tp=2)), wrap(load(folder))
     for turn in range(2):
-        assert_same_steps(Eager(model.train(), sgd(model)), Eager(eager.train(), sgd(eager)), tokens, [turn])
-        assert launches.keys() == {"LigerRMSNorm", "Silu", "apply_rotary_transformers"}  # by the eager model
+        assert_same_steps(
+            Eager(model.train(), sgd(model)), Eager(eager.train(), sgd(eager)), tokens, [turn]
+        )
+        assert launches.keys() == {
+            "LigerRMSNorm",
+            "Silu",
+            "apply_rotary_transformers",
+        }  # by the eager model
         with torch.no_grad():
             batch = tokens()
             assert_close(
-                assert_no_launch(launches, lambda batch=batch: model.eval()(**batch).loss), eager.eval()(**batch).loss
+                assert_no_launch(launches, lambda batch=batch: model.eval()(**batch).loss),
+                eager.eval()(**batch).loss,
             )
     assert "op by op" not in caplog.text
 
@@ -124,7 +137,9 @@ def test_op_by_op_takes_the_reference_code_in_both_passes(folder, launches, capl
 def test_a_users_own_forward_is_kept(folder, launches):
     def make():
         model = load(folder)
-        model.model.norm.forward = MethodType(lambda norm, x: x * norm.weight * 30, model.model.norm)
+        model.model.norm.forward = MethodType(
+            lambda norm, x: x * norm.weight * 30, model.model.norm
+        )
         return model
 
     batch = tokens()
@@ -140,7 +155,9 @@ def scan(monkeypatch):
         return x.cumsum(1)
 
     monkeypatch.setitem(sys.modules, "mamba_ssm", SimpleNamespace(scan=kernel))
-    return use_kernel_func_from_hub_with_fallback("scan", "mamba_ssm")(lambda x, seq_idx=None: x.cumsum(1))
+    return use_kernel_func_from_hub_with_fallback("scan", "mamba_ssm")(
+        lambda x, seq_idx=None: x.cumsum(1)
+    )
 
 
 def test_an_installed_package_gives_way_with_a_remark(scan, caplog):
@@ -162,7 +179,9 @@ def test_trls_log_probabilities_take_the_reference_code(monkeypatch):
     batch, layer = rows(), seeded(lambda: torch.nn.Linear(8, 8)).cuda()
     expected = log_probabilities(layer(batch))
     monkeypatch.setattr(utils, "is_triton_available", lambda: True)
-    monkeypatch.setattr(utils, "_fused_logprob_entropy", lambda *_, **__: ("the kernel", None), raising=False)
+    monkeypatch.setattr(
+        utils, "_fused_logprob_entropy", lambda *_, **__: ("the kernel", None), raising=False
+    )
     assert_close(
         shardir.parallelize(seeded(lambda: Through(log_probabilities)), batch, Mesh(dp=2))(batch),
         expected.square().mean(),

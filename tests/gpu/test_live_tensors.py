@@ -43,7 +43,9 @@ def test_a_weight_that_comes_back_is_split_at_once():
 
 def test_a_step_takes_the_model_back_to_its_device():
     model, eager = seeded(mlp), seeded(mlp)
-    step = shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=sgd(model), loss=lambda m, x: m(x).square().mean())
+    step = shardir.parallelize(
+        model, rows(), Mesh(dp=2), optimizer=sgd(model), loss=lambda m, x: m(x).square().mean()
+    )
     for each in (model.cpu(), eager):
         each[0].weight.data.mul_(0.5)
     assert_close(step(rows()), train(eager, sgd(eager)))

@@ -12,10 +12,10 @@ import shardir
 from shardir import Mesh, ShardirError
 from shardir.backend.env import Env
 from shardir.backend.targets.cudagraphs import Replayer
-from shardir.runtime.distributed import alarm, membership
-from shardir.runtime.distributed.checksums import Checksum, _Download
-from shardir.runtime.distributed.links import GroupKey, Links
-from shardir.runtime.distributed.world import connect
+from shardir.comm import alarm, membership
+from shardir.comm.checksums import Checksum, _Download
+from shardir.comm.links import GroupKey, Links
+from shardir.comm.world import connect
 from tests.faults import fail_next_update
 from tests.launcher import on_ranks
 from tests.models import Words, words
@@ -29,7 +29,10 @@ DP = Mesh(dp=2)
 
 def a_rank_that_waits_for_its_gpu(rank):
     world = connect(DP, "cuda")
-    with pytest.raises(MemoryError) if rank else nullcontext(), world.in_step("step", numbered=True):
+    with (
+        pytest.raises(MemoryError) if rank else nullcontext(),
+        world.in_step("step", numbered=True),
+    ):
         if rank:
             raise MemoryError("no room")
         wait = world.comm(rank).world.all_reduce(torch.ones(1, device="cuda"), "sum")
@@ -78,7 +81,10 @@ def nccls_own_errors_and_complex_sums(rank):
     group.reduce_scatter(out, torch.tensor([1 + 2j, 3 + 4j]).cuda(), [1, 1], "sum")()
     assert out.item() == (6 + 8j if rank else 2 + 4j)
     error = dist.DistBackendError("NCCL error\nLast error:\nDuplicate GPU detected")
-    with mock.patch.object(dist, "all_reduce", side_effect=error), pytest.raises(dist.DistBackendError) as caught:
+    with (
+        mock.patch.object(dist, "all_reduce", side_effect=error),
+        pytest.raises(dist.DistBackendError) as caught,
+    ):
         group.all_reduce(torch.ones(1, device="cuda"), "sum")
     assert caught.value is error
 
@@ -89,7 +95,10 @@ def replayed(rank, capture_fails):
     env = Env(world.device, comm=world.comm(rank))
     env.comm.group(DP, DP.axes)
     graph = mock.Mock()
-    capture = mock.Mock(side_effect=RuntimeError("no capture") if capture_fails else None, return_value=nullcontext())
+    capture = mock.Mock(
+        side_effect=RuntimeError("no capture") if capture_fails else None,
+        return_value=nullcontext(),
+    )
     replayer = Replayer(lambda x, momentum: [x], env, 2, ())
     with mock.patch.multiple(torch.cuda, CUDAGraph=lambda: graph, graph=capture):
         for _ in range(3):
@@ -124,7 +133,9 @@ def leaving(rank, crashed):
     job, membership._current = membership._current, None
     with (
         mock.patch.object(dist, "destroy_process_group") as destroy,
-        mock.patch.object(membership, "abort_default_group", side_effect=graph.reset.assert_called_once) as abort,
+        mock.patch.object(
+            membership, "abort_default_group", side_effect=graph.reset.assert_called_once
+        ) as abort,
     ):
         job.leave(crashed)
     assert (graph.reset.call_count, destroy.call_count, abort.call_count) == (1, 0, not crashed)

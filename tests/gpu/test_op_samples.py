@@ -15,7 +15,13 @@ from tests.parity import Eager, assert_close, sgd
 
 pytestmark = pytest.mark.gpu
 
-DIFFER_BY_DEVICE = ["logsigmoid", "multilabel_soft_margin_loss", "embedding_bag", "batch_norm", "layer_norm"]
+DIFFER_BY_DEVICE = [
+    "logsigmoid",
+    "multilabel_soft_margin_loss",
+    "embedding_bag",
+    "batch_norm",
+    "layer_norm",
+]
 """Their auxiliary results have other shapes or dtypes on CUDA."""
 TOLERANCES = {torch.float32: {}, torch.bfloat16: {"rtol": 4e-2, "atol": 4e-2}}
 
@@ -31,25 +37,39 @@ class Op(nn.Module):
 
     def forward(self, start, *fixed):
         trained, fixed = iter(self.trained), iter(fixed)
-        results = self.call(*(next(trained if is_trained else fixed).clone() for is_trained in self.is_trained))
-        return sum((x.abs().float().sum() / max(x.numel(), 1) for x in results if x.requires_grad), start)
+        results = self.call(
+            *(next(trained if is_trained else fixed).clone() for is_trained in self.is_trained)
+        )
+        return sum(
+            (x.abs().float().sum() / max(x.numel(), 1) for x in results if x.requires_grad), start
+        )
 
 
 def calls_of(op, dtype, count=2):
     """Returns some of the op's samples that can be trained."""
-    from tests.rules.sweep import Call, unfit  # importing op_db takes seconds, which other tests should not pay
+    from tests.rules.sweep import (  # importing op_db takes seconds, which other tests should not pay
+        Call,
+        unfit,
+    )
 
-    if not op.supports_autograd or dtype not in op.supported_backward_dtypes("cpu") & op.supported_dtypes("cuda"):
+    if not op.supports_autograd or dtype not in op.supported_backward_dtypes(
+        "cpu"
+    ) & op.supported_dtypes("cuda"):
         return []
     torch.manual_seed(0)
     samples = list(islice(op.sample_inputs("cpu", dtype, requires_grad=True), 30))
     calls = [Call(op, sample) for sample in samples[:: -max(len(samples) // count, 1)][:count]]
-    return [call for call in calls if any(x.requires_grad for x in call.tensors) and not unfit(call)]
+    return [
+        call for call in calls if any(x.requires_grad for x in call.tensors) and not unfit(call)
+    ]
 
 
 def check(call, dtype, device):
     """Returns whether the call could be compared."""
-    batch = (torch.zeros((), device=device), *(x.to(device) for x in call.tensors if not x.requires_grad))
+    batch = (
+        torch.zeros((), device=device),
+        *(x.to(device) for x in call.tensors if not x.requires_grad),
+    )
     model = Op(call).to(device)
     reference = copy.deepcopy(model, {id(call): call})
     try:
@@ -72,7 +92,9 @@ def check(call, dtype, device):
 
 def compared(op, device):
     with warnings.catch_warnings(action="ignore"):
-        return sum(check(call, dtype, device) for dtype in TOLERANCES for call in calls_of(op, dtype))
+        return sum(
+            check(call, dtype, device) for dtype in TOLERANCES for call in calls_of(op, dtype)
+        )
 
 
 @pytest.fixture
@@ -88,7 +110,9 @@ def test_ops_whose_results_differ_by_device(name, ops, device):
 
 
 def test_a_seeded_sample_of_ops(ops, device):
-    assert sum(compared(ops[name], device) for name in random.Random(0).sample(sorted(ops), 15)) >= 10
+    assert (
+        sum(compared(ops[name], device) for name in random.Random(0).sample(sorted(ops), 15)) >= 10
+    )
 
 
 @pytest.mark.slow

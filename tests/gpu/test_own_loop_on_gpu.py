@@ -17,10 +17,14 @@ pytestmark = pytest.mark.gpu
 
 def test_precision_op_by_op(device):
     x = batch(0)[0]
-    model = shardir.distribute(seeded(test_op_by_op_options.Net), Mesh(dp=2), precision="bf16", device=device)
+    model = shardir.distribute(
+        seeded(test_op_by_op_options.Net), Mesh(dp=2), precision="bf16", device=device
+    )
     eager = seeded(test_op_by_op_options.Net).to(device, torch.bfloat16)
     actual = test_op_by_op_options.gradients(model, lambda model: model(x))
-    expected = test_op_by_op_options.gradients(eager, lambda model: model(x.to(device, torch.bfloat16)))
+    expected = test_op_by_op_options.gradients(
+        eager, lambda model: model(x.to(device, torch.bfloat16))
+    )
     assert_close(actual, expected, rtol=0.01, atol=0.01)
 
 

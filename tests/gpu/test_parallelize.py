@@ -55,9 +55,13 @@ def test_dynamic_shapes_and_numbers_with_each_back_end(backend, device):
     def loss(model, batch):
         return model(batch["ids"], batch["labels"]) / batch["count"]
 
-    step = parallel_step(Words, partial(batch, 4, 6), Mesh(dp=1), loss=loss, device=device, backend=backend)
+    step = parallel_step(
+        Words, partial(batch, 4, 6), Mesh(dp=1), loss=loss, device=device, backend=backend
+    )
     eager = eager_step(Words, loss=loss)
-    for turn, shape in enumerate([(4, 6), *[(3, 9), (5, 4)] * 4]):  # each comes often enough to be replayed
+    for turn, shape in enumerate(
+        [(4, 6), *[(3, 9), (5, 4)] * 4]
+    ):  # each comes often enough to be replayed
         assert_same_steps(step, eager, partial(batch, *shape), [turn])
     assert step.compiles == 2
 
@@ -75,15 +79,23 @@ def test_autocast_has_the_policy_of_the_device(device):
             return model(x)
 
     model, eager = seeded(Net), seeded(Net).to(device)
-    step = shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=sgd(model), loss=loss, zero=3, device=device)
+    step = shardir.parallelize(
+        model, rows(), Mesh(dp=2), optimizer=sgd(model), loss=loss, zero=3, device=device
+    )
     assert_close(step(rows()), Eager(eager, sgd(eager), loss)(rows().to(device)), rtol=4 * EPS)
     assert_same_changes(model, eager.cpu(), seeded(Net).state_dict())
-    softmaxes = {tensor_of(op.results[0]).dtype for op in body_ops(step.program.module) if op.name == "aten._softmax"}
+    softmaxes = {
+        tensor_of(op.results[0]).dtype
+        for op in body_ops(step.program.module)
+        if op.name == "aten._softmax"
+    }
     assert softmaxes == {"bf16" if device == "cpu" else "f32"}
 
 
 def test_parallelize_and_export_a_llama_on_simulated_ranks(device, tmp_path):
-    step = assert_parity(partial(llama, True), text, Mesh(dp=2, tp=2), plan="megatron", zero=3, device=device)
+    step = assert_parity(
+        partial(llama, True), text, Mesh(dp=2, tp=2), plan="megatron", zero=3, device=device
+    )
     step.save_pretrained(tmp_path)
     exported, ids = type(llama()).from_pretrained(tmp_path), seeded(text)["input_ids"]
     assert_close(step.evaluate({"input_ids": ids}).logits, exported(ids).logits.detach(), atol=1e-4)
@@ -92,12 +104,17 @@ def test_parallelize_and_export_a_llama_on_simulated_ranks(device, tmp_path):
 @pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
 @pytest.mark.parametrize("backend", backends("eager", "cudagraphs"))
 def test_skipping_anomaly_detection_and_the_profiler(backend, device):
-    step = parallel_step(Fragile, examples, Mesh(dp=1), adamw, skip_nonfinite=True, device=device, backend=backend)
+    step = parallel_step(
+        Fragile, examples, Mesh(dp=1), adamw, skip_nonfinite=True, device=device, backend=backend
+    )
     eager, bad = eager_step(Fragile, adamw), examples(knobs=(0, -1e9))
     assert_same_steps(step, eager, examples, range(3))
     step(bad)
     assert step.skipped
-    with torch.autograd.detect_anomaly(), pytest.raises(ShardirError, match=r"aten\.log gives NaN .* 'first'"):
+    with (
+        torch.autograd.detect_anomaly(),
+        pytest.raises(ShardirError, match=r"aten\.log gives NaN .* 'first'"),
+    ):
         step(bad)
     with torch.profiler.profile() as profile:
         assert_same_steps(step, eager, examples, [3])
@@ -105,14 +122,21 @@ def test_skipping_anomaly_detection_and_the_profiler(backend, device):
 
 
 def test_a_loop_that_changes_things(device):
-    for loop in (changing.buffers_filled, changing.unfreezing, changing.weights_written, changing.states_restored):
+    for loop in (
+        changing.buffers_filled,
+        changing.unfreezing,
+        changing.weights_written,
+        changing.states_restored,
+    ):
         loops.compare(loop, lambda: loops.Net().to(device), Mesh(dp=2), zero=3, device=device)
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon and AdamW"])
 def test_an_optimizers_own_code(name, device, tmp_path):
     placement = {"mesh": Mesh(dp=2), "zero": 1, "device": device}
-    optimizers.through_a_checkpoint(optimizers.OPTIMIZERS[name], placement, placement | {"zero": 3}, tmp_path)
+    optimizers.through_a_checkpoint(
+        optimizers.OPTIMIZERS[name], placement, placement | {"zero": 3}, tmp_path
+    )
 
 
 def test_an_own_loop_and_generation(device):

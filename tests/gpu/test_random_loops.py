@@ -13,7 +13,9 @@ QUICK = range(400, 403)
 LONG = range(QUICK.stop, 430)
 
 
-@pytest.mark.parametrize("seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in LONG)])
+@pytest.mark.parametrize(
+    "seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in LONG)]
+)
 def test_simulated(seed, tmp_path, device):
     check(seed, tmp_path, device=device)
 

@@ -119,7 +119,8 @@ def test_ranks_on_one_gpu_are_refused(run, cuda_only):
 def test_a_restart_on_two_nodes(device, tmp_path):
     flags = ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=1", f"--master-port={free_port()}"]
     nodes = [
-        start_torchrun(SCRIPT, "restart", device, tmp_path, flags=[*flags, f"--node-rank={node}"]) for node in range(2)
+        start_torchrun(SCRIPT, "restart", device, tmp_path, flags=[*flags, f"--node-rank={node}"])
+        for node in range(2)
     ]
     try:
         for rank, node in enumerate(nodes):

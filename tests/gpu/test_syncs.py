@@ -21,7 +21,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.emulated_gpu]
 BATCHES = {
     "no mask": tokens,
     "padding": lambda: padded((0, 12), (0, 5), (3, 10), (0, 11)),
-    "documents": lambda: tokens(position_ids=torch.arange(12) % torch.tensor([[5], [9], [12], [7]])),
+    "documents": lambda: tokens(
+        position_ids=torch.arange(12) % torch.tensor([[5], [9], [12], [7]])
+    ),
 }
 
 
@@ -49,7 +51,13 @@ def syncs_of(counting_syncs):
         step(batch)
         with counting_syncs() as syncs:
             step(batch)
-        return Counter({(what, line): count for (what, line), count in syncs.items() if "simulated_comm" not in line})
+        return Counter(
+            {
+                (what, line): count
+                for (what, line), count in syncs.items()
+                if "simulated_comm" not in line
+            }
+        )
 
     return measure
 
@@ -60,14 +68,24 @@ def test_a_batch_on_the_cpu_costs_none_and_a_mask_on_the_gpu_one(kind, entry, sy
     batch = BATCHES[kind]()
     step = entry(language_model(window=4), batch, Mesh(dp=2), precision="bf16")
     assert not syncs_of(step, batch)
-    assert syncs_of(step, tree_map(torch.Tensor.cuda, batch)).total() == 2 * (kind != "no mask")  # for two ranks
+    assert syncs_of(step, tree_map(torch.Tensor.cuda, batch)).total() == 2 * (
+        kind != "no mask"
+    )  # for two ranks
 
 
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
         (Mesh(pp=2), {"microbatches": 2, "precision": "bf16"}),
-        (Mesh(dp=1), {"microbatches": 3, "recompute": ["model.layers.*"], "dynamic": True, "precision": "bf16"}),
+        (
+            Mesh(dp=1),
+            {
+                "microbatches": 3,
+                "recompute": ["model.layers.*"],
+                "dynamic": True,
+                "precision": "bf16",
+            },
+        ),
         (Mesh(tp=2), {"plan": "megatron", "sequence_parallel": True}),
         (Mesh(cp=2), {"context_parallel": "ring", "precision": "bf16"}),
         (Mesh(cp=2), {"context_parallel": "ulysses", "microbatches": 2, "precision": "bf16"}),
@@ -92,7 +110,9 @@ def test_the_gpu_never_reads_the_users_own_memory(monkeypatch):
     step = parallelized(language_model(), batch, Mesh(dp=1))
     monkeypatch.setattr(torch.Tensor, "to", to)
     step(batch)
-    memory = [{x.untyped_storage().data_ptr() for x in tensors} for tensors in (sources, batch.values())]
+    memory = [
+        {x.untyped_storage().data_ptr() for x in tensors} for tensors in (sources, batch.values())
+    ]
     assert len(sources) >= len(batch) and set.isdisjoint(*memory)
 
 
@@ -105,7 +125,8 @@ class TwoRoutes(Routed):
 
 @pytest.mark.parametrize("entry", [parallelized, pytest.param(distributed, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("axis", "precision", "each"), [("ep", "bf16", 1), ("ep", None, 1), ("dp", "bf16", 0), ("dp", None, 1)]
+    ("axis", "precision", "each"),
+    [("ep", "bf16", 1), ("ep", None, 1), ("dp", "bf16", 0), ("dp", None, 1)],
 )
 def test_a_layer_of_experts_costs_one_at_most(axis, precision, each, entry, syncs_of):
     batch = seeded(routed())

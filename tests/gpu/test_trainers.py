@@ -17,7 +17,7 @@ for library in ("kernels", "peft", "trl"):
 import shardir  # noqa: E402
 from benchmarks.startup import resident, settled  # noqa: E402
 from shardir import Mesh  # noqa: E402
-from shardir.runtime.calls import CallRun  # noqa: E402
+from shardir.session.autograd.two_phase_run import CallRun  # noqa: E402
 from tests.gpu.hub_kernels import mocked_hub  # noqa: E402
 from tests.launcher import on_processes  # noqa: E402
 from tests.parity import ROOT, assert_close  # noqa: E402
@@ -36,14 +36,18 @@ def on_one_gpu():
 
 def stock_outcome(name, folder):
     with on_one_gpu(), mocked_hub() as launches:
-        expected = outcome(make_trainer(name, saved_model(folder / "model"), folder / "stock", 4, **ON_GPU))
+        expected = outcome(
+            make_trainer(name, saved_model(folder / "model"), folder / "stock", 4, **ON_GPU)
+        )
     assert launches, "the stock trainer takes the Hub's kernels"
     return expected
 
 
 def lazy_trainer(name, folder, rows=2, **arguments):
     with shardir.lazy_init():
-        trainer = make_trainer(name, str(folder / "model"), folder / name, rows, **ON_GPU | arguments)
+        trainer = make_trainer(
+            name, str(folder / "model"), folder / name, rows, **ON_GPU | arguments
+        )
     return shardir.distribute_trainer(trainer, Mesh(dp=2), zero=3)
 
 
@@ -59,7 +63,9 @@ def test_a_pretrained_model_trains_as_under_the_stock_trainer(tmp_path, caplog):
 def match_stock(folder, names):
     for name in names:
         with mocked_hub():
-            assert_close(outcome(lazy_trainer(name, folder)), torch.load(folder / f"{name}.pt"), name)
+            assert_close(
+                outcome(lazy_trainer(name, folder)), torch.load(folder / f"{name}.pt"), name
+            )
 
 
 @pytest.mark.slow
@@ -91,7 +97,9 @@ def start(name, folder):
 
 def start_within_bounds(folder):
     """The emulator's memory is the host's, so the process's peak bounds that of the two together."""
-    ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, 1 << 17)  # or the device's freed blocks would stay resident
+    ctypes.CDLL("libc.so.6").mallopt(
+        M_MMAP_THRESHOLD, 1 << 17
+    )  # or the device's freed blocks would stay resident
     with mocked_hub():
         start("grpo", folder / "small")  # so that imports and caches do not count
         on_host = settled()
@@ -111,7 +119,9 @@ def start_within_bounds(folder):
 
 @pytest.mark.slow
 @pytest.mark.emulated_gpu
-def test_a_rank_holds_its_shards_and_two_tensors_of_the_model_the_reference_and_the_reward_model(tmp_path):
+def test_a_rank_holds_its_shards_and_two_tensors_of_the_model_the_reference_and_the_reward_model(
+    tmp_path,
+):
     sizes = dict(hidden_size=1024, intermediate_size=4096, vocab_size=8192)
     saved_model(tmp_path / "small/model", num_hidden_layers=4)
     saved_model(tmp_path / "large/model", num_hidden_layers=4, **sizes)
@@ -138,7 +148,15 @@ def run_example(folder):
     Only the first gradient is compared. Adam's first update magnifies rounding: two stock runs that split the batch
     differently are 0.15% apart in the second gradient's norm.
     """
-    arguments = ["--steps", "2", "--text", str(folder / "text"), "--out", str(folder / "adapter"), "--fp32"]
+    arguments = [
+        "--steps",
+        "2",
+        "--text",
+        str(folder / "text"),
+        "--out",
+        str(folder / "adapter"),
+        "--fp32",
+    ]
     with mock.patch.object(sys, "argv", [str(EXAMPLE), *arguments]), mocked_hub() as launches:
         history = runpy.run_path(str(EXAMPLE), run_name="__main__")["trainer"].state.log_history
     return [history[0]["grad_norm"], *(log["loss"] for log in history if "loss" in log)], launches
@@ -155,10 +173,14 @@ def with_global_batch(trainer, mesh, **_):
 @pytest.mark.slow
 @pytest.mark.emulated_gpu
 def test_the_example_has_the_stock_trainers_losses(tmp_path):
-    (tmp_path / "text").write_text("".join(f"Line {'number ' * (n % 3)}{n} is short.\n" for n in range(8)))
+    (tmp_path / "text").write_text(
+        "".join(f"Line {'number ' * (n % 3)}{n} is short.\n" for n in range(8))
+    )
     with (
         on_one_gpu(),
-        mock.patch.multiple(shardir, lazy_init=contextlib.nullcontext, distribute_trainer=with_global_batch),
+        mock.patch.multiple(
+            shardir, lazy_init=contextlib.nullcontext, distribute_trainer=with_global_batch
+        ),
     ):
         expected, launches = run_example(tmp_path)
     assert launches and len(expected) == 3

@@ -42,7 +42,10 @@ def test_the_zoo(name, device):
     def batch():
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), make_batch())
 
-    options = options | {"plan": "megatron", "loss": lambda model, batch: model(**batch).loss.float()}
+    options = options | {
+        "plan": "megatron",
+        "loss": lambda model, batch: model(**batch).loss.float(),
+    }
     tolerances = BESIDE_FP32 if "precision" in options else {}
     with checking_results():
         assert_parity(model, batch, Mesh(**sizes), 2, adamw, device=device, **options, **tolerances)

@@ -40,7 +40,9 @@ def add_noise(scene):
 
 @torch.no_grad()
 def average_the_models(scene):
-    for target, source in zip(scene.models[0].up.parameters(), scene.models[-1].up.parameters(), strict=True):
+    for target, source in zip(
+        scene.models[0].up.parameters(), scene.models[-1].up.parameters(), strict=True
+    ):
         target.lerp_(source, 0.25)
 
 
@@ -81,7 +83,9 @@ def freeze_or_thaw(scene):
 
 def hook_a_layer(scene):
     factor = scene.factor()
-    scene.handles.append(scene.model().trunk.register_forward_hook(lambda module, args, output: output * factor))
+    scene.handles.append(
+        scene.model().trunk.register_forward_hook(lambda module, args, output: output * factor)
+    )
 
 
 def hook_a_gradient(scene):
@@ -132,7 +136,9 @@ def load_the_other_model(scene):
 
 def flatten_and_restore(scene):
     parameters = list(scene.model().up.parameters())
-    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters).detach() * 0.9, parameters)
+    nn.utils.vector_to_parameters(
+        nn.utils.parameters_to_vector(parameters).detach() * 0.9, parameters
+    )
 
 
 def evaluate(scene):
@@ -142,7 +148,13 @@ def evaluate(scene):
     if scene.draw is None:  # a step's evaluation, unlike eager's, leaves generators as they were
         was_training = model.training
         with torch.no_grad():
-            scene.see((scene.steps[index].evaluate(batch) if scene.steps[index] else model.eval()(*batch))["logits"])
+            scene.see(
+                (
+                    scene.steps[index].evaluate(batch)
+                    if scene.steps[index]
+                    else model.eval()(*batch)
+                )["logits"]
+            )
         model.train(was_training)
 
 
@@ -157,7 +169,9 @@ def scale_gradient(scene):
 
 def assign_gradient(scene):
     weight = scene.parameter()
-    weight.grad = None if weight.grad is None else weight.grad.clamp(-0.05, 0.05) + 0.1 * weight.detach()
+    weight.grad = (
+        None if weight.grad is None else weight.grad.clamp(-0.05, 0.05) + 0.1 * weight.detach()
+    )
 
 
 def assign_ordinary_gradient(scene):
@@ -239,8 +253,21 @@ ON_GRADIENTS = [
     scale_data,
     assign_data,
 ]
-IN_OWN_LOOP = [*ANYWHERE, hook_an_accumulation, read_values_or_stop, move_away_and_back, start_a_new_optimizer]
+IN_OWN_LOOP = [
+    *ANYWHERE,
+    hook_an_accumulation,
+    read_values_or_stop,
+    move_away_and_back,
+    start_a_new_optimizer,
+]
 RESHAPING = [tie_the_heads, replace_a_layer]
 """After these, the models no longer match an earlier checkpoint, or new ones."""
-BEFORE_BACKWARD = [read_weight, read_gradient, turn_a_restorable_knob, switch_mode, seed, write_a_buffer]
+BEFORE_BACKWARD = [
+    read_weight,
+    read_gradient,
+    turn_a_restorable_knob,
+    switch_mode,
+    seed,
+    write_a_buffer,
+]
 """These leave a pending backward pass as it is."""

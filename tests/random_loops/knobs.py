@@ -109,7 +109,10 @@ def outside_tensor():
 
 def text_buffer():
     buffer = io.StringIO("1.00")
-    return Knob(lambda: float(buffer.getvalue()), lambda value: (buffer.seek(0), buffer.write(f"{value:.2f}")))
+    return Knob(
+        lambda: float(buffer.getvalue()),
+        lambda value: (buffer.seek(0), buffer.write(f"{value:.2f}")),
+    )
 
 
 KNOBS = [

@@ -28,7 +28,10 @@ def models_own_loss(scene):
 def loss_outside(scene):
     x, y = scene.batch()
     model = scene.model()
-    return functional.cross_entropy(model(x, y)["logits"] / 2, y) + 0.01 * model.down.weight.square().sum()
+    return (
+        functional.cross_entropy(model(x, y)["logits"] / 2, y)
+        + 0.01 * model.down.weight.square().sum()
+    )
 
 
 def loss_of_all_models(scene):
@@ -66,7 +69,13 @@ def chained_loss(scene):
     return scene.models[-1](logits.repeat(1, 2), y)["loss"]
 
 
-RARER_LOSSES = [loss_outside, loss_of_all_models, replayed_loss, loss_of_submodules, loss_with_gradients_taken]
+RARER_LOSSES = [
+    loss_outside,
+    loss_of_all_models,
+    replayed_loss,
+    loss_of_submodules,
+    loss_with_gradients_taken,
+]
 
 
 def backward_pass(scene):

@@ -31,8 +31,15 @@ class Scene:
     def build(self, placement):
         """Starts with new models and optimizers, as a new process would."""
         setup = self.setup
-        trunks = [setup.make_trunk()] * 2 if setup.shares_trunk else [setup.make_trunk(), setup.make_trunk()]
-        self.models = [Net(trunk, self.knob.read, self.draw).to(self.device) for trunk in trunks[: setup.models]]
+        trunks = (
+            [setup.make_trunk()] * 2
+            if setup.shares_trunk
+            else [setup.make_trunk(), setup.make_trunk()]
+        )
+        self.models = [
+            Net(trunk, self.knob.read, self.draw).to(self.device)
+            for trunk in trunks[: setup.models]
+        ]
         owners = [self.models] if setup.shares_optimizer else [[model] for model in self.models]
         self.optimizers = [setup.make_optimizer(models) for models in owners]
         self.handles = []
@@ -48,7 +55,9 @@ class Scene:
             shardir.distribute(model, **options)
         elif self.is_sharded:
             example = [tensor.to(self.device) for tensor in batch(0)]
-            return shardir.parallelize(model, example, optimizer=self.optimizer_of(index), loss=loss_of, **options)
+            return shardir.parallelize(
+                model, example, optimizer=self.optimizer_of(index), loss=loss_of, **options
+            )
 
     def optimizer_of(self, index):
         return self.optimizers[0 if self.setup.shares_optimizer else index]
@@ -72,7 +81,9 @@ class Scene:
         return [tensor.to(self.device) for tensor in batch(self.rng.randrange(1000), rows)]
 
     def see(self, *values):
-        self.seen += [(len(self.script), None if value is None else plain(value)) for value in values]
+        self.seen += [
+            (len(self.script), None if value is None else plain(value)) for value in values
+        ]
 
     def see_all(self):
         for model in self.models:
@@ -82,18 +93,28 @@ class Scene:
     def save(self):
         """Uses shardir's checkpoints, unless an optimizer belongs to no one model."""
         if not self.is_sharded or self.setup.shares_optimizer:
-            self.saved = copy.deepcopy([each.state_dict() for each in (*self.models, *self.optimizers)])
+            self.saved = copy.deepcopy(
+                [each.state_dict() for each in (*self.models, *self.optimizers)]
+            )
             return
-        self.saved = [self.folder / f"{len(self.script)}.{index}" for index in range(len(self.models))]
-        for path, step, model, optimizer in zip(self.saved, self.steps, self.models, self.optimizers, strict=True):
+        self.saved = [
+            self.folder / f"{len(self.script)}.{index}" for index in range(len(self.models))
+        ]
+        for path, step, model, optimizer in zip(
+            self.saved, self.steps, self.models, self.optimizers, strict=True
+        ):
             step.save(path) if step else shardir.save(path, model, optimizer)
 
     def load(self, saved):
         if not isinstance(saved[0], Path):
-            for each, state in zip((*self.models, *self.optimizers), copy.deepcopy(saved), strict=True):
+            for each, state in zip(
+                (*self.models, *self.optimizers), copy.deepcopy(saved), strict=True
+            ):
                 each.load_state_dict(state)
         else:
-            for path, step, model, optimizer in zip(saved, self.steps, self.models, self.optimizers, strict=True):
+            for path, step, model, optimizer in zip(
+                saved, self.steps, self.models, self.optimizers, strict=True
+            ):
                 step.load(path) if step else shardir.load(path, model, optimizer)
         torch.manual_seed(len(self.script))  # only shardir's checkpoints have the generator
 

@@ -72,11 +72,17 @@ class Setup(NamedTuple):
         )
 
     def make_trunk(self):
-        last = nn.Dropout(0.2) if self.trunk == "Dropout" else getattr(nn, self.trunk)(*[6] * (self.trunk != "Tanh"))
+        last = (
+            nn.Dropout(0.2)
+            if self.trunk == "Dropout"
+            else getattr(nn, self.trunk)(*[6] * (self.trunk != "Tanh"))
+        )
         return nn.Sequential(nn.Linear(6, 6, bias=self.trunk != "BatchNorm1d"), last)
 
     def make_optimizer(self, models):
-        parameters = dict.fromkeys(parameter for model in models for parameter in model.parameters())
+        parameters = dict.fromkeys(
+            parameter for model in models for parameter in model.parameters()
+        )
         return getattr(torch.optim, self.optimizer)(list(parameters), **OPTIMIZERS[self.optimizer])
 
 

@@ -28,7 +28,9 @@ The last three give the right answers for three row counts: with a program for e
 def with_rows(tensors, rows):
     """The tensors that have as many rows as the first one get `rows`, which repeat their own."""
     count = len(tensors[0])
-    return tuple(x[torch.arange(rows) % count] if x.dim() and len(x) == count else x.clone() for x in tensors)
+    return tuple(
+        x[torch.arange(rows) % count] if x.dim() and len(x) == count else x.clone() for x in tensors
+    )
 
 
 def batches_for(function, tensors):
@@ -45,7 +47,9 @@ def batches_for(function, tensors):
 
 def dynamic_step(model, batch, mesh, layouts, **options):
     inputs, dynamic = dict(enumerate(layouts)), {0: {0: (1, None)}}
-    return shardir.parallelize(model, batch, mesh, inputs=inputs, plan={}, rng="exact", dynamic=dynamic, **options)
+    return shardir.parallelize(
+        model, batch, mesh, inputs=inputs, plan={}, rng="exact", dynamic=dynamic, **options
+    )
 
 
 def check_forward(call, mesh, tensors, layouts):
@@ -61,14 +65,19 @@ def check_forward(call, mesh, tensors, layouts):
 
 def check_gradients(call, mesh, tensors, layouts):
     """A parameter has a fixed shape, so each row of an input gets the same one added."""
-    trained = [index for index, x in enumerate(call.tensors) if x.requires_grad and not x.is_complex()]
+    trained = [
+        index for index, x in enumerate(call.tensors) if x.requires_grad and not x.is_complex()
+    ]
     offsets = [
-        torch.zeros_like(tensors[index][0] if tensors[index].numel() > 1 else tensors[index].sum()) for index in trained
+        torch.zeros_like(tensors[index][0] if tensors[index].numel() > 1 else tensors[index].sum())
+        for index in trained
     ]
 
     def loss(*given):
         added, inputs = dict(zip(trained, given, strict=False)), given[len(trained) :]
-        return sweep.weighted_sum(call(*(x + added[i] if i in added else x.clone() for i, x in enumerate(inputs))))
+        return sweep.weighted_sum(
+            call(*(x + added[i] if i in added else x.clone() for i, x in enumerate(inputs)))
+        )
 
     def eager(*batch):
         leaves = [x.clone().requires_grad_() for x in offsets]
@@ -80,7 +89,9 @@ def check_gradients(call, mesh, tensors, layouts):
     except (RuntimeError, AttributeError):
         return 1
     model = Function(loss, offsets)
-    step = dynamic_step(model, tensors, mesh, layouts, optimizer=torch.optim.SGD(model.parameters(), lr=1.0))
+    step = dynamic_step(
+        model, tensors, mesh, layouts, optimizer=torch.optim.SGD(model.parameters(), lr=1.0)
+    )
     for batch, expected in batches:
         step.load_state_dict({f"p{index}": x for index, x in enumerate(offsets)})
         torch.manual_seed(42)
@@ -90,7 +101,10 @@ def check_gradients(call, mesh, tensors, layouts):
 
 
 def check_sample(call, rng):
-    mesh, tensors = rng.choice(sweep.MESHES), tuple(x.detach().contiguous().clone() for x in call.tensors)
+    mesh, tensors = (
+        rng.choice(sweep.MESHES),
+        tuple(x.detach().contiguous().clone() for x in call.tensors),
+    )
     axes = [axis.name for axis in mesh.axes]
     # A dim whose size varies cannot be spelled as factors, which a prime has none of.
     layouts = [random_layout(rng, (7, *x.shape[1:])[: x.dim()], axes, idle=0) for x in tensors]
@@ -109,12 +123,20 @@ def check_op(name, count=1, seed=0):
     """A sample that fails with fixed shapes too says nothing of dynamic ones."""
     rng, outcomes = random.Random(f"{name} {seed}"), []
     with warnings.catch_warnings(action="ignore"):
-        calls = [call for call in sweep.calls_of(name) if call.tensors and call.tensors[0].shape[:1] > (1,)]
+        calls = [
+            call
+            for call in sweep.calls_of(name)
+            if call.tensors and call.tensors[0].shape[:1] > (1,)
+        ]
         for call in rng.sample(calls, min(count, len(calls))):
             outcome = sweep.unfit(call) or check_sample(call, rng)
             if outcome.verdict in VERDICTS[-2:] or sweep.check_sample(call, rng).verdict == "right":
                 outcomes.append(outcome)
-    return min(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict), default=Outcome("no static sample"))
+    return min(
+        outcomes,
+        key=lambda outcome: VERDICTS.index(outcome.verdict),
+        default=Outcome("no static sample"),
+    )
 
 
 def main():
@@ -129,7 +151,10 @@ def main():
         counts[outcome.verdict] += 1
         if outcome.verdict in VERDICTS[:-1]:
             print(outcome.verdict, name, outcome.detail, flush=True)
-    passed, tried = counts["right"] + counts["guarded"], sum(counts[verdict] for verdict in VERDICTS)
+    passed, tried = (
+        counts["right"] + counts["guarded"],
+        sum(counts[verdict] for verdict in VERDICTS),
+    )
     print(dict(counts), f"{passed} of {tried} ops are right with a dynamic first dim")
     return counts["wrong"] > 0
 

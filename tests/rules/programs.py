@@ -22,7 +22,9 @@ def compiled(function, mesh, *inputs, **options):
     """The forward-only step, and its batch. Each input is a tensor and its layout."""
     batch = tuple(tensor for tensor, _ in inputs)
     layouts = {index: layout for index, (_, layout) in enumerate(inputs)}
-    return shardir.parallelize(Function(function), batch, mesh, inputs=layouts, plan={}, **options), batch
+    return shardir.parallelize(
+        Function(function), batch, mesh, inputs=layouts, plan={}, **options
+    ), batch
 
 
 def run(function, mesh, *inputs, **options):

@@ -13,12 +13,21 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from shardir import Mesh, ShardirError
-from tests.rules.programs import compiled, eager_loss_and_gradients, loss_and_gradients, random_layout
+from tests.rules.programs import (
+    compiled,
+    eager_loss_and_gradients,
+    loss_and_gradients,
+    random_layout,
+)
 
 OPS = {op.full_name: op for op in database.op_db}
 MESHES = (Mesh(a=2), Mesh(a=3), Mesh(a=2, b=2))
@@ -45,13 +54,18 @@ class Call:
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.tree)
         # The random ops' samples seed the generator themselves, which a step must not do.
-        with patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs)):
+        with patch.object(
+            database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs)
+        ):
             return tree_leaves(self.op(*args, **kwargs))
 
     def is_static(self):
         """Whether it gives dense tensors whose shapes follow from the shapes of dense inputs."""
         results = self(*(x.clone() for x in self.tensors))
-        if not all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in (*self.tensors, *results)):
+        if not all(
+            isinstance(x, torch.Tensor) and x.layout == torch.strided
+            for x in (*self.tensors, *results)
+        ):
             return False
         with suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True) as mode:
             try:
@@ -75,7 +89,10 @@ def check_forward(call, mesh, placed):
 def check_gradients(call, mesh, placed):
     trained = [x.requires_grad for x in call.tensors]
     order = sorted(range(len(placed)), key=lambda i: not trained[i])
-    parameters, inputs = [placed[i] for i in order if trained[i]], [placed[i] for i in order if not trained[i]]
+    parameters, inputs = (
+        [placed[i] for i in order if trained[i]],
+        [placed[i] for i in order if not trained[i]],
+    )
 
     def loss(*tensors):
         return weighted_sum(call(*(tensors[order.index(i)].clone() for i in range(len(order)))))
@@ -85,7 +102,9 @@ def check_gradients(call, mesh, placed):
         expected = eager_loss_and_gradients(loss, parameters, inputs)
     except (RuntimeError, AttributeError):
         return
-    if all(x.isfinite().all() and not x.is_complex() for x, _ in parameters):  # else a step does not show the gradient
+    if all(
+        x.isfinite().all() and not x.is_complex() for x, _ in parameters
+    ):  # else a step does not show the gradient
         torch.manual_seed(42)
         found = loss_and_gradients(loss, mesh, parameters, inputs, rng="exact")
         torch.testing.assert_close(found, expected, equal_nan=True, **tolerance(call.tensors))
@@ -93,8 +112,15 @@ def check_gradients(call, mesh, placed):
 
 def weighted_sum(results):
     """A loss in which each element has a weight of its own."""
-    results = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results if x.requires_grad]
-    return sum((x.double() * torch.arange(x.numel(), dtype=torch.float64).view(x.shape).cos()).sum() for x in results)
+    results = [
+        torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+        for x in results
+        if x.requires_grad
+    ]
+    return sum(
+        (x.double() * torch.arange(x.numel(), dtype=torch.float64).view(x.shape).cos()).sum()
+        for x in results
+    )
 
 
 def tolerance(tensors):
@@ -113,8 +139,12 @@ def unfit(call):
 
 
 def failure(error, where):
-    is_mismatch = isinstance(error, AssertionError) and any(w in str(error) for w in ("close", "equal", "match"))
-    verdict = "refused" if isinstance(error, ShardirError) else "wrong" if is_mismatch else "crashed"
+    is_mismatch = isinstance(error, AssertionError) and any(
+        w in str(error) for w in ("close", "equal", "match")
+    )
+    verdict = (
+        "refused" if isinstance(error, ShardirError) else "wrong" if is_mismatch else "crashed"
+    )
     message = " ".join(str(error).split())[:300]
     return Outcome(verdict, f"{where}: {type(error).__name__}: {message}")
 
@@ -124,7 +154,10 @@ def check_sample(call, rng):
         return outcome
     mesh = rng.choice(MESHES)
     axes = [axis.name for axis in mesh.axes]
-    placed = [(x.detach().contiguous().clone(), random_layout(rng, x.shape, axes, idle=0)) for x in call.tensors]
+    placed = [
+        (x.detach().contiguous().clone(), random_layout(rng, x.shape, axes, idle=0))
+        for x in call.tensors
+    ]
     options = [x for x in call.leaves if not torch.is_tensor(x)]
     where = f"{mesh} {[(list(x.shape), layout) for x, layout in placed]} {options}"
     for check in (check_forward, check_gradients)[: 1 + any(x.requires_grad for x in call.tensors)]:
@@ -139,8 +172,16 @@ def calls_of(name):
     """The op's samples, in the widest dtype that it supports."""
     op = OPS[name]
     dtype = next((dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")), None)
-    trains = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
-    return [Call(op, sample) for sample in op.sample_inputs("cpu", dtype, requires_grad=trains)] if dtype else []
+    trains = (
+        op.supports_autograd
+        and dtype in op.supported_backward_dtypes("cpu")
+        and dtype.is_floating_point
+    )
+    return (
+        [Call(op, sample) for sample in op.sample_inputs("cpu", dtype, requires_grad=trains)]
+        if dtype
+        else []
+    )
 
 
 def check_op(name, count=3, seed=0):
@@ -149,7 +190,9 @@ def check_op(name, count=3, seed=0):
     with warnings.catch_warnings(action="ignore"):
         calls = calls_of(name)
         outcomes = [check_sample(call, rng) for call in rng.sample(calls, min(count, len(calls)))]
-    return min(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict), default=Outcome("no samples"))
+    return min(
+        outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict), default=Outcome("no samples")
+    )
 
 
 def main():

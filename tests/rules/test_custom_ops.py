@@ -38,7 +38,11 @@ def test_the_oracle_passes_a_right_rule():
 @pytest.mark.parametrize(
     ("spec", "options", "message"),
     [
-        ("ik,kj->ij", {"reduce": "max"}, r"wrong for \(\[_, a\]; \[a, _\]\) -> .*partial<max: a>.*differs"),
+        (
+            "ik,kj->ij",
+            {"reduce": "max"},
+            r"wrong for \(\[_, a\]; \[a, _\]\) -> .*partial<max: a>.*differs",
+        ),
         ("ik,kj->ij", {"linear": "all"}, "partial<sum: a>.*differs"),
         ("ik,lj->ij", {"reduce": "sum"}, "the kernel fails on the shards"),
         ("ij,jk->ji", {}, "do not fit"),
@@ -69,15 +73,21 @@ def test_a_bad_declaration_is_refused(declare):
         declare()
 
 
-@pytest.mark.parametrize(("op", "collective"), [(ruled, "dist.all_reduce"), (unruled, "dist.all_gather")])
+@pytest.mark.parametrize(
+    ("op", "collective"), [(ruled, "dist.all_reduce"), (unruled, "dist.all_gather")]
+)
 def test_a_rule_keeps_the_op_split(op, collective):
     step, batch = compiled(lambda x, w: op(x, w, 2.0), Mesh(m=2), (X, "[_, m]"), (WEIGHT, "[m, _]"))
     torch.testing.assert_close(step(batch), X @ WEIGHT * 2)
-    assert [name for name in ("dist.all_reduce", "dist.all_gather") if name in str(step.program)] == [collective]
+    assert [
+        name for name in ("dist.all_reduce", "dist.all_gather") if name in str(step.program)
+    ] == [collective]
 
 
 @torch.library.custom_op("shardir_tests::awkward", mutates_args=())
-def awkward(x: torch.Tensor, target: torch.Tensor, origin: float = 0.0, layout: str = "rows") -> torch.Tensor:
+def awkward(
+    x: torch.Tensor, target: torch.Tensor, origin: float = 0.0, layout: str = "rows"
+) -> torch.Tensor:
     return x - target * (origin if layout == "rows" else -origin)
 
 
@@ -85,9 +95,13 @@ awkward.register_fake(lambda x, *_: torch.empty_like(x))
 
 
 def test_an_argument_may_have_a_name_that_the_compiler_uses():
-    step, batch = compiled(lambda x, y: awkward(x, y, 3.0, "columns"), Mesh(m=2), (X, "[_, m]"), (X.cos(), "[m, _]"))
+    step, batch = compiled(
+        lambda x, y: awkward(x, y, 3.0, "columns"), Mesh(m=2), (X, "[_, m]"), (X.cos(), "[m, _]")
+    )
     torch.testing.assert_close(step(batch), X + 3 * X.cos())
-    assert shardir.check_rule(shardir.sharding_rule("ij,ij->ij")(awkward), X, X.cos(), 3.0, "columns")
+    assert shardir.check_rule(
+        shardir.sharding_rule("ij,ij->ij")(awkward), X, X.cos(), 3.0, "columns"
+    )
 
 
 @pytest.mark.parametrize("op", [ruled, unruled])
@@ -96,4 +110,6 @@ def test_training_through_a_custom_op(op):
         return op(x, weight, 0.5).tanh().sum()
 
     leaves = [(X, "[a, b]"), (WEIGHT, "[b, _]")]
-    torch.testing.assert_close(loss_and_gradients(loss, Mesh(a=2, b=2), leaves), eager_loss_and_gradients(loss, leaves))
+    torch.testing.assert_close(
+        loss_and_gradients(loss, Mesh(a=2, b=2), leaves), eager_loss_and_gradients(loss, leaves)
+    )

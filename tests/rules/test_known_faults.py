@@ -38,9 +38,15 @@ def test_no_partial_sum_is_returned():
 
 
 def test_the_bias_of_a_row_split_linear_counts_once():
-    x, weight, bias = (torch.ones(3, 4), "[_, m]"), (torch.ones(1, 4), "[_, m]"), (torch.tensor([10.0]), "[_]")
+    x, weight, bias = (
+        (torch.ones(3, 4), "[_, m]"),
+        (torch.ones(1, 4), "[_, m]"),
+        (torch.tensor([10.0]), "[_]"),
+    )
     assert run(functional.linear, TWO, x, weight, bias).tolist() == [[14]] * 3
-    loss, (_, of_bias) = loss_and_gradients(lambda w, b, x: functional.linear(x, w, b).sum(), TWO, [weight, bias], [x])
+    loss, (_, of_bias) = loss_and_gradients(
+        lambda w, b, x: functional.linear(x, w, b).sum(), TWO, [weight, bias], [x]
+    )
     assert (loss, of_bias) == (42, 3)
 
 
@@ -49,13 +55,17 @@ def test_a_mean_over_uneven_or_empty_shards(count, ranks, mean):
     assert run(torch.mean, Mesh(m=ranks), (floats(count), "[m]")) == mean
 
 
-@pytest.mark.parametrize(("targets", "right"), [([0, -100, 3, 3], 1.4402), ([-100, -100, 3, 3], 0.4402)])
+@pytest.mark.parametrize(
+    ("targets", "right"), [([0, -100, 3, 3], 1.4402), ([-100, -100, 3, 3], 0.4402)]
+)
 @pytest.mark.parametrize("layouts", [("[m, _]", "[m]"), ("[_, m]", "[_]")])
 def test_a_loss_divides_by_the_whole_count(targets, right, layouts):
     logits, labels = [(floats(4).repeat(4, 1), layouts[0])], [(torch.tensor(targets), layouts[1])]
     found = loss_and_gradients(functional.cross_entropy, TWO, logits, labels)
     assert found[0].item() == pytest.approx(right, abs=1e-4)
-    torch.testing.assert_close(found, eager_loss_and_gradients(functional.cross_entropy, logits, labels))
+    torch.testing.assert_close(
+        found, eager_loss_and_gradients(functional.cross_entropy, logits, labels)
+    )
 
 
 def test_indices_are_global():
@@ -67,14 +77,18 @@ def test_the_padding_index_is_global():
     def lookup(table, ids):
         return functional.embedding(ids, table, padding_idx=1).sum()
 
-    _, (gradient,) = loss_and_gradients(lookup, TWO, [(torch.zeros(7, 1), "[m, _]")], [(torch.arange(7), "[_]")])
+    _, (gradient,) = loss_and_gradients(
+        lookup, TWO, [(torch.zeros(7, 1), "[m, _]")], [(torch.arange(7), "[_]")]
+    )
     assert gradient.flatten().tolist() == [1, 0, 1, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("index", [-1, 6])
 @pytest.mark.parametrize("layout", ["[m, _]", "[(3, 2:m), _]"])
 def test_an_index_outside_a_split_table_fails_as_it_does_in_eager(index, layout):
-    step, (_, table) = compiled(functional.embedding, TWO, (torch.tensor([0]), "[_]"), (torch.ones(6, 2), layout))
+    step, (_, table) = compiled(
+        functional.embedding, TWO, (torch.tensor([0]), "[_]"), (torch.ones(6, 2), layout)
+    )
     with pytest.raises(Exception, match="out of range"):
         step((torch.tensor([index]), table))
 
@@ -89,15 +103,23 @@ def test_heads_that_the_mesh_does_not_divide():
         return (x.view(2, 3, 4).softmax(-1) * floats(4)).sum()
 
     x = [(torch.randn(2, 12), "[_, m]")]
-    torch.testing.assert_close(loss_and_gradients(per_head, TWO, x), eager_loss_and_gradients(per_head, x))
+    torch.testing.assert_close(
+        loss_and_gradients(per_head, TWO, x), eager_loss_and_gradients(per_head, x)
+    )
 
 
 def test_one_key_head_on_two_ranks():
     def attend(q, k, v):
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).square().sum()
+        return (
+            functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            .square()
+            .sum()
+        )
 
     qkv = [(torch.randn(1, heads, 5, 8), "[_, m, _, _]") for heads in (4, 1, 1)]
-    torch.testing.assert_close(loss_and_gradients(attend, TWO, qkv), eager_loss_and_gradients(attend, qkv))
+    torch.testing.assert_close(
+        loss_and_gradients(attend, TWO, qkv), eager_loss_and_gradients(attend, qkv)
+    )
 
 
 class Gated(torch.nn.Module):
@@ -111,13 +133,17 @@ class Gated(torch.nn.Module):
 
 
 def test_a_fused_projection_costs_one_all_reduce():
-    step = assert_parity(Gated, lambda: torch.randn(3, 2), Mesh(tp=2), plan={"up": "colwise", "down": "rowwise"})
+    step = assert_parity(
+        Gated, lambda: torch.randn(3, 2), Mesh(tp=2), plan={"up": "colwise", "down": "rowwise"}
+    )
     collectives = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
     assert [str(step.program).count(f"dist.{name}") for name in collectives] == [1, 0, 0, 0]
 
 
 def test_two_axes_on_one_uneven_dim():
-    assert run(lambda x: x.cumsum(0).diff(), Mesh(a=2, b=2), (floats(6).cumsum(0)[1:], "[a*b]")).tolist() == [
+    assert run(
+        lambda x: x.cumsum(0).diff(), Mesh(a=2, b=2), (floats(6).cumsum(0)[1:], "[a*b]")
+    ).tolist() == [
         3,
         6,
         10,

@@ -29,10 +29,14 @@ def page():
     for name, op in sorted(OPS.items()):
         rule = op.definition.rule
         marks = "\\*" * (not op.definition.overloads) + "†" * (op.definition.expansion is not None)
-        families[getattr(rule, "func", rule).__module__.rpartition(".")[2]].append(f"`{name}`{marks}")
+        families[getattr(rule, "func", rule).__module__.rpartition(".")[2]].append(
+            f"`{name}`{marks}"
+        )
     rows = []
     for family in FAMILIES:
-        summary = re.sub(r"\s+", " ", import_module(f"shardir.dialects.aten.{family}").__doc__.split("\n\n")[0])
+        summary = re.sub(
+            r"\s+", " ", import_module(f"shardir.dialects.aten.{family}").__doc__.split("\n\n")[0]
+        )
         rows.append(f"| {family} | {summary} | {', '.join(families[family])} |\n")
     return HEAD.format(count=len(OPS) - 1) + "".join(rows)
 

@@ -21,11 +21,23 @@ def test_rule(name):
         sample.check()
 
 
-_COMPUTE_WITH_SIZES = ("arange", "attention", "embedding_dense_backward", "index", "native_group_norm", "slice", "var")
+_COMPUTE_WITH_SIZES = (
+    "arange",
+    "attention",
+    "embedding_dense_backward",
+    "index",
+    "native_group_norm",
+    "slice",
+    "var",
+)
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in _COMPUTE_WITH_SIZES else [pytest.mark.slow]) for name in NAMES]
+    "name",
+    [
+        pytest.param(name, marks=[] if name in _COMPUTE_WITH_SIZES else [pytest.mark.slow])
+        for name in NAMES
+    ],
 )
 def test_rule_with_symbols(name):
     torch.manual_seed(0)

@@ -31,12 +31,17 @@ class Draft:
 
     def parameter(self, *shape):
         self.parameters.append(
-            (torch.randn(shape, dtype=torch.float64), random_layout(self.rng, shape, self.axes, 0.3))
+            (
+                torch.randn(shape, dtype=torch.float64),
+                random_layout(self.rng, shape, self.axes, 0.3),
+            )
         )
         return partial(_leaf, 0, len(self.parameters) - 1)
 
     def indices(self, high, *shape, low=0):
-        self.inputs.append((torch.randint(low, high, shape), random_layout(self.rng, shape, self.axes, 0.4)))
+        self.inputs.append(
+            (torch.randint(low, high, shape), random_layout(self.rng, shape, self.axes, 0.4))
+        )
         return partial(_leaf, 1, len(self.inputs) - 1)
 
     def size(self):
@@ -52,19 +57,24 @@ class Draft:
             values.append(move(values[-1], leaves))
         # Each element gets its own weight, so that elements in the wrong place change the loss.
         weighted = (
-            x * torch.arange(x.numel(), dtype=x.dtype).view(x.shape).cos() for x in values[len(values) // 2 :: 2]
+            x * torch.arange(x.numel(), dtype=x.dtype).view(x.shape).cos()
+            for x in values[len(values) // 2 :: 2]
         )
         return sum(x.sum() for x in weighted) + values[-1].tanh().mean()
 
 
 def unary(d, x):
-    function = d.rng.choice([torch.tanh, torch.neg, functional.gelu, lambda x: x + 3, lambda x: 1 - x / 2, torch.relu])
+    function = d.rng.choice(
+        [torch.tanh, torch.neg, functional.gelu, lambda x: x + 3, lambda x: 1 - x / 2, torch.relu]
+    )
     return lambda x, _: function(x)
 
 
 def binary(d, x):
     other = d.parameter(*[d.rng.choice([size, size, 1]) for size in x.shape[d.dim(x) :]])
-    function = d.rng.choice([torch.add, torch.sub, torch.mul, torch.maximum, lambda x, y: torch.where(y > 0, x, y)])
+    function = d.rng.choice(
+        [torch.add, torch.sub, torch.mul, torch.maximum, lambda x, y: torch.where(y > 0, x, y)]
+    )
     return lambda x, leaves: function(x, other(leaves))
 
 
@@ -121,7 +131,10 @@ def reduce(d, x):
 def along(d, x):
     dim = d.dim(x)
     functions = [torch.softmax, torch.log_softmax, torch.cumsum, lambda x, dim: x.flip(dim)]
-    functions += [lambda x, dim: x.roll(1, dim), lambda x, dim: x / (x.var(dim, correction=0, keepdim=True) + 1)]
+    functions += [
+        lambda x, dim: x.roll(1, dim),
+        lambda x, dim: x / (x.var(dim, correction=0, keepdim=True) + 1),
+    ]
     function = d.rng.choice(functions)
     return lambda x, _: function(x, dim)
 
@@ -134,20 +147,28 @@ def expand(d, x):
 def norm(d, x):
     weight, bias = d.parameter(x.shape[-1]), d.parameter(x.shape[-1])
     if x.dim() == 2 and x.shape[0] > 1 and d.rng.random() < 0.5:
-        return lambda x, leaves: functional.batch_norm(x, None, None, weight(leaves), bias(leaves), True, eps=0.1)
-    return lambda x, leaves: functional.layer_norm(x, x.shape[-1:], weight(leaves), bias(leaves), eps=0.1)
+        return lambda x, leaves: functional.batch_norm(
+            x, None, None, weight(leaves), bias(leaves), True, eps=0.1
+        )
+    return lambda x, leaves: functional.layer_norm(
+        x, x.shape[-1:], weight(leaves), bias(leaves), eps=0.1
+    )
 
 
 def lookup(d, x):
     dim, kind = d.dim(x), d.rng.randrange(4)
     if kind == 0:
         ids, padding = d.indices(x.shape[0], d.size(), 2), d.rng.choice([None, 0, x.shape[0] - 1])
-        return lambda x, leaves: functional.embedding(ids(leaves), x.reshape(x.shape[0], -1), padding)
+        return lambda x, leaves: functional.embedding(
+            ids(leaves), x.reshape(x.shape[0], -1), padding
+        )
     if kind == 1:
         ids = d.indices(x.shape[dim], *x.shape[:dim], d.size(), *x.shape[dim + 1 :])
         return lambda x, leaves: x.gather(dim, ids(leaves))
     ids = d.indices(x.shape[dim], d.size(), low=-x.shape[dim] if kind == 2 else 0)
-    return lambda x, leaves: x[(slice(None),) * dim + (ids(leaves),)] if kind == 2 else x.index_select(dim, ids(leaves))
+    return lambda x, leaves: (
+        x[(slice(None),) * dim + (ids(leaves),)] if kind == 2 else x.index_select(dim, ids(leaves))
+    )
 
 
 def cross_entropy(d, x):
@@ -157,7 +178,9 @@ def cross_entropy(d, x):
         "label_smoothing": d.rng.choice([0.0, 0.1]),
         "reduction": d.rng.choice(["none", "sum"]),
     }
-    return lambda x, leaves: functional.cross_entropy(x.reshape(-1, x.shape[-1]), targets(leaves), **options).view(-1)
+    return lambda x, leaves: functional.cross_entropy(
+        x.reshape(-1, x.shape[-1]), targets(leaves), **options
+    ).view(-1)
 
 
 def attention(d, x):
@@ -166,7 +189,11 @@ def attention(d, x):
     shape = (x.numel() // (heads * length * size), groups, d.size(), size)
     keys, values = d.parameter(*shape), d.parameter(*shape)
     return lambda x, leaves: functional.scaled_dot_product_attention(
-        x.reshape(-1, heads, length, size), keys(leaves), values(leaves), is_causal=causal, enable_gqa=True
+        x.reshape(-1, heads, length, size),
+        keys(leaves),
+        values(leaves),
+        is_causal=causal,
+        enable_gqa=True,
     )
 
 
@@ -179,7 +206,22 @@ def convolution(d, x):
     )
 
 
-MOVES = [unary, binary, linear, linear, residual, gram, reshape, reshape, permute, cut, gate, join, reduce, along]
+MOVES = [
+    unary,
+    binary,
+    linear,
+    linear,
+    residual,
+    gram,
+    reshape,
+    reshape,
+    permute,
+    cut,
+    gate,
+    join,
+    reduce,
+    along,
+]
 MOVES += [expand, norm, lookup, cross_entropy, attention, convolution]
 
 
@@ -187,14 +229,20 @@ def random_program(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     sizes = dict(
-        zip(rng.sample(["a", "b", "dp", "tp"], 3), rng.choice([[2], [3], [4], [2, 2], [2, 3], [2, 2, 2]]), strict=False)
+        zip(
+            rng.sample(["a", "b", "dp", "tp"], 3),
+            rng.choice([[2], [3], [4], [2, 2], [2, 3], [2, 2, 2]]),
+            strict=False,
+        )
     )
     draft, ranks = Draft(rng, list(sizes)), math.prod(sizes.values())
     draft.parameter(*(draft.size() for _ in range(rng.randint(2, 3))))
     x = draft.parameters[0][0]
     while len(draft.moves) < 6 and x.numel() < 5000:
         draft.moves.append(rng.choice(MOVES)(draft, x))
-        x = draft.moves[-1](x, [[tensor for tensor, _ in leaves] for leaves in (draft.parameters, draft.inputs)])
+        x = draft.moves[-1](
+            x, [[tensor for tensor, _ in leaves] for leaves in (draft.parameters, draft.inputs)]
+        )
     return draft, Mesh(**sizes, ranks=rng.sample(range(ranks), ranks))
 
 
@@ -202,4 +250,6 @@ def random_program(seed):
 def test_random_program(seed):
     program, mesh = random_program(seed)
     found = loss_and_gradients(program, mesh, program.parameters, program.inputs)
-    torch.testing.assert_close(found, eager_loss_and_gradients(program, program.parameters, program.inputs))
+    torch.testing.assert_close(
+        found, eager_loss_and_gradients(program, program.parameters, program.inputs)
+    )

@@ -13,8 +13,8 @@ from torch import fx
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from shardir.backend.comm import transfers
-from shardir.backend.comm.interface import Comm
+from shardir.backend.collectives import transfers
+from shardir.backend.collectives.interface import Comm
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.annotations import MICROBATCH
 from shardir.dialects.dist import collectives as ops

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardir.backend.comm.routing import Router, sort_locally
+from shardir.backend.collectives.routing import Router, sort_locally
 from shardir.backend.kernels import experts as kernels
 from shardir.backend.lowering.aten import call_kernel
 from shardir.backend.lowering.collectives import exchanged

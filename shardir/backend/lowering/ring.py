@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from shardir.backend.comm.ring import start_shift
+from shardir.backend.collectives.ring import start_shift
 from shardir.backend.lowering.collectives import exchanged
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.dialects.dist.ring import ResizeOp, ShiftOp

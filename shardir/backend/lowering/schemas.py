@@ -11,10 +11,10 @@ from shardir.dialects.aten.promotion import complex_of, is_integral
 from shardir.dialects.aten.schema import Parameter, Schema
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
-from shardir.errors import ShardirError
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.adapters import adapter_named, original_name
 from shardir.interop.private.kernels import Overload, has_kernel, schema_of
+from shardir.support.errors import ShardirError
 
 _TARGET = re.compile(r"([A-Za-z_]\w*)\.(\w+)\.(\w+)", re.ASCII)
 _CLOSED_NAMESPACES = re.compile(

@@ -14,8 +14,8 @@ from shardir.dialects.annotations import LAYOUTS
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
 from shardir.dialects.dist.types import Tensor, layout_of, tensor_of
-from shardir.errors import ShardirError
 from shardir.interop.dtypes import DTYPES
+from shardir.support.errors import ShardirError
 
 
 def declare_states(e: Emitter) -> list[str]:

@@ -11,8 +11,8 @@ from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.sizes import Expr, Size, evaluate
 from shardir.dialects.sizes.polynomials import terms_of
-from shardir.errors import ShardirError
 from shardir.interop.private.kernels import SymbolicTrace, inductor_compile, trace
+from shardir.support.errors import ShardirError
 
 _compiled: WeakValueDictionary[object, Callable[..., Any]] = WeakValueDictionary()
 """By traced code and inputs, so that repeated layers and simulated ranks compile once."""

@@ -35,7 +35,7 @@ from shardir.dialects.aten.labels import broadcast_to
 from shardir.dialects.aten.op import define
 from shardir.dialects.dist.types import is_float
 from shardir.dialects.rules.rule import Label, Labels, Rule, Signature
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 _NEVER_SPLIT = ("key", "feature", "value")
 _BACKEND = "(cudnn|flash|efficient|math)"

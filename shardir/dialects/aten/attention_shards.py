@@ -160,7 +160,9 @@ def _masks_between(b: AtenBuilder, masks: Masks, queries: _Positions, keys: _Pos
     """Returns the masks for one rank's queries and another's keys, by slicing their columns."""
 
     def columns(mask: Any) -> Any:
-        is_same_for_all_keys = mask is None or tensor_of(mask).shape[-1:] in ((), (1,))
+        if mask is None:
+            return None
+        is_same_for_all_keys = tensor_of(mask).shape[-1:] in ((), (1,))
         return mask if is_same_for_all_keys else _slice(b, mask, -1, keys)
 
     return Masks(

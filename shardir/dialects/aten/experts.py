@@ -20,7 +20,7 @@ from xdsl.ir import Operation, SSAValue
 from shardir.dialects.aten.local import Shard, local
 from shardir.dialects.aten.op import AtenOp, Values, define
 from shardir.dialects.rules.rule import Label, Labels, Linear, Rule, Signature
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 IDS_POSITIONS = {
     "aten.expert_mm": 2,

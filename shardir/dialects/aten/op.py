@@ -21,7 +21,7 @@ from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.rules.rule import Rule, Signature
 from shardir.dialects.traits import Random, RandomIfMarked
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 RuleFunction = Callable[[Signature], Rule]
 Values = SSAValue | Sequence[SSAValue]

@@ -18,7 +18,7 @@ from shardir.dialects.aten.promotion import (
 from shardir.dialects.aten.schema import Binding
 from shardir.dialects.dist.types import ITEM_SIZES, Tensor, tensor_of
 from shardir.dialects.sizes import estimate
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 Dtypes = Callable[[Binding], Collection[str]]
 """Gives the dtypes that one result of a call may have."""

@@ -18,7 +18,7 @@ from shardir.dialects.annotations import ANNOTATIONS
 from shardir.dialects.dist.origin import ORIGIN
 from shardir.dialects.dist.types import ITEM_SIZES
 from shardir.dialects.sizes import estimate
-from shardir.errors import ShardirError, did_you_mean
+from shardir.support.errors import ShardirError, did_you_mean
 
 COMPILER_ATTRIBUTES = frozenset({ORIGIN, *ANNOTATIONS, "target", "rule", "random"})
 """Attributes that speak to the compiler, and are no arguments."""
@@ -210,8 +210,8 @@ def _from_attribute(
     if value is None and (parameter.takes_none or kind in _SET_BY_THE_BACK_END):
         return None
     if parameter.is_tensor_list:
-        is_list_of_flags = isinstance(value, tuple) and _fits("List[bool]", value)
-        if not is_list_of_flags or sum(value) > len(operands):
+        is_list_of_flags = _fits("List[bool]", value)
+        if not isinstance(value, tuple) or not is_list_of_flags or sum(value) > len(operands):
             raise ShardirError(
                 f"{name!r} takes a list with true for each of its operands, and false for each gap"
             )

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from shardir.axis_role import AxisRole as AxisRole
+from shardir.options.axis_role import AxisRole as AxisRole
 
 MICROBATCH_AXIS = "mb"
 

@@ -21,7 +21,7 @@ from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.types import TENSOR, Tensor, tensor_of, with_layout
 from shardir.dialects.syntax import print_attrs_and_types, read_operand, read_types
 from shardir.dialects.traits import AwaitsAsync, Communicates
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 class CollectiveOp(DeclaredOp):

@@ -20,7 +20,7 @@ from shardir.dialects.dist.transitions import are_apart as are_apart
 from shardir.dialects.dist.transitions import crossed_axes as crossed_axes
 from shardir.dialects.dist.types import TENSOR, layout_of, with_layout
 from shardir.dialects.traits import AwaitsAsync
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 @declared_op

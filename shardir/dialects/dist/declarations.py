@@ -22,7 +22,7 @@ from shardir.dialects.constraints import Expect, flag, instance_of, list_of, tex
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import TENSOR, MeshAttr, Tensor, tensor_of
 from shardir.dialects.syntax import print_attrs_and_types
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 ROLES = {
     "parameter": "a weight, trained or frozen",

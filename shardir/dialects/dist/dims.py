@@ -14,10 +14,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist.mesh import Axis, Coords
 from shardir.dialects.sizes import Size, chunk, chunk_start, divides, gcd
 from shardir.dialects.sizes import divisors as divisors
+from shardir.support.caches import shape_cache
 
 Axes = tuple[Axis, ...]
 
@@ -101,7 +101,7 @@ def runs(dim: Dim, coords: Coords) -> list[range]:
         return []
     # A last factor that is whole only makes each run longer.
     stride = 1 if dim[-1].axes or len(dim) == 1 else dim[-1].size
-    *outer, inner = dim if stride == 1 else dim[:-1]
+    *outer, inner = list(dim if stride == 1 else dim[:-1])
     blocks = [0]
     for factor in outer:
         blocks = [block * factor.size + index for block in blocks for index in factor.span(coords)]

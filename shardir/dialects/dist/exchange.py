@@ -25,7 +25,7 @@ from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.traits import Communicates
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 class ExchangeOp(CallSyntax, DeclaredOp):

@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.mesh import Axis, Coords, Mesh
 from shardir.dialects.sizes import Size, Values, estimate, evaluate
-from shardir.errors import ShardirError
+from shardir.support.caches import shape_cache
+from shardir.support.errors import ShardirError
 
 Shape = tuple[Size, ...]
 Reduction = Literal["sum", "max", "min"]

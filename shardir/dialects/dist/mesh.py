@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from shardir.dialects.dist.axes import MICROBATCH_AXIS, RESERVED_AXES, Axis, AxisRole
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 MAX_RANKS = 1 << 16
 MAX_AXES = 16

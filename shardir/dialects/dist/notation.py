@@ -19,7 +19,7 @@ from shardir.dialects.dist.layout import Layout, Reduction, Shape, Slice
 from shardir.dialects.dist.mesh import Axis, Mesh
 from shardir.dialects.sizes import symbols_in
 from shardir.dialects.sizes.syntax import declare, read_size
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
 

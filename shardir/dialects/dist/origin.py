@@ -10,7 +10,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 ORIGIN = "origin"
 """The name under which an op keeps its `OriginAttr`."""

@@ -10,7 +10,7 @@ from shardir.dialects.base import DeclaredOp, declared_op
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import TENSOR, check_same_shape_and_dtype, tensor_of, with_layout
 from shardir.dialects.syntax import Operand, ResultType
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 @declared_op

@@ -15,7 +15,7 @@ from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import TENSOR, tensor_of
 from shardir.dialects.sizes import Size, chunk
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 def padded_length(length: Size, parts: int) -> Size:

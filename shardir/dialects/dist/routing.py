@@ -26,7 +26,7 @@ from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import TENSOR, tensor_of
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 class RoutingOp(ExchangeOp):

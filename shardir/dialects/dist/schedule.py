@@ -32,7 +32,7 @@ from shardir.dialects.dist.microbatches import (
 from shardir.dialects.dist.microbatches import without_microbatch_axis as without_microbatch_axis
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import TENSOR, is_tensor, layout_of, tensor_of
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 BODY = "microbatch"
 """The name of the function that holds one microbatch's dataflow."""

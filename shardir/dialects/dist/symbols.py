@@ -36,7 +36,7 @@ from shardir.dialects.sizes import (
 from shardir.dialects.sizes.guards import RELATIONS, Guard
 from shardir.dialects.sizes.polynomials import terms_of
 from shardir.dialects.sizes.syntax import ExprAttr, declare, is_symbol_name, read_size
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 @declared_op

@@ -26,7 +26,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.types import TENSOR, layout_of, tensor_of, tensor_type
 from shardir.dialects.sizes import Expr, Size, always_at_most, divides, minimum
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 MAX_TILES = 1 << 12
 

@@ -5,11 +5,11 @@ These are pure functions of a `source` and a `target` layout. The ops are in `co
 
 from collections.abc import Iterable
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import Axis
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout
+from shardir.support.caches import shape_cache
 
 
 def is_slice(source: Layout, target: Layout) -> bool:

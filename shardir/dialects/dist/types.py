@@ -16,14 +16,14 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
-from shardir.caches import shape_cache
 from shardir.dialects.constraints import Expect
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import located, read_layout, read_mesh, read_slice
 from shardir.dialects.sizes import bounds, estimate, is_static, upper_bound
 from shardir.dialects.sizes.syntax import format_shape, read_shape
-from shardir.errors import ShardirError
+from shardir.support.caches import shape_cache
+from shardir.support.errors import ShardirError
 
 MAX_ELEMENTS = 1 << 44
 

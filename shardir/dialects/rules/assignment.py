@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout, Slice
 from shardir.dialects.dist.mesh import Axis, Mesh
 from shardir.dialects.rules.rule import Factors, Rule
+from shardir.support.caches import shape_cache
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from shardir.dialects.dist.layout import Shape
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 Label = Hashable
 Labels = Sequence[Label]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from xdsl.ir import Attribute, SSAValue
 
-from shardir.caches import clear_with_shape_caches
 from shardir.dialects.annotations import RNG_STATE, SITE
 from shardir.dialects.attributes import from_attr
 from shardir.dialects.base import BaseOp
@@ -14,7 +13,8 @@ from shardir.dialects.dist.origin import ORIGIN, error_at
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.rules.assignment import Assignment, assignment_of
 from shardir.dialects.rules.rule import Rule, Signature
-from shardir.errors import ShardirError
+from shardir.support.caches import clear_with_shape_caches
+from shardir.support.errors import ShardirError
 
 _NOT_IN_SIGNATURE = frozenset({ORIGIN, SITE.name, RNG_STATE.name})
 """Attributes that differ from op to op, and would keep each from sharing its rule."""

@@ -15,7 +15,7 @@ from shardir.dialects.dist.layout import Reduction, Shape, format_shapes
 from shardir.dialects.dist.types import ITEM_SIZES, is_float
 from shardir.dialects.rules.einsum import BatchDim, Label, Labels, check_notation, parse_rule
 from shardir.dialects.sizes import estimate
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 Factors = tuple[tuple[int, ...], ...]
 """For each dim of a tensor, the factors that it is the product of, major first."""

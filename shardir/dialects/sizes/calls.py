@@ -8,11 +8,11 @@ import operator
 from functools import partial
 from typing import Any
 
-from shardir.caches import shape_cache
 from shardir.dialects.sizes.evaluation import FUNCTIONS, Values, evaluate, symbols_in
 from shardir.dialects.sizes.expr import Call, Expr, RealCall, Size, Symbolic, is_static
 from shardir.dialects.sizes.intervals import always_at_most, bounds
 from shardir.dialects.sizes.polynomials import add, exact_quotient, from_terms, multiply, terms_of
+from shardir.support.caches import shape_cache
 
 _MAX_POWER = 8
 

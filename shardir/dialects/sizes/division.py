@@ -6,9 +6,9 @@ from collections import Counter
 from functools import reduce
 from operator import and_
 
-from shardir.caches import shape_cache
 from shardir.dialects.sizes.expr import Expr, Size
 from shardir.dialects.sizes.polynomials import exact_quotient, from_terms, terms_of
+from shardir.support.caches import shape_cache
 
 
 def divides(divisor: Size, size: Size) -> bool:

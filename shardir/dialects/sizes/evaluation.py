@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
-from shardir.caches import shape_cache
 from shardir.dialects.sizes.expr import Call, Number, Polynomial, RealCall, Size, Symbol, Symbolic
+from shardir.support.caches import shape_cache
 
 Values = Mapping[str, Any]
 """Each symbol's value, by its name."""

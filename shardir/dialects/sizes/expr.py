@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 # To the type checker an `Expr` is an int and a `Real` a float, so that most code need not mention
 # them. At run time

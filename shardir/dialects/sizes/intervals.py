@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from shardir.caches import shape_cache
 from shardir.dialects.sizes.division import common_atoms
 from shardir.dialects.sizes.expr import (
     Call,
@@ -15,6 +14,7 @@ from shardir.dialects.sizes.expr import (
     SymbolicError,
 )
 from shardir.dialects.sizes.polynomials import exact_quotient, from_terms, terms_of
+from shardir.support.caches import shape_cache
 
 Interval = tuple[float, float]
 """Both ends are included. Each is an int or infinite."""

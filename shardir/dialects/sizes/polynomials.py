@@ -5,8 +5,8 @@ and calls.
 from collections import Counter
 from collections.abc import Mapping
 
-from shardir.caches import shape_cache
 from shardir.dialects.sizes.expr import Expr, Polynomial, Size
+from shardir.support.caches import shape_cache
 
 Product = tuple[Expr, ...]
 Terms = Mapping[Product, int]

@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 from shardir.dialects.text.lexer import BLANK
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 MAX_NESTING = 64
 MAX_ALIAS_NESTING = 2 * MAX_NESTING

@@ -22,14 +22,14 @@ from xdsl.parser import Parser, ParserState
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input
 
-from shardir.collector import no_collection
 from shardir.dialects.context import make_context
 from shardir.dialects.dist.notation import located
 from shardir.dialects.dist.types import DistTensorType, tensor_of, tensor_type
 from shardir.dialects.text.lexer import STRING, Lexer
 from shardir.dialects.text.limits import TOO_DEEP, check_limits, position
 from shardir.dialects.verifier import check_version, verify
-from shardir.errors import ShardirError, did_you_mean
+from shardir.support.collector import no_collection
+from shardir.support.errors import ShardirError, did_you_mean
 
 MAX_BYTES = 1 << 31
 MAX_SPLAT_ELEMENTS = 1 << 26

@@ -24,16 +24,24 @@ def solution(guard: Guard, dims: Collection[Symbol]) -> dict[str, Any]:
 def _candidates(size: Any, dims: Collection[Symbol]) -> Iterator[tuple[Symbol, Any]]:
     """From the one that leaves the most freedom to the one that leaves none."""
     symbols = [symbol for symbol in symbols_in(size) if isinstance(symbol, Symbol)]
-    symbols.sort(key=lambda symbol: (symbol not in dims, symbol.max is None, symbol.name), reverse=True)
+    symbols.sort(
+        key=lambda symbol: (symbol not in dims, symbol.max is None, symbol.name), reverse=True
+    )
     for symbol in symbols:
         slope = terms_of(size).get((symbol,), 0)
         rest = (size - slope * symbol) * -slope
-        if abs(slope) == 1 and all(other in dims and other is not symbol for other in symbols_in(rest)):
+        if abs(slope) == 1 and all(
+            other in dims and other is not symbol for other in symbols_in(rest)
+        ):
             yield symbol, rest
     in_shapes = [symbol for symbol in symbols if symbol in dims]
     yield from ((a, b) for a in symbols for b in in_shapes if a is not b and a.example == b.example)
     for symbol in in_shapes:
-        yield from ((symbol, _multiple(symbol, n)) for n in sorted(_divisors_in(size)) if symbol.example % n == 0)
+        yield from (
+            (symbol, _multiple(symbol, n))
+            for n in sorted(_divisors_in(size))
+            if symbol.example % n == 0
+        )
     yield from ((symbol, symbol.example) for symbol in in_shapes if not _has_calls(size))
 
 

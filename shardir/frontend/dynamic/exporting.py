@@ -19,7 +19,9 @@ def trace_named_dims(trace: Tracer, batch: Any, dynamic: bool | Mapping[Any, Any
         require_within(slot, observed[slot], bounds)
     history = History(named)
     history.observe(observed)
-    outcome = trace_with_symbols(trace, replace(history.variables(observed, named), stands_alone=True))
+    outcome = trace_with_symbols(
+        trace, replace(history.variables(observed, named), stands_alone=True)
+    )
     for slot, cause in outcome.fixed.items() if dynamic is not True else ():
         reason = "needs it as a plain number" if cause.is_conversion else "allows only one size"
         message = f"dynamic= lets {slot} vary, but this code {reason}; leave it out, and export a program for each size"

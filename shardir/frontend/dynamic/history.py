@@ -9,7 +9,7 @@ from shardir.dialects.sizes.syntax import is_symbol_name
 from shardir.frontend.dynamic.named_dims import UNBOUNDED
 from shardir.frontend.tracing.variables import Slot, Variables
 from shardir.interop.numbers import LARGEST
-from shardir.option_kinds import Bounds
+from shardir.options.kinds import Bounds
 
 Observed = Mapping[Slot, int | float]
 
@@ -41,7 +41,9 @@ class History:
                 group = self._groups.get(slot, (slot.dim, self.named.get(slot)))
                 self._groups[slot] = split.setdefault((group, value), next(self._new_groups))
 
-    def variables(self, observed: Observed, bounds: Mapping[Slot, Bounds], fixed: Container[Slot] = ()) -> Variables:
+    def variables(
+        self, observed: Observed, bounds: Mapping[Slot, Bounds], fixed: Container[Slot] = ()
+    ) -> Variables:
         """Symbols for the slots that vary, with the values that were last observed as their examples."""
         symbols: dict[Hashable, Symbolic] = {}
         slots, taken = {}, set[str]()
@@ -73,6 +75,10 @@ def _name(slot: Slot, observed: Observed) -> str:
 
 
 def _unique(name: str, taken: set[str]) -> str:
-    found = next(other for index in count(1) if (other := name if index == 1 else f"{name}{index}") not in taken)
+    found = next(
+        other
+        for index in count(1)
+        if (other := name if index == 1 else f"{name}{index}") not in taken
+    )
     taken.add(found)
     return found

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardir.errors import ShardirError
 from shardir.frontend.inputs import paths_named_by
 from shardir.frontend.tracing.variables import Slot
 from shardir.interop import trees
-from shardir.option_kinds import Bounds
+from shardir.options.kinds import Bounds
+from shardir.support.errors import ShardirError
 
 UNBOUNDED = (1, None)
 
@@ -16,7 +16,9 @@ def named_dims(batch: Any, dynamic: bool | Mapping[Any, Any] | None) -> dict[Slo
     """A dim of another tensor is taken along if it has the same position and size, as the labels' length does."""
     tensors, tree = trees.flatten(batch)
     shapes = {path: tensor.shape for path, tensor in zip(trees.paths(tree), tensors, strict=True)}
-    sizes = {Slot(path, dim): size for path, shape in shapes.items() for dim, size in enumerate(shape)}
+    sizes = {
+        Slot(path, dim): size for path, shape in shapes.items() for dim, size in enumerate(shape)
+    }
     if not isinstance(dynamic, Mapping):
         return dict.fromkeys(sizes if dynamic else (), UNBOUNDED)
     named: dict[Slot, Any] = {}
@@ -27,11 +29,17 @@ def named_dims(batch: Any, dynamic: bool | Mapping[Any, Any] | None) -> dict[Slo
         else:
             named.update((slot, entry) for slot in _slots(key, shapes))
     alike = {(slot.dim, sizes[slot]): bounds for slot, bounds in named.items()}
-    return {slot: alike[slot.dim, size] for slot, size in sizes.items() if (slot.dim, size) in alike} | named
+    return {
+        slot: alike[slot.dim, size] for slot, size in sizes.items() if (slot.dim, size) in alike
+    } | named
 
 
 def _slots(dim: int, shapes: Mapping[trees.Path, Sequence[int]]) -> list[Slot]:
-    slots = [Slot(path, dim % len(shape)) for path, shape in shapes.items() if -len(shape) <= dim < len(shape)]
+    slots = [
+        Slot(path, dim % len(shape))
+        for path, shape in shapes.items()
+        if -len(shape) <= dim < len(shape)
+    ]
     if not slots:
         listed = ", ".join(str(list(shape)) for shape in shapes.values())
         raise ShardirError(f"dynamic= names dim {dim}, but the shapes are {listed}")
@@ -42,4 +50,6 @@ def require_within(slot: Slot, size: float, bounds: Bounds) -> None:
     least, most = bounds
     if size and (size < least or (most is not None and size > most)):
         allowed = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ShardirError(f"{slot} is {size}, but dynamic= says that it is {allowed}; widen the bounds")
+        raise ShardirError(
+            f"{slot} is {size}, but dynamic= says that it is {allowed}; widen the bounds"
+        )

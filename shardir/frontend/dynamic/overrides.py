@@ -29,11 +29,15 @@ class KeepingSymbols(TorchFunctionMode):
 
 def _tensor(data: Any = None, *others: Any, **options: Any) -> Tensor | None:
     items = data if type(data) in (list, tuple) else [data]
-    is_numbers = any(map(is_symbolic, items)) and all(is_symbolic(x) or type(x) in (int, float) for x in items)
+    is_numbers = any(map(is_symbolic, items)) and all(
+        is_symbolic(x) or type(x) in (int, float) for x in items
+    )
     if not is_numbers or others or options.keys() - {"dtype", "device"}:
         return None
     is_float = any(isinstance(item, float | torch.SymFloat) for item in items)
-    options["dtype"] = options.get("dtype") or (torch.get_default_dtype() if is_float else torch.int64)
+    options["dtype"] = options.get("dtype") or (
+        torch.get_default_dtype() if is_float else torch.int64
+    )
     scalars = [torch.full((), item, **options) for item in items]
     return torch.stack(scalars) if items is data else scalars[0]
 
@@ -50,7 +54,9 @@ def _bernoulli(x: Tensor, p: Any = None, **options: Any) -> Tensor | None:
     return x
 
 
-def _dropout(x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
+def _dropout(
+    x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor | None:
     """As torch computes it on the CPU, so that it draws the same numbers."""
     if not is_symbolic(p) or not isinstance(x, Traced) or not 0 <= p < 1:
         return None
@@ -70,11 +76,18 @@ def _lerp(start: Any = None, end: Any = None, weight: Any = None, **options: Any
 
 def _multi_dot(tensors: Sequence[Tensor] = (), **options: Any) -> Tensor | None:
     """Torch orders the products by their sizes. Here the one with the smallest result at the examples goes first."""
-    if options or len(tensors) < 2 or not any(is_symbolic(size) for x in tensors for size in x.shape):
+    if (
+        options
+        or len(tensors) < 2
+        or not any(is_symbolic(size) for x in tensors for size in x.shape)
+    ):
         return None
     chain = list(tensors)
     while len(chain) > 1:
-        sizes = [estimate(from_torch(math.prod((*a.shape[:-1], *b.shape[1:])))) for a, b in pairwise(chain)]
+        sizes = [
+            estimate(from_torch(math.prod((*a.shape[:-1], *b.shape[1:]))))
+            for a, b in pairwise(chain)
+        ]
         at = sizes.index(min(sizes))
         chain[at : at + 2] = [chain[at] @ chain[at + 1]]
     return chain[0]

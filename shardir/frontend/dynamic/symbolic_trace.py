@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardir.dialects.sizes import Guard, Number, Symbol, symbols_in
-from shardir.errors import ShardirError
 from shardir.frontend.dynamic.equalities import solution
 from shardir.frontend.dynamic.overrides import KeepingSymbols
 from shardir.frontend.guards.snapshot import Snapshot
@@ -20,6 +19,7 @@ from shardir.interop.private.sym_composites import symbolic_composites
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.sym_numbers import passing_for_plain
 from shardir.interop.private.tracing import python_dispatcher
+from shardir.support.errors import ShardirError
 
 Tracer = Callable[[Variables], TracedStep]
 
@@ -30,7 +30,9 @@ class Outcome(NamedTuple):
     """The slots that have lost their symbol, since the trace holds for only one value of them."""
 
 
-def trace_with_symbols(trace: Tracer, variables: Variables, state: Snapshot | None = None) -> Outcome:
+def trace_with_symbols(
+    trace: Tracer, variables: Variables, state: Snapshot | None = None
+) -> Outcome:
     """`state` has the numbers in Python state, if any of them are among the variables."""
     if not any(slot.dim is not None for slot in variables.slots) or variables.decomposes:
         return _solved(trace, variables, state)
@@ -58,47 +60,71 @@ def _solved(trace: Tracer, variables: Variables, state: Snapshot | None) -> Outc
             if (simpler := _simplified(variables, assumptions, [], fixed)) == variables:
                 raise
         else:
-            if (simpler := _simplified(variables, assumptions, traced.trace.readings, fixed)) == variables:
+            if (
+                simpler := _simplified(variables, assumptions, traced.trace.readings, fixed)
+            ) == variables:
                 traced.guards = list(assumptions.guards)
                 return Outcome(traced, fixed)
         variables = simpler
     return Outcome(trace(Variables()), fixed)
 
 
-def _attempt(trace: Tracer, variables: Variables, assumptions: Assumptions, state: Snapshot | None) -> TracedStep:
+def _attempt(
+    trace: Tracer, variables: Variables, assumptions: Assumptions, state: Snapshot | None
+) -> TracedStep:
     with ExitStack() as stack:
-        for context in (assumptions.recording(), passing_for_plain(), symbolic_composites(), KeepingSymbols()):
+        for context in (
+            assumptions.recording(),
+            passing_for_plain(),
+            symbolic_composites(),
+            KeepingSymbols(),
+        ):
             stack.enter_context(context)
         if variables.decomposes:
             stack.enter_context(python_dispatcher())
         if state is not None:
-            numbers = {str(slot): to_torch(value) for slot, value in variables.slots.items() if not slot.in_batch}
+            numbers = {
+                str(slot): to_torch(value)
+                for slot, value in variables.slots.items()
+                if not slot.in_batch
+            }
             stack.enter_context(state.with_numbers(numbers))
         return trace(variables)
 
 
 def _simplified(
-    variables: Variables, assumptions: Assumptions, readings: list[Reading], fixed: dict[Slot, Cause]
+    variables: Variables,
+    assumptions: Assumptions,
+    readings: list[Reading],
+    fixed: dict[Slot, Cause],
 ) -> Variables:
     """Applies every solution that does not depend on an earlier one, and adds to `fixed`."""
     dims = symbols_in([value for slot, value in variables.slots.items() if slot.dim is not None])
     guards = sorted(assumptions.guards.items(), key=lambda item: not item[1].is_conversion)
     found = [(solution(guard, dims), cause) for guard, cause in guards]  # pyright: ignore[reportArgumentType]
     found += [(_examples_of_floats(guard), cause) for guard, cause in guards if cause.is_conversion]
-    found += [(_fixed_by(reading), Cause(reading.position, is_conversion=True)) for reading in readings]
+    found += [
+        (_fixed_by(reading), Cause(reading.position, is_conversion=True)) for reading in readings
+    ]
     replaced: set[str] = set()
     for values, cause in found:
-        if values and replaced.isdisjoint([*values, *(symbol.name for symbol in symbols_in([*values.values()]))]):
+        if values and replaced.isdisjoint(
+            [*values, *(symbol.name for symbol in symbols_in([*values.values()]))]
+        ):
             replaced.update(values)
             before, variables = variables, variables.substituted(values)
-            fixed.update(dict.fromkeys((slot for slot in before.slots if slot not in variables.slots), cause))
+            fixed.update(
+                dict.fromkeys((slot for slot in before.slots if slot not in variables.slots), cause)
+            )
     return variables
 
 
 def _examples_of_floats(guard: Guard) -> dict[str, Any]:
     """Only for a guard that says that a float has its present value. `int(ratio * 10)` leaves it room."""
     symbol, *others = symbols_in(guard)
-    is_fixed = isinstance(symbol, Number) and not others and guard == compare("eq", symbol, symbol.example)
+    is_fixed = (
+        isinstance(symbol, Number) and not others and guard == compare("eq", symbol, symbol.example)
+    )
     return {symbol.name: symbol.example} if is_fixed else {}
 
 

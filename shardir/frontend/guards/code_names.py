@@ -56,32 +56,60 @@ def names_by_line(code: CodeType) -> dict[int | None, Names]:
 
 def _names_at(steps: Sequence[dis.Instruction], indices: Sequence[int]) -> Names:
     own = [steps[index] for index in indices]
-    strings = [step.argval for step in own if type(step.argval) is str and step.opcode in dis.hasconst]
+    strings = [
+        step.argval for step in own if type(step.argval) is str and step.opcode in dis.hasconst
+    ]
     variables = {step.argval for step in own if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
     attributes = {step.argval for step in own if _names_an_attribute(step)}
-    fields = {name for text in strings for path in _FORMAT_FIELD.findall(text) for name in path[1:].split(".")}
-    members = {steps[i].argval for i in indices if _names_an_attribute(steps[i]) and _may_be_on_module(steps, i)}
-    attributes.update(name for i in indices if steps[i].opname == "MATCH_CLASS" for name in steps[i - 1].argval)
+    fields = {
+        name
+        for text in strings
+        for path in _FORMAT_FIELD.findall(text)
+        for name in path[1:].split(".")
+    }
+    members = {
+        steps[i].argval
+        for i in indices
+        if _names_an_attribute(steps[i]) and _may_be_on_module(steps, i)
+    }
+    attributes.update(
+        name for i in indices if steps[i].opname == "MATCH_CLASS" for name in steps[i - 1].argval
+    )
     return Names(
         attributes=frozenset(attributes | fields),
         members=frozenset(members | fields),
         strings=frozenset(filter(str.isidentifier, strings)),
         variables=frozenset(variables),
-        locals=frozenset(step.argval for step in own if step.opcode in dis.haslocal and type(step.argval) is str),
-        imports=tuple((steps[i].argval, steps[i - 2].argval) for i in indices if steps[i].opname == "IMPORT_NAME"),
+        locals=frozenset(
+            step.argval for step in own if step.opcode in dis.haslocal and type(step.argval) is str
+        ),
+        imports=tuple(
+            (steps[i].argval, steps[i - 2].argval)
+            for i in indices
+            if steps[i].opname == "IMPORT_NAME"
+        ),
         assigned=frozenset(step.argval for step in own if step.opname in _ASSIGNMENTS),
-        special=tuple((*_owner(steps, i), steps[i].argval) for i in indices if _is_special(steps[i])),
+        special=tuple(
+            (*_owner(steps, i), steps[i].argval) for i in indices if _is_special(steps[i])
+        ),
     )
 
 
 def _names_an_attribute(step: dis.Instruction) -> bool:
-    return step.opname.endswith(("_ATTR", "_METHOD", "_DEREF", "IMPORT_FROM")) and type(step.argval) is str
+    return (
+        step.opname.endswith(("_ATTR", "_METHOD", "_DEREF", "IMPORT_FROM"))
+        and type(step.argval) is str
+    )
 
 
 def _may_be_on_module(steps: Sequence[dis.Instruction], index: int) -> bool:
     owner = steps[index - 1]
-    is_on_instance = owner.opcode in dis.hasconst or (owner.opname.startswith("LOAD_") and owner.argval == "self")
-    return not steps[index].opname.endswith("_DEREF") and (steps[index].is_jump_target or not is_on_instance)
+    is_on_instance = owner.opcode in dis.hasconst or (
+        owner.opname.startswith("LOAD_") and owner.argval == "self"
+    )
+    return not steps[index].opname.endswith("_DEREF") and (
+        steps[index].is_jump_target or not is_on_instance
+    )
 
 
 def _is_special(step: dis.Instruction) -> bool:

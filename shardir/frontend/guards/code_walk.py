@@ -18,7 +18,11 @@ from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.traversal import Blind, Held, Path, Reach, Traversal
 
 _SPECIAL_METHODS = frozenset(
-    {*dir(float), *dir(list), *(f"__{name}__" for name in ("call", "getattr", "get", "set", "next", "enter", "exit"))}
+    {
+        *dir(float),
+        *dir(list),
+        *(f"__{name}__" for name in ("call", "getattr", "get", "set", "next", "enter", "exit")),
+    }
 ) - {"__class__", "__doc__", "__new__"}
 _CHANGES_ON_A_GPU = re.compile("mem|Event|utilization|temperature|power|clock")
 
@@ -53,7 +57,9 @@ class CodeWalk(Traversal):
                     self._hold_namespace(owner, new, path)
         self._run()
 
-    def visit_library(self, name: str, namespace: dict[str, Any], variables: Collection[str]) -> None:
+    def visit_library(
+        self, name: str, namespace: dict[str, Any], variables: Collection[str]
+    ) -> None:
         """Visits the global variables that trusted code has named."""
         self._hold_library(Globals(namespace, frozenset(variables)), name, Path(None, name))
         self._run()
@@ -92,7 +98,9 @@ class CodeWalk(Traversal):
         self._hold_namespace(owner, _public(frozenset(names)), path)
         if self.reach is Reach.LIBRARIES and not is_followed and owner is not torch.cuda:
             self._hold_library(_holder_of(owner, self.scope.names), _module_name(owner), path)
-        self._queue.extend((base, Path(path, "__base__")) for base in (owner.__bases__ if is_class else ()))
+        self._queue.extend(
+            (base, Path(path, "__base__")) for base in (owner.__bases__ if is_class else ())
+        )
         return owner
 
     def _hold_namespace(self, owner: Any, names: frozenset[str], path: Path) -> None:
@@ -108,7 +116,9 @@ class CodeWalk(Traversal):
         has_settings = package in trust.MODEL_LIBRARIES
         if has_settings or package == "torch":
             counts = _is_setting if has_settings else _is_code
-            holder.names = _public(frozenset(name for name, value in holder.read().items() if counts(value)))
+            holder.names = _public(
+                frozenset(name for name, value in holder.read().items() if counts(value))
+            )
             if holder.names:
                 self._hold(holder, path)
 
@@ -120,7 +130,9 @@ class CodeWalk(Traversal):
 def _holder_of(owner: Any, names: frozenset[str]) -> Globals:
     if isinstance(owner, type):
         return ClassAttributes.of(owner, names)
-    return Globals(vars(owner), names if names.isdisjoint(SHADOWED) else names - not_defined_in(vars(owner)))
+    return Globals(
+        vars(owner), names if names.isdisjoint(SHADOWED) else names - not_defined_in(vars(owner))
+    )
 
 
 def _module_name(owner: Any) -> str:
@@ -147,4 +159,6 @@ def _is_code(value: object) -> bool:
 @lru_cache(maxsize=8)
 def _public(names: frozenset[str]) -> frozenset[str]:
     """Returns the names without those of Python's own bookkeeping, such as `__dict__` and `__spec__`."""
-    return frozenset(name for name in names if not name.startswith("__") or name in _SPECIAL_METHODS)
+    return frozenset(
+        name for name in names if not name.startswith("__") or name in _SPECIAL_METHODS
+    )

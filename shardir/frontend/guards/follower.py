@@ -17,7 +17,10 @@ from shardir.frontend.guards.snapshot import Roots, start_walk
 from shardir.frontend.guards.traversal import Reach
 
 _ENVIRON: Any = type(os.environ)
-_BY_KEY = {id(method.__code__) for method in (_ENVIRON.__getitem__, _ENVIRON.__setitem__, _ENVIRON.__delitem__)}
+_BY_KEY = {
+    id(method.__code__)
+    for method in (_ENVIRON.__getitem__, _ENVIRON.__setitem__, _ENVIRON.__delitem__)
+}
 _AS_A_WHOLE = {id(method.__code__) for method in (_ENVIRON.__iter__, _ENVIRON.__len__)}
 
 
@@ -80,7 +83,9 @@ class Follower:
         code = frame.f_code
         self._lookups.listen(frame.f_globals, code.co_names)
         if is_followed:
-            self._reads.walk.learn([code.co_name], Use.ON_INSTANCE)  # no line names a special method
+            self._reads.walk.learn(
+                [code.co_name], Use.ON_INSTANCE
+            )  # no line names a special method
             self._made_here.update(id(item) for item in code.co_consts if type(item) is CodeType)
             is_known = id(code) in self._reads.walk.codes or id(code) in self._made_here
             if not is_known and not trust.is_installed(frame.f_globals):
@@ -95,7 +100,9 @@ class Follower:
         """Adds a function that no name has led to, as one in a library's registry or among a call's arguments."""
         name = frame.f_code.co_qualname
         if name in frame.f_globals:
-            return self._reads.note_variables(str(frame.f_globals.get("__name__")), frame.f_globals, [name])
+            return self._reads.note_variables(
+                str(frame.f_globals.get("__name__")), frame.f_globals, [name]
+            )
         libraries = start_walk(self._roots, self._reads.scope, Reach.LIBRARIES)
         self._strays.setdefault(name, callables_of(frame, libraries.objects))
         self._reads.note_variables("", self._strays, [name])
@@ -114,7 +121,9 @@ class Follower:
         is_users = not trust.is_installed(frame.f_globals)
         self._has_users_code |= is_users
         if is_users or not self._has_users_code:  # the model may come from a package
-            self._reads.mentions.note(names.mentioned if is_new else (), (code.co_filename, line or 0))
+            self._reads.mentions.note(
+                names.mentioned if is_new else (), (code.co_filename, line or 0)
+            )
         if is_new:
             self._reads.note_line(frame, names)
         for route in names.special:
@@ -128,11 +137,16 @@ class Follower:
         return self._until_return
 
     def _on_lookup(self, caller: FrameType, function: str, arguments: tuple[Any, ...]) -> None:
-        if self._imports_under_way or sys.gettrace() is not self._on_call:  # as in another thread, or inside an op
+        if (
+            self._imports_under_way or sys.gettrace() is not self._on_call
+        ):  # as in another thread, or inside an op
             return
         sys.settrace(None)
         try:
-            is_for_followed = trust.is_followed(caller.f_globals) or caller.f_globals.get("__name__") == "dataclasses"
+            is_for_followed = (
+                trust.is_followed(caller.f_globals)
+                or caller.f_globals.get("__name__") == "dataclasses"
+            )
             self._reads.note_lookup(function, arguments, is_for_followed)
             self._after_noting()
         finally:

@@ -38,7 +38,13 @@ def callables_of(frame: FrameType, known: Iterable[Any]) -> list[Any]:
     code = frame.f_code
     known = list(known)
     this = frame.f_locals.get("self", UNKNOWN)
-    found = [item for item in known if item is this or (type(item) is FunctionType and item.__code__ is code)]
+    found = [
+        item
+        for item in known
+        if item is this or (type(item) is FunctionType and item.__code__ is code)
+    ]
     if found or not code.co_freevars:
         return found
-    return [item for item in gc.get_referrers(code) if type(item) is FunctionType]  # slow, but closures have no name
+    return [
+        item for item in gc.get_referrers(code) if type(item) is FunctionType
+    ]  # slow, but closures have no name

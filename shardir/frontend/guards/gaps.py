@@ -51,7 +51,11 @@ class Mentions:
         root = part
         while root.parent:
             root = root.parent
-        name = str(part) if root.key in roots else str(part).removeprefix(f"{root}.")  # a module goes without saying
+        name = (
+            str(part) if root.key in roots else str(part).removeprefix(f"{root}.")
+        )  # a module goes without saying
         name = name.replace(".__class__", "").replace(".__base__", "")
         is_itself = str(part) == str(blind.path)
-        return Gap(f"reads {name} ({blind.what})" if blind.what and is_itself else f"uses {name}", position)
+        return Gap(
+            f"reads {name} ({blind.what})" if blind.what and is_itself else f"uses {name}", position
+        )

@@ -68,7 +68,13 @@ class Buffer(Encoded):
 class RandomState(Encoded):
     """A generator of random numbers: Python's, NumPy's or torch's."""
 
-    KINDS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
+    KINDS = (
+        random.Random,
+        np.random.RandomState,
+        np.random.Generator,
+        np.random.BitGenerator,
+        torch.Generator,
+    )
 
     @property
     def library(self) -> str:
@@ -106,7 +112,9 @@ class Position(Encoded):
     """How far a file has been read."""
 
     def encode(self) -> bytes:
-        with contextlib.suppress(OSError, ValueError):  # it is closed, or in the middle of a loop over its lines
+        with contextlib.suppress(
+            OSError, ValueError
+        ):  # it is closed, or in the middle of a loop over its lines
             return str(self.target.tell()).encode()
         return b""
 
@@ -147,7 +155,9 @@ class ContextValue(Holder):
             return {}
 
     def write(self, contents: Contents) -> None:
-        with contextlib.suppress(LookupError):  # only the token of a `set` could unset it, so it gets its default
+        with contextlib.suppress(
+            LookupError
+        ):  # only the token of a `set` could unset it, so it gets its default
             self.target.set(contents["value"] if contents else Context().run(self.target.get))
 
 
@@ -160,17 +170,23 @@ class Cached(Holder):
         parts = [part for part in gc.get_referents(self.target) if part is not vars(self.target)]
         info = self.target.cache_info()
         if info.maxsize is None:
-            parts = [item for part in parts for item in (part.values() if type(part) is dict else [part])]
+            parts = [
+                item for part in parts for item in (part.values() if type(part) is dict else [part])
+            ]
         else:  # its keys and results are there one by one, beside a table of the links that order them
             parts = [part for part in parts if not _is_table_of_links(part, info.currsize)]
-        return dict(enumerate(sorted((part for part in parts if not isinstance(part, type)), key=id)))
+        return dict(
+            enumerate(sorted((part for part in parts if not isinstance(part, type)), key=id))
+        )
 
     def write(self, contents: Contents) -> None:
         pass
 
 
 def _is_table_of_links(part: Any, size: int) -> bool:
-    return type(part) is dict and (not size or any(type(link).__name__ == "_lru_list_elem" for link in part.values()))
+    return type(part) is dict and (
+        not size or any(type(link).__name__ == "_lru_list_elem" for link in part.values())
+    )
 
 
 def holder_of(item: Any, kind: type) -> Holder | None:
@@ -179,7 +195,11 @@ def holder_of(item: Any, kind: type) -> Holder | None:
         return None if issubclass(kind, random.SystemRandom) else RandomState(item)
     if issubclass(kind, np.ndarray | np.void):
         return Array(item) if item.nbytes <= MAX_BYTES and not item.dtype.hasobject else None
-    for kinds, holder in ((Lock.KINDS, Lock), (threading.local, ThreadLocal), (ContextVar, ContextValue)):
+    for kinds, holder in (
+        (Lock.KINDS, Lock),
+        (threading.local, ThreadLocal),
+        (ContextVar, ContextValue),
+    ):
         if issubclass(kind, kinds):
             return holder(item)
     return Buffer(item) if _is_small_buffer(item, kind) else None

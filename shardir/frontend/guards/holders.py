@@ -25,14 +25,20 @@ class Holder:
     def changes_from(self, before: Contents) -> Contents:
         """The new value of each key that differs. That of a key that has gone is `ABSENT`."""
         now = self.read()
-        if len(now) == len(before) and all(map(is_, chain(now, now.values()), chain(before, before.values()))):
+        if len(now) == len(before) and all(
+            map(is_, chain(now, now.values()), chain(before, before.values()))
+        ):
             return {}
         return {
-            key: now.get(key, ABSENT) for key in before | now if now.get(key, ABSENT) is not before.get(key, ABSENT)
+            key: now.get(key, ABSENT)
+            for key in before | now
+            if now.get(key, ABSENT) is not before.get(key, ABSENT)
         }
 
     def change(self, changes: Contents) -> None:
-        self.write({key: value for key, value in (self.read() | changes).items() if value is not ABSENT})
+        self.write(
+            {key: value for key, value in (self.read() | changes).items() if value is not ABSENT}
+        )
 
 
 class Items(Holder):
@@ -127,7 +133,9 @@ class ClassAttributes(Globals):
 
     @staticmethod
     def of(owner: type, names: Collection[str]) -> "ClassAttributes":
-        return ClassAttributes(gc.get_referents(vars(owner))[0], names, owner)  # the dict behind the read-only view
+        return ClassAttributes(
+            gc.get_referents(vars(owner))[0], names, owner
+        )  # the dict behind the read-only view
 
     def _set(self, name: str, value: Any) -> None:
         setattr(self.owner, name, value)

@@ -28,10 +28,14 @@ class Lookups:
 
     def listen(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         """Makes code with these globals report its calls of the functions among `names`."""
-        if str(namespace.get("__name__")).startswith("torch._"):  # it looks up its own flags, several times an op
+        if str(namespace.get("__name__")).startswith(
+            "torch._"
+        ):  # it looks up its own flags, several times an op
             return
         for name in SHADOWED.intersection(names):
-            if name not in namespace and (function := self._functions.get(name) or _type_for(namespace)):
+            if name not in namespace and (
+                function := self._functions.get(name) or _type_for(namespace)
+            ):
                 namespace[name] = function
                 self._placed.append((namespace, name))
 

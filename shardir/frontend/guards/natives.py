@@ -26,18 +26,50 @@ from shardir.frontend.guards.hidden_state import RandomState
 from shardir.frontend.guards.holders import Contents
 from shardir.frontend.guards.trust import package_of
 
-PLAIN = (type(None), bool, int, complex, str, bytes, range, torch.dtype, torch.device, torch.Size, enum.Enum)
+PLAIN = (
+    type(None),
+    bool,
+    int,
+    complex,
+    str,
+    bytes,
+    range,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+    enum.Enum,
+)
 """These are compared by their value."""
 
-_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_DESCRIPTORS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
 _CONSTANT = (
     *_DESCRIPTORS,
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.CodeType, types.GenericAlias, types.UnionType),
+    *(
+        types.MemberDescriptorType,
+        types.GetSetDescriptorType,
+        types.CodeType,
+        types.GenericAlias,
+        types.UnionType,
+    ),
     *(types.EllipsisType, types.NotImplementedType, BaseException, operator.itemgetter),
-    *(re.Pattern, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, np.dtype),
+    *(
+        re.Pattern,
+        decimal.Decimal,
+        datetime.date,
+        datetime.time,
+        datetime.timedelta,
+        datetime.tzinfo,
+        np.dtype,
+    ),
 )
 """They keep nothing in C that can change."""
-_CHANGING_IN_TORCH = re.compile("Script(Object|Module|List|Dict|Method)|Storage|Event|Store|Future|Work")
+_CHANGING_IN_TORCH = re.compile(
+    "Script(Object|Module|List|Dict|Method)|Storage|Event|Store|Future|Work"
+)
 _VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _PARTS = {
     functools.partial: ("func", "args", "keywords"),
@@ -46,7 +78,12 @@ _PARTS = {
     property: ("fget", "fset"),
     slice: ("start", "stop", "step"),
 }
-_FUNCTION_KINDS = ("cython_function_or_method", "fused_cython_function", "ufunc", "_ArrayFunctionDispatcher")
+_FUNCTION_KINDS = (
+    "cython_function_or_method",
+    "fused_cython_function",
+    "ufunc",
+    "_ArrayFunctionDispatcher",
+)
 _QUEUES = (queue.Queue, queue.SimpleQueue, ProcessQueue, Connection, socket.socket)
 
 
@@ -68,7 +105,10 @@ def _is_native(kind: type) -> bool:
         return False
     if getattr(vars(kind).get("__new__"), "__self__", None) is kind:
         return True
-    return any(type(member) in _DESCRIPTORS and member.__objclass__ is kind for member in vars(kind).values())
+    return any(
+        type(member) in _DESCRIPTORS and member.__objclass__ is kind
+        for member in vars(kind).values()
+    )
 
 
 def is_only_attributes(kind: type) -> bool:
@@ -86,7 +126,11 @@ def is_constant(kind: type) -> bool:
     if hasattr(kind, "__members__"):  # an enum
         return True
     of_torch = [each.__name__ for each in kind.__mro__ if package_of(each.__module__) == "torch"]
-    is_torchs = bool(of_torch) and package_of(base.__module__) in ("torch", "builtins", "pybind11_builtins")
+    is_torchs = bool(of_torch) and package_of(base.__module__) in (
+        "torch",
+        "builtins",
+        "pybind11_builtins",
+    )
     return is_torchs and not any(map(_CHANGING_IN_TORCH.search, of_torch))
 
 
@@ -125,7 +169,9 @@ def parts_of(item: Any, kind: type) -> Contents | None:
 def _is_bound(function: Any) -> bool:
     """Returns whether a function written in C is a method of an object, as opposed to a member of a module."""
     owner = function.__self__
-    return not isinstance(owner, types.ModuleType | None) and not re.match("PyCapsule|pybind11", type(owner).__name__)
+    return not isinstance(owner, types.ModuleType | None) and not re.match(
+        "PyCapsule|pybind11", type(owner).__name__
+    )
 
 
 def referent_of(reference: Any, kind: type) -> Any:
@@ -142,13 +188,19 @@ def referent_of(reference: Any, kind: type) -> Any:
 
 def has_own_dict(kind: type) -> bool:
     """Returns whether the `__dict__` of an instance can be read without its class's help."""
-    return not issubclass(kind, threading.local) and any("__dict__" in vars(base) for base in kind.__mro__)
+    return not issubclass(kind, threading.local) and any(
+        "__dict__" in vars(base) for base in kind.__mro__
+    )
 
 
 def function_name(item: Any, kind: type) -> tuple[str, str] | None:
     """Returns the module and the name of a function that is written in C, or None for any other object."""
     if issubclass(kind, types.BuiltinFunctionType) or kind.__name__ in _FUNCTION_KINDS:
-        module = getattr(item, "__module__", None) or getattr(getattr(item, "__self__", None), "__name__", None)
-        is_static_method = module is None and kind is types.BuiltinFunctionType  # as `torch.ones` and `str.maketrans`
+        module = getattr(item, "__module__", None) or getattr(
+            getattr(item, "__self__", None), "__name__", None
+        )
+        is_static_method = (
+            module is None and kind is types.BuiltinFunctionType
+        )  # as `torch.ones` and `str.maketrans`
         return "builtins" if is_static_method else module or kind.__module__, item.__name__
     return None

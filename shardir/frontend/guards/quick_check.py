@@ -29,9 +29,15 @@ class QuickCheck:
             kinds[_kind_of(held)].append(held)
         self._of_dicts = kinds["dict"]
         self._others = kinds["other"]
-        self._targets = {kind: [held.holder.target for held in each] for kind, each in kinds.items()}
+        self._targets = {
+            kind: [held.holder.target for held in each] for kind, each in kinds.items()
+        }
         self._instances = walk.instances
-        self._tensors = [item for item in walk.objects if issubclass(type(item), torch.Tensor) and not item.is_nested]
+        self._tensors = [
+            item
+            for item in walk.objects
+            if issubclass(type(item), torch.Tensor) and not item.is_nested
+        ]
         functions = (item for item in walk.objects if type(item) is FunctionType)
         self._functions = [function for function in functions if is_followed(function.__globals__)]
         self._versions = modules.dict_versions(self._all("dict"))
@@ -84,7 +90,11 @@ def _has_changed(held: Held) -> bool:
 
 def _was_reordered(held: Held) -> bool:
     """The model may loop over a dict."""
-    return type(held.holder) is Items and held.names is None and not all(map(is_, held.holder.target, held.contents))
+    return (
+        type(held.holder) is Items
+        and held.names is None
+        and not all(map(is_, held.holder.target, held.contents))
+    )
 
 
 def _kind_of(held: Held) -> str:
@@ -96,4 +106,10 @@ def _kind_of(held: Held) -> str:
     if type(holder) is Elements:
         return "list"
     names = getattr(holder, "names", ())
-    return "hooks" if names == modules.TENSOR_HOOKS else "cell" if "cell_contents" in held.contents else "other"
+    return (
+        "hooks"
+        if names == modules.TENSOR_HOOKS
+        else "cell"
+        if "cell_contents" in held.contents
+        else "other"
+    )

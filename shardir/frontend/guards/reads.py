@@ -66,7 +66,11 @@ class Reads:
             self._library_variables.setdefault(id(namespace), set()).update(variables)
         if is_model_library and "random" in code.co_names:
             lines = names_by_line(code).items()
-            drawing = (line for line, names in lines if line and "random" in names.attributes | names.variables)
+            drawing = (
+                line
+                for line, names in lines
+                if line and "random" in names.attributes | names.variables
+            )
             self.library_draw = code.co_filename, min(drawing, default=code.co_firstlineno)
 
     def note_line(self, frame: FrameType, names: Names) -> None:
@@ -91,7 +95,11 @@ class Reads:
         if route[-1] == "__dict__":
             self._note_opened(owner, Use.ON_INSTANCE)
         elif route[-1] == "initial_seed":
-            if id(owner) not in self.walk.index or type(owner) is ModuleType or owner is torch.default_generator:
+            if (
+                id(owner) not in self.walk.index
+                or type(owner) is ModuleType
+                or owner is torch.default_generator
+            ):
                 self.note_gap("asks for torch's seed", is_hidden=True)
         elif not is_in_backward() and self._outlives_the_step(owner):
             self.note_gap("reads a gradient", _GRADIENT_ADVICE)
@@ -107,7 +115,9 @@ class Reads:
             is_on_module = is_followed and issubclass(type(arguments[0]), ModuleType)
             self.walk.learn([arguments[1]], Use.ON_ANYTHING if is_on_module else use)
 
-    def note_variables(self, name: str, namespace: dict[Any, Any], variables: Collection[Any]) -> None:
+    def note_variables(
+        self, name: str, namespace: dict[Any, Any], variables: Collection[Any]
+    ) -> None:
         known = self._variables.setdefault(id(namespace), set())
         self._namespaces[id(namespace)] = name, namespace
         if new := set(variables) - known:
@@ -125,7 +135,9 @@ class Reads:
             self.note_variables("sys.modules", sys.modules, loaded)
 
     def note_gap(self, deed: str, advice: str | None = None, *, is_hidden: bool = False) -> None:
-        self.gaps.append(Gap(deed, self.mentions.latest, _SEED_ADVICE if is_hidden else advice, is_hidden))
+        self.gaps.append(
+            Gap(deed, self.mentions.latest, _SEED_ADVICE if is_hidden else advice, is_hidden)
+        )
 
     def _note_imports(self, imports: Collection[tuple[str, int]], package: str | None) -> None:
         for name, dots in imports:
@@ -155,4 +167,6 @@ _SEED_ADVICE = "ask for it in the loop, and pass it in the batch"
 
 
 def _frozen(variables: dict[int, set[Any]]) -> Variables:
-    return tuple((namespace, tuple(sorted(names))) for namespace, names in variables.items() if names)
+    return tuple(
+        (namespace, tuple(sorted(names))) for namespace, names in variables.items() if names
+    )

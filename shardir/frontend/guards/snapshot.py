@@ -46,11 +46,19 @@ class Snapshot:
         """Yields the places that have changed since, and that only the backward pass reads."""
         names = self.walk.scope.backward_names
         for held in self.walk.held if names and not self._check.passes() else ():
-            is_named = held.names is None and not isinstance(held.holder, Globals) and held.path.key in names
+            is_named = (
+                held.names is None
+                and not isinstance(held.holder, Globals)
+                and held.path.key in names
+            )
             for key, value in held.holder.changes_from(held.contents).items():
                 is_equal = type(value) in (int, float, str) and value == held.contents.get(key)
                 if (is_named or key in names) and not is_equal:
-                    yield str(Path(held.path, key if type(key) is str and key != "cell_contents" else None))
+                    yield str(
+                        Path(
+                            held.path, key if type(key) is str and key != "cell_contents" else None
+                        )
+                    )
 
     def key_without(self, positions: tuple[int, ...]) -> tuple[Any, ...]:
         """The key, with the numbers at these positions left out."""
@@ -71,7 +79,9 @@ class Snapshot:
             parent, key = path = self.walk.paths[position]
             key = "cell_contents" if key is None else key
             if held := holders.get((id(parent), key)):
-                found.setdefault(str(path), []).append(StoredNumber(value, position, held.holder, key))
+                found.setdefault(str(path), []).append(
+                    StoredNumber(value, position, held.holder, key)
+                )
         return {name: first for name, (first, *others) in found.items() if not others}
 
     @contextmanager

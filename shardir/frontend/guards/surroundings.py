@@ -26,7 +26,10 @@ class Surroundings:
     @contextmanager
     def effects_applied(self) -> Generator[None]:
         """Python state as it would be after one step, with zeros for the tensors that the step computes."""
-        zeros = [torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for tensor in self.effects.computed]
+        zeros = [
+            torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+            for tensor in self.effects.computed
+        ]
         self.effects.apply(self.snapshot, zeros)
         try:
             yield
@@ -45,4 +48,6 @@ def surroundings_of(watch: Watch, original_of: Callable[[Any], Any]) -> Surround
     watch.include(changes)
     scope = watch.scope
     snapshot = Snapshot(watch.roots, scope)
-    return Surroundings(scope, snapshot, Effects(changes, snapshot, original_of), watch.gap(changes))
+    return Surroundings(
+        scope, snapshot, Effects(changes, snapshot, original_of), watch.gap(changes)
+    )

@@ -31,7 +31,9 @@ class Templates:
         """The traced tensors inside the objects. The program must return them."""
         self.shared: list[Any] = []
 
-    def dump(self, item: object, earlier: Mapping[int, int | None], original_of: Callable[[Any], Any]) -> bytes:
+    def dump(
+        self, item: object, earlier: Mapping[int, int | None], original_of: Callable[[Any], Any]
+    ) -> bytes:
         """`earlier` has the position in a snapshot of each earlier object, by its `id`, or None to keep the object.
 
         `original_of` gives the tensor that a proxy stands for, None for a tensor that the program computes, and any
@@ -40,8 +42,14 @@ class Templates:
 
         def reference(part: Any) -> tuple[str, int] | None:
             if isinstance(part, torch.Tensor) and (original := original_of(part)) is not part:
-                return ("computed", _place_in(self.computed, part)) if original is None else reference(original)
-            if isinstance(part, SYMBOLIC_TYPES):  # a size or a counter, whose value each step works out
+                return (
+                    ("computed", _place_in(self.computed, part))
+                    if original is None
+                    else reference(original)
+                )
+            if isinstance(
+                part, SYMBOLIC_TYPES
+            ):  # a size or a counter, whose value each step works out
                 return "shared", _place_in(self.shared, from_torch(part))
             if (position := earlier.get(id(part))) is not None:
                 return "earlier", position
@@ -51,17 +59,25 @@ class Templates:
         class Writer(pickle.Pickler):
             def persistent_id(self, obj: Any) -> Any:
                 if type(obj) is dict and id(obj) not in earlier:
-                    for tensor in _tensors_by_key(obj, {id(obj)}):  # each rank may have filled it in another order
+                    for tensor in _tensors_by_key(
+                        obj, {id(obj)}
+                    ):  # each rank may have filled it in another order
                         reference(tensor)
                 return reference(obj)
 
         Writer(buffer := io.BytesIO()).dump(item)
         return buffer.getvalue()
 
-    def load(self, data: bytes, computed: Sequence[torch.Tensor], earlier: Sequence[Any], symbols: Values) -> Any:
+    def load(
+        self, data: bytes, computed: Sequence[torch.Tensor], earlier: Sequence[Any], symbols: Values
+    ) -> Any:
         pairs = zip(computed, self.computed, strict=True)
-        computed = [x.cpu() if traced.is_cpu and x.is_cuda else x for x, traced in pairs]  # as after `y.cpu()`
-        return _Reader(data, {"computed": computed, "earlier": earlier, "shared": self.shared}, symbols).load()
+        computed = [
+            x.cpu() if traced.is_cpu and x.is_cuda else x for x, traced in pairs
+        ]  # as after `y.cpu()`
+        return _Reader(
+            data, {"computed": computed, "earlier": earlier, "shared": self.shared}, symbols
+        ).load()
 
 
 class _Reader(pickle.Unpickler):
@@ -81,7 +97,9 @@ def _tensors_by_key(table: dict[Any, Any], seen: set[int]) -> Iterator[torch.Ten
             yield value
         elif type(value) in (dict, list, tuple) and id(value) not in seen:
             seen.add(id(value))
-            yield from _tensors_by_key(value if type(value) is dict else dict(enumerate(value)), seen)
+            yield from _tensors_by_key(
+                value if type(value) is dict else dict(enumerate(value)), seen
+            )
 
 
 def _place_in(items: list[Any], item: Any) -> int:

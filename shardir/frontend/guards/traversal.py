@@ -102,7 +102,9 @@ class Traversal:
         self._queue.append((root, Path(None, name)))
         self._run()
 
-    def visit_variables(self, name: str, namespace: dict[Any, Any], variables: Collection[Any]) -> None:
+    def visit_variables(
+        self, name: str, namespace: dict[Any, Any], variables: Collection[Any]
+    ) -> None:
         self._hold(Globals(namespace, frozenset(variables)), Path(None, name))
         self._run()
 
@@ -157,7 +159,11 @@ class Traversal:
         """Returns the attributes that count by now. The others wait."""
         for name in contents.keys() - names - modules.CACHES:
             self._unread[id(names), name].append((contents[name], Path(path, name)))
-        return {name: value for name, value in contents.items() if name in names and name not in modules.CACHES}
+        return {
+            name: value
+            for name, value in contents.items()
+            if name in names and name not in modules.CACHES
+        }
 
     def _follow(self, path: Path, contents: Contents) -> None:
         if len(contents) > MAX_ITEMS and path.key not in modules.TABLES:

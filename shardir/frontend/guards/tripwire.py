@@ -10,7 +10,9 @@ class Tripwire:
 
     __slots__ = ("_is_armed", "_stream", "_thread", "_trip")
 
-    def __init__(self, stream: Any, trip: Callable[[], NoReturn], is_armed: Callable[[], bool]) -> None:
+    def __init__(
+        self, stream: Any, trip: Callable[[], NoReturn], is_armed: Callable[[], bool]
+    ) -> None:
         self._stream = stream
         self._trip = trip
         self._is_armed = is_armed

@@ -15,7 +15,10 @@ from shardir.frontend.guards.lookups import LOOKUPS
 from shardir.interop.private.modules import cuda_runtime
 
 OWN_FOLDER = os.path.dirname(shardir.__file__) + os.sep
-_INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), OWN_FOLDER)
+_INSTALLED = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    OWN_FOLDER,
+)
 
 MODEL_LIBRARIES = frozenset({"transformers", "peft", "trl", "diffusers", "timm", "torchvision"})
 """Users register functions with these and change their settings, so guards also compare their global variables."""
@@ -33,16 +36,46 @@ _PURE_STANDARD = frozenset(
     warnings weakref weakrefset zlib
     """.split()  # noqa: SIM905
 )
-_PURE_MEMBERS = ("os.getenv", "os._Environ", "posixpath.join", "posixpath.basename", "threading.Event")
+_PURE_MEMBERS = (
+    "os.getenv",
+    "os._Environ",
+    "posixpath.join",
+    "posixpath.basename",
+    "threading.Event",
+)
 _IMPURE_MEMBERS = (
-    *(f"builtins.{name}" for name in ("input", "eval", "exec", "globals", "__import__", "breakpoint")),
+    *(
+        f"builtins.{name}"
+        for name in ("input", "eval", "exec", "globals", "__import__", "breakpoint")
+    ),
     *(f"builtins.{name}" for name in LOOKUPS),  # under another name, they report nothing
-    *(f"inspect.{name}" for name in ("stack", "currentframe", "getattr_static", "getmembers", "getmodule")),
+    *(
+        f"inspect.{name}"
+        for name in ("stack", "currentframe", "getattr_static", "getmembers", "getmodule")
+    ),
     *("operator.attrgetter", "operator.methodcaller", "contextvars.copy_context"),
     *("random.Random", "random.SystemRandom"),  # a new one may seed itself from the system
-    *("numpy.random", "numpy.fromfile", "numpy.loadtxt", "numpy.genfromtxt", "numpy.memmap", "numpy.datetime64"),
-    *("torch.hub", "torch.multiprocessing", "torch.utils.data", "torch.accelerator.memory", "torch.Event"),
-    *("torch.cuda.memory", "torch.cuda.streams.Event", "torch.cuda.utilization", "torch.cuda.temperature"),
+    *(
+        "numpy.random",
+        "numpy.fromfile",
+        "numpy.loadtxt",
+        "numpy.genfromtxt",
+        "numpy.memmap",
+        "numpy.datetime64",
+    ),
+    *(
+        "torch.hub",
+        "torch.multiprocessing",
+        "torch.utils.data",
+        "torch.accelerator.memory",
+        "torch.Event",
+    ),
+    *(
+        "torch.cuda.memory",
+        "torch.cuda.streams.Event",
+        "torch.cuda.utilization",
+        "torch.cuda.temperature",
+    ),
 )
 
 
@@ -69,7 +102,9 @@ def is_followed(namespace: Mapping[str, Any]) -> bool:
 def is_installed(namespace: Mapping[str, Any]) -> bool:
     """Returns whether a module's globals are those of a library, as opposed to the user's own files."""
     file = namespace.get("__file__")
-    return is_trusted(namespace.get("__name__")) if file is None else str(file).startswith(_INSTALLED)
+    return (
+        is_trusted(namespace.get("__name__")) if file is None else str(file).startswith(_INSTALLED)
+    )
 
 
 @lru_cache(maxsize=4096)

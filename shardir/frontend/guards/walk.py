@@ -56,7 +56,9 @@ class Walk(CodeWalk):
         if kind is float or (issubclass(kind, np.generic) and kind is not np.void):
             return kind, repr(item)  # NaN is not equal to itself
         if kind is FunctionType and item.__code__.co_filename.startswith(trust.OWN_FOLDER):
-            item = getattr(item, "__wrapped__", item)  # a trace may have put it in the original's place
+            item = getattr(
+                item, "__wrapped__", item
+            )  # a trace may have put it in the original's place
         if id(item) in self.index:
             if id(item) in self._stream_ids:
                 self.streams.append((item, path))
@@ -89,7 +91,12 @@ class Walk(CodeWalk):
         """Its values do not count, since it is state or an input."""
         self._hold(Items(vars(tensor)), path, self.names)
         if not isinstance(tensor, torch.nn.Parameter) or torch.nn.parameter.is_lazy(tensor):
-            return torch.Tensor, None if tensor.is_nested else tensor.shape, tensor.dtype, tensor.requires_grad
+            return (
+                torch.Tensor,
+                None if tensor.is_nested else tensor.shape,
+                tensor.dtype,
+                tensor.requires_grad,
+            )
         self._hold(Attributes(tensor, modules.TENSOR_HOOKS), path)
         self._note(tensor.requires_grad, Path(path, "requires_grad"))
         return id(tensor), tensor.shape, tensor.dtype
@@ -129,7 +136,9 @@ class Walk(CodeWalk):
             self._hold(Attributes(item, ("cell_contents",)), path)
         elif issubclass(kind, (*weakref.ProxyTypes, weakref.ReferenceType)):
             referent = natives.referent_of(item, kind)
-            (self._queue if _outlives_guards(referent) else self._last).append((referent, Path(path, None)))
+            (self._queue if _outlives_guards(referent) else self._last).append(
+                (referent, Path(path, None))
+            )
         elif (parts := natives.parts_of(item, kind)) is not None:
             self._follow(path, parts)
         else:
@@ -159,7 +168,9 @@ class Walk(CodeWalk):
         if issubclass(kind, io.IOBase) and not item.closed and item.readable():
             self._hold(Position(item), path)
         is_large = issubclass(kind, np.ndarray) and not item.dtype.hasobject
-        what = f"an array of {item.nbytes / 2**20:,.0f} MB" if is_large else f"of type {kind.__name__}"
+        what = (
+            f"an array of {item.nbytes / 2**20:,.0f} MB" if is_large else f"of type {kind.__name__}"
+        )
         self.blind.append(Blind(path, what))
 
     def _enter_attributes(self, item: Any, kind: type, path: Path) -> None:
@@ -169,11 +180,15 @@ class Walk(CodeWalk):
             self._hold(Attributes(item, slots), path, self._names_for(kind))
         if kind.__dictoffset__ and kind is not OrderedDict and natives.has_own_dict(kind):
             self.instances.append(item)
-            self._hold(Items(object.__getattribute__(item, "__dict__")), path, self._names_for(kind))
+            self._hold(
+                Items(object.__getattribute__(item, "__dict__")), path, self._names_for(kind)
+            )
 
     def _names_for(self, kind: type) -> set[str] | None:
         """Returns the names of the attributes that count on an instance, or None if all do."""
-        if kind in self.scope.whole or type(kind.__getattribute__) is FunctionType:  # which may rename them
+        if (
+            kind in self.scope.whole or type(kind.__getattribute__) is FunctionType
+        ):  # which may rename them
             return None
         if self.reach is not Reach.USED:
             return self.names
@@ -183,8 +198,12 @@ class Walk(CodeWalk):
 
 def _needs_no_guard(item: Any) -> bool:
     """The watch sees each read of the environment, a program draws for itself, and printing changes no result."""
-    return any(item is other for other in (os.environ, torch.default_generator, sys.stdout, sys.stderr))
+    return any(
+        item is other for other in (os.environ, torch.default_generator, sys.stdout, sys.stderr)
+    )
 
 
 def _outlives_guards(referent: Any) -> bool:
-    return isinstance(referent, type | ModuleType | None) or str(type(referent).__module__).startswith("shardir.")
+    return isinstance(referent, type | ModuleType | None) or str(
+        type(referent).__module__
+    ).startswith("shardir.")

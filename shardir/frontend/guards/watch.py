@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from shardir.errors import ShardirError
 from shardir.frontend.guards.follower import Follower
 from shardir.frontend.guards.gaps import Gap
 from shardir.frontend.guards.hidden_state import Cached, Lock, RandomState
@@ -22,6 +21,7 @@ from shardir.frontend.guards.snapshot import Roots, start_walk
 from shardir.frontend.guards.traversal import Blind, Held, Path, Reach
 from shardir.frontend.guards.tripwire import Tripwire
 from shardir.interop.private.sym_nodes import from_torch
+from shardir.support.errors import ShardirError
 
 _DRAWS: dict[str, Any] = {"random": random.random, "np.random": np.random.rand}
 _GLOBAL_GENERATORS = {name: draw.__self__ for name, draw in _DRAWS.items()}
@@ -41,7 +41,9 @@ class Watch:
         self.walk = start_walk(roots, Scope(), Reach.NAMED)
         self._reads = Reads(self.walk)
         self._follower = Follower(roots, self._reads, self._set_tripwires)
-        self._generators = [_held(generator, name) for name, generator in _GLOBAL_GENERATORS.items()]
+        self._generators = [
+            _held(generator, name) for name, generator in _GLOBAL_GENERATORS.items()
+        ]
         self.walk.held[:0] = self._generators  # whoever draws from them, they are put back
         self._disregarded: dict[int, Contents] = {}
         self._is_running = False
@@ -69,7 +71,11 @@ class Watch:
         for held in self.walk.held:
             if (contents := held.holder.changes_from(held.contents)) and self._is_the_models(held):
                 before = held.contents | self._disregarded.get(id(held), {})
-                contents = {key: new for key, new in contents.items() if not _same(new, before.get(key, ABSENT))}
+                contents = {
+                    key: new
+                    for key, new in contents.items()
+                    if not _same(new, before.get(key, ABSENT))
+                }
                 found += [(held, contents)] if contents else []
         return found
 
@@ -80,7 +86,9 @@ class Watch:
     def include(self, changes: Changes) -> None:
         """Widens the scope, so that a snapshot reaches all that has changed. Comes after the changes are undone."""
         self.walk.learn(key for _, contents in changes for key in contents if type(key) is str)
-        drawn = [held.path.key for held, _ in changes if any(held is each for each in self._generators)]
+        drawn = [
+            held.path.key for held, _ in changes if any(held is each for each in self._generators)
+        ]
         self._reads.note_variables("", _GLOBAL_GENERATORS, drawn)
 
     def gap(self, changes: Changes) -> Gap | None:
@@ -92,11 +100,15 @@ class Watch:
         if drawn:
             holder, path = drawn[-1].holder, drawn[-1].path
             assert isinstance(holder, RandomState)
-            position = (path.parent is None and self._reads.library_draw) or mentions.named_part(path)[1]
+            position = (path.parent is None and self._reads.library_draw) or mentions.named_part(
+                path
+            )[1]
             return Gap(f"draws from {holder.library}'s random generator", position, _DRAW_ADVICE)
         if self._reads.gaps:
             return self._reads.gaps[0]
-        if filled := [held for held in self.walk.held if type(held.holder) is Cached and _has_changed(held)]:
+        if filled := [
+            held for held in self.walk.held if type(held.holder) is Cached and _has_changed(held)
+        ]:
             return mentions.gap_at(Blind(filled[0].path, "a cache that grows"), self.roots)
         # torch's code has names such as `stream` and `state` too, but does not use them on the user's trainer.
         blind = self.walk.blind and start_walk(self.roots, self.scope, Reach.USED).blind
@@ -120,7 +132,12 @@ class Watch:
             stream, path = self.walk.streams.pop()
             trip = partial(self._refuse_stream, path)
             holders = (held for held in reversed(self.walk.held) if held.path is path.parent)
-            places = [(held, key) for held in holders for key, value in held.contents.items() if value is stream]
+            places = [
+                (held, key)
+                for held in holders
+                for key, value in held.contents.items()
+                if value is stream
+            ]
             if not places:
                 trip()
             for held, key in places:
@@ -153,8 +170,12 @@ def _has_new_data(held: Held) -> bool:
 
 
 def _same(first: Any, second: Any) -> bool:
-    if type(first) is type(second) is torch.Size:  # comparing symbolic sizes themselves would make a guard
+    if (
+        type(first) is type(second) is torch.Size
+    ):  # comparing symbolic sizes themselves would make a guard
         return list(map(from_torch, first)) == list(map(from_torch, second))
     if Tripwire.behind(first) is Tripwire.behind(second):
         return True
-    return type(first) is type(second) and issubclass(type(first), (*PLAIN, float)) and first == second
+    return (
+        type(first) is type(second) and issubclass(type(first), (*PLAIN, float)) and first == second
+    )

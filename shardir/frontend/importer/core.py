@@ -15,8 +15,8 @@ from shardir.dialects.dist.origin import ORIGIN, OriginAttr
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
 from shardir.dialects.sizes import Size, ceildiv
-from shardir.errors import ShardirError
 from shardir.interop.dtypes import DTYPES
+from shardir.support.errors import ShardirError
 
 OpT = TypeVar("OpT", bound=Operation)
 

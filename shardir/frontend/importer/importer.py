@@ -15,7 +15,6 @@ from typing import Any, cast
 
 from xdsl.ir import Block, SSAValue
 
-from shardir.caches import shape_cache
 from shardir.dialects.aten import OPS
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import OriginAttr
@@ -30,6 +29,7 @@ from shardir.frontend.importer.spelling import operands_and_attributes
 from shardir.frontend.tracing.tape import RecordedCall, Value, named, substitute
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.tracing import Meta, OpOverload, find_op, schema_of
+from shardir.support.caches import shape_cache
 
 REWRITE_MODULES = (arithmetic, attention, indexing, prims, random_ops, views)
 """Importing these registers their rewrites."""

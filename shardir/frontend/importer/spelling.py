@@ -6,10 +6,10 @@ import torch
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.schema import attribute_for
-from shardir.errors import ShardirError
 from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.importer.rewrites import Args
 from shardir.interop.private.tracing import OpOverload, schema_of
+from shardir.support.errors import ShardirError
 
 _PLACEMENT = frozenset(
     {"dtype", "layout", "device", "pin_memory", "memory_format", "generator", "non_blocking"}

@@ -10,11 +10,11 @@ from typing import Any
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import MAX_ELEMENTS
 from shardir.dialects.sizes import Size, Symbol, ceildiv
-from shardir.errors import ShardirError
 from shardir.frontend.torch_dialect.bindings import mlir, parse_type
 from shardir.frontend.torch_dialect.numbers import NUMBER_TYPES
 from shardir.frontend.torch_dialect.open_dims import OPEN
 from shardir.frontend.torch_dialect.size_search import ArgumentSizes, new_symbol
+from shardir.support.errors import ShardirError
 
 _OPERATORS = {
     mlir.AffineAddExpr: operator.add,

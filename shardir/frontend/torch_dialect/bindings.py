@@ -7,8 +7,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
 
 from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
-from shardir.errors import ShardirError
 from shardir.frontend.torch_dialect.open_dims import OPEN
+from shardir.support.errors import ShardirError
 
 mlir: Any = ir
 """MLIR's bindings, with no types for the checker to follow."""

@@ -12,13 +12,13 @@ from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.promotion import is_integral, promoted
 from shardir.dialects.dist.types import Tensor, tensor_of
-from shardir.errors import ShardirError
 from shardir.frontend.importer.core import CoreBuilder
 from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.torch_dialect.shape_functions import Types, inferred
 from shardir.frontend.tracing.tape import flat, substitute
 from shardir.interop.assumptions import Assumptions
 from shardir.interop.private.tracing import OpOverload
+from shardir.support.errors import ShardirError
 
 Results = Sequence[SSAValue | None]
 

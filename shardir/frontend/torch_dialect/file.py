@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from shardir.dialects.text.limits import MAX_NESTING, check_limits
-from shardir.errors import ShardirError
 from shardir.frontend.torch_dialect.arguments import argument_sizes
 from shardir.frontend.torch_dialect.bindings import mlir
 from shardir.frontend.torch_dialect.size_search import ArgumentSizes
+from shardir.support.errors import ShardirError
 
 _BYTECODE = b"ML\xefR"
 OWN_FILE = "-"

@@ -18,13 +18,13 @@ from xdsl.ir import SSAValue
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import Tensor, is_float, tensor_of
 from shardir.dialects.sizes import maximum, minimum
-from shardir.errors import ShardirError
 from shardir.frontend.importer.core import CoreBuilder, shape_of
 from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.tracing.tape import flat, substitute
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.sym_nodes import from_torch, to_torch
 from shardir.interop.private.tracing import OpOverload, overloads_of, schema_of
+from shardir.support.errors import ShardirError
 
 NUMBER_TYPES = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
 

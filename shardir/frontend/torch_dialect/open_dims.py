@@ -21,11 +21,11 @@ from shardir.dialects.sizes import (
     maximum,
     minimum,
 )
-from shardir.errors import ShardirError
 from shardir.frontend.importer.core import CoreBuilder, DimSlice, shape_of
 from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.tracing.tape import flat
 from shardir.interop.assumptions import compare, decide, fixed, is_at_most
+from shardir.support.errors import ShardirError
 
 OPEN = -1
 """Stands for a `?` in a type."""

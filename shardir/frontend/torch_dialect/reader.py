@@ -26,7 +26,6 @@ from shardir.dialects.dist.state import MeshOp
 from shardir.dialects.dist.symbols import declare_symbols
 from shardir.dialects.dist.types import Tensor, is_float, tensor_type
 from shardir.dialects.sizes import Guard, symbols_in
-from shardir.errors import ShardirError
 from shardir.frontend.importer.core import shape_of
 from shardir.frontend.importer.importer import Importer, origin_attr
 from shardir.frontend.importer.rewrites import Args
@@ -56,6 +55,7 @@ from shardir.frontend.training.startup import Startup
 from shardir.interop.assumptions import Assumptions
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES
 from shardir.interop.private.tracing import OpOverload
+from shardir.support.errors import ShardirError
 
 _VIEWS = (
     "aten.view.default",

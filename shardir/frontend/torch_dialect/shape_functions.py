@@ -26,7 +26,6 @@ from shardir.dialects.sizes import (
     minimum,
     symbols_in,
 )
-from shardir.errors import ShardirError
 from shardir.frontend.importer.importer import meta_of, type_of
 from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.tracing.tape import flat, substitute, unnamed
@@ -34,6 +33,7 @@ from shardir.interop.assumptions import Assumptions, assume
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.support.errors import ShardirError
 
 Types = list[Tensor | None]
 

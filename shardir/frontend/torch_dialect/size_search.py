@@ -21,8 +21,8 @@ from shardir.dialects.sizes.division import common_atoms, constant_factor
 from shardir.dialects.sizes.expr import Call
 from shardir.dialects.sizes.guards import RELATIONS
 from shardir.dialects.sizes.polynomials import terms_of
-from shardir.errors import ShardirError
 from shardir.interop.assumptions import compare, negated
+from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
 

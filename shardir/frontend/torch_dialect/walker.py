@@ -18,7 +18,6 @@ from torch_mlir.extras.fx_importer import TORCH_DTYPE_TO_INT
 from xdsl.ir import SSAValue
 
 from shardir.dialects.dist.types import Tensor, tensor_type
-from shardir.errors import ShardirError
 from shardir.frontend.importer.core import shape_of
 from shardir.frontend.importer.importer import Importer
 from shardir.frontend.importer.rewrites import Args
@@ -29,6 +28,7 @@ from shardir.frontend.torch_dialect.prims import as_aten
 from shardir.frontend.tracing.tape import substitute
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 from shardir.interop.private.tracing import OpOverload, find_op, schema_of
+from shardir.support.errors import ShardirError
 
 _DTYPE_BY_CODE = {code: dtype for dtype, code in TORCH_DTYPE_TO_INT.items()}
 _PLACEMENT_KINDS = frozenset({"Layout", "MemoryFormat", "Device", "Generator"})

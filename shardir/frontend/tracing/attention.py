@@ -57,21 +57,31 @@ def _attend(
     if not any(isinstance(x, Traced) for x in arguments):  # another thread's call
         return stock_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
     scores = _scores_shape(query, key, value, enable_gqa)
-    if scores is None or not _mask_fits(attn_mask, query, scores, is_causal) or not 0 <= dropout_p < 1:
+    if (
+        scores is None
+        or not _mask_fits(attn_mask, query, scores, is_causal)
+        or not 0 <= dropout_p < 1
+    ):
         with sdpa_kernel(SDPBackend.MATH):  # which also raises torch's own errors for bad arguments
             return stock_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = (_as_4d(x, scores) for x in (query.expand(*scores[:-1], -1), key, value))
     bias = None if attn_mask is None else _additive(attn_mask, query.dtype, scores)
-    backends = Switches.now().changed_from(at_start) if query.is_cuda else ""  # the model's own `sdpa_kernel`
-    out = _Attention.apply(q, k, v, bias, _dropout_mask(q, k, dropout_p), dropout_p, is_causal, scale, backends)
+    backends = (
+        Switches.now().changed_from(at_start) if query.is_cuda else ""
+    )  # the model's own `sdpa_kernel`
+    out = _Attention.apply(
+        q, k, v, bias, _dropout_mask(q, k, dropout_p), dropout_p, is_causal, scale, backends
+    )
     # The strides are eager PyTorch's: they decide which views are legal, and order the numbers of a later dropout.
     if picks_math(*arguments, scale=scale, enable_gqa=enable_gqa):
         out = out.contiguous()
     return out if len(scores) == 4 else out.reshape(*scores[:-1], -1)
 
 
-def _scores_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...] | None:
+def _scores_shape(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[int, ...] | None:
     """The shape of `query @ key.mT`, or None if the fused op cannot take these operands."""
     tensors = query, key, value
     is_plain = all(x.is_floating_point() and x.dtype == query.dtype and x.numel() for x in tensors)
@@ -86,7 +96,9 @@ def _scores_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
     return None if batch is None else (*batch, query.shape[-2], key.shape[-2])
 
 
-def _mask_fits(mask: Tensor | None, query: Tensor, scores: tuple[int, ...], is_causal: bool) -> bool:
+def _mask_fits(
+    mask: Tensor | None, query: Tensor, scores: tuple[int, ...], is_causal: bool
+) -> bool:
     if mask is None:
         return True
     if mask.dtype not in (torch.bool, torch.float32, query.dtype):
@@ -113,7 +125,9 @@ def _as_4d(x: Tensor, scores: tuple[int, ...]) -> Tensor:
 
 def _additive(mask: Tensor, dtype: torch.dtype, scores: tuple[int, ...]) -> Tensor:
     if mask.dtype == torch.bool:
-        mask = torch.where(mask, torch.scalar_tensor(0.0, dtype=dtype), torch.scalar_tensor(-math.inf, dtype=dtype))
+        mask = torch.where(
+            mask, torch.scalar_tensor(0.0, dtype=dtype), torch.scalar_tensor(-math.inf, dtype=dtype)
+        )
     return mask if len(scores) <= 4 or mask.ndim <= 3 else _as_4d(mask, scores)
 
 
@@ -137,15 +151,22 @@ class _Attention(torch.autograd.Function):
         q, k, v, out, lse, bias, dropout_mask = ctx.saved_tensors
         needed = ctx.needs_input_grad[:4]
         if torch.is_grad_enabled():  # `create_graph=True`: the gradient is differentiated in turn
-            inputs = [x.view_as(x) if wanted else x for x, wanted in zip((q, k, v, bias), needed, strict=True)]
+            inputs = [
+                x.view_as(x) if wanted else x
+                for x, wanted in zip((q, k, v, bias), needed, strict=True)
+            ]
             arguments: list[Any] = [*inputs, dropout_mask, *ctx.options]
             out, _ = _formula(*arguments)
             wanted = [x for x, is_wanted in zip(inputs, needed, strict=True) if is_wanted]
             found = iter(torch.autograd.grad(out, wanted, grads, create_graph=True))
             return *(next(found) if is_wanted else None for is_wanted in needed), *[None] * 5
         output_mask = [True, True, True, needed[3]]
-        gradients = BACKWARD(*grads, q, k, v, out, lse, bias, dropout_mask, *ctx.options, output_mask)
-        return *(x if is_wanted else None for x, is_wanted in zip(gradients, needed, strict=True)), *[None] * 5
+        gradients = BACKWARD(
+            *grads, q, k, v, out, lse, bias, dropout_mask, *ctx.options, output_mask
+        )
+        return *(
+            x if is_wanted else None for x, is_wanted in zip(gradients, needed, strict=True)
+        ), *[None] * 5
 
 
 @torch.library.impl(_LIBRARY, "attention", "CPU")
@@ -167,7 +188,9 @@ def _formula(
     if bias is not None:
         scores = scores + bias
     if is_causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+        scores = scores.masked_fill(
+            torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf
+        )
     weights = aten._safe_softmax(scores, -1)
     if dropout_mask is not None:
         weights = weights * dropout_mask / (1 - dropout_p)
@@ -176,13 +199,24 @@ def _formula(
 
 @torch.library.register_fake(FORWARD, lib=_LIBRARY)
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    out = torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty(*q.shape[:3], v.shape[-1])
+    out = (
+        torch.empty_like(q)
+        if q.shape[-1] == v.shape[-1]
+        else q.new_empty(*q.shape[:3], v.shape[-1])
+    )
     return out, q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 @torch.library.register_fake(BACKWARD, lib=_LIBRARY)
 def _backward_shapes(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None, *options: Any
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bias: Tensor | None,
+    *options: Any,
 ) -> tuple[Tensor | None, ...]:
     output_mask = options[-1]
     bias_grad = bias.new_empty(bias.shape) if bias is not None and output_mask[3] else None

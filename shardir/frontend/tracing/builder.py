@@ -29,7 +29,9 @@ class TapeBuilder:
             last_draw = max(last_draw, operand.last_draw)
         if schema_of(op).is_random:
             last_draw = call.time
-        call.results = [Value(x, call, None, varies, last_draw) if type(x) is Meta else None for x in results]
+        call.results = [
+            Value(x, call, None, varies, last_draw) if type(x) is Meta else None for x in results
+        ]
         return call
 
     def emit(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -37,4 +39,8 @@ class TapeBuilder:
         return self.record(op, args, kwargs, [infer(op, args, kwargs)]).results[0]
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
-        return value if value.meta.dtype == dtype else self.emit(aten._to_copy.default, value, dtype=dtype)
+        return (
+            value
+            if value.meta.dtype == dtype
+            else self.emit(aten._to_copy.default, value, dtype=dtype)
+        )

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardir.errors import ShardirError
 from shardir.frontend.guards.template import UNPICKLABLE, Templates
 from shardir.frontend.tracing.recorder import Recorder
 from shardir.frontend.tracing.tape import Value
 from shardir.interop import trees
+from shardir.support.errors import ShardirError
 
 
 class CallRequest(NamedTuple):
@@ -59,20 +59,41 @@ class TracedCall:
     """The time at which the forward pass ended."""
 
 
-def traced_call(result: CallResult, request: CallRequest, recorder: Recorder, earlier: Sequence[int]) -> TracedCall:
+def traced_call(
+    result: CallResult, request: CallRequest, recorder: Recorder, earlier: Sequence[int]
+) -> TracedCall:
     """`earlier` has the `id` of each object that was there before the call."""
-    templates, item = Templates(), (result.value, [vars(each) for each in result.objects], result.changes)
-    positions = dict.fromkeys(earlier) | {id(each): index for index, each in enumerate(result.objects)}
+    templates, item = (
+        Templates(),
+        (result.value, [vars(each) for each in result.objects], result.changes),
+    )
+    positions = dict.fromkeys(earlier) | {
+        id(each): index for index, each in enumerate(result.objects)
+    }
     try:
-        data = templates.dump(item, positions, lambda tensor: None if recorder.owns(tensor) else tensor)
+        data = templates.dump(
+            item, positions, lambda tensor: None if recorder.owns(tensor) else tensor
+        )
     except UNPICKLABLE as error:
-        raise ShardirError(f"the model returns an object that a compiled program cannot make ({error})") from None
+        raise ShardirError(
+            f"the model returns an object that a compiled program cannot make ({error})"
+        ) from None
     outputs = templates.computed
-    plain = {id(tensor) for tensor in trees.flatten(result.value, lossy=True)[0]}  # not inside a KV cache or the like
-    returned = {index: output for index, output in enumerate(outputs) if output.requires_grad and id(output) in plain}
-    call = TracedCall(templates, data, tuple(output.requires_grad for output in outputs), _sources(returned))
+    plain = {
+        id(tensor) for tensor in trees.flatten(result.value, lossy=True)[0]
+    }  # not inside a KV cache or the like
+    returned = {
+        index: output
+        for index, output in enumerate(outputs)
+        if output.requires_grad and id(output) in plain
+    }
+    call = TracedCall(
+        templates, data, tuple(output.requires_grad for output in outputs), _sources(returned)
+    )
     seeded = request.seeded
-    if seeded is None or not all(index < len(outputs) and call.differentiable[index] for index in seeded):
+    if seeded is None or not all(
+        index < len(outputs) and call.differentiable[index] for index in seeded
+    ):
         seeded = _guess(returned, (trees.fields_of(result.value) or {}).get("loss"))
     is_loss = len(seeded) == 1 and outputs[seeded[0]].ndim == 0
     call.seeded = seeded if request.can_pause or request.has_seeds or is_loss else ()
@@ -86,7 +107,11 @@ def _guess(outputs: Mapping[int, torch.Tensor], loss: object) -> tuple[int, ...]
 
 
 def _sources(outputs: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
-    edges = {(output.grad_fn, output.output_nr): index for index, output in outputs.items() if output.grad_fn}
+    edges = {
+        (output.grad_fn, output.output_nr): index
+        for index, output in outputs.items()
+        if output.grad_fn
+    }
     sources: dict[int, list[int]] = {}
     for (start, _), index in edges.items():
         pending, seen, found = [start], {start}, set[int]()
@@ -100,4 +125,8 @@ def _sources(outputs: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
                     seen.add(node)
                     pending.append(node)
         sources[index] = sorted(found)
-    return {index: sources[index] for index in TopologicalSorter(sources).static_order() if sources[index]}
+    return {
+        index: sources[index]
+        for index in TopologicalSorter(sources).static_order()
+        if sources[index]
+    }

@@ -23,7 +23,9 @@ ABOUT_MEMORY: dict[OpOverload, Callable[[torch.Tensor], Any]] = {
 """A program manages its memory itself, so these ops have no part in it."""
 
 
-def device_of_results(step: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
+def device_of_results(
+    step: torch.device, args: Sequence[Any], kwargs: dict[str, Any]
+) -> torch.device:
     """Returns the device that a call names, or else that of its operands. `step` is the only one beside the host.
 
     Unlike eager PyTorch, it accepts operands on both. A model that was built on the host may keep tensors there.
@@ -41,7 +43,11 @@ def without_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     if op.namespace != "aten":
         return substitute([args, kwargs], torch.device, lambda _: HOST)
     if "device" in kwargs:
-        kwargs = {**kwargs, "device": HOST, **({"pin_memory": False} if kwargs.get("pin_memory") else {})}
+        kwargs = {
+            **kwargs,
+            "device": HOST,
+            **({"pin_memory": False} if kwargs.get("pin_memory") else {}),
+        }
     return args, kwargs
 
 

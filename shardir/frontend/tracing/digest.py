@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from shardir.frontend.tracing.tape import RecordedCall, Value, aten, needed, substitute
-from shardir.order_free import Edge, Node, order_free_digest
+from shardir.support.order_free import Edge, Node, order_free_digest
 
 
 class Digest(NamedTuple):
@@ -17,7 +17,9 @@ class Digest(NamedTuple):
     """Tells apart the tapes that have one meaning."""
 
 
-def digest_of(inputs: Sequence[Value], results: Iterable[Value], about: object, draws: Sequence[Value] = ()) -> Digest:
+def digest_of(
+    inputs: Sequence[Value], results: Iterable[Value], about: object, draws: Sequence[Value] = ()
+) -> Digest:
     """`about` is whatever else the program depends on, and its `repr` must be the same on every rank.
 
     `draws` are random values that the program must make even if no result needs them.
@@ -27,12 +29,17 @@ def digest_of(inputs: Sequence[Value], results: Iterable[Value], about: object, 
     calls = needed([*results, *draws])
     for call in calls:
         graph.add(call)
-    graph.nodes.append(Node(repr((about, [(value.meta.shape, value.meta.dtype) for value in inputs]))))
+    graph.nodes.append(
+        Node(repr((about, [(value.meta.shape, value.meta.dtype) for value in inputs])))
+    )
     edges = [Edge(len(graph.nodes) - 1), *map(graph.edge_of, results)]
     modules = [call.origin and call.origin.module for call in calls]
     operands = [edge.node for node in graph.nodes for edge in node.operands]
     order = repr(([node.signature for node in graph.nodes], operands, modules))
-    return Digest(order_free_digest(graph.nodes, edges), hashlib.blake2b(order.encode(), digest_size=12).hexdigest())
+    return Digest(
+        order_free_digest(graph.nodes, edges),
+        hashlib.blake2b(order.encode(), digest_size=12).hexdigest(),
+    )
 
 
 class _Graph:
@@ -42,26 +49,43 @@ class _Graph:
 
     def add(self, call: RecordedCall) -> None:
         node = self._sum(call) if _is_sum(call) else self._op(call)
-        self._edges.update({value: Edge(len(self.nodes), index) for index, value in enumerate(call.results) if value})
+        self._edges.update(
+            {
+                value: Edge(len(self.nodes), index)
+                for index, value in enumerate(call.results)
+                if value
+            }
+        )
         self.nodes.append(node)
 
     def edge_of(self, value: Value) -> Edge:
         if value not in self._edges:
-            contents = "" if value.data is None else hashlib.blake2b(_bytes_of(value.data)).hexdigest()
+            contents = (
+                "" if value.data is None else hashlib.blake2b(_bytes_of(value.data)).hexdigest()
+            )
             self._edges[value] = self._leaf(f"{value.meta} {contents}")
         return self._edges[value]
 
     def _op(self, call: RecordedCall) -> Node:
         operands: list[Edge] = []
         arguments = substitute(
-            [call.args, call.kwargs], Value, lambda value: operands.append(self.edge_of(value)) or ()
+            [call.args, call.kwargs],
+            Value,
+            lambda value: operands.append(self.edge_of(value)) or (),
         )
         made = [value and (value.meta.shape, value.meta.dtype) for value in call.results]
-        return Node(repr((call.op.name(), arguments, made)), operands, is_random=call.after is not None)
+        return Node(
+            repr((call.op.name(), arguments, made)), operands, is_random=call.after is not None
+        )
 
     def _sum(self, call: RecordedCall) -> Node:
-        terms = [self.edge_of(term) if isinstance(term, Value) else self._leaf(repr(term)) for term in call.args]
-        return Node(f"sum {[value and value.meta.dtype for value in call.results]}", terms, is_sum=True)
+        terms = [
+            self.edge_of(term) if isinstance(term, Value) else self._leaf(repr(term))
+            for term in call.args
+        ]
+        return Node(
+            f"sum {[value and value.meta.dtype for value in call.results]}", terms, is_sum=True
+        )
 
     def _leaf(self, signature: str) -> Edge:
         self.nodes.append(Node(signature))

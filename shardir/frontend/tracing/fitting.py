@@ -28,7 +28,11 @@ def fitted(infer_fixed: Callable[[Any], Any], arguments: Any) -> Any:
             values = dict(zip(examples, numbers[: len(examples)], strict=True))
             probes.append((values, flat(infer_fixed(_at(arguments, values)))))
     outlines = [substitute(results, Meta, lambda meta: len(meta.shape)) for _, results in probes]
-    if len(probes) == 1 or not are_tensors(first) or any(outline != outlines[0] for outline in outlines):
+    if (
+        len(probes) == 1
+        or not are_tensors(first)
+        or any(outline != outlines[0] for outline in outlines)
+    ):
         return None
     metas = [
         _fitted(meta, [(values, results[index]) for values, results in probes], sizes)
@@ -43,10 +47,16 @@ def are_tensors(results: Any) -> bool:
     return all(result is None or type(result) is Meta for result in flat(results))
 
 
-def _fitted(meta: Meta, probes: Sequence[tuple[Values, Meta]], sizes: Sequence[Size]) -> Meta | None:
+def _fitted(
+    meta: Meta, probes: Sequence[tuple[Values, Meta]], sizes: Sequence[Size]
+) -> Meta | None:
     shape = []
     for dim, constant in enumerate(meta.shape):
-        fits = [size for size in (constant, *sizes) if all(evaluate(size, v) == m.shape[dim] for v, m in probes)]
+        fits = [
+            size
+            for size in (constant, *sizes)
+            if all(evaluate(size, v) == m.shape[dim] for v, m in probes)
+        ]
         if not fits:
             return None
         shape.append(fits[0])
@@ -57,4 +67,6 @@ def _at(arguments: Any, values: Values) -> Any:
     def fixed(meta: Meta) -> Meta:
         return Meta._make(evaluate(meta, values))
 
-    return substitute(substitute(arguments, Meta, fixed), Symbolic, lambda size: evaluate(size, values))
+    return substitute(
+        substitute(arguments, Meta, fixed), Symbolic, lambda size: evaluate(size, values)
+    )

@@ -17,7 +17,11 @@ class SavedGradients:
     def __init__(self) -> None:
         self._saved: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
 
-    def clear(self, tensors: Iterable[torch.Tensor], unless: Callable[[torch.Tensor], bool] = lambda _: False) -> None:
+    def clear(
+        self,
+        tensors: Iterable[torch.Tensor],
+        unless: Callable[[torch.Tensor], bool] = lambda _: False,
+    ) -> None:
         """Clears every leaf that a backward pass from `tensors` could reach. No leaf is cleared twice."""
         for leaf in leaves_behind(tensors):
             if id(leaf) not in self._saved and not unless(leaf):

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardir.errors import ShardirError
 from shardir.frontend.tracing.devices import HOST
 from shardir.frontend.tracing.mutation import Functionalizer, write
 from shardir.frontend.tracing.raw_memory import watching_raw_memory
@@ -17,6 +16,7 @@ from shardir.frontend.tracing.tape import Value, aten, evaluate
 from shardir.frontend.tracing.unread import Unread, comes_from_files
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload
+from shardir.support.errors import ShardirError
 
 _FIRST_LAYERS = (aten.embedding.default, aten.convolution.default, aten.addmm.default)
 """One of these means that the model is running. Recording that would read all its weights again for each result."""
@@ -35,14 +35,20 @@ class Initializers(Functionalizer):
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":  # a data loader's
             return op(*args, **kwargs)
-        if op is aten.empty_like.default and args[0].is_meta:  # which is how a model leaves the meta device
+        if (
+            op is aten.empty_like.default and args[0].is_meta
+        ):  # which is how a model leaves the meta device
             return self.blank(Meta.like(args[0], kwargs.get("dtype") or args[0].dtype))
         if op is aten.copy_.default and not is_lazy(args[0]) and not self.open_blocks:
             return op(*materialize(args[:2]))  # as when embeddings are resized after the block
         if op is aten.copy.default and comes_from_files(args[1]) and args[0].shape == args[1].shape:
-            return self.compute(aten._to_copy.default, args[1:2], {"dtype": args[0].dtype})  # which can be sliced
+            return self.compute(
+                aten._to_copy.default, args[1:2], {"dtype": args[0].dtype}
+            )  # which can be sliced
         if op in _FIRST_LAYERS and not self.open_blocks and any(map(comes_from_files, args)):
-            raise error_here(f"these weights were loaded under lazy_init, and are not read yet; {_WAY_OUT}")
+            raise error_here(
+                f"these weights were loaded under lazy_init, and are not read yet; {_WAY_OUT}"
+            )
         return super().dispatch(op, args, kwargs)
 
     def assign_data(self, tensor: Traced, value: torch.Tensor) -> None:
@@ -51,7 +57,11 @@ class Initializers(Functionalizer):
             return super().assign_data(tensor, value)
         with internals.untraced():
             real = value.detach().requires_grad_(tensor.requires_grad)
-            real = torch.nn.Parameter(real, real.requires_grad) if isinstance(tensor, torch.nn.Parameter) else real
+            real = (
+                torch.nn.Parameter(real, real.requires_grad)
+                if isinstance(tensor, torch.nn.Parameter)
+                else real
+            )
         vars(real).update(vars(tensor))
         torch.utils.swap_tensors(tensor, real)
 
@@ -69,7 +79,11 @@ def recording_initializers() -> Generator[Initializers]:
     """Tensors made in this block have shapes but no data."""
     recorder = next(iter(_recorders), None) or Initializers()
     _recorders.add(recorder)
-    with internals.replacing_trunc_normal(_record_trunc_normal), watching_raw_memory(recorder), recorder.recording():
+    with (
+        internals.replacing_trunc_normal(_record_trunc_normal),
+        watching_raw_memory(recorder),
+        recorder.recording(),
+    ):
         recorder.open_blocks += 1
         try:
             yield recorder
@@ -87,7 +101,9 @@ def materialize(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [next(data).clone() if is_lazy(tensor) else tensor for tensor in tensors]
 
 
-@torch.library.custom_op("shardir::trunc_normal", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+@torch.library.custom_op(
+    "shardir::trunc_normal", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
 def _trunc_normal(blank: torch.Tensor, mean: float, std: float, a: float, b: float) -> torch.Tensor:
     """Records `trunc_normal_` as one call, since torch's own code loops until every number is in range."""
     return torch.nn.init.trunc_normal_(torch.empty_like(blank), mean, std, a, b)
@@ -97,12 +113,17 @@ _trunc_normal.register_fake(lambda blank, *_: torch.empty_like(blank))
 
 
 def _record_trunc_normal(
-    original: Callable[..., torch.Tensor], tensor: torch.Tensor, *limits: float, generator: Any = None
+    original: Callable[..., torch.Tensor],
+    tensor: torch.Tensor,
+    *limits: float,
+    generator: Any = None,
 ) -> torch.Tensor:
     if not is_lazy(tensor):
         return original(tensor, *limits, generator=generator)
     recorder, op = recorder_of(tensor), torch.ops.shardir.trunc_normal.default
     with internals.untraced():
-        drawn = recorder.compute(op, (recorder.blank(Meta.of(tensor)), *map(float, limits)), {}, generator)
+        drawn = recorder.compute(
+            op, (recorder.blank(Meta.of(tensor)), *map(float, limits)), {}, generator
+        )
         write(recorder, tensor, drawn)
     return tensor

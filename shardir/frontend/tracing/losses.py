@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 def loss_of_model(output: Any) -> torch.Tensor:
@@ -38,7 +38,9 @@ def _scalar_loss(output: Any, source: str, advice: str) -> torch.Tensor:
         found = f"a {loss.dtype} tensor of shape {list(loss.shape)}"
     else:
         return loss.reshape(())
-    raise ShardirError(f"the loss must be a floating-point scalar, but {source} returned {found}{advice}")
+    raise ShardirError(
+        f"the loss must be a floating-point scalar, but {source} returned {found}{advice}"
+    )
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:

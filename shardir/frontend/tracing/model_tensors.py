@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from shardir.errors import ShardirError
 from shardir.interop.private import subclasses
 from shardir.interop.private import tracing as internals
+from shardir.support.errors import ShardirError
 
 LIVE_REF = "_shardir_ref"
 """The attribute in which a live tensor keeps what it refers to."""
@@ -42,7 +42,13 @@ class ModelTensor:
     def take_attributes(self, proxy: torch.Tensor) -> None:
         """Sets the attributes that the model's code has set on the proxy."""
         own = vars(self.tensor)
-        own.update({name: value for name, value in attributes_of(proxy).items() if own.get(name, own) is not value})
+        own.update(
+            {
+                name: value
+                for name, value in attributes_of(proxy).items()
+                if own.get(name, own) is not value
+            }
+        )
 
 
 class Extent(NamedTuple):
@@ -53,7 +59,9 @@ class Extent(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Extent":
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         start = int(tensor.storage_offset()) * tensor.itemsize
         return Extent(start, start + (last + 1) * tensor.itemsize if tensor.numel() else start)
 
@@ -74,13 +82,22 @@ def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
             )
         parameters, buffers = internals.tables_of(module)
         # Some models register the buffers that they do not save in a loop over a set, whose order differs by rank.
-        in_order = sorted(buffers, key=lambda key: "" if internals.is_persistent(module, key) else key)
-        for table, key in [*((parameters, key) for key in parameters), *((buffers, key) for key in in_order)]:
+        in_order = sorted(
+            buffers, key=lambda key: "" if internals.is_persistent(module, key) else key
+        )
+        for table, key in [
+            *((parameters, key) for key in parameters),
+            *((buffers, key) for key in in_order),
+        ]:
             if (tensor := table[key]) is None:
                 continue
             name = f"{path}.{key}" if path else key
             role = (
-                "parameter" if table is parameters else "buffer" if internals.is_persistent(module, key) else "constant"
+                "parameter"
+                if table is parameters
+                else "buffer"
+                if internals.is_persistent(module, key)
+                else "constant"
             )
             state = states.setdefault(id(tensor), ModelTensor(name, role, _checked(tensor, name)))
             if state.role == "constant" and role != "constant":
@@ -94,19 +111,31 @@ def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     """Those that the user has set."""
-    return {name: value for name, value in vars(tensor).items() if name not in (LIVE_REF, "_is_param")}
+    return {
+        name: value for name, value in vars(tensor).items() if name not in (LIVE_REF, "_is_param")
+    }
 
 
 def memory_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that share their memory."""
-    return id(vars(tensor)[LIVE_REF].storage if LIVE_REF in vars(tensor) else tensor.untyped_storage())
+    return id(
+        vars(tensor)[LIVE_REF].storage if LIVE_REF in vars(tensor) else tensor.untyped_storage()
+    )
 
 
 def _checked(tensor: torch.Tensor, name: str) -> torch.Tensor:
     if torch.nn.parameter.is_lazy(tensor):
-        raise ShardirError(f"{name!r} has no shape yet; call the model once so that its lazy modules take theirs")
-    if tensor.layout != torch.strided or tensor.is_quantized or internals.is_foreign_subclass(tensor):
-        raise ShardirError(f"{name!r} is not a plain dense tensor; give shardir the model before it is wrapped")
+        raise ShardirError(
+            f"{name!r} has no shape yet; call the model once so that its lazy modules take theirs"
+        )
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_quantized
+        or internals.is_foreign_subclass(tensor)
+    ):
+        raise ShardirError(
+            f"{name!r} is not a plain dense tensor; give shardir the model before it is wrapped"
+        )
     if subclasses.changes_ops(type(tensor)):
         raise ShardirError(
             f"{name!r} is a {type(tensor).__name__}, whose __torch_function__ would not run on shards; "
@@ -123,9 +152,15 @@ def _refuse_shared_memory(states: list[ModelTensor]) -> None:
     for neighbours in by_memory.values():
         for (first, here), (second, there) in combinations(neighbours, 2):
             # With gaps, as between the columns of one matrix, extents can overlap where no elements do.
-            is_certain = here.start == there.start or first.tensor.is_contiguous() or second.tensor.is_contiguous()
+            is_certain = (
+                here.start == there.start
+                or first.tensor.is_contiguous()
+                or second.tensor.is_contiguous()
+            )
             if here.overlaps(there) and is_certain and "parameter" in (first.role, second.role):
-                kinds = "two parameters" if first.role == second.role else "a parameter and a buffer"
+                kinds = (
+                    "two parameters" if first.role == second.role else "a parameter and a buffer"
+                )
                 raise ShardirError(
                     f"{first.name!r} and {second.name!r} are {kinds} that share memory; tie them by assigning the "
                     "parameter itself, not its .data, or part them with clone()"

@@ -15,7 +15,16 @@ from shardir.interop.private import tracing as internals
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 _FILLS = frozenset(
-    {"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "cauchy_", "geometric_", "log_normal_"}
+    {
+        "normal_",
+        "uniform_",
+        "bernoulli_",
+        "random_",
+        "exponential_",
+        "cauchy_",
+        "geometric_",
+        "log_normal_",
+    }
 )
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory"})
 
@@ -26,12 +35,18 @@ class Functionalizer(Recorder):
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if schema_of(op).mutates or op is aten.native_batch_norm.default:
             return _run_mutating(self, op, args, kwargs)
-        if op.namespace != "aten" and (on_host := _on_host(self, op, args, kwargs)) and adapters.can_adapt(op):
+        if (
+            op.namespace != "aten"
+            and (on_host := _on_host(self, op, args, kwargs))
+            and adapters.can_adapt(op)
+        ):
             op = adapters.adapter_of(op, on_host)
         return super().run(op, args, kwargs)
 
 
-def _run_mutating(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run_mutating(
+    recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     schema, values = schema_of(op), named(op, args, kwargs)
     if schema.name in ("native_batch_norm", "_native_batch_norm_legit"):
         return _batch_norm(recorder, values)
@@ -44,9 +59,15 @@ def _run_mutating(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwarg
         adapter = adapters.adapter_of(op, _on_host(recorder, op, args, kwargs))
         results = _present(recorder.compute(adapter, args, kwargs))
     elif (functional := functional_form(op)) is not None:
-        results = flat(recorder.dispatch(functional, *unnamed(functional, _placed(functional, values, written))))
+        results = flat(
+            recorder.dispatch(
+                functional, *unnamed(functional, _placed(functional, values, written))
+            )
+        )
     else:
-        raise error_here(f"{op} writes to its arguments and has no functional form; make it return new tensors")
+        raise error_here(
+            f"{op} writes to its arguments and has no functional form; make it return new tensors"
+        )
     targets = _present(written)
     fresh = results[: len(results) - len(targets)]
     for target, result in zip(targets, results[len(fresh) :], strict=True):
@@ -59,40 +80,62 @@ def _present(tensors: Any) -> list[torch.Tensor]:
     return [tensor for tensor in flat(tensors) if tensor is not None]
 
 
-def _on_host(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
+def _on_host(
+    recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[int, ...]:
     """Returns the positions of the arguments that the model has on the host, while its step runs on a GPU."""
-    if recorder.device == HOST or op.namespace == "shardir" or op.namespace.startswith(adapters.PREFIX):
+    if (
+        recorder.device == HOST
+        or op.namespace == "shardir"
+        or op.namespace.startswith(adapters.PREFIX)
+    ):
         return ()
     arguments = enumerate(map(flat, named(op, args, kwargs).values()))
-    return tuple(at for at, items in arguments if any(isinstance(x, torch.Tensor) and x.is_cpu for x in items))
+    return tuple(
+        at
+        for at, items in arguments
+        if any(isinstance(x, torch.Tensor) and x.is_cpu for x in items)
+    )
 
 
 def write(recorder: Recorder, target: torch.Tensor, result: torch.Tensor) -> None:
     proxy = recorder.proxies.get(id(target), target)
     if not recorder.owns(proxy) or (memory := storage_of(proxy)).borrowed:
-        raise error_here("a tensor that was made beforehand is changed in place; register it as a buffer")
+        raise error_here(
+            "a tensor that was made beforehand is changed in place; register it as a buffer"
+        )
     if any(array() is not None for array in memory.arrays):
-        raise error_here("a tensor is changed in place while a NumPy array shows it; copy the array, or the tensor")
+        raise error_here(
+            "a tensor is changed in place while a NumPy array shows it; copy the array, or the tensor"
+        )
     value = recorder.cast(recorder.read(result), proxy.dtype)
     if proxy.shape == result.shape:
         memory.write(Meta.of(proxy), value)
     elif proxy.numel() == 0:  # an `out=` tensor is resized
         internals.repoint(proxy, recorder.wrap(value, proxy.device))
     else:
-        raise error_here(f"a result of shape {list(result.shape)} is written to a tensor of {list(target.shape)}")
+        raise error_here(
+            f"a result of shape {list(result.shape)} is written to a tensor of {list(target.shape)}"
+        )
 
 
 @cache
 def functional_form(op: OpOverload) -> OpOverload | None:
     """The op that returns what `op` writes: `add` for `add_` and for `add.out`."""
     schema = schema_of(op)
-    wanted = [a.type for a in schema.arguments if not (a.written and a.keyword) and a.name not in _PLACEMENT]
+    wanted = [
+        a.type
+        for a in schema.arguments
+        if not (a.written and a.keyword) and a.name not in _PLACEMENT
+    ]
     stem = schema.name.removesuffix("_") if "." not in schema.name else ""
     for name in (stem, f"{stem}_functional") if stem else ():
         packet = getattr(aten, name, None)
         for overload in packet.overloads() if packet else ():
             other = schema_of(candidate := getattr(packet, overload))
-            if not other.mutates and wanted == [a.type for a in other.arguments if a.name not in _PLACEMENT]:
+            if not other.mutates and wanted == [
+                a.type for a in other.arguments if a.name not in _PLACEMENT
+            ]:
                 return candidate
     return None
 
@@ -102,23 +145,31 @@ def _placed(functional: OpOverload, values: dict[str, Any], written: list[Any]) 
     given = (value for name, value in values.items() if name not in _PLACEMENT)
     placement = {"dtype": values.get("dtype", flat(written)[0].dtype)}
     arguments = schema_of(functional).arguments
-    return {a.name: placement.get(a.name) if a.name in _PLACEMENT else next(given) for a in arguments}
+    return {
+        a.name: placement.get(a.name) if a.name in _PLACEMENT else next(given) for a in arguments
+    }
 
 
 def _batch_norm(recorder: Recorder, values: dict[str, Any]) -> Any:
     """Records the update of the running statistics, which the schema of `native_batch_norm` does not declare."""
     if not values["training"] or values["running_mean"] is None:
         return recorder.compute(aten.native_batch_norm.default, list(values.values()), {})
-    *results, mean, var = recorder.compute(aten._native_batch_norm_legit_functional.default, list(values.values()), {})
+    *results, mean, var = recorder.compute(
+        aten._native_batch_norm_legit_functional.default, list(values.values()), {}
+    )
     write(recorder, values["running_mean"], mean)
     write(recorder, values["running_var"], var)
     return tuple(results)
 
 
-def _change_geometry(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+def _change_geometry(
+    recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> torch.Tensor:
     tensor, name = args[0], schema_of(op).name
     if name == "resize_" and tensor.numel() == 0:
-        view = recorder.compute(aten.empty.memory_format, (args[1],), {"dtype": tensor.dtype, "device": tensor.device})
+        view = recorder.compute(
+            aten.empty.memory_format, (args[1],), {"dtype": tensor.dtype, "device": tensor.device}
+        )
     elif op is aten.set_.source_Tensor:
         view = recorder.view(aten.alias.default, args[1:], {})
     elif name == "resize_" and tuple(args[1]) == tensor.shape:
@@ -128,6 +179,8 @@ def _change_geometry(recorder: Recorder, op: OpOverload, args: Sequence[Any], kw
     else:
         view = None
     if view is None or not recorder.owns(tensor):
-        raise error_here(f"{op} changes a tensor's storage, which cannot be traced; make a new tensor")
+        raise error_here(
+            f"{op} changes a tensor's storage, which cannot be traced; make a new tensor"
+        )
     internals.repoint(tensor, view)
     return tensor

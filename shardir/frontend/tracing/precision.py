@@ -25,7 +25,11 @@ class MixedPrecisionRecorder(Functionalizer):
     """Rounds every entry whose name is not in `kept`, and reconciles the dtypes where an unrounded tensor is used."""
 
     def __init__(
-        self, origin: Callable[[], Origin], device: torch.device, precision: torch.dtype, kept: Collection[str]
+        self,
+        origin: Callable[[], Origin],
+        device: torch.device,
+        precision: torch.dtype,
+        kept: Collection[str],
     ) -> None:
         super().__init__(origin, device)
         self.precision, self._kept = precision, kept
@@ -68,7 +72,9 @@ class MixedPrecisionRecorder(Functionalizer):
             if len(running) > 1 or module not in called_from_outside:
                 return None
             return tuple(
-                trees.map_tensors(part, lambda path, x: self.enter(_argument_name(names[module], path), x))
+                trees.map_tensors(
+                    part, lambda path, x: self.enter(_argument_name(names[module], path), x)
+                )
                 for part in (args, kwargs)
             )
 
@@ -77,7 +83,9 @@ class MixedPrecisionRecorder(Functionalizer):
 
         with ExitStack() as hooks:
             for module in names:
-                hooks.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+                hooks.enter_context(
+                    module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+                )
                 hooks.enter_context(module.register_forward_hook(after, always_call=True))
             yield
 
@@ -100,7 +108,9 @@ class MixedPrecisionRecorder(Functionalizer):
             self.unrounded.update(value for value in values if self.is_wide(value.meta.dtype))
         return call
 
-    def compute(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: Any = None) -> Any:
+    def compute(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: Any = None
+    ) -> Any:
         if op is aten._to_copy.default and kwargs.get("dtype") in (torch.float32, torch.float64):
             # A model that asks for fp32, as rotary embeddings do, gets the digits that the entry had.
             if original := self._before_rounding(self.read(args[0])):
@@ -113,17 +123,25 @@ class MixedPrecisionRecorder(Functionalizer):
         """Most kernels take one dtype. A layer and its gradient take the low one, and any other op the wide one."""
         operands = [self.read(item) for item in flat(args) if isinstance(item, torch.Tensor)]
         wide = [value for value in operands if value in self.unrounded]
-        if not wide or (torch.Tag.pointwise in op.tags and not any(value.meta.shape for value in wide)):
+        if not wide or (
+            torch.Tag.pointwise in op.tags and not any(value.meta.shape for value in wide)
+        ):
             return args
-        is_batch_norm = "batch_norm" in schema_of(op).name  # its vectors may be wider than its input
-        is_low = self._is_layer(op, operands) or internals.running_autograd_node() in self._layer_nodes
+        is_batch_norm = (
+            "batch_norm" in schema_of(op).name
+        )  # its vectors may be wider than its input
+        is_low = (
+            self._is_layer(op, operands) or internals.running_autograd_node() in self._layer_nodes
+        )
         if is_low and internals.running_autograd_node() is None:
             self._layer_nodes.add(internals.newest_autograd_node())
         dtype = self.precision if is_low and not is_batch_norm else wide[0].meta.dtype
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             value = self.read(tensor)
-            is_candidate = value in wide if dtype == self.precision else tensor.dtype == self.precision
+            is_candidate = (
+                value in wide if dtype == self.precision else tensor.dtype == self.precision
+            )
             if not is_candidate or (is_batch_norm and tensor.ndim > 1):
                 return tensor
             return self.wrap(self.cast(value, dtype), self.device_for(tensor))
@@ -132,23 +150,44 @@ class MixedPrecisionRecorder(Functionalizer):
 
     def _is_layer(self, op: OpOverload, operands: Sequence[Value]) -> bool:
         """Whether a call applies a weight to other tensors, as a product, a convolution or a norm does."""
-        weights = (value for value in operands if value in self.from_parameters and value not in self.from_batch)
-        return torch.Tag.pointwise not in op.tags and len(operands) > 1 and any(w.meta.shape for w in weights)
+        weights = (
+            value
+            for value in operands
+            if value in self.from_parameters and value not in self.from_batch
+        )
+        return (
+            torch.Tag.pointwise not in op.tags
+            and len(operands) > 1
+            and any(w.meta.shape for w in weights)
+        )
 
     def _before_rounding(self, value: Value) -> Value | None:
         """The unrounded form of an entry, or of a view of one."""
         if value in self._entries:
             return self._entries[value][1]
         call = value.call
-        if call is None or not schema_of(call.op).is_view or call.operands[0].meta.dtype != value.meta.dtype:
+        if (
+            call is None
+            or not schema_of(call.op).is_view
+            or call.operands[0].meta.dtype != value.meta.dtype
+        ):
             return None
         if (source := self._before_rounding(call.operands[0])) is None:
             return None
-        metas = [result and result.meta._replace(dtype=source.meta.dtype) for result in call.results]
-        return self.record(call.op, (source, *call.args[1:]), call.kwargs, metas).results[call.results.index(value)]
+        metas = [
+            result and result.meta._replace(dtype=source.meta.dtype) for result in call.results
+        ]
+        return self.record(call.op, (source, *call.args[1:]), call.kwargs, metas).results[
+            call.results.index(value)
+        ]
 
     def _entries_made_by(self, calls: Iterable[RecordedCall]) -> set[str]:
-        return {self._entries[value][0] for call in calls for value in call.results if value in self._entries}
+        return {
+            self._entries[value][0]
+            for call in calls
+            for value in call.results
+            if value in self._entries
+        }
 
 
 def _argument_name(module: str, path: Sequence[object]) -> str:

@@ -17,8 +17,15 @@ def watching_raw_memory(recorder: Recorder) -> AbstractContextManager[None]:
     def alias_of(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if recorder.owns(tensor) else recorder.view(aten.alias.default, (tensor,), {})
 
-    live = [cls for cls in torch.Tensor.__subclasses__() if cls.__module__.startswith("shardir.") and cls is not Traced]
-    return redirecting_raw_access(live, alias_of, lambda tensor: recorder.contents([tensor])[0])
+    ours = _own_subclasses(torch.Tensor)
+    return redirecting_raw_access(ours, alias_of, lambda tensor: recorder.contents([tensor])[0])
+
+
+def _own_subclasses(base: type) -> list[type]:
+    """Returns shardir's classes of tensors that stand for data elsewhere, such as the live one."""
+    subclasses = base.__subclasses__()
+    direct = [cls for cls in subclasses if cls.__module__.startswith("shardir.")]
+    return [each for cls in direct if cls is not Traced for each in (cls, *_own_subclasses(cls))]
 
 
 def is_in_an_array(tensor: torch.Tensor, objects: Iterable[object]) -> bool:

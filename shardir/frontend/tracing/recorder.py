@@ -13,7 +13,6 @@ import torch
 
 from shardir.dialects.dist.origin import Origin
 from shardir.dialects.sizes import Symbolic
-from shardir.errors import ShardirError
 from shardir.frontend.tracing.builder import TapeBuilder
 from shardir.frontend.tracing.devices import ABOUT_MEMORY, HOST, device_of_results, without_devices
 from shardir.frontend.tracing.random_order import RandomOrder
@@ -21,15 +20,29 @@ from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.shapes import infer
 from shardir.frontend.tracing.sources import error_here, kernel_error_here, position_here
 from shardir.frontend.tracing.storage import Storage, View
-from shardir.frontend.tracing.tape import RecordedCall, Value, aten, evaluate, flat, substitute, symbols_behind
+from shardir.frontend.tracing.tape import (
+    RecordedCall,
+    Value,
+    aten,
+    evaluate,
+    flat,
+    substitute,
+    symbols_behind,
+)
 from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.support.errors import ShardirError
 
-_AS_COPIES = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
+_AS_COPIES = {
+    aten._conj.default: aten.conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
+}
 _BRANCH_ADVICE = "compute both sides and choose with torch.where, or mask in place of selecting"
-_EXPERTS_ADVICE = 'use experts with static shapes, such as transformers\' experts_implementation="grouped_mm"'
+_EXPERTS_ADVICE = (
+    'use experts with static shapes, such as transformers\' experts_implementation="grouped_mm"'
+)
 
 
 class Traced(torch.Tensor):
@@ -39,13 +52,23 @@ class Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
-        first = next(item for item in flat([*args, *(kwargs or {}).values()]) if isinstance(item, Traced))
+        first = next(
+            item for item in flat([*args, *(kwargs or {}).values()]) if isinstance(item, Traced)
+        )
         return recorder_of(first).dispatch(func, args, kwargs or {})
 
     def __setitem__(self, index: Any, value: Any) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Records `x[mask] = row` as a `where`, since its own gradient has a shape that depends on the mask."""
-        rest = self.ndim - index.ndim if isinstance(index, torch.Tensor) and index.dtype == torch.bool else -1
-        if isinstance(value, torch.Tensor) and value.ndim <= rest and index.shape == self.shape[: index.ndim]:
+        rest = (
+            self.ndim - index.ndim
+            if isinstance(index, torch.Tensor) and index.dtype == torch.bool
+            else -1
+        )
+        if (
+            isinstance(value, torch.Tensor)
+            and value.ndim <= rest
+            and index.shape == self.shape[: index.ndim]
+        ):
             self.copy_(torch.where(index[(..., *[None] * rest)], value, self))
         else:
             super().__setitem__(index, value)
@@ -80,7 +103,9 @@ class Traced(torch.Tensor):
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        raise ShardirError("a tensor that lazy_init made has no data to save; use step.save or step.full_state_dict")
+        raise ShardirError(
+            "a tensor that lazy_init made has no data to save; use step.save or step.full_state_dict"
+        )
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec else repr(self)
@@ -104,7 +129,9 @@ def value_of(tensor: Traced) -> Value:
 class Recorder(TapeBuilder):
     """Records ops that write to none of their arguments. `Functionalizer` adds the others."""
 
-    def __init__(self, origin: Callable[[], Origin | None] = lambda: None, device: torch.device = HOST) -> None:
+    def __init__(
+        self, origin: Callable[[], Origin | None] = lambda: None, device: torch.device = HOST
+    ) -> None:
         super().__init__(origin)
         self.device = device
         """Where the inputs say that they are."""
@@ -136,7 +163,9 @@ class Recorder(TapeBuilder):
     def wrap(self, value: Value, device: torch.device, *, borrowed: bool = False) -> Traced:
         tensor = internals.wrapper_tensor(Traced, value.meta, device)
         internals.forbid_raw_access(tensor)
-        vars(internals.own_storage(tensor))["memory"] = Storage(self, value.meta, value, borrowed=borrowed)
+        vars(internals.own_storage(tensor))["memory"] = Storage(
+            self, value.meta, value, borrowed=borrowed
+        )
         return tensor
 
     def device_for(self, *args: Any, **kwargs: Any) -> torch.device:
@@ -158,7 +187,10 @@ class Recorder(TapeBuilder):
             self.captured[id(tensor)] = tensor, value
             return self.cast(value, tensor.dtype)
         if id(tensor) not in self.captured:
-            self.captured[id(tensor)] = tensor, Value(Meta.of(tensor), data=_data_of(tensor, self.outlives(tensor)))
+            self.captured[id(tensor)] = (
+                tensor,
+                Value(Meta.of(tensor), data=_data_of(tensor, self.outlives(tensor))),
+            )
         return self.captured[id(tensor)][1]
 
     def has_no_values(self, tensor: object) -> bool:
@@ -180,16 +212,22 @@ class Recorder(TapeBuilder):
         tensors = evaluate(values)
         if self.readings is not None and is_symbolic_trace() and symbols_behind(values):
             with internals.untraced():
-                self.readings.append(Reading(values, [tensor.clone() for tensor in tensors], position_here()))
+                self.readings.append(
+                    Reading(values, [tensor.clone() for tensor in tensors], position_here())
+                )
         return tensors
 
     def blank(self, meta: Meta, device: torch.device = HOST) -> torch.Tensor:
         """The operand of a random fill, which says only the strides: they decide which element gets which number."""
-        return self.wrap(self.emit(aten.empty_strided.default, meta.shape, meta.stride, dtype=meta.dtype), device)
+        return self.wrap(
+            self.emit(aten.empty_strided.default, meta.shape, meta.stride, dtype=meta.dtype), device
+        )
 
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
-            raise error_here(f"the higher-order op {op} is not supported; write it with plain tensor ops")
+            raise error_here(
+                f"the higher-order op {op} is not supported; write it with plain tensor ops"
+            )
         if is_symbolic_trace():
             args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
         if op in ABOUT_MEMORY:
@@ -199,16 +237,22 @@ class Recorder(TapeBuilder):
         except internals.VALUE_DEPENDENT:
             return self._run_now(op, args, kwargs)
         except internals.UNSUPPORTED:
-            raise error_here(f"{op} cannot be traced; give it a torch.library.register_fake") from None
+            raise error_here(
+                f"{op} cannot be traced; give it a torch.library.register_fake"
+            ) from None
 
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if schema_of(op).is_view and op not in _AS_COPIES:
             return self.view(op, args, kwargs)
-        if op in _AS_COPIES and not isinstance(args[0], torch.Tensor):  # autograd conjugates numbers too
+        if op in _AS_COPIES and not isinstance(
+            args[0], torch.Tensor
+        ):  # autograd conjugates numbers too
             args = [self.compute(aten.scalar_tensor.default, args, {"dtype": torch.complex128})]
         return self.compute(_AS_COPIES.get(op, op), args, kwargs)
 
-    def compute(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: Any = None) -> Any:
+    def compute(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: Any = None
+    ) -> Any:
         """A functional call on tensors."""
         if kwargs.get("generator") is not None:
             generator, kwargs = kwargs["generator"], {**kwargs, "generator": None}
@@ -217,7 +261,10 @@ class Recorder(TapeBuilder):
         metas = infer(op, args, kwargs)
         if schema_of(op).is_random and schema_of(op).name.endswith("_like"):
             args = (self.blank(metas), *args[1:])
-        operands, keywords = substitute(args, torch.Tensor, self.read), substitute(kwargs, torch.Tensor, self.read)
+        operands, keywords = (
+            substitute(args, torch.Tensor, self.read),
+            substitute(kwargs, torch.Tensor, self.read),
+        )
         if type(metas) is Meta and metas.dtype == torch.get_default_dtype():
             operands, keywords = self._with_dtype_spelled(op, operands, keywords, metas.dtype)
         call = self.record(op, operands, keywords, flat(metas))
@@ -232,7 +279,9 @@ class Recorder(TapeBuilder):
     def view(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         base, *rest = args
         if op is aten.lift_fresh.default:
-            return self.wrap(self.read(base), self.device_for(base), borrowed=self.is_in_outside_array(base))
+            return self.wrap(
+                self.read(base), self.device_for(base), borrowed=self.is_in_outside_array(base)
+            )
         if not self.owns(base):
             proxy, value = self.proxies.get(id(base)), self.read(base)
             same = proxy is not None and Meta.of(proxy) == Meta.of(base)
@@ -244,35 +293,62 @@ class Recorder(TapeBuilder):
         results = metas if type(metas) is list else [metas]
         if type(metas) is list:
             parts = self.record(op, (memory.read(parent), *rest), kwargs, results).results
-            memory.values = {meta: part for meta, part in zip(results, parts, strict=True) if part} | memory.values
+            memory.values = {
+                meta: part for meta, part in zip(results, parts, strict=True) if part
+            } | memory.values
         for index in range(len(results)):
             memory.add_view(View(parent, op, tuple(rest), kwargs, index, results))
-        return substitute(metas, Meta, lambda meta: internals.wrapper_tensor(Traced, meta, base.device, base))
+        return substitute(
+            metas, Meta, lambda meta: internals.wrapper_tensor(Traced, meta, base.device, base)
+        )
 
-    def _place_draw(self, call: RecordedCall, generator: torch.Generator | None, device: torch.device) -> RecordedCall:
-        return self.draws.place_on_default(call, device) if generator is None else self.draws.place(call, generator)
+    def _place_draw(
+        self, call: RecordedCall, generator: torch.Generator | None, device: torch.device
+    ) -> RecordedCall:
+        return (
+            self.draws.place_on_default(call, device)
+            if generator is None
+            else self.draws.place(call, generator)
+        )
 
-    def _with_dtype_spelled(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    def _with_dtype_spelled(
+        self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype
+    ) -> Any:
         """Makes the dtype explicit, since torch's default dtype may be another when the call runs."""
         operands = [item for item in args if type(item) is Value]
-        if any(operand.meta.dtype.is_floating_point or operand.meta.dtype.is_complex for operand in operands):
+        if any(
+            operand.meta.dtype.is_floating_point or operand.meta.dtype.is_complex
+            for operand in operands
+        ):
             return args, kwargs
         if "device" in kwargs:
             return args, {**kwargs, "dtype": dtype}
         promotes = dtype != torch.float32 and torch.Tag.pointwise in op.tags
-        return substitute(args, Value, lambda value: self.cast(value, dtype)) if promotes else args, kwargs
+        return substitute(
+            args, Value, lambda value: self.cast(value, dtype)
+        ) if promotes else args, kwargs
 
     def _run_now(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs a call whose result's shape depends on values, if those are the same at every step."""
         if op is aten.index.Tensor:
-            places = [p for index in args[1] for p in (self._places(index) if _is_mask(index) else [index])]
+            places = [
+                p
+                for index in args[1]
+                for p in (self._places(index) if _is_mask(index) else [index])
+            ]
             return self.compute(op, (args[0], places), {})
         device = device_of_results(self.device, args, kwargs)
         args, kwargs = without_devices(op, args, kwargs)
-        operands, keywords = substitute([args, kwargs], torch.Tensor, lambda tensor: self.contents([tensor])[0])
+        operands, keywords = substitute(
+            [args, kwargs], torch.Tensor, lambda tensor: self.contents([tensor])[0]
+        )
         with internals.untraced():
-            results = op(*substitute(operands, Symbolic, fixed), **substitute(keywords, Symbolic, fixed))
-        results = substitute(results, torch.Tensor, lambda tensor: self.wrap(self.read(tensor), device))
+            results = op(
+                *substitute(operands, Symbolic, fixed), **substitute(keywords, Symbolic, fixed)
+            )
+        results = substitute(
+            results, torch.Tensor, lambda tensor: self.wrap(self.read(tensor), device)
+        )
         return tuple(results) if len(schema_of(op).returns) > 1 else results
 
     def _places(self, mask: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -294,6 +370,8 @@ def _data_of(tensor: torch.Tensor, outlives: bool) -> torch.Tensor:
     if isinstance(tensor, Traced):
         return recorder_of(tensor).contents([tensor])[0]
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
-        raise error_here("the model uses a sparse, quantized or meta tensor that is no parameter or buffer")
+        raise error_here(
+            "the model uses a sparse, quantized or meta tensor that is no parameter or buffer"
+        )
     with internals.untraced():
         return tensor if outlives else internals.ordinary(tensor).clone()

@@ -8,15 +8,23 @@ from typing import Any
 
 import torch
 
-from shardir.caches import shape_cache
 from shardir.dialects.sizes import Guard, Real, Symbolic, estimate, is_static, symbols_in
 from shardir.frontend.tracing.fitting import are_tensors, fitted
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import Value, aten, flat, named, substitute, unnamed
-from shardir.interop.assumptions import Assumptions, Cause, assume, compare, decide, fixed, is_symbolic_trace
+from shardir.interop.assumptions import (
+    Assumptions,
+    Cause,
+    assume,
+    compare,
+    decide,
+    fixed,
+    is_symbolic_trace,
+)
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.support.caches import shape_cache
 
 _MAX_TRIED = 1 << 26
 """The most elements on which a real kernel is run, just to see what it returns."""
@@ -36,18 +44,28 @@ def infer(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _signature(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    return op, frozen(args), tuple(kwargs), frozen(tuple(kwargs.values())), torch.get_default_dtype()
+    return (
+        op,
+        frozen(args),
+        tuple(kwargs),
+        frozen(tuple(kwargs.values())),
+        torch.get_default_dtype(),
+    )
 
 
 @shape_cache
-def _infer(op: OpOverload, args: object, names: tuple[str, ...], values: object, _: torch.dtype) -> Any:
+def _infer(
+    op: OpOverload, args: object, names: tuple[str, ...], values: object, _: torch.dtype
+) -> Any:
     arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
     try:
         results = _on_fakes(op, substitute(arguments, Meta, internals.fake))
     except (*internals.VALUE_DEPENDENT, *internals.UNSUPPORTED):
         raise
     except (RuntimeError, AssertionError, ValueError):
-        if (results := _on_zeros(op, arguments)) is None and (results := _on_cuda(op, arguments)) is None:
+        if (results := _on_zeros(op, arguments)) is None and (
+            results := _on_cuda(op, arguments)
+        ) is None:
             raise
     return _metas_of(results)
 
@@ -62,7 +80,9 @@ def _on_cuda(op: OpOverload, arguments: list[Any]) -> Any:
     """Shapes are the CPU's, so that a program is the same for every device. But some calls are valid only on CUDA."""
     if torch.cuda.is_available():
         with suppress(RuntimeError, AssertionError, ValueError):
-            fakes = substitute(arguments, Meta, partial(internals.new_fake, symbolic=False, device="cuda"))
+            fakes = substitute(
+                arguments, Meta, partial(internals.new_fake, symbolic=False, device="cuda")
+            )
             return _on_fakes(op, fakes)
     return None
 
@@ -74,9 +94,13 @@ def _infer_with_guards(
     """Also gives what the shape function has assumed, which every trace that uses the result must assume too."""
     if not symbols_in((args, values)):
         return _infer(op, args, names, values, dtype), ()
-    if op is aten.copy.default:  # its shape function asks whether the two overlap, which depends on their sizes
+    if (
+        op is aten.copy.default
+    ):  # its shape function asks whether the two overlap, which depends on their sizes
         target, source, *_ = _thawed(args)
-        _, guards = _infer_with_guards(aten.expand.default, frozen([source, target.shape]), (), (list,), dtype)
+        _, guards = _infer_with_guards(
+            aten.expand.default, frozen([source, target.shape]), (), (list,), dtype
+        )
         return target.resized(target.shape), guards
     arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
     try:
@@ -92,15 +116,23 @@ def _infer_with_guards(
     return metas, guards
 
 
-def _with_symbols(op: OpOverload, arguments: list[Any]) -> tuple[Any, tuple[tuple[Guard, Cause], ...]]:
+def _with_symbols(
+    op: OpOverload, arguments: list[Any]
+) -> tuple[Any, tuple[tuple[Guard, Cause], ...]]:
     with (assumptions := Assumptions()).recording():
         symbolic = substitute(arguments, Symbolic, to_torch)
-        positional, keywords = substitute(symbolic, Meta, partial(internals.new_fake, symbolic=True))
+        positional, keywords = substitute(
+            symbolic, Meta, partial(internals.new_fake, symbolic=True)
+        )
         with internals.faking(symbolic=True):
             metas = _metas_of(_shape_function(op)(*positional, **keywords))
         # Where two sizes happen to be equal, a shape function may take a shortcut, but it finds the same shape.
         if are_tensors(metas):
-            assumptions.guards = {guard: cause for guard, cause in assumptions.guards.items() if guard.relation != "ne"}
+            assumptions.guards = {
+                guard: cause
+                for guard, cause in assumptions.guards.items()
+                if guard.relation != "ne"
+            }
         if schema_of(op).name == "squeeze":  # the exception
             _decide_squeezed(*arguments[0])
     return metas, tuple(assumptions.guards.items())
@@ -108,7 +140,11 @@ def _with_symbols(op: OpOverload, arguments: list[Any]) -> tuple[Any, tuple[tupl
 
 def _fitted(op: OpOverload, arguments: list[Any]) -> Any:
     """A view's strides say which elements it shows, so they cannot be guessed."""
-    return None if schema_of(op).is_view else fitted(lambda fixed: _infer(*_signature(op, *fixed)), arguments)
+    return (
+        None
+        if schema_of(op).is_view
+        else fitted(lambda fixed: _infer(*_signature(op, *fixed)), arguments)
+    )
 
 
 def _decide_squeezed(meta: Meta, dims: int | list[int] | None = None) -> None:
@@ -119,7 +155,11 @@ def _decide_squeezed(meta: Meta, dims: int | list[int] | None = None) -> None:
 def _with_example_scalars(op: OpOverload, values: dict[str, Any]) -> dict[str, Any]:
     """A number that an op only computes with has no say in the shapes, and few shape functions take a symbol for it."""
     for argument in schema_of(op).arguments:
-        if isinstance(number := values[argument.name], Symbolic) and argument.type in ("number", "Tensor", "float"):
+        if isinstance(number := values[argument.name], Symbolic) and argument.type in (
+            "number",
+            "Tensor",
+            "float",
+        ):
             if schema_of(op).name not in ("arange", "range"):
                 values[argument.name] = estimate(number)
             elif isinstance(number, Real):
@@ -128,8 +168,13 @@ def _with_example_scalars(op: OpOverload, values: dict[str, Any]) -> dict[str, A
 
 
 def _metas_of(results: Any) -> Any:
-    if any(isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested) for x in flat(results)):
-        raise error_here("sparse and nested tensors are not supported; for an embedding, pass sparse=False")
+    if any(
+        isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested)
+        for x in flat(results)
+    ):
+        raise error_here(
+            "sparse and nested tensors are not supported; for an embedding, pass sparse=False"
+        )
     return substitute(substitute(results, SYMBOLIC_TYPES, from_torch), torch.Tensor, Meta.of)
 
 
@@ -137,14 +182,22 @@ def _shape_function(op: OpOverload) -> Any:
     return _grouped_product if op is aten._grouped_mm.default else op
 
 
-def _grouped_product(left: torch.Tensor, right: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:
+def _grouped_product(
+    left: torch.Tensor, right: torch.Tensor, *others: Any, **options: Any
+) -> torch.Tensor:
     """torch's shape function admits only bf16, though its kernels take more. These are the forms that experts use."""
     offsets, *rest = [*others, *options.values(), None]
-    if offsets is None or any(x is not None for x in rest) or (left.ndim, left.dtype) != (2, right.dtype):
+    if (
+        offsets is None
+        or any(x is not None for x in rest)
+        or (left.ndim, left.dtype) != (2, right.dtype)
+    ):
         return aten._grouped_mm.default(left, right, *others, **options)
     if right.ndim == 2:
         return left.new_empty(offsets.shape[0], left.shape[0], right.shape[1])
-    internals.check(offsets.shape[0] == right.shape[0], "grouped_mm needs an offset for each matrix")
+    internals.check(
+        offsets.shape[0] == right.shape[0], "grouped_mm needs an offset for each matrix"
+    )
     return left @ right[0]
 
 
@@ -152,7 +205,12 @@ def _on_zeros(op: OpOverload, arguments: list[Any]) -> Any:
     """Runs the real kernel on zeros, since some shape functions admit only the dtypes that CUDA's kernel does."""
     schema, metas = schema_of(op), list[Meta]()
     substitute(arguments, Meta, metas.append)
-    if "." in schema.name or schema.is_view or schema.is_random or torch.Tag.dynamic_output_shape in op.tags:
+    if (
+        "." in schema.name
+        or schema.is_view
+        or schema.is_random
+        or torch.Tag.dynamic_output_shape in op.tags
+    ):
         return None
     if metas and sum(math.prod(meta.shape) for meta in metas) <= _MAX_TRIED:
         with suppress(RuntimeError, IndexError), internals.untraced():

@@ -13,10 +13,12 @@ import torch
 
 import shardir
 from shardir.dialects.dist.origin import Origin, Phase
-from shardir.errors import ShardirError
 from shardir.interop.private import tracing as internals
+from shardir.support.errors import ShardirError
 
-_TORCH, _SHARDIR = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, shardir))
+_TORCH, _SHARDIR = (
+    os.path.dirname(package.__file__ or "") + os.sep for package in (torch, shardir)
+)
 _LAYERS = os.path.dirname(torch.nn.modules.__file__)
 _LIBRARIES = (_TORCH, _SHARDIR, contextlib.__file__)
 _TRACE = os.path.join(os.path.dirname(__file__), "trace.py")
@@ -64,7 +66,9 @@ class Origins:
     def placed(self, error: ShardirError) -> ShardirError:
         """Gives an error in the backward pass, where no line of the user's runs, the position of the forward op."""
         if error.where is None and self.backward and self._latest.file:
-            error.__init__(f"in the backward pass, {error.message}", f"{self._latest.file}:{self._latest.line}")
+            error.__init__(
+                f"in the backward pass, {error.message}", f"{self._latest.file}:{self._latest.line}"
+            )
         return error
 
     @contextlib.contextmanager
@@ -109,7 +113,11 @@ def kernel_error_here() -> ShardirError:
         if _is_tritons(frame):
             kernel = getattr(frame.f_locals.get("self"), "__name__", kernel)
         frame = frame.f_back
-    return error_on_line(f"{kernel or frame.f_code.co_qualname} {_NO_MEMORY}", frame.f_code.co_filename, frame.f_lineno)
+    return error_on_line(
+        f"{kernel or frame.f_code.co_qualname} {_NO_MEMORY}",
+        frame.f_code.co_filename,
+        frame.f_lineno,
+    )
 
 
 def _is_tritons(frame: FrameType) -> bool:
@@ -124,7 +132,9 @@ def error_from(error: Exception) -> ShardirError:
     if isinstance(error, ShardirError):
         return error
     message = f"tracing the model raised {type(error).__name__}: {error}"
-    wrapped = error_on_line(f"this call {_NO_MEMORY}" if internals.is_raw_access(error) else message, *_line_of(error))
+    wrapped = error_on_line(
+        f"this call {_NO_MEMORY}" if internals.is_raw_access(error) else message, *_line_of(error)
+    )
     wrapped.__cause__ = error
     return wrapped
 
@@ -143,13 +153,17 @@ def naming_extensions() -> Generator[None]:
 
 
 def _line_of(error: Exception) -> tuple[str, int]:
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    lines = [
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
     return next((at for at in reversed(lines) if not at[0].startswith(_LIBRARIES)), ("", 0))
 
 
 def error_on_line(message: str, file: str, line: int) -> ShardirError:
     text = linecache.getline(file, line).strip()
-    return ShardirError(message + (f"\n    {text}" if text else ""), f"{file}:{line}" if file else None)
+    return ShardirError(
+        message + (f"\n    {text}" if text else ""), f"{file}:{line}" if file else None
+    )
 
 
 _base_name = cache(os.path.basename)

@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardir.errors import ShardirError
 from shardir.frontend.tracing.builder import TapeBuilder
 from shardir.frontend.tracing.tape import Value, aten, named
 from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.support.errors import ShardirError
 
 _RESHAPES = frozenset({"view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"})
-_SCATTERS = {"slice": aten.slice_scatter, "select": aten.select_scatter, "diagonal": aten.diagonal_scatter}
+_SCATTERS = {
+    "slice": aten.slice_scatter,
+    "select": aten.select_scatter,
+    "diagonal": aten.diagonal_scatter,
+}
 
 
 class View(NamedTuple):
@@ -32,7 +36,9 @@ class Storage:
 
     __slots__ = ("arrays", "borrowed", "builder", "root", "values", "views")
 
-    def __init__(self, builder: TapeBuilder, root: Meta, value: Value, *, borrowed: bool = False) -> None:
+    def __init__(
+        self, builder: TapeBuilder, root: Meta, value: Value, *, borrowed: bool = False
+    ) -> None:
         self.builder, self.root, self.borrowed = builder, root, borrowed
         self.values = {root: value}
         """What has been read since the last write."""
@@ -41,7 +47,9 @@ class Storage:
         """The NumPy arrays that were made of it. They are copies, so a write would not reach them."""
 
     def add_view(self, view: View) -> None:
-        if (meta := view.results[view.which]) != self.root and self.views.setdefault(meta, view) is view:
+        if (meta := view.results[view.which]) != self.root and self.views.setdefault(
+            meta, view
+        ) is view:
             self.read(meta)
 
     def read(self, meta: Meta) -> Value:
@@ -71,31 +79,45 @@ class Storage:
         if view.op is aten.view.dtype:
             return emit(view.op, part, parent.meta.dtype)
         if name in ("view_as_real", "view_as_complex"):
-            return emit((aten.view_as_complex if name == "view_as_real" else aten.view_as_real).default, part)
+            return emit(
+                (aten.view_as_complex if name == "view_as_real" else aten.view_as_real).default,
+                part,
+            )
         if name in ("t", "transpose"):
             return emit(view.op, part, *view.args)
         if name == "permute":
             return emit(view.op, part, _inverse(view.args[0]))
         if name == "as_strided" and self._is_all(view.results[0]):
             return self._rearranged(part, view.results[0], self.root)
-        if name in _RESHAPES or (name in ("slice", "expand") and math.prod(part.meta.shape) == math.prod(shape)):
+        if name in _RESHAPES or (
+            name in ("slice", "expand") and math.prod(part.meta.shape) == math.prod(shape)
+        ):
             return self._reshaped(part, shape)
         if name in _SCATTERS:
             _, *rest = named(view.op, (parent, *view.args), view.kwargs).values()
             return emit(_SCATTERS[name].default, parent, part, *rest)
         places = self._apply(view, self._reshaped(self._arange(math.prod(shape)), shape))
-        return self._reshaped(emit(aten.index_put.default, self._reshaped(parent, [-1]), [places], part), shape)
+        return self._reshaped(
+            emit(aten.index_put.default, self._reshaped(parent, [-1]), [places], part), shape
+        )
 
     def _strided(self, root: Value, meta: Meta) -> Value:
         """`as_strided`, which speaks of addresses, as an index into the root's elements in their storage order."""
         if not _is_dense(self.root):
-            raise ShardirError("as_strided reads a tensor that has gaps in memory; call .contiguous() on it first")
+            raise ShardirError(
+                "as_strided reads a tensor that has gaps in memory; call .contiguous() on it first"
+            )
         if self._is_all(meta):
             return self._rearranged(root, self.root, meta)
         emit = self.builder.emit
         places = emit(aten.full.default, [], meta.offset - self.root.offset, dtype=torch.int64)
         for size, step in zip(meta.shape, meta.stride, strict=True):
-            places = emit(aten.add.Tensor, emit(aten.unsqueeze.default, places, -1), self._arange(size), alpha=step)
+            places = emit(
+                aten.add.Tensor,
+                emit(aten.unsqueeze.default, places, -1),
+                self._arange(size),
+                alpha=step,
+            )
         stored = self._reshaped(emit(aten.permute.default, root, self.root.order), [-1])
         return emit(aten.index.Tensor, stored, [places])
 
@@ -110,7 +132,11 @@ class Storage:
         """The same memory in another geometry. Unlike an index, permutations and reshapes keep a dim splittable."""
         emit, order = self.builder.emit, target.order
         stored = emit(aten.permute.default, value, source.order)
-        return emit(aten.permute.default, self._reshaped(stored, [target.shape[d] for d in order]), _inverse(order))
+        return emit(
+            aten.permute.default,
+            self._reshaped(stored, [target.shape[d] for d in order]),
+            _inverse(order),
+        )
 
     def _arange(self, size: int) -> Value:
         return self.builder.emit(aten.arange.default, size)
@@ -121,7 +147,10 @@ class Storage:
 
 def _is_dense(meta: Meta) -> bool:
     packed = meta.resized(meta.shape)
-    return all(size in (0, 1) or a == b for size, a, b in zip(meta.shape, meta.stride, packed.stride, strict=True))
+    return all(
+        size in (0, 1) or a == b
+        for size, a, b in zip(meta.shape, meta.stride, packed.stride, strict=True)
+    )
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

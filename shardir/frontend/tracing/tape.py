@@ -54,16 +54,24 @@ def now() -> int:
     return next(_clock)
 
 
-def substitute(item: Any, kind: type | UnionType | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
+def substitute(
+    item: Any, kind: type | UnionType | tuple[type, ...], replace: Callable[[Any], Any]
+) -> Any:
     """An argument, or a list or dict of them, with each instance of `kind` replaced."""
     if isinstance(item, kind):
         return replace(item)
     if type(item) in (list, tuple):
         return [substitute(part, kind, replace) for part in item]
-    return {name: substitute(part, kind, replace) for name, part in item.items()} if type(item) is dict else item
+    return (
+        {name: substitute(part, kind, replace) for name, part in item.items()}
+        if type(item) is dict
+        else item
+    )
 
 
-def needed(values: Iterable[Value], done: Container[RecordedCall] = (), *, draws: bool = False) -> list[RecordedCall]:
+def needed(
+    values: Iterable[Value], done: Container[RecordedCall] = (), *, draws: bool = False
+) -> list[RecordedCall]:
     """The calls that `values` depend on, in order. With `draws`, also those that only advance their generator."""
     found: set[RecordedCall] = set()
     pending = [value.call for value in values]
@@ -76,7 +84,9 @@ def needed(values: Iterable[Value], done: Container[RecordedCall] = (), *, draws
     return sorted(found, key=lambda call: call.time)
 
 
-def with_rewinds(calls: Iterable[RecordedCall], latest: RecordedCall | None = None) -> Iterator[RecordedCall]:
+def with_rewinds(
+    calls: Iterable[RecordedCall], latest: RecordedCall | None = None
+) -> Iterator[RecordedCall]:
     """`calls`, with earlier draws repeated wherever one generator would else be in the wrong state."""
     for call in calls:
         if isinstance(call.after, RecordedCall) and call.after is not latest:
@@ -90,7 +100,9 @@ def with_rewinds(calls: Iterable[RecordedCall], latest: RecordedCall | None = No
 
 def symbols_behind(values: Sequence[Value]) -> list[Symbol | Number]:
     """The symbols in the arguments of the calls that make `values`."""
-    return sizes.symbols_in([[call.args, *call.kwargs.values()] for call in needed(values, draws=True)])
+    return sizes.symbols_in(
+        [[call.args, *call.kwargs.values()] for call in needed(values, draws=True)]
+    )
 
 
 def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[torch.Tensor]:
@@ -113,27 +125,48 @@ def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[tor
         for call in calls:
             if isinstance(call.after, bytes):
                 torch.set_rng_state(torch.frombuffer(bytearray(call.after), dtype=torch.uint8))
-            op = aten.reshape.default if call.op in (aten.view.default, aten._unsafe_view.default) else call.op
-            args, kwargs = substitute(substitute([call.args, call.kwargs], Symbolic, number), Value, tensor)
+            op = (
+                aten.reshape.default
+                if call.op in (aten.view.default, aten._unsafe_view.default)
+                else call.op
+            )
+            args, kwargs = substitute(
+                substitute([call.args, call.kwargs], Symbolic, number), Value, tensor
+            )
             results = flat(op(*args, **kwargs))
-            known |= {value: got for value, got in zip(call.results, results, strict=True) if value and value in wanted}
+            known |= {
+                value: got
+                for value, got in zip(call.results, results, strict=True)
+                if value and value in wanted
+            }
         return [tensor(value) for value in values]
 
 
 def flat(results: Any) -> list[Any]:
     if type(results) in (list, tuple):
-        return [leaf for result in results for leaf in (result if type(result) in (list, tuple) else [result])]
+        return [
+            leaf
+            for result in results
+            for leaf in (result if type(result) in (list, tuple) else [result])
+        ]
     return [results]
 
 
 def named(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument of a call, by name and in the schema's order."""
     arguments = schema_of(op).arguments
-    return {a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default) for i, a in enumerate(arguments)}
+    return {
+        a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default)
+        for i, a in enumerate(arguments)
+    }
 
 
 def unnamed(op: OpOverload, values: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """The inverse of `named`."""
     arguments = schema_of(op).arguments
-    keywords = {a.name: values[a.name] for a in arguments if a.keyword and (a.required or values[a.name] is not None)}
+    keywords = {
+        a.name: values[a.name]
+        for a in arguments
+        if a.keyword and (a.required or values[a.name] is not None)
+    }
     return [values[a.name] for a in arguments if not a.keyword], keywords

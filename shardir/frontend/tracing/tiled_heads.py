@@ -34,7 +34,11 @@ class TiledHeads:
     def _module_of(self, weight: torch.Tensor) -> str:
         """A head comes after the embedding that it may share its weight with."""
         modules = self._model.named_modules()
-        owners = [name for name, module in modules if internals.tables_of(module)[0].get("weight") is weight]
+        owners = [
+            name
+            for name, module in modules
+            if internals.tables_of(module)[0].get("weight") is weight
+        ]
         return owners[-1] if owners else self._origins.module
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from shardir.dialects.dist.origin import Origin, Phase
-from shardir.errors import ShardirError, ShardirWarning
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.surroundings import Surroundings, surroundings_of
 from shardir.frontend.guards.watch import Watch
@@ -36,6 +35,7 @@ from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tracing import Meta
 from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
 from shardir.interop.private.trl_tracing import unchunked_log_probabilities
+from shardir.support.errors import ShardirError, ShardirWarning
 
 Loss = Callable[[torch.nn.Module, Any], Any]
 
@@ -90,12 +90,18 @@ class Trace:
 
     @property
     def results(self) -> list[Value]:
-        gradients = [*self.gradients.values(), *(self.call.input_gradients.values() if self.call else ())]
+        gradients = [
+            *self.gradients.values(),
+            *(self.call.input_gradients.values() if self.call else ()),
+        ]
         return [*self.outputs, *self.metrics, *self.stored, *gradients, *self.writes.values()]
 
     def kept(self, exact: bool) -> list[Value]:
         """All that a program must compute. With exact random numbers, an unused random op still moves the generator."""
-        return [*self.results, *(value for call in self.draws if exact for value in call.results if value)]
+        return [
+            *self.results,
+            *(value for call in self.draws if exact for value in call.results if value),
+        ]
 
 
 def roots_of(model: torch.nn.Module, loss: Loss | None) -> dict[str, Any]:
@@ -130,7 +136,11 @@ class _Tracer:
         self.job, self.trace = job, Trace()
         self.origins = Origins(job.model)
         self.heads = TiledHeads(job.model, self.origins, self.trace.default_tiles)
-        self.mixed = MixedPrecisionRecorder(self.origins, job.device, job.precision, kept) if job.precision else None
+        self.mixed = (
+            MixedPrecisionRecorder(self.origins, job.device, job.precision, kept)
+            if job.precision
+            else None
+        )
         self.recorder = self.mixed or Functionalizer(self.origins, job.device)
         self.recorder.readings = None if job.variables.stands_alone else self.trace.readings
         self.saved_gradients = SavedGradients()
@@ -164,8 +174,14 @@ class _Tracer:
         """After `run`: what it rounded although no layer reads it, or although the model accumulates in it."""
         if self.mixed is None:
             return set()
-        written = {name for name in self.trace.writes if self.first_values[name] is not self.trace.states[name]}
-        return written | self.mixed.entries_that_feed_no_layer([*self.trace.outputs, *self.trace.metrics])
+        written = {
+            name
+            for name in self.trace.writes
+            if self.first_values[name] is not self.trace.states[name]
+        }
+        return written | self.mixed.entries_that_feed_no_layer(
+            [*self.trace.outputs, *self.trace.metrics]
+        )
 
     def _record(self) -> None:
         try:
@@ -196,9 +212,13 @@ class _Tracer:
     def _enter_modes(self, stack: ExitStack) -> None:
         stack.enter_context(tracing_on(self.job.device))
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would read the gradients' values
         stack.enter_context(
-            torch.set_grad_enabled(self.job.trained is not None or bool(self.job.call and self.job.call.with_grad))
+            torch.autograd.set_detect_anomaly(False)
+        )  # it would read the gradients' values
+        stack.enter_context(
+            torch.set_grad_enabled(
+                self.job.trained is not None or bool(self.job.call and self.job.call.with_grad)
+            )
         )
         stack.enter_context(internals.traceable())
         stack.enter_context(watching_raw_memory(self.recorder))
@@ -224,7 +244,9 @@ class _Tracer:
             with self.recorder.recording(), self.watch.running():
                 self.job.model.eval()
             self.watch.disregard_changes()
-            self.first_values = {name: self.recorder.read(proxy) for name, proxy in self.proxies.items()}
+            self.first_values = {
+                name: self.recorder.read(proxy) for name, proxy in self.proxies.items()
+            }
         return batch
 
     def _step(self, batch: Any) -> None:
@@ -232,7 +254,11 @@ class _Tracer:
             return self._call(batch, self.job.call)
         with self.recorder.recording(), self.watch.running():
             if self.job.trained is None:
-                output = self.job.loss(self.job.model, batch) if self.job.loss else trees.call(self.job.model, batch)
+                output = (
+                    self.job.loss(self.job.model, batch)
+                    if self.job.loss
+                    else trees.call(self.job.model, batch)
+                )
             else:
                 output = self._loss(batch)
                 self._backward(output, self.job.trained)
@@ -246,22 +272,34 @@ class _Tracer:
         inputs = {index: leaves[index].requires_grad_() for index in request.inputs}
         with self.recorder.recording(), self.watch.running():
             result = self.job.loss(self.job.model, batch)
-        if any(self.recorder.read(leaf) is not first for leaf, first in zip(leaves, self.trace.batch, strict=True)):
+        if any(
+            self.recorder.read(leaf) is not first
+            for leaf, first in zip(leaves, self.trace.batch, strict=True)
+        ):
             raise ShardirError("the model changes a tensor among its arguments in place")
-        call = self.trace.call = traced_call(result, request, self.recorder, list(self.watch.walk.index))
+        call = self.trace.call = traced_call(
+            result, request, self.recorder, list(self.watch.walk.index)
+        )
         outputs, call.turn = call.templates.computed, now()
         self.trace.outputs = list(map(self.recorder.read, outputs))
         trained = [state for state in self.job.states if state.tensor.requires_grad]
         reached = {id(leaf) for leaf in leaves_behind(outputs)}
-        call.parameters = tuple(s.name for s in trained if {id(s.tensor), id(self.proxies[s.name])} & reached)
+        call.parameters = tuple(
+            s.name for s in trained if {id(s.tensor), id(self.proxies[s.name])} & reached
+        )
         if call.seeded:
             roots = [outputs[index] for index in call.seeded]
-            seeds = [self.recorder.input(Meta.dense(Meta.of(root).shape, root.dtype), root.device) for root in roots]
+            seeds = [
+                self.recorder.input(Meta.dense(Meta.of(root).shape, root.dtype), root.device)
+                for root in roots
+            ]
             call.seeds = self.recorder.inputs[-len(seeds) :]
             with self.recorder.recording(), self.watch.running():
                 self._differentiate(roots, seeds, trained)
             call.parameters = tuple(dict.fromkeys([*call.parameters, *self.trace.gradients]))
-            call.input_gradients = {i: self.recorder.read(x.grad) for i, x in inputs.items() if x.grad is not None}
+            call.input_gradients = {
+                i: self.recorder.read(x.grad) for i, x in inputs.items() if x.grad is not None
+            }
         for state in self.job.states:
             self._note_write(state)
 
@@ -273,12 +311,17 @@ class _Tracer:
         batch, variables = self.job.batch, self.job.variables
         metas = [Meta.like(tensor, tensor.dtype) for tensor in trees.flatten(batch)[0]]
         shaped = zip(metas, variables.shapes(batch), strict=True)
-        proxies = [self.recorder.input(meta if shape == meta.shape else meta.resized(shape)) for meta, shape in shaped]
+        proxies = [
+            self.recorder.input(meta if shape == meta.shape else meta.resized(shape))
+            for meta, shape in shaped
+        ]
         tree = trees.map_values(variables.tree(batch), lambda _, value: to_torch(value))
         self.trace.batch = list(self.recorder.inputs)
         if self.mixed:
             self.mixed.from_batch.update(self.trace.batch)
-            self.mixed.unrounded.update(value for value in self.trace.batch if self.mixed.is_wide(value.meta.dtype))
+            self.mixed.unrounded.update(
+                value for value in self.trace.batch if self.mixed.is_wide(value.meta.dtype)
+            )
         return trees.unflatten(tree, proxies)
 
     def _install_proxy(self, state: ModelTensor) -> None:
@@ -287,7 +330,11 @@ class _Tracer:
         self.trace.states[state.name] = self.recorder.inputs[-1]
         if state.role == "parameter":
             internals.mark_as_parameter(proxy.requires_grad_(state.tensor.requires_grad))
-            for hook in internals.gradient_hooks(state.tensor) if proxy.requires_grad and not self.job.call else ():
+            for hook in (
+                internals.gradient_hooks(state.tensor)
+                if proxy.requires_grad and not self.job.call
+                else ()
+            ):
                 proxy.register_hook(hook)
             if self.mixed:
                 self.mixed.from_parameters.add(self.recorder.inputs[-1])
@@ -313,23 +360,35 @@ class _Tracer:
         return loss
 
     def _backward(self, loss: torch.Tensor, trained: Collection[str]) -> None:
-        states = [state for state in self.job.states if state.name in trained and state.tensor.requires_grad]
+        states = [
+            state
+            for state in self.job.states
+            if state.name in trained and state.tensor.requires_grad
+        ]
         if not states or not loss.requires_grad:
-            raise ShardirError("the loss depends on none of the optimizer's parameters that require a gradient")
+            raise ShardirError(
+                "the loss depends on none of the optimizer's parameters that require a gradient"
+            )
         self.origins.backward = True
         self._differentiate([loss], [self._seed(loss)], states)
 
-    def _differentiate(self, roots: list[torch.Tensor], seeds: Sequence[Any], states: Sequence[ModelTensor]) -> None:
+    def _differentiate(
+        self, roots: list[torch.Tensor], seeds: Sequence[Any], states: Sequence[ModelTensor]
+    ) -> None:
         outside = [tensor for tensor, _ in self.recorder.captured.values()]
         self.saved_gradients.clear([*roots, *outside], unless=self.recorder.owns)
         self.origins.backward = True
         with without_autocast():
-            torch.autograd.backward(roots, seeds, retain_graph=True)  # an outside tensor's graph is not ours to free
+            torch.autograd.backward(
+                roots, seeds, retain_graph=True
+            )  # an outside tensor's graph is not ours to free
         for state in states:
             # A closure may hold the parameter itself, and autograd then reaches that as well as its proxy.
             proxy = self.proxies[state.name]
             if parts := [leaf.grad for leaf in (proxy, state.tensor) if leaf.grad is not None]:
-                self.trace.gradients[state.name] = self.recorder.read(sum(parts[1:], parts[0]).to(proxy.dtype))
+                self.trace.gradients[state.name] = self.recorder.read(
+                    sum(parts[1:], parts[0]).to(proxy.dtype)
+                )
 
     def _seed(self, loss: torch.Tensor) -> torch.Tensor:
         """The gradient of the loss: 1, or under fp16 the loss scale."""
@@ -342,10 +401,14 @@ class _Tracer:
     def _note_write(self, state: ModelTensor) -> None:
         """A module may change a buffer in place, or assign it another tensor."""
         proxy, before = self.proxies[state.name], self.first_values[state.name]
-        current = next((table.get(key) for table, key in state.places if table.get(key) is not proxy), proxy)
+        current = next(
+            (table.get(key) for table, key in state.places if table.get(key) is not proxy), proxy
+        )
         if current is None or Meta.of(current).shape != before.meta.shape:
             if state.role != "constant":
-                raise ShardirError(f"the forward pass changes the shape of {state.name!r}; state keeps its shape")
+                raise ShardirError(
+                    f"the forward pass changes the shape of {state.name!r}; state keeps its shape"
+                )
             self.replaced.add(state.name)
         elif (after := self.recorder.read(current)) is not before:
             if state.name in self.trace.gradients:

@@ -61,7 +61,11 @@ def as_unread(tensor: object) -> Unread | None:
 
 
 def _leaves(value: Value, calls: Sequence[RecordedCall]) -> list[Value]:
-    return [each for each in (value, *(operand for call in calls for operand in call.operands)) if each.call is None]
+    return [
+        each
+        for each in (value, *(operand for call in calls for operand in call.operands))
+        if each.call is None
+    ]
 
 
 def _moved(call: RecordedCall, known: dict[Value | None, Any]) -> Any:

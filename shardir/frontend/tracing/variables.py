@@ -6,7 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from shardir.dialects.sizes import Number, Symbol, Symbolic, Values, evaluate, substitute, symbols_in
+from shardir.dialects.sizes import (
+    Number,
+    Symbol,
+    Symbolic,
+    Values,
+    evaluate,
+    substitute,
+    symbols_in,
+)
 from shardir.dialects.sizes.polynomials import terms_of
 from shardir.interop import trees
 from shardir.interop.numbers import kind_of
@@ -24,7 +32,11 @@ class Slot(NamedTuple):
         return not isinstance(self.place, str)
 
     def __str__(self) -> str:
-        name = self.place if isinstance(self.place, str) else "batch" + "".join(f"[{key!r}]" for key in self.place)
+        name = (
+            self.place
+            if isinstance(self.place, str)
+            else "batch" + "".join(f"[{key!r}]" for key in self.place)
+        )
         return name if self.dim is None else f"dim {self.dim} of {name}"
 
 
@@ -55,7 +67,10 @@ class Variables:
 
     def substituted(self, values: Values) -> Variables:
         slots = {slot: substitute(value, values) for slot, value in self.slots.items()}
-        return replace(self, slots={slot: value for slot, value in slots.items() if isinstance(value, Symbolic)})
+        return replace(
+            self,
+            slots={slot: value for slot, value in slots.items() if isinstance(value, Symbolic)},
+        )
 
     def shapes(self, batch: Any) -> list[tuple[Any, ...]]:
         """Of the batch's tensors."""
@@ -66,14 +81,18 @@ class Variables:
         ]
 
     def tree(self, batch: Any) -> trees.Tree:
-        return trees.map_values(trees.flatten(batch)[1], lambda path, value: self.slots.get(Slot(path), value))
+        return trees.map_values(
+            trees.flatten(batch)[1], lambda path, value: self.slots.get(Slot(path), value)
+        )
 
 
 def slots_of(batch: Any) -> dict[Slot, int | float]:
     """Every dim and every number of a batch."""
     tensors, tree = trees.flatten(batch)
     shapes = zip(trees.paths(tree), (tensor.shape for tensor in tensors), strict=True)
-    found: dict[Slot, Any] = {Slot(path, dim): size for path, shape in shapes for dim, size in enumerate(shape)}
+    found: dict[Slot, Any] = {
+        Slot(path, dim): size for path, shape in shapes for dim, size in enumerate(shape)
+    }
     numbers = trees.values_in(trees.map_values(tree, lambda path, value: (Slot(path), value)))
     return found | {slot: value for slot, value in numbers if kind_of(value)}
 
@@ -92,7 +111,9 @@ def bind(pairs: Iterable[tuple[Any, Any]], values: dict[str, Any]) -> bool:
             derived.append((declared, actual))
         elif isinstance(symbol, Number):
             values[symbol.name] = float(actual)
-        elif actual % factor or not symbol.min <= actual // factor <= (actual if symbol.max is None else symbol.max):
+        elif actual % factor or not symbol.min <= actual // factor <= (
+            actual if symbol.max is None else symbol.max
+        ):
             return False
         else:
             values[symbol.name] = actual // factor

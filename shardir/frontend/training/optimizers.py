@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from shardir.dialects.optim import AdamOp, SgdOp, UpdateOp
-from shardir.errors import ShardirError
 from shardir.frontend.tracing.model_tensors import LIVE_REF
 from shardir.interop.private.tracing import has_accumulation_hooks, has_step_hooks
+from shardir.support.errors import ShardirError
 
 _OPS: dict[type, type[UpdateOp]] = {
     torch.optim.SGD: SgdOp,

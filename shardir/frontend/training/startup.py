@@ -16,7 +16,6 @@ from shardir.dialects.dist.origin import Origin, Phase
 from shardir.dialects.dist.state import GivenOp, PersistOp, StateOp
 from shardir.dialects.dist.types import Tensor, tensor_type
 from shardir.dialects.module import STARTUP
-from shardir.errors import ShardirError
 from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.importer.importer import Importer, origin_attr
 from shardir.frontend.tracing.model_tensors import ModelTensor
@@ -24,6 +23,7 @@ from shardir.frontend.tracing.recorder import Traced, value_of
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed, with_rewinds
 from shardir.frontend.tracing.unread import comes_from_files
 from shardir.interop.private.tracing import ordinary
+from shardir.support.errors import ShardirError
 
 MAX_EMBEDDED_BYTES = 8 << 20
 """Captured tensors up to this total size are embedded, so the program runs without the model."""

@@ -16,7 +16,7 @@ from shardir.dialects.optim import GradientOp
 from shardir.frontend.importer.core import CoreBuilder
 from shardir.frontend.importer.importer import origin_attr
 from shardir.frontend.training.optimizers import Group
-from shardir.options import Options
+from shardir.options.definitions import Options
 
 LOSS_SCALE = "loss_scale"
 GOOD_STEPS = "loss_scale.good_steps"

@@ -42,18 +42,27 @@ def can_adapt(op: OpOverload) -> bool:
     schema: Any = op._schema
     written = [argument.type for argument in schema_of(op).arguments if argument.written]
     are_tensors = {*written, *schema_of(op).returns} == {"Tensor"}
-    return op.namespace != "aten" and are_tensors and not any(result.alias_info for result in schema.returns)
+    return (
+        op.namespace != "aten"
+        and are_tensors
+        and not any(result.alias_info for result in schema.returns)
+    )
 
 
 @cache
 def adapter_of(op: OpOverload, on_host: tuple[int, ...]) -> OpOverload:
     """Returns the adapter that gives `op` the arguments at the positions `on_host` as CPU tensors."""
     schema = schema_of(op)
-    overload = "_".join([schema.overload, "host", *map(str, on_host)]) if on_host else schema.overload
+    overload = (
+        "_".join([schema.overload, "host", *map(str, on_host)]) if on_host else schema.overload
+    )
     name = f"{schema.name.partition('.')[2]}.{overload}".removesuffix(".default")
     library = torch.library.Library(PREFIX + op.namespace, "FRAGMENT")
     _libraries.append(library)
-    library.define(name + _signature(op), tags=[tag for tag in op.tags if tag == torch.Tag.nondeterministic_seeded])
+    library.define(
+        name + _signature(op),
+        tags=[tag for tag in op.tags if tag == torch.Tag.nondeterministic_seeded],
+    )
     library.impl(name, partial(_call, op, on_host), "CompositeExplicitAutograd")
     torch.library.register_fake(f"{library.ns}::{name}", partial(_call, op, on_host), lib=library)
     adapter = find_op(f"{library.ns}.{name}")
@@ -63,7 +72,9 @@ def adapter_of(op: OpOverload, on_host: tuple[int, ...]) -> OpOverload:
 
 def _signature(op: OpOverload) -> str:
     arguments = str(op._schema).partition("(")[2].rpartition(" -> ")[0]
-    count = len(schema_of(op).returns) + sum(argument.written for argument in schema_of(op).arguments)
+    count = len(schema_of(op).returns) + sum(
+        argument.written for argument in schema_of(op).arguments
+    )
     return f"({_ALIAS.sub('', arguments)} -> ({', '.join(['Tensor'] * count)})"
 
 
@@ -71,7 +82,9 @@ def _call(op: OpOverload, on_host: Sequence[int], /, *args: Any, **kwargs: Any) 
     """For each optional tensor that is absent, a None comes last, where a program can leave it out."""
     first = next(item for item in tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor))
     arguments = schema_of(op).arguments
-    values = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
+    values = {
+        argument.name: value for argument, value in zip(arguments, args, strict=False)
+    } | kwargs
     for position, argument in enumerate(arguments):
         if argument.name in values and (argument.written or position in on_host):
             device = "cpu" if position in on_host else first.device

@@ -13,7 +13,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 __all__ = ["Overload"]
 
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
-foreach_add_, foreach_div_, foreach_norm = torch._foreach_add_, torch._foreach_div_, torch._foreach_norm
+foreach_add_, foreach_div_, foreach_norm = (
+    torch._foreach_add_,
+    torch._foreach_div_,
+    torch._foreach_norm,
+)
 
 
 def schema_of(overload: Overload) -> torch.FunctionSchema:
@@ -41,10 +45,14 @@ def without_autograd() -> AbstractContextManager[Any]:
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
-    return make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(*(x.detach() for x in inputs))
+    return make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(
+        *(x.detach() for x in inputs)
+    )
 
 
-def inductor_compile(graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:
+def inductor_compile(
+    graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor]
+) -> Callable[..., Any]:
     """Without Dynamo, whose guards a static graph does not need."""
     from torch._inductor import standalone_compile
 
@@ -89,15 +97,22 @@ class SymbolicTrace:
         from torch._guards import TracingContext, tracing
         from torch._inductor import standalone_compile
 
-        inputs, options = [*self.numbers, *self._tensors], {"config_patches": {"size_asserts": False}}
+        inputs, options = (
+            [*self.numbers, *self._tensors],
+            {"config_patches": {"size_asserts": False}},
+        )
         with tracing(TracingContext(self._mode)):
-            self._code = standalone_compile(self._graph, inputs, dynamic_shapes="from_tracing_context", options=options)
+            self._code = standalone_compile(
+                self._graph, inputs, dynamic_shapes="from_tracing_context", options=options
+            )
         self._guards = self._shapes.produce_guards_expression(self.numbers)
         return self
 
     def accepts(self, numbers: Sequence[int]) -> bool:
         """Whether the compiled code is right for these numbers."""
-        return self._guards is None or self._shapes.evaluate_guards_expression(self._guards, numbers)
+        return self._guards is None or self._shapes.evaluate_guards_expression(
+            self._guards, numbers
+        )
 
     def __call__(self, *arguments: Any) -> Any:
         return self._code(*arguments)

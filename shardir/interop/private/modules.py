@@ -14,7 +14,9 @@ TABLES = ("_modules", "_parameters", "_buffers")
 
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
-HOOK_TABLES = frozenset({*TENSOR_HOOKS, *(name for name in vars(torch.nn.Module()) if "hooks" in name)})
+HOOK_TABLES = frozenset(
+    {*TENSOR_HOOKS, *(name for name in vars(torch.nn.Module()) if "hooks" in name)}
+)
 """The dicts whose keys are the numbers of hooks' handles."""
 
 CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})

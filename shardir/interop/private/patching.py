@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 _ABSENT = object()
 _OLDEST = {"transformers": (5, 27), "trl": (1, 20)}

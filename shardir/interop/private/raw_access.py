@@ -25,7 +25,9 @@ _NUMBERS = ("__bool__", "__complex__", "__float__", "__index__", "__int__")
 
 
 @contextmanager
-def redirecting_raw_access(subclasses: Sequence[type], alias_of: StandIn, data_of: StandIn) -> Generator[None]:
+def redirecting_raw_access(
+    subclasses: Sequence[type], alias_of: StandIn, data_of: StandIn
+) -> Generator[None]:
     """While ops are recorded, such a method acts on `alias_of(tensor)`, and a number comes from `data_of(tensor)`.
 
     That holds for ordinary tensors, and for the `subclasses`, which have such methods of their own.
@@ -36,7 +38,11 @@ def redirecting_raw_access(subclasses: Sequence[type], alias_of: StandIn, data_o
     with ExitStack() as stack:
         for cls, name in methods:
             original = getattr(cls, name)
-            method = _conversion(original, data_of) if name in _NUMBERS else _access(original, name, alias_of)
+            method = (
+                _conversion(original, data_of)
+                if name in _NUMBERS
+                else _access(original, name, alias_of)
+            )
             stack.enter_context(replacing(cls, name, method))
         yield
 
@@ -48,14 +54,21 @@ def _access(original: Callable[..., Any], name: str, alias_of: StandIn) -> Calla
             return original(tensor, *args, **kwargs)
         with untraced():
             alias = alias_of(tensor)
-        return original(tensor, *args, **kwargs) if alias is tensor else getattr(alias, name)(*args, **kwargs)
+        return (
+            original(tensor, *args, **kwargs)
+            if alias is tensor
+            else getattr(alias, name)(*args, **kwargs)
+        )
 
     return method
 
 
 def _conversion(original: Callable[..., Any], data_of: StandIn) -> Callable[..., Any]:
     def method(tensor: torch.Tensor) -> Any:
-        if not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python) or not is_recording():
+        if (
+            not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+            or not is_recording()
+        ):
             return original(tensor)
         with untraced():
             return original(data_of(tensor))

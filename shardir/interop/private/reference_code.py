@@ -30,7 +30,9 @@ def prefer_reference_code() -> None:
         for cls in _subclasses(Module):
             if "kernel_layer_name" in vars(cls) and "_call_impl" not in vars(cls):
                 cls._call_impl = _call_layer
-    _wrap_for_good("transformers.integrations.hub_kernels", "is_torchdynamo_exporting", _passing_over_packages)
+    _wrap_for_good(
+        "transformers.integrations.hub_kernels", "is_torchdynamo_exporting", _passing_over_packages
+    )
     _wrap_for_good("trl.trainer.utils", "_supports_trl_loss_kernel", _only_for_ordinary_tensors)
 
 
@@ -40,7 +42,9 @@ def without_kernels() -> Generator[None]:
     with (
         wrapping(_hub_module(), "_DISABLE_KERNEL_MAPPING", lambda _: True),
         wrapping("trl.kernels.chunked_logprob", "_TRITON_AVAILABLE", lambda _: False),
-        wrapping("transformers.integrations.moe", "get_best_experts_implementation", lambda _: _grouped),
+        wrapping(
+            "transformers.integrations.moe", "get_best_experts_implementation", lambda _: _grouped
+        ),
     ):
         yield
     for name in sorted(_passed_over):
@@ -54,7 +58,10 @@ def _grouped(*_: object) -> str:
 
 @cache
 def _remark_on(name: str) -> None:
-    remark_at(None, f"{name} runs as transformers' PyTorch code, since the installed kernel cannot be sharded")
+    remark_at(
+        None,
+        f"{name} runs as transformers' PyTorch code, since the installed kernel cannot be sharded",
+    )
 
 
 def _wants_reference(items: Iterable[object]) -> bool:
@@ -94,7 +101,9 @@ def _holder_of_kernel(layer: Module) -> str | None:
     """Returns the attribute that has the Hub's kernel. accelerate's hooks move it, and a user may have replaced it."""
     attributes = vars(layer)
     name = "_old_forward" if "_hf_hook" in attributes else "forward"
-    if "_kernel_repo" not in attributes or not isinstance(forward := attributes.get(name), MethodType):
+    if "_kernel_repo" not in attributes or not isinstance(
+        forward := attributes.get(name), MethodType
+    ):
         return None
     kernel = required(sys.modules[_hub_module()], "_CACHED_LAYER").get(attributes["_kernel_repo"])
     return name if kernel is None or forward.__func__ is kernel.forward else None
@@ -127,6 +136,8 @@ def _passing_over_packages(is_exporting: Callable[[], bool]) -> Callable[[], boo
 
 def _only_for_ordinary_tensors(supports_kernel: Callable[..., bool]) -> Callable[..., bool]:
     def supports(*tensors: Any, **others: Any) -> bool:
-        return not _wants_reference([*tensors, *others.values()]) and supports_kernel(*tensors, **others)
+        return not _wants_reference([*tensors, *others.values()]) and supports_kernel(
+            *tensors, **others
+        )
 
     return supports

@@ -42,7 +42,11 @@ class Switches(NamedTuple):
         """Returns the attribute `backends` for attention that runs under these, or "" if they are as `before`."""
         if self.order != before.order:
             return " > ".join(_NAMES[backend] for backend in self.allowed)
-        return "" if self == before else " | ".join(name for each, name in _NAMES.items() if each in self.allowed)
+        return (
+            ""
+            if self == before
+            else " | ".join(name for each, name in _NAMES.items() if each in self.allowed)
+        )
 
 
 def allowed_backends(device: torch.device) -> Backends:
@@ -59,7 +63,9 @@ def named_backends(attribute: str, usual: Backends) -> Backends:
     named = tuple(_BY_NAME[name] for name in re.findall(r"\w+", attribute))
     if ">" in attribute:
         return named
-    return tuple(each for each in dict.fromkeys((*usual, *named)) if each in named) if named else usual
+    return (
+        tuple(each for each in dict.fromkeys((*usual, *named)) if each in named) if named else usual
+    )
 
 
 def _allowed_now() -> dict[SDPBackend, bool]:
@@ -84,7 +90,9 @@ def first_that_fits(
 ) -> SDPBackend:
     """Returns the first of `backends` that takes these operands, or `MATH` if none does."""
     with _allowing((*backends, SDPBackend.MATH)):
-        choice = torch._fused_sdp_choice(q, k, v, mask, dropout_p, is_causal, enable_gqa=q.shape[1] != k.shape[1])
+        choice = torch._fused_sdp_choice(
+            q, k, v, mask, dropout_p, is_causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
     return SDPBackend(choice)
 
 
@@ -95,7 +103,9 @@ def _allowing(backends: Backends) -> Generator[None]:
         with sdpa_kernel(list(backends), set_priority=True):
             yield
     finally:
-        torch._C._set_sdp_priority_order(order)  # `sdpa_kernel` moves the kernels that were off to the end
+        torch._C._set_sdp_priority_order(
+            order
+        )  # `sdpa_kernel` moves the kernels that were off to the end
 
 
 @cache

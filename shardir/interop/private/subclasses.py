@@ -18,7 +18,14 @@ _library = torch.library.Library("aten", "IMPL")
 def wrapper(cls: type[T], meta: Meta, device: torch.device) -> T:
     """A tensor with no data. A C++ kernel that asks for its address raises, and gets no null pointer."""
     make = _torch.Tensor._make_wrapper_subclass
-    tensor = make(cls, meta.shape, strides=meta.stride, storage_offset=meta.offset, dtype=meta.dtype, device=device)
+    tensor = make(
+        cls,
+        meta.shape,
+        strides=meta.stride,
+        storage_offset=meta.offset,
+        dtype=meta.dtype,
+        device=device,
+    )
     forbid_raw_access(tensor)
     return tensor
 
@@ -27,9 +34,15 @@ def has_memory(tensor: torch.Tensor) -> bool:
     """Whether it is a dense tensor with data of its own, and so no wrapper."""
     kind: Any = type(tensor)
     is_wrapper = kind.__torch_dispatch__ is not _torch._C._disabled_torch_dispatch_impl
-    if is_wrapper or torch.nn.parameter.is_lazy(tensor) or _torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if (
+        is_wrapper
+        or torch.nn.parameter.is_lazy(tensor)
+        or _torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    ):
         return False
-    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    return tensor.layout == torch.strided and not (
+        tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    )
 
 
 @cache
@@ -39,7 +52,11 @@ def deriving_from(wrapper_class: type[T], cls: type[torch.Tensor]) -> type[T]:
         return wrapper_class
     if own is not cls:
         return deriving_from(wrapper_class, own)
-    derived = type(cls.__name__, (wrapper_class, cls), {"_users_class": cls, "__module__": wrapper_class.__module__})
+    derived = type(
+        cls.__name__,
+        (wrapper_class, cls),
+        {"_users_class": cls, "__module__": wrapper_class.__module__},
+    )
     if wrapper_class in vars(_foreach_utils)["_foreach_supported_types"]:
         allow_foreach(derived)
     return cast(type[T], derived)
@@ -47,13 +64,17 @@ def deriving_from(wrapper_class: type[T], cls: type[torch.Tensor]) -> type[T]:
 
 def users_class(cls: type[torch.Tensor]) -> type[torch.Tensor] | None:
     """The user's subclass that `cls` is, or that it stands for."""
-    is_users = cls not in (torch.Tensor, torch.nn.Parameter) and not cls.__module__.startswith("shardir.")
+    is_users = cls not in (torch.Tensor, torch.nn.Parameter) and not cls.__module__.startswith(
+        "shardir."
+    )
     return cls if is_users else getattr(cls, "_users_class", None)
 
 
 def changes_ops(cls: type[torch.Tensor]) -> bool:
     """Whether a subclass has its own `__torch_function__`, which no wrapper could run."""
-    return any("__torch_function__" in vars(base) and users_class(base) is base for base in cls.__mro__)
+    return any(
+        "__torch_function__" in vars(base) and users_class(base) is base for base in cls.__mro__
+    )
 
 
 def as_instance_of(cls: type[T], tensor: torch.Tensor, requires_grad: bool) -> T:

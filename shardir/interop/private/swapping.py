@@ -39,7 +39,10 @@ def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     assign = _C.TensorBase.data.__set__
     if tensor.requires_grad and tensor.shape != data.shape:
         # An accumulator remembers the shape, and torch makes a new one only for another dtype or device.
-        assign(tensor, torch.empty(0, dtype=torch.float32 if tensor.dtype != torch.float32 else torch.float64))
+        assign(
+            tensor,
+            torch.empty(0, dtype=torch.float32 if tensor.dtype != torch.float32 else torch.float64),
+        )
     assign(tensor, data)
 
 

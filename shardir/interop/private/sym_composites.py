@@ -10,7 +10,11 @@ import torch
 from torch.library import _scoped_library
 
 _UPSAMPLINGS = (
-    *(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *(
+        f"{name}{rank}d"
+        for name in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in (1, 2, 3)
+    ),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 )
@@ -29,5 +33,8 @@ def _upsample(kernel: Any, x: torch.Tensor, size: Sequence[int] | None, *rest: A
     *align_corners, factors = rest
     if size is None:
         pairs = zip(x.shape[2:], factors, strict=True)
-        size = [old * int(factor) if factor % 1 == 0 else math.floor(old * factor) for old, factor in pairs]
+        size = [
+            old * int(factor) if factor % 1 == 0 else math.floor(old * factor)
+            for old, factor in pairs
+        ]
     return kernel(x, size, *align_corners, *factors or ())

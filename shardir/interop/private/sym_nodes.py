@@ -45,7 +45,9 @@ SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def to_torch(value: Any) -> Any:
     """A plain number stays as it is."""
     if isinstance(value, Symbolic):
-        node: Any = node_of(value)  # torch takes any object with a node's methods, but its types list only its own
+        node: Any = node_of(
+            value
+        )  # torch takes any object with a node's methods, but its types list only its own
         return torch.SymInt(node) if isinstance(value, Expr) else torch.SymFloat(node)
     return value
 
@@ -68,7 +70,9 @@ def _on_plain_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _divided(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: function(fixed(a), fixed(b)) if _is_float(a) or _is_float(b) else function(a, b)
+    return lambda a, b: (
+        function(fixed(a), fixed(b)) if _is_float(a) or _is_float(b) else function(a, b)
+    )
 
 
 def _is_float(value: Any) -> bool:
@@ -101,9 +105,17 @@ class Node:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.pytype = bool if isinstance(value, bool | Guard | Junction) else float if _is_float(value) else int
+        self.pytype = (
+            bool
+            if isinstance(value, bool | Guard | Junction)
+            else float
+            if _is_float(value)
+            else int
+        )
 
-    add, sub, mul, neg, pos = map(_lifted, (operator.add, operator.sub, operator.mul, operator.neg, lambda a: a))
+    add, sub, mul, neg, pos = map(
+        _lifted, (operator.add, operator.sub, operator.mul, operator.neg, lambda a: a)
+    )
     truediv = int_truediv = float_truediv = _lifted(operator.truediv)
     floordiv = int_floordiv = _lifted(_divided(operator.floordiv))
     mod = _lifted(_divided(operator.mod))
@@ -111,7 +123,9 @@ class Node:
     pow_by_natural = _lifted(_power)
     abs = _lifted(lambda a: a if is_at_most(0, a) else -a)
     floor, ceil, trunc = _lifted(floor), _lifted(lambda a: -floor(-a)), _lifted(_truncated)
-    sym_float = _lifted(lambda a: a if _is_float(a) else real("float", a if isinstance(a, Expr) else int(decide(a))))
+    sym_float = _lifted(
+        lambda a: a if _is_float(a) else real("float", a if isinstance(a, Expr) else int(decide(a)))
+    )
     # Deciding these keeps sizes simple. Torch uses them mostly to say that a size is not 0.
     sym_max = _lifted(lambda a, b: a if is_at_most(b, a) else b)
     sym_min = _lifted(lambda a, b: a if is_at_most(a, b) else b)
@@ -238,7 +252,10 @@ def _unless_size_1(condition: Condition) -> bool:
     if isinstance(condition, bool):
         return condition
     try:
-        size = evaluate(condition.size, {symbol.name: Symbol(symbol.name, 2, 2) for symbol in symbols_in(condition)})
+        size = evaluate(
+            condition.size,
+            {symbol.name: Symbol(symbol.name, 2, 2) for symbol in symbols_in(condition)},
+        )
     except SymbolicError:
         return False
     if condition.relation == "ge":

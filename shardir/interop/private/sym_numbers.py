@@ -34,7 +34,9 @@ def _disguise(symbolic: type, plain: type) -> type:
             return Disguised if _caller() in _KNOW_OF_SYMBOLS else plain
 
         def __repr__(self) -> str:
-            return repr(self.node.value if _caller() in _KNOW_OF_SYMBOLS else fixed(self.node.value))
+            return repr(
+                self.node.value if _caller() in _KNOW_OF_SYMBOLS else fixed(self.node.value)
+            )
 
         def __format__(self, spec: str) -> str:
             # transformers writes the message of a check before it knows whether the check has failed.
@@ -52,9 +54,16 @@ def _disguise(symbolic: type, plain: type) -> type:
     return Disguised
 
 
-_DISGUISES = {torch.SymInt: _disguise(torch.SymInt, int), torch.SymFloat: _disguise(torch.SymFloat, float)}
+_DISGUISES = {
+    torch.SymInt: _disguise(torch.SymInt, int),
+    torch.SymFloat: _disguise(torch.SymFloat, float),
+}
 
-_PLAIN_TYPES = {_DISGUISES[torch.SymInt]: int, _DISGUISES[torch.SymFloat]: float, torch.SymBool: bool}
+_PLAIN_TYPES = {
+    _DISGUISES[torch.SymInt]: int,
+    _DISGUISES[torch.SymFloat]: float,
+    torch.SymBool: bool,
+}
 
 
 class _ActingAsType(type):
@@ -88,7 +97,9 @@ def plain_type(module: str) -> type | None:
 @contextmanager
 def passing_for_plain() -> Generator[None]:
     """Inside, the functions of `math` also take symbolic numbers, which they would otherwise fix."""
-    importlib.import_module("torch._dynamo")  # the first traced op would, and it keeps `math`'s functions in tables
+    importlib.import_module(
+        "torch._dynamo"
+    )  # the first traced op would, and it keeps `math`'s functions in tables
 
     replacements = [
         *((kind, "__init__", _initializer(disguise)) for kind, disguise in _DISGUISES.items()),
@@ -121,6 +132,8 @@ def _taking_symbols(original: Callable[..., float]) -> Callable[..., Any]:
     def function(*args: Any) -> Any:
         if not any(map(is_symbolic, args)) or len(args) != 1 + (original.__name__ == "pow"):
             return original(*args)
-        return to_torch(real(original.__name__, *(from_torch(x) if is_symbolic(x) else float(x) for x in args)))
+        return to_torch(
+            real(original.__name__, *(from_torch(x) if is_symbolic(x) else float(x) for x in args))
+        )
 
     return function

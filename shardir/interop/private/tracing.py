@@ -14,22 +14,33 @@ from torch._subclasses import fake_tensor
 from torch.autograd.grad_mode import _force_original_view_tracking
 from torch.distributions import Distribution
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
-from shardir.caches import clear_with_shape_caches, shape_cache
 from shardir.dialects.sizes import estimate, is_static
 from shardir.interop.assumptions import is_symbolic_trace
 from shardir.interop.private.sym_nodes import from_torch, to_torch
+from shardir.support.caches import clear_with_shape_caches, shape_cache
 
 __all__ = ["OpOverload"]
 
 T = TypeVar("T", bound=torch.Tensor)
 _C: Any = torch._C
 
-VALUE_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+VALUE_DEPENDENT = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
 UNSUPPORTED = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
-_NO_ADDRESS = ("Cannot access data pointer of Tensor", "data is not allocated yet", "invalid python storage")
+_NO_ADDRESS = (
+    "Cannot access data pointer of Tensor",
+    "data is not allocated yet",
+    "invalid python storage",
+)
 own_storage: Callable[[torch.Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
 """A tensor's storage, whatever its class has made of `untyped_storage`."""
 untraced = _disable_current_modes
@@ -48,8 +59,13 @@ class Meta(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> "Meta":
         if not tensor._has_symbolic_sizes_strides:  # pyright: ignore[reportAttributeAccessIssue]
-            return Meta(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
-        shape, stride = tuple(map(from_torch, tensor.shape)), tuple(map(from_torch, tensor.stride()))
+            return Meta(
+                tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype
+            )
+        shape, stride = (
+            tuple(map(from_torch, tensor.shape)),
+            tuple(map(from_torch, tensor.stride())),
+        )
         return Meta(shape, stride, from_torch(tensor.storage_offset()), tensor.dtype)
 
     @staticmethod
@@ -57,12 +73,18 @@ class Meta(NamedTuple):
         """With no gaps or overlaps, and with the dims in the same order in memory."""
         if tensor.is_contiguous():
             return Meta.dense(tuple(tensor.shape), dtype)
-        return Meta.of(torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), dtype=dtype))
+        return Meta.of(
+            torch.empty_like(
+                torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), dtype=dtype
+            )
+        )
 
     @staticmethod
     @shape_cache
     def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Meta":
-        strides = (math.prod(size for size in shape[dim + 1 :] if size != 0) for dim in range(len(shape)))
+        strides = (
+            math.prod(size for size in shape[dim + 1 :] if size != 0) for dim in range(len(shape))
+        )
         return Meta(shape, tuple(strides), 0, dtype)
 
     @property
@@ -78,14 +100,27 @@ class Meta(NamedTuple):
         """With no gaps, and with the dims in the same order in memory."""
         order = self.order
         packed = Meta.dense(tuple(shape[dim] for dim in order), self.dtype)
-        return Meta(shape, tuple(packed.stride[order.index(dim)] for dim in range(len(shape))), 0, self.dtype)
+        return Meta(
+            shape,
+            tuple(packed.stride[order.index(dim)] for dim in range(len(shape))),
+            0,
+            self.dtype,
+        )
 
     def for_torch(self) -> tuple[list[Any], list[Any], Any]:
         """The shape, the strides and the offset, with a `SymInt` for each symbolic one."""
-        return list(map(to_torch, self.shape)), list(map(to_torch, self.stride)), to_torch(self.offset)
+        return (
+            list(map(to_torch, self.shape)),
+            list(map(to_torch, self.stride)),
+            to_torch(self.offset),
+        )
 
     def zeros(self, device: str) -> torch.Tensor:
-        spans = ((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True) if size != 0)
+        spans = (
+            (size - 1) * step
+            for size, step in zip(self.shape, self.stride, strict=True)
+            if size != 0
+        )
         count = to_torch(self.offset + sum(spans) + 1)
         make = torch.empty if device == "meta" else torch.zeros
         return make(count, dtype=self.dtype, device=device).as_strided(*self.for_torch())
@@ -118,7 +153,11 @@ def schema_of(op: OpOverload) -> Schema:
     arguments = tuple(
         Argument(
             a.name,
-            str(a.real_type.getElementType() if a.real_type.kind() == "OptionalType" else a.real_type),
+            str(
+                a.real_type.getElementType()
+                if a.real_type.kind() == "OptionalType"
+                else a.real_type
+            ),
             a.default_value,
             not a.has_default_value(),
             a.kwarg_only,
@@ -126,10 +165,21 @@ def schema_of(op: OpOverload) -> Schema:
         )
         for a in schema.arguments
     )
-    name, returns = schema.name.replace("::", ".").removeprefix("aten."), tuple(str(r.type) for r in schema.returns)
+    name, returns = (
+        schema.name.replace("::", ".").removeprefix("aten."),
+        tuple(str(r.type) for r in schema.returns),
+    )
     # Attention kernels carry the tag for their dropout, which the CPU kernel does not have.
     random = torch.Tag.nondeterministic_seeded in op.tags and not name.endswith("for_cpu")
-    return Schema(name, schema.overload_name or "default", arguments, returns, op.is_view, random, schema.is_mutable)
+    return Schema(
+        name,
+        schema.overload_name or "default",
+        arguments,
+        returns,
+        op.is_view,
+        random,
+        schema.is_mutable,
+    )
 
 
 def find_op(qualified: str) -> OpOverload | None:
@@ -147,7 +197,9 @@ def find_op(qualified: str) -> OpOverload | None:
 def overloads_of(op: OpOverload) -> list[OpOverload]:
     """Those of the same name that the dispatcher has, itself included."""
     packet = op.overloadpacket
-    found = (find_op(f"{op.namespace}.{packet.__name__}.{overload}") for overload in packet.overloads())
+    found = (
+        find_op(f"{op.namespace}.{packet.__name__}.{overload}") for overload in packet.overloads()
+    )
     return [overload for overload in found if overload is not None]
 
 
@@ -162,7 +214,9 @@ def is_composite(op: OpOverload) -> bool:
     """Whether torch defines the op by other ops, and gives it no kernel."""
     name, has_kernel = op.name(), _C._dispatch_has_kernel_for_dispatch_key
     return (
-        _C._dispatch_has_kernel(name) and has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU")
+        _C._dispatch_has_kernel(name)
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not has_kernel(name, "CPU")
     )
 
 
@@ -177,7 +231,9 @@ class Interceptor(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace_function = sys.gettrace()
-        sys.settrace(None)  # the guards follow the model's code with one, which would slow all of this down
+        sys.settrace(
+            None
+        )  # the guards follow the model's code with one, which would slow all of this down
         try:
             return self.handle(func, args, kwargs or {})
         finally:
@@ -188,11 +244,15 @@ def is_recording() -> bool:
     return any(isinstance(mode, Interceptor) for mode in _get_current_dispatch_mode_stack())
 
 
-def wrapper_tensor(cls: type[T], meta: Meta, device: torch.device, sharing: torch.Tensor | None = None) -> T:
+def wrapper_tensor(
+    cls: type[T], meta: Meta, device: torch.device, sharing: torch.Tensor | None = None
+) -> T:
     """Returns a tensor with no data, whose storage is only an identity."""
     make: Any = torch.Tensor._make_wrapper_subclass
     shape, stride, offset = meta.for_torch() if is_symbolic_trace() else meta[:3]
-    tensor = make(cls, shape, strides=stride, storage_offset=offset, dtype=meta.dtype, device=device)
+    tensor = make(
+        cls, shape, strides=stride, storage_offset=offset, dtype=meta.dtype, device=device
+    )
     if sharing is not None:
         torch._functionalize_unsafe_set(tensor, sharing)  # pyright: ignore[reportPrivateImportUsage]
     return tensor
@@ -254,7 +314,9 @@ def fake(meta: Meta) -> torch.Tensor:
 def new_fake(meta: Meta, *, symbolic: bool, device: str = "cpu") -> torch.Tensor:
     """A tensor with symbols remembers decisions, such as whether it is contiguous, so no two traces may share one."""
     with untraced():
-        return fake_tensor.FakeTensor(_fake_mode(symbolic), meta.zeros("meta"), torch.device(device))
+        return fake_tensor.FakeTensor(
+            _fake_mode(symbolic), meta.zeros("meta"), torch.device(device)
+        )
 
 
 @contextmanager
@@ -265,7 +327,11 @@ def traceable() -> Generator[None]:
         (_C._set_mkldnn_enabled, _C._get_mkldnn_enabled(), False),
         (Distribution.set_default_validate_args, Distribution._validate_args, False),
     ]
-    with ExitStack() as stack, torch.autograd.set_multithreading_enabled(False), _force_original_view_tracking(True):
+    with (
+        ExitStack() as stack,
+        torch.autograd.set_multithreading_enabled(False),
+        _force_original_view_tracking(True),
+    ):
         for switch, before, during in switches:
             stack.callback(switch, before)
             switch(during)
@@ -309,9 +375,16 @@ def gradient_hooks(tensor: torch.Tensor) -> Iterable[Callable[..., Any]]:
 def has_step_hooks(optimizer: Any) -> bool:
     """Whether code of the user's runs around `optimizer.step()`."""
     module: Any = sys.modules["torch.optim.optimizer"]
-    shared = (*module._global_optimizer_pre_hooks.values(), *module._global_optimizer_post_hooks.values())
-    has_shared = any(not getattr(hook, "__module__", "").startswith(("shardir.", "torch.")) for hook in shared)
-    return has_shared or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    shared = (
+        *module._global_optimizer_pre_hooks.values(),
+        *module._global_optimizer_post_hooks.values(),
+    )
+    has_shared = any(
+        not getattr(hook, "__module__", "").startswith(("shardir.", "torch.")) for hook in shared
+    )
+    return has_shared or bool(
+        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    )
 
 
 def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
@@ -327,8 +400,9 @@ def ordinary(tensor: torch.Tensor) -> torch.Tensor:
 def is_foreign_subclass(tensor: torch.Tensor) -> bool:
     """Whether another library, such as DTensor, decides what ops on this tensor do."""
     kind: Any = type(tensor)
-    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl and not kind.__module__.startswith(
-        "shardir."
+    return (
+        kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+        and not kind.__module__.startswith("shardir.")
     )
 
 

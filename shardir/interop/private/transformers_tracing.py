@@ -31,7 +31,9 @@ def summing_experts_at_once() -> AbstractContextManager[None]:
 
     A trace has the global batch, so that would be hundreds of slices across the split of the tokens, in every layer.
     """
-    return wrapping(_EXPERTS, "_weighted_sum", lambda original: partial(original, chunk_bytes=1 << 62))
+    return wrapping(
+        _EXPERTS, "_weighted_sum", lambda original: partial(original, chunk_bytes=1 << 62)
+    )
 
 
 def is_idle_repeat(hook: object, previous: object) -> bool:

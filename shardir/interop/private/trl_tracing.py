@@ -15,7 +15,9 @@ AsHead = Callable[[torch.Tensor, torch.Tensor], AbstractContextManager[None]]
 """Given the hidden states and the head's weight, returns the block in which their logits are to be computed."""
 
 
-def unchunked_log_probabilities(as_head: AsHead = lambda *_: nullcontext()) -> AbstractContextManager[None]:
+def unchunked_log_probabilities(
+    as_head: AsHead = lambda *_: nullcontext(),
+) -> AbstractContextManager[None]:
     """TRL loops over chunks of tokens and of the vocabulary, to bound one device's memory. No option turns that off.
 
     In a trace of the global batch, that would cut across both splits, and fix the number of tokens. The same values
@@ -30,8 +32,12 @@ def unchunked_log_probabilities(as_head: AsHead = lambda *_: nullcontext()) -> A
 
 def _log_probabilities(original: Any, as_head: AsHead, *arguments: Any) -> Any:
     names = list(inspect.signature(original.forward).parameters)[1:]
-    given = {name: value for name, value in zip(names, arguments, strict=False) if value is not None}
-    if not given.keys() <= inspect.signature(_in_one_piece).parameters.keys():  # such as a sampler's top-k tokens
+    given = {
+        name: value for name, value in zip(names, arguments, strict=False) if value is not None
+    }
+    if (
+        not given.keys() <= inspect.signature(_in_one_piece).parameters.keys()
+    ):  # such as a sampler's top-k tokens
         return original.apply(*arguments)
     with as_head(given["hidden"], given["weight"]):
         return _in_one_piece(**given)
@@ -64,7 +70,11 @@ def _in_one_piece(
         "is_top1": lambda: _is_first_maximum(logits.detach(), targets),
     }
     chosen = -torch.nn.functional.nll_loss(log_p, targets, reduction="none")
-    return chosen, *(compute() if name in outputs else None for name, compute in optional.items()), None
+    return (
+        chosen,
+        *(compute() if name in outputs else None for name, compute in optional.items()),
+        None,
+    )
 
 
 def _is_first_maximum(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -74,7 +84,9 @@ def _is_first_maximum(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tens
     return (own >= logits.amax(-1)) & (own > logits.where(is_earlier, -torch.inf).amax(-1))
 
 
-def _logits(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, size: int | None) -> torch.Tensor:
+def _logits(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, size: int | None
+) -> torch.Tensor:
     """Returns them in fp32, for the first `size` tokens of a padded vocabulary."""
     if size is not None:
         weight = weight[:size]

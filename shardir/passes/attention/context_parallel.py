@@ -18,13 +18,13 @@ from shardir.dialects.dist.types import is_float, is_tensor, set_type, tensor_of
 from shardir.dialects.module import mesh_of, refresh_signature, steps_of
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import Size, divides, estimate
-from shardir.errors import ShardirError
 from shardir.passes.attention.mask_inputs import keep_mask_inputs_whole
 from shardir.passes.attention.methods import METHODS, AttentionShape, fastest_method, wants_stripes
 from shardir.passes.cost import cluster_of
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.inference import is_open
 from shardir.passes.tiling.trimming import trim_before_propagation
+from shardir.support.errors import ShardirError
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from shardir.cluster import Cluster
 from shardir.dialects.aten.attention_masks import Band, Masks
 from shardir.dialects.dist.axes import Axis, AxisRole
 from shardir.dialects.dist.collectives import AllGatherOp, AllToAllOp, CollectiveOp, SendOp
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import ITEM_SIZES
 from shardir.dialects.sizes import Size, always_at_most, ceildiv, chunk, estimate
+from shardir.options.cluster import Cluster
 from shardir.passes.cost.attention import busiest_block_share, hop_share, seen_share
 from shardir.passes.cost.communication import group_cost
 

@@ -49,9 +49,15 @@ class FitMemory(ModulePass):
 def _savings(fitter: Fitter, found: Outcome, limit: int) -> dict[str, object]:
     """What the report tells of the choice."""
     dropped = [move.dropped[0].value.op.name for move in fitter.made(found.choice) if move.dropped]
-    relaxed = fitter.plain.seconds if fitter.plain.bytes <= MORE * limit else fitter.predict(MORE * limit, found)[0]
+    relaxed = (
+        fitter.plain.seconds
+        if fitter.plain.bytes <= MORE * limit
+        else fitter.predict(MORE * limit, found)[0]
+    )
     return {
-        "recomputed": {name.partition(".")[2]: dropped.count(name) for name in dict.fromkeys(dropped)},
+        "recomputed": {
+            name.partition(".")[2]: dropped.count(name) for name in dict.fromkeys(dropped)
+        },
         "plain_bytes": fitter.plain.bytes,
         "added_seconds": found.seconds - fitter.plain.seconds,
         "more_bytes": int(MORE * limit),

@@ -75,8 +75,13 @@ class Fitter:
         ops = list(step.body.block.ops)
         free = set(ops).difference(*(region.cuts for region in self._regions))
         regions = {region: len(loops_of(region, ops, free)) > 1 for region in self._regions}
-        lives = (Lives(step.body.block, coords, _in_flight(self.module, coords)) for coords in self.ranks)
-        return [list(Frontier(each, regions, self.options.drops_tensors, cluster_of(self.module))) for each in lives]
+        lives = (
+            Lives(step.body.block, coords, _in_flight(self.module, coords)) for coords in self.ranks
+        )
+        return [
+            list(Frontier(each, regions, self.options.drops_tensors, cluster_of(self.module)))
+            for each in lives
+        ]
 
     @cached_property
     def _model(self) -> ModuleOp:
@@ -96,16 +101,24 @@ class Fitter:
         known = known or self.plain
         choice = self._guess(limit, known)
         peaks, added = list[float](), list[float]()
-        for moves, old, new, peak in zip(self.moves, known.choice, choice, known.peaks, strict=True):
+        for moves, old, new, peak in zip(
+            self.moves, known.choice, choice, known.peaks, strict=True
+        ):
             totals = list(accumulate(move.seconds for move in moves))
             peaks.append(peak + moves[new].peak - moves[old].peak)
             added.append(totals[new] - totals[old])
-        return known.seconds + max(added) * mesh_of(self.module).size_for(AxisRole.MICROBATCH), max(peaks)
+        return known.seconds + max(added) * mesh_of(self.module).size_for(AxisRole.MICROBATCH), max(
+            peaks
+        )
 
     def fit(self, limit: int) -> Outcome:
         """The fewest moves that fit, or else all. Prefetching is cut back only if the moves are not enough."""
         found = self._search(limit, None)
-        return found if found.bytes <= limit or not self.options.memory_limit else self._search(limit, limit)
+        return (
+            found
+            if found.bytes <= limit or not self.options.memory_limit
+            else self._search(limit, limit)
+        )
 
     def apply(self, choice: Choice, module: ModuleOp) -> dict[str, int]:
         """Makes the moves in the module or in a copy. Returns the number of tiles for each region, by its name."""
@@ -115,17 +128,26 @@ class Fitter:
         values = dict(zip(_results_of(self._model), _results_of(module), strict=True))
         counts = {move.region: move.tiles for move in made if move.region}
         wide = {value for region in counts for value in region.wide}
-        drop_values(step.body.block, [values[x.value] for move in made for x in move.dropped if x.value not in wide])
+        drop_values(
+            step.body.block,
+            [values[x.value] for move in made for x in move.dropped if x.value not in wide],
+        )
         # Repeated ops may have joined a region, so it is found again.
         wanted = {values[region.first]: count for region, count in counts.items()}
         found = regions_of(step) if wanted else []
-        chosen = {region: wanted[value] for region in found for value in region.wide if value in wanted}
+        chosen = {
+            region: wanted[value] for region in found for value in region.wide if value in wanted
+        }
         names = {region.name: count for region, count in chosen.items()}
         tile_regions(step, chosen)
         return names
 
     def made(self, choice: Choice) -> list[Move]:
-        return [move for moves, count in zip(self.moves, choice, strict=True) for move in moves[: count + 1]]
+        return [
+            move
+            for moves, count in zip(self.moves, choice, strict=True)
+            for move in moves[: count + 1]
+        ]
 
     def _search(self, limit: int, overlap_limit: int | None) -> Outcome:
         """Each stage keeps the most moves that were too few, and the fewest that were enough."""
@@ -156,7 +178,11 @@ class Fitter:
         guess = []
         for moves, count, peak in zip(self.moves, known.choice, known.peaks, strict=True):
             room = limit - peak + moves[count].peak
-            guess.append(next((index for index, move in enumerate(moves) if move.peak <= room), len(moves) - 1))
+            guess.append(
+                next(
+                    (index for index, move in enumerate(moves) if move.peak <= room), len(moves) - 1
+                )
+            )
         return tuple(guess)
 
     def _compiled(self, choice: Choice, overlap_limit: int | None) -> Outcome:
@@ -167,8 +193,12 @@ class Fitter:
             run_passes(module, self._later_passes)
             cost = estimate(module)
             peaks = dict(zip(map(repr, cost.programs.ranks), map(sum, cost.peaks), strict=True))
-            scale = HEADROOM if any(choice) and overlap_limit is None else 1  # `overlap` aims at the limit itself
-            by_stage = tuple(int(scale * peaks.get(repr(coords), cost.peak_bytes)) for coords in self.ranks)
+            scale = (
+                HEADROOM if any(choice) and overlap_limit is None else 1
+            )  # `overlap` aims at the limit itself
+            by_stage = tuple(
+                int(scale * peaks.get(repr(coords), cost.peak_bytes)) for coords in self.ranks
+            )
             self._outcomes[choice, overlap_limit] = Outcome(choice, cost.seconds, by_stage)
         return self._outcomes[choice, overlap_limit]
 
@@ -188,4 +218,6 @@ def _in_flight(module: ModuleOp, coords: Coords) -> int:
     microbatches, stages = mesh.size_for(AxisRole.MICROBATCH), mesh.size_for(AxisRole.PIPELINE)
     if options_of(module).schedule == "gpipe":
         return microbatches
-    return min(microbatches, stages - sum(coords[axis.name] for axis in mesh.axes_for(AxisRole.PIPELINE)))
+    return min(
+        microbatches, stages - sum(coords[axis.name] for axis in mesh.axes_for(AxisRole.PIPELINE))
+    )

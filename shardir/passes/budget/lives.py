@@ -57,7 +57,11 @@ class Lives:
             if is_view(op):
                 self.of.update(zip(op.results, self.operands_of(op), strict=False))
             elif not isinstance(op, LoadOp | UpdateOp):
-                own = (x for x in op.results if layout_of(x).holds(coords) and not is_accumulated(layout_of(x)))
+                own = (
+                    x
+                    for x in op.results
+                    if layout_of(x).holds(coords) and not is_accumulated(layout_of(x))
+                )
                 self.of |= {x: Life(x, tensor_of(x).max_bytes, position, position) for x in own}
         self.all = list(dict.fromkeys(self.of.values()))
         for life in self.all:

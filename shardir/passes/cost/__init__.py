@@ -7,7 +7,7 @@ allocations in `memory` (with `heap`, `footprints`, `strides` and `gradients`), 
 `timing`.
 """
 
-from shardir.cluster import Cluster
+from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import reshard_seconds
 from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.estimates import Estimate, cluster_of, estimate, room_of

@@ -7,15 +7,15 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from shardir.caches import shape_cache
-from shardir.cluster import Cluster
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import ITEM_SIZES, tensor_of
+from shardir.options.cluster import Cluster
 from shardir.passes.resharding import Collective, plan
+from shardir.support.caches import shape_cache
 
 _BUCKET_BYTES = 32 << 20
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import Operation
 
-from shardir.caches import shape_cache
-from shardir.cluster import Cluster
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.types import Tensor, tensor_of
 from shardir.dialects.optim import FusedUpdateOp
 from shardir.dialects.sizes import estimate
+from shardir.options.cluster import Cluster
 from shardir.passes.cost.attention import computed_share
+from shardir.support.caches import shape_cache
 
 Shapes = Sequence[Shape]
 

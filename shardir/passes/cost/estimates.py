@@ -4,7 +4,6 @@ from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.cluster import Cluster
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.exchange import ExchangeOp
@@ -13,13 +12,14 @@ from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import mesh_of, return_of
 from shardir.dialects.settings import options_of
-from shardir.errors import ShardirError
+from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import collective_cost
 from shardir.passes.cost.heap import KINDS, Usage
 from shardir.passes.cost.memory import RankMemory, moments_outside
 from shardir.passes.cost.programs import RankPrograms
 from shardir.passes.cost.timing import Timing
 from shardir.passes.resharding import Collective, bytes_sent, plan
+from shardir.support.errors import ShardirError
 
 
 class Estimate:

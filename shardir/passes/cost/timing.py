@@ -14,7 +14,6 @@ from typing import NamedTuple
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
-from shardir.cluster import Cluster
 from shardir.dialects.annotations import MICROBATCH
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import collectives as ops
@@ -22,6 +21,7 @@ from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import layout_of, tensor_of
 from shardir.dialects.optim import FusedUpdateOp
+from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import collective_cost, exchange_cost, reshard_seconds
 from shardir.passes.cost.compute import op_seconds, update_seconds
 from shardir.passes.cost.memory import RankMemory

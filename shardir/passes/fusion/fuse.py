@@ -10,10 +10,10 @@ from xdsl.pattern_rewriter import GreedyRewritePatternApplier, PatternRewriter, 
 
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.module import steps_of
-from shardir.errors import ShardirError
 from shardir.passes.fusion import algebra, loss, norms, products
 from shardir.passes.fusion.matchers import ROOTS
 from shardir.passes.fusion.updates import fuse_updates
+from shardir.support.errors import ShardirError
 
 ROUNDS: tuple[list[RewritePattern], ...] = (
     # Long patterns go first, since the general ones would take them apart.

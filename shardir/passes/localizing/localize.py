@@ -17,11 +17,11 @@ from shardir.dialects.dist.symbols import GuardOp, SymbolOp, microbatch_symbol, 
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import STARTUP, mesh_of
 from shardir.dialects.sizes import GuardedSizes, Values
-from shardir.errors import ShardirError
 from shardir.passes.localizing.dense import Localizer
 from shardir.passes.localizing.loop import LocalLoop
 from shardir.passes.localizing.tiles import emit_with_tiles
 from shardir.passes.sharding.checks import require_reshards
+from shardir.support.errors import ShardirError
 
 
 @dataclass(frozen=True)

@@ -43,14 +43,18 @@ class Limits:
     follow the program's sizes, so that a small model still overlaps and a large one fits. `share` scales them down.
     """
 
-    def __init__(self, ops: Sequence[Operation], bucket: int | None, in_flight: int | None, share: float) -> None:
+    def __init__(
+        self, ops: Sequence[Operation], bucket: int | None, in_flight: int | None, share: float
+    ) -> None:
         self.bucket, self.in_flight = dict[type, int](), dict[type, int]()
         for kind, sizes in _sizes_by_kind(ops).items():
             size = _default_bucket(kind, sizes) if bucket is None else bucket
             bound = max(size, _default_in_flight(sizes)) if in_flight is None else in_flight
             self.in_flight[kind] = int(share * bound)
             self.bucket[kind] = min(size, self.in_flight[kind])
-        largest = max((tensor_of(v).bytes for op in ops for v in op.results if is_tensor(v)), default=0)
+        largest = max(
+            (tensor_of(v).bytes for op in ops for v in op.results if is_tensor(v)), default=0
+        )
         self._small = max(largest // 64, 8)
 
     def has_room(self, bucket: Bucket, op: CommunicationOp) -> bool:
@@ -58,7 +62,9 @@ class Limits:
 
     def are_small(self, values: Sequence[SSAValue]) -> bool:
         """Whether it makes no difference to memory when these values are made and freed."""
-        return all(not is_tensor(value) or tensor_of(value).bytes <= self._small for value in values)
+        return all(
+            not is_tensor(value) or tensor_of(value).bytes <= self._small for value in values
+        )
 
 
 def _sizes_by_kind(ops: Sequence[Operation]) -> dict[type, list[int]]:
@@ -87,7 +93,9 @@ def _default_in_flight(sizes: list[int]) -> int:
 def _weighted_median(sizes: list[int]) -> int:
     """The size of the tensor that the middle byte belongs to."""
     sizes, total = sorted(sizes), sum(sizes)
-    return next(size for size, so_far in zip(sizes, accumulate(sizes), strict=True) if 2 * so_far >= total)
+    return next(
+        size for size, so_far in zip(sizes, accumulate(sizes), strict=True) if 2 * so_far >= total
+    )
 
 
 def bytes_of(op: CommunicationOp) -> int:

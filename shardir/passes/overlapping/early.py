@@ -39,7 +39,9 @@ def delay_weight_gradients(ops: Sequence[Operation]) -> list[Operation]:
                 if all(position[use.operation] > position[op] for use in product.results[0].uses):
                     new_position[product] = position[op]
             movable.clear()
-        elif op.name == "aten.mm" and all(_ends_backward(use.operation) for use in op.results[0].uses):
+        elif op.name == "aten.mm" and all(
+            _ends_backward(use.operation) for use in op.results[0].uses
+        ):
             movable.append(op)
     return sorted(ops, key=lambda op: (new_position[op], new_position[op] != position[op]))
 
@@ -59,28 +61,43 @@ def hoist_collectives(ops: Sequence[Operation], limits: Limits) -> list[Operatio
     hoisted: set[Operation] = set()
     for op in reversed(ops):
         if isinstance(op, CommunicationOp):
-            if not isinstance(op, SendOp | RecvOp) and not _gathers_state(op) and _adds_no_memory(op, limits):
+            if (
+                not isinstance(op, SendOp | RecvOp)
+                and not _gathers_state(op)
+                and _adds_no_memory(op, limits)
+            ):
                 hoisted.add(op)
-        elif any(use.operation in hoisted for result in op.results for use in result.uses) and _is_cheap(op, limits):
+        elif any(
+            use.operation in hoisted for result in op.results for use in result.uses
+        ) and _is_cheap(op, limits):
             hoisted.add(op)
     position: dict[Operation | Block, int] = {}
     for index, op in enumerate(ops):
         if op in hoisted:  # the sort is stable, so it lands just after its last operand
-            position[op] = max((position.get(operand.owner, -1) for operand in op.operands), default=-1)
+            position[op] = max(
+                (position.get(operand.owner, -1) for operand in op.operands), default=-1
+            )
         else:
             position[op] = index
     return sorted(ops, key=position.__getitem__)
 
 
 def _adds_no_memory(op: Operation, limits: Limits) -> bool:
-    shrinks = tensor_of(op.results[0]).bytes <= tensor_of(op.operands[0]).bytes and op.operands[0].has_one_use()
+    shrinks = (
+        tensor_of(op.results[0]).bytes <= tensor_of(op.operands[0]).bytes
+        and op.operands[0].has_one_use()
+    )
     return shrinks or limits.are_small(op.results)
 
 
 def _is_cheap(op: Operation, limits: Limits) -> bool:
     if isinstance(op, SliceOp):
         return _adds_no_memory(op, limits)
-    return isinstance(op, AtenOp) and not op.is_random and (op.definition.view or limits.are_small(op.results))
+    return (
+        isinstance(op, AtenOp)
+        and not op.is_random
+        and (op.definition.view or limits.are_small(op.results))
+    )
 
 
 def _gathers_state(op: Operation) -> bool:
@@ -98,7 +115,9 @@ def prefetch_state(ops: Sequence[Operation], limits: Limits) -> list[Operation |
     buckets = _gather_buckets(ops, limits)
     starts = _prefetch_points(buckets, limits)
     gathers = {op for bucket in buckets for op in bucket.members}
-    order: dict[Operation | Bucket, None] = {}  # an ordered set, so a load stays where it was first needed
+    order: dict[
+        Operation | Bucket, None
+    ] = {}  # an ordered set, so a load stays where it was first needed
     for op in ops:
         for bucket in starts.get(op, ()):
             reads = [read for gather in bucket.members for read in _reads_of(gather)]
@@ -115,7 +134,10 @@ def _prefetch_points(buckets: Sequence[Bucket], limits: Limits) -> dict[Operatio
     window: deque[Bucket] = deque()  # the bucket in use, and those that are prefetched behind it
     for bucket in buckets:
         window.append(bucket)
-        while len(window) > 1 and sum(each.bytes for each in window) - window[0].bytes > limits.in_flight[AllGatherOp]:
+        while (
+            len(window) > 1
+            and sum(each.bytes for each in window) - window[0].bytes > limits.in_flight[AllGatherOp]
+        ):
             window.popleft()
         starts.setdefault(window[0].members[0], []).append(bucket)
     return starts

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from xdsl.ir import Block, Operation
 
-from shardir.cluster import Cluster
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.collectives import CollectiveOp, MessageOp, WaitOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import LoadOp
+from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import exchange_cost
 from shardir.passes.cost.compute import op_seconds
 
@@ -51,7 +51,9 @@ def _is_blocking(op: Operation) -> bool:
 
 
 def _is_near(op: Operation, exchange: Operation) -> bool:
-    if not isinstance(op, RuledOp | LoadOp | CollectiveOp | ExchangeOp) or isinstance(op, MessageOp | WaitOp):
+    if not isinstance(op, RuledOp | LoadOp | CollectiveOp | ExchangeOp) or isinstance(
+        op, MessageOp | WaitOp
+    ):
         return False
     if (isinstance(op, AtenOp) and op.is_random) or op.arg("async"):
         return False
@@ -60,7 +62,9 @@ def _is_near(op: Operation, exchange: Operation) -> bool:
     return own.phase == other.phase and (not parent or f"{own.module}.".startswith(f"{parent}."))
 
 
-def _reordered(window: Sequence[Operation], cluster: Cluster) -> list[tuple[Operation, ExchangeOp | None]]:
+def _reordered(
+    window: Sequence[Operation], cluster: Cluster
+) -> list[tuple[Operation, ExchangeOp | None]]:
     """The ops in their new order, each with the exchange that is to be waited for after it."""
     left, order = dict.fromkeys(window), dict[Operation, ExchangeOp | None]()
 
@@ -89,7 +93,9 @@ def _needed_for(op: Operation, ops: Sequence[Operation]) -> list[Operation]:
     found = {op}
     for other in reversed(ops):
         if other in found:
-            found.update(value.owner for value in other.operands if isinstance(value.owner, Operation))
+            found.update(
+                value.owner for value in other.operands if isinstance(value.owner, Operation)
+            )
     return [other for other in ops if other in found]
 
 

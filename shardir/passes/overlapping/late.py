@@ -112,10 +112,16 @@ class _Scheduler:
         arrival: dict[Operation | Block, int] = {}
 
         def is_available(owner: Operation | Block) -> bool:
-            return owner not in self.deferred or (owner in arrival and not isinstance(owner, CommunicationOp))
+            return owner not in self.deferred or (
+                owner in arrival and not isinstance(owner, CommunicationOp)
+            )
 
         def arrives_at(owner: Operation | Block) -> int:
-            return self.started[self.in_flight[owner]] if owner in self.in_flight else arrival.get(owner, 0)
+            return (
+                self.started[self.in_flight[owner]]
+                if owner in self.in_flight
+                else arrival.get(owner, 0)
+            )
 
         for op in ops:
             owners = [operand.owner for operand in op.operands]
@@ -158,10 +164,14 @@ class _Scheduler:
             for member in bucket.members:
                 del self.in_flight[member]
                 for use in member.results[0].uses:
-                    if _follows_at_once(use.operation, member) and self.deferred.pop(use.operation, None):
+                    if _follows_at_once(use.operation, member) and self.deferred.pop(
+                        use.operation, None
+                    ):
                         self._place(use.operation)
 
 
 def _follows_at_once(op: Operation, collective: CommunicationOp) -> bool:
     """A store frees the result. An all-reduce after a reduce-scatter crosses ZeRO's groups, and is slow to finish."""
-    return isinstance(op, StoreOp) or (isinstance(op, AllReduceOp) and isinstance(collective, ReduceScatterOp))
+    return isinstance(op, StoreOp) or (
+        isinstance(op, AllReduceOp) and isinstance(collective, ReduceScatterOp)
+    )

@@ -16,12 +16,16 @@ from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp, W
 from shardir.dialects.dist.schedule import is_body
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import options_of
-from shardir.errors import ShardirError
 from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.overlapping.buckets import Bucket, Limits, Wait
-from shardir.passes.overlapping.early import delay_weight_gradients, hoist_collectives, prefetch_state
+from shardir.passes.overlapping.early import (
+    delay_weight_gradients,
+    hoist_collectives,
+    prefetch_state,
+)
 from shardir.passes.overlapping.exchanges import hide_exchanges
 from shardir.passes.overlapping.late import Item, place_waits
+from shardir.support.errors import ShardirError
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,9 @@ class Overlap(ModulePass):
             if is_body(function):
                 _receive_early(function)
             hide_exchanges(function.body.block, cluster_of(op))
-        functions = [f for f in steps_of(op) if not is_body(f) and _is_untouched(list(f.body.block.ops))]
+        functions = [
+            f for f in steps_of(op) if not is_body(f) and _is_untouched(list(f.body.block.ops))
+        ]
         limit = options_of(op).memory_limit
         if limit and functions:
             self._order_within(op, functions, limit)
@@ -83,8 +89,14 @@ def _is_untouched(ops: Sequence[Operation]) -> bool:
     collectives = [op for op in ops if isinstance(op, CommunicationOp)]
     return (
         bool(collectives)
-        and all(len(op.results) == 1 and not op.is_async and not LAYOUTS.is_on(op) for op in collectives)
-        and all(op.next_op is not None and op.results[0] in op.next_op.operands for op in ops if isinstance(op, SendOp))
+        and all(
+            len(op.results) == 1 and not op.is_async and not LAYOUTS.is_on(op) for op in collectives
+        )
+        and all(
+            op.next_op is not None and op.results[0] in op.next_op.operands
+            for op in ops
+            if isinstance(op, SendOp)
+        )
     )
 
 
@@ -98,8 +110,14 @@ def _receive_early(body: FuncOp) -> None:
 
 def _rewrite(block: Block, order: Sequence[Item]) -> None:
     """Puts the block's ops in `order`. A bucket that is waited for at once becomes a blocking collective."""
-    blocking = {item for item, following in pairwise(order) if isinstance(item, Bucket) and following == Wait(item)}
-    if all(item in blocking and len(item.members) == 1 for item in order if isinstance(item, Bucket)):
+    blocking = {
+        item
+        for item, following in pairwise(order)
+        if isinstance(item, Bucket) and following == Wait(item)
+    }
+    if all(
+        item in blocking and len(item.members) == 1 for item in order if isinstance(item, Bucket)
+    ):
         return
     started: dict[Bucket, CommunicationOp] = {}
     end = block.last_op

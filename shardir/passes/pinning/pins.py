@@ -14,7 +14,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import set_type, with_layout
 from shardir.dialects.module import body_ops, mesh_of, states_of
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 _PIN = re.compile(r"(.+?)\s*=\s*(\[.*)", re.DOTALL)
 

@@ -8,7 +8,7 @@ from xdsl.ir import Operation
 
 from shardir.dialects.dist.origin import enclosing_modules, origin_of
 from shardir.dialects.dist.state import StateOp
-from shardir.errors import ShardirError, did_you_mean
+from shardir.support.errors import ShardirError, did_you_mean
 
 
 class StageCut(NamedTuple):

@@ -15,7 +15,7 @@ from shardir.dialects.dist.collectives import CommunicationOp, RecvOp
 from shardir.dialects.dist.mesh import Coords, grid
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import ScheduleOp
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 Event = TypeVar("Event", bound=Hashable)
 

@@ -22,10 +22,10 @@ from shardir.dialects.dist.state import LoadOp, StateOp, StoreOp
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import is_tensor, layout_of
 from shardir.dialects.module import mesh_of, states_of
-from shardir.errors import ShardirError
 from shardir.passes.dataflow import backward_slice, producers
 from shardir.passes.pipelining.placement import WEIGHT_ROLES
 from shardir.passes.sharding.views import is_view
+from shardir.support.errors import ShardirError
 
 
 def loop_of(

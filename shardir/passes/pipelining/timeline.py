@@ -9,7 +9,7 @@ from itertools import pairwise, product, starmap
 from typing import NamedTuple
 
 from shardir.dialects.dist.schedule import StageCall, Task, TaskPhase
-from shardir.errors import ShardirError
+from shardir.support.errors import ShardirError
 
 
 class TimedSlot(NamedTuple):

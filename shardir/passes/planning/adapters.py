@@ -62,7 +62,7 @@ class Adapters:
 
     def _has_base_weight(self, names: list[str], ends: Counter[_Leaves]) -> bool:
         """Returns whether a weight joins `ends` in the module of the pair, or in its parent."""
-        module_of_pair = commonprefix([name.split(".") for name in names])
+        module_of_pair = commonprefix([name.split(".") for name in names])  # noqa: RUF071, on lists
         nearby = "".join(f"{part}." for part in module_of_pair[:-1])
         return any(
             name.startswith(nearby) and Counter(dims) == ends

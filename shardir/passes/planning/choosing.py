@@ -13,12 +13,12 @@ from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.module import mesh_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.dialects.sizes import upper_bound
-from shardir.errors import ShardirError
-from shardir.option_kinds import AUTO
+from shardir.options.kinds import AUTO
 from shardir.passes.cost import cluster_of
 from shardir.passes.planning.search import PlanSearch
 from shardir.passes.planning.trials import Trial, TrialOptions
 from shardir.passes.training.group_zero import group_sizes
+from shardir.support.errors import ShardirError
 
 MOST_FITTED = 3
 """How many candidates are fitted once one is known to fit, or once none is expected to."""

@@ -20,10 +20,10 @@ from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import set_type, tensor_of, with_layout
 from shardir.dialects.module import functions_of, mesh_of, refresh_signature, replace_mesh
 from shardir.dialects.settings import update_options
-from shardir.errors import ShardirError
 from shardir.passes.planning.matching import PlanMatcher, PlanTarget, Wish, plan_targets
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.zero import before_zero, parameter_zero_axes
+from shardir.support.errors import ShardirError
 
 MESH_KEY = "@mesh"
 """Under this key a plan says how the mesh's axes are split, if it names a part such as `tp.0`."""

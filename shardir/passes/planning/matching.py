@@ -22,10 +22,10 @@ from shardir.dialects.dist.origin import enclosing_modules
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.module import functions_of, mesh_of, states_of, steps_of
-from shardir.errors import ShardirError, did_you_mean
 from shardir.passes.planning.adapters import Adapters
 from shardir.passes.planning.styles import ROUTING_STYLES, STYLES, FeatureDims
 from shardir.passes.sharding.classes import FactorClasses
+from shardir.support.errors import ShardirError, did_you_mean
 
 PlanTarget = StateOp | BlockArgument
 """A tensor that a plan can place."""

@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from shardir.dialects.compile_stage import update_record
 from shardir.dialects.module import layouts_in, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
-from shardir.option_kinds import AUTO
+from shardir.options.kinds import AUTO
 from shardir.passes.driver import pipeline_of
 from shardir.passes.planning.choosing import best_trial
 from shardir.passes.planning.megatron import plan_megatron

@@ -3,12 +3,12 @@
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.module import mesh_of, states_of
 from shardir.dialects.settings import options_of
-from shardir.errors import ShardirError
-from shardir.option_kinds import AUTO
+from shardir.options.kinds import AUTO
 from shardir.passes.planning.choosing import most_rows
 from shardir.passes.planning.search import PlanSearch
 from shardir.passes.planning.trials import Trial
 from shardir.passes.planning.variables import free_axes
+from shardir.support.errors import ShardirError
 
 _LARGE_SHARE = 0.2
 """Tensors from outside the model are worth a mention once they are this share of the peak."""

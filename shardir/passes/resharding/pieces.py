@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Coords, grid
+from shardir.support.caches import shape_cache
 
 Runs = tuple[range, ...]
 """Positions along one dim, as ascending ranges."""

@@ -6,13 +6,13 @@ last. Nothing here visits ranks, so a plan takes equally long to find on any mes
 
 from collections.abc import Collection, Iterable, Iterator
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis
 from shardir.passes.resharding.collectives import Collective
+from shardir.support.caches import shape_cache
 
 _MOVES = (ops.SliceOp, ops.SendOp, ops.AllGatherOp, ops.BroadcastOp, ops.AllToAllOp)
 """The collectives that reduce nothing, in the order in which they are tried."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout
@@ -13,6 +12,7 @@ from shardir.dialects.dist.mesh import Axis
 from shardir.dialects.rules.assignment import Assignment, assignment_of, splits_in
 from shardir.dialects.rules.rule import Factors, Rule
 from shardir.passes.resharding import plan, traffic
+from shardir.support.caches import shape_cache
 
 _AXES_AT_ONCE = 3
 """The search is exhaustive in this many axes. With more, it places them group by group."""

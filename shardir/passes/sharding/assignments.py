@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout, Slice
@@ -19,6 +18,7 @@ from shardir.dialects.rules.rule import Factors, Rule, factors_in
 from shardir.dialects.sizes import estimate
 from shardir.passes.resharding import traffic
 from shardir.passes.sharding.splits import Splits, axes_in, meet, merge
+from shardir.support.caches import shape_cache
 
 Carried = dict[Axis, frozenset[int]]
 """The partial sums that pass through an op: for each axis, the operands that are partial on it."""

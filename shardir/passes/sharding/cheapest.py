@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
-from shardir.caches import shape_cache
 from shardir.dialects.annotations import SITE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.layout import Layout
@@ -18,6 +17,7 @@ from shardir.dialects.rules.rule import Rule
 from shardir.passes.resharding import traffic
 from shardir.passes.sharding.assignment_search import OperandCopies, ResultGoal, improve
 from shardir.passes.sharding.assignments import OperandInfo, choose
+from shardir.support.caches import shape_cache
 
 
 @shape_cache

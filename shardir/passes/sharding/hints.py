@@ -19,10 +19,10 @@ from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import with_layout
 from shardir.dialects.module import layouts_in, mesh_of, replace_mesh, states_of
 from shardir.dialects.sizes import divides
-from shardir.errors import ShardirError
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
 from shardir.passes.sharding.experts import split_experts
 from shardir.passes.sharding.splits import split_axis
+from shardir.support.errors import ShardirError
 
 _Placed = dict[tuple[FactorClass, str], Axes]
 """For a leaf and the name of a hinted axis, the parts of that axis that split the leaf."""

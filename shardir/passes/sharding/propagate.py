@@ -27,13 +27,13 @@ from shardir.dialects.module import (
 from shardir.dialects.rules.assignment import splits_in
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import bounds, estimate
-from shardir.errors import ShardirError
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.classes import FactorClasses
 from shardir.passes.sharding.hints import resolve_hints
 from shardir.passes.sharding.inference import infer_layouts, is_open
 from shardir.passes.sharding.sequence import all_reduce, scatter_by_sequence
+from shardir.support.errors import ShardirError
 
 
 @dataclass(frozen=True)

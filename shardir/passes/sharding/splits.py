@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from shardir.caches import shape_cache
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis, Mesh
+from shardir.support.caches import shape_cache
 
 Splits = dict[int, Dim]
 """How some of a rule's factors are split."""

@@ -15,8 +15,8 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import mesh_of, states_of
 from shardir.dialects.settings import options_of
-from shardir.errors import ShardirError
 from shardir.passes.sharding.experts import stacked_experts
+from shardir.support.errors import ShardirError
 
 
 def zero_axes(module: ModuleOp) -> Axes:

@@ -28,8 +28,8 @@ from shardir.dialects.rules.assignment import Assignment, complete
 from shardir.dialects.rules.op import assignment_for
 from shardir.dialects.rules.rule import Factors, Rule
 from shardir.dialects.sizes import GuardedSizes, Size, divides, gcd, symbols_in
-from shardir.errors import ShardirError
 from shardir.passes.tiling.lengths import most_tiles
+from shardir.support.errors import ShardirError
 
 Cut = tuple[Rows | None, ...]
 """One way to tile an op: where each operand and then each result has the rows.

@@ -24,7 +24,7 @@ from shardir.passes.dead_code import erase_dead_ops, erase_superseded
 from shardir.passes.pipelining.membership import in_each_microbatch
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.checks import require_reshards
-from shardir.passes.sharding.classes import weights_of
+from shardir.passes.sharding.classes import weight_values
 from shardir.passes.sharding.views import is_view
 from shardir.passes.tiling.lengths import tiling_of
 from shardir.passes.tiling.loops import loops_of
@@ -83,7 +83,7 @@ def can_tile(module: ModuleOp) -> bool:
 
 def regions_of(step: FuncOp) -> list[WideRegion]:
     """Returns the regions of a step that could run in tiles, the widest first."""
-    return find_regions(in_each_microbatch(step), weights_of(step))
+    return find_regions(in_each_microbatch(step), weight_values(step))
 
 
 def count_for(region: WideRegion, counts: Mapping[str, int], defaults: Mapping[str, int]) -> int:

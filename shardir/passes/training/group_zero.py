@@ -12,9 +12,9 @@ from shardir.dialects.dist.dims import divisors
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import mesh_of, replace_mesh
 from shardir.dialects.settings import update_options
-from shardir.errors import ShardirError
 from shardir.passes.sharding.splits import split_axis
 from shardir.passes.sharding.zero import group_axes
+from shardir.support.errors import ShardirError
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from shardir.dialects.dist.routing import RouteOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import update_options
-from shardir.errors import ShardirError, did_you_mean
 from shardir.passes.training.repeating import is_repeatable, repeat_in_backward, stays_on_stage
+from shardir.support.errors import ShardirError, did_you_mean
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,23 @@
 """Calls on which the oracle tests each rule. Sizes 3, 5 and 6 give empty, uneven and factored shards."""
 
-from tests.rules.samples import attention, experts, indexing, layers, movement, pointwise, reductions
+from tests.rules.samples import (
+    attention,
+    experts,
+    indexing,
+    layers,
+    movement,
+    pointwise,
+    reductions,
+)
 from tests.rules.samples.base import SAMPLES
 
-__all__ = ["SAMPLES", "attention", "experts", "indexing", "layers", "movement", "pointwise", "reductions"]
+__all__ = [
+    "SAMPLES",
+    "attention",
+    "experts",
+    "indexing",
+    "layers",
+    "movement",
+    "pointwise",
+    "reductions",
+]

@@ -38,7 +38,11 @@ ATTENTIONS = [
 def structured_calls():
     """A sliding window, and documents whose keys are padded."""
     ids, present = torch.tensor([[0, 0, 1, 1, 1, 2], [0, 0, 0, 0, 1, 1]]), torch.arange(6) != 3
-    by_query, by_key, band = ids.view(2, 1, 6, 1), ids.view(2, 1, 1, 6), torch.ones(6, 6, dtype=torch.bool).tril(1)
+    by_query, by_key, band = (
+        ids.view(2, 1, 6, 1),
+        ids.view(2, 1, 1, 6),
+        torch.ones(6, 6, dtype=torch.bool).tril(1),
+    )
     for seen, masks, args in (
         (band.triu(-2), [], {"tril": 1, "triu": -2}),
         ((by_query == by_key) & present, [present, by_query, by_key], {"compare": ["eq"]}),
@@ -47,20 +51,33 @@ def structured_calls():
         scores, grad = (q @ k.mT * 0.3).masked_fill(~seen, -math.inf), real(2, 2, 6, 4)
         out = scores.softmax(-1) @ v
         inputs = [x.detach() for x in (grad, q, k, v, out, scores.logsumexp(-1))]
-        yield inputs, masks, torch.autograd.grad(out, [q, k, v], grad), {"is_causal": False, "scale": 0.3, **args}
+        yield (
+            inputs,
+            masks,
+            torch.autograd.grad(out, [q, k, v], grad),
+            {"is_causal": False, "scale": 0.3, **args},
+        )
 
 
 def attention_calls():
     """Heads in groups, alone and all in one; causal, masked and both; with a learned bias and with dropout."""
     yield from structured_calls()
     for heads, groups, causal, mask, learned, p in ATTENTIONS:
-        q, k, v = (x.requires_grad_() for x in (real(2, heads, 6, 4), real(2, groups, 5, 4), real(2, groups, 5, 4)))
+        q, k, v = (
+            x.requires_grad_()
+            for x in (real(2, heads, 6, 4), real(2, groups, 5, 4), real(2, groups, 5, 4))
+        )
         masks = [real(*mask).requires_grad_()] if mask else []
-        bias = sum(masks, torch.full((6, 5), -math.inf if causal else 0.0, dtype=torch.float64).triu(1))
+        bias = sum(
+            masks, torch.full((6, 5), -math.inf if causal else 0.0, dtype=torch.float64).triu(1)
+        )
         scores = q @ k.repeat_interleave(heads // groups, 1).mT * 0.3 + bias
         out, args = scaled_dot_product_attention(q, k, v, bias, scale=0.3, enable_gqa=True), {}
         if p:
-            kept, args = bools(*scores.shape), {"dropout_p": p} | ({} if mask else {"attn_mask": None})
+            kept, args = (
+                bools(*scores.shape),
+                {"dropout_p": p} | ({} if mask else {"attn_mask": None}),
+            )
             out = (scores.softmax(-1) * kept / (1 - p)) @ v.repeat_interleave(heads // groups, 1)
         grad = real(*out.shape)
         grads = torch.autograd.grad(out, [q, k, v, *masks[:learned]], grad)

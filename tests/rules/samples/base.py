@@ -17,7 +17,9 @@ def samples(*names):
     def register(function):
         for name in names:
             SAMPLES[name].append(
-                lambda name=name: function(*[getattr(aten, name, name)][: function.__code__.co_argcount])
+                lambda name=name: function(
+                    *[getattr(aten, name, name)][: function.__code__.co_argcount]
+                )
             )
         return function
 

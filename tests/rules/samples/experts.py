@@ -18,7 +18,9 @@ def expert_mm():
     yield own("expert_mm", [x, w, ids], product)
     yield own("expert_mm", [x, w.mT.contiguous(), ids, bias], product + bias[ids], transposed=True)
     yield own(
-        "expert_mm", [x, w, ids.index_fill(0, torch.tensor(1), EXPERTS)], product.index_fill(0, torch.tensor(1), 0)
+        "expert_mm",
+        [x, w, ids.index_fill(0, torch.tensor(1), EXPERTS)],
+        product.index_fill(0, torch.tensor(1), 0),
     )
 
 

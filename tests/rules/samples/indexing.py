@@ -52,7 +52,9 @@ def and_onto_zeros(op, x, *args, **kwargs):
 @samples("index_put")
 def index_put():
     for x, indices in advanced_indices():
-        yield from and_onto_zeros(aten.index_put, x, indices, real(*aten.index.Tensor(x, indices).shape), True)
+        yield from and_onto_zeros(
+            aten.index_put, x, indices, real(*aten.index.Tensor(x, indices).shape), True
+        )
     yield from and_onto_zeros(aten.index_put, real(6, 3), [ints(6, 5)], real(1), True)
     yield call(aten.index_put, real(3, 6), [None, torch.randperm(6)[:4]], real(4))
     yield call(aten.index_put, real(3, 5), [bools(3, 5)], real())
@@ -80,7 +82,15 @@ def scatter():
 
 @samples("scatter_reduce")
 def scatter_reduce():
-    yield call(aten.scatter_reduce.two, real(3, 6), 1, ints(6, 3, 5), real(3, 5), "mean", include_self=False)
+    yield call(
+        aten.scatter_reduce.two,
+        real(3, 6),
+        1,
+        ints(6, 3, 5),
+        real(3, 5),
+        "mean",
+        include_self=False,
+    )
 
 
 @samples("index_copy")

@@ -34,22 +34,41 @@ def pointwise_losses(op):
 
 @samples("binary_cross_entropy", "binary_cross_entropy_with_logits")
 def binary_losses(op):
-    return (call(op, unit(3, 5), unit(3, 5), unit(5), reduction=reduction) for reduction in range(3))
+    return (
+        call(op, unit(3, 5), unit(3, 5), unit(5), reduction=reduction) for reduction in range(3)
+    )
 
 
-@samples("mse_loss_backward", "smooth_l1_loss_backward", "huber_loss_backward", "soft_margin_loss_backward")
+@samples(
+    "mse_loss_backward",
+    "smooth_l1_loss_backward",
+    "huber_loss_backward",
+    "soft_margin_loss_backward",
+)
 @samples("binary_cross_entropy_backward")
 def pointwise_losses_backward(op):
-    extra = {aten.smooth_l1_loss_backward: {"beta": 0.3}, aten.huber_loss_backward: {"delta": 0.3}}.get(op, {})
+    extra = {
+        aten.smooth_l1_loss_backward: {"beta": 0.3},
+        aten.huber_loss_backward: {"delta": 0.3},
+    }.get(op, {})
     for reduction in range(3):
-        yield call(op, real() if reduction else real(3, 5), unit(3, 5), unit(3, 5), reduction=reduction, **extra)
+        yield call(
+            op,
+            real() if reduction else real(3, 5),
+            unit(3, 5),
+            unit(3, 5),
+            reduction=reduction,
+            **extra,
+        )
 
 
 @samples("multi_margin_loss", "multi_margin_loss_backward")
 def margin_losses(op):
     for reduction in range(3):
         grad = [real() if reduction else real(3)] if "backward" in str(op) else []
-        yield call(op, *grad, real(3, 4), ints(4, 3), 2, 0.5, unit(4) if reduction else None, reduction)
+        yield call(
+            op, *grad, real(3, 4), ints(4, 3), 2, 0.5, unit(4) if reduction else None, reduction
+        )
 
 
 @samples("multilabel_margin_loss_forward")
@@ -76,7 +95,9 @@ def layer_norm_backward():
     for weight, mask in [(real(4), [True, True, True]), (None, [True, False, False])]:
         x = real(3, 5, 4)
         _, mean, rstd = aten.native_layer_norm(x, [4], weight, weight, 1e-5)
-        yield call(aten.native_layer_norm_backward, real(3, 5, 4), x, [4], mean, rstd, weight, weight, mask)
+        yield call(
+            aten.native_layer_norm_backward, real(3, 5, 4), x, [4], mean, rstd, weight, weight, mask
+        )
 
 
 def rms_norm_call():
@@ -94,8 +115,13 @@ def rms_norm():
 @samples("_fused_rms_norm_backward")
 def rms_norm_backward():
     (x, weight, rstd, y), grad = rms_norm_call(), real(3, 5, 4)
-    inputs, grads = [grad, x.detach(), rstd, weight.detach()], torch.autograd.grad(y, (x, weight), grad)
-    yield own("_fused_rms_norm_backward", inputs, *grads, normalized_shape=[4], output_mask=[True, True])
+    inputs, grads = (
+        [grad, x.detach(), rstd, weight.detach()],
+        torch.autograd.grad(y, (x, weight), grad),
+    )
+    yield own(
+        "_fused_rms_norm_backward", inputs, *grads, normalized_shape=[4], output_mask=[True, True]
+    )
 
 
 @samples("native_group_norm")
@@ -108,7 +134,16 @@ def group_norm():
 def group_norm_backward():
     x, weight, sizes = real(5, 6, 4), real(6), (5, 6, 4, 3)
     _, mean, rstd = aten.native_group_norm(x, weight, weight, *sizes, 1e-5)
-    yield call(aten.native_group_norm_backward, real(5, 6, 4), x, mean, rstd, weight, *sizes, [True, True, True])
+    yield call(
+        aten.native_group_norm_backward,
+        real(5, 6, 4),
+        x,
+        mean,
+        rstd,
+        weight,
+        *sizes,
+        [True, True, True],
+    )
 
 
 @samples("_native_batch_norm_legit_functional")
@@ -138,7 +173,9 @@ def batch_norm_backward(op):
     _, *saved = aten.native_batch_norm(x, weight, None, None, None, True, 0.1, 1e-5)
     yield call(op, real(5, 3, 2), x, weight, *running, *saved, True, 1e-5, [True, True, True])
     yield call(op, real(5, 3, 2), x, None, None, None, *saved, True, 1e-5, [True, False, False])
-    yield call(op, real(5, 3, 2), x, weight, *running, real(0), real(0), False, 1e-5, [True, True, True])
+    yield call(
+        op, real(5, 3, 2), x, weight, *running, real(0), real(0), False, 1e-5, [True, True, True]
+    )
 
 
 def convolutions():
@@ -178,7 +215,16 @@ def spatial_calls(name, count):
     if "adaptive" in name:
         return (x, size), lambda y, *indices: (y, x, *indices)
     if "max" in name:
-        return (x, twos), lambda y, indices: (y, x, twos, twos, [0] * count, [1] * count, False, indices)
+        return (x, twos), lambda y, indices: (
+            y,
+            x,
+            twos,
+            twos,
+            [0] * count,
+            [1] * count,
+            False,
+            indices,
+        )
     return (x, twos), lambda y: (y, x, twos, twos, [0] * count, False, True, None)
 
 
@@ -192,7 +238,8 @@ for table in (spatial.AVERAGES, spatial.RESAMPLINGS, spatial.MAXIMA):
             def backward(name=name, count=count):
                 arguments, for_backward = spatial_calls(name, count)
                 yield call(
-                    getattr(aten, f"{name}_backward"), *for_backward(*call(getattr(aten, name), *arguments).expected)
+                    getattr(aten, f"{name}_backward"),
+                    *for_backward(*call(getattr(aten, name), *arguments).expected),
                 )
 
             SAMPLES[name].append(forward)
@@ -214,7 +261,10 @@ def grid_sampler_backward(op):
 
 @samples("im2col")
 def im2col():
-    return (call(aten.im2col, real(*batch, 2, 4, 4), [2, 2], [1, 1], [0, 0], [2, 2]) for batch in ([3], []))
+    return (
+        call(aten.im2col, real(*batch, 2, 4, 4), [2, 2], [1, 1], [0, 0], [2, 2])
+        for batch in ([3], [])
+    )
 
 
 @samples("col2im")

@@ -41,7 +41,10 @@ def slices():
 
 @samples("slice_backward")
 def slice_backward():
-    return (call(aten.slice_backward, real(3, len(range(*bounds))), [3, 18], -1, *bounds) for bounds in BOUNDS)
+    return (
+        call(aten.slice_backward, real(3, len(range(*bounds))), [3, 18], -1, *bounds)
+        for bounds in BOUNDS
+    )
 
 
 @samples("slice_scatter")
@@ -127,13 +130,20 @@ def full():
 @samples("rand", "randn", "randint", "bernoulli", "uniform", "normal", "trunc_normal")
 def random_fills(op):
     name = str(op).removeprefix("aten.")
-    yield own(name, [], ints(9, 3, 6), low=0, high=9) if name == "randint" else own(name, [], real(3, 6))
+    yield (
+        own(name, [], ints(9, 3, 6), low=0, high=9)
+        if name == "randint"
+        else own(name, [], real(3, 6))
+    )
 
 
 @samples("constant")
 def constant():
     yield own(
-        "constant", [], torch.tensor([1, 2]), value=DenseIntOrFPElementsAttr.from_list(tensor_type((2,), "i64"), [1, 2])
+        "constant",
+        [],
+        torch.tensor([1, 2]),
+        value=DenseIntOrFPElementsAttr.from_list(tensor_type((2,), "i64"), [1, 2]),
     )
 
 

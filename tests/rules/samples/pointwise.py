@@ -7,7 +7,16 @@ from shardir.dialects.aten import OPS, pointwise
 from tests.rules.samples.base import aten, bools, call, ints, names_in, own, real, samples, unit
 
 INTEGRAL = ("bitwise", "__", "gcd", "lcm")
-SCALARS = {"approximate": "tanh", "n": 1, "p": 1, "decimals": 1, "min": 0.2, "max": 0.7, "min_val": 0.2, "max_val": 0.7}
+SCALARS = {
+    "approximate": "tanh",
+    "n": 1,
+    "p": 1,
+    "decimals": 1,
+    "min": 0.2,
+    "max": 0.7,
+    "min_val": 0.2,
+    "max_val": 0.7,
+}
 SCALARS |= {"is_result": False, "self_is_result": False}
 
 
@@ -17,15 +26,22 @@ def pointwise_ops(op):
     name = str(op).removeprefix("aten.")
     for overload in OPS[name].definition.overloads:
         kernel, integral = find("aten", name, overload), name.startswith(INTEGRAL)
-        shapes, arguments = [(3,), (1,) if name != "_prelu_kernel" and "backward" not in name else (3,), (3,)], {}
+        shapes, arguments = (
+            [(3,), (1,) if name != "_prelu_kernel" and "backward" not in name else (3,), (3,)],
+            {},
+        )
         for parameter in parameters_of(kernel):
             if "Tensor" in parameter.type:
-                arguments[parameter.name] = ints(5, *shapes.pop(0), low=1) if integral else unit(*shapes.pop(0))
+                arguments[parameter.name] = (
+                    ints(5, *shapes.pop(0), low=1) if integral else unit(*shapes.pop(0))
+                )
             elif parameter.required or parameter.name in SCALARS:
                 arguments[parameter.name] = SCALARS.get(parameter.name, 2 if integral else 0.5)
         if name == "native_dropout_backward":
             arguments["mask"] = bools(3)
-        yield call(kernel, *[arguments.pop("self")] if next(iter(arguments)) == "self" else [], **arguments)
+        yield call(
+            kernel, *[arguments.pop("self")] if next(iter(arguments)) == "self" else [], **arguments
+        )
 
 
 @samples("add", "sub", "rsub", "mul", "div")
@@ -33,7 +49,11 @@ def arithmetic(op):
     yield call(op.Tensor, real(3, 1), unit(6))
     yield call(op.Tensor, ints(9, 3), unit())
     yield call(op.Tensor, ints(9, 3), ints(9, 3, low=1))
-    yield call(op.Tensor, bools(3), unit(3)) if op not in (aten.sub, aten.rsub) else call(op.Scalar, real(3), 0)
+    yield (
+        call(op.Tensor, bools(3), unit(3))
+        if op not in (aten.sub, aten.rsub)
+        else call(op.Scalar, real(3), 0)
+    )
     yield call(op.Scalar, real(3), 2.5)
     yield call(op.Scalar, real(3), math.inf)
     yield call(op.Scalar, real(3), 0)

@@ -104,7 +104,10 @@ def logsumexp():
 
 @samples("linalg_vector_norm")
 def vector_norm():
-    return (call(aten.linalg_vector_norm, real(3, 5), order, [1]) for order in (2, 1, 0, -1.5, math.inf, -math.inf))
+    return (
+        call(aten.linalg_vector_norm, real(3, 5), order, [1])
+        for order in (2, 1, 0, -1.5, math.inf, -math.inf)
+    )
 
 
 @samples("_fft_r2c", "_fft_c2c", "_fft_c2r")
@@ -118,7 +121,14 @@ def bucketize():
     yield call(aten.bucketize.Tensor, real(3, 5), real(4).sort().values)
 
 
-@samples("linalg_cholesky_ex", "linalg_inv_ex", "linalg_matrix_exp", "_linalg_det", "_linalg_slogdet", "linalg_qr")
+@samples(
+    "linalg_cholesky_ex",
+    "linalg_inv_ex",
+    "linalg_matrix_exp",
+    "_linalg_det",
+    "_linalg_slogdet",
+    "linalg_qr",
+)
 @samples("cholesky", "cholesky_inverse", "_linalg_eigh", "_linalg_svd", "linalg_lu_factor_ex")
 def matrices(op):
     x = real(3, 3, 3)
@@ -144,4 +154,6 @@ def distances_backward():
 @samples("searchsorted")
 def searchsorted():
     yield call(aten.searchsorted.Tensor, real(3, 4).sort().values, real(3, 5))
-    yield call(aten.searchsorted.Tensor, boundaries := real(4), real(3, 5), sorter=boundaries.argsort())
+    yield call(
+        aten.searchsorted.Tensor, boundaries := real(4), real(3, 5), sorter=boundaries.argsort()
+    )

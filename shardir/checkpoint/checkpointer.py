@@ -1,0 +1,146 @@
+"""What a step saves beside its tensors, and the order of its saves and loads."""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardir.backend.random_streams import RandomStreams
+from shardir.checkpoint.export import Export
+from shardir.checkpoint.formats import WeightFormat
+from shardir.checkpoint.hooks import CheckpointHooks, Record
+from shardir.checkpoint.load import Load
+from shardir.checkpoint.save import Save
+from shardir.comm.world import World
+from shardir.runtime.hyperparameters import Hyperparameters
+from shardir.runtime.sharded_state import ShardedState
+from shardir.support.errors import ShardirError
+
+logger = logging.getLogger("shardir")
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        state: ShardedState,
+        world: World,
+        hyperparameters: Hyperparameters,
+        streams: Sequence[RandomStreams],
+        exact: bool,
+        weight_format: WeightFormat | None,
+    ) -> None:
+        self._state, self._world, self.hyperparameters, self._streams = (
+            state,
+            world,
+            hyperparameters,
+            streams,
+        )
+        self._exact, self._format = exact, weight_format or WeightFormat()
+        self._saver: threading.Thread | None = None
+        weakref.finalize(self, world.close)  # the model's live tensors keep the world itself
+
+    def save(
+        self, path: object, extras: Any, background: bool, hooks: CheckpointHooks
+    ) -> Future[None]:
+        with self._world.in_step(
+            "save", lambda: {"background=": bool(background), **hooks.details()}, saves=True
+        ):
+            self._wait()
+            folder, record = _as_path(path), self._record(extras)
+            exchange = self._world.side_channel() if background else self._world.all_gather_object
+            save = Save(
+                hooks.before_save(self._state, record),
+                exchange,
+                folder,
+                record,
+                snapshot=background,
+            )
+            if not background:
+                save.run()
+                done: Future[None] = Future()
+                done.set_result(None)
+                return done
+        # Python joins an executor's threads on exit, so a last save still ends.
+        executor = ThreadPoolExecutor(1, "shardir-save")
+        self._saver = executor.submit(threading.current_thread).result()
+        pending = executor.submit(save.run)
+        pending.add_done_callback(_log_failure)
+        executor.shutdown(wait=False)
+        return pending
+
+    def load(self, path: object, weights_only: bool, strict: bool, hooks: CheckpointHooks) -> Any:
+        options = {"weights_only": bool(weights_only), "strict": bool(strict)}
+        with self._world.in_step("load", lambda: options, restores=True) as call:
+            self._wait()
+            load = Load(self._state, _as_path(path), self._format, hooks, **options)
+            record = load.run(self._world.all_gather_object, self._vet)
+            call.restores = record is not None
+            hooks.after_load(record)
+            return None if record is None else self._restore(record)
+
+    def save_pretrained(
+        self,
+        path: object,
+        dtype: torch.dtype | None,
+        max_shard_size: int | str,
+        hooks: CheckpointHooks,
+    ) -> None:
+        options = {"dtype=": dtype, "max_shard_size=": max_shard_size}
+        with self._world.in_step(
+            "save_pretrained", lambda: {**options, **hooks.details()}, saves=True
+        ):
+            self._wait()
+            Export(self._state, self._world, _as_path(path), self._format).run(
+                dtype, max_shard_size
+            )
+
+    def close(self) -> None:
+        """Waits until a background save has ended and its thread is gone. It is local, and may be called again."""
+        self._wait()
+
+    def _restore(self, record: Record) -> Any:
+        """Takes in all that a checkpoint holds beside its tensors, and returns its extras."""
+        self.hyperparameters.restore(record["hyperparameters"])
+        for streams in self._streams:
+            streams.restore(record["seed"], record["step"])
+        if self._exact:
+            torch.set_rng_state(record["generator"])
+        return record["extras"]
+
+    def _record(self, extras: Any) -> Record:
+        for streams in self._streams:  # this run must go on as one that loads the checkpoint will
+            streams.is_provisional = False
+        return {
+            "hyperparameters": self.hyperparameters.saved(),
+            "seed": self._streams[0].seed,
+            "step": self._streams[0].step,
+            "generator": torch.get_rng_state(),
+            "extras": extras,
+        }
+
+    def _vet(self, record: Record) -> None:
+        self.hyperparameters.vet(record["hyperparameters"])
+
+    def _wait(self) -> None:
+        # The saver's own thread gets here from a future's callback, or when it happens to collect a discarded step.
+        if self._saver is not None and self._saver is not threading.current_thread():
+            self._saver.join()
+            self._saver = None
+
+
+def _as_path(path: object) -> Path:
+    """An absolute path, since a save in the background may outlast a change of directory."""
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        raise ShardirError(f"expected the path of a folder, but got {path!r}")
+    return Path(text).absolute()
+
+
+def _log_failure(future: Future[None]) -> None:
+    if error := future.exception():
+        logger.error("shardir: a save in the background failed: %s", error)

@@ -1,0 +1,197 @@
+"""Tensors that are not read yet, so that a library's own conversion code can run without loading a model.
+
+Joining, splitting, transposing and casting work on a tensor's chunks, so each rank still reads just the chunks under
+its shards. Any other op gives one chunk, which reads the op's operands whole and runs it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from shardir.checkpoint.chunks import Block, Chunk, Stored, fill, one_chunk, read_whole
+from shardir.dialects.dist.layout import Shape
+from shardir.frontend.tracing.unread import Unread
+from shardir.support.errors import ShardirError
+
+
+class Deferred(Unread):
+    """A meta tensor that knows where its values are stored. Ops on it give others like it."""
+
+    stored: Stored
+
+    @staticmethod
+    def of(stored: Stored) -> "Deferred":
+        tensor = _meta(stored).as_subclass(Deferred)
+        tensor.stored = stored
+        return tensor
+
+    def identity(self) -> object:
+        return self.stored.sources, self.stored.shape, self.stored.dtype
+
+    def full_tensor(self) -> torch.Tensor:
+        return read_whole(self.stored)
+
+    def fill_blocks(self, blocks: Sequence[Block]) -> None:
+        fill(blocks, self.stored)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__.partition(".")[0]  # an ATen op's is followed by its overload
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            raise ShardirError(f"{name} writes in place, which cannot be done slice by slice")
+        result = _call(func, args, kwargs, _meta)
+        metas = list(result) if isinstance(result, tuple | list) else [result]
+        if not any(isinstance(meta, torch.Tensor) for meta in metas):
+            return result
+        moved = (
+            _call(partial(_MOVES[name], metas), args, kwargs, lambda stored: stored)
+            if name in _MOVES
+            else None
+        )
+        tensors = [*map(Deferred.of, moved or _computed(func, args, kwargs, metas))]
+        return tuple(tensors) if isinstance(result, tuple | list) else tensors[0]
+
+
+def _meta(stored: Stored) -> torch.Tensor:
+    return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+
+
+def _call(
+    func: Callable[..., Any], args: Any, kwargs: Any, replace: Callable[[Stored], Any]
+) -> Any:
+    args, kwargs = map_aggregate(
+        (args, kwargs), lambda x: replace(x.stored) if isinstance(x, Deferred) else x
+    )
+    return func(*args, **kwargs)
+
+
+def _computed(func: Any, args: Any, kwargs: Any, metas: Sequence[torch.Tensor]) -> list[Stored]:
+    operands: list[Stored] = []
+    _call(lambda *_, **__: None, args, kwargs, operands.append)
+
+    def read(index: int) -> torch.Tensor:
+        result = _call(func, args, kwargs, read_whole)
+        return result[index] if isinstance(result, tuple | list) else result
+
+    sources = _sources(operands)
+    return [
+        one_chunk(tuple(m.shape), m.dtype, partial(read, i), sources) for i, m in enumerate(metas)
+    ]
+
+
+def _sources(operands: Sequence[Stored]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for operand in operands for name in operand.sources))
+
+
+def _cat(
+    results: Sequence[torch.Tensor], tensors: Sequence[Any], dim: int = 0
+) -> list[Stored] | None:
+    if not all(isinstance(tensor, Stored) for tensor in tensors):
+        return None
+    chunks, start = [], 0
+    for stored in tensors:
+        chunks += [
+            c._replace(offsets=_with(c.offsets, dim, start + c.offsets[dim])) for c in stored.chunks
+        ]
+        start += stored.shape[dim]
+    return [Stored(tuple(results[0].shape), results[0].dtype, chunks, _sources(tensors))]
+
+
+def _stack(
+    results: Sequence[torch.Tensor], tensors: Sequence[Any], dim: int = 0
+) -> list[Stored] | None:
+    if not all(isinstance(tensor, Stored) for tensor in tensors):
+        return None
+    dim %= results[0].ndim
+
+    def insert(numbers: Shape, new: int) -> Shape:
+        return (*numbers[:dim], new, *numbers[dim:])
+
+    return _cat(
+        results,
+        [_reindexed(stored, insert, lambda data: data.unsqueeze(dim)) for stored in tensors],
+        dim,
+    )
+
+
+def _split(
+    results: Sequence[torch.Tensor], stored: Stored, _: object, dim: int = 0
+) -> list[Stored]:
+    parts, start = [], 0
+    for result in results:
+        end = start + result.shape[dim]
+        inside = [
+            c
+            for c in stored.chunks
+            if c.offsets[dim] < end and start < c.offsets[dim] + c.sizes[dim]
+        ]
+        parts.append(
+            stored._replace(
+                shape=tuple(result.shape), chunks=[_cropped(c, dim, start, end) for c in inside]
+            )
+        )
+        start = end
+    return parts
+
+
+def _cropped(chunk: Chunk, dim: int, start: int, end: int) -> Chunk:
+    first = max(start, chunk.offsets[dim])
+    size = min(end, chunk.offsets[dim] + chunk.sizes[dim]) - first
+    return chunk._replace(
+        offsets=_with(chunk.offsets, dim, first - start),
+        sizes=_with(chunk.sizes, dim, size),
+        read=lambda: chunk.read().narrow(dim, first - chunk.offsets[dim], size),
+    )
+
+
+def _transpose(_: object, stored: Stored, dim0: int, dim1: int) -> list[Stored]:
+    def swap(numbers: Shape, _: int) -> Shape:
+        return _with(_with(numbers, dim0, numbers[dim1]), dim1, numbers[dim0])
+
+    return [_reindexed(stored, swap, lambda data: data.transpose(dim0, dim1))]
+
+
+def _cast(
+    results: Sequence[torch.Tensor], stored: Stored, *_: object, **__: object
+) -> list[Stored]:
+    dtype = results[0].dtype
+    chunks = [c._replace(read=lambda c=c: c.read().to(dtype)) for c in stored.chunks]
+    return [stored._replace(dtype=dtype, chunks=chunks)]
+
+
+def _reindexed(
+    stored: Stored,
+    index: Callable[[Shape, int], Shape],
+    view: Callable[[torch.Tensor], torch.Tensor],
+) -> Stored:
+    """`index` rearranges offsets or sizes as `view` does a tensor's dims, given the number that a new dim takes."""
+    chunks = [
+        c._replace(
+            offsets=index(c.offsets, 0), sizes=index(c.sizes, 1), read=lambda c=c: view(c.read())
+        )
+        for c in stored.chunks
+    ]
+    return stored._replace(shape=index(stored.shape, 1), chunks=chunks)
+
+
+def _with(numbers: Shape, dim: int, number: int) -> Shape:
+    changed = list(numbers)
+    changed[dim] = number
+    return tuple(changed)
+
+
+_MOVES: dict[str, Callable[..., list[Stored] | None]] = {
+    "cat": _cat,
+    "stack": _stack,
+    "chunk": _split,
+    "split": _split,
+    "split_with_sizes": _split,
+    "to": _cast,
+    "transpose": _transpose,
+    "contiguous": lambda _, stored: [stored],
+}
+"""Each takes the op's results on the meta device and then its arguments, and gives None where it cannot do the op."""

@@ -1,0 +1,149 @@
+"""Writing the weights as a folder that `from_pretrained` loads.
+
+Rank 0 writes one tensor after another into a staging folder, and moves the files into place at the end. A rank holds
+whole only the weights that the tensor being written is made from.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from shardir.checkpoint import files, manifest, safetensors
+from shardir.checkpoint.chunks import Stored, one_chunk, read_whole
+from shardir.checkpoint.formats import WeightFormat
+from shardir.checkpoint.staging import Staging
+from shardir.comm.agreement import together
+from shardir.comm.world import World
+from shardir.passes.spec import parse_quantity
+from shardir.runtime.sharded_state import ShardedState
+from shardir.support.errors import ShardirError
+
+_MODEL_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+Contents = dict[str, dict[str, Stored]]
+"""The tensors of each file, in the order in which they are written."""
+
+
+class Export:
+    """One `save_pretrained`. `run` is collective."""
+
+    def __init__(
+        self, state: ShardedState, world: World, path: Path, weight_format: WeightFormat
+    ) -> None:
+        self._state, self._world, self._path, self._format = state, world, path, weight_format
+        self._weights = {weight.name: weight for weight in state.weights}
+        self._gathered: dict[str, torch.Tensor] = {}
+        self._staging = Staging(path)
+
+    def run(self, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
+        contents, orders = together(
+            self._world.all_gather_object, partial(self._plan, dtype, max_shard_size), _order
+        )
+        if any(order != orders[0] for order in orders):
+            raise ShardirError(
+                "the ranks would write different tensors; give them all the same model and configuration"
+            )
+        with ExitStack() as stack:
+            self._on_rank_0(lambda: stack.enter_context(self._staging.opened(contents)))
+            for file, tensors in contents.items():
+                self._write(file, tensors)
+            self._on_rank_0(partial(self._finish, contents))
+
+    def _plan(self, dtype: torch.dtype | None, max_shard_size: int | str) -> Contents:
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ShardirError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+        limit, tensors = _bytes(max_shard_size), {}
+        for name, weight in self._weights.items():
+            own = dtype if dtype and weight.best.dtype.is_floating_point else weight.best.dtype
+            stored = one_chunk(weight.shape, own, partial(self._read, name, own), (name,))
+            tensors |= dict.fromkeys(weight.names, stored)
+        contents = self._format.to_files(
+            tensors, [weight.names for weight in self._weights.values()]
+        )
+        if safetensors.FILE in contents:
+            contents |= safetensors.shard(contents.pop(safetensors.FILE), limit)
+        return {file: safetensors.aligned(tensors) for file, tensors in contents.items()}
+
+    def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        self._gathered[name] = self._gathered[name].to("cpu", dtype)
+        return self._gathered[name]
+
+    def _write(self, file: str, tensors: Mapping[str, Stored]) -> None:
+        self._on_rank_0(lambda: self._staging.append(file, safetensors.header_of(tensors)))
+        for stored in tensors.values():
+            self._gather(stored.sources)
+            self._on_rank_0(partial(self._append, file, stored))
+        self._on_rank_0(partial(self._staging.append, file, b"", sync=True))
+
+    def _append(self, file: str, stored: Stored) -> None:
+        dense = read_whole(stored).contiguous()
+        self._staging.append(file, safetensors.bytes_of(dense))
+
+    def _gather(self, names: tuple[str, ...]) -> None:
+        self._gathered = {name: tensor for name, tensor in self._gathered.items() if name in names}
+        for name in names:
+            if name not in self._gathered:
+                entry = self._weights[name].best
+                self._gathered[name] = self._world.whole(
+                    entry.layout, entry.dtype, self._state.held(entry)
+                )
+
+    def _finish(self, contents: Contents) -> None:
+        dtypes = [stored.dtype for tensors in contents.values() for stored in tensors.values()]
+        widest = max(
+            (d for d in dtypes if d.is_floating_point),
+            key=lambda d: d.itemsize,
+            default=torch.float32,
+        )
+        self._staging.stop_the_others()
+        with files.named_errors("write the configuration to", self._path):
+            self._format.write_config(self._path, widest)
+        if save_id := manifest.current_id(self._path):
+            files.append(self._path / manifest.export_marker(save_id), b"")
+        _publish(self._staging, self._path, contents)
+
+    def _on_rank_0(self, work: Callable[[], object]) -> None:
+        """Runs on rank 0 while the others wait on the host, or they would queue all their gathers under one timeout."""
+        together(self._world.all_gather_object, lambda: work() if 0 in self._world.ranks else None)
+
+
+def _order(contents: Contents) -> list[tuple[str, ...]]:
+    """What decides the collectives of an export."""
+    return [
+        (file, *stored.sources) for file, tensors in contents.items() for stored in tensors.values()
+    ]
+
+
+def _bytes(size: object) -> int:
+    try:
+        if (count := parse_quantity(str(size))) > 0:
+            return count
+    except (ValueError, OverflowError):
+        pass
+    raise ShardirError(
+        f"max_shard_size must be a positive number of bytes, or text such as '5GB', not {size!r}"
+    )
+
+
+def _publish(staging: Staging, folder: Path, contents: Contents) -> None:
+    """Moves the staged files into place, in an order that never shows a loader shards of two exports."""
+    names = list(contents)
+    if len(shards := {name: contents[name] for name in names if _MODEL_FILES.fullmatch(name)}) > 1:
+        staging.append(
+            safetensors.INDEX,
+            json.dumps(safetensors.index_of(shards), indent=2).encode(),
+            sync=True,
+        )
+        staging.remove(safetensors.INDEX)
+        names.append(safetensors.INDEX)
+    for name in names:
+        staging.publish(name)
+    for name in os.listdir(folder) if shards else ():
+        if _MODEL_FILES.fullmatch(name) and name not in names:
+            staging.remove(name)

@@ -1,0 +1,60 @@
+"""The folder in which an export writes its files before it moves them into place."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shardir.checkpoint import files
+from shardir.checkpoint.lock import locked, overtaken
+
+_PATTERN = ".shardir-export*.tmp"
+
+
+class Staging:
+    """Each export has its own, and changes the destination only by renames out of it or into it.
+
+    So an export that has taken away all the others' folders is alone, even where the file system has no locks.
+    """
+
+    def __init__(self, destination: Path) -> None:
+        self._destination = destination
+        self.path = destination / _PATTERN.replace("*", f"-{secrets.token_hex(8)}")
+
+    @contextmanager
+    def opened(self, names: Iterable[str]) -> Generator[None]:
+        """Holds the destination's lock, and makes room for files of these names."""
+        with locked(self._destination) as is_alone:
+            try:
+                for folder in {self.path, *((self.path / name).parent for name in names)}:
+                    files.make_folder(folder)
+                if is_alone:
+                    self.stop_the_others()  # which were killed, and whose room on the disk may be needed
+                yield
+            finally:
+                shutil.rmtree(self.path, ignore_errors=True)
+
+    def append(self, name: str, data: bytes | memoryview, sync: bool = False) -> None:
+        with overtaken(self.path):
+            files.append(self.path / name, data, sync)
+
+    def stop_the_others(self) -> None:
+        """Takes their folders into this one. Of two exports that try at once, only one can succeed."""
+        for other in set(self._destination.glob(_PATTERN)) - {self.path}:
+            self.remove(other.name)
+            shutil.rmtree(self._discarded(other.name), ignore_errors=True)
+
+    def publish(self, name: str) -> None:
+        files.make_folder((self._destination / name).parent)
+        with overtaken(self.path):
+            files.publish(self.path / name, self._destination / name)
+
+    def remove(self, name: str) -> None:
+        """Removes a file from the destination, if it is there."""
+        with files.named_errors("remove", self._destination / name), suppress(FileNotFoundError):
+            os.rename(self._destination / name, self._discarded(name))
+
+    def _discarded(self, name: str) -> Path:
+        return self.path / f"{name}.discarded"

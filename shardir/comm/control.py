@@ -1,0 +1,98 @@
+"""The control channel: short messages between all processes, on the host, apart from the groups that carry tensors."""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from shardir.comm.gloo import GlooGroup
+from shardir.comm.groups import NativeGroup, reporting
+from shardir.comm.pipes import Pipes
+
+MESSAGE_BYTES = 512
+MAX_TIMEOUT = timedelta(days=365)
+
+
+class ControlChannel:
+    """In each round, every rank posts one message of `MESSAGE_BYTES` and gets everyone's.
+
+    Posting never waits, so a rank that has failed can say so and go on to raise.
+    """
+
+    def __init__(self, group: NativeGroup) -> None:
+        self._group = group
+        pipes = isinstance(group, GlooGroup) and Pipes.open(
+            group.index, len(group.ranks), group.all_gather_object
+        )
+        self._transport: _Transport = pipes or _AllToAll(group)
+        self._posted: deque[bytes] = deque()
+        self.round = 0
+        """The number of the next round, which is the same on every rank."""
+
+    @reporting
+    def post(self, message: bytes) -> None:
+        self.round += 1
+        self._posted.append(message)
+        self._transport.post(message)
+
+    @reporting
+    def collect(self, timeout: float) -> list[bytes]:
+        """Each rank's message in the round that this rank last posted to. Earlier rounds are dropped."""
+        messages: list[bytes] = []
+        while self._posted:
+            messages = self._transport.collect(MESSAGE_BYTES, timeout)
+            messages.insert(self._group.index, self._posted.popleft())
+        return messages
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+class _Transport(Protocol):
+    def post(self, message: bytes) -> None: ...
+
+    def collect(self, size: int, timeout: float) -> list[bytes]:
+        """The other ranks' messages in the oldest open round, which stays open after a timeout."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class _AllToAll:
+    """For several nodes. An all-to-all takes one hop, where gloo's all-gather goes round a ring."""
+
+    def __init__(self, group: NativeGroup) -> None:
+        self._group = group
+        self._open: deque[tuple[Any, bytearray]] = deque()
+        self._options = dist.AllToAllOptions()  # pyright: ignore[reportPrivateImportUsage]
+        self._options.timeout = MAX_TIMEOUT  # gloo would close the group when this one passes
+
+    def post(self, message: bytes) -> None:
+        outgoing, incoming = (bytearray(message * len(self._group.ranks)) for _ in range(2))
+        target, source = (
+            torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (incoming, outgoing)
+        )
+        self._open.append(
+            (self._group.handle.alltoall_base(target, source, [], [], self._options), incoming)
+        )
+
+    def collect(self, size: int, timeout: float) -> list[bytes]:
+        work, incoming = self._open[0]
+        work.wait(timedelta(seconds=timeout))
+        self._open.popleft()
+        others = (index for index in range(len(self._group.ranks)) if index != self._group.index)
+        return [bytes(incoming[index * size : (index + 1) * size]) for index in others]
+
+    def close(self) -> None:
+        if (
+            self._open
+        ):  # else gloo's thread would wait for the round, and the process for that thread
+            self._group.abort()
+        for work, _ in self._open:
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=1))

@@ -1,0 +1,186 @@
+"""One rank in each process, over `torch.distributed`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardir.backend.collectives.interface import Comm, CommGroup, Wait
+from shardir.backend.collectives.transfers import reshard
+from shardir.comm.checksums import Checksum, has_own_bits
+from shardir.comm.groups import NativeGroup
+from shardir.comm.launch import from_environment, gpu_identity, require_a_gpu_each
+from shardir.comm.ledger import Note
+from shardir.comm.links import GroupKey, Partition, backend_for
+from shardir.comm.membership import Membership, join
+from shardir.comm.regions import CallHistory, Details, OpenCall
+from shardir.dialects.dist.dims import Axes
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh, grid
+from shardir.support.errors import ShardirError
+
+T = TypeVar("T")
+
+
+class Processes:
+    """A `World` of which this process is one rank."""
+
+    simulated = False
+
+    def __init__(self, mesh: Mesh, device: torch.device, timeout: timedelta | None) -> None:
+        _require_world_size(mesh)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        membership = join(device, timeout)
+        self._links, self._lockstep = membership.links, membership.lockstep
+        self.ranks: Sequence[int] = [self._links.rank]
+        self.device, self._timeout = device, timeout
+        self._side: NativeGroup | None = None
+        seconds = (timeout or dist.default_pg_timeout).total_seconds()
+        self._history = CallHistory(self._links.control.round + 1, seconds)
+        # Processes may start far apart, so a short timeout for steps must not apply here.
+        connecting = CallHistory(0, max(seconds, dist.default_pg_timeout.total_seconds()))
+        details = {"the type of device": device.type, "timeout": timeout}
+        with self._lockstep.in_step(
+            connecting, "the set-up of a step", lambda: details, OpenCall()
+        ):
+            self._host = self._links.host_group(timeout)
+            if backend_for(device.type) == "nccl":
+                require_a_gpu_each(self.all_gather_object(gpu_identity(device)))
+            self._comm = _Comm(membership, self._history, backend_for(device.type), timeout)
+
+    def in_step(
+        self,
+        name: str,
+        details: Details | None = None,
+        *,
+        numbered: bool = False,
+        restores: bool = False,
+        saves: bool = False,
+    ) -> AbstractContextManager[OpenCall]:
+        name = self._history.numbered(name) if numbered else name
+        call = OpenCall(restores=restores, saves=saves, numbered=numbered)
+        return self._lockstep.in_step(self._history, name, details, call)
+
+    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
+        call = OpenCall(numbered=True, must_meet=True, ballot=value)
+        with self._lockstep.in_step(self._history, self._history.numbered(name), dict, call):
+            return call.is_unanimous
+
+    def unchecked(self) -> AbstractContextManager[OpenCall]:
+        return self._lockstep.in_step(
+            self._history, "the rest of a step", None, OpenCall(unchecked=True)
+        )
+
+    def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
+        has_peers = len(self._links.everyone[0]) > 1
+        if has_peers and (not isinstance(value, torch.Tensor) or has_own_bits(value)):
+            note = Note(
+                name, advice, Checksum(value), team, self._history, self._links.control.round
+            )
+            self._lockstep.ledger.notes.append(note)
+
+    def comm(self, rank: int) -> Comm:
+        return self._comm
+
+    def run(self, function: Callable[[int], T]) -> list[T]:
+        result = function(self._comm.rank)
+        self._comm.flush()
+        return [result]
+
+    def all_gather_object(self, value: T) -> list[T]:
+        # Details make even a nested block meet, where it sees a rank that has failed or is somewhere else.
+        with self._lockstep.in_step(self._history, "an exchange", dict, OpenCall(must_meet=True)):
+            return self._host.all_gather_object(value)
+
+    def side_channel(self) -> Callable[[Any], list[Any]]:
+        with self.in_step(
+            "opening a side channel", lambda: {"being closed or new": self._side is None}
+        ):
+            self._side = self._side or self._links.private_group(self._timeout)
+        return self._side.all_gather_object
+
+    def close(self) -> None:
+        self._side = None
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        group = self._host if tensor.device.type == "cpu" else self._comm.world
+        dense = tensor.detach().contiguous()
+        group.broadcast(dense, 0)()
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(dense)
+        return tensor
+
+    def whole(
+        self, layout: Layout, dtype: torch.dtype, shards: Mapping[int, torch.Tensor | None]
+    ) -> torch.Tensor:
+        shard = shards.get(self._comm.rank)
+        if shard is None:
+            shard = torch.empty(0, dtype=dtype, device=self.device)
+        return reshard(shard, layout, Layout.replicated(layout.mesh, layout.shape), self._comm)
+
+
+class _Comm(Comm):
+    def __init__(
+        self, membership: Membership, history: CallHistory, backend: str, timeout: timedelta | None
+    ) -> None:
+        self._links, self._lockstep, self._history = membership.links, membership.lockstep, history
+        super().__init__(self._links.rank)
+        self._backend, self._timeout = backend, timeout
+        self.world = self._links.group(GroupKey(self._links.everyone, backend, timeout))
+        self._along: dict[tuple[Mesh, Axes], CommGroup] = {}
+
+    def group(self, mesh: Mesh, axes: Axes) -> CommGroup:
+        if (mesh, axes) not in self._along:
+            self._along[mesh, axes] = self._open(
+                GroupKey(_partition(mesh, axes), self._backend, self._timeout)
+            )
+        return self._along[mesh, axes]
+
+    def _open(self, key: GroupKey) -> NativeGroup:
+        if self._links.has(key):
+            return self._links.group(key)
+        # Nothing could wake a rank that waits for a failed one in torch's rendezvous, so all meet first.
+        details = {"its ranks": key.partition}
+        with self._lockstep.in_step(
+            self._history, "opening a group", lambda: details, OpenCall(must_meet=True)
+        ):
+            return self._links.group(key)
+
+    def holds_everywhere(self, condition: bool) -> bool:
+        with self._lockstep.in_step(self._history, "a vote", dict, OpenCall(must_meet=True)):
+            return all(self._links.host_group(self._timeout).all_gather_object(condition))
+
+    def watch(self, device: torch.device) -> None:
+        """torch's watchdog times only the collectives that Python starts, so start one that waits its turn."""
+        if group := next((group for group in self._along.values() if len(group.ranks) > 1), None):
+            group.all_reduce(torch.zeros(1, device=device), "sum")()
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        self.world.send(tensor, peer)
+
+    def recv(self, tensor: torch.Tensor, peer: int) -> Wait:
+        return self.world.recv(tensor, peer)
+
+    def flush(self) -> None:
+        self.world.flush()
+
+
+def _partition(mesh: Mesh, axes: Axes) -> Partition:
+    others = [axis for axis in mesh.axes if axis not in axes and axis.name != MICROBATCH_AXIS]
+    groups = (sorted(mesh.rank_at(here | there) for there in grid(axes)) for here in grid(others))
+    return tuple(sorted(map(tuple, groups)))
+
+
+def _require_world_size(mesh: Mesh) -> None:
+    size = dist.get_world_size() if dist.is_initialized() else from_environment("WORLD_SIZE")
+    if size != mesh.size:
+        raise ShardirError(
+            f"the mesh <{mesh.notation}> has {mesh.size} ranks, but the world size is {size}; "
+            f"start {mesh.size} processes, or change the mesh"
+        )

@@ -1,0 +1,141 @@
+"""The ranks that this process runs: one, under `torchrun`, or all of them in the simulator."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardir.backend.collectives.interface import Comm
+from shardir.comm.control import MAX_TIMEOUT
+from shardir.comm.launch import choose_device
+from shardir.comm.processes import Processes
+from shardir.comm.regions import Details, OpenCall
+from shardir.comm.simulator import Simulator
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Mesh
+from shardir.support.errors import ShardirError
+
+T = TypeVar("T")
+
+logger = logging.getLogger("shardir")
+
+
+class World(Protocol):
+    """All processes must call the methods that communicate in the same order."""
+
+    ranks: Sequence[int]
+    """The ranks that this process runs."""
+    device: torch.device
+    simulated: bool
+
+    def in_step(
+        self,
+        name: str,
+        details: Details | None = None,
+        *,
+        numbered: bool = False,
+        restores: bool = False,
+        saves: bool = False,
+    ) -> AbstractContextManager[OpenCall]:
+        """A block that all ranks enter together. Everything that communicates belongs in one.
+
+        All ranks raise on entry unless they have the same `name` and `details`. If the block raises on one rank, the
+        others raise too: where they wait for that rank, or else on entering their next block. A block inside another
+        compares nothing unless it has `details`. The simulator does not even call `details`.
+
+        `numbered` counts the attempts, as in "step 12", so that ranks which have skipped different batches cannot go
+        on. A block that `restores` all the state is admitted after any failure, and starts the counts again.
+        One that `saves` the state first waits for every checksum.
+
+        Signal handlers run at the start of an outermost numbered block, on all ranks.
+        """
+        ...
+
+    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
+        """Returns whether `value()` has the same text on every rank. It takes one meeting, that of a numbered block."""
+        ...
+
+    def unchecked(self) -> AbstractContextManager[OpenCall]:
+        """A block with no meetings, for code that all ranks run alike right after one.
+
+        The names and details of the blocks inside are compared at the next meeting. Exchanges and saves still meet.
+        """
+        ...
+
+    def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
+        """Has all ranks raise, with `advice`, unless they give the same tensor or number. A live tensor always passes.
+
+        It neither communicates nor waits for a GPU: a checksum rides on a later meeting, at the latest on that of the
+        next save. So between two meetings all ranks must make the same calls to this. After a difference the state is
+        refused until a load, unless the call came from the `details` of the very block that found it.
+
+        With `team`, only the ranks that give the same number are compared.
+        """
+        ...
+
+    def close(self) -> None:
+        """Frees the side channel. The world stays usable."""
+        ...
+
+    def comm(self, rank: int) -> Comm: ...
+
+    def run(self, function: Callable[[int], T]) -> list[T]:
+        """Calls a function that may communicate, for each of `ranks`."""
+        ...
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Each process's value."""
+        ...
+
+    def side_channel(self) -> Callable[[Any], list[Any]]:
+        """Another `all_gather_object`, for one background thread."""
+        ...
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Overwrites a tensor with the first process's, and returns it."""
+        ...
+
+    def whole(
+        self, layout: Layout, dtype: torch.dtype, shards: Mapping[int, torch.Tensor | None]
+    ) -> torch.Tensor:
+        """The global tensor, on every process, from the shards of `ranks`. It may be one of those shards."""
+        ...
+
+
+def connect(
+    mesh: Mesh, device: torch.device | str | None = None, timeout: float | timedelta | None = None
+) -> World:
+    """Joins the other processes if there is a process group or a launcher, and else simulates them.
+
+    `timeout` is the longest that a rank waits for another, in seconds.
+    """
+    limit = _checked_timeout(timeout)
+    if dist.is_available() and (
+        dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+    ):
+        return Processes(mesh, choose_device(device, use_local_rank=True), limit)
+    world = Simulator(mesh, choose_device(device, use_local_rank=False))
+    if mesh.size > 1:
+        logger.warning(
+            "shardir: simulating %d ranks in one process on %s; launch with torchrun to run them in parallel",
+            mesh.size,
+            world.device,
+        )
+    return world
+
+
+def _checked_timeout(timeout: object) -> timedelta | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise ShardirError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    # torch counts in milliseconds, and takes 0 for no limit.
+    return timedelta(seconds=min(max(seconds, 0.001), MAX_TIMEOUT.total_seconds()))

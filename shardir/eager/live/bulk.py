@@ -1,0 +1,81 @@
+"""Resharding many tensors at once, by a program whose collectives travel in buckets."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from weakref import WeakKeyDictionary
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region
+
+from shardir.backend.compile import RankProgram, compile_rank
+from shardir.backend.env import Env
+from shardir.comm.world import World
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.state import MeshOp
+from shardir.dialects.dist.types import tensor_type
+from shardir.frontend.importer.core import dtype_name
+from shardir.passes.manager import PassManager
+from shardir.passes.order import FOR_RESHARDS
+from shardir.runtime.shards import Shards
+
+MAX_BYTES = 1 << 28
+"""One run makes at most this much on a rank, or else one tensor."""
+
+Move = tuple[Layout, Layout, torch.dtype]
+
+_programs: WeakKeyDictionary[World, dict[ModuleOp, dict[int, RankProgram]]] = WeakKeyDictionary()
+
+
+def reshard_all(
+    sources: Sequence[Shards], layouts: Sequence[Layout], about: str
+) -> Iterator[Shards]:
+    """Each source in its layout, in order. Collective. A caller that lets go of each result never holds them all."""
+    run: list[tuple[Shards, Layout]] = []
+    size = 0
+    for source, layout in zip(sources, layouts, strict=True):
+        size += layout.largest_shard * source.dtype.itemsize
+        if run and size > MAX_BYTES:
+            yield from _run(run, about)
+            run, size = [], layout.largest_shard * source.dtype.itemsize
+        run.append((source, layout))
+    yield from _run(run, about)
+
+
+def _run(pairs: Sequence[tuple[Shards, Layout]], about: str) -> list[Shards]:
+    moving = [(source, layout) for source, layout in pairs if source.layout != layout]
+    if not moving:
+        return [source for source, _ in pairs]
+    world = moving[0][0].world
+    module = _program(tuple((source.layout, layout, source.dtype) for source, layout in moving))
+    ranks = _programs.setdefault(world, {}).setdefault(module, {})
+    with world.in_step(about, lambda: {"tensors": [source.name for source, _ in moving]}):
+        for rank in () if ranks else world.ranks:
+            ranks[rank] = compile_rank(module, rank, Env(world.device, comm=world.comm(rank)))
+        by_rank = world.run(
+            lambda rank: ranks[rank].step(*(source.tensors[rank] for source, _ in moving))
+        )
+    moved = zip(*by_rank, strict=True)
+    return [
+        source if source.layout == layout else Shards.of(world, layout, next(moved), source.name)
+        for source, layout in pairs
+    ]
+
+
+@lru_cache(maxsize=256)
+def _program(moves: tuple[Move, ...]) -> ModuleOp:
+    block = Block(
+        arg_types=[
+            tensor_type(source.shape, dtype_name(dtype), source) for source, _, dtype in moves
+        ]
+    )
+    reshards = [
+        ReshardOp.of(argument, target)
+        for argument, (_, target, _) in zip(block.args, moves, strict=True)
+    ]
+    returned = ReturnOp(*(op.results[0] for op in reshards))
+    block.add_ops([*reshards, returned])
+    main = FuncOp("main", (block.arg_types, returned.operand_types), Region(block))
+    return PassManager(FOR_RESHARDS).run(ModuleOp([MeshOp.of(moves[0][0].mesh), main]))

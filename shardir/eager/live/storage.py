@@ -1,0 +1,141 @@
+"""The memory behind a live tensor and all its views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakMethod
+
+import torch
+
+from shardir.comm.world import World
+from shardir.dialects.dist.layout import Layout
+from shardir.frontend.tracing.tape import aten
+from shardir.interop.private.tracing import Meta, OpOverload
+from shardir.runtime.shards import Shards
+
+
+class Write(NamedTuple):
+    """What a write was made with, apart from live tensors. It must be the same on every rank."""
+
+    op: str
+    arguments: Any
+    replaces_all: bool = False
+
+
+class Storage:
+    """One value, in `dtype` as its users see it. `copies` hold it, the most precise first.
+
+    A parameter with a master weight has two copies. The shards are either the storage's own, or a step's state.
+    """
+
+    moves: ClassVar[int] = 0
+    """How often any storage has been given other shards."""
+
+    def __init__(self, copies: Sequence[Shards], dtype: torch.dtype | None = None) -> None:
+        self._copies = tuple(copies)
+        self.dtype = dtype or copies[0].dtype
+        self.world = copies[0].world
+        self.shape = copies[0].layout.shape
+        self.version = 0
+        """Counts the writes."""
+        self.on_write: Callable[[Write], None] | None = None
+        """Set by the step whose state the copies are."""
+        self.on_next_write: list[WeakMethod[Callable[[], None]]] = []
+        self.home: tuple[World, Layout] | None = None
+        """Where the value lay before `.to()` took it to another device, on which each process holds it whole."""
+        self.unsettled: Callable[[], None] | None = None
+        """Work that was put off, such as a gradient's reduction. It is done, collectively, when the value is needed."""
+
+    @property
+    def copies(self) -> tuple[Shards, ...]:
+        self.settle()
+        return self._copies
+
+    @copies.setter
+    def copies(self, copies: tuple[Shards, ...]) -> None:
+        self._copies = copies
+        self.world = copies[0].world
+        Storage.moves += 1
+
+    @property
+    def best(self) -> Shards:
+        return self.copies[0]
+
+    @property
+    def unsettled_copy(self) -> Shards:
+        """The best copy as it is before the work that was put off."""
+        return self._copies[0]
+
+    def settle(self) -> None:
+        if self.unsettled:
+            self.unsettled()
+
+    @property
+    def precise_dtype(self) -> torch.dtype:
+        """A write computes in this, so that a master weight keeps the digits that its parameter lacks."""
+        return torch.promote_types(self.dtype, self.best.dtype)
+
+    def copy_for(self, dtype: torch.dtype | None = None) -> Shards:
+        """The copy that has the dtype, and else the best."""
+        return next(
+            (copy for copy in self.copies if copy.dtype == (dtype or self.dtype)), self.best
+        )
+
+    def read(self, dtype: torch.dtype | None = None) -> Shards:
+        """The shards are the storage's own unless they need a cast."""
+        return self.copy_for(dtype).cast(dtype or self.dtype)
+
+    def write(self, value: Shards, how: Write) -> None:
+        """`value` may be what `read` gave, changed in place."""
+        for copy in self.copies:
+            if copy is not value:
+                copy.copy_(value)
+        self.count_write()
+        if self.on_write:
+            self.on_write(how)
+
+    def count_write(self) -> None:
+        """Also for a program, which writes to the shards directly."""
+        self.version += 1
+        while self.on_next_write:
+            if notify := self.on_next_write.pop()():
+                notify()
+
+    def move_out(self) -> None:
+        """Takes shards of its own, since the state that held it is about to hold another value."""
+        self.copies = (self.best.clone(),)
+        self.on_write = None
+
+
+class View(NamedTuple):
+    """`op(tensor, *args, **kwargs)`, or item `which` of that if the op returns a list."""
+
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    which: int | None = None
+
+
+class Ref(NamedTuple):
+    """What a live tensor is: a storage, seen through some views."""
+
+    storage: Storage
+    views: tuple[View, ...]
+    meta: Meta
+
+    @staticmethod
+    def to_all_of(storage: Storage) -> Ref:
+        return Ref(storage, (), Meta.dense(storage.shape, storage.dtype))
+
+    def view_of(self, base: torch.Tensor) -> torch.Tensor:
+        """The same views of an ordinary tensor that stands for the storage."""
+        start = base.storage_offset()
+        for op, args, kwargs, which in self.views:
+            if (
+                op is aten.as_strided.default and len(args) > 2
+            ):  # its offset counts from the start of the memory
+                args = (*args[:2], args[2] + start)
+            result = op(base, *args, **kwargs)
+            base = result if which is None else result[which]
+        return base

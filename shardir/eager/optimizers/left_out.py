@@ -1,0 +1,100 @@
+"""Refusing a loop that waits for gradients from `step(batch)`, which leaves none."""
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from weakref import WeakSet
+
+import torch
+
+from shardir.eager.live.tensor import LiveTensor
+from shardir.eager.state.live_state import LiveState
+from shardir.frontend.tracing.sources import error_here, position
+from shardir.frontend.training.optimizers import parameters_of
+
+_CLIPPING = torch.nn.utils.clip_grad_norm_.__module__
+_HOW_TO_CLIP = "to clip them, pass clip_grad_norm= to parallelize, and read step.grad_norm"
+_OWN_LOOP = "use shardir.distribute with your own loop"
+
+_steps: "WeakSet[StepInputs]" = WeakSet()
+_given: WeakSet[torch.optim.Optimizer] = WeakSet()
+"""Those that some step updates with."""
+
+
+class StepInputs:
+    """The tensors that one training step reads, to which eager PyTorch's backward pass would give gradients."""
+
+    def __init__(self, live: LiveState, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self.last_look: tuple[str, int] | None = None
+        """The line at which the loop has looked for a gradient since the last run."""
+        self._live = live
+        self._captured: Sequence[torch.Tensor] = ()
+        self._with_old_gradients = parameters_of(optimizers)
+        _given.update(optimizers)
+        LiveTensor.on_missing_gradient = _note_missing_gradient
+
+    def note_run(self, captured: Sequence[torch.Tensor]) -> None:
+        while (
+            self._with_old_gradients
+        ):  # an `optimizer.step()` that is left in the loop would apply them
+            self._with_old_gradients.pop().grad = None
+        self._captured = captured
+        self.last_look = None
+        _steps.add(self)
+
+    def forget(self) -> None:
+        """Before the step's own update, in which a wrapper may call an inner optimizer that has got no gradient."""
+        _steps.discard(self)
+
+    def include(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._live.names or any(tensor is other for other in self._captured)
+
+    def have_gradients(self) -> bool:
+        """Whether a backward pass of the loop's own has made some."""
+        return any(
+            tensor.grad is not None
+            for tensor in self._live.tensors.values()
+            if tensor.requires_grad
+        )
+
+
+def refuse_if_left_out(optimizer: torch.optim.Optimizer) -> None:
+    """Before its `step()`, which would silently do nothing.
+
+    That is harmless for the step's own optimizer, unless the loop has meant to change the gradients first.
+    """
+    if not _steps:
+        return
+    parameters = [parameter for parameter in parameters_of([optimizer]) if parameter.requires_grad]
+    steps = [step for step in _steps if any(map(step.include, parameters))]
+    if not steps or any(parameter.grad is not None for parameter in parameters):
+        return
+    if optimizer not in _given:
+        raise error_here(
+            f"this {type(optimizer).__name__} holds parameters that step(batch) uses, but a step leaves no gradients "
+            "for it; register them in the model and pass optimizer=[...] with every optimizer to parallelize, or "
+            f"{_OWN_LOOP}"
+        )
+    for file, line in filter(None, (step.last_look for step in steps)):
+        raise error_here(
+            f"step(batch) has already updated with optimizer=, and has left no gradients for {file}:{line} to work "
+            f"on; remove that line and optimizer.step(), and {_HOW_TO_CLIP}. For anything else, {_OWN_LOOP}"
+        )
+
+
+def _note_missing_gradient(tensor: torch.Tensor) -> None:
+    """torch's clipping functions have no hook, and skip a parameter with no gradient. So the reader shows who it is."""
+    if not _steps:
+        return
+    reader: FrameType = sys._getframe(2)
+    module = reader.f_globals.get("__name__", "")
+    if module != _CLIPPING and module.startswith(("torch.", "shardir.")):
+        return
+    for step in [step for step in _steps if tensor.requires_grad and step.include(tensor)]:
+        if module != _CLIPPING:
+            step.last_look = position(reader)
+        elif not step.have_gradients():
+            raise error_here(
+                "step(batch) has already applied its gradients, and leaves none; remove this call and "
+                f"optimizer.step() from the loop, and {_HOW_TO_CLIP}"
+            )

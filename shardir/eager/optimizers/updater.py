@@ -1,0 +1,202 @@
+"""Joining each `optimizer.step()` that updates a sharded model. The optimizer needs no wrapper."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from shardir.comm.interrupts import signals_held
+from shardir.dialects.dist.layout import Layout
+from shardir.eager.live import dispatch
+from shardir.eager.live.operands import expect_same
+from shardir.eager.live.storage import Ref, Storage, Write
+from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
+from shardir.eager.optimizers.fused import fused_update
+from shardir.eager.optimizers.left_out import refuse_if_left_out
+from shardir.eager.optimizers.parts import Parts
+from shardir.eager.state.live_state import LiveState
+from shardir.frontend.training.optimizers import Group, fused_group, parameters_of
+from shardir.interop.private.tracing import has_step_hooks
+from shardir.runtime.shards import Shards, shards_in
+
+_updaters: WeakValueDictionary[int, Updater] = WeakValueDictionary()
+"""In the order in which they were made, which is the same on every rank."""
+_numbers = itertools.count()
+
+
+class Updater:
+    """torch calls no hook after a step that raises, so whoever uses the state next calls `finish` too."""
+
+    def __init__(self, live: LiveState) -> None:
+        self._live = live
+        self._bindings = live.bindings
+        self._parts: Parts | None = None
+        self._updated: dict[str, torch.Tensor] = {}
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._can_fuse = False
+        self._held_signals = ExitStack()
+        self.steps = 0
+        _register_hooks()
+        _updaters[next(_numbers)] = self
+
+    def among(self, parameters: Collection[int]) -> set[int]:
+        """Those that belong to this model. Parameters go by their `id`."""
+        return self._live.names.keys() & parameters
+
+    def count_current(self, parameters: Collection[int]) -> int:
+        """How many have their values in this model's state. Another model may share them, and have run since."""
+        return sum(
+            self._bindings.storage(self._live.names[key]) is not None
+            for key in self.among(parameters)
+        )
+
+    def take_in(self, optimizer: torch.optim.Optimizer) -> None:
+        """Brings the state up to date with the model and the optimizer. Collective."""
+        self.finish()
+        self.steps += 1
+        self._can_fuse = self._live.attach(optimizer) and not has_step_hooks(optimizer)
+        self._live.sync()
+
+    def begin(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+        """A closure computes the gradients anew, so such a step runs on the parameters as they are."""
+        names = self._live.names
+        held = {
+            names[id(p)]: p
+            for p in parameters_of([optimizer])
+            if id(p) in names and not has_closure
+        }
+        self._updated = {
+            name: p
+            for name, p in held.items()
+            if p.grad is not None and self._bindings.storage(name)
+        }
+        self._parts = Parts(self._bindings, self._updated)
+        self._held_signals.enter_context(
+            signals_held()
+        )  # a handler that saves must not see half an update
+        if self._can_fuse:
+            self._fuse(optimizer, self._parts)
+        else:
+            self._shard_state(optimizer, self._parts)
+            dispatch.share_out(self._bindings.world)
+
+    def end(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._parts and not self._hidden:
+            self._shard_state(optimizer, self._parts)
+        self.finish()
+
+    def finish(self) -> None:
+        """Collective."""
+        if (parts := self._parts) is None:
+            return
+        self._parts = None
+        self._updated = {}
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
+        with self._held_signals, torch.no_grad():
+            dispatch.stop_sharing_out()
+            parts.publish()
+
+    def _fuse(self, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
+        """Does the update, and hides the gradients, so that the optimizer's own code finds nothing to do."""
+        world = self._bindings.world
+        names = self._live.names
+        groups = [fused_group(optimizer, group, names) for group in optimizer.param_groups]
+        for name, parameter in self._updated.items():
+            if not isinstance(parameter.grad, LiveTensor):
+                expect_same(world, f"the gradient of {name!r}", parameter.grad)
+        gradients = {
+            name: shards_in(p.grad, parts.shards[name].layout, world)
+            for name, p in self._updated.items()
+        }
+        scaler = {
+            "grad_scale": getattr(optimizer, "grad_scale", None),
+            "skip": getattr(optimizer, "found_inf", None),
+        }
+        self._live.start_slots(
+            optimizer, {n: g.slots for g in groups for n in g.parameters if n in gradients}
+        )
+        with torch.no_grad():
+            for group in groups:
+                fused_update(group, parts.shards, gradients, self._bindings.state, scaler)
+                self._note_writes(group, gradients)
+        torch.autograd.graph.increment_version(list(self._updated.values()))
+        self._hidden = [(parameter, parameter.grad) for parameter in self._updated.values()]
+        for parameter in self._updated.values():
+            parameter.grad = None
+
+    def _note_writes(self, group: Group, gradients: Mapping[str, Shards]) -> None:
+        """The ranks compare their hyperparameters with the other writes."""
+        write = Write(group.op.name, group.hyperparameters)
+        for name in group.parameters:
+            if name in gradients and (storage := self._bindings.storage(name, narrowed=True)):
+                storage.write(storage.best, write)
+
+    def _shard_state(self, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
+        """State that was made before the model was sharded, loaded, or made from a shape lies otherwise."""
+        for name, parameter in self._updated.items():
+            for tensor in optimizer.state.get(parameter, {}).values():
+                if (
+                    isinstance(tensor, torch.Tensor)
+                    and tensor.ndim
+                    and tensor.shape == parameter.shape
+                ):
+                    self._shard(tensor, parts.shards[name].layout)
+
+    def _shard(self, tensor: torch.Tensor, layout: Layout) -> None:
+        world = self._bindings.world
+        if isinstance(tensor, LiveTensor):
+            ref = ref_of(tensor)
+            if not (ref.views or ref.storage.on_write) and ref.storage.best.layout != layout:
+                ref.storage.copies = (shards_in(tensor, layout, world).clone(),)
+        elif layout.mesh.size > 1:
+            make_live(tensor, Ref.to_all_of(Storage([shards_in(tensor, layout, world).clone()])))
+
+
+def _updaters_for(optimizer: torch.optim.Optimizer) -> list[Updater]:
+    """As few as hold all of the optimizer's live parameters, in the same order on every rank."""
+    left = {
+        id(parameter)
+        for parameter in parameters_of([optimizer])
+        if isinstance(parameter, LiveTensor)
+    }
+    chosen: list[Updater] = []
+    while candidates := [updater for updater in _updaters.values() if updater.among(left)]:
+        if len(candidates) > 1:
+            candidates.sort(
+                key=lambda updater: (len(updater.among(left)), updater.count_current(left))
+            )
+        chosen.append(candidates[-1])
+        left -= chosen[-1].among(left)
+    return chosen
+
+
+@cache
+def _register_hooks() -> None:
+    def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if not has_closure:
+            refuse_if_left_out(optimizer)
+        updaters = _updaters_for(optimizer)
+        for updater in updaters:
+            updater.take_in(optimizer)
+        for updater in updaters:  # a shared parameter now belongs to the last that has it
+            updater.begin(optimizer, has_closure)
+
+    def after(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for updater in list(_updaters.values()):
+            updater.end(optimizer)
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)

@@ -1,0 +1,114 @@
+"""Which storage of live tensors stands for each variable of a step's state."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from shardir.comm.world import World
+from shardir.eager.live.dispatch import shards_of
+from shardir.eager.live.storage import Storage, Write
+from shardir.eager.live.tensor import LiveTensor, ref_of
+from shardir.eager.state.write_log import WriteLog
+from shardir.frontend.tracing.lazy import materialize
+from shardir.runtime.sharded_state import Entry, ShardedState, Variable
+from shardir.runtime.shards import Shards
+
+
+class _Bound(NamedTuple):
+    storage: Storage
+    copies: tuple[Shards, ...]
+    """The state's shards. The storage has others if another step has taken it since."""
+
+
+class Bindings:
+    def __init__(self, state: ShardedState, world: World) -> None:
+        self.state, self.world = state, world
+        self.log = WriteLog()
+        self.changed_constants: set[str] = set()
+        """Programs keep what they compute from the other constants."""
+        self._bound: dict[str, _Bound] = {}
+        self._checked_at = -1
+
+    def storage(self, name: str, *, narrowed: bool = False) -> Storage | None:
+        """`narrowed` is for a parameter during an optimizer's step, when it has other shards than the state's."""
+        bound = self._bound.get(name)
+        return (
+            bound.storage if bound and (narrowed or bound.storage.copies is bound.copies) else None
+        )
+
+    def is_bound(self, tensor: object, name: str) -> bool:
+        """Whether `tensor` is the variable itself, and no copy or part of it."""
+        if not isinstance(tensor, LiveTensor):
+            return False
+        return not ref_of(tensor).views and ref_of(tensor).storage is self.storage(name)
+
+    def has(self, storage: Storage) -> bool:
+        return storage.on_write is not None and any(
+            storage.copies is copies for _, copies in self._bound.values()
+        )
+
+    def are_all_ours(self) -> bool:
+        if self._checked_at != Storage.moves:
+            if not all(storage.copies is copies for storage, copies in self._bound.values()):
+                return False
+            self._checked_at = Storage.moves
+        return True
+
+    def bind(
+        self, variable: Variable, storage: Storage | None = None, dtype: torch.dtype | None = None
+    ) -> Storage:
+        """Points a storage, by default a new one, at a variable's shards. Its own value is dropped."""
+        copies = tuple(map(self.shards, variable.entries))
+        storage = storage or Storage(copies, dtype)
+        storage.copies, storage.on_write = copies, partial(self._note_write, variable.name)
+        self._bound[variable.name] = _Bound(storage, copies)
+        return storage
+
+    def release(self, names: Iterable[str]) -> None:
+        """Before variables get other values or go. Whoever still holds their live tensors keeps the old values."""
+        for name in names:
+            if storage := self.storage(name):
+                storage.move_out()
+            self._bound.pop(name, None)
+            self.log.forget(name)
+
+    def copy_in(self, variable: Variable, tensor: torch.Tensor) -> None:
+        """Sets a variable to a live tensor's value, or to rank 0's ordinary tensor. Collective."""
+        target = Storage(list(map(self.shards, variable.entries)))
+        if isinstance(tensor, LiveTensor) and ref_of(tensor).storage.best.lies_beside(target.best):
+            ref = ref_of(tensor)
+            value = shards_of(ref) if ref.views else ref.storage.read(ref.storage.precise_dtype)
+            target.write(value, Write("copy_", ()))
+        else:
+            whole = (
+                tensor.full_tensor()
+                if isinstance(tensor, LiveTensor)
+                else materialize([tensor])[0].detach()
+            )
+            whole = whole.to(self.world.device, copy=not self.world.simulated)
+            self.state.assign(variable, self.world.broadcast(whole))
+        self.note_change(variable.name)
+
+    def move_in(self, variable: Variable, value: Shards) -> None:
+        """After a variable has got new shards: fills them, and points its live tensors at them. Collective."""
+        for entry in variable.entries:
+            self.shards(entry).copy_(value)
+        if storage := self.storage(variable.name):
+            self.bind(variable, storage)
+
+    def shards(self, entry: Entry) -> Shards:
+        held = self.state.held(entry)
+        nothing = torch.empty(0, dtype=entry.dtype, device=self.world.device)
+        tensors = {rank: held.get(rank, nothing) for rank in self.world.ranks}
+        return Shards(self.world, entry.layout, tensors, repr(entry.name.removesuffix(".master")))
+
+    def note_change(self, name: str) -> None:
+        if self.state.entries[name].role == "constant":
+            self.changed_constants.add(name)
+
+    def _note_write(self, name: str, write: Write) -> None:
+        self.note_change(name)
+        if not self.world.simulated:
+            self.log.note(name, write)

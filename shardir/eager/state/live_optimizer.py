@@ -1,0 +1,156 @@
+"""Keeping `optimizer.state` and a step's optimizer state one and the same."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shardir.dialects.optim import AdamOp, SgdOp
+from shardir.eager.live.storage import Ref
+from shardir.eager.live.tensor import live
+from shardir.eager.state.bindings import Bindings
+from shardir.frontend.tracing.model_tensors import ModelTensor
+from shardir.runtime.sharded_state import Variable
+from shardir.support.errors import ShardirError
+
+_COUNTER = "step"
+
+
+class LiveOptimizer:
+    """As in eager PyTorch, a parameter has an entry in `optimizer.state` only once it has been updated."""
+
+    def __init__(self, bindings: Bindings, optimizer: torch.optim.Optimizer) -> None:
+        self._bindings, self._state, self.optimizer = bindings, bindings.state, optimizer
+        self._is_sgd = isinstance(optimizer, torch.optim.SGD)
+        keys = (SgdOp if self._is_sgd else AdamOp).SLOT_NAMES
+        self._keys = sorted(keys, key=lambda key: key != _COUNTER)  # in torch's order
+        self.parameters: dict[str, torch.Tensor] = {}
+        self.is_in_programs = False
+        self.shown: set[str] = set()
+        """The parameters whose state is in `optimizer.state`."""
+        self._left: set[str] = set()
+        """Those that have left the optimizer's groups. Their slots count only if they come back with them."""
+
+    def find_parameters(self, tensors: Sequence[ModelTensor]) -> None:
+        held = {
+            id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]
+        }
+        self.parameters = {
+            tensor.name: tensor.tensor for tensor in tensors if id(tensor.tensor) in held
+        }
+        self._left |= self.shown - self.parameters.keys()
+        self.shown -= self._left
+
+    def with_state(self) -> list[str]:
+        return [name for name in self.parameters if self._entries(name)]
+
+    def changes(self, gone: Collection[str]) -> list[str]:
+        """The parameters whose state the loop has replaced, loaded or cleared."""
+        return [name for name in self.parameters if self._has_changed(name, name in gone)]
+
+    def misfit(self) -> ShardirError | None:
+        """The error for state that has another shape than its parameter, as after that was resized."""
+        for name, parameter in self.parameters.items():
+            for key, tensor in self._entries(name).items():
+                if tensor.shape != (shape := () if key == _COUNTER else parameter.shape):
+                    return ShardirError(
+                        f"the optimizer's {key!r} for {name!r} has the shape {list(tensor.shape)}, but should have "
+                        f"{list(shape)}; load a state that fits the model, or clear it"
+                    )
+        return None
+
+    def take(self, names: Sequence[str]) -> None:
+        """Makes the state follow the optimizer's entries for some parameters. Collective."""
+        given = {name: self._entries(name) for name in names}
+        slots = [f"{name}.{key}" for name in names for key in self._keys]
+        self._bindings.release(slot for slot in slots if not self._is_kept(slot, given))
+        new = [
+            (name, key)
+            for name in names
+            for key in given[name]
+            if f"{name}.{key}" not in self._state.entries
+        ]
+        self._state.reserve(
+            [self._state.optimizer_entry(f"{n}.{key}", role_of(key), n) for n, key in new]
+        )
+        for name in names:
+            for key, variable in self._slots(name).items():
+                if not self._bindings.storage(variable.name):
+                    self._bindings.copy_in(
+                        variable, given[name].get(key, torch.zeros(()).expand(variable.shape))
+                    )
+        self.shown -= set(names)
+        self._left -= set(names)
+        self.show(name for name in names if given[name])
+
+    def start(self, slots: Mapping[str, Sequence[str]]) -> None:
+        """Gives parameters the slots that their first update outside a program needs."""
+        entries = self._state.entries
+        new = [
+            (name, key)
+            for name, keys in slots.items()
+            for key in keys
+            if f"{name}.{key}" not in entries
+        ]
+        if new or not self.shown.issuperset(name for name, keys in slots.items() if keys):
+            self._state.reserve(
+                [self._state.optimizer_entry(f"{n}.{key}", role_of(key), n) for n, key in new]
+            )
+            self.show(name for name, keys in slots.items() if keys)
+
+    def leave(self) -> None:
+        """Takes the optimizer's state out of the sharded state. Its live tensors keep their values."""
+        slots = [
+            variable.name for name in self.parameters for variable in self._slots(name).values()
+        ]
+        self._bindings.release(slots)
+        self._state.remove(slots)
+
+    def show(self, names: Iterable[str]) -> None:
+        """Puts the state of parameters into `optimizer.state`."""
+        wanted = set(names)
+        for name in (name for name in self.parameters if name in wanted):
+            self.shown.add(name)
+            for key, variable in self._slots(name).items():
+                if self._is_torchs(key):
+                    self._show_slot(self.optimizer.state[self.parameters[name]], key, variable)
+
+    def _show_slot(self, entries: dict[str, Any], key: str, variable: Variable) -> None:
+        if not self._bindings.is_bound(entries.get(key), variable.name):
+            storage = self._bindings.storage(variable.name) or self._bindings.bind(variable)
+            with torch.inference_mode(False):
+                entries[key] = live(Ref.to_all_of(storage))
+
+    def _entries(self, name: str) -> dict[str, torch.Tensor]:
+        own = self.optimizer.state.get(self.parameters[name], {})
+        entries = {key: own[key] for key in self._keys if own.get(key) is not None}
+        if (
+            self._is_sgd and entries
+        ):  # torch's counts no steps; ours only tells that the buffer has begun
+            entries[_COUNTER] = 1.0
+        return {
+            key: x if isinstance(x, torch.Tensor) else torch.tensor(float(x))
+            for key, x in entries.items()
+        }
+
+    def _slots(self, name: str) -> dict[str, Variable]:
+        found = {key: self._state.entries.get(f"{name}.{key}") for key in self._keys}
+        return {key: Variable((entry.name,), (entry,)) for key, entry in found.items() if entry}
+
+    def _has_changed(self, name: str, is_gone: bool) -> bool:
+        entries = self._entries(name)
+        if name not in self.shown or is_gone:
+            return bool(entries) or name in self._left
+        keys = filter(self._is_torchs, entries.keys() | self._slots(name).keys())
+        return not all(self._bindings.is_bound(entries.get(key), f"{name}.{key}") for key in keys)
+
+    def _is_kept(self, slot: str, given: Mapping[str, Mapping[str, torch.Tensor]]) -> bool:
+        name, _, key = slot.rpartition(".")
+        return self._bindings.is_bound(given[name].get(key), slot)
+
+    def _is_torchs(self, key: str) -> bool:
+        return not (self._is_sgd and key == _COUNTER)
+
+
+def role_of(slot: str) -> str:
+    return "counter" if slot.rpartition(".")[2] == _COUNTER else "moment"

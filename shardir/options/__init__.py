@@ -1,0 +1,1 @@
+"""The options of a compile, and the description of the hardware."""

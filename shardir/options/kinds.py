@@ -1,0 +1,291 @@
+"""The kinds of value that an option can take.
+
+A kind checks a user's value and brings it into one form.
+"""
+
+import math
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NoReturn
+
+from shardir.options.cluster import Cluster
+from shardir.support.errors import ShardirError, did_you_mean
+
+AUTO = "auto"
+"""The value that leaves an option to the compiler."""
+
+_QUANTITY = re.compile(r"(\d{1,30}(?:\.\d*)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?)b?)?", re.IGNORECASE)
+_CALL = re.compile(r"[0-9]{1,5}[FBW][0-9]{1,5}")
+
+Bounds = tuple[int, int | None]
+"""The least size of a dim and the largest, if it has one."""
+
+
+class Kind(ABC):
+    accepts: Any
+    """The type that signatures show."""
+    in_pipeline: Any = str
+    """The type that a pipeline's text is converted to, as in `auto-parallel{zero=1}`."""
+
+    @abstractmethod
+    def checked(self, name: str, value: Any) -> Any:
+        """The value as `Options` holds it.
+
+        Raises a `ShardirError` that names the option if it is not valid.
+        """
+
+    def stored(self, value: Any) -> Any:
+        """The value as a program holds it: numbers, text, and lists and dicts of those."""
+        return value
+
+    def loaded(self, value: Any) -> Any:
+        """The inverse of `stored`."""
+        return value
+
+
+class Choice(Kind):
+    def __init__(self, *choices: Any) -> None:
+        self.choices = choices
+        self.accepts = self.in_pipeline = type(choices[0])
+
+    def checked(self, name: str, value: Any) -> Any:
+        if type(value) is self.in_pipeline and value in self.choices:
+            return value
+        close = did_you_mean(value, map(str, self.choices)) if isinstance(value, str) else ""
+        raise ShardirError(
+            f"{name}={value!r:.100} is not valid: the choices are {self._listed()}{close}"
+        )
+
+    def _listed(self) -> str:
+        return ", ".join(map(repr, self.choices))
+
+
+class PlanChoice(Choice):
+    """A planner's name, or a dict.
+
+    A dict is written into the program's types, and is then stored as "given".
+    """
+
+    def __init__(self, *planners: str) -> None:
+        super().__init__(*planners)
+        self.accepts = str | Mapping[str, str]
+
+    def checked(self, name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return (
+            value if isinstance(value, str) and value == "given" else super().checked(name, value)
+        )
+
+    def stored(self, value: Any) -> Any:
+        return "given" if isinstance(value, Mapping) else value
+
+    def _listed(self) -> str:
+        return f"{super()._listed()}, or a dict"
+
+
+class ScheduleChoice(Choice):
+    """A schedule's name, or its calls.
+
+    The pass `pipeline` checks that those are complete and can run.
+    """
+
+    def checked(self, name: str, value: Any) -> Any:
+        words = value.split() if isinstance(value, str) else []
+        if not any(map(_CALL.fullmatch, words)):
+            return super().checked(name, value)
+        for word in words:
+            if not _CALL.fullmatch(word):
+                _refuse(
+                    f"a call in {name}", "a stage, F, B or W, and a microbatch, such as '1B0'", word
+                )
+        return " ".join(words)
+
+    def _listed(self) -> str:
+        return f"{super()._listed()}, or calls such as '0F0 0F1 0B0 0B1'"
+
+
+class Count(Kind):
+    accepts = in_pipeline = int
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+
+    def checked(self, name: str, value: Any) -> int:
+        if type(value) is not int or not 0 < value <= self.most:
+            _refuse(name, f"an integer from 1 to {self.most}", value)
+        return value
+
+
+class CountOrAuto(Count):
+    accepts = int | str
+    in_pipeline = int | str
+
+    def checked(self, name: str, value: Any) -> Any:
+        if isinstance(value, str) and value != AUTO:
+            _refuse(name, f"an integer from 1 to {self.most}, or {AUTO!r}", value)
+        return value if isinstance(value, str) else super().checked(name, value)
+
+
+class CountsByModule(Count):
+    """One count, or a dict from globs of modules to counts.
+
+    A pipeline writes an entry as `lm_head:8`.
+    """
+
+    accepts = int | Mapping[str, int]
+    in_pipeline = tuple[str, ...]
+
+    def checked(self, name: str, value: Any) -> Any:
+        if isinstance(value, tuple) and all(isinstance(entry, str) for entry in value):
+            value = dict(map(_glob_and_count, value))
+        counts = value if isinstance(value, Mapping) else {"*": value}
+        if not all(isinstance(glob, str) for glob in counts):
+            _refuse(name, "a count, or a dict from module names to counts", value)
+        return {glob: Count.checked(self, name, count) for glob, count in counts.items()}
+
+    def stored(self, value: Any) -> Any:
+        """As a list, since the order counts."""
+        return [f"{glob}:{count}" for glob, count in value.items()]
+
+
+class PositiveNumber(Kind):
+    accepts = in_pipeline = float
+
+    def checked(self, name: str, value: Any) -> float:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, Real)
+            or math.isnan(value)
+            or float(value) <= 0
+        ):
+            _refuse(name, "a positive number", value)
+        return float(value)
+
+
+class Bytes(Kind):
+    accepts = int | float | str
+    in_pipeline = int
+
+    def checked(self, name: str, value: Any) -> int:
+        try:
+            count = parse_quantity(value) if isinstance(value, str) else int(value)
+        except (TypeError, ValueError, OverflowError):
+            _refuse(name, "a number of bytes, or text such as '80GB'", value)
+        if isinstance(value, bool) or not 0 < count < 1 << 63:
+            _refuse(name, "a positive number of bytes", value)
+        return count
+
+
+class ModuleNames(Kind):
+    """Names or globs of the model's modules. `export` checks that each matches one."""
+
+    accepts = str | Sequence[str]
+    in_pipeline = tuple[str, ...]
+
+    def checked(self, name: str, value: Any) -> tuple[str, ...]:
+        names = [value] if isinstance(value, str) else value
+        if not isinstance(names, list | tuple) or not all(isinstance(item, str) for item in names):
+            _refuse(name, "a list of module names", value)
+        return tuple(names)
+
+
+class InputLayouts(Kind):
+    """Layouts by key or position. `export` checks the entries against the batch."""
+
+    accepts = Mapping[Any, str]
+
+    def checked(self, name: str, value: Any) -> dict[Any, str]:
+        if not isinstance(value, Mapping):
+            _refuse(name, "a dict from the batch's keys or positions to layouts", value)
+        return dict(value)
+
+
+class DynamicDims(Kind):
+    """True, False, or bounds by dim, perhaps within a dict by input.
+
+    `export` checks the entries against the batch.
+    """
+
+    accepts = bool | Sequence[int] | Mapping[Any, Any]
+
+    def checked(self, name: str, value: Any) -> bool | dict[Any, Any]:
+        if isinstance(value, bool):
+            return value
+        if not isinstance(value, Mapping):
+            return self._dims(name, value)
+        inputs = {
+            key: entry
+            for key, entry in value.items()
+            if isinstance(entry, Mapping) or type(key) is not int
+        }
+        everywhere = self._dims(
+            name, {key: entry for key, entry in value.items() if key not in inputs}
+        )
+        return everywhere | {key: self._dims(name, entry) for key, entry in inputs.items()}
+
+    def _dims(self, name: str, value: Any) -> dict[int, Bounds]:
+        if not isinstance(value, Mapping | list | tuple) or any(
+            type(dim) is not int for dim in value
+        ):
+            _refuse(
+                name,
+                "a bool, or dims with their bounds, as in {1: 2048} or {'input_ids': {1: (8, "
+                "2048)}}",
+                value,
+            )
+        return {
+            dim: self._bounds(name, value[dim] if isinstance(value, Mapping) else None)
+            for dim in value
+        }
+
+    def _bounds(self, name: str, value: Any) -> Bounds:
+        least, most = value if isinstance(value, list | tuple) and len(value) == 2 else (1, value)
+        if (
+            type(least) is not int
+            or least < 1
+            or not (most is None or (type(most) is int and most >= least))
+        ):
+            _refuse(
+                f"each bound in {name}", "None, a largest size, or a pair of sizes from 1 up", value
+            )
+        return least, most
+
+
+class Hardware(Kind):
+    accepts = Cluster | str | os.PathLike | Mapping
+
+    def checked(self, name: str, value: Any) -> Cluster:
+        return Cluster.of(value)
+
+    def stored(self, value: Cluster) -> Any:
+        return value.stored
+
+    def loaded(self, value: Any) -> Cluster:
+        return Cluster.from_stored(value)
+
+
+def parse_quantity(text: str) -> int:
+    """A count, in which `80GB`, `80e9` and `64GiB` may stand for their digits."""
+    match = _QUANTITY.fullmatch(text.strip())
+    if match is None:
+        return int(text)
+    digits, prefix, is_binary = match.groups()
+    power = " kmgt".index((prefix or " ").lower())
+    number = int(digits) if digits.isdigit() else float(digits)
+    value = number * (1024 if is_binary else 1000) ** power
+    if not power and value != int(value):
+        raise ValueError(text)
+    return int(value)
+
+
+def _glob_and_count(entry: str) -> tuple[str, object]:
+    glob, colon, count = entry.rpartition(":")
+    return glob if colon else "*", int(count) if re.fullmatch("[0-9]{1,9}", count) else count
+
+
+def _refuse(name: str, wanted: str, value: object) -> NoReturn:
+    raise ShardirError(f"{name} must be {wanted}, not {value!r:.100}") from None

@@ -1,0 +1,228 @@
+"""What the ranks of this process keep from one step to the next, and the names that it goes by."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.dialects.dist.layout import Box, Layout
+from shardir.dialects.dist.state import StateOp
+from shardir.dialects.dist.types import layout_of
+from shardir.dialects.module import mesh_of, states_of
+from shardir.interop.dtypes import DTYPES
+from shardir.passes.sharding.zero import zero_axes, zero_layout
+from shardir.support.errors import ShardirError, did_you_mean
+
+_zero_layout = lru_cache(maxsize=4096)(zero_layout)
+
+
+class Entry(NamedTuple):
+    """One state of a compiled program."""
+
+    name: str
+    role: str
+    of: str | None
+    aliases: tuple[str, ...]
+    layout: Layout
+    dtype: torch.dtype
+
+    @staticmethod
+    def declared_by(op: StateOp) -> "Entry":
+        return Entry(
+            op.symbol,
+            op.role,
+            op.of,
+            op.aliases,
+            on_processes(layout_of(op.type)),
+            DTYPES[op.tensor.dtype],
+        )
+
+    def fits(self, op: StateOp) -> bool:
+        return (self.layout.shape, self.dtype) == (op.tensor.shape, DTYPES[op.tensor.dtype])
+
+
+class Variable(NamedTuple):
+    """A tensor as users and checkpoints see it. A parameter and its master are one value, whatever the precision."""
+
+    names: tuple[str, ...]
+    """Tied weights have several."""
+    entries: tuple[Entry, ...]
+    """The states that hold it, the most precise first."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def best(self) -> Entry:
+        return self.entries[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.best.layout.shape
+
+
+class ShardedState:
+    """The shards of each local rank, by name. They are only ever written in place, since the graphs hold them."""
+
+    weights: list[Variable]
+    """The model's state dict."""
+    constants: list[Variable]
+    """The model's buffers that are not saved."""
+    slots: list[Variable]
+    """The optimizer's state, and the loss scale."""
+
+    def __init__(self, module: ModuleOp, ranks: Iterable[int], device: torch.device) -> None:
+        self.mesh = mesh_of(module).with_axes(mesh_of(module).process_axes)
+        self.entries: dict[str, Entry] = {}
+        self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in ranks}
+        self.provisional: set[str] = set()
+        """The entries that no program uses yet. The first that does will choose their layout, and replace them."""
+        self._device, self.zero_axes = device, zero_axes(module)
+        self.declare(map(Entry.declared_by, states_of(module).values()))
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self.weights, *self.constants, *self.slots]
+
+    def declare(self, entries: Iterable[Entry]) -> None:
+        """Adds entries whose shards a program's @startup is about to make."""
+        self.entries.update((entry.name, entry) for entry in entries)
+        masters = {entry.of: (entry,) for entry in self._with_role("master")}
+        self.weights = [
+            Variable((entry.name, *entry.aliases), (*masters.get(entry.name, ()), entry))
+            for entry in self._with_role("parameter", "buffer")
+        ]
+        self.constants = [
+            Variable((entry.name, *entry.aliases), (entry,))
+            for entry in self._with_role("constant")
+        ]
+        self.slots = [
+            Variable((entry.name,), (entry,)) for entry in self._with_role("moment", "counter")
+        ]
+
+    def reserve(self, entries: Sequence[Entry]) -> None:
+        """Adds provisional entries, full of zeros."""
+        self.declare(entries)
+        for entry in entries:
+            self.provisional.add(entry.name)
+            for rank, shards in self.shards.items():
+                if entry.layout.holds(coords := entry.layout.mesh.coords(rank)):
+                    shape = entry.layout.local_shape(coords)
+                    with torch.inference_mode(False):
+                        shards[entry.name] = torch.zeros(
+                            shape, dtype=entry.dtype, device=self._device
+                        )
+
+    def optimizer_entry(self, name: str, role: str, of: str) -> Entry:
+        """A master, a moment or a counter for the parameter `of`, laid out as the passes would."""
+        parameter = self.entries[of]
+        if role == "counter":
+            return Entry(name, role, of, (), parameter.layout.with_dims(()), torch.float32)
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        return Entry(name, role, of, (), self.update_layout(of), dtype)
+
+    def update_layout(self, parameter: str) -> Layout:
+        """The layout of a parameter's gradient and optimizer state."""
+        return _zero_layout(self.entries[parameter].layout, self.zero_axes)
+
+    def view(self, without: Iterable[str]) -> "ShardedState":
+        """A state with the same shards, whose entries can change without changing these."""
+        view = copy.copy(self)
+        view.entries, view.provisional = dict(self.entries), set()
+        view.shards = {rank: dict(shards) for rank, shards in self.shards.items()}
+        view.remove(without)
+        return view
+
+    def include(self, entry: Entry, tensors: Mapping[int, torch.Tensor]) -> None:
+        """Adds an optimizer's state whose shards exist already."""
+        self.entries[entry.name] = entry
+        self.slots.append(Variable((entry.name,), (entry,)))
+        for rank, shards in self.shards.items():
+            if entry.layout.holds(entry.layout.mesh.coords(rank)):
+                shards[entry.name] = tensors[rank]
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.entries.pop(name, None)
+            self.provisional.discard(name)
+            for shards in self.shards.values():
+                shards.pop(name, None)
+        self.declare(())
+
+    def held(self, entry: Entry) -> dict[int, torch.Tensor]:
+        """The shard of each local rank that has one."""
+        layout = entry.layout
+        return {
+            r: shards[entry.name]
+            for r, shards in self.shards.items()
+            if layout.holds(layout.mesh.coords(r))
+        }
+
+    def blocks(self, entry: Entry) -> Iterator[tuple[int, Box, torch.Tensor]]:
+        """Each dense block that a local rank holds, as a view of its shard."""
+        for rank, shard in self.held(entry).items():
+            for box in entry.layout.boxes(entry.layout.mesh.coords(rank)):
+                yield rank, box, window(shard, box.local_offsets, box.sizes)
+
+    def assign(self, value: Variable, whole: torch.Tensor) -> None:
+        for entry in value.entries:
+            for _, box, block in self.blocks(entry):
+                block.copy_(window(whole.detach(), box.offsets, box.sizes))
+
+    def _with_role(self, *roles: str) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.role in roles]
+
+
+def on_processes(layout: Layout) -> Layout:
+    """The same layout on the mesh without its microbatch axis, whose size differs between the programs of a step."""
+    return layout.seen_on(layout.mesh.with_axes(layout.mesh.process_axes))
+
+
+def window(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+    return tensor[
+        tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+    ]
+
+
+def match_names(
+    values: Sequence[Variable],
+    shapes: Mapping[str, Sequence[int]],
+    source: str,
+    same: Callable[[Variable, str, str], bool],
+    strict: bool = True,
+) -> list[tuple[Variable, str]]:
+    """Pairs each value with the name that `source` has it under, or raises if the two do not fit.
+
+    `shapes` is what the source holds, and `same` compares two of its entries for a value with tied names.
+    """
+    found = [(value, [name for name in value.names if name in shapes]) for value in values]
+    known = {name for value in values for name in value.names}
+    missing = [value.name for value, names in found if not names]
+    extra = [name for name in shapes if name not in known]
+    if strict and missing:
+        raise ShardirError(
+            f"{source} is missing {listed(missing)}{did_you_mean(missing[0], extra)}"
+        )
+    if strict and extra:
+        raise ShardirError(f"{source} has the unexpected {listed(extra)}, which the model lacks")
+    for value, names in found:
+        for name in names:
+            if tuple(shapes[name]) != value.shape:
+                raise ShardirError(
+                    f"{name!r} has the shape {list(shapes[name])} in {source}, but {list(value.shape)} in the model"
+                )
+            if name != names[0] and not same(value, names[0], name):
+                raise ShardirError(
+                    f"{names[0]!r} and {name!r} are tied in the model, but differ in {source}"
+                )
+    return [(value, names[0]) for value, names in found if names]
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(map(repr, names[:most])) + (
+        f" and {len(names) - most} more" if len(names) > most else ""
+    )

@@ -1,0 +1,1 @@
+"""Running a model's Python as compiled programs. Start at `session.py`."""

@@ -1,0 +1,1 @@
+"""The arguments of a call: objects taken apart into tensors, and the changes made to them."""

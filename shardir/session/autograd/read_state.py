@@ -1,0 +1,129 @@
+"""The weights, buffers and outside tensors that a call has read, which the loop may change before `backward()`."""
+
+import math
+from collections.abc import Collection, Generator
+from contextlib import ExitStack, contextmanager
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from shardir.dialects.calls import YieldOp
+from shardir.dialects.dist.state import LoadOp
+from shardir.dialects.module import body_ops
+from shardir.dialects.settings import options_of
+from shardir.eager.live.tensor import version_of
+from shardir.eager.state.bindings import Bindings
+from shardir.frontend.tracing.sources import error_here
+from shardir.runtime.shards import Shards
+from shardir.session.session import Prepared
+from shardir.support.errors import ShardirError
+
+MAX_KEPT_ELEMENTS = 1 << 20
+"""Of one buffer. Each call that awaits its backward pass holds a copy of the smaller ones."""
+
+
+class ReadState:
+    """It leaves out what the program writes, which `Executable` keeps."""
+
+    def __init__(self, bindings: Bindings, prepared: Prepared, trained: Collection[str]) -> None:
+        self._bindings = bindings
+        self._module = prepared.executable.module
+        self._trained = trained
+        outside = (
+            version_of(tensor)
+            for tensor in prepared.selection.captured
+            if not tensor.is_inference()
+        )
+        self._outside = [(version, version()) for version in outside]
+        entries = bindings.state.entries
+        written = prepared.executable.written
+        names = [
+            name for name, entry in entries.items() if entry.of is None and name not in written
+        ]
+        self._versions = {
+            name: (own, own.version) for name in names if (own := bindings.storage(name))
+        }
+        self._buffers = [name for name in self._versions if entries[name].role == "buffer"]
+        small = (
+            name
+            for name in self._buffers
+            if math.prod(self._versions[name][0].shape) <= MAX_KEPT_ELEMENTS
+        )
+        self._kept = {name: self._versions[name][0].best.clone() for name in small}
+
+    def spoils_paused_run(self) -> bool:
+        """Whether the rest of a paused program would read other values than eager PyTorch's backward pass.
+
+        It may read a buffer or an outside tensor itself where the model has cloned it.
+        """
+        if self._has_outside_changed():
+            return True
+        changed = [name for name in self._changed() if not self._is_seen_as_in_eager(name)]
+        still_read = _read_after_yield(self._module) if changed else ()
+        return any(name in self._buffers or name in still_read for name in changed)
+
+    @contextmanager
+    def as_it_was(self) -> Generator[None]:
+        if self._has_outside_changed():
+            raise _changed_error("a tensor outside the model that it reads")
+        with ExitStack() as stack:
+            for name in self._changed():
+                if name not in self._kept or (storage := self._bindings.storage(name)) is None:
+                    raise _changed_error(repr(name))
+                stack.callback(_overwrite, storage.copies, storage.best.clone())
+                _overwrite(storage.copies, self._kept[name])
+            yield
+
+    def _has_outside_changed(self) -> bool:
+        return any(version() != before for version, before in self._outside)
+
+    def _changed(self) -> list[str]:
+        changed = [
+            name
+            for name, (storage, version) in self._versions.items()
+            if storage.version != version or self._is_replaced(name)
+        ]
+        read = (
+            {op.symbol for op in body_ops(self._module) if isinstance(op, LoadOp)}
+            if changed
+            else ()
+        )
+        return [name for name in changed if name in read]
+
+    def _is_replaced(self, name: str) -> bool:
+        return self._bindings.storage(name, narrowed=True) is not self._versions[name][0]
+
+    def _is_seen_as_in_eager(self, name: str) -> bool:
+        """A write to a trained weight that autograd lets pass went through `.data`, and eager PyTorch reads it too."""
+        options = options_of(self._module)
+        may_recompute = bool(options.recompute or options.tiles or options.memory_limit)
+        return name in self._trained and not may_recompute and not self._is_replaced(name)
+
+
+def _read_after_yield(module: ModuleOp) -> set[str]:
+    """The states that the backward pass reads, as they are or through ops of one operand, such as views and casts."""
+    sources: dict[SSAValue, str] = {}
+    read: set[str] = set()
+    has_yielded = False
+    for op in body_ops(module):
+        names = [sources[operand] for operand in op.operands if operand in sources]
+        if isinstance(op, LoadOp):
+            sources[op.results[0]] = op.symbol
+        elif has_yielded:
+            read.update(names)
+        elif names and len(op.operands) == 1:
+            sources.update(dict.fromkeys(op.results, names[0]))
+        has_yielded |= isinstance(op, YieldOp)
+    return read
+
+
+def _overwrite(copies: Collection[Shards], value: Shards) -> None:
+    for copy in copies:
+        copy.copy_(value)
+
+
+def _changed_error(what: str) -> ShardirError:
+    return error_here(
+        f"{what} has changed since the forward pass, and this backward pass needs the value that it had; "
+        "change it after backward()"
+    )

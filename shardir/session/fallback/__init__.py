@@ -1,0 +1,1 @@
+"""Running a call op by op, when it cannot be traced."""

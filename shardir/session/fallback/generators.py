@@ -1,0 +1,58 @@
+"""Giving all ranks the same random numbers, for Python that runs on each of them."""
+
+import hashlib
+import pickle
+import random
+from collections.abc import Generator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardir.comm.world import World
+
+
+@contextmanager
+def rank_0s_generators(world: World, keep: bool) -> Generator[None]:
+    """The generators of Python, NumPy and torch are rank 0's in the block, and with `keep` after it. Collective."""
+    digests = world.all_gather_object(digest_of_generators(world))
+    own = None if keep or digests[0] == digests[world.ranks[0]] else _states(world.device)
+    if len(set(digests)) > 1:
+        take_rank_0s_generators(world)
+    try:
+        yield
+    finally:
+        if own:
+            _restore(own, world.device)
+
+
+def take_rank_0s_generators(world: World) -> None:
+    """Gives this rank the generators of rank 0 for good, as suits ranks that run one loop on one batch. Collective."""
+    if not world.simulated:
+        _restore(
+            world.all_gather_object(_states(world.device) if 0 in world.ranks else None)[0],
+            world.device,
+        )
+
+
+def digest_of_generators(world: World) -> bytes:
+    """Returns bytes that are equal on ranks whose generators are in the same state."""
+    return b"" if world.simulated else hashlib.blake2b(pickle.dumps(_states(world.device))).digest()
+
+
+def _states(device: torch.device) -> list[Any]:
+    ours = [
+        torch.get_rng_state(),
+        *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
+    ]
+    return [random.getstate(), np.random.get_state(), *(state.numpy().tobytes() for state in ours)]
+
+
+def _restore(states: Any, device: torch.device) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    cpu, *gpu = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in states[2:])
+    torch.set_rng_state(cpu)
+    for state in gpu:
+        torch.cuda.set_rng_state(state, device)

@@ -1,0 +1,255 @@
+"""`local=True`: a global batch that no rank has, since each brings its own rows."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from shardir.backend.collectives import shards
+from shardir.comm.agreement import gather
+from shardir.comm.world import World
+from shardir.dialects.dist import dims as algebra
+from shardir.dialects.dist.axes import AxisRole
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.mesh import Mesh, grid, position_along
+from shardir.interop import trees
+from shardir.runtime.executable import Cutter
+from shardir.runtime.signature import ProgramSignature, describe
+from shardir.session.local.padding import Fills, Padding, longest, padded
+from shardir.support.errors import ShardirError
+
+Path = tuple[str | int, ...]
+Shapes = dict[Path, tuple[tuple[int, ...], torch.dtype]]
+
+
+class _Part(NamedTuple):
+    """What the ranks tell each other of their batches."""
+
+    at: int
+    """The `dp` coordinate."""
+    tree: trees.Tree
+    shapes: Shapes
+    fills: Fills
+
+
+class Rows(NamedTuple):
+    """How the ranks share one tensor of the batch."""
+
+    counts: list[int]
+    """The number of rows of each `dp` coordinate."""
+    shape: tuple[int, ...]
+    """The global one."""
+    own_shape: tuple[int, ...]
+    """As this process passed it, before any padding."""
+    fill: float
+    is_padded: bool
+    """Whether any rank's is."""
+
+    @property
+    def own_count(self) -> int:
+        return self.own_shape[0]
+
+
+class LocalBatch:
+    """The batches of all `dp` coordinates, end to end. Making it is collective, and agrees on the shapes."""
+
+    def __init__(
+        self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature | None, padding: Padding
+    ) -> None:
+        self._world, self._dp = world, mesh.axes_for(AxisRole.DATA)
+        self._mesh = mesh
+        self._own: dict[int, dict[Path, torch.Tensor]] = {}
+        gathered = gather(world.all_gather_object, lambda: self._take(batch, padding))
+        parts = sorted((part for own in gathered for part in own), key=lambda part: part.at)
+        _, tree, shapes, fills = parts[0]
+        self._shapes = {part.at: part.shapes for part in parts}
+        self._passed = {part.at: dict(part.shapes) for part in parts}
+        self._fills = fills
+        self._dims = _row_dims(first, shapes)
+        for part in parts:
+            self._require_alike(parts[0], part)
+        for path, fill in fills.items():
+            self._pad(path, fill)
+        shapes = self._shapes[0]
+        self._paths = {}
+        proxies = []
+        for path, (shape, dtype) in shapes.items():
+            if (dim := self._dims[path]) is not None:
+                shape = (*shape[:dim], sum(self._counts(path)), *shape[dim + 1 :])
+            proxies.append(torch.zeros((), dtype=dtype).expand(shape))
+            self._paths[id(proxies[-1])] = path
+        self.template = trees.unflatten(tree, proxies)
+        """A batch of the global shapes, which takes no memory."""
+
+    def cutter(self, leaves: Sequence[torch.Tensor], layouts: Sequence[Layout | None]) -> Cutter:
+        """For a program whose arguments are these `leaves` of the template. Collective if rows must change hands."""
+        paths = [self._paths.get(id(leaf)) for leaf in leaves]
+        placed = (
+            (path, layout)
+            for path, layout in zip(paths, layouts, strict=True)
+            if path is not None and layout
+        )
+        misplaced = [path for path, layout in placed if not self._in_place(path, layout)]
+        wholes = self._joined(misplaced) if misplaced else {}
+
+        def cut(index: int, layout: Layout, rank: int) -> torch.Tensor:
+            if (path := paths[index]) is None:  # it came from elsewhere, and is global already
+                return shards.cut(leaves[index], layout, rank)
+            if path in wholes:
+                return shards.cut(wholes[path], layout, rank)
+            own, dim = (
+                self._own[position_along(self._dp, self._mesh.coords(rank))][path],
+                self._dims[path],
+            )
+            dims = (
+                algebra.whole(own.shape[i]) if i == dim else split
+                for i, split in enumerate(layout.dims)
+            )
+            return shards.cut(own, layout.with_dims(dims), rank)
+
+        return cut
+
+    def rows(self) -> dict[Path, Rows]:
+        """Returns how each tensor is shared whose rows are its dim 0, as a real process sees it."""
+        (own,) = self._own
+        found = {}
+        for proxy in trees.flatten(self.template)[0]:
+            if self._dims[path := self._paths[id(proxy)]] == 0:
+                passed = {at: shapes[path][0] for at, shapes in self._passed.items()}
+                is_padded = any(shape[1:] != proxy.shape[1:] for shape in passed.values())
+                fill = self._fills.get(path, 0)
+                found[path] = Rows(
+                    self._counts(path), tuple(proxy.shape), passed[own], fill, is_padded
+                )
+        return found
+
+    def whole(self) -> Any:
+        """The global batch itself. Collective."""
+        (tensors, tree), own = trees.flatten(self.template), next(iter(self._own.values()))
+        paths = [self._paths[id(tensor)] for tensor in tensors]
+        joined = self._joined([path for path in paths if self._dims[path] is not None])
+        return trees.unflatten(tree, (joined.get(path, own[path]) for path in paths))
+
+    def _take(self, batch: Any, padding: Padding) -> list[_Part]:
+        count, world = self._mesh.size_for(AxisRole.DATA), self._world
+        if not world.simulated:
+            batches = {position_along(self._dp, self._mesh.coords(world.ranks[0])): batch}
+        elif isinstance(batch, list | tuple) and len(batch) == count:
+            batches = dict(enumerate(batch))
+        else:
+            axes = " x ".join(axis.name for axis in self._dp) or "dp"
+            raise ShardirError(
+                f"in the simulator, local=True takes a list of {count} batches, one a {axes} coordinate"
+            )
+        parts = []
+        for at, own in batches.items():
+            tensors, tree = trees.flatten(own)
+            self._own[at] = dict(zip(trees.paths(tree), tensors, strict=True))
+            shapes = {path: (tuple(t.shape), t.dtype) for path, t in self._own[at].items()}
+            parts.append(_Part(at, tree, shapes, padding.fills_for(tree)))
+        return parts
+
+    def _require_alike(self, first: _Part, other: _Part) -> None:
+        def fixed_sizes(shapes: Shapes) -> dict[Path, object]:
+            return {
+                path: (
+                    dtype,
+                    [
+                        None if self._may_differ(path, i, first) else size
+                        for i, size in enumerate(shape)
+                    ],
+                )
+                for path, (shape, dtype) in shapes.items()
+            }
+
+        at, proxy = other.at, partial(_proxy, other.tree, other.shapes)
+        if other.shapes != self._shapes[at]:
+            raise ShardirError(
+                f"the ranks at dp = {at} pass batches of different shapes, but must pass the same rows"
+            )
+        if fixed_sizes(first.shapes) != fixed_sizes(other.shapes) or (
+            first.tree != other.tree and trees.match(first.tree, proxy()) is None
+        ):
+            raise ShardirError(
+                f"with local=True the batches may differ only in their number of rows, but dp = 0 passes "
+                f"{describe(_proxy(first.tree, first.shapes))} and dp = {at} passes {describe(proxy())}; for other "
+                "lengths, add an attention_mask or say what to pad each tensor with, as in pad={'x': 0, 'y': -100}"
+            )
+        if repr(sorted(first.fills.items(), key=repr)) != repr(
+            sorted(other.fills.items(), key=repr)
+        ):
+            raise ShardirError(
+                f"dp = 0 and dp = {at} pad with different values; pass every rank the same pad="
+            )
+
+    def _may_differ(self, path: Path, dim: int, first: _Part) -> bool:
+        """A tensor that `dp` does not split is every rank's alike."""
+        rows = self._dims.get(path)
+        return dim == rows or (rows is not None and path in first.fills)
+
+    def _pad(self, path: Path, fill: float) -> None:
+        """Brings a tensor to the largest size that any rank has, in every dim but that of the rows."""
+        sizes = longest([shapes[path][0] for shapes in self._shapes.values()])
+        for at, shapes in self._shapes.items():
+            shape, dtype = shapes[path]
+            wanted = tuple(
+                own if dim == self._dims[path] else sizes[dim] for dim, own in enumerate(shape)
+            )
+            shapes[path] = wanted, dtype
+            if wanted != shape and at in self._own:
+                self._own[at][path] = padded(self._own[at][path], wanted, fill)
+
+    def _counts(self, path: Path) -> list[int]:
+        return [shapes[path][0][self._dims[path] or 0] for shapes in self._shapes.values()]
+
+    def _in_place(self, path: Path, layout: Layout) -> bool:
+        """Whether each rank has brought just the rows that the program wants of it."""
+        if (dim := self._dims[path]) is None:
+            return True
+        (split, *factors), dp = layout.dims[dim], tuple(axis for axis in self._dp if axis.size > 1)
+        if factors or split.axes != dp:
+            return False
+        return [len(split.span(coords)) for coords in grid(dp)] == self._counts(path)
+
+    def _joined(self, paths: Sequence[Path]) -> dict[Path, torch.Tensor]:
+        mine = {
+            at: [own[path].detach().to("cpu", copy=True) for path in paths]
+            for at, own in self._own.items()
+        }
+        parts = {
+            at: tensors
+            for theirs in self._world.all_gather_object(mine)
+            for at, tensors in theirs.items()
+        }
+        return {
+            path: torch.cat([parts[at][i] for at in self._shapes], self._dims[path] or 0)
+            for i, path in enumerate(paths)
+        }
+
+
+def _row_dims(first: ProgramSignature | None, shapes: Shapes) -> dict[Path, int | None]:
+    """The dim of each input that `dp` splits in the first program. An input that it lacks goes by dim 0."""
+    dims: dict[Path, int | None] = {
+        path: 0 if shape else None for path, (shape, _) in shapes.items()
+    }
+    if first is None:
+        return dims
+    paths = (
+        trees.paths(first.input_tree)
+        if first.input_tree
+        else [(i,) for i in range(len(first.inputs))]
+    )
+    for path, layout in zip(paths, first.inputs, strict=False):
+        if layout and path in shapes and len(layout.dims) == len(shapes[path][0]):
+            dp = set(layout.mesh.axes_for(AxisRole.DATA))
+            dims[path] = next(
+                (i for i, dim in enumerate(layout.dims) if dp & {*algebra.axes_of(dim)}), None
+            )
+    return dims
+
+
+def _proxy(tree: trees.Tree, shapes: Shapes) -> Any:
+    return trees.unflatten(
+        tree, (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes.values())
+    )

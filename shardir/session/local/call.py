@@ -1,0 +1,191 @@
+"""One call under `local=True`. It takes a rank's own rows and gives them back, and runs on the global batch."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from shardir.dialects.dist.axes import AxisRole
+from shardir.eager.live.tensor import LiveTensor, ref_of
+from shardir.integrations import note_global_loss, pad_token_of
+from shardir.interop import trees
+from shardir.session.autograd.inner_gradients import watch_copies
+from shardir.session.local.batch import LocalBatch, Rows
+from shardir.session.local.own_rows import (
+    JoinedRows,
+    OwnRows,
+    SharedOutput,
+    stop_watching_outside_parameters,
+)
+from shardir.session.local.padding import Padding
+from shardir.session.local.row_shares import RowShares
+from shardir.session.own_loop.context import CallContext
+from shardir.session.traces.forward_source import Arguments
+from shardir.support.errors import ShardirError
+
+
+class _Split(NamedTuple):
+    dim: int
+    outer: int
+    """The size of the factors that come before the split one in that dim."""
+
+
+class LocalCall:
+    """Making it is collective."""
+
+    def __init__(self, arguments: Arguments, context: CallContext, module: torch.nn.Module) -> None:
+        stop_watching_outside_parameters()
+        self._arguments = arguments
+        self._world = context.world
+        self._mesh = context.mesh
+        self._own = own_arguments(arguments)
+        padding = Padding(token=pad_token_of(module), names=_positional_names(type(module)))
+        self.batch = LocalBatch(self._own, self._world, self._mesh, None, padding)
+        self._rows = self.batch.rows()
+        self._refuse_padding_beside_objects()
+        self._joined = self._join_differentiable_inputs()
+        self.template = self._completed(self.batch.template)
+        """The arguments in their global shapes. The rows stay where they are, for `batch` to cut."""
+
+    def whole(self) -> Arguments:
+        """Returns the arguments of the global batch. Collective."""
+        return self._completed(self.batch.whole())
+
+    def own_rows(self, result: Any) -> Any:
+        """Returns the model's result with this rank's rows in place of the global batch's. Collective."""
+        if self._mesh.size_for(AxisRole.DATA) == 1 or not self._first_rows:
+            return result
+        copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def own(_: object, output: torch.Tensor) -> torch.Tensor:
+            if id(output) not in copies:
+                copies[id(output)] = output, self._own_output(output)
+            return copies[id(output)][1]
+
+        result = trees.map_tensors(result, own)
+        watch_copies(list(copies.values()))
+        return result
+
+    @property
+    def _first_rows(self) -> Rows | None:
+        """The rows of the first input, whose shares weigh the ranks' losses."""
+        return next((rows for rows in self._rows.values() if sum(rows.counts)), None)
+
+    @property
+    def _weight(self) -> float:
+        rows = self._first_rows
+        return rows.own_count / sum(rows.counts) if rows else 1.0
+
+    def _completed(self, batch: Arguments) -> Arguments:
+        joined = trees.map_tensors(dict(batch), lambda path, tensor: self._joined.get(path, tensor))
+        return {**self._arguments, **joined}
+
+    def _join_differentiable_inputs(self) -> dict[trees.Path, torch.Tensor]:
+        tensors, tree = trees.flatten(self._own)
+        inputs = zip(trees.paths(tree), tensors, strict=True)
+        is_on = torch.is_grad_enabled()
+        return {
+            path: self._join(path, tensor)
+            for path, tensor in inputs
+            if is_on and tensor.requires_grad
+        }
+
+    def _join(self, path: trees.Path, own: torch.Tensor) -> Any:
+        if (rows := self._rows.get(path)) is None:
+            return own
+        lengths = dict(enumerate(own.shape[1:], start=1))
+        shares = RowShares(self._world, self._mesh, rows.counts, rows.shape, 0, 1, lengths)
+        return JoinedRows.apply(own, shares, self._weight or 1.0, rows.fill)
+
+    def _own_output(self, output: torch.Tensor) -> Any:
+        if shares := self._shares_of(output):
+            return OwnRows.apply(output, shares, self._weight)
+        if output.ndim == 0 and output.is_floating_point() and self._first_rows:
+            note_global_loss(sum(self._first_rows.counts))
+        if output.requires_grad and not isinstance(output, LiveTensor):
+            return SharedOutput.apply(output, self._world, self._mesh, self._weight)
+        return output
+
+    def _shares_of(self, output: torch.Tensor) -> RowShares | None:
+        """Finds the rows in an output: a dim as long as they are many, or else a first dim that has them flattened."""
+        if not output.ndim or _is_state(output):
+            return None
+        split = _split_by_data(output)
+        candidates = [rows.counts for rows in self._rows.values() if sum(rows.counts)]
+        shares = partial(RowShares, self._world, self._mesh, shape=output.shape)
+        for dim in (split.dim if split else 0, 0):
+            if counts := next(
+                (counts for counts in candidates if sum(counts) == output.shape[dim]), None
+            ):
+                return shares(
+                    counts, dim=dim, outer=1, lengths={} if dim else self._own_lengths(output.shape)
+                )
+        if split is None or split.dim:
+            return None
+        counts = next(
+            (counts for counts in candidates if len(output) % (split.outer * sum(counts)) == 0),
+            None,
+        )
+        return shares(counts, dim=0, outer=split.outer, lengths={}) if counts else None
+
+    def _own_lengths(self, shape: Sequence[int]) -> dict[int, int]:
+        """Returns this rank's size in each dim of an output that is as long as a padded input. The labels decide."""
+        inputs = sorted(self._rows.items(), key=lambda item: item[0][-1] == "labels")
+        return {
+            dim: own
+            for _, rows in inputs
+            for dim, (own, longest, size) in enumerate(
+                zip(rows.own_shape, rows.shape, shape, strict=False)
+            )
+            if dim and size == longest and rows.is_padded
+        }
+
+    def _refuse_padding_beside_objects(self) -> None:
+        objects = [self._arguments[key] for key in self._arguments if key not in self._own]
+        if objects and any(rows.is_padded for rows in self._rows.values()):
+            raise ShardirError(
+                f"with local=True the ranks pass different lengths, but a {type(objects[0]).__name__} among the "
+                "arguments cannot be padded to match; pad all ranks' batches to one length"
+            )
+
+
+def own_arguments(arguments: Arguments) -> Arguments:
+    """Returns those that are a rank's own. A live tensor, and an object such as a KV cache, is the global batch's."""
+    return {key: value for key, value in arguments.items() if _is_ordinary_data(value)}
+
+
+@cache
+def _positional_names(kind: type[torch.nn.Module]) -> list[str]:
+    _, *parameters = inspect.signature(kind.forward).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def _is_ordinary_data(value: object) -> bool:
+    try:
+        return not any(isinstance(tensor, LiveTensor) for tensor in trees.flatten(value)[0])
+    except ShardirError:
+        return False
+
+
+def _is_state(output: torch.Tensor) -> bool:
+    """Whether a call has returned a parameter or a buffer itself. It has no rows, however ZeRO splits it."""
+    return isinstance(output, LiveTensor) and ref_of(output).storage.on_write is not None
+
+
+def _split_by_data(output: torch.Tensor) -> _Split | None:
+    """Returns where the data axes split an output. A view of a tensor that they split is taken to keep rows first."""
+    if not isinstance(output, LiveTensor):
+        return None
+    ref = ref_of(output)
+    for dim, factors in enumerate(ref.storage.best.layout.dims):
+        for index, factor in enumerate(factors):
+            if any(axis.has_role(AxisRole.DATA) for axis in factor.axes):
+                return (
+                    _Split(0, 1)
+                    if ref.views
+                    else _Split(dim, math.prod(each.size for each in factors[:index]))
+                )
+    return None

@@ -1,0 +1,39 @@
+"""Pickling a model as it was before shardir replaced some of its methods."""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+
+def keep_out_of_pickles(model: torch.nn.Module) -> None:
+    """`torch.save(model)` then holds only the model's own classes, which is all that a weights-only load allows."""
+    for module in model.modules():
+        if any(map(_is_ours, vars(module).values())):
+            vars(module)["__getstate__"] = _GetState(module)
+
+
+def _is_ours(attribute: object) -> bool:
+    return type(attribute).__module__.startswith("shardir.") and not isinstance(
+        attribute, torch.Tensor
+    )
+
+
+class _GetState:
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+
+    def __call__(self) -> Any:
+        state = type(self._module).__getstate__(self._module)
+        return _State(state) if isinstance(state, dict) else state
+
+
+class _State(dict[str, Any]):
+    """A module's attributes. A deep copy keeps the replaced methods, since it is as sharded as the original."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, (item for item in self.items() if not _is_ours(item[1]))

@@ -1,0 +1,1 @@
+"""Finding the trace that holds for a call, or making one."""
