@@ -27,7 +27,7 @@ from shardir.passes.tiling.loops import loops_of
 from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.tile import regions_of, tile_regions
 from shardir.passes.tiling.trimming import trim_sliced_rows
-from shardir.passes.training.by_tensor import drop_values
+from shardir.passes.training.repeating import drop_values
 
 ROUNDS = 5
 """The compiles after which a choice that fits is good enough, and after which the search tries all moves at once."""

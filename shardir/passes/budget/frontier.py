@@ -16,7 +16,7 @@ from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.timing import transfer_seconds
 from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.rows import tensors_of
-from shardir.passes.training.by_tensor import is_repeatable
+from shardir.passes.training.repeating import is_repeatable
 from shardir.passes.training.regather import is_gather
 
 MAX_CHAIN = 64

@@ -13,7 +13,7 @@ from shardir.dialects.dist.origin import ORIGIN
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
-from shardir.passes.training.by_tensor import is_repeatable
+from shardir.passes.training.repeating import is_repeatable
 
 
 def share_repeated_ids(ops: Sequence[Operation], expert_ops: Sequence[AtenOp]) -> None:
