@@ -14,7 +14,7 @@ import torch.distributed as dist
 from benchmarks.models import WORKLOADS
 from benchmarks.race import WARM_UP, over_ranks, print_table
 from benchmarks.steps import OURS, ours
-from shardir.comm.lockstep import Lockstep
+from shardir.comm.in_step.lockstep import Lockstep
 
 
 def timed_step(step, batch):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardir import Mesh, ShardirError
-from shardir.comm.launch import choose_device, fresh_prefix
+from shardir.comm.job.launch import choose_device, fresh_prefix
 from tests.models import Words, words
 from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step
 

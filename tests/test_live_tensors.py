@@ -9,7 +9,7 @@ import torch
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation.simulator import Simulator
 from tests.launcher import on_ranks
 from tests.loops import PLAN, Net, adam, batch, plain
 from tests.models import llama

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.comm import roll_call
+from shardir.comm.connections import roll_call
 from shardir.comm.world import connect
 from tests.faults import fail_next_update
 from tests.launcher import on_processes, on_ranks

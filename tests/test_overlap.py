@@ -8,7 +8,7 @@ import torch
 import shardir
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation.simulator import Simulator
 from shardir.dialects.dist.collectives import (
     AllGatherOp,
     AllReduceOp,

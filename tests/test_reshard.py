@@ -8,7 +8,7 @@ import torch
 from shardir import Mesh
 from shardir.backend.collectives import shards
 from shardir.backend.collectives.packing import Packing
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation.simulator import Simulator
 from shardir.dialects.dist.notation import parse_layout
 from shardir.passes.resharding import plan, traffic
 from shardir.passes.resharding.pieces import pieces

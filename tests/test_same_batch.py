@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.comm.checksums import Checksum, has_own_bits
+from shardir.comm.in_step.checksums import Checksum, has_own_bits
 from shardir.comm.world import connect
 from tests.launcher import on_ranks
 from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.comm import signals
+from shardir.comm.in_step import signals
 from tests.launcher import on_ranks
 from tests.parity import adamw, assert_close, seeded
 

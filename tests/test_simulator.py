@@ -12,9 +12,9 @@ from torch import nn
 
 from shardir import Mesh, ShardirError
 from shardir.backend.collectives.interface import done
-from shardir.comm import simulated_comm
-from shardir.comm.simulated_comm import SimulatedComm
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation import simulated_comm
+from shardir.comm.simulation.simulated_comm import SimulatedComm
+from shardir.comm.simulation.simulator import Simulator
 from tests.models import Words, words
 from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded
 

@@ -16,7 +16,7 @@ from shardir import Mesh
 from shardir.backend.compile import compile_rank
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation.simulator import Simulator
 from tests.launcher import torchrun
 from tests.parity import assert_close, seeded
 from tests.zoo import ZOO

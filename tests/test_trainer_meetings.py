@@ -8,8 +8,8 @@ from transformers import TrainerCallback
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.comm.control import ControlChannel
-from shardir.comm.gloo import GlooGroup
+from shardir.comm.connections.control import ControlChannel
+from shardir.comm.transports.gloo import GlooGroup
 from tests.launcher import on_ranks
 from tests.parity import assert_close
 from tests.trainers import make_trainer, outcome, saved_model

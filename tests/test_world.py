@@ -12,8 +12,8 @@ import torch.distributed as dist
 from shardir import Mesh, ShardirError
 from shardir.backend.collectives.shards import cut
 from shardir.backend.collectives.transfers import reshard
-from shardir.comm.gloo import GlooGroup
-from shardir.comm.shared_memory import NodeGroup
+from shardir.comm.transports.gloo import GlooGroup
+from shardir.comm.transports.shared_memory import NodeGroup
 from shardir.comm.world import connect
 from shardir.dialects.dist.notation import parse_layout
 from tests.launcher import script_on_processes

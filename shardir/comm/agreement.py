@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from shardir.comm.groups import PeerError
-from shardir.comm.status import reason_of
+from shardir.comm.in_step.status import reason_of
 from shardir.dialects.dist.origin import ORIGIN
 from shardir.support.errors import ShardirError
 

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from shardir.backend.collectives.interface import Comm
-from shardir.comm.control import MAX_TIMEOUT
-from shardir.comm.launch import choose_device
-from shardir.comm.processes import Processes
-from shardir.comm.regions import Details, OpenCall
-from shardir.comm.simulator import Simulator
+from shardir.comm.connections.control import MAX_TIMEOUT
+from shardir.comm.in_step.blocks import Details, OpenCall
+from shardir.comm.job.launch import choose_device
+from shardir.comm.job.processes import Processes
+from shardir.comm.simulation.simulator import Simulator
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.support.errors import ShardirError

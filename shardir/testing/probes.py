@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import OpResult
 
 from shardir.api.step import Step
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation.simulator import Simulator
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.convention import convention_of, set_convention

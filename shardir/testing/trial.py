@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardir.api.step import Step
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation.simulator import Simulator
 from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.export import export_first_step
 from shardir.frontend.tracing.lazy import materialize

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shardir
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation.simulator import Simulator
 from shardir.comm.world import connect
 from tests import reshard_cases
 from tests.gpu.cases import CASES, backends, step_of

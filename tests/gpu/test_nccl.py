@@ -12,9 +12,10 @@ import shardir
 from shardir import Mesh, ShardirError
 from shardir.backend.env import Env
 from shardir.backend.targets.cudagraphs import Replayer
-from shardir.comm import alarm, membership
-from shardir.comm.checksums import Checksum, _Download
-from shardir.comm.links import GroupKey, Links
+from shardir.comm.connections import alarm
+from shardir.comm.connections.links import GroupKey, Links
+from shardir.comm.in_step.checksums import Checksum, _Download
+from shardir.comm.job import membership
 from shardir.comm.world import connect
 from tests.faults import fail_next_update
 from tests.launcher import on_ranks

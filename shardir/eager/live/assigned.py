@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from shardir.comm.simulator import Simulator
+from shardir.comm.simulation.simulator import Simulator
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardir.comm.checksums import Checksum
+from shardir.comm.in_step.checksums import Checksum
 from shardir.eager.live.storage import Write
 
 

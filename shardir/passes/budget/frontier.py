@@ -16,8 +16,8 @@ from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.timing import transfer_seconds
 from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.rows import tensors_of
-from shardir.passes.training.repeating import is_repeatable
 from shardir.passes.training.regather import is_gather
+from shardir.passes.training.repeating import is_repeatable
 
 MAX_CHAIN = 64
 """The most values that are made again only to lead up to one."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from shardir.comm.checksums import Checksum
-from shardir.comm.regions import CallHistory
+from shardir.comm.in_step.blocks import CallHistory
+from shardir.comm.in_step.checksums import Checksum
 
 
 @dataclass

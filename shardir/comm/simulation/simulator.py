@@ -14,10 +14,10 @@ import torch
 
 from shardir.backend.collectives.interface import Comm
 from shardir.backend.collectives.shards import assemble
+from shardir.comm.in_step.blocks import Details, OpenCall
 from shardir.comm.interrupts import signals_held
-from shardir.comm.regions import Details, OpenCall
-from shardir.comm.scheduler import Scheduler
-from shardir.comm.simulated_comm import SimulatedComm
+from shardir.comm.simulation.scheduler import Scheduler
+from shardir.comm.simulation.simulated_comm import SimulatedComm
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.support.errors import ShardirError

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardir.comm.pipes import Pipes, path_of
+from shardir.comm.transports.pipes import Pipes, path_of
 
 _GAVE_UP = b"\xff" * 4
 

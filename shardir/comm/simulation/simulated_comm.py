@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardir.backend.collectives.interface import Comm, CommGroup, Sizes, Wait
 from shardir.backend.collectives.shards import COMBINE
-from shardir.comm.scheduler import Scheduler
+from shardir.comm.simulation.scheduler import Scheduler
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Reduction
 from shardir.dialects.dist.mesh import Mesh

@@ -23,8 +23,8 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from shardir.comm.in_step.blocks import OpenCall
 from shardir.comm.interrupts import FOR_THE_JOB, Handler, StandIn, handlers_of, is_main_thread
-from shardir.comm.regions import OpenCall
 
 FOR_ONE_RANK = (signal.SIGALRM, signal.SIGCHLD)
 """Timers, and the death of a data loader's worker. The other ranks hear of these only if the handler makes a call."""

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from shardir.backend.collectives.interface import Sizes, Wait, done
-from shardir.comm.gloo import GlooGroup, combine
 from shardir.comm.groups import PeerError, reporting
-from shardir.comm.mailboxes import Mailboxes
+from shardir.comm.transports.gloo import GlooGroup, combine
+from shardir.comm.transports.mailboxes import Mailboxes
 from shardir.dialects.dist.layout import Reduction
 
 _LATENCY_BYTES = 1 << 16

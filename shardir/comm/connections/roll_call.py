@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import Store
 
 import shardir
-from shardir.comm.control import ControlChannel
-from shardir.comm.polling import Poller
+from shardir.comm.connections.control import ControlChannel
+from shardir.comm.connections.polling import Poller
 from shardir.support.errors import ShardirError
 
 INTERVAL_SECONDS = 10.0

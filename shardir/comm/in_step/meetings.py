@@ -7,14 +7,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shardir.comm import roll_call
-from shardir.comm import status as statuses
-from shardir.comm.checksums import Checksum
+from shardir.comm.connections import roll_call
+from shardir.comm.connections.links import Links
 from shardir.comm.groups import PeerError
-from shardir.comm.ledger import Ledger, Note
-from shardir.comm.links import Links
-from shardir.comm.regions import DAMAGED, CallHistory, Details, OpenCall
-from shardir.comm.status import Status
+from shardir.comm.in_step import status as statuses
+from shardir.comm.in_step.blocks import DAMAGED, CallHistory, Details, OpenCall
+from shardir.comm.in_step.checksums import Checksum
+from shardir.comm.in_step.ledger import Ledger, Note
+from shardir.comm.in_step.status import Status
 
 
 class Outcome(NamedTuple):

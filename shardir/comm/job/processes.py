@@ -12,13 +12,13 @@ import torch.distributed as dist
 
 from shardir.backend.collectives.interface import Comm, CommGroup, Wait
 from shardir.backend.collectives.transfers import reshard
-from shardir.comm.checksums import Checksum, has_own_bits
+from shardir.comm.connections.links import GroupKey, Partition, backend_for
 from shardir.comm.groups import NativeGroup
-from shardir.comm.launch import from_environment, gpu_identity, require_a_gpu_each
-from shardir.comm.ledger import Note
-from shardir.comm.links import GroupKey, Partition, backend_for
-from shardir.comm.membership import Membership, join
-from shardir.comm.regions import CallHistory, Details, OpenCall
+from shardir.comm.in_step.blocks import CallHistory, Details, OpenCall
+from shardir.comm.in_step.checksums import Checksum, has_own_bits
+from shardir.comm.in_step.ledger import Note
+from shardir.comm.job.launch import from_environment, gpu_identity, require_a_gpu_each
+from shardir.comm.job.membership import Membership, join
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh, grid

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from torch.distributed.distributed_c10d import Store
 
-from shardir.comm.polling import Poller
+from shardir.comm.connections.polling import Poller
 
 POLL_SECONDS = 1.0
 _KEY = "alarm"

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from shardir.backend.targets.cudagraphs import release_graphs
-from shardir.comm.launch import initialize
-from shardir.comm.links import Links
-from shardir.comm.lockstep import Lockstep
+from shardir.comm.connections.links import Links
+from shardir.comm.in_step.lockstep import Lockstep
+from shardir.comm.job.launch import initialize
 from shardir.interop.private.distributed import abort_default_group
 from shardir.support.errors import ShardirError
 

@@ -6,9 +6,9 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shardir.comm.control import MESSAGE_BYTES
-from shardir.comm.ledger import Summary
-from shardir.comm.regions import DAMAGED
+from shardir.comm.connections.control import MESSAGE_BYTES
+from shardir.comm.in_step.blocks import DAMAGED
+from shardir.comm.in_step.ledger import Summary
 from shardir.support.errors import ShardirError
 
 _FIXED_FIELDS = "<qqqq??8s8sQ4q96s"

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from shardir.comm.gloo import GlooGroup
 from shardir.comm.groups import NativeGroup, reporting
-from shardir.comm.pipes import Pipes
+from shardir.comm.transports.gloo import GlooGroup
+from shardir.comm.transports.pipes import Pipes
 
 MESSAGE_BYTES = 512
 MAX_TIMEOUT = timedelta(days=365)

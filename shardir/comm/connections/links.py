@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from shardir.backend.targets.cudagraphs import release_graphs
-from shardir.comm.alarm import Alarm
-from shardir.comm.control import ControlChannel
-from shardir.comm.gloo import GlooGroup
+from shardir.comm.connections.alarm import Alarm
+from shardir.comm.connections.control import ControlChannel
+from shardir.comm.connections.roll_call import RollCall
 from shardir.comm.groups import Activity, NativeGroup, PeerError, reporting
-from shardir.comm.roll_call import RollCall
-from shardir.comm.shared_memory import NodeGroup
+from shardir.comm.transports.gloo import GlooGroup
+from shardir.comm.transports.shared_memory import NodeGroup
 from shardir.support.errors import ShardirError
 
 Partition = tuple[tuple[int, ...], ...]

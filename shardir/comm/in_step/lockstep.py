@@ -10,13 +10,13 @@ from collections.abc import Generator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from shardir.comm import status as statuses
+from shardir.comm.connections.links import Links, LostStateError
 from shardir.comm.groups import PeerError
-from shardir.comm.links import Links, LostStateError
-from shardir.comm.meetings import Meetings
-from shardir.comm.regions import CallHistory, Details, OpenCall
-from shardir.comm.signals import Signals
-from shardir.comm.status import Status, reason_of
+from shardir.comm.in_step import status as statuses
+from shardir.comm.in_step.blocks import CallHistory, Details, OpenCall
+from shardir.comm.in_step.meetings import Meetings
+from shardir.comm.in_step.signals import Signals
+from shardir.comm.in_step.status import Status, reason_of
 from shardir.support.errors import ShardirError
 
 _REASON_SECONDS = 10.0
