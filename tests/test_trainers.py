@@ -4,11 +4,14 @@ import logging
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer
 
 import shardir
 from shardir import Mesh, ShardirError
+from tests.launcher import on_processes
 from tests.parity import assert_close, torchrun
-from tests.trainers import make_trainer, on_mesh, on_one_device, saved_model
+from tests.trainers import make_trainer, on_mesh, on_one_device, outcome, saved_model
 
 GRID, STAGES = (
     (Mesh(dp=2, tp=2), dict(zero=1, plan="megatron")),
@@ -52,6 +55,36 @@ def test_two_processes_train_and_resume_on_another_mesh(name, tmp_path):
     output = torchrun("tests.trainers", 2, tmp_path, name, timeout=900)
     assert output.count(f"passed {name}") == 2
     assert output.count("'train_runtime'") == (1 if name == "grpo" else 2)  # only rank 0 logs
+
+
+class OwnLoader(Trainer):
+    """Makes its loader itself and seeds it by the process, as several of TRL's trainers do."""
+
+    def get_train_dataloader(self):
+        return DataLoader(
+            self.train_dataset,
+            self.args.train_batch_size,
+            shuffle=True,
+            collate_fn=self.data_collator,
+            generator=torch.Generator().manual_seed(self.args.process_index),
+        )
+
+
+def with_own_loader(folder, rows_per_device):
+    trainer = make_trainer("plain", str(folder / "model"), folder / "run", rows_per_device)
+    trainer.__class__ = OwnLoader
+    return trainer
+
+
+def match_with_own_loader(folder):
+    trainer = shardir.distribute_trainer(with_own_loader(folder, 2), Mesh(dp=2))
+    assert_close(outcome(trainer), torch.load(folder / "expected.pt"))
+
+
+def test_a_loader_that_a_subclass_seeds_by_the_process_is_rank_0s_on_every_rank(tmp_path):
+    saved_model(tmp_path / "model")
+    torch.save(outcome(with_own_loader(tmp_path, 4)), tmp_path / "expected.pt")
+    on_processes(match_with_own_loader, tmp_path)
 
 
 @pytest.mark.parametrize("conflict", ["fsdp", "deepspeed"])

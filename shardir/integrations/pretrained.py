@@ -1,7 +1,8 @@
-"""`from_pretrained` under `lazy_init`: it reads the files' headers, and leaves the weights for each rank to slice.
+"""`from_pretrained` under `lazy_init`: it reads the files' headers, and none of the weights.
 
-transformers' own loader runs, on lazy tensors. So names, dtypes, fused experts, tying and its report stay its own. It
-has no public hook between finding the files and reading them.
+Each rank reads its own slices later. transformers' own loader runs, on lazy tensors, so names,
+dtypes, fused experts, tying and its report stay its own. It has no public hook between finding the
+files and reading them, and neither has PEFT, so their loaders are patched for the block.
 """
 
 import hashlib
@@ -30,33 +31,34 @@ from shardir.interop.private.patching import replacing, required, wrapping
 from shardir.support.errors import ShardirError
 
 _SAMPLES = 64
+"""At how many places `_WeightFile.fingerprint` reads a file."""
 _SAMPLE_BYTES = 1 << 10
 
 
 @contextmanager
 def deferring_loads(recorder: Initializers) -> Generator[None]:
-    """In this block, the weights of a pretrained model are lazy tensors of `recorder`."""
+    """Returns a block in which a pretrained model's weights are lazy tensors of `recorder`."""
+
+    def defer_adapter(stock: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(_load_adapter, recorder, stock)
+
     with ExitStack() as stack:
-        for name, method in _methods(recorder).items():
+        for name, method in _deferring_methods(recorder).items():
             stack.enter_context(replacing(PreTrainedModel, name, method))
-        stack.enter_context(
-            wrapping(
-                "peft.peft_model",
-                "load_peft_weights",
-                lambda own: partial(_load_adapter, recorder, own),
-            )
-        )
+        stack.enter_context(wrapping("peft.peft_model", "load_peft_weights", defer_adapter))
         stack.enter_context(register_module_forward_pre_hook(_refuse_call))
         yield
 
 
-def _methods(recorder: Initializers) -> dict[str, Any]:
+def _deferring_methods(recorder: Initializers) -> dict[str, Any]:
+    """Returns the replacements for the three methods by which a `PreTrainedModel` is loaded."""
     stock_from_pretrained = required(PreTrainedModel, "from_pretrained").__func__
     stock_load = required(PreTrainedModel, "_load_pretrained_model")
     stock_finalize = required(PreTrainedModel, "_finalize_model_loading")
 
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        """The model is built on the meta device, where its initializers draw no numbers. The mesh places it."""
+        # transformers builds the model on the meta device, where its initializers draw no numbers,
+        # so there is nothing to record. The mesh places the model, and not a `device_map`.
         in_one_thread = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
         with internals.untraced(), in_one_thread:
             return stock_from_pretrained(cls, *args, **kwargs | {"device_map": None})
@@ -71,18 +73,14 @@ def _methods(recorder: Initializers) -> dict[str, Any]:
     ) -> Any:
         _require_dense(load_config.hf_quantizer)
         if state_dict is None:
-            stored = {
-                name: tensor
-                for file in checkpoint_files or ()
-                for name, tensor in _tensors_in(file).items()
-            }
-            state_dict = {
-                name: recorder.unread(Deferred.of(tensor)) for name, tensor in stored.items()
-            }
+            stored: dict[str, Stored] = {}
+            for file in checkpoint_files or ():
+                stored |= _tensors_in(file)
+            state_dict = _unread(recorder, stored)
         return stock_load(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
     def finalize(model: Any, *args: Any, **kwargs: Any) -> Any:
-        """The weights that the files lack get their initializers here, which are recorded like any others."""
+        # The weights that the files lack are initialized here, so this part is recorded.
         with recorder.recording():
             return stock_finalize(model, *args, **kwargs)
 
@@ -96,18 +94,24 @@ def _methods(recorder: Initializers) -> dict[str, Any]:
 def _load_adapter(
     recorder: Initializers, load: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> dict[str, Any]:
-    """An adapter is small, so PEFT reads it at once. As plain data, it would be written into the program."""
+    """Returns an adapter's weights as lazy tensors, although `load` reads them at once.
+
+    An adapter is small, so that is no harm. But ordinary tensors would be recorded as constants,
+    and so be written into the program.
+    """
     with internals.untraced():
-        tensors = {
-            name: tensor.cpu().contiguous() for name, tensor in load(*args, **kwargs).items()
-        }
-        return {
-            name: recorder.unread(Deferred.of(_in_memory(tensor)))
-            for name, tensor in tensors.items()
-        }
+        tensors = load(*args, **kwargs)
+        stored = {name: _in_memory(tensor.cpu().contiguous()) for name, tensor in tensors.items()}
+        return _unread(recorder, stored)
+
+
+def _unread(recorder: Initializers, stored: dict[str, Stored]) -> dict[str, Any]:
+    """Returns a state dict of lazy tensors, each of which will read one stored tensor."""
+    return {name: recorder.unread(Deferred.of(tensor)) for name, tensor in stored.items()}
 
 
 def _in_memory(tensor: torch.Tensor) -> Stored:
+    """Returns a tensor as a stored one. Its source is a digest, which the ranks can compare."""
     digest = hashlib.blake2b(safetensors.bytes_of(tensor), digest_size=16).hexdigest()
     return one_chunk(tuple(tensor.shape), tensor.dtype, lambda: tensor, (digest,))
 
@@ -120,15 +124,20 @@ def _require_dense(quantizer: Any) -> None:
 
 
 def _refuse_call(module: torch.nn.Module, _: object) -> None:
+    """Raises if `module` is a pretrained model whose weights are still unread."""
     if isinstance(module, PreTrainedModel) and any(map(comes_from_files, module.parameters())):
         raise error_here(
-            f"{type(module).__name__} is called inside lazy_init, where it has no weights yet; call it once it is "
-            "distributed. A trainer does this for precompute_ref_log_probs=True, so leave that out"
+            f"{type(module).__name__} is called inside lazy_init, where it has no weights yet; "
+            "call it once it is distributed. A trainer does this for "
+            "precompute_ref_log_probs=True, so leave that out"
         )
 
 
 def _tensors_in(file: str) -> dict[str, Stored]:
-    """Returns a file's tensors. Their sources tell this file from others, whatever folder a node keeps it in."""
+    """Returns a file's tensors, unread.
+
+    Their sources name the file by its content, since each node may keep it in another folder.
+    """
     source = _WeightFile(Path(os.path.realpath(file)))
     if str(file).endswith(".safetensors"):
         tensors = safetensors.read_tensors(source, source.name)
@@ -139,6 +148,8 @@ def _tensors_in(file: str) -> dict[str, Stored]:
 
 
 def _mapped(source: "_WeightFile", tensor: torch.Tensor) -> Stored:
+    """Returns a tensor that is mapped from `source` as a stored one."""
+
     def read() -> torch.Tensor:
         source.require_unchanged()
         return tensor
@@ -147,7 +158,10 @@ def _mapped(source: "_WeightFile", tensor: torch.Tensor) -> Stored:
 
 
 class _WeightFile(Folder):
-    """One file, which stays open while a tensor needs it. So it may be deleted or renamed over, but not rewritten."""
+    """A file of weights, which stays open for as long as a lazy tensor may read it.
+
+    So it may be deleted or renamed over meanwhile. If it is rewritten in place, a read raises.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path.parent)
@@ -163,17 +177,18 @@ class _WeightFile(Folder):
     def require_unchanged(self) -> None:
         if self._current_version() != self._version:
             raise ShardirError(
-                f"{self.path / self.name} has changed since from_pretrained, which did not read it yet"
+                f"{self.path / self.name} has changed since from_pretrained, which did not "
+                "read it yet"
             )
 
     def fingerprint(self) -> str:
-        """Returns a digest of bytes from all over the file. Hashing it all would have every rank read it all."""
+        """Returns a digest of samples of the file. A full hash would need a full read."""
         size = self.size(self.name)
-        starts = range(0, size, max(size // _SAMPLES, 1))
-        samples = (
-            self.read(self.name, start, min(_SAMPLE_BYTES, size - start)) for start in starts
-        )
-        return hashlib.blake2b(b"".join([str(size).encode(), *samples]), digest_size=16).hexdigest()
+        digest = hashlib.blake2b(str(size).encode(), digest_size=16)
+        stride = max(size // _SAMPLES, 1)
+        for start in range(0, size, stride):
+            digest.update(self.read(self.name, start, min(_SAMPLE_BYTES, size - start)))
+        return digest.hexdigest()
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())

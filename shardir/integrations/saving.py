@@ -1,4 +1,9 @@
-"""A model's own `save_pretrained`, made collective. transformers writes on rank 0 alone, which has only its shards."""
+"""Makes a model's own `save_pretrained` a call that all ranks take part in.
+
+transformers writes on rank 0 alone, which has only its shards. A hook on `state_dict` cannot tell a
+save from other uses, and would have to hold all the weights at once. So the method is replaced, on
+the distributed model and not on its class.
+"""
 
 from __future__ import annotations
 
@@ -13,79 +18,91 @@ from shardir.comm.agreement import together
 from shardir.comm.world import World
 from shardir.eager.live.tensor import LiveTensor, ref_of
 
-_STREAMED = frozenset({"max_shard_size", "safe_serialization", "is_main_process"})
+_STREAMABLE_KEYWORDS = frozenset({"max_shard_size", "safe_serialization", "is_main_process"})
+"""With any other keyword, only the library's own method knows what to write."""
 
 
 def make_saving_collective(model: torch.nn.Module, stream: Callable[[], Any]) -> None:
-    """`stream()` gives shardir's own `save_pretrained`, which holds one whole tensor at a time, unless that is gone."""
+    """Replaces `save_pretrained` on `model`, and on each of its modules that has one.
+
+    `stream()` returns shardir's own `save_pretrained` for the whole model, which holds one whole
+    tensor at a time. It returns None once the owner of that method has been freed.
+    """
     for module in model.modules():
         if hasattr(type(module), "save_pretrained"):
-            vars(module)["save_pretrained"] = _SavePretrained(
-                module, stream if module is model else None
-            )
+            own_stream = stream if module is model else None
+            vars(module)["save_pretrained"] = _SavePretrained(module, own_stream)
 
 
 class _SavePretrained:
+    """One module's `save_pretrained`: it streams the weights, or else gathers them on rank 0.
+
+    It is a class, and no closure, so that the module can still be copied and pickled.
+    """
+
     def __init__(self, module: Any, stream: Callable[[], Any] | None) -> None:
-        self._module, self._stream = module, stream
+        self._module = module
+        self._stream = stream
 
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        kwargs = {
-            name: value
-            for name, value in kwargs.items()
-            if name != "state_dict" or value is not None
-        }
-        save = partial(type(self._module).save_pretrained, self._module, save_directory, *args)
+        if kwargs.get("state_dict") is None:
+            kwargs.pop("state_dict", None)
+        stock = partial(type(self._module).save_pretrained, self._module, save_directory, *args)
         state = kwargs.get("state_dict") or self._module.state_dict()
-        if (world := _world_to_gather_from(state)) is None:
-            return save(**kwargs)
+        world = _world_to_gather_from(state)
+        if world is None:
+            return stock(**kwargs)
+
         dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
         stream = self._stream and self._stream()
-        if (
-            stream
-            and not args
-            and len(dtypes) == 1
-            and kwargs.keys() <= _STREAMED
-            and _wants_safetensors(kwargs)
-        ):
-            limit = {name: kwargs[name] for name in kwargs.keys() & {"max_shard_size"}}
+        if stream and len(dtypes) == 1 and _is_streamable(args, kwargs):
+            limit = {name: value for name, value in kwargs.items() if name == "max_shard_size"}
             return stream(save_directory, dtype=dtypes.pop(), **limit)
+
         with world.in_step("save_pretrained", saves=True):
-            gathered = _on_rank_0(state, world)
-            together(
-                world.all_gather_object,
-                lambda: 0 in world.ranks and save(**kwargs | {"state_dict": gathered}),
-            )
+            kwargs["state_dict"] = _gathered_on_rank_0(state, world)
+            together(world.all_gather_object, lambda: 0 in world.ranks and stock(**kwargs))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _SavePretrained:
-        """A copy of the model is as sharded, but belongs to no step."""
+        # The copy is sharded too, but `stream` would write the weights of the original.
         return _SavePretrained(copy.deepcopy(self._module, memo), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model holds ordinary tensors, and loads without shardir."""
+        # A pickled model holds ordinary tensors, and must load without shardir.
         return partial, (type(self._module).save_pretrained, self._module)
 
 
-def _wants_safetensors(kwargs: Mapping[str, Any]) -> bool:
+def _is_streamable(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Returns whether a call asks for nothing but the usual safetensors files."""
+    if args or not kwargs.keys() <= _STREAMABLE_KEYWORDS:
+        return False
     return kwargs.get("safe_serialization", True)
 
 
 def _world_to_gather_from(state: Mapping[str, Any]) -> World | None:
-    copies = (
-        ref_of(tensor).storage.copy_for()
-        for tensor in state.values()
-        if isinstance(tensor, LiveTensor)
-    )
-    return next((shards.world for shards in copies if not shards.is_replicated), None)
-
-
-def _on_rank_0(state: Mapping[str, Any], world: World) -> dict[str, Any]:
-    """Tied weights stay one tensor, since that is how the libraries tell."""
-    gathered, wholes = dict(state), {}
-    for name, tensor in state.items():
+    """Returns the ranks that hold the state's shards, or None if every rank has all of it."""
+    for tensor in state.values():
         if isinstance(tensor, LiveTensor):
-            if (key := (ref_of(tensor).storage, ref_of(tensor).meta)) not in wholes:
-                whole = tensor.full_tensor()
-                wholes[key] = whole.cpu() if 0 in world.ranks else None
-            gathered[name] = wholes[key]
+            shards = ref_of(tensor).storage.copy_for()
+            if not shards.is_replicated:
+                return shards.world
+    return None
+
+
+def _gathered_on_rank_0(state: Mapping[str, Any], world: World) -> dict[str, Any]:
+    """Returns the state with whole tensors on rank 0's host, and None for them on other ranks.
+
+    Tied weights stay one tensor, since that is how the libraries recognise them.
+    """
+    gathered = dict(state)
+    wholes = {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, LiveTensor):
+            continue
+        ref = ref_of(tensor)
+        key = (ref.storage, ref.meta)
+        if key not in wholes:
+            whole = tensor.full_tensor()
+            wholes[key] = whole.cpu() if 0 in world.ranks else None
+        gathered[name] = wholes[key]
     return gathered

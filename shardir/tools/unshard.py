@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardir.integrations.optimizer_file import FILE, unshard
+from shardir.integrations.trainer.optimizer_file import FILE, unshard
 from shardir.support.errors import ShardirError
 
 

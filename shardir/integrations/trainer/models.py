@@ -1,4 +1,4 @@
-"""The models that a trainer has beside the one it trains: reference, reward and teacher models."""
+"""The models that a trainer has beside the one it trains: reference, reward and teachers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +14,11 @@ _FOR_ANY_MODEL = ("backend", "cluster", "device", "rng", "timeout", "zero", "zer
 
 
 def distribute_others(trainer: Any, mesh: Mesh, options: Mapping[str, Any]) -> None:
-    """A reference model is like the trained one, so it gets all of its options."""
+    """Distributes the trainer's other models, except any that shares modules with an earlier one.
+
+    A reference model is like the trained one, so it gets all of its options. The rest may have any
+    architecture, which a plan would not fit.
+    """
     general = {name: value for name, value in options.items() if name in _FOR_ANY_MODEL}
     taken = set(trainer.model.modules())
     for name, model in _models_of(trainer):
@@ -24,19 +28,27 @@ def distribute_others(trainer: Any, mesh: Mesh, options: Mapping[str, Any]) -> N
 
 
 def materialize_attributes(trainer: Any) -> None:
-    """Gives data to the tensors that a constructor made under `lazy_init`, such as the weights of GRPO's rewards."""
-    names = [name for name, value in vars(trainer).items() if is_lazy(value)]
-    vars(trainer).update(
-        zip(names, materialize([vars(trainer)[name] for name in names]), strict=True)
-    )
+    """Gives data to the trainer's own lazy tensors, such as the weights of GRPO's rewards."""
+    attributes = vars(trainer)
+    lazy = {name: value for name, value in attributes.items() if is_lazy(value)}
+    real = materialize(list(lazy.values()))
+    attributes.update(zip(lazy, real, strict=True))
 
 
 def _models_of(trainer: Any) -> Iterator[tuple[str, torch.nn.Module]]:
-    """Other modules, such as a loss, stay as they are unless they have no data yet."""
+    """Yields each model that an attribute holds or lists, with the attribute's name.
+
+    Another module, such as a loss, counts only if it is lazy, since it could not run as it is.
+    """
     for name, value in vars(trainer).items():
-        for item in value if isinstance(value, list | tuple) else [value]:
+        items = value if isinstance(value, list | tuple) else [value]
+        for item in items:
             if not isinstance(item, torch.nn.Module):
                 continue
             is_model = name == "ref_model" or hasattr(item, "save_pretrained")
-            if is_model or any(map(is_lazy, (*item.parameters(), *item.buffers()))):
+            if is_model or _has_lazy_tensors(item):
                 yield name, item
+
+
+def _has_lazy_tensors(module: torch.nn.Module) -> bool:
+    return any(map(is_lazy, (*module.parameters(), *module.buffers())))

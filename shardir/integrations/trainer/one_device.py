@@ -1,4 +1,8 @@
-"""Making a trainer on any rank behave as the only process, except that it leaves logs and files to rank 0."""
+"""Makes a trainer on any rank behave as the only process, but leave logs and files to rank 0.
+
+accelerate reads the number of processes from the launcher's environment, before shardir is called,
+and has no public way to change it. So this file writes to its state.
+"""
 
 from __future__ import annotations
 
@@ -13,63 +17,73 @@ from accelerate.utils import DistributedType, find_batch_size
 from shardir.comm.world import World
 from shardir.session.autograd.outputs import gathering_small_outputs
 
+_UNKNOWN_REMAINDER = -1
+
 
 class OneDevice:
-    """accelerate's state is global, so it is changed only while a method of the trainer runs."""
+    """Tells one trainer that it is the only process, and that its batch is the global one.
+
+    accelerate's state is global, so the other processes are hidden only inside `running`.
+    """
 
     def __init__(self, trainer: Any, world: World, data_ranks: int) -> None:
         self._data_ranks = data_ranks
-        self._is_on = False
+        self._is_running = False
         rank = 0 if world.simulated else world.ranks[0]
-        # Without a GPU, accelerate takes every process for the first unless it is told of a back end.
-        self._place = {
+        self._indices = {
             "process_index": rank,
             "local_process_index": int(os.environ.get("LOCAL_RANK", rank)),
         }
-        for state in _states():
-            state.update(self._place)
+        # Without a GPU, accelerate takes every process for the first unless it is given a back end.
+        for state in _accelerates_states():
+            state.update(self._indices)
         trainer.state.is_world_process_zero = trainer.is_world_process_zero()
         trainer.state.is_local_process_zero = trainer.is_local_process_zero()
-        accelerator = self._accelerator = trainer.accelerator
-        self._dispatches_streams = accelerator.dataloader_config.dispatch_batches is not False
-        accelerator.dataloader_config.dispatch_batches = False  # every rank reads the data itself
-        # TRL finds its own rows of a gathered batch by the accelerator's index, and they are all of them.
-        overrides = {"process_index": 0, "wait_for_everyone": lambda _: _meet(world)}
-        accelerator.__class__ = type(type(accelerator).__name__, (type(accelerator),), overrides)
+
+        self._accelerator = trainer.accelerator
+        loaders = self._accelerator.dataloader_config
+        self._stock_dispatches_streams = loaders.dispatch_batches is not False
+        loaders.dispatch_batches = False  # every rank reads the data itself
+        _override_accelerator(self._accelerator, world)
 
     @contextmanager
     def running(self, trainer: Any) -> Generator[None]:
+        """Returns the block in which the trainer sees one process. Such blocks may be nested."""
+        if self._is_running:
+            yield
+            return
+        alone = {"distributed_type": DistributedType.NO, "num_processes": 1, **self._indices}
         with ExitStack() as stack:
-            if not self._is_on:
-                alone = {"distributed_type": DistributedType.NO, "num_processes": 1, **self._place}
-                for state in _states():
-                    stack.enter_context(_changed(state, alone))
-                stack.enter_context(_changed(vars(trainer.args), self._batch_sizes(trainer.args)))
-                stack.enter_context(
-                    _changed(vars(trainer), {"_train_batch_size": trainer.args.train_batch_size})
-                )
-                stack.enter_context(gathering_small_outputs())
-                stack.enter_context(_changed(vars(self), {"_is_on": True}))
+            for state in _accelerates_states():
+                stack.enter_context(_changed(state, alone))
+            stack.enter_context(_changed(vars(trainer.args), self._batch_sizes(trainer.args)))
+            # The trainer copied this from its arguments when it was built.
+            copied = {"_train_batch_size": trainer.args.train_batch_size}
+            stack.enter_context(_changed(vars(trainer), copied))
+            stack.enter_context(gathering_small_outputs())
+            stack.enter_context(_changed(vars(self), {"_is_running": True}))
             yield
 
     def note_evaluated(self, batch: Any) -> None:
-        """Lets a stream's short last batch count by its rows, as the loader does that accelerate gives one device."""
+        """Makes a stream's short last batch count by its rows in the mean of the loss.
+
+        On one device accelerate's dispatching loader notes their number, as `remainder`. The loader
+        that every rank reads for itself does not, since a stream has no length.
+        """
         loader = self._accelerator.gradient_state.active_dataloader
-        if (
-            self._dispatches_streams
-            and loader is not None
-            and loader.end_of_dataloader
-            and loader.remainder == -1
-        ):
+        if loader is None or not self._stock_dispatches_streams:
+            return
+        if loader.end_of_dataloader and loader.remainder == _UNKNOWN_REMAINDER:
             with suppress(TypeError):  # a batch without tensors has no size
                 loader.remainder = find_batch_size(batch)
 
     def _batch_sizes(self, args: Any) -> dict[str, int]:
+        """Returns the training arguments that give one device the global batch."""
         rows = args.per_device_train_batch_size * self._data_ranks
         sizes = {
             "per_device_train_batch_size": rows,
             "per_device_eval_batch_size": args.per_device_eval_batch_size * self._data_ranks,
-            "_n_gpu": min(args.n_gpu, 1),
+            "_n_gpu": min(args.n_gpu, 1),  # with more, the trainer would use DataParallel
         }
         if getattr(args, "steps_per_generation", None):
             sizes["generation_batch_size"] = rows * args.steps_per_generation
@@ -78,18 +92,28 @@ class OneDevice:
 
 @contextmanager
 def as_first_process() -> Generator[None]:
-    """For code that seeds something by the process's index."""
-    with _changed(_states()[0], {"process_index": 0}):
+    """Returns a block in which `args.process_index` is 0 on every rank."""
+    with _changed(vars(PartialState()), {"process_index": 0}):
         yield
 
 
-def _meet(world: World) -> None:
-    """A trainer waits for a file that rank 0 writes, as DPO's does for the reference's cached log-probabilities."""
-    with world.in_step("wait_for_everyone", dict):
-        pass
+def _override_accelerator(accelerator: Any, world: World) -> None:
+    """Gives one accelerator a subclass of its own, since `process_index` has no setter."""
+
+    def wait_for_everyone(_: Any) -> None:
+        # With one process it would not wait. But a trainer may need a file that rank 0 writes, as
+        # DPO's does for the reference's cached log-probabilities.
+        with world.in_step("wait_for_everyone", dict):
+            pass
+
+    # TRL finds its own rows of a gathered batch by this index, and they are all of them.
+    overrides = {"process_index": 0, "wait_for_everyone": wait_for_everyone}
+    stock = type(accelerator)
+    accelerator.__class__ = type(stock.__name__, (stock,), overrides)
 
 
-def _states() -> list[dict[str, Any]]:
+def _accelerates_states() -> list[dict[str, Any]]:
+    """Returns the attributes that all instances of each of accelerate's two states share."""
     return [vars(PartialState()), vars(AcceleratorState())]
 
 

@@ -1,4 +1,8 @@
-"""Where the ranks meet in a trainer's step: before the batch is read, and at each forward and backward pass."""
+"""The meetings of the ranks in a trainer's step, beyond those of the model's own calls.
+
+Each forward and backward pass has a meeting anyway. This file adds one before the batch is read,
+and saves those of clipping and of the update where it is safe.
+"""
 
 import functools
 from collections.abc import Callable
@@ -25,31 +29,36 @@ class Opening(NamedTuple):
     """What a rank brings to the start of a step."""
 
     generators: bytes
+    """A digest of the states of its random generators."""
     is_preempted: bool
     runs_own_code: bool
-    """Whether the user's code runs between the backward pass and the update, where it may differ by rank."""
+    """Whether the user's code, which may differ by rank, runs just before the update."""
 
 
 class Steps:
+    """Keeps the ranks of one trainer in step. `DistributedTrainer` calls it around each step."""
+
     def __init__(self, world: World) -> None:
         self._world = world
         self._needs_checks = True
 
     def begin(self, trainer: Any, is_preempted: Callable[[], bool]) -> bool:
-        """Gives all ranks the generators of rank 0, and returns whether any is pre-empted. It is mostly one meeting.
+        """Gives all ranks the generators of rank 0, and returns whether any rank is pre-empted.
 
         A collator may draw random numbers, and a callback on rank 0 alone may have drawn some too.
+        It takes one meeting, and more only if the ranks differ.
         """
         world = self._world
         own = Opening(digest_of_generators(world), False, _runs_own_code(trainer))
 
         def vote() -> Opening:
-            """A signal can come at any time, so only what was posted counts."""
+            # A signal can come at any time, so only what the others were told may count.
             nonlocal own
             own = own._replace(is_preempted=is_preempted())
             return own
 
         if world.all_alike("reading a batch", vote):
+            # A simulated world has no one to compare with, and so has not called `vote`.
             everyone = [vote() if world.simulated else own]
         else:
             everyone = world.all_gather_object(own)
@@ -59,16 +68,22 @@ class Steps:
         return any(each.is_preempted for each in everyone)
 
     def begin_evaluating(self) -> None:
-        if not self._world.all_alike(
-            "an evaluation step", lambda: digest_of_generators(self._world)
-        ):
-            take_rank_0s_generators(self._world)
+        """Gives all ranks the generators of rank 0, before a batch is evaluated."""
+        world = self._world
+        if not world.all_alike("an evaluation step", lambda: digest_of_generators(world)):
+            take_rank_0s_generators(world)
 
     def updating(self) -> AbstractContextManager[object]:
-        """A block for clipping or for the update. After the backward pass's meeting, the libraries' code needs none."""
+        """Returns the block in which to clip or to update.
+
+        The ranks have just met for the backward pass. If only the libraries' code has run since,
+        they cannot have parted ways, and the block has no meetings.
+        """
         return nullcontext() if self._needs_checks else self._world.unchecked()
 
     def as_update(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns `function`, wrapped to run in the block of `updating`."""
+
         @functools.wraps(function)
         def update(*args: Any, **kwargs: Any) -> Any:
             with self.updating():
@@ -78,21 +93,16 @@ class Steps:
 
 
 def _runs_own_code(trainer: Any) -> bool:
+    """Returns whether any of the user's code runs between the backward pass and the update."""
     methods = [vars(kind).get(name) for kind in type(trainer).__mro__ for name in _BEFORE_UPDATE]
     methods += [vars(trainer).get(name) for name in _BEFORE_UPDATE]
     methods += [callback.on_pre_optimizer_step for callback in trainer.callback_handler.callbacks]
-    if any(
-        method and not getattr(method, "__module__", "").startswith(_LIBRARIES)
-        for method in methods
-    ):
-        return True
+    for method in filter(None, methods):
+        if not getattr(method, "__module__", "").startswith(_LIBRARIES):
+            return True
     optimizers = optimizers_in(trainer.optimizer)
-    parameters = (
-        parameter
-        for each in optimizers
-        for group in each.param_groups
-        for parameter in group["params"]
-    )
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    parameters = (parameter for group in groups for parameter in group["params"])
     return any(map(has_step_hooks, optimizers)) or any(map(_has_hooks, parameters))
 
 

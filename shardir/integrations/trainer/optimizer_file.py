@@ -1,7 +1,8 @@
 """`optimizer.pt` in a trainer's checkpoint, for a trainer that runs without shardir.
 
-Where that file is missing, transformers starts a new optimizer and says nothing. Writing it would gather all the state
-on one rank at every save. So a save leaves a stub that raises when it is loaded, and `unshard` makes the real file.
+Where that file is missing, transformers starts a new optimizer and says nothing. Writing it would
+gather all the state on one rank at every save. So a save leaves a stub that raises when it is
+loaded, and `unshard` makes the real file.
 """
 
 from collections.abc import Mapping
@@ -16,66 +17,69 @@ from shardir.checkpoint.files import Folder, named_errors, publish
 from shardir.checkpoint.hooks import Record
 from shardir.checkpoint.reader import CheckpointReader
 from shardir.frontend.training.optimizers import is_fusable
-from shardir.integrations.checkpoint_folders import SHARDED
+from shardir.integrations.trainer.checkpoint_folders import SHARDED
 from shardir.interop import trees
 from shardir.support.errors import ShardirError
 
 FILE = "optimizer.pt"
 
 _ADVICE = (
-    "shardir wrote this checkpoint, and its optimizer state is sharded. Resume with shardir.distribute_trainer, "
-    "or convert it first: python -m shardir.tools.unshard CHECKPOINT_FOLDER"
+    "shardir wrote this checkpoint, and its optimizer state is sharded. Resume with "
+    "shardir.distribute_trainer, or convert it first: "
+    "python -m shardir.tools.unshard CHECKPOINT_FOLDER"
 )
 _MOST_STUB_BYTES = 1 << 13
 
 
 class _Stub:
+    """An object whose unpickling raises an error that quotes `_ADVICE`."""
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A load with `weights_only` calls very few things. `torch.device` is one, and its error quotes the text."""
+        # A load with `weights_only` calls very few things. This is one, and quotes a bad argument.
         return torch.device, (_ADVICE,)
 
 
 def write_stub(checkpoint: Path) -> None:
+    """Writes the `optimizer.pt` whose load tells the user how to get the real one."""
     torch.save(_Stub(), checkpoint / FILE)
 
 
 def has_whole_state(checkpoint: Path) -> bool:
-    """Whether a checkpoint has a real `optimizer.pt`."""
-    if not (path := checkpoint / FILE).is_file():
+    """Returns whether a checkpoint has a real `optimizer.pt`."""
+    path = checkpoint / FILE
+    if not path.is_file():
         return False
     return path.stat().st_size > _MOST_STUB_BYTES or _ADVICE.encode() not in path.read_bytes()
 
 
 def outline_of(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict[str, Any] | None:
-    """Returns the optimizer's `state_dict()` with each tensor's name in a sharded checkpoint in place of the tensor.
+    """Returns the optimizer's `state_dict()`, with each tensor replaced by its sharded name.
 
-    Only SGD, Adam and AdamW need one. The checkpoint of any other optimizer already has its `state_dict()`.
+    For example, `{"state": {0: {"exp_avg": "lm_head.weight.exp_avg"}}, "param_groups": [...]}`.
+    Only SGD, Adam and AdamW need it. A checkpoint has any other optimizer's `state_dict()` anyway.
     """
     if not is_fusable(optimizer):
         return None
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    held = [
-        names.get(id(parameter))
-        for group in optimizer.param_groups
-        for parameter in group["params"]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state_dict = optimizer.state_dict()
+    state = {}
+    for index, slots in state_dict["state"].items():
+        name = names.get(id(parameters[index]))
+        state[index] = {slot: f"{name}.{slot}" for slot in slots}
+    groups = [
+        {key: value for key, value in group.items() if _is_plain(value)}
+        for group in state_dict["param_groups"]
     ]
-    own = optimizer.state_dict()
-    return {
-        "state": {
-            index: {key: f"{held[index]}.{key}" for key in slots}
-            for index, slots in own["state"].items()
-        },
-        "param_groups": [
-            {k: v for k, v in group.items() if _is_plain(v)} for group in own["param_groups"]
-        ],
-    }
+    return {"state": state, "param_groups": groups}
 
 
 def unshard(checkpoint: Path) -> None:
     """Writes a checkpoint's real `optimizer.pt`. It holds all the optimizer's state in memory."""
     if not (checkpoint / SHARDED).is_dir():
         raise ShardirError(
-            f"{checkpoint} has no folder {SHARDED!r}; give a checkpoint-N folder of a distributed trainer"
+            f"{checkpoint} has no folder {SHARDED!r}; give a checkpoint-N folder of a "
+            "distributed trainer"
         )
     with closing(Folder(checkpoint / SHARDED)) as folder:
         reader = CheckpointReader(folder)
@@ -87,17 +91,19 @@ def unshard(checkpoint: Path) -> None:
 
 
 def _state_dict(record: Record, tensors: Mapping[str, Stored]) -> Any:
+    """Returns the optimizer's `state_dict()`, from the saved one or from its outline."""
     if record.get("optimizers"):
         (saved,) = record["optimizers"]
         return trees.unflatten(saved["tree"], (_read(tensors, name) for name in saved["tensors"]))
-    if not (outline := record.get("extras")):
+    outline = record.get("extras")
+    if not outline:
         raise ShardirError(
             "this checkpoint does not say in which order the optimizer holds the parameters; "
             "resume it with shardir, and convert the next checkpoint"
         )
     state = {
-        i: {key: _read(tensors, name) for key, name in slots.items()}
-        for i, slots in outline["state"].items()
+        index: {slot: _read(tensors, name) for slot, name in slots.items()}
+        for index, slots in outline["state"].items()
     }
     return outline | {"state": state}
 
@@ -111,7 +117,7 @@ def _read(tensors: Mapping[str, Stored], name: str) -> torch.Tensor:
 
 
 def _is_plain(value: object) -> bool:
-    """A checkpoint holds no other objects, since a load never runs code."""
+    """Returns whether a checkpoint can hold `value`. Its load never runs an object's code."""
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return type(value) in (type(None), bool, int, float, str, torch.Tensor)

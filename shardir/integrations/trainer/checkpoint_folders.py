@@ -1,4 +1,4 @@
-"""The `checkpoint-N` folders of a Hugging Face trainer, any of which a kill may have left half written."""
+"""The `checkpoint-N` folders of a trainer, any of which a kill may have left half written."""
 
 import json
 import re
@@ -13,14 +13,16 @@ _STATE = "trainer_state.json"
 _INCOMPLETE = "checkpoint-is-incomplete.txt"
 """transformers keeps this file in a folder while it saves on SIGTERM."""
 _ASIDE = "replaced-"
-_NAME = re.compile(rf"({_ASIDE})?checkpoint-(\d+)")
+"""Goes before the name of a checkpoint while another of the same step is being written."""
+_NAME = re.compile(rf"(?P<aside>{_ASIDE})?checkpoint-(?P<step>\d+)")
 _TRAINERS_OWN = re.compile(
     rf"{SHARDED}|(adapter_)?model.*\.safetensors.*|(optimizer|scheduler|scaler)\.pt|rng_state.*"
 )
+"""The files that belong to one save, and must never be carried over into another."""
 
 
 def is_whole(folder: Path) -> bool:
-    """Whether the save that last wrote to a checkpoint's folder came to its end."""
+    """Returns whether the save that last wrote to a checkpoint's folder came to its end."""
     try:
         json.loads((folder / _STATE).read_bytes())
     except (OSError, ValueError):
@@ -30,13 +32,20 @@ def is_whole(folder: Path) -> bool:
 
 def checkpoints_in(run: Path) -> list[Path]:
     """Returns a run's checkpoints, whole or not, the latest first."""
-    found = [(match, folder) for folder in run.glob("*") if (match := _NAME.fullmatch(folder.name))]
-    found.sort(key=lambda item: (-int(item[0][2]), bool(item[0][1])))
-    return [folder for _, folder in found if folder.is_dir()]
+    order: dict[Path, tuple[int, bool]] = {}
+    for folder in run.glob("*"):
+        match = _NAME.fullmatch(folder.name)
+        if match and folder.is_dir():
+            was_replaced = bool(match["aside"])
+            order[folder] = (-int(match["step"]), was_replaced)
+    return sorted(order, key=order.__getitem__)
 
 
 def begin_saving(folder: Path) -> None:
-    """Sets a whole checkpoint of the same step aside, so that a kill cannot leave only a mix of the two."""
+    """Prepares a folder for a save, so that a kill cannot leave a mix that passes for whole.
+
+    A whole checkpoint there is set aside. A partial one loses the marks of its last save.
+    """
     if is_whole(folder):
         shutil.rmtree(_aside(folder), ignore_errors=True)
         folder.rename(_aside(folder))
@@ -46,7 +55,7 @@ def begin_saving(folder: Path) -> None:
 
 
 def finish_saving(folder: Path) -> None:
-    """Deletes the checkpoint that was set aside, but keeps the files that others had put into it."""
+    """Deletes the checkpoint that was set aside, but keeps the files that others had added."""
     for entry in list(_aside(folder).glob("*")):
         if not _TRAINERS_OWN.fullmatch(entry.name) and not (folder / entry.name).exists():
             entry.rename(folder / entry.name)
