@@ -1,4 +1,4 @@
-"""Keeping processes in step: they all carry on, or they all raise the same error."""
+"""Work that the processes do together: they all carry on, or they all raise the same error."""
 
 import hashlib
 from collections.abc import Callable
@@ -21,15 +21,17 @@ Exchange = Callable[[Any], list[Any]]
 def together(
     exchange: Exchange, work: Callable[[], T], share: Callable[[T], Any] | None = None
 ) -> tuple[T, list[Any]]:
-    """Does `work` in every process, and returns this one's result and what each `share`s of its own.
+    """Does `work` in every process, and raises in all of them if it fails in any.
 
-    If it fails anywhere it raises everywhere, so that no process is left waiting in a later collective.
+    So no process is left waiting in a later collective. Returns this process's result, and what
+    `share` makes of each process's result, in the order of the ranks.
     """
     try:
         result = work()
         shared = share(result) if share else None
     except Exception as error:
-        # If the exchange fails too, it explains a lost peer. Any other error says more than it does.
+        # After a lost peer, the exchange's own error may give the cause, so it is let through. Any
+        # other error says more than a failed exchange would.
         with nullcontext() if isinstance(error, PeerError) else suppress(ShardirError):
             exchange((reason_of(error), None))
         raise
@@ -41,12 +43,15 @@ def together(
 
 
 def gather(exchange: Exchange, work: Callable[[], T]) -> list[T]:
-    """Every process's result of `work`."""
+    """Returns every process's result of `work`. See `together`."""
     return together(exchange, work, lambda result: result)[1]
 
 
 def fingerprint(module: Operation) -> str:
-    """A digest of what a program computes. It leaves out source paths, which differ between machines."""
+    """Returns a digest of what a program computes.
+
+    It leaves out source paths, which differ between machines.
+    """
     digest = hashlib.sha256()
     numbers: dict[SSAValue, int] = {}
     spellings: dict[int, str] = {}
@@ -57,28 +62,22 @@ def fingerprint(module: Operation) -> str:
         return spellings[id(attr)]
 
     for op in module.walk():
-        defined = [
-            *op.results,
-            *(arg for region in op.regions for block in region.blocks for arg in block.args),
-        ]
+        arguments = (arg for region in op.regions for block in region.blocks for arg in block.args)
+        defined = [*op.results, *arguments]
         numbers |= {value: len(numbers) + i for i, value in enumerate(defined)}
-        attrs = sorted(
-            (key, spell(attr))
-            for key, attr in (op.attributes | op.properties).items()
-            if key != ORIGIN
-        )
-        operands, types = (
-            [numbers[value] for value in op.operands],
-            [spell(value.type) for value in defined],
-        )
+        named = (op.attributes | op.properties).items()
+        attrs = sorted((key, spell(attr)) for key, attr in named if key != ORIGIN)
+        operands = [numbers[value] for value in op.operands]
+        types = [spell(value.type) for value in defined]
         digest.update(repr((op.name, operands, attrs, types)).encode())
     return digest.hexdigest()
 
 
 def require_same_program(fingerprints: list[str]) -> None:
+    """Raises unless all ranks' fingerprints are equal."""
     if others := [rank for rank, digest in enumerate(fingerprints) if digest != fingerprints[0]]:
         raise ShardirError(
-            f"rank 0 and rank {others[0]} compiled different programs; every rank must pass the same model, batch "
-            "shapes, mesh, optimizer and options. If the order of a set decides what the model computes, sort the set, "
-            "or give all ranks one PYTHONHASHSEED"
+            f"rank 0 and rank {others[0]} compiled different programs; every rank must pass the "
+            "same model, batch shapes, mesh, optimizer and options. If the order of a set "
+            "decides what the model computes, sort the set, or give all ranks one PYTHONHASHSEED"
         )

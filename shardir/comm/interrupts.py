@@ -1,4 +1,7 @@
-"""Keeping signal handlers out of the middle of a step that runs in one process. `signals.py` does so for several."""
+"""Keeping signal handlers out of the middle of an update, within one process.
+
+`in_step/signals.py` also has several processes run their handlers between the same two steps.
+"""
 
 import logging
 import signal
@@ -17,7 +20,10 @@ FOR_THE_JOB = (
     signal.SIGUSR2,
     signal.SIGXCPU,
 )
-"""The signals by which users and schedulers stop a job. Their handlers often save, and must not see half a step."""
+"""The signals by which users and schedulers stop a job.
+
+Their handlers often save, and must not see half a step.
+"""
 
 logger = logging.getLogger("shardir")
 
@@ -31,16 +37,18 @@ class StandIn:
 
 @contextmanager
 def signals_held() -> Generator[None]:
-    """Runs the handlers of signals that come during the block after it. A second Ctrl-C is handled at once."""
+    """Postpones the handlers of signals that come during the block until its end.
+
+    A second Ctrl-C is handled at once.
+    """
     holds = {number: _Hold(handler) for number, handler in handlers_of(FOR_THE_JOB).items()}
     try:
         for number, hold in holds.items():
             signal.signal(number, hold)
         yield
     finally:
-        for number, hold in reversed(
-            holds.items()
-        ):  # SIGINT's handler, which raises, comes back last
+        # SIGINT's handler raises, which would cut these loops short. So it comes last in both.
+        for number, hold in reversed(holds.items()):
             signal.signal(number, hold.handler)
         for number, hold in reversed(holds.items()):
             if hold.is_pending:
@@ -48,11 +56,16 @@ def signals_held() -> Generator[None]:
 
 
 def handlers_of(numbers: Iterable[int]) -> dict[int, Handler]:
-    """Returns those handlers that are written in Python and have no stand-in yet. Only the main thread has any."""
-    handlers = {number: signal.getsignal(number) for number in numbers} if is_main_thread() else {}
+    """Returns those signals' handlers that are written in Python and have no stand-in yet.
+
+    Other threads than the main one get none, since they can neither set nor run a handler.
+    """
+    if not is_main_thread():
+        return {}
+    handlers = {number: signal.getsignal(number) for number in numbers}
     return {
-        n: handler
-        for n, handler in handlers.items()
+        number: handler
+        for number, handler in handlers.items()
         if callable(handler) and not isinstance(handler, StandIn)
     }
 
@@ -62,6 +75,8 @@ def is_main_thread() -> bool:
 
 
 class _Hold(StandIn):
+    """Notes that its signal has come, for `signals_held`."""
+
     is_pending = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -72,5 +87,6 @@ class _Hold(StandIn):
         self.is_pending = True
         if number == signal.SIGINT:
             logger.warning(
-                "shardir: finishing the step first; interrupt again to stop now, with it partly applied"
+                "shardir: finishing the step first; interrupt again to stop now, with it partly "
+                "applied"
             )

@@ -1,4 +1,7 @@
-"""Telling whether ranks have the same program with its ops in different orders, as after a loop over a set."""
+"""Telling whether ranks have the same program with its ops in different orders.
+
+That happens when a model loops over a set, whose order differs between processes.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -27,9 +30,8 @@ def order_free_fingerprint(module: ModuleOp) -> str:
     if len(steps) != 1 or any(op.regions for op in steps[0].body.block.ops):
         return fingerprint(module)
     convention = convention_of(module)
-    inputs, outputs, metrics = (
-        getattr(convention, name) or trees.flatten(None)[1] for name in _TREES
-    )
+    _, no_tree = trees.flatten(None)
+    inputs, outputs, metrics = (getattr(convention, name) or no_tree for name in _TREES)
     returned = {"kind": "tuple", "items": (outputs, metrics)}
     skipped = [f"shardir.{name}" for name in _TREES]
     parts = (
@@ -42,15 +44,16 @@ def order_free_fingerprint(module: ModuleOp) -> str:
 
 
 def _digest(function: FuncOp, inputs: trees.Tree, returned: trees.Tree) -> str:
+    """Returns the digest of a step's dataflow graph.
+
+    Ops without results, such as stores, keep their order. The terms of a sum may come in any.
+    """
     arguments = _in_key_order(function.args, inputs)
-    nodes = [
-        Node(f"input {position} {argument.type}") for position, argument in enumerate(arguments)
-    ]
-    edges: dict[SSAValue, Edge] = {
-        argument: Edge(position) for position, argument in enumerate(arguments)
-    }
+    nodes = [Node(f"input {index} {argument.type}") for index, argument in enumerate(arguments)]
+    edges: dict[SSAValue, Edge] = {arg: Edge(index) for index, arg in enumerate(arguments)}
     effects: list[Edge] = []
-    for op in list(function.body.block.ops)[:-1]:
+    *body, _ = function.body.block.ops
+    for op in body:
         operands = [edges[operand] for operand in op.operands]
         if _is_sum(op):
             if "other" in op.attributes:
@@ -58,24 +61,22 @@ def _digest(function: FuncOp, inputs: trees.Tree, returned: trees.Tree) -> str:
                 nodes.append(Node(str(op.attributes["other"])))
             node = Node(f"sum {tensor_of(op.results[0]).dtype}", operands, is_sum=True)
         else:
-            moment = (
-                len(effects) if isinstance(op, LoadOp) else None
-            )  # a store before it changes what it gives
+            # What a load gives depends on the stores before it.
+            moment = len(effects) if isinstance(op, LoadOp) else None
             node = Node(repr((_signature(op), moment)), operands, is_random=SITE.is_on(op))
         edges.update({result: Edge(len(nodes), index) for index, result in enumerate(op.results)})
-        effects += [] if op.results else [Edge(len(nodes))]
+        if not op.results:
+            effects.append(Edge(len(nodes)))
         nodes.append(node)
     results = _in_key_order(return_of(function).operands, returned)
     return order_free_digest(nodes, [*effects, *(edges[result] for result in results)])
 
 
 def _in_key_order(values: Sequence[Any], tree: trees.Tree) -> list[Any]:
-    """Returns the values with the first ones, which are the leaves of a tree, in the order of its sorted keys."""
+    """Returns `values` with the first ones, the leaves of `tree`, in the order of sorted keys."""
     count = len(trees.paths(tree))
-    return [
-        *trees.reordered(list(values)[:count], tree, trees.with_sorted_keys(tree)),
-        *list(values)[count:],
-    ]
+    leaves = trees.reordered(list(values)[:count], tree, trees.with_sorted_keys(tree))
+    return [*leaves, *list(values)[count:]]
 
 
 def _is_sum(op: Operation) -> bool:
@@ -83,6 +84,7 @@ def _is_sum(op: Operation) -> bool:
 
 
 def _signature(op: Operation) -> object:
+    """Returns all that identifies an op but its operands and its place in the source."""
     attributes = (op.attributes | op.properties).items()
     named = sorted((key, str(attr)) for key, attr in attributes if key not in (ORIGIN, SITE.name))
     return op.name, named, [str(result.type) for result in op.results]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from shardir.backend.collectives.interface import Comm
 from shardir.comm.connections.control import MAX_TIMEOUT
-from shardir.comm.in_step.blocks import Details, OpenCall
+from shardir.comm.in_step.blocks import Details, OpenBlock
 from shardir.comm.job.launch import choose_device
 from shardir.comm.job.processes import Processes
 from shardir.comm.simulation.simulator import Simulator
@@ -28,7 +28,10 @@ logger = logging.getLogger("shardir")
 
 
 class World(Protocol):
-    """All processes must call the methods that communicate in the same order."""
+    """The ranks that this process runs, and the ways in which it talks to the others.
+
+    `connect` gives one. All processes must call the methods that communicate in the same order.
+    """
 
     ranks: Sequence[int]
     """The ranks that this process runs."""
@@ -43,38 +46,44 @@ class World(Protocol):
         numbered: bool = False,
         restores: bool = False,
         saves: bool = False,
-    ) -> AbstractContextManager[OpenCall]:
-        """A block that all ranks enter together. Everything that communicates belongs in one.
+    ) -> AbstractContextManager[OpenBlock]:
+        """Opens a block that all ranks enter together. All that communicates belongs in one.
 
-        All ranks raise on entry unless they have the same `name` and `details`. If the block raises on one rank, the
-        others raise too: where they wait for that rank, or else on entering their next block. A block inside another
-        compares nothing unless it has `details`. The simulator does not even call `details`.
+        All ranks raise on entry unless they have the same `name` and `details`. If the block raises
+        on one rank, the others raise too: where they wait for that rank, or else on entering their
+        next block. A block inside another compares nothing unless it has `details`. The simulator
+        does not even call `details`.
 
-        `numbered` counts the attempts, as in "step 12", so that ranks which have skipped different batches cannot go
-        on. A block that `restores` all the state is admitted after any failure, and starts the counts again.
-        One that `saves` the state first waits for every checksum.
+        `numbered` counts the attempts, as in "step 12", so that ranks which have skipped different
+        batches cannot go on. A block that `restores` all the state is admitted after any failure,
+        and starts the counts again. One that `saves` the state first waits for every checksum.
 
         Signal handlers run at the start of an outermost numbered block, on all ranks.
         """
         ...
 
     def all_alike(self, name: str, value: Callable[[], object]) -> bool:
-        """Returns whether `value()` has the same text on every rank. It takes one meeting, that of a numbered block."""
+        """Returns whether `value()` has the same text on every rank.
+
+        It takes one meeting, that of a numbered block.
+        """
         ...
 
-    def unchecked(self) -> AbstractContextManager[OpenCall]:
-        """A block with no meetings, for code that all ranks run alike right after one.
+    def unchecked(self) -> AbstractContextManager[OpenBlock]:
+        """Opens a block with no meetings, for code that all ranks run alike right after one.
 
-        The names and details of the blocks inside are compared at the next meeting. Exchanges and saves still meet.
+        The names and details of the blocks inside are compared at the next meeting. Exchanges and
+        saves still meet.
         """
         ...
 
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
-        """Has all ranks raise, with `advice`, unless they give the same tensor or number. A live tensor always passes.
+        """Has all ranks raise, with `advice`, unless they give the same tensor or number.
 
-        It neither communicates nor waits for a GPU: a checksum rides on a later meeting, at the latest on that of the
-        next save. So between two meetings all ranks must make the same calls to this. After a difference the state is
-        refused until a load, unless the call came from the `details` of the very block that found it.
+        A live tensor always passes. This neither communicates nor waits for a GPU: a checksum rides
+        on a later meeting, at the latest on that of the next save. So between two meetings all
+        ranks must make the same calls to this. After a difference the state is refused until a
+        load, unless the call came from the `details` of the very block that found it.
 
         With `team`, only the ranks that give the same number are compared.
         """
@@ -84,18 +93,20 @@ class World(Protocol):
         """Frees the side channel. The world stays usable."""
         ...
 
-    def comm(self, rank: int) -> Comm: ...
+    def comm(self, rank: int) -> Comm:
+        """Returns the collectives of one of `ranks`, for use inside `run`."""
+        ...
 
     def run(self, function: Callable[[int], T]) -> list[T]:
         """Calls a function that may communicate, for each of `ranks`."""
         ...
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Each process's value."""
+        """Returns each process's value. The simulator has one process."""
         ...
 
     def side_channel(self) -> Callable[[Any], list[Any]]:
-        """Another `all_gather_object`, for one background thread."""
+        """Returns another `all_gather_object`, which one background thread may use."""
         ...
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -105,26 +116,29 @@ class World(Protocol):
     def whole(
         self, layout: Layout, dtype: torch.dtype, shards: Mapping[int, torch.Tensor | None]
     ) -> torch.Tensor:
-        """The global tensor, on every process, from the shards of `ranks`. It may be one of those shards."""
+        """Returns the global tensor on every process, given the shards of `ranks`.
+
+        The result may be one of those shards, and not a copy.
+        """
         ...
 
 
 def connect(
     mesh: Mesh, device: torch.device | str | None = None, timeout: float | timedelta | None = None
 ) -> World:
-    """Joins the other processes if there is a process group or a launcher, and else simulates them.
+    """Returns this process's world: a rank of a job if it was launched as one, else a simulator.
 
     `timeout` is the longest that a rank waits for another, in seconds.
     """
     limit = _checked_timeout(timeout)
-    if dist.is_available() and (
-        dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
-    ):
+    is_launched = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+    if dist.is_available() and (dist.is_initialized() or is_launched):
         return Processes(mesh, choose_device(device, use_local_rank=True), limit)
     world = Simulator(mesh, choose_device(device, use_local_rank=False))
     if mesh.size > 1:
         logger.warning(
-            "shardir: simulating %d ranks in one process on %s; launch with torchrun to run them in parallel",
+            "shardir: simulating %d ranks in one process on %s; launch with torchrun to run them "
+            "in parallel",
             mesh.size,
             world.device,
         )

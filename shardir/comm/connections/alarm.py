@@ -1,7 +1,8 @@
 """Reaching a rank that waits for its GPU.
 
-An NCCL kernel whose peer has failed spins until its own process aborts it, and meanwhile that process's main thread is
-stuck in `loss.item()` or in a launch. So another thread listens for failures.
+An NCCL kernel whose peer has failed spins until its own process aborts it, and meanwhile that
+process's main thread is stuck in `loss.item()` or in a launch. So another thread listens for
+failures.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,10 @@ _KEY = "alarm"
 
 
 class Alarm:
-    """Calls `on_alarm` with the reason, again and again from its own thread, once any rank has sounded it."""
+    """A signal of failure that any rank can sound through the process group's store.
+
+    From then on, every rank calls `on_alarm` with the reason, again and again, in another thread.
+    """
 
     def __init__(self, store: Store, attempt: str, on_alarm: Callable[[str], object]) -> None:
         self._on_alarm = on_alarm
@@ -25,7 +29,8 @@ class Alarm:
     def sound(self, reason: str) -> None:
         """Tells every rank about a failure. If several ranks do, the first reason is kept."""
         with suppress(RuntimeError):  # the store's host has gone
-            self._poller.store.compare_set(_KEY, "", reason.encode(errors="replace").decode())
+            valid_text = reason.encode(errors="replace").decode()
+            self._poller.store.compare_set(_KEY, "", valid_text)
 
     def stop(self) -> None:
         self._poller.stop()

@@ -1,4 +1,7 @@
-"""The control channel: short messages between all processes, on the host, apart from the groups that carry tensors."""
+"""The control channel: short messages between all processes, on the host.
+
+It is apart from the groups that carry tensors, so it still works when those are stuck or aborted.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from shardir.comm.groups import NativeGroup, reporting
+from shardir.comm.groups import NativeGroup, raises_peer_error
 from shardir.comm.transports.gloo import GlooGroup
 from shardir.comm.transports.pipes import Pipes
 
@@ -19,30 +22,34 @@ MAX_TIMEOUT = timedelta(days=365)
 
 
 class ControlChannel:
-    """In each round, every rank posts one message of `MESSAGE_BYTES` and gets everyone's.
+    """A series of rounds, in which each rank posts one message and gets everyone's.
 
-    Posting never waits, so a rank that has failed can say so and go on to raise.
+    A message has `MESSAGE_BYTES`. Posting never waits, so a rank that has failed can say so and go
+    on to raise.
     """
 
     def __init__(self, group: NativeGroup) -> None:
         self._group = group
-        pipes = isinstance(group, GlooGroup) and Pipes.open(
-            group.index, len(group.ranks), group.all_gather_object
-        )
+        pipes = None
+        if isinstance(group, GlooGroup):
+            pipes = Pipes.open(group.index, len(group.ranks), group.all_gather_object)
         self._transport: _Transport = pipes or _AllToAll(group)
         self._posted: deque[bytes] = deque()
         self.round = 0
         """The number of the next round, which is the same on every rank."""
 
-    @reporting
+    @raises_peer_error
     def post(self, message: bytes) -> None:
         self.round += 1
         self._posted.append(message)
         self._transport.post(message)
 
-    @reporting
+    @raises_peer_error
     def collect(self, timeout: float) -> list[bytes]:
-        """Each rank's message in the round that this rank last posted to. Earlier rounds are dropped."""
+        """Returns each rank's message in the round that this rank last posted to.
+
+        Earlier rounds are dropped. After a timeout, another call carries on with the same round.
+        """
         messages: list[bytes] = []
         while self._posted:
             messages = self._transport.collect(MESSAGE_BYTES, timeout)
@@ -54,17 +61,19 @@ class ControlChannel:
 
 
 class _Transport(Protocol):
+    """How the messages travel: `Pipes` on one node, and `_AllToAll` across nodes."""
+
     def post(self, message: bytes) -> None: ...
 
     def collect(self, size: int, timeout: float) -> list[bytes]:
-        """The other ranks' messages in the oldest open round, which stays open after a timeout."""
+        """Returns the others' messages in the oldest open round. A timeout leaves it open."""
         ...
 
     def close(self) -> None: ...
 
 
 class _AllToAll:
-    """For several nodes. An all-to-all takes one hop, where gloo's all-gather goes round a ring."""
+    """Rounds as all-to-alls, which take one hop where gloo's all-gather goes round a ring."""
 
     def __init__(self, group: NativeGroup) -> None:
         self._group = group
@@ -73,13 +82,12 @@ class _AllToAll:
         self._options.timeout = MAX_TIMEOUT  # gloo would close the group when this one passes
 
     def post(self, message: bytes) -> None:
-        outgoing, incoming = (bytearray(message * len(self._group.ranks)) for _ in range(2))
-        target, source = (
-            torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (incoming, outgoing)
-        )
-        self._open.append(
-            (self._group.handle.alltoall_base(target, source, [], [], self._options), incoming)
-        )
+        outgoing = bytearray(message * len(self._group.ranks))
+        incoming = bytearray(len(outgoing))
+        source = torch.frombuffer(outgoing, dtype=torch.uint8)
+        target = torch.frombuffer(incoming, dtype=torch.uint8)
+        work = self._group.handle.alltoall_base(target, source, [], [], self._options)
+        self._open.append((work, incoming))
 
     def collect(self, size: int, timeout: float) -> list[bytes]:
         work, incoming = self._open[0]
@@ -89,9 +97,8 @@ class _AllToAll:
         return [bytes(incoming[index * size : (index + 1) * size]) for index in others]
 
     def close(self) -> None:
-        if (
-            self._open
-        ):  # else gloo's thread would wait for the round, and the process for that thread
+        # Without an abort, gloo's thread would wait for the round, and the process for that thread.
+        if self._open:
             self._group.abort()
         for work, _ in self._open:
             with suppress(RuntimeError):

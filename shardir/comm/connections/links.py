@@ -1,4 +1,7 @@
-"""All the connections of this process. Groups cost sockets and GPU memory, so its steps share them."""
+"""All the connections of this process.
+
+Groups cost sockets and GPU memory, so all the models and steps of a process share them.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +19,37 @@ from shardir.backend.targets.cudagraphs import release_graphs
 from shardir.comm.connections.alarm import Alarm
 from shardir.comm.connections.control import ControlChannel
 from shardir.comm.connections.roll_call import RollCall
-from shardir.comm.groups import Activity, NativeGroup, PeerError, reporting
+from shardir.comm.groups import Activity, NativeGroup, PeerError, raises_peer_error
 from shardir.comm.transports.gloo import GlooGroup
 from shardir.comm.transports.shared_memory import NodeGroup
 from shardir.support.errors import ShardirError
 
 Partition = tuple[tuple[int, ...], ...]
-"""Every rank, in groups."""
-
+"""Every rank, in groups. For example, ((0, 1), (2, 3))."""
 
 logger = logging.getLogger("shardir")
 
 
 class LostStateError(ShardirError):
-    """NCCL has been aborted, so the kernels behind its collectives have run on whatever was in their outputs."""
+    """NCCL has been aborted, so the state on the GPUs is wrong.
+
+    The kernels behind its collectives have run on whatever was in those collectives' outputs.
+    """
 
 
 class GroupKey(NamedTuple):
+    """What tells one process group from another. Callers with equal keys share a group."""
+
     partition: Partition
     backend: str
     timeout: timedelta | None
 
 
 class Links:
-    """Making a group, like making this object, needs every process."""
+    """This process's groups, its control channel, and the threads that listen to other ranks.
+
+    Making this object is collective, and so is making a group.
+    """
 
     def __init__(self) -> None:
         self.rank = dist.get_rank()
@@ -59,34 +69,41 @@ class Links:
 
     @property
     def uses_nccl(self) -> bool:
-        """If so, the job cannot go on after an abort."""
+        """Whether any group is not gloo's. If so, the job cannot go on after an abort."""
         return any(key.backend != "gloo" for key in self._groups)
 
     @property
     def patience(self) -> float:
-        """Seconds to wait for the other ranks to fail alike before an abort, which costs more under NCCL."""
+        """The seconds to wait for the other ranks to fail alike, which would spare an abort.
+
+        It is longer under NCCL, where an abort ends the job.
+        """
         return 5.0 if self.uses_nccl else 0.5
 
     def has(self, key: GroupKey) -> bool:
         return key in self._groups
 
     def group(self, key: GroupKey) -> NativeGroup:
-        """This rank's group, in the fastest form that it has."""
+        """Returns this rank's group, in its fastest form. A key's first use is collective."""
         if key not in self._groups:
             group = self._create(key, self.activity)
             if isinstance(group, GlooGroup):
                 group = NodeGroup.open(group, key.timeout or dist.default_pg_timeout) or group
             self._groups[key] = group
-            if self._alarm is None and key.backend == "nccl" and len(self.everyone[0]) > 1:
+            has_peers = len(self.everyone[0]) > 1
+            if self._alarm is None and key.backend == "nccl" and has_peers:
                 self._alarm = Alarm(group.handle.get_group_store(), self._attempt, self._on_alarm)
         return self._groups[key]
 
     def host_group(self, timeout: timedelta | None = None) -> NativeGroup:
-        """All ranks, for objects and for tensors on the CPU."""
+        """Returns the group of all ranks for objects, and for tensors on the CPU."""
         return self.group(GroupKey(self.everyone, backend_for("cpu"), timeout))
 
     def private_group(self, timeout: timedelta | None) -> NativeGroup:
-        """A new group of all ranks, which `abort` leaves alone. It closes with the last reference to it."""
+        """Returns a new group of all ranks, which `abort` leaves alone.
+
+        It closes with the last reference to it.
+        """
         group = self._create(GroupKey(self.everyone, backend_for("cpu"), timeout), Activity())
         weakref.finalize(group, _destroy, group.handle).atexit = False
         return group
@@ -98,11 +115,10 @@ class Links:
         self._aborted_for = reason
         if self._alarm is not None:
             self._alarm.sound(reason)
-        # Aborting an NCCL group waits for its kernels, which may be queued behind another group's, and for CUDA graphs.
-        threads = [
-            threading.Thread(target=group.abort, daemon=True)
-            for group in list(self._groups.values())
-        ]
+        # Aborting an NCCL group waits for its kernels, which may be queued behind another group's,
+        # and for CUDA graphs. So all groups abort at once, while this thread releases the graphs.
+        groups = list(self._groups.values())
+        threads = [threading.Thread(target=group.abort, daemon=True) for group in groups]
         for thread in threads:
             thread.start()
         release_graphs()
@@ -110,9 +126,11 @@ class Links:
             thread.join(self.patience if self.uses_nccl else None)
 
     def require_usable(self) -> None:
+        """Raises if NCCL has been aborted. gloo's groups can be reconnected instead."""
         if self._aborted_for is not None and self.uses_nccl:
             raise LostStateError(
-                f"{self._aborted_for}; the GPUs' state is lost, so restart the job from a checkpoint"
+                f"{self._aborted_for}; the GPUs' state is lost, so restart the job from a "
+                "checkpoint"
             )
 
     def reconnect(self) -> None:
@@ -125,13 +143,17 @@ class Links:
         self._aborted_for = None
 
     def close(self) -> None:
+        """Stops the listening threads, and closes the control channel."""
         if self._alarm is not None:
             self._alarm.stop()
         self.roll_call.stop()
         self.control.close()
 
     def _first_group(self) -> NativeGroup:
-        """Returns the control channel's group. A job on GPUs may be new to gloo, so its errors say what to set."""
+        """Returns the control channel's group.
+
+        A job on GPUs may never have used gloo before, so the errors say what to set.
+        """
         need = "shardir needs gloo beside NCCL, for short messages between the hosts"
         if backend_for("cpu") == "gloo" and not dist.is_gloo_available():
             raise ShardirError(f"{need}, but this build of torch has none")
@@ -139,8 +161,8 @@ class Links:
             return self.private_group(None)
         except PeerError as error:
             raise PeerError(
-                f"cannot connect the ranks: {error.__cause__}. {need}; on several nodes, set GLOO_SOCKET_IFNAME to the "
-                "network interface that joins them, such as eth0"
+                f"cannot connect the ranks: {error.__cause__}. {need}; on several nodes, set "
+                "GLOO_SOCKET_IFNAME to the network interface that joins them, such as eth0"
             ) from error
 
     def _on_alarm(self, reason: str) -> None:
@@ -157,14 +179,17 @@ class Links:
         return kind(self._handle(key), ranks, self.rank, activity)
 
     def _handle(self, key: GroupKey) -> Any:
-        # A second NCCL communicator would take GPU memory. With gloo, an abort must not close the user's own group.
+        """Returns torch's process group for a key, which is new unless it is the default one."""
+        # A second NCCL communicator would take GPU memory. With gloo, an abort must not close the
+        # user's own group.
         if key == (self.everyone, "nccl", None) and _default_backends().get("cuda") == "nccl":
             return dist.group.WORLD
         create = dist.new_subgroups_by_enumeration
         subgroups = [list(ranks) for ranks in key.partition]
-        return (reporting(create) if key.backend == "gloo" else create)(
-            subgroups, key.timeout, key.backend
-        )[0]
+        if key.backend == "gloo":
+            create = raises_peer_error(create)
+        own, _ = create(subgroups, key.timeout, key.backend)
+        return own
 
 
 def _destroy(handle: dist.ProcessGroup) -> None:
@@ -173,11 +198,12 @@ def _destroy(handle: dist.ProcessGroup) -> None:
 
 
 def backend_for(device_type: str) -> str:
+    """Returns the backend for a type of device: the default group's, but NCCL for gloo on GPUs."""
     name = _default_backends().get(device_type, "gloo")
     return "nccl" if device_type == "cuda" and name == "gloo" else name
 
 
 def _default_backends() -> dict[str, str]:
-    """The default group's backend for each type of device."""
+    """Returns the default group's backend for each type of device."""
     pairs = (part.partition(":") for part in dist.get_backend_config().split(","))
     return {device: name for device, _, name in pairs}

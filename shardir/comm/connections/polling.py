@@ -8,16 +8,19 @@ from torch.distributed.distributed_c10d import PrefixStore, Store
 
 
 class Poller:
-    """Calls `check` at intervals, in a thread of its own, until it is stopped or the store's host has gone.
+    """A thread that calls `check` at intervals, until it is stopped or the store's host has gone.
 
-    The store may outlive a restart of the job, so `attempt` must be a name that only the live ranks share.
+    The store may outlive a restart of the job, so `attempt` must be a name that only the live ranks
+    share.
     """
 
     def __init__(
         self, store: Store, attempt: str, seconds: float, check: Callable[[], object]
     ) -> None:
-        # A store's client serves one thread at a time, and torch blocks in it while it sets up a group.
-        self.store = PrefixStore(f"shardir/{attempt}", store.clone())  # pyright: ignore[reportAttributeAccessIssue]
+        # A store's client serves one thread at a time, and torch blocks in it while it sets up a
+        # group.
+        client = store.clone()  # pyright: ignore[reportAttributeAccessIssue]
+        self.store = PrefixStore(f"shardir/{attempt}", client)
         self._stopped = threading.Event()
         self._thread = threading.Thread(
             target=self._poll, args=(seconds, check), name="shardir-poller", daemon=True

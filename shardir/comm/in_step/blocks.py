@@ -1,26 +1,32 @@
-"""The types of `World.in_step`."""
+"""What a rank knows of each `World.in_step` block, and of the blocks that came before."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 Details = Callable[[], Mapping[str, object]]
-"""Gives the values that all ranks must share, by the names that an error shows. They are compared as text."""
+"""Gives the values that all ranks must share, by the names that an error shows.
+
+They are compared as text.
+"""
 
 DAMAGED = -1
 """The version of a state that is not the result of any whole step."""
 
 
 @dataclass
-class OpenCall:
-    """One `in_step` block."""
+class OpenBlock:
+    """One `in_step` block while it runs. Its body gets this, and may set some of the fields."""
 
     writes: bool = False
-    """Set this just before the block changes state. If the block then fails, only a restoring call is admitted."""
+    """Whether the block has begun to change the state. Set this just before it does.
+
+    If the block then fails, only one that restores the state is admitted.
+    """
     restores: bool = False
-    """Whether the block overwrites all the state. Clear this if it turns out to have overwritten only a part."""
+    """Whether the block overwrites all the state. Clear this if it has overwritten only a part."""
     saves: bool = False
-    """Whether the block hands out the state, which must then be whole, and proved to come from equal values."""
+    """Whether the block hands out the state, which must be whole and come from equal values."""
     numbered: bool = False
     """Whether the block runs the model. Signal handlers get their turn at the start of one."""
     awaits_update: bool = False
@@ -32,21 +38,24 @@ class OpenCall:
     ballot: Callable[[], object] | None = None
     """Gives a value in which the ranks may differ. The meeting then sets `is_unanimous`."""
     is_unanimous: bool = True
+    """Whether all ranks have given the same `ballot`."""
 
 
 @dataclass
-class CallHistory:
-    """The calls that this rank has made on one `World`."""
+class WorldHistory:
+    """What the calls that this rank has made on one `World` have done to its state."""
 
     world: int
+    """Tells the worlds of one process apart. 0 is the process itself, as it connects or exits."""
     timeout: float
+    """The longest that a meeting waits for another rank, in seconds."""
     version: int = 0
     """How many calls have changed the state, or `DAMAGED`."""
     cause_of_damage: str = ""
     attempts: Counter[str] = field(default_factory=Counter)
 
     def numbered(self, name: str) -> str:
-        """Returns the call's name with its number.
+        """Counts an attempt at a call, and returns its name and number, such as "step 12".
 
         Failed attempts count, so that ranks that skipped different batches disagree.
         """
@@ -58,11 +67,11 @@ class CallHistory:
         self.version = DAMAGED
         self.cause_of_damage = cause
 
-    def record(self, call: OpenCall) -> None:
-        """Takes note of a call that has succeeded."""
-        if call.restores:
+    def record(self, block: OpenBlock) -> None:
+        """Takes note of a block that has succeeded."""
+        if block.restores:
             self.version = 0
             self.cause_of_damage = ""
             self.attempts.clear()
-        elif call.writes and self.version != DAMAGED:
+        elif block.writes and self.version != DAMAGED:
             self.version += 1

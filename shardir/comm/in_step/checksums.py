@@ -9,25 +9,34 @@ _PLAIN = frozenset(torch.Tensor.__mro__)
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 _COLUMNS = 10_007
-"""A longer tensor is first summed in rows of this length. It is prime, so examples that swap places change the sums."""
+"""A longer tensor is first summed in rows of this length.
+
+It is prime, so that examples which swap places in a batch change the sums.
+"""
 
 
 class Checksum:
     """The checksum of a tensor's dtype, shape and bits, or of any other value's text.
 
-    For a tensor on a GPU it is computed there, and arrives when the GPU has finished the work that was queued before.
+    For a tensor on a GPU it is computed there, and arrives when the GPU has finished the work that
+    was queued before.
     """
 
     def __init__(self, value: object) -> None:
         is_tensor = isinstance(value, torch.Tensor)
-        self._of_text = zlib.crc32(
-            repr((value.dtype, value.shape) if is_tensor else value).encode()
-        )
-        total = _weighted_sum(value) if is_tensor else None
-        self._in_flight = _Download(total) if total is not None and total.is_cuda else None
-        self._of_bits = 0 if total is None or self._in_flight else int(total)
+        description = (value.dtype, value.shape) if is_tensor else value
+        self._of_text = zlib.crc32(repr(description).encode())
+        self._of_bits = 0
+        self._in_flight: _Download | None = None
+        if is_tensor:
+            total = _weighted_sum(value)
+            if total.is_cuda:
+                self._in_flight = _Download(total)
+            else:
+                self._of_bits = int(total)
 
     def has_arrived(self, wait: bool = False) -> bool:
+        """Returns whether `value` can be read. With `wait`, it waits for the GPU until so."""
         if self._in_flight and (wait or self._in_flight.is_done()):
             self._of_bits = self._in_flight.result()
             self._in_flight = None
@@ -43,9 +52,8 @@ class _Download:
     """A number on its way from a GPU to pinned memory."""
 
     def __init__(self, number: torch.Tensor) -> None:
-        self._on_gpu = number.to(
-            "cuda"
-        )  # the current device, on whose stream the event is recorded
+        # "cuda" is the current device, on whose stream the event is recorded.
+        self._on_gpu = number.to("cuda")
         self._on_host = self._on_gpu.to("cpu", non_blocking=True)
         self._copied = torch.Event(self._on_gpu.device)
         self._copied.record()
@@ -59,15 +67,17 @@ class _Download:
 
 
 def has_own_bits(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's values lie in its own memory. Those of a live tensor, or of any other wrapper, do not."""
-    is_wrapper = any(
-        "__torch_dispatch__" in vars(cls) for cls in type(tensor).__mro__ if cls not in _PLAIN
-    )
+    """Whether a tensor's values lie in its own memory, unlike those of a live tensor or wrapper."""
+    subclasses = (cls for cls in type(tensor).__mro__ if cls not in _PLAIN)
+    is_wrapper = any("__torch_dispatch__" in vars(cls) for cls in subclasses)
     return not (is_wrapper or tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
 def _weighted_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a sum of the tensor's words, weighted by position. Integer sums wrap, so their order does not matter."""
+    """Returns the sum of a tensor's words, each weighted by its position.
+
+    Integer sums wrap around, so every device gets the same result in whatever order it adds.
+    """
     if tensor.layout != torch.strided:
         sparse = tensor.detach().to_sparse_coo().coalesce()
         return 3 * _weighted_sum(sparse.indices()) + _weighted_sum(sparse.values())
@@ -80,16 +90,16 @@ def _weighted_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _words_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor's bits as flat integers of at most 4 bytes."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    flat = dense.as_strided(
-        [dense.numel()], [1]
-    )  # a dim of size 1 may have any stride, which `view` would refuse
+    # A dim of size 1 may have any stride, which `view` would refuse.
+    flat = dense.as_strided([dense.numel()], [1])
     return flat.view(_WORDS[min(tensor.itemsize, 4)])
 
 
 @cache
 def _weights(device: torch.device) -> torch.Tensor:
-    """Returns odd numbers that look random. They are made on the device, since a copy to it would wait."""
+    """Returns odd numbers that look random, made on the device since a copy to it would wait."""
     weights = torch.arange(1, 2 * _COLUMNS, device=device)
     for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
         weights = weights * multiplier

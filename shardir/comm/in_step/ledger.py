@@ -1,7 +1,8 @@
-"""Proving that the ranks have used the same values, such as their batches, with no message of its own.
+"""Proving that the ranks have used the same values, such as their batches.
 
-Each rank notes a checksum of each value, and a summary of its notes rides on its status at the next meeting. A note
-whose checksum is still on the GPU waits for a later meeting. Names are exchanged only after a difference.
+It needs no message of its own. Each rank notes a checksum of each value, and a summary of its notes
+rides on its status at the next meeting. A note whose checksum is still on the GPU waits for a later
+meeting. Names are exchanged only after a difference.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from shardir.comm.in_step.blocks import CallHistory
+from shardir.comm.in_step.blocks import WorldHistory
 from shardir.comm.in_step.checksums import Checksum
 
 
@@ -24,8 +25,8 @@ class Note:
     checksum: Checksum
     team: int | None
     """Only ranks that give the same number must share the value. None stands for all ranks."""
-    history: CallHistory
-    """That of the state which the value goes into."""
+    history: WorldHistory
+    """The history of the world whose state the value goes into, which a difference damages."""
     round: int
     """The round of the control channel in which the next meeting takes place."""
     is_used: bool = True
@@ -36,10 +37,13 @@ class Summary(NamedTuple):
     """A rank's notes, in a few bytes."""
 
     end: int = 0
-    """It covers the notes of the rounds before this one."""
+    """The summary covers the notes of the rounds before this one."""
     of_all: int = 0
+    """A digest of the notes that all ranks must share."""
     teams: int = 0
+    """A digest of the teams of the other notes. Ranks with the same one compare `of_teams`."""
     of_teams: int = 0
+    """A digest of those other notes."""
 
 
 class Difference(NamedTuple):
@@ -48,7 +52,9 @@ class Difference(NamedTuple):
     first: int
     other: int
     in_teams: bool
+    """Whether they differ in the notes of their teams, and not in those of all ranks."""
     end: int
+    """The `end` of the summaries that differ."""
 
 
 class Ledger:
@@ -57,68 +63,80 @@ class Ledger:
     def __init__(self) -> None:
         self.notes: list[Note] = []
         self._common_end: int | None = None
+        """How far all ranks' checksums had arrived, if the last meeting found them unequal."""
 
     def summary(self, end: int, wait: bool) -> Summary:
-        """Sums up the rounds before `end`, as far as their checksums have arrived. With `wait`, they all do."""
+        """Returns a summary of the rounds before `end`, as far as their checksums have arrived.
+
+        With `wait`, it waits for all of them.
+        """
         if self._common_end is not None and not wait:
             end = min(end, self._common_end)
-        end = next(
-            (note.round for note in self._before(end) if not note.checksum.has_arrived(wait)), end
-        )
+        for note in self._before(end):
+            if not note.checksum.has_arrived(wait):
+                end = note.round
+                break
         of_all = self._part(end, in_teams=False)
         of_teams = self._part(end, in_teams=True)
-        return Summary(
-            end, _digest(of_all), hash(tuple(note.team for note in of_teams)), _digest(of_teams)
-        )
+        teams = hash(tuple(note.team for note in of_teams))
+        return Summary(end, _digest(of_all), teams, _digest(of_teams))
 
     def compare(self, summaries: Sequence[Summary]) -> Difference | None:
         """Returns where the ranks differ, or else forgets the notes on which they agree.
 
-        If their GPUs are not equally far, the next meeting compares as much as all of them have now.
+        If their GPUs are not equally far, the next meeting compares as much as all of them have
+        now.
         """
         ends = {summary.end for summary in summaries}
-        self._common_end = min(ends) if len(ends) > 1 else None
-        if len(ends) == 1 and (difference := _first_difference(summaries)):
+        are_comparable = len(ends) == 1
+        self._common_end = None if are_comparable else min(ends)
+        if are_comparable and (difference := _first_difference(summaries)):
             return difference
-        agreed = min(ends) if len(ends) == 1 else 0
+        agreed = min(ends) if are_comparable else 0
         self.notes = [note for note in self.notes if note.round >= agreed]
         for note in self.notes:
             note.is_used = True
         return None
 
     def explain(self, difference: Difference, exchange: Callable[[Any], list[Any]]) -> str:
-        """Returns the error for a difference, and marks the state as damaged if the value has been used. Collective."""
+        """Returns the error for a difference, which names the value. It is collective.
+
+        If the value has been used, it also marks the state as damaged.
+        """
         notes = self._part(difference.end, difference.in_teams)
         self.notes = []
-        everyones = exchange(
-            [(note.checksum.value, note.is_used, note.name, note.advice) for note in notes]
-        )
+        own = [(note.checksum.value, note.is_used, note.name, note.advice) for note in notes]
+        everyones = exchange(own)
+        # One rank may have more notes than the other.
         pairs = zip_longest(everyones[difference.first], everyones[difference.other])
-        differing = (
+        _, was_used, name, advice = next(
             ours or theirs
             for ours, theirs in pairs
-            if not (ours and theirs and ours[0] == theirs[0])
+            if not ours or not theirs or ours[0] != theirs[0]
         )
-        _, was_used, name, advice = next(filter(None, differing))
         problem = f"{name} differs between rank {difference.first} and rank {difference.other}"
-        for note in notes if was_used else ():
-            note.history.damage(f"the state is wrong, since {problem}")
+        if was_used:
+            for note in notes:
+                note.history.damage(f"the state is wrong, since {problem}")
         return f"{problem}; {advice}"
 
     def describe(self, difference: Difference) -> str:
-        """Returns the error for a difference as well as one rank can, when the others may have gone."""
+        """Returns the error for a difference without asking the others, who may have exited."""
         notes = self._part(difference.end, difference.in_teams)
         names = " or ".join(dict.fromkeys(note.name for note in notes)) or "a value"
         advice = f"; {notes[0].advice}" if notes else ""
-        return (
-            f"{names} differs between rank {difference.first} and rank {difference.other}{advice}"
-        )
+        ranks = f"rank {difference.first} and rank {difference.other}"
+        return f"{names} differs between {ranks}{advice}"
 
     def drop_unused(self) -> None:
+        """Forgets the notes on a call's arguments, which its repeated meeting will make again."""
         self.notes = [note for note in self.notes if note.is_used]
 
     def drop_from(self, round: int) -> None:
-        """Forgets the notes for a meeting that has failed, since the ranks may have stopped in different places."""
+        """Forgets the notes for a meeting that has failed.
+
+        The ranks may have stopped in different places, and so have different notes.
+        """
         self.notes = self._before(round)
 
     def _before(self, end: int) -> list[Note]:
@@ -133,6 +151,7 @@ def _digest(notes: Sequence[Note]) -> int:
 
 
 def _first_difference(summaries: Sequence[Summary]) -> Difference | None:
+    """Compares each rank with rank 0, and with the first rank that is in the same teams."""
     leaders: dict[int, int] = {}
     for rank, summary in enumerate(summaries):
         leader = leaders.setdefault(summary.teams, rank)

@@ -1,7 +1,8 @@
 """Keeping the processes in step.
 
-Each call begins with a meeting, in which the ranks compare where they are. A rank that fails posts its error in place
-of its next status, and aborts its groups, which wakes the ranks that wait for it in a collective.
+Each call begins with a meeting, in which the ranks compare where they are. A rank that fails posts
+its error in place of its next status, and aborts its groups, which wakes the ranks that wait for it
+in a collective.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from shardir.comm.connections.links import Links, LostStateError
-from shardir.comm.groups import PeerError
+from shardir.comm.groups import UNKNOWN_COUNT, PeerError
 from shardir.comm.in_step import status as statuses
-from shardir.comm.in_step.blocks import CallHistory, Details, OpenCall
+from shardir.comm.in_step.blocks import Details, OpenBlock, WorldHistory
 from shardir.comm.in_step.meetings import Meetings
 from shardir.comm.in_step.signals import Signals
 from shardir.comm.in_step.status import Status, reason_of
@@ -26,62 +27,67 @@ _EXIT = "its exit"
 
 
 @dataclass
-class _Outermost:
+class _UserCall:
     """The call that the user has made, with the blocks that are open inside it."""
 
-    history: CallHistory
+    history: WorldHistory
     name: str
     began: int
-    calls: list[OpenCall] = field(default_factory=list)
+    """The round of the control channel in which the call began."""
+    blocks: list[OpenBlock] = field(default_factory=list)
+    """The open blocks, outermost first."""
     verdict: BaseException | None = None
     """An error that every rank already knows of."""
 
 
 class Lockstep:
-    """There is one in a process, since a rank can also be out of step by being in another `World`."""
+    """Holds the meetings of this process's blocks, and tells the other ranks when one fails.
+
+    A process has only one, since a rank can also be out of step by being in another `World`.
+    """
 
     def __init__(self, links: Links) -> None:
         self._links = links
-        self._outermost: _Outermost | None = None
+        self._call: _UserCall | None = None
         self._last_began = 0
         self._meetings = Meetings(links)
-        self._signals = Signals(lambda: self._outermost is not None)
+        self._signals = Signals(lambda: self._call is not None)
         self.ledger = self._meetings.ledger
 
     @contextmanager
     def in_step(
-        self, history: CallHistory, name: str, details: Details | None, call: OpenCall
-    ) -> Generator[OpenCall]:
-        """See `World.in_step`."""
-        outer = self._outermost
-        self._outermost = outermost = self._admit(outer, history, name, call)
+        self, history: WorldHistory, name: str, details: Details | None, block: OpenBlock
+    ) -> Generator[OpenBlock]:
+        """Opens a block that all ranks enter together. See `World.in_step`."""
+        outer = self._call
+        self._call = call = self._admit(outer, history, name, block)
         try:
-            if outer is None and not call.unchecked:
-                self._begin(outermost, details)
-            elif outer and (details is not None or call.saves or outer.history is not history):
-                self._meet_inside(outermost, history, name, details)
-            yield call
+            if outer is None and not block.unchecked:
+                self._begin(call, details)
+            elif outer and (details is not None or block.saves or outer.history is not history):
+                self._meet_inside(call, history, name, details)
+            yield block
+            # The alarm's thread may have aborted NCCL meanwhile, and then the results are wrong.
             self._links.require_usable()
-            history.record(call)
-            self._signals.after_call(call)
+            history.record(block)
+            self._signals.after_call(block)
         except BaseException as error:
-            if call.writes:
-                rank = self._links.rank
-                history.damage(
-                    f"rank {rank} failed midway through {outermost.name}, so the state is partly updated"
-                )
-            if outer is None and outermost.verdict is None:
-                self._fail(outermost, error)
+            if block.writes:
+                failure = f"rank {self._links.rank} failed midway through {call.name}"
+                history.damage(f"{failure}, so the state is partly updated")
+            # A failure is posted once, and only if it ends the call and is news to the others.
+            if outer is None and call.verdict is None:
+                self._fail(call, error)
             raise
         finally:
-            outermost.calls.pop()
-            self._outermost = outer
+            call.blocks.pop()
+            self._call = outer
 
     def announce_exit(self, is_orderly: bool) -> str | None:
         """Posts that this rank is exiting, so that the others can say so and need not wait for it.
 
-        It is the last chance for the handlers of signals, and for checksums that were still on the GPU at the last
-        meeting. Returns the error if those differ.
+        It is the last chance for the handlers of signals, and for checksums that were still on the
+        GPU at the last meeting. Returns the error if those differ.
         """
         round = self._links.control.round
         status = self._status(0, _EXIT, round)._replace(signals=self._signals.left_at_exit())
@@ -93,109 +99,118 @@ class Lockstep:
         if signals := statuses.signals_to_handle(everyone, round):
             with suppress(SystemExit, KeyboardInterrupt):
                 self._signals.run(signals)
-            return self.announce_exit(is_orderly)
-        have_all_ended = bool(everyone) and all(each.call == _EXIT for each in everyone)
-        difference = (
-            self.ledger.compare([each.summary for each in everyone]) if have_all_ended else None
-        )
+            return self.announce_exit(is_orderly)  # the handlers may have made calls
+        if not everyone or any(each.call != _EXIT for each in everyone):
+            return None
+        difference = self.ledger.compare([each.summary for each in everyone])
         return self.ledger.describe(difference) if difference else None
 
     def _admit(
-        self, outer: _Outermost | None, history: CallHistory, name: str, call: OpenCall
-    ) -> _Outermost:
-        """Returns the outermost call, with the new block open in it. An unchecked one carries on the call before."""
-        if outer is None:
-            self._signals.before_call(call)
-            outer = _Outermost(
-                history, name, self._last_began if call.unchecked else self._links.control.round
-            )
-        elif call.saves and any(each.writes for each in outer.calls):
+        self, call: _UserCall | None, history: WorldHistory, name: str, block: OpenBlock
+    ) -> _UserCall:
+        """Opens a block in the current call, or in a new one if there is none. Returns the call."""
+        if call is None:
+            # This may run handlers that make calls of their own, so the round is read after it.
+            self._signals.before_call(block)
+            # An unchecked block has no meeting, and carries on the call before it.
+            began = self._last_began if block.unchecked else self._links.control.round
+            call = _UserCall(history, name, began)
+        elif block.saves and any(each.writes for each in call.blocks):
             raise ShardirError(
-                f"{name} was called in the middle of {outer.name}; call it between two steps"
+                f"{name} was called in the middle of {call.name}; call it between two steps"
             )
-        outer.calls.append(call)
-        return outer
+        call.blocks.append(block)
+        return call
 
-    def _begin(self, outermost: _Outermost, details: Details | None) -> None:
-        """Holds a call's first meeting. Signal handlers run outside the call, so that they can make their own."""
-        while signals := self._meet(outermost, outermost.history, outermost.name, details):
-            self._outermost = None
+    def _begin(self, call: _UserCall, details: Details | None) -> None:
+        """Holds a call's first meeting, and holds it again after any signal handlers have run."""
+        while signals := self._meet(call, call.history, call.name, details):
+            self._call = None  # handlers run outside the call, so that they can make their own
             try:
                 self._signals.run(signals)
             except BaseException as error:
-                outermost.verdict = error
+                call.verdict = error
                 raise
             finally:
-                self._outermost = outermost
-            outermost.began = self._links.control.round
-        self._last_began = outermost.began
+                self._call = call
+            call.began = self._links.control.round
+        self._last_began = call.began
 
     def _meet_inside(
-        self, outermost: _Outermost, history: CallHistory, name: str, details: Details | None
+        self, call: _UserCall, history: WorldHistory, name: str, details: Details | None
     ) -> None:
-        call = outermost.calls[-1]
-        if any(each.unchecked for each in outermost.calls) and not (
-            call.must_meet or call.saves or call.restores
-        ):
+        """Holds the meeting of a nested block, or postpones it if that is in an unchecked one."""
+        block = call.blocks[-1]
+        must_meet = block.must_meet or block.saves or block.restores
+        if not must_meet and any(each.unchecked for each in call.blocks):
             self._meetings.postpone(name, details, history)
         else:
-            self._meet(outermost, history, f"{outermost.name} ({name})", details)
+            self._meet(call, history, f"{call.name} ({name})", details)
 
     def _meet(
-        self, outermost: _Outermost, history: CallHistory, name: str, details: Details | None
+        self, call: _UserCall, history: WorldHistory, name: str, details: Details | None
     ) -> frozenset[int]:
-        """Raises on all ranks unless they can go on. Returns the signals whose handlers must run first."""
-        if outermost.verdict is not None:
-            raise outermost.verdict
+        """Holds a meeting, and raises on all ranks unless they can go on.
+
+        Returns the signals whose handlers must run first.
+        """
+        if call.verdict is not None:
+            raise call.verdict
         self._links.require_usable()
-        status = self._status(history.world, name, outermost.began)
-        if self._links.control.round == outermost.began:
-            status = status._replace(signals=self._signals.to_report(outermost.calls[0]))
-        if not outermost.calls[0].restores:
+        outermost = call.blocks[0]
+        status = self._status(history.world, name, call.began)
+        if self._links.control.round == call.began:
+            status = status._replace(signals=self._signals.to_report(outermost))
+        if not outermost.restores:  # a load is welcome whatever has happened to the state
             status = status._replace(version=history.version, reason=history.cause_of_damage)
-        outcome = self._meetings.hold(status, details, outermost.calls[-1], history.timeout)
+        outcome = self._meetings.hold(status, details, call.blocks[-1], history.timeout)
         self._links.activity.reset()
         if outcome.problem:
-            outermost.verdict = ShardirError(outcome.problem)
-            raise outermost.verdict
+            call.verdict = ShardirError(outcome.problem)
+            raise call.verdict
         return outcome.signals
 
-    def _fail(self, outermost: _Outermost, error: BaseException) -> None:
-        """Makes sure that no rank goes on waiting for this one. Raises if `error` only echoes another rank's."""
+    def _fail(self, call: _UserCall, error: BaseException) -> None:
+        """Makes sure that no rank goes on waiting for this one.
+
+        If `error` only echoes another rank's failure, it raises that one instead.
+        """
         links = self._links
-        has_met = (
-            links.control.round > outermost.began
-        )  # before that, no rank can have begun a collective
+        # No rank can have begun a collective before the call's first meeting. Both of these are
+        # read first, since the post advances the round, and the abort below is this rank's own.
+        has_met = links.control.round > call.began
         was_woken = has_met and links.is_aborted
-        status = self._post_failure(outermost, error)
-        if has_met and (status.collectives < 0 or not self._have_all_stopped_alike()):
-            links.abort(f"rank {links.rank} failed in {outermost.name}: {reason_of(error)}")
+        # The post precedes the abort, so that the ranks which the abort wakes can read why.
+        status = self._post_failure(call, error)
+        is_half_done = status.collectives == UNKNOWN_COUNT
+        if has_met and (is_half_done or not self._have_all_stopped_alike()):
+            links.abort(f"rank {links.rank} failed in {call.name}: {reason_of(error)}")
         links.activity.reset()
         if isinstance(error, PeerError):
-            self._raise_cause(outermost, error)
+            self._raise_cause(call, error)
         elif was_woken and not isinstance(error, LostStateError):
             links.require_usable()
 
-    def _post_failure(self, outermost: _Outermost, error: BaseException) -> Status:
-        status = self._status(outermost.history.world, outermost.name, outermost.began)
-        status = status._replace(
-            failed=True, reason="" if isinstance(error, PeerError) else reason_of(error)
-        )
-        is_interrupt = (
-            not isinstance(error, Exception) and self._links.control.round > outermost.began
-        )
-        if isinstance(error, PeerError) or is_interrupt:  # it may have stopped inside a collective
-            status = status._replace(collectives=-1)
+    def _post_failure(self, call: _UserCall, error: BaseException) -> Status:
+        """Posts a status that says that this rank has failed, and returns it."""
+        is_echo = isinstance(error, PeerError)
+        status = self._status(call.history.world, call.name, call.began)
+        status = status._replace(failed=True, reason="" if is_echo else reason_of(error))
+        has_met = self._links.control.round > call.began
+        is_interrupt = has_met and not isinstance(error, Exception)
+        if is_echo or is_interrupt:  # it may have stopped inside a collective
+            status = status._replace(collectives=UNKNOWN_COUNT)
         self.ledger.drop_from(self._links.control.round)
         with suppress(PeerError):
             self._links.control.post(status.encode())
         return status
 
-    def _raise_cause(self, outermost: _Outermost, error: PeerError) -> None:
-        everyone = self._collect(min(_REASON_SECONDS, outermost.history.timeout))
+    def _raise_cause(self, call: _UserCall, error: PeerError) -> None:
+        """Raises the error of the rank that was lost, if it has posted one."""
+        everyone = self._collect(min(_REASON_SECONDS, call.history.timeout))
         if any(status.failed and status.reason for status in everyone):
             raise ShardirError(str(statuses.failure(everyone))) from error
-        error.add_note(f"(rank {self._links.rank} was in {outermost.name})")
+        error.add_note(f"(rank {self._links.rank} was in {call.name})")
 
     def _have_all_stopped_alike(self) -> bool:
         return statuses.leave_groups_usable(self._collect(self._links.patience))

@@ -18,6 +18,7 @@ _POLL_SECONDS = 0.05
 
 
 def from_environment(name: str) -> int:
+    """Returns a number that the launcher has put in the environment, such as `WORLD_SIZE`."""
     if not (text := os.environ.get(name, "")).isdecimal():
         raise ShardirError(
             f"the environment variable {name} must be a number, not {text!r}; launch with torchrun"
@@ -39,11 +40,11 @@ def initialize(device: torch.device, timeout: timedelta | None) -> None:
 
 
 def fresh_prefix(store: Store, rank: int, size: int) -> str:
-    """A prefix for keys that all live ranks share, and that no earlier attempt has used.
+    """Returns a prefix for keys that all live ranks share, and that no earlier attempt has used.
 
-    torchrun's store outlives a restart, with the dead processes' addresses in it, and its restart count differs between
-    nodes. So rank 0 offers a random name. The others may still read an old offer, and so each answers with a random
-    name of its own, which only a live rank 0 can confirm.
+    torchrun's store outlives a restart, with the dead processes' addresses in it, and its restart
+    count differs between nodes. So rank 0 offers a random name. The others may still read an old
+    offer, and so each answers with a random name of its own, which only a live rank 0 can confirm.
     """
     name = f"shardir/{uuid.uuid4().hex}"
     if rank == 0:
@@ -63,9 +64,14 @@ def fresh_prefix(store: Store, rank: int, size: int) -> str:
 
 
 def choose_device(wanted: torch.device | str | None, use_local_rank: bool) -> torch.device:
+    """Returns this process's device: `wanted`, or by default a GPU if there is one.
+
+    With `use_local_rank`, a GPU without an index is the one that `LOCAL_RANK` names.
+    """
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    default = "cuda" if gpus else "cpu"
     try:
-        device = torch.device(("cuda" if gpus else "cpu") if wanted is None else wanted)
+        device = torch.device(default if wanted is None else wanted)
     except (RuntimeError, TypeError):
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
@@ -79,7 +85,8 @@ def choose_device(wanted: torch.device | str | None, use_local_rank: bool) -> to
     index = _own_gpu(gpus, use_local_rank) if device.index is None else device.index
     if index >= gpus:
         raise ShardirError(
-            f"this process needs cuda:{index}, but the node has {gpus} GPUs; start one process a GPU"
+            f"this process needs cuda:{index}, but the node has {gpus} GPUs; start one process a "
+            "GPU"
         )
     return torch.device("cuda", index)
 
@@ -92,18 +99,19 @@ def _own_gpu(gpus: int, use_local_rank: bool) -> int:
 
 
 def gpu_identity(device: torch.device) -> tuple[str, str]:
-    """The host and the GPU, as NCCL tells them apart."""
-    return os.environ.get("NCCL_HOSTID") or socket.gethostname(), str(
-        torch.cuda.get_device_properties(device).uuid
-    )
+    """Returns the host and the GPU, as NCCL tells them apart."""
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    return host, str(torch.cuda.get_device_properties(device).uuid)
 
 
 def require_a_gpu_each(identities: Sequence[tuple[str, str]]) -> None:
+    """Raises if two ranks have the same `gpu_identity`."""
     owners: dict[tuple[str, str], int] = {}
     for rank, identity in enumerate(identities):
         if (owner := owners.setdefault(identity, rank)) != rank:
             raise ShardirError(
-                f"rank {owner} and rank {rank} are on the same GPU of {identity[0]}, but NCCL needs a GPU for each "
-                "rank; start one process a GPU, with LOCAL_RANK set as torchrun does or with device='cuda:N'. To try "
-                "a mesh on one GPU, run plain python, which simulates the ranks"
+                f"rank {owner} and rank {rank} are on the same GPU of {identity[0]}, but NCCL "
+                "needs a GPU for each rank; start one process a GPU, with LOCAL_RANK set as "
+                "torchrun does or with device='cuda:N'. To try a mesh on one GPU, run plain "
+                "python, which simulates the ranks"
             )

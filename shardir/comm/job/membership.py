@@ -21,27 +21,32 @@ _current: Membership | None = None
 
 
 class Membership:
-    """This process's part in a job."""
+    """This process's part in a job: the connections and meetings that all its worlds share."""
 
     def __init__(self, owns_default_group: bool) -> None:
         self.pid = os.getpid()
         self.links = Links()
         self.lockstep = Lockstep(self.links)
-        self._default_group, self._owns_default_group = dist.group.WORLD, owns_default_group
+        self._default_group = dist.group.WORLD
+        self._owns_default_group = owns_default_group
 
     @property
     def is_current(self) -> bool:
+        """Whether the default process group is still the one that this was made for."""
         return dist.is_initialized() and dist.group.WORLD is self._default_group
 
     def leave(self, crashed: bool) -> None:
-        """Never waits long for another rank, since a launcher restarts the job only once a process has ended."""
+        """Ends this process's part in the job, at exit.
+
+        It never waits long for another rank, since a launcher restarts the job only once a process
+        has ended.
+        """
         release_graphs()
         is_orderly = not crashed and not self.links.is_aborted
         if self.links.uses_nccl and is_orderly and torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        problem = self.lockstep.announce_exit(
-            is_orderly
-        )  # its wait lets the network deliver what this rank has sent
+        # This precedes the close, since its wait lets the network deliver what this rank has sent.
+        problem = self.lockstep.announce_exit(is_orderly)
         self.links.close()
         if self.is_current and self._owns_default_group:
             self._end_default_group(is_orderly)
@@ -56,13 +61,17 @@ class Membership:
 
 
 def _exit_with_error(message: str) -> None:
-    """Ends the process with a failure. An exception in an exit handler would leave its status at 0."""
+    """Ends the process with a failure. An exception in an exit handler would leave status 0."""
     sys.stdout.flush()
     print(f"{ShardirError.__name__}: {message}", file=sys.stderr, flush=True)
     os._exit(1)
 
 
 def join(device: torch.device, timeout: timedelta | None) -> Membership:
+    """Returns this process's membership, and makes the default process group if there is none.
+
+    The first call is collective, and so is the first after the script has replaced that group.
+    """
     global _current
     if _current is not None and not _current.is_current:
         _current.links.close()
@@ -78,8 +87,8 @@ def join(device: torch.device, timeout: timedelta | None) -> Membership:
 @atexit.register
 def _leave() -> None:
     global _current
-    if (
-        _current is not None and _current.pid == os.getpid()
-    ):  # a forked child must not speak for its parent
-        _current.leave(crashed=hasattr(sys, "last_value"))  # which an uncaught exception sets
+    # A forked child must not speak for its parent.
+    if _current is not None and _current.pid == os.getpid():
+        crashed = hasattr(sys, "last_value")  # an uncaught exception sets it
+        _current.leave(crashed)
     _current = None

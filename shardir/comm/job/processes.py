@@ -14,7 +14,7 @@ from shardir.backend.collectives.interface import Comm, CommGroup, Wait
 from shardir.backend.collectives.transfers import reshard
 from shardir.comm.connections.links import GroupKey, Partition, backend_for
 from shardir.comm.groups import NativeGroup
-from shardir.comm.in_step.blocks import CallHistory, Details, OpenCall
+from shardir.comm.in_step.blocks import Details, OpenBlock, WorldHistory
 from shardir.comm.in_step.checksums import Checksum, has_own_bits
 from shardir.comm.in_step.ledger import Note
 from shardir.comm.job.launch import from_environment, gpu_identity, require_a_gpu_each
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class Processes:
-    """A `World` of which this process is one rank."""
+    """A `World` of which this process is one rank. `World` describes the methods."""
 
     simulated = False
 
@@ -37,22 +37,25 @@ class Processes:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         membership = join(device, timeout)
-        self._links, self._lockstep = membership.links, membership.lockstep
+        self._links = membership.links
+        self._lockstep = membership.lockstep
         self.ranks: Sequence[int] = [self._links.rank]
-        self.device, self._timeout = device, timeout
+        self.device = device
+        self._timeout = timeout
         self._side: NativeGroup | None = None
         seconds = (timeout or dist.default_pg_timeout).total_seconds()
-        self._history = CallHistory(self._links.control.round + 1, seconds)
+        # The round is equal on all ranks, and is another for each world that they make.
+        self._history = WorldHistory(self._links.control.round + 1, seconds)
         # Processes may start far apart, so a short timeout for steps must not apply here.
-        connecting = CallHistory(0, max(seconds, dist.default_pg_timeout.total_seconds()))
+        connecting = WorldHistory(0, max(seconds, dist.default_pg_timeout.total_seconds()))
         details = {"the type of device": device.type, "timeout": timeout}
-        with self._lockstep.in_step(
-            connecting, "the set-up of a step", lambda: details, OpenCall()
-        ):
+        backend = backend_for(device.type)
+        name = "the set-up of a step"
+        with self._lockstep.in_step(connecting, name, lambda: details, OpenBlock()):
             self._host = self._links.host_group(timeout)
-            if backend_for(device.type) == "nccl":
+            if backend == "nccl":
                 require_a_gpu_each(self.all_gather_object(gpu_identity(device)))
-            self._comm = _Comm(membership, self._history, backend_for(device.type), timeout)
+            self._comm = _ProcessComm(membership, self._history, backend, timeout)
 
     def in_step(
         self,
@@ -62,27 +65,25 @@ class Processes:
         numbered: bool = False,
         restores: bool = False,
         saves: bool = False,
-    ) -> AbstractContextManager[OpenCall]:
+    ) -> AbstractContextManager[OpenBlock]:
         name = self._history.numbered(name) if numbered else name
-        call = OpenCall(restores=restores, saves=saves, numbered=numbered)
-        return self._lockstep.in_step(self._history, name, details, call)
+        block = OpenBlock(restores=restores, saves=saves, numbered=numbered)
+        return self._lockstep.in_step(self._history, name, details, block)
 
     def all_alike(self, name: str, value: Callable[[], object]) -> bool:
-        call = OpenCall(numbered=True, must_meet=True, ballot=value)
-        with self._lockstep.in_step(self._history, self._history.numbered(name), dict, call):
-            return call.is_unanimous
+        block = OpenBlock(numbered=True, must_meet=True, ballot=value)
+        with self._lockstep.in_step(self._history, self._history.numbered(name), dict, block):
+            return block.is_unanimous
 
-    def unchecked(self) -> AbstractContextManager[OpenCall]:
-        return self._lockstep.in_step(
-            self._history, "the rest of a step", None, OpenCall(unchecked=True)
-        )
+    def unchecked(self) -> AbstractContextManager[OpenBlock]:
+        block = OpenBlock(unchecked=True)
+        return self._lockstep.in_step(self._history, "the rest of a step", None, block)
 
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
         has_peers = len(self._links.everyone[0]) > 1
         if has_peers and (not isinstance(value, torch.Tensor) or has_own_bits(value)):
-            note = Note(
-                name, advice, Checksum(value), team, self._history, self._links.control.round
-            )
+            round = self._links.control.round
+            note = Note(name, advice, Checksum(value), team, self._history, round)
             self._lockstep.ledger.notes.append(note)
 
     def comm(self, rank: int) -> Comm:
@@ -94,14 +95,16 @@ class Processes:
         return [result]
 
     def all_gather_object(self, value: T) -> list[T]:
-        # Details make even a nested block meet, where it sees a rank that has failed or is somewhere else.
-        with self._lockstep.in_step(self._history, "an exchange", dict, OpenCall(must_meet=True)):
+        # Details, even the empty ones that `dict` gives, make a nested block meet, where it sees a
+        # rank that has failed or is somewhere else.
+        with self._lockstep.in_step(self._history, "an exchange", dict, OpenBlock(must_meet=True)):
             return self._host.all_gather_object(value)
 
     def side_channel(self) -> Callable[[Any], list[Any]]:
-        with self.in_step(
-            "opening a side channel", lambda: {"being closed or new": self._side is None}
-        ):
+        def details() -> dict[str, bool]:
+            return {"being closed or new": self._side is None}
+
+        with self.in_step("opening a side channel", details):
             self._side = self._side or self._links.private_group(self._timeout)
         return self._side.all_gather_object
 
@@ -125,39 +128,44 @@ class Processes:
         return reshard(shard, layout, Layout.replicated(layout.mesh, layout.shape), self._comm)
 
 
-class _Comm(Comm):
+class _ProcessComm(Comm):
+    """The collectives of this process's rank. Each group is opened at its first use."""
+
     def __init__(
-        self, membership: Membership, history: CallHistory, backend: str, timeout: timedelta | None
+        self, membership: Membership, history: WorldHistory, backend: str, timeout: timedelta | None
     ) -> None:
-        self._links, self._lockstep, self._history = membership.links, membership.lockstep, history
+        self._links = membership.links
+        self._lockstep = membership.lockstep
+        self._history = history
         super().__init__(self._links.rank)
-        self._backend, self._timeout = backend, timeout
+        self._backend = backend
+        self._timeout = timeout
         self.world = self._links.group(GroupKey(self._links.everyone, backend, timeout))
         self._along: dict[tuple[Mesh, Axes], CommGroup] = {}
 
     def group(self, mesh: Mesh, axes: Axes) -> CommGroup:
         if (mesh, axes) not in self._along:
-            self._along[mesh, axes] = self._open(
-                GroupKey(_partition(mesh, axes), self._backend, self._timeout)
-            )
+            key = GroupKey(_partition(mesh, axes), self._backend, self._timeout)
+            self._along[mesh, axes] = self._open(key)
         return self._along[mesh, axes]
 
     def _open(self, key: GroupKey) -> NativeGroup:
         if self._links.has(key):
             return self._links.group(key)
-        # Nothing could wake a rank that waits for a failed one in torch's rendezvous, so all meet first.
+        # Nothing could wake a rank that waits for a failed one in torch's rendezvous, so all meet
+        # first.
         details = {"its ranks": key.partition}
-        with self._lockstep.in_step(
-            self._history, "opening a group", lambda: details, OpenCall(must_meet=True)
-        ):
+        block = OpenBlock(must_meet=True)
+        with self._lockstep.in_step(self._history, "opening a group", lambda: details, block):
             return self._links.group(key)
 
     def holds_everywhere(self, condition: bool) -> bool:
-        with self._lockstep.in_step(self._history, "a vote", dict, OpenCall(must_meet=True)):
+        with self._lockstep.in_step(self._history, "a vote", dict, OpenBlock(must_meet=True)):
             return all(self._links.host_group(self._timeout).all_gather_object(condition))
 
     def watch(self, device: torch.device) -> None:
-        """torch's watchdog times only the collectives that Python starts, so start one that waits its turn."""
+        # torch's watchdog times only the collectives that Python starts, so start one that waits
+        # its turn.
         if group := next((group for group in self._along.values() if len(group.ranks) > 1), None):
             group.all_reduce(torch.zeros(1, device=device), "sum")()
 
@@ -172,6 +180,7 @@ class _Comm(Comm):
 
 
 def _partition(mesh: Mesh, axes: Axes) -> Partition:
+    """Returns all the groups of ranks that differ only along `axes`, in one order on all ranks."""
     others = [axis for axis in mesh.axes if axis not in axes and axis.name != MICROBATCH_AXIS]
     groups = (sorted(mesh.rank_at(here | there) for there in grid(axes)) for here in grid(others))
     return tuple(sorted(map(tuple, groups)))

@@ -1,7 +1,7 @@
-"""Every rank's own graph in one process.
+"""A `World` that runs every rank's own graph in one process.
 
-Each rank has a thread, but only one runs at a time, until it must wait for others. So a run is deterministic, and
-when no rank can go on, that is a deadlock to report.
+Each rank has a thread, but only one runs at a time, until it must wait for others. So a run is
+deterministic, and when no rank can go on, that is a deadlock to report.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 
 from shardir.backend.collectives.interface import Comm
 from shardir.backend.collectives.shards import assemble
-from shardir.comm.in_step.blocks import Details, OpenCall
+from shardir.comm.in_step.blocks import Details, OpenBlock
 from shardir.comm.interrupts import signals_held
 from shardir.comm.simulation.scheduler import Scheduler
 from shardir.comm.simulation.simulated_comm import SimulatedComm
@@ -51,16 +51,17 @@ class Simulator:
         numbered: bool = False,
         restores: bool = False,
         saves: bool = False,
-    ) -> Generator[OpenCall]:
-        """One caller drives all the ranks, so they cannot differ. Only a signal handler could get in the way."""
+    ) -> Generator[OpenBlock]:
+        # One caller drives all the ranks, so they cannot differ. Only a signal handler could get in
+        # the way.
         with signals_held() if saves or restores else nullcontext():
-            yield OpenCall(restores=restores)
+            yield OpenBlock(restores=restores)
 
     def all_alike(self, name: str, value: Callable[[], object]) -> bool:
         return True
 
-    def unchecked(self) -> AbstractContextManager[OpenCall]:
-        return nullcontext(OpenCall())
+    def unchecked(self) -> AbstractContextManager[OpenBlock]:
+        return nullcontext(OpenBlock())
 
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
         pass
@@ -72,12 +73,13 @@ class Simulator:
         return self._comms[rank]
 
     def run(self, function: Callable[[int], T]) -> list[T]:
-        """Ctrl-C takes effect once all ranks have finished, since they update their state in place."""
+        # Ctrl-C takes effect once all ranks have finished, since they update their state in place.
         with signals_held():
             return [function(0)] if len(self.ranks) == 1 else self._run_in_threads(function)
 
     def _run_in_threads(self, function: Callable[[int], T]) -> list[T]:
-        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        grad = torch.is_grad_enabled()
+        inference = torch.is_inference_mode_enabled()
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 
         def as_the_caller(rank: int) -> T:  # these modes belong to a thread

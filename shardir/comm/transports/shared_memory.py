@@ -1,4 +1,4 @@
-"""Collectives between CPU processes on one node, through shared memory rather than gloo's sockets."""
+"""Collectives between CPU processes on one node, through shared memory and not sockets."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardir.backend.collectives.interface import Sizes, Wait, done
-from shardir.comm.groups import PeerError, reporting
+from shardir.comm.groups import PeerError, raises_peer_error
 from shardir.comm.transports.gloo import GlooGroup, combine
 from shardir.comm.transports.mailboxes import Mailboxes
 from shardir.dialects.dist.layout import Reduction
@@ -20,7 +20,11 @@ _HEADER_BYTES = 64
 
 
 class NodeGroup(GlooGroup):
-    """Collectives through shared memory. They all block, since the core that would compute also moves the data."""
+    """A group whose collectives go through `Mailboxes`, in as many rounds as the data needs.
+
+    They all block, since the core that would compute also moves the data. Broadcasts and messages
+    still use gloo.
+    """
 
     pack_limit = 1 << 17
 
@@ -31,7 +35,7 @@ class NodeGroup(GlooGroup):
 
     @staticmethod
     def open(group: GlooGroup, timeout: timedelta) -> NodeGroup | None:
-        """None if the ranks of `group` cannot share memory."""
+        """Returns `group` in this form, or None if its ranks cannot share memory. Collective."""
         boxes = _mailboxes(group, timeout)
         return boxes and NodeGroup(group, boxes, timeout)
 
@@ -47,18 +51,22 @@ class NodeGroup(GlooGroup):
 
     def _use(self, boxes: Mailboxes) -> None:
         self._boxes = boxes
-        self.slots, self.meet, self.capacity = boxes.slots, reporting(boxes.meet), boxes.slot_bytes
+        self.slots = boxes.slots
+        self.meet = raises_peer_error(boxes.meet)
+        self.capacity = boxes.slot_bytes
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
-        flat, count = tensor.view(-1), len(self.ranks)
+        flat = tensor.view(-1)
+        count = len(self.ranks)
         if count > 2 and flat.nbytes > _LATENCY_BYTES:
             parts = flat.tensor_split(count)
-            sizes, reduced = [part.numel() for part in parts], torch.empty_like(parts[self.index])
+            sizes = [part.numel() for part in parts]
+            reduced = torch.empty_like(parts[self.index])
             self.reduce_scatter(reduced, flat, sizes, reduction)
             return self.all_gather(flat, reduced, sizes)
-        for chunk in (
-            flat.split(self.capacity // flat.itemsize) if flat.nbytes > self.capacity else (flat,)
-        ):
+        is_large = flat.nbytes > self.capacity
+        chunks = flat.split(self.capacity // flat.itemsize) if is_large else (flat,)
+        for chunk in chunks:
             slots = self.slots(chunk.dtype, chunk.numel())
             slots[self.index].copy_(chunk)
             self.meet()
@@ -66,14 +74,13 @@ class NodeGroup(GlooGroup):
         return done
 
     def all_gather(self, out: torch.Tensor, part: torch.Tensor, sizes: Sizes) -> Wait:
-        outs, largest, width = (
-            out.split_with_sizes(sizes),
-            max(sizes),
-            self.capacity // out.itemsize,
-        )
+        outs = out.split_with_sizes(sizes)
+        largest = max(sizes)
+        width = self.capacity // out.itemsize
         for start in range(0, largest, width):
             size = min(width, largest - start)
-            slots, mine = self.slots(out.dtype, size), _window(part, start, size)
+            slots = self.slots(out.dtype, size)
+            mine = _window(part, start, size)
             _window(slots[self.index], 0, mine.numel()).copy_(mine)
             self.meet()
             for slot, whole in zip(slots, outs, strict=True):
@@ -84,13 +91,14 @@ class NodeGroup(GlooGroup):
     def reduce_scatter(
         self, out: torch.Tensor, parts: torch.Tensor, sizes: Sizes, reduction: Reduction
     ) -> Wait:
-        count, outgoing, largest = len(sizes), parts.split_with_sizes(sizes), max(sizes)
-        for start in range(0, largest, width := self.capacity // out.itemsize // count):
+        count = len(sizes)
+        outgoing = parts.split_with_sizes(sizes)
+        largest = max(sizes)
+        width = self.capacity // out.itemsize // count  # a slot has a section for each rank
+        for start in range(0, largest, width):
             size = min(width, largest - start)
-            slots, chunks = (
-                self.slots(out.dtype, count * size),
-                [_window(part, start, size) for part in outgoing],
-            )
+            slots = self.slots(out.dtype, count * size)
+            chunks = [_window(part, start, size) for part in outgoing]
             for i, chunk in enumerate(chunks):
                 if i != self.index:
                     _window(slots[self.index], i * size, chunk.numel()).copy_(chunk)
@@ -107,14 +115,15 @@ class NodeGroup(GlooGroup):
     def all_to_all(
         self, out: torch.Tensor, parts: torch.Tensor, out_sizes: Sizes, sizes: Sizes
     ) -> Wait:
-        """No rank knows what the others send each other, so each slot begins with the size of its largest part."""
-        outs, outgoing = (
-            out.view(-1).split_with_sizes(out_sizes),
-            parts.view(-1).split_with_sizes(sizes),
-        )
+        # A slot has a header, and then a section for each peer. No rank knows what the others send
+        # each other, yet all must hold equally many rounds. So the header has the size of the
+        # writer's largest part.
+        outs = out.view(-1).split_with_sizes(out_sizes)
+        outgoing = parts.view(-1).split_with_sizes(sizes)
         outs[self.index].copy_(outgoing[self.index])
         peers = self._peers()
-        header, start = _HEADER_BYTES // out.itemsize, 0
+        header = _HEADER_BYTES // out.itemsize
+        start = 0
         width = (self.capacity // out.itemsize - header) // max(len(peers), 1)
         largest = own_largest = max((sizes[peer] for peer in peers), default=0)
         while start == 0 or start < largest:
@@ -125,9 +134,12 @@ class NodeGroup(GlooGroup):
                 slots[self.index].narrow(0, header + place * width, len(chunk)).copy_(chunk)
             self.meet()
             for peer in peers:
-                chunk, place = _window(outs[peer], start, width), self.index - (self.index > peer)
+                chunk = _window(outs[peer], start, width)
+                # A peer has no section for itself, so those of the later ranks move up by one.
+                place = self.index - 1 if self.index > peer else self.index
                 chunk.copy_(slots[peer].narrow(0, header + place * width, len(chunk)))
-            largest, start = max(int(_header(slot)) for slot in slots), start + width
+            largest = max(int(_header(slot)) for slot in slots)
+            start = start + width
         return done
 
 
@@ -136,11 +148,10 @@ def _header(slot: torch.Tensor) -> torch.Tensor:
 
 
 def _mailboxes(group: GlooGroup, timeout: timedelta) -> Mailboxes | None:
-    return Mailboxes.open(
-        group.index, len(group.ranks), timeout.total_seconds(), group.all_gather_object
-    )
+    seconds = timeout.total_seconds()
+    return Mailboxes.open(group.index, len(group.ranks), seconds, group.all_gather_object)
 
 
 def _window(flat: torch.Tensor, start: int, size: int) -> torch.Tensor:
-    """A slice of a flat tensor, which is short or empty past its end."""
+    """Returns a slice of a flat tensor, which is short or empty past its end."""
     return flat if start == 0 and size >= flat.numel() else flat[start : start + size]
