@@ -115,7 +115,7 @@ class Cluster:
         return self._hash
 
 
-# Peak figures, times the share that we assume large kernels and collectives reach. docs/reports.md
+# Peak figures, times the share that we assume large kernels and collectives reach. docs/plans.md
 # has the sources.
 _COMPUTE = 0.7
 _STREAM = 0.8
