@@ -31,6 +31,11 @@ def endings():
     return {"/".join(each[start:]) for each in parts for start in range(len(each))}
 
 
+def is_runnable(module):
+    path = ROOT / module.replace(".", "/")
+    return path.with_suffix(".py").exists() or (path / "__main__.py").exists()
+
+
 @each_page
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
@@ -49,7 +54,7 @@ def test_paths_exist(page):
 @each_page
 def test_modules_to_run_exist(page):
     modules = re.findall(rf"-m ((?:{'|'.join(FOLDERS)})\.[\w.]*\w)", page.read_text())
-    assert [name for name in modules if not (ROOT / f"{name.replace('.', '/')}.py").exists()] == []
+    assert [name for name in modules if not is_runnable(name)] == []
 
 
 @each_page
