@@ -19,48 +19,42 @@ from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import steps_of
 from shardir.passes.dead_code import erase_dead_ops
 
+_COMPOSABLE = frozenset({"aten.view", "aten.permute"})
+_FOLDABLE = _COMPOSABLE | {"aten.expand", "aten.slice", "aten.to"}
+
 
 @dataclass(frozen=True)
 class Canonicalize(ModulePass):
     """Folds chains of views, merges repeated ops within a phase, and drops unused ones.
 
-    Leaves alone @startup and every op whose result has a layout. Random ops are never merged, and an unused one
-    stays if it must advance the generator as it did in eager PyTorch.
+    Leaves alone @startup and every op whose result has a layout. Random ops are never merged, and
+    an unused one stays if it must advance the generator as it did in eager PyTorch.
     """
 
     name = "canonicalize"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in steps_of(op):
-            # Operands come before their users, so one walk in program order folds a chain of any length.
-            PatternRewriteWalker(_FoldViews(), apply_recursively=False).rewrite_region(
-                function.body
-            )
+            # Operands come before their users, so one walk folds a chain of any length.
+            walker = PatternRewriteWalker(_FoldViews(), apply_recursively=False)
+            walker.rewrite_region(function.body)
             _merge_repeated_ops(function.body.block)
             erase_dead_ops(function.body.block, only=_is_unsharded)
 
 
 class _FoldViews(RewritePattern):
-    """`view(view(x))` and `permute(permute(x))` become one op, and an op that then changes nothing is removed."""
+    """Makes one op of `view(view(x))` or `permute(permute(x))`, and drops one that changes nothing."""
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if op.name not in _FOLDABLE or not isinstance(op, AtenOp) or not _is_unsharded(op):
             return
         inner = op.operands[0].owner
-        if (
-            op.name in _COMPOSABLE
-            and isinstance(inner, AtenOp)
-            and inner.name == op.name
-            and _is_unsharded(inner)
-        ):
+        is_chain = op.name in _COMPOSABLE and _is_unsharded(inner)
+        if is_chain and isinstance(inner, AtenOp) and inner.name == op.name:
             _compose(op, inner)
             rewriter.notify_op_modified(op)
         if _is_identity(op):
             rewriter.replace(op, [], op.operands[:1])
-
-
-_COMPOSABLE = frozenset({"aten.view", "aten.permute"})
-_FOLDABLE = _COMPOSABLE | {"aten.expand", "aten.slice", "aten.to"}
 
 
 def _compose(op: AtenOp, inner: AtenOp) -> None:
@@ -77,7 +71,10 @@ def _is_identity(op: AtenOp) -> bool:
 
 
 def _merge_repeated_ops(block: Block) -> None:
-    """Common-subexpression elimination. xDSL's own would compare source lines, and merge across phases."""
+    """Eliminates common subexpressions.
+
+    xDSL's own pass would compare source lines, and merge across phases.
+    """
     first_seen: dict[Hashable, Operation] = {}
     for op in block.ops:
         if _is_unsharded(op) and _may_merge(op):
@@ -86,10 +83,10 @@ def _merge_repeated_ops(block: Block) -> None:
                 erase(op, first.results)
 
 
-def _is_unsharded(op: Operation) -> bool:
-    return isinstance(op, AtenOp | LoadOp) and not any(
-        tensor_of(result).layout for result in op.results
-    )
+def _is_unsharded(op: Operation | Block) -> bool:
+    if not isinstance(op, AtenOp | LoadOp):
+        return False
+    return not any(tensor_of(result).layout for result in op.results)
 
 
 def _may_merge(op: Operation) -> bool:
@@ -99,7 +96,10 @@ def _may_merge(op: Operation) -> bool:
 
 
 def _computation(op: Operation) -> Hashable:
-    """Equal for ops that compute the same value in the same phase. A load serves every phase."""
+    """Returns a key that is equal for ops which compute the same value in the same phase.
+
+    A load serves every phase.
+    """
     args = tuple(item for item in op.attributes.items() if item[0] != ORIGIN)
     phase = None if isinstance(op, LoadOp) else origin_of(op).phase
     return op.name, tuple(op.operands), args, tuple(map(tensor_of, op.results)), phase

@@ -15,10 +15,11 @@ from shardir.dialects.module import functions_of
 
 @dataclass(frozen=True)
 class DeadCode(ModulePass):
-    """Erases the ops that have no effect and whose results are unused, and then the ops that only they used.
+    """Erases the unused ops that have no effect, and then the ops that only they used.
 
-    Works at any stage. Writes to state stay, and so does a random op that must advance a generator as it did in eager
-    PyTorch. In one rank's program communication stays too, since other ranks wait for it.
+    Works at any stage. Writes to state stay, and so does a random op that must advance a generator
+    as it did in eager PyTorch. In one rank's program communication stays too, since other ranks
+    wait for it.
     """
 
     name = "dead-code"
@@ -38,7 +39,8 @@ def erase_dead_ops(block: Block, only: Callable[[Operation], bool] = lambda _: T
 def erase_dead_producers(ops: Iterable[Operation | Block]) -> None:
     """Erases those of `ops` that are dead, and then what only they used.
 
-    A rewrite calls it with the owners of the operands of an op that it has replaced, to avoid a walk of the block.
+    A rewrite calls it with the owners of the operands of an op that it has replaced, to avoid a
+    walk of the block.
     """
     pending = list(ops)
     while pending:
@@ -49,9 +51,10 @@ def erase_dead_producers(ops: Iterable[Operation | Block]) -> None:
 
 
 def erase_superseded(ops: Reversible[Operation]) -> None:
-    """Erases those of `ops` whose results are unused, whatever their effects. `ops` are in program order.
+    """Erases those of `ops`, given in program order, that are unused, whatever their effects.
 
-    It is for ops whose work now happens elsewhere, such as those that were copied into another function.
+    It is for ops whose work now happens elsewhere, such as those that were copied into another
+    function.
     """
     for op in reversed(ops):
         if op.results and _is_unused(op):

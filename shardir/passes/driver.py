@@ -1,4 +1,7 @@
-"""The one loop that runs passes. `PassManager`, `auto-parallel` and the planner's trial compiles all go through it."""
+"""The one loop that runs passes.
+
+`PassManager`, `auto-parallel` and the planner's trial compiles all go through it.
+"""
 
 import time
 from abc import abstractmethod
@@ -24,7 +27,10 @@ class PassGroup(ModulePass):
 
     @abstractmethod
     def expand(self, module: ModuleOp) -> Iterable[ModulePass]:
-        """Called when the group's turn has come, so it may read and configure the module."""
+        """Returns the members.
+
+        It runs when the group's turn comes, so it may configure the module.
+        """
 
 
 @dataclass
@@ -35,6 +41,7 @@ class PipelineContext(Context):
 
 
 def context_for(pipeline: Pipeline | None) -> PipelineContext:
+    """Returns a context with shardir's dialects, for passes that run as a part of `pipeline`."""
     return PipelineContext(**vars(make_context()), pipeline=pipeline)
 
 

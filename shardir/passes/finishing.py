@@ -1,7 +1,7 @@
 """What is left to do for a program that has been lowered already.
 
-The passes before `lower-reshard` add whatever communication a program lacks. On a lowered program that would hide a
-broken pass, and undo a deliberate one, so they never run on it again.
+The passes before `lower-reshard` add whatever communication a program lacks. On a lowered program
+that would hide a broken pass, and undo a deliberate one, so they never run on it again.
 """
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,7 +14,7 @@ from shardir.passes.pipeline import Pipeline
 
 
 def is_lowered(module: ModuleOp) -> bool:
-    """Returns whether the program spells out all its communication, as reshards or as collectives."""
+    """Returns whether the program spells out all its communication, as reshards or collectives."""
     return compile_stage(module) >= CompileStage.PLACED or _is_lowered_by_hand(module)
 
 
@@ -32,7 +32,11 @@ def part_to_run_as_written(pipeline: Pipeline, module: ModuleOp) -> Pipeline:
 
 
 def _is_lowered_by_hand(module: ModuleOp) -> bool:
-    """Such a program has collectives and a layout on every tensor, and leaves no reshard or state to the passes."""
+    """Returns whether a program that no pass has marked as placed is complete all the same.
+
+    Such a program has collectives and a layout on every tensor, and leaves no reshard or state to
+    the passes.
+    """
     if states_of(module) or _has(module, ReshardOp) or not _has(module, CommunicationOp):
         return False
     return has_all_layouts(module)

@@ -1,4 +1,4 @@
-"""Running passes."""
+"""`PassManager`, with which users run built-in passes and their own, and which verifies the result."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from shardir.support.errors import ShardirError
 
 
 class HasModule(Protocol):
+    """A `Program`, which this layer cannot import."""
+
     module: ModuleOp
 
 
@@ -29,8 +31,8 @@ PassT = TypeVar("PassT", bound=type[ModulePass])
 class PassManager:
     """A list of passes: `PassManager([MyPass(), "auto-parallel{zero=1}"]).run(program)`.
 
-    A pass is an xDSL `ModulePass`, or the text of some. The rules for state are checked after every pass, and
-    the whole verifier runs after a user's own. `verify_each` runs it after all of them.
+    A pass is an xDSL `ModulePass`, or the text of some. The rules for state are checked after every
+    pass, and the whole verifier runs after a user's own. `verify_each` runs it after all of them.
     """
 
     known: ClassVar[dict[str, type[ModulePass]]] = dict(PASSES)
@@ -51,9 +53,8 @@ class PassManager:
     @classmethod
     def register(cls, pass_: PassT) -> PassT:
         """A class decorator that lets pipelines name a user's pass."""
-        if not (
-            isinstance(pass_, type) and issubclass(pass_, ModulePass) and hasattr(pass_, "name")
-        ):
+        is_pass = isinstance(pass_, type) and issubclass(pass_, ModulePass)
+        if not is_pass or not hasattr(pass_, "name"):
             raise ShardirError(f"{pass_!r} is not a subclass of xdsl.passes.ModulePass with a name")
         if PASSES.get(pass_.name, pass_) is not pass_:
             raise ShardirError(
@@ -65,7 +66,10 @@ class PassManager:
     def run(
         self, program: ProgramT, after: AfterPass | None = None, *, before: BeforePass | None = None
     ) -> ProgramT:
-        """Rewrites a program in place, and returns it. `before` and `after` are called around each pass."""
+        """Rewrites a program in place, and returns it.
+
+        `before` and `after` are called around each pass.
+        """
         module = program if isinstance(program, ModuleOp) else getattr(program, "module", None)
         if not isinstance(module, ModuleOp):
             raise ShardirError(
@@ -84,24 +88,29 @@ class PassManager:
         return f"PassManager.parse({','.join(map(str, self.passes))!r})"
 
     def _needed(self, module: ModuleOp) -> Iterator[ModulePass]:
-        """Leaves out the pipeline's passes once the program is one rank's, since it has been through them all."""
+        """Yields the passes, but none of the pipeline's once the program is one rank's.
+
+        Such a program has been through them all.
+        """
         for pass_ in self.passes:
             if not (type(pass_) in IN_PIPELINE and is_localized(module)):
                 yield pass_
 
     def _verify(self, pass_: ModulePass, module: ModuleOp, seconds: float) -> None:
+        is_built_in = type(pass_) in PASSES.values()
+        check = verify_state if is_built_in and not self.verify_each else verify
         try:
-            (verify if self.verify_each or type(pass_) not in PASSES.values() else verify_state)(
-                module
-            )
+            check(module)
         except ShardirError as error:
             name = getattr(pass_, "name", type(pass_).__name__)
             raise ShardirError(f"{error.message} (after the pass {name})", error.where) from None
 
     def _resolve(self, item: object) -> list[ModulePass]:
+        """Returns the passes that an item of the constructor's list stands for."""
         if isinstance(item, str):
             return parse_passes(item, self.known)
         if isinstance(item, type) and issubclass(item, ModulePass):
+            # The parser says so if the class needs an option.
             return parse_passes("pass", {"pass": item})
         if not isinstance(item, ModulePass):
             raise ShardirError(

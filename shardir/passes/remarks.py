@@ -12,20 +12,21 @@ logger = logging.getLogger("shardir.remarks")
 
 
 def remark(op: Operation, text: str) -> None:
+    """Logs a remark at the position in the user's source that `op` comes from."""
     remark_at(position_of(op), text)
 
 
 def remark_at(where: str | None, text: str) -> None:
     """Logs a record that also carries the position and the bare text, as `where` and `text`."""
-    logger.warning(
-        "%sremark: %s", f"{where}: " if where else "", text, extra={"where": where, "text": text}
-    )
+    prefix = f"{where}: " if where else ""
+    logger.warning("%sremark: %s", prefix, text, extra={"where": where, "text": text})
 
 
 @contextmanager
 def muted() -> Generator[None]:
-    """For a trial compile, whose remarks the real one would repeat."""
-    before, logger.disabled = logger.disabled, True
+    """Drops the remarks of a trial compile, which the real one would repeat."""
+    before = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:

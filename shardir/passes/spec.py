@@ -1,4 +1,7 @@
-"""The text of a pipeline: `propagate,master-weights{zero=1 master-grad},recompute{modules=layers.*}`."""
+"""Parsing the text of a pipeline.
+
+An example is `propagate,master-weights{zero=1 master-grad},recompute{modules=layers.*}`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -13,19 +16,28 @@ from xdsl.passes import ModulePass
 from shardir.options.kinds import parse_quantity
 from shardir.support.errors import ShardirError, did_you_mean
 
+# The quantifiers are possessive, so that no text makes a match backtrack for long.
 _PASS = re.compile(r'\s*+([\w-]++)\s*+(?:\{((?:[^{}"]++|"[^"]*+")*+)\})?\s*+(?:,|$)')
 _ITEM = r'"[^"]*+"|[^\s,"=]++'
 _OPTION = re.compile(
     rf"\s*+([\w-]++)(?:\s*+=\s*+((?:{_ITEM})(?:,(?:{_ITEM})(?!\s*=))*+))?\s*+,?\s*+"
 )
+_AS_IN_MLIR_OPT = re.compile(r"\s*builtin\.module\((.*)\)\s*", re.DOTALL)
+
+_BOOLEANS = {"false": False, "true": True, "0": False, "1": True}
+_DESCRIPTIONS: dict[object, str] = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    int | str: "an integer or auto",
+}
 
 
 def parse_passes(text: str, known: Mapping[str, type[ModulePass]]) -> list[ModulePass]:
+    """Returns the passes that `text` names among the `known` ones, with their options set."""
     if not isinstance(text, str):
         raise ShardirError(f"a pipeline is text such as 'auto-parallel{{zero=1}}', not {text!r}")
-    if wrapped := re.fullmatch(
-        r"\s*builtin\.module\((.*)\)\s*", text, re.DOTALL
-    ):  # as mlir-opt spells it
+    if wrapped := _AS_IN_MLIR_OPT.fullmatch(text):
         text = wrapped[1]
     passes = []
     for name, options in _scan(_PASS, text, "pipeline", "propagate,master-weights{zero=1}"):
@@ -38,7 +50,7 @@ def parse_passes(text: str, known: Mapping[str, type[ModulePass]]) -> list[Modul
 
 
 def options_of(cls: type[ModulePass]) -> dict[str, Any]:
-    """Each option's name, with its type when it is set."""
+    """Returns the name of each option of a pass, with the type that it has when it is set."""
     hints = get_type_hints(cls)
     return {
         field.name: _when_set(hints[field.name])
@@ -48,20 +60,18 @@ def options_of(cls: type[ModulePass]) -> dict[str, Any]:
 
 
 def describe(type_: Any) -> str:
+    """Returns what an option of this type takes, in words for an error or for the reference."""
     if get_origin(type_) is Literal:
         return " or ".join(map(str, get_args(type_)))
     if get_origin(type_) is tuple:
         return "a list"
-    return {
-        bool: "true or false",
-        int: "an integer",
-        float: "a number",
-        int | str: "an integer or auto",
-    }.get(type_, "text")
+    return _DESCRIPTIONS.get(type_, "text")
 
 
 def _configured(cls: type[ModulePass], text: str) -> ModulePass:
-    types, values = options_of(cls), {}
+    """Returns the pass with the options in `text`, which stood between its braces."""
+    types = options_of(cls)
+    values = {}
     for spelled, value in _scan(_OPTION, text, f"options for {cls.name}", "name=value name=a,b"):
         name = spelled.replace("-", "_")
         if name not in types:
@@ -78,13 +88,18 @@ def _configured(cls: type[ModulePass], text: str) -> ModulePass:
         raise ShardirError(
             f"{cls.name} needs the option {missing[0]!r}, as in {cls.name}{{{missing[0]}=...}}"
         )
-    return cls(**dict.fromkeys(name for name in types if not hasattr(cls, name)) | values)
+    # xDSL lets a field that admits None go without a default.
+    unset = dict.fromkeys(name for name in types if not hasattr(cls, name))
+    return cls(**(unset | values))
 
 
 def _scan(
     pattern: re.Pattern[str], text: str, what: str, example: str
 ) -> list[tuple[str, str | None]]:
-    found, position, text = [], 0, text.rstrip()
+    """Returns the two groups of each match, and raises unless the matches cover all of `text`."""
+    text = text.rstrip()
+    found = []
+    position = 0
     while position < len(text):
         if (match := pattern.match(text, position)) is None:
             raise ShardirError(
@@ -96,22 +111,34 @@ def _scan(
 
 
 def _when_set(type_: Any) -> Any:
+    """Returns `T` for `T | None`."""
     if get_origin(type_) not in (Union, UnionType):
         return type_
     return reduce(or_, (option for option in get_args(type_) if option is not NoneType))
 
 
 def _converted(items: list[str], type_: Any) -> Any:
+    """Returns an option's comma-separated items as a value of `type_`, or raises a `ValueError`."""
     if get_origin(type_) is tuple:
         return tuple(_converted([item], _when_set(get_args(type_)[0])) for item in items)
-    (item,) = items or (["true"] if type_ is bool else [])
+    if type_ is bool and not items:
+        return True  # a bare name turns a switch on
+    (item,) = items
     if type_ == int | str:
         return parse_quantity(item) if item[:1].isdigit() else item
     if type_ is bool:
-        return bool(["false", "true", "0", "1"].index(item.lower()) % 2)
+        return _looked_up(item.lower(), _BOOLEANS)
     if get_origin(type_) is Literal:
-        return get_args(type_)[list(map(str, get_args(type_))).index(item)]
-    return parse_quantity(item) if type_ is int else float(item) if type_ is float else item
+        return _looked_up(item, {str(choice): choice for choice in get_args(type_)})
+    if type_ is int:
+        return parse_quantity(item)
+    return float(item) if type_ is float else item
+
+
+def _looked_up(item: str, values: Mapping[str, Any]) -> Any:
+    if item not in values:
+        raise ValueError(item)
+    return values[item]
 
 
 def _choices(names: Mapping[str, object]) -> str:

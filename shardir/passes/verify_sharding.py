@@ -45,8 +45,9 @@ Layouts = tuple[Layout, ...]
 class VerifySharding(ModulePass):
     """Checks the layouts, and changes nothing.
 
-    Needs a layout on every tensor. Guarantees that every op's layouts satisfy its rule, that no partial value is
-    returned or stored, and that sends and receives match in an order that cannot deadlock, even when a send blocks.
+    Needs a layout on every tensor. Guarantees that every op's layouts satisfy its rule, that no
+    partial value is returned or stored, and that sends and receives match in an order that cannot
+    deadlock, even when a send blocks.
     """
 
     name = "verify-sharding"
@@ -61,17 +62,14 @@ class VerifySharding(ModulePass):
         verify_shared_masks(op)
         for function in functions.values():
             if not is_in_loop(function):
-                exits = [
-                    yield_of(function),
-                    None if convention_of(op).unreduced else return_of(function),
-                ]
-                for exit_ in filter(None, exits):
-                    _check_not_partial(exit_, f"escapes from @{function.sym_name.data}")
+                _check_exits(function, may_return_partial=bool(convention_of(op).unreduced))
                 check_progress(function, functions)
 
 
-def _layouts(op: RuledOp) -> tuple[Layouts, Layouts]:
-    return tuple(map(layout_of, op.tensors)), tuple(map(layout_of, op.results))
+def _check_exits(function: FuncOp, *, may_return_partial: bool) -> None:
+    exits = [yield_of(function), None if may_return_partial else return_of(function)]
+    for exit_ in filter(None, exits):
+        _check_not_partial(exit_, f"escapes from @{function.sym_name.data}")
 
 
 def _check_function(function: FuncOp) -> None:
@@ -101,24 +99,25 @@ def _check_not_partial(op: Operation, fate: str) -> None:
 
 
 def _check_rule(op: RuledOp) -> None:
-    operands, results = _layouts(op)
-    if assignment_of(op.rule, operands, results) is None:
-        reason = (
-            _misplaced(operands, results)
-            or _nonlinear(op.rule, operands)
-            or _mismatch(op.rule, operands, results)
-        )
-        raise error_at(
-            op, f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}"
-        )
+    operands = tuple(map(layout_of, op.tensors))
+    results = tuple(map(layout_of, op.results))
+    if assignment_of(op.rule, operands, results) is not None:
+        return
+    reason = (
+        _misplaced(operands, results)
+        or _nonlinear(op.rule, operands)
+        or _mismatch(op.rule, operands, results)
+    )
+    message = f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}"
+    raise error_at(op, message)
 
 
 def _check_ragged_user(op: Operation) -> None:
+    """Raises unless `op` knows what to do with rows that are sorted by expert."""
     function = op.parent_op()
     is_saved = isinstance(op, ReturnOp) and isinstance(function, FuncOp) and is_in_loop(function)
-    if not (
-        is_saved or RAGGED.is_on(op) or is_expert_op(op) or isinstance(op, ExchangeOp | WaitOp)
-    ):
+    takes_ragged = RAGGED.is_on(op) or is_expert_op(op) or isinstance(op, ExchangeOp | WaitOp)
+    if not (is_saved or takes_ragged):
         raise error_at(
             op,
             f"{op.name} cannot take rows that are sorted by expert; pass them through dist.combine",
@@ -127,15 +126,18 @@ def _check_ragged_user(op: Operation) -> None:
 
 def _check_exchange(op: ExchangeOp) -> None:
     op.verify_()
-    operands, needed = tuple(map(layout_of, op.operands)), op.operand_layouts()
+    operands = tuple(map(layout_of, op.operands))
+    needed = op.operand_layouts()
     if operands != needed:
         raise error_at(
             op,
-            f"{op.name} needs the operands {describe(needed)}, not {describe(operands)}; reshard them",
+            f"{op.name} needs the operands {describe(needed)}, not {describe(operands)}; "
+            "reshard them",
         )
 
 
 def _misplaced(operands: Layouts, results: Layouts) -> str | None:
+    """Returns the reason for an error if the tensors are not all on the same ranks."""
     if len({(layout.mesh, layout.at) for layout in (*operands, *results)}) > 1:
         return (
             "they lie on different slices of the mesh; reshard the operands to the result's slice"
@@ -144,6 +146,7 @@ def _misplaced(operands: Layouts, results: Layouts) -> str | None:
 
 
 def _nonlinear(rule: Rule, operands: Layouts) -> str | None:
+    """Returns the reason for an error if a partial operand cannot pass through the op."""
     for i, layout in enumerate(operands):
         way_out = f"reshard operand {i} to {layout.with_partial(())} first"
         if layout.reduction != "sum":
@@ -153,15 +156,16 @@ def _nonlinear(rule: Rule, operands: Layouts) -> str | None:
             if pending in rule.linear:
                 continue
             if larger := next((group for group in rule.linear if pending < group), None):
-                return f"operand {min(larger - pending)} would count once for each rank along {axis.name}; {way_out}"
-            return (
-                f"it is not linear in operand {' and '.join(map(str, sorted(pending)))}; {way_out}"
-            )
+                whole = min(larger - pending)
+                fault = f"operand {whole} would count once for each rank along {axis.name}"
+            else:
+                fault = f"it is not linear in operand {' and '.join(map(str, sorted(pending)))}"
+            return f"{fault}; {way_out}"
     return None
 
 
 def _mismatch(rule: Rule, operands: Layouts, results: Layouts) -> str:
-    """Compares the layouts with the way to run the op that its operands come closest to."""
+    """Returns how the layouts differ from the nearest way to run the op that its rule admits."""
     pending = {axis for layout in operands for axis in layout.partial}
     splits: dict[int, Dim] = {}
     taken = set(pending)
@@ -171,9 +175,11 @@ def _mismatch(rule: Rule, operands: Layouts, results: Layouts) -> str:
                 splits[factor] = dim
                 taken.update(algebra.axes_of(dim))
     carried = tuple(
-        (a, frozenset(i for i, x in enumerate(operands) if a in x.partial)) for a in sorted(pending)
+        (axis, frozenset(i for i, layout in enumerate(operands) if axis in layout.partial))
+        for axis in sorted(pending)
     )
     closest = Assignment(rule, results[0].mesh, complete(rule, splits), carried, results[0].at)
     if closest.operands != operands:
-        return f"its rule does not admit these operands; reshard them, for example to {describe(closest.operands)}"
+        example = describe(closest.operands)
+        return f"its rule does not admit these operands; reshard them, for example to {example}"
     return f"these operands give {describe(closest.results)}; a reshard must do the rest"

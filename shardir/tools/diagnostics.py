@@ -16,6 +16,8 @@ _EXPECTATION = re.compile(
 
 
 class Diagnostic(NamedTuple):
+    """An error or a remark, with its position if it has one."""
+
     kind: str
     message: str
     where: str | None

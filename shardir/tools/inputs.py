@@ -29,6 +29,8 @@ _TORCH_TYPE = re.compile(rf"{STRING}|//[^\n]*+|(!torch\.)")
 
 
 class Bytecode(NamedTuple):
+    """An input in MLIR's binary format, with the name that errors give it."""
+
     name: str
     data: bytes
 

@@ -1,4 +1,4 @@
-"""The dialects and passes for `xdsl-opt`, which finds them through the `xdsl.universe` entry point."""
+"""The dialects and passes for `xdsl-opt`, which finds them by the `xdsl.universe` entry point."""
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -12,7 +12,7 @@ from shardir.passes.registry import PASSES
 
 
 def _prefixed(pass_: type[ModulePass]) -> type[ModulePass]:
-    """The pass under the name `shardir-NAME`, since all plugins share one namespace with xDSL's own passes."""
+    """Returns the pass under the name `shardir-NAME`, since plugins share xDSL's own namespace."""
 
     def apply(self: ModulePass, _: Context, op: ModuleOp) -> None:
         pass_.apply(self, context_for(PIPELINE), op)  # xdsl-opt's own context has no pipeline

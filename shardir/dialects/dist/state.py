@@ -46,6 +46,8 @@ class StateAccess(DeclaredOp):
 
 
 class StateRead(StateAccess):
+    """The base of the ops whose result is the value of a state."""
+
     result = result_def(TENSOR)
 
     traits = traits_def(MemoryReadEffect())
@@ -58,6 +60,8 @@ class StateRead(StateAccess):
 
 
 class StateWrite(StateAccess):
+    """The base of the ops that write their operand to a state."""
+
     value = operand_def(TENSOR)
 
     traits = traits_def(MemoryWriteEffect())

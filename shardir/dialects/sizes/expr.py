@@ -115,6 +115,8 @@ class Number(Real):
 
 
 class RealCall(Real):
+    """A float that a named function gives, such as `sqrt(n)`."""
+
     function = property(lambda self: self.parts[0])
     args = property(lambda self: self.parts[1:])
 

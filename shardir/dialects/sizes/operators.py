@@ -1,7 +1,7 @@
 """Python's operators on symbolic values.
 
-Simplifying a result needs the whole algebra, which is built on the classes of `expr.py`. So the operators are added to
-`Symbolic` from here, as torch adds them to `SymInt`.
+Simplifying a result needs the whole algebra, which is built on the classes of `expr.py`. So the
+operators are added to `Symbolic` from here, as torch adds them to `SymInt`.
 """
 
 from collections.abc import Callable

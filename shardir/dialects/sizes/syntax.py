@@ -28,6 +28,8 @@ _ARGUMENTS = {"chunk": 3} | dict.fromkeys(
 
 @irdl_attr_definition
 class ExprAttr(Data[Symbolic]):
+    """A symbolic size or float as an attribute, `#dist.expr<...>`."""
+
     name = "dist.expr"
 
     @classmethod

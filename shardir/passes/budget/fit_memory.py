@@ -1,5 +1,6 @@
 """The pass that meets a memory limit by tiles and recomputation."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -15,18 +16,19 @@ from shardir.passes.cost import room_of
 from shardir.passes.driver import pipeline_of
 from shardir.passes.remarks import muted
 
-MORE = 1.1
+RELAXATION = 1.1
 """The report says what a limit this many times as high would save."""
 
 
 @dataclass(frozen=True)
 class FitMemory(ModulePass):
-    """Chooses tiles, and the tensors that the backward pass computes again, to fit at the least predicted time.
+    """Chooses tiles and recomputed tensors that meet a memory limit at the least predicted time.
 
-    Needs `insert-reshards`. It acts under `memory_limit`, where it chooses whichever of `tiles` and `recompute` is
-    unset, and under `recompute=auto`, whose limit is otherwise the device's memory. A program that fits stays as it is.
-    First come the tiles that repeat nothing. Then it takes what frees a byte at the peak most cheaply, so a pointwise
-    op is repeated before a product. Each stage meets the limit on its own. If nothing fits, all that helps is done.
+    Needs `insert-reshards`. It acts under `memory_limit`, where it chooses whichever of `tiles` and
+    `recompute` is unset, and under `recompute=auto`, whose limit is otherwise the device's memory.
+    A program that fits stays as it is. First come the tiles that repeat nothing. Then it takes what
+    frees a byte at the peak most cheaply, so a pointwise op is repeated before a product. Each
+    stage meets the limit on its own. If nothing fits, all that helps is done.
     """
 
     name = "fit-memory"
@@ -34,32 +36,37 @@ class FitMemory(ModulePass):
     memory_limit: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        options, record = update_options(op, memory_limit=self.memory_limit), record_of(op)
-        is_late = record.savings is not None or record.placed or is_pipelined(op)
-        if is_late or not steps_of(op) or not (options.chooses_tiles or options.drops_tensors):
+        options = update_options(op, memory_limit=self.memory_limit)
+        record = record_of(op)
+        is_too_late = record.savings is not None or record.placed or is_pipelined(op)
+        has_choices = options.chooses_tiles or options.drops_tensors
+        if is_too_late or not steps_of(op) or not has_choices:
             return
-        fitter, limit = Fitter(op, pipeline_of(ctx)), room_of(op)
+        fitter = Fitter(op, pipeline_of(ctx))
+        limit = room_of(op)
         with muted():
             found = fitter.fit(limit)
         if any(found.choice):
             savings = _savings(fitter, found, limit)
-            update_record(op, savings=savings | {"tiles": fitter.apply(found.choice, op)})
+            savings["tiles"] = fitter.apply(found.choice, op)
+            update_record(op, savings=savings)
 
 
 def _savings(fitter: Fitter, found: Outcome, limit: int) -> dict[str, object]:
-    """What the report tells of the choice."""
-    dropped = [move.dropped[0].value.op.name for move in fitter.made(found.choice) if move.dropped]
-    relaxed = (
-        fitter.plain.seconds
-        if fitter.plain.bytes <= MORE * limit
-        else fitter.predict(MORE * limit, found)[0]
+    """Returns what the report says of a choice: its price, and what a higher limit would save."""
+    plain = fitter.plain
+    dropped = Counter(
+        move.dropped[0].value.op.name for move in fitter.made(found.choice) if move.dropped
     )
+    relaxed_limit = RELAXATION * limit
+    relaxed_seconds = plain.seconds
+    if plain.bytes > relaxed_limit:
+        predicted_seconds, _ = fitter.predict(relaxed_limit, found)
+        relaxed_seconds = max(predicted_seconds, plain.seconds)
     return {
-        "recomputed": {
-            name.partition(".")[2]: dropped.count(name) for name in dict.fromkeys(dropped)
-        },
-        "plain_bytes": fitter.plain.bytes,
-        "added_seconds": found.seconds - fitter.plain.seconds,
-        "more_bytes": int(MORE * limit),
-        "saved_seconds": max(found.seconds - max(relaxed, fitter.plain.seconds), 0.0),
+        "recomputed": {name.partition(".")[2]: count for name, count in dropped.items()},
+        "plain_bytes": plain.bytes,
+        "added_seconds": found.seconds - plain.seconds,
+        "more_bytes": int(relaxed_limit),
+        "saved_seconds": max(found.seconds - relaxed_seconds, 0.0),
     }

@@ -1,7 +1,8 @@
 """Finding how many of each stage's moves it takes to meet a limit.
 
-The quick model guesses. Only a compile shows fusion, buckets and prefetching, so each guess is compiled, and the gap
-between the two figures corrects the next one. A few compiles stand for thousands of choices.
+The quick model guesses. Only a compile shows fusion, buckets and prefetching, so each guess is
+compiled, and the gap between the two figures corrects the next one. A few compiles stand for
+thousands of choices.
 """
 
 from collections.abc import Sequence
@@ -30,20 +31,20 @@ from shardir.passes.tiling.trimming import trim_sliced_rows
 from shardir.passes.training.repeating import drop_values
 
 ROUNDS = 5
-"""The compiles after which a choice that fits is good enough, and after which the search tries all moves at once."""
+"""After this many compiles, the search settles for a choice that fits, or else makes all moves."""
 
 CLOSE = 0.98
 """Without stages, a choice that uses this share of the limit is not worth another compile."""
 
 HEADROOM = 1.005
-"""A fitted program comes as close to the limit as it can, so leave room for what the cost model overlooks."""
+"""The factor on a fitted program's peak, which leaves room for what the cost model overlooks."""
 
 Choice = tuple[int, ...]
 """For each stage, how many of its moves are made."""
 
 
 class Outcome(NamedTuple):
-    """What a choice compiles to."""
+    """What a choice compiles to: the predicted time of a step, and the peak of each stage."""
 
     choice: Choice
     seconds: float
@@ -55,36 +56,40 @@ class Outcome(NamedTuple):
 
 
 class Fitter:
-    """For a module that has been through `tile`, which stays as it is until `apply`."""
+    """Searches for the moves with which a module meets a limit, for `fit-memory` and the planner.
+
+    The module must have been through `tile`. Only `apply` changes it: each trial compiles a copy.
+    """
 
     def __init__(self, module: ModuleOp, pipeline: Pipeline) -> None:
-        self.module, self.options = module, options_of(module)
+        self.module = module
+        self.options = options_of(module)
         self.ranks = representatives(module)
         self._later_passes = passes_after_fitting(pipeline)
         self._outcomes: dict[tuple[Choice, int | None], Outcome] = {}
 
     @cached_property
     def plain(self) -> Outcome:
-        """With no tiles and no recomputation but the user's."""
+        """The outcome with no tiles and no recomputation but the user's."""
         return self._compiled((0,) * len(self.ranks), None)
 
     @cached_property
     def moves(self) -> list[list[Move]]:
-        """For each stage. They speak of `_model`, a copy whose slices have moved out of the way of tiles."""
+        """The moves of each stage, in order. Their values and regions are those of `_model`."""
         step = steps_of(self._model)[0]
         ops = list(step.body.block.ops)
         free = set(ops).difference(*(region.cuts for region in self._regions))
-        regions = {region: len(loops_of(region, ops, free)) > 1 for region in self._regions}
-        lives = (
-            Lives(step.body.block, coords, _in_flight(self.module, coords)) for coords in self.ranks
-        )
-        return [
-            list(Frontier(each, regions, self.options.drops_tensors, cluster_of(self.module)))
-            for each in lives
-        ]
+        repeats = {region: len(loops_of(region, ops, free)) > 1 for region in self._regions}
+        cluster = cluster_of(self.module)
+        moves = []
+        for coords in self.ranks:
+            lives = Lives(step.body.block, coords, _in_flight(self.module, coords))
+            moves.append(list(Frontier(lives, repeats, self.options.drops_tensors, cluster)))
+        return moves
 
     @cached_property
     def _model(self) -> ModuleOp:
+        """A copy of the module, whose slices have moved out of the way of tiles."""
         return self._trimmed(self.module.clone())
 
     def _trimmed(self, module: ModuleOp) -> ModuleOp:
@@ -97,41 +102,47 @@ class Fitter:
         return regions_of(steps_of(self._model)[0]) if self.options.chooses_tiles else []
 
     def predict(self, limit: float, known: Outcome | None = None) -> tuple[float, float]:
-        """The seconds and the peak of the first choice that should fit, or else of the last, without a compile."""
+        """Returns the seconds and the peak of the first choice that should fit, or else of the
+        last.
+
+        They are extrapolated from the outcome `known`, without a compile.
+        """
         known = known or self.plain
         choice = self._guess(limit, known)
-        peaks, added = list[float](), list[float]()
-        for moves, old, new, peak in zip(
-            self.moves, known.choice, choice, known.peaks, strict=True
-        ):
+        peaks: list[float] = []
+        added_seconds: list[float] = []
+        stages = zip(self.moves, known.choice, choice, known.peaks, strict=True)
+        for moves, old, new, peak in stages:
             totals = list(accumulate(move.seconds for move in moves))
             peaks.append(peak + moves[new].peak - moves[old].peak)
-            added.append(totals[new] - totals[old])
-        return known.seconds + max(added) * mesh_of(self.module).size_for(AxisRole.MICROBATCH), max(
-            peaks
-        )
+            added_seconds.append(totals[new] - totals[old])
+        microbatches = mesh_of(self.module).size_for(AxisRole.MICROBATCH)
+        return known.seconds + max(added_seconds) * microbatches, max(peaks)
 
     def fit(self, limit: int) -> Outcome:
-        """The fewest moves that fit, or else all. Prefetching is cut back only if the moves are not enough."""
-        found = self._search(limit, None)
-        return (
-            found
-            if found.bytes <= limit or not self.options.memory_limit
-            else self._search(limit, limit)
-        )
+        """Returns the outcome of the fewest moves that fit, or else of all.
+
+        Prefetching is cut back only if the moves are not enough.
+        """
+        found = self._search(limit, overlap_limit=None)
+        if found.bytes <= limit or not self.options.memory_limit:
+            return found
+        return self._search(limit, overlap_limit=limit)
 
     def apply(self, choice: Choice, module: ModuleOp) -> dict[str, int]:
-        """Makes the moves in the module or in a copy. Returns the number of tiles for each region, by its name."""
+        """Makes the moves in the module or a copy of it.
+
+        Returns the number of tiles by region name.
+        """
         if not any(choice):
             return {}
-        made, step = self.made(choice), steps_of(self._trimmed(module))[0]
+        made = self.made(choice)
+        step = steps_of(self._trimmed(module))[0]
         values = dict(zip(_results_of(self._model), _results_of(module), strict=True))
         counts = {move.region: move.tiles for move in made if move.region}
         wide = {value for region in counts for value in region.wide}
-        drop_values(
-            step.body.block,
-            [values[x.value] for move in made for x in move.dropped if x.value not in wide],
-        )
+        dropped = [life.value for move in made for life in move.dropped]
+        drop_values(step.body.block, [values[value] for value in dropped if value not in wide])
         # Repeated ops may have joined a region, so it is found again.
         wanted = {values[region.first]: count for region, count in counts.items()}
         found = regions_of(step) if wanted else []
@@ -143,6 +154,7 @@ class Fitter:
         return names
 
     def made(self, choice: Choice) -> list[Move]:
+        """Returns the moves that a choice stands for, of all stages."""
         return [
             move
             for moves, count in zip(self.moves, choice, strict=True)
@@ -150,12 +162,17 @@ class Fitter:
         ]
 
     def _search(self, limit: int, overlap_limit: int | None) -> Outcome:
-        """Each stage keeps the most moves that were too few, and the fewest that were enough."""
+        """Returns the best outcome of a few compiles, in which `overlap` aims at `overlap_limit`.
+
+        For each stage it keeps the most moves that were too few and the fewest that were enough,
+        and the next guess must lie between them.
+        """
         known = best = self._compiled(self.plain.choice, overlap_limit)
         if known.bytes <= limit:
             return known
         ends = [len(moves) - 1 for moves in self.moves]
-        too_few, enough = [-1] * len(ends), [end + 1 for end in ends]
+        too_few = [-1] * len(ends)
+        enough = [end + 1 for end in ends]
         for turn in range(ROUNDS + 1):
             for stage, (count, peak) in enumerate(zip(known.choice, known.peaks, strict=True)):
                 if peak <= limit:
@@ -165,7 +182,8 @@ class Fitter:
             guess = self._guess(limit, known) if turn < ROUNDS else ends
             bounds = zip(guess, too_few, enough, ends, strict=True)
             choice = tuple(min(max(count, low + 1), high, end) for count, low, high, end in bounds)
-            if (choice, overlap_limit) in self._outcomes and turn < ROUNDS and best.bytes <= limit:
+            is_repeat = (choice, overlap_limit) in self._outcomes
+            if is_repeat and turn < ROUNDS and best.bytes <= limit:
                 break
             known = self._compiled(choice, overlap_limit)
             if best.bytes > limit or (known.bytes <= limit and known.seconds < best.seconds):
@@ -175,32 +193,31 @@ class Fitter:
         return best
 
     def _guess(self, limit: float, known: Outcome) -> Choice:
+        """Returns the fewest moves that fit by the quick model, corrected by the peaks of `known`."""
         guess = []
         for moves, count, peak in zip(self.moves, known.choice, known.peaks, strict=True):
             room = limit - peak + moves[count].peak
-            guess.append(
-                next(
-                    (index for index, move in enumerate(moves) if move.peak <= room), len(moves) - 1
-                )
-            )
+            fitting = (index for index, move in enumerate(moves) if move.peak <= room)
+            guess.append(next(fitting, len(moves) - 1))
         return tuple(guess)
 
     def _compiled(self, choice: Choice, overlap_limit: int | None) -> Outcome:
-        if (choice, overlap_limit) not in self._outcomes:
-            module = self.module.clone()
-            self.apply(choice, module)
-            set_options(module, replace(self.options, memory_limit=overlap_limit))
-            run_passes(module, self._later_passes)
-            cost = estimate(module)
-            peaks = dict(zip(map(repr, cost.programs.ranks), map(sum, cost.peaks), strict=True))
-            scale = (
-                HEADROOM if any(choice) and overlap_limit is None else 1
-            )  # `overlap` aims at the limit itself
-            by_stage = tuple(
-                int(scale * peaks.get(repr(coords), cost.peak_bytes)) for coords in self.ranks
-            )
-            self._outcomes[choice, overlap_limit] = Outcome(choice, cost.seconds, by_stage)
-        return self._outcomes[choice, overlap_limit]
+        key = choice, overlap_limit
+        if key not in self._outcomes:
+            self._outcomes[key] = self._compile(choice, overlap_limit)
+        return self._outcomes[key]
+
+    def _compile(self, choice: Choice, overlap_limit: int | None) -> Outcome:
+        module = self.module.clone()
+        self.apply(choice, module)
+        set_options(module, replace(self.options, memory_limit=overlap_limit))
+        run_passes(module, self._later_passes)
+        cost = estimate(module)
+        peaks = dict(zip(map(repr, cost.programs.ranks), map(sum, cost.peaks), strict=True))
+        # With a limit of its own, `overlap` aims at that limit exactly.
+        scale = HEADROOM if any(choice) and overlap_limit is None else 1
+        by_stage = (peaks.get(repr(coords), cost.peak_bytes) for coords in self.ranks)
+        return Outcome(choice, cost.seconds, tuple(int(scale * peak) for peak in by_stage))
 
 
 def passes_after_fitting(pipeline: Pipeline) -> Pipeline:
@@ -213,11 +230,10 @@ def _results_of(module: ModuleOp) -> Sequence[SSAValue]:
 
 
 def _in_flight(module: ModuleOp, coords: Coords) -> int:
-    """About how many microbatches a stage has begun and not finished. The compiles correct it."""
+    """Returns about how many microbatches a stage has begun and not finished."""
     mesh = mesh_of(module)
-    microbatches, stages = mesh.size_for(AxisRole.MICROBATCH), mesh.size_for(AxisRole.PIPELINE)
+    microbatches = mesh.size_for(AxisRole.MICROBATCH)
     if options_of(module).schedule == "gpipe":
         return microbatches
-    return min(
-        microbatches, stages - sum(coords[axis.name] for axis in mesh.axes_for(AxisRole.PIPELINE))
-    )
+    stage = sum(coords[axis.name] for axis in mesh.axes_for(AxisRole.PIPELINE))
+    return min(microbatches, mesh.size_for(AxisRole.PIPELINE) - stage)

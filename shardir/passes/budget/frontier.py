@@ -1,4 +1,8 @@
-"""The ways to save memory on one stage, in order: each is the cheapest, for each byte, that lowers the peak so far."""
+"""The ways to save memory on one stage, in order of price.
+
+A move either drops a value, which the backward pass then computes again, or gives a region more
+tiles. Each is the one that lowers the peak so far for the fewest seconds a byte.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,43 +30,53 @@ MOST_TILES = 256
 
 
 class Move(NamedTuple):
+    """One step towards less memory: the values that it drops, or a region's new number of tiles."""
+
     seconds: float
     """What it adds to each microbatch."""
     peak: float
-    """Once it and those before it are made."""
+    """The stage's peak once this move and those before it are made."""
     dropped: Sequence[Life] = ()
     region: WideRegion | None = None
     tiles: int = 1
 
 
 class _Drop(NamedTuple):
+    """One way to free a value that is kept for the backward pass."""
+
     chain: list[Life]
     """The kept value, and those that lead up to it and that nothing keeps."""
     seconds: float
     added_bytes: float
-    """Of the values that must be kept in its place."""
+    """The size of the values that must be kept in its place."""
 
 
 class Frontier:
+    """Iterates over the moves of one stage, and makes each in `lives` as it goes."""
+
     def __init__(
         self, lives: Lives, regions: Mapping[WideRegion, bool], may_drop: bool, cluster: Cluster
     ) -> None:
         """Each of the `regions` comes with whether its tiles would compute anything twice."""
-        self.lives, self.cluster = lives, cluster
+        self.lives = lives
+        self.cluster = cluster
         self.regions = {
             region: repeats for region, repeats in regions.items() if region.first in lives.of
         }
         self.counts = dict.fromkeys(self.regions, 1)
+        """The number of tiles that each region has so far."""
         self.may_drop = may_drop
         kept = [life.bytes for life in lives.all if life.is_kept]
-        self.least_gain = max(sum(kept) / (len(kept) or 1) / 64, 1)
+        mean_bytes = sum(kept) / (len(kept) or 1)
+        self.least_gain = max(mean_bytes / 64, 1)
+        """The fewest bytes that a move must free to be worth making."""
         self._repeated: set[Operation] = set()
         self._drops = {
             life: self._ways_to_drop(life) for life in lives.all if life.is_kept and may_drop
         }
 
     def __iter__(self) -> Iterator[Move]:
-        """Begins with the move that changes nothing."""
+        """Yields a move that changes nothing, and then moves for as long as any lowers the peak."""
         yield Move(0, self.lives.peak)
         while True:
             position = self.lives.fullest
@@ -85,44 +99,56 @@ class Frontier:
     # Recomputation
 
     def _drops_at(self, position: int) -> Iterator[tuple[_Drop, float]]:
-        """Each way to drop a value, with the bytes that it frees at `position`."""
+        """Yields each way to drop a value, with the bytes that it frees at `position`."""
         for life, ways in self._drops.items():
             assert life.needed is not None
-            copies = self.lives.in_flight - 1 + (life.last_use < position < life.needed[0])
-            yield from ((way, copies * (life.bytes - way.added_bytes)) for way in ways if copies)
+            # The other microbatches in flight hold a copy each. This one's is freed only while it is idle.
+            is_idle = life.last_use < position < life.needed[0]
+            copies = self.lives.in_flight - 1 + is_idle
+            if copies:
+                yield from ((way, copies * (life.bytes - way.added_bytes)) for way in ways)
 
     def _ways_to_drop(self, life: Life) -> list[_Drop]:
-        """By its op alone, as for a widening cast whose operand is kept instead, or all the way from what is kept."""
-        return (
-            [self._way(life, limit) for limit in (1, MAX_CHAIN)]
-            if is_repeatable(life.value.op)
-            else []
-        )
+        """Returns the ways to make a value again: by its op alone, or all the way from kept values.
+
+        The first suits a widening cast, whose smaller operand is then kept instead.
+        """
+        if not is_repeatable(life.value.op):
+            return []
+        return [self._way(life, limit) for limit in (1, MAX_CHAIN)]
 
     def _way(self, first: Life, limit: int) -> _Drop:
-        chain, added = [first], dict[Life, None]()
-        for life in chain:
+        """Returns how to make `first` again from about `limit` values at most.
+
+        Gathers are extra.
+        """
+        chain = [first]
+        added: dict[Life, None] = {}  # an ordered set
+        for life in chain:  # which grows meanwhile
             for operand in self.lives.operands_of(life.value.op):
-                if operand.needed is None and operand not in chain:
-                    op = operand.value.op
-                    if is_gather(op) or (len(chain) < limit and is_repeatable(op)):
-                        chain.append(operand)
-                    else:
-                        added[operand] = None
+                if operand.needed is not None or operand in chain:
+                    continue
+                op = operand.value.op
+                if is_gather(op) or (len(chain) < limit and is_repeatable(op)):
+                    chain.append(operand)
+                else:
+                    added[operand] = None
         ops = dict.fromkeys(life.value.op for life in chain)
         seconds = sum(self._seconds(op) for op in ops if op not in self._repeated)
         return _Drop(chain, seconds, sum(life.bytes for life in added))
 
     def _seconds(self, op: Operation) -> float:
+        """Returns what running an op a second time adds."""
         if isinstance(op, AtenOp):
             return op_seconds(op, self.cluster)
         # The backward pass gathers a weight anyway.
         is_shared = is_gather(op) and not self.lives.operands_of(op)
-        return (
-            transfer_seconds(op, self.cluster) if isinstance(op, ReshardOp) and not is_shared else 0
-        )
+        if isinstance(op, ReshardOp) and not is_shared:
+            return transfer_seconds(op, self.cluster)
+        return 0
 
     def _drop(self, way: _Drop) -> None:
+        """Makes the drop in `lives`, and prices again the other drops that it affects."""
         touched = dict.fromkeys(
             other for life in way.chain for other in (life, *self.lives.operands_of(life.value.op))
         )
@@ -130,61 +156,78 @@ class Frontier:
         self.lives.drop(way.chain, way.chain[0])
         self._repeated.update(life.value.op for life in way.chain)
         self._drops.pop(way.chain[0], None)
+        if not self.may_drop:
+            return
         ops = {life.value.op for life in touched}
         stale = [
             life
             for life, ways in self._drops.items()
-            if any(x.value.op in ops for w in ways for x in w.chain)
+            if any(link.value.op in ops for other in ways for link in other.chain)
         ]
-        for life in (
-            (*stale, *sorted(newly_kept, key=lambda life: life.born)) if self.may_drop else ()
-        ):
+        newly_kept.sort(key=lambda life: life.born)
+        for life in (*stale, *newly_kept):
             self._drops[life] = self._ways_to_drop(life)
 
     # Tiles
 
     def _wide(self, region: WideRegion) -> list[Life]:
-        return list(
-            dict.fromkeys(self.lives.of[value] for value in region.wide if value in self.lives.of)
-        )
+        """Returns the lives of the region's values that tiles make smaller."""
+        life_of = self.lives.of
+        return list(dict.fromkeys(life_of[value] for value in region.wide if value in life_of))
 
     def _next_count(self, region: WideRegion) -> int:
-        """At first a tile is as large as the largest tensor that its loop holds anyway. Then it halves."""
+        """Returns the number of tiles that the region's next move gives it.
+
+        At first a tile is as large as the largest tensor that its loop holds anyway. Each later
+        move halves it.
+        """
         count = 2 * self.counts[region]
         if count == 2:
             others = (x for op in region.cuts for x in tensors_of(op) if x not in region.wide)
-            ratio = tensor_of(region.first).max_bytes / max(
-                1, *(tensor_of(x).max_bytes for x in others)
-            )
+            largest_other = max(1, *(tensor_of(x).max_bytes for x in others))
+            ratio = tensor_of(region.first).max_bytes / largest_other
             count = max(1 << round(math.log2(max(ratio, 1))), 2)
         return min(count, region.most_tiles, MOST_TILES)
 
     def _price(self, region: WideRegion, position: int) -> float:
-        """The seconds for each byte that more tiles free. A first tiling that repeats nothing goes before all else."""
-        old, wide = self.counts[region], self._wide(region)
+        """Returns the seconds for each byte that more tiles free at `position`.
+
+        That is infinite if they would free too little. A first tiling that repeats nothing is free,
+        and so goes before all else.
+        """
+        old = self.counts[region]
+        wide = self._wide(region)
         live = sum(
             life.bytes * (life.is_live(position) + (self.lives.in_flight - 1) * life.is_kept)
             for life in wide
         )
-        if not live or (new := self._next_count(region)) <= old:
+        if not live:
+            return math.inf
+        new = self._next_count(region)
+        if new <= old:
             return math.inf
         gain = live * (1 - old / new)
         if gain < max(self.least_gain, self.lives.peak / 200):
             return math.inf
         if old == 1 and not self.regions[region]:
             return 0
-        repeated = sum(
-            self._way(life, MAX_CHAIN).seconds for life in wide if life.is_kept and old == 1
-        )
+        repeated = 0
+        if old == 1:
+            repeated = sum(self._way(life, MAX_CHAIN).seconds for life in wide if life.is_kept)
         return (repeated + self._overhead(region, new - old)) / gain
 
     def _overhead(self, region: WideRegion, tiles: int) -> float:
-        """Each tile launches the kernels again, reads the weights, and adds to their gradients."""
+        """Returns the seconds that this many more tiles add.
+
+        Each tile launches the kernels again, reads the weights, and adds to their gradients.
+        """
         traffic = 2 * region.border_bytes(with_rows=False) / self.cluster.memory_bandwidth
         return tiles * (len(region.cuts) * self.cluster.launch + traffic)
 
     def _tile(self, region: WideRegion) -> Move:
-        old, new = self.counts[region], self._next_count(region)
+        """Gives a region its next number of tiles in `lives`, and returns that move."""
+        old = self.counts[region]
+        new = self._next_count(region)
         seconds = self._overhead(region, new - old)
         for life in self._wide(region):
             if life.is_kept and self.regions[region]:

@@ -1,4 +1,7 @@
-"""A quick model of one stage's memory: when each value lives. Dropping one updates it without a compile."""
+"""A quick model of one stage's memory, which knows when each value lives.
+
+Dropping or shrinking a value updates the peak without a compile.
+"""
 
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
@@ -18,22 +21,24 @@ from shardir.passes.sharding.views import is_view
 
 @dataclass(eq=False)
 class Life:
-    """Of a value and its views. Times are positions in the block."""
+    """When the memory of a value and its views is in use. Times are positions in the block."""
 
     value: OpResult
     bytes: float
     born: int
     last_use: int
-    """Of a forward value, in the forward pass."""
+    """For a forward value, uses in the backward pass do not count here, but in `needed`."""
     needed: tuple[int, int] | None = None
     """The first and the last use of a forward value in the backward pass."""
     is_dropped: bool = False
 
     @property
     def is_kept(self) -> bool:
+        """Whether the value stays in memory from the forward pass to the backward pass."""
         return self.needed is not None and not self.is_dropped
 
     def spans(self) -> list[tuple[int, int]]:
+        """Returns the first and the last position of each stretch during which it is in memory."""
         if self.needed is None:
             return [(self.born, self.last_use)]
         if self.is_dropped and self.last_use < self.needed[0]:
@@ -45,24 +50,31 @@ class Life:
 
 
 class Lives:
-    """`in_flight` microbatches have run forward and not yet backward, so as many copies of each kept value exist."""
+    """The lives of a block's values on the rank at `coords`, and the peak that they add up to.
+
+    `in_flight` microbatches have run forward and not yet backward, so as many copies of each kept
+    value exist.
+    """
 
     def __init__(self, block: Block, coords: Coords, in_flight: int) -> None:
         self.in_flight = in_flight
         self.of: dict[SSAValue, Life] = {}
-        """A view has the life of its base. State, inputs and what lies on other stages have none."""
-        self._live, self._kept = np.zeros(len(block.ops)), 0.0
+        """Each value's life.
+
+        A view has its base's. State, inputs and other stages' values have none.
+        """
+        self._live = np.zeros(len(block.ops))  # the bytes of one microbatch at each position
+        self._kept = 0.0  # the bytes that each other microbatch in flight holds
         for position, op in enumerate(block.ops):
             self._note_uses(op, position)
             if is_view(op):
                 self.of.update(zip(op.results, self.operands_of(op), strict=False))
             elif not isinstance(op, LoadOp | UpdateOp):
-                own = (
-                    x
-                    for x in op.results
-                    if layout_of(x).holds(coords) and not is_accumulated(layout_of(x))
-                )
-                self.of |= {x: Life(x, tensor_of(x).max_bytes, position, position) for x in own}
+                for result in op.results:
+                    layout = layout_of(result)
+                    if layout.holds(coords) and not is_accumulated(layout):
+                        size = tensor_of(result).max_bytes
+                        self.of[result] = Life(result, size, position, position)
         self.all = list(dict.fromkeys(self.of.values()))
         for life in self.all:
             self._count(life, 1)
@@ -80,7 +92,10 @@ class Lives:
         return [self.of[value] for value in op.operands if value in self.of]
 
     def drop(self, lives: Iterable[Life], first: Life) -> None:
-        """The backward pass makes `first` again, and with it the others, which only lead up to it."""
+        """Has the backward pass make `first` again, and the other `lives`, which lead up to it.
+
+        Their operands are then needed where `first` is.
+        """
         for life in lives:
             with self._changing(life):
                 life.is_dropped = True
@@ -102,6 +117,7 @@ class Lives:
 
     @contextmanager
     def _changing(self, life: Life) -> Generator[None]:
+        """Keeps the totals right while the block edits a life."""
         self._count(life, -1)
         yield
         self._count(life, 1)
@@ -120,4 +136,5 @@ class Lives:
 
 
 def _widened(span: tuple[int, int] | None, position: int) -> tuple[int, int]:
+    """Returns the smallest span that holds both `span` and `position`."""
     return (min(span[0], position), max(span[1], position)) if span else (position, position)

@@ -1,1 +1,11 @@
-"""How `overlap` orders a function: each stage maps a list of ops to a list, and only the pass edits the IR."""
+"""Hiding communication behind computation.
+
+Start at the pass, in `overlap.py`. It sends a function's list of ops through these stages, and then
+edits the IR to match:
+
+- `early.py` moves collectives up, and prefetches the gathers of state.
+- `late.py` fills buckets, and waits for each as late as it can.
+
+`buckets.py` has what both work with. `exchanges.py` stands apart: it reorders the ops around an
+exchange of tokens, in place.
+"""

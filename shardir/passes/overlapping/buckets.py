@@ -31,37 +31,38 @@ class Bucket:
 
 
 class Wait(NamedTuple):
-    """In an order of ops, it marks the wait for a bucket."""
+    """Marks, in an order of ops, where a bucket is waited for."""
 
     bucket: Bucket
 
 
 class Limits:
-    """Sizes in bytes, for each kind of collective.
+    """How many bytes each kind of collective may put in a bucket, and have in flight.
 
-    `bucket` bounds one bucket, and `in_flight` the buckets that have started and not been waited for. By default they
-    follow the program's sizes, so that a small model still overlaps and a large one fits. `share` scales them down.
+    `bucket` bounds one bucket, and `in_flight` the buckets that have started and not been waited
+    for. By default they follow the program's sizes, so that a small model still overlaps and a
+    large one fits. `share` scales them down.
     """
 
     def __init__(
         self, ops: Sequence[Operation], bucket: int | None, in_flight: int | None, share: float
     ) -> None:
-        self.bucket, self.in_flight = dict[type, int](), dict[type, int]()
+        self.bucket: dict[type, int] = {}
+        self.in_flight: dict[type, int] = {}
         for kind, sizes in _sizes_by_kind(ops).items():
             size = _default_bucket(kind, sizes) if bucket is None else bucket
             bound = max(size, _default_in_flight(sizes)) if in_flight is None else in_flight
             self.in_flight[kind] = int(share * bound)
             self.bucket[kind] = min(size, self.in_flight[kind])
-        largest = max(
-            (tensor_of(v).bytes for op in ops for v in op.results if is_tensor(v)), default=0
-        )
+        tensors = (value for op in ops for value in op.results if is_tensor(value))
+        largest = max((tensor_of(value).bytes for value in tensors), default=0)
         self._small = max(largest // 64, 8)
 
     def has_room(self, bucket: Bucket, op: CommunicationOp) -> bool:
         return bucket.bytes + bytes_of(op) <= self.bucket[type(op)]
 
     def are_small(self, values: Sequence[SSAValue]) -> bool:
-        """Whether it makes no difference to memory when these values are made and freed."""
+        """Returns whether it makes no difference to memory when these values are made and freed."""
         return all(
             not is_tensor(value) or tensor_of(value).bytes <= self._small for value in values
         )
@@ -76,7 +77,10 @@ def _sizes_by_kind(ops: Sequence[Operation]) -> dict[type, list[int]]:
 
 
 def _default_bucket(kind: type, sizes: list[int]) -> int:
-    """An eighth of all the bytes, so that several buckets can overlap, but only a few tensors if they need buffers."""
+    """Returns an eighth of all the bytes, so that several buckets can overlap.
+
+    A bucket that needs a buffer holds only a few typical tensors.
+    """
     eighth = sum(sizes) // 8
     if kind is AllReduceOp:
         wanted = max(eighth, MIN_ALL_REDUCE_BUCKET)
@@ -86,22 +90,23 @@ def _default_bucket(kind: type, sizes: list[int]) -> int:
 
 
 def _default_in_flight(sizes: list[int]) -> int:
-    """About one layer, which has about four typical weights."""
+    """Returns the bytes of about one layer, which has about four typical weights."""
     return min(sum(sizes) // 8, 4 * _weighted_median(sizes))
 
 
 def _weighted_median(sizes: list[int]) -> int:
-    """The size of the tensor that the middle byte belongs to."""
-    sizes, total = sorted(sizes), sum(sizes)
-    return next(
-        size for size, so_far in zip(sizes, accumulate(sizes), strict=True) if 2 * so_far >= total
-    )
+    """Returns the size of the tensor that the middle byte belongs to, with the tensors sorted."""
+    ordered = sorted(sizes)
+    total = sum(sizes)
+    running = zip(ordered, accumulate(ordered), strict=True)
+    return next(size for size, so_far in running if 2 * so_far >= total)
 
 
 def bytes_of(op: CommunicationOp) -> int:
+    """Returns the size of a collective's operand or of its result, whichever is larger."""
     return max(tensor_of(op.operands[0]).bytes, tensor_of(op.results[0]).bytes)
 
 
 def key_of(op: CommunicationOp) -> tuple[object, ...]:
-    """Collectives with the same key can share a bucket."""
+    """Returns a key that is equal for collectives which can share a bucket."""
     return op.bucket_key(*op.layouts[0], tensor_of(op.results[0]).dtype)

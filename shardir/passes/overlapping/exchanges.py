@@ -1,4 +1,7 @@
-"""Work that hides an exchange: a shared expert while tokens travel, or weight gradients while their gradients do."""
+"""Finding work that hides an exchange.
+
+A shared expert can run while tokens travel, and weight gradients while the tokens' gradients do.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,10 +16,11 @@ from shardir.dialects.dist.state import LoadOp
 from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import exchange_cost
 from shardir.passes.cost.compute import op_seconds
+from shardir.passes.dataflow import backward_slice
 
 
 def hide_exchanges(block: Block, cluster: Cluster) -> None:
-    """Starts each blocking exchange as early as it can, and waits for it after enough other work."""
+    """Starts each blocking exchange as early as it can, and awaits it after enough other work."""
     for window in list(_windows(list(block.ops))):
         following = window[-1].next_op
         assert following is not None
@@ -30,14 +34,14 @@ def hide_exchanges(block: Block, cluster: Cluster) -> None:
 
 
 def _windows(ops: Sequence[Operation]) -> Iterator[list[Operation]]:
-    """The runs of ops that may be reordered: those of one phase, in the module around an exchange's.
+    """Yields the runs of ops that may be reordered: of one phase, in an exchange's parent module.
 
     From further away, an op would keep its tensors alive for long.
     """
     end = 0
     for index, op in enumerate(ops):
         if index >= end and _is_blocking(op):
-            start, stop = index, index
+            start = stop = index
             while start > end and _is_near(ops[start - 1], op):
                 start -= 1
             while _is_near(ops[stop], op):
@@ -51,55 +55,51 @@ def _is_blocking(op: Operation) -> bool:
 
 
 def _is_near(op: Operation, exchange: Operation) -> bool:
-    if not isinstance(op, RuledOp | LoadOp | CollectiveOp | ExchangeOp) or isinstance(
-        op, MessageOp | WaitOp
-    ):
+    """Returns whether `op` may be moved, and belongs in the window of `exchange`."""
+    if not isinstance(op, RuledOp | LoadOp | CollectiveOp | ExchangeOp):
+        return False
+    if isinstance(op, MessageOp | WaitOp):
         return False
     if (isinstance(op, AtenOp) and op.is_random) or op.arg("async"):
         return False
-    own, other = origin_of(op), origin_of(exchange)
+    own = origin_of(op)
+    other = origin_of(exchange)
     parent = other.module.rpartition(".")[0]
-    return own.phase == other.phase and (not parent or f"{own.module}.".startswith(f"{parent}."))
+    is_inside_parent = not parent or f"{own.module}.".startswith(f"{parent}.")
+    return own.phase == other.phase and is_inside_parent
 
 
 def _reordered(
     window: Sequence[Operation], cluster: Cluster
 ) -> list[tuple[Operation, ExchangeOp | None]]:
-    """The ops in their new order, each with the exchange that is to be waited for after it."""
-    left, order = dict.fromkeys(window), dict[Operation, ExchangeOp | None]()
+    """Returns the ops in their new order, each with the exchange to wait for after it, if any."""
+    left: dict[Operation, None] = dict.fromkeys(window)  # an ordered set
+    order: dict[Operation, ExchangeOp | None] = {}
 
     def place(op: Operation) -> None:
         del left[op]
         order[op] = None
 
     for exchange in (op for op in window if isinstance(op, ExchangeOp) and _is_blocking(op)):
-        for op in _needed_for(exchange, list(left)):
+        for op in backward_slice([exchange], list(left)):
             place(op)
-        exposed, filler = sum(exchange_cost(exchange, cluster)), None
+        exposed_seconds = sum(exchange_cost(exchange, cluster))
+        filler = None  # the last op that computes while the exchange is under way
         for op in list(left):
             sources = [value.owner for value in op.operands]
             is_ready = exchange not in sources and left.keys().isdisjoint(sources)
-            if exposed > 0 and is_ready and not isinstance(op, ExchangeOp):
+            if exposed_seconds > 0 and is_ready and not isinstance(op, ExchangeOp):
                 place(op)
                 if isinstance(op, AtenOp) and not op.definition.view:
-                    exposed, filler = exposed - op_seconds(op, cluster), op
+                    exposed_seconds -= op_seconds(op, cluster)
+                    filler = op
         if filler is not None:
             order[filler] = exchange
     return [*order.items(), *left.items()]
 
 
-def _needed_for(op: Operation, ops: Sequence[Operation]) -> list[Operation]:
-    """`op` and those of `ops` that it depends on, in order."""
-    found = {op}
-    for other in reversed(ops):
-        if other in found:
-            found.update(
-                value.owner for value in other.operands if isinstance(value.owner, Operation)
-            )
-    return [other for other in ops if other in found]
-
-
 def _wait_after(op: Operation, exchange: ExchangeOp) -> None:
+    """Makes `exchange` async, and has its users read the results of a `dist.wait` after `op`."""
     assert op.next_op is not None
     exchange.make_async()
     wait = Builder(op.next_op, like=exchange).insert(WaitOp.on(exchange))

@@ -1,7 +1,8 @@
 """Filling buckets, and waiting for each as late as possible.
 
-A collective joins the open bucket of its kind, which starts where its last member joined. An op that reads a result
-in flight is deferred, if that costs no memory. The first op that cannot be deferred closes the bucket and waits.
+A collective joins the open bucket of its kind, which starts where its last member joined. An op
+that reads a result in flight is deferred, if that costs no memory. The first op that cannot be
+deferred closes the bucket and waits.
 """
 
 from collections import deque
@@ -28,7 +29,7 @@ Item = Operation | Bucket | Wait
 
 
 def place_waits(items: Sequence[Operation | Bucket], limits: Limits) -> list[Item]:
-    """The final order of the ops, with the start of each bucket and the wait for it."""
+    """Returns the final order of the ops, with the start of each bucket and the wait for it."""
     scheduler = _Scheduler(limits)
     for item in items:
         if isinstance(item, Bucket):
@@ -54,9 +55,12 @@ class _Scheduler:
         self.clock = 0
         """A counter that orders the two kinds of event below."""
         self.started: dict[Bucket, int] = {}
+        """When each bucket last got a member."""
         self.deferred: dict[Operation, int] = {}
+        """The ops that have been visited and not yet placed, with when they were visited."""
 
     def visit(self, op: Operation) -> None:
+        """Places the next op of the program, or defers it."""
         self.clock += 1
         is_blocked = any(v.owner in self.in_flight or v.owner in self.deferred for v in op.operands)
         if is_blocked and self._can_defer(op):
@@ -74,11 +78,15 @@ class _Scheduler:
         """Moves a bucket's start to the end of the order, now that it has `new` members."""
         self.clock += 1
         self.order.pop(bucket, None)
-        self.order[bucket], self.started[bucket] = None, self.clock
+        self.order[bucket] = None
+        self.started[bucket] = self.clock
         self.in_flight |= dict.fromkeys(new, bucket)
 
     def _can_defer(self, op: Operation) -> bool:
-        """Whether running an op later keeps no large tensor alive, and reorders no message or random number."""
+        """Returns whether an op can run later at no cost.
+
+        That must keep no large tensor alive, and reorder no message or random number.
+        """
         if isinstance(op, SendOp | RecvOp):
             return False
         if not isinstance(op, AtenOp):
@@ -89,8 +97,9 @@ class _Scheduler:
         return bool(op.definition.view) or phase_of(op) == Phase.UPDATE or is_small
 
     def _needed_by(self, op: Operation) -> list[Operation]:
-        """The deferred ops that `op` depends on, in program order."""
-        found, stack = set[Operation](), [op]
+        """Returns the deferred ops that `op` depends on, in program order."""
+        found: set[Operation] = set()
+        stack = [op]
         while stack:
             for operand in stack.pop().operands:
                 owner = operand.owner
@@ -108,20 +117,21 @@ class _Scheduler:
             ops = [op for op in ops if op in self.deferred]
 
     def _next_wave(self, ops: list[Operation]) -> list[Operation]:
-        """The ops that wait for no deferred collective, ordered by when the buckets that they need have started."""
+        """Returns those of `ops` that wait for no deferred collective.
+
+        They are ordered by when the buckets that they need have started.
+        """
         arrival: dict[Operation | Block, int] = {}
 
         def is_available(owner: Operation | Block) -> bool:
-            return owner not in self.deferred or (
-                owner in arrival and not isinstance(owner, CommunicationOp)
-            )
+            if owner not in self.deferred:
+                return True
+            return owner in arrival and not isinstance(owner, CommunicationOp)
 
         def arrives_at(owner: Operation | Block) -> int:
-            return (
-                self.started[self.in_flight[owner]]
-                if owner in self.in_flight
-                else arrival.get(owner, 0)
-            )
+            if owner in self.in_flight:
+                return self.started[self.in_flight[owner]]
+            return arrival.get(owner, 0)
 
         for op in ops:
             owners = [operand.owner for operand in op.operands]
@@ -130,6 +140,7 @@ class _Scheduler:
         return sorted((op for op in ops if op in arrival), key=arrival.__getitem__)
 
     def _place(self, op: Operation) -> None:
+        """Appends an op to the order, after the waits for its operands."""
         self._wait(self.in_flight[v.owner] for v in op.operands if v.owner in self.in_flight)
         if isinstance(op, RecvOp):
             self.start(Bucket([op]), [op])
@@ -139,6 +150,7 @@ class _Scheduler:
             self.order[op] = None
 
     def _join(self, op: CommunicationOp) -> None:
+        """Adds a collective to the open bucket of its kind, or to a new one."""
         key = key_of(op)
         bucket = self.open.get(key)
         if bucket is None or Wait(bucket) in self.order or not self.limits.has_room(bucket, op):
@@ -151,12 +163,13 @@ class _Scheduler:
         self.start(bucket, [op])
 
     def _make_room(self, bucket: Bucket, limit: int) -> None:
-        """Waits for the oldest of the other buckets, until the rest hold no more than `limit` bytes."""
+        """Waits for the oldest of the other buckets, until the rest hold at most `limit` bytes."""
         others = [other for other in self.holding if other is not bucket]
         while sum(other.bytes for other in others) > limit:
             self._wait([others.pop(0)])
 
     def _wait(self, buckets: Iterable[Bucket]) -> None:
+        """Appends the waits for `buckets`, oldest first, and the ops that must follow at once."""
         for bucket in sorted(set(buckets), key=self.started.__getitem__):
             self.order[Wait(bucket)] = None
             if bucket in self.holding:
@@ -164,14 +177,17 @@ class _Scheduler:
             for member in bucket.members:
                 del self.in_flight[member]
                 for use in member.results[0].uses:
-                    if _follows_at_once(use.operation, member) and self.deferred.pop(
-                        use.operation, None
-                    ):
-                        self._place(use.operation)
+                    user = use.operation
+                    if _follows_at_once(user, member) and self.deferred.pop(user, None):
+                        self._place(user)
 
 
 def _follows_at_once(op: Operation, collective: CommunicationOp) -> bool:
-    """A store frees the result. An all-reduce after a reduce-scatter crosses ZeRO's groups, and is slow to finish."""
+    """Returns whether `op` should run as soon as the result of `collective` has arrived.
+
+    A store frees the result. An all-reduce after a reduce-scatter crosses ZeRO's groups, and is
+    slow to finish.
+    """
     return isinstance(op, StoreOp) or (
         isinstance(op, AllReduceOp) and isinstance(collective, ReduceScatterOp)
     )

@@ -1,4 +1,4 @@
-"""Collectives in buckets, started early and awaited late."""
+"""The pass that merges collectives into buckets, starts them early and awaits them late."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,13 +32,15 @@ from shardir.support.errors import ShardirError
 class Overlap(ModulePass):
     """Merges collectives into buckets, starts them early and waits for them late.
 
-    Needs `lower-reshard`. Gradients are reduced while the backward pass goes on, ZeRO-3 gathers the next weights while
-    it computes with these, and scalars travel with their neighbours. A function that already has a bucket or an async
-    op is left alone. `bucket_bytes` is the largest bucket, which by default follows the model's size, up to 32 MiB.
-    `in_flight_bytes` bounds the memory of prefetched weights, and that of buffers not yet awaited: by default about
-    one layer's weights. Both shrink if the predicted peak would exceed `memory_limit`.
+    Needs `lower-reshard`. Gradients are reduced while the backward pass goes on, ZeRO-3 gathers the
+    next weights while it computes with these, and scalars travel with their neighbours. A function
+    that already has a bucket or an async op is left alone. `bucket_bytes` is the largest bucket,
+    which by default follows the model's size, up to 32 MiB. `in_flight_bytes` bounds the memory of
+    prefetched weights, and that of buffers not yet awaited: by default about one layer's weights.
+    Both shrink if the predicted peak would exceed `memory_limit`.
 
-    An exchange, such as that of tokens with their experts, is hidden behind independent ops of the module around it.
+    An exchange, such as that of tokens with their experts, is hidden behind independent ops of the
+    module around it.
     """
 
     name = "overlap"
@@ -54,7 +56,9 @@ class Overlap(ModulePass):
                 _receive_early(function)
             hide_exchanges(function.body.block, cluster_of(op))
         functions = [
-            f for f in steps_of(op) if not is_body(f) and _is_untouched(list(f.body.block.ops))
+            function
+            for function in steps_of(op)
+            if not is_body(function) and _is_untouched(list(function.body.block.ops))
         ]
         limit = options_of(op).memory_limit
         if limit and functions:
@@ -63,7 +67,10 @@ class Overlap(ModulePass):
             self._order(functions, share=1)
 
     def _order_within(self, module: ModuleOp, functions: Sequence[FuncOp], limit: int) -> None:
-        """Starts again with less in flight, and at last with nothing, while the predicted peak exceeds `limit`."""
+        """Orders the functions so that the predicted peak stays within `limit`, if it can.
+
+        While it does not, this starts again with less in flight, and at last with nothing.
+        """
         originals = [function.body.clone() for function in functions]
         self._order(functions, share=1)
         for share in (1 / 4, 0):
@@ -75,6 +82,7 @@ class Overlap(ModulePass):
             self._order(functions, share)
 
     def _order(self, functions: Sequence[FuncOp], share: float) -> None:
+        """Orders each function, with `share` of the usual bytes in flight."""
         for function in functions:
             ops = list(function.body.block.ops)
             limits = Limits(ops, self.bucket_bytes, self.in_flight_bytes, share)
@@ -85,23 +93,21 @@ class Overlap(ModulePass):
 
 
 def _is_untouched(ops: Sequence[Operation]) -> bool:
-    """Whether there are collectives, and nobody has ordered them yet."""
+    """Returns whether there are collectives, and nobody has ordered them yet."""
     collectives = [op for op in ops if isinstance(op, CommunicationOp)]
-    return (
-        bool(collectives)
-        and all(
-            len(op.results) == 1 and not op.is_async and not LAYOUTS.is_on(op) for op in collectives
-        )
-        and all(
-            op.next_op is not None and op.results[0] in op.next_op.operands
-            for op in ops
-            if isinstance(op, SendOp)
-        )
-    )
+    if not collectives:
+        return False
+    if any(len(op.results) != 1 or op.is_async or LAYOUTS.is_on(op) for op in collectives):
+        return False
+    sends = (op for op in ops if isinstance(op, SendOp))
+    return all(op.next_op is not None and op.results[0] in op.next_op.operands for op in sends)
 
 
 def _receive_early(body: FuncOp) -> None:
-    """Makes the loop's receives async. The schedule then posts each when its data is made, and waits when needed."""
+    """Makes the receives in the body of a pipeline's loop async.
+
+    The schedule then posts each when its data is made, and waits when the data is needed.
+    """
     for op in list(body.body.block.ops):
         if isinstance(op, RecvOp) and not op.is_async:
             assert op.next_op is not None
@@ -109,16 +115,18 @@ def _receive_early(body: FuncOp) -> None:
 
 
 def _rewrite(block: Block, order: Sequence[Item]) -> None:
-    """Puts the block's ops in `order`. A bucket that is waited for at once becomes a blocking collective."""
+    """Puts the block's ops in `order`.
+
+    A bucket that is waited for at once becomes a blocking collective.
+    """
     blocking = {
         item
         for item, following in pairwise(order)
         if isinstance(item, Bucket) and following == Wait(item)
     }
-    if all(
-        item in blocking and len(item.members) == 1 for item in order if isinstance(item, Bucket)
-    ):
-        return
+    buckets = (item for item in order if isinstance(item, Bucket))
+    if all(bucket in blocking and len(bucket.members) == 1 for bucket in buckets):
+        return  # nothing would be merged or overlapped
     started: dict[Bucket, CommunicationOp] = {}
     end = block.last_op
     assert end is not None
@@ -133,8 +141,10 @@ def _rewrite(block: Block, order: Sequence[Item]) -> None:
 
 
 def _merge(members: Sequence[CommunicationOp], before: Operation) -> CommunicationOp:
+    """Replaces the members of a bucket by one collective, which goes before the op `before`."""
     largest = max(members, key=lambda op: op.changes[0][0].bytes)
-    operands, types = [op.operands[0] for op in members], [op.results[0].type for op in members]
+    operands = [op.operands[0] for op in members]
+    types = [op.results[0].type for op in members]
     merged = Builder(before, like=largest).insert(largest.build(operands, types))
     merged.attributes = largest.attributes | merged.attributes
     for member, result in zip(members, merged.results, strict=True):

@@ -1,4 +1,4 @@
-"""Plans as dicts, into the IR and out of it: `{"layers.*.up": "colwise", "head.weight": "[tp, _]"}`.
+"""Plans such as `{"layers.*.up": "colwise", "head.weight": "[tp, _]"}`, into the IR and out of it.
 
 `matching.py` says what one entry asks of which tensors. This file settles the entries against each
 other, and writes the outcome as layouts and hints.

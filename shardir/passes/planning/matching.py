@@ -53,7 +53,10 @@ def plan_targets(module: ModuleOp) -> dict[str, PlanTarget]:
 
 
 class PlanMatcher:
-    """Resolves the entries of a plan against one program. `modules` adds some that have no state."""
+    """Resolves the entries of a plan against one program.
+
+    `modules` adds some that have no state.
+    """
 
     def __init__(self, module: ModuleOp, modules: Iterable[str]) -> None:
         self.module = module

@@ -37,7 +37,7 @@ _FP32_BYTES = ITEM_SIZES["f32"]
 
 
 class ProblemBuilder:
-    """Reads the problem off a propagated module, whose `free` variables no axis of `axes` splits."""
+    """Reads the problem off a propagated module, in which `axes` split no `free` variable."""
 
     def __init__(self, module: ModuleOp, free: Iterable[Variable], axes: Axes, zero: int) -> None:
         self.module = module

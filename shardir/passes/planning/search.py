@@ -152,7 +152,10 @@ class PlanSearch:
 
     @cached_property
     def _megatron(self) -> Proposal:
-        """Megatron's plan. Every solution takes its mesh, which splits `tp` for too few KV heads."""
+        """Returns Megatron's plan.
+
+        All solutions take its mesh, which splits `tp` for too few KV heads.
+        """
         module = self.module.clone()
         plan_megatron(module)
         resolve_hints(module, FactorClasses(steps_of(module)))

@@ -25,6 +25,8 @@ _ColumnsByLayout = dict[Layout, list[int]]
 
 
 class Solution(NamedTuple):
+    """The strategy that the solver picked for each node, and whether it ran out of time."""
+
     picks: dict[PlanNode, Strategy]
     timed_out: bool
 

@@ -63,7 +63,7 @@ ROUTING_STYLES = frozenset(
 
 
 class _Product(NamedTuple):
-    """A forward product with a weight: the module that runs it, and the weight's dim on one side."""
+    """A forward product with a weight: the module that runs it, and the weight's dim on a side."""
 
     module: str
     dim: int
@@ -125,7 +125,10 @@ def _products(value: SSAValue, dims: Mapping[int, int], side: Side) -> Iterator[
 
 
 def _factors_on(side: Side, rule: Rule, weight: int) -> set[int]:
-    """Returns the splittable factors on one side of a product whose operand `weight` is a weight."""
+    """Returns the splittable factors on one side of a product.
+
+    `weight` is its weight's position.
+    """
     if side != "output":
         return rule.reduced(0) - rule.whole
     other_operands = (*rule.operands[:weight], *rule.operands[weight + 1 : 2])  # a third is a bias

@@ -172,10 +172,9 @@ def _unify(left: list[FactorClass], right: list[FactorClass]) -> None:
     (12, 5) with (3, 20) gives (3, 4, 5). (2, 3) and (3, 2) have no common cut, and stay whole.
     """
     while (left := _leaves(left)) and (right := _leaves(right)):
-        if divides(left[0].size, right[0].size):
-            small, large = left[0], right[0]
-        else:
-            small, large = right[0], left[0]
+        is_left_smaller = divides(left[0].size, right[0].size)
+        small = left[0] if is_left_smaller else right[0]
+        large = right[0] if is_left_smaller else left[0]
         if not divides(small.size, large.size):
             for leaf in left + right:
                 leaf.whole = True

@@ -12,6 +12,8 @@ from shardir.backend.kernels.attention.kernel import (
 
 
 class CpuFlash(Kernel):
+    """Torch's flash attention for the CPU."""
+
     def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
         tensors = map(with_dense_rows, (x.q, x.k, x.v))
         kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
