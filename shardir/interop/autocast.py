@@ -8,6 +8,8 @@ import torch
 
 
 class AutocastState(NamedTuple):
+    """This thread's autocast for one type of device, saved so that other code can run under it."""
+
     device_type: str
     enabled: bool
     dtype: torch.dtype
@@ -23,6 +25,7 @@ class AutocastState(NamedTuple):
 
     @contextmanager
     def applied(self) -> Generator[None]:
+        """Puts this state in force for the block."""
         before = AutocastState.current(self.device_type)
         self._set()
         try:
@@ -37,10 +40,12 @@ class AutocastState(NamedTuple):
 
 @contextmanager
 def without_autocast() -> Generator[None]:
-    """For what a loop does outside its `torch.autocast` block, and for ops whose casts are already written out."""
-    cpu, cuda = (
-        AutocastState.current(device_type)._replace(enabled=False)
-        for device_type in ("cpu", "cuda")
-    )
+    """Turns autocast off for the block, on the CPU and on CUDA.
+
+    It is for what a loop does outside its `torch.autocast` block, and for ops whose casts are
+    already written out.
+    """
+    cpu = AutocastState.current("cpu")._replace(enabled=False)
+    cuda = AutocastState.current("cuda")._replace(enabled=False)
     with cpu.applied(), cuda.applied():
         yield

@@ -1,4 +1,4 @@
-"""Python's numbers, as far as a symbol can stand for them."""
+"""Which of Python's numbers a symbol can stand for."""
 
 import math
 from typing import Any, cast
@@ -6,13 +6,16 @@ from typing import Any, cast
 import numpy as np
 
 LARGEST = 1 << 53
+"""Up to here, a float holds every integer exactly."""
 
 
 def kind_of(value: Any) -> type | None:
-    """`int` or `float`, or None for anything that must stay as it is: a bool, an enum, an infinity."""
+    """Returns `int` or `float` if a symbol of that kind can stand for the value.
+
+    Returns None for anything that must stay as it is, such as a bool, an enum or an infinity.
+    """
     if type(value) is int:
         return int if abs(value) <= LARGEST else None
-    is_float = (
-        type(value) is float or type(value) is np.float64
-    )  # which a schedule that uses NumPy gives
+    # A schedule that uses NumPy gives a `np.float64`.
+    is_float = type(value) is float or type(value) is np.float64
     return float if is_float and math.isfinite(cast(float, value)) else None

@@ -9,14 +9,20 @@ _sources = WeakTensorKeyDictionary()
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
-    """Returns `tensor.to(device)`. The caller may overwrite `tensor` at once, though the copy may still be queued."""
+    """Returns `tensor.to(device)`.
+
+    The caller may overwrite `tensor` at once, though the copy may still be queued.
+    """
     if not _is_upload(device, tensor):
         return tensor.to(device)
     return _staged(tensor).to(device, non_blocking=True)
 
 
 def input_on(device: torch.device, tensor: Tensor) -> Tensor:
-    """Returns a step's input, contiguous and on the device. Nothing may write to it: see `values_on_host`."""
+    """Returns a step's input, contiguous and on the device.
+
+    Nothing may write to it, since `values_on_host` answers from the memory that it was sent from.
+    """
     if not _is_upload(device, tensor):
         return tensor.to(device).contiguous()
     source = _staged(tensor)
@@ -26,7 +32,9 @@ def input_on(device: torch.device, tensor: Tensor) -> Tensor:
 
 
 def values_on_host(tensor: Tensor) -> Tensor:
-    """Returns a tensor's values on the CPU. That waits for the GPU, unless `input_on` has sent them from there."""
+    """Returns a tensor's values on the CPU. That waits for the GPU, unless `input_on` has sent them
+    from there.
+    """
     source = _sources.get(tensor)
     return tensor.cpu() if source is None else source
 
@@ -36,10 +44,10 @@ def _is_upload(device: torch.device, tensor: Tensor) -> bool:
 
 
 def _staged(tensor: Tensor) -> Tensor:
-    """A private copy in pinned memory, which torch's allocator reuses only after the GPU has read it.
+    """Returns a copy in pinned memory, which torch reuses only after the GPU has read it.
 
-    `pin_memory()` would return a loader's pinned batch itself, which its owner may fill again too early.
+    `pin_memory()` would return a loader's pinned batch itself, which its owner may fill again too
+    early.
     """
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
-        tensor
-    )
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor)

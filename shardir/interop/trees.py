@@ -1,4 +1,7 @@
-"""Batches and outputs as a flat list of tensors, and a tree of plain data that a program's text can hold."""
+"""Batches and outputs, taken apart into a flat list of tensors and a tree that puts them back.
+
+Unlike torch's pytrees, such a tree is plain data, so a program's text can hold it.
+"""
 
 import copy
 import dataclasses
@@ -14,20 +17,26 @@ from shardir.support.errors import ShardirError
 T = TypeVar("T")
 
 Tree = dict[str, Any]
-"""A node is `{kind = "tensor"[, host]}`, `{kind = "value", value}`, or
-`{kind = "tuple" | "list" | "dict", items[, keys][, type]}`. With `host`, a tensor is put on the CPU.
+"""A node is `{kind = "tensor"[, host]}`, `{kind = "value", value}`, or `{kind = "tuple" | "list" |
+"dict", items[, keys][, type]}`.
+
+With `host`, a tensor is put on the CPU.
 """
 
 Path = tuple[str | int, ...]
+"""The keys and positions that lead from the root to a leaf."""
 
 _PLAIN = (type(None), bool, int, float, str)
 
 _types: dict[str, type] = {}
-"""The record types that this process has flattened. A name in a program never leads to any other."""
+"""The record types that this process has flattened. A name in a program leads to no other."""
 
 
 class Record(dict[Any, Any]):
-    """Stands in for an output type that this process has not met. Fields go by key, attribute or position."""
+    """Stands in for an output type that this process has not met.
+
+    Fields go by key, attribute or position.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -45,19 +54,17 @@ def flatten(
 ) -> tuple[list[torch.Tensor], Tree]:
     """Returns the tensors in `value`, and the tree that puts them back.
 
-    With `lossy`, an object that a program cannot hold (such as a KV cache) becomes None rather than an error. With
-    `marks_host`, the tree says which tensors are on the CPU.
+    With `lossy`, an object that a program cannot hold (such as a KV cache) becomes None rather than
+    an error. With `marks_host`, the tree says which tensors are on the CPU.
     """
     tensors: list[torch.Tensor] = []
 
     def visit(item: Any) -> Tree:
         if isinstance(item, torch.Tensor):
             tensors.append(item)
-            return (
-                {"kind": "tensor", "host": True}
-                if marks_host and item.is_cpu
-                else {"kind": "tensor"}
-            )
+            if marks_host and item.is_cpu:
+                return {"kind": "tensor", "host": True}
+            return {"kind": "tensor"}
         if (fields := fields_of(item)) is not None:
             return {
                 "kind": "dict",
@@ -70,13 +77,13 @@ def flatten(
                 "kind": "list" if isinstance(item, list) else "tuple",
                 "items": tuple(map(visit, item)),
             }
-        if isinstance(
-            item, SYMBOLIC_TYPES
-        ):  # a size, or a number that changes, among a trace's outputs
+        # A trace's outputs may hold a size, or a number that changes.
+        if isinstance(item, SYMBOLIC_TYPES):
             return {"kind": "value", "value": from_torch(item)}
         if not isinstance(item, _PLAIN) and not lossy:
             raise ShardirError(
-                f"a batch holds tensors, numbers and strings in tuples, lists and dicts, not a {type(item).__name__}"
+                f"a batch holds tensors, numbers and strings in tuples, lists and dicts, "
+                f"not a {type(item).__name__}"
             )
         return {"kind": "value", "value": item if isinstance(item, _PLAIN) else None}
 
@@ -84,11 +91,12 @@ def flatten(
 
 
 def unflatten(tree: Tree, tensors: Iterable[Any]) -> Any:
+    """Returns the value that `flatten` took apart, with `tensors` as its leaves."""
     return _build(tree, iter(tensors))
 
 
 def map_values(tree: Tree, function: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
-    """The tree with each value that is no tensor replaced."""
+    """Returns the tree with each leaf that is no tensor replaced by `function(path, leaf)`."""
     if "items" not in tree:
         return {**tree, "value": function(path, tree["value"])} if tree["kind"] == "value" else tree
     items = zip(tree.get("keys", range(len(tree["items"]))), tree["items"], strict=True)
@@ -96,23 +104,21 @@ def map_values(tree: Tree, function: Callable[[Path, Any], Any], path: Path = ()
 
 
 def values_in(tree: Tree) -> list[Any]:
-    """Its leaves that are no tensors."""
-    return (
-        [tree["value"]]
-        if tree["kind"] == "value"
-        else [x for item in tree.get("items", ()) for x in values_in(item)]
-    )
+    """Returns the leaves that are no tensors."""
+    if tree["kind"] == "value":
+        return [tree["value"]]
+    return [value for item in tree.get("items", ()) for value in values_in(item)]
 
 
 def evaluated(tree: Tree, symbols: Values) -> Tree:
-    """The tree in a step that gives the symbols these values."""
+    """Returns the tree as it is in a step that gives the symbols these values."""
     return map_values(tree, lambda _, value: evaluate(value, symbols))
 
 
 def match(
     tree: Tree, value: Any, numbers: list[tuple[Symbolic, Any]] | None = None
 ) -> list[torch.Tensor] | None:
-    """The tensors of `value` in the tree's order, or None if its structure or its plain values differ.
+    """Returns the tensors of `value` in the tree's order, or None if anything else differs.
 
     Each symbolic value of the tree is added to `numbers`, with what stands in its place.
     """
@@ -125,23 +131,19 @@ def match(
         return [] if type(value) is type(tree["value"]) and value == tree["value"] else None
     if tree["kind"] == "dict":
         fields = fields_of(value)
-        value = (
-            [fields[key] for key in tree["keys"]]
-            if fields is not None and {*fields} == {*tree["keys"]}
-            else None
-        )
+        if fields is None or set(fields) != set(tree["keys"]):
+            return None
+        value = [fields[key] for key in tree["keys"]]
     if not isinstance(value, tuple | list) or len(value) != len(tree["items"]):
         return None
     parts = [match(item, part, numbers) for item, part in zip(tree["items"], value, strict=True)]
-    return (
-        None
-        if any(part is None for part in parts)
-        else [tensor for part in parts for tensor in part or ()]
-    )
+    if any(part is None for part in parts):
+        return None
+    return [tensor for part in parts for tensor in part or ()]
 
 
 def paths(tree: Tree) -> list[Path]:
-    """The keys and positions that lead to each tensor."""
+    """Returns the path to each tensor."""
     if tree["kind"] == "tensor":
         return [()]
     items = tree.get("items", ())
@@ -150,7 +152,7 @@ def paths(tree: Tree) -> list[Path]:
 
 
 def in_same_order(tree: Tree, value: Any) -> bool:
-    """Whether a value that matches the tree also has its keys in the tree's order."""
+    """Returns whether a value that matches the tree also has its keys in the tree's order."""
     if tree["kind"] != "dict":
         return not isinstance(value, tuple | list) or all(map(in_same_order, tree["items"], value))
     fields = fields_of(value) or {}
@@ -158,6 +160,7 @@ def in_same_order(tree: Tree, value: Any) -> bool:
 
 
 def with_sorted_keys(tree: Tree) -> Tree:
+    """Returns a tree that is equal for batches which differ only in the order of their keys."""
     if "items" not in tree:
         return tree
     items = tuple(map(with_sorted_keys, tree["items"]))
@@ -168,7 +171,7 @@ def with_sorted_keys(tree: Tree) -> Tree:
 
 
 def reordered(leaves: Sequence[T], source: Tree, target: Tree) -> list[T]:
-    """The leaves of one tree in the order of another, which differs only in the order of its keys."""
+    """Returns the leaves of `source` in the order of `target`, whose keys are in another order."""
     if source == target:
         return list(leaves)
     by_path = dict(zip(paths(source), leaves, strict=True))
@@ -176,7 +179,7 @@ def reordered(leaves: Sequence[T], source: Tree, target: Tree) -> list[T]:
 
 
 def call(model: torch.nn.Module, batch: Any) -> Any:
-    """`model(batch)`, `model(*batch)` or `model(**batch)`."""
+    """Returns `model(batch)`, `model(*batch)` or `model(**batch)`, as suits the batch's type."""
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
@@ -185,7 +188,10 @@ def call(model: torch.nn.Module, batch: Any) -> Any:
 def map_tensors(
     value: Any, function: Callable[[Path, torch.Tensor], torch.Tensor], path: Path = ()
 ) -> Any:
-    """`value` with each tensor replaced. A part in which no tensor changes stays the same object."""
+    """Returns `value` with each tensor replaced by `function(path, tensor)`.
+
+    A part in which no tensor changes stays the same object.
+    """
     if isinstance(value, torch.Tensor):
         return function(path, value)
     if isinstance(value, Mapping):
@@ -208,7 +214,10 @@ def map_tensors(
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
-    """Returns the tensors that `map_tensors` visits. Unlike `flatten`, it passes over any other object."""
+    """Returns the tensors that `map_tensors` visits.
+
+    Unlike `flatten`, it passes over any other object.
+    """
     found: list[torch.Tensor] = []
     map_tensors(value, lambda _, tensor: found.append(tensor) or tensor)
     return found
@@ -219,12 +228,13 @@ def is_dataclass_instance(value: object) -> bool:
 
 
 def _is_mapping(value: object) -> bool:
-    return isinstance(value, dict) or (
-        isinstance(value, Mapping) and not is_dataclass_instance(value)
-    )
+    if isinstance(value, dict):
+        return True
+    return isinstance(value, Mapping) and not is_dataclass_instance(value)
 
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """Returns the entries of a mapping, a named tuple or a dataclass, or None for anything else."""
     if _is_mapping(value):
         if odd := [key for key in value if not isinstance(key, _PLAIN)]:
             raise ShardirError(
@@ -241,10 +251,12 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _named(value: object) -> Tree:
+    """Returns the `type` entry for a value's node, and remembers the class for `unflatten`."""
     cls = type(value)
     if isinstance(value, Mapping) and not dataclasses.is_dataclass(value):
         return {} if cls is dict else {"type": "record"}
-    _types[name := f"{cls.__module__}.{cls.__qualname__}"] = cls
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    _types[name] = cls
     return {"type": name}
 
 
@@ -264,7 +276,10 @@ def _build(tree: Tree, tensors: Iterator[Any]) -> Any:
 
 
 def _construct(cls: Any, fields: Mapping[Any, Any]) -> Any:
-    """A named tuple or a dataclass, made without its constructor, which has already done its work on these fields."""
+    """Returns a named tuple or a dataclass with these fields.
+
+    Its constructor does not run, since it has already done its work on them.
+    """
     if issubclass(cls, tuple):
         return tuple.__new__(cls, fields.values())
     instance = cls.__new__(cls)

@@ -1,1 +1,1 @@
-"""The IR as users hold it."""
+"""The IR as users hold it: `Program`, in `program.py`. Its ops and types are in `dialects/`."""

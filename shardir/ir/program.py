@@ -32,22 +32,29 @@ class Program:
 
     @property
     def plan(self) -> dict[str, str]:
-        """The layout of each parameter, and of each argument of @main. It can be saved as JSON and passed back."""
+        """The layout of each parameter, and of each argument of @main.
+
+        It can be saved as JSON and passed back.
+        """
         return plan_of(self._compiled())
 
     def report(self, cluster: Cluster | str | None = None) -> Report:
-        """Layouts, collectives, memory and time: by default on the cluster that the program was planned for."""
-        return Report.of(
-            estimate(self._compiled(), None if cluster is None else Cluster.of(cluster))
-        )
+        """Returns the layouts, collectives, memory and time.
+
+        They are predicted for `cluster`, by default the one that the program was planned for.
+        """
+        module = self._compiled()
+        hardware = None if cluster is None else Cluster.of(cluster)
+        return Report.of(estimate(module, hardware))
 
     def _compiled(self) -> ModuleOp:
-        """The module after all passes. If some are still to run, they run on a copy."""
+        """Returns the module after all passes. If some are still to run, they run on a copy."""
         if is_lowered(self.module):
             return self.module
         return PassManager("auto-parallel").run(self.module.clone())
 
     def clone(self) -> Program:
+        """Returns a copy that passes can rewrite while this one stays as it is."""
         return Program(self.module.clone())
 
     def __str__(self) -> str:

@@ -1,4 +1,7 @@
-"""The roles of mesh axes. Options name the role that they need, and `dialects/dist/axes.py` gives axes theirs."""
+"""The roles of mesh axes.
+
+An option names the role that it needs, and `dialects/dist/axes.py` gives each axis its roles.
+"""
 
 from enum import Enum, auto
 
@@ -11,7 +14,10 @@ class AxisRole(Enum):
     CONTEXT = auto()
     """Splits the sequence, which is dim 1 of the inputs."""
     MICROBATCH = auto()
-    """Splits a rank's examples into microbatches. These run one after another, so the axis holds no processes."""
+    """Splits a rank's examples into microbatches.
+
+    These run one after another, so the axis holds no processes.
+    """
     ZERO = auto()
     """ZeRO shards optimizer state, gradients and parameters over it."""
     EXPERT = auto()

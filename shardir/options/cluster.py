@@ -49,9 +49,7 @@ class Cluster:
     update_share: float = 1.0
     """The same for the optimizer's update, which works in place."""
     repacking: float = 0.0
-    """The time that a product spends on copying its operands, as a multiple of the time to read
-    them.
-    """
+    """A product's time for copying its operands, as a multiple of the time to read them."""
     overhead: float = 0.0
     """What a step takes outside its graph."""
     pack_limit: float = 8 << 20
@@ -69,9 +67,9 @@ class Cluster:
 
     @staticmethod
     def of(source: Cluster | str | os.PathLike[str] | Mapping[str, object] | None) -> Cluster:
-        """A preset by its name, a calibration file, or figures.
+        """Returns the cluster for a preset's name, a calibration file, or a dict of figures.
 
-        Those may amend a preset, named under `base`.
+        The figures may amend a preset, which they name under `base`. None stands for "h100".
         """
         if source is None or isinstance(source, Cluster):
             return source or PRESETS["h100"]
@@ -87,7 +85,7 @@ class Cluster:
 
     @staticmethod
     def from_stored(stored: str | Mapping[str, object]) -> Cluster:
-        """The inverse of `stored`.
+        """Returns the cluster whose `stored` form this is.
 
         Text is always a preset's name here, since a program never refers to a file.
         """
@@ -98,17 +96,15 @@ class Cluster:
         """The form that a module keeps, so that a program never depends on a file."""
         return self.name if PRESETS.get(self.name) == self else asdict(self)
 
-    def as_setting(self) -> str | dict[str, object]:
-        """Another name for `stored`, which programs written for version 0.1 may call."""
-        return self.stored
-
     def flops(self, dtype: str) -> float:
-        return {"f16": self.half_flops, "bf16": self.half_flops, "f64": self.double_flops}.get(
-            dtype, self.single_flops
-        )
+        """Returns the rate that matrix products reach in an element type of the IR."""
+        if dtype in ("f16", "bf16"):
+            return self.half_flops
+        return self.double_flops if dtype == "f64" else self.single_flops
 
     @cached_property
     def _hash(self) -> int:
+        """Kept, since the cost model's caches hash the cluster at every look-up."""
         return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
     def __hash__(self) -> int:
@@ -168,9 +164,8 @@ def _from_figures(figures: dict[str, object]) -> Cluster:
             f"a cluster has no figure {unknown[0]!r}{did_you_mean(unknown[0], names)}"
         )
     merged: dict = base | {"name": "custom"} | figures
-    if missing := [
-        each.name for each in fields(Cluster) if each.name not in merged and each.default is MISSING
-    ]:
+    required = (field.name for field in fields(Cluster) if field.default is MISSING)
+    if missing := [name for name in required if name not in merged]:
         raise ShardirError(
             f"the cluster lacks {', '.join(missing)}; give them, or name a preset under 'base'"
         )

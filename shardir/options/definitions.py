@@ -1,7 +1,8 @@
 """Every option of a compile, each defined once.
 
-A field of `Options` is a keyword of `parallelize`, `export`, `check` and `rank_meshes`. Unless tracing uses it up, it
-is also an option of the pass `auto-parallel`, and so of `shardir-opt`. Passes read it as `options_of(module).name`.
+A field of `Options` is a keyword of `parallelize`, `export`, `check` and `rank_meshes`. Unless
+tracing uses it up, it is also an option of the pass `auto-parallel`, and so of `shardir-opt`.
+Passes read it as `options_of(module).name`.
 """
 
 from collections.abc import Mapping
@@ -29,6 +30,8 @@ from shardir.options.kinds import (
 
 
 class Option(NamedTuple):
+    """The definition of one option: how its value is checked, its help, and where it applies."""
+
     kind: Kind
     help: str
     default: Any = None
@@ -49,22 +52,28 @@ def _option(kind: Kind, help: str, **details: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Checked options. `None` gives an option its default, and a default of `None` leaves the choice to the passes."""
+    """The options of a compile, checked.
+
+    `None` gives an option its default, and a default of `None` leaves the choice to the passes.
+    """
 
     plan: str | Mapping[str, str] | None = _option(
         PlanChoice("auto", "megatron"),
-        'how parameters are split: "auto", "megatron", or a dict from name globs to styles and layouts',
+        'how parameters are split: "auto", "megatron", or a dict from name globs to styles and '
+        "layouts",
     )
     inputs: Mapping[Any, str] | None = _option(
         InputLayouts(),
-        "the layouts of the batch's tensors, by key or position; by default `dp` and `ep` split dim 0 and `cp` dim 1",
+        "the layouts of the batch's tensors, by key or position; by default `dp` and `ep` split "
+        "dim 0 and `cp` dim 1",
         traced=True,
         stored=False,
     )
     dynamic: bool | Mapping[Any, Any] | None = _option(
         DynamicDims(),
-        "the batch's dims whose sizes vary, with their bounds, as in `{0: 64, 1: (8, 2048)}`, perhaps by input; True "
-        "for all that can. By default a dim or a number becomes dynamic when it first changes, and with False never",
+        "the batch's dims whose sizes vary, with their bounds, as in `{0: 64, 1: (8, 2048)}`, "
+        "perhaps by input; True for all that can. By default a dim or a number becomes dynamic "
+        "when it first changes, and with False never",
         traced=True,
         stored=False,
     )
@@ -76,7 +85,8 @@ class Options:
     )
     context_parallel: str | None = _option(
         Choice("ring", "ulysses", "gather"),
-        'how attention runs over `cp`: "ring", "ulysses" or "gather"; by default the one predicted to be fastest',
+        'how attention runs over `cp`: "ring", "ulysses" or "gather"; by default the one '
+        "predicted to be fastest",
         needs_axis=AxisRole.CONTEXT,
     )
     zero: int | None = _option(
@@ -87,7 +97,8 @@ class Options:
     )
     zero_group: int | None = _option(
         Count(most=1 << 16),
-        "ZeRO shards within groups of this many neighbouring data ranks, and the groups hold copies; by default all",
+        "ZeRO shards within groups of this many neighbouring data ranks, and the groups hold "
+        "copies; by default all",
         needs_axis=AxisRole.ZERO,
     )
     precision: str | None = _option(
@@ -117,33 +128,36 @@ class Options:
     )
     microbatches: int | str | None = _option(
         CountOrAuto(most=1 << 16),
-        'the number of parts that a rank accumulates its batch in, by default 1; "auto" takes the fastest that fits',
+        'the number of parts that a rank accumulates its batch in, by default 1; "auto" takes the '
+        "fastest that fits",
     )
     stages: tuple[str, ...] | None = _option(
         ModuleNames(),
-        "the modules that begin pipeline stages 1, 2, ...; by default the stages are balanced by cost",
+        "the modules that begin pipeline stages 1, 2, ...; by default the stages are balanced by "
+        "cost",
         needs_axis=AxisRole.PIPELINE,
     )
     schedule: str | None = _option(
         ScheduleChoice("1f1b", "gpipe", "interleaved", "zero-bubble"),
-        'the pipeline schedule: "1f1b", "gpipe", "interleaved", "zero-bubble", or calls such as "0F0 0F1 0B0 0B1"; by '
-        "default 1F1B, interleaved if `stages` needs it",
+        'the pipeline schedule: "1f1b", "gpipe", "interleaved", "zero-bubble", or calls such as '
+        '"0F0 0F1 0B0 0B1"; by default 1F1B, interleaved if `stages` needs it',
     )
     recompute: tuple[str, ...] | None = _option(
         ModuleNames(),
-        'globs of the modules whose activations the backward pass computes again; "auto", the default under '
-        "`memory_limit`, chooses tensor by tensor",
+        'globs of the modules whose activations the backward pass computes again; "auto", the '
+        "default under `memory_limit`, chooses tensor by tensor",
         training_only=True,
     )
     tiles: Mapping[str, int] | None = _option(
         CountsByModule(most=1 << 12),
-        "the number of tiles that heads with their losses and MLPs run in, or a dict from module globs to numbers; "
-        "by default 1, or what `memory_limit` needs",
+        "the number of tiles that heads with their losses and MLPs run in, or a dict from module "
+        "globs to numbers; by default 1, or what `memory_limit` needs",
         training_only=True,
     )
     rng: str = _option(
         Choice("shard", "exact"),
-        '"shard": replicas agree and shards are independent. "exact": the random numbers of eager PyTorch on the CPU',
+        '"shard": replicas agree and shards are independent. "exact": the random numbers of eager '
+        "PyTorch on the CPU",
         default="shard",
         traced=True,
     )
@@ -154,50 +168,52 @@ class Options:
     )
     cluster: Cluster | None = _option(  # noqa: RUF009
         Hardware(),
-        'the hardware that costs are predicted for: a preset, a calibration file or a `Cluster`; by default "h100"',
+        "the hardware that costs are predicted for: a preset, a calibration file or a `Cluster`; "
+        'by default "h100"',
     )
 
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             value = getattr(self, name)
-            object.__setattr__(
-                self, name, option.default if value is None else option.kind.checked(name, value)
-            )
+            checked = option.default if value is None else option.kind.checked(name, value)
+            object.__setattr__(self, name, checked)
 
     @property
     def fixed_microbatches(self) -> int | None:
-        """None also while `plan` has yet to choose the number."""
+        """The number of microbatches, or None if it is unset or `plan` has yet to choose it."""
         return None if isinstance(self.microbatches, str) else self.microbatches
 
     @property
     def recomputed_modules(self) -> tuple[str, ...]:
+        """The globs of the modules that the user wants computed again."""
         return () if self.recompute in (None, (AUTO,)) else self.recompute or ()
 
     @property
     def drops_tensors(self) -> bool:
         """Whether the compiler chooses what the backward pass computes again."""
-        return self.recompute == (AUTO,) or (
-            self.recompute is None and self.memory_limit is not None
-        )
+        if self.recompute is None:
+            return self.memory_limit is not None
+        return self.recompute == (AUTO,)
 
     @property
     def chooses_tiles(self) -> bool:
+        """Whether the compiler chooses the numbers of tiles."""
         return self.tiles is None and self.memory_limit is not None
 
     def given(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
+        """Returns the options that differ from their defaults."""
         values = {name: getattr(self, name) for name in OPTIONS}
         return {name: value for name, value in values.items() if value != OPTIONS[name].default}
 
     @property
     def may_skip(self) -> bool:
-        """Whether a step whose gradient norm is not finite leaves the weights and the optimizer as they are."""
+        """Whether a step whose gradient norm is not finite leaves out the update."""
         return self.skip_nonfinite or self.precision == "fp16"
 
     def for_evaluation(self) -> Self:
-        return replace(
-            self, **{name: None for name, option in OPTIONS.items() if option.training_only}
-        )
+        """Returns these options, with the defaults for those that only training has."""
+        unset = {name: None for name, option in OPTIONS.items() if option.training_only}
+        return replace(self, **unset)
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}

@@ -25,6 +25,8 @@ Bounds = tuple[int, int | None]
 
 
 class Kind(ABC):
+    """How the values of an option are checked, and how a program stores them."""
+
     accepts: Any
     """The type that signatures show."""
     in_pipeline: Any = str
@@ -32,21 +34,23 @@ class Kind(ABC):
 
     @abstractmethod
     def checked(self, name: str, value: Any) -> Any:
-        """The value as `Options` holds it.
+        """Returns the value as `Options` holds it.
 
         Raises a `ShardirError` that names the option if it is not valid.
         """
 
     def stored(self, value: Any) -> Any:
-        """The value as a program holds it: numbers, text, and lists and dicts of those."""
+        """Returns the value as a program holds it: numbers, text, and lists and dicts of those."""
         return value
 
     def loaded(self, value: Any) -> Any:
-        """The inverse of `stored`."""
+        """Returns the value whose `stored` form this is."""
         return value
 
 
 class Choice(Kind):
+    """One of a few values, which all have the same type."""
+
     def __init__(self, *choices: Any) -> None:
         self.choices = choices
         self.accepts = self.in_pipeline = type(choices[0])
@@ -76,9 +80,9 @@ class PlanChoice(Choice):
     def checked(self, name: str, value: Any) -> Any:
         if isinstance(value, Mapping):
             return dict(value)
-        return (
-            value if isinstance(value, str) and value == "given" else super().checked(name, value)
-        )
+        if isinstance(value, str) and value == "given":
+            return value
+        return super().checked(name, value)
 
     def stored(self, value: Any) -> Any:
         return "given" if isinstance(value, Mapping) else value
@@ -99,9 +103,8 @@ class ScheduleChoice(Choice):
             return super().checked(name, value)
         for word in words:
             if not _CALL.fullmatch(word):
-                _refuse(
-                    f"a call in {name}", "a stage, F, B or W, and a microbatch, such as '1B0'", word
-                )
+                wanted = "a stage, F, B or W, and a microbatch, such as '1B0'"
+                _refuse(f"a call in {name}", wanted, word)
         return " ".join(words)
 
     def _listed(self) -> str:
@@ -109,6 +112,8 @@ class ScheduleChoice(Choice):
 
 
 class Count(Kind):
+    """An integer from 1 to `most`."""
+
     accepts = in_pipeline = int
 
     def __init__(self, most: int) -> None:
@@ -121,6 +126,8 @@ class Count(Kind):
 
 
 class CountOrAuto(Count):
+    """A count, or "auto"."""
+
     accepts = int | str
     in_pipeline = int | str
 
@@ -148,25 +155,25 @@ class CountsByModule(Count):
         return {glob: Count.checked(self, name, count) for glob, count in counts.items()}
 
     def stored(self, value: Any) -> Any:
-        """As a list, since the order counts."""
+        """Returns a list, since the order of the globs counts."""
         return [f"{glob}:{count}" for glob, count in value.items()]
 
 
 class PositiveNumber(Kind):
+    """A float above 0, which may be infinite."""
+
     accepts = in_pipeline = float
 
     def checked(self, name: str, value: Any) -> float:
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, Real)
-            or math.isnan(value)
-            or float(value) <= 0
-        ):
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if not is_number or math.isnan(value) or float(value) <= 0:
             _refuse(name, "a positive number", value)
         return float(value)
 
 
 class Bytes(Kind):
+    """A size of memory, as a number or as text such as "80GB"."""
+
     accepts = int | float | str
     in_pipeline = int
 
@@ -217,45 +224,38 @@ class DynamicDims(Kind):
             return value
         if not isinstance(value, Mapping):
             return self._dims(name, value)
-        inputs = {
+        # An int key is a dim of all inputs. With a dict as its entry, it is an input's position.
+        by_input = {
             key: entry
             for key, entry in value.items()
             if isinstance(entry, Mapping) or type(key) is not int
         }
-        everywhere = self._dims(
-            name, {key: entry for key, entry in value.items() if key not in inputs}
-        )
-        return everywhere | {key: self._dims(name, entry) for key, entry in inputs.items()}
+        of_all_inputs = {key: entry for key, entry in value.items() if key not in by_input}
+        dims = self._dims(name, of_all_inputs)
+        return dims | {key: self._dims(name, entry) for key, entry in by_input.items()}
 
     def _dims(self, name: str, value: Any) -> dict[int, Bounds]:
-        if not isinstance(value, Mapping | list | tuple) or any(
-            type(dim) is not int for dim in value
-        ):
-            _refuse(
-                name,
-                "a bool, or dims with their bounds, as in {1: 2048} or {'input_ids': {1: (8, "
-                "2048)}}",
-                value,
-            )
-        return {
-            dim: self._bounds(name, value[dim] if isinstance(value, Mapping) else None)
-            for dim in value
-        }
+        is_collection = isinstance(value, Mapping | list | tuple)
+        if not is_collection or any(type(dim) is not int for dim in value):
+            examples = "{1: 2048} or {'input_ids': {1: (8, 2048)}}"
+            _refuse(name, f"a bool, or dims with their bounds, as in {examples}", value)
+        bounds = value if isinstance(value, Mapping) else dict.fromkeys(value)
+        return {dim: self._bounds(name, bounds[dim]) for dim in bounds}
 
     def _bounds(self, name: str, value: Any) -> Bounds:
-        least, most = value if isinstance(value, list | tuple) and len(value) == 2 else (1, value)
-        if (
-            type(least) is not int
-            or least < 1
-            or not (most is None or (type(most) is int and most >= least))
-        ):
-            _refuse(
-                f"each bound in {name}", "None, a largest size, or a pair of sizes from 1 up", value
-            )
+        is_pair = isinstance(value, list | tuple) and len(value) == 2
+        least, most = value if is_pair else (1, value)
+        has_least = type(least) is int and least >= 1
+        is_valid = has_least and (most is None or (type(most) is int and most >= least))
+        if not is_valid:
+            wanted = "None, a largest size, or a pair of sizes from 1 up"
+            _refuse(f"each bound in {name}", wanted, value)
         return least, most
 
 
 class Hardware(Kind):
+    """A `Cluster`, or whatever `Cluster.of` makes one of."""
+
     accepts = Cluster | str | os.PathLike | Mapping
 
     def checked(self, name: str, value: Any) -> Cluster:
@@ -269,7 +269,10 @@ class Hardware(Kind):
 
 
 def parse_quantity(text: str) -> int:
-    """A count, in which `80GB`, `80e9` and `64GiB` may stand for their digits."""
+    """Returns the count that text such as `512`, `80GB`, `80e9` or `64GiB` stands for.
+
+    Raises a `ValueError` for any other text.
+    """
     match = _QUANTITY.fullmatch(text.strip())
     if match is None:
         return int(text)
@@ -283,8 +286,10 @@ def parse_quantity(text: str) -> int:
 
 
 def _glob_and_count(entry: str) -> tuple[str, object]:
+    """Splits `lm_head:8`. A count that is no number stays text, for the error that refuses it."""
     glob, colon, count = entry.rpartition(":")
-    return glob if colon else "*", int(count) if re.fullmatch("[0-9]{1,9}", count) else count
+    is_number = re.fullmatch("[0-9]{1,9}", count)
+    return (glob if colon else "*"), (int(count) if is_number else count)
 
 
 def _refuse(name: str, wanted: str, value: object) -> NoReturn:

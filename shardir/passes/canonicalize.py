@@ -43,7 +43,7 @@ class Canonicalize(ModulePass):
 
 
 class _FoldViews(RewritePattern):
-    """Makes one op of `view(view(x))` or `permute(permute(x))`, and drops one that changes nothing."""
+    """Merges `view(view(x))` and `permute(permute(x))`, and drops a view that changes nothing."""
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if op.name not in _FOLDABLE or not isinstance(op, AtenOp) or not _is_unsharded(op):

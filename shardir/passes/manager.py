@@ -1,4 +1,4 @@
-"""`PassManager`, with which users run built-in passes and their own, and which verifies the result."""
+"""`PassManager`, with which users run the built-in passes and their own."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Small pieces that every layer uses: errors, files, caches and digests."""
+"""Small pieces that any layer may use: errors, files, caches and digests."""

@@ -1,7 +1,7 @@
-"""Caches whose keys hold sizes, and which would therefore grow for as long as a loop meets new shapes.
+"""Caches whose keys hold sizes, and which would grow for as long as a loop meets new shapes.
 
-A bound on each would have to admit all that the compile of a large model looks up. So they have none, and are emptied
-together after a number of new shapes instead.
+A bound on each would have to admit all that the compile of a large model looks up. So they have
+none, and are emptied together after a number of new shapes instead.
 """
 
 from collections.abc import Callable
@@ -24,11 +24,15 @@ def shape_cache(function: Function) -> Function:
 
 
 def clear_with_shape_caches(clear: Callable[[], None]) -> None:
+    """Has `clear` called whenever the shape caches are emptied."""
     _clearers.append(clear)
 
 
 def note_new_shape() -> None:
-    """Counts a shape that something has been built for, between steps."""
+    """Counts a shape that something has been built for, and empties the caches after many.
+
+    Call it only between steps.
+    """
     global _new_shapes
     _new_shapes += 1
     if _new_shapes >= MAX_NEW_SHAPES:

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_collection() -> Generator[None]:
-    """For building or rewriting IR, during which the collector would walk the growing module again and again."""
+    """Pauses the cycle collector while IR is built or rewritten.
+
+    It would walk the growing module again and again.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:

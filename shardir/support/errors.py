@@ -21,6 +21,6 @@ class ShardirWarning(UserWarning):
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    """The tail of an error message that offers the closest of `choices`, if one is close."""
+    """Returns the tail of an error message that offers the closest of `choices`, or ""."""
     closest = get_close_matches(name, list(choices), n=1, cutoff=0.5)
     return f"; did you mean {closest[0]!r}?" if closest else ""

@@ -10,11 +10,10 @@ from shardir.support.errors import ShardirError
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    """Leaves the file either whole and new, or as it was."""
+    """Writes a file so that it is either whole and new, or as it was."""
     try:
-        if (
-            Path(path).exists() and not Path(path).is_file()
-        ):  # a pipe or a device must not be replaced
+        is_pipe_or_device = Path(path).exists() and not Path(path).is_file()
+        if is_pipe_or_device:  # which must not be replaced
             Path(path).write_text(text, encoding="utf-8")
         else:
             _replace(Path(os.path.realpath(path)), text)
@@ -23,6 +22,7 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
+    """Returns the contents of a JSON file, or raises a `ShardirError` that names it."""
     try:
         return parse_json(Path(path).read_bytes(), os.fspath(path))
     except OSError as error:
@@ -30,12 +30,12 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 
 
 def parse_json(text: str | bytes, name: str) -> Any:
+    """Returns the value of JSON text. An error gives its position in the file `name`."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ShardirError(
-            f"bad JSON: {error.msg}", f"{name}:{error.lineno}:{error.colno}"
-        ) from None
+        where = f"{name}:{error.lineno}:{error.colno}"
+        raise ShardirError(f"bad JSON: {error.msg}", where) from None
     except (ValueError, RecursionError) as error:
         raise ShardirError(f"bad JSON: {error}", f"{name}:1:1") from None
 

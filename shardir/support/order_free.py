@@ -16,8 +16,7 @@ _MODULUS = 2**128 - 159
 
 
 class Edge(NamedTuple):
-    """A value: the position of the node that makes it, and its position among that node's
-    results."""
+    """A value, as the position of the node that makes it and its position among the results."""
 
     node: int
     result: int = 0
@@ -27,13 +26,10 @@ class Node(NamedTuple):
     """An op, an input or a constant."""
 
     signature: str
-    """All about it but its operands."""
+    """Everything that tells it from another node, except for its operands."""
     operands: Sequence[Edge] = ()
     is_sum: bool = False
-    """It adds its operands.
-
-    Sums with one signature count as a single sum when one feeds another.
-    """
+    """It adds its operands. Sums with one signature count as one sum when one feeds another."""
     is_random: bool = False
 
 
@@ -51,9 +47,8 @@ def _hashes(nodes: Sequence[Node], names: dict[int, object]) -> list[int]:
     hashes: list[int] = []
     for position, node in enumerate(nodes):
         if node.is_sum:
-            hashes.append(
-                sum(_term(nodes, hashes, node, edge) for edge in node.operands) % _MODULUS
-            )
+            terms = (_term(nodes, hashes, node, edge) for edge in node.operands)
+            hashes.append(sum(terms) % _MODULUS)
         else:
             operands = [(hashes[edge.node], edge.result) for edge in node.operands]
             hashes.append(_hash(node.signature, operands, names.get(position)))
@@ -61,12 +56,12 @@ def _hashes(nodes: Sequence[Node], names: dict[int, object]) -> list[int]:
 
 
 def _term(nodes: Sequence[Node], hashes: Sequence[int], total: Node, edge: Edge) -> int:
-    is_partial_sum = nodes[edge.node].is_sum and nodes[edge.node].signature == total.signature
-    return (
-        hashes[edge.node]
-        if is_partial_sum
-        else _hash(total.signature, hashes[edge.node], edge.result)
-    )
+    """Returns what the operand `edge` adds to the hash of the sum `total`."""
+    source = nodes[edge.node]
+    is_partial_sum = source.is_sum and source.signature == total.signature
+    if is_partial_sum:
+        return hashes[edge.node]
+    return _hash(total.signature, hashes[edge.node], edge.result)
 
 
 def _names_of_draws(
@@ -74,7 +69,7 @@ def _names_of_draws(
 ) -> dict[int, object]:
     """Returns a name for each random op.
 
-    Two that look alike are told apart by what becomes of their numbers.
+    Two that look alike are told apart by their fate: a hash of all that uses their numbers.
     """
     fates = [0] * len(nodes)
     for position, edge in enumerate(results):

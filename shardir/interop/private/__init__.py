@@ -1,1 +1,15 @@
-"""Every private torch API that shardir uses. These bound the range of torch versions."""
+"""Every private torch API that shardir uses, and its patches of the libraries that a model calls.
+
+These files bound the range of versions that work. Each patch says why no public hook serves, and
+`patching.py` makes it fail loudly if a release drops its target. Patches of trainers, and of
+loading and saving, are in `integrations/`.
+
+- Recording a model: `tracing.py`, `raw_access.py`, `attention.py`, `portable_ops.py`, `adapters.py`
+  and `lazy_init.py`.
+- Symbolic sizes and numbers: `sym_nodes.py`, `sym_numbers.py` and `sym_composites.py`.
+- Other libraries in a trace: `transformers_tracing.py`, `trl_tracing.py` and `reference_code.py`.
+- A user's tensors and modules: `subclasses.py`, `swapping.py`, `autograd.py`, `modules.py` and
+  `module_calls.py`.
+- Running a program: `kernels.py`, `sdpa_backends.py`, `fx_sources.py`, `profiler.py`,
+  `distributed.py` and `checkpoint.py`.
+"""

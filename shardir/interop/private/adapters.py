@@ -1,9 +1,10 @@
-"""Custom ops that write to their arguments or take tensors on the host, as functions of tensors on one device.
+"""Adapters for custom ops that write to their arguments, or that take tensors on the host.
 
-A program can call only such functions. The adapter of `mylib.scan.default` is `adapted_mylib.scan.default`. It takes
-the same arguments, and returns the op's results and then a copy of each tensor that the op would have changed. If the
-op wants its arguments 0 and 2 on the host, the overload is `default_host_0_2`. So the name alone defines an adapter,
-and a saved program needs only the op's own library.
+A program can call only pure functions of tensors on one device. The adapter of `mylib.scan.default`
+is `adapted_mylib.scan.default`. It takes the same arguments, and returns the op's results and then
+a copy of each tensor that the op would have changed. If the op wants its arguments 0 and 2 on the
+host, the overload is `default_host_0_2`. So the name alone defines an adapter, and a saved program
+needs only the op's own library.
 """
 
 import re
@@ -38,31 +39,26 @@ def adapter_named(name: str) -> OpOverload | None:
 
 
 def can_adapt(op: OpOverload) -> bool:
-    """Whether it is a custom op whose results, and the arguments that it changes, are all single tensors."""
+    """Returns whether it is a custom op that returns and changes only single tensors."""
     schema: Any = op._schema
     written = [argument.type for argument in schema_of(op).arguments if argument.written]
     are_tensors = {*written, *schema_of(op).returns} == {"Tensor"}
-    return (
-        op.namespace != "aten"
-        and are_tensors
-        and not any(result.alias_info for result in schema.returns)
-    )
+    returns_alias = any(result.alias_info for result in schema.returns)
+    return op.namespace != "aten" and are_tensors and not returns_alias
 
 
 @cache
 def adapter_of(op: OpOverload, on_host: tuple[int, ...]) -> OpOverload:
-    """Returns the adapter that gives `op` the arguments at the positions `on_host` as CPU tensors."""
+    """Returns the adapter that gives `op` the arguments at the positions `on_host` on the CPU."""
     schema = schema_of(op)
-    overload = (
-        "_".join([schema.overload, "host", *map(str, on_host)]) if on_host else schema.overload
-    )
+    overload = schema.overload
+    if on_host:
+        overload = "_".join([overload, "host", *map(str, on_host)])
     name = f"{schema.name.partition('.')[2]}.{overload}".removesuffix(".default")
     library = torch.library.Library(PREFIX + op.namespace, "FRAGMENT")
     _libraries.append(library)
-    library.define(
-        name + _signature(op),
-        tags=[tag for tag in op.tags if tag == torch.Tag.nondeterministic_seeded],
-    )
+    tags = [tag for tag in op.tags if tag == torch.Tag.nondeterministic_seeded]
+    library.define(name + _signature(op), tags=tags)
     library.impl(name, partial(_call, op, on_host), "CompositeExplicitAutograd")
     torch.library.register_fake(f"{library.ns}::{name}", partial(_call, op, on_host), lib=library)
     adapter = find_op(f"{library.ns}.{name}")
@@ -71,27 +67,29 @@ def adapter_of(op: OpOverload, on_host: tuple[int, ...]) -> OpOverload:
 
 
 def _signature(op: OpOverload) -> str:
+    """Returns an adapter's signature: the op's without aliases, with more results."""
     arguments = str(op._schema).partition("(")[2].rpartition(" -> ")[0]
-    count = len(schema_of(op).returns) + sum(
-        argument.written for argument in schema_of(op).arguments
-    )
+    schema = schema_of(op)
+    count = len(schema.returns) + sum(argument.written for argument in schema.arguments)
     return f"({_ALIAS.sub('', arguments)} -> ({', '.join(['Tensor'] * count)})"
 
 
 def _call(op: OpOverload, on_host: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
-    """For each optional tensor that is absent, a None comes last, where a program can leave it out."""
+    """Runs `op` on copies of the tensors that it changes, and returns its results and those copies.
+
+    For each optional tensor that is absent, a None comes last, where a program can leave it out.
+    """
     first = next(item for item in tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor))
     arguments = schema_of(op).arguments
-    values = {
-        argument.name: value for argument, value in zip(arguments, args, strict=False)
-    } | kwargs
+    names = (argument.name for argument in arguments)
+    values = dict(zip(names, args, strict=False)) | kwargs
     for position, argument in enumerate(arguments):
         if argument.name in values and (argument.written or position in on_host):
             device = "cpu" if position in on_host else first.device
             move = partial(torch.Tensor.to, device=device, copy=argument.written)
             values[argument.name] = tree_map_only(torch.Tensor, move, values[argument.name])
     returned = op(**values)
-    results = [*(returned or ())] if len(schema_of(op).returns) != 1 else [returned]
+    results = [returned] if len(schema_of(op).returns) == 1 else list(returned or ())
     results += [values.get(argument.name) for argument in arguments if argument.written]
     placed = [result.to(first.device) for result in results if result is not None]
     padded = (*placed, *[None] * (len(results) - len(placed)))

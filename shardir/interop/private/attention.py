@@ -18,7 +18,8 @@ _SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
 def overriding_sdpa(kernel: Callable[..., torch.Tensor]) -> Generator[None]:
     """Sends every call to `kernel`, however the model imported the function.
 
-    Torch picks a backend above autograd, so a dispatch mode would see only what it has picked.
+    No public hook serves: torch picks a backend above autograd, so a dispatch mode would see only
+    what it has picked.
     """
     with _scoped_library("aten", "IMPL") as library:
         library.impl(_SDPA, kernel, "AutogradCPU")
@@ -27,12 +28,14 @@ def overriding_sdpa(kernel: Callable[..., torch.Tensor]) -> Generator[None]:
 
 
 def stock_sdpa(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """Torch's own implementation, also while it is overridden."""
+    """Calls torch's own implementation, also while it is overridden."""
     return _SDPA._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def picks_math(*args: Any, **kwargs: Any) -> bool:
-    """Whether eager PyTorch would run this call as plain matmuls on the CPU. Only the tensors' metadata is read."""
+    """Returns whether eager PyTorch would run this call as plain matmuls on the CPU. Only the
+    tensors' metadata is read.
+    """
     choose: Any = torch.ops.aten._fused_sdp_choice.default
     if not torch.backends.cuda.math_sdp_enabled():
         return False
@@ -41,7 +44,10 @@ def picks_math(*args: Any, **kwargs: Any) -> bool:
 
 @cache
 def takes_causal_with_mask() -> bool:
-    """Whether this torch lets a fused kernel have a mask as well as `is_causal`. From 2.14 on it refuses that."""
+    """Returns whether this torch lets a fused kernel have a mask as well as `is_causal`.
+
+    From 2.14 on it refuses that.
+    """
     with _disable_current_modes(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         x = torch.zeros(1, 1, 1, 1, dtype=torch.float32, device="cpu")
         try:
@@ -52,5 +58,8 @@ def takes_causal_with_mask() -> bool:
 
 
 def is_transforming() -> bool:
-    """Whether `torch.func` or forward-mode autodiff is active. Neither can pass through a plain autograd function."""
+    """Returns whether `torch.func` or forward-mode autodiff is active.
+
+    Neither can pass through a plain autograd function.
+    """
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -10,6 +10,7 @@ _C: Any = torch._C
 
 
 def is_gradient_watched(tensor: torch.Tensor) -> bool:
+    """Returns whether the user asked to see the tensor's gradient, by a hook or `retain_grad`."""
     return tensor.retains_grad or bool(tensor._backward_hooks)
 
 
@@ -19,15 +20,15 @@ def is_in_backward() -> bool:
 
 
 def is_in_torch_func() -> bool:
-    """Whether a transform such as `torch.func.grad` or `vmap` is under way."""
+    """Returns whether a transform such as `torch.func.grad` or `vmap` is under way."""
     return _C._are_functorch_transforms_active()
 
 
 def will_run(node: torch.autograd.graph.Node) -> bool:
-    """Whether the backward pass that is under way goes through `node`, and does not just end at it."""
-    return _C._will_engine_execute_node(node) and any(
-        _is_needed(following) for following, _ in node.next_functions if following
-    )
+    """Returns whether the running backward pass goes through `node`, and not just up to it."""
+    if not _C._will_engine_execute_node(node):
+        return False
+    return any(_is_needed(following) for following, _ in node.next_functions if following)
 
 
 def _is_needed(node: torch.autograd.graph.Node) -> bool:
@@ -39,7 +40,7 @@ def _is_needed(node: torch.autograd.graph.Node) -> bool:
 
 @contextmanager
 def without_saved_tensors_hooks() -> Generator[None]:
-    """Suspends those of `torch.utils.checkpoint`, `save_on_cpu` and the like."""
+    """Suspends the hooks of `torch.utils.checkpoint`, `save_on_cpu` and the like."""
     with ExitStack() as stack:
         while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
             _C._autograd._pop_saved_tensors_default_hooks()

@@ -1,4 +1,7 @@
-"""torch.fx keeps the source of each function that it generates for ever, and has no public way to drop one."""
+"""Freeing the source of a function that torch.fx has generated.
+
+torch.fx keeps each for ever, and has no public way to drop one.
+"""
 
 import linecache
 import weakref

@@ -12,12 +12,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 __all__ = ["Overload"]
 
-fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
-foreach_add_, foreach_div_, foreach_norm = (
-    torch._foreach_add_,
-    torch._foreach_div_,
-    torch._foreach_norm,
-)
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
+fused_sgd_ = torch._fused_sgd_
+foreach_add_ = torch._foreach_add_
+foreach_div_ = torch._foreach_div_
+foreach_norm = torch._foreach_norm
 
 
 def schema_of(overload: Overload) -> torch.FunctionSchema:
@@ -25,17 +25,20 @@ def schema_of(overload: Overload) -> torch.FunctionSchema:
 
 
 def has_kernel(overload: Overload) -> bool:
-    """False for TorchScript's builtins, which `torch.ops` lists too."""
+    """Returns whether the dispatcher has the op. `torch.ops` lists TorchScript's builtins too."""
     return torch._C._dispatch_has_kernel(overload.name())
 
 
 def binding_of(name: str) -> Callable[..., Any] | None:
-    """The generated Python function of an ATen op. A call takes half as long as one through `torch.ops`."""
+    """Returns the generated Python function of an ATen op, if it has one.
+
+    A call of that takes half as long as one through `torch.ops`.
+    """
     return getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
 
 
 def zero_all(tensors: list[torch.Tensor]) -> None:
-    """In one launch on CUDA."""
+    """Fills the tensors with zeros, on CUDA in one launch."""
     torch._foreach_zero_(tensors)
 
 
@@ -45,15 +48,15 @@ def without_autograd() -> AbstractContextManager[Any]:
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
-    return make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(
-        *(x.detach() for x in inputs)
-    )
+    """Returns the graph of the ATen ops that `function` runs on tensors like `inputs`."""
+    tracer = make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")
+    return tracer(*(x.detach() for x in inputs))
 
 
 def inductor_compile(
     graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor]
 ) -> Callable[..., Any]:
-    """Without Dynamo, whose guards a static graph does not need."""
+    """Compiles a graph with Inductor alone. A static graph does not need Dynamo's guards."""
     from torch._inductor import standalone_compile
 
     options = {"config_patches": {"size_asserts": False}}
@@ -63,7 +66,11 @@ def inductor_compile(
 
 
 class SymbolicTrace:
-    """A function's graph for Inductor, with torch's own symbols. It takes some numbers, and then tensors."""
+    """A function that Inductor compiles for many sizes, with torch's own symbols.
+
+    The function takes `numbers`, and then tensors. Describe each tensor with `add_tensor`, then
+    `trace` and `compile`. The object can then be called for all numbers that it `accepts`.
+    """
 
     def __init__(self, examples: Sequence[int]) -> None:
         from torch._dynamo.source import ConstantSource
@@ -73,7 +80,7 @@ class SymbolicTrace:
         self._shapes = ShapeEnv()
         self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self.numbers: list[Any] = []
-        """Torch takes an example of 0 or 1 as a constant."""
+        """A symbol for each example. Torch takes an example of 0 or 1 as a constant."""
         for index, example in enumerate(examples):
             source = ConstantSource(f"size{index}")
             symbol = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
@@ -87,20 +94,17 @@ class SymbolicTrace:
             self._tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
 
     def trace(self, function: Callable[..., Any]) -> Hashable:
-        """Gives a key that is equal for traces which can share their compiled code."""
+        """Traces the function, and returns a key that is equal for traces which can share code."""
         self._graph = make_fx(function, tracing_mode="symbolic")(*self.numbers, *self._tensors)
-        return self._graph.code, repr(
-            [self.numbers, *((x.shape, x.stride(), x.dtype, x.device) for x in self._tensors)]
-        )
+        tensors = ((x.shape, x.stride(), x.dtype, x.device) for x in self._tensors)
+        return self._graph.code, repr([self.numbers, *tensors])
 
     def compile(self) -> "SymbolicTrace":
         from torch._guards import TracingContext, tracing
         from torch._inductor import standalone_compile
 
-        inputs, options = (
-            [*self.numbers, *self._tensors],
-            {"config_patches": {"size_asserts": False}},
-        )
+        inputs = [*self.numbers, *self._tensors]
+        options = {"config_patches": {"size_asserts": False}}
         with tracing(TracingContext(self._mode)):
             self._code = standalone_compile(
                 self._graph, inputs, dynamic_shapes="from_tracing_context", options=options
@@ -109,10 +113,10 @@ class SymbolicTrace:
         return self
 
     def accepts(self, numbers: Sequence[int]) -> bool:
-        """Whether the compiled code is right for these numbers."""
-        return self._guards is None or self._shapes.evaluate_guards_expression(
-            self._guards, numbers
-        )
+        """Returns whether the compiled code is right for these numbers."""
+        if self._guards is None:
+            return True
+        return self._shapes.evaluate_guards_expression(self._guards, numbers)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._code(*arguments)

@@ -23,7 +23,7 @@ CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 """Attributes in which torch's recurrent layers cache their own parameters."""
 
 OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
-"""What these hold are the dispatcher's caches, which fill at the first call."""
+"""The classes of ops. Their attributes are the dispatcher's caches, which the first call fills."""
 
 GLOBAL_HOOKS = {
     "forward_pre_hooks": _module._global_forward_pre_hooks,
@@ -31,17 +31,22 @@ GLOBAL_HOOKS = {
     "backward_pre_hooks": _module._global_backward_pre_hooks,
     "backward_hooks": _module._global_backward_hooks,
 }
-"""Those that run for every module."""
+"""The hooks that run for every module."""
 
 ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 """The dict behind `os.environ`."""
 
 
 def cuda_runtime() -> object:
-    """Returns the globals of the module that starts the GPU. Backends that pass for CUDA put their own in its place."""
+    """Returns the globals of the module that starts the GPU. Backends that pass for CUDA put their
+    own in its place.
+    """
     return getattr(vars(torch.cuda)["_lazy_init"], "__globals__", None)
 
 
 def dict_versions(dicts: Iterable[dict[Any, Any]]) -> list[int]:
-    """A number for each dict that changes whenever the dict does. torch's own guards rest on it."""
+    """Returns a number for each dict that changes whenever the dict does.
+
+    Torch's own guards rest on it.
+    """
     return list(map(_C._dynamo.guards.dict_version, dicts))

@@ -1,6 +1,7 @@
 """The one way to use or replace a private name of another library.
 
-A release may rename it. A patch that then did nothing would change results or memory in silence, so it raises.
+A release may rename it. A patch that then did nothing would change results or memory in silence, so
+it raises.
 """
 
 import re
@@ -14,11 +15,11 @@ from shardir.support.errors import ShardirError
 
 _ABSENT = object()
 _OLDEST = {"transformers": (5, 27), "trl": (1, 20)}
-"""The first releases that the patches were written for. An older one may well lack the code that a patch replaces."""
+"""The first releases that the patches were written for. An older one may lack their targets."""
 
 
 def required(owner: Any, name: str) -> Any:
-    """Returns an attribute of a module, a class or an object, or says which release lacks it."""
+    """Returns an attribute of a module, class or object. Raises if this release lacks it."""
     if (value := getattr(owner, name, _ABSENT)) is _ABSENT:
         raise ShardirError(_lacking(owner, name))
     return value
@@ -41,9 +42,13 @@ def replacing(owner: Any, name: str, value: Any) -> Generator[None]:
 
 @contextmanager
 def wrapping(module_name: str, name: str, wrap: Callable[[Any], Any]) -> Generator[None]:
-    """Replaces a name in a module by `wrap(original)`. A module that nothing has imported needs no patch."""
+    """Replaces a name in a module by `wrap(original)`, for the length of the block.
+
+    It does nothing if nothing has imported the module, or if the release is older than the name.
+    """
     module = sys.modules.get(module_name)
-    if module is None or (not hasattr(module, name) and _is_older(module_name.partition(".")[0])):
+    library = module_name.partition(".")[0]
+    if module is None or (not hasattr(module, name) and _is_older(library)):
         yield
         return
     with replacing(module, name, wrap(required(module, name))):
@@ -56,6 +61,7 @@ def _is_older(library: str) -> bool:
 
 
 def _lacking(owner: Any, name: str) -> str:
+    """Returns the message for an attribute that is gone."""
     if isinstance(owner, ModuleType):
         path = owner.__name__
     else:

@@ -1,7 +1,7 @@
-"""Ops that torch splits up in a way of its own on CUDA, as the plain ops that they become on the CPU.
+"""Making ops that torch splits up differently on CUDA become the plain ops of the CPU.
 
-Torch makes that choice above autograd, where no public hook sees it. CUDA's fused kernels have no sharding rules, and
-the compiler fuses the plain ops again after it has sharded them.
+Torch makes that choice above autograd, where no public hook sees it. CUDA's fused kernels have no
+sharding rules, and the compiler fuses the plain ops again after it has sharded them.
 """
 
 import warnings
@@ -22,7 +22,10 @@ aten: Any = torch.ops.aten
 
 @contextmanager
 def portable_ops() -> Generator[None]:
-    """Inside, CUDA tensors take the plain ops. Without cuDNN, so do batch norm, RNNs and grid sampling."""
+    """In this block, CUDA tensors take the plain ops.
+
+    cuDNN is off, so that batch norm, RNNs and grid sampling do too.
+    """
     had_cudnn = _C._get_cudnn_enabled()
     with _scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
@@ -37,6 +40,7 @@ def portable_ops() -> Generator[None]:
 
 
 def _composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs torch's own decomposition of an op, also while the op is overridden."""
     return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -48,7 +52,7 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
 
 
 def _cast_first(op: Any, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """CUDA's softmax would take fp16 and give fp32."""
+    """Runs a softmax after a cast of its own. CUDA's would take fp16 and give fp32 in one op."""
     return _composite(op, x if dtype is None else x.to(dtype), dim)
 
 

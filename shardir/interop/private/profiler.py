@@ -4,5 +4,8 @@ from torch.autograd import profiler
 
 
 def is_profiling() -> bool:
-    """Whether any thread is recording. The public query sees only the calling thread, and so no simulated rank."""
+    """Returns whether any thread is recording.
+
+    The public query sees only the calling thread, and so no simulated rank.
+    """
     return profiler._is_profiler_enabled

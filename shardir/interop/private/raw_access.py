@@ -1,6 +1,7 @@
-"""Intercepting the tensor methods that reach memory without the dispatcher, and so unseen by a dispatch mode.
+"""Intercepting the tensor methods that reach memory without the dispatcher.
 
-No public hook serves: a torch function mode is off during the backward pass, and slows every op.
+A dispatch mode never sees them. No public hook serves: a torch function mode is off during the
+backward pass, and slows every op.
 """
 
 import sys
@@ -21,16 +22,17 @@ _VALUES = ("__deepcopy__", "numpy", "tolist", "full_tensor", "to_local")
 _ADDRESSES = ("__dlpack__", "const_data_ptr", "data_ptr", "untyped_storage")
 """`__cuda_array_interface__`, `storage` and pickling go through these."""
 _NUMBERS = ("__bool__", "__complex__", "__float__", "__index__", "__int__")
-"""These do use the dispatcher, but `torch.tensor([a, b])` calls them with dispatch modes turned off."""
+"""These use the dispatcher, but `torch.tensor([a, b])` calls them with dispatch modes off."""
 
 
 @contextmanager
 def redirecting_raw_access(
     subclasses: Sequence[type], alias_of: StandIn, data_of: StandIn
 ) -> Generator[None]:
-    """While ops are recorded, such a method acts on `alias_of(tensor)`, and a number comes from `data_of(tensor)`.
+    """Patches those methods for the block. The patches act only while ops are recorded.
 
-    That holds for ordinary tensors, and for the `subclasses`, which have such methods of their own.
+    A method then acts on `alias_of(tensor)`, and a number comes from `data_of(tensor)`. That holds
+    for ordinary tensors, and for the `subclasses`, which have such methods of their own.
     """
     names = (*_VALUES, *_ADDRESSES, *_NUMBERS)
     methods = [(torch.Tensor, name) for name in names if hasattr(torch.Tensor, name)]
@@ -38,11 +40,10 @@ def redirecting_raw_access(
     with ExitStack() as stack:
         for cls, name in methods:
             original = getattr(cls, name)
-            method = (
-                _conversion(original, data_of)
-                if name in _NUMBERS
-                else _access(original, name, alias_of)
-            )
+            if name in _NUMBERS:
+                method = _conversion(original, data_of)
+            else:
+                method = _access(original, name, alias_of)
             stack.enter_context(replacing(cls, name, method))
         yield
 
@@ -54,21 +55,17 @@ def _access(original: Callable[..., Any], name: str, alias_of: StandIn) -> Calla
             return original(tensor, *args, **kwargs)
         with untraced():
             alias = alias_of(tensor)
-        return (
-            original(tensor, *args, **kwargs)
-            if alias is tensor
-            else getattr(alias, name)(*args, **kwargs)
-        )
+        if alias is tensor:
+            return original(tensor, *args, **kwargs)
+        return getattr(alias, name)(*args, **kwargs)
 
     return method
 
 
 def _conversion(original: Callable[..., Any], data_of: StandIn) -> Callable[..., Any]:
     def method(tensor: torch.Tensor) -> Any:
-        if (
-            not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
-            or not is_recording()
-        ):
+        are_modes_off = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+        if not are_modes_off or not is_recording():
             return original(tensor)
         with untraced():
             return original(data_of(tensor))

@@ -1,7 +1,8 @@
-"""Libraries that have a GPU kernel and PyTorch code for the same function take the latter for shardir's tensors.
+"""Making libraries pass over their GPU kernels for shardir's tensors, and run PyTorch code.
 
-A kernel needs whole tensors with addresses, while the PyTorch code can be traced and sharded. The libraries choose by
-the device alone, and have no public hook. Their choice stays as it is for ordinary tensors.
+A kernel needs whole tensors with addresses, while the PyTorch code can be traced and sharded. No
+public hook serves: the libraries choose by the device alone, and their environment variables hold
+for the whole process. Here their choice stays as it is for ordinary tensors.
 """
 
 import sys
@@ -19,13 +20,16 @@ from shardir.interop.private.tracing import is_recording
 from shardir.passes.remarks import remark_at
 
 _patches: dict[str, object] = {}
-"""By module. A patch would be undone if it were freed."""
+"""The lasting patches, by the name of their module. A patch would be undone if it were freed."""
 _passed_over: set[str] = set()
 """The functions of installed packages that were not called, for a remark."""
 
 
 def prefer_reference_code() -> None:
-    """Patches the libraries that are imported, for good: live tensors also meet them in a loss or a backward pass."""
+    """Patches the libraries that have been imported.
+
+    The patches last, since live tensors also meet these libraries in a loss or a backward pass.
+    """
     if "kernels" in sys.modules:
         for cls in _subclasses(Module):
             if "kernel_layer_name" in vars(cls) and "_call_impl" not in vars(cls):
@@ -38,7 +42,13 @@ def prefer_reference_code() -> None:
 
 @contextmanager
 def without_kernels() -> Generator[None]:
-    """For a trace: turns off the choices that are made with no tensor at hand, such as the downloads of `eval()`."""
+    """Turns off, for a trace, the choices of kernels that no look at a tensor can steer.
+
+    - `eval()` would download the Hub's kernels. The variable `DISABLE_KERNEL_MAPPING` is read only
+      on import, and a model's `KernelConfig` overrides an empty `use_kernel_mapping`.
+    - TRL asks only whether Triton is installed.
+    - transformers' `set_experts_implementation` would change the config of the user's model.
+    """
     with (
         wrapping(_hub_module(), "_DISABLE_KERNEL_MAPPING", lambda _: True),
         wrapping("trl.kernels.chunked_logprob", "_TRITON_AVAILABLE", lambda _: False),
@@ -52,12 +62,17 @@ def without_kernels() -> Generator[None]:
 
 
 def _grouped(*_: object) -> str:
-    """On a GPU transformers would copy an expert for each of a few tokens, which gathers experts that are split."""
+    """Returns the name of transformers' implementation of experts that can be sharded.
+
+    On a GPU it would otherwise copy an expert for each of a few tokens, which gathers experts that
+    are split.
+    """
     return "grouped_mm"
 
 
 @cache
 def _remark_on(name: str) -> None:
+    """Tells the user, once, that an installed kernel is not used."""
     remark_at(
         None,
         f"{name} runs as transformers' PyTorch code, since the installed kernel cannot be sharded",
@@ -65,13 +80,14 @@ def _remark_on(name: str) -> None:
 
 
 def _wants_reference(items: Iterable[object]) -> bool:
+    """Returns whether a call with these arguments is being traced, or has a live tensor."""
     if torch.compiler.is_dynamo_compiling():  # some other model, whose graph must not break here
         return False
     return is_recording() or any(map(_is_live, items))
 
 
 def _is_live(item: object) -> bool:
-    """A live tensor may be of a class of the user's, but its ops always go to shardir."""
+    """Returns whether shardir handles the ops of `item`, which may be of a class of the user's."""
     handler = getattr(type(item), "__torch_dispatch__", None)
     return (getattr(handler, "__module__", None) or "").startswith("shardir.")
 
@@ -83,13 +99,16 @@ def _subclasses(cls: type) -> Iterator[Any]:
 
 
 def _hub_module() -> str:
-    """Returns the name of the module of `kernels` that swaps layers, which has moved between releases."""
+    """Returns the name of the module of `kernels` that swaps layers. It varies by release."""
     repository = getattr(sys.modules.get("kernels"), "LayerRepository", None)
     return repository.__module__ if repository else ""
 
 
 def _call_layer(layer: Module, *args: Any, **kwargs: Any) -> Any:
-    """Calls a layer that `kernels` may have given another `forward`. Every change of mode gives it that anew."""
+    """Calls a layer with its class's `forward`, if `kernels` has replaced that and it matters.
+
+    This cannot be settled once, since each `train()` or `eval()` replaces `forward` anew.
+    """
     name = None if torch.compiler.is_dynamo_compiling() else _holder_of_kernel(layer)
     if name is None or not _wants_reference([*args, *kwargs.values(), *layer.parameters()]):
         return Module._call_impl(layer, *args, **kwargs)
@@ -98,12 +117,14 @@ def _call_layer(layer: Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _holder_of_kernel(layer: Module) -> str | None:
-    """Returns the attribute that has the Hub's kernel. accelerate's hooks move it, and a user may have replaced it."""
+    """Returns the name of the layer's attribute that has the Hub's kernel, if any has.
+
+    accelerate's hooks move it, and a user may have replaced it.
+    """
     attributes = vars(layer)
     name = "_old_forward" if "_hf_hook" in attributes else "forward"
-    if "_kernel_repo" not in attributes or not isinstance(
-        forward := attributes.get(name), MethodType
-    ):
+    forward = attributes.get(name)
+    if "_kernel_repo" not in attributes or not isinstance(forward, MethodType):
         return None
     kernel = required(sys.modules[_hub_module()], "_CACHED_LAYER").get(attributes["_kernel_repo"])
     return name if kernel is None or forward.__func__ is kernel.forward else None
@@ -117,13 +138,19 @@ def _wrap_for_good(module_name: str, name: str, wrap: Callable[[Any], Any]) -> N
 
 
 def _passing_over_packages(is_exporting: Callable[[], bool]) -> Callable[[], bool]:
-    """transformers calls its own code in place of `mamba_ssm`, `causal_conv1d` and `fla` while a model is exported."""
+    """Returns an `is_torchdynamo_exporting` that is also true for calls on shardir's tensors.
+
+    transformers calls its own code in place of `mamba_ssm`, `causal_conv1d` and `fla` while a model
+    is exported. Its question has no arguments, so those of the call are read from the caller's
+    frame.
+    """
 
     def takes_reference() -> bool:
         if torch.compiler.is_dynamo_compiling():
             return is_exporting()
         caller = sys._getframe(1).f_locals
-        args, kwargs = caller.get("args", ()), caller.get("kwargs", {})
+        args = caller.get("args", ())
+        kwargs = caller.get("kwargs", {})
         # Only the packages keep packed sequences apart.
         is_packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
         if is_packed or not _wants_reference([*args, *kwargs.values()]):
@@ -136,8 +163,8 @@ def _passing_over_packages(is_exporting: Callable[[], bool]) -> Callable[[], boo
 
 def _only_for_ordinary_tensors(supports_kernel: Callable[..., bool]) -> Callable[..., bool]:
     def supports(*tensors: Any, **others: Any) -> bool:
-        return not _wants_reference([*tensors, *others.values()]) and supports_kernel(
-            *tensors, **others
-        )
+        if _wants_reference([*tensors, *others.values()]):
+            return False
+        return supports_kernel(*tensors, **others)
 
     return supports

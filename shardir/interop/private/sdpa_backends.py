@@ -1,6 +1,7 @@
 """Torch's own choice among its attention kernels for CUDA.
 
-The public API says whether one kernel fits some operands, but not in which order torch tries them on this card.
+The public API says whether one kernel fits some operands, but not in which order torch tries them
+on this card.
 """
 
 # pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
@@ -39,14 +40,15 @@ class Switches(NamedTuple):
         return cls(order, tuple(filter(_allowed_now().get, map(SDPBackend, order))))
 
     def changed_from(self, before: "Switches") -> str:
-        """Returns the attribute `backends` for attention that runs under these, or "" if they are as `before`."""
+        """Returns the attribute `backends` for attention that runs under these switches.
+
+        That is "" if they are as `before`. `named_backends` reads it.
+        """
         if self.order != before.order:
             return " > ".join(_NAMES[backend] for backend in self.allowed)
-        return (
-            ""
-            if self == before
-            else " | ".join(name for each, name in _NAMES.items() if each in self.allowed)
-        )
+        if self == before:
+            return ""
+        return " | ".join(name for backend, name in _NAMES.items() if backend in self.allowed)
 
 
 def allowed_backends(device: torch.device) -> Backends:
@@ -59,13 +61,15 @@ def allowed_backends(device: torch.device) -> Backends:
 
 @cache
 def named_backends(attribute: str, usual: Backends) -> Backends:
-    """Returns what an op's `backends` allows. "a > b" has its own order, and "a | b" keeps that of `usual`."""
+    """Returns what an op's `backends` allows. "a > b" has its own order, and "a | b" keeps that of
+    `usual`.
+    """
     named = tuple(_BY_NAME[name] for name in re.findall(r"\w+", attribute))
     if ">" in attribute:
         return named
-    return (
-        tuple(each for each in dict.fromkeys((*usual, *named)) if each in named) if named else usual
-    )
+    if not named:
+        return usual
+    return tuple(backend for backend in dict.fromkeys((*usual, *named)) if backend in named)
 
 
 def _allowed_now() -> dict[SDPBackend, bool]:
@@ -90,9 +94,8 @@ def first_that_fits(
 ) -> SDPBackend:
     """Returns the first of `backends` that takes these operands, or `MATH` if none does."""
     with _allowing((*backends, SDPBackend.MATH)):
-        choice = torch._fused_sdp_choice(
-            q, k, v, mask, dropout_p, is_causal, enable_gqa=q.shape[1] != k.shape[1]
-        )
+        is_grouped = q.shape[1] != k.shape[1]
+        choice = torch._fused_sdp_choice(q, k, v, mask, dropout_p, is_causal, enable_gqa=is_grouped)
     return SDPBackend(choice)
 
 
@@ -103,14 +106,16 @@ def _allowing(backends: Backends) -> Generator[None]:
         with sdpa_kernel(list(backends), set_priority=True):
             yield
     finally:
-        torch._C._set_sdp_priority_order(
-            order
-        )  # `sdpa_kernel` moves the kernels that were off to the end
+        # `sdpa_kernel` moves the kernels that were off to the end.
+        torch._C._set_sdp_priority_order(order)
 
 
 @cache
 def _settle_order(device: torch.device) -> None:
-    """Torch looks at the card, and moves cuDNN to the front, only when it first has to choose."""
+    """Has torch choose a kernel once.
+
+    Only then does it look at the card, and move cuDNN to the front.
+    """
     x = torch.empty(1, 1, 1, 8, device=device)
     with sdpa_kernel(SDPBackend.MATH):
         torch._fused_sdp_choice(x, x, x)

@@ -16,7 +16,10 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def wrapper(cls: type[T], meta: Meta, device: torch.device) -> T:
-    """A tensor with no data. A C++ kernel that asks for its address raises, and gets no null pointer."""
+    """Returns a tensor with no data.
+
+    A C++ kernel that asks for its address raises, where it would get a null pointer.
+    """
     make = _torch.Tensor._make_wrapper_subclass
     tensor = make(
         cls,
@@ -31,62 +34,64 @@ def wrapper(cls: type[T], meta: Meta, device: torch.device) -> T:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Whether it is a dense tensor with data of its own, and so no wrapper."""
+    """Returns whether it is a dense tensor with data of its own, and so no wrapper."""
     kind: Any = type(tensor)
     is_wrapper = kind.__torch_dispatch__ is not _torch._C._disabled_torch_dispatch_impl
-    if (
-        is_wrapper
-        or torch.nn.parameter.is_lazy(tensor)
-        or _torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    ):
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor):
         return False
-    return tensor.layout == torch.strided and not (
-        tensor.is_meta or tensor.is_nested or tensor.is_quantized
-    )
+    if _torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    return tensor.layout == torch.strided
 
 
 @cache
 def deriving_from(wrapper_class: type[T], cls: type[torch.Tensor]) -> type[T]:
-    """The class for a wrapper that stands for a tensor of class `cls`. A user's subclass keeps its methods."""
+    """Returns the class for a wrapper that stands for a tensor of class `cls`.
+
+    If that is a user's subclass, the wrapper keeps its methods.
+    """
     if (own := users_class(cls)) is None:
         return wrapper_class
     if own is not cls:
         return deriving_from(wrapper_class, own)
-    derived = type(
-        cls.__name__,
-        (wrapper_class, cls),
-        {"_users_class": cls, "__module__": wrapper_class.__module__},
-    )
+    namespace = {"_users_class": cls, "__module__": wrapper_class.__module__}
+    derived = type(cls.__name__, (wrapper_class, cls), namespace)
     if wrapper_class in vars(_foreach_utils)["_foreach_supported_types"]:
         allow_foreach(derived)
     return cast(type[T], derived)
 
 
 def users_class(cls: type[torch.Tensor]) -> type[torch.Tensor] | None:
-    """The user's subclass that `cls` is, or that it stands for."""
-    is_users = cls not in (torch.Tensor, torch.nn.Parameter) and not cls.__module__.startswith(
-        "shardir."
-    )
-    return cls if is_users else getattr(cls, "_users_class", None)
+    """Returns the user's subclass that `cls` is or stands for, if there is one."""
+    if cls in (torch.Tensor, torch.nn.Parameter) or cls.__module__.startswith("shardir."):
+        return getattr(cls, "_users_class", None)
+    return cls
 
 
 def changes_ops(cls: type[torch.Tensor]) -> bool:
-    """Whether a subclass has its own `__torch_function__`, which no wrapper could run."""
+    """Returns whether a subclass has its own `__torch_function__`, which no wrapper could run."""
     return any(
         "__torch_function__" in vars(base) and users_class(base) is base for base in cls.__mro__
     )
 
 
 def as_instance_of(cls: type[T], tensor: torch.Tensor, requires_grad: bool) -> T:
-    """A leaf of a subclass with the data of an ordinary tensor. The subclass's constructor does not run."""
+    """Returns a leaf of a subclass with the data of an ordinary tensor.
+
+    The subclass's constructor does not run.
+    """
     return _torch.Tensor._make_subclass(cls, tensor, requires_grad)
 
 
 def supply_assigned_data(cls: type[T], data_of: Callable[[T], torch.Tensor]) -> None:
-    """Makes `ordinary.data = wrapper` take `data_of(wrapper)`. It would take a null pointer, and crash at its next use.
+    """Makes `ordinary.data = wrapper` take `data_of(wrapper)`.
 
-    The assignment passes no hook of the wrapper's. It does ask the dispatcher whether the two tensors are compatible,
-    and the key that is used here is set only for Python subclasses and modes.
+    It would otherwise take a null pointer, and crash at its next use. No public hook serves, since
+    the assignment passes none of the wrapper's. It does ask the dispatcher whether the two tensors
+    are compatible, so that op gets a kernel, for a key that is set only for Python subclasses and
+    modes.
     """
     op = _torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -102,11 +107,14 @@ def supply_assigned_data(cls: type[T], data_of: Callable[[T], torch.Tensor]) -> 
 
 
 def allow_foreach(cls: type[torch.Tensor]) -> None:
-    """Lets torch's optimizers and `clip_grad_norm_` hand whole lists of such tensors to one op."""
+    """Lets torch's optimizers and `clip_grad_norm_` hand whole lists of such tensors to one op.
+
+    Torch has no public way to register a class. DTensor adds itself to the same two lists.
+    """
     for module in (_foreach_utils, sys.modules["torch.optim.optimizer"]):
         vars(module)["_foreach_supported_types"].append(cls)
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Goes up with each write in place."""
+    """Returns the counter that goes up with each write in place."""
     return tensor._version

@@ -1,7 +1,8 @@
 """The IR's symbolic values, inside torch's `SymInt`, `SymFloat` and `SymBool`.
 
-Those three hand all their work to a node. Torch's own node computes with SymPy, which makes a trace several times
-slower, and its results would have to be translated. This one computes with the IR's sizes.
+Those three hand all their work to a node. Torch's own node computes with SymPy, which makes a trace
+several times slower, and its results would have to be translated. This one computes with the IR's
+sizes.
 """
 
 from __future__ import annotations
@@ -43,36 +44,44 @@ SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def to_torch(value: Any) -> Any:
-    """A plain number stays as it is."""
+    """Returns a `SymInt` for a symbolic size, a `SymFloat` for such a float, or else `value`."""
     if isinstance(value, Symbolic):
-        node: Any = node_of(
-            value
-        )  # torch takes any object with a node's methods, but its types list only its own
+        # Torch takes any object with a node's methods, but its types list only its own.
+        node: Any = node_of(value)
         return torch.SymInt(node) if isinstance(value, Expr) else torch.SymFloat(node)
     return value
 
 
 def from_torch(value: Any) -> Any:
+    """Returns the IR's value for a `SymInt` or a `SymFloat`. A `SymBool` is decided."""
     if type(value) is int:
         return value
     if isinstance(value, torch.SymBool):
         return bool(value)
-    return value.node.value if isinstance(value, SYMBOLIC_TYPES) else value  # pyright: ignore[reportAttributeAccessIssue]
+    if isinstance(value, SYMBOLIC_TYPES):
+        return value.node.value  # pyright: ignore[reportAttributeAccessIssue]
+    return value
 
 
 def _lifted(function: Callable[..., Any]) -> Callable[..., Node]:
+    """Returns a method of nodes that applies `function` to their values."""
     return lambda *nodes: node_of(function(*[node.value for node in nodes]))
 
 
 def _on_plain_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For what the IR has no expression of that rounds as Python does."""
+    """Returns `function` with its arguments fixed, for what the IR has no exact expression of."""
     return lambda *values: function(*map(fixed, values))
 
 
-def _divided(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: (
-        function(fixed(a), fixed(b)) if _is_float(a) or _is_float(b) else function(a, b)
-    )
+def _symbolic_for_integers(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Returns `//` or `%` such that floats are fixed, since the IR has them only for integers."""
+
+    def divide(a: Any, b: Any) -> Any:
+        if _is_float(a) or _is_float(b):
+            return function(fixed(a), fixed(b))
+        return function(a, b)
+
+    return divide
 
 
 def _is_float(value: Any) -> bool:
@@ -85,6 +94,18 @@ def _power(base: Any, exponent: Any) -> Any:
 
 def _truncated(value: Any) -> Any:
     return floor(value) if is_at_most(0, value) else -floor(-value)
+
+
+def _as_float(value: Any) -> Any:
+    if _is_float(value):
+        return value
+    return real("float", value if isinstance(value, Expr) else int(decide(value)))
+
+
+def _python_type(value: Any) -> type:
+    if isinstance(value, bool | Guard | Junction):
+        return bool
+    return float if _is_float(value) else int
 
 
 class _ShapeEnv:
@@ -105,35 +126,31 @@ class Node:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.pytype = (
-            bool
-            if isinstance(value, bool | Guard | Junction)
-            else float
-            if _is_float(value)
-            else int
-        )
+        self.pytype = _python_type(value)
 
-    add, sub, mul, neg, pos = map(
-        _lifted, (operator.add, operator.sub, operator.mul, operator.neg, lambda a: a)
-    )
+    add = _lifted(operator.add)
+    sub = _lifted(operator.sub)
+    mul = _lifted(operator.mul)
+    neg = _lifted(operator.neg)
+    pos = _lifted(lambda a: a)
     truediv = int_truediv = float_truediv = _lifted(operator.truediv)
-    floordiv = int_floordiv = _lifted(_divided(operator.floordiv))
-    mod = _lifted(_divided(operator.mod))
+    floordiv = int_floordiv = _lifted(_symbolic_for_integers(operator.floordiv))
+    mod = _lifted(_symbolic_for_integers(operator.mod))
     pow = float_pow = _lifted(lambda a, b: real("pow", a, b))
     pow_by_natural = _lifted(_power)
     abs = _lifted(lambda a: a if is_at_most(0, a) else -a)
-    floor, ceil, trunc = _lifted(floor), _lifted(lambda a: -floor(-a)), _lifted(_truncated)
-    sym_float = _lifted(
-        lambda a: a if _is_float(a) else real("float", a if isinstance(a, Expr) else int(decide(a)))
-    )
+    floor = _lifted(floor)
+    ceil = _lifted(lambda a: -floor(-a))
+    trunc = _lifted(_truncated)
+    sym_float = _lifted(_as_float)
     # Deciding these keeps sizes simple. Torch uses them mostly to say that a size is not 0.
     sym_max = _lifted(lambda a, b: a if is_at_most(b, a) else b)
     sym_min = _lifted(lambda a, b: a if is_at_most(a, b) else b)
     is_integer = _lifted(_on_plain_numbers(float.is_integer))
-    bitwise_and, bitwise_or, lshift, rshift = (
-        _lifted(_on_plain_numbers(function))
-        for function in (operator.and_, operator.or_, operator.lshift, operator.rshift)
-    )
+    bitwise_and = _lifted(_on_plain_numbers(operator.and_))
+    bitwise_or = _lifted(_on_plain_numbers(operator.or_))
+    lshift = _lifted(_on_plain_numbers(operator.lshift))
+    rshift = _lifted(_on_plain_numbers(operator.rshift))
 
     eq = _lifted(lambda a, b: _equal(a, b))
     ne = _lifted(lambda a, b: negated(_equal(a, b)))
@@ -176,7 +193,7 @@ class Node:
         return isinstance(self.value, int | float)
 
     def is_symbolic(self) -> bool:
-        """Torch asks this before it takes a SymPy expression apart."""
+        """Returns False, since torch would otherwise take `expr` apart as a SymPy expression."""
         return False
 
     is_nested_int = is_symbolic
@@ -205,7 +222,11 @@ class Node:
     expect_true = guard_size_oblivious = bool_
 
     def guard_bool(self, file: object = "", line: int = 0) -> bool:
-        """Only torch's C++ names a file. It tests for a size of 1 to save a copy or a sum, which changes no value."""
+        """Decides the condition, but where it can with no guard for a shortcut of torch's C++.
+
+        Only the C++ names a file. It tests for a size of 1 to save a copy or a sum, which changes
+        no value.
+        """
         is_shortcut = bool(file) and isinstance(self.value, Guard) and self.value.relation != "ge"
         return self.guard_or(at_examples(self.value)) if is_shortcut else self.bool_()
 
@@ -219,10 +240,11 @@ class Node:
         return self.guard_or(True)
 
     def guard_or(self, general: bool) -> bool:
-        """Torch asks so where the outcome `general` is right in either case, and the other only a shortcut.
+        """Returns `general` with no guard if that is safe, or else decides the condition.
 
-        We take its word where the shortcut is for a dim of size 1, so that a last batch of one row needs no program
-        of its own.
+        Torch asks in this way where the outcome `general` is right in either case, and the other is
+        only a shortcut. We take its word where the shortcut is for a dim of size 1, so that a last
+        batch of one row needs no program of its own.
         """
         wanted = self.value if general else negated(self.value)
         return general if at_examples(wanted) and _unless_size_1(wanted) else decide(self.value)
@@ -235,6 +257,7 @@ class Node:
 
 @lru_cache(maxsize=1 << 14, typed=True)
 def node_of(value: Any) -> Node:
+    """Returns the node that holds a size, a float or a condition."""
     return Node(value)
 
 
@@ -246,16 +269,14 @@ def _equal(a: Any, b: Any) -> Condition:
 
 @lru_cache(maxsize=1 << 12)
 def _unless_size_1(condition: Condition) -> bool:
-    """Whether a condition holds wherever no symbol is 1."""
+    """Returns whether a condition holds wherever no symbol is 1."""
     if isinstance(condition, Junction):
         return (all if condition.needs_all else any)(map(_unless_size_1, condition.parts))
     if isinstance(condition, bool):
         return condition
     try:
-        size = evaluate(
-            condition.size,
-            {symbol.name: Symbol(symbol.name, 2, 2) for symbol in symbols_in(condition)},
-        )
+        from_2_up = {symbol.name: Symbol(symbol.name, 2, 2) for symbol in symbols_in(condition)}
+        size = evaluate(condition.size, from_2_up)
     except SymbolicError:
         return False
     if condition.relation == "ge":

@@ -1,7 +1,11 @@
 """Making torch's symbolic numbers pass for plain ones in the model's code.
 
-Code that asks `isinstance(x, int)`, or makes a key of `str(x)`, would otherwise take another path than it does in
-eager PyTorch, and no guard would tell.
+Code that asks `isinstance(x, int)`, or makes a key of `str(x)`, would otherwise take another path
+than it does in eager PyTorch, and no guard would tell.
+
+No public hook serves. Torch's C++ makes these objects, always of its own classes, so their
+`__init__` is patched. The functions of `math` ask only for `__float__`, which fixes a number, so
+they are patched too.
 """
 
 import importlib
@@ -16,6 +20,7 @@ import torch
 
 from shardir.dialects.sizes import real
 from shardir.interop.assumptions import fixed
+from shardir.interop.private.patching import replacing
 from shardir.interop.private.sym_nodes import Node, from_torch, to_torch
 
 _KNOW_OF_SYMBOLS = frozenset({"torch", "shardir"})
@@ -23,23 +28,29 @@ _MATH = ("sqrt", "exp", "log", "log2", "sin", "cos", "tanh", "pow")
 
 
 def _caller() -> str:
-    """The package of the code that has called the calling method."""
+    """Returns the package of the code that has called the calling method."""
     return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
 
 
 def _disguise(symbolic: type, plain: type) -> type:
+    """Returns a subclass of `SymInt` or `SymFloat` that looks like `plain` to the model's code.
+
+    Torch and shardir still see what it is. Printing or pickling it fixes its value.
+    """
+
     class Disguised(symbolic):
+        """Answers according to who asks."""
+
         @property
         def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
             return Disguised if _caller() in _KNOW_OF_SYMBOLS else plain
 
         def __repr__(self) -> str:
-            return repr(
-                self.node.value if _caller() in _KNOW_OF_SYMBOLS else fixed(self.node.value)
-            )
+            value = self.node.value
+            return repr(value if _caller() in _KNOW_OF_SYMBOLS else fixed(value))
 
         def __format__(self, spec: str) -> str:
-            # transformers writes the message of a check before it knows whether the check has failed.
+            # transformers writes a check's message before it knows whether the check has failed.
             is_message = not spec and _caller() in (*_KNOW_OF_SYMBOLS, "transformers")
             return repr(self.node.value) if is_message else format(fixed(self.node.value), spec)
 
@@ -67,6 +78,8 @@ _PLAIN_TYPES = {
 
 
 class _ActingAsType(type):
+    """The metaclass that makes calls, checks and subscripts of `_Type` act as those of `type`."""
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not _Type:  # a metaclass that the model has derived from it
             return super().__call__(*args, **kwargs)
@@ -88,7 +101,10 @@ class _Type(type, metaclass=_ActingAsType):
 
 
 def plain_type(module: str) -> type | None:
-    """Returns what `type` must be in the module with this name, unless that knows of symbols or is Python's own."""
+    """Returns what stands for `type` in the module with this name, during a trace with symbols.
+
+    Returns None for a module that knows of symbols, or that is Python's own.
+    """
     package = module.partition(".")[0]
     is_standard = package in sys.stdlib_module_names and package != "__main__"
     return None if package in (*_KNOW_OF_SYMBOLS, "sympy") or is_standard else _Type
@@ -96,24 +112,20 @@ def plain_type(module: str) -> type | None:
 
 @contextmanager
 def passing_for_plain() -> Generator[None]:
-    """Inside, the functions of `math` also take symbolic numbers, which they would otherwise fix."""
-    importlib.import_module(
-        "torch._dynamo"
-    )  # the first traced op would, and it keeps `math`'s functions in tables
+    """In this block, symbolic numbers pass for plain ones, and `math` keeps them symbolic."""
+    # Otherwise the first traced op imports it, and its tables keep the patched `math` functions.
+    importlib.import_module("torch._dynamo")
 
-    replacements = [
-        *((kind, "__init__", _initializer(disguise)) for kind, disguise in _DISGUISES.items()),
-        *((math, name, _taking_symbols(getattr(math, name))) for name in _MATH),
-    ]
     with ExitStack() as stack:
-        for owner, name, replacement in replacements:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, replacement)
+        for kind, disguise in _DISGUISES.items():
+            stack.enter_context(replacing(kind, "__init__", _initializer(disguise)))
+        for name in _MATH:
+            stack.enter_context(replacing(math, name, _taking_symbols(getattr(math, name))))
         yield
 
 
 def _initializer(disguise: type) -> Callable[[Any, Any], None]:
-    """Torch's C++ makes most of these objects, and always of its own class."""
+    """Returns an `__init__` that gives an object with one of our nodes the class `disguise`."""
 
     def initialize(self: Any, node: Any) -> None:
         self.node = node
@@ -124,16 +136,20 @@ def _initializer(disguise: type) -> Callable[[Any, Any], None]:
 
 
 def is_symbolic(value: object) -> bool:
+    """Returns whether it is a `SymInt` or a `SymFloat` of shardir's, and not of torch's own."""
     return isinstance(value, torch.SymInt | torch.SymFloat) and isinstance(value.node, Node)
 
 
 def _taking_symbols(original: Callable[..., float]) -> Callable[..., Any]:
+    """Returns a function of `math` in a form that gives a symbolic result for symbolic numbers."""
+    name = original.__name__
+    arity = 2 if name == "pow" else 1  # `log` with a base has no expression
+
     @wraps(original)
     def function(*args: Any) -> Any:
-        if not any(map(is_symbolic, args)) or len(args) != 1 + (original.__name__ == "pow"):
+        if not any(map(is_symbolic, args)) or len(args) != arity:
             return original(*args)
-        return to_torch(
-            real(original.__name__, *(from_torch(x) if is_symbolic(x) else float(x) for x in args))
-        )
+        values = (from_torch(x) if is_symbolic(x) else float(x) for x in args)
+        return to_torch(real(name, *values))
 
     return function

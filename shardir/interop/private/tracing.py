@@ -1,10 +1,10 @@
-"""Every private torch API that the front end leans on."""
+"""The private torch APIs with which a model is recorded: the dispatch mode, and its tensors."""
 
 import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,20 +22,25 @@ from torch.utils._python_dispatch import (
 
 from shardir.dialects.sizes import estimate, is_static
 from shardir.interop.assumptions import is_symbolic_trace
+from shardir.interop.private.patching import replacing, required
 from shardir.interop.private.sym_nodes import from_torch, to_torch
 from shardir.support.caches import clear_with_shape_caches, shape_cache
 
 __all__ = ["OpOverload"]
 
 T = TypeVar("T", bound=torch.Tensor)
+_torch: Any = torch
 _C: Any = torch._C
 
 VALUE_DEPENDENT = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+"""What an op on fake tensors raises if its result, or the result's shape, depends on values."""
 UNSUPPORTED = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+"""What an op raises if it cannot run on fake tensors."""
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass that acts only in `__torch_dispatch__`."""
 _NO_ADDRESS = (
     "Cannot access data pointer of Tensor",
     "data is not allocated yet",
@@ -44,12 +49,13 @@ _NO_ADDRESS = (
 own_storage: Callable[[torch.Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
 """A tensor's storage, whatever its class has made of `untyped_storage`."""
 untraced = _disable_current_modes
+"""In this block, ops run for real, and no dispatch mode sees them."""
 python_dispatcher = enable_python_dispatcher
-"""Inside, ops take their Python implementations, which can all handle symbolic sizes. Some of those in C++ cannot."""
+"""In this block, ops take their Python implementations. Some in C++ cannot take symbolic sizes."""
 
 
 class Meta(NamedTuple):
-    """How a tensor lies in its storage."""
+    """How a tensor lies in its storage. Sizes that are symbolic are the IR's, and not torch's."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -62,26 +68,22 @@ class Meta(NamedTuple):
             return Meta(
                 tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype
             )
-        shape, stride = (
-            tuple(map(from_torch, tensor.shape)),
-            tuple(map(from_torch, tensor.stride())),
-        )
+        shape = tuple(map(from_torch, tensor.shape))
+        stride = tuple(map(from_torch, tensor.stride()))
         return Meta(shape, stride, from_torch(tensor.storage_offset()), tensor.dtype)
 
     @staticmethod
     def like(tensor: torch.Tensor, dtype: torch.dtype) -> "Meta":
-        """With no gaps or overlaps, and with the dims in the same order in memory."""
+        """Returns that of `torch.empty_like`: no gaps or overlaps, and the same order of dims."""
         if tensor.is_contiguous():
             return Meta.dense(tuple(tensor.shape), dtype)
-        return Meta.of(
-            torch.empty_like(
-                torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), dtype=dtype
-            )
-        )
+        blank = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+        return Meta.of(torch.empty_like(blank, dtype=dtype))
 
     @staticmethod
     @shape_cache
     def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Meta":
+        """Returns that of a contiguous tensor."""
         strides = (
             math.prod(size for size in shape[dim + 1 :] if size != 0) for dim in range(len(shape))
         )
@@ -97,18 +99,14 @@ class Meta(NamedTuple):
         return sorted(range(len(self.shape)), key=lambda dim: -estimate(self.stride[dim]))
 
     def resized(self, shape: tuple[int, ...]) -> "Meta":
-        """With no gaps, and with the dims in the same order in memory."""
+        """Returns that of another shape, with no gaps, and with the dims in the same order."""
         order = self.order
         packed = Meta.dense(tuple(shape[dim] for dim in order), self.dtype)
-        return Meta(
-            shape,
-            tuple(packed.stride[order.index(dim)] for dim in range(len(shape))),
-            0,
-            self.dtype,
-        )
+        stride = tuple(packed.stride[order.index(dim)] for dim in range(len(shape)))
+        return Meta(shape, stride, 0, self.dtype)
 
     def for_torch(self) -> tuple[list[Any], list[Any], Any]:
-        """The shape, the strides and the offset, with a `SymInt` for each symbolic one."""
+        """Returns the shape, the strides and the offset, with a `SymInt` for each symbolic one."""
         return (
             list(map(to_torch, self.shape)),
             list(map(to_torch, self.stride)),
@@ -116,6 +114,7 @@ class Meta(NamedTuple):
         )
 
     def zeros(self, device: str) -> torch.Tensor:
+        """Returns a tensor of zeros that lies in a new storage in just this way."""
         spans = (
             (size - 1) * step
             for size, step in zip(self.shape, self.stride, strict=True)
@@ -127,6 +126,8 @@ class Meta(NamedTuple):
 
 
 class Argument(NamedTuple):
+    """One argument of an op's schema."""
+
     name: str
     type: str
     """As the schema spells it, without `Optional`: `Tensor`, `List[int]`, `ScalarType`."""
@@ -137,6 +138,8 @@ class Argument(NamedTuple):
 
 
 class Schema(NamedTuple):
+    """An op's schema and tags, as plain data that is quick to read."""
+
     name: str
     """The packet, with its namespace unless that is `aten`."""
     overload: str
@@ -150,40 +153,36 @@ class Schema(NamedTuple):
 @cache
 def schema_of(op: OpOverload) -> Schema:
     schema: Any = op._schema
-    arguments = tuple(
-        Argument(
-            a.name,
-            str(
-                a.real_type.getElementType()
-                if a.real_type.kind() == "OptionalType"
-                else a.real_type
-            ),
-            a.default_value,
-            not a.has_default_value(),
-            a.kwarg_only,
-            bool(a.alias_info and a.alias_info.is_write),
-        )
-        for a in schema.arguments
-    )
-    name, returns = (
-        schema.name.replace("::", ".").removeprefix("aten."),
-        tuple(str(r.type) for r in schema.returns),
-    )
+    name = schema.name.replace("::", ".").removeprefix("aten.")
     # Attention kernels carry the tag for their dropout, which the CPU kernel does not have.
-    random = torch.Tag.nondeterministic_seeded in op.tags and not name.endswith("for_cpu")
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and not name.endswith("for_cpu")
     return Schema(
-        name,
-        schema.overload_name or "default",
-        arguments,
-        returns,
-        op.is_view,
-        random,
-        schema.is_mutable,
+        name=name,
+        overload=schema.overload_name or "default",
+        arguments=tuple(map(_argument_from, schema.arguments)),
+        returns=tuple(str(result.type) for result in schema.returns),
+        is_view=op.is_view,
+        is_random=is_random,
+        mutates=schema.is_mutable,
+    )
+
+
+def _argument_from(argument: Any) -> Argument:
+    type_ = argument.real_type
+    if type_.kind() == "OptionalType":
+        type_ = type_.getElementType()
+    return Argument(
+        name=argument.name,
+        type=str(type_),
+        default=argument.default_value,
+        required=not argument.has_default_value(),
+        keyword=argument.kwarg_only,
+        written=bool(argument.alias_info and argument.alias_info.is_write),
     )
 
 
 def find_op(qualified: str) -> OpOverload | None:
-    """The op called `namespace.name` or `namespace.name.overload`, if torch's dispatcher has one."""
+    """Returns the op `namespace.name` or `namespace.name.overload`, if the dispatcher has one."""
     namespace, name, overload, *rest = [*qualified.split("."), "", ""]
     overload = "" if overload == "default" else overload
     try:
@@ -195,7 +194,7 @@ def find_op(qualified: str) -> OpOverload | None:
 
 
 def overloads_of(op: OpOverload) -> list[OpOverload]:
-    """Those of the same name that the dispatcher has, itself included."""
+    """Returns the ops of the same name that the dispatcher has, `op` included."""
     packet = op.overloadpacket
     found = (
         find_op(f"{op.namespace}.{packet.__name__}.{overload}") for overload in packet.overloads()
@@ -204,6 +203,7 @@ def overloads_of(op: OpOverload) -> list[OpOverload]:
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """Returns torch's function that computes the op by other ops, if it has one."""
     from torch._decomp import decomposition_table
 
     return op.decompose if is_composite(op) else decomposition_table.get(op)
@@ -211,8 +211,9 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
 
 @cache
 def is_composite(op: OpOverload) -> bool:
-    """Whether torch defines the op by other ops, and gives it no kernel."""
-    name, has_kernel = op.name(), _C._dispatch_has_kernel_for_dispatch_key
+    """Returns whether torch defines the op by other ops, and gives it no kernel."""
+    name = op.name()
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
     return (
         _C._dispatch_has_kernel(name)
         and has_kernel(name, "CompositeImplicitAutograd")
@@ -230,10 +231,9 @@ class Interceptor(TorchDispatchMode):
         self.handle = handle
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The guards follow the model's code with a trace function, which would slow the handler.
         trace_function = sys.gettrace()
-        sys.settrace(
-            None
-        )  # the guards follow the model's code with one, which would slow all of this down
+        sys.settrace(None)
         try:
             return self.handle(func, args, kwargs or {})
         finally:
@@ -241,49 +241,57 @@ class Interceptor(TorchDispatchMode):
 
 
 def is_recording() -> bool:
+    """Returns whether this thread's ops go to an `Interceptor`, as in a trace or `lazy_init`."""
     return any(isinstance(mode, Interceptor) for mode in _get_current_dispatch_mode_stack())
 
 
 def wrapper_tensor(
     cls: type[T], meta: Meta, device: torch.device, sharing: torch.Tensor | None = None
 ) -> T:
-    """Returns a tensor with no data, whose storage is only an identity."""
+    """Returns a tensor with no data. Its storage is only an identity: a new one, or `sharing`'s."""
     make: Any = torch.Tensor._make_wrapper_subclass
-    shape, stride, offset = meta.for_torch() if is_symbolic_trace() else meta[:3]
+    if is_symbolic_trace():
+        shape, stride, offset = meta.for_torch()
+    else:
+        shape, stride, offset, _ = meta
     tensor = make(
         cls, shape, strides=stride, storage_offset=offset, dtype=meta.dtype, device=device
     )
     if sharing is not None:
-        torch._functionalize_unsafe_set(tensor, sharing)  # pyright: ignore[reportPrivateImportUsage]
+        _torch._functionalize_unsafe_set(tensor, sharing)
     return tensor
 
 
 def forbid_raw_access(tensor: torch.Tensor) -> None:
-    """Makes C++ code that asks for a wrapper tensor's address raise, where it would get a null pointer."""
+    """Makes C++ code that asks for a wrapper's address raise, where it would get a null pointer."""
     _C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def is_raw_access(error: Exception) -> bool:
-    """Whether torch raised this because code asked for the address of a tensor that has no memory."""
+    """Returns whether torch raised this since code asked for the address of a tensor with none."""
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_ADDRESS)
 
 
 def repoint(tensor: torch.Tensor, like: torch.Tensor) -> None:
     """Gives a wrapper tensor the storage and the geometry of another."""
     with no_dispatch():
-        torch._functionalize_unsafe_set(tensor, like)  # pyright: ignore[reportPrivateImportUsage]
+        _torch._functionalize_unsafe_set(tensor, like)
         tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
 def check(condition: bool, message: str) -> None:
-    """Raises a `RuntimeError` unless a condition on sizes holds, as torch's own shape functions do."""
+    """Raises a `RuntimeError` unless a condition on sizes holds, as torch's shape functions do."""
     torch._check(condition, lambda: message)  # pyright: ignore[reportPrivateImportUsage]
 
 
 @contextmanager
 def faking(*, symbolic: bool = False) -> Generator[None]:
-    """Ops on `fake` tensors infer shapes. One that fails raises, and need not log a traceback as well."""
-    was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    """In this block, ops on `fake` tensors only infer shapes.
+
+    One that fails raises, so the traceback that torch would log as well is turned off.
+    """
+    was_disabled = fake_tensor.log.disabled
+    fake_tensor.log.disabled = True
     try:
         with untraced(), _fake_mode(symbolic), _with_symbols() if symbolic else nullcontext():
             yield
@@ -293,7 +301,11 @@ def faking(*, symbolic: bool = False) -> Generator[None]:
 
 @contextmanager
 def _with_symbols() -> Generator[None]:
-    """A convolution would choose NNPACK from a batch size of 16 on, and so add a guard that changes nothing."""
+    """Sets torch up for shapes with symbols.
+
+    NNPACK is off, since a convolution would choose it from a batch size of 16 on, and so add a
+    guard that changes nothing.
+    """
     with python_dispatcher(), torch.backends.nnpack.flags(enabled=False):
         yield
 
@@ -308,11 +320,16 @@ def _fake_mode(symbolic: bool) -> fake_tensor.FakeTensorMode:
 
 @shape_cache
 def fake(meta: Meta) -> torch.Tensor:
+    """Returns a fake CPU tensor for a static `meta`. All callers share it."""
     return new_fake(meta, symbolic=False)
 
 
 def new_fake(meta: Meta, *, symbolic: bool, device: str = "cpu") -> torch.Tensor:
-    """A tensor with symbols remembers decisions, such as whether it is contiguous, so no two traces may share one."""
+    """Returns a fake tensor of the caller's own.
+
+    One with symbols remembers decisions, such as whether it is contiguous, so no two traces may
+    share it.
+    """
     with untraced():
         return fake_tensor.FakeTensor(
             _fake_mode(symbolic), meta.zeros("meta"), torch.device(device)
@@ -321,7 +338,11 @@ def new_fake(meta: Meta, *, symbolic: bool, device: str = "cpu") -> torch.Tensor
 
 @contextmanager
 def traceable() -> Generator[None]:
-    """Keeps autograd on this thread and off `as_strided`, and torch off CPU-only kernels and checks of values."""
+    """Sets torch's switches for a trace.
+
+    Autograd stays on this thread, and replays views by their own ops and not by `as_strided`. Torch
+    takes no kernel that only the CPU has, and distributions do not check their arguments' values.
+    """
     switches = [
         (torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled(), False),
         (_C._set_mkldnn_enabled, _C._get_mkldnn_enabled(), False),
@@ -340,31 +361,35 @@ def traceable() -> Generator[None]:
 
 @contextmanager
 def replacing_trunc_normal(replacement: Callable[..., torch.Tensor]) -> Generator[None]:
-    """`replacement` gets the original first, then its arguments."""
-    init: Any = torch.nn.init
-    original = init._no_grad_trunc_normal_
-    init._no_grad_trunc_normal_ = lambda *args, **kwargs: replacement(original, *args, **kwargs)
-    try:
+    """Sends `nn.init.trunc_normal_` to `replacement`, with the original as the first argument.
+
+    No public hook serves: unlike `normal_` and `uniform_`, it ignores `__torch_function__`. Its
+    private helper is patched, since models import the public function by name.
+    """
+    name = "_no_grad_trunc_normal_"
+    original = required(torch.nn.init, name)
+    with replacing(torch.nn.init, name, partial(replacement, original)):
         yield
-    finally:
-        init._no_grad_trunc_normal_ = original
 
 
 def newest_autograd_node() -> int:
+    """Returns the sequence number of the last node that autograd has made on this thread."""
     return _C._autograd._get_sequence_nr() - 1
 
 
 def running_autograd_node() -> int | None:
+    """Returns the sequence number of the node whose backward is running, if one is."""
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A module's own parameters and buffers, as the dicts that it reads them from."""
+    """Returns a module's own parameters and buffers, as the dicts that it reads them from."""
     return module._parameters, module._buffers
 
 
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    """Returns whether a buffer is a part of the module's `state_dict`."""
     return buffer not in module._non_persistent_buffers_set
 
 
@@ -373,18 +398,16 @@ def gradient_hooks(tensor: torch.Tensor) -> Iterable[Callable[..., Any]]:
 
 
 def has_step_hooks(optimizer: Any) -> bool:
-    """Whether code of the user's runs around `optimizer.step()`."""
+    """Returns whether code of the user's runs around `optimizer.step()`."""
     module: Any = sys.modules["torch.optim.optimizer"]
     shared = (
         *module._global_optimizer_pre_hooks.values(),
         *module._global_optimizer_post_hooks.values(),
     )
-    has_shared = any(
-        not getattr(hook, "__module__", "").startswith(("shardir.", "torch.")) for hook in shared
-    )
-    return has_shared or bool(
-        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    )
+    packages = (getattr(hook, "__module__", "") for hook in shared)
+    if any(not package.startswith(("shardir.", "torch.")) for package in packages):
+        return True
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
@@ -392,19 +415,21 @@ def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
 
 
 def ordinary(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain CPU tensor with the values of any tensor, which may be sharded. It may share the tensor's memory."""
+    """Returns a plain CPU tensor with the values of any tensor, which may be sharded.
+
+    It may share the tensor's memory.
+    """
     with untraced():
         return getattr(tensor, "full_tensor", tensor.detach)().cpu()
 
 
 def is_foreign_subclass(tensor: torch.Tensor) -> bool:
-    """Whether another library, such as DTensor, decides what ops on this tensor do."""
+    """Returns whether another library, such as DTensor, decides what ops on this tensor do."""
     kind: Any = type(tensor)
-    return (
-        kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
-        and not kind.__module__.startswith("shardir.")
-    )
+    has_handler = kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+    return has_handler and not kind.__module__.startswith("shardir.")
 
 
 def mark_as_parameter(tensor: Any) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` true for a tensor of a subclass."""
     tensor._is_param = True

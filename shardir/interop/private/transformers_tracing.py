@@ -15,9 +15,12 @@ _EXPERTS = "transformers.integrations.moe"
 def reporting_as_fake(has_no_values: Callable[[Any], bool]) -> AbstractContextManager[None]:
     """Makes transformers' own `is_tracing(x)` true for the tensors that `has_no_values` picks.
 
-    transformers asks that before each shortcut that reads values, such as dropping a mask of ones, and its general path
-    gives the same result. Nothing is known of other callers, so they get eager PyTorch's answer. For the same reason
-    `torch.compiler.is_compiling()` stays false.
+    transformers asks that before each shortcut that reads values, such as dropping a mask of ones,
+    and its general path gives the same result. Nothing is known of other callers, so they get eager
+    PyTorch's answer.
+
+    No public hook serves: `is_tracing` knows a fixed list of tracers. Posing as one, say by
+    `torch.compiler.is_compiling()`, would change the answer for those other callers too.
     """
 
     def is_fake_tensor(original: Callable[[Any], bool], x: Any) -> bool:
@@ -27,20 +30,25 @@ def reporting_as_fake(has_no_values: Callable[[Any], bool]) -> AbstractContextMa
 
 
 def summing_experts_at_once() -> AbstractContextManager[None]:
-    """transformers weighs its experts' results in chunks of tokens, to bound one device's memory.
+    """Has transformers weigh its experts' results for all tokens at once.
 
-    A trace has the global batch, so that would be hundreds of slices across the split of the tokens, in every layer.
+    It works in chunks of tokens, to bound one device's memory, and no option reaches their size. A
+    trace has the global batch, so that would be hundreds of slices across the split of the tokens,
+    in every layer.
     """
-    return wrapping(
-        _EXPERTS, "_weighted_sum", lambda original: partial(original, chunk_bytes=1 << 62)
-    )
+
+    def in_one_chunk(original: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(original, chunk_bytes=1 << 62)
+
+    return wrapping(_EXPERTS, "_weighted_sum", in_one_chunk)
 
 
 def is_idle_repeat(hook: object, previous: object) -> bool:
     """Returns whether a hook only does again what the one before it has done.
 
-    Each `gradient_checkpointing_enable()` adds a hook that makes the embeddings require a gradient, and leaves the
-    earlier ones. TRL calls it after every generation, so the table would never be the same twice.
+    Each `gradient_checkpointing_enable()` adds a hook that makes the embeddings require a gradient,
+    and leaves the earlier ones. TRL calls it after every generation, so the table would never be
+    the same twice.
     """
     code = getattr(hook, "__code__", None)
     if code is None or code is not getattr(previous, "__code__", None):
@@ -49,6 +57,7 @@ def is_idle_repeat(hook: object, previous: object) -> bool:
 
 
 def _caller_package() -> str:
+    """Returns the package of the code that has asked `is_tracing` or `is_fake_tensor`."""
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__name__") in (__name__, _MODULE):
         frame = frame.f_back

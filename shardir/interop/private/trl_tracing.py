@@ -12,16 +12,18 @@ import torch
 from shardir.interop.private.patching import wrapping
 
 AsHead = Callable[[torch.Tensor, torch.Tensor], AbstractContextManager[None]]
-"""Given the hidden states and the head's weight, returns the block in which their logits are to be computed."""
+"""Given the hidden states and the head's weight, returns the block to compute their logits in."""
 
 
 def unchunked_log_probabilities(
     as_head: AsHead = lambda *_: nullcontext(),
 ) -> AbstractContextManager[None]:
-    """TRL loops over chunks of tokens and of the vocabulary, to bound one device's memory. No option turns that off.
+    """Has TRL compute its log probabilities in one piece.
 
-    In a trace of the global batch, that would cut across both splits, and fix the number of tokens. The same values
-    in one piece are split like any other loss, and then each rank's part is tiled.
+    TRL loops over chunks of tokens and of the vocabulary, to bound one device's memory, and no
+    option turns that off. In a trace of the global batch, that would cut across both splits, and
+    fix the number of tokens. The same values in one piece are split like any other loss, and then
+    each rank's part is tiled.
     """
 
     def replacement(original: Any) -> Any:
@@ -35,9 +37,8 @@ def _log_probabilities(original: Any, as_head: AsHead, *arguments: Any) -> Any:
     given = {
         name: value for name, value in zip(names, arguments, strict=False) if value is not None
     }
-    if (
-        not given.keys() <= inspect.signature(_in_one_piece).parameters.keys()
-    ):  # such as a sampler's top-k tokens
+    known = inspect.signature(_in_one_piece).parameters.keys()
+    if not given.keys() <= known:  # such as a sampler's top-k tokens
         return original.apply(*arguments)
     with as_head(given["hidden"], given["weight"]):
         return _in_one_piece(**given)
@@ -56,12 +57,14 @@ def _in_one_piece(
     logit_scale: float = 1.0,
     vocab_size: int | None = None,
 ) -> tuple[torch.Tensor | None, ...]:
-    """The parameters have TRL's names."""
+    """Returns what TRL's `ChunkedLogProbFunction` does. The parameters have its names."""
     logits = _logits(hidden, weight, bias, vocab_size)
-    logits = logits if logit_scale == 1 else logits * logit_scale
+    if logit_scale != 1:
+        logits = logits * logit_scale
     if final_logit_softcapping is not None:
         logits = final_logit_softcapping * torch.tanh(logits / final_logit_softcapping)
-    logits = logits if temperature == 1 else logits / temperature
+    if temperature != 1:
+        logits = logits / temperature
     log_p = logits.log_softmax(-1)
     optional = {
         "entropy": lambda: -(log_p.exp() * log_p).sum(-1),
@@ -78,7 +81,7 @@ def _in_one_piece(
 
 
 def _is_first_maximum(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Returns `logits.argmax(-1) == targets`, by reductions that leave the vocabulary free to be split."""
+    """Returns `logits.argmax(-1) == targets`, by reductions that let the vocabulary be split."""
     own = -torch.nn.functional.nll_loss(logits, targets, reduction="none")
     is_earlier = torch.arange(logits.shape[-1], device=logits.device) < targets[:, None]
     return (own >= logits.amax(-1)) & (own > logits.where(is_earlier, -torch.inf).amax(-1))
@@ -87,7 +90,7 @@ def _is_first_maximum(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tens
 def _logits(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, size: int | None
 ) -> torch.Tensor:
-    """Returns them in fp32, for the first `size` tokens of a padded vocabulary."""
+    """Returns the logits in fp32, for the first `size` tokens of a padded vocabulary."""
     if size is not None:
         weight = weight[:size]
         bias = None if bias is None else bias[:size]

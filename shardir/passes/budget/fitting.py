@@ -193,7 +193,7 @@ class Fitter:
         return best
 
     def _guess(self, limit: float, known: Outcome) -> Choice:
-        """Returns the fewest moves that fit by the quick model, corrected by the peaks of `known`."""
+        """Returns the fewest moves that fit by the quick model, as corrected by `known`."""
         guess = []
         for moves, count, peak in zip(self.moves, known.choice, known.peaks, strict=True):
             room = limit - peak + moves[count].peak

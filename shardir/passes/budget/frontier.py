@@ -102,7 +102,7 @@ class Frontier:
         """Yields each way to drop a value, with the bytes that it frees at `position`."""
         for life, ways in self._drops.items():
             assert life.needed is not None
-            # The other microbatches in flight hold a copy each. This one's is freed only while it is idle.
+            # Each other microbatch in flight holds a copy. This one's is freed only while idle.
             is_idle = life.last_use < position < life.needed[0]
             copies = self.lives.in_flight - 1 + is_idle
             if copies:

@@ -49,14 +49,14 @@ def delay_weight_gradients(ops: Sequence[Operation]) -> list[Operation]:
 
 
 def _ends_backward(op: Operation) -> bool:
-    """Returns whether an op follows the backward pass, or is a collective that feeds only such ops."""
+    """Returns whether an op follows the backward pass, or is a collective that feeds only those."""
     if isinstance(op, ReturnOp) or phase_of(op) == Phase.UPDATE:
         return True
     return isinstance(op, CollectiveOp) and all(map(_ends_backward, consumers(op)))
 
 
 def hoist_collectives(ops: Sequence[Operation], limits: Limits) -> list[Operation]:
-    """Moves each collective that adds no memory up to its operand, with the cheap ops that feed it."""
+    """Moves each collective that adds no memory up to its operand, with the cheap ops before it."""
     hoisted: set[Operation] = set()
     for op in reversed(ops):
         if isinstance(op, CommunicationOp):
