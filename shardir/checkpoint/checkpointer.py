@@ -1,4 +1,4 @@
-"""What a step saves beside its tensors, and the order of its saves and loads."""
+"""The way in to saving and loading: what is kept beside the tensors, and what waits for what."""
 
 import logging
 import os
@@ -26,6 +26,12 @@ logger = logging.getLogger("shardir")
 
 
 class Checkpointer:
+    """Saves, loads and exports one sharded state, together with the other ranks.
+
+    Each operation first waits for a save that is still running in the background. With `exact`, the
+    model draws from torch's own generator, so a load restores that too.
+    """
+
     def __init__(
         self,
         state: ShardedState,
@@ -35,24 +41,29 @@ class Checkpointer:
         exact: bool,
         weight_format: WeightFormat | None,
     ) -> None:
-        self._state, self._world, self.hyperparameters, self._streams = (
-            state,
-            world,
-            hyperparameters,
-            streams,
-        )
-        self._exact, self._format = exact, weight_format or WeightFormat()
+        self._state = state
+        self._world = world
+        self.hyperparameters = hyperparameters
+        self._streams = streams
+        self._exact = exact
+        self._format = weight_format or WeightFormat()
         self._saver: threading.Thread | None = None
-        weakref.finalize(self, world.close)  # the model's live tensors keep the world itself
+        # The world itself may never be collected, since the model's live tensors keep it.
+        weakref.finalize(self, world.close)
 
     def save(
         self, path: object, extras: Any, background: bool, hooks: CheckpointHooks
     ) -> Future[None]:
-        with self._world.in_step(
-            "save", lambda: {"background=": bool(background), **hooks.details()}, saves=True
-        ):
+        """Writes a checkpoint. Without `background`, the future is done already."""
+
+        def details() -> dict[str, object]:
+            return {"background=": bool(background), **hooks.details()}
+
+        with self._world.in_step("save", details, saves=True):
             self._wait()
-            folder, record = _as_path(path), self._record(extras)
+            folder = _as_path(path)
+            record = self._record(extras)
+            # Another thread's exchanges would interleave with training's, differently on each rank.
             exchange = self._world.side_channel() if background else self._world.all_gather_object
             save = Save(
                 hooks.before_save(self._state, record),
@@ -66,6 +77,9 @@ class Checkpointer:
                 done: Future[None] = Future()
                 done.set_result(None)
                 return done
+        return self._run_in_background(save)
+
+    def _run_in_background(self, save: Save) -> Future[None]:
         # Python joins an executor's threads on exit, so a last save still ends.
         executor = ThreadPoolExecutor(1, "shardir-save")
         self._saver = executor.submit(threading.current_thread).result()
@@ -75,12 +89,13 @@ class Checkpointer:
         return pending
 
     def load(self, path: object, weights_only: bool, strict: bool, hooks: CheckpointHooks) -> Any:
+        """Loads a checkpoint or safetensors. Returns the extras, or None if only weights came."""
         options = {"weights_only": bool(weights_only), "strict": bool(strict)}
-        with self._world.in_step("load", lambda: options, restores=True) as call:
+        with self._world.in_step("load", lambda: options, restores=True) as block:
             self._wait()
             load = Load(self._state, _as_path(path), self._format, hooks, **options)
             record = load.run(self._world.all_gather_object, self._vet)
-            call.restores = record is not None
+            block.restores = record is not None  # weights alone do not mend a damaged state
             hooks.after_load(record)
             return None if record is None else self._restore(record)
 
@@ -91,17 +106,18 @@ class Checkpointer:
         max_shard_size: int | str,
         hooks: CheckpointHooks,
     ) -> None:
+        """Writes the weights as safetensors."""
         options = {"dtype=": dtype, "max_shard_size=": max_shard_size}
-        with self._world.in_step(
-            "save_pretrained", lambda: {**options, **hooks.details()}, saves=True
-        ):
+        with self._world.in_step("save_pretrained", lambda: options | hooks.details(), saves=True):
             self._wait()
-            Export(self._state, self._world, _as_path(path), self._format).run(
-                dtype, max_shard_size
-            )
+            export = Export(self._state, self._world, _as_path(path), self._format)
+            export.run(dtype, max_shard_size)
 
     def close(self) -> None:
-        """Waits until a background save has ended and its thread is gone. It is local, and may be called again."""
+        """Waits until a background save has ended and its thread is gone.
+
+        It involves no other rank, and may be called again.
+        """
         self._wait()
 
     def _restore(self, record: Record) -> Any:
@@ -114,6 +130,7 @@ class Checkpointer:
         return record["extras"]
 
     def _record(self, extras: Any) -> Record:
+        """Returns all that a checkpoint holds beside its tensors."""
         for streams in self._streams:  # this run must go on as one that loads the checkpoint will
             streams.is_provisional = False
         return {
@@ -125,18 +142,22 @@ class Checkpointer:
         }
 
     def _vet(self, record: Record) -> None:
+        """Raises if a record does not fit this optimizer. Nothing has been loaded yet."""
         self.hyperparameters.vet(record["hyperparameters"])
 
     def _wait(self) -> None:
-        # The saver's own thread gets here from a future's callback, or when it happens to collect a discarded step.
+        """Waits for the save in the background, if there is one."""
+        # The saver's own thread gets here from a future's callback, or when it happens to collect a
+        # discarded step.
         if self._saver is not None and self._saver is not threading.current_thread():
             self._saver.join()
             self._saver = None
 
 
 def _as_path(path: object) -> Path:
-    """An absolute path, since a save in the background may outlast a change of directory."""
-    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+    """Returns an absolute path, since a background save may outlast a change of directory."""
+    text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+    if not text or "\0" in text:
         raise ShardirError(f"expected the path of a folder, but got {path!r}")
     return Path(text).absolute()
 

@@ -14,10 +14,12 @@ CHUNK_BYTES = 32 << 20
 """Bounds the memory that a save or a load needs beyond the state, and what a rank reads in vain."""
 
 Block = tuple[Shape, torch.Tensor]
-"""A dense part of a tensor, after its offsets in the whole."""
+"""A dense part of a tensor in memory: its offsets in the whole, and its values."""
 
 
 class Chunk(NamedTuple):
+    """A dense part of a stored tensor, which is read in one piece."""
+
     offsets: Shape
     sizes: Shape
     read: Callable[[], torch.Tensor]
@@ -38,6 +40,7 @@ class Stored(NamedTuple):
 def one_chunk(
     shape: Shape, dtype: torch.dtype, read: Callable[[], torch.Tensor], sources: tuple[str, ...]
 ) -> Stored:
+    """Returns a tensor that can only be read whole, and has nothing to verify."""
     return Stored(shape, dtype, [Chunk((0,) * len(shape), shape, read, lambda: None)], sources)
 
 
@@ -52,26 +55,34 @@ def read_whole(stored: Stored) -> torch.Tensor:
 def row_ranges(
     sizes: Shape, item_size: int, most_bytes: int = CHUNK_BYTES
 ) -> Iterator[tuple[Shape, Shape]]:
-    """The offsets and sizes that cut a block along dim 0 into chunks of at most `most_bytes`, or of one row."""
+    """Yields the offsets and sizes of the chunks that a block is cut into along dim 0.
+
+    A chunk has at most `most_bytes`, or else one row. An empty block has no chunks.
+    """
     if not sizes:
         yield (), ()
     elif math.prod(sizes):
-        rows = max(1, min(most_bytes, CHUNK_BYTES) // (math.prod(sizes[1:]) * item_size))
-        for start in range(0, sizes[0], rows):
-            yield (start, *(0 for _ in sizes[1:])), (min(rows, sizes[0] - start), *sizes[1:])
+        count, *row = sizes
+        row_bytes = math.prod(row) * item_size
+        rows = max(1, min(most_bytes, CHUNK_BYTES) // row_bytes)
+        zeros = (0,) * len(row)
+        for start in range(0, count, rows):
+            yield (start, *zeros), (min(rows, count - start), *row)
 
 
 def blocks_of(state: ShardedState, value: Variable) -> list[Block]:
+    """Returns this process's blocks of all a variable's copies, such as a weight and its master."""
     return [
         (box.offsets, block) for entry in value.entries for _, box, block in state.blocks(entry)
     ]
 
 
 def needed(stored: Stored, blocks: Sequence[Block]) -> list[Chunk]:
+    """Returns the chunks that overlap any of the blocks."""
     return [
-        c
-        for c in stored.chunks
-        if any(_overlap(c, offsets, block.shape) for offsets, block in blocks)
+        chunk
+        for chunk in stored.chunks
+        if any(_overlap(chunk, offsets, block.shape) for offsets, block in blocks)
     ]
 
 
@@ -82,25 +93,27 @@ def fill(blocks: Sequence[Block], stored: Stored) -> None:
         for offsets, block in blocks:
             if overlap := _overlap(chunk, offsets, block.shape):
                 start, sizes = overlap
-                window(block, _minus(start, offsets), sizes).copy_(
-                    window(data, _minus(start, chunk.offsets), sizes)
-                )
+                in_block = _minus(start, offsets)
+                in_chunk = _minus(start, chunk.offsets)
+                window(block, in_block, sizes).copy_(window(data, in_chunk, sizes))
         del data  # or it would stay alive while the next chunk is read
 
 
 def tiles(shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) -> bool:
-    """Whether each element of a tensor lies in exactly one of the boxes, which are offsets and sizes.
+    """Whether each element of a tensor lies in exactly one of the boxes (offsets and sizes).
 
-    Cuts the tensor into slabs at the boxes' edges, one dim after another. What is left are cells that no edge crosses.
+    It cuts the tensor into slabs at the boxes' edges, one dim after another. What is left are cells
+    that no edge crosses, and each of those must be in one box.
     """
     if not all(_is_within(shape, *box) for box in boxes):
         return False
-    slabs = {frozenset(range(len(boxes)))}
+    slabs = {frozenset(range(len(boxes)))}  # a slab is known by the boxes that reach into it
     for dim, size in enumerate(shape):
         spans = [(offsets[dim], offsets[dim] + sizes[dim]) for offsets, sizes in boxes]
-        slabs = {
-            thinner for slab in slabs for thinner in _slabs(size, {box: spans[box] for box in slab})
-        }
+        thinner: set[frozenset[int]] = set()
+        for slab in slabs:
+            thinner.update(_slabs(size, {box: spans[box] for box in slab}))
+        slabs = thinner
     return all(len(cell) == 1 for cell in slabs)
 
 
@@ -114,7 +127,7 @@ def _is_within(shape: Shape, offsets: Shape, sizes: Shape) -> bool:
 
 
 def _slabs(size: int, spans: Mapping[int, tuple[int, int]]) -> list[frozenset[int]]:
-    """The boxes that reach into each slab of a dim, given where each box starts and ends along it."""
+    """Returns the boxes that reach into each slab of a dim, given where each starts and ends."""
     edges = sorted({0, size}.union(*spans.values()))
     slabs: list[list[int]] = [[] for _ in edges[1:]]
     for box, (start, end) in spans.items():
@@ -126,13 +139,15 @@ def _slabs(size: int, spans: Mapping[int, tuple[int, int]]) -> list[frozenset[in
 def _overlap(
     chunk: Chunk, offsets: Sequence[int], sizes: Sequence[int]
 ) -> tuple[Shape, Shape] | None:
+    """Returns the offsets and sizes of what a chunk and a box have in common, if anything."""
     start = tuple(map(max, chunk.offsets, offsets))
-    ends = (
-        min(a + m, b + n)
-        for a, m, b, n in zip(chunk.offsets, chunk.sizes, offsets, sizes, strict=True)
-    )
-    common = _minus(tuple(ends), start)
+    end = tuple(map(min, _plus(chunk.offsets, chunk.sizes), _plus(offsets, sizes)))
+    common = _minus(end, start)
     return (start, common) if all(size > 0 for size in common) else None
+
+
+def _plus(left: Sequence[int], right: Sequence[int]) -> Shape:
+    return tuple(a + b for a, b in zip(left, right, strict=True))
 
 
 def _minus(left: Sequence[int], right: Sequence[int]) -> Shape:

@@ -1,7 +1,8 @@
-"""Tensors that are not read yet, so that a library's own conversion code can run without loading a model.
+"""Tensors that are not read yet, on which a library's own conversion code can run.
 
-Joining, splitting, transposing and casting work on a tensor's chunks, so each rank still reads just the chunks under
-its shards. Any other op gives one chunk, which reads the op's operands whole and runs it.
+Joining, splitting, transposing and casting work on a tensor's chunks, so each rank still reads just
+the chunks under its shards. Any other op gives one chunk, which reads the op's operands whole and
+runs it.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,18 +42,18 @@ class Deferred(Unread):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__name__.partition(".")[0]  # an ATen op's is followed by its overload
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if is_in_place or name == "__setitem__":
             raise ShardirError(f"{name} writes in place, which cannot be done slice by slice")
         result = _call(func, args, kwargs, _meta)
         metas = list(result) if isinstance(result, tuple | list) else [result]
         if not any(isinstance(meta, torch.Tensor) for meta in metas):
             return result
-        moved = (
-            _call(partial(_MOVES[name], metas), args, kwargs, lambda stored: stored)
-            if name in _MOVES
-            else None
-        )
-        tensors = [*map(Deferred.of, moved or _computed(func, args, kwargs, metas))]
+        outputs = None
+        if name in _CHUNK_OPS:
+            outputs = _call(partial(_CHUNK_OPS[name], metas), args, kwargs, lambda stored: stored)
+        outputs = outputs or _computed(func, args, kwargs, metas)
+        tensors = [Deferred.of(stored) for stored in outputs]
         return tuple(tensors) if isinstance(result, tuple | list) else tensors[0]
 
 
@@ -63,6 +64,7 @@ def _meta(stored: Stored) -> torch.Tensor:
 def _call(
     func: Callable[..., Any], args: Any, kwargs: Any, replace: Callable[[Stored], Any]
 ) -> Any:
+    """Calls `func`, with `replace(x.stored)` in place of each `Deferred` x among the arguments."""
     args, kwargs = map_aggregate(
         (args, kwargs), lambda x: replace(x.stored) if isinstance(x, Deferred) else x
     )
@@ -70,6 +72,7 @@ def _call(
 
 
 def _computed(func: Any, args: Any, kwargs: Any, metas: Sequence[torch.Tensor]) -> list[Stored]:
+    """Returns an op's results as single chunks, which read the operands whole and run it."""
     operands: list[Stored] = []
     _call(lambda *_, **__: None, args, kwargs, operands.append)
 
@@ -79,7 +82,8 @@ def _computed(func: Any, args: Any, kwargs: Any, metas: Sequence[torch.Tensor]) 
 
     sources = _sources(operands)
     return [
-        one_chunk(tuple(m.shape), m.dtype, partial(read, i), sources) for i, m in enumerate(metas)
+        one_chunk(tuple(meta.shape), meta.dtype, partial(read, index), sources)
+        for index, meta in enumerate(metas)
     ]
 
 
@@ -92,11 +96,12 @@ def _cat(
 ) -> list[Stored] | None:
     if not all(isinstance(tensor, Stored) for tensor in tensors):
         return None
-    chunks, start = [], 0
+    chunks = []
+    start = 0
     for stored in tensors:
-        chunks += [
-            c._replace(offsets=_with(c.offsets, dim, start + c.offsets[dim])) for c in stored.chunks
-        ]
+        for chunk in stored.chunks:
+            offsets = _with(chunk.offsets, dim, start + chunk.offsets[dim])
+            chunks.append(chunk._replace(offsets=offsets))
         start += stored.shape[dim]
     return [Stored(tuple(results[0].shape), results[0].dtype, chunks, _sources(tensors))]
 
@@ -111,34 +116,29 @@ def _stack(
     def insert(numbers: Shape, new: int) -> Shape:
         return (*numbers[:dim], new, *numbers[dim:])
 
-    return _cat(
-        results,
-        [_reindexed(stored, insert, lambda data: data.unsqueeze(dim)) for stored in tensors],
-        dim,
-    )
+    slices = [_reindexed(stored, insert, lambda data: data.unsqueeze(dim)) for stored in tensors]
+    return _cat(results, slices, dim)
 
 
 def _split(
     results: Sequence[torch.Tensor], stored: Stored, _: object, dim: int = 0
 ) -> list[Stored]:
-    parts, start = [], 0
+    parts = []
+    start = 0
     for result in results:
         end = start + result.shape[dim]
-        inside = [
-            c
-            for c in stored.chunks
-            if c.offsets[dim] < end and start < c.offsets[dim] + c.sizes[dim]
+        chunks = [
+            _cropped(chunk, dim, start, end)
+            for chunk in stored.chunks
+            if chunk.offsets[dim] < end and start < chunk.offsets[dim] + chunk.sizes[dim]
         ]
-        parts.append(
-            stored._replace(
-                shape=tuple(result.shape), chunks=[_cropped(c, dim, start, end) for c in inside]
-            )
-        )
+        parts.append(stored._replace(shape=tuple(result.shape), chunks=chunks))
         start = end
     return parts
 
 
 def _cropped(chunk: Chunk, dim: int, start: int, end: int) -> Chunk:
+    """Returns a chunk's part between `start` and `end` along a dim, with offsets from `start`."""
     first = max(start, chunk.offsets[dim])
     size = min(end, chunk.offsets[dim] + chunk.sizes[dim]) - first
     return chunk._replace(
@@ -159,7 +159,7 @@ def _cast(
     results: Sequence[torch.Tensor], stored: Stored, *_: object, **__: object
 ) -> list[Stored]:
     dtype = results[0].dtype
-    chunks = [c._replace(read=lambda c=c: c.read().to(dtype)) for c in stored.chunks]
+    chunks = [_then(chunk, lambda data: data.to(dtype)) for chunk in stored.chunks]
     return [stored._replace(dtype=dtype, chunks=chunks)]
 
 
@@ -168,14 +168,21 @@ def _reindexed(
     index: Callable[[Shape, int], Shape],
     view: Callable[[torch.Tensor], torch.Tensor],
 ) -> Stored:
-    """`index` rearranges offsets or sizes as `view` does a tensor's dims, given the number that a new dim takes."""
+    """Returns a tensor with its dims rearranged.
+
+    `view` rearranges a chunk's data, and `index` does the same to offsets or sizes. Its second
+    argument is the number for a new dim: 0 in offsets, and 1 in sizes.
+    """
     chunks = [
-        c._replace(
-            offsets=index(c.offsets, 0), sizes=index(c.sizes, 1), read=lambda c=c: view(c.read())
-        )
-        for c in stored.chunks
+        _then(chunk, view)._replace(offsets=index(chunk.offsets, 0), sizes=index(chunk.sizes, 1))
+        for chunk in stored.chunks
     ]
     return stored._replace(shape=index(stored.shape, 1), chunks=chunks)
+
+
+def _then(chunk: Chunk, function: Callable[[torch.Tensor], torch.Tensor]) -> Chunk:
+    """Returns a chunk that applies a function to what it reads."""
+    return chunk._replace(read=lambda: function(chunk.read()))
 
 
 def _with(numbers: Shape, dim: int, number: int) -> Shape:
@@ -184,7 +191,7 @@ def _with(numbers: Shape, dim: int, number: int) -> Shape:
     return tuple(changed)
 
 
-_MOVES: dict[str, Callable[..., list[Stored] | None]] = {
+_CHUNK_OPS: dict[str, Callable[..., list[Stored] | None]] = {
     "cat": _cat,
     "stack": _stack,
     "chunk": _split,
@@ -194,4 +201,8 @@ _MOVES: dict[str, Callable[..., list[Stored] | None]] = {
     "transpose": _transpose,
     "contiguous": lambda _, stored: [stored],
 }
-"""Each takes the op's results on the meta device and then its arguments, and gives None where it cannot do the op."""
+"""The ops that work chunk by chunk.
+
+Each takes the op's results on the meta device and then its arguments. It returns None where it
+cannot do the op.
+"""

@@ -1,7 +1,7 @@
 """Writing the weights as a folder that `from_pretrained` loads.
 
-Rank 0 writes one tensor after another into a staging folder, and moves the files into place at the end. A rank holds
-whole only the weights that the tensor being written is made from.
+Rank 0 writes one tensor after another into a staging folder, and moves the files into place at the
+end. A rank holds whole only the weights that the tensor being written is made from.
 """
 
 import json
@@ -36,18 +36,22 @@ class Export:
     def __init__(
         self, state: ShardedState, world: World, path: Path, weight_format: WeightFormat
     ) -> None:
-        self._state, self._world, self._path, self._format = state, world, path, weight_format
+        self._state = state
+        self._world = world
+        self._path = path
+        self._format = weight_format
         self._weights = {weight.name: weight for weight in state.weights}
         self._gathered: dict[str, torch.Tensor] = {}
+        """The weights, whole, that the tensor being written is made from."""
         self._staging = Staging(path)
 
     def run(self, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
-        contents, orders = together(
-            self._world.all_gather_object, partial(self._plan, dtype, max_shard_size), _order
-        )
+        plan = partial(self._plan, dtype, max_shard_size)
+        contents, orders = together(self._world.all_gather_object, plan, _order)
         if any(order != orders[0] for order in orders):
             raise ShardirError(
-                "the ranks would write different tensors; give them all the same model and configuration"
+                "the ranks would write different tensors; give them all the same model and "
+                "configuration"
             )
         with ExitStack() as stack:
             self._on_rank_0(lambda: stack.enter_context(self._staging.opened(contents)))
@@ -56,21 +60,23 @@ class Export:
             self._on_rank_0(partial(self._finish, contents))
 
     def _plan(self, dtype: torch.dtype | None, max_shard_size: int | str) -> Contents:
+        """Returns what each file will hold. It reads no weight, and does not communicate."""
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ShardirError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-        limit, tensors = _bytes(max_shard_size), {}
+        limit = _parse_size(max_shard_size)
+        tensors: dict[str, Stored] = {}
         for name, weight in self._weights.items():
             own = dtype if dtype and weight.best.dtype.is_floating_point else weight.best.dtype
             stored = one_chunk(weight.shape, own, partial(self._read, name, own), (name,))
             tensors |= dict.fromkeys(weight.names, stored)
-        contents = self._format.to_files(
-            tensors, [weight.names for weight in self._weights.values()]
-        )
+        names = [weight.names for weight in self._weights.values()]
+        contents = self._format.to_files(tensors, names)
         if safetensors.FILE in contents:
             contents |= safetensors.shard(contents.pop(safetensors.FILE), limit)
         return {file: safetensors.aligned(tensors) for file, tensors in contents.items()}
 
     def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        # Replacing the gathered tensor frees it on the GPU.
         self._gathered[name] = self._gathered[name].to("cpu", dtype)
         return self._gathered[name]
 
@@ -82,45 +88,48 @@ class Export:
         self._on_rank_0(partial(self._staging.append, file, b"", sync=True))
 
     def _append(self, file: str, stored: Stored) -> None:
-        dense = read_whole(stored).contiguous()
+        dense = read_whole(stored).contiguous()  # the name keeps it alive under `bytes_of`
         self._staging.append(file, safetensors.bytes_of(dense))
 
     def _gather(self, names: tuple[str, ...]) -> None:
+        """Gathers these weights on every rank, after it has freed any others."""
         self._gathered = {name: tensor for name, tensor in self._gathered.items() if name in names}
         for name in names:
             if name not in self._gathered:
                 entry = self._weights[name].best
-                self._gathered[name] = self._world.whole(
-                    entry.layout, entry.dtype, self._state.held(entry)
-                )
+                shards = self._state.held(entry)
+                self._gathered[name] = self._world.whole(entry.layout, entry.dtype, shards)
 
     def _finish(self, contents: Contents) -> None:
+        """Writes the configuration, and moves the staged files into place. Only rank 0 calls it."""
         dtypes = [stored.dtype for tensors in contents.values() for stored in tensors.values()]
-        widest = max(
-            (d for d in dtypes if d.is_floating_point),
-            key=lambda d: d.itemsize,
-            default=torch.float32,
-        )
+        floats = (dtype for dtype in dtypes if dtype.is_floating_point)
+        widest = max(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
+        # Nothing in the destination may change until no other export can finish.
         self._staging.stop_the_others()
         with files.named_errors("write the configuration to", self._path):
             self._format.write_config(self._path, widest)
+        # The marker precedes the weights, so that no crash leaves newer weights without it.
         if save_id := manifest.current_id(self._path):
             files.append(self._path / manifest.export_marker(save_id), b"")
         _publish(self._staging, self._path, contents)
 
     def _on_rank_0(self, work: Callable[[], object]) -> None:
-        """Runs on rank 0 while the others wait on the host, or they would queue all their gathers under one timeout."""
+        """Does `work` on rank 0, while the others wait on the host.
+
+        If they went on, they would queue all their gathers, and those would share one timeout.
+        """
         together(self._world.all_gather_object, lambda: work() if 0 in self._world.ranks else None)
 
 
 def _order(contents: Contents) -> list[tuple[str, ...]]:
-    """What decides the collectives of an export."""
+    """Returns what decides the collectives of an export, which all ranks must agree on."""
     return [
         (file, *stored.sources) for file, tensors in contents.items() for stored in tensors.values()
     ]
 
 
-def _bytes(size: object) -> int:
+def _parse_size(size: object) -> int:
     try:
         if (count := parse_quantity(str(size))) > 0:
             return count
@@ -132,18 +141,22 @@ def _bytes(size: object) -> int:
 
 
 def _publish(staging: Staging, folder: Path, contents: Contents) -> None:
-    """Moves the staged files into place, in an order that never shows a loader shards of two exports."""
+    """Moves the staged files into place, and removes the model files of an earlier export.
+
+    A loader must never see shards of two exports. So the old index goes before any shard is
+    replaced, and the new one comes after all of them.
+    """
     names = list(contents)
-    if len(shards := {name: contents[name] for name in names if _MODEL_FILES.fullmatch(name)}) > 1:
-        staging.append(
-            safetensors.INDEX,
-            json.dumps(safetensors.index_of(shards), indent=2).encode(),
-            sync=True,
-        )
+    shards = {name: contents[name] for name in names if _MODEL_FILES.fullmatch(name)}
+    if len(shards) > 1:
+        index = json.dumps(safetensors.index_of(shards), indent=2).encode()
+        staging.append(safetensors.INDEX, index, sync=True)
         staging.remove(safetensors.INDEX)
         names.append(safetensors.INDEX)
     for name in names:
         staging.publish(name)
-    for name in os.listdir(folder) if shards else ():
+    if not shards:  # the export of an adapter leaves a model beside it alone
+        return
+    for name in os.listdir(folder):
         if _MODEL_FILES.fullmatch(name) and name not in names:
             staging.remove(name)

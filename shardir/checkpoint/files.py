@@ -12,6 +12,7 @@ from shardir.support.errors import ShardirError
 
 @contextmanager
 def named_errors(verb: str, path: Path) -> Generator[None]:
+    """Turns an `OSError` in the block into a `ShardirError`: "cannot <verb> <path>: <reason>"."""
     try:
         yield
     except OSError as error:
@@ -20,7 +21,7 @@ def named_errors(verb: str, path: Path) -> Generator[None]:
 
 @contextmanager
 def created(path: Path) -> Generator[BinaryIO]:
-    """A new file, which is on the disk when the block ends, and is gone if the block fails."""
+    """Opens a new file, which is on the disk when the block ends, or is gone if the block fails."""
     try:
         with named_errors("write", path), path.open("xb") as file:
             yield file
@@ -32,7 +33,7 @@ def created(path: Path) -> Generator[BinaryIO]:
 
 
 def append(path: Path, data: bytes | memoryview, sync: bool = False) -> None:
-    """Adds to a file, which it creates if need be. With `sync`, the whole file is then on the disk."""
+    """Adds to a file, which it creates if need be. With `sync`, it is then on the disk."""
     with named_errors("write", path), path.open("ab") as file:
         file.write(data)
         if sync:
@@ -40,8 +41,8 @@ def append(path: Path, data: bytes | memoryview, sync: bool = False) -> None:
             os.fsync(file.fileno())
 
 
-def fill(path: Path, data: bytes) -> None:
-    """Writes to the disk an empty file that must exist already."""
+def write_existing(path: Path, data: bytes) -> None:
+    """Writes data into an empty file, and to the disk. Raises if the file has been removed."""
     with named_errors("write", path), path.open("r+b") as file:
         file.write(data)
         file.flush()
@@ -49,7 +50,11 @@ def fill(path: Path, data: bytes) -> None:
 
 
 def publish(temporary: Path, path: Path) -> None:
-    """Gives a finished file its name in one atomic step, once all the files beside it would survive a power cut."""
+    """Gives a finished file its name in one atomic step.
+
+    The folder is synced first, so that after a power cut the file is never there without the files
+    beside it that it refers to.
+    """
     with named_errors("write", path):
         _sync_folder(path.parent)
         os.replace(temporary, path)
@@ -62,6 +67,7 @@ def make_folder(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Removes a file if it can. Callers are cleaning up, and must not fail for that."""
     with suppress(OSError):
         path.unlink()
 
@@ -76,7 +82,10 @@ def _sync_folder(path: Path) -> None:
 
 
 class Folder:
-    """A folder to read from. Files stay open until `close`, so a save that replaces them cannot tear a load."""
+    """A folder to read from, which refuses names and links that lead out of it.
+
+    Files stay open until `close`, so a save that replaces them cannot tear a load.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -95,15 +104,17 @@ class Folder:
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         with named_errors("read", self.path / name):
-            self._seek(name, offset, buffer.nbytes).readinto(buffer)  # pyright: ignore[reportAttributeAccessIssue]
+            file = self._seek(name, offset, buffer.nbytes)
+            file.readinto(buffer)  # pyright: ignore[reportAttributeAccessIssue]
 
     def require(self, name: str, offset: int, length: int) -> None:
-        if min(offset, length) < 0 or offset + length > self.size(name):
-            raise self.damaged(
-                name, f"it has {self.size(name)} bytes, but should reach {offset + length}"
-            )
+        """Raises unless the file has this range of bytes."""
+        end = offset + length
+        if min(offset, length) < 0 or end > self.size(name):
+            raise self.damaged(name, f"it has {self.size(name)} bytes, but should reach {end}")
 
     def damaged(self, name: str, why: str) -> ShardirError:
+        """Returns the error for a file whose contents are wrong."""
         return ShardirError(f"{self.path / name} is truncated or altered: {why}")
 
     def close(self) -> None:
@@ -122,11 +133,13 @@ class Folder:
         return self._files[name]
 
     def _resolve(self, name: str) -> Path:
+        """Returns the real path of a regular file. The name may come from an untrusted index."""
         root = Path(os.path.realpath(self.path))
         if "\0" in name or os.path.isabs(name) or ".." in Path(name).parts:
             raise ShardirError(f"{self.path} refers to {name!r}, which is outside the folder")
         target = Path(os.path.realpath(root / name))
-        # In Hugging Face's cache, each file of a downloaded folder is a link into the blobs of its repository.
+        # In Hugging Face's cache, each file of a downloaded folder is a link into the blobs of its
+        # repository.
         blobs = [parent.parent / "blobs" for parent in root.parents if parent.name == "snapshots"]
         if not target.is_relative_to(root) and target.parent not in blobs:
             raise ShardirError(

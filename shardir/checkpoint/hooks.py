@@ -1,4 +1,4 @@
-"""Where a model and its optimizers join a save or a load. A step that has only a program needs none of this."""
+"""The points at which a model and its optimizers join a save or a load."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,21 +11,27 @@ Record = dict[str, Any]
 
 
 class CheckpointHooks:
-    """One object serves one call."""
+    """Hooks that do nothing, for a step that has only a program. `LiveHooks` overrides them.
+
+    One object serves one save or load.
+    """
 
     def details(self) -> dict[str, object]:
-        """What the ranks must agree on before the state is read."""
+        """Returns what the ranks must agree on before the state is read."""
         return {}
 
     def before_save(self, state: ShardedState, record: Record) -> ShardedState:
-        """May add to the record. Returns the state to save."""
+        """Returns the state to save. It may add to the record."""
         return state
 
     def before_load(
         self, state: ShardedState, record: Record, tensors: Mapping[str, Stored]
     ) -> ShardedState:
-        """May refuse the checkpoint. Returns the state to load into, with room for all that is wanted of it."""
+        """Returns the state to load into, with room for all that is wanted of the checkpoint.
+
+        It may refuse the checkpoint by raising.
+        """
         return state
 
     def after_load(self, record: Record | None) -> None:
-        """`record` is None if only weights were loaded."""
+        """Is called once the tensors are in place. `record` is None if only weights came."""

@@ -1,4 +1,7 @@
-"""Checkpoints of a live model: the state grows by what they hold, and any optimizer's own state goes with them."""
+"""Checkpoints of a live model and its optimizers.
+
+A load grows the state by what the checkpoint holds, and any optimizer's own state is saved too.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,10 +22,17 @@ from shardir.runtime.sharded_state import Entry, ShardedState, listed
 from shardir.runtime.shards import Shards
 from shardir.support.errors import ShardirError, ShardirWarning
 
+_FUSABLE = "SGD, Adam or AdamW"
+
 
 class LiveHooks(CheckpointHooks):
-    """The state of SGD, Adam and AdamW is part of the sharded state. Any other optimizer is saved as its
-    `state_dict()`: the tensors as further slots, and the rest in the record, under "optimizers".
+    """Adds the state of `optimizers` to a save or a load.
+
+    That of SGD, Adam and AdamW is part of the sharded state already. Any other optimizer is saved
+    as its `state_dict()`: the tensors as further slots, and the rest in the record, under
+    "optimizers".
+
+    `trained_only` leaves out the parameters that no optimizer holds, such as an adapter's base.
     """
 
     def __init__(
@@ -31,21 +41,21 @@ class LiveHooks(CheckpointHooks):
         optimizers: Sequence[torch.optim.Optimizer],
         trained_only: bool = False,
     ) -> None:
-        """`trained_only` leaves out the parameters that no optimizer holds, such as the base of an adapter."""
         self._trained_only = trained_only
-        self._live, self._world, self._all = live, live.bindings.world, optimizers
-        self._others = [optimizer for optimizer in optimizers if not is_fusable(optimizer)]
-        self._loaded: list[Any] = []
+        self._live = live
+        self._world = live.bindings.world
+        self._optimizers = optimizers
+        self._unfused = [optimizer for optimizer in optimizers if not is_fusable(optimizer)]
+        self._loaded: list[list[Shards]] = []
+        """For each unfused optimizer, the tensors that the load fills."""
 
     def details(self) -> dict[str, object]:
         return self._live.bindings.log.details()
 
     def before_save(self, state: ShardedState, record: Record) -> ShardedState:
         view = self._view(state)
-        if self._others:
-            record["optimizers"] = [
-                self.add_state_of(optimizer, view) for optimizer in self._others
-            ]
+        if self._unfused:
+            record["optimizers"] = [self.add_state_of(each, view) for each in self._unfused]
         return view
 
     def add_state_of(self, optimizer: torch.optim.Optimizer, view: ShardedState) -> Record:
@@ -55,16 +65,18 @@ class LiveHooks(CheckpointHooks):
         except ShardirError as error:
             cause = error.message.rpartition(", ")[2]
             raise ShardirError(
-                f"the state of {type(optimizer).__name__} may hold only tensors, numbers, strings and containers of "
-                f"those, {cause}, since a load never runs code"
+                f"the state of {type(optimizer).__name__} may hold only tensors, numbers, strings "
+                f"and containers of those, {cause}, since a load never runs code"
             ) from None
-        parameters, names = self._parameters_of(optimizer), []
+        parameters = self._parameters_of(optimizer)
+        names = []
         for tensor, path in zip(tensors, trees.paths(tree), strict=True):
+            # A parameter's state has a path such as ("state", 3, "sum").
             of = parameters.get(path[1]) if len(path) > 2 and path[0] == "state" else None
-            name = ".".join(map(str, (of, *path[2:]) if of else ("optimizer", *path)))
-            while (
-                name in view.entries
-            ):  # a wrapper's state may include that of the optimizer inside it
+            parts = (of, *path[2:]) if of else ("optimizer", *path)
+            name = ".".join(map(str, parts))
+            # A wrapper's state may include that of the optimizer inside it.
+            while name in view.entries:
                 name += "'"
             shards = self._shards(tensor, view)
             view.include(Entry(name, "moment", of, (), shards.layout, shards.dtype), shards.tensors)
@@ -79,18 +91,15 @@ class LiveHooks(CheckpointHooks):
     def before_load(
         self, state: ShardedState, record: Record, tensors: Mapping[str, Stored]
     ) -> ShardedState:
-        saved = record.get("optimizers", []) if self._all else []
+        saved = record.get("optimizers", []) if self._optimizers else []
         self._require_same_optimizers(saved, record)
-        others = {name for own in record.get("optimizers", []) for name in own["tensors"]}
-        self._grow(
-            state, {name: of for name, of in record["slots"].items() if name not in others}, tensors
-        )
+        unfused = {name for own in record.get("optimizers", []) for name in own["tensors"]}
+        slots = record["slots"]
+        self._grow(state, {name: of for name, of in slots.items() if name not in unfused}, tensors)
         view = self._view(state)
         for own in saved:
-            room = [
-                self._room(name, record["slots"][name], tensors[name], view)
-                for name in own["tensors"]
-            ]
+            names = own["tensors"]
+            room = [self._make_room(name, slots[name], tensors[name], view) for name in names]
             self._loaded.append(room)
         return view
 
@@ -99,84 +108,73 @@ class LiveHooks(CheckpointHooks):
         if record is None:
             return
         self._live.show_slots(filter(None, record["slots"].values()))
-        for optimizer, own, room in zip(
-            self._others, record.get("optimizers", ()), self._loaded, strict=False
-        ):
+        saved = record.get("optimizers", ())
+        for optimizer, own, room in zip(self._unfused, saved, self._loaded, strict=False):
             values = (
-                x.first.cpu() if n in own["on_cpu"] else as_tensor(x)
-                for n, x in zip(own["tensors"], room, strict=True)
+                shards.first.cpu() if name in own["on_cpu"] else as_tensor(shards)
+                for name, shards in zip(own["tensors"], room, strict=True)
             )
             optimizer.load_state_dict(trees.unflatten(own["tree"], values))
 
     def _view(self, state: ShardedState) -> ShardedState:
-        """Without the slots of optimizers that are not part of this call."""
-        held = self._held_by([optimizer for optimizer in self._all if is_fusable(optimizer)])
+        """Returns the state without other optimizers' slots, or what `trained_only` leaves out."""
+        fused = [optimizer for optimizer in self._optimizers if is_fusable(optimizer)]
+        held = self._held_by(fused)
         left_out = [slot.name for slot in state.slots if slot.best.of and slot.best.of not in held]
         if self._trained_only:
-            trained = self._held_by(self._all)
-            parameters = (
-                weight for weight in state.weights if weight.entries[-1].role == "parameter"
-            )
-            left_out += [
-                entry.name
-                for weight in parameters
-                if weight.name not in trained
-                for entry in weight.entries
-            ]
+            trained = self._held_by(self._optimizers)
+            for weight in state.weights:
+                if weight.entries[-1].role == "parameter" and weight.name not in trained:
+                    left_out += [entry.name for entry in weight.entries]
         return state.view(without=left_out)
 
     def _require_same_optimizers(self, saved: Sequence[Record], record: Record) -> None:
-        def describe(name: str, groups: Sequence[Any]) -> str:
-            return (
-                f"{name} of {' + '.join(str(len(group['params'])) for group in groups)} parameters"
-            )
-
-        dicts = (trees.unflatten(own["tree"], own["tensors"]) for own in saved)
+        """Raises unless the checkpoint's unfused optimizers have the classes and groups of ours."""
         theirs = [
-            describe(own["class"], d.get("param_groups", ()))
-            for own, d in zip(saved, dicts, strict=True)
+            _describe(own["class"], trees.unflatten(own["tree"], own["tensors"])) for own in saved
         ]
-        ours = [
-            describe(type(other).__name__, other.state_dict().get("param_groups", ()))
-            for other in self._others
-        ]
-        if theirs != ours and (saved or record["hyperparameters"]):
+        ours = [_describe(type(each).__name__, each.state_dict()) for each in self._unfused]
+        had_an_optimizer = saved or record["hyperparameters"]
+        if theirs != ours and had_an_optimizer:
             raise ShardirError(
-                f"the checkpoint was saved with another optimizer ({', '.join(theirs) or 'SGD, Adam or AdamW'}, and "
-                f"not {', '.join(ours) or 'SGD, Adam or AdamW'}); pass weights_only=True to load the weights alone"
+                "the checkpoint was saved with another optimizer "
+                f"({', '.join(theirs) or _FUSABLE}, and not {', '.join(ours) or _FUSABLE}); "
+                "pass weights_only=True to load the weights alone"
             )
 
     def _grow(
         self, state: ShardedState, slots: Mapping[str, str | None], tensors: Mapping[str, Stored]
     ) -> None:
-        """Makes room for parameters that no program has trained yet, such as those of a layer that is frozen now."""
-        held = self._held_by(self._all)
+        """Makes room for the slots and masters of parameters that no program has trained yet.
+
+        A layer that is frozen now may have been trained before the save.
+        """
+        held = self._held_by(self._optimizers)
         trained = {slot.best.of for slot in state.slots}
         new = {name: of for name, of in slots.items() if of and of in held and of not in trained}
         state.reserve([state.optimizer_entry(name, role_of(name), of) for name, of in new.items()])
         for name in sorted(held & tensors.keys()):
-            if tensors[name].dtype.itemsize > state.entries[name].dtype.itemsize == 2:
+            # A 16-bit parameter that was saved wider had a master copy.
+            own_width = state.entries[name].dtype.itemsize
+            if own_width == 2 and tensors[name].dtype.itemsize > own_width:
                 self._live.add_master(name)
-        if self._all and (
-            strangers := sorted(
-                {of for of in slots.values() if of in state.entries and of not in held}
+        strangers = sorted({of for of in slots.values() if of in state.entries and of not in held})
+        if self._optimizers and strangers:
+            message = (
+                f"the checkpoint has optimizer state for {listed(strangers)}, which this "
+                "optimizer does not hold; to keep it, add their group before the load"
             )
-        ):
-            message = f"the checkpoint has optimizer state for {listed(strangers)}, which this optimizer does not hold"
-            warnings.warn(
-                f"{message}; to keep it, add their group before the load",
-                ShardirWarning,
-                stacklevel=2,
-            )
+            warnings.warn(message, ShardirWarning, stacklevel=2)
 
-    def _room(self, name: str, of: str | None, stored: Stored, view: ShardedState) -> Shards:
-        """A tensor of its parameter's shape is split as the update is. Any other, such as a factor, is replicated."""
+    def _make_room(self, name: str, of: str | None, stored: Stored, view: ShardedState) -> Shards:
+        """Adds zeros to `view` for an unfused optimizer's tensor, and returns them.
+
+        One of its parameter's shape is split as the update is. Any other, such as a factor of
+        Adafactor, is replicated.
+        """
         layout = Layout.replicated(view.mesh, stored.shape)
-        if (
-            of in view.entries
-            and stored.shape
-            and view.entries[of].layout.shape == tuple(stored.shape)
-        ):
+        shape = tuple(stored.shape)
+        if shape and of in view.entries and view.entries[of].layout.shape == shape:
             layout = view.update_layout(of)
         zeros = torch.zeros((), dtype=stored.dtype).expand(stored.shape)
         shards = Shards.cut_from(zeros, self._world, layout).clone()
@@ -184,24 +182,24 @@ class LiveHooks(CheckpointHooks):
         return shards
 
     def _shards(self, tensor: torch.Tensor, view: ShardedState) -> Shards:
+        """Returns an optimizer's tensor as shards: its own if it is live, or else replicas."""
         if isinstance(tensor, LiveTensor) and ref_of(tensor).storage.best.layout.mesh == view.mesh:
             return shards_of(ref_of(tensor))
         whole = tensor.full_tensor() if isinstance(tensor, LiveTensor) else tensor.detach()
-        return Shards(
-            self._world,
-            Layout.replicated(view.mesh, whole.shape),
-            dict.fromkeys(self._world.ranks, whole),
-        )
+        layout = Layout.replicated(view.mesh, whole.shape)
+        return Shards(self._world, layout, dict.fromkeys(self._world.ranks, whole))
 
     def _parameters_of(self, optimizer: torch.optim.Optimizer) -> dict[Any, str | None]:
-        """By their keys in its `state_dict()`."""
+        """Returns the names of an optimizer's parameters, by their keys in its `state_dict()`."""
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
         return {index: self._live.names.get(id(parameter)) for index, parameter in enumerate(held)}
 
     def _held_by(self, optimizers: Sequence[torch.optim.Optimizer]) -> set[str]:
-        return {
-            name
-            for optimizer in optimizers
-            for name in self._parameters_of(optimizer).values()
-            if name
-        }
+        """Returns the names of the model's parameters that any of the optimizers holds."""
+        return {name for each in optimizers for name in self._parameters_of(each).values() if name}
+
+
+def _describe(class_name: str, state_dict: Mapping[str, Any]) -> str:
+    """Returns text such as "Adagrad of 3 + 2 parameters", for an optimizer with two groups."""
+    counts = (str(len(group["params"])) for group in state_dict.get("param_groups", ()))
+    return f"{class_name} of {' + '.join(counts)} parameters"

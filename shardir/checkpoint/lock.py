@@ -1,7 +1,8 @@
 """One saver at a time in a folder, whether the others are threads, processes or other machines.
 
-The lock only spares a second saver its work. Some file systems have none, or one for each node, so saves and exports
-are safe without it: each has a file or a folder that it needs to finish, and that the first to finish takes away.
+The lock only spares a second saver its work. Some file systems have none, or one for each node, so
+saves and exports are safe without it: each has a file or a folder that it needs to finish, and that
+the first to finish takes away.
 """
 
 import errno
@@ -24,9 +25,10 @@ _held: set[int] = set()
 
 @contextmanager
 def locked(folder: Path) -> Generator[bool]:
-    """Creates the folder and holds its lock, or raises if another saver has it. Gives False if there are no locks.
+    """Creates the folder and holds its lock, or raises if another saver has it.
 
-    The kernel frees the lock when its holder dies, so a lock file that a killed saver left blocks nobody.
+    It yields False if the file system has no locks. The kernel frees the lock when its holder dies,
+    so a lock file that a killed saver left blocks nobody.
     """
     files.make_folder(folder)
     with files.named_errors("write", folder / NAME):
@@ -35,8 +37,9 @@ def locked(folder: Path) -> Generator[bool]:
     try:
         yield is_locked
     finally:
-        if descriptor in _held:
+        if descriptor in _held:  # a forked child has dropped it, and must leave the file alone
             _held.remove(descriptor)
+            # The file goes while it is still locked, or it could be the next holder's by then.
             files.remove(folder / NAME)
             os.close(descriptor)
 
@@ -50,13 +53,16 @@ def overtaken(claim: Path) -> Generator[None]:
         if os.path.lexists(claim):
             raise
         raise ShardirError(
-            f"another save was writing to {claim.parent} at the same time and finished first, so this one is dropped; "
-            "give each run a folder of its own"
+            f"another save was writing to {claim.parent} at the same time and finished first, so "
+            "this one is dropped; give each run a folder of its own"
         ) from None
 
 
 def _drop_inherited_locks() -> None:
-    """Runs in a forked child. A data loader's worker would otherwise hold the lock after the saver is killed."""
+    """Closes a forked child's copies of the locks.
+
+    A data loader's worker would otherwise hold a lock after the saver is killed.
+    """
     while _held:
         os.close(_held.pop())
 
@@ -65,6 +71,7 @@ os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _acquire(path: Path) -> tuple[int, bool]:
+    """Returns a descriptor of the file that is now at `path`, and whether it is locked."""
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
@@ -78,6 +85,7 @@ def _acquire(path: Path) -> tuple[int, bool]:
 
 
 def _lock(descriptor: int, folder: Path) -> bool:
+    """Locks a file without waiting. Returns False if the file system has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""What we add to torch's format: a version and checksums, in a JSON file that is named after the save."""
+"""What we add to torch's format: a version and checksums, in a JSON file named after the save."""
 
 import json
 import os
@@ -22,6 +22,8 @@ RECORD = "shardir.record"
 
 
 class Manifest(NamedTuple):
+    """The lengths and checksums by which a load finds a damaged file."""
+
     metadata: int
     """The CRC-32 of `.metadata`."""
     sizes: dict[str, int]
@@ -38,12 +40,18 @@ def name_of(save_id: str) -> str:
 
 
 def export_marker(save_id: str) -> str:
-    """An empty file that says that `save_pretrained` wrote to the folder after this save. The next save removes it."""
+    """Returns the name of an empty file that says that `save_pretrained` came after this save.
+
+    The next save removes it.
+    """
     return f"{save_id}.exported"
 
 
 def current_id(folder: Path) -> str | None:
-    """The id of the save that the folder's `.metadata` comes from, if we wrote it. It is found without decoding."""
+    """Returns the id of the save that the folder's `.metadata` comes from, if we wrote it.
+
+    It searches the bytes, and decodes nothing.
+    """
     if not os.path.isfile(folder / metadata.NAME):
         return None
     with named_errors("read", folder / metadata.NAME):
@@ -56,9 +64,11 @@ def read_manifest(folder: Folder, save_id: str, metadata_bytes: bytes) -> Manife
     name = name_of(save_id)
     try:
         fields = json.loads(folder.read(name))
-        if (version := fields.pop("version")) > VERSION:
+        version = fields.pop("version")
+        if version > VERSION:
             raise ShardirError(
-                f"{folder.path / name} has format version {version}, but this shardir reads up to {VERSION}; upgrade it"
+                f"{folder.path / name} has format version {version}, but this shardir reads up to "
+                f"{VERSION}; upgrade it"
             )
         manifest = Manifest(**fields)
         sizes = dict(manifest.sizes)

@@ -1,7 +1,7 @@
-"""Deciding which stored tensor each of the model's weights is loaded from, and telling what is left out."""
+"""Deciding which stored tensor each weight is loaded from, and reporting what is left out."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_
 from shardir.support.errors import ShardirError, ShardirWarning, did_you_mean
 
 Reads = list[tuple[Variable, Stored]]
+"""Each variable that a load fills, with the tensor that it is filled from."""
 
 _MOST_LISTED = 10
 
@@ -18,16 +19,17 @@ _MOST_LISTED = 10
 def match(
     state: ShardedState, values: Sequence[Variable], tensors: Mapping[str, Stored], path: Path
 ) -> Reads:
-    """The values that `tensors` has. It raises if a shape differs, or if tied names hold different values."""
+    """Pairs those of `values` that `tensors` has with their tensors.
+
+    Raises if a shape differs, or if tied names hold different values.
+    """
 
     def same(value: Variable, first: str, second: str) -> bool:
         return are_equal(state, value, tensors[first], tensors[second], value.best.dtype)
 
     shapes = {name: stored.shape for name, stored in tensors.items()}
-    return [
-        (value, tensors[name])
-        for value, name in match_names(values, shapes, str(path), same, strict=False)
-    ]
+    matches = match_names(values, shapes, str(path), same, strict=False)
+    return [(value, tensors[name]) for value, name in matches]
 
 
 def match_weights(
@@ -37,15 +39,15 @@ def match_weights(
     strict: bool,
     optional: Collection[str] = (),
 ) -> Reads:
-    """`match` for the model. A name that only one side has is an error if `strict`, and otherwise a warning."""
-    known = {name for value in state.weights for name in value.names}
-    absent = [
-        value.name for value in state.weights if not any(name in tensors for name in value.names)
-    ]
-    missing, unexpected = (
-        [n for n in absent if n not in optional],
-        [n for n in tensors if n not in known],
-    )
+    """Pairs the model's weights with their tensors, as `match` does.
+
+    A name that only one side has is an error if `strict`, and otherwise a warning. The weights in
+    `optional` may be absent.
+    """
+    known = _weight_names(state)
+    absent = [value.name for value in state.weights if tensors.keys().isdisjoint(value.names)]
+    missing = [name for name in absent if name not in optional]
+    unexpected = [name for name in tensors if name not in known]
     if absent and len(absent) == len(state.weights):
         raise ShardirError(
             f"nothing in {path} matches the model: it is missing {listed(absent)}, "
@@ -74,46 +76,50 @@ def _refuse_differences(path: Path, missing: Sequence[str], unexpected: Sequence
 
 
 def model_within(state: ShardedState, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """The model's part of a checkpoint that others saved, which may nest it under keys beside an optimizer's."""
-    names = {name for value in state.weights for name in value.names}
+    """Returns the model's part of a checkpoint that other code has saved.
+
+    That may nest the model under keys, beside an optimizer: of "app.model.fc.weight" and
+    "app.optim.state.fc.weight.step", this returns the first, as "fc.weight".
+    """
+    names = _weight_names(state)
+    prefix = _model_prefix(names, tensors)
+    roots = {name.partition(".")[0] for name in names}
+
+    def is_weight(name: str) -> bool:
+        # Weights that this model lacks stay too, so that the load can report them.
+        root = name.partition(".")[0]
+        return root in roots or root.isdigit() or (bool(prefix) and not root.startswith("optim"))
+
+    inside = {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}
+    return {name: stored for name, stored in inside.items() if is_weight(name)}
+
+
+def _model_prefix(names: Collection[str], keys: Iterable[str]) -> str:
+    """Returns the prefix under which most of the model's names are among the keys.
+
+    In a tie, one with the word "model" wins, and then the shortest.
+    """
     votes: dict[str, int] = {"": 0}
-    for key in tensors:
-        for start in (0, *(i + 1 for i, letter in enumerate(key) if letter == ".")):
+    for key in keys:
+        for start in (0, *(dot + 1 for dot in _dots(key))):
             if key[start:] in names:
                 votes[key[:start]] = votes.get(key[:start], 0) + 1
-    prefix = max(votes, key=lambda p: (votes[p], "model" in p.split("."), -len(p)))
-    inside = {
-        key.removeprefix(prefix): stored
-        for key, stored in tensors.items()
-        if key.startswith(prefix)
-    }
-    roots = {name.partition(".")[0] for name in names}
-    return {
-        name: stored
-        for name, stored in inside.items()
-        if (root := name.partition(".")[0]) in roots
-        or root.isdigit()
-        or (prefix and not root.startswith("optim"))
-    }
+    return max(votes, key=lambda each: (votes[each], "model" in each.split("."), -len(each)))
 
 
 def without_old_buffers(
     state: ShardedState, tensors: dict[str, Stored], path: Path
 ) -> dict[str, Stored]:
-    """Published files keep masks and rotary tables that the model's code has since stopped saving.
+    """Returns the tensors without the buffers that the model's code has stopped saving, and warns.
 
-    They belong to a module of the model that has no weights of its own, or are one of its constants.
+    Published files keep such masks and rotary tables. Each is one of the model's constants, or
+    belongs to a module that has weights only in its submodules.
     """
-    names = {name for value in state.weights for name in value.names}
-    owners = {name.rpartition(".")[0] for name in names}
-    containers = {
-        name[:i] for name in names for i, letter in enumerate(name) if letter == "."
-    } - owners
-    old = [
-        n
-        for n in tensors
-        if n not in names and (n in state.entries or n.rpartition(".")[0] in containers)
-    ]
+    names = _weight_names(state)
+    modules = {name[:dot] for name in names for dot in _dots(name)}
+    containers = modules - {_module_of(name) for name in names}
+    unknown = (name for name in tensors if name not in names)
+    old = [name for name in unknown if name in state.entries or _module_of(name) in containers]
     if old:
         _warn(f"{path} has {listed(old)}, which the model does not save; skipped")
     return {name: stored for name, stored in tensors.items() if name not in old}
@@ -123,19 +129,37 @@ def are_equal(
     state: ShardedState, value: Variable, first: Stored, second: Stored, dtype: torch.dtype
 ) -> bool:
     """Whether two stored tensors agree in `dtype`, wherever this process holds `value`."""
-    if first is second or first.shape != second.shape:
-        return first is second
-    copies = []
-    for stored in (first, second):
-        boxes = dict.fromkeys((box.offsets, box.sizes) for _, box, _ in state.blocks(value.best))
-        blocks = [
-            (offsets, torch.empty(sizes, dtype=dtype, device="cpu")) for offsets, sizes in boxes
-        ]
-        for chunk in needed(stored, blocks):
-            chunk.verify()
-        fill(blocks, stored)
-        copies.append([block for _, block in blocks])
-    return all(map(torch.equal, *copies))
+    if first is second:
+        return True
+    if first.shape != second.shape:
+        return False
+    ours = _read_own_part(state, value, first, dtype)
+    theirs = _read_own_part(state, value, second, dtype)
+    return all(map(torch.equal, ours, theirs))
+
+
+def _read_own_part(
+    state: ShardedState, value: Variable, stored: Stored, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """Verifies and reads the blocks of `stored` in which this process holds `value`."""
+    boxes = dict.fromkeys((box.offsets, box.sizes) for _, box, _ in state.blocks(value.best))
+    blocks = [(offsets, torch.empty(sizes, dtype=dtype, device="cpu")) for offsets, sizes in boxes]
+    for chunk in needed(stored, blocks):
+        chunk.verify()
+    fill(blocks, stored)
+    return [block for _, block in blocks]
+
+
+def _weight_names(state: ShardedState) -> set[str]:
+    return {name for value in state.weights for name in value.names}
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _dots(name: str) -> list[int]:
+    return [index for index, letter in enumerate(name) if letter == "."]
 
 
 def _warn(message: str) -> None:

@@ -1,6 +1,7 @@
 """The `.metadata` file of `torch.distributed.checkpoint`: where each chunk of each entry lies.
 
-It is a pickle. Reading it builds inert proxies for torch's classes, so no code runs, whatever the file says.
+It is a pickle. Reading it builds inert proxies for torch's classes, so no code runs, whatever the
+file says.
 """
 
 import io
@@ -15,10 +16,17 @@ from shardir.dialects.dist.layout import Shape
 
 NAME = ".metadata"
 
+# The names that a checkpoint's pickle may ask for, by module.
 _CLASSES = {
     "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "BytesStorageMetadata",
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
@@ -28,7 +36,7 @@ _CLASSES = {
 
 
 class ByteRange(NamedTuple):
-    """The bytes that `torch.save` wrote for one chunk."""
+    """One chunk: where it lies in its tensor, and where `torch.save` wrote it in a file."""
 
     offsets: Shape
     sizes: Shape
@@ -38,44 +46,46 @@ class ByteRange(NamedTuple):
 
 
 class Item(NamedTuple):
-    """An entry. One that is no tensor has no dtype, and a single place."""
+    """One named entry of a checkpoint. One that is no tensor has no dtype, and a single place."""
 
     shape: Shape
     dtype: torch.dtype | None
     places: list[ByteRange]
 
     def is_complete(self) -> bool:
+        """Whether the chunks cover the tensor exactly once."""
         return tiles(self.shape, [(place.offsets, place.sizes) for place in self.places])
 
 
 def encode(items: Mapping[str, Item], save_id: str) -> bytes:
+    """Returns the contents of a `.metadata` that torch's own reader accepts."""
     # torch.distributed.checkpoint takes a second to import, which only a save should pay.
     from torch.distributed.checkpoint import metadata as dcp
 
     from shardir.interop.private.checkpoint import CURRENT_DCP_VERSION, StorageInfo
 
-    entries, storage = {}, {}
+    entries = {}
+    storage = {}
     for name, (shape, dtype, places) in items.items():
         if dtype is None:
             entries[name] = dcp.BytesStorageMetadata()
         else:
             chunks = [
-                dcp.ChunkStorageMetadata(torch.Size(p.offsets), torch.Size(p.sizes)) for p in places
+                dcp.ChunkStorageMetadata(torch.Size(place.offsets), torch.Size(place.sizes))
+                for place in places
             ]
-            entries[name] = dcp.TensorStorageMetadata(
-                dcp.TensorProperties(dtype), torch.Size(shape), chunks
-            )
+            properties = dcp.TensorProperties(dtype)
+            entries[name] = dcp.TensorStorageMetadata(properties, torch.Size(shape), chunks)
         for place in places:
             index = dcp.MetadataIndex(name, None if dtype is None else place.offsets)
             storage[index] = StorageInfo(place.file, place.start, place.length)
     paths = {name: (name,) for name in items}
-    return pickle.dumps(
-        dcp.Metadata(entries, paths, storage, dcp.StorageMeta(save_id=save_id), CURRENT_DCP_VERSION)
-    )
+    about = dcp.StorageMeta(save_id=save_id)
+    return pickle.dumps(dcp.Metadata(entries, paths, storage, about, CURRENT_DCP_VERSION))
 
 
 def decode(data: bytes) -> tuple[dict[str, Item], str]:
-    """The entries, and the id of the save. Malformed data may raise any exception."""
+    """Returns the entries, and the id of the save or "". Malformed data may raise any exception."""
     root = _Unpickler(io.BytesIO(data)).load().state
     storage = {
         (key.state["fqn"], key.state.get("offset")): info.state
@@ -86,7 +96,8 @@ def decode(data: bytes) -> tuple[dict[str, Item], str]:
         for name, entry in root["state_dict_metadata"].items()
     }
     about = root.get("storage_meta")
-    return items, _typed((about and about.state.get("save_id")) or "", str)
+    save_id = about.state.get("save_id") if about else None
+    return items, _typed(save_id or "", str)
 
 
 def _item(name: str, entry: dict[str, Any], storage: Mapping[Any, dict[str, Any]]) -> Item:
@@ -102,12 +113,10 @@ def _item(name: str, entry: dict[str, Any], storage: Mapping[Any, dict[str, Any]
 def _place(offsets: Shape, sizes: Shape, info: dict[str, Any]) -> ByteRange:
     if info.get("transform_descriptors"):
         raise ValueError("compressed checkpoints are not supported")
-    where = (
-        _typed(info["relative_path"], str),
-        _typed(info["offset"], int),
-        _typed(info["length"], int),
-    )
-    return ByteRange(_size(offsets), _size(sizes), *where)
+    file = _typed(info["relative_path"], str)
+    start = _typed(info["offset"], int)
+    length = _typed(info["length"], int)
+    return ByteRange(_size(offsets), _size(sizes), file, start, length)
 
 
 def _size(numbers: Any) -> Shape:
@@ -121,6 +130,8 @@ def _typed(value: Any, kind: type) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Resolves only the names that a checkpoint needs, and none of them to torch's own code."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
@@ -129,15 +140,16 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return dict
         if name in _CLASSES.get(module, ()):
-            return type(
-                name, (_Inert,), {}
-            )  # a class of its own, since a pickle can also assign to a class
+            # Each gets a class of its own, since a pickle can also assign to a class.
+            return type(name, (_Inert,), {})
         raise ValueError(
             f"it asks for {module}.{name}, which is no part of a checkpoint, and was not run"
         )
 
 
 class _Inert:
+    """Stands in for one of torch's objects, and only keeps its pickled fields, in `state`."""
+
     state: Any = {}
 
     def __init__(self, *_: object) -> None:

@@ -15,10 +15,19 @@ from shardir.checkpoint.metadata import ByteRange, Item
 from shardir.support.errors import ShardirError
 
 KEPT_BYTES = 256 << 20
-"""A load verifies all that it needs before it changes anything. This much is kept, and the rest is read again."""
+"""A load verifies all that it needs before it changes anything.
+
+This much of what it has verified stays in memory, and the rest is read again.
+"""
 
 
 class CheckpointReader:
+    """Gives the tensors and the record of a checkpoint, whose chunks are read on demand.
+
+    It checks our own checkpoints against their manifest, and others against the checksums that
+    `torch.save` writes.
+    """
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         data = folder.read(metadata.NAME)
@@ -26,44 +35,45 @@ class CheckpointReader:
             self.items, self.save_id = metadata.decode(data)
         except Exception as error:
             raise folder.damaged(metadata.NAME, str(error) or type(error).__name__) from None
-        ours = self.save_id.startswith(manifest.PREFIX) or manifest.RECORD in self.items
-        if ours and not folder.has(manifest.name_of(self.save_id)):
-            raise folder.damaged(
-                metadata.NAME, f"its manifest {manifest.name_of(self.save_id)} is missing"
-            )
-        self.manifest = manifest.read_manifest(folder, self.save_id, data) if ours else None
+        self.manifest = None
+        if self.save_id.startswith(manifest.PREFIX) or manifest.RECORD in self.items:
+            name = manifest.name_of(self.save_id)
+            if not folder.has(name):
+                raise folder.damaged(metadata.NAME, f"its manifest {name} is missing")
+            self.manifest = manifest.read_manifest(folder, self.save_id, data)
         self._kept: dict[ByteRange, torch.Tensor] = {}
         self._room = KEPT_BYTES
 
     def tensors(self) -> dict[str, Stored]:
-        """The stored tensors by name. Tied names that were written once give the same object."""
-        stored: dict[object, Stored] = {}
-        return {
-            name: stored.setdefault(
-                (item.shape, *item.places), self._stored(name, item, item.dtype)
-            )
-            for name, item in self.items.items()
-            if item.dtype is not None
-        }
+        """Returns the tensors by name. Tied names that were written once give the same object."""
+        by_place: dict[object, Stored] = {}
+        by_name: dict[str, Stored] = {}
+        for name, item in self.items.items():
+            if item.dtype is not None:
+                stored = self._stored(name, item, item.dtype)
+                by_name[name] = by_place.setdefault((item.shape, *item.places), stored)
+        return by_name
 
     def record(self) -> dict[str, Any] | None:
-        """What our own checkpoints keep beside the tensors."""
+        """Returns what our own checkpoints keep beside the tensors, or None for another's."""
         if self.manifest is None:
             return None
         place = self.items[manifest.RECORD].places[0]
         return self._decode(manifest.RECORD, place, self._checked(manifest.RECORD, place))
 
     def _stored(self, name: str, item: Item, dtype: torch.dtype) -> Stored:
-        chunks = [
-            Chunk(p.offsets, p.sizes, partial(self._read, name, p), partial(self._verify, name, p))
-            for p in item.places
-        ]
+        chunks = []
+        for place in item.places:
+            read = partial(self._read, name, place)
+            verify = partial(self._verify, name, place)
+            chunks.append(Chunk(place.offsets, place.sizes, read, verify))
         if not item.is_complete():
             why = f"a shard of {name!r} is missing, overlaps another, or lies outside it"
             raise self.folder.damaged(metadata.NAME, why)
         return Stored(item.shape, dtype, chunks, (name,))
 
     def _verify(self, name: str, place: ByteRange) -> None:
+        """Raises unless a chunk is intact. It keeps the chunk for `_read` while there is room."""
         tensor = self._decode(name, place, self._checked(name, place))
         if (
             not isinstance(tensor, torch.Tensor)
@@ -71,9 +81,8 @@ class CheckpointReader:
             or tensor.is_meta
             or tensor.is_sparse
         ):
-            raise self.folder.damaged(
-                place.file, f"{name!r} is not the tensor that {metadata.NAME} describes"
-            )
+            why = f"{name!r} is not the tensor that {metadata.NAME} describes"
+            raise self.folder.damaged(place.file, why)
         if tensor.nbytes <= self._room:
             self._kept[place] = tensor.detach()
             self._room -= tensor.nbytes
@@ -81,18 +90,18 @@ class CheckpointReader:
     def _read(self, name: str, place: ByteRange) -> torch.Tensor:
         if place in self._kept:
             return self._kept.pop(place)
-        return self._decode(
-            name, place, self.folder.read(place.file, place.start, place.length)
-        ).detach()
+        data = self.folder.read(place.file, place.start, place.length)
+        return self._decode(name, place, data).detach()
 
     def _checked(self, name: str, place: ByteRange) -> bytes:
+        """Returns a chunk's bytes, or raises if their checksum is wrong."""
         data = self.folder.read(place.file, place.start, place.length)
         if self.manifest is None:
-            intact, where = _is_intact_zip(data), "its own"
+            intact = _is_intact_zip(data)
+            where = "its own"
         else:
-            intact = zlib.crc32(data) == self.manifest.checksums.get(place.file, {}).get(
-                str(place.start)
-            )
+            expected = self.manifest.checksums.get(place.file, {}).get(str(place.start))
+            intact = zlib.crc32(data) == expected
             where = f"the one in {manifest.name_of(self.save_id)}"
         if not intact:
             raise self.folder.damaged(place.file, f"the checksum of {name!r} is not {where}")
@@ -108,7 +117,10 @@ class CheckpointReader:
 
 
 def _is_intact_zip(data: bytes) -> bool:
-    """Checks the checksums of the zip archive that `torch.save` wrote, which `torch.load` ignores."""
+    """Whether an archive from `torch.save` has the right checksums, which `torch.load` ignores.
+
+    An archive that was written without any passes.
+    """
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             unchecked = not any(member.CRC for member in archive.infolist())

@@ -1,10 +1,12 @@
 """Saving: each process writes its own blocks to a new file, and one rename commits them all.
 
-Until `.metadata` is replaced, the folder holds the earlier checkpoint whole; afterwards, the new one.
-Rank 0 holds the folder's lock from before the first file is written until the earlier checkpoint is removed.
+Until `.metadata` is replaced, the folder holds the earlier checkpoint whole; afterwards, the new
+one. Rank 0 holds the folder's lock from before the first file is written until the earlier
+checkpoint is removed.
 
-The file that will be renamed is made first, and empty. It is the save's claim: whoever removes it stops the save from
-ever being committed, and may then remove its other files. So two savers are safe even without the lock.
+The file that will be renamed is made first, and empty. It is the save's claim: whoever removes it
+stops the save from ever being committed, and may then remove its other files. So two savers are
+safe even without the lock.
 """
 
 import io
@@ -33,9 +35,12 @@ from shardir.runtime.sharded_state import ShardedState, Variable, listed, window
 from shardir.support.errors import ShardirError
 
 _OURS = re.compile(rf"({manifest.ID})\.(json|exported|tmp|[0-9]+\.distcp)")
+"""The files of any save: its manifest, export marker, claim and data. Group 1 is the save's id."""
 
 
 class PendingChunk(NamedTuple):
+    """A chunk that this process has yet to write."""
+
     name: str
     offsets: Shape
     data: Any
@@ -43,13 +48,19 @@ class PendingChunk(NamedTuple):
 
 
 class Written(NamedTuple):
+    """A chunk that is on the disk, as its writer reports it to rank 0."""
+
     name: str
     place: ByteRange
     checksum: int
 
 
 class Save:
-    """One save. Making it is collective, and so is `run`, which may go on in another thread with a `snapshot`."""
+    """One save. Making it is collective, and so is `run`.
+
+    With `snapshot`, making it copies the state, so that `run` may go on in another thread while
+    training does.
+    """
 
     def __init__(
         self,
@@ -59,19 +70,24 @@ class Save:
         record: Mapping[str, Any],
         snapshot: bool,
     ) -> None:
-        self.path, self.exchange, self.process = path, exchange, min(state.shards)
+        self.path = path
+        self.exchange = exchange
+        self.process = min(state.shards)
         self.values = [*state.weights, *state.slots]
         self.pieces = list(_own_pieces(state, self.values))
         with ExitStack() as lock:
             self.id = gather(exchange, lambda: self._begin(state, record, snapshot, lock))[0]
+            # Every rank has begun well, so the lock and the claim are now kept until `run` ends.
             self._lock = lock.pop_all()
 
     def run(self) -> None:
+        """Writes every process's file, and only then commits them on rank 0."""
         with self._lock:
             written = self._write_everywhere()
             together(self.exchange, lambda: self._commit(written) if self.process == 0 else None)
 
     def _write_everywhere(self) -> list[Written]:
+        """Writes this process's chunks, and returns those of all processes."""
         try:
             return [chunk for chunks in gather(self.exchange, self._write) for chunk in chunks]
         except ShardirError:
@@ -79,7 +95,7 @@ class Save:
                 self._sweep(own=True)
             raise
         finally:
-            self.pieces = []
+            self.pieces = []  # this frees the snapshot
 
     @property
     def _file(self) -> str:
@@ -88,6 +104,10 @@ class Save:
     def _begin(
         self, state: ShardedState, record: Mapping[str, Any], snapshot: bool, lock: ExitStack
     ) -> str:
+        """Takes the snapshot, and on rank 0 the lock and the claim. Returns an id for the save.
+
+        Only rank 0's id is used.
+        """
         save_id = manifest.PREFIX + secrets.token_hex(8)
         if snapshot:
             self.pieces = [
@@ -95,9 +115,8 @@ class Save:
             ]
         if self.process == 0:
             slots = {value.name: value.best.of for value in state.slots}
-            self.pieces.append(
-                PendingChunk(manifest.RECORD, (), _plain_copy({**record, "slots": slots}))
-            )
+            plain = _plain_copy({**record, "slots": slots})
+            self.pieces.append(PendingChunk(manifest.RECORD, (), plain))
             lock.enter_context(locked(self.path))
             _refuse_foreign_metadata(self.path)
             lock.callback(files.remove, self._claim(save_id))
@@ -115,6 +134,11 @@ class Save:
             return [_append(file, self._file, piece) for piece in self.pieces]
 
     def _commit(self, written: Sequence[Written]) -> None:
+        """Makes this save the folder's checkpoint, or else removes its files.
+
+        All that `.metadata` refers to is on the disk before the rename, and the earlier checkpoint
+        is removed only after it.
+        """
         items = _items(self.values, written)
         encoded = metadata.encode(items, self.id)
         contents = _manifest(encoded, written)
@@ -124,7 +148,8 @@ class Save:
                 _require_complete(self.path, items, contents)
                 with files.created(self.path / manifest.name_of(self.id)) as file:
                     file.write(contents.encode())
-                files.fill(claim, encoded)
+                # This must not create the claim anew, if another saver has taken it away.
+                files.write_existing(claim, encoded)
                 files.publish(claim, self.path / metadata.NAME)
         except ShardirError:
             self._sweep(own=True)
@@ -132,22 +157,28 @@ class Save:
         self._sweep(own=False)
 
     def _sweep(self, own: bool) -> None:
-        """Removes this save's files, or those of all others: the earlier checkpoint's, and what crashes left.
+        """Removes this save's files if `own`, and otherwise those of all other saves.
 
-        Another saver may commit at any moment until its claim is gone. Only after that is it known which save stays.
+        The others are the earlier checkpoint, and what crashes have left. The claims go first:
+        another saver may commit at any moment until its claim is gone, so only after that is it
+        known which save stays.
         """
         matches = (_OURS.fullmatch(path.name) for path in self.path.glob(f"{manifest.PREFIX}*"))
-        ids = {match[0]: match[1] for match in matches if match and (match[1] == self.id) == own}
+        all_ids = {match[0]: match[1] for match in matches if match}
+        ids = {name: save_id for name, save_id in all_ids.items() if (save_id == self.id) == own}
         for save_id in set(ids.values()):
             files.remove(self._claim(save_id))
         with suppress(ShardirError):  # the next save will try again
             current = manifest.current_id(self.path)
+            if not own and not current:  # it is not known which save the folder needs
+                return
             for name, save_id in ids.items():
-                if save_id != current and (own or current):
+                if save_id != current:
                     files.remove(self.path / name)
 
 
 def _refuse_foreign_metadata(folder: Path) -> None:
+    """Raises if the folder has a `.metadata` that another program wrote."""
     if (
         os.path.lexists(folder / metadata.NAME)
         and not manifest.current_id(folder)
@@ -160,6 +191,7 @@ def _refuse_foreign_metadata(folder: Path) -> None:
 
 
 def _is_ours_damaged(folder: Path) -> bool:
+    """Whether `.metadata` cannot be decoded, and one of our manifests lies beside it."""
     if not any(re.fullmatch(manifest.ID, path.stem) for path in folder.glob("*.json")):
         return False
     try:
@@ -170,11 +202,11 @@ def _is_ours_damaged(folder: Path) -> bool:
 
 
 def _require_complete(folder: Path, items: Mapping[str, Item], contents: manifest.Manifest) -> None:
-    """Refuses to replace a checkpoint with one that could not be loaded."""
+    """Raises if the new checkpoint could not be loaded, before it replaces the earlier one."""
     if broken := [name for name, item in items.items() if not item.is_complete()]:
         raise ShardirError(
-            f"the ranks' chunks do not cover {listed(broken)} exactly once, so {folder} is left as it was; "
-            "this is a bug in shardir, and full_state_dict() still gives the weights"
+            f"the ranks' chunks do not cover {listed(broken)} exactly once, so {folder} is left "
+            "as it was; this is a bug in shardir, and full_state_dict() still gives the weights"
         )
     for name, size in contents.sizes.items():
         if not os.path.isfile(folder / name) or os.path.getsize(folder / name) != size:
@@ -184,28 +216,29 @@ def _require_complete(folder: Path, items: Mapping[str, Item], contents: manifes
 
 
 def _own_pieces(state: ShardedState, values: Sequence[Variable]) -> Iterator[PendingChunk]:
-    """What this process writes. Among replicas, each chunk goes to the one that has the fewest bytes so far."""
+    """Yields the chunks that this process writes.
+
+    Of a variable's replicas, the one that has the fewest bytes so far writes it. All ranks work
+    that out alike from the layouts, so they need not communicate.
+    """
     loads: dict[object, list[int]] = {}
     for value in values:
         layout = value.best.layout
         replicas = tuple(axis for axis in layout.replica_axes if axis in layout.mesh.process_axes)
-        load = loads.setdefault(
-            (replicas, layout.at), [0] * math.prod(axis.size for axis in replicas)
-        )
+        count = math.prod(axis.size for axis in replicas)
+        load = loads.setdefault((replicas, layout.at), [0] * count)
         writer = load.index(min(load))
         load[writer] += layout.largest_shard * value.best.dtype.itemsize
         for rank, box, block in state.blocks(value.best):
-            if position_along(replicas, layout.mesh.coords(rank)) == writer:
-                for at, sizes in row_ranges(box.sizes, block.itemsize):
-                    yield PendingChunk(
-                        value.name,
-                        tuple(map(operator.add, box.offsets, at)),
-                        window(block, at, sizes),
-                    )
+            if position_along(replicas, layout.mesh.coords(rank)) != writer:
+                continue
+            for in_block, sizes in row_ranges(box.sizes, block.itemsize):
+                offsets = tuple(map(operator.add, box.offsets, in_block))
+                yield PendingChunk(value.name, offsets, window(block, in_block, sizes))
 
 
 def _packed(data: Any, copy: bool = False) -> Any:
-    """A tensor with a storage of its own, since `torch.save` writes all of a view's storage."""
+    """Returns a CPU tensor that fills its storage, since `torch.save` writes all of a view's."""
     if not isinstance(data, torch.Tensor):
         return data
     copy = copy or data.untyped_storage().nbytes() != data.nbytes
@@ -213,22 +246,27 @@ def _packed(data: Any, copy: bool = False) -> Any:
 
 
 def _plain_copy(record: Mapping[str, Any]) -> Any:
-    """The record as a load will see it, so that a checkpoint that could not be loaded is refused now."""
+    """Returns the record as a load will see it. One that could not be loaded is refused now."""
     try:
-        torch.save(record, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.save(record, buffer)
         return torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
     except Exception as error:
         raise ShardirError(
-            "extras may hold only tensors, numbers, strings and containers of those, since a load never runs code; "
-            "pass an object's state_dict()"
+            "extras may hold only tensors, numbers, strings and containers of those, since a "
+            "load never runs code; pass an object's state_dict()"
         ) from error
 
 
 class _Sink:
-    """A stream that checksums what passes, and holds back an `OSError`, which `torch.save` would garble."""
+    """A stream for `torch.save` that checksums what passes through it.
+
+    It holds back an `OSError`, which `torch.save` would garble.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.checksum = file, 0
+        self.file = file
+        self.checksum = 0
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> int:
@@ -244,23 +282,26 @@ class _Sink:
 
 
 def _append(file: BinaryIO, file_name: str, piece: PendingChunk) -> Written:
-    start, sink = file.tell(), _Sink(file)
+    start = file.tell()
+    sink = _Sink(file)
     torch.save(_packed(piece.data), sink)  # pyright: ignore[reportArgumentType]
     if sink.error:
         raise sink.error
     sizes = tuple(piece.data.shape) if isinstance(piece.data, torch.Tensor) else ()
-    return Written(
-        piece.name,
-        ByteRange(piece.offsets, sizes, file_name, start, file.tell() - start),
-        sink.checksum,
-    )
+    place = ByteRange(piece.offsets, sizes, file_name, start, file.tell() - start)
+    return Written(piece.name, place, sink.checksum)
 
 
 def _items(values: Sequence[Variable], written: Sequence[Written]) -> dict[str, Item]:
+    """Returns the entries of `.metadata`. The names of a tied weight share its chunks."""
     places: dict[str, list[ByteRange]] = defaultdict(list)
     for name, place, _ in written:
         places[name].append(place)
-    items = {name: Item(v.shape, v.best.dtype, places[v.name]) for v in values for name in v.names}
+    items = {
+        name: Item(value.shape, value.best.dtype, places[value.name])
+        for value in values
+        for name in value.names
+    }
     return items | {manifest.RECORD: Item((), None, places[manifest.RECORD])}
 
 

@@ -14,9 +14,11 @@ _PATTERN = ".shardir-export*.tmp"
 
 
 class Staging:
-    """Each export has its own, and changes the destination only by renames out of it or into it.
+    """One export's own folder, inside the destination.
 
-    So an export that has taken away all the others' folders is alone, even where the file system has no locks.
+    The export changes the destination only by renames out of this folder or into it, and those fail
+    once the folder is gone. So an export that has taken away all the others' folders is alone, even
+    where the file system has no locks.
     """
 
     def __init__(self, destination: Path) -> None:
@@ -30,29 +32,35 @@ class Staging:
             try:
                 for folder in {self.path, *((self.path / name).parent for name in names)}:
                     files.make_folder(folder)
+                # Under the lock, any others have been killed, and their disk space may be needed.
                 if is_alone:
-                    self.stop_the_others()  # which were killed, and whose room on the disk may be needed
+                    self.stop_the_others()
                 yield
             finally:
                 shutil.rmtree(self.path, ignore_errors=True)
 
     def append(self, name: str, data: bytes | memoryview, sync: bool = False) -> None:
+        """Adds to a staged file."""
         with overtaken(self.path):
             files.append(self.path / name, data, sync)
 
     def stop_the_others(self) -> None:
-        """Takes their folders into this one. Of two exports that try at once, only one can succeed."""
+        """Removes the other exports' folders, by moving them into this one.
+
+        Of two exports that try at once, only one can succeed.
+        """
         for other in set(self._destination.glob(_PATTERN)) - {self.path}:
             self.remove(other.name)
             shutil.rmtree(self._discarded(other.name), ignore_errors=True)
 
     def publish(self, name: str) -> None:
+        """Moves a staged file into the destination."""
         files.make_folder((self._destination / name).parent)
         with overtaken(self.path):
             files.publish(self.path / name, self._destination / name)
 
     def remove(self, name: str) -> None:
-        """Removes a file from the destination, if it is there."""
+        """Removes a file from the destination, if it is there, by moving it into this folder."""
         with files.named_errors("remove", self._destination / name), suppress(FileNotFoundError):
             os.rename(self._destination / name, self._discarded(name))
 
