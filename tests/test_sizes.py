@@ -100,3 +100,9 @@ def test_inputs_give_the_symbols_their_values():
     ]:
         with pytest.raises(ShardirError, match=message):
             bind(shapes)
+
+
+def test_an_estimate_keeps_ints_apart_from_equal_floats():
+    """The bounds of `arange(0.0, 4.0)` must not come back as those of a later slice."""
+    assert list(map(type, sizes.estimate((0.0, 4.0, S)))) == [float, float, int]
+    assert list(map(type, sizes.estimate((0, 4, S)))) == [int, int, int]

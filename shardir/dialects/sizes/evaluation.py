@@ -66,13 +66,9 @@ def symbols_in(value: Any) -> list[Symbol | Number]:
     """Of a number, or of nested lists and tuples of them, in the order of their first use."""
     if isinstance(value, Symbol | Number):
         return [value]
-    inside = (
-        value.parts
-        if isinstance(value, Symbolic)
-        else value
-        if isinstance(value, list | tuple)
-        else ()
-    )
+    if not isinstance(value, Symbolic | list | tuple):
+        return []
+    inside = value.parts if isinstance(value, Symbolic) else value
     return list(dict.fromkeys(symbol for item in inside for symbol in symbols_in(item)))
 
 
@@ -81,7 +77,9 @@ def estimate(value: Any) -> Any:
 
     It may guide a choice, but a result must never depend on it.
     """
-    return _at_examples(value) if isinstance(value, Symbolic | tuple) else value
+    if isinstance(value, tuple):  # not cached as a whole, since (0, 4) equals (0.0, 4.0)
+        return tuple(map(estimate, value))
+    return _at_examples(value) if isinstance(value, Symbolic) else value
 
 
 def upper_bound(size: Size) -> int:
@@ -90,7 +88,7 @@ def upper_bound(size: Size) -> int:
 
 
 @shape_cache
-def _at_examples(value: Any) -> Any:
+def _at_examples(value: Symbolic) -> Any:
     return evaluate(value, {symbol.name: symbol.example for symbol in symbols_in(value)})
 
 
