@@ -15,22 +15,26 @@ _FORMAT_FIELD = re.compile(r"{\w*((?:\.\w+)+)")
 
 
 class Names(NamedTuple):
-    """Those of a line, or of a whole function."""
+    """The names that one line of code uses, by how it uses them."""
 
     attributes: frozenset[str]
-    """With closed-over variables, which a function holds by name too."""
+    """Attributes, and closed-over variables, which a function holds by name too."""
     members: frozenset[str]
-    """Those of them that may be taken from a module."""
+    """The `attributes` that may be taken from a module."""
     strings: frozenset[str]
     """Constants that may be the name of an attribute."""
     variables: frozenset[str]
-    """The global ones."""
+    """Global variables."""
     locals: frozenset[str]
     imports: tuple[tuple[str, int], ...]
     """Each module, with the number of dots before it."""
     assigned: frozenset[str]
     special: tuple[tuple[str, ...], ...]
-    """Its reads of special attributes: `("self", "config", "__dict__")`, or only the last if the owner is computed."""
+    """Reads of `__dict__`, `grad` and `initial_seed`, whose meaning depends on their owner.
+
+    Each is a route such as `("self", "config", "__dict__")`, or only the last name if the owner is
+    computed.
+    """
 
     @property
     def mentioned(self) -> frozenset[str]:
@@ -39,7 +43,7 @@ class Names(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def all_names_in(code: CodeType) -> frozenset[str]:
-    """Returns every name that a function may look up, without the cost of decoding its bytecode."""
+    """Returns every name that a function may look up, without decoding its bytecode."""
     strings = (item for item in code.co_consts if type(item) is str and item.isidentifier())
     return frozenset((*code.co_names, *code.co_freevars, *strings))
 
@@ -55,44 +59,45 @@ def names_by_line(code: CodeType) -> dict[int | None, Names]:
 
 
 def _names_at(steps: Sequence[dis.Instruction], indices: Sequence[int]) -> Names:
-    own = [steps[index] for index in indices]
-    strings = [
-        step.argval for step in own if type(step.argval) is str and step.opcode in dis.hasconst
-    ]
-    variables = {step.argval for step in own if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
-    attributes = {step.argval for step in own if _names_an_attribute(step)}
-    fields = {
-        name
-        for text in strings
-        for path in _FORMAT_FIELD.findall(text)
-        for name in path[1:].split(".")
-    }
-    members = {
-        steps[i].argval
-        for i in indices
-        if _names_an_attribute(steps[i]) and _may_be_on_module(steps, i)
-    }
-    attributes.update(
-        name for i in indices if steps[i].opname == "MATCH_CLASS" for name in steps[i - 1].argval
-    )
+    """Returns the names in the instructions at `indices`."""
+    attributes: set[str] = set()
+    members: set[str] = set()
+    imports: list[tuple[str, int]] = []
+    special: list[tuple[str, ...]] = []
+    for index in indices:
+        step = steps[index]
+        if _names_an_attribute(step):
+            attributes.add(step.argval)
+            if _may_be_on_module(steps, index):
+                members.add(step.argval)
+        if step.opname == "MATCH_CLASS":  # the constant before it lists the pattern's keywords
+            attributes.update(steps[index - 1].argval)
+        if step.opname == "IMPORT_NAME":
+            dots = steps[index - 2].argval
+            imports.append((step.argval, dots))
+        if _is_special(step):
+            special.append((*_owner(steps, index), step.argval))
+
+    named = [steps[index] for index in indices if type(steps[index].argval) is str]
+    strings = [step.argval for step in named if step.opcode in dis.hasconst]
+    fields = {name for text in strings for name in _format_fields(text)}
+    variables = (step.argval for step in named if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
     return Names(
         attributes=frozenset(attributes | fields),
         members=frozenset(members | fields),
         strings=frozenset(filter(str.isidentifier, strings)),
         variables=frozenset(variables),
-        locals=frozenset(
-            step.argval for step in own if step.opcode in dis.haslocal and type(step.argval) is str
-        ),
-        imports=tuple(
-            (steps[i].argval, steps[i - 2].argval)
-            for i in indices
-            if steps[i].opname == "IMPORT_NAME"
-        ),
-        assigned=frozenset(step.argval for step in own if step.opname in _ASSIGNMENTS),
-        special=tuple(
-            (*_owner(steps, i), steps[i].argval) for i in indices if _is_special(steps[i])
-        ),
+        locals=frozenset(step.argval for step in named if step.opcode in dis.haslocal),
+        imports=tuple(imports),
+        assigned=frozenset(step.argval for step in named if step.opname in _ASSIGNMENTS),
+        special=tuple(special),
     )
+
+
+def _format_fields(text: str) -> list[str]:
+    """Returns the attributes that `text.format` would read."""
+    paths = _FORMAT_FIELD.findall(text)
+    return [name for path in paths for name in path.removeprefix(".").split(".")]
 
 
 def _names_an_attribute(step: dis.Instruction) -> bool:
@@ -103,13 +108,14 @@ def _names_an_attribute(step: dis.Instruction) -> bool:
 
 
 def _may_be_on_module(steps: Sequence[dis.Instruction], index: int) -> bool:
+    """Returns whether an attribute's owner may be a module. `self` and constants are not."""
+    if steps[index].opname.endswith("_DEREF"):
+        return False
+    if steps[index].is_jump_target:  # the owner may come from another branch
+        return True
     owner = steps[index - 1]
-    is_on_instance = owner.opcode in dis.hasconst or (
-        owner.opname.startswith("LOAD_") and owner.argval == "self"
-    )
-    return not steps[index].opname.endswith("_DEREF") and (
-        steps[index].is_jump_target or not is_on_instance
-    )
+    is_self = owner.opname.startswith("LOAD_") and owner.argval == "self"
+    return not is_self and owner.opcode not in dis.hasconst
 
 
 def _is_special(step: dis.Instruction) -> bool:
@@ -126,4 +132,6 @@ def _owner(steps: Sequence[dis.Instruction], index: int) -> tuple[str, ...]:
     is_variable = first.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"))
     if not is_variable or steps[index].is_jump_target:
         return ()
-    return first.argval if type(first.argval) is str else first.argval[-1], *attributes
+    # One instruction may load two variables, and the second is then the owner.
+    variable = first.argval if type(first.argval) is str else first.argval[-1]
+    return variable, *attributes

@@ -24,20 +24,24 @@ _SPECIAL_METHODS = frozenset(
         *(f"__{name}__" for name in ("call", "getattr", "get", "set", "next", "enter", "exit")),
     }
 ) - {"__class__", "__doc__", "__new__"}
+"""The names with two underscores that user code defines, and that a guard must compare."""
 _CHANGES_ON_A_GPU = re.compile("mem|Event|utilization|temperature|power|clock")
+"""Matches the members of `torch.cuda` whose results change from step to step."""
 
 
 class Use(enum.IntEnum):
     """Who has used a name, and on what. Each implies those before it."""
 
     TRUSTED = 0
+    """Trusted code."""
     ON_INSTANCE = 1
     """Followed code, on an object that is no module."""
     ON_ANYTHING = 2
+    """Followed code, on an object that may be a module."""
 
 
 class CodeWalk(Traversal):
-    """Enters followed code by every name. A trusted library's is entered only as far as `Reach` says."""
+    """A walk that enters followed code by every name, and trusted code as far as `Reach` says."""
 
     def __init__(self, scope: Scope, reach: Reach) -> None:
         super().__init__(scope, reach)
@@ -46,13 +50,17 @@ class CodeWalk(Traversal):
         self.codes: set[int] = set()
         """The `id` of the code of each function that it has met."""
         self._namespaces: list[tuple[Any, Path, set[str]]] = []
+        """Each module and class that it has met, with the set of names that count on it."""
 
     def learn(self, names: Iterable[str], use: Use = Use.TRUSTED) -> None:
         """Follows more names from the objects that were met before."""
         names = tuple(names)
-        for known in (self.names, self.followed_names, self.module_names)[: use + 1]:
+        sets_by_use = (self.names, self.followed_names, self.module_names)
+        for known in sets_by_use[: use + 1]:
             new = _public(frozenset(self._add_names(known, names)))
-            for owner, path, wanted in self._namespaces if new else ():
+            if not new:
+                continue
+            for owner, path, wanted in self._namespaces:
                 if wanted is known and (vars(owner).keys() & new or _is_followed(owner)):
                     self._hold_namespace(owner, new, path)
         self._run()
@@ -65,6 +73,7 @@ class CodeWalk(Traversal):
         self._run()
 
     def _enter_function(self, function: FunctionType, path: Path) -> Any:
+        """Queues a function's defaults, closure and attributes, and returns its token."""
         self.codes.add(id(function.__code__))
         is_followed = trust.is_followed(function.__globals__)
         module = str(function.__globals__.get("__name__"))
@@ -98,9 +107,8 @@ class CodeWalk(Traversal):
         self._hold_namespace(owner, _public(frozenset(names)), path)
         if self.reach is Reach.LIBRARIES and not is_followed and owner is not torch.cuda:
             self._hold_library(_holder_of(owner, self.scope.names), _module_name(owner), path)
-        self._queue.extend(
-            (base, Path(path, "__base__")) for base in (owner.__bases__ if is_class else ())
-        )
+        if is_class:
+            self._queue.extend((base, Path(path, "__base__")) for base in owner.__bases__)
         return owner
 
     def _hold_namespace(self, owner: Any, names: frozenset[str], path: Path) -> None:
@@ -111,16 +119,21 @@ class CodeWalk(Traversal):
             self.in_libraries.append(self.held[-1])
 
     def _hold_library(self, holder: Globals, module: str, path: Path) -> None:
-        """Of torch only the code counts, which users patch. Its data are caches and counters."""
+        """Holds those members of a trusted module or class that users are known to change.
+
+        Of torch only the code counts, which users patch. Its data are caches and counters.
+        """
         package = trust.package_of(module)
-        has_settings = package in trust.MODEL_LIBRARIES
-        if has_settings or package == "torch":
-            counts = _is_setting if has_settings else _is_code
-            holder.names = _public(
-                frozenset(name for name, value in holder.read().items() if counts(value))
-            )
-            if holder.names:
-                self._hold(holder, path)
+        if package in trust.MODEL_LIBRARIES:
+            counts = _is_setting
+        elif package == "torch":
+            counts = _is_code
+        else:
+            return
+        names = frozenset(name for name, value in holder.read().items() if counts(value))
+        holder.names = _public(names)
+        if holder.names:
+            self._hold(holder, path)
 
     def _check_purity(self, module: str, name: str, path: Path) -> None:
         if not trust.is_pure(module, name):
@@ -130,9 +143,9 @@ class CodeWalk(Traversal):
 def _holder_of(owner: Any, names: frozenset[str]) -> Globals:
     if isinstance(owner, type):
         return ClassAttributes.of(owner, names)
-    return Globals(
-        vars(owner), names if names.isdisjoint(SHADOWED) else names - not_defined_in(vars(owner))
-    )
+    if not names.isdisjoint(SHADOWED):
+        names -= not_defined_in(vars(owner))
+    return Globals(vars(owner), names)
 
 
 def _module_name(owner: Any) -> str:
@@ -145,12 +158,15 @@ def _is_followed(owner: Any) -> bool:
 
 
 def _is_setting(value: object) -> bool:
-    """A library's sets note what it has done already: the classes that it has registered, the warnings given."""
+    """Returns whether a member of a model library counts.
+
+    Sets do not. They note what the library has done already, such as the warnings given.
+    """
     return type(value) is not set
 
 
 def _is_code(value: object) -> bool:
-    """Returns whether a member of torch is a function, or one of the modules that layers call into."""
+    """Returns whether a member of torch is a function, or a module that layers call into."""
     if issubclass(type(value), ModuleType):
         return _module_name(value) in ("torch", "torch.nn", "torch.nn.functional")
     return callable(value) and not isinstance(value, type)
@@ -158,7 +174,7 @@ def _is_code(value: object) -> bool:
 
 @lru_cache(maxsize=8)
 def _public(names: frozenset[str]) -> frozenset[str]:
-    """Returns the names without those of Python's own bookkeeping, such as `__dict__` and `__spec__`."""
+    """Returns the names without Python's own bookkeeping, such as `__dict__` and `__spec__`."""
     return frozenset(
         name for name in names if not name.startswith("__") or name in _SPECIAL_METHODS
     )

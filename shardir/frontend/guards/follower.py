@@ -25,7 +25,11 @@ _AS_A_WHOLE = {id(method.__code__) for method in (_ENVIRON.__iter__, _ENVIRON.__
 
 
 class Follower:
-    """Reports each trusted function to `reads` as it starts, and each line of any other as it is reached."""
+    """Reports the running code to `Reads`, through `sys.settrace`.
+
+    A trusted function is reported as it starts, and any other line by line. `after_noting` is
+    called after each report, and before the code goes on.
+    """
 
     def __init__(self, roots: Roots, reads: Reads, after_noting: Callable[[], None]) -> None:
         self._roots = roots
@@ -37,6 +41,7 @@ class Follower:
         self._made_here: set[int] = set()
         """The `id` of the code of each function that the trace may have made itself."""
         self._strays: dict[str, list[Any]] = {}
+        """The functions that ran although no name led to them, by their qualified names."""
         self._lookups = Lookups(self._on_lookup)
         self._has_users_code = False
         self._imports_under_way = 0
@@ -44,6 +49,7 @@ class Follower:
 
     @contextmanager
     def following(self) -> Generator[None]:
+        """Follows the code in the block. A debugger that is attached keeps working."""
         debugger = sys.gettrace()
 
         def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
@@ -61,10 +67,14 @@ class Follower:
             self._lookups.remove()
 
     def _enter(self, frame: FrameType, by_line: bool) -> Any:
-        """Returns the function that traces a new frame, if it needs one. A debugger keeps the lines for itself."""
+        """Returns the function that traces a new frame's lines, if it needs one.
+
+        `by_line` is false under a debugger, which keeps the lines for itself.
+        """
         code = frame.f_code
         if known := self._functions.get(id(code)):
-            return self._on_line if known[1] and by_line else None
+            _, is_followed = known
+            return self._on_line if is_followed and by_line else None
         if code.co_name == "_find_and_load":  # what an import does is no part of a step
             self._imports_under_way += 1
             frame.f_trace_lines = False
@@ -80,29 +90,29 @@ class Follower:
         return self._on_line if is_followed and by_line else None
 
     def _start(self, frame: FrameType, is_followed: bool, by_line: bool) -> None:
+        """Reports a function the first time that it starts."""
         code = frame.f_code
         self._lookups.listen(frame.f_globals, code.co_names)
         if is_followed:
-            self._reads.walk.learn(
-                [code.co_name], Use.ON_INSTANCE
-            )  # no line names a special method
+            # No line names a special method, such as `__call__`.
+            self._reads.walk.learn([code.co_name], Use.ON_INSTANCE)
             self._made_here.update(id(item) for item in code.co_consts if type(item) is CodeType)
             is_known = id(code) in self._reads.walk.codes or id(code) in self._made_here
             if not is_known and not trust.is_installed(frame.f_globals):
                 self._note_stray(frame)
-            for line in () if by_line else names_by_line(code):
-                self._note_line(frame, line)
+            if not by_line:
+                for line in names_by_line(code):
+                    self._note_line(frame, line)
         else:
             self._reads.note_trusted(code, frame.f_globals)
         self._after_noting()
 
     def _note_stray(self, frame: FrameType) -> None:
-        """Adds a function that no name has led to, as one in a library's registry or among a call's arguments."""
+        """Adds a function that no name has led to, such as one in a library's registry."""
         name = frame.f_code.co_qualname
         if name in frame.f_globals:
-            return self._reads.note_variables(
-                str(frame.f_globals.get("__name__")), frame.f_globals, [name]
-            )
+            module = str(frame.f_globals.get("__name__"))
+            return self._reads.note_variables(module, frame.f_globals, [name])
         libraries = start_walk(self._roots, self._reads.scope, Reach.LIBRARIES)
         self._strays.setdefault(name, callables_of(frame, libraries.objects))
         self._reads.note_variables("", self._strays, [name])
@@ -121,9 +131,8 @@ class Follower:
         is_users = not trust.is_installed(frame.f_globals)
         self._has_users_code |= is_users
         if is_users or not self._has_users_code:  # the model may come from a package
-            self._reads.mentions.note(
-                names.mentioned if is_new else (), (code.co_filename, line or 0)
-            )
+            position = (code.co_filename, line or 0)
+            self._reads.mentions.note(names.mentioned if is_new else (), position)
         if is_new:
             self._reads.note_line(frame, names)
         for route in names.special:
@@ -131,15 +140,15 @@ class Follower:
         self._after_noting()
 
     def _until_return(self, _frame: FrameType, event: str, _: Any) -> Any:
+        """Traces an import's frame, only to see it end."""
         self._imports_under_way -= event == "return"
         if not self._imports_under_way:
             self._reads.note_loaded_modules()
         return self._until_return
 
     def _on_lookup(self, caller: FrameType, function: str, arguments: tuple[Any, ...]) -> None:
-        if (
-            self._imports_under_way or sys.gettrace() is not self._on_call
-        ):  # as in another thread, or inside an op
+        is_following = sys.gettrace() is self._on_call  # not in another thread, or inside an op
+        if self._imports_under_way or not is_following:
             return
         sys.settrace(None)
         try:

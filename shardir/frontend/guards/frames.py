@@ -11,10 +11,11 @@ import torch
 from shardir.interop.private import modules
 
 UNKNOWN: Any = object()
+"""Stands for an object that only running some code could find."""
 
 
 def object_at(frame: FrameType, route: Sequence[str]) -> Any:
-    """Returns the value of `variable.attribute...` in a frame, or `UNKNOWN` if only running code could tell."""
+    """Returns the value of `variable.attribute...` in a frame, or else `UNKNOWN`."""
     if not route:
         return UNKNOWN
     item = frame.f_locals.get(route[0], frame.f_globals.get(route[0], UNKNOWN))
@@ -34,7 +35,10 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def callables_of(frame: FrameType, known: Iterable[Any]) -> list[Any]:
-    """Returns what may have started a frame: its `self` if that is among `known`, and the functions with its code."""
+    """Returns the objects whose call may have started a frame.
+
+    Those are its `self`, if that is among `known`, and the functions with its code.
+    """
     code = frame.f_code
     known = list(known)
     this = frame.f_locals.get("self", UNKNOWN)
@@ -45,6 +49,5 @@ def callables_of(frame: FrameType, known: Iterable[Any]) -> list[Any]:
     ]
     if found or not code.co_freevars:
         return found
-    return [
-        item for item in gc.get_referrers(code) if type(item) is FunctionType
-    ]  # slow, but closures have no name
+    # This search is slow, but a closure has no name to find it by.
+    return [item for item in gc.get_referrers(code) if type(item) is FunctionType]

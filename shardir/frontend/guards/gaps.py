@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardir.frontend.guards.traversal import Blind, Path
 
 Position = tuple[str, int]
+"""A file and a line in it."""
 
 
 class Gap(NamedTuple):
@@ -15,9 +16,9 @@ class Gap(NamedTuple):
     """Completes "the forward pass ...", as in "reads time.time"."""
     position: Position
     advice: str | None = None
-    """How to do without it, if only a step of `parallelize` can follow it. Other programs are then refused."""
+    """How to do without it. If set, only `parallelize` can follow the gap, and others refuse."""
     is_hidden: bool = False
-    """A trace does not get the true value, so no program is right."""
+    """Whether a trace does not even get the true value, so that no program is right."""
 
     @property
     def where(self) -> str | None:
@@ -26,7 +27,7 @@ class Gap(NamedTuple):
 
 
 class Mentions:
-    """The line of the user's that first used each name."""
+    """Remembers which of the user's lines first used each name, so that a gap can blame a line."""
 
     def __init__(self) -> None:
         self.latest: Position = ("", 0)
@@ -38,7 +39,7 @@ class Mentions:
             self._first.setdefault(name, position)
 
     def named_part(self, path: Path) -> tuple[Path, Position]:
-        """Returns the longest start of a path whose last name the user's code has, and the line that has it."""
+        """Returns the longest start of a path that ends in a name of the user's, and its line."""
         part: Path | None = path
         while part is not None:
             if type(part.key) is str and part.parent and part.key in self._first:
@@ -47,15 +48,15 @@ class Mentions:
         return path, next(iter(self._first.values()), self.latest)
 
     def gap_at(self, blind: Blind, roots: Container[str]) -> Gap:
+        """Returns the gap for an object that cannot be compared, named as the user's code does."""
         part, position = self.named_part(blind.path)
         root = part
         while root.parent:
             root = root.parent
-        name = (
-            str(part) if root.key in roots else str(part).removeprefix(f"{root}.")
-        )  # a module goes without saying
+        name = str(part)
+        if root.key not in roots:  # the name of a global's module goes without saying
+            name = name.removeprefix(f"{root}.")
         name = name.replace(".__class__", "").replace(".__base__", "")
         is_itself = str(part) == str(blind.path)
-        return Gap(
-            f"reads {name} ({blind.what})" if blind.what and is_itself else f"uses {name}", position
-        )
+        deed = f"reads {name} ({blind.what})" if blind.what and is_itself else f"uses {name}"
+        return Gap(deed, position)

@@ -1,4 +1,8 @@
-"""Holders for the objects written in C whose whole state can be read: generators, buffers, context variables."""
+"""Holders for objects written in C whose whole state can be read, such as arrays and generators.
+
+To guard another such type, add a holder here, and return it from `holder_of`. Subclass `Encoded` if
+its state can be written as bytes, and `Holder` if it refers to other Python objects.
+"""
 
 import contextlib
 import functools
@@ -17,7 +21,7 @@ from shardir.frontend.guards.holders import Contents, Holder, Items
 from shardir.interop.private.tracing import untraced
 
 MAX_BYTES = 1 << 24
-"""Comparing a larger array at each step would cost about as much as a trace."""
+"""The largest array that is compared. A larger one would cost about as much as a trace."""
 
 
 class Encoded(Holder):
@@ -52,7 +56,7 @@ class Array(Encoded):
             array[...] = np.frombuffer(data, array.dtype, array.size).reshape(array.shape)
 
 
-class Buffer(Encoded):
+class MemoryBlock(Encoded):
     """Any other block of memory: a `bytearray`, an `array.array`, a `ctypes` value."""
 
     def encode(self) -> bytes:
@@ -108,13 +112,12 @@ class RandomState(Encoded):
         return getattr(self.target, "bit_generator", self.target)
 
 
-class Position(Encoded):
+class FilePosition(Encoded):
     """How far a file has been read."""
 
     def encode(self) -> bytes:
-        with contextlib.suppress(
-            OSError, ValueError
-        ):  # it is closed, or in the middle of a loop over its lines
+        # `tell` fails if the file is closed, or in the middle of a loop over its lines.
+        with contextlib.suppress(OSError, ValueError):
             return str(self.target.tell()).encode()
         return b""
 
@@ -155,9 +158,8 @@ class ContextValue(Holder):
             return {}
 
     def write(self, contents: Contents) -> None:
-        with contextlib.suppress(
-            LookupError
-        ):  # only the token of a `set` could unset it, so it gets its default
+        # Only the token of a `set` could unset the variable, so it gets its default instead.
+        with contextlib.suppress(LookupError):
             self.target.set(contents["value"] if contents else Context().run(self.target.get))
 
 
@@ -173,14 +175,13 @@ class Cached(Holder):
             parts = [
                 item for part in parts for item in (part.values() if type(part) is dict else [part])
             ]
-        else:  # its keys and results are there one by one, beside a table of the links that order them
+        else:  # its keys and results are there one by one, beside a table that orders them
             parts = [part for part in parts if not _is_table_of_links(part, info.currsize)]
-        return dict(
-            enumerate(sorted((part for part in parts if not isinstance(part, type)), key=id))
-        )
+        parts = [part for part in parts if not isinstance(part, type)]
+        return dict(enumerate(sorted(parts, key=id)))
 
     def write(self, contents: Contents) -> None:
-        pass
+        """Leaves it as it is, since single entries cannot be taken out."""
 
 
 def _is_table_of_links(part: Any, size: int) -> bool:
@@ -195,18 +196,20 @@ def holder_of(item: Any, kind: type) -> Holder | None:
         return None if issubclass(kind, random.SystemRandom) else RandomState(item)
     if issubclass(kind, np.ndarray | np.void):
         return Array(item) if item.nbytes <= MAX_BYTES and not item.dtype.hasobject else None
-    for kinds, holder in (
-        (Lock.KINDS, Lock),
-        (threading.local, ThreadLocal),
-        (ContextVar, ContextValue),
-    ):
-        if issubclass(kind, kinds):
-            return holder(item)
-    return Buffer(item) if _is_small_buffer(item, kind) else None
+    if issubclass(kind, Lock.KINDS):
+        return Lock(item)
+    if issubclass(kind, threading.local):
+        return ThreadLocal(item)
+    if issubclass(kind, ContextVar):
+        return ContextValue(item)
+    return MemoryBlock(item) if _is_small_buffer(item, kind) else None
 
 
 def _is_small_buffer(item: Any, kind: type) -> bool:
-    """A file that is mapped into memory has a position too, and a pointer's bytes say nothing of what it points to."""
+    """Returns whether an object is a block of memory whose bytes say all about it.
+
+    A mapped file has a position too, and a pointer's bytes say nothing of what it points to.
+    """
     if issubclass(kind, io.IOBase) or hasattr(kind, "seek"):
         return False
     try:

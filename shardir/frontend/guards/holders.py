@@ -10,24 +10,31 @@ from typing import Any
 
 Contents = dict[Any, Any]
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
+"""The value of a key that is not there."""
 
 
 @dataclass(eq=False, slots=True)
 class Holder:
+    """Reads and writes the state of one mutable object, `target`, as a dict.
+
+    A walk keeps what `read` gave. That is enough to see changes, to undo them and to repeat them.
+    """
+
     target: Any
 
     def read(self) -> Contents:
+        """Returns a shallow copy of the state."""
         raise NotImplementedError
 
     def write(self, contents: Contents) -> None:
+        """Replaces the whole state by `contents`."""
         raise NotImplementedError
 
     def changes_from(self, before: Contents) -> Contents:
-        """The new value of each key that differs. That of a key that has gone is `ABSENT`."""
+        """Returns the new value of each key that has another object, or `ABSENT` if it has gone."""
         now = self.read()
-        if len(now) == len(before) and all(
-            map(is_, chain(now, now.values()), chain(before, before.values()))
-        ):
+        are_identical = map(is_, chain(now, now.values()), chain(before, before.values()))
+        if len(now) == len(before) and all(are_identical):
             return {}
         return {
             key: now.get(key, ABSENT)
@@ -36,9 +43,9 @@ class Holder:
         }
 
     def change(self, changes: Contents) -> None:
-        self.write(
-            {key: value for key, value in (self.read() | changes).items() if value is not ABSENT}
-        )
+        """Sets some keys, and deletes those whose new value is `ABSENT`."""
+        merged = self.read() | changes
+        self.write({key: value for key, value in merged.items() if value is not ABSENT})
 
 
 class Items(Holder):
@@ -80,7 +87,7 @@ class Members(Holder):
 
 @dataclass(eq=False, slots=True)
 class Attributes(Holder):
-    """Some attributes of an object that keeps them in no dict of its own: slots, or a closure's cell."""
+    """Some attributes that are in no dict, such as slots or the contents of a closure's cell."""
 
     names: Iterable[str]
 
@@ -103,10 +110,10 @@ class Attributes(Holder):
 
 @dataclass(eq=False, slots=True)
 class Globals(Holder):
-    """Some of a module's variables. The others, such as the loop's own counter, are not looked at."""
+    """Some of a module's variables. The others, such as the loop's own counter, do not count."""
 
     names: Collection[Any]
-    """They need not exist yet."""
+    """The variables that count. They need not exist yet."""
 
     def read(self) -> Contents:
         return {name: self.target[name] for name in sorted(self.target.keys() & self.names)}
@@ -127,15 +134,14 @@ class Globals(Holder):
 
 @dataclass(eq=False, slots=True)
 class ClassAttributes(Globals):
-    """Some of those that a class defines itself."""
+    """Some of the attributes that a class defines itself."""
 
     owner: type
 
     @staticmethod
     def of(owner: type, names: Collection[str]) -> "ClassAttributes":
-        return ClassAttributes(
-            gc.get_referents(vars(owner))[0], names, owner
-        )  # the dict behind the read-only view
+        namespace = gc.get_referents(vars(owner))[0]  # the dict behind the read-only view
+        return ClassAttributes(namespace, names, owner)
 
     def _set(self, name: str, value: Any) -> None:
         setattr(self.owner, name, value)

@@ -1,7 +1,8 @@
-"""Seeing the look-ups whose names the bytecode does not show: `getattr(self, f"w{i}")`, `vars(config)`, `open(path)`.
+"""Reports the look-ups whose names the bytecode does not show.
 
-Python has no hook for the first two, and an audit hook for the third could never be removed. So for as long as a trace
-runs, each module that uses one of these functions gets a global variable which hides the built-in one.
+Examples are `getattr(self, f"w{i}")`, `vars(config)` and `open(path)`. Python has no hook for the
+first two, and an audit hook for the third could never be removed. So for as long as a trace runs,
+each module that uses one of these functions gets a global variable which hides the built-in one.
 """
 
 import builtins
@@ -15,27 +16,27 @@ from shardir.interop.private.sym_numbers import plain_type
 
 LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "vars", "dir", "open"})
 SHADOWED = LOOKUPS | {"type"}
-"""With `type`, which in a trace with symbols must not tell them from plain numbers."""
+"""The built-ins that a trace may hide. Its `type` does not tell symbols from plain numbers."""
 
 Listener = Callable[[FrameType, str, tuple[Any, ...]], None]
 """Gets the calling frame, the function's name and its arguments, before the call."""
 
 
 class Lookups:
+    """Puts the reporting functions into modules, and takes them out again."""
+
     def __init__(self, listener: Listener) -> None:
         self._functions: dict[str, Any] = {name: _reporting(name, listener) for name in LOOKUPS}
         self._placed: list[tuple[dict[str, Any], str]] = []
 
     def listen(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         """Makes code with these globals report its calls of the functions among `names`."""
-        if str(namespace.get("__name__")).startswith(
-            "torch._"
-        ):  # it looks up its own flags, several times an op
-            return
+        if str(namespace.get("__name__")).startswith("torch._"):
+            return  # it looks up its own flags, several times an op
         for name in SHADOWED.intersection(names):
-            if name not in namespace and (
-                function := self._functions.get(name) or _type_for(namespace)
-            ):
+            if name in namespace:
+                continue
+            if function := self._functions.get(name) or _type_for(namespace):
                 namespace[name] = function
                 self._placed.append((namespace, name))
 
@@ -46,7 +47,10 @@ class Lookups:
 
 
 def not_defined_in(namespace: dict[str, Any]) -> set[str]:
-    """Returns the functions that a module does not define itself. A trace may add them, which is no change of state."""
+    """Returns the `SHADOWED` names that a module does not define itself.
+
+    A trace may add them, which is no change of state.
+    """
     origins = {name: getattr(namespace.get(name), "__module__", "shardir.") for name in SHADOWED}
     return {name for name, module in origins.items() if str(module).startswith("shardir.")}
 
@@ -56,6 +60,8 @@ def _type_for(namespace: dict[str, Any]) -> type | None:
 
 
 def _reporting(name: str, listener: Listener) -> Callable[..., Any]:
+    """Returns a stand-in for a built-in function, which tells `listener` of each call."""
+
     def function(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
         if not args and name in ("vars", "dir"):  # these then look at their caller

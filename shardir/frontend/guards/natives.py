@@ -1,4 +1,4 @@
-"""Telling apart the classes that are written in C: those that never change, streams, and the rest."""
+"""Sorts the classes that are written in C into those that never change, streams, and the rest."""
 
 import datetime
 import decimal
@@ -39,7 +39,7 @@ PLAIN = (
     torch.Size,
     enum.Enum,
 )
-"""These are compared by their value."""
+"""The types that are compared by value. `float` is apart, since NaN is not equal to itself."""
 
 _DESCRIPTORS = (
     types.MethodDescriptorType,
@@ -48,28 +48,28 @@ _DESCRIPTORS = (
 )
 _CONSTANT = (
     *_DESCRIPTORS,
-    *(
-        types.MemberDescriptorType,
-        types.GetSetDescriptorType,
-        types.CodeType,
-        types.GenericAlias,
-        types.UnionType,
-    ),
-    *(types.EllipsisType, types.NotImplementedType, BaseException, operator.itemgetter),
-    *(
-        re.Pattern,
-        decimal.Decimal,
-        datetime.date,
-        datetime.time,
-        datetime.timedelta,
-        datetime.tzinfo,
-        np.dtype,
-    ),
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+    types.CodeType,
+    types.GenericAlias,
+    types.UnionType,
+    types.EllipsisType,
+    types.NotImplementedType,
+    BaseException,
+    operator.itemgetter,
+    re.Pattern,
+    decimal.Decimal,
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    datetime.tzinfo,
+    np.dtype,
 )
-"""They keep nothing in C that can change."""
+"""The types that keep nothing in C that can change."""
 _CHANGING_IN_TORCH = re.compile(
     "Script(Object|Module|List|Dict|Method)|Storage|Event|Store|Future|Work"
 )
+"""Matches the names of torch's classes that do. Its other classes count as constant."""
 _VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _PARTS = {
     functools.partial: ("func", "args", "keywords"),
@@ -78,6 +78,7 @@ _PARTS = {
     property: ("fget", "fset"),
     slice: ("start", "stop", "step"),
 }
+"""The immutable wrappers, each with the attributes that it is made of."""
 _FUNCTION_KINDS = (
     "cython_function_or_method",
     "fused_cython_function",
@@ -99,6 +100,7 @@ def is_static(kind: type) -> bool:
 
 
 def _is_native(kind: type) -> bool:
+    """Returns whether a class is written in C. Extensions make such classes at run time too."""
     if is_static(kind):
         return True
     if package_of(kind.__module__) == "typing":  # `Generic` has no state
@@ -112,7 +114,7 @@ def _is_native(kind: type) -> bool:
 
 
 def is_only_attributes(kind: type) -> bool:
-    """Returns whether the attributes of an instance say all about it. A bare `object()` has only its identity."""
+    """Returns whether an instance's attributes say all about it, unlike a bare `object()`'s."""
     has_attributes = bool(kind.__dictoffset__ or slots_of(kind))
     return has_attributes and native_base(kind) in (object, types.SimpleNamespace)
 
@@ -126,11 +128,8 @@ def is_constant(kind: type) -> bool:
     if hasattr(kind, "__members__"):  # an enum
         return True
     of_torch = [each.__name__ for each in kind.__mro__ if package_of(each.__module__) == "torch"]
-    is_torchs = bool(of_torch) and package_of(base.__module__) in (
-        "torch",
-        "builtins",
-        "pybind11_builtins",
-    )
+    torch_bases = ("torch", "builtins", "pybind11_builtins")
+    is_torchs = bool(of_torch) and package_of(base.__module__) in torch_bases
     return is_torchs and not any(map(_CHANGING_IN_TORCH.search, of_torch))
 
 
@@ -167,11 +166,11 @@ def parts_of(item: Any, kind: type) -> Contents | None:
 
 
 def _is_bound(function: Any) -> bool:
-    """Returns whether a function written in C is a method of an object, as opposed to a member of a module."""
+    """Returns whether a function written in C is an object's method, and no module's member."""
     owner = function.__self__
-    return not isinstance(owner, types.ModuleType | None) and not re.match(
-        "PyCapsule|pybind11", type(owner).__name__
-    )
+    if isinstance(owner, types.ModuleType | None):
+        return False
+    return not re.match("PyCapsule|pybind11", type(owner).__name__)
 
 
 def referent_of(reference: Any, kind: type) -> Any:
@@ -194,13 +193,13 @@ def has_own_dict(kind: type) -> bool:
 
 
 def function_name(item: Any, kind: type) -> tuple[str, str] | None:
-    """Returns the module and the name of a function that is written in C, or None for any other object."""
-    if issubclass(kind, types.BuiltinFunctionType) or kind.__name__ in _FUNCTION_KINDS:
-        module = getattr(item, "__module__", None) or getattr(
-            getattr(item, "__self__", None), "__name__", None
-        )
-        is_static_method = (
-            module is None and kind is types.BuiltinFunctionType
-        )  # as `torch.ones` and `str.maketrans`
-        return "builtins" if is_static_method else module or kind.__module__, item.__name__
-    return None
+    """Returns the module and the name of a function written in C, or None for any other object."""
+    if not issubclass(kind, types.BuiltinFunctionType) and kind.__name__ not in _FUNCTION_KINDS:
+        return None
+    module = getattr(item, "__module__", None)
+    if not module:
+        owner = getattr(item, "__self__", None)
+        module = getattr(owner, "__name__", None)
+    if module is None and kind is types.BuiltinFunctionType:
+        module = "builtins"  # a static method, such as `torch.ones` or `str.maketrans`
+    return module or kind.__module__, item.__name__

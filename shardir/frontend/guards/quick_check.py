@@ -21,7 +21,11 @@ _contents = attrgetter("cell_contents")
 
 
 class QuickCheck:
-    """Compares each kind of object in one pass at C's speed."""
+    """Tells whether a finished walk would go the same way again, at a fraction of its cost.
+
+    It sorts the walk's objects by kind, and compares each kind in one pass at C's speed. A kind of
+    holder that it does not know is compared by `Holder.changes_from`.
+    """
 
     def __init__(self, walk: Walk) -> None:
         kinds: defaultdict[str, list[Held]] = defaultdict(list)
@@ -45,7 +49,7 @@ class QuickCheck:
         self._values = list(self._current_values())
 
     def passes(self) -> bool:
-        """Returns whether every object still holds the very same objects, under the names that count."""
+        """Returns whether every object still holds the very same objects, where they count."""
         try:
             return (
                 self._dicts_are_current()
@@ -61,7 +65,10 @@ class QuickCheck:
         return self._targets.get(kind, [])
 
     def _dicts_are_current(self) -> bool:
-        """One that has been written to may hold what it did again, as after a trace."""
+        """Returns whether no dict has changed, and reads only those with a new version.
+
+        A dict that has been written to may hold what it did again, as after a trace.
+        """
         if (versions := modules.dict_versions(self._all("dict"))) != self._versions:
             for held, now, before in zip(self._of_dicts, versions, self._versions, strict=True):
                 if now != before and (_has_changed(held) or _was_reordered(held)):
@@ -70,9 +77,11 @@ class QuickCheck:
         return True
 
     def _current_outline(self) -> object:
+        """Returns what is compared by value: lengths of lists, and descriptions of tensors."""
         return list(map(len, self._all("list"))), list(map(_describe, self._tensors))
 
     def _current_values(self) -> chain[Any]:
+        """Returns what is compared by identity."""
         return chain(
             chain.from_iterable(self._all("list")),
             chain.from_iterable(map(_hooks, self._all("hooks"))),
@@ -89,7 +98,7 @@ def _has_changed(held: Held) -> bool:
 
 
 def _was_reordered(held: Held) -> bool:
-    """The model may loop over a dict."""
+    """Returns whether a dict's keys are in another order, which a loop over it would see."""
     return (
         type(held.holder) is Items
         and held.names is None
@@ -98,6 +107,7 @@ def _was_reordered(held: Held) -> bool:
 
 
 def _kind_of(held: Held) -> str:
+    """Returns the group in which an object is compared."""
     holder = held.holder
     if not held.contents and held.names is None and isinstance(holder, Items | Elements | Members):
         return "empty"
@@ -105,11 +115,6 @@ def _kind_of(held: Held) -> str:
         return "dict"
     if type(holder) is Elements:
         return "list"
-    names = getattr(holder, "names", ())
-    return (
-        "hooks"
-        if names == modules.TENSOR_HOOKS
-        else "cell"
-        if "cell_contents" in held.contents
-        else "other"
-    )
+    if getattr(holder, "names", ()) == modules.TENSOR_HOOKS:
+        return "hooks"
+    return "cell" if "cell_contents" in held.contents else "other"

@@ -17,20 +17,26 @@ from shardir.frontend.guards.code_walk import Use
 from shardir.frontend.guards.frames import UNKNOWN, object_at
 from shardir.frontend.guards.gaps import Gap, Mentions, Position
 from shardir.frontend.guards.lookups import SHADOWED, not_defined_in
-from shardir.frontend.guards.scope import Scope, Variables
+from shardir.frontend.guards.scope import Scope, VariableNames
 from shardir.frontend.guards.walk import Walk
 from shardir.interop.private.autograd import is_in_backward
 from shardir.interop.private.modules import ENVIRONMENT
 
+_GRADIENT_ADVICE = "read it in the loop, and pass it in the batch"
+_SEED_ADVICE = "ask for it in the loop, and pass it in the batch"
+
 
 class Reads:
-    """Each `note_` method extends the walk by what some code is about to read."""
+    """Collects the names and the gaps that a `Follower` reports.
+
+    Each `note_` method extends the walk by what some code is about to read.
+    """
 
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         self.mentions = Mentions()
         self.gaps: list[Gap] = []
-        """Those that show in the code itself, and not in the objects that it reaches."""
+        """The gaps that show in the code itself, and not in the objects that it reaches."""
         self.library_draw: Position | None = None
         """The latest line with which a library of models may have drawn from a global generator."""
         self._variables: dict[int, set[Any]] = {}
@@ -65,13 +71,7 @@ class Reads:
             variables = (namespace.keys() & code.co_names) - SHADOWED
             self._library_variables.setdefault(id(namespace), set()).update(variables)
         if is_model_library and "random" in code.co_names:
-            lines = names_by_line(code).items()
-            drawing = (
-                line
-                for line, names in lines
-                if line and "random" in names.attributes | names.variables
-            )
-            self.library_draw = code.co_filename, min(drawing, default=code.co_firstlineno)
+            self.library_draw = code.co_filename, _first_line_with_random(code)
 
     def note_line(self, frame: FrameType, names: Names) -> None:
         """Notes a line of followed code, the first time that it is reached."""
@@ -90,17 +90,18 @@ class Reads:
             self.note_gap("calls __getattribute__")
 
     def note_special(self, frame: FrameType, route: tuple[str, ...]) -> None:
-        """Notes a read of `__dict__`, `grad` or `initial_seed`, whose meaning depends on the object that has it."""
+        """Notes a read of `__dict__`, `grad` or `initial_seed`, by the object that has it."""
         owner = object_at(frame, route[:-1])
         if route[-1] == "__dict__":
             self._note_opened(owner, Use.ON_INSTANCE)
         elif route[-1] == "initial_seed":
-            if (
-                id(owner) not in self.walk.index
-                or type(owner) is ModuleType
-                or owner is torch.default_generator
-            ):
-                self.note_gap("asks for torch's seed", is_hidden=True)
+            is_users_generator = (
+                id(owner) in self.walk.index
+                and type(owner) is not ModuleType
+                and owner is not torch.default_generator
+            )
+            if not is_users_generator:
+                self.note_gap("asks for torch's seed", _SEED_ADVICE, is_hidden=True)
         elif not is_in_backward() and self._outlives_the_step(owner):
             self.note_gap("reads a gradient", _GRADIENT_ADVICE)
 
@@ -118,6 +119,7 @@ class Reads:
     def note_variables(
         self, name: str, namespace: dict[Any, Any], variables: Collection[Any]
     ) -> None:
+        """Notes that some variables of the namespace called `name` are read."""
         known = self._variables.setdefault(id(namespace), set())
         self._namespaces[id(namespace)] = name, namespace
         if new := set(variables) - known:
@@ -135,9 +137,8 @@ class Reads:
             self.note_variables("sys.modules", sys.modules, loaded)
 
     def note_gap(self, deed: str, advice: str | None = None, *, is_hidden: bool = False) -> None:
-        self.gaps.append(
-            Gap(deed, self.mentions.latest, _SEED_ADVICE if is_hidden else advice, is_hidden)
-        )
+        """Notes a gap at the user's latest line."""
+        self.gaps.append(Gap(deed, self.mentions.latest, advice, is_hidden))
 
     def _note_imports(self, imports: Collection[tuple[str, int]], package: str | None) -> None:
         for name, dots in imports:
@@ -147,7 +148,7 @@ class Reads:
         self.note_loaded_modules()
 
     def _note_opened(self, item: Any, use: Use) -> None:
-        """The code has all the attributes of an object at once."""
+        """Notes that the code has all the attributes of an object at once, as after `vars`."""
         if item is UNKNOWN or issubclass(type(item), ModuleType | type):
             if use is not Use.TRUSTED:
                 self.note_gap("reads a whole namespace")
@@ -162,11 +163,16 @@ class Reads:
         return id(owner) in self.walk.index or isinstance(owner, torch.nn.Parameter)
 
 
-_GRADIENT_ADVICE = "read it in the loop, and pass it in the batch"
-_SEED_ADVICE = "ask for it in the loop, and pass it in the batch"
+def _first_line_with_random(code: CodeType) -> int:
+    lines = [
+        line
+        for line, names in names_by_line(code).items()
+        if line and "random" in names.attributes | names.variables
+    ]
+    return min(lines, default=code.co_firstlineno)
 
 
-def _frozen(variables: dict[int, set[Any]]) -> Variables:
+def _frozen(variables: dict[int, set[Any]]) -> VariableNames:
     return tuple(
         (namespace, tuple(sorted(names))) for namespace, names in variables.items() if names
     )

@@ -12,7 +12,7 @@ from shardir.frontend.guards.hidden_state import Cached
 from shardir.frontend.guards.holders import Globals, Holder
 from shardir.frontend.guards.quick_check import QuickCheck
 from shardir.frontend.guards.scope import Scope
-from shardir.frontend.guards.traversal import Path, Reach
+from shardir.frontend.guards.traversal import Reach
 from shardir.frontend.guards.walk import Walk
 from shardir.interop.private import modules
 
@@ -21,15 +21,20 @@ Roots = Mapping[str, Any]
 
 
 class StoredNumber(NamedTuple):
+    """A number in Python state, and its place: `holder.read()[key]`."""
+
     value: int | float
     position: int
-    """In the snapshot's key."""
+    """The index of its token in the snapshot's key."""
     holder: Holder
     key: Any
 
 
 class Snapshot:
-    """A trace that was made at one moment holds at any other whose snapshot has an equal `key`."""
+    """A finished walk over the state in a scope, with a `key` that sums it up.
+
+    A trace that was made at one moment holds at any other whose snapshot has an equal key.
+    """
 
     def __init__(self, roots: Roots, scope: Scope) -> None:
         self.roots = roots
@@ -45,23 +50,19 @@ class Snapshot:
     def changed_for_backward(self) -> Iterator[str]:
         """Yields the places that have changed since, and that only the backward pass reads."""
         names = self.walk.scope.backward_names
-        for held in self.walk.held if names and not self._check.passes() else ():
-            is_named = (
-                held.names is None
-                and not isinstance(held.holder, Globals)
-                and held.path.key in names
-            )
+        if not names or self._check.passes():
+            return
+        for held in self.walk.held:
+            # If the backward pass names a container, it may read any item of it.
+            is_container = held.names is None and not isinstance(held.holder, Globals)
+            is_read_whole = is_container and held.path.key in names
             for key, value in held.holder.changes_from(held.contents).items():
                 is_equal = type(value) in (int, float, str) and value == held.contents.get(key)
-                if (is_named or key in names) and not is_equal:
-                    yield str(
-                        Path(
-                            held.path, key if type(key) is str and key != "cell_contents" else None
-                        )
-                    )
+                if (is_read_whole or key in names) and not is_equal:
+                    yield held.place_of(key)
 
     def key_without(self, positions: tuple[int, ...]) -> tuple[Any, ...]:
-        """The key, with the numbers at these positions left out."""
+        """Returns the key without the numbers at these positions, for which a trace has symbols."""
         if positions not in self._keys:
             tokens = list(self.key)
             for position in self.walk.numbers.keys() & positions:
@@ -71,22 +72,22 @@ class Snapshot:
 
     @cached_property
     def numbers(self) -> dict[str, StoredNumber]:
-        """Those that can be replaced, by name. One in a tuple or in a cache cannot."""
+        """The numbers that a symbol can replace, by path. One in a tuple or a cache cannot be."""
         writable = (held for held in self.walk.held if type(held.holder) is not Cached)
         holders = {(id(held.path), key): held for held in writable for key in held.contents}
         found: dict[str, list[StoredNumber]] = {}
         for position, value in self.walk.numbers.items():
-            parent, key = path = self.walk.paths[position]
-            key = "cell_contents" if key is None else key
-            if held := holders.get((id(parent), key)):
-                found.setdefault(str(path), []).append(
-                    StoredNumber(value, position, held.holder, key)
-                )
+            path = self.walk.paths[position]
+            key = "cell_contents" if path.key is None else path.key
+            if held := holders.get((id(path.parent), key)):
+                number = StoredNumber(value, position, held.holder, key)
+                found.setdefault(str(path), []).append(number)
+        # A path that spells the same as another cannot name a symbol.
         return {name: first for name, (first, *others) in found.items() if not others}
 
     @contextmanager
     def with_numbers(self, replacements: Mapping[str, Any]) -> Generator[None]:
-        """Puts other objects in the places of some `numbers`."""
+        """Puts other objects in the places of some `numbers`, for as long as the block runs."""
         with ExitStack() as stack:
             for name, replacement in replacements.items():
                 value, _, holder, key = self.numbers[name]
@@ -95,17 +96,19 @@ class Snapshot:
             yield
 
     def difference_from(self, key: tuple[Any, ...], ignored: tuple[int, ...] = ()) -> str | None:
-        """The first object in which this differs from an earlier snapshot's key."""
+        """Returns the path of the first object that differs from an earlier snapshot's key."""
         places = zip(self.key_without(ignored), key, self.walk.paths, strict=False)
         return next((str(path) for token, other, path in places if token != other), None)
 
 
 def start_walk(roots: Roots, scope: Scope, reach: Reach) -> Walk:
+    """Returns a walk that has visited the roots, torch's global hooks and the scope's variables."""
     walk = Walk(scope, reach)
     for name, root in {**roots, "torch.nn": modules.GLOBAL_HOOKS}.items():
         walk.visit(name, root)
     for namespace, names in scope.variables:
         walk.visit_variables(*scope.namespaces[namespace], names)
-    for namespace, names in scope.library_variables if reach is Reach.LIBRARIES else ():
-        walk.visit_library(*scope.namespaces[namespace], names)
+    if reach is Reach.LIBRARIES:
+        for namespace, names in scope.library_variables:
+            walk.visit_library(*scope.namespaces[namespace], names)
     return walk

@@ -16,6 +16,8 @@ from shardir.frontend.guards.watch import Watch
 
 @dataclass
 class Surroundings:
+    """What a finished trace has read from Python state and written to it. Its guard keeps this."""
+
     scope: Scope
     snapshot: Snapshot
     """The state as it was before the trace."""
@@ -25,7 +27,7 @@ class Surroundings:
 
     @contextmanager
     def effects_applied(self) -> Generator[None]:
-        """Python state as it would be after one step, with zeros for the tensors that the step computes."""
+        """Makes Python state as it would be after one step, with zeros for computed tensors."""
         zeros = [
             torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
             for tensor in self.effects.computed
@@ -37,17 +39,19 @@ class Surroundings:
             self.snapshot.walk.restore()
 
     def holds_again(self) -> bool:
-        """Whether Python state is now like that before the trace."""
+        """Returns whether Python state is now like that before the trace."""
         return Snapshot(self.snapshot.roots, self.scope).key == self.snapshot.key
 
 
 def surroundings_of(watch: Watch, original_of: Callable[[Any], Any]) -> Surroundings:
-    """Undoes what the watched code changed."""
+    """Undoes what the watched code has changed, and returns what it has read and written.
+
+    `original_of` is as for `Templates.dump`.
+    """
     changes = watch.changes()
     watch.walk.restore()
     watch.include(changes)
     scope = watch.scope
     snapshot = Snapshot(watch.roots, scope)
-    return Surroundings(
-        scope, snapshot, Effects(changes, snapshot, original_of), watch.gap(changes)
-    )
+    effects = Effects(changes, snapshot, original_of)
+    return Surroundings(scope, snapshot, effects, watch.gap(changes))

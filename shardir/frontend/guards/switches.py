@@ -7,7 +7,10 @@ _cudnn = torch.backends.cudnn
 
 
 def torch_switches() -> tuple[object, ...]:
-    """Returns those that a model may ask for, or that choose its kernels."""
+    """Returns the settings that a model may ask for, or that choose its kernels.
+
+    A trace holds only while the whole tuple is equal.
+    """
     return (
         torch.are_deterministic_algorithms_enabled(),
         torch.get_num_threads(),

@@ -1,4 +1,4 @@
-"""The bookkeeping of a walk over Python objects: what it has met, by which path, and what waits for a name."""
+"""The queue and the records of a walk over Python objects. Subclasses know the kinds of object."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ MAX_ITEMS = 4096
 """The walk does not enter the items of a larger container, such as a data set."""
 
 _UNSPOKEN = (None, "", *modules.TABLES)
+"""The keys that a path's text leaves out: `model._modules.head` reads `model.head`."""
 _FLAT = frozenset((*PLAIN, float))
 
 
 class Path(NamedTuple):
-    """How an object was reached, such as `model.layers.0.scale`. It reads the same on every rank."""
+    """How an object was reached, such as `model.layers.0.scale`. It is alike on every rank."""
 
     parent: Path | None
     key: Any
@@ -44,12 +45,18 @@ def _spelled(key: Any) -> str:
 
 
 class Held(NamedTuple):
+    """A mutable object that the walk has met, with what it held at that time."""
+
     holder: Holder
     contents: Contents
-    """When the walk came by."""
     path: Path
     names: Container[str] | None = None
-    """The keys that count, unless all do."""
+    """The keys that count, or None if all do."""
+
+    def place_of(self, key: object) -> str:
+        """Returns the path of an attribute as text, or the object's own for any other key."""
+        is_name = isinstance(key, str) and key != "cell_contents"
+        return str(Path(self.path, key if is_name else None))
 
 
 class Blind(NamedTuple):
@@ -57,23 +64,25 @@ class Blind(NamedTuple):
 
     path: Path
     what: str
+    """A description for messages, such as "a weak reference". It may be empty."""
 
 
 class Reach(enum.Enum):
     """How far a walk goes."""
 
     USED = enum.auto()
-    """To what the code has most likely read: into the user's plain objects only by the names in followed code."""
+    """To what was most likely read: the user's plain objects only by names in followed code."""
     NAMED = enum.auto()
-    """To all that can be named from the model, the loss and the global variables of followed code."""
+    """To all that can be named from the model, the loss and the globals of followed code."""
     LIBRARIES = enum.auto()
-    """Also to the functions and the settings that trusted code looks up in its own modules and classes."""
+    """Also to the functions and settings that trusted code looks up in its own namespaces."""
 
 
 class Traversal:
-    """Visits objects breadth first. Two walks with equal `tokens` met alike objects in the same order.
+    """Visits objects breadth first, and gives each a token.
 
-    The scope may grow as the walk goes on: `learn` follows more names from the objects that were met before.
+    Two walks with equal `tokens` met alike objects in the same order. An attribute is followed only
+    if its name is in the scope. The others wait, since the scope grows while a trace runs.
     """
 
     def __init__(self, scope: Scope, reach: Reach) -> None:
@@ -84,31 +93,35 @@ class Traversal:
         self.module_names = set(scope.module_names)
         self.objects: list[Any] = []
         self.index: dict[int, int] = {}
-        """The position of each object, by its `id`."""
+        """The position of each object in `objects`, by its `id`."""
         self.held: list[Held] = []
         self.blind: list[Blind] = []
         self.tokens: list[Any] = []
         self.paths: list[Path] = []
-        """For each token."""
+        """The path of each token."""
         self._routes: list[Path] = []
+        """The path of each object."""
         self._queue: deque[tuple[Any, Path]] = deque()
         self._last: deque[tuple[Any, Path]] = deque()
         """What weak references lead to. It waits until all that is held strongly has been met."""
         self._unread: defaultdict[tuple[int, str], list[tuple[Any, Path]]] = defaultdict(list)
-        """The attributes that no code has named yet, by the `id` of the set of names that they wait for."""
+        """The attributes that wait, by the `id` of a set of names and the name that it lacks."""
         self._hook_numbers: dict[Any, int] = {}
 
     def visit(self, name: str, root: Any) -> None:
+        """Visits all that can be reached from `root`, under paths that start with `name`."""
         self._queue.append((root, Path(None, name)))
         self._run()
 
     def visit_variables(
         self, name: str, namespace: dict[Any, Any], variables: Collection[Any]
     ) -> None:
+        """Visits some of the variables in the namespace that is called `name`."""
         self._hold(Globals(namespace, frozenset(variables)), Path(None, name))
         self._run()
 
     def path_of(self, position: int) -> Path:
+        """Returns the path of `objects[position]`."""
         return self._routes[position]
 
     def restore(self) -> None:
@@ -130,7 +143,9 @@ class Traversal:
             self._note(self._token(item, path), path)
 
     def _add_names(self, known: set[str], names: Iterable[str]) -> list[str]:
-        """Queues the attributes that have waited for these names, and returns the names that are new."""
+        """Adds names to `known`, queues the attributes that waited for them, and returns
+        the new.
+        """
         new = sorted(set(names) - known)
         known.update(new)
         for name in new:
@@ -166,6 +181,7 @@ class Traversal:
         }
 
     def _follow(self, path: Path, contents: Contents) -> None:
+        """Queues each value of `contents`, and each key that is more than a plain value."""
         if len(contents) > MAX_ITEMS and path.key not in modules.TABLES:
             return self._note_large(path, contents)
         if type(path.key) is str and path.key in modules.HOOK_TABLES:
@@ -178,7 +194,9 @@ class Traversal:
                 self._queue.append((key, path))
 
     def _renumbered(self, hooks: Contents) -> Contents:
-        """Returns a table of hooks without what does not change its effect: the handles' numbers, and idle repeats."""
+        """Returns a table of hooks without what has no effect: handles' numbers, and idle
+        repeats.
+        """
         kept: Contents = {}
         previous = None
         for key, hook in hooks.items():
@@ -188,6 +206,7 @@ class Traversal:
         return kept
 
     def _note_large(self, path: Path, contents: Contents) -> None:
+        """Notes a container that is too large to enter. One of plain values is still compared."""
         items = (*contents, *contents.values())
         kinds = tuple(map(type, items))
         if _FLAT.issuperset(kinds):

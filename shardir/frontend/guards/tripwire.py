@@ -1,4 +1,4 @@
-"""Stopping a trace before it takes a value from an iterator, a queue or a pipe, which nothing could put back."""
+"""Stops a trace before it takes a value from a stream, since nothing could put that back."""
 
 import threading
 from collections.abc import Callable
@@ -6,7 +6,10 @@ from typing import Any, NoReturn
 
 
 class Tripwire:
-    """Takes the place of such a stream during a trace. To other threads, and afterwards, it acts as the stream."""
+    """Takes the place of an iterator, a queue or a pipe during a trace, and calls `trip` if used.
+
+    To other threads, and once it is no longer armed, it acts as the stream.
+    """
 
     __slots__ = ("_is_armed", "_stream", "_thread", "_trip")
 

@@ -21,7 +21,7 @@ _INSTALLED = (
 )
 
 MODEL_LIBRARIES = frozenset({"transformers", "peft", "trl", "diffusers", "timm", "torchvision"})
-"""Users register functions with these and change their settings, so guards also compare their global variables."""
+"""The trusted libraries whose globals count, since users change their settings and registries."""
 
 _LIBRARIES = MODEL_LIBRARIES | {
     *("torch", "shardir", "numpy", "einops", "accelerate", "kernels", "huggingface_hub"),
@@ -30,12 +30,13 @@ _LIBRARIES = MODEL_LIBRARIES | {
 _STANDARD = sys.stdlib_module_names - {"__main__"}
 _PURE_STANDARD = frozenset(
     """
-    abc argparse array base64 binascii bisect builtins cmath collections collections_abc contextlib contextvars copy
-    copyreg dataclasses decimal enum fractions functools hashlib heapq inspect itertools json logging math numbers
-    operator pprint py_warnings random re reprlib statistics string struct textwrap traceback types typing unicodedata
-    warnings weakref weakrefset zlib
+    abc argparse array base64 binascii bisect builtins cmath collections collections_abc contextlib
+    contextvars copy copyreg dataclasses decimal enum fractions functools hashlib heapq inspect
+    itertools json logging math numbers operator pprint py_warnings random re reprlib statistics
+    string struct textwrap traceback types typing unicodedata warnings weakref weakrefset zlib
     """.split()  # noqa: SIM905
 )
+"""The standard modules whose functions read nothing but their arguments."""
 _PURE_MEMBERS = (
     "os.getenv",
     "os._Environ",
@@ -43,40 +44,42 @@ _PURE_MEMBERS = (
     "posixpath.basename",
     "threading.Event",
 )
+"""The members of other standard modules that are as safe to call."""
 _IMPURE_MEMBERS = (
-    *(
-        f"builtins.{name}"
-        for name in ("input", "eval", "exec", "globals", "__import__", "breakpoint")
-    ),
+    "builtins.input",
+    "builtins.eval",
+    "builtins.exec",
+    "builtins.globals",
+    "builtins.__import__",
+    "builtins.breakpoint",
     *(f"builtins.{name}" for name in LOOKUPS),  # under another name, they report nothing
-    *(
-        f"inspect.{name}"
-        for name in ("stack", "currentframe", "getattr_static", "getmembers", "getmodule")
-    ),
-    *("operator.attrgetter", "operator.methodcaller", "contextvars.copy_context"),
-    *("random.Random", "random.SystemRandom"),  # a new one may seed itself from the system
-    *(
-        "numpy.random",
-        "numpy.fromfile",
-        "numpy.loadtxt",
-        "numpy.genfromtxt",
-        "numpy.memmap",
-        "numpy.datetime64",
-    ),
-    *(
-        "torch.hub",
-        "torch.multiprocessing",
-        "torch.utils.data",
-        "torch.accelerator.memory",
-        "torch.Event",
-    ),
-    *(
-        "torch.cuda.memory",
-        "torch.cuda.streams.Event",
-        "torch.cuda.utilization",
-        "torch.cuda.temperature",
-    ),
+    "inspect.stack",
+    "inspect.currentframe",
+    "inspect.getattr_static",
+    "inspect.getmembers",
+    "inspect.getmodule",
+    "operator.attrgetter",
+    "operator.methodcaller",
+    "contextvars.copy_context",
+    "random.Random",  # a new one may seed itself from the system
+    "random.SystemRandom",
+    "numpy.random",
+    "numpy.fromfile",
+    "numpy.loadtxt",
+    "numpy.genfromtxt",
+    "numpy.memmap",
+    "numpy.datetime64",
+    "torch.hub",
+    "torch.multiprocessing",
+    "torch.utils.data",
+    "torch.accelerator.memory",
+    "torch.Event",
+    "torch.cuda.memory",
+    "torch.cuda.streams.Event",
+    "torch.cuda.utilization",
+    "torch.cuda.temperature",
 )
+"""The exceptions within pure packages. Using one of them is a gap."""
 
 
 def package_of(module: object) -> str:
@@ -91,7 +94,10 @@ def is_trusted(module: object) -> bool:
 
 
 def is_followed(namespace: Mapping[str, Any]) -> bool:
-    """Returns whether code with these globals is followed line by line: the user's, and that of unknown packages."""
+    """Returns whether code with these globals is followed line by line.
+
+    The user's code is, and so is that of unknown packages.
+    """
     name = namespace.get("__name__")
     if namespace is cuda_runtime() and name != "__main__":
         return False
@@ -100,16 +106,16 @@ def is_followed(namespace: Mapping[str, Any]) -> bool:
 
 
 def is_installed(namespace: Mapping[str, Any]) -> bool:
-    """Returns whether a module's globals are those of a library, as opposed to the user's own files."""
+    """Returns whether a module's globals are a library's, and not those of the user's own file."""
     file = namespace.get("__file__")
-    return (
-        is_trusted(namespace.get("__name__")) if file is None else str(file).startswith(_INSTALLED)
-    )
+    if file is None:
+        return is_trusted(namespace.get("__name__"))
+    return str(file).startswith(_INSTALLED)
 
 
 @lru_cache(maxsize=4096)
 def is_pure(module: str | None, name: str) -> bool:
-    """Returns whether a function or a class that guards do not look into reads nothing but its arguments."""
+    """Returns whether a function or class that is not followed reads nothing but its arguments."""
     qualified = f"{module}.{name}".lstrip("_")  # `_operator` is the C half of `operator`
     if _is_among(qualified, _IMPURE_MEMBERS):
         return False

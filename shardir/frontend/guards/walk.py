@@ -15,7 +15,7 @@ import torch
 from shardir.dialects.sizes import estimate
 from shardir.frontend.guards import natives, trust
 from shardir.frontend.guards.code_walk import CodeWalk
-from shardir.frontend.guards.hidden_state import Cached, Position, holder_of
+from shardir.frontend.guards.hidden_state import Cached, FilePosition, holder_of
 from shardir.frontend.guards.holders import Attributes, Elements, Holder, Items, Members
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.traversal import Blind, Held, Path, Reach
@@ -27,19 +27,22 @@ _TABLES: dict[type, type[Holder]] = {dict: Items, OrderedDict: Items, set: Membe
 _ATOMS = frozenset(natives.PLAIN)
 _VALUES = (*natives.PLAIN, float)
 _WITHOUT_METHODS = frozenset({"builtins", "abc", "typing", "types", "argparse"})
-"""The modules of `object`, `ABC`, `Generic` and the namespaces, whose code reads no attribute of the user's."""
+"""The modules of base classes, such as `ABC`, whose code reads no attribute of the user's."""
 _LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")
 
 
 class Walk(CodeWalk):
-    """Knows each kind of object that can be compared in full, and notes any other as `blind`."""
+    """A walk that knows each kind of object that can be compared in full.
+
+    `_enter` chooses by the object's type. An object of any other kind is noted in `blind`.
+    """
 
     def __init__(self, scope: Scope, reach: Reach) -> None:
         super().__init__(scope, reach)
         self.numbers: dict[int, int | float] = {}
         """The numbers that a symbol could stand for, by the positions of their tokens."""
         self.streams: list[tuple[Any, Path]] = []
-        """Each place that has an iterator, a queue or the like."""
+        """Each iterator, queue or the like that was met, once for each place that has it."""
         self.instances: list[Any] = []
         """The objects that have a `__dict__`."""
         self._stream_ids: set[int] = set()
@@ -56,9 +59,8 @@ class Walk(CodeWalk):
         if kind is float or (issubclass(kind, np.generic) and kind is not np.void):
             return kind, repr(item)  # NaN is not equal to itself
         if kind is FunctionType and item.__code__.co_filename.startswith(trust.OWN_FOLDER):
-            item = getattr(
-                item, "__wrapped__", item
-            )  # a trace may have put it in the original's place
+            # A trace may have put this wrapper in the original's place.
+            item = getattr(item, "__wrapped__", item)
         if id(item) in self.index:
             if id(item) in self._stream_ids:
                 self.streams.append((item, path))
@@ -67,6 +69,7 @@ class Walk(CodeWalk):
         return self._enter(item, type(item), path)
 
     def _enter(self, item: Any, kind: type, path: Path) -> Any:
+        """Queues what a newly met object holds, and returns its token."""
         if kind in _TABLES and not item:  # most objects are a module's empty tables of hooks
             self.held.append(Held(_TABLES[kind](item), {}, path))
             return kind, ()
@@ -85,24 +88,24 @@ class Walk(CodeWalk):
         is_known = self._enter_container(item, kind, path) or self._enter_native(item, kind, path)
         if kind is not Cached.KIND:
             self._enter_attributes(item, kind, path)
-        return (kind, item) if issubclass(kind, _VALUES) else kind if is_known else (kind, id(item))
+        if issubclass(kind, _VALUES):
+            return kind, item
+        return kind if is_known else (kind, id(item))
 
     def _enter_tensor(self, tensor: torch.Tensor, path: Path) -> Any:
-        """Its values do not count, since it is state or an input."""
+        """Enters a tensor. Its values do not count, since it is state or an input."""
         self._hold(Items(vars(tensor)), path, self.names)
         if not isinstance(tensor, torch.nn.Parameter) or torch.nn.parameter.is_lazy(tensor):
-            return (
-                torch.Tensor,
-                None if tensor.is_nested else tensor.shape,
-                tensor.dtype,
-                tensor.requires_grad,
-            )
+            shape = None if tensor.is_nested else tensor.shape
+            return torch.Tensor, shape, tensor.dtype, tensor.requires_grad
         self._hold(Attributes(tensor, modules.TENSOR_HOOKS), path)
         self._note(tensor.requires_grad, Path(path, "requires_grad"))
         return id(tensor), tensor.shape, tensor.dtype
 
     def _enter_logger(self, logger: logging.Logger, path: Path) -> Any:
-        """Its handlers do not count, and its level only if followed code asks for that."""
+        """Enters a logger. Handlers never count, and the level only if followed code asks
+        for it.
+        """
         self._hold(Items(vars(logger)), path, self.followed_names)
         if not self.followed_names.isdisjoint(_LEVEL_QUERIES):
             self._hold(Attributes(logger, ("level", "disabled", "parent")), path)
@@ -110,7 +113,10 @@ class Walk(CodeWalk):
         return type(logger)
 
     def _enter_own(self, item: Any, kind: type, path: Path) -> Any:
-        """Of shardir's objects, a distributed `forward` counts as the original, and a step by its public names."""
+        """Enters one of shardir's own objects.
+
+        A distributed `forward` counts as the original, and a step by its public attributes.
+        """
         attributes = getattr(item, "__dict__", {})
         if "__wrapped__" in attributes:
             self._follow(path, {None: attributes["__wrapped__"]})
@@ -136,9 +142,8 @@ class Walk(CodeWalk):
             self._hold(Attributes(item, ("cell_contents",)), path)
         elif issubclass(kind, (*weakref.ProxyTypes, weakref.ReferenceType)):
             referent = natives.referent_of(item, kind)
-            (self._queue if _outlives_guards(referent) else self._last).append(
-                (referent, Path(path, None))
-            )
+            queue = self._queue if _outlives_guards(referent) else self._last
+            queue.append((referent, Path(path, None)))
         elif (parts := natives.parts_of(item, kind)) is not None:
             self._follow(path, parts)
         else:
@@ -146,7 +151,7 @@ class Walk(CodeWalk):
         return True
 
     def _enter_native(self, item: Any, kind: type, path: Path) -> bool:
-        """Enters what an object keeps in C. Returns whether an equal object could take its place."""
+        """Enters what an object keeps in C, and returns whether an equal one could replace it."""
         if natives.is_stream(item, kind):
             self._stream_ids.add(id(item))
             self.streams.append((item, path))
@@ -165,30 +170,30 @@ class Walk(CodeWalk):
         return False
 
     def _note_opaque(self, item: Any, kind: type, path: Path) -> None:
+        """Notes an object that cannot be compared. A file is at least rewound after the trace."""
         if issubclass(kind, io.IOBase) and not item.closed and item.readable():
-            self._hold(Position(item), path)
-        is_large = issubclass(kind, np.ndarray) and not item.dtype.hasobject
-        what = (
-            f"an array of {item.nbytes / 2**20:,.0f} MB" if is_large else f"of type {kind.__name__}"
-        )
+            self._hold(FilePosition(item), path)
+        if issubclass(kind, np.ndarray) and not item.dtype.hasobject:
+            what = f"an array of {item.nbytes / 2**20:,.0f} MB"
+        else:
+            what = f"of type {kind.__name__}"
         self.blind.append(Blind(path, what))
 
     def _enter_attributes(self, item: Any, kind: type, path: Path) -> None:
+        """Enters an instance's class, its slots and its `__dict__`."""
         if not natives.is_static(kind):
             self._queue.append((kind, Path(path, "__class__")))
         if slots := natives.slots_of(kind):
             self._hold(Attributes(item, slots), path, self._names_for(kind))
         if kind.__dictoffset__ and kind is not OrderedDict and natives.has_own_dict(kind):
             self.instances.append(item)
-            self._hold(
-                Items(object.__getattribute__(item, "__dict__")), path, self._names_for(kind)
-            )
+            attributes = object.__getattribute__(item, "__dict__")
+            self._hold(Items(attributes), path, self._names_for(kind))
 
     def _names_for(self, kind: type) -> set[str] | None:
         """Returns the names of the attributes that count on an instance, or None if all do."""
-        if (
-            kind in self.scope.whole or type(kind.__getattribute__) is FunctionType
-        ):  # which may rename them
+        may_rename_attributes = type(kind.__getattribute__) is FunctionType
+        if kind in self.scope.whole or may_rename_attributes:
             return None
         if self.reach is not Reach.USED:
             return self.names
@@ -197,13 +202,16 @@ class Walk(CodeWalk):
 
 
 def _needs_no_guard(item: Any) -> bool:
-    """The watch sees each read of the environment, a program draws for itself, and printing changes no result."""
-    return any(
-        item is other for other in (os.environ, torch.default_generator, sys.stdout, sys.stderr)
-    )
+    """Returns whether an object's state is guarded in another way, or changes no result.
+
+    The watch sees each read of the environment, and a program draws its own random numbers.
+    """
+    exempt = (os.environ, torch.default_generator, sys.stdout, sys.stderr)
+    return any(item is other for other in exempt)
 
 
 def _outlives_guards(referent: Any) -> bool:
-    return isinstance(referent, type | ModuleType | None) or str(
-        type(referent).__module__
-    ).startswith("shardir.")
+    """Returns whether a guard can hold a weak reference's target without prolonging its life."""
+    if isinstance(referent, type | ModuleType | None):
+        return True
+    return str(type(referent).__module__).startswith("shardir.")
