@@ -8,7 +8,7 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.collectives import shards
-from shardir.backend.compile import compile_rank
+from shardir.backend.compile import RankProgram, compile_rank
 from shardir.backend.env import Env
 from shardir.backend.rank_graphs import Paused
 from shardir.comm.agreement import together
@@ -33,12 +33,13 @@ Cutter = Callable[[int, Layout, int], torch.Tensor]
 """Gives a rank's shard of an input, from the input's position, its layout and the rank."""
 
 Resume = Callable[[dict[int, torch.Tensor]], list[Any]]
+"""Runs the rest of a paused program on one rank, from that rank's shards of the seeds."""
 
 _on_processes = shape_cache(on_processes)
 
 
-class Before(NamedTuple):
-    """A moment, as far as one program is concerned."""
+class RunSnapshot(NamedTuple):
+    """All that a run both changes and depends on, saved so that the run can be repeated."""
 
     states: Mapping[int, Mapping[str, torch.Tensor]]
     step: int
@@ -46,10 +47,19 @@ class Before(NamedTuple):
 
 
 class Executable:
+    """Runs a program on the local ranks, from global inputs to global results.
+
+    `run` does a whole step. A program with a `dist.yield` runs in two phases instead: `begin` is
+    its forward pass, and `resume` its backward pass. All three are collective.
+    """
+
     def __init__(
         self, module: ModuleOp, world: World, envs: Mapping[int, Env], backend: str
     ) -> None:
-        self.module, self.world, self.envs, self._backend = module, world, envs, backend
+        self.module = module
+        self.world = world
+        self.envs = envs
+        self._backend = backend
         self.signature = ProgramSignature(module)
         self._is_exact = options_of(module).rng == "exact"
         self._draws = not self._is_exact and _has_random_ops(module)
@@ -65,18 +75,20 @@ class Executable:
 
     @without_autocast()
     def build(self) -> None:
-        """Makes each rank's graphs, again if an `Env` has changed."""
+        """Compiles each rank's graphs. Call it again after an `Env` has changed."""
+
+        def compile_ranks() -> dict[int, RankProgram]:
+            return {
+                rank: compile_rank(self.module, rank, env, self._backend)
+                for rank, env in self.envs.items()
+            }
+
         with Progress("building the graphs"):
-            self.programs, _ = together(
-                self.world.all_gather_object,
-                lambda: {
-                    rank: compile_rank(self.module, rank, env, self._backend)
-                    for rank, env in self.envs.items()
-                },
-            )
+            self.programs, _ = together(self.world.all_gather_object, compile_ranks)
 
     @without_autocast()
     def start(self) -> None:
+        """Runs @startup, which makes the shards of the state."""
         with Progress("starting up"):
             self.world.run(lambda rank: self.programs[rank].startup())
 
@@ -87,6 +99,7 @@ class Executable:
         hyperparameters: Mapping[int, Mapping[str, float]],
         cut: Cutter | None = None,
     ) -> Results:
+        """Runs one step on a flattened batch. `cut` replaces the usual way to shard the batch."""
         scalars = [
             float(hyperparameters[group][name]) for group, name in self.signature.hyperparameters
         ]
@@ -97,7 +110,10 @@ class Executable:
     def begin(
         self, leaves: Sequence[Any], binding: Binding, cut: Cutter | None
     ) -> tuple[list[Shards], list[bool], list[Resume]]:
-        """Runs a program up to its `dist.yield`. Gives the outputs, which of them it still reads, and how to go on."""
+        """Runs a program up to its `dist.yield`.
+
+        Returns the outputs, whether the rest of the program reads each, and what `resume` needs.
+        """
         with self._drawing(), self._running():
             paused: list[Paused] = self._start(leaves, (), binding, cut)
             outputs = self._collect([rank.outputs for rank in paused], binding)
@@ -107,6 +123,7 @@ class Executable:
     def resume(
         self, paused: Sequence[Resume], seeds: Mapping[int, Shards], binding: Binding
     ) -> list[Shards]:
+        """Runs the rest of a program with the outputs' gradients, and returns its results."""
         resumes = dict(zip(self.world.ranks, paused, strict=True))
 
         def finish(rank: int) -> list[Any]:
@@ -115,20 +132,19 @@ class Executable:
         with self._running(writes=False):
             return self._collect(self.world.run(finish), binding, self.signature.yielded)
 
-    def before_run(self) -> Before:
-        """All that a run changes and that it also depends on."""
+    def before_run(self) -> RunSnapshot:
+        """Returns a snapshot with which `repeating` can do the next run again."""
         states = {
-            rank: {n: env.state[n].clone() for n in self.written & env.state.keys()}
+            rank: {name: env.state[name].clone() for name in self.written & env.state.keys()}
             for rank, env in self.envs.items()
         }
         step = next(iter(self.envs.values())).rng.step
-        return Before(
-            states, step, self._generator.get_state() if self._is_exact or self._draws else None
-        )
+        generator = self._generator.get_state() if self._is_exact or self._draws else None
+        return RunSnapshot(states, step, generator)
 
     @contextmanager
-    def repeating(self, before: Before) -> Generator[None]:
-        """A run in the block repeats an earlier one, and leaves no trace."""
+    def repeating(self, before: RunSnapshot) -> Generator[None]:
+        """Makes a run in the block repeat the one that followed `before`, and leave no trace."""
         after = self.before_run()
         self._go_back_to(before)
         try:
@@ -140,18 +156,20 @@ class Executable:
         """Drops the graphs and their buffers. The state stays."""
         self.programs.clear()
 
-    def _go_back_to(self, moment: Before) -> None:
+    def _go_back_to(self, snapshot: RunSnapshot) -> None:
         for rank, env in self.envs.items():
-            env.rng.step = moment.step
-            for name, value in moment.states[rank].items():
+            env.rng.step = snapshot.step
+            for name, value in snapshot.states[rank].items():
                 env.state[name].copy_(value)
-        if moment.generator is not None:
-            self._generator.set_state(moment.generator)
+        if snapshot.generator is not None:
+            self._generator.set_state(snapshot.generator)
 
     def _start(
         self, leaves: Sequence[Any], scalars: Sequence[float], binding: Binding, cut: Cutter | None
     ) -> list[Any]:
-        world, layouts = self.world, binding.inputs
+        """Shards the inputs and calls each rank's graph. Returns what each rank gave."""
+        world = self.world
+        layouts = binding.inputs
         live = {
             index: shards_in(leaf, on_processes(layout), world).cast(leaf.dtype)
             for index, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True))
@@ -162,11 +180,9 @@ class Executable:
         def shard(index: int, layout: Layout, rank: int) -> torch.Tensor:
             if index in live:
                 return live[index].tensors[rank]
-            return (
-                cut(index, layout, rank)
-                if cut and index < batch
-                else shards.cut(leaves[index], layout, rank)
-            )
+            if cut and index < batch:
+                return cut(index, layout, rank)
+            return shards.cut(leaves[index], layout, rank)
 
         def step(rank: int) -> Any:
             inputs = [
@@ -177,18 +193,14 @@ class Executable:
             ]
             return self.programs[rank].step(*inputs, *scalars, symbols=binding.symbols)
 
-        return (
-            self._run_with_generators(step)
-            if self._is_exact and world.simulated
-            else world.run(step)
-        )
+        if self._is_exact and world.simulated:
+            return self._run_with_generators(step)
+        return world.run(step)
 
     def _drawing(self) -> AbstractContextManager[None]:
-        return (
-            drawing([env.rng for env in self.envs.values()], self.world)
-            if self._draws
-            else nullcontext()
-        )
+        if not self._draws:
+            return nullcontext()
+        return drawing([env.rng for env in self.envs.values()], self.world)
 
     @contextmanager
     def _running(self, writes: bool = True) -> Generator[None]:
@@ -198,7 +210,11 @@ class Executable:
 
     @contextmanager
     def _in_step(self, writes: bool) -> Generator[None]:
-        """A run that fails before its first write leaves the ranks as they were, so training can go on."""
+        """Tells the world that a program runs, and on failure whether it has written state.
+
+        A run that fails before its first write leaves the ranks as they were, so training can go
+        on.
+        """
         generator = torch.get_rng_state() if self._is_exact else None
         for env in self.envs.values():
             env.has_written = False
@@ -208,14 +224,13 @@ class Executable:
                 yield
             except BaseException:
                 call.writes = any(env.has_written for env in self.envs.values())
-                if (
-                    generator is not None and not call.writes
-                ):  # the ranks may have stopped at different draws
+                if generator is not None and not call.writes:
+                    # The ranks may have stopped at different draws.
                     torch.set_rng_state(generator)
                 raise
 
     def _run_with_generators(self, step: Callable[[int], list[Any]]) -> list[list[Any]]:
-        """Simulated ranks each draw from a copy of torch's generator, as the processes of a real run would."""
+        """Runs simulated ranks, each with its own copy of torch's generator, as processes have."""
         copies = [torch.default_generator.clone_state() for _ in self.envs]
         for env, copy in zip(self.envs.values(), copies, strict=True):
             env.rng.exact = copy
@@ -227,13 +242,12 @@ class Executable:
     def _collect(
         self, by_rank: Sequence[Sequence[Any]], binding: Binding, first: int = 0
     ) -> list[Any]:
-        """The results from position `first` on, each as a global value or as `Shards`."""
-        results, addresses = [], set[int]()
+        """Returns the results from position `first` on, each as a global value or as `Shards`."""
+        results = []
+        addresses = set[int]()
         for position, parts in enumerate(zip(*by_rank, strict=True), first):
-            result, held = (
-                binding.results[position],
-                dict(zip(self.world.ranks, parts, strict=True)),
-            )
+            result = binding.results[position]
+            held = dict(zip(self.world.ranks, parts, strict=True))
             if result is None:
                 results.append(parts[0])
             elif position in self.signature.sharded:
@@ -245,22 +259,23 @@ class Executable:
     def _shards(
         self, layout: Layout, dtype: torch.dtype, held: Mapping[int, Any], addresses: set[int]
     ) -> Shards:
-        """Two results may be one tensor, such as the gradients of two summands, but each gets memory of its own."""
-        tensors, layout = {}, _on_processes(layout)
+        """Returns a result as `Shards` with memory of its own. `addresses` are those in use so far.
+
+        Two results may be one tensor, such as the gradients of two summands.
+        """
+        layout = _on_processes(layout)
+        tensors = {}
         for rank, part in held.items():
             if layout.at and not layout.holds(layout.mesh.coords(rank)):
                 part = torch.empty(0, dtype=dtype, device=self.world.device)
-            is_taken = part.data_ptr() in addresses
-            tensors[rank] = (
-                part.clone(memory_format=torch.contiguous_format) if is_taken else part.contiguous()
-            )
+            if part.data_ptr() in addresses:
+                tensors[rank] = part.clone(memory_format=torch.contiguous_format)
+            else:
+                tensors[rank] = part.contiguous()
             addresses.add(part.data_ptr())
         return Shards(self.world, layout, tensors)
 
 
 def _has_random_ops(module: ModuleOp) -> bool:
-    return any(
-        isinstance(op, AtenOp) and op.is_random
-        for step in steps_of(module)
-        for op in step.body.block.ops
-    )
+    ops = (op for step in steps_of(module) for op in step.body.block.ops)
+    return any(isinstance(op, AtenOp) and op.is_random for op in ops)

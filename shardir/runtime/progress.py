@@ -1,4 +1,4 @@
-"""A sign of life during a long compile."""
+"""Reporting what a long compile is doing, so that it does not look like a hang."""
 
 import os
 import sys
@@ -12,9 +12,14 @@ from shardir.comm.interrupts import signals_held
 QUIET_SECONDS = 10.0
 """A compile that ends sooner prints nothing."""
 
+_CLEAR_LINE = "\r\x1b[K"
+
 
 class Progress:
-    """Says on rank 0's standard error what the block is `doing`. `SHARDIR_PROGRESS=0` turns it off."""
+    """A context that prints `doing` and the elapsed time on rank 0's standard error.
+
+    `SHARDIR_PROGRESS=0` turns it off.
+    """
 
     def __init__(self, doing: str) -> None:
         self.doing = doing
@@ -37,16 +42,17 @@ class Progress:
             self._thread.join()
 
     def _show(self) -> None:
-        start, terminal = time.monotonic(), sys.stderr.isatty()
+        start = time.monotonic()
+        is_terminal = sys.stderr.isatty()
         if self._done.wait(QUIET_SECONDS):
             return
         while not self._done.is_set():
             line = f"shardir: {self.doing} ({time.monotonic() - start:.0f} s)"
-            print(
-                f"\r\x1b[K{line}" if terminal else line,
-                end="" if terminal else "\n",
-                file=sys.stderr,
-                flush=True,
-            )
-            self._done.wait(1.0 if terminal else QUIET_SECONDS)
-        print("\r\x1b[K" if terminal else "", end="", file=sys.stderr, flush=True)
+            _write(_CLEAR_LINE + line if is_terminal else line + "\n")
+            self._done.wait(1.0 if is_terminal else QUIET_SECONDS)
+        if is_terminal:
+            _write(_CLEAR_LINE)
+
+
+def _write(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)

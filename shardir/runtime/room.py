@@ -6,9 +6,11 @@ import torch
 
 
 class Room(dict[str, torch.Tensor]):
-    """One rank's shards, by name. Of those that await a value, `@startup` leaves only the shapes.
+    """One rank's shards for a new program, by name. Those that await a value keep only the shape
+    that @startup gave them.
 
-    Each gets its memory as its value moves in and frees the old shard. Otherwise a rank would hold its state twice.
+    Each gets its memory as its value moves in and frees the old shard. Otherwise a rank would hold
+    its state twice.
     """
 
     def __init__(self, shards: Mapping[str, torch.Tensor], awaiting: Iterable[str]) -> None:
@@ -16,9 +18,9 @@ class Room(dict[str, torch.Tensor]):
         self._awaiting = set(awaiting)
 
     def __setitem__(self, name: str, shard: torch.Tensor) -> None:
-        super().__setitem__(
-            name, torch.empty_like(shard, device="meta") if name in self._awaiting else shard
-        )
+        if name in self._awaiting:
+            shard = torch.empty_like(shard, device="meta")
+        super().__setitem__(name, shard)
 
     def furnish(self, name: str, shard: torch.Tensor) -> torch.Tensor:
         """Puts a real shard in the place of a shape, and returns it."""

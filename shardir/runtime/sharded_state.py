@@ -1,4 +1,4 @@
-"""What the ranks of this process keep from one step to the next, and the names that it goes by."""
+"""The tensors that this process's ranks keep between steps, and their names."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,10 @@ _zero_layout = lru_cache(maxsize=4096)(zero_layout)
 
 
 class Entry(NamedTuple):
-    """One state of a compiled program."""
+    """Describes one `dist.state` of a compiled program.
+
+    A master weight or an optimizer's slot names its parameter in `of`.
+    """
 
     name: str
     role: str
@@ -31,21 +34,19 @@ class Entry(NamedTuple):
 
     @staticmethod
     def declared_by(op: StateOp) -> "Entry":
-        return Entry(
-            op.symbol,
-            op.role,
-            op.of,
-            op.aliases,
-            on_processes(layout_of(op.type)),
-            DTYPES[op.tensor.dtype],
-        )
+        layout = on_processes(layout_of(op.type))
+        return Entry(op.symbol, op.role, op.of, op.aliases, layout, DTYPES[op.tensor.dtype])
 
     def fits(self, op: StateOp) -> bool:
+        """Returns whether `op` declares this shape and dtype, in whatever layout."""
         return (self.layout.shape, self.dtype) == (op.tensor.shape, DTYPES[op.tensor.dtype])
 
 
 class Variable(NamedTuple):
-    """A tensor as users and checkpoints see it. A parameter and its master are one value, whatever the precision."""
+    """A tensor as users and checkpoints see it.
+
+    A parameter and its master weight are two entries, but one variable.
+    """
 
     names: tuple[str, ...]
     """Tied weights have several."""
@@ -58,6 +59,7 @@ class Variable(NamedTuple):
 
     @property
     def best(self) -> Entry:
+        """The most precise entry."""
         return self.entries[0]
 
     @property
@@ -66,7 +68,10 @@ class Variable(NamedTuple):
 
 
 class ShardedState:
-    """The shards of each local rank, by name. They are only ever written in place, since the graphs hold them."""
+    """The shards of each local rank, by name.
+
+    They are only ever written in place, since the graphs hold them.
+    """
 
     weights: list[Variable]
     """The model's state dict."""
@@ -80,8 +85,12 @@ class ShardedState:
         self.entries: dict[str, Entry] = {}
         self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in ranks}
         self.provisional: set[str] = set()
-        """The entries that no program uses yet. The first that does will choose their layout, and replace them."""
-        self._device, self.zero_axes = device, zero_axes(module)
+        """The entries that no program uses yet.
+
+        The first that does will choose their layout, and replace them.
+        """
+        self._device = device
+        self.zero_axes = zero_axes(module)
         self.declare(map(Entry.declared_by, states_of(module).values()))
 
     @property
@@ -96,13 +105,10 @@ class ShardedState:
             Variable((entry.name, *entry.aliases), (*masters.get(entry.name, ()), entry))
             for entry in self._with_role("parameter", "buffer")
         ]
-        self.constants = [
-            Variable((entry.name, *entry.aliases), (entry,))
-            for entry in self._with_role("constant")
-        ]
-        self.slots = [
-            Variable((entry.name,), (entry,)) for entry in self._with_role("moment", "counter")
-        ]
+        constants = self._with_role("constant")
+        self.constants = [Variable((entry.name, *entry.aliases), (entry,)) for entry in constants]
+        slots = self._with_role("moment", "counter")
+        self.slots = [Variable((entry.name,), (entry,)) for entry in slots]
 
     def reserve(self, entries: Sequence[Entry]) -> None:
         """Adds provisional entries, full of zeros."""
@@ -110,15 +116,15 @@ class ShardedState:
         for entry in entries:
             self.provisional.add(entry.name)
             for rank, shards in self.shards.items():
-                if entry.layout.holds(coords := entry.layout.mesh.coords(rank)):
-                    shape = entry.layout.local_shape(coords)
-                    with torch.inference_mode(False):
-                        shards[entry.name] = torch.zeros(
-                            shape, dtype=entry.dtype, device=self._device
-                        )
+                coords = entry.layout.mesh.coords(rank)
+                if not entry.layout.holds(coords):
+                    continue
+                shape = entry.layout.local_shape(coords)
+                with torch.inference_mode(False):
+                    shards[entry.name] = torch.zeros(shape, dtype=entry.dtype, device=self._device)
 
     def optimizer_entry(self, name: str, role: str, of: str) -> Entry:
-        """A master, a moment or a counter for the parameter `of`, laid out as the passes would."""
+        """Returns a master, moment or counter for parameter `of`, laid out as the passes would."""
         parameter = self.entries[of]
         if role == "counter":
             return Entry(name, role, of, (), parameter.layout.with_dims(()), torch.float32)
@@ -126,13 +132,14 @@ class ShardedState:
         return Entry(name, role, of, (), self.update_layout(of), dtype)
 
     def update_layout(self, parameter: str) -> Layout:
-        """The layout of a parameter's gradient and optimizer state."""
+        """Returns the layout of a parameter's gradient and optimizer state."""
         return _zero_layout(self.entries[parameter].layout, self.zero_axes)
 
     def view(self, without: Iterable[str]) -> "ShardedState":
-        """A state with the same shards, whose entries can change without changing these."""
+        """Returns a state with the same shards, whose entries can change independently of these."""
         view = copy.copy(self)
-        view.entries, view.provisional = dict(self.entries), set()
+        view.entries = dict(self.entries)
+        view.provisional = set()
         view.shards = {rank: dict(shards) for rank, shards in self.shards.items()}
         view.remove(without)
         return view
@@ -146,29 +153,31 @@ class ShardedState:
                 shards[entry.name] = tensors[rank]
 
     def remove(self, names: Iterable[str]) -> None:
+        """Drops entries and their shards. Unknown names are ignored."""
         for name in names:
             self.entries.pop(name, None)
             self.provisional.discard(name)
             for shards in self.shards.values():
                 shards.pop(name, None)
-        self.declare(())
+        self.declare(())  # to rebuild the lists of variables
 
     def held(self, entry: Entry) -> dict[int, torch.Tensor]:
-        """The shard of each local rank that has one."""
+        """Returns the shard of each local rank that has one."""
         layout = entry.layout
         return {
-            r: shards[entry.name]
-            for r, shards in self.shards.items()
-            if layout.holds(layout.mesh.coords(r))
+            rank: shards[entry.name]
+            for rank, shards in self.shards.items()
+            if layout.holds(layout.mesh.coords(rank))
         }
 
     def blocks(self, entry: Entry) -> Iterator[tuple[int, Box, torch.Tensor]]:
-        """Each dense block that a local rank holds, as a view of its shard."""
+        """Yields each dense block that a local rank holds: the rank, the box, and a view of it."""
         for rank, shard in self.held(entry).items():
             for box in entry.layout.boxes(entry.layout.mesh.coords(rank)):
                 yield rank, box, window(shard, box.local_offsets, box.sizes)
 
     def assign(self, value: Variable, whole: torch.Tensor) -> None:
+        """Copies the local parts of a global tensor into every entry of a variable."""
         for entry in value.entries:
             for _, box, block in self.blocks(entry):
                 block.copy_(window(whole.detach(), box.offsets, box.sizes))
@@ -178,14 +187,17 @@ class ShardedState:
 
 
 def on_processes(layout: Layout) -> Layout:
-    """The same layout on the mesh without its microbatch axis, whose size differs between the programs of a step."""
+    """Returns the same layout on the mesh without its microbatch axis.
+
+    That axis may have another size in each of the programs that share a state.
+    """
     return layout.seen_on(layout.mesh.with_axes(layout.mesh.process_axes))
 
 
 def window(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
-    return tensor[
-        tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
-    ]
+    """Returns a view of the block that starts at `offsets`."""
+    slices = (slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+    return tensor[tuple(slices)]
 
 
 def match_names(
@@ -197,7 +209,8 @@ def match_names(
 ) -> list[tuple[Variable, str]]:
     """Pairs each value with the name that `source` has it under, or raises if the two do not fit.
 
-    `shapes` is what the source holds, and `same` compares two of its entries for a value with tied names.
+    `shapes` is what the source holds, and `same` compares two of its entries for a value with tied
+    names.
     """
     found = [(value, [name for name in value.names if name in shapes]) for value in values]
     known = {name for value in values for name in value.names}
@@ -213,7 +226,8 @@ def match_names(
         for name in names:
             if tuple(shapes[name]) != value.shape:
                 raise ShardirError(
-                    f"{name!r} has the shape {list(shapes[name])} in {source}, but {list(value.shape)} in the model"
+                    f"{name!r} has the shape {list(shapes[name])} in {source}, but "
+                    f"{list(value.shape)} in the model"
                 )
             if name != names[0] and not same(value, names[0], name):
                 raise ShardirError(
@@ -223,6 +237,6 @@ def match_names(
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(map(repr, names[:most])) + (
-        f" and {len(names) - most} more" if len(names) > most else ""
-    )
+    """Returns names for a message, such as `'a', 'b', 'c' and 2 more`."""
+    shown = ", ".join(map(repr, names[:most]))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

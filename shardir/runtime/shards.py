@@ -17,35 +17,35 @@ from shardir.interop.transfers import sent_to
 
 @dataclass(frozen=True, eq=False)
 class Shards:
-    """A rank outside the layout's slice of the mesh has `tensor([])`. Methods that communicate are collective."""
+    """A global tensor, as the shard of each of this process's ranks.
+
+    A rank outside the layout's slice of the mesh has `tensor([])`. Methods that communicate are
+    collective.
+    """
 
     world: World
     layout: Layout
     tensors: Mapping[int, torch.Tensor]
     name: str = "a tensor"
-    """For the error that ranks get if only some of them ask for it."""
+    """Names the tensor in the error that ranks get if only some of them read it."""
 
     @staticmethod
     def cut_from(whole: torch.Tensor, world: World, layout: Layout) -> Shards:
-        """The shards may be views of `whole`."""
-        return Shards(
-            world,
-            layout,
-            {rank: sent_to(world.device, cut(whole, layout, rank)) for rank in world.ranks},
-        )
+        """Returns the shards of a global tensor, which may be views of it."""
+        tensors = {rank: sent_to(world.device, cut(whole, layout, rank)) for rank in world.ranks}
+        return Shards(world, layout, tensors)
 
     @staticmethod
     def of(
         world: World, layout: Layout, tensors: Iterable[torch.Tensor], name: str = "a tensor"
     ) -> Shards:
-        """From a tensor for each of the world's ranks."""
-        shards = {
-            rank: tensor.contiguous() for rank, tensor in zip(world.ranks, tensors, strict=True)
-        }
-        return Shards(world, layout, shards, name)
+        """Returns contiguous shards from one tensor for each of `world.ranks`, in that order."""
+        by_rank = zip(world.ranks, tensors, strict=True)
+        return Shards(world, layout, {rank: tensor.contiguous() for rank, tensor in by_rank}, name)
 
     @property
     def first(self) -> torch.Tensor:
+        """The shard of this process's first rank."""
         return self.tensors[self.world.ranks[0]]
 
     @property
@@ -58,7 +58,7 @@ class Shards:
         return not (self.layout.split_axes or self.layout.partial or self.layout.at)
 
     def lies_beside(self, other: Shards) -> bool:
-        """Whether one op can run on both, rank by rank."""
+        """Returns whether both are on the same ranks and device, so that one op can take both."""
         here, there = ((s.layout.mesh, s.world.ranks, s.world.device) for s in (self, other))
         return here == there
 
@@ -72,7 +72,7 @@ class Shards:
         return self._map(torch.Tensor.contiguous)
 
     def resharded(self, layout: Layout) -> Shards:
-        """The same value in another layout. The shards may be views of these."""
+        """Returns the same value in another layout. The shards may be views of these."""
         if layout == self.layout:
             return self
 
@@ -82,34 +82,35 @@ class Shards:
         if self.layout.contains(layout):
             moved = list(map(move, self.world.ranks))
         else:
-            with self.world.in_step(
-                f"a reshard of {self.name}", lambda: {"layouts": (self.layout, layout)}
-            ):
+            about = f"a reshard of {self.name}"
+            with self.world.in_step(about, lambda: {"layouts": (self.layout, layout)}):
                 moved = self.world.run(move)
         return replace(self, layout=layout, tensors=dict(zip(self.world.ranks, moved, strict=True)))
 
     def reduced(self) -> Shards:
-        """With no partial sum left. A scalar goes to every rank, so that one rank alone can print it."""
+        """Returns the value with no partial sum left.
+
+        A scalar goes to every rank, so that one rank alone can print it.
+        """
         layout = self.layout.with_partial(())
         return self.resharded(layout if layout.shape else layout.on(()))
 
     def whole(self) -> torch.Tensor:
-        """The global value. Where that is replicated, it is the first shard itself."""
+        """Returns the global value. If that is replicated, it is the first shard itself."""
         if self.is_replicated:
             return self.first
         with self.world.in_step(f"a read of {self.name}", lambda: {"layout": self.layout}):
             return self.world.whole(self.layout, self.dtype, self.tensors)
 
     def copy_(self, source: Shards) -> None:
-        """Sends the narrower of the two dtypes."""
+        """Overwrites these shards with `source`, which travels in the narrower of the dtypes."""
         narrow = source.cast(self.dtype) if self.dtype.itemsize < source.dtype.itemsize else source
         for rank, shard in narrow.resharded(self.layout).tensors.items():
             self.tensors[rank].copy_(shard)
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Shards:
-        return replace(
-            self, tensors={rank: function(shard) for rank, shard in self.tensors.items()}
-        )
+        tensors = {rank: function(shard) for rank, shard in self.tensors.items()}
+        return replace(self, tensors=tensors)
 
 
 class ShardedTensor(torch.Tensor):

@@ -28,7 +28,10 @@ def start(
     optimizer: torch.optim.Optimizer | None,
     backend: str,
 ) -> Executable:
-    """Runs @startup, and then lets `weights` and the optimizer's own state override what it made."""
+    """Returns the program, ready to run, with `state` filled. Collective.
+
+    It runs @startup, and then lets `weights` and the optimizer's own state override what that made.
+    """
     given = given_names(module)
     supply = _weights(world, state, given, weights)
     require_given(given, supply)
@@ -52,27 +55,29 @@ def start(
 def _weights(
     world: World, state: ShardedState, given: list[str], weights: Mapping[str, torch.Tensor] | None
 ) -> WeightSource:
-    known = {value.name for value in state.weights}
+    """Returns the source for the state dict, and for whatever else @startup must be given."""
+    known = {variable.name for variable in state.weights}
     others = [Variable((name,), (state.entries[name],)) for name in given if name not in known]
-    return WeightSource(
-        world,
-        [*state.weights, *others],
-        {} if weights is None else weights,
-        "state=",
-        weights is not None,
-    )
+    tensors = {} if weights is None else weights
+    variables = [*state.weights, *others]
+    return WeightSource(world, variables, tensors, "state=", strict=weights is not None)
 
 
 def _slots(
     world: World, state: ShardedState, module: ModuleOp, optimizer: torch.optim.Optimizer | None
 ) -> WeightSource:
+    """Returns the source for the state that the optimizer has already built up."""
     slots: dict[str, torch.Tensor] = {}
-    gather(world.all_gather_object, lambda: optimizer and slots.update(slots_of(optimizer, module)))
+
+    def read_slots() -> None:
+        if optimizer:
+            slots.update(slots_of(optimizer, module))
+
+    gather(world.all_gather_object, read_slots)  # If one rank raises, all do.
     return WeightSource(world, state.slots, slots, "the optimizer's state", strict=False)
 
 
 def _seed() -> int:
-    """Follows from `torch.manual_seed`, and leaves torch's generator where it is."""
-    return int(
-        torch.randint(1 << 62, (), generator=torch.default_generator.clone_state(), device="cpu")
-    )
+    """Returns a seed that follows from `torch.manual_seed`, without moving torch's generator."""
+    generator = torch.default_generator.clone_state()
+    return int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
