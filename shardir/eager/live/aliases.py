@@ -1,7 +1,8 @@
-"""Ordinary tensors that shared their memory with one that has become live, such as an earlier `state_dict()`.
+"""Keeping ordinary tensors tied to one whose memory they shared before it became live.
 
-One that lies within the live tensor becomes a live view of it. One that reaches beyond it, such as the vector of
-`vector_to_parameters`, cannot: it stays usable until the live tensor is written, and is refused from then on.
+An alias that lies within the live tensor, such as one from an earlier `state_dict()`, becomes a
+live view of it. One that reaches beyond it, such as the vector of `vector_to_parameters`, cannot:
+it stays usable until the live tensor is written, and is refused from then on.
 """
 
 from __future__ import annotations
@@ -30,10 +31,14 @@ _overlaps: list[_Overlap] = []
 
 
 def follow_aliases() -> None:
-    """Ties the aliases of the tensors that have become live since the last call to those. It does not communicate."""
+    """Finds and ties the aliases of the tensors that have become live since the last call.
+
+    It does not communicate.
+    """
     if _overlaps:
         _overlaps[:] = [overlap for overlap in _overlaps if overlap.follow()]
-    if not (origins := take_origins()):
+    origins = take_origins()
+    if not origins:
         return
     with internals.untraced(), torch.inference_mode(False):
         users = _tensors_on([origin.memory for _, origin in origins])
@@ -49,15 +54,18 @@ def follow_aliases() -> None:
 
 
 def _tensors_on(memories: Collection[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
-    """The other tensors on each one's storage. torch keeps no list of them, so the garbage collector is asked."""
+    """Returns the other tensors that use each of these memories, by `memory_id`.
+
+    torch keeps no list of them, so the garbage collector is asked.
+    """
     wanted = set(map(swapping.memory_id, memories))
     own = set(map(id, memories))
     found: dict[int, list[torch.Tensor]] = defaultdict(list)
     for item in gc.get_objects():
-        is_candidate = (
-            issubclass(type(item), torch.Tensor) and id(item) not in own and is_ordinary(item)
-        )
-        if is_candidate and (key := swapping.memory_id(item)) in wanted:
+        if not issubclass(type(item), torch.Tensor) or id(item) in own or not is_ordinary(item):
+            continue
+        key = swapping.memory_id(item)
+        if key in wanted:
             found[key].append(item)
     return found
 
@@ -68,6 +76,7 @@ def _overlapping(tensors: Collection[torch.Tensor], memory: torch.Tensor) -> lis
 
 
 def _tie(aliases: Collection[torch.Tensor], storage: Storage, origin: Origin) -> None:
+    """Makes each alias a live view of the storage, or else watches or refuses it."""
     if aliases and origin.version == storage.version:
         _copy_in(origin.memory, storage)
     for alias in filter(is_ordinary, aliases):
@@ -80,7 +89,7 @@ def _tie(aliases: Collection[torch.Tensor], storage: Storage, origin: Origin) ->
 
 
 def _view_like(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.Tensor | None:
-    """A live view of the elements that `alias` shows, if the storage has them all."""
+    """Returns a live view of the elements that `alias` shows, or None if there can be none."""
     memory = origin.memory
     if alias.dtype != memory.dtype or alias.is_conj() or alias.is_neg():
         return None
@@ -94,49 +103,62 @@ def _view_like(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.T
 
 
 def _base_for(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.Tensor:
-    """All of the storage, with what the alias shares with its owner: the gradient, the version counter, or neither."""
+    """Returns a live tensor for all of the storage, from which the alias's view is taken.
+
+    It shares with the memory's owner what the alias did: the gradient, the version counter, or
+    neither.
+    """
     owner = origin.owner and origin.owner()
-    if (
-        owner is None
-        or ref_of(owner).storage is not storage
-        or not swapping.share_version(origin.memory, alias)
-    ):
+    if owner is None or ref_of(owner).storage is not storage:
+        return live(Ref.to_all_of(storage))
+    if not swapping.share_version(origin.memory, alias):
         return live(Ref.to_all_of(storage))
     return owner.detach() if alias.is_leaf else owner
 
 
 def _refuse_from_now_on(alias: torch.Tensor) -> None:
     with internals.untraced(), torch.inference_mode(False):
-        _keep_exported(
-            alias,
-            swapping.become(alias, subclasses.wrapper(Outdated, Meta.of(alias), alias.device)),
-        )
+        outdated = subclasses.wrapper(Outdated, Meta.of(alias), alias.device)
+        _keep_exported(alias, swapping.become(alias, outdated))
 
 
 def _keep_exported(alias: torch.Tensor, old: torch.Tensor) -> None:
-    """A NumPy array holds its memory only through the tensor that it came from."""
+    """Keeps the memory of `old` for as long as `alias` lives, if a NumPy array may use it.
+
+    An array holds its memory only through the tensor that it came from, and would read freed
+    memory.
+    """
     if _may_be_exported(old):
         weakref.finalize(alias, id, old.untyped_storage())
 
 
 def _may_be_exported(tensor: torch.Tensor) -> bool:
-    """`numpy()` marks a storage as one that cannot grow."""
+    """Returns whether `numpy()` may have been called: it marks a storage as not resizable."""
     return subclasses.has_memory(tensor) and not tensor.untyped_storage().resizable()
 
 
 def _refuse_arrays_of(aliases: Collection[torch.Tensor]) -> None:
-    """A NumPy array can neither follow a weight nor refuse its own use."""
+    """Raises if a NumPy array came from an alias that is now live.
+
+    An array can neither follow a weight nor refuse its own use.
+    """
     followers = {id(alias) for alias in aliases if isinstance(alias, LiveTensor)}
     for array in _arrays():
-        if id(array.base.base if isinstance(array.base, np.ndarray) else array.base) in followers:
+        source = array.base.base if isinstance(array.base, np.ndarray) else array.base
+        if id(source) in followers:
             raise error_here(
-                f"a NumPy array of shape {list(array.shape)} shares the memory of a tensor that is being sharded, and "
-                "could not follow it; take numpy().copy() for a snapshot, or keep the tensor itself"
+                f"a NumPy array of shape {list(array.shape)} shares the memory of a tensor that "
+                "is being sharded, and could not follow it; take numpy().copy() for a snapshot, "
+                "or keep the tensor itself"
             )
 
 
 def _arrays() -> Iterator[np.ndarray]:
-    """The collector does not track arrays, containers that hold only such objects, or the running functions."""
+    """Yields the NumPy arrays that Python objects and running functions hold.
+
+    The garbage collector tracks neither arrays nor containers that hold only such objects, so this
+    follows references.
+    """
     holders = [*gc.get_objects(), *(frame.f_locals for frame, _ in traceback.walk_stack(None))]
     while held := gc.get_referents(*holders):
         yield from (item for item in held if type(item) is np.ndarray)
@@ -144,7 +166,10 @@ def _arrays() -> Iterator[np.ndarray]:
 
 
 def _copy_in(memory: torch.Tensor, storage: Storage) -> None:
-    """Gives the storage what has been written to the memory. If that is nothing, a master weight keeps its digits."""
+    """Gives the storage what has been written to the memory.
+
+    If that is nothing, a master weight keeps its digits.
+    """
     old = storage.read()
     new = Shards.cut_from(memory.detach(), old.world, old.layout)
     if not all(map(torch.equal, old.tensors.values(), new.tensors.values())):
@@ -153,7 +178,10 @@ def _copy_in(memory: torch.Tensor, storage: Storage) -> None:
 
 
 class _Overlap:
-    """An ordinary tensor of which a live storage has taken over a part."""
+    """Watches an ordinary tensor of which a live storage has taken over a part.
+
+    Its writes are passed on to the storage, and the storage's first write makes it `Outdated`.
+    """
 
     def __init__(self, alias: torch.Tensor, storage: Storage, memory: torch.Tensor) -> None:
         self._alias = weakref.ref(alias)
@@ -192,8 +220,9 @@ class Outdated(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         raise error_here(
-            "this tensor shared part of its memory with a weight that has since been sharded and changed, and it "
-            "cannot follow; take it from the model again, or give the model a clone() of it"
+            "this tensor shared part of its memory with a weight that has since been sharded and "
+            "changed, and it cannot follow; take it from the model again, or give the model a "
+            "clone() of it"
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:

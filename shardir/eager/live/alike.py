@@ -1,4 +1,7 @@
-"""The quick way for what an optimizer does most: ops on tensors that are split alike, singly or in lists."""
+"""The fast path for most of an optimizer's ops: those on tensors that are split alike.
+
+The operands may be single tensors or the lists of a `foreach` op.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +10,7 @@ from typing import Any
 import torch
 
 from shardir.dialects.dist.layout import Layout
-from shardir.eager.live.call import LiveCall
+from shardir.eager.live.op_call import OpCall, Operand
 from shardir.eager.live.pointwise import is_pointwise
 from shardir.eager.live.storage import Ref, Write
 from shardir.frontend.tracing.tape import aten, named, substitute
@@ -16,16 +19,15 @@ from shardir.interop.private.tracing import schema_of
 from shardir.runtime.shards import Shards
 
 
-def run_alike(call: LiveCall) -> Any:
-    """`NotImplemented` if the call needs more than one kernel call on each rank's shards as they are."""
+def run_alike(call: OpCall) -> Any:
+    """Calls the op once on each rank's shards. Returns `NotImplemented` if that is not enough."""
     if call.op is aten._foreach_norm.Scalar:
         return _norms(**named(call.op, call.args, call.kwargs))
     is_unscale = call.op is aten._amp_foreach_non_finite_check_and_unscale_.default
-    if (
-        not (is_unscale or is_pointwise(call.op))
-        or "device" in call.kwargs
-        or (likes := _common_shards(call)) is None
-    ):
+    if not (is_unscale or is_pointwise(call.op)) or "device" in call.kwargs:
+        return NotImplemented
+    likes = _common_shards(call)
+    if likes is None:
         return NotImplemented
     if call.written and not (isinstance(call.written[0], Ref) and call.written[0] is call.refs[0]):
         return NotImplemented
@@ -37,57 +39,56 @@ def run_alike(call: LiveCall) -> Any:
         )
         by_rank.append(call.op(*args, **kwargs))
     if is_unscale:
-        call.args[1].copy_(_over_ranks(likes[0], [call.args[1]] * len(by_rank), "max"))
+        found_inf = call.args[1]
+        found_inf.copy_(_over_ranks(likes[0], [found_inf] * len(by_rank), "max"))
     if call.written:
         return _note_writes(call)
     if schema_of(call.op).returns == ("Tensor",):
         return Shards.of(world, likes[0].layout, by_rank)
-    return [
-        Shards.of(world, like.layout, row)
-        for like, row in zip(likes, zip(*by_rank, strict=True), strict=True)
-    ]
+    rows = zip(*by_rank, strict=True)
+    return [Shards.of(world, like.layout, row) for like, row in zip(likes, rows, strict=True)]
 
 
-def _common_shards(call: LiveCall) -> list[Shards] | None:
-    """For each position of the call's lists, or for its one position, shards that all operands there are like."""
-    returns = schema_of(call.op).returns
-    if len(returns) > 1 or not all(
-        _is_plain(x) if isinstance(x, Ref) else x.ndim == 0 for x in call.operands
-    ):
+def _common_shards(call: OpCall) -> list[Shards] | None:
+    """Returns, for each position of the call's lists, shards that all operands there are split
+    like.
+
+    A call without lists has one position. Returns None if operands differ, or if an ordinary one is
+    not a scalar.
+    """
+    if len(schema_of(call.op).returns) > 1:
         return None
-    lists = [
-        item
-        for item in call.args
-        if type(item) is list and item and isinstance(item[0], Ref | torch.Tensor)
-    ]
+    if not all(_is_plain(x) if isinstance(x, Ref) else x.ndim == 0 for x in call.operands):
+        return None
+    lists = [arg for arg in call.args if type(arg) is list and arg and isinstance(arg[0], Operand)]
     if lists and sum(map(len, lists)) != len(call.refs):
         return None
+    positions = zip(*lists, strict=True) if lists else [call.refs]
     likes = []
-    for first, *others in zip(*lists, strict=True) if lists else [call.refs]:
+    for first, *others in positions:
         if not all(isinstance(item, Ref) for item in (first, *others)):
             return None
         like = first.storage.best
-        if any(
-            other.storage.best.layout != like.layout or not other.storage.best.lies_beside(like)
-            for other in others
-        ):
-            return None
+        for other in others:
+            shards = other.storage.best
+            if shards.layout != like.layout or not shards.lies_beside(like):
+                return None
         likes.append(like)
     return likes if all(like.world is likes[0].world for like in likes) else None
 
 
 def _is_plain(ref: Ref) -> bool:
-    """Whether a ref is just its storage's shards. A scalar's are not, on the ranks that lack it."""
+    """Returns whether a ref is exactly its storage's shards, with no view, cast or master weight.
+
+    A scalar does not count, since a rank of another stage has `tensor([])` in its place.
+    """
     copies = ref.storage.copies
-    return (
-        not ref.views
-        and bool(ref.meta.shape)
-        and len(copies) == 1
-        and copies[0].dtype == ref.meta.dtype
-    )
+    has_one_copy = len(copies) == 1 and copies[0].dtype == ref.meta.dtype
+    return has_one_copy and not ref.views and bool(ref.meta.shape)
 
 
-def _note_writes(call: LiveCall) -> None:
+def _note_writes(call: OpCall) -> None:
+    """Tells each written storage that the kernel has changed its shards in place."""
     name = schema_of(call.op).name
     write = Write(name, substitute([call.args, call.kwargs], Ref, lambda _: None), call.overwrites)
     for storage in call.written_storages:
@@ -95,24 +96,23 @@ def _note_writes(call: LiveCall) -> None:
 
 
 def _norms(self: Sequence[Any], ord: float, dtype: torch.dtype | None) -> Any:
-    """The norms of all gradients take one all-reduce."""
+    """Runs `_foreach_norm` with one all-reduce for all tensors, or returns `NotImplemented`.
+
+    The parameters are named as in the op's schema.
+    """
     if not ord > 0 or not all(isinstance(ref, Ref) and not ref.views for ref in self):
         return NotImplemented
     parts = [ref.storage.copy_for() for ref in self]
     dtypes = {dtype or ref.meta.dtype for ref in self}
-    if (
-        len(dtypes) > 1
-        or parts[0].dtype.is_complex
-        or not all(part.lies_beside(parts[0]) for part in parts)
-    ):
+    are_together = all(part.lies_beside(parts[0]) for part in parts)
+    if len(dtypes) > 1 or parts[0].dtype.is_complex or not are_together:
         return NotImplemented
-    result, world = dtypes.pop(), parts[0].world
+    result = dtypes.pop()
+    world = parts[0].world
     wide = torch.promote_types(result, torch.float32)
     if all(part.is_replicated for part in parts):
-        return [
-            norm.to(result)
-            for norm in kernels.foreach_norm([part.first for part in parts], ord, dtype=wide)
-        ]
+        wholes = [part.first for part in parts]
+        return [norm.to(result) for norm in kernels.foreach_norm(wholes, ord, dtype=wide)]
     nothing = torch.zeros(1, device=world.device, dtype=wide)
     local = []
     for rank in world.ranks:
@@ -124,21 +124,17 @@ def _norms(self: Sequence[Any], ord: float, dtype: torch.dtype | None) -> Any:
 
 
 def _counts_on(shards: Shards, rank: int) -> bool:
-    """Of the ranks that hold the same shard, only the first counts."""
+    """Returns whether a rank's shard counts towards a sum. Of its replicas, only the first does."""
     coords = shards.layout.mesh.coords(rank)
-    return shards.tensors[rank].numel() > 0 and not any(
-        coords[axis.name] for axis in shards.layout.replica_axes
-    )
+    is_first = not any(coords[axis.name] for axis in shards.layout.replica_axes)
+    return is_first and shards.tensors[rank].numel() > 0
 
 
 def _over_ranks(like: Shards, values: Sequence[torch.Tensor], reduction: Any) -> torch.Tensor:
+    """Returns the reduction over the whole mesh of one value for each local rank. Collective."""
     mesh = like.layout.mesh
-    layout = Layout.replicated(mesh, values[0].shape).with_partial(
-        (a for a in mesh.axes if a.size > 1), reduction
-    )
+    axes = (axis for axis in mesh.axes if axis.size > 1)
+    layout = Layout.replicated(mesh, values[0].shape).with_partial(axes, reduction)
     own = (value.to(like.world.device, copy=True) for value in values)
-    return (
-        Shards.of(like.world, layout, own, f"the {reduction} over a list of tensors")
-        .reduced()
-        .first
-    )
+    partial = Shards.of(like.world, layout, own, f"the {reduction} over a list of tensors")
+    return partial.reduced().first

@@ -1,4 +1,7 @@
-"""The storage that a live tensor gets when an ordinary tensor is assigned to its `.data`, as `model.to()` does."""
+"""Making the storage for an ordinary tensor that is assigned to a live tensor's `.data`.
+
+`model.to()` makes such assignments.
+"""
 
 from functools import cache
 
@@ -17,7 +20,10 @@ _ONE_RANK = Mesh(dp=1)
 
 
 def storage_for(value: torch.Tensor, old: Storage) -> Storage:
-    """Returns a copy of `value` that is split as `old` is, or on another device one that holds `value` itself."""
+    """Returns a storage with a copy of `value`, split as `old` is.
+
+    If `value` is on another device, the storage holds `value` itself, whole.
+    """
     world, layout = old.home or (old.world, old.best.layout)
     if has_memory(value) and value.device != world.device:
         return _away_from(world, layout, value)
@@ -28,7 +34,10 @@ def storage_for(value: torch.Tensor, old: Storage) -> Storage:
 
 
 def _away_from(world: World, layout: Layout, value: torch.Tensor) -> Storage:
-    """As after `model.cpu()`: this process holds the value by itself, until it goes back to `world`."""
+    """Returns a storage that this process holds alone, as after `model.cpu()`.
+
+    It remembers `world` and `layout`, to be split that way again when it returns.
+    """
     whole = Layout.replicated(_ONE_RANK, value.shape)
     storage = Storage([Shards.of(_one_rank_on(value.device), whole, [value.detach()])])
     storage.home = world, layout

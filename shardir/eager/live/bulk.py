@@ -22,9 +22,10 @@ from shardir.passes.order import FOR_RESHARDS
 from shardir.runtime.shards import Shards
 
 MAX_BYTES = 1 << 28
-"""One run makes at most this much on a rank, or else one tensor."""
+"""The most that one run of a program gives a rank, unless a single tensor is larger."""
 
 Move = tuple[Layout, Layout, torch.dtype]
+"""A tensor's old layout, its new layout and its dtype."""
 
 _programs: WeakKeyDictionary[World, dict[ModuleOp, dict[int, RankProgram]]] = WeakKeyDictionary()
 
@@ -32,15 +33,20 @@ _programs: WeakKeyDictionary[World, dict[ModuleOp, dict[int, RankProgram]]] = We
 def reshard_all(
     sources: Sequence[Shards], layouts: Sequence[Layout], about: str
 ) -> Iterator[Shards]:
-    """Each source in its layout, in order. Collective. A caller that lets go of each result never holds them all."""
+    """Yields each source in its new layout, in order. Collective.
+
+    A caller that lets go of each result never holds them all. `about` names the work in errors.
+    """
     run: list[tuple[Shards, Layout]] = []
-    size = 0
+    run_bytes = 0
     for source, layout in zip(sources, layouts, strict=True):
-        size += layout.largest_shard * source.dtype.itemsize
-        if run and size > MAX_BYTES:
+        own_bytes = layout.largest_shard * source.dtype.itemsize
+        if run and run_bytes + own_bytes > MAX_BYTES:
             yield from _run(run, about)
-            run, size = [], layout.largest_shard * source.dtype.itemsize
+            run = []
+            run_bytes = 0
         run.append((source, layout))
+        run_bytes += own_bytes
     yield from _run(run, about)
 
 
@@ -51,12 +57,15 @@ def _run(pairs: Sequence[tuple[Shards, Layout]], about: str) -> list[Shards]:
     world = moving[0][0].world
     module = _program(tuple((source.layout, layout, source.dtype) for source, layout in moving))
     ranks = _programs.setdefault(world, {}).setdefault(module, {})
+
+    def on_rank(rank: int) -> list[torch.Tensor]:
+        return ranks[rank].step(*(source.tensors[rank] for source, _ in moving))
+
     with world.in_step(about, lambda: {"tensors": [source.name for source, _ in moving]}):
-        for rank in () if ranks else world.ranks:
-            ranks[rank] = compile_rank(module, rank, Env(world.device, comm=world.comm(rank)))
-        by_rank = world.run(
-            lambda rank: ranks[rank].step(*(source.tensors[rank] for source, _ in moving))
-        )
+        if not ranks:
+            for rank in world.ranks:
+                ranks[rank] = compile_rank(module, rank, Env(world.device, comm=world.comm(rank)))
+        by_rank = world.run(on_rank)
     moved = zip(*by_rank, strict=True)
     return [
         source if source.layout == layout else Shards.of(world, layout, next(moved), source.name)
@@ -66,15 +75,11 @@ def _run(pairs: Sequence[tuple[Shards, Layout]], about: str) -> list[Shards]:
 
 @lru_cache(maxsize=256)
 def _program(moves: tuple[Move, ...]) -> ModuleOp:
-    block = Block(
-        arg_types=[
-            tensor_type(source.shape, dtype_name(dtype), source) for source, _, dtype in moves
-        ]
-    )
-    reshards = [
-        ReshardOp.of(argument, target)
-        for argument, (_, target, _) in zip(block.args, moves, strict=True)
-    ]
+    """Returns a lowered module whose @main reshards each of its arguments."""
+    types = [tensor_type(source.shape, dtype_name(dtype), source) for source, _, dtype in moves]
+    targets = [target for _, target, _ in moves]
+    block = Block(arg_types=types)
+    reshards = list(map(ReshardOp.of, block.args, targets))
     returned = ReturnOp(*(op.results[0] for op in reshards))
     block.add_ops([*reshards, returned])
     main = FuncOp("main", (block.arg_types, returned.operand_types), Region(block))

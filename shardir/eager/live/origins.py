@@ -1,6 +1,6 @@
-"""Ordinary memory that a live storage stands for from now on, while other tensors may still use it.
+"""Noting the ordinary memory that a live storage has replaced, while other tensors still use it.
 
-Finding those tensors takes a search, so the memory is only noted here. `aliases.py` does one search for all.
+Finding those tensors takes a search of all objects, so `aliases.py` does one search for all notes.
 """
 
 from typing import NamedTuple
@@ -14,23 +14,26 @@ from shardir.interop.private import subclasses, swapping
 
 
 class Origin(NamedTuple):
+    """Ordinary memory that a storage now stands for, and whose other users are to follow it."""
+
     memory: torch.Tensor
     owner: ref[torch.Tensor] | None = None
     """The tensor that had the memory, and is live now."""
     version: int | None = None
-    """The storage's, if the loop gets to run before the search, and so may write to either."""
+    """The storage's version, if the loop runs before the search, and so may write to either."""
 
 
 _origins: WeakKeyDictionary[Storage, list[Origin]] = WeakKeyDictionary()
 
 
 def note_origin(storage: Storage, origin: Origin) -> None:
+    """Remembers an origin for `take_origins`, unless no other tensor uses its memory."""
     if _is_in_use(origin):
         _origins.setdefault(storage, []).append(origin)
 
 
 def take_origins() -> list[tuple[Storage, Origin]]:
-    """Returns those that other tensors still use, and forgets all."""
+    """Returns the origins that other tensors still use, and forgets all."""
     if not _origins:
         return []
     found = [
@@ -44,7 +47,7 @@ def take_origins() -> list[tuple[Storage, Origin]]:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether a tensor has memory that others can share, or under `lazy_init` stands for some."""
+    """Returns whether a tensor has memory to share, or under `lazy_init` stands for some."""
     return subclasses.has_memory(tensor) or is_lazy(tensor)
 
 

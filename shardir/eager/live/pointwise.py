@@ -1,4 +1,7 @@
-"""Pointwise ops, which run on the shards as they are. They need no program, so their numbers may change freely."""
+"""Running pointwise ops directly on the shards.
+
+They need no program, so their scalar arguments can change from step to step without a recompile.
+"""
 
 from functools import cache
 from typing import Any
@@ -7,43 +10,34 @@ import torch
 
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.layout import Layout, Shape
-from shardir.eager.live.call import LiveCall, Operand
+from shardir.eager.live.op_call import OpCall, Operand
 from shardir.eager.live.storage import Ref
 from shardir.frontend.tracing.tape import flat
 from shardir.interop.private.tracing import OpOverload, find_op, schema_of
 from shardir.runtime.shards import Shards
 
-_UNTAGGED = frozenset(
-    {
-        "copy",
-        "fill",
-        "zero",
-        "clone",
-        "_to_copy",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "empty_like",
-        "isclose",
-    }
-)
+_FACTORIES = {"zeros_like", "ones_like", "full_like", "empty_like"}
+_UNTAGGED = frozenset({"copy", "fill", "zero", "clone", "_to_copy", "isclose", *_FACTORIES})
+"""Pointwise ops that may lack torch's tag."""
 
 
 @cache
 def is_pointwise(op: OpOverload) -> bool:
+    """Returns whether an op is pointwise and not random, also in its in-place or `foreach` form."""
     schema = schema_of(op)
     name = schema.name.removeprefix("_foreach_").removesuffix("_")
-    forms = (op, find_op(f"aten.{name}"), find_op(f"aten.{name}.Tensor"))
-    # `max` and `min` share their names with reductions.
-    tagged = any(
-        form and torch.Tag.pointwise in form.tags
-        for form in forms[: 1 if name in ("max", "min") else 3]
-    )
-    return (tagged or name in _UNTAGGED) and not schema.is_random
+    forms: list[OpOverload | None] = [op]
+    if name not in ("max", "min"):  # which share their names with reductions
+        forms += [find_op(f"aten.{name}"), find_op(f"aten.{name}.Tensor")]
+    is_tagged = any(form and torch.Tag.pointwise in form.tags for form in forms)
+    return (is_tagged or name in _UNTAGGED) and not schema.is_random
 
 
-def pointwise_layout(call: LiveCall) -> Layout | None:
-    """The layout to run a call in: that of what it writes, or else that of the most split operand of full size."""
+def pointwise_layout(call: OpCall) -> Layout | None:
+    """Returns the layout in which `run_pointwise` can run a call, or None if it cannot.
+
+    It is that of what the call writes, or else that of the most split operand of full size.
+    """
     if not is_pointwise(call.op) or any(ref.views for ref in call.refs):
         return None
     shape = torch.broadcast_shapes(*map(_shape_of, call.operands))
@@ -54,17 +48,19 @@ def pointwise_layout(call: LiveCall) -> Layout | None:
     return min(full, key=lambda layout: (layout.largest_shard, not layout.at), default=None)
 
 
-def run_pointwise(call: LiveCall, layout: Layout) -> Any:
+def run_pointwise(call: OpCall, layout: Layout) -> Any:
+    """Reshards the operands to match `layout`, and calls the op on each rank's shards."""
     world = call.anchor.world
     placed = {id(operand): _placed(operand, call, layout) for operand in call.operands}
+
+    def empty(operand: Operand) -> torch.Tensor:
+        return placed[id(operand)].first.new_ones([0] * len(_shape_of(operand)))
 
     def on_rank(rank: int) -> Any:
         if layout.holds(layout.mesh.coords(rank)):
             return flat(call.run(lambda operand: placed[id(operand)].tensors[rank]))
         # A rank of another stage holds nothing, but must know the result's dtype.
-        results = call.run(
-            lambda operand: placed[id(operand)].first.new_ones([0] * len(_shape_of(operand)))
-        )
+        results = call.run(empty)
         return [result if result is None else result.new_empty(0) for result in flat(results)]
 
     by_rank = list(map(on_rank, world.ranks))
@@ -74,10 +70,11 @@ def run_pointwise(call: LiveCall, layout: Layout) -> Any:
     return results[0] if schema_of(call.op).returns == ("Tensor",) else results
 
 
-def _placed(operand: Operand, call: LiveCall, layout: Layout) -> Shards:
-    """An operand, split as the result is in every dim that it does not broadcast."""
+def _placed(operand: Operand, call: OpCall, layout: Layout) -> Shards:
+    """Returns an operand, split as the result is in every dim that it does not broadcast."""
     shape = _shape_of(operand)
-    aligned = zip(shape, layout.dims[len(layout.dims) - len(shape) :], strict=True)
+    missing_dims = len(layout.dims) - len(shape)
+    aligned = zip(shape, layout.dims[missing_dims:], strict=True)
     own = layout.with_dims(
         dim if algebra.size_of(dim) == size else algebra.whole(size) for size, dim in aligned
     )

@@ -16,7 +16,7 @@ from shardir.runtime.shards import Shards
 
 
 class Write(NamedTuple):
-    """What a write was made with, apart from live tensors. It must be the same on every rank."""
+    """The op and the ordinary arguments of a write to a storage, which the ranks compare."""
 
     op: str
     arguments: Any
@@ -24,13 +24,17 @@ class Write(NamedTuple):
 
 
 class Storage:
-    """One value, in `dtype` as its users see it. `copies` hold it, the most precise first.
+    """The value that a live tensor and its views share, in `dtype` as its users see it.
 
-    A parameter with a master weight has two copies. The shards are either the storage's own, or a step's state.
+    `copies` hold it, the most precise first: a parameter with a master weight has two. The shards
+    are either the storage's own, or a step's state.
     """
 
     moves: ClassVar[int] = 0
-    """How often any storage has been given other shards."""
+    """Counts how often any storage has got other shards.
+
+    While it stands, bindings need no check.
+    """
 
     def __init__(self, copies: Sequence[Shards], dtype: torch.dtype | None = None) -> None:
         self._copies = tuple(copies)
@@ -40,15 +44,23 @@ class Storage:
         self.version = 0
         """Counts the writes."""
         self.on_write: Callable[[Write], None] | None = None
-        """Set by the step whose state the copies are."""
+        """Called after each write, if the copies are a step's state."""
         self.on_next_write: list[WeakMethod[Callable[[], None]]] = []
+        """Called once, at the next write."""
         self.home: tuple[World, Layout] | None = None
-        """Where the value lay before `.to()` took it to another device, on which each process holds it whole."""
+        """Where the value lay before `.to()` took it to another device.
+
+        There each process holds it whole.
+        """
         self.unsettled: Callable[[], None] | None = None
-        """Work that was put off, such as a gradient's reduction. It is done, collectively, when the value is needed."""
+        """Work that was put off, such as a gradient's reduction.
+
+        It is done, collectively, when the value is needed.
+        """
 
     @property
     def copies(self) -> tuple[Shards, ...]:
+        """The copies, after any work that was put off. Reading them may be collective."""
         self.settle()
         return self._copies
 
@@ -60,6 +72,7 @@ class Storage:
 
     @property
     def best(self) -> Shards:
+        """The most precise copy."""
         return self.copies[0]
 
     @property
@@ -68,26 +81,29 @@ class Storage:
         return self._copies[0]
 
     def settle(self) -> None:
+        """Does any work that was put off. Collective if there is some."""
         if self.unsettled:
             self.unsettled()
 
     @property
     def precise_dtype(self) -> torch.dtype:
-        """A write computes in this, so that a master weight keeps the digits that its parameter lacks."""
+        """The dtype that writes compute in, so that a master weight keeps its extra digits."""
         return torch.promote_types(self.dtype, self.best.dtype)
 
     def copy_for(self, dtype: torch.dtype | None = None) -> Shards:
-        """The copy that has the dtype, and else the best."""
-        return next(
-            (copy for copy in self.copies if copy.dtype == (dtype or self.dtype)), self.best
-        )
+        """Returns the copy that has `dtype`, by default the storage's, or else the best."""
+        dtype = dtype or self.dtype
+        return next((copy for copy in self.copies if copy.dtype == dtype), self.best)
 
     def read(self, dtype: torch.dtype | None = None) -> Shards:
-        """The shards are the storage's own unless they need a cast."""
+        """Returns the value in `dtype`.
+
+        The shards are the storage's own unless they need a cast.
+        """
         return self.copy_for(dtype).cast(dtype or self.dtype)
 
     def write(self, value: Shards, how: Write) -> None:
-        """`value` may be what `read` gave, changed in place."""
+        """Sets every copy to `value`, which may be what `read` gave, changed in place."""
         for copy in self.copies:
             if copy is not value:
                 copy.copy_(value)
@@ -96,14 +112,14 @@ class Storage:
             self.on_write(how)
 
     def count_write(self) -> None:
-        """Also for a program, which writes to the shards directly."""
+        """Notes that the value has changed, as it also does when a program writes the shards."""
         self.version += 1
         while self.on_next_write:
             if notify := self.on_next_write.pop()():
                 notify()
 
     def move_out(self) -> None:
-        """Takes shards of its own, since the state that held it is about to hold another value."""
+        """Takes shards of its own, since the state that held it is about to get another value."""
         self.copies = (self.best.clone(),)
         self.on_write = None
 
@@ -118,7 +134,7 @@ class View(NamedTuple):
 
 
 class Ref(NamedTuple):
-    """What a live tensor is: a storage, seen through some views."""
+    """What a live tensor stands for: a storage, seen through some views."""
 
     storage: Storage
     views: tuple[View, ...]
@@ -129,12 +145,11 @@ class Ref(NamedTuple):
         return Ref(storage, (), Meta.dense(storage.shape, storage.dtype))
 
     def view_of(self, base: torch.Tensor) -> torch.Tensor:
-        """The same views of an ordinary tensor that stands for the storage."""
+        """Returns the same views of `base`, an ordinary tensor that stands for the storage."""
         start = base.storage_offset()
         for op, args, kwargs, which in self.views:
-            if (
-                op is aten.as_strided.default and len(args) > 2
-            ):  # its offset counts from the start of the memory
+            if op is aten.as_strided.default and len(args) > 2:
+                # Its offset counts from the start of the memory, and not from that of `base`.
                 args = (*args[:2], args[2] + start)
             result = op(base, *args, **kwargs)
             base = result if which is None else result[which]

@@ -13,9 +13,9 @@ import torch
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Layout
 from shardir.eager.live.assigned import storage_for
-from shardir.eager.live.call import LiveCall
 from shardir.eager.live.dispatch import execute, is_sharing_out, shards_of
 from shardir.eager.live.loans import StorageHandle, lend
+from shardir.eager.live.op_call import OpCall
 from shardir.eager.live.origins import Origin, note_origin
 from shardir.eager.live.storage import Ref, Storage, View
 from shardir.frontend.tracing.model_tensors import LIVE_REF, attributes_of
@@ -34,12 +34,13 @@ _GRAD: Any = torch.Tensor.grad
 class LiveTensor(ShardedTensor):
     """A tensor of the global shape that is backed by shards.
 
-    Any op on it gives the one-device value, and a write reaches the shards. A result that is split is live too, and
-    one that every rank holds is an ordinary tensor. An op that needs other ranks' shards is collective.
+    Any op on it gives the one-device value, and a write reaches the shards. A result that is split
+    is live too, and one that every rank holds is an ordinary tensor. An op that needs other ranks'
+    shards is collective.
     """
 
     on_missing_gradient: ClassVar[Callable[[torch.Tensor], None] | None] = None
-    """Told when `.grad` is read and there is none."""
+    """Called with the tensor when its `.grad` is read and there is none."""
 
     __torch_function__ = internals.NO_TORCH_FUNCTION  # pyright: ignore[reportAssignmentType]
 
@@ -48,16 +49,17 @@ class LiveTensor(ShardedTensor):
         return _dispatch(func, args, kwargs or {})
 
     def full_tensor(self) -> torch.Tensor:
-        """A copy of the global value, as an ordinary tensor. Collective, unless the tensor is replicated."""
+        """Returns a copy of the global value, as an ordinary tensor.
+
+        Collective, unless the tensor is replicated.
+        """
         ref = ref_of(self)
         with internals.untraced():
             shards = ref.storage.read()
             value = ref.view_of(shards.whole())
-            return (
-                value.clone(memory_format=torch.contiguous_format)
-                if shards.is_replicated or ref.views
-                else value
-            )
+            if shards.is_replicated or ref.views:
+                return value.clone(memory_format=torch.contiguous_format)
+            return value
 
     def _shards_in(self, layout: Layout, world: World) -> Shards:
         ref = ref_of(self)
@@ -67,11 +69,15 @@ class LiveTensor(ShardedTensor):
         return own.resharded(layout)
 
     def to_local(self, rank: int | None = None) -> torch.Tensor:
-        """The shard of a rank of this process, by default the first. It is empty on a rank of another stage."""
+        """Returns the shard of a rank of this process, by default the first.
+
+        It is empty on a rank of another stage.
+        """
         shards = shards_of(ref_of(self))
         if rank is not None and rank not in shards.tensors:
             raise ShardirError(
-                f"this process has no shard of rank {rank!r}; it runs the ranks {list(shards.tensors)}"
+                f"this process has no shard of rank {rank!r}; it runs the ranks "
+                f"{list(shards.tensors)}"
             )
         return shards.first if rank is None else shards.tensors[rank]
 
@@ -81,7 +87,10 @@ class LiveTensor(ShardedTensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """As on one device, old aliases keep the old value. The step takes the new one when it next runs."""
+        """Gives the tensor another value, which the step takes when it next runs.
+
+        As on one device, old aliases keep the old value.
+        """
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
         _point_at(self, _ref_in_place_of(self, value))
@@ -105,7 +114,7 @@ class LiveTensor(ShardedTensor):
         return self.full_tensor().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """Read-only, since a write to it could not reach the shards."""
+        """Returns the global value, read-only, since a write to it could not reach the shards."""
         array = self.full_tensor().requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
         return array
@@ -118,16 +127,20 @@ class LiveTensor(ShardedTensor):
         return _lent(self)._typed_storage()
 
     def data_ptr(self) -> int:
-        """An address of the whole value on this tensor's device, for reading and writing until the next step."""
+        """Returns the address of the whole value on this tensor's device.
+
+        It can be read and written until the next step.
+        """
         return _lent(self).data_ptr()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return _lent(self).detach().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
-        """The copy is as sharded as this tensor, and belongs to no step."""
+        """Returns a copy that is sharded as this tensor is, and belongs to no step."""
         ref = ref_of(self)
-        if (key := ("shardir", id(ref.storage))) not in memo:
+        key = ("shardir", id(ref.storage))  # so that views of one storage stay tied
+        if key not in memo:
             memo[key] = Storage([ref.storage.read().clone()])
         copied = ref._replace(storage=memo[key])
         shards = copied.storage.best
@@ -138,38 +151,39 @@ class LiveTensor(ShardedTensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """It is saved as an ordinary tensor, so that the file loads without shardir."""
+        """Pickles the value as an ordinary tensor, so that the file loads without shardir."""
         ordinary = _like(self, self.full_tensor().cpu())
         vars(ordinary).update(attributes_of(self))
         return ordinary.__reduce_ex__(protocol)
 
     def __format__(self, format_spec: str) -> str:
-        return (
-            format(self.item(), format_spec) if self.dim() == 0 else format(repr(self), format_spec)
-        )
+        return format(self.item() if self.dim() == 0 else repr(self), format_spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         """Shows no values that would need the other ranks, so that one rank can print it."""
-        ref = ref_of(self)
-        if (shards := ref.storage.best).is_replicated or shards.world.simulated:
+        shards = ref_of(self).storage.best
+        if shards.is_replicated or shards.world.simulated:
             return f"LiveTensor({self.full_tensor()}, layout={shards.layout!r})"
         return f"LiveTensor(size={tuple(self.shape)}, dtype={self.dtype}, layout={shards.layout!r})"
 
 
 def ref_of(tensor: torch.Tensor) -> Ref:
+    """Returns the storage and the views that a live tensor stands for."""
     return vars(tensor)[LIVE_REF]
 
 
 def live(ref: Ref, cls: type[LiveTensor] = LiveTensor) -> LiveTensor:
+    """Returns a new live tensor that stands for `ref`."""
     tensor = subclasses.wrapper(cls, ref.meta, ref.storage.world.device)
     vars(tensor)[LIVE_REF] = ref
     return tensor
 
 
 def make_live(tensor: torch.Tensor, ref: Ref) -> None:
-    """Makes a tensor stand for `ref`, whose value it has. It stays the same object, with all that is attached to it.
+    """Makes a tensor stand for `ref`, which has the same value.
 
-    Its own memory is freed, unless other tensors use it. Those are left to `follow_aliases`.
+    It stays the same object, with all that is attached to it. Its own memory is freed, unless other
+    tensors use it. Those are left to `follow_aliases`.
     """
     if isinstance(tensor, LiveTensor) and tensor.is_leaf and not tensor.is_inference():
         _point_at(tensor, ref)
@@ -182,7 +196,10 @@ def make_live(tensor: torch.Tensor, ref: Ref) -> None:
 
 
 def turn_into(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """Makes `tensor` the live tensor `source`, which is used up. Returns a tensor with its old contents."""
+    """Makes `tensor` the live tensor `source`, and returns a tensor with its old contents.
+
+    `source` is used up.
+    """
     source.__class__ = subclasses.deriving_from(LiveTensor, type(tensor))
     ref = vars(source).pop(LIVE_REF)
     if isinstance(tensor, LiveTensor):
@@ -192,7 +209,10 @@ def turn_into(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 
 def version_of(tensor: torch.Tensor) -> Callable[[], int]:
-    """A count of the writes to a tensor's memory. It does not keep the tensor's autograd graph alive."""
+    """Returns a function that counts the writes to a tensor's memory.
+
+    It does not keep the tensor's autograd graph alive.
+    """
     if isinstance(tensor, LiveTensor):
         storage = ref_of(tensor).storage
         return lambda: storage.version
@@ -200,6 +220,7 @@ def version_of(tensor: torch.Tensor) -> Callable[[], int]:
 
 
 def _point_at(tensor: torch.Tensor, ref: Ref) -> None:
+    """Makes a live tensor stand for another ref, as an assignment to `.data` does."""
     if ref is ref_of(tensor):  # as after `p.data *= 0.99`
         return
     with torch.inference_mode(tensor.is_inference()), internals.untraced():
@@ -208,7 +229,10 @@ def _point_at(tensor: torch.Tensor, ref: Ref) -> None:
 
 
 def _ref_in_place_of(tensor: torch.Tensor, value: torch.Tensor) -> Ref:
-    """A ref with the value of `value`. An ordinary one is split as `tensor` is, and goes on sharing its memory."""
+    """Returns the ref that `tensor` gets when `value` is assigned to it.
+
+    An ordinary value is split as `tensor` is, and the two go on sharing their memory.
+    """
     if isinstance(value, LiveTensor):
         return ref_of(value)
     ref = Ref.to_all_of(storage_for(value, ref_of(tensor).storage))
@@ -222,26 +246,27 @@ def _ref_in_place_of(tensor: torch.Tensor, value: torch.Tensor) -> Ref:
 
 
 def _lent(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the whole value as an ordinary tensor, whose writes reach the shards."""
     ref = ref_of(tensor)
     with internals.untraced():
         return ref.view_of(ref.storage.best.first if ref.storage.home else lend(ref.storage))
 
 
 def _like(original: LiveTensor, value: torch.Tensor | Ref) -> torch.Tensor:
-    """A new leaf of the original's kind: an ordinary one from a tensor, and a live one from a ref."""
+    """Returns a new leaf of the original's class: ordinary from a tensor, and live from a ref."""
     is_parameter = isinstance(original, torch.nn.Parameter)
     if isinstance(value, Ref):
         result = live(value, type(original)).requires_grad_(original.requires_grad)
         if is_parameter:
             internals.mark_as_parameter(result)
         return result
-    cls = subclasses.users_class(type(original)) or (
-        torch.nn.Parameter if is_parameter else torch.Tensor
-    )
+    torchs_class = torch.nn.Parameter if is_parameter else torch.Tensor
+    cls = subclasses.users_class(type(original)) or torchs_class
     return subclasses.as_instance_of(cls, value, original.requires_grad)
 
 
 def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs an op on live tensors. Views and comparisons end here; the rest go to `execute`."""
     if (
         op is aten.detach.default
         and not args[0].is_inference()
@@ -257,19 +282,22 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return _change_geometry(op, args, kwargs)
     if (schema.is_view or op is aten._unsafe_view.default) and isinstance(args[0], LiveTensor):
         return _view(op, args, kwargs)
-    call = LiveCall(op, *substitute([args, kwargs], LiveTensor, ref_of))
+    call = OpCall(op, *substitute([args, kwargs], LiveTensor, ref_of))
     results = substitute(execute(call), Shards | Ref, as_tensor)
     if schema.mutates and len(schema.returns) <= len(call.written):
+        # An in-place or `out=` op returns the very tensors that it has written.
         values = named(op, args, kwargs)
-        results = [values[argument.name] for argument in schema.arguments if argument.written][
-            : len(schema.returns)
-        ]
+        written = [values[argument.name] for argument in schema.arguments if argument.written]
+        results = written[: len(schema.returns)]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
     return tuple(results) if len(schema.returns) > 1 else results
 
 
 def as_tensor(result: Shards | Ref) -> torch.Tensor:
-    """Live, unless every rank holds all of it. A matrix stays live while its products are to be shared out."""
+    """Returns an op's result as a live tensor, or as an ordinary one if every rank holds it whole.
+
+    While products are being shared out, only a scalar becomes ordinary.
+    """
     if isinstance(result, Ref):
         return live(result)
     if result.is_replicated and not (is_sharing_out() and result.layout.shape):
@@ -278,7 +306,10 @@ def as_tensor(result: Shards | Ref) -> torch.Tensor:
 
 
 def _view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Nothing runs: the view is kept, and joins the program of each op that uses it."""
+    """Returns the result of a view op.
+
+    Nothing runs: the view is recorded, and joins the program of each op that uses it.
+    """
     ref = ref_of(args[0])
 
     def viewed(meta: Meta, which: int | None = None) -> LiveTensor:
@@ -288,15 +319,15 @@ def _view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     metas = ref.meta if op is aten.detach.default else infer(op, args, kwargs)
     with torch.inference_mode(args[0].is_inference()):
-        return (
-            viewed(metas)
-            if isinstance(metas, Meta)
-            else list(map(viewed, metas, range(len(metas))))
-        )
+        if isinstance(metas, Meta):
+            return viewed(metas)
+        return [viewed(meta, which) for which, meta in enumerate(metas)]
 
 
 def _change_geometry(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
-    tensor, functional = args[0], functional_form(op)
+    """Runs an op that changes a tensor's shape, strides or storage in place, such as `t_`."""
+    tensor = args[0]
+    functional = functional_form(op)
     if schema_of(op).name == "resize_" and tuple(args[1]) == tensor.shape:
         return tensor
     if isinstance(tensor, LiveTensor) and op is aten.set_.source_Tensor:
@@ -305,7 +336,8 @@ def _change_geometry(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
         view = _view(functional, args, kwargs)
     else:
         raise ShardirError(
-            f"{op} changes a tensor's storage, but a sharded one has none; assign to .data, or copy_"
+            f"{op} changes a tensor's storage, but a sharded one has none; assign to .data, or "
+            "copy_"
         )
     internals.repoint(tensor, view)
     vars(tensor)[LIVE_REF] = ref_of(view)
@@ -325,7 +357,10 @@ _COMPARISONS = {
 
 
 def _with_data(tensor: LiveTensor) -> torch.Tensor:
-    """What an ordinary tensor gets when this one is assigned to its `.data`, until it can become live itself."""
+    """Returns the data that an ordinary tensor gets when `tensor` is assigned to its `.data`.
+
+    That tensor becomes live at the next `follow_aliases`.
+    """
     ref = ref_of(tensor)
     whole = ref.storage.read().whole().clone()
     data = ref.view_of(whole).data

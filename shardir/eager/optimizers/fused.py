@@ -20,7 +20,10 @@ def fused_update(
     state: ShardedState,
     scaler: Any,
 ) -> None:
-    """Updates the group's parameters that have a gradient. `scaler` has what `GradScaler` gave the optimizer."""
+    """Updates the group's parameters that have a gradient.
+
+    `scaler` has what `GradScaler` gave the optimizer.
+    """
     names = [name for name in group.parameters if name in gradients]
     flags = ("maximize", "nesterov") if group.op is SgdOp else ("maximize", "decoupled")
     kernel: Any = optimizers.sgd if group.op is SgdOp else optimizers.adam
@@ -30,8 +33,7 @@ def fused_update(
         for name in names:
             if name in shards:
                 slots = (shards[f"{name}.{slot}"] for slot in group.slots)
-                by_dtype[parts[name].dtype].append(
-                    [gradients[name].tensors[rank], parts[name].tensors[rank], *slots]
-                )
+                row = [gradients[name].tensors[rank], parts[name].tensors[rank], *slots]
+                by_dtype[parts[name].dtype].append(row)
         for rows in by_dtype.values():
             kernel(*zip(*rows, strict=True), **options)

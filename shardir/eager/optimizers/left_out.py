@@ -17,12 +17,13 @@ _HOW_TO_CLIP = "to clip them, pass clip_grad_norm= to parallelize, and read step
 _OWN_LOOP = "use shardir.distribute with your own loop"
 
 _steps: "WeakSet[StepInputs]" = WeakSet()
+"""The steps that have run, and so have used up their gradients."""
 _given: WeakSet[torch.optim.Optimizer] = WeakSet()
-"""Those that some step updates with."""
+"""The optimizers that some step updates with."""
 
 
 class StepInputs:
-    """The tensors that one training step reads, to which eager PyTorch's backward pass would give gradients."""
+    """The tensors that one training step reads, to which eager PyTorch would give gradients."""
 
     def __init__(self, live: LiveState, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self.last_look: tuple[str, int] | None = None
@@ -34,34 +35,40 @@ class StepInputs:
         LiveTensor.on_missing_gradient = _note_missing_gradient
 
     def note_run(self, captured: Sequence[torch.Tensor]) -> None:
-        while (
-            self._with_old_gradients
-        ):  # an `optimizer.step()` that is left in the loop would apply them
+        """Notes that the step has run.
+
+        `captured` are the tensors outside the model that it read.
+        """
+        # An `optimizer.step()` that is left in the loop would apply gradients from before.
+        while self._with_old_gradients:
             self._with_old_gradients.pop().grad = None
         self._captured = captured
         self.last_look = None
         _steps.add(self)
 
     def forget(self) -> None:
-        """Before the step's own update, in which a wrapper may call an inner optimizer that has got no gradient."""
+        """Suspends the checks until the next `note_run`.
+
+        During the step's own update, a wrapper may call an inner optimizer that has got no
+        gradient.
+        """
         _steps.discard(self)
 
     def include(self, tensor: torch.Tensor) -> bool:
+        """Returns whether the step reads `tensor`."""
         return id(tensor) in self._live.names or any(tensor is other for other in self._captured)
 
     def have_gradients(self) -> bool:
-        """Whether a backward pass of the loop's own has made some."""
-        return any(
-            tensor.grad is not None
-            for tensor in self._live.tensors.values()
-            if tensor.requires_grad
-        )
+        """Returns whether a backward pass of the loop's own has made gradients."""
+        tensors = self._live.tensors.values()
+        return any(tensor.grad is not None for tensor in tensors if tensor.requires_grad)
 
 
 def refuse_if_left_out(optimizer: torch.optim.Optimizer) -> None:
-    """Before its `step()`, which would silently do nothing.
+    """Raises if the optimizer's `step()` would do nothing, since `step(batch)` left no gradients.
 
-    That is harmless for the step's own optimizer, unless the loop has meant to change the gradients first.
+    That is harmless for the step's own optimizer, unless the loop has meant to change the gradients
+    first.
     """
     if not _steps:
         return
@@ -71,22 +78,26 @@ def refuse_if_left_out(optimizer: torch.optim.Optimizer) -> None:
         return
     if optimizer not in _given:
         raise error_here(
-            f"this {type(optimizer).__name__} holds parameters that step(batch) uses, but a step leaves no gradients "
-            "for it; register them in the model and pass optimizer=[...] with every optimizer to parallelize, or "
-            f"{_OWN_LOOP}"
+            f"this {type(optimizer).__name__} holds parameters that step(batch) uses, but a step "
+            "leaves no gradients for it; register them in the model and pass optimizer=[...] "
+            f"with every optimizer to parallelize, or {_OWN_LOOP}"
         )
     for file, line in filter(None, (step.last_look for step in steps)):
         raise error_here(
-            f"step(batch) has already updated with optimizer=, and has left no gradients for {file}:{line} to work "
-            f"on; remove that line and optimizer.step(), and {_HOW_TO_CLIP}. For anything else, {_OWN_LOOP}"
+            "step(batch) has already updated with optimizer=, and has left no gradients for "
+            f"{file}:{line} to work on; remove that line and optimizer.step(), and "
+            f"{_HOW_TO_CLIP}. For anything else, {_OWN_LOOP}"
         )
 
 
 def _note_missing_gradient(tensor: torch.Tensor) -> None:
-    """torch's clipping functions have no hook, and skip a parameter with no gradient. So the reader shows who it is."""
+    """Notes who has read a `.grad` that is None, and raises if it is torch's clipping.
+
+    Those functions have no hook and skip such a parameter, so only the caller's frame shows them.
+    """
     if not _steps:
         return
-    reader: FrameType = sys._getframe(2)
+    reader: FrameType = sys._getframe(2)  # the caller of `LiveTensor.grad`
     module = reader.f_globals.get("__name__", "")
     if module != _CLIPPING and module.startswith(("torch.", "shardir.")):
         return
@@ -95,6 +106,6 @@ def _note_missing_gradient(tensor: torch.Tensor) -> None:
             step.last_look = position(reader)
         elif not step.have_gradients():
             raise error_here(
-                "step(batch) has already applied its gradients, and leaves none; remove this call and "
-                f"optimizer.step() from the loop, and {_HOW_TO_CLIP}"
+                "step(batch) has already applied its gradients, and leaves none; remove this "
+                f"call and optimizer.step() from the loop, and {_HOW_TO_CLIP}"
             )

@@ -23,7 +23,7 @@ from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
 from shardir.eager.optimizers.fused import fused_update
 from shardir.eager.optimizers.left_out import refuse_if_left_out
-from shardir.eager.optimizers.parts import Parts
+from shardir.eager.optimizers.update_parts import UpdateParts
 from shardir.eager.state.live_state import LiveState
 from shardir.frontend.training.optimizers import Group, fused_group, parameters_of
 from shardir.interop.private.tracing import has_step_hooks
@@ -35,12 +35,16 @@ _numbers = itertools.count()
 
 
 class Updater:
-    """torch calls no hook after a step that raises, so whoever uses the state next calls `finish` too."""
+    """Prepares one model for each `optimizer.step()`, and publishes the result.
+
+    torch's global hooks call `take_in` and `begin` before the step, and `end` after it. They call
+    nothing after a step that raises, so whoever uses the state next calls `finish` too.
+    """
 
     def __init__(self, live: LiveState) -> None:
         self._live = live
         self._bindings = live.bindings
-        self._parts: Parts | None = None
+        self._parts: UpdateParts | None = None
         self._updated: dict[str, torch.Tensor] = {}
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._can_fuse = False
@@ -50,15 +54,16 @@ class Updater:
         _updaters[next(_numbers)] = self
 
     def among(self, parameters: Collection[int]) -> set[int]:
-        """Those that belong to this model. Parameters go by their `id`."""
+        """Returns those of the parameters, given by `id`, that belong to this model."""
         return self._live.names.keys() & parameters
 
     def count_current(self, parameters: Collection[int]) -> int:
-        """How many have their values in this model's state. Another model may share them, and have run since."""
-        return sum(
-            self._bindings.storage(self._live.names[key]) is not None
-            for key in self.among(parameters)
-        )
+        """Returns how many of the parameters have their values in this model's state.
+
+        Another model may share them, and have run since.
+        """
+        names = (self._live.names[key] for key in self.among(parameters))
+        return sum(self._bindings.storage(name) is not None for name in names)
 
     def take_in(self, optimizer: torch.optim.Optimizer) -> None:
         """Brings the state up to date with the model and the optimizer. Collective."""
@@ -68,22 +73,14 @@ class Updater:
         self._live.sync()
 
     def begin(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
-        """A closure computes the gradients anew, so such a step runs on the parameters as they are."""
-        names = self._live.names
-        held = {
-            names[id(p)]: p
-            for p in parameters_of([optimizer])
-            if id(p) in names and not has_closure
-        }
-        self._updated = {
-            name: p
-            for name, p in held.items()
-            if p.grad is not None and self._bindings.storage(name)
-        }
-        self._parts = Parts(self._bindings, self._updated)
-        self._held_signals.enter_context(
-            signals_held()
-        )  # a handler that saves must not see half an update
+        """Narrows the parameters that have gradients, and does the update if it can be fused.
+
+        A closure computes the gradients anew, so such a step runs on the parameters as they are.
+        """
+        self._updated = {} if has_closure else self._with_gradients(optimizer)
+        self._parts = UpdateParts(self._bindings, self._updated)
+        # A signal handler that saves must not see half an update.
+        self._held_signals.enter_context(signals_held())
         if self._can_fuse:
             self._fuse(optimizer, self._parts)
         else:
@@ -91,12 +88,13 @@ class Updater:
             dispatch.share_out(self._bindings.world)
 
     def end(self, optimizer: torch.optim.Optimizer) -> None:
+        """Shards any state that the optimizer's own code has made, and finishes the step."""
         if self._parts and not self._hidden:
             self._shard_state(optimizer, self._parts)
         self.finish()
 
     def finish(self) -> None:
-        """Collective."""
+        """Puts the gradients back and publishes the parameters, if a step has begun. Collective."""
         if (parts := self._parts) is None:
             return
         self._parts = None
@@ -108,8 +106,17 @@ class Updater:
             dispatch.stop_sharing_out()
             parts.publish()
 
-    def _fuse(self, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
-        """Does the update, and hides the gradients, so that the optimizer's own code finds nothing to do."""
+    def _with_gradients(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+        """Returns, by name, the optimizer's parameters in this state that have a gradient."""
+        found = {}
+        for parameter in parameters_of([optimizer]):
+            name = self._live.names.get(id(parameter))
+            if name is not None and parameter.grad is not None and self._bindings.storage(name):
+                found[name] = parameter
+        return found
+
+    def _fuse(self, optimizer: torch.optim.Optimizer, parts: UpdateParts) -> None:
+        """Does the update, and hides the gradients from the optimizer's own code."""
         world = self._bindings.world
         names = self._live.names
         groups = [fused_group(optimizer, group, names) for group in optimizer.param_groups]
@@ -117,16 +124,17 @@ class Updater:
             if not isinstance(parameter.grad, LiveTensor):
                 expect_same(world, f"the gradient of {name!r}", parameter.grad)
         gradients = {
-            name: shards_in(p.grad, parts.shards[name].layout, world)
-            for name, p in self._updated.items()
+            name: shards_in(parameter.grad, parts.shards[name].layout, world)
+            for name, parameter in self._updated.items()
         }
         scaler = {
             "grad_scale": getattr(optimizer, "grad_scale", None),
             "skip": getattr(optimizer, "found_inf", None),
         }
-        self._live.start_slots(
-            optimizer, {n: g.slots for g in groups for n in g.parameters if n in gradients}
-        )
+        slots = {
+            name: group.slots for group in groups for name in group.parameters if name in gradients
+        }
+        self._live.start_slots(optimizer, slots)
         with torch.no_grad():
             for group in groups:
                 fused_update(group, parts.shards, gradients, self._bindings.state, scaler)
@@ -137,22 +145,26 @@ class Updater:
             parameter.grad = None
 
     def _note_writes(self, group: Group, gradients: Mapping[str, Shards]) -> None:
-        """The ranks compare their hyperparameters with the other writes."""
+        """Logs a fused update as a write, so that the ranks compare their hyperparameters."""
         write = Write(group.op.name, group.hyperparameters)
         for name in group.parameters:
             if name in gradients and (storage := self._bindings.storage(name, narrowed=True)):
                 storage.write(storage.best, write)
 
-    def _shard_state(self, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
-        """State that was made before the model was sharded, loaded, or made from a shape lies otherwise."""
+    def _shard_state(self, optimizer: torch.optim.Optimizer, parts: UpdateParts) -> None:
+        """Splits each tensor of `optimizer.state` that has its parameter's shape as the part is.
+
+        One may lie otherwise if it is older than the sharding, was loaded, or was made from a
+        shape.
+        """
         for name, parameter in self._updated.items():
-            for tensor in optimizer.state.get(parameter, {}).values():
+            for value in optimizer.state.get(parameter, {}).values():
                 if (
-                    isinstance(tensor, torch.Tensor)
-                    and tensor.ndim
-                    and tensor.shape == parameter.shape
+                    isinstance(value, torch.Tensor)
+                    and value.ndim
+                    and value.shape == parameter.shape
                 ):
-                    self._shard(tensor, parts.shards[name].layout)
+                    self._shard(value, parts.shards[name].layout)
 
     def _shard(self, tensor: torch.Tensor, layout: Layout) -> None:
         world = self._bindings.world
@@ -165,18 +177,17 @@ class Updater:
 
 
 def _updaters_for(optimizer: torch.optim.Optimizer) -> list[Updater]:
-    """As few as hold all of the optimizer's live parameters, in the same order on every rank."""
-    left = {
-        id(parameter)
-        for parameter in parameters_of([optimizer])
-        if isinstance(parameter, LiveTensor)
-    }
+    """Returns as few updaters as hold all the optimizer's live parameters, alike on every rank."""
+    parameters = parameters_of([optimizer])
+    left = {id(parameter) for parameter in parameters if isinstance(parameter, LiveTensor)}
+
+    def coverage(updater: Updater) -> tuple[int, int]:
+        return len(updater.among(left)), updater.count_current(left)
+
     chosen: list[Updater] = []
     while candidates := [updater for updater in _updaters.values() if updater.among(left)]:
         if len(candidates) > 1:
-            candidates.sort(
-                key=lambda updater: (len(updater.among(left)), updater.count_current(left))
-            )
+            candidates.sort(key=coverage)  # which is stable, so the newest wins a tie
         chosen.append(candidates[-1])
         left -= chosen[-1].among(left)
     return chosen

@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 def hook_while_alive(register: Callable[[Any], RemovableHandle], method: Any) -> None:
-    """Registers a method as a global hook, which does not keep its object alive and goes when that does."""
+    """Registers a method as a global hook, for as long as something else keeps its object alive."""
     reference = weakref.WeakMethod(method)
     handle = register(lambda *args: (alive := reference()) and alive(*args))
     weakref.finalize(method.__self__, handle.remove)

@@ -15,6 +15,8 @@ from shardir.support.errors import ShardirError
 
 
 class ModelChanges(NamedTuple):
+    """How the loop has changed a model's tensors since the state last followed it."""
+
     gone: list[str]
     """Variables that the model no longer has, or has with another shape, dtype or ties."""
     unbound: list[ModelTensor]
@@ -22,23 +24,26 @@ class ModelChanges(NamedTuple):
 
 
 class LiveModel:
+    """Finds the tensors that the loop has added, replaced or removed, and takes them in."""
+
     def __init__(self, bindings: Bindings, tensors: Sequence[ModelTensor]) -> None:
-        """The state holds the values of `tensors` already, so they become live with no copy."""
-        self._bindings, self._state = bindings, bindings.state
+        """Makes `tensors` live, with no copy: the state holds their values already."""
+        self._bindings = bindings
+        self._state = bindings.state
         self._dtypes: dict[str, torch.dtype] = {}
         variables = self._variables()
         for tensor in tensors:
             self._bind(tensor, variables[tensor.name])
 
     def changes(self, tensors: Sequence[ModelTensor]) -> ModelChanges:
+        """Returns how the model's present `tensors` differ from the state."""
         by_name = {tensor.name: tensor for tensor in tensors}
-        gone = [
-            name
-            for name, variable in self._variables().items()
-            if not self._fits(variable, by_name.get(name))
-        ]
+        variables = self._variables()
+        gone = [name for name in variables if not self._fits(variables[name], by_name.get(name))]
         unbound = [
-            t for t in tensors if t.name in gone or not self._bindings.is_bound(t.tensor, t.name)
+            tensor
+            for tensor in tensors
+            if tensor.name in gone or not self._bindings.is_bound(tensor.tensor, tensor.name)
         ]
         if on_meta := [tensor.name for tensor in unbound if tensor.tensor.is_meta]:
             raise ShardirError(
@@ -48,70 +53,49 @@ class LiveModel:
 
     def take(self, changes: ModelChanges) -> None:
         """Makes the state follow the model. Collective."""
-        leaving = [
-            entry.name
-            for entry in self._state.entries.values()
-            if (entry.of or entry.name) in changes.gone
-        ]
+        entries = self._state.entries.values()
+        leaving = [entry.name for entry in entries if (entry.of or entry.name) in changes.gone]
         self._bindings.release([*leaving, *(tensor.name for tensor in changes.unbound)])
         self._state.remove(leaving)
-        self._state.reserve(
-            [self._entry(t) for t in changes.unbound if t.name not in self._state.entries]
-        )
+        new = [tensor for tensor in changes.unbound if tensor.name not in self._state.entries]
+        self._state.reserve(list(map(self._entry, new)))
         variables = self._variables()
         for tensor in changes.unbound:
             self._bindings.copy_in(variables[tensor.name], tensor.tensor)
             self._bind(tensor, variables[tensor.name])
 
     def _variables(self) -> Mapping[str, Variable]:
-        return {
-            variable.name: variable for variable in (*self._state.weights, *self._state.constants)
-        }
+        variables = (*self._state.weights, *self._state.constants)
+        return {variable.name: variable for variable in variables}
 
     def _fits(self, variable: Variable, tensor: ModelTensor | None) -> bool:
-        if tensor is None:
-            return False
-        kept = (
-            variable.names,
-            variable.entries[-1].role,
-            variable.shape,
-            self._dtypes[variable.name],
-        )
-        return kept == (
-            (tensor.name, *tensor.aliases),
-            tensor.role,
-            tensor.tensor.shape,
-            tensor.tensor.dtype,
+        """Returns whether the programs that use `variable` can run with `tensor` in its place."""
+        return (
+            tensor is not None
+            and variable.names == (tensor.name, *tensor.aliases)
+            and variable.entries[-1].role == tensor.role
+            and variable.shape == tensor.tensor.shape
+            and self._dtypes[variable.name] == tensor.tensor.dtype
         )
 
     def _entry(self, tensor: ModelTensor) -> Entry:
-        """A weight that was only renamed, as pruning does, stays as split as it was."""
-        mesh, value = self._state.mesh, tensor.tensor
-        layout = Layout.replicated(mesh, value.shape)
-        if (
-            isinstance(value, LiveTensor)
-            and not ref_of(value).views
-            and ref_of(value).storage.best.layout.mesh == mesh
-        ):
-            layout = ref_of(value).storage.best.layout
-        dtype = (
-            ref_of(value).storage.precise_dtype if isinstance(value, LiveTensor) else value.dtype
-        )
+        """Returns the entry for a new tensor, which is replicated.
+
+        A weight that was only renamed, as pruning does, stays as split as it was.
+        """
+        value = tensor.tensor
+        layout = Layout.replicated(self._state.mesh, value.shape)
+        dtype = value.dtype
+        if isinstance(value, LiveTensor):
+            ref = ref_of(value)
+            dtype = ref.storage.precise_dtype
+            if not ref.views and ref.storage.best.layout.mesh == self._state.mesh:
+                layout = ref.storage.best.layout
         return Entry(tensor.name, tensor.role, None, tuple(tensor.aliases), layout, dtype)
 
     def _bind(self, tensor: ModelTensor, variable: Variable) -> None:
-        """A live tensor keeps its storage, so that its aliases follow the state from now on."""
+        """Makes a tensor stand for a variable that already has its value."""
         value = tensor.tensor
-        storage = (
-            ref_of(value).storage
-            if isinstance(value, LiveTensor) and not ref_of(value).views
-            else None
-        )
-        if storage and self._bindings.has(storage):  # it was assigned to another variable as well
-            storage = None
-        if (
-            storage and storage.world.device != self._bindings.world.device
-        ):  # its aliases stay on their device
-            storage = None
         self._dtypes[tensor.name] = value.dtype
-        make_live(value, Ref.to_all_of(self._bindings.bind(variable, storage, value.dtype)))
+        storage = self._bindings.bind(variable, self._bindings.reusable_storage(value), value.dtype)
+        make_live(value, Ref.to_all_of(storage))

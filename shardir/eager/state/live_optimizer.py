@@ -10,52 +10,64 @@ from shardir.eager.live.storage import Ref
 from shardir.eager.live.tensor import live
 from shardir.eager.state.bindings import Bindings
 from shardir.frontend.tracing.model_tensors import ModelTensor
-from shardir.runtime.sharded_state import Variable
+from shardir.runtime.sharded_state import Entry, Variable
 from shardir.support.errors import ShardirError
 
 _COUNTER = "step"
 
 
 class LiveOptimizer:
-    """As in eager PyTorch, a parameter has an entry in `optimizer.state` only once it has been updated."""
+    """Keeps the slots of one SGD, Adam or AdamW in a sharded state, as live tensors.
+
+    A slot is one tensor of `optimizer.state`, and is called `"{parameter}.{key}"` in the sharded
+    state. As in eager PyTorch, a parameter's slots show in `optimizer.state` only once it has been
+    updated.
+    """
 
     def __init__(self, bindings: Bindings, optimizer: torch.optim.Optimizer) -> None:
-        self._bindings, self._state, self.optimizer = bindings, bindings.state, optimizer
+        self._bindings = bindings
+        self._state = bindings.state
+        self.optimizer = optimizer
         self._is_sgd = isinstance(optimizer, torch.optim.SGD)
         keys = (SgdOp if self._is_sgd else AdamOp).SLOT_NAMES
         self._keys = sorted(keys, key=lambda key: key != _COUNTER)  # in torch's order
         self.parameters: dict[str, torch.Tensor] = {}
         self.is_in_programs = False
+        """Whether compiled programs update with this optimizer, so that it cannot be detached."""
         self.shown: set[str] = set()
         """The parameters whose state is in `optimizer.state`."""
         self._left: set[str] = set()
-        """Those that have left the optimizer's groups. Their slots count only if they come back with them."""
+        """Those that have left the optimizer's groups.
+
+        Their slots count only if they come back with them.
+        """
 
     def find_parameters(self, tensors: Sequence[ModelTensor]) -> None:
-        held = {
-            id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]
-        }
-        self.parameters = {
-            tensor.name: tensor.tensor for tensor in tensors if id(tensor.tensor) in held
-        }
+        """Notes which of the model's tensors the optimizer's groups hold now."""
+        groups = self.optimizer.param_groups
+        held = {id(parameter) for group in groups for parameter in group["params"]}
+        self.parameters = {own.name: own.tensor for own in tensors if id(own.tensor) in held}
         self._left |= self.shown - self.parameters.keys()
         self.shown -= self._left
 
     def with_state(self) -> list[str]:
+        """Returns the parameters that have something in `optimizer.state`."""
         return [name for name in self.parameters if self._entries(name)]
 
     def changes(self, gone: Collection[str]) -> list[str]:
-        """The parameters whose state the loop has replaced, loaded or cleared."""
+        """Returns the parameters whose state the loop has replaced, loaded or cleared."""
         return [name for name in self.parameters if self._has_changed(name, name in gone)]
 
     def misfit(self) -> ShardirError | None:
-        """The error for state that has another shape than its parameter, as after that was resized."""
+        """Returns an error if a slot's shape does not fit its parameter, as after a resize."""
         for name, parameter in self.parameters.items():
             for key, tensor in self._entries(name).items():
-                if tensor.shape != (shape := () if key == _COUNTER else parameter.shape):
+                shape = () if key == _COUNTER else parameter.shape
+                if tensor.shape != shape:
                     return ShardirError(
-                        f"the optimizer's {key!r} for {name!r} has the shape {list(tensor.shape)}, but should have "
-                        f"{list(shape)}; load a state that fits the model, or clear it"
+                        f"the optimizer's {key!r} for {name!r} has the shape "
+                        f"{list(tensor.shape)}, but should have {list(shape)}; load a state that "
+                        "fits the model, or clear it"
                     )
         return None
 
@@ -64,45 +76,30 @@ class LiveOptimizer:
         given = {name: self._entries(name) for name in names}
         slots = [f"{name}.{key}" for name in names for key in self._keys]
         self._bindings.release(slot for slot in slots if not self._is_kept(slot, given))
-        new = [
-            (name, key)
-            for name in names
-            for key in given[name]
-            if f"{name}.{key}" not in self._state.entries
-        ]
-        self._state.reserve(
-            [self._state.optimizer_entry(f"{n}.{key}", role_of(key), n) for n, key in new]
-        )
+        self._state.reserve(self._missing_slots(given))
         for name in names:
             for key, variable in self._slots(name).items():
                 if not self._bindings.storage(variable.name):
-                    self._bindings.copy_in(
-                        variable, given[name].get(key, torch.zeros(()).expand(variable.shape))
-                    )
+                    zeros = torch.zeros(()).expand(variable.shape)
+                    self._bindings.copy_in(variable, given[name].get(key, zeros))
         self.shown -= set(names)
         self._left -= set(names)
         self.show(name for name in names if given[name])
 
     def start(self, slots: Mapping[str, Sequence[str]]) -> None:
         """Gives parameters the slots that their first update outside a program needs."""
-        entries = self._state.entries
-        new = [
-            (name, key)
-            for name, keys in slots.items()
-            for key in keys
-            if f"{name}.{key}" not in entries
-        ]
-        if new or not self.shown.issuperset(name for name, keys in slots.items() if keys):
-            self._state.reserve(
-                [self._state.optimizer_entry(f"{n}.{key}", role_of(key), n) for n, key in new]
-            )
-            self.show(name for name, keys in slots.items() if keys)
+        missing = self._missing_slots(slots)
+        names = [name for name, keys in slots.items() if keys]
+        if missing or not self.shown.issuperset(names):
+            self._state.reserve(missing)
+            self.show(names)
 
     def leave(self) -> None:
-        """Takes the optimizer's state out of the sharded state. Its live tensors keep their values."""
-        slots = [
-            variable.name for name in self.parameters for variable in self._slots(name).values()
-        ]
+        """Takes the optimizer's state out of the sharded state.
+
+        Its live tensors keep their values.
+        """
+        slots = [slot.name for name in self.parameters for slot in self._slots(name).values()]
         self._bindings.release(slots)
         self._state.remove(slots)
 
@@ -121,19 +118,29 @@ class LiveOptimizer:
             with torch.inference_mode(False):
                 entries[key] = live(Ref.to_all_of(storage))
 
+    def _missing_slots(self, keys: Mapping[str, Iterable[str]]) -> list[Entry]:
+        """Returns entries for those of each parameter's keys that the sharded state lacks."""
+        return [
+            self._state.optimizer_entry(f"{name}.{key}", role_of(key), name)
+            for name, own in keys.items()
+            for key in own
+            if f"{name}.{key}" not in self._state.entries
+        ]
+
     def _entries(self, name: str) -> dict[str, torch.Tensor]:
+        """Returns what `optimizer.state` has for a parameter, with numbers as tensors."""
         own = self.optimizer.state.get(self.parameters[name], {})
         entries = {key: own[key] for key in self._keys if own.get(key) is not None}
-        if (
-            self._is_sgd and entries
-        ):  # torch's counts no steps; ours only tells that the buffer has begun
+        if self._is_sgd and entries:
+            # torch's SGD counts no steps. Our counter only tells that the buffer has begun.
             entries[_COUNTER] = 1.0
         return {
-            key: x if isinstance(x, torch.Tensor) else torch.tensor(float(x))
-            for key, x in entries.items()
+            key: value if isinstance(value, torch.Tensor) else torch.tensor(float(value))
+            for key, value in entries.items()
         }
 
     def _slots(self, name: str) -> dict[str, Variable]:
+        """Returns the variables that the sharded state has for a parameter, by torch's key."""
         found = {key: self._state.entries.get(f"{name}.{key}") for key in self._keys}
         return {key: Variable((entry.name,), (entry,)) for key, entry in found.items() if entry}
 
@@ -149,8 +156,10 @@ class LiveOptimizer:
         return self._bindings.is_bound(given[name].get(key), slot)
 
     def _is_torchs(self, key: str) -> bool:
+        """Returns whether torch's optimizer has this key too, so that the slot is shown."""
         return not (self._is_sgd and key == _COUNTER)
 
 
 def role_of(slot: str) -> str:
+    """Returns the role of a slot's `dist.state`, from its name or its key."""
     return "counter" if slot.rpartition(".")[2] == _COUNTER else "moment"

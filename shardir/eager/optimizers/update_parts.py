@@ -1,4 +1,7 @@
-"""Parameters as an optimizer sees them: the master weight if there is one, and only this rank's part under ZeRO."""
+"""Parameters as an optimizer sees them during its step.
+
+That is the master weight if there is one, and under ZeRO only this rank's part.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,13 +13,19 @@ from shardir.runtime.shards import Shards
 
 
 class _Narrowed(NamedTuple):
+    """A storage that has been narrowed to a part, with its copies and version from before."""
+
     storage: Storage
     copies: tuple[Shards, ...]
     version: int
 
 
-class Parts:
-    """Whatever the optimizer makes like a parameter is then split like the part, which is what shards its state."""
+class UpdateParts:
+    """Narrows each named parameter to the part that this rank updates, until `publish`.
+
+    Whatever the optimizer makes like a parameter is then split like the part, and that shards its
+    state.
+    """
 
     def __init__(self, bindings: Bindings, names: Iterable[str]) -> None:
         self.shards: dict[str, Shards] = {}
@@ -24,7 +33,8 @@ class Parts:
         for name in names:
             storage = bindings.storage(name)
             assert storage, "the state has just been synced"
-            best, layout = storage.best, bindings.state.update_layout(name)
+            best = storage.best
+            layout = bindings.state.update_layout(name)
             part = best if best.layout == layout else best.resharded(layout).contiguous()
             self.shards[name] = part
             if part is not best or len(storage.copies) > 1:
@@ -32,16 +42,19 @@ class Parts:
                 storage.copies = (part,)
 
     def publish(self) -> None:
-        """Gathers the parts that were written, in buckets, into the copies that programs read. Collective."""
-        sources, targets = list[Shards](), list[Shards]()
+        """Gathers the written parts, in buckets, into the copies that programs read. Collective."""
+        sources: list[Shards] = []
+        targets: list[Shards] = []
         for storage, copies, version in self._narrowed:
-            part, storage.copies = storage.best, copies
-            for copy in copies if storage.version != version else ():
+            part = storage.best
+            storage.copies = copies
+            if storage.version == version:
+                continue
+            for copy in copies:
                 if copy is not part:
                     sources.append(part.cast(copy.dtype))
                     targets.append(copy)
-        gathered = reshard_all(
-            sources, [target.layout for target in targets], "the gather of updated parameters"
-        )
+        layouts = [target.layout for target in targets]
+        gathered = reshard_all(sources, layouts, "the gather of updated parameters")
         for target, value in zip(targets, gathered, strict=True):
             target.copy_(value)

@@ -1,4 +1,7 @@
-"""One op as a program: traced, sharded by the rules and lowered as a whole step is, once for each signature."""
+"""Running one op as a compiled program.
+
+The op is traced, sharded by the rules and lowered as a whole step is, once for each signature.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from shardir.dialects.dist.collectives import CommunicationOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops, functions_of, return_of
-from shardir.eager.live.call import LiveCall, Operand
+from shardir.eager.live.op_call import OpCall, Operand
 from shardir.eager.live.recent import Recent
 from shardir.eager.live.storage import Ref
 from shardir.frontend.one_op import export_function
@@ -30,16 +33,23 @@ from shardir.runtime.shards import Shards
 
 
 class OpProgram:
-    """Takes a call's storages and then its ordinary tensors. Gives its results, then the storages that it wrote."""
+    """The program for one op at one signature, which is compiled for each rank on first use.
+
+    It takes a call's storages and then its ordinary tensors. It gives the results, and then the
+    storages that it wrote.
+    """
 
     def __init__(self, module: ModuleOp, structure: Any, world: World) -> None:
-        self._module, self._structure = module, structure
+        self._module = module
+        self._structure = structure
         self._layouts = list(map(layout_of, return_of(functions_of(module)["main"]).operands))
         self._communicates = any(isinstance(op, CommunicationOp) for op in body_ops(module))
         self._ranks: dict[int, RankProgram] = {}
 
-    def run(self, call: LiveCall, inputs: Sequence[Shards]) -> Any:
-        world, about = call.anchor.world, f"{call.op} on {call.anchor.name}"
+    def run(self, call: OpCall, inputs: Sequence[Shards]) -> Any:
+        """Returns the call's results as `Shards`, and commits its writes."""
+        world = call.anchor.world
+        about = f"{call.op} on {call.anchor.name}"
 
         def on_rank(rank: int) -> list[torch.Tensor]:
             return self._ranks[rank].step(*(shards.tensors[rank].contiguous() for shards in inputs))
@@ -64,6 +74,8 @@ class OpProgram:
 
 
 class PreparedCall(NamedTuple):
+    """A program, with the inputs on which it runs one call."""
+
     program: OpProgram
     inputs: list[Shards]
 
@@ -77,30 +89,35 @@ def start_call(world: World) -> None:
         _programs[world].start_call()
 
 
-def prepare(call: LiveCall) -> PreparedCall | None:
-    """None if the op cannot be traced, as when the shape of its result depends on values."""
-    world, mesh = call.anchor.world, call.anchor.layout.mesh
+def prepare(call: OpCall) -> PreparedCall | None:
+    """Returns the program and the inputs for a call, or None if the op cannot be traced.
+
+    An op cannot be when the shape of its result depends on values, for example.
+    """
+    world = call.anchor.world
+    mesh = call.anchor.layout.mesh
     inputs = list(map(call.read, call.storages))
     for tensor in _ordinary(call):
-        inputs.append(
-            Shards.cut_from(call.widened(tensor), world, Layout.replicated(mesh, tensor.shape))
-        )
+        layout = Layout.replicated(mesh, tensor.shape)
+        inputs.append(Shards.cut_from(call.widened(tensor), world, layout))
     if world not in _programs:
         _programs[world] = Recent()
     program = _programs[world].get(_signature(call, inputs), lambda: _build(call, inputs))
     return program and PreparedCall(program, inputs)
 
 
-def _ordinary(call: LiveCall) -> list[torch.Tensor]:
+def _ordinary(call: OpCall) -> list[torch.Tensor]:
     return [operand for operand in call.operands if isinstance(operand, torch.Tensor)]
 
 
-def _signature(call: LiveCall, inputs: Sequence[Shards]) -> object:
+def _signature(call: OpCall, inputs: Sequence[Shards]) -> object:
+    """Returns a key that is equal for two calls if one program serves both."""
+
     def describe(operand: Operand) -> object:
         if not isinstance(operand, Ref):
             return torch.Tensor
         views = [
-            (view.op, view.args, list(view.kwargs.items()), view.which) for view in operand.views
+            (op, args, list(kwargs.items()), which) for op, args, kwargs, which in operand.views
         ]
         return [call.storages.index(operand.storage), views]
 
@@ -108,34 +125,35 @@ def _signature(call: LiveCall, inputs: Sequence[Shards]) -> object:
     return call.op, frozen(arguments), tuple((shards.layout, shards.dtype) for shards in inputs)
 
 
-def _build(call: LiveCall, inputs: Sequence[Shards]) -> OpProgram | None:
-    structure: list[Any] = []
+def _build(call: OpCall, inputs: Sequence[Shards]) -> OpProgram | None:
+    structure: list[Any] = []  # The trace leaves the results here, with a shape for each tensor.
 
     def function(*proxies: torch.Tensor) -> list[torch.Tensor]:
-        bases, others = (
-            dict(zip(call.storages, proxies, strict=False)),
-            iter(proxies[len(call.storages) :]),
-        )
-        results = call.run(
-            lambda x: x.view_of(bases[x.storage]) if isinstance(x, Ref) else next(others)
-        )
-        results = (
-            None
-            if schema_of(call.op).mutates and len(flat(results)) <= len(call.written)
-            else results
-        )
-        if mask := named(call.op, call.args, call.kwargs).get(
-            "output_mask"
-        ):  # a meta kernel may ignore it
-            results = tuple(
-                result if is_wanted else None
-                for result, is_wanted in zip(results or (), mask, strict=True)
-            )
+        bases = dict(zip(call.storages, proxies, strict=False))
+        ordinary = iter(proxies[len(call.storages) :])
+
+        def proxy(operand: Operand) -> torch.Tensor:
+            if isinstance(operand, Ref):
+                return operand.view_of(bases[operand.storage])
+            return next(ordinary)
+
+        results = _wanted(call, call.run(proxy))
         structure.append(substitute(results, torch.Tensor, lambda result: result.shape))
         tensors = [result for result in flat(results) if isinstance(result, torch.Tensor)]
         return [*tensors, *(bases[storage] for storage in call.written_storages)]
 
     module = export_function(function, [(shards.layout, shards.dtype) for shards in inputs])
-    return module and OpProgram(
-        PassManager(FOR_ONE_OP).run(module), structure[0], call.anchor.world
-    )
+    if module is None:
+        return None
+    return OpProgram(PassManager(FOR_ONE_OP).run(module), structure[0], call.anchor.world)
+
+
+def _wanted(call: OpCall, results: Any) -> Any:
+    """Returns the results without those that are only the written operands, or are masked off."""
+    if schema_of(call.op).mutates and len(flat(results)) <= len(call.written):
+        results = None
+    mask = named(call.op, call.args, call.kwargs).get("output_mask")  # A meta kernel may ignore it.
+    if not mask:
+        return results
+    pairs = zip(results or (), mask, strict=True)
+    return tuple(result if is_wanted else None for result, is_wanted in pairs)
