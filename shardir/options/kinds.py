@@ -244,7 +244,8 @@ class DynamicDims(Kind):
 
     def _bounds(self, name: str, value: Any) -> Bounds:
         is_pair = isinstance(value, list | tuple) and len(value) == 2
-        least, most = value if is_pair else (1, value)
+        pair: Any = value if is_pair else (1, value)
+        least, most = pair
         has_least = type(least) is int and least >= 1
         is_valid = has_least and (most is None or (type(most) is int and most >= least))
         if not is_valid:

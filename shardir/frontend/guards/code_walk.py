@@ -12,10 +12,10 @@ import torch
 
 from shardir.frontend.guards import trust
 from shardir.frontend.guards.holders import ClassAttributes, Globals, Items
-from shardir.frontend.guards.lookups import SHADOWED, not_defined_in
 from shardir.frontend.guards.natives import is_static, native_base
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.traversal import Blind, Held, Path, Reach, Traversal
+from shardir.interop.private.builtin_lookups import SHADOWED, not_defined_in
 
 _SPECIAL_METHODS = frozenset(
     {

@@ -11,10 +11,10 @@ from shardir.frontend.guards import trust
 from shardir.frontend.guards.code_names import names_by_line
 from shardir.frontend.guards.code_walk import Use
 from shardir.frontend.guards.frames import callables_of
-from shardir.frontend.guards.lookups import Lookups
 from shardir.frontend.guards.reads import Reads
 from shardir.frontend.guards.snapshot import Roots, start_walk
 from shardir.frontend.guards.traversal import Reach
+from shardir.interop.private.builtin_lookups import Lookups
 
 _ENVIRON: Any = type(os.environ)
 _BY_KEY = {

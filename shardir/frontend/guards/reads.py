@@ -16,10 +16,10 @@ from shardir.frontend.guards.code_names import Names, all_names_in, names_by_lin
 from shardir.frontend.guards.code_walk import Use
 from shardir.frontend.guards.frames import UNKNOWN, object_at
 from shardir.frontend.guards.gaps import Gap, Mentions, Position
-from shardir.frontend.guards.lookups import SHADOWED, not_defined_in
 from shardir.frontend.guards.scope import Scope, VariableNames
 from shardir.frontend.guards.walk import Walk
 from shardir.interop.private.autograd import is_in_backward
+from shardir.interop.private.builtin_lookups import SHADOWED, not_defined_in
 from shardir.interop.private.modules import ENVIRONMENT
 
 _GRADIENT_ADVICE = "read it in the loop, and pass it in the batch"

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 import shardir
-from shardir.frontend.guards.lookups import LOOKUPS
+from shardir.interop.private.builtin_lookups import LOOKUPS
 from shardir.interop.private.modules import cuda_runtime
 
 OWN_FOLDER = os.path.dirname(shardir.__file__) + os.sep

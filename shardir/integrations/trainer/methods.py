@@ -99,6 +99,7 @@ class DistributedTrainer(Checkpoints):
     # These three only spare the ranks their meetings in the update: see `Steps.updating`.
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        # The optimizer's own hooks cannot hold a block open either.
         update = self._steps.as_update(self.optimizer.step)
         with replacing(self.optimizer, "step", update):
             return super()._run_epoch(*args, **kwargs)

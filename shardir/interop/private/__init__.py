@@ -4,8 +4,8 @@ These files bound the range of versions that work. Each patch says why no public
 `patching.py` makes it fail loudly if a release drops its target. Patches of trainers, and of
 loading and saving, are in `integrations/`.
 
-- Recording a model: `tracing.py`, `raw_access.py`, `attention.py`, `portable_ops.py`, `adapters.py`
-  and `lazy_init.py`.
+- Recording a model: `tracing.py`, `raw_access.py`, `attention.py`, `portable_ops.py`,
+  `adapters.py`, `builtin_lookups.py` and `lazy_init.py`.
 - Symbolic sizes and numbers: `sym_nodes.py`, `sym_numbers.py` and `sym_composites.py`.
 - Other libraries in a trace: `transformers_tracing.py`, `trl_tracing.py` and `reference_code.py`.
 - A user's tensors and modules: `subclasses.py`, `swapping.py`, `autograd.py`, `modules.py` and
