@@ -12,6 +12,7 @@ from shardir.support.errors import ShardirError
 CustomOp = TypeVar("CustomOp")
 
 _NAME = re.compile(r"(?:<CustomOpDef\()?(\w+)(?:::|\.)(\w+)(?:\.(\w+))?(?:\)>)?")
+"""Matches an op's namespace, name and overload in any of the forms that the decorator takes."""
 _declared: dict[str, dict[str, Any]] = {}
 
 
@@ -24,18 +25,22 @@ def sharding_rule(
     sizes: Mapping[str, int] | None = None,
     broadcast: bool = False,
 ) -> Callable[[CustomOp], CustomOp]:
-    """Gives a `torch.library` op a rule. Without one it runs replicated. Test the rule with `check_rule`.
+    """Gives a `torch.library` op a rule, which `check_rule` can test. Else the op runs replicated.
 
-    The decorator takes what `torch.library.custom_op` returns, an entry of `torch.ops`, or a name such as
-    `"mylib::norm"`. The op must give the right shard when it is called on shards with its other arguments unchanged.
+    The decorator takes what `torch.library.custom_op` returns, an entry of `torch.ops`, or a name
+    such as `"mylib::norm"`. The op must give the right shard when it is called on shards with its
+    other arguments unchanged.
 
-    spec:      the dims of the tensor arguments and results, as in `"...k,kj->...j"`. `(ab)` is a product of
-               factors, `_` a dim that stays whole, and `...` any number of broadcast dims.
-    reduce:    `"sum"`, `"max"` or `"min"`: how a result reduces the factors that it lacks. Else they stay whole.
+    spec:      the dims of the tensor arguments and results, as in `"...k,kj->...j"`. `(ab)` is a
+               product of factors, `_` a dim that stays whole, and `...` any number of broadcast
+               dims.
+    reduce:    `"sum"`, `"max"` or `"min"`: how a result reduces the factors that it lacks. Else
+               they stay whole.
     whole:     letters that must not be split, although the results have them.
-    linear:    `"each"` tensor alone, `"all"` together, or lists of positions. A pending sum passes through those.
-    sizes:     of letters that occur only in products.
-    broadcast: a dim of size 1 may stand for a larger one.
+    linear:    `"each"` tensor alone, `"all"` together, or lists of positions. A pending sum passes
+               through those.
+    sizes:     the sizes of letters that occur only in products.
+    broadcast: whether a dim of size 1 may stand for a larger one.
     """
     check_notation(spec, reduce, linear)
     if unknown := sorted({*whole, *(sizes or ())}.difference(filter(str.isalpha, spec))):
@@ -61,12 +66,12 @@ def sharding_rule(
 
 
 def declared_rule(target: str) -> dict[str, Any] | None:
-    """The `rule` attribute of an `aten.call` of `target`."""
+    """Returns the `rule` attribute for an `aten.call` of `target`, if the user has given one."""
     return _declared.get(original_name(target))
 
 
 def target_of(op: object) -> str:
-    """An op's name, as in `mylib.norm.default`."""
+    """Returns an op's full name, as in `mylib.norm.default`."""
     if not (match := _NAME.fullmatch(str(op))):
         raise ShardirError(
             f"{op!r} is not a torch.library op; put @sharding_rule above @torch.library.custom_op"

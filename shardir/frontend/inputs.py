@@ -25,10 +25,12 @@ Path = tuple[str | int, ...]
 def input_types(
     batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None, variables: Variables | None = None
 ) -> list[Attribute]:
-    """The type of each tensor in the batch. `inputs` has layouts by key, by position, or by a tuple of those."""
-    if not isinstance(
-        batch, torch.Tensor | tuple | list | Mapping
-    ) and not trees.is_dataclass_instance(batch):
+    """Returns the type of each tensor in the batch, with its layout.
+
+    `inputs` is the user's option. It has layouts by key, by position, or by a tuple of those.
+    """
+    is_tensor_or_container = isinstance(batch, torch.Tensor | tuple | list | Mapping)
+    if not is_tensor_or_container and not trees.is_dataclass_instance(batch):
         raise ShardirError(
             f"a batch is a tensor, a tuple, a dict or a dataclass, not a {type(batch).__name__}"
         )
@@ -47,23 +49,25 @@ def input_types(
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ShardirError(f"input {_format(path)} is not a dense tensor")
         shape = variables.shapes(batch)[index] if variables else tuple(tensor.shape)
-        layout = (
-            _parse(*given[path], mesh, shape) if path in given else _as_it_lies(tensor, mesh, shape)
-        )
+        if path in given:
+            layout = _parse(*given[path], mesh, shape)
+        else:
+            layout = _as_it_lies(tensor, mesh, shape)
         types.append(tensor_type(shape, dtype_name(tensor.dtype), layout))
     return types
 
 
 def _as_it_lies(tensor: torch.Tensor, mesh: Mesh, shape: Shape) -> Layout:
-    """A live tensor, such as a KV cache's from the last call, stays split as it is if that suits any size."""
+    """Returns the layout of an input that the user has given none.
+
+    A live tensor, such as a KV cache's from the last call, stays split as it is if that suits any
+    size. Any other tensor gets the default.
+    """
     ref = vars(tensor).get(LIVE_REF)
     layout = ref.storage.best.layout if ref and not ref.views else None
-    if (
-        layout is None
-        or layout.mesh != mesh
-        or not layout.split_axes
-        or any(len(dim) > 1 for dim in layout.dims)
-    ):
+    if layout is None or layout.mesh != mesh or not layout.split_axes:
+        return default_layout(mesh, shape)
+    if any(len(dim) > 1 for dim in layout.dims):  # a dim of several factors suits only one size
         return default_layout(mesh, shape)
     axes = [algebra.axes_of(dim) for dim in layout.dims]
     return Layout.of(mesh, ((Factor(size, own),) for size, own in zip(shape, axes, strict=True)))
@@ -74,23 +78,27 @@ def default_type(mesh: Mesh, shape: Shape, dtype: torch.dtype) -> Attribute:
 
 
 def default_layout(mesh: Mesh, shape: Shape) -> Layout:
-    axes = [mesh.axes_for(AxisRole.DATA), mesh.axes_for(AxisRole.CONTEXT)]
-    return Layout.of(
-        mesh, ((Factor(size, axes[dim] if dim < 2 else ()),) for dim, size in enumerate(shape))
-    )
+    """Returns a layout with dim 0 split over the data axes, and dim 1 over the context axes."""
+    axes = {0: mesh.axes_for(AxisRole.DATA), 1: mesh.axes_for(AxisRole.CONTEXT)}
+    return Layout.of(mesh, ((Factor(size, axes.get(dim, ())),) for dim, size in enumerate(shape)))
 
 
 def paths_named_by(option: str, key: object, tree: trees.Tree) -> list[Path]:
-    """The tensors that a key of an option stands for. A batch that is one tensor has it at position 0."""
+    """Returns the paths of the batch's tensors that a key of an option stands for.
+
+    An integer may be a position in a dict. A batch that is one tensor has it at position 0.
+    """
     paths = trees.paths(tree)
     prefix = key if isinstance(key, tuple) else (key,)
     keys = tree.get("keys", ())
     if isinstance(key, int) and key not in keys and 0 <= key < len(keys):
         prefix = (keys[key],)
-    if not (found := [path for path in paths if (path or (0,))[: len(prefix)] == prefix]):
+    found = [path for path in paths if (path or (0,))[: len(prefix)] == prefix]
+    if not found:
+        listed = ", ".join(map(_format, paths))
         close = did_you_mean(str(key), (str(path[0]) for path in paths if path))
         raise ShardirError(
-            f"{option} key {key!r} is no tensor of the batch, which has {', '.join(map(_format, paths))}{close}"
+            f"{option} key {key!r} is no tensor of the batch, which has {listed}{close}"
         )
     return found
 
@@ -107,4 +115,5 @@ def _parse(key: object, text: object, mesh: Mesh, shape: Shape) -> Layout:
 
 
 def _format(path: Path) -> str:
+    """Returns a path as the user would write it as a key."""
     return repr(path[0] if len(path) == 1 else path or 0)

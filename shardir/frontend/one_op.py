@@ -23,27 +23,25 @@ Argument = tuple[Layout, torch.dtype]
 def export_function(
     function: Callable[..., Sequence[torch.Tensor]], arguments: Sequence[Argument]
 ) -> ModuleOp | None:
-    """A program whose `@main` is `function`, or None if that cannot be traced or rejects its arguments."""
+    """Returns a program whose `@main` is `function`, on tensors with these layouts and dtypes.
+
+    Returns None if the function cannot be traced, or rejects its arguments.
+    """
     recorder = Functionalizer()
     try:
         with torch.no_grad(), recorder.recording():
-            results = function(
-                *(recorder.input(Meta.dense(layout.shape, dtype)) for layout, dtype in arguments)
-            )
+            inputs = [recorder.input(Meta.dense(each.shape, dtype)) for each, dtype in arguments]
+            results = function(*inputs)
         outputs = list(map(recorder.read, results))
-        block = Block(
-            arg_types=[
-                tensor_type(layout.shape, dtype_name(dtype), layout) for layout, dtype in arguments
-            ]
-        )
-        importer, known = (
-            Importer(block),
-            dict[Value, SSAValue](zip(recorder.inputs, block.args, strict=True)),
-        )
+        types = [tensor_type(each.shape, dtype_name(dtype), each) for each, dtype in arguments]
+        block = Block(arg_types=types)
+        importer = Importer(block)
+        known: dict[Value, SSAValue] = dict(zip(recorder.inputs, block.args, strict=True))
         importer.splice(needed(outputs), known)
     except (ShardirError, RuntimeError, IndexError, ValueError):
         return None
     returned = ReturnOp(*(importer.find(value, known) for value in outputs))
     block.add_op(returned)
     main = FuncOp("main", (block.arg_types, returned.operand_types), Region(block))
-    return ModuleOp([MeshOp.of(arguments[0][0].mesh), main])
+    first_layout, _ = arguments[0]
+    return ModuleOp([MeshOp.of(first_layout.mesh), main])

@@ -1,4 +1,4 @@
-"""`Options` as the keywords of a function, and the checks on them that need the model or the mesh."""
+"""Makes `Options` the keywords of a function, and checks them against the model and the mesh."""
 
 import functools
 import inspect
@@ -22,7 +22,10 @@ R = TypeVar("R")
 
 
 def takes_options(function: Callable[P, R]) -> Callable[P, R]:
-    """Spells out a function's `**options` in its signature and docstring, and refuses any other keyword."""
+    """Spells out a function's `**options` in its signature and docstring.
+
+    The decorated function refuses any other keyword.
+    """
     signature = inspect.signature(function)
     own = {
         name: each
@@ -37,32 +40,31 @@ def takes_options(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **keywords: P.kwargs) -> R:
         for name in keywords:
             if name not in parameters:
-                advice = (
-                    did_you_mean(name, parameters) or f"; the choices are {', '.join(parameters)}"
-                )
+                choices = f"; the choices are {', '.join(parameters)}"
+                advice = did_you_mean(name, parameters) or choices
                 raise ShardirError(f"{function.__name__} has no keyword {name!r}{advice}")
         return function(*args, **keywords)
 
-    checked.__signature__ = signature.replace(parameters=list(parameters.values()))  # pyright: ignore[reportAttributeAccessIssue]
-    checked.__doc__ = "\n".join(
-        [inspect.getdoc(function) or "", "", "Options:", *map(_help, OPTIONS)]
-    )
+    spelled_out = signature.replace(parameters=list(parameters.values()))
+    checked.__signature__ = spelled_out  # pyright: ignore[reportAttributeAccessIssue]
+    lines = [inspect.getdoc(function) or "", "", "Options:", *map(_help, OPTIONS)]
+    checked.__doc__ = "\n".join(lines)
     return checked
 
 
 def check_options(options: Options, model: torch.nn.Module, mesh: Mesh, *, training: bool) -> None:
-    """Runs before any time goes into tracing."""
+    """Raises if an option does not fit the model or the mesh, before time goes into tracing."""
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for name, value in options.given().items():
         option = OPTIONS[name]
-        if isinstance(option.kind, ModuleNames | CountsByModule) and (name, value) != (
-            "recompute",
-            (AUTO,),
-        ):
+        names_modules = isinstance(option.kind, ModuleNames | CountsByModule)
+        is_automatic = name == "recompute" and value == (AUTO,)
+        if names_modules and not is_automatic:
             _check_globs(name, value, modules)
         if value and option.needs_axis and not mesh.axes_for(option.needs_axis):
+            axis = axis_name(option.needs_axis)
             raise ShardirError(
-                f"{name}={value!r} needs a {axis_name(option.needs_axis)!r} axis, but the mesh is <{mesh.notation}>"
+                f"{name}={value!r} needs a {axis!r} axis, but the mesh is <{mesh.notation}>"
             )
     if training and options.zero_group and options.zero is None and not options.memory_limit:
         raise ShardirError(

@@ -1,4 +1,4 @@
-"""`@step`: loads, the imported trace, the update and stores."""
+"""Builds `@step` from a trace: loads of state, the tape's calls, stores and the update."""
 
 from collections.abc import Sequence
 
@@ -20,20 +20,18 @@ from shardir.frontend.training.update import FIRST_SCALE, LOSS_SCALE, Update
 
 
 def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Startup) -> FuncOp:
-    """`types` are those of the batch's tensors, and then of any seeds that are arguments."""
-    trace, options = traced.trace, traced.options
-    block, exact = Block(arg_types=types), options.rng == "exact"
-    b = Importer(block, exact=exact)
-    wanted, kept = trace.results, trace.kept(exact)
-    drop_constant_masks(needed(kept))
-    calls = needed(kept)
-    known = _sources(
-        b,
-        block,
-        trace,
-        startup,
-        {*wanted, *(operand for call in calls for operand in call.operands)},
-    )
+    """Returns `@step`, and adds the states that its update needs to `startup`.
+
+    `types` are those of the batch's tensors, and then of any seeds that are arguments.
+    """
+    trace = traced.trace
+    options = traced.options
+    block = Block(arg_types=types)
+    b = Importer(block, exact=options.rng == "exact")
+    drop_constant_masks(needed(traced.kept))
+    calls = needed(traced.kept)  # without those that only made such masks
+    used = {*trace.results, *(operand for call in calls for operand in call.operands)}
+    known = _sources(b, block, trace, startup, used)
     if traced.pauses:
         _import_around_yield(b, trace, calls, known, startup)
         results = []
@@ -41,15 +39,11 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
         b.import_calls(calls, known)
         results = _outputs_and_stores(b, trace, known, startup)
     gradients = {name: b.find(value, known) for name, value in trace.gradients.items()}
-    update, scale = (
-        Update(b, block, startup.add_fill, startup.states, gradients),
-        trace.loss_scale and known[trace.loss_scale],
-    )
+    update = Update(b, block, startup.add_fill, startup.states, gradients)
+    scale = trace.loss_scale and known[trace.loss_scale]
     if trace.call:
-        results += [
-            *(b.find(value, known) for value in trace.call.input_gradients.values()),
-            *update.marked(),
-        ]
+        results += [b.find(value, known) for value in trace.call.input_gradients.values()]
+        results += update.marked()
     elif traced.groups:
         results += filter(None, [update.emit(traced.groups, options, scale)])
     elif gradients:
@@ -63,10 +57,12 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
 def _outputs_and_stores(
     b: Importer, trace: Trace, known: dict[Value, SSAValue], startup: Startup
 ) -> list[SSAValue]:
+    """Emits a store for each state that the model writes, and returns the step's outputs."""
     outputs = [b.find(value, known) for value in (*trace.outputs, *trace.metrics, *trace.stored)]
     for name, value in trace.writes.items():
         b.origin = origin_attr((value.call and value.call.origin) or Origin())
-        b.insert(StoreOp.of(b.cast(b.find(value, known), startup.states[name].tensor.dtype), name))
+        stored = b.cast(b.find(value, known), startup.states[name].tensor.dtype)
+        b.insert(StoreOp.of(stored, name))
     return outputs
 
 
@@ -77,14 +73,12 @@ def _import_around_yield(
     known: dict[Value, SSAValue],
     startup: Startup,
 ) -> None:
-    """The forward pass with its stores, `dist.yield`, and then the backward pass."""
+    """Emits the forward pass with its stores, `dist.yield`, and then the backward pass."""
     assert trace.call is not None
     early = [*trace.outputs, *trace.stored, *trace.writes.values()]
     first = {*needed(early), *(call for call in calls if call.time < trace.call.turn)}
-    forward, backward = (
-        [call for call in calls if call in first],
-        [call for call in calls if call not in first],
-    )
+    forward = [call for call in calls if call in first]
+    backward = [call for call in calls if call not in first]
     b.import_calls(forward, known)
     outputs = _outputs_and_stores(b, trace, known, startup)
     b.origin = origin_attr(Origin(Phase.FORWARD))
@@ -92,26 +86,24 @@ def _import_around_yield(
     b.origin = origin_attr(Origin(Phase.BACKWARD))
     for index, (position, seed) in enumerate(zip(trace.call.seeded, trace.call.seeds, strict=True)):
         output = outputs[position]
-        known[seed] = b.insert(
-            SeedOp.build([output], [with_layout(output, None)], index=index)
-        ).result
+        seed_op = SeedOp.build([output], [with_layout(output, None)], index=index)
+        known[seed] = b.insert(seed_op).result
     b.import_calls(backward, known)
 
 
 def _sources(
     b: Importer, block: Block, trace: Trace, startup: Startup, used: set[Value]
 ) -> dict[Value, SSAValue]:
-    """The tape's inputs, from the function's arguments and from state."""
-    known: dict[Value, SSAValue] = dict(
-        zip([*trace.batch, *(trace.call.seeds if trace.call else ())], block.args, strict=False)
-    )
+    """Returns the IR value of each input of the tape. Emits loads of the states that are `used`."""
+    seeds = trace.call.seeds if trace.call else []
+    # A program that pauses has no arguments for its seeds, so the zip may end before them.
+    known: dict[Value, SSAValue] = dict(zip([*trace.batch, *seeds], block.args, strict=False))
     for name, value in trace.states.items():
         if value in used:
             b.origin = origin_attr(Origin(Phase.FORWARD, name.rpartition(".")[0]))
             known[value] = b.load(startup.states[name])
     if trace.loss_scale is not None:
         b.origin = origin_attr(Origin(Phase.BACKWARD))
-        known[trace.loss_scale] = b.load(
-            startup.add_fill(LOSS_SCALE, "counter", Tensor((), "f32"), None, FIRST_SCALE)
-        )
+        state = startup.add_fill(LOSS_SCALE, "counter", Tensor((), "f32"), None, FIRST_SCALE)
+        known[trace.loss_scale] = b.load(state)
     return known

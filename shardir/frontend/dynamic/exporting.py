@@ -13,17 +13,25 @@ from shardir.frontend.tracing.variables import slots_of
 
 
 def trace_named_dims(trace: Tracer, batch: Any, dynamic: bool | Mapping[Any, Any]) -> TracedStep:
-    """No other program could take over, so a dim that is named must stay dynamic. With True, none need to."""
-    named, observed = named_dims(batch, dynamic), slots_of(batch)
+    """Traces with a symbol for each dim that `dynamic` names.
+
+    Raises if the model fixes one of them, since no other program could take over at another size.
+    With `dynamic=True`, the model may fix any.
+    """
+    named = named_dims(batch, dynamic)
+    observed = slots_of(batch)
     for slot, bounds in named.items():
         require_within(slot, observed[slot], bounds)
     history = History(named)
     history.observe(observed)
-    outcome = trace_with_symbols(
-        trace, replace(history.variables(observed, named), stands_alone=True)
-    )
-    for slot, cause in outcome.fixed.items() if dynamic is not True else ():
+    variables = replace(history.variables(observed, named), stands_alone=True)
+    outcome = trace_with_symbols(trace, variables)
+    if outcome.fixed and dynamic is not True:
+        slot, cause = next(iter(outcome.fixed.items()))
         reason = "needs it as a plain number" if cause.is_conversion else "allows only one size"
-        message = f"dynamic= lets {slot} vary, but this code {reason}; leave it out, and export a program for each size"
+        message = (
+            f"dynamic= lets {slot} vary, but this code {reason}; leave it out, and export a "
+            "program for each size"
+        )
         raise error_on_line(message, *cause.position)
     return outcome.traced

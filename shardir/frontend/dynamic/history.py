@@ -12,16 +12,22 @@ from shardir.interop.numbers import LARGEST
 from shardir.options.kinds import Bounds
 
 Observed = Mapping[Slot, int | float]
+"""The value of each slot in one call."""
 
 
 class History:
-    """Dims in the same position that have always been equal share a symbol, as the lengths of tokens and labels do."""
+    """Remembers which slots have had more than one value, or are named by `dynamic=`.
+
+    Dims in the same position that have always been equal share a symbol, as the lengths of tokens
+    and labels do.
+    """
 
     def __init__(self, named: Mapping[Slot, Bounds]) -> None:
         self.named = named
         self.varying = set(named)
         self._first: dict[Slot, int | float] = {}
         self._groups: dict[Slot, Hashable] = {}
+        """A label for each dim. Those with the same label have always been equal."""
         self._new_groups = count()
 
     def __copy__(self) -> "History":
@@ -33,6 +39,7 @@ class History:
         return twin
 
     def observe(self, observed: Observed) -> None:
+        """Notes the values of one call, and splits each group whose dims now differ."""
         split: dict[Hashable, int] = {}
         for slot, value in observed.items():
             if self._first.setdefault(slot, value) != value:
@@ -44,15 +51,21 @@ class History:
     def variables(
         self, observed: Observed, bounds: Mapping[Slot, Bounds], fixed: Container[Slot] = ()
     ) -> Variables:
-        """Symbols for the slots that vary, with the values that were last observed as their examples."""
+        """Returns symbols for the slots that vary and are not `fixed`, with `observed` as
+        examples.
+        """
         symbols: dict[Hashable, Symbolic] = {}
-        slots, taken = {}, set[str]()
+        slots = {}
+        taken: set[str] = set()
         for slot, value in observed.items():
-            if slot in self.varying and slot not in fixed and (slot.dim is None or value):
-                if (group := self._groups.get(slot, slot)) not in symbols:
-                    name = _unique(_name(slot, observed), taken)
-                    symbols[group] = _symbol(name, slot, value, bounds.get(slot, UNBOUNDED))
-                slots[slot] = symbols[group]
+            is_empty_dim = slot.dim is not None and not value
+            if slot not in self.varying or slot in fixed or is_empty_dim:
+                continue
+            group = self._groups.get(slot, slot)
+            if group not in symbols:
+                name = _unique(_name(slot, observed), taken)
+                symbols[group] = _symbol(name, slot, value, bounds.get(slot, UNBOUNDED))
+            slots[slot] = symbols[group]
         return Variables(slots)
 
 
@@ -67,18 +80,20 @@ def _symbol(name: str, slot: Slot, value: float, bounds: Bounds) -> Symbolic:
 
 
 def _name(slot: Slot, observed: Observed) -> str:
+    """Returns a name for a slot's symbol: a letter for a dim, and the path for a number."""
     if slot.dim is None:
         name = "_".join(re.findall("[A-Za-z0-9]+", str(slot)))
         return name if is_symbol_name(name) else f"the_{name}"
     is_image = Slot(slot.place, 3) in observed
-    return ("BCHW" if is_image else "BS")[slot.dim : slot.dim + 1] or "N"
+    letters = "BCHW" if is_image else "BS"
+    return letters[slot.dim] if slot.dim < len(letters) else "N"
 
 
 def _unique(name: str, taken: set[str]) -> str:
-    found = next(
-        other
-        for index in count(1)
-        if (other := name if index == 1 else f"{name}{index}") not in taken
-    )
+    """Returns the first of `S`, `S2`, `S3` and so on that is free, and adds it to `taken`."""
+    found = name
+    suffixes = count(2)
+    while found in taken:
+        found = f"{name}{next(suffixes)}"
     taken.add(found)
     return found

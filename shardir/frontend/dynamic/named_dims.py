@@ -13,7 +13,11 @@ UNBOUNDED = (1, None)
 
 
 def named_dims(batch: Any, dynamic: bool | Mapping[Any, Any] | None) -> dict[Slot, Bounds]:
-    """A dim of another tensor is taken along if it has the same position and size, as the labels' length does."""
+    """Returns the bounds of each dim of the batch that `dynamic` names.
+
+    A dim of another tensor is taken along if it has the same position and size, as the labels'
+    length does.
+    """
     tensors, tree = trees.flatten(batch)
     shapes = {path: tensor.shape for path, tensor in zip(trees.paths(tree), tensors, strict=True)}
     sizes = {
@@ -22,6 +26,7 @@ def named_dims(batch: Any, dynamic: bool | Mapping[Any, Any] | None) -> dict[Slo
     if not isinstance(dynamic, Mapping):
         return dict.fromkeys(sizes if dynamic else (), UNBOUNDED)
     named: dict[Slot, Any] = {}
+    # Entries for one tensor come last, so that they override those for a dim of all tensors.
     for key, entry in sorted(dynamic.items(), key=lambda item: isinstance(item[1], Mapping)):
         if isinstance(entry, Mapping):
             own = {path: shapes[path] for path in paths_named_by("dynamic", key, tree)}
@@ -29,12 +34,14 @@ def named_dims(batch: Any, dynamic: bool | Mapping[Any, Any] | None) -> dict[Slo
         else:
             named.update((slot, entry) for slot in _slots(key, shapes))
     alike = {(slot.dim, sizes[slot]): bounds for slot, bounds in named.items()}
-    return {
+    taken_along = {
         slot: alike[slot.dim, size] for slot, size in sizes.items() if (slot.dim, size) in alike
-    } | named
+    }
+    return taken_along | named
 
 
 def _slots(dim: int, shapes: Mapping[trees.Path, Sequence[int]]) -> list[Slot]:
+    """Returns dim `dim` of each tensor that has one. Raises if none has."""
     slots = [
         Slot(path, dim % len(shape))
         for path, shape in shapes.items()
@@ -47,6 +54,7 @@ def _slots(dim: int, shapes: Mapping[trees.Path, Sequence[int]]) -> list[Slot]:
 
 
 def require_within(slot: Slot, size: float, bounds: Bounds) -> None:
+    """Raises if a size is outside its bounds. A size of 0 is always allowed."""
     least, most = bounds
     if size and (size < least or (most is not None and size > most)):
         allowed = f"at least {least}" if most is None else f"from {least} to {most}"

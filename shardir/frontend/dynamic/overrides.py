@@ -18,7 +18,10 @@ from shardir.interop.private.sym_numbers import is_symbolic
 
 
 class KeepingSymbols(TorchFunctionMode):
-    """Each override returns None for a call that it leaves to torch."""
+    """Sends the functions in `_OVERRIDES` to forms that take a symbolic number.
+
+    Each override returns None for a call that it leaves to torch.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -28,16 +31,16 @@ class KeepingSymbols(TorchFunctionMode):
 
 
 def _tensor(data: Any = None, *others: Any, **options: Any) -> Tensor | None:
+    """Makes a tensor of a number or a flat list of numbers, if any of them is symbolic."""
     items = data if type(data) in (list, tuple) else [data]
-    is_numbers = any(map(is_symbolic, items)) and all(
-        is_symbolic(x) or type(x) in (int, float) for x in items
-    )
-    if not is_numbers or others or options.keys() - {"dtype", "device"}:
+    if not any(map(is_symbolic, items)):
         return None
-    is_float = any(isinstance(item, float | torch.SymFloat) for item in items)
-    options["dtype"] = options.get("dtype") or (
-        torch.get_default_dtype() if is_float else torch.int64
-    )
+    are_numbers = all(is_symbolic(item) or type(item) in (int, float) for item in items)
+    if not are_numbers or others or options.keys() - {"dtype", "device"}:
+        return None
+    if not options.get("dtype"):
+        is_float = any(isinstance(item, float | torch.SymFloat) for item in items)
+        options["dtype"] = torch.get_default_dtype() if is_float else torch.int64
     scalars = [torch.full((), item, **options) for item in items]
     return torch.stack(scalars) if items is data else scalars[0]
 
@@ -57,7 +60,7 @@ def _bernoulli(x: Tensor, p: Any = None, **options: Any) -> Tensor | None:
 def _dropout(
     x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor | None:
-    """As torch computes it on the CPU, so that it draws the same numbers."""
+    """Computes dropout as torch does on the CPU, so that it draws the same numbers."""
     if not is_symbolic(p) or not isinstance(x, Traced) or not 0 <= p < 1:
         return None
     if not training or p == 0:
@@ -75,12 +78,12 @@ def _lerp(start: Any = None, end: Any = None, weight: Any = None, **options: Any
 
 
 def _multi_dot(tensors: Sequence[Tensor] = (), **options: Any) -> Tensor | None:
-    """Torch orders the products by their sizes. Here the one with the smallest result at the examples goes first."""
-    if (
-        options
-        or len(tensors) < 2
-        or not any(is_symbolic(size) for x in tensors for size in x.shape)
-    ):
+    """Multiplies a chain of matrices, the pair with the smallest result at the examples first.
+
+    torch's own choice of an order would fix the sizes.
+    """
+    has_symbols = any(is_symbolic(size) for x in tensors for size in x.shape)
+    if options or len(tensors) < 2 or not has_symbols:
         return None
     chain = list(tensors)
     while len(chain) > 1:

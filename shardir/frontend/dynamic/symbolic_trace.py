@@ -22,9 +22,12 @@ from shardir.interop.private.tracing import python_dispatcher
 from shardir.support.errors import ShardirError
 
 Tracer = Callable[[Variables], TracedStep]
+"""Traces the model once, with these symbols."""
 
 
 class Outcome(NamedTuple):
+    """A trace with as many symbols as the model allows, and why it has not more."""
+
     traced: TracedStep
     fixed: dict[Slot, Cause]
     """The slots that have lost their symbol, since the trace holds for only one value of them."""
@@ -33,23 +36,30 @@ class Outcome(NamedTuple):
 def trace_with_symbols(
     trace: Tracer, variables: Variables, state: Snapshot | None = None
 ) -> Outcome:
-    """`state` has the numbers in Python state, if any of them are among the variables."""
+    """Traces with as many of `variables` as the model allows.
+
+    If that fails or fixes a dim, it tries again with torch's composite ops decomposed, and returns
+    the better outcome. `state` has the numbers in Python state, if any are among the variables.
+    """
     if not any(slot.dim is not None for slot in variables.slots) or variables.decomposes:
         return _solved(trace, variables, state)
-    second = replace(variables, decomposes=True)
+    decomposing = replace(variables, decomposes=True)
     try:
         outcome = _solved(trace, variables, state)
     except ShardirError as error:
         with suppress(ShardirError):
-            return _solved(trace, second, state)
+            return _solved(trace, decomposing, state)
         raise error from error.__cause__
     if any(cause.is_conversion and slot.dim is not None for slot, cause in outcome.fixed.items()):
         with suppress(ShardirError):
-            return min(outcome, _solved(trace, second, state), key=lambda each: len(each.fixed))
+            other = _solved(trace, decomposing, state)
+            if len(other.fixed) < len(outcome.fixed):
+                return other
     return outcome
 
 
 def _solved(trace: Tracer, variables: Variables, state: Snapshot | None) -> Outcome:
+    """Traces again and again, until the trace's guards remove no more symbols."""
     fixed: dict[Slot, Cause] = {}
     while variables:
         assumptions = Assumptions(position_here)
@@ -57,12 +67,12 @@ def _solved(trace: Tracer, variables: Variables, state: Snapshot | None) -> Outc
             traced = _attempt(trace, variables, assumptions, state)
         except ShardirError:
             # With a symbol gone, the code that could not take it may work.
-            if (simpler := _simplified(variables, assumptions, [], fixed)) == variables:
+            simpler = _simplified(variables, assumptions, [], fixed)
+            if simpler == variables:
                 raise
         else:
-            if (
-                simpler := _simplified(variables, assumptions, traced.trace.readings, fixed)
-            ) == variables:
+            simpler = _simplified(variables, assumptions, traced.trace.readings, fixed)
+            if simpler == variables:
                 traced.guards = list(assumptions.guards)
                 return Outcome(traced, fixed)
         variables = simpler
@@ -72,14 +82,12 @@ def _solved(trace: Tracer, variables: Variables, state: Snapshot | None) -> Outc
 def _attempt(
     trace: Tracer, variables: Variables, assumptions: Assumptions, state: Snapshot | None
 ) -> TracedStep:
+    """Traces once with symbols, and adds what the trace assumes of them to `assumptions`."""
     with ExitStack() as stack:
-        for context in (
-            assumptions.recording(),
-            passing_for_plain(),
-            symbolic_composites(),
-            KeepingSymbols(),
-        ):
-            stack.enter_context(context)
+        stack.enter_context(assumptions.recording())
+        stack.enter_context(passing_for_plain())
+        stack.enter_context(symbolic_composites())
+        stack.enter_context(KeepingSymbols())
         if variables.decomposes:
             stack.enter_context(python_dispatcher())
         if state is not None:
@@ -98,29 +106,35 @@ def _simplified(
     readings: list[Reading],
     fixed: dict[Slot, Cause],
 ) -> Variables:
-    """Applies every solution that does not depend on an earlier one, and adds to `fixed`."""
-    dims = symbols_in([value for slot, value in variables.slots.items() if slot.dim is not None])
+    """Returns `variables` without the symbols that a trace has fixed or tied to others.
+
+    It skips a solution that involves a symbol which it has replaced already. Each slot that becomes
+    constant is added to `fixed`.
+    """
+    sizes = [value for slot, value in variables.slots.items() if slot.dim is not None]
+    dims = [symbol for symbol in symbols_in(sizes) if isinstance(symbol, Symbol)]
     guards = sorted(assumptions.guards.items(), key=lambda item: not item[1].is_conversion)
-    found = [(solution(guard, dims), cause) for guard, cause in guards]  # pyright: ignore[reportArgumentType]
+    found = [(solution(guard, dims), cause) for guard, cause in guards]
     found += [(_examples_of_floats(guard), cause) for guard, cause in guards if cause.is_conversion]
     found += [
         (_fixed_by(reading), Cause(reading.position, is_conversion=True)) for reading in readings
     ]
     replaced: set[str] = set()
     for values, cause in found:
-        if values and replaced.isdisjoint(
-            [*values, *(symbol.name for symbol in symbols_in([*values.values()]))]
-        ):
+        used = (symbol.name for symbol in symbols_in(list(values.values())))
+        if values and replaced.isdisjoint([*values, *used]):
             replaced.update(values)
-            before, variables = variables, variables.substituted(values)
-            fixed.update(
-                dict.fromkeys((slot for slot in before.slots if slot not in variables.slots), cause)
-            )
+            simpler = variables.substituted(values)
+            fixed.update((slot, cause) for slot in variables.slots if slot not in simpler.slots)
+            variables = simpler
     return variables
 
 
 def _examples_of_floats(guard: Guard) -> dict[str, Any]:
-    """Only for a guard that says that a float has its present value. `int(ratio * 10)` leaves it room."""
+    """Returns a float's example, by name, if the guard says that it has exactly that value.
+
+    A guard from `int(ratio * 10)` leaves the float room, and gives an empty dict.
+    """
     symbol, *others = symbols_in(guard)
     is_fixed = (
         isinstance(symbol, Number) and not others and guard == compare("eq", symbol, symbol.example)
@@ -129,7 +143,7 @@ def _examples_of_floats(guard: Guard) -> dict[str, Any]:
 
 
 def _fixed_by(reading: Reading) -> dict[str, Any]:
-    """The symbols with which the values that Python has seen change at once."""
+    """Returns the example of each symbol that cannot move without changing what Python saw."""
     symbols = symbols_behind(reading.values)
     examples = {symbol.name: symbol.example for symbol in symbols}
     return {
@@ -140,5 +154,6 @@ def _fixed_by(reading: Reading) -> dict[str, Any]:
 
 
 def _neighbours(symbol: Symbol | Number) -> list[float]:
+    """Returns a value just above a symbol's example, and one just below."""
     step = 1 if isinstance(symbol, Symbol) else abs(symbol.example) * 1e-3 + 1e-6
     return [symbol.example + step, symbol.example - step]

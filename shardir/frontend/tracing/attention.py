@@ -1,12 +1,14 @@
 """Records `scaled_dot_product_attention` as one call, and its gradient as another.
 
-Left alone, torch would pick a backend for the CPU that the trace runs on. With dropout, with a bias that needs a
-gradient, or under some `sdpa_kernel` settings, that is a chain of matmuls that keeps the whole score matrix.
+Left alone, torch would pick a backend for the CPU that the trace runs on. With dropout, with a bias
+that needs a gradient, or under some `sdpa_kernel` settings, that is a chain of matmuls that keeps
+the whole score matrix.
 """
 
 import math
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -25,19 +27,22 @@ from shardir.interop.private.attention import (
 from shardir.interop.private.sdpa_backends import Switches
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value"
-_OPTIONS = "Tensor? attn_mask, Tensor? dropout_mask, float dropout_p, bool is_causal, float scale, str backends"
+_OPTIONS = (
+    "Tensor? attn_mask, Tensor? dropout_mask, float dropout_p, bool is_causal, float scale, "
+    "str backends"
+)
 _LIBRARY = torch.library.Library("shardir", "FRAGMENT")
 _LIBRARY.define(f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)")
 _LIBRARY.define(
-    f"attention_backward(Tensor grad, {_OPERANDS}, Tensor out, Tensor lse, {_OPTIONS}, bool[4] output_mask)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
+    f"attention_backward(Tensor grad, {_OPERANDS}, Tensor out, Tensor lse, {_OPTIONS}, "
+    "bool[4] output_mask) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 FORWARD: Any = torch.ops.shardir.attention.default
 BACKWARD: Any = torch.ops.shardir.attention_backward.default
 
 
 def fused_attention() -> AbstractContextManager[None]:
-    """Inside, attention on traced tensors is recorded as `FORWARD` and `BACKWARD`."""
+    """Returns a context in which attention is recorded as `FORWARD` and `BACKWARD`."""
     return overriding_sdpa(partial(_attend, Switches.now()))
 
 
@@ -53,27 +58,28 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Takes the place of `scaled_dot_product_attention`.
+
+    `at_start` has the backends that were enabled as the trace began.
+    """
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     if not any(isinstance(x, Traced) for x in arguments):  # another thread's call
         return stock_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
     scores = _scores_shape(query, key, value, enable_gqa)
-    if (
-        scores is None
-        or not _mask_fits(attn_mask, query, scores, is_causal)
-        or not 0 <= dropout_p < 1
-    ):
+    can_fuse = scores is not None and _mask_fits(attn_mask, query, scores, is_causal)
+    if not can_fuse or not 0 <= dropout_p < 1:
         with sdpa_kernel(SDPBackend.MATH):  # which also raises torch's own errors for bad arguments
             return stock_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
+    assert scores is not None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = (_as_4d(x, scores) for x in (query.expand(*scores[:-1], -1), key, value))
     bias = None if attn_mask is None else _additive(attn_mask, query.dtype, scores)
-    backends = (
-        Switches.now().changed_from(at_start) if query.is_cuda else ""
-    )  # the model's own `sdpa_kernel`
-    out = _Attention.apply(
-        q, k, v, bias, _dropout_mask(q, k, dropout_p), dropout_p, is_causal, scale, backends
-    )
-    # The strides are eager PyTorch's: they decide which views are legal, and order the numbers of a later dropout.
+    # The model may have chosen backends with an `sdpa_kernel` of its own.
+    backends = Switches.now().changed_from(at_start) if query.is_cuda else ""
+    dropout_mask = _dropout_mask(q, k, dropout_p)
+    out = _Attention.apply(q, k, v, bias, dropout_mask, dropout_p, is_causal, scale, backends)
+    # The strides must be eager PyTorch's. They decide which views are legal, and order the numbers
+    # of a later dropout.
     if picks_math(*arguments, scale=scale, enable_gqa=enable_gqa):
         out = out.contiguous()
     return out if len(scores) == 4 else out.reshape(*scores[:-1], -1)
@@ -82,10 +88,11 @@ def _attend(
 def _scores_shape(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[int, ...] | None:
-    """The shape of `query @ key.mT`, or None if the fused op cannot take these operands."""
+    """Returns the shape of `query @ key.mT`, or None if the fused op cannot take these operands."""
     tensors = query, key, value
     is_plain = all(x.is_floating_point() and x.dtype == query.dtype and x.numel() for x in tensors)
-    if not is_plain or is_transforming() or min(x.ndim for x in tensors) < 2 + enable_gqa:
+    fewest_dims = 3 if enable_gqa else 2
+    if not is_plain or is_transforming() or min(x.ndim for x in tensors) < fewest_dims:
         return None
     if key.shape[:-1] != value.shape[:-1] or key.shape[-1] != query.shape[-1]:
         return None
@@ -99,6 +106,7 @@ def _scores_shape(
 def _mask_fits(
     mask: Tensor | None, query: Tensor, scores: tuple[int, ...], is_causal: bool
 ) -> bool:
+    """Returns whether the fused op can take this mask."""
     if mask is None:
         return True
     if mask.dtype not in (torch.bool, torch.float32, query.dtype):
@@ -116,7 +124,9 @@ def _broadcast(one: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...] 
 
 
 def _as_4d(x: Tensor, scores: tuple[int, ...]) -> Tensor:
-    """The third dim from the end counts as the heads, and all before it become one batch dim."""
+    """Returns `x` with its last three dims, the first of which is the heads, after one
+    batch dim.
+    """
     if x.ndim == len(scores) == 4 and x.shape[0] == scores[0]:
         return x
     inner = (1, 1, 1, *x.shape)[-3:]
@@ -124,21 +134,27 @@ def _as_4d(x: Tensor, scores: tuple[int, ...]) -> Tensor:
 
 
 def _additive(mask: Tensor, dtype: torch.dtype, scores: tuple[int, ...]) -> Tensor:
+    """Returns a mask as a bias to add to the scores, with at most four dims."""
     if mask.dtype == torch.bool:
-        mask = torch.where(
-            mask, torch.scalar_tensor(0.0, dtype=dtype), torch.scalar_tensor(-math.inf, dtype=dtype)
-        )
+        seen = torch.scalar_tensor(0.0, dtype=dtype)
+        hidden = torch.scalar_tensor(-math.inf, dtype=dtype)
+        mask = torch.where(mask, seen, hidden)
     return mask if len(scores) <= 4 or mask.ndim <= 3 else _as_4d(mask, scores)
 
 
 def _dropout_mask(q: Tensor, k: Tensor, dropout_p: float) -> Tensor | None:
-    """The numbers that eager CPU attention draws. Unless they must be exact, the importer leaves them to the kernel."""
+    """Draws the mask that eager attention on the CPU would.
+
+    Unless random numbers must be exact, the importer removes it, and the kernel draws its own.
+    """
     if not dropout_p:
         return None
     return q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.bool).bernoulli_(1 - dropout_p)
 
 
 class _Attention(torch.autograd.Function):
+    """Connects `FORWARD` to `BACKWARD` for autograd. It takes the arguments of `FORWARD`."""
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         q, k, v, bias, dropout_mask, *ctx.options = arguments
@@ -152,21 +168,22 @@ class _Attention(torch.autograd.Function):
         needed = ctx.needs_input_grad[:4]
         if torch.is_grad_enabled():  # `create_graph=True`: the gradient is differentiated in turn
             inputs = [
-                x.view_as(x) if wanted else x
-                for x, wanted in zip((q, k, v, bias), needed, strict=True)
+                x.view_as(x) if is_needed else x
+                for x, is_needed in zip((q, k, v, bias), needed, strict=True)
             ]
             arguments: list[Any] = [*inputs, dropout_mask, *ctx.options]
             out, _ = _formula(*arguments)
-            wanted = [x for x, is_wanted in zip(inputs, needed, strict=True) if is_wanted]
+            wanted = list(compress(inputs, needed))
             found = iter(torch.autograd.grad(out, wanted, grads, create_graph=True))
-            return *(next(found) if is_wanted else None for is_wanted in needed), *[None] * 5
-        output_mask = [True, True, True, needed[3]]
-        gradients = BACKWARD(
-            *grads, q, k, v, out, lse, bias, dropout_mask, *ctx.options, output_mask
-        )
-        return *(
-            x if is_wanted else None for x, is_wanted in zip(gradients, needed, strict=True)
-        ), *[None] * 5
+            gradients = [next(found) if is_needed else None for is_needed in needed]
+        else:
+            output_mask = [True, True, True, needed[3]]  # only the bias's gradient is optional
+            saved = (q, k, v, out, lse, bias, dropout_mask)
+            results = BACKWARD(*grads, *saved, *ctx.options, output_mask)
+            pairs = zip(results, needed, strict=True)
+            gradients = [result if is_needed else None for result, is_needed in pairs]
+        of_options = [None] * len(ctx.options)
+        return *gradients, None, *of_options  # the dropout mask has no gradient either
 
 
 @torch.library.impl(_LIBRARY, "attention", "CPU")
@@ -181,16 +198,15 @@ def _formula(
     scale: float,
     backends: str,
 ) -> tuple[Tensor, Tensor]:
-    """Attention in plain ops: for second derivatives, and for a value that Python asks for while tracing."""
+    """Computes attention in plain ops, for second derivatives and for values that Python reads."""
     dtype = torch.promote_types(q.dtype, torch.float32)
     k, v = (x.to(dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q.to(dtype) @ k.mT * scale
     if bias is not None:
         scores = scores + bias
     if is_causal:
-        scores = scores.masked_fill(
-            torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf
-        )
+        is_future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+        scores = scores.masked_fill(is_future, -math.inf)
     weights = aten._safe_softmax(scores, -1)
     if dropout_mask is not None:
         weights = weights * dropout_mask / (1 - dropout_p)
@@ -199,11 +215,8 @@ def _formula(
 
 @torch.library.register_fake(FORWARD, lib=_LIBRARY)
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    out = (
-        torch.empty_like(q)
-        if q.shape[-1] == v.shape[-1]
-        else q.new_empty(*q.shape[:3], v.shape[-1])
-    )
+    is_like_query = q.shape[-1] == v.shape[-1]
+    out = torch.empty_like(q) if is_like_query else q.new_empty(*q.shape[:3], v.shape[-1])
     return out, q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 

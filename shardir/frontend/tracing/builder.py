@@ -12,7 +12,7 @@ from shardir.interop.private.tracing import Meta, OpOverload, schema_of
 
 
 class TapeBuilder:
-    """Makes calls on values. `origin` tells which module and source line is running."""
+    """Records calls on `Value`s. `origin` tells which module and source line is running."""
 
     def __init__(self, origin: Callable[[], Origin | None] = lambda: None) -> None:
         self.origin = origin
@@ -23,7 +23,8 @@ class TapeBuilder:
         """Records a call. `results` has a `Meta` for each result that is a tensor."""
         operands = [item for item in flat([*args, *kwargs.values()]) if type(item) is Value]
         call = RecordedCall(op, args, kwargs, operands, self.origin())
-        varies, last_draw = False, -1
+        varies = False
+        last_draw = -1
         for operand in operands:
             varies = varies or operand.varies
             last_draw = max(last_draw, operand.last_draw)
@@ -39,8 +40,6 @@ class TapeBuilder:
         return self.record(op, args, kwargs, [infer(op, args, kwargs)]).results[0]
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
-        return (
-            value
-            if value.meta.dtype == dtype
-            else self.emit(aten._to_copy.default, value, dtype=dtype)
-        )
+        if value.meta.dtype == dtype:
+            return value
+        return self.emit(aten._to_copy.default, value, dtype=dtype)

@@ -1,4 +1,8 @@
-"""One call of a model in the user's own loop, whose backward pass starts from gradients of the model's outputs."""
+"""Describes one call of a model in the user's own loop, before and after it is traced.
+
+Such a call has no loss of its own. Its backward pass starts from seeds, which are the gradients
+that autograd later gives to some of its outputs.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,98 +19,120 @@ from shardir.support.errors import ShardirError
 
 
 class CallRequest(NamedTuple):
-    """What a trace of a call is asked for. Outputs go by their position among the tensors of the model's result."""
+    """What a trace of a call is asked for.
+
+    An output is known by its position among the tensors of the model's result.
+    """
 
     with_grad: bool
     """Whether autograd is on. Without it, the rest does not count."""
     inputs: tuple[int, ...] = ()
-    """The batch's tensors that require a gradient."""
+    """The positions of the batch's tensors that require a gradient."""
     seeded: tuple[int, ...] | None = None
-    """The outputs that will get gradients. If that is not known, or cannot be so, the trace guesses."""
+    """The outputs that will get gradients. If None, or impossible, the trace guesses."""
     can_pause: bool = True
     """Whether a program can wait for those gradients midway. A loop over microbatches cannot."""
     has_seeds: bool = False
-    """They are at hand. Else a program that cannot pause has a backward pass only for a loss, which can be rescaled."""
+    """Whether those gradients are known before the program starts.
+
+    If not, a program that cannot pause has a backward pass only for a scalar loss, since gradients
+    from a seed of 1 can be rescaled afterwards.
+    """
     unreduced: bool = False
     """Whether to leave the parameters' gradients as partial sums."""
 
 
 class CallResult(NamedTuple):
+    """What the model returned from a call, and what it did to its arguments."""
+
     value: Any
     objects: Sequence[Any]
-    """Those among the arguments that the call may have changed, such as a KV cache."""
+    """The objects among the arguments that the call may have changed, such as a KV cache."""
     changes: Any
-    """What it has done to the lists and dicts among them."""
+    """What the call has done to the lists and dicts among the arguments."""
 
 
 @dataclass
 class TracedCall:
-    """All but `seeds` and `input_gradients` outlives the trace."""
+    """What each run needs to rebuild a call's result and to connect it to autograd.
+
+    All but `seeds` and `input_gradients` is used after the trace has become a program.
+    """
 
     templates: Templates
     result: bytes
-    """A template of the model's result, the attributes that it leaves the arguments' objects with, and its changes."""
+    """A template of the `CallResult`, with each of its objects as a dict of attributes."""
     differentiable: tuple[bool, ...]
-    """For each output."""
+    """Whether each output requires a gradient."""
     sources: dict[int, list[int]]
-    """The outputs that an output was computed from, with no other between. Each comes after its own."""
+    """The outputs that each output was directly computed from. It is listed after them."""
     seeded: tuple[int, ...] = ()
+    """The outputs that the backward pass starts from."""
     parameters: tuple[str, ...] = ()
-    """Those that the outputs may have a gradient for."""
+    """The names of the parameters that the outputs may have a gradient for."""
     seeds: list[Value] = field(default_factory=list)
     input_gradients: dict[int, Value] = field(default_factory=dict)
     turn: int = 0
-    """The time at which the forward pass ended."""
+    """The tape's time at which the forward pass ended."""
 
 
 def traced_call(
     result: CallResult, request: CallRequest, recorder: Recorder, earlier: Sequence[int]
 ) -> TracedCall:
-    """`earlier` has the `id` of each object that was there before the call."""
-    templates, item = (
-        Templates(),
-        (result.value, [vars(each) for each in result.objects], result.changes),
-    )
-    positions = dict.fromkeys(earlier) | {
-        id(each): index for index, each in enumerate(result.objects)
-    }
-    try:
-        data = templates.dump(
-            item, positions, lambda tensor: None if recorder.owns(tensor) else tensor
-        )
-    except UNPICKLABLE as error:
-        raise ShardirError(
-            f"the model returns an object that a compiled program cannot make ({error})"
-        ) from None
+    """Keeps a call's result as a template, and chooses the outputs that get seeds.
+
+    `earlier` has the `id` of each object that was there before the call.
+    """
+    templates = Templates()
+    data = _dump(templates, result, recorder, earlier)
     outputs = templates.computed
-    plain = {
-        id(tensor) for tensor in trees.flatten(result.value, lossy=True)[0]
-    }  # not inside a KV cache or the like
+    # Tensors inside a KV cache or the like are outputs too, but are not guessed to get seeds.
+    plain_tensors, _ = trees.flatten(result.value, lossy=True)
+    plain = set(map(id, plain_tensors))
     returned = {
         index: output
         for index, output in enumerate(outputs)
         if output.requires_grad and id(output) in plain
     }
-    call = TracedCall(
-        templates, data, tuple(output.requires_grad for output in outputs), _sources(returned)
-    )
+    differentiable = tuple(output.requires_grad for output in outputs)
+    call = TracedCall(templates, data, differentiable, _sources(returned))
     seeded = request.seeded
-    if seeded is None or not all(
-        index < len(outputs) and call.differentiable[index] for index in seeded
-    ):
-        seeded = _guess(returned, (trees.fields_of(result.value) or {}).get("loss"))
+    if seeded is None or not all(i < len(outputs) and differentiable[i] for i in seeded):
+        fields = trees.fields_of(result.value) or {}
+        seeded = _guess(returned, fields.get("loss"))
     is_loss = len(seeded) == 1 and outputs[seeded[0]].ndim == 0
-    call.seeded = seeded if request.can_pause or request.has_seeds or is_loss else ()
+    if request.can_pause or request.has_seeds or is_loss:
+        call.seeded = seeded
     return call
+
+
+def _dump(
+    templates: Templates, result: CallResult, recorder: Recorder, earlier: Sequence[int]
+) -> bytes:
+    item = (result.value, [vars(each) for each in result.objects], result.changes)
+    positions = {id(each): index for index, each in enumerate(result.objects)}
+
+    def original_of(tensor: torch.Tensor) -> torch.Tensor | None:
+        return None if recorder.owns(tensor) else tensor
+
+    try:
+        return templates.dump(item, dict.fromkeys(earlier) | positions, original_of)
+    except UNPICKLABLE as error:
+        raise ShardirError(
+            f"the model returns an object that a compiled program cannot make ({error})"
+        ) from None
 
 
 def _guess(outputs: Mapping[int, torch.Tensor], loss: object) -> tuple[int, ...]:
     """Returns the scalar that is called the loss, or else the first scalar, or else all outputs."""
     scalars = [index for index, output in outputs.items() if output.ndim == 0]
-    return tuple(([index for index in scalars if outputs[index] is loss] or scalars)[:1] or outputs)
+    losses = [index for index in scalars if outputs[index] is loss]
+    candidates = losses or scalars
+    return (candidates[0],) if candidates else tuple(outputs)
 
 
 def _sources(outputs: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
+    """Returns `TracedCall.sources`, by a search of the autograd graph back from each output."""
     edges = {
         (output.grad_fn, output.output_nr): index
         for index, output in outputs.items()
@@ -114,7 +140,9 @@ def _sources(outputs: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
     }
     sources: dict[int, list[int]] = {}
     for (start, _), index in edges.items():
-        pending, seen, found = [start], {start}, set[int]()
+        pending = [start]
+        seen = {start}
+        found: set[int] = set()
         while pending:
             for node, number in pending.pop().next_functions:
                 if node is None:
@@ -125,8 +153,5 @@ def _sources(outputs: Mapping[int, torch.Tensor]) -> dict[int, list[int]]:
                     seen.add(node)
                     pending.append(node)
         sources[index] = sorted(found)
-    return {
-        index: sources[index]
-        for index in TopologicalSorter(sources).static_order()
-        if sources[index]
-    }
+    in_order = TopologicalSorter(sources).static_order()
+    return {index: sources[index] for index in in_order if sources[index]}

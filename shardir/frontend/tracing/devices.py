@@ -1,7 +1,7 @@
 """Which device a traced tensor says that it is on.
 
-The model's Python sees the step's device, and the host where it asks for that. The tape holds no device: its program
-runs wholly on the step's, and is the same on every rank.
+The model's Python sees the step's device, and the host where it asks for that. The tape holds no
+device: its program runs wholly on the step's, and is the same on every rank.
 """
 
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -20,15 +20,16 @@ ABOUT_MEMORY: dict[OpOverload, Callable[[torch.Tensor], Any]] = {
     aten.is_pinned.default: lambda _: False,
     aten.record_stream.default: lambda _: None,
 }
-"""A program manages its memory itself, so these ops have no part in it."""
+"""What to do in place of the ops that only manage memory, which a program does itself."""
 
 
 def device_of_results(
     step: torch.device, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> torch.device:
-    """Returns the device that a call names, or else that of its operands. `step` is the only one beside the host.
+    """Returns the device that a call names, or else that of its operands: `step` or the host.
 
-    Unlike eager PyTorch, it accepts operands on both. A model that was built on the host may keep tensors there.
+    Unlike eager PyTorch, it accepts operands on both. A model that was built on the host may keep
+    tensors there.
     """
     if step == HOST:
         return HOST
@@ -43,11 +44,9 @@ def without_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     if op.namespace != "aten":
         return substitute([args, kwargs], torch.device, lambda _: HOST)
     if "device" in kwargs:
-        kwargs = {
-            **kwargs,
-            "device": HOST,
-            **({"pin_memory": False} if kwargs.get("pin_memory") else {}),
-        }
+        kwargs = {**kwargs, "device": HOST}
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
     return args, kwargs
 
 
@@ -64,7 +63,8 @@ def tracing_on(device: torch.device) -> Generator[None]:
         if device != HOST:
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(portable_ops())
-        # Autocast keeps its casts of weights until the outermost block ends. None may enter a trace, or outlive one.
+        # Autocast keeps its casts of weights until the outermost block ends. None may enter a
+        # trace, or outlive one.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
         yield

@@ -1,4 +1,7 @@
-"""Symbolic shapes for an op whose shape function takes only fixed sizes, from its results at a few of those."""
+"""Guesses symbolic shapes for an op whose shape function takes only fixed sizes.
+
+It runs that function at a few sizes, and looks for an argument's size that each dim always equals.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,12 +16,14 @@ _PROBES = ((24, 40, 56, 88, 104, 136), (7, 3, 13, 5, 17, 11))
 
 
 def fitted(infer_fixed: Callable[[Any], Any], arguments: Any) -> Any:
-    """The results' metas, if each dim is a constant or one of the arguments' sizes at every probe, and else None.
+    """Returns the results' metas, or None unless each dim fits a constant or an argument's size.
 
-    A wrong guess, as for `min(rows, 1000)`, cannot go unnoticed: the back end checks the shapes that such an op gives.
+    A wrong guess, as for `min(rows, 1000)`, cannot go unnoticed: the back end checks the shapes
+    that such an op gives.
     """
     sizes: list[Size] = []
-    substitute(substitute(arguments, Meta, lambda meta: list(meta.shape)), Expr, sizes.append)
+    with_shapes = substitute(arguments, Meta, lambda meta: list(meta.shape))
+    substitute(with_shapes, Expr, sizes.append)
     symbols = symbols_in(sizes)
     examples = {symbol.name: symbol.example for symbol in symbols}
     first = infer_fixed(_at(arguments, examples))
@@ -28,11 +33,8 @@ def fitted(infer_fixed: Callable[[Any], Any], arguments: Any) -> Any:
             values = dict(zip(examples, numbers[: len(examples)], strict=True))
             probes.append((values, flat(infer_fixed(_at(arguments, values)))))
     outlines = [substitute(results, Meta, lambda meta: len(meta.shape)) for _, results in probes]
-    if (
-        len(probes) == 1
-        or not are_tensors(first)
-        or any(outline != outlines[0] for outline in outlines)
-    ):
+    have_same_ranks = all(outline == outlines[0] for outline in outlines)
+    if len(probes) == 1 or not are_tensors(first) or not have_same_ranks:
         return None
     metas = [
         _fitted(meta, [(values, results[index]) for values, results in probes], sizes)
@@ -43,7 +45,7 @@ def fitted(infer_fixed: Callable[[Any], Any], arguments: Any) -> Any:
 
 
 def are_tensors(results: Any) -> bool:
-    """False for an op that tells Python of a tensor, as `size` and `is_same_size` do."""
+    """Returns whether an op gives only tensors, unlike `size` and `is_same_size`."""
     return all(result is None or type(result) is Meta for result in flat(results))
 
 
@@ -55,7 +57,7 @@ def _fitted(
         fits = [
             size
             for size in (constant, *sizes)
-            if all(evaluate(size, v) == m.shape[dim] for v, m in probes)
+            if all(evaluate(size, values) == seen.shape[dim] for values, seen in probes)
         ]
         if not fits:
             return None
@@ -64,9 +66,6 @@ def _fitted(
 
 
 def _at(arguments: Any, values: Values) -> Any:
-    def fixed(meta: Meta) -> Meta:
-        return Meta._make(evaluate(meta, values))
-
-    return substitute(
-        substitute(arguments, Meta, fixed), Symbolic, lambda size: evaluate(size, values)
-    )
+    """Returns the arguments with these values in place of their symbols."""
+    arguments = substitute(arguments, Meta, lambda meta: Meta._make(evaluate(meta, values)))
+    return substitute(arguments, Symbolic, lambda size: evaluate(size, values))

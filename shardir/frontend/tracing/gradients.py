@@ -1,8 +1,8 @@
 """The `.grad` of tensors that outlive a trace.
 
-A trace runs a real `backward()`, since a gradient may arrive only through `.grad`: a re-entrant checkpoint or a tiled
-layer runs a backward pass of its own inside the outer one. Autograd then also reaches tensors that the code holds by
-a reference of its own, and these must be left as they were.
+A trace runs a real `backward()`, since a gradient may arrive only through `.grad`: a re-entrant
+checkpoint or a tiled layer runs a backward pass of its own inside the outer one. Autograd then also
+reaches tensors that the code holds by a reference of its own, and these must be left as they were.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ class SavedGradients:
         tensors: Iterable[torch.Tensor],
         unless: Callable[[torch.Tensor], bool] = lambda _: False,
     ) -> None:
-        """Clears every leaf that a backward pass from `tensors` could reach. No leaf is cleared twice."""
+        """Clears each leaf that a backward pass from `tensors` could reach, but none twice."""
         for leaf in leaves_behind(tensors):
             if id(leaf) not in self._saved and not unless(leaf):
                 self._saved[id(leaf)] = leaf, leaf.grad
@@ -37,6 +37,7 @@ class SavedGradients:
 
 
 def leaves_behind(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Yields the leaves whose `.grad` a backward pass from `tensors` would add to."""
     pending: list[Any] = []
     for tensor in tensors:
         if tensor.grad_fn is not None:

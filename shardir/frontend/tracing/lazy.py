@@ -1,4 +1,4 @@
-"""Building a model with no memory: its initializers are recorded, and become the program's `@startup`."""
+"""Builds a model with no memory. Its initializers are recorded, and later become `@startup`."""
 
 import weakref
 from collections.abc import Callable, Generator, Sequence
@@ -19,14 +19,24 @@ from shardir.interop.private.tracing import Meta, OpOverload
 from shardir.support.errors import ShardirError
 
 _FIRST_LAYERS = (aten.embedding.default, aten.convolution.default, aten.addmm.default)
-"""One of these means that the model is running. Recording that would read all its weights again for each result."""
-_WAY_OUT = "give the model to shardir.distribute, parallelize or distribute_trainer first, or make it outside the block"
+"""The ops which show that a model is running, and no longer being built.
+
+Recording a run would read all its weights from their files again for each result.
+"""
+_WAY_OUT = (
+    "give the model to shardir.distribute, parallelize or distribute_trainer first, "
+    "or make it outside the block"
+)
 
 
 class Initializers(Functionalizer):
-    """Records how the tensors of `lazy_init` get their first values. It goes on with any op on them after the block."""
+    """Records how the tensors of `lazy_init` get their first values.
+
+    It goes on recording any op on those tensors after the block has ended.
+    """
 
     open_blocks = 0
+    """The number of `lazy_init` blocks that are running."""
 
     def unread(self, tensor: Unread) -> Traced:
         """Returns a lazy tensor with the values that `tensor` can read."""
@@ -35,16 +45,13 @@ class Initializers(Functionalizer):
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":  # a data loader's
             return op(*args, **kwargs)
-        if (
-            op is aten.empty_like.default and args[0].is_meta
-        ):  # which is how a model leaves the meta device
+        if op is aten.empty_like.default and args[0].is_meta:  # a model leaves the meta device
             return self.blank(Meta.like(args[0], kwargs.get("dtype") or args[0].dtype))
         if op is aten.copy_.default and not is_lazy(args[0]) and not self.open_blocks:
             return op(*materialize(args[:2]))  # as when embeddings are resized after the block
         if op is aten.copy.default and comes_from_files(args[1]) and args[0].shape == args[1].shape:
-            return self.compute(
-                aten._to_copy.default, args[1:2], {"dtype": args[0].dtype}
-            )  # which can be sliced
+            # Unlike a copy, a cast can be read from the file in slices.
+            return self.compute(aten._to_copy.default, (args[1],), {"dtype": args[0].dtype})
         if op in _FIRST_LAYERS and not self.open_blocks and any(map(comes_from_files, args)):
             raise error_here(
                 f"these weights were loaded under lazy_init, and are not read yet; {_WAY_OUT}"
@@ -52,26 +59,23 @@ class Initializers(Functionalizer):
         return super().dispatch(op, args, kwargs)
 
     def assign_data(self, tensor: Traced, value: torch.Tensor) -> None:
-        """A lazy tensor that is given real data becomes an ordinary one."""
+        """Does `tensor.data = value`. A lazy tensor that is given real data becomes a real one."""
         if is_lazy(value):
             return super().assign_data(tensor, value)
         with internals.untraced():
             real = value.detach().requires_grad_(tensor.requires_grad)
-            real = (
-                torch.nn.Parameter(real, real.requires_grad)
-                if isinstance(tensor, torch.nn.Parameter)
-                else real
-            )
+            if isinstance(tensor, torch.nn.Parameter):
+                real = torch.nn.Parameter(real, real.requires_grad)
         vars(real).update(vars(tensor))
         torch.utils.swap_tensors(tensor, real)
 
     def refuse(self, error: ShardirError) -> NoReturn:
-        """All that a lazy tensor lacks is an address."""
+        """Raises that a lazy tensor has no address, which is all that can be refused here."""
         raise error_here(f"a tensor that lazy_init made has no memory; {_WAY_OUT}")
 
 
 _recorders: weakref.WeakSet[Initializers] = weakref.WeakSet()
-"""Holds at most one. Blocks share it while any of its tensors lives, so that they continue one random sequence."""
+"""The one recorder, while any of its tensors lives. Blocks thus continue one random sequence."""
 
 
 @contextmanager
@@ -96,7 +100,7 @@ def is_lazy(tensor: object) -> bool:
 
 
 def materialize(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors, with data of their own for those that `lazy_init` made."""
+    """Returns the tensors, with each lazy one replaced by a real one that has its data."""
     data = iter(evaluate([value_of(tensor) for tensor in tensors if isinstance(tensor, Traced)]))
     return [next(data).clone() if is_lazy(tensor) else tensor for tensor in tensors]
 
@@ -105,7 +109,7 @@ def materialize(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     "shardir::trunc_normal", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
 )
 def _trunc_normal(blank: torch.Tensor, mean: float, std: float, a: float, b: float) -> torch.Tensor:
-    """Records `trunc_normal_` as one call, since torch's own code loops until every number is in range."""
+    """Is `trunc_normal_` as one op, since torch's own code loops until all numbers are in range."""
     return torch.nn.init.trunc_normal_(torch.empty_like(blank), mean, std, a, b)
 
 
@@ -118,12 +122,12 @@ def _record_trunc_normal(
     *limits: float,
     generator: Any = None,
 ) -> torch.Tensor:
+    """Takes the place of torch's `trunc_normal_`, which is `original`."""
     if not is_lazy(tensor):
         return original(tensor, *limits, generator=generator)
-    recorder, op = recorder_of(tensor), torch.ops.shardir.trunc_normal.default
+    recorder = recorder_of(tensor)
     with internals.untraced():
-        drawn = recorder.compute(
-            op, (recorder.blank(Meta.of(tensor)), *map(float, limits)), {}, generator
-        )
+        args = (recorder.blank(Meta.of(tensor)), *map(float, limits))
+        drawn = recorder.compute(torch.ops.shardir.trunc_normal.default, args, {}, generator)
         write(recorder, tensor, drawn)
     return tensor

@@ -10,15 +10,16 @@ from shardir.support.errors import ShardirError
 
 
 def loss_of_model(output: Any) -> torch.Tensor:
-    """The model's output, or its `loss`."""
+    """Returns the model's output, or its `loss`. Raises unless that is a floating-point scalar."""
     advice = "; put labels in the batch if the model takes them, or pass loss=fn(model, batch)"
     return _scalar_loss(output, "the model", advice)
 
 
 def loss_and_metrics(result: Any, model_outputs: Sequence[Any]) -> tuple[torch.Tensor, Any]:
-    """Splits what `loss=` returned: a loss, a pair `(loss, metrics)`, or a record with a `loss` among its fields.
+    """Splits what `loss=` returned: a loss, a pair `(loss, metrics)`, or a record with a `loss`.
 
-    Of a model's own output only the scalars count as metrics. Its logits would be kept and gathered at every step.
+    Of a model's own output only the scalars count as metrics. Its logits would be kept and gathered
+    at every step.
     """
     is_pair = type(result) in (tuple, list) and len(result) == 2
     loss = _scalar_loss(result[0] if is_pair else result, "loss=", "")
@@ -48,11 +49,13 @@ def _fields(value: Any) -> Mapping[Any, Any]:
         return value
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else {}  # pyright: ignore
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return value._asdict()  # pyright: ignore[reportAttributeAccessIssue]
+    return {}
 
 
 def _is_output_class(value: Any) -> bool:
-    """Whether a value is a Hugging Face output, which is both a dataclass and a dict."""
+    """Returns whether a value is a Hugging Face output, which is both a dataclass and a dict."""
     return isinstance(value, Mapping) and dataclasses.is_dataclass(value)
 
 

@@ -26,28 +26,34 @@ _FILLS = frozenset(
         "log_normal_",
     }
 )
+"""The random ops that overwrite their operand without reading it."""
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory"})
+"""The arguments that a factory has, and that its `out=` form takes from the tensor."""
 
 
 class Functionalizer(Recorder):
-    """Records every op. One that writes becomes its functional form, and a new value for the storage written to."""
+    """A recorder that also takes ops that write.
+
+    Such an op becomes its functional form, whose result is the new value of the storage written to.
+    """
 
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if schema_of(op).mutates or op is aten.native_batch_norm.default:
             return _run_mutating(self, op, args, kwargs)
-        if (
-            op.namespace != "aten"
-            and (on_host := _on_host(self, op, args, kwargs))
-            and adapters.can_adapt(op)
-        ):
-            op = adapters.adapter_of(op, on_host)
+        if op.namespace != "aten":
+            # A program has all tensors on its device, so an adapter moves these back for the op.
+            on_host = _on_host(self, op, args, kwargs)
+            if on_host and adapters.can_adapt(op):
+                op = adapters.adapter_of(op, on_host)
         return super().run(op, args, kwargs)
 
 
 def _run_mutating(
     recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    schema, values = schema_of(op), named(op, args, kwargs)
+    """Records an op that writes to its arguments, and returns what the op itself would."""
+    schema = schema_of(op)
+    values = named(op, args, kwargs)
     if schema.name in ("native_batch_norm", "_native_batch_norm_legit"):
         return _batch_norm(recorder, values)
     if torch.Tag.inplace_view in op.tags or schema.name == "set_":
@@ -59,15 +65,13 @@ def _run_mutating(
         adapter = adapters.adapter_of(op, _on_host(recorder, op, args, kwargs))
         results = _present(recorder.compute(adapter, args, kwargs))
     elif (functional := functional_form(op)) is not None:
-        results = flat(
-            recorder.dispatch(
-                functional, *unnamed(functional, _placed(functional, values, written))
-            )
-        )
+        positional, keywords = unnamed(functional, _placed(functional, values, written))
+        results = flat(recorder.dispatch(functional, positional, keywords))
     else:
         raise error_here(
             f"{op} writes to its arguments and has no functional form; make it return new tensors"
         )
+    # The functional form gives the op's own results, and then the new value of each target.
     targets = _present(written)
     fresh = results[: len(results) - len(targets)]
     for target, result in zip(targets, results[len(fresh) :], strict=True):
@@ -83,12 +87,9 @@ def _present(tensors: Any) -> list[torch.Tensor]:
 def _on_host(
     recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[int, ...]:
-    """Returns the positions of the arguments that the model has on the host, while its step runs on a GPU."""
-    if (
-        recorder.device == HOST
-        or op.namespace == "shardir"
-        or op.namespace.startswith(adapters.PREFIX)
-    ):
+    """Returns the positions of the arguments that are on the host in a step that runs on a GPU."""
+    is_ours = op.namespace == "shardir" or op.namespace.startswith(adapters.PREFIX)
+    if recorder.device == HOST or is_ours:
         return ()
     arguments = enumerate(map(flat, named(op, args, kwargs).values()))
     return tuple(
@@ -99,6 +100,7 @@ def _on_host(
 
 
 def write(recorder: Recorder, target: torch.Tensor, result: torch.Tensor) -> None:
+    """Records `target.copy_(result)`. Raises if a program could not repeat that write."""
     proxy = recorder.proxies.get(id(target), target)
     if not recorder.owns(proxy) or (memory := storage_of(proxy)).borrowed:
         raise error_here(
@@ -106,7 +108,8 @@ def write(recorder: Recorder, target: torch.Tensor, result: torch.Tensor) -> Non
         )
     if any(array() is not None for array in memory.arrays):
         raise error_here(
-            "a tensor is changed in place while a NumPy array shows it; copy the array, or the tensor"
+            "a tensor is changed in place while a NumPy array shows it; copy the array, or the "
+            "tensor"
         )
     value = recorder.cast(recorder.read(result), proxy.dtype)
     if proxy.shape == result.shape:
@@ -121,27 +124,29 @@ def write(recorder: Recorder, target: torch.Tensor, result: torch.Tensor) -> Non
 
 @cache
 def functional_form(op: OpOverload) -> OpOverload | None:
-    """The op that returns what `op` writes: `add` for `add_` and for `add.out`."""
+    """Returns the op whose result is what `op` writes: `add` for `add_` and for `add.out`."""
     schema = schema_of(op)
-    wanted = [
-        a.type
-        for a in schema.arguments
-        if not (a.written and a.keyword) and a.name not in _PLACEMENT
-    ]
-    stem = schema.name.removesuffix("_") if "." not in schema.name else ""
-    for name in (stem, f"{stem}_functional") if stem else ():
+    if "." in schema.name:  # an op from outside ATen
+        return None
+    inputs = [each for each in schema.arguments if not (each.written and each.keyword)]
+    wanted = [each.type for each in inputs if each.name not in _PLACEMENT]
+    stem = schema.name.removesuffix("_")
+    for name in (stem, f"{stem}_functional"):
         packet = getattr(aten, name, None)
         for overload in packet.overloads() if packet else ():
-            other = schema_of(candidate := getattr(packet, overload))
-            if not other.mutates and wanted == [
-                a.type for a in other.arguments if a.name not in _PLACEMENT
-            ]:
+            candidate = getattr(packet, overload)
+            other = schema_of(candidate)
+            types = [each.type for each in other.arguments if each.name not in _PLACEMENT]
+            if not other.mutates and types == wanted:
                 return candidate
     return None
 
 
 def _placed(functional: OpOverload, values: dict[str, Any], written: list[Any]) -> dict[str, Any]:
-    """The functional form's arguments. Their names may differ, and a factory takes its dtype from `out`."""
+    """Returns the arguments for a functional form, whose names may differ from the op's.
+
+    A factory takes its dtype from `out`.
+    """
     given = (value for name, value in values.items() if name not in _PLACEMENT)
     placement = {"dtype": values.get("dtype", flat(written)[0].dtype)}
     arguments = schema_of(functional).arguments
@@ -151,7 +156,7 @@ def _placed(functional: OpOverload, values: dict[str, Any], written: list[Any]) 
 
 
 def _batch_norm(recorder: Recorder, values: dict[str, Any]) -> Any:
-    """Records the update of the running statistics, which the schema of `native_batch_norm` does not declare."""
+    """Records batch norm with the update of its statistics, which its schema does not declare."""
     if not values["training"] or values["running_mean"] is None:
         return recorder.compute(aten.native_batch_norm.default, list(values.values()), {})
     *results, mean, var = recorder.compute(
@@ -165,11 +170,12 @@ def _batch_norm(recorder: Recorder, values: dict[str, Any]) -> Any:
 def _change_geometry(
     recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> torch.Tensor:
-    tensor, name = args[0], schema_of(op).name
+    """Records an op such as `squeeze_` or `resize_`, by pointing its tensor at another view."""
+    tensor = args[0]
+    name = schema_of(op).name
     if name == "resize_" and tensor.numel() == 0:
-        view = recorder.compute(
-            aten.empty.memory_format, (args[1],), {"dtype": tensor.dtype, "device": tensor.device}
-        )
+        placement = {"dtype": tensor.dtype, "device": tensor.device}
+        view = recorder.compute(aten.empty.memory_format, (args[1],), placement)
     elif op is aten.set_.source_Tensor:
         view = recorder.view(aten.alias.default, args[1:], {})
     elif name == "resize_" and tuple(args[1]) == tensor.shape:

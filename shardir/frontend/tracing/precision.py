@@ -1,10 +1,12 @@
-"""Which inputs and buffers `precision=` rounds.
+"""Decides which inputs and buffers `precision=` rounds.
 
-Parameters are in low precision. A floating-point tensor is rounded where it enters the model: a buffer, or an argument
-of the outermost module that is called. What `loss=` reads for itself is therefore never rounded.
+Parameters are in low precision. Any other floating-point tensor is rounded where it enters the
+model. Such an entry is a buffer, or an argument of the outermost module that is called. What
+`loss=` reads for itself is therefore never rounded.
 
-Some entries feed no layer, such as the targets of a loss that the model computes itself. The first trace finds these,
-and the buffers that the model writes, and a second trace leaves them in their own dtype.
+Some entries feed no layer, such as the targets of a loss that the model computes itself. The first
+trace finds these, and the buffers that the model writes. A second trace leaves them in their own
+dtype.
 """
 
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
@@ -22,7 +24,7 @@ from shardir.interop.private.tracing import OpOverload, schema_of
 
 
 class MixedPrecisionRecorder(Functionalizer):
-    """Rounds every entry whose name is not in `kept`, and reconciles the dtypes where an unrounded tensor is used."""
+    """Rounds each entry not named in `kept`, and casts where an unrounded tensor meets others."""
 
     def __init__(
         self,
@@ -32,21 +34,25 @@ class MixedPrecisionRecorder(Functionalizer):
         kept: Collection[str],
     ) -> None:
         super().__init__(origin, device)
-        self.precision, self._kept = precision, kept
+        self.precision = precision
+        self._kept = kept
         self.from_parameters: set[Value] = set()
+        """The values that depend on a parameter."""
         self.from_batch: set[Value] = set()
+        """The values that depend on the batch."""
         self.unrounded: set[Value] = set()
-        """Inputs and buffers in their own dtype, and what is computed from them without passing through `precision`."""
+        """Inputs and buffers in their own dtype, and the wide results of ops on them."""
         self._entries: dict[Value, tuple[str, Value]] = {}
         """For each rounded value, its entry's name and the value before rounding."""
         self._layer_nodes: set[int] = set()
         """The autograd nodes of the layers that were given an unrounded tensor."""
 
     def is_wide(self, dtype: torch.dtype) -> bool:
+        """Returns whether a tensor of this dtype would be rounded."""
         return dtype.is_floating_point and dtype != self.precision
 
     def enter(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """`tensor` as the model sees it."""
+        """Returns the entry called `name` as the model sees it: rounded, unless it is kept."""
         if not self.is_wide(tensor.dtype):
             return tensor
         if name in self._kept:
@@ -65,18 +71,17 @@ class MixedPrecisionRecorder(Functionalizer):
         called_from_outside: set[torch.nn.Module] = set()
 
         def before(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-            # In the backward pass, a checkpoint calls inner modules again with nothing around them.
+            # In the backward pass, a checkpoint calls inner modules with nothing around them.
             if not running and internals.running_autograd_node() is None:
                 called_from_outside.add(module)
             running.append(module)
             if len(running) > 1 or module not in called_from_outside:
                 return None
-            return tuple(
-                trees.map_tensors(
-                    part, lambda path, x: self.enter(_argument_name(names[module], path), x)
-                )
-                for part in (args, kwargs)
-            )
+
+            def enter(path: Sequence[object], tensor: torch.Tensor) -> torch.Tensor:
+                return self.enter(_argument_name(names[module], path), tensor)
+
+            return trees.map_tensors(args, enter), trees.map_tensors(kwargs, enter)
 
         def after(*_: object) -> None:
             running.pop()
@@ -90,7 +95,7 @@ class MixedPrecisionRecorder(Functionalizer):
             yield
 
     def entries_that_feed_no_layer(self, results: Iterable[Value]) -> set[str]:
-        """The names of the entries that `results` use in rounded form, but not through a layer."""
+        """Returns the entries that `results` use in rounded form, but not through a layer."""
         calls = needed(results)
         layers = [call for call in calls if self._is_layer(call.op, call.operands)]
         feeding = needed(value for layer in layers for value in layer.operands)
@@ -112,7 +117,7 @@ class MixedPrecisionRecorder(Functionalizer):
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: Any = None
     ) -> Any:
         if op is aten._to_copy.default and kwargs.get("dtype") in (torch.float32, torch.float64):
-            # A model that asks for fp32, as rotary embeddings do, gets the digits that the entry had.
+            # A model that asks for fp32, as rotary embeddings do, gets the entry's own digits.
             if original := self._before_rounding(self.read(args[0])):
                 args = [self.wrap(original, args[0].device)]
         elif self.unrounded:
@@ -120,66 +125,59 @@ class MixedPrecisionRecorder(Functionalizer):
         return super().compute(op, args, kwargs, generator)
 
     def _with_one_dtype(self, op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
-        """Most kernels take one dtype. A layer and its gradient take the low one, and any other op the wide one."""
+        """Returns the arguments cast to one dtype, as most kernels need, if any is unrounded.
+
+        A layer and its gradient take the low dtype, and any other op the wide one.
+        """
         operands = [self.read(item) for item in flat(args) if isinstance(item, torch.Tensor)]
         wide = [value for value in operands if value in self.unrounded]
-        if not wide or (
-            torch.Tag.pointwise in op.tags and not any(value.meta.shape for value in wide)
-        ):
+        if not wide:
             return args
-        is_batch_norm = (
-            "batch_norm" in schema_of(op).name
-        )  # its vectors may be wider than its input
-        is_low = (
-            self._is_layer(op, operands) or internals.running_autograd_node() in self._layer_nodes
-        )
-        if is_low and internals.running_autograd_node() is None:
+        if torch.Tag.pointwise in op.tags and not any(value.meta.shape for value in wide):
+            return args  # a tensor with no dims does not promote the others
+        # Batch norm's vectors may be wider than its input.
+        is_batch_norm = "batch_norm" in schema_of(op).name
+        node = internals.running_autograd_node()
+        is_low = self._is_layer(op, operands) or node in self._layer_nodes
+        if is_low and node is None:
             self._layer_nodes.add(internals.newest_autograd_node())
         dtype = self.precision if is_low and not is_batch_norm else wide[0].meta.dtype
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             value = self.read(tensor)
-            is_candidate = (
-                value in wide if dtype == self.precision else tensor.dtype == self.precision
-            )
-            if not is_candidate or (is_batch_norm and tensor.ndim > 1):
+            is_rounding = dtype == self.precision
+            differs = value in wide if is_rounding else tensor.dtype == self.precision
+            if not differs or (is_batch_norm and tensor.ndim > 1):
                 return tensor
             return self.wrap(self.cast(value, dtype), self.device_for(tensor))
 
         return substitute(args, torch.Tensor, convert)
 
     def _is_layer(self, op: OpOverload, operands: Sequence[Value]) -> bool:
-        """Whether a call applies a weight to other tensors, as a product, a convolution or a norm does."""
-        weights = (
-            value
+        """Returns whether a call applies a weight to other tensors, as a product or a norm does."""
+        if torch.Tag.pointwise in op.tags or len(operands) < 2:
+            return False
+        return any(
+            value in self.from_parameters and value not in self.from_batch and value.meta.shape
             for value in operands
-            if value in self.from_parameters and value not in self.from_batch
-        )
-        return (
-            torch.Tag.pointwise not in op.tags
-            and len(operands) > 1
-            and any(w.meta.shape for w in weights)
         )
 
     def _before_rounding(self, value: Value) -> Value | None:
-        """The unrounded form of an entry, or of a view of one."""
+        """Returns the unrounded form of an entry or of a view of one, and else None."""
         if value in self._entries:
             return self._entries[value][1]
         call = value.call
-        if (
-            call is None
-            or not schema_of(call.op).is_view
-            or call.operands[0].meta.dtype != value.meta.dtype
-        ):
+        if call is None or not schema_of(call.op).is_view:
+            return None
+        if call.operands[0].meta.dtype != value.meta.dtype:  # the view reinterprets the bits
             return None
         if (source := self._before_rounding(call.operands[0])) is None:
             return None
         metas = [
             result and result.meta._replace(dtype=source.meta.dtype) for result in call.results
         ]
-        return self.record(call.op, (source, *call.args[1:]), call.kwargs, metas).results[
-            call.results.index(value)
-        ]
+        wide_view = self.record(call.op, (source, *call.args[1:]), call.kwargs, metas)
+        return wide_view.results[call.results.index(value)]
 
     def _entries_made_by(self, calls: Iterable[RecordedCall]) -> set[str]:
         return {

@@ -12,7 +12,10 @@ from shardir.interop.private.raw_access import redirecting_raw_access
 
 
 def watching_raw_memory(recorder: Recorder) -> AbstractContextManager[None]:
-    """Inside, a tensor from outside answers as a traced one: reads of its values are noted, and it has no address."""
+    """Returns a context in which a tensor from outside answers as a traced one does.
+
+    Reads of its values are noted, and it has no address.
+    """
 
     def alias_of(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if recorder.owns(tensor) else recorder.view(aten.alias.default, (tensor,), {})
@@ -29,7 +32,7 @@ def _own_subclasses(base: type) -> list[type]:
 
 
 def is_in_an_array(tensor: torch.Tensor, objects: Iterable[object]) -> bool:
-    """Whether `torch.from_numpy` or the like made this tensor of one of the arrays among `objects`."""
+    """Returns whether a tensor shares memory with an array among `objects`, as by `from_numpy`."""
     if tensor.untyped_storage().resizable() or not tensor.is_cpu:
         return False
     memory = tensor.numpy()

@@ -11,13 +11,18 @@ from shardir.interop.assumptions import Position
 
 
 class Reading(NamedTuple):
-    """A guard that is a small program, such as `arange(length).max() < limit`, with the result that it must give."""
+    """Tensors that Python has read during a trace, with the contents that it saw.
+
+    It serves as a guard. After `if arange(length).max() < limit`, the trace holds only for lengths
+    at which that comparison gives the same result.
+    """
 
     values: Sequence[Value]
     seen: Sequence[torch.Tensor]
     position: Position
 
     def holds(self, symbols: Values) -> bool:
+        """Returns whether the tensors have the same contents with these values of the symbols."""
         try:
             return all(map(torch.equal, evaluate(self.values, symbols), self.seen))
         except (RuntimeError, IndexError):  # a trace at these sizes will tell the user why

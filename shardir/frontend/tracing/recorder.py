@@ -1,7 +1,11 @@
-"""Running PyTorch code on tensors that have no data, and recording what it computes.
+"""Runs PyTorch code on tensors that have no data, and records what it computes.
 
-`make_fx` does the same through three stacked dispatch modes. This is one, with shape inference cached by signature.
+`make_fx` does the same through three stacked dispatch modes. This is one mode, and its shape
+inference is cached by signature, so a repeated layer costs little.
 """
+
+# `Traced` overrides methods of `Tensor` whose stubs are narrower than what torch calls them with.
+# pyright: reportIncompatibleMethodOverride=false, reportIncompatibleVariableOverride=false
 
 from __future__ import annotations
 
@@ -19,7 +23,6 @@ from shardir.frontend.tracing.random_order import RandomOrder
 from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.shapes import infer
 from shardir.frontend.tracing.sources import error_here, kernel_error_here, position_here
-from shardir.frontend.tracing.storage import Storage, View
 from shardir.frontend.tracing.tape import (
     RecordedCall,
     Value,
@@ -29,6 +32,7 @@ from shardir.frontend.tracing.tape import (
     substitute,
     symbols_behind,
 )
+from shardir.frontend.tracing.traced_storage import TracedStorage, View
 from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
@@ -39,6 +43,10 @@ _AS_COPIES = {
     aten._conj.default: aten.conj_physical.default,
     aten._neg_view.default: aten.neg.default,
 }
+"""The views that only set a flag on their result, each with the op that computes the same."""
+_DEPENDS_ON_VALUES = (
+    "a branch or a shape depends on a tensor's values, but the model's Python runs only once"
+)
 _BRANCH_ADVICE = "compute both sides and choose with torch.where, or mask in place of selecting"
 _EXPERTS_ADVICE = (
     'use experts with static shapes, such as transformers\' experts_implementation="grouped_mm"'
@@ -48,28 +56,26 @@ _EXPERTS_ADVICE = (
 class Traced(torch.Tensor):
     """A tensor with a shape and a history, but no data."""
 
-    __torch_function__ = internals.NO_TORCH_FUNCTION  # pyright: ignore[reportAssignmentType]
+    __torch_function__ = internals.NO_TORCH_FUNCTION  # pyright: ignore
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
-        first = next(
-            item for item in flat([*args, *(kwargs or {}).values()]) if isinstance(item, Traced)
-        )
-        return recorder_of(first).dispatch(func, args, kwargs or {})
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        items = flat([*args, *kwargs.values()])
+        first = next(item for item in items if isinstance(item, Traced))
+        return recorder_of(first).dispatch(func, args, kwargs)
 
-    def __setitem__(self, index: Any, value: Any) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Records `x[mask] = row` as a `where`, since its own gradient has a shape that depends on the mask."""
-        rest = (
-            self.ndim - index.ndim
-            if isinstance(index, torch.Tensor) and index.dtype == torch.bool
-            else -1
-        )
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Records `x[mask] = row` as a `where`, whose gradient has a shape that is known."""
+        is_by_mask = isinstance(index, torch.Tensor) and index.dtype == torch.bool
         if (
-            isinstance(value, torch.Tensor)
-            and value.ndim <= rest
+            is_by_mask
+            and isinstance(value, torch.Tensor)
+            and value.ndim <= self.ndim - index.ndim
             and index.shape == self.shape[: index.ndim]
         ):
-            self.copy_(torch.where(index[(..., *[None] * rest)], value, self))
+            new_dims = [None] * (self.ndim - index.ndim)
+            self.copy_(torch.where(index[(..., *new_dims)], value, self))
         else:
             super().__setitem__(index, value)
 
@@ -78,7 +84,7 @@ class Traced(torch.Tensor):
         return super().data
 
     @data.setter
-    def data(self, value: torch.Tensor) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def data(self, value: torch.Tensor) -> None:
         recorder_of(self).assign_data(self, value)
 
     def tolist(self) -> Any:
@@ -102,9 +108,10 @@ class Traced(torch.Tensor):
         vars(copy).update(vars(self))
         return copy
 
-    def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def __reduce_ex__(self, protocol: Any) -> Any:
         raise ShardirError(
-            "a tensor that lazy_init made has no data to save; use step.save or step.full_state_dict"
+            "a tensor that lazy_init made has no data to save; use step.save or "
+            "step.full_state_dict"
         )
 
     def __format__(self, format_spec: str) -> str:
@@ -114,7 +121,8 @@ class Traced(torch.Tensor):
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def storage_of(tensor: torch.Tensor) -> Storage:
+def storage_of(tensor: torch.Tensor) -> TracedStorage:
+    """Returns the record of a traced tensor's memory, which all its views share."""
     return vars(internals.own_storage(tensor))["memory"]
 
 
@@ -123,11 +131,15 @@ def recorder_of(tensor: torch.Tensor) -> Recorder:
 
 
 def value_of(tensor: Traced) -> Value:
+    """Returns the value that a traced tensor holds now."""
     return storage_of(tensor).read(Meta.of(tensor))
 
 
 class Recorder(TapeBuilder):
-    """Records ops that write to none of their arguments. `Functionalizer` adds the others."""
+    """Takes ops on tensors from torch's dispatcher, and records them as calls on values.
+
+    It handles those that write to none of their arguments. `Functionalizer` adds the others.
+    """
 
     def __init__(
         self, origin: Callable[[], Origin | None] = lambda: None, device: torch.device = HOST
@@ -138,34 +150,38 @@ class Recorder(TapeBuilder):
         self.draws = RandomOrder()
         self.inputs: list[Value] = []
         self.proxies: dict[int, torch.Tensor] = {}
-        """By `id`: the traced tensor to read in place of one that the code reaches by a reference of its own."""
+        """The traced tensor to read in place of a real one that the code holds, by its `id`."""
         self.captured: dict[int, tuple[torch.Tensor, Value]] = {}
+        """Each real tensor that the code has read, with its value, by its `id`."""
         self.outlives: Callable[[torch.Tensor], bool] = lambda _: False
-        """Whether a captured tensor was there before the recording and stays as it is, so that it needs no copy."""
+        """Tells whether a captured tensor was there before and stays, so it needs no copy."""
         self.is_in_outside_array: Callable[[torch.Tensor], bool] = lambda _: False
-        """Whether a new tensor shares the memory of a NumPy array that outlives the recording."""
+        """Tells whether a new tensor shares memory with an array that was there before."""
         self.readings: list[Reading] | None = []
-        """What Python has seen of tensors that depend on symbols. None if it may see nothing of them."""
+        """What Python has seen of tensors that depend on symbols. None if it may see none."""
         self.refusal: ShardirError | None = None
         """The first error, kept in case the traced code swallows it."""
 
     def recording(self) -> internals.Interceptor:
+        """Returns a context in which all ops come here, even those with no traced argument."""
         return internals.Interceptor(self.dispatch)
 
     def refuse(self, error: ShardirError) -> NoReturn:
+        """Raises the first refusal of this recording, which is `error` if there was none."""
         self.refusal = self.refusal or error
         raise self.refusal
 
     def input(self, meta: Meta, device: torch.device | None = None) -> Traced:
+        """Returns a tensor for a new input of the tape."""
         self.inputs.append(Value(meta, varies=True))
         return self.wrap(self.inputs[-1], device or self.device)
 
     def wrap(self, value: Value, device: torch.device, *, borrowed: bool = False) -> Traced:
+        """Returns a tensor that holds `value` in a new storage. A `borrowed` one is read-only."""
         tensor = internals.wrapper_tensor(Traced, value.meta, device)
         internals.forbid_raw_access(tensor)
-        vars(internals.own_storage(tensor))["memory"] = Storage(
-            self, value.meta, value, borrowed=borrowed
-        )
+        memory = TracedStorage(self, value.meta, value, borrowed=borrowed)
+        vars(internals.own_storage(tensor))["memory"] = memory
         return tensor
 
     def device_for(self, *args: Any, **kwargs: Any) -> torch.device:
@@ -180,6 +196,7 @@ class Recorder(TapeBuilder):
         return isinstance(tensor, Traced) and recorder_of(tensor) is self
 
     def read(self, tensor: torch.Tensor) -> Value:
+        """Returns the value of any tensor. One that this recorder did not make is captured."""
         if isinstance(tensor, Traced) and (memory := storage_of(tensor)).builder is self:
             return memory.read(Meta.of(tensor))
         if id(tensor) in self.proxies:
@@ -187,43 +204,46 @@ class Recorder(TapeBuilder):
             self.captured[id(tensor)] = tensor, value
             return self.cast(value, tensor.dtype)
         if id(tensor) not in self.captured:
-            self.captured[id(tensor)] = (
-                tensor,
-                Value(Meta.of(tensor), data=_data_of(tensor, self.outlives(tensor))),
-            )
+            data = _data_of(tensor, self.outlives(tensor))
+            self.captured[id(tensor)] = tensor, Value(Meta.of(tensor), data=data)
         return self.captured[id(tensor)][1]
 
     def has_no_values(self, tensor: object) -> bool:
-        """Whether `tensor` is one whose values are known only when the step runs."""
+        """Returns whether `tensor` is one whose values are known only when the step runs."""
         return isinstance(tensor, torch.Tensor) and self._is_unknown(self.read(tensor))
 
     def _is_unknown(self, value: Value) -> bool:
-        if value.varies or (bool(self.inputs) and value.last_draw >= 0):
+        # Each step draws anew. An initializer, which has no inputs, draws only once.
+        is_drawn_anew = bool(self.inputs) and value.last_draw >= 0
+        if value.varies or is_drawn_anew:
             return True
         return self.readings is None and bool(symbols_behind([value]))
 
     def contents(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The data of tensors that are the same at every step."""
+        """Computes the data of tensors for Python to read. Refuses if it may differ by step."""
         values = list(map(self.read, tensors))
         if any(map(self._is_unknown, values)):
-            in_experts = (origin := self.origin()) and origin.module.endswith("experts")
-            cause = "a branch or a shape depends on a tensor's values, but the model's Python runs only once"
-            self.refuse(error_here(f"{cause}; {_EXPERTS_ADVICE if in_experts else _BRANCH_ADVICE}"))
+            origin = self.origin()
+            in_experts = origin and origin.module.endswith("experts")
+            advice = _EXPERTS_ADVICE if in_experts else _BRANCH_ADVICE
+            self.refuse(error_here(f"{_DEPENDS_ON_VALUES}; {advice}"))
         tensors = evaluate(values)
         if self.readings is not None and is_symbolic_trace() and symbols_behind(values):
             with internals.untraced():
-                self.readings.append(
-                    Reading(values, [tensor.clone() for tensor in tensors], position_here())
-                )
+                seen = [tensor.clone() for tensor in tensors]
+            self.readings.append(Reading(values, seen, position_here()))
         return tensors
 
     def blank(self, meta: Meta, device: torch.device = HOST) -> torch.Tensor:
-        """The operand of a random fill, which says only the strides: they decide which element gets which number."""
-        return self.wrap(
-            self.emit(aten.empty_strided.default, meta.shape, meta.stride, dtype=meta.dtype), device
-        )
+        """Returns an uninitialized tensor, to be the operand of a random fill.
+
+        A fill depends only on its operand's strides, which decide which element gets which number.
+        """
+        empty = self.emit(aten.empty_strided.default, meta.shape, meta.stride, dtype=meta.dtype)
+        return self.wrap(empty, device)
 
     def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Records one op from torch's dispatcher, and returns its results as traced tensors."""
         if not isinstance(op, OpOverload):
             raise error_here(
                 f"the higher-order op {op} is not supported; write it with plain tensor ops"
@@ -244,27 +264,25 @@ class Recorder(TapeBuilder):
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if schema_of(op).is_view and op not in _AS_COPIES:
             return self.view(op, args, kwargs)
-        if op in _AS_COPIES and not isinstance(
-            args[0], torch.Tensor
-        ):  # autograd conjugates numbers too
+        if op in _AS_COPIES and not isinstance(args[0], torch.Tensor):
+            # Autograd conjugates numbers too.
             args = [self.compute(aten.scalar_tensor.default, args, {"dtype": torch.complex128})]
         return self.compute(_AS_COPIES.get(op, op), args, kwargs)
 
     def compute(
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], generator: Any = None
     ) -> Any:
-        """A functional call on tensors."""
+        """Records a call that is no view and writes nothing. Each result gets a new storage."""
         if kwargs.get("generator") is not None:
-            generator, kwargs = kwargs["generator"], {**kwargs, "generator": None}
+            generator = kwargs["generator"]
+            kwargs = {**kwargs, "generator": None}
         device = device_of_results(self.device, args, kwargs)
         args, kwargs = without_devices(op, args, kwargs)
         metas = infer(op, args, kwargs)
         if schema_of(op).is_random and schema_of(op).name.endswith("_like"):
             args = (self.blank(metas), *args[1:])
-        operands, keywords = (
-            substitute(args, torch.Tensor, self.read),
-            substitute(kwargs, torch.Tensor, self.read),
-        )
+        operands = substitute(args, torch.Tensor, self.read)
+        keywords = substitute(kwargs, torch.Tensor, self.read)
         if type(metas) is Meta and metas.dtype == torch.get_default_dtype():
             operands, keywords = self._with_dtype_spelled(op, operands, keywords, metas.dtype)
         call = self.record(op, operands, keywords, flat(metas))
@@ -277,66 +295,64 @@ class Recorder(TapeBuilder):
         return tuple(results) if len(schema_of(op).returns) > 1 else results
 
     def view(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Records a call whose results share the storage of its first argument."""
         base, *rest = args
-        if op is aten.lift_fresh.default:
-            return self.wrap(
-                self.read(base), self.device_for(base), borrowed=self.is_in_outside_array(base)
-            )
+        if op is aten.lift_fresh.default:  # `torch.tensor` or the like has made `base` with data
+            value = self.read(base)
+            return self.wrap(value, self.device_for(base), borrowed=self.is_in_outside_array(base))
         if not self.owns(base):
-            proxy, value = self.proxies.get(id(base)), self.read(base)
-            same = proxy is not None and Meta.of(proxy) == Meta.of(base)
-            if proxy is not None and same:
-                base = proxy
-            else:
-                base = self.wrap(_seen_as(value, base, self), self.device_for(base), borrowed=True)
-        metas, memory, parent = infer(op, args, kwargs), storage_of(base), Meta.of(base)
+            base = self._stand_in_for(base)
+        metas = infer(op, args, kwargs)
+        memory = storage_of(base)
+        parent = Meta.of(base)
         results = metas if type(metas) is list else [metas]
-        if type(metas) is list:
+        if type(metas) is list:  # one call gives all parts, which else would each record their own
             parts = self.record(op, (memory.read(parent), *rest), kwargs, results).results
-            memory.values = {
-                meta: part for meta, part in zip(results, parts, strict=True) if part
-            } | memory.values
+            values = {meta: part for meta, part in zip(results, parts, strict=True) if part}
+            memory.values = values | memory.values
         for index in range(len(results)):
             memory.add_view(View(parent, op, tuple(rest), kwargs, index, results))
         return substitute(
             metas, Meta, lambda meta: internals.wrapper_tensor(Traced, meta, base.device, base)
         )
 
+    def _stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a traced tensor with the value and the geometry of one from outside."""
+        proxy = self.proxies.get(id(tensor))
+        value = self.read(tensor)
+        if proxy is not None and Meta.of(proxy) == Meta.of(tensor):
+            return proxy
+        return self.wrap(_seen_as(value, tensor, self), self.device_for(tensor), borrowed=True)
+
     def _place_draw(
         self, call: RecordedCall, generator: torch.Generator | None, device: torch.device
     ) -> RecordedCall:
-        return (
-            self.draws.place_on_default(call, device)
-            if generator is None
-            else self.draws.place(call, generator)
-        )
+        if generator is None:
+            return self.draws.place_on_default(call, device)
+        return self.draws.place(call, generator)
 
     def _with_dtype_spelled(
         self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype
     ) -> Any:
-        """Makes the dtype explicit, since torch's default dtype may be another when the call runs."""
-        operands = [item for item in args if type(item) is Value]
-        if any(
-            operand.meta.dtype.is_floating_point or operand.meta.dtype.is_complex
-            for operand in operands
-        ):
+        """Returns arguments that give `dtype` whatever torch's default is when the call runs."""
+        dtypes = [item.meta.dtype for item in args if type(item) is Value]
+        if any(each.is_floating_point or each.is_complex for each in dtypes):
             return args, kwargs
         if "device" in kwargs:
             return args, {**kwargs, "dtype": dtype}
-        promotes = dtype != torch.float32 and torch.Tag.pointwise in op.tags
-        return substitute(
-            args, Value, lambda value: self.cast(value, dtype)
-        ) if promotes else args, kwargs
+        if dtype != torch.float32 and torch.Tag.pointwise in op.tags:
+            args = substitute(args, Value, lambda value: self.cast(value, dtype))
+        return args, kwargs
 
     def _run_now(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Runs a call whose result's shape depends on values, if those are the same at every step."""
+        """Runs a call whose result's shape depends on values, if those are alike at every step."""
         if op is aten.index.Tensor:
-            places = [
-                p
-                for index in args[1]
-                for p in (self._places(index) if _is_mask(index) else [index])
-            ]
-            return self.compute(op, (args[0], places), {})
+            # Only the masks must be known. The tensor that they index stays traced.
+            tensor, indices = args
+            places = []
+            for index in indices:
+                places += self._places(index) if _is_mask(index) else [index]
+            return self.compute(op, (tensor, places), {})
         device = device_of_results(self.device, args, kwargs)
         args, kwargs = without_devices(op, args, kwargs)
         operands, keywords = substitute(
@@ -360,13 +376,15 @@ def _is_mask(index: torch.Tensor | None) -> bool:
 
 
 def _seen_as(value: Value, tensor: torch.Tensor, recorder: Recorder) -> Value:
-    """`value`, with the geometry of `tensor`."""
+    """Returns `value` with the geometry of `tensor`."""
     alias = recorder.record(aten.alias.default, (value,), {}, [Meta.of(tensor)])
     return alias.results[0] or value
 
 
 def _data_of(tensor: torch.Tensor, outlives: bool) -> torch.Tensor:
-    """The values of a tensor that the traced code did not make."""
+    """Returns the data of a tensor that the traced code did not make, copied unless it
+    `outlives`.
+    """
     if isinstance(tensor, Traced):
         return recorder_of(tensor).contents([tensor])[0]
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:

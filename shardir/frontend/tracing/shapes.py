@@ -31,7 +31,10 @@ _MAX_TRIED = 1 << 26
 
 
 def infer(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The results' metas, for arguments that are tensors or values. A repeated layer costs only look-ups."""
+    """Returns an op's results with a `Meta` for each tensor. Arguments may be tensors or values.
+
+    In a trace with symbols, it also assumes whatever the op's shape function did.
+    """
     if is_symbolic_trace() and not is_static([*args, *kwargs.values()]):
         args, kwargs = unnamed(op, _with_example_scalars(op, named(op, args, kwargs)))
     signature = _signature(op, args, kwargs)
@@ -44,6 +47,7 @@ def infer(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _signature(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns the key under which a call's results are cached, and the arguments of `_infer`."""
     return (
         op,
         frozen(args),
@@ -57,15 +61,17 @@ def _signature(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> t
 def _infer(
     op: OpOverload, args: object, names: tuple[str, ...], values: object, _: torch.dtype
 ) -> Any:
+    """Infers results at fixed sizes. Where the shape function refuses, it tries two other ways."""
     arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
     try:
         results = _on_fakes(op, substitute(arguments, Meta, internals.fake))
     except (*internals.VALUE_DEPENDENT, *internals.UNSUPPORTED):
         raise
     except (RuntimeError, AssertionError, ValueError):
-        if (results := _on_zeros(op, arguments)) is None and (
-            results := _on_cuda(op, arguments)
-        ) is None:
+        results = _on_zeros(op, arguments)
+        if results is None:
+            results = _on_cuda(op, arguments)
+        if results is None:
             raise
     return _metas_of(results)
 
@@ -77,13 +83,14 @@ def _on_fakes(op: OpOverload, arguments: list[Any]) -> Any:
 
 
 def _on_cuda(op: OpOverload, arguments: list[Any]) -> Any:
-    """Shapes are the CPU's, so that a program is the same for every device. But some calls are valid only on CUDA."""
+    """Returns the results on fake CUDA tensors, for a call that is valid only there, or None.
+
+    Otherwise shapes are the CPU's, so that a program is the same for every device.
+    """
     if torch.cuda.is_available():
         with suppress(RuntimeError, AssertionError, ValueError):
-            fakes = substitute(
-                arguments, Meta, partial(internals.new_fake, symbolic=False, device="cuda")
-            )
-            return _on_fakes(op, fakes)
+            new_fake = partial(internals.new_fake, symbolic=False, device="cuda")
+            return _on_fakes(op, substitute(arguments, Meta, new_fake))
     return None
 
 
@@ -91,16 +98,14 @@ def _on_cuda(op: OpOverload, arguments: list[Any]) -> Any:
 def _infer_with_guards(
     op: OpOverload, args: object, names: tuple[str, ...], values: object, dtype: torch.dtype
 ) -> tuple[Any, tuple[tuple[Guard, Cause], ...]]:
-    """Also gives what the shape function has assumed, which every trace that uses the result must assume too."""
+    """Returns the results' metas, and the guards that each trace which uses them must assume."""
     if not symbols_in((args, values)):
         return _infer(op, args, names, values, dtype), ()
-    if (
-        op is aten.copy.default
-    ):  # its shape function asks whether the two overlap, which depends on their sizes
+    if op is aten.copy.default:
+        # Its shape function asks whether the two overlap, which would add guards on their sizes.
         target, source, *_ = _thawed(args)
-        _, guards = _infer_with_guards(
-            aten.expand.default, frozen([source, target.shape]), (), (list,), dtype
-        )
+        expand = _signature(aten.expand.default, [source, target.shape], {})
+        _, guards = _infer_with_guards(*expand)
         return target.resized(target.shape), guards
     arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
     try:
@@ -111,55 +116,57 @@ def _infer_with_guards(
         if (metas := _fitted(op, arguments)) is None:
             raise
         return metas, ()
-    if any(cause.is_conversion for _, cause in guards) and not schema_of(op).is_view:
-        return (general, ()) if (general := _fitted(op, arguments)) is not None else (metas, guards)
+    fixes_a_size = any(cause.is_conversion for _, cause in guards)
+    if fixes_a_size and (general := _fitted(op, arguments)) is not None:
+        return general, ()
     return metas, guards
 
 
 def _with_symbols(
     op: OpOverload, arguments: list[Any]
 ) -> tuple[Any, tuple[tuple[Guard, Cause], ...]]:
-    with (assumptions := Assumptions()).recording():
+    """Runs an op's shape function on symbolic sizes, and returns its metas and its guards."""
+    assumptions = Assumptions()
+    with assumptions.recording():
         symbolic = substitute(arguments, Symbolic, to_torch)
-        positional, keywords = substitute(
-            symbolic, Meta, partial(internals.new_fake, symbolic=True)
-        )
+        new_fake = partial(internals.new_fake, symbolic=True)
+        positional, keywords = substitute(symbolic, Meta, new_fake)
         with internals.faking(symbolic=True):
             metas = _metas_of(_shape_function(op)(*positional, **keywords))
-        # Where two sizes happen to be equal, a shape function may take a shortcut, but it finds the same shape.
+        # Where two sizes happen to be equal, a shape function may take a shortcut, but it finds the
+        # same shape. So guards that say that sizes differ can go.
         if are_tensors(metas):
             assumptions.guards = {
                 guard: cause
                 for guard, cause in assumptions.guards.items()
                 if guard.relation != "ne"
             }
-        if schema_of(op).name == "squeeze":  # the exception
+        if schema_of(op).name == "squeeze":  # the one op whose shape does depend on those
             _decide_squeezed(*arguments[0])
     return metas, tuple(assumptions.guards.items())
 
 
 def _fitted(op: OpOverload, arguments: list[Any]) -> Any:
-    """A view's strides say which elements it shows, so they cannot be guessed."""
-    return (
-        None
-        if schema_of(op).is_view
-        else fitted(lambda fixed: _infer(*_signature(op, *fixed)), arguments)
-    )
+    """Returns metas that are guessed from the results at fixed sizes, or None."""
+    if schema_of(op).is_view:  # its strides say which elements it shows, so they cannot be guessed
+        return None
+    return fitted(lambda fixed: _infer(*_signature(op, *fixed)), arguments)
 
 
 def _decide_squeezed(meta: Meta, dims: int | list[int] | None = None) -> None:
+    """Guards on whether each dim that `squeeze` looks at has the size 1."""
     for dim in range(len(meta.shape)) if dims is None else flat(dims):
         decide(compare("eq", meta.shape[dim], 1))
 
 
 def _with_example_scalars(op: OpOverload, values: dict[str, Any]) -> dict[str, Any]:
-    """A number that an op only computes with has no say in the shapes, and few shape functions take a symbol for it."""
+    """Replaces each symbolic number that an op only computes with by its example.
+
+    Such a number has no say in the shapes, and few shape functions take a symbol for it.
+    """
     for argument in schema_of(op).arguments:
-        if isinstance(number := values[argument.name], Symbolic) and argument.type in (
-            "number",
-            "Tensor",
-            "float",
-        ):
+        number = values[argument.name]
+        if isinstance(number, Symbolic) and argument.type in ("number", "Tensor", "float"):
             if schema_of(op).name not in ("arange", "range"):
                 values[argument.name] = estimate(number)
             elif isinstance(number, Real):
@@ -185,14 +192,15 @@ def _shape_function(op: OpOverload) -> Any:
 def _grouped_product(
     left: torch.Tensor, right: torch.Tensor, *others: Any, **options: Any
 ) -> torch.Tensor:
-    """torch's shape function admits only bf16, though its kernels take more. These are the forms that experts use."""
+    """Infers `_grouped_mm` in the forms that experts use, for any dtype.
+
+    torch's shape function admits only bf16, though its kernels take more.
+    """
     offsets, *rest = [*others, *options.values(), None]
-    if (
-        offsets is None
-        or any(x is not None for x in rest)
-        or (left.ndim, left.dtype) != (2, right.dtype)
-    ):
+    has_only_offsets = offsets is not None and all(x is None for x in rest)
+    if not has_only_offsets or left.ndim != 2 or left.dtype != right.dtype:
         return aten._grouped_mm.default(left, right, *others, **options)
+    assert offsets is not None
     if right.ndim == 2:
         return left.new_empty(offsets.shape[0], left.shape[0], right.shape[1])
     internals.check(
@@ -202,16 +210,16 @@ def _grouped_product(
 
 
 def _on_zeros(op: OpOverload, arguments: list[Any]) -> Any:
-    """Runs the real kernel on zeros, since some shape functions admit only the dtypes that CUDA's kernel does."""
-    schema, metas = schema_of(op), list[Meta]()
-    substitute(arguments, Meta, metas.append)
-    if (
-        "." in schema.name
-        or schema.is_view
-        or schema.is_random
-        or torch.Tag.dynamic_output_shape in op.tags
-    ):
+    """Returns the real kernel's results on zeros, or None if it cannot safely be tried.
+
+    Some shape functions admit only the dtypes that CUDA's kernel does.
+    """
+    schema = schema_of(op)
+    is_custom = "." in schema.name
+    if is_custom or schema.is_view or schema.is_random or torch.Tag.dynamic_output_shape in op.tags:
         return None
+    metas: list[Meta] = []
+    substitute(arguments, Meta, metas.append)
     if metas and sum(math.prod(meta.shape) for meta in metas) <= _MAX_TRIED:
         with suppress(RuntimeError, IndexError), internals.untraced():
             positional, keywords = substitute(arguments, Meta, lambda meta: meta.zeros("cpu"))
@@ -220,9 +228,10 @@ def _on_zeros(op: OpOverload, arguments: list[Any]) -> Any:
 
 
 def frozen(item: Any) -> Any:
-    """An argument in hashable form. A number goes with its type, since 1, 1.0 and True compare equal.
+    """Returns an argument in hashable form, with a `Meta` for each tensor.
 
-    So do 0.0 and -0.0, which only their spelling tells apart.
+    A number goes with its type, since 1, 1.0 and True compare equal. A float also goes with its
+    spelling, which alone tells 0.0 from -0.0.
     """
     kind = type(item)
     if kind is int or item is None:
@@ -237,6 +246,7 @@ def frozen(item: Any) -> Any:
 
 
 def _thawed(item: Any) -> Any:
+    """Undoes `frozen`, but leaves tensors as metas."""
     if type(item) is tuple:
         return list(map(_thawed, item[1:])) if item[0] is list else item[1]
     return item

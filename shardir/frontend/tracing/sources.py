@@ -1,4 +1,4 @@
-"""Which module and which line of the user's code is running."""
+"""Finds the module and the user's line that are running, for origins and for errors."""
 
 import contextlib
 import linecache
@@ -16,26 +16,29 @@ from shardir.dialects.dist.origin import Origin, Phase
 from shardir.interop.private import tracing as internals
 from shardir.support.errors import ShardirError
 
-_TORCH, _SHARDIR = (
-    os.path.dirname(package.__file__ or "") + os.sep for package in (torch, shardir)
-)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_SHARDIR = os.path.dirname(shardir.__file__) + os.sep
 _LAYERS = os.path.dirname(torch.nn.modules.__file__)
 _LIBRARIES = (_TORCH, _SHARDIR, contextlib.__file__)
-_TRACE = os.path.join(os.path.dirname(__file__), "trace.py")
+_TRACER = os.path.join(os.path.dirname(__file__), "tracer.py")
 """Frames from here outwards are the callers of the trace, and no part of the model."""
 _NO_MEMORY = (
-    "needs a tensor's address, but a traced tensor has no memory; register the kernel with torch.library.custom_op, "
-    "or use shardir.distribute, which runs such a model op by op"
+    "needs a tensor's address, but a traced tensor has no memory; register the kernel with "
+    "torch.library.custom_op, or use shardir.distribute, which runs such a model op by op"
 )
 
 
 class Origins:
-    """A backward op gets the module and the line of the forward op that made its autograd node."""
+    """Follows which module is running. Calling it gives the origin of the op being recorded.
+
+    A backward op gets the module and the line of the forward op that made its autograd node.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.backward = False
         self._names = {module: name for name, module in model.named_modules()}
         self._path = [""]
+        """The names of the modules that are running, after the empty name of the root."""
         self._of_node: dict[int | None, Origin] = {}
         self._latest = Origin()
 
@@ -56,7 +59,9 @@ class Origins:
 
     @contextlib.contextmanager
     def inside(self, module: str) -> Generator[None]:
-        """The ops in this block belong to a module that is not called, as when code reads only its weight."""
+        """Counts the block's ops as those of a module that is not called, but whose
+        weight is read.
+        """
         self._path.append(module)
         try:
             yield
@@ -64,15 +69,16 @@ class Origins:
             self._path.pop()
 
     def placed(self, error: ShardirError) -> ShardirError:
-        """Gives an error in the backward pass, where no line of the user's runs, the position of the forward op."""
+        """Returns `error`. One from the backward pass gets the forward op's line if it has none."""
         if error.where is None and self.backward and self._latest.file:
-            error.__init__(
-                f"in the backward pass, {error.message}", f"{self._latest.file}:{self._latest.line}"
-            )
+            where = f"{self._latest.file}:{self._latest.line}"
+            error.__init__(f"in the backward pass, {error.message}", where)
         return error
 
     @contextlib.contextmanager
     def following(self) -> Generator[None]:
+        """Hooks every module for as long as the block runs."""
+
         def enter(module: torch.nn.Module, *_: object) -> None:
             self._path.append(self._names[module])
 
@@ -87,9 +93,12 @@ class Origins:
 
 
 def position(frame: FrameType | None) -> tuple[str, int]:
-    """The innermost line outside torch; in a model made only of torch's layers, the innermost layer's."""
+    """Returns the innermost line outside torch and shardir, from `frame` outwards.
+
+    In a model made only of torch's layers, it is the innermost layer's.
+    """
     layer = ("", 0)
-    while frame is not None and (file := frame.f_code.co_filename) != _TRACE:
+    while frame is not None and (file := frame.f_code.co_filename) != _TRACER:
         if not file.startswith(_LIBRARIES):
             return file, frame.f_lineno
         if not layer[0] and file.startswith(_LAYERS):
@@ -99,49 +108,50 @@ def position(frame: FrameType | None) -> tuple[str, int]:
 
 
 def position_here() -> tuple[str, int]:
+    """Returns the user's line that is running."""
     return position(sys._getframe(1))
 
 
 def error_here(message: str) -> ShardirError:
+    """Returns an error that blames the user's line that is running."""
     return error_on_line(message, *position(sys._getframe(1)))
 
 
 def kernel_error_here() -> ShardirError:
-    """Refuses the Triton kernel that is being launched, or else the running function, which asks for an address."""
-    frame, kernel = sys._getframe(1), None
+    """Returns an error for the Triton kernel or the function that asks for a tensor's address."""
+    frame = sys._getframe(1)
+    kernel = None
     while frame.f_back and (frame.f_code.co_filename.startswith(_LIBRARIES) or _is_tritons(frame)):
         if _is_tritons(frame):
             kernel = getattr(frame.f_locals.get("self"), "__name__", kernel)
         frame = frame.f_back
-    return error_on_line(
-        f"{kernel or frame.f_code.co_qualname} {_NO_MEMORY}",
-        frame.f_code.co_filename,
-        frame.f_lineno,
-    )
+    name = kernel or frame.f_code.co_qualname
+    return error_on_line(f"{name} {_NO_MEMORY}", frame.f_code.co_filename, frame.f_lineno)
 
 
 def _is_tritons(frame: FrameType) -> bool:
-    """Triton binds a kernel's arguments in generated code, which belongs to no module."""
+    """Returns whether a frame is Triton's, or in the code that it generates to bind arguments."""
     if "__name__" not in frame.f_globals and frame.f_back:
         return _is_tritons(frame.f_back)
     return frame.f_globals.get("__name__", "").startswith("triton.")
 
 
 def error_from(error: Exception) -> ShardirError:
-    """Whatever the model raised, as the user's error, at the innermost line of theirs."""
+    """Returns what the model raised as a `ShardirError` at the user's innermost line."""
     if isinstance(error, ShardirError):
         return error
-    message = f"tracing the model raised {type(error).__name__}: {error}"
-    wrapped = error_on_line(
-        f"this call {_NO_MEMORY}" if internals.is_raw_access(error) else message, *_line_of(error)
-    )
+    if internals.is_raw_access(error):
+        message = f"this call {_NO_MEMORY}"
+    else:
+        message = f"tracing the model raised {type(error).__name__}: {error}"
+    wrapped = error_on_line(message, *_line_of(error))
     wrapped.__cause__ = error
     return wrapped
 
 
 @contextlib.contextmanager
 def naming_extensions() -> Generator[None]:
-    """For code that runs on live tensors: names the call of a C++ extension that asks for the address of one."""
+    """Explains the error of a C++ extension that asks for a live tensor's address in the block."""
     try:
         yield
     except RuntimeError as error:
@@ -153,18 +163,19 @@ def naming_extensions() -> Generator[None]:
 
 
 def _line_of(error: Exception) -> tuple[str, int]:
-    lines = [
-        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    return next((at for at in reversed(lines) if not at[0].startswith(_LIBRARIES)), ("", 0))
+    """Returns the user's innermost line in an error's traceback."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return frame.f_code.co_filename, line
+    return "", 0
 
 
 def error_on_line(message: str, file: str, line: int) -> ShardirError:
-    text = linecache.getline(file, line).strip()
-    return ShardirError(
-        message + (f"\n    {text}" if text else ""), f"{file}:{line}" if file else None
-    )
+    """Returns an error that names a line of source and quotes it."""
+    if text := linecache.getline(file, line).strip():
+        message += f"\n    {text}"
+    return ShardirError(message, f"{file}:{line}" if file else None)
 
 
 _base_name = cache(os.path.basename)
-"""A file's name without its folder, so that programs are equal on nodes that keep the code in different places."""
+"""Drops a file's folder, so that programs are equal on nodes that keep code in other places."""

@@ -1,4 +1,8 @@
-"""A recording of functional ATen calls."""
+"""The tape: a graph of functional ATen calls and their values, and helpers for their arguments.
+
+No object holds a whole tape. Each value points to the call that made it, and `needed` collects
+them.
+"""
 
 from __future__ import annotations
 
@@ -23,21 +27,25 @@ _clock = count()
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor's contents at one moment: an input, a captured tensor's `data`, or the result of a `call`."""
+    """A tensor's contents at one moment: an input, captured `data`, or the result of a `call`."""
 
     meta: Meta
     call: RecordedCall | None = None
     data: torch.Tensor | None = None
     varies: bool = False
-    """It depends on an input."""
+    """Whether it depends on an input."""
     last_draw: int = -1
-    """The time of the latest random call that it depends on."""
+    """The time of the latest random call that it depends on, or -1."""
     was_read: bool = False
-    """Python has seen its `data`, or something computed from that, so the trace holds only for those values."""
+    """Whether Python has seen its `data` or a result of it. The trace then depends on that data."""
 
 
 @dataclass(eq=False, slots=True)
 class RecordedCall:
+    """One call of an op. Its arguments have a `Value` for each tensor, and `operands`
+    lists those.
+    """
+
     op: OpOverload
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -47,36 +55,42 @@ class RecordedCall:
     after: RecordedCall | bytes | None = None
     """For a random call: the draw before it on its generator, or else the generator's state."""
     time: int = field(default_factory=_clock.__next__)
+    """Orders all calls by when they were recorded."""
 
 
 def now() -> int:
-    """A time that is later than that of every call so far."""
+    """Returns a time that is later than that of every call so far."""
     return next(_clock)
 
 
 def substitute(
     item: Any, kind: type | UnionType | tuple[type, ...], replace: Callable[[Any], Any]
 ) -> Any:
-    """An argument, or a list or dict of them, with each instance of `kind` replaced."""
+    """Returns an argument, or a list or dict of them, with each instance of `kind` replaced.
+
+    Tuples become lists.
+    """
     if isinstance(item, kind):
         return replace(item)
     if type(item) in (list, tuple):
         return [substitute(part, kind, replace) for part in item]
-    return (
-        {name: substitute(part, kind, replace) for name, part in item.items()}
-        if type(item) is dict
-        else item
-    )
+    if type(item) is dict:
+        return {name: substitute(part, kind, replace) for name, part in item.items()}
+    return item
 
 
 def needed(
     values: Iterable[Value], done: Container[RecordedCall] = (), *, draws: bool = False
 ) -> list[RecordedCall]:
-    """The calls that `values` depend on, in order. With `draws`, also those that only advance their generator."""
+    """Returns the calls that `values` depend on, in order. The search stops at those in `done`.
+
+    With `draws`, it includes the calls that only advance the generator of a needed one.
+    """
     found: set[RecordedCall] = set()
     pending = [value.call for value in values]
     while pending:
-        if (call := pending.pop()) is not None and call not in found and call not in done:
+        call = pending.pop()
+        if call is not None and call not in found and call not in done:
             found.add(call)
             pending += (operand.call for operand in call.operands)
             if draws and isinstance(call.after, RecordedCall):
@@ -87,7 +101,10 @@ def needed(
 def with_rewinds(
     calls: Iterable[RecordedCall], latest: RecordedCall | None = None
 ) -> Iterator[RecordedCall]:
-    """`calls`, with earlier draws repeated wherever one generator would else be in the wrong state."""
+    """Yields `calls`, and repeats earlier draws wherever the generator would be in a wrong state.
+
+    `latest` is the draw that the generator has made last.
+    """
     for call in calls:
         if isinstance(call.after, RecordedCall) and call.after is not latest:
             chain = [call.after]
@@ -99,10 +116,9 @@ def with_rewinds(
 
 
 def symbols_behind(values: Sequence[Value]) -> list[Symbol | Number]:
-    """The symbols in the arguments of the calls that make `values`."""
-    return sizes.symbols_in(
-        [[call.args, *call.kwargs.values()] for call in needed(values, draws=True)]
-    )
+    """Returns the symbols in the arguments of the calls that make `values`."""
+    calls = needed(values, draws=True)
+    return sizes.symbols_in([[call.args, *call.kwargs.values()] for call in calls])
 
 
 def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[torch.Tensor]:
@@ -125,14 +141,11 @@ def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[tor
         for call in calls:
             if isinstance(call.after, bytes):
                 torch.set_rng_state(torch.frombuffer(bytearray(call.after), dtype=torch.uint8))
-            op = (
-                aten.reshape.default
-                if call.op in (aten.view.default, aten._unsafe_view.default)
-                else call.op
-            )
-            args, kwargs = substitute(
-                substitute([call.args, call.kwargs], Symbolic, number), Value, tensor
-            )
+            # The real operand may have other strides than the traced one, and allow no view.
+            is_view = call.op in (aten.view.default, aten._unsafe_view.default)
+            op = aten.reshape.default if is_view else call.op
+            arguments = substitute([call.args, call.kwargs], Symbolic, number)
+            args, kwargs = substitute(arguments, Value, tensor)
             results = flat(op(*args, **kwargs))
             known |= {
                 value: got
@@ -143,6 +156,7 @@ def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[tor
 
 
 def flat(results: Any) -> list[Any]:
+    """Returns an op's arguments or results as one list: `(a, [b, c])` gives `[a, b, c]`."""
     if type(results) in (list, tuple):
         return [
             leaf
@@ -153,7 +167,7 @@ def flat(results: Any) -> list[Any]:
 
 
 def named(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument of a call, by name and in the schema's order."""
+    """Returns every argument of a call, with defaults, by name and in the schema's order."""
     arguments = schema_of(op).arguments
     return {
         a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default)
@@ -162,7 +176,7 @@ def named(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[s
 
 
 def unnamed(op: OpOverload, values: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The inverse of `named`."""
+    """Returns the positional and the keyword arguments for what `named` gave."""
     arguments = schema_of(op).arguments
     keywords = {
         a.name: values[a.name]

@@ -1,4 +1,7 @@
-"""Heads that a library computes in chunks to bound its memory. A trace has them in one piece, and asks for tiles."""
+"""Heads that a library computes in chunks to bound its memory, as TRL does.
+
+A trace records such a head in one piece, and asks the compiler for tiles in place of the chunks.
+"""
 
 import math
 from collections.abc import Generator
@@ -10,21 +13,25 @@ from shardir.frontend.tracing.sources import Origins
 from shardir.interop.private import tracing as internals
 
 TILE_LOGITS = 1 << 25
-"""The most logits in a tile. With what is computed from them, they take about as much as TRL's own buffer."""
+"""The most logits in a tile. With their results, they take about as much as TRL's own buffer."""
 _NARROWING = 4
-"""Each tile adds to a trained head's gradient. That pays off once a tile has this many times fewer numbers than it."""
+"""A trained head's tile may have as many logits as its weight has numbers, divided by this.
+
+Each tile adds to the whole gradient of the weight, which smaller tiles would not repay.
+"""
 
 
 class TiledHeads:
+    """Fills `counts` with the number of tiles that one device would need, by the head's module."""
+
     def __init__(self, model: torch.nn.Module, origins: Origins, counts: dict[str, int]) -> None:
-        """Fills `counts` with the number of tiles that one device would need, by the head's module."""
         self._model = model
         self._origins = origins
         self._counts = counts
 
     @contextmanager
     def computing(self, hidden: torch.Tensor, weight: torch.Tensor) -> Generator[None]:
-        """The ops in this block make and read the logits `hidden @ weight.T`. They count as the head's own."""
+        """Counts the block's ops, which make and read `hidden @ weight.T`, as the head's own."""
         name = self._module_of(weight)
         if (count := _count_for(hidden.shape[0], weight)) > self._counts.get(name, 1):
             self._counts[name] = count
@@ -32,7 +39,9 @@ class TiledHeads:
             yield
 
     def _module_of(self, weight: torch.Tensor) -> str:
-        """A head comes after the embedding that it may share its weight with."""
+        """Returns the last module with this weight, since a tied embedding comes before
+        its head.
+        """
         modules = self._model.named_modules()
         owners = [
             name
@@ -43,7 +52,10 @@ class TiledHeads:
 
 
 def _count_for(rows: int, weight: torch.Tensor) -> int:
-    """Returns a power of two. With symbolic rows each comparison is a guard, so twice the rows get a new program."""
+    """Returns the number of tiles for this many rows, which is a power of two.
+
+    With symbolic rows each comparison is a guard, so twice the rows get a new program.
+    """
     most_logits = max(TILE_LOGITS, weight.numel() // _NARROWING if weight.requires_grad else 0)
     most_rows = math.ceil(most_logits / weight.shape[0])
     count = 1

@@ -1,6 +1,7 @@
 """Lazy tensors whose values come from files, as after `from_pretrained` under `lazy_init`.
 
-Such a value starts from an `Unread` tensor in place of data. It has no initializer in `@startup`: it is given.
+Such a value starts from an `Unread` tensor in place of data. It has no initializer in `@startup`:
+it is given.
 """
 
 from __future__ import annotations
@@ -21,13 +22,14 @@ _MOVES = frozenset({"_to_copy", "cat", "split", "split_with_sizes", "stack", "tr
 
 
 class Unread(torch.Tensor):
-    """A meta tensor that can read its values. Moving its elements gives another like it."""
+    """A meta tensor that can read its values from a file. `_MOVES` give another such tensor."""
 
     def identity(self) -> object:
         """Returns a value that is equal in two processes if both would read the same numbers."""
         raise NotImplementedError
 
     def full_tensor(self) -> torch.Tensor:
+        """Reads the whole tensor."""
         raise NotImplementedError
 
     def fill_blocks(self, blocks: Sequence[tuple[tuple[int, ...], torch.Tensor]]) -> None:
@@ -36,7 +38,7 @@ class Unread(torch.Tensor):
 
 
 def comes_from_files(tensor: object) -> bool:
-    """Whether this is a lazy tensor that is read from a file, or computed from one that is."""
+    """Returns whether this is a lazy tensor that is read from a file, or computed from such."""
     if not isinstance(tensor, Traced):
         return False
     value = value_of(tensor)
@@ -44,7 +46,7 @@ def comes_from_files(tensor: object) -> bool:
 
 
 def as_unread(tensor: object) -> Unread | None:
-    """Returns a lazy tensor as one that can be read in slices, or None if it must be computed whole."""
+    """Returns a lazy tensor as one that can be read in slices, or None if it must be computed."""
     if not isinstance(tensor, Traced):
         return None
     value = value_of(tensor)
@@ -61,14 +63,13 @@ def as_unread(tensor: object) -> Unread | None:
 
 
 def _leaves(value: Value, calls: Sequence[RecordedCall]) -> list[Value]:
-    return [
-        each
-        for each in (value, *(operand for call in calls for operand in call.operands))
-        if each.call is None
-    ]
+    """Returns the values that no call makes, among `value` and the operands of `calls`."""
+    operands = (operand for call in calls for operand in call.operands)
+    return [each for each in (value, *operands) if each.call is None]
 
 
 def _moved(call: RecordedCall, known: dict[Value | None, Any]) -> Any:
+    """Returns the results of a call on the `Unread` tensors in `known`."""
     args, kwargs = substitute([call.args, call.kwargs], Value, known.__getitem__)
     if schema_of(call.op).name in _COPIES:
         return args[0]

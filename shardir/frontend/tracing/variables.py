@@ -32,24 +32,23 @@ class Slot(NamedTuple):
         return not isinstance(self.place, str)
 
     def __str__(self) -> str:
-        name = (
-            self.place
-            if isinstance(self.place, str)
-            else "batch" + "".join(f"[{key!r}]" for key in self.place)
-        )
+        if isinstance(self.place, str):
+            name = self.place
+        else:
+            name = "batch" + "".join(f"[{key!r}]" for key in self.place)
         return name if self.dim is None else f"dim {self.dim} of {name}"
 
 
 @dataclass(frozen=True)
 class Variables:
-    """Every slot that is not listed keeps the value that it has."""
+    """The slots that one trace leaves symbolic. Any other slot keeps the value that it has."""
 
     slots: Mapping[Slot, Any] = field(default_factory=dict)
     """A symbol for each, or an expression of other slots' symbols."""
     stands_alone: bool = False
-    """The program will run without the model, so all its guards must be ones that its text can hold."""
+    """Whether the program will run without the model. Its text must then hold all guards."""
     decomposes: bool = False
-    """Torch's composite ops take their Python implementations, for one whose C++ needs fixed sizes."""
+    """Whether composite ops run their Python forms, since some in C++ need fixed sizes."""
 
     def __bool__(self) -> bool:
         return bool(self.slots)
@@ -66,14 +65,13 @@ class Variables:
         return self.only(slot for slot in self.slots if slot.in_batch)
 
     def substituted(self, values: Values) -> Variables:
+        """Returns these with some symbols replaced, and without the slots that become constant."""
         slots = {slot: substitute(value, values) for slot, value in self.slots.items()}
-        return replace(
-            self,
-            slots={slot: value for slot, value in slots.items() if isinstance(value, Symbolic)},
-        )
+        symbolic = {slot: value for slot, value in slots.items() if isinstance(value, Symbolic)}
+        return replace(self, slots=symbolic)
 
     def shapes(self, batch: Any) -> list[tuple[Any, ...]]:
-        """Of the batch's tensors."""
+        """Returns the shapes of the batch's tensors, with symbols for the dims that vary."""
         tensors, tree = trees.flatten(batch)
         return [
             tuple(self.slots.get(Slot(path, dim), size) for dim, size in enumerate(tensor.shape))
@@ -81,13 +79,13 @@ class Variables:
         ]
 
     def tree(self, batch: Any) -> trees.Tree:
-        return trees.map_values(
-            trees.flatten(batch)[1], lambda path, value: self.slots.get(Slot(path), value)
-        )
+        """Returns the batch's structure, with symbols for the numbers that vary."""
+        _, tree = trees.flatten(batch)
+        return trees.map_values(tree, lambda path, value: self.slots.get(Slot(path), value))
 
 
 def slots_of(batch: Any) -> dict[Slot, int | float]:
-    """Every dim and every number of a batch."""
+    """Returns the value of every dim and every number of a batch."""
     tensors, tree = trees.flatten(batch)
     shapes = zip(trees.paths(tree), (tensor.shape for tensor in tensors), strict=True)
     found: dict[Slot, Any] = {
@@ -98,9 +96,10 @@ def slots_of(batch: Any) -> dict[Slot, int | float]:
 
 
 def bind(pairs: Iterable[tuple[Any, Any]], values: dict[str, Any]) -> bool:
-    """Adds to `values` what makes each expression equal to its number, and tells whether that is possible.
+    """Adds to `values` what makes each expression equal its number, and returns whether it can.
 
-    A symbol gets its value from the first expression that is a multiple of it.
+    A symbol gets its value from the first expression that is a multiple of it. So `[(4 * S, 32), (S
+    + 1, 9)]` sets `S` to 8 and returns True.
     """
     derived = []
     for declared, actual in pairs:
@@ -111,16 +110,17 @@ def bind(pairs: Iterable[tuple[Any, Any]], values: dict[str, Any]) -> bool:
             derived.append((declared, actual))
         elif isinstance(symbol, Number):
             values[symbol.name] = float(actual)
-        elif actual % factor or not symbol.min <= actual // factor <= (
-            actual if symbol.max is None else symbol.max
-        ):
-            return False
         else:
-            values[symbol.name] = actual // factor
+            value, remainder = divmod(actual, factor)
+            most = actual if symbol.max is None else symbol.max
+            if remainder or not symbol.min <= value <= most:
+                return False
+            values[symbol.name] = value
     return all(evaluate(declared, values) == actual for declared, actual in derived)
 
 
 def _as_multiple(value: Any) -> tuple[Symbol | Number | None, int]:
+    """Returns the symbol and the factor of `factor * symbol`, and else None and 1."""
     if isinstance(value, Symbol | Number):
         return value, 1
     match list(terms_of(value).items()):

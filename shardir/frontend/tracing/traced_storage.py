@@ -21,7 +21,7 @@ _SCATTERS = {
 
 
 class View(NamedTuple):
-    """Result `which` of `op(parent, *args, **kwargs)`."""
+    """How a view was made: it is result `which` of `op(parent, *args, **kwargs)`."""
 
     parent: Meta
     op: OpOverload
@@ -31,28 +31,37 @@ class View(NamedTuple):
     results: list[Meta]
 
 
-class Storage:
-    """The contents of one storage. A view is known by its geometry, so `.data` and `Parameter` need no care."""
+class TracedStorage:
+    """The contents of one storage during a trace, which all its views read and write.
+
+    A read of a view records the view's op on its parent's value. A write scatters the new value
+    into each parent up to `root`, the tensor that the storage was made for. A view is known by its
+    geometry and not by its tensor, so `.data` and `Parameter` need no care.
+    """
 
     __slots__ = ("arrays", "borrowed", "builder", "root", "values", "views")
 
     def __init__(
         self, builder: TapeBuilder, root: Meta, value: Value, *, borrowed: bool = False
     ) -> None:
-        self.builder, self.root, self.borrowed = builder, root, borrowed
+        self.builder = builder
+        self.root = root
+        self.borrowed = borrowed
+        """Whether it stands for memory from outside the trace, which must not be written."""
         self.values = {root: value}
-        """What has been read since the last write."""
+        """The value of each view that has been read since the last write."""
         self.views: dict[Meta, View] = {}
         self.arrays: tuple[weakref.ref[Any], ...] = ()
-        """The NumPy arrays that were made of it. They are copies, so a write would not reach them."""
+        """The NumPy arrays made of it. They are copies, so a write would not reach them."""
 
     def add_view(self, view: View) -> None:
-        if (meta := view.results[view.which]) != self.root and self.views.setdefault(
-            meta, view
-        ) is view:
+        """Notes a view whose geometry is new, and records its op at once."""
+        meta = view.results[view.which]
+        if meta != self.root and self.views.setdefault(meta, view) is view:
             self.read(meta)
 
     def read(self, meta: Meta) -> Value:
+        """Returns the present value of the view with this geometry."""
         if (value := self.values.get(meta)) is None:
             view = self.views[meta]
             source = self.root if view.op is aten.as_strided.default else view.parent
@@ -60,6 +69,7 @@ class Storage:
         return value
 
     def write(self, meta: Meta, value: Value) -> None:
+        """Gives the view with this geometry a new value, which all other views then see."""
         written = {meta: value}
         while meta != self.root:
             view = self.views[meta]
@@ -74,15 +84,16 @@ class Storage:
         return call.results[view.which] or source
 
     def _scatter(self, view: View, parent: Value, part: Value) -> Value:
-        """`parent`, with `part` in the place that `view` shows."""
-        emit, name, shape = self.builder.emit, schema_of(view.op).name, list(parent.meta.shape)
+        """Returns `parent`, with `part` in the place that `view` shows."""
+        emit = self.builder.emit
+        name = schema_of(view.op).name
+        shape = list(parent.meta.shape)
         if view.op is aten.view.dtype:
             return emit(view.op, part, parent.meta.dtype)
-        if name in ("view_as_real", "view_as_complex"):
-            return emit(
-                (aten.view_as_complex if name == "view_as_real" else aten.view_as_real).default,
-                part,
-            )
+        if name == "view_as_real":
+            return emit(aten.view_as_complex.default, part)
+        if name == "view_as_complex":
+            return emit(aten.view_as_real.default, part)
         if name in ("t", "transpose"):
             return emit(view.op, part, *view.args)
         if name == "permute":
@@ -96,13 +107,14 @@ class Storage:
         if name in _SCATTERS:
             _, *rest = named(view.op, (parent, *view.args), view.kwargs).values()
             return emit(_SCATTERS[name].default, parent, part, *rest)
-        places = self._apply(view, self._reshaped(self._arange(math.prod(shape)), shape))
-        return self._reshaped(
-            emit(aten.index_put.default, self._reshaped(parent, [-1]), [places], part), shape
-        )
+        # Any other view is applied to the numbers of the elements, which tells where to write.
+        numbers = self._reshaped(self._arange(math.prod(shape)), shape)
+        places = self._apply(view, numbers)
+        written = emit(aten.index_put.default, self._reshaped(parent, [-1]), [places], part)
+        return self._reshaped(written, shape)
 
     def _strided(self, root: Value, meta: Meta) -> Value:
-        """`as_strided`, which speaks of addresses, as an index into the root's elements in their storage order."""
+        """Records `as_strided` as an index into the root's elements, in their order in memory."""
         if not _is_dense(self.root):
             raise ShardirError(
                 "as_strided reads a tensor that has gaps in memory; call .contiguous() on it first"
@@ -112,31 +124,28 @@ class Storage:
         emit = self.builder.emit
         places = emit(aten.full.default, [], meta.offset - self.root.offset, dtype=torch.int64)
         for size, step in zip(meta.shape, meta.stride, strict=True):
-            places = emit(
-                aten.add.Tensor,
-                emit(aten.unsqueeze.default, places, -1),
-                self._arange(size),
-                alpha=step,
-            )
+            places = emit(aten.unsqueeze.default, places, -1)
+            places = emit(aten.add.Tensor, places, self._arange(size), alpha=step)
         stored = self._reshaped(emit(aten.permute.default, root, self.root.order), [-1])
         return emit(aten.index.Tensor, stored, [places])
 
     def _is_all(self, meta: Meta) -> bool:
-        """Whether a view shows each of the root's elements once."""
-        return _is_dense(meta) and (meta.offset, math.prod(meta.shape)) == (
-            self.root.offset,
-            math.prod(self.root.shape),
+        """Returns whether a view shows each of the root's elements once."""
+        return (
+            _is_dense(meta)
+            and meta.offset == self.root.offset
+            and math.prod(meta.shape) == math.prod(self.root.shape)
         )
 
     def _rearranged(self, value: Value, source: Meta, target: Meta) -> Value:
-        """The same memory in another geometry. Unlike an index, permutations and reshapes keep a dim splittable."""
-        emit, order = self.builder.emit, target.order
-        stored = emit(aten.permute.default, value, source.order)
-        return emit(
-            aten.permute.default,
-            self._reshaped(stored, [target.shape[d] for d in order]),
-            _inverse(order),
-        )
+        """Returns the same memory in another geometry.
+
+        It uses permutations and a reshape since, unlike an index, those keep a dim splittable.
+        """
+        order = target.order
+        stored = self.builder.emit(aten.permute.default, value, source.order)
+        reshaped = self._reshaped(stored, [target.shape[dim] for dim in order])
+        return self.builder.emit(aten.permute.default, reshaped, _inverse(order))
 
     def _arange(self, size: int) -> Value:
         return self.builder.emit(aten.arange.default, size)
@@ -146,6 +155,7 @@ class Storage:
 
 
 def _is_dense(meta: Meta) -> bool:
+    """Returns whether a tensor's elements fill their memory, with no gaps and no repeats."""
     packed = meta.resized(meta.shape)
     return all(
         size in (0, 1) or a == b
@@ -154,4 +164,5 @@ def _is_dense(meta: Meta) -> bool:
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
+    """Returns the permutation that undoes `order`, whose dims may be negative."""
     return sorted(range(len(order)), key=lambda place: order[place] % len(order))
