@@ -86,11 +86,14 @@ def test_the_step_takes_the_models_memory_and_keeps_its_objects():
         list(model.parameters()),
         [weakref.ref(p.untyped_storage()) for p in model.parameters()],
     )
-    shardir.parallelize(model, words(), Mesh(dp=2), optimizer=sgd(model))
+    had_gradient = [p.grad is not None for p in held]
+    step = shardir.parallelize(model, words(), Mesh(dp=2), optimizer=sgd(model))
     gc.collect()
     assert all(hasattr(tensor, "full_tensor") for tensor in model.state_dict().values())
-    assert all(p is q and p.grad is None for p, q in zip(held, model.parameters(), strict=True))
     assert not any(storage() for storage in storages)
+    assert [p.grad is not None for p in held] == had_gradient
+    step(words())
+    assert all(p is q and p.grad is None for p, q in zip(held, model.parameters(), strict=True))
 
 
 def test_a_model_on_the_meta_device_is_refused():
