@@ -4,6 +4,7 @@ import copy
 import ctypes
 import io
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import shardir
 from shardir import Mesh, ShardirError
-from tests.loops import Net, Run, batch
+from tests.loops import Net, Run, batch, plain
 from tests.models import llama
 from tests.parity import assert_close, seeded
 from tests.twins import assert_as_eager, backward, mlp, rows, train
@@ -266,6 +267,70 @@ def test_aliases_and_versions_follow_a_compiled_step():
             penalty.backward()
     assert_close(state["up.weight"].full_tensor(), eager.model.up.weight)
     assert state["up.weight"].to_local().shape == (5, 6)
+
+
+def references_into(optimizer, weight):
+    """Returns a function that reads the weight's state, by each way to hold on to it."""
+    entries = optimizer.state[weight]
+    tensors = list(entries.values())
+    aliases = [tensor.detach() for tensor in tensors]
+    second_rows = [tensor[1] for tensor in tensors if tensor.ndim]
+    return lambda: [*entries.values(), *tensors, *aliases, *second_rows]
+
+
+OPTIMIZERS = [partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW, torch.optim.RMSprop]
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS, ids=["SGD", "AdamW", "RMSprop"])
+def test_optimizer_state_from_before_follows_an_own_loop(make):
+    def loop(distribute):
+        model = mlp()
+        optimizer = make(model.parameters(), lr=0.01)
+        train(model, optimizer)
+        read = references_into(optimizer, model[0].weight)
+        distribute(model)
+        for turn in (1, 2):
+            train(model, optimizer, turn)
+            yield from read()
+            read()[-1].mul_(2)
+        train(model, optimizer, 3)
+        yield from model.parameters()
+
+    assert_as_eager(loop)
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, inputs):
+        return self.layers(inputs).square().mean()
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS, ids=["SGD", "AdamW", "RMSprop"])
+def test_optimizer_state_from_before_follows_a_compiled_step(make):
+    def run(is_sharded):
+        model = seeded(Regression)
+        optimizer = make(model.parameters(), lr=0.01)
+        train(model.layers, optimizer)
+        read = references_into(optimizer, model.layers[0].weight)
+        if is_sharded:
+            shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=optimizer, zero=3)(rows(1))
+        else:
+            train(model.layers, optimizer, 1)
+        return list(map(plain, read()))
+
+    assert_close(run(is_sharded=True), run(is_sharded=False))
+
+
+def test_a_flat_buffer_of_optimizer_state_is_refused_at_its_use():
+    model, flat = mlp(), torch.zeros(20)
+    optimizer = sgd(model)
+    optimizer.state[model[0].bias]["momentum_buffer"] = flat[:8]
+    train(shardir.distribute(model, Mesh(dp=2), zero=3), optimizer)
+    with pytest.raises(ShardirError, match="cannot follow"):
+        flat.norm()
 
 
 def test_the_state_dict_of_a_lazy_model_follows_it():

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 from shardir.comm.interrupts import signals_held
 from shardir.dialects.dist.layout import Layout
 from shardir.eager.live import dispatch
+from shardir.eager.live.aliases import follow_aliases
 from shardir.eager.live.operands import expect_same
 from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
@@ -165,6 +166,7 @@ class Updater:
                     and value.shape == parameter.shape
                 ):
                     self._shard(value, parts.shards[name].layout)
+        follow_aliases()
 
     def _shard(self, tensor: torch.Tensor, layout: Layout) -> None:
         world = self._bindings.world

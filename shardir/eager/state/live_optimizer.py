@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary, ref
 
 import torch
 
 from shardir.dialects.optim import AdamOp, SgdOp
-from shardir.eager.live.storage import Ref
-from shardir.eager.live.tensor import live
+from shardir.eager.live.origins import Origin, is_ordinary, note_origin
+from shardir.eager.live.storage import Ref, Storage
+from shardir.eager.live.tensor import live, turn_into
 from shardir.eager.state.bindings import Bindings
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.runtime.sharded_state import Entry, Variable
@@ -41,6 +43,13 @@ class LiveOptimizer:
 
         Their slots count only if they come back with them.
         """
+        self._originals = WeakValueDictionary(
+            (id(value), value)
+            for entries in optimizer.state.values()
+            for value in entries.values()
+            if type(value) is torch.Tensor
+        )
+        """The tensors that the optimizer has come with, by `id`. Each becomes live in place."""
 
     def find_parameters(self, tensors: Sequence[ModelTensor]) -> None:
         """Notes which of the model's tensors the optimizer's groups hold now."""
@@ -112,10 +121,31 @@ class LiveOptimizer:
                 if self._is_torchs(key):
                     self._show_slot(self.optimizer.state[self.parameters[name]], key, variable)
 
+    def show_started(self, names: Collection[str], with_state: Collection[str]) -> None:
+        """Shows the slots that a program has started from rank 0's optimizer, for `names`.
+
+        `with_state` are the parameters that had state there. Whatever else this rank had is
+        dropped.
+        """
+        state = self.optimizer.state
+        for name in self.parameters.keys() & names:
+            parameter = self.parameters[name]
+            if name not in with_state:
+                state.pop(parameter, None)
+                continue
+            for key in state[parameter].keys() - self._slots(name).keys():
+                del state[parameter][key]
+        self.show(name for name in with_state if name in names)
+
     def _show_slot(self, entries: dict[str, Any], key: str, variable: Variable) -> None:
-        if not self._bindings.is_bound(entries.get(key), variable.name):
-            storage = self._bindings.storage(variable.name) or self._bindings.bind(variable)
-            with torch.inference_mode(False):
+        old: Any = entries.get(key)
+        if self._bindings.is_bound(old, variable.name):
+            return
+        storage = self._bindings.storage(variable.name) or self._bindings.bind(variable)
+        with torch.inference_mode(False):
+            if self._originals.pop(id(old), None) is not None and is_ordinary(old):
+                _make_slot(old, storage)
+            else:
                 entries[key] = live(Ref.to_all_of(storage))
 
     def _missing_slots(self, keys: Mapping[str, Iterable[str]]) -> list[Entry]:
@@ -158,6 +188,17 @@ class LiveOptimizer:
     def _is_torchs(self, key: str) -> bool:
         """Returns whether torch's optimizer has this key too, so that the slot is shown."""
         return not (self._is_sgd and key == _COUNTER)
+
+
+def _make_slot(tensor: torch.Tensor, storage: Storage) -> None:
+    """Makes an ordinary tensor the live one for a slot. Its aliases are left to `follow_aliases`.
+
+    Updates do not count their writes to slots. So the storage counts as written from the start,
+    and an alias that cannot follow it is refused at once.
+    """
+    memory = turn_into(tensor, live(Ref.to_all_of(storage)))
+    note_origin(storage, Origin(memory, ref(tensor), storage.version))
+    storage.count_write()
 
 
 def role_of(slot: str) -> str:

@@ -282,10 +282,9 @@ class LiveState:
         """Shows the optimizer state that the first program has loaded from rank 0. Collective."""
         live.is_in_programs = True
         started = self._world.all_gather_object(live.with_state())[0]
-        trained = {slot.best.of for slot in self._state.slots}
-        for name in live.parameters.keys() & trained:
-            live.optimizer.state.pop(live.parameters[name], None)
-        live.show(name for name in started if name in trained)
+        trained = {slot.best.of for slot in self._state.slots if slot.best.of}
+        live.show_started(trained, set(started))
+        follow_aliases()
 
 
 def _is_off_its_mesh(tensor: torch.Tensor) -> bool:
