@@ -10,11 +10,14 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
 from shardir.support.errors import ShardirError
-from shardir.testing.probes import difference
-from shardir.testing.trial import EagerComparison, Setup, magnitude
+from shardir.testing.deviations import deviation, magnitude
+from shardir.testing.trial import Setup, Trial
 
 MAX_EXTRA_ROUNDING = 30
-"""How many times eager PyTorch's own error in fp32 an output may have. Each is only one sample of the noise."""
+"""How many times eager PyTorch's own error in fp32 an output may have.
+
+It is generous, since each of the two errors is only one sample of the noise.
+"""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Checked:
     closest_call: float
     """The largest difference that was seen, as a fraction of its tolerance."""
     needed_fp64: bool = False
-    """The model amplifies fp32's rounding beyond the tolerance, so the values were compared in fp64."""
+    """Whether the values were compared in fp64, since the model amplifies fp32's rounding."""
 
     def __str__(self) -> str:
         reason = " in fp64, since this model amplifies fp32's rounding" if self.needed_fp64 else ""
@@ -52,11 +55,12 @@ def check(
     timeout: object = None,
     **options: Any,
 ) -> Checked:
-    """Simulates `parallelize(model, batch, mesh, optimizer=optimizer, **options)` beside eager PyTorch on the CPU.
+    """Simulates `parallelize` with the same arguments, beside eager PyTorch on the CPU.
 
-    Raises a `ShardirError` that names the first value that differs, with its source line. It works on copies, in at
-    least fp32 and with `rng="exact"`, so that neither rounding nor dropout can hide a fault or fake one. A mismatch
-    is confirmed in fp64. It takes `device` and `timeout` only so that `parallelize`'s keywords can be passed on.
+    Raises a `ShardirError` that names the first value that differs, with its source line. It works
+    on copies, in at least fp32 and with `rng="exact"`, so that neither rounding nor dropout can
+    hide a fault or fake one. A mismatch is confirmed in fp64. It takes `device` and `timeout` only
+    so that `parallelize`'s keywords can be passed on.
     """
     if not isinstance(model, torch.nn.Module) or type(steps) is not int or steps < 1:
         raise ShardirError(
@@ -64,16 +68,21 @@ def check(
         )
     options |= {"precision": None, "master_grad": False, "rng": "exact", "loss": loss}
     setup = Setup(model, batch, mesh, optimizer, options, backend, steps, rtol, atol)
-    trial = EagerComparison(setup, torch.float32)
-    passed = trial if trial.mismatch is None else _retried_in_fp64(trial)
-    closest_call = max((found.ratio for found in passed.differences), default=0.0)
-    return Checked(steps, len(passed.differences), closest_call, needed_fp64=passed is not trial)
+    trial = Trial(setup, torch.float32)
+    needed_fp64 = trial.mismatch is not None
+    if needed_fp64:
+        trial = _retried_in_fp64(trial)
+    closest_call = max((found.ratio for found in trial.deviations), default=0.0)
+    return Checked(steps, len(trial.deviations), closest_call, needed_fp64)
 
 
-def _retried_in_fp64(narrow: EagerComparison) -> EagerComparison:
-    """Returns a trial that passed, or raises. A fault remains in fp64, and rounding that a model amplifies does not."""
+def _retried_in_fp64(narrow: Trial) -> Trial:
+    """Returns a trial in fp64 that passed where `narrow` did not, or raises.
+
+    A fault remains in fp64, and rounding that a model amplifies does not.
+    """
     try:
-        wide = EagerComparison(narrow.setup, torch.float64)
+        wide = Trial(narrow.setup, torch.float64)
     except (RuntimeError, TypeError, ShardirError) as refusal:
         error = narrow.error()
         error.add_note(
@@ -87,19 +96,17 @@ def _retried_in_fp64(narrow: EagerComparison) -> EagerComparison:
     return wide
 
 
-def _is_unstable(narrow: EagerComparison, wide: EagerComparison) -> bool:
-    """Whether the step overflows in fp32, or its outputs lose far more digits there than eager PyTorch's do.
+def _is_unstable(narrow: Trial, wide: Trial) -> bool:
+    """Returns whether the step overflows in fp32, or loses far more digits than eager PyTorch.
 
-    Gradients are not held to that: where rounding flips one ReLU, they jump.
+    Only its outputs are held to that. Where rounding flips one ReLU, the gradients jump.
     """
-    rtol, atol = narrow.setup.rtol, narrow.setup.atol
+    setup = narrow.setup
     for (name, actual, expected), exact in zip(narrow.outputs, wide.outputs, strict=False):
-        if expected.is_floating_point():
-            noise = (
-                MAX_EXTRA_ROUNDING * magnitude(expected - exact.expected)
-                if expected.numel()
-                else 0.0
-            )
-            if difference(name, actual, expected, rtol, atol + noise).ratio > 1:
-                return True
-    return any(math.isinf(found.ratio) for found in narrow.differences)
+        if not expected.is_floating_point():
+            continue
+        eager_error = magnitude(expected - exact.expected) if expected.numel() else 0.0
+        atol = setup.atol + MAX_EXTRA_ROUNDING * eager_error
+        if deviation(name, actual, expected, setup.rtol, atol).is_too_large:
+            return True
+    return any(math.isinf(found.ratio) for found in narrow.deviations)

@@ -1,11 +1,14 @@
-"""Finding the first value inside a step that is wrong."""
+"""Finds the first wrong value inside a step, once `check` has seen a wrong result.
+
+A probe is a value of the program that is made one of its results, so that it can be compared.
+"""
 
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -28,51 +31,14 @@ from shardir.ir.program import Program
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE
 from shardir.support.errors import ShardirError
+from shardir.testing.deviations import Deviation, deviation
 
 Line = tuple[str, int]
+"""A source file's name, without its folder, and a line's number."""
 
-
-class Difference(NamedTuple):
-    name: str
-    ratio: float
-    """The largest difference over its tolerance."""
-    detail: str
-
-
-def difference(
-    name: str, actual: torch.Tensor, expected: torch.Tensor, rtol: float, atol: float
-) -> Difference:
-    """Compares two tensors. `rtol` is relative to the largest element, since small ones may come from cancellation."""
-    if actual.shape != expected.shape:
-        return Difference(
-            name, torch.inf, f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
-        )
-    if not expected.numel():
-        return Difference(name, 0.0, "")
-    exact = not (expected.is_floating_point() or expected.is_complex())
-    wide = torch.complex128 if expected.is_complex() else torch.float64
-    got, wanted = actual.detach().to(wide).flatten(), expected.detach().to(wide).flatten()
-    equal = (got == wanted) | (got.isnan() & wanted.isnan())
-    errors = (got - wanted).abs().nan_to_num(torch.inf, torch.inf).masked_fill(equal, 0)
-    sizes = wanted.abs().nan_to_num(0, 0)
-    masks = (
-        sizes > 1e30
-    )  # an attention mask holds the lowest float, which says nothing of the other elements
-    allowed = (
-        0.5 if exact else atol + rtol * torch.where(masks, sizes, sizes.masked_fill(masks, 0).max())
-    )
-    ratios = (errors / allowed).masked_fill(equal, 0)
-    at = int(ratios.argmax())
-    where = (
-        f" at {[int(i) for i in torch.unravel_index(torch.tensor(at), expected.shape)]}"
-        if expected.dim()
-        else ""
-    )
-    return Difference(
-        name,
-        float(ratios[at]),
-        f"{got[at].item():.6g}{where}, where it should be {wanted[at].item():.6g}",
-    )
+_LENIENCY = 5
+"""How many times the check's `rtol` a value inside the step may be off, before it is blamed."""
+_ATOL = 1e-6
 
 
 def locate(
@@ -82,7 +48,11 @@ def locate(
     eager_forward: Callable[[], object],
     rtol: float,
 ) -> ShardirError | None:
-    """Compares every value on the mesh with the same one on one device, and then those with the eager forward."""
+    """Returns an error at the source line of the first wrong value, or None if it finds none.
+
+    Each value on the mesh is compared with the same one on one device, which shows a fault of the
+    sharding. Those are then compared with the eager forward pass, which shows one of the trace.
+    """
     seed = torch.get_rng_state()
 
     def values_on(module: ModuleOp) -> Sequence[torch.Tensor]:
@@ -93,18 +63,23 @@ def locate(
     module = program.module.clone()
     probes = _expose(module)
     try:
-        sharded, dense = values_on(module), values_on(_on_one_device(module))
+        sharded = values_on(module)
+        dense = values_on(_on_one_device(module))
     except ShardirError:
         return None
     for probe, actual, expected in zip(probes, sharded, dense, strict=True):
-        if (found := difference("", actual, expected, 5 * rtol, 1e-6)).ratio > 1:
+        found = deviation("", actual, expected, _LENIENCY * rtol, _ATOL)
+        if found.is_too_large:
             return _blame(probe, found)
     torch.set_rng_state(seed)
-    return _first_untraced(probes, dense, eager_forward, 5 * rtol)
+    return _first_untraced(probes, dense, eager_forward, _LENIENCY * rtol)
 
 
 def _expose(module: ModuleOp) -> list[OpResult]:
-    """Lays the program out as the plan does, and makes it return every value that it computes, replicated."""
+    """Lays the program out by its plan, and has it return every value that it uses, replicated.
+
+    Returns those values, in the order of the new results.
+    """
     update_options(module, microbatches=1)
     PassManager(PIPELINE.only("canonicalize", "plan", "propagate")).run(module)
     (function,) = steps_of(module)
@@ -119,14 +94,15 @@ def _expose(module: ModuleOp) -> list[OpResult]:
         Builder(end, probe.op).reshard(probe, _replicated(layout_of(probe))) for probe in probes
     ]
     refresh_signature(function)
-    set_convention(
-        module, replace(convention_of(module), outputs=None, metrics=None, grad_norm=False)
-    )
+    convention = replace(convention_of(module), outputs=None, metrics=None, grad_norm=False)
+    set_convention(module, convention)
+    # With every value kept, no budget could be met.
     set_options(module, replace(options_of(module), memory_limit=None, recompute=None, tiles=None))
     return probes
 
 
 def _on_one_device(module: ModuleOp) -> ModuleOp:
+    """Returns a copy of the program on a mesh whose axes all have size 1."""
     module = module.clone()
     mesh = Mesh.of(axis._replace(size=1) for axis in Program(module).mesh.axes)
     replace_mesh(module, mesh, lambda layout: Layout.replicated(mesh, layout.shape))
@@ -138,15 +114,15 @@ def _replicated(layout: Layout) -> Layout:
     return Layout.replicated(layout.mesh, layout.shape)
 
 
-def _blame(probe: OpResult, found: Difference) -> ShardirError:
+def _blame(probe: OpResult, found: Deviation) -> ShardirError:
+    """Returns the error for a value that is right on one device and wrong on the mesh."""
     op = probe.op
     assert isinstance(op, RuledOp)
-    layouts = f"{', '.join(repr(layout_of(value)) for value in op.tensors)} -> {layout_of(probe)!r}"
+    operands = ", ".join(repr(layout_of(value)) for value in op.tensors)
+    layouts = f"{operands} -> {layout_of(probe)!r}"
     what = f"{op.arg('target') or op.name} in the {origin_of(op).phase} phase"
-    return error_at(
-        op,
-        f"the first value that differs is that of {what}, run as {layouts}: {found.detail}",
-    )
+    message = f"the first value that differs is that of {what}, run as {layouts}: {found.detail}"
+    return error_at(op, message)
 
 
 def _first_untraced(
@@ -155,29 +131,35 @@ def _first_untraced(
     eager_forward: Callable[[], object],
     rtol: float,
 ) -> ShardirError | None:
-    """The first line whose last eager result the program does not compute, in any order of its elements."""
+    """Returns an error at the first line whose last eager result the program does not compute.
+
+    The trace may have reshaped or transposed a value, so the order of its elements is ignored.
+    """
     by_line: dict[tuple[Line, int], list[tuple[OpResult, torch.Tensor]]] = defaultdict(list)
     for probe, value in zip(probes, values, strict=True):
-        if (origin := origin_of(probe.op)).phase == Phase.FORWARD and value.is_floating_point():
+        origin = origin_of(probe.op)
+        if origin.phase == Phase.FORWARD and value.is_floating_point():
             by_line[(origin.file, origin.line), value.numel()].append((probe, value))
     with torch.no_grad(), _LastResults() as results:
         eager_forward()
     for line, expected in results.found:
         candidates = by_line[line, expected.numel()]
-        if candidates and all(
-            difference("", _sorted(v), _sorted(expected), rtol, 1e-6).ratio > 1
-            for _, v in candidates
-        ):
+        is_computed = any(_has_same_elements(value, expected, rtol) for _, value in candidates)
+        if candidates and not is_computed:
+            last_probe, _ = candidates[-1]
             return error_at(
-                candidates[-1][0].op,
+                last_probe.op,
                 "the first value that differs is on this line, and it differs on one device too: "
-                "the model's Python runs only once, so it must not depend on anything that changes between steps",
+                "the model's Python runs only once, so it must not depend on anything that changes "
+                "between steps",
             )
     return None
 
 
-def _sorted(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.flatten().sort().values
+def _has_same_elements(actual: torch.Tensor, expected: torch.Tensor, rtol: float) -> bool:
+    got = actual.flatten().sort().values
+    wanted = expected.flatten().sort().values
+    return not deviation("", got, wanted, rtol, _ATOL).is_too_large
 
 
 class _LastResults(TorchFunctionMode):

@@ -1,4 +1,4 @@
-"""A simulated step beside eager PyTorch, both on copies of a model in one floating-point type."""
+"""A simulated step beside eager PyTorch, on copies of a model in one floating-point type."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,8 @@ from shardir.interop import trees
 from shardir.interop.private.tracing import ordinary
 from shardir.session.traces.source import weights_of
 from shardir.support.errors import ShardirError
-from shardir.testing.probes import Difference, difference, locate
+from shardir.testing.deviations import Deviation, deviation, magnitude
+from shardir.testing.probes import locate
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -36,25 +37,29 @@ class Setup(NamedTuple):
 
 
 class Output(NamedTuple):
+    """One tensor that the simulated step returned, with eager PyTorch's."""
+
     name: str
     actual: torch.Tensor
     expected: torch.Tensor
 
 
-class EagerComparison:
-    """Runs up to the first step in which a value differs, which is then its `mismatch`. Floats are at least `dtype`."""
+class Trial:
+    """Runs both sides, up to the first step in which a value differs, and holds what was compared.
+
+    That value is `mismatch`, which is None if all steps agree. Floats are widened to `dtype`.
+    """
 
     def __init__(self, setup: Setup, dtype: torch.dtype) -> None:
         self.setup = setup
-        self.differences: list[Difference] = []
+        self.deviations: list[Deviation] = []
         self.outputs: list[Output] = []
-        self.mismatch: Difference | None = None
+        self.mismatch: Deviation | None = None
         self._steps = 0
         self._batch = trees.map_tensors(setup.batch, lambda _, tensor: _widened(tensor, dtype))
         with torch.random.fork_rng(devices=[]):
-            self._eager, traced = (
-                _Eager(setup.model, setup.optimizer, setup.options, dtype) for _ in range(2)
-            )
+            self._eager = _ModelCopy(setup, dtype)
+            traced = _ModelCopy(setup, dtype)
             self._program = export_first_step(
                 traced.model, self._batch, setup.mesh, optimizer=traced.optimizer, **setup.options
             )
@@ -67,122 +72,129 @@ class EagerComparison:
                 setup.backend,
             )
             while self._steps < setup.steps and self.mismatch is None:
-                self._steps, self._seed = self._steps + 1, torch.get_rng_state()
+                self._steps += 1
+                self._seed = torch.get_rng_state()
                 self._compare_step(step)
-                self.mismatch = next((found for found in self.differences if found.ratio > 1), None)
+                self.mismatch = next((each for each in self.deviations if each.is_too_large), None)
 
     def error(self) -> ShardirError:
-        """Describes the mismatch, with the first value inside the step that is wrong if it can find one."""
+        """Returns the mismatch as an error, with the first wrong value inside the step if found."""
         assert self.mismatch is not None
-        message = f"in step {self._steps}, {self.mismatch.name} differs from eager PyTorch: {self.mismatch.detail}"
+        name, _, detail = self.mismatch
+        message = f"in step {self._steps}, {name} differs from eager PyTorch: {detail}"
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self._seed)
             forward = partial(self._eager.forward, self._batch)
             cause = locate(self._program, self._start, self._batch, forward, self.setup.rtol)
-        return (
-            ShardirError(f"{cause.message}. So {message}", cause.where)
-            if cause
-            else ShardirError(message)
-        )
+        if cause is None:
+            return ShardirError(message)
+        return ShardirError(f"{cause.message}. So {message}", cause.where)
 
     def _compare_step(self, step: Step) -> None:
-        eager, rtol, atol = self._eager, self.setup.rtol, self.setup.atol
+        """Runs one step on both sides, and compares the outputs, the norm and the updates."""
+        eager = self._eager
+        tolerances = (self.setup.rtol, self.setup.atol)
         actual = step(self._batch)
         torch.set_rng_state(self._seed)
         expected, norm = eager.step(self._batch)
-        outputs = list(
-            _named_outputs("the loss" if eager.optimizer else "the output", actual, expected)
-        )
+
+        what = "the loss" if eager.optimizer else "the output"
+        outputs = list(_named_outputs(what, actual, expected))
         self.outputs += outputs
-        self.differences += [difference(*output, rtol, atol) for output in outputs]
+        self.deviations += [deviation(*output, *tolerances) for output in outputs]
         if norm is not None and step.grad_norm is not None:
-            self.differences.append(
-                difference("the gradient norm", step.grad_norm, norm, rtol, atol)
-            )
-        live = dict(eager.model.named_parameters(remove_duplicate=False))
-        live |= dict(eager.model.named_buffers(remove_duplicate=False))
-        self.differences += _compare_updates(step.full_state_dict(), live, self._start, rtol, atol)
-        # Both go back to the start, so that such large updates never add up.
+            found = deviation("the gradient norm", step.grad_norm, norm, *tolerances)
+            self.deviations.append(found)
+        state = dict(eager.model.named_parameters(remove_duplicate=False))
+        state |= dict(eager.model.named_buffers(remove_duplicate=False))
+        self.deviations += _compare_updates(step.full_state_dict(), state, self._start, *tolerances)
+
+        # Both go back to the start, so that updates with a learning rate of 1 never add up.
         step.load_state_dict(self._start)
         for name, tensor in self._start.items():
-            live[name].detach().copy_(tensor.detach())
+            state[name].detach().copy_(tensor.detach())
 
 
-class _Eager:
-    """Copies of a model and its optimizer, and the one-device step on them."""
+class _ModelCopy:
+    """Copies of the user's model and optimizer, and the one-device step on them."""
 
-    def __init__(
-        self, model: torch.nn.Module, optimizer: Any, options: Mapping[str, Any], dtype: torch.dtype
-    ) -> None:
-        self.loss, self.clip = options.get("loss"), options.get("clip_grad_norm")
-        self.model, self.optimizer = copy.deepcopy((model, optimizer), _real_copies(model, dtype))
-        # Then an update is about as large as its gradient. Adam would otherwise hide its scale, and blow up noise.
+    def __init__(self, setup: Setup, dtype: torch.dtype) -> None:
+        self.loss = setup.options.get("loss")
+        self.clip = setup.options.get("clip_grad_norm")
+        memo = _real_copies(setup.model, dtype)
+        self.model, self.optimizer = copy.deepcopy((setup.model, setup.optimizer), memo)
+        # With these, an update is about as large as its gradient. Adam would otherwise hide the
+        # gradient's scale, and blow up its noise.
         for group in getattr(self.optimizer, "param_groups", ()):
-            group |= {"lr": 1.0} | ({"eps": 1.0} if "eps" in group else {})
+            group["lr"] = 1.0
+            if "eps" in group:
+                group["eps"] = 1.0
         getattr(self.optimizer, "state", {}).clear()
 
     def forward(self, batch: Any) -> Any:
+        """Returns the output or the loss for a copy of `batch`, which the model may write to."""
         tensors, tree = trees.flatten(batch)
         batch = trees.unflatten(tree, (tensor.clone() for tensor in tensors))
         return self.loss(self.model, batch) if self.loss else trees.call(self.model, batch)
 
     def step(self, batch: Any) -> tuple[Any, torch.Tensor | None]:
+        """Returns the loss and the gradient norm, or without an optimizer the output and None."""
         with torch.set_grad_enabled(self.optimizer is not None):
             output = self.forward(batch)
             if self.optimizer is None:
                 return output, None
-            loss = (
-                output["loss"] if isinstance(output, Mapping) else getattr(output, "loss", output)
-            )
+            loss = _loss_in(output)
             self.model.zero_grad()
             loss.backward()
-        trained = [
-            parameter for group in self.optimizer.param_groups for parameter in group["params"]
-        ]
+        groups = self.optimizer.param_groups
+        trained = [parameter for group in groups for parameter in group["params"]]
         norm = None if self.clip is None else torch.nn.utils.clip_grad_norm_(trained, self.clip)
         self.optimizer.step()
         return loss.detach().reshape(()), norm
 
 
+def _loss_in(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output["loss"]
+    return getattr(output, "loss", output)
+
+
 def _named_outputs(name: str, actual: Any, expected: Any) -> Iterator[Output]:
-    (tensors, _), (references, tree) = (
-        trees.flatten(actual, lossy=True),
-        trees.flatten(expected, lossy=True),
-    )
+    """Yields the pairs of tensors in two outputs, with names such as "the output['logits']"."""
+    tensors, _ = trees.flatten(actual, lossy=True)
+    references, tree = trees.flatten(expected, lossy=True)
     for path, tensor, reference in zip(trees.paths(tree), tensors, references, strict=True):
         yield Output(name + "".join(f"[{key!r}]" for key in path), tensor, reference)
 
 
 def _compare_updates(
     actual: Tensors, expected: Tensors, start: Tensors, rtol: float, atol: float
-) -> Iterator[Difference]:
+) -> Iterator[Deviation]:
+    """Yields a deviation for each tensor of the state.
+
+    For floats it is that of the change since `start`, which the weight's own size would hide.
+    """
     floats = {
         name: old.detach() for name, old in start.items() if old.is_floating_point() and old.numel()
     }
-    largest = max(
-        (magnitude(expected[name].detach() - old) for name, old in floats.items()), default=0.0
-    )
+    sizes = (magnitude(expected[name].detach() - old) for name, old in floats.items())
+    largest_update = max(sizes, default=0.0)
+    # A gradient that cancels to zero keeps the noise of its terms.
+    cancellation = 0.05 * rtol * largest_update
     for name in start:
-        if (old := floats.get(name)) is None:
-            yield difference(repr(name), actual[name], expected[name], rtol, atol)
+        if name not in floats:
+            yield deviation(repr(name), actual[name], expected[name], rtol, atol)
             continue
-        # A gradient that cancels to zero keeps the noise of its terms, and the weight itself is rounded.
-        noise = 0.05 * rtol * largest + 2 * torch.finfo(old.dtype).eps * magnitude(old)
-        yield difference(
-            f"the update of {name!r}",
-            actual[name] - old,
-            expected[name].detach() - old,
-            rtol,
-            atol + noise,
-        )
-
-
-def magnitude(tensor: torch.Tensor) -> float:
-    return float(tensor.nan_to_num(0, 0, 0).abs().max())
+        old = floats[name]
+        weights_rounding = 2 * torch.finfo(old.dtype).eps * magnitude(old)
+        noise = cancellation + weights_rounding
+        update = actual[name] - old
+        right_update = expected[name].detach() - old
+        yield deviation(f"the update of {name!r}", update, right_update, rtol, atol + noise)
 
 
 def _real_copies(model: torch.nn.Module, dtype: torch.dtype) -> dict[int, Any]:
-    """A memo for `deepcopy` with a real, wide copy of each of the model's tensors."""
+    """Returns a memo for `deepcopy`, with a real, wide copy of each of the model's tensors."""
     tensors = [*model.parameters(), *model.buffers()]
     memo = {}
     for tensor, real in zip(tensors, materialize(tensors), strict=True):
@@ -191,16 +203,14 @@ def _real_copies(model: torch.nn.Module, dtype: torch.dtype) -> dict[int, Any]:
                 "the model is on the meta device; build it with real weights, or under lazy_init"
             )
         real = _widened(real, dtype).clone()
-        memo[id(tensor)] = (
-            torch.nn.Parameter(real, tensor.requires_grad)
-            if isinstance(tensor, torch.nn.Parameter)
-            else real
-        )
+        if isinstance(tensor, torch.nn.Parameter):
+            real = torch.nn.Parameter(real, tensor.requires_grad)
+        memo[id(tensor)] = real
     return memo
 
 
 def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    is_float = tensor.is_floating_point() and tensor.element_size() > 1
-    return ordinary(tensor).to(
-        torch.promote_types(tensor.dtype, dtype) if is_float else tensor.dtype
-    )
+    """Returns an ordinary tensor, at least as wide as `dtype` if it has floats of over 8 bits."""
+    can_widen = tensor.is_floating_point() and tensor.element_size() > 1
+    wide = torch.promote_types(tensor.dtype, dtype) if can_widen else tensor.dtype
+    return ordinary(tensor).to(wide)
