@@ -27,7 +27,7 @@ def compile_once(plan, layers):
     from shardir.backend.env import Env
     from shardir.comm.world import connect
 
-    importlib.import_module("shardir.frontend.export")  # it loads lazily, and must not be timed
+    importlib.import_module("shardir.api.export")  # it loads lazily, and must not be timed
     workload, mesh = llama3_8b(layers), shardir.Mesh(dp=8, tp=8)
     model, batch = workload.skeleton(), workload.batch()
     optimizer, passes = (

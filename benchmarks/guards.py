@@ -32,7 +32,9 @@ def measure(workload):
         model, batch, shardir.Mesh(dp=1), optimizer=torch.optim.AdamW(model.parameters())
     )
     whole = median_ms(lambda: step(batch), 5)
-    return median_ms(lambda: (step._sync(), step._select(batch, Mode())), ROUNDS), whole
+    return median_ms(
+        lambda: (step._session.sync(), step._steps._traces.select(batch, Mode())), ROUNDS
+    ), whole
 
 
 def main():

@@ -50,7 +50,7 @@ def compiled(model, workload, plan, cluster):
 
 
 def bytes_sent(step, batch):
-    comm = step._world.comm(dist.get_rank())
+    comm = step._session.world.comm(dist.get_rank())
     before = comm.sent
     step(batch)
     return comm.sent - before

@@ -7,6 +7,7 @@ from shardir.support.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
     from shardir.api.distribute import distribute, load, save
+    from shardir.api.export import export
     from shardir.api.lazy import lazy_init
     from shardir.api.parallelize import parallelize
     from shardir.api.ranking import rank_meshes
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from shardir.api.trainer import distribute_trainer
     from shardir.dialects.dist.mesh import Mesh
     from shardir.frontend.custom_rules import sharding_rule
-    from shardir.frontend.export import export
     from shardir.ir.program import Program
     from shardir.passes.cost import Cluster
     from shardir.passes.manager import PassManager
@@ -55,7 +55,7 @@ _HOMES = {
     "distribute_trainer": "api.trainer",
     "load": "api.distribute",
     "save": "api.distribute",
-    "export": "frontend.export",
+    "export": "api.export",
     "lazy_init": "api.lazy",
     "parallelize": "api.parallelize",
     "rank_meshes": "api.ranking",

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import torch
 
 import shardir
-from shardir.api.distribute import distributed
 from shardir.checkpoint.live import LiveHooks
+from shardir.session.own_loop.distribution import session_of
 from tests.parity import seeded
 
 
@@ -23,7 +23,7 @@ class OwnLoop:
             None,
             None,
         )
-        self.sharded = distributed(shardir.distribute(self.model, mesh, **options)).sharded
+        self.session = session_of(shardir.distribute(self.model, mesh, **options))
         self.scaler = torch.amp.GradScaler(
             options["device"], enabled=options["precision"] == "fp16"
         )
@@ -32,7 +32,7 @@ class OwnLoop:
         self.model.train().zero_grad()
         self.scaler.scale(loss := self.model(**batch)).backward()
         self.program = self.program or shardir.Program(
-            next(reversed(self.sharded.programs._programs.values())).module
+            next(reversed(self.session.programs._programs.values())).module
         )
         self.scaler.unscale_(self.optimizer)
         trained = [
@@ -57,7 +57,7 @@ class OwnLoop:
         """In the dtype that is stored, as `Step.full_state_dict` gives them."""
         dtypes = {
             name: weight.best.dtype
-            for weight in self.sharded.live.bindings.state.weights
+            for weight in self.session.state.weights
             for name in weight.names
         }
         return {
@@ -66,8 +66,8 @@ class OwnLoop:
         }
 
     def local_state(self, rank):
-        hooks = LiveHooks(self.sharded.live, [self.optimizer])
-        return hooks.before_save(self.sharded.live.bindings.state, {}).shards[rank]
+        hooks = LiveHooks(self.session.live, [self.optimizer])
+        return hooks.before_save(self.session.state, {}).shards[rank]
 
 
 def _whole(tensor):

@@ -144,7 +144,7 @@ def test_a_limit_that_fits_a_batch_fits_smaller_ones(mesh, shapes, limit):
         assert_same_steps(step, eager, partial(tokens, *shape), [turn])
     assert all(
         estimate(program.module).peak_bytes <= limit
-        for program in step._programs._programs.values()
+        for program in step._session.programs._programs.values()
     )
 
 

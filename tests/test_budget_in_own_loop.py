@@ -6,8 +6,8 @@ from torch import nn
 
 import shardir
 from shardir import Mesh
-from shardir.api.distribute import distributed
 from shardir.passes.cost import estimate
+from shardir.session.own_loop.distribution import session_of
 from tests.loops import adam, plain
 from tests.parity import seeded
 
@@ -59,7 +59,7 @@ def test_an_evaluation_before_training_leaves_zero_to_the_budget():
     torch.testing.assert_close(
         train(model, evaluate_first=True), train(seeded(Stack), evaluate_first=True)
     )
-    assert distributed(model).sharded.programs.zero == 3
+    assert session_of(model).programs.zero == 3
 
 
 def test_gradients_are_sharded_if_the_budget_needs_that():
@@ -96,7 +96,7 @@ def test_the_limit_counts_the_optimizer_and_kept_gradients(make_optimizer, calls
     model = shardir.distribute(seeded(Stack), Mesh(dp=2), memory_limit=9 * WEIGHTS // 2)
     expected = accumulate(seeded(Stack), make_optimizer, calls)
     torch.testing.assert_close(accumulate(model, make_optimizer, calls), expected)
-    assert bool(distributed(model).sharded.programs.zero) == is_sharded
+    assert bool(session_of(model).programs.zero) == is_sharded
 
 
 def test_a_limit_without_room_for_the_optimizer_is_refused():

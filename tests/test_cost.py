@@ -119,7 +119,7 @@ def test_predicted_bytes_and_state_are_exact(mesh, rows, options):
     )
     cost, comms = (
         estimate(step.program.module),
-        [step._world.comm(rank) for rank in range(mesh.size)],
+        [step._session.world.comm(rank) for rank in range(mesh.size)],
     )
     before = [comm.sent for comm in comms]
     step(batch)

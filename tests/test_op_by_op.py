@@ -11,7 +11,7 @@ from torch import nn
 
 import shardir
 from shardir import Mesh
-from shardir.api.distribute import distributed
+from shardir.session.own_loop.distribution import session_of
 from tests.launcher import on_ranks
 from tests.loops import adam, batch, plain
 from tests.models import llama
@@ -35,8 +35,8 @@ class Untraceable(Classifier):
 
 def with_seeded_python(loop, seed=0):
     def run(model):
-        random.seed(seed if distributed(model) else 0)
-        np.random.seed(seed if distributed(model) else 0)
+        random.seed(seed if session_of(model) else 0)
+        np.random.seed(seed if session_of(model) else 0)
         return loop(model)
 
     return run
@@ -112,7 +112,7 @@ def test_generation_is_compiled_and_gives_eagers_tokens(caplog):
     with caplog.at_level(logging.WARNING, "shardir"):
         for options in ({}, {"do_sample": True}):
             assert torch.equal(generate(model, **options), generate(small(), **options))
-    assert "op by op" not in caplog.text and distributed(model).sharded.programs.compiles <= 4
+    assert "op by op" not in caplog.text and session_of(model).programs.compiles <= 4
     assert (
         2 * model.model.layers[0].mlp.up_proj.weight.to_local().numel()
         == model.model.layers[0].mlp.up_proj.weight.numel()

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.api.distribute import distributed
 from shardir.options.definitions import OPTIONS
 from shardir.session.fallback.op_by_op import OpByOp
+from shardir.session.own_loop.distribution import session_of
 from shardir.session.traces import untraceable
 from tests.loops import PLAN, batch, plain
 from tests.models import llama
@@ -129,7 +129,7 @@ def test_precision_reaches_checkpoints_writes_and_inner_models():
         actual, gradients(eager, lambda model: model(x.bfloat16(), y)), rtol=0.05, atol=0.02
     )
     assert_close(plain(model.table.weight), eager.table.weight.detach().float(), atol=0.01)
-    assert distributed(model).sharded.programs.compiles >= 1
+    assert session_of(model).programs.compiles >= 1
 
 
 def test_precision_holds_for_a_submodule_and_in_a_copy():

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.api.distribute import distributed
 from shardir.eager.live import unreduced
+from shardir.session.own_loop.distribution import session_of
 from tests.launcher import on_ranks
 from tests.loops import PLAN, adam, batch, plain
 from tests.models import llama
@@ -196,7 +196,7 @@ def test_accumulated_gradients_are_reduced_once(monkeypatch):
     )
     model = compare(with_values(accumulation), Mesh(dp=2))
     assert reductions == [4, 4]
-    assert distributed(model).sharded.programs.compiles == 1
+    assert session_of(model).programs.compiles == 1
 
 
 def test_a_forward_pass_that_reads_values_runs_op_by_op(caplog):

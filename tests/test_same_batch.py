@@ -117,7 +117,7 @@ def a_sampler_that_was_left_in(rank):
 def a_value_that_has_been_used(rank, folder):
     step = parallel_step(Net, rows, DP)
     step.save(folder)
-    step._world.expect_equal("the head", torch.tensor([rank, 1 - rank]), "seed it alike")
+    step._session.world.expect_equal("the head", torch.tensor([rank, 1 - rank]), "seed it alike")
     with refused("the head differs between rank 0 and rank 1; seed it alike"):
         step.save(folder)
     for call in (lambda: step.save(folder), step.full_state_dict, lambda: step(seeded(rows))):

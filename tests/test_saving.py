@@ -216,7 +216,7 @@ def test_savers_that_race_without_locks_always_leave_a_checkpoint(tmp_path, monk
 def test_closing_waits_for_a_background_save_and_frees_its_thread(step, tmp_path, gate):
     future = step.save(tmp_path, background=True)
     threading.Timer(0.1, gate.set).start()
-    step._checkpointer.close()
+    step._session.checkpointer.close()
     assert future.done() and not any(
         thread.name.startswith("shardir-save") for thread in threading.enumerate()
     )
@@ -274,7 +274,7 @@ def test_weights_that_another_program_wrote_later_are_not_passed_over(step, tmp_
 
 def test_ranks_meet_on_the_host_between_the_gathers_of_an_export(step, tmp_path, monkeypatch):
     """On a GPU a gather returns at once, so nothing else keeps a rank from queuing them all under one timeout."""
-    calls, world = [], step._world
+    calls, world = [], step._session.world
     for name in ("whole", "all_gather_object"):
         method = getattr(world, name)
         monkeypatch.setattr(

@@ -210,7 +210,7 @@ def a_timeout_stays_on_its_rank(rank, run):
 
 def a_save_inside_a_step_is_refused(run, folder):
     refused = pytest.raises(ShardirError, match="save was called in the middle of an update")
-    with refused, run.step._world.in_step("an update") as call:
+    with refused, run.step._session.world.in_step("an update") as call:
         call.writes = True
         run.save(folder)
     run.load(folder)

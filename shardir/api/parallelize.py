@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from shardir.api.model_step import ModelStep
 from shardir.api.step import Step
-from shardir.comm.agreement import together
 from shardir.comm.world import connect
 from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.export import check_request
 from shardir.frontend.options import takes_options
 from shardir.frontend.training.optimizers import optimizers_in
+from shardir.integrations import LIBRARIES
 from shardir.options.definitions import Options
-from shardir.session.own_loop.pickling import keep_out_of_pickles
-from shardir.session.own_loop.wrappers import drop_batch_norm_syncs, refuse_wrappers_in
+from shardir.session.compiler import on_every_rank
+from shardir.session.steps.model_steps import ModelSteps
 from shardir.session.traces.source import SourceModel
+from shardir.session.wrappers import drop_batch_norm_syncs, refuse_wrappers_in
 from shardir.support.errors import ShardirError
 
 
@@ -35,14 +35,18 @@ def parallelize(
     timeout: float | timedelta | None = None,
     **options: Any,
 ) -> Step:
-    """Compiles a training step for `mesh`, or without an optimizer a forward pass. `batch` is a global example.
+    """Compiles a training step for `mesh`, or without an optimizer a forward pass.
 
-    The step starts from rank 0's weights. The model's tensors and the optimizer's state then become live: views of
-    the sharded state, which the loop can read and write as on one device. Changes to the model take effect too.
+    The step starts from rank 0's weights. The model's tensors and the optimizer's state then become
+    live: views of the sharded state, which the loop can read and write as on one device. Changes to
+    the model take effect too.
 
     Args:
-        optimizer: any optimizer, or a list. Hyperparameters are read at each step, so schedulers work as usual.
-        loss: a function of (model, batch) that returns a scalar; by default the model's output, or its `.loss`.
+        batch: an example of the global batch.
+        optimizer: any optimizer, or a list. Hyperparameters are read at each step, so schedulers
+            work as usual.
+        loss: a function of (model, batch) that returns a scalar; by default the model's output, or
+            its `.loss`.
         backend: "eager", "inductor", "cudagraphs" or "inductor+cudagraphs".
         device: "cpu", "cuda" or "cuda:N"; by default CUDA if there is a GPU.
         timeout: the longest that a rank waits for another, in seconds.
@@ -55,14 +59,12 @@ def parallelize(
     refuse_wrappers_in(model)
     drop_batch_norm_syncs(model)
     world = connect(mesh, device, timeout)
+
+    def checked_source() -> SourceModel:
+        checked = Options(plan=plan, **options)
+        check_request(model, batch, mesh, checked, optimizer, loss)
+        return SourceModel(model, checked, optimizers_in(optimizer), loss, world.device)
+
     with world.in_step("parallelize"):
-        checked, _ = together(world.all_gather_object, lambda: Options(plan=plan, **options))
-        together(
-            world.all_gather_object,
-            lambda: check_request(model, batch, mesh, checked, optimizer, loss),
-        )
-        optimizers, _ = together(world.all_gather_object, lambda: optimizers_in(optimizer))
-        source = SourceModel(model, checked, optimizers, loss, world.device)
-        step = ModelStep(source, batch, mesh, world, backend)
-    keep_out_of_pickles(model)
-    return step
+        source = on_every_rank(world, checked_source)
+        return Step(ModelSteps(source, batch, mesh, world, backend, LIBRARIES))

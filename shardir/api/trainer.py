@@ -1,16 +1,10 @@
-"""The one call between building a trainer and `train()`. transformers is imported only when it is made."""
+"""The one call between building a trainer and `train()`."""
 
-from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeVar
 
-from shardir.api.distribute import distribute, distributed
-from shardir.dialects.dist.axes import AxisRole
+from shardir.api.distribute import distribute
 from shardir.dialects.dist.mesh import Mesh
-from shardir.integrations.trainer.models import distribute_others, materialize_attributes
-from shardir.interop.private.patching import required
-from shardir.interop.private.transformers_tracing import summing_experts_at_once
-from shardir.interop.private.trl_tracing import unchunked_log_probabilities
-from shardir.session.fallback.generators import take_rank_0s_generators
 from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
@@ -26,46 +20,29 @@ _CONFLICTS = {
 
 
 def distribute_trainer(trainer: T, mesh: Mesh, **options: Any) -> T:
-    """Makes a `transformers.Trainer`, or any subclass such as TRL's, train on `mesh`, and returns it.
+    """Makes a `transformers.Trainer`, or any subclass such as TRL's, train on `mesh`.
 
-    The run equals a one-device run whose batch is `per_device_train_batch_size` times the data-parallel size. The
-    options are those of `distribute`.
+    The run equals a one-device run whose batch is `per_device_train_batch_size` times the
+    data-parallel size. The options are those of `distribute`. Returns the trainer.
     """
-    own: Any = trainer
-    _check(own, options)
-    from shardir.integrations.preemption import Preemption
-    from shardir.integrations.trainer.methods import OVERRIDDEN, DistributedTrainer
-    from shardir.integrations.trainer.one_device import OneDevice
-    from shardir.integrations.trainer.steps import Steps
+    _check(trainer, options)
+    # Only now, since it imports transformers, which is optional.
+    from shardir.integrations.trainer.takeover import take_over_trainer
 
-    _require_overridden_names(type(own), OVERRIDDEN)
-    options = {"device": own.args.device, "timeout": own.args.ddp_timeout, **options}
-    found = distributed(distribute(own.model, mesh, **options))
-    assert found is not None
-    distribute_others(own, mesh, options)
-    materialize_attributes(own)
-    world = own._world = found.sharded.world
-    own._one_device = OneDevice(own, world, mesh.size_for(AxisRole.DATA))
-    own._steps = Steps(world)
-    own._preemption = Preemption(own)
-    own.__class__ = type(
-        type(own).__name__, (DistributedTrainer, type(own)), {"__module__": type(own).__module__}
-    )
-    take_rank_0s_generators(world)  # some trainers seed by rank
+    take_over_trainer(trainer, mesh, options, partial(distribute, mesh=mesh))
     return trainer
 
 
 def _check(trainer: Any, options: dict[str, Any]) -> None:
     if not any(base.__module__ == "transformers.trainer" for base in type(trainer).__mro__):
         raise ShardirError(f"expected a transformers.Trainer, but got a {type(trainer).__name__}")
-    plugins = {
-        "fsdp": trainer.is_fsdp_enabled,
-        "deepspeed": trainer.is_deepspeed_enabled,
-    }  # by `accelerate launch`
+    # `accelerate launch` can turn these on without any training argument.
+    plugins = {"fsdp": trainer.is_fsdp_enabled, "deepspeed": trainer.is_deepspeed_enabled}
     for name, advice in _CONFLICTS.items():
         if getattr(trainer.args, name, None) or plugins.get(name):
             raise ShardirError(
-                f"the trainer has {name} set, which conflicts with shardir; leave it out, and {advice}"
+                f"the trainer has {name} set, which conflicts with shardir; "
+                f"leave it out, and {advice}"
             )
     if trainer.model_init is not None:
         raise ShardirError(
@@ -77,17 +54,6 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
         )
     if options.get("local"):
         raise ShardirError(
-            "distribute_trainer has no local=True: the trainer's loader gives each rank the global batch"
+            "distribute_trainer has no local=True: the trainer's loader gives each rank the "
+            "global batch"
         )
-
-
-def _require_overridden_names(stock: type, names: Iterable[str]) -> None:
-    """Raises if a library has dropped a name that shardir replaces. An override that nothing calls is silent."""
-    base = next(each for each in stock.__mro__ if each.__module__ == "transformers.trainer")
-    for name in names:
-        required(base, name)
-    with (
-        unchunked_log_probabilities(),
-        summing_experts_at_once(),
-    ):  # a trace that failed would run op by op
-        pass

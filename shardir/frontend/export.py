@@ -20,7 +20,7 @@ from shardir.dialects.settings import set_options
 from shardir.frontend.dynamic.exporting import trace_named_dims
 from shardir.frontend.dynamic.named_dims import named_dims
 from shardir.frontend.inputs import default_type, input_types
-from shardir.frontend.options import check_options, takes_options
+from shardir.frontend.options import check_options
 from shardir.frontend.step_function import step_function
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.devices import HOST, device_of
@@ -38,23 +38,17 @@ from shardir.support.collector import no_collection
 from shardir.support.errors import ShardirError
 
 
-@takes_options
 @no_collection()
-def export(
+def export_step(
     model: torch.nn.Module,
     batch: Any,
     mesh: Mesh,
-    *,
-    optimizer: torch.optim.Optimizer | None = None,
-    loss: Loss | None = None,
-    **options: Any,
+    optimizer: torch.optim.Optimizer | None,
+    loss: Loss | None,
+    options: Options,
 ) -> Program:
-    """Traces one step of `model`, in its present mode, as a one-device program for the passes to shard.
-
-    It needs no process group and no data, and changes nothing in the model. `optimizer` and `loss` are as in
-    `parallelize`.
-    """
-    traced, retrace = _traced(model, batch, mesh, optimizer, loss, Options(**options))
+    """Returns a program that stands for every step of the model, or raises if none can."""
+    traced, retrace = _traced(model, batch, mesh, optimizer, loss, options)
     _refuse_reads_from_outside(traced, retrace)
     if traced.trace.surroundings.effects:
         _refuse_later_steps_that_differ(retrace() if traced.job.variables else traced, retrace)

@@ -1,4 +1,8 @@
-"""What other libraries' models need. Each module imports its library, so it loads only for a model that uses it."""
+"""What the models and trainers of transformers, PEFT, TRL and accelerate need, with every patch.
+
+A session reaches this package through `LIBRARIES`. Most modules here import their library, so
+each is loaded only for a model that uses it.
+"""
 
 import sys
 
@@ -6,10 +10,12 @@ import torch
 
 from shardir.checkpoint.formats import WeightFormat
 from shardir.integrations.configured import ConfiguredFormat
+from shardir.integrations.saving import make_saving_collective
+from shardir.session.libraries import Libraries
 
 
 def weight_format(model: torch.nn.Module) -> WeightFormat:
-    """How the model's own library keeps its weights on disk."""
+    """Returns how the model's own library keeps its weights on disk."""
     if "peft" in sys.modules and getattr(model, "peft_config", None):
         from shardir.integrations.peft import PeftFormat, base_of
 
@@ -27,14 +33,17 @@ def _base_format(model: torch.nn.Module) -> WeightFormat:
 
 
 def pad_token_of(model: torch.nn.Module) -> int | None:
-    """That of a Hugging Face model's configuration."""
+    """Returns the padding token in a Hugging Face model's configuration."""
     token = getattr(getattr(model, "config", None), "pad_token_id", None)
     return token if isinstance(token, int) and token >= 0 else None
 
 
 def note_global_loss(rows: int) -> None:
-    """Tells accelerate's gathers that a model has just given every rank the loss of a global batch of `rows`."""
+    """Tells accelerate's gathers that every rank has just got the loss of `rows` global rows."""
     if "accelerate" in sys.modules:
         from shardir.integrations import accelerate
 
         accelerate.note_global_loss(rows)
+
+
+LIBRARIES = Libraries(weight_format, pad_token_of, make_saving_collective, note_global_loss)

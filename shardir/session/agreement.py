@@ -1,4 +1,4 @@
-"""What the ranks must agree on before they run a batch, under the names that an error shows."""
+"""What the ranks must agree on before they run a call, under the names that an error shows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,36 +8,57 @@ import torch
 from shardir.interop import trees
 from shardir.runtime.anomalies import is_detecting
 from shardir.runtime.hyperparameters import Hyperparameters
+from shardir.session.captured import captured_details
+from shardir.session.request import Details
+from shardir.session.traces.cache import Selection
+
+_TRACE = "trace of the model (its attributes, modes, hooks, flags and the order of its sets)"
 
 
 def batch_details(
     batch: Any, local: bool, hyperparameters: Hyperparameters | None = None, fn: object = None
-) -> dict[str, object]:
-    """Reads no tensor's values, so it never waits for a GPU. Local batches compare their shapes themselves."""
-    details: dict[str, object] = {"local=": bool(local), "detect_anomaly": is_detecting()}
+) -> Details:
+    """Returns the batch's shapes and plain values, and the settings of the call.
+
+    It reads no tensor's values, so it never waits for a GPU: `same_batch.py` compares those. Local
+    batches compare their shapes themselves.
+    """
+    details: Details = {"local=": bool(local), "detect_anomaly": is_detecting()}
     if fn is not None:
-        code = getattr(fn, "__code__", None)
-        details["fn="] = (
-            f"{code.co_qualname} on line {code.co_firstlineno}" if code else type(fn).__name__
-        )
+        details["fn="] = _name_of(fn)
     if not local:
         tensors, tree = trees.flatten(batch)
         details.update(_leaves(tree, iter(tensors), "batch"))
-    for group, values in hyperparameters.current().items() if hyperparameters else ():
-        details |= {f"{name} of parameter group {group}": value for name, value in values.items()}
+    if hyperparameters:
+        for group, values in hyperparameters.current().items():
+            details |= {f"{name} of parameter group {group}": x for name, x in values.items()}
     return details
+
+
+def trace_details(selection: Selection) -> Details:
+    """Returns a trace's digest, and the numbers and outside tensors that its program will take."""
+    guard = selection.guard
+    numbers = {name: selection.symbols[symbol] for name, symbol in guard.inputs.taken.items()}
+    paths = (str(selection.snapshot.walk.path_of(position)) for position in guard.captured)
+    captured = captured_details(dict(zip(paths, selection.captured, strict=True)))
+    return {_TRACE: guard.digest, **numbers, **captured}
+
+
+def _name_of(fn: object) -> str:
+    code = getattr(fn, "__code__", None)
+    return f"{code.co_qualname} on line {code.co_firstlineno}" if code else type(fn).__name__
 
 
 def _leaves(
     tree: trees.Tree, tensors: Iterator[torch.Tensor], path: str
 ) -> Iterator[tuple[str, str]]:
+    """Yields the path and the text of each leaf, such as `batch['ids']` and `int64[4, 128]`."""
     if tree["kind"] == "tensor":
         tensor = next(tensors)
         yield path, f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     elif tree["kind"] == "value":
         yield path, repr(tree["value"])
     else:
-        for key, item in zip(
-            tree.get("keys", range(len(tree["items"]))), tree["items"], strict=True
-        ):
+        keys = tree.get("keys", range(len(tree["items"])))
+        for key, item in zip(keys, tree["items"], strict=True):
             yield from _leaves(item, tensors, f"{path}[{key!r}]")

@@ -1,7 +1,8 @@
-"""Taking a program through the passes that it still needs, the same on every rank."""
+"""The one place that compiles: it takes a program through the passes, the same on every rank."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
+from typing import TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -20,6 +21,8 @@ from shardir.passes.order import PIPELINE, with_pins
 from shardir.passes.pipeline import Pipeline
 from shardir.runtime.progress import Progress
 
+T = TypeVar("T")
+
 
 def compile_program(
     module: ModuleOp,
@@ -27,10 +30,11 @@ def compile_program(
     pinned: Mapping[str, Layout] | None = None,
     pipeline: Pipeline = PIPELINE,
 ) -> None:
-    """Rewrites `module` in place.
+    """Runs the passes that `module` still needs, in place. Raises unless all ranks get one program.
 
-    `pinned` has the layouts of the states that earlier programs have made. The program uses those as they lie, and
-    its @startup makes only the others. It must have the mesh and the ZeRO stage that the first program ended with.
+    `pinned` has the layouts of the states that earlier programs have made. The program uses those
+    as they lie, and its @startup makes only the others. It must have the mesh and the ZeRO stage
+    that the first program ended with.
     """
     pipeline = _still_needed(pipeline, module, pinned or {})
     numbers = count(1)
@@ -40,20 +44,24 @@ def compile_program(
         progress.doing = f"compiling: {pass_.name}, pass {next(numbers)} of {total}"
 
     def run(part: Pipeline) -> None:
-        together(world.all_gather_object, lambda: PassManager(part).run(module, before=show))
+        on_every_rank(world, lambda: PassManager(part).run(module, before=show))
 
-    if not world.simulated:
-        take_recorded_rng(module, world)
+    _take_rank_0s_draws(module, world)
     with Progress("compiling") as progress:
-        _agree_on_order(
-            module, world
-        )  # before planning, since taking rank 0's plan would hide a difference
+        # Before planning, since taking rank 0's plan would hide a difference.
+        _agree_on_order(module, world)
         if pipeline.has("plan"):
             run(pipeline.through("plan"))
             pipeline = pipeline.after("plan")
         _take_unfinished_plan(module, world)
         run(pipeline)
         _require_agreement(module, world)
+
+
+def on_every_rank(world: World, work: Callable[[], T]) -> T:
+    """Returns this rank's result of `work`. If that fails on any rank, all raise. Collective."""
+    result, _ = together(world.all_gather_object, work)
+    return result
 
 
 def _still_needed(pipeline: Pipeline, module: ModuleOp, pinned: Mapping[str, Layout]) -> Pipeline:
@@ -68,34 +76,34 @@ def _require_agreement(module: ModuleOp, world: World) -> None:
 
 
 def _agree_on_order(module: ModuleOp, world: World) -> None:
-    """Ranks whose programs differ only in the order of their ops all take rank 0's. Any other difference raises."""
+    """Gives all ranks rank 0's program if only the order of ops differs, and raises if more does."""
     if not world.simulated and len(set(world.all_gather_object(fingerprint(module)))) > 1:
-        require_same_program(
-            gather(world.all_gather_object, lambda: order_free_fingerprint(module))
-        )
-        _take_rank_0s(module, world)
+        digests = gather(world.all_gather_object, lambda: order_free_fingerprint(module))
+        require_same_program(digests)
+        _take_rank_0s_program(module, world)
 
 
 def _take_unfinished_plan(module: ModuleOp, world: World) -> None:
-    """How far a solver gets within its time limit differs between ranks, so all carry on from rank 0's program."""
+    """Gives all ranks rank 0's program if any solver has met its time limit, as plans may differ."""
     if not world.simulated and any(world.all_gather_object(record_of(module).plan_note)):
-        _take_rank_0s(module, world)
+        _take_rank_0s_program(module, world)
 
 
-def _take_rank_0s(module: ModuleOp, world: World) -> None:
-    first = parse_module(
-        world.all_gather_object(print_module(module) if 0 in world.ranks else "")[0], "<rank 0>"
-    )
+def _take_rank_0s_program(module: ModuleOp, world: World) -> None:
+    own_text = print_module(module) if 0 in world.ranks else ""
+    first = parse_module(world.all_gather_object(own_text)[0], "<rank 0>")
     module.detach_region(module.body)
     module.add_region(first.detach_region(first.body))
     module.attributes = first.attributes
 
 
-def take_recorded_rng(module: ModuleOp, world: World) -> None:
-    """Lazy weights come from rank 0's generator, as real ones come from its tensors, however the ranks were seeded."""
+def _take_rank_0s_draws(module: ModuleOp, world: World) -> None:
+    """Has lazy weights come from rank 0's generator, as real ones come from its tensors."""
+    if world.simulated:
+        return
     draws = [op for op in body_ops(module) if "rng_state" in op.attributes]
-    states = world.all_gather_object(
-        [op.attributes["rng_state"] for op in draws if 0 in world.ranks]
-    )[0]
+    own_states = [op.attributes["rng_state"] for op in draws] if 0 in world.ranks else []
+    states = world.all_gather_object(own_states)[0]
+    # Ranks with other counts of draws have other programs, which `_agree_on_order` refuses.
     for op, state in zip(draws, states, strict=False):
         op.attributes["rng_state"] = state

@@ -4,14 +4,12 @@ import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Container, Mapping
 from dataclasses import replace
-from functools import partial
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
-from shardir.comm.agreement import together
 from shardir.dialects.convention import ADAM_MOMENTS, Held, convention_of, set_convention
 from shardir.dialects.module import states_of
 from shardir.dialects.settings import options_of, update_options
@@ -23,168 +21,203 @@ from shardir.passes.sharding.zero import zero_axes
 from shardir.runtime.executable import Executable
 from shardir.runtime.room import Room
 from shardir.runtime.sharded_state import Entry, listed
-from shardir.session.compiler import compile_program
+from shardir.session.compiler import compile_program, on_every_rank
 from shardir.session.traces.cache import OFTEN, Selection
 from shardir.support.caches import clear_shape_caches
 from shardir.support.errors import ShardirError, ShardirWarning
 
 MAX_PROGRAMS = 64
-"""The least recently used one goes first."""
+"""Past this many, the least recently used one is dropped."""
 
 
 class ProgramCache:
-    """Every rank asks for the same digests in the same order, so all compile, and evict, together."""
+    """Compiles a trace when its digest is new, and fits the program to the state that exists.
+
+    The first program chooses the layouts and the ZeRO stage, and later ones are pinned to them.
+    Under a memory limit, only a program with a backward pass can choose well. Any before it is a
+    draft, which is dropped when that one comes.
+
+    Every rank asks for the same digests in the same order, so all compile, and evict, together.
+    """
 
     def __init__(self, live: LiveState, envs: Mapping[int, Env], backend: str) -> None:
         """`envs` are those that the state was started in."""
         self.compiles = 0
         self.zero: int | None = None
-        """The ZeRO stage. If it is open, the first program chooses it for all."""
+        """The ZeRO stage, or None while it is open."""
         self.held = Held()
-        """What the loop is known to hold beside the programs, which a memory limit must leave room for."""
+        """What the loop holds beside the programs. A memory limit must leave room for it."""
         self._zero_group: int | None = None
         self._awaits_budget = False
-        self._live, self._state, self._backend = live, live.bindings.state, backend
-        self._world, self._first_envs = live.bindings.world, envs
+        self._live = live
+        self._state = live.bindings.state
+        self._world = live.bindings.world
+        self._backend = backend
+        self._first_envs = envs
         self._programs: OrderedDict[str, Executable] = OrderedDict()
         self._generation = live.generation
-        self._causes: Counter[str] = Counter()
+        self._compiles_by_cause: Counter[str] = Counter()
 
     def add_first(self, digest: str, executable: Executable) -> None:
-        """For a program that has started the state itself."""
-        self._programs[digest], self.compiles, self.zero = (
-            executable,
-            1,
-            options_of(executable.module).zero or 0,
-        )
-        self._zero_group = options_of(executable.module).zero_group
+        """Takes in a program that has started the state itself, as that of `parallelize` does."""
+        self._programs[digest] = executable
+        self.compiles = 1
+        self._keep_choices_of(executable.module)
 
-    def await_budget(self) -> None:
-        """Leaves the layouts to the first program with a backward pass. Those before it are drafts, which it drops."""
-        self._awaits_budget = True
-
-    def plan_again(self, held: Held, options: Options) -> None:
-        """Has the next program choose the layouts and whatever `options` leave open anew, with room for `held`."""
-        self.close()
-        self.held = held
+    def start_with(self, options: Options) -> None:
+        """Leaves the layouts, and whatever `options` do not fix, to the next program."""
         self.zero = options.zero
         self._zero_group = options.zero_group
-        self.await_budget()
+        self._awaits_budget = bool(options.memory_limit)
+
+    def plan_again(self, held: Held, options: Options) -> None:
+        """Drops all programs, so that the next one chooses anew, with room for `held`."""
+        self.close()
+        self.held = held
+        self.start_with(options)
 
     def has(self, digest: str) -> bool:
         return digest in self._programs and self._generation == self._live.generation
 
     def get(self, selection: Selection) -> Executable:
-        """Collective."""
-        if self._generation != self._live.generation:
+        """Returns the program for a trace, and compiles it if there is none. Collective."""
+        if self._generation != self._live.generation:  # state that they use has left the model
             self.close()
             self._generation = self._live.generation
-        if (digest := selection.guard.digest) not in self._programs:
+        digest = selection.guard.digest
+        if digest not in self._programs:
             assert selection.traced, "the trace cache traces whatever has no program"
             self._programs[digest] = self._compile(selection.traced)
-            self._count(selection.cause)
-            if len(self._programs) > MAX_PROGRAMS:
-                self._programs.popitem(last=False)[1].close()
-                clear_shape_caches()
+            self._count_compile(selection.cause)
+            self._evict()
         self._programs.move_to_end(digest)
         self._follow_constants(self._programs[digest])
         return self._programs[digest]
 
     def close(self) -> None:
+        """Drops all programs. The state stays."""
         while self._programs:
-            self._programs.popitem()[1].close()
+            _, executable = self._programs.popitem()
+            executable.close()
 
     def _compile(self, traced: TracedStep) -> Executable:
-        state, world = self._state, self._world
-        export = partial(
-            program_of, traced, state.mesh, has_state=True, strict_plan=not self.compiles
-        )
-        module = together(world.all_gather_object, export)[0].module
-        more_moments = self.held.moments - ADAM_MOMENTS
+        module = self._export(traced)
+        convention = convention_of(module)
+        has_backward = bool(convention.gradients or convention.input_gradients)
+        is_draft = self._awaits_budget and not has_backward
+        if self._awaits_budget and has_backward:
+            self.close()
+            self._state.provisional.update(self._state.entries)
+        placed = self._placed_states(module)
+
+        # A draft keeps the weights as thinly spread as they are, since the limit may need that.
+        stays_spread = is_draft and self.zero is None and self._state.zero_axes
+        update_options(module, zero=3 if stays_spread else self.zero, zero_group=self._zero_group)
+        compile_program(module, self._world, {name: entry.layout for name, entry in placed.items()})
+
+        self._state.zero_axes = zero_axes(module)
+        self._awaits_budget = is_draft
+        if not is_draft:
+            self._keep_choices_of(module)
+        return self._join_state(module, traced, placed)
+
+    def _export(self, traced: TracedStep) -> ModuleOp:
+        def export() -> ModuleOp:
+            # The plan was written for the model as it was at first, and may name what has gone.
+            is_first = not self.compiles
+            return program_of(traced, self._state.mesh, has_state=True, strict_plan=is_first).module
+
+        module = on_every_rank(self._world, export)
         convention = replace(
-            convention_of(module), more_moments=more_moments, keeps_gradients=self.held.gradients
+            convention_of(module),
+            more_moments=self.held.moments - ADAM_MOMENTS,
+            keeps_gradients=self.held.gradients,
         )
         set_convention(module, convention)
-        is_draft = self._awaits_budget and not (convention.gradients or convention.input_gradients)
-        if self._awaits_budget and not is_draft:
-            self.close()
-            state.provisional.update(state.entries)
-        placed = self._placed_states(module)
-        zero = 3 if is_draft and self.zero is None and state.zero_axes else self.zero
-        update_options(module, zero=zero, zero_group=self._zero_group)
-        compile_program(module, world, {name: entry.layout for name, entry in placed.items()})
-        state.zero_axes, self._awaits_budget = zero_axes(module), is_draft
-        if not is_draft:
-            self.zero, self._zero_group = (
-                options_of(module).zero or 0,
-                options_of(module).zero_group,
-            )
-        rooms = {rank: self._room(rank, placed) for rank in world.ranks}
-        envs = {rank: self._env(rank, traced, room) for rank, room in rooms.items()}
-        executable = Executable(module, world, envs, self._backend)
-        executable.start()
-        states = states_of(module).items()
-        new = [
-            Entry.declared_by(op)
-            for name, op in states
-            if name not in placed and op.role != "captured"
-        ]
-        self._live.adopt(new, rooms)
-        return executable
+        return module
+
+    def _keep_choices_of(self, module: ModuleOp) -> None:
+        self.zero = options_of(module).zero or 0
+        self._zero_group = options_of(module).zero_group
 
     def _placed_states(self, module: ModuleOp) -> dict[str, Entry]:
-        """The state that earlier programs use, and whose layout is therefore fixed."""
-        entries, states = self._state.entries.items(), states_of(module)
+        """Returns the state that earlier programs use, and whose layout is therefore fixed."""
         placed = {
-            n: entry
-            for n, entry in entries
-            if n not in self._state.provisional and entry.role != "captured"
+            name: entry
+            for name, entry in self._state.entries.items()
+            if name not in self._state.provisional and entry.role != "captured"
         }
-        if odd := [name for name in placed.keys() & states if not placed[name].fits(states[name])]:
+        states = states_of(module).items()
+        if odd := [name for name, op in states if name in placed and not placed[name].fits(op)]:
             raise ShardirError(
                 f"this step needs {listed(odd)} in another shape or dtype than the earlier ones did"
             )
         return placed
 
+    def _join_state(
+        self, module: ModuleOp, traced: TracedStep, placed: Container[str]
+    ) -> Executable:
+        """Builds the program's graphs, and moves the state that is not `placed` to its layouts."""
+        rooms = {rank: self._room(rank, placed) for rank in self._world.ranks}
+        envs = {rank: self._env(rank, traced, room) for rank, room in rooms.items()}
+        executable = Executable(module, self._world, envs, self._backend)
+        executable.start()
+        new = [
+            Entry.declared_by(op)
+            for name, op in states_of(module).items()
+            if name not in placed and op.role != "captured"
+        ]
+        self._live.adopt(new, rooms)
+        return executable
+
     def _room(self, rank: int, placed: Container[str]) -> Room:
-        """A parameter that has a value gives it to its new master too."""
+        """Returns a rank's state for a new program, before the existing values have moved in."""
         shards = {name: shard for name, shard in self._state.shards[rank].items() if name in placed}
-        moving = [variable.name for variable in self._state.variables]
-        return Room(
-            shards,
-            (name for own in moving for name in (own, f"{own}.master") if name not in placed),
+        # A parameter that has a value gives it to its new master too.
+        with_values = (
+            name
+            for variable in self._state.variables
+            for name in (variable.name, f"{variable.name}.master")
         )
+        return Room(shards, (name for name in with_values if name not in placed))
 
     def _env(self, rank: int, traced: TracedStep, room: Room) -> Env:
-        """Evaluation has a random state of its own, so that it leaves the course of training as it is."""
         first = self._first_envs[rank]
+        # Evaluation has a random state of its own, so that it leaves the course of training alone.
         rng = RandomStreams(first.rng.seed + 1) if traced.job.eval_mode else first.rng
         changing = frozenset(self._live.bindings.changed_constants)
-        return replace(first, state=room, given=_blank, rng=rng, changing=changing)
+        return replace(first, state=room, given=_no_value, rng=rng, changing=changing)
 
     def _follow_constants(self, executable: Executable) -> None:
-        """Graphs keep what they have computed from a constant, so they are built again when it first changes."""
+        """Builds the graphs again when a constant first changes, as they keep what came from it."""
         changed = self._live.bindings.changed_constants
         if any(len(env.changing) != len(changed) for env in executable.envs.values()):
             for env in executable.envs.values():
                 env.changing = frozenset(changed)
             executable.build()
 
-    def _count(self, cause: str) -> None:
+    def _evict(self) -> None:
+        if len(self._programs) > MAX_PROGRAMS:
+            _, oldest = self._programs.popitem(last=False)
+            oldest.close()
+            clear_shape_caches()
+
+    def _count_compile(self, cause: str) -> None:
+        """Warns once, when the first cause has led to `OFTEN` compiles."""
         self.compiles += 1
-        self._causes[cause] += 1
-        if (
-            self._causes[cause] == OFTEN
-            and sum(count >= OFTEN for count in self._causes.values()) == 1
-        ):
+        counts = self._compiles_by_cause
+        counts[cause] += 1
+        frequent = [each for each, count in counts.items() if count >= OFTEN]
+        if frequent == [cause] and counts[cause] == OFTEN:
             warnings.warn(
-                f"the step has compiled {OFTEN} more programs because {cause} changed. The results are right, but "
-                "each new value costs a compile; keep a number that changes in a tensor, and pad to fewer shapes",
+                f"the step has compiled {OFTEN} more programs because {cause} changed. The results "
+                "are right, but each new value costs a compile; keep a number that changes in a "
+                "tensor, and pad to fewer shapes",
                 ShardirWarning,
                 stacklevel=2,
             )
 
 
-def _blank(*_: object) -> torch.Tensor:
-    """A later program's @startup only makes room. The values are moved in afterwards."""
+def _no_value(*_: object) -> torch.Tensor:
+    """Stands for a given tensor in a later program's @startup, which only makes room for it."""
     return torch.zeros(())

@@ -1,135 +1,123 @@
-"""A model whose tensors are live, with the traces and the programs that have been made of it."""
+"""The sharded state on a set of ranks, and the one way to run a call on it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+import gc
+from collections.abc import Mapping
+from functools import cache
 
 import torch
 
-from shardir.backend.env import Env
-from shardir.checkpoint.live import LiveHooks
-from shardir.comm.agreement import together
-from shardir.comm.groups import PeerError
-from shardir.comm.world import World
-from shardir.eager.live.unreduced import Unreduced
-from shardir.eager.optimizers.updater import Updater
-from shardir.eager.state.live_state import LiveState
-from shardir.interop import trees
-from shardir.runtime.executable import Executable
-from shardir.runtime.sharded_state import ShardedState
-from shardir.runtime.signature import Binding
-from shardir.session.captured import captured_details
-from shardir.session.program_cache import ProgramCache
-from shardir.session.traces.cache import Selection, TraceCache
-from shardir.session.traces.source import Mode
+from shardir.checkpoint.checkpointer import Checkpointer
+from shardir.checkpoint.formats import WeightFormat
+from shardir.dialects.settings import options_of
+from shardir.runtime.sharded_state import listed
+from shardir.runtime.weight_source import WeightSource
+from shardir.session.request import Choice, Details, Request, Result, Rows
+from shardir.session.same_batch import expect_same_batch
+from shardir.session.starting import Started
 from shardir.support.errors import ShardirError
 
-T = TypeVar("T")
 
+class Session:
+    """Holds what lasts from one call to the next: the ranks, their state and its checkpointer.
 
-class Prepared(NamedTuple):
-    selection: Selection
-    executable: Executable
-    binding: Binding
+    This class is all that a program without a model needs. `ModelSession` adds the model.
+    """
 
+    def __init__(self, started: Started, weight_format: WeightFormat | None = None) -> None:
+        self.first = started.executable
+        """The program that has started the state."""
+        self.world = self.first.world
+        self.state = started.state
+        self.hyperparameters = started.hyperparameters
+        streams = [env.rng for env in self.first.envs.values()]
+        is_exact = options_of(self.first.module).rng == "exact"
+        self.checkpointer = Checkpointer(
+            self.state, self.world, self.hyperparameters, streams, is_exact, weight_format
+        )
+        self._is_closed = False
 
-class ShardedModel:
-    """What `parallelize` and `distribute` have in common. The state has just been started from the model."""
+    @property
+    def compiles(self) -> int:
+        """How many programs have been compiled."""
+        return 1
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        state: ShardedState,
-        world: World,
-        envs: Mapping[int, Env],
-        backend: str,
-    ) -> None:
-        self.world, self.live = world, LiveState(state, world, model)
-        self.programs = ProgramCache(self.live, envs, backend)
-        self.owner: object = None
-        """Whatever must live as long as this does."""
-        self.updater, self.unreduced = Updater(self.live), Unreduced()
+    def run(self, request: Request[Rows, Result]) -> Result:
+        """Runs a call if all ranks agree on it, and raises on all of them if not. Collective.
+
+        The ranks meet once, and compare their batches, their writes to the model and their choices
+        of a trace. Under `local=True` a trace is for the global shapes, which are known only after
+        the ranks have exchanged their own, so the choices take a second meeting.
+        """
+        share_rows = request.share_rows
+        rows: Rows | None = None
+
+        # A meeting asks for the choice, so that a trace that fails on one rank raises on all.
+        @cache
+        def choice() -> Choice[Result]:
+            self._require_open()
+            return request.choose(rows)
+
+        def details() -> Details:
+            expect_same_batch(self.world, self.state.mesh, request.batch, local=bool(share_rows))
+            shared = request.details() | self._writes()
+            return shared if share_rows else shared | choice().details()
+
+        with self.world.in_step(request.name, details, numbered=True) as block:
+            block.awaits_update = request.awaits_update
+            self._require_open()
+            self._forget_writes()
+            if share_rows is None:
+                return choice().run()
+            rows = share_rows()
+            with self.world.in_step("its trace", lambda: choice().details()):
+                return choice().run()
 
     def sync(self) -> None:
-        """Brings the state up to date with whatever the loop has done to the model and the optimizers."""
-        self.updater.finish()
-        self.live.sync()
+        """Brings the state up to date with what the loop has done. Only a model can be changed."""
 
-    def hooks(
-        self, optimizers: Sequence[torch.optim.Optimizer], trained_only: bool = False
-    ) -> LiveHooks:
-        for optimizer in optimizers:
-            self.live.attach(optimizer)
+    def whole_weights(self) -> dict[str, torch.Tensor]:
+        """Returns copies of the weights and buffers on the CPU, by the model's names. Collective."""
         self.sync()
-        return LiveHooks(self.live, optimizers, trained_only)
+        tensors = {}
+        with self.world.in_step("full_state_dict", self._writes, saves=True):
+            for weight in self.state.weights:
+                entry = weight.best
+                whole = self.world.whole(entry.layout, entry.dtype, self.state.held(entry))
+                # On real processes, `whole` may be the rank's own shard.
+                copy = whole.to("cpu", copy=not self.world.simulated)
+                tensors |= dict.fromkeys(weight.names, copy)
+        return tensors
 
-    def prepare(
-        self, traces: TraceCache, selection: Selection, batch: object, mode: Mode
-    ) -> Prepared:
-        """The program for a trace, compiled if it is new. Collective."""
-        traces.confirm()
-        selection, executable = with_or_without_symbols(
-            self.programs.get, traces, self.world, selection, batch, mode
-        )
-        try:
-            return _prepared(selection, executable)
-        except ShardirError:  # importing the trace has added a guard
-            selection = _select_fixed(traces, self.world, batch, mode)
-            return _prepared(selection, self.programs.get(selection))
+    def assign_weights(self, tensors: Mapping[str, torch.Tensor], strict: bool) -> None:
+        """Sets the weights, their masters and the buffers to rank 0's `tensors`. Collective."""
+        self.sync()
+        with self.world.in_step("load_state_dict") as block:
+            source = WeightSource(self.world, self.state.weights, tensors, "the state dict", strict)
+            if source.on_meta:
+                raise ShardirError(
+                    f"the state dict has no values for {listed(source.on_meta)}, which is lazy or "
+                    "on the meta device"
+                )
+            block.writes = True
+            source.assign(self.state)
 
+    def close(self) -> None:
+        """Frees the graphs, threads and buffers, and keeps the state. It involves no other rank."""
+        self._is_closed = True
+        self.checkpointer.close()
+        self.first.close()
+        self.world.close()
+        gc.collect()  # a torch.fx graph module refers to itself
 
-def _prepared(selection: Selection, executable: Executable) -> Prepared:
-    """Traces of batches with their keys in different orders may share a program, which has the first one's order."""
-    signature = executable.signature
-    assert signature.input_tree
-    leaves = trees.reordered(selection.leaves, selection.guard.inputs.tree, signature.input_tree)
-    return Prepared(
-        selection._replace(leaves=leaves), executable, signature.bind(leaves, selection.symbols)
-    )
+    def _writes(self) -> Details:
+        """Returns a summary of the loop's writes to the state since the ranks last compared them."""
+        return {}
 
+    def _forget_writes(self) -> None:
+        """Starts that summary anew."""
 
-def with_or_without_symbols(
-    compile_: Callable[[Selection], T],
-    traces: TraceCache,
-    world: World,
-    selection: Selection,
-    batch: object,
-    mode: Mode,
-) -> tuple[Selection, T]:
-    """Compiles for fixed shapes and numbers if that fails with symbols. Compiles fail on all ranks or on none."""
-    variables = selection.guard.inputs.variables
-    try:
-        compiled = compile_(selection)
-    except Exception as error:
-        if (
-            not selection.traced
-            or not selection.traced.symbols
-            or isinstance(error, PeerError | Warning)
-        ):
-            raise
-        traces.forget(selection.guard)
-        compiled = compile_(selection := _select_fixed(traces, world, batch, mode))
-        traces.dynamism.give_up(variables, error)
-    else:
-        traces.dynamism.note_compiled(variables)
-    return selection, compiled
-
-
-def trace_details(selection: Selection) -> dict[str, object]:
-    """What the ranks must agree on before they run a trace's program."""
-    walk = selection.snapshot.walk
-    paths = (walk.path_of(position) for position in selection.guard.captured)
-    digest = {
-        "trace of the model (its attributes, modes, hooks, flags and the order of its sets)": selection.guard.digest
-    }
-    numbers = {
-        name: selection.symbols[symbol] for name, symbol in selection.guard.inputs.taken.items()
-    }
-    return (
-        digest
-        | numbers
-        | captured_details(dict(zip(map(str, paths), selection.captured, strict=True)))
-    )
-
-
-def _select_fixed(traces: TraceCache, world: World, batch: object, mode: Mode) -> Selection:
-    return together(world.all_gather_object, lambda: traces.select_fixed(batch, mode))[0]
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ShardirError(
+                "the step is closed; its state can still be read and saved, but it cannot run"
+            )

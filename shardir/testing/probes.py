@@ -30,6 +30,7 @@ from shardir.frontend.tracing.sources import position
 from shardir.ir.program import Program
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE
+from shardir.session.steps.program_steps import ProgramSteps
 from shardir.support.errors import ShardirError
 from shardir.testing.deviations import Deviation, deviation
 
@@ -57,7 +58,8 @@ def locate(
 
     def values_on(module: ModuleOp) -> Sequence[torch.Tensor]:
         torch.set_rng_state(seed)
-        values = Step._on(Simulator(Program(module).mesh), Program(module.clone()), weights)(batch)
+        world = Simulator(Program(module).mesh)
+        values = Step(ProgramSteps(module.clone(), world, weights))(batch)
         return values if isinstance(values, tuple) else [values]
 
     module = program.module.clone()

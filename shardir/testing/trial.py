@@ -14,6 +14,7 @@ from shardir.frontend.export import export_first_step
 from shardir.frontend.tracing.lazy import materialize
 from shardir.interop import trees
 from shardir.interop.private.tracing import ordinary
+from shardir.session.steps.program_steps import ProgramSteps
 from shardir.session.traces.source import weights_of
 from shardir.support.errors import ShardirError
 from shardir.testing.deviations import Deviation, deviation, magnitude
@@ -64,13 +65,9 @@ class Trial:
                 traced.model, self._batch, setup.mesh, optimizer=traced.optimizer, **setup.options
             )
             self._start = weights_of(traced.model, self._program.module)
-            step = Step._on(
-                Simulator(setup.mesh),
-                self._program.clone(),
-                self._start,
-                traced.optimizer,
-                setup.backend,
-            )
+            module = self._program.clone().module
+            world = Simulator(setup.mesh)
+            step = Step(ProgramSteps(module, world, self._start, traced.optimizer, setup.backend))
             while self._steps < setup.steps and self.mismatch is None:
                 self._steps += 1
                 self._seed = torch.get_rng_state()

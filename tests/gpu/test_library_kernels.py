@@ -12,7 +12,7 @@ from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_
 
 import shardir
 from shardir import Mesh, ShardirError
-from shardir.session.traces.forward_source import SourceCall
+from shardir.session.traces.forward_source import SourceForward
 from shardir.session.traces.source import SourceModel
 from tests.gpu.hub_kernels import launch, mocked_hub
 from tests.gpu.test_device import Through, assert_as_eager, rows
@@ -92,7 +92,7 @@ def test_swapping_the_kernels_in_again_needs_no_new_trace(folder, launches, monk
     model = shardir.distribute(load(folder), Mesh(dp=2))
     both_modes()
     both_modes()
-    monkeypatch.delattr(SourceCall, "trace")
+    monkeypatch.delattr(SourceForward, "trace")
     monkeypatch.delattr(SourceModel, "trace")
     assert_no_launch(launches, both_modes)
 

@@ -73,7 +73,7 @@ def failing_alike_aborts_nothing(rank):
         step(words())
     with pytest.raises(ShardirError, match="partly updated"):
         step(words())
-    assert not step._world._links.is_aborted
+    assert not step._session.world._links.is_aborted
 
 
 def nccls_own_errors_and_complex_sums(rank):
@@ -169,11 +169,11 @@ def batches_on_the_gpu(rank, folder):
     for call in (step, lambda x: model(x).backward()):
         call(same)
         for is_behind in (False, rank == 1, True, False):
-            before = step._world._links.control.round
+            before = step._session.world._links.control.round
             with counting_syncs() as syncs, gpu_is_behind(is_behind):
                 call(same)
             assert not syncs
-            assert step._world._links.control.round - before == (1 if call is step else 2)
+            assert step._session.world._links.control.round - before == (1 if call is step else 2)
     step.save(folder)
     with gpu_is_behind():
         step(different)

@@ -15,7 +15,6 @@ from transformers import Trainer
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from shardir.api.distribute import checkpointer_of, load
 from shardir.checkpoint import safetensors
 from shardir.comm.agreement import gather
 from shardir.comm.world import World
@@ -24,6 +23,7 @@ from shardir.integrations.trainer import checkpoint_folders as folders
 from shardir.integrations.trainer import optimizer_file
 from shardir.interop.private.patching import replacing
 from shardir.session.autograd.outputs import gathered
+from shardir.session.own_loop.distribution import checkpointer_of
 from shardir.support.errors import ShardirError, ShardirWarning
 
 _Trainer: Any = object
@@ -122,7 +122,8 @@ class Checkpoints(_Trainer):
         is_overridden = stock.__func__ is not getattr(Trainer, stock.__name__, None)
         if is_overridden:
             return False
-        load(checkpoint, self.model, weights_only=True, strict=False)
+        checkpointer, hooks = checkpointer_of(self.model, None)
+        checkpointer.load(checkpoint, weights_only=True, strict=False, hooks=hooks)
         return True
 
     def _report_missing_optimizer(self, checkpoint: str) -> None:

@@ -1,19 +1,20 @@
 """The models that a trainer has beside the one it trains: reference, reward and teachers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from shardir.api.distribute import distribute, distributed
-from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.tracing.lazy import is_lazy, materialize
+from shardir.session.own_loop.distribution import session_of
 
 _FOR_ANY_MODEL = ("backend", "cluster", "device", "rng", "timeout", "zero", "zero_group")
 """The options that hold for a model of any architecture, and leave its numbers as they are."""
 
 
-def distribute_others(trainer: Any, mesh: Mesh, options: Mapping[str, Any]) -> None:
+def distribute_others(
+    trainer: Any, distribute: Callable[..., object], options: Mapping[str, Any]
+) -> None:
     """Distributes the trainer's other models, except any that shares modules with an earlier one.
 
     A reference model is like the trained one, so it gets all of its options. The rest may have any
@@ -22,8 +23,8 @@ def distribute_others(trainer: Any, mesh: Mesh, options: Mapping[str, Any]) -> N
     general = {name: value for name, value in options.items() if name in _FOR_ANY_MODEL}
     taken = set(trainer.model.modules())
     for name, model in _models_of(trainer):
-        if taken.isdisjoint(model.modules()) and not distributed(model):
-            distribute(model, mesh, **(options if name == "ref_model" else general))
+        if taken.isdisjoint(model.modules()) and not session_of(model):
+            distribute(model, **(options if name == "ref_model" else general))
         taken.update(model.modules())
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -22,43 +22,40 @@ from shardir.runtime.executable import Cutter
 from shardir.runtime.shards import Shards
 from shardir.session.arguments.containers import Containers
 from shardir.session.arguments.objects import update
+from shardir.session.autograd.expectations import Expectations
 from shardir.session.autograd.inner_gradients import guarded
 from shardir.session.autograd.outputs import as_output
 from shardir.session.autograd.read_state import ReadState
 from shardir.session.autograd.two_phase_run import CallRun
 from shardir.session.captured import supplying
-from shardir.session.session import Prepared, ShardedModel
+from shardir.session.model_session import ModelSession, Prepared
 from shardir.support.errors import ShardirError
-
-
-class Caller(Protocol):
-    sharded: ShardedModel
-    loss_gradient: torch.Tensor
-    """That of the last loss, which the next one will most likely get too."""
-
-    def note_backward(self, seeded: tuple[int, ...]) -> None: ...
 
 
 class Invocation:
     def __init__(
         self,
-        caller: Caller,
+        session: ModelSession,
+        expectations: Expectations,
         request: CallRequest,
         prepare: Callable[[CallRequest], tuple[Prepared, Cutter | None]],
     ) -> None:
-        self._caller, self._request, self._prepare = caller, request, prepare
+        self._session = session
+        self._expectations = expectations
+        self._request = request
+        self._prepare = prepare
         self._prepared, self._cut = prepare(request)
         self._call = _call_of(self._prepared)
         self._run: CallRun | None = None
         self._watched: list[tuple[Callable[[], int], int]] = []
-        self._autocast = AutocastState.current(caller.sharded.world.device.type)
+        self._autocast = AutocastState.current(session.world.device.type)
         self._stored: Sequence[torch.Tensor] = ()
 
     def result(self, arguments: Mapping[Any, Any], objects: Sequence[Any]) -> Any:
         """Runs the forward pass, and gives what the model returns. `objects` are those among the arguments."""
         selection = self._prepared.selection
         if any(self._call.differentiable):
-            tensors = self._caller.sharded.live.tensors
+            tensors = self._session.live.tensors
             self._inputs = [selection.leaves[index] for index in self._request.inputs]
             self._parameters = {name: tensors[name] for name in self._call.parameters}
             others = [
@@ -66,14 +63,12 @@ class Invocation:
                 for leaf in selection.leaves
                 if not leaf.requires_grad and not leaf.is_inference()
             ]
-            self._read = ReadState(
-                self._caller.sharded.live.bindings, self._prepared, self._parameters
-            )
+            self._read = ReadState(self._session.live.bindings, self._prepared, self._parameters)
             outputs: Any = _Node.apply(self, *self._inputs, *self._parameters.values(), *others)
             outputs = guarded(outputs, self._call.sources)
         else:
             outputs = self.forward()
-        self._caller.sharded.live.note_run(self._prepared.executable.written)
+        self._session.live.note_run(self._prepared.executable.written)
         selection.guard.effects.apply(selection.snapshot, self._stored, selection.symbols)
         result, attributes, changes = self._call.templates.load(
             self._call.result, outputs, objects, selection.symbols
@@ -87,12 +82,12 @@ class Invocation:
         self._before = (
             self._prepared.executable.before_run() if any(self._call.differentiable) else None
         )
-        guess = [self._caller.loss_gradient] * len(self._call.seeded)
+        guess = [self._expectations.loss_gradient] * len(self._call.seeded)
         self._run, self._guessed = (
             self._start(self._prepared, self._cut, guess),
-            self._caller.loss_gradient,
+            self._expectations.loss_gradient,
         )
-        with self._caller.sharded.world.unchecked():  # the ranks have just compared their traces
+        with self._session.world.unchecked():  # the ranks have just compared their traces
             values = [
                 as_output(shards, self._prepared.selection.leaves)
                 for shards in self._run.take_outputs()
@@ -113,9 +108,7 @@ class Invocation:
         seeds = [gradient for gradient in gradients if gradient is not None]
         if not seeded:
             return []
-        with self._caller.sharded.world.in_step(
-            "backward", lambda: {"outputs with a gradient": seeded}
-        ):
+        with self._session.world.in_step("backward", lambda: {"outputs with a gradient": seeded}):
             self._prepared.selection.guard.require_same_backward(self._prepared.selection.snapshot)
             run, self._run = self._run, None
             if run and self._can_finish(run, seeded, seeds):
@@ -123,11 +116,7 @@ class Invocation:
             else:
                 del run
                 call, results = self._run_again(seeded, seeds)
-        self._caller.note_backward(seeded)
-        if not self._request.can_pause and len(seeds) == 1 and seeds[0].ndim == 0:
-            self._caller.loss_gradient = torch.where(
-                seeds[0].isfinite() & (seeds[0] != 0), seeds[0], 1
-            ).float()
+        self._expectations.note_backward(seeded, seeds)
         of_inputs = dict(zip(call.input_gradients, results.inputs, strict=True))
         inputs = zip(self._request.inputs, self._inputs, strict=True)
         return [
@@ -179,10 +168,8 @@ class Invocation:
             return None
         dtype = self._parameters[name].dtype
         if shards.layout.partial:
-            layout = self._caller.sharded.live.bindings.state.update_layout(name)
-            return live(
-                Ref.to_all_of(self._caller.sharded.unreduced.storage(name, shards, layout, dtype))
-            )
+            layout = self._session.state.update_layout(name)
+            return live(Ref.to_all_of(self._session.unreduced.storage(name, shards, layout, dtype)))
         return live(Ref.to_all_of(Storage([shards], dtype)))
 
 

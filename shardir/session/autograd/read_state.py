@@ -15,7 +15,7 @@ from shardir.eager.live.tensor import version_of
 from shardir.eager.state.bindings import Bindings
 from shardir.frontend.tracing.sources import error_here
 from shardir.runtime.shards import Shards
-from shardir.session.session import Prepared
+from shardir.session.model_session import Prepared
 from shardir.support.errors import ShardirError
 
 MAX_KEPT_ELEMENTS = 1 << 20

@@ -10,17 +10,20 @@ from shardir.dialects.dist.types import layout_of
 from shardir.eager.live.storage import Ref, Storage
 from shardir.eager.live.tensor import LiveTensor, as_tensor, live, ref_of, version_of
 from shardir.frontend.inputs import default_layout, input_types
+from shardir.frontend.options import PRECISIONS
 from shardir.frontend.tracing.sources import naming_extensions
 from shardir.interop import trees
 from shardir.interop.transfers import sent_to
+from shardir.options.definitions import Options
 from shardir.passes.remarks import remark_at
 from shardir.runtime.shards import shards_in
 from shardir.session.arguments.containers import Containers
 from shardir.session.fallback.generators import rank_0s_generators
-from shardir.session.fallback.needs_program import require_no_program
+from shardir.session.fallback.low_precision import LowPrecision
+from shardir.session.fallback.needs_program import needing_a_program, require_no_program
+from shardir.session.fallback.uncompiled import UncompiledTraining
+from shardir.session.model_session import ModelSession
 from shardir.session.nesting import Outer, calling_from, is_generating
-from shardir.session.own_loop.context import CallContext
-from shardir.session.session import ShardedModel
 from shardir.session.traces.forward_source import Arguments, call_with, inputs_among
 from shardir.support.errors import ShardirError
 
@@ -31,16 +34,27 @@ class _Split(NamedTuple):
     writes: int
 
 
+class Fallback:
+    """What all of one model's calls that run op by op share, those of its submodules too."""
+
+    def __init__(self, session: ModelSession, options: Options, is_local: bool) -> None:
+        self.session = session
+        self.options = options
+        self.is_local = is_local
+        self.precision = LowPrecision(session.live, PRECISIONS.get(options.precision or ""))
+        self.uncompiled = UncompiledTraining(session, needing_a_program(options, session.backend))
+
+
 class OpByOp:
     """Runs `forward`, which is that of `module`."""
 
     def __init__(
-        self, module: torch.nn.Module, forward: Callable[..., Any], context: CallContext
+        self, module: torch.nn.Module, forward: Callable[..., Any], fallback: Fallback
     ) -> None:
         self._module = module
         self._forward = forward
-        self._context = context
-        self._sharded = context.sharded
+        self._fallback = fallback
+        self._session = fallback.session
         self._remarked: set[str | None] = set()
         self._hooked: dict[str, object] = {}
 
@@ -60,12 +74,12 @@ class OpByOp:
 
     def call_if_allowed(self, arguments: Arguments, reason: ShardirError) -> Any:
         """Refuses the call if that would drop an option."""
-        options = self._context.options
+        options = self._fallback.options
         if (
             not is_generating()
         ):  # the options were chosen for training, and sampling has no way to leave them out
             asked = options if torch.is_grad_enabled() else options.for_evaluation()
-            require_no_program(asked, self._context.backend, reason)
+            require_no_program(asked, self._session.backend, reason)
         return self.call(arguments, inputs_among(options.inputs, arguments))
 
     def call(self, arguments: Arguments, inputs: Mapping[Any, str] | None = None) -> Any:
@@ -90,10 +104,10 @@ class OpByOp:
         return result
 
     def _call_as_one_device(self, arguments: Arguments) -> Any:
-        context = self._context
+        fallback = self._fallback
         with (
-            rank_0s_generators(context.world, keep=not context.is_local),
-            context.precision.applied(self._module, arguments),
+            rank_0s_generators(fallback.session.world, keep=not fallback.is_local),
+            fallback.precision.applied(self._module, arguments),
             calling_from(Outer.FORWARD),
             naming_extensions(),
         ):
@@ -103,15 +117,15 @@ class OpByOp:
         self, arguments: Arguments, inputs: Mapping[Any, str]
     ) -> dict[trees.Path, Layout]:
         tensors, tree = trees.flatten(arguments, lossy=True)
-        types = input_types(trees.unflatten(tree, tensors), self._context.mesh, inputs)
+        types = input_types(trees.unflatten(tree, tensors), self._session.state.mesh, inputs)
         return dict(zip(trees.paths(tree), map(layout_of, types), strict=True))
 
     def _split(self, tensor: torch.Tensor, given: Layout | None) -> torch.Tensor:
         """The ops then split by example, as a program's would."""
-        world = self._sharded.world
+        world = self._session.world
         if isinstance(tensor, LiveTensor) or tensor.layout != torch.strided:
             return tensor
-        layout = given or default_layout(self._context.mesh, tuple(tensor.shape))
+        layout = given or default_layout(self._session.state.mesh, tuple(tensor.shape))
         if not layout.split_axes:
             return sent_to(world.device, tensor)
         split = as_tensor(shards_in(tensor, layout, world).clone())
@@ -123,12 +137,12 @@ class OpByOp:
 
     def _shard_gradients(self) -> None:
         """Each gradient takes its layout as soon as it is made, or ZeRO would have no effect on them."""
-        for name, parameter in self._sharded.live.tensors.items():
+        for name, parameter in self._session.live.tensors.items():
             if parameter.requires_grad:
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
                 if self._hooked.get(name) is not node:
                     self._hooked[name] = node
-                    node.register_prehook(_Placing(self._sharded, name))
+                    node.register_prehook(_Placing(self._session, name))
 
 
 def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:
@@ -138,8 +152,8 @@ def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:
 
 
 class _Placing:
-    def __init__(self, sharded: ShardedModel, name: str) -> None:
-        self._state, self._world, self._name = sharded.live.bindings.state, sharded.world, name
+    def __init__(self, session: ModelSession, name: str) -> None:
+        self._state, self._world, self._name = session.state, session.world, name
 
     def __call__(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         (gradient,) = gradients

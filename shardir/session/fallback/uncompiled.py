@@ -5,17 +5,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardir.eager.optimizers.weak_hooks import hook_while_alive
 from shardir.frontend.tracing.sources import position_here
-from shardir.session.session import ShardedModel
+from shardir.session.model_session import ModelSession
 from shardir.support.errors import ShardirError
 
 
 class UncompiledTraining:
     """Beside calls of the model, one of a submodule is the loop's own code. Without any, the options would be lost."""
 
-    def __init__(self, sharded: ShardedModel, options: str) -> None:
+    def __init__(self, session: ModelSession, options: str) -> None:
         """`options` names those that need a program."""
         self.options = options
-        self._sharded = sharded
+        self._session = session
         self._where: str | None = None
         if options:
             hook_while_alive(register_optimizer_step_post_hook, self._check)
@@ -25,10 +25,10 @@ class UncompiledTraining:
             self._where = "{}:{}".format(*position_here())
 
     def _check(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._where is None or self._sharded.programs.compiles:
+        if self._where is None or self._session.programs.compiles:
             return
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if any(id(parameter) in self._sharded.live.names for parameter in held):
+        if any(id(parameter) in self._session.live.names for parameter in held):
             raise ShardirError(
                 f"the loop calls only submodules of the model, and those run op by op, where {self.options} cannot be "
                 f"honoured. Leave out {self.options}, or move these calls into the model's forward",

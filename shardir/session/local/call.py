@@ -10,7 +10,6 @@ import torch
 
 from shardir.dialects.dist.axes import AxisRole
 from shardir.eager.live.tensor import LiveTensor, ref_of
-from shardir.integrations import note_global_loss, pad_token_of
 from shardir.interop import trees
 from shardir.session.autograd.inner_gradients import watch_copies
 from shardir.session.local.batch import LocalBatch, Rows
@@ -22,7 +21,7 @@ from shardir.session.local.own_rows import (
 )
 from shardir.session.local.padding import Padding
 from shardir.session.local.row_shares import RowShares
-from shardir.session.own_loop.context import CallContext
+from shardir.session.model_session import ModelSession
 from shardir.session.traces.forward_source import Arguments
 from shardir.support.errors import ShardirError
 
@@ -36,13 +35,18 @@ class _Split(NamedTuple):
 class LocalCall:
     """Making it is collective."""
 
-    def __init__(self, arguments: Arguments, context: CallContext, module: torch.nn.Module) -> None:
+    def __init__(
+        self, arguments: Arguments, session: ModelSession, module: torch.nn.Module
+    ) -> None:
         stop_watching_outside_parameters()
         self._arguments = arguments
-        self._world = context.world
-        self._mesh = context.mesh
+        self._world = session.world
+        self._mesh = session.state.mesh
+        self._libraries = session.libraries
         self._own = own_arguments(arguments)
-        padding = Padding(token=pad_token_of(module), names=_positional_names(type(module)))
+        padding = Padding(
+            token=self._libraries.pad_token_of(module), names=_positional_names(type(module))
+        )
         self.batch = LocalBatch(self._own, self._world, self._mesh, None, padding)
         self._rows = self.batch.rows()
         self._refuse_padding_beside_objects()
@@ -104,7 +108,7 @@ class LocalCall:
         if shares := self._shares_of(output):
             return OwnRows.apply(output, shares, self._weight)
         if output.ndim == 0 and output.is_floating_point() and self._first_rows:
-            note_global_loss(sum(self._first_rows.counts))
+            self._libraries.note_global_loss(sum(self._first_rows.counts))
         if output.requires_grad and not isinstance(output, LiveTensor):
             return SharedOutput.apply(output, self._world, self._mesh, self._weight)
         return output

@@ -11,21 +11,23 @@ from shardir.interop.private.tracing import is_recording
 from shardir.session.fallback.op_by_op import OpByOp
 from shardir.session.local.call import LocalCall, own_arguments
 from shardir.session.nesting import Outer, calling_from, is_called_by_loop, is_inside_forward
-from shardir.session.own_loop.context import CallContext
+from shardir.session.own_loop.loop import Loop
 from shardir.session.traces.forward_source import Arguments, arguments_of, call_with
 
 
-def follow_calls_of(module: torch.nn.Module, context: CallContext) -> None:
+def follow_calls_of(module: torch.nn.Module, loop: Loop) -> None:
     """Makes the model's options and `local` hold for a submodule too. Without them its own code needs no help."""
     has_state = next(module.parameters(), next(module.buffers(), None)) is not None
-    if has_state and (context.precision.dtype or context.is_local or context.uncompiled.options):
-        route_calls(module, _PartCall(module, context))
+    if has_state and (
+        loop.fallback.precision.dtype or loop.is_local or loop.fallback.uncompiled.options
+    ):
+        route_calls(module, _PartCall(module, loop))
 
 
 class _PartCall:
-    def __init__(self, module: torch.nn.Module, context: CallContext) -> None:
+    def __init__(self, module: torch.nn.Module, loop: Loop) -> None:
         self._module = module
-        self._context = context
+        self._loop = loop
         self._call = call_of(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -36,26 +38,31 @@ class _PartCall:
         if not tensors:  # reading a parametrized weight is such a call
             return self._call(*args, **kwargs)
         if (
-            is_inside_forward() and not self._context.precision.is_applied
+            is_inside_forward() and not self._loop.fallback.precision.is_applied
         ):  # perhaps of a model that shares it
             return self._call(*args, **kwargs)
-        self._context.uncompiled.note_call_of_part()
+        self._loop.fallback.uncompiled.note_call_of_part()
         is_global = any(isinstance(tensor, LiveTensor) for tensor in tensors) or not own_arguments(
             arguments
         )
-        if self._context.is_local and is_called_by_loop() and not is_global:
+        if self._loop.is_local and is_called_by_loop() and not is_global:
             return self._on_own_rows(arguments)
-        with self._context.precision.applied(self._module, arguments), calling_from(Outer.FORWARD):
+        with (
+            self._loop.fallback.precision.applied(self._module, arguments),
+            calling_from(Outer.FORWARD),
+        ):
             return call_with(self._call, self._for_recurrent_layer(arguments))
 
     def _on_own_rows(self, arguments: Arguments) -> Any:
-        with self._context.world.in_step(f"a call of {type(self._module).__name__}"):
-            local = LocalCall(arguments, self._context, self._module)
-            return local.own_rows(OpByOp(self._module, self, self._context).call(local.whole()))
+        with self._loop.session.world.in_step(f"a call of {type(self._module).__name__}"):
+            local = LocalCall(arguments, self._loop.session, self._module)
+            return local.own_rows(
+                OpByOp(self._module, self, self._loop.fallback).call(local.whole())
+            )
 
     def _for_recurrent_layer(self, arguments: Arguments) -> Arguments:
         """It compares its input's dtype with its weights' before it runs any op."""
-        dtype = self._context.precision.dtype
+        dtype = self._loop.fallback.precision.dtype
         if dtype is None or not isinstance(self._module, torch.nn.RNNBase):
             return arguments
         return trees.map_tensors(

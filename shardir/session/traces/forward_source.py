@@ -8,21 +8,22 @@ from typing import Any
 import torch
 
 from shardir.frontend.guards.scope import Scope
-from shardir.frontend.traced_step import TracedStep, trace_step
+from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.calls import CallResult
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop.private.autograd import without_saved_tensors_hooks
 from shardir.options.definitions import Options
-from shardir.runtime.progress import Progress
 from shardir.session.arguments.containers import Containers
 from shardir.session.arguments.objects import put_together
 from shardir.session.traces.source import Mode, SourceModel
 
 Arguments = Mapping[int | str, Any]
-"""Those of one call, as a batch: by position, and then by keyword."""
+"""The arguments of one call as a batch: `f(x, mask=m)` has `{0: x, "mask": m}`."""
 
 
-class SourceCall(SourceModel):
+class SourceForward(SourceModel):
+    """A model whose "loss" is one call of a `forward`, and which has no optimizer."""
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -38,24 +39,14 @@ class SourceCall(SourceModel):
         assert mode.call is not None
         options = self.options if mode.call.with_grad else self.options.for_evaluation()
         options = replace(options, inputs=inputs_among(options.inputs, batch))
-        with Progress("tracing the model"), without_saved_tensors_hooks():
-            trace = partial(
-                trace_step,
-                follows_outside=True,
-                on_scope=on_scope,
-                variables=variables,
-                call=mode.call,
-            )
-            return trace(self.model, batch, options, None, self._loss, device=self.device)
+        # The loop's hooks, such as a checkpoint's around the call, are for the call's own node.
+        with without_saved_tensors_hooks():
+            return self._trace(batch, options, None, self._loss, mode, on_scope, variables)
 
 
 def inputs_among(inputs: Mapping[Any, str] | None, batch: Arguments) -> Mapping[Any, str] | None:
-    """Returns the entries of `inputs=` that apply to a call. A model may be called with labels and without."""
-    return inputs and {
-        key: text
-        for key, text in inputs.items()
-        if (key[0] if type(key) is tuple else key) in batch
-    }
+    """Returns the entries of `inputs=` that apply to a call, which may lack its labels, say."""
+    return inputs and {key: text for key, text in inputs.items() if _argument_of(key) in batch}
 
 
 def arguments_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
@@ -63,14 +54,21 @@ def arguments_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
 
 
 def call_with(forward: Callable[..., Any], arguments: Arguments) -> Any:
+    """Calls `forward` with what `arguments_of` has made."""
     keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
-    return forward(
-        *(arguments[index] for index in range(len(arguments) - len(keywords))), **keywords
-    )
+    positional = (arguments[index] for index in range(len(arguments) - len(keywords)))
+    return forward(*positional, **keywords)
+
+
+def _argument_of(key: Any) -> Any:
+    """Returns the argument that a key of `inputs=` is about. A tuple is a path into one."""
+    return key[0] if type(key) is tuple else key
 
 
 def _call_for(forward: Callable[..., Any], _model: object, arguments: Arguments) -> CallResult:
-    arguments = put_together(dict(arguments), objects := [])
+    """Is what a trace runs: the call, with a record of what it does to its arguments."""
+    objects: list[Any] = []
+    arguments = put_together(dict(arguments), objects)
     containers = Containers(arguments)
     result = call_with(forward, arguments)
     return CallResult(result, objects, containers.changes())

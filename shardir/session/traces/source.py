@@ -1,7 +1,6 @@
 """The model behind a step, which is traced again whenever no earlier trace holds."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,16 +21,18 @@ from shardir.runtime.progress import Progress
 
 
 class Mode(NamedTuple):
-    """Which call is made: `step(batch)`, `step.evaluate(batch, fn)`, or one of a distributed model."""
+    """The kind of a call. The default is a training step."""
 
     evaluate: bool = False
+    """Whether it is `step.evaluate(batch, fn)`."""
     fn: Loss | None = None
     call: CallRequest | None = None
-    pad: Mapping[Any, float] | None = None
-    """What local batches of different lengths are padded with."""
+    """For a call of a distributed model: the backward pass that it needs."""
 
 
 class SourceModel:
+    """A model with its loss, optimizers and options: all that it takes to trace a step."""
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -40,61 +41,76 @@ class SourceModel:
         loss: Loss | None,
         device: torch.device,
     ) -> None:
-        self.model, self.optimizers, self.device = model, optimizers, device
-        self.options, self._loss = options, loss
+        self.model = model
+        self.options = options
+        self.optimizers = optimizers
+        self.device = device
+        self._loss = loss
 
     @property
     def in_program(self) -> torch.optim.Optimizer | None:
-        """The optimizer whose update is part of the programs. Without one, they return the gradients."""
+        """The optimizer whose update is part of the programs. With none, they return gradients."""
         return self.optimizers[0] if fits_in_program(self.optimizers) else None
 
     def roots(self, mode: Mode) -> dict[str, Any]:
+        """Returns the objects from which the guards reach all the Python state of a trace."""
         return roots_of(self.model, mode.fn if mode.evaluate else self._loss)
 
     def settings(self, mode: Mode) -> object:
-        """What a trace depends on that cannot be reached from the roots."""
+        """Returns what a trace depends on that cannot be reached from the roots."""
         autocast = AutocastState.current("cpu"), AutocastState.current(self.device.type)
-        groups = (
-            []
-            if mode.evaluate
-            else [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        )
-        update = (
-            [list(map(id, group["params"])) for group in groups],
-            groups and structure_of(self.in_program),
-        )
-        return (
-            mode.evaluate,
-            mode.call,
-            torch.get_default_dtype(),
-            autocast,
-            update,
-            torch_switches(),
-        )
+        optimizers = [] if mode.evaluate else self.optimizers
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        members = [list(map(id, group["params"])) for group in groups]
+        flags = structure_of(self.in_program) if groups else None
+        dtype = torch.get_default_dtype()
+        return mode.evaluate, mode.call, dtype, autocast, members, flags, torch_switches()
 
     def trace(
         self, batch: Any, mode: Mode, on_scope: Callable[[Scope], None], variables: Variables
     ) -> TracedStep:
+        """Runs the model's Python, with symbols for `variables`.
+
+        `on_scope` is told what the trace could read, even if it then fails.
+        """
         if mode.evaluate:
-            request = self.options.for_evaluation(), None, mode.fn
-        else:
-            request = self.options, self.in_program or self.optimizers, self._loss
-        trace = partial(
-            trace_step,
-            eval_mode=mode.evaluate,
-            follows_outside=True,
-            on_scope=on_scope,
-            variables=variables,
-        )
+            options = self.options.for_evaluation()
+            return self._trace(batch, options, None, mode.fn, mode, on_scope, variables)
+        optimizer = self.in_program or self.optimizers
+        return self._trace(batch, self.options, optimizer, self._loss, mode, on_scope, variables)
+
+    def _trace(
+        self,
+        batch: Any,
+        options: Options,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None,
+        loss: Loss | None,
+        mode: Mode,
+        on_scope: Callable[[Scope], None],
+        variables: Variables,
+    ) -> TracedStep:
         with Progress("tracing the model"):
-            return trace(self.model, batch, *request, device=self.device)
+            return trace_step(
+                self.model,
+                batch,
+                options,
+                optimizer,
+                loss,
+                eval_mode=mode.evaluate,
+                follows_outside=True,
+                on_scope=on_scope,
+                variables=variables,
+                call=mode.call,
+                device=self.device,
+            )
 
 
 def weights_of(model: torch.nn.Module, module: ModuleOp) -> dict[str, torch.Tensor]:
-    """The model's own tensors for a program's parameters and buffers. `state_dict` would give copies, after hooks."""
-    states = [
-        state for state in states_of(module).values() if state.role in ("parameter", "buffer")
-    ]
+    """Returns the model's own tensors for a program's parameters and buffers.
+
+    `state_dict` would not do: it gives copies, after hooks that may change them.
+    """
+    states = (each for each in states_of(module).values() if each.role in ("parameter", "buffer"))
     names = {name for state in states for name in (state.symbol, *state.aliases)}
     named = (
         *model.named_parameters(remove_duplicate=False),

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from shardir.dialects.convention import ADAM_MOMENTS, Held
 from shardir.eager.optimizers.weak_hooks import hook_while_alive
 from shardir.options.definitions import Options
-from shardir.session.session import ShardedModel
+from shardir.session.model_session import ModelSession
 
 _SLACK = 0.05
 """Step counts and factored statistics do not make up another moment."""
@@ -19,8 +19,8 @@ _SLACK = 0.05
 class HeldMemory:
     """The first plan leaves room for Adam's moments. When the loop turns out to hold more, the plan is made again."""
 
-    def __init__(self, sharded: ShardedModel, options: Options) -> None:
-        self._sharded = sharded
+    def __init__(self, session: ModelSession, options: Options) -> None:
+        self._session = session
         self._options = options
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]()
         self._has_stepped = False
@@ -31,9 +31,9 @@ class HeldMemory:
         """Call it before each call that has a backward pass."""
         if not self._options.memory_limit:
             return
-        before = self._sharded.programs.held
+        before = self._session.programs.held
         parameters = [
-            tensor for tensor in self._sharded.live.tensors.values() if tensor.requires_grad
+            tensor for tensor in self._session.live.tensors.values() if tensor.requires_grad
         ]
         moments = (
             max(before.moments, self._moments(parameters)) if self._has_stepped else before.moments
@@ -41,7 +41,7 @@ class HeldMemory:
         gradients = before.gradients or any(parameter.grad is not None for parameter in parameters)
         self._has_stepped = False
         if (now := Held(moments, gradients)) != before:
-            self._sharded.programs.plan_again(now, self._options)
+            self._session.programs.plan_again(now, self._options)
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._optimizers[optimizer] = None
@@ -51,7 +51,7 @@ class HeldMemory:
         """Returns the size of the optimizers' state, in fp32 copies of the trained parameters."""
         own = [
             tensor
-            for tensor in self._sharded.live.tensors.values()
+            for tensor in self._session.live.tensors.values()
             if isinstance(tensor, torch.nn.Parameter)
         ]
         states = [

@@ -1,0 +1,97 @@
+"""A session that follows a model. It serves `parallelize`, `distribute`, evaluation and generation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardir.checkpoint.live import LiveHooks
+from shardir.eager.live.unreduced import Unreduced
+from shardir.eager.optimizers.updater import Updater
+from shardir.eager.state.live_state import LiveState
+from shardir.interop import trees
+from shardir.runtime.executable import Executable
+from shardir.runtime.signature import Binding
+from shardir.session.libraries import Libraries
+from shardir.session.program_cache import ProgramCache
+from shardir.session.request import Details
+from shardir.session.session import Session
+from shardir.session.starting import Started
+from shardir.session.symbol_fallback import compile_or_fix_symbols, select_without_symbols
+from shardir.session.traces.cache import Selection, TraceCache
+from shardir.session.traces.source import Mode
+from shardir.support.errors import ShardirError
+
+
+class Prepared(NamedTuple):
+    """A call that is ready to run: its trace, that trace's program, and the values of its symbols."""
+
+    selection: Selection
+    executable: Executable
+    binding: Binding
+
+
+class ModelSession(Session):
+    """Makes the model's tensors live, and keeps a program for each of the model's traces."""
+
+    def __init__(
+        self, started: Started, model: torch.nn.Module, backend: str, libraries: Libraries
+    ) -> None:
+        """The state must have just been started from the weights of `model`."""
+        super().__init__(started, libraries.weight_format(model))
+        self.model = model
+        self.backend = backend
+        self.libraries = libraries
+        self.live = LiveState(self.state, self.world, model)
+        self.programs = ProgramCache(self.live, self.first.envs, backend)
+        self.updater = Updater(self.live)
+        self.unreduced = Unreduced()
+
+    @property
+    def compiles(self) -> int:
+        return self.programs.compiles
+
+    def sync(self) -> None:
+        self.updater.finish()
+        self.live.sync()
+
+    def prepare(self, traces: TraceCache, selection: Selection, batch: Any, mode: Mode) -> Prepared:
+        """Returns the program for a trace that all ranks have chosen, compiled if new. Collective."""
+        traces.confirm()
+        selection, executable = compile_or_fix_symbols(
+            self.programs.get, traces, self.world, selection, batch, mode
+        )
+        try:
+            return _bound(selection, executable)
+        except ShardirError:  # importing the trace has added a condition that this batch fails
+            selection = select_without_symbols(traces, self.world, batch, mode)
+            return _bound(selection, self.programs.get(selection))
+
+    def checkpoint_hooks(
+        self, optimizers: Sequence[torch.optim.Optimizer], trained_only: bool = False
+    ) -> LiveHooks:
+        """Returns what joins the model and these optimizers to one save or load. Collective."""
+        for optimizer in optimizers:
+            self.live.attach(optimizer)
+        self.sync()
+        self.hyperparameters.follow(optimizers)
+        return LiveHooks(self.live, optimizers, trained_only)
+
+    def close(self) -> None:
+        self.programs.close()
+        super().close()
+
+    def _writes(self) -> Details:
+        return self.live.bindings.log.details()
+
+    def _forget_writes(self) -> None:
+        self.live.bindings.log.clear()
+
+
+def _bound(selection: Selection, executable: Executable) -> Prepared:
+    signature = executable.signature
+    assert signature.input_tree
+    # Batches whose keys come in different orders may share a program, which has the first's order.
+    leaves = trees.reordered(selection.leaves, selection.guard.inputs.tree, signature.input_tree)
+    binding = signature.bind(leaves, selection.symbols)
+    return Prepared(selection._replace(leaves=leaves), executable, binding)
