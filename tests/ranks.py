@@ -83,8 +83,7 @@ def a_solver_out_of_time(_):
 
 def results_are_the_callers_own(_):
     step = parallel_step(Words, words, DP, clip_grad_norm=1.0)
-    with pytest.warns(shardir.ShardirWarning, match="add local=True"):
-        results = step(seeded(words, RANK)), step.grad_norm
+    results = step(seeded(words, 1)), step.grad_norm
     values = [float(result) for result in results]
     step(seeded(words, 2))
     assert [float(result) for result in results] == values

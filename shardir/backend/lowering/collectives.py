@@ -1,4 +1,4 @@
-"""Lowers collectives to calls of the transfers in `comm/transfers/`.
+"""Lowers collectives to calls of the transfers in `collectives/transfers/`.
 
 A transfer's call starts it, and gives a function that waits for the results. For an async op, that
 function stands for each result until the `dist.wait`.
