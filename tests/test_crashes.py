@@ -31,7 +31,7 @@ def program() -> Program:
     return shardir.PassManager.parse("auto-parallel").run(program)
 
 
-def die_at(point):
+def die_at(point, functions=CALLS):
     calls = itertools.count()
 
     def fatal(function):
@@ -39,7 +39,7 @@ def die_at(point):
             os.kill(os.getpid(), signal.SIGKILL) if next(calls) == point else function(*a, **k)
         )
 
-    for owner, name in CALLS:
+    for owner, name in functions:
         setattr(owner, name, fatal(getattr(owner, name)))
 
 
@@ -69,6 +69,35 @@ def test_a_kill_during_a_save_leaves_a_whole_checkpoint(program, tmp_path):
             found.add((victim, version))
     assert found == {(0, 1), (0, 2), (1, 1)}
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def export_twice(rank, program, folder, sizes, point):
+    step = Step(program, state=filled(1).state_dict())
+    step.save_pretrained(folder, max_shard_size=sizes[0])
+    step.load_state_dict(filled(2).state_dict())
+    if rank == 0:
+        die_at(point, ((os, "replace"), (os, "rename")))
+    try:
+        step.save_pretrained(folder, max_shard_size=sizes[1])
+    except ShardirError:
+        assert rank == 1
+
+
+@pytest.mark.sampled(count=1, keep=["sizes0"])
+@pytest.mark.parametrize("sizes", [(20, 20), (20, 1000), (1000, 20)])
+def test_a_kill_during_an_export_leaves_the_old_or_the_new_weights(program, tmp_path, sizes):
+    reader = Step(program, state=filled(0).state_dict())
+    found = []
+    for point in itertools.count():
+        codes, _ = on_ranks(export_twice, program, tmp_path, sizes, point, check=False)
+        reader.load(tmp_path)
+        weights = reader.full_state_dict()
+        found.append(int(weights["a"][0]))
+        torch.testing.assert_close(weights, filled(found[-1]).state_dict())
+        if codes[0] == 0:
+            break
+    assert found == sorted(found) and (found[0], found[-1]) == (1, 2)
+    assert len(list(tmp_path.iterdir())) == (3 if sizes[1] == 20 else 1)
 
 
 def lose_rank_1(rank, program, folder, hangs):

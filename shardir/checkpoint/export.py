@@ -7,6 +7,7 @@ end. A rank holds whole only the weights that the tensor being written is made f
 import json
 import os
 import re
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -24,7 +25,7 @@ from shardir.passes.spec import parse_quantity
 from shardir.runtime.sharded_state import ShardedState
 from shardir.support.errors import ShardirError
 
-_MODEL_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_MODEL_FILES = re.compile(r"model((-[0-9a-f]{8})?-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 Contents = dict[str, dict[str, Stored]]
 """The tensors of each file, in the order in which they are written."""
@@ -143,20 +144,29 @@ def _parse_size(size: object) -> int:
 def _publish(staging: Staging, folder: Path, contents: Contents) -> None:
     """Moves the staged files into place, and removes the model files of an earlier export.
 
-    A loader must never see shards of two exports. So the old index goes before any shard is
-    replaced, and the new one comes after all of them.
+    One rename commits the weights: that of the only model file, or that of the index. Until then
+    the earlier export is whole, since no shard takes the name of a file that is there.
     """
-    names = list(contents)
-    shards = {name: contents[name] for name in names if _MODEL_FILES.fullmatch(name)}
+    shards = [name for name in contents if _MODEL_FILES.fullmatch(name)]
+    final_names = {name: name for name in contents}
     if len(shards) > 1:
-        index = json.dumps(safetensors.index_of(shards), indent=2).encode()
-        staging.append(safetensors.INDEX, index, sync=True)
-        staging.remove(safetensors.INDEX)
-        names.append(safetensors.INDEX)
-    for name in names:
-        staging.publish(name)
+        final_names |= _free_names(shards, folder)
+        index = safetensors.index_of({final_names[name]: contents[name] for name in shards})
+        staging.append(safetensors.INDEX, json.dumps(index, indent=2).encode(), sync=True)
+        final_names[safetensors.INDEX] = safetensors.INDEX
+    for name, final_name in final_names.items():
+        staging.publish(name, final_name)
     if not shards:  # the export of an adapter leaves a model beside it alone
         return
-    for name in os.listdir(folder):
-        if _MODEL_FILES.fullmatch(name) and name not in names:
-            staging.remove(name)
+    earlier = set(filter(_MODEL_FILES.fullmatch, os.listdir(folder))) - {*final_names.values()}
+    # An index goes first, so that it never names a shard that has gone.
+    for name in sorted(earlier, key=lambda name: name != safetensors.INDEX):
+        staging.remove(name)
+
+
+def _free_names(shards: list[str], folder: Path) -> dict[str, str]:
+    """Returns a name for each shard that no file has: its own, or else one with a random tag."""
+    if not any((folder / name).exists() for name in shards):
+        return {name: name for name in shards}
+    tag = secrets.token_hex(4)
+    return {name: name.replace("model-", f"model-{tag}-") for name in shards}

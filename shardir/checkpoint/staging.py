@@ -53,11 +53,11 @@ class Staging:
             self.remove(other.name)
             shutil.rmtree(self._discarded(other.name), ignore_errors=True)
 
-    def publish(self, name: str) -> None:
+    def publish(self, name: str, final_name: str) -> None:
         """Moves a staged file into the destination."""
-        files.make_folder((self._destination / name).parent)
+        files.make_folder((self._destination / final_name).parent)
         with overtaken(self.path):
-            files.publish(self.path / name, self._destination / name)
+            files.publish(self.path / name, self._destination / final_name)
 
     def remove(self, name: str) -> None:
         """Removes a file from the destination, if it is there, by moving it into this folder."""
