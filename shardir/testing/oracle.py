@@ -63,6 +63,8 @@ class Sample(NamedTuple):
     args: dict[str, Any]
     symbolic: bool = False
     """Whether each size above 1 is a symbol, whose example it is."""
+    fixed_sizes: Sequence[int] = ()
+    """The sizes that stay fixed even so, such as a dim that counts the operands."""
 
     @staticmethod
     def of(op: object, /, *args: Any, **kwargs: Any) -> Sample:
@@ -170,10 +172,10 @@ class Sample(NamedTuple):
     def _shapes(self) -> list[Shape]:
         """The shapes of the inputs, then those of the results."""
         shapes = [tuple(x.shape) for x in (*self.inputs, *self.expected)]
-        return [
-            tuple(Symbol(f"n{n}", n) if self.symbolic and n > 1 else n for n in shape)
-            for shape in shapes
-        ]
+        if not self.symbolic:
+            return list(shapes)
+        fixed = {0, 1, *self.fixed_sizes}
+        return [tuple(n if n in fixed else Symbol(f"n{n}", n) for n in shape) for shape in shapes]
 
     def _emit(self, block: Block, assignment: Assignment | None) -> AtenOp:
         """Appends the op to `block`, with new arguments as operands, laid out by `assignment`."""

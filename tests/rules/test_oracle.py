@@ -43,4 +43,5 @@ def test_rule_with_symbols(name):
     torch.manual_seed(0)
     for sample in (sample for make in SAMPLES[name] for sample in make()):
         if sample.name != "constant":
-            sample._replace(symbolic=True).check()
+            counts = [len(sample.inputs)] if name == "stack" else []
+            sample._replace(symbolic=True, fixed_sizes=counts).check()

@@ -53,8 +53,10 @@ def _expert_mm(e: Emitter, op: AtenOp) -> Lowered:
 @lowering(OPS["expert_outer"], OPS["expert_sum"])
 def _sum_by_expert(e: Emitter, op: AtenOp) -> Lowered:
     experts = tensor_of(op.results[0]).shape[0]
-    kernel = partial(kernels.outer if op.name == "aten.expert_outer" else kernels.total, experts)
-    return e.opaque(kernel if op.arg("sorted") else partial(_sum_unsorted, kernel), *op.operands)
+    kernel = kernels.outer if op.name == "aten.expert_outer" else kernels.total
+    if not op.arg("sorted"):
+        kernel = partial(_sum_unsorted, kernel)
+    return e.opaque(kernel, experts, *op.operands)  # as an argument, `experts` may be symbolic
 
 
 @lowering(OPS["expert_select"])
@@ -86,7 +88,7 @@ def _multiply_unsorted(
     return torch.empty_like(out).index_copy_(0, order, out)
 
 
-def _sum_unsorted(kernel: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+def _sum_unsorted(kernel: Callable[..., Tensor], experts: int, *operands: Tensor) -> Tensor:
     """Sorts all operands by the last one, which has the ids, and then calls `kernel`."""
     order = operands[-1].argsort(stable=True)
-    return kernel(*(operand[order] for operand in operands))
+    return kernel(experts, *(operand[order] for operand in operands))

@@ -4,6 +4,7 @@ On every rank the trainer runs as it would on one device, with the global batch,
 are distributed. So its losses, metrics and sampling need no code here. `distribute_trainer` puts
 the mixin `DistributedTrainer` in front of the trainer's own class; start there, in `methods`.
 
+    takeover            sets a trainer up, and puts the mixin in
     methods             the mixin: which of the trainer's methods are overridden, and why
     models              distributes the reference, reward and teacher models
     one_device          makes accelerate and the training arguments describe a single process
@@ -11,6 +12,7 @@ the mixin `DistributedTrainer` in front of the trainer's own class; start there,
     checkpoints         the part of the mixin that saves and resumes
     checkpoint_folders  tells a whole `checkpoint-N` folder from one that a kill cut short
     optimizer_file      `optimizer.pt`, for a trainer that resumes without shardir
+    preemption          saves and stops on SIGTERM, on all ranks at the same step
 
 Supporting a new trainer
 ------------------------

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh
-from shardir.integrations.preemption import Preemption
+from shardir.integrations.trainer.preemption import Preemption
 from shardir.integrations.trainer.methods import OVERRIDDEN, DistributedTrainer
 from shardir.integrations.trainer.models import distribute_others, materialize_attributes
 from shardir.integrations.trainer.one_device import OneDevice
