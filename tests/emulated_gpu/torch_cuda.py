@@ -6,12 +6,11 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.emulated_gpu import torch_cuda_memory
 from tests.emulated_gpu.native import DEVICES, device
 from tests.emulated_gpu.syncs import note_sync
 
 __name__ = "torch.cuda.emulated"  # guards trust torch's own functions, and these stand for them
-
-MEMORY = 80 << 30
 
 
 def _index(given):
@@ -35,7 +34,7 @@ def _properties(device=None):
         name="emulated GPU",
         major=9,
         minor=0,
-        total_memory=MEMORY,
+        total_memory=torch_cuda_memory.MEMORY,
         uuid=f"GPU-{_index(device)}",
         memory_bus_width=5120,
         memory_clock_rate=2_619_000,
@@ -66,6 +65,7 @@ def _new_storage(cls, *arguments, device=None, **options):
 
 STREAM = SimpleNamespace(synchronize=_synchronize, wait_stream=_nothing)
 REPLACED = {
+    **torch_cuda_memory.REPLACED,
     "_exchange_device": _exchange_device,
     "_initialized": True,
     "_lazy_init": _nothing,
@@ -79,11 +79,6 @@ REPLACED = {
     "is_available": lambda: True,
     "is_bf16_supported": lambda *_, **__: True,
     "is_current_stream_capturing": lambda: False,
-    "max_memory_allocated": lambda *_: device.bytes_at_peak(False),
-    "mem_get_info": lambda *_: (MEMORY, MEMORY),
-    "memory_allocated": lambda *_: device.bytes_allocated(),
-    "memory_reserved": lambda *_: device.bytes_allocated(),
-    "reset_peak_memory_stats": lambda *_: device.bytes_at_peak(True),
     "set_device": _set_device,
     "set_stream": _nothing,
     "stream": lambda _: nullcontext(),
