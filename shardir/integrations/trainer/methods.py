@@ -8,9 +8,9 @@ the second is not called after an exception.
 from collections.abc import Callable
 from typing import Any
 
-from shardir.integrations.trainer.preemption import Preemption
 from shardir.integrations.trainer.checkpoints import Checkpoints
 from shardir.integrations.trainer.one_device import OneDevice, as_first_process
+from shardir.integrations.trainer.preemption import Preemption
 from shardir.integrations.trainer.steps import Steps
 from shardir.interop.private.patching import replacing
 from shardir.session.autograd.outputs import gathered

@@ -5,10 +5,10 @@ from typing import Any
 
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh
-from shardir.integrations.trainer.preemption import Preemption
 from shardir.integrations.trainer.methods import OVERRIDDEN, DistributedTrainer
 from shardir.integrations.trainer.models import distribute_others, materialize_attributes
 from shardir.integrations.trainer.one_device import OneDevice
+from shardir.integrations.trainer.preemption import Preemption
 from shardir.integrations.trainer.steps import Steps
 from shardir.interop.private.patching import required
 from shardir.interop.private.transformers_tracing import summing_experts_at_once
