@@ -123,7 +123,7 @@ def test_an_update_leaves_a_parameter_alone_that_is_read_later():
         ("aten.relu.__class__", "unknown op"),
         ("aten.relu.default(print(1))", "is not an op"),
         ("nolib.f.default", "import the library"),
-        ("aten.mm.default", "do not fit"),
+        ("aten.mm.default", "the operand 'mat2' is missing"),
         ("aten.diag_embed.default", r"gave the shape \[4, 4\]"),
     ],
 )

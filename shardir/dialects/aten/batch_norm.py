@@ -1,6 +1,5 @@
-"""Batch norm.
-
-In training its statistics are those of the whole batch, so a split batch takes the expansion.
+"""Batch norm. In training its statistics are those of the whole batch, so a split batch takes the
+expansion.
 """
 
 from dataclasses import replace

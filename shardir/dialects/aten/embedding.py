@@ -1,6 +1,5 @@
-"""Embeddings.
-
-With a split vocabulary each rank looks up the rows that it holds, and the results add up.
+"""Embeddings. With a split vocabulary each rank looks up the rows that it holds, and the results
+add up.
 """
 
 from shardir.dialects.aten.labels import dims_of

@@ -1,6 +1,5 @@
-"""The ops of a mixture of experts.
-
-Each row has an expert, which `ids` names, and the experts' weights are stacked.
+"""The ops of a mixture of experts. Each row has an expert, which `ids` names, and the experts'
+weights are stacked.
 
     %y = aten.expert_mm(%x, %w, %ids, %bias)  y[i] = x[i] @ w[ids[i]] + bias[ids[i]]
     %dw = aten.expert_outer(%x, %dy, %ids)    dw[e] = the sum of outer(x[i], dy[i]) over e's rows

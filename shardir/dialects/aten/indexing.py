@@ -1,6 +1,5 @@
-"""Reading by index.
-
-Where the indexed dim is split, each rank reads what it holds, and the results add up.
+"""Reading by index. Where the indexed dim is split, each rank reads what it holds, and the results
+add up.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,5 @@
-"""Reductions.
-
-Those that are a sum, a maximum or a minimum may split the reduced dims, and give a partial.
+"""Reductions. Those that are a sum, a maximum or a minimum may split the reduced dims, and give a
+partial.
 """
 
 from shardir.dialects.aten.labels import dims_of
