@@ -14,7 +14,7 @@ from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.importer.importer import Importer
 from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.tape import Value, needed
-from shardir.interop.private.tracing import Meta
+from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
 
 Argument = tuple[Layout, torch.dtype]

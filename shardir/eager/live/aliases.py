@@ -24,7 +24,7 @@ from shardir.frontend.tracing.model_tensors import Extent
 from shardir.frontend.tracing.sources import error_here
 from shardir.interop.private import subclasses, swapping
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import Meta
+from shardir.interop.private.tensor_meta import Meta
 from shardir.runtime.shards import Shards
 
 _overlaps: list[_Overlap] = []

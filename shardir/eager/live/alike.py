@@ -15,7 +15,7 @@ from shardir.eager.live.pointwise import is_pointwise
 from shardir.eager.live.storage import Ref, Write
 from shardir.frontend.tracing.tape import aten, named, substitute
 from shardir.interop.private import kernels
-from shardir.interop.private.tracing import schema_of
+from shardir.interop.private.op_schemas import schema_of
 from shardir.runtime.shards import Shards
 
 

@@ -16,7 +16,8 @@ from shardir.eager.live.shared_out import SharedOut
 from shardir.eager.live.storage import Ref, Storage
 from shardir.eager.live.unreduced import accumulate
 from shardir.frontend.tracing.tape import aten, named, substitute, unnamed
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, schema_of
+from shardir.interop.private.tensor_meta import Meta
 from shardir.runtime.shards import Shards
 from shardir.support.errors import ShardirError
 

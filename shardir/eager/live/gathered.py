@@ -7,7 +7,7 @@ import torch
 from shardir.eager.live.op_call import OpCall, Operand
 from shardir.eager.live.storage import Ref
 from shardir.frontend.tracing.tape import flat, substitute
-from shardir.interop.private.tracing import schema_of
+from shardir.interop.private.op_schemas import schema_of
 from shardir.interop.transfers import sent_to
 from shardir.runtime.shards import Shards
 

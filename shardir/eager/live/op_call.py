@@ -11,7 +11,7 @@ import torch
 
 from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.frontend.tracing.tape import flat, named, substitute
-from shardir.interop.private.tracing import OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, schema_of
 from shardir.runtime.shards import Shards
 
 Operand = Ref | torch.Tensor

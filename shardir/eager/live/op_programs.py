@@ -26,7 +26,7 @@ from shardir.eager.live.storage import Ref
 from shardir.frontend.one_op import export_function
 from shardir.frontend.tracing.shapes import frozen
 from shardir.frontend.tracing.tape import flat, named, substitute
-from shardir.interop.private.tracing import schema_of
+from shardir.interop.private.op_schemas import schema_of
 from shardir.passes.manager import PassManager
 from shardir.passes.order import FOR_ONE_OP
 from shardir.runtime.shards import Shards

@@ -13,7 +13,7 @@ from shardir.dialects.dist.layout import Layout, Shape
 from shardir.eager.live.op_call import OpCall, Operand
 from shardir.eager.live.storage import Ref
 from shardir.frontend.tracing.tape import flat
-from shardir.interop.private.tracing import OpOverload, find_op, schema_of
+from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
 from shardir.runtime.shards import Shards
 
 _FACTORIES = {"zeros_like", "ones_like", "full_like", "empty_like"}

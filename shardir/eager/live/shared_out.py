@@ -22,8 +22,9 @@ from shardir.eager.live.op_call import OpCall, Operand
 from shardir.eager.live.storage import Ref, Storage
 from shardir.frontend.tracing.shapes import infer
 from shardir.frontend.tracing.tape import Value, flat, substitute
-from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import Meta, schema_of
+from shardir.interop.private import fake_tensors
+from shardir.interop.private.op_schemas import schema_of
+from shardir.interop.private.tensor_meta import Meta
 from shardir.runtime.shards import Shards
 
 MATRICES_PER_RANK = 4
@@ -190,7 +191,7 @@ def _result_metas(call: OpCall) -> Any:
     args, kwargs = substitute([call.args, call.kwargs], Ref, lambda ref: Value(ref.meta))
     try:
         metas = infer(call.op, args, kwargs)
-    except (*internals.VALUE_DEPENDENT, *internals.UNSUPPORTED):
+    except (*fake_tensors.VALUE_DEPENDENT, *fake_tensors.UNSUPPORTED):
         return None
     if call.kwargs.get("device") is not None or schema_of(call.op).name.startswith("_foreach"):
         return None

@@ -11,7 +11,8 @@ import torch
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Layout
 from shardir.frontend.tracing.tape import aten
-from shardir.interop.private.tracing import Meta, OpOverload
+from shardir.interop.private.op_schemas import OpOverload
+from shardir.interop.private.tensor_meta import Meta
 from shardir.runtime.shards import Shards
 
 

@@ -24,7 +24,8 @@ from shardir.frontend.tracing.shapes import infer
 from shardir.frontend.tracing.tape import aten, named, substitute
 from shardir.interop.private import subclasses, swapping
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, is_composite, schema_of
+from shardir.interop.private.tensor_meta import Meta
 from shardir.runtime.shards import ShardedTensor, Shards
 from shardir.support.errors import ShardirError
 
@@ -274,7 +275,7 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     ):
         return live(ref_of(args[0]))
     schema = schema_of(op)
-    if internals.is_composite(op):  # autograd splits these up, but not in inference mode
+    if is_composite(op):  # autograd splits these up, but not in inference mode
         return op.decompose(*args, **kwargs)
     if op in _COMPARISONS:
         return _COMPARISONS[op](*args, **kwargs)

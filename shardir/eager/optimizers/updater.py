@@ -27,7 +27,7 @@ from shardir.eager.optimizers.left_out import refuse_if_left_out
 from shardir.eager.optimizers.update_parts import UpdateParts
 from shardir.eager.state.live_state import LiveState
 from shardir.frontend.training.optimizers import Group, fused_group, parameters_of
-from shardir.interop.private.tracing import has_step_hooks
+from shardir.interop.private.hooks import has_step_hooks
 from shardir.runtime.shards import Shards, shards_in
 
 _updaters: WeakValueDictionary[int, Updater] = WeakValueDictionary()

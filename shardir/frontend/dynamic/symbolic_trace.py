@@ -15,10 +15,10 @@ from shardir.frontend.tracing.sources import position_here
 from shardir.frontend.tracing.tape import symbols_behind
 from shardir.frontend.tracing.variables import Slot, Variables
 from shardir.interop.assumptions import Assumptions, Cause, compare
+from shardir.interop.private.fake_tensors import python_dispatcher
 from shardir.interop.private.sym_composites import symbolic_composites
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.sym_numbers import passing_for_plain
-from shardir.interop.private.tracing import python_dispatcher
 from shardir.support.errors import ShardirError
 
 Tracer = Callable[[Variables], TracedStep]

@@ -13,8 +13,8 @@ from shardir.frontend.tracing.shapes import frozen
 from shardir.frontend.tracing.tape import RecordedCall, Value, flat, needed, substitute, unnamed
 from shardir.interop.assumptions import Assumptions, assume, is_symbolic_trace
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.op_schemas import OpOverload, decomposition_of, is_composite, schema_of
 from shardir.interop.private.sym_nodes import to_torch
-from shardir.interop.private.tracing import OpOverload, schema_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +54,8 @@ def decompose(op: OpOverload, args: dict[str, Any]) -> Decomposition | None:
 
 
 def _record(op: OpOverload, args: dict[str, Any]) -> Decomposition | None:
-    function = internals.decomposition_of(op)
-    required = internals.is_composite(op)
+    function = decomposition_of(op)
+    required = is_composite(op)
     # A random op's decomposition draws other numbers than its kernel.
     if function is None or (schema_of(op).is_random and not required):
         return None

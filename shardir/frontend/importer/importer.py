@@ -28,7 +28,8 @@ from shardir.frontend.importer.rewrites import REWRITES, Args
 from shardir.frontend.importer.spelling import operands_and_attributes
 from shardir.frontend.tracing.tape import RecordedCall, Value, named, substitute
 from shardir.interop.dtypes import DTYPES
-from shardir.interop.private.tracing import Meta, OpOverload, find_op, schema_of
+from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
+from shardir.interop.private.tensor_meta import Meta
 from shardir.support.caches import shape_cache
 
 REWRITE_MODULES = (arithmetic, attention, indexing, prims, random_ops, views)

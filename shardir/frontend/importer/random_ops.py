@@ -9,7 +9,7 @@ from shardir.dialects.dist.types import Tensor
 from shardir.frontend.importer.core import CoreBuilder
 from shardir.frontend.importer.rewrites import Args, first_argument, rewrite
 from shardir.interop.dtypes import DTYPES
-from shardir.interop.private.tracing import Meta
+from shardir.interop.private.tensor_meta import Meta
 
 
 def _random_fill(

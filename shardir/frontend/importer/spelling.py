@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 from shardir.dialects.aten.schema import attribute_for
 from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.importer.rewrites import Args
-from shardir.interop.private.tracing import OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, schema_of
 from shardir.support.errors import ShardirError
 
 _PLACEMENT = frozenset(

@@ -17,7 +17,7 @@ from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.torch_dialect.shape_functions import Types, inferred
 from shardir.frontend.tracing.tape import flat, substitute
 from shardir.interop.assumptions import Assumptions
-from shardir.interop.private.tracing import OpOverload
+from shardir.interop.private.op_schemas import OpOverload
 from shardir.support.errors import ShardirError
 
 Results = Sequence[SSAValue | None]

@@ -22,8 +22,8 @@ from shardir.frontend.importer.core import CoreBuilder, shape_of
 from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.tracing.tape import flat, substitute
 from shardir.interop.dtypes import DTYPES
+from shardir.interop.private.op_schemas import OpOverload, overloads_of, schema_of
 from shardir.interop.private.sym_nodes import from_torch, to_torch
-from shardir.interop.private.tracing import OpOverload, overloads_of, schema_of
 from shardir.support.errors import ShardirError
 
 NUMBER_TYPES = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 
 from shardir.frontend.importer.rewrites import REWRITES, Args
 from shardir.frontend.tracing.tape import named
-from shardir.interop.private.tracing import OpOverload, find_op, schema_of
+from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
 
 _Arguments = Callable[..., tuple[list[Any], Args]]
 """Takes the arguments of a prim, and returns the positional and keyword ones of its twin."""

@@ -53,8 +53,8 @@ from shardir.frontend.torch_dialect.walker import Walker
 from shardir.frontend.tracing.tape import flat
 from shardir.frontend.training.startup import Startup
 from shardir.interop.assumptions import Assumptions
+from shardir.interop.private.op_schemas import OpOverload
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES
-from shardir.interop.private.tracing import OpOverload
 from shardir.support.errors import ShardirError
 
 _VIEWS = (

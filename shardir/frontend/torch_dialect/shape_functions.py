@@ -30,9 +30,10 @@ from shardir.frontend.importer.importer import meta_of, type_of
 from shardir.frontend.importer.rewrites import Args
 from shardir.frontend.tracing.tape import flat, substitute, unnamed
 from shardir.interop.assumptions import Assumptions, assume
-from shardir.interop.private import tracing as internals
+from shardir.interop.private import fake_tensors
+from shardir.interop.private.op_schemas import OpOverload, schema_of
 from shardir.interop.private.sym_nodes import to_torch
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
 
 Types = list[Tensor | None]
@@ -47,7 +48,7 @@ def inferred(op: OpOverload, args: Args) -> Types:
     with made.recording():
         try:
             results = _shape_function(op, metas)
-        except internals.VALUE_DEPENDENT:
+        except fake_tensors.VALUE_DEPENDENT:
             message = f"the shape that {op} gives depends on its operands' values"
             raise ShardirError(message) from None
         except Exception as error:  # shape functions reject their operands in many ways
@@ -73,9 +74,9 @@ def _shape_function(op: OpOverload, args: Args) -> Types:
         is_operand = argument.type in ("number", "Tensor") and schema.name != "arange"
         convert = estimate if is_operand else to_torch
         values[argument.name] = substitute(args[argument.name], Symbolic, convert)
-    fakes = substitute(values, Meta, partial(internals.new_fake, symbolic=symbolic))
+    fakes = substitute(values, Meta, partial(fake_tensors.new_fake, symbolic=symbolic))
     positional, keywords = unnamed(op, fakes)
-    with internals.faking(symbolic=symbolic):
+    with fake_tensors.faking(symbolic=symbolic):
         results = flat(op(*positional, **keywords))
         return [type_of(Meta.of(x)) if isinstance(x, torch.Tensor) else None for x in results]
 

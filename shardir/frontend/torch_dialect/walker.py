@@ -26,8 +26,8 @@ from shardir.frontend.torch_dialect.numbers import NUMBER_TYPES, DataNumber, as_
 from shardir.frontend.torch_dialect.open_dims import OPEN, require_shape
 from shardir.frontend.torch_dialect.prims import as_aten
 from shardir.frontend.tracing.tape import substitute
+from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
-from shardir.interop.private.tracing import OpOverload, find_op, schema_of
 from shardir.support.errors import ShardirError
 
 _DTYPE_BY_CODE = {code: dtype for dtype, code in TORCH_DTYPE_TO_INT.items()}

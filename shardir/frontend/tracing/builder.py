@@ -8,7 +8,8 @@ import torch
 from shardir.dialects.dist.origin import Origin
 from shardir.frontend.tracing.shapes import infer
 from shardir.frontend.tracing.tape import RecordedCall, Value, aten, flat
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, schema_of
+from shardir.interop.private.tensor_meta import Meta
 
 
 class TapeBuilder:

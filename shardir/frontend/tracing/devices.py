@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from shardir.frontend.tracing.tape import aten, flat, substitute
+from shardir.interop.private.op_schemas import OpOverload
 from shardir.interop.private.portable_ops import portable_ops
-from shardir.interop.private.tracing import OpOverload
 
 HOST = torch.device("cpu")
 ABOUT_MEMORY: dict[OpOverload, Callable[[torch.Tensor], Any]] = {

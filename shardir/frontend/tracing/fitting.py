@@ -9,7 +9,7 @@ from typing import Any
 
 from shardir.dialects.sizes import Expr, Size, Symbolic, Values, evaluate, symbols_in
 from shardir.frontend.tracing.tape import flat, substitute
-from shardir.interop.private.tracing import Meta
+from shardir.interop.private.tensor_meta import Meta
 
 _PROBES = ((24, 40, 56, 88, 104, 136), (7, 3, 13, 5, 17, 11))
 """Values for the symbols. Some kernels take only sizes that are aligned."""

@@ -15,7 +15,8 @@ from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import Value, aten, evaluate
 from shardir.frontend.tracing.unread import Unread, comes_from_files
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import Meta, OpOverload
+from shardir.interop.private.op_schemas import OpOverload
+from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
 
 _FIRST_LAYERS = (aten.embedding.default, aten.convolution.default, aten.addmm.default)

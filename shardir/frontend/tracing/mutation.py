@@ -12,7 +12,8 @@ from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import aten, flat, named, unnamed
 from shardir.interop.private import adapters
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, schema_of
+from shardir.interop.private.tensor_meta import Meta
 
 _FILLS = frozenset(
     {

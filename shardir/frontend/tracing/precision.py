@@ -20,7 +20,7 @@ from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.tape import RecordedCall, Value, aten, flat, needed, substitute
 from shardir.interop import trees
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, schema_of
 
 
 class MixedPrecisionRecorder(Functionalizer):

@@ -34,9 +34,11 @@ from shardir.frontend.tracing.tape import (
 )
 from shardir.frontend.tracing.traced_storage import TracedStorage, View
 from shardir.interop.assumptions import fixed, is_symbolic_trace
+from shardir.interop.private import fake_tensors
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.op_schemas import OpOverload, schema_of
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
 
 _AS_COPIES = {
@@ -254,9 +256,9 @@ class Recorder(TapeBuilder):
             return ABOUT_MEMORY[op](args[0])
         try:
             return self.run(op, args, kwargs)
-        except internals.VALUE_DEPENDENT:
+        except fake_tensors.VALUE_DEPENDENT:
             return self._run_now(op, args, kwargs)
-        except internals.UNSUPPORTED:
+        except fake_tensors.UNSUPPORTED:
             raise error_here(
                 f"{op} cannot be traced; give it a torch.library.register_fake"
             ) from None

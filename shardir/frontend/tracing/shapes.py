@@ -21,9 +21,11 @@ from shardir.interop.assumptions import (
     fixed,
     is_symbolic_trace,
 )
+from shardir.interop.private import fake_tensors
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.op_schemas import OpOverload, schema_of
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.tensor_meta import Meta
 from shardir.support.caches import shape_cache
 
 _MAX_TRIED = 1 << 26
@@ -64,8 +66,8 @@ def _infer(
     """Infers results at fixed sizes. Where the shape function refuses, it tries two other ways."""
     arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
     try:
-        results = _on_fakes(op, substitute(arguments, Meta, internals.fake))
-    except (*internals.VALUE_DEPENDENT, *internals.UNSUPPORTED):
+        results = _on_fakes(op, substitute(arguments, Meta, fake_tensors.fake))
+    except (*fake_tensors.VALUE_DEPENDENT, *fake_tensors.UNSUPPORTED):
         raise
     except (RuntimeError, AssertionError, ValueError):
         results = _on_zeros(op, arguments)
@@ -78,7 +80,7 @@ def _infer(
 
 def _on_fakes(op: OpOverload, arguments: list[Any]) -> Any:
     positional, keywords = arguments
-    with internals.faking():
+    with fake_tensors.faking():
         return _shape_function(op)(*positional, **keywords)
 
 
@@ -89,7 +91,7 @@ def _on_cuda(op: OpOverload, arguments: list[Any]) -> Any:
     """
     if torch.cuda.is_available():
         with suppress(RuntimeError, AssertionError, ValueError):
-            new_fake = partial(internals.new_fake, symbolic=False, device="cuda")
+            new_fake = partial(fake_tensors.new_fake, symbolic=False, device="cuda")
             return _on_fakes(op, substitute(arguments, Meta, new_fake))
     return None
 
@@ -110,7 +112,7 @@ def _infer_with_guards(
     arguments = [_thawed(args), dict(zip(names, _thawed(values), strict=True))]
     try:
         metas, guards = _with_symbols(op, arguments)
-    except internals.VALUE_DEPENDENT:
+    except fake_tensors.VALUE_DEPENDENT:
         raise
     except Exception:  # many shape functions have never met a symbol, and fail in many ways
         if (metas := _fitted(op, arguments)) is None:
@@ -129,9 +131,9 @@ def _with_symbols(
     assumptions = Assumptions()
     with assumptions.recording():
         symbolic = substitute(arguments, Symbolic, to_torch)
-        new_fake = partial(internals.new_fake, symbolic=True)
+        new_fake = partial(fake_tensors.new_fake, symbolic=True)
         positional, keywords = substitute(symbolic, Meta, new_fake)
-        with internals.faking(symbolic=True):
+        with fake_tensors.faking(symbolic=True):
             metas = _metas_of(_shape_function(op)(*positional, **keywords))
         # Where two sizes happen to be equal, a shape function may take a shortcut, but it finds the
         # same shape. So guards that say that sizes differ can go.
@@ -203,7 +205,7 @@ def _grouped_product(
     assert offsets is not None
     if right.ndim == 2:
         return left.new_empty(offsets.shape[0], left.shape[0], right.shape[1])
-    internals.check(
+    fake_tensors.check(
         offsets.shape[0] == right.shape[0], "grouped_mm needs an offset for each matrix"
     )
     return left @ right[0]

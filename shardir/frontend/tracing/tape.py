@@ -19,7 +19,8 @@ from shardir.dialects import sizes
 from shardir.dialects.dist.origin import Origin
 from shardir.dialects.sizes import Number, Symbol, Symbolic, Values
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, schema_of
+from shardir.interop.private.tensor_meta import Meta
 
 aten: Any = torch.ops.aten
 _clock = count()

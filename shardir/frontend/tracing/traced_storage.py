@@ -9,7 +9,8 @@ import torch
 
 from shardir.frontend.tracing.builder import TapeBuilder
 from shardir.frontend.tracing.tape import Value, aten, named
-from shardir.interop.private.tracing import Meta, OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, schema_of
+from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
 
 _RESHAPES = frozenset({"view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"})

@@ -27,9 +27,10 @@ from shardir.frontend.tracing.trace import Job, Trace, roots_of
 from shardir.interop import trees
 from shardir.interop.autocast import without_autocast
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.hooks import gradient_hooks
 from shardir.interop.private.reference_code import prefer_reference_code, without_kernels
 from shardir.interop.private.sym_nodes import to_torch
-from shardir.interop.private.tracing import Meta
+from shardir.interop.private.tensor_meta import Meta
 from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
 from shardir.interop.private.trl_tracing import unchunked_log_probabilities
 from shardir.support.errors import ShardirError, ShardirWarning
@@ -277,7 +278,7 @@ class _Tracer:
             internals.mark_as_parameter(proxy.requires_grad_(state.tensor.requires_grad))
             # In the user's own loop, the real parameter's hooks run when it gets its gradient.
             if proxy.requires_grad and not self.job.call:
-                for hook in internals.gradient_hooks(state.tensor):
+                for hook in gradient_hooks(state.tensor):
                     proxy.register_hook(hook)
             if self.mixed:
                 self.mixed.from_parameters.add(self.recorder.inputs[-1])

@@ -14,7 +14,7 @@ import torch
 from shardir.frontend.tracing.recorder import Traced, value_of
 from shardir.frontend.tracing.tape import RecordedCall, Value, aten, flat, needed, substitute
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.tracing import schema_of
+from shardir.interop.private.op_schemas import schema_of
 
 _COPIES = frozenset({"alias", "clone", "detach"})
 _MOVES = frozenset({"_to_copy", "cat", "split", "split_with_sizes", "stack", "transpose"})

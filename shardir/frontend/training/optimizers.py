@@ -9,7 +9,7 @@ import torch
 
 from shardir.dialects.optim import AdamOp, SgdOp, UpdateOp
 from shardir.frontend.tracing.model_tensors import LIVE_REF
-from shardir.interop.private.tracing import has_accumulation_hooks, has_step_hooks
+from shardir.interop.private.hooks import has_accumulation_hooks, has_step_hooks
 from shardir.support.errors import ShardirError
 
 _OPS: dict[type, type[UpdateOp]] = {

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from shardir.comm.world import World
 from shardir.frontend.training.optimizers import optimizers_in
-from shardir.interop.private.tracing import gradient_hooks, has_accumulation_hooks, has_step_hooks
+from shardir.interop.private.hooks import gradient_hooks, has_accumulation_hooks, has_step_hooks
 from shardir.session.fallback.generators import digest_of_generators, take_rank_0s_generators
 
 _LIBRARIES = ("transformers.", "trl.", "shardir.")

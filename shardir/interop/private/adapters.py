@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardir.interop.private.tracing import OpOverload, find_op, schema_of
+from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
 
 PREFIX = "adapted_"
 _NAME = re.compile(rf"{PREFIX}(\w+\.\w+\.\w+?)(?:_host((?:_\d+)+))?", re.ASCII)

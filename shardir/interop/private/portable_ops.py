@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.library import _scoped_library
 
-from shardir.interop.private.tracing import find_op
+from shardir.interop.private.op_schemas import find_op
 
 _C: Any = torch._C
 aten: Any = torch.ops.aten

@@ -8,7 +8,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils import _foreach_utils
 
-from shardir.interop.private.tracing import Meta, forbid_raw_access, untraced
+from shardir.interop.private.tensor_meta import Meta
+from shardir.interop.private.tracing import forbid_raw_access, untraced
 
 T = TypeVar("T", bound=torch.Tensor)
 _torch: Any = torch

@@ -10,7 +10,8 @@ import torch
 
 from shardir.frontend.tracing.tape import substitute
 from shardir.interop.private import subclasses
-from shardir.interop.private.tracing import NO_TORCH_FUNCTION, Meta
+from shardir.interop.private.tensor_meta import Meta
+from shardir.interop.private.tracing import NO_TORCH_FUNCTION
 
 
 class Deferred(torch.Tensor):

@@ -15,7 +15,7 @@ from shardir.dialects.dist.dims import Factor, whole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh, grid, position_along
 from shardir.eager.live.tensor import LiveTensor, as_tensor, ref_of
-from shardir.interop.private.tracing import Meta
+from shardir.interop.private.tensor_meta import Meta
 from shardir.runtime.shards import Shards, shards_in
 from shardir.session.autograd.deferred import Deferred
 from shardir.session.local.padding import padded
