@@ -102,3 +102,29 @@ def test_an_optimizer_that_waits_for_the_steps_gradients_is_refused(in_model):
     parameter.sum().backward()
     second.step()
     torch.testing.assert_close(parameter.detach(), expected)
+
+
+def test_a_leftover_optimizer_step_that_accumulates_is_refused():
+    run = Run(Net(), Mesh(dp=2))
+    run.start()
+    for steps in (3, 1):  # a warm-up, and then one after each step
+        run.train(steps)
+        run.optimizer.step()
+    run.train(2)
+    with pytest.raises(ShardirError, match="microbatches="):
+        run.optimizer.step()
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_second_update_for_gradients_from_before_the_step_is_refused(set_to_none):
+    run = Run(Net(), Mesh(dp=2))
+    run.start()
+    for _ in range(2):  # updates of the loop's own may alternate with the steps
+        run.train()
+        run.model.up.weight.abs().sum().backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad(set_to_none=set_to_none)
+    run.model.up.weight.abs().sum().backward()
+    run.train()
+    with pytest.raises(ShardirError, match="add that term to loss="):
+        run.optimizer.step()

@@ -25,7 +25,15 @@ def one_optimizer_over_several_models(distribute):
     yield from models.parameters()
 
 
-def right_answers(rank):
+def an_average_among_the_extras(folder):
+    model = shardir.distribute(mlp(), Mesh(dp=2), zero=3)
+    average = 0.5 * model[0].weight.data
+    shardir.save(folder, model, extras={"average": [average]})
+    assert torch.equal(shardir.load(folder, model)["average"][0], average.full_tensor())
+
+
+def right_answers(rank, folder):
+    an_average_among_the_extras(folder)
     for loop in (
         one_optimizer_over_several_models,
         a_shared_trunk,
@@ -37,8 +45,8 @@ def right_answers(rank):
     check_replays("cpu", Mesh(dp=2))
 
 
-def test_loops_on_two_processes():
-    on_ranks(right_answers)
+def test_loops_on_two_processes(tmp_path):
+    on_ranks(right_answers, tmp_path)
 
 
 def a_head_outside_the_model(rank, model):

@@ -18,8 +18,10 @@ from shardir.checkpoint.hooks import CheckpointHooks, Record
 from shardir.checkpoint.load import Load
 from shardir.checkpoint.save import Save
 from shardir.comm.world import World
+from shardir.interop import trees
 from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.sharded_state import ShardedState
+from shardir.runtime.shards import ShardedTensor
 from shardir.support.errors import ShardirError
 
 logger = logging.getLogger("shardir")
@@ -62,7 +64,7 @@ class Checkpointer:
         with self._world.in_step("save", details, saves=True):
             self._wait()
             folder = _as_path(path)
-            record = self._record(extras)
+            record = self._record(trees.map_tensors(extras, _whole))
             # Another thread's exchanges would interleave with training's, differently on each rank.
             exchange = self._world.side_channel() if background else self._world.all_gather_object
             save = Save(
@@ -152,6 +154,11 @@ class Checkpointer:
         if self._saver is not None and self._saver is not threading.current_thread():
             self._saver.join()
             self._saver = None
+
+
+def _whole(_: trees.Path, tensor: torch.Tensor) -> torch.Tensor:
+    """Gathers a live tensor among the extras, which rank 0 could not do alone. Collective."""
+    return tensor.full_tensor().cpu() if isinstance(tensor, ShardedTensor) else tensor
 
 
 def _as_path(path: object) -> Path:

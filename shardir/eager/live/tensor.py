@@ -209,6 +209,10 @@ def turn_into(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return swapping.become(tensor, source)
 
 
+gradient_of: Callable[[torch.Tensor], torch.Tensor | None] = _GRAD.__get__
+"""Returns a tensor's `.grad`, without counting as a read of the loop's."""
+
+
 def version_of(tensor: torch.Tensor) -> Callable[[], int]:
     """Returns a function that counts the writes to a tensor's memory.
 

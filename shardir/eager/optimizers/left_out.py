@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Sequence
 from types import FrameType
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 
-from shardir.eager.live.tensor import LiveTensor
+from shardir.eager.live.tensor import LiveTensor, gradient_of, version_of
 from shardir.eager.state.live_state import LiveState
 from shardir.frontend.tracing.sources import error_here, position
 from shardir.frontend.training.optimizers import parameters_of
@@ -30,7 +30,12 @@ class StepInputs:
         """The line at which the loop has looked for a gradient since the last run."""
         self._live = live
         self._captured: Sequence[torch.Tensor] = ()
+        self._optimizers = optimizers
         self._with_old_gradients = parameters_of(optimizers)
+        self._passed_over: list[tuple[torch.Tensor, ref[torch.Tensor], int]] = []
+        """Each parameter whose gradient the last run has not used, with that and its version."""
+        self._runs_since_idle_step = 0
+        self._has_seen_idle_step = False
         _given.update(optimizers)
         LiveTensor.on_missing_gradient = _note_missing_gradient
 
@@ -42,6 +47,12 @@ class StepInputs:
         # An `optimizer.step()` that is left in the loop would apply gradients from before.
         while self._with_old_gradients:
             self._with_old_gradients.pop().grad = None
+        self._passed_over = [
+            (parameter, ref(gradient), version_of(gradient)())
+            for parameter in parameters_of(self._optimizers)
+            if (gradient := gradient_of(parameter)) is not None
+        ]
+        self._runs_since_idle_step += 1
         self._captured = captured
         self.last_look = None
         _steps.add(self)
@@ -58,23 +69,55 @@ class StepInputs:
         """Returns whether the step reads `tensor`."""
         return id(tensor) in self._live.names or any(tensor is other for other in self._captured)
 
+    def updates_with(self, optimizer: torch.optim.Optimizer) -> bool:
+        return optimizer in self._optimizers
+
     def have_gradients(self) -> bool:
         """Returns whether a backward pass of the loop's own has made gradients."""
         tensors = self._live.tensors.values()
         return any(tensor.grad is not None for tensor in tensors if tensor.requires_grad)
+
+    def refuse_second_update(self) -> None:
+        """Raises if `optimizer.step()` would apply gradients that were meant for the step."""
+        for parameter, then, version in self._passed_over:
+            now = gradient_of(parameter)
+            if now is not None and now is then() and version_of(now)() == version:
+                raise error_here(
+                    "step(batch) has already updated with optimizer=, without the gradients of "
+                    "the loop's own backward(), and this would be a second update; add that term "
+                    f"to loss= and remove optimizer.step(), or {_OWN_LOOP}"
+                )
+
+    def refuse_accumulation(self) -> None:
+        """Raises if an idle `optimizer.step()` comes only after several steps, not after each.
+
+        The first one is let pass, since the steps before it may have been a warm-up.
+        """
+        accumulates = self._has_seen_idle_step and self._runs_since_idle_step > 1
+        self._has_seen_idle_step = True
+        self._runs_since_idle_step = 0
+        if accumulates:
+            raise error_here(
+                "each step(batch) has already updated with optimizer=, so no gradients have "
+                "accumulated; remove optimizer.step(), and pass larger batches with microbatches=, "
+                f"or {_OWN_LOOP}"
+            )
 
 
 def refuse_if_left_out(optimizer: torch.optim.Optimizer) -> None:
     """Raises if the optimizer's `step()` would do nothing, since `step(batch)` left no gradients.
 
     That is harmless for the step's own optimizer, unless the loop has meant to change the gradients
-    first.
+    first, to add to them, or to accumulate them.
     """
     if not _steps:
         return
     parameters = [parameter for parameter in parameters_of([optimizer]) if parameter.requires_grad]
     steps = [step for step in _steps if any(map(step.include, parameters))]
+    own_steps = [step for step in steps if step.updates_with(optimizer)]
     if not steps or any(parameter.grad is not None for parameter in parameters):
+        for step in own_steps:
+            step.refuse_second_update()
         return
     if optimizer not in _given:
         raise error_here(
@@ -88,6 +131,8 @@ def refuse_if_left_out(optimizer: torch.optim.Optimizer) -> None:
             f"{file}:{line} to work on; remove that line and optimizer.step(), and "
             f"{_HOW_TO_CLIP}. For anything else, {_OWN_LOOP}"
         )
+    for step in own_steps:
+        step.refuse_accumulation()
 
 
 def _note_missing_gradient(tensor: torch.Tensor) -> None:
