@@ -47,9 +47,13 @@ _AS_COPIES = {
 }
 """The views that only set a flag on their result, each with the op that computes the same."""
 _DEPENDS_ON_VALUES = (
-    "a branch or a shape depends on a tensor's values, but the model's Python runs only once"
+    "a branch, a shape or a Python value depends on a tensor's values, but the model's Python "
+    "runs only once"
 )
-_BRANCH_ADVICE = "compute both sides and choose with torch.where, or mask in place of selecting"
+_BRANCH_ADVICE = (
+    "compute both sides and choose with torch.where, or mask in place of selecting. To log a "
+    "value, store the tensor, and call item() or numpy() after the step"
+)
 _EXPERTS_ADVICE = (
     'use experts with static shapes, such as transformers\' experts_implementation="grouped_mm"'
 )
