@@ -114,7 +114,8 @@ def _check_model(model: object, mesh: object) -> None:
     refuse_wrappers_in(model)
     if session_of(model):
         raise ShardirError(
-            "the model is distributed already; to move it to another mesh, save it and load it there"
+            "the model is distributed already; to move it to another mesh, save it and load it "
+            "there"
         )
 
 

@@ -36,7 +36,7 @@ class Step:
     grad_norm: torch.Tensor | None
     """The last step's gradient norm before clipping. None before, and without `clip_grad_norm`."""
     metrics: Any
-    """What `loss=` returned beside the last loss, over the global batch. An empty dict if nothing."""
+    """What `loss=` returned beside the last loss, over the global batch, or else an empty dict."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Step:
 
     @property
     def program(self) -> Program:
-        """A copy of the program for all ranks, after the passes. A new `Step` runs an edited one."""
+        """A copy of the program for all ranks, after the passes. A new `Step` can run an edit."""
         return self._program.clone()
 
     @property
@@ -82,7 +82,7 @@ class Step:
 
         With `local`, each rank passes only the rows of its `dp` coordinate; the simulator takes a
         list of those. Where their lengths differ, they are padded at the end: with the values in
-        `pad`, by key or position, or, in a batch that has an `attention_mask`, as transformers pads.
+        `pad`, by key or position, or, in a batch with an `attention_mask`, as transformers pads.
         """
         results = self._steps.run(_as_one(batch), Mode(), local, pad)
         self.metrics = results.metrics

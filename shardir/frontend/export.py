@@ -1,4 +1,8 @@
-"""From a model, a batch and an optimizer to a program."""
+"""From a model, a batch and an optimizer to a program.
+
+`program_of` builds the IR for one trace, and sessions use it too. `export_step` also traces, and
+refuses a model whose Python would have to run again at later steps.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +11,7 @@ from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 
 from shardir.dialects.convention import CallingConvention, Hyperparameter, set_convention
 from shardir.dialects.default_tiles import set_default_tiles
@@ -65,7 +70,7 @@ def export_first_step(
     loss: Loss | None = None,
     **options: Any,
 ) -> Program:
-    """Like `export`, for a program that is only costed or checked, so that later steps of the model may differ."""
+    """Returns a program that is only costed or checked, so the model's later steps may differ."""
     traced, _ = _traced(model, batch, mesh, optimizer, loss, Options(**options))
     return program_of(traced, mesh)
 
@@ -87,17 +92,17 @@ def _traced(
     only = next(iter(optimizers), None)
 
     def trace(variables: Variables | None = None) -> TracedStep:
-        return trace_step(
-            model, batch, options, only, loss, variables=variables, device=_device_for(model, batch)
-        )
+        device = _device_for(model, batch)
+        return trace_step(model, batch, options, only, loss, variables=variables, device=device)
 
-    return trace_named_dims(trace, batch, options.dynamic) if options.dynamic else trace(), trace
+    traced = trace_named_dims(trace, batch, options.dynamic) if options.dynamic else trace()
+    return traced, trace
 
 
 def check_request(
     model: Any, batch: Any, mesh: Any, options: Options, optimizer: object, loss: object
 ) -> None:
-    """Runs before any time goes into tracing."""
+    """Raises if the arguments or options are wrong, before any time goes into tracing."""
     _check_kinds(model, mesh, loss)
     check_options(options, model, _of_processes(mesh), training=optimizer is not None)
     input_types(batch, _of_processes(mesh), options.inputs)
@@ -109,75 +114,78 @@ def check_request(
 def program_of(
     traced: TracedStep, mesh: Mesh, *, has_state: bool = False, strict_plan: bool = True
 ) -> Program:
-    """`has_state` is for a later program of a step, which needs no first values for the model's tensors.
+    """Returns the one-device program for a trace, with its options and its plan.
 
-    Without `strict_plan`, the plan may have entries for what the model no longer has.
+    `has_state` is for a later program of a step, which needs no first values for the model's
+    tensors. Without `strict_plan`, the plan may have entries for what the model no longer has.
     """
-    job, trace, options, groups = traced.job, traced.trace, traced.options, traced.groups
-    model, mesh = job.model, _of_processes(mesh)
-    types, tree = (
-        input_types(job.batch, mesh, options.inputs, job.variables),
-        job.variables.tree(job.batch),
-    )
-    call = trace.call
-    seeds = (
-        [default_type(mesh, seed.meta.shape, seed.meta.dtype) for seed in call.seeds]
-        if call and not traced.pauses
-        else []
-    )
+    job = traced.job
+    options = traced.options
+    mesh = _of_processes(mesh)
+    types = input_types(job.batch, mesh, options.inputs, job.variables)
+    tree = job.variables.tree(job.batch)
+    call = traced.trace.call
+    # A program that cannot pause takes the gradients of its outputs as further arguments.
+    seeds = call.seeds if call and not traced.pauses else ()
+    seed_types = [default_type(mesh, seed.meta.shape, seed.meta.dtype) for seed in seeds]
+
     startup = Startup(has_state)
     startup.add_model(job.states, job.precision)
     startup.add_captured(traced.captured)
     importing = Assumptions()
     with importing.recording() if job.variables else nullcontext():
-        step = step_function(traced, [*types, *seeds], startup)
-    for argument, path in zip(step.args, trees.paths(tree), strict=False):
-        argument.name_hint = (
-            name if re.fullmatch("[A-Za-z_]+", name := "_".join(map(str, path))) else None
-        )
-    module = ModuleOp(
-        [
-            MeshOp.build([], [], mesh=MeshAttr(mesh)),
-            *startup.states.values(),
-            startup.function(),
-            step,
-        ]
-    )
-    declare_symbols(
-        module, traced.symbols, dict.fromkeys([*traced.program_guards, *importing.guards])
-    )
+        step = step_function(traced, [*types, *seed_types], startup)
+    _name_arguments(step, tree)
+    mesh_op = MeshOp.build([], [], mesh=MeshAttr(mesh))
+    module = ModuleOp([mesh_op, *startup.states.values(), startup.function(), step])
 
-    convention = CallingConvention(
-        training=job.trained is not None or bool(call and call.seeded),
-        inputs=tree,
+    guards = dict.fromkeys([*traced.program_guards, *importing.guards])
+    declare_symbols(module, traced.symbols, guards)
+    write_attributes(module, {"version": FORMAT_VERSION})
+    set_options(module, options)
+    set_default_tiles(module, traced.trace.default_tiles)
+    set_convention(module, _convention(traced, tree, len(seeds)))
+    if isinstance(options.plan, Mapping):
+        modules = (name for name, _ in job.model.named_modules(remove_duplicate=False))
+        optional = _keys_of_family(job.model)
+        apply_plan(module, options.plan, modules, strict=strict_plan, optional=optional)
+    return Program(module)
+
+
+def _name_arguments(step: FuncOp, tree: trees.Tree) -> None:
+    """Names each argument after its path in the batch, as in `%input_ids`, if that is a word."""
+    for argument, path in zip(step.args, trees.paths(tree), strict=False):
+        name = "_".join(map(str, path))
+        argument.name_hint = name if re.fullmatch("[A-Za-z_]+", name) else None
+
+
+def _convention(traced: TracedStep, inputs: trees.Tree, seeds: int) -> CallingConvention:
+    """Returns what the arguments and results of a trace's program mean."""
+    job = traced.job
+    trace = traced.trace
+    call = trace.call
+    trains = job.trained is not None
+    needs_norm = traced.options.clip_grad_norm is not None or traced.options.may_skip
+    return CallingConvention(
+        training=trains or bool(call and call.seeded),
+        inputs=inputs,
         outputs=trees.flatten(None)[1] if call else trace.output_tree,
         metrics=trace.metrics_tree,
         stored=len(trace.stored) + (len(trace.outputs) if call else 0),
         input_gradients=len(call.input_gradients) if call else 0,
-        gradients=() if groups else tuple(trace.gradients),
+        gradients=() if traced.groups else tuple(trace.gradients),
         unreduced=bool(job.call and job.call.unreduced),
         is_call=call is not None,
-        seeds=len(seeds),
+        seeds=seeds,
         needs_model=bool(trace.readings),
-        hyperparameters=_hyperparameters(groups),
-        groups=tuple(tuple(group.parameters) for group in groups),
-        grad_norm=job.trained is not None
-        and (options.clip_grad_norm is not None or options.may_skip),
+        hyperparameters=_hyperparameters(traced.groups),
+        groups=tuple(tuple(group.parameters) for group in traced.groups),
+        grad_norm=trains and needs_norm,
     )
-    write_attributes(module, {"version": FORMAT_VERSION})
-    set_options(module, options)
-    set_default_tiles(module, trace.default_tiles)
-    set_convention(module, convention)
-    if isinstance(options.plan, Mapping):
-        modules = (name for name, _ in model.named_modules(remove_duplicate=False))
-        apply_plan(
-            module, options.plan, modules, strict=strict_plan, optional=_keys_of_family(model)
-        )
-    return Program(module)
 
 
 def _device_for(model: torch.nn.Module, batch: Any) -> torch.device:
-    """An exported program may run anywhere, so it is traced where the model is, or where an autocast around it says."""
+    """Returns the device to export for: the model's, or the GPU under a CUDA autocast."""
     device = device_of([*model.parameters(), *model.buffers(), *trees.flatten(batch)[0]])
     if device == HOST and torch.is_autocast_enabled("cuda") and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
@@ -185,7 +193,7 @@ def _device_for(model: torch.nn.Module, batch: Any) -> torch.device:
 
 
 def _keys_of_family(model: torch.nn.Module) -> set[str]:
-    """transformers' plans are written for a whole family of models, so they name layers that this one may lack."""
+    """Returns the keys of transformers' own plans, which may name layers that this model lacks."""
     plans = (
         getattr(module, name, None) for module in model.modules() for name in ("tp_plan", "ep_plan")
     )
@@ -193,19 +201,25 @@ def _keys_of_family(model: torch.nn.Module) -> set[str]:
 
 
 def _of_processes(mesh: Mesh) -> Mesh:
-    """A compiled program's mesh also has the microbatch axis."""
+    """Returns `mesh` without the microbatch axis, which that of a compiled program has."""
     return mesh.with_axes(mesh.process_axes)
 
 
 def _refuse_reads_from_outside(traced: TracedStep, retrace: Callable[[], TracedStep]) -> None:
-    """Refuses a model that reads a file, a clock or the like. A first trace may only have filled a cache."""
-    if traced.trace.surroundings.gap and (gap := retrace().trace.surroundings.gap):
-        problem = f"the forward pass {gap.deed}, but an exported program would keep the value that it got now"
-        raise ShardirError(f"{problem}; pass it in the batch, or use parallelize", gap.where)
+    """Raises if the model reads a file, a clock or the like."""
+    if not traced.trace.surroundings.gap:
+        return
+    gap = retrace().trace.surroundings.gap  # the first trace may only have filled a cache
+    if gap:
+        raise ShardirError(
+            f"the forward pass {gap.deed}, but an exported program would keep the value that it "
+            "got now; pass it in the batch, or use parallelize",
+            gap.where,
+        )
 
 
 def _refuse_later_steps_that_differ(traced: TracedStep, retrace: Callable[[], TracedStep]) -> None:
-    """An exported program leaves the model's Python behind, which matters unless a second step would be the same."""
+    """Raises if the forward pass changes Python state so that a second step would differ."""
     around = traced.trace.surroundings
     with around.effects_applied():
         second = retrace()
@@ -213,11 +227,13 @@ def _refuse_later_steps_that_differ(traced: TracedStep, retrace: Callable[[], Tr
             has_settled = second.digest == traced.digest and second.trace.surroundings.holds_again()
     if not has_settled:
         places = {place.removeprefix("model.") for place in around.effects.places}
-        listed = ", ".join(sorted(places)[:8]) + (
-            f" and {len(places) - 8} more" if len(places) > 8 else ""
+        listed = ", ".join(sorted(places)[:8])
+        if len(places) > 8:
+            listed += f" and {len(places) - 8} more"
+        raise ShardirError(
+            f"the forward pass changes the attributes {listed}, but an exported program runs no "
+            "Python, so its steps will not; keep state in buffers, or use parallelize"
         )
-        advice = "an exported program runs no Python, so its steps will not; keep state in buffers, or use parallelize"
-        raise ShardirError(f"the forward pass changes the attributes {listed}, but {advice}")
 
 
 def _check_kinds(model: object, mesh: object, loss: object) -> None:

@@ -1,4 +1,7 @@
-"""Tensors from outside the model, such as a teacher's weights. A program reads them as state, supplied for each run."""
+"""Tensors from outside the model, such as a teacher's weights.
+
+A program reads them as state, which is supplied anew for each run.
+"""
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,14 +18,18 @@ from shardir.runtime.executable import Executable
 from shardir.runtime.shards import Shards, shards_in
 
 MAX_COMPARED = 1 << 12
-"""The ranks compare a CPU tensor of up to this many elements before each run, and any other when it has changed."""
+"""The largest CPU tensor that ranks compare before each run. Others are compared when changed."""
 
 _compared_versions: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
 @contextmanager
 def supplying(executable: Executable, tensors: Sequence[torch.Tensor]) -> Generator[None]:
-    """The program borrows the tensors' memory where it can. A CUDA graph needs fixed addresses, so it gets copies."""
+    """Makes `tensors` the program's captured state for the block. Collective.
+
+    The program borrows their memory where it can. A CUDA graph needs fixed addresses, so it gets
+    copies.
+    """
     borrowed: list[tuple[dict[str, torch.Tensor], str]] = []
     for (name, layout), tensor in zip(executable.captured.items(), tensors, strict=True):
         _compare_if_changed(tensor, executable.world)
@@ -43,7 +50,7 @@ def supplying(executable: Executable, tensors: Sequence[torch.Tensor]) -> Genera
 
 
 def captured_details(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
-    """For `World.in_step`."""
+    """Returns the checksums of the small tensors, for the ranks to compare before a run."""
     return {
         f"checksum of {name}": f"{checksum_of(x):08x}"
         for name, x in tensors.items()
@@ -67,6 +74,5 @@ def _compare_if_changed(tensor: torch.Tensor, world: World) -> None:
 def _shards(tensor: torch.Tensor, layout: Layout, world: World) -> Shards:
     shards = shards_in(tensor, layout, world).cast(tensor.dtype)
     is_state = isinstance(tensor, LiveTensor) and ref_of(tensor).storage.on_write is not None
-    return (
-        shards.clone() if is_state else shards
-    )  # the step may update its state before it has read this
+    # The step may update a model's state before it has read this.
+    return shards.clone() if is_state else shards

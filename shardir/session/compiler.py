@@ -76,7 +76,7 @@ def _require_agreement(module: ModuleOp, world: World) -> None:
 
 
 def _agree_on_order(module: ModuleOp, world: World) -> None:
-    """Gives all ranks rank 0's program if only the order of ops differs, and raises if more does."""
+    """Gives all ranks rank 0's program if only the order of ops differs. Raises if more does."""
     if not world.simulated and len(set(world.all_gather_object(fingerprint(module)))) > 1:
         digests = gather(world.all_gather_object, lambda: order_free_fingerprint(module))
         require_same_program(digests)
@@ -84,7 +84,7 @@ def _agree_on_order(module: ModuleOp, world: World) -> None:
 
 
 def _take_unfinished_plan(module: ModuleOp, world: World) -> None:
-    """Gives all ranks rank 0's program if any solver has met its time limit, as plans may differ."""
+    """Gives all ranks rank 0's program if a solver has met its time limit, as plans may differ."""
     if not world.simulated and any(world.all_gather_object(record_of(module).plan_note)):
         _take_rank_0s_program(module, world)
 

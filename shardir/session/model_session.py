@@ -1,4 +1,4 @@
-"""A session that follows a model. It serves `parallelize`, `distribute`, evaluation and generation."""
+"""A session that follows a model, for `parallelize`, `distribute`, evaluation and generation."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from shardir.support.errors import ShardirError
 
 
 class Prepared(NamedTuple):
-    """A call that is ready to run: its trace, that trace's program, and the values of its symbols."""
+    """A call that is ready to run: its trace, that trace's program, and its symbols' values."""
 
     selection: Selection
     executable: Executable
@@ -56,7 +56,7 @@ class ModelSession(Session):
         self.live.sync()
 
     def prepare(self, traces: TraceCache, selection: Selection, batch: Any, mode: Mode) -> Prepared:
-        """Returns the program for a trace that all ranks have chosen, compiled if new. Collective."""
+        """Returns the program for a trace that all ranks chose, compiled if new. Collective."""
         traces.confirm()
         selection, executable = compile_or_fix_symbols(
             self.programs.get, traces, self.world, selection, batch, mode

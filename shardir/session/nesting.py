@@ -1,4 +1,4 @@
-"""Who makes a call: the loop itself, or Python that shardir runs for it, as `generate` calls the model."""
+"""Who makes a call: the loop itself, or Python that shardir runs for it, such as `generate`."""
 
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from enum import Enum, auto
 
 
 class Outer(Enum):
+    """What shardir is running when a call of a model or of a submodule comes."""
+
     GENERATE = auto()
     FORWARD = auto()
     """A forward pass that runs op by op."""
@@ -16,7 +18,7 @@ _outers: ContextVar[tuple[Outer, ...]] = ContextVar("outers", default=())
 
 
 def is_called_by_loop() -> bool:
-    """Only such a call passes a rank's own rows under `local=True`. Any other has the global batch already."""
+    """Returns whether the loop makes this call. Any other has the global batch, even if local."""
     return not _outers.get()
 
 
@@ -30,6 +32,7 @@ def is_inside_forward() -> bool:
 
 @contextmanager
 def calling_from(outer: Outer) -> Generator[None]:
+    """Marks the calls in the block as made by `outer`."""
     token = _outers.set((*_outers.get(), outer))
     try:
         yield

@@ -8,19 +8,20 @@ import torch
 
 
 def keep_out_of_pickles(model: torch.nn.Module) -> None:
-    """`torch.save(model)` then holds only the model's own classes, which is all that a weights-only load allows."""
+    """Has `torch.save(model)` hold only the model's own classes, as a weights-only load needs."""
     for module in model.modules():
         if any(map(_is_ours, vars(module).values())):
             vars(module)["__getstate__"] = _GetState(module)
 
 
 def _is_ours(attribute: object) -> bool:
-    return type(attribute).__module__.startswith("shardir.") and not isinstance(
-        attribute, torch.Tensor
-    )
+    is_from_shardir = type(attribute).__module__.startswith("shardir.")
+    return is_from_shardir and not isinstance(attribute, torch.Tensor)
 
 
 class _GetState:
+    """Takes the place of one module's `__getstate__`."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
 
@@ -30,7 +31,10 @@ class _GetState:
 
 
 class _State(dict[str, Any]):
-    """A module's attributes. A deep copy keeps the replaced methods, since it is as sharded as the original."""
+    """A module's attributes, which pickle without the replaced methods.
+
+    A deep copy keeps those, since it is as sharded as the original.
+    """
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         return copy.deepcopy(dict(self), memo)

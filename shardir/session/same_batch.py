@@ -12,23 +12,27 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh, position_along
 
 _GLOBAL = (
-    "every rank must pass the same global batch, so give all the same seed and a loader that does not shard. "
-    "To pass each rank its own rows, add local=True"
+    "every rank must pass the same global batch, so give all the same seed and a loader that does "
+    "not shard. To pass each rank its own rows, add local=True"
 )
-_LOCAL = "with local=True, ranks with the same dp coordinate must pass the same rows, so shard the data over dp alone"
+_LOCAL = (
+    "with local=True, ranks with the same dp coordinate must pass the same rows, so shard the data "
+    "over dp alone"
+)
 _LOCAL_SCALAR = (
     "with local=True, a scalar still belongs to the global batch, so pass every rank the same one"
 )
 
 
 def expect_same_batch(world: World, mesh: Mesh, batch: Any, local: bool) -> None:
-    """Notes the checksum of each value in a batch. Call it from a block's details, so that its meeting compares them.
+    """Notes the checksum of each value in a batch, for the ranks to compare when they next meet.
 
-    With `local`, a rank's rows are compared only with those of the ranks at the same `dp` coordinate.
+    Call it from a block's details. With `local`, a rank's rows are compared only with those of the
+    ranks at the same `dp` coordinate.
     """
-    team = (
-        position_along(mesh.axes_for(AxisRole.DATA), mesh.coords(world.ranks[0])) if local else None
-    )
+    team = None
+    if local:
+        team = position_along(mesh.axes_for(AxisRole.DATA), mesh.coords(world.ranks[0]))
     has_teammates = local and mesh.size > mesh.size_for(AxisRole.DATA)
     for name, value in sorted(_leaves(batch, "batch", set()), key=lambda leaf: leaf[0]):
         if not local:
@@ -40,7 +44,7 @@ def expect_same_batch(world: World, mesh: Mesh, batch: Any, local: bool) -> None
 
 
 def _leaves(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, object]]:
-    """Yields the data in a batch, by name. A call that runs op by op may take any object, so none is refused."""
+    """Yields the data in a batch, by name. It refuses no object, since op by op any may come."""
     if isinstance(value, torch.Tensor | bool | int | float | str | np.generic):
         yield name, value
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -51,15 +55,13 @@ def _leaves(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, object
     elif _is_record(value) and id(value) not in seen:
         seen.add(id(value))
         for key, item in vars(value).items():
-            # Only tensors count here: any other attribute may be the object's own business, such as a rank or a path.
+            # Only tensors count: any other attribute may rightly differ, as a rank or a path does.
             leaves = _leaves(item, f"{name}.{key}", seen)
             yield from (leaf for leaf in leaves if isinstance(leaf[1], torch.Tensor))
 
 
 def _is_record(value: object) -> bool:
-    """Whether an object may hold data. A KV cache holds the model's own results, which are large and agree already."""
-    return (
-        hasattr(value, "__dict__")
-        and not callable(value)
-        and not type(value).__name__.endswith("Cache")
-    )
+    """Returns whether an object's attributes may hold data to compare."""
+    # A KV cache holds the model's own results, which are large and agree already.
+    is_cache = type(value).__name__.endswith("Cache")
+    return hasattr(value, "__dict__") and not callable(value) and not is_cache

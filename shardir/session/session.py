@@ -76,7 +76,7 @@ class Session:
         """Brings the state up to date with what the loop has done. Only a model can be changed."""
 
     def whole_weights(self) -> dict[str, torch.Tensor]:
-        """Returns copies of the weights and buffers on the CPU, by the model's names. Collective."""
+        """Returns CPU copies of the weights and buffers, by the model's names. Collective."""
         self.sync()
         tensors = {}
         with self.world.in_step("full_state_dict", self._writes, saves=True):
@@ -110,7 +110,7 @@ class Session:
         gc.collect()  # a torch.fx graph module refers to itself
 
     def _writes(self) -> Details:
-        """Returns a summary of the loop's writes to the state since the ranks last compared them."""
+        """Returns a summary of the loop's writes to the state since the ranks last met."""
         return {}
 
     def _forget_writes(self) -> None:

@@ -1,4 +1,4 @@
-"""Loops that were written for DDP: what they expect of its wrapper is there, and the wrapper itself is refused."""
+"""Serving loops that were written for DDP: the wrapper is refused, and its methods are there."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _WRAPPERS = frozenset(
 
 
 def refuse_wrappers_in(model: torch.nn.Module) -> None:
-    """Also sees to it that no distributed model can be wrapped later."""
+    """Raises if a module is wrapped in DDP or FSDP, and has any later wrapping raise too."""
     _refuse_later_wrappers()
     for module in model.modules():
         refuse_if_wrapper(module)
 
 
 def refuse_if_wrapper(module: torch.nn.Module) -> None:
-    """`fully_shard` makes a module its own wrapper, by changing its class."""
+    """Raises if a module is a wrapper. `fully_shard` makes it one by changing its class."""
     if wrapper := _wrapper_name(type(module)):
         raise _refusal(wrapper)
 
@@ -42,7 +42,7 @@ def stand_in_for_wrapper(model: torch.nn.Module, local: bool) -> None:
 
 
 def drop_batch_norm_syncs(model: torch.nn.Module) -> None:
-    """Has each `SyncBatchNorm` run as a plain batch norm, whose statistics are those of the global batch already."""
+    """Has each `SyncBatchNorm` run as a plain one, whose statistics are global already."""
     for module in model.modules():
         if type(module).forward is torch.nn.SyncBatchNorm.forward:
             module.forward = _PlainBatchNorm(module)
@@ -51,11 +51,10 @@ def drop_batch_norm_syncs(model: torch.nn.Module) -> None:
 @cache
 def _refuse_later_wrappers() -> None:
     def on_registration(parent: torch.nn.Module, _name: str, child: torch.nn.Module | None) -> None:
-        if (
-            child is not None
-            and (wrapper := _wrapper_name(type(parent)))
-            and _is_distributed(child)
-        ):
+        if child is None:
+            return
+        wrapper = _wrapper_name(type(parent))
+        if wrapper and _is_distributed(child):
             raise _refusal(wrapper)
 
     register_module_module_registration_hook(on_registration)
@@ -73,13 +72,16 @@ def _wrapper_name(kind: type) -> str | None:
 
 def _refusal(wrapper: str) -> ShardirError:
     return ShardirError(
-        f"a model cannot be both distributed by shardir and wrapped in {wrapper}, since each would reduce the "
-        "gradients; leave the wrapper out, and give Accelerator.prepare everything but the model. If the loader gives "
-        "each rank its own rows, as a prepared one or one with a DistributedSampler does, pass distribute local=True"
+        f"a model cannot be both distributed by shardir and wrapped in {wrapper}, since each would "
+        "reduce the gradients; leave the wrapper out, and give Accelerator.prepare everything but "
+        "the model. If the loader gives each rank its own rows, as a prepared one or one with a "
+        "DistributedSampler does, pass distribute local=True"
     )
 
 
 class _PlainBatchNorm:
+    """The `forward` of a `SyncBatchNorm`, without its own communication."""
+
     def __init__(self, module: Any) -> None:
         self._module = module
 
@@ -88,14 +90,14 @@ class _PlainBatchNorm:
 
 
 class _NoSync:
-    """Accumulated gradients are reduced when they are first read, so there is nothing to turn off."""
+    """DDP's `no_sync`. It does nothing, as accumulated gradients are reduced when first read."""
 
     def __call__(self) -> AbstractContextManager[None]:
         return nullcontext()
 
 
 class _Unwrapped:
-    """The model, as `model.module`. It has no `module` in turn, so a loop that peels wrappers off comes to an end."""
+    """The model, as `model.module`. It has no `module` in turn, so unwrapping comes to an end."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         object.__setattr__(self, "_model", model)
@@ -119,7 +121,7 @@ class _Unwrapped:
         return self._model[key]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """Within a copy of the model it stands for that copy. On its own it is copied as the model is."""
+        """Returns the model's copy, or within a copy of the model a stand-in for that."""
         is_within = id(self._model) in memo
         model = copy.deepcopy(self._model, memo)
         return _Unwrapped(model) if is_within else model

@@ -17,7 +17,7 @@ for library in ("kernels", "peft", "trl"):
 import shardir  # noqa: E402
 from benchmarks.startup import resident, settled  # noqa: E402
 from shardir import Mesh  # noqa: E402
-from shardir.session.autograd.two_phase_run import CallRun  # noqa: E402
+from shardir.session.autograd.two_phase_run import TwoPhaseRun  # noqa: E402
 from tests.gpu.hub_kernels import mocked_hub  # noqa: E402
 from tests.launcher import on_processes  # noqa: E402
 from tests.parity import ROOT, assert_close  # noqa: E402
@@ -84,7 +84,7 @@ class Started(Exception):
 @contextlib.contextmanager
 def stopping_at_first_step():
     """Stops once the first program is compiled and has its state."""
-    with mock.patch.object(CallRun, "__init__", side_effect=Started), pytest.raises(Started):
+    with mock.patch.object(TwoPhaseRun, "__init__", side_effect=Started), pytest.raises(Started):
         yield
 
 

@@ -1,4 +1,7 @@
-"""What a call does to the lists, dicts and dataclasses among its arguments. It works on copies of the caller's."""
+"""Recording what a call does to the lists, dicts and dataclasses among its arguments.
+
+The model works on copies of the caller's containers, so its changes are replayed on the originals.
+"""
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -16,7 +19,7 @@ class Kept(NamedTuple):
 
 
 class Containers:
-    """Those among some arguments, with the contents that they have now."""
+    """The containers among some arguments, each with the contents that it had at first."""
 
     def __init__(self, arguments: Mapping[Any, Any]) -> None:
         self._found = {
@@ -24,6 +27,7 @@ class Containers:
         }
 
     def changes(self) -> Changes:
+        """Returns the new contents of each container that has changed since this was made."""
         changes: Changes = {}
         for path, (container, old) in self._found.items():
             new = _contents(container)
@@ -33,15 +37,13 @@ class Containers:
         return changes
 
     def apply(self, changes: Changes) -> None:
+        """Makes to these containers the changes that were made to their copies."""
         for path, new in changes.items():
             container, old = self._found[path]
-            _fill(
-                container,
-                {
-                    key: old[item.key] if isinstance(item, Kept) else item
-                    for key, item in new.items()
-                },
-            )
+            contents = {
+                key: old[item.key] if isinstance(item, Kept) else item for key, item in new.items()
+            }
+            _fill(container, contents)
 
 
 def _containers_in(value: Any, path: trees.Path = ()) -> Iterator[tuple[trees.Path, Any]]:

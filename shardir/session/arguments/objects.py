@@ -1,4 +1,7 @@
-"""Objects among a call's arguments, such as a KV cache, taken apart so that their tensors and numbers are inputs."""
+"""Taking apart the objects among a call's arguments, so that their tensors and numbers are inputs.
+
+A KV cache, for one, becomes a dict of its class's name and its attributes.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,14 @@ _PLAIN = (torch.Tensor, type(None), bool, int, float, str)
 _CONSTANT = (type, torch.dtype, torch.device, enum.Enum, FunctionType)
 
 _constants: dict[str, Any] = {}
-"""The classes and the other constants that arguments have held, by names that are the same on every rank."""
+"""The classes and other constants that arguments have held, by names that all ranks share."""
 
 
 def taken_apart(value: Any, objects: list[Any]) -> Any:
-    """`value` with a dict in the place of each object. Those are added to `objects`, in the order of `put_together`."""
+    """Returns `value` with a dict in the place of each object, or raises if one cannot be.
+
+    The objects are added to `objects`, in the order in which `put_together` makes their stand-ins.
+    """
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, _CONSTANT):
@@ -31,10 +37,8 @@ def taken_apart(value: Any, objects: list[Any]) -> Any:
         return type(value)(taken_apart(item, objects) for item in value)
     if type(value) is dict:
         return {key: taken_apart(item, objects) for key, item in value.items()}
-    if isinstance(value, Mapping | tuple) or trees.is_dataclass_instance(
-        value
-    ):  # a batch may hold these as they are
-        return value
+    if isinstance(value, Mapping | tuple) or trees.is_dataclass_instance(value):
+        return value  # a batch may hold these as they are
     if not _is_only_attributes(value) or any(value is other for other in objects):
         raise ShardirError(
             f"an argument holds a {type(value).__name__}, which a program cannot take"
@@ -48,7 +52,7 @@ def taken_apart(value: Any, objects: list[Any]) -> Any:
 
 
 def put_together(value: Any, objects: list[Any]) -> Any:
-    """The inverse of `taken_apart`, with new objects."""
+    """Undoes `taken_apart`, with new objects, which are added to `objects`."""
     if type(value) in (list, tuple):
         return type(value)(put_together(item, objects) for item in value)
     if type(value) is not dict:
@@ -57,7 +61,8 @@ def put_together(value: Any, objects: list[Any]) -> Any:
         return {key: put_together(item, objects) for key, item in value.items()}
     if value[_KIND] == "constant":
         return _constants[value["name"]]
-    objects.append(made := object.__new__(_constants[value["name"]]))
+    made = object.__new__(_constants[value["name"]])
+    objects.append(made)
     vars(made).update(put_together(value["attributes"], objects))
     return made
 
@@ -70,6 +75,7 @@ def update(objects: Sequence[Any], attributes: Sequence[Mapping[str, Any]]) -> N
 
 
 def _is_only_attributes(value: object) -> bool:
+    """Returns whether an object's class and `__dict__` are enough to build it again."""
     kind = type(value)
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     is_python = kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not has_slots
@@ -77,17 +83,14 @@ def _is_only_attributes(value: object) -> bool:
 
 
 def _name_of(constant: Any) -> str:
-    name = (
-        f"{constant.__module__}.{constant.__qualname__}"
-        if hasattr(constant, "__qualname__")
-        else repr(constant)
-    )
-    if (
-        isinstance(constant, torch.device)
-        and constant.type == "cuda"
-        and constant.index == torch.cuda.current_device()
-    ):
+    """Returns the key of a constant in `_constants`, and adds it there if it is new."""
+    is_gpu = isinstance(constant, torch.device) and constant.type == "cuda"
+    if is_gpu and constant.index == torch.cuda.current_device():
         name = "the rank's own GPU"
+    elif hasattr(constant, "__qualname__"):
+        name = f"{constant.__module__}.{constant.__qualname__}"
+    else:
+        name = repr(constant)
     while _constants.setdefault(name, constant) != constant:
         name += "'"
     return name

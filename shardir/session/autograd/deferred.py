@@ -15,7 +15,7 @@ from shardir.interop.private.tracing import NO_TORCH_FUNCTION
 
 
 class Deferred(torch.Tensor):
-    """Logits that `tp` splits, or that one stage has, then cost a loop nothing unless it uses them.
+    """A tensor that calls `fetch` at its first use, so that unused logits cost no communication.
 
     The first op on it is collective, and the result of any op is an ordinary tensor.
     """
@@ -25,12 +25,15 @@ class Deferred(torch.Tensor):
 
     @staticmethod
     def of(fetch: Callable[[], torch.Tensor], meta: Meta, device: torch.device) -> Deferred:
+        """Returns a tensor of the shape and dtype in `meta`, which calls `fetch` at most once."""
         tensor = subclasses.wrapper(Deferred, meta, device)
         tensor.fetch = cache(fetch)
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
+    def __torch_dispatch__(  # pyright: ignore
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = substitute([args, kwargs or {}], Deferred, lambda tensor: tensor.fetch())
         return func(*args, **kwargs)
 
@@ -43,7 +46,7 @@ class Deferred(torch.Tensor):
     def data_ptr(self) -> int:
         return self.fetch().data_ptr()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore
         return self.detach().__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:

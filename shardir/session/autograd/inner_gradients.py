@@ -1,6 +1,7 @@
-"""Refusing to show a wrong gradient for an output that another was computed from, as logits are for a loss.
+"""Refusing to show a wrong gradient for an output that another output was computed from.
 
-The gradient that flows from the one to the other stays inside the program. A hook on the logits would never see it.
+The gradient that flows from a loss to its logits stays inside the program, so a hook on the logits
+would never see it.
 """
 
 import weakref
@@ -16,10 +17,14 @@ from shardir.support.errors import ShardirError
 def guarded(
     outputs: Sequence[torch.Tensor], sources: Mapping[int, Sequence[int]]
 ) -> list[torch.Tensor]:
-    """Shows autograd which outputs each was computed from. In `sources`, each comes after its own."""
+    """Returns the outputs, each joined in autograd's graph to those that it was computed from.
+
+    `sources` has their indices, and lists an output after its own sources.
+    """
     found = list(outputs)
     for index, own in sources.items():
-        found[index] = _ComputedFrom.apply(found[index], *(found[source] for source in own))  # pyright: ignore
+        tensors = [found[source] for source in own]
+        found[index] = _ComputedFrom.apply(found[index], *tensors)  # pyright: ignore
     return found
 
 
@@ -34,10 +39,13 @@ def watch_copies(copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
 
 
 class _ComputedFrom(torch.autograd.Function):
+    """The identity on `output`. Its backward raises if the loop wants a source's gradient."""
+
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.sources = output.grad_fn, [weakref.ref(source) for source in sources]
+        ctx.call = output.grad_fn
+        ctx.sources = [weakref.ref(source) for source in sources]
         return output.detach()
 
     @staticmethod
@@ -45,8 +53,9 @@ class _ComputedFrom(torch.autograd.Function):
         sources = [source for reference in ctx.sources if (source := reference()) is not None]
         if any(map(is_gradient_watched, sources)) or not will_run(ctx.call):
             raise ShardirError(
-                "a hook, retain_grad() or autograd.grad asks for the gradient of an output that another output was "
-                "computed from, but that gradient stays inside the compiled backward pass; compute the loss from that "
-                "output outside the model, or call the model's submodules, which run op by op"
+                "a hook, retain_grad() or autograd.grad asks for the gradient of an output that "
+                "another output was computed from, but that gradient stays inside the compiled "
+                "backward pass; compute the loss from that output outside the model, or call the "
+                "model's submodules, which run op by op"
             )
         return gradient, *[None] * len(ctx.sources)

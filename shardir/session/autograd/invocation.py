@@ -1,8 +1,8 @@
 """One call of a distributed model, as a node of autograd's graph.
 
-A program is compiled for the outputs that get gradients, and those are known only when `backward()` comes. So the
-forward pass runs with a guess. If that was wrong, or the backward pass has been used up, the call runs once more, with
-the random numbers and the Python state that it had.
+A program is compiled for the outputs that get gradients, and those are known only when
+`backward()` comes. So the forward pass runs with a guess. If that was wrong, or the backward pass
+has been used up, the call runs once more, with the random numbers and the Python state that it had.
 """
 
 from __future__ import annotations
@@ -26,13 +26,15 @@ from shardir.session.autograd.expectations import Expectations
 from shardir.session.autograd.inner_gradients import guarded
 from shardir.session.autograd.outputs import as_output
 from shardir.session.autograd.read_state import ReadState
-from shardir.session.autograd.two_phase_run import CallRun
+from shardir.session.autograd.two_phase_run import Gradients, TwoPhaseRun
 from shardir.session.captured import supplying
 from shardir.session.model_session import ModelSession, Prepared
 from shardir.support.errors import ShardirError
 
 
 class Invocation:
+    """Runs one call's forward pass, and holds all that its backward pass will need."""
+
     def __init__(
         self,
         session: ModelSession,
@@ -40,32 +42,28 @@ class Invocation:
         request: CallRequest,
         prepare: Callable[[CallRequest], tuple[Prepared, Cutter | None]],
     ) -> None:
+        """`prepare` returns the program for a request: for `request` now, and for any rerun."""
         self._session = session
         self._expectations = expectations
         self._request = request
         self._prepare = prepare
         self._prepared, self._cut = prepare(request)
         self._call = _call_of(self._prepared)
-        self._run: CallRun | None = None
+        self._run: TwoPhaseRun | None = None
         self._watched: list[tuple[Callable[[], int], int]] = []
+        """The version counter and version of each output whose memory the backward pass reads."""
         self._autocast = AutocastState.current(session.world.device.type)
         self._stored: Sequence[torch.Tensor] = ()
+        """The tensors that the model assigns to its attributes."""
 
     def result(self, arguments: Mapping[Any, Any], objects: Sequence[Any]) -> Any:
-        """Runs the forward pass, and gives what the model returns. `objects` are those among the arguments."""
+        """Runs the forward pass, applies its side effects, and returns what the model returns.
+
+        `objects` are those among the arguments, which get the attributes that the call has set.
+        """
         selection = self._prepared.selection
         if any(self._call.differentiable):
-            tensors = self._session.live.tensors
-            self._inputs = [selection.leaves[index] for index in self._request.inputs]
-            self._parameters = {name: tensors[name] for name in self._call.parameters}
-            others = [
-                leaf
-                for leaf in selection.leaves
-                if not leaf.requires_grad and not leaf.is_inference()
-            ]
-            self._read = ReadState(self._session.live.bindings, self._prepared, self._parameters)
-            outputs: Any = _Node.apply(self, *self._inputs, *self._parameters.values(), *others)
-            outputs = guarded(outputs, self._call.sources)
+            outputs = self._forward_as_node()
         else:
             outputs = self.forward()
         self._session.live.note_run(self._prepared.executable.written)
@@ -78,43 +76,52 @@ class Invocation:
             Containers(arguments).apply(changes)
         return result
 
+    def _forward_as_node(self) -> Sequence[torch.Tensor]:
+        """Runs `forward` under autograd, which then calls `backward`."""
+        leaves = self._prepared.selection.leaves
+        tensors = self._session.live.tensors
+        self._inputs = [leaves[index] for index in self._request.inputs]
+        self._parameters = {name: tensors[name] for name in self._call.parameters}
+        # These get no gradient. The node takes them so that autograd notices a write to one.
+        others = [leaf for leaf in leaves if not leaf.requires_grad and not leaf.is_inference()]
+        self._read = ReadState(self._session.live.bindings, self._prepared, self._parameters)
+        outputs: Any = _Node.apply(self, *self._inputs, *self._parameters.values(), *others)
+        return guarded(outputs, self._call.sources)
+
     def forward(self) -> tuple[torch.Tensor, ...]:
-        self._before = (
-            self._prepared.executable.before_run() if any(self._call.differentiable) else None
-        )
-        guess = [self._expectations.loss_gradient] * len(self._call.seeded)
-        self._run, self._guessed = (
-            self._start(self._prepared, self._cut, guess),
-            self._expectations.loss_gradient,
-        )
+        """Runs the program at least as far as the model's outputs, and returns them."""
+        has_backward = any(self._call.differentiable)
+        self._before = self._prepared.executable.before_run() if has_backward else None
+        self._guessed = self._expectations.loss_gradient
+        seeds = [self._guessed] * len(self._call.seeded)
+        self._run = self._start(self._prepared, self._cut, seeds)
+
+        leaves = self._prepared.selection.leaves
         with self._session.world.unchecked():  # the ranks have just compared their traces
-            values = [
-                as_output(shards, self._prepared.selection.leaves)
-                for shards in self._run.take_outputs()
-            ]
+            values = [as_output(shards, leaves) for shards in self._run.take_outputs()]
         values = [value.detach() for value in values]  # or the paused program would hold this node
+        flagged = zip(values, self._run.are_read, strict=False)
+        versions = [version_of(value) for value, is_read in flagged if is_read]
+        self._watched = [(version, version()) for version in versions]
         count = len(self._call.differentiable)
-        read = [
-            version_of(value)
-            for value, is_read in zip(values, self._run.are_read, strict=False)
-            if is_read
-        ]
-        self._watched, self._stored = [(version, version()) for version in read], values[count:]
+        self._stored = values[count:]
         return tuple(values[:count])
 
     def backward(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        """The gradients of the inputs and then the parameters that the node was given."""
+        """Returns the gradients of the node's inputs, and then of its parameters. Collective."""
         seeded = tuple(index for index, gradient in enumerate(gradients) if gradient is not None)
         seeds = [gradient for gradient in gradients if gradient is not None]
         if not seeded:
             return []
         with self._session.world.in_step("backward", lambda: {"outputs with a gradient": seeded}):
             self._prepared.selection.guard.require_same_backward(self._prepared.selection.snapshot)
-            run, self._run = self._run, None
+            run = self._run
+            self._run = None
             if run and self._can_finish(run, seeded, seeds):
-                call, results = self._call, run.finish(seeds, self._guessed)
+                call = self._call
+                results = run.finish(seeds, self._guessed)
             else:
-                del run
+                del run  # frees its activations before the next run makes its own
                 call, results = self._run_again(seeded, seeds)
         self._expectations.note_backward(seeded, seeds)
         of_inputs = dict(zip(call.input_gradients, results.inputs, strict=True))
@@ -125,28 +132,29 @@ class Invocation:
         ]
 
     def _can_finish(
-        self, run: CallRun, seeded: tuple[int, ...], seeds: Sequence[torch.Tensor]
+        self, run: TwoPhaseRun, seeded: tuple[int, ...], seeds: Sequence[torch.Tensor]
     ) -> bool:
-        """Rescaling fp16 gradients afterwards would defeat loss scaling."""
-        if seeded != self._call.seeded or any(
-            version() != before for version, before in self._watched
-        ):
+        """Returns whether the run that was started gives the gradients that the loop asks for."""
+        if seeded != self._call.seeded:
+            return False
+        if any(version() != before for version, before in self._watched):
             return False
         if self._read.spoils_paused_run():
             return False
+        # Rescaling fp16 gradients afterwards would defeat loss scaling.
         return not run.has_fp16_gradients or bool(seeds[0] == self._guessed)
 
     def _start(
         self, prepared: Prepared, cut: Cutter | None, seeds: Sequence[torch.Tensor]
-    ) -> CallRun:
-        with supplying(prepared.executable, prepared.selection.captured):
-            return CallRun(
-                prepared.executable, prepared.selection.leaves, prepared.binding, seeds, cut
-            )
+    ) -> TwoPhaseRun:
+        selection, executable, binding = prepared
+        with supplying(executable, selection.captured):
+            return TwoPhaseRun(executable, selection.leaves, binding, seeds, cut)
 
     def _run_again(
         self, seeded: tuple[int, ...], seeds: Sequence[torch.Tensor]
-    ) -> tuple[TracedCall, Any]:
+    ) -> tuple[TracedCall, Gradients]:
+        """Repeats the call as it was, with a program for the outputs that did get gradients."""
         assert self._before is not None
         with self._as_it_was():
             prepared, cut = self._prepare(self._request._replace(seeded=seeded, has_seeds=True))
@@ -156,6 +164,7 @@ class Invocation:
 
     @contextmanager
     def _as_it_was(self) -> Generator[None]:
+        """Puts back the call's Python state and autocast for the block."""
         then = self._prepared.selection.snapshot
         with ExitStack() as stack:
             stack.callback(Snapshot(then.roots, then.walk.scope).walk.restore)
@@ -164,6 +173,7 @@ class Invocation:
             yield
 
     def _gradient(self, name: str, shards: Shards | None) -> torch.Tensor | None:
+        """Returns a parameter's live gradient. A partial one is reduced when it is first read."""
         if shards is None:
             return None
         dtype = self._parameters[name].dtype
@@ -174,6 +184,8 @@ class Invocation:
 
 
 class _Node(torch.autograd.Function):
+    """Passes autograd's two calls on to an `Invocation`."""
+
     @staticmethod
     def forward(
         ctx: Any, invocation: Invocation, *tensors: torch.Tensor
@@ -192,12 +204,11 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:  # pyright: ignore
         if torch.is_grad_enabled():
             raise ShardirError(
-                "a compiled backward pass cannot be differentiated again (create_graph=True); take that gradient "
-                "inside the model's forward, or call the model's submodules, which run op by op"
+                "a compiled backward pass cannot be differentiated again (create_graph=True); "
+                "take that gradient inside the model's forward, or call the model's submodules, "
+                "which run op by op"
             )
-        count = len(
-            ctx.saved_tensors
-        )  # which raises, as on one device, if one was changed in place
+        count = len(ctx.saved_tensors)  # raises, as on one device, if one was changed in place
         found = ctx.invocation.backward(gradients)
         return None, *found, *[None] * (count - len(found))
 
@@ -208,12 +219,10 @@ def _call_of(prepared: Prepared) -> TracedCall:
 
 
 def _like(tensor: torch.Tensor, gradient: Shards | None) -> torch.Tensor | None:
-    """An ordinary input gets an ordinary gradient."""
+    """Returns an input's gradient: an ordinary tensor for an ordinary input, else a live one."""
     if gradient is None:
         return None
     reduced = gradient.reduced()
-    return (
-        reduced.whole().to(tensor)
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        else as_tensor(reduced)
-    )
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return reduced.whole().to(tensor)
+    return as_tensor(reduced)

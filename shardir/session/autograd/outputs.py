@@ -26,7 +26,8 @@ def gathered(value: Any) -> Any:
 def gathering_small_outputs() -> Generator[None]:
     """In this block, a call returns whole each output that has at most one number for each token.
 
-    That suits a loop in which every rank holds the global batch. Its losses and metrics then need no communication.
+    That suits a loop in which every rank holds the global batch. Its losses and metrics then need
+    no communication.
     """
     token = _gathers_small.set(True)
     try:

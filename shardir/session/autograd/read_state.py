@@ -1,4 +1,4 @@
-"""The weights, buffers and outside tensors that a call has read, which the loop may change before `backward()`."""
+"""Noticing what the loop changes between a call and `backward()`, of what the call has read."""
 
 import math
 from collections.abc import Collection, Generator
@@ -19,22 +19,23 @@ from shardir.session.model_session import Prepared
 from shardir.support.errors import ShardirError
 
 MAX_KEPT_ELEMENTS = 1 << 20
-"""Of one buffer. Each call that awaits its backward pass holds a copy of the smaller ones."""
+"""The largest buffer that a call keeps a copy of while it awaits its backward pass."""
 
 
 class ReadState:
-    """It leaves out what the program writes, which `Executable` keeps."""
+    """The versions of a call's weights, buffers and outside tensors, and copies of small buffers.
+
+    It leaves out what the program writes, which `Executable` keeps.
+    """
 
     def __init__(self, bindings: Bindings, prepared: Prepared, trained: Collection[str]) -> None:
         self._bindings = bindings
         self._module = prepared.executable.module
         self._trained = trained
-        outside = (
-            version_of(tensor)
-            for tensor in prepared.selection.captured
-            if not tensor.is_inference()
-        )
+        captured = prepared.selection.captured
+        outside = [version_of(tensor) for tensor in captured if not tensor.is_inference()]
         self._outside = [(version, version()) for version in outside]
+
         entries = bindings.state.entries
         written = prepared.executable.written
         names = [
@@ -44,15 +45,14 @@ class ReadState:
             name: (own, own.version) for name in names if (own := bindings.storage(name))
         }
         self._buffers = [name for name in self._versions if entries[name].role == "buffer"]
-        small = (
-            name
-            for name in self._buffers
-            if math.prod(self._versions[name][0].shape) <= MAX_KEPT_ELEMENTS
-        )
-        self._kept = {name: self._versions[name][0].best.clone() for name in small}
+        self._kept: dict[str, Shards] = {}
+        for name in self._buffers:
+            storage, _ = self._versions[name]
+            if math.prod(storage.shape) <= MAX_KEPT_ELEMENTS:
+                self._kept[name] = storage.best.clone()
 
     def spoils_paused_run(self) -> bool:
-        """Whether the rest of a paused program would read other values than eager PyTorch's backward pass.
+        """Returns whether a paused program would go on to read other values than eager PyTorch.
 
         It may read a buffer or an outside tensor itself where the model has cloned it.
         """
@@ -64,11 +64,13 @@ class ReadState:
 
     @contextmanager
     def as_it_was(self) -> Generator[None]:
+        """Gives changed buffers their old values for the block. Raises if more has changed."""
         if self._has_outside_changed():
             raise _changed_error("a tensor outside the model that it reads")
         with ExitStack() as stack:
             for name in self._changed():
-                if name not in self._kept or (storage := self._bindings.storage(name)) is None:
+                storage = self._bindings.storage(name) if name in self._kept else None
+                if storage is None:
                     raise _changed_error(repr(name))
                 stack.callback(_overwrite, storage.copies, storage.best.clone())
                 _overwrite(storage.copies, self._kept[name])
@@ -78,30 +80,32 @@ class ReadState:
         return any(version() != before for version, before in self._outside)
 
     def _changed(self) -> list[str]:
+        """Returns the states that the program loads, and that were written or replaced since."""
         changed = [
             name
             for name, (storage, version) in self._versions.items()
             if storage.version != version or self._is_replaced(name)
         ]
-        read = (
-            {op.symbol for op in body_ops(self._module) if isinstance(op, LoadOp)}
-            if changed
-            else ()
-        )
+        if not changed:
+            return []
+        read = {op.symbol for op in body_ops(self._module) if isinstance(op, LoadOp)}
         return [name for name in changed if name in read]
 
     def _is_replaced(self, name: str) -> bool:
         return self._bindings.storage(name, narrowed=True) is not self._versions[name][0]
 
     def _is_seen_as_in_eager(self, name: str) -> bool:
-        """A write to a trained weight that autograd lets pass went through `.data`, and eager PyTorch reads it too."""
+        """Returns whether eager PyTorch's backward pass would read the changed value too.
+
+        A write to a trained weight that autograd lets pass went through `.data`, and is seen there.
+        """
         options = options_of(self._module)
         may_recompute = bool(options.recompute or options.tiles or options.memory_limit)
         return name in self._trained and not may_recompute and not self._is_replaced(name)
 
 
 def _read_after_yield(module: ModuleOp) -> set[str]:
-    """The states that the backward pass reads, as they are or through ops of one operand, such as views and casts."""
+    """Returns the states that the backward pass reads, as they are or through views and casts."""
     sources: dict[SSAValue, str] = {}
     read: set[str] = set()
     has_yielded = False
@@ -124,6 +128,6 @@ def _overwrite(copies: Collection[Shards], value: Shards) -> None:
 
 def _changed_error(what: str) -> ShardirError:
     return error_here(
-        f"{what} has changed since the forward pass, and this backward pass needs the value that it had; "
-        "change it after backward()"
+        f"{what} has changed since the forward pass, and this backward pass needs the value that "
+        "it had; change it after backward()"
     )

@@ -14,12 +14,18 @@ from shardir.runtime.signature import Binding
 
 
 class Gradients(NamedTuple):
+    """What a backward pass gives: for the inputs in order, and for the parameters by name."""
+
     inputs: Sequence[Shards]
     parameters: dict[str, Shards]
 
 
-class CallRun:
-    """A program that yields waits here for its seeds. Any other takes `seeds` at once, and runs to its end."""
+class TwoPhaseRun:
+    """Runs the forward pass when it is made, and the backward pass in `finish`.
+
+    A program that yields waits between the two for its seeds, the gradients of its outputs. Any
+    other takes guessed `seeds` at once and runs to its end, and `finish` rescales its gradients.
+    """
 
     def __init__(
         self,
@@ -29,10 +35,13 @@ class CallRun:
         seeds: Sequence[torch.Tensor],
         cut: Cutter | None,
     ) -> None:
-        self._executable, self._binding, signature = executable, binding, executable.signature
+        signature = executable.signature
+        self._executable = executable
+        self._binding = binding
         self.are_read: Sequence[bool] = ()
         """For each output, whether the backward pass has yet to read its memory."""
-        self._paused, self._rest = None, list[Shards]()
+        self._paused = None
+        self._gradients: list[Shards] = []
         if signature.yielded:
             self._outputs, self.are_read, self._paused = executable.begin(leaves, binding, cut)
         else:
@@ -40,24 +49,31 @@ class CallRun:
                 seed.to(dtype) for seed, dtype in zip(seeds, signature.seed_dtypes, strict=True)
             )
             results = list(executable.run([*leaves, *typed], binding, {}, cut).sharded)
-            self._outputs, self._rest = results[: signature.stored], results[signature.stored :]
+            self._outputs = results[: signature.stored]
+            self._gradients = results[signature.stored :]
 
     @property
     def has_fp16_gradients(self) -> bool:
-        """Whether it has computed any already."""
-        return any(shards.dtype == torch.float16 for shards in self._rest)
+        """Whether it has already computed gradients in fp16, from the guessed seed."""
+        return any(shards.dtype == torch.float16 for shards in self._gradients)
 
     def take_outputs(self) -> list[Shards]:
-        outputs, self._outputs = self._outputs, []
+        """Returns the forward pass's results, and lets go of them."""
+        outputs = self._outputs
+        self._outputs = []
         return outputs
 
     def finish(
         self, seeds: Sequence[torch.Tensor], guessed: torch.Tensor | None = None
     ) -> Gradients:
-        """Collective. `guessed` is the seed that a program which cannot pause was run with, if not the true one."""
+        """Returns the gradients for these seeds. Collective.
+
+        `guessed` is the seed that a program which cannot pause was run with, if not the true one.
+        """
         for seed in seeds:
             expect_same(self._executable.world, "the gradient of the model's output", seed)
-        results, self._rest = self._rest, []
+        results = self._gradients
+        self._gradients = []
         if self._paused is not None:
             wanted = ((index, layout) for index, layout in enumerate(self._binding.seeds) if layout)
             placed = {index: self._placed(seeds[index], layout) for index, layout in wanted}
@@ -69,15 +85,13 @@ class CallRun:
         return Gradients(results[:inputs], dict(zip(names, results[inputs:], strict=True)))
 
     def _placed(self, seed: torch.Tensor, layout: Layout) -> Shards:
-        return (
-            shards_in(seed, on_processes(layout), self._executable.world)
-            .cast(seed.dtype)
-            .contiguous()
-        )
+        shards = shards_in(seed, on_processes(layout), self._executable.world)
+        return shards.cast(seed.dtype).contiguous()
 
 
 def _rescale(gradients: Sequence[Shards], factor: torch.Tensor) -> None:
-    if not (factor.is_cpu and factor == 1):
+    is_known_to_be_one = factor.is_cpu and factor == 1  # reading a GPU's value would wait for it
+    if not is_known_to_be_one:
         for shards in gradients:
             for shard in shards.tensors.values():
                 shard.mul_(factor)

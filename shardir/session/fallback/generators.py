@@ -15,7 +15,10 @@ from shardir.comm.world import World
 
 @contextmanager
 def rank_0s_generators(world: World, keep: bool) -> Generator[None]:
-    """The generators of Python, NumPy and torch are rank 0's in the block, and with `keep` after it. Collective."""
+    """Gives this rank the generators of rank 0 for the block, and with `keep` for good. Collective.
+
+    They are those of Python, NumPy and torch.
+    """
     digests = world.all_gather_object(digest_of_generators(world))
     own = None if keep or digests[0] == digests[world.ranks[0]] else _states(world.device)
     if len(set(digests)) > 1:
@@ -28,12 +31,10 @@ def rank_0s_generators(world: World, keep: bool) -> Generator[None]:
 
 
 def take_rank_0s_generators(world: World) -> None:
-    """Gives this rank the generators of rank 0 for good, as suits ranks that run one loop on one batch. Collective."""
+    """Gives this rank the generators of rank 0 for good. Collective."""
     if not world.simulated:
-        _restore(
-            world.all_gather_object(_states(world.device) if 0 in world.ranks else None)[0],
-            world.device,
-        )
+        own = _states(world.device) if 0 in world.ranks else None
+        _restore(world.all_gather_object(own)[0], world.device)
 
 
 def digest_of_generators(world: World) -> bytes:
@@ -42,11 +43,12 @@ def digest_of_generators(world: World) -> bytes:
 
 
 def _states(device: torch.device) -> list[Any]:
-    ours = [
-        torch.get_rng_state(),
-        *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
-    ]
-    return [random.getstate(), np.random.get_state(), *(state.numpy().tobytes() for state in ours)]
+    """Returns the states of Python's and NumPy's generators, and then torch's as bytes."""
+    of_torch = [torch.get_rng_state()]
+    if device.type == "cuda":
+        of_torch.append(torch.cuda.get_rng_state(device))
+    as_bytes = [state.numpy().tobytes() for state in of_torch]
+    return [random.getstate(), np.random.get_state(), *as_bytes]
 
 
 def _restore(states: Any, device: torch.device) -> None:

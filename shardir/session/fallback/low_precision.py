@@ -28,7 +28,10 @@ class _Swap(NamedTuple):
 
 
 class LowPrecision:
-    """One for each distributed model, since its calls and those of its parts nest."""
+    """Puts rounded parameters into a model's modules for the length of a call.
+
+    There is one for each distributed model, since its calls and those of its submodules nest.
+    """
 
     def __init__(self, state: LiveState, dtype: torch.dtype | None) -> None:
         self._state = state
@@ -42,7 +45,7 @@ class LowPrecision:
 
     @contextmanager
     def applied(self, module: torch.nn.Module, arguments: object) -> Generator[None]:
-        """Has `module` compute in the low type during the block, which calls it with `arguments`."""
+        """Has `module` compute in the low type in the block, which calls it with `arguments`."""
         if self.dtype is None or self._mode:
             yield
             return
@@ -60,8 +63,9 @@ class LowPrecision:
 
     @contextmanager
     def suspended(self) -> Generator[None]:
-        """Gives the model its own parameters back, for a compiled call inside one that runs op by op."""
-        mode, swaps = self._mode, self._swaps
+        """Gives the model its own parameters back, for a compiled call inside an op-by-op one."""
+        mode = self._mode
+        swaps = self._swaps
         if mode is None:
             yield
             return
@@ -89,20 +93,17 @@ class LowPrecision:
         ]
 
     def _rounded(self, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if (
-            name := self._state.names.get(id(parameter))
-        ) is None:  # `functional_call` has put it there
+        """Returns what the model sees of a parameter. A trained narrow one first gets a master."""
+        name = self._state.names.get(id(parameter))
+        if name is None:  # `functional_call` has put it there
             return parameter.to(dtype)
-        if (
-            parameter.requires_grad
-            and ref_of(parameter).storage.precise_dtype.itemsize < torch.float32.itemsize
-        ):
+        is_narrow = ref_of(parameter).storage.precise_dtype.itemsize < torch.float32.itemsize
+        if parameter.requires_grad and is_narrow:
             self._state.add_master(name)
         if parameter.dtype == dtype:
             return parameter
-        with (
-            without_saved_tensors_hooks()
-        ):  # a checkpoint must see the same saves when it calls a part again
+        # A checkpoint must see the same saves when it calls a submodule again.
+        with without_saved_tensors_hooks():
             rounded: Any = _Rounded.apply(parameter, dtype)
         mark_as_parameter(rounded)
         return rounded
@@ -112,14 +113,14 @@ class LowPrecision:
             if table.get(key) is parameter:
                 table[key] = rounded
             if ref and rounded is not parameter and id(parameter) in self._state.names:
-                ref.storage.copies = ref_of(
-                    parameter
-                ).storage.copies  # a compile may have moved the state
+                # A compile may have moved the state.
+                ref.storage.copies = ref_of(parameter).storage.copies
 
     def _take_out(self) -> None:
         for table, key, parameter, rounded, ref in self._swaps:
             if table.get(key) is rounded:
                 table[key] = parameter
+            # The model has assigned to the rounded one's `.data`.
             if rounded is not parameter and _ref_if_live(rounded) is not ref:
                 parameter.data = rounded.detach().to(parameter.dtype)
 
@@ -129,7 +130,10 @@ def _ref_if_live(tensor: torch.Tensor) -> Ref | None:
 
 
 class _Rounded(torch.autograd.Function):
-    """A parameter's own shards, read in a narrower type. It takes no memory, and a write reaches the master weight."""
+    """Reads a parameter's own shards in a narrower type.
+
+    The result takes no memory, and a write to it reaches the master weight.
+    """
 
     @staticmethod
     def forward(ctx: Any, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Rounding inputs and buffers op by op, where they first meet a layer.
 
-A trace looks ahead, and rounds just the inputs that feed a layer: a loss's targets and a running average keep their
-digits. Op by op nothing is known ahead, so all of them stay wide until a layer takes something that came from them.
+A trace looks ahead, and rounds just the inputs that feed a layer: a loss's targets and a running
+average keep their digits. Op by op nothing is known ahead, so all of them stay wide until a layer
+takes something that came from them.
 """
 
 from __future__ import annotations
@@ -37,9 +38,11 @@ class MixedDtypes(TorchFunctionMode):
         )
         """For each wide tensor, the entries that it came from."""
         self._feed_layers: set[int] = set()
+        """The entries that some layer has taken, and that a trace would therefore have rounded."""
 
     @contextmanager
     def paused(self) -> Generator[None]:
+        """Lets all ops of the block pass unchanged."""
         self._is_paused = True
         try:
             yield
@@ -67,36 +70,36 @@ class MixedDtypes(TorchFunctionMode):
         return tensor.is_floating_point() and tensor.dtype.itemsize > self._low.itemsize
 
     def _are_mixed(self, operands: Sequence[torch.Tensor]) -> bool:
-        """A wide scalar leaves a result in the low type by itself."""
+        """Returns whether an op has low and wide operands. Wide scalars do not count."""
         has_low = any(operand.dtype == self._low for operand in operands)
         return has_low and any(self._is_wide(operand) and operand.ndim for operand in operands)
 
     def _with_one_dtype(self, name: str, operands: Sequence[torch.Tensor], arguments: Any) -> Any:
+        """Returns the arguments, cast as a trace would have had them."""
         wide = list(filter(self._is_wide, operands))
         if _is_in_place(name):
-            return (
-                arguments if _is_pointwise(name) else _cast(arguments, operands, operands[0].dtype)
-            )
-        if name.endswith(
-            ("batch_norm", "instance_norm")
-        ):  # their running statistics are written, and may be wider
+            if _is_pointwise(name):
+                return arguments
+            return _cast(arguments, operands, operands[0].dtype)
+        if name.endswith(("batch_norm", "instance_norm")):
+            # Their running statistics are written, and may be wider.
             self._feed_layers.update(self._sources_of(operands[0]))
-            return _cast(_cast(arguments, operands[1:], wide[-1].dtype), operands[:1], self._low)
+            arguments = _cast(arguments, operands[1:], wide[-1].dtype)
+            return _cast(arguments, operands[:1], self._low)
         if self._is_layer(name, operands):
-            self._feed_layers.update(
-                source for operand in wide for source in self._sources_of(operand)
-            )
+            self._feed_layers.update(*map(self._sources_of, wide))
             return _cast(arguments, wide, self._low)
-        if all(not self._feed_layers.isdisjoint(self._sources_of(operand)) for operand in wide):
+        if all(self._feed_layers & self._sources_of(operand) for operand in wide):
             return _cast(arguments, wide, self._low)
         return arguments if _is_pointwise(name) else _cast(arguments, operands, wide[0].dtype)
 
     def _is_layer(self, name: str, operands: Sequence[torch.Tensor]) -> bool:
-        """Whether an op applies a weight to other tensors, as a product, a convolution or a norm does."""
+        """Returns whether an op is a product, or applies a weight as a convolution or norm does."""
         has_weight = any(operand in self._weights and operand.ndim for operand in operands)
         return name in _PRODUCTS or (has_weight and not _is_pointwise(name))
 
     def _note(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+        """Records whether an op's results are weights, or else which entries they came from."""
         if not results:
             return
         is_weight = bool(operands) and all(operand in self._weights for operand in operands)
@@ -124,9 +127,9 @@ def _is_in_place(name: str) -> bool:
 
 @cache
 def _is_pointwise(name: str) -> bool:
-    """Whether an op promotes its operands by itself. `lerp` is pointwise, but does not."""
+    """Returns whether an op promotes its operands by itself."""
+    if name.strip("_") == "lerp":  # it is pointwise, but does not
+        return False
     packet = getattr(torch.ops.aten, name.strip("_"), None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return name.strip("_") != "lerp" and any(
-        torch.Tag.pointwise in overload.tags for overload in overloads
-    )
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)

@@ -10,43 +10,32 @@ from shardir.dialects.dist.types import layout_of
 from shardir.eager.live.storage import Ref, Storage
 from shardir.eager.live.tensor import LiveTensor, as_tensor, live, ref_of, version_of
 from shardir.frontend.inputs import default_layout, input_types
-from shardir.frontend.options import PRECISIONS
 from shardir.frontend.tracing.sources import naming_extensions
 from shardir.interop import trees
 from shardir.interop.transfers import sent_to
-from shardir.options.definitions import Options
 from shardir.passes.remarks import remark_at
 from shardir.runtime.shards import shards_in
 from shardir.session.arguments.containers import Containers
+from shardir.session.fallback.fallback import Fallback
 from shardir.session.fallback.generators import rank_0s_generators
-from shardir.session.fallback.low_precision import LowPrecision
-from shardir.session.fallback.needs_program import needing_a_program, require_no_program
-from shardir.session.fallback.uncompiled import UncompiledTraining
+from shardir.session.fallback.needs_program import require_no_program
 from shardir.session.model_session import ModelSession
 from shardir.session.nesting import Outer, calling_from, is_generating
 from shardir.session.traces.forward_source import Arguments, call_with, inputs_among
 from shardir.support.errors import ShardirError
 
 
-class _Split(NamedTuple):
+class _SplitInput(NamedTuple):
+    """One of the caller's tensors, with the sharded copy that the model gets in its place."""
+
     original: torch.Tensor
     copy: torch.Tensor
     writes: int
-
-
-class Fallback:
-    """What all of one model's calls that run op by op share, those of its submodules too."""
-
-    def __init__(self, session: ModelSession, options: Options, is_local: bool) -> None:
-        self.session = session
-        self.options = options
-        self.is_local = is_local
-        self.precision = LowPrecision(session.live, PRECISIONS.get(options.precision or ""))
-        self.uncompiled = UncompiledTraining(session, needing_a_program(options, session.backend))
+    """The copy's version before the call."""
 
 
 class OpByOp:
-    """Runs `forward`, which is that of `module`."""
+    """Runs one module's own `forward` on sharded inputs. Each op communicates as it needs to."""
 
     def __init__(
         self, module: torch.nn.Module, forward: Callable[..., Any], fallback: Fallback
@@ -59,7 +48,10 @@ class OpByOp:
         self._hooked: dict[str, object] = {}
 
     def run(self, arguments: Arguments, reason: ShardirError) -> Any:
-        """Runs a call that has no program for this `reason`. A fault in it is raised as one device would."""
+        """Runs a call that has no program for this `reason`, and remarks on that once a place.
+
+        A fault in the model is raised as it would be on one device.
+        """
         if torch.is_grad_enabled():
             self._shard_gradients()
         result = self.call_if_allowed(arguments, reason)
@@ -73,24 +65,23 @@ class OpByOp:
         return result
 
     def call_if_allowed(self, arguments: Arguments, reason: ShardirError) -> Any:
-        """Refuses the call if that would drop an option."""
+        """Does `call`, or raises if running without a program would drop an option."""
         options = self._fallback.options
-        if (
-            not is_generating()
-        ):  # the options were chosen for training, and sampling has no way to leave them out
+        # The options were chosen for training, and sampling has no way to leave them out.
+        if not is_generating():
             asked = options if torch.is_grad_enabled() else options.for_evaluation()
             require_no_program(asked, self._session.backend, reason)
         return self.call(arguments, inputs_among(options.inputs, arguments))
 
     def call(self, arguments: Arguments, inputs: Mapping[Any, str] | None = None) -> Any:
-        """Runs on split copies of the arguments. What the model does to those is then done to the caller's."""
+        """Runs on split copies of the arguments, and carries any changes back to the caller's."""
         layouts = self._given_layouts(arguments, inputs) if inputs else {}
-        splits: dict[int, _Split] = {}
+        splits: dict[int, _SplitInput] = {}
 
         def split(path: trees.Path, tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) not in splits:
                 copy = self._split(tensor, layouts.get(path))
-                splits[id(tensor)] = _Split(tensor, copy, _writes(tensor, copy))
+                splits[id(tensor)] = _SplitInput(tensor, copy, _writes(tensor, copy))
             return splits[id(tensor)].copy
 
         copies = trees.map_tensors(arguments, split)
@@ -121,7 +112,7 @@ class OpByOp:
         return dict(zip(trees.paths(tree), map(layout_of, types), strict=True))
 
     def _split(self, tensor: torch.Tensor, given: Layout | None) -> torch.Tensor:
-        """The ops then split by example, as a program's would."""
+        """Returns an input on the ranks' device, by default split by rows as a program's is."""
         world = self._session.world
         if isinstance(tensor, LiveTensor) or tensor.layout != torch.strided:
             return tensor
@@ -129,41 +120,41 @@ class OpByOp:
         if not layout.split_axes:
             return sent_to(world.device, tensor)
         split = as_tensor(shards_in(tensor, layout, world).clone())
-        return (
-            split + sent_to(world.device, tensor - tensor.detach())
-            if tensor.requires_grad
-            else split
-        )
+        if tensor.requires_grad:  # adding zero leads the gradient back to the original
+            return split + sent_to(world.device, tensor - tensor.detach())
+        return split
 
     def _shard_gradients(self) -> None:
-        """Each gradient takes its layout as soon as it is made, or ZeRO would have no effect on them."""
+        """Has each gradient take its layout as soon as it is made, so that ZeRO saves memory."""
         for name, parameter in self._session.live.tensors.items():
             if parameter.requires_grad:
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
                 if self._hooked.get(name) is not node:
                     self._hooked[name] = node
-                    node.register_prehook(_Placing(self._session, name))
+                    node.register_prehook(_PlaceGradient(self._session, name))
 
 
 def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:
-    """How often a copy has been written. An ordinary tensor that was made in inference mode keeps no count."""
+    """Returns how often a copy has been written, or 0 if it keeps no count or is no copy."""
     is_counted = isinstance(copy, LiveTensor) or not copy.is_inference()
     return version_of(copy)() if copy is not original and is_counted else 0
 
 
-class _Placing:
+class _PlaceGradient:
+    """A hook that moves one parameter's gradient to the layout in which it is updated."""
+
     def __init__(self, session: ModelSession, name: str) -> None:
-        self._state, self._world, self._name = session.state, session.world, name
+        self._state = session.state
+        self._world = session.world
+        self._name = name
 
     def __call__(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         (gradient,) = gradients
-        is_settled = not (isinstance(gradient, LiveTensor) and ref_of(gradient).storage.unsettled)
-        if (
-            gradient is None
-            or not is_settled
-            or torch.is_grad_enabled()
-            or self._name not in self._state.entries
-        ):
+        if gradient is None or self._name not in self._state.entries:
+            return gradients
+        is_unsettled = isinstance(gradient, LiveTensor) and ref_of(gradient).storage.unsettled
+        creates_graph = torch.is_grad_enabled()
+        if is_unsettled or creates_graph:
             return gradients
         shards = shards_in(gradient, self._state.update_layout(self._name), self._world).clone()
         return (live(Ref.to_all_of(Storage([shards], gradient.dtype))),)

@@ -1,4 +1,4 @@
-"""Refusing a loop that trains a model only through its submodules, under an option that needs a program."""
+"""Refusing a loop that trains only through submodules, under an option that needs a program."""
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -10,7 +10,11 @@ from shardir.support.errors import ShardirError
 
 
 class UncompiledTraining:
-    """Beside calls of the model, one of a submodule is the loop's own code. Without any, the options would be lost."""
+    """Raises at an optimizer's step if the loop has called submodules, and never the model.
+
+    Beside calls of the model, one of a submodule counts as the loop's own code. Without any, the
+    options would silently have no effect.
+    """
 
     def __init__(self, session: ModelSession, options: str) -> None:
         """`options` names those that need a program."""
@@ -21,6 +25,7 @@ class UncompiledTraining:
             hook_while_alive(register_optimizer_step_post_hook, self._check)
 
     def note_call_of_part(self) -> None:
+        """Remembers where the loop first calls a submodule for training."""
         if self.options and self._where is None and torch.is_grad_enabled():
             self._where = "{}:{}".format(*position_here())
 
@@ -30,7 +35,8 @@ class UncompiledTraining:
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
         if any(id(parameter) in self._session.live.names for parameter in held):
             raise ShardirError(
-                f"the loop calls only submodules of the model, and those run op by op, where {self.options} cannot be "
-                f"honoured. Leave out {self.options}, or move these calls into the model's forward",
+                "the loop calls only submodules of the model, and those run op by op, where "
+                f"{self.options} cannot be honoured. Leave out {self.options}, or move these calls "
+                "into the model's forward",
                 self._where,
             )

@@ -1,7 +1,6 @@
 """`local=True`: a global batch that no rank has, since each brings its own rows."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,38 +51,43 @@ class Rows(NamedTuple):
 
 
 class LocalBatch:
-    """The batches of all `dp` coordinates, end to end. Making it is collective, and agrees on the shapes."""
+    """The batches of all `dp` coordinates, end to end, while the rows stay on their ranks.
+
+    Making it is collective: the ranks exchange their shapes, and pad to the same lengths.
+    """
 
     def __init__(
         self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature | None, padding: Padding
     ) -> None:
-        self._world, self._dp = world, mesh.axes_for(AxisRole.DATA)
+        """`first` says which dims hold the rows. Without it, each tensor's first dim does."""
+        self._world = world
         self._mesh = mesh
+        self._dp = mesh.axes_for(AxisRole.DATA)
         self._own: dict[int, dict[Path, torch.Tensor]] = {}
+        """This process's tensors, by `dp` coordinate."""
         gathered = gather(world.all_gather_object, lambda: self._take(batch, padding))
         parts = sorted((part for own in gathered for part in own), key=lambda part: part.at)
         _, tree, shapes, fills = parts[0]
         self._shapes = {part.at: part.shapes for part in parts}
         self._passed = {part.at: dict(part.shapes) for part in parts}
+        """The shapes before any padding."""
         self._fills = fills
         self._dims = _row_dims(first, shapes)
         for part in parts:
             self._require_alike(parts[0], part)
         for path, fill in fills.items():
             self._pad(path, fill)
-        shapes = self._shapes[0]
-        self._paths = {}
-        proxies = []
-        for path, (shape, dtype) in shapes.items():
-            if (dim := self._dims[path]) is not None:
-                shape = (*shape[:dim], sum(self._counts(path)), *shape[dim + 1 :])
-            proxies.append(torch.zeros((), dtype=dtype).expand(shape))
-            self._paths[id(proxies[-1])] = path
-        self.template = trees.unflatten(tree, proxies)
+
+        proxies = {path: self._global_proxy(path) for path in self._shapes[0]}
+        self._paths = {id(proxy): path for path, proxy in proxies.items()}
+        self.template = trees.unflatten(tree, list(proxies.values()))
         """A batch of the global shapes, which takes no memory."""
 
     def cutter(self, leaves: Sequence[torch.Tensor], layouts: Sequence[Layout | None]) -> Cutter:
-        """For a program whose arguments are these `leaves` of the template. Collective if rows must change hands."""
+        """Returns what gives a program its shards of these `leaves` of the template.
+
+        Collective if rows must change hands.
+        """
         paths = [self._paths.get(id(leaf)) for leaf in leaves]
         placed = (
             (path, layout)
@@ -94,14 +98,14 @@ class LocalBatch:
         wholes = self._joined(misplaced) if misplaced else {}
 
         def cut(index: int, layout: Layout, rank: int) -> torch.Tensor:
-            if (path := paths[index]) is None:  # it came from elsewhere, and is global already
+            path = paths[index]
+            if path is None:  # it came from elsewhere, and is global already
                 return shards.cut(leaves[index], layout, rank)
             if path in wholes:
                 return shards.cut(wholes[path], layout, rank)
-            own, dim = (
-                self._own[position_along(self._dp, self._mesh.coords(rank))][path],
-                self._dims[path],
-            )
+            at = position_along(self._dp, self._mesh.coords(rank))
+            own = self._own[at][path]
+            dim = self._dims[path]
             dims = (
                 algebra.whole(own.shape[i]) if i == dim else split
                 for i, split in enumerate(layout.dims)
@@ -115,7 +119,8 @@ class LocalBatch:
         (own,) = self._own
         found = {}
         for proxy in trees.flatten(self.template)[0]:
-            if self._dims[path := self._paths[id(proxy)]] == 0:
+            path = self._paths[id(proxy)]
+            if self._dims[path] == 0:
                 passed = {at: shapes[path][0] for at, shapes in self._passed.items()}
                 is_padded = any(shape[1:] != proxy.shape[1:] for shape in passed.values())
                 fill = self._fills.get(path, 0)
@@ -125,14 +130,24 @@ class LocalBatch:
         return found
 
     def whole(self) -> Any:
-        """The global batch itself. Collective."""
-        (tensors, tree), own = trees.flatten(self.template), next(iter(self._own.values()))
+        """Returns the global batch itself. Collective."""
+        tensors, tree = trees.flatten(self.template)
+        own = next(iter(self._own.values()))
         paths = [self._paths[id(tensor)] for tensor in tensors]
         joined = self._joined([path for path in paths if self._dims[path] is not None])
         return trees.unflatten(tree, (joined.get(path, own[path]) for path in paths))
 
+    def _global_proxy(self, path: Path) -> torch.Tensor:
+        shape, dtype = self._shapes[0][path]
+        dim = self._dims[path]
+        if dim is not None:
+            shape = (*shape[:dim], sum(self._counts(path)), *shape[dim + 1 :])
+        return torch.zeros((), dtype=dtype).expand(shape)
+
     def _take(self, batch: Any, padding: Padding) -> list[_Part]:
-        count, world = self._mesh.size_for(AxisRole.DATA), self._world
+        """Keeps this process's tensors, and returns what to tell the other ranks of them."""
+        count = self._mesh.size_for(AxisRole.DATA)
+        world = self._world
         if not world.simulated:
             batches = {position_along(self._dp, self._mesh.coords(world.ranks[0])): batch}
         elif isinstance(batch, list | tuple) and len(batch) == count:
@@ -140,7 +155,8 @@ class LocalBatch:
         else:
             axes = " x ".join(axis.name for axis in self._dp) or "dp"
             raise ShardirError(
-                f"in the simulator, local=True takes a list of {count} batches, one a {axes} coordinate"
+                f"in the simulator, local=True takes a list of {count} batches, "
+                f"one a {axes} coordinate"
             )
         parts = []
         for at, own in batches.items():
@@ -151,45 +167,41 @@ class LocalBatch:
         return parts
 
     def _require_alike(self, first: _Part, other: _Part) -> None:
-        def fixed_sizes(shapes: Shapes) -> dict[Path, object]:
-            return {
-                path: (
-                    dtype,
-                    [
-                        None if self._may_differ(path, i, first) else size
-                        for i, size in enumerate(shape)
-                    ],
-                )
-                for path, (shape, dtype) in shapes.items()
-            }
-
-        at, proxy = other.at, partial(_proxy, other.tree, other.shapes)
+        """Raises unless two ranks' batches can be joined."""
+        at = other.at
         if other.shapes != self._shapes[at]:
             raise ShardirError(
-                f"the ranks at dp = {at} pass batches of different shapes, but must pass the same rows"
+                f"the ranks at dp = {at} pass batches of different shapes, "
+                "but must pass the same rows"
             )
-        if fixed_sizes(first.shapes) != fixed_sizes(other.shapes) or (
-            first.tree != other.tree and trees.match(first.tree, proxy()) is None
-        ):
+        has_same_sizes = self._fixed_sizes(first) == self._fixed_sizes(other)
+        if not has_same_sizes or not _have_same_structure(first, other):
             raise ShardirError(
-                f"with local=True the batches may differ only in their number of rows, but dp = 0 passes "
-                f"{describe(_proxy(first.tree, first.shapes))} and dp = {at} passes {describe(proxy())}; for other "
-                "lengths, add an attention_mask or say what to pad each tensor with, as in pad={'x': 0, 'y': -100}"
+                "with local=True the batches may differ only in their number of rows, but dp = 0 "
+                f"passes {describe(_proxy(first))} and dp = {at} passes {describe(_proxy(other))}; "
+                "for other lengths, add an attention_mask or say what to pad each tensor with, as "
+                "in pad={'x': 0, 'y': -100}"
             )
-        if repr(sorted(first.fills.items(), key=repr)) != repr(
-            sorted(other.fills.items(), key=repr)
-        ):
+        if _text_of(first.fills) != _text_of(other.fills):
             raise ShardirError(
                 f"dp = 0 and dp = {at} pad with different values; pass every rank the same pad="
             )
 
-    def _may_differ(self, path: Path, dim: int, first: _Part) -> bool:
-        """A tensor that `dp` does not split is every rank's alike."""
+    def _fixed_sizes(self, part: _Part) -> dict[Path, object]:
+        """Returns each tensor's dtype and shape, with None for the sizes that may differ."""
+        fixed: dict[Path, object] = {}
+        for path, (shape, dtype) in part.shapes.items():
+            sizes = [None if self._may_differ(path, i) else size for i, size in enumerate(shape)]
+            fixed[path] = dtype, sizes
+        return fixed
+
+    def _may_differ(self, path: Path, dim: int) -> bool:
+        """Returns whether a dim holds the rows, or can be padded in a tensor that has rows."""
         rows = self._dims.get(path)
-        return dim == rows or (rows is not None and path in first.fills)
+        return dim == rows or (rows is not None and path in self._fills)
 
     def _pad(self, path: Path, fill: float) -> None:
-        """Brings a tensor to the largest size that any rank has, in every dim but that of the rows."""
+        """Brings a tensor to the largest size that any rank has, in every dim but the rows'."""
         sizes = longest([shapes[path][0] for shapes in self._shapes.values()])
         for at, shapes in self._shapes.items():
             shape, dtype = shapes[path]
@@ -201,27 +213,29 @@ class LocalBatch:
                 self._own[at][path] = padded(self._own[at][path], wanted, fill)
 
     def _counts(self, path: Path) -> list[int]:
+        """Returns the number of rows that each `dp` coordinate has of a tensor."""
         return [shapes[path][0][self._dims[path] or 0] for shapes in self._shapes.values()]
 
     def _in_place(self, path: Path, layout: Layout) -> bool:
-        """Whether each rank has brought just the rows that the program wants of it."""
-        if (dim := self._dims[path]) is None:
+        """Returns whether each rank has brought just the rows that `layout` gives it."""
+        dim = self._dims[path]
+        if dim is None:
             return True
-        (split, *factors), dp = layout.dims[dim], tuple(axis for axis in self._dp if axis.size > 1)
+        split, *factors = layout.dims[dim]
+        dp = tuple(axis for axis in self._dp if axis.size > 1)
         if factors or split.axes != dp:
             return False
         return [len(split.span(coords)) for coords in grid(dp)] == self._counts(path)
 
     def _joined(self, paths: Sequence[Path]) -> dict[Path, torch.Tensor]:
+        """Returns these tensors of the global batch, on the CPU. Collective."""
         mine = {
             at: [own[path].detach().to("cpu", copy=True) for path in paths]
             for at, own in self._own.items()
         }
-        parts = {
-            at: tensors
-            for theirs in self._world.all_gather_object(mine)
-            for at, tensors in theirs.items()
-        }
+        parts: dict[int, list[torch.Tensor]] = {}
+        for theirs in self._world.all_gather_object(mine):
+            parts |= theirs
         return {
             path: torch.cat([parts[at][i] for at in self._shapes], self._dims[path] or 0)
             for i, path in enumerate(paths)
@@ -229,27 +243,36 @@ class LocalBatch:
 
 
 def _row_dims(first: ProgramSignature | None, shapes: Shapes) -> dict[Path, int | None]:
-    """The dim of each input that `dp` splits in the first program. An input that it lacks goes by dim 0."""
+    """Returns the dim of each input that `dp` splits in `first`, or dim 0 if that lacks it."""
     dims: dict[Path, int | None] = {
         path: 0 if shape else None for path, (shape, _) in shapes.items()
     }
     if first is None:
         return dims
-    paths = (
-        trees.paths(first.input_tree)
-        if first.input_tree
-        else [(i,) for i in range(len(first.inputs))]
-    )
+    if first.input_tree:
+        paths = trees.paths(first.input_tree)
+    else:
+        paths = [(index,) for index in range(len(first.inputs))]
     for path, layout in zip(paths, first.inputs, strict=False):
         if layout and path in shapes and len(layout.dims) == len(shapes[path][0]):
             dp = set(layout.mesh.axes_for(AxisRole.DATA))
-            dims[path] = next(
-                (i for i, dim in enumerate(layout.dims) if dp & {*algebra.axes_of(dim)}), None
-            )
+            split = (i for i, dim in enumerate(layout.dims) if dp & {*algebra.axes_of(dim)})
+            dims[path] = next(split, None)
     return dims
 
 
-def _proxy(tree: trees.Tree, shapes: Shapes) -> Any:
-    return trees.unflatten(
-        tree, (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes.values())
-    )
+def _have_same_structure(first: _Part, other: _Part) -> bool:
+    """Returns whether two batches nest alike. Their keys may come in any order."""
+    return first.tree == other.tree or trees.match(first.tree, _proxy(other)) is not None
+
+
+def _text_of(fills: Fills) -> str:
+    """Returns a form of the fills in which a NaN equals itself."""
+    return repr(sorted(fills.items(), key=repr))
+
+
+def _proxy(part: _Part) -> Any:
+    """Returns a batch like that of `part`, on the meta device."""
+    shapes = part.shapes.values()
+    tensors = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes)
+    return trees.unflatten(part.tree, tensors)

@@ -1,4 +1,4 @@
-"""One call under `local=True`. It takes a rank's own rows and gives them back, and runs on the global batch."""
+"""One call under `local=True`, which takes and returns a rank's own rows of the global batch."""
 
 import inspect
 import math
@@ -26,14 +26,19 @@ from shardir.session.traces.forward_source import Arguments
 from shardir.support.errors import ShardirError
 
 
-class _Split(NamedTuple):
+class _DataSplit(NamedTuple):
+    """Where the data axes split a tensor."""
+
     dim: int
     outer: int
     """The size of the factors that come before the split one in that dim."""
 
 
 class LocalCall:
-    """Making it is collective."""
+    """Turns a rank's arguments into the global batch's, and the result back into the rank's.
+
+    Making it is collective.
+    """
 
     def __init__(
         self, arguments: Arguments, session: ModelSession, module: torch.nn.Module
@@ -44,22 +49,21 @@ class LocalCall:
         self._mesh = session.state.mesh
         self._libraries = session.libraries
         self._own = own_arguments(arguments)
-        padding = Padding(
-            token=self._libraries.pad_token_of(module), names=_positional_names(type(module))
-        )
+        token = self._libraries.pad_token_of(module)
+        padding = Padding(token=token, names=_positional_names(type(module)))
         self.batch = LocalBatch(self._own, self._world, self._mesh, None, padding)
         self._rows = self.batch.rows()
         self._refuse_padding_beside_objects()
         self._joined = self._join_differentiable_inputs()
         self.template = self._completed(self.batch.template)
-        """The arguments in their global shapes. The rows stay where they are, for `batch` to cut."""
+        """The arguments in their global shapes. The rows stay in place, for `batch` to cut."""
 
     def whole(self) -> Arguments:
         """Returns the arguments of the global batch. Collective."""
         return self._completed(self.batch.whole())
 
     def own_rows(self, result: Any) -> Any:
-        """Returns the model's result with this rank's rows in place of the global batch's. Collective."""
+        """Returns the result with this rank's rows in place of the global batch's. Collective."""
         if self._mesh.size_for(AxisRole.DATA) == 1 or not self._first_rows:
             return result
         copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -80,25 +84,26 @@ class LocalCall:
 
     @property
     def _weight(self) -> float:
+        """This rank's share of the global batch's rows."""
         rows = self._first_rows
         return rows.own_count / sum(rows.counts) if rows else 1.0
 
     def _completed(self, batch: Arguments) -> Arguments:
+        """Returns `batch` with its differentiable inputs joined, and the arguments it lacks."""
         joined = trees.map_tensors(dict(batch), lambda path, tensor: self._joined.get(path, tensor))
         return {**self._arguments, **joined}
 
     def _join_differentiable_inputs(self) -> dict[trees.Path, torch.Tensor]:
+        """Returns the global tensor for each input that needs a gradient. Collective."""
+        if not torch.is_grad_enabled():
+            return {}
         tensors, tree = trees.flatten(self._own)
         inputs = zip(trees.paths(tree), tensors, strict=True)
-        is_on = torch.is_grad_enabled()
-        return {
-            path: self._join(path, tensor)
-            for path, tensor in inputs
-            if is_on and tensor.requires_grad
-        }
+        return {path: self._join(path, tensor) for path, tensor in inputs if tensor.requires_grad}
 
     def _join(self, path: trees.Path, own: torch.Tensor) -> Any:
-        if (rows := self._rows.get(path)) is None:
+        rows = self._rows.get(path)
+        if rows is None:
             return own
         lengths = dict(enumerate(own.shape[1:], start=1))
         shares = RowShares(self._world, self._mesh, rows.counts, rows.shape, 0, 1, lengths)
@@ -114,50 +119,54 @@ class LocalCall:
         return output
 
     def _shares_of(self, output: torch.Tensor) -> RowShares | None:
-        """Finds the rows in an output: a dim as long as they are many, or else a first dim that has them flattened."""
+        """Returns where an output has the ranks' rows, or None if it has none.
+
+        They are in a dim as long as they are many, or else flattened into the first dim.
+        """
         if not output.ndim or _is_state(output):
             return None
         split = _split_by_data(output)
         candidates = [rows.counts for rows in self._rows.values() if sum(rows.counts)]
         shares = partial(RowShares, self._world, self._mesh, shape=output.shape)
         for dim in (split.dim if split else 0, 0):
-            if counts := next(
-                (counts for counts in candidates if sum(counts) == output.shape[dim]), None
-            ):
-                return shares(
-                    counts, dim=dim, outer=1, lengths={} if dim else self._own_lengths(output.shape)
-                )
+            for counts in candidates:
+                if sum(counts) == output.shape[dim]:
+                    lengths = {} if dim else self._own_lengths(output.shape)
+                    return shares(counts, dim=dim, outer=1, lengths=lengths)
         if split is None or split.dim:
             return None
-        counts = next(
-            (counts for counts in candidates if len(output) % (split.outer * sum(counts)) == 0),
-            None,
-        )
-        return shares(counts, dim=0, outer=split.outer, lengths={}) if counts else None
+        for counts in candidates:
+            if len(output) % (split.outer * sum(counts)) == 0:
+                return shares(counts, dim=0, outer=split.outer, lengths={})
+        return None
 
     def _own_lengths(self, shape: Sequence[int]) -> dict[int, int]:
-        """Returns this rank's size in each dim of an output that is as long as a padded input. The labels decide."""
+        """Returns this rank's size in each dim of an output that is as long as a padded input."""
+        # The labels come last, so that they decide where inputs differ.
         inputs = sorted(self._rows.items(), key=lambda item: item[0][-1] == "labels")
-        return {
-            dim: own
-            for _, rows in inputs
-            for dim, (own, longest, size) in enumerate(
-                zip(rows.own_shape, rows.shape, shape, strict=False)
-            )
-            if dim and size == longest and rows.is_padded
-        }
+        lengths = {}
+        for _, rows in inputs:
+            sizes = zip(rows.own_shape, rows.shape, shape, strict=False)
+            for dim, (own, longest, size) in enumerate(sizes):
+                if rows.is_padded and dim > 0 and size == longest:
+                    lengths[dim] = own
+        return lengths
 
     def _refuse_padding_beside_objects(self) -> None:
         objects = [self._arguments[key] for key in self._arguments if key not in self._own]
         if objects and any(rows.is_padded for rows in self._rows.values()):
             raise ShardirError(
-                f"with local=True the ranks pass different lengths, but a {type(objects[0]).__name__} among the "
-                "arguments cannot be padded to match; pad all ranks' batches to one length"
+                "with local=True the ranks pass different lengths, but a "
+                f"{type(objects[0]).__name__} among the arguments cannot be padded to match; "
+                "pad all ranks' batches to one length"
             )
 
 
 def own_arguments(arguments: Arguments) -> Arguments:
-    """Returns those that are a rank's own. A live tensor, and an object such as a KV cache, is the global batch's."""
+    """Returns the arguments that hold a rank's own rows.
+
+    A live tensor, and an object such as a KV cache, belongs to the global batch already.
+    """
     return {key: value for key, value in arguments.items() if _is_ordinary_data(value)}
 
 
@@ -175,21 +184,19 @@ def _is_ordinary_data(value: object) -> bool:
 
 
 def _is_state(output: torch.Tensor) -> bool:
-    """Whether a call has returned a parameter or a buffer itself. It has no rows, however ZeRO splits it."""
+    """Returns whether an output is a parameter or buffer. It has no rows, even under ZeRO."""
     return isinstance(output, LiveTensor) and ref_of(output).storage.on_write is not None
 
 
-def _split_by_data(output: torch.Tensor) -> _Split | None:
-    """Returns where the data axes split an output. A view of a tensor that they split is taken to keep rows first."""
+def _split_by_data(output: torch.Tensor) -> _DataSplit | None:
+    """Returns where the data axes split an output, if they do."""
     if not isinstance(output, LiveTensor):
         return None
     ref = ref_of(output)
     for dim, factors in enumerate(ref.storage.best.layout.dims):
         for index, factor in enumerate(factors):
             if any(axis.has_role(AxisRole.DATA) for axis in factor.axes):
-                return (
-                    _Split(0, 1)
-                    if ref.views
-                    else _Split(dim, math.prod(each.size for each in factors[:index]))
-                )
+                if ref.views:  # a view is taken to keep the rows first
+                    return _DataSplit(0, 1)
+                return _DataSplit(dim, math.prod(each.size for each in factors[:index]))
     return None

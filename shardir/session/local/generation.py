@@ -1,4 +1,4 @@
-"""`generate` under `local=True`, where each rank brings its own prompts and gets its own continuations."""
+"""`generate` under `local=True`: each rank brings its own prompts, and gets their continuations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -38,8 +38,8 @@ def generate_own_rows(
 ) -> Any:
     """Returns what `generate` gives for this rank's prompts. Collective.
 
-    Ranks whose prompts have one length share a batch. Others take turns, since padding would change what
-    `max_length` and the penalties see.
+    Ranks whose prompts have one length share a batch. Others take turns, since padding would change
+    what `max_length` and the penalties see.
     """
     own = position_along(mesh.axes_for(AxisRole.DATA), mesh.coords(world.ranks[0]))
     tensors, tree = trees.flatten(own_arguments(arguments))
@@ -63,7 +63,7 @@ def _joined(prompts: Sequence[_Prompts], device: torch.device) -> Arguments:
 
 
 def _rows_of(result: Any, start: int, count: int, total: int) -> Any:
-    """Returns some prompts' part of a result, which has the same number of beams or samples for each prompt."""
+    """Returns the part of a result for `count` of `total` prompts, with all beams or samples."""
 
     def part(_: object, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.ndim or not total or len(tensor) % total:

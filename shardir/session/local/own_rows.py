@@ -1,7 +1,8 @@
 """Autograd across the border between a rank's own rows and the global batch.
 
-Each rank calls `backward()` on a loss of its own. What is differentiated is the mean of these losses, each weighted by
-the rank's share of the rows. For a loss that is a mean over rows, that is the loss of one device on the global batch.
+Each rank calls `backward()` on a loss of its own. What is differentiated is the mean of these
+losses, each weighted by the rank's share of the rows. For a loss that is a mean over rows, that is
+the loss of one device on the global batch.
 """
 
 from typing import Any
@@ -15,9 +16,11 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.eager.live.tensor import LiveTensor
 from shardir.session.local.row_shares import RowShares, summed_over_ranks
 
+_Gradients = tuple[torch.Tensor | None, ...]
+
 _OUTSIDE = (
-    "with local=True, a parameter outside the distributed model sees only one rank's rows, so its copies would drift "
-    "apart. Make it a part of the model"
+    "with local=True, a parameter outside the distributed model sees only one rank's rows, so its "
+    "copies would drift apart. Make it a part of the model"
 )
 
 
@@ -32,7 +35,7 @@ class OwnRows(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # pyright: ignore
+    def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:  # pyright: ignore
         _watch_outside_parameters(ctx.shares.world)
         return ctx.shares.joined(gradient * ctx.weight), None, None
 
@@ -51,13 +54,13 @@ class JoinedRows(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # pyright: ignore
+    def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:  # pyright: ignore
         _watch_outside_parameters(ctx.shares.world)
         return (ctx.shares.own(gradient) / ctx.weight).to(ctx.device), None, None, None
 
 
 class SharedOutput(torch.autograd.Function):
-    """An output without rows, such as the model's loss. All ranks have it, and each may use it in its own way."""
+    """Passes on an output without rows, such as the loss, and averages the ranks' gradients."""
 
     @staticmethod
     def forward(
@@ -69,27 +72,27 @@ class SharedOutput(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # pyright: ignore
+    def backward(ctx: Any, gradient: torch.Tensor) -> _Gradients:  # pyright: ignore
         term = gradient.double() * ctx.weight  # so that equal gradients come back unchanged
         return summed_over_ranks(term, *ctx.place).first.to(gradient.dtype), None, None, None
 
 
 _watching: list[RemovableHandle] = []
-"""It has one item from a backward pass through a rank's own rows until the next call of a model."""
+"""The optimizers' hook, from a backward pass through a rank's own rows until the next call."""
 
 
 def stop_watching_outside_parameters() -> None:
+    """Removes the hook that the last backward pass has added, if any."""
     while _watching:
         _watching.pop().remove()
 
 
 def _watch_outside_parameters(world: World) -> None:
-    """Has the ranks compare the gradients that an optimizer is about to apply to ordinary parameters."""
+    """Has the ranks compare the gradients of ordinary parameters before an optimizer uses them."""
 
     def compare(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for parameter in (
-            parameter for group in optimizer.param_groups for parameter in group["params"]
-        ):
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        for parameter in parameters:
             if not isinstance(parameter, LiveTensor) and parameter.grad is not None:
                 name = f"the gradient of an ordinary parameter of shape {list(parameter.shape)}"
                 world.expect_equal(name, parameter.grad, _OUTSIDE)

@@ -1,4 +1,4 @@
-"""Padding local batches of different lengths to the longest, as a collator on one device would have."""
+"""Padding local batches of different lengths to the longest, as a collator on one device would."""
 
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
@@ -13,23 +13,20 @@ from shardir.support.errors import ShardirError
 Fills = dict[trees.Path, float]
 
 _MASKED = {
-    **dict.fromkeys(
-        (
-            "attention_mask",
-            "token_type_ids",
-            "position_ids",
-            "inputs_embeds",
-            "decoder_attention_mask",
-        ),
-        0,
-    ),
+    "attention_mask": 0,
+    "token_type_ids": 0,
+    "position_ids": 0,
+    "inputs_embeds": 0,
+    "decoder_attention_mask": 0,
     "labels": -100,
 }
-"""What transformers' collators pad with. Its models ignore such positions, but only if they are given the mask."""
+"""What transformers' collators pad with. Its models ignore such positions only given the mask."""
 _TOKENS = ("input_ids", "decoder_input_ids")
 
 
 class Padding(NamedTuple):
+    """All that is known about what a batch's tensors may be padded with."""
+
     given: Mapping[Any, float] | None = None
     """The user's values, by the batch's keys or positions."""
     token: int | None = None
@@ -38,32 +35,37 @@ class Padding(NamedTuple):
     """The names of the arguments that a call passes by position."""
 
     def fills_for(self, tree: trees.Tree) -> Fills:
-        """The value that each tensor may be padded with."""
-        given, paths = {} if self.given is None else self.given, trees.paths(tree)
-        if not isinstance(given, Mapping) or not all(
-            isinstance(value, Real) for value in given.values()
-        ):
+        """Returns the value to pad each tensor with. One that has none must not be padded."""
+        given = {} if self.given is None else self.given
+        is_valid = isinstance(given, Mapping) and all(isinstance(x, Real) for x in given.values())
+        if not is_valid:
             raise ShardirError(
-                f"pad must be a dict from the batch's keys or positions to numbers, not {given!r:.100}"
+                "pad must be a dict from the batch's keys or positions to numbers, "
+                f"not {given!r:.100}"
             )
+        fills = self._fills_beside_masks(tree)
+        for key, value in given.items():
+            fills |= dict.fromkeys(paths_named_by("pad", key, tree), value)
+        return fills
+
+    def _fills_beside_masks(self, tree: trees.Tree) -> Fills:
+        """Returns transformers' values, for the tensors that have an `attention_mask` by them."""
         known: Mapping[Any, float] = _MASKED | dict.fromkeys(_TOKENS, self.token or 0)
         by_position: dict[trees.Path, trees.Path] = {
             (at,): (name,) for at, name in enumerate(self.names)
         }
-        named = {by_position.get(path, path): path for path in paths}
+        named = {by_position.get(path, path): path for path in trees.paths(tree)}
         masked = (name for name in named if name and (*name[:-1], "attention_mask") in named)
-        fills = {named[name]: known[name[-1]] for name in masked if name[-1] in known}
-        return fills | {
-            path: value for key, value in given.items() for path in paths_named_by("pad", key, tree)
-        }
+        return {named[name]: known[name[-1]] for name in masked if name[-1] in known}
 
 
 def longest(shapes: Collection[Sequence[int]]) -> tuple[int, ...]:
+    """Returns the largest size in each dim."""
     return tuple(map(max, zip(*shapes, strict=True)))
 
 
 def padded(tensor: torch.Tensor, shape: Sequence[int], fill: float) -> torch.Tensor:
-    """With `fill` after the end of each dim."""
+    """Returns a copy of `tensor` in `shape`, with `fill` after the end of each dim."""
     result = tensor.new_full(tuple(shape), fill)
     result[tuple(map(slice, tensor.shape))] = tensor.detach()
     return result

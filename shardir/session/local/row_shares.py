@@ -23,7 +23,7 @@ from shardir.session.local.padding import padded
 
 @dataclass(frozen=True)
 class RowShares:
-    """Where one global tensor has the ranks' rows: `dim` is seen as `outer x the rows x the rest`."""
+    """Where a global tensor has the ranks' rows: `dim` is seen as `outer x rows x the rest`."""
 
     world: World
     mesh: Mesh
@@ -37,11 +37,12 @@ class RowShares:
 
     def own(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a copy of this rank's rows. Collective, now or when it is first read."""
-        if not (isinstance(tensor, LiveTensor) and self._is_chunked):
-            return self._cut_from_whole(
-                tensor.full_tensor() if isinstance(tensor, LiveTensor) else tensor
-            )
-        if ref_of(tensor).storage.best.layout.contains(self._layout) and not ref_of(tensor).views:
+        if not isinstance(tensor, LiveTensor):
+            return self._cut_from_whole(tensor)
+        if not self._is_chunked:
+            return self._cut_from_whole(tensor.full_tensor())
+        ref = ref_of(tensor)
+        if ref.storage.best.layout.contains(self._layout) and not ref.views:
             return self._cut_from_shards(tensor)
         shape = [self.lengths.get(dim, size) for dim, size in enumerate(self._padded_shape)]
         meta = Meta.dense(tuple(shape), tensor.dtype)
@@ -54,15 +55,14 @@ class RowShares:
             return as_tensor(Shards.of(self.world, self._layout, [rows]))
         only_own = rows.new_zeros(self.shape)
         self._rows_in(only_own).copy_(rows.view(self._rows_in(only_own).shape))
-        return as_tensor(
-            summed_over_ranks(only_own, self.world, self.mesh).resharded(self._layout).clone()
-        )
+        summed = summed_over_ranks(only_own, self.world, self.mesh)
+        return as_tensor(summed.resharded(self._layout).clone())
 
     @property
     def _position(self) -> int:
-        return position_along(
-            self.mesh.axes_for(AxisRole.DATA), self.mesh.coords(self.world.ranks[0])
-        )
+        """This rank's `dp` coordinate."""
+        coords = self.mesh.coords(self.world.ranks[0])
+        return position_along(self.mesh.axes_for(AxisRole.DATA), coords)
 
     @property
     def _factors(self) -> tuple[Factor, Factor, Factor]:
@@ -72,7 +72,7 @@ class RowShares:
 
     @property
     def _is_chunked(self) -> bool:
-        """Whether the ranks have just the rows that a layout gives them, so that none need change hands."""
+        """Whether the ranks have just the rows that `_layout` gives them, so that none move."""
         rows = self._factors[1]
         return [rows.local_size(coords) for coords in grid(rows.axes)] == list(self.counts)
 
@@ -89,10 +89,10 @@ class RowShares:
         return [own if dim == self.dim else size for dim, size in enumerate(self.shape)]
 
     def _rows_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a view of this rank's rows, with `dim` unfolded into its three factors."""
         unfolded = tensor.unflatten(self.dim, [factor.size for factor in self._factors])
-        return unfolded.narrow(
-            self.dim + 1, sum(self.counts[: self._position]), self.counts[self._position]
-        )
+        start = sum(self.counts[: self._position])
+        return unfolded.narrow(self.dim + 1, start, self.counts[self._position])
 
     def _cut_from_whole(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._unpadded(self._rows_in(tensor).flatten(self.dim, self.dim + 2))
@@ -101,7 +101,7 @@ class RowShares:
         return self._unpadded(shards_in(tensor, self._layout, self.world).first)
 
     def _unpadded(self, rows: torch.Tensor) -> torch.Tensor:
-        """The loop may write to it, while a paused program still reads the original."""
+        """Returns a copy, since the loop may write to it while a paused program reads `rows`."""
         kept = tuple(slice(self.lengths.get(dim)) for dim in range(rows.ndim))
         return rows[kept].clone(memory_format=torch.contiguous_format)
 

@@ -11,7 +11,7 @@ from shardir.interop.private.tracing import is_recording
 
 
 class ForwardOfCopy:
-    """A copy of a distributed model, such as a reference model, is distributed too when it is first called or saved."""
+    """Distributes a copy, such as a reference model, when it is first called or saved."""
 
     def __init__(
         self,
@@ -20,7 +20,9 @@ class ForwardOfCopy:
         distribute: Callable[[torch.nn.Module], object],
     ) -> None:
         functools.update_wrapper(self, forward, updated=())
-        self._model, self._forward, self._distribute = model, forward, distribute
+        self._model = model
+        self._forward = forward
+        self._distribute = distribute
         self._distributed: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -29,8 +31,10 @@ class ForwardOfCopy:
         return self.distributed()(*args, **kwargs)
 
     def distributed(self) -> Callable[..., Any]:
+        """Returns the copy's distributed `forward`. The first call is collective."""
         if self._distributed is None:
-            outermost, self._model.forward = self._model.forward, self._forward
+            outermost = self._model.forward
+            self._model.forward = self._forward
             self._distribute(self._model)
             self._distributed = self._model.forward
             if outermost is not self:  # another library has wrapped this one
@@ -38,9 +42,8 @@ class ForwardOfCopy:
         return self._distributed
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        return ForwardOfCopy(
-            copy.deepcopy(self._model, memo), copy.deepcopy(self._forward, memo), self._distribute
-        )
+        model = copy.deepcopy(self._model, memo)
+        return ForwardOfCopy(model, copy.deepcopy(self._forward, memo), self._distribute)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (type(self._model).forward, self._model)

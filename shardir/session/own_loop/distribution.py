@@ -66,7 +66,7 @@ def session_of(model: object) -> ModelSession | None:
 def checkpointer_of(
     model: object, optimizer: Optimizers, trained_only: bool = False
 ) -> tuple[Checkpointer, CheckpointHooks]:
-    """Returns a distributed model's checkpointer, and its hooks for one save or load. Collective."""
+    """Returns a distributed model's checkpointer, with hooks for one save or load. Collective."""
     forward = getattr(model, "forward", None)
     if isinstance(forward, ForwardOfCopy):
         forward.distributed()

@@ -1,4 +1,7 @@
-"""The layouts that a plan gives the parameters before there is a trace. Calls that run op by op keep them."""
+"""The layouts that a plan gives the parameters before there is a trace.
+
+Calls that run op by op keep them.
+"""
 
 from collections.abc import Mapping
 
@@ -16,11 +19,14 @@ from shardir.passes.remarks import muted
 def planned_layouts(
     module: ModuleOp, model: torch.nn.Module, plan: str | Mapping[str, str] | None
 ) -> dict[str, Layout]:
-    """Returns the layout of each parameter that the plan names. `module` declares the model's state, and has no step.
+    """Returns the layout of each parameter that the plan names.
 
-    Without a trace, styles go by the layers' classes, and Megatron's plan by the order of the linear layers.
+    `module` declares the model's state, and has no step. So styles go by the layers' classes, and
+    Megatron's plan by the order of the linear layers.
     """
-    entries = _megatron(model) if plan == "megatron" else plan if isinstance(plan, Mapping) else {}
+    if plan == "megatron":
+        plan = _megatron(model)
+    entries = plan if isinstance(plan, Mapping) else {}
     mesh = mesh_of(module)
     module = module.clone()
     with muted():  # the first program checks the plan
@@ -35,29 +41,26 @@ def planned_layouts(
         state.symbol: state.tensor.layout or _hinted(module, state, state.symbol in tables)
         for state in states
     }
-    return {
-        name: layout for name, layout in layouts.items() if layout and layout.mesh == mesh
-    }  # unless it splits axes
+    # A plan that splits an axis has made another mesh, which the state is not on yet.
+    return {name: layout for name, layout in layouts.items() if layout and layout.mesh == mesh}
 
 
 def _hinted(module: ModuleOp, state: StateOp, is_table: bool) -> Layout | None:
-    """A hint names the dim that a linear layer has. An embedding has its features in the other."""
+    """Returns the layout that a style such as "colwise" asks for, if the state has one."""
     if state.hint is None:
         return None
     mesh = mesh_of(module)
+    # A hint names the dim of a linear layer. An embedding has its features in the other.
     split = 1 - state.hint.dim if is_table else state.hint.dim
-    sizes = enumerate(state.tensor.shape)
-    return Layout.of(
-        mesh,
-        (
-            (Factor(size, mesh.resolve(state.hint.axis) if dim == split else ()),)
-            for dim, size in sizes
-        ),
-    )
+    dims = [
+        (Factor(size, mesh.resolve(state.hint.axis) if dim == split else ()),)
+        for dim, size in enumerate(state.tensor.shape)
+    ]
+    return Layout.of(mesh, dims)
 
 
 def _megatron(model: torch.nn.Module) -> dict[str, str]:
-    """Of the linear layers in one module, the last is split by row and the others by column."""
+    """Returns a plan that splits each module's last linear layer by row, the others by column."""
     plan: dict[str, str] = {}
     for prefix, parent in model.named_modules():
         children = parent.named_children()

@@ -1,4 +1,4 @@
-"""A model's `generate`, with each of its steps a compiled call, and with the same samples on every rank."""
+"""A model's `generate`, with a compiled call for each token, and the same samples on all ranks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Forward = Callable[..., Any]
 
 
 class Generate:
-    """Takes the place of `generate` in one module. `forward()` gives what to call it through, unless that is gone."""
+    """Takes the place of `generate` in one module."""
 
     def __init__(
         self,
@@ -30,8 +30,9 @@ class Generate:
         forward: Callable[[], Forward | None] | None = None,
         mesh_of_rows: Mesh | None = None,
     ) -> None:
-        """By default it is called through its own `forward`, which is distributed, as that of a copy will be.
+        """`forward()` gives what to call for each token, or None once that is gone.
 
+        By default it is the module's own `forward`, which is distributed, as a copy's will be.
         With `mesh_of_rows`, each rank passes the prompts of its `dp` coordinate.
         """
         self._module = module
@@ -50,15 +51,15 @@ class Generate:
         before = vars(module).get("forward")
         if before is self._each_token:  # one `generate` has called another
             return generate(*args, **kwargs)
-        module.forward, self._each_token.forward = self._each_token, forward
+        self._each_token.forward = forward
+        module.forward = self._each_token
         try:
             with (
                 self._world.in_step("generate", numbered=True),
                 rank_0s_generators(self._world, keep=False),
             ):
-                return self._sample(
-                    functools.partial(call_with, generate), arguments_of(args, kwargs), self._world
-                )
+                arguments = arguments_of(args, kwargs)
+                return self._sample(functools.partial(call_with, generate), arguments, self._world)
         finally:
             self._each_token.forward = None
             if before is None:
@@ -71,9 +72,9 @@ class Generate:
     ) -> Any:
         mesh = self._mesh_of_rows if is_called_by_loop() else None
         with calling_from(Outer.GENERATE):
-            return (
-                generate_own_rows(generate, arguments, world, mesh) if mesh else generate(arguments)
-            )
+            if mesh:
+                return generate_own_rows(generate, arguments, world, mesh)
+            return generate(arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Generate:
         world = None if self._forward else self._world
@@ -84,19 +85,20 @@ class Generate:
 
 
 def generators_in(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The modules that sample by calling themselves. A wrapper such as PEFT's leaves that to the model inside it."""
+    """Returns the innermost modules that have a `generate`. A wrapper, as in PEFT, calls those."""
     found = [module for module in model.modules() if hasattr(type(module), "generate")]
-    return [
-        module
-        for module in found
-        if not any(inner in found for inner in list(module.modules())[1:])
-    ]
+
+    def is_wrapper(module: torch.nn.Module) -> bool:
+        return any(inner is not module and inner in found for inner in module.modules())
+
+    return [module for module in found if not is_wrapper(module)]
 
 
 class _WholeOutputs:
-    """Sampling takes many small ops on the last position's logits, which are quicker on ordinary tensors.
+    """Is a module's `forward` during `generate`, and gathers the outputs into ordinary tensors.
 
-    One of these serves all of a module's calls to `generate`, so that the guards find the module unchanged.
+    Sampling takes many small ops on the last position's logits, which are quicker on those. One of
+    these serves all of a module's calls to `generate`, so that guards find the module unchanged.
     """
 
     def __init__(self, module: Any, world: World | None) -> None:

@@ -1,8 +1,7 @@
-"""Counting what the loop holds beside a call against `memory_limit`: the optimizers' state, and gradients."""
+"""Counting the optimizers' state and the gradients that a loop holds against `memory_limit`."""
 
 import math
 import weakref
-from collections.abc import Iterable
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -17,7 +16,10 @@ _SLACK = 0.05
 
 
 class HeldMemory:
-    """The first plan leaves room for Adam's moments. When the loop turns out to hold more, the plan is made again."""
+    """Has the plan made again when the loop turns out to hold more than it left room for.
+
+    The first plan assumes Adam's moments, and no gradients that outlast a step.
+    """
 
     def __init__(self, session: ModelSession, options: Options) -> None:
         self._session = session
@@ -28,19 +30,20 @@ class HeldMemory:
             hook_while_alive(register_optimizer_step_post_hook, self._note_step)
 
     def update(self) -> None:
-        """Call it before each call that has a backward pass."""
+        """Drops the programs if the loop holds more now. Call it before each training call."""
         if not self._options.memory_limit:
             return
         before = self._session.programs.held
         parameters = [
             tensor for tensor in self._session.live.tensors.values() if tensor.requires_grad
         ]
-        moments = (
-            max(before.moments, self._moments(parameters)) if self._has_stepped else before.moments
-        )
+        moments = before.moments
+        if self._has_stepped:
+            moments = max(moments, self._moments(parameters))
         gradients = before.gradients or any(parameter.grad is not None for parameter in parameters)
         self._has_stepped = False
-        if (now := Held(moments, gradients)) != before:
+        now = Held(moments, gradients)
+        if now != before:
             self._session.programs.plan_again(now, self._options)
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -68,7 +71,6 @@ class HeldMemory:
 def _bytes_in(value: object) -> int:
     if isinstance(value, torch.Tensor):
         return value.numel() * value.element_size()
-    items: Iterable[object] = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    )
-    return sum(map(_bytes_in, items))
+    if isinstance(value, dict):
+        return sum(map(_bytes_in, value.values()))
+    return sum(map(_bytes_in, value)) if isinstance(value, list) else 0

@@ -1,7 +1,7 @@
 """What all the calls of one distributed model, and of its submodules, have in common."""
 
 from shardir.options.definitions import Options
-from shardir.session.fallback.op_by_op import Fallback
+from shardir.session.fallback.fallback import Fallback
 from shardir.session.model_session import ModelSession
 from shardir.session.own_loop.held_memory import HeldMemory
 

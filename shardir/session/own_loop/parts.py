@@ -16,15 +16,16 @@ from shardir.session.traces.forward_source import Arguments, arguments_of, call_
 
 
 def follow_calls_of(module: torch.nn.Module, loop: Loop) -> None:
-    """Makes the model's options and `local` hold for a submodule too. Without them its own code needs no help."""
+    """Makes the model's options and `local` hold for a submodule too, if any of them needs that."""
     has_state = next(module.parameters(), next(module.buffers(), None)) is not None
-    if has_state and (
-        loop.fallback.precision.dtype or loop.is_local or loop.fallback.uncompiled.options
-    ):
+    needs_help = loop.fallback.precision.dtype or loop.is_local or loop.fallback.uncompiled.options
+    if has_state and needs_help:
         route_calls(module, _PartCall(module, loop))
 
 
 class _PartCall:
+    """Takes the place of one submodule's `__call__`, hooks included."""
+
     def __init__(self, module: torch.nn.Module, loop: Loop) -> None:
         self._module = module
         self._loop = loop
@@ -37,14 +38,12 @@ class _PartCall:
         tensors = trees.tensors_in(arguments)
         if not tensors:  # reading a parametrized weight is such a call
             return self._call(*args, **kwargs)
-        if (
-            is_inside_forward() and not self._loop.fallback.precision.is_applied
-        ):  # perhaps of a model that shares it
+        if is_inside_forward() and not self._loop.fallback.precision.is_applied:
+            # The forward pass may be that of another model, which shares this submodule.
             return self._call(*args, **kwargs)
         self._loop.fallback.uncompiled.note_call_of_part()
-        is_global = any(isinstance(tensor, LiveTensor) for tensor in tensors) or not own_arguments(
-            arguments
-        )
+        has_live_input = any(isinstance(tensor, LiveTensor) for tensor in tensors)
+        is_global = has_live_input or not own_arguments(arguments)
         if self._loop.is_local and is_called_by_loop() and not is_global:
             return self._on_own_rows(arguments)
         with (
@@ -56,12 +55,11 @@ class _PartCall:
     def _on_own_rows(self, arguments: Arguments) -> Any:
         with self._loop.session.world.in_step(f"a call of {type(self._module).__name__}"):
             local = LocalCall(arguments, self._loop.session, self._module)
-            return local.own_rows(
-                OpByOp(self._module, self, self._loop.fallback).call(local.whole())
-            )
+            op_by_op = OpByOp(self._module, self, self._loop.fallback)
+            return local.own_rows(op_by_op.call(local.whole()))
 
     def _for_recurrent_layer(self, arguments: Arguments) -> Arguments:
-        """It compares its input's dtype with its weights' before it runs any op."""
+        """Casts an RNN's inputs, since it checks their dtype before it runs any op."""
         dtype = self._loop.fallback.precision.dtype
         if dtype is None or not isinstance(self._module, torch.nn.RNNBase):
             return arguments

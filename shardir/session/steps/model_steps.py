@@ -78,7 +78,8 @@ class ModelSteps(Steps):
         if self._trains(mode) and not torch.is_grad_enabled():
             raise ShardirError(
                 "the step was called under no_grad or inference_mode, but it always trains; for "
-                "validation, use step.evaluate(batch), or step.evaluate(batch, fn=loss) for the loss"
+                "validation, use step.evaluate(batch), or step.evaluate(batch, fn=loss) for the "
+                "loss"
             )
         self.session.sync()
         self.session.hyperparameters.follow(self._source.optimizers)

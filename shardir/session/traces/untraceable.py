@@ -1,4 +1,4 @@
-"""Remembering which calls could not be traced, so that just those go op by op without another try."""
+"""Remembering which calls could not be traced, so that those go op by op without another try."""
 
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping
@@ -22,7 +22,7 @@ RETRY_EVERY = 16
 
 
 class _Failure(NamedTuple):
-    """What a failed trace depended on. While all of it is the same, another trace would fail in the same way."""
+    """What a failed trace depended on. While all of it is the same, a new one would fail too."""
 
     call: object
     scope: Scope
@@ -33,9 +33,9 @@ class _Failure(NamedTuple):
 class Untraceable:
     """The failed traces of one `forward`.
 
-    A call with other arguments, or after a change to the Python state that the trace read, is tried anew. A model that
-    can never be traced may change that state at every call, as by drawing a random number, so the tries thin out. They
-    go by a count of calls, which is the same on every rank.
+    A call with other arguments, or after a change to the Python state that the trace read, is tried
+    anew. A model that can never be traced may change that state at every call, as by drawing a
+    random number, so the tries thin out. They go by a count of calls, which all ranks share.
     """
 
     def __init__(self, source: SourceModel) -> None:
@@ -63,24 +63,23 @@ class Untraceable:
         try:
             return traces.select(batch, mode)
         except ShardirError as error:
-            reason = ShardirError(
-                error.message, error.where
-            )  # a traceback would keep the batch alive
+            # A new one, since a traceback would keep the batch alive.
+            reason = ShardirError(error.message, error.where)
         scope = traces.last_scope or Scope()
-        self._failures.appendleft(
-            _Failure(self._describe(batch, mode), scope, self._state(mode, scope), reason)
-        )
+        failure = _Failure(self._describe(batch, mode), scope, self._state(mode, scope), reason)
+        self._failures.appendleft(failure)
         return reason
 
     def _known_error(self, batch: Any, mode: Mode) -> ShardirError | None:
+        """Returns the error of an earlier trace that saw just what a new one would."""
         if not self._failures:
             return None
         call = self._describe(batch, mode)
         state = cache(lambda scope: self._state(mode, scope))
-        alike = (failure for failure in self._failures if failure.call == call)
-        return next(
-            (failure.error for failure in alike if failure.state == state(failure.scope)), None
-        )
+        for failure in self._failures:
+            if failure.call == call and failure.state == state(failure.scope):
+                return failure.error
+        return None
 
     def _state(self, mode: Mode, scope: Scope) -> tuple[Any, ...]:
         return Snapshot(self._source.roots(mode), scope).key
@@ -90,11 +89,12 @@ class Untraceable:
         return self._source.settings(mode), _outline(batch, exact=True)
 
     def _kind_of(self, batch: Any) -> Hashable:
+        """Returns what failures in a row are counted by, which leaves out shapes and numbers."""
         return self._source.model.training, torch.is_grad_enabled(), _outline(batch, exact=False)
 
 
 def _outline(value: Any, exact: bool) -> Hashable:
-    """Returns the nesting and the flags of some arguments. With `exact`, also their shapes, numbers and strings."""
+    """Returns the nesting and flags of arguments. `exact` adds shapes, numbers and strings."""
     if isinstance(value, torch.Tensor):
         return value.dtype, tuple(value.shape) if exact else None
     if isinstance(value, list | tuple):
