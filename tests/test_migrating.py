@@ -137,6 +137,32 @@ def other_shapes_of_outputs(rank):
     assert_close(shardir.distribute(seeded(Tokens), Mesh(dp=2), local=True)(x), seeded(Tokens)(x))
 
 
+class Pairs(nn.Linear):
+    """With 8 rows, all dims are 8 long: those of rows, of pairs of rows, and of features alone."""
+
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden, hidden @ hidden.T, hidden.softmax(1).mean(0), hidden.cumsum(0).T
+
+
+def sizes_that_equal_the_batchs(rank):
+    x, _ = batch(0)
+    eager = seeded(lambda: Pairs(6, 8))
+    model = shardir.distribute(seeded(lambda: Pairs(6, 8)), Mesh(dp=2), local=True)
+    spans = slice(0, 5), slice(5, 8)
+    own = spans[rank]
+    hidden, pairs, means, sums = eager(x)
+    found = model(x[own])
+    assert_close(found, (hidden[own], pairs[own, own], means, sums[:, own]))
+
+    def loss(pairs, means):
+        return functional.cross_entropy(pairs, torch.arange(len(pairs))) + means.square().sum()
+
+    loss(found[1], found[2]).backward()
+    sum(len(x[span]) / 8 * loss(pairs[span, span], means) for span in spans).backward()
+    assert_close(plain(model.weight.grad), eager.weight.grad)
+
+
 def scaled_and_logged(rank):
     """With autocast, a scaler that skips a step for one rank's overflow, and a loss that is reduced for the log."""
     model = shardir.distribute(seeded(Net), Mesh(dp=2), local=True)
@@ -173,6 +199,7 @@ def loops_for_ddp(rank):
     trains_as_one_device(rank, Mesh(dp=2), [4, 4], lambda: Net(reads=True), zero=3)
     chained_models(rank)
     other_shapes_of_outputs(rank)
+    sizes_that_equal_the_batchs(rank)
     scaled_and_logged(rank)
     a_head_outside(rank)
 

@@ -2,13 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from shardir.dialects.dist.axes import AxisRole
+from shardir.dialects.dist.mesh import position_along
 from shardir.eager.live.tensor import LiveTensor, ref_of
 from shardir.interop import trees
 from shardir.session.autograd.inner_gradients import watch_copies
@@ -20,6 +21,7 @@ from shardir.session.local.own_rows import (
     stop_watching_outside_parameters,
 )
 from shardir.session.local.padding import Padding
+from shardir.session.local.row_dims import DimsByOutput
 from shardir.session.local.row_shares import RowShares
 from shardir.session.model_session import ModelSession
 from shardir.session.traces.forward_source import Arguments
@@ -62,15 +64,30 @@ class LocalCall:
         """Returns the arguments of the global batch. Collective."""
         return self._completed(self.batch.whole())
 
-    def own_rows(self, result: Any) -> Any:
-        """Returns the result with this rank's rows in place of the global batch's. Collective."""
+    def doubled(self) -> Arguments:
+        """Returns arguments with twice the global batch's rows, which take no memory."""
+
+        def double(path: trees.Path, tensor: torch.Tensor) -> torch.Tensor:
+            if path not in self._rows:
+                return tensor
+            shape = 2 * len(tensor), *tensor.shape[1:]
+            return torch.zeros((), dtype=tensor.dtype).expand(shape)
+
+        return trees.map_tensors(dict(self.template), double)
+
+    def own_rows(self, result: Any, row_dims: Callable[[], DimsByOutput] = dict) -> Any:
+        """Returns the result with this rank's rows in place of the global batch's. Collective.
+
+        `row_dims` is asked about any output whose sizes and layout leave a doubt.
+        """
         if self._mesh.size_for(AxisRole.DATA) == 1 or not self._first_rows:
             return result
         copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-        def own(_: object, output: torch.Tensor) -> torch.Tensor:
+        def own(path: trees.Path, output: torch.Tensor) -> torch.Tensor:
             if id(output) not in copies:
-                copies[id(output)] = output, self._own_output(output)
+                dims = row_dims().get(path) if self._is_in_doubt(output) else None
+                copies[id(output)] = output, self._own_output(output, dims)
             return copies[id(output)][1]
 
         result = trees.map_tensors(result, own)
@@ -109,36 +126,59 @@ class LocalCall:
         shares = RowShares(self._world, self._mesh, rows.counts, rows.shape, 0, 1, lengths)
         return JoinedRows.apply(own, shares, self._weight or 1.0, rows.fill)
 
-    def _own_output(self, output: torch.Tensor) -> Any:
-        if shares := self._shares_of(output):
-            return OwnRows.apply(output, shares, self._weight)
+    def _counts_for(self, size: int) -> list[int] | None:
+        """Returns the ranks' shares of an input that has `size` rows in all, if there is one."""
+        shares = (rows.counts for rows in self._rows.values())
+        return next((counts for counts in shares if size and sum(counts) == size), None)
+
+    def _is_in_doubt(self, output: torch.Tensor) -> bool:
+        """Returns whether a dim is as long as the batch, although the data axes do not split it."""
+        split = _split_by_data(output)
+        others = (size for dim, size in enumerate(output.shape) if not split or dim != split.dim)
+        return any(map(self._counts_for, others))
+
+    def _own_output(self, output: torch.Tensor, dims: Sequence[int] | None) -> Any:
+        """Returns this rank's part of an output whose rows are in `dims`, if those are known."""
+        has_rows = output.ndim and dims != [] and not _is_state(output)
+        if has_rows and (shares := self._shares_of(output, dims)):
+            own: Any = OwnRows.apply(output, shares, self._weight)
+            for dim in set(dims or ()) - {shares.dim}:
+                own = self._narrowed(own, dim)
+            return own
         if output.ndim == 0 and output.is_floating_point() and self._first_rows:
             self._libraries.note_global_loss(sum(self._first_rows.counts))
         if output.requires_grad and not isinstance(output, LiveTensor):
             return SharedOutput.apply(output, self._world, self._mesh, self._weight)
         return output
 
-    def _shares_of(self, output: torch.Tensor) -> RowShares | None:
+    def _shares_of(self, output: torch.Tensor, dims: Sequence[int] | None) -> RowShares | None:
         """Returns where an output has the ranks' rows, or None if it has none.
 
         They are in a dim as long as they are many, or else flattened into the first dim.
         """
-        if not output.ndim or _is_state(output):
-            return None
         split = _split_by_data(output)
-        candidates = [rows.counts for rows in self._rows.values() if sum(rows.counts)]
         shares = partial(RowShares, self._world, self._mesh, shape=output.shape)
-        for dim in (split.dim if split else 0, 0):
-            for counts in candidates:
-                if sum(counts) == output.shape[dim]:
-                    lengths = {} if dim else self._own_lengths(output.shape)
-                    return shares(counts, dim=dim, outer=1, lengths=lengths)
+        for dim in (split.dim if split else 0, *(dims or [0])):
+            counts = self._counts_for(output.shape[dim])
+            if counts and (dims is None or dim in dims):
+                lengths = {} if dim else self._own_lengths(output.shape)
+                lengths = {at: size for at, size in lengths.items() if at not in (dims or ())}
+                return shares(counts, dim=dim, outer=1, lengths=lengths)
         if split is None or split.dim:
             return None
-        for counts in candidates:
-            if len(output) % (split.outer * sum(counts)) == 0:
-                return shares(counts, dim=0, outer=split.outer, lengths={})
+        for rows in self._rows.values():
+            if sum(rows.counts) and len(output) % (split.outer * sum(rows.counts)) == 0:
+                return shares(rows.counts, dim=0, outer=split.outer, lengths={})
         return None
+
+    def _narrowed(self, own: torch.Tensor, dim: int) -> torch.Tensor:
+        """Cuts a further dim of rows, such as the columns of a similarity matrix, to this rank's."""
+        counts = self._counts_for(own.shape[dim])
+        if counts is None:
+            return own
+        coords = self._mesh.coords(self._world.ranks[0])
+        position = position_along(self._mesh.axes_for(AxisRole.DATA), coords)
+        return own.narrow(dim, sum(counts[:position]), counts[position]).contiguous()
 
     def _own_lengths(self, shape: Sequence[int]) -> dict[int, int]:
         """Returns this rank's size in each dim of an output that is as long as a padded input."""

@@ -24,6 +24,7 @@ from shardir.session.autograd.invocation import Invocation
 from shardir.session.fallback.op_by_op import OpByOp
 from shardir.session.local.batch import LocalBatch
 from shardir.session.local.call import LocalCall
+from shardir.session.local.row_dims import RowDims
 from shardir.session.model_session import Prepared
 from shardir.session.nesting import is_called_by_loop
 from shardir.session.own_loop.copies import ForwardOfCopy
@@ -75,6 +76,7 @@ class DistributedForward:
         options = loop.options
         self._source = SourceForward(session.model, self._forward, options, session.world.device)
         self._untraceable = Untraceable(self._source)
+        self._row_dims = RowDims(self._source)
         self._traces: dict[bool, TraceCache] = {}
         """By whether a call has objects, since generating has other shapes than training."""
         self._compiles_with_objects: Counter[tuple[int | str, ...]] = Counter()
@@ -133,9 +135,15 @@ class DistributedForward:
 
         def run() -> Any:
             result = self._run_trace(found, arguments, local.batch if local else None)
-            return local.own_rows(result) if local else result
+            return self._own_rows(result, found, local) if local else result
 
         return Choice(details, run)
+
+    def _own_rows(self, result: Any, found: _Found, local: LocalCall) -> Any:
+        if found.objects:  # their rows cannot be doubled
+            return local.own_rows(result)
+        digest = found.selection.guard.digest
+        return local.own_rows(result, lambda: self._row_dims.of(digest, result, local.doubled))
 
     def _choose_for_stand_ins(self, arguments: Arguments, local: LocalCall | None) -> Choice[Any]:
         """Runs a call under `functional_call` op by op.
