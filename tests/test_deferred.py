@@ -8,7 +8,7 @@ import torch
 
 from shardir import ShardirError
 from shardir.checkpoint.chunks import Chunk, Stored, read_whole, tiles
-from shardir.checkpoint.deferred import Deferred
+from shardir.checkpoint.deferred import DeferredRead
 
 
 def by_rows(tensor, name):
@@ -16,7 +16,7 @@ def by_rows(tensor, name):
         Chunk((i, 0), (1, tensor.shape[1]), partial(tensor.narrow, 0, i, 1), bool)
         for i in range(len(tensor))
     ]
-    return Deferred.of(Stored(tuple(tensor.shape), tensor.dtype, rows, (name,)))
+    return DeferredRead.of(Stored(tuple(tensor.shape), tensor.dtype, rows, (name,)))
 
 
 def random_op(rng, ndim):

@@ -18,14 +18,14 @@ from shardir.frontend.tracing.unread import Unread
 from shardir.support.errors import ShardirError
 
 
-class Deferred(Unread):
+class DeferredRead(Unread):
     """A meta tensor that knows where its values are stored. Ops on it give others like it."""
 
     stored: Stored
 
     @staticmethod
-    def of(stored: Stored) -> "Deferred":
-        tensor = _meta(stored).as_subclass(Deferred)
+    def of(stored: Stored) -> "DeferredRead":
+        tensor = _meta(stored).as_subclass(DeferredRead)
         tensor.stored = stored
         return tensor
 
@@ -53,7 +53,7 @@ class Deferred(Unread):
         if name in _CHUNK_OPS:
             outputs = _call(partial(_CHUNK_OPS[name], metas), args, kwargs, lambda stored: stored)
         outputs = outputs or _computed(func, args, kwargs, metas)
-        tensors = [Deferred.of(stored) for stored in outputs]
+        tensors = [DeferredRead.of(stored) for stored in outputs]
         return tuple(tensors) if isinstance(result, tuple | list) else tensors[0]
 
 
@@ -64,9 +64,9 @@ def _meta(stored: Stored) -> torch.Tensor:
 def _call(
     func: Callable[..., Any], args: Any, kwargs: Any, replace: Callable[[Stored], Any]
 ) -> Any:
-    """Calls `func`, with `replace(x.stored)` in place of each `Deferred` x among the arguments."""
+    """Calls `func`, with `replace(x.stored)` in place of each `DeferredRead` x among the arguments."""
     args, kwargs = map_aggregate(
-        (args, kwargs), lambda x: replace(x.stored) if isinstance(x, Deferred) else x
+        (args, kwargs), lambda x: replace(x.stored) if isinstance(x, DeferredRead) else x
     )
     return func(*args, **kwargs)
 

@@ -22,7 +22,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from shardir.checkpoint import safetensors
 from shardir.checkpoint.chunks import Stored, one_chunk
-from shardir.checkpoint.deferred import Deferred
+from shardir.checkpoint.deferred import DeferredRead
 from shardir.checkpoint.files import Folder
 from shardir.checkpoint.formats import Converted, Names, WeightFormat
 from shardir.support.errors import ShardirError
@@ -96,7 +96,7 @@ class PeftFormat(WeightFormat):
         self, adapter: str, tensors: Mapping[str, Stored], embeddings: Any
     ) -> dict[str, Stored]:
         """Returns what PEFT picks from the state dict `tensors` for an adapter's file."""
-        deferred = {name: Deferred.of(stored) for name, stored in tensors.items()}
+        deferred = {name: DeferredRead.of(stored) for name, stored in tensors.items()}
         table = _prompt_table(adapter, tensors)
         model = _for_inference(self._model) if table else self._model
         picked = get_peft_model_state_dict(
@@ -218,7 +218,7 @@ def _stored(tensor: torch.Tensor) -> Stored:
 
     All are deferred but a prompt encoder's output, which PEFT computes from the model itself.
     """
-    if isinstance(tensor, Deferred):
+    if isinstance(tensor, DeferredRead):
         return tensor.stored
     values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     return one_chunk(tuple(values.shape), values.dtype, lambda: values, ())

@@ -21,7 +21,7 @@ from transformers.modeling_utils import PreTrainedModel, load_state_dict
 
 from shardir.checkpoint import safetensors
 from shardir.checkpoint.chunks import Stored, one_chunk
-from shardir.checkpoint.deferred import Deferred
+from shardir.checkpoint.deferred import DeferredRead
 from shardir.checkpoint.files import Folder
 from shardir.frontend.tracing.lazy import Initializers
 from shardir.frontend.tracing.sources import error_here
@@ -107,7 +107,7 @@ def _load_adapter(
 
 def _unread(recorder: Initializers, stored: dict[str, Stored]) -> dict[str, Any]:
     """Returns a state dict of lazy tensors, each of which will read one stored tensor."""
-    return {name: recorder.unread(Deferred.of(tensor)) for name, tensor in stored.items()}
+    return {name: recorder.unread(DeferredRead.of(tensor)) for name, tensor in stored.items()}
 
 
 def _in_memory(tensor: torch.Tensor) -> Stored:

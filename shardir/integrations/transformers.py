@@ -25,7 +25,7 @@ from transformers.core_model_loading import (
 
 from shardir.checkpoint import safetensors
 from shardir.checkpoint.chunks import Stored
-from shardir.checkpoint.deferred import Deferred
+from shardir.checkpoint.deferred import DeferredRead
 from shardir.checkpoint.formats import Converted, Names
 from shardir.integrations.configured import ConfiguredFormat
 from shardir.support.errors import ShardirError
@@ -59,7 +59,7 @@ class TransformersFormat(ConfiguredFormat):
 
     def to_files(self, tensors: Mapping[str, Stored], names: Names) -> dict[str, dict[str, Stored]]:
         saved = self._names_to_save(names)
-        deferred: dict[str, Any] = {name: Deferred.of(tensors[name]) for name in saved}
+        deferred: dict[str, Any] = {name: DeferredRead.of(tensors[name]) for name in saved}
         model = copy.copy(self._model)  # the user's model stays as it is
         if self._used_rules is not None:
             model._weight_conversions = self._used_rules
@@ -98,7 +98,7 @@ class TransformersFormat(ConfiguredFormat):
             else:
                 if name not in collecting:  # a converter keeps its inputs, so each weight needs one
                     collecting[name] = copy.deepcopy(by_pattern[pattern])
-                collecting[name].add_tensor(name, key, pattern, Deferred.of(tensors[key]))
+                collecting[name].add_tensor(name, key, pattern, DeferredRead.of(tensors[key]))
         for name, converter in collecting.items():
             found |= self._run_converter(name, converter)
         return found

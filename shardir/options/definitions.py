@@ -14,7 +14,6 @@ from shardir.options.cluster import Cluster
 from shardir.options.kinds import (
     AUTO,
     Bytes,
-    Choice,
     Count,
     CountOrAuto,
     CountsByModule,
@@ -23,6 +22,7 @@ from shardir.options.kinds import (
     InputLayouts,
     Kind,
     ModuleNames,
+    OneOf,
     PlanChoice,
     PositiveNumber,
     ScheduleChoice,
@@ -78,19 +78,19 @@ class Options:
         stored=False,
     )
     sequence_parallel: bool = _option(
-        Choice(False, True),
+        OneOf(False, True),
         "splits activations by sequence between the tensor-parallel regions",
         default=False,
         needs_axis=AxisRole.TENSOR,
     )
     context_parallel: str | None = _option(
-        Choice("ring", "ulysses", "gather"),
+        OneOf("ring", "ulysses", "gather"),
         'how attention runs over `cp`: "ring", "ulysses" or "gather"; by default the one '
         "predicted to be fastest",
         needs_axis=AxisRole.CONTEXT,
     )
     zero: int | None = _option(
-        Choice(0, 1, 2, 3),
+        OneOf(0, 1, 2, 3),
         "the ZeRO stage, 0 to 3; by default 0, or what `memory_limit` needs",
         needs_axis=AxisRole.ZERO,
         training_only=True,
@@ -102,12 +102,12 @@ class Options:
         needs_axis=AxisRole.ZERO,
     )
     precision: str | None = _option(
-        Choice("bf16", "fp16"),
+        OneOf("bf16", "fp16"),
         '"bf16" or "fp16", with fp32 master weights; fp16 adds dynamic loss scaling',
         traced=True,
     )
     master_grad: bool = _option(
-        Choice(False, True),
+        OneOf(False, True),
         "accumulates and reduces gradients in fp32",
         default=False,
         training_only=True,
@@ -120,7 +120,7 @@ class Options:
         stored=False,
     )
     skip_nonfinite: bool = _option(
-        Choice(False, True),
+        OneOf(False, True),
         "skips the update when the gradient norm is NaN or infinite, as fp16 always does",
         default=False,
         training_only=True,
@@ -155,7 +155,7 @@ class Options:
         training_only=True,
     )
     rng: str = _option(
-        Choice("shard", "exact"),
+        OneOf("shard", "exact"),
         '"shard": replicas agree and shards are independent. "exact": the random numbers of eager '
         "PyTorch on the CPU",
         default="shard",

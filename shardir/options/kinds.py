@@ -48,7 +48,7 @@ class Kind(ABC):
         return value
 
 
-class Choice(Kind):
+class OneOf(Kind):
     """One of a few values, which all have the same type."""
 
     def __init__(self, *choices: Any) -> None:
@@ -67,7 +67,7 @@ class Choice(Kind):
         return ", ".join(map(repr, self.choices))
 
 
-class PlanChoice(Choice):
+class PlanChoice(OneOf):
     """A planner's name, or a dict.
 
     A dict is written into the program's types, and is then stored as "given".
@@ -91,7 +91,7 @@ class PlanChoice(Choice):
         return f"{super()._listed()}, or a dict"
 
 
-class ScheduleChoice(Choice):
+class ScheduleChoice(OneOf):
     """A schedule's name, or its calls.
 
     The pass `pipeline` checks that those are complete and can run.

@@ -11,7 +11,7 @@ from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
 from shardir.support.errors import ShardirError
 from shardir.testing.deviations import deviation, magnitude
-from shardir.testing.trial import Setup, Trial
+from shardir.testing.trial import ParityTrial, Setup
 
 MAX_EXTRA_ROUNDING = 30
 """How many times eager PyTorch's own error in fp32 an output may have.
@@ -68,7 +68,7 @@ def check(
         )
     options |= {"precision": None, "master_grad": False, "rng": "exact", "loss": loss}
     setup = Setup(model, batch, mesh, optimizer, options, backend, steps, rtol, atol)
-    trial = Trial(setup, torch.float32)
+    trial = ParityTrial(setup, torch.float32)
     needed_fp64 = trial.mismatch is not None
     if needed_fp64:
         trial = _retried_in_fp64(trial)
@@ -76,13 +76,13 @@ def check(
     return Checked(steps, len(trial.deviations), closest_call, needed_fp64)
 
 
-def _retried_in_fp64(narrow: Trial) -> Trial:
+def _retried_in_fp64(narrow: ParityTrial) -> ParityTrial:
     """Returns a trial in fp64 that passed where `narrow` did not, or raises.
 
     A fault remains in fp64, and rounding that a model amplifies does not.
     """
     try:
-        wide = Trial(narrow.setup, torch.float64)
+        wide = ParityTrial(narrow.setup, torch.float64)
     except (RuntimeError, TypeError, ShardirError) as refusal:
         error = narrow.error()
         error.add_note(
@@ -96,7 +96,7 @@ def _retried_in_fp64(narrow: Trial) -> Trial:
     return wide
 
 
-def _is_unstable(narrow: Trial, wide: Trial) -> bool:
+def _is_unstable(narrow: ParityTrial, wide: ParityTrial) -> bool:
     """Returns whether the step overflows in fp32, or loses far more digits than eager PyTorch.
 
     Only its outputs are held to that. Where rounding flips one ReLU, the gradients jump.

@@ -45,7 +45,7 @@ class Output(NamedTuple):
     expected: torch.Tensor
 
 
-class Trial:
+class ParityTrial:
     """Runs both sides, up to the first step in which a value differs, and holds what was compared.
 
     That value is `mismatch`, which is None if all steps agree. Floats are widened to `dtype`.

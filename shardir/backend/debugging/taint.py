@@ -62,7 +62,7 @@ class Finding(NamedTuple):
     position: str | None
 
 
-class Cause(NamedTuple):
+class FirstFault(NamedTuple):
     """The value at which a NaN or an infinity first appeared."""
 
     value: SSAValue
@@ -108,7 +108,7 @@ class Taint(NamedTuple):
     """What a value that is not finite carries along: how bad it is, and what caused that."""
 
     severity: Severity
-    cause: Cause
+    cause: FirstFault
 
     @property
     def may_be_mask(self) -> bool:
@@ -132,7 +132,7 @@ def taint_of(value: SSAValue, severity: Severity, inherited: Sequence[Taint], ti
 
     It takes the cause of its worst operand, or is a cause itself if none is to blame.
     """
-    own = Cause(value, severity, time)
+    own = FirstFault(value, severity, time)
     if severity is Severity.NAN:  # if an op makes NaN of a mask, the op is to blame
         inherited = [taint for taint in inherited if not taint.cause.is_deliberate]
     worst = min(inherited, key=_order_of_blame, default=None)

@@ -17,7 +17,7 @@ from shardir.comm.in_step.ledger import Ledger, Note
 from shardir.comm.in_step.status import Status
 
 
-class Outcome(NamedTuple):
+class MeetingOutcome(NamedTuple):
     """How a meeting has ended. It is the same on every rank, since all see the same statuses."""
 
     problem: str | None = None
@@ -34,7 +34,7 @@ class Meetings:
 
     def hold(
         self, status: Status, details: Details | None, block: OpenBlock, timeout: float
-    ) -> Outcome:
+    ) -> MeetingOutcome:
         """Posts this rank's status, with its details and notes as digests, and reads all."""
         control = self._links.control
         round = control.round
@@ -52,7 +52,7 @@ class Meetings:
         is_routine = not (status.aborted or status.signals or status.version == DAMAGED)
         if is_routine and all(other == message for other in messages):
             self.ledger.compare([summary])
-            return Outcome()
+            return MeetingOutcome()
         return self._resolve([Status.decode(other) for other in messages], round, values, block)
 
     def postpone(self, name: str, details: Details | None, history: WorldHistory) -> None:
@@ -63,18 +63,18 @@ class Meetings:
 
     def _resolve(
         self, everyone: Sequence[Status], round: int, values: Mapping[str, str], block: OpenBlock
-    ) -> Outcome:
+    ) -> MeetingOutcome:
         """Returns the outcome for statuses that differ, or that report something."""
         if signals := statuses.signals_to_handle(everyone, round):
             self.ledger.drop_unused()
-            return Outcome(signals=signals)
+            return MeetingOutcome(signals=signals)
         if problem := self._difference_in_calls(everyone, values):
             self.ledger.drop_from(round)
-            return Outcome(problem)
+            return MeetingOutcome(problem)
         block.is_unanimous = len({status.ballot for status in everyone}) == 1
         problem = self._difference_in_notes(everyone)
         # A load overwrites whatever the differing values have done to the state.
-        return Outcome(None if block.restores else problem)
+        return MeetingOutcome(None if block.restores else problem)
 
     def _values_of(self, details: Details | None) -> dict[str, str]:
         """Returns the details as text.

@@ -15,7 +15,13 @@ from xdsl.traits import OpTrait, Pure
 
 from shardir.dialects.annotations import REPLICATED, SITE
 from shardir.dialects.aten.result_dtypes import check_dtypes
-from shardir.dialects.aten.schema import COMPILER_ATTRIBUTES, Binding, Schema, bind, torch_schemas
+from shardir.dialects.aten.schema import (
+    COMPILER_ATTRIBUTES,
+    Schema,
+    SchemaMatch,
+    bind,
+    torch_schemas,
+)
 from shardir.dialects.base import Op
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.rules.op import RuledOp
@@ -98,7 +104,7 @@ class AtenOp(RuledOp, Op):
             return signature.replicated()
         return self.definition.rule(signature)
 
-    def bound_to(self, schemas: Sequence[Schema]) -> Binding:
+    def bound_to(self, schemas: Sequence[Schema]) -> SchemaMatch:
         """Returns the op's arguments, bound to the one of `schemas` that they fit best.
 
         It raises a `ShardirError` if they fit none.

@@ -15,12 +15,12 @@ from shardir.dialects.aten.promotion import (
     promoted,
     real_part,
 )
-from shardir.dialects.aten.schema import Binding
+from shardir.dialects.aten.schema import SchemaMatch
 from shardir.dialects.dist.types import ITEM_SIZES, Tensor, tensor_of
 from shardir.dialects.sizes import estimate
 from shardir.support.errors import ShardirError
 
-Dtypes = Callable[[Binding], Collection[str]]
+Dtypes = Callable[[SchemaMatch], Collection[str]]
 """Gives the dtypes that one result of a call may have."""
 
 _POSITIONS = ("index", "indices", "condition")
@@ -30,7 +30,7 @@ _PROMOTING_NUMBERS = ("self", "other", "exponent", "min", "max")
 _FLOATS = ("f32", "f64", "f16", "bf16")
 
 
-def check_dtypes(call: Binding, results: Sequence[str], is_pointwise: bool) -> None:
+def check_dtypes(call: SchemaMatch, results: Sequence[str], is_pointwise: bool) -> None:
     """Raises a `ShardirError` unless the call's kernel gives results of these dtypes."""
     for name in _POSITIONS:
         if not all(is_integral(tensor.dtype) for tensor in _tensors(call, [name])):
@@ -47,18 +47,18 @@ def check_dtypes(call: Binding, results: Sequence[str], is_pointwise: bool) -> N
             )
 
 
-def _tensors(call: Binding, names: Collection[str] | None = None) -> list[Tensor]:
+def _tensors(call: SchemaMatch, names: Collection[str] | None = None) -> list[Tensor]:
     """Returns the call's tensor arguments, or those of them that have one of `names`."""
     values = [value for name, value in call.arguments.items() if names is None or name in names]
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
     return [tensor_of(item) for item in items if isinstance(item, SSAValue)]
 
 
-def _first(call: Binding) -> Collection[str]:
+def _first(call: SchemaMatch) -> Collection[str]:
     return [_tensors(call)[0].dtype]
 
 
-def _shared(call: Binding) -> Collection[str]:
+def _shared(call: SchemaMatch) -> Collection[str]:
     """Returns the dtype of all operands, for kernels that do not promote."""
     dtypes = sorted({tensor.dtype for tensor in _tensors(call)})
     if len(dtypes) > 1:
@@ -69,43 +69,43 @@ def _shared(call: Binding) -> Collection[str]:
     return dtypes
 
 
-def _promoted(call: Binding) -> Collection[str]:
+def _promoted(call: SchemaMatch) -> Collection[str]:
     given = (call.arguments.get(name) for name in _PROMOTING_NUMBERS)
     numbers = [estimate(value) for value in given if not isinstance(value, SSAValue | None)]
     dtype = promoted(_tensors(call, call.arguments.keys() - {"condition"}), numbers)
     return _FLOATS if dtype == DEFAULT_FLOAT else [dtype]
 
 
-def _floating(call: Binding) -> Collection[str]:
+def _floating(call: SchemaMatch) -> Collection[str]:
     dtypes = _promoted(call)
     return _FLOATS if any(map(is_integral, dtypes)) else dtypes
 
 
-def _quotient(call: Binding) -> Collection[str]:
+def _quotient(call: SchemaMatch) -> Collection[str]:
     return _promoted(call) if call.arguments.get("rounding_mode") else _floating(call)
 
 
-def _softmax(call: Binding) -> Collection[str]:
+def _softmax(call: SchemaMatch) -> Collection[str]:
     return ["f32"] if call.arguments["half_to_float"] else _first(call)
 
 
-def _by_device(call: Binding) -> Collection[str]:
+def _by_device(call: SchemaMatch) -> Collection[str]:
     """Allows f32 or an operand's dtype, since kernels differ for statistics and gradients."""
     floats = [tensor.dtype for tensor in _tensors(call) if not is_integral(tensor.dtype)]
     return sorted({"f32", *floats})
 
 
-def _chosen(call: Binding) -> Collection[str]:
+def _chosen(call: SchemaMatch) -> Collection[str]:
     """Allows any dtype, for an op whose result type stands for the argument `dtype`."""
     given = call.arguments.get("dtype")
     return ITEM_SIZES if given is None else sorted({str(given), real_part(str(given))})
 
 
-def _truth(call: Binding) -> Collection[str]:
+def _truth(call: SchemaMatch) -> Collection[str]:
     return ["ui8"] if "ui8" in _first(call) else ["i1"]
 
 
-def _positions(call: Binding) -> Collection[str]:
+def _positions(call: SchemaMatch) -> Collection[str]:
     return ["i32"] if call.arguments.get("out_int32") else ["i64"]
 
 
@@ -117,7 +117,7 @@ def _real(dtypes: Dtypes) -> Dtypes:
     return lambda call: [real_part(dtype) for dtype in dtypes(call)]
 
 
-def _complex(call: Binding) -> Collection[str]:
+def _complex(call: SchemaMatch) -> Collection[str]:
     return [complex_of(dtype) for dtype in _first(call)]
 
 

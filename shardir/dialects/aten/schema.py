@@ -112,7 +112,7 @@ def torch_schemas() -> dict[str, Schema]:
     return {schema.name: schema for schema in schemas}
 
 
-class Binding(NamedTuple):
+class SchemaMatch(NamedTuple):
     """An op's operands and attributes, matched to the parameters of one overload."""
 
     schema: Schema
@@ -130,7 +130,7 @@ def bind(
     operands: Sequence[SSAValue],
     attributes: Mapping[str, Any],
     results: int,
-) -> Binding:
+) -> SchemaMatch:
     """Binds an op to the overload that fits best. If none fits, the error is about the nearest."""
     known = {attribute_for(parameter.name) for schema in schemas for parameter in schema.parameters}
     for name in attributes:
@@ -144,7 +144,7 @@ def bind(
     return best
 
 
-def _distance(binding: Binding) -> tuple[int, int]:
+def _distance(binding: SchemaMatch) -> tuple[int, int]:
     """Ranks an overload by its faults, and then by the numbers that stand in for its tensors."""
     parameters = binding.schema.parameters
     values = [binding.arguments.get(each.name) for each in parameters if each.kind == "Tensor"]
@@ -154,9 +154,9 @@ def _distance(binding: Binding) -> tuple[int, int]:
 
 def _bind(
     schema: Schema, operands: Sequence[SSAValue], attributes: Mapping[str, Any], results: int
-) -> Binding:
+) -> SchemaMatch:
     """Binds an op to one overload, and records what does not fit as faults."""
-    binding = Binding(schema, {}, [])
+    binding = SchemaMatch(schema, {}, [])
     operands_left = list(operands)
     attributes_left = dict(attributes)
     for parameter in schema.parameters:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardir.eager.live.origins import Origin, is_ordinary, take_origins
+from shardir.eager.live.origins import MemoryOrigin, is_ordinary, take_origins
 from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, live, ref_of, turn_into
 from shardir.frontend.tracing.model_tensors import Extent
@@ -75,7 +75,7 @@ def _overlapping(tensors: Collection[torch.Tensor], memory: torch.Tensor) -> lis
     return [tensor for tensor in tensors if Extent.of(tensor).overlaps(extent)]
 
 
-def _tie(aliases: Collection[torch.Tensor], storage: Storage, origin: Origin) -> None:
+def _tie(aliases: Collection[torch.Tensor], storage: Storage, origin: MemoryOrigin) -> None:
     """Makes each alias a live view of the storage, or else watches or refuses it."""
     if aliases and origin.version == storage.version:
         _copy_in(origin.memory, storage)
@@ -88,7 +88,7 @@ def _tie(aliases: Collection[torch.Tensor], storage: Storage, origin: Origin) ->
             _overlaps.append(_Overlap(alias, storage, origin.memory))
 
 
-def _view_like(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.Tensor | None:
+def _view_like(alias: torch.Tensor, storage: Storage, origin: MemoryOrigin) -> torch.Tensor | None:
     """Returns a live view of the elements that `alias` shows, or None if there can be none."""
     memory = origin.memory
     if alias.dtype != memory.dtype or alias.is_conj() or alias.is_neg():
@@ -102,7 +102,7 @@ def _view_like(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.T
         return _base_for(alias, storage, origin).as_strided(alias.shape, alias.stride(), offset)
 
 
-def _base_for(alias: torch.Tensor, storage: Storage, origin: Origin) -> torch.Tensor:
+def _base_for(alias: torch.Tensor, storage: Storage, origin: MemoryOrigin) -> torch.Tensor:
     """Returns a live tensor for all of the storage, from which the alias's view is taken.
 
     It shares with the memory's owner what the alias did: the gradient, the version counter, or

@@ -13,7 +13,7 @@ from shardir.frontend.tracing.lazy import is_lazy
 from shardir.interop.private import subclasses, swapping
 
 
-class Origin(NamedTuple):
+class MemoryOrigin(NamedTuple):
     """Ordinary memory that a storage now stands for, and whose other users are to follow it."""
 
     memory: torch.Tensor
@@ -23,16 +23,16 @@ class Origin(NamedTuple):
     """The storage's version, if the loop runs before the search, and so may write to either."""
 
 
-_origins: WeakKeyDictionary[Storage, list[Origin]] = WeakKeyDictionary()
+_origins: WeakKeyDictionary[Storage, list[MemoryOrigin]] = WeakKeyDictionary()
 
 
-def note_origin(storage: Storage, origin: Origin) -> None:
+def note_origin(storage: Storage, origin: MemoryOrigin) -> None:
     """Remembers an origin for `take_origins`, unless no other tensor uses its memory."""
     if _is_in_use(origin):
         _origins.setdefault(storage, []).append(origin)
 
 
-def take_origins() -> list[tuple[Storage, Origin]]:
+def take_origins() -> list[tuple[Storage, MemoryOrigin]]:
     """Returns the origins that other tensors still use, and forgets all."""
     if not _origins:
         return []
@@ -51,5 +51,5 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return subclasses.has_memory(tensor) or is_lazy(tensor)
 
 
-def _is_in_use(origin: Origin) -> bool:
+def _is_in_use(origin: MemoryOrigin) -> bool:
     return is_ordinary(origin.memory) and swapping.has_aliases(origin.memory)

@@ -16,7 +16,7 @@ from shardir.eager.live.assigned import storage_for
 from shardir.eager.live.dispatch import execute, is_sharing_out, shards_of
 from shardir.eager.live.loans import StorageHandle, lend
 from shardir.eager.live.op_call import OpCall
-from shardir.eager.live.origins import Origin, note_origin
+from shardir.eager.live.origins import MemoryOrigin, note_origin
 from shardir.eager.live.storage import Ref, Storage, View
 from shardir.frontend.tracing.model_tensors import LIVE_REF, attributes_of
 from shardir.frontend.tracing.mutation import functional_form
@@ -193,7 +193,7 @@ def make_live(tensor: torch.Tensor, ref: Ref) -> None:
         return
     with torch.inference_mode(False):
         old = turn_into(tensor, live(ref))
-    note_origin(ref.storage, Origin(old, weakref.ref(tensor)))
+    note_origin(ref.storage, MemoryOrigin(old, weakref.ref(tensor)))
 
 
 def turn_into(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -246,7 +246,7 @@ def _ref_in_place_of(tensor: torch.Tensor, value: torch.Tensor) -> Ref:
     if value.is_leaf and not swapping.has_aliases(value) and not swapping.is_held_by_torch(value):
         make_live(value, ref)  # which saves the search for aliases
     else:
-        note_origin(ref.storage, Origin(value.data, version=ref.storage.version))
+        note_origin(ref.storage, MemoryOrigin(value.data, version=ref.storage.version))
     return ref
 
 
@@ -369,7 +369,7 @@ def _with_data(tensor: LiveTensor) -> torch.Tensor:
     ref = ref_of(tensor)
     whole = ref.storage.read().whole().clone()
     data = ref.view_of(whole).data
-    note_origin(ref.storage, Origin(whole, version=ref.storage.version))
+    note_origin(ref.storage, MemoryOrigin(whole, version=ref.storage.version))
     return data
 
 

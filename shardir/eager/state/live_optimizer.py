@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary, ref
 import torch
 
 from shardir.dialects.optim import AdamOp, SgdOp
-from shardir.eager.live.origins import Origin, is_ordinary, note_origin
+from shardir.eager.live.origins import MemoryOrigin, is_ordinary, note_origin
 from shardir.eager.live.storage import Ref, Storage
 from shardir.eager.live.tensor import live, turn_into
 from shardir.eager.state.bindings import Bindings
@@ -197,7 +197,7 @@ def _make_slot(tensor: torch.Tensor, storage: Storage) -> None:
     and an alias that cannot follow it is refused at once.
     """
     memory = turn_into(tensor, live(Ref.to_all_of(storage)))
-    note_origin(storage, Origin(memory, ref(tensor), storage.version))
+    note_origin(storage, MemoryOrigin(memory, ref(tensor), storage.version))
     storage.count_write()
 
 

@@ -25,7 +25,7 @@ Tracer = Callable[[Variables], TracedStep]
 """Traces the model once, with these symbols."""
 
 
-class Outcome(NamedTuple):
+class TraceWithSymbols(NamedTuple):
     """A trace with as many symbols as the model allows, and why it has not more."""
 
     traced: TracedStep
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 
 def trace_with_symbols(
     trace: Tracer, variables: Variables, state: Snapshot | None = None
-) -> Outcome:
+) -> TraceWithSymbols:
     """Traces with as many of `variables` as the model allows.
 
     If that fails or fixes a dim, it tries again with torch's composite ops decomposed, and returns
@@ -58,7 +58,7 @@ def trace_with_symbols(
     return outcome
 
 
-def _solved(trace: Tracer, variables: Variables, state: Snapshot | None) -> Outcome:
+def _solved(trace: Tracer, variables: Variables, state: Snapshot | None) -> TraceWithSymbols:
     """Traces again and again, until the trace's guards remove no more symbols."""
     fixed: dict[Slot, Cause] = {}
     while variables:
@@ -74,9 +74,9 @@ def _solved(trace: Tracer, variables: Variables, state: Snapshot | None) -> Outc
             simpler = _simplified(variables, assumptions, traced.trace.readings, fixed)
             if simpler == variables:
                 traced.guards = list(assumptions.guards)
-                return Outcome(traced, fixed)
+                return TraceWithSymbols(traced, fixed)
         variables = simpler
-    return Outcome(trace(Variables()), fixed)
+    return TraceWithSymbols(trace(Variables()), fixed)
 
 
 def _attempt(

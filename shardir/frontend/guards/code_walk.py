@@ -14,7 +14,7 @@ from shardir.frontend.guards import trust
 from shardir.frontend.guards.holders import ClassAttributes, Globals, Items
 from shardir.frontend.guards.natives import is_static, native_base
 from shardir.frontend.guards.scope import Scope
-from shardir.frontend.guards.traversal import Blind, Held, Path, Reach, Traversal
+from shardir.frontend.guards.traversal import Blind, Path, Reach, Traversal, Visited
 from shardir.interop.private.builtin_lookups import SHADOWED, not_defined_in
 
 _SPECIAL_METHODS = frozenset(
@@ -45,7 +45,7 @@ class CodeWalk(Traversal):
 
     def __init__(self, scope: Scope, reach: Reach) -> None:
         super().__init__(scope, reach)
-        self.in_libraries: list[Held] = []
+        self.in_libraries: list[Visited] = []
         """Those of `held` that are the modules and classes of trusted libraries."""
         self.codes: set[int] = set()
         """The `id` of the code of each function that it has met."""

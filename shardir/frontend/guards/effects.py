@@ -11,7 +11,7 @@ from shardir.dialects.sizes import Number, Symbol, Symbolic, Values, symbols_in
 from shardir.frontend.guards.holders import Contents, Holder
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.guards.template import UNPICKLABLE, Templates
-from shardir.frontend.guards.traversal import Held
+from shardir.frontend.guards.traversal import Visited
 from shardir.interop.private import modules
 from shardir.support.errors import ShardirError
 
@@ -24,7 +24,7 @@ class Effects:
 
     def __init__(
         self,
-        changes: Sequence[tuple[Held, Contents]],
+        changes: Sequence[tuple[Visited, Contents]],
         before: Snapshot,
         original_of: Callable[[Any], Any],
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardir.frontend.guards.holders import Elements, Globals, Items, Members
-from shardir.frontend.guards.traversal import Held
+from shardir.frontend.guards.traversal import Visited
 from shardir.frontend.guards.trust import is_followed
 from shardir.frontend.guards.walk import Walk
 from shardir.interop.private import modules
@@ -28,7 +28,7 @@ class QuickCheck:
     """
 
     def __init__(self, walk: Walk) -> None:
-        kinds: defaultdict[str, list[Held]] = defaultdict(list)
+        kinds: defaultdict[str, list[Visited]] = defaultdict(list)
         for held in walk.held:
             kinds[_kind_of(held)].append(held)
         self._of_dicts = kinds["dict"]
@@ -92,12 +92,12 @@ class QuickCheck:
         )
 
 
-def _has_changed(held: Held) -> bool:
+def _has_changed(held: Visited) -> bool:
     changes = held.holder.changes_from(held.contents)
     return bool(changes) if held.names is None else any(name in held.names for name in changes)
 
 
-def _was_reordered(held: Held) -> bool:
+def _was_reordered(held: Visited) -> bool:
     """Returns whether a dict's keys are in another order, which a loop over it would see."""
     return (
         type(held.holder) is Items
@@ -106,7 +106,7 @@ def _was_reordered(held: Held) -> bool:
     )
 
 
-def _kind_of(held: Held) -> str:
+def _kind_of(held: Visited) -> str:
     """Returns the group in which an object is compared."""
     holder = held.holder
     if not held.contents and held.names is None and isinstance(holder, Items | Elements | Members):

@@ -44,7 +44,7 @@ def _spelled(key: Any) -> str:
     return repr(key) if issubclass(type(key), (*PLAIN, float)) else f"<{type(key).__name__}>"
 
 
-class Held(NamedTuple):
+class Visited(NamedTuple):
     """A mutable object that the walk has met, with what it held at that time."""
 
     holder: Holder
@@ -94,7 +94,7 @@ class Traversal:
         self.objects: list[Any] = []
         self.index: dict[int, int] = {}
         """The position of each object in `objects`, by its `id`."""
-        self.held: list[Held] = []
+        self.held: list[Visited] = []
         self.blind: list[Blind] = []
         self.tokens: list[Any] = []
         self.paths: list[Path] = []
@@ -164,7 +164,7 @@ class Traversal:
     def _hold(self, holder: Holder, path: Path, names: set[str] | None = None) -> None:
         """Notes what a holder has, and follows all of it, or only `names`."""
         contents = holder.read()
-        self.held.append(Held(holder, contents, path, names))
+        self.held.append(Visited(holder, contents, path, names))
         if isinstance(holder, Encoded):
             self._note(hashlib.sha256(contents[""]).digest(), path)
         else:

@@ -18,7 +18,7 @@ from shardir.frontend.guards.code_walk import CodeWalk
 from shardir.frontend.guards.hidden_state import Cached, FilePosition, holder_of
 from shardir.frontend.guards.holders import Attributes, Elements, Holder, Items, Members
 from shardir.frontend.guards.scope import Scope
-from shardir.frontend.guards.traversal import Blind, Held, Path, Reach
+from shardir.frontend.guards.traversal import Blind, Path, Reach, Visited
 from shardir.interop.numbers import kind_of
 from shardir.interop.private import modules
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
@@ -71,7 +71,7 @@ class Walk(CodeWalk):
     def _enter(self, item: Any, kind: type, path: Path) -> Any:
         """Queues what a newly met object holds, and returns its token."""
         if kind in _TABLES and not item:  # most objects are a module's empty tables of hooks
-            self.held.append(Held(_TABLES[kind](item), {}, path))
+            self.held.append(Visited(_TABLES[kind](item), {}, path))
             return kind, ()
         if issubclass(kind, torch.Tensor):
             return self._enter_tensor(item, path)

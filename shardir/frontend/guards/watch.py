@@ -18,7 +18,7 @@ from shardir.frontend.guards.natives import PLAIN
 from shardir.frontend.guards.reads import Reads
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.snapshot import Roots, start_walk
-from shardir.frontend.guards.traversal import Blind, Held, Path, Reach
+from shardir.frontend.guards.traversal import Blind, Path, Reach, Visited
 from shardir.frontend.guards.tripwire import Tripwire
 from shardir.interop.private.sym_nodes import from_torch
 from shardir.support.errors import ShardirError
@@ -28,7 +28,7 @@ _GLOBAL_GENERATORS = {name: draw.__self__ for name, draw in _DRAWS.items()}
 
 _DRAW_ADVICE = "draw with torch (torch.rand) and choose with torch.where"
 
-Changes = list[tuple[Held, Contents]]
+Changes = list[tuple[Visited, Contents]]
 """Each object that has changed, with the new values of the keys that differ."""
 
 
@@ -133,10 +133,10 @@ class Watch:
         blind = start_walk(self.roots, self.scope, Reach.USED).blind
         return blind[0] if blind else None
 
-    def _is_global_generator(self, held: Held) -> bool:
+    def _is_global_generator(self, held: Visited) -> bool:
         return any(held is each for each in self._generators)
 
-    def _is_the_models(self, held: Held) -> bool:
+    def _is_the_models(self, held: Visited) -> bool:
         """Returns whether a change is the model's own, and so one to repeat."""
         if self._is_global_generator(held):  # imports and other threads draw from these too
             return id(held.holder.target) in self.walk.index or self._reads.library_draw is not None
@@ -182,16 +182,16 @@ class Watch:
         raise self._refusal
 
 
-def _held(generator: Any, name: str) -> Held:
+def _held(generator: Any, name: str) -> Visited:
     holder = RandomState(generator)
-    return Held(holder, holder.read(), Path(None, name))
+    return Visited(holder, holder.read(), Path(None, name))
 
 
-def _has_changed(held: Held) -> bool:
+def _has_changed(held: Visited) -> bool:
     return bool(held.holder.changes_from(held.contents))
 
 
-def _has_new_data(held: Held) -> bool:
+def _has_new_data(held: Visited) -> bool:
     """Returns whether data was stored in a namespace.
 
     Functions and modules do not count: a library that loads them lazily stores them at first use.

@@ -32,7 +32,7 @@ from shardir.frontend.tracing.tape import (
     substitute,
     symbols_behind,
 )
-from shardir.frontend.tracing.traced_storage import TracedStorage, View
+from shardir.frontend.tracing.traced_storage import TracedStorage, TracedView
 from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import fake_tensors
 from shardir.interop.private import tracing as internals
@@ -317,7 +317,7 @@ class Recorder(TapeBuilder):
             values = {meta: part for meta, part in zip(results, parts, strict=True) if part}
             memory.values = values | memory.values
         for index in range(len(results)):
-            memory.add_view(View(parent, op, tuple(rest), kwargs, index, results))
+            memory.add_view(TracedView(parent, op, tuple(rest), kwargs, index, results))
         return substitute(
             metas, Meta, lambda meta: internals.wrapper_tensor(Traced, meta, base.device, base)
         )

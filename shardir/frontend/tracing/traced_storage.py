@@ -21,7 +21,7 @@ _SCATTERS = {
 }
 
 
-class View(NamedTuple):
+class TracedView(NamedTuple):
     """How a view was made: it is result `which` of `op(parent, *args, **kwargs)`."""
 
     parent: Meta
@@ -51,11 +51,11 @@ class TracedStorage:
         """Whether it stands for memory from outside the trace, which must not be written."""
         self.values = {root: value}
         """The value of each view that has been read since the last write."""
-        self.views: dict[Meta, View] = {}
+        self.views: dict[Meta, TracedView] = {}
         self.arrays: tuple[weakref.ref[Any], ...] = ()
         """The NumPy arrays made of it. They are copies, so a write would not reach them."""
 
-    def add_view(self, view: View) -> None:
+    def add_view(self, view: TracedView) -> None:
         """Notes a view whose geometry is new, and records its op at once."""
         meta = view.results[view.which]
         if meta != self.root and self.views.setdefault(meta, view) is view:
@@ -78,13 +78,13 @@ class TracedStorage:
             value = written[meta] = self._scatter(view, self.read(meta), value)
         self.values = written
 
-    def _apply(self, view: View, source: Value) -> Value:
+    def _apply(self, view: TracedView, source: Value) -> Value:
         if view.op is aten.as_strided.default:
             return self._strided(source, view.results[0])
         call = self.builder.record(view.op, (source, *view.args), view.kwargs, view.results)
         return call.results[view.which] or source
 
-    def _scatter(self, view: View, parent: Value, part: Value) -> Value:
+    def _scatter(self, view: TracedView, parent: Value, part: Value) -> Value:
         """Returns `parent`, with `part` in the place that `view` shows."""
         emit = self.builder.emit
         name = schema_of(view.op).name

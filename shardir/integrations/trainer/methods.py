@@ -11,7 +11,7 @@ from typing import Any
 from shardir.integrations.trainer.checkpoints import Checkpoints
 from shardir.integrations.trainer.one_device import OneDevice, as_first_process
 from shardir.integrations.trainer.preemption import Preemption
-from shardir.integrations.trainer.steps import Steps
+from shardir.integrations.trainer.steps import StepMeetings
 from shardir.interop.private.patching import replacing
 from shardir.session.autograd.outputs import gathered
 
@@ -63,7 +63,7 @@ class DistributedTrainer(Checkpoints):
 
     _one_device: OneDevice
     _preemption: Preemption
-    _steps: Steps
+    _steps: StepMeetings
 
     evaluate = _on_one_device("evaluate")
     predict = _on_one_device("predict")
@@ -96,7 +96,7 @@ class DistributedTrainer(Checkpoints):
         self._steps.begin_evaluating()
         return gathered(super().prediction_step(model, inputs, *args, **kwargs))
 
-    # These three only spare the ranks their meetings in the update: see `Steps.updating`.
+    # These three only spare the ranks their meetings: see `StepMeetings.updating`.
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
         # The optimizer's own hooks cannot hold a block open either.

@@ -35,7 +35,7 @@ class Opening(NamedTuple):
     """Whether the user's code, which may differ by rank, runs just before the update."""
 
 
-class Steps:
+class StepMeetings:
     """Keeps the ranks of one trainer in step. `DistributedTrainer` calls it around each step."""
 
     def __init__(self, world: World) -> None:

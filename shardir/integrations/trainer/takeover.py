@@ -9,7 +9,7 @@ from shardir.integrations.trainer.methods import OVERRIDDEN, DistributedTrainer
 from shardir.integrations.trainer.models import distribute_others, materialize_attributes
 from shardir.integrations.trainer.one_device import OneDevice
 from shardir.integrations.trainer.preemption import Preemption
-from shardir.integrations.trainer.steps import Steps
+from shardir.integrations.trainer.steps import StepMeetings
 from shardir.interop.private.patching import required
 from shardir.interop.private.transformers_tracing import summing_experts_at_once
 from shardir.interop.private.trl_tracing import unchunked_log_probabilities
@@ -20,7 +20,7 @@ from shardir.session.own_loop.distribution import session_of
 def take_over_trainer(
     trainer: Any, mesh: Mesh, options: Mapping[str, Any], distribute: Callable[..., object]
 ) -> None:
-    """Distributes the trainer's models with `distribute(model, **options)`, and mixes our class in."""
+    """Distributes the trainer's models, each by `distribute(model, **options)`."""
     stock = type(trainer)
     _require_overridden_names(stock)
     options = {"device": trainer.args.device, "timeout": trainer.args.ddp_timeout, **options}
@@ -32,7 +32,7 @@ def take_over_trainer(
     world = session.world
     trainer._world = world
     trainer._one_device = OneDevice(trainer, world, mesh.size_for(AxisRole.DATA))
-    trainer._steps = Steps(world)
+    trainer._steps = StepMeetings(world)
     trainer._preemption = Preemption(trainer)
     bases = DistributedTrainer, stock
     trainer.__class__ = type(stock.__name__, bases, {"__module__": stock.__module__})

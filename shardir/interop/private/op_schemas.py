@@ -24,7 +24,7 @@ class Argument(NamedTuple):
     written: bool
 
 
-class Schema(NamedTuple):
+class OpSchema(NamedTuple):
     """An op's schema and tags, as plain data that is quick to read."""
 
     name: str
@@ -38,12 +38,12 @@ class Schema(NamedTuple):
 
 
 @cache
-def schema_of(op: OpOverload) -> Schema:
+def schema_of(op: OpOverload) -> OpSchema:
     schema: Any = op._schema
     name = schema.name.replace("::", ".").removeprefix("aten.")
     # Attention kernels carry the tag for their dropout, which the CPU kernel does not have.
     is_random = torch.Tag.nondeterministic_seeded in op.tags and not name.endswith("for_cpu")
-    return Schema(
+    return OpSchema(
         name=name,
         overload=schema.overload_name or "default",
         arguments=tuple(map(_argument_from, schema.arguments)),

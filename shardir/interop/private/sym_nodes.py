@@ -63,7 +63,7 @@ def from_torch(value: Any) -> Any:
     return value
 
 
-def _lifted(function: Callable[..., Any]) -> Callable[..., Node]:
+def _lifted(function: Callable[..., Any]) -> Callable[..., SymbolNode]:
     """Returns a method of nodes that applies `function` to their values."""
     return lambda *nodes: node_of(function(*[node.value for node in nodes]))
 
@@ -111,14 +111,16 @@ def _python_type(value: Any) -> type:
 class _ShapeEnv:
     """What torch's shape functions ask of a node's environment."""
 
-    def evaluate_sym_node(self, node: Node, size_oblivious: bool, fallback_value: bool) -> bool:
+    def evaluate_sym_node(
+        self, node: SymbolNode, size_oblivious: bool, fallback_value: bool
+    ) -> bool:
         return node.guard_or(fallback_value)
 
     def _maybe_evaluate_static(self, value: Condition) -> bool | None:
         return value if isinstance(value, bool) else None
 
 
-class Node:
+class SymbolNode:
     """Holds a size, a float or a condition. The names of its methods are those that torch calls."""
 
     __slots__ = ("pytype", "value")
@@ -163,21 +165,21 @@ class Node:
     sym_not = _lifted(negated)
     sym_ite = _lifted(lambda condition, a, b: a if decide(condition) else b)
 
-    def sym_sum(self, nodes: Sequence[Node]) -> Node:
+    def sym_sum(self, nodes: Sequence[SymbolNode]) -> SymbolNode:
         return node_of(sum(node.value for node in nodes))
 
-    def sym_sqrt(self) -> Node:
+    def sym_sqrt(self) -> SymbolNode:
         return node_of(real("sqrt", self.value))
 
-    def round(self, digits: int | None = None) -> Node:
+    def round(self, digits: int | None = None) -> SymbolNode:
         return node_of(round(fixed(self.value), digits))
 
-    def wrap_int(self, number: float) -> Node:
+    def wrap_int(self, number: float) -> SymbolNode:
         return node_of(number)
 
     wrap_float = wrap_bool = wrap_int
 
-    def clone(self) -> Node:
+    def clone(self) -> SymbolNode:
         return self
 
     def is_int(self) -> bool:
@@ -256,9 +258,9 @@ class Node:
 
 
 @lru_cache(maxsize=1 << 14, typed=True)
-def node_of(value: Any) -> Node:
+def node_of(value: Any) -> SymbolNode:
     """Returns the node that holds a size, a float or a condition."""
-    return Node(value)
+    return SymbolNode(value)
 
 
 def _equal(a: Any, b: Any) -> Condition:

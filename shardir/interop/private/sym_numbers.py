@@ -21,7 +21,7 @@ import torch
 from shardir.dialects.sizes import real
 from shardir.interop.assumptions import fixed
 from shardir.interop.private.patching import replacing
-from shardir.interop.private.sym_nodes import Node, from_torch, to_torch
+from shardir.interop.private.sym_nodes import SymbolNode, from_torch, to_torch
 
 _KNOW_OF_SYMBOLS = frozenset({"torch", "shardir"})
 _MATH = ("sqrt", "exp", "log", "log2", "sin", "cos", "tanh", "pow")
@@ -129,7 +129,7 @@ def _initializer(disguise: type) -> Callable[[Any, Any], None]:
 
     def initialize(self: Any, node: Any) -> None:
         self.node = node
-        if type(node) is Node:
+        if type(node) is SymbolNode:
             self.__class__ = disguise
 
     return initialize
@@ -137,7 +137,7 @@ def _initializer(disguise: type) -> Callable[[Any, Any], None]:
 
 def is_symbolic(value: object) -> bool:
     """Returns whether it is a `SymInt` or a `SymFloat` of shardir's, and not of torch's own."""
-    return isinstance(value, torch.SymInt | torch.SymFloat) and isinstance(value.node, Node)
+    return isinstance(value, torch.SymInt | torch.SymFloat) and isinstance(value.node, SymbolNode)
 
 
 def _taking_symbols(original: Callable[..., float]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from shardir.interop.private.tensor_meta import Meta
 from shardir.interop.private.tracing import NO_TORCH_FUNCTION
 
 
-class Deferred(torch.Tensor):
+class DeferredOutput(torch.Tensor):
     """A tensor that calls `fetch` at its first use, so that unused logits cost no communication.
 
     The first op on it is collective, and the result of any op is an ordinary tensor.
@@ -24,9 +24,9 @@ class Deferred(torch.Tensor):
     fetch: Callable[[], torch.Tensor]
 
     @staticmethod
-    def of(fetch: Callable[[], torch.Tensor], meta: Meta, device: torch.device) -> Deferred:
+    def of(fetch: Callable[[], torch.Tensor], meta: Meta, device: torch.device) -> DeferredOutput:
         """Returns a tensor of the shape and dtype in `meta`, which calls `fetch` at most once."""
-        tensor = subclasses.wrapper(Deferred, meta, device)
+        tensor = subclasses.wrapper(DeferredOutput, meta, device)
         tensor.fetch = cache(fetch)
         return tensor
 
@@ -34,7 +34,9 @@ class Deferred(torch.Tensor):
     def __torch_dispatch__(  # pyright: ignore
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = substitute([args, kwargs or {}], Deferred, lambda tensor: tensor.fetch())
+        args, kwargs = substitute(
+            [args, kwargs or {}], DeferredOutput, lambda tensor: tensor.fetch()
+        )
         return func(*args, **kwargs)
 
     def tolist(self) -> Any:
@@ -51,4 +53,4 @@ class Deferred(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         """Shows no values, so that one rank can print it."""
-        return f"Deferred(size={tuple(self.shape)}, dtype={self.dtype})"
+        return f"DeferredOutput(size={tuple(self.shape)}, dtype={self.dtype})"

@@ -32,7 +32,7 @@ class _Part(NamedTuple):
     fills: Fills
 
 
-class Rows(NamedTuple):
+class SharedRows(NamedTuple):
     """How the ranks share one tensor of the batch."""
 
     counts: list[int]
@@ -114,7 +114,7 @@ class LocalBatch:
 
         return cut
 
-    def rows(self) -> dict[Path, Rows]:
+    def rows(self) -> dict[Path, SharedRows]:
         """Returns how each tensor is shared whose rows are its dim 0, as a real process sees it."""
         (own,) = self._own
         found = {}
@@ -124,7 +124,7 @@ class LocalBatch:
                 passed = {at: shapes[path][0] for at, shapes in self._passed.items()}
                 is_padded = any(shape[1:] != proxy.shape[1:] for shape in passed.values())
                 fill = self._fills.get(path, 0)
-                found[path] = Rows(
+                found[path] = SharedRows(
                     self._counts(path), tuple(proxy.shape), passed[own], fill, is_padded
                 )
         return found

@@ -13,7 +13,7 @@ from shardir.dialects.dist.mesh import position_along
 from shardir.eager.live.tensor import LiveTensor, ref_of
 from shardir.interop import trees
 from shardir.session.autograd.inner_gradients import watch_copies
-from shardir.session.local.batch import LocalBatch, Rows
+from shardir.session.local.batch import LocalBatch, SharedRows
 from shardir.session.local.own_rows import (
     JoinedRows,
     OwnRows,
@@ -95,7 +95,7 @@ class LocalCall:
         return result
 
     @property
-    def _first_rows(self) -> Rows | None:
+    def _first_rows(self) -> SharedRows | None:
         """The rows of the first input, whose shares weigh the ranks' losses."""
         return next((rows for rows in self._rows.values() if sum(rows.counts)), None)
 
@@ -172,7 +172,7 @@ class LocalCall:
         return None
 
     def _narrowed(self, own: torch.Tensor, dim: int) -> torch.Tensor:
-        """Cuts a further dim of rows, such as the columns of a similarity matrix, to this rank's."""
+        """Cuts a second dim of rows, as a similarity matrix has, to those of this rank."""
         counts = self._counts_for(own.shape[dim])
         if counts is None:
             return own

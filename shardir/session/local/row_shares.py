@@ -17,7 +17,7 @@ from shardir.dialects.dist.mesh import Mesh, grid, position_along
 from shardir.eager.live.tensor import LiveTensor, as_tensor, ref_of
 from shardir.interop.private.tensor_meta import Meta
 from shardir.runtime.shards import Shards, shards_in
-from shardir.session.autograd.deferred import Deferred
+from shardir.session.autograd.deferred import DeferredOutput
 from shardir.session.local.padding import padded
 
 
@@ -46,7 +46,9 @@ class RowShares:
             return self._cut_from_shards(tensor)
         shape = [self.lengths.get(dim, size) for dim, size in enumerate(self._padded_shape)]
         meta = Meta.dense(tuple(shape), tensor.dtype)
-        return Deferred.of(partial(self._cut_from_shards, tensor.detach()), meta, self.world.device)
+        return DeferredOutput.of(
+            partial(self._cut_from_shards, tensor.detach()), meta, self.world.device
+        )
 
     def joined(self, own: torch.Tensor, fill: float = 0) -> torch.Tensor:
         """Returns the global tensor whose rows on this rank are `own`. Collective."""
