@@ -201,7 +201,9 @@ class _Node(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:  # pyright: ignore
+    def backward(  # pyright: ignore
+        ctx: Any, *gradients: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise ShardirError(
                 "a compiled backward pass cannot be differentiated again (create_graph=True); "

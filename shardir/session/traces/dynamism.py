@@ -100,7 +100,8 @@ class Dynamism:
     def _note_fixed(self, fixed: Mapping[Slot, Cause]) -> None:
         """Learns from a trace in which these slots lost their symbols.
 
-        A conversion fixes a slot at once. A comparison must do so in two traces in a row.
+        A conversion fixes a slot at once. By default, a comparison must come in two traces
+        in a row.
         """
         compared = {
             slot
@@ -175,7 +176,7 @@ class Dynamism:
         return bounds
 
     def _fix(self, slots: list[Slot], where: str | None, reason: str) -> None:
-        """Gives these slots no more symbols, and tells the user once that costs anything."""
+        """Gives these slots no more symbols, and tells the user when that starts to cost."""
 
         def say() -> None:
             if (where or reason) not in self._said:
