@@ -87,8 +87,8 @@ def _name_of(constant: Any) -> str:
     is_gpu = isinstance(constant, torch.device) and constant.type == "cuda"
     if is_gpu and constant.index == torch.cuda.current_device():
         name = "the rank's own GPU"
-    elif hasattr(constant, "__qualname__"):
-        name = f"{constant.__module__}.{constant.__qualname__}"
+    elif qualname := getattr(constant, "__qualname__", None):
+        name = f"{constant.__module__}.{qualname}"
     else:
         name = repr(constant)
     while _constants.setdefault(name, constant) != constant:
