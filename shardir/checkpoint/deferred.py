@@ -64,7 +64,7 @@ def _meta(stored: Stored) -> torch.Tensor:
 def _call(
     func: Callable[..., Any], args: Any, kwargs: Any, replace: Callable[[Stored], Any]
 ) -> Any:
-    """Calls `func`, with `replace(x.stored)` in place of each `DeferredRead` x among the arguments."""
+    """Calls `func`, with `replace(x.stored)` in place of each deferred argument x."""
     args, kwargs = map_aggregate(
         (args, kwargs), lambda x: replace(x.stored) if isinstance(x, DeferredRead) else x
     )

@@ -37,8 +37,8 @@ def sharding_rule(
     reduce:    `"sum"`, `"max"` or `"min"`: how a result reduces the factors that it lacks. Else
                they stay whole.
     whole:     letters that must not be split, although the results have them.
-    linear:    `"each"` tensor alone, `"all"` together, or lists of positions. A pending sum passes
-               through those.
+    linear:    the operands that the op is linear in: `"each"` alone, `"all"` together, or lists of
+               positions. A partial sum in those needs no all-reduce first.
     sizes:     the sizes of letters that occur only in products.
     broadcast: whether a dim of size 1 may stand for a larger one.
     """

@@ -28,6 +28,7 @@ class GlooGroup(NativeGroup):
     """
 
     pack_limit = 1 << 20
+    """In bytes. Smaller tensors are copied into buckets, and two ranks just swap them to reduce."""
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
         if len(self.ranks) != 2 or tensor.nbytes > self.pack_limit:

@@ -71,6 +71,7 @@ class Mailboxes:
         self._broken = True  # it stays so if anything below raises
         self._pipes.post(self._written)
         for written in self._pipes.collect(len(self._written), self._timeout):
+            # These messages go on from one that names the peer.
             if written == _GAVE_UP:
                 raise ConnectionError("it has failed")
             if written != self._written:

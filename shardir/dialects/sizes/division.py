@@ -18,9 +18,9 @@ def divides(divisor: Size, size: Size) -> bool:
 
 
 def gcd(*sizes: Size) -> Size:
-    """A common divisor.
+    """Returns a common divisor.
 
-    It is the greatest unless two sums share a factor that is neither of them.
+    It may not be the greatest, since sums are not factored: `(S+1)*(S+2)` and `(S+1)*(S+3)` give 1.
     """
     return reduce(_gcd, sizes, 0)
 
@@ -47,7 +47,7 @@ def divisors(size: Size) -> list[Size]:
 
 
 def common_atoms(size: Size) -> tuple[Expr, ...]:
-    """The symbols and calls that are factors of every term."""
+    """Returns the factors of every term that are symbols, or opaque terms such as `S // 2`."""
     return tuple(reduce(and_, map(Counter, terms_of(size))).elements())
 
 

@@ -37,10 +37,12 @@ def loop_of(
 ) -> set[Operation]:
     """Returns the ops that run for each microbatch.
 
-    With `scatter_gradients`, it adds the gradients' reduce-scatters to the block and to the loop.
+    With `scatter_gradients`, it also changes the IR: the gradients' reduce-scatters are inserted,
+    and join the loop.
 
     An op in `may_wait` that needs a value of the whole batch runs after the loop, on all rows. Any
-    other is refused, unless that value is among those that a first pass has computed `earlier`.
+    other is refused, unless that value comes from `earlier`: the ops of a preliminary loop over the
+    microbatches (see `first_pass.py`).
     """
     before = _before_loop(ops, states).union(earlier)
     loop = set[Operation]()

@@ -23,7 +23,7 @@ from shardir.passes.sharding.assignments import OperandInfo, choose, fit, refine
 from shardir.passes.sharding.casts import gradient_casts, passes_terms_on
 from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
 from shardir.passes.sharding.classes import weight_values
-from shardir.passes.sharding.shifts import split_again
+from shardir.passes.sharding.resplit_after_slice import split_again
 from shardir.passes.sharding.splits import meet
 from shardir.passes.sharding.views import is_relabeling
 

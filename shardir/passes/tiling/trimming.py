@@ -1,4 +1,4 @@
-"""Moves a slice of wide rows, as in `logits[:, :-1]`, to before the product that makes them.
+"""Moves a slice of tokens, as in `logits[:, :-1]`, to before the matmul that makes the logits.
 
 Neither tiles nor a split over `cp` can pass the slice, since it shifts the rows against each other.
 The rows that it drops are never read, and their gradient is zero, so the ops around it may as well
@@ -45,13 +45,13 @@ class _Kept(NamedTuple):
 def trim_sliced_rows(step: FuncOp) -> None:
     """Moves each slice of rows that can move without a change to the results."""
     ops = in_each_microbatch(step)
-    free = set(ops)
+    rewritable = set(ops)
     for op in ops:
         is_erased = op.parent is None
         if is_erased or (found := _as_slice(op)) is None:
             continue
         value, rows, kept = found
-        trim = _Trim(kept, free)
+        trim = _Trim(kept, rewritable)
         if rows.parts(layout_of(value)) and trim.grow(value, rows) and trim.is_exact(ops):
             trim.apply()
 
@@ -90,9 +90,9 @@ def _as_slice(op: Operation) -> tuple[SSAValue, Rows, _Kept] | None:
 class _Trim:
     """The move of one slice: `grow` finds the ops, `is_exact` checks them, and `apply` rewrites."""
 
-    def __init__(self, kept: _Kept, free: Container[Operation]) -> None:
+    def __init__(self, kept: _Kept, rewritable: Container[Operation]) -> None:
         self.kept = kept
-        self.free = free
+        self.rewritable = rewritable
         self.inner: dict[SSAValue, Rows] = {}
         """The values that lose the rows."""
         self.cuts: dict[Operation, Cut] = {}
@@ -113,7 +113,7 @@ class _Trim:
                 if _as_slice(op) == (value, rows, self.kept):
                     self.slices[op] = None
                     continue
-                cut = whole_cut_of(op, position, rows) if op in self.free else None
+                cut = whole_cut_of(op, position, rows) if op in self.rewritable else None
                 if cut is None or self.cuts.setdefault(op, cut) != cut:
                     return False
                 pending += self._add_tensors(op)
@@ -191,6 +191,7 @@ class _Trim:
 
 def _keeps_zeros(op: Operation, zeros: set[int]) -> bool:
     """Returns whether a row of the results is zero if it is so in the operands at `zeros`."""
-    if not isinstance(op, AtenOp) or op.name == "aten.to":  # a reshard or a cast
+    # The only op here that is not ATen's is a reshard, and like a cast it keeps a zero.
+    if not isinstance(op, AtenOp) or op.name == "aten.to":
         return True
     return any(group <= zeros for group in op.rule.linear)

@@ -1,4 +1,4 @@
-"""The pass for mixed precision and ZeRO. Both only change the types of the update's state.
+"""The pass for mixed precision and ZeRO: it adds fp32 master weights, and splits update state.
 
 It adds no communication: `insert-reshards` later derives that from the new layouts.
 """
@@ -127,8 +127,8 @@ class _StateEditor:
             state = self._state_of(operand)
             if state and state.role != "parameter":
                 self._retype(state, layout)
-        _reopen_users(update.gradient)
-        _reopen_users(update.results[0])
+        _clear_dependent_layouts(update.gradient)
+        _clear_dependent_layouts(update.results[0])
 
     def split_parameters(self, axes: Axes) -> None:
         for state in self.states.values():
@@ -194,17 +194,17 @@ def _split_gradient(marker: GradientOp, axes: Axes) -> None:
     layout = zero_layout(layout_of(marker.result), axes)
     if layout != layout_of(marker.result):
         set_type(marker.result, with_layout(marker.result, layout))
-        _reopen_users(marker.result)
+        _clear_dependent_layouts(marker.result)
 
 
 def _is_updating(op: Operation) -> bool:
     return isinstance(op, AtenOp) and phase_of(op) == Phase.UPDATE
 
 
-def _reopen_users(value: SSAValue) -> None:
+def _clear_dependent_layouts(value: SSAValue) -> None:
     """Clears the update phase's layouts that followed from `value`, such as the gradient norm's."""
     for op in {use.operation for use in value.uses if _is_updating(use.operation)}:
         for result in op.results:
             if tensor_of(result).layout:
                 set_type(result, with_layout(result, None))
-                _reopen_users(result)
+                _clear_dependent_layouts(result)

@@ -1,4 +1,4 @@
-"""Rounding inputs and buffers op by op, where they first meet a layer.
+"""Casts the inputs and buffers of an uncompiled call to the low precision, where a trace would.
 
 A trace looks ahead, and rounds just the inputs that feed a layer: a loss's targets and a running
 average keep their digits. Op by op nothing is known ahead, so all of them stay wide until a layer
@@ -37,7 +37,7 @@ class MixedDtypes(TorchFunctionMode):
             {entry: frozenset([id(entry)]) for entry in trees.tensors_in(entries)}
         )
         """For each wide tensor, the entries that it came from."""
-        self._feed_layers: set[int] = set()
+        self._rounded_entries: set[int] = set()
         """The entries that some layer has taken, and that a trace would therefore have rounded."""
 
     @contextmanager
@@ -78,25 +78,25 @@ class MixedDtypes(TorchFunctionMode):
         """Returns the arguments, cast as a trace would have had them."""
         wide = list(filter(self._is_wide, operands))
         if _is_in_place(name):
-            if _is_pointwise(name):
+            if _promotes_dtypes(name):
                 return arguments
             return _cast(arguments, operands, operands[0].dtype)
         if name.endswith(("batch_norm", "instance_norm")):
             # Their running statistics are written, and may be wider.
-            self._feed_layers.update(self._sources_of(operands[0]))
+            self._rounded_entries.update(self._sources_of(operands[0]))
             arguments = _cast(arguments, operands[1:], wide[-1].dtype)
             return _cast(arguments, operands[:1], self._low)
         if self._is_layer(name, operands):
-            self._feed_layers.update(*map(self._sources_of, wide))
+            self._rounded_entries.update(*map(self._sources_of, wide))
             return _cast(arguments, wide, self._low)
-        if all(self._feed_layers & self._sources_of(operand) for operand in wide):
+        if all(self._rounded_entries & self._sources_of(operand) for operand in wide):
             return _cast(arguments, wide, self._low)
-        return arguments if _is_pointwise(name) else _cast(arguments, operands, wide[0].dtype)
+        return arguments if _promotes_dtypes(name) else _cast(arguments, operands, wide[0].dtype)
 
     def _is_layer(self, name: str, operands: Sequence[torch.Tensor]) -> bool:
         """Returns whether an op is a product, or applies a weight as a convolution or norm does."""
         has_weight = any(operand in self._weights and operand.ndim for operand in operands)
-        return name in _PRODUCTS or (has_weight and not _is_pointwise(name))
+        return name in _PRODUCTS or (has_weight and not _promotes_dtypes(name))
 
     def _note(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
         """Records whether an op's results are weights, or else which entries they came from."""
@@ -126,7 +126,7 @@ def _is_in_place(name: str) -> bool:
 
 
 @cache
-def _is_pointwise(name: str) -> bool:
+def _promotes_dtypes(name: str) -> bool:
     """Returns whether an op promotes its operands by itself."""
     if name.strip("_") == "lerp":  # it is pointwise, but does not
         return False

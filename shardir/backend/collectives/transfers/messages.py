@@ -12,9 +12,9 @@ from shardir.passes.resharding.pieces import pieces
 
 
 class Send(Transfer):
-    """Sends each peer its piece of the operand, which must never change afterwards.
+    """Sends each peer its piece of the operand. The result is an empty token.
 
-    The result is an empty token.
+    The program does not wait for the send to end, so it must not overwrite the operand.
     """
 
     def prepare(self) -> None:
