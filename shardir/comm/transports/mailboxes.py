@@ -71,11 +71,10 @@ class Mailboxes:
         self._broken = True  # it stays so if anything below raises
         self._pipes.post(self._written)
         for written in self._pipes.collect(len(self._written), self._timeout):
-            # These messages go on from one that names the peer.
             if written == _GAVE_UP:
-                raise ConnectionError("it has failed")
+                raise ConnectionError("a peer has failed")
             if written != self._written:
-                raise ConnectionError("it is in another collective")
+                raise ConnectionError("a peer is in another collective")
         self._broken = False
 
     def close(self) -> None:

@@ -72,7 +72,7 @@ class Pipes:
         for inbox in self._inboxes[len(self._received) :]:
             _await(inbox, timeout)
             if not (message := os.read(inbox, size)):
-                raise ConnectionError("its process has ended")
+                raise ConnectionError("a peer's process has ended")
             self._received.append(message)
         messages = self._received
         self._received = []
