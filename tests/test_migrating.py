@@ -65,9 +65,9 @@ def ddp_loop(model, take):
 
 
 def trains_as_one_device(position, mesh, counts, make_model=Net, device="cpu", **options):
-    eager = seeded(make_model).to(device)
     synced = nn.SyncBatchNorm.convert_sync_batchnorm(seeded(make_model))
     model = shardir.distribute(synced, mesh, local=True, device=device, **options)
+    eager = seeded(make_model).to(device)  # "cuda" now means this rank's GPU
     ddp_loop(eager, lambda tensors: [tensor.to(device) for tensor in tensors])
     ddp_loop(model, lambda tensors: own_part(tensors, counts, position, device))
     assert_close(weights(model.module), weights(eager))

@@ -227,7 +227,12 @@ def fallbacks(monkeypatch):
     """Has an item for each call that has run op by op."""
     calls = []
     run = OpByOp.run
-    monkeypatch.setattr(OpByOp, "run", lambda *args: calls.append(None) or run(*args))
+
+    def counted(*args, **kwargs):
+        calls.append(None)
+        return run(*args, **kwargs)
+
+    monkeypatch.setattr(OpByOp, "run", counted)
     return calls
 
 

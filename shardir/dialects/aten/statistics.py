@@ -1,4 +1,4 @@
-"""Reductions that are made of sums. Their expansions reduce a split dim, and do not gather it."""
+"""Reductions made of sums. Their expansions reduce a split dim in place of gathering it."""
 
 import math
 
