@@ -13,7 +13,9 @@ class Mixture(nn.Module):
 
     def __init__(self, width, experts):
         super().__init__()
-        self.router, self.shared = nn.Linear(width, experts), nn.Linear(width, width)
+        # A router's bias has a gradient that nearly cancels, so in bf16 it is mostly rounding.
+        self.router = nn.Linear(width, experts, bias=False)
+        self.shared = nn.Linear(width, width)
         self.w1, self.w3 = (nn.Parameter(torch.randn(experts, 8, ALIGNED) / 4) for _ in range(2))
         self.w2 = nn.Parameter(torch.randn(experts, ALIGNED, 8) / 4)
 

@@ -13,7 +13,7 @@ from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import body_ops, states_of
 from shardir.passes.cost import estimate
 from shardir.passes.sharding.experts import stacked_experts
-from tests.experts import Routed, routed
+from tests.experts import Mixture, Routed, routed
 from tests.launcher import on_ranks
 from tests.parity import (
     Eager,
@@ -91,6 +91,20 @@ def test_the_zoo_matches_eager(name, sizes, options):
 )
 def test_experts_and_ranks_may_get_no_tokens(sizes, batches):
     assert_experts_stay(assert_parity(Routed, batches, Mesh(**sizes), steps=2))
+
+
+def test_balanced_stages_do_not_cut_through_experts():
+    class OneLayer(torch.nn.Module):
+        """Its experts are in no numbered block, and they are most of its work."""
+
+        def __init__(self):
+            super().__init__()
+            self.mixture = Mixture(12, 5)
+
+        def forward(self, x, choices):
+            return self.mixture(x, choices)[0].square().mean()
+
+    assert_parity(OneLayer, routed(), Mesh(pp=2), steps=2, microbatches=2)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])

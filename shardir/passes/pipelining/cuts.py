@@ -7,6 +7,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation
 
 from shardir.dialects.dist.origin import enclosing_modules, origin_of
+from shardir.dialects.dist.routing import is_ragged
 from shardir.dialects.dist.state import StateOp
 from shardir.support.errors import ShardirError, did_you_mean
 
@@ -70,11 +71,25 @@ def possible_cuts(
 ) -> list[StageCut]:
     """Returns the cuts among which stages are balanced.
 
-    They leave parameters on both sides, and split no repeated block such as `layers.3`. `weights`
-    has the parameters that each op reads.
+    They leave parameters on both sides, and split no repeated block such as `layers.3` and no layer
+    of experts. `weights` has the parameters that each op reads.
     """
     uses = list(_weight_uses(forward, weights))
-    return [use.cut for use in uses[1:] if _is_between_blocks(use)]
+    routed = _while_rows_are_routed(forward)
+    return [use.cut for use in uses[1:] if _is_between_blocks(use) and use.cut.start not in routed]
+
+
+def _while_rows_are_routed(forward: Sequence[Operation]) -> set[int]:
+    """Returns the indices at which a cut would part rows that are sorted by expert from a reader.
+
+    Such rows cannot be sent to another stage, since their number is known only at run time.
+    """
+    position = {op: index for index, op in enumerate(forward)}
+    indices = set[int]()
+    for index, op in enumerate(forward):
+        for operand in filter(is_ragged, op.operands):
+            indices.update(range(position[operand.owner] + 1, index + 1))
+    return indices
 
 
 def _is_between_blocks(use: _WeightUse) -> bool:
