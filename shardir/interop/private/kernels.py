@@ -49,8 +49,24 @@ def without_autograd() -> AbstractContextManager[Any]:
 
 def trace(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
     """Returns the graph of the ATen ops that `function` runs on tensors like `inputs`."""
-    tracer = make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")
-    return tracer(*(x.detach() for x in inputs))
+    return _functional_graph(function, [x.detach() for x in inputs], "fake")
+
+
+def _functional_graph(
+    function: Callable[..., Any], inputs: Sequence[Any], mode: str
+) -> torch.fx.GraphModule:
+    """Traces `function` to a graph that is right whatever strides its ops give their results.
+
+    Inductor traces the graph again with its decompositions, whose results may have other strides.
+    A `reshape` that was traced as a `view` could then fail, so it becomes a `reshape` again. That
+    may copy, which is safe only once no op writes in place.
+    """
+    functional = torch.func.functionalize(function)
+    traced = make_fx(lambda *arguments: functional(*arguments), tracing_mode=mode)(*inputs)
+    for node in traced.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        node.target = torch.ops.aten.reshape.default
+    traced.recompile()
+    return traced
 
 
 def inductor_compile(
@@ -95,7 +111,7 @@ class SymbolicTrace:
 
     def trace(self, function: Callable[..., Any]) -> Hashable:
         """Traces the function, and returns a key that is equal for traces which can share code."""
-        self._graph = make_fx(function, tracing_mode="symbolic")(*self.numbers, *self._tensors)
+        self._graph = _functional_graph(function, [*self.numbers, *self._tensors], "symbolic")
         tensors = ((x.shape, x.stride(), x.dtype, x.device) for x in self._tensors)
         return self._graph.code, repr([self.numbers, *tensors])
 
