@@ -401,7 +401,7 @@ def evaluate(step, reference, shape):
 
 def expectations(drawn, step):
     """What shows that the work was split: whether each claim applies, and whether it holds."""
-    mesh, (rows, _) = drawn.mesh, drawn.shape
+    mesh, (rows, length) = drawn.mesh, drawn.shape
     ops = list(body_ops(step.program.module))
     products = [
         {axis.base_name for v in op.operands for axis in layout_of(v).split_axes}
@@ -450,9 +450,10 @@ def expectations(drawn, step):
         drawn.microbatches in (2, 3) and rows > dp,
         all("mb" in axes for axes in products),
     )
+    too_few_rows = drawn.memory_limit and length == 2  # a limit leaves room for an uneven batch
     yield (
         "the head runs in tiles",
-        drawn.tiles == 2 and not mesh.has("tp") and not mesh.has("cp"),
+        drawn.tiles == 2 and not mesh.has("tp") and not mesh.has("cp") and not too_few_rows,
         any(op.name == "dist.tiles" for op in ops),
     )
     yield "tp splits the blocks", tp > 1, is_cut(f"{trained}.weight", tp)
