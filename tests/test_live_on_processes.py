@@ -32,8 +32,19 @@ def an_average_among_the_extras(folder):
     assert torch.equal(shardir.load(folder, model)["average"][0], average.full_tensor())
 
 
+def a_copy_of_a_stages_weights():
+    model = shardir.distribute(mlp(), Mesh(pp=2))
+    model(rows())  # the first call puts the weights on their stages
+    assert any(weight.to_local().numel() == 0 for weight in model.parameters())
+    for weight in model.parameters():
+        copy = weight.full_tensor()
+        weight.data.zero_()
+        assert copy.any()
+
+
 def right_answers(rank, folder):
     an_average_among_the_extras(folder)
+    a_copy_of_a_stages_weights()
     for loop in (
         one_optimizer_over_several_models,
         a_shared_trunk,

@@ -96,7 +96,7 @@ class Shards:
         return self.resharded(layout if layout.shape else layout.on(()))
 
     def whole(self) -> torch.Tensor:
-        """Returns the global value. If that is replicated, it is the first shard itself."""
+        """Returns the global value. On a rank that holds all of it, that may be its own shard."""
         if self.is_replicated:
             return self.first
         with self.world.in_step(f"a read of {self.name}", lambda: {"layout": self.layout}):

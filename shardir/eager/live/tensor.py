@@ -57,10 +57,11 @@ class LiveTensor(ShardedTensor):
         ref = ref_of(self)
         with internals.untraced():
             shards = ref.storage.read()
-            value = ref.view_of(shards.whole())
-            if shards.is_replicated or ref.views:
-                return value.clone(memory_format=torch.contiguous_format)
-            return value
+            whole = shards.whole()
+            is_own_shard = swapping.memory_id(whole) == swapping.memory_id(shards.first)
+            if is_own_shard or ref.views:
+                return ref.view_of(whole).clone(memory_format=torch.contiguous_format)
+            return whole
 
     def _shards_in(self, layout: Layout, world: World) -> Shards:
         ref = ref_of(self)
