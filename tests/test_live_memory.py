@@ -1,6 +1,7 @@
-"""A loop that keeps meeting new shapes does not keep growing."""
+"""A loop that keeps meeting new shapes does not keep growing, and what it drops is freed."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -49,3 +50,41 @@ def test_there_is_room_for_a_call_that_needs_many_programs():
         for key in range(3 * recent.MIN_KEPT):
             programs.get(key, lambda: built.append(None))
     assert len(built) == 3 * recent.MIN_KEPT
+
+
+class Logging(nn.Module):
+    """Keeps an output as an attribute. With `reads`, it cannot be traced."""
+
+    def __init__(self, reads):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+        self.reads = reads
+
+    def forward(self, x):
+        loss = self.layers(-x if self.reads and x.sum().item() > 0 else x).square().mean()
+        self.last_loss = loss
+        return loss
+
+
+def trained_and_dropped(how):
+    """Returns weak references to a model and to one of its shards."""
+    model = Logging(reads=how == "op by op")
+    optimizer = torch.optim.Adam(model.parameters())
+    x = torch.randn(4, 4)
+    if how == "parallelize":
+        shardir.parallelize(model, x, Mesh(dp=2), optimizer=optimizer)(x)
+    else:
+        shardir.distribute(model, Mesh(dp=2))
+        model(x).backward()
+        optimizer.step()
+    weight = model.layers[0].weight
+    weight.detach().nonzero()  # an op that no program can run
+    return weakref.ref(model), weakref.ref(weight.to_local().untyped_storage())
+
+
+@pytest.mark.parametrize("how", ["parallelize", "distribute", "op by op"])
+def test_a_model_that_is_dropped_is_freed(how):
+    references = trained_and_dropped(how)
+    while gc.collect():  # each collection frees tensors, which may have held other cycles
+        pass
+    assert [reference() for reference in references] == [None, None]

@@ -40,6 +40,8 @@ def export_function(
         importer.splice(needed(outputs), known)
     except (ShardirError, RuntimeError, IndexError, ValueError):
         return None
+    finally:
+        recorder.close()
     returned = ReturnOp(*(importer.find(value, known) for value in outputs))
     block.add_op(returned)
     main = FuncOp("main", (block.arg_types, returned.operand_types), Region(block))

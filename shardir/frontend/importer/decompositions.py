@@ -74,6 +74,8 @@ def _record(op: OpOverload, args: dict[str, Any]) -> Decomposition | None:
             results = flat(function(*positional, **keywords))
     except Exception:  # torch covers only some dtypes and options, and refuses others in many ways
         return None
+    finally:
+        recorder.close()
     wanted = args.get("output_mask") or [True] * len(results)
     outputs = [recorder.read(x) for x in compress(results, wanted) if isinstance(x, torch.Tensor)]
     return Decomposition(recorder.inputs, needed(outputs), outputs, required)

@@ -172,6 +172,16 @@ class Recorder(TapeBuilder):
         """Returns a context in which all ops come here, even those with no traced argument."""
         return internals.Interceptor(self.dispatch)
 
+    def close(self) -> None:
+        """Lets go of all that may lead to a traced tensor, once the recording has ended.
+
+        Those tensors hold the recorder through C++, where the garbage collector sees no cycle.
+        """
+        self.proxies.clear()
+        self.captured.clear()
+        self.origin = lambda: None  # it has the model, whose traces keep traced tensors
+        self.refusal = None  # its traceback has the callers' frames
+
     def refuse(self, error: ShardirError) -> NoReturn:
         """Raises the first refusal of this recording, which is `error` if there was none."""
         self.refusal = self.refusal or error

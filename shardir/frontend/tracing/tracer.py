@@ -82,7 +82,7 @@ class _Tracer:
         self.first_values: dict[str, Value] = {}
         """The value of each proxy as the forward pass starts, which is after any rounding."""
         self.watch = Watch(roots_of(job.model, job.loss))
-        walk = weakref.proxy(self.watch.walk)  # the recorder outlives the run; see `_release`
+        walk = weakref.proxy(self.watch.walk)  # traced tensors keep the recorder alive
         self.recorder.outlives = lambda tensor: id(tensor) in walk.index
         self.recorder.is_in_outside_array = lambda tensor: is_in_an_array(tensor, walk.objects)
         self.replaced: set[str] = set()
@@ -96,17 +96,9 @@ class _Tracer:
             self.watch.walk.restore()
             if self.job.on_scope:
                 self.job.on_scope(self.watch.scope)
-            self._release()
+            self.recorder.close()
         self.trace.draws = self.recorder.draws.of_step()
         return self.trace
-
-    def _release(self) -> None:
-        """Breaks the cycles from the recorder through its tensors back to itself.
-
-        They pass through C++, where the garbage collector cannot follow them.
-        """
-        self.recorder.proxies.clear()
-        self.recorder.captured.clear()
 
     def better_unrounded(self) -> set[str]:
         """Returns what the run has rounded although no layer reads it, or the model writes it."""
