@@ -347,7 +347,9 @@ class Reference:
         assert weights.keys() == expected.keys()
         for name, start in self.start.items():
             weight, change = weights[name].to(start.device), expected[name] - start
-            wanted = expected[name] if change.any() else start.to(weight.dtype)
+            wanted = expected[name]
+            if not change.any():  # a step keeps no master of a weight that it does not train
+                weight, wanted = weight.to(self.dtype), start.to(self.dtype)
             rounding = torch.finfo(torch.float32).eps * start.norm()
             assert (weight - wanted).norm() <= 2 * self.rtol * change.norm() + 2 * rounding, name
 
@@ -450,7 +452,7 @@ def expectations(drawn, step):
         drawn.microbatches in (2, 3) and rows > dp,
         all("mb" in axes for axes in products),
     )
-    too_few_rows = drawn.memory_limit and length == 2  # a limit leaves room for an uneven batch
+    too_few_rows = length == 2  # a rank's microbatch may have only these two tokens, or none
     yield (
         "the head runs in tiles",
         drawn.tiles == 2 and not mesh.has("tp") and not mesh.has("cp") and not too_few_rows,

@@ -24,7 +24,11 @@ def tiling_of(rows: Rows, count: int) -> Tiling:
     tiles = min(ceildiv(rows.longest_share, length), rows.shortest_share // length + 1)
     last_length = rows.size - (tiles - 1) * rows.ranks * length
     if rows.axes and tiles > 1 and last_length < _LEAST_SPLIT_ROWS:
-        tiles -= 1
+        # The last tile takes one row from each other tile, or one whole tile if that is less.
+        if tiles <= length:
+            length -= 1
+        else:
+            tiles -= 1
     return Tiling(rows.size, tiles, rows.ranks * length)
 
 
