@@ -13,7 +13,6 @@ class Mixture(nn.Module):
 
     def __init__(self, width, experts):
         super().__init__()
-        # A router's bias has a gradient that nearly cancels, so in bf16 it is mostly rounding.
         self.router = nn.Linear(width, experts, bias=False)
         self.shared = nn.Linear(width, width)
         self.w1, self.w3 = (nn.Parameter(torch.randn(experts, 8, ALIGNED) / 4) for _ in range(2))
@@ -23,22 +22,20 @@ class Mixture(nn.Module):
         """Returns the output, and a balancing loss that is not a sum over the tokens."""
         (experts, *_), (width, top) = self.w1.shape, (x.shape[-1], choices.shape[-1])
         tokens, ids = x.reshape(-1, width), choices.reshape(-1, top)
-        probabilities = self.router(tokens).softmax(-1)
+        logits = self.router(tokens)
+        # The balancing loss's gradient nearly cancels here. In bf16 it would be mostly rounding.
+        probabilities = logits.float().softmax(-1)
         ends = torch.histc(ids.float(), experts, 0, experts).cumsum(0, dtype=torch.int32)
         order = ids.flatten().argsort(stable=True)
         sources = (order // top).unsqueeze(1).expand(-1, ALIGNED)
-        rows, scores = (
-            pad(tokens, (0, ALIGNED - width)).gather(0, sources),
-            probabilities.gather(1, ids).flatten()[order],
-        )
+        rows = pad(tokens, (0, ALIGNED - width)).gather(0, sources)
+        scores = probabilities.to(logits.dtype).gather(1, ids).flatten()[order]
         hidden = silu(grouped_mm(rows, self.w1.mT, offs=ends)) * grouped_mm(
             rows, self.w3.mT, offs=ends
         )
         rows = grouped_mm(hidden * scores.unsqueeze(1), self.w2.mT, offs=ends)
         routed = rows.new_zeros(tokens.shape[0], ALIGNED).scatter_add(0, sources, rows)[:, :width]
-        return (routed + self.shared(tokens)).view_as(x), probabilities.float().mean(
-            0
-        ).square().sum()
+        return (routed + self.shared(tokens)).view_as(x), probabilities.mean(0).square().sum()
 
 
 class Routed(nn.Module):
