@@ -43,10 +43,18 @@ def installed_schemas():
     return [schema_in_ir(kernel) for kernel in kernels if kernel]
 
 
+def as_programs_use_it(each):
+    """An operand that must be there is found by its position, so torch may rename it."""
+    parameters = (
+        parameter._replace(name="") if parameter.type == "Tensor" else parameter
+        for parameter in each.parameters
+    )
+    return each._replace(parameters=tuple(parameters))
+
+
 def test_the_table_agrees_with_the_installed_torch():
-    assert [
-        str(each) for each in installed_schemas() if schema.torch_schemas().get(each.name) != each
-    ] == []
+    table = set(map(as_programs_use_it, schema.torch_schemas().values()))
+    assert [str(each) for each in installed_schemas() if as_programs_use_it(each) not in table] == []
 
 
 def test_promotion_is_torchs():

@@ -4,7 +4,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch._ops import OpOverload as Overload
@@ -53,7 +53,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch
 
 
 def _functional_graph(
-    function: Callable[..., Any], inputs: Sequence[Any], mode: str
+    function: Callable[..., Any], inputs: Sequence[Any], mode: Literal["fake", "symbolic"]
 ) -> torch.fx.GraphModule:
     """Traces `function` to a graph that is right whatever strides its ops give their results.
 

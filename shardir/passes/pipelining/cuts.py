@@ -84,7 +84,7 @@ def _while_rows_are_routed(forward: Sequence[Operation]) -> set[int]:
 
     Such rows cannot be sent to another stage, since their number is known only at run time.
     """
-    position = {op: index for index, op in enumerate(forward)}
+    position: dict[object, int] = {op: index for index, op in enumerate(forward)}
     indices = set[int]()
     for index, op in enumerate(forward):
         for operand in filter(is_ragged, op.operands):
