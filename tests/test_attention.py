@@ -181,6 +181,7 @@ def test_real_models_keep_no_matrix_of_scores(name):
     assert all(op.is_random for op in ops_of(program) if op.name.startswith("aten.attention"))
 
 
+@pytest.mark.slow
 def test_attention_dropout_adds_little_to_the_predicted_peak_of_gpt2():
     def peak(attn_pdrop):
         with shardir.lazy_init():

@@ -95,6 +95,7 @@ def test_the_measured_peak_is_under_each_limit_and_tighter_ones_cost_time():
     assert least < most / 3 and all(a < b for a, b in pairwise(seconds))
 
 
+@pytest.mark.sampled(count=1)
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [

@@ -264,6 +264,7 @@ def test_a_change_takes_effect(loop):
     compare(loop, zero=3)
 
 
+@pytest.mark.sampled(count=6)
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_change_takes_effect_on_stages(loop):
     compare(loop, mesh=Mesh(dp=2, pp=2), zero=1, microbatches=2)

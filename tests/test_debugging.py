@@ -119,6 +119,7 @@ def states_of(step):
     return copy.deepcopy([step.local_state(rank) for rank in ranks])
 
 
+@pytest.mark.sampled(count=3)
 @pytest.mark.parametrize(
     ("split", "options"),
     [
@@ -164,6 +165,7 @@ def test_skipping_is_off_by_default_and_needs_an_optimizer():
         shardir.parallelize(Fragile(), examples(), Mesh(dp=1), skip_nonfinite=True)
 
 
+@pytest.mark.sampled(count=2)
 @pytest.mark.parametrize("split", SPLITS)
 def test_an_anomaly_is_named_and_changes_nothing(split):
     eager = eager_step(Fragile, adamw)

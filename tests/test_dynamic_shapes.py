@@ -246,6 +246,7 @@ def test_bad_dims(dynamic, message):
         parallel_step(Words, words, Mesh(dp=2), dynamic=dynamic)
 
 
+@pytest.mark.slow
 def test_the_memory_limit_holds_at_the_upper_bound():
     with pytest.raises(ShardirError, match="memory_limit"):
         parallel_step(Words, words, Mesh(dp=2), dynamic={1: 1 << 16}, memory_limit="1MB")

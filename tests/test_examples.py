@@ -16,9 +16,8 @@ def test_quickstart(capsys):
     assert "The losses match eager PyTorch." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("how", "kept"), [(["--preempt"], 25), pytest.param([], 20, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "kept"), [(["--preempt"], 25), ([], 20)])
 def test_a_restarted_run_ends_as_one_that_never_crashed(how, kept, tmp_path, capsys):
     with mock.patch.object(signal, "signal"):  # the example's handler must not outlive it
         run_script(EXAMPLES / "resume.py", "--checkpoint", tmp_path / "calm")

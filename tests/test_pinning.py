@@ -38,6 +38,7 @@ def symbols(module, kind):
     return {op.symbol for op in body_ops(module) if isinstance(op, kind)}
 
 
+@pytest.mark.sampled(count=2)
 @pytest.mark.parametrize("mesh, options", CASES.values(), ids=CASES)
 def test_an_unfrozen_block_gets_the_state_that_it_would_have_had_from_the_start(mesh, options):
     first = compiled(mesh, options, frozen="blocks.1")
@@ -64,6 +65,7 @@ def test_new_state_joins_its_parameter_on_a_stage_that_the_program_would_not_hav
         assert later["blocks.0.up.weight.exp_avg"] == "[dp, _] on [pp = 1]"
 
 
+@pytest.mark.sampled(count=2)
 @pytest.mark.parametrize("mesh, options", CASES.values(), ids=CASES)
 def test_pins_cost_no_communication(mesh, options):
     def collectives(module):

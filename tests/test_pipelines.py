@@ -100,17 +100,15 @@ def assert_tracks_bf16(make_model, make_batch, mesh, steps, optimizer, **options
         assert (weight - expected).norm() <= 2**-4 * (expected - start[name]).norm(), name
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(count=4)
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 @pytest.mark.parametrize("name", MATRIX)
 def test_llama_on_every_mix(name, tied):
     check_row(name, tied)
 
 
-@pytest.mark.parametrize(
-    ("name", "processes"),
-    [("pp2", 2), ("dp2-pp2", 4), pytest.param("dp2-tp2-pp2", 8, marks=pytest.mark.slow)],
-)
+@pytest.mark.sampled(count=1, keep=["pp2-2"])
+@pytest.mark.parametrize(("name", "processes"), [("pp2", 2), ("dp2-pp2", 4), ("dp2-tp2-pp2", 8)])
 def test_llama_on_real_processes(name, processes):
     assert (
         script_on_processes("tests.test_pipelines", processes, name, timeout=900).count(

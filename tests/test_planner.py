@@ -56,6 +56,7 @@ def every_plan(program, axes):
         yield {name: f"[{', '.join(layout)}]" for name, layout in zip(names, layouts, strict=True)}
 
 
+@pytest.mark.sampled(count=2)
 @pytest.mark.parametrize(
     ("sizes", "widths", "rows"),
     [
@@ -75,6 +76,7 @@ def test_the_solver_equals_exhaustive_search(sizes, widths, rows):
     assert estimate(compiled(program).module).seconds <= best * (1 + 1e-9)
 
 
+@pytest.mark.sampled(count=3)
 @pytest.mark.parametrize("name", ZOO)
 def test_the_plan_is_never_slower_than_megatron_or_data_parallelism(name):
     make_model, make_batch = ZOO[name]

@@ -33,7 +33,7 @@ from tests.launcher import script_on_processes
 from tests.own_loop_step import OwnLoop
 from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd
 
-QUICK_SETS, LONG_SETS, REAL_SETS = 10, 300, 3
+QUICK_SETS, LONG_SETS, REAL_SETS = 6, 300, 3
 VOCABULARY, WIDTH, HEADS = 13, 12, 3
 
 

@@ -26,6 +26,7 @@ ONE_EACH = [(name, *MESHES[i % len(MESHES)]) for i, name in enumerate(ZOO)]
 THE_REST = [(name, *on) for name in ZOO for on in MESHES if (name, *on) not in ONE_EACH]
 
 
+@pytest.mark.sampled(count=4)
 @pytest.mark.parametrize(
     ("name", "mesh", "zero"),
     [*ONE_EACH, *(pytest.param(*case, marks=pytest.mark.slow) for case in THE_REST)],

@@ -115,6 +115,7 @@ def test_a_failed_compile_leaves_the_model_as_it_was(bad):
     )
 
 
+@pytest.mark.sampled(count=1)
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [

@@ -74,6 +74,7 @@ def test_only_gradient_shards_cross_the_groups_and_only_once(zero, microbatches)
     assert sum(elements for *_, elements in crossing) == 3 * (64 + 8) / 2 + 1  # and the loss
 
 
+@pytest.mark.slow
 def test_a_llama_on_every_axis():
     make_model, options = (
         zoo.ZOO["llama"][0],

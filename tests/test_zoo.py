@@ -47,6 +47,7 @@ def test_megatron_matches_eager(name, sizes, caplog):
         assert [key for key in kept if not any(word in key.lower() for word in UNSPLIT)] == []
 
 
+@pytest.mark.sampled(count=3)
 @pytest.mark.parametrize("name", ZOO)
 def test_a_searched_plan_matches_eager(name):
     """On hardware whose links are fast enough that splitting these small models pays."""

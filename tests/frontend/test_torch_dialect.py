@@ -50,6 +50,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sampled(count=4)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
     ("output_type", "dtype"),

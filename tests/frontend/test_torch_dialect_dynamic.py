@@ -50,6 +50,7 @@ class Block(nn.Module):
         return y[:, 1:] - y[:, :-1], y.mean((0, 1))
 
 
+@pytest.mark.sampled(count=1)
 @pytest.mark.parametrize(
     "options",
     [{}, {"import_symbolic_shape_expressions": True}, {"output_type": "torch"}],

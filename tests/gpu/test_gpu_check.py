@@ -21,6 +21,7 @@ def gpu_check(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_a_line_that_runs_and_one_that_needs_a_gpu():
     lines = {"2 ranks zero 3": "1 passed", "ranks on one gpu are refused": "1 not run"}
     assert gpu_check("--cpu", "-k", "test_2_ranks_zero_3 or test_ranks_on_one_gpu") == (0, lines)

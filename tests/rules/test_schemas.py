@@ -54,7 +54,9 @@ def as_programs_use_it(each):
 
 def test_the_table_agrees_with_the_installed_torch():
     table = set(map(as_programs_use_it, schema.torch_schemas().values()))
-    assert [str(each) for each in installed_schemas() if as_programs_use_it(each) not in table] == []
+    assert [
+        str(each) for each in installed_schemas() if as_programs_use_it(each) not in table
+    ] == []
 
 
 def test_promotion_is_torchs():
