@@ -22,16 +22,11 @@ from tests.parity import assert_close, seeded
 from tests.zoo import ZOO
 
 MESHES = [(Mesh(dp=3), 3), (Mesh(dp=2, tp=2), 1), (Mesh(tp=3), None), (Mesh(pp=2, dp=2), 3)]
-ONE_EACH = [(name, *MESHES[i % len(MESHES)]) for i, name in enumerate(ZOO)]
-THE_REST = [(name, *on) for name in ZOO for on in MESHES if (name, *on) not in ONE_EACH]
 
 
 @pytest.mark.sampled(count=4)
-@pytest.mark.parametrize(
-    ("name", "mesh", "zero"),
-    [*ONE_EACH, *(pytest.param(*case, marks=pytest.mark.slow) for case in THE_REST)],
-    ids=str,
-)
+@pytest.mark.parametrize(("mesh", "zero"), MESHES, ids=str)
+@pytest.mark.parametrize("name", ZOO)
 def test_lazy_weights_equal_eager_ones(name, mesh, zero):
     make_model, make_batch = ZOO[name]
     torch.manual_seed(0)
