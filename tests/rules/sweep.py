@@ -18,7 +18,6 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensorMode,
 )
-from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from shardir import Mesh, ShardirError
@@ -28,6 +27,10 @@ from tests.rules.programs import (
     loss_and_gradients,
     random_layout,
 )
+
+# The import would otherwise forbid all later tests to set the flags of `torch.backends`.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal import common_methods_invocations as database
 
 OPS = {op.full_name: op for op in database.op_db}
 MESHES = (Mesh(a=2), Mesh(a=3), Mesh(a=2, b=2))
