@@ -81,8 +81,12 @@ def check_gradients(call, mesh, tensors, layouts):
 
     def eager(*batch):
         leaves = [x.clone().requires_grad_() for x in offsets]
-        value = loss(*leaves, *batch)
-        return [value.detach(), *torch.autograd.grad(value, leaves, materialize_grads=True)]
+        by_row = [x.expand_as(batch[index]) for x, index in zip(leaves, trained, strict=True)]
+        value = loss(*by_row, *batch)
+        gradients = torch.autograd.grad(value, leaves + by_row, materialize_grads=True)
+        if any((x.isfinite() & (x.abs() > 1e14)).any() for x in gradients[len(leaves) :]):
+            raise RuntimeError("repeated rows make a matrix singular: its gradient is all rounding")
+        return [value.detach(), *gradients[: len(leaves)]]
 
     try:
         batches = batches_for(eager, tensors)
