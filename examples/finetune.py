@@ -105,7 +105,10 @@ def compare(folder, batches, losses, args):
     optimizer = make_optimizer(model, args)
 
     def step(batch):
-        loss = model(**batch).loss
+        # The model's own loss, but in float64: the CPU's softmax loses digits on a whole
+        # vocabulary, more than on the parts that the ranks hold.
+        logits = model(batch["input_ids"]).logits[:, :-1].double()
+        loss = torch.nn.functional.cross_entropy(logits.mT, batch["labels"][:, 1:])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
