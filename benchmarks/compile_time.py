@@ -59,7 +59,7 @@ def _figures(*command):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--once", nargs=2, metavar=("PLAN", "LAYERS"), help="measure one case in this process"
     )

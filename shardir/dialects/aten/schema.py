@@ -43,6 +43,7 @@ _IN_WORDS = {
 }
 
 
+@cache
 def attribute_for(parameter: str) -> str:
     """Returns the name of a parameter in the IR.
 
@@ -244,6 +245,7 @@ def _in_words(kind: str) -> str:
     return _IN_WORDS.get(kind, "no value in a program")
 
 
+@cache
 def _inside(wrapper: str, type_: str) -> str | None:
     """Returns `int` for `List[int]`, given the wrapper `List`. Returns None for any other type."""
     return type_[len(wrapper) + 1 : -1] if type_.startswith(f"{wrapper}[") else None
