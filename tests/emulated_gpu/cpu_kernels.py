@@ -19,7 +19,12 @@ SYNCING = {
 }
 ALLOCATING = ("empty.memory_format", "empty_strided")
 """device.cpp has these itself."""
-CHOOSING = ("aten::convolution", "aten::convolution_backward", "aten::copy_")
+CHOOSING = (
+    "aten::convolution",
+    "aten::convolution_backward",
+    "aten::copy_",
+    "aten::conj_physical_",
+)
 """One function serves all devices, and would go on to a kernel that only CUDA's builds have."""
 
 

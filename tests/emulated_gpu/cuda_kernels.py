@@ -58,7 +58,7 @@ def _wide(arguments):
     ]
 
 
-def _layer_norm(kernel, *arguments):
+def _norm(kernel, *arguments):
     """CUDA keeps the statistics in fp32."""
     out, mean, rstd = kernel(*_wide(arguments))
     return out.to(arguments[0].dtype), mean, rstd
@@ -123,14 +123,16 @@ def install():
     register("native_dropout", _dropout)
     register("_fused_rms_norm_backward", _rms_norm_backward)
     register("_grouped_mm", _grouped_mm)
+    register("_efficientzerotensor", torch.zeros)  # the CPU's has no memory to move
     register("record_stream", lambda *_: None)
     for name in ("mm", "bmm", "addmm"):
         for overload in ("dtype", "dtype_out"):
             register(f"{name}.{overload}", partial(_with_out_dtype, getattr(torch, name)))
-    _wrap("native_layer_norm", _layer_norm)
+    _wrap("native_layer_norm", _norm)
     _wrap("native_layer_norm_backward", _layer_norm_backward)
     _wrap("native_batch_norm", _batch_norm)
     _wrap("_native_batch_norm_legit", _batch_norm)
+    _wrap("_native_batch_norm_legit.no_stats", _norm)
     _wrap("native_batch_norm_backward", _batch_norm_backward)
     _wrap("log_sigmoid_forward", _log_sigmoid)
     register("log_sigmoid_backward", _log_sigmoid_backward)

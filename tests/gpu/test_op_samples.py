@@ -1,6 +1,5 @@
 """PyTorch's own operator samples on the device, forward and backward, beside eager PyTorch on that device."""
 
-import copy
 import random
 import warnings
 from itertools import islice
@@ -64,17 +63,28 @@ def calls_of(op, dtype, count=2):
     ]
 
 
+def batch_of(call, device):
+    fixed = (x.to(device) for x in call.tensors if not x.requires_grad)
+    return torch.zeros((), device=device), *fixed
+
+
+def eager_step(call, device):
+    """Returns the trained model and the loss. A random op runs on the CPU, as `rng="exact"` does."""
+    model = Op(call).to(device)
+    torch.manual_seed(0)
+    before = None if device == "cpu" else torch.cuda.get_rng_state()
+    loss = Eager(model, sgd(model))(batch_of(call, device))
+    if before is not None and not torch.equal(before, torch.cuda.get_rng_state()):
+        return eager_step(call, "cpu")
+    return model, loss
+
+
 def check(call, dtype, device):
     """Returns whether the call could be compared."""
-    batch = (
-        torch.zeros((), device=device),
-        *(x.to(device) for x in call.tensors if not x.requires_grad),
-    )
+    batch = batch_of(call, device)
     model = Op(call).to(device)
-    reference = copy.deepcopy(model, {id(call): call})
     try:
-        torch.manual_seed(0)
-        expected = Eager(reference, sgd(reference))(batch)
+        reference, expected = eager_step(call, device)
         with checking_results():
             options = {"optimizer": sgd(model), "plan": {}, "rng": "exact", "device": device}
             step = shardir.parallelize(model, batch, shardir.Mesh(x=1), **options)
