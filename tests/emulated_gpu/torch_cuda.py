@@ -32,6 +32,7 @@ def _set_device(given):
 def _properties(device=None):
     return SimpleNamespace(
         name="emulated GPU",
+        gcnArchName="none",  # inductor takes a build without CUDA for ROCm, also on the CPU
         major=9,
         minor=0,
         total_memory=torch_cuda_memory.MEMORY,
