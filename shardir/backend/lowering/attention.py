@@ -129,9 +129,10 @@ def _known_masks(e: Emitter, op: AtenOp, masks: Masks) -> fx.Node | None:
 
     Ops with the same masks share that node.
     """
-    if e.env.device.type != "cuda":
-        return None
     padding = masks.attn_mask if _is_padding(masks.attn_mask) else None
+    is_cuda = e.env.device.type == "cuda"
+    if not is_cuda and not _may_run_in_slices(e, op, masks):
+        return None
     has_values = padding is not None or bool(masks.comparisons)
     if has_values and e.is_recorded:  # a CUDA graph would fix what the host made of one batch
         return None
@@ -144,12 +145,20 @@ def _known_masks(e: Emitter, op: AtenOp, masks: Masks) -> fx.Node | None:
     if identity in e.shared:
         return e.shared[identity]
     if has_values:
-        compared = [on_host(e, value) for value in _compared(masks)]
-        node = e.opaque(build, *sizes, None if padding is None else on_host(e, padding), compared)
+        read = partial(on_host, e) if is_cuda else e.__getitem__
+        compared = [read(value) for value in _compared(masks)]
+        node = e.opaque(build, *sizes, None if padding is None else read(padding), compared)
     else:  # a window alone is the same at every step, so a CUDA graph can hold its offsets
         node = e.opaque(e.symbols.derived(lambda values: build(*evaluate(sizes, values)), sizes))
     e.shared[identity] = node
     return node
+
+
+def _may_run_in_slices(e: Emitter, op: AtenOp, masks: Masks) -> bool:
+    """Whether an op has comparisons on the CPU, and no dropout or mask that slices cannot take."""
+    has_other_mask = masks.attn_mask is not None and not _is_padding(masks.attn_mask)
+    is_plain = not has_other_mask and not op.arg("dropout_p", 0)
+    return e.env.device.type == "cpu" and bool(masks.comparisons) and is_plain
 
 
 def _build_known(

@@ -68,6 +68,11 @@ def prefers_flash(x: Operands, settings: KernelSettings) -> bool:
     return _backend_for(problem, others) == SDPBackend.FLASH_ATTENTION
 
 
+def takes_cpu_flash(x: Operands, settings: KernelSettings) -> bool:
+    """Whether the CPU's flash kernel can run these operands."""
+    return _suits_cpu_flash(x, settings) and _is_fusable(x, settings)
+
+
 def _is_fusable(x: Operands, settings: KernelSettings) -> bool:
     """Whether any fused kernel could run these operands."""
     is_empty = 0 in x.q.shape + x.k.shape + x.v.shape

@@ -90,6 +90,16 @@ def as_last(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse.isneginf(), 0)
 
 
+def zeros_by_position(like: Tensor) -> Tensor:
+    """Returns zeros of the shape of `like` to add up results in, in at least fp32.
+
+    The heads of each position lie side by side, so the reshape for a projection is free.
+    """
+    batch, heads, length, size = like.shape
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return like.new_zeros(batch, length, heads, size, dtype=dtype).transpose(1, 2)
+
+
 def sees_nothing(mask: Tensor, queries: int, is_causal: bool) -> Tensor:
     """Returns for each query whether the mask hides all its keys.
 

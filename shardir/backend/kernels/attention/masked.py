@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from shardir.backend.kernels.attention.choice import choose, prefers_flash
+from shardir.backend.kernels.attention.choice import choose, prefers_flash, takes_cpu_flash
 from shardir.backend.kernels.attention.kernel import Kernel, KernelSettings, Operands
 from shardir.backend.kernels.attention.launches import launches_of
 from shardir.backend.kernels.attention.rectangles import (
@@ -15,7 +15,9 @@ from shardir.backend.kernels.attention.rectangles import (
     rectangles_of,
     whole_rows,
 )
-from shardir.backend.kernels.attention.tiled import Tiled
+from shardir.backend.kernels.attention.sliced import MaskedSlice, Sliced, with_masks
+from shardir.backend.kernels.attention.slices import beats_tiles, call_cost, slices_of
+from shardir.backend.kernels.attention.tiled import TILE_SIZES, Tiled
 from shardir.backend.kernels.attention.varlen import Offsets, Segmented
 from shardir.dialects.aten.attention_masks import Band, Comparison
 
@@ -39,6 +41,7 @@ class KnownMasks:
         self.has_padding = padding is not None
         self._device = device
         self._size = size
+        self._slices: dict[tuple[int, torch.dtype], list[MaskedSlice] | None] = {}
         if padding is not None:
             comparisons = [*comparisons, Comparison("eq", padding.new_ones(()), padding)]
         self._rectangles = rectangles_of(size, band, comparisons) if all(size) else None
@@ -59,6 +62,21 @@ class KnownMasks:
         found = None if self._rectangles is None else launches_of(self._rectangles, self._size)
         return None if found is None else [Offsets.of(launch, self._device) for launch in found]
 
+    def slices(self, q: Tensor) -> list[MaskedSlice] | None:
+        """Returns the slices for the CPU's kernel and queries like `q`, or None if tiles suit."""
+        cost = call_cost(q.shape[1] * q.shape[3], torch.get_num_threads())
+        if (cost, q.dtype) not in self._slices:
+            self._slices[cost, q.dtype] = self._arranged(cost, q.dtype)
+        return self._slices[cost, q.dtype]
+
+    def _arranged(self, cost: int, dtype: torch.dtype) -> list[MaskedSlice] | None:
+        if self._rectangles is None:
+            return None
+        found = slices_of(self._rectangles, self._size, cost)
+        if not beats_tiles(found, self._size, cost, TILE_SIZES["cpu"]):
+            return None
+        return with_masks(found, self._size, dtype)
+
 
 def kernel_for(
     x: Operands, band: Band, known: KnownMasks | None, settings: KernelSettings
@@ -71,8 +89,11 @@ def kernel_for(
         if known.as_band is not None:
             band = known.as_band
             x = x._replace(attn_mask=None if known.has_padding else x.attn_mask, comparisons=())
-        if _needs_offsets(x, band, known) and prefers_flash(x, settings) and known.launches:
-            return Segmented(settings, known.launches), x
+        if _needs_offsets(x, band, known):
+            if prefers_flash(x, settings) and known.launches:
+                return Segmented(settings, known.launches), x
+            if takes_cpu_flash(x, settings) and (slices := known.slices(x.q)) is not None:
+                return Sliced(settings, slices), x
     if not needs_tiles(band, bool(x.comparisons), settings):
         return choose(x, replace(settings, is_causal=band.highest == 0)), x
     on_host = x.comparisons if x.q.is_cpu else known and known.comparisons

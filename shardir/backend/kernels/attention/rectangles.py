@@ -1,30 +1,26 @@
 """Describes what masks leave visible, as rectangles of scores that each keep a band of diagonals.
 
-Padding and packed documents are comparisons of a number by key with a number by query. Along a
-stretch of the sequence those numbers are constant, as a document's id is, or rise evenly, as
-positions do. Between a stretch of queries and one of keys, a comparison is therefore all true, all
-false, or a band.
+Padding, packed documents and shared prefixes are comparisons of a number by key with a number by
+query. Between a stretch of queries and one of keys (see `stretches.py`), a comparison is all true,
+all false, or a band.
+
+Neighbours with the same keys then merge. So a prompt's keys are in one rectangle, with the queries
+of the prompt and of all its answers.
 
 All this runs on the host.
 """
 
-import operator
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from shardir.backend.kernels.attention.kernel import with_rank_4
+from shardir.backend.kernels.attention.stretches import Integers, Pairs, pairs_of
 from shardir.dialects.aten.attention_masks import Band, Comparison
-
-_MAX_PAIRS = 1 << 14
-"""Masks with more stretches, or pairs of them, have too little structure to gain from."""
 
 _BANDS = {"le": Band(None, 0), "lt": Band(None, -1), "ge": Band(0, None), "gt": Band(1, None)}
 """Where a key's position has that relation to a query's."""
-_NOTHING = Band(1, 0)
 
 
 class ScoresSize(NamedTuple):
@@ -43,20 +39,20 @@ class Rectangle(NamedTuple):
     keys: range
     band: Band
 
-
-class _Stretch(NamedTuple):
-    """Positions in one row along which each comparison's number rises by its slope."""
-
-    row: int
-    positions: range
-    numbers: list[int]
-    """For each comparison, the number that it would have at position 0."""
+    def diagonals(self, band: Band) -> tuple[int, int]:
+        """Returns the lowest and the highest of the rectangle's diagonals that are in `band`."""
+        lowest = self.keys.start - self.queries.stop + 1
+        highest = self.keys.stop - 1 - self.queries.start
+        return (
+            lowest if band.lowest is None else max(lowest, band.lowest),
+            highest if band.highest is None else min(highest, band.highest),
+        )
 
 
 def rectangles_of(
     size: ScoresSize, band: Band, comparisons: Sequence[Comparison[Tensor]]
 ) -> list[Rectangle] | None:
-    """Returns rectangles that hold each visible score once.
+    """Returns rectangles that hold each visible score once, in the order of their keys.
 
     Returns None if the masks differ by head, or are too irregular.
     """
@@ -67,13 +63,8 @@ def rectangles_of(
     if by_query is None or by_key is None:
         return None
     relations = [each.relation for each in comparisons]
-    slopes = [
-        0 if relation == "eq" else _slope(by_key[..., at]) for at, relation in enumerate(relations)
-    ]
-    pairs = _pairs(_stretches(by_query, slopes), _stretches(by_key, slopes), relations)
-    if pairs is None:
-        return None
-    return [_rectangle(queries, keys, band, relations, slopes) for queries, keys in pairs]
+    pairs = pairs_of(by_query, by_key, relations, band)
+    return None if pairs is None else _merged(_rectangles(pairs, relations, band))
 
 
 def whole_rows(size: ScoresSize, band: Band) -> list[Rectangle]:
@@ -81,69 +72,93 @@ def whole_rows(size: ScoresSize, band: Band) -> list[Rectangle]:
     return [Rectangle(row, range(size.queries), range(size.keys), band) for row in range(size.rows)]
 
 
-def _by_position(sides: list[Tensor], rows: int, length: int) -> Tensor | None:
-    """Stacks one side of all comparisons as `[rows, length, comparisons]`. None if heads differ."""
-    sides = [with_rank_4(side).flatten(2) for side in sides]
-    if any(side.shape[1] > 1 and (side != side[:, :1]).any() for side in sides):
-        return None
-    return torch.stack([side[:, 0].long().expand(rows, length) for side in sides], -1)
+def trimmed(rectangles: Iterable[Rectangle]) -> Iterator[Rectangle]:
+    """Yields the rectangles without the queries that see no key, and the keys that no query sees.
 
-
-def _slope(numbers: Tensor) -> int:
-    """Returns by how much the numbers usually rise.
-
-    Any answer is right, and a good one gives long stretches.
+    In each, the first query then sees the first key, and the last query the last key.
     """
-    rises = numbers.diff()
-    rises = rises[rises > 0]
-    return int(rises.median()) if len(rises) else 0
+    for rectangle in rectangles:
+        row, queries, keys, band = rectangle
+        lowest, highest = rectangle.diagonals(band)
+        if queries and keys and lowest <= highest:
+            seeing = overlap(queries, range(keys.start - highest, keys.stop - lowest))
+            seen = overlap(keys, range(queries.start + lowest, queries.stop + highest))
+            yield Rectangle(row, seeing, seen, band)
 
 
-def _stretches(numbers: Tensor, slopes: list[int]) -> list[_Stretch] | None:
-    """Cuts each row wherever a number leaves its slope. Returns None if that is too often."""
-    rows, length, _ = numbers.shape
-    levels = numbers - torch.arange(length, device="cpu").unsqueeze(1) * numbers.new_tensor(slopes)
-    is_start = levels.new_ones(rows, length, dtype=torch.bool)
-    is_start[:, 1:] = (levels[:, 1:] != levels[:, :-1]).any(-1)
-    starts = is_start.nonzero()
-    if len(starts) > _MAX_PAIRS:
-        return None
-    # A stretch stops where the next starts, and if that is at 0, at the end of its row.
-    stops = [start or length for start in starts[:, 1].roll(-1).tolist()]
-    found = zip(starts.tolist(), stops, levels[is_start].tolist(), strict=True)
-    return [_Stretch(row, range(start, stop), own) for (row, start), stop, own in found]
+def overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
-def _pairs(
-    queries: list[_Stretch] | None, keys: list[_Stretch] | None, relations: list[str]
-) -> list[tuple[_Stretch, _Stretch]] | None:
-    """Returns the pairs of a stretch of queries and one of keys that share a row and pass each
-    `eq`.
-    """
-
-    def group_of(stretch: _Stretch) -> tuple[int, ...]:
-        compared = zip(stretch.numbers, relations, strict=True)
-        return stretch.row, *(number for number, relation in compared if relation == "eq")
-
-    if queries is None or keys is None:
-        return None
-    groups = defaultdict[tuple[int, ...], list[_Stretch]](list)
-    for stretch in keys:
-        groups[group_of(stretch)].append(stretch)
-    matches = [(stretch, groups[group_of(stretch)]) for stretch in queries]
-    if sum(len(group) for _, group in matches) > _MAX_PAIRS:
-        return None
-    return [(stretch, other) for stretch, group in matches for other in group]
+def _by_position(sides: list[Tensor], rows: int, length: int) -> Integers | None:
+    """Stacks one side of all comparisons as `[comparisons, rows, length]`. None if heads differ."""
+    stacked = np.empty((len(sides), rows, length), dtype=np.int64)
+    for at, side in enumerate(sides):
+        batch, heads, *_ = (1,) * (4 - side.dim()) + side.shape
+        numbers = side.numpy().reshape(batch, heads, -1)
+        if heads > 1 and (numbers != numbers[:, :1]).any():
+            return None
+        stacked[at] = numbers[:, 0]
+    return stacked
 
 
-def _rectangle(
-    queries: _Stretch, keys: _Stretch, band: Band, relations: list[str], slopes: list[int]
-) -> Rectangle:
-    """Returns the rectangle between two stretches, with `band` narrowed by each comparison."""
-    comparisons = zip(relations, slopes, queries.numbers, keys.numbers, strict=True)
-    for relation, slope, by_query, by_key in comparisons:
-        if slope:
-            band &= _BANDS[relation].between(by_query, by_key, slope)
-        elif not getattr(operator, relation)(by_key, by_query):
-            band &= _NOTHING
-    return Rectangle(queries.row, queries.positions, keys.positions, band)
+def _rectangles(pairs: Pairs, relations: Sequence[str], band: Band) -> Iterator[Rectangle]:
+    """Returns the rectangle of each pair of stretches."""
+    queries = _ranges(pairs.queries.starts, pairs.queries.stops)
+    keys = _ranges(pairs.keys.starts, pairs.keys.stops)
+    return map(
+        Rectangle,
+        pairs.keys.rows[pairs.key_indices].tolist(),
+        [queries[at] for at in pairs.query_indices.tolist()],
+        [keys[at] for at in pairs.key_indices.tolist()],
+        _bands(pairs, relations, band),
+    )
+
+
+def _ranges(starts: Integers, stops: Integers) -> list[range]:
+    return list(map(range, starts.tolist(), stops.tolist()))
+
+
+def _bands(pairs: Pairs, relations: Sequence[str], band: Band) -> list[Band]:
+    """Returns for each pair `band`, narrowed by each comparison that has a slope."""
+    slopes, queries, keys, query_indices, key_indices = pairs
+    count = len(key_indices)
+    if not any(slopes):
+        return [band] * count
+    lowests, highests = ([] if bound is None else [np.full(count, bound)] for bound in band)
+    for at, slope in enumerate(slopes):
+        if not slope:
+            continue
+        # The numbers that the two stretches would have at position 0.
+        by_query = (queries.first[at] - slope * queries.starts)[query_indices]
+        by_key = (keys.first[at] - slope * keys.starts)[key_indices]
+        lowest, highest = _BANDS[relations[at]]
+        if lowest is not None:
+            lowests.append(-((by_key - by_query - lowest) // slope))
+        if highest is not None:
+            highests.append((by_query - by_key + highest) // slope)
+    lowest = np.max(lowests, 0).tolist() if lowests else [None] * count
+    highest = np.min(highests, 0).tolist() if highests else [None] * count
+    return list(map(Band, lowest, highest))
+
+
+def _merged(rectangles: Iterable[Rectangle]) -> list[Rectangle]:
+    """Joins each rectangle to the last, if it has the same keys and the next queries."""
+    merged: list[Rectangle] = []
+    for rectangle in rectangles:
+        row, queries, keys, _ = rectangle
+        if merged:
+            last = merged[-1]
+            is_next = last.queries.stop == queries.start and last.keys == keys and last.row == row
+            if is_next and (band := _common_band(last, rectangle)) is not None:
+                merged[-1] = Rectangle(row, range(last.queries.start, queries.stop), keys, band)
+                continue
+        merged.append(rectangle)
+    return merged
+
+
+def _common_band(one: Rectangle, other: Rectangle) -> Band | None:
+    """Returns a band that shows in both rectangles what their own do, or None."""
+    if one.band == other.band or other.diagonals(one.band) == other.diagonals(other.band):
+        return one.band
+    return other.band if one.diagonals(other.band) == one.diagonals(one.band) else None

@@ -23,6 +23,7 @@ from shardir.backend.kernels.attention.kernel import (
     narrowed,
     sees_nothing,
     with_rank_4,
+    zeros_by_position,
 )
 from shardir.backend.kernels.attention.tiles import ScoreTile
 from shardir.dialects.aten.attention_masks import Band, Comparison
@@ -58,11 +59,11 @@ class Tiled(Kernel):
 
     def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
         inputs = [x.q, x.k, x.v]
+        totals = list(map(zeros_by_position, inputs))
         if x.attn_mask is not None and self.settings.mask_needs_gradient:
             inputs.append(x.attn_mask)
-        totals = [
-            t.new_zeros(t.shape, dtype=torch.promote_types(t.dtype, torch.float32)) for t in inputs
-        ]
+            wide = torch.promote_types(x.attn_mask.dtype, torch.float32)
+            totals.append(x.attn_mask.new_zeros(x.attn_mask.shape, dtype=wide))
         for tile, part, kernel in self._parts(x):
             gradients = kernel.backward(part, *(_of_queries(t, tile) for t in (grad, out, lse)))
             for total, select, gradient in zip(totals, _SELECTORS, gradients, strict=False):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from shardir.backend.kernels.attention.kernel import (
     as_last,
     aten,
     merge_,
+    zeros_by_position,
 )
 from shardir.backend.kernels.attention.launches import Launch, Window
 from shardir.interop.transfers import sent_to
@@ -27,6 +29,8 @@ class Offsets(NamedTuple):
     keys: Tensor
     longest: int
     window: Window
+    copied_keys: Tensor | None = None
+    """The indices of the keys to run on, in the flattened batch. None stands for all."""
 
     @classmethod
     def of(cls, launch: Launch, device: torch.device) -> "Offsets":
@@ -34,7 +38,11 @@ class Offsets(NamedTuple):
             [launch.query_offsets, launch.key_offsets], dtype=torch.int32, device="cpu"
         )
         queries, keys = sent_to(device, both)
-        return cls(queries, keys, launch.longest, launch.window)
+        copied = None
+        if launch.copied_keys is not None:
+            runs = [np.arange(run.start, run.stop) for run in launch.copied_keys]
+            copied = sent_to(device, torch.from_numpy(np.concatenate(runs)))
+        return cls(queries, keys, launch.longest, launch.window, copied)
 
 
 class VarlenFlash(Flash):
@@ -64,7 +72,7 @@ class VarlenFlash(Flash):
 
     @property
     def options(self) -> dict[str, Any]:
-        queries, keys, longest, window = self.offsets
+        queries, keys, longest, window, _ = self.offsets
         # With `max_q` of 1 the kernel assumes one query in every segment. It also cuts a window's
         # sides to `max_k`, which hides keys from a segment that has more queries than that.
         longest = max(longest, 2)
@@ -77,6 +85,32 @@ class VarlenFlash(Flash):
             "window_size_left": window.left,
             "window_size_right": window.right,
         }
+
+
+class OnCopiedKeys(Kernel):
+    """One launch on copies of keys and values, so that several segments can see the same ones."""
+
+    def __init__(self, kernel: VarlenFlash, indices: Tensor) -> None:
+        super().__init__(kernel.settings)
+        self.kernel = kernel
+        self.indices = indices
+
+    def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
+        return self.kernel.forward(self._copied(x))
+
+    def backward(self, x: Operands, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+        dq, dk, dv = self.kernel.backward(self._copied(x), grad, out, lse)
+        return dq, self._summed(dk, x.k), self._summed(dv, x.v)
+
+    def _copied(self, x: Operands) -> Operands:
+        k, v = (_flat(each).index_select(0, self.indices) for each in (x.k, x.v))
+        return x._replace(k=k[None].transpose(1, 2), v=v[None].transpose(1, 2))
+
+    def _summed(self, gradient: Tensor, like: Tensor) -> Tensor:
+        """Returns the gradient of `like` from that of its copies, which it adds up in fp32."""
+        total = zeros_by_position(like)
+        _flat(total).index_add_(0, self.indices, _flat(gradient).to(total.dtype))
+        return total.to(like.dtype)
 
 
 class Segmented(Kernel):
@@ -105,15 +139,22 @@ class Segmented(Kernel):
 
     def _kernels(self) -> Iterator[Kernel]:
         for index, offsets in enumerate(self.launches):
-            yield VarlenFlash(self.settings.of_tile(index), offsets)
+            kernel = VarlenFlash(self.settings.of_tile(index), offsets)
+            copied = offsets.copied_keys
+            yield kernel if copied is None else OnCopiedKeys(kernel, copied)
 
 
-def _packed(*tensors: Tensor) -> list[Tensor]:
-    """Returns each tensor as `[rows * length, heads, size]`.
+def _flat(x: Tensor) -> Tensor:
+    """Returns `x` as `[rows * length, heads, size]`.
 
     That is only a view of a tensor that lies in memory as a projection wrote it.
     """
-    return aligned(*(x.transpose(1, 2).flatten(0, 1) for x in tensors))
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _packed(*tensors: Tensor) -> list[Tensor]:
+    """Returns the tensors as the kernel reads them."""
+    return aligned(*map(_flat, tensors))
 
 
 def _unpacked(x: Tensor, like: Tensor) -> Tensor:
@@ -122,5 +163,5 @@ def _unpacked(x: Tensor, like: Tensor) -> Tensor:
 
 def _in_packed_order(x: Operands) -> Operands:
     """Makes once any copy that `_packed` would make for each launch."""
-    q, k, v = (_unpacked(t.transpose(1, 2).flatten(0, 1), t) for t in (x.q, x.k, x.v))
+    q, k, v = (_unpacked(_flat(t), t) for t in (x.q, x.k, x.v))
     return Operands(q, k, v, None, None)
