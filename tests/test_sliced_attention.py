@@ -14,7 +14,7 @@ from shardir.backend.kernels.attention.rectangles import rectangles_of
 from shardir.backend.kernels.attention.sliced import Sliced
 from shardir.backend.kernels.attention.tiled import Tiled
 from shardir.dialects.aten.attention_masks import RELATIONS, Band, Comparison
-from tests.masks import Masked, masked_batch
+from tests.masks import Masked, masked_batch, small_tiles
 from tests.parity import assert_parity
 from tests.trees_of_tokens import (
     CAUSAL,
@@ -85,7 +85,8 @@ def arrangement(request, monkeypatch):
         monkeypatch.setattr(slices, "_CALL_PRODUCTS", 256)
         monkeypatch.setattr(slices, "_LANES", 4)
     if request.param == "in strips":
-        monkeypatch.setattr(slices, "_NARROW_STRIP", 2)
+        monkeypatch.setattr(slices, "_SHORT_STRIP", 2)
+        monkeypatch.setattr(slices, "_FEW_KEYS", 5)
         monkeypatch.setattr(slices, "_STRIP", 3)
         monkeypatch.setattr(slices, "_MAX_MASKED_KEYS", 7)
 
@@ -108,9 +109,10 @@ def test_random_trees_give_the_numbers_of_a_dense_mask(arrangement):
 def test_tiles_give_the_same_numbers_and_memory_order():
     for seed in range(10):
         torch.manual_seed(seed)
-        band, comparisons = random_masks(random.Random(seed), 8)
+        band, comparisons = random_masks(random.Random(seed), 4)
         x, grad = random_operands(comparisons, torch.float32)
-        kernel, found = run(x, grad, band, None)
+        with small_tiles():
+            kernel, found = run(x, grad, band, None)
         assert isinstance(kernel, Tiled)
         assert_close(found, reference(x, grad, band), TOLERANCES[torch.float32], f"seed {seed}")
         assert all(t.transpose(1, 2).is_contiguous() for t in found)
@@ -133,7 +135,8 @@ def test_parts_of_the_keys_merge_as_in_a_ring(arrangement):
         hops = hop(x, band, 0, middle), hop(x, band, middle, keys)
         (out, lse), other = (kernel.forward(part) for kernel, part in hops)
         merge_(out, lse, *other)
-        dq, dk, dv = zip(*(k.backward(part, grad, out, as_last(lse)) for k, part in hops))
+        gradients = [kernel.backward(part, grad, out, as_last(lse)) for kernel, part in hops]
+        dq, dk, dv = zip(*gradients, strict=True)
         found = out, sum(dq), torch.cat(dk, 2), torch.cat(dv, 2)
         assert_close(found, reference(x, grad, band), TOLERANCES[torch.float64], f"seed {seed}")
 
@@ -159,7 +162,7 @@ def slices_for(comparisons):
 
 
 def test_a_prompt_is_read_by_one_call_for_all_its_answers():
-    found = slices_for(comparisons_of([Segment(160, (Segment(64),) * 8)] * 2, filler=7))
+    found = slices_for(comparisons_of([Segment(128, (Segment(64),) * 8)] * 2, filler=7))
     assert len(found) == 2 * (1 + 8)
     assert all(each.mask is None for each in found)
 

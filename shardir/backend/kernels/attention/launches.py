@@ -14,8 +14,8 @@ that runs on copies of their keys.
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -59,48 +59,53 @@ class Launch(NamedTuple):
         return max(stop - start for offsets in sides for start, stop in pairwise(offsets))
 
 
-class _Side(NamedTuple):
+@dataclass(slots=True)
+class _Side:
     """The values of one side of a window that all show the same scores of some rectangles."""
 
-    least: int
-    most: float
-
-    @classmethod
-    def of(cls, value: int, widest: int) -> "_Side":
-        """Returns the values that do what `value` does, if from `widest` on they hide nothing."""
-        return cls(value, value) if value < widest else cls(widest, math.inf)
-
-    def meets(self, other: "_Side") -> bool:
-        return self.least <= other.most and other.least <= self.most
-
-    def __and__(self, other: "_Side") -> "_Side":
-        return _Side(max(self.least, other.least), min(self.most, other.most))
+    least: int = 0
+    most: float = math.inf
 
     @property
     def value(self) -> int | None:
         return None if self.most == math.inf else self.least
 
+    def allows(self, value: int, widest: int) -> bool:
+        """Whether it suits a rectangle that needs `value`. From `widest` on, none hides a key."""
+        return value <= self.most and (value >= widest or value >= self.least)
 
-@dataclass
+    def narrow(self, value: int, widest: int) -> None:
+        """Keeps only the values that suit such a rectangle."""
+        if value < widest:
+            self.most = value
+        if value > self.least:
+            self.least = value
+
+
+@dataclass(slots=True)
 class _Group:
     """The segments of one launch, in the flattened batch, and the windows that suit them all."""
 
-    left: _Side
-    right: _Side
-    queries: list[range]
-    keys: list[range]
+    left: _Side = field(default_factory=_Side)
+    right: _Side = field(default_factory=_Side)
+    queries: list[range] = field(default_factory=list)
+    keys: list[range] = field(default_factory=list)
 
-    def takes(self, other: "_Group", may_copy: bool) -> bool:
-        """Whether the segments of `other` can follow these."""
-        has_room = self.queries[-1].stop <= other.queries[0].start
-        has_room = has_room and (may_copy or self.keys[-1].stop <= other.keys[0].start)
-        return has_room and self.left.meets(other.left) and self.right.meets(other.right)
-
-    def extend(self, other: "_Group") -> None:
-        self.left &= other.left
-        self.right &= other.right
-        self.queries += other.queries
-        self.keys += other.keys
+    def add(self, queries: range, keys: range, left: int, right: int, may_copy: bool) -> bool:
+        """Appends a segment, and returns True, if there is room for it and a window suits it."""
+        if self.queries and self.queries[-1].stop > queries.start:
+            return False
+        if self.keys and self.keys[-1].stop > keys.start and not may_copy:
+            return False
+        widest_left = len(keys) - 1
+        widest_right = len(queries) - 1
+        if not self.left.allows(left, widest_left) or not self.right.allows(right, widest_right):
+            return False
+        self.left.narrow(left, widest_left)
+        self.right.narrow(right, widest_right)
+        self.queries.append(queries)
+        self.keys.append(keys)
+        return True
 
 
 def launches_of(rectangles: list[Rectangle], size: ScoresSize) -> list[Launch] | None:
@@ -109,22 +114,19 @@ def launches_of(rectangles: list[Rectangle], size: ScoresSize) -> list[Launch] |
     Returns None if that takes too many.
     """
     visible = list(trimmed(rectangles))
-    best = _arranged(visible, size, may_copy=False)
-    if best is not None and len(best) == 1:
-        return best
-    parts = list(trimmed(part for rectangle in visible for part in _cut(rectangle)))
-    best = _fewer(best, _arranged(parts, size, may_copy=False))
-    if best is None or len(best) > _FEW_LAUNCHES:
-        best = _fewer(best, _arranged(parts, size, may_copy=True))
+    if (whole := _arranged(visible, size, 1)) is not None:
+        return whole
+    parts = [part for rectangle in visible for part in _cut(rectangle)]
+    best = None
+    for pieces, may_copy in ((parts, False), (visible, False), (parts, True)):
+        most = _MAX_LAUNCHES if best is None else len(best) - 1
+        if most >= (_FEW_LAUNCHES if may_copy else 2):
+            best = _arranged(pieces, size, most, may_copy) or best
     return best
 
 
-def _fewer(one: list[Launch] | None, other: list[Launch] | None) -> list[Launch] | None:
-    return min(filter(None, (one, other)), key=len, default=None)
-
-
-def _cut(rectangle: Rectangle) -> Iterator[Rectangle]:
-    """Yields parts of a rectangle that are likelier to share their windows with those of others.
+def _cut(rectangle: Rectangle) -> Iterable[Rectangle]:
+    """Returns parts of a rectangle that are likelier to share their windows with those of others.
 
     Padded queries go on past the keys, each row by another length, and no part's window depends on
     that length.
@@ -132,54 +134,52 @@ def _cut(rectangle: Rectangle) -> Iterator[Rectangle]:
     row, queries, keys, (lowest, highest) = rectangle
     first_late = queries.start if highest is None else max(queries.start, keys.stop - highest)
     late = range(first_late, queries.stop)  # the queries that see the last key
+    if not late:
+        return [rectangle]
     first_common = keys.start if lowest is None else max(keys.start, queries.stop - 1 + lowest)
-    yield rectangle._replace(queries=range(queries.start, min(first_late, queries.stop)))
-    yield Rectangle(row, late, range(keys.start, first_common), Band(lowest, None))
-    yield Rectangle(row, late, range(first_common, keys.stop), Band())
+    parts = [
+        Rectangle(row, range(queries.start, first_late), keys, rectangle.band),
+        Rectangle(row, late, range(keys.start, first_common), Band(lowest, None)),
+        Rectangle(row, late, range(first_common, keys.stop), Band()),
+    ]
+    return trimmed(parts)
 
 
-def _arranged(rectangles: list[Rectangle], size: ScoresSize, may_copy: bool) -> list[Launch] | None:
-    """Returns launches for trimmed rectangles, or None if they would pass a limit."""
-    groups = _grouped(rectangles, size, may_copy)
+def _arranged(
+    rectangles: list[Rectangle], size: ScoresSize, most: int, may_copy: bool = False
+) -> list[Launch] | None:
+    """Returns at most `most` launches for trimmed rectangles, or None if they pass a limit."""
+    groups = _grouped(rectangles, size, most, may_copy)
     if groups is None:
         return None
     if any(sum(map(len, each.keys)) > _MAX_COPIES * size.rows * size.keys for each in groups):
         return None
-    nothing = _Group(_Side(0, math.inf), _Side(0, math.inf), [], [])
-    launches = [_launch(group, size) for group in groups or [nothing]]
+    launches = [_launch(group, size) for group in groups]
     fits = all(len(launch.query_offsets) <= _MAX_SEGMENTS for launch in launches)
     return launches if fits else None
 
 
 def _grouped(
-    rectangles: Iterable[Rectangle], size: ScoresSize, may_copy: bool
+    rectangles: Iterable[Rectangle], size: ScoresSize, most: int, may_copy: bool
 ) -> list[_Group] | None:
-    """Puts each rectangle in the first group that takes it. None if that makes too many."""
-    groups: list[_Group] = []
+    """Puts each rectangle in the first group that takes it. None if that makes over `most`."""
+    groups = [_Group()]
     # Those on the diagonal go first, so that they all meet in one group.
     for rectangle in sorted(rectangles, key=lambda r: (r.row, r.queries.start, -r.keys.start)):
-        alone = _alone(rectangle, size)
-        group = next((each for each in groups if each.takes(alone, may_copy)), None)
-        if group is not None:
-            group.extend(alone)
-        elif len(groups) < _MAX_LAUNCHES:
-            groups.append(alone)
+        row, queries, keys, band = rectangle
+        lowest, highest = rectangle.diagonals(band)
+        own = keys.stop - queries.stop  # the diagonal of each query's own key
+        queries = _shifted(queries, row * size.queries)
+        keys = _shifted(keys, row * size.keys)
+        for group in groups:
+            if group.add(queries, keys, own - lowest, highest - own, may_copy):
+                break
         else:
-            return None
+            if len(groups) == most:
+                return None
+            groups.append(_Group())
+            groups[-1].add(queries, keys, own - lowest, highest - own, may_copy)
     return groups
-
-
-def _alone(rectangle: Rectangle, size: ScoresSize) -> _Group:
-    """Returns the group of one rectangle."""
-    row, queries, keys, band = rectangle
-    lowest, highest = rectangle.diagonals(band)
-    own = keys.stop - queries.stop  # the diagonal of each query's own key
-    return _Group(
-        left=_Side.of(own - lowest, len(keys) - 1),
-        right=_Side.of(highest - own, len(queries) - 1),
-        queries=[_shifted(queries, row * size.queries)],
-        keys=[_shifted(keys, row * size.keys)],
-    )
 
 
 def _launch(group: _Group, size: ScoresSize) -> Launch:

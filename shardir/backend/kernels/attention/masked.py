@@ -25,7 +25,7 @@ from shardir.dialects.aten.attention_masks import Band, Comparison
 class KnownMasks:
     """What the host has worked out from an op's band, comparisons and padding.
 
-    All layers share one, forward and backward, so a step works out its offsets once.
+    All layers share one, forward and backward, so a step works out its offsets or slices once.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ def needs_tiles(band: Band, has_comparisons: bool, settings: KernelSettings) -> 
 
 
 def _needs_offsets(x: Operands, band: Band, known: KnownMasks) -> bool:
-    """Whether offsets can stand for all masks, and those are more than a triangle.
+    """Whether offsets or slices can stand for all masks, and those are more than a triangle.
 
     The dense kernels take a triangle as it is.
     """

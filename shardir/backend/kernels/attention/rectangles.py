@@ -41,11 +41,13 @@ class Rectangle(NamedTuple):
 
     def diagonals(self, band: Band) -> tuple[int, int]:
         """Returns the lowest and the highest of the rectangle's diagonals that are in `band`."""
-        lowest = self.keys.start - self.queries.stop + 1
-        highest = self.keys.stop - 1 - self.queries.start
+        _, queries, keys, _ = self
+        lowest, highest = band
+        first = keys.start - queries.stop + 1
+        last = keys.stop - 1 - queries.start
         return (
-            lowest if band.lowest is None else max(lowest, band.lowest),
-            highest if band.highest is None else min(highest, band.highest),
+            first if lowest is None or lowest < first else lowest,
+            last if highest is None or highest > last else highest,
         )
 
 
@@ -79,8 +81,14 @@ def trimmed(rectangles: Iterable[Rectangle]) -> Iterator[Rectangle]:
     """
     for rectangle in rectangles:
         row, queries, keys, band = rectangle
+        if not queries or not keys:
+            continue
         lowest, highest = rectangle.diagonals(band)
-        if queries and keys and lowest <= highest:
+        first = keys.start - queries.start
+        last = keys.stop - queries.stop
+        if lowest <= first <= highest and lowest <= last <= highest:
+            yield rectangle
+        elif lowest <= highest:
             seeing = overlap(queries, range(keys.start - highest, keys.stop - lowest))
             seen = overlap(keys, range(queries.start + lowest, queries.stop + highest))
             yield Rectangle(row, seeing, seen, band)

@@ -8,11 +8,11 @@ Three traits of that kernel shape the slices:
   takes in a few more keys, and hides them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from shardir.backend.kernels.attention.rectangles import Rectangle, ScoresSize, overlap, trimmed
-from shardir.dialects.aten.attention_masks import Band
 
 _LANES = 16
 """The floats in the widest vector."""
@@ -23,9 +23,11 @@ _RECTANGLES_IN_A_CALL = 16
 _CALLS_IN_A_TILE = 4
 """The fixed cost of a tile of `tiled.py`."""
 _STRIP = 192
-"""The fewest queries for which the kernel uses its larger blocks."""
-_NARROW_STRIP = 64
-"""The queries in a strip of a band that is narrower than `_STRIP`."""
+"""The fewest queries for which the kernel uses its larger, faster blocks."""
+_SHORT_STRIP = 96
+"""The queries in a strip where `_STRIP` would waste too much."""
+_FEW_KEYS = 512
+"""Queries that see fewer keys than this get short strips."""
 _MAX_MASKED_KEYS = 1024
 """Wider strips are cut, so that the masks take memory in proportion to the sequence's length."""
 
@@ -69,28 +71,40 @@ def beats_tiles(slices: list[Slice], size: ScoresSize, cost: int, tile: int) -> 
 
 def is_full(rectangle: Rectangle) -> bool:
     """Whether the band hides none of a rectangle."""
-    return rectangle.diagonals(rectangle.band) == rectangle.diagonals(Band())
+    highest = rectangle.band.highest
+    last = rectangle.keys.stop - 1 - rectangle.queries.start
+    return _shows_first_key(rectangle) and (highest is None or highest >= last)
 
 
 def is_causal(rectangle: Rectangle) -> bool:
     """Whether a rectangle's n-th query sees just its first n keys, as under `is_causal`."""
-    own = Band(None, rectangle.keys.start - rectangle.queries.start)
-    return rectangle.diagonals(rectangle.band) == rectangle.diagonals(own)
+    own = rectangle.keys.start - rectangle.queries.start
+    return rectangle.band.highest == own and _shows_first_key(rectangle)
+
+
+def _shows_first_key(rectangle: Rectangle) -> bool:
+    """Whether the band's lower bound hides nothing, not even the first key from the last query."""
+    lowest = rectangle.band.lowest
+    return lowest is None or lowest <= rectangle.keys.start - rectangle.queries.stop + 1
 
 
 def _strips(rectangle: Rectangle) -> Iterable[Rectangle]:
     """Returns the parts of a rectangle that waste few scores, and need no large mask."""
     row, queries, keys, band = rectangle
-    is_small = len(queries) < 2 * _NARROW_STRIP and len(keys) <= _MAX_MASKED_KEYS
-    if is_small or is_full(rectangle):
+    is_wide = len(keys) > _MAX_MASKED_KEYS
+    is_short = 2 * len(queries) < 3 * _SHORT_STRIP
+    if (is_short and not is_wide) or is_full(rectangle):
         return [rectangle]
-    if is_causal(rectangle) and not 2 * _STRIP <= len(keys) <= _MAX_MASKED_KEYS:
-        return [rectangle]
+    sloped = queries
+    if is_causal(rectangle):
+        if is_wide or 2 * len(keys) < 3 * _SHORT_STRIP:
+            return [rectangle]
+        sloped = queries[: len(keys)]  # the others see all the keys, and make one strip
     lowest, highest = rectangle.diagonals(band)
-    height = _NARROW_STRIP if highest - lowest < _STRIP else _STRIP
-    starts = queries[::height][: max(len(queries) // height, 1)]
-    rows = map(range, starts, [*starts[1:], queries.stop])
-    strips = trimmed(Rectangle(row, each, keys, band) for each in rows)
+    height = _SHORT_STRIP if min(highest - lowest, len(keys)) < _FEW_KEYS else _STRIP
+    count = max((len(sloped) + height // 2) // height, 1)
+    bounds = pairwise([*sloped[::height][:count], sloped.stop, queries.stop])
+    strips = trimmed(Rectangle(row, range(*each), keys, band) for each in bounds)
     return trimmed(part for strip in strips for part in _without_wide_mask(strip))
 
 
