@@ -37,6 +37,8 @@ class CompileRecord:
     """The ops that need the whole batch, for which `pipeline` has added a first pass over the
     microbatches.
     """
+    rows_kept: tuple[str, ...] | None = None
+    """Once `skip-rows` has run, what keeps it from skipping more, in words for the report."""
     recomputed: bool = False
     """Whether `recompute` has run."""
     savings: dict[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""Registers the three dialects with xDSL. The parser knows only the ops that are listed here."""
+"""Registers the four dialects with xDSL. The parser knows only the ops that are listed here."""
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin
@@ -19,6 +19,7 @@ from shardir.dialects.dist.symbols import GuardOp, SymbolOp
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import DistTensorType, MeshAttr
 from shardir.dialects.optim import Optim
+from shardir.dialects.row_plan import Rows
 from shardir.dialects.sizes.syntax import ExprAttr
 
 _COLLECTIVES = (
@@ -57,7 +58,7 @@ Dist = Dialect(
     ],
     [DistTensorType, MeshAttr, OriginAttr, ExprAttr],
 )
-DIALECTS = (Dist, Aten, Optim)
+DIALECTS = (Dist, Aten, Optim, Rows)
 
 
 def make_context() -> Context:

@@ -1,8 +1,9 @@
 """The calling convention: what a program's arguments and results mean to its caller.
 
-The arguments are the batch's tensors, the seeds and the hyperparameters. The results are the
-outputs, the metrics, the stored tensors, the inputs' gradients, the parameters' gradients and the
-gradient norm. Both come in that order, and any part may be missing.
+The arguments are the batch's tensors, the results of the row plan, the seeds and the
+hyperparameters. The results are the outputs, the metrics, the stored tensors, the inputs'
+gradients, the parameters' gradients and the gradient norm. Both come in that order, and any part
+may be missing.
 """
 
 from dataclasses import dataclass, fields
@@ -65,6 +66,11 @@ class CallingConvention:
     They are the outputs of a call, and then any tensors that the forward pass leaves in attributes
     of the model. If the program has a `dist.yield`, it yields these.
     """
+    deferred: tuple[int, ...] = ()
+    """The positions among those at which a packed program gives an empty tensor.
+
+    A caller that reads one gets it from the dense program.
+    """
     input_gradients: int = 0
     """How many of the next results are gradients of the batch's tensors."""
     gradients: tuple[str, ...] = ()
@@ -95,6 +101,10 @@ class CallingConvention:
 
     Without that step, it runs only at its symbols' examples.
     """
+
+    def end_of_batch(self, arguments: int) -> int:
+        """Returns how many of that many arguments come before the seeds and hyperparameters."""
+        return arguments - self.seeds - len(self.hyperparameters)
 
     def gradient_positions(self, results: int) -> range:
         """Returns where the parameters' gradients lie among that many results."""

@@ -13,14 +13,17 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.types import MeshAttr, is_tensor, set_type, tensor_of, with_layout
 from shardir.support.errors import ShardirError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The version of the text format.
 
-Version 2 only adds to version 1, whose programs need no upgrade. docs/ir.md lists what it adds.
+Each version only adds to the last, so no program needs an upgrade. docs/ir.md lists what they add.
 """
 
 STARTUP = "startup"
 """The name of the function that makes each state's first value."""
+
+ROW_PLAN = "shardir.rows"
+"""The name of the function that chooses, on the host, the rows that a packed program computes."""
 
 
 def states_of(module: ModuleOp) -> dict[str, StateOp]:
@@ -28,6 +31,18 @@ def states_of(module: ModuleOp) -> dict[str, StateOp]:
 
 
 def functions_of(module: ModuleOp) -> dict[str, FuncOp]:
+    """Returns the functions that run on the ranks, which are all but the row plan."""
+    functions = _all_functions(module)
+    functions.pop(ROW_PLAN, None)
+    return functions
+
+
+def row_plan_of(module: ModuleOp) -> FuncOp | None:
+    """Returns the function that `skip-rows` has added, or None if the program is not packed."""
+    return _all_functions(module).get(ROW_PLAN)
+
+
+def _all_functions(module: ModuleOp) -> dict[str, FuncOp]:
     return {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
 
 

@@ -16,9 +16,10 @@ from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StateWrite, StoreOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp, symbols_of, type_in_microbatch
 from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
-from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of, values_of
+from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, row_plan_of, states_of, values_of
 from shardir.dialects.module_attributes import read_attributes
 from shardir.dialects.optim import GradientOp
+from shardir.dialects.row_plan import check_row_plan
 from shardir.dialects.settings import options_of
 from shardir.dialects.sizes import is_static, symbols_in
 from shardir.support.errors import ShardirError, did_you_mean
@@ -41,6 +42,9 @@ def verify(module: ModuleOp) -> None:
                 "this is one rank's function, but the module lacks the attribute shardir.rank",
             )
         _verify_function(function)
+    if plan := row_plan_of(module):
+        _verify_function(plan)
+        check_row_plan(plan, module)
     _verify_symbols(module)
     verify_state(module)
 

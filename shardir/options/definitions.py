@@ -154,6 +154,12 @@ class Options:
         "globs to numbers; by default 1, or what `memory_limit` needs",
         training_only=True,
     )
+    skip_rows: bool = _option(
+        OneOf(False, True),
+        "leaves out the rows of a batch that cannot change the result, computes equal prefixes "
+        "once, and gives the ranks equal work",
+        default=True,
+    )
     rng: str = _option(
         OneOf("shard", "exact"),
         '"shard": replicas agree and shards are independent. "exact": the random numbers of eager '

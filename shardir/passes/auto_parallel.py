@@ -13,7 +13,7 @@ from shardir.dialects.settings import options_of, update_options
 from shardir.options.definitions import OPTIONS, Options
 from shardir.passes.driver import PassGroup, run_passes
 from shardir.passes.finishing import finishing_part, is_lowered
-from shardir.passes.order import PIPELINE
+from shardir.passes.order import PIPELINE, WITH_SKIPPING
 from shardir.support.errors import ShardirError
 
 # The other options have had their effect by the end of the trace.
@@ -36,7 +36,7 @@ class AutoParallel(_WithOptions, PassGroup):
     Needs a program with a mesh. Its options are `parallelize`'s keywords: it stores them in the
     module, where the other passes read them. A pass that finds its work done leaves the program
     alone, so this also finishes a program that is partly compiled. One that is lowered is checked,
-    and never repaired.
+    and never repaired. It gives the dense form, or with `skip_rows=true` the packed one.
     """
 
     name = "auto-parallel"
@@ -54,7 +54,9 @@ class AutoParallel(_WithOptions, PassGroup):
         if lowered:
             _require_unchanged(options_of(module), self._given())
         update_options(module, **self._given())
-        return finishing_part(PIPELINE) if lowered else PIPELINE
+        if lowered:
+            return finishing_part(PIPELINE)
+        return WITH_SKIPPING if self.skip_rows else PIPELINE
 
     def _given(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in _PASS_OPTIONS}

@@ -22,6 +22,7 @@ from shardir.passes.resharding.lower_reshard import LowerReshard
 from shardir.passes.resharding.startup_reshard import StartupReshard
 from shardir.passes.sharding.insert_reshards import InsertReshards
 from shardir.passes.sharding.propagate import Propagate
+from shardir.passes.skipping.skip_rows import SkipRows
 from shardir.passes.tiling.tile import Tile
 from shardir.passes.training.cast_shards import CastShards
 from shardir.passes.training.group_zero import GroupZero
@@ -61,6 +62,9 @@ PIPELINE = Pipeline(
 )
 """Takes an exported program to one program for all ranks."""
 
+WITH_SKIPPING = Pipeline(PIPELINE.inserted(SkipRows(), before="group-zero").entries)
+"""Gives the packed form instead. A session makes that only when a batch has rows to skip."""
+
 FOR_ONE_OP = PIPELINE.only("canonicalize", "propagate", "insert-reshards", "lower-reshard")
 """For an op on live tensors, whose operands have their layouts already."""
 
@@ -76,5 +80,6 @@ def with_pins(pipeline: Pipeline, pinned: Mapping[str, Layout]) -> Pipeline:
     if not pinned:
         return pipeline
     pins = format_pins(pinned)
-    pipeline = pipeline.inserted(PinPlan(pins), before="canonicalize")
+    if pipeline.has("canonicalize"):
+        pipeline = pipeline.inserted(PinPlan(pins), before="canonicalize")
     return pipeline.inserted(PinState(pins), before="stages")

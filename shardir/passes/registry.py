@@ -6,11 +6,11 @@ from shardir.passes.auto_parallel import AutoParallel
 from shardir.passes.dead_code import DeadCode
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import Localize
-from shardir.passes.order import PIPELINE
+from shardir.passes.order import WITH_SKIPPING
 from shardir.passes.pinning.pin_plan import PinPlan
 from shardir.passes.pinning.pin_state import PinState
 
-IN_PIPELINE: tuple[type[ModulePass], ...] = tuple(type(pass_) for pass_ in PIPELINE)
+IN_PIPELINE: tuple[type[ModulePass], ...] = tuple(type(pass_) for pass_ in WITH_SKIPPING)
 _OTHERS = (Localize, Fuse, DeadCode, PinPlan, PinState)
 
 PASSES: dict[str, type[ModulePass]] = {

@@ -16,7 +16,7 @@ from shardir.comm.interrupts import signals_held
 from shardir.comm.world import World
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.state import StoreOp
+from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.module import body_ops, states_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.interop.autocast import without_autocast
@@ -59,13 +59,16 @@ class Executable:
         self.module = module
         self.world = world
         self.envs = envs
-        self._backend = backend
+        self.backend = backend
+        self.variants: list[Executable] = []
+        """Other forms of the program, on the same state. They are built and closed with it."""
         self.signature = ProgramSignature(module)
         self._is_exact = options_of(module).rng == "exact"
         self._draws = not self._is_exact and _has_random_ops(module)
         self._generator = torch.default_generator if self._is_exact else generator_of(world.device)
         self.written = frozenset(op.symbol for op in body_ops(module) if isinstance(op, StoreOp))
         """The states that a run changes."""
+        self.used = self.written | {op.symbol for op in body_ops(module) if isinstance(op, LoadOp)}
         states = states_of(module).items()
         self.captured = {
             name: Entry.declared_by(op).layout for name, op in states if op.role == "captured"
@@ -79,12 +82,14 @@ class Executable:
 
         def compile_ranks() -> dict[int, RankProgram]:
             return {
-                rank: compile_rank(self.module, rank, env, self._backend)
+                rank: compile_rank(self.module, rank, env, self.backend)
                 for rank, env in self.envs.items()
             }
 
         with Progress("building the graphs"):
             self.programs, _ = together(self.world.all_gather_object, compile_ranks)
+        for variant in self.variants:
+            variant.build()
 
     @without_autocast()
     def start(self) -> None:
@@ -155,6 +160,8 @@ class Executable:
     def close(self) -> None:
         """Drops the graphs and their buffers. The state stays."""
         self.programs.clear()
+        for variant in self.variants:
+            variant.close()
 
     def _go_back_to(self, snapshot: RunSnapshot) -> None:
         for rank, env in self.envs.items():
@@ -191,7 +198,12 @@ class Executable:
                 else input_on(world.device, shard(index, layout, rank).detach())
                 for index, layout in enumerate(layouts)
             ]
-            return self.programs[rank].step(*inputs, *scalars, symbols=binding.symbols)
+            symbols = binding.symbols
+            if binding.rows is not None:
+                indices, counts = binding.rows[rank]
+                inputs[batch:batch] = (input_on(world.device, index) for index in indices)
+                symbols = {**symbols, **counts}
+            return self.programs[rank].step(*inputs, *scalars, symbols=symbols)
 
         if self._is_exact and world.simulated:
             return self._run_with_generators(step)
@@ -274,6 +286,15 @@ class Executable:
                 tensors[rank] = part.contiguous()
             addresses.add(part.data_ptr())
         return Shards(self.world, layout, tensors)
+
+
+class Form(NamedTuple):
+    """A form of a program, dense or packed, with all that it needs to run on one batch."""
+
+    executable: Executable
+    leaves: Sequence[Any]
+    binding: Binding
+    cut: Cutter | None
 
 
 def _has_random_ops(module: ModuleOp) -> bool:

@@ -1,6 +1,6 @@
 """The arguments and results of a program, and how they map to the caller's batch and outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.symbols import Binder
 from shardir.dialects.dist.types import is_tensor, layout_of, tensor_of
 from shardir.dialects.module import entry_of, return_of
+from shardir.dialects.row_plan import row_arguments, row_symbols
 from shardir.dialects.sizes import Number, Symbol, Values
 from shardir.interop import trees
 from shardir.interop.dtypes import DTYPES
@@ -34,6 +35,13 @@ class Results(NamedTuple):
     """As `Shards`: the convention's stored results, then any gradients, then their divisor."""
 
 
+class RowArguments(NamedTuple):
+    """What one rank gets from a packed program's row plan."""
+
+    tensors: list[torch.Tensor]
+    symbols: Values
+
+
 class Binding(NamedTuple):
     """The values of a program's symbols in one step, and the layouts that follow from them."""
 
@@ -43,6 +51,8 @@ class Binding(NamedTuple):
     """First those that the program yields."""
     seeds: list[Layout | None]
     """What a program that yields is resumed with. One that it does not use has None."""
+    rows: Mapping[int, RowArguments] | None = None
+    """For a packed program, the plan for this very batch, by rank."""
 
 
 class ProgramSignature:
@@ -50,7 +60,8 @@ class ProgramSignature:
 
     The arguments are the batch, then any seeds of a backward pass, then the hyperparameters. The
     results are the outputs, the metrics, those that stay sharded, and the gradient norm. A program
-    without trees, such as one written by hand, takes its arguments by position.
+    without trees, such as one written by hand, takes its arguments by position. Those that a row
+    plan gives are left out here: see `row_arguments.py`.
     """
 
     def __init__(self, module: ModuleOp) -> None:
@@ -64,8 +75,11 @@ class ProgramSignature:
         self.stored = convention.stored
         self.gradients = convention.gradients
         self.hyperparameters = [(item.group, item.name) for item in convention.hyperparameters]
+        self.deferred = convention.deferred
 
-        types = entry.body.block.arg_types
+        types = list(entry.body.block.arg_types)
+        from_plan = row_arguments(module)
+        del types[from_plan.start : from_plan.stop]
         input_count = len(types) - len(self.hyperparameters)
         batch_count = input_count - convention.seeds
         input_types = types[:input_count]
@@ -74,7 +88,8 @@ class ProgramSignature:
         self.seed_dtypes = [spec[1] for spec in self.specs[batch_count:] if spec]
         seeds = {index: layout_of(op.result) for index, op in seeds_of(entry).items()}
         self._seeds = [seeds.get(index) for index in range(max(seeds, default=-1) + 1)]
-        self._binder = Binder(module, [spec[0] for spec in self.specs[:batch_count] if spec])
+        shapes = [spec[0] for spec in self.specs[:batch_count] if spec]
+        self._binder = Binder(module, shapes, but=row_symbols(module))
         self._cached_binding = lru_cache(_MAX_BINDINGS)(self._binding)
         if input_count < 0 or any(map(is_tensor, types[input_count:])):
             raise ShardirError(

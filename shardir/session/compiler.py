@@ -19,6 +19,7 @@ from shardir.passes.finishing import is_lowered, part_to_run_as_written
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE, with_pins
 from shardir.passes.pipeline import Pipeline
+from shardir.passes.skipping.skip_rows import can_skip_rows
 from shardir.runtime.progress import Progress
 
 T = TypeVar("T")
@@ -29,8 +30,11 @@ def compile_program(
     world: World,
     pinned: Mapping[str, Layout] | None = None,
     pipeline: Pipeline = PIPELINE,
-) -> None:
+) -> ModuleOp | None:
     """Runs the passes that `module` still needs, in place. Raises unless all ranks get one program.
+
+    If the program may have a packed form, this returns a copy from right after `plan`, which that
+    can be made from.
 
     `pinned` has the layouts of the states that earlier programs have made. The program uses those
     as they lie, and its @startup makes only the others. It must have the mesh and the ZeRO stage
@@ -50,12 +54,14 @@ def compile_program(
     with Progress("compiling") as progress:
         # Before planning, since taking rank 0's plan would hide a difference.
         _agree_on_order(module, world)
-        if pipeline.has("plan"):
+        if is_planned_here := pipeline.has("plan"):
             run(pipeline.through("plan"))
             pipeline = pipeline.after("plan")
         _take_unfinished_plan(module, world)
+        planned = module.clone() if is_planned_here and can_skip_rows(module) else None
         run(pipeline)
         _require_agreement(module, world)
+    return planned
 
 
 def on_every_rank(world: World, work: Callable[[], T]) -> T:

@@ -22,6 +22,7 @@ from shardir.runtime.executable import Executable
 from shardir.runtime.room import Room
 from shardir.runtime.sharded_state import Entry, listed
 from shardir.session.compiler import compile_program, on_every_rank
+from shardir.session.packing.forms import offer_packing
 from shardir.session.traces.cache import OFTEN, Selection
 from shardir.support.caches import clear_shape_caches
 from shardir.support.errors import ShardirError, ShardirWarning
@@ -113,13 +114,16 @@ class ProgramCache:
         # A draft keeps the weights as thinly spread as they are, since the limit may need that.
         stays_spread = is_draft and self.zero is None and self._state.zero_axes
         update_options(module, zero=3 if stays_spread else self.zero, zero_group=self._zero_group)
-        compile_program(module, self._world, {name: entry.layout for name, entry in placed.items()})
+        pinned = {name: entry.layout for name, entry in placed.items()}
+        planned = compile_program(module, self._world, pinned)
 
         self._state.zero_axes = zero_axes(module)
         self._awaits_budget = is_draft
         if not is_draft:
             self._keep_choices_of(module)
-        return self._join_state(module, traced, placed)
+        executable = self._join_state(module, traced, placed)
+        offer_packing(executable, planned)
+        return executable
 
     def _export(self, traced: TracedStep) -> ModuleOp:
         def export() -> ModuleOp:

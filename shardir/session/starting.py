@@ -14,6 +14,7 @@ from shardir.runtime.hyperparameters import Hyperparameters
 from shardir.runtime.sharded_state import ShardedState
 from shardir.runtime.start import start
 from shardir.session.compiler import compile_program
+from shardir.session.packing.forms import offer_packing
 
 
 class Started(NamedTuple):
@@ -37,8 +38,9 @@ def compile_and_start(
     Rank 0's `weights`, and the state that its `optimizer` has, override what @startup makes. The
     model and the optimizer are not changed, so a caller may try another program if this one fails.
     """
-    compile_program(module, world, pipeline=pipeline)
+    planned = compile_program(module, world, pipeline=pipeline)
     hyperparameters = Hyperparameters(module, optimizer)
     state = ShardedState(module, world.ranks, world.device)
     executable = start(module, world, state, weights, optimizer, backend)
+    offer_packing(executable, planned)
     return Started(state, executable, hyperparameters)

@@ -33,6 +33,7 @@ FAMILIES = (
     "spatial",
     "linalg",
     "experts",
+    "packing",
 )
 """The files that define ops when they are imported, in the order of docs/ops.md."""
 

@@ -183,9 +183,13 @@ def declare_symbols(
 class Binder:
     """Finds the symbols' values for one step, from the global shapes of its inputs."""
 
-    def __init__(self, module: ModuleOp, shapes: Sequence[Shape]) -> None:
-        """Takes the shapes that the program declares for its inputs."""
-        self.symbols = [symbol for symbol in symbols_of(module) if symbol.name != MICROBATCH_AXIS]
+    def __init__(self, module: ModuleOp, shapes: Sequence[Shape], but: Iterable[str] = ()) -> None:
+        """Takes the shapes that the program declares for its inputs.
+
+        `but` names the symbols that get their values elsewhere.
+        """
+        others = {MICROBATCH_AXIS, *but}
+        self.symbols = [symbol for symbol in symbols_of(module) if symbol.name not in others]
         self.guards = guards_of(module)
         self.shapes = shapes
 

@@ -49,6 +49,11 @@ class Rule:
     """The number of the factor that each label stands for."""
     located: frozenset[int] = frozenset()
     """Factors whose local lowering depends on which indices a rank holds, not just how many."""
+    linear_but_for_casts: tuple[frozenset[int], ...] = ()
+    """The sets of `linear`, and those that only a cast has taken out of it.
+
+    Where all operands of such a set are zero, so are the results.
+    """
 
     def reduced(self, result: int) -> set[int]:
         """Returns the factors that a result is a reduction over."""
@@ -157,19 +162,21 @@ class Signature:
             kept.update(*(factors_in(*operands) - factors_in(result) for result in results))
         if not fresh:
             kept |= factors_in(*results) - factors_in(*operands)
+        linear_sets = self._linear_sets(linear)
         return Rule(
             operands=operands,
             results=results,
             sizes=tuple(table.sizes),
             whole=frozenset(kept),
             reduction=reduce,
-            linear=self._linear_sets(linear),
+            linear=tuple(filter(self._is_exact, linear_sets)),
             names=table.names,
             located=table.ids(located),
+            linear_but_for_casts=linear_sets,
         )
 
     def _linear_sets(self, linear: Linear) -> tuple[frozenset[int], ...]:
-        """Returns the sets of operands that `linear` names, except those that a cast spoils."""
+        """Returns the sets of operands that `linear` names."""
         every = range(len(self.inputs))
         match linear:
             case "each":
@@ -180,14 +187,13 @@ class Signature:
                 groups = linear
         if any(position not in every for group in groups for position in group):
             raise ShardirError(f"linear={linear!r} names an operand that the op does not have")
-        is_exact = [
-            all(_keeps_sums(source, target) for target in self.output_dtypes)
-            for source in self.input_dtypes
-        ]
-        return tuple(
-            frozenset(group)
-            for group in groups
-            if group and all(is_exact[position] for position in group)
+        return tuple(frozenset(group) for group in groups if group)
+
+    def _is_exact(self, operands: Iterable[int]) -> bool:
+        """Returns whether no cast from these operands to a result spoils a sum."""
+        sources = (self.input_dtypes[position] for position in operands)
+        return all(
+            _keeps_sums(source, target) for source in sources for target in self.output_dtypes
         )
 
     def replicated(self) -> Rule:

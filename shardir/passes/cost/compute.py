@@ -46,6 +46,15 @@ def is_product(op: Operation) -> bool:
     return isinstance(op, AtenOp) and op.name.removeprefix("aten.") in _FLOPS
 
 
+def flops_of(op: Operation) -> float:
+    """Returns a product's flops over all ranks, whatever its masks hide, and 0 for another op."""
+    if not is_product(op):
+        return 0
+    inputs = [estimate(tensor_of(value).shape) for value in op.operands]
+    outputs = [estimate(tensor_of(value).shape) for value in op.results]
+    return _FLOPS[op.name.removeprefix("aten.")](inputs, outputs)
+
+
 @shape_cache
 def _seconds(
     kind: type[RuledOp], tensors: tuple[Tensor, ...], results: int, share: float, cluster: Cluster

@@ -15,7 +15,7 @@ from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp, microbatch_symbol, symbols_of
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import STARTUP, mesh_of
+from shardir.dialects.module import ROW_PLAN, STARTUP, mesh_of
 from shardir.dialects.sizes import GuardedSizes, Values
 from shardir.passes.localizing.dense import Localizer
 from shardir.passes.localizing.loop import LocalLoop
@@ -73,7 +73,8 @@ def localized(
     ops: list[Operation] = []
     for op in module.ops:
         if isinstance(op, FuncOp):
-            is_wanted = startup or op.sym_name.data != STARTUP
+            name = op.sym_name.data
+            is_wanted = name != ROW_PLAN and (startup or name != STARTUP)
             # The functions of loops are localized where they are called.
             if is_wanted and not is_in_loop(op):
                 ops += _local_functions(op, coords, assume)

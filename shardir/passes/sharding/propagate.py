@@ -56,7 +56,7 @@ class Propagate(ModulePass):
         _detach_written_types(op)
         if _is_laid_out(op):
             return
-        _split_into_microbatches(op, options.fixed_microbatches or 1)
+        split_into_microbatches(op, options.fixed_microbatches or 1)
         by_sequence = options.sequence_parallel
         if by_sequence and not mesh_of(op).axes_for(AxisRole.TENSOR):
             raise ShardirError(
@@ -115,7 +115,7 @@ def _gathers_to_reduce(op: RuledOp, operands: tuple[Layout, ...]) -> bool:
     return gathers and result_size < math.prod(estimate(operands[0].shape))
 
 
-def _split_into_microbatches(module: ModuleOp, microbatches: int) -> None:
+def split_into_microbatches(module: ModuleOp, microbatches: int) -> None:
     """Adds `mb` to dim 0 of the inputs that have a row for each example, within a rank's rows."""
     arguments = (argument for function in steps_of(module) for argument in function.args)
     inputs = [value for value in arguments if is_tensor(value) and tensor_of(value).shape]

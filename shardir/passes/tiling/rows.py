@@ -105,7 +105,7 @@ def cuts_of(op: Operation, position: int, rows: Rows) -> list[Cut]:
     if any(has_microbatch_axis(assignment.splits[factor]) for factor in op.rule.located):
         return []  # it differs from one microbatch to the next
     by_rule = _cuts_by_rule(assignment, position, rows)
-    return [cut for factor, cut in by_rule if _ignores_length(op, factor)]
+    return [cut for factor, cut in by_rule if ignores_length(op, factor)]
 
 
 def whole_cut_of(op: Operation, position: int, rows: Rows) -> Cut | None:
@@ -133,9 +133,9 @@ def _cuts_by_rule(assignment: Assignment, position: int, rows: Rows) -> list[tup
     factors = (*rule.operands, *rule.results)[position]
     cuts: list[tuple[int, Cut]] = []
     for factor in factors[rows.dim]:
-        if not _is_independent(rule, factor):
+        if not is_independent(rule, factor):
             continue
-        place = _place_of(rule, factors, factor)
+        place = place_of(rule, factors, factor)
         assert place is not None
         for stretch in stretches_of(assignment.splits[factor], rows.dim, place.outer):
             if part := common(rows, stretch):
@@ -145,14 +145,14 @@ def _cuts_by_rule(assignment: Assignment, position: int, rows: Rows) -> list[tup
 
 def _cut_along(rule: Rule, factor: int, part: Rows, within: Size) -> Cut:
     """Finds a part of a factor in every tensor. `within` is the factor's size before the part."""
-    places = (_place_of(rule, factors, factor) for factors in (*rule.operands, *rule.results))
+    places = (place_of(rule, factors, factor) for factors in (*rule.operands, *rule.results))
     return tuple(
         part._replace(dim=place.dim, outer=place.outer * within) if place else None
         for place in places
     )
 
 
-def _is_independent(rule: Rule, factor: int) -> bool:
+def is_independent(rule: Rule, factor: int) -> bool:
     """Returns whether each index of a factor gives its own part of the results, or of a sum."""
     if factor in rule.whole or factor in rule.located:
         return False
@@ -162,22 +162,23 @@ def _is_independent(rule: Rule, factor: int) -> bool:
     return max(in_operands + in_results) == 1 and (all(in_results) or is_summed)
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where a tensor has a factor: in which dim, and the size of what stands before it there."""
 
     dim: int
     outer: Size
 
 
-def _place_of(rule: Rule, factors: Factors, factor: int) -> _Place | None:
+def place_of(rule: Rule, factors: Factors, factor: int) -> Place | None:
+    """Returns where the tensor with these `factors` has one of them, or None if it lacks it."""
     for index, dim in enumerate(factors):
         if factor in dim:
             before = dim[: dim.index(factor)]
-            return _Place(index, math.prod(rule.sizes[other] for other in before))
+            return Place(index, math.prod(rule.sizes[other] for other in before))
     return None
 
 
-def _ignores_length(op: AtenOp, factor: int) -> bool:
+def ignores_length(op: AtenOp, factor: int) -> bool:
     """Returns whether the op runs on a part of a factor with the same arguments.
 
     A slice's bounds, for one, would change. To find out, this tries the op's local lowering on

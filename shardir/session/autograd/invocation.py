@@ -18,17 +18,20 @@ from shardir.eager.live.tensor import as_tensor, live, version_of
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.tracing.calls import CallRequest, TracedCall
 from shardir.interop.autocast import AutocastState
-from shardir.runtime.executable import Cutter
+from shardir.runtime.executable import Form
 from shardir.runtime.shards import Shards
 from shardir.session.arguments.containers import Containers
 from shardir.session.arguments.objects import update
 from shardir.session.autograd.expectations import Expectations
 from shardir.session.autograd.inner_gradients import guarded
+from shardir.session.autograd.left_out import LeftOutOutputs
 from shardir.session.autograd.outputs import as_output
 from shardir.session.autograd.read_state import ReadState
 from shardir.session.autograd.two_phase_run import Gradients, TwoPhaseRun
 from shardir.session.captured import supplying
+from shardir.session.local.batch import LocalBatch
 from shardir.session.model_session import ModelSession, Prepared
+from shardir.session.packing.forms import form_for
 from shardir.support.errors import ShardirError
 
 
@@ -40,14 +43,16 @@ class Invocation:
         session: ModelSession,
         expectations: Expectations,
         request: CallRequest,
-        prepare: Callable[[CallRequest], tuple[Prepared, Cutter | None]],
+        prepare: Callable[[CallRequest], Prepared],
+        rows: LocalBatch | None,
     ) -> None:
         """`prepare` returns the program for a request: for `request` now, and for any rerun."""
         self._session = session
         self._expectations = expectations
         self._request = request
         self._prepare = prepare
-        self._prepared, self._cut = prepare(request)
+        self._prepared = prepare(request)
+        self._rows = rows
         self._call = _call_of(self._prepared)
         self._run: TwoPhaseRun | None = None
         self._watched: list[tuple[Callable[[], int], int]] = []
@@ -91,14 +96,22 @@ class Invocation:
     def forward(self) -> tuple[torch.Tensor, ...]:
         """Runs the program at least as far as the model's outputs, and returns them."""
         has_backward = any(self._call.differentiable)
-        self._before = self._prepared.executable.before_run() if has_backward else None
         self._guessed = self._expectations.loss_gradient
         seeds = [self._guessed] * len(self._call.seeded)
-        self._run = self._start(self._prepared, self._cut, seeds)
+        form = self._form(self._prepared)
+        deferred = form.executable.signature.deferred
+        may_run_again = has_backward or deferred
+        self._before = self._prepared.executable.before_run() if may_run_again else None
+        self._run = self._start(self._prepared, form, seeds)
 
         leaves = self._prepared.selection.leaves
         with self._session.world.unchecked():  # the ranks have just compared their traces
             values = [as_output(shards, leaves) for shards in self._run.take_outputs()]
+        if deferred:
+            assert self._before is not None
+            left_out = LeftOutOutputs(self._prepared, self._rows, seeds, self._before)
+            for position in deferred:
+                values[position] = left_out.tensor(position)
         values = [value.detach() for value in values]  # or the paused program would hold this node
         flagged = zip(values, self._run.are_read, strict=False)
         versions = [version_of(value) for value, is_read in flagged if is_read]
@@ -144,12 +157,13 @@ class Invocation:
         # Rescaling fp16 gradients afterwards would defeat loss scaling.
         return not run.has_fp16_gradients or bool(seeds[0] == self._guessed)
 
-    def _start(
-        self, prepared: Prepared, cut: Cutter | None, seeds: Sequence[torch.Tensor]
-    ) -> TwoPhaseRun:
+    def _form(self, prepared: Prepared) -> Form:
         selection, executable, binding = prepared
-        with supplying(executable, selection.captured):
-            return TwoPhaseRun(executable, selection.leaves, binding, seeds, cut)
+        return form_for(executable, selection.leaves, binding, self._rows)
+
+    def _start(self, prepared: Prepared, form: Form, seeds: Sequence[torch.Tensor]) -> TwoPhaseRun:
+        with supplying(prepared.executable, prepared.selection.captured):
+            return TwoPhaseRun(form, seeds)
 
     def _run_again(
         self, seeded: tuple[int, ...], seeds: Sequence[torch.Tensor]
@@ -157,10 +171,11 @@ class Invocation:
         """Repeats the call as it was, with a program for the outputs that did get gradients."""
         assert self._before is not None
         with self._as_it_was():
-            prepared, cut = self._prepare(self._request._replace(seeded=seeded, has_seeds=True))
+            prepared = self._prepare(self._request._replace(seeded=seeded, has_seeds=True))
             self._prepared.selection.guard.require_same_forward(prepared.selection.guard)
             with prepared.executable.repeating(self._before), self._read.as_it_was():
-                return _call_of(prepared), self._start(prepared, cut, seeds).finish(seeds)
+                run = self._start(prepared, self._form(prepared), seeds)
+                return _call_of(prepared), run.finish(seeds)
 
     @contextmanager
     def _as_it_was(self) -> Generator[None]:

@@ -7,10 +7,9 @@ import torch
 
 from shardir.dialects.dist.layout import Layout
 from shardir.eager.live.operands import expect_same
-from shardir.runtime.executable import Cutter, Executable
+from shardir.runtime.executable import Form
 from shardir.runtime.sharded_state import on_processes
 from shardir.runtime.shards import Shards, shards_in
-from shardir.runtime.signature import Binding
 
 
 class Gradients(NamedTuple):
@@ -27,14 +26,8 @@ class TwoPhaseRun:
     other takes guessed `seeds` at once and runs to its end, and `finish` rescales its gradients.
     """
 
-    def __init__(
-        self,
-        executable: Executable,
-        leaves: Sequence[torch.Tensor],
-        binding: Binding,
-        seeds: Sequence[torch.Tensor],
-        cut: Cutter | None,
-    ) -> None:
+    def __init__(self, form: Form, seeds: Sequence[torch.Tensor]) -> None:
+        executable, leaves, binding, cut = form
         signature = executable.signature
         self._executable = executable
         self._binding = binding

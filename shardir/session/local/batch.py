@@ -1,5 +1,6 @@
 """`local=True`: a global batch that no rank has, since each brings its own rows."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -113,6 +114,27 @@ class LocalBatch:
             return shards.cut(own, layout.with_dims(dims), rank)
 
         return cut
+
+    def values_of(self, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the global tensors that these `leaves` of the template stand for. Collective."""
+        paths = [self._paths.get(id(leaf)) for leaf in leaves]
+        own = next(iter(self._own.values()))
+        split = [path for path in paths if path is not None and self._dims[path] is not None]
+        wholes = own | (self._joined(split) if split else {})
+        return [leaf if path is None else wholes[path] for leaf, path in zip(leaves, paths, strict=True)]
+
+    def stands_for(self, leaf: torch.Tensor) -> bool:
+        """Returns whether a tensor is one of the template's, and so has no values of its own."""
+        return id(leaf) in self._paths
+
+    def frozen(self) -> "LocalBatch":
+        """Returns a copy that keeps today's values, whatever the loop writes to its tensors."""
+        frozen = copy.copy(self)
+        frozen._own = {
+            at: {path: tensor.detach().clone() for path, tensor in own.items()}
+            for at, own in self._own.items()
+        }
+        return frozen
 
     def rows(self) -> dict[Path, SharedRows]:
         """Returns how each tensor is shared whose rows are its dim 0, as a real process sees it."""

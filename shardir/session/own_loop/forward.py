@@ -16,7 +16,6 @@ from shardir.frontend.tracing.sources import error_here
 from shardir.interop import trees
 from shardir.interop.private.autograd import is_in_torch_func
 from shardir.interop.private.tracing import is_recording
-from shardir.runtime.executable import Cutter
 from shardir.session.agreement import batch_details, trace_details
 from shardir.session.arguments.objects import taken_apart
 from shardir.session.autograd.expectations import Expectations
@@ -185,17 +184,13 @@ class DistributedForward:
             self._compiles_with_objects[tuple(batch)] += 1
         unused = {found.request: found.selection}
 
-        def prepare(request: CallRequest) -> tuple[Prepared, Cutter | None]:
+        def prepare(request: CallRequest) -> Prepared:
             """Is called again if the backward pass turns out to need another program."""
             mode = Mode(call=request)
             selection = unused.pop(request, None) or traces.select(batch, mode)
-            prepared = self._session.prepare(traces, selection, batch, mode)
-            if rows is None:
-                return prepared, None
-            layouts = prepared.binding.inputs[: len(selection.leaves)]
-            return prepared, rows.cutter(prepared.selection.leaves, layouts)
+            return self._session.prepare(traces, selection, batch, mode)
 
-        invocation = Invocation(self._session, self._expectations, found.request, prepare)
+        invocation = Invocation(self._session, self._expectations, found.request, prepare, rows)
         return invocation.result(arguments, found.objects)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:

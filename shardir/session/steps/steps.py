@@ -13,6 +13,7 @@ from shardir.runtime.signature import Binding, Results
 from shardir.session.agreement import batch_details
 from shardir.session.local.batch import LocalBatch
 from shardir.session.local.padding import Padding
+from shardir.session.packing.forms import form_for
 from shardir.session.request import Choice, Details, Request
 from shardir.session.session import Session
 from shardir.session.traces.source import Mode
@@ -69,6 +70,6 @@ class Steps(ABC):
         rows: LocalBatch | None,
         mode: Mode,
     ) -> Results:
-        cut = rows.cutter(leaves, binding.inputs) if rows else None
+        executable, leaves, binding, cut = form_for(executable, leaves, binding, rows)
         hyperparameters = {} if mode.evaluate else self.session.hyperparameters.current()
         return executable.run(leaves, binding, hyperparameters, cut)

@@ -1,0 +1,147 @@
+"""The ops that give each row a slot, and the indices and masks that follow from the slots."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardir.backend.rows.prefixes import owners_of
+from shardir.backend.rows.sets import Array, Rows, Shape, Table
+from shardir.dialects.row_plan import NO_ROW
+
+_HIDDEN_KEY = -1
+_FILLER_QUERY = -2
+"""Numbers of trees that no query and no key has, in turn."""
+
+
+class Packed(NamedTuple):
+    source: Table
+    slots: Table
+    sizes: Table
+    """How many slots each part needs, if it need not have as many as the others."""
+
+
+def pack(
+    parts: int,
+    rows: Rows,
+    part: Table,
+    prefixes: Table | None = None,
+    *,
+    multiple_of: int,
+    least: int,
+) -> Packed:
+    length = rows.shape[1]
+    numbers = np.arange(rows.size).reshape(rows.shape)
+    if prefixes is None:
+        held = numbers[rows]
+        in_part = np.broadcast_to(part, rows.shape)[rows]
+        by_part = np.argsort(in_part, kind="stable")
+        source, slot_of_held, sizes = _dealt(held[by_part], in_part[by_part], parts, multiple_of, least)
+        slots = np.full(rows.size, NO_ROW)
+        slots[held[by_part]] = slot_of_held
+        return Packed(source, slots.reshape(rows.shape), sizes)
+
+    order, places = owners_of(prefixes, part)
+    classes = np.empty(rows.shape, np.int64)
+    classes[order] = places * length + np.arange(length)
+    members = np.full(rows.size, NO_ROW)
+    members[classes[rows]] = numbers[rows]  # any one that is in the set will do
+    present = np.flatnonzero(members != NO_ROW)
+    held = members[present]
+    source, slot_of_held, sizes = _dealt(held, part[held // length, 0], parts, multiple_of, least)
+    slots = np.full(rows.size, NO_ROW)
+    slots[present] = slot_of_held
+    return Packed(source, slots[classes], sizes)
+
+
+def _dealt(
+    held: Table, part: Table, parts: int, multiple_of: int, least: int
+) -> tuple[Table, Table, Table]:
+    """Returns the source for rows that are sorted by part, each row's slot, and the parts' sizes."""
+    counts = np.bincount(part, minlength=parts)
+    sizes = np.maximum(-(-counts // multiple_of) * multiple_of, least)
+    starts = counts.cumsum() - counts
+    fillers = np.full(parts, NO_ROW)
+    fillers[counts > 0] = _copy_of(held[starts[counts > 0]])
+    source = np.repeat(fillers[:, None], sizes.max(), 1)
+    slots = np.arange(len(held)) - starts[part]
+    source[part, slots] = held
+    return source, slots, sizes
+
+
+def grid(shape: Shape, slots: Table | None = None, *, by_example: bool, start: int, size: int) -> Table:
+    """Returns each row's index in a tensor of `size` positions for each example, or each slot."""
+    if slots is None:
+        slots = np.arange(shape[0])[:, None] * by_example
+    table = np.full(shape, NO_ROW)
+    table[:, start : start + size] = np.where(slots == NO_ROW, NO_ROW, slots * size + np.arange(size))
+    return table
+
+
+def spread(shape: Shape, source: Table, *, length: int, start: int, size: int) -> Table:
+    """Returns the source of the rows, given that of their examples."""
+    examples = source[:, :, None]
+    rows = _rows_of(examples) * length + np.arange(start, start + size)
+    spread = np.where(examples >= 0, rows, np.where(examples == NO_ROW, NO_ROW, _copy_of(rows)))
+    return spread.reshape(shape)
+
+
+def lookup(
+    shape: Shape, table: Table, source: Table, *, length: int, keeps_fillers: bool
+) -> tuple[Table, Rows]:
+    """Returns each slot's entry of a table as a valid index, and where it had none."""
+    found = np.where(source == NO_ROW, 0, _entries(table, source, length))
+    is_absent = found == NO_ROW if keeps_fillers else (found == NO_ROW) | (source < 0)
+    return np.maximum(found, 0), is_absent
+
+
+def values(shape: Shape, table: Array, source: Table, *, length: int) -> Table:
+    return _entries(table, source, length).astype(np.int64)
+
+
+def trees(
+    shape: Shape, queries: Table, keys: Table, visible: Rows, *, query_length: int
+) -> tuple[Table, Table]:
+    """Returns numbers by query and by key that are equal where a key is visible in its example."""
+    length = visible.shape[1]
+    return _trees(queries, keys, visible, queries // query_length, keys // length)
+
+
+def branches(
+    shape: Shape, source: Table, part: Table, prefixes: Table, visible: Rows
+) -> tuple[Table, Table, Table, Table]:
+    """Returns what `trees` does for shared rows, and then two more numbers by query and by key.
+
+    Those are the place of the first example that has a query, and of the last that has a key.
+    """
+    order, first = owners_of(prefixes, part)
+    examples, length = first.shape
+    is_last = np.ones(first.shape, bool)
+    is_last[:-1] = first[1:] != first[:-1]
+    places = np.where(is_last, np.arange(examples)[:, None], examples)
+    last = np.minimum.accumulate(places[::-1], 0)[::-1]
+    example, position = np.divmod(_rows_of(source), length)
+    place = np.argsort(order)[example]
+    tree = first[place, 0]
+    return *_trees(source, source, visible, tree, tree), first[place, position], last[place, position]
+
+
+def _trees(
+    queries: Table, keys: Table, visible: Rows, of_queries: Table, of_keys: Table
+) -> tuple[Table, Table]:
+    is_seen = (keys >= 0) & visible.ravel()[_rows_of(keys)]
+    return np.where(queries >= 0, of_queries, _FILLER_QUERY), np.where(is_seen, of_keys, _HIDDEN_KEY)
+
+
+def _entries(table: Array, source: Table, length: int) -> Array:
+    """Returns the entry of each slot's row. The table may be broadcast along either dim."""
+    example, position = np.divmod(_rows_of(source), length)
+    return table[example if len(table) > 1 else 0, position if table.shape[1] > 1 else 0 * position]
+
+
+def _copy_of(rows: Table) -> Table:
+    return -2 - rows
+
+
+def _rows_of(source: Table) -> Table:
+    """Returns the row that each slot holds or copies, and row 0 for one that does neither."""
+    return np.where(source >= 0, source, np.maximum(-2 - source, 0))

@@ -1,0 +1,29 @@
+"""Says what keeps a step from skipping more rows, in words for the report."""
+
+from xdsl.dialects.func import ReturnOp
+from xdsl.ir import Operation
+
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.calls import YieldOp
+from shardir.dialects.dist.origin import origin_of, position_of
+from shardir.passes.skipping.sites import Sites
+
+
+def what_keeps_rows(sites: Sites) -> list[str]:
+    """Returns a sentence for the op that keeps the padding, and one for that which keeps repeats."""
+    reasons = []
+    if isinstance(keeper := sites.needs.keeper, ReturnOp | YieldOp):
+        reasons.append("an output has a value at every position")
+    elif keeper is not None:
+        reasons.append(f"{named(keeper)} reads every position")
+    if obstacle := sites.equal.obstacle:
+        reasons.append(f"{named(obstacle)} keeps equal prefixes apart")
+    return reasons
+
+
+def named(op: Operation) -> str:
+    """Returns an op's name, with its module and its line if they are known."""
+    name = op.arg("target", op.name) if isinstance(op, AtenOp) else op.name
+    module = origin_of(op).module
+    position = position_of(op)
+    return name + (f" in {module}" if module else "") + (f" ({position})" if position else "")

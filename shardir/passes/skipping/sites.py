@@ -1,0 +1,143 @@
+"""Gives each op the space of rows that it runs on, and says which of its operands are sums.
+
+A slot of a packed tensor stands for any number of rows: several if they are equal, and none if it
+is a filler. An activation holds the value of those rows. A gradient holds their *sum*, and so zero
+in a filler. That is right as long as only linear ops read it, with activations as their other
+operands, up to the one that sums over all rows.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.sizes import Size
+from shardir.passes.skipping.equal_rows import EqualRows
+from shardir.passes.skipping.facts import StepFacts
+from shardir.passes.skipping.needs import Needs
+from shardir.passes.skipping.op_axes import Grain, OpAxes, linear_sets, sums_rows
+from shardir.passes.skipping.regions import WHOLE
+from shardir.passes.skipping.row_sets import RowSet
+from shardir.passes.skipping.supports import Supports
+
+
+@dataclass(frozen=True)
+class Space:
+    """Some rows of the batch, packed end to end."""
+
+    rows: RowSet
+    length: Size | None
+    """That of the examples, or None if each slot holds a whole example."""
+    is_shared: bool = False
+    """Whether equal rows have one slot."""
+
+    @property
+    def unshared(self) -> "Space":
+        return replace(self, is_shared=False)
+
+
+class Site(NamedTuple):
+    """Where and how an op runs."""
+
+    axes: OpAxes
+    space: Space
+    keys: Space
+    """For an attention, the space of its keys. For any other op, `space` again."""
+    sums: frozenset[int]
+    """The operands that it takes as sums. If there are any, its results are sums too."""
+
+
+class Sites:
+    """The sites of the ops that can be packed."""
+
+    def __init__(self, facts: StepFacts) -> None:
+        self._facts = facts
+        self._supports = Supports(facts)
+        self.needs = Needs(facts, self._supports)
+        self.equal = EqualRows(facts)
+        self._order = {op: index for index, op in enumerate(facts.ops)}
+        self._has_attention = any(each.can_pack for each in facts.attentions.values())
+        attentions = facts.attentions.values()
+        self._shared_length = next((each.keys.length for each in attentions), None)
+        self.of_ops: dict[Operation, Site] = {}
+        """The last op comes first. A fill has no site: it is made anew wherever it is read."""
+        for op, axes in reversed(facts.axes.items()):
+            if op.name != "aten.full" and (site := self._site(op, axes)):
+                self.of_ops[op] = site
+
+    def _site(self, op: AtenOp, axes: OpAxes) -> Site | None:
+        axes, space, keys = self._spaces(op, axes)
+        if space.length is None and self._facts.host.examples == 1:
+            return None
+        users = [(use.operation, use.index) for value in self._with_rows(op, axes) for use in value.uses]
+        may_share = self._may_share(op, space)
+        if sums_rows(op, axes) or all(self._takes_sum(*user) for user in users):
+            if sums := self._best_sums(op, axes):
+                others = [index for index in range(len(op.operands)) if index not in sums]
+                is_shared = may_share and self.equal.are_equal(op, others)
+                is_shared = is_shared and all(self._takes_shared_sum(*user) for user in users)
+                return Site(axes, *_shared_if(is_shared, space, keys), sums)
+        is_shared = may_share and op.results[0] in self.equal
+        return Site(axes, *_shared_if(is_shared, space, keys), frozenset())
+
+    def _spaces(self, op: AtenOp, axes: OpAxes) -> tuple[OpAxes, Space, Space]:
+        """Returns the op's axes at the grain that it will run at, and its two spaces."""
+        region = self.needs.of_ops[op]
+        attention = self._facts.attentions.get(op)
+        if attention and attention.can_pack and len(op.results) <= 3:
+            queries, keys = self.needs.of_attentions[op]
+            return axes, Space(queries, attention.queries.length), Space(keys, attention.keys.length)
+        # Without attention, a set of whole examples gains nothing from being cut into rows.
+        if axes.grain is Grain.ROW and (self._has_attention or self._needs_rows(op, axes)):
+            space = Space(region.along(0), axes.positions[0].mark.length)
+            return axes, space, space
+        space = Space(region.examples, None)
+        return replace(axes, grain=Grain.EXAMPLE), space, space
+
+    def _needs_rows(self, op: AtenOp, axes: OpAxes) -> bool:
+        """Returns whether an op that works by row cannot just as well take whole examples."""
+        rows = self.needs.of_ops[op].along(0)
+        by_example = replace(axes, grain=Grain.EXAMPLE)
+        is_stuck = sums_rows(op, by_example) and not linear_sets(op, by_example)
+        return rows.is_by_position or is_stuck
+
+    def _with_rows(self, op: AtenOp, axes: OpAxes) -> list[SSAValue]:
+        results = enumerate(op.results, len(op.operands))
+        return [result for index, result in results if axes.has_rows(index)]
+
+    def _may_share(self, op: AtenOp, space: Space) -> bool:
+        """Returns whether an op is in the layers.
+
+        The head is not: its rows differ by label, and to move logits costs more than it saves.
+        """
+        in_layers = space.rows.has_keys or not space.rows.is_by_position
+        has_length = space.length is not None and space.length == self._shared_length
+        return has_length and in_layers and not op.is_random
+
+    def _takes_sum(self, op: Operation, index: int) -> bool:
+        return op in self.of_ops and index in self.of_ops[op].sums
+
+    def _takes_shared_sum(self, op: Operation, index: int) -> bool:
+        if not self._takes_sum(op, index):
+            return False
+        axes, space, *_ = self.of_ops[op]
+        # Equal rows have the same position, so a sum over the examples need not tell them apart.
+        return space.is_shared or (op.name == "aten.sum" and not axes.examples[-1])
+
+    def _best_sums(self, op: AtenOp, axes: OpAxes) -> frozenset[int] | None:
+        """Returns the operands that are likeliest to be gradients. Any choice would be right."""
+
+        def likelihood(sums: frozenset[int]) -> tuple[bool, bool, int]:
+            operands = [op.operands[index] for index in sums]
+            return (
+                not any(operand in self.equal for operand in operands),
+                all(self._supports.of(operand) is not WHOLE for operand in operands),
+                max(self._order.get(operand.owner, -1) for operand in operands),  # pyright: ignore
+            )
+
+        return max(linear_sets(op, axes), key=likelihood, default=None)
+
+
+def _shared_if(is_shared: bool, *spaces: Space) -> list[Space]:
+    return [replace(space, is_shared=True) if is_shared else space for space in spaces]

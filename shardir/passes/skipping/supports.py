@@ -1,0 +1,119 @@
+"""Finds each value's support: the region outside which it is zero, whatever the weights are.
+
+A mask or an ignored label starts one, and linear ops pass it on. So a gradient has the support of
+the loss's rows, widened to their keys at each attention.
+"""
+
+from functools import reduce
+from operator import or_
+
+from xdsl.ir import SSAValue
+
+from shardir.dialects.aten.losses import NONE
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.types import tensor_of
+from shardir.passes.attention.positions import KEY, QUERY
+from shardir.passes.skipping.attentions import POSITIONS, Attention
+from shardir.passes.skipping.facts import StepFacts
+from shardir.passes.skipping.host_supports import rows_where
+from shardir.passes.skipping.lines import Stretch
+from shardir.passes.skipping.picks import picked_by
+from shardir.passes.skipping.regions import EMPTY, WHOLE, Link, Region
+from shardir.passes.skipping.row_sets import RowSet
+from shardir.passes.tiling.rows import tensors_of
+
+_SOFTMAXES = ("aten._softmax", "aten._safe_softmax")
+_TARGETS = {"aten.nll_loss_forward": 1, "aten.nll_loss_backward": 2}
+"""Where the losses have their labels."""
+_ZERO_FOR_ZEROS = frozenset(
+    f"aten.{name}" for name in ("abs", "relu", "tanh", "minimum", "maximum", "min", "max", "amax")
+)
+"""Ops that are not linear, but give zero if all their operands are."""
+
+
+class Supports:
+    """The supports of a step's values, and the regions in which its ops give more than zeros."""
+
+    def __init__(self, facts: StepFacts) -> None:
+        self._facts = facts
+        self._of_values: dict[SSAValue, Region] = {}
+        self.of_ops: dict[AtenOp, Region] = {}
+        for op, axes in facts.axes.items():
+            if attention := facts.attentions.get(op):
+                self._add_attention(attention)
+                continue
+            region = self.of_ops[op] = self._of_op(op)
+            for index, result in enumerate(op.results, len(op.operands)):
+                if axes.has_rows(index):
+                    self._of_values[result] = region.in_tensor(axes, index)
+
+    def of(self, value: SSAValue) -> Region:
+        return self._of_values.get(value, WHOLE)
+
+    def where(self, op: AtenOp, index: int, zero: int = 0, negated: bool = False) -> Region:
+        """Returns the part of an op's work where an operand is not `zero`, or if `negated`, is."""
+        axes = self._facts.axes[op]
+        rows = self._facts.host_rows(op, index)
+        if rows is None:
+            is_plain = zero == 0 and not negated
+            return self.of(op.operands[index]).in_op(axes, index) if is_plain else WHOLE
+        found = rows_where(self._facts.marks, rows, zero, negated)
+        return Region({rows.positions: found}).in_op(axes, index)
+
+    def selected(self, op: AtenOp, index: int) -> Region:
+        """Returns where a `where` or `masked_fill` takes an operand. Other ops take all of one."""
+        if op.name == "aten.masked_fill" and index != 1:
+            return self.where(op, 1, negated=index == 0)
+        if op.name == "aten.where" and index != 0:
+            return self.where(op, 0, negated=index == 2 or "self" in op.attributes)
+        return WHOLE
+
+    def _of_op(self, op: AtenOp) -> Region:
+        axes = self._facts.axes[op]
+        if op.name == "aten.full":
+            return EMPTY if op.arg("fill_value") == 0 else WHOLE
+        region = self._own_region(op)
+        for number, along in enumerate(axes.positions):
+            if along.line.is_independent and not along.window.is_whole:
+                region &= Region({number: RowSet.of(along.window)})
+        every = [range(len(op.operands))] if op.name in _ZERO_FOR_ZEROS else []
+        for operands in (*op.rule.linear_but_for_casts, *every):
+            terms = (self._term(op, index) for index in sorted(operands))
+            region &= reduce(or_, terms)
+        return region
+
+    def _term(self, op: AtenOp, index: int) -> Region:
+        """Returns where an operand in which the op is linear adds something to the result."""
+        region = self.where(op, index) & self.selected(op, index)
+        return region & picked_by(op, self._facts, writes=index)
+
+    def _own_region(self, op: AtenOp) -> Region:
+        """Returns where an op gives more than zeros, for a reason other than being linear."""
+        axes = self._facts.axes[op]
+        if op.name in _TARGETS and op.arg("reduction") == NONE:
+            return self.where(op, _TARGETS[op.name], zero=op.arg("ignore_index"))
+        if op.name in _SOFTMAXES and (pattern := self._facts.visibility.of_softmax(op)):
+            shape = tensor_of(op.operands[0]).shape
+            lines = [along[0] for along in axes.positions]
+            queries, keys = (lines.index(Stretch.whole(shape, dim)) for dim in (QUERY, KEY))
+            return Region(WHOLE.sets, Link(queries, keys, pattern))
+        if op.name == "aten._softmax_backward_data":  # it has the softmax's result as a factor
+            if link := self.of(op.operands[1]).link:
+                lines = [along[1] for along in axes.positions]
+                ends = lines.index(link.queries), lines.index(link.keys)
+                return Region(WHOLE.sets, Link(*ends, link.pattern))
+        return WHOLE
+
+    def _add_attention(self, attention: Attention) -> None:
+        op = attention.op
+        if op.name == "aten.attention":
+            return
+        queries, keys = attention.rows_for(self.of(op.operands[0]).along(sequence_in(op, 0)))
+        for index, result in enumerate(op.results[:3], len(op.operands)):
+            rows = keys if attention.is_by_key(index) else queries
+            self._of_values[result] = Region({sequence_in(op, index): rows})
+
+
+def sequence_in(op: AtenOp, index: int) -> Stretch:
+    """Returns the stretch of positions in a tensor of an attention op."""
+    return Stretch.whole(tensor_of(tensors_of(op)[index]).shape, POSITIONS)

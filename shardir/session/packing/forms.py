@@ -1,0 +1,188 @@
+"""A program has two forms: the dense one, and the packed one that `skip-rows` makes of it.
+
+Each batch's row plan says how much work the packed form would save, and that decides which runs.
+The plan depends only on the global batch, so all ranks choose alike. The packed form is compiled
+when a batch first needs it, so a run on full batches never pays for that.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.backend.rows.planner import Planning, RowPlanner
+from shardir.comm.groups import PeerError
+from shardir.dialects.compile_stage import record_of
+from shardir.dialects.module import row_plan_of
+from shardir.passes.driver import run_passes
+from shardir.passes.order import PIPELINE
+from shardir.passes.pinning.pins import layouts_of
+from shardir.passes.remarks import muted
+from shardir.passes.skipping.skip_rows import SkipRows
+from shardir.runtime.executable import Executable, Form
+from shardir.runtime.row_arguments import RowDealer
+from shardir.runtime.shards import ShardedTensor
+from shardir.runtime.signature import Binding
+from shardir.session.compiler import compile_program, on_every_rank
+from shardir.session.local.batch import LocalBatch
+from shardir.session.packing.deferral import Deferral
+from shardir.session.packing.host_batch import on_host
+from shardir.session.packing.savings import Savings, repays_packing
+from shardir.support.errors import ShardirError, ShardirWarning
+
+T = TypeVar("T")
+
+
+class _Packed:
+    """A program that `skip-rows` has packed, which can plan a batch before it is compiled."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        plan = row_plan_of(module)
+        assert plan is not None
+        self.module = module
+        self.planner = RowPlanner(module, plan)
+        self.executable: Executable | None = None
+        self.dealer: RowDealer | None = None
+
+
+class Forms:
+    """The packed forms of one program: without its wide outputs, and with them."""
+
+    def __init__(self, dense: Executable, planned: ModuleOp | None) -> None:
+        """`planned` is what `compile_program` gave. It is None if `dense` is packed itself."""
+        self.savings = Savings()
+        self.deferral = Deferral(dense, planned)
+        self._planned = planned
+        self._packed: dict[bool, _Packed | None] = {}
+        if planned is None:
+            self._packed[False] = _Packed(dense.module)
+            self.savings.reasons = record_of(dense.module).rows_kept or ()
+
+    def choose(
+        self, dense: Executable, leaves: Sequence[Any], binding: Binding, rows: LocalBatch | None
+    ) -> Form:
+        """Returns the form that suits a batch. Collective."""
+        defers = self.deferral.is_on
+        packed = self._packed_form(dense, defers)
+        if packed is None:
+            return _form(dense, leaves, binding, rows)
+        leaves, planning = _plan(dense, packed, leaves, binding, rows)
+        executable = dense if self._planned is None else packed.executable
+        is_wanted = self._planned is None or repays_packing(planning.work)
+        if is_wanted and executable is None:
+            executable = self._attempt(defers, lambda: _compile(dense, packed))
+        self.savings.add(planning.work, is_packed=is_wanted and executable is not None)
+        if not is_wanted or executable is None:
+            return _form(dense, leaves, binding, rows)
+        self.deferral.runs += defers
+        packed.dealer = packed.dealer or RowDealer(executable.module, dense.world.ranks)
+        dealt = packed.dealer.deal(planning.finish(), binding.symbols)
+        batch = leaves[: len(packed.planner.plan.args)]
+        own = executable.signature.bind(batch, binding.symbols)
+        return _form(executable, leaves, own._replace(rows=dealt), rows)
+
+    def try_example(self, dense: Executable, leaves: Sequence[Any], binding: Binding) -> None:
+        """Notes what the example batch would skip, for a report before any step. Collective."""
+        packed = self._packed_form(dense, defers=False)
+        if packed and not any(leaves[index].is_meta for index in packed.planner.reads):
+            tensors = on_host([leaves[index] for index in packed.planner.reads], None)
+            work = packed.planner.start(tensors, binding.symbols).work
+            self.savings.of_example = 1 - work.packed / work.dense if repays_packing(work) else 0
+
+    def _packed_form(self, dense: Executable, defers: bool) -> _Packed | None:
+        if defers not in self._packed:
+            self._packed[defers] = self._attempt(defers, lambda: self._skip_rows(dense, defers))
+        return self._packed[defers]
+
+    def _skip_rows(self, dense: Executable, defers: bool) -> _Packed | None:
+        assert self._planned is not None
+        if dense.replays:
+            raise ShardirError("a CUDA graph would have to be recorded for each count of rows")
+        # Only a call's outputs can turn out to be read, so any other program is packed just once.
+        module = self._planned.clone() if defers else self._planned
+        on_every_rank(dense.world, lambda: run_passes(module, [SkipRows(defer=defers)]))
+        self.savings.reasons = record_of(module).rows_kept or ()
+        return _Packed(module) if row_plan_of(module) else None
+
+    def _attempt(self, defers: bool, make: Callable[[], T]) -> T | None:
+        """Returns what `make` does. If that fails, as it then does on all ranks, rows stay."""
+        try:
+            return make()
+        except (PeerError, Warning):
+            raise
+        except ShardirError as error:
+            reason = error.message
+        except Exception as error:
+            reason = f"packing them failed ({error!r})"
+            message = f"every row will be computed, since {reason}; the results are not affected"
+            warnings.warn(message, ShardirWarning, stacklevel=2)
+        self._packed[defers] = None
+        self.savings.reasons = [reason]
+        return None
+
+
+_forms: WeakKeyDictionary[Executable, Forms] = WeakKeyDictionary()
+
+
+def offer_packing(executable: Executable, planned: ModuleOp | None) -> None:
+    """Lets `form_for` pack a program's batches. `planned` is what `compile_program` gave."""
+    if planned is not None or row_plan_of(executable.module):
+        _forms[executable] = Forms(executable, planned)
+
+
+def forms_of(executable: Executable) -> Forms | None:
+    return _forms.get(executable)
+
+
+def form_for(
+    executable: Executable, leaves: Sequence[Any], binding: Binding, rows: LocalBatch | None
+) -> Form:
+    """Returns the form of a program that should run on a batch. Collective."""
+    forms = _forms.get(executable)
+    if forms is None:
+        return _form(executable, leaves, binding, rows)
+    return forms.choose(executable, leaves, binding, rows)
+
+
+def _form(
+    executable: Executable, leaves: Sequence[Any], binding: Binding, rows: LocalBatch | None
+) -> Form:
+    cut = rows.cutter(leaves, binding.inputs[: len(leaves)]) if rows else None
+    return Form(executable, leaves, binding, cut)
+
+
+def _plan(
+    dense: Executable,
+    packed: _Packed,
+    leaves: Sequence[Any],
+    binding: Binding,
+    rows: LocalBatch | None,
+) -> tuple[list[Any], Planning]:
+    """Starts a batch's plan. Also returns the leaves, with the host's copies of those that it read.
+
+    The program then gets those from the host, so it need not wait for the GPU again to know a mask.
+    """
+    reads = packed.planner.reads
+    tensors = on_host([leaves[index] for index in reads], rows)
+    planning = packed.planner.start(tensors, binding.symbols)
+    if any(leaves[index].is_cuda and not isinstance(leaves[index], ShardedTensor) for index in reads):
+        # The ranks compare a batch on the GPU only a step late, and must not part ways before that.
+        with dense.world.in_step("the batch's rows", lambda: {"work of the batch": planning.work}):
+            pass
+    leaves = list(leaves)
+    for index, tensor in zip(reads, tensors, strict=True):
+        leaves[index] = tensor
+    return leaves, planning
+
+
+def _compile(dense: Executable, packed: _Packed) -> Executable:
+    with muted():  # the dense form has had the same remarks
+        compile_program(packed.module, dense.world, layouts_of(dense.module), _AFTER_PLAN)
+    packed.executable = Executable(packed.module, dense.world, dense.envs, dense.backend)
+    dense.variants.append(packed.executable)
+    return packed.executable
+
+
+_AFTER_PLAN = PIPELINE.after("plan")
