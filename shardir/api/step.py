@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 
@@ -14,13 +14,12 @@ from shardir.comm.world import connect
 from shardir.dialects.settings import options_of
 from shardir.dialects.verifier import verify
 from shardir.ir.program import Program
+from shardir.passes.cost import estimate
+from shardir.report import Report
 from shardir.session.steps.program_steps import ProgramSteps
 from shardir.session.steps.steps import Steps
 from shardir.session.traces.source import Mode
 from shardir.support.errors import ShardirError
-
-if TYPE_CHECKING:
-    from shardir.report import Report
 
 
 class Step:
@@ -174,8 +173,13 @@ class Step:
         self._session.checkpointer.save_pretrained(path, dtype, max_shard_size, hooks)
 
     def report(self) -> Report:
-        """Returns the layouts, the collectives, the memory and the predicted time."""
-        return self._program.report()
+        """Returns the layouts, the collectives, the memory, the predicted time and what is skipped.
+
+        All but the last are those of a batch with no row to skip.
+        """
+        module = self._program.module
+        skipped = str(self._steps.savings) if options_of(module).skip_rows else None
+        return Report.of(estimate(module), skipped)
 
     def close(self) -> None:
         """Waits for a background save, and frees the graphs, threads and buffers.

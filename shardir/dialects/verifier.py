@@ -16,7 +16,14 @@ from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StateWrite, StoreOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp, symbols_of, type_in_microbatch
 from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
-from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, row_plan_of, states_of, values_of
+from shardir.dialects.module import (
+    FORMAT_VERSION,
+    STARTUP,
+    functions_of,
+    row_plan_of,
+    states_of,
+    values_of,
+)
 from shardir.dialects.module_attributes import read_attributes
 from shardir.dialects.optim import GradientOp
 from shardir.dialects.row_plan import check_row_plan

@@ -21,8 +21,9 @@ class Report(str):
     _facts: Facts
 
     @classmethod
-    def of(cls, estimate: Estimate) -> Report:
-        facts = gather(estimate)
+    def of(cls, estimate: Estimate, skipped: str | None = None) -> Report:
+        """`skipped` says how much work a step's batches have skipped."""
+        facts = gather(estimate, skipped)
         report = cls(render_text(facts))
         report._facts = facts
         return report

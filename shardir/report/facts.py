@@ -43,12 +43,12 @@ class Facts:
         return any(phase_of_span(span) == TaskPhase.WEIGHTS for span in self.spans)
 
 
-def gather(estimate: Estimate) -> Facts:
+def gather(estimate: Estimate, skipped: str | None = None) -> Facts:
     """Works out the contents of the report for an estimate's program."""
     ranks = _rank_names(estimate)
     tensors, layouts = tables.layouts_table(estimate)
     return Facts(
-        summary=summary_of(estimate),
+        summary=summary_of(estimate, skipped),
         tensors=tensors,
         layouts=layouts,
         collectives=collectives_table(estimate),

@@ -11,7 +11,7 @@ from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.routing import RouteOp
 from shardir.dialects.dist.schedule import FIRST_PASS
 from shardir.dialects.dist.symbols import symbols_of
-from shardir.dialects.module import body_ops, mesh_of
+from shardir.dialects.module import body_ops, mesh_of, row_plan_of
 from shardir.dialects.settings import options_of
 from shardir.passes.cost import Estimate
 from shardir.report.formatting import format_bytes, format_seconds
@@ -22,7 +22,7 @@ _NOT_LISTED = ("cluster", "memory_limit", "stages")
 _MAX_CAUSES = 3
 
 
-def summary_of(estimate: Estimate) -> dict[str, str]:
+def summary_of(estimate: Estimate, skipped: str | None = None) -> dict[str, str]:
     """Returns each line's text by its label."""
     module = estimate.module
     lines = {
@@ -33,6 +33,7 @@ def summary_of(estimate: Estimate) -> dict[str, str]:
     }
     optional = {
         "Sizes": _sizes(module),
+        "Rows skipped": skipped or _packing(module),
         "Experts": _experts(module),
         "First pass": _first_pass(estimate),
         "Planner": record_of(module).plan_note,
@@ -47,7 +48,8 @@ def _mesh(module: ModuleOp) -> str:
 
 def _settings(module: ModuleOp) -> str:
     given = options_of(module).given().items()
-    chosen = [f"{name}={value}" for name, value in given if value and name not in _NOT_LISTED]
+    listed = ((name, value) for name, value in given if name not in _NOT_LISTED)
+    chosen = [f"{name}={value}" for name, value in listed if value or value is False]
     return ", ".join(chosen) or "the defaults"
 
 
@@ -67,6 +69,14 @@ def _sizes(module: ModuleOp) -> str:
     timed = listed(sizes.estimate)
     held = listed(sizes.upper_bound)
     return timed if timed == held else f"{timed} for times, and {held} for peak memory"
+
+
+def _packing(module: ModuleOp) -> str | None:
+    """Says what `skip-rows` has done, for a program that has had no batch yet."""
+    reasons = record_of(module).rows_kept
+    if reasons is None:
+        return None
+    return "; ".join(["as each batch allows" if row_plan_of(module) else "none", *reasons])
 
 
 def _experts(module: ModuleOp) -> str | None:

@@ -40,7 +40,9 @@ class RowDealer:
     def deal(self, indices: Indices, symbols: Values) -> dict[int, RowArguments]:
         dealt = {}
         for rank, team in self._team_of.items():
-            counts = {name: self._count(name, sizes, team) for name, sizes in indices.by_part.items()}
+            counts = {
+                name: self._count(name, sizes, team) for name, sizes in indices.by_part.items()
+            }
             values = {**symbols, **counts}
             layouts = {layout: layout.evaluated(values) for layout in set(self._layouts)}
             pairs = zip(indices.tensors, self._layouts, strict=True)

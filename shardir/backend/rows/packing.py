@@ -35,7 +35,9 @@ def pack(
         held = numbers[rows]
         in_part = np.broadcast_to(part, rows.shape)[rows]
         by_part = np.argsort(in_part, kind="stable")
-        source, slot_of_held, sizes = _dealt(held[by_part], in_part[by_part], parts, multiple_of, least)
+        source, slot_of_held, sizes = _dealt(
+            held[by_part], in_part[by_part], parts, multiple_of, least
+        )
         slots = np.full(rows.size, NO_ROW)
         slots[held[by_part]] = slot_of_held
         return Packed(source, slots.reshape(rows.shape), sizes)
@@ -68,12 +70,16 @@ def _dealt(
     return source, slots, sizes
 
 
-def grid(shape: Shape, slots: Table | None = None, *, by_example: bool, start: int, size: int) -> Table:
+def grid(
+    shape: Shape, slots: Table | None = None, *, by_example: bool, start: int, size: int
+) -> Table:
     """Returns each row's index in a tensor of `size` positions for each example, or each slot."""
     if slots is None:
         slots = np.arange(shape[0])[:, None] * by_example
     table = np.full(shape, NO_ROW)
-    table[:, start : start + size] = np.where(slots == NO_ROW, NO_ROW, slots * size + np.arange(size))
+    table[:, start : start + size] = np.where(
+        slots == NO_ROW, NO_ROW, slots * size + np.arange(size)
+    )
     return table
 
 
@@ -122,14 +128,20 @@ def branches(
     example, position = np.divmod(_rows_of(source), length)
     place = np.argsort(order)[example]
     tree = first[place, 0]
-    return *_trees(source, source, visible, tree, tree), first[place, position], last[place, position]
+    return (
+        *_trees(source, source, visible, tree, tree),
+        first[place, position],
+        last[place, position],
+    )
 
 
 def _trees(
     queries: Table, keys: Table, visible: Rows, of_queries: Table, of_keys: Table
 ) -> tuple[Table, Table]:
     is_seen = (keys >= 0) & visible.ravel()[_rows_of(keys)]
-    return np.where(queries >= 0, of_queries, _FILLER_QUERY), np.where(is_seen, of_keys, _HIDDEN_KEY)
+    return np.where(queries >= 0, of_queries, _FILLER_QUERY), np.where(
+        is_seen, of_keys, _HIDDEN_KEY
+    )
 
 
 def _entries(table: Array, source: Table, length: int) -> Array:

@@ -31,7 +31,9 @@ def defer_outputs(module: ModuleOp, step: FuncOp) -> None:
     end = yield_of(step) or return_of(step)
     for position in positions:
         dtype = tensor_of(end.operands[position]).dtype
-        end.operands[position] = AtenBuilder(end).aten("full", shape=(0,), dtype=dtype, fill_value=0)
+        end.operands[position] = AtenBuilder(end).aten(
+            "full", shape=(0,), dtype=dtype, fill_value=0
+        )
     if positions:
         set_convention(module, replace(convention_of(module), deferred=tuple(positions)))
         erase_dead_ops(step.body.block)

@@ -92,7 +92,9 @@ class HostFunction:
         return self._combined("union", [self._term(term) for term in rows.terms], length)
 
     def visible_keys(self, pattern: Pattern) -> SSAValue:
-        return self._combined("intersection", list(map(self._literal, pattern.keys)), pattern.length)
+        return self._combined(
+            "intersection", list(map(self._literal, pattern.keys)), pattern.length
+        )
 
     def documents(self, pattern: Pattern) -> list[SSAValue]:
         """Returns the table of a pattern's documents, in a list that is empty if it has none."""

@@ -100,7 +100,9 @@ class Packer:
         reading = self._reading(site, index)
         if reading.examples is None and reading.positions is None:
             is_packed = value in self._moves.held
-            return self._moves.provide(b, value, self._own(value), None, False) if is_packed else value
+            return (
+                self._moves.provide(b, value, self._own(value), None, False) if is_packed else value
+            )
         if site.space.length is None and value in self._moves.held:
             reading = self._own(value)
         elif site.space.length is not None and reading.positions is None:

@@ -107,7 +107,9 @@ class PlanBuilder:
         shapes = (self.parts.count, self.count(space)), self.host.grid(space.length)
         least = self._granule(space) * _least(space)
         types = [(shape, "i64") for shape in shapes]
-        return self.host.emit("pack", operands, types, multiple_of=self._granule(space), least=least)
+        return self.host.emit(
+            "pack", operands, types, multiple_of=self._granule(space), least=least
+        )
 
     def argument(self, result: SSAValue, space: Space, window: Window | None = None) -> SSAValue:
         """Returns the step's argument for a result of the plan, which has the slots of `space`.

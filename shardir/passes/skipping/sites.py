@@ -70,7 +70,9 @@ class Sites:
         axes, space, keys = self._spaces(op, axes)
         if space.length is None and self._facts.host.examples == 1:
             return None
-        users = [(use.operation, use.index) for value in self._with_rows(op, axes) for use in value.uses]
+        users = [
+            (use.operation, use.index) for value in self._with_rows(op, axes) for use in value.uses
+        ]
         may_share = self._may_share(op, space)
         if sums_rows(op, axes) or all(self._takes_sum(*user) for user in users):
             if sums := self._best_sums(op, axes):
@@ -87,7 +89,11 @@ class Sites:
         attention = self._facts.attentions.get(op)
         if attention and attention.can_pack and len(op.results) <= 3:
             queries, keys = self.needs.of_attentions[op]
-            return axes, Space(queries, attention.queries.length), Space(keys, attention.keys.length)
+            return (
+                axes,
+                Space(queries, attention.queries.length),
+                Space(keys, attention.keys.length),
+            )
         # Without attention, a set of whole examples gains nothing from being cut into rows.
         if axes.grain is Grain.ROW and (self._has_attention or self._needs_rows(op, axes)):
             space = Space(region.along(0), axes.positions[0].mark.length)

@@ -176,7 +176,9 @@ class Visibility:
                 examples = stretch
             elif size != 1:
                 return None
-        return original and HostRows(original, examples, positions, positions and scores.window(dim))
+        return original and HostRows(
+            original, examples, positions, positions and scores.window(dim)
+        )
 
 
 def pattern_of(hiding: Hiding, queries: Positions, keys: Positions) -> Pattern | None:

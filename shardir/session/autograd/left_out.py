@@ -40,7 +40,9 @@ class LeftOutOutputs:
         self._seeds = seeds
         self._before = before
         self._states = {
-            rank: {name: lazy_clone(env.state[name]) for name in self._dense.used & env.state.keys()}
+            rank: {
+                name: lazy_clone(env.state[name]) for name in self._dense.used & env.state.keys()
+            }
             for rank, env in self._dense.envs.items()
         }
         self._storages: dict[int, weakref.ref[Storage]] = {}

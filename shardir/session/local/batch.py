@@ -121,7 +121,9 @@ class LocalBatch:
         own = next(iter(self._own.values()))
         split = [path for path in paths if path is not None and self._dims[path] is not None]
         wholes = own | (self._joined(split) if split else {})
-        return [leaf if path is None else wholes[path] for leaf, path in zip(leaves, paths, strict=True)]
+        return [
+            leaf if path is None else wholes[path] for leaf, path in zip(leaves, paths, strict=True)
+        ]
 
     def stands_for(self, leaf: torch.Tensor) -> bool:
         """Returns whether a tensor is one of the template's, and so has no values of its own."""

@@ -5,7 +5,7 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.dialects.calls import yield_of
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.types import layout_of, tensor_of
-from shardir.dialects.module import entry_of, return_of, states_of
+from shardir.dialects.module import entry_of, mesh_of, return_of, states_of
 from shardir.dialects.settings import options_of
 from shardir.passes.skipping.deferring import deferrable_outputs
 from shardir.runtime.executable import Executable
@@ -41,7 +41,7 @@ def _can_compute_later(dense: Executable, positions: list[int]) -> bool:
     step = entry_of(module)
     outputs = [(yield_of(step) or return_of(step)).operands[position] for position in positions]
     is_shared_out = all(layout_of(output).split_axes for output in outputs)
-    may_be_read_alone = not is_shared_out and len(dense.world.ranks) < dense.world.size
+    may_be_read_alone = not is_shared_out and len(dense.world.ranks) < mesh_of(module).size
     if dense.captured or may_be_read_alone:
         return False
     states = states_of(module)

@@ -52,28 +52,36 @@ class Forms:
 
     def __init__(self, dense: Executable, planned: ModuleOp | None) -> None:
         """`planned` is what `compile_program` gave. It is None if `dense` is packed itself."""
-        self.savings = Savings()
+        self.reasons: Sequence[str] = ()
+        """What keeps the rows that are not skipped."""
         self.deferral = Deferral(dense, planned)
         self._planned = planned
         self._packed: dict[bool, _Packed | None] = {}
         if planned is None:
             self._packed[False] = _Packed(dense.module)
-            self.savings.reasons = record_of(dense.module).rows_kept or ()
+            self.reasons = record_of(dense.module).rows_kept or ()
 
     def choose(
-        self, dense: Executable, leaves: Sequence[Any], binding: Binding, rows: LocalBatch | None
+        self,
+        dense: Executable,
+        leaves: Sequence[Any],
+        binding: Binding,
+        rows: LocalBatch | None,
+        savings: Savings,
     ) -> Form:
-        """Returns the form that suits a batch. Collective."""
+        """Returns the form that suits a batch, and adds to `savings`. Collective."""
         defers = self.deferral.is_on
         packed = self._packed_form(dense, defers)
         if packed is None:
+            savings.reasons = self.reasons
             return _form(dense, leaves, binding, rows)
         leaves, planning = _plan(dense, packed, leaves, binding, rows)
         executable = dense if self._planned is None else packed.executable
         is_wanted = self._planned is None or repays_packing(planning.work)
         if is_wanted and executable is None:
             executable = self._attempt(defers, lambda: _compile(dense, packed))
-        self.savings.add(planning.work, is_packed=is_wanted and executable is not None)
+        savings.reasons = self.reasons
+        savings.add(planning.work, is_packed=is_wanted and executable is not None)
         if not is_wanted or executable is None:
             return _form(dense, leaves, binding, rows)
         self.deferral.runs += defers
@@ -83,13 +91,14 @@ class Forms:
         own = executable.signature.bind(batch, binding.symbols)
         return _form(executable, leaves, own._replace(rows=dealt), rows)
 
-    def try_example(self, dense: Executable, leaves: Sequence[Any], binding: Binding) -> None:
-        """Notes what the example batch would skip, for a report before any step. Collective."""
+    def share_skipped(self, dense: Executable, leaves: Sequence[Any], binding: Binding) -> float:
+        """Returns the share of the work that a batch would skip. Collective."""
         packed = self._packed_form(dense, defers=False)
-        if packed and not any(leaves[index].is_meta for index in packed.planner.reads):
-            tensors = on_host([leaves[index] for index in packed.planner.reads], None)
-            work = packed.planner.start(tensors, binding.symbols).work
-            self.savings.of_example = 1 - work.packed / work.dense if repays_packing(work) else 0
+        if packed is None or any(leaves[index].is_meta for index in packed.planner.reads):
+            return 0
+        tensors = on_host([leaves[index] for index in packed.planner.reads], None)
+        work = packed.planner.start(tensors, binding.symbols).work
+        return max(1 - work.packed / work.dense, 0) if repays_packing(work) else 0
 
     def _packed_form(self, dense: Executable, defers: bool) -> _Packed | None:
         if defers not in self._packed:
@@ -103,7 +112,7 @@ class Forms:
         # Only a call's outputs can turn out to be read, so any other program is packed just once.
         module = self._planned.clone() if defers else self._planned
         on_every_rank(dense.world, lambda: run_passes(module, [SkipRows(defer=defers)]))
-        self.savings.reasons = record_of(module).rows_kept or ()
+        self.reasons = record_of(module).rows_kept or ()
         return _Packed(module) if row_plan_of(module) else None
 
     def _attempt(self, defers: bool, make: Callable[[], T]) -> T | None:
@@ -119,7 +128,7 @@ class Forms:
             message = f"every row will be computed, since {reason}; the results are not affected"
             warnings.warn(message, ShardirWarning, stacklevel=2)
         self._packed[defers] = None
-        self.savings.reasons = [reason]
+        self.reasons = [reason]
         return None
 
 
@@ -137,13 +146,17 @@ def forms_of(executable: Executable) -> Forms | None:
 
 
 def form_for(
-    executable: Executable, leaves: Sequence[Any], binding: Binding, rows: LocalBatch | None
+    executable: Executable,
+    leaves: Sequence[Any],
+    binding: Binding,
+    rows: LocalBatch | None,
+    savings: Savings | None = None,
 ) -> Form:
     """Returns the form of a program that should run on a batch. Collective."""
     forms = _forms.get(executable)
     if forms is None:
         return _form(executable, leaves, binding, rows)
-    return forms.choose(executable, leaves, binding, rows)
+    return forms.choose(executable, leaves, binding, rows, savings or Savings())
 
 
 def _form(
@@ -167,7 +180,9 @@ def _plan(
     reads = packed.planner.reads
     tensors = on_host([leaves[index] for index in reads], rows)
     planning = packed.planner.start(tensors, binding.symbols)
-    if any(leaves[index].is_cuda and not isinstance(leaves[index], ShardedTensor) for index in reads):
+    if any(
+        leaves[index].is_cuda and not isinstance(leaves[index], ShardedTensor) for index in reads
+    ):
         # The ranks compare a batch on the GPU only a step late, and must not part ways before that.
         with dense.world.in_step("the batch's rows", lambda: {"work of the batch": planning.work}):
             pass

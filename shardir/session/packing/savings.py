@@ -18,27 +18,25 @@ def repays_packing(work: Work) -> bool:
 
 @dataclass
 class Savings:
-    """The flops of the products in a program's runs so far, and what dense runs would have had."""
+    """The flops of the products in a session's steps so far, and what dense ones would have had."""
 
-    runs: int = 0
+    steps: int = 0
     dense: float = 0
     done: float = 0
-    of_example: float | None = None
+    of_example: float = 0
     """The share that the example batch would skip."""
     reasons: Sequence[str] = ()
-    """What keeps the other rows."""
+    """What keeps the other rows, in the program that ran last."""
 
     def add(self, work: Work, is_packed: bool) -> None:
-        self.runs += 1
+        self.steps += 1
         self.dense += work.dense
         self.done += min(work.packed, work.dense) if is_packed else work.dense
 
     def __str__(self) -> str:
-        if self.runs:
-            runs = "1 step" if self.runs == 1 else f"{self.runs} steps"
-            share = f"{1 - self.done / self.dense:.0%} of the products' work in {runs}"
-        elif self.of_example is not None:
-            share = f"{self.of_example:.0%} of the products' work on the example batch"
+        if self.steps:
+            steps = "1 step" if self.steps == 1 else f"{self.steps} steps"
+            share = f"{1 - self.done / self.dense:.0%} of the products' work in {steps}"
         else:
-            share = "0% of the products' work"
+            share = f"{self.of_example:.0%} of the products' work on the example batch"
         return "; ".join([share, *self.reasons])

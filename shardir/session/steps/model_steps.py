@@ -33,6 +33,7 @@ from shardir.session.own_loop.forward import DistributedForward
 from shardir.session.own_loop.generation import Generate, generators_in
 from shardir.session.own_loop.loop import Loop
 from shardir.session.packing.forms import forms_of
+from shardir.session.packing.savings import Savings
 from shardir.session.pickling import keep_out_of_pickles
 from shardir.session.request import Choice
 from shardir.session.starting import Started, compile_and_start
@@ -67,7 +68,8 @@ class ModelSteps(Steps):
         session.programs.add_first(first.guard.digest, started.executable)
         if forms := forms_of(started.executable):
             binding = started.executable.signature.bind(first.leaves, first.symbols)
-            forms.try_example(started.executable, first.leaves, binding)
+            share = forms.share_skipped(started.executable, first.leaves, binding)
+            self.savings = Savings(of_example=share, reasons=forms.reasons)
         self._traces.is_compiled = session.programs.has
         self._traces.forget_snapshots()
         for optimizer in source.optimizers:

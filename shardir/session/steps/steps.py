@@ -14,6 +14,7 @@ from shardir.session.agreement import batch_details
 from shardir.session.local.batch import LocalBatch
 from shardir.session.local.padding import Padding
 from shardir.session.packing.forms import form_for
+from shardir.session.packing.savings import Savings
 from shardir.session.request import Choice, Details, Request
 from shardir.session.session import Session
 from shardir.session.traces.source import Mode
@@ -24,6 +25,8 @@ class Steps(ABC):
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.savings = Savings()
+        """What the steps have skipped. Evaluations do not count."""
 
     def run(self, batch: Any, mode: Mode, local: bool, pad: Mapping[Any, float] | None) -> Results:
         """Runs one step, or one evaluation. Collective."""
@@ -70,6 +73,7 @@ class Steps(ABC):
         rows: LocalBatch | None,
         mode: Mode,
     ) -> Results:
-        executable, leaves, binding, cut = form_for(executable, leaves, binding, rows)
+        savings = None if mode.evaluate else self.savings
+        executable, batch, binding, cut = form_for(executable, leaves, binding, rows, savings)
         hyperparameters = {} if mode.evaluate else self.session.hyperparameters.current()
-        return executable.run(leaves, binding, hyperparameters, cut)
+        return executable.run(batch, binding, hyperparameters, cut)
