@@ -49,7 +49,7 @@ _FORMS: Mapping[str, Form] = {
     "any": Form(1, 1, 1),
     "documents": Form(2, 2, 1),
     "reach": Form(2, 3, 1, "is_self is_causal is_finite"),
-    "prefixes": Form(2, None, 1, "is_causal"),
+    "prefixes": Form(3, None, 1, "is_causal"),
     "balance": Form(1, None, 2, "parts costs pair_costs other_cost shared unit moves"),
     "pack": Form(2, 3, 2, "multiple_of least"),
     "grid": Form(0, 1, 1, "by_example start size"),

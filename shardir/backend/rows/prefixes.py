@@ -14,7 +14,8 @@ _LEAST_SHARED = 4
 """A shorter prefix, such as a start token, saves less than one more launch of attention costs."""
 
 
-def prefixes(shape: Shape, needed: Rows, *inputs: Array, is_causal: bool) -> Table:
+def prefixes(shape: Shape, needed: Rows, alone: Rows, *inputs: Array, is_causal: bool) -> Table:
+    """Returns the table for the examples that are not `alone`, and share enough `needed` rows."""
     examples, length = shape
     keys = np.concatenate([_as_numbers(values, shape) for values in inputs], 2)
     if _all_begin_differently(keys):
@@ -22,6 +23,7 @@ def prefixes(shape: Shape, needed: Rows, *inputs: Array, is_causal: bool) -> Tab
     order = _sorted(keys)
     keys = keys[order]
     is_common = np.logical_and.accumulate((keys[1:] == keys[:-1]).all(2), 1)
+    is_common &= ~(alone[order[1:]] | alone[order[:-1]])
     if not is_causal:
         is_common &= is_common[:, -1:]
     saved = (is_common & needed[order[1:]]).sum(1, keepdims=True)

@@ -10,7 +10,7 @@ from shardir.dialects.aten.attention_masks import Band, Comparison
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import is_float, tensor_of
-from shardir.dialects.sizes import Size
+from shardir.dialects.sizes import Size, always_at_most
 from shardir.passes.attention.positions import KEY, QUERY, Linear, linear_form, sides_of
 
 Term = Band | Comparison[SSAValue] | SSAValue
@@ -128,6 +128,8 @@ def _compared(op: AtenOp, relation: str) -> list[Term] | None:
     if relation == "ne":
         return None
     left, right = sides_of(op)
+    if relation == "ge" and right == 0 and _is_never_negative(left):
+        return []
     if bands := _as_bands(left, relation, right):
         return bands
     if not isinstance(right, SSAValue):
@@ -140,6 +142,12 @@ def _compared(op: AtenOp, relation: str) -> list[Term] | None:
         if _is_only_along(by_key, KEY) and _is_only_along(by_query, QUERY):
             return [Comparison(name, by_query, by_key)]
     return None
+
+
+def _is_never_negative(value: SSAValue) -> bool:
+    form = linear_form(value)
+    numbers = (form.constant, *form.slopes.values()) if form else (-1,)
+    return all(always_at_most(0, number) for number in numbers)
 
 
 def _as_bands(left: SSAValue, relation: str, right: SSAValue | Size | float) -> list[Term] | None:

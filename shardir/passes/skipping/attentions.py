@@ -7,7 +7,7 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.passes.skipping.lines import Stretch
 from shardir.passes.skipping.marks import Marks, Positions
-from shardir.passes.skipping.row_sets import HostRows, Pattern, RowSet
+from shardir.passes.skipping.row_sets import Pattern, RowSet
 from shardir.passes.skipping.visibility import Hiding, Visibility, pattern_of
 from shardir.passes.tiling.rows import tensors_of
 
@@ -27,12 +27,6 @@ class Attention:
     pattern: Pattern
     can_pack: bool
     """Whether it can run on packed rows. If not, it runs on whole examples, with its own masks."""
-
-    @property
-    def inputs(self) -> list[HostRows]:
-        """The host values that its masks consist of."""
-        compared = [side for each in self.hiding.comparisons for side in each[1:]]
-        return [*self.hiding.keys, *compared]
 
     def is_mask(self, index: int) -> bool:
         """Returns whether the op's tensor at `index` is a mask, or a mask's gradient."""

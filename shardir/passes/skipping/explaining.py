@@ -6,6 +6,7 @@ from xdsl.ir import Operation
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.origin import origin_of, position_of
+from shardir.passes.sharding.views import is_view
 from shardir.passes.skipping.sites import Sites
 
 
@@ -23,6 +24,8 @@ def what_keeps_rows(sites: Sites) -> list[str]:
 
 def named(op: Operation) -> str:
     """Returns an op's name, with its module and its line if they are known."""
+    while is_view(op) and isinstance(op.operands[0].owner, AtenOp):  # a view is never the cause
+        op = op.operands[0].owner
     name = op.arg("target", op.name) if isinstance(op, AtenOp) else op.name
     module = origin_of(op).module
     position = position_of(op)

@@ -11,6 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import Phase, phase_of
+from shardir.passes.cost.compute import is_product
 from shardir.passes.skipping.attentions import Attention
 from shardir.passes.skipping.facts import StepFacts
 from shardir.passes.skipping.op_axes import Grain
@@ -47,6 +48,10 @@ class Needs:
         """The queries and the keys that each fused attention runs on."""
         self.keeper: Operation | None = None
         """The last op of the forward pass that is itself the cause of needing every position."""
+        self._from_products: set[SSAValue] = set()
+        for op in facts.ops:
+            if is_product(op) or not self._from_products.isdisjoint(op.operands):
+                self._from_products.update(op.results)
         for op in reversed(facts.ops):
             if attention := facts.attentions.get(op):
                 self._add_attention(attention)
@@ -106,7 +111,7 @@ class Needs:
         """Returns whether an op needs all positions of a value, and does not just pass that on."""
         if len(self._facts.marks.positions.get(value, ())) != 1 or phase_of(op) != Phase.FORWARD:
             return False
-        if self._is_mask(value) or not isinstance(value.owner, AtenOp):
+        if self._is_mask(value) or value not in self._from_products:
             return False
         read = region & self._supports.of(value)
         return not any(rows.is_by_position for rows in read.sets.values())

@@ -146,7 +146,8 @@ class PlanBuilder:
         if not shared:
             return []
         first = shared[-1]
-        operands = [self.host.set_of(first.rows, first.length)]
+        alone = self.host.set_of(sites.equal.alone, None)
+        operands = [self.host.set_of(first.rows, first.length), alone]
         operands += map(self.host.table, sites.equal.inputs)
         types = [(self.host.grid(first.length), "i64")]
         return list(self.host.emit("prefixes", operands, types, is_causal=sites.equal.is_causal))

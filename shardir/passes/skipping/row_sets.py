@@ -84,7 +84,7 @@ class Pattern:
     is_self: bool
     """Whether the queries and the keys are the same rows."""
     is_causal: bool = False
-    keys: Term = ()
+    keys: tuple[Nonzero, ...] = ()
     """The keys that are not padding."""
     documents: tuple[HostRows, HostRows] | None = None
     """Numbers by query and by key, which must be equal."""
@@ -244,11 +244,10 @@ def _split(term: Term) -> tuple[Term, Term]:
 
 def _whole_examples(term: Term) -> Term:
     by_example, by_position = _split(term)
-    if reach := next((each for each in by_position if isinstance(each, Reach)), None):
-        return _term((*by_example, *_whole_examples(reach.queries)))
-    if all(isinstance(literal, Window) for literal in by_position):
-        return by_example
-    return _term((*by_example, AnyOf(by_position)))
+    limits = [literal for literal in by_position if not isinstance(literal, Window)]
+    if len(limits) == 1 and isinstance(limits[0], Reach):
+        return _term((*by_example, *_whole_examples(limits[0].queries)))
+    return _term((*by_example, AnyOf(by_position))) if limits else by_example
 
 
 def _reach(term: Term, pattern: Pattern) -> Term:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.sizes import Size
 from shardir.passes.skipping.equal_rows import EqualRows
 from shardir.passes.skipping.facts import StepFacts
@@ -46,6 +47,11 @@ class Site(NamedTuple):
     """For an attention, the space of its keys. For any other op, `space` again."""
     sums: frozenset[int]
     """The operands that it takes as sums. If there are any, its results are sums too."""
+    takes_shared_sums: bool = False
+    """Whether those may be sums over equal rows.
+
+    An op on whole examples then finds such a sum in one of the rows, and zeros in the others.
+    """
 
 
 class Sites:
@@ -55,11 +61,10 @@ class Sites:
         self._facts = facts
         self._supports = Supports(facts)
         self.needs = Needs(facts, self._supports)
-        self.equal = EqualRows(facts)
+        self.equal = EqualRows(facts, self.needs)
         self._order = {op: index for index, op in enumerate(facts.ops)}
-        self._has_attention = any(each.can_pack for each in facts.attentions.values())
-        attentions = facts.attentions.values()
-        self._shared_length = next((each.keys.length for each in attentions), None)
+        can_pack = (each.can_pack for each in facts.attentions.values())
+        self._prefers_rows = bool(self.equal.inputs) or any(can_pack)
         self.of_ops: dict[Operation, Site] = {}
         """The last op comes first. A fill has no site: it is made anew wherever it is read."""
         for op, axes in reversed(facts.axes.items()):
@@ -74,12 +79,17 @@ class Sites:
             (use.operation, use.index) for value in self._with_rows(op, axes) for use in value.uses
         ]
         may_share = self._may_share(op, space)
-        if sums_rows(op, axes) or all(self._takes_sum(*user) for user in users):
+        # In the forward pass, fillers are cheapest to zero at the end, where a row is one number.
+        may_be_gradient = phase_of(op) != Phase.FORWARD
+        if sums_rows(op, axes) or (may_be_gradient and all(self._takes_sum(*use) for use in users)):
             if sums := self._best_sums(op, axes):
                 others = [index for index in range(len(op.operands)) if index not in sums]
-                is_shared = may_share and self.equal.are_equal(op, others)
-                is_shared = is_shared and all(self._takes_shared_sum(*user) for user in users)
-                return Site(axes, *_shared_if(is_shared, space, keys), sums)
+                takes_shared = (
+                    (may_share or self._treats_equal_rows_alike(op, axes, space))
+                    and self.equal.are_equal(op, others)
+                    and all(self._takes_shared_sum(*user) for user in users)
+                )
+                return Site(axes, *_shared_if(takes_shared and may_share, space, keys), sums, takes_shared)
         is_shared = may_share and op.results[0] in self.equal
         return Site(axes, *_shared_if(is_shared, space, keys), frozenset())
 
@@ -95,7 +105,7 @@ class Sites:
                 Space(keys, attention.keys.length),
             )
         # Without attention, a set of whole examples gains nothing from being cut into rows.
-        if axes.grain is Grain.ROW and (self._has_attention or self._needs_rows(op, axes)):
+        if axes.grain is Grain.ROW and (self._prefers_rows or self._needs_rows(op, axes)):
             space = Space(region.along(0), axes.positions[0].mark.length)
             return axes, space, space
         space = Space(region.examples, None)
@@ -118,18 +128,23 @@ class Sites:
         The head is not: its rows differ by label, and to move logits costs more than it saves.
         """
         in_layers = space.rows.has_keys or not space.rows.is_by_position
-        has_length = space.length is not None and space.length == self._shared_length
+        has_length = space.length is not None and space.length == self.equal.length
         return has_length and in_layers and not op.is_random
 
     def _takes_sum(self, op: Operation, index: int) -> bool:
         return op in self.of_ops and index in self.of_ops[op].sums
 
     def _takes_shared_sum(self, op: Operation, index: int) -> bool:
-        if not self._takes_sum(op, index):
+        return self._takes_sum(op, index) and self.of_ops[op].takes_shared_sums
+
+    def _treats_equal_rows_alike(self, op: AtenOp, axes: OpAxes, space: Space) -> bool:
+        """Returns whether an op on whole examples does the same to a row in any that shares it."""
+        lengths = {along.mark.length for along in axes.positions}
+        if space.length is not None or op.is_random or lengths != {self.equal.length}:
             return False
-        axes, space, *_ = self.of_ops[op]
-        # Equal rows have the same position, so a sum over the examples need not tell them apart.
-        return space.is_shared or (op.name == "aten.sum" and not axes.examples[-1])
+        if len(axes.positions) == 1:  # such as the sum for the gradient of a table of positions
+            return axes.positions[0].line.is_independent
+        return self.equal.pattern_in(op) is not None
 
     def _best_sums(self, op: AtenOp, axes: OpAxes) -> frozenset[int] | None:
         """Returns the operands that are likeliest to be gradients. Any choice would be right."""

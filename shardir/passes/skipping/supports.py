@@ -22,7 +22,7 @@ from shardir.passes.skipping.regions import EMPTY, WHOLE, Link, Region
 from shardir.passes.skipping.row_sets import RowSet
 from shardir.passes.tiling.rows import tensors_of
 
-_SOFTMAXES = ("aten._softmax", "aten._safe_softmax")
+SOFTMAXES = ("aten._softmax", "aten._safe_softmax")
 _TARGETS = {"aten.nll_loss_forward": 1, "aten.nll_loss_backward": 2}
 """Where the losses have their labels."""
 _ZERO_FOR_ZEROS = frozenset(
@@ -92,7 +92,7 @@ class Supports:
         axes = self._facts.axes[op]
         if op.name in _TARGETS and op.arg("reduction") == NONE:
             return self.where(op, _TARGETS[op.name], zero=op.arg("ignore_index"))
-        if op.name in _SOFTMAXES and (pattern := self._facts.visibility.of_softmax(op)):
+        if op.name in SOFTMAXES and (pattern := self._facts.visibility.of_softmax(op)):
             shape = tensor_of(op.operands[0]).shape
             lines = [along[0] for along in axes.positions]
             queries, keys = (lines.index(Stretch.whole(shape, dim)) for dim in (QUERY, KEY))

@@ -140,7 +140,7 @@ class Visibility:
             return []
         condition, is_negated, kept, fill = selection
         self.masks.add(condition)
-        terms = terms_of(Builder.after(condition), condition, is_negated)
+        terms = _terms_of_condition(condition, is_negated)
         hiding.extend(self._from_terms(terms, scores))
         hiding.is_finite |= fill != float("-inf")
         return [(kept, scores)]
@@ -220,6 +220,20 @@ def _selection(op: AtenOp) -> tuple[SSAValue, bool, SSAValue, float] | None:
     else:
         return None
     return found if type(found[3]) is float and found[3] <= _HIDING else None
+
+
+def _terms_of_condition(condition: SSAValue, is_negated: bool) -> list[Term]:
+    """Returns a condition's terms. Some models make it from an additive mask, as `mask < -1`."""
+    b = Builder.after(condition)
+    op = condition.owner
+    if is_negated and isinstance(op, AtenOp) and len(op.operands) == 1:
+        bound = op.arg("other")
+        is_below = op.name == "aten.lt" and type(bound) in (int, float) and -_LARGE < bound <= 0
+        is_additive = is_float(tensor_of(op.operands[0]).dtype)
+        if is_additive and (is_below or op.name == "aten.to"):
+            if found := mask_terms_of(b, op.operands[0]):
+                return found.terms
+    return terms_of(b, condition, is_negated)
 
 
 def _may_hide(bias: SSAValue) -> bool:
