@@ -1,11 +1,14 @@
 """Runs every CPU benchmark and prints the tables of docs/performance.md. Use a quiet machine with two free cores.
 
-python -m benchmarks [NAME ...]
+python -m benchmarks [NAME ...] [--OPTION ...]
+
+The options go to the benchmarks, as in `python -m benchmarks real_batches --seed 7 --only chat`.
 """
 
 import os
 import subprocess
 import sys
+from itertools import takewhile
 
 TORCHRUN = [
     "torch.distributed.run",
@@ -15,6 +18,8 @@ TORCHRUN = [
     "-m",
 ]
 COMMANDS = {
+    "real_steps": [*TORCHRUN, "benchmarks.real_batches.steps"],
+    "real_trainers": ["benchmarks.real_batches.trainers"],
     "steps": [*TORCHRUN, "benchmarks.steps", "tiny", "small", "gpt2"],
     "large": [*TORCHRUN, "benchmarks.steps", "large", "--rounds=9"],
     "inductor": [*TORCHRUN, "benchmarks.steps", "tiny", "small", "--backend=inductor"],
@@ -34,18 +39,25 @@ COMMANDS = {
     "deepseek": ["benchmarks.deepseek"],
     "compile": ["benchmarks.compile_time"],
 }
+GROUPS = {"real_batches": ["real_steps", "real_trainers"]}
 
 
-def main(names):
-    if unknown := [name for name in names if name not in COMMANDS]:
+def main(words):
+    names = list(takewhile(lambda word: not word.startswith("-"), words))
+    options = words[len(names) :]
+    choices = [*GROUPS, *COMMANDS]
+    if unknown := [name for name in names if name not in choices]:
         raise SystemExit(
-            f"{__doc__}\nunknown benchmark {unknown[0]!r}; the choices are {', '.join(COMMANDS)}"
+            f"{__doc__}\nunknown benchmark {unknown[0]!r}; the choices are {', '.join(choices)}"
         )
+    if options and not names:
+        raise SystemExit(f"{__doc__}\nname the benchmark that {options[0]} is for")
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    chosen = [member for name in names for member in GROUPS.get(name, [name])]
     failed = [
-        n
-        for n in names or COMMANDS
-        if subprocess.call([sys.executable, "-m", *COMMANDS[n]], env=environment)
+        name
+        for name in chosen or COMMANDS
+        if subprocess.call([sys.executable, "-m", *COMMANDS[name], *options], env=environment)
     ]
     if failed:
         raise SystemExit(f"failed: {', '.join(failed)}")

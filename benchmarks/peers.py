@@ -49,14 +49,14 @@ def one_device(model, compiled=False):
     return training_step(model, compiled=compiled)
 
 
+def under_ddp(model):
+    # torch 2.11 lacks the keyword's new name.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+
+
 def ddp(model, compiled=False):
-    with warnings.catch_warnings(
-        action="ignore", category=FutureWarning
-    ):  # torch 2.11 lacks the keyword's new name
-        wrapped = DistributedDataParallel(
-            model, gradient_as_bucket_view=True, broadcast_buffers=False
-        )
-    return training_step(wrapped, own_rows=True, compiled=compiled)
+    return training_step(under_ddp(model), own_rows=True, compiled=compiled)
 
 
 def fsdp2(model, compiled=False):

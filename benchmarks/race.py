@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 import weakref
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,25 +17,54 @@ from torch.utils._pytree import tree_leaves
 WARM_UP = 3
 
 
+class Took(NamedTuple):
+    """The seconds of one step, on the rank that took the most."""
+
+    wall: float
+    cpu: float
+    """The process's CPU time, which other work on the machine disturbs less. It leaves out waits."""
+
+
+class Stopwatch:
+    """Starts on all ranks at once."""
+
+    def __init__(self):
+        if dist.is_initialized():
+            dist.barrier()
+        self._wall = time.perf_counter()
+        self._cpu = time.process_time()
+
+    def stop(self):
+        seconds = (time.perf_counter() - self._wall, time.process_time() - self._cpu)
+        return Took(*(over_ranks(each, dist.ReduceOp.MAX) for each in seconds))
+
+
+def median(times):
+    return Took(*map(statistics.median, zip(*times, strict=True)))
+
+
 def race(steps, make_batch, rounds):
-    """Each step's median seconds on the slowest rank. A round runs every step once, in a new order.
+    """Each step's median seconds on the slowest rank."""
+    return {name: median(times).wall for name, times in laps(steps, make_batch, rounds).items()}
+
+
+def laps(steps, make_batch, rounds, warm_up=WARM_UP, tolerance=2e-4):
+    """What each step took in each round after the warm-up. A round runs every step once, in a new order.
 
     All train on the same batches, and their losses (the mean over the ranks) must agree in every round.
     """
-    seconds = {name: [] for name in steps}
-    for turn in range(WARM_UP + rounds):
+    times = {name: [] for name in steps}
+    for turn in range(warm_up + rounds):
         batch, losses = make_batch(turn), {}
         for name in random.Random(turn).sample(list(steps), len(steps)):
-            dist.barrier()
-            start = time.perf_counter()
+            stopwatch = Stopwatch()
             loss = float(steps[name](batch))
-            seconds[name].append(over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX))
+            times[name].append(stopwatch.stop())
             losses[name] = over_ranks(loss, dist.ReduceOp.SUM) / dist.get_world_size()
-        if not all(
-            math.isclose(loss, min(losses.values()), rel_tol=2e-4) for loss in losses.values()
-        ):
+        least = min(losses.values())
+        if not all(math.isclose(loss, least, rel_tol=tolerance) for loss in losses.values()):
             raise SystemExit(f"the losses differ in round {turn}: {losses}")
-    return {name: statistics.median(times[WARM_UP:]) for name, times in seconds.items()}
+    return {name: each[warm_up:] for name, each in times.items()}
 
 
 def weighed(make_step, make_batch):
