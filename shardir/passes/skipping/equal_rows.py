@@ -100,7 +100,8 @@ class EqualRows:
         wanted = set(attentions)
         for op in filter(wanted.__contains__, reversed(self._facts.ops)):
             lengths = self._lines_of(op)
-            self.length = self.length or next(iter(lengths), None)
+            if self.length is None and lengths:
+                self.length = lengths[0]
             if not self._passes_equality(op) or any(each != self.length for each in lengths):
                 self.obstacle = op
                 continue

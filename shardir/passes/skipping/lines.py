@@ -126,7 +126,7 @@ def _through_slice(op: AtenOp, index: int, stretch: Stretch) -> Line | None:
 
 def _start_of(op: AtenOp, length: Size, size: Size) -> Size | None:
     """Returns where a slice of `size` starts, or None if that is no simple expression."""
-    start = op.arg("start") or 0
+    start = 0 if op.arg("start") is None else op.arg("start")
     end = op.arg("end")
     if end is None or always_at_most(length, end) or always_at_most(MAX_ELEMENTS, end):
         return length - size

@@ -89,7 +89,9 @@ class Sites:
                     and self.equal.are_equal(op, others)
                     and all(self._takes_shared_sum(*user) for user in users)
                 )
-                return Site(axes, *_shared_if(takes_shared and may_share, space, keys), sums, takes_shared)
+                return Site(
+                    axes, *_shared_if(takes_shared and may_share, space, keys), sums, takes_shared
+                )
         is_shared = may_share and op.results[0] in self.equal
         return Site(axes, *_shared_if(is_shared, space, keys), frozenset())
 

@@ -192,7 +192,8 @@ def pattern_of(hiding: Hiding, queries: Positions, keys: Positions) -> Pattern |
     equalities = [each for each in hiding.comparisons if each.relation == "eq"] if is_self else []
     documents = next((each[1:] for each in equalities if each.by_key.window), None)
     if hiding.is_finite:
-        has_diagonal = always_at_most(lowest or 0, 0) and always_at_most(0, highest or 0)
+        bounds = [(lowest, 0), (0, highest)]
+        has_diagonal = all(always_at_most(*pair) for pair in bounds if None not in pair)
         band_is_known = has_diagonal if is_self else not hiding.band.is_bounded
         has_others = len(hiding.comparisons) > bool(documents) or hiding.has_unknown
         if has_others or not band_is_known:
