@@ -45,7 +45,9 @@ def test_what_leaves_a_step_is_as_without_microbatches(step, tmp_path):
         assert_close(plain.full_state_dict(), dict(seeded(Words, 1).state_dict()), rtol=0, atol=0)
 
 
-def test_local_rows_stay_on_their_ranks(step):
+def test_local_rows_stay_on_their_ranks_unless_rows_may_be_skipped():
+    options = dict(plan="megatron", zero=1, microbatches=2, skip_rows=False)
+    step = parallel_step(Words, eight_rows, GRID, adamw, **options)
     batch = eight_rows()
     with mock.patch.object(
         LocalBatch, "_joined", side_effect=AssertionError("the rows were exchanged")

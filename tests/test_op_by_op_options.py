@@ -160,7 +160,7 @@ ACCEPTED = dict(
     precision="bf16",
     rng="exact",
 )
-ACCEPTED |= dict(cluster="h100", microbatches=1, tiles=1, recompute=[])
+ACCEPTED |= dict(cluster="h100", microbatches=1, tiles=1, recompute=[], skip_rows=False)
 
 
 def test_every_option_is_tried():

@@ -1,9 +1,12 @@
-"""Copies from the host to a GPU that do not make the host wait."""
+"""Copies between the host and a GPU, which make the host wait as little as they can."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+_ALIGNMENT = 16
 _sources = WeakTensorKeyDictionary()
 """For each input of a running step that came from the host, the memory that it was sent from."""
 
@@ -37,6 +40,25 @@ def values_on_host(tensor: Tensor) -> Tensor:
     """
     source = _sources.get(tensor)
     return tensor.cpu() if source is None else source
+
+
+def copied_to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns copies of these tensors on the CPU. It waits for the GPU once at most."""
+    copies = [tensor.detach().clone() if tensor.is_cpu else tensor.detach() for tensor in tensors]
+    away = [index for index, tensor in enumerate(copies) if not tensor.is_cpu]
+    if away:
+        pieces = [_as_bytes(copies[index]) for index in away]
+        arrived = torch.cat(pieces).cpu().split([len(piece) for piece in pieces])
+        for index, data in zip(away, arrived, strict=True):
+            like = copies[index]
+            copies[index] = data.view(like.dtype)[: like.numel()].view(like.shape).clone()
+    return copies
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Returns a tensor's bytes, padded so that any dtype can start right after them."""
+    data = tensor.contiguous().view(-1).view(torch.uint8)
+    return torch.nn.functional.pad(data, (0, -len(data) % _ALIGNMENT))
 
 
 def _is_upload(device: torch.device, tensor: Tensor) -> bool:

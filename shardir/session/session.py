@@ -34,6 +34,8 @@ class Session:
         self.checkpointer = Checkpointer(
             self.state, self.world, self.hyperparameters, streams, is_exact, weight_format
         )
+        self.needed_whole: set[tuple[str | int, ...]] = set()
+        """Under `local=True`, the paths of the tensors that the last call needed all rows of."""
         self._is_closed = False
 
     @property

@@ -64,13 +64,11 @@ def syncs_of(counting_syncs):
 
 @pytest.mark.parametrize("entry", [parallelized, distributed])
 @pytest.mark.parametrize("kind", BATCHES)
-def test_a_batch_on_the_cpu_costs_none_and_a_mask_on_the_gpu_one(kind, entry, syncs_of):
+def test_a_batch_on_the_cpu_costs_none_and_one_on_the_gpu_one(kind, entry, syncs_of):
     batch = BATCHES[kind]()
     step = entry(language_model(window=4), batch, Mesh(dp=2), precision="bf16")
     assert not syncs_of(step, batch)
-    assert syncs_of(step, tree_map(torch.Tensor.cuda, batch)).total() == 2 * (
-        kind != "no mask"
-    )  # for two ranks
+    assert syncs_of(step, tree_map(torch.Tensor.cuda, batch)).total() == 1
 
 
 @pytest.mark.parametrize(

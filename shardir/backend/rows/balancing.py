@@ -2,14 +2,15 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardir.backend.rows.sets import Array, Rows, Shape, Table
 
-Costs = NDArray[np.float64]
+Costs = NDArray[Any]
+"""Flops, as floats."""
 
 _WEAK_LINK = 0.25
 """Examples that share less than this part of their work are dealt out separately."""
@@ -53,8 +54,8 @@ def balance(
 
     The operands are a set for each of the `costs`, and then any table of documents or prefixes.
     """
-    sets: list[Rows] = list(operands[: len(costs)])  # pyright: ignore[reportAssignmentType]
-    table: Table | None = operands[-1] if len(operands) > len(costs) else None  # pyright: ignore
+    sets: list[Rows] = list(operands[: len(costs)])
+    table: Table | None = operands[-1] if len(operands) > len(costs) else None
     starts = np.maximum(table, 0) if table is not None and unit == "document" else None
     by_row = [_row_costs(*each, starts) for each in zip(sets, costs, pair_costs, strict=True)]
     if starts is None:

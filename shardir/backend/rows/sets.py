@@ -1,12 +1,13 @@
 """The ops that give sets of rows. Each takes the shape of its result first."""
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
-Array = NDArray[np.generic]
+Array = NDArray[Any]
 Rows = NDArray[np.bool_]
 Table = NDArray[np.int64]
 
@@ -48,7 +49,7 @@ def intersection(shape: Shape, *sets: Rows) -> Rows:
 
 
 def any_(shape: Shape, rows: Rows) -> Rows:
-    return rows.any(1, keepdims=True)
+    return np.any(rows, 1).reshape(shape)
 
 
 def documents(shape: Shape, by_query: Array, by_key: Array) -> Table:

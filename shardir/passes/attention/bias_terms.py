@@ -45,12 +45,12 @@ def mask_terms_of(b: AtenBuilder, mask: SSAValue) -> MaskTerms | None:
         return MaskTerms(terms_of(b, mask), is_finite=False)
     if not isinstance(op, AtenOp) or dtype not in _LOWEST_FINITE:
         return None
-    if _fill_of(mask) == 0:
+    if fill_of(mask) == 0:
         return MaskTerms([], is_finite=False)
     if op.name in ("aten.where", "aten.masked_fill"):
         return _selected(b, op)
     if op.name in ("aten.tril", "aten.triu") and is_matrix(mask):
-        return _hidden_by(_fill_of(op.operands[0]), dtype, outside([triangle(op)]))
+        return _hidden_by(fill_of(op.operands[0]), dtype, outside([triangle(op)]))
     reads_floats = all(tensor_of(operand).dtype in _LOWEST_FINITE for operand in op.operands)
     if not op.operands or not reads_floats:
         return None
@@ -90,7 +90,7 @@ def _selected(b: AtenBuilder, op: AtenOp) -> MaskTerms | None:
     dtype = tensor_of(op.results[0]).dtype
     if op.name == "aten.where" and len(op.operands) == 3:
         condition = op.operands[0]
-        if_true = _fill_of(op.operands[1])
+        if_true = fill_of(op.operands[1])
         otherwise = op.operands[2]
     elif op.name == "aten.masked_fill" and len(op.operands) == 2:
         condition = op.operands[1]
@@ -99,7 +99,7 @@ def _selected(b: AtenBuilder, op: AtenOp) -> MaskTerms | None:
     else:
         return None
     if if_true == 0:
-        return _hidden_by(_fill_of(otherwise), dtype, terms_of(b, condition))
+        return _hidden_by(fill_of(otherwise), dtype, terms_of(b, condition))
     hidden_where_true = _hidden_by(if_true, dtype, terms_of(b, condition, negated=True))
     return _both(hidden_where_true, mask_terms_of(b, otherwise))
 
@@ -117,6 +117,7 @@ def _both(one: MaskTerms | None, other: MaskTerms | None) -> MaskTerms | None:
     return MaskTerms(one.terms + other.terms, one.is_finite or other.is_finite)
 
 
-def _fill_of(value: SSAValue) -> float | None:
+def fill_of(value: SSAValue) -> float | None:
+    """Returns the number that a value is filled with, or None if it is no fill."""
     op = value.owner
     return op.arg("fill_value") if isinstance(op, AtenOp) and op.name == "aten.full" else None

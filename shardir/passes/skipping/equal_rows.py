@@ -14,6 +14,7 @@ from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.sizes import Size
+from shardir.passes.attention.bias_terms import fill_of
 from shardir.passes.skipping.facts import StepFacts
 from shardir.passes.skipping.needs import Needs
 from shardir.passes.skipping.op_axes import Grain
@@ -72,7 +73,7 @@ class EqualRows:
 
     def _is_equal(self, op: AtenOp, index: int) -> bool:
         value = op.operands[index]
-        is_fill = isinstance(value.owner, AtenOp) and value.owner.name == "aten.full"
+        is_fill = fill_of(value) is not None
         if self._facts.axes[op].examples[index] is None or value in self._values or is_fill:
             return True
         return self._facts.host_rows(op, index) in self.inputs
@@ -91,7 +92,7 @@ class EqualRows:
         if len(kept) != 2 or not axes.examples[result]:
             return False
         link = self._needs.of_ops[op].link
-        return all(kept) or bool(link and self.pattern_in(op) and kept[link.queries])  # pyright: ignore
+        return all(kept) or bool(link and self.pattern_in(op) and kept[link.queries])
 
     def _collect_inputs(self, attentions: list[Operation]) -> None:
         """Walks back from the attentions to the host values, and notes any obstacle on the way."""

@@ -13,6 +13,8 @@ from shardir.passes.skipping.marks import Marks
 from shardir.passes.skipping.row_sets import EVERYTHING, NOTHING, HostRows, Nonzero, RowSet
 
 _KEEP_ZEROS = ("aten.view", "aten.permute", "aten.expand", "aten.neg")
+_NUMBERS = (bool, int, float)
+_CLAMPS = ("aten.clamp", "aten.clamp_min")
 _NEGATIONS = ("aten.logical_not", "aten.bitwise_not")
 _PRODUCTS = ("aten.mul", "aten.logical_and", "aten.bitwise_and", "aten.__and__")
 
@@ -28,9 +30,6 @@ def rows_where(marks: Marks, rows: HostRows, zero: int = 0, negated: bool = Fals
     return found or RowSet.of(Nonzero(rows, zero, negated))
 
 
-_NUMBERS = (bool, int, float)
-
-
 def _from_operands(
     marks: Marks, op: AtenOp, rows: HostRows, zero: int, negated: bool
 ) -> RowSet | None:
@@ -41,6 +40,8 @@ def _from_operands(
     dtypes = [tensor_of(operand).dtype for operand in op.operands]
     if op.name in _KEEP_ZEROS and (zero == 0 or op.name != "aten.neg"):
         return of_operand(0, zero, negated)
+    if _is_always_above(op, zero):  # as labels are above `ignore_index`, once they are clamped
+        return NOTHING if negated else EVERYTHING
     if zero != 0:
         return None
     if op.name in _NEGATIONS and dtypes == ["i1"]:
@@ -57,6 +58,11 @@ def _from_operands(
         factors = [of_operand(index, 0, False) for index in range(len(op.operands))]
         return reduce(and_, filter(None, factors), EVERYTHING) if all(factors) else None
     return None
+
+
+def _is_always_above(op: AtenOp, number: int) -> bool:
+    lowest = op.arg("min") if op.name in _CLAMPS and op.arg("max") is None else None
+    return len(op.operands) == 1 and type(lowest) is int and number < lowest
 
 
 def _compares_with_integer(op: AtenOp) -> bool:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.builder import AtenBuilder
-from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.sizes import Size
+from shardir.passes.attention.bias_terms import fill_of
 from shardir.passes.skipping.frames import Extent, Frame, viewed
 from shardir.passes.skipping.lines import Stretch
 from shardir.passes.skipping.plan_builder import EVERY_EXAMPLE, PlanBuilder
@@ -63,7 +63,7 @@ class Moves:
     ) -> SSAValue:
         """Returns a value of the dense program in a space, as values or as sums."""
         key = value, reading, to, is_sum
-        if _is_fill(value) and to is not None and (not is_sum or _fill_of(value) == 0):
+        if fill_of(value) is not None and to is not None and (not is_sum or fill_of(value) == 0):
             return self._filled(b, value, reading, to)
         if key not in self._moved:
             self._moved[key] = self._move(b, value, reading, to, is_sum)
@@ -71,12 +71,12 @@ class Moves:
 
     def _filled(self, b: AtenBuilder, value: SSAValue, reading: Reading, to: Space) -> SSAValue:
         shape = _frame(value, reading).shape(self.extent(to, reading))
-        return b.aten("full", shape=shape, dtype=tensor_of(value).dtype, fill_value=_fill_of(value))
+        return b.aten("full", shape=shape, dtype=tensor_of(value).dtype, fill_value=fill_of(value))
 
     def _held(self, b: AtenBuilder, value: SSAValue, reading: Reading, to: Space | None) -> Held:
         if value in self.held:
             return self.held[value]
-        if _is_fill(value) and to is not None:
+        if fill_of(value) is not None and to is not None:
             return Held(self._filled(b, value, reading, to.unshared), to.unshared)
         return Held(value, self._dense_space(reading))
 
@@ -199,12 +199,3 @@ def _rows_of(space: Space | None) -> RowSet:
 def _zeroed(b: AtenBuilder, rows: SSAValue, where: SSAValue) -> SSAValue:
     features = len(tensor_of(rows).shape) - 2
     return b.masked_fill(rows, viewed(b, where, tensor_of(where).shape + (1,) * features), 0)
-
-
-def _is_fill(value: SSAValue) -> bool:
-    return isinstance(value.owner, AtenOp) and value.owner.name == "aten.full"
-
-
-def _fill_of(value: SSAValue) -> float:
-    assert isinstance(value.owner, AtenOp)
-    return value.owner.arg("fill_value")

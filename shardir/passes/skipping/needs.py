@@ -14,11 +14,11 @@ from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.passes.cost.compute import is_product
 from shardir.passes.skipping.attentions import Attention
 from shardir.passes.skipping.facts import StepFacts
-from shardir.passes.skipping.op_axes import Grain
+from shardir.passes.skipping.op_axes import Grain, sums_rows
 from shardir.passes.skipping.picks import picked_by
 from shardir.passes.skipping.regions import EMPTY, WHOLE, Region
 from shardir.passes.skipping.row_sets import RowSet
-from shardir.passes.skipping.supports import Supports, sequence_in
+from shardir.passes.skipping.supports import Supports, extent_of, sequence_in
 
 _FINITE_ON_ZEROS = frozenset(
     f"aten.{name}"
@@ -68,7 +68,9 @@ class Needs:
         axes = self._facts.axes[op]
         results = enumerate(op.results, len(op.operands))
         wanted = reduce(or_, (self._wanted(result).in_op(axes, index) for index, result in results))
-        region = wanted & self._supports.of_ops[op]
+        # An op that no product precedes is cheaper to run on zeros than to give rows of its own.
+        is_cheap = op.results[0] not in self._from_products and not sums_rows(op, axes)
+        region = wanted & (extent_of(axes) if is_cheap else self._supports.of_ops[op])
         if axes.grain is Grain.EXAMPLE and not _is_finite_on_zeros(op):
             region = Region.of_examples(region.examples)
         self.of_ops[op] = region

@@ -7,14 +7,14 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import copy_of
 from shardir.dialects.dist.types import tensor_of, tensor_type
 from shardir.passes.dead_code import erase_superseded
+from shardir.passes.skipping.attentions import Attention
 from shardir.passes.skipping.facts import StepFacts
 from shardir.passes.skipping.frames import Frame, viewed
 from shardir.passes.skipping.lines import Stretch
 from shardir.passes.skipping.moves import Held, Moves, Reading
 from shardir.passes.skipping.packed_attention import emit_attention
 from shardir.passes.skipping.plan_builder import PlanBuilder
-from shardir.passes.skipping.sites import Site, Sites
-from shardir.passes.tiling.rows import tensors_of
+from shardir.passes.skipping.sites import Site, Sites, Space
 
 
 class Packer:
@@ -54,18 +54,7 @@ class Packer:
         b = AtenBuilder(op)
         attention = self._facts.attentions.get(op)
         if attention and site.space.length is not None:
-            spaces = [
-                site.keys if attention.is_by_key(index) else site.space
-                for index in range(len(tensors_of(op)))
-            ]
-            operands = [
-                self._moves.provide(b, value, self._own(value), spaces[index], index in site.sums)
-                for index, value in enumerate(op.operands)
-                if not attention.is_mask(index)
-            ]
-            results = emit_attention(b, attention, site, operands, self._plan)
-            for result, packed, space in zip(op.results, results, spaces[-len(results) :]):
-                self._moves.held[result] = Held(packed, space, bool(site.sums))
+            self._pack_attention(b, attention, site)
             return
         operands = [self._operand(b, op, site, index) for index in range(len(op.operands))]
         is_slice = site.space.length is not None and site.axes.positions[0].line.slice
@@ -75,6 +64,21 @@ class Packer:
                 self._moves.held[result] = Held(packed, site.space, bool(site.sums))
             else:
                 result.replace_all_uses_with(packed)
+
+    def _pack_attention(self, b: AtenBuilder, attention: Attention, site: Site) -> None:
+        def space_at(index: int) -> Space:
+            return site.keys if attention.is_by_key(index) else site.space
+
+        op = attention.op
+        operands = [
+            self._moves.provide(b, value, self._own(value), space_at(index), index in site.sums)
+            for index, value in enumerate(op.operands)
+            if not attention.is_mask(index)
+        ]
+        results = emit_attention(b, attention, site, operands, self._plan)
+        for index, result in enumerate(op.results):
+            space = space_at(len(op.operands) + index)
+            self._moves.held[result] = Held(results[index], space, bool(site.sums))
 
     def _retyped(
         self, b: AtenBuilder, op: AtenOp, site: Site, operands: list[SSAValue]

@@ -1,6 +1,7 @@
 """The parts that a packed batch is dealt into: one for each data rank and microbatch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -52,7 +53,9 @@ def choose_parts(module: ModuleOp, facts: StepFacts, sites: Sites) -> Parts:
     return Parts(axes, microbatches, has_several and not _has_wide_crossing(facts, sites))
 
 
-def lay_out_batch(module: ModuleOp, parts: Parts, batch: list[SSAValue], facts: StepFacts) -> None:
+def lay_out_batch(
+    module: ModuleOp, parts: Parts, batch: Sequence[SSAValue], facts: StepFacts
+) -> None:
     """Adds the microbatches to the mesh, and gives each rank the inputs that it may take from."""
     if not parts.examples_move:
         split_into_microbatches(module, parts.microbatches)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from functools import reduce
 from operator import and_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardir.passes.skipping.lines import Stretch
 from shardir.passes.skipping.op_axes import OpAxes
@@ -17,10 +17,13 @@ from shardir.passes.skipping.row_sets import EVERYTHING, NOTHING, Pattern, RowSe
 
 
 class Link(NamedTuple):
-    """Narrows a region to the pairs of a query and a key that `pattern` allows."""
+    """Narrows a region to the pairs of a query and a key that `pattern` allows.
 
-    queries: Hashable
-    keys: Hashable
+    `queries` and `keys` are two of its axes.
+    """
+
+    queries: Any
+    keys: Any
     pattern: Pattern
 
 
@@ -81,7 +84,7 @@ class Region(NamedTuple):
                 stretches[number] = stretch
         return self._renamed(stretches)
 
-    def _renamed(self, names: Mapping[Hashable, Hashable] | Mapping) -> Region:
+    def _renamed(self, names: Mapping[Any, Hashable]) -> Region:
         """Returns the region along just the axes in `names`, under their new names."""
         if self is WHOLE:
             return self
@@ -94,7 +97,7 @@ class Region(NamedTuple):
         return Region({name: self.along(axis) for axis, name in names.items()})
 
     def _listed(self, axis: Hashable) -> RowSet:
-        return self.sets[axis] if axis in self.sets else self.examples
+        return self.sets.get(axis) or self.examples
 
 
 def _axes(*regions: Region) -> Iterable[Hashable]:

@@ -9,7 +9,7 @@ operands, up to the one that sums over all rows.
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue, Use
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import Phase, phase_of
@@ -47,7 +47,7 @@ class Site(NamedTuple):
     """For an attention, the space of its keys. For any other op, `space` again."""
     sums: frozenset[int]
     """The operands that it takes as sums. If there are any, its results are sums too."""
-    takes_shared_sums: bool = False
+    takes_shared_sums: bool
     """Whether those may be sums over equal rows.
 
     An op on whole examples then finds such a sum in one of the rows, and zeros in the others.
@@ -62,7 +62,9 @@ class Sites:
         self._supports = Supports(facts)
         self.needs = Needs(facts, self._supports)
         self.equal = EqualRows(facts, self.needs)
-        self._order = {op: index for index, op in enumerate(facts.ops)}
+        self._order: dict[Operation | Block, int] = {
+            op: index for index, op in enumerate(facts.ops)
+        }
         can_pack = (each.can_pack for each in facts.attentions.values())
         self._prefers_rows = bool(self.equal.inputs) or any(can_pack)
         self.of_ops: dict[Operation, Site] = {}
@@ -75,25 +77,24 @@ class Sites:
         axes, space, keys = self._spaces(op, axes)
         if space.length is None and self._facts.host.examples == 1:
             return None
-        users = [
-            (use.operation, use.index) for value in self._with_rows(op, axes) for use in value.uses
-        ]
+        users = [use for value in self._with_rows(op, axes) for use in value.uses]
         may_share = self._may_share(op, space)
         # In the forward pass, fillers are cheapest to zero at the end, where a row is one number.
-        may_be_gradient = phase_of(op) != Phase.FORWARD
-        if sums_rows(op, axes) or (may_be_gradient and all(self._takes_sum(*use) for use in users)):
-            if sums := self._best_sums(op, axes):
-                others = [index for index in range(len(op.operands)) if index not in sums]
-                takes_shared = (
-                    (may_share or self._treats_equal_rows_alike(op, axes, space))
-                    and self.equal.are_equal(op, others)
-                    and all(self._takes_shared_sum(*user) for user in users)
-                )
-                return Site(
-                    axes, *_shared_if(takes_shared and may_share, space, keys), sums, takes_shared
-                )
-        is_shared = may_share and op.results[0] in self.equal
-        return Site(axes, *_shared_if(is_shared, space, keys), frozenset())
+        gives_sums = phase_of(op) != Phase.FORWARD and all(map(self._takes_sum, users))
+        sums = self._best_sums(op, axes) if gives_sums or sums_rows(op, axes) else frozenset()
+        if sums:
+            others = [index for index in range(len(op.operands)) if index not in sums]
+            takes_shared = (
+                (may_share or self._treats_equal_rows_alike(op, axes, space))
+                and self.equal.are_equal(op, others)
+                and all(map(self._takes_shared_sum, users))
+            )
+        else:
+            takes_shared = False
+        if may_share and (takes_shared if sums else op.results[0] in self.equal):
+            space = replace(space, is_shared=True)
+            keys = replace(keys, is_shared=True)
+        return Site(axes, space, keys, sums, takes_shared)
 
     def _spaces(self, op: AtenOp, axes: OpAxes) -> tuple[OpAxes, Space, Space]:
         """Returns the op's axes at the grain that it will run at, and its two spaces."""
@@ -133,11 +134,11 @@ class Sites:
         has_length = space.length is not None and space.length == self.equal.length
         return has_length and in_layers and not op.is_random
 
-    def _takes_sum(self, op: Operation, index: int) -> bool:
-        return op in self.of_ops and index in self.of_ops[op].sums
+    def _takes_sum(self, use: Use) -> bool:
+        return use.operation in self.of_ops and use.index in self.of_ops[use.operation].sums
 
-    def _takes_shared_sum(self, op: Operation, index: int) -> bool:
-        return self._takes_sum(op, index) and self.of_ops[op].takes_shared_sums
+    def _takes_shared_sum(self, use: Use) -> bool:
+        return self._takes_sum(use) and self.of_ops[use.operation].takes_shared_sums
 
     def _treats_equal_rows_alike(self, op: AtenOp, axes: OpAxes, space: Space) -> bool:
         """Returns whether an op on whole examples does the same to a row in any that shares it."""
@@ -148,7 +149,7 @@ class Sites:
             return axes.positions[0].line.is_independent
         return self.equal.pattern_in(op) is not None
 
-    def _best_sums(self, op: AtenOp, axes: OpAxes) -> frozenset[int] | None:
+    def _best_sums(self, op: AtenOp, axes: OpAxes) -> frozenset[int]:
         """Returns the operands that are likeliest to be gradients. Any choice would be right."""
 
         def likelihood(sums: frozenset[int]) -> tuple[bool, bool, int]:
@@ -156,11 +157,7 @@ class Sites:
             return (
                 not any(operand in self.equal for operand in operands),
                 all(self._supports.of(operand) is not WHOLE for operand in operands),
-                max(self._order.get(operand.owner, -1) for operand in operands),  # pyright: ignore
+                max(self._order.get(operand.owner, -1) for operand in operands),
             )
 
-        return max(linear_sets(op, axes), key=likelihood, default=None)
-
-
-def _shared_if(is_shared: bool, *spaces: Space) -> list[Space]:
-    return [replace(space, is_shared=True) if is_shared else space for space in spaces]
+        return max(linear_sets(op, axes), key=likelihood, default=frozenset())

@@ -17,6 +17,7 @@ from shardir.passes.skipping.attentions import POSITIONS, Attention
 from shardir.passes.skipping.facts import StepFacts
 from shardir.passes.skipping.host_supports import rows_where
 from shardir.passes.skipping.lines import Stretch
+from shardir.passes.skipping.op_axes import OpAxes
 from shardir.passes.skipping.picks import picked_by
 from shardir.passes.skipping.regions import EMPTY, WHOLE, Link, Region
 from shardir.passes.skipping.row_sets import RowSet
@@ -72,10 +73,7 @@ class Supports:
         axes = self._facts.axes[op]
         if op.name == "aten.full":
             return EMPTY if op.arg("fill_value") == 0 else WHOLE
-        region = self._own_region(op)
-        for number, along in enumerate(axes.positions):
-            if along.line.is_independent and not along.window.is_whole:
-                region &= Region({number: RowSet.of(along.window)})
+        region = self._own_region(op) & extent_of(axes)
         every = [range(len(op.operands))] if op.name in _ZERO_FOR_ZEROS else []
         for operands in (*op.rule.linear_but_for_casts, *every):
             terms = (self._term(op, index) for index in sorted(operands))
@@ -97,11 +95,11 @@ class Supports:
             lines = [along[0] for along in axes.positions]
             queries, keys = (lines.index(Stretch.whole(shape, dim)) for dim in (QUERY, KEY))
             return Region(WHOLE.sets, Link(queries, keys, pattern))
-        if op.name == "aten._softmax_backward_data":  # it has the softmax's result as a factor
-            if link := self.of(op.operands[1]).link:
-                lines = [along[1] for along in axes.positions]
-                ends = lines.index(link.queries), lines.index(link.keys)
-                return Region(WHOLE.sets, Link(*ends, link.pattern))
+        # That gradient has the softmax's result as a factor.
+        if op.name == "aten._softmax_backward_data" and (link := self.of(op.operands[1]).link):
+            lines = [along[1] for along in axes.positions]
+            ends = lines.index(link.queries), lines.index(link.keys)
+            return Region(WHOLE.sets, Link(*ends, link.pattern))
         return WHOLE
 
     def _add_attention(self, attention: Attention) -> None:
@@ -112,6 +110,15 @@ class Supports:
         for index, result in enumerate(op.results[:3], len(op.operands)):
             rows = keys if attention.is_by_key(index) else queries
             self._of_values[result] = Region({sequence_in(op, index): rows})
+
+
+def extent_of(axes: OpAxes) -> Region:
+    """Returns all of an op's work, which has only some positions if its tensors are slices."""
+    region = WHOLE
+    for number, along in enumerate(axes.positions):
+        if along.line.is_independent and not along.window.is_whole:
+            region &= Region({number: RowSet.of(along.window)})
+    return region
 
 
 def sequence_in(op: AtenOp, index: int) -> Stretch:

@@ -16,7 +16,7 @@ from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.sizes import always_at_most
-from shardir.passes.attention.bias_terms import mask_terms_of
+from shardir.passes.attention.bias_terms import fill_of, mask_terms_of
 from shardir.passes.attention.mask_terms import Term, terms_of
 from shardir.passes.attention.positions import KEY, QUERY
 from shardir.passes.cost.compute import is_product
@@ -213,14 +213,15 @@ def _selection(op: AtenOp) -> tuple[SSAValue, bool, SSAValue, float] | None:
     It returns the condition, whether that is false where scores stay, those scores, and the number.
     """
     if op.name == "aten.masked_fill" and len(op.operands) == 2:
-        found = op.operands[1], True, op.operands[0], op.arg("value")
+        kept, condition = op.operands
+        fill = op.arg("value")
     elif op.name == "aten.where" and len(op.operands) == 3:
-        filler = op.operands[2].owner
-        is_fill = isinstance(filler, AtenOp) and filler.name == "aten.full"
-        found = op.operands[0], False, op.operands[1], is_fill and filler.arg("fill_value")
+        condition, kept, filler = op.operands
+        fill = fill_of(filler)
     else:
         return None
-    return found if type(found[3]) is float and found[3] <= _HIDING else None
+    is_low = type(fill) is float and fill <= _HIDING
+    return (condition, op.name == "aten.masked_fill", kept, fill) if is_low and fill else None
 
 
 def _terms_of_condition(condition: SSAValue, is_negated: bool) -> list[Term]:
@@ -231,9 +232,9 @@ def _terms_of_condition(condition: SSAValue, is_negated: bool) -> list[Term]:
         bound = op.arg("other")
         is_below = op.name == "aten.lt" and type(bound) in (int, float) and -_LARGE < bound <= 0
         is_additive = is_float(tensor_of(op.operands[0]).dtype)
-        if is_additive and (is_below or op.name == "aten.to"):
-            if found := mask_terms_of(b, op.operands[0]):
-                return found.terms
+        finds_hidden = is_additive and (is_below or op.name == "aten.to")
+        if finds_hidden and (found := mask_terms_of(b, op.operands[0])):
+            return found.terms
     return terms_of(b, condition, is_negated)
 
 

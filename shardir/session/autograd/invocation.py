@@ -29,9 +29,9 @@ from shardir.session.autograd.outputs import as_output
 from shardir.session.autograd.read_state import ReadState
 from shardir.session.autograd.two_phase_run import Gradients, TwoPhaseRun
 from shardir.session.captured import supplying
-from shardir.session.local.batch import LocalBatch
 from shardir.session.model_session import ModelSession, Prepared
 from shardir.session.packing.forms import form_for
+from shardir.session.spread_batch import SpreadBatch
 from shardir.support.errors import ShardirError
 
 
@@ -44,7 +44,7 @@ class Invocation:
         expectations: Expectations,
         request: CallRequest,
         prepare: Callable[[CallRequest], Prepared],
-        rows: LocalBatch | None,
+        rows: SpreadBatch | None,
     ) -> None:
         """`prepare` returns the program for a request: for `request` now, and for any rerun."""
         self._session = session

@@ -13,9 +13,9 @@ from shardir.runtime.executable import Form, RunSnapshot
 from shardir.runtime.sharded_state import on_processes
 from shardir.runtime.shards import Shards
 from shardir.session.autograd.two_phase_run import TwoPhaseRun
-from shardir.session.local.batch import LocalBatch
 from shardir.session.model_session import Prepared
 from shardir.session.packing.forms import forms_of
+from shardir.session.spread_batch import SpreadBatch
 
 
 class LeftOutOutputs:
@@ -27,7 +27,7 @@ class LeftOutOutputs:
     def __init__(
         self,
         prepared: Prepared,
-        rows: LocalBatch | None,
+        rows: SpreadBatch | None,
         seeds: Sequence[torch.Tensor],
         before: RunSnapshot,
     ) -> None:

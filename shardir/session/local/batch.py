@@ -14,6 +14,7 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh, grid, position_along
 from shardir.interop import trees
+from shardir.interop.transfers import copied_to_host
 from shardir.runtime.executable import Cutter
 from shardir.runtime.signature import ProgramSignature, describe
 from shardir.session.local.padding import Fills, Padding, longest, padded
@@ -31,6 +32,8 @@ class _Part(NamedTuple):
     tree: trees.Tree
     shapes: Shapes
     fills: Fills
+    values: dict[Path, torch.Tensor]
+    """The tensors that all ranks are expected to need whole, before any padding."""
 
 
 class SharedRows(NamedTuple):
@@ -58,9 +61,20 @@ class LocalBatch:
     """
 
     def __init__(
-        self, batch: Any, world: World, mesh: Mesh, first: ProgramSignature | None, padding: Padding
+        self,
+        batch: Any,
+        world: World,
+        mesh: Mesh,
+        first: ProgramSignature | None,
+        padding: Padding,
+        needed_whole: set[Path],
     ) -> None:
-        """`first` says which dims hold the rows. Without it, each tensor's first dim does."""
+        """`first` says which dims hold the rows. Without it, each tensor's first dim does.
+
+        `needed_whole` has the tensors that the last call had to join, such as the labels for a row
+        plan. They travel with the shapes, which saves a meeting. This call's then replace them.
+        """
+        self._needed_whole = needed_whole
         self._world = world
         self._mesh = mesh
         self._dp = mesh.axes_for(AxisRole.DATA)
@@ -68,7 +82,9 @@ class LocalBatch:
         """This process's tensors, by `dp` coordinate."""
         gathered = gather(world.all_gather_object, lambda: self._take(batch, padding))
         parts = sorted((part for own in gathered for part in own), key=lambda part: part.at)
-        _, tree, shapes, fills = parts[0]
+        needed_whole.clear()
+        _, tree, shapes, fills, _ = parts[0]
+        self._received = {part.at: part.values for part in parts}
         self._shapes = {part.at: part.shapes for part in parts}
         self._passed = {part.at: dict(part.shapes) for part in parts}
         """The shapes before any padding."""
@@ -132,6 +148,7 @@ class LocalBatch:
     def frozen(self) -> "LocalBatch":
         """Returns a copy that keeps today's values, whatever the loop writes to its tensors."""
         frozen = copy.copy(self)
+        frozen._needed_whole = set()
         frozen._own = {
             at: {path: tensor.detach().clone() for path, tensor in own.items()}
             for at, own in self._own.items()
@@ -187,7 +204,10 @@ class LocalBatch:
             tensors, tree = trees.flatten(own)
             self._own[at] = dict(zip(trees.paths(tree), tensors, strict=True))
             shapes = {path: (tuple(t.shape), t.dtype) for path, t in self._own[at].items()}
-            parts.append(_Part(at, tree, shapes, padding.fills_for(tree)))
+            # Copying from a GPU would make the host wait, maybe for nothing.
+            ahead = (item for item in self._own[at].items() if item[0] in self._needed_whole)
+            values = {path: x.detach().clone() for path, x in ahead if x.is_cpu}
+            parts.append(_Part(at, tree, shapes, padding.fills_for(tree), values))
         return parts
 
     def _require_alike(self, first: _Part, other: _Part) -> None:
@@ -235,6 +255,8 @@ class LocalBatch:
             shapes[path] = wanted, dtype
             if wanted != shape and at in self._own:
                 self._own[at][path] = padded(self._own[at][path], wanted, fill)
+            if wanted != shape and path in self._received[at]:
+                self._received[at][path] = padded(self._received[at][path], wanted, fill)
 
     def _counts(self, path: Path) -> list[int]:
         """Returns the number of rows that each `dp` coordinate has of a tensor."""
@@ -253,16 +275,20 @@ class LocalBatch:
 
     def _joined(self, paths: Sequence[Path]) -> dict[Path, torch.Tensor]:
         """Returns these tensors of the global batch, on the CPU. Collective."""
-        mine = {
-            at: [own[path].detach().to("cpu", copy=True) for path in paths]
-            for at, own in self._own.items()
-        }
-        parts: dict[int, list[torch.Tensor]] = {}
-        for theirs in self._world.all_gather_object(mine):
-            parts |= theirs
+        self._needed_whole.update(paths)
+        received = self._received
+        if missing := [
+            path for path in paths if not all(path in each for each in received.values())
+        ]:
+            mine = {
+                at: copied_to_host([own[path] for path in missing]) for at, own in self._own.items()
+            }
+            for theirs in self._world.all_gather_object(mine):
+                for at, tensors in theirs.items():
+                    received[at].update(zip(missing, tensors, strict=True))
         return {
-            path: torch.cat([parts[at][i] for at in self._shapes], self._dims[path] or 0)
-            for i, path in enumerate(paths)
+            path: torch.cat([received[at][path] for at in self._shapes], self._dims[path] or 0)
+            for path in paths
         }
 
 

@@ -53,7 +53,8 @@ class LocalCall:
         self._own = own_arguments(arguments)
         token = self._libraries.pad_token_of(module)
         padding = Padding(token=token, names=_positional_names(type(module)))
-        self.batch = LocalBatch(self._own, self._world, self._mesh, None, padding)
+        needed = session.needed_whole
+        self.batch = LocalBatch(self._own, self._world, self._mesh, None, padding, needed)
         self._rows = self.batch.rows()
         self._refuse_padding_beside_objects()
         self._joined = self._join_differentiable_inputs()

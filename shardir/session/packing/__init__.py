@@ -1,5 +1,6 @@
 """Choosing for each batch between a program's dense form and its packed one.
 
-`forms` makes the choice, and compiles the packed form when a batch first needs it. `host_batch`
-gets the values that the row plan reads, and `savings` keeps count for the report.
+`forms` makes the choice, and compiles the packed form when a batch first needs it. `savings`
+says when that pays, and keeps count for the report. `deferral` decides whether a call may leave out
+its logits.
 """

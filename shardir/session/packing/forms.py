@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.rows.planner import Planning, RowPlanner
 from shardir.comm.groups import PeerError
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.module import row_plan_of
+from shardir.interop.transfers import copied_to_host
 from shardir.passes.driver import run_passes
 from shardir.passes.order import PIPELINE
 from shardir.passes.pinning.pins import layouts_of
@@ -26,10 +28,9 @@ from shardir.runtime.row_arguments import RowDealer
 from shardir.runtime.shards import ShardedTensor
 from shardir.runtime.signature import Binding
 from shardir.session.compiler import compile_program, on_every_rank
-from shardir.session.local.batch import LocalBatch
 from shardir.session.packing.deferral import Deferral
-from shardir.session.packing.host_batch import on_host
 from shardir.session.packing.savings import Savings, repays_packing
+from shardir.session.spread_batch import SpreadBatch
 from shardir.support.errors import ShardirError, ShardirWarning
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Forms:
         dense: Executable,
         leaves: Sequence[Any],
         binding: Binding,
-        rows: LocalBatch | None,
+        rows: SpreadBatch | None,
         savings: Savings,
     ) -> Form:
         """Returns the form that suits a batch, and adds to `savings`. Collective."""
@@ -96,7 +97,7 @@ class Forms:
         packed = self._packed_form(dense, defers=False)
         if packed is None or any(leaves[index].is_meta for index in packed.planner.reads):
             return 0
-        tensors = on_host([leaves[index] for index in packed.planner.reads], None)
+        tensors = _on_host([leaves[index] for index in packed.planner.reads], None)
         work = packed.planner.start(tensors, binding.symbols).work
         return max(1 - work.packed / work.dense, 0) if repays_packing(work) else 0
 
@@ -149,7 +150,7 @@ def form_for(
     executable: Executable,
     leaves: Sequence[Any],
     binding: Binding,
-    rows: LocalBatch | None,
+    rows: SpreadBatch | None,
     savings: Savings | None = None,
 ) -> Form:
     """Returns the form of a program that should run on a batch. Collective."""
@@ -160,7 +161,7 @@ def form_for(
 
 
 def _form(
-    executable: Executable, leaves: Sequence[Any], binding: Binding, rows: LocalBatch | None
+    executable: Executable, leaves: Sequence[Any], binding: Binding, rows: SpreadBatch | None
 ) -> Form:
     cut = rows.cutter(leaves, binding.inputs[: len(leaves)]) if rows else None
     return Form(executable, leaves, binding, cut)
@@ -171,14 +172,14 @@ def _plan(
     packed: _Packed,
     leaves: Sequence[Any],
     binding: Binding,
-    rows: LocalBatch | None,
+    rows: SpreadBatch | None,
 ) -> tuple[list[Any], Planning]:
     """Starts a batch's plan. Also returns the leaves, with the host's copies of those that it read.
 
     The program then gets those from the host, so it need not wait for the GPU again to know a mask.
     """
     reads = packed.planner.reads
-    tensors = on_host([leaves[index] for index in reads], rows)
+    tensors = _on_host([leaves[index] for index in reads], rows)
     planning = packed.planner.start(tensors, binding.symbols)
     if any(
         leaves[index].is_cuda and not isinstance(leaves[index], ShardedTensor) for index in reads
@@ -190,6 +191,12 @@ def _plan(
     for index, tensor in zip(reads, tensors, strict=True):
         leaves[index] = tensor
     return leaves, planning
+
+
+def _on_host(leaves: Sequence[torch.Tensor], rows: SpreadBatch | None) -> list[torch.Tensor]:
+    """Returns the global values of some of a batch's tensors. Collective unless they are plain."""
+    leaves = rows.values_of(leaves) if rows else leaves
+    return copied_to_host([x.full_tensor() if isinstance(x, ShardedTensor) else x for x in leaves])
 
 
 def _compile(dense: Executable, packed: _Packed) -> Executable:

@@ -39,7 +39,8 @@ class Steps(ABC):
         def share_rows() -> LocalBatch:
             padding = Padding(pad, self._pad_token())
             signature = session.first.signature
-            return LocalBatch(batch, session.world, session.state.mesh, signature, padding)
+            mesh = session.state.mesh
+            return LocalBatch(batch, session.world, mesh, signature, padding, session.needed_whole)
 
         def choose(rows: LocalBatch | None) -> Choice[Results]:
             return self._choose(rows.template if rows else batch, rows, mode)

@@ -6,6 +6,7 @@ from tests.rules.samples import (
     indexing,
     layers,
     movement,
+    packing,
     pointwise,
     reductions,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "indexing",
     "layers",
     "movement",
+    "packing",
     "pointwise",
     "reductions",
 ]
