@@ -32,6 +32,9 @@ from tests.experts import Mixture
 from tests.launcher import script_on_processes
 from tests.own_loop_step import OwnLoop
 from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd
+from tests.ragged import share_skipped
+
+pytestmark = pytest.mark.filterwarnings("error:every row will be computed")
 
 QUICK_SETS, LONG_SETS, REAL_SETS = 6, 300, 3
 VOCABULARY, WIDTH, HEADS = 13, 12, 3
@@ -47,32 +50,54 @@ class Block(nn.Module):
             nn.Linear(WIDTH if attends else 7, WIDTH),
         )
 
-    def forward(self, x):
+    def forward(self, x, present=None):
         hidden = self.up(self.norm(x))
         if self.attends:
             heads = hidden.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
             hidden = (
-                nn.functional.scaled_dot_product_attention(*heads, **self.mask(x))
+                nn.functional.scaled_dot_product_attention(*heads, **self.mask(x, present))
                 .transpose(1, 2)
                 .flatten(2)
             )
         return x + self.drop(self.down(hidden.tanh()))
 
-    def mask(self, x):
+    def mask(self, x, present):
         """Causal, and if `masked` also within a window and within documents of four tokens."""
-        if not self.masked:
+        if not self.masked and present is None:
             return {"is_causal": True}
         keys = torch.arange(x.shape[1], device=x.device)
         queries = keys[:, None]
-        return {"attn_mask": (keys <= queries) & (keys > queries - 3) & (keys // 4 == queries // 4)}
+        seen = keys <= queries
+        if self.masked:
+            seen = seen & (keys > queries - 3) & (keys // 4 == queries // 4)
+        return {"attn_mask": seen if present is None else seen & present[:, None, None]}
+
+
+MIXERS = {
+    None: lambda x: x,
+    "mean": lambda x: x + x.mean(1, keepdim=True),
+    "running sum": lambda x: x.cumsum(1) / 2,
+    "next position": lambda x: x + x.roll(-1, 1) / 2,
+}
+"""Ways in which padding reaches the result."""
 
 
 class Tiny(nn.Module):
     """One attention block and one MLP, whose heads and widths few meshes divide."""
 
-    def __init__(self, tied, frozen, dropout, masked=False, experts=0, autocast=False):
+    def __init__(
+        self,
+        tied,
+        frozen,
+        dropout,
+        masked=False,
+        experts=0,
+        autocast=False,
+        ragged=None,
+        mixer=None,
+    ):
         super().__init__()
-        self.autocast = autocast
+        self.autocast, self.hides_padding, self.mixer = autocast, ragged == "left", mixer
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.Sequential(
             Block(dropout, attends=True, masked=masked), Block(dropout, attends=False)
@@ -90,7 +115,8 @@ class Tiny(nn.Module):
             return self.predict(ids, labels, factors, count)
 
     def predict(self, ids, labels, factors, count):
-        x, balance = self.blocks(self.embed(ids)), 0
+        x = self.blocks[0](self.embed(ids), ids != 0 if self.hides_padding else None)
+        x, balance = self.blocks[1](MIXERS[self.mixer](x)), 0
         if self.mixture:
             change, balance = self.mixture(
                 x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1)
@@ -104,10 +130,22 @@ class Tiny(nn.Module):
         return loss * factors.float().mean() / count
 
 
-def tokens(rows, length):
-    """Most labels of the first row are ignored, so ranks and microbatches hold unequal counts."""
+def tokens(rows, length, ragged=None):
+    """Most labels of the first row are ignored, so ranks and microbatches hold unequal counts.
+
+    With a side in `ragged`, rows are also padded there, and every other one begins as the last did.
+    """
     ids, labels = torch.randint(VOCABULARY, (2, rows, length))
     labels[0, 2:] = -100
+    if ragged:
+        ids[1::2, :4] = ids[: rows - 1 : 2, :4]
+        lengths = torch.randint(2, length + 1, ((rows + 1) // 2, 1)).repeat_interleave(2, 0)[:rows]
+        is_padding = torch.arange(length) >= lengths
+        ids[is_padding] = 0
+        labels[is_padding | (torch.rand(rows, length) < 0.4) & (torch.arange(length) > 0)] = -100
+    if ragged == "left":
+        shifts = (length - lengths).flatten().tolist()
+        ids, labels = (torch.stack(list(map(torch.roll, each, shifts))) for each in (ids, labels))
     return {"ids": ids, "labels": labels, "factors": torch.ones(rows), "count": 4 + length}
 
 
@@ -193,6 +231,8 @@ TRAINING = {
     "experts": [0, 0, 2, 5],
     "dropout": [0.0, 0.0, 0.25],
     "masked": [False, True],
+    "ragged": [None, "right", "left"],
+    "mixer": [None] * 5 + list(MIXERS),
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
     "optimizer": [sgd, momentum, adamw, amsgrad, nadam, factored],
     "precision": [None, None, None, "bf16", "fp16"],
@@ -226,10 +266,11 @@ PLACEMENT = {
         [None, {"base": "h100", "memory": 1}] if drawn.recompute == "auto" else [None]
     ),
     "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
+    "skip_rows": [True] * 5 + [False],
     "backend": backends,
     "lazy": [False, True],
     "batch_on": lambda drawn: ["cpu", drawn.device],
-    "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2)],
+    "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2), (4, 7), (6, 8)],
     "own_loop": lambda drawn: [False, not drawn.skip_nonfinite],
     "local": lambda drawn: (
         [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))]
@@ -256,6 +297,8 @@ NOT_KEYWORDS = (
     "frozen",
     "dropout",
     "masked",
+    "ragged",
+    "mixer",
     "experts",
     "autocast",
     "shape",
@@ -281,16 +324,17 @@ def draw(seed, table, **given):
 
 
 def model_of(drawn):
-    return Tiny(
-        drawn.tied, drawn.frozen, drawn.dropout, drawn.masked, drawn.experts, drawn.autocast
-    )
+    names = "tied", "frozen", "dropout", "masked", "experts", "autocast", "ragged", "mixer"
+    return Tiny(**{name: getattr(drawn, name) for name in names})
 
 
 def step_of(drawn):
     keywords = {name: value for name, value in vars(drawn).items() if name not in NOT_KEYWORDS}
     if drawn.own_loop:
         return OwnLoop(partial(model_of, drawn), **keywords)
-    return parallel_step(partial(model_of, drawn), partial(tokens, *drawn.shape), **keywords)
+    return parallel_step(
+        partial(model_of, drawn), partial(tokens, *drawn.shape, drawn.ragged), **keywords
+    )
 
 
 class DropoutOnCpu(nn.Dropout):
@@ -375,7 +419,7 @@ def call(step, drawn, batch):
 
 
 def train(step, drawn, reference, shape, turn):
-    batch = moved(seeded(partial(tokens, *shape), turn), drawn.batch_on)
+    batch = moved(seeded(partial(tokens, *shape, drawn.ragged), turn), drawn.batch_on)
     loss, norm = seeded(partial(reference.train, batch), turn)
     with drawn.around():
         actual = seeded(partial(call, step, drawn, batch), turn)
@@ -474,6 +518,12 @@ def expectations(drawn, step):
         "weight gradients run apart",
         drawn.schedule == "zero-bubble" and drawn.microbatches and rows > dp,
         is_split,
+    )
+    skips = drawn.skip_rows and drawn.backend != "cudagraphs" and not drawn.own_loop
+    yield (
+        "padding is skipped",
+        skips and drawn.ragged and not drawn.mixer and not drawn.experts and rows * length >= 24,
+        skips and share_skipped(step) > 0,
     )
     own_experts = max(len(state.get("mixture.w1", ())) for state in states)
     yield (

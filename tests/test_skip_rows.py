@@ -173,7 +173,7 @@ def test_one_row_of_documents_is_split_by_document(packed_runs):
 
     assert_parity(partial(llama, use_cache=False), documents, Mesh(dp=2), steps=1)
     ((_, counts),) = packed_runs
-    assert [each["rows0"] for each in counts] == [18, 18]
+    assert [each["rows0"] for each in counts] == [20, 20]
 
 
 def test_a_full_batch_and_the_option_keep_the_dense_form(packed_runs):
@@ -190,7 +190,7 @@ def test_a_full_batch_and_the_option_keep_the_dense_form(packed_runs):
 def test_the_report_names_what_keeps_rows():
     def pooled(model, batch):
         hidden = model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
-        return hidden.cumsum(1).square().mean()
+        return hidden.cumsum(1)[:, 3].square().mean()
 
     report = parallel_step(llama, partial(conversations, 6), Mesh(dp=1), loss=pooled).report()
     assert "0% of the products' work on the example batch; aten.cumsum (" in report

@@ -47,6 +47,7 @@ class HostFunction:
             own.name_hint = argument.name_hint
             self._copies[argument] = own
         self._tables: dict[HostRows, SSAValue] = {}
+        self._sets: dict[tuple[RowSet, Size | None], SSAValue] = {}
         self._emitted: dict[Hashable, Sequence[SSAValue]] = {}
 
     def emit(
@@ -89,7 +90,10 @@ class HostFunction:
 
     def set_of(self, rows: RowSet, length: Size | None) -> SSAValue:
         """Returns a set as booleans, for each position of examples of `length` or for each one."""
-        return self._combined("union", [self._term(term) for term in rows.terms], length)
+        if (rows, length) not in self._sets:  # equal sets may list their terms in other orders
+            terms = [self._term(term) for term in rows.terms]
+            self._sets[rows, length] = self._combined("union", terms, length)
+        return self._sets[rows, length]
 
     def visible_keys(self, pattern: Pattern) -> SSAValue:
         return self._combined(

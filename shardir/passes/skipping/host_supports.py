@@ -56,8 +56,11 @@ def _from_operands(
         return of_operand(0, 0, False)
     if op.name in _PRODUCTS:
         factors = [of_operand(index, 0, False) for index in range(len(op.operands))]
-        return reduce(and_, filter(None, factors), EVERYTHING) if all(factors) else None
-    return None
+    elif op.name == "aten.masked_fill" and op.arg("value") == 0:
+        factors = [of_operand(0, 0, False), of_operand(1, 0, True)]
+    else:
+        return None
+    return reduce(and_, filter(None, factors)) if all(factors) else None
 
 
 def _is_always_above(op: AtenOp, number: int) -> bool:

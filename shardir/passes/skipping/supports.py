@@ -24,7 +24,12 @@ from shardir.passes.skipping.row_sets import RowSet
 from shardir.passes.tiling.rows import tensors_of
 
 SOFTMAXES = ("aten._softmax", "aten._safe_softmax")
-_TARGETS = {"aten.nll_loss_forward": 1, "aten.nll_loss_backward": 2}
+_TARGETS = {
+    "aten.nll_loss_forward": 1,
+    "aten.nll_loss2d_forward": 1,
+    "aten.nll_loss_backward": 2,
+    "aten.nll_loss2d_backward": 2,
+}
 """Where the losses have their labels."""
 _ZERO_FOR_ZEROS = frozenset(
     f"aten.{name}" for name in ("abs", "relu", "tanh", "minimum", "maximum", "min", "max", "amax")
