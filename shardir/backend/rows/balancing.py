@@ -74,9 +74,9 @@ def balance(
             part = dealt
 
     loads = chain.loads(part, parts) + other_cost / parts
-    example = sum(map(_dense_cost, sets, costs, pair_costs))
+    example = sum(_dense_cost(*each, starts) for each in zip(sets, costs, pair_costs, strict=True))
     dense = example * examples + other_cost, example * per_part + other_cost / parts
-    return part[units], np.array(Work(*dense, loads.sum(), loads.max()))
+    return part[units[:, : shape[1]]], np.array(Work(*dense, loads.sum(), loads.max()))
 
 
 def _row_costs(rows: Rows, cost: float, pair_cost: float, starts: Table | None) -> Costs:
@@ -88,13 +88,14 @@ def _row_costs(rows: Rows, cost: float, pair_cost: float, starts: Table | None) 
     return rows * (cost + keys * float(pair_cost))
 
 
-def _dense_cost(rows: Rows, cost: float, pair_cost: float) -> float:
-    """Returns the work of a whole example, but for its last row, which a causal model never needs.
+def _dense_cost(rows: Rows, cost: float, pair_cost: float, starts: Table | None) -> float:
+    """Returns the mean work of a whole example, but for its last row, which a causal model never needs.
 
     To pack a full batch for the sake of that row alone would not pay.
     """
     length = max(rows.shape[1] - 1, 1)
-    return length * (cost + pair_cost * (length + 1) / 2)
+    keys = (length + 1) / 2 - (0 if starts is None else starts[:, :length].mean())
+    return length * (cost + pair_cost * keys)
 
 
 def _examples(

@@ -157,11 +157,11 @@ class PlanBuilder:
         spaces = list(dict.fromkeys([*costs.by_slot, *costs.by_pair]))
         documents = self._documents(facts, sites)
         sets = [self.host.set_of(space.rows, space.length) for space in spaces]
-        shape = tensor_of(documents[0]).shape if documents else self.host.grid(None)
+        shape = tensor_of(documents[0]).shape if documents and self.parts.examples_move else None
         part, _ = self.host.emit(
             "balance",
             [*sets, *(documents or self.prefixes)],
-            [(shape, "i64"), ((4,), "f64")],
+            [(shape or self.host.grid(None), "i64"), ((4,), "f64")],
             parts=self.parts.count,
             costs=tuple(costs.by_slot[space] for space in spaces),
             pair_costs=tuple(costs.by_pair[space] for space in spaces),
