@@ -1,6 +1,8 @@
 """Runs `@shardir.rows` for one batch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from shardir.dialects.module import return_of
 from shardir.dialects.row_plan import ROW_OPS, RowOp
 from shardir.dialects.sizes import Values, evaluate, symbols_in
 from shardir.interop.autocast import without_autocast
+from shardir.interop.private.kernels import without_autograd
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -41,36 +44,75 @@ class Indices(NamedTuple):
     """For each symbol, the least value that each part could do with. The tensors have the most."""
 
 
+class _Step:
+    """One `rows` op, with its last operands and results.
+
+    A run on full batches has the same sets at every step. A result that equals the last one is
+    replaced by that very array, so that the ops after it can tell that they need not run.
+    """
+
+    def __init__(self, op: RowOp) -> None:
+        self.op = op
+        self._kernel = _KERNELS[type(op)]
+        self._shape = tensor_of(op.results[0]).shape
+        self._args = op.args
+        self._names = [each.name for each in symbols_in([self._shape, *self._args.values()])]
+        self._key: list[Any] | None = None
+        self._call: Callable[..., Any] = self._kernel
+        self._operands: Sequence[Any] = ()
+        self._results: Sequence[Any] = ()
+
+    def run(self, operands: Sequence[Any], symbols: Values) -> Sequence[Any]:
+        """Returns the op's results. For `rows.pack`, the parts' sizes follow."""
+        try:
+            if (key := list(map(symbols.get, self._names))) != self._key:
+                self._bind(key, symbols)
+            elif self._results and all(map(is_, operands, self._operands)):
+                return self._results
+            results = self._call(*operands)
+        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+            raise error_at(self.op, f"{self.op.name} failed: {error}") from error
+        results = results if isinstance(results, tuple) else (results,)
+        if len(self._results) != 1 or not np.array_equal(results[0], self._results[0]):
+            self._results = results
+        self._operands = operands
+        return self._results
+
+    def _bind(self, key: list[Any], symbols: Values) -> None:
+        args = {name: evaluate(value, symbols) for name, value in self._args.items()}
+        # The length of a source is not known before it is made.
+        shape = self._shape[0] if self.op.name == "rows.pack" else evaluate(self._shape, symbols)
+        self._call = partial(self._kernel, shape, **args)
+        self._key = key
+        self._results = ()
+
+
 class RowPlanner:
     """The runnable form of a row plan."""
 
     def __init__(self, module: ModuleOp, plan: FuncOp) -> None:
         self.plan = plan
         ops = list(plan.body.block.ops)
-        self.ops = [op for op in ops if isinstance(op, RowOp)]
-        self.end_of_balance = 1 + [op.name for op in self.ops].index("rows.balance")
+        self.steps = [_Step(op) for op in ops if isinstance(op, RowOp)]
+        self.end_of_balance = 1 + [step.op.name for step in self.steps].index("rows.balance")
         self.reads = [argument.index for argument in plan.args if argument.first_use is not None]
         """The positions of the batch's tensors whose values the plan needs."""
-        operands = (value for op in self.ops for value in op.operands)
-        self._tables = [each for each in dict.fromkeys(operands) if each.owner not in self.ops]
+        operands = dict.fromkeys(value for step in self.steps for value in step.op.operands)
+        self._tables = [value for value in operands if not isinstance(value.owner, RowOp)]
         env = Env(torch.device("cpu"))
         self._symbols = SymbolValues(env)
         block = self._aten_part([op for op in ops if isinstance(op, AtenOp)])
         emitter = Emitter(module, block, 0, env, self._symbols, None)
         emit_entry(emitter)
         self._make_tables = finish(emitter).forward
-        self._args = {op: op.args for op in self.ops}
 
     def start(self, tensors: Sequence[torch.Tensor], symbols: Values) -> "Planning":
         """Plans as far as it takes to know the work. `tensors` are those of `reads`, on the CPU."""
         self._symbols.start_step(symbols)
-        with torch.no_grad(), without_autocast():
+        with without_autograd(), without_autocast():
             tables = self._make_tables(*tensors)
         arrays = (table.numpy(force=True) for table in tables)
         return Planning(self, dict(zip(self._tables, arrays, strict=True)), symbols)
-
-    def args_of(self, op: RowOp, symbols: Values) -> dict[str, Any]:
-        return {name: evaluate(value, symbols) for name, value in self._args[op].items()}
 
     def _aten_part(self, ops: Sequence[AtenOp]) -> Block:
         """Returns a block that makes the `rows` ops' operands from the tensors that are read."""
@@ -90,31 +132,23 @@ class Planning:
         self._values = values
         self._symbols = dict(symbols)
         self._by_part: dict[str, list[int]] = {}
-        ops = planner.ops[: planner.end_of_balance]
-        for op in ops:
-            self._run(op)
-        self.work = Work(*values[ops[-1].results[1]].tolist())
+        steps = planner.steps[: planner.end_of_balance]
+        for step in steps:
+            self._run(step)
+        self.work = Work(*values[steps[-1].op.results[1]].tolist())
 
     def finish(self) -> Indices:
-        for op in self._planner.ops[self._planner.end_of_balance :]:
-            self._run(op)
+        for step in self._planner.steps[self._planner.end_of_balance :]:
+            self._run(step)
         results = (self._values[value] for value in return_of(self._planner.plan).operands)
         return Indices([torch.from_numpy(np.array(array)) for array in results], self._by_part)
 
-    def _run(self, op: RowOp) -> None:
-        operands = [self._values[operand] for operand in op.operands]
-        shape = tensor_of(op.results[0]).shape
-        try:
-            args = self._planner.args_of(op, self._symbols)
-            if op.name == "rows.pack":
-                *results, sizes = packing.pack(shape[0], *operands, **args)
-                self._bind(shape[1], sizes // args["multiple_of"])
-            else:
-                results = _KERNELS[type(op)](evaluate(shape, self._symbols), *operands, **args)
-        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-            raise error_at(op, f"{op.name} failed: {error}") from error
-        results = [results] if len(op.results) == 1 else results
-        self._values.update(zip(op.results, results, strict=True))
+    def _run(self, step: _Step) -> None:
+        op = step.op
+        results = step.run([self._values[operand] for operand in op.operands], self._symbols)
+        self._values.update(zip(op.results, results, strict=False))
+        if op.name == "rows.pack":
+            self._bind(tensor_of(op.results[0]).shape[1], results[-1] // op.arg("multiple_of"))
 
     def _bind(self, count: int, by_part: sets.Table) -> None:
         """Gives a value to the symbol in a space's count of slots, unless the batch has done so."""

@@ -17,9 +17,9 @@ _LEAST_SHARED = 4
 def prefixes(shape: Shape, needed: Rows, alone: Rows, *inputs: Array, is_causal: bool) -> Table:
     """Returns the table for the examples that are not `alone`, and share enough `needed` rows."""
     examples, length = shape
+    if any(map(_all_begin_differently, inputs)):
+        return np.arange(examples).repeat(length).reshape(shape)
     keys = np.concatenate([_as_numbers(values, shape) for values in inputs], 2)
-    if _all_begin_differently(keys):
-        return np.broadcast_to(np.arange(examples)[:, None], shape)
     order = _sorted(keys)
     keys = keys[order]
     is_common = np.logical_and.accumulate((keys[1:] == keys[:-1]).all(2), 1)
@@ -49,9 +49,9 @@ def owners_of(table: Table, part: Table) -> Owners:
 
 def _first_of_each_run(is_as_before: Rows) -> Table:
     """Returns the first example of each row's run. The argument lacks the very first example."""
-    places = np.arange(len(is_as_before) + 1)[:, None]
-    starts = np.where(is_as_before, 0, places[1:])
-    return np.maximum.accumulate(np.pad(starts, ((1, 0), (0, 0))), 0)
+    starts = np.zeros((len(is_as_before) + 1, is_as_before.shape[1]), np.int64)
+    starts[1:] = np.where(is_as_before, 0, np.arange(1, len(starts))[:, None])
+    return np.maximum.accumulate(starts, 0)
 
 
 def _as_numbers(values: Array, shape: Shape) -> Table:
@@ -62,8 +62,8 @@ def _as_numbers(values: Array, shape: Shape) -> Table:
     return np.broadcast_to(values, (*shape, values.shape[2])).astype(np.int64)
 
 
-def _all_begin_differently(keys: Table) -> bool:
-    return len({first.tobytes() for first in keys[:, :_LEAST_SHARED]}) == len(keys)
+def _all_begin_differently(values: Array) -> bool:
+    return 1 < len({first.tobytes() for first in values[:, :_LEAST_SHARED]}) == len(values)
 
 
 def _sorted(keys: Table) -> Table:

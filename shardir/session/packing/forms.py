@@ -196,7 +196,8 @@ def _plan(
 def _on_host(leaves: Sequence[torch.Tensor], rows: SpreadBatch | None) -> list[torch.Tensor]:
     """Returns the global values of some of a batch's tensors. Collective unless they are plain."""
     leaves = rows.values_of(leaves) if rows else leaves
-    return copied_to_host([x.full_tensor() if isinstance(x, ShardedTensor) else x for x in leaves])
+    tensors = [x.full_tensor() if isinstance(x, ShardedTensor) else x.detach() for x in leaves]
+    return tensors if all(tensor.is_cpu for tensor in tensors) else copied_to_host(tensors)
 
 
 def _compile(dense: Executable, packed: _Packed) -> Executable:
