@@ -485,7 +485,11 @@ def expectations(drawn, step):
         dp > 1 and rows > 1,
         all({"dp", "ep"} & axes for axes in products),
     )
-    yield "cp splits every product", mesh.has("cp"), all("cp" in axes for axes in products)
+    yield (
+        "cp splits every product",
+        mesh.has("cp") and not drawn.mixer,
+        all("cp" in axes for axes in products),
+    )
     yield (
         "keys go round a ring",
         drawn.context_parallel == "ring",
@@ -497,6 +501,7 @@ def expectations(drawn, step):
         all("mb" in axes for axes in products),
     )
     too_few_rows = length == 2  # a rank's microbatch may have only these two tokens, or none
+    too_few_rows |= bool(drawn.memory_limit) and rows < 4 * dp  # there a tile has two examples
     yield (
         "the head runs in tiles",
         drawn.tiles == 2 and not mesh.has("tp") and not mesh.has("cp") and not too_few_rows,

@@ -22,7 +22,7 @@ Each version only adds to the last, so no program needs an upgrade. docs/ir.md l
 STARTUP = "startup"
 """The name of the function that makes each state's first value."""
 
-ROW_PLAN = "shardir.rows"
+ROW_PLAN = "rows.plan"
 """The name of the function that chooses, on the host, the rows that a packed program computes."""
 
 

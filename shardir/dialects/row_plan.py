@@ -1,6 +1,6 @@
 """The `rows` dialect: the ops with which the host chooses the rows that a packed program computes.
 
-They stand in the function `@shardir.rows`, after the `aten` ops that it needs. That function takes
+They stand in the function `@rows.plan`, after the `aten` ops that it needs. That function takes
 the batch, and its results are further arguments of the step. docs/ir.md has an example.
 
 A *set* of rows is booleans of `[examples, length]`, or of `[examples, 1]` for whole examples. A

@@ -21,6 +21,7 @@ from shardir.passes.order import PIPELINE, with_pins
 from shardir.passes.pipeline import Pipeline
 from shardir.passes.skipping.skip_rows import can_skip_rows
 from shardir.runtime.progress import Progress
+from shardir.support.collector import no_collection
 
 T = TypeVar("T")
 
@@ -58,7 +59,8 @@ def compile_program(
             run(pipeline.through("plan"))
             pipeline = pipeline.after("plan")
         _take_unfinished_plan(module, world)
-        planned = module.clone() if is_planned_here and can_skip_rows(module) else None
+        with no_collection():
+            planned = module.clone() if is_planned_here and can_skip_rows(module) else None
         run(pipeline)
         _require_agreement(module, world)
     return planned

@@ -2,7 +2,7 @@
 
 // A head runs on the rows that have a label, and its gradient sums over just those.
 // CHECK:       dist.symbol rows0 {example = 16, min = 2}
-// CHECK-LABEL: func.func @shardir.rows(
+// CHECK-LABEL: func.func @rows.plan(
 // CHECK:       %[[LABELLED:.*]] = rows.nonzero(%labels) {start = 0, zero = -100, negated = false}
 // CHECK:       rows.balance(%[[LABELLED]]) {parts = 2,
 // CHECK-SAME:  moves = "freely"
@@ -41,7 +41,7 @@ func.func @main(%ids: !tokens, %labels: !tokens) -> tensor<f32> {
 // -----
 
 // The keys of the needed queries are needed too. Equal prefixes share their rows before the attention's end.
-// CHECK-LABEL: func.func @shardir.rows(
+// CHECK-LABEL: func.func @rows.plan(
 // CHECK:       %[[QUERIES:.*]] = rows.nonzero(%weights)
 // CHECK:       %[[KEYS:.*]] = rows.reach(%[[QUERIES]], {{.*}}) {is_self = true, is_causal = true, is_finite = false}
 // CHECK:       rows.prefixes(%[[KEYS]], {{.*}}, %ids) {is_causal = true}

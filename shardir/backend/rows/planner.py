@@ -1,4 +1,4 @@
-"""Runs `@shardir.rows` for one batch."""
+"""Runs `@rows.plan` for one batch."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Builds the body of `@shardir.rows`: copies of the host values, and then sets of rows."""
+"""Builds the body of `@rows.plan`: copies of the host values, and then sets of rows."""
 
 from collections.abc import Hashable, Sequence
 

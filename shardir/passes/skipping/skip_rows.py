@@ -32,7 +32,7 @@ class SkipRows(ModulePass):
     """Packs the rows of the batch that can change the result, so that no op computes the others.
 
     Runs between `plan` and `propagate`. The ops' rules and the attention masks tell which rows each
-    op must compute, and which are equal. A new function, `@shardir.rows`, works them out on the
+    op must compute, and which are equal. A new function, `@rows.plan`, works them out on the
     host for each batch, and deals whole examples or documents to the data ranks and microbatches so
     that all get equal work. Its results are indices, which the step takes as further arguments, and
     whose lengths are new symbols. An op that mixes positions runs on whole examples, and one that

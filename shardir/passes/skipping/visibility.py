@@ -13,7 +13,6 @@ from shardir.dialects.aten.attention_masks import Band, Comparison, Masks
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.dist.layout import Shape
-from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.sizes import always_at_most
 from shardir.passes.attention.bias_terms import fill_of, mask_terms_of
@@ -241,8 +240,8 @@ def _terms_of_condition(condition: SSAValue, is_negated: bool) -> list[Term]:
 def _may_hide(bias: SSAValue) -> bool:
     """Returns whether a bias could hold a mask that was not recognized.
 
-    Products and learned tables cannot. Anything made from a large number, or from floats that the
-    caller supplies, can.
+    Products and learned tables cannot. Anything made from a large number, or from floats that come
+    with the batch or the model, can.
     """
     pending = [bias]
     seen = {bias}
@@ -251,12 +250,11 @@ def _may_hide(bias: SSAValue) -> bool:
         op = value.owner
         if not is_float(tensor_of(value).dtype):
             continue
-        if not isinstance(op, AtenOp):
-            if not isinstance(op, LoadOp) or len(tensor_of(value).shape) > 1:
-                return True
-        elif not is_product(op) and op.name != "aten.embedding":
+        if not isinstance(op, AtenOp) or op.name in ("aten.constant", "aten.log"):
+            return True
+        if not is_product(op) and op.name != "aten.embedding":
             numbers = (number for number in op.args.values() if type(number) in (int, float))
-            if op.name == "aten.log" or any(number <= -_LARGE for number in numbers):
+            if any(number <= -_LARGE for number in numbers):
                 return True
             pending += [operand for operand in op.operands if operand not in seen]
             seen.update(op.operands)
