@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from shardir.support.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
+    from shardir import ir
     from shardir.api.distribute import distribute, load, save
     from shardir.api.export import export
     from shardir.api.lazy import lazy_init
@@ -34,6 +35,7 @@ __all__ = [
     "distribute",
     "distribute_trainer",
     "export",
+    "ir",
     "lazy_init",
     "load",
     "parallelize",
@@ -64,6 +66,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "ir":
+        return import_module("shardir.ir")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardir' has no attribute {name!r}")
     return getattr(import_module(f"shardir.{_HOMES[name]}"), name)

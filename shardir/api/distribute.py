@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
+from torch.export import ExportedProgram
 
 from shardir.backend.compile import require_backend
 from shardir.comm.world import connect
 from shardir.dialects.dist.mesh import Mesh
+from shardir.frontend.exported import as_module
 from shardir.frontend.options import check_options, takes_options
 from shardir.integrations import LIBRARIES
 from shardir.options.definitions import Options
@@ -38,7 +40,7 @@ _OF_THE_LOOP = {
 
 @takes_options
 def distribute(
-    model: Model,
+    model: Model | ExportedProgram,
     mesh: Mesh,
     *,
     plan: str | Mapping[str, str] = "auto",
@@ -52,7 +54,7 @@ def distribute(
 
     The loop stays as on one device. Calls of the model and their backward passes run as compiled
     programs, and the layouts are planned at the first call. Any optimizer works, whether it was
-    made before or after.
+    made before or after. For an `ExportedProgram`, it returns a module over that program's tensors.
 
     Args:
         local: each rank passes only the rows of its `dp` coordinate, and gets those rows of the
@@ -61,6 +63,7 @@ def distribute(
         device: "cpu", "cuda" or "cuda:N"; by default CUDA if there is a GPU.
         timeout: the longest that a rank waits for another, in seconds.
     """
+    model = cast("Model", as_module(model))
     _check_model(model, mesh)
     mesh = mesh.with_axes(mesh.process_axes)
     world = connect(mesh, device, timeout)

@@ -5,11 +5,13 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from shardir.api.step import Step
 from shardir.comm.world import connect
 from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.export import check_request
+from shardir.frontend.exported import as_module
 from shardir.frontend.options import takes_options
 from shardir.frontend.training.optimizers import optimizers_in
 from shardir.integrations import LIBRARIES
@@ -23,7 +25,7 @@ from shardir.support.errors import ShardirError
 
 @takes_options
 def parallelize(
-    model: torch.nn.Module,
+    model: torch.nn.Module | ExportedProgram,
     batch: Any,
     mesh: Mesh,
     *,
@@ -51,6 +53,7 @@ def parallelize(
         device: "cpu", "cuda" or "cuda:N"; by default CUDA if there is a GPU.
         timeout: the longest that a rank waits for another, in seconds.
     """
+    model = as_module(model)
     if not isinstance(model, torch.nn.Module) or not isinstance(mesh, Mesh):
         kinds = f"{type(model).__name__} and {type(mesh).__name__}"
         raise ShardirError(

@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.export import export_first_step
+from shardir.frontend.exported import as_module
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
 from shardir.session.ranking import Ranking, rank_program
@@ -14,7 +16,7 @@ from shardir.support.errors import ShardirError
 
 @takes_options
 def rank_meshes(
-    model: torch.nn.Module,
+    model: torch.nn.Module | ExportedProgram,
     batch: Any,
     devices: int,
     *,
@@ -31,6 +33,7 @@ def rank_meshes(
     and as large as the experts allow. `cp` takes the devices that remain once `dp` has used up the
     rows.
     """
+    model = as_module(model)
     for name, count in {"devices": devices, "max_pp": max_pp}.items():
         if type(count) is not int or count < 1:
             raise ShardirError(f"{name} must be a positive integer, not {count!r}")

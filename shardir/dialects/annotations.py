@@ -78,13 +78,19 @@ RAGGED = Annotation[bool]("ragged", flag("ragged"))
 Dim 0 of its results' types is only what an even routing would give.
 """
 
+LOSSY = Annotation[bool]("lossy", flag("lossy"))
+"""Marks an `aten.to` that may round each term of a partial sum, which changes the sum.
+
+Without it, a partial sum is reduced before it is cast to a narrower type.
+"""
+
 LAYOUTS = Annotation[tuple[Attribute, ...]](
     "layouts", list_of(TypeAttribute, "a list of types for 'layouts'")
 )
 """On a localized function or `dist` op: the global types of its operands and then its results."""
 
 ANNOTATIONS = {
-    item.name: item for item in (REPLICATED, SITE, STREAM, RNG_STATE, MICROBATCH, RAGGED)
+    item.name: item for item in (REPLICATED, SITE, STREAM, RNG_STATE, MICROBATCH, RAGGED, LOSSY)
 }
 """The annotations that any op may have.
 

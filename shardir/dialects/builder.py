@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from shardir.dialects.annotations import LOSSY
 from shardir.dialects.aten.builder import AtenBuilder
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.dist.layout import Layout
+from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.dist.types import layout_of, set_type, tensor_of, with_layout
+from shardir.dialects.rules.inferring import result_layouts
 
 
 class Builder(AtenBuilder):
@@ -28,6 +30,37 @@ class Builder(AtenBuilder):
         if tensor_of(value).layout == layout:
             return value
         return self.insert(ReshardOp.of(value, layout)).results[0]
+
+    def compute(
+        self,
+        name: str,
+        /,
+        *operands: SSAValue,
+        shape: Shape | None = None,
+        dtype: str | None = None,
+        **args: object,
+    ) -> SSAValue:
+        """Emits an op as `aten` does, with the layout that its rule gives for its operands'.
+
+        Raises if it cannot run on them as they lie. If one has no layout, neither has the result.
+        """
+        result = self.aten(name, *operands, shape=shape, dtype=dtype, **args)
+        op = result.owner
+        assert isinstance(op, AtenOp)
+        if operands and all(tensor_of(operand).layout for operand in operands):
+            (layout,) = result_layouts(op, tuple(map(layout_of, operands)))
+            set_type(result, with_layout(result, layout))
+        return result
+
+    def to(self, value: SSAValue, dtype: str, *, lossy: bool = False) -> SSAValue:
+        """Returns `value` in `dtype` and in its own layout, and emits a cast if it has another.
+
+        With `lossy`, the terms of a partial sum are rounded one by one, and no pass undoes that.
+        """
+        if tensor_of(value).dtype == dtype:
+            return value
+        marks = {LOSSY.name: True} if lossy else {}
+        return self.compute("to", value, shape=None, dtype=dtype, **marks)
 
 
 def copy_of(

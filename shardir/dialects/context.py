@@ -19,6 +19,7 @@ from shardir.dialects.dist.symbols import GuardOp, SymbolOp
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import DistTensorType, MeshAttr
 from shardir.dialects.optim import Optim
+from shardir.dialects.pending import PassesAttr
 from shardir.dialects.sizes.syntax import ExprAttr
 
 _COLLECTIVES = (
@@ -55,7 +56,7 @@ Dist = Dialect(
         ShiftOp,
         ResizeOp,
     ],
-    [DistTensorType, MeshAttr, OriginAttr, ExprAttr],
+    [DistTensorType, MeshAttr, OriginAttr, ExprAttr, PassesAttr],
 )
 DIALECTS = (Dist, Aten, Optim)
 

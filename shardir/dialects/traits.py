@@ -15,12 +15,15 @@ class Random(MemoryEffect):
     """The op uses random numbers, so two that look alike give different results.
 
     It has an effect only if it advances a generator that outlives it: the one that all ranks share
-    when the op is `replicated`, or the `stream` that `localize` has given it.
+    when the op is `replicated`, or the `stream` that `localize` has given it. Otherwise it
+    counts as allocating its result, so that xDSL's `dce` may drop it, and its `cse` never merges it.
     """
 
     @classmethod
     def get_effects(cls, op: Operation) -> Set[EffectInstance]:
-        return _WRITE if _advances_generator(op) else _NONE
+        if _advances_generator(op):
+            return _WRITE
+        return {EffectInstance(MemoryEffectKind.ALLOC, result) for result in op.results}
 
 
 class RandomIfMarked(MemoryEffect):

@@ -19,6 +19,7 @@ from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
 from shardir.dialects.module import FORMAT_VERSION, STARTUP, functions_of, states_of, values_of
 from shardir.dialects.module_attributes import read_attributes
 from shardir.dialects.optim import GradientOp
+from shardir.dialects.pending import pending_passes
 from shardir.dialects.settings import options_of
 from shardir.dialects.sizes import is_static, symbols_in
 from shardir.support.errors import ShardirError, did_you_mean
@@ -155,6 +156,7 @@ def _verify_symbols(module: ModuleOp) -> None:
 def _verify_options(module: ModuleOp) -> None:
     try:
         options_of(module)
+        pending_passes(module)
     except ShardirError as error:
         raise error_at(module, error.message) from None
 

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 from shardir.dialects.dist.layout import Reduction
 from shardir.dialects.rules.rule import Linear, check_notation
 from shardir.interop.private.adapters import original_name
+from shardir.support import plugins
 from shardir.support.errors import ShardirError
 
 CustomOp = TypeVar("CustomOp")
@@ -67,7 +69,17 @@ def sharding_rule(
 
 def declared_rule(target: str) -> dict[str, Any] | None:
     """Returns the `rule` attribute for an `aten.call` of `target`, if the user has given one."""
+    _load_installed_rules()
     return _declared.get(original_name(target))
+
+
+@cache
+def _load_installed_rules() -> None:
+    """Imports the installed packages' rules. One that the user has declared takes precedence."""
+    own = dict(_declared)
+    for entry in plugins.installed(plugins.RULES).values():
+        plugins.load(entry)
+    _declared.update(own)
 
 
 def target_of(op: object) -> str:

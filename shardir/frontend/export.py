@@ -38,6 +38,9 @@ from shardir.interop.assumptions import Assumptions
 from shardir.interop.autocast import without_autocast
 from shardir.ir.program import Program
 from shardir.options.definitions import Options
+from shardir.passes.adding import add_passes
+from shardir.passes.manager import PassManager
+from shardir.passes.order import PIPELINE
 from shardir.passes.planning.given import apply_plan
 from shardir.support.collector import no_collection
 from shardir.support.errors import ShardirError
@@ -57,7 +60,7 @@ def export_step(
     _refuse_reads_from_outside(traced, retrace)
     if traced.trace.surroundings.effects:
         _refuse_later_steps_that_differ(retrace() if traced.job.variables else traced, retrace)
-    return program_of(traced, mesh)
+    return PassManager(PIPELINE.through("imported")).run(program_of(traced, mesh))
 
 
 @no_collection()
@@ -143,6 +146,7 @@ def program_of(
     declare_symbols(module, traced.symbols, guards)
     write_attributes(module, {"version": FORMAT_VERSION})
     set_options(module, options)
+    add_passes(module, options.passes)
     set_default_tiles(module, traced.trace.default_tiles)
     set_convention(module, _convention(traced, tree, len(seeds)))
     if isinstance(options.plan, Mapping):

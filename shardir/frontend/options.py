@@ -13,6 +13,8 @@ from shardir.dialects.dist.axes import axis_name
 from shardir.dialects.dist.mesh import Mesh
 from shardir.options.definitions import OPTIONS, Option, Options
 from shardir.options.kinds import AUTO, CountsByModule, ModuleNames
+from shardir.passes.adding import as_pending, looked_up
+from shardir.passes.manager import PassManager
 from shardir.support.errors import ShardirError, did_you_mean
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,6 +56,7 @@ def takes_options(function: Callable[P, R]) -> Callable[P, R]:
 
 def check_options(options: Options, model: torch.nn.Module, mesh: Mesh, *, training: bool) -> None:
     """Raises if an option does not fit the model or the mesh, before time goes into tracing."""
+    looked_up(as_pending(options.passes), PassManager.nameable())
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for name, value in options.given().items():
         option = OPTIONS[name]

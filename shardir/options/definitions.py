@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
+from shardir.options.added_passes import PassesByPoint, PassItem
 from shardir.options.axis_role import AxisRole
 from shardir.options.cluster import Cluster
 from shardir.options.kinds import (
@@ -170,6 +171,12 @@ class Options:
         Hardware(),
         "the hardware that costs are predicted for: a preset, a calibration file or a `Cluster`; "
         'by default "h100"',
+    )
+    passes: Mapping[str, tuple[PassItem, ...]] | None = _option(
+        PassesByPoint(),
+        "passes of your own, as a list or a pipeline's text, which run before planning; or a dict "
+        'with such for the points "imported", "sharded" and "lowered"',
+        stored=False,  # `dialects/pending.py` keeps them until they have run
     )
 
     def __post_init__(self) -> None:

@@ -5,7 +5,11 @@ passes of one phase. Of the files beside them:
 
 - `pipeline.py` is the type of that list, and `finishing.py` picks the part that a lowered program
   still needs. `driver.py` runs passes, and `manager.py` offers that to users.
-- `registry.py` has the passes by name, and `spec.py` parses the text that names them.
-- `auto_parallel.py`, `canonicalize.py`, `dead_code.py` and `verify_sharding.py` are passes.
+- `checking.py` verifies after a pass whose `snapshot.py` shows a change, and `reproducer.py` keeps
+  the input of one that fails.
+- `registry.py` has the built-in passes by name, `known.py` adds installed packages', and `spec.py`
+  parses the text that names them. `adding.py` adds a user's to a program's compile.
+- `added_passes.py`, `auto_parallel.py`, `canonicalize.py`, `dead_code.py`, `from_xdsl.py` and
+  `verify_sharding.py` are passes.
 - `dataflow.py`, `outlining.py` and `remarks.py` serve the passes of several folders.
 """

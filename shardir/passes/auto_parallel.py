@@ -6,14 +6,16 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import is_localized
+from shardir.dialects.pending import require_none_pending
 from shardir.dialects.settings import options_of, update_options
 from shardir.options.definitions import OPTIONS, Options
+from shardir.passes.adding import add_passes
 from shardir.passes.driver import PassGroup, run_passes
 from shardir.passes.finishing import finishing_part, is_lowered
 from shardir.passes.order import PIPELINE
+from shardir.passes.pipeline import Entry
 from shardir.support.errors import ShardirError
 
 # The other options have had their effect by the end of the trace.
@@ -36,7 +38,7 @@ class AutoParallel(_WithOptions, PassGroup):
     Needs a program with a mesh. Its options are `parallelize`'s keywords: it stores them in the
     module, where the other passes read them. A pass that finds its work done leaves the program
     alone, so this also finishes a program that is partly compiled. One that is lowered is checked,
-    and never repaired.
+    and never repaired. Each entry of `passes` may begin with its point, as in `lowered:cse`.
     """
 
     name = "auto-parallel"
@@ -47,13 +49,16 @@ class AutoParallel(_WithOptions, PassGroup):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         run_passes(op, [self], pipeline=PIPELINE)
 
-    def expand(self, module: ModuleOp) -> Iterable[ModulePass]:
+    def expand(self, module: ModuleOp) -> Iterable[Entry]:
+        given = self._given()
+        add_passes(module, Options(passes=given.pop("passes", None)).passes)
         if is_localized(module):
+            require_none_pending(module)
             return []
         lowered = is_lowered(module)
         if lowered:
-            _require_unchanged(options_of(module), self._given())
-        update_options(module, **self._given())
+            _require_unchanged(options_of(module), given)
+        update_options(module, **given)
         return finishing_part(PIPELINE) if lowered else PIPELINE
 
     def _given(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from shardir.dialects.compile_stage import CompileStage, compile_stage
 from shardir.dialects.dist.collective_base import CommunicationOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.module import body_ops, has_all_layouts, states_of
+from shardir.dialects.pending import pending_passes
 from shardir.passes.pipeline import Pipeline
 
 
@@ -26,9 +27,10 @@ def finishing_part(pipeline: Pipeline) -> Pipeline:
 def part_to_run_as_written(pipeline: Pipeline, module: ModuleOp) -> Pipeline:
     """Returns the fewest passes after which a lowered program can run.
 
-    For a program without reshards, that is only the check.
+    For a program without reshards or added passes, that is only the check.
     """
-    return finishing_part(pipeline) if _has(module, ReshardOp) else pipeline.only("verify-sharding")
+    is_unfinished = _has(module, ReshardOp) or pending_passes(module)
+    return finishing_part(pipeline) if is_unfinished else pipeline.only("verify-sharding")
 
 
 def _is_lowered_by_hand(module: ModuleOp) -> bool:

@@ -28,7 +28,7 @@ from shardir.passes.training.group_zero import GroupZero
 from shardir.passes.training.keep_unreduced import KeepUnreduced
 from shardir.passes.training.master_weights import MasterWeights
 from shardir.passes.training.recompute import Recompute
-from shardir.passes.verify_sharding import VerifySharding
+from shardir.passes.verify_sharding import VerifySharding, check_layouts
 
 PIPELINE = Pipeline(
     (
@@ -46,7 +46,7 @@ PIPELINE = Pipeline(
         Stages(),  # after master-weights, so that master weights go to their parameter's stage
         Recompute(),  # before insert-reshards, so that the repeated ops gather their weights again
         InsertReshards(),
-        Point("sharded"),  # every tensor has a layout, and dist.reshard goes between layouts
+        Point("sharded", check=check_layouts),  # all has a layout, and dist.reshard changes it
         ExpandAttention(),  # before pipeline, while the backward can reuse the forward's reshards
         Tile(),  # after insert-reshards, so that a split vocabulary's reductions join the loop
         FitMemory(),  # checks each choice by running the passes below on a copy
@@ -54,7 +54,7 @@ PIPELINE = Pipeline(
         KeepUnreduced(),  # after pipeline, which has summed over the microbatches
         StartupReshard(),  # once no pass changes a state's layout any more
         LowerReshard(),
-        Point("lowered"),  # the collectives are ops, still in no bucket and in their first places
+        Point("lowered", check=check_layouts),  # collectives are ops, not yet merged or moved
         Overlap(),
         VerifySharding(),
     )

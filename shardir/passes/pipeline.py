@@ -6,9 +6,10 @@ so their order is written once. This has nothing to do with pipeline parallelism
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from shardir.support.errors import ShardirError, did_you_mean
@@ -16,10 +17,15 @@ from shardir.support.errors import ShardirError, did_you_mean
 
 @dataclass(frozen=True)
 class Point:
-    """A named place in a pipeline, and the passes that have been added there."""
+    """A named place in a pipeline, and the passes that have been added there.
+
+    After those, the driver runs the ones that the module itself has for this point.
+    """
 
     name: str
     passes: tuple[ModulePass, ...] = ()
+    check: Callable[[Operation], None] | None = None
+    """Raises if an op that an added pass has made or changed lacks the form of this point."""
 
 
 Entry = ModulePass | Point
@@ -56,7 +62,7 @@ class Pipeline:
         if point not in points:
             raise ShardirError(f"unknown point {point!r}; the points are {', '.join(points)}")
         old = points[point]
-        new = Point(point, (*old.passes, *passes))
+        new = replace(old, passes=(*old.passes, *passes))
         return Pipeline(tuple(new if entry is old else entry for entry in self.entries))
 
     def before(self, name: str) -> Pipeline:
@@ -74,6 +80,9 @@ class Pipeline:
     def only(self, *names: str) -> Pipeline:
         """Returns the named entries, in the order that they have here."""
         return self._with(self.entries[index] for index in sorted(map(self._index, names)))
+
+    def without(self, *names: str) -> Pipeline:
+        return self._with(entry for entry in self.entries if entry.name not in names)
 
     def inserted(self, pass_: ModulePass, *, before: str) -> Pipeline:
         """Returns a variant with one more pass, which candidates are not compiled with."""

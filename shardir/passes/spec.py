@@ -5,6 +5,7 @@ An example is `propagate,master-weights{zero=1 master-grad},recompute{modules=la
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from functools import reduce
 from operator import or_
@@ -23,6 +24,9 @@ _OPTION = re.compile(
     rf"\s*+([\w-]++)(?:\s*+=\s*+((?:{_ITEM})(?:,(?:{_ITEM})(?!\s*=))*+))?\s*+,?\s*+"
 )
 _AS_IN_MLIR_OPT = re.compile(r"\s*builtin\.module\((.*)\)\s*", re.DOTALL)
+
+NO_TEXT = "{...}"
+"""Stands for the options of a pass, if they are Python objects that no text can hold."""
 
 _BOOLEANS = {"false": False, "true": True, "0": False, "1": True}
 _DESCRIPTIONS: dict[object, str] = {
@@ -47,6 +51,36 @@ def parse_passes(text: str, known: Mapping[str, type[ModulePass]]) -> list[Modul
             )
         passes.append(_configured(known[name], options or ""))
     return passes
+
+
+def name_of(pass_: ModulePass) -> str:
+    """Returns the name of a pass, or that of its class if it has none."""
+    return getattr(pass_, "name", type(pass_).__name__)
+
+
+def text_of(pass_: ModulePass) -> str:
+    """Returns text that parses to an equal pass, or if there is none, its name and `NO_TEXT`."""
+    name = name_of(pass_)
+    cls = type(pass_)
+    with suppress(Exception):  # the class is the user's, and so are its values' comparisons
+        given = {
+            option: value
+            for option in options_of(cls)
+            if (value := getattr(pass_, option)) != getattr(cls, option, None)
+        }
+        options = " ".join(f"{option}={_spelled(value)}" for option, value in given.items())
+        text = f"{name}{{{options}}}" if options else name
+        if text.isprintable() and vars(parse_passes(text, {name: cls})[0]) == vars(pass_):
+            return text
+    return name + NO_TEXT
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_spelled, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if re.fullmatch(r"[\w.*+-]+", str(value)) else f'"{value}"'
 
 
 def options_of(cls: type[ModulePass]) -> dict[str, Any]:

@@ -74,19 +74,25 @@ def _check_exits(function: FuncOp, *, may_return_partial: bool) -> None:
 
 def _check_function(function: FuncOp) -> None:
     for op in (function, *function.body.block.ops):
-        values = function.args if op is function else op.results
-        if any(is_tensor(value) and tensor_of(value).layout is None for value in values):
-            raise error_at(op, f"{op.name}: a tensor has no layout yet; run propagate first")
-        if any(map(is_ragged, op.operands)):
-            _check_ragged_user(op)
-        if isinstance(op, RuledOp):
-            _check_rule(op)
-        elif isinstance(op, ExchangeOp):
-            _check_exchange(op)
-        elif isinstance(op, StateWrite):
-            _check_not_partial(op, f"is written to @{op.symbol}")
-        elif isinstance(op, SendOp | RecvOp | ScheduleOp | TilesOp):
-            op.verify_()
+        check_layouts(op)
+
+
+def check_layouts(op: Operation) -> None:
+    """Raises unless an op, or a function's arguments, have layouts that it can run with."""
+    values = op.args if isinstance(op, FuncOp) else op.results
+    if any(is_tensor(value) and tensor_of(value).layout is None for value in values):
+        advice = "run propagate first, or in a pass, emit the op with Builder.compute"
+        raise error_at(op, f"{op.name}: a tensor has no layout yet; {advice}")
+    if any(map(is_ragged, op.operands)):
+        _check_ragged_user(op)
+    if isinstance(op, RuledOp):
+        _check_rule(op)
+    elif isinstance(op, ExchangeOp):
+        _check_exchange(op)
+    elif isinstance(op, StateWrite):
+        _check_not_partial(op, f"is written to @{op.symbol}")
+    elif isinstance(op, SendOp | RecvOp | ScheduleOp | TilesOp):
+        op.verify_()
 
 
 def _check_not_partial(op: Operation, fate: str) -> None:
@@ -108,6 +114,8 @@ def _check_rule(op: RuledOp) -> None:
         or _nonlinear(op.rule, operands)
         or _mismatch(op.rule, operands, results)
     )
+    if op.name == "aten.to" and operands[0].partial and not op.rule.linear:
+        reason += ", or if each term is meant to be rounded, give the cast {lossy = true}"
     message = f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}"
     raise error_at(op, message)
 

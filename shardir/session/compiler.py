@@ -13,6 +13,7 @@ from shardir.comm.world import World
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.module import body_ops
+from shardir.dialects.pending import pending_passes, set_pending_passes
 from shardir.dialects.text.parser import parse_module
 from shardir.dialects.text.printer import print_module
 from shardir.passes.finishing import is_lowered, part_to_run_as_written
@@ -38,7 +39,7 @@ def compile_program(
     """
     pipeline = _still_needed(pipeline, module, pinned or {})
     numbers = count(1)
-    total = len(list(pipeline))
+    total = len(list(pipeline)) + len(pending_passes(module))
 
     def show(pass_: ModulePass, _: ModuleOp) -> None:
         progress.doing = f"compiling: {pass_.name}, pass {next(numbers)} of {total}"
@@ -94,6 +95,7 @@ def _take_rank_0s_program(module: ModuleOp, world: World) -> None:
     first = parse_module(world.all_gather_object(own_text)[0], "<rank 0>")
     module.detach_region(module.body)
     module.add_region(first.detach_region(first.body))
+    set_pending_passes(first, pending_passes(module))  # text cannot hold the passes themselves
     module.attributes = first.attributes
 
 

@@ -9,6 +9,7 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import divisors
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import replace_mesh, states_of
+from shardir.dialects.pending import pending_passes
 from shardir.dialects.settings import options_of, update_options
 from shardir.frontend.inputs import default_layout
 from shardir.interop import trees
@@ -60,10 +61,12 @@ def rank_program(program: Program, batch: Any, devices: int, max_pp: int) -> Ran
     rows = max((shape[0] for shape in shapes if shape), default=1)
     length = max((shape[1] for shape in shapes if len(shape) > 1), default=1)
     node_size = cluster_of(program.module).node_size
-    program = PassManager(PIPELINE.through("capture-experts")).run(program)
+    prepared = PassManager(PIPELINE.through("capture-experts")).run(program.clone())
+    if not pending_passes(program.module):  # added passes must see each mesh
+        program = prepared
 
     ranking = Ranking()
-    for mesh in _meshes(devices, rows, length, max_pp, _expert_count(program), node_size):
+    for mesh in _meshes(devices, rows, length, max_pp, _expert_count(prepared), node_size):
         if ranking and mesh.size_for(AxisRole.TENSOR) > node_size:
             break  # across nodes, tp is the last resort
         logger.info("compiling for %r", mesh)
@@ -125,7 +128,7 @@ def _candidate(program: Program, mesh: Mesh, rows: int) -> Candidate:
     limit = options_of(module).memory_limit or int(cluster_of(module).memory)
     update_options(module, memory_limit=limit)
 
-    cost = estimate(PassManager(PIPELINE.after("imported")).run(module))
+    cost = estimate(PassManager(PIPELINE).run(module))
     if cost.peak_bytes > limit:
         needed = format_bytes(cost.peak_bytes)
         raise ShardirError(f"it needs {needed} a device, and the limit is {format_bytes(limit)}")

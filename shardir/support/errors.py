@@ -15,6 +15,11 @@ class ShardirError(Exception):
         self.message = message
         self.where = where
 
+    def extend(self, text: str) -> None:
+        """Appends `text` to the message."""
+        self.message += text
+        self.args = (f"{self.args[0]}{text}",)
+
 
 class ShardirWarning(UserWarning):
     """Something in the model that compiles, but may not do what its author expects."""

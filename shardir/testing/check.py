@@ -1,16 +1,22 @@
 """Checking a plan against eager PyTorch, in the simulator."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from shardir.dialects.dist.mesh import Mesh
+from shardir.frontend.exported import as_module
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
+from shardir.ir.program import Program
 from shardir.support.errors import ShardirError
-from shardir.testing.deviations import deviation, magnitude
+from shardir.testing.blame import blame_added_passes
+from shardir.testing.deviations import Deviation, deviation, magnitude
+from shardir.testing.programs import check_passes, prepared_for_model, refuse_keywords
 from shardir.testing.trial import ParityTrial, Setup
 
 MAX_EXTRA_ROUNDING = 30
@@ -30,20 +36,21 @@ class Checked:
     """The largest difference that was seen, as a fraction of its tolerance."""
     needed_fp64: bool = False
     """Whether the values were compared in fp64, since the model amplifies fp32's rounding."""
+    reference: str = "eager PyTorch"
 
     def __str__(self) -> str:
         reason = " in fp64, since this model amplifies fp32's rounding" if self.needed_fp64 else ""
         return (
-            f"{self.values} values over {self.steps} steps match eager PyTorch{reason}; "
+            f"{self.values} values over {self.steps} steps match {self.reference}{reason}; "
             f"the largest difference is {self.closest_call:.0%} of its tolerance"
         )
 
 
 @takes_options
 def check(
-    model: torch.nn.Module,
-    batch: Any,
-    mesh: Mesh,
+    model: torch.nn.Module | ExportedProgram | Program,
+    batch: Any = None,
+    mesh: Mesh | Program | None = None,
     *,
     optimizer: torch.optim.Optimizer | None = None,
     loss: Loss | None = None,
@@ -61,19 +68,44 @@ def check(
     on copies, in at least fp32 and with `rng="exact"`, so that neither rounding nor dropout can
     hide a fault or fake one. A mismatch is confirmed in fp64. It takes `device` and `timeout` only
     so that `parallelize`'s keywords can be passed on.
+
+    If `passes` cause the mismatch, the error names the first that does. A `Program` in place of the
+    mesh is compared with the model. One in place of the model is compiled, and after each pass
+    compared with itself, on `batch` or on random inputs.
     """
+    if isinstance(model, Program):
+        refuse_keywords({"mesh": mesh, "optimizer": optimizer, "loss": loss} | options)
+        found = check_passes(model, batch, options.get("passes"), rtol, atol)
+        return Checked(
+            1, len(found), _closest_call(found), reference="the program before its passes"
+        )
+    model = as_module(model)
     if not isinstance(model, torch.nn.Module) or type(steps) is not int or steps < 1:
         raise ShardirError(
             "expected check(torch.nn.Module, batch, shardir.Mesh), with at least one step"
         )
+    if isinstance(mesh, Program):
+        program = prepared_for_model(mesh, optimizer, options)
+        options |= {"loss": loss}
+        setup = Setup(model, batch, program.mesh, optimizer, options, backend, steps, rtol, atol)
+        trial = ParityTrial(setup._replace(program=program), torch.float32)
+        if trial.mismatch is not None:
+            raise trial.error()
+        return Checked(steps, len(trial.deviations), _closest_call(trial.deviations))
+    if not isinstance(mesh, Mesh):
+        raise ShardirError(f"the mesh must be a shardir.Mesh, such as Mesh(dp=2), not {mesh!r}")
     options |= {"precision": None, "master_grad": False, "rng": "exact", "loss": loss}
     setup = Setup(model, batch, mesh, optimizer, options, backend, steps, rtol, atol)
     trial = ParityTrial(setup, torch.float32)
     needed_fp64 = trial.mismatch is not None
     if needed_fp64:
+        blame_added_passes(trial)  # first, since a pass may leave a program in fp64 alone
         trial = _retried_in_fp64(trial)
-    closest_call = max((found.ratio for found in trial.deviations), default=0.0)
-    return Checked(steps, len(trial.deviations), closest_call, needed_fp64)
+    return Checked(steps, len(trial.deviations), _closest_call(trial.deviations), needed_fp64)
+
+
+def _closest_call(deviations: Sequence[Deviation]) -> float:
+    return max((found.ratio for found in deviations), default=0.0)
 
 
 def _retried_in_fp64(narrow: ParityTrial) -> ParityTrial:

@@ -1,8 +1,11 @@
 """How far a tensor is from what it should be, as a fraction of the tolerance."""
 
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
+
+Tensors = Mapping[str, torch.Tensor]
 
 _MASKING_SIZE = 1e30
 """An element this large is taken for the lowest float, by which an attention mask hides a key."""
@@ -48,6 +51,32 @@ def deviation(
     where = _place_of(worst, expected.shape)
     detail = f"{got[worst].item():.6g}{where}, where it should be {wanted[worst].item():.6g}"
     return Deviation(name, float(ratios[worst]), detail)
+
+
+def compare_updates(
+    actual: Tensors, expected: Tensors, start: Tensors, rtol: float, atol: float
+) -> Iterator[Deviation]:
+    """Yields a deviation for each tensor of the state.
+
+    For floats it is that of the change since `start`, which the weight's own size would hide.
+    """
+    floats = {
+        name: old.detach() for name, old in start.items() if old.is_floating_point() and old.numel()
+    }
+    sizes = (magnitude(expected[name].detach() - old) for name, old in floats.items())
+    largest_update = max(sizes, default=0.0)
+    # A gradient that cancels to zero keeps the noise of its terms.
+    cancellation = 0.05 * rtol * largest_update
+    for name in start:
+        if name not in floats:
+            yield deviation(repr(name), actual[name], expected[name], rtol, atol)
+            continue
+        old = floats[name]
+        weights_rounding = 2 * torch.finfo(old.dtype).eps * magnitude(old)
+        noise = cancellation + weights_rounding
+        update = actual[name] - old
+        right_update = expected[name].detach() - old
+        yield deviation(f"the update of {name!r}", update, right_update, rtol, atol + noise)
 
 
 def magnitude(tensor: torch.Tensor) -> float:

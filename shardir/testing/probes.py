@@ -21,10 +21,10 @@ from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.convention import convention_of, set_convention
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import Phase, error_at, origin_of
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import refresh_signature, replace_mesh, return_of, steps_of
+from shardir.dialects.module import refresh_signature, return_of, steps_of
+from shardir.dialects.pending import set_pending_passes
 from shardir.dialects.settings import options_of, set_options, update_options
 from shardir.frontend.tracing.sources import position
 from shardir.ir.program import Program
@@ -33,6 +33,7 @@ from shardir.passes.order import PIPELINE
 from shardir.session.steps.program_steps import ProgramSteps
 from shardir.support.errors import ShardirError
 from shardir.testing.deviations import Deviation, deviation
+from shardir.testing.program_runs import on_one_device
 
 Line = tuple[str, int]
 """A source file's name, without its folder, and a line's number."""
@@ -66,7 +67,7 @@ def locate(
     probes = _expose(module)
     try:
         sharded = values_on(module)
-        dense = values_on(_on_one_device(module))
+        dense = values_on(on_one_device(module))
     except ShardirError:
         return None
     for probe, actual, expected in zip(probes, sharded, dense, strict=True):
@@ -83,7 +84,8 @@ def _expose(module: ModuleOp) -> list[OpResult]:
     Returns those values, in the order of the new results.
     """
     update_options(module, microbatches=1)
-    PassManager(PIPELINE.only("canonicalize", "plan", "propagate")).run(module)
+    PassManager(PIPELINE.only("imported", "canonicalize", "plan", "propagate")).run(module)
+    set_pending_passes(module, ())  # the later ones would not find the program that they expect
     (function,) = steps_of(module)
     end = return_of(function)
     ops = [
@@ -101,15 +103,6 @@ def _expose(module: ModuleOp) -> list[OpResult]:
     # With every value kept, no budget could be met.
     set_options(module, replace(options_of(module), memory_limit=None, recompute=None, tiles=None))
     return probes
-
-
-def _on_one_device(module: ModuleOp) -> ModuleOp:
-    """Returns a copy of the program on a mesh whose axes all have size 1."""
-    module = module.clone()
-    mesh = Mesh.of(axis._replace(size=1) for axis in Program(module).mesh.axes)
-    replace_mesh(module, mesh, lambda layout: Layout.replicated(mesh, layout.shape))
-    set_options(module, replace(options_of(module), stages=None))
-    return module
 
 
 def _replicated(layout: Layout) -> Layout:

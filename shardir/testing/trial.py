@@ -14,13 +14,12 @@ from shardir.frontend.export import export_first_step
 from shardir.frontend.tracing.lazy import materialize
 from shardir.interop import trees
 from shardir.interop.private.tracing import ordinary
+from shardir.ir.program import Program
 from shardir.session.steps.program_steps import ProgramSteps
 from shardir.session.traces.source import weights_of
 from shardir.support.errors import ShardirError
-from shardir.testing.deviations import Deviation, deviation, magnitude
+from shardir.testing.deviations import Deviation, compare_updates, deviation
 from shardir.testing.probes import locate
-
-Tensors = Mapping[str, torch.Tensor]
 
 
 class Setup(NamedTuple):
@@ -35,6 +34,8 @@ class Setup(NamedTuple):
     steps: int
     rtol: float
     atol: float
+    program: Program | None = None
+    """What is to run in place of the model's own export."""
 
 
 class Output(NamedTuple):
@@ -61,7 +62,7 @@ class ParityTrial:
         with torch.random.fork_rng(devices=[]):
             self._eager = _ModelCopy(setup, dtype)
             traced = _ModelCopy(setup, dtype)
-            self._program = export_first_step(
+            self._program = setup.program or export_first_step(
                 traced.model, self._batch, setup.mesh, optimizer=traced.optimizer, **setup.options
             )
             self._start = weights_of(traced.model, self._program.module)
@@ -74,11 +75,16 @@ class ParityTrial:
                 self._compare_step(step)
                 self.mismatch = next((each for each in self.deviations if each.is_too_large), None)
 
-    def error(self) -> ShardirError:
-        """Returns the mismatch as an error, with the first wrong value inside the step if found."""
+    def describe_mismatch(self) -> str:
         assert self.mismatch is not None
         name, _, detail = self.mismatch
-        message = f"in step {self._steps}, {name} differs from eager PyTorch: {detail}"
+        return f"in step {self._steps}, {name} differs from eager PyTorch: {detail}"
+
+    def error(self) -> ShardirError:
+        """Returns the mismatch as an error, with the first wrong value inside the step if found."""
+        message = self.describe_mismatch()
+        if self.setup.program:  # it may be compiled, and then has lost the model's own values
+            return ShardirError(message)
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self._seed)
             forward = partial(self._eager.forward, self._batch)
@@ -104,7 +110,7 @@ class ParityTrial:
             self.deviations.append(found)
         state = dict(eager.model.named_parameters(remove_duplicate=False))
         state |= dict(eager.model.named_buffers(remove_duplicate=False))
-        self.deviations += _compare_updates(step.full_state_dict(), state, self._start, *tolerances)
+        self.deviations += compare_updates(step.full_state_dict(), state, self._start, *tolerances)
 
         # Both go back to the start, so that updates with a learning rate of 1 never add up.
         step.load_state_dict(self._start)
@@ -162,32 +168,6 @@ def _named_outputs(name: str, actual: Any, expected: Any) -> Iterator[Output]:
     references, tree = trees.flatten(expected, lossy=True)
     for path, tensor, reference in zip(trees.paths(tree), tensors, references, strict=True):
         yield Output(name + "".join(f"[{key!r}]" for key in path), tensor, reference)
-
-
-def _compare_updates(
-    actual: Tensors, expected: Tensors, start: Tensors, rtol: float, atol: float
-) -> Iterator[Deviation]:
-    """Yields a deviation for each tensor of the state.
-
-    For floats it is that of the change since `start`, which the weight's own size would hide.
-    """
-    floats = {
-        name: old.detach() for name, old in start.items() if old.is_floating_point() and old.numel()
-    }
-    sizes = (magnitude(expected[name].detach() - old) for name, old in floats.items())
-    largest_update = max(sizes, default=0.0)
-    # A gradient that cancels to zero keeps the noise of its terms.
-    cancellation = 0.05 * rtol * largest_update
-    for name in start:
-        if name not in floats:
-            yield deviation(repr(name), actual[name], expected[name], rtol, atol)
-            continue
-        old = floats[name]
-        weights_rounding = 2 * torch.finfo(old.dtype).eps * magnitude(old)
-        noise = cancellation + weights_rounding
-        update = actual[name] - old
-        right_update = expected[name].detach() - old
-        yield deviation(f"the update of {name!r}", update, right_update, rtol, atol + noise)
 
 
 def _real_copies(model: torch.nn.Module, dtype: torch.dtype) -> dict[int, Any]:

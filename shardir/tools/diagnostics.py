@@ -21,6 +21,8 @@ class Diagnostic(NamedTuple):
     kind: str
     message: str
     where: str | None
+    details: tuple[str, ...] = ()
+    """What is printed below it, such as a traceback."""
 
     def place_in(self, name: str) -> tuple[int, int] | None:
         """The line and the column, if the position lies in the file `name`."""
@@ -36,6 +38,9 @@ class SourceFile(NamedTuple):
     first_line: int = 1
 
     def render(self, diagnostic: Diagnostic) -> str:
+        return "\n".join([self._with_source(diagnostic), *diagnostic.details])
+
+    def _with_source(self, diagnostic: Diagnostic) -> str:
         head = (
             f"{diagnostic.where or f'{self.name}:{self.first_line}:1'}: {diagnostic.kind}: "
             f"{diagnostic.message}"
@@ -62,9 +67,8 @@ class SourceFile(NamedTuple):
             ):
                 pending.remove(met)
             else:
-                problems.append(
-                    Diagnostic("error", f"unexpected {found.kind}: {found.message}", found.where)
-                )
+                message = f"unexpected {found.kind}: {found.message}"
+                problems.append(found._replace(kind="error", message=message))
         for kind, text, _, line in pending:
             problems.append(
                 Diagnostic(

@@ -14,10 +14,16 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.text.printer import print_module
 from shardir.ir.program import Program
+from shardir.options.definitions import Options
+from shardir.passes.adding import add_passes
+from shardir.passes.driver import AfterPass
 from shardir.passes.manager import PassManager
+from shardir.passes.spec import name_of
 from shardir.support.errors import ShardirError
 from shardir.support.files import write_atomically
-from shardir.tools.diagnostics import Diagnostic, SourceFile, collected_remarks
+from shardir.tools.diagnostics import SourceFile, collected_remarks
+from shardir.tools.dumps import Dumps
+from shardir.tools.failures import diagnostic_of
 from shardir.tools.flags import parse_flags
 from shardir.tools.inputs import SEPARATOR, Input, load, read_inputs
 
@@ -42,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Driver:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.flags = flags
-        self.manager = PassManager(flags.passes, verify_each=True)
+        self.manager = PassManager(flags.passes, verify_each=True, reproducer=flags.reproducer)
         self.seconds = defaultdict[str, float](float)
 
     def run(self) -> int:
@@ -69,16 +75,8 @@ class _Driver:
         with collected_remarks() as diagnostics:
             try:
                 text = self._compile(part)
-            except ShardirError as error:
-                diagnostics.append(Diagnostic("error", error.message, error.where))
             except Exception as error:
-                if os.environ.get("SHARDIR_DEBUG"):
-                    raise
-                message = (
-                    f"cannot process this program: {error!r:.300}; "
-                    "set SHARDIR_DEBUG=1 for the traceback"
-                )
-                diagnostics.append(Diagnostic("error", message, None))
+                diagnostics.append(diagnostic_of(error))
         shown = source.mismatches(diagnostics) if self.flags.verify_diagnostics else diagnostics
         for diagnostic in shown:
             print(source.render(diagnostic), file=sys.stderr)
@@ -88,18 +86,34 @@ class _Driver:
         start = time.perf_counter()
         module = load(part, mesh=self.flags.mesh, shards=self.flags.shard, plan=self.flags.plan)
         self.seconds["parse"] += time.perf_counter() - start
-        self.manager.run(module, self._after_pass)
+        add_passes(module, Options(passes=self.flags.add_passes).passes)
+        self._run_passes(module)
+        if self.flags.emit == "torch":
+            return Program(module).to_torch(self.flags.rank)
         if self.flags.report:
             return Program(module).report().for_file(self.flags.output)
         if self.flags.print_plan:
             return json.dumps(Program(module).plan, indent=2) + "\n"
         return print_module(module, generic=self.flags.print_op_generic)
 
-    def _after_pass(self, pass_: ModulePass, module: ModuleOp, seconds: float) -> None:
-        self.seconds[pass_.name] += seconds
-        if self.flags.print_ir_after_all:
-            text = print_module(module, generic=self.flags.print_op_generic)
-            print(f"// -----// IR Dump After {pass_.name} //----- //\n{text}", file=sys.stderr)
+    def _run_passes(self, module: ModuleOp) -> None:
+        dumps = Dumps(self.flags)
+        hooks: list[AfterPass] = [dumps.after]
+        if self.flags.check_each:
+            from shardir.testing.each_pass import EachPassCheck  # it imports torch
+
+            hooks.append(EachPassCheck(module, rtol=self.flags.check_rtol).after)
+
+        def after(pass_: ModulePass, module: ModuleOp, seconds: float) -> None:
+            self.seconds[name_of(pass_)] += seconds
+            for hook in hooks:
+                hook(pass_, module, seconds)
+
+        try:
+            self.manager.run(module, after, before=dumps.before)
+        except Exception:
+            dumps.after_failure(module)
+            raise
 
     def _print_timing(self, total: float) -> None:
         rows = {

@@ -55,9 +55,9 @@ class _AttentionRunner:
 @lowering(OPS["attention"], OPS["attention_backward"])
 def _attention(e: Emitter, op: AtenOp) -> Lowered:
     masks = Masks.of(op)
-    saved, qkv = _saved_and_qkv(op)
+    saved, qkv = saved_and_qkv(op)
     settings = _settings(e, op, masks)
-    scale = _scale(op)
+    scale = scale_of(op)
     operands = *qkv, masks.attn_mask, masks.dropout_mask, *_compared(masks)
     arguments = _known_masks(e, op, masks), saved, *operands
 
@@ -82,7 +82,7 @@ def _merge_attention(e: Emitter, op: AtenOp) -> Lowered:
     return e.call(partial(_merged, dtype, bool(op.arg("is_last"))), *op.operands)
 
 
-def _saved_and_qkv(op: AtenOp) -> tuple[list[SSAValue], Sequence[SSAValue]]:
+def saved_and_qkv(op: AtenOp) -> tuple[list[SSAValue], Sequence[SSAValue]]:
     """Returns what a backward takes beside the forward's operands, and the query, key and value."""
     if op.name == "aten.attention":
         return [], op.operands[:3]
@@ -90,7 +90,7 @@ def _saved_and_qkv(op: AtenOp) -> tuple[list[SSAValue], Sequence[SSAValue]]:
     return [grad, out, lse], qkv
 
 
-def _scale(op: AtenOp) -> float:
+def scale_of(op: AtenOp) -> float:
     if op.arg("scale") is not None:
         return real("float", op.arg("scale"))
     query, _ = query_and_key(op)

@@ -40,7 +40,7 @@ def build_fill(
     args = {name: evaluate(value, symbols) for name, value in op.args.items()}
     fill = FILLS[op.name]
     is_used = op.results[0].first_use is not None  # if not, it only advances the generator
-    order, has_gaps = _arrangement(shape, args.get("stride"))
+    order, has_gaps = arrangement(shape, args.get("stride"))
     with_gaps = (*shape, 2 if has_gaps else 1)
 
     def run() -> Tensor:
@@ -53,7 +53,7 @@ def build_fill(
     return run
 
 
-def _arrangement(shape: Shape, stride: Shape | None) -> tuple[list[int], bool]:
+def arrangement(shape: Shape, stride: Shape | None) -> tuple[list[int], bool]:
     """Returns the order in memory of a tensor's dims, and whether its elements have gaps between.
 
     That is all that decides which element gets which of torch's numbers. The order has one more

@@ -80,7 +80,9 @@ def _as_text(field: bytes) -> str:
 
 def reason_of(error: BaseException) -> str:
     """Returns an error as the text that other ranks show."""
-    return str(error) if isinstance(error, ShardirError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, ShardirError):
+        return str(error)
+    return "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
 
 
 def leave_groups_usable(statuses: Sequence[Status]) -> bool:

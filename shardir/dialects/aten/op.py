@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 from xdsl.irdl import traits_def
 from xdsl.traits import OpTrait, Pure
 
-from shardir.dialects.annotations import REPLICATED, SITE
+from shardir.dialects.annotations import LOSSY, REPLICATED, SITE
 from shardir.dialects.aten.result_dtypes import check_dtypes
 from shardir.dialects.aten.schema import (
     COMPILER_ATTRIBUTES,
@@ -23,7 +23,7 @@ from shardir.dialects.aten.schema import (
     torch_schemas,
 )
 from shardir.dialects.base import Op
-from shardir.dialects.dist.types import is_tensor, tensor_of
+from shardir.dialects.dist.types import is_float, is_tensor, tensor_of
 from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.rules.rule import Rule, Signature
 from shardir.dialects.traits import Random, RandomIfMarked
@@ -102,7 +102,16 @@ class AtenOp(RuledOp, Op):
     def make_rule(self, signature: Signature) -> Rule:
         if signature.args.get(REPLICATED.name):
             return signature.replicated()
+        if signature.args.get(LOSSY.name):
+            return self._lossy_rule(signature)
         return self.definition.rule(signature)
+
+    def _lossy_rule(self, signature: Signature) -> Rule:
+        """Returns the rule of a cast that lets a partial sum through, although it rounds."""
+        dtypes = (*signature.input_dtypes, *signature.output_dtypes)
+        if self.name != "aten.to" or not all(map(is_float, dtypes)):
+            raise ShardirError("only an aten.to between floating-point types can be lossy")
+        return replace(self.definition.rule(signature), linear=(frozenset({0}),))
 
     def bound_to(self, schemas: Sequence[Schema]) -> SchemaMatch:
         """Returns the op's arguments, bound to the one of `schemas` that they fit best.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from io import StringIO
 
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.printer import Printer
 
 from shardir.dialects.attributes import print_attrs
@@ -13,10 +13,14 @@ _PLAIN = re.compile(r"[ !#-\[\]-~]*")
 """Matches a string that needs no escapes: printable ASCII, with no quote and no backslash."""
 
 
-def print_module(module: Operation, *, generic: bool = False) -> str:
-    """Returns a module's text in the custom form, or in the generic one that any MLIR tool
-    reads."""
-    writer = _Writer(generic)
+def print_module(
+    module: Operation, *, generic: bool = False, names: Mapping[SSAValue, str] | None = None
+) -> str:
+    """Returns a module's text in the custom form, or in the generic one that any MLIR tool reads.
+
+    `names` has the names of its values, which are otherwise numbered in order.
+    """
+    writer = _Writer(generic, names or {})
     writer.print_op(module)
     return writer.text.getvalue() + "\n"
 
@@ -24,7 +28,8 @@ def print_module(module: Operation, *, generic: bool = False) -> str:
 class _Writer(Printer):
     """xDSL's printer, without its tracking of columns, and formatting each attribute only once."""
 
-    def __init__(self, generic: bool) -> None:
+    def __init__(self, generic: bool, names: Mapping[SSAValue, str]) -> None:
+        self.names = names
         self.text = StringIO()
         super().__init__(self.text, print_generic_format=generic)
         self.formatted: dict[int, tuple[Attribute, str]] = {}
@@ -35,6 +40,13 @@ class _Writer(Printer):
 
     def print_string(self, text: str, *, indent: int | None = None) -> None:
         self.stream.write(text)
+
+    def print_ssa_value(self, value: SSAValue) -> str:
+        if not self.names:
+            return super().print_ssa_value(value)
+        name = self.names.get(value, "<undefined>")  # a pass that failed may have left such a use
+        self.stream.write(f"%{name}")
+        return name
 
     def print_string_literal(self, string: str) -> None:
         if _PLAIN.fullmatch(string):

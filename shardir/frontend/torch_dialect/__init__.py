@@ -3,6 +3,8 @@
 `file.py` parses a file with torch-mlir's own bindings. `walker.py` goes through its function and
 hands each ATen call to the importer that traces use too, and `reader.py` builds the module around
 that. Where the file leaves sizes open, `size_search.py` has it read until they fit together.
+
+`writer.py` is the way back: it writes one rank's graph in that dialect.
 """
 
 from xdsl.dialects.builtin import ModuleOp

@@ -16,6 +16,7 @@ from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp, microbatch_symbol, symbols_of
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import STARTUP, mesh_of
+from shardir.dialects.pending import require_none_pending
 from shardir.dialects.sizes import GuardedSizes, Values
 from shardir.passes.localizing.dense import Localizer
 from shardir.passes.localizing.loop import LocalLoop
@@ -46,6 +47,7 @@ class Localize(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not is_localized(op):
             require_reshards(op)
+            require_none_pending(op)
         local = localized(op, self.rank)
         if local is not op:
             op.detach_region(op.body)
