@@ -38,7 +38,9 @@ def pass_files():
 
 
 def missing_exports():
-    used = {pair for path in pass_files() for pair in imports_in(path) if pair[0].startswith(SOURCES)}
+    used = {
+        pair for path in pass_files() for pair in imports_in(path) if pair[0].startswith(SOURCES)
+    }
     return sorted(
         (module, name)
         for module, name in used

@@ -150,6 +150,7 @@ REFUSED = dict(
     tiles=2,
     memory_limit=1000,
     backend="inductor",
+    passes="cse",
 )
 ACCEPTED = dict(
     plan=PLAN,

@@ -1,29 +1,15 @@
 """The `Pipeline` object: its parts, and passes that are added at its points."""
 
-from dataclasses import dataclass, field
-
 import pytest
 import torch
-from xdsl.passes import ModulePass
 
 import shardir
 from shardir import Mesh, PassManager, ShardirError
-from shardir.dialects.module import body_ops
 from shardir.passes.order import PIPELINE
 from shardir.passes.verify_sharding import VerifySharding
 from tests.models import Words, words
 from tests.parity import seeded
-
-
-@dataclass(frozen=True)
-class Look(ModulePass):
-    """Notes each module that it is run on, with the names of its ops."""
-
-    name = "look"
-    seen: list = field(default_factory=list)
-
-    def apply(self, ctx, op):
-        self.seen.append((op, {inner.name for inner in body_ops(op)}))
+from tests.user_passes import Look
 
 
 def exported(**options):

@@ -26,12 +26,14 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import position_along
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
+from shardir.options.added_passes import POINTS
 from shardir.passes.training.group_zero import group_sizes
 from tests.emulation import is_emulated
 from tests.experts import Mixture
 from tests.launcher import script_on_processes
 from tests.own_loop_step import OwnLoop
 from tests.parity import ATOL, RTOL, adamw, assert_close, parallel_step, seeded, sgd
+from tests.user_passes import Negated
 
 QUICK_SETS, LONG_SETS, REAL_SETS = 6, 300, 3
 VOCABULARY, WIDTH, HEADS = 13, 12, 3
@@ -242,6 +244,7 @@ PLACEMENT = {
         True,
         *([] if drawn.own_loop else [{0: 16, 1: (2, 16)}]),
     ],
+    "passes": [None, None, "cse,dce", {point: [Negated()] for point in POINTS}, {"lowered": "cse"}],
     "background": [False, True],
     "around": [nullcontext] * 8
     + [torch.profiler.profile, partial(torch.autograd.set_detect_anomaly, True)],
@@ -458,6 +461,8 @@ def expectations(drawn, step):
         drawn.tiles == 2 and not mesh.has("tp") and not mesh.has("cp") and not too_few_rows,
         any(op.name == "dist.tiles" for op in ops),
     )
+    marks = {op.arg("my.negated") for op in ops if op.name == "aten.neg"}
+    yield "added passes have run", drawn.passes and "sharded" in drawn.passes, {1, 2, 3} <= marks
     yield "tp splits the blocks", tp > 1, is_cut(f"{trained}.weight", tp)
     yield "tp splits the sequence", drawn.sequence_parallel, "tp" in scatters
     shards = (drawn.zero_group or dp * mesh.size_of("cp")) * tp

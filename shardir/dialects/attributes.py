@@ -36,6 +36,7 @@ def to_attr(value: object) -> Attribute:
 
 
 def to_attrs(values: Mapping[str, object]) -> dict[str, Attribute]:
+    """Returns a dict of Python values as an op's attributes."""
     return {name: to_attr(value) for name, value in values.items()}
 
 

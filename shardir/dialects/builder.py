@@ -6,11 +6,12 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from shardir.dialects.annotations import LOSSY
 from shardir.dialects.aten.builder import AtenBuilder
-from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.aten.op import OPS, AtenOp
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.types import layout_of, set_type, tensor_of, with_layout
+from shardir.dialects.dist.types import ITEM_SIZES, layout_of, set_type, tensor_of, with_layout
 from shardir.dialects.rules.inferring import result_layouts
+from shardir.support.errors import ShardirError, did_you_mean
 
 
 class Builder(AtenBuilder):
@@ -44,6 +45,11 @@ class Builder(AtenBuilder):
 
         Raises if it cannot run on them as they lie. If one has no layout, neither has the result.
         """
+        if name not in OPS:
+            raise ShardirError(f"the aten dialect has no op {name!r}{did_you_mean(name, OPS)}")
+        if dtype is not None and dtype not in ITEM_SIZES:
+            choices = ", ".join(ITEM_SIZES)
+            raise ShardirError(f"unsupported element type {dtype}; the choices are {choices}")
         result = self.aten(name, *operands, shape=shape, dtype=dtype, **args)
         op = result.owner
         assert isinstance(op, AtenOp)

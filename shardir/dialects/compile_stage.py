@@ -57,6 +57,7 @@ _FIELDS = [field.name for field in fields(CompileRecord)]
 
 
 def record_of(module: ModuleOp) -> CompileRecord:
+    """Returns what passes have recorded on a module."""
     return CompileRecord(**read_attributes(module, _FIELDS))
 
 
@@ -67,8 +68,10 @@ def update_record(module: ModuleOp, **changes: Any) -> None:
 
 
 def compile_stage(module: ModuleOp) -> CompileStage:
+    """Returns how far a program has come through the passes."""
     return record_of(module).stage
 
 
 def is_localized(module: ModuleOp) -> bool:
+    """Returns whether a program is one rank's."""
     return compile_stage(module) is CompileStage.LOCALIZED

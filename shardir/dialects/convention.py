@@ -26,6 +26,7 @@ class Hyperparameter(NamedTuple):
 
 
 ADAM_MOMENTS = 2
+"""How many copies of each parameter Adam keeps."""
 
 
 class Held(NamedTuple):

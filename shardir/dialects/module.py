@@ -24,10 +24,12 @@ STARTUP = "startup"
 
 
 def states_of(module: ModuleOp) -> dict[str, StateOp]:
+    """Returns a module's state declarations by name."""
     return {op.symbol: op for op in module.ops if isinstance(op, StateOp)}
 
 
 def functions_of(module: ModuleOp) -> dict[str, FuncOp]:
+    """Returns a module's functions by name."""
     return {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
 
 
@@ -95,6 +97,7 @@ def replace_mesh(
 
 
 def return_of(function: FuncOp) -> ReturnOp:
+    """Returns the op that ends a function."""
     terminator = function.body.block.last_op
     assert isinstance(terminator, ReturnOp)
     return terminator

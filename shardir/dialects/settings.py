@@ -15,6 +15,7 @@ _STORED = {name: option.kind for name, option in OPTIONS.items() if option.store
 
 
 def options_of(module: ModuleOp) -> Options:
+    """Returns the options that a program is compiled with."""
     stored = read_attributes(module, _STORED)
     return Options(**{name: _STORED[name].loaded(value) for name, value in stored.items()})
 

@@ -4,7 +4,11 @@ It becomes a module over its own tensors, and is traced as any other, backward p
 """
 
 import inspect
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Collection
+from functools import cache
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +19,8 @@ from shardir.interop.private.op_schemas import OpOverload, schema_of
 from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def as_module(model: T | ExportedProgram) -> T | torch.nn.Module:
@@ -29,6 +35,7 @@ def as_module(model: T | ExportedProgram) -> T | torch.nn.Module:
     positional = names[: model.call_spec.in_spec.child(0).num_children]
     entry = _Entry(tuple(positional), _first_training_op(module))
     module.register_forward_pre_hook(entry, prepend=True, with_kwargs=True)
+    _read_copies_of_written_buffers(module.graph, model.graph_signature.buffers_to_mutate.values())
     _run_ops_in_their_modules(module)
     return module
 
@@ -66,21 +73,42 @@ def _first_training_op(module: torch.nn.Module) -> str | None:
     return None
 
 
-def _run_ops_in_their_modules(module: fx.GraphModule) -> None:
-    """Has the flat graph call each op through the module that it came from.
+def _read_copies_of_written_buffers(graph: fx.Graph, written: Collection[str]) -> None:
+    """Keeps the old value of a buffer for the backward pass, where a functional graph writes it last."""
+    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        buffer = write.args[0]
+        if buffer.op == "get_attr" and buffer.target in written and max(buffer.users) is write:
+            with graph.inserting_after(buffer):
+                old = graph.call_function(torch.ops.aten.clone.default, (buffer,))
+            buffer.replace_all_uses_with(old, lambda user, kept=(old, write): user not in kept)
 
-    Plans, stages and recomputation go by the module that is running.
+
+def _run_ops_in_their_modules(module: fx.GraphModule) -> None:
+    """Has the flat graph call each op through the module, and from the line, that it came from.
+
+    Plans, stages and recomputation go by the module that is running, and errors by the line.
     """
     for node in module.graph.nodes:
+        if not isinstance(node.target, OpOverload):
+            continue
         stack = list(node.meta.get("nn_module_stack", {}).values())
         path = stack[-1][0].partition("@")[0] if stack else ""
-        owner = _submodule(module, path) if isinstance(node.target, OpOverload) else module
+        owner = _submodule(module, path)
+        node.args = (node.target, *_source_line(node), *node.args)
+        node.target = call_from
         if owner is not module:
-            owner.forward = _call
-            node.args = (node.target, *node.args)
+            owner.forward = call_from
             node.op = "call_module"
             node.target = path
     module.recompile()
+
+
+def _source_line(node: fx.Node) -> tuple[str, int]:
+    """Returns the innermost line outside torch that made an op, or else the innermost of all."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH)]
+    file, line = (own or frames or [("<exported>", "1")])[-1]
+    return file, int(line)
 
 
 def _submodule(root: torch.nn.Module, path: str) -> torch.nn.Module:
@@ -97,5 +125,12 @@ def _submodule(root: torch.nn.Module, path: str) -> torch.nn.Module:
     return module
 
 
-def _call(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return op(*args, **kwargs)
+def call_from(op: Callable[..., Any], file: str, line: int, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `op` in a frame that says it is at that line, for origins and for tracebacks."""
+    return _caller_at(file, line)(op, args, kwargs)
+
+
+@cache
+def _caller_at(file: str, line: int) -> Callable[..., Any]:
+    one_line = lambda op, args, kwargs: op(*args, **kwargs)  # noqa: E731
+    return FunctionType(one_line.__code__.replace(co_filename=file, co_firstlineno=line), {})

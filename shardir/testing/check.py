@@ -40,8 +40,9 @@ class Checked:
 
     def __str__(self) -> str:
         reason = " in fp64, since this model amplifies fp32's rounding" if self.needed_fp64 else ""
+        steps = "one step" if self.steps == 1 else f"{self.steps} steps"
         return (
-            f"{self.values} values over {self.steps} steps match {self.reference}{reason}; "
+            f"{self.values} values over {steps} match {self.reference}{reason}; "
             f"the largest difference is {self.closest_call:.0%} of its tolerance"
         )
 

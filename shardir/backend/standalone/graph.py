@@ -45,6 +45,7 @@ def standalone_graph(
     device: torch.device | str,
 ) -> fx.GraphModule:
     """Returns one rank's step of a compiled program. `Program.graph` describes the result."""
+    device = _checked_device(device)
     local = _local_program(module, rank)
     entry = entry_of(local)
     comm = FunctionalComm(rank, mesh_of(local), groups)
@@ -64,7 +65,7 @@ def standalone_graph(
     types = [*entry.body.block.arg_types, *(states_of(local)[name].type for name in states)]
     graph = _traced(pure_step, [_spec(type_, sizes) for type_ in types])
     clean(graph.graph)
-    move_to(graph.graph, torch.device(device))
+    move_to(graph.graph, device)
     graph.recompile()
     hyperparameters = [each._asdict() for each in convention_of(local).hyperparameters]
     graph.meta |= {
@@ -75,6 +76,13 @@ def standalone_graph(
         "groups": comm.groups,
     }
     return graph.to(device)
+
+
+def _checked_device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ShardirError(f"{device!r} is no device; write it as in 'cuda:0'") from None
 
 
 def _local_program(module: ModuleOp, rank: int) -> ModuleOp:

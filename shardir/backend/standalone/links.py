@@ -30,19 +30,19 @@ class FunctionalComm(Comm):
         self.groups: dict[str, tuple[int, ...]] = {}
         """The ranks of each group that has been used, by its name."""
         self._mesh = mesh
-        self._given = given
+        self._given = {_key_of(mesh, key, group): group for key, group in given.items()}
         self._sends: list[Tensor] = []
 
     def group(self, mesh: Mesh, axes: Axes) -> FunctionalGroup:
         coords = mesh.coords(self.rank)
         ranks = tuple(sorted(mesh.rank_at({**coords, **along}) for along in grid(axes)))
-        key = format_axes(tuple(axis for axis in mesh.axes if axis in axes))
+        key = _key(mesh, axes)
         name = self._name(key, ranks)
         self.groups[name] = ranks
         return FunctionalGroup(name, ranks)
 
     def send(self, tensor: Tensor, peer: int) -> None:
-        self._sends.append(_message("isend")(tensor, peer, 0, self._world()))
+        self._sends.append(_message("isend")(tensor.view(-1), peer, 0, self._world()))
 
     def recv(self, tensor: Tensor, peer: int) -> Wait:
         return _into(tensor, _message("irecv")(torch.empty_like(tensor), peer, 0, self._world()))
@@ -104,6 +104,20 @@ class FunctionalGroup:
 
     def all_to_all(self, out: Tensor, parts: Tensor, out_sizes: Sizes, sizes: Sizes) -> Wait:
         return _into(out, _OPS.all_to_all_single(parts, list(out_sizes), list(sizes), self.name))
+
+
+def _key(mesh: Mesh, axes: Axes) -> str:
+    return format_axes(tuple(axis for axis in mesh.axes if axis in axes and axis.size > 1))
+
+
+def _key_of(mesh: Mesh, text: object, group: object) -> str:
+    """Returns the key of a group that the user has given for the axes in `text`."""
+    if not isinstance(group, dist.ProcessGroup | str):
+        raise ShardirError(f"the group for {text!r} must be a process group or its name")
+    names = [name.strip() for name in str(text).split("*")]
+    if unknown := [name for name in names if not mesh.has(name)]:
+        raise ShardirError(f"groups: {unknown[0]!r} is no axis of the mesh <{mesh.notation}>")
+    return _key(mesh, tuple(axis for name in names for axis in mesh.resolve(name)))
 
 
 def _into(out: Tensor, pending: Tensor, finish: Callable[[Tensor], Tensor] | None = None) -> Wait:

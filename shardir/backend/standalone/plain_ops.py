@@ -109,6 +109,8 @@ def _random(e: Emitter, op: AtenOp) -> Any:
 def _filled(op: AtenOp, shape: tuple[int, ...], /, **args: Any) -> list[Tensor]:
     order, has_gaps = arrangement(shape, args.get("stride"))
     dtype = DTYPES[tensor_of(op.results[0]).dtype]
-    tensor = torch.empty_permuted((*shape, 2 if has_gaps else 1), order, dtype=dtype)[..., 0]
+    sizes = (*shape, 2 if has_gaps else 1)
+    memory = torch.empty([sizes[dim] for dim in order], dtype=dtype, device="cpu")
+    tensor = memory.permute([order.index(dim) for dim in range(len(order))])[..., 0]
     FILLS[op.name](tensor, None, args.get)  # pyright: ignore[reportArgumentType]
     return [tensor]

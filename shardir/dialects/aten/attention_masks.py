@@ -40,6 +40,7 @@ def attentions_in(function: FuncOp) -> list[AtenOp]:
 
 
 def query_and_key(op: AtenOp) -> tuple[Tensor, Tensor]:
+    """Returns the types of an attention op's query and key, forward or backward."""
     at = 0 if op.name == "aten.attention" else 1
     return tensor_of(op.operands[at]), tensor_of(op.operands[at + 1])
 

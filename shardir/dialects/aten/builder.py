@@ -26,6 +26,7 @@ class AtenBuilder:
         self.emitted: list[Operation] = []
 
     def insert(self, op: OpT) -> OpT:
+        """Puts an op that is in no block yet at the builder's place, and returns it."""
         if self.like is not None:
             op.location = self.like.location
             if ORIGIN in self.like.attributes:

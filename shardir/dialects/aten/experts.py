@@ -36,10 +36,12 @@ _PRODUCT = (
 
 
 def is_expert_op(op: Operation) -> bool:
+    """Returns whether an op treats each row by its expert, as `aten.expert_mm` does."""
     return op.name in IDS_POSITIONS
 
 
 def ids_of(op: AtenOp) -> SSAValue:
+    """Returns the operand of an expert op that names each row's expert."""
     return op.operands[IDS_POSITIONS[op.name]]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardir.options.axis_role import AxisRole as AxisRole
 
 MICROBATCH_AXIS = "mb"
+"""The name of the axis that counts microbatches, and holds no processes."""
 
 AXIS_ROLES: dict[str, frozenset[AxisRole]] = {
     "dp": frozenset({AxisRole.DATA, AxisRole.ZERO}),

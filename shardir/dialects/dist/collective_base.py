@@ -44,6 +44,7 @@ class CollectiveOp(DeclaredOp):
 
     @classmethod
     def of(cls, value: SSAValue, target: Layout) -> Self:
+        """Makes the op that takes `value` to the layout `target`."""
         return cls.create(operands=[value], result_types=[with_layout(value, target)])
 
     @staticmethod
@@ -84,6 +85,7 @@ class CollectiveOp(DeclaredOp):
 
     @property
     def axes(self) -> Axes:
+        """The axes along which data moves."""
         return self.axes_between(*self.layouts[0])
 
     def runs_on(self, coords: Coords) -> bool:

@@ -211,6 +211,7 @@ def declared_type(parser: Parser, symbol: str) -> Attribute:
 
 
 def mesh_of(module: ModuleOp) -> Mesh:
+    """Returns a program's mesh, or raises if it has none."""
     for op in module.ops:
         if isinstance(op, MeshOp):
             return op.mesh

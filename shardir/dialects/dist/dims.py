@@ -20,6 +20,7 @@ from shardir.dialects.sizes import divisors as divisors
 from shardir.support.caches import shape_cache
 
 Axes = tuple[Axis, ...]
+"""Axes of a mesh, the major one first."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Factor(NamedTuple):
 
 
 Dim = tuple[Factor, ...]
+"""How one dim is split: its factors, the major one first."""
 
 
 def whole(size: int) -> Dim:
@@ -74,6 +76,7 @@ def size_of(dim: Dim) -> int:
 
 
 def axes_of(dim: Dim) -> Axes:
+    """Returns the axes that split a dim, the major one first."""
     return tuple(axis for factor in dim for axis in factor.axes)
 
 

@@ -23,7 +23,9 @@ from shardir.support.caches import shape_cache
 from shardir.support.errors import ShardirError
 
 Shape = tuple[Size, ...]
+"""A tensor's sizes, which may be symbolic."""
 Reduction = Literal["sum", "max", "min"]
+"""How the terms of a partial value make the value."""
 Slice = tuple[tuple[Axis, int], ...]
 """A slice of the mesh: the fixed coordinate of each of some axes."""
 

@@ -13,10 +13,12 @@ from shardir.dialects.sizes import divides
 
 
 def has_microbatch_axis(dim: Dim) -> bool:
+    """Returns whether the microbatches split a dim."""
     return any(axis.is_microbatch for axis in algebra.axes_of(dim))
 
 
 def is_split_by_microbatch(layout: Layout) -> bool:
+    """Returns whether the microbatches split any dim of a layout."""
     return any(axis.is_microbatch for axis in layout.split_axes)
 
 

@@ -74,15 +74,18 @@ class OriginAttr(Data[Origin]):
 
 
 def origin_of(op: Operation) -> Origin:
+    """Returns an op's phase, module and source line. Without any, it is of the forward phase."""
     attr = op.attributes.get(ORIGIN)
     return attr.data if isinstance(attr, OriginAttr) else Origin()
 
 
 def phase_of(op: Operation) -> Phase:
+    """Returns the part of the step that an op belongs to."""
     return origin_of(op).phase
 
 
 def set_origin(op: Operation, origin: Origin) -> None:
+    """Gives an op a phase, a module and a source line."""
     op.attributes[ORIGIN] = OriginAttr(origin)
 
 

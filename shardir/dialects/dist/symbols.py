@@ -161,6 +161,7 @@ def type_in_microbatch(type_: Attribute, microbatch: int) -> Attribute:
 
 
 def symbols_of(module: ModuleOp) -> list[Symbol | Number]:
+    """Returns the symbols that a module declares."""
     return [op.symbol for op in module.ops if isinstance(op, SymbolOp)]
 
 

@@ -29,6 +29,7 @@ from shardir.dialects.sizes import Expr, Size, always_at_most, divides, minimum
 from shardir.support.errors import ShardirError
 
 MAX_TILES = 1 << 12
+"""The most tiles that one loop may have."""
 
 
 class Rows(NamedTuple):

@@ -36,6 +36,7 @@ ITEM_SIZES = {
 
 
 def is_float(dtype: str) -> bool:
+    """Returns whether a dtype, such as `bf16`, is a real floating-point one."""
     return dtype.startswith(("f", "bf"))
 
 

@@ -8,6 +8,7 @@ from shardir.dialects.dist.layout import Shape
 from shardir.support.errors import ShardirError
 
 Label = Hashable
+"""What a rule calls a factor, such as a letter."""
 Labels = Sequence[Label]
 """For each dim of a tensor: a name, a tuple of names (a product), or None (it stays whole)."""
 

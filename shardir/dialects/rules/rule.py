@@ -69,6 +69,7 @@ class MismatchError(ShardirError):
 
 
 def factors_in(*tensors: Factors) -> set[int]:
+    """Returns the factors that any of some tensors have."""
     return {factor for dims in tensors for dim in dims for factor in dim}
 
 

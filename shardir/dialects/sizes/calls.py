@@ -54,6 +54,7 @@ def floor(value: Any) -> Size:
 
 
 def minimum(a: Any, b: Any) -> Any:
+    """Returns the smaller of two numbers, which may be symbolic."""
     if is_static((a, b)) or not (isinstance(a, Size) and isinstance(b, Size)):
         return real("min", a, b)
     return (
@@ -66,6 +67,7 @@ def minimum(a: Any, b: Any) -> Any:
 
 
 def maximum(a: Any, b: Any) -> Any:
+    """Returns the larger of two numbers, which may be symbolic."""
     if is_static((a, b)) or not (isinstance(a, Size) and isinstance(b, Size)):
         return real("max", a, b)
     return (
@@ -78,6 +80,7 @@ def maximum(a: Any, b: Any) -> Any:
 
 
 def ceildiv(a: Size, b: Size) -> Size:
+    """Returns `a / b`, rounded up."""
     return (a + b - 1) // b
 
 

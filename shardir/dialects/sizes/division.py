@@ -12,6 +12,7 @@ from shardir.support.caches import shape_cache
 
 
 def divides(divisor: Size, size: Size) -> bool:
+    """Returns whether `size` is known to be a multiple of `divisor`."""
     if type(divisor) is int and type(size) is int:
         return divisor != 0 and size % divisor == 0
     return exact_quotient(size, divisor) is not None

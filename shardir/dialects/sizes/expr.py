@@ -62,6 +62,7 @@ class Expr(Symbolic, _Int):  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 Size = int | Expr
+"""An integer, or an expression of symbols that stands for one."""
 
 
 class Symbol(Expr):
@@ -122,4 +123,5 @@ class RealCall(Real):
 
 
 def is_static(sizes: Iterable[object]) -> bool:
+    """Returns whether none of some sizes has a symbol."""
     return not any(isinstance(size, Symbolic) for size in sizes)

@@ -6,6 +6,6 @@ edits the IR to match:
 - `early.py` moves collectives up, and prefetches the gathers of state.
 - `late.py` fills buckets, and waits for each as late as it can.
 
-`buckets.py` has what both work with. `exchanges.py` stands apart: it reorders the ops around an
-exchange of tokens, in place.
+`buckets.py` has what both work with, and `compression.py` finds the casts that move with a
+collective. `exchanges.py` stands apart: it reorders the ops around an exchange of tokens, in place.
 """

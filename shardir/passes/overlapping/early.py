@@ -22,6 +22,7 @@ from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import tensor_of
 from shardir.passes.dataflow import consumers
 from shardir.passes.overlapping.buckets import Bucket, Limits, key_of
+from shardir.passes.overlapping.compression import is_transport_cast
 from shardir.passes.sharding.casts import is_state_cast, load_behind
 
 
@@ -52,7 +53,8 @@ def _ends_backward(op: Operation) -> bool:
     """Returns whether an op follows the backward pass, or is a collective that feeds only those."""
     if isinstance(op, ReturnOp) or phase_of(op) == Phase.UPDATE:
         return True
-    return isinstance(op, CollectiveOp) and all(map(_ends_backward, consumers(op)))
+    only_moves = isinstance(op, CollectiveOp) or is_transport_cast(op)
+    return only_moves and all(map(_ends_backward, consumers(op)))
 
 
 def hoist_collectives(ops: Sequence[Operation], limits: Limits) -> list[Operation]:
@@ -83,7 +85,7 @@ def _adds_no_memory(op: Operation, limits: Limits) -> bool:
 
 
 def _is_cheap(op: Operation, limits: Limits) -> bool:
-    if isinstance(op, SliceOp):
+    if isinstance(op, SliceOp) or is_transport_cast(op):
         return _adds_no_memory(op, limits)
     return (
         isinstance(op, AtenOp)

@@ -24,6 +24,7 @@ from shardir.dialects.dist.collectives import (
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import StoreOp
 from shardir.passes.overlapping.buckets import Bucket, Limits, Wait, key_of
+from shardir.passes.overlapping.compression import is_transport_cast
 
 Item = Operation | Bucket | Wait
 
@@ -93,6 +94,8 @@ class _Scheduler:
             return isinstance(op, CollectiveOp | StoreOp | RuledOp)
         if op.is_random:
             return False
+        if is_transport_cast(op):
+            return True
         is_small = self.limits.are_small((*op.operands, *op.results))
         return bool(op.definition.view) or phase_of(op) == Phase.UPDATE or is_small
 
