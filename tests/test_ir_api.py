@@ -84,7 +84,7 @@ def call_of(name, function):
         if each.name != "self"
     ]
     text = str(signature.replace(parameters=parameters, return_annotation=signature.empty))
-    return name + re.sub(r"=<function [^)]*>", "=...", text)
+    return name + re.sub(r"=(\{.*\}|<.*? at 0x\w+>)", "=...", text)
 
 
 def rows_of(name, module):

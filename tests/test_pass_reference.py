@@ -19,7 +19,7 @@ HEAD = """# Passes
 ```
 
 An option that is left out takes the module's setting, which is the `parallelize` keyword of the same meaning.
-[shardir-opt.md](shardir-opt.md) shows how to spell options, and how to add a pass of your own.
+[shardir-opt.md](shardir-opt.md) shows how to spell options, and [a tutorial](writing-passes.md) how to add a pass.
 """
 
 

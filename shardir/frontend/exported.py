@@ -32,7 +32,8 @@ def as_module(model: T | ExportedProgram) -> T | torch.nn.Module:
     vars(module).pop("train", None)
     vars(module).pop("eval", None)
     names = list(inspect.signature(module.forward).parameters)
-    positional = names[: model.call_spec.in_spec.child(0).num_children]
+    in_spec: Any = model.call_spec.in_spec
+    positional = names[: in_spec.child(0).num_children]
     entry = _Entry(tuple(positional), _first_training_op(module))
     module.register_forward_pre_hook(entry, prepend=True, with_kwargs=True)
     _read_copies_of_written_buffers(module.graph, model.graph_signature.buffers_to_mutate.values())

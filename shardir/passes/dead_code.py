@@ -30,7 +30,7 @@ class DeadCode(ModulePass):
 
 
 def erase_dead_ops(block: Block, only: Callable[[Operation], bool] = lambda _: True) -> None:
-    """Runs the pass on one block, or `only` on some kinds of op in it."""
+    """Erases the unused ops of a block that have no effect, or `only` some kinds of those."""
     for op in reversed(block.ops):
         if _is_unused(op) and only(op) and is_trivially_dead(op):
             erase(op)

@@ -61,10 +61,12 @@ class Layout:
         reduction: Reduction = "sum",
         at: Iterable[tuple[Axis, int]] = (),
     ) -> Layout:
+        """Makes a layout from the split of each dim. `parse_layout` makes one from text."""
         return _canonical(mesh, tuple(dims), tuple(partial), reduction, tuple(at))
 
     @staticmethod
     def replicated(mesh: Mesh, shape: Sequence[int], at: Slice = ()) -> Layout:
+        """Returns the layout in which every rank holds the whole tensor."""
         return Layout.of(mesh, map(algebra.whole, shape), at=at)
 
     def with_dims(self, dims: Iterable[Dim]) -> Layout:
@@ -74,6 +76,7 @@ class Layout:
         return self.with_dims((*self.dims[:index], dim, *self.dims[index + 1 :]))
 
     def with_partial(self, partial: Iterable[Axis], reduction: Reduction | None = None) -> Layout:
+        """Returns the same split, partial along just these axes."""
         return Layout.of(self.mesh, self.dims, partial, reduction or self.reduction, self.at)
 
     def on(self, at: Iterable[tuple[Axis, int]]) -> Layout:
@@ -104,6 +107,7 @@ class Layout:
 
     @cached_property
     def split_axes(self) -> Axes:
+        """The axes that split any dim."""
         return tuple(axis for dim in self.dims for axis in algebra.axes_of(dim))
 
     @cached_property
