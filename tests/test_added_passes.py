@@ -263,6 +263,49 @@ def test_a_reduction_in_bf16_is_kept(point, axes, options):
     assert not torch.allclose(gradient, sum(halves), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_inductor_keeps_a_lossy_cast_between_two_ops():
+    program = Program.parse("""
+    dist.mesh @m = <dp = 1>
+    func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
+      %0 = aten.abs(%x) : tensor<8xf32>
+      %1 = aten.to(%0) {lossy = true} : tensor<8xbf16>
+      %2 = aten.to(%1) : tensor<8xf32>
+      %3 = aten.neg(%2) : tensor<8xf32>
+      func.return %3 : tensor<8xf32>
+    }""")
+    x = torch.randn(8)
+    assert torch.equal(Step(program, backend="inductor")(x), -x.abs().bfloat16().float())
+
+
+class Nameless(ir.ModulePass):
+    """Emits a reshard or an op without a layout in front of the tanh, and is no dataclass."""
+
+    def __init__(self, reshards):
+        self.reshards = reshards
+
+    def apply(self, ctx, module):
+        (op,) = (op for op in ir.body_ops(module) if op.name == "aten.tanh")
+        x = op.operands[0]
+        whole = ir.Layout.replicated(ir.mesh_of(module), ir.tensor_of(x).shape)
+        ir.Builder(op).reshard(x, whole) if self.reshards else ir.Builder(op).aten("neg", x)
+
+
+@pytest.mark.parametrize(
+    ("reshards", "message"), [(True, "too late for a dist.reshard"), (False, "Builder.compute")]
+)
+def test_an_op_that_does_not_fit_its_point_is_refused(reshards, message):
+    with pytest.raises(ShardirError, match=rf"passes.py:\d+: .*{message}.*after the pass Nameless"):
+        parallel_step(Net, rows, Mesh(dp=2), passes={"lowered": Nameless(reshards)})
+
+
+@pytest.mark.slow
+def test_a_program_in_bf16_is_compared_with_itself_in_that_precision():
+    shardir.check(exported(precision="bf16"))
+    with pytest.raises(ShardirError, match="the pass scale changes the result"):
+        shardir.check(exported(precision="bf16", passes={"lowered": [DOUBLED]}))
+
+
 def checked(*arguments, **options):
     model = seeded(Net)
     return shardir.check(model, rows(), *arguments, optimizer=sgd(model), steps=1, **options)

@@ -110,7 +110,7 @@ def test_a_pass_that_changes_nothing_is_not_verified():
 @pytest.mark.parametrize("what", ["attribute", "operand", "type", "argument", "order", "module"])
 def test_any_change_is_verified(what):
     with pytest.raises(ShardirError, match="after the pass edit"):
-        PassManager(["dce", Edit(what)]).run(Program.parse(MLP))
+        PassManager([Edit(), Edit(what)]).run(Program.parse(MLP))
 
 
 def test_check_each_names_the_first_pass_that_changes_the_result(opt):

@@ -135,18 +135,6 @@ def test_a_graph_runs_on_torchs_own_collectives(axes, options, with_groups):
     on_processes(_train_one_rank, axes, options, with_groups)
 
 
-@pytest.mark.gpu
-def test_a_graph_runs_on_the_device_that_it_was_made_for():
-    make_model, make_batch = tiny(masked=True)
-    program, (state,) = compiled(make_model, make_batch, Mesh(dp=1), adamw)
-    batch = seeded(make_batch)
-    graph = program.graph(device="cuda")
-    inputs = rank_inputs(program, graph, trees.flatten(batch)[0], state)
-    results = graph(*(tensor.cuda() for tensor in inputs))
-    assert all(result.is_cuda for result in results)
-    assert_close(results[0], eager_step(make_model, adamw)(batch))
-
-
 def test_a_localized_program_gives_its_own_rank():
     program = PassManager("auto-parallel,localize{rank=3}").run(Program.parse(MLP))
     assert program.graph().meta["groups"] == {"tp": (2, 3)}

@@ -3,6 +3,8 @@
 Whether the layouts satisfy the ops' rules is not checked here, but by the pass `verify-sharding`.
 """
 
+from collections.abc import Container
+
 from xdsl.dialects.builtin import ModuleOp, f64
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
@@ -29,8 +31,11 @@ _InStartup = PersistOp | GivenOp
 _InStep = LoadOp | StoreOp
 
 
-def verify(module: ModuleOp) -> None:
-    """Raises a `ShardirError`, with the position of the fault, if a program is malformed."""
+def verify(module: ModuleOp, trusted: Container[Operation] = ()) -> None:
+    """Raises a `ShardirError`, with the position of the fault, if a program is malformed.
+
+    The `trusted` ops are known to be well formed in themselves, so only their places are checked.
+    """
     version = read_attributes(module, ["version"]).get("version", FORMAT_VERSION)
     check_version(version, position_of(module))
     _verify_options(module)
@@ -41,7 +46,7 @@ def verify(module: ModuleOp) -> None:
                 function,
                 "this is one rank's function, but the module lacks the attribute shardir.rank",
             )
-        _verify_function(function)
+        _verify_function(function, trusted)
     _verify_symbols(module)
     verify_state(module)
 
@@ -188,7 +193,7 @@ def _declared_names(op: Operation) -> list[str]:
     return [f"function @{op.sym_name.data}"] if isinstance(op, FuncOp) else []
 
 
-def _verify_function(function: FuncOp) -> None:
+def _verify_function(function: FuncOp, trusted: Container[Operation]) -> None:
     name = function.sym_name.data
     if len(function.body.blocks) != 1 or not isinstance(function.body.block.last_op, ReturnOp):
         raise error_at(function, f"@{name} must be one block that ends in func.return")
@@ -207,7 +212,8 @@ def _verify_function(function: FuncOp) -> None:
                 op, f"{op.name} uses a value that is not defined before it in this function"
             )
         defined.update(op.results)
-        verify_op(op)
+        if op not in trusted:
+            verify_op(op)
 
 
 def verify_op(op: Operation) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from shardir.dialects.rules.op import RuledOp
 from shardir.dialects.verifier import verify, verify_state
 from shardir.passes.pipeline import Point
 from shardir.passes.snapshot import Snapshot
@@ -46,7 +47,10 @@ class PassChecker:
         after = Snapshot(module)
         if after.is_same_as(before) and not self._is_first:
             return
-        verify(module)
+        changed = after.changed_since(before)
+        # Unlike a collective or a call, an op with a rule is right or wrong whatever its neighbours.
+        unchanged = () if self._is_first else after.ops - set(changed)
+        verify(module, trusted={op for op in unchanged if isinstance(op, RuledOp)})
         if point is not None and point.check is not None:
-            for op in after.changed_since(before):
+            for op in changed:
                 point.check(op)

@@ -28,7 +28,7 @@ from shardir.passes.training.group_zero import GroupZero
 from shardir.passes.training.keep_unreduced import KeepUnreduced
 from shardir.passes.training.master_weights import MasterWeights
 from shardir.passes.training.recompute import Recompute
-from shardir.passes.verify_sharding import VerifySharding, check_layouts
+from shardir.passes.verify_sharding import VerifySharding, check_layouts, check_lowered
 
 PIPELINE = Pipeline(
     (
@@ -54,7 +54,7 @@ PIPELINE = Pipeline(
         KeepUnreduced(),  # after pipeline, which has summed over the microbatches
         StartupReshard(),  # once no pass changes a state's layout any more
         LowerReshard(),
-        Point("lowered", check=check_layouts),  # collectives are ops, not yet merged or moved
+        Point("lowered", check=check_lowered),  # collectives are ops, not yet merged or moved
         Overlap(),
         VerifySharding(),
     )

@@ -1,5 +1,7 @@
 """Telling what a pass has changed, at a small part of the cost of verifying or printing."""
 
+from collections.abc import Set
+
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
@@ -9,6 +11,10 @@ class Snapshot:
 
     def __init__(self, module: ModuleOp) -> None:
         self._parts = {op: _parts_of(op) for op in module.walk()}
+
+    @property
+    def ops(self) -> Set[Operation]:
+        return self._parts.keys()
 
     def is_same_as(self, earlier: "Snapshot") -> bool:
         """Returns whether both have the same ops, unchanged and in the same order."""

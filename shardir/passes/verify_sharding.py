@@ -20,6 +20,7 @@ from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import error_at
+from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.routing import is_ragged
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateWrite
@@ -93,6 +94,15 @@ def check_layouts(op: Operation) -> None:
         _check_not_partial(op, f"is written to @{op.symbol}")
     elif isinstance(op, SendOp | RecvOp | ScheduleOp | TilesOp):
         op.verify_()
+
+
+def check_lowered(op: Operation) -> None:
+    """Does `check_layouts` for a program whose reshards have become collectives."""
+    if isinstance(op, ReshardOp):
+        raise error_at(
+            op, "it is too late for a dist.reshard; emit collectives, or add the pass at 'sharded'"
+        )
+    check_layouts(op)
 
 
 def _check_not_partial(op: Operation, fate: str) -> None:

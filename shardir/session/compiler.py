@@ -20,6 +20,7 @@ from shardir.passes.finishing import is_lowered, part_to_run_as_written
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE, with_pins
 from shardir.passes.pipeline import Pipeline
+from shardir.passes.spec import name_of
 from shardir.runtime.progress import Progress
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ def compile_program(
     total = len(list(pipeline)) + len(pending_passes(module))
 
     def show(pass_: ModulePass, _: ModuleOp) -> None:
-        progress.doing = f"compiling: {pass_.name}, pass {next(numbers)} of {total}"
+        progress.doing = f"compiling: {name_of(pass_)}, pass {next(numbers)} of {total}"
 
     def run(part: Pipeline) -> None:
         on_every_rank(world, lambda: PassManager(part).run(module, before=show))

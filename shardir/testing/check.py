@@ -15,7 +15,7 @@ from shardir.frontend.tracing.trace import Loss
 from shardir.ir.program import Program
 from shardir.support.errors import ShardirError
 from shardir.testing.blame import blame_added_passes
-from shardir.testing.deviations import Deviation, deviation, magnitude
+from shardir.testing.deviations import RTOL, Deviation, deviation, magnitude
 from shardir.testing.programs import check_passes, prepared_for_model, refuse_keywords
 from shardir.testing.trial import ParityTrial, Setup
 
@@ -56,7 +56,7 @@ def check(
     optimizer: torch.optim.Optimizer | None = None,
     loss: Loss | None = None,
     steps: int = 2,
-    rtol: float = 2e-4,
+    rtol: float | None = None,
     atol: float = 1e-6,
     backend: str = "eager",
     device: object = None,
@@ -72,7 +72,8 @@ def check(
 
     If `passes` cause the mismatch, the error names the first that does. A `Program` in place of the
     mesh is compared with the model. One in place of the model is compiled, and after each pass
-    compared with itself, on `batch` or on random inputs.
+    compared with itself, on `batch` or on random inputs. `rtol` is 2e-4 by default, or in that last
+    form what the program's narrowest floats need.
     """
     if isinstance(model, Program):
         refuse_keywords({"mesh": mesh, "optimizer": optimizer, "loss": loss} | options)
@@ -81,6 +82,7 @@ def check(
             1, len(found), _closest_call(found), reference="the program before its passes"
         )
     model = as_module(model)
+    rtol = RTOL if rtol is None else rtol
     if not isinstance(model, torch.nn.Module) or type(steps) is not int or steps < 1:
         raise ShardirError(
             "expected check(torch.nn.Module, batch, shardir.Mesh), with at least one step"

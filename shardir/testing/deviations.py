@@ -7,6 +7,9 @@ import torch
 
 Tensors = Mapping[str, torch.Tensor]
 
+RTOL = 2e-4
+"""The default tolerance, for a step in fp32."""
+
 _MASKING_SIZE = 1e30
 """An element this large is taken for the lowest float, by which an attention mask hides a key."""
 

@@ -17,11 +17,10 @@ from shardir.passes.remarks import remark
 from shardir.passes.snapshot import Snapshot
 from shardir.passes.spec import name_of
 from shardir.support.errors import ShardirError
-from shardir.testing.deviations import Deviation, compare_updates, deviation
+from shardir.testing.deviations import RTOL, Deviation, compare_updates, deviation
 from shardir.testing.program_runs import Outcome, is_laid_out, needs_its_mesh, run_once
 from shardir.testing.samples import sample_batch, sample_weights
 
-_RTOL = 2e-4
 _ROUNDINGS = 8
 """In a program with floats narrower than fp32, how many of their steps a value may be off."""
 
@@ -112,4 +111,4 @@ def _rtol_for(module: ModuleOp) -> float:
     """Returns a tolerance for the narrowest floats that the program computes in."""
     dtypes = {tensor_of(value).dtype for step in steps_of(module) for value in values_of(step)}
     spacings = [torch.finfo(DTYPES[dtype]).eps for dtype in dtypes if is_float(dtype)]
-    return max(_RTOL, _ROUNDINGS * max(spacings, default=0.0))
+    return max(RTOL, _ROUNDINGS * max(spacings, default=0.0))

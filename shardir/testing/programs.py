@@ -17,7 +17,7 @@ from shardir.testing.each_pass import EachPassCheck, require_exact_draws
 
 
 def check_passes(
-    program: Program, batch: Any, passes: Any, rtol: float, atol: float
+    program: Program, batch: Any, passes: Any, rtol: float | None, atol: float
 ) -> list[Deviation]:
     """Compiles a copy of `program` with `passes`, and raises if any pass changes its result."""
     module = _copy_with(program, passes).module

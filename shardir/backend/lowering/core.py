@@ -12,12 +12,15 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 
 from shardir.backend.kernels.norms import rms_norm_gradients, sum_of_squares
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
+from shardir.dialects.annotations import LOSSY
 from shardir.dialects.aten import OPS
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import ITEM_SIZES, tensor_of
 from shardir.dialects.sizes import is_static
 from shardir.interop.dtypes import DTYPES
+from shardir.passes.dataflow import consumers
 
 
 @lowering(OPS["view"])
@@ -76,6 +79,10 @@ def _to(e: Emitter, op: AtenOp) -> Lowered:
         return e[source]
     if (state := e.destination(op.results[0])) is not None:
         return e.method("copy_", state, source)
+    stays_here = not all(isinstance(user, CollectiveOp) for user in consumers(op))
+    if LOSSY.get(op, False) and stays_here and not e.eager:
+        # Within one kernel, inductor would go on with the digits that the cast is to drop.
+        return e.opaque(torch.Tensor.to, source, DTYPES[dtype])
     return e.method("to", e[source], dtype=DTYPES[dtype])
 
 
