@@ -56,7 +56,7 @@ def check(
     optimizer: torch.optim.Optimizer | None = None,
     loss: Loss | None = None,
     steps: int = 2,
-    rtol: float | None = None,
+    rtol: float = RTOL,
     atol: float = 1e-6,
     backend: str = "eager",
     device: object = None,
@@ -72,17 +72,17 @@ def check(
 
     If `passes` cause the mismatch, the error names the first that does. A `Program` in place of the
     mesh is compared with the model. One in place of the model is compiled, and after each pass
-    compared with itself, on `batch` or on random inputs. `rtol` is 2e-4 by default, or in that last
-    form what the program's narrowest floats need.
+    compared with itself, on `batch` or on random inputs. The default `rtol` then grows to what
+    its narrowest floats need.
     """
     if isinstance(model, Program):
         refuse_keywords({"mesh": mesh, "optimizer": optimizer, "loss": loss} | options)
-        found = check_passes(model, batch, options.get("passes"), rtol, atol)
+        given_rtol = None if rtol is RTOL else rtol
+        found = check_passes(model, batch, options.get("passes"), given_rtol, atol)
         return Checked(
             1, len(found), _closest_call(found), reference="the program before its passes"
         )
     model = as_module(model)
-    rtol = RTOL if rtol is None else rtol
     if not isinstance(model, torch.nn.Module) or type(steps) is not int or steps < 1:
         raise ShardirError(
             "expected check(torch.nn.Module, batch, shardir.Mesh), with at least one step"
