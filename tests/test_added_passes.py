@@ -18,6 +18,7 @@ from shardir.support import plugins
 from shardir.tools.opt import main
 from tests.launcher import ROOT, on_processes
 from tests.loops import plain
+from tests.models import llama
 from tests.parity import assert_close, assert_parity, parallel_step, seeded, sgd
 from tests.user_passes import Bf16Reductions, Crash, DropReductions, Look, Negated, Scale
 
@@ -139,6 +140,25 @@ def test_rank_meshes_runs_them_on_each_mesh():
     ranking = shardir.rank_meshes(model, rows(), 2, optimizer=sgd(model), passes=[look], max_pp=1)
     assert {each.mesh.size_of("tp") for each in ranking} == {1, 2}
     assert {ir.mesh_of(module).size_of("tp") for module, _ in look.seen} == {1, 2}
+
+
+def padded():
+    ids = torch.randint(3, 20, (4, 64))
+    mask = torch.arange(64) < torch.tensor([[5], [9], [64], [7]])
+    return dict(input_ids=ids, attention_mask=mask.long(), labels=ids.masked_fill(~mask, -100))
+
+
+@pytest.mark.slow
+def test_the_packed_form_gets_them_too():
+    look = Look()
+    passes = {"imported": "cse,dce", "sharded": [Negated(), "cse,dce"], "lowered": [look]}
+    assert_parity(llama, padded, Mesh(dp=2), passes=passes)
+    dense, packed = (Program(module) for module, _ in look.seen)
+    assert "@shardir.rows" in str(packed) and "@shardir.rows" not in str(dense)
+    with pytest.raises(ShardirError, match="the pass scale changes the result"):
+        shardir.check(packed, passes={"lowered": [Scale("aten.silu")]})
+    with pytest.raises(ShardirError, match="a packed program has no standalone graph"):
+        packed.graph()
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ from shardir.dialects.aten.experts import weights_of as weights_of
 from shardir.dialects.aten.kernels import ACCUMULATE as ACCUMULATE
 from shardir.dialects.aten.kernels import TAKE_ANY_STRIDES as TAKE_ANY_STRIDES
 from shardir.dialects.aten.local import Shard as Shard
+from shardir.dialects.aten.losses import NONE as NONE
 from shardir.dialects.aten.op import OPS as OPS
 from shardir.dialects.aten.op import AtenOp as AtenOp
 from shardir.dialects.aten.op import CallOp as CallOp
@@ -50,6 +51,7 @@ from shardir.dialects.builder import copy_of as copy_of
 from shardir.dialects.builder import erase as erase
 from shardir.dialects.builder import expand as expand
 from shardir.dialects.calls import YieldOp as YieldOp
+from shardir.dialects.calls import seeds_of as seeds_of
 from shardir.dialects.calls import yield_of as yield_of
 from shardir.dialects.compile_stage import CompileStage as CompileStage
 from shardir.dialects.compile_stage import compile_stage as compile_stage
@@ -58,6 +60,7 @@ from shardir.dialects.compile_stage import record_of as record_of
 from shardir.dialects.compile_stage import update_record as update_record
 from shardir.dialects.convention import ADAM_MOMENTS as ADAM_MOMENTS
 from shardir.dialects.convention import convention_of as convention_of
+from shardir.dialects.convention import set_convention as set_convention
 from shardir.dialects.default_tiles import default_tiles_of as default_tiles_of
 from shardir.dialects.dist import collectives as collectives
 from shardir.dialects.dist import dims as dims
@@ -111,6 +114,7 @@ from shardir.dialects.dist.origin import enclosing_modules as enclosing_modules
 from shardir.dialects.dist.origin import error_at as error_at
 from shardir.dialects.dist.origin import origin_of as origin_of
 from shardir.dialects.dist.origin import phase_of as phase_of
+from shardir.dialects.dist.origin import position_of as position_of
 from shardir.dialects.dist.origin import set_origin as set_origin
 from shardir.dialects.dist.reshard import ReshardOp as ReshardOp
 from shardir.dialects.dist.ring import ResizeOp as ResizeOp
@@ -147,6 +151,7 @@ from shardir.dialects.dist.tiles import Tiling as Tiling
 from shardir.dialects.dist.tiles import tile_type as tile_type
 from shardir.dialects.dist.transitions import are_apart as are_apart
 from shardir.dialects.dist.types import ITEM_SIZES as ITEM_SIZES
+from shardir.dialects.dist.types import MAX_ELEMENTS as MAX_ELEMENTS
 from shardir.dialects.dist.types import Tensor as Tensor
 from shardir.dialects.dist.types import is_float as is_float
 from shardir.dialects.dist.types import is_tensor as is_tensor
@@ -155,6 +160,7 @@ from shardir.dialects.dist.types import set_type as set_type
 from shardir.dialects.dist.types import tensor_of as tensor_of
 from shardir.dialects.dist.types import tensor_type as tensor_type
 from shardir.dialects.dist.types import with_layout as with_layout
+from shardir.dialects.module import ROW_PLAN as ROW_PLAN
 from shardir.dialects.module import STARTUP as STARTUP
 from shardir.dialects.module import body_ops as body_ops
 from shardir.dialects.module import entry_of as entry_of
@@ -177,6 +183,7 @@ from shardir.dialects.optim import UpdateOp as UpdateOp
 from shardir.dialects.optim import gradient_markers as gradient_markers
 from shardir.dialects.optim import marker_of as marker_of
 from shardir.dialects.pending import require_none_pending as require_none_pending
+from shardir.dialects.row_plan import ROW_OPS as ROW_OPS
 from shardir.dialects.rules.assignment import Assignment as Assignment
 from shardir.dialects.rules.assignment import assignment_of as assignment_of
 from shardir.dialects.rules.assignment import complete as complete
@@ -193,6 +200,7 @@ from shardir.dialects.settings import set_options as set_options
 from shardir.dialects.settings import update_options as update_options
 from shardir.dialects.sizes import GuardedSizes as GuardedSizes
 from shardir.dialects.sizes import Size as Size
+from shardir.dialects.sizes import Symbol as Symbol
 from shardir.dialects.sizes import SymbolicError as SymbolicError
 from shardir.dialects.sizes import Values as Values
 from shardir.dialects.sizes import always_at_most as always_at_most

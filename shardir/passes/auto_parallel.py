@@ -14,7 +14,7 @@ from shardir.options.definitions import OPTIONS, Options
 from shardir.passes.adding import add_passes
 from shardir.passes.driver import PassGroup, run_passes
 from shardir.passes.finishing import finishing_part, is_lowered
-from shardir.passes.order import PIPELINE
+from shardir.passes.order import PIPELINE, WITH_SKIPPING
 from shardir.passes.pipeline import Entry
 from shardir.support.errors import ShardirError
 
@@ -38,7 +38,8 @@ class AutoParallel(_WithOptions, PassGroup):
     Needs a program with a mesh. Its options are `parallelize`'s keywords: it stores them in the
     module, where the other passes read them. A pass that finds its work done leaves the program
     alone, so this also finishes a program that is partly compiled. One that is lowered is checked,
-    and never repaired. Each entry of `passes` may begin with its point, as in `lowered:cse`.
+    and never repaired. It gives the dense form, or with `skip_rows=true` the packed one.
+    Each entry of `passes` may begin with its point, as in `lowered:cse`.
     """
 
     name = "auto-parallel"
@@ -59,7 +60,9 @@ class AutoParallel(_WithOptions, PassGroup):
         if lowered:
             _require_unchanged(options_of(module), given)
         update_options(module, **given)
-        return finishing_part(PIPELINE) if lowered else PIPELINE
+        if lowered:
+            return finishing_part(PIPELINE)
+        return WITH_SKIPPING if self.skip_rows else PIPELINE
 
     def _given(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in _PASS_OPTIONS}

@@ -12,6 +12,7 @@ from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.symbols import symbols_of
 from shardir.dialects.dist.types import is_float, is_tensor, tensor_of
 from shardir.dialects.module import entry_of, states_of
+from shardir.dialects.row_plan import row_arguments
 from shardir.dialects.sizes import estimate
 from shardir.interop import trees
 from shardir.interop.dtypes import DTYPES
@@ -28,7 +29,9 @@ def sample_batch(module: ModuleOp) -> Any:
     """
     convention = convention_of(module)
     arguments = entry_of(module).args
-    leaves = list(map(_argument, arguments[: len(arguments) - len(convention.hyperparameters)]))
+    from_plan = row_arguments(module)
+    given = arguments[: len(arguments) - len(convention.hyperparameters)]
+    leaves = [_argument(argument) for argument in given if argument.index not in from_plan]
     if convention.inputs is None:
         return tuple(leaves)
     examples = {symbol.name: symbol.example for symbol in symbols_of(module)}

@@ -26,7 +26,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.symbols import symbols_of
 from shardir.dialects.dist.types import is_tensor, tensor_of
-from shardir.dialects.module import STARTUP, entry_of, functions_of, mesh_of, states_of
+from shardir.dialects.module import STARTUP, entry_of, functions_of, mesh_of, row_plan_of, states_of
 from shardir.dialects.sizes import Values, evaluate
 from shardir.interop.autocast import without_autocast
 from shardir.interop.dtypes import DTYPES
@@ -90,6 +90,9 @@ def _local_program(module: ModuleOp, rank: int) -> ModuleOp:
     size = mesh_of(module).size
     if type(rank) is not int or not 0 <= rank < size:
         raise ShardirError(f"the rank must be an integer from 0 to {size - 1}, not {rank!r}")
+    if plan := row_plan_of(module):
+        problem = "a packed program has no standalone graph, since the host chooses its rows"
+        raise error_at(plan, f"{problem}; compile it without skip-rows")
     local = localized(module, rank, startup=False).clone()
     if startup := functions_of(local).get(STARTUP):
         startup.detach()

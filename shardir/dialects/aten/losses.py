@@ -7,6 +7,7 @@ from shardir.dialects.dist.layout import Shape
 from shardir.dialects.rules.rule import Label, Rule, Signature
 
 NONE = 0
+"""The `reduction` of a loss that keeps a value for each element."""
 MEAN = 1
 SUM = 2
 """The values of the argument `reduction`, as torch numbers them."""

@@ -26,6 +26,7 @@ from shardir.support.caches import shape_cache
 from shardir.support.errors import ShardirError
 
 MAX_ELEMENTS = 1 << 44
+"""The most elements that a tensor may have."""
 
 ITEM_SIZES = {
     **{"i1": 1, "ui8": 1, "i8": 1, "i16": 2, "ui16": 2, "i32": 4, "ui32": 4, "i64": 8, "ui64": 8},
