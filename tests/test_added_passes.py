@@ -153,8 +153,14 @@ def test_the_packed_form_gets_them_too():
     look = Look()
     passes = {"imported": "cse,dce", "sharded": [Negated(), "cse,dce"], "lowered": [look]}
     assert_parity(llama, padded, Mesh(dp=2), passes=passes)
-    dense, packed = (Program(module) for module, _ in look.seen)
-    assert "@shardir.rows" in str(packed) and "@shardir.rows" not in str(dense)
+    assert ["@shardir.rows" in ir.print_module(module) for module, _ in look.seen] == [False, True]
+
+
+@pytest.mark.slow
+def test_a_packed_program_can_be_checked_and_has_no_graph():
+    model = seeded(llama)
+    packed = shardir.export(model, padded(), Mesh(dp=2), optimizer=sgd(model))
+    PassManager("auto-parallel{skip_rows}").run(packed)
     with pytest.raises(ShardirError, match="the pass scale changes the result"):
         shardir.check(packed, passes={"lowered": [Scale("aten.silu")]})
     with pytest.raises(ShardirError, match="a packed program has no standalone graph"):
