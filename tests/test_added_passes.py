@@ -363,6 +363,8 @@ def test_check_compares_a_program_with_itself():
     assert "match the program before its passes" in str(shardir.check(program))
     with pytest.raises(ShardirError, match="the pass scale changes the result: the output is"):
         shardir.check(program, passes={"sharded": [Scale(by=1.01)]})
+    with pytest.raises(ShardirError, match="to check a back end, give the model"):
+        shardir.check(program, backend="inductor")
     with pytest.raises(ShardirError, match="compiled already"):
         shardir.check(PassManager("auto-parallel").run(program))
 

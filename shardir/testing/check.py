@@ -72,11 +72,15 @@ def check(
 
     If `passes` cause the mismatch, the error names the first that does. A `Program` in place of the
     mesh is compared with the model. One in place of the model is compiled, and after each pass
-    compared with itself, on `batch` or on random inputs. The default `rtol` then grows to what
+    compared with itself for one step, on `batch` or on random inputs. The default `rtol` then grows to what
     its narrowest floats need.
     """
     if isinstance(model, Program):
         refuse_keywords({"mesh": mesh, "optimizer": optimizer, "loss": loss} | options)
+        if backend != "eager":
+            raise ShardirError(
+                "to check a back end, give the model too: check(model, batch, program)"
+            )
         given_rtol = None if rtol is RTOL else rtol
         found = check_passes(model, batch, options.get("passes"), given_rtol, atol)
         return Checked(
