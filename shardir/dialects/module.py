@@ -27,6 +27,7 @@ ROW_PLAN = "rows.plan"
 
 
 def states_of(module: ModuleOp) -> dict[str, StateOp]:
+    """Returns a module's state declarations by name."""
     return {op.symbol: op for op in module.ops if isinstance(op, StateOp)}
 
 
@@ -110,6 +111,7 @@ def replace_mesh(
 
 
 def return_of(function: FuncOp) -> ReturnOp:
+    """Returns the op that ends a function."""
     terminator = function.body.block.last_op
     assert isinstance(terminator, ReturnOp)
     return terminator

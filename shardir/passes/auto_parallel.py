@@ -6,14 +6,16 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import is_localized
+from shardir.dialects.pending import require_none_pending
 from shardir.dialects.settings import options_of, update_options
 from shardir.options.definitions import OPTIONS, Options
+from shardir.passes.adding import add_passes
 from shardir.passes.driver import PassGroup, run_passes
 from shardir.passes.finishing import finishing_part, is_lowered
 from shardir.passes.order import PIPELINE, WITH_SKIPPING
+from shardir.passes.pipeline import Entry
 from shardir.support.errors import ShardirError
 
 # The other options have had their effect by the end of the trace.
@@ -37,6 +39,7 @@ class AutoParallel(_WithOptions, PassGroup):
     module, where the other passes read them. A pass that finds its work done leaves the program
     alone, so this also finishes a program that is partly compiled. One that is lowered is checked,
     and never repaired. It gives the dense form, or with `skip_rows=true` the packed one.
+    Each entry of `passes` may begin with its point, as in `lowered:cse`.
     """
 
     name = "auto-parallel"
@@ -47,13 +50,16 @@ class AutoParallel(_WithOptions, PassGroup):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         run_passes(op, [self], pipeline=PIPELINE)
 
-    def expand(self, module: ModuleOp) -> Iterable[ModulePass]:
+    def expand(self, module: ModuleOp) -> Iterable[Entry]:
+        given = self._given()
+        add_passes(module, Options(passes=given.pop("passes", None)).passes)
         if is_localized(module):
+            require_none_pending(module)
             return []
         lowered = is_lowered(module)
         if lowered:
-            _require_unchanged(options_of(module), self._given())
-        update_options(module, **self._given())
+            _require_unchanged(options_of(module), given)
+        update_options(module, **given)
         if lowered:
             return finishing_part(PIPELINE)
         return WITH_SKIPPING if self.skip_rows else PIPELINE

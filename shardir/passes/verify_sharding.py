@@ -20,6 +20,7 @@ from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import error_at
+from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.routing import is_ragged
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.state import StateWrite
@@ -74,19 +75,34 @@ def _check_exits(function: FuncOp, *, may_return_partial: bool) -> None:
 
 def _check_function(function: FuncOp) -> None:
     for op in (function, *function.body.block.ops):
-        values = function.args if op is function else op.results
-        if any(is_tensor(value) and tensor_of(value).layout is None for value in values):
-            raise error_at(op, f"{op.name}: a tensor has no layout yet; run propagate first")
-        if any(map(is_ragged, op.operands)):
-            _check_ragged_user(op)
-        if isinstance(op, RuledOp):
-            _check_rule(op)
-        elif isinstance(op, ExchangeOp):
-            _check_exchange(op)
-        elif isinstance(op, StateWrite):
-            _check_not_partial(op, f"is written to @{op.symbol}")
-        elif isinstance(op, SendOp | RecvOp | ScheduleOp | TilesOp):
-            op.verify_()
+        check_layouts(op)
+
+
+def check_layouts(op: Operation) -> None:
+    """Raises unless an op, or a function's arguments, have layouts that it can run with."""
+    values = op.args if isinstance(op, FuncOp) else op.results
+    if any(is_tensor(value) and tensor_of(value).layout is None for value in values):
+        advice = "run propagate first, or in a pass, emit the op with Builder.compute"
+        raise error_at(op, f"{op.name}: a tensor has no layout yet; {advice}")
+    if any(map(is_ragged, op.operands)):
+        _check_ragged_user(op)
+    if isinstance(op, RuledOp):
+        _check_rule(op)
+    elif isinstance(op, ExchangeOp):
+        _check_exchange(op)
+    elif isinstance(op, StateWrite):
+        _check_not_partial(op, f"is written to @{op.symbol}")
+    elif isinstance(op, SendOp | RecvOp | ScheduleOp | TilesOp):
+        op.verify_()
+
+
+def check_lowered(op: Operation) -> None:
+    """Does `check_layouts` for a program whose reshards have become collectives."""
+    if isinstance(op, ReshardOp):
+        raise error_at(
+            op, "it is too late for a dist.reshard; emit collectives, or add the pass at 'sharded'"
+        )
+    check_layouts(op)
 
 
 def _check_not_partial(op: Operation, fate: str) -> None:
@@ -108,6 +124,8 @@ def _check_rule(op: RuledOp) -> None:
         or _nonlinear(op.rule, operands)
         or _mismatch(op.rule, operands, results)
     )
+    if op.name == "aten.to" and operands[0].partial and not op.rule.linear:
+        reason += ", or if each term is meant to be rounded, give the cast {lossy = true}"
     message = f"{op.name} cannot take {describe(operands)} to {describe(results)}: {reason}"
     raise error_at(op, message)
 

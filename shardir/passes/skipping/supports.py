@@ -9,7 +9,6 @@ from operator import or_
 
 from xdsl.ir import SSAValue
 
-from shardir.dialects.aten.losses import NONE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.passes.attention.positions import KEY, QUERY
@@ -93,7 +92,7 @@ class Supports:
     def _own_region(self, op: AtenOp) -> Region:
         """Returns where an op gives more than zeros, for a reason other than being linear."""
         axes = self._facts.axes[op]
-        if op.name in _TARGETS and op.arg("reduction") == NONE:
+        if op.name in _TARGETS and not op.arg("reduction"):
             return self.where(op, _TARGETS[op.name], zero=op.arg("ignore_index"))
         if op.name in SOFTMAXES and (pattern := self._facts.visibility.of_softmax(op)):
             shape = tensor_of(op.operands[0]).shape
