@@ -20,6 +20,7 @@ TORCHRUN = [
 COMMANDS = {
     "real_steps": [*TORCHRUN, "benchmarks.real_batches.steps"],
     "real_trainers": ["benchmarks.real_batches.trainers"],
+    "features": [*TORCHRUN, "benchmarks.features"],
     "steps": [*TORCHRUN, "benchmarks.steps", "tiny", "small", "gpt2"],
     "large": [*TORCHRUN, "benchmarks.steps", "large", "--rounds=9"],
     "inductor": [*TORCHRUN, "benchmarks.steps", "tiny", "small", "--backend=inductor"],

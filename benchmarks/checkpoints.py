@@ -29,10 +29,10 @@ NO_CHECKSUMS = (zlib, "crc32", lambda *_: 0)
 NO_SYNCING = (os, "fsync", lambda _: None)
 
 
-def as_dtensors(step):
+def as_dtensors(weights):
     """The same entries as FSDP2 would hold them."""
     mesh, state = init_device_mesh("cpu", (dist.get_world_size(),)), {}
-    for name, whole in step.full_state_dict().items():
+    for name, whole in weights.items():
         for key in (name, f"{name}.exp_avg", f"{name}.exp_avg_sq"):
             state[key] = distribute_tensor(whole, mesh, [Shard(0)]).clone()
         state[f"{name}.step"] = distribute_tensor(torch.ones(()), mesh, [Replicate()])
@@ -59,7 +59,7 @@ def main(name="large", rounds=7):
     step = shardir.parallelize(
         model, workload.batch(), mesh, optimizer=optimizer, plan="megatron", zero=3
     )
-    state = as_dtensors(step)
+    state = as_dtensors(step.full_state_dict())
     folders = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(folders)
     path = Path(folders[0]) / "checkpoint"

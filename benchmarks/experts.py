@@ -17,44 +17,25 @@ from torch.nn.functional import grouped_mm, silu
 from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
-import shardir
 from benchmarks import peers
-from benchmarks.models import Workload, blocks
+from benchmarks.interfaces import parallelized
+from benchmarks.models import EXPERTS, TOP, Workload, blocks
 from benchmarks.race import print_table, race
 
 WORKLOAD = Workload(
     "mixtral", width=256, hidden=256, heads=8, groups=4, vocabulary=4096, length=256
 )
-EXPERTS, TOP = 16, 2
-
-
-def model():
-    torch.manual_seed(0)
-    config = hf.MixtralConfig(
-        hidden_size=WORKLOAD.width,
-        intermediate_size=WORKLOAD.hidden,
-        num_attention_heads=WORKLOAD.heads,
-        num_key_value_heads=WORKLOAD.groups,
-        num_hidden_layers=WORKLOAD.layers,
-        vocab_size=WORKLOAD.vocabulary,
-        num_local_experts=EXPERTS,
-        num_experts_per_tok=TOP,
-        use_cache=False,
-    )
-    return hf.MixtralForCausalLM(config)
 
 
 def ours(axis):
-    mixtral, mesh = model(), shardir.Mesh(**{axis: dist.get_world_size()})
-    optimizer = torch.optim.AdamW(mixtral.parameters(), lr=peers.LEARNING_RATE)
-    return shardir.parallelize(mixtral, WORKLOAD.batch(), mesh, optimizer=optimizer, device="cpu")
+    return parallelized(WORKLOAD.model(), WORKLOAD.batch(), axis)
 
 
 def transformers_ep():
     """Its all-to-all dispatch. Each rank gets its own rows, and FSDP2 shards the rest of the model."""
     ranks = dist.get_world_size()
     with tempfile.TemporaryDirectory() as folder, _as_rank_zero():
-        model().save_pretrained(folder)
+        WORKLOAD.model().save_pretrained(folder)
         config = DistributedConfig(ep_size=ranks, fsdp_size=ranks, ep_implementation="all_to_all")
         sharded = hf.MixtralForCausalLM.from_pretrained(folder, distributed_config=config)
     return peers.training_step(sharded.train(), own_rows=True)
@@ -110,7 +91,7 @@ def _exchanged(rows, incoming, outgoing):
 
 
 def handwritten_ep():
-    mixtral = model()
+    mixtral = WORKLOAD.model()
     for block in blocks(mixtral):
         block.mlp.experts = SplitExperts(block.mlp.experts)
     split = [name for name, _ in mixtral.named_parameters() if ".experts." in name]
@@ -131,7 +112,7 @@ def main():
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     others = {
-        "DDP": peers.ddp(model()),
+        "DDP": peers.ddp(WORKLOAD.model()),
         "transformers' ep": transformers_ep(),
         "hand-written ep": handwritten_ep(),
     }

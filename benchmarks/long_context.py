@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import shardir
 from benchmarks import peers
+from benchmarks.interfaces import parallelized
 from benchmarks.models import Workload
 from benchmarks.race import print_table, race, weighed
 from shardir.passes.cost import estimate
@@ -26,11 +27,7 @@ MASKS = {
 
 def ours(axis, batch, **options):
     """On the axis `copy`, which has no role, each rank runs the whole step."""
-    model, mesh = LONG.model(), shardir.Mesh(**{axis: dist.get_world_size()})
-    optimizer = torch.optim.AdamW(model.parameters(), lr=peers.LEARNING_RATE)
-    return shardir.parallelize(
-        model, batch, mesh, optimizer=optimizer, device="cpu", plan={}, **options
-    )
+    return parallelized(LONG.model(), batch, axis, plan={}, **options)
 
 
 def methods(rounds):

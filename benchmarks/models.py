@@ -3,7 +3,27 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 import transformers as hf
+from transformers.modeling_outputs import CausalLMOutput
+
+EXPERTS, TOP = 16, 2
+"""A Mixtral's experts in a layer, and how many of them a token goes to."""
+
+
+class RecurrentModel(torch.nn.Module):
+    """A language model that is called as transformers' are."""
+
+    def __init__(self, vocabulary, width, layers):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(vocabulary, width)
+        self.lstm = torch.nn.LSTM(width, width, layers, batch_first=True)
+        self.head = torch.nn.Linear(width, vocabulary)
+
+    def forward(self, input_ids, labels):
+        hidden, _ = self.lstm(self.embedding(input_ids))
+        logits = self.head(hidden[:, :-1])
+        return CausalLMOutput(F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten()))
 
 
 @dataclass(frozen=True)
@@ -33,7 +53,9 @@ class Workload:
             return hf.GPT2LMHeadModel(
                 hf.GPT2Config(**sizes, **tokens, **no_dropout, use_cache=False)
             )
-        config = hf.LlamaConfig(
+        if self.architecture == "lstm":
+            return RecurrentModel(self.vocabulary, self.width, self.layers)
+        settings = dict(
             hidden_size=self.width,
             intermediate_size=self.hidden,
             num_attention_heads=self.heads,
@@ -42,7 +64,10 @@ class Workload:
             vocab_size=self.vocabulary,
             use_cache=False,
         )
-        return hf.LlamaForCausalLM(config)
+        if self.architecture == "mixtral":
+            routing = dict(num_local_experts=EXPERTS, num_experts_per_tok=TOP)
+            return hf.MixtralForCausalLM(hf.MixtralConfig(**settings, **routing))
+        return hf.LlamaForCausalLM(hf.LlamaConfig(**settings))
 
     def skeleton(self) -> torch.nn.Module:
         """A Llama whose parameters are on the meta device."""

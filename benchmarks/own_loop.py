@@ -15,25 +15,20 @@ import transformers
 
 import shardir
 from benchmarks import peers
+from benchmarks.interfaces import distributed, own_loop
 from benchmarks.models import WORKLOADS
-from benchmarks.race import over_ranks, print_table, race, weighed
+from benchmarks.race import over_ranks, print_table, race, shared_folder, weighed
+from benchmarks.trainer_race import saved, tokenizer
 
 SMALL = WORKLOADS["small"]
 NEW_TOKENS = 32
 
 
-def own_loop(**options):
-    model = shardir.distribute(
-        SMALL.model(), shardir.Mesh(dp=dist.get_world_size()), device="cpu", **options
-    )
-    return peers.training_step(model)
-
-
 def loop(rounds):
     makers = {
-        "own loop": own_loop,
+        "own loop": lambda: own_loop(SMALL.model(), "dp"),
         "DDP": lambda: peers.ddp(SMALL.model()),
-        "own loop, ZeRO 3": partial(own_loop, zero=3),
+        "own loop, ZeRO 3": lambda: own_loop(SMALL.model(), "dp", zero=3),
         "FSDP2": lambda: peers.fsdp2(SMALL.model()),
     }
     steps, peaks = zip(*(weighed(make, SMALL.batch) for make in makers.values()), strict=True)
@@ -54,31 +49,33 @@ def loop(rounds):
     print_table(("small", "ours, ms", "time ratio", "memory ratio"), rows)
 
 
-def generation(rounds):
-    folder = [tempfile.mkdtemp()]
-    dist.broadcast_object_list(folder)
-    SMALL.model().save_pretrained(folder[0])
-    dist.barrier()
-    mesh, load = (
-        shardir.Mesh(tp=dist.get_world_size()),
-        partial(transformers.AutoModelForCausalLM.from_pretrained, folder[0]),
+def generating_models(workload, folder):
+    """The same pretrained model over `tp`, as ours and with transformers' own plan."""
+    load = partial(
+        transformers.AutoModelForCausalLM.from_pretrained, saved(workload.model(), folder)
     )
-    models = {
-        "ours": shardir.distribute(load(), mesh, plan="megatron", device="cpu"),
-        "peer": load(distributed_config=transformers.DistributedConfig(tp_size=mesh.size)),
+    config = transformers.DistributedConfig(tp_size=dist.get_world_size())
+    return {
+        "ours": distributed(load(), "tp", plan="megatron"),
+        "peer": load(distributed_config=config),
     }
+
+
+def generate(model, prompt):
+    lengths = dict(max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS)
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), use_cache=True, **lengths)
+
+
+def generation(rounds):
+    with shared_folder() as folder:
+        models = generating_models(SMALL, folder)
     seconds = {name: [] for name in models}
     for turn in range(1 + rounds // 5):
         prompt, tokens = SMALL.batch(turn)["input_ids"][:, :32], []
         for name, model in models.items():
-            lengths = dict(max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS)
             dist.barrier()
             start = time.perf_counter()
-            tokens.append(
-                model.generate(
-                    prompt, attention_mask=torch.ones_like(prompt), use_cache=True, **lengths
-                )
-            )
+            tokens.append(generate(model, prompt))
             seconds[name].append(over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX))
         if not torch.equal(*tokens):
             raise SystemExit(f"the tokens differ in round {turn}")
@@ -103,14 +100,7 @@ class StepTimes(transformers.TrainerCallback):
 def trainer(rounds):
     import trl
     from datasets import Dataset
-    from tokenizers import Tokenizer, models
 
-    backend = Tokenizer(
-        models.WordLevel({str(index): index for index in range(SMALL.vocabulary)}, "0")
-    )
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="0", eos_token="1"
-    )
     data = Dataset.from_dict(
         {
             "input_ids": [
@@ -135,7 +125,7 @@ def trainer(rounds):
             SMALL.model(),
             args,
             train_dataset=data,
-            processing_class=tokenizer,
+            processing_class=tokenizer(SMALL.vocabulary),
             callbacks=[times := StepTimes()],
         )
         run.remove_callback(transformers.PrinterCallback)

@@ -1,12 +1,14 @@
 """PyTorch's own parallelism, tuned. Each function turns a model into a step, `batch -> this rank's loss`."""
 
 import warnings
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, parallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,16 +25,20 @@ LLAMA_COLUMNS = (
 LLAMA_ROWS = ("self_attn.o_proj", "mlp.down_proj")
 
 
-def training_step(model, *, own_rows=False, compiled=False):
-    parameters = list(model.parameters())
+def adamw(model):
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     kinds = ([p for p in parameters if isinstance(p, DTensor) == kind] for kind in (False, True))
-    optimizer = torch.optim.AdamW(
+    return torch.optim.AdamW(
         [{"params": kind} for kind in kinds if kind], lr=LEARNING_RATE, fused=True
     )
+
+
+def training_step(model, *, own_rows=False, compiled=False, optimizer=None):
+    optimizer = optimizer or adamw(model)
     forward = torch.compile(model, dynamic=False) if compiled else model
 
     def step(batch):
-        loss = forward(**(_own_rows(batch) if own_rows else batch)).loss
+        loss = forward(**(rows_of_rank(batch) if own_rows else batch)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -41,7 +47,7 @@ def training_step(model, *, own_rows=False, compiled=False):
     return step
 
 
-def _own_rows(batch):
+def rows_of_rank(batch):
     return {key: rows.chunk(dist.get_world_size())[dist.get_rank()] for key, rows in batch.items()}
 
 
@@ -57,6 +63,43 @@ def under_ddp(model):
 
 def ddp(model, compiled=False):
     return training_step(under_ddp(model), own_rows=True, compiled=compiled)
+
+
+def ddp_with_zero_1(model):
+    wrapped = under_ddp(model)
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, lr=LEARNING_RATE, fused=True
+    )
+    return training_step(wrapped, own_rows=True, optimizer=optimizer)
+
+
+def ddp_with_accumulation(model, microbatches):
+    wrapped = under_ddp(model)
+    optimizer = adamw(model)
+
+    def step(batch):
+        parts = {key: rows.chunk(microbatches) for key, rows in rows_of_rank(batch).items()}
+        total = 0
+        for index in range(microbatches):
+            with nullcontext() if index == microbatches - 1 else wrapped.no_sync():
+                loss = wrapped(**{key: each[index] for key, each in parts.items()}).loss
+                (loss / microbatches).backward()
+            total += loss.detach()
+        optimizer.step()
+        optimizer.zero_grad()
+        return total / microbatches
+
+    return step
+
+
+def ddp_with_checkpointing(model):
+    model.activation_checkpointing_enable()
+    return ddp(model)
+
+
+def ddp_with_autocast(model):
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    return ddp(model)
 
 
 def fsdp2(model, compiled=False):
@@ -93,7 +136,7 @@ def deepspeed_zero(model, stage):
 
     @patch.object(torch.nn.functional, "linear", linear)
     def step(batch):
-        loss = engine(**_own_rows(batch)).loss
+        loss = engine(**rows_of_rank(batch)).loss
         engine.backward(loss)
         engine.step()
         return loss.detach()

@@ -14,6 +14,7 @@ from torch.distributed import pipelining
 
 import shardir
 from benchmarks.models import WORKLOADS
+from benchmarks.peers import adamw
 from benchmarks.race import peak_bytes, print_table, race
 
 MICROBATCHES = 4
@@ -59,10 +60,6 @@ class Stage(nn.Module):
 def next_token_loss(logits, labels):
     targets = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-
-
-def adamw(module):
-    return torch.optim.AdamW(module.parameters(), lr=1e-4, fused=True)
 
 
 def peer(workload, kind, placement):

@@ -4,8 +4,11 @@ import gc
 import math
 import random
 import statistics
+import tempfile
 import time
 import weakref
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 WARM_UP = 3
+TOLERANCE = 2e-4
+"""How far the contenders' losses may be apart in fp32, as a share."""
 
 
 class Took(NamedTuple):
@@ -48,7 +53,7 @@ def race(steps, make_batch, rounds):
     return {name: median(times).wall for name, times in laps(steps, make_batch, rounds).items()}
 
 
-def laps(steps, make_batch, rounds, warm_up=WARM_UP, tolerance=2e-4):
+def laps(steps, make_batch, rounds, warm_up=WARM_UP, tolerance=TOLERANCE):
     """What each step took in each round after the warm-up. A round runs every step once, in a new order.
 
     All train on the same batches, and their losses (the mean over the ranks) must agree in every round.
@@ -60,7 +65,7 @@ def laps(steps, make_batch, rounds, warm_up=WARM_UP, tolerance=2e-4):
             stopwatch = Stopwatch()
             loss = float(steps[name](batch))
             times[name].append(stopwatch.stop())
-            losses[name] = over_ranks(loss, dist.ReduceOp.SUM) / dist.get_world_size()
+            losses[name] = mean_over_ranks(loss)
         least = min(losses.values())
         if not all(math.isclose(loss, least, rel_tol=tolerance) for loss in losses.values()):
             raise SystemExit(f"the losses differ in round {turn}: {losses}")
@@ -131,10 +136,32 @@ def over_ranks(number, reduction):
     return tensor.item()
 
 
+def mean_over_ranks(number):
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    return over_ranks(number, dist.ReduceOp.SUM) / ranks
+
+
+@contextmanager
+def shared_folder():
+    """A temporary folder that is the same on all ranks."""
+    with tempfile.TemporaryDirectory() as own:
+        names = [own]
+        dist.broadcast_object_list(names)
+        yield Path(names[0])
+        dist.barrier()
+
+
 def print_table(header, rows):
     """As Markdown, from rank 0."""
+    _print("")
+    for row in (header, ["---"] * len(header), *rows):
+        print_row(row)
+
+
+def print_row(row):
+    _print("| " + " | ".join(map(str, row)) + " |")
+
+
+def _print(line):
     if not dist.is_initialized() or dist.get_rank() == 0:
-        lines = (header, ["---"] * len(header), *rows)
-        print(
-            "", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True
-        )
+        print(line, flush=True)

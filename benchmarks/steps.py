@@ -9,8 +9,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-import shardir
 from benchmarks import peers
+from benchmarks.interfaces import parallelized
 from benchmarks.models import WORKLOADS, blocks
 from benchmarks.race import print_table, race, weighed
 
@@ -36,11 +36,7 @@ def ours(workload, name, recompute=False, **options):
         options["recompute"] = [
             f"{path}.*" for path, module in model.named_modules() if module is blocks(model)
         ]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=peers.LEARNING_RATE)
-    mesh = shardir.Mesh(**{axis: dist.get_world_size()})
-    return shardir.parallelize(
-        model, workload.batch(), mesh, optimizer=optimizer, device="cpu", **fixed, **options
-    )
+    return parallelized(model, workload.batch(), axis, **fixed, **options)
 
 
 def contenders(workload, rows, backend, recompute):

@@ -15,7 +15,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks.race import Stopwatch
+from benchmarks.race import TOLERANCE, Stopwatch, mean_over_ranks
 
 _PAD, _END = "<pad>", "<end>"
 
@@ -53,24 +53,28 @@ def quiet_arguments(folder):
     """The training arguments of a run on the CPU that writes nothing."""
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
     return dict(
-        output_dir=str(folder), use_cpu=True, report_to=[], disable_tqdm=True, save_strategy="no"
+        output_dir=str(folder),
+        log_level="error",
+        log_level_replica="error",
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        save_strategy="no",
     )
 
 
-def trainer_laps(trainers, warm_up, tolerance=None):
+def trainer_laps(trainers, warm_up, tolerance=TOLERANCE):
     """What each trainer's steps took after the warm-up. Their mean losses must agree."""
     runs = {name: _Run(trainer) for name, trainer in trainers.items()}
     times = {name: [] for name in runs}
-    first = next(iter(trainers.values())).args
-    for turn in range(first.max_steps):
+    (steps,) = {trainer.args.max_steps for trainer in trainers.values()}
+    for turn in range(steps):
         for name in list(runs)[:: -1 if turn % 2 else 1]:
             stopwatch = Stopwatch()
             runs[name].advance()
             times[name].append(stopwatch.stop())
-    losses = {name: run.advance().training_loss for name, run in runs.items()}
-    tolerance = tolerance or (1e-2 if first.bf16 else 2e-4)
+    losses = {name: mean_over_ranks(run.advance().training_loss) for name, run in runs.items()}
     if not math.isclose(
         min(losses.values()), max(losses.values()), rel_tol=tolerance, abs_tol=tolerance
     ):

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-import shardir
 from benchmarks import peers
+from benchmarks.interfaces import own_loop, parallelized
 from benchmarks.race import laps, median, print_table
 from benchmarks.real_batches import arguments
 from benchmarks.real_batches.examples import LLAMA, examples, label_count, padded
@@ -41,20 +41,9 @@ def _labels_a_rank(batch):
     return label_count(batch) / dist.get_world_size()
 
 
-def parallelized(example):
-    model = LLAMA.model()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=peers.LEARNING_RATE, fused=True)
-    step = shardir.parallelize(model, padded(example), _mesh(), optimizer=optimizer, device="cpu")
+def collated(step):
+    """Our interfaces take the padded global batch."""
     return lambda batch: step(padded(batch))
-
-
-def distributed():
-    step = peers.training_step(shardir.distribute(LLAMA.model(), _mesh(), device="cpu"))
-    return lambda batch: step(padded(batch))
-
-
-def _mesh():
-    return shardir.Mesh(dp=dist.get_world_size())
 
 
 def compare(kind, options):
@@ -63,8 +52,8 @@ def compare(kind, options):
     steps = {
         "stock": stock(),
         "tuned": tuned(),
-        "parallelize": parallelized(make_batch(0)),
-        "distribute": distributed(),
+        "parallelize": collated(parallelized(LLAMA.model(), padded(make_batch(0)), "dp")),
+        "distribute": collated(own_loop(LLAMA.model(), "dp")),
     }
     times = laps(steps, make_batch, options.rounds, options.warm_up)
     medians = {name: median(each) for name, each in times.items()}

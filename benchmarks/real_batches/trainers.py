@@ -10,7 +10,7 @@ import trl
 from datasets import Dataset
 
 import shardir
-from benchmarks.race import median, print_table
+from benchmarks.race import TOLERANCE, median, print_table
 from benchmarks.real_batches import arguments
 from benchmarks.real_batches.examples import KINDS, LLAMA, examples
 from benchmarks.trainer_race import quiet_arguments, reward, saved, text, tokenizer, trainer_laps
@@ -68,7 +68,8 @@ def compare(kind, options):
             make_trainer(kind, folder, steps, options.seed, bf16=options.bf16) for _ in range(2)
         )
         shardir.distribute_trainer(ours, shardir.Mesh(dp=1))
-        times = trainer_laps({"stock": stock, "ours": ours}, options.warm_up)
+        tolerance = torch.finfo(torch.bfloat16).eps if options.bf16 else TOLERANCE
+        times = trainer_laps({"stock": stock, "ours": ours}, options.warm_up, tolerance)
     theirs, own = map(median, times.values())
     their_total, own_total = (sum(took.wall for took in each) for each in times.values())
     ratios = (own.wall / theirs.wall, own_total / their_total, own.cpu / theirs.cpu)
