@@ -119,7 +119,31 @@ def _dropout(x, p, train):
     return x * kept * (1 if train is False or p == 1 else 1 / (1 - p)), kept
 
 
+def _gru_cell(of_input, of_hidden, hidden, input_bias=None, hidden_bias=None):
+    """The workspace has all that the backward reads."""
+    if input_bias is not None:
+        of_input, of_hidden = of_input + input_bias, of_hidden + hidden_bias
+    (*input_gates, input_new), (*hidden_gates, hidden_new) = (
+        of_input.chunk(3, 1),
+        of_hidden.chunk(3, 1),
+    )
+    reset, keep = ((a + b).sigmoid() for a, b in zip(input_gates, hidden_gates, strict=True))
+    new = (input_new + reset * hidden_new).tanh()
+    return new + keep * (hidden - new), torch.cat([reset, keep, new, hidden, hidden_new], 1)
+
+
+def _gru_cell_backward(grad, workspace, has_bias):
+    reset, keep, new, hidden, hidden_new = workspace.chunk(5, 1)
+    of_new = grad * (1 - keep) * (1 - new * new)
+    gates = [of_new * hidden_new * reset * (1 - reset), grad * (hidden - new) * keep * (1 - keep)]
+    of_input, of_hidden = torch.cat([*gates, of_new], 1), torch.cat([*gates, of_new * reset], 1)
+    biases = (of_input.sum(0), of_hidden.sum(0)) if has_bias else (None, None)
+    return of_input, of_hidden, grad * keep, *biases
+
+
 def install():
+    register("_thnn_fused_gru_cell", _gru_cell)
+    register("_thnn_fused_gru_cell_backward", _gru_cell_backward)
     register("native_dropout", _dropout)
     register("_fused_rms_norm_backward", _rms_norm_backward)
     register("_grouped_mm", _grouped_mm)

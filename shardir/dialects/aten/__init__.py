@@ -30,6 +30,7 @@ FAMILIES = (
     "norms",
     "batch_norm",
     "convolution",
+    "recurrence",
     "spatial",
     "linalg",
     "experts",

@@ -158,7 +158,7 @@ _TABLE: dict[str, tuple[Dtypes, ...]] = {
     huber_loss_backward soft_margin_loss_backward""": (_by_device,),
     """to full arange constant rand randn randint bernoulli uniform normal trunc_normal
     sum nansum square_sum prod cumsum cumprod linalg_vector_norm _safe_softmax
-    _softmax_backward_data _log_softmax_backward_data""": (_chosen,),
+    _softmax_backward_data _log_softmax_backward_data recurrence recurrence_backward""": (_chosen,),
 }
 """For some ops, the dtypes of each result. The last entry also serves any further results.
 

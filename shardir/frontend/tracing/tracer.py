@@ -20,6 +20,7 @@ from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
 from shardir.frontend.tracing.raw_memory import is_in_an_array, watching_raw_memory
+from shardir.frontend.tracing.recurrence import whole_recurrences
 from shardir.frontend.tracing.sources import Origins, error_from
 from shardir.frontend.tracing.tape import Value, now
 from shardir.frontend.tracing.tiled_heads import TiledHeads
@@ -151,6 +152,7 @@ class _Tracer:
         stack.enter_context(internals.traceable())
         stack.enter_context(watching_raw_memory(self.recorder))
         stack.enter_context(fused_attention())
+        stack.enter_context(whole_recurrences())
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())

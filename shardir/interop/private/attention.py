@@ -1,35 +1,32 @@
 """The private torch APIs with which a trace takes over `scaled_dot_product_attention`."""
 
-from collections.abc import Callable, Generator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.library import _scoped_library
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
+
+from shardir.interop.private.composites import composite, overriding
 
 _SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
 
 
-@contextmanager
-def overriding_sdpa(kernel: Callable[..., torch.Tensor]) -> Generator[None]:
+def overriding_sdpa(kernel: Callable[..., torch.Tensor]) -> AbstractContextManager[None]:
     """Sends every call to `kernel`, however the model imported the function.
 
     No public hook serves: torch picks a backend above autograd, so a dispatch mode would see only
     what it has picked.
     """
-    with _scoped_library("aten", "IMPL") as library:
-        library.impl(_SDPA, kernel, "AutogradCPU")
-        library.impl(_SDPA, kernel, "AutogradCUDA")
-        yield
+    return overriding({_SDPA: kernel})
 
 
 def stock_sdpa(*args: Any, **kwargs: Any) -> torch.Tensor:
     """Calls torch's own implementation, also while it is overridden."""
-    return _SDPA._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return composite(_SDPA, *args, **kwargs)
 
 
 def picks_math(*args: Any, **kwargs: Any) -> bool:

@@ -2,8 +2,8 @@
 
 # pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Hashable, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -45,6 +45,21 @@ def zero_all(tensors: list[torch.Tensor]) -> None:
 def without_autograd() -> AbstractContextManager[Any]:
     """Skips autograd's bookkeeping as inference mode does, but makes ordinary tensors."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+@contextmanager
+def with_autograd() -> Generator[None]:
+    """Undoes `without_autograd` and `no_grad`, for a kernel that differentiates another.
+
+    The backward pass stays on this thread.
+    """
+    keys = torch.DispatchKey.AutogradFunctionality, torch.DispatchKey.ADInplaceOrView
+    with ExitStack() as stack:
+        for key in keys:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.library import _scoped_library
 
+from shardir.interop.private.composites import composite
 from shardir.interop.private.op_schemas import find_op
 
 _C: Any = torch._C
@@ -39,21 +40,16 @@ def portable_ops() -> Generator[None]:
             _C._set_cudnn_enabled(had_cudnn)
 
 
-def _composite(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs torch's own decomposition of an op, also while the op is overridden."""
-    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     """Draws as the CPU does, since `rng="exact"` promises the CPU's numbers on every device."""
     if not train or not 0 < p < 1 or not x.numel():
-        return _composite(aten.dropout.default, x, p, train)
+        return composite(aten.dropout.default, x, p, train)
     return x * aten.div_.Scalar(torch.empty_like(x).bernoulli_(1 - p), 1 - p)
 
 
 def _cast_first(op: Any, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Runs a softmax after a cast of its own. CUDA's would take fp16 and give fp32 in one op."""
-    return _composite(op, x if dtype is None else x.to(dtype), dim)
+    return composite(op, x if dtype is None else x.to(dtype), dim)
 
 
 def _widened_product(left: Tensor, right: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -97,7 +93,7 @@ def _never(*_: object) -> bool:
 
 
 _PLAIN: dict[str, Callable[..., Any]] = {
-    "_fused_rms_norm": partial(_composite, aten._fused_rms_norm.default),
+    "_fused_rms_norm": partial(composite, aten._fused_rms_norm.default),
     "_thnn_fused_gru_cell": _gru_cell,
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_use_cudnn_ctc_loss": _never,

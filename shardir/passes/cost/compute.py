@@ -43,7 +43,7 @@ def update_seconds(op: FusedUpdateOp, cluster: Cluster) -> float:
 
 def is_product(op: Operation) -> bool:
     """Returns whether an op contracts two operands, so that arithmetic can bound its time."""
-    return isinstance(op, AtenOp) and op.name.removeprefix("aten.") in _FLOPS
+    return isinstance(op, AtenOp) and op.name.removeprefix("aten.") in _PRODUCTS
 
 
 @shape_cache
@@ -89,7 +89,13 @@ def _convolution(output: Shape, weight: Shape) -> float:
     return 2 * math.prod(output) * math.prod(weight[1:])
 
 
-_FLOPS: dict[str, Callable[[Shapes, Shapes], float]] = {
+def _recurrence(inputs: Shapes, _: Shapes) -> float:
+    """Every matrix among the operands is applied to each position of each row."""
+    weights = sum(math.prod(shape) for shape in inputs if len(shape) == 2)
+    return 2 * math.prod(inputs[0][:2]) * weights
+
+
+_PRODUCTS: dict[str, Callable[[Shapes, Shapes], float]] = {
     "mm": _product,
     "bmm": _product,
     "expert_mm": _product,
@@ -101,6 +107,10 @@ _FLOPS: dict[str, Callable[[Shapes, Shapes], float]] = {
     "convolution_backward": lambda inputs, outputs: (
         _convolution(inputs[0], inputs[2]) * sum(len(shape) > 1 for shape in outputs)
     ),
+}
+_FLOPS = _PRODUCTS | {
+    "recurrence": _recurrence,
+    "recurrence_backward": lambda inputs, outputs: 3 * _recurrence(inputs, outputs),
 }
 """The flops of the ops that arithmetic can bound, from their operands' and results' shapes."""
 

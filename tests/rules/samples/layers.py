@@ -270,3 +270,39 @@ def im2col():
 @samples("col2im")
 def col2im():
     yield call(aten.col2im, real(3, 8, 4), [4, 4], [2, 2], [1, 1], [0, 0], [2, 2])
+
+
+def _recurrent_layers():
+    """Yields the operands and the attributes of a layer, and the results of torch's module."""
+    for cell, module in {
+        "lstm": torch.nn.LSTM(3, 5, proj_size=2),
+        "gru": torch.nn.GRU(3, 5, bias=False),
+    }.items():
+        x = real(3, 5, 3)
+        state = [real(1, 5, 2), real(1, 5, 5)] if cell == "lstm" else [real(1, 5, 5)]
+        weights = list(module.double().parameters())
+        operands = [each.requires_grad_() for each in (x, *state, *weights)]
+        y, last = module(x, state if cell == "lstm" else state[0])
+        lists = dict(state=[True] * len(state), weights=[True] * len(weights))
+        results = [y, *last] if cell == "lstm" else [y, last]
+        yield operands, dict(cell=cell, has_biases=module.bias, **lists), results
+
+
+def _detached(tensors):
+    return [tensor.detach() for tensor in tensors]
+
+
+@samples("recurrence")
+def recurrence():
+    for operands, attributes, results in _recurrent_layers():
+        yield own("recurrence", _detached(operands), *_detached(results), **attributes)
+
+
+@samples("recurrence_backward")
+def recurrence_backward():
+    for operands, attributes, results in _recurrent_layers():
+        grads = [real(*result.shape) for result in results]
+        wanted = [index != 1 for index in range(len(operands))]
+        gradients = torch.autograd.grad(results, [operands[0], *operands[2:]], grads)
+        inputs = [*_detached(operands), *grads]
+        yield own("recurrence_backward", inputs, *gradients, wanted=wanted, **attributes)
