@@ -546,3 +546,17 @@ def test_switching_checkpointing_off_and_on_as_grpo_does_needs_no_trace():
             selection.guard.effects.apply(selection.snapshot, [])
             traced.append(bool(selection.traced))
     assert not any(traced[4:])
+
+
+def test_a_hook_that_only_repeats_the_last_needs_no_new_walk():
+    model = ZOO["llama"][0]()
+    model.enable_input_require_grads()
+    select = selector(model, text())
+    for _ in range(2):  # the first call may set an attribute or add hooks
+        before = select()
+        before.guard.effects.apply(before.snapshot, [])
+    before = select()
+    model.enable_input_require_grads()
+    assert select().snapshot is before.snapshot
+    model.get_input_embeddings().register_forward_hook(lambda module, args, output: 2 * output)
+    assert select().traced

@@ -13,6 +13,7 @@ from shardir.frontend.guards.traversal import Visited
 from shardir.frontend.guards.trust import is_followed
 from shardir.frontend.guards.walk import Walk
 from shardir.interop.private import modules
+from shardir.interop.private.transformers_tracing import without_idle_repeats
 
 _describe = attrgetter("requires_grad", "dtype", "shape")
 _hooks = attrgetter(*modules.TENSOR_HOOKS)
@@ -71,7 +72,7 @@ class QuickCheck:
         """
         if (versions := modules.dict_versions(self._all("dict"))) != self._versions:
             for held, now, before in zip(self._of_dicts, versions, self._versions, strict=True):
-                if now != before and (_has_changed(held) or _was_reordered(held)):
+                if now != before and not _is_as_it_was(held):
                     return False
             self._versions = versions
         return True
@@ -90,6 +91,14 @@ class QuickCheck:
             map(type, self._instances),
             map(object.__getattribute__, self._instances, repeat("__dict__")),
         )
+
+
+def _is_as_it_was(held: Visited) -> bool:
+    """Returns whether a walk would take the same from a dict as it did."""
+    if type(held.path.key) is str and held.path.key in modules.HOOK_TABLES and held.names is None:
+        now, before = map(without_idle_repeats, (held.holder.read(), held.contents))
+        return list(now) == list(before) and all(map(is_, now.values(), before.values()))
+    return not (_has_changed(held) or _was_reordered(held))
 
 
 def _has_changed(held: Visited) -> bool:

@@ -13,7 +13,7 @@ from shardir.frontend.guards.holders import Contents, Globals, Holder
 from shardir.frontend.guards.natives import PLAIN
 from shardir.frontend.guards.scope import Scope
 from shardir.interop.private import modules
-from shardir.interop.private.transformers_tracing import is_idle_repeat
+from shardir.interop.private.transformers_tracing import without_idle_repeats
 
 MAX_ITEMS = 4096
 """The walk does not enter the items of a larger container, such as a data set."""
@@ -197,13 +197,9 @@ class Traversal:
         """Returns a table of hooks without what has no effect: handles' numbers, and idle
         repeats.
         """
-        kept: Contents = {}
-        previous = None
-        for key, hook in hooks.items():
-            if not is_idle_repeat(hook, previous):
-                kept[self._hook_numbers.setdefault(key, len(self._hook_numbers))] = hook
-            previous = hook
-        return kept
+        numbers = self._hook_numbers
+        kept = without_idle_repeats(hooks)
+        return {numbers.setdefault(key, len(numbers)): hook for key, hook in kept.items()}
 
     def _note_large(self, path: Path, contents: Contents) -> None:
         """Notes a container that is too large to enter. One of plain values is still compared."""

@@ -1,7 +1,7 @@
 """What transformers must do differently while a model is traced."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -43,13 +43,18 @@ def summing_experts_at_once() -> AbstractContextManager[None]:
     return wrapping(_EXPERTS, "_weighted_sum", in_one_chunk)
 
 
-def is_idle_repeat(hook: object, previous: object) -> bool:
-    """Returns whether a hook only does again what the one before it has done.
+def without_idle_repeats(hooks: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Returns a table of hooks without those that only do again what the one before has done.
 
     Each `gradient_checkpointing_enable()` adds a hook that makes the embeddings require a gradient,
     and leaves the earlier ones. TRL calls it after every generation, so the table would never be
     the same twice.
     """
+    pairs = zip(hooks.items(), [None, *hooks.values()], strict=False)
+    return {key: hook for (key, hook), previous in pairs if not _is_idle_repeat(hook, previous)}
+
+
+def _is_idle_repeat(hook: object, previous: object) -> bool:
     code = getattr(hook, "__code__", None)
     if code is None or code is not getattr(previous, "__code__", None):
         return False
