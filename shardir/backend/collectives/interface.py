@@ -40,7 +40,9 @@ class CommGroup(Protocol):
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> Wait: ...
 
-    def all_gather(self, out: torch.Tensor, part: torch.Tensor, sizes: Sizes) -> Wait: ...
+    def all_gather(self, out: torch.Tensor, part: torch.Tensor, sizes: Sizes) -> Wait:
+        """`part` may be this rank's own part of `out`."""
+        ...
 
     def reduce_scatter(
         self, out: torch.Tensor, parts: torch.Tensor, sizes: Sizes, reduction: Reduction

@@ -126,11 +126,6 @@ class Packing:
         return tensor.reshape(self.count, -1)
 
 
-def concatenate(tensors: Tensors) -> torch.Tensor:
-    """Returns tensors end to end in one flat buffer. A single contiguous one is not copied."""
-    return _joined([tensor.reshape(-1) for tensor in tensors], [0] * len(tensors))
-
-
 def _gaps(sizes: Sequence[int], dtype: torch.dtype) -> list[int]:
     """Returns how many elements must follow each tensor for the next one to be aligned."""
     multiple = max(ALIGNMENT // dtype.itemsize, 1)

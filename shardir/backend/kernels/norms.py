@@ -34,12 +34,21 @@ def rms_norm_gradients(
     scale = scale.reshape(-1, 1).to(dtype)
     rows = grad.reshape(-1, size).to(dtype)
     gains = rows.new_ones(size) if weight is None else weight.reshape(size).to(dtype)
-    normed = x.reshape(-1, size) * scale
-    products = rows * normed
-    weight_grad = None
-    if mask[1] and weight is not None:
-        weight_grad = products.sum(0).view(shape).to(weight.dtype)
-    # The norm undoes any change along the row itself, so that part of the gradient is taken out.
-    along_row = products.mv(gains).unsqueeze(1)
-    x_grad = (rows * gains).addcmul_(normed, along_row, value=-1 / size).mul_(scale)
-    return x_grad.view(x.shape).to(x.dtype), weight_grad
+    wants_weight = mask[1] and weight is not None
+    # With means of zero, layer norm's kernel does the same in one pass, but for one term: it also
+    # takes each row's mean out of the gradient.
+    x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward.default(
+        rows,
+        x.reshape(-1, size).to(dtype),
+        [size],
+        torch.zeros_like(scale),
+        scale,
+        gains,
+        None,
+        [True, wants_weight, False],
+    )
+    x_grad.add_(rows.mv(gains).unsqueeze(1).mul_(scale), alpha=1 / size)
+    x_grad = x_grad.view(x.shape).to(x.dtype)
+    if weight is None or not wants_weight:
+        return x_grad, None
+    return x_grad, weight_grad.view(shape).to(weight.dtype)

@@ -45,10 +45,9 @@ def of_aten(heap: Heap, op: AtenOp) -> list[BufferView]:
     if name not in TAKE_ANY_STRIDES:
         for operand in op.operands:
             heap.contiguous(operand)
-    if name == "_fused_rms_norm_backward":
-        # On the CPU it is several kernels, which compute in fp32.
-        widening = 2 if tensor_of(first).dtype in ("f16", "bf16") else 1
-        heap.allocate(2 * largest_bytes(first) * widening)
+    if name == "_fused_rms_norm_backward" and tensor_of(first).dtype in ("f16", "bf16"):
+        # The CPU's kernel takes both operands in fp32, and gives its result so.
+        heap.allocate(3 * 2 * largest_bytes(first))
     return [heap.new(result) for result in op.results]
 
 
@@ -142,7 +141,7 @@ def _transfer(heap: Heap, op: ops.CommunicationOp, batch: Sequence[int]) -> list
     is_flat = is_alone and not is_all_to_all and _lies_in_order(*op.layouts[batch[0]])
     if is_alone and (is_gather or is_flat):
         heap.keep(heap.contiguous(operands[0]).allocation, done)
-    else:
+    elif not is_gather:  # which packs straight into the buffer that it fills
         heap.keep(heap.allocate(sum(map(largest_bytes, operands)), kind, is_copy=True), done)
     if isinstance(op, ops.ReduceScatterOp):
         return _in_one_buffer(heap, results, None, is_copy=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from shardir.backend.collectives.packing import FlatBuffer, Tensors, concatenate
+from shardir.backend.collectives.packing import FlatBuffer, Tensors
 from shardir.backend.collectives.transfers.base import Pending, Transfer, after, unpacked_after
 
 
@@ -72,10 +72,15 @@ class AllGather(GroupTransfer):
         self.incoming = self._packing((each.target, each.source) for each in self.collectives)
 
     def __call__(self, tensors: Tensors, into: Tensors | None = None) -> Pending:
-        part = concatenate(tensors)
         incoming = self.incoming
+        first = tensors[0]
+        buffer = into[0].view(-1) if into and incoming.is_flat else first.new_empty(incoming.total)
+        if len(tensors) == 1:
+            part = first.contiguous().view(-1)
+        else:  # packed where it belongs, which saves a buffer and a copy
+            part = buffer.split_with_sizes(incoming.sizes)[self.index]
+            torch.cat([tensor.reshape(-1) for tensor in tensors], out=part)
         self._count_sent(part, part.numel() * (len(self.group.ranks) - 1))
-        buffer = into[0].view(-1) if into and incoming.is_flat else part.new_empty(incoming.total)
         wait = self.group.all_gather(buffer, part, incoming.sizes)
         return unpacked_after(wait, incoming, buffer, into)
 
