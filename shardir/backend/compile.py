@@ -86,7 +86,7 @@ class RankProgram:
         """Returns the graphs for these values of the symbols, and lowers new ones if none fit."""
         values = dict(zip(self._examples, numbers, strict=True))
         for case in self.cases:
-            if all(guard.holds(values) for guard in guards_of(case.local)):
+            if all(guard.holds(values) for guard in case.guards):
                 return case
         return self._lower(values)
 

@@ -33,6 +33,7 @@ from shardir.backend.lowering.lifting import lift_state
 from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.backend.targets import inductor
 from shardir.dialects.dist.origin import error_at
+from shardir.dialects.dist.symbols import guards_of
 from shardir.dialects.module import STARTUP, entry_of, functions_of
 from shardir.interop.private.kernels import without_autograd
 from shardir.interop.private.profiler import is_profiling
@@ -106,6 +107,8 @@ class RankGraphs:
         self._dispatch = nullcontext if is_compiled else without_autograd
         entry = entry_of(local)
         run_passes(local, [Fuse()])
+        self.guards = guards_of(local)
+        """The conditions on the symbols under which these graphs are right."""
         self._constants, _ = self._emit(hoist_constants(local, self._kept, env.changing))
         lift_state(entry, functions_of(local))
         compiler = partial(inductor.with_compiled_segments, symbols) if is_compiled else None

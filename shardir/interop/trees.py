@@ -6,6 +6,7 @@ Unlike torch's pytrees, such a tree is plain data, so a program's text can hold 
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import repeat
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +28,8 @@ Path = tuple[str | int, ...]
 """The keys and positions that lead from the root to a leaf."""
 
 _PLAIN = (type(None), bool, int, float, str)
+_PLAIN_TYPES = frozenset(_PLAIN)
+_SEQUENCES = (tuple, list)
 
 _types: dict[str, type] = {}
 """The record types that this process has flattened. A name in a program leads to no other."""
@@ -60,6 +63,8 @@ def flatten(
     tensors: list[torch.Tensor] = []
 
     def visit(item: Any) -> Tree:
+        if type(item) in _PLAIN_TYPES:
+            return {"kind": "value", "value": item}
         if isinstance(item, torch.Tensor):
             tensors.append(item)
             if marks_host and item.is_cpu:
@@ -122,24 +127,32 @@ def match(
 
     Each symbolic value of the tree is added to `numbers`, with what stands in its place.
     """
-    if tree["kind"] == "tensor":
-        return [value] if isinstance(value, torch.Tensor) else None
-    if tree["kind"] == "value":
-        if numbers is not None and isinstance(tree["value"], Symbolic):
-            numbers.append((tree["value"], value))
-            return []
-        return [] if type(value) is type(tree["value"]) and value == tree["value"] else None
-    if tree["kind"] == "dict":
+    tensors: list[torch.Tensor] = []
+    return tensors if _matches(tree, value, tensors, numbers) else None
+
+
+def _matches(
+    tree: Tree, value: Any, tensors: list[torch.Tensor], numbers: list[tuple[Symbolic, Any]] | None
+) -> bool:
+    """Does `match`, and adds what it finds to `tensors` and `numbers`."""
+    kind = tree["kind"]
+    if kind == "tensor":
+        tensors.append(value)
+        return isinstance(value, torch.Tensor)
+    if kind == "value":
+        expected = tree["value"]
+        if numbers is not None and isinstance(expected, Symbolic):
+            numbers.append((expected, value))
+            return True
+        return type(value) is type(expected) and value == expected
+    if kind == "dict":
         fields = fields_of(value)
         if fields is None or set(fields) != set(tree["keys"]):
-            return None
+            return False
         value = [fields[key] for key in tree["keys"]]
-    if not isinstance(value, tuple | list) or len(value) != len(tree["items"]):
-        return None
-    parts = [match(item, part, numbers) for item, part in zip(tree["items"], value, strict=True)]
-    if any(part is None for part in parts):
-        return None
-    return [tensor for part in parts for tensor in part or ()]
+    if not isinstance(value, _SEQUENCES) or len(value) != len(tree["items"]):
+        return False
+    return all(map(_matches, tree["items"], value, repeat(tensors), repeat(numbers)))
 
 
 def paths(tree: Tree) -> list[Path]:
@@ -153,8 +166,10 @@ def paths(tree: Tree) -> list[Path]:
 
 def in_same_order(tree: Tree, value: Any) -> bool:
     """Returns whether a value that matches the tree also has its keys in the tree's order."""
+    if "items" not in tree:
+        return True
     if tree["kind"] != "dict":
-        return not isinstance(value, tuple | list) or all(map(in_same_order, tree["items"], value))
+        return not isinstance(value, _SEQUENCES) or all(map(in_same_order, tree["items"], value))
     fields = fields_of(value) or {}
     return tuple(fields) == tree["keys"] and all(map(in_same_order, tree["items"], fields.values()))
 
@@ -235,6 +250,10 @@ def _is_mapping(value: object) -> bool:
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
     """Returns the entries of a mapping, a named tuple or a dataclass, or None for anything else."""
+    if type(value) in _PLAIN_TYPES:
+        return None
+    if type(value) is dict and _PLAIN_TYPES.issuperset(map(type, value)):
+        return value
     if _is_mapping(value):
         if odd := [key for key in value if not isinstance(key, _PLAIN)]:
             raise ShardirError(

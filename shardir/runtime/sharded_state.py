@@ -14,6 +14,7 @@ from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import mesh_of, states_of
 from shardir.interop.dtypes import DTYPES
 from shardir.passes.sharding.zero import zero_axes, zero_layout
+from shardir.support.caches import shape_cache
 from shardir.support.errors import ShardirError, did_you_mean
 
 _zero_layout = lru_cache(maxsize=4096)(zero_layout)
@@ -186,6 +187,7 @@ class ShardedState:
         return [entry for entry in self.entries.values() if entry.role in roles]
 
 
+@shape_cache
 def on_processes(layout: Layout) -> Layout:
     """Returns the same layout on the mesh without its microbatch axis.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -59,6 +59,8 @@ class Shards:
 
     def lies_beside(self, other: Shards) -> bool:
         """Returns whether both are on the same ranks and device, so that one op can take both."""
+        if self.world is other.world and self.layout.mesh is other.layout.mesh:
+            return True
         here, there = ((s.layout.mesh, s.world.ranks, s.world.device) for s in (self, other))
         return here == there
 
@@ -73,7 +75,7 @@ class Shards:
 
     def resharded(self, layout: Layout) -> Shards:
         """Returns the same value in another layout. The shards may be views of these."""
-        if layout == self.layout:
+        if layout is self.layout or layout == self.layout:
             return self
 
         def move(rank: int) -> torch.Tensor:
@@ -85,13 +87,17 @@ class Shards:
             about = f"a reshard of {self.name}"
             with self.world.in_step(about, lambda: {"layouts": (self.layout, layout)}):
                 moved = self.world.run(move)
-        return replace(self, layout=layout, tensors=dict(zip(self.world.ranks, moved, strict=True)))
+        return Shards(
+            self.world, layout, dict(zip(self.world.ranks, moved, strict=True)), self.name
+        )
 
     def reduced(self) -> Shards:
         """Returns the value with no partial sum left.
 
         A scalar goes to every rank, so that one rank alone can print it.
         """
+        if self.layout.shape and not self.layout.partial:
+            return self
         layout = self.layout.with_partial(())
         return self.resharded(layout if layout.shape else layout.on(()))
 
@@ -110,7 +116,7 @@ class Shards:
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Shards:
         tensors = {rank: function(shard) for rank, shard in self.tensors.items()}
-        return replace(self, tensors=tensors)
+        return Shards(self.world, self.layout, tensors, self.name)
 
 
 class ShardedTensor(torch.Tensor):

@@ -28,7 +28,7 @@ def batch_details(
         details["fn="] = _name_of(fn)
     if not local:
         tensors, tree = trees.flatten(batch)
-        details.update(_leaves(tree, iter(tensors), "batch"))
+        _add_leaves(details, tree, iter(tensors), "batch")
     if hyperparameters:
         for group, values in hyperparameters.current().items():
             details |= {f"{name} of parameter group {group}": x for name, x in values.items()}
@@ -49,16 +49,16 @@ def _name_of(fn: object) -> str:
     return f"{code.co_qualname} on line {code.co_firstlineno}" if code else type(fn).__name__
 
 
-def _leaves(
-    tree: trees.Tree, tensors: Iterator[torch.Tensor], path: str
-) -> Iterator[tuple[str, str]]:
-    """Yields the path and the text of each leaf, such as `batch['ids']` and `int64[4, 128]`."""
+def _add_leaves(
+    details: Details, tree: trees.Tree, tensors: Iterator[torch.Tensor], path: str
+) -> None:
+    """Adds the text of each leaf under its path, such as `int64[4, 128]` under `batch['ids']`."""
     if tree["kind"] == "tensor":
         tensor = next(tensors)
-        yield path, f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+        details[path] = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     elif tree["kind"] == "value":
-        yield path, repr(tree["value"])
+        details[path] = repr(tree["value"])
     else:
         keys = tree.get("keys", range(len(tree["items"])))
         for key, item in zip(keys, tree["items"], strict=True):
-            yield from _leaves(item, tensors, f"{path}[{key!r}]")
+            _add_leaves(details, item, tensors, f"{path}[{key!r}]")

@@ -18,7 +18,7 @@ from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.mesh import Axis, Coords, Mesh
-from shardir.dialects.sizes import Size, Values, estimate, evaluate
+from shardir.dialects.sizes import Size, Values, estimate, evaluate, symbols_in
 from shardir.support.caches import shape_cache
 from shardir.support.errors import ShardirError
 
@@ -127,9 +127,13 @@ class Layout:
 
     def evaluated(self, values: Values) -> Layout:
         """Returns the layout in a step that gives the symbols these values."""
-        return self.with_dims(
-            tuple(Factor(evaluate(size, values), axes) for size, axes in dim) for dim in self.dims
-        )
+        names = self._symbol_names
+        return _evaluated(self, *map(values.__getitem__, names)) if names else self
+
+    @cached_property
+    def _symbol_names(self) -> tuple[str, ...]:
+        sizes = [factor.size for dim in self.dims for factor in dim]
+        return tuple(symbol.name for symbol in symbols_in(sizes))
 
     @property
     def at_examples(self) -> Layout:
@@ -232,6 +236,15 @@ def _canonical(
     fixed.sort(key=lambda item: mesh.axes.index(item[0]))
     dims = tuple(map(algebra.canonical, dims))
     return _interned(Layout(mesh, dims, pending, reduction if pending else "sum", tuple(fixed)))
+
+
+@shape_cache
+def _evaluated(layout: Layout, *numbers: int) -> Layout:
+    """Does `Layout.evaluated`, once for all tensors of one layout, as those of a KV cache are."""
+    values = dict(zip(layout._symbol_names, numbers, strict=True))
+    return layout.with_dims(
+        tuple(Factor(evaluate(size, values), axes) for size, axes in dim) for dim in layout.dims
+    )
 
 
 @shape_cache

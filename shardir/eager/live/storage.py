@@ -62,7 +62,8 @@ class Storage:
     @property
     def copies(self) -> tuple[Shards, ...]:
         """The copies, after any work that was put off. Reading them may be collective."""
-        self.settle()
+        if self.unsettled:
+            self.unsettled()
         return self._copies
 
     @copies.setter
@@ -94,7 +95,10 @@ class Storage:
     def copy_for(self, dtype: torch.dtype | None = None) -> Shards:
         """Returns the copy that has `dtype`, by default the storage's, or else the best."""
         dtype = dtype or self.dtype
-        return next((copy for copy in self.copies if copy.dtype == dtype), self.best)
+        copies = self.copies
+        if len(copies) == 1:
+            return copies[0]
+        return next((copy for copy in copies if copy.dtype == dtype), copies[0])
 
     def read(self, dtype: torch.dtype | None = None) -> Shards:
         """Returns the value in `dtype`.

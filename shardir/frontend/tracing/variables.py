@@ -103,6 +103,10 @@ def bind(pairs: Iterable[tuple[Any, Any]], values: dict[str, Any]) -> bool:
     """
     derived = []
     for declared, actual in pairs:
+        if type(declared) is int and type(actual) is int:  # as most dims are
+            if declared != actual:
+                return False
+            continue
         if kind_of(actual) is not (float if isinstance(declared, Number) else int):
             return False
         symbol, factor = _as_multiple(declared)
