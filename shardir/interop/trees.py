@@ -250,9 +250,10 @@ def _is_mapping(value: object) -> bool:
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
     """Returns the entries of a mapping, a named tuple or a dataclass, or None for anything else."""
-    if type(value) in _PLAIN_TYPES:
+    kind: type = type(value)
+    if kind in _PLAIN_TYPES:
         return None
-    if type(value) is dict and _PLAIN_TYPES.issuperset(map(type, value)):
+    if kind is dict and _PLAIN_TYPES.issuperset(map(type, value)):
         return value
     if _is_mapping(value):
         if odd := [key for key in value if not isinstance(key, _PLAIN)]:
