@@ -41,6 +41,7 @@ def reward(completion_ids, **_):
 
 def saved(model, folder):
     """The path of the model as if it were pretrained, which includes a cache for `generate`."""
+    transformers.logging.disable_progress_bar()
     path = str(Path(folder) / "model")
     model.config.use_cache = model.generation_config.use_cache = True
     model.save_pretrained(path)

@@ -1,5 +1,7 @@
 """LSTMs, GRUs and RNNs: one op a layer, whatever the length."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
@@ -62,6 +64,21 @@ def test_a_new_length_compiles_nothing(name):
     compiles = step.compiles
     train_on_lengths(step, eager, [3, 40])
     assert step.compiles == compiles == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [({}, 1), (dict(recompute="layer"), 2), (dict(memory_limit="1GB"), 2)],
+    ids=["plain", "recompute", "memory_limit"],
+)
+def test_a_layer_runs_again_only_to_save_memory(options, runs, monkeypatch):
+    def make():
+        return Tagger(nn.GRU(4, 3, batch_first=True))
+
+    step = assert_parity(make, batch, Mesh(dp=1), steps=1, plan={}, **options)
+    monkeypatch.setattr(torch, "gru", kernel := Mock(wraps=torch.gru))
+    step(batch())
+    assert kernel.call_count == runs
 
 
 class FromState(nn.Module):

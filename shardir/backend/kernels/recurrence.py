@@ -1,7 +1,7 @@
 """Runs one direction of one recurrent layer in torch's own kernel, which is oneDNN's or cuDNN's.
 
-What those keep for their backward pass has a size that no type could declare. So nothing is kept,
-and the backward pass runs the layer again.
+What those keep for their backward pass has a size that no type could declare. So it stays in an
+autograd graph, which `Recurrence.recorded` hands out.
 """
 
 import warnings
@@ -9,12 +9,24 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardir.interop.private.kernels import with_autograd
+
+
+class RecordedRun(NamedTuple):
+    """One run of a layer, with autograd's graph from its `inputs` to its `results`."""
+
+    inputs: Sequence[Tensor]
+    results: Sequence[Tensor]
+
+    def backward(self, grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Returns the gradients of the inputs, given those of the results, and frees the graph."""
+        with with_autograd():
+            return gradients_of(self.inputs, self.results, grads)
 
 
 @dataclass(frozen=True)
@@ -55,15 +67,12 @@ class Recurrence:
                 batch_first=False,
             )
 
-    def backward(
-        self, operands: Sequence[Tensor], grads: Sequence[Tensor], wanted: Sequence[bool]
-    ) -> tuple[Tensor, ...]:
-        """Returns the gradients of the `wanted` operands, given those of the forward's results."""
+    def recorded(self, operands: Sequence[Tensor], wanted: Sequence[bool]) -> RecordedRun:
+        """Runs the layer so that the gradients of the `wanted` operands can follow."""
         with with_autograd():
             pairs = zip(operands, wanted, strict=True)
             leaves = [operand.detach().requires_grad_(is_wanted) for operand, is_wanted in pairs]
-            results = self.forward(leaves)
-            return gradients_of(list(compress(leaves, wanted)), results, grads)
+            return RecordedRun(list(compress(leaves, wanted)), self.forward(leaves))
 
 
 def gradients_of(

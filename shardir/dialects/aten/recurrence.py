@@ -6,8 +6,8 @@
 are those of `nn.LSTM`, `nn.GRU` or `nn.RNN`, in their order there. The kernel runs under
 `torch.autocast` if `autocast` names a dtype.
 
-`recurrence_backward` takes the same operands, and then a gradient for each result. It gives the
-gradients of those operands that `wanted` marks.
+`recurrence_backward` takes the same operands, then `y`, and then a gradient for each result. It
+gives the gradients of those operands that `wanted` marks. `y` tells which forward op it belongs to.
 """
 
 from itertools import compress
@@ -24,6 +24,7 @@ _LAYER = (
     "x: Tensor, state: List[Tensor], weights: List[Tensor], cell: str, has_biases: bool, "
     "autocast: Optional[ScalarType]"
 )
+_GRADIENTS = "out: Tensor, grads: List[Tensor], wanted: List[bool]"
 
 
 @define("recurrence", own=f"({_LAYER}) -> many")
@@ -31,7 +32,7 @@ def recurrence(op: Signature) -> Rule:
     return op.rule((_operands(op), list(map(_labels, op.outputs))))
 
 
-@define("recurrence_backward", own=f"({_LAYER}, grads: List[Tensor], wanted: List[bool]) -> many")
+@define("recurrence_backward", own=f"({_LAYER}, {_GRADIENTS}) -> many")
 def recurrence_backward(op: Signature) -> Rule:
     operands = _operands(op)
     return op.rule((operands, list(compress(operands, op.args["wanted"]))), reduce="sum")

@@ -26,7 +26,9 @@ _LAYER = (
 )
 _LIBRARY = torch.library.Library("shardir", "FRAGMENT")
 _LIBRARY.define(f"recurrence({_LAYER}) -> Tensor[]")
-_LIBRARY.define(f"recurrence_backward({_LAYER}, Tensor[] grads, bool[] wanted) -> Tensor[]")
+_LIBRARY.define(
+    f"recurrence_backward({_LAYER}, Tensor out, Tensor[] grads, bool[] wanted) -> Tensor[]"
+)
 FORWARD: Any = torch.ops.shardir.recurrence.default
 BACKWARD: Any = torch.ops.shardir.recurrence_backward.default
 
@@ -95,16 +97,18 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Recurrence, *operands: Tensor) -> tuple[Tensor, ...]:
         ctx.layer = layer
-        ctx.save_for_backward(*operands)
-        return tuple(FORWARD(*_arguments(layer, operands)))
+        y, *last = FORWARD(*_arguments(layer, operands))
+        ctx.save_for_backward(*operands, y.clone())  # the model may write to `y`
+        return y, *last
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        *operands, y = ctx.saved_tensors
         wanted = ctx.needs_input_grad[1:]
         if torch.is_grad_enabled():  # `create_graph=True`: the gradient is differentiated in turn
-            found = _unrolled_gradients(ctx.layer, ctx.saved_tensors, grads, wanted)
+            found = _unrolled_gradients(ctx.layer, operands, grads, wanted)
         else:
-            found = BACKWARD(*_arguments(ctx.layer, ctx.saved_tensors), grads, wanted)
+            found = BACKWARD(*_arguments(ctx.layer, operands), y, grads, wanted)
         gradients = iter(found)
         return None, *(next(gradients) if is_wanted else None for is_wanted in wanted)
 

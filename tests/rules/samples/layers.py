@@ -304,5 +304,5 @@ def recurrence_backward():
         grads = [real(*result.shape) for result in results]
         wanted = [index != 1 for index in range(len(operands))]
         gradients = torch.autograd.grad(results, [operands[0], *operands[2:]], grads)
-        inputs = [*_detached(operands), *grads]
+        inputs = [*_detached([*operands, results[0]]), *grads]
         yield own("recurrence_backward", inputs, *gradients, wanted=wanted, **attributes)
