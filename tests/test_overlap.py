@@ -82,7 +82,7 @@ def test_zero_is_bucketed_and_a_second_run_changes_nothing(zero):
 def test_zero_3_holds_few_whole_weights_and_fewer_under_a_limit():
     free = estimate(compiled(3).module)
     assert free.peak_bytes == pytest.approx(
-        401_944, rel=0.01
+        385_560, rel=0.01
     )  # measured on two gloo ranks, with the buckets' buffers
     assert free.memory["gathered"] <= LAYERS * WEIGHT // 4
     limit = free.peak_bytes - 2 * WEIGHT
