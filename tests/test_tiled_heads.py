@@ -111,3 +111,13 @@ def test_8000_tokens_peak_under_half_their_logits():
         model(input_ids=tokens, labels=tokens, fused_lm_head=True).loss.backward()
     print(f"the peak is {live.peak / (8000 * 65536 * 4):.2f} of the logits")
     assert 0.05 < live.peak / (8000 * 65536 * 4) <= 0.5
+
+
+def test_a_head_with_few_labels_takes_fewer_tiles_until_it_outgrows_them(tilings):
+    model, eager = shardir.distribute(model_with_head(256), Mesh(dp=1)), model_with_head(256)
+    tokens = seeded(lambda: torch.randint(200, (4, 32)))
+    for labelled in (2, 3, 12):
+        labels = tokens.masked_fill(torch.arange(32) < 32 - labelled, -100)
+        batch = dict(input_ids=tokens, labels=labels, fused_lm_head=True)
+        assert_close(model(**batch).loss, eager(**batch).loss)
+    assert tilings == [8, 8]  # the dense form and the second packed one: the first needs no tiles

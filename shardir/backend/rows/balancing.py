@@ -89,9 +89,9 @@ def _row_costs(rows: Rows, cost: float, pair_cost: float, starts: Table | None) 
 
 
 def _dense_cost(rows: Rows, cost: float, pair_cost: float, starts: Table | None) -> float:
-    """Returns the mean work of a whole example, but for its last row, which a causal model never needs.
+    """Returns the mean work of a whole example, without its last row.
 
-    To pack a full batch for the sake of that row alone would not pay.
+    A causal model never needs that row, but to pack a full batch for its sake would not pay.
     """
     length = max(rows.shape[1] - 1, 1)
     keys = (length + 1) / 2 - (0 if starts is None else starts[:, :length].mean())
@@ -132,8 +132,8 @@ def _fits(part: Table, sets: Sequence[Rows], parts: int, examples: int) -> bool:
 def _dealt(chain: Chain, parts: int) -> Table:
     """Returns a part for each unit.
 
-    The largest run of linked units goes to the emptiest part. A run that would overfill that is cut,
-    if its prefix costs less to compute twice than the other parts would wait.
+    The largest run of linked units goes to the emptiest part. A run that would overfill that is
+    cut, if its prefix costs less to compute twice than the other parts would wait.
     """
     before = np.concatenate([[0], np.cumsum(chain.costs - chain.links)]).tolist()
     links = chain.links.tolist()

@@ -58,7 +58,7 @@ def pack(
 def _dealt(
     held: Table, part: Table, parts: int, multiple_of: int, least: int
 ) -> tuple[Table, Table, Table]:
-    """Returns the source for rows that are sorted by part, each row's slot, and the parts' sizes."""
+    """Returns the source for rows that are sorted by part, their slots, and the parts' sizes."""
     counts = np.bincount(part, minlength=parts)
     sizes = np.maximum(-(-counts // multiple_of) * multiple_of, least)
     starts = counts.cumsum() - counts

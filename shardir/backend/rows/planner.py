@@ -37,7 +37,7 @@ _KERNELS = {kind: _kernel(name) for name, kind in ROW_OPS.items()}
 
 
 class Indices(NamedTuple):
-    """A batch's plan: the step's further arguments, and the values of the symbols in their sizes."""
+    """A batch's plan: the step's further arguments, and the symbols in their sizes."""
 
     tensors: list[torch.Tensor]
     by_part: dict[str, list[int]]

@@ -11,7 +11,7 @@ from shardir.passes.skipping.sites import Sites
 
 
 def what_keeps_rows(sites: Sites) -> list[str]:
-    """Returns a sentence for the op that keeps the padding, and one for that which keeps repeats."""
+    """Returns a sentence for the op that keeps the padding, and one for what keeps repeats."""
     reasons = []
     if isinstance(keeper := sites.needs.keeper, ReturnOp | YieldOp):
         reasons.append("an output has a value at every position")

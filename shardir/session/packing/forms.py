@@ -13,39 +13,24 @@ from weakref import WeakKeyDictionary
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.backend.rows.planner import Planning, RowPlanner
+from shardir.backend.rows.planner import Planning
 from shardir.comm.groups import PeerError
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.module import row_plan_of
 from shardir.interop.transfers import copied_to_host
 from shardir.passes.driver import run_passes
-from shardir.passes.order import PIPELINE
-from shardir.passes.pinning.pins import layouts_of
-from shardir.passes.remarks import muted
 from shardir.passes.skipping.skip_rows import SkipRows
 from shardir.runtime.executable import Executable, Form
-from shardir.runtime.row_arguments import RowDealer
 from shardir.runtime.shards import ShardedTensor
 from shardir.runtime.signature import Binding
-from shardir.session.compiler import compile_program, on_every_rank
+from shardir.session.compiler import on_every_rank
 from shardir.session.packing.deferral import Deferral
+from shardir.session.packing.packed import Packed
 from shardir.session.packing.savings import Savings, repays_packing
 from shardir.session.spread_batch import SpreadBatch
 from shardir.support.errors import ShardirError, ShardirWarning
 
 T = TypeVar("T")
-
-
-class _Packed:
-    """A program that `skip-rows` has packed, which can plan a batch before it is compiled."""
-
-    def __init__(self, module: ModuleOp) -> None:
-        plan = row_plan_of(module)
-        assert plan is not None
-        self.module = module
-        self.planner = RowPlanner(module, plan)
-        self.executable: Executable | None = None
-        self.dealer: RowDealer | None = None
 
 
 class Forms:
@@ -57,9 +42,9 @@ class Forms:
         """What keeps the rows that are not skipped."""
         self.deferral = Deferral(dense, planned)
         self._planned = planned
-        self._packed: dict[bool, _Packed | None] = {}
+        self._packed: dict[bool, Packed | None] = {}
         if planned is None:
-            self._packed[False] = _Packed(dense.module)
+            self._packed[False] = Packed(dense.module, is_compiled=True)
             self.reasons = record_of(dense.module).rows_kept or ()
 
     def choose(
@@ -72,25 +57,17 @@ class Forms:
     ) -> Form:
         """Returns the form that suits a batch, and adds to `savings`. Collective."""
         defers = self.deferral.is_on
-        packed = self._packed_form(dense, defers)
-        if packed is None:
-            savings.reasons = self.reasons
-            return _form(dense, leaves, binding, rows)
-        leaves, planning = _plan(dense, packed, leaves, binding, rows)
-        executable = dense if self._planned is None else packed.executable
-        is_wanted = self._planned is None or repays_packing(planning.work)
-        if is_wanted and executable is None:
-            executable = self._attempt(defers, lambda: _compile(dense, packed))
+        form = None
+        if packed := self._packed_form(dense, defers):
+            leaves, planning = _plan(dense, packed, leaves, binding, rows)
+            if self._planned is None or repays_packing(planning.work):
+                indices = planning.finish()
+                form = self._attempt(defers, lambda: packed.form(dense, leaves, binding, indices))
+            savings.add(planning.work, is_packed=form is not None)
+            self.deferral.runs += defers and form is not None
         savings.reasons = self.reasons
-        savings.add(planning.work, is_packed=is_wanted and executable is not None)
-        if not is_wanted or executable is None:
-            return _form(dense, leaves, binding, rows)
-        self.deferral.runs += defers
-        packed.dealer = packed.dealer or RowDealer(executable.module, dense.world.ranks)
-        dealt = packed.dealer.deal(planning.finish(), binding.symbols)
-        batch = leaves[: len(packed.planner.plan.args)]
-        own = executable.signature.bind(batch, binding.symbols)
-        return _form(executable, leaves, own._replace(rows=dealt), rows)
+        executable, binding = form or (dense, binding)
+        return _form(executable, leaves, binding, rows)
 
     def share_skipped(self, dense: Executable, leaves: Sequence[Any], binding: Binding) -> float:
         """Returns the share of the work that a batch would skip. Collective."""
@@ -101,12 +78,12 @@ class Forms:
         work = packed.planner.start(tensors, binding.symbols).work
         return max(1 - work.packed / work.dense, 0) if repays_packing(work) else 0
 
-    def _packed_form(self, dense: Executable, defers: bool) -> _Packed | None:
+    def _packed_form(self, dense: Executable, defers: bool) -> Packed | None:
         if defers not in self._packed:
             self._packed[defers] = self._attempt(defers, lambda: self._skip_rows(dense, defers))
         return self._packed[defers]
 
-    def _skip_rows(self, dense: Executable, defers: bool) -> _Packed | None:
+    def _skip_rows(self, dense: Executable, defers: bool) -> Packed | None:
         assert self._planned is not None
         if dense.replays:
             raise ShardirError("a CUDA graph would have to be recorded for each count of rows")
@@ -114,7 +91,7 @@ class Forms:
         module = self._planned.clone() if defers else self._planned
         on_every_rank(dense.world, lambda: run_passes(module, [SkipRows(defer=defers)]))
         self.reasons = record_of(module).rows_kept or ()
-        return _Packed(module) if row_plan_of(module) else None
+        return Packed(module) if row_plan_of(module) else None
 
     def _attempt(self, defers: bool, make: Callable[[], T]) -> T | None:
         """Returns what `make` does. If that fails, as it then does on all ranks, rows stay."""
@@ -169,7 +146,7 @@ def _form(
 
 def _plan(
     dense: Executable,
-    packed: _Packed,
+    packed: Packed,
     leaves: Sequence[Any],
     binding: Binding,
     rows: SpreadBatch | None,
@@ -181,9 +158,8 @@ def _plan(
     reads = packed.planner.reads
     tensors = _on_host([leaves[index] for index in reads], rows)
     planning = packed.planner.start(tensors, binding.symbols)
-    if any(
-        leaves[index].is_cuda and not isinstance(leaves[index], ShardedTensor) for index in reads
-    ):
+    on_gpu = (leaves[index] for index in reads if leaves[index].is_cuda)
+    if not all(isinstance(leaf, ShardedTensor) for leaf in on_gpu):
         # The ranks compare a batch on the GPU only a step late, and must not part ways before that.
         with dense.world.in_step("the batch's rows", lambda: {"work of the batch": planning.work}):
             pass
@@ -198,14 +174,3 @@ def _on_host(leaves: Sequence[torch.Tensor], rows: SpreadBatch | None) -> list[t
     leaves = rows.values_of(leaves) if rows else leaves
     tensors = [x.full_tensor() if isinstance(x, ShardedTensor) else x.detach() for x in leaves]
     return tensors if all(tensor.is_cpu for tensor in tensors) else copied_to_host(tensors)
-
-
-def _compile(dense: Executable, packed: _Packed) -> Executable:
-    with muted():  # the dense form has had the same remarks
-        compile_program(packed.module, dense.world, layouts_of(dense.module), _AFTER_PLAN)
-    packed.executable = Executable(packed.module, dense.world, dense.envs, dense.backend)
-    dense.variants.append(packed.executable)
-    return packed.executable
-
-
-_AFTER_PLAN = PIPELINE.after("plan")
