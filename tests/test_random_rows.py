@@ -29,7 +29,9 @@ LOWEST = torch.finfo(torch.float64).min
 class Attention(nn.Module):
     def __init__(self, rng):
         super().__init__()
-        self.kind = rng.choice(["fused"] * 4 + ["bias", "added", "filled", "filled with -1e9"])
+        self.kind = rng.choice(
+            ["fused"] * 4 + ["bias", "added", "filled", "filled with -1e9", "sinks"]
+        )
         self.terms = [term for term in ("causal", "padding") if rng.random() < 0.8]
         self.terms += [term for term in ("window", "documents") if rng.random() < 0.15]
         self.is_cross = rng.random() < 0.1
@@ -50,6 +52,11 @@ class Attention(nn.Module):
             bias = self.bias(queries - keys + LONGEST).permute(2, 0, 1)
             bias = bias if seen is None else bias.masked_fill(~seen, -1e30)
             out = F.scaled_dot_product_attention(q, k, v, bias.expand(len(x), -1, -1, -1))
+        elif self.kind == "sinks":
+            scores = self.hidden(q @ k.transpose(2, 3) / 2, seen)
+            sinks = self.bias.weight[0].view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+            scores = torch.cat([scores, sinks], -1)
+            out = (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
         else:
             out = self.hidden(q @ k.transpose(2, 3) / 2, seen).softmax(-1) @ v
         return x + self.out(out.transpose(1, 2).flatten(2))

@@ -134,6 +134,7 @@ PLACEMENTS = {
     "ulysses": (llama, Mesh(dp=2, cp=2), dict(context_parallel="ulysses")),
     "stages": (llama, Mesh(pp=2), dict(microbatches=3)),
     "tiles": (llama, Mesh(dp=2), dict(tiles=2)),
+    "sinks": (partial(build, "gpt_oss", num_local_experts=4, **GQA), Mesh(dp=2), {}),
     "experts": (mixtral, Mesh(ep=2), {}),
     "dropout": (partial(build, "gpt2", dropout=0.1), Mesh(dp=2), dict(rng="exact")),
     "inductor": (llama, Mesh(dp=1), dict(backend="inductor")),

@@ -45,4 +45,7 @@ class StepFacts:
             return None
         if not lines:
             return HostRows(value, axes.examples[index], None, None)
-        return HostRows(value, axes.examples[index], lines[0][index], lines[0].window_at(index))
+        window = lines[0].window_at(index)
+        if window is None or window.overflows:
+            return None
+        return HostRows(value, axes.examples[index], lines[0][index], window)

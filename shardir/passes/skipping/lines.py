@@ -61,11 +61,13 @@ class Lines:
     def through(self, op: AtenOp, index: int, stretch: Stretch, may_slice: bool = False) -> Line:
         """Returns the line through `stretch` of the op's tensor at `index`.
 
-        With `may_slice`, it goes on through a slice of that very dim, where it changes its size.
+        With `may_slice`, it goes on through a slice of that very dim, or a column that is added to
+        it, where it changes its size.
         """
         key = op.rule, index, stretch, may_slice
         if key not in self._known:
-            line = _through_slice(op, index, stretch) if may_slice else None
+            resize = _through_cat if op.name == "aten.cat" else _through_slice
+            line = resize(op, index, stretch) if may_slice else None
             follow = _through_view if op.name == "aten.view" else _through_rule
             self._known[key] = line or follow(op, index, stretch) or _dead_end(op, index, stretch)
         return self._known[key]
@@ -122,6 +124,15 @@ def _through_slice(op: AtenOp, index: int, stretch: Stretch) -> Line | None:
         return None
     stretches = (None if shape[dim] == 1 else Stretch.whole(shape, dim) for shape in shapes)
     return Line(tuple(stretches), True, Slice(inner, start, size))
+
+
+def _through_cat(op: AtenOp, index: int, stretch: Stretch) -> Line | None:
+    """Follows the keys of scores that get one more column, as for an attention sink."""
+    shapes = [tensor_of(value).shape for value in tensors_of(op)]
+    adds_column = len(shapes) == 3 and len(shapes[0]) > 2 and shapes[1] == (*shapes[0][:-1], 1)
+    if not adds_column or index == 1 or stretch != Stretch.whole(shapes[index], -1):
+        return None
+    return Line((Stretch.whole(shapes[0], -1), None, Stretch.whole(shapes[2], -1)), True)
 
 
 def _start_of(op: AtenOp, length: Size, size: Size) -> Size | None:

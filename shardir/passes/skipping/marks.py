@@ -13,9 +13,9 @@ from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import Phase, phase_of
+from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.sizes import Size, always_at_most
-from shardir.passes.sharding.classes import weight_values
 from shardir.passes.skipping.batch_values import BatchValues
 from shardir.passes.skipping.lines import Line, Lines, Stretch
 from shardir.passes.skipping.row_sets import Window
@@ -48,7 +48,7 @@ class Marks:
         """A value has several if it pairs every example with every other."""
         self.positions: dict[SSAValue, dict[Stretch, Positions]] = {}
         """Attention's scores have two: the queries and the keys."""
-        self._weights = weight_values(step)
+        self._weights = _weights_in(step)
         ops = [op for op in step.body.block.ops if isinstance(op, AtenOp)]
         if host.examples != 1:
             for value, stretch in self._starts(batch, ops, dim=0):
@@ -126,7 +126,7 @@ class Marks:
             self.positions[value] = own | {stretch: mark}
             for other, there, shift in self._next_to(value, stretch, may_slice=True):
                 moved = mark if shift == 0 else replace(mark, start=mark.start + shift)
-                if there.size == stretch.size or _fits(moved, there):
+                if there.size == stretch.size or _fits(moved, there) or _widens(other, value):
                     pending.append((other, there, moved))
 
     def _next_to(
@@ -147,8 +147,23 @@ def shift_along(line: Line, index: int) -> Size:
     return line.slice.start if line.slice and line.slice.inner == index else 0
 
 
+def _weights_in(step: FuncOp) -> set[SSAValue]:
+    """Returns the values that are made from state alone, and not yet expanded over the batch."""
+    weights: set[SSAValue] = set()
+    for op in step.body.block.ops:
+        is_derived = op.operands and op.name != "aten.expand" and weights.issuperset(op.operands)
+        if is_derived or isinstance(op, LoadOp):
+            weights.update(op.results)
+    return weights
+
+
 def _fits(mark: Positions, stretch: Stretch) -> bool:
-    return always_at_most(0, mark.start) and always_at_most(mark.start + stretch.size, mark.length)
+    return always_at_most(0, mark.start) and not mark.window(stretch).overflows
+
+
+def _widens(result: SSAValue, scores: SSAValue) -> bool:
+    op = result.owner
+    return isinstance(op, AtenOp) and op.name == "aten.cat" and op.operands[0] is scores
 
 
 def _whole(value: SSAValue, dim: int) -> Stretch:

@@ -134,12 +134,15 @@ def _position_lines(op: AtenOp, marks: Marks) -> list[PositionLine]:
 
 def _checked(op: AtenOp, along: PositionLine, marks: Marks) -> PositionLine:
     """Returns the line as one that mixes positions, if its tensors disagree on which they are."""
+    mixing = replace(along, line=along.line._replace(is_independent=False))
+    if along.line.slice and along.window.overflows:
+        return mixing
     for index, value in enumerate(tensors_of(op)):
         stretch = along[index]
         if stretch and marks.has_examples(value):
             mark = marks.positions.get(value, {}).get(stretch)
             if mark is None or mark.window(stretch) != along.window_at(index):
-                return replace(along, line=along.line._replace(is_independent=False))
+                return mixing
     return along
 
 
@@ -149,6 +152,9 @@ def _works_by_row(op: AtenOp, axes: OpAxes) -> bool:
     (along,) = axes.positions
     line = along.line
     if not line.is_independent or (line.slice and not all(line.stretches)):
+        return False
+    windows = map(along.window_at, range(len(line.stretches)))
+    if any(window and window.overflows for window in windows):
         return False
     if not any(axes.examples):
         return True

@@ -29,7 +29,7 @@ def picked_by(op: AtenOp, facts: StepFacts, writes: int | None = None) -> Region
     for number, along in enumerate(axes.positions):
         table = op.operands[0] if writes is None else op.results[0]
         mark = facts.marks.positions.get(table, {}).get(indexed)
-        if indices and mark and along[0] == indexed:
+        if indices and mark and along[0] == indexed and not mark.window(indexed).overflows:
             return Region({number: RowSet.of(Picked(indices, mark.window(indexed)))})
     return WHOLE
 

@@ -31,7 +31,12 @@ class Window(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.size == self.length
+        return self.start == 0 and always_at_most(self.length, self.size)
+
+    @property
+    def overflows(self) -> bool:
+        """Whether it may have an added column, which no set of rows can speak of."""
+        return not always_at_most(self.start + self.size, self.length)
 
     def is_within(self, other: Window) -> bool:
         starts_later = always_at_most(other.start, self.start)

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.types import tensor_of
+from shardir.passes.attention.bias_terms import fill_of
 from shardir.passes.attention.positions import KEY, QUERY
 from shardir.passes.skipping.attentions import POSITIONS, Attention
 from shardir.passes.skipping.facts import StepFacts
@@ -19,7 +20,7 @@ from shardir.passes.skipping.lines import Stretch
 from shardir.passes.skipping.op_axes import OpAxes
 from shardir.passes.skipping.picks import picked_by
 from shardir.passes.skipping.regions import EMPTY, WHOLE, Link, Region
-from shardir.passes.skipping.row_sets import RowSet
+from shardir.passes.skipping.row_sets import Pattern, RowSet
 from shardir.passes.tiling.rows import tensors_of
 
 SOFTMAXES = ("aten._softmax", "aten._safe_softmax")
@@ -91,20 +92,31 @@ class Supports:
 
     def _own_region(self, op: AtenOp) -> Region:
         """Returns where an op gives more than zeros, for a reason other than being linear."""
-        axes = self._facts.axes[op]
         if op.name in _TARGETS and not op.arg("reduction"):
             return self.where(op, _TARGETS[op.name], zero=op.arg("ignore_index"))
-        if op.name in SOFTMAXES and (pattern := self._facts.visibility.of_softmax(op)):
-            shape = tensor_of(op.operands[0]).shape
-            lines = [along[0] for along in axes.positions]
-            queries, keys = (lines.index(Stretch.whole(shape, dim)) for dim in (QUERY, KEY))
-            return Region(WHOLE.sets, Link(queries, keys, pattern))
-        # That gradient has the softmax's result as a factor.
+        if op.name in SOFTMAXES or _is_argmax(op):
+            return self._seen_keys(op, 0, self._facts.visibility.of_softmax(op))
+        # A softmax's gradient has its result as a factor, and a maximum's goes where that was.
         if op.name == "aten._softmax_backward_data" and (link := self.of(op.operands[1]).link):
-            lines = [along[1] for along in axes.positions]
-            ends = lines.index(link.queries), lines.index(link.keys)
-            return Region(WHOLE.sets, Link(*ends, link.pattern))
+            is_as_made = link.keys == Stretch.whole(tensor_of(op.operands[1]).shape, KEY)
+            return self._seen_keys(op, 1, link.pattern if is_as_made else None)
+        if op.name == "aten.scatter" and fill_of(op.operands[0]) == 0:
+            peak = op.operands[1].owner
+            is_same_dim = op.signature.dim() == len(tensor_of(op.operands[0]).shape) - 1
+            if isinstance(peak, AtenOp) and _is_argmax(peak) and is_same_dim:
+                link = self.of_ops.get(peak, WHOLE).link
+                return self._seen_keys(op, len(op.operands), link and link.pattern)
         return WHOLE
+
+    def _seen_keys(self, op: AtenOp, index: int, pattern: Pattern | None) -> Region:
+        """Returns the part of an op's work at the keys that its tensor of scores at `index` sees."""
+        shape = tensor_of(tensors_of(op)[index]).shape
+        lines = [along[index] for along in self._facts.axes[op].positions]
+        ends = [Stretch.whole(shape, dim) for dim in (QUERY, KEY)] if len(shape) > 1 else []
+        if pattern is None or not ends or not all(end in lines for end in ends):
+            return WHOLE
+        queries, keys = map(lines.index, ends)
+        return Region(WHOLE.sets, Link(queries, keys, pattern))
 
     def _add_attention(self, attention: Attention) -> None:
         op = attention.op
@@ -114,6 +126,10 @@ class Supports:
         for index, result in enumerate(op.results[:3], len(op.operands)):
             rows = keys if attention.is_by_key(index) else queries
             self._of_values[result] = Region({sequence_in(op, index): rows})
+
+
+def _is_argmax(op: AtenOp) -> bool:
+    return op.name == "aten.max" and len(op.results) == 2
 
 
 def extent_of(axes: OpAxes) -> Region:

@@ -16,7 +16,7 @@ from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.sizes import always_at_most
 from shardir.passes.attention.bias_terms import fill_of, mask_terms_of
-from shardir.passes.attention.mask_terms import Term, terms_of
+from shardir.passes.attention.mask_terms import Term, terms_of, varies_along
 from shardir.passes.attention.positions import KEY, QUERY
 from shardir.passes.cost.compute import is_product
 from shardir.passes.skipping.lines import Stretch
@@ -86,7 +86,7 @@ class Visibility:
         return hiding
 
     def of_softmax(self, op: AtenOp) -> Pattern | None:
-        """Returns the keys that have a weight after a softmax over scores, if masks limit them."""
+        """Returns the keys that count in a softmax or a maximum over scores, if masks limit them."""
         value = op.operands[0]
         scores = self._as_scores(value)
         if scores is None or op.signature.dim() != len(scores.shape) - 1:
@@ -132,7 +132,9 @@ class Visibility:
         """Returns the operands whose masks stay in force, and adds the op's own to `hiding`."""
         if op.name in ("aten.to", "aten.expand") or (op.name == "aten.add" and _is_plain_sum(op)):
             return [(operand, scores) for operand in op.operands]
-        if op.name == "aten.view":
+        if op.name == "aten.sub" and _is_plain_sum(op) and not varies_along(op.operands[1], KEY):
+            return [(op.operands[0], scores)]  # a softmax does not see such a shift
+        if op.name in ("aten.view", "aten.cat"):
             before = self._as_scores(op.operands[0])
             return [(op.operands[0], before)] if before and before[2:] == scores[2:] else []
         if (selection := _selection(op)) is None:
