@@ -30,11 +30,12 @@ class Attention(nn.Module):
     def __init__(self, rng):
         super().__init__()
         self.kind = rng.choice(
-            ["fused"] * 4 + ["bias", "added", "filled", "filled with -1e9", "sinks"]
+            ["fused"] * 4 + ["bias", "added", "subtracted", "filled", "filled with -1e9", "sinks"]
         )
         self.terms = [term for term in ("causal", "padding") if rng.random() < 0.8]
         self.terms += [term for term in ("window", "documents") if rng.random() < 0.15]
         self.is_cross = rng.random() < 0.1
+        self.scales_to_one, self.reads_columns = rng.random() < 0.2, rng.random() < 0.1
         self.q, self.kv = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2 * WIDTH)
         self.out = nn.Linear(WIDTH, WIDTH)
         self.bias = nn.Embedding(2 * LONGEST, HEADS)
@@ -58,7 +59,13 @@ class Attention(nn.Module):
             scores = torch.cat([scores, sinks], -1)
             out = (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
         else:
-            out = self.hidden(q @ k.transpose(2, 3) / 2, seen).softmax(-1) @ v
+            scores = q @ k.transpose(2, 3) / 2
+            if self.kind == "subtracted" and not self.is_cross:
+                scores = scores - (1 - batch["mask"][:, None, None].double()) * 1e9
+            weights = self.hidden(scores, seen).softmax(-1)
+            out = (weights.mT if self.reads_columns and not self.is_cross else weights) @ v
+        if self.scales_to_one and "padding" not in self.terms:  # every query sees a key
+            out = out / out.norm(dim=-1, keepdim=True)
         return x + self.out(out.transpose(1, 2).flatten(2))
 
     def hidden(self, scores, seen):
@@ -105,6 +112,8 @@ MIXING = {
     "shift": lambda m, x, b: x + F.pad(m.linear(x[:, 1:] - x[:, :-1]), (0, 0, 1, 0)),
     "flip": lambda m, x, b: x + m.linear(x).flip(1),
     "softmax over positions": lambda m, x, b: x + m.linear(x).softmax(1),
+    "deviation": lambda m, x, b: m.linear(x / (x + b["features"]).std(1, keepdim=True)),
+    "flat": lambda m, x, b: F.normalize(m.linear(x).flatten(1)).view_as(x),
     "batch norm": lambda m, x, b: m.batch_norm(x.transpose(1, 2)).transpose(1, 2),
     "other example": lambda m, x, b: x + m.linear(x).roll(1, 0),
     "mean of the batch": lambda m, x, b: x - m.linear(x).mean((0, 1)),
@@ -158,6 +167,11 @@ def contrastive(head, x, b):
     return (vectors @ vectors.T).logsumexp(1).mean()
 
 
+def many_labels(head, x, b):
+    is_label = b["features"].repeat(1, 1, 2)[..., :VOCABULARY] > 0.5
+    return -(head(x).log_softmax(-1) * is_label).mean()
+
+
 def entropy(logits, labels, **options):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
 
@@ -176,6 +190,7 @@ LOSSES = {
     "maximum": lambda head, x, b: (
         head(x).masked_fill(b["mask"][..., None] == 0, -9).amax(1).square().mean()
     ),
+    "many labels": many_labels,
     "preference": preference,
     "clipped": clipped,
     "weighted": weighted,

@@ -208,6 +208,44 @@ def test_a_nan_in_a_row_that_is_not_needed_does_not_spread():
     assert_close(parallel_step(poisoned, pairs, Mesh(dp=2))(batch), eager_step(llama)(batch))
 
 
+def test_a_nan_that_the_loss_looks_at_is_there():
+    def with_a_metric(model, batch):
+        logits = model(batch["input_ids"], batch["attention_mask"]).logits
+        sums = F.cross_entropy(logits.mT, batch["labels"], reduction="none").sum(1)
+        counts = (batch["labels"] != -100).sum(1)
+        return sums.sum() / counts.sum(), {"by example": (sums.detach() / counts).nanmean()}
+
+    def one_without_labels():
+        batch = conversations(6)
+        batch["labels"][1] = -100
+        return batch
+
+    batch = seeded(one_without_labels)
+    step = parallel_step(llama, one_without_labels, Mesh(dp=1), loss=with_a_metric)
+    step(batch)
+    assert_close(step.metrics["by example"], with_a_metric(seeded(llama), batch)[1]["by example"])
+
+
+def test_a_nan_in_one_example_does_not_reach_the_others(packed_runs):
+    def poisoned():
+        model = llama()
+        model.model.embed_tokens.weight.data[2] = torch.nan
+        return model
+
+    def scored(model, batch):
+        hidden = model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+        scores = hidden.sum(-1).masked_fill(batch["attention_mask"] == 0, 0).sum(1)
+        return model.lm_head.weight.sum(), {"scores": scores.detach()}
+
+    batch = seeded(partial(conversations, 6))
+    batch["input_ids"][1, 2] = 2
+    step = parallel_step(poisoned, partial(conversations, 6), Mesh(dp=1), loss=scored)
+    step(batch)
+    expected = scored(seeded(poisoned), batch)[1]["scores"]
+    assert packed_runs and expected.isnan().tolist() == [False, True] + [False] * 4
+    assert_close(step.metrics["scores"].nan_to_num(), expected.nan_to_num())
+
+
 def test_a_memory_limit_holds_with_every_row_needed(packed_runs):
     wide = partial(llama, vocab_size=4096)
     dense = estimate(parallel_step(wide, pairs, Mesh(dp=2)).program.module).peak_bytes

@@ -55,8 +55,8 @@ _FORMS: Mapping[str, Form] = {
     "grid": Form(0, 1, 1, "by_example start size"),
     "spread": Form(1, 1, 1, "length start size"),
     "lookup": Form(2, 2, 2, "length keeps_fillers"),
-    "values": Form(2, 2, 1, "length"),
-    "trees": Form(3, 3, 2, "query_length"),
+    "values": Form(2, 2, 1, "length is_self"),
+    "trees": Form(3, 3, 2, "query_length is_self"),
     "branches": Form(4, 4, 4),
 }
 

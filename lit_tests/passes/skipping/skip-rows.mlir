@@ -47,7 +47,7 @@ func.func @main(%ids: !tokens, %labels: !tokens) -> tensor<f32> {
 // CHECK:       rows.prefixes(%[[KEYS]], {{.*}}, %ids) {is_causal = true}
 // CHECK:       rows.branches
 // CHECK-LABEL: func.func @main(
-// CHECK:       aten.attention({{.*}}) {is_causal = true, attn_mask = none, compare = ["eq", "ge"]} : !dist.tensor<1 x 1 x rows0 x 16 x f32>
+// CHECK:       aten.attention({{.*}}) {is_causal = true, attn_mask = none, compare = ["eq", "ge"], isolate = true} : !dist.tensor<1 x 1 x rows0 x 16 x f32>
 // CHECK:       aten.take_rows({{.*}}) : !dist.tensor<1 x rows1 x 16 x f32>
 // CHECK:       aten.mm({{.*}}) : !dist.tensor<rows1 x 1 x f32>
 dist.mesh @m = <dp = 1>

@@ -12,9 +12,11 @@ from torch import Tensor, fx
 from xdsl.ir import SSAValue
 
 from shardir.backend.env import Env
+from shardir.backend.kernels.attention.isolation import isolated
 from shardir.backend.kernels.attention.kernel import KernelSettings, Operands, as_last, merge_
 from shardir.backend.kernels.attention.masked import KnownMasks, kernel_for, needs_tiles
 from shardir.backend.kernels.attention.rectangles import ScoresSize
+from shardir.backend.kernels.attention.varlen import Segmented
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.backend.lowering.host_values import on_host
 from shardir.backend.lowering.randomness import generator_source
@@ -37,6 +39,7 @@ class _AttentionRunner:
     band: Band
     relations: Sequence[str]
     backends: str
+    isolates: bool
 
     def __call__(
         self, known: KnownMasks | None, saved: Sequence[Tensor], *operands: Tensor
@@ -49,7 +52,11 @@ class _AttentionRunner:
             backends = named_backends(self.backends, self.env.sdpa_backends)
             settings = replace(settings, backends=backends)
         kernel, x = kernel_for(x, self.band, known, settings)
-        return kernel.backward(x, *saved) if saved else kernel.forward(x)
+        if saved:
+            return kernel.backward(x, *saved)
+        if self.isolates and not isinstance(kernel, Segmented):
+            return isolated(kernel.forward, x)
+        return kernel.forward(x)
 
 
 @lowering(OPS["attention"], OPS["attention_backward"])
@@ -64,7 +71,8 @@ def _attention(e: Emitter, op: AtenOp) -> Lowered:
     def build(values: Values) -> _AttentionRunner:
         own = replace(settings, scale=evaluate(scale, values))
         band = Band(*evaluate(masks.band, values))
-        return _AttentionRunner(e.env, own, band, op.arg("compare", ()), op.arg("backends", ""))
+        how = op.arg("compare", ()), op.arg("backends", ""), op.arg("isolate", False)
+        return _AttentionRunner(e.env, own, band, *how)
 
     if symbols := symbols_in([masks.band, scale]):
         current = e.symbols.derived(build, symbols)

@@ -1,4 +1,9 @@
-"""The ops that give each row a slot, and the indices and masks that follow from the slots."""
+"""The ops that give each row a slot, and the indices and masks that follow from the slots.
+
+A part with too few rows ends in fillers. Nothing reads their results, but a NaN in one would spread
+through a product with its gradient of zero. So a filler must look like real data: it copies its
+part's first row, which a source writes as `-2 - row`, and in attention it sees some key.
+"""
 
 from typing import NamedTuple
 
@@ -9,8 +14,8 @@ from shardir.backend.rows.sets import Array, Rows, Shape, Table
 from shardir.dialects.row_plan import NO_ROW
 
 _HIDDEN_KEY = -1
-_FILLER_QUERY = -2
-"""Numbers of trees that no query and no key has, in turn."""
+_FILLERS = -2
+"""The numbers of two trees that are no example's: no query is in the first."""
 
 
 class Packed(NamedTuple):
@@ -100,16 +105,26 @@ def lookup(
     return np.maximum(found, 0), is_absent
 
 
-def values(shape: Shape, table: Array, source: Table, *, length: int) -> Table:
-    return _entries(table, source, length).astype(np.int64)
+def values(shape: Shape, table: Array, source: Table, *, length: int, is_self: bool) -> Table:
+    """Returns each slot's entry of a table, for a comparison in attention.
+
+    In self-attention the fillers are an example of their own, whose numbers rise if the table's do.
+    """
+    found = _entries(table, source, length).astype(np.int64)
+    if not is_self:
+        return found
+    rises = table.shape[1] > 1 and np.mean(table[:, 1:] > table[:, :-1]) > 0.5
+    return np.where(source >= 0, found, np.arange(source.shape[1]) * rises)
 
 
 def trees(
-    shape: Shape, queries: Table, keys: Table, visible: Rows, *, query_length: int
+    shape: Shape, queries: Table, keys: Table, visible: Rows, *, query_length: int, is_self: bool
 ) -> tuple[Table, Table]:
     """Returns numbers by query and by key that are equal where a key is visible in its example."""
-    length = visible.shape[1]
-    return _trees(queries, keys, visible, queries // query_length, keys // length)
+    # The keys of a cross attention may have no fillers, so there a filler sees those of its row.
+    is_real = queries >= 0 if is_self else queries != NO_ROW
+    by_query = np.where(is_real, _rows_of(queries) // query_length, _FILLERS)
+    return by_query, _by_key(keys, visible, keys // visible.shape[1])
 
 
 def branches(
@@ -128,20 +143,13 @@ def branches(
     example, position = np.divmod(_rows_of(source), length)
     place = np.argsort(order)[example]
     tree = first[place, 0]
-    return (
-        *_trees(source, source, visible, tree, tree),
-        first[place, position],
-        last[place, position],
-    )
+    by_query = np.where(source >= 0, tree, _FILLERS)
+    return by_query, _by_key(source, visible, tree), first[place, position], last[place, position]
 
 
-def _trees(
-    queries: Table, keys: Table, visible: Rows, of_queries: Table, of_keys: Table
-) -> tuple[Table, Table]:
-    is_seen = (keys >= 0) & visible.ravel()[_rows_of(keys)]
-    return np.where(queries >= 0, of_queries, _FILLER_QUERY), np.where(
-        is_seen, of_keys, _HIDDEN_KEY
-    )
+def _by_key(source: Table, visible: Rows, tree: Table) -> Table:
+    seen = np.where(visible.ravel()[_rows_of(source)], tree, _HIDDEN_KEY)
+    return np.where(source >= 0, seen, _FILLERS)
 
 
 def _entries(table: Array, source: Table, length: int) -> Array:

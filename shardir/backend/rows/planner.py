@@ -21,7 +21,7 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import return_of
-from shardir.dialects.row_plan import ROW_OPS, RowOp
+from shardir.dialects.row_plan import NO_ROW, ROW_OPS, RowOp
 from shardir.dialects.sizes import Values, evaluate, symbols_in
 from shardir.interop.autocast import without_autocast
 from shardir.interop.private.kernels import without_autograd
@@ -42,6 +42,8 @@ class Indices(NamedTuple):
     tensors: list[torch.Tensor]
     by_part: dict[str, list[int]]
     """For each symbol, the least value that each part could do with. The tensors have the most."""
+    lacks_examples: bool
+    """Whether an op on whole examples has none in some part, and so nothing real to fill it with."""
 
 
 class _Step:
@@ -132,6 +134,7 @@ class Planning:
         self._values = values
         self._symbols = dict(symbols)
         self._by_part: dict[str, list[int]] = {}
+        self._lacks_examples = False
         steps = planner.steps[: planner.end_of_balance]
         for step in steps:
             self._run(step)
@@ -141,14 +144,17 @@ class Planning:
         for step in self._planner.steps[self._planner.end_of_balance :]:
             self._run(step)
         results = (self._values[value] for value in return_of(self._planner.plan).operands)
-        return Indices([torch.from_numpy(np.array(array)) for array in results], self._by_part)
+        tensors = [torch.from_numpy(np.array(array)) for array in results]
+        return Indices(tensors, self._by_part, self._lacks_examples)
 
     def _run(self, step: _Step) -> None:
         op = step.op
         results = step.run([self._values[operand] for operand in op.operands], self._symbols)
         self._values.update(zip(op.results, results, strict=False))
         if op.name == "rows.pack":
-            self._bind(tensor_of(op.results[0]).shape[1], results[-1] // op.arg("multiple_of"))
+            source, slots, sizes = results
+            self._bind(tensor_of(op.results[0]).shape[1], sizes // op.arg("multiple_of"))
+            self._lacks_examples |= slots.shape[1] == 1 and NO_ROW in source[:, 0]
 
     def _bind(self, count: int, by_part: sets.Table) -> None:
         """Gives a value to the symbol in a space's count of slots, unless the batch has done so."""

@@ -16,6 +16,9 @@ With `dropout_p`, the weights to drop come from one of two places:
 `backends` stands for an `sdpa_kernel` inside the model. It names the CUDA kernels that may run the
 op: "flash | math" in the card's order, or "flash > cudnn" in that order.
 
+With `isolate`, a key that is not finite gives NaN only to the queries that see it. Examples that
+have been packed into one row need that, since they were apart before.
+
 Three attributes serve context parallelism:
 
 - `context_parallel`: keys and values are split by position just as the queries are. The op then
@@ -43,7 +46,7 @@ _SHARED_PARAMETERS = (
     "attn_mask: Optional[Tensor], other_masks: List[Tensor], is_causal: bool = ..., "
     "scale: Optional[float], dropout_p: float = ..., tril: int = ..., triu: int = ..., "
     "compare: List[str] = ..., backends: str = ..., context_parallel: str = ..., "
-    "hop: int = ..., length: int = ..., part: int = ..."
+    "hop: int = ..., length: int = ..., part: int = ..., isolate: bool = ..."
 )
 _FORWARD = f"(query: Tensor, key: Tensor, value: Tensor, {_SHARED_PARAMETERS}) -> 2"
 _BACKWARD = (

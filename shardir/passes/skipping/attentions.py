@@ -14,6 +14,9 @@ from shardir.passes.tiling.rows import tensors_of
 POSITIONS = 2
 """The dim in which attention's tensors have their positions."""
 _BY_KEY = {"aten.attention": (1, 2), "aten.attention_backward": (2, 3)}
+"""Where the key and the value are among the operands."""
+_MASK_GRADIENT = 3
+"""Its place among the backward's results, after those of the query, the key and the value."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,9 @@ class Attention:
 
     def is_mask(self, index: int) -> bool:
         """Returns whether the op's tensor at `index` is a mask, or a mask's gradient."""
-        count = len(self.op.operands)
-        return REQUIRED_OPERANDS[self.op.name] <= index < count or index == count + 3
+        first_result = len(self.op.operands)
+        is_its_gradient = index == first_result + _MASK_GRADIENT
+        return REQUIRED_OPERANDS[self.op.name] <= index < first_result or is_its_gradient
 
     def is_by_key(self, index: int) -> bool:
         """Returns whether the op's tensor at `index` has a row for each key."""

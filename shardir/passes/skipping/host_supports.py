@@ -8,6 +8,7 @@ from functools import reduce
 from operator import and_
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.passes.skipping.marks import Marks
 from shardir.passes.skipping.row_sets import EVERYTHING, NOTHING, HostRows, Nonzero, RowSet
@@ -51,6 +52,12 @@ def _from_operands(
     if op.name == "aten.to" and (dtypes == ["i1"] or not negated):
         return of_operand(0, 0, negated)
     if negated:
+        return None
+    # The model may look at a NaN that it has made of a zero. A gradient's would only spread.
+    is_float_arithmetic = op.name in ("aten.div", "aten.mul") and is_float(
+        tensor_of(op.results[0]).dtype
+    )
+    if is_float_arithmetic and len(op.operands) == 2 and phase_of(op) == Phase.FORWARD:
         return None
     if op.name == "aten.div" and "self" not in op.attributes:
         return of_operand(0, 0, False)

@@ -1,4 +1,15 @@
-"""Takes a value from the space that it was computed in to the one in which an op reads it."""
+"""Takes a value from the space that it was computed in to the one in which an op reads it.
+
+| From | To | The move |
+| --- | --- | --- |
+| values, or unshared sums | values, or unshared sums | gathers, and zeroes what was not computed |
+| anything | shared sums | makes unshared sums, and scatters those |
+| shared sums | other sums | scatters |
+| anything | the dense tensor | makes unshared sums, and scatters those over all parts |
+
+If examples stay in their parts, a dense tensor counts as lying in the space of every example, so
+that the last row never applies and no move communicates.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -161,8 +161,12 @@ def _works_by_row(op: AtenOp, axes: OpAxes) -> bool:
     for index in _used_results(op):
         if bool(axes.examples[index]) != bool(along[index]):
             return False
-    by_example = (axes.examples[index] and not along[index] for index in range(len(op.operands)))
-    return op.is_pointwise or op.name == "aten.expand" or not any(by_example)
+    if not any(axes.examples[index] and not along[index] for index in range(len(op.operands))):
+        return True
+    # An operand with one value for each example needs a dim of size 1 to put the rows in.
+    stretch = along[len(op.operands)]
+    is_whole_dim = stretch and stretch == Stretch.whole(tensor_of(op.results[0]).shape, stretch.dim)
+    return bool(is_whole_dim) and (op.is_pointwise or op.name == "aten.expand")
 
 
 def _can_leave_out_fillers(op: AtenOp, axes: OpAxes) -> bool:

@@ -34,7 +34,7 @@ def emit_attention(
         types.append(tensor_type((parts, heads, plan.count(space), *features), dtype))
     by_part = [_by_part(b, operand, parts) for operand in operands]
     name = op.name.removeprefix("aten.")
-    results = b.op(name, [*by_part, *masks.operands], types, **masks.in_args(op.args))
+    results = b.op(name, [*by_part, *masks.operands], types, **masks.in_args(op.args), isolate=True)
     return [_end_to_end(b, result) for result in results]
 
 
@@ -64,13 +64,16 @@ class _PackedMasks:
         return Masks(band, comparisons=compared)
 
     def _trees(self) -> list[Comparison[SSAValue]]:
-        """Returns the comparisons that keep examples apart, and hide padding and fillers."""
+        """Returns the comparisons that keep examples apart, and hide padding and fillers from them."""
         visible = self._host.visible_keys(self._attention.pattern)
         types = [(self._shape(space), "i64") for space in (self._queries, self._keys)]
         sources = [self._plan.packed(space)[0] for space in (self._queries, self._keys)]
         if not self._queries.is_shared:
             length = self._attention.queries.length
-            trees = self._host.emit("trees", [*sources, visible], types, query_length=length)
+            is_self = self._attention.pattern.is_self
+            trees = self._host.emit(
+                "trees", [*sources, visible], types, query_length=length, is_self=is_self
+            )
             return [self._compared("eq", *trees)]
         operands = [sources[0], self._plan.part, *self._plan.prefixes, visible]
         found = self._host.emit("branches", operands, types * 2)
@@ -90,7 +93,13 @@ class _PackedMasks:
         for table, space in ((by_query, self._queries), (by_key, self._keys)):
             operands = [table, self._plan.packed(space)[0]]
             types = [(self._shape(space), "i64")]
-            found += self._host.emit("values", operands, types, length=space.length)
+            found += self._host.emit(
+                "values",
+                operands,
+                types,
+                length=space.length,
+                is_self=self._attention.pattern.is_self,
+            )
         return found
 
     def _compared(self, relation: str, *results: SSAValue) -> Comparison[SSAValue]:

@@ -4,6 +4,10 @@ A slot of a packed tensor stands for any number of rows: several if they are equ
 is a filler. An activation holds the value of those rows. A gradient holds their *sum*, and so zero
 in a filler. That is right as long as only linear ops read it, with activations as their other
 operands, up to the one that sums over all rows.
+
+Take `dx = g @ w` and then `dw = x.T @ dx`. The sites are chosen backwards. `dw` sums over the rows,
+so it takes `dx` as sums, and may share rows if `x` is equal in them. `dx` is read only in that way
+and is linear in `g`, so it takes `g` as sums in turn. Where the chain ends, a move makes the sums.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +17,7 @@ from xdsl.ir import Block, Operation, SSAValue, Use
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import Phase, phase_of
+from shardir.dialects.dist.types import is_float, tensor_of
 from shardir.dialects.sizes import Size
 from shardir.passes.skipping.equal_rows import EqualRows
 from shardir.passes.skipping.facts import StepFacts
@@ -82,15 +87,12 @@ class Sites:
         # In the forward pass, fillers are cheapest to zero at the end, where a row is one number.
         gives_sums = phase_of(op) != Phase.FORWARD and all(map(self._takes_sum, users))
         sums = self._best_sums(op, axes) if gives_sums or sums_rows(op, axes) else frozenset()
-        if sums:
-            others = [index for index in range(len(op.operands)) if index not in sums]
-            takes_shared = (
-                (may_share or self._treats_equal_rows_alike(op, axes, space))
-                and self.equal.are_equal(op, others)
-                and all(map(self._takes_shared_sum, users))
-            )
-        else:
-            takes_shared = False
+        takes_shared = (
+            bool(sums)
+            and (may_share or self._treats_equal_rows_alike(op, axes, space, sums))
+            and self._can_add_equal_rows(op, sums)
+            and all(map(self._takes_shared_sum, users))
+        )
         if may_share and (takes_shared if sums else op.results[0] in self.equal):
             space = replace(space, is_shared=True)
             keys = replace(keys, is_shared=True)
@@ -140,24 +142,39 @@ class Sites:
     def _takes_shared_sum(self, use: Use) -> bool:
         return self._takes_sum(use) and self.of_ops[use.operation].takes_shared_sums
 
-    def _treats_equal_rows_alike(self, op: AtenOp, axes: OpAxes, space: Space) -> bool:
+    def _can_add_equal_rows(self, op: AtenOp, sums: frozenset[int]) -> bool:
+        """Returns whether an op on the sum of equal rows gives the sum of its results on each."""
+        others = [index for index in range(len(op.operands)) if index not in sums]
+        return _are_floats(op, sums) and self.equal.are_equal(op, others)
+
+    def _treats_equal_rows_alike(
+        self, op: AtenOp, axes: OpAxes, space: Space, sums: frozenset[int]
+    ) -> bool:
         """Returns whether an op on whole examples does the same to a row in any that shares it."""
         lengths = {along.mark.length for along in axes.positions}
         if space.length is not None or op.is_random or lengths != {self.equal.length}:
             return False
         if len(axes.positions) == 1:  # such as the sum for the gradient of a table of positions
             return axes.positions[0].line.is_independent
-        return self.equal.pattern_in(op) is not None
+        # A query meets only earlier keys, which are shared with it. A key meets later queries.
+        link = self.needs.of_ops[op].link
+        are_by_query = link is None or all(axes.positions[link.queries][index] for index in sums)
+        return are_by_query and self.equal.pattern_in(op) is not None
 
     def _best_sums(self, op: AtenOp, axes: OpAxes) -> frozenset[int]:
         """Returns the operands that are likeliest to be gradients. Any choice would be right."""
 
-        def likelihood(sums: frozenset[int]) -> tuple[bool, bool, int]:
+        def likelihood(sums: frozenset[int]) -> tuple[bool, bool, bool, int]:
             operands = [op.operands[index] for index in sums]
             return (
+                _are_floats(op, sums),
                 not any(operand in self.equal for operand in operands),
                 all(self._supports.of(operand) is not WHOLE for operand in operands),
                 max(self._order.get(operand.owner, -1) for operand in operands),
             )
 
         return max(linear_sets(op, axes), key=likelihood, default=frozenset())
+
+
+def _are_floats(op: AtenOp, operands: frozenset[int]) -> bool:
+    return all(is_float(tensor_of(op.operands[index]).dtype) for index in operands)

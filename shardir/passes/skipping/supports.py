@@ -1,7 +1,8 @@
 """Finds each value's support: the region outside which it is zero, whatever the weights are.
 
 A mask or an ignored label starts one, and linear ops pass it on. So a gradient has the support of
-the loss's rows, widened to their keys at each attention.
+the loss's rows, widened to their keys at each attention. No op is run outside its support, and
+whoever reads a row there gets zeros.
 """
 
 from functools import reduce
@@ -10,6 +11,7 @@ from operator import or_
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import tensor_of
 from shardir.passes.attention.bias_terms import fill_of
 from shardir.passes.attention.positions import KEY, QUERY
@@ -79,6 +81,8 @@ class Supports:
         if op.name == "aten.full":
             return EMPTY if op.arg("fill_value") == 0 else WHOLE
         region = self._own_region(op) & extent_of(axes)
+        if _may_divide_by_zero(op):
+            return region
         every = [range(len(op.operands))] if op.name in _ZERO_FOR_ZEROS else []
         for operands in (*op.rule.linear_but_for_casts, *every):
             terms = (self._term(op, index) for index in sorted(operands))
@@ -126,6 +130,11 @@ class Supports:
         for index, result in enumerate(op.results[:3], len(op.operands)):
             rows = keys if attention.is_by_key(index) else queries
             self._of_values[result] = Region({sequence_in(op, index): rows})
+
+
+def _may_divide_by_zero(op: AtenOp) -> bool:
+    """Returns whether zeros may become NaNs that the model then looks at, as `nanmean` does."""
+    return op.name == "aten.div" and len(op.operands) == 2 and phase_of(op) == Phase.FORWARD
 
 
 def _is_argmax(op: AtenOp) -> bool:

@@ -3,7 +3,7 @@
 That is done for `aten.attention`, and for the softmax of an attention that is written out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ _HIDING = -1e9
 """A score of this or less leaves its key a weight of exactly zero."""
 _LARGE = 1e4
 """A bias that is made from no larger number cannot stand in for a mask."""
+_BOUNDED = ("aten.embedding", "aten.tanh")
+_TAME = ("aten.to", "aten.add", "aten.sub", "aten.mul", "aten.neg", "aten.cat", "aten.repeat")
 
 
 @dataclass
@@ -120,7 +122,7 @@ class Visibility:
             return hiding
         hiding = Hiding()
         if not isinstance(op, AtenOp) or not (inner := self._inner_biases(op, scores, hiding)):
-            return Hiding(has_unknown=_may_hide(value))
+            return Hiding(has_unknown=_may_hide(value, self._marks.host.from_batch))
         self.masked.add(value)
         for operand, around in inner:
             hiding.extend(self._of_bias(operand, around))
@@ -239,25 +241,39 @@ def _terms_of_condition(condition: SSAValue, is_negated: bool) -> list[Term]:
     return terms_of(b, condition, is_negated)
 
 
-def _may_hide(bias: SSAValue) -> bool:
+def _may_hide(bias: SSAValue, from_batch: Container[SSAValue]) -> bool:
     """Returns whether a bias could hold a mask that was not recognized.
 
-    Products and learned tables cannot. Anything made from a large number, or from floats that come
-    with the batch or the model, can.
+    Products and learned tables cannot. Floats that come with the batch or the model can, and so can
+    whatever is made with a large number, or from the batch by more than sums and products.
     """
     pending = [bias]
     seen = {bias}
     while pending:
         value = pending.pop()
         op = value.owner
-        if not is_float(tensor_of(value).dtype):
-            continue
-        if not isinstance(op, AtenOp) or op.name in ("aten.constant", "aten.log"):
-            return True
-        if not is_product(op) and op.name != "aten.embedding":
-            numbers = (number for number in op.args.values() if type(number) in (int, float))
-            if any(number <= -_LARGE for number in numbers):
+        if not isinstance(op, AtenOp) or op.name == "aten.constant":
+            if is_float(tensor_of(value).dtype):
+                return True
+        elif not is_product(op) and op.name not in _BOUNDED:
+            may_grow = op.name not in _TAME and not op.definition.view and not _scales(op)
+            if _has_large_number(op) or (may_grow and _is_of_floats(op) and value in from_batch):
                 return True
             pending += [operand for operand in op.operands if operand not in seen]
             seen.update(op.operands)
     return False
+
+
+def _scales(op: AtenOp) -> bool:
+    return op.name == "aten.div" and "other" in op.attributes
+
+
+def _is_of_floats(op: AtenOp) -> bool:
+    return is_float(tensor_of(op.results[0]).dtype)
+
+
+def _has_large_number(op: AtenOp) -> bool:
+    numbers = [op.arg(name) for name in ("self", "other", "alpha", "value", "fill_value")]
+    numbers = [abs(number) for number in numbers if type(number) in (int, float)]
+    is_small_divisor = _scales(op) and any(number < 1 / _LARGE for number in numbers)
+    return op.name == "aten.log" or is_small_divisor or any(each >= _LARGE for each in numbers)

@@ -7,13 +7,14 @@ when a batch first needs it, so a run on full batches never pays for that.
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.backend.rows.planner import Planning
+from shardir.backend.rows.planner import Indices, Planning
 from shardir.comm.groups import PeerError
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.module import row_plan_of
@@ -60,8 +61,7 @@ class Forms:
         form = None
         if packed := self._packed_form(dense, defers):
             leaves, planning = _plan(dense, packed, leaves, binding, rows)
-            if self._planned is None or repays_packing(planning.work):
-                indices = planning.finish()
+            if indices := self._indices_if_worthwhile(planning):
                 form = self._attempt(defers, lambda: packed.form(dense, leaves, binding, indices))
             savings.add(planning.work, is_packed=form is not None)
             self.deferral.runs += defers and form is not None
@@ -78,33 +78,52 @@ class Forms:
         work = packed.planner.start(tensors, binding.symbols).work
         return max(1 - work.packed / work.dense, 0) if repays_packing(work) else 0
 
+    def _indices_if_worthwhile(self, planning: Planning) -> Indices | None:
+        has_dense_form = self._planned is not None
+        if has_dense_form and not repays_packing(planning.work):
+            return None
+        indices = planning.finish()
+        if indices.lacks_examples and not has_dense_form:
+            raise ShardirError(
+                "this packed program needs an example that counts for each data rank and "
+                "microbatch, and the batch has too few; compile it without skip_rows=true"
+            )
+        return None if indices.lacks_examples else indices
+
     def _packed_form(self, dense: Executable, defers: bool) -> Packed | None:
         if defers not in self._packed:
-            self._packed[defers] = self._attempt(defers, lambda: self._skip_rows(dense, defers))
+            skip_rows = partial(self._skip_rows, dense, defers)
+            self._packed[defers] = self._attempt(defers, skip_rows, may_refuse=False)
         return self._packed[defers]
 
     def _skip_rows(self, dense: Executable, defers: bool) -> Packed | None:
         assert self._planned is not None
         if dense.replays:
-            raise ShardirError("a CUDA graph would have to be recorded for each count of rows")
+            self.reasons = ["a CUDA graph would have to be recorded for each count of rows"]
+            return None
         # Only a call's outputs can turn out to be read, so any other program is packed just once.
         module = self._planned.clone() if defers else self._planned
         on_every_rank(dense.world, lambda: run_passes(module, [SkipRows(defer=defers)]))
         self.reasons = record_of(module).rows_kept or ()
         return Packed(module) if row_plan_of(module) else None
 
-    def _attempt(self, defers: bool, make: Callable[[], T]) -> T | None:
-        """Returns what `make` does. If that fails, as it then does on all ranks, rows stay."""
+    def _attempt(self, defers: bool, make: Callable[[], T], may_refuse: bool = True) -> T | None:
+        """Returns what `make` does. If that fails, as it then does on all ranks, rows stay.
+
+        With `may_refuse` a `ShardirError` is a reason for the report, such as a memory limit. Any
+        other failure is a fault of ours, which gets a warning.
+        """
         try:
             return make()
         except (PeerError, Warning):
             raise
-        except ShardirError as error:
-            reason = error.message
         except Exception as error:
-            reason = f"packing them failed ({error!r})"
-            message = f"every row will be computed, since {reason}; the results are not affected"
-            warnings.warn(message, ShardirWarning, stacklevel=2)
+            if may_refuse and isinstance(error, ShardirError):
+                reason = error.message
+            else:
+                reason = f"packing them failed ({error!r})"
+                message = f"every row will be computed, since {reason}; results are not affected"
+                warnings.warn(message, ShardirWarning, stacklevel=2)
         self._packed[defers] = None
         self.reasons = [reason]
         return None
