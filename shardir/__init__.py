@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 from shardir.support.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
+    from shardir import collectives
     from shardir.api.distribute import distribute, load, save
     from shardir.api.export import export
+    from shardir.api.layouts import constrain, manual
     from shardir.api.lazy import lazy_init
     from shardir.api.parallelize import parallelize
     from shardir.api.ranking import rank_meshes
@@ -31,11 +33,14 @@ __all__ = [
     "Step",
     "check",
     "check_rule",
+    "collectives",
+    "constrain",
     "distribute",
     "distribute_trainer",
     "export",
     "lazy_init",
     "load",
+    "manual",
     "parallelize",
     "rank_meshes",
     "save",
@@ -51,6 +56,8 @@ _HOMES = {
     "Step": "api.step",
     "check": "testing.check",
     "check_rule": "testing.oracle",
+    "constrain": "api.layouts",
+    "manual": "api.layouts",
     "distribute": "api.distribute",
     "distribute_trainer": "api.trainer",
     "load": "api.distribute",
@@ -64,6 +71,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "collectives":
+        return import_module("shardir.collectives")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardir' has no attribute {name!r}")
     return getattr(import_module(f"shardir.{_HOMES[name]}"), name)

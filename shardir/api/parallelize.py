@@ -63,7 +63,7 @@ def parallelize(
     def checked_source() -> SourceModel:
         checked = Options(plan=plan, **options)
         check_request(model, batch, mesh, checked, optimizer, loss)
-        return SourceModel(model, checked, optimizers_in(optimizer), loss, world.device)
+        return SourceModel(model, checked, optimizers_in(optimizer), loss, world.device, mesh)
 
     with world.in_step("parallelize"):
         source = on_every_rank(world, checked_source)

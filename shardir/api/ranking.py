@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from shardir.dialects.dist.mesh import Mesh
-from shardir.frontend.export import export_first_step
+from shardir.frontend.export import first_step_exporter
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
+from shardir.options.definitions import Options
 from shardir.session.ranking import Ranking, rank_program
 from shardir.support.errors import ShardirError
 
@@ -40,5 +41,5 @@ def rank_meshes(
             "inputs, stages and a dict plan belong to one mesh; leave them out to rank meshes"
         )
     mesh = Mesh(pp=1, dp=devices, tp=1)
-    program = export_first_step(model, batch, mesh, optimizer=optimizer, loss=loss, **options)
-    return rank_program(program, batch, devices, max_pp)
+    program, export = first_step_exporter(model, batch, mesh, optimizer, loss, Options(**options))
+    return rank_program(program, batch, devices, max_pp, export)

@@ -7,7 +7,9 @@ from xdsl.ir import Dialect
 
 from shardir.dialects.aten import Aten
 from shardir.dialects.calls import SeedOp, YieldOp
+from shardir.dialects.control_flow import CONTROL_FLOW
 from shardir.dialects.dist import collectives
+from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.reshard import ReshardOp
@@ -48,6 +50,7 @@ Dist = Dialect(
         YieldOp,
         SeedOp,
         ReshardOp,
+        ConstrainOp,
         ScheduleOp,
         TilesOp,
         *_COLLECTIVES,
@@ -63,6 +66,6 @@ DIALECTS = (Dist, Aten, Optim)
 def make_context() -> Context:
     """Returns a context that knows every op that a program may have, and no other."""
     context = Context()
-    for dialect in (Builtin, Func, *DIALECTS):
+    for dialect in (Builtin, Func, *CONTROL_FLOW, *DIALECTS):
         context.load_dialect(dialect)
     return context

@@ -3,14 +3,16 @@
 Whether the layouts satisfy the ops' rules is not checked here, but by the pass `verify-sharding`.
 """
 
-from xdsl.dialects.builtin import ModuleOp, f64
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, f64, i1
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import SymbolTable
 
 from shardir.dialects.annotations import LAYOUTS, MICROBATCH, verify_annotations
 from shardir.dialects.base import BaseOp
 from shardir.dialects.compile_stage import is_localized, record_of
+from shardir.dialects.control_flow import check_branches, check_call
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_of
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StateWrite, StoreOp
@@ -193,19 +195,26 @@ def _verify_function(function: FuncOp) -> None:
     block = function.body.block
     if name == STARTUP and (block.args or function.function_type.outputs):
         raise error_at(function, "@startup takes and returns nothing")
-    defined: set[SSAValue] = set(block.args)
     for type_ in block.arg_types:
-        if not is_tensor(type_) and type_ != f64:
+        if not is_tensor(type_) and type_ not in (f64, i1):
             raise error_at(function, f"an argument of @{name} is {type_}; expected a tensor or f64")
+    _verify_block(block, set(block.args))
+
+
+def _verify_block(block: Block, defined: set[SSAValue]) -> None:
+    """Checks the ops of a function or a branch, which may use the values that are `defined`."""
     for op in block.ops:
-        if not isinstance(op, BaseOp | CallOp | ReturnOp) or isinstance(op, _Declaration):
+        is_known = isinstance(op, BaseOp | CallOp | scf.IfOp) or op is block.last_op
+        if not is_known or isinstance(op, _Declaration):
             raise error_at(op, f"{op.name} cannot stand in a function")
         if not defined.issuperset(op._operands):
             raise error_at(
                 op, f"{op.name} uses a value that is not defined before it in this function"
             )
-        defined.update(op.results)
         verify_op(op)
+        for branch in op.regions:
+            _verify_block(branch.block, set(defined))
+        defined.update(op.results)
 
 
 def verify_op(op: Operation) -> None:
@@ -218,7 +227,11 @@ def verify_op(op: Operation) -> None:
         else:
             verify_annotations(op)
             LAYOUTS.verify(op)
-            if not _is_microbatch_call(op):
+            if isinstance(op, scf.IfOp):
+                check_branches(op)
+            elif isinstance(op, CallOp) and not _is_in_localized(op):
+                check_call(op)
+            elif not isinstance(op, scf.YieldOp) and not _is_microbatch_call(op):
                 op.verify(verify_nested_ops=False)
     except Exception as error:  # xDSL's own report would print the whole module
         raise error_at(op, f"{op.name}: {_short_message(error).strip()}") from None
@@ -228,6 +241,11 @@ def _short_message(error: Exception) -> str:
     if isinstance(error, ShardirError):
         return error.message
     return " ".join(str(error).split("\n")[:2])
+
+
+def _is_in_localized(op: Operation) -> bool:
+    module = op.get_toplevel_object()
+    return isinstance(module, ModuleOp) and is_localized(module)
 
 
 def _is_microbatch_call(op: Operation) -> bool:

@@ -60,6 +60,27 @@ def export_step(
     return program_of(traced, mesh)
 
 
+def first_step_exporter(
+    model: torch.nn.Module,
+    batch: Any,
+    mesh: Mesh,
+    optimizer: torch.optim.Optimizer | None,
+    loss: Loss | None,
+    options: Options,
+) -> tuple[Program, Callable[[Mesh], Program] | None]:
+    """Returns what `export_first_step` does, and a way to export for another mesh if that differs.
+
+    It differs in more than its layouts only if the model has a manual region.
+    """
+
+    def export(other: Mesh) -> Program:
+        return program_of(_traced(model, batch, other, optimizer, loss, options)[0], other)
+
+    with no_collection():
+        traced, _ = _traced(model, batch, mesh, optimizer, loss, options)
+        return program_of(traced, mesh), export if traced.trace.reads_mesh else None
+
+
 @no_collection()
 def export_first_step(
     model: torch.nn.Module,
@@ -93,7 +114,9 @@ def _traced(
 
     def trace(variables: Variables | None = None) -> TracedStep:
         device = _device_for(model, batch)
-        return trace_step(model, batch, options, only, loss, variables=variables, device=device)
+        return trace_step(
+            model, batch, options, only, loss, variables=variables, device=device, mesh=mesh
+        )
 
     traced = trace_named_dims(trace, batch, options.dynamic) if options.dynamic else trace()
     return traced, trace

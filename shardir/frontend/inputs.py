@@ -11,7 +11,7 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Factor
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.dist.notation import parse_layout
+from shardir.dialects.dist.notation import parse_open_layout
 from shardir.dialects.dist.types import tensor_type
 from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.tracing.model_tensors import LIVE_REF
@@ -107,11 +107,11 @@ def _parse(key: object, text: object, mesh: Mesh, shape: Shape) -> Layout:
     try:
         if not isinstance(text, str):
             raise ShardirError(f"expected a layout such as '[dp, _]', not {text!r}")
-        if (layout := parse_layout(text, mesh, shape)).partial:
+        if (layout := parse_open_layout(text, mesh, shape)).base.partial:
             raise ShardirError("an input cannot be partial")
     except ShardirError as error:
         raise ShardirError(f"inputs key {key!r}: {error}") from None
-    return layout
+    return layout.nearest(default_layout(mesh, shape))
 
 
 def _format(path: Path) -> str:

@@ -12,11 +12,13 @@ from shardir.dialects.dist.types import Tensor, with_layout
 from shardir.frontend.importer.attention import fold_dropout, fold_repeated_heads
 from shardir.frontend.importer.constant_masks import drop_constant_masks
 from shardir.frontend.importer.importer import Importer, origin_attr
+from shardir.frontend.importer.manual import stack_manual_values
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed
 from shardir.frontend.tracing.trace import Trace
 from shardir.frontend.training.startup import Startup
 from shardir.frontend.training.update import FIRST_SCALE, LOSS_SCALE, Update
+from shardir.passes.remarks import remark_at
 
 
 def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Startup) -> FuncOp:
@@ -49,9 +51,24 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
     elif gradients:
         results += update.returned(options, scale)
     block.add_op(ReturnOp(*results))
+    if trace.reads_mesh:
+        stack_manual_values(block, b.draws_along)
+    _remark_on_unused_constraints(trace, used)
     fold_dropout(block)
     fold_repeated_heads(block)
     return FuncOp("step", (block.arg_types, [result.type for result in results]), Region(block))
+
+
+def _remark_on_unused_constraints(trace: Trace, used: set[Value]) -> None:
+    """Remarks on each constraint whose operand the program uses, but not its result."""
+    calls = (value.call for value in trace.constraints if value not in used)
+    origins = (call.origin for call in calls if call and call.operands[0] in used)
+    for origin in dict.fromkeys(filter(None, origins)):
+        if origin.phase == Phase.FORWARD:
+            remark_at(
+                f"{origin.file}:{origin.line}",
+                "nothing uses this constraint's result; write x = shardir.constrain(x, ...)",
+            )
 
 
 def _outputs_and_stores(

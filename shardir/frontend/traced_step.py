@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.sizes import Guard, Number, Symbol, symbols_in
 from shardir.frontend.guards.gaps import Gap
 from shardir.frontend.guards.scope import Scope
@@ -18,7 +19,7 @@ from shardir.frontend.tracing.digest import Digest, digest_of
 from shardir.frontend.tracing.model_tensors import tensors_in
 from shardir.frontend.tracing.sources import error_on_line
 from shardir.frontend.tracing.tape import Value, needed, symbols_behind
-from shardir.frontend.tracing.trace import Job, Loss, Trace
+from shardir.frontend.tracing.trace import ONE_RANK, Job, Loss, Trace
 from shardir.frontend.tracing.tracer import trace
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import Group, groups_of, held_by, parameters_of
@@ -139,6 +140,7 @@ def trace_step(
     variables: Variables | None = None,
     call: CallRequest | None = None,
     device: torch.device = HOST,
+    mesh: Mesh = ONE_RANK,
 ) -> TracedStep:
     """Traces one step of a model, and raises if no program could stand for it.
 
@@ -169,9 +171,12 @@ def trace_step(
         variables=variables or Variables(),
         call=call,
         device=device,
+        mesh=mesh,
     )
     traced = TracedStep(job, trace(job), options, groups)
     _check_gap(traced.trace.surroundings.gap, is_step=follows_outside and not call)
+    if options.rng == "exact" and traced.trace.inexact:
+        raise traced.trace.inexact
     if not follows_outside:
         traced.trace.stored = []
     outside = OutsideTensors(traced.trace, traced.kept)

@@ -15,7 +15,7 @@ from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import erase
 from shardir.dialects.dist.origin import ORIGIN, origin_of
 from shardir.dialects.dist.state import LoadOp
-from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.dist.types import open_layout_of, tensor_of
 from shardir.dialects.module import steps_of
 from shardir.passes.dead_code import erase_dead_ops
 
@@ -86,7 +86,7 @@ def _merge_repeated_ops(block: Block) -> None:
 def _is_unsharded(op: Operation | Block) -> bool:
     if not isinstance(op, AtenOp | LoadOp):
         return False
-    return not any(tensor_of(result).layout for result in op.results)
+    return not any(tensor_of(result).layout or open_layout_of(result) for result in op.results)
 
 
 def _may_merge(op: Operation) -> bool:

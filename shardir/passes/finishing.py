@@ -10,6 +10,7 @@ from shardir.dialects.compile_stage import CompileStage, compile_stage
 from shardir.dialects.dist.collective_base import CommunicationOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.module import body_ops, has_all_layouts, states_of
+from shardir.passes.inlining.inline import Inline
 from shardir.passes.pipeline import Pipeline
 
 
@@ -20,15 +21,17 @@ def is_lowered(module: ModuleOp) -> bool:
 
 def finishing_part(pipeline: Pipeline) -> Pipeline:
     """Returns the end of the pipeline, which changes how values travel, and never which do."""
-    return pipeline.starting_at("lower-reshard")
+    return pipeline.starting_at("lower-reshard").inserted(Inline(), before="lower-reshard")
 
 
 def part_to_run_as_written(pipeline: Pipeline, module: ModuleOp) -> Pipeline:
     """Returns the fewest passes after which a lowered program can run.
 
-    For a program without reshards, that is only the check.
+    For a program without reshards, that is only `inline` and the check.
     """
-    return finishing_part(pipeline) if _has(module, ReshardOp) else pipeline.only("verify-sharding")
+    if _has(module, ReshardOp):
+        return finishing_part(pipeline)
+    return pipeline.only("inline", "verify-sharding")
 
 
 def _is_lowered_by_hand(module: ModuleOp) -> bool:

@@ -10,6 +10,7 @@ from shardir.passes.budget.fit_memory import FitMemory
 from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.experts.capture_experts import CaptureExperts
 from shardir.passes.experts.dispatch_tokens import DispatchTokens
+from shardir.passes.inlining.inline import Inline
 from shardir.passes.overlapping.overlap import Overlap
 from shardir.passes.pinning.pin_plan import PinPlan
 from shardir.passes.pinning.pin_state import PinState
@@ -32,6 +33,7 @@ from shardir.passes.verify_sharding import VerifySharding
 
 PIPELINE = Pipeline(
     (
+        Inline(),  # first, since every other pass works on functions of one block with no calls
         Point("imported"),  # one device's program, with only the layouts that the user gave
         Canonicalize(),
         CaptureExperts(),

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shardir.dialects.dist.axes import AxisRole
@@ -54,8 +54,17 @@ class Ranking(list[Candidate]):
         return "\n".join([*lines, *refusals])
 
 
-def rank_program(program: Program, batch: Any, devices: int, max_pp: int) -> Ranking:
-    """Returns the meshes on which a program that was exported for `batch` fits, or raises."""
+def rank_program(
+    program: Program,
+    batch: Any,
+    devices: int,
+    max_pp: int,
+    export: Callable[[Mesh], Program] | None = None,
+) -> Ranking:
+    """Returns the meshes on which a program that was exported for `batch` fits, or raises.
+
+    `export` gives the program for each mesh, if one does not serve them all.
+    """
     shapes = [tensor.shape for tensor in trees.flatten(batch)[0]]
     rows = max((shape[0] for shape in shapes if shape), default=1)
     length = max((shape[1] for shape in shapes if len(shape) > 1), default=1)
@@ -68,7 +77,7 @@ def rank_program(program: Program, batch: Any, devices: int, max_pp: int) -> Ran
             break  # across nodes, tp is the last resort
         logger.info("compiling for %r", mesh)
         try:
-            ranking.append(_candidate(program, mesh, rows))
+            ranking.append(_candidate(export(mesh) if export else program, mesh, rows))
         except ShardirError as error:
             ranking.refused[mesh] = error.message
     if not ranking:

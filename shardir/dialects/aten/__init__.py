@@ -9,6 +9,7 @@ from importlib import import_module
 
 from xdsl.ir import Dialect
 
+from shardir.dialects.aten.maps import MapOp
 from shardir.dialects.aten.op import OPS
 
 FAMILIES = (
@@ -39,4 +40,4 @@ FAMILIES = (
 for _module in (*FAMILIES, "attention_shards"):
     import_module(f"{__name__}.{_module}")
 
-Aten = Dialect("aten", list(OPS.values()))
+Aten = Dialect("aten", [*OPS.values(), MapOp])

@@ -5,7 +5,8 @@ is in the middle of a text.
 """
 
 import math
-from collections.abc import Callable, Generator
+import re
+from collections.abc import Callable, Generator, Sized
 from contextlib import contextmanager
 from typing import TypeVar, get_args
 
@@ -17,16 +18,26 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind
 from shardir.dialects.dist.dims import Axes, Dim, Factor
 from shardir.dialects.dist.layout import Layout, Reduction, Shape, Slice
 from shardir.dialects.dist.mesh import Axis, Mesh
+from shardir.dialects.dist.open_layout import OpenLayout
 from shardir.dialects.sizes import symbols_in
 from shardir.dialects.sizes.syntax import declare, read_size
 from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
 
+_OUTLINE = re.compile(r"\s*\[(?P<dims>[^\]]*)\]\s*(,\s*partial\s*<\s*\w+\s*:(?P<partial>.*)>\s*)?")
+_DIM = re.compile(r"(?:\([^)]*\)|[^,(])+")
+_AXIS_NAME = re.compile(r"(?!_\b)\b[A-Za-z_][\w.]*")
+
 
 def parse_layout(text: str, mesh: Mesh, shape: Shape) -> Layout:
     """Reads a layout such as `[dp, (3, 768:tp)]` or `[_, _], partial<sum: tp>`."""
     return _read_all(text, "layout", lambda parser: read_layout(parser, mesh, shape))
+
+
+def parse_open_layout(text: str, mesh: Mesh, shape: Shape) -> OpenLayout:
+    """Reads a layout in which `?` may leave dims open, such as `[?, tp]`."""
+    return _read_all(text, "layout", lambda parser: read_open_layout(parser, mesh, shape))
 
 
 def parse_layout_on_slice(text: str, mesh: Mesh, shape: Shape) -> Layout:
@@ -39,6 +50,20 @@ def parse_layout_on_slice(text: str, mesh: Mesh, shape: Shape) -> Layout:
         return layout
 
     return _read_all(text, "layout", read)
+
+
+def axes_by_dim(text: str, shape: Sized | None = None) -> tuple[list[list[str]], list[str]]:
+    """Returns the names of the axes on each dim of a layout, and those that it is partial on.
+
+    It needs no mesh. If a `shape` is given, the layout must have as many dims.
+    """
+    match = _OUTLINE.fullmatch(text)
+    if match is None:
+        raise ShardirError(f"bad layout {text!r}: expected dims in brackets, such as '[_, tp]'")
+    dims = [_AXIS_NAME.findall(dim) for dim in _DIM.findall(match["dims"].strip())]
+    if shape is not None and len(dims) != len(shape):
+        raise ShardirError(f"{text!r} has {len(dims)} dims, but its tensor has {len(shape)}")
+    return dims, _AXIS_NAME.findall(match["partial"] or "")
 
 
 def parse_mesh(text: str) -> Mesh:
@@ -78,6 +103,15 @@ def read_slice(parser: AttrParser, mesh: Mesh) -> Slice:
 
 def read_layout(parser: AttrParser, mesh: Mesh, shape: Shape, at: Slice = ()) -> Layout:
     """Reads `[dp, _]`, and the `, partial<sum: tp>` that may follow it."""
+    with located(parser):
+        layout, open_dims = read_open_layout(parser, mesh, shape, at)
+        if open_dims:
+            raise ShardirError("no dim can be left open here; write '_' or an axis for each '?'")
+    return layout
+
+
+def read_open_layout(parser: AttrParser, mesh: Mesh, shape: Shape, at: Slice = ()) -> OpenLayout:
+    """Reads a layout as `read_layout` does, but takes `?` for a dim."""
     # A layout that stands alone, as in a plan, has no declarations before it.
     for symbol in symbols_in(shape):
         declare(parser, symbol)
@@ -91,10 +125,12 @@ def read_layout(parser: AttrParser, mesh: Mesh, shape: Shape, at: Slice = ()) ->
                 f"but the tensor {list(shape)} has rank {len(shape)}"
             )
         dims = map(_sized, written, shape)
-        if not parser.parse_optional_punctuation(","):
-            return Layout.of(mesh, dims, at=at)
-        partial, reduction = _read_partial(parser, mesh)
-        return Layout.of(mesh, dims, partial, reduction, at)
+        is_partial = parser.parse_optional_punctuation(",")
+        partial, reduction = _read_partial(parser, mesh) if is_partial else ((), "sum")
+        open_dims = frozenset(index for index, dim in enumerate(written) if dim is None)
+        if open_dims and (partial or at):
+            raise ShardirError("a layout with an open dim cannot be partial, or lie on a slice")
+        return OpenLayout(Layout.of(mesh, dims, partial, reduction, at), open_dims)
 
 
 @contextmanager
@@ -141,8 +177,10 @@ def _read_axes(parser: AttrParser, mesh: Mesh) -> Axes:
     return axes
 
 
-def _read_dim(parser: AttrParser, mesh: Mesh) -> list[Factor] | Axes:
-    """Reads a list of factors such as `(3, 32:tp)`, or only axes, which then split the dim."""
+def _read_dim(parser: AttrParser, mesh: Mesh) -> list[Factor] | Axes | None:
+    """Reads factors such as `(3, 32:tp)`, or only axes, which split the dim, or `?` as None."""
+    if parser.parse_optional_punctuation("?"):
+        return None
 
     def factor() -> Factor:
         size = read_size(parser)
@@ -155,10 +193,10 @@ def _read_dim(parser: AttrParser, mesh: Mesh) -> list[Factor] | Axes:
     return _read_axes(parser, mesh) if factors is None else factors
 
 
-def _sized(written: list[Factor] | Axes, size: int) -> Dim:
+def _sized(written: list[Factor] | Axes | None, size: int) -> Dim:
     """Returns what `_read_dim` read as a dim of `size`."""
     if not isinstance(written, list):
-        return (Factor(size, written),)
+        return (Factor(size, written or ()),)
     if (product := math.prod(factor.size for factor in written)) != size:
         raise ShardirError(f"the factors multiply to {product}, but the dim has size {size}")
     return tuple(written)

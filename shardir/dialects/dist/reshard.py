@@ -8,7 +8,13 @@ from xdsl.traits import Pure
 
 from shardir.dialects.base import DeclaredOp, declared_op
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.types import TENSOR, check_same_shape_and_dtype, tensor_of, with_layout
+from shardir.dialects.dist.types import (
+    TENSOR,
+    check_same_shape_and_dtype,
+    open_layout_of,
+    tensor_of,
+    with_layout,
+)
 from shardir.dialects.syntax import Operand, ResultType
 from shardir.support.errors import ShardirError
 
@@ -37,5 +43,5 @@ class ReshardOp(DeclaredOp):
 
     def check(self) -> None:
         check_same_shape_and_dtype(self.input, self.result)
-        if tensor_of(self.result).layout is None:
+        if not (tensor_of(self.result).layout or open_layout_of(self.result)):
             raise ShardirError("the result needs a layout")

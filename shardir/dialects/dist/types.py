@@ -19,7 +19,8 @@ from xdsl.printer import Printer
 from shardir.dialects.constraints import Expect
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.dist.notation import located, read_layout, read_mesh, read_slice
+from shardir.dialects.dist.notation import located, read_mesh, read_open_layout, read_slice
+from shardir.dialects.dist.open_layout import OpenLayout
 from shardir.dialects.sizes import bounds, estimate, is_static, upper_bound
 from shardir.dialects.sizes.syntax import format_shape, read_shape
 from shardir.support.caches import shape_cache
@@ -66,6 +67,14 @@ class Tensor(NamedTuple):
         return ITEM_SIZES[self.dtype] * upper_bound(elements)
 
 
+class OpenTensor(NamedTuple):
+    """The contents of a type whose layout has open dims. `tensor_of` gives it no layout."""
+
+    shape: Shape
+    dtype: str
+    layout: OpenLayout
+
+
 @irdl_attr_definition
 class MeshAttr(Data[Mesh]):
     """A mesh as an attribute: `#dist.mesh<@m = <dp = 2>>`."""
@@ -96,7 +105,7 @@ class MeshAttr(Data[Mesh]):
 
 
 @irdl_attr_definition
-class DistTensorType(Data[Tensor], TypeAttribute):
+class DistTensorType(Data[Tensor | OpenTensor], TypeAttribute):
     """The type of a tensor with a layout: `!dist.tensor<8x64xf32, @m, [dp, _], partial<sum: tp>>`.
 
     A builtin tensor type cannot have symbols. So this type also stands, with no layout, for one
@@ -106,7 +115,7 @@ class DistTensorType(Data[Tensor], TypeAttribute):
     name = "dist.tensor"
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Tensor:
+    def parse_parameter(cls, parser: AttrParser) -> Tensor | OpenTensor:
         with parser.in_angle_brackets(), located(parser):
             sizes, element = read_shape(parser)
             tensor = _checked(tuple(sizes), str(element))
@@ -122,16 +131,20 @@ class DistTensorType(Data[Tensor], TypeAttribute):
                 )
             at = read_slice(parser, declared.data)
             parser.parse_punctuation(",")
-            return tensor._replace(layout=read_layout(parser, declared.data, tensor.shape, at))
+            layout = read_open_layout(parser, declared.data, tensor.shape, at)
+            if layout.open:
+                return OpenTensor(tensor.shape, tensor.dtype, layout)
+            return tensor._replace(layout=layout.base)
 
     def print_parameter(self, printer: Printer) -> None:
         shape, dtype, layout = self.data
         with printer.in_angle_brackets():
             printer.print_string(format_shape(shape, dtype))
             if layout is not None:
+                base = layout.base if isinstance(layout, OpenLayout) else layout
                 printer.print_string(", ")
-                printer.print_symbol_name(layout.mesh.name)
-                printer.print_string(f"{layout.slice_notation}, {layout.notation}")
+                printer.print_symbol_name(base.mesh.name)
+                printer.print_string(f"{base.slice_notation}, {layout.notation}")
 
 
 @shape_cache
@@ -163,6 +176,8 @@ def tensor_of(of: SSAValue | Attribute) -> Tensor:
     known = type_.__dict__.get("data")
     if type(known) is Tensor:
         return known
+    if type(known) is OpenTensor:
+        return Tensor(known.shape, known.dtype)
     if not isinstance(type_, TensorType):
         raise ShardirError(f"expected a tensor, but the type is {type_}")
     known = _checked(type_.get_shape(), str(type_.element_type))
@@ -181,6 +196,20 @@ def with_layout(of: SSAValue | Attribute, layout: Layout | None) -> Attribute:
     """Returns the type of a value or a type, with another layout or with none."""
     shape, dtype, _ = tensor_of(of)
     return tensor_type(shape, dtype, layout)
+
+
+def open_layout_of(of: SSAValue | Attribute) -> OpenLayout | None:
+    """Returns the layout of a value or a type if it is written with open dims, and else None."""
+    known = getattr(of, "_type", of).__dict__.get("data")
+    return known.layout if type(known) is OpenTensor else None
+
+
+def with_open_layout(of: SSAValue | Attribute, layout: OpenLayout) -> Attribute:
+    """Returns the type of a value or a type, with a layout that may have open dims."""
+    if not layout.open:
+        return with_layout(of, layout.base)
+    shape, dtype, _ = tensor_of(of)
+    return DistTensorType(OpenTensor(shape, dtype, layout))
 
 
 def set_type(value: SSAValue, type_: Attribute) -> None:

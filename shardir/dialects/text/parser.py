@@ -24,7 +24,7 @@ from xdsl.utils.lexer import Input
 
 from shardir.dialects.context import make_context
 from shardir.dialects.dist.notation import located
-from shardir.dialects.dist.types import DistTensorType, tensor_of, tensor_type
+from shardir.dialects.dist.types import DistTensorType, open_layout_of, tensor_of, tensor_type
 from shardir.dialects.text.lexer import STRING, Lexer
 from shardir.dialects.text.limits import TOO_DEEP, check_limits, position
 from shardir.dialects.verifier import check_version, verify
@@ -161,7 +161,7 @@ class _Reader(Parser):
                 raise ShardirError(
                     f"the integer type is too wide: the limit is {MAX_INTEGER_BITS} bits"
                 )
-            if isinstance(type_, TensorType | DistTensorType):
+            if isinstance(type_, TensorType | DistTensorType) and not open_layout_of(type_):
                 return tensor_type(*tensor_of(type_))
             return type_
 

@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from shardir.dialects.annotations import REPLICATED, SITE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder
+from shardir.dialects.dist.axes import Axis
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr
 from shardir.dialects.dist.state import LoadOp, StateOp
@@ -78,6 +79,8 @@ class CoreBuilder(Builder):
         """
         self.draws: list[Operation] = []
         """The random ops so far, in order."""
+        self.draws_along: dict[Operation, frozenset[Axis]] = {}
+        """Those that draw other numbers on each rank of a manual region, with its axes."""
         self._before_rounding: dict[SSAValue, SSAValue] = {}
 
     def insert(self, op: OpT) -> OpT:

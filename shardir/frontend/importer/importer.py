@@ -21,7 +21,15 @@ from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.types import Tensor, tensor_of, tensor_type
 from shardir.dialects.sizes import Symbolic, estimate
 from shardir.frontend.custom_rules import declared_rule
-from shardir.frontend.importer import arithmetic, attention, indexing, prims, random_ops, views
+from shardir.frontend.importer import (
+    arithmetic,
+    attention,
+    indexing,
+    manual,
+    prims,
+    random_ops,
+    views,
+)
 from shardir.frontend.importer.core import CoreBuilder, dtype_name
 from shardir.frontend.importer.decompositions import Decomposition, decompose
 from shardir.frontend.importer.rewrites import REWRITES, Args
@@ -32,7 +40,7 @@ from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
 from shardir.interop.private.tensor_meta import Meta
 from shardir.support.caches import shape_cache
 
-REWRITE_MODULES = (arithmetic, attention, indexing, prims, random_ops, views)
+REWRITE_MODULES = (arithmetic, attention, indexing, manual, prims, random_ops, views)
 """Importing these registers their rewrites."""
 
 _ACCUMULATING = frozenset({"index_put", "scatter_add", "index_add"})
@@ -97,7 +105,10 @@ class Importer(CoreBuilder):
                 self.origin = origin_attr(call.origin)
             args = substitute(named(call.op, call.args, call.kwargs), Value, find)
             outs = [value and type_of(value.meta) for value in call.results]
+            drawn = len(self.draws)
             results = self.import_call(call.op, args, outs)
+            if call.draws_along:
+                self.draws_along |= dict.fromkeys(self.draws[drawn:], call.draws_along)
             for value, result in zip(call.results, results, strict=True):
                 if value and result:
                     known[value] = result

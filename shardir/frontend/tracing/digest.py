@@ -75,7 +75,7 @@ class _Graph:
 
         arguments = substitute([call.args, call.kwargs], Value, take_out)
         made = [value and (value.meta.shape, value.meta.dtype) for value in call.results]
-        signature = repr((call.op.name(), arguments, made))
+        signature = repr((call.op.name(), arguments, made, *sorted(call.draws_along)))
         return Node(signature, operands, is_random=call.after is not None)
 
     def _sum(self, call: RecordedCall) -> Node:

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
+
+from shardir.interop.private import tracing as internals
 
 
 class SavedGradients:
@@ -53,3 +56,16 @@ def leaves_behind(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
             if following is not None and following not in seen:
                 seen.add(following)
                 pending.append(following)
+
+
+def nodes_since(start: int, roots: Iterable[Node | None]) -> set[Node]:
+    """Returns the nodes behind `roots` that autograd has made since the one numbered `start`."""
+    made = range(start + 1, internals.newest_autograd_node() + 1)
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and internals.number_of(node) in made:
+            found.add(node)
+            pending += (following for following, _ in node.next_functions)
+    return found

@@ -167,6 +167,8 @@ class Recorder(TapeBuilder):
         """What Python has seen of tensors that depend on symbols. None if it may see none."""
         self.refusal: ShardirError | None = None
         """The first error, kept in case the traced code swallows it."""
+        self.observer: Callable[[OpOverload, Sequence[Any], dict[str, Any]], None] | None = None
+        """Is shown each op before it is recorded."""
 
     def recording(self) -> internals.Interceptor:
         """Returns a context in which all ops come here, even those with no traced argument."""
@@ -180,6 +182,7 @@ class Recorder(TapeBuilder):
         self.proxies.clear()
         self.captured.clear()
         self.origin = lambda: None  # it has the model, whose traces keep traced tensors
+        self.observer = None
         self.refusal = None  # its traceback has the callers' frames
 
     def refuse(self, error: ShardirError) -> NoReturn:
@@ -268,6 +271,8 @@ class Recorder(TapeBuilder):
             args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
         if op in ABOUT_MEMORY:
             return ABOUT_MEMORY[op](args[0])
+        if self.observer:
+            self.observer(op, args, kwargs)
         try:
             return self.run(op, args, kwargs)
         except fake_tensors.VALUE_DEPENDENT:

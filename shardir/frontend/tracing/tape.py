@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from shardir.dialects import sizes
+from shardir.dialects.dist.axes import Axis
 from shardir.dialects.dist.origin import Origin
 from shardir.dialects.sizes import Number, Symbol, Symbolic, Values
 from shardir.interop.private import tracing as internals
@@ -39,6 +40,8 @@ class Value:
     """The time of the latest random call that it depends on, or -1."""
     was_read: bool = False
     """Whether Python has seen its `data` or a result of it. The trace then depends on that data."""
+    manual: frozenset[Axis] = frozenset()
+    """In a manual region, the axes along which ranks have different values."""
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +60,8 @@ class RecordedCall:
     """For a random call: the draw before it on its generator, or else the generator's state."""
     time: int = field(default_factory=_clock.__next__)
     """Orders all calls by when they were recorded."""
+    draws_along: frozenset[Axis] = frozenset()
+    """For a random call in a manual region, the axes along which ranks draw different numbers."""
 
 
 def now() -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.surroundings import Surroundings
 from shardir.frontend.tracing.calls import CallRequest, TracedCall
@@ -15,8 +16,11 @@ from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.tape import RecordedCall, Value
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop import trees
+from shardir.support.errors import ShardirError
 
 Loss = Callable[[torch.nn.Module, Any], Any]
+
+ONE_RANK = Mesh(dp=1)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Job:
     """Set for a call in the user's own loop, where `loss` gives the model's outputs."""
     device: torch.device = HOST
     """Where the step runs. The model finds its weights and its batch there."""
+    mesh: Mesh = ONE_RANK
+    """What the model's constraints and manual regions refer to."""
 
 
 @dataclass
@@ -71,6 +77,12 @@ class Trace:
     call: TracedCall | None = None
     default_tiles: dict[str, int] = field(default_factory=dict)
     """The number of tiles that one device would need for each head, by the head's module."""
+    constraints: list[Value] = field(default_factory=list)
+    """The results of `shardir.constrain`."""
+    reads_mesh: bool = False
+    """Whether it has a manual region, and so holds only for the job's mesh."""
+    inexact: ShardirError | None = None
+    """Why its random numbers cannot be those of one device, if they cannot."""
     surroundings: Surroundings = field(init=False)
 
     @property

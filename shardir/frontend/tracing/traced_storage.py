@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from shardir.frontend.tracing.builder import TapeBuilder
-from shardir.frontend.tracing.tape import Value, aten, named
+from shardir.frontend.tracing.sources import error_here
+from shardir.frontend.tracing.tape import Value, aten, named, now
 from shardir.interop.private.op_schemas import OpOverload, schema_of
 from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
@@ -40,7 +41,17 @@ class TracedStorage:
     geometry and not by its tensor, so `.data` and `Parameter` need no care.
     """
 
-    __slots__ = ("arrays", "borrowed", "builder", "root", "values", "views")
+    __slots__ = (
+        "arrays",
+        "born",
+        "borrowed",
+        "builder",
+        "is_stale",
+        "root",
+        "twins",
+        "values",
+        "views",
+    )
 
     def __init__(
         self, builder: TapeBuilder, root: Meta, value: Value, *, borrowed: bool = False
@@ -54,6 +65,17 @@ class TracedStorage:
         self.views: dict[Meta, TracedView] = {}
         self.arrays: tuple[weakref.ref[Any], ...] = ()
         """The NumPy arrays made of it. They are copies, so a write would not reach them."""
+        self.born = now()
+        self.twins: list[TracedStorage] | None = None
+        """The storages that are one on one device, this included, if there are several."""
+        self.is_stale = False
+        """Whether a twin has been written, which on one device would have changed this too."""
+
+    def join(self, other: "TracedStorage") -> None:
+        """Notes that `other` would be this storage on one device, as a constrained tensor's is."""
+        twins = list(dict.fromkeys([*(self.twins or [self]), *(other.twins or [other])]))
+        for twin in twins:
+            twin.twins = twins
 
     def add_view(self, view: TracedView) -> None:
         """Notes a view whose geometry is new, and records its op at once."""
@@ -63,6 +85,11 @@ class TracedStorage:
 
     def read(self, meta: Meta) -> Value:
         """Returns the present value of the view with this geometry."""
+        if self.is_stale:
+            raise error_here(
+                "this tensor went through shardir.constrain or shardir.manual, and then one side was "
+                "changed in place, which the other would not see; change a clone of it"
+            )
         if (value := self.values.get(meta)) is None:
             view = self.views[meta]
             source = self.root if view.op is aten.as_strided.default else view.parent
@@ -71,6 +98,12 @@ class TracedStorage:
 
     def write(self, meta: Meta, value: Value) -> None:
         """Gives the view with this geometry a new value, which all other views then see."""
+        if self.born < self.builder.frozen_before:
+            raise error_here(
+                "a branch of torch.cond changes a tensor from outside it; clone it first"
+            )
+        for twin in self.twins or ():
+            twin.is_stale |= twin is not self
         written = {meta: value}
         while meta != self.root:
             view = self.views[meta]

@@ -12,10 +12,12 @@ from shardir.dialects.dist.origin import Origin, Phase
 from shardir.frontend.guards.surroundings import surroundings_of
 from shardir.frontend.guards.watch import Watch
 from shardir.frontend.tracing.attention import fused_attention
+from shardir.frontend.tracing.branches import recording_branches
 from shardir.frontend.tracing.calls import CallRequest, TracedCall, traced_call
 from shardir.frontend.tracing.devices import HOST, tracing_on
 from shardir.frontend.tracing.gradients import SavedGradients, leaves_behind
 from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
+from shardir.frontend.tracing.manual.regions import Placing
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
@@ -98,6 +100,7 @@ class _Tracer:
                 self.job.on_scope(self.watch.scope)
             self.recorder.close()
         self.trace.draws = self.recorder.draws.of_step()
+        self.trace.inexact = self.recorder.inexact
         return self.trace
 
     def better_unrounded(self) -> set[str]:
@@ -151,6 +154,8 @@ class _Tracer:
         stack.enter_context(internals.traceable())
         stack.enter_context(watching_raw_memory(self.recorder))
         stack.enter_context(fused_attention())
+        stack.enter_context(Placing(self.recorder, self.job.mesh, self.trace).active())
+        stack.enter_context(recording_branches(self.recorder))
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())

@@ -132,9 +132,29 @@ def replacing_trunc_normal(replacement: Callable[..., torch.Tensor]) -> Generato
         yield
 
 
+@contextmanager
+def replacing_cond(replacement: Callable[..., Any]) -> Generator[None]:
+    """Sends `torch.cond`, and the op that an exported graph has for it, to `replacement`.
+
+    No public hook serves: by the time that a dispatch mode sees the op, torch has compiled the
+    branches, and autograd has been left behind.
+    """
+    kind = type(required(torch.ops.higher_order, "cond"))
+    with (
+        replacing(torch, "cond", replacement),
+        replacing(kind, "__call__", lambda _, *args: replacement(*args)),
+    ):
+        yield
+
+
 def newest_autograd_node() -> int:
     """Returns the sequence number of the last node that autograd has made on this thread."""
     return _C._autograd._get_sequence_nr() - 1
+
+
+def number_of(node: Any) -> int:
+    """Returns an autograd node's sequence number. That of a leaf's node is larger than any other."""
+    return node._sequence_nr()
 
 
 def running_autograd_node() -> int | None:

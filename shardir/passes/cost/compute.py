@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import Operation
 
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
+from shardir.dialects.aten.maps import MAPPED_DIMS, MapOp
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.types import Tensor, tensor_of
@@ -28,9 +29,19 @@ def op_seconds(op: RuledOp, cluster: Cluster, layouts: Sequence[Layout] | None =
     if layouts is not None:
         pairs = zip(tensors, layouts, strict=True)
         tensors = [Tensor(tensor.shape, tensor.dtype, layout) for tensor, layout in pairs]
+    if isinstance(op, MapOp):
+        return _mapped_seconds(op, cluster, tensors)
     is_attention = op.name in REQUIRED_OPERANDS
     share = computed_share(op, tensors) if is_attention else 1
     return _seconds(type(op), tuple(tensors), len(op.results), share, cluster)
+
+
+def _mapped_seconds(op: MapOp, cluster: Cluster, tensors: Sequence[Tensor]) -> float:
+    """Returns the time of the inner op, once for each index that the busiest rank holds."""
+    count = op.arg(MAPPED_DIMS)
+    layouts = [layout.with_dims(layout.dims[count:]) for _, _, layout in tensors if layout]
+    indices = math.prod(_first_shard(tensors[-1])[:count])
+    return indices * op_seconds(op.inner(), cluster, layouts or None)
 
 
 def update_seconds(op: FusedUpdateOp, cluster: Cluster) -> float:

@@ -13,6 +13,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from shardir.dialects.annotations import LAYOUTS, MICROBATCH, STREAM
 from shardir.dialects.aten.local import Shard
+from shardir.dialects.aten.maps import MapOp
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.attributes import to_attr
 from shardir.dialects.builder import Builder, copy_of
@@ -136,7 +137,8 @@ class Localizer:
 
         The first kind has a local lowering, which adapts its arguments, or an empty shard.
         """
-        if not any(layout_of(value).split_axes for value in (*op.tensors, *op.results)):
+        is_split = any(layout_of(value).split_axes for value in (*op.tensors, *op.results))
+        if not is_split and not isinstance(op, MapOp):  # which no kernel runs as it is
             return None
         if op.definition.local is None and not any(map(self._is_empty, (*operands, *types))):
             return None

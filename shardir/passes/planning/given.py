@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import BlockArgument
+from xdsl.ir import Attribute, BlockArgument
 
 from shardir.dialects.dist.axes import AxisRole, axis_name
 from shardir.dialects.dist.declarations import Hint
@@ -16,8 +16,15 @@ from shardir.dialects.dist.dims import axes_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh
 from shardir.dialects.dist.notation import parse_mesh
+from shardir.dialects.dist.open_layout import OpenLayout
 from shardir.dialects.dist.state import StateOp
-from shardir.dialects.dist.types import set_type, tensor_of, with_layout
+from shardir.dialects.dist.types import (
+    open_layout_of,
+    set_type,
+    tensor_of,
+    with_layout,
+    with_open_layout,
+)
 from shardir.dialects.module import functions_of, mesh_of, refresh_signature, replace_mesh
 from shardir.dialects.settings import update_options
 from shardir.passes.planning.matching import PlanMatcher, PlanTarget, Wish, plan_targets
@@ -140,6 +147,8 @@ def _requests(
 
 def _covers(wish: Wish, other: Wish) -> bool:
     """Returns whether `wish` does all that `other` asks: a layout may spell out a style's split."""
+    if isinstance(wish, Layout) and isinstance(other, OpenLayout):
+        return other.admits(wish)
     if isinstance(wish, Layout) and isinstance(other, int):
         axes = (axis for axis in wish.mesh.axes_for(AxisRole.TENSOR) if axis.size > 1)
         return all(axis in axes_of(wish.dims[other]) for axis in axes)
@@ -161,18 +170,21 @@ def _write(module: ModuleOp, target: PlanTarget, request: _Request) -> None:
     written = tensor_of(target.type).layout
     if wish is None or wish == written:
         return
+    if written and isinstance(wish, OpenLayout) and wish.admits(written):
+        return
+    written = written or _unmet_open_layout(target, wish)
     if written is not None:
         raise ShardirError(
             f"the plan entry {request.entry} conflicts with the layout {written} "
             f"that {request.name!r} already has"
         )
     if isinstance(target, BlockArgument):
-        assert isinstance(wish, Layout)
-        set_type(target, with_layout(target, wish))
+        assert isinstance(wish, Layout | OpenLayout)
+        set_type(target, _typed(target, wish))
         refresh_signature(functions_of(module)["main"])
         return
-    if isinstance(wish, Layout):
-        target.type = with_layout(target.type, wish)
+    if isinstance(wish, Layout | OpenLayout):
+        target.type = _typed(target, wish)
         target.hint = None
     elif isinstance(wish, Hint):
         target.hint = wish
@@ -181,6 +193,18 @@ def _write(module: ModuleOp, target: PlanTarget, request: _Request) -> None:
     else:
         return  # `annotate` remarks on that
     target.why = f"the plan has {request.entry}"
+
+
+def _unmet_open_layout(target: PlanTarget, wish: Wish) -> OpenLayout | None:
+    """Returns the open layout that a tensor is written with, unless `wish` is within it."""
+    written = open_layout_of(target.type)
+    return None if _covers(wish, written) else written
+
+
+def _typed(target: PlanTarget, layout: Layout | OpenLayout) -> Attribute:
+    if isinstance(layout, OpenLayout):
+        return with_open_layout(target.type, layout)
+    return with_layout(target.type, layout)
 
 
 def _split_axes(module: ModuleOp, wanted: Mesh) -> None:

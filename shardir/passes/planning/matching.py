@@ -17,7 +17,8 @@ from xdsl.ir import BlockArgument
 from shardir.dialects.dist.axes import AxisRole, axis_name
 from shardir.dialects.dist.declarations import Hint
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.notation import parse_layout
+from shardir.dialects.dist.notation import parse_open_layout
+from shardir.dialects.dist.open_layout import OpenLayout
 from shardir.dialects.dist.origin import enclosing_modules
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
@@ -30,7 +31,7 @@ from shardir.support.errors import ShardirError, did_you_mean
 PlanTarget = StateOp | BlockArgument
 """A tensor that a plan can place."""
 
-Wish = Layout | int | Hint | None
+Wish = Layout | OpenLayout | int | Hint | None
 """An exact layout, the dim to split over `tp`, the hint for a stack of experts, or nothing."""
 
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -147,14 +148,14 @@ class PlanMatcher:
         weights = [name for name in self.beneath[owner] if self.targets[name] in self._base_weights]
         return self._own_parameters(_owner(weights[0])) if len(weights) == 1 else []
 
-    def _layout(self, name: str, text: str) -> Layout:
+    def _layout(self, name: str, text: str) -> Layout | OpenLayout:
         try:
-            layout = parse_layout(text, self.mesh, tensor_of(self.targets[name].type).shape)
+            layout = parse_open_layout(text, self.mesh, tensor_of(self.targets[name].type).shape)
         except ShardirError as error:
             raise ShardirError(f"the plan for {name!r}: {error.message}") from None
-        if layout.partial:
+        if layout.base.partial:
             raise ShardirError(f"the plan for {name!r}: a weight or an input cannot be partial")
-        return layout
+        return layout if layout.open else layout.base
 
     def _styled(self, name: str, style: str) -> Wish:
         target = self.targets[name]

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import update_record
+from shardir.dialects.dist.types import open_layout_of
 from shardir.dialects.module import layouts_in, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.options.kinds import AUTO
@@ -77,5 +78,7 @@ def _apply_best(search: PlanSearch) -> None:
 def _is_annotated(module: ModuleOp) -> bool:
     """Returns whether the user has already split more than the batch."""
     split_axes = {axis for layout in layouts_in(module) for axis in layout.split_axes}
-    has_hints = any(state.hint for state in states_of(module).values())
+    has_hints = any(
+        state.hint or open_layout_of(state.type) for state in states_of(module).values()
+    )
     return has_hints or any(not axis.splits_batch for axis in split_axes)

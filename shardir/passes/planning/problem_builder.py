@@ -11,9 +11,11 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.experts import is_expert_op
-from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.dist.axes import AxisRole
+from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.dims import Axes
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.origin import Phase, origin_of, phase_of
 from shardir.dialects.dist.state import LoadOp, StateOp
@@ -148,8 +150,10 @@ class ProblemBuilder:
         tensors = [value for value in op.operands if is_tensor(value)]
         operands = tuple(map(layout_of, tensors))
         results = tuple(map(layout_of, op.results))
-        if isinstance(op, AtenOp) and (base := fit(op.rule, operands, results)):
+        if isinstance(op, AtenOp | ConstrainOp) and (base := fit(op.rule, operands, results)):
             node = self._op_node(op, base)
+        elif isinstance(op, ExchangeOp):
+            node = self._node(op, [Strategy(op.operand_layouts(), results)])
         else:  # a written reshard, a store or a return, which takes its operands as they were
             reduced = tuple(layout.with_partial(()) for layout in operands)
             node = self._node(op, [Strategy(results or reduced, results)])
@@ -157,10 +161,15 @@ class ProblemBuilder:
         for index, value in enumerate(tensors):
             self.readers.setdefault(value, []).append((node, index))
 
-    def _op_node(self, op: AtenOp, base: Assignment) -> PlanNode:
+    def _op_node(self, op: RuledOp, base: Assignment) -> PlanNode:
         """Returns an op's node. The n-th op of a kind shares one with the n-th of other layers."""
         pending = self._partial_axes(op.tensors)
         ways = ways_to_run(base, self.classes.factors[op], self.splittable, self.axes, pending)
+        if isinstance(op, ConstrainOp):
+            admits = op.constraint_on(base.mesh).admits
+            ways = tuple(
+                way for way in ways if way.carried == base.carried and admits(*way.results)
+            )
         origin = origin_of(op)
         kind = origin.phase, op.name, ways
         self.ops_seen[origin.module, kind] += 1
@@ -176,7 +185,7 @@ class ProblemBuilder:
         return frozenset(axis.name for layout in layouts for axis in layout.partial)
 
     def _running(
-        self, op: AtenOp, operands: tuple[Layout, ...], results: tuple[Layout, ...]
+        self, op: RuledOp, operands: tuple[Layout, ...], results: tuple[Layout, ...]
     ) -> Strategy:
         """Returns what it costs to run an op in some layouts, and to keep what backward needs."""
         if is_expert_op(op):

@@ -1,11 +1,12 @@
 """What the planner is free to decide: which tensors it may place, and on which axes."""
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute
 
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.mesh import Axis
-from shardir.dialects.dist.types import is_tensor, tensor_of
+from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
 from shardir.dialects.module import layouts_in, mesh_of, states_of, steps_of
 
 Variable = str | tuple[str, int]
@@ -15,7 +16,7 @@ Variable = str | tuple[str, int]
 def free_variables(module: ModuleOp) -> list[Variable]:
     """Returns the parameters and arguments that nobody has placed."""
     parameters = (state for state in states_of(module).values() if state.role == "parameter")
-    unplaced = [state.symbol for state in parameters if not state.tensor.layout and not state.hint]
+    unplaced = [state.symbol for state in parameters if _is_free(state.type) and not state.hint]
     return [*unplaced, *_free_arguments(module)]
 
 
@@ -40,5 +41,10 @@ def _free_arguments(module: ModuleOp) -> list[Variable]:
         (function.sym_name.data, argument.index)
         for function in steps_of(module)
         for argument in function.args
-        if is_tensor(argument) and not tensor_of(argument).layout
+        if is_tensor(argument) and _is_free(argument.type)
     ]
+
+
+def _is_free(type_: Attribute) -> bool:
+    """Returns whether nothing is written of a tensor's layout. Open dims are left to `propagate`."""
+    return not (tensor_of(type_).layout or open_layout_of(type_))

@@ -14,6 +14,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
@@ -92,7 +93,7 @@ class FactorClasses:
             if isinstance(op, LoadOp):
                 loaded = op.results[0]
                 self.values[loaded] = self.states.setdefault(op.symbol, self._dims(loaded))
-            elif isinstance(op, AtenOp) and phase_of(op) != Phase.UPDATE:
+            elif isinstance(op, AtenOp | ConstrainOp) and phase_of(op) != Phase.UPDATE:
                 self._add_op(op, op.rule)
 
     def _dims(self, value: SSAValue) -> list[FactorClass]:
@@ -101,11 +102,12 @@ class FactorClasses:
             dims = self.values[value] = [FactorClass(size) for size in tensor_of(value).shape]
         return dims
 
-    def _add_op(self, op: AtenOp, rule: Rule) -> None:
+    def _add_op(self, op: RuledOp, rule: Rule) -> None:
         """Makes a class for each factor of the rule, and ties the op's tensors to those."""
         # An op with no operands may run replicated, since its users can slice it at no cost.
         # One with an expansion is replaced by that where a split requires it.
-        whole = rule.whole if op.operands and not op.definition.expansion else ()
+        has_expansion = isinstance(op, AtenOp) and op.definition.expansion
+        whole = rule.whole if op.operands and not has_expansion else ()
         factors = [FactorClass(size, index in whole) for index, size in enumerate(rule.sizes)]
         self.factors[op] = factors
         tensors = op.tensors

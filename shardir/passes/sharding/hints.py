@@ -16,7 +16,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis, Mesh
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import StateOp
-from shardir.dialects.dist.types import with_layout
+from shardir.dialects.dist.types import open_layout_of, with_layout
 from shardir.dialects.module import layouts_in, mesh_of, replace_mesh, states_of
 from shardir.dialects.sizes import divides
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
@@ -35,6 +35,7 @@ def resolve_hints(module: ModuleOp, classes: FactorClasses) -> None:
     """
     states = states_of(module).values()
     unplaced = [state for state in states if state.tensor.layout is None]
+    written = {state: layout for state in unplaced if (layout := open_layout_of(state.type))}
     hints = {state: hint for state in unplaced if (hint := state.hint)}
     for state, hint in hints.items():
         _check_hint(state, hint, mesh_of(module))
@@ -53,6 +54,9 @@ def resolve_hints(module: ModuleOp, classes: FactorClasses) -> None:
         if state.hint:
             state.hint = None
     split_experts(module, unplaced)
+    for state, layout in written.items():  # hints only fill in the open dims
+        if state.tensor.layout:
+            state.type = with_layout(state.type, layout.nearest(state.tensor.layout))
 
 
 def _check_hint(state: StateOp, hint: Hint, mesh: Mesh) -> None:

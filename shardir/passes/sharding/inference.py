@@ -10,7 +10,14 @@ from shardir.dialects.builder import Builder
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import LoadOp, StateOp
-from shardir.dialects.dist.types import is_tensor, layout_of, set_type, tensor_of, with_layout
+from shardir.dialects.dist.types import (
+    is_tensor,
+    layout_of,
+    open_layout_of,
+    set_type,
+    tensor_of,
+    with_layout,
+)
 from shardir.dialects.module import (
     functions_of,
     mesh_of,
@@ -86,7 +93,10 @@ def _infer_states(module: ModuleOp, sweeps: list[Sweeps]) -> bool:
             layout = meet(reads).without(batch_axes)
             if layout.split_axes:
                 any_split = True
-                state.why = "inferred: every use slices it this way"
+                state.why = state.why or "inferred: every use slices it this way"
+        if written := open_layout_of(state.type):
+            layout = written.nearest(layout)
+            any_split = True
         state.type = with_layout(state.type, layout)
     return any_split
 

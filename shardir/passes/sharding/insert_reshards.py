@@ -28,6 +28,7 @@ from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.casts import is_state_cast
 from shardir.passes.sharding.cheapest import improve_op
 from shardir.passes.sharding.classes import weight_values
+from shardir.passes.sharding.constraints import constraints_to_reshards
 from shardir.passes.sharding.copies import ReshardedCopies, scope_of
 from shardir.passes.sharding.retyping import compute_in
 from shardir.passes.sharding.shared_masks import shares_a_mask, split_shared_masks_alike
@@ -45,7 +46,8 @@ class InsertReshards(ModulePass):
 
     Where that sends fewer bytes, an op runs in other layouts than its result types say, and its
     results are resharded. Attention ops that make the same dropout mask are split alike, whatever
-    that costs. Each `optim.gradient` becomes the reshard to its result's layout.
+    that costs. Each `optim.gradient` and `dist.constrain` becomes the reshard to its result's
+    layout.
     """
 
     name = "insert-reshards"
@@ -53,6 +55,7 @@ class InsertReshards(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         states = states_of(op)
         for function in functions_of(op).values():
+            constraints_to_reshards(function.body.block)
             split_shared_masks_alike(function.body.block)
             _Inserter(function, states).run()
 

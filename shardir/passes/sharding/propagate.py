@@ -15,7 +15,8 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.types import is_tensor, set_type, tensor_of, with_layout
+from shardir.dialects.dist.state import LoadOp
+from shardir.dialects.dist.types import is_tensor, open_layout_of, set_type, tensor_of, with_layout
 from shardir.dialects.module import (
     body_ops,
     functions_of,
@@ -27,9 +28,11 @@ from shardir.dialects.module import (
 from shardir.dialects.rules.assignment import splits_in
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import bounds, estimate
+from shardir.passes.inlining.inline import Inline
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.classes import FactorClasses
+from shardir.passes.sharding.constraints import detach_open_layouts
 from shardir.passes.sharding.hints import resolve_hints
 from shardir.passes.sharding.inference import infer_layouts, is_open
 from shardir.passes.sharding.sequence import all_reduce, scatter_by_sequence
@@ -53,6 +56,7 @@ class Propagate(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         options = update_options(op, sequence_parallel=self.sequence_parallel)
+        Inline().apply(ctx, op)  # for calls that a pass has added, or where no pipeline ran
         _detach_written_types(op)
         if _is_laid_out(op):
             return
@@ -77,8 +81,13 @@ def _is_laid_out(module: ModuleOp) -> bool:
 
 
 def _detach_written_types(module: ModuleOp) -> None:
-    """Moves each written result layout that its op should not give to a reshard after the op."""
+    """Moves each written result layout that its op should not give to a reshard after the op.
+
+    One with open dims goes to a constraint.
+    """
     for op in body_ops(module):
+        if any(map(open_layout_of, op.results)) and not isinstance(op, LoadOp):
+            detach_open_layouts(op)
         if isinstance(op, RuledOp) and not _keeps_written_types(module, op):
             for result in op.results:
                 _detach_layout(result)

@@ -10,12 +10,13 @@ from shardir.dialects.aten.attention_masks import Masks
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import expand
 from shardir.dialects.calls import YieldOp
+from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StoreOp
-from shardir.dialects.dist.types import is_tensor, tensor_of
+from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
 from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.resharding import traffic
@@ -23,6 +24,7 @@ from shardir.passes.sharding.assignments import OperandInfo, choose, fit, refine
 from shardir.passes.sharding.casts import gradient_casts, passes_terms_on
 from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
 from shardir.passes.sharding.classes import weight_values
+from shardir.passes.sharding.constraints import constrained
 from shardir.passes.sharding.resplit_after_slice import split_again
 from shardir.passes.sharding.splits import meet
 from shardir.passes.sharding.views import is_relabeling
@@ -67,6 +69,9 @@ class Sweeps:
         for op in self.block.ops:
             if isinstance(op, LoadOp) and op.symbol in self.states:
                 self.layouts[op.results[0]] = self.states[op.symbol]
+        for argument in self.block.args:
+            if written := open_layout_of(argument):
+                self.layouts[argument] = written.on_mesh(self.mesh)
         for op in reversed(self.block.ops):
             self._note_preferences(op)
         for op in list(self.block.ops):
@@ -75,7 +80,8 @@ class Sweeps:
             self._absorb_slices(op)
         for argument in filter(is_tensor, self.block.args):
             if tensor_of(argument).layout is None and (needs := self._needs(argument)):
-                self.layouts[argument] = meet(needs)
+                written = open_layout_of(argument)
+                self.layouts[argument] = written.nearest(meet(needs)) if written else meet(needs)
 
     def layout(self, value: SSAValue) -> Layout:
         """Returns the layout of `value` so far.
@@ -95,6 +101,9 @@ class Sweeps:
             self.preferred[op.gradient] = self.gradients[op.gradient] = layout
         elif isinstance(op, ReshardOp) and op.operands[0].has_one_use():
             self.preferred[op.operands[0]] = self.layout(op.results[0])
+        elif isinstance(op, ConstrainOp) and op.input.has_one_use():
+            if not (constraint := op.constraint_on(self.mesh)).open:
+                self.preferred[op.input] = constraint.base
         elif isinstance(op, AtenOp) and len(op.results) == 1:
             preferred = self.preferred.get(op.results[0])
             if preferred and passes_terms_on(op):
@@ -121,6 +130,9 @@ class Sweeps:
             self.layouts[op.result] = self._parameter_layout(op)
             return
         operands = self._operand_infos(op)
+        if isinstance(op, ConstrainOp):
+            self._assign(op, constrained(op, operands[0].layout, operands[0].reduced))
+            return
         preferred = tuple(map(self.preferred.get, op.results))
         feeds_sum = _is_sum(op.results[0].get_user_of_unique_use())
         chosen = choose(op.rule, self.mesh, operands, preferred, feeds_sum)
@@ -185,7 +197,7 @@ class Sweeps:
         if isinstance(op, LoadOp) and op.symbol not in self.states:
             self.state_reads[op.symbol] |= self._needs(op.results[0], forward_only=True)
         current = self.assignments.get(op)
-        if not isinstance(op, AtenOp) or current is None:
+        if not isinstance(op, AtenOp | ConstrainOp) or current is None:
             return
         needs = tuple(map(self._needs, op.results))
         if all(uses <= {result} for uses, result in zip(needs, current.results, strict=True)):
@@ -197,6 +209,8 @@ class Sweeps:
                 self._assign(op, hoisted)
                 return
         finer = refine(current, needs)
+        if isinstance(op, ConstrainOp) and not op.constraint_on(self.mesh).admits(*finer.results):
+            return
         if all(map(self._costs_no_more, op.tensors, current.operands, finer.operands)):
             self._assign(op, finer)
 

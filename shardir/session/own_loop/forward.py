@@ -74,7 +74,9 @@ class DistributedForward:
         self._op_by_op = OpByOp(module, self._forward, loop.fallback)
 
         options = loop.options
-        self._source = SourceForward(session.model, self._forward, options, session.world.device)
+        self._source = SourceForward(
+            session.model, self._forward, options, session.world.device, session.state.mesh
+        )
         self._untraceable = Untraceable(self._source)
         self._row_dims = RowDims(self._source)
         self._traces: dict[bool, TraceCache] = {}

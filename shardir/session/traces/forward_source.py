@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.calls import CallResult
@@ -30,8 +31,9 @@ class SourceForward(SourceModel):
         forward: Callable[..., Any],
         options: Options,
         device: torch.device,
+        mesh: Mesh,
     ) -> None:
-        super().__init__(model, options, [], partial(_call_for, forward), device)
+        super().__init__(model, options, [], partial(_call_for, forward), device, mesh)
 
     def trace(
         self, batch: Any, mode: Mode, on_scope: Callable[[Scope], None], variables: Variables

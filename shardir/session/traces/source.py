@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import states_of
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.switches import torch_switches
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.calls import CallRequest
-from shardir.frontend.tracing.trace import Loss, roots_of
+from shardir.frontend.tracing.trace import ONE_RANK, Loss, roots_of
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import fits_in_program
 from shardir.interop.autocast import AutocastState
@@ -40,11 +41,13 @@ class SourceModel:
         optimizers: list[torch.optim.Optimizer],
         loss: Loss | None,
         device: torch.device,
+        mesh: Mesh = ONE_RANK,
     ) -> None:
         self.model = model
         self.options = options
         self.optimizers = optimizers
         self.device = device
+        self.mesh = mesh
         self._loss = loss
 
     @property
@@ -102,6 +105,7 @@ class SourceModel:
                 variables=variables,
                 call=mode.call,
                 device=self.device,
+                mesh=self.mesh,
             )
 
 

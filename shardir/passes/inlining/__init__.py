@@ -1,0 +1,1 @@
+"""The pass `inline`, which flattens calls (`calls.py`) and branches (`branches.py`)."""
