@@ -20,6 +20,7 @@ from shardir.backend.lowering import (
     core,
     experts,
     foreign,
+    halo,
     ring,
     updates,
     yielding,
@@ -40,7 +41,18 @@ from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.support.errors import ShardirError
 
-LOWERING_MODULES = (aten, attention, collectives, core, experts, foreign, ring, updates, yielding)
+LOWERING_MODULES = (
+    aten,
+    attention,
+    collectives,
+    core,
+    experts,
+    foreign,
+    halo,
+    ring,
+    updates,
+    yielding,
+)
 """Importing these registers their lowerings."""
 
 

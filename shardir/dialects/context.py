@@ -11,6 +11,7 @@ from shardir.dialects.control_flow import CONTROL_FLOW
 from shardir.dialects.dist import collectives
 from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.declarations import MeshOp, StateOp
+from shardir.dialects.dist.halo import HaloOp, HaloSumOp
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.ring import ResizeOp, ShiftOp
@@ -55,6 +56,8 @@ Dist = Dialect(
         TilesOp,
         *_COLLECTIVES,
         *_ROUTING,
+        HaloOp,
+        HaloSumOp,
         ShiftOp,
         ResizeOp,
     ],

@@ -18,6 +18,7 @@ from shardir.frontend.tracing.tape import RecordedCall, Value, needed
 from shardir.frontend.tracing.trace import Trace
 from shardir.frontend.training.startup import Startup
 from shardir.frontend.training.update import FIRST_SCALE, LOSS_SCALE, Update
+from shardir.interop.private.op_schemas import schema_of
 from shardir.passes.remarks import remark_at
 
 
@@ -62,13 +63,20 @@ def step_function(traced: TracedStep, types: Sequence[Attribute], startup: Start
 def _remark_on_unused_constraints(trace: Trace, used: set[Value]) -> None:
     """Remarks on each constraint whose operand the program uses, but not its result."""
     calls = (value.call for value in trace.constraints if value not in used)
-    origins = (call.origin for call in calls if call and call.operands[0] in used)
+    origins = (call.origin for call in calls if call and _is_used(call.operands[0], used))
     for origin in dict.fromkeys(filter(None, origins)):
         if origin.phase == Phase.FORWARD:
             remark_at(
                 f"{origin.file}:{origin.line}",
                 "nothing uses this constraint's result; write x = shardir.constrain(x, ...)",
             )
+
+
+def _is_used(value: Value, used: set[Value]) -> bool:
+    """Returns whether a value is used, or the one that it is a view of."""
+    while value not in used and value.call and schema_of(value.call.op).is_view:
+        value = value.call.operands[0]
+    return value in used
 
 
 def _outputs_and_stores(

@@ -23,6 +23,7 @@ from shardir.passes.resharding.lower_reshard import LowerReshard
 from shardir.passes.resharding.startup_reshard import StartupReshard
 from shardir.passes.sharding.insert_reshards import InsertReshards
 from shardir.passes.sharding.propagate import Propagate
+from shardir.passes.sharding.split_axes import SplitAxes
 from shardir.passes.tiling.tile import Tile
 from shardir.passes.training.cast_shards import CastShards
 from shardir.passes.training.group_zero import GroupZero
@@ -39,6 +40,7 @@ PIPELINE = Pipeline(
         CaptureExperts(),
         FoldMasks(),
         Plan(),  # costs each candidate by running the passes below on a copy
+        SplitAxes(),  # once the plan's layouts are written, and before any follow from them
         GroupZero(),  # while only inputs have layouts, since it moves the cuts of an uneven split
         ContextParallel(),  # before propagate, which would gather the keys
         Propagate(),

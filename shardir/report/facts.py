@@ -13,6 +13,7 @@ from shardir.passes.cost.timing import StageSpan
 from shardir.report import tables
 from shardir.report.collectives import collectives_table
 from shardir.report.formatting import Table
+from shardir.report.replicated import replicated_table
 from shardir.report.summary import summary_of
 
 
@@ -52,7 +53,7 @@ def gather(estimate: Estimate) -> Facts:
         tensors=tensors,
         layouts=layouts,
         collectives=collectives_table(estimate),
-        replicated=tables.replicated_table(estimate.module),
+        replicated=replicated_table(estimate.module),
         memory=tables.memory_table(estimate, ranks),
         budget=tables.budget_table(estimate.module),
         time=tables.time_table(estimate, ranks),

@@ -6,18 +6,15 @@ from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.dialects.annotations import REPLICATED
-from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import Tensor, is_tensor, layout_of, tensor_of
-from shardir.dialects.module import states_of, steps_of
+from shardir.dialects.module import states_of
 from shardir.dialects.sizes.syntax import format_shape
 from shardir.passes.cost import Estimate
 from shardir.passes.cost.heap import KINDS
-from shardir.report.formatting import Table, fold, format_bytes, format_seconds, format_source
+from shardir.report.formatting import Table, fold, format_bytes, format_seconds
 
 
 class _LaidOut(NamedTuple):
@@ -69,24 +66,6 @@ def _format_optimizer_layout(layout: Layout | None, of_parameter: Layout) -> str
     if layout is None:
         return ""
     return "the same" if layout == of_parameter else layout.notation
-
-
-def replicated_table(module: ModuleOp) -> Table:
-    """Lists the ops that every rank computes whole: those with no rule, or a shared generator."""
-    ops = (op for function in steps_of(module) for op in function.body.block.ops)
-    names = {
-        op: op.arg("target", op.name)
-        for op in ops
-        if isinstance(op, AtenOp) and (not op.has_rule or REPLICATED.get(op))
-    }
-    groups = fold(names, lambda op: origin_of(op).module, lambda op: (names[op], format_source(op)))
-    rows = []
-    for where, group in groups:
-        op = group[0]
-        why = 'rng="exact"' if REPLICATED.get(op) else "no rule"
-        rows.append((str(names[op]), str(len(group)), where, format_source(op), why))
-    header = ("op", "count", "module", "source", "why")
-    return Table("Ops that fell back to replicated", header, rows, frozenset({"count"}))
 
 
 def memory_table(estimate: Estimate, ranks: list[str]) -> Table:

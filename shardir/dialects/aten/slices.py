@@ -40,7 +40,7 @@ def rescale_bounds(shard: Shard) -> Values | None:
         return None
     op = shard.op.signature
     outer = op.outputs[0] if shard.op.name == "aten.slice_backward" else op.inputs[0]
-    start, stop = _bounds(op, outer[op.dim()])
+    start, stop = slice_bounds(op, outer[op.dim()])
     unit = shard.global_size("unit")
     held = shard.size("unit")
     return shard.run(start=start // unit * held, end=stop // unit * held)
@@ -75,7 +75,7 @@ def constant_pad_nd(op: Signature) -> Rule:
     return along(op, padded, "all" if op.args.get("value", 0) == 0 else ())
 
 
-def _bounds(op: Signature, size: Size) -> tuple[Size, Size]:
+def slice_bounds(op: Signature, size: Size) -> tuple[Size, Size]:
     """Returns a slice's `start` and `end`, counted from the front and clamped to `size`.
 
     A symbolic bound stays as it is where the answer would depend on the symbols' values.
@@ -98,7 +98,7 @@ def _sliced(op: Signature, outer: Shape, inner: Shape) -> Rule:
     """Returns the rule of an op between a tensor of shape `outer` and its slice `inner`."""
     dim = op.dim()
     step = op.args.get("step", 1)
-    start, stop = _bounds(op, outer[dim])
+    start, stop = slice_bounds(op, outer[dim])
     picked = range(estimate(outer[dim]))[slice(*estimate((start, stop, step)))]
     if len(picked) != estimate(inner[dim]):
         raise op.mismatch()

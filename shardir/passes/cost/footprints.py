@@ -13,6 +13,7 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.exchange import ExchangeOp
+from shardir.dialects.dist.halo import HaloBase
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import tensor_of
@@ -85,7 +86,8 @@ def of_local_collective(heap: Heap, op: ops.CollectiveOp) -> list[BufferView]:
 def of_exchange(heap: Heap, op: ExchangeOp) -> list[BufferView]:
     """Allocates for an exchange, which packs what it sends into a buffer of its own."""
     if op.axes:
-        heap.keep(heap.allocate(largest_bytes(op.operands[0]), is_copy=True), _done(heap, op))
+        packed = 2 * op.sent_bytes if isinstance(op, HaloBase) else largest_bytes(op.operands[0])
+        heap.keep(heap.allocate(packed, is_copy=True), _done(heap, op))
     return [heap.new(result) for result in op.results]
 
 

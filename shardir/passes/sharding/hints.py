@@ -145,14 +145,14 @@ def _axis_in_two(module: ModuleOp, name: str, major: int) -> Axes | None:
     if others:
         return (first, *others) if first.size == major else None
     is_a_part = "." in name
-    if is_a_part or _splits_unevenly(module, first):
+    if is_a_part or splits_unevenly(module, first):
         return None
     finer_mesh, parts = split_axis(mesh, first, major)
     replace_mesh(module, finer_mesh)
     return parts
 
 
-def _splits_unevenly(module: ModuleOp, axis: Axis) -> bool:
+def splits_unevenly(module: ModuleOp, axis: Axis) -> bool:
     """Returns whether a written layout has uneven shards along `axis`, whose cuts would move."""
     factors = (factor for layout in layouts_in(module) for dim in layout.dims for factor in dim)
     return any(

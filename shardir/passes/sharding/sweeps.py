@@ -1,5 +1,6 @@
 """The sweeps that find a layout for each tensor of one function. `inference.py` runs them."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,17 +9,22 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.attention_masks import Masks
 from shardir.dialects.aten.op import AtenOp, RuledOp
-from shardir.dialects.builder import expand
+from shardir.dialects.builder import erase, expand
 from shardir.dialects.calls import YieldOp
+from shardir.dialects.dist.collectives import crossed_axes
 from shardir.dialects.dist.constrain import ConstrainOp
+from shardir.dialects.dist.halo import HaloBase, HaloOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StoreOp
-from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
+from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, open_layout_of, tensor_of
 from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp
 from shardir.dialects.rules.assignment import Assignment
+from shardir.passes.dead_code import erase_superseded
+from shardir.passes.halos.builder import HaloBuilder
+from shardir.passes.halos.choice import MAY_PASS_HALOS, bytes_sent_by, discard, halo_form
 from shardir.passes.resharding import traffic
 from shardir.passes.sharding.assignments import OperandInfo, choose, fit, refine
 from shardir.passes.sharding.casts import gradient_casts, passes_terms_on
@@ -27,10 +33,13 @@ from shardir.passes.sharding.classes import weight_values
 from shardir.passes.sharding.constraints import constrained
 from shardir.passes.sharding.resplit_after_slice import split_again
 from shardir.passes.sharding.splits import meet
+from shardir.passes.sharding.spreading import Spreading
 from shardir.passes.sharding.views import is_relabeling
 
 ReducedLayout = Callable[[SSAValue, Layout], Layout]
 """Gives the layout that a partial value is best reduced to."""
+
+_WRITTEN_RESHARDS = (ConstrainOp.name, ReshardOp.name)
 
 
 class Sweeps:
@@ -40,6 +49,8 @@ class Sweeps:
     2. Forwards, each op takes the cheapest assignment for its operands.
     3. Backwards, a slice that all users take moves into the op that makes the value, and so on up
        to the arguments and the state.
+
+    `Spreading` then moves what reshards remain to where they send less.
     """
 
     def __init__(
@@ -78,8 +89,9 @@ class Sweeps:
             self._decide(op)
         for op in reversed(self.block.ops):
             self._absorb_slices(op)
+        Spreading(self, in_model=bool(self.weights)).improve(self._movable_reshards())
         for argument in filter(is_tensor, self.block.args):
-            if tensor_of(argument).layout is None and (needs := self._needs(argument)):
+            if tensor_of(argument).layout is None and (needs := self.needs(argument)):
                 written = open_layout_of(argument)
                 self.layouts[argument] = written.nearest(meet(needs)) if written else meet(needs)
 
@@ -91,6 +103,13 @@ class Sweeps:
         tensor = tensor_of(value)
         known = self.layouts.get(value) or tensor.layout
         return known or Layout.replicated(self.mesh, tensor.shape)
+
+    def _movable_reshards(self) -> list[SSAValue]:
+        """Returns the values whose reshards may be moved: in a model, only the user's own."""
+        if not self.weights:
+            made = (result for op in self.block.ops for result in op.results)
+            return list(filter(is_tensor, (*self.block.args, *made)))
+        return [op.operands[0] for op in self.block.ops if op.name in _WRITTEN_RESHARDS]
 
     # The first sweep
 
@@ -131,28 +150,71 @@ class Sweeps:
             return
         operands = self._operand_infos(op)
         if isinstance(op, ConstrainOp):
-            self._assign(op, constrained(op, operands[0].layout, operands[0].reduced))
+            self.assign(op, constrained(op, operands[0].layout, operands[0].reduced))
             return
         preferred = tuple(map(self.preferred.get, op.results))
         feeds_sum = _is_sum(op.results[0].get_user_of_unique_use())
         chosen = choose(op.rule, self.mesh, operands, preferred, feeds_sum)
         if isinstance(op, AtenOp):
+            by_rule = chosen
             should_expand = op.definition.expansion and _gathers(operands, chosen)
             if self.is_closed and all(map(_is_final, op.results)):
                 chosen = self._cheapest(op, chosen, preferred)
                 should_expand = should_expand and expansion_sends_less(
                     chosen, operands, preferred[0]
                 )
+            if op.name in MAY_PASS_HALOS and self._pass_halos(op, operands, by_rule, chosen):
+                return
             if should_expand and (plainer := expand(op)):
                 for emitted in plainer:
                     self._decide(emitted)
                 return
-        self._assign(op, chosen)
+        self.assign(op, chosen)
         for value, operand, needed in zip(op.tensors, operands, chosen.operands, strict=True):
             if needed != operand.layout:
                 self.copies[value] |= {needed}
         if op.name == "aten.slice":
             split_again(op.results[0], operands[0].layout, chosen.results[0])
+
+    def _pass_halos(
+        self, op: AtenOp, operands: Sequence[OperandInfo], by_rule: Assignment, best: Assignment
+    ) -> bool:
+        """Replaces an op that `by_rule` gathers for by halos, unless the `best` way sends less."""
+        layouts = [operand.layout for operand in operands]
+        if layouts == list(by_rule.operands) or self.weights.issuperset(op.operands):
+            return False
+        form = halo_form(op, layouts, by_rule, in_model=bool(self.weights))
+        if form is None:
+            return False
+        if op.arg("transposed") and (without_bias := expand(op)):  # windows would each add it
+            for emitted in without_bias:
+                self._decide(emitted)
+            return True
+        b = HaloBuilder(op, form.splits, self._decide_new, self.layout)
+        results = form.emit(b)
+        targets = [self.preferred.get(result) for result in op.results]
+        is_settled = self.weights and form.shares_work
+        if not is_settled and bytes_sent_by(b, results, targets) > _bytes_sent(
+            op, operands, best, targets
+        ):
+            discard(b.emitted)
+            return False
+        b.layout_of(results[0])  # which decides the last ops
+        for old, new in zip(op.results, results, strict=True):
+            new.name_hint = new.name_hint or old.name_hint
+            if old in self.gradients:
+                self.gradients[new] = self.gradients[old]
+        sources = [operand.owner for operand in op.operands]
+        erase(op, results)
+        erase_superseded(
+            [source for source in dict.fromkeys(sources) if isinstance(source, HaloOp)]
+        )
+        return True
+
+    def _decide_new(self, op: Operation) -> None:
+        if op.operands and self.weights.issuperset(op.operands):
+            self.weights.update(op.results)
+        self._decide(op)
 
     def _cheapest(
         self, op: AtenOp, chosen: Assignment, targets: Sequence[Layout | None]
@@ -195,24 +257,42 @@ class Sweeps:
     def _absorb_slices(self, op: Operation) -> None:
         """Makes an op give its results in the layouts that its users need, where that is free."""
         if isinstance(op, LoadOp) and op.symbol not in self.states:
-            self.state_reads[op.symbol] |= self._needs(op.results[0], forward_only=True)
+            self.state_reads[op.symbol] |= self.needs(op.results[0], forward_only=True)
         current = self.assignments.get(op)
         if not isinstance(op, AtenOp | ConstrainOp) or current is None:
             return
-        needs = tuple(map(self._needs, op.results))
+        needs = tuple(map(self.needs, op.results))
         if all(uses <= {result} for uses, result in zip(needs, current.results, strict=True)):
             return
         # A reshard costs the same before a view as after it. Before it, other views can share it.
         if is_relabeling(op) and len(needs[0]) == 1 and not current.carried:
             hoisted = fit(current.rule, self._operand_layouts(op), tuple(needs[0]))
             if hoisted and not hoisted.carried:
-                self._assign(op, hoisted)
+                self.assign(op, hoisted)
                 return
+        if op.name == "aten.expand" and self._reshards_before_expanding(op, current, needs[0]):
+            return
         finer = refine(current, needs)
         if isinstance(op, ConstrainOp) and not op.constraint_on(self.mesh).admits(*finer.results):
             return
         if all(map(self._costs_no_more, op.tensors, current.operands, finer.operands)):
-            self._assign(op, finer)
+            self.assign(op, finer)
+
+    def _reshards_before_expanding(
+        self, op: RuledOp, current: Assignment, needs: frozenset[Layout]
+    ) -> bool:
+        """Makes an `expand` give a layout that all its users can slice, if that sends less."""
+        source = self.layout(op.operands[0])
+        sent_after = sum(traffic(current.results[0], need) for need in needs)
+        if not sent_after or current.carried:
+            return False
+        hoisted = fit(current.rule, (source,), (meet(needs),))
+        if hoisted is None or traffic(source, hoisted.operands[0]) >= sent_after:
+            return False
+        if any(axis.is_microbatch for axis in crossed_axes(source, hoisted.operands[0])):
+            return False
+        self.assign(op, hoisted)
+        return True
 
     def _costs_no_more(self, value: SSAValue, before: Layout, after: Layout) -> bool:
         """Returns whether an op can read `value` in `after` for no more than in `before`."""
@@ -221,7 +301,7 @@ class Sweeps:
             return True
         return value.has_one_use() and traffic(layout, after) <= traffic(layout, before)
 
-    def _needs(self, value: SSAValue, forward_only: bool = False) -> frozenset[Layout]:
+    def needs(self, value: SSAValue, forward_only: bool = False) -> frozenset[Layout]:
         """Returns the layouts in which the users of `value` read it."""
         users = [use.operation for use in value.uses]
         if forward_only:
@@ -236,6 +316,9 @@ class Sweeps:
             return [layout for operand, layout in needs if operand is value]
         if isinstance(op, ReshardOp):
             return [self.layout(op.results[0])]
+        if isinstance(op, HaloBase):
+            needs = zip(op.operands, op.operand_layouts(), strict=True)
+            return [layout for operand, layout in needs if operand is value]
         if isinstance(op, StoreOp):
             return [self.states[op.symbol]] if op.symbol in self.states else []
         if isinstance(op, ReturnOp | YieldOp):
@@ -253,13 +336,28 @@ class Sweeps:
     def _operand_layouts(self, op: RuledOp) -> tuple[Layout, ...]:
         return tuple(map(self.layout, op.tensors))
 
-    def _assign(self, op: Operation, assignment: Assignment) -> None:
+    def assign(self, op: Operation, assignment: Assignment) -> None:
         self.assignments[op] = assignment
         self.layouts.update(zip(op.results, assignment.results, strict=True))
 
 
 def _global_bytes(value: SSAValue) -> int:
     return tensor_of(value)._replace(layout=None).bytes
+
+
+def _bytes_sent(
+    op: AtenOp, operands: Sequence[OperandInfo], way: Assignment, targets: Sequence[Layout | None]
+) -> int:
+    """Returns what a busy rank sends to run an op in one way, and to bring it to `targets`."""
+    before = (
+        0 if needed in operand.copies else traffic(operand.layout, needed)
+        for operand, needed in zip(operands, way.operands, strict=True)
+    )
+    after = (
+        traffic(given, target or given) for given, target in zip(way.results, targets, strict=True)
+    )
+    item_sizes = (ITEM_SIZES[tensor_of(value).dtype] for value in (*op.operands, *op.results))
+    return sum(map(operator.mul, (*before, *after), item_sizes))
 
 
 def _is_final(value: SSAValue) -> bool:

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from shardir.dialects.annotations import REPLICATED, SITE
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import erase
+from shardir.dialects.dist.halo import HaloBase
 from shardir.dialects.dist.origin import Phase, origin_of, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp
@@ -26,7 +27,7 @@ def is_repeatable(op: Operation) -> bool:
     if isinstance(op, ReshardOp):
         return stays_on_stage(op.operands[0], op)
     if not isinstance(op, AtenOp):
-        return False
+        return isinstance(op, HaloBase)
     if op.is_random:  # it gets the same numbers again only by its site
         return SITE.is_on(op) and not REPLICATED.get(op, False)
     return True
