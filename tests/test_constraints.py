@@ -108,6 +108,8 @@ def test_random_constraints(seed):
         "recompute": [[], ["layers.*"]],
     }
     options = {name: rng.choice(values) for name, values in choices.items()}
+    if mesh.size_of("dp") == 3:
+        options["microbatches"] = 1
     make = partial(Mlp, *(pinned(random_layout(rng, mesh)) for _ in range(3)))
     assert_parity(make, batch, mesh, steps=2, **options)
     for op in ops_of(propagated(seeded(make), mesh, **options)):
@@ -136,6 +138,11 @@ def changed_in_place(x):
 def test_one_that_cannot_be_met_is_an_error(function, message):
     with pytest.raises(ShardirError, match=message):
         parallel_step(partial(Mlp, function), batch, Mesh(pp=2, tp=2))
+
+
+def test_uneven_rows_cannot_leave_their_microbatches():
+    with pytest.raises(ShardirError, match="would move rows between microbatches"):
+        propagated(Mlp(pinned("[_, ?, ?]")), Mesh(dp=3), microbatches=2)
 
 
 def test_one_whose_result_is_not_used_gets_a_remark(caplog):

@@ -88,6 +88,7 @@ def shifting(rng, count):
             lambda x: torch.cat([x[:, :, by:], x[:, :, :by]], 2),
             lambda x: x[:, :, by:] - x[:, :, :-by],
             lambda x: x.flip(2),
+            lambda x: x[:, :, by - 1 :: by + 1],
             overwritten,
         ]
     )

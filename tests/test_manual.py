@@ -76,7 +76,7 @@ def assert_equals(function, reference=None, mesh=MESH, **options):
         (MESH, {"zero": 3, "clip_grad_norm": 0.1}),
         (Mesh(tp=4), {"microbatches": 2, "recompute": ["blocks.*"]}),
         (Mesh(pp=2, dp=2, tp=2), {"microbatches": 2}),
-        (Mesh(pp=2, tp=2), {"microbatches": 4, "schedule": "zero_bubble"}),
+        (Mesh(pp=2, tp=2), {"microbatches": 4, "schedule": "zero-bubble"}),
         (Mesh(cp=2, tp=2), {"sequence_parallel": True}),
         (Mesh(dp=3, tp=2), {"tiles": 2}),
         (Mesh(dp=2, tp=1), {}),
@@ -432,7 +432,7 @@ def test_a_saved_program_runs(compile_first):
     program = shardir.export(model, seeded(tokens), MESH, optimizer=sgd(model))
     if compile_first:
         shardir.PassManager(["auto-parallel"]).run(program)
-    step = shardir.Step(shardir.Program.parse(str(program)), model.state_dict())
+    step = shardir.Step(shardir.Program.parse(str(program)), weights=model.state_dict())
     assert_same_steps(step, eager_step(Placed), tokens)
 
 

@@ -107,7 +107,8 @@ class HaloExchange:
         return finish
 
     def _part(self, tensor: Tensor, indices: range) -> Tensor:
-        return tensor.narrow(self._dim, indices.start, len(indices))
+        picked = slice(indices.start, indices.stop, indices.step)
+        return tensor[(*[slice(None)] * self._dim, picked)]
 
     def _place(self, window: Tensor, move: Move, part: Tensor) -> None:
         """Copies a source's indices into a window. A single one is repeated by broadcasting."""

@@ -170,7 +170,7 @@ class HaloSumOp(HaloBase):
 
 
 def _fits(run: Run, sources: Sequence[int]) -> bool:
-    if run.length < 0 or run.step not in (-1, 0, 1) or not FILL <= run.source < len(sources):
+    if run.length < 0 or run.step < -1 or not FILL <= run.source < len(sources):
         return False
     ends = (run.start, run.start + (run.length - 1) * run.step)
     return (

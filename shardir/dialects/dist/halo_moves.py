@@ -1,6 +1,6 @@
 """Works out which indices pass between which ranks in a `dist.halo` or a `dist.halo_sum`."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,11 +21,11 @@ class Run(NamedTuple):
     start: Size
     length: Size
     step: int = 1
-    """1 reads forwards, -1 backwards, and 0 repeats one index."""
+    """A positive one reads forwards, -1 backwards, and 0 repeats one index."""
 
 
 class Move(NamedTuple):
-    """Consecutive indices of one rank's shard of a source, and their places in a rank's window.
+    """Evenly spaced indices of one rank's shard of a source, and their places in a rank's window.
 
     Ranks are positions along the axes. A move from `FILL` stays on its rank.
     """
@@ -93,14 +93,15 @@ def _within(runs: Sequence[Run], window: range) -> Iterator[tuple[Run, range]]:
 def _from_holders(run: Run, shards: Sequence[range], reader: int, place: range) -> Iterator[Move]:
     """Yields a move for each rank that holds a part of a run."""
     lowest, highest = sorted((run.start, run.start + (run.length - 1) * run.step))
+    indices = range(lowest, highest + 1, max(run.step, 1))
     for holder in range(bisect_right(shards, lowest, key=lambda shard: shard.stop), len(shards)):
         shard = shards[holder]
         if shard.start > highest:
             return
-        start = max(lowest, shard.start)
-        stop = min(highest + 1, shard.stop)
-        if start < stop:
-            skipped = start - lowest if run.step == 1 else highest + 1 - stop
-            read = place[skipped : skipped + stop - start] if run.step else place
-            held = range(start - shard.start, stop - shard.start)
+        first = bisect_left(indices, shard.start)
+        last = bisect_left(indices, shard.stop)
+        if own := indices[first:last]:
+            skipped = first if run.step > 0 else len(indices) - last
+            read = place[skipped : skipped + len(own)] if run.step else place
+            held = range(own.start - shard.start, own.stop - shard.start, own.step)
             yield Move(run.source, holder, held, reader, read, run.step)

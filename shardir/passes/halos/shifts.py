@@ -87,36 +87,35 @@ def _sliced_from(value: SSAValue, dim: int) -> tuple[SSAValue, Size]:
     return value, 0
 
 
-def _start_of_slice(op: AtenOp, outer: SSAValue, inner: SSAValue) -> tuple[int, Size] | None:
-    """Returns the dim and the start of a slice of consecutive indices."""
+def _sliced_run(op: AtenOp, outer: SSAValue, inner: SSAValue) -> Run | None:
+    """Returns the indices of `outer` that its slice `inner` has, if they surely lie within it."""
     dim = op.signature.dim()
     size = _shape(outer)[dim]
     start, _ = slice_bounds(op.signature, size)
-    lies_within = always_at_most(0, start) and always_at_most(start + _shape(inner)[dim], size)
-    return (dim, start) if op.arg("step", 1) == 1 and lies_within else None
+    run = Run(0, start, _shape(inner)[dim], op.arg("step", 1))
+    last = start + (run.length - 1) * run.step
+    lies_within = always_at_most(0, start) and always_at_most(last + 1, size)
+    return run if lies_within and isinstance(run.step, int) else None
 
 
 def _slice(op: AtenOp) -> Shift | None:
-    if not (found := _start_of_slice(op, op.operands[0], op.results[0])):
-        return None
-    dim, start = found
-    return Shift(op.operands, {dim: [Run(0, start, _shape(op.results[0])[dim])]})
+    run = _sliced_run(op, op.operands[0], op.results[0])
+    return Shift(op.operands, {op.signature.dim(): [run]}) if run else None
 
 
 def _slice_backward(op: AtenOp) -> Shift | None:
-    if not (found := _start_of_slice(op, op.results[0], op.operands[0])):
-        return None
-    dim, start = found
-    return Shift(op.operands, {dim: padded(_shape(op.operands[0])[dim], start, 0, "constant")})
+    run = _sliced_run(op, op.results[0], op.operands[0])
+    return Shift(op.operands, {op.signature.dim(): [run]}, sums=True) if run else None
 
 
 def _slice_scatter(op: AtenOp) -> Shift | None:
     outer, inner = op.operands
-    if not (found := _start_of_slice(op, outer, inner)):
+    run = _sliced_run(op, outer, inner)
+    if run is None or run.step != 1:
         return None
-    dim, start = found
-    stop = start + _shape(inner)[dim]
-    runs = [Run(0, 0, start), Run(1, 0, stop - start), Run(0, stop, _shape(outer)[dim] - stop)]
+    dim = op.signature.dim()
+    stop = run.start + run.length
+    runs = [Run(0, 0, run.start), Run(1, 0, run.length), Run(0, stop, _shape(outer)[dim] - stop)]
     return Shift(op.operands, {dim: [run for run in runs if run.length != 0]})
 
 

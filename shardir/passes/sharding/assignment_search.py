@@ -53,6 +53,22 @@ def improve(
     return start
 
 
+@shape_cache
+def other_ways(start: Assignment, near: tuple[frozenset[Layout], ...]) -> tuple[Assignment, ...]:
+    """Returns the other ways to run an op, with the axes that the layouts `near` its tensors use.
+
+    `near` has some layouts for each operand, and then for each result.
+    """
+    rule = start.rule
+    search = _AssignmentSearch(rule, (), (ResultGoal(0, None),), in_model=False)
+    tensors = zip((*rule.operands, *rule.results), near, strict=True)
+    search.known = [(factors, each) for factors, own in tensors for each in sorted(own, key=repr)]
+    ways = dict.fromkeys(search.ways(start, search.movable_axes(start)[:_AXES_AT_ONCE]))
+    return tuple(
+        way for way in ways if way != start and assignment_of(rule, way.operands, way.results)
+    )
+
+
 class _AssignmentSearch:
     """Lists the ways to run one op, and costs the reshards around each."""
 
@@ -92,7 +108,7 @@ class _AssignmentSearch:
         bound = self._bytes(start)
         if not bound:
             return start
-        cheaper = [way for way in self._ways(start, axes) if self._bytes(way) < bound]
+        cheaper = [way for way in self.ways(start, axes) if self._bytes(way) < bound]
         if self.in_model:
             cheaper = [way for way in cheaper if self._collectives(way) <= self._collectives(start)]
         cheaper.sort(key=lambda way: (self._bytes(way), self._collectives(way), _elements(way)))
@@ -122,7 +138,7 @@ class _AssignmentSearch:
         plans = (plan(source, target) for source, target, _ in self._reshards(way))
         return sum(1 for collectives in plans for collective in collectives if collective.axes)
 
-    def _ways(self, start: Assignment, axes: Axes) -> Iterator[Assignment]:
+    def ways(self, start: Assignment, axes: Axes) -> Iterator[Assignment]:
         """Yields `start` with each of `axes` unused, splitting a factor, or carrying a sum."""
         options = [self._splits(factor, dim, axes) for factor, dim in enumerate(start.splits)]
         still_carried = [(axis, group) for axis, group in start.carried if axis not in axes]

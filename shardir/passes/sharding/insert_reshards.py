@@ -88,12 +88,26 @@ class _Inserter:
         positions = [index for index, operand in enumerate(op.operands) if is_tensor(operand)]
         for position, layout in zip(positions, self._needed_layouts(op), strict=False):
             operand = op.operands[position]
+            if not self.weights and isinstance(op, AtenOp):
+                self._provide_larger_first(operand, layout, op)
             provided = self.copies.provide(operand, layout, op)
             if provided is not operand:
                 _refuse_ragged(operand, op)
                 op.operands[position] = provided
             if is_view(op):
                 self.copies.note_view(op.results[0], operand, layout)
+
+    def _provide_larger_first(self, value: SSAValue, layout: Layout, user: AtenOp) -> None:
+        """Makes now a copy that a later op needs anyway, if `layout` is a slice of it.
+
+        A model does without, since that copy would then stay alive for longer.
+        """
+        if traffic(layout_of(value), layout) and not layout.partial:
+            larger = (other for other in self._paid_for(value, user) if other.contains(layout))
+            if found := min(
+                larger, key=lambda other: (other.largest_shard, repr(other)), default=None
+            ):
+                self.copies.provide(value, found, user)
 
     def _needed_layouts(self, op: Operation) -> tuple[Layout, ...]:
         """Returns a layout for each tensor operand, or none if the op takes them as they are."""
