@@ -432,7 +432,7 @@ def test_a_saved_program_runs(compile_first):
     program = shardir.export(model, seeded(tokens), MESH, optimizer=sgd(model))
     if compile_first:
         shardir.PassManager(["auto-parallel"]).run(program)
-    step = shardir.Step(shardir.Program.parse(str(program)), weights=model.state_dict())
+    step = shardir.Step(shardir.Program.parse(str(program)), state=model.state_dict())
     assert_same_steps(step, eager_step(Placed), tokens)
 
 

@@ -76,6 +76,8 @@ class _Inserter:
     def run(self) -> None:
         for op in list(self.block.ops):
             if isinstance(op, ReshardOp):
+                if not self.weights:
+                    self._start_from_nearest_copy(op)
                 self.copies.adopt(op)
             else:
                 self._reshard_operands(op)
@@ -97,13 +99,27 @@ class _Inserter:
             if is_view(op):
                 self.copies.note_view(op.results[0], operand, layout)
 
-    def _provide_larger_first(self, value: SSAValue, layout: Layout, user: AtenOp) -> None:
+    def _start_from_nearest_copy(self, op: ReshardOp) -> None:
+        """Has a written reshard read another copy of its operand, if that sends less."""
+        value = op.input
+        target = layout_of(op.result)
+        self._provide_larger_first(value, target, op)
+        copies = sorted(self.copies.layouts_in(value, scope_of(op, value)), key=repr)
+        nearest = min(copies, key=lambda copy: traffic(copy, target))
+        if traffic(nearest, target) < traffic(layout_of(value), target):
+            op.operands[0] = self.copies.provide(value, nearest, op)
+
+    def _provide_larger_first(self, value: SSAValue, layout: Layout, user: Operation) -> None:
         """Makes now a copy that a later op needs anyway, if `layout` is a slice of it.
 
         A model does without, since that copy would then stay alive for longer.
         """
         if traffic(layout_of(value), layout) and not layout.partial:
-            larger = (other for other in self._paid_for(value, user) if other.contains(layout))
+            larger = (
+                other
+                for other in self._paid_for(value, user)
+                if other != layout and other.contains(layout)
+            )
             if found := min(
                 larger, key=lambda other: (other.largest_shard, repr(other)), default=None
             ):
@@ -146,7 +162,7 @@ class _Inserter:
         targets = [_destination(result) for result in op.results]
         return improve_op(op, fitted, copies, targets, in_model=bool(self.weights))
 
-    def _paid_for(self, value: SSAValue, user: AtenOp) -> frozenset[Layout]:
+    def _paid_for(self, value: SSAValue, user: Operation) -> frozenset[Layout]:
         """Returns the layouts of `value` that `user` can share, as other ops need them."""
         scope = scope_of(user, value)
         layouts = self.copies.layouts_in(value, scope)

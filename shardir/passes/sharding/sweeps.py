@@ -306,9 +306,9 @@ class Sweeps:
         users = [use.operation for use in value.uses]
         if forward_only:
             users = [op for op in users if phase_of(op) == Phase.FORWARD]
-        return frozenset(need for op in users for need in self._needs_of(op, value))
+        return frozenset(need for op in users for need in self.needs_of(op, value))
 
-    def _needs_of(self, op: Operation, value: SSAValue) -> list[Layout]:
+    def needs_of(self, op: Operation, value: SSAValue) -> list[Layout]:
         if _reads_whole_mask(op, value):
             return [self.layout(value)]
         if isinstance(op, RuledOp):
