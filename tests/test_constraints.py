@@ -157,4 +157,4 @@ def test_in_the_users_own_loop_none_is_dropped_in_silence(caplog):
         model(batch())
     with caplog.at_level(logging.WARNING, "shardir.remarks"):
         shardir.constrain(model.layers[0].weight, "[tp, _]")
-    assert "has no effect on layouts outside the model's call" in caplog.text
+    assert "has no effect on layouts here" in caplog.text

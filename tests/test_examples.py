@@ -16,6 +16,11 @@ def test_quickstart(capsys):
     assert "The losses match eager PyTorch." in capsys.readouterr().out
 
 
+def test_the_vocabulary_parallel_loss(capsys):
+    run_script(EXAMPLES / "vocab_parallel.py")
+    assert "the weights equal those of eager PyTorch" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("how", "kept"), [(["--preempt"], 25), ([], 20)])
 def test_a_restarted_run_ends_as_one_that_never_crashed(how, kept, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Convolutions split by batch, group, and input or output channel. The spatial dims stay whole."""
+"""Convolutions split by batch, group, and input or output channel. Spatial dims take halos."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pooling, resampling and padding: ops on the last one, two or three dims, which stay whole."""
+"""Pooling, resampling and padding: ops on the last one, two or three dims, which take halos or stay whole."""
 
 from functools import partial
 

@@ -81,7 +81,7 @@ class Judge:
         return tuple(need for op in users for need in self.decisions.needs_of(op, value))
 
     def may_change(self, op: RuledOp) -> bool:
-        if op not in self.decisions.assignments or self._reduces_as_written(op):
+        if op not in self.decisions.assignments or op in self._reductions:
             return False
         if isinstance(op, ConstrainOp):
             return True
@@ -112,6 +112,12 @@ class Judge:
         own = self.decisions.layout(value)
         is_open = isinstance(value, BlockArgument) and tensor_of(value).layout is None
         return own == layout or (is_open and own.contains(layout))
+
+    @cached_property
+    def _reductions(self) -> set[Operation]:
+        """The ops that reduce as written, before any change."""
+        ops = (op for op in self.decisions.assignments if isinstance(op, RuledOp))
+        return set(filter(self._reduces_as_written, ops))
 
     @cached_property
     def _positions(self) -> dict[Operation, int]:

@@ -46,7 +46,9 @@ class Propagate(ModulePass):
     Needs a mesh. Hints on state become layouts, and state that nothing constrains is replicated. A
     partial sum stays pending through linear ops, so that it is reduced once. Where all inputs have
     layouts, an op whose results are only returned or resharded runs in the way that sends the
-    fewest bytes. Operands may not fit their ops yet. With microbatches, inputs gain the axis `mb`.
+    fewest bytes. A reshard moves along a chain of ops to where it sends least. An op along a split
+    dim, such as a convolution, passes halos in place of a gather. Open dims are filled in. Operands
+    may not fit their ops yet. With microbatches, inputs gain the axis `mb`.
     """
 
     name = "propagate"

@@ -19,7 +19,7 @@ from shardir.session.arguments.containers import Containers
 from shardir.session.fallback.fallback import Fallback
 from shardir.session.fallback.generators import rank_0s_generators
 from shardir.session.fallback.needs_program import require_no_program
-from shardir.session.fallback.placing import NeedsProgramError
+from shardir.session.fallback.placing import refusing_layouts
 from shardir.session.model_session import ModelSession
 from shardir.session.nesting import Outer, calling_from, is_generating
 from shardir.session.traces.forward_source import Arguments, call_with, inputs_among
@@ -72,11 +72,8 @@ class OpByOp:
         if not is_generating():
             asked = options if torch.is_grad_enabled() else options.for_evaluation()
             require_no_program(asked, self._session.backend, reason)
-        try:
+        with refusing_layouts(None if is_generating() else reason):
             return self.call(arguments, inputs_among(options.inputs, arguments))
-        except NeedsProgramError as error:
-            message = f"{error.message}. Mend what keeps it from being compiled: {reason.message}"
-            raise ShardirError(message, reason.where) from None
 
     def call(self, arguments: Arguments, inputs: Mapping[Any, str] | None = None) -> Any:
         """Runs on split copies of the arguments, and carries any changes back to the caller's."""

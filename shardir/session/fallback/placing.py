@@ -1,6 +1,8 @@
 """What becomes of `shardir.constrain` and `shardir.manual` where no program is being traced."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import torch
@@ -11,16 +13,28 @@ from shardir.runtime.shards import ShardedTensor
 from shardir.session.nesting import is_inside_forward
 from shardir.support.errors import ShardirError
 
+_untraceable: ContextVar[ShardirError | None] = ContextVar("untraceable", default=None)
 
-class NeedsProgramError(ShardirError):
-    """A call that runs op by op has reached something that only a program can do."""
+
+@contextmanager
+def refusing_layouts(reason: ShardirError | None) -> Generator[None]:
+    """Makes both an error in the block, which runs a call that has no program for this `reason`."""
+    token = _untraceable.set(reason)
+    try:
+        yield
+    finally:
+        _untraceable.reset(token)
 
 
 def note_untraced(name: str, tensors: Iterable[torch.Tensor]) -> None:
-    """Raises in a forward pass that runs op by op, and remarks on live tensors outside one."""
-    if is_inside_forward():
-        raise NeedsProgramError(f"this call runs op by op, where {name} cannot be honoured")
-    if any(isinstance(tensor, ShardedTensor) for tensor in tensors):
+    """Raises or remarks if the function `name` is called on a mesh, where it cannot act."""
+    if reason := _untraceable.get():
+        raise ShardirError(
+            f"this call would have to run op by op, where {name} cannot be honoured. "
+            f"Mend what keeps it from being compiled: {reason.message}",
+            reason.where,
+        )
+    if is_inside_forward() or any(isinstance(tensor, ShardedTensor) for tensor in tensors):
         _remark_once(name, *position_here())
 
 
@@ -28,5 +42,5 @@ def note_untraced(name: str, tensors: Iterable[torch.Tensor]) -> None:
 def _remark_once(name: str, file: str, line: int) -> None:
     remark_at(
         f"{file}:{line}",
-        f"{name} has no effect on layouts outside the model's call; move it into forward",
+        f"{name} has no effect on layouts here, since only a call of the whole model is compiled",
     )
