@@ -12,9 +12,17 @@ import shardir
 from shardir import Mesh, PassManager, ShardirError
 from shardir.dialects.dist.origin import phase_of
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import states_of
+from shardir.dialects.module import mesh_of, states_of
 from shardir.passes.order import PIPELINE
-from tests.parity import assert_parity, parallel_step, seeded, sgd
+from tests.parity import (
+    Eager,
+    assert_parity,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+    sgd,
+)
 from tests.traffic import names_in, ops_of
 
 MESH = Mesh(dp=2, tp=2)
@@ -85,6 +93,30 @@ def test_an_open_dim_in_a_plan_follows_the_uses():
     make = partial(Mlp, pinned("[?, ?, tp]"))
     step = assert_parity(make, batch, Mesh(sp=2, tp=2), plan={"layers.0.weight": "[?, sp]"})
     assert str(states_of(step.program.module)["layers.0.weight"].tensor.layout) == "[tp, sp]"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own_loop", [False, True])
+def test_an_axis_that_is_split_for_a_reshape_serves_later_programs(own_loop, tmp_path):
+    def in_halves(x):
+        wide = shardir.constrain(x @ torch.arange(160.0).view(10, 16).cos(), "[?, ?, tp]")
+        return x * wide.unflatten(-1, (2, 8)).sin().mean((-1, -2))[..., None]
+
+    make, mesh = partial(Mlp, in_halves), Mesh(dp=2, tp=4)
+    if own_loop:
+        model = shardir.distribute(seeded(make), mesh, plan={})
+        step = Eager(model, sgd(model))
+    else:
+        step = parallel_step(make, batch, mesh, plan={})
+        assert mesh_of(step.program.module).notation == "dp = 2, tp.0 = 2, tp.1 = 2"
+    eager = eager_step(make)
+    for rows in (8, 6, 7):
+        assert_same_steps(step, eager, partial(torch.randn, rows, 5, 6), range(1))
+    if not own_loop:
+        step.save(tmp_path)
+        resumed = parallel_step(make, batch, MESH)
+        resumed.load(tmp_path)
+        assert_same_steps(resumed, eager, batch)
 
 
 def random_layout(rng, mesh):

@@ -13,6 +13,7 @@ from shardir import Mesh
 from shardir.passes.cost import estimate
 from shardir.passes.cost.heap import KINDS
 from tests.parity import (
+    Eager,
     assert_close,
     assert_parity,
     assert_same_steps,
@@ -203,6 +204,26 @@ def test_a_unet_keeps_its_halos_at_new_sizes():
     for rows, height, width in [(2, 32, 8), (2, 48, 8), (3, 36, 12), (2, 64, 8), (1, 20, 16)]:
         assert_same_steps(step, eager, partial(images, rows, height, width), range(1))
         assert gathered_shapes(step.program) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_unet_resumes_on_another_mesh(as_text, tmp_path):
+    step, eager = parallel_step(UNet, images, Mesh(cp=4), **BY_HEIGHT), eager_step(UNet)
+    assert_same_steps(step, eager, images, range(1))
+    step.save(tmp_path)
+    resumed = parallel_step(UNet, images, Mesh(dp=2, cp=3), **BY_HEIGHT)
+    if as_text:
+        program = shardir.Program.parse(str(resumed.program))
+        resumed = shardir.Step(program, state=seeded(UNet).state_dict())
+    resumed.load(tmp_path)
+    assert_same_steps(resumed, eager, images, range(1, 3))
+
+
+@pytest.mark.slow
+def test_a_unet_in_the_users_own_loop():
+    model = shardir.distribute(seeded(UNet), Mesh(cp=2), **BY_HEIGHT)
+    assert_same_steps(Eager(model, sgd(model)), eager_step(UNet), images)
 
 
 def test_the_bytes_that_are_predicted_are_those_that_are_sent():

@@ -1,10 +1,10 @@
 """`shardir.manual` and `shardir.collectives`: one device's answer, from work that is really split."""
 
 import copy
-import logging
 import pickle
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import shardir
 from shardir import Mesh, ShardirError
 from shardir import collectives as C
+from shardir.frontend import traced_step
 from tests.launcher import on_processes
 from tests.parity import (
     Eager,
@@ -80,6 +81,7 @@ def assert_equals(function, reference=None, mesh=MESH, **options):
         (Mesh(cp=2, tp=2), {"sequence_parallel": True}),
         (Mesh(dp=3, tp=2), {"tiles": 2}),
         (Mesh(dp=2, tp=1), {}),
+        (Mesh(tp=2), {"backend": "inductor"}),
         (Mesh(tp=2), {"lazy": True, "memory_limit": "1GB"}),
     ],
     ids=str,
@@ -292,6 +294,15 @@ SAME_ON_ONE_DEVICE = {
     "the batch": shardir.manual(
         lambda h, w: C.all_reduce(h.T @ w, "dp"), ["[dp, _]", "[dp, _]"], ["[_, _]"]
     ),
+    "attention": by_columns(
+        lambda h, w: (
+            F.scaled_dot_product_attention(
+                *(x.unflatten(1, (-1, 4)).transpose(0, 1)[None] for x in (h, w, h)), is_causal=True
+            )[0]
+            .transpose(0, 1)
+            .flatten(1)
+        )
+    ),
     "constraint inside": by_columns(lambda h, w: shardir.constrain(h * w, "[_, _]").cumsum(0)),
     "branch inside": by_columns(
         lambda h, w: torch.cond(C.all_reduce(h.sum(), "tp") > 0, torch.mul, torch.sub, (h, w))
@@ -299,6 +310,7 @@ SAME_ON_ONE_DEVICE = {
 }
 
 
+@pytest.mark.any_device
 @pytest.mark.sampled(keep=["own function"], count=2)
 @pytest.mark.parametrize("name", SAME_ON_ONE_DEVICE)
 def test_what_a_region_may_contain(name):
@@ -394,12 +406,24 @@ def test_what_a_regions_function_reads_is_guarded():
 
 
 @pytest.mark.slow
-def test_a_steady_model_is_traced_once(caplog):
-    with caplog.at_level(logging.WARNING, "shardir.remarks"):
-        step = parallel_step(Placed, tokens, MESH)
+@pytest.mark.parametrize("name", ["constraint inside", "branch inside"])
+def test_a_steady_model_is_traced_once(name):
+    with mock.patch.object(traced_step, "trace", wraps=traced_step.trace) as traces:
+        step = compiled(SAME_ON_ONE_DEVICE[name])
         for _ in range(3):
-            step(tokens())
-    assert not [record for record in caplog.records if record.name == "shardir.remarks"]
+            step(rows())
+    assert traces.call_count == 1
+
+
+@pytest.mark.slow
+def test_check_finds_a_region_that_depends_on_the_mesh():
+    def outcome(function):
+        model = seeded(partial(Around, by_columns(function)))
+        return shardir.check(model, seeded(rows), Mesh(tp=2), optimizer=sgd(model))
+
+    outcome(torch.mul)
+    with pytest.raises(ShardirError):
+        outcome(lambda h, w: (h * w).softmax(1))
 
 
 @pytest.mark.slow
@@ -441,6 +465,23 @@ def test_a_saved_program_runs(compile_first):
 def test_in_the_users_own_loop():
     model = shardir.distribute(seeded(Placed), MESH)
     assert_same_steps(Eager(model, sgd(model)), eager_step(Placed), tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("precision", "make", "batch", "options"),
+    [("bf16", Placed, tokens, {}), ("fp16", Placed, tokens, {}), ("bf16", UNet, images, BY_HEIGHT)],
+)
+def test_low_precision_equals_that_on_one_rank(precision, make, batch, options):
+    meshes = Mesh(cp=2, tp=2), Mesh(cp=1, tp=1)
+    split, whole = (
+        parallel_step(make, batch, mesh, precision=precision, **options) for mesh in meshes
+    )
+    for turn in range(2):
+        given = seeded(batch, turn)
+        assert_close(split(given), whole(given), rtol=2e-2, atol=2e-3)
+    assert_close(dict(split.full_state_dict()), dict(whole.full_state_dict()), rtol=2e-2, atol=2e-3)
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ from xdsl.ir import Dialect
 
 from shardir.dialects.aten import Aten
 from shardir.dialects.calls import SeedOp, YieldOp
+from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.control_flow import CONTROL_FLOW
 from shardir.dialects.dist import collectives
-from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.halo import HaloOp, HaloSumOp
 from shardir.dialects.dist.origin import OriginAttr

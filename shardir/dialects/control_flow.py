@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import i1
+from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, i1
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Dialect
 from xdsl.irdl import operand_def, result_def, traits_def
@@ -25,7 +25,10 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure, SymbolTable
 
 from shardir.dialects.base import DeclaredOp, declared_op
+from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
+from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import TENSOR, Tensor, is_tensor, tensor_of
+from shardir.dialects.module import body_ops
 from shardir.support.errors import ShardirError
 
 
@@ -80,8 +83,26 @@ def callee_of(call: CallOp) -> FuncOp:
 def check_call(call: CallOp) -> None:
     """Refuses a call whose operands or results differ from its callee's in more than layouts."""
     signature = callee_of(call).function_type
+    if not has_exact_types(call) and _is_in_loop_body(call):
+        raise ShardirError(f"in a loop's body, a call must have the very types of {call.callee}")
     _check_alike(f"{call.callee} takes", signature.inputs.data, "the call has", call.operand_types)
     _check_alike(f"{call.callee} gives", signature.outputs.data, "the call has", call.result_types)
+
+
+def has_exact_types(call: CallOp) -> bool:
+    """Returns whether a call's types are its callee's, in their layouts too."""
+    signature = callee_of(call).function_type
+    return (signature.inputs.data, signature.outputs.data) == (
+        call.operand_types,
+        call.result_types,
+    )
+
+
+def loop_bodies(module: ModuleOp) -> set[str]:
+    """Returns the functions that loops name as their bodies. Their calls stay until `localize`."""
+    loops = (op for op in body_ops(module) if isinstance(op, ScheduleOp | TilesOp))
+    attributes = (attr for op in loops for attr in op.attributes.values())
+    return {attr.string_value() for attr in attributes if isinstance(attr, SymbolRefAttr)}
 
 
 def check_branches(op: scf.IfOp) -> None:
@@ -95,6 +116,14 @@ def check_branches(op: scf.IfOp) -> None:
         if not isinstance(end, scf.YieldOp) or region.block.args:
             raise ShardirError("expected two branches, each one block that ends in scf.yield")
         _check_alike("it gives", op.result_types, "a branch yields", end.operand_types)
+
+
+def _is_in_loop_body(call: CallOp) -> bool:
+    function = call.parent_op()
+    module = call.get_toplevel_object()
+    if not isinstance(function, FuncOp) or not isinstance(module, ModuleOp):
+        return False
+    return is_in_loop(function) and function.sym_name.data in loop_bodies(module)
 
 
 def _check_alike(

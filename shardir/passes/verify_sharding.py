@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
@@ -13,6 +13,7 @@ from shardir.dialects.aten.experts import is_expert_op
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.calls import yield_of
 from shardir.dialects.compile_stage import is_localized
+from shardir.dialects.control_flow import has_exact_types
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import RecvOp, SendOp, WaitOp
@@ -77,6 +78,8 @@ def _check_function(function: FuncOp) -> None:
         values = function.args if op is function else op.results
         if any(is_tensor(value) and tensor_of(value).layout is None for value in values):
             raise error_at(op, f"{op.name}: a tensor has no layout yet; run propagate first")
+        if op.name == "scf.if" or (isinstance(op, CallOp) and not has_exact_types(op)):
+            raise error_at(op, f"the layouts across {op.name} cannot be checked; run inline first")
         if any(map(is_ragged, op.operands)):
             _check_ragged_user(op)
         if isinstance(op, RuledOp):

@@ -12,11 +12,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 
 from shardir.backend.compile import RankProgram, compile_rank
 from shardir.backend.env import Env
 from shardir.comm.world import World
 from shardir.dialects.dist.collectives import CommunicationOp
+from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops, functions_of, return_of
@@ -43,7 +45,7 @@ class OpProgram:
         self._module = module
         self._structure = structure
         self._layouts = list(map(layout_of, return_of(functions_of(module)["main"]).operands))
-        self._communicates = any(isinstance(op, CommunicationOp) for op in body_ops(module))
+        self._communicates = any(map(_communicates, body_ops(module)))
         self._ranks: dict[int, RankProgram] = {}
 
     def run(self, call: OpCall, inputs: Sequence[Shards]) -> Any:
@@ -104,6 +106,10 @@ def prepare(call: OpCall) -> PreparedCall | None:
         _programs[world] = Recent()
     program = _programs[world].get(_signature(call, inputs), lambda: _build(call, inputs))
     return program and PreparedCall(program, inputs)
+
+
+def _communicates(op: Operation) -> bool:
+    return isinstance(op, CommunicationOp) or (isinstance(op, ExchangeOp) and bool(op.axes))
 
 
 def _ordinary(call: OpCall) -> list[torch.Tensor]:

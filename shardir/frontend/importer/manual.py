@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from shardir.dialects.aten.maps import MapOp
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.builder import Builder, erase
-from shardir.dialects.dist.constrain import ConstrainOp
+from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.mesh import Axis

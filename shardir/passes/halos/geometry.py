@@ -68,7 +68,7 @@ class Sliding:
         }
         """The shape of the first tensor with each role."""
         self.rank = len(self.shapes[Role.INPUT])
-        self.count = kind.count or self.rank - 2
+        self.count = kind.spatial_dims or self.rank - 2
 
     @property
     def dims(self) -> range:
@@ -100,7 +100,7 @@ class Kind(NamedTuple):
     """What the ops of one name have in common."""
 
     cut: Callable[[Sliding, int, int], Cut | None]
-    count: int | None
+    spatial_dims: int | None
     """How many dims it slides along, or None for all but the first two."""
     operands: tuple[Role, ...]
     results: tuple[Role, ...]

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
 
-from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from shardir.dialects.annotations import SITE
 from shardir.dialects.builder import Builder, erase
-from shardir.dialects.control_flow import callee_of
-from shardir.dialects.dist.constrain import ConstrainOp
+from shardir.dialects.constrain import ConstrainOp
+from shardir.dialects.control_flow import callee_of, loop_bodies
 from shardir.dialects.dist.origin import ORIGIN, error_at
 from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
 from shardir.dialects.module import STARTUP, body_ops, functions_of, refresh_signature, return_of
@@ -26,11 +26,14 @@ _CallsOf = Mapping[FuncOp, Sequence[CallOp]]
 
 
 def inline_calls(module: ModuleOp) -> None:
-    """Inlines every call, and erases the functions that were only there to be called."""
+    """Inlines every call outside loops, and erases the functions that were only there to be called."""
+    bodies = loop_bodies(module)
     calls = {
-        function: [op for op in function.walk() if isinstance(op, CallOp)]
-        for function in functions_of(module).values()
+        function: [] if name in bodies else [op for op in function.walk() if isinstance(op, CallOp)]
+        for name, function in functions_of(module).items()
     }
+    if not any(calls.values()):
+        return
     order = _callees_first(calls)
     _check_sizes(order, calls)
     _check_shared_sites(order, calls)
@@ -42,10 +45,9 @@ def inline_calls(module: ModuleOp) -> None:
             _inline(call, callee, new_sites if callee in called else None)
             called[callee] = None
         refresh_signature(function)
-    attributes = (attr for op in body_ops(module) for attr in op.attributes.values())
-    bodies = {attr.string_value() for attr in attributes if isinstance(attr, SymbolRefAttr)}
+    still_called = {callee_of(op) for op in body_ops(module) if isinstance(op, CallOp)}
     for callee in called:
-        if callee.sym_name.data not in (*_ENTRIES, *bodies):
+        if callee.sym_name.data not in (*_ENTRIES, *bodies) and callee not in still_called:
             module.body.block.erase_op(callee)
 
 

@@ -20,7 +20,8 @@ class Inline(ModulePass):
 
     Each call gets a copy of its own, so one callee serves any layouts, and its random ops draw new
     numbers. A layout in a callee's signature or on a call's result becomes a reshard, and one with
-    open dims a constraint. Callees are then erased. Recursion is refused.
+    open dims a constraint. Callees are then erased. Recursion is refused. The calls in the body of a
+    `dist.schedule` stay.
 
     Both branches of an `scf.if` join the function, and an `aten.where` takes the results of one.
     """

@@ -16,6 +16,7 @@ from shardir.dialects.aten.local import Shard
 from shardir.dialects.aten.maps import MapOp
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.attributes import to_attr
+from shardir.dialects.base import BaseOp
 from shardir.dialects.builder import Builder, copy_of
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.layout import Layout, Reduction, Shape
@@ -93,6 +94,8 @@ class Localizer:
         """Appends what this rank runs for a global op, which may be nothing."""
         if isinstance(op, ReshardOp):
             raise error_at(op, "dist.reshard has no local form; run lower-reshard first")
+        if not isinstance(op, BaseOp):
+            raise error_at(op, f"{op.name} has no local form; run inline first")
         if not self._runs_here(op):
             return
         builder = Builder(self.block, like=op)

@@ -12,8 +12,8 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.experts import is_expert_op
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist.axes import AxisRole
-from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout

@@ -9,8 +9,8 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from shardir.dialects.aten.maps import MapOp
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist import dims as algebra
-from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.types import ITEM_SIZES, tensor_of
 from shardir.dialects.rules.assignment import Assignment, assignment_of

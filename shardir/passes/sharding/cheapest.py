@@ -4,6 +4,7 @@
 this is a search, which `assignment_search.py` carries out.
 """
 
+import operator
 from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
@@ -67,6 +68,21 @@ def improve_op(
         for value, layout in zip(op.results, targets, strict=True)
     )
     return improve(start, operands, goals, in_model)
+
+
+def bytes_sent(
+    op: AtenOp, operands: Sequence[OperandInfo], way: Assignment, targets: Sequence[Layout | None]
+) -> int:
+    """Returns what a busy rank sends to run an op in one way, and to bring it to `targets`."""
+    before = (
+        0 if needed in operand.copies else traffic(operand.layout, needed)
+        for operand, needed in zip(operands, way.operands, strict=True)
+    )
+    after = (
+        traffic(given, target or given) for given, target in zip(way.results, targets, strict=True)
+    )
+    item_sizes = map(_item_size, (*op.operands, *op.results))
+    return sum(map(operator.mul, (*before, *after), item_sizes))
 
 
 def expansion_sends_less(

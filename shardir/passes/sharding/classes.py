@@ -14,7 +14,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
-from shardir.dialects.dist.constrain import ConstrainOp
+from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_tensor, tensor_of

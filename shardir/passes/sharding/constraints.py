@@ -3,9 +3,9 @@
 from xdsl.ir import Block, Operation, SSAValue
 
 from shardir.dialects.builder import Builder, erase
+from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.collectives import crossed_axes
-from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.microbatches import is_split_by_microbatch, varies_by_microbatch
 from shardir.dialects.dist.origin import Phase, error_at, phase_of

@@ -11,8 +11,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
 from xdsl.passes import ModulePass
 
+from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist.axes import AxisRole
-from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis, Mesh

@@ -1,6 +1,5 @@
 """The sweeps that find a layout for each tensor of one function. `inference.py` runs them."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,15 +10,15 @@ from shardir.dialects.aten.attention_masks import Masks
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.builder import erase, expand
 from shardir.dialects.calls import YieldOp
+from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist.collectives import crossed_axes
-from shardir.dialects.dist.constrain import ConstrainOp
 from shardir.dialects.dist.halo import HaloBase, HaloOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp, StoreOp
-from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, open_layout_of, tensor_of
+from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
 from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.dead_code import erase_superseded
@@ -28,7 +27,7 @@ from shardir.passes.halos.choice import MAY_PASS_HALOS, bytes_sent_by, discard, 
 from shardir.passes.resharding import traffic
 from shardir.passes.sharding.assignments import OperandInfo, choose, fit, refine
 from shardir.passes.sharding.casts import gradient_casts, passes_terms_on
-from shardir.passes.sharding.cheapest import expansion_sends_less, improve_op
+from shardir.passes.sharding.cheapest import bytes_sent, expansion_sends_less, improve_op
 from shardir.passes.sharding.classes import weight_values
 from shardir.passes.sharding.constraints import constrained
 from shardir.passes.sharding.resplit_after_slice import split_again
@@ -194,7 +193,7 @@ class Sweeps:
         results = form.emit(b)
         targets = [self.preferred.get(result) for result in op.results]
         is_settled = self.weights and form.shares_work
-        if not is_settled and bytes_sent_by(b, results, targets) > _bytes_sent(
+        if not is_settled and bytes_sent_by(b, results, targets) > bytes_sent(
             op, operands, best, targets
         ):
             discard(b.emitted)
@@ -343,21 +342,6 @@ class Sweeps:
 
 def _global_bytes(value: SSAValue) -> int:
     return tensor_of(value)._replace(layout=None).bytes
-
-
-def _bytes_sent(
-    op: AtenOp, operands: Sequence[OperandInfo], way: Assignment, targets: Sequence[Layout | None]
-) -> int:
-    """Returns what a busy rank sends to run an op in one way, and to bring it to `targets`."""
-    before = (
-        0 if needed in operand.copies else traffic(operand.layout, needed)
-        for operand, needed in zip(operands, way.operands, strict=True)
-    )
-    after = (
-        traffic(given, target or given) for given, target in zip(way.results, targets, strict=True)
-    )
-    item_sizes = (ITEM_SIZES[tensor_of(value).dtype] for value in (*op.operands, *op.results))
-    return sum(map(operator.mul, (*before, *after), item_sizes))
 
 
 def _is_final(value: SSAValue) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardir.dialects.dist.constrain import parse_constraint
+from shardir.dialects.constrain import parse_constraint
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis, Mesh
 from shardir.frontend.tracing.manual.boundary import own_shard, whole_of
