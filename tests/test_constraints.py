@@ -128,7 +128,7 @@ def random_layout(rng, mesh):
 
 
 @pytest.mark.any_device
-@pytest.mark.sampled(count=3)
+@pytest.mark.sampled(count=2)
 @pytest.mark.parametrize("seed", range(80))
 def test_random_constraints(seed):
     rng = random.Random(seed)

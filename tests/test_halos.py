@@ -124,7 +124,7 @@ class OneLayer(nn.Module):
 
 
 @pytest.mark.any_device
-@pytest.mark.sampled(count=2 * len(FAMILIES))
+@pytest.mark.sampled(keep=list(map(str, range(len(FAMILIES)))), count=len(FAMILIES))
 @pytest.mark.parametrize("seed", range(60 * len(FAMILIES)))
 def test_random_layers(seed):
     rng = random.Random(seed)

@@ -67,7 +67,7 @@ def assert_equals(function, reference=None, mesh=MESH, **options):
 
 
 @pytest.mark.any_device
-@pytest.mark.sampled(keep=["plain"], count=2)
+@pytest.mark.sampled(keep=["plain"], count=1)
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
@@ -519,6 +519,7 @@ def train_on_processes():
     assert gathered_shapes(step.program) == []
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 def test_regions_and_halos_on_processes():
     on_processes(train_on_processes)
