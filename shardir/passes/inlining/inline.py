@@ -1,9 +1,11 @@
 """The pass that leaves each function as one block with no calls, as the other passes need it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import is_localized
@@ -29,9 +31,13 @@ class Inline(ModulePass):
     name = "inline"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if is_localized(op) or not any(inner.name in _CONTROL_FLOW for inner in body_ops(op)):
+        if is_localized(op) or not has_control_flow(body_ops(op)):
             return
         inline_calls(op)
         for function in functions_of(op).values():
             pass_conditions_as_tensors(function)
             flatten_branches(function)
+
+
+def has_control_flow(ops: Iterable[Operation]) -> bool:
+    return not _CONTROL_FLOW.isdisjoint([op.name for op in ops])

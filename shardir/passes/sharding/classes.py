@@ -138,7 +138,8 @@ def weight_values(function: FuncOp) -> set[SSAValue]:
     """Returns the values that are computed from state alone, such as a weight's transpose."""
     weights: set[SSAValue] = set()
     for op in function.body.block.ops:
-        if isinstance(op, LoadOp) or (op.operands and weights.issuperset(op.operands)):
+        operands = op._operands  # which saves making a view of them, twice for every op
+        if weights.issuperset(operands) if operands else isinstance(op, LoadOp):
             weights.update(op.results)
     return weights
 

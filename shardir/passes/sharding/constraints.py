@@ -1,6 +1,8 @@
 """What `propagate` and `insert-reshards` do with `dist.constrain`."""
 
-from xdsl.ir import Block, Operation, SSAValue
+from collections.abc import Iterable
+
+from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.constrain import ConstrainOp
@@ -78,10 +80,13 @@ def _constrain_for_users(result: SSAValue, notation: str) -> None:
     result.replace_uses_with_if(op.result, lambda use: use.operation is not op)
 
 
-def constraints_to_reshards(block: Block) -> None:
-    """Replaces each constraint by the reshard to the layout that `propagate` gave it."""
-    for op in block.ops:
-        if isinstance(op, ConstrainOp):
-            reshard = Builder(op).insert(ReshardOp.of(op.input, layout_of(op.result)))
-            reshard.result.name_hint = op.result.name_hint
-            erase(op, reshard.results)
+def constraints_as_reshards(ops: Iterable[Operation]) -> list[Operation]:
+    """Returns `ops`, with each constraint replaced by the reshard to the layout that it got."""
+    return [_as_reshard(op) if op.name == ConstrainOp.name else op for op in ops]
+
+
+def _as_reshard(op: Operation) -> ReshardOp:
+    reshard = Builder(op).insert(ReshardOp.of(op.operands[0], layout_of(op.results[0])))
+    reshard.result.name_hint = op.results[0].name_hint
+    erase(op, reshard.results)
+    return reshard

@@ -28,7 +28,7 @@ from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.casts import is_state_cast
 from shardir.passes.sharding.cheapest import improve_op
 from shardir.passes.sharding.classes import weight_values
-from shardir.passes.sharding.constraints import constraints_to_reshards
+from shardir.passes.sharding.constraints import constraints_as_reshards
 from shardir.passes.sharding.copies import ReshardedCopies, scope_of
 from shardir.passes.sharding.retyping import compute_in
 from shardir.passes.sharding.shared_masks import shares_a_mask, split_shared_masks_alike
@@ -55,7 +55,6 @@ class InsertReshards(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         states = states_of(op)
         for function in functions_of(op).values():
-            constraints_to_reshards(function.body.block)
             split_shared_masks_alike(function.body.block)
             _Inserter(function, states).run()
 
@@ -65,23 +64,23 @@ class _Inserter:
 
     def __init__(self, function: FuncOp, states: Mapping[str, StateOp]) -> None:
         self.block = function.body.block
+        self.ops = constraints_as_reshards(list(self.block.ops))
         self.states = states
         self.weights = weight_values(function)
         self.copies = ReshardedCopies()
-        self.gradients = {
-            marker.gradient: layout_of(marker.results[0]) for marker in gradient_markers(self.block)
-        }
+        self.markers = gradient_markers(self.block)
+        self.gradients = {marker.gradient: layout_of(marker.results[0]) for marker in self.markers}
         """The layout that each gradient is reduced to, which the norm then reads too."""
 
     def run(self) -> None:
-        for op in list(self.block.ops):
+        for op in self.ops:
             if isinstance(op, ReshardOp):
                 if not self.weights:
                     self._start_from_nearest_copy(op)
                 self.copies.adopt(op)
             else:
                 self._reshard_operands(op)
-        for op in self.block.ops:
+        for op in self.markers:
             if isinstance(op, GradientOp):
                 erase(op, [op.gradient])  # which now has the layout that the marker asked for
         erase_dead_ops(self.block, only=_may_be_left_over)

@@ -1,11 +1,12 @@
 """The pass that lays out every tensor. It prepares the program for `inference.py`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
@@ -28,7 +29,7 @@ from shardir.dialects.module import (
 from shardir.dialects.rules.assignment import splits_in
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import bounds, estimate
-from shardir.passes.inlining.inline import Inline
+from shardir.passes.inlining.inline import Inline, has_control_flow
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.classes import FactorClasses
@@ -58,8 +59,11 @@ class Propagate(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         options = update_options(op, sequence_parallel=self.sequence_parallel)
-        Inline().apply(ctx, op)  # for calls that a pass has added, or where no pipeline ran
-        _detach_written_types(op)
+        ops = list(body_ops(op))
+        if has_control_flow(ops):  # which a pass has added, or which no pipeline has removed
+            Inline().apply(ctx, op)
+            ops = list(body_ops(op))
+        _detach_written_types(op, ops)
         if _is_laid_out(op):
             return
         _split_into_microbatches(op, options.fixed_microbatches or 1)
@@ -82,12 +86,12 @@ def _is_laid_out(module: ModuleOp) -> bool:
     return all(state.tensor.layout for state in states_of(module).values())
 
 
-def _detach_written_types(module: ModuleOp) -> None:
+def _detach_written_types(module: ModuleOp, ops: Iterable[Operation]) -> None:
     """Moves each written result layout that its op should not give to a reshard after the op.
 
     One with open dims goes to a constraint.
     """
-    for op in body_ops(module):
+    for op in ops:
         if any(map(open_layout_of, op.results)) and not isinstance(op, LoadOp):
             detach_open_layouts(op)
         if isinstance(op, RuledOp) and not _keeps_written_types(module, op):

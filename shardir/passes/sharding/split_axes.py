@@ -17,8 +17,8 @@ from shardir.dialects.dist.dims import Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis, Mesh
 from shardir.dialects.dist.state import LoadOp
-from shardir.dialects.dist.types import open_layout_of, tensor_of
-from shardir.dialects.module import mesh_of, replace_mesh, states_of, steps_of, values_of
+from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
+from shardir.dialects.module import mesh_of, replace_mesh, states_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.dialects.sizes import divisors, is_static
 from shardir.passes.sharding.classes import FactorClass, FactorClasses
@@ -80,13 +80,17 @@ def _written_layouts(module: ModuleOp) -> Iterator[tuple[SSAValue, Layout]]:
     states = states_of(module)
     is_given = options_of(module).plan == "given"
     for function in steps_of(module):
-        for value in values_of(function):
-            if isinstance(owner := value.owner, ConstrainOp):
-                yield value, owner.constraint_on(mesh).base
-            elif not isinstance(owner, LoadOp):
-                yield from _layout_of(value, value.type, mesh)
-            elif is_given or not states[owner.symbol].why:
-                yield from _layout_of(value, states[owner.symbol].type, mesh)
+        for argument in filter(is_tensor, function.args):
+            yield from _layout_of(argument, argument.type, mesh)
+        for op in function.body.block.ops:
+            if isinstance(op, ConstrainOp):
+                yield op.result, op.constraint_on(mesh).base
+            elif isinstance(op, LoadOp):
+                if is_given or not states[op.symbol].why:
+                    yield from _layout_of(op.results[0], states[op.symbol].type, mesh)
+            elif not states:  # a trace writes no layout on an op
+                for result in filter(is_tensor, op.results):
+                    yield from _layout_of(result, result.type, mesh)
 
 
 def _layout_of(value: SSAValue, type_: Attribute, mesh: Mesh) -> Iterator[tuple[SSAValue, Layout]]:

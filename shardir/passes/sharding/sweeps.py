@@ -76,15 +76,16 @@ class Sweeps:
         """For each state without a layout, those in which the forward phase reads it."""
 
     def run(self) -> None:
-        for op in self.block.ops:
+        ops = list(self.block.ops)
+        for op in ops:
             if isinstance(op, LoadOp) and op.symbol in self.states:
                 self.layouts[op.results[0]] = self.states[op.symbol]
         for argument in self.block.args:
             if written := open_layout_of(argument):
                 self.layouts[argument] = written.on_mesh(self.mesh)
-        for op in reversed(self.block.ops):
+        for op in reversed(ops):
             self._note_preferences(op)
-        for op in list(self.block.ops):
+        for op in ops:
             self._decide(op)
         for op in reversed(self.block.ops):
             self._absorb_slices(op)
@@ -99,13 +100,14 @@ class Sweeps:
 
         One that has none counts as replicated, since any split can be sliced from that at no cost.
         """
-        tensor = tensor_of(value)
-        known = self.layouts.get(value) or tensor.layout
-        return known or Layout.replicated(self.mesh, tensor.shape)
+        if known := self.layouts.get(value):
+            return known
+        shape, _, written = tensor_of(value)
+        return written or Layout.replicated(self.mesh, shape)
 
     def _movable_reshards(self) -> list[SSAValue]:
-        """Returns the values whose reshards may be moved: in a model, only the user's own."""
-        if not self.weights:
+        """Returns the values whose reshards may be moved: with state, only the user's own."""
+        if not self.weights and self.block.args:
             made = (result for op in self.block.ops for result in op.results)
             return list(filter(is_tensor, (*self.block.args, *made)))
         return [op.operands[0] for op in self.block.ops if op.name in _WRITTEN_RESHARDS]
@@ -119,13 +121,14 @@ class Sweeps:
             self.preferred[op.gradient] = self.gradients[op.gradient] = layout
         elif isinstance(op, ReshardOp) and op.operands[0].has_one_use():
             self.preferred[op.operands[0]] = self.layout(op.results[0])
-        elif isinstance(op, ConstrainOp) and op.input.has_one_use():
-            if not (constraint := op.constraint_on(self.mesh)).open:
-                self.preferred[op.input] = constraint.base
         elif isinstance(op, AtenOp) and len(op.results) == 1:
             preferred = self.preferred.get(op.results[0])
             if preferred and passes_terms_on(op):
                 self._prefer_for_operands(op, preferred)
+        elif isinstance(op, ConstrainOp):
+            constraint = op.constraint_on(self.mesh)
+            if op.input.has_one_use() and not constraint.open:
+                self.preferred[op.input] = constraint.base
 
     def _prefer_for_operands(self, op: AtenOp, preferred: Layout) -> None:
         if assignment := fit(op.rule, self._operand_layouts(op), (preferred,)):
@@ -258,7 +261,7 @@ class Sweeps:
         if isinstance(op, LoadOp) and op.symbol not in self.states:
             self.state_reads[op.symbol] |= self.needs(op.results[0], forward_only=True)
         current = self.assignments.get(op)
-        if not isinstance(op, AtenOp | ConstrainOp) or current is None:
+        if current is None or not isinstance(op, AtenOp | ConstrainOp):
             return
         needs = tuple(map(self.needs, op.results))
         if all(uses <= {result} for uses, result in zip(needs, current.results, strict=True)):
