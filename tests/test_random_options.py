@@ -21,6 +21,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+import shardir
 from shardir import Mesh
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import position_along
@@ -70,9 +71,11 @@ class Block(nn.Module):
 class Tiny(nn.Module):
     """One attention block and one MLP, whose heads and widths few meshes divide."""
 
-    def __init__(self, tied, frozen, dropout, masked=False, experts=0, autocast=False):
+    def __init__(
+        self, tied, frozen, dropout, masked=False, experts=0, autocast=False, by_hand=False
+    ):
         super().__init__()
-        self.autocast = autocast
+        self.autocast, self.by_hand = autocast, by_hand
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.Sequential(
             Block(dropout, attends=True, masked=masked), Block(dropout, attends=False)
@@ -96,7 +99,11 @@ class Tiny(nn.Module):
                 x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1)
             )
             x = x + change
-        logits = self.head(x * self.gain.to(self.head.weight.dtype)).float()
+        scale = torch.mul
+        if self.by_hand:
+            x = shardir.constrain(x, "[?, ?, _]")
+            scale = shardir.manual(scale, ["[_, _, tp]", "[tp]"], ["[_, _, tp]"])
+        logits = self.head(scale(x, self.gain.to(self.head.weight.dtype))).float()
         if labels is None:
             return logits
         # Small enough that fp16's first loss scale does not overflow.
@@ -208,6 +215,7 @@ PLACEMENT = {
         [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None]
     ),
     "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
+    "by_hand": lambda drawn: [False, drawn.mesh.has("tp")],
     "context_parallel": lambda drawn: (
         [None, "ring", "ring", "ulysses", "gather"] if drawn.mesh.has("cp") else [None]
     ),
@@ -263,6 +271,7 @@ NOT_KEYWORDS = (
     "background",
     "around",
     "batch_on",
+    "by_hand",
 )
 
 
@@ -282,7 +291,13 @@ def draw(seed, table, **given):
 
 def model_of(drawn):
     return Tiny(
-        drawn.tied, drawn.frozen, drawn.dropout, drawn.masked, drawn.experts, drawn.autocast
+        drawn.tied,
+        drawn.frozen,
+        drawn.dropout,
+        drawn.masked,
+        drawn.experts,
+        drawn.autocast,
+        getattr(drawn, "by_hand", False),
     )
 
 

@@ -80,8 +80,17 @@ class Judge:
         users = sorted({use.operation for use in value.uses}, key=self._positions.__getitem__)
         return tuple(need for op in users for need in self.decisions.needs_of(op, value))
 
+    def is_written_reduction(self, value: SSAValue) -> bool:
+        """Returns whether a value is partial only because of how its op's operands lie."""
+        op = value.owner
+        return (
+            op in self.decisions.assignments
+            and isinstance(op, RuledOp)
+            and self._reduces_as_written(op)
+        )
+
     def may_change(self, op: RuledOp) -> bool:
-        if op not in self.decisions.assignments or op in self._reductions:
+        if op not in self.decisions.assignments or self._reduces_as_written(op):
             return False
         if isinstance(op, ConstrainOp):
             return True
@@ -112,12 +121,6 @@ class Judge:
         own = self.decisions.layout(value)
         is_open = isinstance(value, BlockArgument) and tensor_of(value).layout is None
         return own == layout or (is_open and own.contains(layout))
-
-    @cached_property
-    def _reductions(self) -> set[Operation]:
-        """The ops that reduce as written, before any change."""
-        ops = (op for op in self.decisions.assignments if isinstance(op, RuledOp))
-        return set(filter(self._reduces_as_written, ops))
 
     @cached_property
     def _positions(self) -> dict[Operation, int]:

@@ -35,7 +35,12 @@ class Spreading:
         self.judge = Judge(decisions, in_model=in_model)
 
     def improve(self, values: Sequence[SSAValue]) -> None:
-        """Tries changes around each of `values` that must travel, for as long as one helps."""
+        """Tries changes around each of `values` that must travel, for as long as one helps.
+
+        A function that only reduces what its written layouts make partial is left as it is.
+        """
+        if all(map(self.judge.is_written_reduction, filter(self.judge.bytes_for, values))):
+            return
         while self._try_all(self._other_layouts(values)):
             pass
         is_one_op = len({op for value in values for op in _ops_at(value)}) < 2
