@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import cond as imported_cond
 from torch import nn
 
 import shardir
@@ -13,6 +14,7 @@ from shardir import Mesh, Program, ShardirError
 from tests.parity import (
     Eager,
     assert_close,
+    assert_parity,
     assert_same_steps,
     eager_step,
     parallel_step,
@@ -147,6 +149,35 @@ def test_torchs_own_cond_is_the_reference_at_any_size_and_in_the_users_loop():
     ours, eager = Eager(model, sgd(model)), eager_step(Branching)
     for rows in (4, 6, 5):
         assert_same_steps(ours, eager, partial(signed, rows), range(2))
+
+
+class Imported(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = mlp()
+
+    def forward(self, x, sign):
+        return imported_cond(sign.sum() > 0, lambda x: self.layer(x).sin(), self.layer, (x,)).sum()
+
+
+@pytest.mark.slow
+def test_a_cond_that_is_imported_by_name_or_exported():
+    assert_parity(Imported, signed, MESH)
+    model, (x, sign) = Imported(), signed()
+    expected = [model(x, sign), model(x, -sign)]
+    step = shardir.parallelize(torch.export.export(model, (x, sign)).module(), (x, sign), MESH)
+    assert_close([step((x, sign)), step((x, -sign))], expected)
+
+
+class Untraceable(Branching):
+    def forward(self, x, sign):
+        return super().forward(x if x.sum() > 0 else -x, sign)
+
+
+@pytest.mark.slow
+def test_a_call_that_runs_op_by_op_may_branch():
+    model = shardir.distribute(seeded(Untraceable), MESH, plan=PLAN)
+    assert_same_steps(Eager(model, sgd(model)), eager_step(partial(Untraceable, False)), signed)
 
 
 def random_branch(rng, layers, depth):

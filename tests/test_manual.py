@@ -314,7 +314,8 @@ SAME_ON_ONE_DEVICE = {
 @pytest.mark.sampled(keep=["own function"], count=2)
 @pytest.mark.parametrize("name", SAME_ON_ONE_DEVICE)
 def test_what_a_region_may_contain(name):
-    assert_equals(SAME_ON_ONE_DEVICE[name])
+    by_python = by_columns(lambda h, w: h * w if h.sum() > 0 else h - w)  # which needs no dynamo
+    assert_equals(SAME_ON_ONE_DEVICE[name], by_python if name == "branch inside" else None)
 
 
 def test_a_custom_kernel_runs_on_shards():

@@ -136,15 +136,22 @@ def replacing_trunc_normal(replacement: Callable[..., torch.Tensor]) -> Generato
 def replacing_cond(replacement: Callable[..., Any]) -> Generator[None]:
     """Sends `torch.cond`, and the op that an exported graph has for it, to `replacement`.
 
-    No public hook serves: by the time that a dispatch mode sees the op, torch has compiled the
-    branches, and autograd has been left behind.
+    No public hook serves: `torch.cond` hands its branches to dynamo, which a dispatch mode turns off
+    for them for good. Its code is swapped, since models import the function by name.
     """
     kind = type(required(torch.ops.higher_order, "cond"))
-    with (
-        replacing(torch, "cond", replacement),
-        replacing(kind, "__call__", lambda _, *args: replacement(*args)),
-    ):
-        yield
+    code = torch.cond.__code__
+    torch.cond.__code__ = _call_cond_op.__code__
+    try:
+        with replacing(kind, "__call__", lambda _, *args: replacement(*args)):
+            yield
+    finally:
+        torch.cond.__code__ = code
+
+
+def _call_cond_op(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """Lends its code to `torch.cond`, among whose globals it then runs."""
+    return torch.ops.higher_order.cond(pred, true_fn, false_fn, operands)
 
 
 def newest_autograd_node() -> int:

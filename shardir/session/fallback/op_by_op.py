@@ -1,6 +1,6 @@
 """A call that cannot be traced runs as the model wrote it, on the live tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from shardir.eager.live.tensor import LiveTensor, as_tensor, live, ref_of, versi
 from shardir.frontend.inputs import default_layout, input_types
 from shardir.frontend.tracing.sources import naming_extensions
 from shardir.interop import trees
+from shardir.interop.private.tracing import replacing_cond
 from shardir.interop.transfers import sent_to
 from shardir.passes.remarks import remark_at
 from shardir.runtime.shards import shards_in
@@ -103,6 +104,7 @@ class OpByOp:
             fallback.precision.applied(self._module, arguments),
             calling_from(Outer.FORWARD),
             naming_extensions(),
+            replacing_cond(_branch),
         ):
             return call_with(self._forward, arguments)
 
@@ -134,6 +136,13 @@ class OpByOp:
                 if self._hooked.get(name) is not node:
                     self._hooked[name] = node
                     node.register_prehook(_PlaceGradient(self._session, name))
+
+
+def _branch(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any]
+) -> Any:
+    """Does `torch.cond` in plain Python, since torch's own cannot compile live tensors."""
+    return (true_fn if pred else false_fn)(*operands)
 
 
 def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:
