@@ -10,8 +10,10 @@ from torch import nn
 
 import shardir
 from shardir import Mesh
+from shardir.dialects.dist.symbols import symbols_of
 from shardir.passes.cost import estimate
 from shardir.passes.cost.heap import KINDS
+from shardir.passes.verify_sharding import VerifySharding
 from tests.parity import (
     Eager,
     assert_close,
@@ -199,11 +201,18 @@ def test_a_unet_with_batch_norm():
 
 
 @pytest.mark.slow
-def test_a_unet_keeps_its_halos_at_new_sizes():
+def test_a_unet_keeps_its_halos_at_new_sizes(monkeypatch):
+    programs, verify = [], VerifySharding.apply
+
+    def keep(self, ctx, module):
+        programs.append(shardir.Program(module))
+        verify(self, ctx, module)
+
+    monkeypatch.setattr(VerifySharding, "apply", keep)
     step, eager = parallel_step(UNet, images, Mesh(cp=4), **BY_HEIGHT), eager_step(UNet)
     for rows, height, width in [(2, 32, 8), (2, 48, 8), (3, 36, 12), (2, 64, 8), (1, 20, 16)]:
         assert_same_steps(step, eager, partial(images, rows, height, width), range(1))
-        assert gathered_shapes(step.program) == []
+    assert symbols_of(programs[-1].module) and not any(map(gathered_shapes, programs))
 
 
 @pytest.mark.slow
