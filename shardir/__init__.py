@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from shardir.support.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
-    from shardir import ir
+    from shardir import collectives, ir
     from shardir.api.distribute import distribute, load, save
     from shardir.api.export import export
+    from shardir.api.layouts import constrain, manual
     from shardir.api.lazy import lazy_init
     from shardir.api.parallelize import parallelize
     from shardir.api.ranking import rank_meshes
@@ -32,12 +33,15 @@ __all__ = [
     "Step",
     "check",
     "check_rule",
+    "collectives",
+    "constrain",
     "distribute",
     "distribute_trainer",
     "export",
     "ir",
     "lazy_init",
     "load",
+    "manual",
     "parallelize",
     "rank_meshes",
     "save",
@@ -53,6 +57,8 @@ _HOMES = {
     "Step": "api.step",
     "check": "testing.check",
     "check_rule": "testing.oracle",
+    "constrain": "api.layouts",
+    "manual": "api.layouts",
     "distribute": "api.distribute",
     "distribute_trainer": "api.trainer",
     "load": "api.distribute",
@@ -66,8 +72,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "ir":
-        return import_module("shardir.ir")
+    if name in ("collectives", "ir"):
+        return import_module(f"shardir.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardir' has no attribute {name!r}")
     return getattr(import_module(f"shardir.{_HOMES[name]}"), name)

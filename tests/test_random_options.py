@@ -21,6 +21,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+import shardir
 from shardir import Mesh
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import position_along
@@ -97,9 +98,11 @@ class Tiny(nn.Module):
         autocast=False,
         ragged=None,
         mixer=None,
+        by_hand=False,
     ):
         super().__init__()
         self.autocast, self.hides_padding, self.mixer = autocast, ragged == "left", mixer
+        self.by_hand = by_hand
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.Sequential(
             Block(dropout, attends=True, masked=masked), Block(dropout, attends=False)
@@ -124,7 +127,11 @@ class Tiny(nn.Module):
                 x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1)
             )
             x = x + change
-        logits = self.head(x * self.gain.to(self.head.weight.dtype)).float()
+        scale = torch.mul
+        if self.by_hand:
+            x = shardir.constrain(x, "[?, ?, _]")
+            scale = shardir.manual(scale, ["[_, _, tp]", "[tp]"], ["[_, _, tp]"])
+        logits = self.head(scale(x, self.gain.to(self.head.weight.dtype))).float()
         if labels is None:
             return logits
         # Small enough that fp16's first loss scale does not overflow.
@@ -250,6 +257,7 @@ PLACEMENT = {
         [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None]
     ),
     "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
+    "by_hand": lambda drawn: [False, drawn.mesh.has("tp")],
     "context_parallel": lambda drawn: (
         [None, "ring", "ring", "ulysses", "gather"] if drawn.mesh.has("cp") else [None]
     ),
@@ -309,6 +317,7 @@ NOT_KEYWORDS = (
     "background",
     "around",
     "batch_on",
+    "by_hand",
 )
 
 
@@ -328,7 +337,8 @@ def draw(seed, table, **given):
 
 def model_of(drawn):
     names = "tied", "frozen", "dropout", "masked", "experts", "autocast", "ragged", "mixer"
-    return Tiny(**{name: getattr(drawn, name) for name in names})
+    given = {name: getattr(drawn, name) for name in names}
+    return Tiny(**given, by_hand=getattr(drawn, "by_hand", False))
 
 
 def step_of(drawn):

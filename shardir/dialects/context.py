@@ -7,8 +7,11 @@ from xdsl.ir import Dialect
 
 from shardir.dialects.aten import Aten
 from shardir.dialects.calls import SeedOp, YieldOp
+from shardir.dialects.constrain import ConstrainOp
+from shardir.dialects.control_flow import CONTROL_FLOW
 from shardir.dialects.dist import collectives
 from shardir.dialects.dist.declarations import MeshOp, StateOp
+from shardir.dialects.dist.halo import HaloOp, HaloSumOp
 from shardir.dialects.dist.origin import OriginAttr
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.ring import ResizeOp, ShiftOp
@@ -50,10 +53,13 @@ Dist = Dialect(
         YieldOp,
         SeedOp,
         ReshardOp,
+        ConstrainOp,
         ScheduleOp,
         TilesOp,
         *_COLLECTIVES,
         *_ROUTING,
+        HaloOp,
+        HaloSumOp,
         ShiftOp,
         ResizeOp,
     ],
@@ -65,6 +71,6 @@ DIALECTS = (Dist, Aten, Optim, Rows)
 def make_context() -> Context:
     """Returns a context that knows every op that a program may have, and no other."""
     context = Context()
-    for dialect in (Builtin, Func, *DIALECTS):
+    for dialect in (Builtin, Func, *CONTROL_FLOW, *DIALECTS):
         context.load_dialect(dialect)
     return context

@@ -10,6 +10,7 @@ from shardir.passes.budget.fit_memory import FitMemory
 from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.experts.capture_experts import CaptureExperts
 from shardir.passes.experts.dispatch_tokens import DispatchTokens
+from shardir.passes.inlining.inline import Inline
 from shardir.passes.overlapping.overlap import Overlap
 from shardir.passes.pinning.pin_plan import PinPlan
 from shardir.passes.pinning.pin_state import PinState
@@ -22,6 +23,7 @@ from shardir.passes.resharding.lower_reshard import LowerReshard
 from shardir.passes.resharding.startup_reshard import StartupReshard
 from shardir.passes.sharding.insert_reshards import InsertReshards
 from shardir.passes.sharding.propagate import Propagate
+from shardir.passes.sharding.split_axes import SplitAxes
 from shardir.passes.skipping.skip_rows import SkipRows
 from shardir.passes.tiling.tile import Tile
 from shardir.passes.training.cast_shards import CastShards
@@ -33,11 +35,13 @@ from shardir.passes.verify_sharding import VerifySharding, check_layouts, check_
 
 PIPELINE = Pipeline(
     (
+        Inline(),  # first, since every other pass works on functions of one block with no calls
         Point("imported"),  # one device's program, with only the layouts that the user gave
         Canonicalize(),
         CaptureExperts(),
         FoldMasks(),
         Plan(),  # costs each candidate by running the passes below on a copy
+        SplitAxes(),  # once the plan's layouts are written, and before any follow from them
         GroupZero(),  # while only inputs have layouts, since it moves the cuts of an uneven split
         ContextParallel(),  # before propagate, which would gather the keys
         Propagate(),

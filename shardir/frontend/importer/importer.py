@@ -25,6 +25,7 @@ from shardir.frontend.importer import (
     arithmetic,
     attention,
     indexing,
+    manual,
     prims,
     random_ops,
     recurrence,
@@ -40,7 +41,7 @@ from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
 from shardir.interop.private.tensor_meta import Meta
 from shardir.support.caches import shape_cache
 
-REWRITE_MODULES = (arithmetic, attention, indexing, prims, random_ops, recurrence, views)
+REWRITE_MODULES = (arithmetic, attention, indexing, manual, prims, random_ops, recurrence, views)
 """Importing these registers their rewrites."""
 
 _ACCUMULATING = frozenset({"index_put", "scatter_add", "index_add"})
@@ -105,7 +106,10 @@ class Importer(CoreBuilder):
                 self.origin = origin_attr(call.origin)
             args = substitute(named(call.op, call.args, call.kwargs), Value, find)
             outs = [value and type_of(value.meta) for value in call.results]
+            drawn = len(self.draws)
             results = self.import_call(call.op, args, outs)
+            if call.draws_along:
+                self.draws_along |= dict.fromkeys(self.draws[drawn:], call.draws_along)
             for value, result in zip(call.results, results, strict=True):
                 if value and result:
                     known[value] = result

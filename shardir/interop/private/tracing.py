@@ -132,9 +132,36 @@ def replacing_trunc_normal(replacement: Callable[..., torch.Tensor]) -> Generato
         yield
 
 
+@contextmanager
+def replacing_cond(replacement: Callable[..., Any]) -> Generator[None]:
+    """Sends `torch.cond`, and the op that an exported graph has for it, to `replacement`.
+
+    No public hook serves: `torch.cond` hands its branches to dynamo, which a dispatch mode turns off
+    for them for good. Its code is swapped, since models import the function by name.
+    """
+    kind = type(required(torch.ops.higher_order, "cond"))
+    code = torch.cond.__code__
+    torch.cond.__code__ = _call_cond_op.__code__
+    try:
+        with replacing(kind, "__call__", lambda _, *args: replacement(*args)):
+            yield
+    finally:
+        torch.cond.__code__ = code
+
+
+def _call_cond_op(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """Lends its code to `torch.cond`, among whose globals it then runs."""
+    return torch.ops.higher_order.cond(pred, true_fn, false_fn, operands)
+
+
 def newest_autograd_node() -> int:
     """Returns the sequence number of the last node that autograd has made on this thread."""
     return _C._autograd._get_sequence_nr() - 1
+
+
+def number_of(node: Any) -> int:
+    """Returns an autograd node's sequence number. That of a leaf's node is larger than any other."""
+    return node._sequence_nr()
 
 
 def running_autograd_node() -> int | None:

@@ -13,8 +13,10 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from shardir.dialects.annotations import LAYOUTS, MICROBATCH, STREAM
 from shardir.dialects.aten.local import Shard
+from shardir.dialects.aten.maps import MapOp
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.attributes import to_attr
+from shardir.dialects.base import BaseOp
 from shardir.dialects.builder import Builder, copy_of
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.layout import Layout, Reduction, Shape
@@ -92,6 +94,8 @@ class Localizer:
         """Appends what this rank runs for a global op, which may be nothing."""
         if isinstance(op, ReshardOp):
             raise error_at(op, "dist.reshard has no local form; run lower-reshard first")
+        if not isinstance(op, BaseOp):
+            raise error_at(op, f"{op.name} has no local form; run inline first")
         if not self._runs_here(op):
             return
         builder = Builder(self.block, like=op)
@@ -136,7 +140,8 @@ class Localizer:
 
         The first kind has a local lowering, which adapts its arguments, or an empty shard.
         """
-        if not any(layout_of(value).split_axes for value in (*op.tensors, *op.results)):
+        is_split = any(layout_of(value).split_axes for value in (*op.tensors, *op.results))
+        if not is_split and not isinstance(op, MapOp):  # which no kernel runs as it is
             return None
         if op.definition.local is None and not any(map(self._is_empty, (*operands, *types))):
             return None

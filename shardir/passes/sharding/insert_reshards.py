@@ -28,6 +28,7 @@ from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.casts import is_state_cast
 from shardir.passes.sharding.cheapest import improve_op
 from shardir.passes.sharding.classes import weight_values
+from shardir.passes.sharding.constraints import constraints_as_reshards
 from shardir.passes.sharding.copies import ReshardedCopies, scope_of
 from shardir.passes.sharding.retyping import compute_in
 from shardir.passes.sharding.shared_masks import shares_a_mask, split_shared_masks_alike
@@ -45,7 +46,8 @@ class InsertReshards(ModulePass):
 
     Where that sends fewer bytes, an op runs in other layouts than its result types say, and its
     results are resharded. Attention ops that make the same dropout mask are split alike, whatever
-    that costs. Each `optim.gradient` becomes the reshard to its result's layout.
+    that costs. Each `optim.gradient` and `dist.constrain` becomes the reshard to its result's
+    layout.
     """
 
     name = "insert-reshards"
@@ -62,21 +64,23 @@ class _Inserter:
 
     def __init__(self, function: FuncOp, states: Mapping[str, StateOp]) -> None:
         self.block = function.body.block
+        self.ops = constraints_as_reshards(list(self.block.ops))
         self.states = states
         self.weights = weight_values(function)
         self.copies = ReshardedCopies()
-        self.gradients = {
-            marker.gradient: layout_of(marker.results[0]) for marker in gradient_markers(self.block)
-        }
+        self.markers = gradient_markers(self.block)
+        self.gradients = {marker.gradient: layout_of(marker.results[0]) for marker in self.markers}
         """The layout that each gradient is reduced to, which the norm then reads too."""
 
     def run(self) -> None:
-        for op in list(self.block.ops):
+        for op in self.ops:
             if isinstance(op, ReshardOp):
+                if not self.weights:
+                    self._start_from_nearest_copy(op)
                 self.copies.adopt(op)
             else:
                 self._reshard_operands(op)
-        for op in self.block.ops:
+        for op in self.markers:
             if isinstance(op, GradientOp):
                 erase(op, [op.gradient])  # which now has the layout that the marker asked for
         erase_dead_ops(self.block, only=_may_be_left_over)
@@ -85,12 +89,40 @@ class _Inserter:
         positions = [index for index, operand in enumerate(op.operands) if is_tensor(operand)]
         for position, layout in zip(positions, self._needed_layouts(op), strict=False):
             operand = op.operands[position]
+            if not self.weights and isinstance(op, AtenOp):
+                self._provide_larger_first(operand, layout, op)
             provided = self.copies.provide(operand, layout, op)
             if provided is not operand:
                 _refuse_ragged(operand, op)
                 op.operands[position] = provided
             if is_view(op):
                 self.copies.note_view(op.results[0], operand, layout)
+
+    def _start_from_nearest_copy(self, op: ReshardOp) -> None:
+        """Has a written reshard read another copy of its operand, if that sends less."""
+        value = op.input
+        target = layout_of(op.result)
+        self._provide_larger_first(value, target, op)
+        copies = sorted(self.copies.layouts_in(value, scope_of(op, value)), key=repr)
+        nearest = min(copies, key=lambda copy: traffic(copy, target))
+        if traffic(nearest, target) < traffic(layout_of(value), target):
+            op.operands[0] = self.copies.provide(value, nearest, op)
+
+    def _provide_larger_first(self, value: SSAValue, layout: Layout, user: Operation) -> None:
+        """Makes now a copy that a later op needs anyway, if `layout` is a slice of it.
+
+        A model does without, since that copy would then stay alive for longer.
+        """
+        if traffic(layout_of(value), layout) and not layout.partial:
+            larger = (
+                other
+                for other in self._paid_for(value, user)
+                if other != layout and other.contains(layout)
+            )
+            if found := min(
+                larger, key=lambda other: (other.largest_shard, repr(other)), default=None
+            ):
+                self.copies.provide(value, found, user)
 
     def _needed_layouts(self, op: Operation) -> tuple[Layout, ...]:
         """Returns a layout for each tensor operand, or none if the op takes them as they are."""
@@ -129,7 +161,7 @@ class _Inserter:
         targets = [_destination(result) for result in op.results]
         return improve_op(op, fitted, copies, targets, in_model=bool(self.weights))
 
-    def _paid_for(self, value: SSAValue, user: AtenOp) -> frozenset[Layout]:
+    def _paid_for(self, value: SSAValue, user: Operation) -> frozenset[Layout]:
         """Returns the layouts of `value` that `user` can share, as other ops need them."""
         scope = scope_of(user, value)
         layouts = self.copies.layouts_in(value, scope)

@@ -1,11 +1,12 @@
 """The pass that lays out every tensor. It prepares the program for `inference.py`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
@@ -15,7 +16,8 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.types import is_tensor, set_type, tensor_of, with_layout
+from shardir.dialects.dist.state import LoadOp
+from shardir.dialects.dist.types import is_tensor, open_layout_of, set_type, tensor_of, with_layout
 from shardir.dialects.module import (
     body_ops,
     functions_of,
@@ -27,9 +29,11 @@ from shardir.dialects.module import (
 from shardir.dialects.rules.assignment import splits_in
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import bounds, estimate
+from shardir.passes.inlining.inline import Inline, has_control_flow
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.classes import FactorClasses
+from shardir.passes.sharding.constraints import detach_open_layouts
 from shardir.passes.sharding.hints import resolve_hints
 from shardir.passes.sharding.inference import infer_layouts, is_open
 from shardir.passes.sharding.sequence import all_reduce, scatter_by_sequence
@@ -43,7 +47,9 @@ class Propagate(ModulePass):
     Needs a mesh. Hints on state become layouts, and state that nothing constrains is replicated. A
     partial sum stays pending through linear ops, so that it is reduced once. Where all inputs have
     layouts, an op whose results are only returned or resharded runs in the way that sends the
-    fewest bytes. Operands may not fit their ops yet. With microbatches, inputs gain the axis `mb`.
+    fewest bytes. A reshard moves along a chain of ops to where it sends least. An op along a split
+    dim, such as a convolution, passes halos in place of a gather. Open dims are filled in. Operands
+    may not fit their ops yet. With microbatches, inputs gain the axis `mb`.
     """
 
     name = "propagate"
@@ -53,7 +59,11 @@ class Propagate(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         options = update_options(op, sequence_parallel=self.sequence_parallel)
-        _detach_written_types(op)
+        ops = list(body_ops(op))
+        if has_control_flow(ops):  # which a pass has added, or which no pipeline has removed
+            Inline().apply(ctx, op)
+            ops = list(body_ops(op))
+        _detach_written_types(op, ops)
         if _is_laid_out(op):
             return
         split_into_microbatches(op, options.fixed_microbatches or 1)
@@ -76,9 +86,14 @@ def _is_laid_out(module: ModuleOp) -> bool:
     return all(state.tensor.layout for state in states_of(module).values())
 
 
-def _detach_written_types(module: ModuleOp) -> None:
-    """Moves each written result layout that its op should not give to a reshard after the op."""
-    for op in body_ops(module):
+def _detach_written_types(module: ModuleOp, ops: Iterable[Operation]) -> None:
+    """Moves each written result layout that its op should not give to a reshard after the op.
+
+    One with open dims goes to a constraint.
+    """
+    for op in ops:
+        if any(map(open_layout_of, op.results)) and not isinstance(op, LoadOp):
+            detach_open_layouts(op)
         if isinstance(op, RuledOp) and not _keeps_written_types(module, op):
             for result in op.results:
                 _detach_layout(result)
