@@ -198,6 +198,25 @@ def test_the_report_names_what_keeps_rows():
     assert "test_skip_rows.py" in report and "reads every position" in report
 
 
+def test_an_accuracy_needs_the_rows_of_its_mask():
+    def step_with(is_right):
+        def loss(model, batch):
+            output, labels = model(**batch), batch["labels"][:, 1:]
+            right = is_right(output.logits[:, :-1].argmax(-1), labels).sum()
+            return output.loss, {"right": right}
+
+        step, batch = parallel_step(llama, pairs, Mesh(dp=1), loss=loss), seeded(pairs)
+        step(batch)
+        assert step.metrics["right"] == loss(seeded(llama), batch)[1]["right"]
+        return step
+
+    masked = step_with(lambda guesses, labels: (guesses % 2 == labels % 2) & (labels != -100))
+    unmasked = step_with(lambda guesses, labels: guesses % 2 == labels % 2)
+    assert share_skipped(masked) > share_skipped(unmasked) + 0.1
+    assert "reads every position" in unmasked.report()
+    assert "reads every position" not in masked.report()
+
+
 def test_a_nan_in_a_row_that_is_not_needed_does_not_spread():
     def poisoned():
         model = llama()
@@ -341,6 +360,16 @@ def test_a_loop_that_keeps_reading_its_logits_gets_them_at_once(packed_runs):
     }
     assert weights
     assert_close(weights, {name: theirs[0].state_dict()[name] for name in weights})
+
+
+def test_a_loop_that_stops_reading_its_logits_skips_rows_again(packed_runs):
+    model, batch = shardir.distribute(llama(), Mesh(dp=1)), conversations(6)
+    for call in range(20):
+        output = model(**batch)
+        if call < 2:
+            output.logits.sum().item()
+    defers = [module is packed_runs[0][0] for module, _ in packed_runs]
+    assert defers == [True] * 2 + [False] * 16 + [True] * 2
 
 
 def test_a_frozen_model_and_generate_compute_a_prompt_once():

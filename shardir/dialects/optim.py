@@ -31,7 +31,7 @@ from shardir.support.errors import ShardirError
 
 @declared_op
 class GradientOp(RuledOp, DeclaredOp):
-    """Marks a value as the gradient of a parameter, and returns it unchanged.
+    """Marks its operand, `.gradient`, as a parameter's gradient, and returns it unchanged.
 
         %g = optim.gradient %computed of @w : type
 
@@ -78,7 +78,7 @@ class GradientOp(RuledOp, DeclaredOp):
 
 
 class UpdateOp(RuledOp, CallSyntax, DeclaredOp):
-    """The base class of the ops that update one parameter and its optimizer's state.
+    """The base of the ops that update a `.parameter`, and its optimizer's state, by a `.gradient`.
 
         %param', %slots'... = optim.x(%param, %grad, %slots..., %hyperparameters..., %guards...)
 

@@ -26,6 +26,7 @@ from shardir.support.errors import ShardirError, did_you_mean
 
 MAPPED_OP = "map.op"
 MAPPED_DIMS = "map.dims"
+"""The attribute that says over how many leading dims an `aten.map` repeats its op."""
 
 
 def _rule(op: Signature) -> Rule:

@@ -30,6 +30,7 @@ def is_accumulated(layout: Layout) -> bool:
 
 
 def varies_by_microbatch(layout: Layout) -> bool:
+    """Returns whether each microbatch has its own slice of a value, or its own term of it."""
     return is_split_by_microbatch(layout) or is_accumulated(layout)
 
 

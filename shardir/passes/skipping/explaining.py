@@ -28,7 +28,7 @@ def _keeps_a_product_whole(sites: Sites) -> bool:
     """Returns whether some product on rows must compute every position of its examples."""
     products = (site for op, site in sites.of_ops.items() if is_product(op))
     by_row = [site for site in products if len(site.axes.positions) == 1]
-    return not by_row or not all(site.space.rows.is_by_position for site in by_row)
+    return not by_row or not all(site.space.rows.is_selective for site in by_row)
 
 
 def named(op: Operation) -> str:

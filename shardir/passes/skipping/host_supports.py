@@ -17,7 +17,8 @@ _KEEP_ZEROS = ("aten.view", "aten.permute", "aten.expand", "aten.neg")
 _NUMBERS = (bool, int, float)
 _CLAMPS = ("aten.clamp", "aten.clamp_min")
 _NEGATIONS = ("aten.logical_not", "aten.bitwise_not")
-_PRODUCTS = ("aten.mul", "aten.logical_and", "aten.bitwise_and", "aten.__and__")
+ANDS = ("aten.logical_and", "aten.bitwise_and", "aten.__and__")
+_PRODUCTS = ("aten.mul", *ANDS)
 
 
 def rows_where(marks: Marks, rows: HostRows, zero: int = 0, negated: bool = False) -> RowSet:

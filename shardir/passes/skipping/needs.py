@@ -116,7 +116,7 @@ class Needs:
         if self._is_mask(value) or value not in self._from_products:
             return False
         read = region & self._supports.of(value)
-        return not any(rows.is_by_position for rows in read.sets.values())
+        return not any(rows.is_selective for rows in read.sets.values())
 
 
 def _is_finite_on_zeros(op: AtenOp) -> bool:

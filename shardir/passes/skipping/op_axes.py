@@ -7,6 +7,7 @@ from enum import Enum, auto
 from xdsl.ir import Operation
 
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS
+from shardir.dialects.aten.maps import MapOp
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import is_float, tensor_of
@@ -65,6 +66,8 @@ class OpAxes:
 def axes_of(op: Operation, marks: Marks) -> OpAxes | None:
     """Returns an op's axes, or None if it has none or needs the whole batch at once."""
     if not isinstance(op, AtenOp) or phase_of(op) == Phase.UPDATE:
+        return None
+    if isinstance(op, MapOp):  # a manual region is written for the shards of the whole batch
         return None
     tensors = tensors_of(op)
     is_marked = any(value in marks.examples or value in marks.positions for value in tensors)

@@ -150,6 +150,11 @@ class RowSet:
         return any(length_of(literal) is not None for term in self.terms for literal in term)
 
     @property
+    def is_selective(self) -> bool:
+        """Whether it can lack more of an example than the one row that a shift of labels drops."""
+        return bool(self.terms) and all(any(map(_is_selective, term)) for term in self.terms)
+
+    @property
     def has_keys(self) -> bool:
         """Whether it has rows for the sake of the queries that see them."""
         return any(isinstance(literal, Reach) for term in self.terms for literal in term)
@@ -161,6 +166,12 @@ class RowSet:
     def reach(self, pattern: Pattern) -> RowSet:
         """Returns the keys that these queries see. In self-attention, that includes the queries."""
         return reduce(or_, (RowSet([_reach(term, pattern)]) for term in self.terms), NOTHING)
+
+
+def _is_selective(literal: Literal) -> bool:
+    if isinstance(literal, Window):
+        return literal.size != literal.length - 1
+    return length_of(literal) is not None
 
 
 def length_of(literal: Literal) -> Size | None:

@@ -17,7 +17,7 @@ from shardir.passes.attention.bias_terms import fill_of
 from shardir.passes.attention.positions import KEY, QUERY
 from shardir.passes.skipping.attentions import POSITIONS, Attention
 from shardir.passes.skipping.facts import StepFacts
-from shardir.passes.skipping.host_supports import rows_where
+from shardir.passes.skipping.host_supports import ANDS, rows_where
 from shardir.passes.skipping.lines import Stretch
 from shardir.passes.skipping.op_axes import OpAxes
 from shardir.passes.skipping.picks import picked_by
@@ -84,7 +84,8 @@ class Supports:
         if _may_divide_by_zero(op):
             return region
         every = [range(len(op.operands))] if op.name in _ZERO_FOR_ZEROS else []
-        for operands in (*op.rule.linear_but_for_casts, *every):
+        each = [[index] for index in range(len(op.operands))] if op.name in ANDS else []
+        for operands in (*op.rule.linear_but_for_casts, *every, *each):
             terms = (self._term(op, index) for index in sorted(operands))
             region &= reduce(or_, terms)
         return region

@@ -75,7 +75,7 @@ class LeftOutOutputs:
                     storage.unsettled = None
                     storage.copies = (shards,)
         if forms := forms_of(dense):
-            forms.deferral.reads += 1
+            forms.deferral.count_read()
 
     @contextmanager
     def _with_old_state(self) -> Generator[None]:

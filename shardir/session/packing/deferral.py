@@ -15,21 +15,41 @@ _COPIES_OF_LOGITS = 4
 """A dense run holds about this many tensors of the logits' size, which a packed one saves."""
 _RUNS_FOR_EACH_READ = 4
 """A read costs a dense forward pass, which this many packed runs have paid for."""
+_FIRST_PAUSE = 16
 
 
 class Deferral:
-    """Counts a program's runs that left outputs out, and how often the loop has read those."""
+    """Leaves outputs out as long as the loop seldom reads them.
+
+    Reads that come too close together start a pause. Nothing tells whether the loop still reads
+    during a pause, so it ends, and the next one is longer.
+    """
 
     def __init__(self, dense: Executable, planned: ModuleOp | None) -> None:
         positions = deferrable_outputs(planned, entry_of(planned)) if planned else []
         self._is_possible = bool(positions) and _can_compute_later(dense, positions)
-        self.runs = 0
-        self.reads = 0
+        self._runs = 0
+        self._reads = 0
+        self._calls_to_wait = 0
+        self._next_pause = _FIRST_PAUSE
 
     @property
     def is_on(self) -> bool:
-        """False once the loop has turned out to read them often. A first read does not count."""
-        return self._is_possible and (self.reads - 1) * _RUNS_FOR_EACH_READ <= self.runs
+        return self._is_possible and not self._calls_to_wait
+
+    def count_call(self, is_packed: bool) -> None:
+        if self._calls_to_wait:
+            self._calls_to_wait -= 1
+        else:
+            self._runs += is_packed
+
+    def count_read(self) -> None:
+        """Counts a read of outputs that were left out. The first one is free."""
+        self._reads += 1
+        if self.is_on and (self._reads - 1) * _RUNS_FOR_EACH_READ > self._runs:
+            self._calls_to_wait = self._next_pause
+            self._next_pause *= 2
+            self._runs, self._reads = 0, 0
 
 
 def _can_compute_later(dense: Executable, positions: list[int]) -> bool:

@@ -64,7 +64,7 @@ class Forms:
             if indices := self._indices_if_worthwhile(planning):
                 form = self._attempt(defers, lambda: packed.form(dense, leaves, binding, indices))
             savings.add(planning.work, is_packed=form is not None)
-            self.deferral.runs += defers and form is not None
+        self.deferral.count_call(is_packed=form is not None)
         savings.reasons = self.reasons
         executable, binding = form or (dense, binding)
         return _form(executable, leaves, binding, rows)
