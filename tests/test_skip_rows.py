@@ -188,6 +188,12 @@ def test_a_full_batch_and_the_option_keep_the_dense_form(packed_runs):
     assert not packed_runs
 
 
+def test_a_batch_can_still_be_resized():
+    batch = seeded(pairs)
+    parallel_step(llama, pairs, Mesh(dp=1))(batch)
+    assert all(value.resize_(12, 32).shape == (12, 32) for value in batch.values())
+
+
 def test_the_report_names_what_keeps_rows():
     def pooled(model, batch):
         hidden = model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state

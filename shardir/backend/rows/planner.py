@@ -113,7 +113,8 @@ class RowPlanner:
         self._symbols.start_step(symbols)
         with without_autograd(), without_autocast():
             tables = self._make_tables(*tensors)
-        arrays = (table.numpy(force=True) for table in tables)
+        # A table may be the user's tensor, which `numpy()` would forbid to be resized ever after.
+        arrays = (np.from_dlpack(table.detach()) for table in tables)
         return Planning(self, dict(zip(self._tables, arrays, strict=True)), symbols)
 
     def _aten_part(self, ops: Sequence[AtenOp]) -> Block:

@@ -103,7 +103,7 @@ def _by_position(sides: list[Tensor], rows: int, length: int) -> Integers | None
     stacked = np.empty((len(sides), rows, length), dtype=np.int64)
     for at, side in enumerate(sides):
         batch, heads, *_ = (1,) * (4 - side.dim()) + side.shape
-        numbers = side.numpy().reshape(batch, heads, -1)
+        numbers = np.from_dlpack(side).reshape(batch, heads, -1)
         if heads > 1 and (numbers != numbers[:, :1]).any():
             return None
         stacked[at] = numbers[:, 0]
