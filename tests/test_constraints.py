@@ -183,6 +183,21 @@ def test_one_whose_result_is_not_used_gets_a_remark(caplog):
     assert "nothing uses this constraint's result" in caplog.text
 
 
+def test_one_that_torch_export_drops_gets_a_remark(caplog):
+    with caplog.at_level(logging.WARNING, "shardir.remarks"):
+        torch.export.export(Mlp(pinned("[?, ?, tp]")), (batch(),))
+    assert "torch.export does not keep shardir.constrain" in caplog.text
+
+
+def test_one_in_a_branch_also_runs_on_one_device():
+    def branching(x):
+        return torch.cond(
+            x.sum() > 0, lambda x: shardir.constrain(-x, "[?, ?, tp]"), torch.cos, (x,)
+        )
+
+    assert_parity(partial(Mlp, branching), batch, MESH, steps=2)
+
+
 def test_in_the_users_own_loop_none_is_dropped_in_silence(caplog):
     model = shardir.distribute(Mlp(pinned("[?, ?, ep]")), MESH)
     with pytest.raises(ShardirError, match="unknown axis 'ep'"):

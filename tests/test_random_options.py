@@ -244,7 +244,8 @@ TRAINING = {
     "mixer": [None] * 5 + list(MIXERS),
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
     "optimizer": [sgd, momentum, adamw, amsgrad, nadam, factored],
-    "precision": [None, None, None, "bf16", "fp16"],
+    # Between two experts the router's gradient nearly cancels, and eager's is 30% off in bf16.
+    "precision": lambda drawn: [None, None, None, "fp16" if drawn.experts == 2 else "bf16", "fp16"],
     "autocast": lambda drawn: [False, False, drawn.precision is None],
     "clip_grad_norm": [None, 0.02, math.inf],
     "skip_nonfinite": [False, False, True],
@@ -540,9 +541,10 @@ def expectations(drawn, step):
         is_split,
     )
     skips = drawn.skip_rows and drawn.backend != "cudagraphs" and not drawn.own_loop
+    keeps_rows = drawn.mixer or drawn.experts or drawn.by_hand
     yield (
         "padding is skipped",
-        skips and drawn.ragged and not drawn.mixer and not drawn.experts and rows * length >= 24,
+        skips and drawn.ragged and not keeps_rows and rows * length >= 24,
         skips and share_skipped(step) > 0,
     )
     own_experts = max(len(state.get("mixture.w1", ())) for state in states)

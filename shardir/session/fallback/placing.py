@@ -28,13 +28,20 @@ def refusing_layouts(reason: ShardirError | None) -> Generator[None]:
 
 def note_untraced(name: str, tensors: Iterable[torch.Tensor]) -> None:
     """Raises or remarks if the function `name` is called on a mesh, where it cannot act."""
-    if reason := _untraceable.get():
+    if torch.compiler.is_dynamo_compiling():  # as in a branch of `torch.cond` on one device
+        return
+    if torch.compiler.is_exporting():
+        remark_at(
+            "{}:{}".format(*position_here()),
+            f"torch.export does not keep {name}; give shardir the model itself to have it honoured",
+        )
+    elif reason := _untraceable.get():
         raise ShardirError(
             f"this call would have to run op by op, where {name} cannot be honoured. "
             f"Mend what keeps it from being compiled: {reason.message}",
             reason.where,
         )
-    if is_inside_forward() or any(isinstance(tensor, ShardedTensor) for tensor in tensors):
+    elif is_inside_forward() or any(isinstance(tensor, ShardedTensor) for tensor in tensors):
         _remark_once(name, *position_here())
 
 

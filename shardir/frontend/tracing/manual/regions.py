@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from shardir.dialects.constrain import parse_constraint
@@ -31,7 +32,8 @@ _current: ContextVar[Placing | None] = ContextVar("placing", default=None)
 
 def current_placing() -> Placing | None:
     """Returns the `Placing` of the trace that is running, if one is."""
-    return _current.get()
+    # dynamo cannot follow a context variable, and never runs inside a trace.
+    return None if torch.compiler.is_dynamo_compiling() else _current.get()
 
 
 class _Region(NamedTuple):
@@ -183,7 +185,7 @@ class Placing:
 
 ESCAPES = (
     "a value that differs between ranks is used outside its manual region; return it from the "
-    "region, with a layout in outputs="
+    "region, with a layout in outputs=, and keep it out of buffers such as batch norm's"
 )
 
 
