@@ -143,3 +143,76 @@ def test_reshapes_move_nothing(size, ranks, shapes, axes):
     step, x = shardir.Step(Program.parse(text)), torch.randn(size)
     assert_close(step(x).flatten(), x.sin().sin())
     assert bytes_in(step.program) == 0 and mesh_of(step.program.module).notation == axes
+
+
+def laid_out(shape, dims):
+    return f"!dist.tensor<{shape}xf64, @m, [{dims}]>"
+
+
+def run(arguments, lines, results, *inputs):
+    """Runs a program on `a = 2, b = 2, c = 2`. Returns its results, and the elements it sends."""
+    types = ", ".join(results.values())
+    text = (
+        f"dist.mesh @m = <a = 2, b = 2, c = 2>\nfunc.func @main({arguments}) -> ({types}) {{\n"
+        + "\n".join([*lines, f"func.return {', '.join(results)} : {types}", "}"])
+    )
+    step = shardir.Step(Program.parse(text))
+    return step(inputs), bytes_in(step.program) // 8
+
+
+def test_one_index_leaves_other_dims_split():
+    x, result = torch.randn(4, 6, dtype=torch.float64), "tensor<4x1xf64>"
+    arguments = f"%x: {laid_out('4x6', 'a, _')}, %i: tensor<i64>"
+    lines = [f"%y = aten.index_select(%x, %i) {{dim = 1}} : {result}"]
+    y, sent = run(arguments, lines, {"%y": result}, x, torch.tensor(3))
+    assert_close(y, x[:, 3:4])
+    assert sent == 0
+
+
+def test_slices_share_a_gather():
+    x, whole = torch.randn(30, dtype=torch.float64), laid_out(10, "_")
+    lines = [
+        f"%s{i} = aten.slice(%x) {{dim = 0, start = {i}, end = {i + 10}, step = 1}} : tensor<10xf64>\n"
+        f"%r{i} = dist.reshard %s{i} : {whole}"
+        for i in (0, 10, 20)
+    ]
+    parts, sent = run(f"%x: {laid_out(30, 'a')}", lines, {f"%r{i}": whole for i in (0, 10, 20)}, x)
+    assert_close(torch.cat(list(parts)), x)
+    assert sent == 15
+
+
+@pytest.mark.parametrize("result", ["tensor<16x8xf64>", laid_out("16x8", "a, c*b")])
+def test_a_product_of_misfits_moves_one_operand_once_and_scatters(result):
+    x, w = torch.randn(24, 32, dtype=torch.float64).split(16)
+    arguments = f"%x: {laid_out('16x32', 'a, b*c')}, %w: {laid_out('8x32', 'c*b, a')}"
+    lines = [
+        "%t = aten.permute(%w) {dims = [1, 0]} : tensor<32x8xf64>",
+        f"%y = aten.mm(%x, %t) : {result}",
+    ]
+    y, sent = run(arguments, lines, {"%y": result}, x, w)
+    assert_close(y, x @ w.T)
+    assert sent == 64 + 48
+
+
+def test_open_dims_cost_no_more_than_whole_ones():
+    inputs = torch.randn(2, 16, 16, dtype=torch.float64)
+    x, w, result = inputs[0, :, :4], inputs[1, :4], laid_out("16x16", "_, b*a")
+    lines = ["%y = aten.mm(%x, %w) : tensor<16x16xf64>", f"%r = dist.reshard %y : {result}"]
+    sent = {}
+    for dim in "_?":
+        arguments = f"%x: {laid_out('16x4', f'a*b, {dim}')}, %w: {laid_out('4x16', 'c, b*a')}"
+        y, sent[dim] = run(arguments, lines, {"%r": result}, x, w)
+        assert_close(y, x @ w)
+    assert sent["?"] <= sent["_"]
+
+
+def test_a_tensor_that_is_gathered_anyway_is_reduced_whole():
+    x, whole = torch.randn(16, 16, dtype=torch.float64), laid_out("16x16", "_, _")
+    lines = [
+        "%s = aten.sum(%x) {dim = [1], keepdim = true} : tensor<16x1xf64>",
+        f"%y = aten.mul(%x, %s) : {PLAIN}",
+        f"%r = dist.reshard %y : {whole}",
+    ]
+    y, sent = run(f"%x: {laid_out('16x16', '_, a')}", lines, {"%r": whole}, x)
+    assert_close(y, x * x.sum(1, keepdim=True))
+    assert sent == 128

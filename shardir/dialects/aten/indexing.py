@@ -37,8 +37,11 @@ def gather(op: Signature) -> Rule:
 def index_select(op: Signature) -> Rule:
     source, index = op.inputs
     dim = op.dim()
-    if not source or not index:
+    if not source:
         return op.replicated()
+    if not index:
+        spec = [dims_of(source, {dim: None}), []], [dims_of(source, {dim: None})]
+        return op.rule(spec, linear=[[0]])
     spec = [dims_of(source, {dim: "row"}), [dim]], [dims_of(source)]
     return op.rule(spec, reduce="sum", linear=[[0]], located=["row"])
 

@@ -90,7 +90,9 @@ class Judge:
         )
 
     def may_change(self, op: RuledOp) -> bool:
-        if op not in self.decisions.assignments or self._reduces_as_written(op):
+        if op not in self.decisions.assignments:
+            return False
+        if self._reduces_as_written(op) and not self._may_read_a_copy(op):
             return False
         if isinstance(op, ConstrainOp):
             return True
@@ -116,6 +118,10 @@ class Judge:
         if not any(result.partial for result in current.results):
             return False
         return self.in_model or all(map(self._lies_as, op.tensors, current.operands))
+
+    def _may_read_a_copy(self, op: RuledOp) -> bool:
+        """Returns whether an op only reduces a tensor that other ops may have gathered anyway."""
+        return not self.in_model and len(op.tensors) == 1 and not op.tensors[0].has_one_use()
 
     def _lies_as(self, value: SSAValue, layout: Layout) -> bool:
         own = self.decisions.layout(value)

@@ -10,12 +10,10 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
-from shardir.dialects.builder import Builder
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Axis
-from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import is_tensor, open_layout_of, set_type, tensor_of, with_layout
 from shardir.dialects.module import (
@@ -36,6 +34,7 @@ from shardir.passes.sharding.classes import FactorClasses
 from shardir.passes.sharding.constraints import detach_open_layouts
 from shardir.passes.sharding.hints import resolve_hints
 from shardir.passes.sharding.inference import infer_layouts, is_open
+from shardir.passes.sharding.retyping import detach_layout
 from shardir.passes.sharding.sequence import all_reduce, scatter_by_sequence
 from shardir.support.errors import ShardirError
 
@@ -47,9 +46,10 @@ class Propagate(ModulePass):
     Needs a mesh. Hints on state become layouts, and state that nothing constrains is replicated. A
     partial sum stays pending through linear ops, so that it is reduced once. Where all inputs have
     layouts, an op whose results are only returned or resharded runs in the way that sends the
-    fewest bytes. A reshard moves along a chain of ops to where it sends least. An op along a split
-    dim, such as a convolution, passes halos in place of a gather. Open dims are filled in. Operands
-    may not fit their ops yet. With microbatches, inputs gain the axis `mb`.
+    fewest bytes. If its operands must move and it returns a sum, that is reduce-scattered. A reshard
+    moves along a chain of ops to where it sends least. An op along a split dim, such as a
+    convolution, passes halos in place of a gather. Open dims are filled in. Operands may not fit
+    their ops yet. With microbatches, inputs gain the axis `mb`.
     """
 
     name = "propagate"
@@ -96,7 +96,7 @@ def _detach_written_types(module: ModuleOp, ops: Iterable[Operation]) -> None:
             detach_open_layouts(op)
         if isinstance(op, RuledOp) and not _keeps_written_types(module, op):
             for result in op.results:
-                _detach_layout(result)
+                detach_layout(result)
 
 
 def _keeps_written_types(module: ModuleOp, op: RuledOp) -> bool:
@@ -108,13 +108,6 @@ def _keeps_written_types(module: ModuleOp, op: RuledOp) -> bool:
         return False
     operands = tuple(_layout(module, value) for value in op.tensors)
     return bool(fit(op.rule, operands, written)) and not _gathers_to_reduce(op, operands)
-
-
-def _detach_layout(result: SSAValue) -> None:
-    if layout := tensor_of(result).layout:
-        set_type(result, with_layout(result, None))
-        reshard = Builder.after(result).insert(ReshardOp.of(result, layout))
-        result.replace_uses_with_if(reshard.results[0], lambda use: use.operation is not reshard)
 
 
 def _gathers_to_reduce(op: RuledOp, operands: tuple[Layout, ...]) -> bool:

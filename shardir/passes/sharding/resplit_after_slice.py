@@ -6,12 +6,12 @@ Without that, every rank would compute the head that follows for the whole seque
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.builder import Builder
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Factor
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.sizes import estimate
+from shardir.passes.sharding.retyping import reshard_for_users
 from shardir.passes.sharding.views import is_relabeling
 
 
@@ -27,13 +27,8 @@ def split_again(sliced: SSAValue, before: Layout, after: Layout) -> None:
             continue
         keeps_most = 2 * estimate(after.shape[index]) > estimate(before.shape[index])
         if keeps_most and _feeds_product(sliced):
-            _reshard_for_users(sliced, after.with_dim(index, (Factor(after.shape[index], axes),)))
+            reshard_for_users(sliced, after.with_dim(index, (Factor(after.shape[index], axes),)))
             return
-
-
-def _reshard_for_users(value: SSAValue, layout: Layout) -> None:
-    split = Builder.after(value).reshard(value, layout)
-    value.replace_uses_with_if(split, lambda use: use.operation is not split.owner)
 
 
 def _feeds_product(value: SSAValue) -> bool:

@@ -1,11 +1,13 @@
 """Small operations on splits and layouts, which several of the files here need."""
 
+import math
 from collections.abc import Iterable
 
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Axes, Dim
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis, Mesh
+from shardir.dialects.sizes import divides
 from shardir.support.caches import shape_cache
 
 Splits = dict[int, Dim]
@@ -53,6 +55,18 @@ def _meet_of_dims(first: Dim, *others: Dim) -> Dim:
     while not all(algebra.contains(coarse, finer) for finer in (first, *others)):
         coarse = algebra.without(coarse, frozenset(algebra.axes_of(coarse)[-1:]))
     return coarse
+
+
+def scattered(layout: Layout) -> Layout:
+    """Returns a partial layout reduced, with each pending axis in the first dim that it divides."""
+    dims = list(layout.dims)
+    for axis in layout.partial:
+        for index, dim in enumerate(dims):
+            ranks = math.prod(each.size for each in (*dim[-1].axes, axis))
+            if divides(ranks, dim[-1].size):
+                dims[index] = algebra.subdivisions(dim, (axis,))[-1]
+                break
+    return layout.with_partial(()).with_dims(dims)
 
 
 def split_axis(mesh: Mesh, whole: Axis, major_size: int) -> tuple[Mesh, Axes]:

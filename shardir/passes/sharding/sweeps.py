@@ -17,8 +17,9 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.reshard import ReshardOp
+from shardir.dialects.dist.routing import is_ragged
 from shardir.dialects.dist.state import LoadOp, StoreOp
-from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
+from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, open_layout_of, tensor_of
 from shardir.dialects.optim import GradientMarker, GradientOp, UpdateOp
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.dead_code import erase_superseded
@@ -31,7 +32,8 @@ from shardir.passes.sharding.cheapest import bytes_sent, expansion_sends_less, i
 from shardir.passes.sharding.classes import weight_values
 from shardir.passes.sharding.constraints import constrained
 from shardir.passes.sharding.resplit_after_slice import split_again
-from shardir.passes.sharding.splits import meet
+from shardir.passes.sharding.retyping import detach_layout, reshard_for_users
+from shardir.passes.sharding.splits import meet, scattered
 from shardir.passes.sharding.spreading import Spreading
 from shardir.passes.sharding.views import is_relabeling
 
@@ -62,7 +64,7 @@ class Sweeps:
         self.reduce_to = reduce_to
         self.weights = weight_values(function)
         inputs = filter(is_tensor, function.args)
-        self.is_closed = not self.weights and all(tensor_of(value).layout for value in inputs)
+        self.is_closed = not self.weights and all(map(_has_written_layout, inputs))
         """Whether every input has a layout, and there is no weight whose uses would decide one."""
         self.layouts: dict[SSAValue, Layout] = {}
         self.assignments: dict[Operation, Assignment] = {}
@@ -72,6 +74,8 @@ class Sweeps:
         self.gradient_casts = gradient_casts(self.block)
         self.copies: defaultdict[SSAValue, frozenset[Layout]] = defaultdict(frozenset)
         """The layouts to which the ops so far reshard each value."""
+        self.sliced: set[SSAValue] = set()
+        """The values whose slices have been weighed together."""
         self.state_reads: defaultdict[str, set[Layout]] = defaultdict(set)
         """For each state without a layout, those in which the forward phase reads it."""
 
@@ -145,11 +149,15 @@ class Sweeps:
 
     def _decide(self, op: Operation) -> None:
         """Chooses how an op runs, or replaces it by its expansion where that saves a gather."""
+        if self.is_closed and isinstance(op, AtenOp):
+            self._detach_costly_layouts(op)
         if not isinstance(op, RuledOp) or all(tensor_of(result).layout for result in op.results):
             return
         if isinstance(op, GradientOp):
             self.layouts[op.result] = self._parameter_layout(op)
             return
+        if op.name == "aten.slice" and not self.weights:
+            self._gather_once_for_slices(op.operands[0])
         operands = self._operand_infos(op)
         if isinstance(op, ConstrainOp):
             self.assign(op, constrained(op, operands[0].layout, operands[0].reduced))
@@ -177,6 +185,22 @@ class Sweeps:
                 self.copies[value] |= {needed}
         if op.name == "aten.slice":
             split_again(op.results[0], operands[0].layout, chosen.results[0])
+        if self.is_closed and chosen.results[0].partial and self._must_move(op, chosen):
+            _scatter_if_returned(op.results[0], chosen.results[0])
+
+    def _detach_costly_layouts(self, op: AtenOp) -> None:
+        """Frees an op from its written layouts if its operands would have to move to give them."""
+        written = [tensor_of(result).layout for result in op.results]
+        is_free = not op.is_random and not any(map(is_ragged, (*op.operands, *op.results)))
+        if not (written and all(written) and is_free):
+            return
+        if self._must_move(op, self._assignment_of(op)):
+            for result in op.results:
+                self.preferred[result] = self.layout(result)
+                detach_layout(result)
+
+    def _must_move(self, op: RuledOp, way: Assignment) -> bool:
+        return any(map(traffic, self._operand_layouts(op), way.operands))
 
     def _pass_halos(
         self, op: AtenOp, operands: Sequence[OperandInfo], by_rule: Assignment, best: Assignment
@@ -212,6 +236,29 @@ class Sweeps:
             [source for source in dict.fromkeys(sources) if isinstance(source, HaloOp)]
         )
         return True
+
+    def _gather_once_for_slices(self, value: SSAValue) -> None:
+        """Notes a gathered copy of `value`, if that sends less than a halo for each of its slices."""
+        users = (use.operation for use in value.uses)
+        slices = [op for op in users if isinstance(op, AtenOp) and op.name == "aten.slice"]
+        if len(slices) < 2 or value in self.sliced:
+            return
+        self.sliced.add(value)
+        layout = self.layout(value)
+        saved: defaultdict[Layout, int] = defaultdict(int)
+        for op in slices:
+            targets = (self.preferred.get(op.results[0]) or tensor_of(op.results[0]).layout,)
+            way = choose(op.rule, self.mesh, (OperandInfo(layout, layout),), targets, False)
+            if form := halo_form(op, [layout], way, in_model=False):
+                (gathered,) = way.operands
+                b = HaloBuilder(op, form.splits, self._decide_new, self.layout)
+                saved[gathered] += bytes_sent_by(b, form.emit(b), targets)
+                saved[gathered] -= bytes_sent(op, [OperandInfo(gathered, gathered)], way, targets)
+                discard(b.emitted)
+        item_size = ITEM_SIZES[tensor_of(value).dtype]
+        self.copies[value] |= {
+            copy for copy, sent in saved.items() if traffic(layout, copy) * item_size < sent
+        }
 
     def _decide_new(self, op: Operation) -> None:
         if op.operands and self.weights.issuperset(op.operands):
@@ -347,10 +394,21 @@ def _global_bytes(value: SSAValue) -> int:
     return tensor_of(value)._replace(layout=None).bytes
 
 
+def _has_written_layout(value: SSAValue) -> bool:
+    return bool(tensor_of(value).layout or open_layout_of(value))
+
+
 def _is_final(value: SSAValue) -> bool:
     """Returns whether a value is only returned, or only resharded to a written layout."""
     returned = all(isinstance(use.operation, ReturnOp) for use in value.uses)
     return returned or isinstance(value.get_user_of_unique_use(), ReshardOp)
+
+
+def _scatter_if_returned(value: SSAValue, layout: Layout) -> None:
+    """Reduce-scatters a partial value that is only returned, which sends half of an all-reduce."""
+    is_returned = isinstance(value.get_user_of_unique_use(), ReturnOp)
+    if is_returned and not any(axis.splits_batch or axis.is_microbatch for axis in layout.partial):
+        reshard_for_users(value, scattered(layout))
 
 
 def _reads_whole_mask(op: Operation, value: SSAValue) -> bool:

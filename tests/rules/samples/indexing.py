@@ -28,6 +28,7 @@ def gather():
 def index_select():
     yield call(aten.index_select, real(3, 6, 2), 1, ints(6, 5))
     yield call(aten.index_select, real(6), 0, ints(6))
+    yield call(aten.index_select, real(4, 6, 2), 1, ints(6))
 
 
 def advanced_indices():
