@@ -181,6 +181,18 @@ def test_slices_share_a_gather():
     assert sent == 15
 
 
+def test_rows_that_are_unbound_share_a_gather():
+    x, row = torch.randn(2, 8, dtype=torch.float64), "tensor<8xf64>"
+    lines = [
+        f"%s{i} = aten.slice(%x) {{dim = 0, start = {i}, end = {i + 1}, step = 1}} : tensor<1x8xf64>\n"
+        f"%r{i} = aten.view(%s{i}) : {row}"
+        for i in range(2)
+    ]
+    rows, sent = run(f"%x: {laid_out('2x8', 'a, _')}", lines, {"%r0": row, "%r1": row}, x)
+    assert_close(torch.stack(list(rows)), x)
+    assert sent <= 8
+
+
 @pytest.mark.parametrize("result", ["tensor<16x8xf64>", laid_out("16x8", "a, c*b")])
 def test_a_product_of_misfits_moves_one_operand_once_and_scatters(result):
     x, w = torch.randn(24, 32, dtype=torch.float64).split(16)

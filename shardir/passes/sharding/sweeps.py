@@ -212,6 +212,10 @@ class Sweeps:
         form = halo_form(op, layouts, by_rule, in_model=bool(self.weights))
         if form is None:
             return False
+        needs = zip(operands, by_rule.operands, strict=True)
+        is_gathered = all(needed in operand.copies for operand, needed in needs)
+        if is_gathered and not self.weights and not form.shares_work:
+            return False
         if op.arg("transposed") and (without_bias := expand(op)):  # windows would each add it
             for emitted in without_bias:
                 self._decide(emitted)
@@ -252,13 +256,23 @@ class Sweeps:
             if form := halo_form(op, [layout], way, in_model=False):
                 (gathered,) = way.operands
                 b = HaloBuilder(op, form.splits, self._decide_new, self.layout)
-                saved[gathered] += bytes_sent_by(b, form.emit(b), targets)
+                results = form.emit(b)
+                targets = (targets[0] or self._as_read(op.results[0], b.layout_of(results[0])),)
+                saved[gathered] += bytes_sent_by(b, results, targets)
                 saved[gathered] -= bytes_sent(op, [OperandInfo(gathered, gathered)], way, targets)
                 discard(b.emitted)
         item_size = ITEM_SIZES[tensor_of(value).dtype]
         self.copies[value] |= {
             copy for copy, sent in saved.items() if traffic(layout, copy) * item_size < sent
         }
+
+    def _as_read(self, value: SSAValue, layout: Layout) -> Layout | None:
+        """Returns how a reshape would read `value` if that lay in `layout`, if it is its only user."""
+        user = value.get_user_of_unique_use()
+        if not isinstance(user, AtenOp) or not is_relabeling(user):
+            return None
+        way = choose(user.rule, self.mesh, (OperandInfo(layout, layout),), (None,), False)
+        return way.operands[0]
 
     def _decide_new(self, op: Operation) -> None:
         if op.operands and self.weights.issuperset(op.operands):
