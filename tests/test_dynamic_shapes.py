@@ -255,6 +255,7 @@ def test_the_memory_limit_holds_at_the_upper_bound():
         step(words(4, 65))
 
 
+@pytest.mark.slow
 def test_the_memory_limit_holds_for_dims_that_became_dynamic_on_their_own():
     step = train(Words, words, lengths(6, 9, 16, 12), memory_limit="1MB")
     assert step.compiles == 2

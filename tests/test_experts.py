@@ -291,7 +291,11 @@ def uneven_exchanges_on_processes(rank):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "count"), [(the_zoo_on_processes, 2), (uneven_exchanges_on_processes, 3)]
+    ("scenario", "count"),
+    [
+        pytest.param(the_zoo_on_processes, 2, marks=pytest.mark.slow),
+        (uneven_exchanges_on_processes, 3),
+    ],
 )
 def test_real_processes(scenario, count):
     on_ranks(scenario, count=count, timeout=800)

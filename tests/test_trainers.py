@@ -27,7 +27,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("name", "placement"),
     [
-        *[("plain", STAGES), ("sft+lora", GRID), ("dpo", PAIR), ("grpo+lora", PAIR)],
+        *[("plain", STAGES), ("dpo", PAIR), ("grpo+lora", PAIR), slow("sft+lora", GRID)],
         *[slow("plain", GRID), slow("sft", STAGES), slow("dpo+lora", GRID), slow("grpo", GRID)],
     ],
 )

@@ -209,10 +209,18 @@ def _require_complete(folder: Path, items: Mapping[str, Item], contents: manifes
             "as it was; this is a bug in shardir, and full_state_dict() still gives the weights"
         )
     for name, size in contents.sizes.items():
-        if not os.path.isfile(folder / name) or os.path.getsize(folder / name) != size:
+        if _size_of(folder / name) != size:
             raise ShardirError(
                 f"rank 0 cannot see {folder / name}; all ranks must save to one shared folder"
             )
+
+
+def _size_of(path: Path) -> int | None:
+    """Returns None for a file that is not there. Another saver may remove one at any moment."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
 
 
 def _own_pieces(state: ShardedState, values: Sequence[Variable]) -> Iterator[PendingChunk]:
