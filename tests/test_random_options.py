@@ -244,9 +244,9 @@ TRAINING = {
     "mixer": [None] * 5 + list(MIXERS),
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
     "optimizer": [sgd, momentum, adamw, amsgrad, nadam, factored],
-    # Between two experts the router's gradient nearly cancels, and eager's is 30% off in bf16.
-    "precision": lambda drawn: [None, None, None, "fp16" if drawn.experts == 2 else "bf16", "fp16"],
-    "autocast": lambda drawn: [False, False, drawn.precision is None],
+    # Between two experts the router's gradient nearly cancels, so in 16 bits it is mostly rounding.
+    "precision": lambda drawn: [None] * 5 if drawn.experts == 2 else [None] * 3 + ["bf16", "fp16"],
+    "autocast": lambda drawn: [False, False, drawn.precision is None and drawn.experts != 2],
     "clip_grad_norm": [None, 0.02, math.inf],
     "skip_nonfinite": [False, False, True],
 }

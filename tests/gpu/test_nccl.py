@@ -162,8 +162,9 @@ def gpu_is_behind(is_behind=True):
 def batches_on_the_gpu(rank, folder):
     from tests.emulated_gpu import counting_syncs
 
-    step = parallel_step(Net, rows, DP)
-    model = shardir.distribute(seeded(Net), DP)
+    # Looking for rows to skip would wait once for the batch.
+    step = parallel_step(Net, rows, DP, skip_rows=False)
+    model = shardir.distribute(seeded(Net), DP, skip_rows=False)
     same = seeded(rows).cuda()
     different = same + rank
     for call in (step, lambda x: model(x).backward()):
