@@ -84,7 +84,6 @@ def first_step_exporter(
         return program_of(traced, mesh), export if traced.trace.reads_mesh else None
 
 
-@no_collection()
 def export_first_step(
     model: torch.nn.Module,
     batch: Any,
@@ -95,8 +94,8 @@ def export_first_step(
     **options: Any,
 ) -> Program:
     """Returns a program that is only costed or checked, so the model's later steps may differ."""
-    traced, _ = _traced(model, batch, mesh, optimizer, loss, Options(**options))
-    return program_of(traced, mesh)
+    program, _ = first_step_exporter(model, batch, mesh, optimizer, loss, Options(**options))
+    return program
 
 
 def _traced(
