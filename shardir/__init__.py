@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardir.api.ranking import rank_meshes
     from shardir.api.step import Step
     from shardir.api.trainer import distribute_trainer
+    from shardir.api.workers import start
     from shardir.dialects.dist.mesh import Mesh
     from shardir.frontend.custom_rules import sharding_rule
     from shardir.ir.program import Program
@@ -46,6 +47,7 @@ __all__ = [
     "rank_meshes",
     "save",
     "sharding_rule",
+    "start",
 ]
 
 # Names load on first use, since shardir-opt must start without torch.
@@ -68,6 +70,7 @@ _HOMES = {
     "parallelize": "api.parallelize",
     "rank_meshes": "api.ranking",
     "sharding_rule": "frontend.custom_rules",
+    "start": "api.workers",
 }
 
 

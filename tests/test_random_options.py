@@ -253,7 +253,7 @@ TRAINING = {
 """What decides the result, and so stays the same for a whole run."""
 
 PLACEMENT = {
-    "mesh": lambda drawn: [Mesh(**axes) for axes in (PAIRS if drawn.real else MESHES)],
+    "mesh": lambda drawn: [Mesh(**axes) for axes in (PAIRS if drawn.pairs else MESHES)],
     "plan": lambda drawn: (
         [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None]
     ),
@@ -304,6 +304,7 @@ PLACEMENT = {
 NOT_KEYWORDS = (
     "own_loop",
     "real",
+    "pairs",
     "slow",
     "tied",
     "frozen",
@@ -560,8 +561,8 @@ def expectations(drawn, step):
     )
 
 
-def run(seed, folder, real=False, slow=False):
-    training = draw(seed, TRAINING, real=real, slow=slow)
+def run(seed, folder, real=False, slow=False, on_workers=False):
+    training = draw(seed, TRAINING, real=real, slow=slow, pairs=real or on_workers)
     first, second = (draw(f"{seed} {turn}", PLACEMENT, **vars(training)) for turn in range(2))
     print(f"seed {seed}:\n  first {vars(first)}\n  then {vars(second)}", flush=True)
     reference, step = Reference(training), step_of(first)
@@ -600,6 +601,14 @@ def test_sets_on_two_processes(count, tmp_path):
         "tests.test_random_options", 2, tmp_path, 1000, 1000 + count, timeout=900
     )
     assert output.count("the set passed") == 2 * count
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    "seed", [2000, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2001, 2060))]
+)
+def test_sets_on_workers(seed, tmp_path, two_workers):
+    run(seed, tmp_path, on_workers=True)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from shardir.frontend.exported import as_module
 from shardir.frontend.options import check_options, takes_options
 from shardir.integrations import LIBRARIES
 from shardir.options.definitions import Options
+from shardir.session.automatic.takeover import give_back
 from shardir.session.compiler import on_every_rank
 from shardir.session.model_session import ModelSession
 from shardir.session.own_loop.distribution import (
@@ -31,7 +32,7 @@ from shardir.support.errors import ShardirError
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_OF_THE_LOOP = {
+OF_THE_LOOP = {
     "clip_grad_norm": "call torch.nn.utils.clip_grad_norm_",
     "skip_nonfinite": "use torch.amp.GradScaler",
 }
@@ -64,6 +65,7 @@ def distribute(
         timeout: the longest that a rank waits for another, in seconds.
     """
     model = cast("Model", as_module(model))
+    give_back(model)
     _check_model(model, mesh)
     mesh = mesh.with_axes(mesh.process_axes)
     world = connect(mesh, device, timeout)
@@ -110,6 +112,14 @@ def load(
     return checkpointer.load(path, weights_only, strict, hooks)
 
 
+def check_loop_options(options: Options, backend: str) -> None:
+    """Raises for what `distribute` refuses, whatever the model."""
+    for name, advice in OF_THE_LOOP.items():
+        if name in options.given():
+            raise ShardirError(f"distribute has no {name}, since the loop is yours; {advice}")
+    require_backend(backend)
+
+
 def _check_model(model: object, mesh: object) -> None:
     if not isinstance(model, torch.nn.Module) or not isinstance(mesh, Mesh):
         kinds = f"{type(model).__name__} and {type(mesh).__name__}"
@@ -125,12 +135,9 @@ def _check_model(model: object, mesh: object) -> None:
 def _check_options(
     options: Options, model: torch.nn.Module, mesh: Mesh, backend: str, local: bool
 ) -> None:
-    for name, advice in _OF_THE_LOOP.items():
-        if name in options.given():
-            raise ShardirError(f"distribute has no {name}, since the loop is yours; {advice}")
+    check_loop_options(options, backend)
     if local and options.inputs:
         raise ShardirError(
             "distribute cannot take both local=True and inputs=; pass the global batch"
         )
-    require_backend(backend)
     check_options(options, model, mesh, training=True)

@@ -16,6 +16,7 @@ from shardir.frontend.options import takes_options
 from shardir.frontend.training.optimizers import optimizers_in
 from shardir.integrations import LIBRARIES
 from shardir.options.definitions import Options
+from shardir.session.automatic.takeover import give_back
 from shardir.session.compiler import on_every_rank
 from shardir.session.steps.model_steps import ModelSteps
 from shardir.session.traces.source import SourceModel
@@ -59,6 +60,7 @@ def parallelize(
         raise ShardirError(
             f"expected parallelize(torch.nn.Module, batch, shardir.Mesh), but got {kinds}"
         )
+    give_back(model)
     refuse_wrappers_in(model)
     drop_batch_norm_syncs(model)
     world = connect(mesh, device, timeout)

@@ -2,7 +2,7 @@
 
 Start at `checkpointer.py`, which runs three operations:
 
-- `save.py` writes a checkpoint, and commits it with one rename.
+- `save.py` has `writing.py` write a checkpoint's files, and commits them with one rename.
 - `load.py` fills any layout from a checkpoint or from safetensors. `matching.py` pairs the names.
 - `export.py` writes safetensors, in a folder from `staging.py`.
 

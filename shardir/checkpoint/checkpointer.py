@@ -26,6 +26,8 @@ from shardir.support.errors import ShardirError
 
 logger = logging.getLogger("shardir")
 
+_savers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+
 
 class Checkpointer:
     """Saves, loads and exports one sharded state, together with the other ranks.
@@ -69,6 +71,7 @@ class Checkpointer:
             exchange = self._world.side_channel() if background else self._world.all_gather_object
             save = Save(
                 hooks.before_save(self._state, record),
+                self._world,
                 exchange,
                 folder,
                 record,
@@ -85,6 +88,7 @@ class Checkpointer:
         # Python joins an executor's threads on exit, so a last save still ends.
         executor = ThreadPoolExecutor(1, "shardir-save")
         self._saver = executor.submit(threading.current_thread).result()
+        _savers.add(self._saver)
         pending = executor.submit(save.run)
         pending.add_done_callback(_log_failure)
         executor.shutdown(wait=False)
@@ -154,6 +158,12 @@ class Checkpointer:
         if self._saver is not None and self._saver is not threading.current_thread():
             self._saver.join()
             self._saver = None
+
+
+def wait_for_saves() -> None:
+    """Waits for all the saves that run in the background."""
+    for saver in list(_savers):
+        saver.join()
 
 
 def _whole(_: trees.Path, tensor: torch.Tensor) -> torch.Tensor:

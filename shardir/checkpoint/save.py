@@ -10,49 +10,30 @@ safe even without the lock.
 """
 
 import io
-import math
-import operator
 import os
 import re
 import secrets
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import torch
 
 from shardir.checkpoint import files, manifest, metadata
-from shardir.checkpoint.chunks import row_ranges
 from shardir.checkpoint.lock import locked, overtaken
 from shardir.checkpoint.metadata import ByteRange, Item
+from shardir.checkpoint.writing import PendingChunk, Writers, Written
 from shardir.comm.agreement import Exchange, gather, together
-from shardir.dialects.dist.layout import Shape
-from shardir.dialects.dist.mesh import position_along
-from shardir.runtime.sharded_state import ShardedState, Variable, listed, window
+from shardir.comm.world import World
+from shardir.runtime.sharded_state import ShardedState, Variable, listed
 from shardir.support.errors import ShardirError
 
 _OURS = re.compile(rf"({manifest.ID})\.(json|exported|tmp|[0-9]+\.distcp)")
 """The files of any save: its manifest, export marker, claim and data. Group 1 is the save's id."""
-
-
-class PendingChunk(NamedTuple):
-    """A chunk that this process has yet to write."""
-
-    name: str
-    offsets: Shape
-    data: Any
-    """A tensor, or the record."""
-
-
-class Written(NamedTuple):
-    """A chunk that is on the disk, as its writer reports it to rank 0."""
-
-    name: str
-    place: ByteRange
-    checksum: int
 
 
 class Save:
@@ -65,6 +46,7 @@ class Save:
     def __init__(
         self,
         state: ShardedState,
+        world: World,
         exchange: Exchange,
         path: Path,
         record: Mapping[str, Any],
@@ -74,7 +56,7 @@ class Save:
         self.exchange = exchange
         self.process = min(state.shards)
         self.values = [*state.weights, *state.slots]
-        self.pieces = list(_own_pieces(state, self.values))
+        self._world = world
         with ExitStack() as lock:
             self.id = gather(exchange, lambda: self._begin(state, record, snapshot, lock))[0]
             # Every rank has begun well, so the lock and the claim are now kept until `run` ends.
@@ -89,17 +71,12 @@ class Save:
     def _write_everywhere(self) -> list[Written]:
         """Writes this process's chunks, and returns those of all processes."""
         try:
-            return [chunk for chunks in gather(self.exchange, self._write) for chunk in chunks]
+            write = partial(self._writers.write, self.path, self.id)
+            return [chunk for chunks in gather(self.exchange, write) for chunk in chunks]
         except ShardirError:
             if self.process == 0:  # no other rank can know that the save will not be committed
                 self._sweep(own=True)
             raise
-        finally:
-            self.pieces = []  # this frees the snapshot
-
-    @property
-    def _file(self) -> str:
-        return f"{self.id}.{self.process}.distcp"
 
     def _begin(
         self, state: ShardedState, record: Mapping[str, Any], snapshot: bool, lock: ExitStack
@@ -109,14 +86,11 @@ class Save:
         Only rank 0's id is used.
         """
         save_id = manifest.PREFIX + secrets.token_hex(8)
-        if snapshot:
-            self.pieces = [
-                piece._replace(data=_packed(piece.data, copy=True)) for piece in self.pieces
-            ]
+        self._writers = Writers(state, self._world, snapshot)
         if self.process == 0:
             slots = {value.name: value.best.of for value in state.slots}
             plain = _plain_copy({**record, "slots": slots})
-            self.pieces.append(PendingChunk(manifest.RECORD, (), plain))
+            self._writers.own.append(PendingChunk(manifest.RECORD, (), plain))
             lock.enter_context(locked(self.path))
             _refuse_foreign_metadata(self.path)
             lock.callback(files.remove, self._claim(save_id))
@@ -126,12 +100,6 @@ class Save:
 
     def _claim(self, save_id: str) -> Path:
         return self.path / f"{save_id}.tmp"
-
-    def _write(self) -> list[Written]:
-        if not self.pieces:
-            return []
-        with files.created(self.path / self._file) as file:
-            return [_append(file, self._file, piece) for piece in self.pieces]
 
     def _commit(self, written: Sequence[Written]) -> None:
         """Makes this save the folder's checkpoint, or else removes its files.
@@ -223,36 +191,6 @@ def _size_of(path: Path) -> int | None:
         return None
 
 
-def _own_pieces(state: ShardedState, values: Sequence[Variable]) -> Iterator[PendingChunk]:
-    """Yields the chunks that this process writes.
-
-    Of a variable's replicas, the one that has the fewest bytes so far writes it. All ranks work
-    that out alike from the layouts, so they need not communicate.
-    """
-    loads: dict[object, list[int]] = {}
-    for value in values:
-        layout = value.best.layout
-        replicas = tuple(axis for axis in layout.replica_axes if axis in layout.mesh.process_axes)
-        count = math.prod(axis.size for axis in replicas)
-        load = loads.setdefault((replicas, layout.at), [0] * count)
-        writer = load.index(min(load))
-        load[writer] += layout.largest_shard * value.best.dtype.itemsize
-        for rank, box, block in state.blocks(value.best):
-            if position_along(replicas, layout.mesh.coords(rank)) != writer:
-                continue
-            for in_block, sizes in row_ranges(box.sizes, block.itemsize):
-                offsets = tuple(map(operator.add, box.offsets, in_block))
-                yield PendingChunk(value.name, offsets, window(block, in_block, sizes))
-
-
-def _packed(data: Any, copy: bool = False) -> Any:
-    """Returns a CPU tensor that fills its storage, since `torch.save` writes all of a view's."""
-    if not isinstance(data, torch.Tensor):
-        return data
-    copy = copy or data.untyped_storage().nbytes() != data.nbytes
-    return data.to("cpu", memory_format=torch.contiguous_format, copy=copy)
-
-
 def _plain_copy(record: Mapping[str, Any]) -> Any:
     """Returns the record as a load will see it. One that could not be loaded is refused now."""
     try:
@@ -264,40 +202,6 @@ def _plain_copy(record: Mapping[str, Any]) -> Any:
             "extras may hold only tensors, numbers, strings and containers of those, since a "
             "load never runs code; pass an object's state_dict()"
         ) from error
-
-
-class _Sink:
-    """A stream for `torch.save` that checksums what passes through it.
-
-    It holds back an `OSError`, which `torch.save` would garble.
-    """
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.file = file
-        self.checksum = 0
-        self.error: OSError | None = None
-
-    def write(self, data: bytes) -> int:
-        self.checksum = zlib.crc32(data, self.checksum)
-        try:
-            self.file.write(data)
-        except OSError as error:
-            self.error = self.error or error
-        return len(data)
-
-    def flush(self) -> None:
-        pass
-
-
-def _append(file: BinaryIO, file_name: str, piece: PendingChunk) -> Written:
-    start = file.tell()
-    sink = _Sink(file)
-    torch.save(_packed(piece.data), sink)  # pyright: ignore[reportArgumentType]
-    if sink.error:
-        raise sink.error
-    sizes = tuple(piece.data.shape) if isinstance(piece.data, torch.Tensor) else ()
-    place = ByteRange(piece.offsets, sizes, file_name, start, file.tell() - start)
-    return Written(piece.name, place, sink.checksum)
 
 
 def _items(values: Sequence[Variable], written: Sequence[Written]) -> dict[str, Item]:

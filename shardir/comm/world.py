@@ -1,10 +1,10 @@
-"""The ranks that this process runs: one, under `torchrun`, or all of them in the simulator."""
+"""The ranks that this process runs: one under `torchrun`, or all, simulated or on workers."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
@@ -13,11 +13,14 @@ import torch
 import torch.distributed as dist
 
 from shardir.backend.collectives.interface import Comm
+from shardir.backend.env import Env
 from shardir.comm.connections.control import MAX_TIMEOUT
 from shardir.comm.in_step.blocks import Details, OpenBlock
 from shardir.comm.job.launch import choose_device
 from shardir.comm.job.processes import Processes
 from shardir.comm.simulation.simulator import Simulator
+from shardir.comm.workers.crew import Crew
+from shardir.comm.workers.workers import Workers
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
 from shardir.support.errors import ShardirError
@@ -25,6 +28,9 @@ from shardir.support.errors import ShardirError
 T = TypeVar("T")
 
 logger = logging.getLogger("shardir")
+
+crews: list[Crew] = []
+"""It has one item from `shardir.start` until those workers are stopped."""
 
 
 class World(Protocol):
@@ -35,8 +41,11 @@ class World(Protocol):
 
     ranks: Sequence[int]
     """The ranks that this process runs."""
+    remote: Sequence[int]
+    """Those of `ranks` that are workers, so that their shards lie in other processes."""
     device: torch.device
     simulated: bool
+    """Whether this process runs all the ranks, so that there is no other caller to agree with."""
 
     def in_step(
         self,
@@ -98,7 +107,38 @@ class World(Protocol):
         ...
 
     def run(self, function: Callable[[int], T]) -> list[T]:
-        """Calls a function that may communicate, for each of `ranks`."""
+        """Calls a function that may communicate, for each of `ranks`, and returns the results.
+
+        For a worker the function is pickled, as are those of `map` and `for_each`. So make it a
+        `partial` that holds little: this world, what `map` and `scatter` return, and plain values.
+        A worker gets a copy of any ordinary tensor among those.
+        """
+        ...
+
+    def map(
+        self, function: Callable[[int], Sequence[T]], *, communicates: bool = False
+    ) -> Sequence[Mapping[int, T]]:
+        """Calls a function for each of `ranks`. Returns each position of its results, by rank.
+
+        The results stay with their ranks. Unless it `communicates`, nothing waits for the workers,
+        and the function must change nothing in place.
+        """
+        ...
+
+    def for_each(self, function: Callable[[int], object]) -> None:
+        """Calls a function that writes in place, and does not communicate, for each of `ranks`."""
+        ...
+
+    def scatter(self, values: Mapping[int, T]) -> Mapping[int, T]:
+        """Brings each rank's value to that rank, and to no other."""
+        ...
+
+    def share_envs(self, envs: Mapping[int, Env]) -> Mapping[int, Env]:
+        """Returns the ranks' environments as they are now, in a form that a function may hold."""
+        ...
+
+    def share_ops(self, names: Iterable[str]) -> None:
+        """Makes sure that all ranks have these custom ops, as this process defines them now."""
         ...
 
     def all_gather_object(self, value: T) -> list[T]:
@@ -126,11 +166,13 @@ class World(Protocol):
 def connect(
     mesh: Mesh, device: torch.device | str | None = None, timeout: float | timedelta | None = None
 ) -> World:
-    """Returns this process's world: a rank of a job if it was launched as one, else a simulator.
+    """Returns this process's world: its workers, its rank of a launched job, or a simulator.
 
     `timeout` is the longest that a rank waits for another, in seconds.
     """
     limit = _checked_timeout(timeout)
+    if crews and mesh.size > 1:
+        return Workers(crews[0], mesh, choose_device(device, use_local_rank=False), limit)
     is_launched = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
     if dist.is_available() and (dist.is_initialized() or is_launched):
         return Processes(mesh, choose_device(device, use_local_rank=True), limit)

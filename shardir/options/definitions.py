@@ -230,3 +230,6 @@ class Options:
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
+
+FOR_ANY_MODEL = ("backend", "cluster", "device", "rng", "timeout", "zero", "zero_group")
+"""The keywords that hold for a model of any architecture, and leave its numbers as they are."""

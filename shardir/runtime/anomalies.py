@@ -7,6 +7,7 @@ error.
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -40,22 +41,26 @@ def _watched(
     backups = [_Backup(env) for env in envs.values()]
     scales = [env.state[LOSS_SCALE] for env in envs.values() if LOSS_SCALE in env.state]
     is_scaled = any(bool((scale > 1).any()) for scale in scales)
-    for program in programs.values():
-        program.watcher.start()
+    world.for_each(partial(_start_watching, programs))
     try:
         yield
     finally:
-        own = [
-            (finding, rank)
-            for rank, program in programs.items()
-            for finding in program.watcher.stop()
-        ]
+        (found,) = world.map(partial(_stop_watching, programs))
+    own = [(finding, rank) for rank, findings in found.items() for finding in findings]
     gathered = world.all_gather_object((own, is_scaled))
     findings = [pair for theirs, _ in gathered for pair in theirs]
     if error := _error(findings, is_scaled=any(scaled for _, scaled in gathered)):
         for backup in backups:
             backup.restore()
         raise error
+
+
+def _start_watching(programs: Mapping[int, RankProgram], rank: int) -> None:
+    programs[rank].watcher.start()
+
+
+def _stop_watching(programs: Mapping[int, RankProgram], rank: int) -> list[list[Finding]]:
+    return [programs[rank].watcher.stop()]
 
 
 def _error(findings: Sequence[tuple[Finding, int]], is_scaled: bool) -> ShardirError | None:

@@ -1,26 +1,26 @@
 """One compiled program, with a graph for each rank of this process."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.collectives import shards
-from shardir.backend.compile import RankProgram, compile_rank
 from shardir.backend.env import Env
-from shardir.backend.rank_graphs import Paused
 from shardir.comm.agreement import together
+from shardir.comm.groups import PeerError
 from shardir.comm.interrupts import signals_held
 from shardir.comm.world import World
-from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.aten.op import AtenOp, CallOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.module import body_ops, states_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.interop.autocast import without_autocast
-from shardir.interop.transfers import input_on
+from shardir.runtime import on_rank
 from shardir.runtime.anomalies import detecting_anomalies
 from shardir.runtime.draws import drawing, generator_of
 from shardir.runtime.progress import Progress
@@ -32,8 +32,8 @@ from shardir.support.caches import shape_cache
 Cutter = Callable[[int, Layout, int], torch.Tensor]
 """Gives a rank's shard of an input, from the input's position, its layout and the rank."""
 
-Resume = Callable[[dict[int, torch.Tensor]], list[Any]]
-"""Runs the rest of a paused program on one rank, from that rank's shards of the seeds."""
+Resume = Mapping[int, Callable[[dict[int, torch.Tensor]], list[Any]]]
+"""For each rank, what runs the rest of a paused program from that rank's shards of the seeds."""
 
 _on_processes = shape_cache(on_processes)
 
@@ -41,7 +41,7 @@ _on_processes = shape_cache(on_processes)
 class RunSnapshot(NamedTuple):
     """All that a run both changes and depends on, saved so that the run can be repeated."""
 
-    states: Mapping[int, Mapping[str, torch.Tensor]]
+    states: Mapping[int, on_rank.State] | None
     step: int
     generator: torch.Tensor | None
 
@@ -74,28 +74,34 @@ class Executable:
             name: Entry.declared_by(op).layout for name, op in states if op.role == "captured"
         }
         self.replays = "cudagraphs" in backend
+        self.programs: on_rank.Programs = {}
+        self._custom_ops = custom_ops_in(module)
         self.build()
 
     @without_autocast()
     def build(self) -> None:
         """Compiles each rank's graphs. Call it again after an `Env` has changed."""
+        world = self.world
 
-        def compile_ranks() -> dict[int, RankProgram]:
-            return {
-                rank: compile_rank(self.module, rank, env, self.backend)
-                for rank, env in self.envs.items()
-            }
+        def compile_ranks() -> on_rank.Programs:
+            world.share_ops(self._custom_ops)
+            build = partial(on_rank.build, self.module, self._shared_envs, self.backend)
+            # Workers open their groups together. Simulated ranks need not wait for each other.
+            return world.map(build, communicates=bool(world.remote))[0]
 
         with Progress("building the graphs"):
-            self.programs, _ = together(self.world.all_gather_object, compile_ranks)
+            self.programs, _ = together(world.all_gather_object, compile_ranks)
         for variant in self.variants:
             variant.build()
 
     @without_autocast()
     def start(self) -> None:
         """Runs @startup, which makes the shards of the state."""
+        own = self.world.scatter({rank: (env.state, env.given) for rank, env in self.envs.items()})
         with Progress("starting up"):
-            self.world.run(lambda rank: self.programs[rank].startup())
+            states = self.world.run(partial(on_rank.start, self.programs, self._shared_envs, own))
+        for env, state in zip(self.envs.values(), states, strict=True):
+            env.state.update(state)
 
     def run(
         self,
@@ -114,35 +120,39 @@ class Executable:
 
     def begin(
         self, leaves: Sequence[Any], binding: Binding, cut: Cutter | None
-    ) -> tuple[list[Shards], list[bool], list[Resume]]:
+    ) -> tuple[list[Shards], list[bool], Resume]:
         """Runs a program up to its `dist.yield`.
 
         Returns the outputs, whether the rest of the program reads each, and what `resume` needs.
         """
         with self._drawing(), self._running():
-            paused: list[Paused] = self._start(leaves, (), binding, cut)
-            outputs = self._collect([rank.outputs for rank in paused], binding)
-        are_read = [any(flags) for flags in zip(*(rank.are_read for rank in paused), strict=True)]
-        return outputs, are_read, [rank.resume for rank in paused]
+            *results, flags, resume = self._start(leaves, (), binding, cut)
+            outputs = self._collect(results, binding)
+            by_rank = (
+                self.world.run(partial(on_rank.item, flags))
+                if self.world.remote
+                else flags.values()
+            )
+        return outputs, [any(own) for own in zip(*by_rank, strict=True)], resume
 
-    def resume(
-        self, paused: Sequence[Resume], seeds: Mapping[int, Shards], binding: Binding
-    ) -> list[Shards]:
+    def resume(self, paused: Resume, seeds: Mapping[int, Shards], binding: Binding) -> list[Shards]:
         """Runs the rest of a program with the outputs' gradients, and returns its results."""
-        resumes = dict(zip(self.world.ranks, paused, strict=True))
-
-        def finish(rank: int) -> list[Any]:
-            return resumes[rank]({index: seed.tensors[rank] for index, seed in seeds.items()})
-
+        first = self.signature.yielded
+        tensors = {index: seed.tensors for index, seed in seeds.items()}
+        kept = self._kept(binding, range(first, len(binding.results)))
         with self._running(writes=False):
-            return self._collect(self.world.run(finish), binding, self.signature.yielded)
+            finish = partial(on_rank.resume, paused, self._shared_envs, tensors, kept)
+            return self._collect(self.world.map(finish, communicates=True), binding, first)
+
+    def copy_states(
+        self, names: Collection[str], copy: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+    ) -> Mapping[int, on_rank.State]:
+        """Returns each rank's copies of those of the named states that it holds."""
+        return self.world.map(partial(on_rank.copy_states, self._shared_envs, names, copy))[0]
 
     def before_run(self) -> RunSnapshot:
         """Returns a snapshot with which `repeating` can do the next run again."""
-        states = {
-            rank: {name: env.state[name].clone() for name in self.written & env.state.keys()}
-            for rank, env in self.envs.items()
-        }
+        states = self.copy_states(self.written) if self.written else None
         step = next(iter(self.envs.values())).rng.step
         generator = self._generator.get_state() if self._is_exact or self._draws else None
         return RunSnapshot(states, step, generator)
@@ -159,55 +169,60 @@ class Executable:
 
     def close(self) -> None:
         """Drops the graphs and their buffers. The state stays."""
-        self.programs.clear()
+        self.programs = {}
         for variant in self.variants:
             variant.close()
 
+    @property
+    def _shared_envs(self) -> on_rank.Envs:
+        return self.world.share_envs(self.envs)
+
     def _go_back_to(self, snapshot: RunSnapshot) -> None:
-        for rank, env in self.envs.items():
+        for env in self.envs.values():
             env.rng.step = snapshot.step
-            for name, value in snapshot.states[rank].items():
-                env.state[name].copy_(value)
+        if snapshot.states is not None:
+            self.world.for_each(partial(on_rank.restore_states, self._shared_envs, snapshot.states))
         if snapshot.generator is not None:
             self._generator.set_state(snapshot.generator)
 
     def _start(
         self, leaves: Sequence[Any], scalars: Sequence[float], binding: Binding, cut: Cutter | None
-    ) -> list[Any]:
-        """Shards the inputs and calls each rank's graph. Returns what each rank gave."""
+    ) -> Sequence[Mapping[int, Any]]:
+        """Shards the inputs and calls each rank's graph. Returns each result, by rank."""
         world = self.world
-        layouts = binding.inputs
+        batch = len(leaves) - len(self.signature.seed_dtypes)
+        from_plan = len(next(iter(binding.rows.values())).tensors) if binding.rows else 0
         live = {
-            index: shards_in(leaf, on_processes(layout), world).cast(leaf.dtype)
-            for index, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True))
+            index + from_plan * (index >= batch): (
+                shards_in(leaf, on_processes(layout), world).cast(leaf.dtype).tensors
+            )
+            for index, (leaf, layout) in enumerate(zip(leaves, binding.inputs, strict=True))
             if layout and isinstance(leaf, ShardedTensor)
         }
-        batch = len(leaves) - len(self.signature.seed_dtypes)
 
-        def shard(index: int, layout: Layout, rank: int) -> torch.Tensor:
-            if index in live:
-                return live[index].tensors[rank]
+        def argument(index: int, layout: Layout | None, rank: int) -> torch.Tensor | float | None:
+            if layout is None:
+                return float(leaves[index])
+            if isinstance(leaves[index], ShardedTensor):
+                return None
             if cut and index < batch:
                 return cut(index, layout, rank)
             return shards.cut(leaves[index], layout, rank)
 
-        def step(rank: int) -> Any:
-            inputs = [
-                float(leaves[index])
-                if layout is None
-                else input_on(world.device, shard(index, layout, rank).detach())
-                for index, layout in enumerate(layouts)
-            ]
-            symbols = binding.symbols
-            if binding.rows is not None:
-                indices, counts = binding.rows[rank]
-                inputs[batch:batch] = (input_on(world.device, index) for index in indices)
-                symbols = {**symbols, **counts}
-            return self.programs[rank].step(*inputs, *scalars, symbols=symbols)
+        def inputs_of(rank: int) -> on_rank.Inputs:
+            arguments = [argument(index, own, rank) for index, own in enumerate(binding.inputs)]
+            if binding.rows is None:
+                return on_rank.Inputs(arguments, binding.symbols)
+            indices, counts = binding.rows[rank]
+            arguments[batch:batch] = indices
+            return on_rank.Inputs(arguments, {**binding.symbols, **counts})
 
-        if self._is_exact and world.simulated:
-            return self._run_with_generators(step)
-        return world.run(step)
+        world.share_ops(self._custom_ops)
+        inputs = world.scatter({rank: inputs_of(rank) for rank in world.ranks})
+        kept = self._kept(binding, range(self.signature.yielded or len(binding.results)))
+        step = partial(on_rank.step, self.programs, self._shared_envs, inputs, live, scalars, kept)
+        with self._with_own_generators() if self._is_exact and world.simulated else nullcontext():
+            return world.map(step, communicates=True)
 
     def _drawing(self) -> AbstractContextManager[None]:
         if not self._draws:
@@ -235,57 +250,52 @@ class Executable:
             try:
                 yield
             except BaseException:
-                call.writes = any(env.has_written for env in self.envs.values())
+                call.writes = self._has_written()
                 if generator is not None and not call.writes:
                     # The ranks may have stopped at different draws.
                     torch.set_rng_state(generator)
                 raise
 
-    def _run_with_generators(self, step: Callable[[int], list[Any]]) -> list[list[Any]]:
-        """Runs simulated ranks, each with its own copy of torch's generator, as processes have."""
+    def _has_written(self) -> bool:
+        if self.world.remote:
+            with suppress(PeerError):  # which the caller is about to get anyway
+                return any(self.world.run(partial(on_rank.has_written, self._shared_envs)))
+        return any(env.has_written for env in self.envs.values())
+
+    @contextmanager
+    def _with_own_generators(self) -> Generator[None]:
+        """Gives each rank its own copy of torch's generator, as those of `torchrun` have."""
         copies = [torch.default_generator.clone_state() for _ in self.envs]
         for env, copy in zip(self.envs.values(), copies, strict=True):
             env.rng.exact = copy
         with signals_held():
-            results = self.world.run(step)
+            yield
             torch.set_rng_state(copies[0].get_state())
-        return results
+
+    def _kept(self, binding: Binding, positions: range) -> list[on_rank.Kept]:
+        """Returns those of some results that stay sharded, counted from the first of them."""
+        return [
+            on_rank.Kept(
+                position - positions.start, _on_processes(own[0]) if own[0].at else None, own[1]
+            )
+            for position in self.signature.sharded
+            if position in positions and (own := binding.results[position])
+        ]
 
     def _collect(
-        self, by_rank: Sequence[Sequence[Any]], binding: Binding, first: int = 0
+        self, by_position: Sequence[Mapping[int, Any]], binding: Binding, first: int = 0
     ) -> list[Any]:
         """Returns the results from position `first` on, each as a global value or as `Shards`."""
         results = []
-        addresses = set[int]()
-        for position, parts in enumerate(zip(*by_rank, strict=True), first):
+        for position, parts in enumerate(by_position, first):
             result = binding.results[position]
-            held = dict(zip(self.world.ranks, parts, strict=True))
             if result is None:
-                results.append(parts[0])
+                results.append(parts[self.world.ranks[0]])
             elif position in self.signature.sharded:
-                results.append(self._shards(*result, held, addresses))
+                results.append(Shards(self.world, _on_processes(result[0]), parts))
             else:
-                results.append(self.world.whole(*result, held))
+                results.append(self.world.whole(*result, parts))
         return results
-
-    def _shards(
-        self, layout: Layout, dtype: torch.dtype, held: Mapping[int, Any], addresses: set[int]
-    ) -> Shards:
-        """Returns a result as `Shards` with memory of its own. `addresses` are those in use so far.
-
-        Two results may be one tensor, such as the gradients of two summands.
-        """
-        layout = _on_processes(layout)
-        tensors = {}
-        for rank, part in held.items():
-            if layout.at and not layout.holds(layout.mesh.coords(rank)):
-                part = torch.empty(0, dtype=dtype, device=self.world.device)
-            if part.data_ptr() in addresses:
-                tensors[rank] = part.clone(memory_format=torch.contiguous_format)
-            else:
-                tensors[rank] = part.contiguous()
-            addresses.add(part.data_ptr())
-        return Shards(self.world, layout, tensors)
 
 
 class Form(NamedTuple):
@@ -295,6 +305,12 @@ class Form(NamedTuple):
     leaves: Sequence[Any]
     binding: Binding
     cut: Cutter | None
+
+
+def custom_ops_in(module: ModuleOp) -> list[str]:
+    """Returns the names of the ops that a program calls and that torch does not have itself."""
+    targets = {str(op.arg("target")) for op in body_ops(module) if isinstance(op, CallOp)}
+    return sorted(target for target in targets if not target.startswith("aten."))
 
 
 def _has_random_ops(module: ModuleOp) -> bool:

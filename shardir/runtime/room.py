@@ -22,6 +22,9 @@ class Room(dict[str, torch.Tensor]):
             shard = torch.empty_like(shard, device="meta")
         super().__setitem__(name, shard)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Room, (dict(self), self._awaiting)
+
     def furnish(self, name: str, shard: torch.Tensor) -> torch.Tensor:
         """Puts a real shard in the place of a shape, and returns it."""
         self._awaiting.discard(name)

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.comm.world import World
 from shardir.dialects.dist.layout import Box, Layout
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import layout_of
@@ -81,16 +82,16 @@ class ShardedState:
     slots: list[Variable]
     """The optimizer's state, and the loss scale."""
 
-    def __init__(self, module: ModuleOp, ranks: Iterable[int], device: torch.device) -> None:
+    def __init__(self, module: ModuleOp, world: World) -> None:
         self.mesh = mesh_of(module).with_axes(mesh_of(module).process_axes)
         self.entries: dict[str, Entry] = {}
-        self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in ranks}
+        self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in world.ranks}
         self.provisional: set[str] = set()
         """The entries that no program uses yet.
 
         The first that does will choose their layout, and replace them.
         """
-        self._device = device
+        self._world = world
         self.zero_axes = zero_axes(module)
         self.declare(map(Entry.declared_by, states_of(module).values()))
 
@@ -114,15 +115,11 @@ class ShardedState:
     def reserve(self, entries: Sequence[Entry]) -> None:
         """Adds provisional entries, full of zeros."""
         self.declare(entries)
-        for entry in entries:
-            self.provisional.add(entry.name)
+        self.provisional.update(entry.name for entry in entries)
+        if entries:
+            (zeros,) = self._world.map(partial(_zeros, self._world, entries))
             for rank, shards in self.shards.items():
-                coords = entry.layout.mesh.coords(rank)
-                if not entry.layout.holds(coords):
-                    continue
-                shape = entry.layout.local_shape(coords)
-                with torch.inference_mode(False):
-                    shards[entry.name] = torch.zeros(shape, dtype=entry.dtype, device=self._device)
+                shards.update(zeros[rank])
 
     def optimizer_entry(self, name: str, role: str, of: str) -> Entry:
         """Returns a master, moment or counter for parameter `of`, laid out as the passes would."""
@@ -144,6 +141,12 @@ class ShardedState:
         view.shards = {rank: dict(shards) for rank, shards in self.shards.items()}
         view.remove(without)
         return view
+
+    def part_of(self, ranks: Iterable[int]) -> "ShardedState":
+        """Returns the same state with only the shards of these ranks."""
+        part = copy.copy(self)
+        part.shards = {rank: self.shards[rank] for rank in ranks}
+        return part
 
     def include(self, entry: Entry, tensors: Mapping[int, torch.Tensor]) -> None:
         """Adds an optimizer's state whose shards exist already."""
@@ -185,6 +188,18 @@ class ShardedState:
 
     def _with_role(self, *roles: str) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.role in roles]
+
+
+def _zeros(world: World, entries: Sequence[Entry], rank: int) -> list[dict[str, torch.Tensor]]:
+    """Returns a rank's shard of each entry that it holds, by name."""
+    shards = {}
+    for entry in entries:
+        coords = entry.layout.mesh.coords(rank)
+        if entry.layout.holds(coords):
+            shape = entry.layout.local_shape(coords)
+            with torch.inference_mode(False):
+                shards[entry.name] = torch.zeros(shape, dtype=entry.dtype, device=world.device)
+    return [shards]
 
 
 @shape_cache

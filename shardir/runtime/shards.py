@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -13,6 +15,10 @@ from shardir.backend.collectives.transfers import reshard
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Layout
 from shardir.interop.transfers import sent_to
+
+ByRank = Mapping[int, torch.Tensor]
+
+_MAX_BYTES_BY_HOST = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,14 +31,18 @@ class Shards:
 
     world: World
     layout: Layout
-    tensors: Mapping[int, torch.Tensor]
+    tensors: ByRank
     name: str = "a tensor"
     """Names the tensor in the error that ranks get if only some of them read it."""
+
+    def __post_init__(self) -> None:
+        if self.world.remote:
+            object.__setattr__(self, "tensors", self.world.scatter(self.tensors))
 
     @staticmethod
     def cut_from(whole: torch.Tensor, world: World, layout: Layout) -> Shards:
         """Returns the shards of a global tensor, which may be views of it."""
-        tensors = {rank: sent_to(world.device, cut(whole, layout, rank)) for rank in world.ranks}
+        (tensors,) = world.map(partial(_cut, world, for_all_ranks(whole, world), layout))
         return Shards(world, layout, tensors)
 
     @staticmethod
@@ -40,8 +50,13 @@ class Shards:
         world: World, layout: Layout, tensors: Iterable[torch.Tensor], name: str = "a tensor"
     ) -> Shards:
         """Returns contiguous shards from one tensor for each of `world.ranks`, in that order."""
-        by_rank = zip(world.ranks, tensors, strict=True)
-        return Shards(world, layout, {rank: tensor.contiguous() for rank, tensor in by_rank}, name)
+        return Shards(world, layout, dict(zip(world.ranks, dense(tensors), strict=True)), name)
+
+    @staticmethod
+    def empty(world: World, layout: Layout, dtype: torch.dtype) -> Shards:
+        """Returns `tensor([])` on every rank, to keep the place of a value that is yet to come."""
+        (tensors,) = world.map(partial(_empty, world, dtype))
+        return Shards(world, layout, tensors)
 
     @property
     def first(self) -> torch.Tensor:
@@ -65,31 +80,26 @@ class Shards:
         return here == there
 
     def cast(self, dtype: torch.dtype) -> Shards:
-        return self if dtype == self.dtype else self._map(lambda shard: shard.to(dtype))
+        return self if dtype == self.dtype else self._map(methodcaller("to", dtype))
 
     def clone(self) -> Shards:
-        return self._map(lambda shard: shard.clone(memory_format=torch.contiguous_format))
+        return self._map(methodcaller("clone", memory_format=torch.contiguous_format))
 
     def contiguous(self) -> Shards:
-        return self._map(torch.Tensor.contiguous)
+        return self._map(methodcaller("contiguous"))
 
     def resharded(self, layout: Layout) -> Shards:
         """Returns the same value in another layout. The shards may be views of these."""
         if layout is self.layout or layout == self.layout:
             return self
-
-        def move(rank: int) -> torch.Tensor:
-            return reshard(self.tensors[rank], self.layout, layout, self.world.comm(rank))
-
+        move = partial(_reshard, self.world, self.tensors, self.layout, layout)
         if self.layout.contains(layout):
-            moved = list(map(move, self.world.ranks))
+            (moved,) = self.world.map(move)
         else:
             about = f"a reshard of {self.name}"
             with self.world.in_step(about, lambda: {"layouts": (self.layout, layout)}):
-                moved = self.world.run(move)
-        return Shards(
-            self.world, layout, dict(zip(self.world.ranks, moved, strict=True)), self.name
-        )
+                (moved,) = self.world.map(move, communicates=True)
+        return Shards(self.world, layout, moved, self.name)
 
     def reduced(self) -> Shards:
         """Returns the value with no partial sum left.
@@ -111,12 +121,63 @@ class Shards:
     def copy_(self, source: Shards) -> None:
         """Overwrites these shards with `source`, which travels in the narrower of the dtypes."""
         narrow = source.cast(self.dtype) if self.dtype.itemsize < source.dtype.itemsize else source
-        for rank, shard in narrow.resharded(self.layout).tensors.items():
-            self.tensors[rank].copy_(shard)
+        update_all("copy_", [self], [narrow.resharded(self.layout)])
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Shards:
-        tensors = {rank: function(shard) for rank, shard in self.tensors.items()}
+        (tensors,) = self.world.map(partial(_apply, function, self.tensors))
         return Shards(self.world, self.layout, tensors, self.name)
+
+
+def update_all(
+    method: str, targets: Sequence[Shards], operands: Sequence[Shards] | torch.Tensor
+) -> None:
+    """Calls a method such as `add_` on each target's shards, with its operand's or with a scalar.
+
+    The targets are in one world, and each operand is laid out as its target is.
+    """
+    if not targets:
+        return
+    is_scalar = isinstance(operands, torch.Tensor)
+    others = [operands] * len(targets) if is_scalar else [each.tensors for each in operands]
+    pairs = list(zip((target.tensors for target in targets), others, strict=True))
+    targets[0].world.for_each(partial(_update, method, pairs))
+
+
+def for_all_ranks(whole: torch.Tensor, world: World) -> torch.Tensor:
+    """Returns a tensor from which every rank is to take a part, where it reaches them fastest."""
+    if not world.remote or whole.layout != torch.strided or 0 in whole.stride():
+        return whole
+    return sent_to(world.device, whole) if whole.nbytes > _MAX_BYTES_BY_HOST else whole
+
+
+def dense(shards: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns one rank's results as `Shards` need them."""
+    return [shard.contiguous() for shard in shards]
+
+
+def _cut(world: World, whole: torch.Tensor, layout: Layout, rank: int) -> list[torch.Tensor]:
+    return [sent_to(world.device, cut(whole, layout, rank))]
+
+
+def _empty(world: World, dtype: torch.dtype, rank: int) -> list[torch.Tensor]:
+    return [torch.empty(0, dtype=dtype, device=world.device)]
+
+
+def _reshard(
+    world: World, tensors: ByRank, source: Layout, target: Layout, rank: int
+) -> list[torch.Tensor]:
+    return [reshard(tensors[rank], source, target, world.comm(rank))]
+
+
+def _apply(
+    function: Callable[[torch.Tensor], torch.Tensor], tensors: ByRank, rank: int
+) -> list[torch.Tensor]:
+    return [function(tensors[rank])]
+
+
+def _update(method: str, pairs: Iterable[tuple[ByRank, ByRank | torch.Tensor]], rank: int) -> None:
+    for target, other in pairs:
+        getattr(target[rank], method)(other if isinstance(other, torch.Tensor) else other[rank])
 
 
 class ShardedTensor(torch.Tensor):

@@ -8,7 +8,6 @@ import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -25,8 +24,11 @@ from shardir.dialects.module import body_ops
 from shardir.frontend.tracing.lazy import is_lazy, materialize
 from shardir.frontend.tracing.unread import Unread, as_unread, comes_from_files
 from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_names, window
-from shardir.runtime.shards import ShardedTensor
+from shardir.runtime.shards import ShardedTensor, for_all_ranks
 from shardir.support.errors import ShardirError
+
+Cuts = dict[tuple[str, Layout], list[torch.Tensor]]
+"""The shards that one rank's @startup has yet to take, by name and layout."""
 
 
 class WeightSource:
@@ -109,6 +111,7 @@ class WeightSource:
         in the process's heap.
         """
         size = math.prod(shape) * dtype.itemsize
+        rank = 0 if rank in self._world.remote else rank  # a worker's is sent before the next read
         if rank not in self._buffers or len(self._buffers[rank]) < size:
             self._buffers[rank] = torch.empty(size, dtype=torch.uint8, device="cpu")
         return self._buffers[rank][:size].view(dtype).view(shape)
@@ -173,24 +176,81 @@ def cut_given(
     """
     wanted: dict[str, list[Layout]] = {}
     for op in body_ops(module):
-        if isinstance(op, GivenOp) and not supply.is_sliceable(op.symbol):
+        if isinstance(op, GivenOp):
             wanted.setdefault(op.symbol, []).append(layout_of(op.results[0]))
-    cuts: dict[tuple[int, str, Layout], list[torch.Tensor]] = {}
+    (cuts,) = world.map(_no_cuts)
     for name, layouts in wanted.items():
-        whole = supply.whole(name)
-        for rank, layout in product(world.ranks, layouts):
-            part = shards.cut(whole, layout, rank)
-            keeps_whole_alive = not world.simulated and part.numel() < whole.numel()
-            if keeps_whole_alive:
-                part = part.clone()
-            cuts.setdefault((rank, name, layout), []).append(part)
+        if not supply.is_sliceable(name):
+            whole = for_all_ranks(supply.whole(name), world)
+            shares_whole = world.simulated and not world.remote
+            world.for_each(partial(_add_cuts, cuts, name, layouts, whole, shares_whole))
+        elif world.remote:
+            _send_slices(supply, world, cuts, name, layouts)
 
     def given(rank: int, name: str, layout: Layout) -> torch.Tensor:
         if supply.is_sliceable(name):
             return supply.read_shard(name, layout, rank)
-        return cuts[rank, name, layout].pop()
+        return _take_cut(cuts, rank, name, layout)
 
-    return {rank: partial(given, rank) for rank in world.ranks}
+    return {
+        rank: partial(_take_cut, cuts, rank) if rank in world.remote else partial(given, rank)
+        for rank in world.ranks
+    }
+
+
+def _no_cuts(rank: int) -> list[Cuts]:
+    return [{}]
+
+
+def _add_cuts(
+    cuts: Mapping[int, Cuts],
+    name: str,
+    layouts: Sequence[Layout],
+    whole: torch.Tensor,
+    shares_whole: bool,
+    rank: int,
+) -> None:
+    for layout in layouts:
+        part = shards.cut(whole, layout, rank)
+        keeps_whole_alive = not shares_whole and part.numel() < whole.numel()
+        cuts[rank].setdefault((name, layout), []).append(
+            part.clone() if keeps_whole_alive else part
+        )
+
+
+def _send_slices(
+    supply: WeightSource,
+    world: World,
+    cuts: Mapping[int, Cuts],
+    name: str,
+    layouts: Sequence[Layout],
+) -> None:
+    """Reads the workers' slices of a tensor, one at a time. They wait in the workers' host memory."""
+    for layout in layouts:
+        parts = world.scatter(_Slices(supply, name, layout, world))
+        world.for_each(partial(_add_slice, cuts, (name, layout), parts))
+
+
+class _Slices(dict[int, torch.Tensor | None]):
+    """Reads a worker's slice when it is looked up."""
+
+    def __init__(self, supply: WeightSource, name: str, layout: Layout, world: World) -> None:
+        self._read = partial(supply.read_shard, name, layout)
+        self._remote = world.remote
+
+    def __missing__(self, rank: int) -> torch.Tensor | None:
+        return self._read(rank) if rank in self._remote else None
+
+
+def _add_slice(
+    cuts: Mapping[int, Cuts], key: tuple[str, Layout], parts: Mapping[int, Any], rank: int
+) -> None:
+    if parts[rank] is not None:
+        cuts[rank].setdefault(key, []).append(parts[rank])
+
+
+def _take_cut(cuts: Mapping[int, Cuts], rank: int, name: str, layout: Layout) -> torch.Tensor:
+    return cuts[rank][name, layout].pop()
 
 
 def slots_of(optimizer: torch.optim.Optimizer, module: ModuleOp) -> dict[str, torch.Tensor]:

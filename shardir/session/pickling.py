@@ -10,11 +10,12 @@ import torch
 def keep_out_of_pickles(model: torch.nn.Module) -> None:
     """Has `torch.save(model)` hold only the model's own classes, as a weights-only load needs."""
     for module in model.modules():
-        if any(map(_is_ours, vars(module).values())):
+        if any(map(is_ours, vars(module).values())):
             vars(module)["__getstate__"] = _GetState(module)
 
 
-def _is_ours(attribute: object) -> bool:
+def is_ours(attribute: object) -> bool:
+    """Returns whether shardir has put this attribute on a module, in the place of a method."""
     is_from_shardir = type(attribute).__module__.startswith("shardir.")
     return is_from_shardir and not isinstance(attribute, torch.Tensor)
 
@@ -40,4 +41,4 @@ class _State(dict[str, Any]):
         return copy.deepcopy(dict(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, (item for item in self.items() if not _is_ours(item[1]))
+        return OrderedDict, (), None, None, (item for item in self.items() if not is_ours(item[1]))

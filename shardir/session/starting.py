@@ -40,7 +40,7 @@ def compile_and_start(
     """
     planned = compile_program(module, world, pipeline=pipeline)
     hyperparameters = Hyperparameters(module, optimizer)
-    state = ShardedState(module, world.ranks, world.device)
+    state = ShardedState(module, world)
     executable = start(module, world, state, weights, optimizer, backend)
     offer_packing(executable, planned)
     return Started(state, executable, hyperparameters)

@@ -13,6 +13,7 @@ from shardir.frontend.exported import as_module
 from shardir.frontend.options import takes_options
 from shardir.frontend.tracing.trace import Loss
 from shardir.ir.program import Program
+from shardir.session.automatic.takeover import leaving_models_alone
 from shardir.support.errors import ShardirError
 from shardir.testing.blame import blame_added_passes
 from shardir.testing.deviations import RTOL, Deviation, deviation, magnitude
@@ -48,6 +49,7 @@ class Checked:
 
 
 @takes_options
+@leaving_models_alone()
 def check(
     model: torch.nn.Module | ExportedProgram | Program,
     batch: Any = None,

@@ -29,3 +29,4 @@ attention.install()
 torch_cuda.install()
 nccl.install()
 os.environ[INHERITED] = "1"
+os.environ["SHARDIR_WORKER_IMPORTS"] = __name__

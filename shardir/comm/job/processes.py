@@ -10,24 +10,25 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardir.backend.collectives.interface import Comm, CommGroup, Wait
+from shardir.backend.collectives.interface import Comm
 from shardir.backend.collectives.transfers import reshard
-from shardir.comm.connections.links import GroupKey, Partition, backend_for
+from shardir.comm.connections.linked_comm import LinkedComm
+from shardir.comm.connections.links import GroupKey, backend_for
 from shardir.comm.groups import NativeGroup
+from shardir.comm.in_process import InProcess
 from shardir.comm.in_step.blocks import Details, OpenBlock, WorldHistory
 from shardir.comm.in_step.checksums import Checksum, has_own_bits
 from shardir.comm.in_step.ledger import Note
 from shardir.comm.job.launch import from_environment, gpu_identity, require_a_gpu_each
 from shardir.comm.job.membership import Membership, join
-from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.dist.mesh import MICROBATCH_AXIS, Mesh, grid
+from shardir.dialects.dist.mesh import Mesh
 from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
 
 
-class Processes:
+class Processes(InProcess):
     """A `World` of which this process is one rank. `World` describes the methods."""
 
     simulated = False
@@ -128,8 +129,8 @@ class Processes:
         return reshard(shard, layout, Layout.replicated(layout.mesh, layout.shape), self._comm)
 
 
-class _ProcessComm(Comm):
-    """The collectives of this process's rank. Each group is opened at its first use."""
+class _ProcessComm(LinkedComm):
+    """The collectives of this process's rank."""
 
     def __init__(
         self, membership: Membership, history: WorldHistory, backend: str, timeout: timedelta | None
@@ -137,17 +138,9 @@ class _ProcessComm(Comm):
         self._links = membership.links
         self._lockstep = membership.lockstep
         self._history = history
-        super().__init__(self._links.rank)
-        self._backend = backend
         self._timeout = timeout
-        self.world = self._links.group(GroupKey(self._links.everyone, backend, timeout))
-        self._along: dict[tuple[Mesh, Axes], CommGroup] = {}
-
-    def group(self, mesh: Mesh, axes: Axes) -> CommGroup:
-        if (mesh, axes) not in self._along:
-            key = GroupKey(_partition(mesh, axes), self._backend, self._timeout)
-            self._along[mesh, axes] = self._open(key)
-        return self._along[mesh, axes]
+        super().__init__(self._links, backend, timeout)
+        self.world = self._links.group(self._key_of_all)
 
     def _open(self, key: GroupKey) -> NativeGroup:
         if self._links.has(key):
@@ -162,28 +155,6 @@ class _ProcessComm(Comm):
     def holds_everywhere(self, condition: bool) -> bool:
         with self._lockstep.in_step(self._history, "a vote", dict, OpenBlock(must_meet=True)):
             return all(self._links.host_group(self._timeout).all_gather_object(condition))
-
-    def watch(self, device: torch.device) -> None:
-        # torch's watchdog times only the collectives that Python starts, so start one that waits
-        # its turn.
-        if group := next((group for group in self._along.values() if len(group.ranks) > 1), None):
-            group.all_reduce(torch.zeros(1, device=device), "sum")()
-
-    def send(self, tensor: torch.Tensor, peer: int) -> None:
-        self.world.send(tensor, peer)
-
-    def recv(self, tensor: torch.Tensor, peer: int) -> Wait:
-        return self.world.recv(tensor, peer)
-
-    def flush(self) -> None:
-        self.world.flush()
-
-
-def _partition(mesh: Mesh, axes: Axes) -> Partition:
-    """Returns all the groups of ranks that differ only along `axes`, in one order on all ranks."""
-    others = [axis for axis in mesh.axes if axis not in axes and axis.name != MICROBATCH_AXIS]
-    groups = (sorted(mesh.rank_at(here | there) for there in grid(axes)) for here in grid(others))
-    return tuple(sorted(map(tuple, groups)))
 
 
 def _require_world_size(mesh: Mesh) -> None:

@@ -6,15 +6,15 @@ deterministic, and when no rank can go on, that is a deadlock to report.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
 from shardir.backend.collectives.interface import Comm
 from shardir.backend.collectives.shards import assemble
-from shardir.comm.in_step.blocks import Details, OpenBlock
+from shardir.comm.alone import Alone
+from shardir.comm.in_process import InProcess
 from shardir.comm.interrupts import signals_held
 from shardir.comm.simulation.scheduler import Scheduler
 from shardir.comm.simulation.simulated_comm import SimulatedComm
@@ -27,10 +27,8 @@ T = TypeVar("T")
 MAX_SIMULATED = 4096
 
 
-class Simulator:
+class Simulator(Alone, InProcess):
     """A `World` of all the ranks of a mesh, on one device."""
-
-    simulated = True
 
     def __init__(self, mesh: Mesh, device: torch.device | str = "cpu") -> None:
         if mesh.size > MAX_SIMULATED:
@@ -41,33 +39,6 @@ class Simulator:
         self.device = torch.device(device)
         self._scheduler = Scheduler(mesh.size)
         self._comms = [SimulatedComm(rank, self._scheduler) for rank in self.ranks]
-
-    @contextmanager
-    def in_step(
-        self,
-        name: str,
-        details: Details | None = None,
-        *,
-        numbered: bool = False,
-        restores: bool = False,
-        saves: bool = False,
-    ) -> Generator[OpenBlock]:
-        # One caller drives all the ranks, so they cannot differ. Only a signal handler could get in
-        # the way.
-        with signals_held() if saves or restores else nullcontext():
-            yield OpenBlock(restores=restores)
-
-    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
-        return True
-
-    def unchecked(self) -> AbstractContextManager[OpenBlock]:
-        return nullcontext(OpenBlock())
-
-    def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
     def comm(self, rank: int) -> Comm:
         return self._comms[rank]
@@ -93,15 +64,6 @@ class Simulator:
                 return function(rank)
 
         return self._scheduler.run(as_the_caller)
-
-    def all_gather_object(self, value: T) -> list[T]:
-        return [value]
-
-    def side_channel(self) -> Callable[[Any], list[Any]]:
-        return self.all_gather_object
-
-    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
 
     def whole(
         self, layout: Layout, dtype: torch.dtype, shards: Mapping[int, torch.Tensor | None]

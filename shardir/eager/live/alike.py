@@ -5,18 +5,20 @@ The operands may be single tensors or the lists of a `foreach` op.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from shardir.dialects.dist.layout import Layout
+from shardir.eager.live.on_shards import Placed, call_on_shards
 from shardir.eager.live.op_call import OpCall, Operand
 from shardir.eager.live.pointwise import is_pointwise
 from shardir.eager.live.storage import Ref, Write
 from shardir.frontend.tracing.tape import aten, named, substitute
 from shardir.interop.private import kernels
 from shardir.interop.private.op_schemas import schema_of
-from shardir.runtime.shards import Shards
+from shardir.runtime.shards import ByRank, Shards
 
 
 def run_alike(call: OpCall) -> Any:
@@ -32,21 +34,26 @@ def run_alike(call: OpCall) -> Any:
     if call.written and not (isinstance(call.written[0], Ref) and call.written[0] is call.refs[0]):
         return NotImplemented
     world = likes[0].world
-    by_rank = []
-    for rank in world.ranks:
-        args, kwargs = substitute(
-            [call.args, call.kwargs], Ref, lambda ref, rank=rank: ref.storage.best.tensors[rank]
-        )
-        by_rank.append(call.op(*args, **kwargs))
     if is_unscale:
-        found_inf = call.args[1]
-        found_inf.copy_(_over_ranks(likes[0], [found_inf] * len(by_rank), "max"))
+        _unscale(call, likes[0])
+        return _note_writes(call)
+    results = call_on_shards(call, world, Ref, lambda ref: Placed(ref.storage.best.tensors))
     if call.written:
         return _note_writes(call)
-    if schema_of(call.op).returns == ("Tensor",):
-        return Shards.of(world, likes[0].layout, by_rank)
-    rows = zip(*by_rank, strict=True)
-    return [Shards.of(world, like.layout, row) for like, row in zip(likes, rows, strict=True)]
+    shards = [Shards(world, like.layout, own) for like, own in zip(likes, results, strict=True)]
+    return shards[0] if schema_of(call.op).returns == ("Tensor",) else shards
+
+
+def _unscale(call: OpCall, like: Shards) -> None:
+    """Runs `GradScaler`'s kernel, whose flag must tell of an infinity on any rank. Collective."""
+    gradients, found_inf, inverse_scale = call.args
+    flag = Shards.cut_from(
+        found_inf, like.world, Layout.replicated(like.layout.mesh, found_inf.shape)
+    )
+    flags = flag.clone().tensors
+    own = OpCall(call.op, [gradients, Placed(flags), inverse_scale], {})
+    call_on_shards(own, like.world, Ref, lambda ref: Placed(ref.storage.best.tensors))
+    found_inf.copy_(_over_ranks(like, flags, "max"))
 
 
 def _common_shards(call: OpCall) -> list[Shards] | None:
@@ -113,28 +120,36 @@ def _norms(self: Sequence[Any], ord: float, dtype: torch.dtype | None) -> Any:
     if all(part.is_replicated for part in parts):
         wholes = [part.first for part in parts]
         return [norm.to(result) for norm in kernels.foreach_norm(wholes, ord, dtype=wide)]
-    nothing = torch.zeros(1, device=world.device, dtype=wide)
-    local = []
-    for rank in world.ranks:
-        counted = [part.tensors[rank] if _counts_on(part, rank) else nothing for part in parts]
-        norms = torch.stack(kernels.foreach_norm(counted, ord, dtype=wide))
-        local.append(norms if math.isinf(ord) else norms**ord)
+    shards = [(part.layout, part.tensors) for part in parts]
+    (local,) = world.map(partial(_local_norms, shards, ord, wide))
     total = _over_ranks(parts[0], local, "max" if math.isinf(ord) else "sum")
     return list((total if math.isinf(ord) else total ** (1 / ord)).to(result).unbind())
 
 
-def _counts_on(shards: Shards, rank: int) -> bool:
+def _local_norms(
+    parts: Sequence[tuple[Layout, ByRank]], ord: float, dtype: torch.dtype, rank: int
+) -> list[torch.Tensor]:
+    """Returns a rank's terms of the norms, as one vector."""
+    nothing = parts[0][1][rank].new_zeros(1, dtype=dtype)
+    counted = [
+        tensors[rank] if _counts_on(layout, tensors[rank], rank) else nothing
+        for layout, tensors in parts
+    ]
+    norms = torch.stack(kernels.foreach_norm(counted, ord, dtype=dtype))
+    return [norms if math.isinf(ord) else norms**ord]
+
+
+def _counts_on(layout: Layout, shard: torch.Tensor, rank: int) -> bool:
     """Returns whether a rank's shard counts towards a sum. Of its replicas, only the first does."""
-    coords = shards.layout.mesh.coords(rank)
-    is_first = not any(coords[axis.name] for axis in shards.layout.replica_axes)
-    return is_first and shards.tensors[rank].numel() > 0
+    coords = layout.mesh.coords(rank)
+    return not any(coords[axis.name] for axis in layout.replica_axes) and shard.numel() > 0
 
 
-def _over_ranks(like: Shards, values: Sequence[torch.Tensor], reduction: Any) -> torch.Tensor:
+def _over_ranks(like: Shards, values: ByRank, reduction: Any) -> torch.Tensor:
     """Returns the reduction over the whole mesh of one value for each local rank. Collective."""
     mesh = like.layout.mesh
     axes = (axis for axis in mesh.axes if axis.size > 1)
-    layout = Layout.replicated(mesh, values[0].shape).with_partial(axes, reduction)
-    own = (value.to(like.world.device, copy=True) for value in values)
-    partial = Shards.of(like.world, layout, own, f"the {reduction} over a list of tensors")
-    return partial.reduced().first
+    shape = values[like.world.ranks[0]].shape
+    layout = Layout.replicated(mesh, shape).with_partial(axes, reduction)
+    terms = Shards(like.world, layout, values, f"the {reduction} over a list of tensors")
+    return terms.reduced().first

@@ -9,8 +9,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region
 
-from shardir.backend.compile import RankProgram, compile_rank
-from shardir.backend.env import Env
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.reshard import ReshardOp
@@ -20,6 +18,7 @@ from shardir.frontend.importer.core import dtype_name
 from shardir.passes.manager import PassManager
 from shardir.passes.order import FOR_RESHARDS
 from shardir.runtime.shards import Shards
+from shardir.runtime.stateless import StatelessProgram
 
 MAX_BYTES = 1 << 28
 """The most that one run of a program gives a rank, unless a single tensor is larger."""
@@ -27,7 +26,7 @@ MAX_BYTES = 1 << 28
 Move = tuple[Layout, Layout, torch.dtype]
 """A tensor's old layout, its new layout and its dtype."""
 
-_programs: WeakKeyDictionary[World, dict[ModuleOp, dict[int, RankProgram]]] = WeakKeyDictionary()
+_programs: WeakKeyDictionary[World, dict[ModuleOp, StatelessProgram]] = WeakKeyDictionary()
 
 
 def reshard_all(
@@ -56,19 +55,13 @@ def _run(pairs: Sequence[tuple[Shards, Layout]], about: str) -> list[Shards]:
         return [source for source, _ in pairs]
     world = moving[0][0].world
     module = _program(tuple((source.layout, layout, source.dtype) for source, layout in moving))
-    ranks = _programs.setdefault(world, {}).setdefault(module, {})
-
-    def on_rank(rank: int) -> list[torch.Tensor]:
-        return ranks[rank].step(*(source.tensors[rank] for source, _ in moving))
-
+    programs = _programs.setdefault(world, {})
+    if module not in programs:
+        programs[module] = StatelessProgram(module, communicates=True)
     with world.in_step(about, lambda: {"tensors": [source.name for source, _ in moving]}):
-        if not ranks:
-            for rank in world.ranks:
-                ranks[rank] = compile_rank(module, rank, Env(world.device, comm=world.comm(rank)))
-        by_rank = world.run(on_rank)
-    moved = zip(*by_rank, strict=True)
+        moved = iter(programs[module].run(world, [source for source, _ in moving]))
     return [
-        source if source.layout == layout else Shards.of(world, layout, next(moved), source.name)
+        source if source.layout == layout else Shards(world, layout, next(moved), source.name)
         for source, layout in pairs
     ]
 

@@ -1,11 +1,13 @@
 """Running one op on live tensors, in the cheapest way that gives the one-device result."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from shardir.comm.world import World
+from shardir.dialects.dist.layout import Layout
 from shardir.eager.live.alike import run_alike
 from shardir.eager.live.gathered import run_gathered
 from shardir.eager.live.op_call import OpCall
@@ -88,9 +90,14 @@ def _new(call: OpCall) -> Any:
     is_strided = call.op is aten.new_empty_strided.default
     op = aten.new_empty.default if is_strided else call.op
     rest = () if is_strided else call.args[2:]
-    shapes = (layout.held_shape(layout.mesh.coords(rank)) for rank in like.world.ranks)
-    shards = (op(nothing, shape, *rest, **call.kwargs) for shape in shapes)
-    return Shards.of(like.world, layout, shards)
+    make = partial(_new_shard, op, nothing, layout, rest, call.kwargs)
+    return Shards(like.world, layout, like.world.map(make)[0])
+
+
+def _new_shard(
+    op: OpOverload, like: torch.Tensor, layout: Layout, rest: Any, kwargs: Any, rank: int
+) -> list[torch.Tensor]:
+    return [op(like, layout.held_shape(layout.mesh.coords(rank)), *rest, **kwargs)]
 
 
 def _execute_one(call: OpCall) -> Any:

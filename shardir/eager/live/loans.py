@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -15,7 +16,7 @@ import torch
 
 from shardir.eager.live.storage import Storage, Write
 from shardir.interop.private.tracing import untraced
-from shardir.runtime.shards import Shards
+from shardir.runtime.shards import ByRank, Shards, dense
 
 _loans: WeakKeyDictionary[Storage, _Loan] = WeakKeyDictionary()
 
@@ -74,8 +75,12 @@ class _Loan:
     def _merged(self, old: Shards, is_changed: torch.Tensor) -> Shards:
         masks = Shards.cut_from(is_changed, old.world, old.layout).tensors
         new = Shards.cut_from(self.memory, old.world, old.layout).tensors
-        merged = (new[rank].where(masks[rank], old.tensors[rank]) for rank in new)
-        return Shards.of(old.world, old.layout, merged)
+        (merged,) = old.world.map(partial(_where, masks, new, old.tensors))
+        return Shards(old.world, old.layout, merged)
+
+
+def _where(masks: ByRank, new: ByRank, old: ByRank, rank: int) -> list[torch.Tensor]:
+    return dense([new[rank].where(masks[rank], old[rank])])
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,8 +14,6 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from shardir.backend.compile import RankProgram, compile_rank
-from shardir.backend.env import Env
 from shardir.comm.world import World
 from shardir.dialects.dist.collectives import CommunicationOp
 from shardir.dialects.dist.exchange import ExchangeOp
@@ -32,6 +30,7 @@ from shardir.interop.private.op_schemas import schema_of
 from shardir.passes.manager import PassManager
 from shardir.passes.order import FOR_ONE_OP
 from shardir.runtime.shards import Shards
+from shardir.runtime.stateless import StatelessProgram
 
 
 class OpProgram:
@@ -42,37 +41,28 @@ class OpProgram:
     """
 
     def __init__(self, module: ModuleOp, structure: Any, world: World) -> None:
-        self._module = module
         self._structure = structure
         self._layouts = list(map(layout_of, return_of(functions_of(module)["main"]).operands))
-        self._communicates = any(map(_communicates, body_ops(module)))
-        self._ranks: dict[int, RankProgram] = {}
+        self._program = StatelessProgram(module, any(map(_communicates, body_ops(module))))
 
     def run(self, call: OpCall, inputs: Sequence[Shards]) -> Any:
         """Returns the call's results as `Shards`, and commits its writes."""
         world = call.anchor.world
         about = f"{call.op} on {call.anchor.name}"
 
-        def on_rank(rank: int) -> list[torch.Tensor]:
-            return self._ranks[rank].step(*(shards.tensors[rank].contiguous() for shards in inputs))
-
         def details() -> dict[str, object]:
             return {"layouts": [shards.layout for shards in inputs]}
 
-        with world.in_step(about, details) if self._communicates else nullcontext():
-            self._ranks = self._ranks or {rank: self._compile(rank, world) for rank in world.ranks}
-            by_rank = world.run(on_rank) if self._communicates else list(map(on_rank, world.ranks))
+        with world.in_step(about, details) if self._program.communicates else nullcontext():
+            by_position = self._program.run(world, inputs)
         outputs = iter(
-            Shards.of(world, layout, shards, f"the result of {about}")
-            for layout, shards in zip(self._layouts, zip(*by_rank, strict=True), strict=True)
+            Shards(world, layout, tensors, f"the result of {about}")
+            for layout, tensors in zip(self._layouts, by_position, strict=True)
         )
         results = substitute(self._structure, torch.Size, lambda _: next(outputs).reduced())
         for storage, value in zip(call.written_storages, outputs, strict=True):
             call.commit(storage, value)
         return results
-
-    def _compile(self, rank: int, world: World) -> RankProgram:
-        return compile_rank(self._module, rank, Env(world.device, comm=world.comm(rank)))
 
 
 class PreparedCall(NamedTuple):

@@ -10,9 +10,9 @@ import torch
 
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.layout import Layout, Shape
+from shardir.eager.live.on_shards import Placed, call_on_shards
 from shardir.eager.live.op_call import OpCall, Operand
 from shardir.eager.live.storage import Ref
-from shardir.frontend.tracing.tape import flat
 from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
 from shardir.runtime.shards import Shards
 
@@ -53,20 +53,13 @@ def run_pointwise(call: OpCall, layout: Layout) -> Any:
     world = call.anchor.world
     placed = {id(operand): _placed(operand, call, layout) for operand in call.operands}
 
-    def empty(operand: Operand) -> torch.Tensor:
-        return placed[id(operand)].first.new_ones([0] * len(_shape_of(operand)))
+    def place(operand: Operand) -> Placed:
+        return Placed(placed[id(operand)].tensors, len(_shape_of(operand)))
 
-    def on_rank(rank: int) -> Any:
-        if layout.holds(layout.mesh.coords(rank)):
-            return flat(call.run(lambda operand: placed[id(operand)].tensors[rank]))
-        # A rank of another stage holds nothing, but must know the result's dtype.
-        results = call.run(empty)
-        return [result if result is None else result.new_empty(0) for result in flat(results)]
-
-    by_rank = list(map(on_rank, world.ranks))
+    by_position = call_on_shards(call, world, Operand, place, within=layout)
     if call.written:
         return call.commit(call.written_storages[0], placed[id(call.written[0])])
-    results = [Shards.of(world, layout, shards) for shards in zip(*by_rank, strict=True)]
+    results = [Shards(world, layout, tensors) for tensors in by_position]
     return results[0] if schema_of(call.op).returns == ("Tensor",) else results
 
 

@@ -159,8 +159,7 @@ class SharedOut:
     def _reserve(self, meta: Meta, mesh: Mesh, rank: int) -> Ref:
         """Returns a ref to a result that `rank` has yet to compute."""
         layout = _only_on(rank, Layout.replicated(mesh, meta.shape))
-        nothing = torch.empty(0, dtype=meta.dtype, device=self._world.device)
-        storage = Storage([Shards(self._world, layout, dict.fromkeys(self._world.ranks, nothing))])
+        storage = Storage([Shards.empty(self._world, layout, meta.dtype)])
         self._owners[storage] = rank
         self._wait_for_work(storage)
         return Ref.to_all_of(storage)

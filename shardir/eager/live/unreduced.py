@@ -15,7 +15,7 @@ from shardir.eager.live.bulk import reshard_all
 from shardir.eager.live.op_call import OpCall
 from shardir.eager.live.storage import Ref, Storage
 from shardir.frontend.tracing.tape import aten
-from shardir.runtime.shards import Shards
+from shardir.runtime.shards import Shards, update_all
 
 
 @dataclass(eq=False)
@@ -54,8 +54,7 @@ class Unreduced:
         if old is not None:
             if old.partial.layout != new.partial.layout:
                 return False
-            for rank, shard in new.partial.tensors.items():
-                old.partial.tensors[rank].add_(shard)
+            update_all("add_", [old.partial], [new.partial])
             return True
         if target.on_write or len(target.copies) > 1 or target.best.layout != new.layout:
             return False
@@ -77,8 +76,7 @@ class Unreduced:
         values = reshard_all(sources, layouts, "the reduction of gradients")
         for (storage, own), value in zip(sums, values, strict=True):
             if own.reduced:
-                for rank, shard in own.reduced.tensors.items():
-                    shard.add_(value.tensors[rank])
+                update_all("add_", [own.reduced], [value])
             storage.copies = (own.reduced or value,)
 
     def _put_off(self, storage: Storage, sum_: _Sum) -> None:

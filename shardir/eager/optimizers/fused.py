@@ -1,23 +1,25 @@
 """One step of torch's own SGD, Adam or AdamW, by the fused kernels on each rank's shards."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from shardir.backend.kernels import optimizers
+from shardir.dialects.dist.layout import Layout
 from shardir.dialects.optim import SgdOp
+from shardir.eager.state.bindings import Bindings
 from shardir.frontend.training.optimizers import Group
-from shardir.runtime.sharded_state import ShardedState
-from shardir.runtime.shards import Shards
+from shardir.runtime.shards import ByRank, Shards
 
 
 def fused_update(
     group: Group,
     parts: Mapping[str, Shards],
     gradients: Mapping[str, Shards],
-    state: ShardedState,
+    bindings: Bindings,
     scaler: Any,
 ) -> None:
     """Updates the group's parameters that have a gradient.
@@ -28,12 +30,24 @@ def fused_update(
     flags = ("maximize", "nesterov") if group.op is SgdOp else ("maximize", "decoupled")
     kernel: Any = optimizers.sgd if group.op is SgdOp else optimizers.adam
     options = group.hyperparameters | {flag: flag in group.flags for flag in flags} | scaler
-    for rank, shards in state.shards.items():
-        by_dtype: defaultdict[torch.dtype, list[list[torch.Tensor]]] = defaultdict(list)
-        for name in names:
-            if name in shards:
-                slots = (shards[f"{name}.{slot}"] for slot in group.slots)
-                row = [gradients[name].tensors[rank], parts[name].tensors[rank], *slots]
-                by_dtype[parts[name].dtype].append(row)
-        for rows in by_dtype.values():
-            kernel(*zip(*rows, strict=True), **options)
+
+    def slots(name: str) -> list[ByRank]:
+        return [bindings.tensors_of(f"{name}.{slot}") for slot in group.slots]
+
+    rows = [
+        (parts[name].layout, [gradients[name].tensors, parts[name].tensors, *slots(name)])
+        for name in names
+    ]
+    bindings.world.for_each(partial(_update, kernel, rows, options))
+
+
+def _update(
+    kernel: Any, rows: Sequence[tuple[Layout, Sequence[ByRank]]], options: Any, rank: int
+) -> None:
+    """Each row has a parameter's layout, and then its gradient, itself and its slots."""
+    by_dtype: defaultdict[torch.dtype, list[list[torch.Tensor]]] = defaultdict(list)
+    for layout, row in rows:
+        if not layout.at or layout.holds(layout.mesh.coords(rank)):
+            by_dtype[row[1][rank].dtype].append([tensors[rank] for tensors in row])
+    for own in by_dtype.values():
+        kernel(*zip(*own, strict=True), **options)

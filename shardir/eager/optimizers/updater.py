@@ -138,7 +138,7 @@ class Updater:
         self._live.start_slots(optimizer, slots)
         with torch.no_grad():
             for group in groups:
-                fused_update(group, parts.shards, gradients, self._bindings.state, scaler)
+                fused_update(group, parts.shards, gradients, self._bindings, scaler)
                 self._note_writes(group, gradients)
         torch.autograd.graph.increment_version(list(self._updated.values()))
         self._hidden = [(parameter, parameter.grad) for parameter in self._updated.values()]

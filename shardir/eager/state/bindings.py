@@ -13,7 +13,7 @@ from shardir.eager.live.tensor import LiveTensor, ref_of
 from shardir.eager.state.write_log import WriteLog
 from shardir.frontend.tracing.lazy import materialize
 from shardir.runtime.sharded_state import Entry, ShardedState, Variable
-from shardir.runtime.shards import Shards
+from shardir.runtime.shards import ByRank, Shards
 
 
 class _Bound(NamedTuple):
@@ -129,6 +129,11 @@ class Bindings:
         nothing = torch.empty(0, dtype=entry.dtype, device=self.world.device)
         tensors = {rank: held.get(rank, nothing) for rank in self.world.ranks}
         return Shards(self.world, entry.layout, tensors, repr(entry.name.removesuffix(".master")))
+
+    def tensors_of(self, name: str) -> ByRank:
+        """Returns the state's own shards of an optimizer's slot, by rank."""
+        storage = self.storage(name)
+        return (storage.best if storage else self.shards(self.state.entries[name])).tensors
 
     def note_change(self, name: str) -> None:
         """Notes that an entry has been written, which matters only for a constant."""

@@ -247,7 +247,7 @@ class LiveState:
                 shard = value.tensors[rank]
                 if not takes_over:
                     with torch.inference_mode(False):
-                        shard = torch.empty_like(room[entry.name], device=shard.device)
+                        shard = shard.new_empty(room[entry.name].shape, dtype=entry.dtype)
                 self._state.shards[rank][entry.name] = room.furnish(entry.name, shard)
 
     def _reserve_masters(self, values: Mapping[str, Shards]) -> None:

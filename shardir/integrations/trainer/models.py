@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from shardir.frontend.tracing.lazy import is_lazy, materialize
+from shardir.options.definitions import FOR_ANY_MODEL
 from shardir.session.own_loop.distribution import session_of
-
-_FOR_ANY_MODEL = ("backend", "cluster", "device", "rng", "timeout", "zero", "zero_group")
-"""The options that hold for a model of any architecture, and leave its numbers as they are."""
 
 
 def distribute_others(
@@ -20,7 +18,7 @@ def distribute_others(
     A reference model is like the trained one, so it gets all of its options. The rest may have any
     architecture, which a plan would not fit.
     """
-    general = {name: value for name, value in options.items() if name in _FOR_ANY_MODEL}
+    general = {name: value for name, value in options.items() if name in FOR_ANY_MODEL}
     taken = set(trainer.model.modules())
     for name, model in _models_of(trainer):
         if taken.isdisjoint(model.modules()) and not session_of(model):

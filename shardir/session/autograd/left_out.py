@@ -39,12 +39,7 @@ class LeftOutOutputs:
         ]
         self._seeds = seeds
         self._before = before
-        self._states = {
-            rank: {
-                name: lazy_clone(env.state[name]) for name in self._dense.used & env.state.keys()
-            }
-            for rank, env in self._dense.envs.items()
-        }
+        self._states = self._dense.copy_states(self._dense.used, lazy_clone)
         self._storages: dict[int, weakref.ref[Storage]] = {}
 
     def tensor(self, position: int) -> torch.Tensor:
@@ -52,9 +47,8 @@ class LeftOutOutputs:
         result = self._binding.results[position]
         assert result is not None
         layout, dtype = result
-        world = self._dense.world
-        empty = dict.fromkeys(world.ranks, torch.empty(0, dtype=dtype, device=world.device))
-        storage = Storage([Shards(world, on_processes(layout).with_partial(()), empty)])
+        settled = on_processes(layout).with_partial(())
+        storage = Storage([Shards.empty(self._dense.world, settled, dtype)])
         storage.unsettled = self._compute
         self._storages[position] = weakref.ref(storage)
         return live(Ref.to_all_of(storage))

@@ -9,7 +9,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.eager.live.operands import expect_same
 from shardir.runtime.executable import Form
 from shardir.runtime.sharded_state import on_processes
-from shardir.runtime.shards import Shards, shards_in
+from shardir.runtime.shards import Shards, shards_in, update_all
 
 
 class Gradients(NamedTuple):
@@ -85,6 +85,4 @@ class TwoPhaseRun:
 def _rescale(gradients: Sequence[Shards], factor: torch.Tensor) -> None:
     is_known_to_be_one = factor.is_cpu and factor == 1  # reading a GPU's value would wait for it
     if not is_known_to_be_one:
-        for shards in gradients:
-            for shard in shards.tensors.values():
-                shard.mul_(factor)
+        update_all("mul_", gradients, factor)

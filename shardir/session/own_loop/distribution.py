@@ -63,6 +63,13 @@ def session_of(model: object) -> ModelSession | None:
     return _sessions.get(id(model))
 
 
+def forget_session(model: object) -> None:
+    """Frees a model's programs, and lets it be distributed again. Its tensors keep their values."""
+    if session := _sessions.pop(id(model), None):
+        session.sync()
+        session.close()
+
+
 def checkpointer_of(
     model: object, optimizer: Optimizers, trained_only: bool = False
 ) -> tuple[Checkpointer, CheckpointHooks]:

@@ -20,7 +20,7 @@ from shardir.frontend.training.optimizers import is_fusable, parameters_of
 from shardir.interop.autocast import without_autocast
 from shardir.runtime.executable import Executable
 from shardir.runtime.sharded_state import ShardedState
-from shardir.runtime.shards import Shards
+from shardir.runtime.shards import Shards, update_all
 from shardir.runtime.signature import Results
 from shardir.runtime.weight_source import given_names
 from shardir.session.agreement import trace_details
@@ -210,6 +210,5 @@ def _gradient(
     """Returns a live gradient of the parameter's dtype, whose shards keep any more digits."""
     wide = shards.cast(torch.promote_types(shards.dtype, parameter.dtype))
     if divisor is not None:
-        for shard in wide.tensors.values():
-            shard.div_(divisor)
+        update_all("div_", [wide], divisor)
     return live(Ref.to_all_of(Storage([wide], parameter.dtype)))

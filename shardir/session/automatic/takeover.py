@@ -1,0 +1,135 @@
+"""Distributing each model at its first call."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Generator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardir.frontend.tracing.lazy import is_lazy
+from shardir.interop.private.autograd import is_in_torch_func
+from shardir.interop.private.module_calls import intercepting_calls, uncompiled
+from shardir.interop.private.tracing import is_recording
+from shardir.options.definitions import FOR_ANY_MODEL
+from shardir.session.automatic.choice import Verdict, judge, model_around
+from shardir.session.automatic.trained import Trained
+from shardir.session.own_loop.distribution import forget_session, session_of
+from shardir.session.pickling import is_ours
+
+_REPLACED = "_shardir_replaced"
+
+logger = logging.getLogger("shardir")
+
+
+class _Inside(threading.local):
+    """Whether this thread is within a call whose modules are not to be distributed."""
+
+    is_set = False
+
+
+_inside = _Inside()
+_taken = WeakIdKeyDictionary()
+"""The models that were distributed without being asked for."""
+
+
+class Takeover:
+    """Judges each module that the script calls, and calls `distribute` on the models among them."""
+
+    def __init__(self, distribute: Callable[..., object], options: Mapping[str, Any]) -> None:
+        self.options = options
+        self._distribute = distribute
+        self._verdicts = WeakIdKeyDictionary()
+        self._trained = Trained(self._verdicts.clear)
+        self._pid = os.getpid()
+
+    @contextmanager
+    def watching(self) -> Generator[None]:
+        with self._trained.following(), intercepting_calls(self._call):
+            yield
+
+    def _call(self, stock: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        if _inside.is_set or is_recording() or is_in_torch_func() or os.getpid() != self._pid:
+            return stock(module, *args, **kwargs)
+        _inside.is_set = True
+        try:
+            verdict = self._verdicts.get(module) or self._decide(module)
+            _inside.is_set = verdict is not Verdict.LOOK_INSIDE
+            return stock(module, *args, **kwargs)
+        finally:
+            _inside.is_set = False
+
+    def _decide(self, module: torch.nn.Module) -> Verdict:
+        trained = self._trained.parameter_ids()
+        verdict = judge(uncompiled(module), trained)
+        if verdict in (Verdict.TRAINED, Verdict.FROZEN):
+            model = model_around(uncompiled(module))
+            self._take_over(model, is_trained=judge(model, trained) is Verdict.TRAINED)
+            self._verdicts.clear()
+        elif verdict is not Verdict.LEAVE_THIS_TIME:
+            self._verdicts[module] = verdict
+        return verdict
+
+    def _take_over(self, model: torch.nn.Module, is_trained: bool) -> None:
+        general = (*FOR_ANY_MODEL, "mesh")
+        options = {name: x for name, x in self.options.items() if is_trained or name in general}
+        devices = (parameter.device for parameter in model.parameters() if not is_lazy(parameter))
+        before = [dict(vars(module)) for module in model.modules()]
+        # The call may come under autocast or in inference mode, which the state must not inherit.
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            self._distribute(model, **{"device": next(devices, None), **options})
+        _taken[model] = None
+        for module, attributes in zip(model.modules(), before, strict=True):
+            _note_replaced(module, attributes)
+        logger.warning("shardir: %s", _announcement(model, is_trained, options))
+
+
+@contextmanager
+def leaving_models_alone() -> Generator[None]:
+    """Keeps the models that the block calls on one device, as a reference must be."""
+    before, _inside.is_set = _inside.is_set, True
+    try:
+        yield
+    finally:
+        _inside.is_set = before
+
+
+def give_back(model: object) -> None:
+    """Undoes the takeover of a model and of its parts, since the script now says what it wants."""
+    if not _taken or not isinstance(model, torch.nn.Module):
+        return
+    for taken in [module for module in model.modules() if module in _taken]:
+        del _taken[taken]
+        forget_session(taken)
+        for module in taken.modules():
+            attributes = vars(module)
+            replaced = attributes.pop(_REPLACED, {})
+            for name in [name for name, value in attributes.items() if is_ours(value)]:
+                del attributes[name]
+            attributes.update(replaced)
+
+
+class _Replaced(dict[str, Any]):
+    """A module's own attributes that shardir's have replaced. Pickles leave it out, like those."""
+
+
+def _note_replaced(module: torch.nn.Module, before: Mapping[str, Any]) -> None:
+    now = vars(module)
+    if replaced := {name: value for name, value in before.items() if now.get(name) is not value}:
+        now[_REPLACED] = _Replaced(replaced)
+
+
+def _announcement(model: torch.nn.Module, is_trained: bool, options: Mapping[str, Any]) -> str:
+    session = session_of(model)
+    assert session
+    count = sum(parameter.numel() for parameter in model.parameters())
+    given = "".join(
+        f", {name}={value!r}" for name, value in options.items() if name not in ("mesh", "device")
+    )
+    return (
+        f"sharded {type(model).__name__} ({count:,} parameters{'' if is_trained else ', frozen'}) "
+        f"over <{session.state.mesh.notation}> on {session.world.device.type}{given}"
+    )
