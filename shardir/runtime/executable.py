@@ -85,9 +85,16 @@ class Executable:
 
         def compile_ranks() -> on_rank.Programs:
             world.share_ops(self._custom_ops)
-            build = partial(on_rank.build, self.module, self._shared_envs, self.backend)
-            # Workers open their groups together. Simulated ranks need not wait for each other.
-            return world.map(build, communicates=bool(world.remote))[0]
+            envs = self._shared_envs
+            (modules,) = world.map(partial(on_rank.just, self.module))
+            build = partial(on_rank.build, modules, envs, self.backend)
+            if not world.remote:
+                return world.map(build)[0]
+            # A worker that fails where no rank can be waiting for it need not abort its groups.
+            world.run(partial(on_rank.open_groups, modules, envs))
+            (programs,) = world.map(build, communicates=self.replays)
+            world.run(partial(on_rank.just, None))
+            return programs
 
         with Progress("building the graphs"):
             self.programs, _ = together(world.all_gather_object, compile_ranks)

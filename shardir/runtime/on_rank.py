@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.compile import RankProgram, compile_rank
 from shardir.backend.env import Env
+from shardir.backend.lowering import collectives
 from shardir.backend.rank_graphs import Paused
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.sizes import Values
@@ -40,8 +41,18 @@ class Kept(NamedTuple):
     dtype: torch.dtype
 
 
-def build(module: ModuleOp, envs: Envs, backend: str, rank: int) -> list[RankProgram]:
-    return [compile_rank(module, rank, envs[rank], backend)]
+def open_groups(modules: Mapping[int, ModuleOp], envs: Envs, rank: int) -> None:
+    collectives.open_groups(modules[rank], envs[rank].comm)
+
+
+def build(
+    modules: Mapping[int, ModuleOp], envs: Envs, backend: str, rank: int
+) -> list[RankProgram]:
+    return [compile_rank(modules[rank], rank, envs[rank], backend)]
+
+
+def just(value: Any, rank: int) -> list[Any]:
+    return [value]
 
 
 def start(programs: Programs, envs: Envs, own: Mapping[int, Any], rank: int) -> State:

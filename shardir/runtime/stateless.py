@@ -27,7 +27,9 @@ class StatelessProgram:
         world.share_ops(self._custom_ops)
         if self._programs is None:
             build = partial(_build, self._module, world)
-            self._programs = world.map(build, communicates=bool(world.remote))[0]
+            self._programs = world.map(
+                build, communicates=self.communicates and bool(world.remote)
+            )[0]
         step = partial(_step, self._programs, [shards.tensors for shards in inputs])
         return world.map(step, communicates=self.communicates)
 

@@ -182,7 +182,7 @@ class Crew:
         os.environ.update(variables)
         try:
             self._peers = Peers(store, 0, self.size, self.device, self._roster.lost)
-            replies = self._replies(time.monotonic() + DEFAULT_TIMEOUT)
+            replies = self._replies()
             if error := self._error_among(replies):
                 raise error
         except Exception as error:
@@ -197,7 +197,7 @@ class Crew:
         except Exception as error:
             # The workers have most likely failed alike, which must not be raised a second time.
             self._post(self._workers, serving.nothing, Mode.ANSWERS)
-            replies = self._replies(time.monotonic() + DEFAULT_TIMEOUT).values()
+            replies = self._replies().values()
             own = Failure.of(error)
             are_alike = all(each.failure and each.failure[:2] == own[:2] for each in replies)
             has_written = mode == Mode.WRITES or any(
@@ -216,16 +216,17 @@ class Crew:
         own, own_error = self._call_here(function)
         if own.failure and not self._have_all_replied(0 if own.failure.is_echo else None):
             self._abort(f"rank 0 raised {own.failure.kind}: {own.failure.message}")
-        replies = {0: own} | self._replies(time.monotonic() + timeout)
-        links = self._peers and self._peers.links
-        if (cause := first_cause(replies)) is None and not (links and links.is_aborted):
+        replies = {0: own} | self._replies(timeout)
+        if (error := self._error_among(replies, own_error)) is None:
             return replies
-        error = self._error_among(replies, own_error)
-        if links and (links.is_aborted or not leave_groups_usable(replies)):
-            self._mend_groups(str(error) if cause else "a rank has aborted its groups")
-        else:
-            self._post(self._workers, serving.nothing, Mode.READS)  # or they would abort
-        raise error or PeerError("a rank has aborted its groups")
+        # This question also keeps a worker that has failed from aborting its groups, if it is in time.
+        self._post(self._workers, serving.has_aborted, Mode.ANSWERS)
+        has_aborted = any(reply.value for reply in self._replies().values())
+        if self._peers and (
+            has_aborted or self._peers.links.is_aborted or not leave_groups_usable(replies)
+        ):
+            self._mend_groups(str(error))
+        raise error
 
     def _call_here(self, function: Function[Any]) -> tuple[Reply, Exception | None]:
         peers = self._peers
@@ -267,7 +268,7 @@ class Crew:
         self._post(self._workers, serving.reconnect, Mode.ANSWERS)
         try:
             peers.reconnect()
-            if error := self._error_among(self._replies(time.monotonic() + DEFAULT_TIMEOUT)):
+            if error := self._error_among(self._replies()):
                 raise error
         except Exception as error:
             self._roster.find_loss(1.0)
@@ -308,7 +309,8 @@ class Crew:
                     group.send(tensor, workers[0].rank)
                     group.flush()
 
-    def _replies(self, deadline: float) -> dict[int, Reply]:
+    def _replies(self, timeout: float = DEFAULT_TIMEOUT) -> dict[int, Reply]:
+        deadline = time.monotonic() + timeout
         return {worker.rank: self._reply_of(worker, deadline) for worker in self._workers}
 
     def _reply_of(self, worker: Worker, deadline: float) -> Reply:

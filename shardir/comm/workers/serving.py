@@ -102,8 +102,7 @@ def _collectives(failure: Failure | None) -> int:
     if peers.current is None:
         return 0
     links = peers.current.links
-    is_unknown = links.is_aborted or (failure and failure.is_echo)
-    return UNKNOWN_COUNT if is_unknown else links.activity.comparable_count()
+    return UNKNOWN_COUNT if failure and failure.is_echo else links.activity.comparable_count()
 
 
 # The script sends these as commands.
@@ -115,6 +114,10 @@ def connect(
     os.environ.update(variables)
     device = held.gpu if has_gpu else torch.device("cpu")
     peers.current = peers.Peers(dist.TCPStore(*store), rank, size, device, threading.Event())
+
+
+def has_aborted(rank: int) -> bool:
+    return peers.current is not None and peers.current.links.is_aborted
 
 
 def reconnect(rank: int) -> None:

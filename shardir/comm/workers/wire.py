@@ -13,9 +13,8 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.comm.workers import held
+from shardir.comm.workers.flat_ir import flattened, rebuilt
 from shardir.dialects.dist.layout import Layout
-from shardir.dialects.text.parser import parse_module
-from shardir.dialects.text.printer import print_module
 from shardir.interop.private.op_schemas import OpOverload, find_op
 from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
@@ -65,8 +64,8 @@ class ByValue(NamedTuple):
 class CommandPickler(cloudpickle.Pickler):
     """Pickles a function for the workers.
 
-    A handle becomes what it stands for, the script's GPU becomes the worker's, and a program goes
-    as its text. With `attach`, tensors on the GPU are left in `attached`, to travel by NCCL.
+    A handle becomes what it stands for, and the script's GPU becomes the worker's.
+    With `attach`, tensors on the GPU are left in `attached`, to travel by NCCL.
     """
 
     def __init__(self, attach: bool) -> None:
@@ -91,7 +90,7 @@ class CommandPickler(cloudpickle.Pickler):
         if isinstance(obj, torch.device) and obj.type == "cuda":
             return held.own_gpu, ()
         if isinstance(obj, ModuleOp):
-            return parse_module, (print_module(obj), "<the script's program>")
+            return rebuilt, (flattened(obj),)
         return super().reducer_override(obj)
 
     def _tensor(self, tensor: torch.Tensor) -> Recipe:
