@@ -28,6 +28,8 @@ from shardir.dialects.dist.mesh import position_along
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.options.added_passes import POINTS
+from shardir.passes.blocks import unfold_stacks
+from shardir.passes.blocks.unfold_stacks import LARGE_BYTES
 from shardir.passes.training.group_zero import group_sizes
 from tests.emulation import is_emulated
 from tests.experts import Mixture
@@ -86,7 +88,10 @@ MIXERS = {
 
 
 class Tiny(nn.Module):
-    """One attention block and one MLP, whose heads and widths few meshes divide."""
+    """One attention block and one MLP, whose heads and widths few meshes divide.
+
+    `more` has a letter for each further block: "a" if it attends, and else "m".
+    """
 
     def __init__(
         self,
@@ -99,13 +104,14 @@ class Tiny(nn.Module):
         ragged=None,
         mixer=None,
         by_hand=False,
+        more="",
     ):
         super().__init__()
         self.autocast, self.hides_padding, self.mixer = autocast, ragged == "left", mixer
         self.by_hand = by_hand
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.Sequential(
-            Block(dropout, attends=True, masked=masked), Block(dropout, attends=False)
+            *(Block(dropout, attends=kind == "a", masked=masked) for kind in f"am{more}")
         )
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.register_buffer("gain", torch.rand(WIDTH) * 0.2)
@@ -120,8 +126,11 @@ class Tiny(nn.Module):
             return self.predict(ids, labels, factors, count)
 
     def predict(self, ids, labels, factors, count):
-        x = self.blocks[0](self.embed(ids), ids != 0 if self.hides_padding else None)
+        present = ids != 0 if self.hides_padding else None
+        x = self.blocks[0](self.embed(ids), present)
         x, balance = self.blocks[1](MIXERS[self.mixer](x)), 0
+        for block in self.blocks[2:]:
+            x = block(x, present)
         if self.mixture:
             change, balance = self.mixture(
                 x, torch.stack([ids, ids // 2], -1) % len(self.mixture.w1)
@@ -237,6 +246,7 @@ TRAINING = {
         ("embed", "blocks.0"),
         ("blocks.0.up", "blocks.1.norm"),
     ],
+    "more": os.environ.get("MORE", ",,,,,,,mmmmmm,aaaaaaa,amamamamam,aaaaammmmm").split(","),
     "experts": [0, 0, 2, 5],
     "dropout": [0.0, 0.0, 0.25],
     "masked": [False, True],
@@ -295,6 +305,7 @@ PLACEMENT = {
         *([] if drawn.own_loop else [{0: 16, 1: (2, 16)}]),
     ],
     "passes": [None, None, "cse,dce", {point: [Negated()] for point in POINTS}, {"lowered": "cse"}],
+    "large_layers": [False, True, True],
     "background": [False, True],
     "around": [nullcontext] * 8
     + [torch.profiler.profile, partial(torch.autograd.set_detect_anomaly, True)],
@@ -319,6 +330,8 @@ NOT_KEYWORDS = (
     "around",
     "batch_on",
     "by_hand",
+    "more",
+    "large_layers",
 )
 
 
@@ -337,13 +350,14 @@ def draw(seed, table, **given):
 
 
 def model_of(drawn):
-    names = "tied", "frozen", "dropout", "masked", "experts", "autocast", "ragged", "mixer"
+    names = "tied", "frozen", "dropout", "masked", "experts", "autocast", "ragged", "mixer", "more"
     given = {name: getattr(drawn, name) for name in names}
     return Tiny(**given, by_hand=getattr(drawn, "by_hand", False))
 
 
 def step_of(drawn):
     keywords = {name: value for name, value in vars(drawn).items() if name not in NOT_KEYWORDS}
+    unfold_stacks.LARGE_BYTES = 0 if drawn.large_layers else LARGE_BYTES
     if drawn.own_loop:
         return OwnLoop(partial(model_of, drawn), **keywords)
     return parallel_step(

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -35,6 +36,8 @@ class RandomStreams:
     """The private generator on which start-up repeats the recorded initializers."""
     microbatch: int = 0
     """The index of the microbatch that is running."""
+    site_offset: int = 0
+    """What the running call of a block function adds to the sites of its random ops."""
     generators: dict[tuple[object, int], torch.Generator] = field(default_factory=dict)
     """The CUDA generators by key and op. They are kept, since a CUDA graph refers to them.
 
@@ -72,6 +75,13 @@ class RandomStreams:
         if torch.cuda.is_current_stream_capturing():
             return generator  # `seed_all` seeds it before each replay
         return generator.manual_seed(self.seed_of(key))
+
+    def generator_in_block(
+        self, key: tuple[Any, ...], op: int, device: torch.device, tile: int = 0
+    ) -> torch.Generator:
+        """Returns `generator` for an op of a block function. The site is item 1 of the `key`."""
+        in_startup, site, *rest = key
+        return self.generator((in_startup, site + self.site_offset, *rest), op, device, tile=tile)
 
     def seed_all(self) -> None:
         """Seeds all CUDA generators for this step, before a CUDA graph is replayed."""

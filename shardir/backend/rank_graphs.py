@@ -16,6 +16,7 @@ from shardir.backend.env import Env
 from shardir.backend.lowering import (
     aten,
     attention,
+    calls,
     collectives,
     core,
     experts,
@@ -34,19 +35,24 @@ from shardir.backend.lowering.hoisting import hoist_constants
 from shardir.backend.lowering.lifting import lift_state
 from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.backend.targets import inductor
+from shardir.dialects.blocks.calls import block_functions
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.symbols import guards_of
 from shardir.dialects.module import STARTUP, entry_of, functions_of
 from shardir.interop.private.kernels import without_autograd
 from shardir.interop.private.profiler import is_profiling
 from shardir.interop.private.sdpa_backends import allowed_backends
+from shardir.passes.blocks.loop_calls import loops_to_calls
+from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
+from shardir.passes.inlining.calls import inline_blocks
 from shardir.support.errors import ShardirError
 
 LOWERING_MODULES = (
     aten,
     attention,
+    calls,
     collectives,
     core,
     experts,
@@ -115,8 +121,9 @@ class RankGraphs:
         """The conditions on the symbols under which these graphs are right."""
         self._constants, _ = self._emit(hoist_constants(local, self._kept, env.changing))
         lift_state(entry, functions_of(local))
-        compiler = partial(inductor.with_compiled_segments, symbols) if is_compiled else None
-        self._step, self.graph = self._emit(entry.body.block, compiler)
+        loops_to_calls(local)
+        self._compiler = partial(inductor.with_compiled_segments, symbols) if is_compiled else None
+        self._step, self.graph = self._emit(entry.body.block, self._compiler)
 
     def wrap_step(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         self._step = self._step._replace(function=wrap(self._step.function))
@@ -128,6 +135,7 @@ class RankGraphs:
     def startup(self) -> None:
         self._env.rng.replay.manual_seed(self._env.rng.seed_of(STARTUP))
         if (function := functions_of(self.local).get(STARTUP)) is not None:
+            unfold_stacks(self.local)
             self._run(self._emit(function.body.block)[0])
 
     def step(self, *arguments: torch.Tensor | float) -> Any:
@@ -176,6 +184,7 @@ class RankGraphs:
 
     @cached_property
     def _watched(self) -> _Code:
+        inline_blocks(self.local)  # so that each layer has its own name
         entry = entry_of(self.local)
         self._watcher.instrument(self.local, entry)
         return self._emit(entry.body.block)[0]
@@ -183,7 +192,11 @@ class RankGraphs:
     @cached_property
     def _profiled(self) -> _Code:
         on_caller = self._env.comm.on_caller if self._env.comm else None
-        return self._step._replace(function=Profiled(self._step.function, self._rank, on_caller))
+        step = self._step
+        if block_functions(self.local) and not self._is_recorded:
+            inline_blocks(self.local)
+            step, _ = self._emit(entry_of(self.local).body.block, self._compiler)
+        return step._replace(function=Profiled(step.function, self._rank, on_caller))
 
     def _emit(self, block: Block, compiler: GraphCompiler | None = None) -> tuple[_Code, fx.Graph]:
         e = Emitter(self.local, block, self._rank, self._env, self._symbols, compiler)

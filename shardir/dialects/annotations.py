@@ -6,7 +6,7 @@ Each is declared here once, with its type. The attributes of one kind of op are 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, overload
 
-from xdsl.dialects.builtin import IntegerAttr
+from xdsl.dialects.builtin import IntegerAttr, StringAttr
 from xdsl.ir import Attribute, Operation, TypeAttribute
 from xdsl.irdl import VerificationContext
 
@@ -88,6 +88,9 @@ LAYOUTS = Annotation[tuple[Attribute, ...]](
     "layouts", list_of(TypeAttribute, "a list of types for 'layouts'")
 )
 """On a localized function or `dist` op: the global types of its operands and then its results."""
+
+BLOCK = Annotation[tuple[str, ...]]("block", list_of(StringAttr, "a list of modules for 'block'"))
+"""On a block function, the modules that it is written for, and on a call, those that it runs."""
 
 ANNOTATIONS = {
     item.name: item for item in (REPLICATED, SITE, STREAM, RNG_STATE, MICROBATCH, RAGGED, LOSSY)

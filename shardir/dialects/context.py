@@ -6,6 +6,7 @@ from xdsl.dialects.func import Func
 from xdsl.ir import Dialect
 
 from shardir.dialects.aten import Aten
+from shardir.dialects.blocks.stacks import STACK_OPS
 from shardir.dialects.calls import SeedOp, YieldOp
 from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.control_flow import CONTROL_FLOW
@@ -56,6 +57,7 @@ Dist = Dialect(
         ConstrainOp,
         ScheduleOp,
         TilesOp,
+        *STACK_OPS,
         *_COLLECTIVES,
         *_ROUTING,
         HaloOp,

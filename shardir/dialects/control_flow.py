@@ -25,6 +25,7 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure, SymbolTable
 
 from shardir.dialects.base import DeclaredOp, declared_op
+from shardir.dialects.blocks.calls import check_block_call
 from shardir.dialects.dist.schedule import ScheduleOp, is_in_loop
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import TENSOR, Tensor, is_tensor, tensor_of
@@ -82,6 +83,7 @@ def callee_of(call: CallOp) -> FuncOp:
 
 def check_call(call: CallOp) -> None:
     """Refuses a call whose operands or results differ from its callee's in more than layouts."""
+    check_block_call(call, callee_of(call))
     signature = callee_of(call).function_type
     if not has_exact_types(call) and _is_in_loop_body(call):
         raise ShardirError(f"in a loop's body, a call must have the very types of {call.callee}")

@@ -11,8 +11,11 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import SymbolTable
 
-from shardir.dialects.annotations import LAYOUTS, MICROBATCH, verify_annotations
+from shardir.dialects.annotations import BLOCK, LAYOUTS, MICROBATCH, verify_annotations
 from shardir.dialects.base import BaseOp
+from shardir.dialects.blocks.calls import block_functions, state_ops
+from shardir.dialects.blocks.repetition import Repetition, twins_of
+from shardir.dialects.blocks.stacks import StackOp, stacks_of
 from shardir.dialects.compile_stage import is_localized, record_of
 from shardir.dialects.control_flow import check_branches, check_call
 from shardir.dialects.dist.declarations import MeshOp, StateOp
@@ -36,7 +39,7 @@ from shardir.dialects.settings import options_of
 from shardir.dialects.sizes import is_static, symbols_in
 from shardir.support.errors import ShardirError, did_you_mean
 
-_Declaration = MeshOp | StateOp | SymbolOp | GuardOp
+_Declaration = MeshOp | StateOp | SymbolOp | GuardOp | StackOp
 _InStartup = PersistOp | GivenOp
 _InStep = LoadOp | StoreOp
 
@@ -57,6 +60,7 @@ def verify(module: ModuleOp, trusted: Container[Operation] = ()) -> None:
                 "this is one rank's function, but the module lacks the attribute shardir.rank",
             )
         _verify_function(function, trusted)
+        Repetition(function.body.block)  # which checks the markers of stacks
     if plan := row_plan_of(module):
         _verify_function(plan, trusted)
         check_row_plan(plan, module)
@@ -85,28 +89,37 @@ def verify_state(module: ModuleOp, *, placed: bool = False) -> None:
     states = states_of(module)
     persisted = set[str]()
     placed = placed or record_of(module).placed
+    callees = block_functions(module)
     for name, function in functions_of(module).items():
         written = persisted if name == STARTUP else set[str]()
-        for op in function.body.block.ops:
-            if "state" not in op.attributes:  # far quicker than isinstance
-                continue
+        for op, state in () if name in callees else state_ops(function.body.block, callees):
             if isinstance(op, StateAccess):
-                _verify_access(op, states, written, in_startup=name == STARTUP, placed=placed)
+                _verify_access(
+                    op, state, states, written, in_startup=name == STARTUP, placed=placed
+                )
             elif isinstance(op, GradientOp):
-                _verify_gradient(op, states)
-    for name, state in states.items():
-        if name not in persisted and not state.is_pinned:
+                _verify_gradient(op, state, states)
+    missing = [name for name, op in states.items() if name not in persisted and not op.is_pinned]
+    if missing:  # which the twins of a stack's states are, once they are declared
+        stacks = stacks_of(module)
+        persisted = {twin for name in persisted for twin in twins_of(stacks, name)}
+    for name in missing:
+        if name not in persisted:
             raise error_at(
-                state,
+                states[name],
                 f"state @{name} has no persistable value; @startup needs a dist.persist for it",
             )
 
 
 def _verify_access(
-    op: StateAccess, states: dict[str, StateOp], written: set[str], in_startup: bool, placed: bool
+    op: StateAccess,
+    name: str,
+    states: dict[str, StateOp],
+    written: set[str],
+    in_startup: bool,
+    placed: bool,
 ) -> None:
-    """Checks one read or write of a state. `written` gathers the states that were written."""
-    name = op.symbol
+    """Checks one read or write of the state `name`. `written` gathers those that were written."""
     if isinstance(op, _InStep if in_startup else _InStartup):
         raise error_at(op, f"{op.name} belongs {'outside' if in_startup else 'in'} @startup")
     if isinstance(op, GivenOp) and LAYOUTS.is_on(op):
@@ -131,16 +144,14 @@ def _verify_access(
         )
 
 
-def _verify_gradient(op: GradientOp, states: dict[str, StateOp]) -> None:
-    state = states.get(op.symbol)
+def _verify_gradient(op: GradientOp, name: str, states: dict[str, StateOp]) -> None:
+    state = states.get(name)
     if state is None:
-        raise error_at(op, f"unknown state @{op.symbol}{did_you_mean(op.symbol, states)}")
+        raise error_at(op, f"unknown state @{name}{did_you_mean(name, states)}")
     if state.role != "parameter":
-        raise error_at(op, f"only a parameter has a gradient, but @{op.symbol} is a {state.role}")
+        raise error_at(op, f"only a parameter has a gradient, but @{name} is a {state.role}")
     if tensor_of(op.gradient).shape != state.tensor.shape:
-        raise error_at(
-            op, f"the gradient is {op.gradient.type}, but state @{op.symbol} is {state.type}"
-        )
+        raise error_at(op, f"the gradient is {op.gradient.type}, but state @{name} is {state.type}")
 
 
 def _fits(op: StateAccess, value: Tensor, state: Tensor, placed: bool) -> bool:
@@ -203,6 +214,9 @@ def _declared_names(op: Operation) -> list[str]:
         return [f"state @{name}" for name in (op.symbol, *op.aliases)]
     if isinstance(op, SymbolOp):
         return [f"symbol {op.symbol}"]
+    if isinstance(op, StackOp):
+        blocks = (f"block {block!r}" for repeat in op.repeats for block in repeat)
+        return [f"stack @{op.symbol}", *blocks]
     return [f"function @{op.sym_name.data}"] if isinstance(op, FuncOp) else []
 
 
@@ -246,6 +260,7 @@ def verify_op(op: Operation) -> None:
         else:
             verify_annotations(op)
             LAYOUTS.verify(op)
+            BLOCK.verify(op)
             if isinstance(op, scf.IfOp):
                 check_branches(op)
             elif isinstance(op, CallOp) and not _is_in_localized(op):

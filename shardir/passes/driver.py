@@ -18,6 +18,7 @@ from shardir.dialects.context import make_context
 from shardir.dialects.pending import pending_passes, require_none_pending, set_pending_passes
 from shardir.passes.adding import Known, looked_up
 from shardir.passes.checking import PassChecker
+from shardir.passes.inlining.calls import inline_blocks
 from shardir.passes.pipeline import Entry, Pipeline, Point
 from shardir.passes.spec import name_of
 from shardir.support.collector import no_collection
@@ -28,6 +29,16 @@ AfterPass = Callable[[ModulePass, ModuleOp, float], None]
 """Also gets the seconds that the pass took."""
 
 _NOTE = "raised in the pass "
+
+_TAKE_BLOCK_FUNCTIONS = (
+    "inline",
+    "outline-blocks",
+    "pin-plan",
+    "fold-stacks",
+    "cse",
+    "dce",
+    "dead-code",
+)
 
 
 class PassGroup(ModulePass):
@@ -79,6 +90,8 @@ def run_passes(
     context = context_for(pipeline)
     checker = checker or PassChecker()
     for pass_, point, is_pending in _expanded(passes, module, known or {}):
+        if not is_users(pass_):
+            prepare_for(pass_.name, module)
         for hook in before:
             hook(pass_, module)
         if is_pending:
@@ -89,6 +102,15 @@ def run_passes(
             seconds = time.perf_counter() - start
         for hook in after:
             hook(pass_, module, seconds)
+
+
+def prepare_for(name: str, module: ModuleOp) -> None:
+    """Inlines the block functions if the built-in pass of this name needs the step in one piece.
+
+    In the whole pipeline, `fold-stacks` has done so by then.
+    """
+    if name not in _TAKE_BLOCK_FUNCTIONS:
+        inline_blocks(module)
 
 
 def failed_passes(error: BaseException) -> list[str]:

@@ -22,17 +22,19 @@ def is_lowered(module: ModuleOp) -> bool:
 
 def finishing_part(pipeline: Pipeline) -> Pipeline:
     """Returns the end of the pipeline, which changes how values travel, and never which do."""
-    return pipeline.starting_at("lower-reshard").inserted(Inline(), before="lower-reshard")
+    return pipeline.starting_at("lower-reshard").inserted(
+        Inline(keep_blocks=True), before="lower-reshard"
+    )
 
 
 def part_to_run_as_written(pipeline: Pipeline, module: ModuleOp) -> Pipeline:
     """Returns the fewest passes after which a lowered program can run.
 
-    For a program without reshards or added passes, that is only `inline` and the check.
+    For a program without reshards or added passes, that is little more than the check.
     """
     if _has(module, ReshardOp) or pending_passes(module):
         return finishing_part(pipeline)
-    return pipeline.only("inline", "verify-sharding")
+    return pipeline.only("inline", "unfold-stacks", "verify-sharding")
 
 
 def _is_lowered_by_hand(module: ModuleOp) -> bool:

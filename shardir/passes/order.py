@@ -6,6 +6,9 @@ from shardir.dialects.dist.layout import Layout
 from shardir.passes.attention.context_parallel import ContextParallel
 from shardir.passes.attention.expand_attention import ExpandAttention
 from shardir.passes.attention.fold_masks import FoldMasks
+from shardir.passes.blocks.fold_stacks import FoldStacks
+from shardir.passes.blocks.outline_blocks import OutlineBlocks
+from shardir.passes.blocks.unfold_stacks import UnfoldStacks
 from shardir.passes.budget.fit_memory import FitMemory
 from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.experts.capture_experts import CaptureExperts
@@ -35,8 +38,10 @@ from shardir.passes.verify_sharding import VerifySharding, check_layouts, check_
 
 PIPELINE = Pipeline(
     (
-        Inline(),  # first, since every other pass works on functions of one block with no calls
+        Inline(keep_blocks=True),  # first, since the other passes know no calls and no branches
+        OutlineBlocks(),
         Point("imported"),  # one device's program, with only the layouts that the user gave
+        FoldStacks(),  # from here on the step is one function, with each kind of layer about thrice
         Canonicalize(),
         CaptureExperts(),
         FoldMasks(),
@@ -60,6 +65,7 @@ PIPELINE = Pipeline(
         StartupReshard(),  # once no pass changes a state's layout any more
         LowerReshard(),
         Point("lowered", check=check_lowered),  # collectives are ops, not yet merged or moved
+        UnfoldStacks(),  # before overlap, whose buckets may span small layers
         Overlap(),
         VerifySharding(),
     )
@@ -84,6 +90,6 @@ def with_pins(pipeline: Pipeline, pinned: Mapping[str, Layout]) -> Pipeline:
     if not pinned:
         return pipeline
     pins = format_pins(pinned)
-    if pipeline.has("canonicalize"):
-        pipeline = pipeline.inserted(PinPlan(pins), before="canonicalize")
+    if pipeline.has("fold-stacks"):
+        pipeline = pipeline.inserted(PinPlan(pins), before="fold-stacks")
     return pipeline.inserted(PinState(pins), before="stages")

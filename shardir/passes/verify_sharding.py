@@ -11,6 +11,7 @@ from xdsl.passes import ModulePass
 from shardir.dialects.annotations import RAGGED
 from shardir.dialects.aten.experts import is_expert_op
 from shardir.dialects.aten.op import RuledOp
+from shardir.dialects.blocks.stacks import CarryOutOp
 from shardir.dialects.calls import yield_of
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.control_flow import has_exact_types
@@ -95,6 +96,9 @@ def check_layouts(op: Operation) -> None:
         _check_exchange(op)
     elif isinstance(op, StateWrite):
         _check_not_partial(op, f"is written to @{op.symbol}")
+    elif isinstance(op, CarryOutOp) and op.value.type != op.carry_in.result.type:
+        wanted = layout_of(op.carry_in.result)
+        raise error_at(op, f"the next repeat takes {wanted}; reshard {layout_of(op.value)} to that")
     elif isinstance(op, SendOp | RecvOp | ScheduleOp | TilesOp):
         op.verify_()
 

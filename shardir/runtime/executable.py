@@ -15,9 +15,10 @@ from shardir.comm.agreement import together
 from shardir.comm.interrupts import signals_held
 from shardir.comm.world import World
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.blocks.repetition import states_named_by
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import LoadOp, StoreOp
-from shardir.dialects.module import body_ops, states_of, steps_of
+from shardir.dialects.module import states_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.interop.autocast import without_autocast
 from shardir.interop.transfers import input_on
@@ -66,9 +67,9 @@ class Executable:
         self._is_exact = options_of(module).rng == "exact"
         self._draws = not self._is_exact and _has_random_ops(module)
         self._generator = torch.default_generator if self._is_exact else generator_of(world.device)
-        self.written = frozenset(op.symbol for op in body_ops(module) if isinstance(op, StoreOp))
+        self.written = frozenset(states_named_by(module, StoreOp))
         """The states that a run changes."""
-        self.used = self.written | {op.symbol for op in body_ops(module) if isinstance(op, LoadOp)}
+        self.used = self.written.union(states_named_by(module, LoadOp))
         states = states_of(module).items()
         self.captured = {
             name: Entry.declared_by(op).layout for name, op in states if op.role == "captured"

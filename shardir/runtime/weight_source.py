@@ -17,11 +17,11 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.backend.collectives import shards
 from shardir.comm.agreement import gather
 from shardir.comm.world import World
+from shardir.dialects.blocks.repetition import state_accesses, states_named_by
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import GivenOp
 from shardir.dialects.dist.types import layout_of
-from shardir.dialects.module import body_ops
 from shardir.frontend.tracing.lazy import is_lazy, materialize
 from shardir.frontend.tracing.unread import Unread, as_unread, comes_from_files
 from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_names, window
@@ -148,7 +148,7 @@ def _unread_everywhere(world: World, tensors: Any) -> dict[str, Unread]:
 
 def given_names(module: ModuleOp) -> list[str]:
     """Returns the states that have no initializer, so that the caller must give their values."""
-    return list(dict.fromkeys(op.symbol for op in body_ops(module) if isinstance(op, GivenOp)))
+    return states_named_by(module, GivenOp)
 
 
 def require_given(names: Sequence[str], supply: WeightSource) -> None:
@@ -172,9 +172,9 @@ def cut_given(
     Collective. The cuts are made beforehand, since not every rank asks for every tensor.
     """
     wanted: dict[str, list[Layout]] = {}
-    for op in body_ops(module):
-        if isinstance(op, GivenOp) and not supply.is_sliceable(op.symbol):
-            wanted.setdefault(op.symbol, []).append(layout_of(op.results[0]))
+    for op, name in state_accesses(module):
+        if isinstance(op, GivenOp) and not supply.is_sliceable(name):
+            wanted.setdefault(name, []).append(layout_of(op.results[0]))
     cuts: dict[tuple[int, str, Layout], list[torch.Tensor]] = {}
     for name, layouts in wanted.items():
         whole = supply.whole(name)

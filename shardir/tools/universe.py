@@ -6,7 +6,7 @@ from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
 from shardir.dialects.context import DIALECTS
-from shardir.passes.driver import context_for
+from shardir.passes.driver import context_for, prepare_for
 from shardir.passes.order import PIPELINE
 from shardir.passes.registry import PASSES
 
@@ -15,6 +15,7 @@ def _prefixed(pass_: type[ModulePass]) -> type[ModulePass]:
     """Returns the pass under the name `shardir-NAME`, since plugins share xDSL's own namespace."""
 
     def apply(self: ModulePass, _: Context, op: ModuleOp) -> None:
+        prepare_for(pass_.name, op)
         pass_.apply(self, context_for(PIPELINE), op)  # xdsl-opt's own context has no pipeline
 
     return type(pass_.__name__, (pass_,), {"name": f"shardir-{pass_.name}", "apply": apply})

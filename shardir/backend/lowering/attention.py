@@ -6,10 +6,11 @@ The kernels, and the choice among them, are in `kernels/attention/`.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from shardir.backend.env import Env
 from shardir.backend.kernels.attention.isolation import isolated
@@ -148,14 +149,29 @@ def _known_masks(e: Emitter, op: AtenOp, masks: Masks) -> fx.Node | None:
         return None
     query, key = query_and_key(op)
     sizes = (query.shape[0], query.shape[2], key.shape[2]), tuple(masks.band)
-    build = partial(_build_known, e.env.device, op.arg("compare", ()))
-    identity = KnownMasks, sizes, padding, *masks.comparisons
+    return _shared_known(e, sizes, op.arg("compare", ()), [padding, *_compared(masks)])
+
+
+def _shared_known(
+    e: Emitter, sizes: tuple[Any, Any], relations: Sequence[str], values: Sequence[SSAValue | None]
+) -> fx.Node:
+    """Emits the `KnownMasks` of a padding mask, or None, and the compared values, once a step."""
+    identity = KnownMasks, sizes, relations, *values
     if identity in e.shared:
         return e.shared[identity]
-    if has_values:
-        read = partial(on_host, e) if is_cuda else e.__getitem__
-        compared = [read(value) for value in _compared(masks)]
-        node = e.opaque(build, *sizes, None if padding is None else read(padding), compared)
+    build = partial(_build_known, e.env.device, relations)
+    given = [value for value in values if value is not None]
+    if e.is_of_block and all(isinstance(value, BlockArgument) for value in given):
+        places = [value.index if isinstance(value, BlockArgument) else None for value in values]
+        node = e.ask_caller(
+            lambda caller, operands: _shared_known(
+                caller, sizes, relations, [None if i is None else operands[i] for i in places]
+            )
+        )
+    elif given:
+        read = partial(on_host, e) if e.env.device.type == "cuda" else e.__getitem__
+        padding, *compared = [None if value is None else read(value) for value in values]
+        node = e.opaque(build, *sizes, padding, compared)
     else:  # a window alone is the same at every step, so a CUDA graph can hold its offsets
         node = e.opaque(e.symbols.derived(lambda values: build(*evaluate(sizes, values)), sizes))
     e.shared[identity] = node

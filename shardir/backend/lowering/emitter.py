@@ -23,6 +23,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from shardir.backend.env import Env
 from shardir.backend.lowering.graph_builder import GraphBuilder
 from shardir.backend.lowering.symbol_values import SymbolValues
+from shardir.dialects.annotations import BLOCK
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import tensor_of
@@ -36,6 +37,9 @@ GraphCompiler = Callable[[fx.Graph, dict[str, object]], fx.Graph]
 """Takes a finished graph and its constants, to which it may add, and gives the graph to run."""
 
 Lowering = Callable[["Emitter", OpT], Lowered]
+
+Request = Callable[["Emitter", Sequence[SSAValue]], fx.Node]
+"""Emits something in a caller's graph, given its emitter and the operands of its call."""
 
 _LOWERINGS: dict[type, Lowering[Any]] = {}
 
@@ -114,10 +118,16 @@ class Emitter(GraphBuilder):
         """What the caller resumes a program with that has yielded: see `yielding.py`."""
         self.host_nodes: dict[SSAValue, fx.Node] = {}
         """The values that the host has as well: see `host_values.py`."""
-        self.host_arguments: list[int] | None = None
-        """In a function that another calls, the arguments that it also takes on the host."""
+        self.requests: list[Request] | None = None
+        """In a function that another calls, what it takes after its arguments: see `ask_caller`."""
         self.shared: dict[object, fx.Node] = {}
         """Nodes that a lowering makes for one op and uses for later ones, by a key of its own."""
+
+    @property
+    def is_of_block(self) -> bool:
+        """Whether this is a block function, which runs once for each of several layers."""
+        function = self.block.parent_op()
+        return function is not None and BLOCK.is_on(function)
 
     def emit(self, op: Operation) -> None:
         """Lowers one op, with the lowering of the nearest of its classes that has one."""
@@ -139,6 +149,13 @@ class Emitter(GraphBuilder):
         last_use = self.last_use(value)
         for buffer in self.memory.setdefault(value, Memory((Buffer(),))).buffers:
             buffer.last_use = max(buffer.last_use, last_use)
+
+    def ask_caller(self, request: Request) -> fx.Node:
+        """Returns a further argument, through which each caller passes what `request` gives there."""
+        assert self.requests is not None
+        self.requests.append(request)
+        with self.graph.inserting_after(self.graph.find_nodes(op="placeholder")[-1]):
+            return self.graph.placeholder(f"asked{len(self.requests)}")
 
     def last_use(self, value: SSAValue) -> float:
         """Returns the position of the last op that uses `value`, or -1 if none does."""

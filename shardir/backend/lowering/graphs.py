@@ -5,8 +5,10 @@ from types import TracebackType
 
 import torch
 from torch import fx
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
+from shardir.dialects.blocks.calls import is_block_call, renaming_for
 from shardir.interop.private.fx_sources import forget_source_with
 
 YIELD = "__yield__"
@@ -36,8 +38,16 @@ def failed_op(traceback: TracebackType | None) -> Operation | None:
         frame = traceback.tb_frame
         module = frame.f_locals.get("self")
         if isinstance(module, fx.GraphModule) and frame.f_code is module.forward.__code__:
-            op = _op_at(module, traceback.tb_lineno) or op
+            op = _as_called(_op_at(module, traceback.tb_lineno), op) or op
         traceback = traceback.tb_next
+    return op
+
+
+def _as_called(op: Operation | None, call: Operation | None) -> Operation | None:
+    """Returns an op of a block function as `call` runs it, under the name of that call's layer."""
+    callee = op and op.parent_op()
+    if op and isinstance(call, CallOp) and isinstance(callee, FuncOp) and is_block_call(call):
+        return renaming_for(call, callee).copy(op, ())
     return op
 
 

@@ -36,8 +36,9 @@ def on_host(e: Emitter, value: SSAValue) -> fx.Node:
     """Returns a node that gives `value` as a CPU tensor."""
     if value not in e.host_nodes:
         source = value.owner.source if isinstance(value.owner, KeptOp) else value
-        if isinstance(value, BlockArgument) and e.host_arguments is not None:
-            e.host_nodes[value] = _from_caller(e, value, e.host_arguments)
+        if isinstance(value, BlockArgument) and e.requests is not None:
+            index = value.index
+            e.host_nodes[value] = e.ask_caller(lambda caller, given: on_host(caller, given[index]))
         elif _can_repeat(e, source):
             e.host_nodes[value] = _repeated(e, source)
         else:
@@ -126,10 +127,3 @@ def _read_back(e: Emitter, value: SSAValue) -> fx.Node:
 def _is_of_same_op(node: fx.Node, other: fx.Node) -> bool:
     is_past_end = node.op == "root"  # fx keeps its nodes in a ring around this one
     return not is_past_end and node.meta.get("op") is other.meta.get("op")
-
-
-def _from_caller(e: Emitter, argument: BlockArgument, wanted: list[int]) -> fx.Node:
-    """Adds an argument through which callers pass the host's copy of `argument`."""
-    wanted.append(argument.index)
-    with e.graph.inserting_after(e.graph.find_nodes(op="placeholder")[-1]):
-        return e.graph.placeholder(f"host{argument.index}")

@@ -79,6 +79,8 @@ def generator_source(e: Emitter, op: AtenOp) -> GeneratorSource:
     if not _draws_as_eager(e.module, op):
         key = (_is_in_startup(op), SITE.get(op), STREAM.get(op, 0), op.arg("part"))
         device = _CPU if _is_in_startup(op) else e.env.device
+        if e.is_of_block:
+            return partial(streams.generator_in_block, key, id(op), device)
         return partial(streams.generator, key, id(op), device, MICROBATCH.get(op))
     if not _is_in_startup(op):
         return lambda: streams.exact or torch.default_generator

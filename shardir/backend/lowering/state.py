@@ -6,11 +6,13 @@ A step changes each state's tensor in place, once nothing reads the old value an
 from functools import partial
 
 import torch
+from torch import fx
 from xdsl.dialects.builtin import ArrayAttr
 
 from shardir.backend.env import Env
 from shardir.backend.lowering.emitter import Buffer, Emitter, Lowered, Memory, lowering
 from shardir.dialects.annotations import LAYOUTS
+from shardir.dialects.blocks.calls import block_functions, state_ops
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
 from shardir.dialects.dist.types import Tensor, layout_of, tensor_of
@@ -20,9 +22,10 @@ from shardir.support.errors import ShardirError
 
 def declare_states(e: Emitter) -> list[str]:
     """Makes a placeholder for each state that the function uses, and returns their names."""
+    for op, name in state_ops(e.block, block_functions(e.module)):
+        if isinstance(op, LoadOp | StoreOp) and name not in e.states:
+            e.states[name] = e.graph.placeholder(f"state{len(e.states)}"), Buffer(owned=False)
     for op in e.block.ops:
-        if isinstance(op, LoadOp | StoreOp) and op.symbol not in e.states:
-            e.states[op.symbol] = e.graph.placeholder(f"state{len(e.states)}"), Buffer(owned=False)
         # A load reads the old value wherever it stands, so it counts from the start.
         if isinstance(op, LoadOp):
             node, buffer = e.states[op.symbol]
@@ -54,6 +57,15 @@ def _store(e: Emitter, op: StoreOp) -> Lowered:
     else:  # it may live in another state, which may be written before the end
         e.late_stores[op.symbol] = e.method("clone", e[value])
     return None
+
+
+def lend_state(e: Emitter, name: str) -> fx.Node:
+    """Returns the tensor in which a callee updates a state: a copy, if the old value is still read."""
+    state, buffer = e.states[name]
+    if e.is_dead(buffer):
+        return state
+    e.late_stores[name] = e.method("clone", state)
+    return e.late_stores[name]
 
 
 def finish_stores(e: Emitter) -> None:

@@ -31,6 +31,7 @@ from shardir.dialects.sizes import Values, evaluate
 from shardir.interop.autocast import without_autocast
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.graph_tracing import trace_without_data
+from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.localizing.localize import localized
 from shardir.support.errors import ShardirError
 
@@ -96,6 +97,7 @@ def _local_program(module: ModuleOp, rank: int) -> ModuleOp:
     local = localized(module, rank, startup=False).clone()
     if startup := functions_of(local).get(STARTUP):
         startup.detach()
+    unfold_stacks(local)
     if pause := yield_of(entry_of(local)):
         raise error_at(pause, "a program with a dist.yield has no standalone graph")
     lift_state(entry_of(local), functions_of(local))

@@ -13,6 +13,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from shardir.dialects.blocks.repetition import Repetition
+from shardir.dialects.blocks.stacks import stacks_of
+from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
@@ -25,6 +28,7 @@ from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import body_ops, entry_of, functions_of, layouts_in, mesh_of, steps_of
 from shardir.dialects.sizes import evaluate, is_static, symbols_in
+from shardir.passes.blocks.unrolling import declare_twins, unfold_stacks
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import localized
@@ -40,6 +44,7 @@ class LocalProgram:
         largest = {symbol.name: _largest(symbol) for symbol in symbols_of(module)}
         self.module = localized(module, mesh_of(module).rank_at(coords), largest, startup=False)
         run_passes(self.module, [Fuse()])
+        unfold_stacks(self.module)
         self.functions = functions_of(self.module)
         self.entry = _costed_function(self.module)
 
@@ -51,9 +56,12 @@ class RankPrograms:
     """A program for all ranks, the ranks that stand for all, and their own programs."""
 
     def __init__(self, module: ModuleOp) -> None:
-        if any(isinstance(op, ReshardOp) for op in body_ops(module)):
+        lacks_twins = stacks_of(module) and not record_of(module).placed
+        if lacks_twins or any(isinstance(op, ReshardOp) for op in body_ops(module)):
             module = module.clone()
             run_passes(module, [LowerReshard()])
+        for stack in stacks_of(module).values():
+            declare_twins(module, stack, range(stack.count))
         self.module = module
         self.entry = _costed_function(module)
         self.ranks = representatives(module)
@@ -68,8 +76,10 @@ class RankPrograms:
         runs = Counter[Operation]()
         functions = functions_of(self.module)
 
-        def visit(function: FuncOp, times: int) -> None:
+        def visit(function: FuncOp, calls: int) -> None:
+            repetition = Repetition(function.body.block)
             for op in function.body.block.ops:
+                times = calls * repetition.count(op)
                 if isinstance(op, ScheduleOp):
                     visit(op.body, times * op.microbatches)
                 elif isinstance(op, TilesOp):

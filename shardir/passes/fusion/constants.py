@@ -6,6 +6,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
 from shardir.dialects.aten.op import AtenOp, CallOp
+from shardir.dialects.blocks.repetition import stack_of_state
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import states_of, steps_of
@@ -24,7 +26,10 @@ def constant_ops(module: ModuleOp, changing: Iterable[str] = ()) -> list[Operati
     ops = [op for function in steps_of(module) for op in function.body.block.ops]
     stored = {op.symbol for op in ops if isinstance(op, StoreOp)}
     constants = {name for name, state in states_of(module).items() if state.role == "constant"}
-    fixed = constants.difference(stored, changing)
+    stacks = stacks_of(module)
+    fixed = {
+        name for name in constants.difference(stored, changing) if not stack_of_state(stacks, name)
+    }
     found: dict[Operation | Block, Operation] = {}
     for op in ops:
         is_source = isinstance(op, LoadOp) and op.symbol in fixed

@@ -1,7 +1,8 @@
 """Replaces calls by copies of their callees' bodies."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
 
@@ -10,15 +11,14 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from shardir.dialects.annotations import SITE
+from shardir.dialects.blocks.calls import block_functions, is_block_call, renaming_for
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.control_flow import callee_of, loop_bodies
 from shardir.dialects.dist.origin import ORIGIN, error_at
 from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
 from shardir.dialects.module import STARTUP, body_ops, functions_of, refresh_signature, return_of
-
-MAX_OPS = 1 << 20
-"""The most ops that a function may have once its calls are inlined."""
+from shardir.passes.blocks.unrolling import MAX_OPS
 
 _ENTRIES = (STARTUP, "step", "main")
 
@@ -27,6 +27,7 @@ _CallsOf = Mapping[FuncOp, Sequence[CallOp]]
 
 def inline_calls(module: ModuleOp) -> None:
     """Inlines every call outside loops, and erases the functions that were only there to be called."""
+    inline_blocks(module)  # first, since the new sites of other calls must avoid every block's
     bodies = loop_bodies(module)
     calls = {
         function: [] if name in bodies else [op for op in function.walk() if isinstance(op, CallOp)]
@@ -42,13 +43,28 @@ def inline_calls(module: ModuleOp) -> None:
     for function in order:
         for call in calls[function]:
             callee = callee_of(call)
-            _inline(call, callee, new_sites if callee in called else None)
+            sites = defaultdict(new_sites.__next__) if callee in called else None
+            _inline(call, callee, partial(_renumber, sites))
             called[callee] = None
         refresh_signature(function)
     still_called = {callee_of(op) for op in body_ops(module) if isinstance(op, CallOp)}
     for callee in called:
         if callee.sym_name.data not in (*_ENTRIES, *bodies) and callee not in still_called:
             module.body.block.erase_op(callee)
+
+
+def inline_blocks(module: ModuleOp) -> None:
+    """Replaces each call of a block function by the ops of its own block."""
+    callees = block_functions(module)
+    calls = [op for op in module.walk() if is_block_call(op)] if callees else []
+    sizes = {name: len(callee.body.block.ops) for name, callee in callees.items()}
+    if sum(sizes[call.callee.string_value()] for call in calls) > MAX_OPS:
+        raise error_at(calls[0], f"with its blocks inlined, the program has over {MAX_OPS} ops")
+    for call in calls:
+        callee = callees[call.callee.string_value()]
+        _inline(call, callee, renaming_for(call, callee).apply)
+    for callee in callees.values():
+        erase(callee)
 
 
 def as_declared(b: Builder, value: SSAValue, declared: Attribute) -> SSAValue:
@@ -61,29 +77,27 @@ def as_declared(b: Builder, value: SSAValue, declared: Attribute) -> SSAValue:
     return b.reshard(value, layout) if layout else value
 
 
-def _inline(call: CallOp, callee: FuncOp, new_sites: Iterator[int] | None) -> None:
-    """Replaces one call. With `new_sites`, the copies of random ops are numbered anew."""
+def _inline(call: CallOp, callee: FuncOp, adapt: Callable[[Operation], None]) -> None:
+    """Replaces one call. `adapt` makes the copy of each op that of this call."""
     b = Builder(call)
     passed = zip(callee.args, call.operands, strict=True)
     values: dict[SSAValue, SSAValue] = {
         argument: as_declared(b, operand, argument.type) for argument, operand in passed
     }
-    sites = defaultdict(new_sites.__next__) if new_sites else None
     *body, _ = callee.body.block.ops
     for op in body:
         copy = b.insert(op.clone(values))
         for original, copied in zip(op.walk(), copy.walk(), strict=True):
-            _mark_copy(copied, original, call, sites)
+            copied.location = original.location
+            adapt(copied)
+            if ORIGIN in call.attributes:
+                copied.attributes.setdefault(ORIGIN, call.attributes[ORIGIN])
     returned = zip(return_of(callee).operands, call.result_types, strict=True)
     erase(call, [as_declared(b, values[value], declared) for value, declared in returned])
 
 
-def _mark_copy(
-    copy: Operation, original: Operation, call: CallOp, sites: Mapping[int, int] | None
-) -> None:
-    copy.location = original.location
-    if ORIGIN in call.attributes:
-        copy.attributes.setdefault(ORIGIN, call.attributes[ORIGIN])
+def _renumber(sites: Mapping[int, int] | None, copy: Operation) -> None:
+    """Gives the copy of a random op its new site, if there are new `sites`."""
     if sites is not None and SITE.is_on(copy):
         SITE.set(copy, sites[SITE.get(copy, 0)])
 

@@ -121,7 +121,8 @@ class Localizer:
     def _runs_here(self, op: Operation) -> bool:
         if isinstance(op, CollectiveOp):
             return op.runs_on(self.coords)
-        return any(map(self.holds, op.results or op.operands))
+        values = op.results or op.operands
+        return not values or any(map(self.holds, values))
 
     def _global_attributes(self, op: Operation) -> dict[str, Attribute]:
         """Returns what an op without a rule, such as a collective, must know of its global form."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from shardir.dialects.blocks.repetition import Repetition
 from shardir.dialects.dist.collectives import AllReduceOp, CommunicationOp
 from shardir.dialects.dist.types import is_tensor, tensor_of
 
@@ -45,11 +46,17 @@ class Limits:
     """
 
     def __init__(
-        self, ops: Sequence[Operation], bucket: int | None, in_flight: int | None, share: float
+        self,
+        ops: Sequence[Operation],
+        repetition: Repetition,
+        bucket: int | None,
+        in_flight: int | None,
+        share: float,
     ) -> None:
+        self.repetition = repetition
         self.bucket: dict[type, int] = {}
         self.in_flight: dict[type, int] = {}
-        for kind, sizes in _sizes_by_kind(ops).items():
+        for kind, sizes in _sizes_by_kind(ops, repetition).items():
             size = _default_bucket(kind, sizes) if bucket is None else bucket
             bound = max(size, _default_in_flight(sizes)) if in_flight is None else in_flight
             self.in_flight[kind] = int(share * bound)
@@ -57,6 +64,11 @@ class Limits:
         tensors = (value for op in ops for value in op.results if is_tensor(value))
         largest = max((tensor_of(value).bytes for value in tensors), default=0)
         self._small = max(largest // 64, 8)
+
+    def key_of(self, op: CommunicationOp) -> tuple[object, ...]:
+        """Returns a key that is equal for collectives which can share a bucket."""
+        kind = op.bucket_key(*op.layouts[0], tensor_of(op.results[0]).dtype)
+        return *kind, self.repetition.stack_of.get(op)
 
     def has_room(self, bucket: Bucket, op: CommunicationOp) -> bool:
         return bucket.bytes + bytes_of(op) <= self.bucket[type(op)]
@@ -68,11 +80,11 @@ class Limits:
         )
 
 
-def _sizes_by_kind(ops: Sequence[Operation]) -> dict[type, list[int]]:
+def _sizes_by_kind(ops: Sequence[Operation], repetition: Repetition) -> dict[type, list[int]]:
     sizes: dict[type, list[int]] = {}
     for op in ops:
         if isinstance(op, CommunicationOp):
-            sizes.setdefault(type(op), []).append(bytes_of(op))
+            sizes.setdefault(type(op), []).extend([bytes_of(op)] * repetition.count(op))
     return sizes
 
 
@@ -105,8 +117,3 @@ def _weighted_median(sizes: list[int]) -> int:
 def bytes_of(op: CommunicationOp) -> int:
     """Returns the size of a collective's operand or of its result, whichever is larger."""
     return max(tensor_of(op.operands[0]).bytes, tensor_of(op.results[0]).bytes)
-
-
-def key_of(op: CommunicationOp) -> tuple[object, ...]:
-    """Returns a key that is equal for collectives which can share a bucket."""
-    return op.bucket_key(*op.layouts[0], tensor_of(op.results[0]).dtype)

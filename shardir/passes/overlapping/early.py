@@ -21,7 +21,7 @@ from shardir.dialects.dist.collectives import (
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import tensor_of
 from shardir.passes.dataflow import consumers
-from shardir.passes.overlapping.buckets import Bucket, Limits, key_of
+from shardir.passes.overlapping.buckets import Bucket, Limits
 from shardir.passes.overlapping.compression import is_transport_cast
 from shardir.passes.sharding.casts import is_state_cast, load_behind
 
@@ -163,11 +163,11 @@ def _gather_buckets(ops: Sequence[Operation], limits: Limits) -> list[Bucket]:
             if is_state_cast(source) and source.results[0].first_use is None:
                 erase(source)
             continue
-        bucket = filling.get(key_of(op))
+        bucket = filling.get(limits.key_of(op))
         # Only the last three buckets are open. Otherwise that of a rare kind of gather would start
         # far ahead of its last member.
         if bucket is None or bucket not in buckets[-3:] or not limits.has_room(bucket, op):
-            bucket = filling[key_of(op)] = Bucket()
+            bucket = filling[limits.key_of(op)] = Bucket()
             buckets.append(bucket)
         bucket.add(op)
         gathered[tensor] = op, bucket

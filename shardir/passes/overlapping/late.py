@@ -12,6 +12,7 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, Operation
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.blocks.stacks import CarryInOp, LoopBeginOp, LoopEndOp
 from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.collectives import (
     AllReduceOp,
@@ -23,7 +24,8 @@ from shardir.dialects.dist.collectives import (
 )
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import StoreOp
-from shardir.passes.overlapping.buckets import Bucket, Limits, Wait, key_of
+from shardir.passes.dataflow import producers
+from shardir.passes.overlapping.buckets import Bucket, Limits, Wait
 from shardir.passes.overlapping.compression import is_transport_cast
 
 Item = Operation | Bucket | Wait
@@ -71,8 +73,10 @@ class _Scheduler:
             self._wait(self.in_flight.values())
             self.order[op] = None
         else:
+            if isinstance(op, LoopBeginOp | LoopEndOp):
+                self._reach_border(op)
             if is_blocked:
-                self._run_deferred(self._needed_by(op))
+                self._run_deferred(self._with_sources(producers(op)))
             self._place(op)
 
     def start(self, bucket: Bucket, new: Iterable[Operation]) -> None:
@@ -83,12 +87,29 @@ class _Scheduler:
         self.started[bucket] = self.clock
         self.in_flight |= dict.fromkeys(new, bucket)
 
+    def _reach_border(self, marker: LoopBeginOp | LoopEndOp) -> None:
+        """Finishes the work of a stack's repeats that must not pile up beyond a loop's end.
+
+        What a forward or a backward loop leaves in flight overlaps with its next turn, so it must
+        be awaited before another loop begins. A loop of the update finishes each turn.
+        """
+        repetition = self.limits.repetition
+        is_end = isinstance(marker, LoopEndOp)
+        if is_end and phase_of(marker) != Phase.UPDATE:
+            return
+        if is_end:
+            self._run_deferred(
+                self._with_sources(op for op in self.deferred if op in repetition.stack_of)
+            )
+        started = (bucket for bucket in self.holding if bucket.members[0] in repetition.stack_of)
+        self._wait(list(started))
+
     def _can_defer(self, op: Operation) -> bool:
         """Returns whether an op can run later at no cost.
 
         That must keep no large tensor alive, and reorder no message or random number.
         """
-        if isinstance(op, SendOp | RecvOp):
+        if isinstance(op, SendOp | RecvOp | CarryInOp):
             return False
         if not isinstance(op, AtenOp):
             return isinstance(op, CollectiveOp | StoreOp | RuledOp)
@@ -99,16 +120,15 @@ class _Scheduler:
         is_small = self.limits.are_small((*op.operands, *op.results))
         return bool(op.definition.view) or phase_of(op) == Phase.UPDATE or is_small
 
-    def _needed_by(self, op: Operation) -> list[Operation]:
-        """Returns the deferred ops that `op` depends on, in program order."""
+    def _with_sources(self, ops: Iterable[Operation]) -> list[Operation]:
+        """Returns the deferred ones of `ops`, and those that they depend on, in program order."""
         found: set[Operation] = set()
-        stack = [op]
-        while stack:
-            for operand in stack.pop().operands:
-                owner = operand.owner
-                if isinstance(owner, Operation) and owner in self.deferred and owner not in found:
-                    found.add(owner)
-                    stack.append(owner)
+        pending = list(ops)
+        while pending:
+            op = pending.pop()
+            if op in self.deferred and op not in found:
+                found.add(op)
+                pending += producers(op)
         return sorted(found, key=self.deferred.__getitem__)
 
     def _run_deferred(self, ops: list[Operation]) -> None:
@@ -154,7 +174,7 @@ class _Scheduler:
 
     def _join(self, op: CommunicationOp) -> None:
         """Adds a collective to the open bucket of its kind, or to a new one."""
-        key = key_of(op)
+        key = self.limits.key_of(op)
         bucket = self.open.get(key)
         if bucket is None or Wait(bucket) in self.order or not self.limits.has_room(bucket, op):
             bucket = self.open[key] = Bucket()

@@ -11,8 +11,12 @@ from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 
 from shardir.dialects.annotations import LAYOUTS
+from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.attributes import to_attr
+from shardir.dialects.blocks.repetition import Repetition
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp, WaitOp
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.schedule import is_body
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import options_of
@@ -85,11 +89,21 @@ class Overlap(ModulePass):
         """Orders each function, with `share` of the usual bytes in flight."""
         for function in functions:
             ops = list(function.body.block.ops)
-            limits = Limits(ops, self.bucket_bytes, self.in_flight_bytes, share)
+            repetition = Repetition(function.body.block)
+            _update_in_order_of_arrival(repetition)
+            limits = Limits(ops, repetition, self.bucket_bytes, self.in_flight_bytes, share)
             ops = delay_weight_gradients(ops)
             ops = hoist_collectives(ops, limits)
             items = prefetch_state(ops, limits)
             _rewrite(function.body.block, place_waits(items, limits))
+
+
+def _update_in_order_of_arrival(repetition: Repetition) -> None:
+    """Has the loops of the update begin with the last layer, whose gradients are reduced first."""
+    for loop in repetition.loops:
+        draws = any(isinstance(op, AtenOp) and op.is_random for op in loop.ops)
+        if phase_of(loop.begin) == Phase.UPDATE and not loop.carries and not draws:
+            loop.begin.attributes["reversed"] = to_attr(True)
 
 
 def _is_untouched(ops: Sequence[Operation]) -> bool:

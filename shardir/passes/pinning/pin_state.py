@@ -11,8 +11,9 @@ from shardir.dialects.builder import Builder, erase
 from shardir.dialects.compile_stage import CompileStage, compile_stage
 from shardir.dialects.dist.state import GivenOp, PersistOp, StateOp
 from shardir.dialects.module import STARTUP, functions_of, states_of
+from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.dead_code import erase_superseded
-from shardir.passes.pinning.pins import read_pins, set_layouts
+from shardir.passes.pinning.pins import are_alike_in_stacks, read_pins, set_layouts
 from shardir.passes.training.dtypes import cast_to
 from shardir.support.errors import ShardirError
 
@@ -37,6 +38,8 @@ class PinState(ModulePass):
                 "the program is compiled already, so its state cannot be pinned; "
                 "use the exported one"
             )
+        if not are_alike_in_stacks(op, self.layouts):
+            unfold_stacks(op)
         layouts = read_pins(op, self.layouts)
         set_layouts(op, layouts)
         for state in layouts:

@@ -8,6 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.blocks.calls import block_functions
+from shardir.dialects.blocks.repetition import twins_of
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.notation import parse_layout_on_slice
 from shardir.dialects.dist.origin import error_at
@@ -37,12 +40,7 @@ def read_pins(module: ModuleOp, pins: Sequence[str]) -> dict[StateOp, Layout]:
     mesh = mesh_of(module)
     states = states_of(module)
     layouts = {}
-    for pin in pins:
-        match = _PIN.fullmatch(pin)
-        if match is None:
-            expected = "a state's name and its layout, as in 'w=[dp, _]'"
-            raise ShardirError(f"bad pin {pin!r}; expected {expected}")
-        name, text = match.groups()
+    for name, text in map(_split, pins):
         if name in states:
             layouts[states[name]] = parse_layout_on_slice(text, mesh, states[name].tensor.shape)
     for state, layout in layouts.items():
@@ -52,12 +50,30 @@ def read_pins(module: ModuleOp, pins: Sequence[str]) -> dict[StateOp, Layout]:
     return layouts
 
 
+def are_alike_in_stacks(module: ModuleOp, pins: Sequence[str]) -> bool:
+    """Returns whether each state of a stack has the same pin, or none, in every repeat."""
+    stacks = stacks_of(module)
+    texts = dict(map(_split, pins)) if stacks else {}
+    twins = (twins_of(stacks, name) for name in states_of(module))
+    return all(len(set(map(texts.get, names))) == 1 for names in twins)
+
+
+def _split(pin: str) -> tuple[str, str]:
+    """Returns a pin's state and the text of its layout."""
+    match = _PIN.fullmatch(pin)
+    if match is None:
+        expected = "a state's name and its layout, as in 'w=[dp, _]'"
+        raise ShardirError(f"bad pin {pin!r}; expected {expected}")
+    return match[1], match[2]
+
+
 def set_layouts(module: ModuleOp, layouts: Mapping[StateOp, Layout]) -> None:
     """Retypes states and their loads. `insert-reshards` later fits each use and store to them."""
     for state, layout in layouts.items():
         state.type = with_layout(state.type, layout)
         state.hint = None
     types = {state.symbol: state.type for state in layouts}
+    in_blocks = block_functions(module).values()  # whose loads serve several states
     for op in body_ops(module):
-        if isinstance(op, LoadOp) and op.symbol in types:
+        if isinstance(op, LoadOp) and op.symbol in types and op.parent_op() not in in_blocks:
             set_type(op.results[0], types[op.symbol])

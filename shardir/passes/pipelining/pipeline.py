@@ -28,6 +28,7 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import FIRST_PASS, ScheduleOp, StageCall, is_pipelined
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
+from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.dataflow import producers
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pipelining.boundary import Boundary, mark_boundaries
@@ -74,6 +75,7 @@ class PipelineMicrobatches(ModulePass):
         _check_count(options.schedule, options.fixed_microbatches or microbatches)
         if microbatches == 1 or is_pipelined(op):
             return
+        unfold_stacks(op)  # a value cannot pass from a loop of one function into that of another
         for step in steps_of(op)[:1]:
             if splits_backward(options.schedule):
                 separate_convolutions(step.body.block)

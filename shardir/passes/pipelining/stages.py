@@ -16,6 +16,7 @@ from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of, values_of
 from shardir.dialects.settings import options_of, update_options
+from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.cost import cluster_of, op_seconds
 from shardir.passes.pipelining.cuts import StageCut, balance, named_cuts, pinned_cuts, possible_cuts
 from shardir.passes.pipelining.placement import StagePlacement
@@ -50,6 +51,7 @@ class Stages(ModulePass):
         has_run = record_of(op).stage_starts is not None
         if axis.size == 1 or has_run or not (names or states_of(op)):
             return
+        unfold_stacks(op)  # a layer's stage is part of its types
         for function in steps_of(op)[:1]:
             if not _uses(function, axis):
                 _place(op, function, axis, names)

@@ -27,6 +27,8 @@ from shardir.dialects.dist.types import (
 )
 from shardir.dialects.module import functions_of, mesh_of, refresh_signature, replace_mesh
 from shardir.dialects.settings import update_options
+from shardir.passes.blocks.unrolling import unfold_stacks
+from shardir.passes.inlining.calls import inline_blocks
 from shardir.passes.planning.matching import PlanMatcher, PlanTarget, Wish, plan_targets
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.zero import before_zero, parameter_zero_axes
@@ -74,6 +76,8 @@ def annotate(
 ) -> None:
     """Writes a plan into a program as `apply_plan` does, but lets the planner place the rest."""
     _check_types(plan)
+    inline_blocks(module)  # an entry may name one layer, and a style depends on the ops around it
+    unfold_stacks(module)
     if MESH_KEY in plan:
         _split_axes(module, parse_mesh(plan[MESH_KEY]))
     entries = {key: value for key, value in plan.items() if key != MESH_KEY}

@@ -14,6 +14,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.blocks.stacks import Relay
 from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp
@@ -93,7 +94,7 @@ class FactorClasses:
             if isinstance(op, LoadOp):
                 loaded = op.results[0]
                 self.values[loaded] = self.states.setdefault(op.symbol, self._dims(loaded))
-            elif isinstance(op, AtenOp | ConstrainOp) and phase_of(op) != Phase.UPDATE:
+            elif isinstance(op, AtenOp | ConstrainOp | Relay) and phase_of(op) != Phase.UPDATE:
                 self._add_op(op, op.rule)
 
     def _dims(self, value: SSAValue) -> list[FactorClass]:

@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.blocks.stacks import CarryOutOp
 from shardir.dialects.builder import erase
 from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.exchange import ExchangeOp
@@ -130,6 +131,8 @@ class _Inserter:
             return (layout_of(self.states[op.symbol].type),)
         if isinstance(op, YieldOp):
             return tuple(layout_of(value).with_partial(()) for value in op.operands)
+        if isinstance(op, CarryOutOp):
+            return (layout_of(op.carry_in.result),)
         if isinstance(op, ExchangeOp):
             return op.operand_layouts()
         if not isinstance(op, RuledOp):

@@ -27,7 +27,7 @@ from shardir.dialects.module import (
 from shardir.dialects.rules.assignment import splits_in
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import bounds, estimate
-from shardir.passes.inlining.inline import Inline, has_control_flow
+from shardir.passes.inlining.inline import has_control_flow, inline_functions
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.classes import FactorClasses
@@ -61,7 +61,7 @@ class Propagate(ModulePass):
         options = update_options(op, sequence_parallel=self.sequence_parallel)
         ops = list(body_ops(op))
         if has_control_flow(ops):  # which a pass has added, or which no pipeline has removed
-            Inline().apply(ctx, op)
+            inline_functions(op)
             ops = list(body_ops(op))
         _detach_written_types(op, ops)
         if _is_laid_out(op):

@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.attention_masks import Masks
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.blocks.stacks import CarryInOp, CarryOutOp, CollectOp
 from shardir.dialects.builder import erase, expand
 from shardir.dialects.calls import YieldOp
 from shardir.dialects.constrain import ConstrainOp
@@ -155,6 +156,9 @@ class Sweeps:
             return
         if isinstance(op, GradientOp):
             self.layouts[op.result] = self._parameter_layout(op)
+            return
+        if isinstance(op, CarryInOp | CollectOp):  # a reshard for it would run in every repeat
+            self.layouts |= dict.fromkeys(op.results, self.layout(op.operands[0]))
             return
         if op.name == "aten.slice" and not self.weights:
             self._gather_once_for_slices(op.operands[0])
@@ -374,6 +378,8 @@ class Sweeps:
     def needs_of(self, op: Operation, value: SSAValue) -> list[Layout]:
         if _reads_whole_mask(op, value):
             return [self.layout(value)]
+        if isinstance(op, CarryOutOp):
+            return [self.layout(op.carry_in.result)]
         if isinstance(op, RuledOp):
             needs = zip(op.tensors, self._assignment_of(op).operands, strict=True)
             return [layout for operand, layout in needs if operand is value]

@@ -10,11 +10,14 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.annotations import REPLICATED, SITE
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import options_of
+from shardir.passes.blocks.fold_stacks import fold_stacks
+from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.dead_code import erase_dead_ops
 from shardir.passes.sharding.inference import is_open
 from shardir.passes.skipping.deferring import defer_outputs
@@ -49,11 +52,15 @@ class SkipRows(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not can_skip_rows(op):
             return
+        was_folded = bool(stacks_of(op))
+        unfold_stacks(op)  # which rows a layer needs depends on the layers after it
         (step,) = steps_of(op)
         if self.defer:
             defer_outputs(op, step)
         update_record(op, rows_kept=tuple(_pack(op, step)))
         erase_dead_ops(step.body.block, only=lambda each: isinstance(each, AtenOp))
+        if was_folded:
+            fold_stacks(op)
 
 
 def can_skip_rows(module: ModuleOp) -> bool:

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from shardir.dialects.blocks.stacks import CollectOp
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.reshard import ReshardOp
-from shardir.dialects.dist.types import layout_of
+from shardir.dialects.dist.types import layout_of, set_type
 from shardir.dialects.module import functions_of, refresh_signature, return_of
 from shardir.dialects.settings import options_of
 from shardir.passes.dead_code import erase_dead_ops
@@ -33,8 +35,18 @@ class KeepUnreduced(ModulePass):
             return
         returned = return_of(step).operands
         for index in convention.gradient_positions(len(returned)):
-            reshard = returned[index].owner
-            if isinstance(reshard, ReshardOp) and layout_of(reshard.operands[0]).partial:
-                returned[index] = reshard.operands[0]
+            if isinstance(collect := returned[index].owner, CollectOp):
+                collect.operands[0] = _unreduced(collect.value)
+                set_type(returned[index], collect.value.type)
+            else:
+                returned[index] = _unreduced(returned[index])
         erase_dead_ops(step.body.block, only=lambda each: isinstance(each, ReshardOp))
         refresh_signature(step)
+
+
+def _unreduced(gradient: SSAValue) -> SSAValue:
+    """Returns the partial sum that a gradient is a reshard of, or else the gradient."""
+    reshard = gradient.owner
+    if isinstance(reshard, ReshardOp) and layout_of(reshard.input).partial:
+        return reshard.input
+    return gradient

@@ -11,6 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.blocks.stacks import CollectOp
 from shardir.dialects.builder import Builder
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.dims import Axes
@@ -198,7 +199,7 @@ def _split_gradient(marker: GradientOp, axes: Axes) -> None:
 
 
 def _is_updating(op: Operation) -> bool:
-    return isinstance(op, AtenOp) and phase_of(op) == Phase.UPDATE
+    return isinstance(op, AtenOp | CollectOp) and phase_of(op) == Phase.UPDATE
 
 
 def _clear_dependent_layouts(value: SSAValue) -> None:

@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from shardir.dialects.blocks.repetition import states_named_by, twins_of
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import body_ops
@@ -88,7 +90,7 @@ class ReadState:
         ]
         if not changed:
             return []
-        read = {op.symbol for op in body_ops(self._module) if isinstance(op, LoadOp)}
+        read = set(states_named_by(self._module, LoadOp))
         return [name for name in changed if name in read]
 
     def _is_replaced(self, name: str) -> bool:
@@ -118,7 +120,8 @@ def _read_after_yield(module: ModuleOp) -> set[str]:
         elif names and len(op.operands) == 1:
             sources.update(dict.fromkeys(op.results, names[0]))
         has_yielded |= isinstance(op, YieldOp)
-    return read
+    stacks = stacks_of(module)
+    return {twin for name in read for twin in twins_of(stacks, name)}
 
 
 def _overwrite(copies: Collection[Shards], value: Shards) -> None:
