@@ -28,8 +28,9 @@ from shardir.dialects.blocks.stacks import (
     stacks_of,
 )
 from shardir.dialects.calls import SeedOp, YieldOp
+from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.origin import error_at
-from shardir.dialects.module import functions_of
+from shardir.dialects.module import functions_of, states_of
 
 _WAY_OUT = "pass it through dist.collect, or run inline first"
 
@@ -63,13 +64,15 @@ class Repetition:
 
     def __init__(self, block: Block) -> None:
         module = block.get_toplevel_object()
-        self.stacks = stacks_of(module) if isinstance(module, ModuleOp) else {}
+        named = {op.stack for op in block.ops if isinstance(op, StackMarker)}
+        declared = stacks_of(module) if named and isinstance(module, ModuleOp) else {}
+        self.stacks = {name: stack for name, stack in declared.items() if name in named}
         self.loops: list[Loop] = []
         self.stack_of: dict[Operation | Block, StackOp] = {}
         """The stack of each repeated op."""
         self.loop_of: dict[Operation, Loop] = {}
         """The loop that each op stands in, if any."""
-        if any(isinstance(op, StackMarker) for op in block.ops):
+        if named:
             self._find_loops(block)
             self._follow_values(block)
             self._add_fills()
@@ -178,6 +181,12 @@ def twins_of(stacks: Mapping[str, StackOp], name: str) -> list[str]:
         return [name]
     place, block = next(item for item in enumerate(stack.repeats[0]) if is_within(name, item[1]))
     return [repeat[place] + name[len(block) :] for repeat in stack.repeats]
+
+
+def state_counts(module: ModuleOp) -> dict[str, int]:
+    """Returns how many of the model's states each declared one stands for."""
+    stacks = {} if record_of(module).placed else stacks_of(module)  # by then all are declared
+    return {name: len(twins_of(stacks, name)) for name in states_of(module)}
 
 
 def state_accesses(module: ModuleOp) -> Iterator[tuple[Operation, str]]:

@@ -14,11 +14,14 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from shardir.dialects.blocks.repetition import twins_of
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.module import mesh_of, steps_of
 from shardir.dialects.settings import options_of, set_options
 from shardir.passes.budget.frontier import Frontier, Move
+from shardir.passes.budget.layers import LayerValues
 from shardir.passes.budget.lives import Lives
 from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.cost.programs import representatives
@@ -141,15 +144,28 @@ class Fitter:
         values = dict(zip(_results_of(self._model), _results_of(module), strict=True))
         counts = {move.region: move.tiles for move in made if move.region}
         wide = {value for region in counts for value in region.wide}
-        dropped = [life.value for move in made for life in move.dropped]
-        drop_values(step.body.block, [values[value] for value in dropped if value not in wide])
+        layers = LayerValues(module, values, made[-1])
+        drops = ((life.value, move.repeat) for move in made for life in move.dropped)
+        dropped = {
+            layers.copy_of(value, repeat): None for value, repeat in drops if value not in wide
+        }
+        drop_values(step.body.block, dropped)
         # Repeated ops may have joined a region, so it is found again.
-        wanted = {values[region.first]: count for region, count in counts.items()}
+        wanted = {
+            copy: count
+            for region, count in counts.items()
+            for copy in layers.copies_of(region.first)
+        }
         found = regions_of(step) if wanted else []
         chosen = {
             region: wanted[value] for region in found for value in region.wide if value in wanted
         }
-        names = {region.name: count for region, count in chosen.items()}
+        stacks = stacks_of(module)
+        names = {
+            name: count
+            for region, count in chosen.items()
+            for name in twins_of(stacks, region.name)
+        }
         tile_regions(step, chosen)
         return names
 

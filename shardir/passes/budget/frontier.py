@@ -39,6 +39,8 @@ class Move(NamedTuple):
     dropped: Sequence[Life] = ()
     region: WideRegion | None = None
     tiles: int = 1
+    repeat: int = 0
+    """The layer of a stack in which it drops the values. Moves for the earlier layers precede it."""
 
 
 class _Drop(NamedTuple):
@@ -47,6 +49,7 @@ class _Drop(NamedTuple):
     chain: list[Life]
     """The kept value, and those that lead up to it and that nothing keeps."""
     seconds: float
+    """For all the layers that the value stands for."""
     added_bytes: float
     """The size of the values that must be kept in its place."""
 
@@ -81,16 +84,15 @@ class Frontier:
         while True:
             position = self.lives.fullest
             drops = (
-                (way.seconds / gain, way)
+                (way.seconds / gain, way, gain)
                 for way, gain in self._drops_at(position)
                 if gain >= self.least_gain
             )
-            drop_price, drop = min(drops, key=itemgetter(0), default=(math.inf, None))
+            drop_price, drop, gain = min(drops, key=itemgetter(0), default=(math.inf, None, 0))
             tilings = ((self._price(region, position), region) for region in self.regions)
             tile_price, region = min(tilings, key=itemgetter(0), default=(math.inf, None))
             if drop and drop_price < tile_price:
-                self._drop(drop)
-                yield Move(drop.seconds, self.lives.peak, drop.chain)
+                yield from self._drop_in_each_layer(drop, gain)
             elif region and tile_price < math.inf:
                 yield self._tile(region)
             else:
@@ -104,9 +106,22 @@ class Frontier:
             assert life.needed is not None
             # Each other microbatch in flight holds a copy. This one's is freed only while idle.
             is_idle = life.last_use < position < life.needed[0]
-            copies = self.lives.in_flight - 1 + is_idle
+            copies = (self.lives.in_flight - 1) * life.repeats
+            copies += is_idle and self.lives.copies_at(life, position)
             if copies:
                 yield from ((way, copies * (life.bytes - way.added_bytes)) for way in ways)
+
+    def _drop_in_each_layer(self, way: _Drop, gain: float) -> Iterator[Move]:
+        """Makes a drop that frees `gain` bytes, and yields a move for each layer that it is for."""
+        before = self.lives.peak
+        self._drop(way)
+        after = self.lives.peak
+        repeats = way.chain[0].repeats
+        for repeat in range(repeats):
+            peak = max(before - gain * (repeat + 1) / repeats, after)
+            yield Move(
+                way.seconds / repeats, peak if repeats > 1 else after, way.chain, repeat=repeat
+            )
 
     def _ways_to_drop(self, life: Life) -> list[_Drop]:
         """Returns the ways to make a value again: by its op alone, or all the way from kept values.
@@ -134,7 +149,8 @@ class Frontier:
                 else:
                     added[operand] = None
         ops = dict.fromkeys(life.value.op for life in chain)
-        seconds = sum(self._seconds(op) for op in ops if op not in self._repeated)
+        count = self.lives.repetition.count
+        seconds = sum(self._seconds(op) * count(op) for op in ops if op not in self._repeated)
         return _Drop(chain, seconds, sum(life.bytes for life in added))
 
     def _seconds(self, op: Operation) -> float:
@@ -197,8 +213,10 @@ class Frontier:
         """
         old = self.counts[region]
         wide = self._wide(region)
+        others = self.lives.in_flight - 1
         live = sum(
-            life.bytes * (life.is_live(position) + (self.lives.in_flight - 1) * life.is_kept)
+            life.bytes
+            * (self.lives.copies_at(life, position) + others * life.is_kept * life.repeats)
             for life in wide
         )
         if not live:
@@ -222,7 +240,8 @@ class Frontier:
         Each tile launches the kernels again, reads the weights, and adds to their gradients.
         """
         traffic = 2 * region.border_bytes(with_rows=False) / self.cluster.memory_bandwidth
-        return tiles * (len(region.cuts) * self.cluster.launch + traffic)
+        layers = self.lives.repetition.count(region.first.owner)
+        return layers * tiles * (len(region.cuts) * self.cluster.launch + traffic)
 
     def _tile(self, region: WideRegion) -> Move:
         """Gives a region its next number of tiles in `lives`, and returns that move."""

@@ -3,13 +3,14 @@
 Dropping or shrinking a value updates the peak without a compile.
 """
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
+from shardir.dialects.blocks.repetition import Repetition
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.microbatches import is_accumulated
 from shardir.dialects.dist.origin import Phase, phase_of
@@ -31,6 +32,8 @@ class Life:
     needed: tuple[int, int] | None = None
     """The first and the last use of a forward value in the backward pass."""
     is_dropped: bool = False
+    repeats: int = 1
+    """For how many layers of a stack it stands."""
 
     @property
     def is_kept(self) -> bool:
@@ -45,15 +48,13 @@ class Life:
             return [(self.born, self.last_use), self.needed]
         return [(self.born, max(self.last_use, self.needed[1]))]
 
-    def is_live(self, position: int) -> bool:
-        return any(start <= position <= end for start, end in self.spans())
-
 
 class Lives:
     """The lives of a block's values on the rank at `coords`, and the peak that they add up to.
 
     `in_flight` microbatches have run forward and not yet backward, so as many copies of each kept
-    value exist.
+    value exist. A value of a stack exists once inside a loop, and for every repeat between loops.
+    What the loops hold in between shows at the layers before and after the stack.
     """
 
     def __init__(self, block: Block, coords: Coords, in_flight: int) -> None:
@@ -65,7 +66,13 @@ class Lives:
         """
         self._live = np.zeros(len(block.ops))  # the bytes of one microbatch at each position
         self._kept = 0.0  # the bytes that each other microbatch in flight holds
-        for position, op in enumerate(block.ops):
+        self.repetition = Repetition(block)
+        positions = {op: position for position, op in enumerate(block.ops)}
+        self._loop_around = {
+            positions[op]: (positions[loop.begin], positions[loop.end or op])
+            for op, loop in self.repetition.loop_of.items()
+        }
+        for op, position in positions.items():
             self._note_uses(op, position)
             if is_view(op):
                 self.of.update(zip(op.results, self.operands_of(op), strict=False))
@@ -74,7 +81,9 @@ class Lives:
                     layout = layout_of(result)
                     if layout.holds(coords) and not is_accumulated(layout):
                         size = tensor_of(result).max_bytes
-                        self.of[result] = Life(result, size, position, position)
+                        self.of[result] = Life(
+                            result, size, position, position, repeats=self.repetition.count(op)
+                        )
         self.all = list(dict.fromkeys(self.of.values()))
         for life in self.all:
             self._count(life, 1)
@@ -87,6 +96,10 @@ class Lives:
     def fullest(self) -> int:
         """The position of the peak."""
         return int(self._live.argmax())
+
+    def copies_at(self, life: Life, position: int) -> int:
+        """Returns how many copies of a value one microbatch holds at a position."""
+        return sum(copies for start, end, copies in self._held(life) if start <= position <= end)
 
     def operands_of(self, op: Operation) -> list[Life]:
         return [self.of[value] for value in op.operands if value in self.of]
@@ -123,9 +136,18 @@ class Lives:
         self._count(life, 1)
 
     def _count(self, life: Life, sign: int) -> None:
+        for start, end, copies in self._held(life):
+            self._live[start : end + 1] += sign * life.bytes * copies
+        self._kept += sign * life.bytes * life.is_kept * life.repeats
+
+    def _held(self, life: Life) -> Iterator[tuple[int, int, int]]:
+        """Yields stretches of positions, each with the copies that it adds."""
         for start, end in life.spans():
-            self._live[start : end + 1] += sign * life.bytes
-        self._kept += sign * life.bytes * life.is_kept
+            yield start, end, 1
+            if life.repeats > 1:
+                _, made = self._loop_around.get(start, (start, start))
+                used, _ = self._loop_around.get(end, (end, end))
+                yield made, used, life.repeats - 1
 
     def _note_uses(self, op: Operation, position: int) -> None:
         for life in self.operands_of(op):

@@ -12,6 +12,8 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.experts import is_expert_op
 from shardir.dialects.aten.op import AtenOp, RuledOp
+from shardir.dialects.blocks.repetition import Repetition
+from shardir.dialects.blocks.stacks import CarryOutOp, Relay
 from shardir.dialects.constrain import ConstrainOp
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
@@ -60,6 +62,8 @@ class ProblemBuilder:
         """The leaves that an axis may split in the current function."""
         self.returned_gradients: dict[Variable, GradientOp] = {}
         """The current function's gradients for an optimizer outside the program."""
+        self.counts: dict[object, int] = {}
+        """For each op of a stack, the number of layers that it stands for."""
         # `Strategy.bytes` must be a lower bound, and these keep fewer activations than are made.
         has_stages = mesh_of(module).size_for(AxisRole.PIPELINE) > 1
         saves_memory = self.options.sequence_parallel or self.options.recompute or has_stages
@@ -72,11 +76,13 @@ class ProblemBuilder:
             if source := self.sources.get(value):
                 is_gradient = any(node.is_variable for node, _ in readers)
                 edge = PlanEdge(source, tuple(readers), tensor_of(value).dtype, is_gradient)
-                self.problem.edges[edge] += 1
+                self.problem.edges[edge] += self.counts.get(value.owner, 1)
         return self.problem
 
     def _add_function(self, function: FuncOp) -> None:
         ops = function.body.block.ops
+        stacks = Repetition(function.body.block).stack_of
+        self.counts |= {op: stack.count for op, stack in stacks.items()}
         variables = _variables_of(function)
         self.returned_gradients = {op.symbol: op for op in ops if isinstance(op, GradientOp)}
         free_values = (value for value, variable in variables.items() if variable in self.free)
@@ -88,10 +94,10 @@ class ProblemBuilder:
             if not isinstance(op, LoadOp) and phase_of(op) != Phase.UPDATE:
                 self._add_op(op)
 
-    def _node(self, key: Hashable, strategies: list[Strategy]) -> PlanNode:
-        """Returns the node under `key`, which is made if it is new, and counts one more use."""
+    def _node(self, key: Hashable, strategies: list[Strategy], op: object) -> PlanNode:
+        """Returns the node under `key`, which is made if it is new, and counts `op` as a use."""
         node = self.problem.nodes.setdefault(key, PlanNode(strategies))
-        node.count += 1
+        node.count += self.counts.get(op, 1)
         return node
 
     # Parameters and arguments
@@ -118,7 +124,7 @@ class ProblemBuilder:
         dtype = tensor_of(value).dtype
         strategies = [self._holding(layout, dtype, state, update) for layout in layouts]
         name = self.layers.folded(variable) if isinstance(variable, str) else variable
-        node = self._node((name, *strategies), strategies)
+        node = self._node((name, *strategies), strategies, value.owner)
         node.is_variable = is_free
         if is_free:
             self.problem.variables[variable] = node
@@ -150,13 +156,16 @@ class ProblemBuilder:
         tensors = [value for value in op.operands if is_tensor(value)]
         operands = tuple(map(layout_of, tensors))
         results = tuple(map(layout_of, op.results))
-        if isinstance(op, AtenOp | ConstrainOp) and (base := fit(op.rule, operands, results)):
+        has_rule = isinstance(op, AtenOp | ConstrainOp | Relay)
+        if has_rule and (base := fit(op.rule, operands, results)):
             node = self._op_node(op, base)
+        elif isinstance(op, CarryOutOp):
+            node, _ = self.sources[op.carry_in.result]
         elif isinstance(op, ExchangeOp):
-            node = self._node(op, [Strategy(op.operand_layouts(), results)])
+            node = self._node(op, [Strategy(op.operand_layouts(), results)], op)
         else:  # a written reshard, a store or a return, which takes its operands as they were
             reduced = tuple(layout.with_partial(()) for layout in operands)
-            node = self._node(op, [Strategy(results or reduced, results)])
+            node = self._node(op, [Strategy(results or reduced, results)], op)
         self.sources |= {value: (node, index) for index, value in enumerate(op.results)}
         for index, value in enumerate(tensors):
             self.readers.setdefault(value, []).append((node, index))
@@ -175,8 +184,8 @@ class ProblemBuilder:
         self.ops_seen[origin.module, kind] += 1
         key = self.layers.folded(origin.module), kind, self.ops_seen[origin.module, kind]
         if key in self.problem.nodes:
-            return self._node(key, [])
-        return self._node(key, [self._running(op, way.operands, way.results) for way in ways])
+            return self._node(key, [], op)
+        return self._node(key, [self._running(op, way.operands, way.results) for way in ways], op)
 
     def _partial_axes(self, operands: Iterable[SSAValue]) -> frozenset[str]:
         """Returns the axes on which an operand with no other user may arrive as a partial sum."""
@@ -195,7 +204,9 @@ class ProblemBuilder:
             for value, layout in zip(op.results, results, strict=True):
                 if _is_saved(value):
                     saved_bytes += tensor_of(value)._replace(layout=layout).max_bytes
-        seconds = op_seconds(op, self.cluster, (*operands, *results))
+        seconds = (
+            0 if isinstance(op, Relay) else op_seconds(op, self.cluster, (*operands, *results))
+        )
         return Strategy(operands, results, seconds, saved_bytes)
 
 
