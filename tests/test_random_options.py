@@ -28,9 +28,9 @@ from shardir.dialects.dist.mesh import position_along
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.options.added_passes import POINTS
-from shardir.passes.blocks import unfold_stacks
-from shardir.passes.blocks.unfold_stacks import LARGE_BYTES
 from shardir.passes.training.group_zero import group_sizes
+from shardir.passes.unfolding import unfold_stacks
+from shardir.passes.unfolding.unfold_stacks import LARGE_BYTES
 from tests.emulation import is_emulated
 from tests.experts import Mixture
 from tests.launcher import script_on_processes

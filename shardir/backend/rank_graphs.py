@@ -42,11 +42,11 @@ from shardir.dialects.module import STARTUP, entry_of, functions_of
 from shardir.interop.private.kernels import without_autograd
 from shardir.interop.private.profiler import is_profiling
 from shardir.interop.private.sdpa_backends import allowed_backends
-from shardir.passes.blocks.loop_calls import loops_to_calls
-from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.inlining.calls import inline_blocks
+from shardir.passes.unfolding.loop_calls import loops_to_calls
+from shardir.passes.unfolding.unrolling import unfold_stacks
 from shardir.support.errors import ShardirError
 
 LOWERING_MODULES = (

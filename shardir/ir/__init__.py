@@ -16,6 +16,7 @@ from xdsl.pattern_rewriter import PatternRewriter as PatternRewriter
 from xdsl.pattern_rewriter import PatternRewriteWalker as PatternRewriteWalker
 from xdsl.pattern_rewriter import RewritePattern as RewritePattern
 
+from shardir.dialects.annotations import BLOCK as BLOCK
 from shardir.dialects.annotations import LAYOUTS as LAYOUTS
 from shardir.dialects.annotations import LOSSY as LOSSY
 from shardir.dialects.annotations import MICROBATCH as MICROBATCH
@@ -51,6 +52,27 @@ from shardir.dialects.attributes import from_attr as from_attr
 from shardir.dialects.attributes import to_attr as to_attr
 from shardir.dialects.attributes import to_attrs as to_attrs
 from shardir.dialects.base import BaseOp as BaseOp
+from shardir.dialects.blocks.calls import block_functions as block_functions
+from shardir.dialects.blocks.calls import is_block_call as is_block_call
+from shardir.dialects.blocks.calls import renaming_for as renaming_for
+from shardir.dialects.blocks.renaming import Renaming as Renaming
+from shardir.dialects.blocks.renaming import is_within as is_within
+from shardir.dialects.blocks.renaming import state_of as state_of
+from shardir.dialects.blocks.repetition import Loop as Loop
+from shardir.dialects.blocks.repetition import Repetition as Repetition
+from shardir.dialects.blocks.repetition import stack_of_state as stack_of_state
+from shardir.dialects.blocks.repetition import twins_of as twins_of
+from shardir.dialects.blocks.stacks import CarryInOp as CarryInOp
+from shardir.dialects.blocks.stacks import CarryOutOp as CarryOutOp
+from shardir.dialects.blocks.stacks import CollectOp as CollectOp
+from shardir.dialects.blocks.stacks import DealOp as DealOp
+from shardir.dialects.blocks.stacks import LoopBeginOp as LoopBeginOp
+from shardir.dialects.blocks.stacks import LoopEndOp as LoopEndOp
+from shardir.dialects.blocks.stacks import Relay as Relay
+from shardir.dialects.blocks.stacks import StackMarker as StackMarker
+from shardir.dialects.blocks.stacks import StackOp as StackOp
+from shardir.dialects.blocks.stacks import declare_stack as declare_stack
+from shardir.dialects.blocks.stacks import stacks_of as stacks_of
 from shardir.dialects.builder import Builder as Builder
 from shardir.dialects.builder import copy_of as copy_of
 from shardir.dialects.builder import erase as erase

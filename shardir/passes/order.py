@@ -8,7 +8,6 @@ from shardir.passes.attention.expand_attention import ExpandAttention
 from shardir.passes.attention.fold_masks import FoldMasks
 from shardir.passes.blocks.fold_stacks import FoldStacks
 from shardir.passes.blocks.outline_blocks import OutlineBlocks
-from shardir.passes.blocks.unfold_stacks import UnfoldStacks
 from shardir.passes.budget.fit_memory import FitMemory
 from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.experts.capture_experts import CaptureExperts
@@ -34,6 +33,7 @@ from shardir.passes.training.group_zero import GroupZero
 from shardir.passes.training.keep_unreduced import KeepUnreduced
 from shardir.passes.training.master_weights import MasterWeights
 from shardir.passes.training.recompute import Recompute
+from shardir.passes.unfolding.unfold_stacks import UnfoldStacks
 from shardir.passes.verify_sharding import VerifySharding, check_layouts, check_lowered
 
 PIPELINE = Pipeline(

@@ -4,7 +4,5 @@
 
 - `outline_blocks` makes functions of the runs of ops that repeat.
 - `fold_stacks` replaces a run of like blocks by one. `periods` finds the run, and `wiring` the
-  values that pass between its blocks.
-- `unfold_stacks` undoes that, with `unrolling`, in the order that `schedule` gives. For the back
-  end, `loop_calls` turns the loops into calls.
+  values that pass between its blocks. `../unfolding/` undoes that.
 """

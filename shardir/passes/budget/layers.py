@@ -9,8 +9,8 @@ from xdsl.ir import SSAValue
 
 from shardir.dialects.blocks.repetition import Repetition
 from shardir.dialects.module import steps_of
-from shardir.passes.blocks.unrolling import split_stack
 from shardir.passes.budget.frontier import Move
+from shardir.passes.unfolding.unrolling import split_stack
 
 
 class LayerValues:

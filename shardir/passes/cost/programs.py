@@ -28,11 +28,11 @@ from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import body_ops, entry_of, functions_of, layouts_in, mesh_of, steps_of
 from shardir.dialects.sizes import evaluate, is_static, symbols_in
-from shardir.passes.blocks.unrolling import declare_twins, unfold_stacks
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import localized
 from shardir.passes.resharding.lower_reshard import LowerReshard
+from shardir.passes.unfolding.unrolling import declare_twins, unfold_stacks
 
 
 class LocalProgram:

@@ -18,7 +18,7 @@ from shardir.dialects.control_flow import callee_of, loop_bodies
 from shardir.dialects.dist.origin import ORIGIN, error_at
 from shardir.dialects.dist.types import is_tensor, open_layout_of, tensor_of
 from shardir.dialects.module import STARTUP, body_ops, functions_of, refresh_signature, return_of
-from shardir.passes.blocks.unrolling import MAX_OPS
+from shardir.passes.unfolding.unrolling import MAX_OPS
 
 _ENTRIES = (STARTUP, "step", "main")
 

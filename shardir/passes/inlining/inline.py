@@ -11,9 +11,9 @@ from xdsl.passes import ModulePass
 from shardir.dialects.blocks.calls import is_block_call
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.module import body_ops, functions_of
-from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.inlining.branches import flatten_branches, pass_conditions_as_tensors
 from shardir.passes.inlining.calls import inline_calls
+from shardir.passes.unfolding.unrolling import unfold_stacks
 
 _CONTROL_FLOW = frozenset({"func.call", "scf.if", "tensor.extract"})
 

@@ -11,10 +11,10 @@ from shardir.dialects.builder import Builder, erase
 from shardir.dialects.compile_stage import CompileStage, compile_stage
 from shardir.dialects.dist.state import GivenOp, PersistOp, StateOp
 from shardir.dialects.module import STARTUP, functions_of, states_of
-from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pinning.pins import are_alike_in_stacks, read_pins, set_layouts
 from shardir.passes.training.dtypes import cast_to
+from shardir.passes.unfolding.unrolling import unfold_stacks
 from shardir.support.errors import ShardirError
 
 

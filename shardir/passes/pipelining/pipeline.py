@@ -28,7 +28,6 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.schedule import FIRST_PASS, ScheduleOp, StageCall, is_pipelined
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
-from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.dataflow import producers
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pipelining.boundary import Boundary, mark_boundaries
@@ -46,6 +45,7 @@ from shardir.passes.pipelining.schedules import (
 from shardir.passes.pipelining.tasks import assign_tasks, rank_of
 from shardir.passes.pipelining.timeline import split_stages, timeline
 from shardir.passes.pipelining.weight_gradients import separate_convolutions, with_weight_tasks
+from shardir.passes.unfolding.unrolling import unfold_stacks
 from shardir.support.errors import ShardirError
 
 

@@ -16,12 +16,12 @@ from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of, values_of
 from shardir.dialects.settings import options_of, update_options
-from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.cost import cluster_of, op_seconds
 from shardir.passes.pipelining.cuts import StageCut, balance, named_cuts, pinned_cuts, possible_cuts
 from shardir.passes.pipelining.placement import StagePlacement
 from shardir.passes.pipelining.schedules import STAGE_AXIS, Schedule, schedule_for
 from shardir.passes.pipelining.slices import put_ops_on_stages, put_states_on_stages
+from shardir.passes.unfolding.unrolling import unfold_stacks
 from shardir.support.errors import ShardirError
 
 

@@ -27,11 +27,11 @@ from shardir.dialects.dist.types import (
 )
 from shardir.dialects.module import functions_of, mesh_of, refresh_signature, replace_mesh
 from shardir.dialects.settings import update_options
-from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.inlining.calls import inline_blocks
 from shardir.passes.planning.matching import PlanMatcher, PlanTarget, Wish, plan_targets
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.zero import before_zero, parameter_zero_axes
+from shardir.passes.unfolding.unrolling import unfold_stacks
 from shardir.support.errors import ShardirError
 
 MESH_KEY = "@mesh"

@@ -17,7 +17,6 @@ from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import options_of
 from shardir.passes.blocks.fold_stacks import fold_stacks
-from shardir.passes.blocks.unrolling import unfold_stacks
 from shardir.passes.dead_code import erase_dead_ops
 from shardir.passes.sharding.inference import is_open
 from shardir.passes.skipping.deferring import defer_outputs
@@ -28,6 +27,7 @@ from shardir.passes.skipping.parts import Parts, choose_parts, lay_out_batch
 from shardir.passes.skipping.plan_builder import PlanBuilder, costs_of
 from shardir.passes.skipping.row_sets import EVERYTHING
 from shardir.passes.skipping.sites import Sites, Space
+from shardir.passes.unfolding.unrolling import unfold_stacks
 
 
 @dataclass(frozen=True)

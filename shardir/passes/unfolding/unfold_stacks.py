@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from shardir.dialects.blocks.stacks import StackOp, stacks_of
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.module import states_of
-from shardir.passes.blocks.unrolling import declare_twins, split_stack
+from shardir.passes.unfolding.unrolling import declare_twins, split_stack
 
 LARGE_BYTES = 64 << 20
 """From this size on, a layer fills the buckets of its collectives by itself."""

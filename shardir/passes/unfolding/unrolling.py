@@ -26,7 +26,7 @@ from shardir.dialects.dist.declarations import StateOp
 from shardir.dialects.dist.origin import error_at, origin_of, set_origin
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.module import functions_of, states_of
-from shardir.passes.blocks.schedule import Kernel, Step, schedule
+from shardir.passes.unfolding.schedule import Kernel, Step, schedule
 
 MAX_OPS = 1 << 20
 """The most ops that a function may have once its calls are inlined and its loops written out."""

@@ -15,9 +15,9 @@ from shardir.dialects.blocks.stacks import StackMarker, stacks_of
 from shardir.dialects.dist.origin import Origin, phase_of, set_origin
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.module import entry_of
-from shardir.passes.blocks.schedule import Kernel, Step
-from shardir.passes.blocks.unrolling import Unroller
 from shardir.passes.outlining import private_function
+from shardir.passes.unfolding.schedule import Kernel, Step
+from shardir.passes.unfolding.unrolling import Unroller
 
 _Input = tuple[SSAValue, int]
 """A repeated value, and by how many turns the repeat that it is wanted for lags."""
