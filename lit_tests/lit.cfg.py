@@ -15,6 +15,7 @@ config.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), 
 config.environment["PYTHONPATH"] = str(
     Path(__file__).parents[1]
 )  # this checkout, whichever one is installed
+config.environment["SHARDIR_CACHE"] = os.environ["SHARDIR_CACHE"] = "0"
 config.substitutions.append((r"\bFileCheck\b", "filecheck"))
 
 sys.path.insert(0, config.environment["PYTHONPATH"])

@@ -1,10 +1,14 @@
 """Hooks that keep the default run short."""
 
 import gc
+import os
 
 import pytest
 
 from tests.sampling import mark_unsampled_as_slow
+
+# Tests neither read nor fill the user's cache. The processes that they start inherit this.
+os.environ["SHARDIR_CACHE"] = "0"
 
 
 @pytest.hookimpl(wrapper=True)

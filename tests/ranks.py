@@ -14,8 +14,7 @@ import torch.distributed as dist
 
 import shardir
 from shardir import Mesh, Program, ShardirError, Step
-from shardir.passes.planning import search
-from shardir.passes.planning.solver import Solver
+from shardir.passes.searching import questions
 from tests.models import Words, llama, words
 from tests.parity import (
     adamw,
@@ -74,11 +73,11 @@ def disagreements(_):
 
 
 def a_solver_out_of_time(_):
-    """Rank 1 runs out of time at once, and rank 0 finds the best plan."""
-    with mock.patch.object(
-        search, "Solver", lambda problem, cluster, _: Solver(problem, cluster, 60.0 * (1 - RANK))
-    ):
-        assert_parity(partial(llama, num_hidden_layers=1), text, TP, cluster=FAST_LINKS)
+    """Rank 0 has no time to search, and rank 1 takes its plan all the same."""
+    with mock.patch.object(questions, "DEFAULT_TIME_LIMIT", 60.0 * RANK):
+        model = partial(llama, num_hidden_layers=1)
+        step = assert_parity(model, text, TP, cluster=FAST_LINKS)
+    assert "best plan so far" in str(step.report())
 
 
 def results_are_the_callers_own(_):

@@ -99,10 +99,13 @@ def _fail_on_one_rank():
 
 
 def _take_rank_0s_program():
-    """A solver at its time limit has the ranks swap the program's text, which has no Python objects."""
+    """Ranks whose ops are in other orders swap the program's text, which has no Python objects."""
     look = Look()
     program = exported(passes={"lowered": [look]})
-    ir.update_record(program.module, plan_note="the solver stopped")
+    if os.environ["RANK"] == "1":
+        first, second = [op for op in ir.body_ops(program.module) if op.name == "dist.load"][:2]
+        second.detach()
+        first.parent.insert_op_before(second, first)
     Step(program, state=seeded(Net).state_dict())
     assert len(look.seen) == 1
 

@@ -160,6 +160,7 @@ ACCEPTED = dict(
     zero_group=2,
     precision="bf16",
     rng="exact",
+    time_limit=5,
 )
 ACCEPTED |= dict(cluster="h100", microbatches=1, tiles=1, recompute=[], skip_rows=False)
 

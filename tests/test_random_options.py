@@ -277,6 +277,7 @@ PLACEMENT = {
         [None, {"base": "h100", "memory": 1}] if drawn.recompute == "auto" else [None]
     ),
     "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
+    "time_limit": [None, None, 0],
     "skip_rows": [True] * 5 + [False],
     "backend": backends,
     "lazy": [False, True],

@@ -332,7 +332,7 @@ def test_accumulation_is_not_rescaled():
 
 
 def test_a_long_compile_shows_progress(monkeypatch, capsys):
-    from shardir.runtime import progress
+    from shardir.support import progress
 
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
     pair(Mesh(dp=1))

@@ -11,13 +11,16 @@ import torch
 from torch.export import ExportedProgram
 
 from shardir.backend.compile import require_backend
-from shardir.comm.world import connect
+from shardir.comm.world import connect, world_size
 from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.exported import as_module
 from shardir.frontend.options import check_options, takes_options
 from shardir.integrations import LIBRARIES
 from shardir.options.definitions import Options
 from shardir.session.compiler import on_every_rank
+from shardir.session.meshes.candidates import data_parallel, refuse_options_of_one_mesh
+from shardir.session.meshes.choice import OpenMesh
+from shardir.session.meshes.search import Scope
 from shardir.session.model_session import ModelSession
 from shardir.session.own_loop.distribution import (
     Optimizers,
@@ -41,7 +44,7 @@ _OF_THE_LOOP = {
 @takes_options
 def distribute(
     model: Model | ExportedProgram,
-    mesh: Mesh,
+    mesh: Mesh | None = None,
     *,
     plan: str | Mapping[str, str] = "auto",
     local: bool = False,
@@ -57,6 +60,8 @@ def distribute(
     made before or after. For an `ExportedProgram`, it returns a module over that program's tensors.
 
     Args:
+        mesh: by default the best without stages for the job's processes and their devices. The
+            first call with gradients chooses it, and one log line gives the choice.
         local: each rank passes only the rows of its `dp` coordinate, and gets those rows of the
             outputs. A loss that the model computes is that of the global batch.
         backend: "eager", "inductor", "cudagraphs" or "inductor+cudagraphs".
@@ -65,18 +70,25 @@ def distribute(
     """
     model = cast("Model", as_module(model))
     _check_model(model, mesh)
-    mesh = mesh.with_axes(mesh.process_axes)
-    world = connect(mesh, device, timeout)
+    scope = _scope_of(mesh, local)
+    first_mesh = mesh.with_axes(mesh.process_axes) if isinstance(mesh, Mesh) else None
+    first_mesh = first_mesh or data_parallel(world_size())
+    world = connect(first_mesh, device, timeout)
 
     def checked_options() -> Options:
         checked = Options(plan=plan, **options)
-        _check_options(checked, model, mesh, backend, local)
+        if scope:
+            refuse_options_of_one_mesh(checked)
+        _check_options(checked, model, first_mesh, backend, local)
         return checked
 
     with world.in_step("distribute"):
         checked = on_every_rank(world, checked_options)
-        started = place(model, mesh, checked, world)
+        open_mesh = scope and OpenMesh.on(world, scope, checked)
+        checked = open_mesh.with_hardware(checked) if open_mesh else checked
+        started = place(model, first_mesh, checked, world, is_mesh_open=bool(open_mesh))
     session = ModelSession(started, model, backend, LIBRARIES)
+    session.programs.open_mesh = open_mesh
     distribute_copy = partial(
         distribute, mesh=mesh, plan=plan, local=local, backend=backend, device=device, **options
     )
@@ -110,8 +122,19 @@ def load(
     return checkpointer.load(path, weights_only, strict, hooks)
 
 
+def _scope_of(mesh: Mesh | Scope | None, local: bool) -> Scope | None:
+    """Returns the meshes to choose from, if there is a choice. A trainer passes its own.
+
+    None has stages, under which a call cannot wait for the loop's own loss. With `local`, the loop
+    has dealt out its rows by rank already.
+    """
+    if mesh is None:
+        return Scope(max_pp=1, only_own_mesh=local)
+    return mesh if isinstance(mesh, Scope) else None
+
+
 def _check_model(model: object, mesh: object) -> None:
-    if not isinstance(model, torch.nn.Module) or not isinstance(mesh, Mesh):
+    if not isinstance(model, torch.nn.Module) or not isinstance(mesh, Mesh | Scope | None):
         kinds = f"{type(model).__name__} and {type(mesh).__name__}"
         raise ShardirError(f"expected distribute(torch.nn.Module, shardir.Mesh), but got {kinds}")
     refuse_wrappers_in(model)

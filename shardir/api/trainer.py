@@ -1,10 +1,10 @@
 """The one call between building a trainer and `train()`."""
 
-from functools import partial
 from typing import Any, TypeVar
 
 from shardir.api.distribute import distribute
 from shardir.dialects.dist.mesh import Mesh
+from shardir.session.meshes.search import Scope
 from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
@@ -19,17 +19,20 @@ _CONFLICTS = {
 """Training arguments that would shard or compile the model too, each with what takes its place."""
 
 
-def distribute_trainer(trainer: T, mesh: Mesh, **options: Any) -> T:
+def distribute_trainer(trainer: T, mesh: Mesh | None = None, **options: Any) -> T:
     """Makes a `transformers.Trainer`, or any subclass such as TRL's, train on `mesh`.
 
     The run equals a one-device run whose batch is `per_device_train_batch_size` times the
     data-parallel size. The options are those of `distribute`. Returns the trainer.
+
+    Without a mesh, the data-parallel size is the number of processes. The first step then chooses
+    how they divide into `dp` and `ep`, and the ZeRO stage.
     """
     _check(trainer, options)
     # Only now, since it imports transformers, which is optional.
     from shardir.integrations.trainer.takeover import take_over_trainer
 
-    take_over_trainer(trainer, mesh, options, partial(distribute, mesh=mesh))
+    take_over_trainer(trainer, mesh or Scope(max_pp=1, only_data_ranks=True), options, distribute)
     return trainer
 
 

@@ -1,15 +1,11 @@
 """Work that the processes do together: they all carry on, or they all raise the same error."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
-from xdsl.ir import Attribute, Operation, SSAValue
-
 from shardir.comm.groups import PeerError
 from shardir.comm.in_step.status import reason_of
-from shardir.dialects.dist.origin import ORIGIN
 from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
@@ -45,32 +41,6 @@ def together(
 def gather(exchange: Exchange, work: Callable[[], T]) -> list[T]:
     """Returns every process's result of `work`. See `together`."""
     return together(exchange, work, lambda result: result)[1]
-
-
-def fingerprint(module: Operation) -> str:
-    """Returns a digest of what a program computes.
-
-    It leaves out source paths, which differ between machines.
-    """
-    digest = hashlib.sha256()
-    numbers: dict[SSAValue, int] = {}
-    spellings: dict[int, str] = {}
-
-    def spell(attr: Attribute) -> str:
-        if id(attr) not in spellings:
-            spellings[id(attr)] = str(attr)
-        return spellings[id(attr)]
-
-    for op in module.walk():
-        arguments = (arg for region in op.regions for block in region.blocks for arg in block.args)
-        defined = [*op.results, *arguments]
-        numbers |= {value: len(numbers) + i for i, value in enumerate(defined)}
-        named = (op.attributes | op.properties).items()
-        attrs = sorted((key, spell(attr)) for key, attr in named if key != ORIGIN)
-        operands = [numbers[value] for value in op.operands]
-        types = [spell(value.type) for value in defined]
-        digest.update(repr((op.name, operands, attrs, types)).encode())
-    return digest.hexdigest()
 
 
 def require_same_program(fingerprints: list[str]) -> None:

@@ -11,12 +11,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from shardir.comm.agreement import fingerprint
 from shardir.dialects.annotations import SITE
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.origin import ORIGIN
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.fingerprint import fingerprint
 from shardir.dialects.module import return_of, steps_of
 from shardir.interop import trees
 from shardir.support.order_free import Edge, Node, order_free_digest

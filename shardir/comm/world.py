@@ -16,7 +16,7 @@ from shardir.backend.collectives.interface import Comm
 from shardir.comm.connections.control import MAX_TIMEOUT
 from shardir.comm.in_step.blocks import Details, OpenBlock
 from shardir.comm.job.launch import choose_device
-from shardir.comm.job.processes import Processes
+from shardir.comm.job.processes import Processes, job_size
 from shardir.comm.simulation.simulator import Simulator
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
@@ -77,6 +77,10 @@ class World(Protocol):
         """
         ...
 
+    def patiently(self) -> AbstractContextManager[None]:
+        """Opens a block whose meetings outlast a short `timeout`, for work that one rank does."""
+        ...
+
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
         """Has all ranks raise, with `advice`, unless they give the same tensor or number.
 
@@ -131,8 +135,7 @@ def connect(
     `timeout` is the longest that a rank waits for another, in seconds.
     """
     limit = _checked_timeout(timeout)
-    is_launched = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
-    if dist.is_available() and (dist.is_initialized() or is_launched):
+    if _is_in_job():
         return Processes(mesh, choose_device(device, use_local_rank=True), limit)
     world = Simulator(mesh, choose_device(device, use_local_rank=False))
     if mesh.size > 1:
@@ -143,6 +146,16 @@ def connect(
             world.device,
         )
     return world
+
+
+def world_size() -> int:
+    """Returns how many ranks there are to run on: those of the job, or else 1."""
+    return job_size() if _is_in_job() else 1
+
+
+def _is_in_job() -> bool:
+    is_launched = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+    return dist.is_available() and (dist.is_initialized() or is_launched)
 
 
 def _checked_timeout(timeout: object) -> timedelta | None:

@@ -181,6 +181,7 @@ from shardir.dialects.dist.types import tensor_of as tensor_of
 from shardir.dialects.dist.types import tensor_type as tensor_type
 from shardir.dialects.dist.types import with_layout as with_layout
 from shardir.dialects.dist.types import with_open_layout as with_open_layout
+from shardir.dialects.fingerprint import fingerprint as fingerprint
 from shardir.dialects.module import ROW_PLAN as ROW_PLAN
 from shardir.dialects.module import STARTUP as STARTUP
 from shardir.dialects.module import body_ops as body_ops
@@ -203,6 +204,7 @@ from shardir.dialects.optim import SgdOp as SgdOp
 from shardir.dialects.optim import UpdateOp as UpdateOp
 from shardir.dialects.optim import gradient_markers as gradient_markers
 from shardir.dialects.optim import marker_of as marker_of
+from shardir.dialects.pending import pending_passes as pending_passes
 from shardir.dialects.pending import require_none_pending as require_none_pending
 from shardir.dialects.row_plan import ROW_OPS as ROW_OPS
 from shardir.dialects.rules.assignment import Assignment as Assignment
@@ -243,6 +245,7 @@ from shardir.dialects.verifier import verify as verify
 from shardir.dialects.verifier import verify_state as verify_state
 from shardir.ir.program import Program as Program
 from shardir.options.cluster import Cluster as Cluster
+from shardir.options.definitions import Options as Options
 from shardir.options.kinds import AUTO as AUTO
 from shardir.passes.dataflow import backward_slice as backward_slice
 from shardir.passes.dataflow import consumers as consumers

@@ -141,7 +141,24 @@ _A100 = replace(
     node_bandwidth=300e9 * _STREAM,
     network_bandwidth=25e9 * _STREAM,
 )
-PRESETS = {"h100": _H100, "a100": _A100}
+_CPU = Cluster(  # one core for each rank, in round figures
+    name="cpu",
+    memory=16e9,
+    half_flops=1e11,
+    single_flops=1e11,
+    double_flops=5e10,
+    memory_bandwidth=2e10,
+    launch=5e-6,
+    node_size=8,
+    node_bandwidth=3e9,
+    network_bandwidth=1e9,
+    latency=5e-5,
+    node_hop=2e-5,
+    network_hop=1e-4,
+    overlap=0.0,
+    repacking=1.0,
+)
+PRESETS = {"h100": _H100, "a100": _A100, "cpu": _CPU}
 
 
 def _looks_like_file(text: str) -> bool:

@@ -27,6 +27,7 @@ from shardir.options.kinds import (
     PlanChoice,
     PositiveNumber,
     ScheduleChoice,
+    Seconds,
 )
 
 
@@ -176,7 +177,12 @@ class Options:
     cluster: Cluster | None = _option(  # noqa: RUF009
         Hardware(),
         "the hardware that costs are predicted for: a preset, a calibration file or a `Cluster`; "
-        'by default "h100"',
+        'by default "h100", or without a mesh the devices that are present',
+    )
+    time_limit: float | None = _option(
+        Seconds(),
+        "the seconds after which a search for a mesh, a plan or savings settles for the best so "
+        "far that fits; by default 30",
     )
     passes: Mapping[str, tuple[PassItem, ...]] | None = _option(
         PassesByPoint(),

@@ -171,6 +171,18 @@ class PositiveNumber(Kind):
         return float(value)
 
 
+class Seconds(Kind):
+    """A time from 0 up, which may be infinite."""
+
+    accepts = in_pipeline = float
+
+    def checked(self, name: str, value: Any) -> float:
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if not is_number or not float(value) >= 0:
+            _refuse(name, "a number of seconds", value)
+        return float(value)
+
+
 class Bytes(Kind):
     """A size of memory, as a number or as text such as "80GB"."""
 

@@ -19,6 +19,7 @@ from shardir.dialects.pending import pending_passes, require_none_pending, set_p
 from shardir.passes.adding import Known, looked_up
 from shardir.passes.checking import PassChecker
 from shardir.passes.pipeline import Entry, Pipeline, Point
+from shardir.passes.searching.decisions import remembering
 from shardir.passes.spec import name_of
 from shardir.support.collector import no_collection
 from shardir.support.errors import ShardirError
@@ -61,6 +62,7 @@ def pipeline_of(context: Context) -> Pipeline:
 
 
 @no_collection()
+@remembering()
 def run_passes(
     module: ModuleOp,
     passes: Iterable[Entry],

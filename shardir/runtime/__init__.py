@@ -6,6 +6,6 @@ program that takes over the state of earlier ones.
 
 A run checks its batch against `signature.py`, reads its scalars from `hyperparameters.py`, and
 passes sharded values as `Shards` (`shards.py`). `draws.py` and `anomalies.py` wrap it so that
-torch's generator and anomaly mode work as in eager PyTorch. `progress.py` reports a long compile.
+torch's generator and anomaly mode work as in eager PyTorch.
 `row_arguments.py` gives each rank its share of the indices that a packed program takes.
 """

@@ -23,11 +23,11 @@ from shardir.interop.autocast import without_autocast
 from shardir.interop.transfers import input_on
 from shardir.runtime.anomalies import detecting_anomalies
 from shardir.runtime.draws import drawing, generator_of
-from shardir.runtime.progress import Progress
 from shardir.runtime.sharded_state import Entry, on_processes
 from shardir.runtime.shards import ShardedTensor, Shards, shards_in
 from shardir.runtime.signature import Binding, ProgramSignature, Results
 from shardir.support.caches import shape_cache
+from shardir.support.progress import Progress
 
 Cutter = Callable[[int, Layout, int], torch.Tensor]
 """Gives a rank's shard of an input, from the input's position, its layout and the rank."""

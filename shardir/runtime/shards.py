@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -77,6 +77,8 @@ class Shards:
         """Returns the same value in another layout. The shards may be views of these."""
         if layout is self.layout or layout == self.layout:
             return self
+        if layout.mesh.process_axes != self.layout.mesh.process_axes:  # no collective leads there
+            return replace(Shards.cut_from(self.whole(), self.world, layout), name=self.name)
 
         def move(rank: int) -> torch.Tensor:
             return reshard(self.tensors[rank], self.layout, layout, self.world.comm(rank))

@@ -1,17 +1,18 @@
 """The one place that compiles: it takes a program through the passes, the same on every rank."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count
 from typing import TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from shardir.comm.agreement import fingerprint, gather, require_same_program, together
+from shardir.comm.agreement import gather, require_same_program, together
 from shardir.comm.op_order import order_free_fingerprint
 from shardir.comm.world import World
-from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.layout import Layout
+from shardir.dialects.fingerprint import fingerprint
 from shardir.dialects.module import body_ops
 from shardir.dialects.pending import pending_passes, set_pending_passes
 from shardir.dialects.text.parser import parse_module
@@ -20,12 +21,15 @@ from shardir.passes.finishing import is_lowered, part_to_run_as_written
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE, with_pins
 from shardir.passes.pipeline import Pipeline
+from shardir.passes.searching.decisions import Decision, remembering
 from shardir.passes.skipping.skip_rows import can_skip_rows
 from shardir.passes.spec import name_of
-from shardir.runtime.progress import Progress
 from shardir.support.collector import no_collection
+from shardir.support.progress import Progress
 
 T = TypeVar("T")
+
+_SEARCHES = ("plan", "fit-memory")
 
 
 def compile_program(
@@ -50,17 +54,21 @@ def compile_program(
     def show(pass_: ModulePass, _: ModuleOp) -> None:
         progress.doing = f"compiling: {name_of(pass_)}, pass {next(numbers)} of {total}"
 
-    def run(part: Pipeline) -> None:
-        on_every_rank(world, lambda: PassManager(part).run(module, before=show))
+    def apply(part: Pipeline) -> None:
+        PassManager(part).run(module, before=show)
 
-    _take_rank_0s_draws(module, world)
-    with Progress("compiling") as progress:
-        # Before planning, since taking rank 0's plan would hide a difference.
-        _agree_on_order(module, world)
+    def run(part: Pipeline) -> None:
+        for search in filter(part.has, _SEARCHES):
+            on_every_rank(world, partial(apply, part.before(search)))
+            as_rank_0_decides(world, partial(apply, part.only(search)))
+            part = part.after(search)
+        on_every_rank(world, partial(apply, part))
+
+    with Progress("compiling") as progress, remembering():
+        take_one_program(module, world)
         if is_planned_here := pipeline.has("plan"):
             run(pipeline.through("plan"))
             pipeline = pipeline.after("plan")
-        _take_unfinished_plan(module, world)
         with no_collection():
             planned = module.clone() if is_planned_here and can_skip_rows(module) else None
         run(pipeline)
@@ -74,6 +82,28 @@ def on_every_rank(world: World, work: Callable[[], T]) -> T:
     return result
 
 
+def as_rank_0_decides(world: World, work: Callable[[], T]) -> T:
+    """Returns this rank's result of `work`, in which only rank 0 searches. Collective.
+
+    The others wait, and then do the work with rank 0's decisions. So all get the same result,
+    whatever their clocks and their caches say.
+    """
+    if world.simulated:
+        return work()
+    results: list[T] = []
+    with remembering() as known:
+
+        def lead() -> dict[str, Decision]:
+            if 0 not in world.ranks:
+                return {}
+            results.append(work())
+            return known
+
+        with world.patiently():
+            known |= gather(world.all_gather_object, lead)[0]
+            return on_every_rank(world, lambda: results[0] if results else work())
+
+
 def _still_needed(pipeline: Pipeline, module: ModuleOp, pinned: Mapping[str, Layout]) -> Pipeline:
     if is_lowered(module):
         return part_to_run_as_written(pipeline, module)
@@ -85,17 +115,12 @@ def _require_agreement(module: ModuleOp, world: World) -> None:
         require_same_program(world.all_gather_object(fingerprint(module)))
 
 
-def _agree_on_order(module: ModuleOp, world: World) -> None:
+def take_one_program(module: ModuleOp, world: World) -> None:
     """Gives all ranks rank 0's program if only the order of ops differs. Raises if more does."""
+    _take_rank_0s_draws(module, world)
     if not world.simulated and len(set(world.all_gather_object(fingerprint(module)))) > 1:
         digests = gather(world.all_gather_object, lambda: order_free_fingerprint(module))
         require_same_program(digests)
-        _take_rank_0s_program(module, world)
-
-
-def _take_unfinished_plan(module: ModuleOp, world: World) -> None:
-    """Gives all ranks rank 0's program if a solver has met its time limit, as plans may differ."""
-    if not world.simulated and any(world.all_gather_object(record_of(module).plan_note)):
         _take_rank_0s_program(module, world)
 
 
@@ -115,6 +140,6 @@ def _take_rank_0s_draws(module: ModuleOp, world: World) -> None:
     draws = [op for op in body_ops(module) if "rng_state" in op.attributes]
     own_states = [op.attributes["rng_state"] for op in draws] if 0 in world.ranks else []
     states = world.all_gather_object(own_states)[0]
-    # Ranks with other counts of draws have other programs, which `_agree_on_order` refuses.
+    # Ranks with other counts of draws have other programs, which `take_one_program` refuses.
     for op, state in zip(draws, states, strict=False):
         op.attributes["rng_state"] = state

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
@@ -11,17 +12,19 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
 from shardir.dialects.convention import ADAM_MOMENTS, Held, convention_of, set_convention
-from shardir.dialects.module import states_of
+from shardir.dialects.module import mesh_of, states_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.eager.state.live_state import LiveState
 from shardir.frontend.export import program_of
 from shardir.frontend.traced_step import TracedStep
 from shardir.options.definitions import Options
+from shardir.passes.searching.decisions import remembering
 from shardir.passes.sharding.zero import zero_axes
 from shardir.runtime.executable import Executable
 from shardir.runtime.room import Room
 from shardir.runtime.sharded_state import Entry, listed
 from shardir.session.compiler import compile_program, on_every_rank
+from shardir.session.meshes.choice import OpenMesh
 from shardir.session.packing.forms import offer_packing
 from shardir.session.traces.cache import OFTEN, Selection
 from shardir.support.caches import clear_shape_caches
@@ -36,7 +39,7 @@ class ProgramCache:
 
     The first program chooses the layouts and the ZeRO stage, and later ones are pinned to them.
     Under a memory limit, only a program with a backward pass can choose well. Any before it is a
-    draft, which is dropped when that one comes.
+    draft, which is dropped when that one comes. The same holds while the mesh is open.
 
     Every rank asks for the same digests in the same order, so all compile, and evict, together.
     """
@@ -48,6 +51,10 @@ class ProgramCache:
         """The ZeRO stage, or None while it is open."""
         self.held = Held()
         """What the loop holds beside the programs. A memory limit must leave room for it."""
+        self.open_mesh: OpenMesh | None = None
+        """Present until the first program with a backward pass has chosen the mesh."""
+        self._options_of_mesh: Mapping[str, Any] = {}
+        """What that choice has added to the options of such programs."""
         self._zero_group: int | None = None
         self._awaits_budget = False
         self._live = live
@@ -69,7 +76,7 @@ class ProgramCache:
         """Leaves the layouts, and whatever `options` do not fix, to the next program."""
         self.zero = options.zero
         self._zero_group = options.zero_group
-        self._awaits_budget = bool(options.memory_limit)
+        self._awaits_budget = bool(options.memory_limit or self.open_mesh)
 
     def plan_again(self, held: Held, options: Options) -> None:
         """Drops all programs, so that the next one chooses anew, with room for `held`."""
@@ -101,10 +108,15 @@ class ProgramCache:
             _, executable = self._programs.popitem()
             executable.close()
 
+    @remembering()
     def _compile(self, traced: TracedStep) -> Executable:
         module = self._export(traced)
         convention = convention_of(module)
         has_backward = bool(convention.gradients or convention.input_gradients)
+        if self.open_mesh:
+            self._consider_mesh(self.open_mesh, module, traced, has_backward)
+        if has_backward:
+            update_options(module, **self._options_of_mesh)
         is_draft = self._awaits_budget and not has_backward
         if self._awaits_budget and has_backward:
             self.close()
@@ -117,6 +129,8 @@ class ProgramCache:
         pinned = {name: entry.layout for name, entry in placed.items()}
         planned = compile_program(module, self._world, pinned)
 
+        mesh = mesh_of(module)  # which may be newly chosen, or have an axis that the plan has split
+        self._state.mesh = mesh.with_axes(mesh.process_axes)
         self._state.zero_axes = zero_axes(module)
         self._awaits_budget = is_draft
         if not is_draft:
@@ -124,6 +138,22 @@ class ProgramCache:
         executable = self._join_state(module, traced, placed)
         offer_packing(executable, planned)
         return executable
+
+    def _consider_mesh(
+        self, open_mesh: OpenMesh, module: ModuleOp, traced: TracedStep, has_backward: bool
+    ) -> None:
+        """Moves `module` to the best mesh, unless it is a draft. Its state follows it later."""
+        if traced.trace.reads_mesh:  # its manual regions hold only for the mesh so far
+            scope = open_mesh.scope._replace(only_own_mesh=True)
+            open_mesh = self.open_mesh = replace(open_mesh, scope=scope)
+        if has_backward:
+            choice = open_mesh.choose(module)
+            choice.apply(module)
+            self._options_of_mesh = choice.options
+            self.open_mesh = None
+        elif not self.compiles:
+            spread = {"zero": 3} if self._state.zero_axes and self.zero is None else {}
+            open_mesh.announce(self._state.mesh, spread, "until a call needs gradients, ")
 
     def _export(self, traced: TracedStep) -> ModuleOp:
         def export() -> ModuleOp:

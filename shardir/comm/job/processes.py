@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -78,6 +78,15 @@ class Processes:
     def unchecked(self) -> AbstractContextManager[OpenBlock]:
         block = OpenBlock(unchecked=True)
         return self._lockstep.in_step(self._history, "the rest of a step", None, block)
+
+    @contextmanager
+    def patiently(self) -> Generator[None]:
+        usual = self._history.timeout
+        self._history.timeout = max(usual, dist.default_pg_timeout.total_seconds())
+        try:
+            yield
+        finally:
+            self._history.timeout = usual
 
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
         has_peers = len(self._links.everyone[0]) > 1
@@ -186,8 +195,13 @@ def _partition(mesh: Mesh, axes: Axes) -> Partition:
     return tuple(sorted(map(tuple, groups)))
 
 
+def job_size() -> int:
+    """Returns the number of processes that were launched together."""
+    return dist.get_world_size() if dist.is_initialized() else from_environment("WORLD_SIZE")
+
+
 def _require_world_size(mesh: Mesh) -> None:
-    size = dist.get_world_size() if dist.is_initialized() else from_environment("WORLD_SIZE")
+    size = job_size()
     if size != mesh.size:
         raise ShardirError(
             f"the mesh <{mesh.notation}> has {mesh.size} ranks, but the world size is {size}; "

@@ -63,6 +63,9 @@ class Simulator:
     def unchecked(self) -> AbstractContextManager[OpenBlock]:
         return nullcontext(OpenBlock())
 
+    def patiently(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
         pass
 

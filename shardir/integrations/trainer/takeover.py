@@ -1,6 +1,7 @@
 """Turning a trainer that has just been built into a distributed one, in place."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from shardir.dialects.dist.axes import AxisRole
@@ -14,19 +15,24 @@ from shardir.interop.private.patching import required
 from shardir.interop.private.transformers_tracing import summing_experts_at_once
 from shardir.interop.private.trl_tracing import unchunked_log_probabilities
 from shardir.session.fallback.generators import take_rank_0s_generators
+from shardir.session.meshes.search import Scope
 from shardir.session.own_loop.distribution import session_of
 
 
 def take_over_trainer(
-    trainer: Any, mesh: Mesh, options: Mapping[str, Any], distribute: Callable[..., object]
+    trainer: Any, mesh: Mesh | Scope, options: Mapping[str, Any], distribute: Callable[..., object]
 ) -> None:
-    """Distributes the trainer's models, each by `distribute(model, **options)`."""
+    """Distributes the trainer's models, each by `distribute(model, mesh, **options)`."""
     stock = type(trainer)
     _require_overridden_names(stock)
     options = {"device": trainer.args.device, "timeout": trainer.args.ddp_timeout, **options}
-    session = session_of(distribute(trainer.model, **options))
+    session = session_of(distribute(trainer.model, mesh, **options))
     assert session is not None
-    distribute_others(trainer, distribute, options)
+    if not isinstance(mesh, Mesh):  # the others never train, so they stay as the model starts
+        mesh = session.state.mesh
+        if session.state.zero_axes:
+            options = {"zero": 3, **options}
+    distribute_others(trainer, partial(distribute, mesh=mesh), options)
     materialize_attributes(trainer)
 
     world = session.world

@@ -11,10 +11,13 @@ from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.schedule import is_pipelined
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import update_options
-from shardir.passes.budget.fitting import Fitter, Outcome
+from shardir.passes.budget.fitting import Choice, Fitter, Outcome
 from shardir.passes.cost import room_of
 from shardir.passes.driver import pipeline_of
-from shardir.passes.remarks import muted
+from shardir.passes.pipeline import Pipeline
+from shardir.passes.searching.decisions import Decision, decide
+from shardir.passes.searching.effort import Effort
+from shardir.passes.searching.questions import question_about
 
 RELAXATION = 1.1
 """The report says what a limit this many times as high would save."""
@@ -28,7 +31,8 @@ class FitMemory(ModulePass):
     `recompute` is unset, and under `recompute=auto`, whose limit is otherwise the device's memory.
     A program that fits stays as it is. First come the tiles that repeat nothing. Then it takes what
     frees a byte at the peak most cheaply, so a pointwise op is repeated before a product. Each
-    stage meets the limit on its own. If nothing fits, all that helps is done.
+    stage meets the limit on its own. If nothing fits, all that helps is done. After
+    `time_limit`, the first choice that fits stands.
     """
 
     name = "fit-memory"
@@ -43,13 +47,24 @@ class FitMemory(ModulePass):
         if is_too_late or not steps_of(op) or not has_choices:
             return
         fitter = Fitter(op, pipeline_of(ctx))
-        limit = room_of(op)
-        with muted():
-            found = fitter.fit(limit)
-        if any(found.choice):
-            savings = _savings(fitter, found, limit)
-            savings["tiles"] = fitter.apply(found.choice, op)
+        decision = decide_fit(fitter, pipeline_of(ctx))
+        choice: Choice = tuple(map(int, decision["choice"]))
+        if any(choice):
+            savings = decision["savings"] | {"tiles": fitter.apply(choice, op)}
             update_record(op, savings=savings)
+
+
+def decide_fit(fitter: Fitter, pipeline: Pipeline) -> Decision:
+    """Returns the `choice` that meets the limit, its `seconds` and `bytes`, and its `savings`."""
+    limit = room_of(fitter.module)
+
+    def search(effort: Effort) -> Decision:
+        found = fitter.fit(limit, effort)
+        savings = _savings(fitter, found, limit) if any(found.choice) else None
+        figures = {"seconds": found.seconds, "bytes": found.bytes}
+        return {"choice": found.choice, "savings": savings, **figures}
+
+    return decide(question_about("fitting the memory limit", fitter.module, pipeline), search)
 
 
 def _savings(fitter: Fitter, found: Outcome, limit: int) -> dict[str, object]:

@@ -24,6 +24,7 @@ from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.cost.programs import representatives
 from shardir.passes.driver import run_passes
 from shardir.passes.pipeline import Pipeline
+from shardir.passes.searching.effort import Effort
 from shardir.passes.tiling.loops import loops_of
 from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.tile import regions_of, tile_regions
@@ -119,15 +120,15 @@ class Fitter:
         microbatches = mesh_of(self.module).size_for(AxisRole.MICROBATCH)
         return known.seconds + max(added_seconds) * microbatches, max(peaks)
 
-    def fit(self, limit: int) -> Outcome:
+    def fit(self, limit: int, effort: Effort) -> Outcome:
         """Returns the outcome of the fewest moves that fit, or else of all.
 
         Prefetching is cut back only if the moves are not enough.
         """
-        found = self._search(limit, overlap_limit=None)
+        found = self._search(limit, effort, overlap_limit=None)
         if found.bytes <= limit or not self.options.memory_limit:
             return found
-        return self._search(limit, overlap_limit=limit)
+        return self._search(limit, effort, overlap_limit=limit)
 
     def apply(self, choice: Choice, module: ModuleOp) -> dict[str, int]:
         """Makes the moves in the module or a copy of it.
@@ -161,7 +162,7 @@ class Fitter:
             for move in moves[: count + 1]
         ]
 
-    def _search(self, limit: int, overlap_limit: int | None) -> Outcome:
+    def _search(self, limit: int, effort: Effort, overlap_limit: int | None) -> Outcome:
         """Returns the best outcome of a few compiles, in which `overlap` aims at `overlap_limit`.
 
         For each stage it keeps the most moves that were too few and the fewest that were enough,
@@ -185,6 +186,9 @@ class Fitter:
             is_repeat = (choice, overlap_limit) in self._outcomes
             if is_repeat and turn < ROUNDS and best.bytes <= limit:
                 break
+            if best.bytes <= limit and effort.must_hurry():
+                break
+            effort.begin(f"choice {len(self._outcomes)}")
             known = self._compiled(choice, overlap_limit)
             if best.bytes > limit or (known.bytes <= limit and known.seconds < best.seconds):
                 best = known

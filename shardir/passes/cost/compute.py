@@ -36,6 +36,16 @@ def op_seconds(op: RuledOp, cluster: Cluster, layouts: Sequence[Layout] | None =
     return _seconds(type(op), tuple(tensors), len(op.results), share, cluster)
 
 
+def unsplit_seconds(op: RuledOp, cluster: Cluster) -> float:
+    """Returns the time of an op on the whole of its tensors, without its launch."""
+    values = (*op.tensors, *op.results)
+    tensors = tuple(tensor_of(value)._replace(layout=None) for value in values)
+    if isinstance(op, MapOp):
+        return 0.0
+    share = computed_share(op, tensors) if op.name in REQUIRED_OPERANDS else 1
+    return max(_seconds(type(op), tensors, len(op.results), share, cluster) - cluster.launch, 0.0)
+
+
 def _mapped_seconds(op: MapOp, cluster: Cluster, tensors: Sequence[Tensor]) -> float:
     """Returns the time of the inner op, once for each index that the busiest rank holds."""
     count = op.arg(MAPPED_DIMS)

@@ -14,7 +14,8 @@ from shardir.dialects.module import mesh_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.dialects.sizes import upper_bound
 from shardir.options.kinds import AUTO
-from shardir.passes.cost import cluster_of
+from shardir.passes.cost import cluster_of, room_of
+from shardir.passes.planning.bounds import StateFootprint
 from shardir.passes.planning.search import PlanSearch
 from shardir.passes.planning.trials import Trial, TrialOptions
 from shardir.passes.training.group_zero import group_sizes
@@ -33,6 +34,9 @@ def best_trial(search: PlanSearch) -> Trial:
     stages = _zero_stages(module)
     tried: list[Trial] = []
     for zero in stages:
+        # The last stage needs the least memory, so it is the one to turn to in a hurry.
+        if zero != stages[-1] and tried and search.effort.must_hurry():
+            continue
         options = TrialOptions(zero, _first_microbatches(module))
         found = search.trials(options, is_last_stage=zero == stages[-1])
         if options_of(module).microbatches == AUTO:
@@ -58,10 +62,16 @@ def most_rows(module: ModuleOp) -> int:
 
 
 def _zero_stages(module: ModuleOp) -> list[int]:
+    """Returns the stages to try, without those at which the state alone is too large."""
     options = options_of(module)
     has_data_ranks = mesh_of(module).size_for(AxisRole.ZERO) > 1
     may_rise = options.zero is None and options.memory_limit and has_data_ranks
-    return [0, 1, 2, 3] if may_rise else [options.zero or 0]
+    if not may_rise:
+        return [options.zero or 0]
+    footprint = StateFootprint(module)
+    mesh = mesh_of(module)
+    lower = (zero for zero in (0, 1, 2) if footprint.least_bytes(mesh, zero) <= room_of(module))
+    return [*lower, 3]
 
 
 def _first_microbatches(module: ModuleOp) -> int | None:
@@ -76,6 +86,8 @@ def _with_more_microbatches(search: PlanSearch, trial: Trial) -> Iterator[Trial]
     rows = most_rows(search.module)
     # Without stages there is no bubble to shrink, so more microbatches can only save memory.
     while trial.microbatches < rows and (search.stages > 1 or trial.plain_bytes > room):
+        if trial.bytes <= room and search.effort.must_hurry():
+            return
         options = trial.options._replace(microbatches=min(2 * trial.microbatches, rows))
         try:
             doubled = search.try_plan(trial.proposal, options)
@@ -107,15 +119,17 @@ def _best_fitted(search: PlanSearch, tried: list[Trial]) -> Trial:
     """Fits candidates in their predicted order, until none promises more than the best so far."""
     room = search.room
     first, *others = sorted(dict.fromkeys(tried), key=lambda trial: trial.score(room))
-    best = first.fitted(room)
+    best = first.fitted(search.pipeline)
     attempts_left = MOST_FITTED - 1
     for trial in others:
         if best.bytes <= room and best.score(room) <= trial.score(room):
+            break
+        if best.bytes <= room and search.effort.must_hurry():
             break
         is_hope_of_a_first_fit = best.bytes > room and trial.bytes <= room
         if not is_hope_of_a_first_fit:
             if not attempts_left:
                 break
             attempts_left -= 1
-        best = search.best_of([best, trial.fitted(room)])
+        best = search.best_of([best, trial.fitted(search.pipeline)])
     return best

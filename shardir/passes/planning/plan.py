@@ -7,17 +7,22 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.compile_stage import update_record
+from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.types import open_layout_of
 from shardir.dialects.module import layouts_in, states_of, steps_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.options.kinds import AUTO
 from shardir.passes.driver import pipeline_of
+from shardir.passes.pipeline import Pipeline
 from shardir.passes.planning.choosing import best_trial
 from shardir.passes.planning.megatron import plan_megatron
 from shardir.passes.planning.refusal import refusal
 from shardir.passes.planning.search import PlanSearch
+from shardir.passes.planning.trials import Proposal, TrialOptions
 from shardir.passes.planning.variables import free_axes, free_variables
-from shardir.passes.remarks import muted, remark
+from shardir.passes.remarks import remark
+from shardir.passes.searching.decisions import Decision, decide
+from shardir.passes.searching.questions import question_about
 from shardir.passes.sharding.inference import is_open
 
 
@@ -28,8 +33,8 @@ class Plan(ModulePass):
     `plan=megatron` hints blocks by column and then by row, and embeddings and heads by vocabulary.
     `plan=auto` minimises the predicted step time within `memory_limit`, and keeps the layouts that
     are written. With neither, a program that already splits its model is left to `propagate`,
-    unless it has a memory limit. `time_limit` is the seconds that one solve may take, after which
-    the best plan so far stands.
+    unless it has a memory limit. After `time_limit` seconds, by default 30, the best plan so far
+    that fits stands.
 
     Under a limit it also chooses `zero`, and with it `zero_group`, if they are unset. It resolves
     `microbatches=auto`. Each candidate is costed with the tiles and the recomputation that
@@ -40,10 +45,10 @@ class Plan(ModulePass):
 
     plan: str | None = None
     memory_limit: int | None = None
-    time_limit: float = 60.0
+    time_limit: float | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        options = update_options(op, plan=self.plan, memory_limit=self.memory_limit)
+        options = update_options(op, **vars(self))
         if not any(map(is_open, steps_of(op))):
             return
         has_limit = options.memory_limit is not None
@@ -53,26 +58,29 @@ class Plan(ModulePass):
         axes = free_axes(op) if kind == "auto" else ()
         has_layouts_to_choose = axes and free_variables(op)
         if has_layouts_to_choose or has_limit or options.microbatches == AUTO:
-            _apply_best(PlanSearch(op, axes, self.time_limit, pipeline_of(ctx)))
+            _plan(op, axes, pipeline_of(ctx))
 
 
-def _apply_best(search: PlanSearch) -> None:
-    """Runs the search, and writes its layouts and options into its module."""
-    module = search.module
-    limit = options_of(module).memory_limit
-    with muted():
-        best = best_trial(search)
-    if limit is not None and best.bytes > limit:
-        raise refusal(search, best)
-    best.proposal.apply(module)
-    update_options(module, zero=best.options.zero or None, zero_group=best.options.zero_group)
-    if options_of(module).microbatches == AUTO:
-        update_options(module, microbatches=best.microbatches)
-    if search.timed_out:
-        seconds = f"{search.time_limit:g} s"
-        note = f"the solver stopped at its limit of {seconds}; this is its best plan so far"
+def _plan(module: ModuleOp, axes: Axes, pipeline: Pipeline) -> None:
+    """Writes the best layouts and options into `module`, or raises if none fit."""
+    question = question_about("planning", module, pipeline, axes)
+    decision = decide(question, lambda effort: _best(PlanSearch(module, axes, effort, pipeline)))
+    Proposal.from_data(decision["proposal"], module).apply(module)
+    TrialOptions(**decision["options"]).apply(module)
+    if decision["cut_short"]:
+        note = "the search stopped at its time_limit; this is its best plan so far"
         update_record(module, plan_note=note)
         remark(module, note)
+
+
+def _best(search: PlanSearch) -> Decision:
+    options = options_of(search.module)
+    best = best_trial(search)
+    if options.memory_limit is not None and best.bytes > options.memory_limit:
+        raise refusal(search, best)
+    microbatches = best.microbatches if options.microbatches == AUTO else None
+    chosen = best.options._replace(microbatches=microbatches)
+    return {"proposal": best.proposal.as_data(), "options": chosen._asdict()}
 
 
 def _is_annotated(module: ModuleOp) -> bool:

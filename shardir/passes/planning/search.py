@@ -8,6 +8,7 @@ for a small model the best plan's neighbours are tried too.
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -26,6 +27,8 @@ from shardir.passes.planning.problem_builder import ProblemBuilder
 from shardir.passes.planning.solver import Solver
 from shardir.passes.planning.trials import Proposal, Trial, TrialOptions, compile_trial
 from shardir.passes.planning.variables import Variable, free_variables
+from shardir.passes.searching.copies import copy_for_trials
+from shardir.passes.searching.effort import Effort
 from shardir.passes.sharding.classes import FactorClasses
 from shardir.passes.sharding.hints import resolve_hints
 from shardir.passes.sharding.propagate import Propagate
@@ -42,10 +45,10 @@ _WHY_FOUND = "auto: the fastest plan that fits"
 class PlanSearch:
     """Compiles copies of `module` under several plans. With no `axes`, only its own is tried."""
 
-    def __init__(self, module: ModuleOp, axes: Axes, time_limit: float, pipeline: Pipeline) -> None:
-        self.module = module
+    def __init__(self, module: ModuleOp, axes: Axes, effort: Effort, pipeline: Pipeline) -> None:
+        self.module = copy_for_trials(module, pipeline)
         self.axes = axes
-        self.time_limit = time_limit
+        self.effort = effort
         self.pipeline = pipeline
         self.free = free_variables(module)
         self.room = room_of(module)
@@ -53,7 +56,7 @@ class PlanSearch:
         self.stages = mesh_of(module).size_for(AxisRole.PIPELINE)
         self.budget = self.room * self.stages
         """The problem covers the whole model, so it has the memory of one rank on each stage."""
-        self.timed_out = False
+        self._numbers = count(1)
 
     def trials(self, options: TrialOptions, is_last_stage: bool) -> list[Trial]:
         """Returns the plans tried at one ZeRO stage.
@@ -65,7 +68,7 @@ class PlanSearch:
         mesh = self._megatron.mesh
         axes = tuple(part for axis in self.axes for part in mesh.resolve(axis.name))
         problem = ProblemBuilder(self._unsplit, self.free, axes, options.zero).build()
-        solver = Solver(problem, cluster_of(self.module), self.time_limit)
+        solver = Solver(problem, cluster_of(self.module))
         tried = self._solve(problem, solver, options)
         none_fits = all(trial.bytes > self.room for trial in tried)
         if none_fits and solver.least_bytes > self.budget and not is_last_stage:
@@ -80,8 +83,10 @@ class PlanSearch:
     ) -> Trial:
         """Returns the trial of `proposal`: one of `tried` if it splits alike, or else a new one."""
         splits = proposal.splits
-        known = next((trial for trial in tried if trial.proposal.splits == splits), None)
-        return known or compile_trial(self.module, proposal, options, self.pipeline)
+        if known := next((trial for trial in tried if trial.proposal.splits == splits), None):
+            return known
+        self.effort.begin(f"plan {next(self._numbers)}, {options}".rstrip(", "))
+        return compile_trial(self.module, proposal, options, self.pipeline)
 
     def best_of(self, trials: Iterable[Trial]) -> Trial:
         """Returns the fastest that fits, or else the smallest. The first wins a tie."""
@@ -93,8 +98,11 @@ class PlanSearch:
         budget = self.budget
         tried: list[Trial] = []
         for _ in range(ROUNDS):
-            solution = solver.solve(budget)
-            self.timed_out |= solution.timed_out
+            if tried and self.effort.must_hurry():
+                break
+            solution = solver.solve(budget, self.effort.seconds_left)
+            if solution.timed_out:
+                self.effort.cut_short()
             layouts = {
                 variable: solution.picks[node].results[0].seen_on(mesh)
                 for variable, node in problem.variables.items()
@@ -133,6 +141,8 @@ class PlanSearch:
                 return
             previous = best
             for change in changes:
+                if self.effort.must_hurry():
+                    return
                 neighbour = Proposal(mesh, best.proposal.layouts | change, _WHY_FOUND)
                 tried.append(self.try_plan(neighbour, best.options, tried))
 

@@ -46,9 +46,8 @@ class _Constraint(NamedTuple):
 class Solver:
     """Sets a problem up once, and solves it for any number of memory budgets."""
 
-    def __init__(self, problem: Problem, cluster: Cluster, time_limit: float) -> None:
+    def __init__(self, problem: Problem, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.time_limit = time_limit
         self.costs: list[float] = []
         """The objective's coefficient for each column. All columns lie between 0 and 1."""
         self.constraints: list[_Constraint] = []
@@ -61,7 +60,7 @@ class Solver:
         """The bytes of the smallest plan."""
         return sum(node.count * _smallest(node).bytes for node in self.binaries)
 
-    def solve(self, budget: float) -> Solution:
+    def solve(self, budget: float, seconds: float) -> Solution:
         """Returns the fastest picks within a budget of bytes, or else the smallest."""
         import highspy  # it takes longer to load than the rest of shardir-opt
 
@@ -69,7 +68,7 @@ class Solver:
         highs.setOptionValue("output_flag", False)
         highs.setOptionValue("threads", 1)
         highs.setOptionValue("mip_rel_gap", 1e-6)
-        highs.setOptionValue("time_limit", float(self.time_limit))
+        highs.setOptionValue("time_limit", seconds)
         count = len(self.costs)
         highs.addCols(count, self.costs, [0.0] * count, [1.0] * count, 0, [], [], [])
         for terms, low, high in (*self.constraints, self._memory_constraint(budget)):

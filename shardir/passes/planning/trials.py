@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.dialects.dist.axes import AxisRole
+from shardir.dialects.dist.axes import Axis, AxisRole
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.dist.types import set_type, with_layout
+from shardir.dialects.dist.notation import parse_layout
+from shardir.dialects.dist.types import set_type, tensor_of, with_layout
 from shardir.dialects.module import (
     functions_of,
     mesh_of,
@@ -19,6 +22,8 @@ from shardir.dialects.module import (
     states_of,
 )
 from shardir.dialects.settings import update_options
+from shardir.options.definitions import Options
+from shardir.passes.budget.fit_memory import decide_fit
 from shardir.passes.budget.fitting import Fitter, passes_after_fitting
 from shardir.passes.cost import estimate, room_of
 from shardir.passes.driver import run_passes
@@ -38,6 +43,28 @@ class Proposal(NamedTuple):
     def splits(self) -> dict[Variable, Layout]:
         """The layouts that split something. Proposals with equal ones are the same plan."""
         return {name: layout for name, layout in self.layouts.items() if layout.split_axes}
+
+    def as_data(self) -> dict[str, Any]:
+        """Returns the proposal as JSON can hold it."""
+        layouts = [(variable, str(layout)) for variable, layout in self.layouts.items()]
+        return {"axes": self.mesh.axes, "layouts": layouts, "why": self.why}
+
+    @staticmethod
+    def from_data(data: Mapping[str, Any], module: ModuleOp) -> Proposal:
+        """Returns the proposal for `module` that `as_data` has given."""
+        mesh = mesh_of(module).with_axes(Axis(*axis) for axis in data["axes"])
+        states = states_of(module)
+        functions = functions_of(module)
+        parse = cache(parse_layout)
+        layouts: dict[Variable, Layout] = {}
+        for variable, text in data["layouts"]:
+            if isinstance(variable, str):
+                layouts[variable] = parse(text, mesh, states[variable].tensor.shape)
+            else:
+                name, position = variable
+                shape = tensor_of(functions[name].args[position]).shape
+                layouts[name, position] = parse(text, mesh, shape)
+        return Proposal(mesh, layouts, data["why"])
 
     def apply(self, module: ModuleOp) -> None:
         if self.mesh != mesh_of(module):
@@ -63,6 +90,13 @@ class TrialOptions(NamedTuple):
     microbatches: int | None = None
     zero_group: int | None = None
 
+    def apply(self, module: ModuleOp) -> Options:
+        """Stores the options in `module`, and returns all of its options."""
+        return update_options(module, **self._asdict() | {"zero": self.zero or None})
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._asdict().items() if value)
+
 
 @dataclass(frozen=True, eq=False)
 class Trial:
@@ -81,18 +115,18 @@ class Trial:
     seconds: float
     bytes: float
     fitter: Fitter | None = None
-    """Present for as long as `seconds` and `bytes` are a guess."""
+    """Present under a limit, until the trial is `fitted`."""
 
     def score(self, room: float) -> tuple[float, float]:
         """Returns a key by which the least trial is the fastest that fits, or else the smallest."""
         return max(self.bytes, room), self.seconds
 
-    def fitted(self, room: int) -> Trial:
+    def fitted(self, pipeline: Pipeline) -> Trial:
         """Returns the trial with the figures of a real `fit-memory`, which takes some compiles."""
         if self.fitter is None:
             return self
-        found = self.fitter.fit(room)
-        return replace(self, seconds=found.seconds, bytes=found.bytes, fitter=None)
+        found = decide_fit(self.fitter, pipeline)
+        return replace(self, seconds=found["seconds"], bytes=found["bytes"], fitter=None)
 
 
 def compile_trial(
@@ -101,7 +135,7 @@ def compile_trial(
     """Compiles a copy of `original` under a candidate plan, and estimates it."""
     module = original.clone()
     proposal.apply(module)
-    all_options = update_options(module, **options._asdict())
+    all_options = options.apply(module)
     run_passes(module, pipeline.after("plan").before("fit-memory"))
     candidate = proposal, options, mesh_of(module).size_for(AxisRole.MICROBATCH)
     if all_options.memory_limit is None and not all_options.drops_tensors:
@@ -112,6 +146,5 @@ def compile_trial(
     room = room_of(module)
     fitter = Fitter(module, pipeline)
     plain = fitter.plain.seconds, fitter.plain.bytes
-    if fitter.plain.bytes <= room:
-        return Trial(*candidate, *plain, *plain)
-    return Trial(*candidate, *plain, *fitter.predict(room), fitter)
+    predicted = plain if fitter.plain.bytes <= room else fitter.predict(room)
+    return Trial(*candidate, *plain, *predicted, fitter)

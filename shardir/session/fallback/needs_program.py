@@ -5,11 +5,11 @@ from shardir.options.kinds import CountsByModule
 from shardir.support.errors import ShardirError
 
 _MET_OP_BY_OP = frozenset(
-    {"plan", "inputs", "precision", "zero", "zero_group", "rng", "dynamic", "cluster"}
+    {"plan", "inputs", "precision", "zero", "zero_group", "rng", "dynamic", "cluster", "time_limit"}
 )
 """The options that hold op by op too. Any other, and so any new one, needs a program.
 
-The first five are applied, and random numbers are one device's. The last two only guide compiling.
+The first five are applied, and random numbers are one device's. The rest only guide compiling.
 """
 
 

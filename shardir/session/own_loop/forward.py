@@ -111,6 +111,7 @@ class DistributedForward:
     def _request(self, arguments: Arguments) -> Request[LocalCall, Any]:
         """Brings the state up to date for a call, and describes the call to the session."""
         has_backward = torch.is_grad_enabled()
+        self._source.mesh = self._session.state.mesh  # the first call may have chosen it
         if self._session.live.has_stand_ins():
             choose = self._choose_for_stand_ins
         else:

@@ -3,6 +3,8 @@
 These layouts are provisional. The first program plans the real ones, and moves the state to them.
 """
 
+from dataclasses import replace
+
 import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -18,6 +20,7 @@ from shardir.dialects.module import mesh_of, states_of
 from shardir.dialects.settings import set_options
 from shardir.frontend.tracing.model_tensors import tensors_in
 from shardir.frontend.training.startup import Startup
+from shardir.options.cluster import Cluster
 from shardir.options.definitions import Options
 from shardir.passes.manager import PassManager
 from shardir.passes.order import FOR_STARTUP, PIPELINE
@@ -27,15 +30,28 @@ from shardir.session.own_loop.first_layouts import planned_layouts
 from shardir.session.starting import Started, compile_and_start
 from shardir.session.traces.source import weights_of
 
+_TRAINING_BYTES = 16
+"""What a parameter's element takes with its gradient and Adam's moments."""
 
-def place(model: torch.nn.Module, mesh: Mesh, options: Options, world: World) -> Started:
+
+def place(
+    model: torch.nn.Module, mesh: Mesh, options: Options, world: World, is_mesh_open: bool = False
+) -> Started:
     """Starts the state from rank 0's weights, or from a lazy model's initializers. Collective."""
+    if is_mesh_open and _is_too_large_to_copy(model, options):
+        options = replace(options, zero=3)
     module = on_every_rank(world, lambda: _startup_program(model, mesh, options))
     started = compile_and_start(module, world, weights_of(model, module), pipeline=FOR_STARTUP)
     started.state.provisional.update(started.state.entries)
     for env in started.executable.envs.values():
         env.rng.is_provisional = True
     return started
+
+
+def _is_too_large_to_copy(model: torch.nn.Module, options: Options) -> bool:
+    """Returns whether training with whole weights would take over half of a device's memory."""
+    elements = sum(parameter.numel() for parameter in model.parameters())
+    return _TRAINING_BYTES * elements > Cluster.of(options.cluster).memory / 2
 
 
 def _startup_program(model: torch.nn.Module, mesh: Mesh, options: Options) -> ModuleOp:

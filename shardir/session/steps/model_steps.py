@@ -2,10 +2,12 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from xdsl.dialects.builtin import ModuleOp
 
 from shardir.checkpoint.hooks import CheckpointHooks
 from shardir.checkpoint.live import LiveHooks
@@ -18,6 +20,7 @@ from shardir.eager.optimizers.left_out import StepInputs
 from shardir.frontend.export import program_of
 from shardir.frontend.training.optimizers import is_fusable, parameters_of
 from shardir.interop.autocast import without_autocast
+from shardir.passes.searching.decisions import remembering
 from shardir.runtime.executable import Executable
 from shardir.runtime.sharded_state import ShardedState
 from shardir.runtime.shards import Shards
@@ -28,6 +31,7 @@ from shardir.session.captured import supplying
 from shardir.session.compiler import on_every_rank
 from shardir.session.libraries import Libraries
 from shardir.session.local.batch import LocalBatch
+from shardir.session.meshes.choice import OpenMesh
 from shardir.session.model_session import ModelSession
 from shardir.session.own_loop.forward import DistributedForward
 from shardir.session.own_loop.generation import Generate, generators_in
@@ -53,15 +57,19 @@ class ModelSteps(Steps):
         self,
         source: SourceModel,
         batch: Any,
-        mesh: Mesh,
         world: World,
         backend: str,
         libraries: Libraries,
+        open_mesh: OpenMesh | None = None,
     ) -> None:
-        """Traces and compiles the step for `batch`, and makes the model live. Collective."""
+        """Traces and compiles the step for `batch`, and makes the model live. Collective.
+
+        With `open_mesh`, the source's mesh only stands in until the first trace has chosen one.
+        """
         self._source = source
         self._traces = TraceCache(source, batch)
-        first, started = self._start(batch, mesh, world, backend)
+        with remembering():
+            first, started = self._start(batch, world, backend, open_mesh)
         session = ModelSession(started, source.model, backend, libraries)
         super().__init__(session)
 
@@ -109,24 +117,53 @@ class ModelSteps(Steps):
         super().close()
 
     def _start(
-        self, batch: Any, mesh: Mesh, world: World, backend: str
+        self, batch: Any, world: World, backend: str, open_mesh: OpenMesh | None
     ) -> tuple[Selection, Started]:
         """Returns the first trace, and the state that its program has started."""
         source = self._source
 
-        def start(selection: Selection) -> Started:
+        def start(selection: Selection, module: ModuleOp | None = None) -> Started:
             traced = selection.traced
             assert traced
-            module = on_every_rank(world, lambda: program_of(traced, mesh)).module
+            module = module or on_every_rank(world, lambda: program_of(traced, source.mesh)).module
             weights = weights_of(source.model, module)
             for name in traced.captured.keys() & given_names(module):
                 weights[name] = traced.captured[name]
             return compile_and_start(module, world, weights, source.in_program, backend)
 
-        first = on_every_rank(world, lambda: self._traces.select(batch, Mode()))
+        if open_mesh:
+            first, module = self._choose_mesh(batch, open_mesh)
+        else:
+            first = on_every_rank(world, lambda: self._traces.select(batch, Mode()))
+            module = None
         if source.options.memory_limit is not None:  # it must hold at the bounds of `dynamic=`
-            return first, start(first)
-        return compile_or_fix_symbols(start, self._traces, world, first, batch, Mode())
+            return first, start(first, module)
+
+        def start_any(selection: Selection) -> Started:
+            return start(selection, module if selection is first else None)
+
+        return compile_or_fix_symbols(start_any, self._traces, world, first, batch, Mode())
+
+    def _choose_mesh(self, batch: Any, open_mesh: OpenMesh) -> tuple[Selection, ModuleOp]:
+        """Gives the source the best mesh. Returns the first trace, and its program there."""
+        source = self._source
+        source.options = open_mesh.with_hardware(source.options)
+
+        def export(mesh: Mesh) -> tuple[Selection, ModuleOp]:
+            source.mesh = mesh
+            selection = self._traces.select(batch, Mode())
+            assert selection.traced
+            return selection, program_of(selection.traced, mesh).module
+
+        first, module = on_every_rank(open_mesh.world, partial(export, source.mesh))
+        reads_mesh = first.traced and first.traced.trace.reads_mesh
+        choice = open_mesh.choose(module, (lambda mesh: export(mesh)[1]) if reads_mesh else None)
+        source.mesh = choice.mesh
+        source.options = replace(source.options, **choice.options)
+        if reads_mesh:
+            return on_every_rank(open_mesh.world, partial(export, choice.mesh))
+        choice.apply(module)
+        return first, module
 
     def _take_over_generate(self) -> list[DistributedForward]:
         """Has `generate` run compiled calls. The model refers only weakly to those it returns."""

@@ -18,7 +18,7 @@ from shardir.frontend.training.optimizers import fits_in_program
 from shardir.interop.autocast import AutocastState
 from shardir.options.definitions import Options
 from shardir.runtime.hyperparameters import structure_of
-from shardir.runtime.progress import Progress
+from shardir.support.progress import Progress
 
 
 class Mode(NamedTuple):

@@ -1,0 +1,68 @@
+"""A lower bound on a step's memory that takes no compile: the bytes of its state."""
+
+import math
+
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.dialects.convention import ADAM_MOMENTS, convention_of
+from shardir.dialects.dist.axes import AxisRole
+from shardir.dialects.dist.mesh import Mesh
+from shardir.dialects.dist.state import StateOp
+from shardir.dialects.dist.types import ITEM_SIZES
+from shardir.dialects.module import states_of
+from shardir.passes.sharding.experts import stacked_experts
+from shardir.passes.training.dtypes import LOW_PRECISION
+
+_FP32_BYTES = ITEM_SIZES["f32"]
+
+
+class StateFootprint:
+    """The bytes of a program's parameters and of their optimizer's state, over all ranks.
+
+    It reads a program from before `master-weights`, and counts the masters that this will add.
+    """
+
+    def __init__(self, module: ModuleOp) -> None:
+        self._states = states_of(module)
+        self._convention = convention_of(module)
+        self._experts = stacked_experts(module)
+        self._returned = set(self._convention.gradients)
+        self._trained = self._returned.union(*self._convention.groups)
+        self._mastered = {state.of for state in self._states.values() if state.role == "master"}
+
+    def least_bytes(self, mesh: Mesh, zero: int) -> float:
+        """Returns what the fullest rank holds at least, however the plan splits the parameters."""
+        by_zero = mesh.size_for(AxisRole.ZERO)
+        by_expert = mesh.size_for(AxisRole.EXPERT)
+        total = 0.0
+        for name, state in self._states.items():
+            if state.role not in ("parameter", "master", "moment"):
+                continue
+            # A layout that the user wrote may split it over the data ranks at any stage.
+            owner = self._states.get(state.of or name, state)
+            is_written = owner.tensor.layout is not None or owner.hint is not None
+            copies = (
+                1 if is_written else by_zero / (by_expert if owner.symbol in self._experts else 1)
+            )
+            is_split = zero >= (3 if state.role == "parameter" else 1)
+            total += _elements(state) * ITEM_SIZES[state.tensor.dtype] * (1 if is_split else copies)
+            total += self._undeclared_bytes(state) * (1 if zero else copies)
+        return total / mesh.size
+
+    def gradient_bytes(self, *, of_experts: bool) -> int:
+        """Returns the bytes of the gradients of the stacks of experts, or else of all the rest."""
+        names = (name for name in self._trained if (name in self._experts) == of_experts)
+        states = (self._states[name] for name in names if name in self._states)
+        return sum(_elements(state) * ITEM_SIZES[state.tensor.dtype] for state in states)
+
+    def _undeclared_bytes(self, state: StateOp) -> int:
+        """Returns the bytes of a parameter's master to come, and of its moments outside."""
+        name = state.symbol
+        is_narrow = state.tensor.dtype in LOW_PRECISION and name not in self._mastered
+        masters = 1 if is_narrow and name in self._trained else 0
+        moments = ADAM_MOMENTS + self._convention.more_moments if name in self._returned else 0
+        return _FP32_BYTES * (masters + moments) * _elements(state)
+
+
+def _elements(state: StateOp) -> int:
+    return math.prod(state.tensor.shape)

@@ -1,0 +1,181 @@
+"""Compiling one traced step for the meshes of some devices, the most promising first."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+
+from shardir.dialects.compile_stage import record_of
+from shardir.dialects.dist.axes import AxisRole
+from shardir.dialects.dist.mesh import Mesh
+from shardir.dialects.module import entry_of, mesh_of
+from shardir.dialects.pending import pending_passes
+from shardir.dialects.settings import options_of, update_options
+from shardir.passes.cost import cluster_of, estimate, room_of
+from shardir.passes.driver import run_passes
+from shardir.passes.manager import PassManager
+from shardir.passes.order import PIPELINE
+from shardir.passes.searching.copies import copy_for_trials
+from shardir.passes.searching.decisions import Decision, decide
+from shardir.passes.searching.effort import Effort, OutOfTime
+from shardir.passes.searching.questions import question_about
+from shardir.report.formatting import format_bytes, format_seconds
+from shardir.session.meshes.bounds import Bounds
+from shardir.session.meshes.candidates import (
+    MAX_STAGES,
+    batch_size,
+    meshes_for,
+    microbatches_on,
+    move_to,
+)
+from shardir.session.meshes.ranking import Candidate, Ranking
+from shardir.support.collector import no_collection
+from shardir.support.errors import ShardirError
+
+logger = logging.getLogger("shardir")
+
+SMALL_OPS = 1500
+"""A program of up to this many ops is quick enough to compile for meshes that cannot win."""
+
+_TIGHT = 0.9
+"""A program that takes this share of a device's memory keeps the limit that it was planned for."""
+
+_OUT_OF_TIME = "the search reached its time_limit first"
+
+Exporter = Callable[[Mesh], ModuleOp]
+
+
+class Scope(NamedTuple):
+    """Which meshes a search considers."""
+
+    max_pp: int = MAX_STAGES
+    only_data_ranks: bool = False
+    """Whether every rank must have rows of its own, which leaves `dp` and `ep`."""
+    only_own_mesh: bool = False
+    lists_slower: bool = False
+    """Whether a small program is also compiled for the meshes that cannot be the fastest."""
+
+
+@no_collection()
+def rank_program(module: ModuleOp, scope: Scope, export: Exporter | None = None) -> Ranking:
+    """Returns the meshes of its size on which an exported program fits, or raises if none does.
+
+    `export` gives the program for each mesh, if one does not serve them all.
+    """
+    question = question_about("choosing a mesh", module, PIPELINE, scope)
+    if export:  # the digest does not cover those other programs
+        question = question._replace(is_lasting=False)
+    decision = decide(question, lambda effort: _MeshSearch(module, scope, export, effort).run())
+    return Ranking.from_data(decision)
+
+
+class _MeshSearch:
+    """Fills a ranking, and compiles a mesh only if its bounds leave it a chance."""
+
+    def __init__(
+        self, module: ModuleOp, scope: Scope, export: Exporter | None, effort: Effort
+    ) -> None:
+        self._exported = copy_for_trials(module, PIPELINE)
+        self._scope = scope
+        self._export = export
+        self._effort = effort
+        self._room = room_of(module)
+        self._prepared = _compiled(self._exported.clone(), until="plan")
+        self._bounds = Bounds(self._prepared)
+        self._node_size = cluster_of(module).node_size
+        is_small = len(entry_of(module).body.block.ops) <= SMALL_OPS
+        self._lists_slower = scope.lists_slower and is_small
+        self._ranking = Ranking()
+
+    def run(self) -> Decision:
+        ranking = self._ranking
+        meshes = sorted(self._meshes(), key=self._promise)
+        for number, mesh in enumerate(meshes, start=1):
+            self._effort.begin(f"{mesh!r}, {number} of {len(meshes)}")
+            if why := self._why_not_compile(mesh) or self._try(mesh):
+                ranking.refused[mesh] = why
+            self._effort.has_answer = bool(ranking)
+        if not ranking:
+            reasons = "".join(f"\n  {mesh!r}: {why}" for mesh, why in ranking.refused.items())
+            raise ShardirError(
+                f"no mesh of {mesh_of(self._exported).size} devices fits this model and a batch of "
+                f"{batch_size(self._exported, dim=0)} rows{reasons}"
+            )
+        ranking.sort(key=lambda candidate: candidate.seconds)
+        return ranking.as_data()
+
+    def _meshes(self) -> list[Mesh]:
+        own = mesh_of(self._exported)
+        meshes = [] if self._scope.only_own_mesh else meshes_for(self._prepared, self._scope.max_pp)
+        if self._scope.only_data_ranks:
+            meshes = (mesh for mesh in meshes if mesh.size_for(AxisRole.DATA) == own.size)
+        return list(meshes) or [own]
+
+    def _promise(self, mesh: Mesh) -> tuple[bool, bool, float]:
+        """Returns the key that orders the meshes. Stages come late, as they compile slowly."""
+        has_stages = mesh.size_for(AxisRole.PIPELINE) > 1
+        return self._leaves_node(mesh), has_stages, self._bounds.seconds(mesh)
+
+    def _leaves_node(self, mesh: Mesh) -> bool:
+        return mesh.size_for(AxisRole.TENSOR) > self._node_size
+
+    def _why_not_compile(self, mesh: Mesh) -> str | None:
+        if (least := self._bounds.bytes(mesh)) > self._room:
+            return f"its state alone takes {self._against_limit(least)}"
+        if not self._ranking:
+            return None
+        if self._leaves_node(mesh):
+            return "tp leaves a node only if nothing else fits"
+        seconds = self._bounds.seconds(mesh)
+        if not self._lists_slower and seconds >= min(each.seconds for each in self._ranking):
+            return (
+                f"it cannot be the fastest, since a step takes at least {format_seconds(seconds)}"
+            )
+        return _OUT_OF_TIME if self._effort.must_hurry() else None
+
+    def _try(self, mesh: Mesh) -> str | None:
+        """Compiles for a mesh, and adds it to the ranking. Returns the reason if it cannot."""
+        logger.info("compiling for %r", mesh)
+        try:
+            module = self._program_for(mesh)
+            cost = estimate(_compiled(module, until="verify-sharding"))
+        except ShardirError as error:
+            return error.message
+        except OutOfTime:
+            return _OUT_OF_TIME
+        if cost.peak_bytes > self._room:
+            return f"it needs {self._against_limit(cost.peak_bytes)}"
+        chosen = options_of(module)
+        counts = chosen.zero or 0, chosen.fixed_microbatches or 1
+        self._ranking.append(Candidate(mesh, cost.seconds, cost.peak_bytes, *counts))
+        self._ranking.options[mesh] = self._added_options(module, cost.peak_bytes)
+        return None
+
+    def _program_for(self, mesh: Mesh) -> ModuleOp:
+        if self._export:
+            module = copy_for_trials(self._export(mesh), PIPELINE)
+        else:
+            # Added passes must see each mesh.
+            module = (self._exported if pending_passes(self._exported) else self._prepared).clone()
+        move_to(module, mesh)
+        update_options(module, memory_limit=self._room, microbatches=microbatches_on(mesh, module))
+        return module
+
+    def _added_options(self, compiled: ModuleOp, peak_bytes: int) -> dict[str, Any]:
+        """Returns the options that the search has set. A limit is left out if it did nothing."""
+        names = ["zero", "zero_group", "microbatches"]
+        if record_of(compiled).savings or peak_bytes > _TIGHT * self._room:
+            names.append("memory_limit")
+        before = options_of(self._exported).given()
+        after = options_of(compiled).given()
+        return {name: after[name] for name in names if after.get(name) != before.get(name)}
+
+    def _against_limit(self, size: float) -> str:
+        name = "memory_limit" if options_of(self._exported).memory_limit else "its memory"
+        return f"{format_bytes(size)} a device, and {name} is {format_bytes(self._room)}"
+
+
+def _compiled(module: ModuleOp, until: str) -> ModuleOp:
+    run_passes(module, PIPELINE.before(until), pipeline=PIPELINE, known=PassManager.nameable())
+    return module
