@@ -61,7 +61,7 @@ class Started:
         """Has models distributed at their first call with these keywords, or with None not."""
         self._watching.close()
         if options is not None:
-            takeover = Takeover(distribute, {"mesh": Mesh(dp=self.size), **options})
+            takeover = Takeover(distribute, options)
             self._watching.enter_context(takeover.watching())
 
     def stop(self) -> None:

@@ -38,6 +38,9 @@ class Alone:
     def unchecked(self) -> AbstractContextManager[OpenBlock]:
         return nullcontext(OpenBlock())
 
+    def patiently(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
         pass
 

@@ -17,7 +17,7 @@ from shardir.backend.env import Env
 from shardir.comm.connections.control import MAX_TIMEOUT
 from shardir.comm.in_step.blocks import Details, OpenBlock
 from shardir.comm.job.launch import choose_device
-from shardir.comm.job.processes import Processes
+from shardir.comm.job.processes import Processes, job_size
 from shardir.comm.simulation.simulator import Simulator
 from shardir.comm.workers.crew import Crew
 from shardir.comm.workers.workers import Workers
@@ -84,6 +84,10 @@ class World(Protocol):
         The names and details of the blocks inside are compared at the next meeting. Exchanges and
         saves still meet.
         """
+        ...
+
+    def patiently(self) -> AbstractContextManager[None]:
+        """Opens a block whose meetings outlast a short `timeout`, for work that one rank does."""
         ...
 
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
@@ -173,18 +177,29 @@ def connect(
     limit = _checked_timeout(timeout)
     if crews and mesh.size > 1:
         return Workers(crews[0], mesh, choose_device(device, use_local_rank=False), limit)
-    is_launched = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
-    if dist.is_available() and (dist.is_initialized() or is_launched):
+    if _is_in_job():
         return Processes(mesh, choose_device(device, use_local_rank=True), limit)
     world = Simulator(mesh, choose_device(device, use_local_rank=False))
     if mesh.size > 1:
         logger.warning(
-            "shardir: simulating %d ranks in one process on %s; launch with torchrun to run them "
-            "in parallel",
+            "shardir: simulating %d ranks in one process on %s; launch with shardir-run or "
+            "torchrun to run them in parallel",
             mesh.size,
             world.device,
         )
     return world
+
+
+def world_size() -> int:
+    """Returns how many ranks there are to run on: with the workers, in the job, or else 1."""
+    if crews:
+        return crews[0].size
+    return job_size() if _is_in_job() else 1
+
+
+def _is_in_job() -> bool:
+    is_launched = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+    return dist.is_available() and (dist.is_initialized() or is_launched)
 
 
 def _checked_timeout(timeout: object) -> timedelta | None:

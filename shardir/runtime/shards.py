@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -92,6 +92,8 @@ class Shards:
         """Returns the same value in another layout. The shards may be views of these."""
         if layout is self.layout or layout == self.layout:
             return self
+        if layout.mesh.process_axes != self.layout.mesh.process_axes:  # no collective leads there
+            return replace(Shards.cut_from(self.whole(), self.world, layout), name=self.name)
         move = partial(_reshard, self.world, self.tensors, self.layout, layout)
         if self.layout.contains(layout):
             (moved,) = self.world.map(move)
