@@ -31,7 +31,7 @@ from shardir.tools.run_flags import is_one_node, keywords_of, parse_flags
 _PARENT = "SHARDIR_RUN_PARENT"
 """Is set for a process that another `shardir-run` has started, to that one's process id."""
 _RESTARTS = "TORCHELASTIC_RESTART_COUNT"
-_OF_THE_LAUNCHER = re.compile(
+OF_THE_LAUNCHER = re.compile(
     r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_(?!RESTART).*"
 )
 """The variables from which libraries would conclude that the script is one rank of several."""
@@ -75,7 +75,7 @@ def _ranks_on_node(flags: argparse.Namespace) -> int:
 def _start(flags: argparse.Namespace, size: int, node: Node | None) -> Started:
     if not flags.module and not os.path.exists(flags.training_script):
         raise ShardirError(f"cannot open {flags.training_script}: there is no such file")
-    for name in list(filter(_OF_THE_LAUNCHER.fullmatch, os.environ)):
+    for name in list(filter(OF_THE_LAUNCHER.fullmatch, os.environ)):
         del os.environ[name]
     keywords = keywords_of(flags)
     check_keywords(keywords, sum(node.sizes) if node else size)

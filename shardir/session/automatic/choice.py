@@ -6,8 +6,9 @@ from enum import Enum, auto
 import torch
 from torch.nn.parameter import is_lazy as awaits_shapes
 
-from shardir.eager.live.tensor import LiveTensor
+from shardir.eager.live.tensor import LiveTensor, ref_of
 from shardir.frontend.tracing.lazy import is_lazy
+from shardir.interop.private.module_calls import uncompiled
 from shardir.session.automatic.trained import instances_of
 from shardir.session.own_loop.distribution import session_of
 
@@ -18,7 +19,9 @@ LARGE = 100_000_000
 class Verdict(Enum):
     TRAINED = auto()
     FROZEN = auto()
-    """It is distributed for its size, or because `lazy_init` has left it without values."""
+    """It is distributed for its size, or since it is lazy or a copy of a sharded model."""
+    PART = auto()
+    """It belongs to a model that is distributed already."""
     LEAVE = auto()
     """It runs as it is, with all that it calls."""
     LEAVE_THIS_TIME = auto()
@@ -33,26 +36,41 @@ def judge(module: torch.nn.Module, trained: Set[int]) -> Verdict:
     parameters = list(module.parameters())
     if any(map(awaits_shapes, parameters)):  # as those of `nn.LazyLinear` do until its first call
         return Verdict.LEAVE_THIS_TIME
-    are_live = [isinstance(parameter, LiveTensor) for parameter in parameters]
-    if not parameters or any(are_live) or isinstance(module, torch.nn.DataParallel):
-        return Verdict.LEAVE if parameters and all(are_live) else Verdict.LOOK_INSIDE
+    if parameters and all(map(_is_in_a_session, parameters)):
+        return Verdict.PART
+    if not parameters or not _can_be_distributed(module):
+        return Verdict.LOOK_INSIDE
     if any(id(parameter) in trained for parameter in parameters):
         return Verdict.TRAINED
     is_large = sum(parameter.numel() for parameter in parameters) >= LARGE
-    return Verdict.FROZEN if is_large or any(map(is_lazy, parameters)) else Verdict.LEAVE
+    lacks_values = any(is_lazy(own) or isinstance(own, LiveTensor) for own in parameters)
+    return Verdict.FROZEN if is_large or lacks_values else Verdict.LEAVE
 
 
 def model_around(module: torch.nn.Module) -> torch.nn.Module:
-    """Returns the largest Hugging Face model that contains the module, or else the module.
+    """Returns the largest module that contains this one and can be distributed, or else this one.
 
-    Trainers and `generate` call the parts of such a model, but save and load it as a whole.
+    Trainers call the parts of a model, but those should share one mesh, and are saved as a whole.
     """
-    models = (
-        each for each in instances_of(torch.nn.Module) if hasattr(type(each), "save_pretrained")
-    )
-    built = (model for model in models if "_modules" in vars(model))
+    built = (each for each in instances_of(torch.nn.Module) if vars(each).get("_modules"))
     around = [model for model in built if any(part is module for part in model.modules())]
-    untouched = (
-        model for model in around if not any(isinstance(x, LiveTensor) for x in model.parameters())
-    )
-    return max(untouched, key=lambda model: len(list(model.modules())), default=module)
+    return max(filter(_can_be_distributed, around), key=_count_of_modules, default=module)
+
+
+def _can_be_distributed(module: torch.nn.Module) -> bool:
+    parameters = list(module.parameters())
+    if any(_is_in_a_session(own) or awaits_shapes(own) for own in parameters):
+        return False
+    is_on_one_device = len({own.device for own in parameters if not is_lazy(own)}) <= 1
+    parts = module.modules()
+    wrappers = (torch.nn.DataParallel, torch.jit.ScriptModule)
+    has_wrapper = any(isinstance(part, wrappers) for part in parts)
+    return is_on_one_device and not has_wrapper and uncompiled(module) is module
+
+
+def _is_in_a_session(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, LiveTensor) and ref_of(parameter).storage.on_write is not None
+
+
+def _count_of_modules(model: torch.nn.Module) -> int:
+    return len(list(model.modules()))

@@ -17,8 +17,10 @@ from shardir.interop.private.tracing import is_recording
 from shardir.options.definitions import FOR_ANY_MODEL
 from shardir.session.automatic.choice import Verdict, judge, model_around
 from shardir.session.automatic.trained import Trained
-from shardir.session.own_loop.distribution import forget_session, session_of
-from shardir.session.pickling import is_ours
+from shardir.session.own_loop.copies import ForwardOfCopy
+from shardir.session.own_loop.distribution import forget_session, loop_of, session_of
+from shardir.session.own_loop.forward import DistributedForward
+from shardir.session.pickling import is_ours, keep_out_of_pickles
 
 _REPLACED = "_shardir_replaced"
 
@@ -56,21 +58,28 @@ class Takeover:
             return stock(module, *args, **kwargs)
         _inside.is_set = True
         try:
-            verdict = self._verdicts.get(module) or self._decide(module)
-            _inside.is_set = verdict is not Verdict.LOOK_INSIDE
+            # Reading a parametrized weight is a call without arguments.
+            verdict = self._verdicts.get(module) or (
+                self._decide(module) if args or kwargs else None
+            )
+            _inside.is_set = verdict not in (Verdict.LOOK_INSIDE, None)
             return stock(module, *args, **kwargs)
         finally:
             _inside.is_set = False
 
-    def _decide(self, module: torch.nn.Module) -> Verdict:
+    def _decide(self, called: torch.nn.Module) -> Verdict:
+        module = uncompiled(called)
         trained = self._trained.parameter_ids()
-        verdict = judge(uncompiled(module), trained)
-        if verdict in (Verdict.TRAINED, Verdict.FROZEN):
-            model = model_around(uncompiled(module))
+        verdict = judge(module, trained)
+        if verdict in (Verdict.TRAINED, Verdict.FROZEN) and not _is_copy(module):
+            model = model_around(module)
             self._take_over(model, is_trained=judge(model, trained) is Verdict.TRAINED)
             self._verdicts.clear()
-        elif verdict is not Verdict.LEAVE_THIS_TIME:
-            self._verdicts[module] = verdict
+            verdict = judge(module, trained)
+        if verdict is Verdict.PART and not _compile_calls_of(module):
+            verdict = Verdict.LOOK_INSIDE
+        if verdict is not Verdict.LEAVE_THIS_TIME:
+            self._verdicts[called] = verdict
         return verdict
 
     def _take_over(self, model: torch.nn.Module, is_trained: bool) -> None:
@@ -78,8 +87,7 @@ class Takeover:
         options = {name: x for name, x in self.options.items() if is_trained or name in general}
         devices = (parameter.device for parameter in model.parameters() if not is_lazy(parameter))
         before = [dict(vars(module)) for module in model.modules()]
-        # The call may come under autocast or in inference mode, which the state must not inherit.
-        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False):  # the first call may be one of a validation
             self._distribute(model, **{"device": next(devices, None), **options})
         _taken[model] = None
         for module, attributes in zip(model.modules(), before, strict=True):
@@ -112,14 +120,36 @@ def give_back(model: object) -> None:
             attributes.update(replaced)
 
 
+def _is_copy(module: torch.nn.Module) -> bool:
+    """Returns whether it is a deep copy of a distributed model, and so distributes itself."""
+    return isinstance(vars(module).get("forward"), ForwardOfCopy)
+
+
+def _compile_calls_of(part: torch.nn.Module) -> bool:
+    """Has a part of a model that was taken over run as programs. Returns whether it is such."""
+    owners = (model for model in _taken if any(module is part for module in model.modules()))
+    if (loop := loop_of(next(owners, None))) is None:
+        return False
+    if not is_ours(vars(part).get("forward")):
+        before = dict(vars(part))
+        part.forward = DistributedForward(part, loop)
+        keep_out_of_pickles(part)
+        _note_replaced(part, before)
+    return True
+
+
 class _Replaced(dict[str, Any]):
     """A module's own attributes that shardir's have replaced. Pickles leave it out, like those."""
 
 
 def _note_replaced(module: torch.nn.Module, before: Mapping[str, Any]) -> None:
     now = vars(module)
-    if replaced := {name: value for name, value in before.items() if now.get(name) is not value}:
-        now[_REPLACED] = _Replaced(replaced)
+    if replaced := {
+        name: value
+        for name, value in before.items()
+        if now.get(name) is not value and not is_ours(value)
+    }:
+        now[_REPLACED] = _Replaced(replaced | now.get(_REPLACED, {}))
 
 
 def _announcement(model: torch.nn.Module, is_trained: bool, options: Mapping[str, Any]) -> str:

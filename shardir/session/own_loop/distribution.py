@@ -23,7 +23,7 @@ from shardir.support.errors import ShardirError
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
-_sessions: weakref.WeakValueDictionary[int, ModelSession] = weakref.WeakValueDictionary()
+_loops: weakref.WeakValueDictionary[int, Loop] = weakref.WeakValueDictionary()
 """By the model's `id`, since other libraries may wrap its `forward` again. That keeps it alive."""
 
 
@@ -38,9 +38,9 @@ def take_over_model(
     `distribute_copy` distributes a deep copy of the model in the same way.
     """
     model = session.model
-    _sessions[id(model)] = session
     session.programs.start_with(options)
     loop = Loop(session, options, local)
+    _loops[id(model)] = loop
     drop_batch_norm_syncs(model)
     for module in model.modules():
         if module is model:
@@ -60,14 +60,13 @@ def take_over_model(
 
 def session_of(model: object) -> ModelSession | None:
     """Returns the session of a model from `distribute`, or None for any other object."""
-    return _sessions.get(id(model))
+    loop = loop_of(model)
+    return loop and loop.session
 
 
-def forget_session(model: object) -> None:
-    """Frees a model's programs, and lets it be distributed again. Its tensors keep their values."""
-    if session := _sessions.pop(id(model), None):
-        session.sync()
-        session.close()
+def loop_of(model: object) -> Loop | None:
+    """Returns what the calls of a model from `distribute` share, or None for any other object."""
+    return _loops.get(id(model))
 
 
 def checkpointer_of(
@@ -84,6 +83,13 @@ def checkpointer_of(
             "after parallelize, use the step's own save and load"
         )
     return session.checkpointer, session.checkpoint_hooks(optimizers_in(optimizer), trained_only)
+
+
+def forget_session(model: object) -> None:
+    """Frees a model's programs, and lets it be distributed again. Its tensors keep their values."""
+    if loop := _loops.pop(id(model), None):
+        loop.session.sync()
+        loop.session.close()
 
 
 def _saver_of(model: weakref.ref[torch.nn.Module]) -> Any:

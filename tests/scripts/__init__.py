@@ -1,0 +1,1 @@
+"""One-device scripts that never name shardir. Each takes a folder, and leaves its files there."""
