@@ -30,6 +30,7 @@ COMMANDS = {
     "experts": [*TORCHRUN, "benchmarks.experts"],
     "in_step": [*TORCHRUN, "benchmarks.in_step", "tiny", "small"],
     "own_loop": [*TORCHRUN, "benchmarks.own_loop"],
+    "workers": ["benchmarks.workers"],
     "guards": ["benchmarks.guards"],
     "checkpoints": [*TORCHRUN, "benchmarks.checkpoints"],
     "startup": [*TORCHRUN, "benchmarks.startup"],

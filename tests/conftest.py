@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+import shardir
 from tests.sampling import mark_unsampled_as_slow
 
 # Tests neither read nor fill the user's cache. The processes that they start inherit this.
@@ -25,3 +26,10 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     mark_unsampled_as_slow(items)
+
+
+@pytest.fixture
+def two_workers():
+    """Has meshes of two ranks run on this process and a worker."""
+    with shardir.start(2, automatic=False):
+        yield

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -17,10 +18,11 @@ NOT_NUMBERS = ("rng_state.pth", "training_args.bin", "random_states_0.pkl")
 
 
 def alone(script, folder):
-    """Runs a script as `python` would, in a process that the launcher has made for one rank."""
+    """Runs a script as `python` would on one device, in a process that the launcher has made for one rank."""
     for name in list(filter(run.OF_THE_LAUNCHER.fullmatch, os.environ)):
         del os.environ[name]
-    run_script(script, folder)
+    with mock.patch.object(torch.cuda, "device_count", lambda: int(torch.cuda.is_available())):
+        run_script(script, folder)
 
 
 def under_shardir_run(*arguments):
@@ -71,7 +73,7 @@ def test_a_script_leaves_the_same_files(name, flags, tmp_path):
     expected, actual = tmp_path / "expected", tmp_path / "actual"
     expected.mkdir()
     actual.mkdir()
-    on_processes(alone, script, expected, count=1, env={"EMULATED_GPUS": 1})
+    on_processes(alone, script, expected, count=1)
     launch = on_processes(under_shardir_run, "--nproc-per-node=2", *flags, script, actual, count=1)
     print(launch.output)
 

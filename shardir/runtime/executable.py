@@ -21,6 +21,8 @@ from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.module import body_ops, states_of, steps_of
 from shardir.dialects.settings import options_of
 from shardir.interop.autocast import without_autocast
+from shardir.interop.private.adapters import original_name
+from shardir.interop.private.op_schemas import find_op
 from shardir.runtime import on_rank
 from shardir.runtime.anomalies import detecting_anomalies
 from shardir.runtime.draws import drawing, generator_of
@@ -77,6 +79,7 @@ class Executable:
         self.replays = "cudagraphs" in backend
         self.programs: on_rank.Programs = {}
         self._custom_ops = custom_ops_in(module)
+        self._kernels: list[object] = []
         self.build()
 
     @without_autocast()
@@ -86,6 +89,7 @@ class Executable:
 
         def compile_ranks() -> on_rank.Programs:
             world.share_ops(self._custom_ops)
+            self._kernels = _kernels_of(self._custom_ops)
             envs = self._shared_envs
             (modules,) = world.map(partial(on_rank.just, self.module))
             build = partial(on_rank.build, modules, envs, self.backend)
@@ -225,12 +229,18 @@ class Executable:
             arguments[batch:batch] = indices
             return on_rank.Inputs(arguments, {**binding.symbols, **counts})
 
-        world.share_ops(self._custom_ops)
+        self._follow_custom_ops()
         inputs = world.scatter({rank: inputs_of(rank) for rank in world.ranks})
         kept = self._kept(binding, range(self.signature.yielded or len(binding.results)))
         step = partial(on_rank.step, self.programs, self._shared_envs, inputs, live, scalars, kept)
         with self._with_own_generators() if self._is_exact and world.simulated else nullcontext():
             return world.map(step, communicates=True)
+
+    def _follow_custom_ops(self) -> None:
+        """Builds the graphs anew if an op has been defined again, as when a cell is run twice."""
+        if self._kernels != _kernels_of(self._custom_ops):
+            self.build()
+        self.world.share_ops(self._custom_ops)
 
     def _drawing(self) -> AbstractContextManager[None]:
         if not self._draws:
@@ -319,6 +329,10 @@ def custom_ops_in(module: ModuleOp) -> list[str]:
     """Returns the names of the ops that a program calls and that torch does not have itself."""
     targets = {str(op.arg("target")) for op in body_ops(module) if isinstance(op, CallOp)}
     return sorted(target for target in targets if not target.startswith("aten."))
+
+
+def _kernels_of(names: Sequence[str]) -> list[object]:
+    return [find_op(original_name(name)) for name in names]
 
 
 def _has_random_ops(module: ModuleOp) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -54,8 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.description = _DESCRIPTION
     parser.usage = "shardir-run [torchrun's flags] [--mesh=dp=2] [options] train.py [ARGS ...]"
     parser.allow_abbrev = False
-    if parser.get_default("nproc_per_node") == "1":
-        parser.set_defaults(nproc_per_node=None)
+    parser.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"))  # torchrun's is 1
     add = parser.add_argument_group(
         "for the models that are distributed automatically"
     ).add_argument

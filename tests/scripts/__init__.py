@@ -1,1 +1,1 @@
-"""One-device scripts that never name shardir. Each takes a folder, and leaves its files there."""
+"""Scripts for `shardir-run`. Each takes a folder, and leaves its files there. Only `resuming.py` names shardir."""

@@ -91,14 +91,23 @@ def schema_in_ir(overload: Overload) -> Schema:
     )
 
 
-@cache
 def find(namespace: str, name: str, overload: str) -> Overload | None:
-    """Returns the kernel `torch.ops.<namespace>.<name>.<overload>`, or None if there is none."""
+    """Returns the kernel `torch.ops.<namespace>.<name>.<overload>`, or None if there is none.
+
+    A custom op is looked up each time. If it has been defined again, calling the old one crashes.
+    """
+    return (_find_once if namespace == "aten" else _find)(namespace, name, overload)
+
+
+def _find(namespace: str, name: str, overload: str) -> Overload | None:
     library = getattr(torch.ops, namespace, None)
     if type(library) is not type(torch.ops.aten):  # `torch.ops` has other attributes too
         return None
     found = getattr(getattr(library, name, None), overload, None)
     return found if isinstance(found, Overload) and has_kernel(found) else None
+
+
+_find_once = cache(_find)
 
 
 def _overloads(op: AtenOp) -> list[Overload]:

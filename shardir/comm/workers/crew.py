@@ -158,6 +158,11 @@ class Crew:
                 if peers:
                     peers.close()
 
+    @staticmethod
+    def as_rank_0(function: Function[T]) -> T:
+        """Does the script's own share of a command."""
+        return function(0)
+
     @contextmanager
     def _talking(self) -> Generator[None]:
         """Surrounds all use of the channels, and first sends what the workers have yet to hear."""
@@ -193,7 +198,7 @@ class Crew:
     def _without_waiting(self, function: Function[T], number: int | None, mode: Mode) -> T:
         self._post(self._workers, function, mode, number)
         try:
-            return function(0)
+            return self.as_rank_0(function)
         except Exception as error:
             # The workers have most likely failed alike, which must not be raised a second time.
             self._post(self._workers, serving.nothing, Mode.ANSWERS)
@@ -231,10 +236,10 @@ class Crew:
     def _call_here(self, function: Function[Any]) -> tuple[Reply, Exception | None]:
         peers = self._peers
         if peers is None:
-            return Reply(function(0)), None
+            return Reply(self.as_rank_0(function)), None
         peers.links.activity.reset()
         try:
-            value = function(0)
+            value = self.as_rank_0(function)
             peers.flush()
         except Exception as error:
             failure = Failure.of(error)

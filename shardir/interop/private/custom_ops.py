@@ -7,17 +7,21 @@ those that a `torch.library.Library` gets.
 
 import importlib
 import inspect
+import io
 import pickle
 import re
 import sys
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from functools import cache, wraps
+from operator import attrgetter
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
-from torch._library.custom_ops import OPDEFS
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._ops import OpOverloadPacket
 
 from shardir.interop.private.adapters import original_name
 from shardir.interop.private.op_schemas import OpOverload, find_op
@@ -34,14 +38,37 @@ _installed: dict[str, dict[str, Callable[..., Any]]] = {}
 _libraries: dict[str, tuple[str, torch.library.Library]] = {}
 
 
+class _ScriptOp(NamedTuple):
+    schema: str
+    tags: list[str]
+    kernels: bytes
+
+
 class _Definition(NamedTuple):
     path: list[str]
     modules: list[str]
     shared_objects: list[str]
-    schema: str
-    tags: list[str]
-    kernels: bytes
-    """Those that the script defines, pickled apart, since they may need `path`."""
+    script_ops: list[_ScriptOp]
+
+
+class _KernelPickler(cloudpickle.Pickler):
+    """Also pickles ops, and such odd modules as `torch.ops`, by their names."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
+            return importlib.import_module, (obj.__name__,)
+        if isinstance(obj, CustomOpDef | OpOverload | OpOverloadPacket):
+            return _OpByName, (str(obj._opoverload if isinstance(obj, CustomOpDef) else obj),)
+        return super().reducer_override(obj)
+
+
+class _OpByName(NamedTuple):
+    """Calls an op that may not have been defined yet when this is unpickled."""
+
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return attrgetter(self.name)(torch.ops)(*args, **kwargs)
 
 
 @contextmanager
@@ -69,18 +96,17 @@ def definition_of(name: str) -> bytes:
     op: Any = find_op(original_name(name))
     if op is None:
         raise ShardirError(f"the op {name} is not registered; import the library that defines it")
-    kernels = {key: fn for key, fn in _kernels_of(op).items() if _is_the_scripts(fn)}
-    if not kernels:
+    if not _script_kernels(op.name()):
         return _definition_in_library(op)
-    try:
-        pickled = cloudpickle.dumps(kernels)
-    except Exception as error:
-        raise ShardirError(
-            f"the workers need the op {name}, but its kernel cannot be pickled ({error}); define "
-            "it in a module that the script imports"
-        ) from error
-    tags = [tag.name for tag in op.tags]
-    return pickle.dumps(_Definition(sys.path, [], [], str(op._schema), tags, pickled))
+    found = {op.name(): _script_op(op.name())}
+    waiting = [op.name()]
+    while waiting:  # a kernel may call other ops of the script's, whose names it then holds
+        pickled = found[waiting.pop()].kernels
+        others = (other for other in (*OPDEFS, *_recorded) if _short(other).encode() in pickled)
+        for other in filter(_script_kernels, [other for other in others if other not in found]):
+            found[other] = _script_op(other)
+            waiting.append(other)
+    return pickle.dumps(_Definition(sys.path, [], [], list(found.values())))
 
 
 def install(name: str, definition: bytes) -> None:
@@ -89,9 +115,9 @@ def install(name: str, definition: bytes) -> None:
     sys.path[:] = dict.fromkeys([*own.path, *sys.path])
     for module in own.modules:
         importlib.import_module(module)
-    if own.kernels:
-        _define(own)
-    elif find_op(original_name(name)) is None:
+    for script_op in own.script_ops:
+        _define(script_op)
+    if find_op(original_name(name)) is None:
         for path in own.shared_objects:
             torch.ops.load_library(path)
     if find_op(original_name(name)) is None:
@@ -101,9 +127,33 @@ def install(name: str, definition: bytes) -> None:
         )
 
 
-def _kernels_of(op: OpOverload) -> dict[str, Callable[..., Any]]:
-    kernels = dict(_recorded.get(op.name(), {}))
-    if definition := OPDEFS.get(op.name()):
+def _short(name: str) -> str:
+    """Returns "scan" for "mylib::scan.out"."""
+    return name.partition("::")[2].partition(".")[0]
+
+
+def _script_op(name: str) -> _ScriptOp:
+    op: Any = find_op(name.replace("::", "."))
+    file = io.BytesIO()
+    try:
+        _KernelPickler(file).dump(_script_kernels(name))
+    except Exception as error:
+        raise ShardirError(
+            f"the workers need the op {name}, but its kernel cannot be pickled ({error}); define "
+            "it in a module that the script imports"
+        ) from error
+    return _ScriptOp(str(op._schema), [tag.name for tag in op.tags], file.getvalue())
+
+
+def _script_kernels(name: str) -> dict[str, Callable[..., Any]]:
+    """Returns an op's kernels that the script defines, unless the op has gone with its library."""
+    kernels = _kernels_of(name) if find_op(name.replace("::", ".")) else {}
+    return {key: kernel for key, kernel in kernels.items() if _is_the_scripts(kernel)}
+
+
+def _kernels_of(name: str) -> dict[str, Callable[..., Any]]:
+    kernels = dict(_recorded.get(name, {}))
+    if definition := OPDEFS.get(name):
         for device, wrapper in definition._backend_fns.items():
             key = _KEYS.get(device) or _C._dispatch_key_for_device(device)
             is_off = device in definition._disabled_kernel
@@ -125,7 +175,7 @@ def _is_the_scripts(kernel: object) -> bool:
 @cache
 def _definition_in_library(op: OpOverload) -> bytes:
     files = set(_REGISTERED_AT.findall(_C._dispatch_dump(op.name())))
-    names = {kernel.__module__ for kernel in _kernels_of(op).values()} | {op.namespace}
+    names = {kernel.__module__ for kernel in _kernels_of(op.name()).values()} | {op.namespace}
     modules = [
         name
         for name, module in list(sys.modules.items())
@@ -133,10 +183,10 @@ def _definition_in_library(op: OpOverload) -> bytes:
         and (name in names or inspect.getattr_static(module, "__file__", None) in files)
     ]
     shared_objects = sorted(torch.ops.loaded_libraries)
-    return pickle.dumps(_Definition(list(sys.path), modules, shared_objects, "", [], b""))
+    return pickle.dumps(_Definition(list(sys.path), modules, shared_objects, []))
 
 
-def _define(definition: _Definition) -> None:
+def _define(definition: _ScriptOp) -> None:
     """Registers an op once. Compiled graphs hold it, so new kernels only take the old ones' place."""
     name = definition.schema.partition("(")[0]
     namespace, _, signature = definition.schema.partition("::")
