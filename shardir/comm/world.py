@@ -125,7 +125,8 @@ class World(Protocol):
         """Calls a function for each of `ranks`. Returns each position of its results, by rank.
 
         The results stay with their ranks. Unless it `communicates`, nothing waits for the workers,
-        and the function must change nothing in place.
+        and the function must change nothing in place. If it communicates, a result that is a tuple comes
+        back with the worker's reply, so that looking it up costs nothing.
         """
         ...
 

@@ -140,12 +140,7 @@ class Executable:
         with self._drawing(), self._running():
             *results, flags, resume = self._start(leaves, (), binding, cut)
             outputs = self._collect(results, binding)
-            by_rank = (
-                self.world.run(partial(on_rank.item, flags))
-                if self.world.remote
-                else flags.values()
-            )
-        return outputs, [any(own) for own in zip(*by_rank, strict=True)], resume
+        return outputs, [any(own) for own in zip(*flags.values(), strict=True)], resume
 
     def resume(self, paused: Resume, seeds: Mapping[int, Shards], binding: Binding) -> list[Shards]:
         """Runs the rest of a program with the outputs' gradients, and returns its results."""

@@ -93,7 +93,7 @@ def step(
     if not isinstance(results, Paused):
         return _with_own_memory(results, kept, env.device, rank)
     outputs = _with_own_memory(results.outputs, kept, env.device, rank)
-    return [*outputs, results.are_read, results.resume]
+    return [*outputs, tuple(results.are_read), results.resume]
 
 
 def resume(
@@ -110,10 +110,6 @@ def resume(
 
 def has_written(envs: Envs, rank: int) -> bool:
     return envs[rank].has_written
-
-
-def item(values: Mapping[int, Any], rank: int) -> Any:
-    return values[rank]
 
 
 def copy_states(

@@ -15,6 +15,7 @@ from shardir.backend.collectives.transfers import reshard
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Layout
 from shardir.interop.transfers import sent_to
+from shardir.support.caches import shape_cache
 
 ByRank = Mapping[int, torch.Tensor]
 
@@ -145,6 +146,20 @@ def update_all(
     targets[0].world.for_each(partial(_update, method, pairs))
 
 
+def narrow_all(sources: Sequence[Shards], layouts: Sequence[Layout]) -> list[Shards]:
+    """Returns each source of one world in another layout, contiguous.
+
+    It is quickest, and does not communicate, if each rank can cut the new shards from its own.
+    """
+    pairs = list(zip(sources, layouts, strict=True))
+    if not pairs or not all(_can_cut(source.layout, layout) for source, layout in pairs):
+        return [source.resharded(layout).contiguous() for source, layout in pairs]
+    world = sources[0].world
+    moves = [(source.tensors, source.layout, layout) for source, layout in pairs]
+    narrowed = zip(pairs, world.map(partial(_reshard_each, world, moves)), strict=True)
+    return [Shards(world, layout, tensors, source.name) for (source, layout), tensors in narrowed]
+
+
 def for_all_ranks(whole: torch.Tensor, world: World) -> torch.Tensor:
     """Returns a tensor from which every rank is to take a part, where it reaches them fastest."""
     if not world.remote or whole.layout != torch.strided or 0 in whole.stride():
@@ -155,6 +170,11 @@ def for_all_ranks(whole: torch.Tensor, world: World) -> torch.Tensor:
 def dense(shards: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Returns one rank's results as `Shards` need them."""
     return [shard.contiguous() for shard in shards]
+
+
+@shape_cache
+def _can_cut(source: Layout, target: Layout) -> bool:
+    return source.mesh.process_axes == target.mesh.process_axes and source.contains(target)
 
 
 def _cut(world: World, whole: torch.Tensor, layout: Layout, rank: int) -> list[torch.Tensor]:
@@ -169,6 +189,12 @@ def _reshard(
     world: World, tensors: ByRank, source: Layout, target: Layout, rank: int
 ) -> list[torch.Tensor]:
     return [reshard(tensors[rank], source, target, world.comm(rank))]
+
+
+def _reshard_each(
+    world: World, moves: Iterable[tuple[ByRank, Layout, Layout]], rank: int
+) -> list[torch.Tensor]:
+    return dense(_reshard(world, *move, rank)[0] for move in moves)
 
 
 def _apply(

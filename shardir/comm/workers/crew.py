@@ -34,6 +34,10 @@ Function = Callable[[int], T]
 
 DEFAULT_TIMEOUT = torch.distributed.default_pg_timeout.total_seconds()
 
+_BURST_SECONDS = 50e-6
+_SMALL_BYTES = 1024
+"""A command below this size names few tensors, and so is little work."""
+
 
 class Crew:
     """The script, which is rank 0, and its workers. All of the script's worlds share one.
@@ -55,6 +59,7 @@ class Crew:
         self._address = address
         self._lock = threading.RLock()
         self._numbers = count()
+        self._flushed_at = 0.0
         self._peers: Peers | None = None
         self._settings: Settings | None = None
         self._ops: dict[str, bytes] = {}
@@ -65,6 +70,10 @@ class Crew:
     @property
     def is_running(self) -> bool:
         return self._roster.end is None and self._roster.is_ours
+
+    @property
+    def has_ended(self) -> bool:
+        return self._roster.end is not None
 
     @property
     def is_connected(self) -> bool:
@@ -98,16 +107,22 @@ class Crew:
         """Calls a function on all ranks. Returns a handle for each position of its results."""
         with self._talking():
             number = next(self._numbers)
+            replies = {}
             try:
                 if mode == Mode.COMMUNICATES:
-                    own = self._together(function, number, timeout)[0].value
+                    replies = self._together(function, number, timeout)
+                    own = replies.pop(0).value
                 else:
                     own = self._without_waiting(function, number, mode)
             except Exception:
                 if self.is_running:  # the workers that have not failed hold results
                     self._post(self._workers, partial(serving.drop_results, number), Mode.READS)
                 raise
-            return [Spread(self, (number, index), item) for index, item in enumerate(own)]
+            results = [Spread(self, (number, index), item) for index, item in enumerate(own)]
+            for rank, reply in replies.items():
+                for index, item in reply.value.items():
+                    results[index].known[rank] = item
+            return results
 
     def for_each(self, function: Function[object]) -> None:
         """Calls a function that writes in place on all ranks."""
@@ -304,8 +319,10 @@ class Crew:
         with self._losing_on_error():
             for worker in workers:
                 worker.channel.queue(message)
-                if tensors or not queue:
+            if tensors or mode >= Mode.ANSWERS or not (queue or self._may_wait(message)):
+                for worker in workers:
                     worker.channel.flush()
+                self._flushed_at = time.monotonic()
             for tensor in tensors:
                 group = self.connect().everyone
                 if is_broadcast:
@@ -313,6 +330,11 @@ class Crew:
                 else:
                     group.send(tensor, workers[0].rank)
                     group.flush()
+
+    def _may_wait(self, message: bytes) -> bool:
+        """Returns whether a command can go out with the next. Each send costs time for each worker."""
+        is_in_burst = time.monotonic() - self._flushed_at < _BURST_SECONDS * len(self._workers)
+        return is_in_burst and len(message) < _SMALL_BYTES
 
     def _replies(self, timeout: float = DEFAULT_TIMEOUT) -> dict[int, Reply]:
         deadline = time.monotonic() + timeout

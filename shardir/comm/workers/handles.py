@@ -65,7 +65,8 @@ class Spread(Handle, Mapping[int, T]):
         self.crew.dropped.append(self.key)
 
     def on_worker(self) -> Recipe:
-        self.crew.require_running()
+        if self.crew.has_ended:  # the next crew's workers know nothing of it
+            self.crew.require_running()
         return held.by_rank, (self.key,)
 
 

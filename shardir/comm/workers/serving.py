@@ -95,7 +95,7 @@ def _call(command: Command) -> Any:
     if command.number is None:
         return results
     held.values.update(((command.number, index), item) for index, item in enumerate(results))
-    return None
+    return {index: item for index, item in enumerate(results) if type(item) is tuple}
 
 
 def _collectives(failure: Failure | None) -> int:

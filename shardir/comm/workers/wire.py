@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from enum import IntEnum
 from functools import lru_cache
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -42,7 +43,7 @@ class Command(NamedTuple):
     mode: int
     function: bytes
     number: int | None = None
-    """With it, the worker keeps the function's results under this number, and sends none back."""
+    """With it, the worker keeps the function's results under this number."""
     attachments: Sequence[tuple[Sequence[int], torch.dtype]] = ()
     """The shapes and dtypes of the tensors that follow from GPU to GPU."""
     is_broadcast: bool = False
@@ -81,6 +82,13 @@ class CommandPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Handle):
             return obj.on_worker()
+        if isinstance(obj, type | FunctionType):  # cloudpickle takes long to find that it is ours
+            is_ours = str(obj.__module__).startswith("shardir.") and "<" not in obj.__qualname__
+            return NotImplemented if is_ours else super().reducer_override(obj)
+        if isinstance(obj, tuple):
+            return NotImplemented
+        if isinstance(obj, MethodType):
+            return getattr, (obj.__self__, obj.__name__)
         if isinstance(obj, Layout):
             return _load_layout, (_dump_layout(obj),)
         if isinstance(obj, torch.Tensor):
@@ -91,7 +99,7 @@ class CommandPickler(cloudpickle.Pickler):
             return held.own_gpu, ()
         if isinstance(obj, ModuleOp):
             return rebuilt, (flattened(obj),)
-        return super().reducer_override(obj)
+        return NotImplemented
 
     def _tensor(self, tensor: torch.Tensor) -> Recipe:
         if tensor.is_meta:

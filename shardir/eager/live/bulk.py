@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain, islice
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,7 +18,7 @@ from shardir.dialects.dist.types import tensor_type
 from shardir.frontend.importer.core import dtype_name
 from shardir.passes.manager import PassManager
 from shardir.passes.order import FOR_RESHARDS
-from shardir.runtime.shards import Shards
+from shardir.runtime.shards import Shards, update_all
 from shardir.runtime.stateless import StatelessProgram
 
 MAX_BYTES = 1 << 28
@@ -36,17 +37,31 @@ def reshard_all(
 
     A caller that lets go of each result never holds them all. `about` names the work in errors.
     """
+    return chain.from_iterable(_runs(sources, layouts, about))
+
+
+def copy_all(targets: Sequence[Shards], sources: Sequence[Shards], about: str) -> None:
+    """Overwrites each target with its source, which may lie otherwise. Collective."""
+    left = iter(targets)
+    for values in _runs(sources, [target.layout for target in targets], about):
+        update_all("copy_", list(islice(left, len(values))), values)
+        del values  # or it would stay alive during the next run
+
+
+def _runs(
+    sources: Sequence[Shards], layouts: Sequence[Layout], about: str
+) -> Iterator[list[Shards]]:
     run: list[tuple[Shards, Layout]] = []
     run_bytes = 0
     for source, layout in zip(sources, layouts, strict=True):
         own_bytes = layout.largest_shard * source.dtype.itemsize
         if run and run_bytes + own_bytes > MAX_BYTES:
-            yield from _run(run, about)
+            yield _run(run, about)
             run = []
             run_bytes = 0
         run.append((source, layout))
         run_bytes += own_bytes
-    yield from _run(run, about)
+    yield _run(run, about)
 
 
 def _run(pairs: Sequence[tuple[Shards, Layout]], about: str) -> list[Shards]:

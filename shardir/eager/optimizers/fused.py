@@ -34,20 +34,23 @@ def fused_update(
     def slots(name: str) -> list[ByRank]:
         return [bindings.tensors_of(f"{name}.{slot}") for slot in group.slots]
 
+    def stage(name: str) -> Layout | None:
+        return parts[name].layout if parts[name].layout.at else None
+
     rows = [
-        (parts[name].layout, [gradients[name].tensors, parts[name].tensors, *slots(name)])
+        (stage(name), [gradients[name].tensors, parts[name].tensors, *slots(name)])
         for name in names
     ]
     bindings.world.for_each(partial(_update, kernel, rows, options))
 
 
 def _update(
-    kernel: Any, rows: Sequence[tuple[Layout, Sequence[ByRank]]], options: Any, rank: int
+    kernel: Any, rows: Sequence[tuple[Layout | None, Sequence[ByRank]]], options: Any, rank: int
 ) -> None:
-    """Each row has a parameter's layout, and then its gradient, itself and its slots."""
+    """Each row has a parameter's layout if only one stage holds it, then its gradient, itself and its slots."""
     by_dtype: defaultdict[torch.dtype, list[list[torch.Tensor]]] = defaultdict(list)
     for layout, row in rows:
-        if not layout.at or layout.holds(layout.mesh.coords(rank)):
+        if layout is None or layout.holds(layout.mesh.coords(rank)):
             by_dtype[row[1][rank].dtype].append([tensors[rank] for tensors in row])
     for own in by_dtype.values():
         kernel(*zip(*own, strict=True), **options)

@@ -6,10 +6,10 @@ That is the master weight if there is one, and under ZeRO only this rank's part.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardir.eager.live.bulk import reshard_all
+from shardir.eager.live.bulk import copy_all
 from shardir.eager.live.storage import Storage
 from shardir.eager.state.bindings import Bindings
-from shardir.runtime.shards import Shards
+from shardir.runtime.shards import Shards, narrow_all
 
 
 class _Narrowed(NamedTuple):
@@ -28,18 +28,18 @@ class UpdateParts:
     """
 
     def __init__(self, bindings: Bindings, names: Iterable[str]) -> None:
-        self.shards: dict[str, Shards] = {}
         self._narrowed: list[_Narrowed] = []
-        for name in names:
-            storage = bindings.storage(name)
-            assert storage, "the state has just been synced"
-            best = storage.best
-            layout = bindings.state.update_layout(name)
-            part = best if best.layout == layout else best.resharded(layout).contiguous()
-            self.shards[name] = part
-            if part is not best or len(storage.copies) > 1:
+        storages = {name: bindings.storage(name) for name in names}
+        layouts = {name: bindings.state.update_layout(name) for name in storages}
+        bests = {name: storage.best for name, storage in storages.items() if storage}
+        assert len(bests) == len(storages), "the state has just been synced"
+        cut = [name for name, best in bests.items() if best.layout != layouts[name]]
+        parts = narrow_all([bests[name] for name in cut], [layouts[name] for name in cut])
+        self.shards = bests | dict(zip(cut, parts, strict=True))
+        for name, storage in storages.items():
+            if storage and (self.shards[name] is not bests[name] or len(storage.copies) > 1):
                 self._narrowed.append(_Narrowed(storage, storage.copies, storage.version))
-                storage.copies = (part,)
+                storage.copies = (self.shards[name],)
 
     def publish(self) -> None:
         """Gathers the written parts, in buckets, into the copies that programs read. Collective."""
@@ -54,7 +54,4 @@ class UpdateParts:
                 if copy is not part:
                     sources.append(part.cast(copy.dtype))
                     targets.append(copy)
-        layouts = [target.layout for target in targets]
-        gathered = reshard_all(sources, layouts, "the gather of updated parameters")
-        for target, value in zip(targets, gathered, strict=True):
-            target.copy_(value)
+        copy_all(targets, sources, "the gather of updated parameters")
