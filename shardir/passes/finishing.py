@@ -34,7 +34,7 @@ def part_to_run_as_written(pipeline: Pipeline, module: ModuleOp) -> Pipeline:
     """
     if _has(module, ReshardOp) or pending_passes(module):
         return finishing_part(pipeline)
-    return pipeline.only("inline", "unfold-stacks", "verify-sharding")
+    return pipeline.only("inline", "verify-sharding", "declare-twins")
 
 
 def _is_lowered_by_hand(module: ModuleOp) -> bool:

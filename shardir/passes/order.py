@@ -33,6 +33,7 @@ from shardir.passes.training.group_zero import GroupZero
 from shardir.passes.training.keep_unreduced import KeepUnreduced
 from shardir.passes.training.master_weights import MasterWeights
 from shardir.passes.training.recompute import Recompute
+from shardir.passes.unfolding.declare_twins import DeclareTwins
 from shardir.passes.unfolding.unfold_stacks import UnfoldStacks
 from shardir.passes.verify_sharding import VerifySharding, check_layouts, check_lowered
 
@@ -68,6 +69,7 @@ PIPELINE = Pipeline(
         UnfoldStacks(),  # before overlap, whose buckets may span small layers
         Overlap(),
         VerifySharding(),
+        DeclareTwins(),  # last, since it is all that takes longer with more layers
     )
 )
 """Takes an exported program to one program for all ranks."""

@@ -52,9 +52,9 @@ def state_ops(block: Block, callees: dict[str, FuncOp]) -> Iterator[tuple[Operat
     """
     inside: dict[str, list[tuple[Operation, str]]] = {}
     for op in block.ops:
-        if (state := state_of(op)) is not None:
+        if "state" in op.attributes and (state := state_of(op)) is not None:
             yield op, state
-        elif isinstance(op, CallOp) and (name := op.callee.string_value()) in callees:
+        elif type(op) is CallOp and (name := op.callee.string_value()) in callees:
             if name not in inside:
                 inside[name] = list(state_ops(callees[name].body.block, {}))
             rename = renaming_for(op, callees[name]).name

@@ -21,7 +21,7 @@ def is_within(name: str, block: str) -> bool:
 def state_of(op: Operation) -> str | None:
     """Returns the state that an op names, as a load, a store and a gradient's marker do."""
     attr = op.attributes.get(_STATE)
-    return attr.root_reference.data if isinstance(attr, SymbolRefAttr) else None
+    return attr.root_reference.data if type(attr) is SymbolRefAttr else None
 
 
 class Renaming:

@@ -28,7 +28,6 @@ from shardir.dialects.blocks.stacks import (
     stacks_of,
 )
 from shardir.dialects.calls import SeedOp, YieldOp
-from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.module import functions_of, states_of
 
@@ -184,9 +183,10 @@ def twins_of(stacks: Mapping[str, StackOp], name: str) -> list[str]:
 
 
 def state_counts(module: ModuleOp) -> dict[str, int]:
-    """Returns how many of the model's states each declared one stands for."""
-    stacks = {} if record_of(module).placed else stacks_of(module)  # by then all are declared
-    return {name: len(twins_of(stacks, name)) for name in states_of(module)}
+    """Returns how many states each declaration stands for: itself, and its undeclared twins."""
+    stacks = stacks_of(module)
+    states = states_of(module)
+    return {name: 1 + sum(twin not in states for twin in twins_of(stacks, name)) for name in states}
 
 
 def state_accesses(module: ModuleOp) -> Iterator[tuple[Operation, str]]:

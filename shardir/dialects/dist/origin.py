@@ -43,6 +43,8 @@ class OriginAttr(Data[Origin]):
     """An `Origin` as an attribute, which an op keeps under the name `origin`.
 
     #dist.origin<backward "model.layers.0.mlp" "modeling_llama.py":184>
+
+    The position may also be an MLIR location, or an alias of one, such as `#loc3`.
     """
 
     name = "dist.origin"
@@ -54,11 +56,16 @@ class OriginAttr(Data[Origin]):
             if phase is None:
                 parser.raise_error("expected a phase: forward, backward or update")
             module = parser.parse_optional_str_literal() or ""
-            file = parser.parse_optional_str_literal()
-            if file is None:
-                return Origin(phase, module)
-            parser.parse_punctuation(":")
-            return Origin(phase, module, file, parser.parse_integer())
+            if (file := parser.parse_optional_str_literal()) is not None:
+                parser.parse_punctuation(":")
+                return Origin(phase, module, file, parser.parse_integer())
+            match parser.parse_optional_attribute():
+                case None:
+                    return Origin(phase, module)
+                case FileLineColLoc() as at:
+                    return Origin(phase, module, at.filename.data, at.line.data)
+                case _:
+                    parser.raise_error('expected a position, such as "model.py":12')
 
     def print_parameter(self, printer: Printer) -> None:
         phase, module, file, line = self.data
@@ -67,7 +74,9 @@ class OriginAttr(Data[Origin]):
             if module or file:
                 printer.print_string(" ")
                 printer.print_string_literal(module)
-            if file:
+            if alias := getattr(printer, "positions", {}).get((file, line)):
+                printer.print_string(f" {alias}")
+            elif file:
                 printer.print_string(" ")
                 printer.print_string_literal(file)
                 printer.print_string(f":{line}")

@@ -1,6 +1,7 @@
 """Prints a module as text."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from io import StringIO
 
@@ -8,6 +9,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.printer import Printer
 
 from shardir.dialects.attributes import print_attrs
+from shardir.dialects.dist.origin import origin_of
 
 _PLAIN = re.compile(r"[ !#-\[\]-~]*")
 """Matches a string that needs no escapes: printable ASCII, with no quote and no backslash."""
@@ -21,6 +23,8 @@ def print_module(
     `names` has the names of its values, which are otherwise numbered in order.
     """
     writer = _Writer(generic, names or {})
+    if not generic and not names:  # other tools keep an origin as text, and dumps are compared
+        writer.declare_positions(module)
     writer.print_op(module)
     return writer.text.getvalue() + "\n"
 
@@ -32,11 +36,23 @@ class _Writer(Printer):
         self.names = names
         self.text = StringIO()
         super().__init__(self.text, print_generic_format=generic)
+        self.positions: dict[tuple[str, int], str] = {}
+        """The alias of each file and line that has one. `OriginAttr` prints those."""
         self.formatted: dict[int, tuple[Attribute, str]] = {}
         """The text of each attribute, by its id.
 
         The attribute is kept alive, so that no other can take the id.
         """
+
+    def declare_positions(self, module: Operation) -> None:
+        """Prints an alias for each source position that several ops share."""
+        origins = map(origin_of, module.walk())
+        counts = Counter((origin.file, origin.line) for origin in origins if origin.file)
+        for file, line in sorted(position for position, count in counts.items() if count > 1):
+            alias = self.positions[file, line] = f"#loc{len(self.positions)}"
+            self.print_string(f"{alias} = loc(")
+            self.print_string_literal(file)
+            self.print_string(f":{line}:0)\n")
 
     def print_string(self, text: str, *, indent: int | None = None) -> None:
         self.stream.write(text)

@@ -4,7 +4,6 @@ from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
-from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.exchange import ExchangeOp
@@ -30,9 +29,9 @@ class Estimate:
     """
 
     def __init__(self, module: ModuleOp, cluster: Cluster) -> None:
-        self.programs = RankPrograms(module)
-        self.module = self.programs.module if stacks_of(module) else module
+        self.module = module
         self.cluster = cluster
+        self.programs = RankPrograms(module)
 
     @cached_property
     def memories(self) -> list[RankMemory]:

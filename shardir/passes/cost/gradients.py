@@ -8,7 +8,7 @@ from xdsl.ir import Block, BlockArgument, OpResult, SSAValue
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist import collectives as ops
-from shardir.dialects.module import return_of
+from shardir.dialects.module import body_ops, return_of
 from shardir.dialects.optim import FusedUpdateOp
 from shardir.passes.cost.programs import LocalProgram
 
@@ -19,7 +19,7 @@ def gradient_values(program: LocalProgram) -> set[SSAValue]:
     They are the optimizer's gradients, and the values that those are views, sums, casts or reshards
     of, in any function.
     """
-    updates = (op for op in program.entry.body.block.ops if isinstance(op, FusedUpdateOp))
+    updates = (op for op in body_ops(program.module) if isinstance(op, FusedUpdateOp))
     pending = [gradient for op in updates for _, gradient, *_ in op.rows]
     results = return_of(program.entry).operands
     positions = convention_of(program.module).gradient_positions(len(results))

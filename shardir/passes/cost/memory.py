@@ -11,6 +11,7 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.blocks.repetition import state_counts
 from shardir.dialects.convention import ADAM_MOMENTS, convention_of
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
@@ -93,8 +94,9 @@ class RankMemory:
     def _held(self) -> list[int]:
         """Returns the bytes that stay throughout the step: state, inputs and computed constants."""
         held = [0] * len(KINDS)
-        for state in states_of(self.program.module).values():
-            held[_ROLES.get(state.role, OPTIMIZER)] += state.tensor.bytes
+        counts = state_counts(self.program.module)
+        for name, state in states_of(self.program.module).items():
+            held[_ROLES.get(state.role, OPTIMIZER)] += state.tensor.bytes * counts[name]
         constants = (value for op in self.constants for value in op.results)
         read = {
             _base(value)
@@ -195,10 +197,12 @@ def moments_outside(module: ModuleOp, coords: Coords) -> int:
     states = states_of(module)
     moments = ADAM_MOMENTS + convention_of(module).more_moments
     total = 0
-    for _, dtype, layout in (states[name].tensor for name in convention_of(module).gradients):
+    counts = state_counts(module)
+    for name in filter(states.__contains__, convention_of(module).gradients):
+        _, dtype, layout = states[name].tensor
         if layout and layout.holds(coords):
             elements = zero_layout(layout, zero_axes(module)).largest_shard
-            total += moments * max(ITEM_SIZES[dtype], 4) * elements
+            total += moments * max(ITEM_SIZES[dtype], 4) * elements * counts[name]
     return total
 
 

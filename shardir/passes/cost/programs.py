@@ -14,8 +14,6 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.blocks.repetition import Repetition
-from shardir.dialects.blocks.stacks import stacks_of
-from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
@@ -32,7 +30,7 @@ from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import localized
 from shardir.passes.resharding.lower_reshard import LowerReshard
-from shardir.passes.unfolding.unrolling import declare_twins, unfold_stacks
+from shardir.passes.unfolding.loop_calls import loops_to_calls
 
 
 class LocalProgram:
@@ -44,7 +42,9 @@ class LocalProgram:
         largest = {symbol.name: _largest(symbol) for symbol in symbols_of(module)}
         self.module = localized(module, mesh_of(module).rank_at(coords), largest, startup=False)
         run_passes(self.module, [Fuse()])
-        unfold_stacks(self.module)
+        # Memory peaks at an end of a loop, and only plain ops show what is in flight from the turn
+        # before.
+        loops_to_calls(self.module, plain_turns=2)
         self.functions = functions_of(self.module)
         self.entry = _costed_function(self.module)
 
@@ -56,12 +56,9 @@ class RankPrograms:
     """A program for all ranks, the ranks that stand for all, and their own programs."""
 
     def __init__(self, module: ModuleOp) -> None:
-        lacks_twins = stacks_of(module) and not record_of(module).placed
-        if lacks_twins or any(isinstance(op, ReshardOp) for op in body_ops(module)):
+        if any(isinstance(op, ReshardOp) for op in body_ops(module)):
             module = module.clone()
             run_passes(module, [LowerReshard()])
-        for stack in stacks_of(module).values():
-            declare_twins(module, stack, range(stack.count))
         self.module = module
         self.entry = _costed_function(module)
         self.ranks = representatives(module)

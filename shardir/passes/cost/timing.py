@@ -9,17 +9,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.annotations import MICROBATCH
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.blocks.calls import is_block_call
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import layout_of, tensor_of
+from shardir.dialects.module import return_of
 from shardir.dialects.optim import FusedUpdateOp
 from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import collective_cost, exchange_cost, reshard_seconds
@@ -128,6 +131,9 @@ class _RankSimulation:
         self.spans: list[StageSpan] = []
         self._seen = Counter[Hashable]()
         self._started: dict[object, _Rendezvous] = {}
+        """The transfer of each op that sends, and of each value that it has in flight."""
+        self._timed_ops = cache(self._time_ops)
+        self._transfer_seconds = cache(partial(transfer_seconds, cluster=cluster))
         self._callees: dict[FuncOp, Clock] = {}
 
     def run(self, function: FuncOp, clock: Clock, ends: list[float]) -> Iterator[bool]:
@@ -135,20 +141,36 @@ class _RankSimulation:
 
         It yields while it waits for a rank that has not got that far.
         """
-        for op in function.body.block.ops:
-            if op not in self.memory.constants:
-                clock.work(self._seconds(op))
-            if isinstance(op, CallOp):
+        for op, seconds, only_computes in self._timed_ops(function):
+            clock.work(seconds)
+            if only_computes:
+                ends.append(clock.now)
+                continue
+            if is_block_call(op):
+                yield from self._run_layer(op, clock)
+            elif isinstance(op, CallOp):
                 self._call(op, clock)
             elif sends(op) or isinstance(op, ops.RecvOp):
                 assert isinstance(op, ops.CommunicationOp | ExchangeOp)
-                self._started[op] = self._start(op, clock)
+                self._started |= dict.fromkeys((op, *op.results), self._start(op, clock))
             if transfer := self._awaited(op):
                 while len(transfer.done) < transfer.senders:
                     yield True
                 clock.now = max(clock.now, *transfer.began)
                 clock.stall(max(transfer.done))
             ends.append(clock.now)
+
+    def _time_ops(self, function: FuncOp) -> list[tuple[Operation, float, bool]]:
+        """Returns each op with its own time, and whether it neither calls, sends nor waits."""
+        others = CallOp | ops.CommunicationOp | ops.WaitOp | ExchangeOp
+        return [
+            (
+                op,
+                0 if op in self.memory.constants else self._seconds(op),
+                not isinstance(op, others),
+            )
+            for op in function.body.block.ops
+        ]
 
     def _seconds(self, op: Operation) -> float:
         """Returns the time for which an op keeps the device busy, without waits and callees."""
@@ -162,6 +184,18 @@ class _RankSimulation:
         if isinstance(op, ops.SliceOp | ops.ToPartialOp):
             return seconds + self.cluster.launch
         return seconds
+
+    def _run_layer(self, call: Operation, clock: Clock) -> Iterator[bool]:
+        """Runs a block function, whose transfers may end in the next call."""
+        assert isinstance(call, CallOp)
+        callee = self.program.callee(call)
+        self._hand_over(call.operands, callee.args)
+        yield from self.run(callee, clock, [])
+        self._hand_over(return_of(callee).operands, call.results)
+
+    def _hand_over(self, values: Sequence[SSAValue], to: Sequence[SSAValue]) -> None:
+        pairs = zip(values, to, strict=True)
+        self._started |= {new: self._started[old] for old, new in pairs if old in self._started}
 
     def _call(self, op: CallOp, clock: Clock) -> None:
         """Adds a callee's time. It stays within a stage, so it is simulated only once."""
@@ -181,7 +215,7 @@ class _RankSimulation:
         """Queues a transfer on this rank's link."""
         transfer = self._rendezvous_for(op)
         if not isinstance(op, ops.RecvOp):
-            seconds = transfer_seconds(op, self.cluster)
+            seconds = self._transfer_seconds(op)
             transfer.began.append(clock.now)
             clock.link_free = max(clock.now, clock.link_free) + seconds
             transfer.done.append(clock.link_free)
@@ -212,7 +246,7 @@ class _RankSimulation:
     def _awaited(self, op: Operation) -> _Rendezvous | None:
         """Returns the transfer that must end before the op does, if there is one."""
         if isinstance(op, ops.WaitOp):
-            return self._started.get(op.operands[0].owner)
+            return self._started.get(op.operands[0])
         is_blocking = isinstance(op, ops.CommunicationOp | ExchangeOp) and not op.is_async
         return self._started.get(op) if is_blocking and not isinstance(op, ops.SendOp) else None
 

@@ -6,12 +6,12 @@ All turns of a loop but its first and its last run the same ops. Those become a 
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import CallOp, ReturnOp
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from shardir.dialects.annotations import BLOCK, SITE
 from shardir.dialects.blocks.repetition import Repetition
-from shardir.dialects.blocks.stacks import StackMarker, stacks_of
+from shardir.dialects.blocks.stacks import StackMarker, StackOp, stacks_of
 from shardir.dialects.dist.origin import Origin, phase_of, set_origin
 from shardir.dialects.dist.state import LoadOp, StoreOp
 from shardir.dialects.module import entry_of
@@ -23,31 +23,37 @@ _Input = tuple[SSAValue, int]
 """A repeated value, and by how many turns the repeat that it is wanted for lags."""
 
 
-def loops_to_calls(module: ModuleOp) -> None:
-    """Rewrites the step. The stacks stay declared, since @startup still has its loops."""
+def loops_to_calls(module: ModuleOp, plain_turns: int = 1) -> None:
+    """Rewrites the step, with this many turns written out at each end of a loop.
+
+    The stacks stay declared, since @startup still has its loops.
+    """
     for stack in stacks_of(module).values():
-        entry = entry_of(module)
-        parts = [range(repeat, repeat + 1) for repeat in range(stack.count)]
-        _Caller(entry, Repetition(entry.body.block), stack, parts, [None] * len(parts)).run()
+        _Caller(entry_of(module), stack, plain_turns).run()
 
 
 class _Caller(Unroller):
     """Writes each loop out, with a call for each of its middle turns."""
+
+    def __init__(self, step: FuncOp, stack: StackOp, plain_turns: int) -> None:
+        parts = [range(repeat, repeat + 1) for repeat in range(stack.count)]
+        super().__init__(step, Repetition(step.body.block), stack, parts, [None] * len(parts))
+        self.middle = range(plain_turns, stack.count - plain_turns)
 
     def run_kernel(self, kernel: Kernel) -> None:
         count = self.stack.count
         draws = [op for op in kernel.lag if SITE.is_on(op)]
         strides = {len(self.repetition.sites_around(op)) for op in draws}
         computes = any(not isinstance(op, LoadOp | StackMarker) for op in kernel.lag)
-        if count < 4 or len(strides) > 1 or not computes:
+        if len(self.middle) < 2 or len(strides) > 1:
             return super().run_kernel(kernel)
-        for step in kernel.turn(0, count):
-            self.emit(step)
-        body = _Body(self, kernel, kernel.turn(1, count))
-        for turn in range(1, count - 1):
-            body.call(turn, sum(strides))
-        for step in kernel.turn(count - 1, count):
-            self.emit(step)
+        body = _Body(self, kernel, kernel.turn(1, count)) if computes else None
+        for turn in range(count):
+            if turn not in self.middle:
+                for step in kernel.turn(turn, count):
+                    self.emit(step)
+            elif body:
+                body.call(turn, sum(strides))
 
     def emit(self, step: Step) -> None:
         if step.repeat is None or not isinstance(step.op, LoadOp):
@@ -63,7 +69,7 @@ class _Caller(Unroller):
 
 
 class _Body:
-    """The function for the middle turns of a loop, which is written for the first of those."""
+    """The function for the middle turns of a loop, which is written for turn 1."""
 
     def __init__(self, caller: _Caller, kernel: Kernel, steps: Sequence[Step]) -> None:
         self.caller = caller

@@ -7,9 +7,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.dialects.blocks.stacks import StackOp, stacks_of
-from shardir.dialects.compile_stage import record_of
 from shardir.dialects.module import states_of
-from shardir.passes.unfolding.unrolling import declare_twins, split_stack
+from shardir.passes.unfolding.unrolling import split_stack
 
 LARGE_BYTES = 64 << 20
 """From this size on, a layer fills the buckets of its collectives by itself."""
@@ -19,9 +18,9 @@ LARGE_BYTES = 64 << 20
 class UnfoldStacks(ModulePass):
     """Writes out each stack whose repeats have parameters of under `large_bytes`, by default 64 MiB.
 
-    Runs after `startup-reshard`, and before `overlap`. Small layers share their buckets and their
-    optimizer's kernels with their neighbours, which takes a flat program. A stack of large ones
-    stays folded, so the back end lowers its layer once. The states of all its repeats are declared.
+    Runs before `overlap`. Small layers share their buckets and their optimizer's kernels with their
+    neighbours, which takes a flat program. A stack of large ones stays folded, so the back end
+    lowers its layer once.
     """
 
     name = "unfold-stacks"
@@ -33,8 +32,6 @@ class UnfoldStacks(ModulePass):
         for stack in stacks_of(op).values():
             if _parameter_bytes(op, stack) < large:
                 split_stack(op, stack, [1] * stack.count)
-            elif record_of(op).placed:
-                declare_twins(op, stack, range(stack.count))
 
 
 def _parameter_bytes(module: ModuleOp, stack: StackOp) -> int:
