@@ -16,7 +16,7 @@ from shardir.passes.cost import estimate
 from shardir.passes.order import PIPELINE
 from shardir.passes.pipeline import Pipeline
 from shardir.passes.unfolding import unfold_stacks
-from shardir.passes.unfolding.unrolling import split_stack
+from shardir.passes.unfolding.stacks import split_stack
 from tests.deep import STACKS, Layer, Stack, deep_zoo, points
 from tests.models import llama
 from tests.own_loop_step import OwnLoop
@@ -84,10 +84,11 @@ OPTIONS = {
     "zero3": dict(mesh=Mesh(dp=2), zero=3, optimizer=adamw, clip_grad_norm=0.05),
     "tp": dict(mesh=Mesh(dp=2, tp=2), zero=1, plan="megatron", recompute=["layers.*", "embed"]),
     "lazy": dict(mesh=Mesh(dp=3), lazy=True),
+    "idle ranks": dict(mesh=Mesh(dp=4), zero=3),
 }
 
 
-@pytest.mark.sampled(count=5, keep=["buffers-zero3", "twice-tp"])
+@pytest.mark.sampled(count=5, keep=["buffers-zero3", "twice-tp", "plain-idle ranks"])
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("name", STACKS)
 def test_a_folded_step_matches_eager(name, options, large):

@@ -46,7 +46,7 @@ from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.inlining.calls import inline_blocks
 from shardir.passes.unfolding.loop_calls import loops_to_calls
-from shardir.passes.unfolding.unrolling import unfold_stacks
+from shardir.passes.unfolding.stacks import unfold_stacks
 from shardir.support.errors import ShardirError
 
 LOWERING_MODULES = (

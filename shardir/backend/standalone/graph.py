@@ -32,7 +32,7 @@ from shardir.interop.autocast import without_autocast
 from shardir.interop.dtypes import DTYPES
 from shardir.interop.private.graph_tracing import trace_without_data
 from shardir.passes.localizing.localize import localized
-from shardir.passes.unfolding.unrolling import unfold_stacks
+from shardir.passes.unfolding.stacks import unfold_stacks
 from shardir.support.errors import ShardirError
 
 _CPU = torch.device("cpu")

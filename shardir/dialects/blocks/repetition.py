@@ -5,7 +5,7 @@ from the data flow whenever it is needed, and never stored.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
@@ -40,8 +40,8 @@ class Loop:
 
     stack: StackOp
     begin: LoopBeginOp
-    ops: list[Operation] = field(default_factory=list)
-    end: Operation | None = None
+    end: LoopEndOp
+    ops: list[Operation]
 
     @property
     def is_reversed(self) -> bool:
@@ -69,7 +69,7 @@ class Repetition:
         self.loops: list[Loop] = []
         self.stack_of: dict[Operation | Block, StackOp] = {}
         """The stack of each repeated op."""
-        self.loop_of: dict[Operation, Loop] = {}
+        self.loop_of: dict[Operation | Block, Loop] = {}
         """The loop that each op stands in, if any."""
         if named:
             self._find_loops(block)
@@ -91,21 +91,21 @@ class Repetition:
         return self.stacks[marker.stack]
 
     def _find_loops(self, block: Block) -> None:
-        loop = None
+        begin = None
+        inside: list[Operation] = []
         for op in block.ops:
-            if loop is None and isinstance(op, LoopBeginOp):
-                loop = Loop(self._stack(op), op)
-                self.loops.append(loop)
-            elif loop and isinstance(op, LoopEndOp) and op.stack == loop.stack.symbol:
-                loop.end = op
-                loop = None
-            elif isinstance(op, LoopBeginOp | LoopEndOp) or (loop and _leaves(op)):
+            if begin is None and isinstance(op, LoopBeginOp):
+                begin, inside = op, []
+            elif begin and isinstance(op, LoopEndOp) and op.stack == begin.stack:
+                self.loops.append(Loop(self._stack(op), begin, op, inside))
+                self.loop_of |= dict.fromkeys(inside, self.loops[-1])
+                begin = None
+            elif isinstance(op, LoopBeginOp | LoopEndOp) or (begin and _leaves(op)):
                 raise error_at(
-                    op, "each dist.loop_begin needs its dist.loop_end; loops do not nest"
+                    op, "a dist.loop_begin needs its dist.loop_end, and loops do not nest"
                 )
-            elif loop:
-                loop.ops.append(op)
-                self.loop_of[op] = loop
+            elif begin:
+                inside.append(op)
 
     def _follow_values(self, block: Block) -> None:
         stack_of = self.stack_of
@@ -147,7 +147,7 @@ class Repetition:
         if isinstance(op, CollectOp):
             if not all(0 <= repeat < stack.count for repeat in op.repeats):
                 raise error_at(op, f"@{op.stack} has the repeats 0 to {stack.count - 1}")
-            if loop and self.loop_of.get(op.value.owner) is loop:  # pyright: ignore
+            if loop and self.loop_of.get(op.value.owner) is loop:
                 raise error_at(op, "dist.collect must stand after the loop that makes its operand")
 
     def _add_fills(self) -> None:

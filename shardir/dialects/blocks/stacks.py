@@ -245,7 +245,25 @@ class CollectOp(Relay):
             raise ShardirError("expected a result for each of 'repeats'")
 
 
-STACK_OPS = (StackOp, LoopBeginOp, LoopEndOp, CarryInOp, CarryOutOp, DealOp, CollectOp)
+@declared_op
+class PlaceOp(CallSyntax, DeclaredOp):
+    """In one rank's program, says when the ops up to the next `dist.place` run.
+
+    They run for each repeat of the stack `repeats`, or else once. With `loop`, they do so in the
+    turns of the function's loop of that number, `lag` turns late, and in the order of their `time`.
+    """
+
+    name = "dist.place"
+
+    repeats = opt_attr_def(text("repeats"))
+    loop = opt_attr_def(integer("loop"))
+    lag = opt_attr_def(integer("lag"))
+    time = opt_attr_def(integer("time"))
+
+    traits = traits_def(MemoryWriteEffect())
+
+
+STACK_OPS = (StackOp, LoopBeginOp, LoopEndOp, CarryInOp, CarryOutOp, DealOp, CollectOp, PlaceOp)
 
 
 def declare_stack(module: ModuleOp, repeats: Sequence[Sequence[str]]) -> StackOp:

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from shardir.dialects.blocks.repetition import Repetition
 from shardir.dialects.module import steps_of
 from shardir.passes.budget.frontier import Move
-from shardir.passes.unfolding.unrolling import split_stack
+from shardir.passes.unfolding.stacks import Copies, split_stack
 
 
 class LayerValues:
@@ -22,7 +22,7 @@ class LayerValues:
 
     def __init__(self, module: ModuleOp, values: Mapping[SSAValue, SSAValue], last: Move) -> None:
         self._values = values
-        self._copies: Mapping[SSAValue, Sequence[SSAValue]] = {}
+        self._copies: Copies = {}
         self._ends: list[int] = []
         if last.dropped and (count := last.repeat + 1) < last.dropped[0].repeats:
             block = steps_of(module)[0].body.block
@@ -35,9 +35,9 @@ class LayerValues:
     def copies_of(self, value: SSAValue) -> Sequence[SSAValue]:
         """Returns all that a value of the model has become."""
         own = self._values[value]
-        return self._copies.get(own, [own])
+        return list(self._copies[own].values()) if self._copies.get(own) else [own]
 
     def copy_of(self, value: SSAValue, repeat: int) -> SSAValue:
         """Returns what it has become in one layer."""
-        copies = self.copies_of(value)
-        return copies[bisect_right(self._ends, repeat) if len(copies) > 1 else 0]
+        own = self._values[value]
+        return self._copies.get(own, {}).get(bisect_right(self._ends, repeat), own)

@@ -69,8 +69,9 @@ class Lives:
         self.repetition = Repetition(block)
         positions = {op: position for position, op in enumerate(block.ops)}
         self._loop_around = {
-            positions[op]: (positions[loop.begin], positions[loop.end or op])
-            for op, loop in self.repetition.loop_of.items()
+            positions[op]: (positions[loop.begin], positions[loop.end])
+            for loop in self.repetition.loops
+            for op in loop.ops
         }
         for op, position in positions.items():
             self._note_uses(op, position)

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from xdsl.ir import Block, Operation
 
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.blocks.repetition import Repetition
-from shardir.dialects.blocks.stacks import StackOp
 from shardir.dialects.builder import Builder, erase
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import LoadOp, StoreOp
@@ -28,13 +26,12 @@ def fuse_updates(block: Block) -> None:
     ranks together.
     """
     pending = _Pending()
-    stack_of = Repetition(block).stack_of
     for op in list(block.ops):
         if isinstance(op, UpdateOp):
             if pending.feeds(op) or pending.cast_bytes > MAX_CAST_BYTES:
                 pending.emit_before(op)
                 pending = _Pending()
-            pending.add_update(op, stack_of.get(op))
+            pending.add_update(op)
         elif pending.ops and not _is_movable(op):
             pending.emit_before(op)
             pending = _Pending()
@@ -55,8 +52,8 @@ class _Pending:
         """Returns whether an op reads what the waiting ops make."""
         return any(operand.owner in self.ops for operand in op.operands)
 
-    def add_update(self, op: UpdateOp, stack: StackOp | None) -> None:
-        self.groups.setdefault((*_kind(op), stack), []).append(op)
+    def add_update(self, op: UpdateOp) -> None:
+        self.groups.setdefault(_kind(op), []).append(op)
         self.ops.add(op)
         if tensor_of(op.parameter).dtype != tensor_of(op.gradient).dtype:
             self.cast_bytes += tensor_of(op.parameter).bytes

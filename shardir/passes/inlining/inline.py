@@ -13,7 +13,7 @@ from shardir.dialects.compile_stage import is_localized
 from shardir.dialects.module import body_ops, functions_of
 from shardir.passes.inlining.branches import flatten_branches, pass_conditions_as_tensors
 from shardir.passes.inlining.calls import inline_calls
-from shardir.passes.unfolding.unrolling import unfold_stacks
+from shardir.passes.unfolding.stacks import unfold_stacks
 
 _CONTROL_FLOW = frozenset({"func.call", "scf.if", "tensor.extract"})
 

@@ -22,6 +22,7 @@ from shardir.passes.localizing.dense import Localizer
 from shardir.passes.localizing.loop import LocalLoop
 from shardir.passes.localizing.tiles import emit_with_tiles
 from shardir.passes.sharding.checks import require_reshards
+from shardir.passes.unfolding.places import place_ops
 from shardir.support.errors import ShardirError
 
 
@@ -33,7 +34,8 @@ class Localize(ModulePass):
     hold is dropped, except that a function takes and returns an empty `tensor<0x...>` in its place.
     States, collectives and functions keep their dist types in `layouts`: operands, then results. A
     random op gets a `stream`, which exactly the ranks that hold the same shard share. A
-    `dist.schedule` or a `dist.tiles` becomes the rank's own calls.
+    `dist.schedule` or a `dist.tiles` becomes the rank's own calls. A stack stays, with a
+    `dist.place` wherever the ops' place in its loops changes.
 
     With symbols, a rank's sizes are expressions such as `chunk(B, 2, 1)`. What the lowering had to
     assume of them, mostly which shards are empty, it takes from the symbols' examples and declares
@@ -110,11 +112,14 @@ def _local_functions(function: FuncOp, coords: Coords, assume: GuardedSizes) -> 
     callees = list[FuncOp]()
     localizer.take_arguments_of(function)
     *ops, end = function.body.block.ops
+    place_after = place_ops(function.body.block)
     for op in ops:
         if isinstance(op, ScheduleOp):
             callees += LocalLoop(op, localizer).emit()
         else:
             callees += emit_with_tiles(op, localizer, function.sym_name.data)
+        if op in place_after:
+            localizer.block.add_op(place_after[op])
     returned = ReturnOp(*map(localizer.local, end.operands))
     localizer.block.add_op(returned)
     localizer.drop_unused()

@@ -25,7 +25,7 @@ from shardir.dialects.dist.collectives import (
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.state import StoreOp
 from shardir.passes.dataflow import producers
-from shardir.passes.overlapping.buckets import Bucket, Limits, Wait
+from shardir.passes.overlapping.buckets import Bucket, Limits, Wait, bytes_of
 from shardir.passes.overlapping.compression import is_transport_cast
 
 Item = Operation | Bucket | Wait
@@ -176,8 +176,18 @@ class _Scheduler:
         """Adds a collective to the open bucket of its kind, or to a new one."""
         key = self.limits.key_of(op)
         bucket = self.open.get(key)
-        if bucket is None or Wait(bucket) in self.order or not self.limits.has_room(bucket, op):
-            bucket = self.open[key] = Bucket()
+        if bucket is not None and Wait(bucket) in self.order:
+            bucket = None
+        if bucket is None or not self.limits.has_room(bucket, op):
+            # A repeat cannot top a bucket up with the next one's tensors. Its updated weights all
+            # start together, so the bucket with more room may as well stay open.
+            is_repeated_update = (
+                op in self.limits.repetition.stack_of and phase_of(op) == Phase.UPDATE
+            )
+            stays_open = is_repeated_update and bucket is not None and bucket.bytes < bytes_of(op)
+            bucket = Bucket()
+            if not stays_open:
+                self.open[key] = bucket
             if not isinstance(op, AllReduceOp):  # which works in place
                 self.holding.append(bucket)
         bucket.add(op)

@@ -14,7 +14,7 @@ from shardir.dialects.module import STARTUP, functions_of, states_of
 from shardir.passes.dead_code import erase_superseded
 from shardir.passes.pinning.pins import are_alike_in_stacks, read_pins, set_layouts
 from shardir.passes.training.dtypes import cast_to
-from shardir.passes.unfolding.unrolling import unfold_stacks
+from shardir.passes.unfolding.stacks import unfold_stacks
 from shardir.support.errors import ShardirError
 
 

@@ -45,7 +45,7 @@ from shardir.passes.pipelining.schedules import (
 from shardir.passes.pipelining.tasks import assign_tasks, rank_of
 from shardir.passes.pipelining.timeline import split_stages, timeline
 from shardir.passes.pipelining.weight_gradients import separate_convolutions, with_weight_tasks
-from shardir.passes.unfolding.unrolling import unfold_stacks
+from shardir.passes.unfolding.stacks import unfold_stacks
 from shardir.support.errors import ShardirError
 
 

@@ -21,7 +21,7 @@ from shardir.passes.pipelining.cuts import StageCut, balance, named_cuts, pinned
 from shardir.passes.pipelining.placement import StagePlacement
 from shardir.passes.pipelining.schedules import STAGE_AXIS, Schedule, schedule_for
 from shardir.passes.pipelining.slices import put_ops_on_stages, put_states_on_stages
-from shardir.passes.unfolding.unrolling import unfold_stacks
+from shardir.passes.unfolding.stacks import unfold_stacks
 from shardir.support.errors import ShardirError
 
 

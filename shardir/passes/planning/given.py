@@ -31,7 +31,7 @@ from shardir.passes.inlining.calls import inline_blocks
 from shardir.passes.planning.matching import PlanMatcher, PlanTarget, Wish, plan_targets
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.zero import before_zero, parameter_zero_axes
-from shardir.passes.unfolding.unrolling import unfold_stacks
+from shardir.passes.unfolding.stacks import unfold_stacks
 from shardir.support.errors import ShardirError
 
 MESH_KEY = "@mesh"

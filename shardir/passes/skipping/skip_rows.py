@@ -27,7 +27,7 @@ from shardir.passes.skipping.parts import Parts, choose_parts, lay_out_batch
 from shardir.passes.skipping.plan_builder import PlanBuilder, costs_of
 from shardir.passes.skipping.row_sets import EVERYTHING
 from shardir.passes.skipping.sites import Sites, Space
-from shardir.passes.unfolding.unrolling import unfold_stacks
+from shardir.passes.unfolding.stacks import unfold_stacks
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.compile_stage import record_of
-from shardir.passes.unfolding.unrolling import declare_twins
+from shardir.passes.unfolding.stacks import declare_twins
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from xdsl.passes import ModulePass
 
 from shardir.dialects.blocks.stacks import StackOp, stacks_of
 from shardir.dialects.module import states_of
-from shardir.passes.unfolding.unrolling import split_stack
+from shardir.passes.unfolding.stacks import unfold_stacks
 
 LARGE_BYTES = 64 << 20
 """From this size on, a layer fills the buckets of its collectives by itself."""
@@ -29,9 +29,7 @@ class UnfoldStacks(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         large = LARGE_BYTES if self.large_bytes is None else self.large_bytes
-        for stack in stacks_of(op).values():
-            if _parameter_bytes(op, stack) < large:
-                split_stack(op, stack, [1] * stack.count)
+        unfold_stacks(op, [s for s in stacks_of(op).values() if _parameter_bytes(op, s) < large])
 
 
 def _parameter_bytes(module: ModuleOp, stack: StackOp) -> int:
