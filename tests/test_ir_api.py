@@ -35,6 +35,7 @@ SECTIONS = {
     "Rules": "dialects.rules",
     "Annotations": "dialects.annotations",
     "aten ops": "dialects.aten",
+    "Repeated blocks": "dialects.blocks",
     "dist and optim ops": "dialects.dist dialects.optim dialects.calls",
     "Options and records": "options dialects",
 }

@@ -22,7 +22,7 @@ from xdsl.ir import Attribute, Dialect
 from xdsl.irdl import operand_def, result_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.traits import Pure, SymbolTable
+from xdsl.traits import Pure
 
 from shardir.dialects.base import DeclaredOp, declared_op
 from shardir.dialects.blocks.calls import check_block_call
@@ -75,8 +75,11 @@ CONTROL_FLOW = (Dialect("scf", [scf.IfOp, scf.YieldOp]), Dialect("tensor", [Extr
 
 def callee_of(call: CallOp) -> FuncOp:
     """Returns the function that a call names."""
-    callee = SymbolTable.lookup_symbol(call, call.callee)
-    if not isinstance(callee, FuncOp):
+    module = call.get_toplevel_object()
+    ops = reversed(module.ops) if isinstance(module, ModuleOp) else ()  # the states come first
+    name = call.callee.string_value()
+    callee = next((op for op in ops if type(op) is FuncOp and op.sym_name.data == name), None)
+    if callee is None:
         raise ShardirError(f"the program has no function {call.callee}")
     return callee
 

@@ -20,6 +20,7 @@ from shardir.dialects.compile_stage import is_localized, record_of
 from shardir.dialects.control_flow import check_branches, check_call
 from shardir.dialects.dist.declarations import MeshOp, StateOp
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr, error_at, position_of
+from shardir.dialects.dist.schedule import is_in_loop
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StateAccess, StateWrite, StoreOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp, symbols_of, type_in_microbatch
 from shardir.dialects.dist.types import Tensor, is_tensor, tensor_of
@@ -224,6 +225,8 @@ def _verify_function(function: FuncOp, trusted: Container[Operation]) -> None:
     name = function.sym_name.data
     if len(function.body.blocks) != 1 or not isinstance(function.body.block.last_op, ReturnOp):
         raise error_at(function, f"@{name} must be one block that ends in func.return")
+    if BLOCK.is_on(function) and not is_in_loop(function):
+        raise error_at(function, f"@{name} names a block, and so must be private")
     block = function.body.block
     if name == STARTUP and (block.args or function.function_type.outputs):
         raise error_at(function, "@startup takes and returns nothing")

@@ -61,6 +61,7 @@ from shardir.dialects.blocks.renaming import state_of as state_of
 from shardir.dialects.blocks.repetition import Loop as Loop
 from shardir.dialects.blocks.repetition import Repetition as Repetition
 from shardir.dialects.blocks.repetition import stack_of_state as stack_of_state
+from shardir.dialects.blocks.repetition import state_counts as state_counts
 from shardir.dialects.blocks.repetition import twins_of as twins_of
 from shardir.dialects.blocks.stacks import CarryInOp as CarryInOp
 from shardir.dialects.blocks.stacks import CarryOutOp as CarryOutOp
@@ -68,6 +69,7 @@ from shardir.dialects.blocks.stacks import CollectOp as CollectOp
 from shardir.dialects.blocks.stacks import DealOp as DealOp
 from shardir.dialects.blocks.stacks import LoopBeginOp as LoopBeginOp
 from shardir.dialects.blocks.stacks import LoopEndOp as LoopEndOp
+from shardir.dialects.blocks.stacks import PlaceOp as PlaceOp
 from shardir.dialects.blocks.stacks import Relay as Relay
 from shardir.dialects.blocks.stacks import StackMarker as StackMarker
 from shardir.dialects.blocks.stacks import StackOp as StackOp

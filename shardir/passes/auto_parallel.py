@@ -33,7 +33,7 @@ _WithOptions: Any = make_dataclass(
 
 @dataclass(frozen=True)
 class AutoParallel(_WithOptions, PassGroup):
-    """Runs every pass from `inline` to `verify-sharding`, to give one program for all ranks.
+    """Runs every pass from `inline` to `declare-twins`, to give one program for all ranks.
 
     Needs a program with a mesh. Its options are `parallelize`'s keywords: it stores them in the
     module, where the other passes read them. A pass that finds its work done leaves the program

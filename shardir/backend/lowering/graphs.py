@@ -5,7 +5,7 @@ from types import TracebackType
 
 import torch
 from torch import fx
-from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from shardir.dialects.blocks.calls import is_block_call, renaming_for
@@ -46,7 +46,7 @@ def failed_op(traceback: TracebackType | None) -> Operation | None:
 def _as_called(op: Operation | None, call: Operation | None) -> Operation | None:
     """Returns an op of a block function as `call` runs it, under the name of that call's layer."""
     callee = op and op.parent_op()
-    if op and isinstance(call, CallOp) and isinstance(callee, FuncOp) and is_block_call(call):
+    if op and call and isinstance(callee, FuncOp) and is_block_call(call):
         return renaming_for(call, callee).copy(op, ())
     return op
 

@@ -8,6 +8,7 @@ and with the sites of its random ops moved up by 14. A function with no random o
 """
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
@@ -18,7 +19,7 @@ from shardir.dialects.blocks.renaming import Renaming, state_of
 from shardir.support.errors import ShardirError
 
 
-def is_block_call(op: Operation) -> bool:
+def is_block_call(op: Operation) -> TypeGuard[CallOp]:
     """Returns whether an op runs a block function."""
     return BLOCK.name in op.attributes and isinstance(op, CallOp)
 

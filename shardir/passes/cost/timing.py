@@ -185,9 +185,8 @@ class _RankSimulation:
             return seconds + self.cluster.launch
         return seconds
 
-    def _run_layer(self, call: Operation, clock: Clock) -> Iterator[bool]:
+    def _run_layer(self, call: CallOp, clock: Clock) -> Iterator[bool]:
         """Runs a block function, whose transfers may end in the next call."""
-        assert isinstance(call, CallOp)
         callee = self.program.callee(call)
         self._hand_over(call.operands, callee.args)
         yield from self.run(callee, clock, [])

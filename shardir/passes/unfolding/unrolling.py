@@ -59,7 +59,7 @@ class Unroller:
         is_flat = not any(part.stack for own in parts.values() for part in own)
         self.places = places_in(function.body.block, self.repetition, overlaps=is_flat)
         self.stack_of: dict[object, str] = {
-            op: place.repeats for op, place in self.places.items() if place.repeats in parts
+            op: stack for op, (stack, *_) in self.places.items() if stack and stack in parts
         }
         """The stack of each op that gets copies."""
         self.copies = defaultdict[SSAValue, dict[int, SSAValue]](dict)
@@ -84,7 +84,7 @@ class Unroller:
             for number, loop in enumerate(self.repetition.loops)
             if loop.stack.symbol in self.parts
         }
-        starts = {loop.begin: number for number, loop in loops.items()}
+        starts: dict[Operation, int] = {loop.begin: number for number, loop in loops.items()}
         for op, place in self.places.items():
             if op in starts:
                 inside = [each for each, at in self.places.items() if at.loop == starts[op]]
@@ -114,7 +114,7 @@ class Unroller:
             if self.parts[loop.stack.symbol][part].stack is None:
                 self.run_turn(loop, ops, turn)
                 continue
-            firsts = {op: self._carried_into(op, part) for op in ops if op in self._carried}
+            firsts = {op: self._carried_into(op, part) for op in ops if isinstance(op, CarryInOp)}
             self._copy_marker(loop.begin, part, [])
             for op in ops:
                 if isinstance(op, CarryInOp):
