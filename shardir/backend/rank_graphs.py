@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -122,7 +122,7 @@ class RankGraphs:
         self._constants, _ = self._emit(hoist_constants(local, self._kept, env.changing))
         lift_state(entry, functions_of(local))
         loops_to_calls(local)
-        self._compiler = partial(inductor.with_compiled_segments, symbols) if is_compiled else None
+        self._compiler = inductor.SegmentCompiler(local, symbols) if is_compiled else None
         self._step, self.graph = self._emit(entry.body.block, self._compiler)
 
     def wrap_step(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

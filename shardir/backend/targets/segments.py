@@ -1,7 +1,7 @@
 """Compiles a segment of a graph with inductor at its first call, for fixed shapes or symbols."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -15,10 +15,14 @@ from shardir.interop.private.kernels import SymbolicTrace, inductor_compile, tra
 from shardir.support.errors import ShardirError
 
 _compiled: WeakValueDictionary[object, Callable[..., Any]] = WeakValueDictionary()
-"""By traced code and inputs, so that repeated layers and simulated ranks compile once."""
+"""By traced code and inputs, so that programs and simulated ranks share what is compiled."""
 
 _MAX_REMEMBERED = 1024
 """For how many shapes a segment remembers which of its variants fits."""
+
+
+Variants = dict[Hashable, Callable[..., Any]]
+"""The compiled forms of one function, by how its inputs lie in memory."""
 
 
 class StaticSegment:
@@ -27,8 +31,10 @@ class StaticSegment:
     Those are known only at run time, and may differ between calls.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], shared: Variants) -> None:
+        """The segments of like layers have the same `shared`, so only one of them is traced."""
         self.function = function
+        self.shared = shared
         self.variants: dict[object, Callable[..., Any]] = {}
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
@@ -38,10 +44,14 @@ class StaticSegment:
         return variant(*inputs)
 
     def _compile(self, inputs: tuple[torch.Tensor, ...]) -> Callable[..., Any]:
-        traced = trace(self.function, inputs)
-        layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype, x.device) for x in inputs]
-        key = traced.code, tuple(layouts)
-        return _compile_once(key, lambda: inductor_compile(traced, inputs))
+        layouts = tuple(
+            (x.shape, x.stride(), x.storage_offset(), x.dtype, x.device) for x in inputs
+        )
+        if layouts not in self.shared:
+            traced = trace(self.function, inputs)
+            compile_ = partial(inductor_compile, traced, inputs)
+            self.shared[layouts] = _compile_once((traced.code, layouts), compile_)
+        return self.shared[layouts]
 
 
 class _TensorForm(NamedTuple):

@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.aten.op import AtenOp
+from shardir.dialects.blocks.repetition import Repetition
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
@@ -44,9 +45,11 @@ class Bounds:
         """The bytes of the activations that enter and leave the blocks which `tp` splits."""
         self._routed = 0.0
         """The bytes of the rows that experts take."""
-        for op in entry_of(module).body.block.ops:
+        block = entry_of(module).body.block
+        repetition = Repetition(block)
+        for op in block.ops:
             if isinstance(op, AtenOp):
-                self._add(op, times=1)
+                self._add(op, times=repetition.count(op))
 
     def bytes(self, mesh: Mesh) -> float:
         """Returns the least that the state alone takes on a device."""
