@@ -6,6 +6,7 @@ It amends a preset by what torch reports, and measures nothing, so it is the sam
 import os
 import socket
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +31,21 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def cluster_at_hand(world: World) -> dict[str, Any]:
     """Returns the same figures on every rank: those of the one with least memory. Collective."""
     is_gpu = world.device.type == "cuda"
-
-    def describe() -> tuple[str, dict[str, Any]]:
-        own = _gpu(world.device) if is_gpu else {"base": "cpu", "memory": _host_memory()}
-        return socket.gethostname(), own
-
-    processes = gather(world.all_gather_object, describe)
-    hosts = [host for host, _ in processes]
-    node_size = hosts.count(hosts[0]) * len(world.ranks)
-    figures = min((own for _, own in processes), key=lambda own: own["memory"])
+    by_process = gather(
+        world.all_gather_object, lambda: world.run(partial(_describe, world.device))
+    )
+    ranks = [rank for own in by_process for rank in own]
+    hosts = [host for host, _ in ranks]
+    node_size = hosts.count(hosts[0])
+    figures = min((own for _, own in ranks), key=lambda own: own["memory"])
     memory = _USABLE * figures["memory"] / (1 if is_gpu else node_size)
     return figures | {"memory": int(_rounded(memory)), "node_size": node_size}
+
+
+def _describe(device: torch.device, rank: int) -> tuple[str, dict[str, Any]]:
+    """Returns a rank's host, and the figures of its device."""
+    own = _gpu(device) if device.type == "cuda" else {"base": "cpu", "memory": _host_memory()}
+    return socket.gethostname(), own
 
 
 def _gpu(device: torch.device) -> dict[str, Any]:
