@@ -8,6 +8,7 @@ and with the sites of its random ops moved up by 14. A function with no random o
 """
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
@@ -18,7 +19,7 @@ from shardir.dialects.blocks.renaming import Renaming, state_of
 from shardir.support.errors import ShardirError
 
 
-def is_block_call(op: Operation) -> bool:
+def is_block_call(op: Operation) -> TypeGuard[CallOp]:
     """Returns whether an op runs a block function."""
     return BLOCK.name in op.attributes and isinstance(op, CallOp)
 
@@ -52,9 +53,9 @@ def state_ops(block: Block, callees: dict[str, FuncOp]) -> Iterator[tuple[Operat
     """
     inside: dict[str, list[tuple[Operation, str]]] = {}
     for op in block.ops:
-        if (state := state_of(op)) is not None:
+        if "state" in op.attributes and (state := state_of(op)) is not None:
             yield op, state
-        elif isinstance(op, CallOp) and (name := op.callee.string_value()) in callees:
+        elif type(op) is CallOp and (name := op.callee.string_value()) in callees:
             if name not in inside:
                 inside[name] = list(state_ops(callees[name].body.block, {}))
             rename = renaming_for(op, callees[name]).name
