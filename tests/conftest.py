@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-import shardir
+from tests.emulation import start_two
 from tests.sampling import mark_unsampled_as_slow
 
 # Tests neither read nor fill the user's cache. The processes that they start inherit this.
@@ -31,5 +31,5 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def two_workers():
     """Has meshes of two ranks run on this process and a worker."""
-    with shardir.start(2, automatic=False):
+    with start_two(automatic=False):
         yield

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from unittest import mock
 
 INHERITED = "SHARDIR_EMULATED_GPU"
 """An environment variable. Where it is set, importing `tests` installs the emulator, so child processes have it too."""
@@ -11,6 +12,19 @@ COMPILER = os.environ.get("CXX", "c++")
 
 def is_emulated():
     return "tests.emulated_gpu" in sys.modules
+
+
+def start_two(**options):
+    """Does `shardir.start(2)`. The emulator gives this process one GPU, so the worker gets a second."""
+    import shardir
+
+    if not is_emulated():
+        return shardir.start(2, **options)
+    with (
+        mock.patch.dict(os.environ, EMULATED_GPUS="2"),
+        mock.patch("shardir.api.workers.count_gpus", lambda: 2),
+    ):
+        return shardir.start(2, **options)
 
 
 def obstacle():

@@ -1,5 +1,6 @@
 """The examples, run as their docstrings say."""
 
+import copy
 import re
 import signal
 from unittest import mock
@@ -19,6 +20,21 @@ def test_quickstart(capsys):
 def test_the_vocabulary_parallel_loss(capsys):
     run_script(EXAMPLES / "vocab_parallel.py")
     assert "the weights equal those of eager PyTorch" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_notebook_learns_its_sentence_with_every_cell_run_twice():
+    """CI runs this by name. Only the last cell, which stops the workers, runs once."""
+    nbclient, nbformat = map(pytest.importorskip, ["nbclient", "nbformat"])
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
+    notebook.cells[:0] = copy.deepcopy(notebook.cells[:-1])
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert printed.count("sharded LlamaForCausalLM") == 2 and "op by op" not in printed
+    assert printed.count("Of 8192 numbers, the worker holds 4096.") == 2
+    assert printed.count("One script drives every device.") == 2
+    assert "On one device, the loss is 0.0" in printed
 
 
 @pytest.mark.slow

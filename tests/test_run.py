@@ -41,7 +41,11 @@ def running(*arguments, before=(), **variables):
     ]
     program = emulator if is_emulated() else ["-m", "shardir.tools.run"]
     command = [*before, sys.executable, *program, *map(str, arguments)]
-    variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | variables
+    variables = (
+        os.environ
+        | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "EMULATED_GPUS": "4"}
+        | variables
+    )
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     with psutil.Popen(command, env=variables, **pipes) as process:
         try:

@@ -14,6 +14,7 @@ from tests.parity import assert_close
 
 SCRIPTS = ROOT / "tests" / "scripts"
 NEEDS = {"with_lightning": "lightning", "with_diffusers": "diffusers"}
+NO_HUB = {"USE_HUB_KERNELS": "NO"}
 NOT_NUMBERS = ("rng_state.pth", "training_args.bin", "random_states_0.pkl")
 
 
@@ -73,8 +74,10 @@ def test_a_script_leaves_the_same_files(name, flags, tmp_path):
     expected, actual = tmp_path / "expected", tmp_path / "actual"
     expected.mkdir()
     actual.mkdir()
-    on_processes(alone, script, expected, count=1)
-    launch = on_processes(under_shardir_run, "--nproc-per-node=2", *flags, script, actual, count=1)
+    on_processes(alone, script, expected, count=1, env=NO_HUB)
+    launch = on_processes(
+        under_shardir_run, "--nproc-per-node=2", *flags, script, actual, count=1, env=NO_HUB
+    )
     print(launch.output)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

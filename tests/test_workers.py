@@ -18,6 +18,7 @@ from shardir.comm.workers import held
 from shardir.comm.world import crews
 from shardir.eager.live.tensor import LiveTensor
 from shardir.session.own_loop.distribution import session_of
+from tests.emulation import start_two
 from tests.parity import assert_close, assert_parity, seeded, sgd
 from tests.random_loops.programs import check
 from tests.random_loops.setups import FOR_TWO_RANKS
@@ -33,13 +34,13 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def stopped_afterwards():
     yield
     if crews:
-        shardir.start(2).stop()
+        start_two().stop()
 
 
 @pytest.fixture(autouse=True)
 def workers():
     """Keeps the workers of the last test, unless they have died."""
-    return shardir.start(2, automatic=False)
+    return start_two(automatic=False)
 
 
 def on_worker(function):
@@ -175,7 +176,7 @@ def test_a_trained_model_is_sharded_at_its_first_call(caplog):
         return model, teacher
 
     expected, _ = seeded(partial(loop, None))
-    shardir.start(2, mesh=Mesh(dp=2), zero=3)
+    start_two(mesh=Mesh(dp=2), zero=3)
     model, teacher = seeded(partial(loop, None))
     assert caplog.text.count("sharded Sequential (92 parameters) over <dp = 2>") == 1
     assert model[0].weight.to_local(1).numel() == 24 and not session_of(teacher)
@@ -193,7 +194,7 @@ def test_parts_that_the_loop_calls_are_compiled_on_one_mesh(caplog):
         return parts
 
     expected = seeded(loop)
-    shardir.start(2, mesh=Mesh(dp=2), zero=3)
+    start_two(mesh=Mesh(dp=2), zero=3)
     parts = seeded(loop)
     assert caplog.text.count("sharded ModuleDict") == 1 and session_of(parts).compiles >= 2
     for weight, wanted in zip(parts.parameters(), expected.parameters(), strict=True):
@@ -202,7 +203,7 @@ def test_parts_that_the_loop_calls_are_compiled_on_one_mesh(caplog):
 
 @slow
 def test_a_lazy_model_and_a_copy_are_sharded_too(caplog):
-    shardir.start(2, mesh=Mesh(dp=2), zero=3)
+    start_two(mesh=Mesh(dp=2), zero=3)
     expected = seeded(mlp)(rows())
     with shardir.lazy_init():
         model = seeded(mlp)
@@ -233,7 +234,7 @@ def test_an_explicit_call_wins(explicit):
         return model
 
     expected = seeded(partial(loop, False))
-    shardir.start(2, mesh=Mesh(tp=2))
+    start_two(mesh=Mesh(tp=2))
     weight = seeded(partial(loop, True)).layers[0].weight
     assert weight.to_local(1).numel() == 24
     assert_close(weight.full_tensor(), expected.layers[0].weight.detach())
@@ -241,7 +242,7 @@ def test_an_explicit_call_wins(explicit):
 
 @slow
 def test_check_keeps_its_reference_on_one_device(caplog):
-    shardir.start(2)
+    start_two()
     model = Probe(torch.tanh)
     shardir.check(model, rows(), Mesh(dp=2), optimizer=sgd(model))
     assert "sharded" not in caplog.text and not isinstance(model.layers[0].weight, LiveTensor)
@@ -337,7 +338,7 @@ def test_a_killed_worker_is_named_and_new_ones_can_start(workers):
         backward(model)
     with pytest.raises(ShardirError, match="was killed"):  # rank 0's copy may be half updated
         model.layers[0].weight.full_tensor()
-    shardir.start(2, automatic=False)
+    start_two(automatic=False)
     assert_parity(partial(Probe, torch.tanh), rows, Mesh(dp=2))
 
 

@@ -48,6 +48,11 @@ class Started:
         return self._crew.size
 
     @property
+    def device(self) -> torch.device:
+        """This process's GPU if there is one for each rank, or else the CPU."""
+        return self._crew.device
+
+    @property
     def pids(self) -> list[int]:
         """The process ids of the workers on this node."""
         return self._crew.pids
@@ -117,7 +122,7 @@ def start(
         )
     if n is None and mesh is None and _current:
         n = _current.size
-    size = n or (mesh.size if mesh else torch.cuda.device_count() or 1)
+    size = n or (mesh.size if mesh else count_gpus() or 1)
     if _current and not (crews[0].is_running and _current.size == size):
         _current.stop()
     started = _current or start_with(local_workers(size - 1), size)
@@ -134,8 +139,13 @@ def start_with(workers: Sequence[Worker], on_node: int, address: str | None = No
         torch.set_num_threads(
             max(min(torch.get_num_threads(), (os.cpu_count() or 1) // on_node), 1)
         )
-    _current = Started(Crew(workers, torch.cuda.device_count() >= on_node, address))
+    _current = Started(Crew(workers, count_gpus() >= on_node, address))
     return _current
+
+
+def count_gpus() -> int:
+    """Returns the number of GPUs. Once workers have started, that is one at most."""
+    return torch.cuda.device_count()
 
 
 def check_keywords(given: Mapping[str, Any], n: object) -> None:

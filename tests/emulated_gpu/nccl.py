@@ -92,7 +92,7 @@ def _work(wait, async_op):
 
 def _all_gather(outs, part, group=None, async_op=False):
     """gloo's own takes no uneven parts."""
-    outs[dist.get_rank(group)].copy_(part)
+    outs[(group or dist.group.WORLD).rank()].copy_(part)
     works = [
         c10d.broadcast(out, group=group, group_src=index, async_op=True)
         for index, out in enumerate(outs)
@@ -108,7 +108,7 @@ def _all_gather(outs, part, group=None, async_op=False):
 def _reduce_scatter(out, parts, op=dist.ReduceOp.SUM, group=None, async_op=False):
     whole = torch.cat([part.flatten() for part in parts])
     work = c10d.all_reduce(whole, op, group, async_op=True)
-    own = whole.split([part.numel() for part in parts])[dist.get_rank(group)]
+    own = whole.split([part.numel() for part in parts])[(group or dist.group.WORLD).rank()]
 
     def wait():
         work.wait()

@@ -1,6 +1,5 @@
 """A worker's process: it calls the functions that the script sends, until the script has gone."""
 
-import importlib
 import logging
 import os
 import pickle
@@ -22,9 +21,6 @@ from shardir.comm.workers import held, peers
 from shardir.comm.workers.channel import HANG_UP, Channel
 from shardir.comm.workers.failures import Failure, Reply
 from shardir.comm.workers.wire import Command, Mode, dump_reply
-
-IMPORTS = "SHARDIR_WORKER_IMPORTS"
-"""The variable that lists modules for each worker to import first, with commas between them."""
 
 
 class Server:
@@ -152,8 +148,6 @@ def main(descriptor: int, rank: int, local_rank: int) -> NoReturn:
     threading.Thread(target=_end_with_script, args=(channel,), daemon=True).start()
     held.rank = rank
     held.gpu = torch.device("cuda", local_rank)
-    for name in filter(None, os.environ.get(IMPORTS, "").split(",")):
-        importlib.import_module(name)
     # The script runs the same functions, and so gives the same warnings.
     warnings.simplefilter("ignore")
     logging.getLogger("shardir").setLevel(logging.CRITICAL)

@@ -17,7 +17,9 @@ ON_LOOPBACK = {
 }
 """The variables that keep the process groups of a single node off the network."""
 
-_MAIN = f"import sys, {serving.__name__} as serving; serving.main(*map(int, sys.argv[2:]))"
+IMPORTS = "SHARDIR_WORKER_IMPORTS"
+"""The variable that lists modules for each worker to import first, with commas between them."""
+
 _EXIT_SECONDS = 1.0
 
 
@@ -62,9 +64,12 @@ def spawn(connection: socket.socket, rank: int, local_rank: int) -> subprocess.P
     """Starts a worker that serves `connection`. It ends by itself when that closes."""
     descriptor = connection.fileno()
     arguments = ["shardir-worker", str(descriptor), str(rank), str(local_rank)]
+    modules = [*filter(None, os.environ.get(IMPORTS, "").split(",")), serving.__name__]
+    main = f"import sys; [*map(__import__, {modules!r})]; "
+    main += f"sys.modules[{serving.__name__!r}].main(*map(int, sys.argv[2:]))"
     path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", _MAIN, *arguments],
+        [sys.executable, "-P", "-c", main, *arguments],
         env={**os.environ, "PYTHONPATH": path, "SHARDIR_PROGRESS": "0"},
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],
