@@ -109,6 +109,7 @@ def test_flags_become_the_keywords_of_distribute():
         **dict(mesh=Mesh(dp=2, tp=2), zero=3, sequence_parallel=True, skip_rows=False),
         **dict(recompute=["a.*", "b"], memory_limit="80GB", microbatches="auto"),
     }
+    assert run._ranks_on_node(parse_flags(["--mesh=dp=2,tp=3", "train.py"])) == 6
     assert flags.training_script_args == ["--zero", "1"]
 
 
@@ -127,7 +128,7 @@ def test_bad_flags_start_nothing(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("shown", "rank"), [(b"k" * 32, 5), (b"x" * 32, -1), (b"k", -1)])
+@pytest.mark.parametrize(("shown", "rank"), [(b"k" * 32, 5), (b"x" * 32, 0), (b"k", 0)])
 def test_only_a_worker_with_the_jobs_key_is_admitted(shown, rank):
     ours, theirs = socket.socketpair()
     with ours, theirs:

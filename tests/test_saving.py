@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from shardir import Mesh, ShardirError
-from shardir.checkpoint import lock, save
+from shardir.checkpoint import lock, writing
 from shardir.checkpoint.chunks import tiles
 from tests.models import Words, words
 from tests.parity import assert_close, parallel_step
@@ -93,8 +93,8 @@ def shifted(piece):
 )
 def test_a_save_with_a_gap_or_an_overlap_is_not_published(step, tmp_path, monkeypatch, fault):
     step.save(tmp_path)
-    before, own_pieces = contents(tmp_path), save._own_pieces
-    monkeypatch.setattr(save, "_own_pieces", lambda *args: fault(list(own_pieces(*args))))
+    before, own_pieces = contents(tmp_path), writing._own_pieces
+    monkeypatch.setattr(writing, "_own_pieces", lambda *args: fault(list(own_pieces(*args))))
     with pytest.raises(ShardirError, match=r"do not cover '.*' .*exactly once"):
         step.save(tmp_path)
     assert contents(tmp_path) == before
@@ -103,8 +103,8 @@ def test_a_save_with_a_gap_or_an_overlap_is_not_published(step, tmp_path, monkey
 @pytest.fixture
 def gate(monkeypatch):
     """Holds every save before its first write, until it is set."""
-    event, write = threading.Event(), save.Save._write
-    monkeypatch.setattr(save.Save, "_write", lambda self: (event.wait(60), write(self))[1])
+    event, write = threading.Event(), writing.Writers.write
+    monkeypatch.setattr(writing.Writers, "write", lambda *args: (event.wait(60), write(*args))[1])
     yield event
     event.set()
 

@@ -202,6 +202,25 @@ def test_parts_that_the_loop_calls_are_compiled_on_one_mesh(caplog):
 
 
 @slow
+def test_a_gradient_penalty_needs_no_change_to_the_script():
+    def loop():
+        critic = mlp().to(DEVICE)
+        optimizer = sgd(critic)
+        for turn in range(2):
+            x = rows(turn).to(DEVICE).requires_grad_()
+            (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+            (critic(x.detach()).mean() + (slope.norm(dim=1) - 1).square().mean()).backward()
+            optimizer.step()
+        return critic
+
+    expected = seeded(loop)
+    start_two(mesh=Mesh(dp=2), zero=3)
+    critic = seeded(loop)
+    assert session_of(critic).compiles
+    assert_close(critic[0].weight.full_tensor(), expected[0].weight.detach())
+
+
+@slow
 def test_a_lazy_model_and_a_copy_are_sharded_too(caplog):
     start_two(mesh=Mesh(dp=2), zero=3)
     expected = seeded(mlp)(rows())

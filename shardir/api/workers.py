@@ -55,12 +55,12 @@ class Started:
     @property
     def pids(self) -> list[int]:
         """The process ids of the workers on this node."""
-        return self._crew.pids
+        return [each.process.pid for each in self._crew.roster.workers if each.process]
 
     @property
     def is_unused(self) -> bool:
         """Whether there are workers, and no model has been given to them yet."""
-        return self.size > 1 and not self._crew.is_connected
+        return self.size > 1 and self._crew.peers is None
 
     def distribute_with(self, options: Mapping[str, Any] | None) -> None:
         """Has models distributed at their first call with these keywords, or with None not."""
@@ -87,7 +87,7 @@ class Started:
         self.stop()
 
     def __repr__(self) -> str:
-        state = "" if self._crew.is_running else ", stopped"
+        state = ", stopped" if self._crew.roster.end else ""
         return f"<shardir: {self.size} ranks on {self._crew.device.type}{state}>"
 
 
@@ -123,7 +123,7 @@ def start(
     if n is None and mesh is None and _current:
         n = _current.size
     size = n or (mesh.size if mesh else count_gpus() or 1)
-    if _current and not (crews[0].is_running and _current.size == size):
+    if _current and (crews[0].roster.end or _current.size != size):
         _current.stop()
     started = _current or start_with(local_workers(size - 1), size)
     started.distribute_with(given if automatic else None)
@@ -164,5 +164,5 @@ def check_keywords(given: Mapping[str, Any], n: object) -> None:
 
 @atexit.register
 def _stop_at_exit() -> None:
-    if _current is not None and crews[0].is_ours:
+    if _current is not None and crews[0].roster.is_ours:
         _current.stop()

@@ -83,12 +83,8 @@ def step(
     env = envs[rank]
     env.has_written = False
     arguments, symbols = inputs[rank]
-    placed = [
-        argument
-        if isinstance(argument, float)
-        else input_on(env.device, (live[index][rank] if argument is None else argument).detach())
-        for index, argument in enumerate(arguments)
-    ]
+    given = (live[index][rank] if x is None else x for index, x in enumerate(arguments))
+    placed = [input_on(env.device, x.detach()) if isinstance(x, torch.Tensor) else x for x in given]
     results = programs[rank].step(*placed, *scalars, symbols=symbols)
     if not isinstance(results, Paused):
         return _with_own_memory(results, kept, env.device, rank)

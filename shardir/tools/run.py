@@ -67,8 +67,9 @@ def _ranks_on_node(flags: argparse.Namespace) -> int:
             return torchrun.determine_local_world_size(flags.nproc_per_node)
         except ValueError as error:
             raise ShardirError(str(error)) from None
-    if flags.mesh and flags.nnodes.isdecimal():
-        return max(keywords_of(flags)["mesh"].size // max(int(flags.nnodes), 1), 1)
+    least, most = torchrun.parse_min_max_nnodes(flags.nnodes)
+    if flags.mesh and least == most > 0:
+        return max(keywords_of(flags)["mesh"].size // most, 1)
     return torch.cuda.device_count() or 1
 
 

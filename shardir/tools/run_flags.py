@@ -4,6 +4,7 @@ import argparse
 import ast
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,8 @@ _NEED_SEVERAL_NODES = ("log_dir", "redirects", "tee", "numa_binding")
 def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     parser = _parser()
     flags = parser.parse_args(argv)
+    if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", flags.nnodes):
+        parser.error(f"--nnodes takes a number, or MIN:MAX, and not {flags.nnodes!r}")
     if flags.no_python:
         parser.error("--no-python cannot be used, since the script runs inside this process")
     for name in _NEED_SEVERAL_NODES:

@@ -5,7 +5,7 @@ code. It is sent functions of its rank, keeps their results, and joins their col
 
 Start at `workers.py`, the `World`. It rests on these:
 
-- `crew.py` sends the functions, and `serving.py` is the loop that calls them in a worker.
+- `crew.py` has the functions called, `messenger.py` sends them, and `serving.py` is a worker's loop.
   `failures.py` decides what an error on some ranks means for all.
 - `handles.py` stands in for the values that stay on the workers, which `held.py` keeps there.
   `envs.py` does so for the environments of programs.

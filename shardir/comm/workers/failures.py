@@ -28,6 +28,9 @@ class Failure(NamedTuple):
         stack = "".join(traceback.format_exception(error))
         return Failure(type(error).__name__, str(error), stack, isinstance(error, PeerError))
 
+    def is_like(self, other: "Failure | None") -> bool:
+        return other is not None and (other.kind, other.message) == (self.kind, self.message)
+
     def as_error(self, worker: str) -> Exception:
         """Returns the error to raise in the script, which names the worker."""
         when = " in an earlier op" if self.is_late else ""

@@ -5,7 +5,7 @@ A worker frees a value when the script drops its handle.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -38,7 +38,7 @@ class Spread(Handle, Mapping[int, T]):
         self.known = {0: own}
 
     def __getitem__(self, rank: int) -> T:
-        self.crew.require_intact()
+        self.crew.roster.require_intact()
         if rank not in self.known:
             if rank not in range(self.crew.size):
                 raise KeyError(rank)
@@ -46,11 +46,17 @@ class Spread(Handle, Mapping[int, T]):
         return self.known[rank]
 
     def __setitem__(self, rank: int, value: T) -> None:
-        self.known.pop(rank, None)
         if rank:
-            self.crew.tell(rank, partial(_store, self.key, value))
-        if not rank or isinstance(value, RemoteTensor):
+            self.crew.tell(rank, self.storing(rank, value))
+        else:
+            self.known[0] = value
+
+    def storing(self, rank: int, value: T) -> Callable[[int], None]:
+        """Returns the function by which a worker makes `value` its item."""
+        self.known.pop(rank, None)
+        if isinstance(value, RemoteTensor):
             self.known[rank] = value
+        return partial(_store, self.key, value)
 
     def __contains__(self, rank: object) -> bool:
         return rank in range(self.crew.size)
@@ -65,8 +71,8 @@ class Spread(Handle, Mapping[int, T]):
         self.crew.dropped.append(self.key)
 
     def on_worker(self) -> Recipe:
-        if self.crew.has_ended:  # the next crew's workers know nothing of it
-            self.crew.require_running()
+        if self.crew.roster.end:  # the next crew's workers know nothing of it
+            self.crew.roster.require_running()
         return held.by_rank, (self.key,)
 
 
@@ -95,14 +101,15 @@ class RemoteTensor(Handle, torch.Tensor):
 
     def fetch(self) -> torch.Tensor:
         """Returns a copy in the script's process."""
-        return self.crew.ask(self.rank, partial(_by_value, self)).to(self.device)
+        copy: Any = self.crew.ask(self.rank, partial(_by_value, self))
+        return copy.to(self.device)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
         return _dispatch(func, args, kwargs or {})
 
     def on_worker(self) -> Recipe:
-        self.crew.require_running()
+        self.crew.roster.require_running()
         return held.value_of, (self.key,)
 
     def tolist(self) -> Any:
@@ -110,6 +117,9 @@ class RemoteTensor(Handle, torch.Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.fetch().numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.fetch()
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # pyright: ignore
         return self.fetch().__reduce_ex__(protocol)
@@ -138,7 +148,7 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = substitute([args, kwargs], RemoteTensor, at_home)
     if not isinstance(home, RemoteTensor):
         return op(*args, **kwargs)
-    home.crew.share_ops([str(op)])
+    home.crew.share_ops([] if op.namespace == "aten" else [str(op)])
     results = home.crew.ask(home.rank, partial(_call, op, args, kwargs))
     if not written or results is None:
         return results

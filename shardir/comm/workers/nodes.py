@@ -2,6 +2,9 @@
 
 Each other node opens a connection to the script for each of its workers. The script listens only
 until all have come, and admits only those that show the key that it has put in the job's store.
+
+A node also opens a lifeline, which stays idle. TCP probes only an idle connection, so that is the
+one by which both ends notice that the other has fallen silent.
 """
 
 import hmac
@@ -10,7 +13,9 @@ import os
 import secrets
 import socket
 import struct
-import time
+import subprocess
+from contextlib import suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -22,9 +27,10 @@ from shardir.comm.workers.channel import Channel
 from shardir.comm.workers.spawning import Worker, spawn
 from shardir.support.errors import ShardirError
 
-_GREETING = struct.Struct("!32sI")
-"""The job's key, and a worker's rank."""
+_GREETING = struct.Struct("!32si")
+"""The job's key, and a worker's rank, or for a lifeline minus that of its node's first worker."""
 _GREETING_SECONDS = 5.0
+_EXIT_SECONDS = 1.0
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5}
 """With these, a node that has fallen silent is given up after 7 seconds."""
 
@@ -50,8 +56,9 @@ class Node(NamedTuple):
     def admit_workers(self) -> list[Worker]:
         """Returns the workers of all the other nodes, by rank. The script's node calls this."""
         key = secrets.token_bytes(32)
-        missing = set(range(self.sizes[0], sum(self.sizes)))
-        workers = []
+        ranks = range(self.sizes[0], sum(self.sizes))
+        missing = {*ranks, *(-first for first in accumulate(self.sizes[:-1]))}
+        channels: dict[int, Channel] = {}
         is_dual = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if is_dual else socket.AF_INET
         with socket.create_server(("", 0), family=family, dualstack_ipv6=is_dual) as listener:
@@ -59,44 +66,63 @@ class Node(NamedTuple):
             self.store.set("invitation", json.dumps([listener.getsockname()[1], key.hex()]))
             while missing:
                 try:
-                    connection, (host, *_) = listener.accept()
+                    connection, _ = listener.accept()
                 except TimeoutError:
-                    raise ShardirError(f"the worker of rank {min(missing)} has not come") from None
+                    raise ShardirError(
+                        f"the worker of rank {abs(min(missing))} has not come"
+                    ) from None
                 if (rank := rank_if_invited(connection, key)) in missing:
                     missing.remove(rank)
-                    place = f"on {host.removeprefix('::ffff:')}"
-                    workers.append(Worker(rank, Channel(_tuned(connection)), place))
+                    channels[rank] = Channel(_tuned(connection))
                 else:
                     connection.close()
-        return sorted(workers, key=lambda worker: worker.rank)
+        return [
+            Worker(rank, channels[rank], _place_of(channels[rank]), None, channels.get(-rank))
+            for rank in ranks
+        ]
 
     def run_workers(self) -> int:
         """Runs this node's workers to their end, and returns the status to exit with."""
         port, key = json.loads(self.store.get("invitation"))
         first = sum(self.sizes[: self.position])
+
+        def connect(rank: int) -> socket.socket:
+            connection = socket.create_connection((self.script_address, port))
+            connection.sendall(_GREETING.pack(bytes.fromhex(key), rank))
+            return _tuned(connection)
+
+        lifeline = Channel(connect(-first))
         processes = []
         for local_rank in range(self.sizes[self.position]):
-            with socket.create_connection((self.script_address, port)) as connection:
-                connection.sendall(_GREETING.pack(bytes.fromhex(key), first + local_rank))
-                processes.append(spawn(_tuned(connection), first + local_rank, local_rank))
-        try:
-            while None in (statuses := [process.poll() for process in processes]):
-                time.sleep(0.1)
-        finally:
-            for process in processes:
-                process.kill()
-        return int(any(statuses))
+            with connect(first + local_rank) as connection:
+                processes.append(spawn(connection, first + local_rank, local_rank))
+        while any(process.poll() is None for process in processes):
+            if lifeline.wait(0.1):
+                break
+        return int(any([_status_of(process) for process in processes]))
+
+
+def _status_of(process: subprocess.Popen[bytes]) -> int:
+    """Returns how a worker has ended, and kills one that is not about to."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_SECONDS)
+    process.kill()
+    return process.wait()
+
+
+def _place_of(channel: Channel) -> str:
+    return f"on {channel.socket.getpeername()[0].removeprefix('::ffff:')}"
 
 
 def rank_if_invited(connection: socket.socket, key: bytes) -> int:
-    """Returns the rank that a new connection claims, or -1 unless it soon shows the key."""
+    """Returns the rank that a new connection claims, or 0 unless it soon shows the key."""
     connection.settimeout(_GREETING_SECONDS)
     try:
         with connection.makefile("rb") as file:
             shown, rank = _GREETING.unpack(file.read(_GREETING.size))
     except (OSError, struct.error):
-        return -1
-    return rank if hmac.compare_digest(shown, key) else -1
+        return 0
+    return rank if hmac.compare_digest(shown, key) else 0
 
 
 def _tuned(connection: socket.socket) -> socket.socket:

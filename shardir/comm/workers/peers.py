@@ -12,12 +12,14 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import TCPStore  # pyright: ignore[reportPrivateImportUsage]
 from torch.distributed.distributed_c10d import Store
 
 from shardir.comm.connections.linked_comm import LinkedComm
 from shardir.comm.connections.links import GroupKey, Links, backend_for
-from shardir.comm.groups import NativeGroup, PeerError
+from shardir.comm.groups import UNKNOWN_COUNT, NativeGroup, PeerError
 from shardir.comm.job.launch import gpu_identity, require_a_gpu_each
+from shardir.comm.workers.failures import Failure, Reply
 from shardir.interop.private.distributed import HiddenDefaultGroup, abort_default_group
 
 T = TypeVar("T")
@@ -45,17 +47,16 @@ class Peers:
         self._default = HiddenDefaultGroup()
         self._comms: dict[tuple[str, timedelta | None], LinkedComm] = {}
 
-        def join() -> Links:
+        def join() -> tuple[Links, NativeGroup, dict[str, str]]:
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size)
             links = Links()
-            self._backends = {kind: backend_for(kind) for kind in ("cpu", device.type)}
-            self._host = links.host_group()
-            return links
+            backends = {kind: backend_for(kind) for kind in ("cpu", device.type)}
+            return links, links.host_group(), backends
 
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self.links = self._connecting(join)
+        self.links, self._host, self._backends = self._connecting(join)
         if device.type == "cuda":
             require_a_gpu_each(self._host.all_gather_object(gpu_identity(device)))
         self.everyone = self.comm(device.type, None).world
@@ -78,10 +79,19 @@ class Peers:
     def vote(self, condition: bool) -> bool:
         return all(self._host.all_gather_object(condition))
 
-    def flush(self) -> None:
-        """Waits for this rank's messages."""
-        for comm in self._comms.values():
-            comm.flush()
+    def attempt(self, work: Callable[[], object]) -> tuple[Reply, Exception | None]:
+        """Does this rank's part of a command that may communicate, and tells how it has ended."""
+        activity = self.links.activity
+        activity.reset()
+        try:
+            value = work()
+            for comm in self._comms.values():
+                comm.flush()
+        except Exception as error:
+            failure = Failure.of(error)
+            started = UNKNOWN_COUNT if failure.is_echo else activity.comparable_count()
+            return Reply(None, failure, started), error
+        return Reply(value, None, activity.comparable_count()), None
 
     def reconnect(self) -> None:
         """Mends the groups after an abort. Collective."""
@@ -129,13 +139,13 @@ class _Comm(LinkedComm):
         return self._peers.vote(condition)
 
 
-def host_store(address: str | None) -> dist.TCPStore:
+def host_store(address: str | None) -> TCPStore:
     """Returns a new store, which other nodes reach at `address`. With None, only this node can."""
     if address is not None:
-        return dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+        return TCPStore(address, 0, is_master=True, wait_for_workers=False)
     listener = socket.create_server((LOOPBACK, 0))  # torch itself would listen on every interface
     port = listener.getsockname()[1]
     descriptor = listener.detach()
-    return dist.TCPStore(
+    return TCPStore(
         LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
     )

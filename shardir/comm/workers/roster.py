@@ -32,21 +32,18 @@ class Roster:
     The shards of a worker that dies are lost, so then all the others are ended too.
     """
 
-    def __init__(
-        self, workers: Sequence[Worker], on_tick: Callable[[], None], on_loss: Callable[[str], None]
-    ) -> None:
-        """The thread calls `on_tick` a few times a second, and `on_loss` with the reason."""
+    def __init__(self, workers: Sequence[Worker]) -> None:
         self.workers = workers
         self.lost = threading.Event()
         self.end: str | None = None
         """Why the workers have gone, once they have."""
-        self._on_tick = on_tick
-        self._on_loss = on_loss
         self._pid = os.getpid()
         self._ending = threading.Lock()
-        self._thread = threading.Thread(target=self._watch, name="shardir-roster", daemon=True)
 
-    def start(self) -> None:
+    def watch(self, on_tick: Callable[[], None], on_loss: Callable[[str], None]) -> None:
+        """Starts the thread. It calls `on_tick` a few times a second, and `on_loss` with a reason."""
+        self._on_loss = on_loss
+        self._thread = threading.Thread(target=self._watch, args=(on_tick,), daemon=True)
         self._thread.start()
 
     @property
@@ -63,6 +60,16 @@ class Roster:
                 "use it in the script's own process"
             )
 
+    def require_intact(self) -> None:
+        """Raises if a worker has died, after which even the script's own shards may be wrong."""
+        if self.lost.is_set():
+            self.require_running()
+
+    def give_up(self, symptom: str) -> None:
+        """Does `lose` for an error that a death may soon explain better."""
+        self._find_loss(_PATIENCE_SECONDS / 2)
+        self.lose(symptom)
+
     def lose(self, cause: str) -> None:
         """Ends all workers at once, unless they have gone already."""
         with self._ending:
@@ -73,16 +80,6 @@ class Roster:
         logger.error("shardir: %s", cause)
         self._end_processes(patience=0)
         self._on_loss(cause)
-
-    def find_loss(self, seconds: float) -> None:
-        """Calls `lose` if a worker's channel has closed, or does within that time."""
-        channels = {worker.channel.socket.fileno(): worker for worker in self.workers}
-        poll = select.poll()
-        for descriptor in channels:
-            poll.register(descriptor, HANG_UP)
-        events = poll.poll(1000 * seconds)
-        if events and self.end is None:
-            self.lose(channels[events[0][0]].fate())
 
     def stop(self, status: int) -> None:
         """Has the workers exit with `status`, and waits for those of this node."""
@@ -97,7 +94,18 @@ class Roster:
         self._end_processes(_PATIENCE_SECONDS if was_running else 0)
         self._thread.join()
         for worker in self.workers:
-            worker.channel.socket.close()
+            for own in worker.sockets:
+                own.close()
+
+    def _find_loss(self, seconds: float) -> None:
+        """Calls `lose` if one of a worker's sockets has closed, or does within that time."""
+        owners = {own.fileno(): worker for worker in self.workers for own in worker.sockets}
+        poll = select.poll()
+        for descriptor in owners:
+            poll.register(descriptor, HANG_UP)
+        events = poll.poll(1000 * seconds)
+        if events and self.end is None:
+            self.lose(owners[events[0][0]].fate())
 
     def _end_processes(self, patience: float) -> None:
         for worker in self.workers:
@@ -109,8 +117,8 @@ class Roster:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_PATIENCE_SECONDS)
 
-    def _watch(self) -> None:
+    def _watch(self, on_tick: Callable[[], None]) -> None:
         while self.end is None:
-            self.find_loss(_TICK_SECONDS)
+            self._find_loss(_TICK_SECONDS)
             with suppress(PeerError):
-                self._on_tick()
+                on_tick()

@@ -10,12 +10,11 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 
-from shardir.comm.groups import UNKNOWN_COUNT
 from shardir.comm.interrupts import FOR_THE_JOB
 from shardir.comm.workers import held, peers
 from shardir.comm.workers.channel import HANG_UP, Channel
@@ -55,17 +54,22 @@ class Server:
     def _answer(self, command: Command) -> None:
         try:
             _receive_attachments(command)
-            if peers.current:
-                peers.current.links.activity.reset()
-            failure, self._late = self._late, None
-            value = None if failure else _call(command)
-            message = dump_reply(Reply(value, failure, _collectives(failure)))
+            reply = self._reply_to(command)
+            message = dump_reply(reply)
         except Exception as error:
-            failure = Failure.of(error)
-            message = dump_reply(Reply(None, failure, _collectives(failure)))
+            reply = Reply(None, Failure.of(error))
+            message = dump_reply(reply)
         self._channel.send(message)
-        if failure and command.mode == Mode.COMMUNICATES:
-            self._wake_the_others(failure)
+        if reply.failure and command.mode == Mode.COMMUNICATES:
+            self._wake_the_others(reply.failure)
+
+    def _reply_to(self, command: Command) -> Reply:
+        late, self._late = self._late, None
+        if late:
+            return Reply(None, late)
+        if command.mode == Mode.COMMUNICATES and peers.current:
+            return peers.current.attempt(partial(_call, command))[0]
+        return Reply(_call(command))
 
     def _wake_the_others(self, failure: Failure) -> None:
         """Aborts the groups, unless the script soon shows that no rank waits for this one."""
@@ -86,19 +90,10 @@ def _receive_attachments(command: Command) -> None:
 
 def _call(command: Command) -> Any:
     results = pickle.loads(command.function)(held.rank)
-    if command.mode == Mode.COMMUNICATES and peers.current:
-        peers.current.flush()
     if command.number is None:
         return results
     held.values.update(((command.number, index), item) for index, item in enumerate(results))
     return {index: item for index, item in enumerate(results) if type(item) is tuple}
-
-
-def _collectives(failure: Failure | None) -> int:
-    if peers.current is None:
-        return 0
-    links = peers.current.links
-    return UNKNOWN_COUNT if failure and failure.is_echo else links.activity.comparable_count()
 
 
 # The script sends these as commands.
@@ -109,7 +104,7 @@ def connect(
 ) -> None:
     os.environ.update(variables)
     device = held.gpu if has_gpu else torch.device("cpu")
-    peers.current = peers.Peers(dist.TCPStore(*store), rank, size, device, threading.Event())
+    peers.current = peers.Peers(peers.TCPStore(*store), rank, size, device, threading.Event())
 
 
 def has_aborted(rank: int) -> bool:

@@ -32,6 +32,12 @@ class Worker(NamedTuple):
     """Tells a user where to find it, as in "process 4312" or "on node3"."""
     process: subprocess.Popen[bytes] | None = None
     """None for one on another node."""
+    lifeline: Channel | None = None
+    """For the first worker of another node, a connection to that node that carries nothing."""
+
+    @property
+    def sockets(self) -> list[socket.socket]:
+        return [channel.socket for channel in (self.channel, self.lifeline) if channel]
 
     def __str__(self) -> str:
         return f"the worker of rank {self.rank} ({self.place})"

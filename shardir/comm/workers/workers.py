@@ -17,9 +17,10 @@ from shardir.backend.env import Env
 from shardir.comm.alone import Alone
 from shardir.comm.in_step.blocks import Details, OpenBlock
 from shardir.comm.workers import held, peers
-from shardir.comm.workers.crew import DEFAULT_TIMEOUT, Crew
+from shardir.comm.workers.crew import Crew
 from shardir.comm.workers.envs import EnvCopies, SharedEnvs
 from shardir.comm.workers.handles import Spread
+from shardir.comm.workers.messenger import DEFAULT_TIMEOUT
 from shardir.comm.workers.wire import Handle, Mode, Recipe
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
@@ -114,7 +115,7 @@ class Workers(Alone, Handle):
                 shards = self.scatter({rank: shards.get(rank) for rank in self.ranks})
             whole = self.run(partial(_whole_on_rank_0, self, layout, dtype, shards))[0]
         else:
-            self._crew.require_intact()
+            self._crew.roster.require_intact()
             whole = own
         assert whole is not None
         is_own_shard = own is not None and whole.data_ptr() == own.data_ptr()
@@ -160,7 +161,7 @@ def _whole_on_rank_0(
 
 
 def _require_fit(crew: Crew, mesh: Mesh, device: torch.device) -> None:
-    crew.require_running()
+    crew.roster.require_running()
     if mesh.size != crew.size:
         raise ShardirError(
             f"the mesh <{mesh.notation}> has {mesh.size} ranks, but {crew.size} have been started; "

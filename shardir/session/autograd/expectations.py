@@ -1,5 +1,6 @@
 """Guessing a call's backward pass from what the loop has done before."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -7,6 +8,10 @@ import torch
 from shardir.eager.optimizers.updater import Updater
 from shardir.frontend.tracing.calls import CallRequest
 from shardir.interop import trees
+from shardir.support.errors import ShardirError
+
+may_differentiate_twice = ContextVar("may_differentiate_twice", default=False)
+"""Is set around a call that should run op by op for that reason, since its script cannot say so."""
 
 
 class Expectations:
@@ -31,6 +36,11 @@ class Expectations:
         """Returns what to trace for a call with these arguments."""
         if not torch.is_grad_enabled():
             return CallRequest(with_grad=False)
+        if may_differentiate_twice.get():
+            raise ShardirError(
+                "an input is a leaf that requires grad, as for a gradient penalty, and a compiled "
+                "backward pass could not be differentiated again"
+            )
         leaves, _ = trees.flatten(batch)
         return CallRequest(
             with_grad=True,

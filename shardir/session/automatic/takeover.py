@@ -11,10 +11,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardir.frontend.tracing.lazy import is_lazy
-from shardir.interop.private.autograd import is_in_torch_func
+from shardir.interop.private.autograd import is_in_backward, is_in_torch_func
 from shardir.interop.private.module_calls import intercepting_calls, uncompiled
 from shardir.interop.private.tracing import is_recording
 from shardir.options.definitions import FOR_ANY_MODEL
+from shardir.session.autograd.expectations import may_differentiate_twice
 from shardir.session.automatic.choice import Verdict, judge, model_around
 from shardir.session.automatic.trained import Trained
 from shardir.session.own_loop.copies import ForwardOfCopy
@@ -54,18 +55,25 @@ class Takeover:
             yield
 
     def _call(self, stock: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        if _inside.is_set or is_recording() or is_in_torch_func() or os.getpid() != self._pid:
+        if _inside.is_set or not self._is_the_scripts_call():
             return stock(module, *args, **kwargs)
+        arguments = [*args, *kwargs.values()]
         _inside.is_set = True
+        token = may_differentiate_twice.set(any(map(_wants_its_gradient, arguments)))
         try:
-            # Reading a parametrized weight is a call without arguments.
-            verdict = self._verdicts.get(module) or (
-                self._decide(module) if args or kwargs else None
-            )
+            verdict = self._verdicts.get(module)
+            if verdict is None and arguments:  # reading a parametrized weight is a call without
+                verdict = self._decide(module)
             _inside.is_set = verdict not in (Verdict.LOOK_INSIDE, None)
             return stock(module, *args, **kwargs)
         finally:
+            may_differentiate_twice.reset(token)
             _inside.is_set = False
+
+    def _is_the_scripts_call(self) -> bool:
+        """Returns False in a trace, a transform, a recomputation and a loader's process."""
+        is_nested = is_recording() or is_in_torch_func() or is_in_backward()
+        return not is_nested and os.getpid() == self._pid
 
     def _decide(self, called: torch.nn.Module) -> Verdict:
         module = uncompiled(called)
@@ -118,6 +126,13 @@ def give_back(model: object) -> None:
             for name in [name for name, value in attributes.items() if is_ours(value)]:
                 del attributes[name]
             attributes.update(replaced)
+
+
+def _wants_its_gradient(argument: object) -> bool:
+    """Returns whether the script has marked a tensor with `requires_grad_()` to differentiate by."""
+    if not isinstance(argument, torch.Tensor) or isinstance(argument, torch.nn.Parameter):
+        return False
+    return argument.requires_grad and argument.is_leaf
 
 
 def _is_copy(module: torch.nn.Module) -> bool:
