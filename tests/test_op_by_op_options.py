@@ -148,6 +148,7 @@ REFUSED = dict(
     schedule="gpipe",
     recompute=["up"],
     tiles=2,
+    offload=["activations"],
     memory_limit=1000,
     backend="inductor",
     passes="cse",

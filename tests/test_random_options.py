@@ -246,7 +246,7 @@ TRAINING = {
         ("embed", "blocks.0"),
         ("blocks.0.up", "blocks.1.norm"),
     ],
-    "more": os.environ.get("MORE", ",,,,,,,mmmmmm,aaaaaaa,amamamamam,aaaaammmmm").split(","),
+    "more": [""] * 7 + ["mmmmmm", "aaaaaaa", "amamamamam", "aaaaammmmm"],
     "experts": [0, 0, 2, 5],
     "dropout": [0.0, 0.0, 0.25],
     "masked": [False, True],
@@ -288,6 +288,7 @@ PLACEMENT = {
     ),
     "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
     "time_limit": [None, None, 0],
+    "offload": [None] * 6 + [["optimizer"], ["weights"], ["optimizer", "weights", "activations"]],
     "skip_rows": [True] * 5 + [False],
     "backend": backends,
     "lazy": [False, True],
@@ -355,6 +356,11 @@ def model_of(drawn):
     names = "tied", "frozen", "dropout", "masked", "experts", "autocast", "ragged", "mixer", "more"
     given = {name: getattr(drawn, name) for name in names}
     return Tiny(**given, by_hand=getattr(drawn, "by_hand", False))
+
+
+@pytest.fixture(autouse=True)
+def large_bytes_is_restored(monkeypatch):
+    monkeypatch.setattr(unfold_stacks, "LARGE_BYTES", LARGE_BYTES)
 
 
 def step_of(drawn):

@@ -86,6 +86,10 @@ FEATURES = {
         options=dict(recompute="model.layers.*"),
         stock_trainer=dict(activation_checkpointing=True),
     ),
+    # On the CPU the copies save nothing and hide behind nothing, so this shows all that they cost.
+    "offload": Training(
+        "FSDP2", _of_model(peers.fsdp2), options=dict(zero=3, offload=["optimizer", "weights"])
+    ),
     "bf16": Training(
         "DDP with autocast",
         _of_model(peers.ddp_with_autocast),

@@ -18,6 +18,7 @@ from shardir.checkpoint.metadata import ByteRange
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Shape
 from shardir.dialects.dist.mesh import position_along
+from shardir.interop.host_tensor import on_device
 from shardir.runtime.sharded_state import ShardedState, Variable, window
 
 _POLL_SECONDS = 0.02
@@ -139,6 +140,7 @@ def _packed(data: Any, copy: bool = False) -> Any:
     """Returns a CPU tensor that fills its storage, since `torch.save` writes all of a view's."""
     if not isinstance(data, torch.Tensor):
         return data
+    data = on_device(data)
     copy = copy or data.untyped_storage().nbytes() != data.nbytes
     return data.to("cpu", memory_format=torch.contiguous_format, copy=copy)
 

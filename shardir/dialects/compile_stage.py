@@ -39,6 +39,8 @@ class CompileRecord:
     """
     rows_kept: tuple[str, ...] | None = None
     """Once `skip-rows` has run, what keeps it from skipping more, in words for the report."""
+    offloaded: tuple[str, ...] | None = None
+    """The kinds of state that lie on the host, if a memory limit has chosen them."""
     recomputed: bool = False
     """Whether `recompute` has run."""
     savings: dict[str, Any] | None = None

@@ -22,6 +22,7 @@ from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
 from shardir.dialects.dist.symbols import GuardOp, SymbolOp
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import DistTensorType, MeshAttr
+from shardir.dialects.offload import FetchOp, OffloadOp
 from shardir.dialects.optim import Optim
 from shardir.dialects.pending import PassesAttr
 from shardir.dialects.row_plan import Rows
@@ -64,6 +65,8 @@ Dist = Dialect(
         HaloSumOp,
         ShiftOp,
         ResizeOp,
+        OffloadOp,
+        FetchOp,
     ],
     [DistTensorType, MeshAttr, OriginAttr, ExprAttr, PassesAttr],
 )

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from shardir.interop.host_tensor import on_device
+
 _ALIGNMENT = 16
 _sources = WeakTensorKeyDictionary()
 """For each input of a running step that came from the host, the memory that it was sent from."""
@@ -27,7 +29,7 @@ def input_on(device: torch.device, tensor: Tensor) -> Tensor:
     Nothing may write to it, since `values_on_host` answers from the memory that it was sent from.
     """
     if not _is_upload(device, tensor):
-        return tensor.to(device).contiguous()
+        return on_device(tensor).to(device).contiguous()
     source = _staged(tensor)
     sent = source.to(device, non_blocking=True)
     _sources[sent] = source

@@ -220,6 +220,11 @@ from shardir.dialects.module import return_of as return_of
 from shardir.dialects.module import states_of as states_of
 from shardir.dialects.module import steps_of as steps_of
 from shardir.dialects.module import values_of as values_of
+from shardir.dialects.offload import FetchOp as FetchOp
+from shardir.dialects.offload import HostCopy as HostCopy
+from shardir.dialects.offload import OffloadOp as OffloadOp
+from shardir.dialects.offload import lies_on_host as lies_on_host
+from shardir.dialects.offload import offloaded as offloaded
 from shardir.dialects.optim import AdamOp as AdamOp
 from shardir.dialects.optim import FusedUpdateOp as FusedUpdateOp
 from shardir.dialects.optim import GradientMarker as GradientMarker

@@ -12,6 +12,7 @@ from shardir.support.errors import ShardirError, did_you_mean
 from shardir.support.files import read_json
 
 _MAY_BE_ZERO = ("launch", "latency", "node_hop", "network_hop", "overlap", "repacking", "overhead")
+_MAY_BE_ZERO += ("host_bandwidth",)
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Cluster:
     """What a step takes outside its graph."""
     pack_limit: float = 8 << 20
     """The largest tensor that the transport copies into a bucket. A larger one travels alone."""
+    host_bandwidth: float = 25e9
+    """What one device copies to its host's pinned memory, and at the same time from there.
+
+    0 means that the device has no memory of its own, as a CPU has none.
+    """
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -102,6 +108,10 @@ class Cluster:
             return self.half_flops
         return self.double_flops if dtype == "f64" else self.single_flops
 
+    def host_seconds(self, size: float) -> float:
+        """Returns the time to copy this many bytes to the host, or from it."""
+        return size / (self.host_bandwidth or self.memory_bandwidth)
+
     @cached_property
     def _hash(self) -> int:
         """Kept, since the cost model's caches hash the cluster at every look-up."""
@@ -130,6 +140,7 @@ _H100 = Cluster(
     node_hop=0.47e-6,
     network_hop=2.7e-6,
     overlap=0.9,
+    host_bandwidth=64e9 * _STREAM,
 )
 _A100 = replace(
     _H100,
@@ -140,6 +151,7 @@ _A100 = replace(
     memory_bandwidth=2.039e12 * _STREAM,
     node_bandwidth=300e9 * _STREAM,
     network_bandwidth=25e9 * _STREAM,
+    host_bandwidth=32e9 * _STREAM,
 )
 _CPU = Cluster(  # one core for each rank, in round figures
     name="cpu",
@@ -157,6 +169,7 @@ _CPU = Cluster(  # one core for each rank, in round figures
     network_hop=1e-4,
     overlap=0.0,
     repacking=1.0,
+    host_bandwidth=0,
 )
 PRESETS = {"h100": _H100, "a100": _A100, "cpu": _CPU}
 

@@ -28,6 +28,7 @@ from shardir.options.kinds import (
     PositiveNumber,
     ScheduleChoice,
     Seconds,
+    SomeOf,
 )
 
 
@@ -156,6 +157,11 @@ class Options:
         "globs to numbers; by default 1, or what `memory_limit` needs",
         training_only=True,
     )
+    offload: tuple[str, ...] | None = _option(
+        SomeOf("optimizer", "weights", "activations"),
+        'what rests in the pinned memory of the host: a list of "optimizer", "weights" and '
+        '"activations"; by default nothing, or what `memory_limit` needs',
+    )
     skip_rows: bool = _option(
         OneOf(False, True),
         "leaves out the rows of a batch that cannot change the result, computes equal prefixes "
@@ -218,6 +224,12 @@ class Options:
     def chooses_tiles(self) -> bool:
         """Whether the compiler chooses the numbers of tiles."""
         return self.tiles is None and self.memory_limit is not None
+
+    @property
+    def chooses_offload(self) -> bool:
+        """Whether the compiler chooses what rests on the host."""
+        has_link = Cluster.of(self.cluster).host_bandwidth > 0
+        return self.offload is None and self.memory_limit is not None and has_link
 
     def given(self) -> dict[str, Any]:
         """Returns the options that differ from their defaults."""

@@ -212,6 +212,22 @@ class ModuleNames(Kind):
         return tuple(names)
 
 
+class SomeOf(Kind):
+    """Any number of some words."""
+
+    accepts = str | Sequence[str]
+    in_pipeline = tuple[str, ...]
+
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+
+    def checked(self, name: str, value: Any) -> tuple[str, ...]:
+        words = [value] if isinstance(value, str) else value
+        if not isinstance(words, list | tuple) or not all(word in self.choices for word in words):
+            _refuse(name, f"a list of {', '.join(map(repr, self.choices))}", value)
+        return tuple(choice for choice in self.choices if choice in words)
+
+
 class InputLayouts(Kind):
     """Layouts by key or position. `export` checks the entries against the batch."""
 

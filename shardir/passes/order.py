@@ -13,6 +13,9 @@ from shardir.passes.canonicalize import Canonicalize
 from shardir.passes.experts.capture_experts import CaptureExperts
 from shardir.passes.experts.dispatch_tokens import DispatchTokens
 from shardir.passes.inlining.inline import Inline
+from shardir.passes.offloading.offload_activations import OffloadActivations
+from shardir.passes.offloading.offload_state import OffloadState
+from shardir.passes.offloading.overlap_copies import OverlapCopies
 from shardir.passes.overlapping.overlap import Overlap
 from shardir.passes.pinning.pin_plan import PinPlan
 from shardir.passes.pinning.pin_state import PinState
@@ -60,6 +63,7 @@ PIPELINE = Pipeline(
         Point("sharded", check=check_layouts),  # all has a layout, and dist.reshard changes it
         ExpandAttention(),  # before pipeline, while the backward can reuse the forward's reshards
         Tile(),  # after insert-reshards, so that a split vocabulary's reductions join the loop
+        OffloadActivations(),  # after recompute and tile, which leave less to keep
         FitMemory(),  # checks each choice by running the passes below on a copy
         PipelineMicrobatches(),  # needs the reshards between stages, to cut there
         KeepUnreduced(),  # after pipeline, which has summed over the microbatches
@@ -68,6 +72,8 @@ PIPELINE = Pipeline(
         Point("lowered", check=check_lowered),  # collectives are ops, not yet merged or moved
         UnfoldStacks(),  # before overlap, whose buckets may span small layers
         Overlap(),
+        OffloadState(),  # after overlap, so that a weight is fetched ahead of its prefetched gather
+        OverlapCopies(),
         VerifySharding(),
         DeclareTwins(),  # last, since it is all that takes longer with more layers
     )
@@ -83,7 +89,9 @@ FOR_ONE_OP = PIPELINE.only("canonicalize", "propagate", "insert-reshards", "lowe
 FOR_RESHARDS = PIPELINE.only("lower-reshard", "overlap")
 """For a program that is nothing but reshards."""
 
-FOR_STARTUP = PIPELINE.only("propagate", "insert-reshards", "startup-reshard", "lower-reshard")
+FOR_STARTUP = PIPELINE.only(
+    "propagate", "insert-reshards", "startup-reshard", "lower-reshard", "offload-state"
+)
 """For a program that only makes state, whose layouts are given."""
 
 

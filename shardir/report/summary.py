@@ -1,5 +1,6 @@
 """The lines at the top of a report."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from xdsl.dialects.builtin import ModuleOp
@@ -8,10 +9,13 @@ from shardir.dialects import sizes
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
+from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.routing import RouteOp
 from shardir.dialects.dist.schedule import FIRST_PASS
 from shardir.dialects.dist.symbols import symbols_of
+from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import body_ops, mesh_of, row_plan_of
+from shardir.dialects.offload import FetchOp, HostCopy, OffloadOp, offloaded
 from shardir.dialects.settings import options_of
 from shardir.passes.cost import Estimate
 from shardir.report.formatting import format_bytes, format_seconds
@@ -34,6 +38,7 @@ def summary_of(estimate: Estimate, skipped: str | None = None) -> dict[str, str]
     optional = {
         "Sizes": _sizes(module),
         "Rows skipped": skipped or _packing(module),
+        "Offloaded": _offloaded(estimate),
         "Experts": _experts(module),
         "First pass": _first_pass(estimate),
         "Planner": record_of(module).plan_note,
@@ -77,6 +82,23 @@ def _packing(module: ModuleOp) -> str | None:
     if reasons is None:
         return None
     return "; ".join(["as each batch allows" if row_plan_of(module) else "none", *reasons])
+
+
+def _offloaded(estimate: Estimate) -> str | None:
+    """Says what rests on the host, how much of its memory that takes, and what a step copies."""
+    copies = {op: runs for op, runs in estimate.programs.runs.items() if isinstance(op, HostCopy)}
+    if not copies:
+        return None
+    kinds = dict.fromkeys(offloaded(estimate.module))
+    if any(isinstance(op, OffloadOp) and phase_of(op) == Phase.FORWARD for op in copies):
+        kinds["activations"] = None
+    sizes = Counter[type]()
+    for op, runs in copies.items():
+        sizes[type(op)] += runs * tensor_of(op.result).bytes // len(estimate.programs.ranks)
+    return (
+        f"{', '.join(kinds)}, in up to {format_bytes(estimate.host_bytes)} of pinned memory a rank. "
+        f"A step fetches {format_bytes(sizes[FetchOp])} and offloads {format_bytes(sizes[OffloadOp])}"
+    )
 
 
 def _experts(module: ModuleOp) -> str | None:

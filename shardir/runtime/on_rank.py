@@ -16,6 +16,7 @@ from shardir.backend.lowering import collectives
 from shardir.backend.rank_graphs import Paused
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.sizes import Values
+from shardir.interop.host_tensor import HostTensor
 from shardir.interop.transfers import input_on
 from shardir.runtime.shards import ByRank
 
@@ -142,9 +143,10 @@ def _with_own_memory(
         part = results[position]
         if layout and not layout.holds(layout.mesh.coords(rank)):
             part = torch.empty(0, dtype=dtype, device=device)
-        if part.data_ptr() in addresses:
+        address = (part.host if isinstance(part, HostTensor) else part).data_ptr()
+        if address in addresses:
             results[position] = part.clone(memory_format=torch.contiguous_format)
         else:
             results[position] = part.contiguous()
-        addresses.add(part.data_ptr())
+        addresses.add(address)
     return results

@@ -19,7 +19,7 @@ class Room(dict[str, torch.Tensor]):
 
     def __setitem__(self, name: str, shard: torch.Tensor) -> None:
         if name in self._awaiting:
-            shard = torch.empty_like(shard, device="meta")
+            shard = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
         super().__setitem__(name, shard)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -13,7 +13,9 @@ from shardir.dialects.dist.layout import Box, Layout
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import mesh_of, states_of
+from shardir.dialects.offload import lies_on_host, offloaded
 from shardir.interop.dtypes import DTYPES
+from shardir.interop.host_tensor import to_host
 from shardir.passes.sharding.zero import zero_axes, zero_layout
 from shardir.support.caches import shape_cache
 from shardir.support.errors import ShardirError, did_you_mean
@@ -33,11 +35,15 @@ class Entry(NamedTuple):
     aliases: tuple[str, ...]
     layout: Layout
     dtype: torch.dtype
+    on_host: bool = False
+    """Whether its shards are `HostTensor`s."""
 
     @staticmethod
     def declared_by(op: StateOp) -> "Entry":
         layout = on_processes(layout_of(op.type))
-        return Entry(op.symbol, op.role, op.of, op.aliases, layout, DTYPES[op.tensor.dtype])
+        return Entry(
+            op.symbol, op.role, op.of, op.aliases, layout, DTYPES[op.tensor.dtype], op.is_on_host
+        )
 
     def fits(self, op: StateOp) -> bool:
         """Returns whether `op` declares this shape and dtype, in whatever layout."""
@@ -93,6 +99,7 @@ class ShardedState:
         """
         self._world = world
         self.zero_axes = zero_axes(module)
+        self.offloaded = offloaded(module)
         self.declare(map(Entry.declared_by, states_of(module).values()))
 
     @property
@@ -117,9 +124,13 @@ class ShardedState:
         self.declare(entries)
         self.provisional.update(entry.name for entry in entries)
         if entries:
-            (zeros,) = self._world.map(partial(_zeros, self._world, entries))
+            zeros = self.zeros(entries)
             for rank, shards in self.shards.items():
                 shards.update(zeros[rank])
+
+    def zeros(self, entries: Sequence[Entry]) -> Mapping[int, Mapping[str, torch.Tensor]]:
+        """Returns new shards for some entries, by rank and by name."""
+        return self._world.map(partial(_zeros, self._world, entries))[0]
 
     def optimizer_entry(self, name: str, role: str, of: str) -> Entry:
         """Returns a master, moment or counter for parameter `of`, laid out as the passes would."""
@@ -127,7 +138,8 @@ class ShardedState:
         if role == "counter":
             return Entry(name, role, of, (), parameter.layout.with_dims(()), torch.float32)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
-        return Entry(name, role, of, (), self.update_layout(of), dtype)
+        on_host = lies_on_host(role, self.offloaded)
+        return Entry(name, role, of, (), self.update_layout(of), dtype, on_host)
 
     def update_layout(self, parameter: str) -> Layout:
         """Returns the layout of a parameter's gradient and optimizer state."""
@@ -198,7 +210,8 @@ def _zeros(world: World, entries: Sequence[Entry], rank: int) -> list[dict[str, 
         if entry.layout.holds(coords):
             shape = entry.layout.local_shape(coords)
             with torch.inference_mode(False):
-                shards[entry.name] = torch.zeros(shape, dtype=entry.dtype, device=world.device)
+                zeros = torch.zeros(shape, dtype=entry.dtype, device=world.device)
+                shards[entry.name] = to_host(zeros) if entry.on_host else zeros
     return [shards]
 
 

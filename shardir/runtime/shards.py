@@ -14,6 +14,7 @@ from shardir.backend.collectives.shards import cut
 from shardir.backend.collectives.transfers import reshard
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Layout
+from shardir.interop.host_tensor import HostTensor, on_device, to_host
 from shardir.interop.transfers import sent_to
 
 ByRank = Mapping[int, torch.Tensor]
@@ -85,6 +86,14 @@ class Shards:
     def clone(self) -> Shards:
         return self._map(methodcaller("clone", memory_format=torch.contiguous_format))
 
+    @property
+    def is_on_host(self) -> bool:
+        return self.first.is_cpu or isinstance(self.first, HostTensor)
+
+    def offloaded(self) -> Shards:
+        """Returns a copy that rests on the host."""
+        return self._map(to_host)
+
     def contiguous(self) -> Shards:
         return self._map(methodcaller("contiguous"))
 
@@ -116,7 +125,7 @@ class Shards:
     def whole(self) -> torch.Tensor:
         """Returns the global value. On a rank that holds all of it, that may be its own shard."""
         if self.is_replicated:
-            return self.first
+            return on_device(self.first)
         with self.world.in_step(f"a read of {self.name}", lambda: {"layout": self.layout}):
             return self.world.whole(self.layout, self.dtype, self.tensors)
 

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.backend.compile import RankProgram, compile_rank
 from shardir.backend.env import Env
 from shardir.comm.world import World
+from shardir.interop.host_tensor import on_device
 from shardir.runtime.executable import custom_ops_in
 from shardir.runtime.shards import ByRank, Shards, dense
 
@@ -41,4 +42,4 @@ def _build(module: ModuleOp, world: World, rank: int) -> list[RankProgram]:
 def _step(
     programs: Mapping[int, RankProgram], inputs: Sequence[ByRank], rank: int
 ) -> list[torch.Tensor]:
-    return dense(programs[rank].step(*dense(tensors[rank] for tensors in inputs)))
+    return dense(programs[rank].step(*dense(on_device(tensors[rank]) for tensors in inputs)))

@@ -15,6 +15,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.fingerprint import fingerprint
 from shardir.dialects.module import body_ops
 from shardir.dialects.pending import pending_passes, set_pending_passes
+from shardir.dialects.settings import options_of, update_options
 from shardir.dialects.text.parser import parse_module
 from shardir.dialects.text.printer import print_module
 from shardir.passes.finishing import is_lowered, part_to_run_as_written
@@ -47,6 +48,8 @@ def compile_program(
     as they lie, and its @startup makes only the others. It must have the mesh and the ZeRO stage
     that the first program ended with.
     """
+    if world.device.type == "cpu" and options_of(module).chooses_offload and not is_lowered(module):
+        update_options(module, offload=())  # a CPU's memory is the host's
     pipeline = _still_needed(pipeline, module, pinned or {})
     numbers = count(1)
     total = len(list(pipeline)) + len(pending_passes(module))

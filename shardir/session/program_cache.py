@@ -11,8 +11,10 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
+from shardir.dialects.compile_stage import update_record
 from shardir.dialects.convention import ADAM_MOMENTS, Held, convention_of, set_convention
 from shardir.dialects.module import mesh_of, states_of
+from shardir.dialects.offload import offloaded
 from shardir.dialects.settings import options_of, update_options
 from shardir.eager.state.live_state import LiveState
 from shardir.frontend.export import program_of
@@ -37,7 +39,7 @@ MAX_PROGRAMS = 64
 class ProgramCache:
     """Compiles a trace when its digest is new, and fits the program to the state that exists.
 
-    The first program chooses the layouts and the ZeRO stage, and later ones are pinned to them.
+    The first program chooses the layouts, the ZeRO stage and the offload, and later ones are pinned to them.
     Under a memory limit, only a program with a backward pass can choose well. Any before it is a
     draft, which is dropped when that one comes. The same holds while the mesh is open.
 
@@ -126,12 +128,17 @@ class ProgramCache:
         # A draft keeps the weights as thinly spread as they are, since the limit may need that.
         stays_spread = is_draft and self.zero is None and self._state.zero_axes
         update_options(module, zero=3 if stays_spread else self.zero, zero_group=self._zero_group)
+        if (placed or not has_backward) and (
+            self._state.offloaded or options_of(module).memory_limit
+        ):
+            update_record(module, offloaded=self._state.offloaded)
         pinned = {name: entry.layout for name, entry in placed.items()}
         planned = compile_program(module, self._world, pinned)
 
         mesh = mesh_of(module)  # which may be newly chosen, or have an axis that the plan has split
         self._state.mesh = mesh.with_axes(mesh.process_axes)
         self._state.zero_axes = zero_axes(module)
+        self._state.offloaded = offloaded(module)
         self._awaits_budget = is_draft
         if not is_draft:
             self._keep_choices_of(module)

@@ -148,7 +148,12 @@ class _Bench:
             "attention_share": self.attention_share(flops),
             "update_share": self.update_bandwidth() / bandwidth,
             "repacking": repacking,
+            "host_bandwidth": self.host_bandwidth(large) if self.on_gpu else 0.0,
         }
+
+    def host_bandwidth(self, large: torch.Tensor) -> float:
+        pinned = torch.empty_like(large, device="cpu", pin_memory=True)
+        return large.nbytes / self.seconds(lambda: large.copy_(pinned, non_blocking=True))
 
     def attention_share(self, flops: dict[torch.dtype, float]) -> float:
         """Causal, forward and backward, in the dtype that the device would train in."""

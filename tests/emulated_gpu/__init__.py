@@ -9,7 +9,10 @@ autocast, foreach and fused optimizers, autograd's device threads, and the train
 CUDA's own rule for each op, new memory holds NaN, and `counting_syncs` counts the calls that would make the host wait.
 "nccl" is gloo underneath, and refuses CPU tensors. `EMULATED_GPUS` sets the number of devices.
 
-Not modelled: streams and their races, CUDA graphs, inductor, the real kernels' rounding, and NCCL's order of messages.
+A copy on a side stream happens only when something waits for it.
+
+Not modelled: other races between streams, CUDA graphs, inductor, the real kernels' rounding, and
+NCCL's order of messages.
 """
 
 import os

@@ -1,14 +1,12 @@
 """`torch.cuda`, answering as for H100s."""
 
 import ctypes
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 
-from tests.emulated_gpu import torch_cuda_memory
+from tests.emulated_gpu import streams, torch_cuda_memory
 from tests.emulated_gpu.native import DEVICES, device
-from tests.emulated_gpu.syncs import note_sync
 
 __name__ = "torch.cuda.emulated"  # guards trust torch's own functions, and these stand for them
 
@@ -43,10 +41,6 @@ def _properties(device=None):
     )
 
 
-def _synchronize(*_):
-    note_sync("synchronize")
-
-
 def _nothing(*_, **__):
     pass
 
@@ -64,15 +58,15 @@ def _new_storage(cls, *arguments, device=None, **options):
     return torch.empty(*arguments or [0], dtype=torch.uint8, device=device).untyped_storage()
 
 
-STREAM = SimpleNamespace(synchronize=_synchronize, wait_stream=_nothing)
 REPLACED = {
     **torch_cuda_memory.REPLACED,
+    "Stream": streams.Stream,
     "_exchange_device": _exchange_device,
     "_initialized": True,
     "_lazy_init": _nothing,
     "_maybe_exchange_device": _exchange_device,
     "current_device": lambda: device.get_device(),
-    "current_stream": lambda *_: STREAM,
+    "current_stream": lambda *_: streams.DEFAULT,
     "device_count": lambda: DEVICES,
     "empty_cache": _nothing,
     "get_device_properties": _properties,
@@ -82,8 +76,8 @@ REPLACED = {
     "is_current_stream_capturing": lambda: False,
     "set_device": _set_device,
     "set_stream": _nothing,
-    "stream": lambda _: nullcontext(),
-    "synchronize": _synchronize,
+    "stream": streams.on_stream,
+    "synchronize": streams.synchronize,
 }
 
 

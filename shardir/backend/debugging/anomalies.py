@@ -24,6 +24,7 @@ from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import is_tensor
 from shardir.dialects.module import functions_of, return_of, steps_of
+from shardir.dialects.offload import HostCopy
 from shardir.dialects.optim import FusedUpdateOp
 
 
@@ -83,7 +84,7 @@ class Watcher:
         _insert_before(op.next_op, partial(self._pass_on, return_of(callee).operands, op.results))
 
     def _watch_results(self, op: Operation) -> None:
-        if isinstance(op, CommunicationOp | ExchangeOp) and op.is_async:
+        if isinstance(op, CommunicationOp | ExchangeOp | HostCopy) and op.is_async:
             # Its results cannot be read until their wait, so they inherit the operands' taints.
             _insert_before(op.next_op, partial(self._pass_on, op.operands, op.results))
             return

@@ -41,12 +41,12 @@ def exchanged(e: Emitter, op: ExchangeOp, pending: fx.Node) -> Lowered:
 
     `pending` gives a function that waits, and returns them as a list.
     """
-    return [pending] * len(op.results) if op.is_async else _finish(e, pending, len(op.results))
+    return [pending] * len(op.results) if op.is_async else finished(e, pending, len(op.results))
 
 
 @lowering(ops.SliceOp)
 def _slice(e: Emitter, op: ops.SliceOp) -> Lowered:
-    nodes = _finish(e, e.call(_transfer(e, op), list(op.operands)), len(op.results))
+    nodes = finished(e, e.call(_transfer(e, op), list(op.operands)), len(op.results))
     for i, (operand, result) in enumerate(zip(op.operands, op.results, strict=True)):
         if operand.type == result.type:
             e.share(result, operand, dense=True)
@@ -63,7 +63,7 @@ def _to_partial(e: Emitter, op: ops.ToPartialOp) -> Lowered:
         if operand.type == result.type:
             e.share(result, operand, dense=True)
     pending = e.call(_transfer(e, op), list(op.operands) or _absent_operands(e, op))
-    return _finish(e, pending, len(op.results))
+    return finished(e, pending, len(op.results))
 
 
 @lowering(ops.CommunicationOp)
@@ -73,7 +73,7 @@ def _collective(e: Emitter, op: ops.CommunicationOp) -> Lowered:
         pending = _start(e, op, batch)
         # A rank that gets no result has no `dist.wait` either.
         waits_later = op.is_async and op.results
-        made = [pending] * len(batch) if waits_later else _finish(e, pending, len(batch))
+        made = [pending] * len(batch) if waits_later else finished(e, pending, len(batch))
         nodes.update(zip(batch, made, strict=True))
     return [nodes[i] for i in range(len(op.results))]
 
@@ -82,7 +82,7 @@ def _collective(e: Emitter, op: ops.CommunicationOp) -> Lowered:
 def _wait(e: Emitter, op: ops.WaitOp) -> Lowered:
     """Waits once for each transfer, whose results go to the operands that stand for it."""
     pending = [e[operand] for operand in op.operands]
-    results = {node: iter(_finish(e, node, count)) for node, count in Counter(pending).items()}
+    results = {node: iter(finished(e, node, count)) for node, count in Counter(pending).items()}
     return [next(results[node]) for node in pending]
 
 
@@ -151,13 +151,13 @@ def _destinations(
 ) -> list[fx.Node] | None:
     """Returns memory for a gather's results, if some can go straight into their state."""
     results = [op.results[i] for i in batch]
-    states = [e.destination(result, _arrived(result)) for result in results]
+    states = [e.destination(result, arrived(result)) for result in results]
     if not any(states):
         return None
     return [state or e.empty(result) for state, result in zip(states, results, strict=True)]
 
 
-def _arrived(result: SSAValue) -> SSAValue:
+def arrived(result: SSAValue) -> SSAValue:
     """Returns the value that a result becomes at its `dist.wait`, or itself if it has none."""
     use = result.first_use
     if use and isinstance(use.operation, ops.WaitOp):
@@ -203,6 +203,6 @@ def _absent_operands(e: Emitter, op: ops.CollectiveOp) -> list[fx.Node]:
     return [e.call(torch.empty, 0, dtype=dtype, device=e.env.device)] * len(op.changes)
 
 
-def _finish(e: Emitter, pending: fx.Node, count: int) -> list[fx.Node]:
+def finished(e: Emitter, pending: fx.Node, count: int) -> list[fx.Node]:
     """Emits the wait for a transfer, and returns the nodes of its `count` results."""
     return e.unpack(e.method("__call__", pending), count)

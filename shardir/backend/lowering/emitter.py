@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -25,8 +25,9 @@ from shardir.backend.lowering.graph_builder import GraphBuilder
 from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.dialects.annotations import BLOCK
 from shardir.dialects.dist.origin import error_at
-from shardir.dialects.dist.state import StoreOp
+from shardir.dialects.dist.state import StateOp, StoreOp
 from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.module import states_of
 from shardir.interop.dtypes import DTYPES
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -122,6 +123,10 @@ class Emitter(GraphBuilder):
         """In a function that another calls, what it takes after its arguments: see `ask_caller`."""
         self.shared: dict[object, fx.Node] = {}
         """Nodes that a lowering makes for one op and uses for later ones, by a key of its own."""
+
+    @cached_property
+    def declarations(self) -> dict[str, StateOp]:
+        return states_of(self.module)
 
     @property
     def is_of_block(self) -> bool:

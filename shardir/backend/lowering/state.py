@@ -17,6 +17,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import GivenOp, LoadOp, PersistOp, StoreOp
 from shardir.dialects.dist.types import Tensor, layout_of, tensor_of
 from shardir.interop.dtypes import DTYPES
+from shardir.interop.host_tensor import to_host
 from shardir.support.errors import ShardirError
 
 
@@ -93,8 +94,15 @@ def _read_given(env: Env, name: str, layout: Layout, type_: Tensor) -> torch.Ten
 
 @lowering(PersistOp)
 def _persist(e: Emitter, op: PersistOp) -> Lowered:
-    e.call(partial(_set_state, e.env, op.symbol), e.take(op.operands[0]))
+    if e.declarations[op.symbol].is_on_host:
+        e.call(partial(_set_host_state, e.env, op.symbol), e.method("contiguous", e[op.value]))
+    else:
+        e.call(partial(_set_state, e.env, op.symbol), e.take(op.value))
     return None
+
+
+def _set_host_state(env: Env, name: str, tensor: torch.Tensor) -> None:
+    env.state[name] = to_host(tensor)
 
 
 def _set_state(env: Env, name: str, tensor: torch.Tensor) -> None:

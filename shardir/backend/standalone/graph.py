@@ -26,7 +26,16 @@ from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.symbols import symbols_of
 from shardir.dialects.dist.types import is_tensor, tensor_of
-from shardir.dialects.module import STARTUP, entry_of, functions_of, mesh_of, row_plan_of, states_of
+from shardir.dialects.module import (
+    STARTUP,
+    body_ops,
+    entry_of,
+    functions_of,
+    mesh_of,
+    row_plan_of,
+    states_of,
+)
+from shardir.dialects.offload import HostCopy
 from shardir.dialects.sizes import Values, evaluate
 from shardir.interop.autocast import without_autocast
 from shardir.interop.dtypes import DTYPES
@@ -98,6 +107,8 @@ def _local_program(module: ModuleOp, rank: int) -> ModuleOp:
     if startup := functions_of(local).get(STARTUP):
         startup.detach()
     unfold_stacks(local)
+    if copy := next((op for op in body_ops(local) if isinstance(op, HostCopy)), None):
+        raise error_at(copy, "a standalone graph has one device; compile it with offload=[]")
     if pause := yield_of(entry_of(local)):
         raise error_at(pause, "a program with a dist.yield has no standalone graph")
     lift_state(entry_of(local), functions_of(local))

@@ -17,6 +17,7 @@ from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.routing import RouteOp
 from shardir.dialects.module import steps_of
+from shardir.dialects.offload import HostCopy
 
 log = logging.getLogger("shardir")
 
@@ -60,6 +61,8 @@ def own_obstacle(module: ModuleOp) -> str | None:
             return "messages between stages outlast a step's calls"
         if isinstance(op, YieldOp):
             return "the backward pass waits for the loop"
+        if isinstance(op, HostCopy):
+            return "what is offloaded gets new memory on the host at each step"
         if isinstance(op, RouteOp):
             return "the number of rows that each expert gets differs from step to step"
         if isinstance(op, CommunicationOp | ExchangeOp) and not torch.distributed.is_initialized():

@@ -23,6 +23,7 @@ from shardir.comm.workers.handles import Spread
 from shardir.comm.workers.wire import Handle, Mode, Recipe
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Mesh
+from shardir.interop.private.subclasses import has_memory
 from shardir.support.errors import ShardirError
 
 T = TypeVar("T")
@@ -117,7 +118,7 @@ class Workers(Alone, Handle):
             self._crew.require_intact()
             whole = own
         assert whole is not None
-        is_own_shard = own is not None and whole.data_ptr() == own.data_ptr()
+        is_own_shard = own is not None and has_memory(own) and whole.data_ptr() == own.data_ptr()
         return whole.clone() if is_own_shard else whole
 
     def _require_whole_state(self) -> None:

@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import attr_def, traits_def
 
-from shardir.dialects.base import declared_op
+from shardir.dialects.base import BaseOp, declared_op
 from shardir.dialects.dist import transitions
 from shardir.dialects.dist.collective_base import CollectiveOp, CommunicationOp
 from shardir.dialects.dist.exchange import ExchangeOp
@@ -206,7 +206,7 @@ class WaitOp(CollectiveOp):
         super().check()
         start = self.operands[0].owner if self.operands else None
         awaited = ()
-        if isinstance(start, CommunicationOp | ExchangeOp) and start.is_async:
+        if isinstance(start, BaseOp) and start.arg("async") is True:
             awaited = tuple(start.results)
         if not awaited or awaited != tuple(self.operands):
             raise ShardirError("expected all the results of one async op, in order")

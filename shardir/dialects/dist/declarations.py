@@ -105,6 +105,7 @@ class StateOp(DeclaredOp):
     )
     why_attr = opt_attr_def(text("why"), attr_name="why")
     pinned_attr = opt_attr_def(flag("pinned"), attr_name="pinned")
+    host_attr = opt_attr_def(flag("host"), attr_name="host")
     layouts = opt_attr_def(LAYOUTS.constraint)
 
     traits = traits_def(HasParent(ModuleOp))
@@ -169,6 +170,14 @@ class StateOp(DeclaredOp):
 
     def pin(self) -> None:
         self.attributes["pinned"] = to_attr(True)
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the state rests in the host's memory, from where a step fetches it."""
+        return "host" in self.attributes and bool(self.arg("host"))
+
+    def move_to_host(self) -> None:
+        self.attributes["host"] = to_attr(True)
 
     def check(self) -> None:
         if self.role not in ROLES:

@@ -1,6 +1,6 @@
 """Resharding many tensors at once, by a program whose collectives travel in buckets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
@@ -30,7 +30,7 @@ _programs: WeakKeyDictionary[World, dict[ModuleOp, StatelessProgram]] = WeakKeyD
 
 
 def reshard_all(
-    sources: Sequence[Shards], layouts: Sequence[Layout], about: str
+    sources: Iterable[Shards], layouts: Sequence[Layout], about: str
 ) -> Iterator[Shards]:
     """Yields each source in its new layout, in order. Collective.
 

@@ -12,6 +12,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.dialects.optim import SgdOp
 from shardir.eager.state.bindings import Bindings
 from shardir.frontend.training.optimizers import Group
+from shardir.interop.host_tensor import HostTensor, on_device
 from shardir.runtime.shards import ByRank, Shards
 
 
@@ -44,10 +45,17 @@ def fused_update(
 def _update(
     kernel: Any, rows: Sequence[tuple[Layout, Sequence[ByRank]]], options: Any, rank: int
 ) -> None:
-    """Each row has a parameter's layout, and then its gradient, itself and its slots."""
+    """Each row has a parameter's layout, and then its gradient, itself and its slots.
+
+    What rests on the host is updated one parameter at a time.
+    """
     by_dtype: defaultdict[torch.dtype, list[list[torch.Tensor]]] = defaultdict(list)
     for layout, row in rows:
         if not layout.at or layout.holds(layout.mesh.coords(rank)):
-            by_dtype[row[1][rank].dtype].append([tensors[rank] for tensors in row])
+            gradient, *states = (tensors[rank] for tensors in row)
+            if any(isinstance(tensor, HostTensor) for tensor in (gradient, *states)):
+                kernel([on_device(gradient)], *([state] for state in states), **options)
+            else:
+                by_dtype[states[0].dtype].append([gradient, *states])
     for own in by_dtype.values():
         kernel(*zip(*own, strict=True), **options)

@@ -36,6 +36,8 @@ class UpdateParts:
             best = storage.best
             layout = bindings.state.update_layout(name)
             part = best if best.layout == layout else best.resharded(layout).contiguous()
+            if part is not best and bindings.state.entries[name].on_host:
+                part = part.offloaded()
             self.shards[name] = part
             if part is not best or len(storage.copies) > 1:
                 self._narrowed.append(_Narrowed(storage, storage.copies, storage.version))
@@ -43,7 +45,7 @@ class UpdateParts:
 
     def publish(self) -> None:
         """Gathers the written parts, in buckets, into the copies that programs read. Collective."""
-        sources: list[Shards] = []
+        parts: list[Shards] = []
         targets: list[Shards] = []
         for storage, copies, version in self._narrowed:
             part = storage.best
@@ -52,9 +54,11 @@ class UpdateParts:
                 continue
             for copy in copies:
                 if copy is not part:
-                    sources.append(part.cast(copy.dtype))
+                    parts.append(part)
                     targets.append(copy)
         layouts = [target.layout for target in targets]
+        # Each cast is made when its turn comes, as the device may have no room for them all.
+        sources = (part.cast(target.dtype) for part, target in zip(parts, targets, strict=True))
         gathered = reshard_all(sources, layouts, "the gather of updated parameters")
         for target, value in zip(targets, gathered, strict=True):
             target.copy_(value)

@@ -174,6 +174,10 @@ class Updater:
             ref = ref_of(tensor)
             if not (ref.views or ref.storage.on_write) and ref.storage.best.layout != layout:
                 ref.storage.copies = (shards_in(tensor, layout, world).clone(),)
+            is_own = not (ref.views or ref.storage.on_write or layout.at)
+            if is_own and "optimizer" in self._bindings.state.offloaded:
+                best = ref.storage.best
+                ref.storage.copies = (best if best.is_on_host else best.offloaded(),)
         elif layout.mesh.size > 1:
             make_live(tensor, Ref.to_all_of(Storage([shards_in(tensor, layout, world).clone()])))
 

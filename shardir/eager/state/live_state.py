@@ -134,6 +134,7 @@ class LiveState:
         """
         state = self._state
         names = {entry.of if entry.role == "master" else entry.name for entry in entries}
+        were_on_host = {variable.name for variable in state.variables if variable.best.on_host}
         values = {
             variable.name: self.bindings.shards(variable.best)
             for variable in state.variables
@@ -148,7 +149,7 @@ class LiveState:
             state.shards[rank].update((name, room[name]) for name in held)
         for variable in state.variables:
             if variable.name in values:
-                self._allocate(variable, values[variable.name], made)
+                self._allocate(variable, values[variable.name], variable.name in were_on_host, made)
                 self.bindings.move_in(variable, values.pop(variable.name))
         self._follow_parameters(names)
         for optimizer in self._optimizers:  # a flag, such as amsgrad, may have added slots
@@ -236,16 +237,21 @@ class LiveState:
         optimizer.leave()
         self._optimizers.remove(optimizer)
 
-    def _allocate(self, variable: Variable, value: Shards, made: Mapping[int, Room]) -> None:
+    def _allocate(
+        self, variable: Variable, value: Shards, was_on_host: bool, made: Mapping[int, Room]
+    ) -> None:
         """Gives a variable's new shards their memory: that of `value`, if it is laid out alike."""
         for entry in variable.entries:
             is_alike = entry.layout == value.layout and entry.dtype == value.dtype
-            takes_over = is_alike and entry is variable.best
+            takes_over = is_alike and entry is variable.best and entry.on_host == was_on_host
+            on_host = self._state.zeros([entry]) if entry.on_host and not takes_over else None
             for rank, room in made.items():
                 if entry.name not in room:
                     continue
                 shard = value.tensors[rank]
-                if not takes_over:
+                if on_host:
+                    shard = on_host[rank][entry.name]
+                elif not takes_over:
                     with torch.inference_mode(False):
                         shard = shard.new_empty(room[entry.name].shape, dtype=entry.dtype)
                 self._state.shards[rank][entry.name] = room.furnish(entry.name, shard)
@@ -272,7 +278,7 @@ class LiveState:
             if not old.of or old.of not in moved or slot.name not in state.provisional:
                 continue
             new = state.optimizer_entry(old.name, old.role, old.of)
-            if new.layout != old.layout:
+            if (new.layout, new.on_host) != (old.layout, old.on_host):
                 value = self.bindings.shards(old)
                 state.remove([old.name])
                 state.reserve([new])

@@ -1,4 +1,4 @@
-"""The pass that meets a memory limit by tiles and recomputation."""
+"""The pass that meets a memory limit by tiles, recomputation and offloaded activations."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ RELAXATION = 1.1
 
 @dataclass(frozen=True)
 class FitMemory(ModulePass):
-    """Chooses tiles and recomputed tensors that meet a memory limit at the least predicted time.
+    """Chooses tiles, and tensors to recompute or offload, that meet a memory limit in the least time.
 
-    Needs `insert-reshards`. It acts under `memory_limit`, where it chooses whichever of `tiles` and
-    `recompute` is unset, and under `recompute=auto`, whose limit is otherwise the device's memory.
+    Needs `insert-reshards`. It acts under `memory_limit`, where it chooses whichever of `tiles`,
+    `recompute` and `offload` is unset, and under `recompute=auto`, whose limit is otherwise the device's memory.
     A program that fits stays as it is. First come the tiles that repeat nothing. Then it takes what
     frees a byte at the peak most cheaply, so a pointwise op is repeated before a product. Each
     stage meets the limit on its own. If nothing fits, all that helps is done. After
@@ -43,7 +43,7 @@ class FitMemory(ModulePass):
         options = update_options(op, memory_limit=self.memory_limit)
         record = record_of(op)
         is_too_late = record.savings is not None or record.placed or is_pipelined(op)
-        has_choices = options.chooses_tiles or options.drops_tensors
+        has_choices = options.chooses_tiles or options.drops_tensors or options.chooses_offload
         if is_too_late or not steps_of(op) or not has_choices:
             return
         fitter = Fitter(op, pipeline_of(ctx))
@@ -71,7 +71,9 @@ def _savings(fitter: Fitter, found: Outcome, limit: int) -> dict[str, object]:
     """Returns what the report says of a choice: its price, and what a higher limit would save."""
     plain = fitter.plain
     dropped = Counter(
-        move.dropped[0].value.op.name for move in fitter.made(found.choice) if move.dropped
+        move.dropped[0].value.op.name
+        for move in fitter.made(found.choice)
+        if move.dropped and not move.offloads
     )
     relaxed_limit = RELAXATION * limit
     relaxed_seconds = plain.seconds

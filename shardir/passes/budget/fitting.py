@@ -26,6 +26,7 @@ from shardir.passes.budget.lives import Lives
 from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.cost.programs import representatives
 from shardir.passes.driver import run_passes
+from shardir.passes.offloading.offload_activations import offload_values
 from shardir.passes.pipeline import Pipeline
 from shardir.passes.searching.effort import Effort
 from shardir.passes.tiling.loops import loops_of
@@ -88,7 +89,7 @@ class Fitter:
         moves = []
         for coords in self.ranks:
             lives = Lives(step.body.block, coords, _in_flight(self.module, coords))
-            moves.append(list(Frontier(lives, repeats, self.options.drops_tensors, cluster)))
+            moves.append(list(Frontier(lives, repeats, self.options, cluster)))
         return moves
 
     @cached_property
@@ -146,11 +147,17 @@ class Fitter:
         counts = {move.region: move.tiles for move in made if move.region}
         wide = {value for region in counts for value in region.wide}
         layers = LayerValues(module, values, made[-1])
-        drops = ((life.value, move.repeat) for move in made for life in move.dropped)
-        dropped = {
-            layers.copy_of(value, repeat): None for value, repeat in drops if value not in wide
-        }
-        drop_values(step.body.block, dropped)
+
+        def dropped(offloads: bool) -> dict[SSAValue, None]:
+            drops = (
+                (life.value, m.repeat) for m in made if m.offloads == offloads for life in m.dropped
+            )
+            return {
+                layers.copy_of(value, repeat): None for value, repeat in drops if value not in wide
+            }
+
+        drop_values(step.body.block, dropped(offloads=False))
+        offload_values(step.body.block, dropped(offloads=True))
         # Repeated ops may have joined a region, so it is found again.
         wanted = {
             copy: count

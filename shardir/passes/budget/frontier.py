@@ -1,7 +1,7 @@
 """The ways to save memory on one stage, in order of price.
 
-A move either drops a value, which the backward pass then computes again, or gives a region more
-tiles. Each is the one that lowers the peak so far for the fewest seconds a byte.
+A move drops a value, which the backward pass then computes again or fetches from the host, or gives
+a region more tiles. Each is the one that lowers the peak so far for the fewest seconds a byte.
 """
 
 import math
@@ -15,9 +15,11 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import tensor_of
 from shardir.options.cluster import Cluster
+from shardir.options.definitions import Options
 from shardir.passes.budget.lives import Life, Lives
 from shardir.passes.cost.compute import op_seconds
 from shardir.passes.cost.timing import transfer_seconds
+from shardir.passes.offloading.offload_activations import can_offload
 from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.rows import tensors_of
 from shardir.passes.training.regather import is_gather
@@ -39,6 +41,8 @@ class Move(NamedTuple):
     dropped: Sequence[Life] = ()
     region: WideRegion | None = None
     tiles: int = 1
+    offloads: bool = False
+    """Whether the value that it drops rests on the host."""
     repeat: int = 0
     """The layer of a stack in which it drops the values. Moves for the earlier layers precede it."""
 
@@ -52,13 +56,14 @@ class _Drop(NamedTuple):
     """For all the layers that the value stands for."""
     added_bytes: float
     """The size of the values that must be kept in its place."""
+    offloads: bool = False
 
 
 class Frontier:
     """Iterates over the moves of one stage, and makes each in `lives` as it goes."""
 
     def __init__(
-        self, lives: Lives, regions: Mapping[WideRegion, bool], may_drop: bool, cluster: Cluster
+        self, lives: Lives, regions: Mapping[WideRegion, bool], options: Options, cluster: Cluster
     ) -> None:
         """Each of the `regions` comes with whether its tiles would compute anything twice."""
         self.lives = lives
@@ -68,15 +73,14 @@ class Frontier:
         }
         self.counts = dict.fromkeys(self.regions, 1)
         """The number of tiles that each region has so far."""
-        self.may_drop = may_drop
+        self.may_repeat = options.drops_tensors
+        self.may_offload = options.chooses_offload
         kept = [life.bytes for life in lives.all if life.is_kept]
         mean_bytes = sum(kept) / (len(kept) or 1)
         self.least_gain = max(mean_bytes / 64, 1)
         """The fewest bytes that a move must free to be worth making."""
         self._repeated: set[Operation] = set()
-        self._drops = {
-            life: self._ways_to_drop(life) for life in lives.all if life.is_kept and may_drop
-        }
+        self._drops = {life: self._ways_to_drop(life) for life in lives.all if life.is_kept}
 
     def __iter__(self) -> Iterator[Move]:
         """Yields a move that changes nothing, and then moves for as long as any lowers the peak."""
@@ -120,17 +124,25 @@ class Frontier:
         for repeat in range(repeats):
             peak = max(before - gain * (repeat + 1) / repeats, after)
             yield Move(
-                way.seconds / repeats, peak if repeats > 1 else after, way.chain, repeat=repeat
+                way.seconds / repeats,
+                peak if repeats > 1 else after,
+                way.chain,
+                offloads=way.offloads,
+                repeat=repeat,
             )
 
     def _ways_to_drop(self, life: Life) -> list[_Drop]:
         """Returns the ways to make a value again: by its op alone, or all the way from kept values.
 
-        The first suits a widening cast, whose smaller operand is then kept instead.
+        The first suits a widening cast, whose smaller operand is then kept instead. A third way is
+        over the host, at the price of both copies, since the link may have no time to spare.
         """
-        if not is_repeatable(life.value.op):
-            return []
-        return [self._way(life, limit) for limit in (1, MAX_CHAIN)]
+        can_repeat = self.may_repeat and is_repeatable(life.value.op)
+        ways = [self._way(life, limit) for limit in (1, MAX_CHAIN) if can_repeat]
+        if self.may_offload and can_offload(life.value):
+            seconds = 2 * (self.cluster.host_seconds(life.bytes) + self.cluster.launch)
+            ways.append(_Drop([life], seconds * life.repeats, 0, offloads=True))
+        return ways
 
     def _way(self, first: Life, limit: int) -> _Drop:
         """Returns how to make `first` again from about `limit` values at most.
@@ -165,6 +177,10 @@ class Frontier:
 
     def _drop(self, way: _Drop) -> None:
         """Makes the drop in `lives`, and prices again the other drops that it affects."""
+        if way.offloads:
+            self.lives.offload(way.chain[0])
+            del self._drops[way.chain[0]]
+            return
         touched = dict.fromkeys(
             other for life in way.chain for other in (life, *self.lives.operands_of(life.value.op))
         )
@@ -172,8 +188,6 @@ class Frontier:
         self.lives.drop(way.chain, way.chain[0])
         self._repeated.update(life.value.op for life in way.chain)
         self._drops.pop(way.chain[0], None)
-        if not self.may_drop:
-            return
         ops = {life.value.op for life in touched}
         stale = [
             life

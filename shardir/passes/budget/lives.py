@@ -32,6 +32,8 @@ class Life:
     needed: tuple[int, int] | None = None
     """The first and the last use of a forward value in the backward pass."""
     is_dropped: bool = False
+    is_offloaded: bool = False
+    """Whether a dropped value comes back from the host, and so needs no operands."""
     repeats: int = 1
     """For how many layers of a stack it stands."""
 
@@ -122,8 +124,13 @@ class Lives:
                 is_earlier = operand.needed is None or at < operand.needed[0]
                 with self._changing(operand):
                     operand.needed = _widened(operand.needed, at)
-                if operand.is_dropped and is_earlier:
+                if operand.is_dropped and not operand.is_offloaded and is_earlier:
                     pending.append(operand)
+
+    def offload(self, life: Life) -> None:
+        """Has a value rest on the host until the backward pass needs it."""
+        with self._changing(life):
+            life.is_dropped = life.is_offloaded = True
 
     def shrink(self, life: Life, factor: float) -> None:
         with self._changing(life):

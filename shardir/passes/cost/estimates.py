@@ -5,15 +5,18 @@ from functools import cached_property
 from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.compile_stage import is_localized
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import MICROBATCH_AXIS
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import mesh_of, return_of
+from shardir.dialects.offload import OffloadOp, offloaded
 from shardir.dialects.settings import options_of
 from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import collective_cost
+from shardir.passes.cost.footprints import is_stored
 from shardir.passes.cost.heap import KINDS, Usage
 from shardir.passes.cost.memory import RankMemory, moments_outside
 from shardir.passes.cost.programs import RankPrograms
@@ -61,7 +64,15 @@ class Estimate:
         """The time of a step, until the slowest rank has its results."""
         costs = (collective_cost(step, dtype, self.cluster) for step, dtype in self.epilogue)
         gathering = sum(map(sum, costs))
-        return max(clock.now for clock in self.timing.clocks) + gathering + self.cluster.overhead
+        busy = max(clock.now for clock in self.timing.clocks)
+        return busy + gathering + self._offloaded_update_seconds + self.cluster.overhead
+
+    @property
+    def _offloaded_update_seconds(self) -> float:
+        """The time in which an optimizer outside the program fetches its state and writes it back."""
+        is_outside = convention_of(self.module).gradients and "optimizer" in offloaded(self.module)
+        size = max(memory.on_host for memory in self.memories) if is_outside else 0
+        return 2 * self.cluster.host_seconds(size)
 
     @cached_property
     def peaks(self) -> list[Usage]:
@@ -77,6 +88,17 @@ class Estimate:
     def peak_bytes(self) -> int:
         """The most memory that any rank holds at once."""
         return max(map(sum, self.peaks))
+
+    @property
+    def host_bytes(self) -> int:
+        """The most pinned memory of the host that any rank needs: its state, and all that it sends."""
+        kept = (
+            op
+            for op in self.programs.runs
+            if isinstance(op, OffloadOp) and not is_stored(op.result)
+        )
+        passing = sum(tensor_of(op.result).max_bytes * self.programs.runs[op] for op in kept)
+        return max(memory.on_host for memory in self.memories) + passing // len(self.memories)
 
     def bytes_sent(self, rank: int) -> float:
         """Returns what one rank sends in a step. Reductions count as a ring would send them."""

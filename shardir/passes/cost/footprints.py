@@ -17,6 +17,7 @@ from shardir.dialects.dist.halo import HaloBase
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.state import StoreOp
 from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.offload import FetchOp, HostCopy
 from shardir.dialects.optim import FusedUpdateOp
 from shardir.passes.cost.heap import GATHERED, GRADIENTS, Allocation, BufferView, Heap, lasting
 from shardir.passes.cost.programs import largest_bytes, largest_shape
@@ -61,7 +62,16 @@ def of_update(heap: Heap, op: FusedUpdateOp) -> list[BufferView]:
         needs_cast = tensor_of(gradient).dtype != tensor_of(parameter).dtype
         if needs_cast or not heap.is_contiguous(gradient):
             heap.allocate(largest_bytes(parameter), GRADIENTS, is_copy=True)
-    return [lasting(result) for result in op.results]
+    # One that was fetched from the host is updated in that copy.
+    return [heap[old] for parameter, _, *slots in op.rows for old in (parameter, *slots)]
+
+
+def of_host_copy(heap: Heap, op: HostCopy) -> list[BufferView]:
+    """Allocates for a copy to or from the host, whose memory does not count."""
+    if isinstance(op, FetchOp):
+        return [heap.new(op.result)]
+    heap.keep(heap[op.input].allocation, _done(heap, op))
+    return [lasting(op.result)]
 
 
 def of_local_collective(heap: Heap, op: ops.CollectiveOp) -> list[BufferView]:
@@ -181,7 +191,7 @@ def _lies_in_order(source: Layout, target: Layout) -> bool:
     return True
 
 
-def _done(heap: Heap, op: ops.CommunicationOp | ExchangeOp) -> int:
+def _done(heap: Heap, op: ops.CommunicationOp | ExchangeOp | HostCopy) -> int:
     """Returns the position at which a transfer has ended: that of its wait, if it has one."""
     return max(map(heap.last_use, op.results)) if op.is_async else heap.position
 

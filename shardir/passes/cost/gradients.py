@@ -47,7 +47,7 @@ def _earlier_forms(gradient: OpResult, program: LocalProgram) -> Sequence[SSAVal
         return [return_of(program.callee(op)).operands[gradient.index]]
     if isinstance(op, ops.CollectiveOp):
         return op.operands[gradient.index : gradient.index + 1]
-    if op.name == "aten.addmm":
+    if op.name in ("aten.addmm", "dist.offload", "dist.fetch"):
         return op.operands[:1]
     if isinstance(op, AtenOp) and (op.definition.view or op.name in ("aten.to", "aten.add")):
         return op.operands

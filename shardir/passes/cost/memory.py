@@ -19,6 +19,7 @@ from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import ITEM_SIZES
 from shardir.dialects.module import return_of, states_of
+from shardir.dialects.offload import HostCopy, offloaded
 from shardir.dialects.optim import FusedUpdateOp
 from shardir.passes.cost import footprints
 from shardir.passes.cost.gradients import gradient_values
@@ -78,9 +79,14 @@ class RankMemory:
         self.copied: dict[Operation, int] = {}
         """The bytes that each op copies, to make an operand contiguous or to fill a bucket."""
         self._replays: dict[object, _Replay] = {}
+        self.on_host = 0
+        """The bytes that rest in the host's memory between steps."""
         held = self._held()
-        held[OPTIMIZER] += outside
-        held[GRADIENTS] += _kept_gradients(program)
+        if "optimizer" in offloaded(program.module):
+            self.on_host += outside + _kept_gradients(program)
+        else:
+            held[OPTIMIZER] += outside
+            held[GRADIENTS] += _kept_gradients(program)
         replay = self._replay(program.entry, [lasting(argument) for argument in program.entry.args])
         self.usage = [
             [tuple(map(add, held, growth)) for growth in samples] for samples in replay.growth
@@ -96,7 +102,10 @@ class RankMemory:
         held = [0] * len(KINDS)
         counts = state_counts(self.program.module)
         for name, state in states_of(self.program.module).items():
-            held[_ROLES.get(state.role, OPTIMIZER)] += state.tensor.bytes * counts[name]
+            if state.is_on_host:
+                self.on_host += state.tensor.bytes * counts[name]
+            else:
+                held[_ROLES.get(state.role, OPTIMIZER)] += state.tensor.bytes * counts[name]
         constants = (value for op in self.constants for value in op.results)
         read = {
             _base(value)
@@ -140,6 +149,8 @@ class RankMemory:
             return footprints.of_communication(heap, op, buckets.get(op), self._pack_limit)
         if isinstance(op, ops.CollectiveOp):
             return footprints.of_local_collective(heap, op)
+        if isinstance(op, HostCopy):
+            return footprints.of_host_copy(heap, op)
         if isinstance(op, ExchangeOp):
             return footprints.of_exchange(heap, op)
         return [heap.new(result) for result in op.results]

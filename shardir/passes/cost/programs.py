@@ -25,6 +25,7 @@ from shardir.dialects.dist.symbols import symbols_of
 from shardir.dialects.dist.tiles import TilesOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, tensor_of
 from shardir.dialects.module import body_ops, entry_of, functions_of, layouts_in, mesh_of, steps_of
+from shardir.dialects.offload import HostCopy
 from shardir.dialects.sizes import evaluate, is_static, symbols_in
 from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
@@ -69,7 +70,7 @@ class RankPrograms:
 
     @cached_property
     def runs(self) -> Counter[Operation]:
-        """How often in a step each op that sends data runs."""
+        """How often in a step each op runs that sends data, to other ranks or to the host."""
         runs = Counter[Operation]()
         functions = functions_of(self.module)
 
@@ -84,7 +85,7 @@ class RankPrograms:
                         visit(body, times * count)
                 elif isinstance(op, CallOp):
                     visit(_callee(op, functions, self.entry), times)
-                elif sends(op):
+                elif sends(op) or isinstance(op, HostCopy):
                     runs[op] += times
 
         visit(self.entry, 1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import layout_of, tensor_of
 from shardir.dialects.module import return_of
+from shardir.dialects.offload import HostCopy
 from shardir.dialects.optim import FusedUpdateOp
 from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import collective_cost, exchange_cost, reshard_seconds
@@ -42,6 +43,8 @@ class Clock:
     """The part that computation does not hide."""
     link_free: float = 0
     """When the queue of collectives has sent all that it holds."""
+    host_free: dict[type, float] = field(default_factory=dict)
+    """The same for the copies to the host, and for those from it."""
 
     def work(self, seconds: float) -> None:
         """Advances by a stretch of computation."""
@@ -153,6 +156,8 @@ class _RankSimulation:
             elif sends(op) or isinstance(op, ops.RecvOp):
                 assert isinstance(op, ops.CommunicationOp | ExchangeOp)
                 self._started |= dict.fromkeys((op, *op.results), self._start(op, clock))
+            elif isinstance(op, HostCopy):
+                self._started |= dict.fromkeys((op, op.result), self._copy(op, clock))
             if transfer := self._awaited(op):
                 while len(transfer.done) < transfer.senders:
                     yield True
@@ -162,7 +167,7 @@ class _RankSimulation:
 
     def _time_ops(self, function: FuncOp) -> list[tuple[Operation, float, bool]]:
         """Returns each op with its own time, and whether it neither calls, sends nor waits."""
-        others = CallOp | ops.CommunicationOp | ops.WaitOp | ExchangeOp
+        others = CallOp | ops.CommunicationOp | ops.WaitOp | ExchangeOp | HostCopy
         return [
             (
                 op,
@@ -181,7 +186,7 @@ class _RankSimulation:
             return seconds + update_seconds(op, self.cluster)
         if isinstance(op, ExchangeOp) and not op.axes:
             return transfer_seconds(op, self.cluster)
-        if isinstance(op, ops.SliceOp | ops.ToPartialOp):
+        if isinstance(op, ops.SliceOp | ops.ToPartialOp | HostCopy):
             return seconds + self.cluster.launch
         return seconds
 
@@ -223,6 +228,12 @@ class _RankSimulation:
                 clock.stall(clock.now + seconds * (1 - self.cluster.overlap))
         return transfer
 
+    def _copy(self, op: HostCopy, clock: Clock) -> _Rendezvous:
+        """Queues a copy on the host's link, in the way that it goes."""
+        start = max(clock.now, clock.host_free.get(type(op), 0))
+        clock.host_free[type(op)] = start + self.cluster.host_seconds(tensor_of(op.result).bytes)
+        return _Rendezvous(1, [clock.now], [clock.host_free[type(op)]])
+
     def _rendezvous_for(self, op: ops.CommunicationOp | ExchangeOp) -> _Rendezvous:
         """Returns the record that all ranks in this run of a transfer share.
 
@@ -246,7 +257,9 @@ class _RankSimulation:
         """Returns the transfer that must end before the op does, if there is one."""
         if isinstance(op, ops.WaitOp):
             return self._started.get(op.operands[0])
-        is_blocking = isinstance(op, ops.CommunicationOp | ExchangeOp) and not op.is_async
+        is_blocking = (
+            isinstance(op, ops.CommunicationOp | ExchangeOp | HostCopy) and not op.is_async
+        )
         return self._started.get(op) if is_blocking and not isinstance(op, ops.SendOp) else None
 
 

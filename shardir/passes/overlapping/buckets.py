@@ -58,7 +58,7 @@ class Limits:
         self.in_flight: dict[type, int] = {}
         for kind, sizes in _sizes_by_kind(ops, repetition).items():
             size = _default_bucket(kind, sizes) if bucket is None else bucket
-            bound = max(size, _default_in_flight(sizes)) if in_flight is None else in_flight
+            bound = max(size, default_in_flight(sizes)) if in_flight is None else in_flight
             self.in_flight[kind] = int(share * bound)
             self.bucket[kind] = min(size, self.in_flight[kind])
         tensors = (value for op in ops for value in op.results if is_tensor(value))
@@ -101,7 +101,7 @@ def _default_bucket(kind: type, sizes: list[int]) -> int:
     return min(max(wanted, MIN_BUCKET), MAX_BUCKET)
 
 
-def _default_in_flight(sizes: list[int]) -> int:
+def default_in_flight(sizes: list[int]) -> int:
     """Returns the bytes of about one layer, which has about four typical weights."""
     return min(sum(sizes) // 8, 4 * _weighted_median(sizes))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from xdsl.context import Context
@@ -19,8 +20,9 @@ from shardir.dialects.dist.collectives import CommunicationOp, RecvOp, SendOp, W
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.schedule import is_body
 from shardir.dialects.module import steps_of
+from shardir.dialects.offload import offloaded
 from shardir.dialects.settings import options_of
-from shardir.passes.cost import cluster_of, estimate
+from shardir.passes.cost import cluster_of
 from shardir.passes.overlapping.buckets import Bucket, Limits, Wait
 from shardir.passes.overlapping.early import (
     delay_weight_gradients,
@@ -29,6 +31,7 @@ from shardir.passes.overlapping.early import (
 )
 from shardir.passes.overlapping.exchanges import hide_exchanges
 from shardir.passes.overlapping.late import Item, place_waits
+from shardir.passes.overlapping.shrinking import order_within
 from shardir.support.errors import ShardirError
 
 
@@ -64,26 +67,9 @@ class Overlap(ModulePass):
             for function in steps_of(op)
             if not is_body(function) and _is_untouched(list(function.body.block.ops))
         ]
-        limit = options_of(op).memory_limit
-        if limit and functions:
-            self._order_within(op, functions, limit)
-        else:
-            self._order(functions, share=1)
-
-    def _order_within(self, module: ModuleOp, functions: Sequence[FuncOp], limit: int) -> None:
-        """Orders the functions so that the predicted peak stays within `limit`, if it can.
-
-        While it does not, this starts again with less in flight, and at last with nothing.
-        """
-        originals = [function.body.clone() for function in functions]
-        self._order(functions, share=1)
-        for share in (1 / 4, 0):
-            if estimate(module).peak_bytes <= limit:
-                break
-            for function, original in zip(functions, originals, strict=True):
-                function.detach_region(function.body)
-                function.add_region(original.clone())
-            self._order(functions, share)
+        # What is yet to be offloaded would count towards the peak.
+        limit = None if offloaded(op) else options_of(op).memory_limit
+        order_within(op, functions, limit, partial(self._order, functions))
 
     def _order(self, functions: Sequence[FuncOp], share: float) -> None:
         """Orders each function, with `share` of the usual bytes in flight."""

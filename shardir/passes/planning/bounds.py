@@ -12,6 +12,7 @@ from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import ITEM_SIZES, open_layout_of
 from shardir.dialects.module import states_of
+from shardir.dialects.offload import lies_on_host, offloaded
 from shardir.passes.sharding.experts import stacked_experts
 from shardir.passes.training.dtypes import LOW_PRECISION
 
@@ -26,6 +27,7 @@ class StateFootprint:
 
     def __init__(self, module: ModuleOp) -> None:
         self._states = states_of(module)
+        self._offloaded = offloaded(module)
         self._stacks = stacks_of(module)
         self._convention = convention_of(module)
         self._experts = stacked_experts(module)
@@ -40,8 +42,10 @@ class StateFootprint:
             if state.role in ("parameter", "master", "moment"):
                 copies = self._copies_without_zero(state, mesh)
                 is_split = zero >= (3 if state.role == "parameter" else 1)
-                total += self._bytes(state) * (1 if is_split else copies)
-                total += self._undeclared_bytes(state) * (1 if zero else copies)
+                if not lies_on_host(state.role, self._offloaded):
+                    total += self._bytes(state) * (1 if is_split else copies)
+                if not lies_on_host("moment", self._offloaded):
+                    total += self._undeclared_bytes(state) * (1 if zero else copies)
         return total / mesh.size
 
     def gradient_bytes(self, *, of_experts: bool) -> int:

@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from shardir.dialects.compile_stage import update_record
+from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.dims import Axes
 from shardir.dialects.dist.types import open_layout_of
 from shardir.dialects.module import layouts_in, states_of, steps_of
@@ -14,14 +14,15 @@ from shardir.dialects.settings import options_of, update_options
 from shardir.options.kinds import AUTO
 from shardir.passes.driver import pipeline_of
 from shardir.passes.pipeline import Pipeline
-from shardir.passes.planning.choosing import best_trial
 from shardir.passes.planning.megatron import plan_megatron
+from shardir.passes.planning.offloading import best_with_offload
 from shardir.passes.planning.refusal import refusal
 from shardir.passes.planning.search import PlanSearch
 from shardir.passes.planning.trials import Proposal, TrialOptions
 from shardir.passes.planning.variables import free_axes, free_variables
 from shardir.passes.remarks import remark
 from shardir.passes.searching.decisions import Decision, decide
+from shardir.passes.searching.effort import Effort
 from shardir.passes.searching.questions import question_about
 from shardir.passes.sharding.inference import is_open
 
@@ -36,7 +37,8 @@ class Plan(ModulePass):
     unless it has a memory limit. After `time_limit` seconds, by default 30, the best plan so far
     that fits stands.
 
-    Under a limit it also chooses `zero`, and with it `zero_group`, if they are unset. It resolves
+    Under a limit it also chooses `zero`, and with it `zero_group`, if they are unset, and the
+    state to offload if `offload` is. It resolves
     `microbatches=auto`. Each candidate is costed with the tiles and the recomputation that
     `fit-memory` would add to it.
     """
@@ -64,23 +66,26 @@ class Plan(ModulePass):
 def _plan(module: ModuleOp, axes: Axes, pipeline: Pipeline) -> None:
     """Writes the best layouts and options into `module`, or raises if none fit."""
     question = question_about("planning", module, pipeline, axes)
-    decision = decide(question, lambda effort: _best(PlanSearch(module, axes, effort, pipeline)))
+    decision = decide(question, lambda effort: _best(module, axes, effort, pipeline))
     Proposal.from_data(decision["proposal"], module).apply(module)
     TrialOptions(**decision["options"]).apply(module)
+    if decision["offloaded"]:
+        update_record(module, offloaded=tuple(decision["offloaded"]))
     if decision["cut_short"]:
         note = "the search stopped at its time_limit; this is its best plan so far"
         update_record(module, plan_note=note)
         remark(module, note)
 
 
-def _best(search: PlanSearch) -> Decision:
-    options = options_of(search.module)
-    best = best_trial(search)
+def _best(module: ModuleOp, axes: Axes, effort: Effort, pipeline: Pipeline) -> Decision:
+    options = options_of(module)
+    search, best = best_with_offload(module, lambda copy: PlanSearch(copy, axes, effort, pipeline))
     if options.memory_limit is not None and best.bytes > options.memory_limit:
         raise refusal(search, best)
     microbatches = best.microbatches if options.microbatches == AUTO else None
     chosen = best.options._replace(microbatches=microbatches)
-    return {"proposal": best.proposal.as_data(), "options": chosen._asdict()}
+    on_host = record_of(search.module).offloaded
+    return {"proposal": best.proposal.as_data(), "options": chosen._asdict(), "offloaded": on_host}
 
 
 def _is_annotated(module: ModuleOp) -> bool:

@@ -23,6 +23,7 @@ from shardir.dialects.dist.origin import Phase, origin_of, phase_of
 from shardir.dialects.dist.state import LoadOp, StateOp
 from shardir.dialects.dist.types import ITEM_SIZES, is_tensor, layout_of, tensor_of
 from shardir.dialects.module import mesh_of, states_of, steps_of
+from shardir.dialects.offload import lies_on_host, offloaded
 from shardir.dialects.optim import GradientOp, UpdateOp, marker_of
 from shardir.dialects.rules.assignment import Assignment
 from shardir.dialects.settings import options_of
@@ -49,6 +50,7 @@ class ProblemBuilder:
         self.axes = axes
         self.zero = zero
         self.options = options_of(module)
+        self.offloaded = offloaded(module)
         self.cluster = cluster_of(module)
         self.states = states_of(module)
         self.classes = FactorClasses(steps_of(module))
@@ -67,7 +69,7 @@ class ProblemBuilder:
         # `Strategy.bytes` must be a lower bound, and these keep fewer activations than are made.
         has_stages = mesh_of(module).size_for(AxisRole.PIPELINE) > 1
         saves_memory = self.options.sequence_parallel or self.options.recompute or has_stages
-        self.counts_activations = not saves_memory
+        self.counts_activations = not saves_memory and "activations" not in self.offloaded
 
     def build(self) -> Problem:
         for function in steps_of(self.module):
@@ -139,11 +141,13 @@ class ProblemBuilder:
         is_split_by_zero = self.zero == 3 and state is not None and state.role == "parameter"
         # These are the bytes for one element.
         held = size * zero_share if is_split_by_zero else size
+        if state and lies_on_host(state.role, self.offloaded):
+            held = 0
         accessed = 0.0
         if update or (state and state.symbol in self.returned_gradients):
             masters = 1 if size < _FP32_BYTES else 0
             optimizer_state = _FP32_BYTES * (_moments(update) + masters) * zero_share
-            held += optimizer_state
+            held += 0 if lies_on_host("moment", self.offloaded) else optimizer_state
             # The update reads and writes its state and the parameter, and reads the gradient.
             accessed = 2 * optimizer_state + 3 * size * zero_share
         elements = layout.largest_shard

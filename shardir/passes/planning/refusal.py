@@ -47,6 +47,7 @@ def _remedies(search: PlanSearch, least: Trial) -> list[str]:
         "leaving tiles unset": not options.chooses_tiles,
         "sequence_parallel": mesh.size_for(AxisRole.TENSOR) > 1 and not options.sequence_parallel,
         "microbatches='auto'": trains and options.microbatches != AUTO and most_rows(module) > 1,
+        "leaving offload unset on a GPU": options.offload is not None and len(options.offload) < 3,
         "a smaller batch": True,
         "more devices": True,
     }

@@ -22,6 +22,7 @@ from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.collectives import AllGatherOp, WaitOp
 from shardir.dialects.dist.origin import Phase, error_at, phase_of
 from shardir.dialects.dist.state import LoadOp
+from shardir.dialects.offload import FetchOp
 from shardir.passes.dataflow import consumers, producers
 
 
@@ -57,13 +58,14 @@ def places_in(
 
     for number, loop in enumerate(repetition.loops):
         turn = _Turn(loop, repetition)
-        if overlaps and loop.carries:
+        is_update = phase_of(loop.begin) == Phase.UPDATE
+        if overlaps and is_update:
+            turn.delay_gathers()
+        if overlaps and (loop.carries or is_update):
             before = takewhile(is_free, ops[: ops.index(loop.begin)][::-1])
             turn.take_late(list(takewhile(is_free, ops[ops.index(loop.end) + 1 :])))
             turn.take_early([op for op in before if places[op].loop is None])
             turn.delay_prefetches()
-        elif overlaps and phase_of(loop.begin) == Phase.UPDATE:
-            turn.delay_gathers()
         for op, time in turn.slots().items():
             places[op] = Place(places[op].repeats, number, turn.lag(op), time)
     return places
@@ -132,12 +134,13 @@ class _Turn:
             others = [source for source in sources if source not in self._lags]
             is_ready = not any(source in outside or source in self._times for source in others)
             if self._is_repeated(op) and is_ready and len(others) < len(sources):
+                late = (self._times[source] for source in sources if self._lags.get(source) == 1)
+                self._times[op] = max([min(time, self._period), *late])
                 self._lags[op] = 1
-                self._times[op] = min(time, self._period)
             time += _takes_time(op)
 
     def take_early(self, before: Sequence[Operation]) -> None:
-        """Adds the gathers that start before the loop, given the ops there from last to first.
+        """Adds the gathers and fetches that start before the loop, given the ops there from last to first.
 
         Each starts one turn ahead of its use at most, and its operands come along.
         """
@@ -149,7 +152,7 @@ class _Turn:
                 continue
             if early := [self._times[user] for user in users if self._lags[user] < 0]:
                 self._times[op] = min(early)
-            elif isinstance(op, AllGatherOp | WaitOp):
+            elif isinstance(op, AllGatherOp | FetchOp | WaitOp):
                 needed = min((self._times[user] for user in users), default=0)
                 self._times[op] = max(time, needed - 0.5)
             else:
@@ -160,7 +163,9 @@ class _Turn:
         """Leaves to the last turn the gathers in the loop that serve only what follows it."""
         for op in reversed(self._loop.ops):
             inside = [user for user in consumers(op) if user in self._times]
-            is_wanted = op not in self._stack_of and (isinstance(op, AllGatherOp) or inside)
+            is_wanted = op not in self._stack_of and (
+                isinstance(op, AllGatherOp | FetchOp) or inside
+            )
             if is_wanted and self._in_last_turn.issuperset(inside):
                 self._in_last_turn.add(op)
 

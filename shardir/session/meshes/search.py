@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
@@ -112,16 +113,21 @@ class _MeshSearch:
             meshes = (mesh for mesh in meshes if mesh.size_for(AxisRole.DATA) == own.size)
         return list(meshes) or [own]
 
-    def _promise(self, mesh: Mesh) -> tuple[bool, bool, float]:
+    def _promise(self, mesh: Mesh) -> tuple[bool, bool, bool, float]:
         """Returns the key that orders the meshes. Stages come late, as they compile slowly."""
+        must_offload = self._bounds.bytes(mesh) > self._room
         has_stages = mesh.size_for(AxisRole.PIPELINE) > 1
-        return self._leaves_node(mesh), has_stages, self._bounds.seconds(mesh)
+        return must_offload, self._leaves_node(mesh), has_stages, self._bounds.seconds(mesh)
 
     def _leaves_node(self, mesh: Mesh) -> bool:
         return mesh.size_for(AxisRole.TENSOR) > self._node_size
 
     def _why_not_compile(self, mesh: Mesh) -> str | None:
-        if (least := self._bounds.bytes(mesh)) > self._room:
+        may_offload = (
+            not self._ranking
+            and replace(options_of(self._exported), memory_limit=self._room).chooses_offload
+        )
+        if (least := self._bounds.bytes(mesh)) > self._room and not may_offload:
             return f"its state alone takes {self._against_limit(least)}"
         if not self._ranking:
             return None
@@ -165,7 +171,11 @@ class _MeshSearch:
     def _added_options(self, compiled: ModuleOp, peak_bytes: int) -> dict[str, Any]:
         """Returns the options that the search has set. A limit is left out if it did nothing."""
         names = ["zero", "zero_group", "microbatches"]
-        if record_of(compiled).savings or peak_bytes > _TIGHT * self._room:
+        if (
+            record_of(compiled).savings
+            or record_of(compiled).offloaded
+            or peak_bytes > _TIGHT * self._room
+        ):
             names.append("memory_limit")
         before = options_of(self._exported).given()
         after = options_of(compiled).given()

@@ -3,6 +3,7 @@
 These layouts are provisional. The first program plans the real ones, and moves the state to them.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -40,6 +41,12 @@ def place(
     """Starts the state from rank 0's weights, or from a lazy model's initializers. Collective."""
     if is_mesh_open and _is_too_large_to_copy(model, options):
         options = replace(options, zero=3)
+    if (
+        options.chooses_offload
+        and world.device.type != "cpu"
+        and _crowds_the_limit(model, mesh, options)
+    ):
+        options = replace(options, offload=["weights"])
     module = on_every_rank(world, lambda: _startup_program(model, mesh, options))
     started = compile_and_start(module, world, weights_of(model, module), pipeline=FOR_STARTUP)
     started.state.provisional.update(started.state.entries)
@@ -54,6 +61,12 @@ def _is_too_large_to_copy(model: torch.nn.Module, options: Options) -> bool:
     return _TRAINING_BYTES * elements > Cluster.of(options.cluster).memory / 2
 
 
+def _crowds_the_limit(model: torch.nn.Module, mesh: Mesh, options: Options) -> bool:
+    """Returns whether the weights alone take over half of the memory limit, however they are split."""
+    size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
+    return size / mesh.size > (options.memory_limit or math.inf) / 2
+
+
 def _startup_program(model: torch.nn.Module, mesh: Mesh, options: Options) -> ModuleOp:
     """Returns a program that declares and makes the model's tensors, and whose step is empty."""
     startup = Startup()
@@ -63,7 +76,8 @@ def _startup_program(model: torch.nn.Module, mesh: Mesh, options: Options) -> Mo
 
     budget_chooses_zero = options.zero is None and options.memory_limit
     zero = 3 if budget_chooses_zero and mesh.axes_for(AxisRole.ZERO) else options.zero
-    set_options(module, Options(zero=zero, zero_group=options.zero_group, rng=options.rng))
+    kept = {name: getattr(options, name) for name in ("zero_group", "rng", "offload")}
+    set_options(module, Options(zero=zero, **kept))
     PassManager(PIPELINE.only("group-zero")).run(module)
     _lay_out_states(module, planned_layouts(module, model, options.plan), zero == 3)
     return module

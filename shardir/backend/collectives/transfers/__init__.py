@@ -21,6 +21,7 @@ from shardir.backend.collectives.transfers.local import Slice, ToPartial
 from shardir.backend.collectives.transfers.messages import Recv, Send
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.layout import Layout
+from shardir.interop.host_tensor import on_device
 from shardir.passes.resharding import plan
 
 __all__ = ["TRANSFERS", "AllReduce", "Pending", "Transfer", "reshard"]
@@ -43,6 +44,7 @@ def reshard(shard: torch.Tensor, source: Layout, target: Layout, comm: Comm) -> 
 
     This is for use outside any graph. Every rank of the mesh must call it.
     """
+    shard = on_device(shard)
     for transfer in _transfers(source, target, shard.dtype, comm):
         if not transfer.takes_part:
             shard = shard.new_empty(0)

@@ -1,0 +1,124 @@
+"""Offloading on a GPU: the memory that it saves, and copies that run beside the step."""
+
+import gc
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import shardir
+from shardir import Mesh
+from shardir.backend import host_link
+from shardir.interop.host_tensor import HostTensor, on_device, to_host
+from shardir.passes.cost import estimate
+from shardir.passes.unfolding import unfold_stacks
+from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded
+
+pytestmark = pytest.mark.gpu
+
+WIDTH, DEPTH = 256, 24
+
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+            for _ in range(DEPTH)
+        )
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x) / 4
+        return x.square().mean()
+
+
+def rows(count=16):
+    return torch.randn(count, WIDTH)
+
+
+WEIGHTS = 4 * DEPTH * 2 * WIDTH * (WIDTH + 1)
+LIMIT = 4 * WEIGHTS // 3
+"""A third of the weights, their gradients and Adam's two moments."""
+
+
+def in_use():
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_allocated()
+
+
+@pytest.mark.parametrize("large_bytes", [0, 1 << 40], ids=["folded", "flat"])
+@pytest.mark.parametrize("limit", [LIMIT, LIMIT // 4], ids=["a third", "a twelfth"])
+def test_a_model_trains_within_a_limit_that_its_state_exceeds(limit, large_bytes, monkeypatch):
+    monkeypatch.setattr(unfold_stacks, "LARGE_BYTES", large_bytes)
+    before = in_use()
+    step = parallel_step(Deep, rows, Mesh(dp=1), adamw, memory_limit=limit, device="cuda")
+    eager = eager_step(Deep, adamw)
+    for turn in range(3):
+        batch = seeded(rows, turn)
+        assert_close(step(batch), eager(batch))
+    peak = torch.cuda.max_memory_allocated() - before
+    assert peak <= limit
+    assert peak == pytest.approx(estimate(step.program.module).peak_bytes, rel=0.05)
+    assert_close(dict(step.full_state_dict()), dict(eager.full_state_dict()))
+    assert ("weights" in str(step.report())) == (limit < WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [adamw, lambda m: torch.optim.NAdam(m.parameters(), eps=1e-4)],
+    ids=["adamw", "nadam"],
+)
+def test_an_own_loop_stays_within_the_limit(make_optimizer):
+    limit = LIMIT // 2
+    before = in_use()
+    model = seeded(Deep)
+    optimizer, eager = make_optimizer(model), eager_step(Deep, make_optimizer, clip_grad_norm=0.1)
+    shardir.distribute(model, Mesh(dp=1), memory_limit=limit, device="cuda")
+    for turn in range(3):
+        batch = seeded(rows, turn)
+        (loss := model(batch.cuda())).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert_close(loss.detach().cpu(), eager(batch))
+    assert torch.cuda.max_memory_allocated() - before <= limit
+    for ours, theirs in zip(model.parameters(), eager.model.parameters(), strict=True):
+        assert_close(ours.detach().cpu(), theirs.detach())
+
+
+def test_activations_go_to_the_host_when_nothing_else_is_enough():
+    many = partial(rows, 2048)
+    borders = DEPTH * 2048 * WIDTH * 4  # which recomputing each layer would still keep
+    before = in_use()
+    step = parallel_step(Deep, many, Mesh(dp=1), memory_limit=borders * 3 // 4, device="cuda")
+    assert_same_steps(step, eager_step(Deep), many, range(1))
+    assert torch.cuda.max_memory_allocated() - before <= borders * 3 // 4
+    assert "activations, in up to" in str(step.report())
+
+
+@pytest.mark.emulated_gpu
+def test_a_copy_that_is_read_before_its_wait_would_be_noticed(monkeypatch):
+    def never_waits(target, source, device, way, after=None):
+        return start(target, source, device, way, after)[0], lambda result: [result]
+
+    start = host_link._start
+    monkeypatch.setattr(host_link, "_start", never_waits)
+    step = parallel_step(Deep, rows, Mesh(dp=1), offload=["weights"], device="cuda")
+    assert step(rows()).isnan()
+    torch.cuda.synchronize()
+
+
+def test_a_host_tensor_acts_as_the_tensor_that_it_stands_for():
+    plain = [torch.randn(4, 6, device="cuda") for _ in range(2)]
+    resting = list(map(to_host, plain))
+    for tensors in (plain, resting):
+        tensors[0][1:, ::2].mul_(3).add_(tensors[1][:3, :3])
+        torch._foreach_add_(tensors, [tensor.clone() for tensor in tensors[::-1]], alpha=2)
+        tensors[1].T[2].copy_(torch.arange(4))
+        torch.mul(tensors[0], 2, out=tensors[0])
+    assert all(isinstance(each, HostTensor) for each in (*resting, torch.zeros_like(resting[0])))
+    assert_close(list(map(on_device, resting)), plain)
+    assert_close(torch._foreach_norm(resting), torch._foreach_norm(plain))
