@@ -1,6 +1,6 @@
 """Resharding many tensors at once, by a program whose collectives travel in buckets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 from weakref import WeakKeyDictionary
@@ -31,7 +31,7 @@ _programs: WeakKeyDictionary[World, dict[ModuleOp, StatelessProgram]] = WeakKeyD
 
 
 def reshard_all(
-    sources: Sequence[Shards], layouts: Sequence[Layout], about: str
+    sources: Iterable[Shards], layouts: Sequence[Layout], about: str
 ) -> Iterator[Shards]:
     """Yields each source in its new layout, in order. Collective.
 
@@ -40,7 +40,7 @@ def reshard_all(
     return chain.from_iterable(_runs(sources, layouts, about))
 
 
-def copy_all(targets: Sequence[Shards], sources: Sequence[Shards], about: str) -> None:
+def copy_all(targets: Sequence[Shards], sources: Iterable[Shards], about: str) -> None:
     """Overwrites each target with its source, which may lie otherwise. Collective."""
     left = iter(targets)
     for values in _runs(sources, [target.layout for target in targets], about):
@@ -49,7 +49,7 @@ def copy_all(targets: Sequence[Shards], sources: Sequence[Shards], about: str) -
 
 
 def _runs(
-    sources: Sequence[Shards], layouts: Sequence[Layout], about: str
+    sources: Iterable[Shards], layouts: Sequence[Layout], about: str
 ) -> Iterator[list[Shards]]:
     run: list[tuple[Shards, Layout]] = []
     run_bytes = 0

@@ -34,8 +34,12 @@ class UpdateParts:
         bests = {name: storage.best for name, storage in storages.items() if storage}
         assert len(bests) == len(storages), "the state has just been synced"
         cut = [name for name, best in bests.items() if best.layout != layouts[name]]
+        on_host = [name for name in cut if bindings.state.entries[name].on_host]
+        cut = [name for name in cut if not bindings.state.entries[name].on_host]
         parts = narrow_all([bests[name] for name in cut], [layouts[name] for name in cut])
         self.shards = bests | dict(zip(cut, parts, strict=True))
+        for name in on_host:  # one at a time, as the device may have no room for them all
+            self.shards[name] = bests[name].resharded(layouts[name]).contiguous().offloaded()
         for name, storage in storages.items():
             if storage and (self.shards[name] is not bests[name] or len(storage.copies) > 1):
                 self._narrowed.append(_Narrowed(storage, storage.copies, storage.version))
@@ -43,7 +47,7 @@ class UpdateParts:
 
     def publish(self) -> None:
         """Gathers the written parts, in buckets, into the copies that programs read. Collective."""
-        sources: list[Shards] = []
+        parts: list[Shards] = []
         targets: list[Shards] = []
         for storage, copies, version in self._narrowed:
             part = storage.best
@@ -52,6 +56,8 @@ class UpdateParts:
                 continue
             for copy in copies:
                 if copy is not part:
-                    sources.append(part.cast(copy.dtype))
+                    parts.append(part)
                     targets.append(copy)
+        # Each cast is made when its turn comes, as the device may have no room for them all.
+        sources = (part.cast(target.dtype) for part, target in zip(parts, targets, strict=True))
         copy_all(targets, sources, "the gather of updated parameters")
