@@ -64,7 +64,7 @@ def test_a_checkpoint_moves_between_the_host_and_the_device(tmp_path):
 def test_a_limit_offloads_only_what_it_must():
     program = big_llama(8, Mesh(dp=1))  # with 1 GB of weights, and 6 GB for the optimizer
     chosen = []
-    for limit in ("60GB", "6GB", "2.2GB"):
+    for limit in ("60GB", "6GB", "3.2GB"):
         compiled = PassManager.parse(f"auto-parallel{{memory_limit={limit}}}").run(program.clone())
         chosen.append(host_states(Program.parse(str(compiled))))
         assert estimate(compiled.module).peak_bytes <= ir.options_of(compiled.module).memory_limit

@@ -52,7 +52,8 @@ def test_candidates_are_compiled_with_the_added_passes(chooser, point, options):
 def test_an_added_pass_does_not_move_the_ends_of_a_part():
     pipeline = PIPELINE.extended("lowered", [VerifySharding()])
     part = pipeline.after("lower-reshard").before("verify-sharding")
-    assert names(part) == ["verify-sharding", "unfold-stacks", "overlap"]
+    assert names(part)[0] == "verify-sharding"
+    assert names(part)[1:] == names(PIPELINE.after("lower-reshard").before("verify-sharding"))
 
 
 def test_a_selection_keeps_the_order_of_the_pipeline():

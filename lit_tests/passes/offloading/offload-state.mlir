@@ -1,5 +1,5 @@
 // RUN: shardir-opt %s -p 'propagate,insert-reshards,offload-state{offload=weights}' | filecheck %s
-// RUN: shardir-opt %s -p 'propagate,insert-reshards,offload-state{offload=weights},overlap-copies' | filecheck %s --check-prefix=EARLY
+// RUN: shardir-opt %s -p 'propagate,insert-reshards,offload-state{offload=weights},overlap-copies{in_flight_bytes=64}' | filecheck %s --check-prefix=EARLY
 
 // A parameter is fetched in each phase that reads it, and its new value is sent back.
 // CHECK:      dist.state @v parameter {{.*}}host = true
@@ -14,7 +14,7 @@
 // CHECK-NEXT: dist.store %[[SENT]] to @v
 
 // The second weight travels during the first product.
-// EARLY:      %[[W:.+]] = dist.fetch(%w) {{.*}}async = true
+// EARLY:      %[[W:.+]] = dist.fetch(%w) {async = true}
 // EARLY:      %h = aten.mm
 // EARLY:      %[[ARRIVED:.+]] = dist.wait %[[W]]
 // EARLY-NEXT: %y = aten.mm(%h, %[[ARRIVED]])
