@@ -17,6 +17,7 @@ import torch
 from shardir.comm.agreement import together
 from shardir.comm.world import World
 from shardir.eager.live.tensor import LiveTensor, ref_of
+from shardir.interop.private.patching import replacing
 
 _STREAMABLE_KEYWORDS = frozenset({"max_shard_size", "safe_serialization", "is_main_process"})
 """With any other keyword, only the library's own method knows what to write."""
@@ -43,6 +44,10 @@ class _SavePretrained:
     def __init__(self, module: Any, stream: Callable[[], Any] | None) -> None:
         self._module = module
         self._stream = stream
+        stock = type(module).save_pretrained
+        self._is_known = getattr(stock, "__module__", "").startswith(("transformers.", "peft."))
+        """Whether shardir knows the files that it writes, and that it takes `state_dict=`."""
+        self.__wrapped__ = stock.__get__(module)  # diffusers reads the signature
 
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("state_dict") is None:
@@ -54,14 +59,17 @@ class _SavePretrained:
             return stock(**kwargs)
 
         dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
-        stream = self._stream and self._stream()
+        stream = self._is_known and self._stream and self._stream()
         if stream and len(dtypes) == 1 and _is_streamable(args, kwargs):
             limit = {name: value for name, value in kwargs.items() if name == "max_shard_size"}
             return stream(save_directory, dtype=dtypes.pop(), **limit)
 
         with world.in_step("save_pretrained", saves=True):
-            kwargs["state_dict"] = _gathered_on_rank_0(state, world)
-            together(world.all_gather_object, lambda: 0 in world.ranks and stock(**kwargs))
+            whole = _gathered_on_rank_0(state, world)
+            if self._is_known or "state_dict" in kwargs:
+                kwargs["state_dict"] = whole
+            with replacing(self._module, "state_dict", lambda *_, **__: dict(whole)):
+                together(world.all_gather_object, lambda: 0 in world.ranks and stock(**kwargs))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _SavePretrained:
         # The copy is sharded too, but `stream` would write the weights of the original.
