@@ -125,7 +125,8 @@ def test_an_op_from_a_library_object_reaches_the_workers_with_those_that_it_call
     library = torch.library.Library("on_workers", "FRAGMENT")
     library.define("halved(Tensor x) -> Tensor")
     inner = custom_op("inner", lambda x: torch.ops.aten.div(x, 2))
-    library.impl("halved", lambda x: inner(x), "CompositeExplicitAutograd")
+    library.impl("halved", torch.empty_like, "Meta")
+    torch.library.register_kernel("on_workers::halved", DEVICE, lambda x: inner(x), lib=library)
     op = shardir.sharding_rule("ab->ab")(torch.ops.on_workers.halved.default)
     assert_parity(partial(Probe, op), rows, Mesh(dp=2))
 
@@ -218,6 +219,17 @@ def test_a_gradient_penalty_needs_no_change_to_the_script():
     critic = seeded(loop)
     assert session_of(critic).compiles
     assert_close(critic[0].weight.full_tensor(), expected[0].weight.detach())
+
+
+@slow
+def test_a_checkpoint_loads_before_the_first_call(tmp_path):
+    start_two(mesh=Mesh(dp=2), zero=3)
+    saved, resumed = mlp().to(DEVICE), mlp().to(DEVICE)
+    train(saved, sgd(saved))
+    shardir.save(tmp_path, saved)
+    shardir.load(tmp_path, resumed)
+    assert resumed[0].weight.to_local(1).numel() == 24
+    assert_close(resumed[0].weight.full_tensor(), saved[0].weight.full_tensor())
 
 
 @slow

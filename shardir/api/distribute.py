@@ -17,7 +17,7 @@ from shardir.frontend.exported import as_module
 from shardir.frontend.options import check_options, takes_options
 from shardir.integrations import LIBRARIES
 from shardir.options.definitions import Options
-from shardir.session.automatic.takeover import give_back
+from shardir.session.automatic.takeover import give_back, take_over_early
 from shardir.session.compiler import on_every_rank
 from shardir.session.meshes.candidates import data_parallel, refuse_options_of_one_mesh
 from shardir.session.meshes.choice import OpenMesh
@@ -107,6 +107,7 @@ def save(
     background: bool = False,
 ) -> Future[None]:
     """Does `Step.save` for a model from `distribute`, with an optimizer or a list of them."""
+    take_over_early(model)
     checkpointer, hooks = checkpointer_of(model, optimizer)
     return checkpointer.save(path, extras, background, hooks)
 
@@ -120,6 +121,7 @@ def load(
     strict: bool = True,
 ) -> Any:
     """Does `Step.load` for a model from `distribute`, and returns the checkpoint's extras."""
+    take_over_early(model)
     checkpointer, hooks = checkpointer_of(model, optimizer)
     return checkpointer.load(path, weights_only, strict, hooks)
 

@@ -8,8 +8,10 @@ those that a `torch.library.Library` gets.
 import importlib
 import inspect
 import io
+import os
 import pickle
 import re
+import site
 import sys
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
@@ -30,6 +32,7 @@ from shardir.support.errors import ShardirError
 
 _C: Any = torch._C
 _REGISTERED_AT = re.compile(r"registered at (.+?\.py):\d+")
+_PACKAGES = (*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(torch.__file__))
 _KEYS = {"": "CompositeImplicitAutograd", None: "CompositeExplicitAutograd"}
 
 _recorded: dict[str, dict[str, Callable[..., Any]]] = {}
@@ -79,6 +82,8 @@ def recording_kernels() -> Generator[None]:
     @wraps(stock)
     def impl(self: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
         stock(self, op_name, fn, dispatch_key, **options)
+        if getattr(fn, "__name__", "") == "func_no_dynamo":  # as `register_kernel` wraps it
+            fn = inspect.getclosurevars(inspect.unwrap(fn)).nonlocals["func"]
         if _is_the_scripts(fn):
             name = op_name if isinstance(op_name, str) else op_name.name()
             key = dispatch_key or self.dispatch_key or _KEYS[""]
@@ -169,7 +174,8 @@ def _is_the_scripts(kernel: object) -> bool:
     if module == "__main__" or module not in sys.modules:
         return True
     is_local = "<locals>" in getattr(function, "__qualname__", "")
-    return is_local and not module.startswith(("torch.", "shardir."))
+    is_installed = str(getattr(sys.modules[module], "__file__", "")).startswith(_PACKAGES)
+    return is_local and not is_installed and not module.startswith("shardir.")
 
 
 @cache

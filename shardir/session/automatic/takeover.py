@@ -37,6 +37,7 @@ class _Inside(threading.local):
 _inside = _Inside()
 _taken = WeakIdKeyDictionary()
 """The models that were distributed without being asked for."""
+_watching: list["Takeover"] = []
 
 
 class Takeover:
@@ -51,8 +52,18 @@ class Takeover:
 
     @contextmanager
     def watching(self) -> Generator[None]:
-        with self._trained.following(), intercepting_calls(self._call):
-            yield
+        _watching.append(self)
+        try:
+            with self._trained.following(), intercepting_calls(self._call):
+                yield
+        finally:
+            _watching.remove(self)
+
+    def take_over(self, model: torch.nn.Module) -> None:
+        """Distributes a model now, whatever its size, unless a part of it is distributed already."""
+        verdict = judge(model, self._trained.parameter_ids())
+        if verdict in (Verdict.TRAINED, Verdict.FROZEN, Verdict.LEAVE) and not _is_copy(model):
+            self._take_over(model, is_trained=verdict is not Verdict.FROZEN)
 
     def _call(self, stock: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         if _inside.is_set or not self._is_the_scripts_call():
@@ -82,7 +93,6 @@ class Takeover:
         if verdict in (Verdict.TRAINED, Verdict.FROZEN) and not _is_copy(module):
             model = model_around(module)
             self._take_over(model, is_trained=judge(model, trained) is Verdict.TRAINED)
-            self._verdicts.clear()
             verdict = judge(module, trained)
         if verdict is Verdict.PART and not _compile_calls_of(module):
             verdict = Verdict.LOOK_INSIDE
@@ -98,6 +108,7 @@ class Takeover:
         with torch.inference_mode(False):  # the first call may be one of a validation
             self._distribute(model, **{"device": next(devices, None), **options})
         _taken[model] = None
+        self._verdicts.clear()
         for module, attributes in zip(model.modules(), before, strict=True):
             _note_replaced(module, attributes)
         logger.warning("shardir: %s", _announcement(model, is_trained, options))
@@ -111,6 +122,12 @@ def leaving_models_alone() -> Generator[None]:
         yield
     finally:
         _inside.is_set = before
+
+
+def take_over_early(model: object) -> None:
+    """Distributes a model that is to be saved or loaded before the call that would have done so."""
+    if _watching and isinstance(model, torch.nn.Module) and not session_of(model):
+        _watching[-1].take_over(model)
 
 
 def give_back(model: object) -> None:
