@@ -113,6 +113,36 @@ class Hourglass(nn.Module):
         return x.square().mean() / len(self.up)
 
 
+class PostNorm(Layer):
+    """Wide enough for tiles, and its backward pass begins with the norm's."""
+
+    def __init__(self):
+        super().__init__(hidden=4 * WIDTH)
+
+    def forward(self, x):
+        return self.norm(x + self.down(self.up(x).tanh()))
+
+
+class Supervised(Layer):
+    """Has a wide head, whose loss it keeps."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(WIDTH, 16 * WIDTH)
+
+    def forward(self, x):
+        x = super().forward(x)
+        return x, self.head(x).logsumexp(-1).mean()
+
+
+def with_a_loss_each(layers, x):
+    losses = []
+    for layer in layers:
+        x, loss = layer(x)
+        losses.append(loss)
+    return torch.stack(losses)
+
+
 def chain(index):
     return nn.Tanh() if index % 2 else nn.Linear(WIDTH, WIDTH)
 
@@ -136,6 +166,8 @@ STACKS = {
     "twice": (partial(Stack, lambda index: Layer(dropout=0.2), twice, depth=8), 1),
     "side by side": (partial(Stack, run=side_by_side, depth=8), 1),
     "penalty": (partial(Stack, run=with_a_penalty), 1),
+    "post-norm": (partial(Stack, lambda index: PostNorm()), 1),
+    "supervised": (partial(Stack, lambda index: Supervised(), with_a_loss_each, depth=8), 1),
     "all different": (partial(Stack, lambda index: Layer(dropout=index / 20)), 0),
     "hourglass": (partial(Hourglass, 8), 2),
 }

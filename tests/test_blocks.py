@@ -85,10 +85,13 @@ OPTIONS = {
     "tp": dict(mesh=Mesh(dp=2, tp=2), zero=1, plan="megatron", recompute=["layers.*", "embed"]),
     "lazy": dict(mesh=Mesh(dp=3), lazy=True),
     "idle ranks": dict(mesh=Mesh(dp=4), zero=3),
+    "tiles": dict(mesh=Mesh(dp=1), tiles=2),
 }
 
 
-@pytest.mark.sampled(count=5, keep=["buffers-zero3", "twice-tp", "plain-idle ranks"])
+@pytest.mark.sampled(
+    count=5, keep=["buffers-zero3", "twice-tp", "plain-idle ranks", "supervised-tiles"]
+)
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("name", STACKS)
 def test_a_folded_step_matches_eager(name, options, large):
@@ -262,3 +265,56 @@ def test_the_compiled_ops_do_not_grow_with_the_depth(large):
         step = parallel_step(partial(Stack, depth=depth), points, Mesh(dp=2), adamw, zero=3)
         sizes.append(sum(1 for _ in ir.body_ops(step.program.module)))
     assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
+
+
+@dataclass(frozen=True)
+class Noise(ir.ModulePass):
+    name = "noise"
+
+    def apply(self, ctx, op):
+        for gradient in [each for each in ir.body_ops(op) if each.name == "optim.gradient"]:
+            builder, (shape, dtype, _) = ir.Builder(gradient), ir.tensor_of(gradient.operands[0])
+            noise = builder.aten("normal", shape=shape, dtype=dtype, mean=0.0, std=1.0)
+            gradient.operands[0] = builder.aten("add", gradient.operands[0], noise)
+
+
+def test_a_random_op_that_a_pass_adds_differs_in_each_layer(large):
+    noisy, plain = (parallel_step(Stack, points, Mesh(dp=2), passes=x) for x in ([Noise()], []))
+    for step in (noisy, plain):
+        step(seeded(points))
+    ours, theirs = noisy.full_state_dict(), plain.full_state_dict()
+    names = [f"layers.{index}.up.weight" for index in range(7)]
+    assert len({round((ours[name] - theirs[name]).sum().item(), 3) for name in names}) == 7
+
+
+def test_a_weight_that_is_dealt_to_a_layer_must_not_change_before_the_backward_pass(large):
+    def scaled(layers, x):
+        for layer, gain in zip(layers, model.gains, strict=True):
+            x = layer(x) * gain
+        return x
+
+    model = Stack(run=scaled, depth=8)
+    model.gains = torch.nn.ParameterList(torch.rand(6) for _ in range(8)).requires_grad_(False)
+    loss = shardir.distribute(model, Mesh(dp=2))(points())
+    model.gains[4].mul_(3)
+    with pytest.raises((ShardirError, RuntimeError), match=r"gains\.4"):
+        loss.backward()
+
+
+@pytest.mark.sampled(count=1)
+@pytest.mark.parametrize("last", ["insert-reshards", "lower-reshard"])
+def test_a_program_whose_twins_are_not_declared_yet_is_whole(last):
+    model, batch = seeded(Stack), points()
+    program = shardir.export(model, batch, Mesh(dp=2), optimizer=sgd(model))
+    program = Program.parse(str(after(PIPELINE.through(last), program)))
+    assert program.plan.keys() == dict(model.named_parameters()).keys()
+    assert shardir.check(program)
+    assert shardir.check(model, batch, program, optimizer=sgd(model), steps=1)
+
+
+def test_the_report_names_every_layer_that_an_op_stands_for(large):
+    report = str(
+        exported(Stack, Mesh(tp=2), plan={"*.up": "colwise", "*.down": "rowwise"}).report()
+    )
+    collectives = report.partition("Collectives")[2].partition("\n\n")[0]
+    assert "layers.{0-6}" in collectives and "{0-1,6}" not in collectives

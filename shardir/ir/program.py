@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.blocks.repetition import state_counts
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import mesh_of
@@ -111,9 +112,11 @@ class Program:
 
     def _compiled(self) -> ModuleOp:
         """Returns the module after all passes. If some are still to run, they run on a copy."""
-        if is_lowered(self.module) and not pending_passes(self.module):
-            return self.module
-        return PassManager("auto-parallel").run(self.module.clone())
+        if not is_lowered(self.module) or pending_passes(self.module):
+            return PassManager("auto-parallel").run(self.module.clone())
+        if any(count > 1 for count in state_counts(self.module).values()):
+            return PassManager("declare-twins").run(self.module.clone())
+        return self.module
 
     def clone(self) -> Program:
         """Returns a copy that passes can rewrite while this one stays as it is."""

@@ -5,13 +5,13 @@ from collections.abc import Hashable, Sequence
 from shardir.dialects.dist.collectives import CollectiveOp
 from shardir.dialects.dist.dims import format_axes
 from shardir.dialects.dist.exchange import ExchangeOp
-from shardir.dialects.dist.origin import origin_of, phase_of
+from shardir.dialects.dist.origin import phase_of
 from shardir.dialects.dist.types import ITEM_SIZES, layout_of, tensor_of
 from shardir.passes.cost import Estimate
 from shardir.passes.cost.programs import RankPrograms
 from shardir.passes.cost.timing import transfer_seconds
 from shardir.passes.resharding import collectives_of
-from shardir.report.formatting import Table, fold, format_bytes, format_seconds, format_source
+from shardir.report.formatting import Table, fold_ops, format_bytes, format_seconds, format_source
 
 _Sender = CollectiveOp | ExchangeOp
 
@@ -23,7 +23,7 @@ def collectives_table(estimate: Estimate) -> Table:
     """Lists the collectives, the slowest first. The same one in all layers is one row."""
     senders = [op for op in estimate.programs.runs if isinstance(op, _Sender)]
     timed = []
-    for module, group in fold(senders, lambda op: origin_of(op).module, _kind):
+    for module, group in fold_ops(estimate.programs.module, senders, _kind):
         op = group[0]
         count = _most_runs(group, estimate.programs)
         seconds = count * transfer_seconds(op, estimate.cluster)
@@ -42,7 +42,7 @@ def _kind(op: _Sender) -> Hashable:
 def _most_runs(ops: Sequence[_Sender], programs: RankPrograms) -> int:
     """Returns how often in a step the busiest rank runs one of `ops`."""
     by_rank = [0] * len(programs.ranks)
-    for op in ops:
+    for op in set(ops):
         for rank in programs.holders(layout_of(op.operands[0])):
             by_rank[rank] += programs.runs[op]
     return max(by_rank)

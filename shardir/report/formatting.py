@@ -5,11 +5,15 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from os.path import basename
 from typing import NamedTuple, TypeVar
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from shardir.dialects.blocks.repetition import twins_of
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.dist.origin import origin_of, position_of
 
 T = TypeVar("T")
+AnyOp = TypeVar("AnyOp", bound=Operation)
 
 _INDEX = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 """A part of a dotted name that is a number, as in `layers.3.mlp`."""
@@ -53,6 +57,16 @@ def fold(
     for item in items:
         groups.setdefault((_INDEX.sub("*", name(item), count=1), rest(item)), []).append(item)
     return [(_folded([name(item) for item in group]), group) for group in groups.values()]
+
+
+def fold_ops(
+    module: ModuleOp, ops: Iterable[AnyOp], rest: Callable[[AnyOp], Hashable]
+) -> list[tuple[str, list[AnyOp]]]:
+    """Folds ops by their modules. An op is listed once for each layer that it stands for."""
+    stacks = stacks_of(module)
+    placed = [(name, op) for op in ops for name in twins_of(stacks, origin_of(op).module)]
+    groups = fold(placed, lambda pair: pair[0], lambda pair: rest(pair[1]))
+    return [(name, [op for _, op in pairs]) for name, pairs in groups]
 
 
 def _folded(names: Sequence[str]) -> str:

@@ -13,13 +13,12 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.collectives import CollectiveOp, WaitOp
 from shardir.dialects.dist.dims import format_axes
 from shardir.dialects.dist.mesh import Axis
-from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.reshard import ReshardOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import steps_of
 from shardir.passes.sharding.classes import weight_values
 from shardir.passes.sharding.views import is_view
-from shardir.report.formatting import Table, fold, format_source
+from shardir.report.formatting import Table, fold_ops, format_source
 
 _Axes = frozenset[Axis]
 
@@ -32,7 +31,7 @@ def replicated_table(module: ModuleOp) -> Table:
         return _name(op), format_source(op), reasons[op]
 
     rows = []
-    for where, group in fold(reasons, lambda op: origin_of(op).module, kind):
+    for where, group in fold_ops(module, reasons, kind):
         name, source, why = kind(group[0])
         rows.append((name, str(len(group)), where, source, why))
     header = ("op", "count", "module", "source", "why")

@@ -8,10 +8,11 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from shardir.dialects.blocks.repetition import states_with_twins
 from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.symbols import symbols_of
 from shardir.dialects.dist.types import is_float, is_tensor, tensor_of
-from shardir.dialects.module import entry_of, states_of
+from shardir.dialects.module import entry_of
 from shardir.dialects.row_plan import row_arguments
 from shardir.dialects.sizes import estimate
 from shardir.interop import trees
@@ -43,7 +44,7 @@ def sample_weights(module: ModuleOp) -> dict[str, torch.Tensor]:
 
     Matrices keep their products of moderate size. The rest is near 1, as a variance must be.
     """
-    states = states_of(module)
+    states = states_with_twins(module)
     weights = {}
     for name in given_names(module):
         shape, dtype, _ = states[name].tensor

@@ -27,6 +27,7 @@ from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.module import STARTUP, body_ops
 from shardir.dialects.settings import options_of
+from shardir.passes.unfolding.stacks import unfold_stacks
 
 _CPU = torch.device("cpu")
 
@@ -34,8 +35,8 @@ _CPU = torch.device("cpu")
 def with_sites(module: ModuleOp) -> ModuleOp:
     """Returns the module with a `site` number on each random op that needs one, or a copy of it.
 
-    Only hand-written programs lack them. They must be numbered while all ranks still see one
-    program.
+    Only ops that were written by hand or by a user's pass lack them. They must be numbered while
+    all ranks still see one program, and in each layer, so the copy is flat.
     """
 
     def unnamed(of: ModuleOp) -> list[AtenOp]:
@@ -44,6 +45,7 @@ def with_sites(module: ModuleOp) -> ModuleOp:
 
     if unnamed(module):
         module = module.clone()
+        unfold_stacks(module)
         for index, op in enumerate(unnamed(module)):
             SITE.set(op, -1 - index)  # the importer's sites count up from 0
     return module

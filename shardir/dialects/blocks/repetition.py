@@ -28,6 +28,7 @@ from shardir.dialects.blocks.stacks import (
     stacks_of,
 )
 from shardir.dialects.calls import SeedOp, YieldOp
+from shardir.dialects.dist.declarations import StateOp
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.module import functions_of, states_of
 
@@ -180,6 +181,14 @@ def twins_of(stacks: Mapping[str, StackOp], name: str) -> list[str]:
         return [name]
     place, block = next(item for item in enumerate(stack.repeats[0]) if is_within(name, item[1]))
     return [repeat[place] + name[len(block) :] for repeat in stack.repeats]
+
+
+def states_with_twins(module: ModuleOp) -> dict[str, StateOp]:
+    """Returns each state's declaration by name. An undeclared twin has the one that stands for it."""
+    stacks = stacks_of(module)
+    states = states_of(module)
+    twins = {twin: state for name, state in states.items() for twin in twins_of(stacks, name)}
+    return twins | states
 
 
 def state_counts(module: ModuleOp) -> dict[str, int]:

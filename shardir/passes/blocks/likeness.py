@@ -41,6 +41,7 @@ class Likeness:
                 key.append(_relative(state, block))
             else:
                 key += name, self.number(attr)
+        key += op.regions  # which are equal only to themselves
         key += map(self.number, op.properties.values())
         key += [self.number(result._type) for result in op.results]
         return tuple(key)

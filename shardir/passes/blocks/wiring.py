@@ -6,7 +6,7 @@ changes until all functions are known to fold.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import SymbolRefAttr
@@ -89,9 +89,7 @@ class Wiring:
         runs = [(key and key[0], list(ops)) for key, ops in groupby(self.block.ops, place)]
         forwards = list(range(self.count))
         loops = []
-        while runs := runs[
-            next((i for i, run in enumerate(runs) if run[0] is not None), 1 << 30) :
-        ]:
+        while runs := list(dropwhile(lambda run: run[0] is None, runs)):
             order, ops = map(list, zip(*runs[: self.count], strict=True))
             if order not in (forwards, forwards[::-1]):
                 raise Unlike
@@ -115,7 +113,8 @@ class Wiring:
         known = [other.sites for other in self.loops]
         new = [ops for ops in draws if not any(SITE.get(ops[0]) in sites for sites in known)]
         if new:
-            loop.sites = range(*(min(SITE.get(ops[i], 0) for ops in new) for i in (0, 1)))
+            start, next_start = (min(SITE.get(ops[i], 0) for ops in new) for i in (0, 1))
+            loop.sites = range(start, next_start)
         for ops in draws:
             first = SITE.get(ops[0], 0)
             sites = next((sites for sites in (*known, loop.sites) if first in sites), range(0))
@@ -140,10 +139,11 @@ class Wiring:
     def _add_marker(self, column: Column, sources: list[_Source | None], loop: _Loop) -> None:
         step = -1 if loop.is_reversed else 1
         later = sources[::step][1:]
+        earlier_repeats = range(self.count)[::step][:-1]
         is_inside = [source is not None and source.loop is loop for source in sources[::step]]
         if not any(is_inside):
             loop.deals.append(column)
-        elif not is_inside[0] and _are_twins(later, range(self.count)[::step][:-1]) and later[0]:
+        elif not is_inside[0] and later[0] and _are_twins(later, earlier_repeats):
             loop.carries.append((column, column[::step][0], later[0].twin))
         else:
             raise Unlike

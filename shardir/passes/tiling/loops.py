@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
+from shardir.dialects.blocks.stacks import LoopBeginOp, LoopEndOp
 from shardir.dialects.calls import YieldOp
 from shardir.passes.cost.compute import is_product
 from shardir.passes.dataflow import producers
@@ -68,18 +69,18 @@ def predecessors(ops: Sequence[Operation]) -> Iterator[tuple[Operation, list[Ope
     """Yields each op with those that must run before it.
 
     Beside the producers of its operands, random ops that share a generator keep their order, and
-    nothing moves past the point where a call yields.
+    nothing moves past the point where a call yields, or into or out of the loop of a stack.
     """
     last_random: list[Operation] = []
-    last_yield: list[Operation] = []
+    last_barrier: list[Operation] = []
     for index, op in enumerate(ops):
-        sources = producers(op) + last_yield
+        sources = producers(op) + last_barrier
         if uses_shared_generator(op):
             sources += last_random
             last_random = [op]
-        if isinstance(op, YieldOp):
+        if isinstance(op, YieldOp | LoopBeginOp | LoopEndOp):
             sources = list(ops[:index])
-            last_yield = [op]
+            last_barrier = [op]
         yield op, sources
 
 

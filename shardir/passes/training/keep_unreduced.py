@@ -34,12 +34,16 @@ class KeepUnreduced(ModulePass):
         if step is None or not convention.unreduced or not has_room:
             return
         returned = return_of(step).operands
+        collects: set[CollectOp] = set()
         for index in convention.gradient_positions(len(returned)):
             if isinstance(collect := returned[index].owner, CollectOp):
-                collect.operands[0] = _unreduced(collect.value)
-                set_type(returned[index], collect.value.type)
+                collects.add(collect)
             else:
                 returned[index] = _unreduced(returned[index])
+        for collect in collects:
+            collect.operands[0] = _unreduced(collect.value)
+            for result in collect.results:
+                set_type(result, collect.value.type)
         erase_dead_ops(step.body.block, only=lambda each: isinstance(each, ReshardOp))
         refresh_signature(step)
 

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from shardir.dialects.blocks.repetition import states_named_by, twins_of
-from shardir.dialects.blocks.stacks import stacks_of
+from shardir.dialects.blocks.stacks import Relay, stacks_of
 from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import body_ops
@@ -108,17 +108,17 @@ class ReadState:
 
 def _read_after_yield(module: ModuleOp) -> set[str]:
     """Returns the states that the backward pass reads, as they are or through views and casts."""
-    sources: dict[SSAValue, str] = {}
+    sources: dict[SSAValue, list[str]] = {}
     read: set[str] = set()
     has_yielded = False
     for op in body_ops(module):
-        names = [sources[operand] for operand in op.operands if operand in sources]
+        names = [name for operand in op.operands for name in sources.get(operand, ())]
         if isinstance(op, LoadOp):
-            sources[op.results[0]] = op.symbol
+            sources[op.results[0]] = [op.symbol]
         elif has_yielded:
             read.update(names)
-        elif names and len(op.operands) == 1:
-            sources.update(dict.fromkeys(op.results, names[0]))
+        elif names and (len(op.operands) == 1 or isinstance(op, Relay)):
+            sources.update(dict.fromkeys(op.results, names))
         has_yielded |= isinstance(op, YieldOp)
     stacks = stacks_of(module)
     return {twin for name in read for twin in twins_of(stacks, name)}

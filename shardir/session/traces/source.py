@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.blocks.repetition import twins_of
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import states_of
 from shardir.frontend.guards.scope import Scope
@@ -115,7 +117,9 @@ def weights_of(model: torch.nn.Module, module: ModuleOp) -> dict[str, torch.Tens
     `state_dict` would not do: it gives copies, after hooks that may change them.
     """
     states = (each for each in states_of(module).values() if each.role in ("parameter", "buffer"))
-    names = {name for state in states for name in (state.symbol, *state.aliases)}
+    declared = (name for state in states for name in (state.symbol, *state.aliases))
+    stacks = stacks_of(module)
+    names = {twin for name in declared for twin in twins_of(stacks, name)}
     named = (
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
