@@ -2,8 +2,8 @@
 
 python -m benchmarks.first_step [MODEL ...] [--rounds N]
 
-Each figure is a fresh process with an empty inductor cache, and includes the C++ compiler. What inductor does once in any
-process is left out, by compiling a trivial function first. Meshes of two ranks are simulated.
+Each figure is a fresh process with an empty inductor cache, and includes the C++ compiler. What inductor does once
+in any process is left out, by compiling a trivial function first. Meshes of two ranks are simulated.
 """
 
 import argparse

@@ -128,11 +128,11 @@ def test_without_time_the_first_mesh_that_fits_stands():
 
 
 def test_a_candidate_is_dropped_midway_once_there_is_an_answer_and_no_time():
-    with effort.searching("outer", 0) as outer, effort.searching("inner", 60) as inner:
-        inner.begin("the first")
-        outer.has_answer = True
+    with effort.searching("outer", 0) as outer, effort.searching("inner", 60):
+        program = compiled(memory_limit=None)
+        outer.best_seconds = 1.0
         with pytest.raises(effort.OutOfTime):
-            inner.begin("the second")
+            PassManager("verify-sharding").run(program)
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from shardir.passes.checking import PassChecker
 from shardir.passes.inlining.calls import inline_blocks
 from shardir.passes.pipeline import Entry, Pipeline, Point
 from shardir.passes.searching.decisions import remembering
+from shardir.passes.searching.effort import give_up_if_late
 from shardir.passes.spec import name_of
 from shardir.support.collector import no_collection
 from shardir.support.errors import ShardirError
@@ -92,6 +93,7 @@ def run_passes(
     context = context_for(pipeline)
     checker = checker or PassChecker()
     for pass_, point, is_pending in _expanded(passes, module, known or {}):
+        give_up_if_late()
         if not is_users(pass_):
             prepare_for(pass_.name, module)
         for hook in before:

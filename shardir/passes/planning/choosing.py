@@ -5,9 +5,11 @@ would cost to make it fit. Only the most promising candidates are really fitted.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.types import is_tensor, tensor_of
 from shardir.dialects.module import mesh_of, steps_of
@@ -33,6 +35,7 @@ def best_trial(search: PlanSearch) -> Trial:
     module = search.module
     stages = _zero_stages(module)
     tried: list[Trial] = []
+    found: list[Trial] = []
     for zero in stages:
         # The last stage needs the least memory, so it is the one to turn to in a hurry.
         if zero != stages[-1] and tried and search.effort.must_hurry():
@@ -43,11 +46,13 @@ def best_trial(search: PlanSearch) -> Trial:
             fastest = min(found, key=lambda trial: trial.plain_seconds)
             for start in dict.fromkeys([search.best_of(found), fastest]):
                 found += _with_more_microbatches(search, start)
-        if zero and len(stages) > 1:
-            found += _with_zero_in_a_node(search, search.best_of(found))
         tried += found
         if search.best_of(tried).plain_bytes <= search.room:
             break  # it needs no saving, and a higher stage only sends more
+    # The highest stage so far leaves the most room for the groups' copies.
+    for start in dict.fromkeys([search.best_of(tried), search.best_of(found)]):
+        tried += _with_zero_in_a_node(search, start)
+    search.effort.require_chance(min(trial.seconds for trial in tried))
     return _best_fitted(search, tried)
 
 
@@ -64,14 +69,19 @@ def most_rows(module: ModuleOp) -> int:
 def _zero_stages(module: ModuleOp) -> list[int]:
     """Returns the stages to try, without those at which the state alone is too large."""
     options = options_of(module)
-    has_data_ranks = mesh_of(module).size_for(AxisRole.ZERO) > 1
-    may_rise = options.zero is None and options.memory_limit and has_data_ranks
-    if not may_rise:
+    if not _chooses_zero(module):
         return [options.zero or 0]
-    footprint = StateFootprint(module)
-    mesh = mesh_of(module)
-    lower = (zero for zero in (0, 1, 2) if footprint.least_bytes(mesh, zero) <= room_of(module))
-    return [*lower, 3]
+    # Stage 2 is stage 1, unless gradients add up over microbatches or over calls.
+    accumulates = options.microbatches not in (None, 1) or convention_of(module).unreduced
+    lower = (0, 1, 2) if accumulates else (0, 1)
+    least_bytes = partial(StateFootprint(module).least_bytes, mesh_of(module))
+    return [*(zero for zero in lower if least_bytes(zero) <= room_of(module)), 3]
+
+
+def _chooses_zero(module: ModuleOp) -> bool:
+    options = options_of(module)
+    has_data_ranks = mesh_of(module).size_for(AxisRole.ZERO) > 1
+    return options.zero is None and options.memory_limit is not None and has_data_ranks
 
 
 def _first_microbatches(module: ModuleOp) -> int | None:
@@ -110,7 +120,8 @@ def _with_zero_in_a_node(search: PlanSearch, trial: Trial) -> list[Trial]:
     first_node = ranks[0] // node_size
     group = len([rank for rank in ranks if rank // node_size == first_node])
     is_possible = 1 < group < len(ranks) and group in group_sizes(mesh)
-    if options_of(search.module).zero_group or not is_possible:
+    is_open = _chooses_zero(search.module) and not options_of(search.module).zero_group
+    if not (is_possible and is_open and trial.options.zero) or search.effort.must_hurry():
         return []
     return [search.try_plan(trial.proposal, trial.options._replace(zero_group=group))]
 

@@ -39,6 +39,9 @@ ROUNDS = 4
 MOST_OPS_FOR_NEIGHBOURS = 3000
 """The most ops that trying all of one plan's neighbours may compile."""
 
+_WORTH_ANOTHER_SOLVE = 0.5
+"""The least share of a plan's excess bytes that other layouts must be able to save."""
+
 _WHY_FOUND = "auto: the fastest plan that fits"
 
 
@@ -57,6 +60,8 @@ class PlanSearch:
         self.budget = self.room * self.stages
         """The problem covers the whole model, so it has the memory of one rank on each stage."""
         self._numbers = count(1)
+        self._losers: list[dict[Variable, Layout]] = []
+        """The plans that were both slower and larger than another, at a lower ZeRO stage."""
 
     def trials(self, options: TrialOptions, is_last_stage: bool) -> list[Trial]:
         """Returns the plans tried at one ZeRO stage.
@@ -71,11 +76,15 @@ class PlanSearch:
         solver = Solver(problem, cluster_of(self.module))
         tried = self._solve(problem, solver, options)
         none_fits = all(trial.bytes > self.room for trial in tried)
-        if none_fits and solver.least_bytes > self.budget and not is_last_stage:
+        if tried and none_fits and solver.least_bytes > self.budget and not is_last_stage:
             return tried
         for proposal in self._baselines(problem):
-            tried.append(self.try_plan(proposal, options, tried))
+            if not (tried and self._has_lost(proposal)):
+                tried.append(self.try_plan(proposal, options, tried))
         self._try_neighbours(problem, tried)
+        self._losers += [
+            trial.proposal.splits for trial in tried if any(each.beats(trial) for each in tried)
+        ]
         return tried
 
     def try_plan(
@@ -107,16 +116,22 @@ class PlanSearch:
                 variable: solution.picks[node].results[0].seen_on(mesh)
                 for variable, node in problem.variables.items()
             }
-            is_repeat = tried and layouts == tried[-1].proposal.layouts
-            if is_repeat and budget <= solver.least_bytes:
-                break  # a smaller budget would give the same again
-            tried.append(self.try_plan(Proposal(mesh, layouts, _WHY_FOUND), options, tried))
-            excess = tried[-1].plain_bytes - self.room
-            if excess <= 0:
+            proposal = Proposal(mesh, layouts, _WHY_FOUND)
+            if self._has_lost(proposal):
                 break
+            tried.append(self.try_plan(proposal, options, tried))
+            excess = tried[-1].plain_bytes - self.room
+            if excess <= 0 or budget <= solver.least_bytes:  # no smaller budget gives another plan
+                break
+            most_saved = (solution.bytes - solver.least_bytes) / self.stages
+            if tried[-1].bytes <= self.room and most_saved < _WORTH_ANOTHER_SOLVE * excess:
+                break  # any plan would need nearly the same tiles and recomputation
             # Each miss cuts the budget by more than the one before.
             budget = solution.bytes - excess * self.stages * len(tried)
         return tried
+
+    def _has_lost(self, proposal: Proposal) -> bool:
+        return proposal.splits in self._losers
 
     def _baselines(self, problem: Problem) -> Iterator[Proposal]:
         """Yields the plans that a user would try by hand."""

@@ -7,8 +7,9 @@ for once, however many readers use it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from shardir.dialects.dist.layout import Layout
 from shardir.passes.cost import Cluster, reshard_seconds
@@ -19,6 +20,9 @@ _MICROSECONDS = 1e6
 
 _TIE_BREAKER = 1e-3
 """What a split costs in itself, so that of two equal plans the one that splits less wins."""
+
+_LARGE = 10_000
+"""A problem of more columns is solved nearly, and not exactly."""
 
 _ColumnsByLayout = dict[Layout, list[int]]
 """For each layout, the binaries of the strategies that have it."""
@@ -71,10 +75,12 @@ class Solver:
         highs.setOptionValue("time_limit", seconds)
         count = len(self.costs)
         highs.addCols(count, self.costs, [0.0] * count, [1.0] * count, 0, [], [], [])
-        for terms, low, high in (*self.constraints, self._memory_constraint(budget)):
-            highs.addRow(low, high, len(terms), list(terms), list(terms.values()))
-        for _, column, _ in self._strategies():
-            highs.changeColIntegrality(column, highspy.HighsVarType.kInteger)
+        _add_rows(highs, [*self.constraints, self._memory_constraint(budget)])
+        binaries = [column for _, column, _ in self._strategies()]
+        if count > _LARGE:
+            self._narrow_by_relaxation(highs, binaries)
+        kinds = [highspy.HighsVarType.kInteger.value] * len(binaries)
+        highs.changeColsIntegrality(len(binaries), binaries, kinds)
         highs.run()
 
         solution = highs.getSolution()
@@ -85,6 +91,20 @@ class Solver:
             node: strategy for node, column, strategy in self._strategies() if values[column] > 0.5
         }
         return Solution(picks, highs.getModelStatus() == highspy.HighsModelStatus.kTimeLimit)
+
+    def _narrow_by_relaxation(self, highs: Any, binaries: Sequence[int]) -> None:
+        """Rules out the strategies that have no share in the optimum of the relaxed problem.
+
+        A budget that binds makes a knapsack, whose last percent is slow to prove. The relaxation
+        leaves only a few nodes open, and their smallest strategies still meet the budget.
+        """
+        highs.setOptionValue("presolve", "off")  # it takes longer than the solve
+        highs.run()
+        highs.setOptionValue("presolve", "choose")
+        if highs.getModelStatus().name == "kOptimal":
+            values = list(highs.getSolution().col_value)
+            unused = [column for column in binaries if values[column] < 1e-9]
+            highs.changeColsBounds(len(unused), unused, [0.0] * len(unused), [0.0] * len(unused))
 
     def _memory_constraint(self, budget: float) -> _Constraint:
         budget = max(budget, self.least_bytes * (1 + 1e-6), 1.0)  # so that there is a solution
@@ -152,6 +172,14 @@ class Solver:
         for layout, column in zip(layouts, self.binaries[node], strict=True):
             columns[layout].append(column)
         return columns
+
+
+def _add_rows(highs: Any, constraints: Sequence[_Constraint]) -> None:
+    terms, lowers, uppers = zip(*constraints, strict=True)
+    *starts, count = accumulate(map(len, terms), initial=0)
+    columns = [column for row in terms for column in row]
+    values = [value for row in terms for value in row.values()]
+    highs.addRows(len(terms), lowers, uppers, count, starts, columns, values)
 
 
 def _smallest(node: PlanNode) -> Strategy:

@@ -30,6 +30,9 @@ from shardir.passes.driver import run_passes
 from shardir.passes.pipeline import Pipeline
 from shardir.passes.planning.variables import Variable
 
+_MARGIN = 1.02
+"""Figures that are within this factor of each other count as equal."""
+
 
 class Proposal(NamedTuple):
     """Layouts for some of the free variables, on a mesh whose axes may have been split for them."""
@@ -120,6 +123,12 @@ class Trial:
     def score(self, room: float) -> tuple[float, float]:
         """Returns a key by which the least trial is the fastest that fits, or else the smallest."""
         return max(self.bytes, room), self.seconds
+
+    def beats(self, other: Trial) -> bool:
+        """Returns whether this is clearly faster than `other`, with savings too, and about as small."""
+        is_faster = _MARGIN * self.plain_seconds < other.plain_seconds
+        is_as_small = self.plain_bytes <= _MARGIN * other.plain_bytes
+        return is_faster and is_as_small and self.seconds < other.seconds
 
     def fitted(self, pipeline: Pipeline) -> Trial:
         """Returns the trial with the figures of a real `fit-memory`, which takes some compiles."""

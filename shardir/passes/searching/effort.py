@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -19,6 +20,13 @@ class OutOfTime(BaseException):
     """Leaves a candidate half tried. It is no failure, so no `except Exception` may take it."""
 
 
+class Outrun(BaseException):
+    """Leaves a candidate in the same way, since its step would take `seconds` or more."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
 class Effort:
     """One running search. It may be part of another, as a plan's is of that for a mesh."""
 
@@ -26,8 +34,8 @@ class Effort:
         self.outer = _innermost.get()
         self.is_cut_short = False
         """Whether a time limit has changed the course of this search, or of one inside it."""
-        self.has_answer = False
-        """Set this to have `OutOfTime` end the searches inside, once the time is up."""
+        self.best_seconds = math.inf
+        """The step time of the best answer so far, if searches inside should give way to it."""
         self._progress = progress
         self._name = progress.doing
         self._deadline = time.monotonic() + seconds
@@ -38,9 +46,12 @@ class Effort:
     def seconds_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0.0)
 
-    def must_hurry(self) -> bool:
-        """Returns whether the time is up. Ask only where the search then leaves something out."""
-        if self.seconds_left:
+    def must_hurry(self, needed: float = 0.0) -> bool:
+        """Returns whether the time is up, or is too short for the `needed` seconds.
+
+        Ask only where the search then leaves something out.
+        """
+        if self.seconds_left > needed:
             return False
         self.cut_short()
         return True
@@ -52,13 +63,22 @@ class Effort:
             self.outer.cut_short()
 
     def begin(self, candidate: str) -> None:
-        """Shows what is tried next. Raises `OutOfTime` if an outer search no longer wants it."""
+        """Shows what is tried next."""
         self._progress.doing = f"{self._name}: {candidate}"
-        outer = self.outer
-        while outer:
-            if outer.has_answer and outer.must_hurry():
-                raise OutOfTime
-            outer = outer.outer
+
+    def require_chance(self, seconds: float) -> None:
+        """Raises `Outrun` if a step of at least so many seconds is no use to the outer search."""
+        if self.outer and seconds >= self.outer.best_seconds:
+            raise Outrun(seconds)
+
+
+def give_up_if_late() -> None:
+    """Raises `OutOfTime` if this is work for a search that has an answer and no time left."""
+    effort = _innermost.get()
+    while effort:
+        if effort.best_seconds < math.inf and effort.must_hurry():
+            raise OutOfTime
+        effort = effort.outer
 
 
 @contextmanager

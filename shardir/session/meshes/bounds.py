@@ -5,8 +5,10 @@ import math
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from shardir.dialects.aten.experts import ids_of
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.blocks.repetition import Repetition
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.dims import Axes
@@ -22,11 +24,14 @@ from shardir.passes.cost.compute import is_product, unsplit_seconds
 from shardir.passes.planning.bounds import StateFootprint
 from shardir.session.meshes.candidates import batch_size, microbatches_on
 
+_WITH_WEIGHTS = {"aten.mm": 0, "aten.addmm": 1, "aten.expert_mm": 0}
+"""The products that a plan may split, each with the position of its rows."""
+
 _LEFT_BY_FUSION = 0.3
 """The share of the other ops' time that is counted, since fused kernels save much of it."""
 
-_BORDERS_PER_PRODUCT = 0.6
-"""Under `tp`, a block's products share two all-reduces, which is at least this many for each."""
+_BORDERS_PER_PRODUCT = 0.3
+"""Under `tp`, a block's products share one all-reduce a pass, so each has at least this much."""
 
 
 class Bounds:
@@ -44,9 +49,13 @@ class Bounds:
         self._borders = 0.0
         """The bytes of the activations that enter and leave the blocks which `tp` splits."""
         self._routed = 0.0
-        """The bytes of the rows that experts take."""
+        """The bytes of the rows that go to experts and come back."""
         block = entry_of(module).body.block
         repetition = Repetition(block)
+        self.ops = sum(map(repetition.count, block.ops))
+        """The ops of the step, with every layer's."""
+        self._routings: set[SSAValue] = set()
+        self._passes = 2 if convention_of(module).training else 1
         for op in block.ops:
             if isinstance(op, AtenOp):
                 self._add(op, times=repetition.count(op))
@@ -70,16 +79,17 @@ class Bounds:
         gradients = self._gradient_seconds(mesh)
         return max(gradients, busy + (1 - self._cluster.overlap) * gradients)
 
-    def _add(self, op: AtenOp, times: float) -> None:
+    def _add(self, op: AtenOp, times: int) -> None:
         share = 1 if is_product(op) else _LEFT_BY_FUSION
         self._work += times * share * unsplit_seconds(op, self._cluster)
-        if phase_of(op) == Phase.FORWARD and op.name in ("aten.mm", "aten.addmm", "aten.expert_mm"):
-            rows = op.operands[1 if op.name == "aten.addmm" else 0]
-            narrow = times * min(_bytes(rows), _bytes(op.results[0]))
-            if op.name == "aten.expert_mm":
-                self._routed += narrow
-            else:
-                self._borders += _BORDERS_PER_PRODUCT * narrow
+        if phase_of(op) != Phase.FORWARD or op.name not in _WITH_WEIGHTS:
+            return
+        rows = op.operands[_WITH_WEIGHTS[op.name]]
+        narrow = min(_bytes(rows), _bytes(op.results[0]))
+        self._borders += times * self._passes * _BORDERS_PER_PRODUCT * narrow
+        if op.name == "aten.expert_mm" and ids_of(op) not in self._routings:
+            self._routings.add(ids_of(op))
+            self._routed += times * self._passes * 2 * _bytes(rows)
 
     def _most_microbatches(self, mesh: Mesh) -> float:
         """Returns the count that sets the pipeline's bubble."""

@@ -1,6 +1,8 @@
 """Compiling one traced step for the meshes of some devices, the most promising first."""
 
 import logging
+import math
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,9 +18,10 @@ from shardir.passes.cost import cluster_of, estimate, room_of
 from shardir.passes.driver import run_passes
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE
+from shardir.passes.pipeline import Pipeline
 from shardir.passes.searching.copies import copy_for_trials
 from shardir.passes.searching.decisions import Decision, decide
-from shardir.passes.searching.effort import Effort, OutOfTime
+from shardir.passes.searching.effort import Effort, OutOfTime, Outrun
 from shardir.passes.searching.questions import question_about
 from shardir.report.formatting import format_bytes, format_seconds
 from shardir.session.meshes.bounds import Bounds
@@ -38,10 +41,21 @@ logger = logging.getLogger("shardir")
 SMALL_OPS = 1500
 """A program of up to this many ops is quick enough to compile for meshes that cannot win."""
 
+MOST_ON_BOUNDS_ALONE = 3
+"""For so many meshes without stages, a larger program is compiled unless their bounds rule it out.
+
+Any other mesh is expected to exceed its bound as much as the compiled ones do.
+"""
+
+_DOUBT = 0.95
+"""A mesh may be faster than expected by this factor."""
+
 _TIGHT = 0.9
 """A program that takes this share of a device's memory keeps the limit that it was planned for."""
 
-_OUT_OF_TIME = "the search reached its time_limit first"
+_OUT_OF_TIME = "the time_limit of the search left no time for it"
+
+_AFTER_FOLDING = PIPELINE.after("fold-stacks")
 
 Exporter = Callable[[Mesh], ModuleOp]
 
@@ -61,8 +75,10 @@ class Scope(NamedTuple):
 def rank_program(module: ModuleOp, scope: Scope, export: Exporter | None = None) -> Ranking:
     """Returns the meshes of its size on which an exported program fits, or raises if none does.
 
-    `export` gives the program for each mesh, if one does not serve them all.
+    `export` gives the program for each mesh, if one does not serve them all. `module` gets the
+    first passes, which hold for any mesh, and which leave much less of it to digest and to copy.
     """
+    _compiled(module, PIPELINE.before("imported"))
     question = question_about("choosing a mesh", module, PIPELINE, scope)
     if export:  # the digest does not cover those other programs
         question = question._replace(is_lasting=False)
@@ -81,12 +97,18 @@ class _MeshSearch:
         self._export = export
         self._effort = effort
         self._room = room_of(module)
-        self._prepared = _compiled(self._exported.clone(), until="plan")
+        self._folded = _compiled(self._exported.clone(), PIPELINE.through("fold-stacks"))
+        self._prepared = _compiled(self._folded.clone(), _AFTER_FOLDING.before("plan"))
         self._bounds = Bounds(self._prepared)
         self._node_size = cluster_of(module).node_size
-        is_small = len(entry_of(module).body.block.ops) <= SMALL_OPS
-        self._lists_slower = scope.lists_slower and is_small
+        self._is_small = self._bounds.ops <= SMALL_OPS
+        self._lists_slower = scope.lists_slower and self._is_small
         self._ranking = Ranking()
+        self._compile_times: list[float] = []
+        """The seconds that each mesh which fits has taken to compile."""
+        self._compiles = 0
+        self._excesses: list[float] = []
+        """For each mesh that fits, its time without savings as a multiple of its bound."""
 
     def run(self) -> Decision:
         ranking = self._ranking
@@ -95,7 +117,8 @@ class _MeshSearch:
             self._effort.begin(f"{mesh!r}, {number} of {len(meshes)}")
             if why := self._why_not_compile(mesh) or self._try(mesh):
                 ranking.refused[mesh] = why
-            self._effort.has_answer = bool(ranking)
+            if ranking and not self._lists_slower:
+                self._effort.best_seconds = min(each.seconds for each in ranking)
         if not ranking:
             reasons = "".join(f"\n  {mesh!r}: {why}" for mesh, why in ranking.refused.items())
             raise ShardirError(
@@ -114,8 +137,7 @@ class _MeshSearch:
 
     def _promise(self, mesh: Mesh) -> tuple[bool, bool, float]:
         """Returns the key that orders the meshes. Stages come late, as they compile slowly."""
-        has_stages = mesh.size_for(AxisRole.PIPELINE) > 1
-        return self._leaves_node(mesh), has_stages, self._bounds.seconds(mesh)
+        return self._leaves_node(mesh), _has_stages(mesh), self._bounds.seconds(mesh)
 
     def _leaves_node(self, mesh: Mesh) -> bool:
         return mesh.size_for(AxisRole.TENSOR) > self._node_size
@@ -127,40 +149,58 @@ class _MeshSearch:
             return None
         if self._leaves_node(mesh):
             return "tp leaves a node only if nothing else fits"
-        seconds = self._bounds.seconds(mesh)
-        if not self._lists_slower and seconds >= min(each.seconds for each in self._ranking):
-            return (
-                f"it cannot be the fastest, since a step takes at least {format_seconds(seconds)}"
-            )
-        return _OUT_OF_TIME if self._effort.must_hurry() else None
+        if (seconds := self._bounds.seconds(mesh)) >= self._effort.best_seconds:
+            return _too_slow(seconds)
+        is_costly = self._compiles >= MOST_ON_BOUNDS_ALONE or _has_stages(mesh)
+        expected = seconds * min(self._excesses)
+        if is_costly and not self._is_small and _DOUBT * expected >= self._effort.best_seconds:
+            return f"by the meshes that were compiled, a step would take {format_seconds(expected)}"
+        return _OUT_OF_TIME if self._effort.must_hurry(self._seconds_to_compile(mesh)) else None
+
+    def _seconds_to_compile(self, mesh: Mesh) -> float:
+        """Returns a low guess. With stages the passes see every layer, and so take longer."""
+        folded_ops = len(entry_of(self._prepared).body.block.ops)
+        return min(self._compile_times) * self._bounds.ops / folded_ops if _has_stages(mesh) else 0
 
     def _try(self, mesh: Mesh) -> str | None:
         """Compiles for a mesh, and adds it to the ranking. Returns the reason if it cannot."""
         logger.info("compiling for %r", mesh)
+        self._compiles += 1
+        start = time.monotonic()
         try:
-            module = self._program_for(mesh)
-            cost = estimate(_compiled(module, until="verify-sharding"))
+            module = self._compiled_for(mesh)
+            cost = estimate(module)
+            peak_bytes = cost.peak_bytes  # this runs passes too
         except ShardirError as error:
             return error.message
         except OutOfTime:
             return _OUT_OF_TIME
-        if cost.peak_bytes > self._room:
-            return f"it needs {self._against_limit(cost.peak_bytes)}"
+        except Outrun as outrun:
+            return _too_slow(outrun.seconds)
+        if peak_bytes > self._room:
+            return f"it needs {self._against_limit(peak_bytes)}"
+        self._compile_times.append(time.monotonic() - start)
+        savings = record_of(module).savings or {}
+        plain_seconds = cost.seconds - savings.get("added_seconds", 0)
+        self._excesses.append(plain_seconds / (self._bounds.seconds(mesh) or math.inf))
         chosen = options_of(module)
         counts = chosen.zero or 0, chosen.fixed_microbatches or 1
-        self._ranking.append(Candidate(mesh, cost.seconds, cost.peak_bytes, *counts))
-        self._ranking.options[mesh] = self._added_options(module, cost.peak_bytes)
+        self._ranking.append(Candidate(mesh, cost.seconds, peak_bytes, *counts))
+        self._ranking.options[mesh] = self._added_options(module, peak_bytes)
         return None
 
-    def _program_for(self, mesh: Mesh) -> ModuleOp:
+    def _compiled_for(self, mesh: Mesh) -> ModuleOp:
+        passes = PIPELINE
         if self._export:
             module = copy_for_trials(self._export(mesh), PIPELINE)
+        elif pending_passes(self._exported):  # added passes must see each mesh
+            module = self._exported.clone()
         else:
-            # Added passes must see each mesh.
-            module = (self._exported if pending_passes(self._exported) else self._prepared).clone()
+            module = self._folded.clone()
+            passes = _AFTER_FOLDING
         move_to(module, mesh)
         update_options(module, memory_limit=self._room, microbatches=microbatches_on(mesh, module))
-        return module
+        return _compiled(module, passes.before("verify-sharding"))
 
     def _added_options(self, compiled: ModuleOp, peak_bytes: int) -> dict[str, Any]:
         """Returns the options that the search has set. A limit is left out if it did nothing."""
@@ -176,6 +216,14 @@ class _MeshSearch:
         return f"{format_bytes(size)} a device, and {name} is {format_bytes(self._room)}"
 
 
-def _compiled(module: ModuleOp, until: str) -> ModuleOp:
-    run_passes(module, PIPELINE.before(until), pipeline=PIPELINE, known=PassManager.nameable())
+def _has_stages(mesh: Mesh) -> bool:
+    return mesh.size_for(AxisRole.PIPELINE) > 1
+
+
+def _too_slow(seconds: float) -> str:
+    return f"it cannot be the fastest, since a step takes at least {format_seconds(seconds)}"
+
+
+def _compiled(module: ModuleOp, passes: Pipeline) -> ModuleOp:
+    run_passes(module, passes, pipeline=PIPELINE, known=PassManager.nameable())
     return module
