@@ -16,6 +16,7 @@ from shardir.frontend.options import takes_options
 from shardir.frontend.training.optimizers import optimizers_in
 from shardir.integrations import LIBRARIES
 from shardir.options.definitions import Options
+from shardir.session.automatic.takeover import give_back
 from shardir.session.compiler import on_every_rank
 from shardir.session.meshes.candidates import data_parallel, refuse_options_of_one_mesh
 from shardir.session.meshes.choice import OpenMesh
@@ -64,6 +65,7 @@ def parallelize(
         raise ShardirError(
             f"expected parallelize(torch.nn.Module, batch, shardir.Mesh), but got {kinds}"
         )
+    give_back(model)
     refuse_wrappers_in(model)
     drop_batch_norm_syncs(model)
     is_open = mesh is None
