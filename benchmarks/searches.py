@@ -50,7 +50,15 @@ MODELS = {
     ),
 }
 BY_HAND = dict(plan={}, zero=3, recompute=["model.layers.*"])
-CASES = ("mesh left out", "from the cache", "mesh given", "ZeRO 3, all recomputed", "rank_meshes")
+CASES = {
+    "mesh left out": dict(memory_limit=LIMIT),
+    "from the cache": dict(memory_limit=LIMIT),
+    "mesh given": dict(memory_limit=LIMIT),
+    "rank_meshes": dict(memory_limit=LIMIT),
+    "ZeRO 3, all recomputed": BY_HAND,
+    "the same with the limit": dict(BY_HAND, tiles=1, offload=[], memory_limit=LIMIT),
+}
+WITH_CACHE = ("mesh left out", "from the cache")
 
 
 def compile_once(name, shape, case, mesh, cache):
@@ -61,22 +69,21 @@ def compile_once(name, shape, case, mesh, cache):
     ids = torch.empty(shape, dtype=torch.int64, device="meta")
     batch = {"input_ids": ids, "labels": ids}
     options = dict(optimizer=torch.optim.AdamW(model.parameters()), precision="bf16")
-    options |= BY_HAND if case.startswith("ZeRO") else dict(memory_limit=LIMIT)
+    options |= CASES[case]
     rank_meshes = shardir.rank_meshes  # it loads lazily, and that must not be timed
     start = time.process_time()
     if case == "rank_meshes":
         best = rank_meshes(model, batch, DEVICES, **options)[0]
         return time.process_time() - start, best.mesh, best.zero, best.seconds, best.peak_bytes
     with remembering():  # these are the steps of `parallelize`, which would also need the devices
-        first_mesh = mesh if case == "mesh given" else data_parallel(DEVICES)
-        program = export_first_step(model, batch, first_mesh, **options)
-        if case in ("mesh left out", "from the cache"):
+        mesh = mesh if case == "mesh given" else data_parallel(DEVICES)
+        program = export_first_step(model, batch, mesh, **options)
+        if case in WITH_CACHE:
             mesh = rank_program(program.module, Scope())[0].mesh
             MeshChoice(mesh, {}).apply(program.module)
         shardir.PassManager.parse("auto-parallel").run(program)
     seconds = time.process_time() - start
     cost = estimate(program.module)
-    mesh = mesh if case in CASES[:3] else first_mesh
     return seconds, mesh, options_of(program.module).zero or 0, cost.seconds, cost.peak_bytes
 
 
@@ -85,7 +92,7 @@ def rows_of(name, shape, cases):
     fresh = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
     with fresh, tempfile.TemporaryDirectory() as folder:
         for case in cases:
-            cache = folder if case in CASES[:2] else "0"
+            cache = folder if case in WITH_CACHE else "0"
             cpu, found, zero, seconds, peak = fresh.apply(
                 compile_once, (name, shape, case, mesh, cache)
             )

@@ -7,8 +7,8 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from shardir.dialects.dist.origin import ORIGIN, origin_of
 
 
-def fingerprint(root: Operation, *, with_origins: bool = False) -> str:
-    """Returns a digest of what a program, or one of its ops, computes.
+def fingerprint(*roots: Operation, with_origins: bool = False) -> str:
+    """Returns a digest of what a program, or some of its ops, compute.
 
     It leaves out source paths, which differ between machines. `with_origins` adds each op's phase
     and module, which change no result, but which the passes go by.
@@ -22,7 +22,7 @@ def fingerprint(root: Operation, *, with_origins: bool = False) -> str:
             spellings[id(attr)] = str(attr)
         return spellings[id(attr)]
 
-    for op in root.walk():
+    for op in (inner for root in roots for inner in root.walk()):
         arguments = (arg for region in op.regions for block in region.blocks for arg in block.args)
         defined = [*op.results, *arguments]
         numbers |= {value: len(numbers) + i for i, value in enumerate(defined)}

@@ -12,6 +12,7 @@ from shardir.passes.planning.bounds import StateFootprint
 from shardir.passes.planning.choosing import best_trial
 from shardir.passes.planning.search import PlanSearch
 from shardir.passes.planning.trials import Trial
+from shardir.passes.searching.effort import Outrun
 
 _LEVELS = ((), ("optimizer",), ("optimizer", "weights"))
 """Each saves more memory than the one before, and costs more time."""
@@ -42,7 +43,12 @@ def best_with_offload(
         if fits and (_cannot_gain(fits[-1][1], copying) or fits[-1][0].effort.must_hurry()):
             break
         search = search_on(copy)
-        found.append((search, best_trial(search)))
+        try:
+            found.append((search, best_trial(search)))
+        except Outrun:  # this level loses to another mesh, which an earlier one may still beat
+            if not fits:
+                raise
+            break
     return min(found, key=lambda pair: pair[1].score(room))
 
 

@@ -45,7 +45,7 @@ def question_about(name: str, module: ModuleOp, pipeline: Pipeline, *more: objec
     search reads. @startup does not count, since it changes with the seed and costs a step nothing.
     """
     startup = functions_of(module).get(STARTUP)
-    ops = [fingerprint(op, with_origins=True) for op in module.ops if op is not startup]
+    ops = fingerprint(*(op for op in module.ops if op is not startup), with_origins=True)
     attributes = [(key, str(attr)) for key, attr in module.attributes.items() if key not in _UNREAD]
     digest = _digest(name, ops, sorted(attributes), list(map(text_of, pipeline)), more)
     given = options_of(module).time_limit
