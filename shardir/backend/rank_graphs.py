@@ -14,6 +14,7 @@ from shardir.backend.debugging.anomalies import Watcher
 from shardir.backend.debugging.profiling import Profiled
 from shardir.backend.env import Env
 from shardir.backend.lowering import (
+    assertions,
     aten,
     attention,
     collectives,
@@ -45,6 +46,7 @@ from shardir.passes.fusion.fuse import Fuse
 from shardir.support.errors import ShardirError
 
 LOWERING_MODULES = (
+    assertions,
     aten,
     attention,
     collectives,

@@ -87,6 +87,7 @@ class TracedStep:
         else:
             leaves = [*trace.outputs, *trace.metrics]
             results[: len(leaves)] = trees.reordered(leaves, returned, result_tree)
+        results += trace.assertions
         draws = self.kept[len(results) :]
         digest = digest_of(inputs, results, (about, self._ranges()), draws)
         return digest._replace(order=repr((digest.order, returned, trace.call and given)))

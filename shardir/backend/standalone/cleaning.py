@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardir.interop.private.checks import ASYNC_ASSERTIONS
+
 aten: Any = torch.ops.aten
 
 _COPIES = {aten.copy.default: 1, aten.clone.default: 0, aten.alias.default: 0}
@@ -45,6 +47,8 @@ def _description(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _has_effect(node: fx.Node) -> bool:
-    """Returns whether other ranks wait for an op, or it moves the random generator."""
+    """Returns whether other ranks wait for an op, or it raises, or moves the random generator."""
+    if node.target in ASYNC_ASSERTIONS:
+        return True
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_random or getattr(node.target, "namespace", None) == "_c10d_functional"

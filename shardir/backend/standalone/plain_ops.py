@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from shardir.backend.kernels.attention.kernel import Operands
+from shardir.backend.lowering.assertions import message_of
 from shardir.backend.lowering.attention import saved_and_qkv, scale_of
 from shardir.backend.lowering.emitter import Emitter, Lowered, lowering
 from shardir.backend.lowering.random_fills import FILLS, arrangement
@@ -17,6 +18,7 @@ from shardir.backend.lowering.schemas import kernel_call_of
 from shardir.backend.standalone.attention import PlainAttention
 from shardir.backend.standalone.updates import update
 from shardir.dialects.annotations import REPLICATED
+from shardir.dialects.aten.assertions import ASSERT
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS, Band, Comparison, Masks
 from shardir.dialects.aten.experts import is_expert_op
 from shardir.dialects.aten.op import AtenOp
@@ -29,6 +31,7 @@ from shardir.dialects.module import body_ops
 from shardir.dialects.optim import UpdateOp
 from shardir.dialects.settings import options_of
 from shardir.interop.dtypes import DTYPES
+from shardir.interop.private.checks import assert_on_device
 
 
 class PlainOp(Op):
@@ -77,7 +80,14 @@ def _plain_lowering(op: Operation) -> Callable[[Emitter, Any], Any] | None:
         return lambda e, op: e.call(partial(update, op), *op.operands)
     if op.name in REQUIRED_OPERANDS:
         return _attention
+    if op.name == ASSERT:
+        return lambda e, op: e.call(partial(_asserted, message_of(op)), *op.operands)
     return _random if isinstance(op, AtenOp) and op.is_random else None
+
+
+def _asserted(message: str, condition: Tensor) -> list[Tensor]:
+    assert_on_device(condition, message)
+    return [condition]
 
 
 def _attention(e: Emitter, op: AtenOp) -> Any:

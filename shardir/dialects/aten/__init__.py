@@ -36,6 +36,7 @@ FAMILIES = (
     "linalg",
     "experts",
     "packing",
+    "assertions",
 )
 """The files that define ops when they are imported, in the order of docs/ops.md."""
 

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 from xdsl.irdl import traits_def
-from xdsl.traits import OpTrait, Pure
+from xdsl.traits import MemoryWriteEffect, OpTrait, Pure
 
 from shardir.dialects.annotations import LOSSY, REPLICATED, SITE
 from shardir.dialects.aten.result_dtypes import check_dtypes
@@ -190,14 +190,16 @@ def define(
     view: bool = False,
     random: bool = False,
     may_be_random: bool = False,
+    raises: bool = False,
     own: str | None = None,
     hints: tuple[str, ...] = (),
 ) -> Callable[[RuleFunction], RuleFunction]:
     """Defines ops, with the decorated function as their rule.
 
     A name is `mm` for the default overload, or `add.Tensor,Scalar` for others. An op that
-    `may_be_random` is random when it has a `site`. An op of the compiler's `own` is given its
-    schema, as in `(self: Tensor, dim: int = ...) -> 1`. `Definition` explains the other arguments.
+    `may_be_random` is random when it has a `site`, and one that `raises` stays even if it is unused.
+    An op of the compiler's `own` is given its schema, as in `(self: Tensor, dim: int = ...) -> 1`.
+    `Definition` explains the other arguments.
     """
 
     def register(rule: RuleFunction) -> RuleFunction:
@@ -207,7 +209,7 @@ def define(
             listed = () if own else tuple((overloads or "default").split(","))
             own_schema = Schema.parse(name + own) if own else None
             definition = Definition(rule, listed, own_schema, hints, shape_arg, view, random)
-            traits = traits_def(_effect(random, may_be_random))
+            traits = traits_def(MemoryWriteEffect() if raises else _effect(random, may_be_random))
             fields = {"name": f"aten.{name}", "definition": definition, "traits": traits}
             OPS[name] = type(f"aten.{name}", (AtenOp,), fields)
         return rule

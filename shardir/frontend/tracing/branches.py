@@ -4,6 +4,7 @@
 there would spoil the gradients. So what that branch gives back is dropped too.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardir.frontend.tracing.assertions import can_assert
 from shardir.frontend.tracing.gradients import nodes_since
 from shardir.frontend.tracing.recorder import Recorder
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.tape import now
 from shardir.interop import trees
+from shardir.interop.private.checks import replacing_tensor_checks
 from shardir.interop.private.tracing import newest_autograd_node, replacing_cond
 
 Branch = Callable[..., Any]
@@ -27,6 +30,24 @@ def recording_branches(recorder: Recorder) -> AbstractContextManager[None]:
     return replacing_cond(partial(_cond, recorder))
 
 
+def recording_checks(recorder: Recorder) -> AbstractContextManager[None]:
+    """Returns a context in which `torch._check_tensor_all`, a branch that only raises, is traced."""
+
+    def check(original: Branch, error: type, condition: Any, message: Branch | None = None) -> None:
+        is_unknown = recorder.has_no_values(condition) and condition.dtype == torch.bool
+        if not is_unknown or not can_assert(recorder.read(condition), sys._getframe(1)):
+            return original(error, condition, message)
+        text = str(message()) if message else ""
+        recorder.assertions.add(recorder.read(condition), error.__name__, text)
+
+    return replacing_tensor_checks(check)
+
+
+def plain_cond(pred: Any, true_fn: Branch, false_fn: Branch, operands: Sequence[Any] = ()) -> Any:
+    """Does `torch.cond` in plain Python, for a condition whose value can be read."""
+    return (true_fn if pred else false_fn)(*operands)
+
+
 def _cond(
     recorder: Recorder, pred: Any, true_fn: Branch, false_fn: Branch, operands: Sequence[Any] = ()
 ) -> Any:
@@ -34,7 +55,7 @@ def _cond(
         shape = list(pred.shape)
         recorder.refuse(error_here(f"the condition of torch.cond must be one value, not {shape}"))
     if not recorder.has_no_values(pred):
-        return (true_fn if pred else false_fn)(*operands)
+        return plain_cond(pred, true_fn, false_fn, operands)
     is_true = pred.reshape(()).bool()
     if_true, tree = _traced(recorder, true_fn, operands, is_true)
     if_false, other_tree = _traced(recorder, false_fn, operands, ~is_true)
@@ -56,10 +77,12 @@ def _traced(
     draws = len(recorder.draws.calls)
     outer = recorder.frozen_before
     recorder.frozen_before = now()
+    recorder.assertions.excuses.append(recorder.read(~is_taken))
     try:
         results, tree = trees.flatten(branch(*operands))
     finally:
         recorder.frozen_before = outer
+        recorder.assertions.excuses.pop()
     torch.clear_autocast_cache()  # or code after the branch would use its casts of the weights
     if len(recorder.draws.calls) > draws:
         recorder.note_inexact("a branch of torch.cond draws random numbers")

@@ -9,14 +9,18 @@ inference is cached by signature, so a repeated layer costs little.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NoReturn, cast
 
 import torch
 
 from shardir.dialects.dist.origin import Origin
 from shardir.dialects.sizes import Symbolic
+from shardir.frontend.tracing import masked_writes
+from shardir.frontend.tracing.assertions import Assertions
 from shardir.frontend.tracing.builder import TapeBuilder
 from shardir.frontend.tracing.devices import ABOUT_MEMORY, HOST, device_of_results, without_devices
 from shardir.frontend.tracing.random_order import RandomOrder
@@ -36,6 +40,7 @@ from shardir.frontend.tracing.traced_storage import TracedStorage, TracedView
 from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import fake_tensors
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.checks import ASYNC_ASSERTIONS
 from shardir.interop.private.op_schemas import OpOverload, schema_of
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tensor_meta import Meta
@@ -72,18 +77,27 @@ class Traced(torch.Tensor):
         return recorder_of(first).dispatch(func, args, kwargs)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        """Records `x[mask] = row` as a `where`, whose gradient has a shape that is known."""
-        is_by_mask = isinstance(index, torch.Tensor) and index.dtype == torch.bool
-        if (
-            is_by_mask
-            and isinstance(value, torch.Tensor)
-            and value.ndim <= self.ndim - index.ndim
-            and index.shape == self.shape[: index.ndim]
-        ):
-            new_dims = [None] * (self.ndim - index.ndim)
-            self.copy_(torch.where(index[(..., *new_dims)], value, self))
-        else:
+        """Records `x[mask] = value` with ops whose gradients have shapes that are known."""
+        result = masked_writes.assigned(self, index, value, recorder_of(self).require)
+        if result is None:
             super().__setitem__(index, value)
+        else:
+            self.copy_(result)
+
+    def masked_scatter(self, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        result = masked_writes.scattered(self, mask, source, recorder_of(self).require)
+        return super().masked_scatter(mask, source) if result is None else result
+
+    def masked_scatter_(self, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        return self.copy_(self.masked_scatter(mask, source))
+
+    def __bool__(self) -> bool:
+        truth = recorder_of(self).asserted_truth(self, sys._getframe(1))
+        return super().__bool__() if truth is None else truth
+
+    def item(self) -> Any:
+        truth = recorder_of(self).asserted_truth(self, sys._getframe(1), in_call=True)
+        return super().item() if truth is None else truth
 
     @property
     def data(self) -> torch.Tensor:
@@ -154,6 +168,7 @@ class Recorder(TapeBuilder):
         self.device = device
         """Where the inputs say that they are."""
         self.draws = RandomOrder()
+        self.assertions = Assertions(self)
         self.inputs: list[Value] = []
         self.proxies: dict[int, torch.Tensor] = {}
         """The traced tensor to read in place of a real one that the code holds, by its `id`."""
@@ -238,6 +253,20 @@ class Recorder(TapeBuilder):
             return True
         return self.readings is None and bool(symbols_behind([value]))
 
+    def require(self, condition: torch.Tensor, message: str) -> bool:
+        """Has each step raise unless `condition` holds. Returns False if ranks may differ in it."""
+        value = self.read(condition)
+        if not value.manual:
+            self.assertions.add(value, message=message)
+        return not value.manual
+
+    def asserted_truth(self, tensor: Traced, frame: FrameType, in_call: bool = False) -> Any:
+        """Returns the truth of an unknown value that `frame` tests only to raise, and else None."""
+        is_one_value = all(size == 1 for size in Meta.of(tensor).shape)
+        if not is_one_value or not self.has_no_values(tensor):
+            return None
+        return self.assertions.truth_of(self.read(tensor), frame, in_call)
+
     def contents(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Computes the data of tensors for Python to read. Refuses if it may differ by step."""
         values = list(map(self.read, tensors))
@@ -271,6 +300,9 @@ class Recorder(TapeBuilder):
             args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
         if op in ABOUT_MEMORY:
             return ABOUT_MEMORY[op](args[0])
+        if op in ASYNC_ASSERTIONS:
+            self.require(args[0], args[1] if args[1:] else "")
+            return None
         if self.observer:
             self.observer(op, args, kwargs)
         try:

@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import cache
 from types import FrameType
 
@@ -105,6 +105,14 @@ def position(frame: FrameType | None) -> tuple[str, int]:
             layer = file, frame.f_lineno
         frame = frame.f_back
     return layer
+
+
+def frames_of_model(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields the frames outside torch and shardir, from `frame` out to where the trace began."""
+    while frame is not None and frame.f_code.co_filename != _TRACER:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            yield frame
+        frame = frame.f_back
 
 
 def position_here() -> tuple[str, int]:

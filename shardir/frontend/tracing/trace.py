@@ -73,6 +73,8 @@ class Trace:
     """The tensors that it read from outside the model and the batch, such as a teacher's."""
     stored: list[Value] = field(default_factory=list)
     """The tensors that it leaves in Python objects."""
+    assertions: list[Value] = field(default_factory=list)
+    """The results of the model's checks, which nothing uses but each step must make."""
     readings: list[Reading] = field(default_factory=list)
     call: TracedCall | None = None
     default_tiles: dict[str, int] = field(default_factory=dict)
@@ -96,10 +98,12 @@ class Trace:
     def kept(self, exact: bool) -> list[Value]:
         """Returns all that a program must compute, starting with `results`.
 
-        With `exact` random numbers, that includes unused draws, since they move the generator.
+        That includes its assertions. With `exact` random numbers, it includes unused draws too,
+        since they move the generator.
         """
         draws = self.draws if exact else []
-        return [*self.results, *(value for call in draws for value in call.results if value)]
+        drawn = (value for call in draws for value in call.results if value)
+        return [*self.results, *self.assertions, *drawn]
 
 
 def roots_of(model: torch.nn.Module, loss: Loss | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from shardir.dialects.dist.origin import Origin, Phase
 from shardir.frontend.guards.surroundings import surroundings_of
 from shardir.frontend.guards.watch import Watch
 from shardir.frontend.tracing.attention import fused_attention
-from shardir.frontend.tracing.branches import recording_branches
+from shardir.frontend.tracing.branches import recording_branches, recording_checks
 from shardir.frontend.tracing.calls import CallRequest, TracedCall, traced_call
 from shardir.frontend.tracing.devices import HOST, tracing_on
 from shardir.frontend.tracing.gradients import SavedGradients, leaves_behind
@@ -101,6 +101,7 @@ class _Tracer:
                 self.job.on_scope(self.watch.scope)
             self.recorder.close()
         self.trace.draws = self.recorder.draws.of_step()
+        self.trace.assertions = self.recorder.assertions.values
         self.trace.inexact = self.recorder.inexact
         return self.trace
 
@@ -158,6 +159,7 @@ class _Tracer:
         stack.enter_context(whole_recurrences())
         stack.enter_context(Placing(self.recorder, self.job.mesh, self.trace).active())
         stack.enter_context(recording_branches(self.recorder))
+        stack.enter_context(recording_checks(self.recorder))
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())

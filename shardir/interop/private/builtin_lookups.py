@@ -12,11 +12,12 @@ from types import FrameType
 from typing import Any
 
 from shardir.interop.assumptions import is_symbolic_trace
+from shardir.interop.private.row_lists import list_for
 from shardir.interop.private.sym_numbers import plain_type
 
 LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "vars", "dir", "open"})
-SHADOWED = LOOKUPS | {"type"}
-"""The built-ins that a trace may hide. Its `type` does not tell symbols from plain numbers."""
+SHADOWED = LOOKUPS | {"type", "list"}
+"""The built-ins that a trace may hide. Its `type` and its `list` keep sizes symbolic."""
 
 Listener = Callable[[FrameType, str, tuple[Any, ...]], None]
 """Gets the calling frame, the function's name and its arguments, before the call."""
@@ -36,7 +37,7 @@ class Lookups:
         for name in SHADOWED.intersection(names):
             if name in namespace:
                 continue
-            if function := self._functions.get(name) or _type_for(namespace):
+            if function := self._functions.get(name) or _class_for(namespace, name):
                 namespace[name] = function
                 self._placed.append((namespace, name))
 
@@ -55,8 +56,9 @@ def not_defined_in(namespace: dict[str, Any]) -> set[str]:
     return {name for name, module in origins.items() if str(module).startswith("shardir.")}
 
 
-def _type_for(namespace: dict[str, Any]) -> type | None:
-    return plain_type(str(namespace.get("__name__"))) if is_symbolic_trace() else None
+def _class_for(namespace: dict[str, Any], name: str) -> type | None:
+    stand_in_for = plain_type if name == "type" else list_for
+    return stand_in_for(str(namespace.get("__name__"))) if is_symbolic_trace() else None
 
 
 def _reporting(name: str, listener: Listener) -> Callable[..., Any]:

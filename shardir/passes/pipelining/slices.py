@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Operation, SSAValue
 
+from shardir.dialects.aten.assertions import ASSERT
 from shardir.dialects.aten.op import RuledOp
 from shardir.dialects.builder import Builder, copy_of
 from shardir.dialects.dist.layout import Layout
@@ -46,7 +47,8 @@ def put_ops_on_stages(
 ) -> None:
     """Gives each op's results the slice of its stage, with copies if it has several stages.
 
-    `stages` has the forward and backward ops. The update's ops follow their operands.
+    `stages` has the forward and backward ops. The update's ops follow their operands, except
+    that an assertion stays on all stages.
     """
     copies: _RankCopies = {}
     for op in ops:
@@ -54,7 +56,7 @@ def put_ops_on_stages(
             set_type(op.results[0], states[op.symbol].type)
         elif op in stages and not uses_shared_generator(op):
             _put_on_ranks(op, sorted({stage % axis.size for stage in stages[op]}), axis, copies)
-        elif op not in stages and op.results:
+        elif op not in stages and op.results and op.name != ASSERT:
             _follow_operands(op, axis)
 
 

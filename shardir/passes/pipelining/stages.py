@@ -9,9 +9,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
-from shardir.dialects.aten.op import RuledOp
+from shardir.dialects.aten.assertions import ASSERT
+from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.dist.mesh import Axis
+from shardir.dialects.dist.origin import Phase, origin_of, phase_of, set_origin
 from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import mesh_of, refresh_signature, states_of, steps_of, values_of
@@ -69,6 +71,7 @@ def _uses(function: FuncOp, axis: Axis) -> bool:
 def _place(module: ModuleOp, step: FuncOp, axis: Axis, names: Sequence[str] | None) -> None:
     """Cuts the step, writes the stages into its types, and records where they begin."""
     states = states_of(module)
+    _assert_on_all_stages(step)
     ops = list(step.body.block.ops)
     for name, state in states.items():
         layout = layout_of(state.type)
@@ -84,6 +87,18 @@ def _place(module: ModuleOp, step: FuncOp, axis: Axis, names: Sequence[str] | No
     put_ops_on_stages(ops, stages, states, axis)
     refresh_signature(step)
     update_record(module, stage_starts=tuple(cut.module for cut in cuts))
+
+
+def _assert_on_all_stages(step: FuncOp) -> None:
+    """Moves each assertion to the start of the update, so that no stage writes if one fails."""
+    block = step.body.block
+    computing = [op for op in block.ops if isinstance(op, AtenOp) and phase_of(op) != Phase.UPDATE]
+    others = [op for op in computing if op.name != ASSERT]
+    for op in reversed(computing):
+        if op.name == ASSERT and others:
+            set_origin(op, origin_of(op)._replace(phase=Phase.UPDATE))
+            op.detach()
+            block.insert_op_after(op, others[-1])
 
 
 def _cuts(

@@ -1,0 +1,84 @@
+"""Keeps the number of a tensor's rows symbolic through `torch.cat(list(tensor))`.
+
+transformers passes the features of a batch's images around as such a list. Python's own `list`
+would fix their number, and each count of images would need a program. No public hook serves, so
+its modules get another `list` while a trace with symbols runs: see `builtin_lookups.py`.
+"""
+
+from collections import UserList
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from shardir.interop.private.patching import wrapping
+from shardir.interop.private.sym_numbers import is_symbolic
+
+
+class RowList(UserList[torch.Tensor]):
+    """Stands for `list(tensor)`. Any use of its items or its length makes that list after all."""
+
+    def __init__(self, rows: Any) -> None:
+        self._whole: torch.Tensor | None = rows
+        if not isinstance(rows, torch.Tensor):  # `UserList` makes its slices and sums in this way
+            self._whole = None
+            self.data = list(rows)
+
+    @cached_property
+    def data(self) -> list[torch.Tensor]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        assert self._whole is not None
+        return list(self._whole)
+
+    @property
+    def whole(self) -> torch.Tensor | None:
+        """The tensor, as long as nothing can have changed the list."""
+        return None if "data" in vars(self) else self._whole
+
+    @property
+    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return list
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """Has a call that returns it give an ordinary list, of that call's length."""
+        return list, (self.data if self.whole is None else self.whole,)
+
+
+class _ActingAsList(type):
+    """The metaclass that makes calls, checks and subscripts of `_List` act as those of `list`."""
+
+    def __call__(cls, items: Iterable[Any] = ()) -> Any:
+        has_open_rows = isinstance(items, torch.Tensor) and items.ndim > 1
+        return RowList(items) if has_open_rows and is_symbolic(items.shape[0]) else list(items)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, list)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, list)
+
+    def __getitem__(cls, argument: Any) -> Any:
+        return list[argument]
+
+
+class _List(metaclass=_ActingAsList):
+    """Like `list`, except that it makes a `RowList` of a tensor whose first dim is symbolic."""
+
+
+def list_for(module: str) -> type | None:
+    """Returns what stands for `list` in the module with this name, or None for Python's own."""
+    return _List if module.startswith("transformers.models.") else None
+
+
+def joining_row_lists() -> AbstractContextManager[None]:
+    """Has `torch.cat` take a `RowList`. Any other function of torch's refuses one."""
+    return wrapping("torch", "cat", partial(partial, _cat))
+
+
+def _cat(original: Callable[..., torch.Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(tensors) is not RowList:
+        return original(tensors, *args, **kwargs)
+    if tensors.whole is not None and (*args, *kwargs.values()) in ((), (0,)):
+        return original([tensors.whole.flatten(0, 1)])
+    return original(tensors.data, *args, **kwargs)
