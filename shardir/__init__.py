@@ -7,7 +7,7 @@ from shardir.support.errors import ShardirError, ShardirWarning
 
 if TYPE_CHECKING:
     from shardir import collectives, ir
-    from shardir.api.distribute import distribute, load, save
+    from shardir.api.distribute import distribute, load, report_of, save
     from shardir.api.export import export
     from shardir.api.layouts import constrain, manual
     from shardir.api.lazy import lazy_init
@@ -44,6 +44,7 @@ __all__ = [
     "manual",
     "parallelize",
     "rank_meshes",
+    "report_of",
     "save",
     "sharding_rule",
 ]
@@ -62,6 +63,7 @@ _HOMES = {
     "distribute": "api.distribute",
     "distribute_trainer": "api.trainer",
     "load": "api.distribute",
+    "report_of": "api.distribute",
     "save": "api.distribute",
     "export": "api.export",
     "lazy_init": "api.lazy",

@@ -39,7 +39,9 @@ def gemma3():
     text = dict(TEXT, head_dim=8, sliding_window=6)
     config = hf.Gemma3Config(
         vision_config=hf.SiglipVisionConfig(**VISION, vision_use_head=False),
-        text_config=hf.Gemma3TextConfig(**text, layer_types=["sliding_attention", "full_attention"]),
+        text_config=hf.Gemma3TextConfig(
+            **text, layer_types=["sliding_attention", "full_attention"]
+        ),
         image_token_index=IMAGE,
         boi_token_index=START,
         eoi_token_index=END,
@@ -112,6 +114,10 @@ def qwen_batch(counts, length=24):
     return batch
 
 
-MODELS = {"llava": (llava, llava_batch), "gemma3": (gemma3, gemma3_batch), "qwen": (qwen, qwen_batch)}
+MODELS = {
+    "llava": (llava, llava_batch),
+    "gemma3": (gemma3, gemma3_batch),
+    "qwen": (qwen, qwen_batch),
+}
 COUNTS = [(1, 0, 1, 0), (1, 2, 0, 0), (0, 0, 0, 0), (0, 0, 0, 1), (1, 1, 1, 1), (2, 0, 0, 0)]
 """For each step, the number of images of each example."""

@@ -17,11 +17,13 @@ from shardir.frontend.exported import as_module
 from shardir.frontend.options import check_options, takes_options
 from shardir.integrations import LIBRARIES
 from shardir.options.definitions import Options
+from shardir.report.calls import CallsReport
 from shardir.session.compiler import on_every_rank
 from shardir.session.model_session import ModelSession
 from shardir.session.own_loop.distribution import (
     Optimizers,
     checkpointer_of,
+    loop_of,
     session_of,
     take_over_model,
 )
@@ -82,6 +84,19 @@ def distribute(
     )
     take_over_model(session, checked, local, distribute_copy)
     return model
+
+
+def report_of(model: torch.nn.Module) -> CallsReport:
+    """Returns which modules of a model from `distribute` have run compiled, and with what programs.
+
+    It shows the last program of each, with the report that `Step.report` would give for it.
+    """
+    if (loop := loop_of(model)) is None:
+        raise ShardirError(
+            f"expected a model from shardir.distribute, but this {type(model).__name__} is none; "
+            "after parallelize, use step.report()"
+        )
+    return loop.breaks.outline.report()
 
 
 def save(

@@ -172,7 +172,8 @@ def program_of(
     set_default_tiles(module, traced.trace.default_tiles)
     set_convention(module, _convention(traced, tree, len(seeds)))
     if isinstance(options.plan, Mapping):
-        modules = (name for name, _ in job.model.named_modules(remove_duplicate=False))
+        named = job.model.named_modules(prefix=job.prefix, remove_duplicate=False)
+        modules = (name for name, _ in named)
         optional = _keys_of_family(job.model)
         apply_plan(module, options.plan, modules, strict=strict_plan, optional=optional)
     return Program(module)

@@ -16,10 +16,10 @@ from shardir.frontend.outside_tensors import OutsideTensors
 from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.devices import HOST
 from shardir.frontend.tracing.digest import Digest, digest_of
-from shardir.frontend.tracing.model_tensors import tensors_in
+from shardir.frontend.tracing.model_tensors import tensors_in, tensors_in_part
 from shardir.frontend.tracing.sources import error_on_line
 from shardir.frontend.tracing.tape import Value, needed, symbols_behind
-from shardir.frontend.tracing.trace import ONE_RANK, Job, Loss, Trace
+from shardir.frontend.tracing.trace import ONE_RANK, Job, Loss, Part, Trace
 from shardir.frontend.tracing.tracer import trace
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import Group, groups_of, held_by, parameters_of
@@ -142,6 +142,7 @@ def trace_step(
     call: CallRequest | None = None,
     device: torch.device = HOST,
     mesh: Mesh = ONE_RANK,
+    part: Part | None = None,
 ) -> TracedStep:
     """Traces one step of a model, and raises if no program could stand for it.
 
@@ -162,7 +163,7 @@ def trace_step(
     trained = held_by(optimizers, model) if optimizers else None
     job = Job(
         model=model,
-        states=tensors_in(model),
+        states=tensors_in_part(model, part.root) if part else tensors_in(model),
         batch=batch,
         loss=loss,
         trained=trained,
@@ -173,6 +174,7 @@ def trace_step(
         call=call,
         device=device,
         mesh=mesh,
+        part=part,
     )
     traced = TracedStep(job, trace(job), options, groups)
     _check_gap(traced.trace.surroundings.gap, is_step=follows_outside and not call)

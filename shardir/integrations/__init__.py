@@ -10,6 +10,7 @@ import torch
 
 from shardir.checkpoint.formats import WeightFormat
 from shardir.integrations.configured import ConfiguredFormat
+from shardir.integrations.multimodal import two_steps
 from shardir.integrations.saving import make_saving_collective
 from shardir.session.libraries import Libraries
 
@@ -46,4 +47,6 @@ def note_global_loss(rows: int) -> None:
         accelerate.note_global_loss(rows)
 
 
-LIBRARIES = Libraries(weight_format, pad_token_of, make_saving_collective, note_global_loss)
+LIBRARIES = Libraries(
+    weight_format, pad_token_of, make_saving_collective, note_global_loss, two_steps
+)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardir.dialects.sizes import Symbolic, Values, evaluate
+from shardir.interop.private.row_lists import RowList
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch
 from shardir.support.errors import ShardirError
 
@@ -209,6 +210,9 @@ def map_tensors(
     """
     if isinstance(value, torch.Tensor):
         return function(path, value)
+    if type(value) is RowList and value.whole is not None:  # a loop would fix its length
+        rows = function(path, value.whole)
+        return value if rows is value.whole else RowList(rows)
     if isinstance(value, Mapping):
         parts = dict(value)
     elif isinstance(value, tuple | list):

@@ -64,7 +64,7 @@ class Executable:
         """Other forms of the program, on the same state. They are built and closed with it."""
         self.signature = ProgramSignature(module)
         self._is_exact = options_of(module).rng == "exact"
-        self._draws = not self._is_exact and _has_random_ops(module)
+        self._draws = not self._is_exact and has_random_ops(module)
         self._generator = torch.default_generator if self._is_exact else generator_of(world.device)
         self.written = frozenset(op.symbol for op in body_ops(module) if isinstance(op, StoreOp))
         """The states that a run changes."""
@@ -297,6 +297,6 @@ class Form(NamedTuple):
     cut: Cutter | None
 
 
-def _has_random_ops(module: ModuleOp) -> bool:
+def has_random_ops(module: ModuleOp) -> bool:
     ops = (op for step in steps_of(module) for op in step.body.block.ops)
     return any(isinstance(op, AtenOp) and op.is_random for op in ops)

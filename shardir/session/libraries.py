@@ -1,11 +1,26 @@
 """What a session needs from the libraries that models come from."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from shardir.checkpoint.formats import WeightFormat
+
+
+class TwoSteps(Protocol):
+    """A model's call as some Python, and then a `second` step that is more likely to have a trace."""
+
+    @property
+    def second(self) -> Callable[..., Any]: ...
+
+    def applies(self, arguments: Mapping[Any, Any]) -> bool:
+        """Returns whether the two steps give what one call with these arguments would."""
+        ...
+
+    def both(self, second: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns a `forward` that makes the first step, and leaves the other to `second`."""
+        ...
 
 
 class Libraries(NamedTuple):
@@ -19,3 +34,5 @@ class Libraries(NamedTuple):
     """Has the model's own `save_pretrained` work on sharded weights."""
     note_global_loss: Callable[[int], None]
     """Is told the rows of the global batch when a rank that passed only its own gets the loss."""
+    two_steps: Callable[[torch.nn.Module, Callable[..., Any]], TwoSteps | None]
+    """Returns the steps of a module's `forward`, if its library can split that."""

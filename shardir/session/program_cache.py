@@ -11,11 +11,14 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.backend.env import Env
 from shardir.backend.random_streams import RandomStreams
 from shardir.dialects.convention import ADAM_MOMENTS, Held, convention_of, set_convention
-from shardir.dialects.module import states_of
+from shardir.dialects.dist.axes import AxisRole
+from shardir.dialects.dist.layout import Layout
+from shardir.dialects.module import mesh_of, states_of
 from shardir.dialects.settings import options_of, update_options
 from shardir.eager.state.live_state import LiveState
 from shardir.frontend.export import program_of
 from shardir.frontend.traced_step import TracedStep
+from shardir.frontend.tracing.trace import Part
 from shardir.options.definitions import Options
 from shardir.passes.sharding.zero import zero_axes
 from shardir.runtime.executable import Executable
@@ -24,11 +27,12 @@ from shardir.runtime.sharded_state import Entry, listed
 from shardir.session.compiler import compile_program, on_every_rank
 from shardir.session.packing.forms import offer_packing
 from shardir.session.traces.cache import OFTEN, Selection
+from shardir.session.twins import Compiled, Twins, first_twin
 from shardir.support.caches import clear_shape_caches
 from shardir.support.errors import ShardirError, ShardirWarning
 
 MAX_PROGRAMS = 64
-"""Past this many, the least recently used one is dropped."""
+"""Past this many for the model, or for one of its parts, the least recently used one is dropped."""
 
 
 class ProgramCache:
@@ -48,6 +52,8 @@ class ProgramCache:
         """The ZeRO stage, or None while it is open."""
         self.held = Held()
         """What the loop holds beside the programs. A memory limit must leave room for it."""
+        self.has_parts = False
+        """Whether a memory limit is shared by several programs in a call."""
         self._zero_group: int | None = None
         self._awaits_budget = False
         self._live = live
@@ -56,8 +62,11 @@ class ProgramCache:
         self._backend = backend
         self._first_envs = envs
         self._programs: OrderedDict[str, Executable] = OrderedDict()
+        self._parts: dict[str, Part | None] = {}
+        """The part that each digest is of."""
+        self._twins = Twins(self._world)
         self._generation = live.generation
-        self._compiles_by_cause: Counter[str] = Counter()
+        self._compiles_by_cause: Counter[tuple[Part | None, str]] = Counter()
 
     def add_first(self, digest: str, executable: Executable) -> None:
         """Takes in a program that has started the state itself, as that of `parallelize` does."""
@@ -88,15 +97,25 @@ class ProgramCache:
         digest = selection.guard.digest
         if digest not in self._programs:
             assert selection.traced, "the trace cache traces whatever has no program"
-            self._programs[digest] = self._compile(selection.traced)
-            self._count_compile(selection.cause)
-            self._evict()
+            part = selection.traced.job.part
+            executable = self._programs[digest] = self._compile(selection.traced)
+            self._parts[digest] = part
+            if first_twin(executable.module) is executable.module:
+                self._count_compile(part, selection.cause)
+            self._evict(part)
         self._programs.move_to_end(digest)
         self._follow_constants(self._programs[digest])
         return self._programs[digest]
 
+    def drop(self, digest: str) -> None:
+        """Drops one program, so that its next call compiles it anew."""
+        self._programs.pop(digest).close()
+        self._parts.pop(digest, None)
+
     def close(self) -> None:
         """Drops all programs. The state stays."""
+        self._parts.clear()
+        self._twins.clear()
         while self._programs:
             _, executable = self._programs.popitem()
             executable.close()
@@ -105,17 +124,20 @@ class ProgramCache:
         module = self._export(traced)
         convention = convention_of(module)
         has_backward = bool(convention.gradients or convention.input_gradients)
-        is_draft = self._awaits_budget and not has_backward
-        if self._awaits_budget and has_backward:
+        trains = has_backward or (self.has_parts and traced.options.memory_limit is not None)
+        is_draft = self._awaits_budget and not trains
+        if self._awaits_budget and trains:
             self.close()
             self._state.provisional.update(self._state.entries)
         placed = self._placed_states(module)
 
         # A draft keeps the weights as thinly spread as they are, since the limit may need that.
-        stays_spread = is_draft and self.zero is None and self._state.zero_axes
+        # So does a program that is not the call's only one.
+        must_spread = mesh_of(module).axes_for(AxisRole.ZERO) if self.has_parts else ()
+        stays_spread = self.zero is None and (must_spread or (is_draft and self._state.zero_axes))
         update_options(module, zero=3 if stays_spread else self.zero, zero_group=self._zero_group)
         pinned = {name: entry.layout for name, entry in placed.items()}
-        planned = compile_program(module, self._world, pinned)
+        module, planned = self._through_passes(module, pinned, traced)
 
         self._state.zero_axes = zero_axes(module)
         self._awaits_budget = is_draft
@@ -125,10 +147,25 @@ class ProgramCache:
         offer_packing(executable, planned)
         return executable
 
+    def _through_passes(
+        self, module: ModuleOp, pinned: Mapping[str, Layout], traced: TracedStep
+    ) -> tuple[ModuleOp, ModuleOp | None]:
+        """Returns the compiled program, and what `compile_program` gives. A twin's may serve."""
+        part = traced.job.prefix
+        if not part or traced.options.passes:  # a pass of the user's may go by names
+            return module, compile_program(module, self._world, pinned)
+        own = {name: pinned[name] for name in states_of(module) if name in pinned}
+        key = Twins.key_of(module, part, type(traced.job.model), own)
+        found = self._twins.find(key, part, traced.options.memory_limit)
+        if found is None:
+            found = Compiled(part, module, compile_program(module, self._world, own))
+            self._twins.add(key, found)
+        return found.module, found.planned
+
     def _export(self, traced: TracedStep) -> ModuleOp:
         def export() -> ModuleOp:
             # The plan was written for the model as it was at first, and may name what has gone.
-            is_first = not self.compiles
+            is_first = not self.compiles and traced.job.part is None
             return program_of(traced, self._state.mesh, has_state=True, strict_plan=is_first).module
 
         module = on_every_rank(self._world, export)
@@ -200,19 +237,19 @@ class ProgramCache:
                 env.changing = frozenset(changed)
             executable.build()
 
-    def _evict(self) -> None:
-        if len(self._programs) > MAX_PROGRAMS:
-            _, oldest = self._programs.popitem(last=False)
-            oldest.close()
+    def _evict(self, part: Part | None) -> None:
+        own = [digest for digest in self._programs if self._parts.get(digest) == part]
+        if len(own) > MAX_PROGRAMS:
+            self.drop(own[0])
             clear_shape_caches()
 
-    def _count_compile(self, cause: str) -> None:
+    def _count_compile(self, part: Part | None, cause: str) -> None:
         """Warns once, when the first cause has led to `OFTEN` compiles."""
         self.compiles += 1
         counts = self._compiles_by_cause
-        counts[cause] += 1
+        counts[part, cause] += 1
         frequent = [each for each, count in counts.items() if count >= OFTEN]
-        if frequent == [cause] and counts[cause] == OFTEN:
+        if frequent == [(part, cause)] and counts[part, cause] == OFTEN:
             warnings.warn(
                 f"the step has compiled {OFTEN} more programs because {cause} changed. The results "
                 "are right, but each new value costs a compile; keep a number that changes in a "

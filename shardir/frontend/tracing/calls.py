@@ -87,8 +87,7 @@ def traced_call(
     data = _dump(templates, result, recorder, earlier)
     outputs = templates.computed
     # Tensors inside a KV cache or the like are outputs too, but are not guessed to get seeds.
-    plain_tensors, _ = trees.flatten(result.value, lossy=True)
-    plain = set(map(id, plain_tensors))
+    plain = set(map(id, trees.tensors_in(result.value)))
     returned = {
         index: output
         for index, output in enumerate(outputs)

@@ -44,7 +44,9 @@ def assigned(target: Tensor, mask: Any, value: Any, require: Require) -> Tensor 
         return None
     count = value.shape[0]
     is_broadcast = torch.full((), count, device=mask.device) == 1
-    if not require(is_broadcast | (mask.sum() == count), "x[mask] = y needs one row of y for each True"):
+    if not require(
+        is_broadcast | (mask.sum() == count), "x[mask] = y needs one row of y for each True"
+    ):
         return None
     return _with_rows(target, mask, value.reshape(count, math.prod(row_shape)))
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
@@ -96,6 +96,15 @@ def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
             state.places.append((table, key))
     _refuse_shared_memory(list(states.values()))
     return list(states.values())
+
+
+def tensors_in_part(module: torch.nn.Module, root: torch.nn.Module) -> list[ModelTensor]:
+    """Returns a submodule's tensors, under the names that they have in `root`."""
+    named = {id(state.tensor): state for state in tensors_in(root)}
+    own = tensors_in(module)
+    if any(id(state.tensor) not in named for state in own):
+        raise ShardirError(f"this {type(module).__name__} is no longer a part of the model")
+    return [replace(named[id(state.tensor)], places=state.places) for state in own]
 
 
 def _places_in(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, _Role]]:

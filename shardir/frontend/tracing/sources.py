@@ -34,11 +34,11 @@ class Origins:
     A backward op gets the module and the line of the forward op that made its autograd node.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, prefix: str = "") -> None:
         self.backward = False
-        self._names = {module: name for name, module in model.named_modules()}
-        self._path = [""]
-        """The names of the modules that are running, after the empty name of the root."""
+        self.names = {module: name for name, module in model.named_modules(prefix=prefix)}
+        self._path = [prefix]
+        """The names of the modules that are running, after that of the root."""
         self._of_node: dict[int | None, Origin] = {}
         self._latest = Origin()
 
@@ -80,13 +80,13 @@ class Origins:
         """Hooks every module for as long as the block runs."""
 
         def enter(module: torch.nn.Module, *_: object) -> None:
-            self._path.append(self._names[module])
+            self._path.append(self.names[module])
 
         def leave(*_: object) -> None:
             self._path.pop()
 
         with contextlib.ExitStack() as hooks:
-            for module in self._names:
+            for module in self.names:
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
             yield

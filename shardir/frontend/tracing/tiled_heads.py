@@ -24,8 +24,7 @@ Each tile adds to the whole gradient of the weight, which smaller tiles would no
 class TiledHeads:
     """Fills `counts` with the number of tiles that one device would need, by the head's module."""
 
-    def __init__(self, model: torch.nn.Module, origins: Origins, counts: dict[str, int]) -> None:
-        self._model = model
+    def __init__(self, origins: Origins, counts: dict[str, int]) -> None:
         self._origins = origins
         self._counts = counts
 
@@ -42,10 +41,9 @@ class TiledHeads:
         """Returns the last module with this weight, since a tied embedding comes before
         its head.
         """
-        modules = self._model.named_modules()
         owners = [
             name
-            for name, module in modules
+            for module, name in self._origins.names.items()
             if internals.tables_of(module)[0].get("weight") is weight
         ]
         return owners[-1] if owners else self._origins.module

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,13 @@ from shardir.support.errors import ShardirError
 Loss = Callable[[torch.nn.Module, Any], Any]
 
 ONE_RANK = Mesh(dp=1)
+
+
+class Part(NamedTuple):
+    """Where a traced module lies in the model whose names its program uses."""
+
+    root: torch.nn.Module
+    name: str
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,13 @@ class Job:
     """Where the step runs. The model finds its weights and its batch there."""
     mesh: Mesh = ONE_RANK
     """What the model's constraints and manual regions refer to."""
+    part: Part | None = None
+    """Set if `model` is called by the Python of a larger one."""
+
+    @property
+    def prefix(self) -> str:
+        """The name that the program has for `model`."""
+        return self.part.name if self.part else ""
 
 
 @dataclass

@@ -31,6 +31,7 @@ from shardir.interop import trees
 from shardir.interop.autocast import without_autocast
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.hooks import gradient_hooks
+from shardir.interop.private.multimodal import masking_windows
 from shardir.interop.private.reference_code import prefer_reference_code, without_kernels
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tensor_meta import Meta
@@ -72,8 +73,8 @@ class _Tracer:
     def __init__(self, job: Job, kept: Collection[str] = ()) -> None:
         self.job = job
         self.trace = Trace()
-        self.origins = Origins(job.model)
-        self.heads = TiledHeads(job.model, self.origins, self.trace.default_tiles)
+        self.origins = Origins(job.model, job.prefix)
+        self.heads = TiledHeads(self.origins, self.trace.default_tiles)
         self.mixed: MixedPrecisionRecorder | None = None
         if job.precision:
             self.mixed = MixedPrecisionRecorder(self.origins, job.device, job.precision, kept)
@@ -163,6 +164,7 @@ class _Tracer:
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
+        stack.enter_context(masking_windows(self.origins.names, self.recorder.has_no_values))
         stack.enter_context(unchunked_log_probabilities(self.heads.computing))
         stack.enter_context(self.saved_gradients)
         if self.mixed:

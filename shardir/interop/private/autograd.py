@@ -19,6 +19,16 @@ def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def keeps_graph() -> bool:
+    """Returns whether the running backward pass has `retain_graph`."""
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Returns whether `torch.utils.checkpoint`, `save_on_cpu` or the like is under way."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_in_torch_func() -> bool:
     """Returns whether a transform such as `torch.func.grad` or `vmap` is under way."""
     return _C._are_functorch_transforms_active()

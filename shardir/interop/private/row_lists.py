@@ -45,6 +45,20 @@ class RowList(UserList[torch.Tensor]):
         return list, (self.data if self.whole is None else self.whole,)
 
 
+class JoinedList(RowList):
+    """Stands for pieces of unknown sizes that lie end to end. Only `torch.cat` can take it."""
+
+    def __init__(self, joined: torch.Tensor) -> None:
+        super().__init__(joined[None])
+
+    @cached_property
+    def data(self) -> list[torch.Tensor]:
+        raise TypeError("the features of single images are read, whose sizes are values")
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return list, (self.data,)
+
+
 class _ActingAsList(type):
     """The metaclass that makes calls, checks and subscripts of `_List` act as those of `list`."""
 
@@ -77,7 +91,7 @@ def joining_row_lists() -> AbstractContextManager[None]:
 
 
 def _cat(original: Callable[..., torch.Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(tensors) is not RowList:
+    if not issubclass(type(tensors), RowList):
         return original(tensors, *args, **kwargs)
     if tensors.whole is not None and (*args, *kwargs.values()) in ((), (0,)):
         return original([tensors.whole.flatten(0, 1)])

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -55,6 +55,19 @@ class Interceptor(TorchDispatchMode):
             return self.handle(func, args, kwargs or {})
         finally:
             sys.settrace(trace_function)
+
+
+class Observer(TorchDispatchMode):
+    """Shows the results of every ATen call, below autograd, to a function."""
+
+    def __init__(self, see: Callable[[Any], None]) -> None:
+        super().__init__()
+        self.see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **(kwargs or {}))
+        self.see(results)
+        return results
 
 
 def is_recording() -> bool:
@@ -139,14 +152,40 @@ def replacing_cond(replacement: Callable[..., Any]) -> Generator[None]:
     No public hook serves: `torch.cond` hands its branches to dynamo, which a dispatch mode turns off
     for them for good. Its code is swapped, since models import the function by name.
     """
-    kind = type(required(torch.ops.higher_order, "cond"))
     code = torch.cond.__code__
     torch.cond.__code__ = _call_cond_op.__code__
     try:
-        with replacing(kind, "__call__", lambda _, *args: replacement(*args)):
+        with _replacing_cond_op(replacement):
             yield
     finally:
         torch.cond.__code__ = code
+
+
+@contextmanager
+def replacing_dynamo_in_cond(replacement: Callable[..., Any]) -> Generator[None]:
+    """Does `replacing_cond` for calls that really run, and leaves `torch.cond`'s own code alone.
+
+    It replaces only the helper through which that goes to dynamo, so a model without a condition
+    meets no patch. An older torch has no such helper.
+    """
+
+    def call(function: Any, args: Sequence[Any], *others: Any) -> Any:
+        is_cond = function.__name__ == "_cond_op_wrapper"
+        return replacement(*args) if is_cond else compile_and_call(function, args, *others)
+
+    utils = sys.modules["torch._higher_order_ops.utils"]
+    compile_and_call: Any = getattr(utils, "_hop_compile_and_call", None)
+    if compile_and_call is None:
+        with replacing_cond(replacement):
+            yield
+    else:
+        with replacing(utils, "_hop_compile_and_call", call), _replacing_cond_op(replacement):
+            yield
+
+
+def _replacing_cond_op(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    kind = type(required(torch.ops.higher_order, "cond"))
+    return replacing(kind, "__call__", lambda _, *args: replacement(*args))
 
 
 def _call_cond_op(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:

@@ -18,7 +18,8 @@ from shardir.eager.live.tensor import as_tensor, live, version_of
 from shardir.frontend.guards.snapshot import Snapshot
 from shardir.frontend.tracing.calls import CallRequest, TracedCall
 from shardir.interop.autocast import AutocastState
-from shardir.runtime.executable import Form
+from shardir.interop.private.autograd import keeps_graph
+from shardir.runtime.executable import Executable, Form, has_random_ops
 from shardir.runtime.shards import Shards
 from shardir.session.arguments.containers import Containers
 from shardir.session.arguments.objects import update
@@ -60,6 +61,23 @@ class Invocation:
         self._autocast = AutocastState.current(session.world.device.type)
         self._stored: Sequence[torch.Tensor] = ()
         """The tensors that the model assigns to its attributes."""
+        self.with_graph: Callable[..., Sequence[torch.Tensor | None]] | None = None
+        """Serves `create_graph=True`, if anything can.
+
+        It takes whether a second run would do the same, the inputs, the parameters and the seeds.
+        """
+
+    @property
+    def executable(self) -> Executable:
+        return self._prepared.executable
+
+    @property
+    def keeps_activations(self) -> bool:
+        return self._run is not None and any(self._call.differentiable)
+
+    def drop_activations(self) -> None:
+        """Frees what the backward pass needs, which will then run the call again."""
+        self._run = None
 
     def result(self, arguments: Mapping[Any, Any], objects: Sequence[Any]) -> Any:
         """Runs the forward pass, applies its side effects, and returns what the model returns.
@@ -144,6 +162,25 @@ class Invocation:
             *(self._gradient(name, results.parameters.get(name)) for name in self._parameters),
         ]
 
+    def backward_with_graph(
+        self, gradients: Sequence[torch.Tensor | None]
+    ) -> Sequence[torch.Tensor | None]:
+        """Does `backward` so that its results can be differentiated in turn. Collective."""
+        if self.with_graph is None:
+            raise ShardirError(
+                "a compiled backward pass cannot be differentiated again (create_graph=True); "
+                "take that gradient inside the model's forward, or call the model's submodules, "
+                "which run op by op"
+            )
+        if all(gradient is None for gradient in gradients):
+            return []
+        executable = self.executable
+        changes = executable.written or self._prepared.selection.guard.effects
+        is_repeatable = not changes and not has_random_ops(executable.module)
+        with self._as_it_was(), self._read.as_it_was():
+            parameters = list(self._parameters.values())
+            return self.with_graph(is_repeatable, self._inputs, parameters, gradients)
+
     def _can_finish(
         self, run: TwoPhaseRun, seeded: tuple[int, ...], seeds: Sequence[torch.Tensor]
     ) -> bool:
@@ -219,14 +256,13 @@ class _Node(torch.autograd.Function):
     def backward(  # pyright: ignore
         ctx: Any, *gradients: torch.Tensor | None
     ) -> tuple[torch.Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise ShardirError(
-                "a compiled backward pass cannot be differentiated again (create_graph=True); "
-                "take that gradient inside the model's forward, or call the model's submodules, "
-                "which run op by op"
-            )
         count = len(ctx.saved_tensors)  # raises, as on one device, if one was changed in place
-        found = ctx.invocation.backward(gradients)
+        if torch.is_grad_enabled():
+            found = ctx.invocation.backward_with_graph(gradients)
+        else:
+            found = ctx.invocation.backward(gradients)
+        if count and not keeps_graph():  # the loop's loss would keep the call's inputs alive
+            ctx.invocation = None
         return None, *found, *[None] * (count - len(found))
 
 

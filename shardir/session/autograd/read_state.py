@@ -37,10 +37,8 @@ class ReadState:
         self._outside = [(version, version()) for version in outside]
 
         entries = bindings.state.entries
-        written = prepared.executable.written
-        names = [
-            name for name, entry in entries.items() if entry.of is None and name not in written
-        ]
+        read = prepared.executable.used - prepared.executable.written
+        names = [name for name in sorted(read & entries.keys()) if entries[name].of is None]
         self._versions = {
             name: (own, own.version) for name in names if (own := bindings.storage(name))
         }

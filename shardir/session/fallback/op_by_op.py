@@ -1,6 +1,7 @@
 """A call that cannot be traced runs as the model wrote it, on the live tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +11,11 @@ from shardir.dialects.dist.types import layout_of
 from shardir.eager.live.storage import Ref, Storage
 from shardir.eager.live.tensor import LiveTensor, as_tensor, live, ref_of, version_of
 from shardir.frontend.inputs import default_layout, input_types
+from shardir.frontend.tracing.branches import plain_cond
 from shardir.frontend.tracing.sources import naming_extensions
 from shardir.interop import trees
-from shardir.interop.private.tracing import replacing_cond
+from shardir.interop.private.tracing import replacing_dynamo_in_cond
 from shardir.interop.transfers import sent_to
-from shardir.passes.remarks import remark_at
 from shardir.runtime.shards import shards_in
 from shardir.session.arguments.containers import Containers
 from shardir.session.fallback.fallback import Fallback
@@ -46,25 +47,7 @@ class OpByOp:
         self._forward = forward
         self._fallback = fallback
         self._session = fallback.session
-        self._remarked: set[str | None] = set()
         self._hooked: dict[str, object] = {}
-
-    def run(self, arguments: Arguments, reason: ShardirError) -> Any:
-        """Runs a call that has no program for this `reason`, and remarks on that once a place.
-
-        A fault in the model is raised as it would be on one device.
-        """
-        if torch.is_grad_enabled():
-            self._shard_gradients()
-        result = self.call_if_allowed(arguments, reason)
-        if reason.where not in self._remarked:
-            self._remarked.add(reason.where)
-            cause = reason.message.partition(";")[0]
-            remark_at(
-                reason.where,
-                f"this call runs op by op, which is slower, since it cannot be traced: {cause}",
-            )
-        return result
 
     def call_if_allowed(self, arguments: Arguments, reason: ShardirError) -> Any:
         """Does `call`, or raises if running without a program would drop an option."""
@@ -90,21 +73,23 @@ class OpByOp:
         copies = trees.map_tensors(arguments, split)
         theirs = Containers(arguments)
         ours = Containers(copies)
-        result = self._call_as_one_device(copies)
+        result = self.call_as_it_is(copies)
         theirs.apply(ours.changes())
         for original, copy, writes in splits.values():
             if _writes(original, copy) != writes:
                 original.copy_(copy)
         return result
 
-    def _call_as_one_device(self, arguments: Arguments) -> Any:
+    def call_as_it_is(self, arguments: Arguments, shares_generators: bool = True) -> Any:
+        """Runs on the caller's own arguments. An outer call may have shared the generators."""
         fallback = self._fallback
+        generators = rank_0s_generators(fallback.session.world, keep=not fallback.is_local)
         with (
-            rank_0s_generators(fallback.session.world, keep=not fallback.is_local),
+            generators if shares_generators else nullcontext(),
             fallback.precision.applied(self._module, arguments),
             calling_from(Outer.FORWARD),
             naming_extensions(),
-            replacing_cond(_branch),
+            replacing_dynamo_in_cond(plain_cond),
         ):
             return call_with(self._forward, arguments)
 
@@ -128,7 +113,7 @@ class OpByOp:
             return split + sent_to(world.device, tensor - tensor.detach())
         return split
 
-    def _shard_gradients(self) -> None:
+    def shard_gradients(self) -> None:
         """Has each gradient take its layout as soon as it is made, so that ZeRO saves memory."""
         for name, parameter in self._session.live.tensors.items():
             if parameter.requires_grad:
@@ -136,13 +121,6 @@ class OpByOp:
                 if self._hooked.get(name) is not node:
                     self._hooked[name] = node
                     node.register_prehook(_PlaceGradient(self._session, name))
-
-
-def _branch(
-    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any]
-) -> Any:
-    """Does `torch.cond` in plain Python, since torch's own cannot compile live tensors."""
-    return (true_fn if pred else false_fn)(*operands)
 
 
 def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:

@@ -16,6 +16,7 @@ from shardir.session.own_loop.copies import ForwardOfCopy
 from shardir.session.own_loop.forward import DistributedForward
 from shardir.session.own_loop.generation import Generate, generators_in
 from shardir.session.own_loop.loop import Loop
+from shardir.session.own_loop.part_forward import PartForward
 from shardir.session.own_loop.parts import follow_calls_of
 from shardir.session.pickling import keep_out_of_pickles
 from shardir.session.wrappers import drop_batch_norm_syncs, stand_in_for_wrapper
@@ -23,7 +24,7 @@ from shardir.support.errors import ShardirError
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
-_sessions: weakref.WeakValueDictionary[int, ModelSession] = weakref.WeakValueDictionary()
+_loops: weakref.WeakValueDictionary[int, Loop] = weakref.WeakValueDictionary()
 """By the model's `id`, since other libraries may wrap its `forward` again. That keeps it alive."""
 
 
@@ -38,9 +39,9 @@ def take_over_model(
     `distribute_copy` distributes a deep copy of the model in the same way.
     """
     model = session.model
-    _sessions[id(model)] = session
     session.programs.start_with(options)
-    loop = Loop(session, options, local)
+    loop = Loop(session, options, local, PartForward)
+    _loops[id(model)] = loop
     drop_batch_norm_syncs(model)
     for module in model.modules():
         if module is model:
@@ -48,6 +49,7 @@ def take_over_model(
         elif hasattr(type(module), "save_pretrained"):
             # PEFT's wrappers and TRL's losses call the models inside, so those are compiled too.
             module.forward = DistributedForward(module, loop)
+            loop.breaks.asks_for_itself(module)
         else:
             follow_calls_of(module, loop)
     mesh_of_rows = session.state.mesh if loop.is_local else None
@@ -60,7 +62,13 @@ def take_over_model(
 
 def session_of(model: object) -> ModelSession | None:
     """Returns the session of a model from `distribute`, or None for any other object."""
-    return _sessions.get(id(model))
+    loop = loop_of(model)
+    return loop and loop.session
+
+
+def loop_of(model: object) -> Loop | None:
+    """Returns what the calls of a model from `distribute` share, or None for any other object."""
+    return _loops.get(id(model))
 
 
 def checkpointer_of(

@@ -45,6 +45,13 @@ def planned_layouts(
     return {name: layout for name, layout in layouts.items() if layout and layout.mesh == mesh}
 
 
+def plan_for_part(
+    plan: str | Mapping[str, str] | None, model: torch.nn.Module, module: torch.nn.Module
+) -> str | Mapping[str, str] | None:
+    """Returns the plan for a submodule's own program. A lone layer cannot tell its Megatron style."""
+    return _megatron(model) if plan == "megatron" and isinstance(module, torch.nn.Linear) else plan
+
+
 def _hinted(module: ModuleOp, state: StateOp, is_table: bool) -> Layout | None:
     """Returns the layout that a style such as "colwise" asks for, if the state has one."""
     if state.hint is None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardir.dialects.dist.axes import AxisRole
-from shardir.frontend.tracing.calls import CallRequest
+from shardir.frontend.tracing.calls import CallRequest, TracedCall
 from shardir.frontend.tracing.sources import error_here
 from shardir.interop import trees
 from shardir.interop.private.autograd import is_in_torch_func
@@ -20,7 +20,6 @@ from shardir.session.agreement import batch_details, trace_details
 from shardir.session.arguments.objects import taken_apart
 from shardir.session.autograd.expectations import Expectations
 from shardir.session.autograd.invocation import Invocation
-from shardir.session.fallback.op_by_op import OpByOp
 from shardir.session.local.batch import LocalBatch
 from shardir.session.local.call import LocalCall
 from shardir.session.local.row_dims import RowDims
@@ -28,11 +27,12 @@ from shardir.session.model_session import Prepared
 from shardir.session.nesting import is_called_by_loop
 from shardir.session.own_loop.copies import ForwardOfCopy
 from shardir.session.own_loop.loop import Loop
+from shardir.session.own_loop.python_calls import PythonCalls
 from shardir.session.request import Choice, Details, Request
 from shardir.session.traces.cache import Selection, TraceCache
 from shardir.session.traces.forward_source import Arguments, SourceForward, arguments_of
 from shardir.session.traces.source import Mode
-from shardir.session.traces.untraceable import Untraceable
+from shardir.session.traces.untraceable import SHORT_PATIENCE, Untraceable
 from shardir.session.wrappers import refuse_if_wrapper
 from shardir.support.errors import ShardirError
 
@@ -40,7 +40,7 @@ MAX_TRACES_WITH_OBJECTS = 12
 """For one set of argument names. A KV cache that needs more has a size that cannot be symbolic."""
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """The trace for one call, with the arguments in the form that the trace takes."""
 
     request: CallRequest
@@ -49,6 +49,11 @@ class _Found(NamedTuple):
     batch: Arguments
     objects: list[Any]
     """Those that were taken apart to make `batch`, such as a KV cache."""
+
+    @property
+    def call(self) -> TracedCall:
+        assert self.selection.guard.call is not None
+        return self.selection.guard.call
 
 
 class DistributedForward:
@@ -62,18 +67,24 @@ class DistributedForward:
         module: torch.nn.Module,
         loop: Loop,
         distribute_copy: Callable[[torch.nn.Module], object] | None = None,
+        *,
+        source: SourceForward | None = None,
+        forward: Callable[..., Any] | None = None,
     ) -> None:
-        """`distribute_copy` distributes a deep copy of the module in the same way."""
-        self._forward: Callable[..., Any] = module.forward
+        """`distribute_copy` distributes a deep copy of the module in the same way.
+
+        A part has a `source` and a `forward` of its own.
+        """
+        self._forward: Callable[..., Any] = forward or module.forward
         functools.update_wrapper(self, self._forward, updated=())  # trainers read the signature
         self._module = module
         self._loop = loop
         self._session = session = loop.session
         self._distribute_copy = distribute_copy
-        self._op_by_op = OpByOp(module, self._forward, loop.fallback)
+        self._python = PythonCalls(module, self._forward, loop)
 
         options = loop.options
-        self._source = SourceForward(
+        self._source = source or SourceForward(
             session.model, self._forward, options, session.world.device, session.state.mesh
         )
         self._untraceable = Untraceable(self._source)
@@ -100,6 +111,10 @@ class DistributedForward:
                 "a distributed model cannot run inside a torch.func transform; "
                 "use torch.autograd.grad"
             )
+        is_inner = self._module is not self._session.model
+        breaks = self._loop.breaks
+        if is_inner and (part := breaks.part_for(self._module, self._forward, [args, kwargs])):
+            return part(*args, **kwargs)
         refuse_if_wrapper(self._module)
         arguments = arguments_of(args, kwargs)
         if self._session.live.has_moved_to(lambda: trees.flatten(arguments, lossy=True)[0]):
@@ -127,7 +142,9 @@ class DistributedForward:
     def _choose(self, arguments: Arguments, local: LocalCall | None) -> Choice[Any]:
         found = self._find(local.template if local else arguments)
         if isinstance(found, ShardirError):
-            run_whole = functools.partial(self._op_by_op.run, reason=found)
+            if self._python.runs_in_two_steps(arguments):  # which is nearly as fast as one
+                self._untraceable.patience = SHORT_PATIENCE
+            run_whole = functools.partial(self._run_python, reason=found)
             return _op_by_op({"running op by op": True}, run_whole, arguments, local)
 
         def details() -> Details:
@@ -140,7 +157,10 @@ class DistributedForward:
 
         return Choice(details, run)
 
-    def _own_rows(self, result: Any, found: _Found, local: LocalCall) -> Any:
+    def _run_python(self, arguments: Arguments, reason: ShardirError) -> Any:
+        return self._python.run(arguments, reason)
+
+    def _own_rows(self, result: Any, found: Found, local: LocalCall) -> Any:
         if found.objects:  # their rows cannot be doubled
             return local.own_rows(result)
         digest = found.selection.guard.digest
@@ -152,10 +172,10 @@ class DistributedForward:
         Its tensors are not the model's to keep, and may have an autograd graph of their own.
         """
         reason = error_here("other tensors take the place of the model's parameters")
-        run_whole = functools.partial(self._op_by_op.call_if_allowed, reason=reason)
+        run_whole = functools.partial(self._python.op_by_op.call_if_allowed, reason=reason)
         return _op_by_op({"other parameters": True}, run_whole, arguments, local)
 
-    def _find(self, arguments: Arguments) -> _Found | ShardirError:
+    def _find(self, arguments: Arguments) -> Found | ShardirError:
         """Returns the trace for a call, or why there is none. It does not communicate."""
         objects: list[Any] = []
         try:
@@ -167,7 +187,7 @@ class DistributedForward:
         selection = self._untraceable.select(traces, batch, Mode(call=request))
         if isinstance(selection, ShardirError):
             return selection
-        return _Found(request, selection, traces, batch, objects)
+        return Found(request, selection, traces, batch, objects)
 
     def _traces_for(self, batch: Arguments, objects: list[Any]) -> TraceCache:
         has_objects = bool(objects)
@@ -179,20 +199,37 @@ class DistributedForward:
             self._traces[has_objects].is_compiled = self._session.programs.has
         return self._traces[has_objects]
 
-    def _run_trace(self, found: _Found, arguments: Arguments, rows: LocalBatch | None) -> Any:
+    def _run_trace(self, found: Found, arguments: Arguments, rows: LocalBatch | None) -> Any:
         traces = found.traces
         batch = found.batch
         if found.objects and not traces.is_compiled(found.selection.guard.digest):
             self._compiles_with_objects[tuple(batch)] += 1
         unused = {found.request: found.selection}
+        budget = self._loop.breaks.budget
+        room = (
+            budget.room_for(self._source.model, found.call)
+            if budget.is_on and found.request.with_grad
+            else None
+        )
 
         def prepare(request: CallRequest) -> Prepared:
             """Is called again if the backward pass turns out to need another program."""
             mode = Mode(call=request)
             selection = unused.pop(request, None) or traces.select(batch, mode)
-            return self._session.prepare(traces, selection, batch, mode)
+            if room is None:
+                return self._session.prepare(traces, selection, batch, mode)
+            return budget.prepare(room, self._source, traces, selection, batch, mode)
 
         invocation = Invocation(self._session, self._expectations, found.request, prepare, rows)
+        self._loop.breaks.outline.note_program(self._module, invocation.executable.module)
+        if room is not None:
+            budget.before_run(invocation, room)
+        result = self._invoke(invocation, found, arguments)
+        if room is not None:
+            budget.after_run(invocation, [found.selection.leaves, result])
+        return result
+
+    def _invoke(self, invocation: Invocation, found: Found, arguments: Arguments) -> Any:
         return invocation.result(arguments, found.objects)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:

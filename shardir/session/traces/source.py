@@ -12,7 +12,7 @@ from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.switches import torch_switches
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.calls import CallRequest
-from shardir.frontend.tracing.trace import ONE_RANK, Loss, roots_of
+from shardir.frontend.tracing.trace import ONE_RANK, Loss, Part, roots_of
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import fits_in_program
 from shardir.interop.autocast import AutocastState
@@ -48,6 +48,7 @@ class SourceModel:
         self.optimizers = optimizers
         self.device = device
         self.mesh = mesh
+        self.part: Part | None = None
         self._loss = loss
 
     @property
@@ -106,6 +107,7 @@ class SourceModel:
                 call=mode.call,
                 device=self.device,
                 mesh=self.mesh,
+                part=self.part,
             )
 
 

@@ -18,6 +18,8 @@ MAX_FAILURES = 64
 """The oldest one is forgotten first."""
 PATIENCE = 32
 """Once this many calls of a kind have failed in a row, only one in `RETRY_EVERY` is tried."""
+SHORT_PATIENCE = 2
+"""The same for a model's many parts, and for a call that loses little without a trace."""
 RETRY_EVERY = 16
 
 
@@ -39,6 +41,7 @@ class Untraceable:
     """
 
     def __init__(self, source: SourceModel) -> None:
+        self.patience = PATIENCE
         self._source = source
         self._failures: deque[_Failure] = deque(maxlen=MAX_FAILURES)
         self._in_a_row: Counter[Hashable] = Counter()
@@ -48,7 +51,7 @@ class Untraceable:
         """Returns the trace for a call, or else why there is none."""
         kind = self._kind_of(batch) if self._failures else None
         count = self._in_a_row[kind]
-        if count >= PATIENCE and count % RETRY_EVERY:
+        if count >= self.patience and count % RETRY_EVERY:
             found = self._last_errors[kind]
         else:
             found = self._known_error(batch, mode) or self._try(traces, batch, mode)

@@ -1,0 +1,116 @@
+"""Splits the call of one of transformers' vision-language models where `generate` does.
+
+What such a model cannot trace is mostly the bookkeeping of its images: their sizes, windows and
+positions. Its `forward` also takes the encoded images and the positions ready-made. So the first
+step makes those in Python, and the second is one program from the embeddings to the loss, which
+skips rows and meets a budget as any language model's does.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardir.interop.private.multimodal import PIXELS, encoded_inputs, is_stock
+from shardir.interop.private.row_lists import JoinedList, joining_row_lists
+from shardir.interop.private.tracing import is_recording
+
+_NOT_READ = ("last_hidden_state", "hidden_states", "attentions")
+"""The encoder's results that the model only returns."""
+_NEED_ONE_STEP = (
+    *("cache", "past_key_values", "inputs_embeds", "mm_encoder_outputs"),
+    *("output_hidden_states", "output_attentions"),
+)
+_FOR_POSITIONS = {
+    *("input_ids", "attention_mask", "mm_token_type_ids", "inputs_embeds", "cache"),
+    *("image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
+}
+"""The arguments that `forward` passes on to `compute_3d_position_ids` as it has got them."""
+
+
+class EncodingFirst:
+    """The two steps of one model's calls: see `session/libraries.py`."""
+
+    def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
+        self._model = model
+        self.second = partial(_decode, forward)
+
+    def applies(self, arguments: Mapping[Any, Any]) -> bool:
+        by_name = all(isinstance(key, str) for key in arguments)
+        has_pixels = any(arguments.get(key) is not None for key in PIXELS)
+        values = map(arguments.get, _NEED_ONE_STEP)
+        is_given = (value is not None and value is not False for value in values)
+        wants_tuple = arguments.get("return_dict", self._model.config.return_dict) is False
+        is_plain = by_name and "input_ids" in arguments and not wants_tuple and not any(is_given)
+        return has_pixels and is_plain and is_stock(self._model)
+
+    def both(self, second: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(self._encode_then, second)
+
+    def _encode_then(self, second: Callable[..., Any], /, **arguments: Any) -> Any:
+        outputs, others = encoded_inputs(self._model, arguments)
+        if others.get("position_ids") is None:
+            others |= _positions(self._model.base_model, arguments)
+        result = second({name: _taken_apart(each) for name, each in outputs.items()}, **others)
+        return _with_outputs(result, outputs)
+
+
+def two_steps(model: torch.nn.Module, forward: Callable[..., Any]) -> EncodingFirst | None:
+    """Returns the steps of a model whose own `forward` can take its images encoded."""
+    is_own = getattr(forward, "__func__", None) is type(model).forward
+    if not is_own or not type(model).forward.__module__.startswith("transformers.models."):
+        return None
+    takes_encoded = "mm_encoder_outputs" in inspect.signature(forward).parameters
+    return EncodingFirst(model, forward) if takes_encoded and hasattr(model, "generate") else None
+
+
+def _positions(base: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the argument `position_ids` of a model that works those out from its images' sizes."""
+    compute = getattr(base, "compute_3d_position_ids", None)
+    names = set(inspect.signature(compute).parameters) if compute else set()
+    if compute is None or not names <= _FOR_POSITIONS:
+        return {}
+    return {"position_ids": compute(**{name: arguments.get(name) for name in names})}
+
+
+def _taken_apart(output: Any) -> dict[str, Any]:
+    """Returns an encoder's output with its images' features end to end, however many they are."""
+    fields = {key: value for key, value in output.items() if key not in _NOT_READ}
+    found: dict[str, Any] = {"kind": type(output), "fields": fields}
+    pieces = fields.get("pooler_output")
+    if isinstance(pieces, tuple | list) and _can_join(pieces):
+        fields["pooler_output"] = torch.cat(pieces)
+        found["sizes"] = torch.tensor([len(piece) for piece in pieces])
+    return found
+
+
+def _can_join(pieces: Any) -> bool:
+    if not all(isinstance(piece, torch.Tensor) and piece.ndim for piece in pieces):
+        return False
+    return len({(piece.shape[1:], piece.dtype) for piece in pieces}) == 1
+
+
+def _put_together(kind: type, fields: dict[str, Any], sizes: torch.Tensor | None = None) -> Any:
+    if sizes is None:
+        return kind(**fields)
+    joined = fields["pooler_output"]
+    output = kind(**fields)
+    output["pooler_output"] = JoinedList(joined) if is_recording() else joined.split(sizes.tolist())
+    return output
+
+
+def _decode(forward: Callable[..., Any], encoded: dict[str, Any], /, **arguments: Any) -> Any:
+    """Is the second step. It leaves the encoders' outputs out of its result."""
+    outputs = {name: _put_together(**parts) for name, parts in encoded.items()}
+    with joining_row_lists():
+        result = forward(mm_encoder_outputs=outputs, **arguments)
+    return _with_outputs(result, dict.fromkeys(outputs, ()))
+
+
+def _with_outputs(result: Any, outputs: Mapping[str, Any]) -> Any:
+    for name, output in outputs.items():
+        if isinstance(result, MutableMapping) and f"{name}_outputs" in result:
+            result[f"{name}_outputs"] = output
+    return result

@@ -1,0 +1,89 @@
+"""What runs a submodule that the Python of a broken call has called: see `session/breaks/`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardir.interop import trees
+from shardir.interop.private.autograd import has_saved_tensors_hooks
+from shardir.session.arguments.objects import put_together
+from shardir.session.autograd.invocation import Invocation
+from shardir.session.breaks.second_order import cannot_repeat, gradients_with_graph
+from shardir.session.breaks.source import SourcePart
+from shardir.session.local.batch import LocalBatch
+from shardir.session.local.call import LocalCall
+from shardir.session.own_loop.first_layouts import plan_for_part
+from shardir.session.own_loop.forward import DistributedForward, Found
+from shardir.session.own_loop.loop import Loop
+from shardir.session.request import Request
+from shardir.session.traces.forward_source import Arguments, arguments_of, call_with
+from shardir.session.traces.untraceable import SHORT_PATIENCE
+from shardir.support.errors import ShardirError
+
+
+class PartForward(DistributedForward):
+    """Runs each call as a program over the part's own state, or else breaks in its turn."""
+
+    def __init__(self, loop: Loop, module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+        source = SourcePart(loop.session, module, forward, loop.options)
+        plan = plan_for_part(loop.options.plan, loop.session.model, module)
+        source.options = replace(source.options, plan=plan)
+        super().__init__(module, loop, source=source, forward=forward)
+        self._untraceable.patience = SHORT_PATIENCE
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loop = self._loop
+        with loop.breaks.budget.python.not_watching(), loop.fallback.precision.suspended():
+            if not self._session.live.has_stand_ins():
+                return self._session.run(self._request(arguments_of(args, kwargs)))
+        return self._forward(*args, **kwargs)
+
+    def _request(self, arguments: Arguments) -> Request[LocalCall, Any]:
+        self._session.sync()
+        choose = partial(self._choose, arguments)
+        return Request("forward", arguments, choose, awaits_update=torch.is_grad_enabled())
+
+    def _run_python(self, arguments: Arguments, reason: ShardirError) -> Any:
+        return self._python.run_as_part(arguments, reason)
+
+    def _run_trace(self, found: Found, arguments: Arguments, rows: LocalBatch | None) -> Any:
+        self._loop.breaks.programs_run += 1
+        if any(found.call.differentiable):
+            found = _with_own_inputs(found)
+        return super()._run_trace(found, arguments, rows)
+
+    def _invoke(self, invocation: Invocation, found: Found, arguments: Arguments) -> Any:
+        invocation.with_graph = partial(self._with_graph, found)
+        result = super()._invoke(invocation, found, arguments)
+        if has_saved_tensors_hooks():  # the caller has asked to keep no activations here
+            invocation.drop_activations()
+        return result
+
+    def _with_graph(
+        self, found: Found, is_repeatable: bool, *tensors: Sequence[Any]
+    ) -> Sequence[torch.Tensor | None]:
+        if not is_repeatable or found.objects:
+            raise cannot_repeat(self._module, "draws random numbers or changes state")
+        if self._loop.options.precision:
+            raise cannot_repeat(self._module, "has rounded its weights for precision=")
+        call = partial(call_with, self._forward, put_together(dict(found.batch), []))
+        with self._loop.breaks.without_parts():
+            return gradients_with_graph(self._module, call, *tensors)
+
+
+def _with_own_inputs(found: Found) -> Found:
+    """Returns the call with copies of its tensors.
+
+    A program may read any input in its backward pass. But Python may write to one that eager PyTorch
+    would not have saved, as `x += frozen(x)` does.
+    """
+    tensors = {id(each): each for each in found.selection.leaves}
+    copies = {key: tensor.clone() for key, tensor in tensors.items()}
+    leaves = [copies[id(each)] for each in found.selection.leaves]
+    batch = trees.map_tensors(found.batch, lambda _, tensor: copies[id(tensor)])
+    return found._replace(selection=found.selection._replace(leaves=leaves), batch=batch)
