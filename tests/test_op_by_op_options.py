@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.options.definitions import OPTIONS
-from shardir.session.fallback.op_by_op import OpByOp
 from shardir.session.own_loop.distribution import session_of
+from shardir.session.own_loop.python_calls import PythonCalls
 from shardir.session.traces import untraceable
 from tests.loops import PLAN, batch, plain
 from tests.models import llama
@@ -227,13 +227,13 @@ def test_megatrons_plan_goes_by_the_order_of_the_layers():
 def fallbacks(monkeypatch):
     """Has an item for each call that has run op by op."""
     calls = []
-    run = OpByOp.run
+    run = PythonCalls.run
 
     def counted(*args, **kwargs):
         calls.append(None)
         return run(*args, **kwargs)
 
-    monkeypatch.setattr(OpByOp, "run", counted)
+    monkeypatch.setattr(PythonCalls, "run", counted)
     return calls
 
 
@@ -264,9 +264,12 @@ def test_a_refused_call_leaves_the_others_their_options():
 def test_a_call_that_has_failed_is_seldom_traced_again(changes, most, monkeypatch):
     tries = []
     try_ = untraceable.Untraceable._try
-    monkeypatch.setattr(
-        untraceable.Untraceable, "_try", lambda *args: tries.append(None) or try_(*args)
-    )
+
+    def counted(self, *args):
+        tries.extend([None] * (self._source.part is None))
+        return try_(self, *args)
+
+    monkeypatch.setattr(untraceable.Untraceable, "_try", counted)
     monkeypatch.setattr(untraceable, "PATIENCE", 4)
     model = shardir.distribute(Net(), Mesh(dp=2))
     with torch.no_grad():

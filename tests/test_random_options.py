@@ -10,6 +10,7 @@ import copy
 import math
 import os
 import random
+import re
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -99,10 +100,12 @@ class Tiny(nn.Module):
         ragged=None,
         mixer=None,
         by_hand=False,
+        pictures=False,
+        reads_values=False,
     ):
         super().__init__()
         self.autocast, self.hides_padding, self.mixer = autocast, ragged == "left", mixer
-        self.by_hand = by_hand
+        self.by_hand, self.pictures, self.reads_values = by_hand, pictures, reads_values
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.Sequential(
             Block(dropout, attends=True, masked=masked), Block(dropout, attends=False)
@@ -120,7 +123,16 @@ class Tiny(nn.Module):
             return self.predict(ids, labels, factors, count)
 
     def predict(self, ids, labels, factors, count):
-        x = self.blocks[0](self.embed(ids), ids != 0 if self.hides_padding else None)
+        assert (ids < VOCABULARY).all(), "a token is unknown"
+        x = self.embed(ids)
+        if self.pictures:  # as a vision-language model places its images' features
+            features = self.gain.to(x.dtype) * torch.arange(ids.numel(), device=x.device)[
+                :, None
+            ].cos().to(x.dtype)
+            x = x.masked_scatter((ids == 1)[..., None], features + self.embed.weight[2])
+        if self.reads_values and ids.max().item() < 0:
+            x = -x
+        x = self.blocks[0](x, ids != 0 if self.hides_padding else None)
         x, balance = self.blocks[1](MIXERS[self.mixer](x)), 0
         if self.mixture:
             change, balance = self.mixture(
@@ -223,6 +235,11 @@ def backends(drawn):
     return ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow
 
 
+def can_break(drawn):
+    """Returns whether the options can be met by the programs of the model's parts."""
+    return not (drawn.mesh.has("pp") or drawn.microbatches or drawn.by_hand or drawn.experts)
+
+
 SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]
 
 # Each entry gives an option's choices, or a function of the options above it that does. A repeat adds weight.
@@ -242,6 +259,7 @@ TRAINING = {
     "masked": [False, True],
     "ragged": [None, "right", "left"],
     "mixer": [None] * 5 + list(MIXERS),
+    "pictures": [False, False, True],
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
     "optimizer": [sgd, momentum, adamw, amsgrad, nadam, factored],
     # Between two experts the router's gradient nearly cancels, so in 16 bits it is mostly rounding.
@@ -283,6 +301,7 @@ PLACEMENT = {
     "batch_on": lambda drawn: ["cpu", drawn.device],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2), (4, 7), (6, 8)],
     "own_loop": lambda drawn: [False, not drawn.skip_nonfinite],
+    "reads_values": lambda drawn: [False, drawn.own_loop and can_break(drawn)],
     "local": lambda drawn: (
         [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))]
     ),
@@ -319,6 +338,8 @@ NOT_KEYWORDS = (
     "around",
     "batch_on",
     "by_hand",
+    "pictures",
+    "reads_values",
 )
 
 
@@ -339,7 +360,8 @@ def draw(seed, table, **given):
 def model_of(drawn):
     names = "tied", "frozen", "dropout", "masked", "experts", "autocast", "ragged", "mixer"
     given = {name: getattr(drawn, name) for name in names}
-    return Tiny(**given, by_hand=getattr(drawn, "by_hand", False))
+    flags = {name: getattr(drawn, name, False) for name in ("by_hand", "pictures", "reads_values")}
+    return Tiny(**given, **flags)
 
 
 def step_of(drawn):
@@ -462,6 +484,13 @@ def evaluate(step, reference, shape):
 def expectations(drawn, step):
     """What shows that the work was split: whether each claim applies, and whether it holds."""
     mesh, (rows, length) = drawn.mesh, drawn.shape
+    if drawn.reads_values:
+        yield (
+            "the blocks are compiled",
+            True,
+            re.search(r"blocks\S+ +program", shardir.report_of(step.model)),
+        )
+        return
     ops = list(body_ops(step.program.module))
     products = [
         {axis.base_name for v in op.operands for axis in layout_of(v).split_axes}

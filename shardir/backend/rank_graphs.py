@@ -35,6 +35,7 @@ from shardir.backend.lowering.hoisting import hoist_constants
 from shardir.backend.lowering.lifting import lift_state
 from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.backend.targets import inductor
+from shardir.dialects.aten.assertions import ASSERT
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.symbols import guards_of
 from shardir.dialects.module import STARTUP, entry_of, functions_of
@@ -208,6 +209,7 @@ class RankGraphs:
         except (RuntimeError, LookupError, TypeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            if (op := failed_op(error.__traceback__)) is None:
+            # An assertion raises what the model itself would have.
+            if (op := failed_op(error.__traceback__)) is None or op.name == ASSERT:
                 raise
             raise error_at(op, f"{op.name} failed: {error}") from error

@@ -16,10 +16,12 @@ from shardir.interop.private.checks import assert_on_device
 @lowering(OPS["assert"])
 def _assert(e: Emitter, op: AtenOp) -> Lowered:
     (condition,) = op.operands
-    if e.is_recorded and e.env.device.type == "cuda":  # a CUDA graph cannot wait for a value
+    is_on_gpu = e.env.device.type != "cpu"
+    if is_on_gpu and e.is_recorded:  # a CUDA graph cannot wait for a value
         e.opaque(partial(assert_on_device, message=message_of(op)), condition)
     else:
-        e.opaque(partial(_check, op.arg("error"), message_of(op)), on_host(e, condition))
+        value = on_host(e, condition) if is_on_gpu else condition
+        e.opaque(partial(_check, op.arg("error"), message_of(op)), value)
     e.share(op.results[0], condition)
     return e[condition]
 

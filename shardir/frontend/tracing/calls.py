@@ -72,6 +72,8 @@ class TracedCall:
     """The names of the parameters that the outputs may have a gradient for."""
     seeds: list[Value] = field(default_factory=list)
     input_gradients: dict[int, Value] = field(default_factory=dict)
+    rounded: tuple[int, ...] = ()
+    """The positions of the batch's tensors that `precision=` has rounded."""
     turn: int = 0
     """The tape's time at which the forward pass ended."""
 

@@ -101,6 +101,18 @@ class MixedPrecisionRecorder(Functionalizer):
         feeding = needed(value for layer in layers for value in layer.operands)
         return self._entries_made_by(calls) - self._entries_made_by(feeding)
 
+    def rounded_among(self, inputs: Sequence[Value], results: Iterable[Value]) -> tuple[int, ...]:
+        """Returns the positions of the `inputs` that `results` use in rounded form."""
+        casts = (call for call in needed(results) if call.op is aten._to_copy.default)
+        rounded = set()
+        for call in casts:
+            value = call.operands[0]
+            while value.call and schema_of(value.call.op).is_view:
+                value = value.call.operands[0]
+            if call.kwargs.get("dtype") == self.precision:
+                rounded.add(value)
+        return tuple(index for index, value in enumerate(inputs) if value in rounded)
+
     def record(
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]
     ) -> RecordedCall:

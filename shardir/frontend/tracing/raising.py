@@ -8,8 +8,8 @@ from itertools import dropwhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_LEAVING = frozenset((*dis.hasjrel, *dis.hasjabs))
-_ENDING = ("RETURN_", "YIELD_", "RERAISE")
+_JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
+_GOING_ON = ("RETURN_", "YIELD_", "RERAISE")
 _CONVERTING = ("TO_BOOL", "EXTENDED_ARG")
 
 
@@ -41,17 +41,22 @@ def raise_after(frame: FrameType, in_call: bool = False) -> Raise | None:
     if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("_TRUE", "_FALSE")):
         return None
     jumps_when = jump.opname.endswith("_TRUE")
-    at_target = _only_raising(code, _from(code, jump.argval), jumps_when)
-    return _only_raising(code, rest, not jumps_when) or at_target
+    for start, when in ((rest[0].offset, not jumps_when), (jump.argval, jumps_when)):
+        if raising := _only_raising(code, start):
+            return _described(code, raising, when)
+    return None
 
 
 def may_catch(frame: FrameType) -> bool:
     """Returns whether `frame` is inside a `try` with an `except` that goes on afterwards."""
-    offset: int | None = frame.f_lasti
+    return _is_caught(frame.f_code, frame.f_lasti)
+
+
+def _is_caught(code: CodeType, offset: int | None) -> bool:
     seen = set()
     while offset is not None and offset not in seen:
         seen.add(offset)
-        handler = _handler_at(frame.f_code, offset)
+        handler = _handler_at(code, offset)
         is_cleanup = not handler or handler[0].opname != "PUSH_EXC_INFO"
         ends = ("RERAISE",) if is_cleanup else ("RERAISE", "RAISE_VARARGS", "POP_EXCEPT")
         end = next((each for each in handler if each.opname in ends), None)
@@ -61,41 +66,51 @@ def may_catch(frame: FrameType) -> bool:
     return False
 
 
-def _only_raising(code: CodeType, branch: Sequence[dis.Instruction], when: bool) -> Raise | None:
-    """Returns the `raise` that these instructions lead straight to, if they do."""
-    before: list[dis.Instruction] = []
-    for each in branch:
-        if each.opname == "RAISE_VARARGS":
-            return _described(code, each, before, when)
-        if each.opcode in _LEAVING or each.opname.startswith(_ENDING):
-            break
-        before.append(each)
-    return None
+def _only_raising(code: CodeType, start: int) -> dis.Instruction | None:
+    """Returns the first `raise` from `start` on, if every path leads to one that ends the call."""
+    raises = []
+    seen = set()
+    pending = [start]
+    while pending:
+        for each in _from(code, pending.pop()):
+            if each.offset in seen:
+                break
+            seen.add(each.offset)
+            if each.opname.startswith(_GOING_ON) or _is_caught(code, each.offset):
+                return None
+            if each.opcode in _JUMPS:
+                pending.append(each.argval)
+            if each.opname == "RAISE_VARARGS":
+                raises.append(each)
+            if each.opname == "RAISE_VARARGS" or _always_jumps(each):
+                break
+    return min(raises, key=lambda each: each.offset, default=None)
 
 
-def _described(
-    code: CodeType, raising: dis.Instruction, before: Sequence[dis.Instruction], when: bool
-) -> Raise:
+def _always_jumps(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD"))
+
+
+def _described(code: CodeType, raising: dis.Instruction, when: bool) -> Raise:
     where = raising.positions or dis.Positions()
     lines = range(where.lineno or 0, (where.end_lineno or 0) + 1)
-    own = (each for each in before if each.positions and each.positions.lineno in lines)
-    error = next(_error_names(own), "RuntimeError")
+    before = (each for each in _instructions(code) if each.offset < raising.offset)
+    own = [each for each in before if each.positions and each.positions.lineno in lines]
     source = " ".join(linecache.getline(code.co_filename, line).strip() for line in lines)
-    return Raise(when, error, source)
+    return Raise(when, next(_error_names(own), "RuntimeError"), source)
 
 
-def _error_names(instructions: Iterator[dis.Instruction]) -> Iterator[str]:
+def _error_names(instructions: Sequence[dis.Instruction]) -> Iterator[str]:
     for each in instructions:
         if each.opname in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT"):
             yield "AssertionError"
-        elif each.opname == "LOAD_GLOBAL":
+        elif each.opname == "LOAD_GLOBAL" and each.argval.endswith(("Error", "Exception")):
             yield each.argval
 
 
 def _handler_at(code: CodeType, offset: int) -> Sequence[dis.Instruction]:
     """Returns the instructions that an exception at `offset` leads to. None do outside a block."""
-    bytecode: Any = dis.Bytecode(code)
-    covering = (each for each in bytecode.exception_entries if each.start <= offset < each.end)
+    covering = (each for each in _handlers(code) if each.start <= offset < each.end)
     return next((_from(code, each.target) for each in covering), ())
 
 
@@ -106,3 +121,9 @@ def _from(code: CodeType, offset: int) -> Sequence[dis.Instruction]:
 @lru_cache(256)
 def _instructions(code: CodeType) -> Sequence[dis.Instruction]:
     return list(dis.get_instructions(code))
+
+
+@lru_cache(256)
+def _handlers(code: CodeType) -> Sequence[Any]:
+    bytecode: Any = dis.Bytecode(code)
+    return bytecode.exception_entries

@@ -219,6 +219,8 @@ class _Tracer:
         self.trace.call = call
         outputs = call.templates.computed
         self.trace.outputs = list(map(self.recorder.read, outputs))
+        if self.mixed:
+            call.rounded = self.mixed.rounded_among(self.trace.batch, self.trace.outputs)
         trained = [state for state in self.job.states if state.tensor.requires_grad]
         reached = {id(leaf) for leaf in leaves_behind(outputs)}
         call.parameters = tuple(

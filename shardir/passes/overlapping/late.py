@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, Operation
 
+from shardir.dialects.aten.assertions import ASSERT
 from shardir.dialects.aten.op import AtenOp, RuledOp
 from shardir.dialects.calls import YieldOp
 from shardir.dialects.dist.collectives import (
@@ -86,13 +87,14 @@ class _Scheduler:
     def _can_defer(self, op: Operation) -> bool:
         """Returns whether an op can run later at no cost.
 
-        That must keep no large tensor alive, and reorder no message or random number.
+        That must keep no large tensor alive, and reorder no message or random number. An assertion
+        must fail before any write that follows it.
         """
         if isinstance(op, SendOp | RecvOp):
             return False
         if not isinstance(op, AtenOp):
             return isinstance(op, CollectiveOp | StoreOp | RuledOp)
-        if op.is_random:
+        if op.is_random or op.name == ASSERT:
             return False
         if is_transport_cast(op):
             return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class LowPrecision:
         self.dtype = dtype
         self._swaps: list[_Swap] = []
         self._mode: MixedDtypes | None = None
+        self._paused: list[MixedDtypes] = []
 
     @property
     def is_applied(self) -> bool:
@@ -69,15 +70,21 @@ class LowPrecision:
         if mode is None:
             yield
             return
+        self._paused.append(mode)
         try:
             with mode.paused():
                 self._take_out()
                 self._mode = None
                 yield
         finally:
-            self._mode = mode
+            self._mode = self._paused.pop()
             self._swaps = swaps
             self._put_in()
+
+    def note_rounded(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Tells the suspended calls that a program has rounded these tensors for its layers."""
+        for mode in self._paused:
+            mode.note_rounded(tensors)
 
     def _swaps_for(self, module: torch.nn.Module, dtype: torch.dtype) -> list[_Swap]:
         tables = [tables_of(each)[0] for each in module.modules()]

@@ -49,6 +49,10 @@ class MixedDtypes(TorchFunctionMode):
         finally:
             self._is_paused = False
 
+    def note_rounded(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Learns that a layer has taken these tensors while the mode was paused."""
+        self._rounded_entries.update(*map(self._sources_of, tensors))
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -17,6 +17,7 @@ from shardir.interop import trees
 from shardir.interop.transfers import copied_to_host
 from shardir.runtime.executable import Cutter
 from shardir.runtime.signature import ProgramSignature, describe
+from shardir.session.local.images import absent_images, is_by_image
 from shardir.session.local.padding import Fills, Padding, longest, padded
 from shardir.support.errors import ShardirError
 
@@ -83,6 +84,7 @@ class LocalBatch:
         gathered = gather(world.all_gather_object, lambda: self._take(batch, padding))
         parts = sorted((part for own in gathered for part in own), key=lambda part: part.at)
         needed_whole.clear()
+        parts = self._with_all_images(parts)
         _, tree, shapes, fills, _ = parts[0]
         self._received = {part.at: part.values for part in parts}
         self._shapes = {part.at: part.shapes for part in parts}
@@ -168,7 +170,8 @@ class LocalBatch:
                 found[path] = SharedRows(
                     self._counts(path), tuple(proxy.shape), passed[own], fill, is_padded
                 )
-        return found
+        # An output that is as long as both the examples and the images is taken to have examples.
+        return dict(sorted(found.items(), key=lambda item: is_by_image(item[0])))
 
     def whole(self) -> Any:
         """Returns the global batch itself. Collective."""
@@ -203,12 +206,28 @@ class LocalBatch:
         for at, own in batches.items():
             tensors, tree = trees.flatten(own)
             self._own[at] = dict(zip(trees.paths(tree), tensors, strict=True))
-            shapes = {path: (tuple(t.shape), t.dtype) for path, t in self._own[at].items()}
+            shapes = _shapes_of(tree, tensors)
             # Copying from a GPU would make the host wait, maybe for nothing.
             ahead = (item for item in self._own[at].items() if item[0] in self._needed_whole)
             values = {path: x.detach().clone() for path, x in ahead if x.is_cpu}
             parts.append(_Part(at, tree, shapes, padding.fills_for(tree), values))
         return parts
+
+    def _with_all_images(self, parts: list[_Part]) -> list[_Part]:
+        """Returns the parts, with a tensor of no rows wherever a rank has brought no images."""
+        if all(part.tree == parts[0].tree for part in parts):
+            return parts
+        batches = list(map(_proxy, parts))
+        completed = []
+        for part, batch in zip(parts, batches, strict=True):
+            if absent := absent_images(batch, batches):
+                tensors, tree = trees.flatten({**batch, **absent})
+                part = part._replace(tree=tree, shapes=_shapes_of(tree, tensors))
+            if own := self._own.get(part.at):
+                device = next(iter(own.values())).device
+                own.update(((key,), tensor.to(device)) for key, tensor in absent.items())
+            completed.append(part)
+        return completed
 
     def _require_alike(self, first: _Part, other: _Part) -> None:
         """Raises unless two ranks' batches can be joined."""
@@ -290,6 +309,11 @@ class LocalBatch:
             path: torch.cat([received[at][path] for at in self._shapes], self._dims[path] or 0)
             for path in paths
         }
+
+
+def _shapes_of(tree: trees.Tree, tensors: Sequence[torch.Tensor]) -> Shapes:
+    pairs = zip(trees.paths(tree), tensors, strict=True)
+    return {path: (tuple(tensor.shape), tensor.dtype) for path, tensor in pairs}
 
 
 def _row_dims(first: ProgramSignature | None, shapes: Shapes) -> dict[Path, int | None]:

@@ -15,6 +15,7 @@ Fills = dict[trees.Path, float]
 _MASKED = {
     "attention_mask": 0,
     "token_type_ids": 0,
+    "mm_token_type_ids": 0,
     "position_ids": 0,
     "inputs_embeds": 0,
     "decoder_attention_mask": 0,

@@ -53,6 +53,8 @@ class PartForward(DistributedForward):
 
     def _run_trace(self, found: Found, arguments: Arguments, rows: LocalBatch | None) -> Any:
         self._loop.breaks.programs_run += 1
+        leaves = found.selection.leaves
+        self._loop.fallback.precision.note_rounded([leaves[at] for at in found.call.rounded])
         if any(found.call.differentiable):
             found = _with_own_inputs(found)
         return super()._run_trace(found, arguments, rows)

@@ -1,0 +1,187 @@
+"""A check that only raises stays in the program, and a step that fails it changes nothing."""
+
+import pytest
+import torch
+from torch import nn
+
+import shardir
+from shardir import Mesh, ShardirError
+from tests.launcher import on_ranks
+from tests.parity import assert_close, assert_parity, seeded, sgd
+
+
+def by_assert(x):
+    assert (x < 50).all(), "too large"
+
+
+def by_raise(x):
+    if x.isnan().any() or x.max() >= 50:
+        largest = x.max().item()
+        raise ValueError(f"too large: {largest}")
+
+
+def by_item(x):
+    if not (x < 50).all().item():
+        raise KeyError("too large")
+
+
+def in_else(x):
+    if x.max() < 50:
+        return
+    raise OwnError("too large")
+
+
+def in_branch(x):
+    def checked(x):
+        assert (x < -50).all(), "too large"
+        return x.clone()
+
+    torch.cond(x.max() >= 50, checked, torch.clone, (x,))
+
+
+class OwnError(Exception):
+    pass
+
+
+CHECKS = {
+    "assert": (by_assert, AssertionError),
+    "raise": (by_raise, ValueError),
+    "item": (by_item, KeyError),
+    "else": (in_else, RuntimeError),
+    "cond": (in_branch, AssertionError),
+    "torch._assert": (lambda x: torch._assert(x.max() < 50, "too large"), AssertionError),
+    "async": (lambda x: torch._assert_async(x.max() < 50, "too large"), RuntimeError),
+    "check": (lambda x: torch._check_tensor_all(x < 50, lambda: "too large"), RuntimeError),
+}
+
+
+class Checked(nn.Module):
+    def __init__(self, check=by_assert):
+        super().__init__()
+        self.up, self.down, self.check = nn.Linear(3, 6), nn.Linear(6, 2), check
+
+    def forward(self, x):
+        hidden = self.up(x)
+        self.check(hidden.abs())
+        return self.down(hidden.tanh()).square().mean()
+
+
+def rows():
+    return torch.randn(8, 3)
+
+
+def assert_a_bad_batch_does_no_harm(check, error, mesh, **options):
+    step = assert_parity(lambda: Checked(check), rows, mesh, steps=1, **options)
+    before = step.full_state_dict()
+    bad = rows()
+    bad[-1] = 1e4  # only one rank, and one microbatch, has it
+    with pytest.raises(error, match=r"test_assertions.py:\d+: "):
+        step(bad)
+    assert_close(step.full_state_dict(), before, rtol=0, atol=0)
+    assert step(rows()).isfinite()
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_each_form_of_check(name):
+    assert_a_bad_batch_does_no_harm(*CHECKS[name], Mesh(dp=2))
+
+
+@pytest.mark.sampled(count=2)
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(mesh=Mesh(dp=2, tp=2), plan="megatron", zero=3),
+        dict(mesh=Mesh(pp=2)),
+        dict(mesh=Mesh(pp=2, dp=2), microbatches=2),
+        dict(mesh=Mesh(dp=2), microbatches=2, recompute="up", tiles=2, dynamic=True),
+    ],
+    ids=["tp", "pp", "pp-microbatches", "microbatches"],
+)
+def test_a_check_under_options(options):
+    assert_a_bad_batch_does_no_harm(by_assert, AssertionError, **options)
+
+
+def test_a_call_in_an_own_loop_is_compiled_with_its_check():
+    model = shardir.distribute(seeded(lambda: Checked(by_raise)), Mesh(dp=2))
+    with pytest.raises(ValueError, match="too large"):
+        model(rows() * 1e4)
+    model(rows()).backward()
+    assert "Python" not in shardir.report_of(model)
+
+
+def caught(x):
+    try:
+        by_raise(x)
+    except ValueError:
+        x.zero_()
+
+
+def half_of_a_condition(x):
+    if x.max() > 50 and x.min() < 0:
+        raise ValueError
+
+
+def logged(x):
+    if x.max() > 50:
+        print("large")
+
+
+@pytest.mark.parametrize("check", [caught, half_of_a_condition, logged])
+def test_a_branch_that_may_go_on_is_still_refused(check):
+    with pytest.raises(ShardirError, match="depends on a tensor's values"):
+        shardir.export(Checked(check), rows(), Mesh(dp=2))
+
+
+def test_a_saved_program_and_a_standalone_graph_keep_the_check():
+    model = seeded(Checked)
+    text = str(shardir.export(model, rows(), Mesh(dp=1), optimizer=sgd(model)))
+    program = shardir.PassManager("auto-parallel").run(shardir.Program.parse(text))
+    assert "aten.assert" in str(program) and "_assert_async" in program.graph().code
+
+
+class Placed(nn.Module):
+    def __init__(self, place):
+        super().__init__()
+        self.embed, self.project, self.place = nn.Embedding(3, 4), nn.Linear(5, 4), place
+
+    def forward(self, ids, features):
+        x = self.place(self.embed(ids), ids == 0, self.project(features))
+        return (x * torch.arange(ids.shape[1])[:, None]).square().mean()
+
+
+def assigned(x, mask, features):
+    x = x.clone()
+    x[mask] = features
+    return x
+
+
+PLACES = {
+    "by row": lambda x, mask, features: x.masked_scatter(mask[..., None], features),
+    "expanded": lambda x, mask, y: x.clone().masked_scatter_(mask[..., None].expand_as(x), y),
+    "by element": lambda x, mask, y: x.masked_scatter(mask[..., None] & (x > 0), y),
+    "assigned": assigned,
+}
+
+
+def with_features():
+    ids = torch.randint(3, (3, 5))
+    ids[0, 1:3] = 0
+    return ids, torch.randn(int((ids == 0).sum()), 5)
+
+
+@pytest.mark.parametrize("name", PLACES)
+def test_a_write_through_a_mask_takes_any_count_and_checks_it(name):
+    step = assert_parity(lambda: Placed(PLACES[name]), with_features, Mesh(dp=2), steps=4)
+    assert step.compiles == 2
+    with pytest.raises(RuntimeError, match=r"too few|one row"):
+        step((torch.zeros(3, 5, dtype=torch.long), torch.randn(2, 5)))
+
+
+def fails_on_all_ranks(rank):
+    assert_a_bad_batch_does_no_harm(by_raise, ValueError, Mesh(dp=2), zero=3)
+    assert_a_bad_batch_does_no_harm(by_raise, ValueError, Mesh(pp=2), microbatches=2)
+
+
+@pytest.mark.slow
+def test_on_real_processes():
+    on_ranks(fails_on_all_ranks)

@@ -1,0 +1,169 @@
+"""Vision-language models train compiled, with any number of images."""
+
+import os
+import re
+from functools import partial
+
+import pytest
+
+import shardir
+from shardir import Mesh
+from shardir.dialects.dist.types import layout_of
+from shardir.dialects.module import body_ops
+from shardir.session.own_loop.distribution import session_of
+from tests.launcher import on_ranks
+from tests.loops import plain
+from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
+from tests.ragged import share_skipped
+from tests.test_own_loop import compare
+from tests.vision_language import COUNTS, MODELS, qwen, qwen_batch
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", ["llava", slow("gemma3")])
+def test_parallelize_takes_any_number_of_images(name):
+    make_model, make_batch = MODELS[name]
+    mesh = Mesh(dp=2, tp=2)
+    step = parallel_step(make_model, partial(make_batch, COUNTS[0]), mesh, plan="megatron")
+    eager = eager_step(make_model)
+    for counts in COUNTS:
+        assert_same_steps(step, eager, partial(make_batch, counts), [0])
+    assert step.compiles <= 3 and share_skipped(step) > 0.3
+    patches = next(op for op in body_ops(step.program.module) if op.name == "aten.convolution")
+    assert "dp" in {axis.name for axis in layout_of(patches.operands[0]).split_axes}
+    batch = make_batch(COUNTS[1])
+    with pytest.raises(ValueError, match="Image features and image tokens do not match"):
+        step(batch | {"pixel_values": batch["pixel_values"][:2]})
+
+
+def training(make_batch, counts=COUNTS):
+    def loop(model):
+        optimizer = sgd(model)
+        for turn, each in enumerate(counts):
+            output = model(**make_batch(each, 24 + turn))
+            output.loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield output.loss
+        yield from (output.logits, *output.image_outputs.pooler_output)
+
+    return loop
+
+
+def test_qwen_runs_its_products_compiled():
+    model = compare(training(qwen_batch, COUNTS[:1]), Mesh(dp=2), qwen, zero=3)
+    table = shardir.report_of(model).partition("Program 1")[0]
+    assert re.findall(r"(\S+) +Python", table) == ["model)", "model.visual"]
+    assert re.search(r"model\) +program", table) and re.search(r"blocks\.\{0-1\} +program", table)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "options",
+    [dict(plan="megatron", zero=3), dict(mesh=Mesh(dp=2), memory_limit="1MB")],
+    ids=["tp", "limit"],
+)
+def test_a_new_count_of_images_compiles_nothing_in_an_own_loop(name, options):
+    make_model, make_batch = MODELS[name]
+    model = compare(training(make_batch), make_model=make_model, **options)
+    before = session_of(model).compiles
+    list(training(make_batch, [(0, 2, 1, 0), (1, 0, 0, 0)])(model))
+    assert session_of(model).compiles == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(mesh=Mesh(dp=2), microbatches=2, zero=2),
+        dict(mesh=Mesh(pp=2)),
+        dict(mesh=Mesh(cp=2), recompute="*.layers.*"),
+        dict(mesh=Mesh(dp=3), memory_limit="1MB"),
+    ],
+    ids=["microbatches", "pp", "cp", "limit"],
+)
+def test_llava_under_options(options):
+    make_model, make_batch = MODELS["llava"]
+    step = parallel_step(make_model, partial(make_batch, (1, 1, 1, 1)), **options)
+    eager = eager_step(make_model)
+    for counts in [(1, 1, 1, 1), *COUNTS[1:3]]:
+        assert_same_steps(step, eager, partial(make_batch, counts), [0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_generation_and_a_checkpoint(name, tmp_path):
+    make_model, make_batch = MODELS[name]
+
+    def loop(model):
+        yield from training(make_batch, COUNTS[:1])(model)
+        if session_of(model):
+            shardir.save(tmp_path, model)
+            model = shardir.distribute(make_model(), Mesh(tp=2), plan="megatron")
+            shardir.load(tmp_path, model)
+        prompt = seeded(partial(make_batch, (1,), 9))
+        del prompt["labels"]
+        yield model.eval().generate(**prompt, max_new_tokens=3, use_cache=True, pad_token_id=0)
+
+    compare(loop, Mesh(dp=2), make_model, zero=3)
+
+
+def own_rows(batch, counts, rank):
+    """Returns what a rank's own collator would make of its two examples."""
+    first, last = sum(counts[: 2 * rank]), sum(counts[: 2 * rank + 2])
+    is_text = lambda key: not key.startswith(("pixel", "image"))  # noqa: E731
+    own = {key: rows[2 * rank :][:2] for key, rows in batch.items() if is_text(key)}
+    if last > first and "image_grid_thw" in batch:
+        own["image_grid_thw"] = batch["image_grid_thw"][first:last]
+        first, last = (batch["image_grid_thw"][:end].prod(1).sum() for end in (first, last))
+    return own | ({"pixel_values": batch["pixel_values"][first:last]} if last > first else {})
+
+
+def with_local_batches(rank, name):
+    make_model, make_batch = MODELS[name]
+    eager = eager_step(make_model)
+    model = shardir.distribute(seeded(make_model), Mesh(dp=2), local=True)
+    optimizer = sgd(model)
+    for counts in [*COUNTS, (2, 1, 1, 0)]:
+        batch = seeded(partial(make_batch, counts))
+        logits = eager.model(**batch).logits.detach()
+        output = model(**own_rows(batch, counts, int(os.environ["RANK"])))
+        output.loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert_close(plain(output.loss), eager(batch))
+    assert_close(plain(output.logits), logits[2 * rank :][:2])
+    assert_close(list(map(plain, model.parameters())), list(map(plain, eager.model.parameters())))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_some_processes_have_no_images(name):
+    on_ranks(with_local_batches, name)
+
+
+@pytest.mark.slow
+def test_a_step_takes_local_batches_without_images():
+    make_model, make_batch = MODELS["llava"]
+    step = parallel_step(make_model, partial(make_batch, COUNTS[2]), Mesh(dp=2))
+    eager = eager_step(make_model)
+    for counts in COUNTS[1:4]:
+        batch = make_batch(counts)
+        assert_close(step([own_rows(batch, counts, at) for at in (0, 1)], local=True), eager(batch))
+    assert_close(step.full_state_dict(), dict(eager.full_state_dict()))
+
+
+@pytest.mark.slow
+def test_qwen_with_adapters_and_checkpointing():
+    import peft
+
+    def make_model():
+        model = qwen()
+        model.activation_checkpointing_enable()
+        config = peft.LoraConfig(r=2, target_modules=["q_proj", "qkv"], init_lora_weights=False)
+        return peft.get_peft_model(model, config).train()
+
+    model = compare(training(qwen_batch, COUNTS[:2]), Mesh(dp=2), make_model, zero=3)
+    assert re.search(r"base_model\.model +program", shardir.report_of(model))
