@@ -33,7 +33,7 @@ def in_else(x):
 
 def in_branch(x):
     def checked(x):
-        assert (x < -50).all(), "too large"
+        torch._assert_async((x < -50).all(), "too large")
         return x.clone()
 
     torch.cond(x.max() >= 50, checked, torch.clone, (x,))
@@ -48,7 +48,7 @@ CHECKS = {
     "raise": (by_raise, ValueError),
     "item": (by_item, KeyError),
     "else": (in_else, RuntimeError),
-    "cond": (in_branch, AssertionError),
+    "cond": (in_branch, RuntimeError),
     "torch._assert": (lambda x: torch._assert(x.max() < 50, "too large"), AssertionError),
     "async": (lambda x: torch._assert_async(x.max() < 50, "too large"), RuntimeError),
     "check": (lambda x: torch._check_tensor_all(x < 50, lambda: "too large"), RuntimeError),
@@ -99,6 +99,41 @@ def test_each_form_of_check(name):
 )
 def test_a_check_under_options(options):
     assert_a_bad_batch_does_no_harm(by_assert, AssertionError, **options)
+
+
+class Layer(Checked):
+    def forward(self, x):
+        self.check(x.abs())
+        return 4 * x + self.up(x)[:, :3].tanh() + self.down.bias.sum()
+
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(Layer() for _ in range(8)))
+
+    def forward(self, x):
+        return self.layers(x).mean()
+
+
+@pytest.mark.sampled(count=1)
+@pytest.mark.parametrize("mesh", [Mesh(dp=2), Mesh(pp=2)], ids=str)
+def test_each_of_many_like_layers_makes_its_check(mesh):
+    model = seeded(Deep)
+    for layer in model.layers:
+        (
+            nn.init.zeros_(layer.up.weight),
+            nn.init.zeros_(layer.up.bias),
+            nn.init.zeros_(layer.down.bias),
+        )
+    step = shardir.parallelize(
+        model, rows(), mesh, optimizer=torch.optim.SGD(model.parameters(), 0)
+    )
+    step(torch.zeros(8, 3))
+    for depth in (0, 3, 5, 7):  # tanh(0) is 0, so each layer only multiplies by 4
+        with pytest.raises(AssertionError):
+            step(torch.full((8, 3), 51 / 4**depth))
+    step(torch.full((8, 3), 49 / 4**7))
 
 
 def test_a_call_in_an_own_loop_is_compiled_with_its_check():

@@ -95,6 +95,12 @@ def test_options_reach_the_parts(options, mark):
     assert marks(**options) > marks()
 
 
+@pytest.mark.slow
+def test_a_mesh_that_is_left_out():
+    model = shardir.distribute(seeded(Selecting))
+    assert_close(list(map(plain, training(model))), list(map(plain, training(seeded(Selecting)))))
+
+
 def test_what_no_part_can_honour_is_refused():
     with pytest.raises(ShardirError, match=r"breaks.py:\d+: .*microbatches= cannot"):
         shardir.distribute(Selecting(), Mesh(dp=2), microbatches=2)(rows(0))

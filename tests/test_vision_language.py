@@ -52,7 +52,7 @@ def training(make_batch, counts=COUNTS):
 
 
 def test_qwen_runs_its_products_compiled():
-    model = compare(training(qwen_batch, COUNTS[:1]), Mesh(dp=2), qwen, zero=3)
+    model = compare(training(qwen_batch, COUNTS[:1]), Mesh(dp=2), partial(qwen, 3), zero=3)
     table = shardir.report_of(model).partition("Program 1")[0]
     assert re.findall(r"(\S+) +Python", table) == ["model)", "model.visual"]
     assert re.search(r"model\) +program", table) and re.search(r"blocks\.\{0-1\} +program", table)
@@ -153,6 +153,11 @@ def test_a_step_takes_local_batches_without_images():
         batch = make_batch(counts)
         assert_close(step([own_rows(batch, counts, at) for at in (0, 1)], local=True), eager(batch))
     assert_close(step.full_state_dict(), dict(eager.full_state_dict()))
+
+
+@pytest.mark.slow
+def test_qwen_on_more_ranks_than_it_has_heads():
+    compare(training(qwen_batch, COUNTS[:1]), Mesh(tp=4), qwen, plan="megatron")
 
 
 @pytest.mark.slow

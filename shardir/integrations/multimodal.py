@@ -51,9 +51,11 @@ class EncodingFirst:
 
     def _encode_then(self, second: Callable[..., Any], /, **arguments: Any) -> Any:
         outputs, others = encoded_inputs(self._model, arguments)
+        positions = None
         if others.get("position_ids") is None:
-            others |= _positions(self._model.base_model, arguments)
-        result = second({name: _taken_apart(each) for name, each in outputs.items()}, **others)
+            positions = _positions(self._model.base_model, arguments)
+        encoded = {name: _taken_apart(each) for name, each in outputs.items()}
+        result = second(encoded, positions, **others)
         return _with_outputs(result, outputs)
 
 
@@ -66,13 +68,17 @@ def two_steps(model: torch.nn.Module, forward: Callable[..., Any]) -> EncodingFi
     return EncodingFirst(model, forward) if takes_encoded and hasattr(model, "generate") else None
 
 
-def _positions(base: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the argument `position_ids` of a model that works those out from its images' sizes."""
+def _positions(base: Any, arguments: Mapping[str, Any]) -> torch.Tensor | None:
+    """Returns the `position_ids` of a model that works those out from its images' sizes.
+
+    Their first dim, of time, height and width, goes last, so that they begin with the examples.
+    """
     compute = getattr(base, "compute_3d_position_ids", None)
     names = set(inspect.signature(compute).parameters) if compute else set()
     if compute is None or not names <= _FOR_POSITIONS:
-        return {}
-    return {"position_ids": compute(**{name: arguments.get(name) for name in names})}
+        return None
+    positions = compute(**{name: arguments.get(name) for name in names})
+    return None if positions is None else positions.movedim(0, -1).contiguous()
 
 
 def _taken_apart(output: Any) -> dict[str, Any]:
@@ -101,9 +107,17 @@ def _put_together(kind: type, fields: dict[str, Any], sizes: torch.Tensor | None
     return output
 
 
-def _decode(forward: Callable[..., Any], encoded: dict[str, Any], /, **arguments: Any) -> Any:
+def _decode(
+    forward: Callable[..., Any],
+    encoded: dict[str, Any],
+    positions: torch.Tensor | None,
+    /,
+    **arguments: Any,
+) -> Any:
     """Is the second step. It leaves the encoders' outputs out of its result."""
     outputs = {name: _put_together(**parts) for name, parts in encoded.items()}
+    if positions is not None:
+        arguments["position_ids"] = positions.movedim(-1, 0)
     with joining_row_lists():
         result = forward(mm_encoder_outputs=outputs, **arguments)
     return _with_outputs(result, dict.fromkeys(outputs, ()))

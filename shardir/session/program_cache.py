@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
@@ -20,14 +21,17 @@ from shardir.frontend.export import program_of
 from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.trace import Part
 from shardir.options.definitions import Options
+from shardir.passes.order import FOR_PARTS
+from shardir.passes.searching.decisions import remembering
 from shardir.passes.sharding.zero import zero_axes
 from shardir.runtime.executable import Executable
 from shardir.runtime.room import Room
 from shardir.runtime.sharded_state import Entry, listed
 from shardir.session.compiler import compile_program, on_every_rank
+from shardir.session.meshes.choice import OpenMesh
 from shardir.session.packing.forms import offer_packing
+from shardir.session.siblings import Compiled, Siblings, first_sibling
 from shardir.session.traces.cache import OFTEN, Selection
-from shardir.session.twins import Compiled, Twins, first_twin
 from shardir.support.caches import clear_shape_caches
 from shardir.support.errors import ShardirError, ShardirWarning
 
@@ -40,7 +44,7 @@ class ProgramCache:
 
     The first program chooses the layouts and the ZeRO stage, and later ones are pinned to them.
     Under a memory limit, only a program with a backward pass can choose well. Any before it is a
-    draft, which is dropped when that one comes.
+    draft, which is dropped when that one comes. The same holds while the mesh is open.
 
     Every rank asks for the same digests in the same order, so all compile, and evict, together.
     """
@@ -54,6 +58,10 @@ class ProgramCache:
         """What the loop holds beside the programs. A memory limit must leave room for it."""
         self.has_parts = False
         """Whether a memory limit is shared by several programs in a call."""
+        self.open_mesh: OpenMesh | None = None
+        """Present until the first program with a backward pass has chosen the mesh."""
+        self._options_of_mesh: Mapping[str, Any] = {}
+        """What that choice has added to the options of such programs."""
         self._zero_group: int | None = None
         self._awaits_budget = False
         self._live = live
@@ -64,7 +72,7 @@ class ProgramCache:
         self._programs: OrderedDict[str, Executable] = OrderedDict()
         self._parts: dict[str, Part | None] = {}
         """The part that each digest is of."""
-        self._twins = Twins(self._world)
+        self._siblings = Siblings(self._world)
         self._generation = live.generation
         self._compiles_by_cause: Counter[tuple[Part | None, str]] = Counter()
 
@@ -78,13 +86,22 @@ class ProgramCache:
         """Leaves the layouts, and whatever `options` do not fix, to the next program."""
         self.zero = options.zero
         self._zero_group = options.zero_group
-        self._awaits_budget = bool(options.memory_limit)
+        self._awaits_budget = bool(options.memory_limit or self.open_mesh)
 
     def plan_again(self, held: Held, options: Options) -> None:
         """Drops all programs, so that the next one chooses anew, with room for `held`."""
         self.close()
         self.held = held
         self.start_with(options)
+
+    def keep_mesh(self) -> None:
+        """Settles an open mesh as it is, since no part of a model could choose for the rest."""
+        if self.open_mesh:
+            if self.zero is None and self._state.zero_axes:
+                self.zero = 3
+            options = {"zero": self.zero} if self.zero else {}
+            self.open_mesh.announce(self._state.mesh, options, "with no trace of the whole model, ")
+            self.open_mesh = None
 
     def has(self, digest: str) -> bool:
         return digest in self._programs and self._generation == self._live.generation
@@ -100,7 +117,7 @@ class ProgramCache:
             part = selection.traced.job.part
             executable = self._programs[digest] = self._compile(selection.traced)
             self._parts[digest] = part
-            if first_twin(executable.module) is executable.module:
+            if first_sibling(executable.module) is executable.module:
                 self._count_compile(part, selection.cause)
             self._evict(part)
         self._programs.move_to_end(digest)
@@ -115,15 +132,20 @@ class ProgramCache:
     def close(self) -> None:
         """Drops all programs. The state stays."""
         self._parts.clear()
-        self._twins.clear()
+        self._siblings.clear()
         while self._programs:
             _, executable = self._programs.popitem()
             executable.close()
 
+    @remembering()
     def _compile(self, traced: TracedStep) -> Executable:
         module = self._export(traced)
         convention = convention_of(module)
         has_backward = bool(convention.gradients or convention.input_gradients)
+        if self.open_mesh:
+            self._consider_mesh(self.open_mesh, module, traced, has_backward)
+        if has_backward:
+            update_options(module, **self._options_of_mesh)
         trains = has_backward or (self.has_parts and traced.options.memory_limit is not None)
         is_draft = self._awaits_budget and not trains
         if self._awaits_budget and trains:
@@ -139,6 +161,8 @@ class ProgramCache:
         pinned = {name: entry.layout for name, entry in placed.items()}
         module, planned = self._through_passes(module, pinned, traced)
 
+        mesh = mesh_of(module)  # which may be newly chosen, or have an axis that the plan has split
+        self._state.mesh = mesh.with_axes(mesh.process_axes)
         self._state.zero_axes = zero_axes(module)
         self._awaits_budget = is_draft
         if not is_draft:
@@ -150,17 +174,35 @@ class ProgramCache:
     def _through_passes(
         self, module: ModuleOp, pinned: Mapping[str, Layout], traced: TracedStep
     ) -> tuple[ModuleOp, ModuleOp | None]:
-        """Returns the compiled program, and what `compile_program` gives. A twin's may serve."""
-        part = traced.job.prefix
-        if not part or traced.options.passes:  # a pass of the user's may go by names
+        """Returns the compiled program, and what `compile_program` gives. A sibling's may serve."""
+        if traced.job.part is None:
             return module, compile_program(module, self._world, pinned)
+        part = traced.job.prefix
         own = {name: pinned[name] for name in states_of(module) if name in pinned}
-        key = Twins.key_of(module, part, type(traced.job.model), own)
-        found = self._twins.find(key, part, traced.options.memory_limit)
+        if not part or traced.options.passes:  # a pass of the user's may go by names
+            return module, compile_program(module, self._world, own, FOR_PARTS)
+        key = Siblings.key_of(module, part, type(traced.job.model), own)
+        found = self._siblings.find(key, part, traced.options.memory_limit)
         if found is None:
-            found = Compiled(part, module, compile_program(module, self._world, own))
-            self._twins.add(key, found)
+            found = Compiled(part, module, compile_program(module, self._world, own, FOR_PARTS))
+            self._siblings.add(key, found)
         return found.module, found.planned
+
+    def _consider_mesh(
+        self, open_mesh: OpenMesh, module: ModuleOp, traced: TracedStep, has_backward: bool
+    ) -> None:
+        """Moves `module` to the best mesh, unless it is a draft. Its state follows it later."""
+        if traced.trace.reads_mesh:  # its manual regions hold only for the mesh so far
+            scope = open_mesh.scope._replace(only_own_mesh=True)
+            open_mesh = self.open_mesh = replace(open_mesh, scope=scope)
+        if has_backward:
+            choice = open_mesh.choose(module)
+            choice.apply(module)
+            self._options_of_mesh = choice.options
+            self.open_mesh = None
+        elif not self.compiles:
+            spread = {"zero": 3} if self._state.zero_axes and self.zero is None else {}
+            open_mesh.announce(self._state.mesh, spread, "until a call needs gradients, ")
 
     def _export(self, traced: TracedStep) -> ModuleOp:
         def export() -> ModuleOp:

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from shardir.dialects.blocks.repetition import Repetition
 from shardir.dialects.dist.collectives import CommunicationOp, RecvOp
 from shardir.dialects.dist.exchange import ExchangeOp
 from shardir.dialects.dist.layout import Layout
@@ -29,6 +30,7 @@ from shardir.passes.driver import run_passes
 from shardir.passes.fusion.fuse import Fuse
 from shardir.passes.localizing.localize import localized
 from shardir.passes.resharding.lower_reshard import LowerReshard
+from shardir.passes.unfolding.loop_calls import loops_to_calls
 
 
 class LocalProgram:
@@ -40,6 +42,9 @@ class LocalProgram:
         largest = {symbol.name: _largest(symbol) for symbol in symbols_of(module)}
         self.module = localized(module, mesh_of(module).rank_at(coords), largest, startup=False)
         run_passes(self.module, [Fuse()])
+        # Memory peaks at an end of a loop, and only plain ops show what is in flight from the turn
+        # before.
+        loops_to_calls(self.module, plain_turns=2)
         self.functions = functions_of(self.module)
         self.entry = _costed_function(self.module)
 
@@ -68,8 +73,10 @@ class RankPrograms:
         runs = Counter[Operation]()
         functions = functions_of(self.module)
 
-        def visit(function: FuncOp, times: int) -> None:
+        def visit(function: FuncOp, calls: int) -> None:
+            repetition = Repetition(function.body.block)
             for op in function.body.block.ops:
+                times = calls * repetition.count(op)
                 if isinstance(op, ScheduleOp):
                     visit(op.body, times * op.microbatches)
                 elif isinstance(op, TilesOp):

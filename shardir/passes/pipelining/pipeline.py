@@ -45,6 +45,7 @@ from shardir.passes.pipelining.schedules import (
 from shardir.passes.pipelining.tasks import assign_tasks, rank_of
 from shardir.passes.pipelining.timeline import split_stages, timeline
 from shardir.passes.pipelining.weight_gradients import separate_convolutions, with_weight_tasks
+from shardir.passes.unfolding.stacks import unfold_stacks
 from shardir.support.errors import ShardirError
 
 
@@ -74,6 +75,7 @@ class PipelineMicrobatches(ModulePass):
         _check_count(options.schedule, options.fixed_microbatches or microbatches)
         if microbatches == 1 or is_pipelined(op):
             return
+        unfold_stacks(op)  # a value cannot pass from a loop of one function into that of another
         for step in steps_of(op)[:1]:
             if splits_backward(options.schedule):
                 separate_convolutions(step.body.block)

@@ -27,7 +27,8 @@ from shardir.dialects.module import (
 from shardir.dialects.rules.assignment import splits_in
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import bounds, estimate
-from shardir.passes.inlining.inline import Inline, has_control_flow
+from shardir.passes.dataflow import looked_up
+from shardir.passes.inlining.inline import has_control_flow, inline_functions
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.assignments import fit
 from shardir.passes.sharding.classes import FactorClasses
@@ -61,7 +62,7 @@ class Propagate(ModulePass):
         options = update_options(op, sequence_parallel=self.sequence_parallel)
         ops = list(body_ops(op))
         if has_control_flow(ops):  # which a pass has added, or which no pipeline has removed
-            Inline().apply(ctx, op)
+            inline_functions(op)
             ops = list(body_ops(op))
         _detach_written_types(op, ops)
         if _is_laid_out(op):
@@ -127,6 +128,8 @@ def split_into_microbatches(module: ModuleOp, microbatches: int) -> None:
     """Adds `mb` to dim 0 of the inputs that have a row for each example, within a rank's rows."""
     arguments = (argument for function in steps_of(module) for argument in function.args)
     inputs = [value for value in arguments if is_tensor(value) and tensor_of(value).shape]
+    tables = looked_up(inputs, [op for step in steps_of(module) for op in step.body.block.ops])
+    inputs = [value for value in inputs if value not in tables]
     batched = next((value for value in inputs if tensor_of(value).shape[0] not in (0, 1)), None)
     if batched is None or any(_has_microbatches(_layout(module, value)) for value in inputs):
         return

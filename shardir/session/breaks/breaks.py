@@ -33,6 +33,7 @@ class Breaks:
         self.budget = Budget(session, options)
         self.programs_run = 0
         """Counts the calls of parts that a program has served."""
+        self._programs = session.programs
         # A stage holds whole layers, which only a program of the whole model can assign.
         has_stages = session.state.mesh.size_for(AxisRole.PIPELINE) > 1
         self._make_part = None if has_stages else make_part
@@ -61,6 +62,8 @@ class Breaks:
         is_outermost = not self.is_running and not is_in_backward()
         if is_outermost:
             self._route_below(module)
+        if torch.is_grad_enabled():
+            self._programs.keep_mesh()
         token = _running.set(self)
         try:
             with self.budget.counting(is_outermost):

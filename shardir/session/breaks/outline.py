@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.passes.cost import estimate
 from shardir.report.calls import CallsReport, ModuleRun
-from shardir.session.twins import first_twin
+from shardir.session.siblings import first_sibling
 from shardir.support.errors import ShardirError
 
 
@@ -33,7 +33,7 @@ class Outline:
             if reason := self._reasons.get(module):
                 runs.append(ModuleRun(name, None, reason.where))
             if module in self._programs:
-                first = first_twin(self._programs[module])
+                first = first_sibling(self._programs[module])
                 runs.append(ModuleRun(name, programs.setdefault(first, len(programs)), None))
         if not runs:
             raise ShardirError(

@@ -44,6 +44,7 @@ class PartForward(DistributedForward):
         return self._forward(*args, **kwargs)
 
     def _request(self, arguments: Arguments) -> Request[LocalCall, Any]:
+        self._source.mesh = self._session.state.mesh
         self._session.sync()
         choose = partial(self._choose, arguments)
         return Request("forward", arguments, choose, awaits_update=torch.is_grad_enabled())
