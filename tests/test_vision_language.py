@@ -11,6 +11,7 @@ from shardir import Mesh
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.session.own_loop.distribution import session_of
+from shardir.session.traces.cache import TraceCache
 from tests.launcher import on_ranks
 from tests.loops import plain
 from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
@@ -22,7 +23,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("name", ["llava", slow("gemma3")])
-def test_parallelize_takes_any_number_of_images(name):
+def test_parallelize_takes_any_number_of_images(name, monkeypatch):
     make_model, make_batch = MODELS[name]
     mesh = Mesh(dp=2, tp=2)
     step = parallel_step(make_model, partial(make_batch, COUNTS[0]), mesh, plan="megatron")
@@ -32,7 +33,8 @@ def test_parallelize_takes_any_number_of_images(name):
     assert step.compiles <= 3 and share_skipped(step) > 0.3
     patches = next(op for op in body_ops(step.program.module) if op.name == "aten.convolution")
     assert "dp" in {axis.name for axis in layout_of(patches.operands[0]).split_axes}
-    batch = make_batch(COUNTS[1])
+    monkeypatch.setattr(TraceCache, "_trace", None)  # so the next batch must find its trace
+    batch = make_batch((1, 2, 2, 0))
     with pytest.raises(ValueError, match="Image features and image tokens do not match"):
         step(batch | {"pixel_values": batch["pixel_values"][:2]})
 

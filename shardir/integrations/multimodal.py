@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardir.interop.private.multimodal import PIXELS, encoded_inputs, is_stock
-from shardir.interop.private.row_lists import JoinedList, joining_row_lists
+from shardir.interop.private.row_lists import JoinedList
 from shardir.interop.private.tracing import is_recording
 
 _NOT_READ = ("last_hidden_state", "hidden_states", "attentions")
@@ -118,8 +118,7 @@ def _decode(
     outputs = {name: _put_together(**parts) for name, parts in encoded.items()}
     if positions is not None:
         arguments["position_ids"] = positions.movedim(-1, 0)
-    with joining_row_lists():
-        result = forward(mm_encoder_outputs=outputs, **arguments)
+    result = forward(mm_encoder_outputs=outputs, **arguments)
     return _with_outputs(result, dict.fromkeys(outputs, ()))
 
 

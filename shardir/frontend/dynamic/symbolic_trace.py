@@ -16,7 +16,6 @@ from shardir.frontend.tracing.tape import symbols_behind
 from shardir.frontend.tracing.variables import Slot, Variables
 from shardir.interop.assumptions import Assumptions, Cause, compare
 from shardir.interop.private.fake_tensors import python_dispatcher
-from shardir.interop.private.row_lists import joining_row_lists
 from shardir.interop.private.sym_composites import symbolic_composites
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.sym_numbers import passing_for_plain
@@ -88,7 +87,6 @@ def _attempt(
         stack.enter_context(assumptions.recording())
         stack.enter_context(passing_for_plain())
         stack.enter_context(symbolic_composites())
-        stack.enter_context(joining_row_lists())
         stack.enter_context(KeepingSymbols())
         if variables.decomposes:
             stack.enter_context(python_dispatcher())

@@ -7,20 +7,38 @@ its modules get another `list` while a trace with symbols runs: see `builtin_loo
 
 from collections import UserList
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from shardir.interop.private.patching import wrapping
 from shardir.interop.private.sym_numbers import is_symbolic
 
 
-class RowList(UserList[torch.Tensor]):
+class _AllRows:
+    """The one item that torch's C++ finds in a `RowList`, which makes it ask what to do."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        whole = args[0].whole if args and isinstance(args[0], RowList) else None
+        is_along_rows = (*args[1:], *kwargs.values()) in ((), (0,))
+        if func is torch.cat and whole is not None and is_along_rows:
+            return torch.cat([whole.flatten(0, 1)])
+        return func(*map(_plain, args), **{key: _plain(each) for key, each in kwargs.items()})
+
+
+def _plain(value: Any) -> Any:
+    return value.data if isinstance(value, RowList) else value
+
+
+class RowList(UserList[torch.Tensor], list[Any]):  # pyright: ignore
     """Stands for `list(tensor)`. Any use of its items or its length makes that list after all."""
 
     def __init__(self, rows: Any) -> None:
+        list.__init__(self, [_AllRows()])
         self._whole: torch.Tensor | None = rows
         if not isinstance(rows, torch.Tensor):  # `UserList` makes its slices and sums in this way
             self._whole = None
@@ -35,10 +53,6 @@ class RowList(UserList[torch.Tensor]):
     def whole(self) -> torch.Tensor | None:
         """The tensor, as long as nothing can have changed the list."""
         return None if "data" in vars(self) else self._whole
-
-    @property
-    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return list
 
     def __reduce_ex__(self, protocol: object) -> Any:
         """Has a call that returns it give an ordinary list, of that call's length."""
@@ -83,16 +97,3 @@ class _List(metaclass=_ActingAsList):
 def list_for(module: str) -> type | None:
     """Returns what stands for `list` in the module with this name, or None for Python's own."""
     return _List if module.startswith("transformers.models.") else None
-
-
-def joining_row_lists() -> AbstractContextManager[None]:
-    """Has `torch.cat` take a `RowList`. Any other function of torch's refuses one."""
-    return wrapping("torch", "cat", partial(partial, _cat))
-
-
-def _cat(original: Callable[..., torch.Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    if not issubclass(type(tensors), RowList):
-        return original(tensors, *args, **kwargs)
-    if tensors.whole is not None and (*args, *kwargs.values()) in ((), (0,)):
-        return original([tensors.whole.flatten(0, 1)])
-    return original(tensors.data, *args, **kwargs)
