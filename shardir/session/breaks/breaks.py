@@ -33,6 +33,8 @@ class Breaks:
         self.budget = Budget(session, options)
         self.programs_run = 0
         """Counts the calls of parts that a program has served."""
+        self.is_encoding = False
+        """Whether the first of a call's two steps is running: see `session/libraries.py`."""
         self._programs = session.programs
         # A stage holds whole layers, which only a program of the whole model can assign.
         has_stages = session.state.mesh.size_for(AxisRole.PIPELINE) > 1
@@ -80,6 +82,16 @@ class Breaks:
             yield
         finally:
             self._make_part = make_part
+
+    @contextmanager
+    def encoding(self, is_encoding: bool) -> Generator[None]:
+        """Sets `is_encoding` for the block."""
+        before = self.is_encoding
+        self.is_encoding = is_encoding
+        try:
+            yield
+        finally:
+            self.is_encoding = before
 
     def new_part(self, module: torch.nn.Module, forward: Forward) -> Forward:
         """Returns what runs `forward` as a program over the state of `module`."""

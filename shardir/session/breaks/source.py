@@ -46,12 +46,20 @@ class SourcePart(SourceForward):
     ) -> TracedStep:
         traced = super().trace(batch, mode, on_scope, variables)
         traced.options = _for_modules_that_ran(traced)
+        if not _may_skip_rows(traced):  # which spares each call a row plan
+            traced.options = replace(traced.options, skip_rows=False)
         return traced
 
 
 def name_in(model: torch.nn.Module, module: torch.nn.Module) -> str:
     """Returns the first name that `model` has for one of its modules."""
     return next((name for name, each in model.named_modules() if each is module), "")
+
+
+def _may_skip_rows(traced: TracedStep) -> bool:
+    """Returns whether a part has a loss, which can leave rows out, or only tokens, which can repeat."""
+    has_loss = any(not value.meta.shape for value in traced.trace.outputs)
+    return has_loss or not any(value.meta.dtype.is_floating_point for value in traced.trace.batch)
 
 
 def _for_modules_that_ran(traced: TracedStep) -> Options:

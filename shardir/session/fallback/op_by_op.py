@@ -123,6 +123,10 @@ class OpByOp:
                     node.register_prehook(_PlaceGradient(self._session, name))
 
 
+def _lies_in(ref: Ref, layout: Layout) -> bool:
+    return not ref.views and ref.storage.best.layout == layout
+
+
 def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:
     """Returns how often a copy has been written, or 0 if it keeps no count or is no copy."""
     is_counted = isinstance(copy, LiveTensor) or not copy.is_inference()
@@ -145,5 +149,8 @@ class _PlaceGradient:
         creates_graph = torch.is_grad_enabled()
         if is_unsettled or creates_graph:
             return gradients
-        shards = shards_in(gradient, self._state.update_layout(self._name), self._world).clone()
+        layout = self._state.update_layout(self._name)
+        if isinstance(gradient, LiveTensor) and _lies_in(ref_of(gradient), layout):
+            return gradients  # as that from a part's program does
+        shards = shards_in(gradient, layout, self._world).clone()
         return (live(Ref.to_all_of(Storage([shards], gradient.dtype))),)

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from shardir.eager.live.tensor import LiveTensor
 from shardir.interop import trees
 from shardir.interop.private.autograd import has_saved_tensors_hooks
 from shardir.session.arguments.objects import put_together
 from shardir.session.autograd.invocation import Invocation
 from shardir.session.breaks.second_order import cannot_repeat, gradients_with_graph
-from shardir.session.breaks.source import SourcePart
+from shardir.session.breaks.source import SourcePart, name_in
 from shardir.session.local.batch import LocalBatch
 from shardir.session.local.call import LocalCall
 from shardir.session.own_loop.first_layouts import plan_for_part
@@ -34,6 +35,7 @@ class PartForward(DistributedForward):
         plan = plan_for_part(loop.options.plan, loop.session.model, module)
         source.options = replace(source.options, plan=plan)
         super().__init__(module, loop, source=source, forward=forward)
+        self._is_layer = any(map(str.isdigit, name_in(loop.session.model, module).split(".")))
         self._untraceable.patience = SHORT_PATIENCE
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +60,13 @@ class PartForward(DistributedForward):
         self._loop.fallback.precision.note_rounded([leaves[at] for at in found.call.rounded])
         if any(found.call.differentiable):
             found = _with_own_inputs(found)
-        return super()._run_trace(found, arguments, rows)
+        result = super()._run_trace(found, arguments, rows)
+        # Before and after its layers, an encoder reorders its rows. That needs them all, and on a
+        # live tensor it would also need a program for each new size.
+        is_reordered = self._loop.breaks.is_encoding and not self._is_layer
+        return (
+            _Gathered.apply(result) if is_reordered and isinstance(result, LiveTensor) else result
+        )
 
     def _invoke(self, invocation: Invocation, found: Found, arguments: Arguments) -> Any:
         invocation.with_graph = partial(self._with_graph, found)
@@ -77,6 +85,18 @@ class PartForward(DistributedForward):
         call = partial(call_with, self._forward, put_together(dict(found.batch), []))
         with self._loop.breaks.without_parts():
             return gradients_with_graph(self._module, call, *tensors)
+
+
+class _Gathered(torch.autograd.Function):
+    """Makes a live tensor an ordinary one, whose gradient goes back to it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: LiveTensor) -> torch.Tensor:
+        return tensor.full_tensor()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # pyright: ignore
+        return gradient
 
 
 def _with_own_inputs(found: Found) -> Found:

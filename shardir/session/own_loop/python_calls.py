@@ -34,7 +34,7 @@ class PythonCalls:
         It raises if an option would have no effect.
         """
         self._breaks.outline.note_python(self._module, reason)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self.runs_in_two_steps(arguments):
             self.op_by_op.shard_gradients()
         has_parts = False
         if self._breaks.can_break(self._module):
@@ -93,8 +93,10 @@ class PythonCalls:
     @cached_property
     def _in_two_steps(self) -> OpByOp:
         assert self._two_steps is not None
-        second = self._breaks.new_part(self._module, self._two_steps.second)
-        return OpByOp(self._module, self._two_steps.both(second), self._loop.fallback)
+        breaks = self._breaks
+        second = breaks.encoding(False)(breaks.new_part(self._module, self._two_steps.second))
+        both = breaks.encoding(True)(self._two_steps.both(second))
+        return OpByOp(self._module, both, self._loop.fallback)
 
     @cached_property
     def _name(self) -> str:
