@@ -17,12 +17,15 @@ from shardir.interop.private.multimodal import PIXELS, encoded_inputs, is_stock
 from shardir.interop.private.row_lists import JoinedList
 from shardir.interop.private.tracing import is_recording
 
+_KINDS = ("image", "video")
 _NOT_READ = ("last_hidden_state", "hidden_states", "attentions")
 """The encoder's results that the model only returns."""
-_NEED_ONE_STEP = (
-    *("cache", "past_key_values", "inputs_embeds", "mm_encoder_outputs"),
-    *("output_hidden_states", "output_attentions"),
-)
+_FOR_TEXT = {
+    *("input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"),
+    *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "second_per_grid_ts"),
+    *("use_cache", "return_dict", "output_router_logits"),
+}
+"""The arguments that no encoder needs. Any other must be one that an encoder takes by name."""
 _FOR_POSITIONS = {
     *("input_ids", "attention_mask", "mm_token_type_ids", "inputs_embeds", "cache"),
     *("image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
@@ -35,16 +38,16 @@ class EncodingFirst:
 
     def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
         self._model = model
+        encoders = (getattr(model.base_model, f"get_{kind}_features", None) for kind in _KINDS)
+        names = (inspect.signature(each).parameters for each in encoders if each)
+        self._known = _FOR_TEXT.union(*names)
         self.second = partial(_decode, forward)
 
     def applies(self, arguments: Mapping[Any, Any]) -> bool:
-        by_name = all(isinstance(key, str) for key in arguments)
-        has_pixels = any(arguments.get(key) is not None for key in PIXELS)
-        values = map(arguments.get, _NEED_ONE_STEP)
-        is_given = (value is not None and value is not False for value in values)
+        given = {key for key, value in arguments.items() if value is not None}
+        has_both = "input_ids" in given and not given.isdisjoint(PIXELS)
         wants_tuple = arguments.get("return_dict", self._model.config.return_dict) is False
-        is_plain = by_name and "input_ids" in arguments and not wants_tuple and not any(is_given)
-        return has_pixels and is_plain and is_stock(self._model)
+        return has_both and given <= self._known and not wants_tuple and is_stock(self._model)
 
     def both(self, second: Callable[..., Any]) -> Callable[..., Any]:
         return partial(self._encode_then, second)
@@ -59,13 +62,14 @@ class EncodingFirst:
         return _with_outputs(result, outputs)
 
 
-def two_steps(model: torch.nn.Module, forward: Callable[..., Any]) -> EncodingFirst | None:
+def two_steps(model: Any, forward: Callable[..., Any]) -> EncodingFirst | None:
     """Returns the steps of a model whose own `forward` can take its images encoded."""
     is_own = getattr(forward, "__func__", None) is type(model).forward
     if not is_own or not type(model).forward.__module__.startswith("transformers.models."):
         return None
     takes_encoded = "mm_encoder_outputs" in inspect.signature(forward).parameters
-    return EncodingFirst(model, forward) if takes_encoded and hasattr(model, "generate") else None
+    is_decoder = hasattr(model, "generate") and not model.config.is_encoder_decoder
+    return EncodingFirst(model, forward) if takes_encoded and is_decoder else None
 
 
 def _positions(base: Any, arguments: Mapping[str, Any]) -> torch.Tensor | None:

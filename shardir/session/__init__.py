@@ -10,5 +10,6 @@ For a batch with rows to skip, `packing/` runs the program's packed form in its 
 
 Two kinds of caller make requests. `steps/` serves `shardir.Step`, whose program holds the loss,
 the backward pass and the update. `own_loop/` serves `distribute` and `generate`, where a call is a
-node of the loop's autograd graph (`autograd/`), or runs op by op if it has no trace (`fallback/`).
+node of the loop's autograd graph (`autograd/`), or runs op by op if it has no trace (`fallback/`),
+around the programs of its submodules (`breaks/`).
 """
