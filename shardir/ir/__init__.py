@@ -61,6 +61,7 @@ from shardir.dialects.blocks.renaming import state_of as state_of
 from shardir.dialects.blocks.repetition import Loop as Loop
 from shardir.dialects.blocks.repetition import Repetition as Repetition
 from shardir.dialects.blocks.repetition import stack_of_state as stack_of_state
+from shardir.dialects.blocks.repetition import state_counts as state_counts
 from shardir.dialects.blocks.repetition import twins_of as twins_of
 from shardir.dialects.blocks.stacks import CarryInOp as CarryInOp
 from shardir.dialects.blocks.stacks import CarryOutOp as CarryOutOp
@@ -68,6 +69,7 @@ from shardir.dialects.blocks.stacks import CollectOp as CollectOp
 from shardir.dialects.blocks.stacks import DealOp as DealOp
 from shardir.dialects.blocks.stacks import LoopBeginOp as LoopBeginOp
 from shardir.dialects.blocks.stacks import LoopEndOp as LoopEndOp
+from shardir.dialects.blocks.stacks import PlaceOp as PlaceOp
 from shardir.dialects.blocks.stacks import Relay as Relay
 from shardir.dialects.blocks.stacks import StackMarker as StackMarker
 from shardir.dialects.blocks.stacks import StackOp as StackOp
@@ -218,6 +220,11 @@ from shardir.dialects.module import return_of as return_of
 from shardir.dialects.module import states_of as states_of
 from shardir.dialects.module import steps_of as steps_of
 from shardir.dialects.module import values_of as values_of
+from shardir.dialects.offload import FetchOp as FetchOp
+from shardir.dialects.offload import HostCopy as HostCopy
+from shardir.dialects.offload import OffloadOp as OffloadOp
+from shardir.dialects.offload import lies_on_host as lies_on_host
+from shardir.dialects.offload import offloaded as offloaded
 from shardir.dialects.optim import AdamOp as AdamOp
 from shardir.dialects.optim import FusedUpdateOp as FusedUpdateOp
 from shardir.dialects.optim import GradientMarker as GradientMarker

@@ -28,6 +28,7 @@ from shardir.options.kinds import (
     PositiveNumber,
     ScheduleChoice,
     Seconds,
+    SomeOf,
 )
 
 
@@ -156,6 +157,11 @@ class Options:
         "globs to numbers; by default 1, or what `memory_limit` needs",
         training_only=True,
     )
+    offload: tuple[str, ...] | None = _option(
+        SomeOf("optimizer", "weights", "activations"),
+        'what rests in the pinned memory of the host: a list of "optimizer", "weights" and '
+        '"activations"; by default nothing, or what `memory_limit` needs',
+    )
     skip_rows: bool = _option(
         OneOf(False, True),
         "leaves out the rows of a batch that cannot change the result, computes equal prefixes "
@@ -219,6 +225,12 @@ class Options:
         """Whether the compiler chooses the numbers of tiles."""
         return self.tiles is None and self.memory_limit is not None
 
+    @property
+    def chooses_offload(self) -> bool:
+        """Whether the compiler chooses what rests on the host."""
+        has_link = Cluster.of(self.cluster).host_bandwidth > 0
+        return self.offload is None and self.memory_limit is not None and has_link
+
     def given(self) -> dict[str, Any]:
         """Returns the options that differ from their defaults."""
         values = {name: getattr(self, name) for name in OPTIONS}
@@ -236,3 +248,6 @@ class Options:
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
+
+FOR_ANY_MODEL = ("backend", "cluster", "device", "rng", "timeout", "zero", "zero_group")
+"""The keywords that hold for a model of any architecture, and leave its numbers as they are."""

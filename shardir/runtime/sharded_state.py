@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.comm.world import World
 from shardir.dialects.dist.layout import Box, Layout
 from shardir.dialects.dist.state import StateOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import mesh_of, states_of
+from shardir.dialects.offload import lies_on_host, offloaded
 from shardir.interop.dtypes import DTYPES
+from shardir.interop.host_tensor import to_host
 from shardir.passes.sharding.zero import zero_axes, zero_layout
 from shardir.support.caches import shape_cache
 from shardir.support.errors import ShardirError, did_you_mean
@@ -32,11 +35,15 @@ class Entry(NamedTuple):
     aliases: tuple[str, ...]
     layout: Layout
     dtype: torch.dtype
+    on_host: bool = False
+    """Whether its shards are `HostTensor`s."""
 
     @staticmethod
     def declared_by(op: StateOp) -> "Entry":
         layout = on_processes(layout_of(op.type))
-        return Entry(op.symbol, op.role, op.of, op.aliases, layout, DTYPES[op.tensor.dtype])
+        return Entry(
+            op.symbol, op.role, op.of, op.aliases, layout, DTYPES[op.tensor.dtype], op.is_on_host
+        )
 
     def fits(self, op: StateOp) -> bool:
         """Returns whether `op` declares this shape and dtype, in whatever layout."""
@@ -81,17 +88,18 @@ class ShardedState:
     slots: list[Variable]
     """The optimizer's state, and the loss scale."""
 
-    def __init__(self, module: ModuleOp, ranks: Iterable[int], device: torch.device) -> None:
+    def __init__(self, module: ModuleOp, world: World) -> None:
         self.mesh = mesh_of(module).with_axes(mesh_of(module).process_axes)
         self.entries: dict[str, Entry] = {}
-        self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in ranks}
+        self.shards: dict[int, dict[str, torch.Tensor]] = {rank: {} for rank in world.ranks}
         self.provisional: set[str] = set()
         """The entries that no program uses yet.
 
         The first that does will choose their layout, and replace them.
         """
-        self._device = device
+        self._world = world
         self.zero_axes = zero_axes(module)
+        self.offloaded = offloaded(module)
         self.declare(map(Entry.declared_by, states_of(module).values()))
 
     @property
@@ -114,15 +122,15 @@ class ShardedState:
     def reserve(self, entries: Sequence[Entry]) -> None:
         """Adds provisional entries, full of zeros."""
         self.declare(entries)
-        for entry in entries:
-            self.provisional.add(entry.name)
+        self.provisional.update(entry.name for entry in entries)
+        if entries:
+            zeros = self.zeros(entries)
             for rank, shards in self.shards.items():
-                coords = entry.layout.mesh.coords(rank)
-                if not entry.layout.holds(coords):
-                    continue
-                shape = entry.layout.local_shape(coords)
-                with torch.inference_mode(False):
-                    shards[entry.name] = torch.zeros(shape, dtype=entry.dtype, device=self._device)
+                shards.update(zeros[rank])
+
+    def zeros(self, entries: Sequence[Entry]) -> Mapping[int, Mapping[str, torch.Tensor]]:
+        """Returns new shards for some entries, by rank and by name."""
+        return self._world.map(partial(_zeros, self._world, entries))[0]
 
     def optimizer_entry(self, name: str, role: str, of: str) -> Entry:
         """Returns a master, moment or counter for parameter `of`, laid out as the passes would."""
@@ -130,7 +138,8 @@ class ShardedState:
         if role == "counter":
             return Entry(name, role, of, (), parameter.layout.with_dims(()), torch.float32)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
-        return Entry(name, role, of, (), self.update_layout(of), dtype)
+        on_host = lies_on_host(role, self.offloaded)
+        return Entry(name, role, of, (), self.update_layout(of), dtype, on_host)
 
     def update_layout(self, parameter: str) -> Layout:
         """Returns the layout of a parameter's gradient and optimizer state."""
@@ -144,6 +153,12 @@ class ShardedState:
         view.shards = {rank: dict(shards) for rank, shards in self.shards.items()}
         view.remove(without)
         return view
+
+    def part_of(self, ranks: Iterable[int]) -> "ShardedState":
+        """Returns the same state with only the shards of these ranks."""
+        part = copy.copy(self)
+        part.shards = {rank: self.shards[rank] for rank in ranks}
+        return part
 
     def include(self, entry: Entry, tensors: Mapping[int, torch.Tensor]) -> None:
         """Adds an optimizer's state whose shards exist already."""
@@ -185,6 +200,19 @@ class ShardedState:
 
     def _with_role(self, *roles: str) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.role in roles]
+
+
+def _zeros(world: World, entries: Sequence[Entry], rank: int) -> list[dict[str, torch.Tensor]]:
+    """Returns a rank's shard of each entry that it holds, by name."""
+    shards = {}
+    for entry in entries:
+        coords = entry.layout.mesh.coords(rank)
+        if entry.layout.holds(coords):
+            shape = entry.layout.local_shape(coords)
+            with torch.inference_mode(False):
+                zeros = torch.zeros(shape, dtype=entry.dtype, device=world.device)
+                shards[entry.name] = to_host(zeros) if entry.on_host else zeros
+    return [shards]
 
 
 @shape_cache

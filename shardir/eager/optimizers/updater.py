@@ -138,7 +138,7 @@ class Updater:
         self._live.start_slots(optimizer, slots)
         with torch.no_grad():
             for group in groups:
-                fused_update(group, parts.shards, gradients, self._bindings.state, scaler)
+                fused_update(group, parts.shards, gradients, self._bindings, scaler)
                 self._note_writes(group, gradients)
         torch.autograd.graph.increment_version(list(self._updated.values()))
         self._hidden = [(parameter, parameter.grad) for parameter in self._updated.values()]
@@ -174,6 +174,10 @@ class Updater:
             ref = ref_of(tensor)
             if not (ref.views or ref.storage.on_write) and ref.storage.best.layout != layout:
                 ref.storage.copies = (shards_in(tensor, layout, world).clone(),)
+            is_own = not (ref.views or ref.storage.on_write or layout.at)
+            if is_own and "optimizer" in self._bindings.state.offloaded:
+                best = ref.storage.best
+                ref.storage.copies = (best if best.is_on_host else best.offloaded(),)
         elif layout.mesh.size > 1:
             make_live(tensor, Ref.to_all_of(Storage([shards_in(tensor, layout, world).clone()])))
 

@@ -87,6 +87,13 @@ def checkpointer_of(
     return session.checkpointer, session.checkpoint_hooks(optimizers_in(optimizer), trained_only)
 
 
+def forget_session(model: object) -> None:
+    """Frees a model's programs, and lets it be distributed again. Its tensors keep their values."""
+    if loop := _loops.pop(id(model), None):
+        loop.session.sync()
+        loop.session.close()
+
+
 def _saver_of(model: weakref.ref[torch.nn.Module]) -> Any:
     def save_pretrained(
         path: object, dtype: torch.dtype, max_shard_size: int | str = "5GB"
