@@ -19,6 +19,7 @@ from tests.launcher import on_ranks
 from tests.loops import adam, plain
 from tests.parity import assert_close, seeded
 from tests.test_own_loop import compare
+from tests.zoo import ZOO, text
 
 PLAN = {"*.up": "colwise", "*.down": "rowwise"}
 
@@ -172,6 +173,22 @@ def test_hooks_changes_and_copies_see_the_model_as_it_is():
     expected = plain(model(rows(0)))
     assert_close(plain(copy.deepcopy(model)(rows(0))), expected)
     assert_close(plain(pickle.loads(pickle.dumps(model))(rows(0))), expected)
+
+
+@pytest.mark.slow
+def test_a_broken_model_still_collects_its_layers_outputs():
+    def make_model():
+        model = ZOO["mixtral"][0]()
+        model.model.norm.register_forward_hook(lambda _, x, y: y / y.abs().max().item())
+        return model
+
+    def loop(model):
+        for collects in (False, True, True):
+            output = model(**text(), output_router_logits=collects)
+            output.loss.backward()
+            yield from (output.loss, model.model.layers[0].mlp.gate.weight.grad)
+
+    compare(loop, Mesh(dp=2), make_model)
 
 
 def wide():

@@ -244,7 +244,13 @@ def backends(drawn):
 
 def can_break(drawn):
     """Returns whether the options can be met by the programs of the model's parts."""
-    return not (drawn.mesh.has("pp") or drawn.microbatches or drawn.by_hand or drawn.experts)
+    return not (
+        drawn.mesh.has("pp")
+        or drawn.microbatches
+        or drawn.offload
+        or drawn.by_hand
+        or drawn.experts
+    )
 
 
 SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]

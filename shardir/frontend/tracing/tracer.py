@@ -23,7 +23,7 @@ from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
 from shardir.frontend.tracing.raw_memory import is_in_an_array, watching_raw_memory
 from shardir.frontend.tracing.recurrence import whole_recurrences
-from shardir.frontend.tracing.sources import Origins, error_from
+from shardir.frontend.tracing.sources import Origins, error_from, error_here
 from shardir.frontend.tracing.tape import Value, now
 from shardir.frontend.tracing.tiled_heads import TiledHeads
 from shardir.frontend.tracing.trace import Job, Trace, roots_of
@@ -35,7 +35,11 @@ from shardir.interop.private.multimodal import masking_windows
 from shardir.interop.private.reference_code import prefer_reference_code, without_kernels
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tensor_meta import Meta
-from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
+from shardir.interop.private.transformers_tracing import (
+    guarding_collected_outputs,
+    reporting_as_fake,
+    summing_experts_at_once,
+)
 from shardir.interop.private.trl_tracing import unchunked_log_probabilities
 from shardir.support.errors import ShardirError, ShardirWarning
 
@@ -164,6 +168,7 @@ class _Tracer:
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
+        stack.enter_context(guarding_collected_outputs(self._refuse_to_collect))
         stack.enter_context(masking_windows(self.origins.names, self.recorder.has_no_values))
         stack.enter_context(unchunked_log_probabilities(self.heads.computing))
         stack.enter_context(self.saved_gradients)
@@ -171,6 +176,9 @@ class _Tracer:
             stack.enter_context(self.mixed.rounding_arguments(self.job.model))
         stack.enter_context(self.origins.following())
         self.recorder.draws.start(self.job.device)
+
+    def _refuse_to_collect(self, name: str) -> None:
+        self.recorder.refuse(error_here(f"a model around this module collects its layers' {name}"))
 
     def _prepare(self) -> Any:
         """Replaces the model's tensors by proxies, and returns a batch of proxies."""

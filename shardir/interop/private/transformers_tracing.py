@@ -1,14 +1,15 @@
 """What transformers must do differently while a model is traced."""
 
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from shardir.interop.private.patching import wrapping
+from shardir.interop.private.patching import required, wrapping
 
 _MODULE = "transformers.utils.import_utils"
+_CAPTURING = "transformers.utils.output_capturing"
 _EXPERTS = "transformers.integrations.moe"
 
 
@@ -41,6 +42,39 @@ def summing_experts_at_once() -> AbstractContextManager[None]:
         return partial(original, chunk_bytes=1 << 62)
 
     return wrapping(_EXPERTS, "_weighted_sum", in_one_chunk)
+
+
+def outputs_being_collected() -> tuple[str, ...]:
+    """Returns what a model of transformers that is running collects from its layers, by name."""
+    collector = _collector()
+    return tuple((collector and collector.get()) or ())
+
+
+@contextmanager
+def guarding_collected_outputs(refuse: Callable[[str], Any]) -> Generator[None]:
+    """Calls `refuse` with its name if a hook would add an output for a model outside the block.
+
+    Such a model's Python runs around a compiled part. It collects in a variable of the library's,
+    where no guard looks, so the hook's work would not be repeated at later calls.
+    """
+
+    class Tripwire(dict[str, Any]):
+        def __getitem__(self, name: str) -> Any:
+            return refuse(name)
+
+    collector = _collector()
+    names = outputs_being_collected()
+    token = names and collector.set(Tripwire.fromkeys(names))
+    try:
+        yield
+    finally:
+        if token:
+            collector.reset(token)
+
+
+def _collector() -> Any:
+    module = sys.modules.get(_CAPTURING)
+    return module and required(module, "_active_collector")
 
 
 def without_idle_repeats(hooks: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -109,7 +109,9 @@ class Budget:
     ) -> Prepared:
         """Does `ModelSession.prepare`, and compiles again if the program has outgrown its room."""
         session = self._session
-        source.options = replace(source.options, memory_limit=room)
+        # What is offloaded is chosen for all of the state, which no one of these programs has.
+        limits: dict[str, Any] = {"memory_limit": room, "offload": ()}
+        source.options = replace(source.options, **limits)
         if session.programs.has(selection.guard.digest):
             prepared = session.prepare(traces, selection, batch, mode)
             if self._footprint_of(prepared.executable).peak <= room:
@@ -117,7 +119,7 @@ class Budget:
             session.programs.drop(prepared.selection.guard.digest)
             selection = on_every_rank(session.world, lambda: traces.select(batch, mode))
         assert selection.traced is not None
-        selection.traced.options = replace(selection.traced.options, memory_limit=room)
+        selection.traced.options = replace(selection.traced.options, **limits)
         try:
             return session.prepare(traces, selection, batch, mode)
         except ShardirError as error:

@@ -13,6 +13,7 @@ from shardir.frontend.traced_step import TracedStep
 from shardir.frontend.tracing.calls import CallResult
 from shardir.frontend.tracing.variables import Variables
 from shardir.interop.private.autograd import without_saved_tensors_hooks
+from shardir.interop.private.transformers_tracing import outputs_being_collected
 from shardir.options.definitions import Options
 from shardir.session.arguments.containers import Containers
 from shardir.session.arguments.objects import put_together
@@ -34,6 +35,10 @@ class SourceForward(SourceModel):
         mesh: Mesh,
     ) -> None:
         super().__init__(model, options, [], partial(_call_for, forward), device, mesh)
+
+    def settings(self, mode: Mode) -> object:
+        """Adds what the Python around the call collects from the layers inside it."""
+        return super().settings(mode), outputs_being_collected()
 
     def trace(
         self, batch: Any, mode: Mode, on_scope: Callable[[Scope], None], variables: Variables
