@@ -18,7 +18,10 @@ from shardir.session.own_loop.distribution import loop_of, session_of
 from tests.launcher import on_ranks
 from tests.loops import adam, plain
 from tests.parity import assert_close, seeded
+from tests.test_assertions import assert_a_bad_batch_does_no_harm, by_raise
 from tests.test_own_loop import compare
+from tests.test_vision_language import training as vision_training
+from tests.vision_language import COUNTS, qwen, qwen_batch
 from tests.zoo import ZOO, text
 
 PLAN = {"*.up": "colwise", "*.down": "rowwise"}
@@ -247,3 +250,11 @@ def on_two_processes(rank):
 @pytest.mark.slow
 def test_on_real_processes():
     on_ranks(on_two_processes)
+
+
+@pytest.mark.slow
+def test_with_a_worker():
+    with shardir.start(2, automatic=False):
+        compare(training, Mesh(dp=2), Selecting, memory_limit="1MB")
+        assert_a_bad_batch_does_no_harm(by_raise, ValueError, Mesh(dp=2))
+        compare(vision_training(qwen_batch, COUNTS[:2]), Mesh(dp=2), qwen)

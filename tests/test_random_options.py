@@ -242,15 +242,13 @@ def backends(drawn):
     return ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow
 
 
+def unless_broken(choices):
+    """A model that reads values has graph breaks, and so only the first of these choices."""
+    return lambda drawn: choices[:1] if drawn.reads_values else choices
+
+
 def can_break(drawn):
-    """Returns whether the options can be met by the programs of the model's parts."""
-    return not (
-        drawn.mesh.has("pp")
-        or drawn.microbatches
-        or drawn.offload
-        or drawn.by_hand
-        or drawn.experts
-    )
+    return not (drawn.mesh.has("pp") or drawn.experts or drawn.skip_nonfinite)
 
 
 SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]
@@ -286,11 +284,12 @@ TRAINING = {
 
 PLACEMENT = {
     "mesh": lambda drawn: [Mesh(**axes) for axes in (PAIRS if drawn.pairs else MESHES)],
+    "reads_values": lambda drawn: [False, False, can_break(drawn)],
     "plan": lambda drawn: (
         [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None]
     ),
     "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
-    "by_hand": lambda drawn: [False, drawn.mesh.has("tp")],
+    "by_hand": lambda drawn: [False, drawn.mesh.has("tp") and not drawn.reads_values],
     "context_parallel": lambda drawn: (
         [None, "ring", "ring", "ulysses", "gather"] if drawn.mesh.has("cp") else [None]
     ),
@@ -300,7 +299,7 @@ PLACEMENT = {
     "schedule": lambda drawn: (
         ["1f1b", "gpipe", "interleaved", "zero-bubble"] if drawn.mesh.has("pp") else [None]
     ),
-    "microbatches": [None, 2, 3, "auto"],
+    "microbatches": unless_broken([None, 2, 3, "auto"]),
     "stages": stages,
     "recompute": [None, None, ["blocks.*"], ["blocks.1", "head"], "auto"],
     "tiles": [None, None, 2, {"blocks.*": 3}],
@@ -310,14 +309,15 @@ PLACEMENT = {
     ),
     "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
     "time_limit": [None, None, 0],
-    "offload": [None] * 6 + [["optimizer"], ["weights"], ["optimizer", "weights", "activations"]],
+    "offload": unless_broken(
+        [None] * 6 + [["optimizer"], ["weights"], ["optimizer", "weights", "activations"]]
+    ),
     "skip_rows": [True] * 5 + [False],
     "backend": backends,
     "lazy": [False, True],
     "batch_on": lambda drawn: ["cpu", drawn.device],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2), (4, 7), (6, 8)],
-    "own_loop": lambda drawn: [False, not drawn.skip_nonfinite],
-    "reads_values": lambda drawn: [False, drawn.own_loop and can_break(drawn)],
+    "own_loop": lambda drawn: [drawn.reads_values, not drawn.skip_nonfinite],
     "local": lambda drawn: (
         [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))]
     ),

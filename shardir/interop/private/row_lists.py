@@ -5,8 +5,11 @@ would fix their number, and each count of images would need a program. No public
 its modules get another `list` while a trace with symbols runs: see `builtin_lookups.py`.
 """
 
+# `UserList` keeps its items in an attribute, which is a property here.
+# pyright: reportIncompatibleVariableOverride=false
+
 from collections import UserList
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -45,7 +48,7 @@ class RowList(UserList[torch.Tensor], list[Any]):  # pyright: ignore
             self.data = list(rows)
 
     @cached_property
-    def data(self) -> list[torch.Tensor]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def data(self) -> list[torch.Tensor]:
         assert self._whole is not None
         return list(self._whole)
 
@@ -76,7 +79,7 @@ class JoinedList(RowList):
 class _ActingAsList(type):
     """The metaclass that makes calls, checks and subscripts of `_List` act as those of `list`."""
 
-    def __call__(cls, items: Iterable[Any] = ()) -> Any:
+    def __call__(cls, items: Any = ()) -> Any:
         has_open_rows = isinstance(items, torch.Tensor) and items.ndim > 1
         return RowList(items) if has_open_rows and is_symbolic(items.shape[0]) else list(items)
 

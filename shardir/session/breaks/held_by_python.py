@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Generator
 from contextlib import contextmanager, nullcontext
+from typing import TypeGuard
 
 import torch
 
@@ -47,14 +48,13 @@ class HeldByPython:
 
     def add(self, tensors: object) -> int:
         """Counts the tensors in a container, and returns the size of the largest that is new."""
-        shards = filter(_is_tensor, map(_first_shard, trees.tensors_in(tensors)))
-        return max(map(self._add_shard, shards), default=0)
+        shards = map(_first_shard, trees.tensors_in(tensors))
+        return max((self._add_shard(each) for each in shards if _has_memory(each)), default=0)
 
     def _add_results(self, results: object) -> None:
         self.largest = max(self.largest, self.add(results))
 
-    def _add_shard(self, shard: torch.Tensor | None) -> int:
-        assert shard is not None
+    def _add_shard(self, shard: torch.Tensor) -> int:
         storage = shard.untyped_storage()
         if id(storage) in self._storages:
             return 0
@@ -69,7 +69,7 @@ class HeldByPython:
         self.bytes -= size
 
 
-def _is_tensor(value: object) -> bool:
+def _has_memory(value: object) -> TypeGuard[torch.Tensor]:
     return type(value) is torch.Tensor and value.layout == torch.strided
 
 
@@ -78,4 +78,4 @@ def _first_shard(tensor: torch.Tensor) -> torch.Tensor | None:
     if not isinstance(tensor, LiveTensor):
         return tensor
     storage = ref_of(tensor).storage
-    return None if storage.on_write else next(iter(storage.unsettled_copy.tensors.values()), None)
+    return None if storage.on_write else storage.unsettled_copy.first
