@@ -83,6 +83,9 @@ PIPELINE = Pipeline(
 WITH_SKIPPING = Pipeline(PIPELINE.inserted(SkipRows(), before="group-zero").entries)
 """Gives the packed form instead. A session makes that only when a batch has rows to skip."""
 
+FOR_PARTS = PIPELINE.without("split-axes")
+"""For one of several programs in a call. The others' state would stay on the old mesh."""
+
 FOR_ONE_OP = PIPELINE.only("canonicalize", "propagate", "insert-reshards", "lower-reshard")
 """For an op on live tensors, whose operands have their layouts already."""
 
