@@ -233,6 +233,22 @@ def test_a_checkpoint_loads_before_the_first_call(tmp_path):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_cannot_be_sharded_is_left_or_refused():
+    start_two(mesh=Mesh(dp=2), zero=3)
+    model = nn.Sequential(nn.Embedding(9, 6, sparse=True), mlp())
+    optimizer = sgd(model)
+    model(torch.arange(4)).sum().backward()
+    optimizer.step()
+    assert model[0].weight.grad.is_sparse and session_of(model[1])
+    with pytest.raises(ShardirError, match="cannot record a distributed model"):
+        torch.jit.trace(model[1], rows())
+    fresh = mlp()
+    fresh.load_state_dict(model[1].state_dict())
+    assert_close(torch.jit.trace(fresh, rows())(rows()), model[1](rows()).full_tensor())
+
+
+@slow
 def test_a_lazy_model_and_a_copy_are_sharded_too(caplog):
     start_two(mesh=Mesh(dp=2), zero=3)
     expected = seeded(mlp)(rows())

@@ -14,6 +14,7 @@ import torch
 from benchmarks import peers, pipelines
 from benchmarks.features.others import Checkpoints, Evaluation, Generation
 from benchmarks.features.training import Training
+from benchmarks.features.vision_language import VisionLanguage
 from benchmarks.models import Workload
 from benchmarks.tiles import ChunkedLoss
 
@@ -105,6 +106,9 @@ FEATURES = {
         adapt=partial(replace, architecture="lstm", layers=2),
         batch=_of_any_length,
     ),
+    "llava": VisionLanguage("llava"),
+    "gemma3": VisionLanguage("gemma3"),
+    "qwen-vl": VisionLanguage("qwen", is_traceable=False),
     "evaluation": Evaluation(),
     "generation": Generation(),
     "checkpoints": Checkpoints(),

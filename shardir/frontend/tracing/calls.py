@@ -72,6 +72,8 @@ class TracedCall:
     """The names of the parameters that the outputs may have a gradient for."""
     seeds: list[Value] = field(default_factory=list)
     input_gradients: dict[int, Value] = field(default_factory=dict)
+    rounded: tuple[int, ...] = ()
+    """The positions of the batch's tensors that `precision=` has rounded."""
     turn: int = 0
     """The tape's time at which the forward pass ended."""
 
@@ -87,8 +89,7 @@ def traced_call(
     data = _dump(templates, result, recorder, earlier)
     outputs = templates.computed
     # Tensors inside a KV cache or the like are outputs too, but are not guessed to get seeds.
-    plain_tensors, _ = trees.flatten(result.value, lossy=True)
-    plain = set(map(id, plain_tensors))
+    plain = set(map(id, trees.tensors_in(result.value)))
     returned = {
         index: output
         for index, output in enumerate(outputs)

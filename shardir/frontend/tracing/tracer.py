@@ -12,7 +12,7 @@ from shardir.dialects.dist.origin import Origin, Phase
 from shardir.frontend.guards.surroundings import surroundings_of
 from shardir.frontend.guards.watch import Watch
 from shardir.frontend.tracing.attention import fused_attention
-from shardir.frontend.tracing.branches import recording_branches
+from shardir.frontend.tracing.branches import recording_branches, recording_checks
 from shardir.frontend.tracing.calls import CallRequest, TracedCall, traced_call
 from shardir.frontend.tracing.devices import HOST, tracing_on
 from shardir.frontend.tracing.gradients import SavedGradients, leaves_behind
@@ -23,7 +23,7 @@ from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
 from shardir.frontend.tracing.raw_memory import is_in_an_array, watching_raw_memory
 from shardir.frontend.tracing.recurrence import whole_recurrences
-from shardir.frontend.tracing.sources import Origins, error_from
+from shardir.frontend.tracing.sources import Origins, error_from, error_here
 from shardir.frontend.tracing.tape import Value, now
 from shardir.frontend.tracing.tiled_heads import TiledHeads
 from shardir.frontend.tracing.trace import Job, Trace, roots_of
@@ -31,10 +31,15 @@ from shardir.interop import trees
 from shardir.interop.autocast import without_autocast
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.hooks import gradient_hooks
+from shardir.interop.private.multimodal import masking_windows
 from shardir.interop.private.reference_code import prefer_reference_code, without_kernels
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tensor_meta import Meta
-from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
+from shardir.interop.private.transformers_tracing import (
+    guarding_collected_outputs,
+    reporting_as_fake,
+    summing_experts_at_once,
+)
 from shardir.interop.private.trl_tracing import unchunked_log_probabilities
 from shardir.support.errors import ShardirError, ShardirWarning
 
@@ -72,8 +77,8 @@ class _Tracer:
     def __init__(self, job: Job, kept: Collection[str] = ()) -> None:
         self.job = job
         self.trace = Trace()
-        self.origins = Origins(job.model)
-        self.heads = TiledHeads(job.model, self.origins, self.trace.default_tiles)
+        self.origins = Origins(job.model, job.prefix)
+        self.heads = TiledHeads(self.origins, self.trace.default_tiles)
         self.mixed: MixedPrecisionRecorder | None = None
         if job.precision:
             self.mixed = MixedPrecisionRecorder(self.origins, job.device, job.precision, kept)
@@ -101,6 +106,7 @@ class _Tracer:
                 self.job.on_scope(self.watch.scope)
             self.recorder.close()
         self.trace.draws = self.recorder.draws.of_step()
+        self.trace.assertions = self.recorder.assertions.values
         self.trace.inexact = self.recorder.inexact
         return self.trace
 
@@ -158,15 +164,21 @@ class _Tracer:
         stack.enter_context(whole_recurrences())
         stack.enter_context(Placing(self.recorder, self.job.mesh, self.trace).active())
         stack.enter_context(recording_branches(self.recorder))
+        stack.enter_context(recording_checks(self.recorder))
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
+        stack.enter_context(guarding_collected_outputs(self._refuse_to_collect))
+        stack.enter_context(masking_windows(self.origins.names, self.recorder.has_no_values))
         stack.enter_context(unchunked_log_probabilities(self.heads.computing))
         stack.enter_context(self.saved_gradients)
         if self.mixed:
             stack.enter_context(self.mixed.rounding_arguments(self.job.model))
         stack.enter_context(self.origins.following())
         self.recorder.draws.start(self.job.device)
+
+    def _refuse_to_collect(self, name: str) -> None:
+        self.recorder.refuse(error_here(f"a model around this module collects its layers' {name}"))
 
     def _prepare(self) -> Any:
         """Replaces the model's tensors by proxies, and returns a batch of proxies."""
@@ -215,6 +227,8 @@ class _Tracer:
         self.trace.call = call
         outputs = call.templates.computed
         self.trace.outputs = list(map(self.recorder.read, outputs))
+        if self.mixed:
+            call.rounded = self.mixed.rounded_among(self.trace.batch, self.trace.outputs)
         trained = [state for state in self.job.states if state.tensor.requires_grad]
         reached = {id(leaf) for leaf in leaves_behind(outputs)}
         call.parameters = tuple(

@@ -7,6 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.attention_masks import attentions_in
 from shardir.dialects.aten.op import AtenOp
+from shardir.passes.dataflow import looked_up
 from shardir.passes.skipping.attentions import Attention, attention_of
 from shardir.passes.skipping.batch_values import BatchValues
 from shardir.passes.skipping.marks import Marks
@@ -24,7 +25,8 @@ class StepFacts:
     def __init__(self, step: FuncOp, batch: Sequence[SSAValue]) -> None:
         self.ops: Sequence[Operation] = list(step.body.block.ops)
         self.host = BatchValues(step, batch)
-        self.marks = Marks(step, batch, self.host)
+        tables = looked_up(batch, self.ops)
+        self.marks = Marks(step, [each for each in batch if each not in tables], self.host)
         self.visibility = Visibility(self.marks)
         self.axes: dict[AtenOp, OpAxes] = {}
         """For each op that treats each example on its own, in program order."""

@@ -62,10 +62,15 @@ def _can_be_distributed(module: torch.nn.Module) -> bool:
     if any(_is_in_a_session(own) or awaits_shapes(own) for own in parameters):
         return False
     is_on_one_device = len({own.device for own in parameters if not is_lazy(own)}) <= 1
-    parts = module.modules()
-    wrappers = (torch.nn.DataParallel, torch.jit.ScriptModule)
-    has_wrapper = any(isinstance(part, wrappers) for part in parts)
-    return is_on_one_device and not has_wrapper and uncompiled(module) is module
+    is_plain = not any(map(_must_stay, module.modules())) and uncompiled(module) is module
+    return is_on_one_device and is_plain
+
+
+def _must_stay(module: torch.nn.Module) -> bool:
+    """Returns whether `distribute` would refuse this module, or its sparse gradients."""
+    if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+        return module.sparse
+    return isinstance(module, torch.nn.DataParallel | torch.jit.ScriptModule)
 
 
 def _is_in_a_session(parameter: torch.Tensor) -> bool:

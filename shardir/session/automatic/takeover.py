@@ -83,7 +83,8 @@ class Takeover:
 
     def _is_the_scripts_call(self) -> bool:
         """Returns False in a trace, a transform, a recomputation and a loader's process."""
-        is_nested = is_recording() or is_in_torch_func() or is_in_backward()
+        is_nested = is_recording() or is_in_torch_func() or torch.jit.is_tracing()
+        is_nested = is_nested or is_in_backward()
         return not is_nested and os.getpid() == self._pid
 
     def _decide(self, called: torch.nn.Module) -> Verdict:
