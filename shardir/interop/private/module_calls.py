@@ -38,7 +38,7 @@ def intercepting_calls(call: Callable[..., Any]) -> AbstractContextManager[None]
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """Returns the module that `torch.compile` has wrapped in this one, or else this one."""
-    return vars(module)["_modules"].get("_orig_mod", module)
+    return getattr(module, "_orig_mod") if type(module).__name__ == "OptimizedModule" else module  # noqa: B009
 
 
 def route_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:

@@ -31,7 +31,7 @@ class Verdict(Enum):
 
 def judge(module: torch.nn.Module, trained: Set[int]) -> Verdict:
     """Returns what to do with a module that the script calls. `trained` has parameters' ids."""
-    if session_of(module) or isinstance(module, torch.jit.ScriptModule):
+    if session_of(module):
         return Verdict.LEAVE
     parameters = list(module.parameters())
     if any(map(awaits_shapes, parameters)):  # as those of `nn.LazyLinear` do until its first call
@@ -52,7 +52,11 @@ def model_around(module: torch.nn.Module) -> torch.nn.Module:
 
     Trainers call the parts of a model, but those should share one mesh, and are saved as a whole.
     """
-    built = (each for each in instances_of(torch.nn.Module) if vars(each).get("_modules"))
+    built = (
+        each
+        for each in instances_of(torch.nn.Module)
+        if isinstance(vars(each).get("_modules"), dict)
+    )
     around = [model for model in built if any(part is module for part in model.modules())]
     return max(filter(_can_be_distributed, around), key=_count_of_modules, default=module)
 

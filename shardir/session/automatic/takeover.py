@@ -88,6 +88,8 @@ class Takeover:
         return not is_nested and os.getpid() == self._pid
 
     def _decide(self, called: torch.nn.Module) -> Verdict:
+        if isinstance(called, torch.jit.ScriptModule):
+            return Verdict.LEAVE
         module = uncompiled(called)
         trained = self._trained.parameter_ids()
         verdict = judge(module, trained)
