@@ -181,32 +181,40 @@ def test_ctrl_c_ends_the_script_and_its_workers(tmp_path):
     assert process.returncode == -signal.SIGINT and saved_step(tmp_path) >= 2
 
 
-@slow
-@pytest.mark.any_device
-def test_kills_leave_no_hang_no_orphan_and_no_damaged_checkpoint(tmp_path):
+def drawn_kills():
+    """Yields how many ranks run, whether the kill comes while they start, its delay, and its victim."""
     rng = random.Random(0)
-    for turn in range(50 if not is_emulated() else 6):
+    for _ in range(50):
         ranks = rng.choice([2, 2, 3])
-        flags = [f"--nproc-per-node={ranks}", RESUMING, tmp_path / str(turn // 5), 10**6]
-        with running(*flags, DP=str(ranks)) as process:
-            if is_early := rng.random() < 0.2:  # while the processes start, connect or compile
-                while len(family_of(process)) < ranks:
-                    time.sleep(0.01)
-            else:
+        is_early = rng.random() < 0.2
+        yield ranks, is_early, rng.uniform(0, 5 if is_early else 0.3), rng.choice(range(ranks))
+
+
+@slow
+@pytest.mark.parametrize(
+    "first", [pytest.param(0, marks=pytest.mark.any_device), *range(5, 50, 5)], ids="from {}".format
+)
+def test_kills_leave_no_hang_no_orphan_and_no_damaged_checkpoint(first, tmp_path):
+    for ranks, is_early, delay, victim in list(drawn_kills())[first : first + 5]:
+        with running(
+            f"--nproc-per-node={ranks}", RESUMING, tmp_path, 10**6, DP=str(ranks)
+        ) as process:
+            while len(family_of(process)) < ranks:
+                time.sleep(0.01)
+            if not is_early:
                 read_until(process, "starts after")
                 read_until(process, "step")
-            time.sleep(rng.uniform(0, 5 if is_early else 0.3))
+            time.sleep(delay)
             family = family_of(process)
-            victim = rng.choice(family)
-            victim.kill()
-            output, _ = process.communicate(timeout=SECONDS_TO_NOTICE)
-            assert_all_end(family)
+            family[victim].kill()
+            assert_all_end(family[1:])
+            # A script that is still importing its libraries raises only when it needs the workers.
+            output, _ = process.communicate(timeout=120 if is_early else SECONDS_TO_NOTICE)
         assert process.returncode != 0
-        assert victim is process or f"(process {victim.pid}) was killed by SIGKILL" in output, (
-            output
-        )
-        if (flags[2] / ".metadata").exists():
-            saved_step(flags[2])
+        named = rf"PeerError: .*\(process {family[victim].pid}\) was killed by SIGKILL"
+        assert not victim or re.search(named, output), output
+        if (tmp_path / ".metadata").exists():
+            saved_step(tmp_path)
 
 
 @contextmanager

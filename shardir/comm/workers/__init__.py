@@ -12,6 +12,6 @@ Start at `workers.py`, the `World`. It rests on these:
 - `wire.py` turns functions into bytes, with `flat_ir.py` for programs, and `channel.py` carries
   those.
 - `peers.py` has the process groups, which are those of a job under `torchrun`.
-- `spawning.py` starts the workers of one node, `nodes.py` joins several nodes, and `roster.py`
+- `spawning.py` starts one node's workers at `entry.py`, `nodes.py` joins several nodes, and `roster.py`
   notices a death and ends them all.
 """

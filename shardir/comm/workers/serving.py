@@ -3,9 +3,6 @@
 import logging
 import os
 import pickle
-import select
-import signal
-import socket
 import sys
 import threading
 import warnings
@@ -15,9 +12,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardir.comm.interrupts import FOR_THE_JOB
 from shardir.comm.workers import held, peers
-from shardir.comm.workers.channel import HANG_UP, Channel
+from shardir.comm.workers.channel import Channel
 from shardir.comm.workers.failures import Failure, Reply
 from shardir.comm.workers.wire import Command, Mode, dump_reply
 
@@ -136,11 +132,7 @@ def finish(status: int, rank: int) -> NoReturn:
     os._exit(status)
 
 
-def main(descriptor: int, rank: int, local_rank: int) -> NoReturn:
-    for number in FOR_THE_JOB:  # the script decides how the job ends, and may want to save first
-        signal.signal(number, signal.SIG_IGN)
-    channel = Channel(socket.socket(fileno=descriptor))
-    threading.Thread(target=_end_with_script, args=(channel,), daemon=True).start()
+def serve(channel: Channel, rank: int, local_rank: int) -> NoReturn:
     held.rank = rank
     held.gpu = torch.device("cuda", local_rank)
     # The script runs the same functions, and so gives the same warnings.
@@ -151,11 +143,3 @@ def main(descriptor: int, rank: int, local_rank: int) -> NoReturn:
         Server(channel).serve()
     except OSError:
         finish(1, rank)
-
-
-def _end_with_script(channel: Channel) -> None:
-    """Ends the process when the channel closes, even if the main thread is in a collective."""
-    poll = select.poll()
-    poll.register(channel.socket, HANG_UP)
-    poll.poll()
-    os._exit(1)

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-from shardir.comm.workers import serving
+from shardir.comm.workers import entry
 from shardir.comm.workers.channel import Channel
 
 ON_LOOPBACK = {
@@ -16,9 +16,6 @@ ON_LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 """The variables that keep the process groups of a single node off the network."""
-
-IMPORTS = "SHARDIR_WORKER_IMPORTS"
-"""The variable that lists modules for each worker to import first, with commas between them."""
 
 _EXIT_SECONDS = 1.0
 
@@ -69,13 +66,10 @@ def local_workers(count: int) -> list[Worker]:
 def spawn(connection: socket.socket, rank: int, local_rank: int) -> subprocess.Popen[bytes]:
     """Starts a worker that serves `connection`. It ends by itself when that closes."""
     descriptor = connection.fileno()
-    arguments = ["shardir-worker", str(descriptor), str(rank), str(local_rank)]
-    modules = [*filter(None, os.environ.get(IMPORTS, "").split(",")), serving.__name__]
-    main = f"import sys; [*map(__import__, {modules!r})]; "
-    main += f"sys.modules[{serving.__name__!r}].main(*map(int, sys.argv[2:]))"
-    path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
+    arguments = [str(descriptor), str(rank), str(local_rank)]
+    path = os.pathsep.join(folder or os.getcwd() for folder in sys.path)
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", main, *arguments],
+        [sys.executable, "-P", "-m", entry.__name__, *arguments],
         env={**os.environ, "PYTHONPATH": path, "SHARDIR_PROGRESS": "0"},
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],
