@@ -41,6 +41,7 @@ _TAKE_BLOCK_FUNCTIONS = (
     "dce",
     "dead-code",
 )
+"""The passes that see a layer's function as it is. For any other, the calls are inlined first."""
 
 
 class PassGroup(ModulePass):

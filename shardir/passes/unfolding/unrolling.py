@@ -87,15 +87,11 @@ class Unroller:
         starts: dict[Operation, int] = {loop.begin: number for number, loop in loops.items()}
         for op, place in self.places.items():
             if op in starts:
-                inside = [each for each, at in self.places.items() if at.loop == starts[op]]
-                inside.sort(key=lambda each: self.places[each].time)
-                self.run_loop(loops[starts[op]], inside)
-            elif place.loop not in loops:
-                if not (isinstance(op, LoopEndOp) and op.stack in self.parts):
-                    self._emit_for_all(op)
-            elif place.lag and place.repeats == loops[place.loop].stack.symbol:
-                # No turn comes before the first or after the last, so that repeat's op stays here.
-                self.emit(op, self.turns(loops[place.loop])[0 if place.lag < 0 else -1])
+                self.run_loop(loops[starts[op]], self._ops_in_turn(starts[op]))
+            elif place.loop in loops:
+                self._emit_without_turn(op, loops[place.loop])
+            elif not (isinstance(op, LoopEndOp) and op.stack in self.parts):
+                self._emit_for_all(op)
         kept = set(self.order)
         for op in old:
             if op in kept:
@@ -168,6 +164,17 @@ class Unroller:
             first = self.parts[stack][part].repeats.start
             self._renamings[key] = self.repetition.stacks[stack].renaming(first, sites)
         return self._renamings[key]
+
+    def _ops_in_turn(self, loop: int) -> list[Operation]:
+        """Returns the ops that a turn of the loop with this number runs, in their order."""
+        ops = (op for op, place in self.places.items() if place.loop == loop)
+        return sorted(ops, key=lambda op: self.places[op].time)
+
+    def _emit_without_turn(self, op: Operation, loop: Loop) -> None:
+        """Appends the copy of a lagging op that would run before the first turn or after the last."""
+        place = self.places[op]
+        if place.lag and place.repeats == loop.stack.symbol:
+            self.emit(op, self.turns(loop)[0 if place.lag < 0 else -1])
 
     def _emit_for_all(self, op: Operation) -> None:
         """Appends an op that runs once, or all the copies of one that no loop of its stack runs."""
