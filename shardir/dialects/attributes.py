@@ -6,6 +6,7 @@ The short form is `{dim = [0, 1], eps = 1.0e-08}`, where MLIR would add `: i64` 
 import math
 import struct
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from xdsl.dialects import builtin
@@ -40,8 +41,16 @@ def to_attrs(values: Mapping[str, object]) -> dict[str, Attribute]:
     return {name: to_attr(value) for name, value in values.items()}
 
 
+@lru_cache(maxsize=1 << 14)
+def symbol_ref(name: str) -> builtin.SymbolRefAttr:
+    """Returns a reference to a state or a function. xDSL verifies each new one, which is slow."""
+    return builtin.SymbolRefAttr(name)
+
+
 def from_attr(attr: Attribute) -> Any:
     """Returns an attribute as a Python value. It undoes `to_attr`, but gives tuples for lists."""
+    if type(attr) is builtin.StringAttr:  # the commonest, and xDSL's classes are slow to rule out
+        return attr.data
     match attr:
         case builtin.IntegerAttr():
             return bool(attr.value.data) if attr.type == _I1 else attr.value.data
@@ -49,7 +58,7 @@ def from_attr(attr: Attribute) -> Any:
             return tuple(from_attr(item) for item in attr.data)
         case builtin.FloatAttr():
             return attr.value.data
-        case builtin.StringAttr() | ExprAttr():
+        case ExprAttr():
             return attr.data
         case builtin.NoneType() | builtin.NoneAttr():
             return None

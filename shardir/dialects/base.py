@@ -101,6 +101,9 @@ class DeclaredOp(BaseOp, IRDLOperation):
     Decorate it with `declared_op`.
     """
 
+    def __post_init__(self) -> None:
+        """Skips IRDL's slow search for attributes with default values, of which we declare none."""
+
     @classmethod
     def build(cls, *positional: Any, **args: Any) -> Self:
         """Makes an op from `(operands, types, **args)`, as `Op.build` does.

@@ -44,7 +44,7 @@ def row_plan_of(module: ModuleOp) -> FuncOp | None:
 
 
 def _all_functions(module: ModuleOp) -> dict[str, FuncOp]:
-    return {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
+    return {op.sym_name.data: op for op in module.ops if type(op) is FuncOp}
 
 
 def steps_of(module: ModuleOp) -> list[FuncOp]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, Self
 
-from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, SymbolRefAttr, f64
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, f64
 from xdsl.ir import Attribute, Block, Dialect, SSAValue
 from xdsl.irdl import (
     attr_def,
@@ -19,6 +19,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import Pure
 
+from shardir.dialects.attributes import symbol_ref
 from shardir.dialects.base import CallSyntax, DeclaredOp, declared_op
 from shardir.dialects.constraints import flag
 from shardir.dialects.dist.state import STATE_NAME
@@ -55,7 +56,7 @@ class GradientOp(RuledOp, DeclaredOp):
 
     @classmethod
     def of(cls, gradient: SSAValue, parameter: str) -> Self:
-        attributes = {"state": SymbolRefAttr(parameter)}
+        attributes = {"state": symbol_ref(parameter)}
         return cls.create(
             operands=[gradient], result_types=[with_layout(gradient, None)], attributes=attributes
         )

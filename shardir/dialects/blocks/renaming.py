@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import StringAttr, SymbolRefAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from shardir.dialects.annotations import SITE
-from shardir.dialects.attributes import to_attr
+from shardir.dialects.attributes import symbol_ref, to_attr
 from shardir.dialects.dist.declarations import StateOp
 from shardir.dialects.dist.origin import ORIGIN, OriginAttr
 
@@ -49,7 +49,7 @@ class Renaming:
         if isinstance(origin := attributes.get(ORIGIN), OriginAttr):
             attributes[ORIGIN] = self._origin(origin)
         if (state := state_of(op)) is not None:
-            attributes[_STATE] = SymbolRefAttr(self.name(state))
+            attributes[_STATE] = symbol_ref(self.name(state))
         if self.site_offset and SITE.is_on(op):
             attributes[SITE.name] = to_attr(SITE.get(op, 0) + self.site_offset)
         return attributes

@@ -10,6 +10,7 @@ from xdsl.parser import Parser
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect
 
 from shardir.dialects.annotations import LAYOUTS
+from shardir.dialects.attributes import symbol_ref
 from shardir.dialects.base import DeclaredOp, declared_op
 from shardir.dialects.constraints import instance_of
 from shardir.dialects.dist.declarations import MeshOp as MeshOp
@@ -56,7 +57,7 @@ class StateRead(StateAccess):
 
     @classmethod
     def of(cls, symbol: str, type_: Attribute) -> Self:
-        return cls.create(result_types=[type_], attributes={"state": SymbolRefAttr(symbol)})
+        return cls.create(result_types=[type_], attributes={"state": symbol_ref(symbol)})
 
 
 class StateWrite(StateAccess):
@@ -69,7 +70,7 @@ class StateWrite(StateAccess):
 
     @classmethod
     def of(cls, value: SSAValue, symbol: str) -> Self:
-        return cls.create(operands=[value], attributes={"state": SymbolRefAttr(symbol)})
+        return cls.create(operands=[value], attributes={"state": symbol_ref(symbol)})
 
 
 @declared_op
