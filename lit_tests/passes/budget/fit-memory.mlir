@@ -1,6 +1,8 @@
 // RUN: shardir-opt %s --propagate --insert-reshards --fit-memory=memory_limit=1GB | filecheck %s --check-prefix=ROOMY
 // RUN: shardir-opt %s --propagate --insert-reshards --fit-memory=memory_limit=480MB | filecheck %s --check-prefix=CHEAP
 // RUN: shardir-opt %s --propagate --insert-reshards --fit-memory=memory_limit=1 | filecheck %s --check-prefix=LEAST
+// RUN: sed '1i builtin.module attributes {shardir.offload = []} {' %s | sed '$a }' > %t
+// RUN: shardir-opt %t --propagate --insert-reshards --fit-memory=memory_limit=1 | filecheck %s --check-prefix=STAYS
 
 // A program that fits stays as it is.
 // ROOMY-NOT:     shardir.savings
@@ -11,8 +13,12 @@
 // CHEAP:     recomputed = {sin = 1}, {{.*}}tiles = {}
 // CHEAP:     aten.sin(%a) {origin = #dist.origin<backward>}
 
-// If nothing fits, all that helps is done.
-// LEAST:     recomputed = {sin = 2, mm = {{[0-9]}}}
+// If nothing fits, all that helps is done. Copying %a takes less time than its product.
+// LEAST:     recomputed = {sin = 2}
+// LEAST:     dist.offload(%a)
+
+// STAYS:     recomputed = {sin = 2, mm = {{[0-9]}}}
+// STAYS-NOT: dist.offload
 
 dist.mesh @m = <dp = 1>
 !t = tensor<4096x4096xf32>
