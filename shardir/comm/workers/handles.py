@@ -32,13 +32,16 @@ class Spread(Handle, Mapping[int, T]):
     That waits for the worker, and gives a copy whose tensors are `RemoteTensor`s.
     """
 
+    __slots__ = ("crew", "key", "known")
+
     def __init__(self, crew: Crew, key: held.Key, own: T) -> None:
         self.crew = crew
         self.key = key
         self.known = {0: own}
 
     def __getitem__(self, rank: int) -> T:
-        self.crew.roster.require_intact()
+        if self.crew.roster.end:
+            self.crew.roster.require_intact()
         if rank not in self.known:
             if rank not in range(self.crew.size):
                 raise KeyError(rank)

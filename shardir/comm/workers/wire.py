@@ -52,6 +52,8 @@ class Command(NamedTuple):
 class Handle:
     """An object of the script's that stands for one on the workers."""
 
+    __slots__ = ()
+
     def on_worker(self) -> Recipe:
         raise NotImplementedError
 
@@ -132,6 +134,13 @@ class _ReplyPickler(pickle.Pickler):
         return NotImplemented
 
 
+class _ReplyUnpickler(pickle.Unpickler):
+    handle_for: Callable[[held.Key, Meta, bool], object]
+
+    def persistent_load(self, pid: Any) -> object:
+        return self.handle_for(*pid)
+
+
 def dump_reply(reply: object) -> bytes:
     file = io.BytesIO()
     _ReplyPickler(file, pickle.HIGHEST_PROTOCOL).dump(reply)
@@ -140,12 +149,9 @@ def dump_reply(reply: object) -> bytes:
 
 def load_reply(message: bytearray, handle_for: Callable[[held.Key, Meta, bool], object]) -> Any:
     """Returns a reply, with `handle_for(key, meta, is_on_gpu)` in the place of each tensor."""
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, pid: Any) -> object:
-            return handle_for(*pid)
-
-    return Unpickler(io.BytesIO(message)).load()
+    unpickler = _ReplyUnpickler(io.BytesIO(message))
+    unpickler.handle_for = handle_for
+    return unpickler.load()
 
 
 def _by_value(tensor: torch.Tensor, device: torch.device) -> Recipe:
