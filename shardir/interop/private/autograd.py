@@ -34,6 +34,11 @@ def is_in_torch_func() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+def is_jit_tracing() -> bool:
+    """Returns whether `torch.jit.trace` is recording."""
+    return _C._is_tracing()
+
+
 def will_run(node: torch.autograd.graph.Node) -> bool:
     """Returns whether the running backward pass goes through `node`, and not just up to it."""
     if not _C._will_engine_execute_node(node):

@@ -11,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardir.frontend.tracing.lazy import is_lazy
-from shardir.interop.private.autograd import is_in_backward, is_in_torch_func
+from shardir.interop.private.autograd import is_in_backward, is_in_torch_func, is_jit_tracing
 from shardir.interop.private.module_calls import intercepting_calls, uncompiled
 from shardir.interop.private.tracing import is_recording
 from shardir.options.definitions import FOR_ANY_MODEL
@@ -83,7 +83,7 @@ class Takeover:
 
     def _is_the_scripts_call(self) -> bool:
         """Returns False in a trace, a transform, a recomputation and a loader's process."""
-        is_nested = is_recording() or is_in_torch_func() or torch.jit.is_tracing()
+        is_nested = is_recording() or is_in_torch_func() or is_jit_tracing()
         is_nested = is_nested or is_in_backward()
         return not is_nested and os.getpid() == self._pid
 

@@ -14,7 +14,7 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.frontend.tracing.calls import CallRequest, TracedCall
 from shardir.frontend.tracing.sources import error_here
 from shardir.interop import trees
-from shardir.interop.private.autograd import is_in_torch_func
+from shardir.interop.private.autograd import is_in_torch_func, is_jit_tracing
 from shardir.interop.private.tracing import is_recording
 from shardir.session.agreement import batch_details, trace_details
 from shardir.session.arguments.objects import taken_apart
@@ -106,7 +106,7 @@ class DistributedForward:
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_recording():  # by this model's own trace, or by that of a model which calls it
             return self._forward(*args, **kwargs)
-        if torch.jit.is_tracing():  # which would crash on live tensors
+        if is_jit_tracing():  # which would crash on live tensors
             raise ShardirError(
                 "torch.jit.trace cannot record a distributed model; build a new one, give it this "
                 "one's state_dict(), and trace that"
