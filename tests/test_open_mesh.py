@@ -17,6 +17,7 @@ from shardir.dialects.fingerprint import fingerprint
 from shardir.passes.planning.search import PlanSearch
 from shardir.session.meshes.hardware import cluster_at_hand
 from shardir.session.own_loop.distribution import session_of
+from tests import test_random_options as random_options
 from tests.launcher import on_processes
 from tests.loops import plain
 from tests.models import Words, llama, words
@@ -255,3 +256,43 @@ def test_a_trainer_has_a_batch_for_each_process(tmp_path, name):
     with world_of(2), choices() as logged:
         assert_close(outcome(shardir.distribute_trainer(trainer)), expected)
     assert logged[-1]["mesh"] == Mesh(pp=1, dp=2, tp=1)
+
+
+large_bytes_is_restored = random_options.large_bytes_is_restored
+
+OF_ANY_MESH = (
+    *("master_grad", "skip_rows", "lazy", "batch_on", "shape", "own_loop", "dynamic", "passes"),
+    *("background", "around", "time_limit", "tiles", "large_layers"),
+)
+PLACEMENT = {name: random_options.PLACEMENT[name] for name in OF_ANY_MESH} | {
+    "mesh": [None],
+    "local": [False],
+    "plan": ["auto", "megatron"],
+    "zero": [None, None, 0, 1, 3],
+    "microbatches": [None, None, 2, "auto"],
+    "recompute": [None, ["blocks.*"]],
+    "cluster": [None, SLOW_MATH, SLOW_MATH | {"node_bandwidth": 1e5}],
+    "memory_limit": [None, "1GB"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.any_device
+@pytest.mark.parametrize("seed", range(14))
+def test_random_options_without_a_mesh(seed, tmp_path):
+    """Trains on two shapes, saves, and goes on in a job of another size."""
+    draw = random_options.draw
+    training = draw(seed, random_options.TRAINING, real=False, slow=False, pairs=False)
+    reference = random_options.Reference(training)
+    for turn, size in enumerate((2 + seed % 3, 2 + (seed + 1) % 3)):
+        drawn = draw(f"{seed} {turn}", PLACEMENT, **vars(training))
+        print(f"on {size} ranks: {vars(drawn)}")
+        with world_of(size):
+            step = random_options.step_of(drawn)
+        if turn:
+            step.load(tmp_path)
+        rows, length = drawn.shape
+        random_options.train(step, drawn, reference, (rows, length), 2 * turn)
+        random_options.train(step, drawn, reference, (rows + 1, length + 1), 2 * turn + 1)
+        random_options.evaluate(step, reference, drawn.shape)
+        step.save(tmp_path).result()

@@ -93,6 +93,7 @@ def test_stages_whose_state_cannot_fit_are_not_compiled():
     assert options_of(program.module).zero and estimate(program.module).peak_bytes <= LIMIT
 
 
+@pytest.mark.slow
 def test_fit_memory_takes_the_choice_that_the_planner_has_made():
     with mock.patch.object(Fitter, "fit", autospec=True, side_effect=Fitter.fit) as fit:
         program = compiled(zero=3, rows=8192, memory_limit=60_000_000)
@@ -121,6 +122,7 @@ def test_without_time_the_plan_still_fits():
     assert "best plan so far" in str(program.report())
 
 
+@pytest.mark.slow
 def test_without_time_the_first_mesh_that_fits_stands():
     ranking = shardir.rank_meshes(devices=4, **lazy_step(), memory_limit=LIMIT, time_limit=0)
     assert len(ranking) == 1 and ranking[0].peak_bytes <= LIMIT
@@ -171,6 +173,7 @@ def test_a_restart_gets_the_same_program_without_a_search(cache):
     assert not names and fingerprint(second.module) == fingerprint(first.module)
 
 
+@pytest.mark.slow
 def test_a_ranking_is_cached(cache):
     rank = partial(shardir.rank_meshes, devices=2, max_pp=1, plan="megatron")
     first = rank(**lazy_step())
