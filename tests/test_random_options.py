@@ -10,6 +10,7 @@ import copy
 import math
 import os
 import random
+import re
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -104,11 +105,13 @@ class Tiny(nn.Module):
         ragged=None,
         mixer=None,
         by_hand=False,
+        pictures=False,
+        reads_values=False,
         more="",
     ):
         super().__init__()
         self.autocast, self.hides_padding, self.mixer = autocast, ragged == "left", mixer
-        self.by_hand = by_hand
+        self.by_hand, self.pictures, self.reads_values = by_hand, pictures, reads_values
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.Sequential(
             *(Block(dropout, attends=kind == "a", masked=masked) for kind in f"am{more}")
@@ -126,8 +129,15 @@ class Tiny(nn.Module):
             return self.predict(ids, labels, factors, count)
 
     def predict(self, ids, labels, factors, count):
+        assert (ids < VOCABULARY).all(), "a token is unknown"
+        x = self.embed(ids)
+        if self.pictures:  # as a vision-language model places its images' features
+            waves = torch.arange(ids.numel(), device=x.device).cos()[:, None].to(x.dtype)
+            x = x.masked_scatter((ids == 1)[..., None], waves * self.embed.weight[2])
+        if self.reads_values and ids.max().item() < 0:
+            x = -x
         present = ids != 0 if self.hides_padding else None
-        x = self.blocks[0](self.embed(ids), present)
+        x = self.blocks[0](x, present)
         x, balance = self.blocks[1](MIXERS[self.mixer](x)), 0
         for block in self.blocks[2:]:
             x = block(x, present)
@@ -232,6 +242,15 @@ def backends(drawn):
     return ["eager"] * 40 + ["cudagraphs"] * 4 + ["inductor"] * drawn.slow
 
 
+def unless_broken(choices):
+    """A model that reads values has graph breaks, and so only the first of these choices."""
+    return lambda drawn: choices[:1] if drawn.reads_values else choices
+
+
+def can_break(drawn):
+    return not (drawn.mesh.has("pp") or drawn.experts or drawn.skip_nonfinite)
+
+
 SIX_STAGES = ["blocks.0", "blocks.0.down", "blocks.1", "blocks.1.down", "head"]
 
 # Each entry gives an option's choices, or a function of the options above it that does. A repeat adds weight.
@@ -252,6 +271,7 @@ TRAINING = {
     "masked": [False, True],
     "ragged": [None, "right", "left"],
     "mixer": [None] * 5 + list(MIXERS),
+    "pictures": [False, False, True],
     "rng": lambda drawn: ["exact"] if drawn.dropout else ["shard", "exact"],
     "optimizer": [sgd, momentum, adamw, amsgrad, nadam, factored],
     # Between two experts the router's gradient nearly cancels, so in 16 bits it is mostly rounding.
@@ -264,11 +284,12 @@ TRAINING = {
 
 PLACEMENT = {
     "mesh": lambda drawn: [Mesh(**axes) for axes in (PAIRS if drawn.pairs else MESHES)],
+    "reads_values": lambda drawn: [False, False, can_break(drawn)],
     "plan": lambda drawn: (
         [PLAN, PLAN | VOCABULARY_PLAN, "megatron", "auto"] if drawn.mesh.has("tp") else [None]
     ),
     "sequence_parallel": lambda drawn: [False, drawn.plan not in (None, "auto")],
-    "by_hand": lambda drawn: [False, drawn.mesh.has("tp")],
+    "by_hand": lambda drawn: [False, drawn.mesh.has("tp") and not drawn.reads_values],
     "context_parallel": lambda drawn: (
         [None, "ring", "ring", "ulysses", "gather"] if drawn.mesh.has("cp") else [None]
     ),
@@ -278,7 +299,7 @@ PLACEMENT = {
     "schedule": lambda drawn: (
         ["1f1b", "gpipe", "interleaved", "zero-bubble"] if drawn.mesh.has("pp") else [None]
     ),
-    "microbatches": [None, 2, 3, "auto"],
+    "microbatches": unless_broken([None, 2, 3, "auto"]),
     "stages": stages,
     "recompute": [None, None, ["blocks.*"], ["blocks.1", "head"], "auto"],
     "tiles": [None, None, 2, {"blocks.*": 3}],
@@ -288,13 +309,15 @@ PLACEMENT = {
     ),
     "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
     "time_limit": [None, None, 0],
-    "offload": [None] * 6 + [["optimizer"], ["weights"], ["optimizer", "weights", "activations"]],
+    "offload": unless_broken(
+        [None] * 6 + [["optimizer"], ["weights"], ["optimizer", "weights", "activations"]]
+    ),
     "skip_rows": [True] * 5 + [False],
     "backend": backends,
     "lazy": [False, True],
     "batch_on": lambda drawn: ["cpu", drawn.device],
     "shape": [(1, 4), (3, 5), (4, 6), (5, 3), (7, 4), (8, 2), (4, 7), (6, 8)],
-    "own_loop": lambda drawn: [False, not drawn.skip_nonfinite],
+    "own_loop": lambda drawn: [drawn.reads_values, not drawn.skip_nonfinite],
     "local": lambda drawn: (
         [False] if drawn.own_loop else [False, False, bool(drawn.mesh.axes_for(AxisRole.DATA))]
     ),
@@ -333,6 +356,8 @@ NOT_KEYWORDS = (
     "around",
     "batch_on",
     "by_hand",
+    "pictures",
+    "reads_values",
     "more",
     "large_layers",
 )
@@ -355,7 +380,8 @@ def draw(seed, table, **given):
 def model_of(drawn):
     names = "tied", "frozen", "dropout", "masked", "experts", "autocast", "ragged", "mixer", "more"
     given = {name: getattr(drawn, name) for name in names}
-    return Tiny(**given, by_hand=getattr(drawn, "by_hand", False))
+    flags = {name: getattr(drawn, name, False) for name in ("by_hand", "pictures", "reads_values")}
+    return Tiny(**given, **flags)
 
 
 @pytest.fixture(autouse=True)
@@ -484,6 +510,13 @@ def evaluate(step, reference, shape):
 def expectations(drawn, step):
     """What shows that the work was split: whether each claim applies, and whether it holds."""
     mesh, (rows, length) = drawn.mesh, drawn.shape
+    if drawn.reads_values:
+        yield (
+            "the blocks are compiled",
+            True,
+            re.search(r"blocks\S+ +program", shardir.report_of(step.model)),
+        )
+        return
     ops = list(body_ops(step.program.module))
     products = [
         {axis.base_name for v in op.operands for axis in layout_of(v).split_axes}

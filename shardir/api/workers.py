@@ -48,14 +48,19 @@ class Started:
         return self._crew.size
 
     @property
+    def device(self) -> torch.device:
+        """This process's GPU if there is one for each rank, or else the CPU."""
+        return self._crew.device
+
+    @property
     def pids(self) -> list[int]:
         """The process ids of the workers on this node."""
-        return self._crew.pids
+        return [each.process.pid for each in self._crew.roster.workers if each.process]
 
     @property
     def is_unused(self) -> bool:
         """Whether there are workers, and no model has been given to them yet."""
-        return self.size > 1 and not self._crew.is_connected
+        return self.size > 1 and self._crew.peers is None
 
     def distribute_with(self, options: Mapping[str, Any] | None) -> None:
         """Has models distributed at their first call with these keywords, or with None not."""
@@ -82,7 +87,7 @@ class Started:
         self.stop()
 
     def __repr__(self) -> str:
-        state = "" if self._crew.is_running else ", stopped"
+        state = ", stopped" if self._crew.roster.end else ""
         return f"<shardir: {self.size} ranks on {self._crew.device.type}{state}>"
 
 
@@ -117,8 +122,8 @@ def start(
         )
     if n is None and mesh is None and _current:
         n = _current.size
-    size = n or (mesh.size if mesh else torch.cuda.device_count() or 1)
-    if _current and not (crews[0].is_running and _current.size == size):
+    size = n or (mesh.size if mesh else count_gpus() or 1)
+    if _current and (crews[0].roster.end or _current.size != size):
         _current.stop()
     started = _current or start_with(local_workers(size - 1), size)
     started.distribute_with(given if automatic else None)
@@ -134,8 +139,13 @@ def start_with(workers: Sequence[Worker], on_node: int, address: str | None = No
         torch.set_num_threads(
             max(min(torch.get_num_threads(), (os.cpu_count() or 1) // on_node), 1)
         )
-    _current = Started(Crew(workers, torch.cuda.device_count() >= on_node, address))
+    _current = Started(Crew(workers, count_gpus() >= on_node, address))
     return _current
+
+
+def count_gpus() -> int:
+    """Returns the number of GPUs. Once workers have started, that is one at most."""
+    return torch.cuda.device_count()
 
 
 def check_keywords(given: Mapping[str, Any], n: object) -> None:
@@ -154,5 +164,5 @@ def check_keywords(given: Mapping[str, Any], n: object) -> None:
 
 @atexit.register
 def _stop_at_exit() -> None:
-    if _current is not None and crews[0].is_ours:
+    if _current is not None and crews[0].roster.is_ours:
         _current.stop()

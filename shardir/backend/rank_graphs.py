@@ -14,6 +14,7 @@ from shardir.backend.debugging.anomalies import Watcher
 from shardir.backend.debugging.profiling import Profiled
 from shardir.backend.env import Env
 from shardir.backend.lowering import (
+    assertions,
     aten,
     attention,
     calls,
@@ -36,6 +37,7 @@ from shardir.backend.lowering.hoisting import hoist_constants
 from shardir.backend.lowering.lifting import lift_state
 from shardir.backend.lowering.symbol_values import SymbolValues
 from shardir.backend.targets import inductor
+from shardir.dialects.aten.assertions import ASSERT
 from shardir.dialects.blocks.calls import block_functions
 from shardir.dialects.dist.origin import error_at
 from shardir.dialects.dist.symbols import guards_of
@@ -51,6 +53,7 @@ from shardir.passes.unfolding.stacks import unfold_stacks
 from shardir.support.errors import ShardirError
 
 LOWERING_MODULES = (
+    assertions,
     aten,
     attention,
     calls,
@@ -221,6 +224,7 @@ class RankGraphs:
         except (RuntimeError, LookupError, TypeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            if (op := failed_op(error.__traceback__)) is None:
+            # An assertion raises what the model itself would have.
+            if (op := failed_op(error.__traceback__)) is None or op.name == ASSERT:
                 raise
             raise error_at(op, f"{op.name} failed: {error}") from error

@@ -16,10 +16,10 @@ from shardir.frontend.outside_tensors import OutsideTensors
 from shardir.frontend.tracing.calls import CallRequest
 from shardir.frontend.tracing.devices import HOST
 from shardir.frontend.tracing.digest import Digest, digest_of
-from shardir.frontend.tracing.model_tensors import tensors_in
+from shardir.frontend.tracing.model_tensors import tensors_in, tensors_in_part
 from shardir.frontend.tracing.sources import error_on_line
 from shardir.frontend.tracing.tape import Value, needed, symbols_behind
-from shardir.frontend.tracing.trace import ONE_RANK, Job, Loss, Trace
+from shardir.frontend.tracing.trace import ONE_RANK, Job, Loss, Part, Trace
 from shardir.frontend.tracing.tracer import trace
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import Group, groups_of, held_by, parameters_of
@@ -87,6 +87,7 @@ class TracedStep:
         else:
             leaves = [*trace.outputs, *trace.metrics]
             results[: len(leaves)] = trees.reordered(leaves, returned, result_tree)
+        results += trace.assertions
         draws = self.kept[len(results) :]
         digest = digest_of(inputs, results, (about, self._ranges()), draws)
         return digest._replace(order=repr((digest.order, returned, trace.call and given)))
@@ -141,6 +142,7 @@ def trace_step(
     call: CallRequest | None = None,
     device: torch.device = HOST,
     mesh: Mesh = ONE_RANK,
+    part: Part | None = None,
 ) -> TracedStep:
     """Traces one step of a model, and raises if no program could stand for it.
 
@@ -161,7 +163,7 @@ def trace_step(
     trained = held_by(optimizers, model) if optimizers else None
     job = Job(
         model=model,
-        states=tensors_in(model),
+        states=tensors_in_part(model, part.root) if part else tensors_in(model),
         batch=batch,
         loss=loss,
         trained=trained,
@@ -172,6 +174,7 @@ def trace_step(
         call=call,
         device=device,
         mesh=mesh,
+        part=part,
     )
     traced = TracedStep(job, trace(job), options, groups)
     _check_gap(traced.trace.surroundings.gap, is_step=follows_outside and not call)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,13 @@ from shardir.support.errors import ShardirError
 Loss = Callable[[torch.nn.Module, Any], Any]
 
 ONE_RANK = Mesh(dp=1)
+
+
+class Part(NamedTuple):
+    """Where a traced module lies in the model whose names its program uses."""
+
+    root: torch.nn.Module
+    name: str
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,13 @@ class Job:
     """Where the step runs. The model finds its weights and its batch there."""
     mesh: Mesh = ONE_RANK
     """What the model's constraints and manual regions refer to."""
+    part: Part | None = None
+    """Set if `model` is called by the Python of a larger one."""
+
+    @property
+    def prefix(self) -> str:
+        """The name that the program has for `model`."""
+        return self.part.name if self.part else ""
 
 
 @dataclass
@@ -73,6 +87,8 @@ class Trace:
     """The tensors that it read from outside the model and the batch, such as a teacher's."""
     stored: list[Value] = field(default_factory=list)
     """The tensors that it leaves in Python objects."""
+    assertions: list[Value] = field(default_factory=list)
+    """The results of the model's checks, which nothing uses but each step must make."""
     readings: list[Reading] = field(default_factory=list)
     call: TracedCall | None = None
     default_tiles: dict[str, int] = field(default_factory=dict)
@@ -96,10 +112,12 @@ class Trace:
     def kept(self, exact: bool) -> list[Value]:
         """Returns all that a program must compute, starting with `results`.
 
-        With `exact` random numbers, that includes unused draws, since they move the generator.
+        That includes its assertions. With `exact` random numbers, it includes unused draws too,
+        since they move the generator.
         """
         draws = self.draws if exact else []
-        return [*self.results, *(value for call in draws for value in call.results if value)]
+        drawn = (value for call in draws for value in call.results if value)
+        return [*self.results, *self.assertions, *drawn]
 
 
 def roots_of(model: torch.nn.Module, loss: Loss | None) -> dict[str, Any]:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.dialects.blocks.repetition import twins_of
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.module import states_of
 from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.switches import torch_switches
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.calls import CallRequest
-from shardir.frontend.tracing.trace import ONE_RANK, Loss, roots_of
+from shardir.frontend.tracing.trace import ONE_RANK, Loss, Part, roots_of
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import fits_in_program
 from shardir.interop.autocast import AutocastState
@@ -48,6 +50,7 @@ class SourceModel:
         self.optimizers = optimizers
         self.device = device
         self.mesh = mesh
+        self.part: Part | None = None
         self._loss = loss
 
     @property
@@ -106,6 +109,7 @@ class SourceModel:
                 call=mode.call,
                 device=self.device,
                 mesh=self.mesh,
+                part=self.part,
             )
 
 
@@ -115,7 +119,9 @@ def weights_of(model: torch.nn.Module, module: ModuleOp) -> dict[str, torch.Tens
     `state_dict` would not do: it gives copies, after hooks that may change them.
     """
     states = (each for each in states_of(module).values() if each.role in ("parameter", "buffer"))
-    names = {name for state in states for name in (state.symbol, *state.aliases)}
+    declared = (name for state in states for name in (state.symbol, *state.aliases))
+    stacks = stacks_of(module)
+    names = {twin for name in declared for twin in twins_of(stacks, name)}
     named = (
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
