@@ -22,7 +22,7 @@ from shardir.passes.order import PIPELINE
 from shardir.passes.planning import search
 from shardir.passes.planning.bounds import StateFootprint
 from shardir.passes.searching import decisions, effort, questions
-from shardir.session.meshes import search as mesh_search
+from shardir.session.meshes import triage
 from shardir.session.meshes.bounds import Bounds
 from shardir.session.meshes.candidates import data_parallel
 from shardir.support import disk_cache, progress
@@ -141,7 +141,7 @@ def test_a_candidate_is_dropped_midway_once_there_is_an_answer_and_no_time():
 def test_a_large_model_is_not_compiled_for_meshes_that_cannot_win(monkeypatch):
     options = dict(devices=4, cluster={"base": "h100", "node_bandwidth": 1e9}, plan="megatron")
     whole = shardir.rank_meshes(**lazy_step(1 << 16), **options)
-    monkeypatch.setattr(mesh_search, "SMALL_OPS", 0)
+    monkeypatch.setattr(triage, "SMALL_OPS", 0)
     pruned = shardir.rank_meshes(**lazy_step(1 << 16), **options)
     assert pruned[0] == whole[0] and len(pruned) < len(whole)
     assert any("cannot be the fastest" in why for why in pruned.refused.values())

@@ -8,6 +8,7 @@ from itertools import chain, groupby
 
 import torch
 from torch import fx
+from torch.fx.node import map_arg
 
 from shardir.passes.blocks.ownership import Ownership
 
@@ -43,7 +44,7 @@ def code_key(graph: fx.Graph, constants: Mapping[str, object]) -> Hashable:
     def key(node: fx.Node) -> Hashable:
         if node.op == "get_attr":
             return _constant_key(constants[str(node.target)])
-        arguments = fx.node.map_arg((node.args, node.kwargs), lambda x: f"%{numbers[x]}")
+        arguments = map_arg((node.args, node.kwargs), lambda x: f"%{numbers[x]}")
         return node.op, None if node.op == "placeholder" else node.target, repr(arguments)
 
     return tuple(map(key, graph.nodes))

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardir.dialects.dist.layout import Layout
 from shardir.passes.cost import Cluster, reshard_seconds
 from shardir.passes.planning.problem import PlanEdge, PlanNode, Problem, Strategy
@@ -79,7 +81,7 @@ class Solver:
         binaries = [column for _, column, _ in self._strategies()]
         if count > _LARGE:
             self._narrow_by_relaxation(highs, binaries)
-        kinds = [highspy.HighsVarType.kInteger.value] * len(binaries)
+        kinds = np.full(len(binaries), highspy.HighsVarType.kInteger.value, np.uint8)
         highs.changeColsIntegrality(len(binaries), binaries, kinds)
         highs.run()
 

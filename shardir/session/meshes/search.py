@@ -1,10 +1,8 @@
 """Compiling one traced step for the meshes of some devices, the most promising first."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,10 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from shardir.dialects.compile_stage import record_of
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh
-from shardir.dialects.module import entry_of, mesh_of
+from shardir.dialects.module import mesh_of
 from shardir.dialects.pending import pending_passes
 from shardir.dialects.settings import options_of, update_options
-from shardir.passes.cost import cluster_of, estimate, room_of
+from shardir.passes.cost import estimate, room_of
 from shardir.passes.driver import run_passes
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE
@@ -24,8 +22,6 @@ from shardir.passes.searching.copies import copy_for_trials
 from shardir.passes.searching.decisions import Decision, decide
 from shardir.passes.searching.effort import Effort, OutOfTime, Outrun
 from shardir.passes.searching.questions import question_about
-from shardir.report.formatting import format_bytes, format_seconds
-from shardir.session.meshes.bounds import Bounds
 from shardir.session.meshes.candidates import (
     MAX_STAGES,
     batch_size,
@@ -34,27 +30,14 @@ from shardir.session.meshes.candidates import (
     move_to,
 )
 from shardir.session.meshes.ranking import Candidate, Ranking
+from shardir.session.meshes.triage import OUT_OF_TIME, Triage, too_slow
 from shardir.support.collector import no_collection
 from shardir.support.errors import ShardirError
 
 logger = logging.getLogger("shardir")
 
-SMALL_OPS = 1500
-"""A program of up to this many ops is quick enough to compile for meshes that cannot win."""
-
-MOST_ON_BOUNDS_ALONE = 3
-"""For so many meshes without stages, a larger program is compiled unless their bounds rule it out.
-
-Any other mesh is expected to exceed its bound as much as the compiled ones do.
-"""
-
-_DOUBT = 0.95
-"""A mesh may be faster than expected by this factor."""
-
 _TIGHT = 0.9
 """A program that takes this share of a device's memory keeps the limit that it was planned for."""
-
-_OUT_OF_TIME = "the time_limit of the search left no time for it"
 
 _AFTER_FOLDING = PIPELINE.after("fold-stacks")
 
@@ -100,23 +83,16 @@ class _MeshSearch:
         self._room = room_of(module)
         self._folded = _compiled(self._exported.clone(), PIPELINE.through("fold-stacks"))
         self._prepared = _compiled(self._folded.clone(), _AFTER_FOLDING.before("plan"))
-        self._bounds = Bounds(self._prepared)
-        self._node_size = cluster_of(module).node_size
-        self._is_small = self._bounds.ops <= SMALL_OPS
-        self._lists_slower = scope.lists_slower and self._is_small
+        self._triage = Triage(self._prepared, effort)
+        self._lists_slower = scope.lists_slower and self._triage.is_small
         self._ranking = Ranking()
-        self._compile_times: list[float] = []
-        """The seconds that each mesh which fits has taken to compile."""
-        self._compiles = 0
-        self._excesses: list[float] = []
-        """For each mesh that fits, its time without savings as a multiple of its bound."""
 
     def run(self) -> Decision:
         ranking = self._ranking
-        meshes = sorted(self._meshes(), key=self._promise)
+        meshes = sorted(self._meshes(), key=self._triage.promise)
         for number, mesh in enumerate(meshes, start=1):
             self._effort.begin(f"{mesh!r}, {number} of {len(meshes)}")
-            if why := self._why_not_compile(mesh) or self._try(mesh):
+            if why := self._triage.why_not_compile(mesh) or self._try(mesh):
                 ranking.refused[mesh] = why
             if ranking and not self._lists_slower:
                 self._effort.best_seconds = min(each.seconds for each in ranking)
@@ -136,42 +112,10 @@ class _MeshSearch:
             meshes = (mesh for mesh in meshes if mesh.size_for(AxisRole.DATA) == own.size)
         return list(meshes) or [own]
 
-    def _promise(self, mesh: Mesh) -> tuple[bool, bool, bool, float]:
-        """Returns the key that orders the meshes. Stages come late, as they compile slowly."""
-        must_offload = self._bounds.bytes(mesh) > self._room
-        return must_offload, self._leaves_node(mesh), _has_stages(mesh), self._bounds.seconds(mesh)
-
-    def _leaves_node(self, mesh: Mesh) -> bool:
-        return mesh.size_for(AxisRole.TENSOR) > self._node_size
-
-    def _why_not_compile(self, mesh: Mesh) -> str | None:
-        may_offload = (
-            not self._ranking
-            and replace(options_of(self._exported), memory_limit=self._room).chooses_offload
-        )
-        if (least := self._bounds.bytes(mesh)) > self._room and not may_offload:
-            return f"its state alone takes {self._against_limit(least)}"
-        if not self._ranking:
-            return None
-        if self._leaves_node(mesh):
-            return "tp leaves a node only if nothing else fits"
-        if (seconds := self._bounds.seconds(mesh)) >= self._effort.best_seconds:
-            return _too_slow(seconds)
-        is_costly = self._compiles >= MOST_ON_BOUNDS_ALONE or _has_stages(mesh)
-        expected = seconds * min(self._excesses)
-        if is_costly and not self._is_small and _DOUBT * expected >= self._effort.best_seconds:
-            return f"by the meshes that were compiled, a step would take {format_seconds(expected)}"
-        return _OUT_OF_TIME if self._effort.must_hurry(self._seconds_to_compile(mesh)) else None
-
-    def _seconds_to_compile(self, mesh: Mesh) -> float:
-        """Returns a low guess. With stages the passes see every layer, and so take longer."""
-        folded_ops = len(entry_of(self._prepared).body.block.ops)
-        return min(self._compile_times) * self._bounds.ops / folded_ops if _has_stages(mesh) else 0
-
     def _try(self, mesh: Mesh) -> str | None:
         """Compiles for a mesh, and adds it to the ranking. Returns the reason if it cannot."""
         logger.info("compiling for %r", mesh)
-        self._compiles += 1
+        self._triage.compiles += 1
         start = time.monotonic()
         try:
             module = self._compiled_for(mesh)
@@ -180,15 +124,13 @@ class _MeshSearch:
         except ShardirError as error:
             return error.message
         except OutOfTime:
-            return _OUT_OF_TIME
+            return OUT_OF_TIME
         except Outrun as outrun:
-            return _too_slow(outrun.seconds)
+            return too_slow(outrun.seconds)
         if peak_bytes > self._room:
-            return f"it needs {self._against_limit(peak_bytes)}"
-        self._compile_times.append(time.monotonic() - start)
-        savings = record_of(module).savings or {}
-        plain_seconds = cost.seconds - savings.get("added_seconds", 0)
-        self._excesses.append(plain_seconds / (self._bounds.seconds(mesh) or math.inf))
+            return f"it needs {self._triage.against_limit(peak_bytes)}"
+        added_seconds = (record_of(module).savings or {}).get("added_seconds", 0)
+        self._triage.note_fit(mesh, cost.seconds - added_seconds, time.monotonic() - start)
         chosen = options_of(module)
         counts = chosen.zero or 0, chosen.fixed_microbatches or 1
         self._ranking.append(Candidate(mesh, cost.seconds, peak_bytes, *counts))
@@ -211,27 +153,12 @@ class _MeshSearch:
     def _added_options(self, compiled: ModuleOp, peak_bytes: int) -> dict[str, Any]:
         """Returns the options that the search has set. A limit is left out if it did nothing."""
         names = ["zero", "zero_group", "microbatches"]
-        if (
-            record_of(compiled).savings
-            or record_of(compiled).offloaded
-            or peak_bytes > _TIGHT * self._room
-        ):
+        record = record_of(compiled)
+        if record.savings or record.offloaded or peak_bytes > _TIGHT * self._room:
             names.append("memory_limit")
         before = options_of(self._exported).given()
         after = options_of(compiled).given()
         return {name: after[name] for name in names if after.get(name) != before.get(name)}
-
-    def _against_limit(self, size: float) -> str:
-        name = "memory_limit" if options_of(self._exported).memory_limit else "its memory"
-        return f"{format_bytes(size)} a device, and {name} is {format_bytes(self._room)}"
-
-
-def _has_stages(mesh: Mesh) -> bool:
-    return mesh.size_for(AxisRole.PIPELINE) > 1
-
-
-def _too_slow(seconds: float) -> str:
-    return f"it cannot be the fastest, since a step takes at least {format_seconds(seconds)}"
 
 
 def _compiled(module: ModuleOp, passes: Pipeline) -> ModuleOp:
