@@ -222,7 +222,8 @@ def test_meshes_are_ranked_without_weights():
     options = dict(
         optimizer=torch.optim.AdamW(model.parameters()), plan="megatron", zero=0, memory_limit="4GB"
     )
-    ranking = shardir.rank_meshes(model, torch.empty(4096, 4096, device="meta"), 4, **options)
+    batch = torch.empty(4096, 4096, device="meta")
+    ranking = shardir.rank_meshes(model, batch, 4, offload=[], **options)
     assert [c.seconds for c in ranking] == sorted(c.seconds for c in ranking)
     assert len(ranking) >= 3 and all(c.mesh.size == 4 and c.peak_bytes <= 4e9 for c in ranking)
     assert "memory_limit" in ranking.refused[Mesh(pp=1, dp=4, tp=1)] and "time a step" in str(
