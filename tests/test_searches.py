@@ -96,7 +96,7 @@ def test_stages_whose_state_cannot_fit_are_not_compiled():
 @pytest.mark.slow
 def test_fit_memory_takes_the_choice_that_the_planner_has_made():
     with mock.patch.object(Fitter, "fit", autospec=True, side_effect=Fitter.fit) as fit:
-        program = compiled(zero=3, rows=8192, memory_limit=60_000_000)
+        program = compiled(zero=3, rows=8192, memory_limit=60_000_000, offload=[])
     assert fit.call_count == 1 and shardir.ir.record_of(program.module).savings
 
 
@@ -149,6 +149,7 @@ def test_a_large_model_is_not_compiled_for_meshes_that_cannot_win(monkeypatch):
 
 def test_a_search_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
+    monkeypatch.delenv("SHARDIR_PROGRESS", raising=False)
     shardir.rank_meshes(devices=2, **lazy_step(), max_pp=1, plan="megatron")
     assert "choosing a mesh: Mesh(pp=1, dp=2, tp=1), " in (shown := capsys.readouterr().err)
     assert "of 2; planning: plan 1" in shown
