@@ -31,7 +31,7 @@ class Verdict(Enum):
 
 def judge(module: torch.nn.Module, trained: Set[int]) -> Verdict:
     """Returns what to do with a module that the script calls. `trained` has parameters' ids."""
-    if session_of(module) or isinstance(module, torch.jit.ScriptModule):
+    if session_of(module):
         return Verdict.LEAVE
     parameters = list(module.parameters())
     if any(map(awaits_shapes, parameters)):  # as those of `nn.LazyLinear` do until its first call
@@ -52,7 +52,11 @@ def model_around(module: torch.nn.Module) -> torch.nn.Module:
 
     Trainers call the parts of a model, but those should share one mesh, and are saved as a whole.
     """
-    built = (each for each in instances_of(torch.nn.Module) if vars(each).get("_modules"))
+    built = (
+        each
+        for each in instances_of(torch.nn.Module)
+        if isinstance(vars(each).get("_modules"), dict)
+    )
     around = [model for model in built if any(part is module for part in model.modules())]
     return max(filter(_can_be_distributed, around), key=_count_of_modules, default=module)
 
@@ -62,10 +66,15 @@ def _can_be_distributed(module: torch.nn.Module) -> bool:
     if any(_is_in_a_session(own) or awaits_shapes(own) for own in parameters):
         return False
     is_on_one_device = len({own.device for own in parameters if not is_lazy(own)}) <= 1
-    parts = module.modules()
-    wrappers = (torch.nn.DataParallel, torch.jit.ScriptModule)
-    has_wrapper = any(isinstance(part, wrappers) for part in parts)
-    return is_on_one_device and not has_wrapper and uncompiled(module) is module
+    is_plain = not any(map(_must_stay, module.modules())) and uncompiled(module) is module
+    return is_on_one_device and is_plain
+
+
+def _must_stay(module: torch.nn.Module) -> bool:
+    """Returns whether `distribute` would refuse this module, or its sparse gradients."""
+    if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+        return module.sparse
+    return isinstance(module, torch.nn.DataParallel | torch.jit.ScriptModule)
 
 
 def _is_in_a_session(parameter: torch.Tensor) -> bool:
