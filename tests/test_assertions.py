@@ -81,12 +81,13 @@ def assert_a_bad_batch_does_no_harm(check, error, mesh, **options):
     assert step(rows()).isfinite()
 
 
+@pytest.mark.sampled(count=4, keep=["assert", "raise", "item", "check"])
 @pytest.mark.parametrize("name", CHECKS)
 def test_each_form_of_check(name):
     assert_a_bad_batch_does_no_harm(*CHECKS[name], Mesh(dp=2))
 
 
-@pytest.mark.sampled(count=2)
+@pytest.mark.sampled(count=1, keep=["pp-microbatches"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -167,6 +168,7 @@ def test_a_branch_that_may_go_on_is_still_refused(check):
         shardir.export(Checked(check), rows(), Mesh(dp=2))
 
 
+@pytest.mark.slow
 def test_a_saved_program_and_a_standalone_graph_keep_the_check():
     model = seeded(Checked)
     text = str(shardir.export(model, rows(), Mesh(dp=1), optimizer=sgd(model)))
@@ -204,6 +206,7 @@ def with_features():
     return ids, torch.randn(int((ids == 0).sum()), 5)
 
 
+@pytest.mark.sampled(count=1, keep=["assigned"])
 @pytest.mark.parametrize("name", PLACES)
 def test_a_write_through_a_mask_takes_any_count_and_checks_it(name):
     step = assert_parity(lambda: Placed(PLACES[name]), with_features, Mesh(dp=2), steps=4)

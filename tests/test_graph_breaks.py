@@ -81,7 +81,7 @@ def test_repeated_parts_share_a_compile_and_the_report_shows_them(caplog):
     assert session_of(deeper).compiles == session_of(model).compiles
 
 
-@pytest.mark.sampled(count=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "mark"),
     [
@@ -148,6 +148,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sampled(count=2, keep=["checkpoint", "second order"])
 @pytest.mark.parametrize("name", CALLS)
 def test_python_may_do_with_a_part_what_it_does_in_eager(name):
     dropout = 0.2 if name == "twice" else 0.0
@@ -161,6 +162,7 @@ def test_a_second_order_gradient_through_dropout_is_refused():
         model(rows(0))
 
 
+@pytest.mark.slow
 def test_hooks_changes_and_copies_see_the_model_as_it_is():
     def loop(model):
         seen = []
@@ -216,6 +218,7 @@ def many_rows(turn):
     return rows(turn, 513, 16)
 
 
+@pytest.mark.slow
 def test_a_limit_is_kept_across_the_parts():
     _, free = weighed(lambda: step_under(None, Mesh(dp=1)), many_rows)
     limit = int(0.65 * free)

@@ -5,8 +5,10 @@ import re
 from functools import partial
 
 import pytest
+from transformers import Trainer, TrainingArguments
 
 import shardir
+from benchmarks.race import peak_bytes
 from shardir import Mesh
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
@@ -14,7 +16,15 @@ from shardir.session.own_loop.distribution import session_of
 from shardir.session.traces.cache import TraceCache
 from tests.launcher import on_ranks
 from tests.loops import plain
-from tests.parity import assert_close, assert_same_steps, eager_step, parallel_step, seeded, sgd
+from tests.parity import (
+    adamw,
+    assert_close,
+    assert_same_steps,
+    eager_step,
+    parallel_step,
+    seeded,
+    sgd,
+)
 from tests.ragged import share_skipped
 from tests.test_own_loop import compare
 from tests.vision_language import COUNTS, MODELS, qwen, qwen_batch
@@ -174,3 +184,47 @@ def test_qwen_with_adapters_and_checkpointing():
 
     model = compare(training(qwen_batch, COUNTS[:2]), Mesh(dp=2), make_model, zero=3)
     assert re.search(r"base_model\.model +program", shardir.report_of(model))
+
+
+def stepping(**options):
+    model = shardir.distribute(seeded(partial(qwen, 4)), Mesh(dp=1), **options)
+    optimizer = adamw(model)
+
+    def step(batch):
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@pytest.mark.slow
+def test_qwen_keeps_a_memory_limit():
+    def batch(turn):
+        return seeded(partial(qwen_batch, [4] * 4, 40), turn)
+
+    free = peak_bytes(stepping, batch)
+    limit = int(0.8 * free)
+    assert peak_bytes(partial(stepping, memory_limit=limit), batch) <= limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llava", "qwen"])
+def test_a_trainer_gives_its_stock_result(name, tmp_path):
+    make_model, make_batch = MODELS[name]
+    weights = []
+    for mesh in (None, Mesh(dp=2)):
+        quiet = dict(report_to=[], save_strategy="no", disable_tqdm=True, use_cpu=True)
+        sizes = dict(max_steps=3, per_device_train_batch_size=2 if mesh else 4, learning_rate=0.1)
+        arguments = TrainingArguments(tmp_path, optim="sgd", **quiet, **sizes)
+        trainer = Trainer(
+            seeded(make_model),
+            arguments,
+            train_dataset=[(0, 1, 2, 0)[index % 4] for index in range(12)],
+            data_collator=lambda counts: seeded(partial(make_batch, counts)),
+        )
+        if mesh:
+            shardir.distribute_trainer(trainer, mesh)
+        trainer.train()
+        weights.append(list(map(plain, trainer.model.parameters())))
+    assert_close(*weights)

@@ -24,6 +24,7 @@ from shardir.dialects.annotations import RAGGED as RAGGED
 from shardir.dialects.annotations import REPLICATED as REPLICATED
 from shardir.dialects.annotations import SITE as SITE
 from shardir.dialects.annotations import STREAM as STREAM
+from shardir.dialects.aten.assertions import ASSERT as ASSERT
 from shardir.dialects.aten.attention_masks import REQUIRED_OPERANDS as REQUIRED_OPERANDS
 from shardir.dialects.aten.attention_masks import Band as Band
 from shardir.dialects.aten.attention_masks import Comparison as Comparison
@@ -278,6 +279,7 @@ from shardir.options.definitions import Options as Options
 from shardir.options.kinds import AUTO as AUTO
 from shardir.passes.dataflow import backward_slice as backward_slice
 from shardir.passes.dataflow import consumers as consumers
+from shardir.passes.dataflow import looked_up as looked_up
 from shardir.passes.dataflow import producers as producers
 from shardir.passes.dead_code import erase_dead_ops as erase_dead_ops
 from shardir.passes.dead_code import erase_dead_producers as erase_dead_producers

@@ -13,6 +13,7 @@ from shardir.dialects.rules.rule import Rule, Signature
 from shardir.support.errors import ShardirError
 
 ASSERT = "aten.assert"
+"""The name of the op that raises unless its operand is true. It stays although it is unused."""
 
 
 @define("assert", own="(self: Tensor, error: str, message: str) -> 1", raises=True)
