@@ -84,17 +84,13 @@ def step(
     env = envs[rank]
     env.has_written = False
     arguments, symbols = inputs[rank]
-    placed = [
-        argument
-        if isinstance(argument, float)
-        else input_on(env.device, (live[index][rank] if argument is None else argument).detach())
-        for index, argument in enumerate(arguments)
-    ]
+    given = (live[index][rank] if x is None else x for index, x in enumerate(arguments))
+    placed = [input_on(env.device, x.detach()) if isinstance(x, torch.Tensor) else x for x in given]
     results = programs[rank].step(*placed, *scalars, symbols=symbols)
     if not isinstance(results, Paused):
         return _with_own_memory(results, kept, env.device, rank)
     outputs = _with_own_memory(results.outputs, kept, env.device, rank)
-    return [*outputs, results.are_read, results.resume]
+    return [*outputs, tuple(results.are_read), results.resume]
 
 
 def resume(
@@ -111,10 +107,6 @@ def resume(
 
 def has_written(envs: Envs, rank: int) -> bool:
     return envs[rank].has_written
-
-
-def item(values: Mapping[int, Any], rank: int) -> Any:
-    return values[rank]
 
 
 def copy_states(
