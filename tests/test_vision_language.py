@@ -28,6 +28,7 @@ from tests.parity import (
 from tests.ragged import share_skipped
 from tests.test_own_loop import compare
 from tests.vision_language import COUNTS, MODELS, qwen, qwen_batch
+from tests.zoo import FAST_LINKS
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -93,8 +94,9 @@ def test_a_new_count_of_images_compiles_nothing_in_an_own_loop(name, options):
         dict(mesh=Mesh(pp=2)),
         dict(mesh=Mesh(cp=2), recompute="*.layers.*"),
         dict(mesh=Mesh(dp=3), memory_limit="1MB"),
+        dict(mesh=Mesh(dp=2, tp=2), cluster=FAST_LINKS),
     ],
-    ids=["microbatches", "pp", "cp", "limit"],
+    ids=["microbatches", "pp", "cp", "limit", "auto"],
 )
 def test_llava_under_options(options):
     make_model, make_batch = MODELS["llava"]

@@ -254,11 +254,15 @@ class Recorder(TapeBuilder):
         return self.readings is None and bool(symbols_behind([value]))
 
     def require(self, condition: torch.Tensor, message: str) -> bool:
-        """Has each step raise unless `condition` holds. Returns False if ranks may differ in it."""
+        """Has each step raise unless `condition` holds, and returns whether it can.
+
+        It cannot if ranks may differ in that, or in an initializer, which has no steps.
+        """
         value = self.read(condition)
-        if not value.manual:
+        is_possible = bool(self.inputs) and not value.manual
+        if is_possible:
             self.assertions.add(value, message=message)
-        return not value.manual
+        return is_possible
 
     def asserted_truth(self, tensor: Traced, frame: FrameType, in_call: bool = False) -> Any:
         """Returns the truth of an unknown value that `frame` tests only to raise, and else None."""
