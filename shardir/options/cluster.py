@@ -54,6 +54,8 @@ class Cluster:
     """What a step takes outside its graph."""
     pack_limit: float = 8 << 20
     """The largest tensor that the transport copies into a bucket. A larger one travels alone."""
+    byte_speedup: float = 1.0
+    """How many times faster than `half_flops` products are in fp8 and int8."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -100,6 +102,8 @@ class Cluster:
         """Returns the rate that matrix products reach in an element type of the IR."""
         if dtype in ("f16", "bf16"):
             return self.half_flops
+        if dtype in ("f8E4M3FN", "f8E5M2", "i8"):
+            return self.half_flops * self.byte_speedup
         return self.double_flops if dtype == "f64" else self.single_flops
 
     @cached_property
@@ -130,6 +134,7 @@ _H100 = Cluster(
     node_hop=0.47e-6,
     network_hop=2.7e-6,
     overlap=0.9,
+    byte_speedup=2.0,
 )
 _A100 = replace(
     _H100,

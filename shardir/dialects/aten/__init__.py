@@ -36,6 +36,7 @@ FAMILIES = (
     "linalg",
     "experts",
     "packing",
+    "quantized",
 )
 """The files that define ops when they are imported, in the order of docs/ops.md."""
 

@@ -60,6 +60,8 @@ class Definition:
     """The op's local lowering, which `@local` sets."""
     expansion: Callable[..., Sequence[SSAValue] | None] | None = None
     """The op's decomposition into simpler ops, which `@expansion` sets."""
+    constrains_plan: bool = True
+    """False if running it whole is so cheap that a plan may split what it keeps whole."""
 
 
 class AtenOp(RuledOp, Op):

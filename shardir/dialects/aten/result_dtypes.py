@@ -149,6 +149,9 @@ _TABLE: dict[str, tuple[Dtypes, ...]] = {
     "_linalg_svd": (_first, _real(_first), _first),
     "var_mean _linalg_eigh": (_real(_first), _first),
     "_softmax _log_softmax": (_softmax,),
+    "int8_vectorwise_quant": (_always("i8"), _always("f32")),
+    "int8_linear_matmul": (_always("i32"),),
+    "dequantize_4bit dequantize_blockwise int8_mm_dequant _scaled_mm": (_chosen,),
     """attention native_layer_norm _fused_rms_norm native_group_norm native_batch_norm
     _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training""": (_first, _by_device),

@@ -8,6 +8,7 @@ it stays usable until the live tensor is written, and is refused from then on.
 from __future__ import annotations
 
 import gc
+import math
 import traceback
 import weakref
 from collections import defaultdict
@@ -109,10 +110,10 @@ def _base_for(alias: torch.Tensor, storage: Storage, origin: MemoryOrigin) -> to
     neither.
     """
     owner = origin.owner and origin.owner()
-    if owner is None or ref_of(owner).storage is not storage:
-        return live(Ref.to_all_of(storage))
-    if not swapping.share_version(origin.memory, alias):
-        return live(Ref.to_all_of(storage))
+    is_owners = owner is not None and ref_of(owner).storage is storage
+    if owner is None or not is_owners or not swapping.share_version(origin.memory, alias):
+        is_reshaped = origin.memory.numel() == math.prod(storage.shape)
+        return live(Ref.reshaping(storage, tuple(origin.memory.shape) if is_reshaped else storage.shape))
     return owner.detach() if alias.is_leaf else owner
 
 
@@ -171,6 +172,8 @@ def _copy_in(memory: torch.Tensor, storage: Storage) -> None:
     If that is nothing, a master weight keeps its digits.
     """
     old = storage.read()
+    if memory.numel() == math.prod(storage.shape):
+        memory = memory.reshape(storage.shape)
     new = Shards.cut_from(memory.detach(), old.world, old.layout)
     if not all(map(torch.equal, old.tensors.values(), new.tensors.values())):
         for copy in storage.copies:

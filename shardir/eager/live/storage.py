@@ -149,6 +149,17 @@ class Ref(NamedTuple):
     def to_all_of(storage: Storage) -> Ref:
         return Ref(storage, (), Meta.dense(storage.shape, storage.dtype))
 
+    @staticmethod
+    def reshaping(storage: Storage, shape: tuple[int, ...]) -> Ref:
+        """Returns a ref to all of a storage, in another shape."""
+        views = (View(aten.view.default, (shape,), {}),) if shape != storage.shape else ()
+        return Ref(storage, views, Meta.dense(shape, storage.dtype))
+
+    @property
+    def is_all(self) -> bool:
+        """Whether it shows every element of the storage, in order, whatever its shape."""
+        return all(view.op is aten.view.default for view in self.views)
+
     def view_of(self, base: torch.Tensor) -> torch.Tensor:
         """Returns the same views of `base`, an ordinary tensor that stands for the storage."""
         start = base.storage_offset()

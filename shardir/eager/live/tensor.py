@@ -47,6 +47,8 @@ class LiveTensor(ShardedTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
+        if any(map(internals.holds_tensors, types)):
+            return NotImplemented  # the wrapper turns it into ops on the tensors within
         return _dispatch(func, args, kwargs or {})
 
     def full_tensor(self) -> torch.Tensor:
@@ -322,7 +324,8 @@ def _view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def viewed(meta: Meta, which: int | None = None) -> LiveTensor:
         is_same = meta == ref.meta and op not in (aten._conj.default, aten._neg_view.default)
         views = ref.views if is_same else (*ref.views, View(op, tuple(args[1:]), kwargs, which))
-        return live(Ref(ref.storage, views, meta))
+        result = Ref(ref.storage, views, meta)
+        return live(Ref.reshaping(ref.storage, meta.shape) if views and result.is_all else result)
 
     metas = ref.meta if op is aten.detach.default else infer(op, args, kwargs)
     with torch.inference_mode(args[0].is_inference()):

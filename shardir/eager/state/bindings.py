@@ -54,7 +54,7 @@ class Bindings:
         """Returns whether `tensor` is the variable itself, and no copy or part of it."""
         if not isinstance(tensor, LiveTensor):
             return False
-        return not ref_of(tensor).views and ref_of(tensor).storage is self.storage(name)
+        return ref_of(tensor).is_all and ref_of(tensor).storage is self.storage(name)
 
     def reusable_storage(self, tensor: torch.Tensor) -> Storage | None:
         """Returns a live tensor's storage if `bind` can take it, so that its aliases follow too."""

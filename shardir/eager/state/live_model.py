@@ -10,6 +10,9 @@ from shardir.eager.live.storage import Ref
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
 from shardir.eager.state.bindings import Bindings
 from shardir.frontend.tracing.model_tensors import ModelTensor
+from shardir.interop.private.bitsandbytes_parameters import accept_wrappers
+from shardir.interop.private.subclasses import rewrapped
+from shardir.interop.private.swapping import become
 from shardir.runtime.sharded_state import Entry, Variable, listed
 from shardir.support.errors import ShardirError
 
@@ -34,6 +37,7 @@ class LiveModel:
         variables = self._variables()
         for tensor in tensors:
             self._bind(tensor, variables[tensor.name])
+        _follow_parts(tensors)
 
     def changes(self, tensors: Sequence[ModelTensor]) -> ModelChanges:
         """Returns how the model's present `tensors` differ from the state."""
@@ -61,8 +65,9 @@ class LiveModel:
         self._state.reserve(list(map(self._entry, new)))
         variables = self._variables()
         for tensor in changes.unbound:
-            self._bindings.copy_in(variables[tensor.name], tensor.tensor)
+            self._bindings.copy_in(variables[tensor.name], tensor.in_shape)
             self._bind(tensor, variables[tensor.name])
+        _follow_parts(changes.unbound)
 
     def _variables(self) -> Mapping[str, Variable]:
         variables = (*self._state.weights, *self._state.constants)
@@ -74,7 +79,7 @@ class LiveModel:
             tensor is not None
             and variable.names == (tensor.name, *tensor.aliases)
             and variable.entries[-1].role == tensor.role
-            and variable.shape == tensor.tensor.shape
+            and variable.shape == tensor.shape
             and self._dtypes[variable.name] == tensor.tensor.dtype
         )
 
@@ -83,7 +88,7 @@ class LiveModel:
 
         A weight that was only renamed, as pruning does, stays as split as it was.
         """
-        value = tensor.tensor
+        value = tensor.in_shape
         layout = Layout.replicated(self._state.mesh, value.shape)
         dtype = value.dtype
         if isinstance(value, LiveTensor):
@@ -98,4 +103,14 @@ class LiveModel:
         value = tensor.tensor
         self._dtypes[tensor.name] = value.dtype
         storage = self._bindings.bind(variable, self._bindings.reusable_storage(value), value.dtype)
-        make_live(value, Ref.to_all_of(storage))
+        make_live(value, Ref.reshaping(storage, tuple(value.shape)))
+
+
+def _follow_parts(tensors: Sequence[ModelTensor]) -> None:
+    """Has each quantized weight report the device that its parts have moved to."""
+    weights = {id(tensor.weight): tensor for tensor in tensors if tensor.weight is not None}
+    if weights:
+        accept_wrappers()
+    for tensor in weights.values():
+        if tensor.weight is not None and tensor.weight.device != tensor.tensor.device:
+            become(tensor.weight, rewrapped(tensor.weight, lambda part: part))

@@ -26,6 +26,7 @@ class ContainerSnapshot:
     ) -> None:
         self._optimizers = optimizers
         tables = [vars(module)[table] for module in model.modules() for table in TABLES]
+        tables += [tensor.part.table for tensor in tensors if tensor.part]
         states = [entries for optimizer in optimizers for entries in optimizer.state.values()]
         held = chain((tensor.tensor for tensor in tensors), *map(dict.values, states))
         attributes = [vars(tensor) for tensor in held if isinstance(tensor, LiveTensor)]

@@ -25,6 +25,7 @@ MODEL_LIBRARIES = frozenset({"transformers", "peft", "trl", "diffusers", "timm",
 
 _LIBRARIES = MODEL_LIBRARIES | {
     *("torch", "shardir", "numpy", "einops", "accelerate", "kernels", "huggingface_hub"),
+    *("bitsandbytes", "torchao"),
     *("sympy", "mpmath", "optree", "packaging", "typing_extensions"),
 }
 _STANDARD = sys.stdlib_module_names - {"__main__"}

@@ -10,6 +10,7 @@ import torch
 
 from shardir.interop.private import subclasses
 from shardir.interop.private import tracing as internals
+from shardir.interop.quantized import Part, parts_of
 from shardir.support.errors import ShardirError
 
 LIVE_REF = "_shardir_ref"
@@ -20,7 +21,10 @@ _Role = Literal["parameter", "buffer", "constant"]
 
 @dataclass(eq=False)
 class ModelTensor:
-    """One parameter or buffer, with every name that the model has for it."""
+    """One parameter or buffer, with every name that the model has for it.
+
+    A quantized weight is several: its packed data, and its scales.
+    """
 
     name: str
     role: _Role
@@ -29,6 +33,21 @@ class ModelTensor:
     aliases: list[str] = field(default_factory=list)
     places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
     """Each dict and key under which a module reads it."""
+    part: Part | None = None
+    """Which part of a quantized weight it is, if any."""
+    weight: torch.Tensor | None = None
+    """That weight."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of its state. The model sees a part of a quantized weight as a view of that."""
+        return self.part.shape if self.part else tuple(self.tensor.shape)
+
+    @property
+    def in_shape(self) -> torch.Tensor:
+        """The tensor, in the shape of its state."""
+        is_same = self.shape == self.tensor.shape
+        return self.tensor if is_same else self.tensor.detach().view(self.shape)
 
     @property
     def module(self) -> str:
@@ -36,7 +55,7 @@ class ModelTensor:
 
     def dtype(self, precision: torch.dtype | None) -> torch.dtype:
         """Returns the dtype that the model computes with. Only parameters take `precision`."""
-        rounded = self.role == "parameter" and self.tensor.is_floating_point()
+        rounded = self.role == "parameter" and self.tensor.is_floating_point() and not self.part
         return precision if precision and rounded else self.tensor.dtype
 
     def dress(self, proxy: torch.Tensor) -> None:
@@ -83,19 +102,38 @@ def tensors_in(model: torch.nn.Module) -> list[ModelTensor]:
                 f"{path or 'the model'} is TorchScript; give shardir the Python module that it "
                 "came from"
             )
-        for table, key, role in _places_in(module):
-            if (tensor := table[key]) is None:
-                continue
-            name = f"{path}.{key}" if path else key
-            state = states.setdefault(id(tensor), ModelTensor(name, role, _checked(tensor, name)))
-            if state.role == "constant" and role != "constant":  # a saved name comes first
-                state.name = name
-                state.role = role
-            elif name != state.name and (role == "constant") == (state.role == "constant"):
-                state.aliases.append(name)
-            state.places.append((table, key))
+        for found in _tensors_of(module, path):
+            state = states.setdefault(id(found.tensor), found)
+            if state is not found:
+                _add_name(state, found)
     _refuse_shared_memory(list(states.values()))
     return list(states.values())
+
+
+def _tensors_of(module: torch.nn.Module, path: str) -> Iterator[ModelTensor]:
+    """Yields the tensors that a module itself has, with each quantized one taken apart."""
+    for table, key, role in _places_in(module):
+        if (tensor := table[key]) is None:
+            continue
+        name = f"{path}.{key}" if path else key
+        parts = parts_of(module, table, key, name)
+        if not parts:
+            yield ModelTensor(name, role, _checked(tensor, name), places=[(table, key)])
+        for part in parts:
+            own_role = "buffer" if role == "parameter" and not part.is_large else role
+            place = part.table, part.key
+            inner = part.table[part.key]
+            yield ModelTensor(name + part.suffix, own_role, inner, [], [place], part, tensor)
+
+
+def _add_name(state: ModelTensor, again: ModelTensor) -> None:
+    """Notes that a tensor has been met again, in another place."""
+    if state.role == "constant" and again.role != "constant":  # a saved name comes first
+        state.name = again.name
+        state.role = again.role
+    elif again.name != state.name and (again.role == "constant") == (state.role == "constant"):
+        state.aliases.append(again.name)
+    state.places += again.places
 
 
 def _places_in(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, _Role]]:

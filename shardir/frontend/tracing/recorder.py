@@ -66,6 +66,8 @@ class Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(internals.holds_tensors, types)):
+            return NotImplemented
         kwargs = kwargs or {}
         items = flat([*args, *kwargs.values()])
         first = next(item for item in items if isinstance(item, Traced))

@@ -30,12 +30,14 @@ from shardir.frontend.tracing.trace import Job, Trace, roots_of
 from shardir.interop import trees
 from shardir.interop.autocast import without_autocast
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.bitsandbytes_tracing import traceable_bitsandbytes
 from shardir.interop.private.hooks import gradient_hooks
 from shardir.interop.private.reference_code import prefer_reference_code, without_kernels
 from shardir.interop.private.sym_nodes import to_torch
 from shardir.interop.private.tensor_meta import Meta
 from shardir.interop.private.transformers_tracing import reporting_as_fake, summing_experts_at_once
 from shardir.interop.private.trl_tracing import unchunked_log_probabilities
+from shardir.interop.quantized import HOLDERS
 from shardir.support.errors import ShardirError, ShardirWarning
 
 
@@ -85,6 +87,8 @@ class _Tracer:
         self.first_values: dict[str, Value] = {}
         """The value of each proxy as the forward pass starts, which is after any rounding."""
         self.watch = Watch(roots_of(job.model, job.loss))
+        if any(state.part for state in job.states):
+            self.watch.walk.learn(HOLDERS)  # now, so that it sees them without their proxies
         walk = weakref.proxy(self.watch.walk)  # traced tensors keep the recorder alive
         self.recorder.outlives = lambda tensor: id(tensor) in walk.index
         self.recorder.is_in_outside_array = lambda tensor: is_in_an_array(tensor, walk.objects)
@@ -161,6 +165,7 @@ class _Tracer:
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
+        stack.enter_context(traceable_bitsandbytes())
         stack.enter_context(unchunked_log_probabilities(self.heads.computing))
         stack.enter_context(self.saved_gradients)
         if self.mixed:
@@ -271,9 +276,12 @@ class _Tracer:
 
     def _install_proxy(self, state: ModelTensor) -> None:
         """Puts a tensor with no data wherever the model has `state`."""
-        proxy = self.recorder.input(Meta.like(state.tensor, state.dtype(self.job.precision)))
+        meta = Meta.like(state.in_shape, state.dtype(self.job.precision))
+        proxy = self.recorder.input(meta)
         self.trace.states[state.name] = self.recorder.inputs[-1]
-        if state.role == "parameter":
+        if state.part:
+            proxy = proxy.view(state.tensor.shape).detach()
+        elif state.role == "parameter":
             internals.mark_as_parameter(proxy.requires_grad_(state.tensor.requires_grad))
             # In the user's own loop, the real parameter's hooks run when it gets its gradient.
             if proxy.requires_grad and not self.job.call:
@@ -354,6 +362,8 @@ class _Tracer:
                 )
             self.replaced.add(state.name)
         elif (after := self.recorder.read(current)) is not before:
+            if state.part:
+                raise ShardirError(f"the forward pass changes the quantized weight {state.name!r}")
             if state.name in self.trace.gradients:
                 raise ShardirError(
                     f"the forward pass changes the trained parameter {state.name!r}; "

@@ -46,7 +46,7 @@ class Startup:
     def add_model(self, states: Sequence[ModelTensor], precision: torch.dtype | None) -> None:
         """Adds the model's parameters and buffers."""
         for state in states:
-            tensor = Tensor(tuple(state.tensor.shape), dtype_name(state.dtype(precision)))
+            tensor = Tensor(state.shape, dtype_name(state.dtype(precision)))
             aliases = {"aliases": state.aliases} if state.aliases else {}
             self.declare(state.name, state.role, tensor, None, **aliases)
         # In the order of their draws, each can shrink to a shard before the next is begun.
@@ -95,19 +95,20 @@ class Startup:
         return FuncOp(STARTUP, ((), ()), Region(self.block))
 
     def _first_value(self, state: ModelTensor) -> SSAValue:
-        if state.role != "constant" and comes_from_files(state.tensor):
-            return self._given(state.name, state.tensor)
-        if isinstance(state.tensor, Traced):
-            return self._replay(value_of(state.tensor))
+        tensor = state.in_shape
+        if state.role != "constant" and comes_from_files(tensor):
+            return self._given(state.name, tensor)
+        if isinstance(tensor, Traced):
+            return self._replay(value_of(tensor))
         if state.role != "constant" or self._has_state:
-            return self._given(state.name, state.tensor)
+            return self._given(state.name, tensor)
         if state.tensor.is_meta:
             raise ShardirError(
                 f"{state.name!r} is on the meta device and has no recorded initializer, and no "
                 "state dict holds a non-persistent buffer; build the model under "
                 "`with shardir.lazy_init():`"
             )
-        return self.b.constant(ordinary(state.tensor))
+        return self.b.constant(ordinary(tensor))
 
     def _given(self, name: str, like: torch.Tensor) -> SSAValue:
         type_ = tensor_type(tuple(like.shape), dtype_name(like.dtype))

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _foreach_utils
 
 from shardir.interop.private.tensor_meta import Meta
-from shardir.interop.private.tracing import forbid_raw_access, untraced
+from shardir.interop.private.tracing import forbid_raw_access, holds_tensors, untraced
 
 T = TypeVar("T", bound=torch.Tensor)
 _torch: Any = torch
@@ -76,6 +76,33 @@ def changes_ops(cls: type[torch.Tensor]) -> bool:
     return any(
         "__torch_function__" in vars(base) and users_class(base) is base for base in cls.__mro__
     )
+
+
+def is_from(tensor: object, library: str, name: str) -> bool:
+    """Returns whether a tensor is, or stands for, one of an optional library's class `name`."""
+    return any(
+        base.__name__ == name and base.__module__.startswith(f"{library}.")
+        for base in type(tensor).__mro__
+    )
+
+
+def is_ours(tensor: object) -> bool:
+    """Returns whether this is one of shardir's wrappers: a traced, lazy or live tensor."""
+    return isinstance(tensor, torch.Tensor) and type(tensor).__module__.startswith("shardir.")
+
+
+def inner_names(tensor: Any) -> list[str]:
+    """Returns the attributes in which a wrapper holds its tensors. Any other tensor has none."""
+    return tensor.__tensor_flatten__()[0] if holds_tensors(type(tensor)) else []
+
+
+def rewrapped(wrapper: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Returns a wrapper like this one, around `convert` of each plain tensor within it."""
+    if not holds_tensors(type(wrapper)):
+        return convert(wrapper)
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: rewrapped(getattr(wrapper, name), convert) for name in names}
+    return wrapper.__tensor_unflatten__(inner, context, wrapper.shape, wrapper.stride())
 
 
 def as_instance_of(cls: type[T], tensor: torch.Tensor, requires_grad: bool) -> T:

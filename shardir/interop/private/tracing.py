@@ -48,6 +48,8 @@ class Interceptor(TorchDispatchMode):
         self.handle = handle
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(holds_tensors, types)):
+            return NotImplemented  # the wrapper's own ops then come here
         # The guards follow the model's code with a trace function, which would slow the handler.
         trace_function = sys.gettrace()
         sys.settrace(None)
@@ -194,6 +196,14 @@ def is_foreign_subclass(tensor: torch.Tensor) -> bool:
     kind: Any = type(tensor)
     has_handler = kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
     return has_handler and not kind.__module__.startswith("shardir.")
+
+
+def holds_tensors(cls: type) -> bool:
+    """Returns whether a class wraps plain tensors, and turns each op into ops on those.
+
+    torchao's quantized tensors do. torch's own wrappers, such as DTensor, do not count.
+    """
+    return hasattr(cls, "__tensor_flatten__") and not cls.__module__.startswith("torch.")
 
 
 def mark_as_parameter(tensor: Any) -> None:

@@ -119,6 +119,8 @@ _PRODUCTS: dict[str, Callable[[Shapes, Shapes], float]] = {
     "mm": _product,
     "bmm": _product,
     "expert_mm": _product,
+    "_scaled_mm": _product,
+    "int8_linear_matmul": _product,
     "expert_outer": lambda inputs, _: 2 * math.prod(inputs[0]) * inputs[1][-1],
     "addmm": lambda inputs, outputs: _product(inputs[1:], outputs),
     "attention": lambda inputs, _: _attention(inputs[0], inputs[1]),

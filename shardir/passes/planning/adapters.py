@@ -6,7 +6,8 @@ follows it.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
+from itertools import permutations
 from os.path import commonprefix
 
 from xdsl.dialects.builtin import ModuleOp
@@ -45,7 +46,7 @@ class Adapters:
         if len(names) != 2 or names[0] == names[1]:
             return False
         ends = [dim for name in names for dim in self._matrices[name] if dim != inner]
-        return self._is_rank(inner, ends, names) and self._has_base_weight(names, Counter(ends))
+        return self._is_rank(inner, ends, names) and self._has_base_weight(names, ends)
 
     def _is_rank(self, inner: _Leaves, ends: list[_Leaves], names: list[str]) -> bool:
         """Tells the rank from the other corners of the triangle that the three weights form."""
@@ -60,14 +61,22 @@ class Adapters:
         output = self._feature_dims.dim(self._states[name], owner, "output")
         return output == self._matrices[name].index(dim)
 
-    def _has_base_weight(self, names: list[str], ends: Counter[_Leaves]) -> bool:
+    def _has_base_weight(self, names: list[str], ends: list[_Leaves]) -> bool:
         """Returns whether a weight joins `ends` in the module of the pair, or in its parent."""
         module_of_pair = commonprefix([name.split(".") for name in names])  # noqa: RUF071, on lists
         nearby = "".join(f"{part}." for part in module_of_pair[:-1])
         return any(
-            name.startswith(nearby) and Counter(dims) == ends
-            for name, dims in self._matrices.items()
+            name.startswith(nearby) and _joins(dims, ends) for name, dims in self._matrices.items()
         )
+
+
+def _joins(dims: list[_Leaves], ends: list[_Leaves]) -> bool:
+    """Returns whether a weight has both dims. A packed one lacks the values within each word."""
+    return len(ends) == 2 and any(
+        rows == first and (columns == second or (columns and columns == second[:-1]))
+        for rows, columns in permutations(dims)
+        for first, second in permutations(ends)
+    )
 
 
 def _size(dim: _Leaves) -> int:

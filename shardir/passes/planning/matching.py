@@ -179,11 +179,12 @@ class PlanMatcher:
 
     @cached_property
     def _base_weights(self) -> set[StateOp]:
-        """The matrices that the step uses, other than adapters."""
+        """The matrices that the step uses, other than adapters and a quantized one's scales."""
         states = states_of(self.module)
         classes = FactorClasses(steps_of(self.module))
         adapters = Adapters(self.module, classes).weights
-        used = (states[name] for name in classes.states if name not in adapters)
+        weights = (name for name in classes.states if _owner(name) not in states)
+        used = (states[name] for name in weights if name not in adapters)
         return {state for state in used if _is_parameter(state) and _is_matrix(state)}
 
 

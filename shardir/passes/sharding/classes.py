@@ -106,8 +106,9 @@ class FactorClasses:
         """Makes a class for each factor of the rule, and ties the op's tensors to those."""
         # An op with no operands may run replicated, since its users can slice it at no cost.
         # One with an expansion is replaced by that where a split requires it.
-        has_expansion = isinstance(op, AtenOp) and op.definition.expansion
-        whole = rule.whole if op.operands and not has_expansion else ()
+        definition = op.definition if isinstance(op, AtenOp) else None
+        gives_way = definition and (definition.expansion or not definition.constrains_plan)
+        whole = rule.whole if op.operands and not gives_way else ()
         factors = [FactorClass(size, index in whole) for index, size in enumerate(rule.sizes)]
         self.factors[op] = factors
         tensors = op.tensors

@@ -12,6 +12,7 @@ from shardir.frontend.guards.scope import Scope
 from shardir.frontend.guards.switches import torch_switches
 from shardir.frontend.traced_step import TracedStep, trace_step
 from shardir.frontend.tracing.calls import CallRequest
+from shardir.frontend.tracing.model_tensors import tensors_in
 from shardir.frontend.tracing.trace import ONE_RANK, Loss, roots_of
 from shardir.frontend.tracing.variables import Variables
 from shardir.frontend.training.optimizers import fits_in_program
@@ -116,8 +117,9 @@ def weights_of(model: torch.nn.Module, module: ModuleOp) -> dict[str, torch.Tens
     """
     states = (each for each in states_of(module).values() if each.role in ("parameter", "buffer"))
     names = {name for state in states for name in (state.symbol, *state.aliases)}
-    named = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
-    return {name: tensor for name, tensor in named if name in names}
+    tensors = (tensor for tensor in tensors_in(model) if tensor.name in names)
+    return {
+        name: value
+        for tensor in tensors
+        for name, value in dict.fromkeys((tensor.name, *tensor.aliases), tensor.in_shape).items()
+    }

@@ -1,0 +1,131 @@
+"""Takes a quantized weight apart into the plain tensors that hold it: packed data and scales.
+
+bitsandbytes keeps the packed data in the parameter itself, and the scales in its attributes.
+torchao's weights are wrappers, which name their inner tensors by `__tensor_flatten__`. Neither
+library is imported here.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardir.interop.private.subclasses import inner_names, is_from
+from shardir.support.errors import ShardirError
+
+HOLDERS = ("quant_state", "state2", "state")
+"""The attributes that lead from a weight or its layer to the objects that hold its parts."""
+
+_SMALL = 256
+"""A part of up to so many elements, such as a code book, is not worth splitting."""
+
+
+class Part(NamedTuple):
+    """One of a quantized weight's plain tensors, which is `table[key]`."""
+
+    suffix: str
+    """What its name adds to the weight's. The packed data has the weight's own name."""
+    table: dict[str, Any]
+    key: str
+    shape: tuple[int, ...]
+    """The shape that it is sharded in, which for flat data is a matrix with the weight's rows."""
+    is_large: bool
+
+
+def parts_of(module: torch.nn.Module, table: dict[str, Any], key: str, name: str) -> list[Part]:
+    """Returns the parts of the module's tensor `table[key]`, or none if it is not quantized."""
+    weight = table[key]
+    if inner_names(weight):
+        parts = list(_inner_parts(weight, "", is_first=True))
+    elif is_from(weight, "bitsandbytes", "Params4bit"):
+        parts = _parts_of_4bit(weight, table, key, name)
+    elif is_from(weight, "bitsandbytes", "Int8Params"):
+        parts = _parts_of_8bit(module, table, key, name)
+    else:
+        return []
+    if weight.requires_grad:
+        raise ShardirError(f"{name!r} is a {type(weight).__name__}, {_why_not_trained(weight)}")
+    return parts
+
+
+def rows_of_blocks(shape: Sequence[int], blocksize: int) -> int | None:
+    """Returns the most rows into which a weight can be cut between both its rows and its blocks.
+
+    That is its own number of rows if each consists of whole blocks. It is None if the last block is
+    short.
+    """
+    if not shape or not all(shape):
+        return None
+    together = blocksize // math.gcd(blocksize, math.prod(shape[1:]))
+    return None if shape[0] % together else shape[0] // together
+
+
+def _part(suffix: str, table: dict[str, Any], key: str, rows: int | None = None) -> Part:
+    tensor = table[key]
+    shape = (rows, tensor.numel() // rows) if rows else tuple(tensor.shape)
+    return Part(suffix, table, key, shape, bool(rows) or not suffix or tensor.numel() > _SMALL)
+
+
+def _inner_parts(wrapper: torch.Tensor, prefix: str, is_first: bool) -> Iterator[Part]:
+    for position, key in enumerate(inner_names(wrapper)):
+        inner = vars(wrapper)[key]
+        is_data = is_first and position == 0
+        if inner_names(inner):
+            yield from _inner_parts(inner, f"{prefix}.{key}", is_data)
+        else:
+            yield _part("" if is_data else f"{prefix}.{key}", vars(wrapper), key)
+
+
+def _parts_of_4bit(weight: Any, table: dict[str, Any], key: str, name: str) -> list[Part]:
+    state = weight.quant_state
+    if state is None:
+        raise _not_quantized_yet(name)
+    if getattr(state, "packing_format_for_cpu", False):
+        raise ShardirError(
+            f"bitsandbytes has repacked {name!r} for inference on the CPU; call "
+            "model.state_dict() once, which undoes that"
+        )
+    rows = rows_of_blocks(state.shape, state.blocksize)
+    parts = [
+        _part("", table, key, rows),
+        _part(".absmax", vars(state), "absmax", None if state.nested else rows),
+        _part(".quant_map", vars(state), "code"),
+    ]
+    if state.nested:
+        parts += [
+            _part(".nested_absmax", vars(state.state2), "absmax")._replace(is_large=False),
+            _part(".nested_quant_map", vars(state.state2), "code"),
+            _part(".nested_offset", vars(state), "offset"),
+        ]
+    return parts
+
+
+def _parts_of_8bit(module: Any, table: dict[str, Any], key: str, name: str) -> list[Part]:
+    """The scales start in the weight, and the layer's first call moves them to its `state`."""
+    weight = table[key]
+    if weight.has_fp16_weights:
+        raise ShardirError(
+            f"{name!r} has has_fp16_weights=True, with which bitsandbytes keeps a cache between "
+            "calls; set it to False, and train adapters"
+        )
+    holders = (weight, getattr(module, "state", None))
+    holder = next((each for each in holders if getattr(each, "SCB", None) is not None), None)
+    if holder is None:
+        raise _not_quantized_yet(name)
+    return [_part("", table, key), _part(".SCB", vars(holder), "SCB")]
+
+
+def _not_quantized_yet(name: str) -> ShardirError:
+    return ShardirError(
+        f"{name!r} is not quantized yet, which bitsandbytes does in model.to(device); call that first"
+    )
+
+
+def _why_not_trained(weight: torch.Tensor) -> str:
+    if is_from(weight, "torchao", "WeightWithDynamicFloat8CastTensor"):
+        return (
+            "which only FSDP reads; convert the model with enable_fsdp_float8_all_gather=False, "
+            "since zero=3 gathers in fp8 by itself"
+        )
+    return "which can only be frozen; call requires_grad_(False) on it, and train adapters"
