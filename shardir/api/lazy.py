@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardir.frontend.tracing.lazy import recording_initializers
+from shardir.interop.private.bitsandbytes_parameters import accept_wrappers
 from shardir.interop.private.lazy_init import meeting_with_real_tensors
 
 
@@ -19,6 +20,7 @@ def lazy_init() -> Generator[None]:
     The block may also hold a trainer's constructor.
     """
     loads_lazily = _deferring_loads()
+    accept_wrappers()
     with ExitStack() as stack:
         recorder = stack.enter_context(recording_initializers())
         if loads_lazily:

@@ -5,6 +5,7 @@ the chunks under its shards. Any other op gives one chunk, which reads the op's 
 runs it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +13,9 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from shardir.checkpoint.chunks import Block, Chunk, Stored, fill, one_chunk, read_whole
+from shardir.checkpoint.chunks import Block, Chunk, Stored, fill, one_chunk, read_whole, row_ranges
 from shardir.dialects.dist.layout import Shape
-from shardir.frontend.tracing.unread import Unread
+from shardir.frontend.tracing.unread import Unread, is_flat
 from shardir.support.errors import ShardirError
 
 
@@ -155,6 +156,23 @@ def _transpose(_: object, stored: Stored, dim0: int, dim1: int) -> list[Stored]:
     return [_reindexed(stored, swap, lambda data: data.transpose(dim0, dim1))]
 
 
+def _view(results: Sequence[torch.Tensor], stored: Stored, *_: object) -> list[Stored] | None:
+    """Gives a flat tensor rows. Each chunk of those reads the run of elements that it holds."""
+    shape = tuple(results[0].shape)
+    if not (is_flat(stored.shape) and shape and results[0].dtype == stored.dtype):
+        return None
+    ones = stored.shape[1:]
+
+    def read(offsets: Shape, sizes: Shape) -> torch.Tensor:
+        run = torch.empty(math.prod(sizes), *ones, dtype=stored.dtype, device="cpu")
+        fill([((offsets[0] * math.prod(shape[1:]), *(0 for _ in ones)), run)], stored)
+        return run.view(sizes)
+
+    boxes = row_ranges(shape, stored.dtype.itemsize)
+    chunks = [Chunk(*box, partial(read, *box), lambda: None) for box in boxes]
+    return [stored._replace(shape=shape, chunks=chunks)]
+
+
 def _cast(
     results: Sequence[torch.Tensor], stored: Stored, *_: object, **__: object
 ) -> list[Stored]:
@@ -199,6 +217,7 @@ _CHUNK_OPS: dict[str, Callable[..., list[Stored] | None]] = {
     "split_with_sizes": _split,
     "to": _cast,
     "transpose": _transpose,
+    "view": _view,
     "contiguous": lambda _, stored: [stored],
 }
 """The ops that work chunk by chunk.

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardir.checkpoint import moments
 from shardir.checkpoint.chunks import Stored
 from shardir.checkpoint.hooks import CheckpointHooks, Record
 from shardir.dialects.dist.layout import Layout
@@ -61,7 +62,7 @@ class LiveHooks(CheckpointHooks):
     def add_state_of(self, optimizer: torch.optim.Optimizer, view: ShardedState) -> Record:
         """Puts the optimizer's tensors into `view`, and returns the rest."""
         try:
-            tensors, tree = trees.flatten(optimizer.state_dict())
+            tensors, tree = trees.flatten(moments.taken_apart(optimizer.state_dict()))
         except ShardirError as error:
             cause = error.message.rpartition(", ")[2]
             raise ShardirError(
@@ -114,7 +115,7 @@ class LiveHooks(CheckpointHooks):
                 shards.first.cpu() if name in own["on_cpu"] else as_tensor(shards)
                 for name, shards in zip(own["tensors"], room, strict=True)
             )
-            optimizer.load_state_dict(trees.unflatten(own["tree"], values))
+            optimizer.load_state_dict(moments.put_together(trees.unflatten(own["tree"], values)))
 
     def _view(self, state: ShardedState) -> ShardedState:
         """Returns the state without other optimizers' slots, or what `trained_only` leaves out."""
@@ -123,8 +124,10 @@ class LiveHooks(CheckpointHooks):
         left_out = [slot.name for slot in state.slots if slot.best.of and slot.best.of not in held]
         if self._trained_only:
             trained = self._held_by(self._optimizers)
+            parts = self._live.quantized_parts
             for weight in state.weights:
-                if weight.entries[-1].role == "parameter" and weight.name not in trained:
+                is_parameter = weight.entries[-1].role == "parameter" or weight.name in parts
+                if is_parameter and weight.name not in trained:
                     left_out += [entry.name for entry in weight.entries]
         return state.view(without=left_out)
 

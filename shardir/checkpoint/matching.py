@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from shardir.checkpoint.chunks import Stored, fill, needed
-from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_names
+from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_names, require_packed_alike
 from shardir.support.errors import ShardirError, ShardirWarning, did_you_mean
 
 Reads = list[tuple[Variable, Stored]]
@@ -29,6 +29,8 @@ def match(
 
     shapes = {name: stored.shape for name, stored in tensors.items()}
     matches = match_names(values, shapes, str(path), same, strict=False)
+    for value, name in matches:
+        require_packed_alike(value, tensors[name].dtype, str(path))
     return [(value, tensors[name]) for value, name in matches]
 
 

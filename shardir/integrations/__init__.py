@@ -9,7 +9,9 @@ import sys
 import torch
 
 from shardir.checkpoint.formats import WeightFormat
+from shardir.frontend.tracing.model_tensors import tensors_in
 from shardir.integrations.configured import ConfiguredFormat
+from shardir.integrations.quantized import QuantizedFormat
 from shardir.integrations.saving import make_saving_collective
 from shardir.session.libraries import Libraries
 
@@ -24,6 +26,8 @@ def weight_format(model: torch.nn.Module) -> WeightFormat:
 
 
 def _base_format(model: torch.nn.Module) -> WeightFormat:
+    if any(tensor.part for tensor in tensors_in(model)):
+        return QuantizedFormat()
     if "transformers.core_model_loading" in sys.modules:  # every model of transformers 5 imports it
         from shardir.integrations.transformers import PreTrainedModel, TransformersFormat
 

@@ -27,9 +27,12 @@ from shardir.frontend.tracing.lazy import Initializers
 from shardir.frontend.tracing.sources import error_here
 from shardir.frontend.tracing.unread import comes_from_files
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.bitsandbytes_parameters import accept_wrappers
 from shardir.interop.private.patching import replacing, required, wrapping
 from shardir.support.errors import ShardirError
 
+_DEFERRABLE = ("bitsandbytes", "torchao")
+"""The methods of quantization whose own code runs on lazy tensors."""
 _SAMPLES = 64
 """At how many places `_WeightFile.fingerprint` reads a file."""
 _SAMPLE_BYTES = 1 << 10
@@ -45,6 +48,7 @@ def deferring_loads(recorder: Initializers) -> Generator[None]:
     with ExitStack() as stack:
         for name, method in _deferring_methods(recorder).items():
             stack.enter_context(replacing(PreTrainedModel, name, method))
+        stack.enter_context(wrapping("transformers.modeling_utils", "get_hf_quantizer", _unplaced))
         stack.enter_context(wrapping("peft.peft_model", "load_peft_weights", defer_adapter))
         stack.enter_context(register_module_forward_pre_hook(_refuse_call))
         yield
@@ -71,7 +75,8 @@ def _deferring_methods(recorder: Initializers) -> dict[str, Any]:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        _require_dense(load_config.hf_quantizer)
+        _require_deferrable(load_config.hf_quantizer)
+        accept_wrappers()  # only now has transformers imported its quantizer's library
         if state_dict is None:
             stored: dict[str, Stored] = {}
             for file in checkpoint_files or ():
@@ -116,10 +121,18 @@ def _in_memory(tensor: torch.Tensor) -> Stored:
     return one_chunk(tuple(tensor.shape), tensor.dtype, lambda: tensor, (digest,))
 
 
-def _require_dense(quantizer: Any) -> None:
-    if quantizer is not None and not getattr(quantizer.quantization_config, "dequantize", False):
+def _unplaced(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a `get_hf_quantizer` that drops the `device_map` with which a quantizer answers."""
+    return lambda *args, **kwargs: (*stock(*args, **kwargs)[:2], None)
+
+
+def _require_deferrable(quantizer: Any) -> None:
+    if quantizer is None or getattr(quantizer.quantization_config, "dequantize", False):
+        return
+    if quantizer.quantization_config.quant_method not in _DEFERRABLE:
         raise error_here(
-            "lazy_init cannot defer the load of a quantized model; load it outside the block"
+            "lazy_init cannot defer the load of a quantized model, unless it is by bitsandbytes or "
+            "torchao; load it outside the block"
         )
 
 

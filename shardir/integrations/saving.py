@@ -10,13 +10,17 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
 from shardir.comm.agreement import together
 from shardir.comm.world import World
+from shardir.dialects.dist.origin import enclosing_modules
 from shardir.eager.live.tensor import LiveTensor, ref_of
+from shardir.frontend.tracing.model_tensors import tensors_in
+from shardir.interop.private.subclasses import is_from, plain_tensors_in, rewrapped
 
 _STREAMABLE_KEYWORDS = frozenset({"max_shard_size", "safe_serialization", "is_main_process"})
 """With any other keyword, only the library's own method knows what to write."""
@@ -49,13 +53,17 @@ class _SavePretrained:
             kwargs.pop("state_dict", None)
         stock = partial(type(self._module).save_pretrained, self._module, save_directory, *args)
         state = kwargs.get("state_dict") or self._module.state_dict()
+        is_quantized = any(tensor.part for tensor in tensors_in(self._module))
+        if is_quantized and is_from(self._module, "peft", "PeftModel"):
+            state = _without_quantized(state, self._module)
+            is_quantized = False
         world = _world_to_gather_from(state)
         if world is None:
             return stock(**kwargs)
 
         dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
         stream = self._stream and self._stream()
-        if stream and len(dtypes) == 1 and _is_streamable(args, kwargs):
+        if stream and len(dtypes) == 1 and not is_quantized and _is_streamable(args, kwargs):
             limit = {name: value for name, value in kwargs.items() if name == "max_shard_size"}
             return stream(save_directory, dtype=dtypes.pop(), **limit)
 
@@ -72,6 +80,14 @@ class _SavePretrained:
         return partial, (type(self._module).save_pretrained, self._module)
 
 
+def _without_quantized(state: Mapping[str, Any], module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the state without the quantized weights, which are no part of an adapter's files."""
+    weights = {each.name for each in tensors_in(module) if each.part and not each.part.suffix}
+    return {
+        key: tensor for key, tensor in state.items() if weights.isdisjoint(enclosing_modules(key))
+    }
+
+
 def _is_streamable(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     """Returns whether a call asks for nothing but the usual safetensors files."""
     if args or not kwargs.keys() <= _STREAMABLE_KEYWORDS:
@@ -81,7 +97,7 @@ def _is_streamable(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
 
 def _world_to_gather_from(state: Mapping[str, Any]) -> World | None:
     """Returns the ranks that hold the state's shards, or None if every rank has all of it."""
-    for tensor in state.values():
+    for tensor in chain.from_iterable(map(plain_tensors_in, state.values())):
         if isinstance(tensor, LiveTensor):
             shards = ref_of(tensor).storage.copy_for()
             if not shards.is_replicated:
@@ -90,19 +106,20 @@ def _world_to_gather_from(state: Mapping[str, Any]) -> World | None:
 
 
 def _gathered_on_rank_0(state: Mapping[str, Any], world: World) -> dict[str, Any]:
-    """Returns the state with whole tensors on rank 0's host, and None for them on other ranks.
+    """Returns the state with whole tensors on rank 0's host, and meta tensors on other ranks.
 
     Tied weights stay one tensor, since that is how the libraries recognise them.
     """
-    gathered = dict(state)
     wholes = {}
-    for name, tensor in state.items():
+
+    def gathered(tensor: Any) -> Any:
         if not isinstance(tensor, LiveTensor):
-            continue
+            return tensor
         ref = ref_of(tensor)
         key = (ref.storage, ref.meta)
         if key not in wholes:
             whole = tensor.full_tensor()
-            wholes[key] = whole.cpu() if 0 in world.ranks else None
-        gathered[name] = wholes[key]
-    return gathered
+            wholes[key] = whole.cpu() if 0 in world.ranks else whole.to("meta")
+        return wholes[key]
+
+    return {name: rewrapped(tensor, gathered) for name, tensor in state.items()}

@@ -5,9 +5,10 @@ torchao's weights are wrappers, which name their inner tensors by `__tensor_flat
 library is imported here.
 """
 
+import json
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -47,6 +48,26 @@ def parts_of(module: torch.nn.Module, table: dict[str, Any], key: str, name: str
     if weight.requires_grad:
         raise ShardirError(f"{name!r} is a {type(weight).__name__}, {_why_not_trained(weight)}")
     return parts
+
+
+def parts_in(state_dict: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Returns what a state dict has for the quantized weight `name`, by its key there.
+
+    Each value is the parts that the entry holds, by name.
+    """
+    found: dict[str, Any] = {}
+    if inner_names(weight := state_dict.get(name)):
+        parts = _inner_parts(cast(torch.Tensor, weight), "", is_first=True)
+        found[name] = {name + part.suffix: part.table[part.key] for part in parts}
+    layer = name[: name.rfind(".") + 1]
+    if f"{layer}SCB" in state_dict:
+        found[f"{layer}SCB"] = {f"{name}.SCB": state_dict[f"{layer}SCB"]}
+        found[f"{layer}weight_format"] = {}
+    for key in (f"{name}.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")):
+        if key in state_dict:
+            offset = json.loads(bytes(state_dict[key].tolist())).get("nested_offset")
+            found[key] = {} if offset is None else {f"{name}.nested_offset": torch.tensor(offset)}
+    return found
 
 
 def rows_of_blocks(shape: Sequence[int], blocksize: int) -> int | None:

@@ -238,6 +238,18 @@ def match_names(
     return [(value, names[0]) for value, names in found if names]
 
 
+def require_packed_alike(value: Variable, dtype: torch.dtype, source: str) -> None:
+    """Raises if a quantized weight's packed data is to be set from a tensor that is not packed.
+
+    A cast would give wrong values, since it knows nothing of the scales.
+    """
+    if value.best.role == "parameter" and value.best.dtype.itemsize == 1 and dtype.itemsize > 1:
+        raise ShardirError(
+            f"{value.name!r} is quantized in the model, but is {dtype} in {source}; build the "
+            "model from those weights, as from_pretrained does with a quantization_config"
+        )
+
+
 def listed(names: Sequence[str], most: int = 3) -> str:
     """Returns names for a message, such as `'a', 'b', 'c' and 2 more`."""
     shown = ", ".join(map(repr, names[:most]))

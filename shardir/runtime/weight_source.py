@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
@@ -23,8 +23,10 @@ from shardir.dialects.dist.state import GivenOp
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.frontend.tracing.lazy import is_lazy, materialize
-from shardir.frontend.tracing.unread import Unread, as_unread, comes_from_files
-from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_names, window
+from shardir.frontend.tracing.recorder import Traced, value_of
+from shardir.frontend.tracing.tape import evaluate
+from shardir.frontend.tracing.unread import Unread, as_unread, comes_from_files, quantized_together
+from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_names, require_packed_alike, window
 from shardir.runtime.shards import ShardedTensor
 from shardir.support.errors import ShardirError
 
@@ -52,6 +54,10 @@ class WeightSource:
         holds_live = any(isinstance(tensor, ShardedTensor) for tensor in given)
         # Reading a live tensor is collective, so then every rank goes through the same motions.
         takes = world.all_gather_object(holds_live)[0] or 0 in world.ranks
+        self._together: dict[str, list[str]] = {}
+        """For each lazy part of a quantized weight, the names of all its parts."""
+        self._ready: dict[str, torch.Tensor] = {}
+        """The parts that have been computed, and not yet asked for."""
         self._unread = _unread_everywhere(world, tensors)
 
         def take() -> dict[str, torch.dtype | None]:
@@ -74,7 +80,7 @@ class WeightSource:
             return world.broadcast(
                 torch.empty(shape, dtype=self._dtypes[name], device=world.device)
             )
-        own = materialize([self._tensors[name]])[0].detach()
+        own = self._computed(name).detach()
         return own if world.simulated else world.broadcast(own.to(world.device).contiguous())
 
     def is_sliceable(self, name: str) -> bool:
@@ -101,6 +107,17 @@ class WeightSource:
         for name, value in self._values.items():
             if name in self and name not in but:
                 state.assign(value, self.whole(name))
+
+    def _computed(self, name: str) -> torch.Tensor:
+        """Returns one of rank 0's tensors, which is computed if it is lazy.
+
+        A weight is read and quantized once for all its parts, on the device, as a plain load does.
+        """
+        if name in self._together and name not in self._ready:
+            names = self._together[name]
+            values = [value_of(cast(Traced, self._tensors[each])) for each in names]
+            self._ready |= zip(names, evaluate(values, device=self._world.device), strict=True)
+        return self._ready.pop(name) if name in self._ready else materialize([self._tensors[name]])[0]
 
     def _staged(self, rank: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Returns a host tensor to read a shard into.
@@ -130,6 +147,10 @@ class WeightSource:
 
         pairs = match_names([*self._values.values()], shapes, source, are_same, strict)
         self._tensors = {value.name: tensors[name] for value, name in pairs}
+        for value, name in pairs:
+            require_packed_alike(value, tensors[name].dtype, source)
+        groups = quantized_together(self._tensors)
+        self._together = {name: names for names in groups for name in names}
         return {
             name: x.dtype if has_data(x) or comes_from_files(x) else None
             for name, x in self._tensors.items()

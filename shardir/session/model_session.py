@@ -1,6 +1,6 @@
 """A session that follows a model, for `parallelize`, `distribute`, evaluation and generation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from shardir.runtime.executable import Executable
 from shardir.runtime.signature import Binding
 from shardir.session.libraries import Libraries
 from shardir.session.program_cache import ProgramCache
+from shardir.session.quantized import in_librarys_form, in_parts
 from shardir.session.request import Details
 from shardir.session.session import Session
 from shardir.session.starting import Started
@@ -76,6 +77,16 @@ class ModelSession(Session):
         self.sync()
         self.hyperparameters.follow(optimizers)
         return LiveHooks(self.live, optimizers, trained_only)
+
+    def whole_weights(self) -> dict[str, torch.Tensor]:
+        weights = super().whole_weights()
+        parts = self.live.quantized_parts
+        return in_librarys_form(weights, parts, self.model) if parts else weights
+
+    def assign_weights(self, tensors: Mapping[str, torch.Tensor], strict: bool) -> None:
+        self.sync()
+        parts = self.live.quantized_parts
+        super().assign_weights(in_parts(tensors, parts) if parts else tensors, strict)
 
     def close(self) -> None:
         self.programs.close()

@@ -24,6 +24,7 @@ from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
 from shardir.eager.optimizers.fused import fused_update
 from shardir.eager.optimizers.left_out import refuse_if_left_out
+from shardir.eager.optimizers.low_bit import kernels_on_shards
 from shardir.eager.optimizers.update_parts import UpdateParts
 from shardir.eager.state.live_state import LiveState
 from shardir.frontend.training.optimizers import Group, fused_group, parameters_of
@@ -49,7 +50,8 @@ class Updater:
         self._updated: dict[str, torch.Tensor] = {}
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._can_fuse = False
-        self._held_signals = ExitStack()
+        self._is_low_bit = False
+        self._during_step = ExitStack()
         self.steps = 0
         _register_hooks()
         _updaters[next(_numbers)] = self
@@ -78,19 +80,23 @@ class Updater:
 
         A closure computes the gradients anew, so such a step runs on the parameters as they are.
         """
+        low_bit = kernels_on_shards(optimizer)
+        self._is_low_bit = low_bit is not None
         self._updated = {} if has_closure else self._with_gradients(optimizer)
         self._parts = UpdateParts(self._bindings, self._updated)
         # A signal handler that saves must not see half an update.
-        self._held_signals.enter_context(signals_held())
+        self._during_step.enter_context(signals_held())
         if self._can_fuse:
             self._fuse(optimizer, self._parts)
+        elif low_bit:
+            self._during_step.enter_context(low_bit)  # in which the kernels' calls split the state
         else:
             self._shard_state(optimizer, self._parts)
             dispatch.share_out(self._bindings.world)
 
     def end(self, optimizer: torch.optim.Optimizer) -> None:
         """Shards any state that the optimizer's own code has made, and finishes the step."""
-        if self._parts and not self._hidden:
+        if self._parts and not self._hidden and not self._is_low_bit:
             self._shard_state(optimizer, self._parts)
         self.finish()
 
@@ -103,7 +109,7 @@ class Updater:
         while self._hidden:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
-        with self._held_signals, torch.no_grad():
+        with self._during_step, torch.no_grad():
             dispatch.stop_sharing_out()
             parts.publish()
 

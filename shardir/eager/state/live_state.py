@@ -19,7 +19,7 @@ from shardir.eager.state.live_model import LiveModel, ModelChanges
 from shardir.eager.state.live_optimizer import LiveOptimizer
 from shardir.eager.state.loading import load_without_casts
 from shardir.eager.state.snapshot import ContainerSnapshot
-from shardir.frontend.tracing.model_tensors import tensors_in
+from shardir.frontend.tracing.model_tensors import ModelTensor, tensors_in
 from shardir.frontend.training.optimizers import is_fusable
 from shardir.runtime.room import Room
 from shardir.runtime.sharded_state import Entry, ShardedState, Variable
@@ -58,6 +58,11 @@ class LiveState:
         self._optimizers: list[LiveOptimizer] = []
         self._hooked = weakref.WeakSet[torch.optim.Optimizer]()
         follow_aliases()
+
+    @property
+    def quantized_parts(self) -> dict[str, ModelTensor]:
+        """The packed data and the scales of the model's quantized weights, by name."""
+        return {tensor.name: tensor for tensor in self._tensors if tensor.part}
 
     def attach(self, optimizer: torch.optim.Optimizer, *, started: bool = False) -> bool:
         """Makes the state of torch's SGD, Adam or AdamW part of this one. Collective.

@@ -127,10 +127,13 @@ def symbols_behind(values: Sequence[Value]) -> list[Symbol | Number]:
     return sizes.symbols_in([[call.args, *call.kwargs.values()] for call in calls])
 
 
-def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[torch.Tensor]:
+def evaluate(
+    values: Sequence[Value], symbols: Values | None = None, device: torch.device | None = None
+) -> list[torch.Tensor]:
     """Computes values that depend on no input, and leaves torch's generator as it was.
 
-    Symbols take their values from `symbols`, or else their examples.
+    Symbols take their values from `symbols`, or else their examples. The ops run on the host, unless
+    a `device` is given, which none that draws random numbers may have.
     """
     calls = list(with_rewinds(needed(values, draws=True)))
     wanted = {*values, *(operand for call in calls for operand in call.operands)}
@@ -140,7 +143,7 @@ def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[tor
         if value.data is None:
             return known[value]
         value.was_read = True
-        return internals.ordinary(value.data)
+        return internals.ordinary(value.data).to(device)
 
     number = sizes.estimate if symbols is None else partial(sizes.evaluate, values=symbols)
     with internals.untraced(), torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -151,6 +154,8 @@ def evaluate(values: Sequence[Value], symbols: Values | None = None) -> list[tor
             is_view = call.op in (aten.view.default, aten._unsafe_view.default)
             op = aten.reshape.default if is_view else call.op
             arguments = substitute([call.args, call.kwargs], Symbolic, number)
+            if device is not None:
+                arguments = substitute(arguments, torch.device, lambda _: device)
             args, kwargs = substitute(arguments, Value, tensor)
             results = flat(op(*args, **kwargs))
             known |= {

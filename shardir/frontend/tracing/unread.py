@@ -6,7 +6,9 @@ it is given.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,13 +47,28 @@ def comes_from_files(tensor: object) -> bool:
     return any(isinstance(leaf.data, Unread) for leaf in _leaves(value, needed([value])))
 
 
+def quantized_together(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """Returns the names of the lazy tensors that one weight of a file is quantized into, by weight.
+
+    They are those that are computed from the same stored tensors, if one of them is packed.
+    """
+    by_source = defaultdict[frozenset[Value], list[str]](list)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Traced) and (value := value_of(tensor)).last_draw < 0:
+            leaves = _leaves(value, needed([value]))
+            by_source[frozenset(x for x in leaves if isinstance(x.data, Unread))].append(name)
+    by_source.pop(frozenset(), None)
+    groups = (names for names in by_source.values() if len(names) > 1)
+    return [names for names in groups if any(tensors[name].itemsize == 1 for name in names)]
+
+
 def as_unread(tensor: object) -> Unread | None:
     """Returns a lazy tensor as one that can be read in slices, or None if it must be computed."""
     if not isinstance(tensor, Traced):
         return None
     value = value_of(tensor)
     calls = needed([value])
-    if not all(schema_of(call.op).name in _COPIES | _MOVES for call in calls):
+    if not all(map(_is_move, calls)):
         return None
     known: dict[Value | None, Any] = {leaf: leaf.data for leaf in _leaves(value, calls)}
     if not all(isinstance(data, Unread) for data in known.values()):
@@ -60,6 +77,18 @@ def as_unread(tensor: object) -> Unread | None:
         for call in calls:
             known.update(zip(call.results, flat(_moved(call, known)), strict=True))
     return known[value]
+
+
+def _is_move(call: RecordedCall) -> bool:
+    """Returns whether an `Unread` tensor can do a call slice by slice."""
+    if call.op is aten.view.default:  # which gives packed data its rows
+        return is_flat(call.operands[0].meta.shape)
+    return schema_of(call.op).name in _COPIES | _MOVES
+
+
+def is_flat(shape: Sequence[int]) -> bool:
+    """Returns whether a shape is that of a vector or of one column."""
+    return bool(shape) and math.prod(shape[1:]) == 1
 
 
 def _leaves(value: Value, calls: Sequence[RecordedCall]) -> list[Value]:

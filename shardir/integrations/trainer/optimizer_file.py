@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from shardir.checkpoint import moments
 from shardir.checkpoint.chunks import Stored, read_whole
 from shardir.checkpoint.files import Folder, named_errors, publish
 from shardir.checkpoint.hooks import Record
@@ -94,7 +95,8 @@ def _state_dict(record: Record, tensors: Mapping[str, Stored]) -> Any:
     """Returns the optimizer's `state_dict()`, from the saved one or from its outline."""
     if record.get("optimizers"):
         (saved,) = record["optimizers"]
-        return trees.unflatten(saved["tree"], (_read(tensors, name) for name in saved["tensors"]))
+        values = (_read(tensors, name) for name in saved["tensors"])
+        return moments.put_together(trees.unflatten(saved["tree"], values))
     outline = record.get("extras")
     if not outline:
         raise ShardirError(

@@ -18,11 +18,16 @@ from shardir.interop.private.patching import required
 def accept_wrappers() -> None:
     """Patches bitsandbytes for good, if anything has imported it. Plain tensors see no change."""
     if "bitsandbytes" in sys.modules:
-        _patch(sys.modules["bitsandbytes"].nn)
+        _patch(sys.modules["bitsandbytes"])
 
 
 @cache
-def _patch(layers: Any) -> None:
+def _patch(library: Any) -> None:
+    # The library keeps this table for good, so it must not first be made under `lazy_init`.
+    with tracing.untraced():
+        tables = required(library.functional, "name2qmap")
+        tables.setdefault("dynamic", library.functional.create_dynamic_map())
+    layers = library.nn
     for cls in (layers.Params4bit, layers.Int8Params):
         cls.__new__ = staticmethod(_accepting_wrappers(cls.__new__))
     stock = required(layers.Params4bit, "from_prequantized").__func__

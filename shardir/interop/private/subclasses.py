@@ -78,11 +78,11 @@ def changes_ops(cls: type[torch.Tensor]) -> bool:
     )
 
 
-def is_from(tensor: object, library: str, name: str) -> bool:
-    """Returns whether a tensor is, or stands for, one of an optional library's class `name`."""
+def is_from(item: object, library: str, name: str) -> bool:
+    """Returns whether an object is, or stands for, one of an optional library's class `name`."""
     return any(
         base.__name__ == name and base.__module__.startswith(f"{library}.")
-        for base in type(tensor).__mro__
+        for base in type(item).__mro__
     )
 
 
@@ -94,6 +94,12 @@ def is_ours(tensor: object) -> bool:
 def inner_names(tensor: Any) -> list[str]:
     """Returns the attributes in which a wrapper holds its tensors. Any other tensor has none."""
     return tensor.__tensor_flatten__()[0] if holds_tensors(type(tensor)) else []
+
+
+def plain_tensors_in(tensor: Any) -> list[Any]:
+    """Returns the plain tensors within a wrapper, or else a list of the tensor itself."""
+    inner = (getattr(tensor, name) for name in inner_names(tensor))
+    return [plain for each in inner for plain in plain_tensors_in(each)] or [tensor]
 
 
 def rewrapped(wrapper: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

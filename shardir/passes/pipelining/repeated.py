@@ -17,6 +17,7 @@ from shardir.passes.pipelining.boundary import Boundary
 from shardir.passes.pipelining.tasks import is_crossing
 from shardir.passes.sharding.casts import is_state_cast
 from shardir.passes.sharding.views import is_view
+from shardir.passes.training.unpacking import unpacked_values
 
 
 def repeated_in_each_call(ops: Sequence[Operation], boundary: Boundary) -> set[Operation]:
@@ -24,10 +25,11 @@ def repeated_in_each_call(ops: Sequence[Operation], boundary: Boundary) -> set[O
 
     They are loads and views of state, which cost nothing, and ZeRO 3's gathers with the ops around
     them. A weight that was gathered before the loop would stay in memory until the loop ends, which
-    defeats ZeRO 3.
+    defeats ZeRO 3. The same goes for one that was dequantized there.
     """
     repeated = set[Operation]()
     gathered = set[Operation]()
+    unpacked = unpacked_values(ops)
     for op in ops:
         if op in boundary.loop or not op.results:
             continue
@@ -35,7 +37,8 @@ def repeated_in_each_call(ops: Sequence[Operation], boundary: Boundary) -> set[O
             continue
         is_pure = isinstance(op, AtenOp) and not op.is_random
         gathers_state = _is_zero_gather(op) and op.operands[0].owner in repeated
-        if gathers_state or (is_pure and gathered.intersection(producers(op))):
+        unpacks_state = op.results[0] in unpacked and is_pure
+        if gathers_state or unpacks_state or (is_pure and gathered.intersection(producers(op))):
             gathered.add(op)
         views_state = is_view(op) and op.operands[0].owner in repeated
         casts_shard = _is_gathered_cast(op) and op.operands[0].owner in repeated

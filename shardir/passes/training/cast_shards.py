@@ -17,6 +17,7 @@ from shardir.passes.sharding.casts import narrows
 from shardir.passes.sharding.views import is_view
 from shardir.passes.sharding.zero import parameter_zero_axes
 from shardir.passes.training.dtypes import set_dtype
+from shardir.passes.training.scale_shards import scale_shards
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class CastShards(ModulePass):
     Such casts come from `torch.autocast`. Needs `master-weights`, and does nothing below `zero=3`.
     A cast of a view becomes a view of a cast. The later passes then gather the narrow shard
     wherever they would gather the parameter, and cast it again for each gather.
+
+    A cast to fp8 comes after the weight's scaling. So all that leads to it runs on the shard too,
+    and the largest value, which gives the scale, is reduced over the ranks.
     """
 
     name = "cast-shards"
@@ -36,6 +40,7 @@ class CastShards(ModulePass):
             return
         for function in steps_of(op):
             _cast_shards(function.body.block, sharded)
+            scale_shards(function, sharded)
 
 
 def _cast_shards(block: Block, sharded: Container[str]) -> None:
