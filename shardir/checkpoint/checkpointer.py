@@ -112,8 +112,9 @@ class Checkpointer:
         options = {"dtype=": dtype, "max_shard_size=": max_shard_size}
         with self._world.in_step("save_pretrained", lambda: options | hooks.details(), saves=True):
             self._wait()
-            export = Export(self._state, self._world, _as_path(path), self._format)
-            export.run(dtype, max_shard_size)
+            folder = _as_path(path)
+            if not self._format.write_by_library(folder, self._world, dtype, max_shard_size):
+                Export(self._state, self._world, folder, self._format).run(dtype, max_shard_size)
 
     def close(self) -> None:
         """Waits until a background save has ended and its thread is gone.

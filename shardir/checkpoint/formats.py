@@ -12,6 +12,7 @@ import torch
 from shardir.checkpoint import safetensors
 from shardir.checkpoint.chunks import Stored
 from shardir.checkpoint.files import Folder
+from shardir.comm.world import World
 
 Names = Sequence[Sequence[str]]
 """The names of each of a model's weights. A tied weight has several."""
@@ -45,6 +46,12 @@ class WeightFormat:
     def to_files(self, tensors: Mapping[str, Stored], names: Names) -> dict[str, dict[str, Stored]]:
         """Returns what to write into each file, given the model's state dict."""
         return {safetensors.FILE: {first: tensors[first] for first, *_ in names}}
+
+    def write_by_library(
+        self, folder: Path, world: World, dtype: torch.dtype | None, max_shard_size: int | str
+    ) -> bool:
+        """Has the model's library write it, if nothing else can. Returns whether it did. Collective."""
+        return False
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes what the library keeps beside the weights."""

@@ -27,7 +27,7 @@ def weight_format(model: torch.nn.Module) -> WeightFormat:
 
 def _base_format(model: torch.nn.Module) -> WeightFormat:
     if any(tensor.part for tensor in tensors_in(model)):
-        return QuantizedFormat()
+        return QuantizedFormat(model)
     if "transformers.core_model_loading" in sys.modules:  # every model of transformers 5 imports it
         from shardir.integrations.transformers import PreTrainedModel, TransformersFormat
 

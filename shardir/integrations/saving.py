@@ -20,6 +20,7 @@ from shardir.comm.world import World
 from shardir.dialects.dist.origin import enclosing_modules
 from shardir.eager.live.tensor import LiveTensor, ref_of
 from shardir.frontend.tracing.model_tensors import tensors_in
+from shardir.interop.private.patching import replacing
 from shardir.interop.private.subclasses import is_from, plain_tensors_in, rewrapped
 
 _STREAMABLE_KEYWORDS = frozenset({"max_shard_size", "safe_serialization", "is_main_process"})
@@ -51,25 +52,23 @@ class _SavePretrained:
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("state_dict") is None:
             kwargs.pop("state_dict", None)
-        stock = partial(type(self._module).save_pretrained, self._module, save_directory, *args)
         state = kwargs.get("state_dict") or self._module.state_dict()
-        is_quantized = any(tensor.part for tensor in tensors_in(self._module))
-        if is_quantized and is_from(self._module, "peft", "PeftModel"):
-            state = _without_quantized(state, self._module)
-            is_quantized = False
-        world = _world_to_gather_from(state)
+        packed = {each.name for each in tensors_in(self._module) if each.part}
+        if packed and is_from(self._module, "peft", "PeftModel"):  # which saves only its adapters
+            state = {key: x for key, x in state.items() if packed.isdisjoint(enclosing_modules(key))}
+            packed.clear()
+        world = _world_to_gather_from(state, even_replicas=bool(packed))
         if world is None:
-            return stock(**kwargs)
+            return type(self._module).save_pretrained(self._module, save_directory, *args, **kwargs)
 
         dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
         stream = self._stream and self._stream()
-        if stream and len(dtypes) == 1 and not is_quantized and _is_streamable(args, kwargs):
+        if stream and len(dtypes) == 1 and not packed and _is_streamable(args, kwargs):
             limit = {name: value for name, value in kwargs.items() if name == "max_shard_size"}
             return stream(save_directory, dtype=dtypes.pop(), **limit)
 
         with world.in_step("save_pretrained", saves=True):
-            kwargs["state_dict"] = _gathered_on_rank_0(state, world)
-            together(world.all_gather_object, lambda: 0 in world.ranks and stock(**kwargs))
+            save_from_rank_0(self._module, world, save_directory, *args, **kwargs | {"state_dict": state})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _SavePretrained:
         # The copy is sharded too, but `stream` would write the weights of the original.
@@ -80,12 +79,16 @@ class _SavePretrained:
         return partial, (type(self._module).save_pretrained, self._module)
 
 
-def _without_quantized(state: Mapping[str, Any], module: torch.nn.Module) -> dict[str, Any]:
-    """Returns the state without the quantized weights, which are no part of an adapter's files."""
-    weights = {each.name for each in tensors_in(module) if each.part and not each.part.suffix}
-    return {
-        key: tensor for key, tensor in state.items() if weights.isdisjoint(enclosing_modules(key))
-    }
+def save_from_rank_0(module: Any, world: World, *args: Any, state_dict: Any, **kwargs: Any) -> None:
+    """Gathers `state_dict` on rank 0, which calls the stock `save_pretrained`. Collective."""
+    whole = _gathered_on_rank_0(state_dict, world)
+
+    def save() -> None:
+        # torchao's quantizer takes the state from the module, whatever the call has passed.
+        with replacing(module, "state_dict", lambda *_, **__: dict(whole)):
+            type(module).save_pretrained(module, *args, state_dict=whole, **kwargs)
+
+    together(world.all_gather_object, lambda: 0 in world.ranks and save())
 
 
 def _is_streamable(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
@@ -95,12 +98,15 @@ def _is_streamable(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     return kwargs.get("safe_serialization", True)
 
 
-def _world_to_gather_from(state: Mapping[str, Any]) -> World | None:
-    """Returns the ranks that hold the state's shards, or None if every rank has all of it."""
+def _world_to_gather_from(state: Mapping[str, Any], even_replicas: bool) -> World | None:
+    """Returns the ranks that hold the state's shards, or None if every rank has all of it.
+
+    With `even_replicas`, it is None only if no tensor is live.
+    """
     for tensor in chain.from_iterable(map(plain_tensors_in, state.values())):
         if isinstance(tensor, LiveTensor):
             shards = ref_of(tensor).storage.copy_for()
-            if not shards.is_replicated:
+            if even_replicas or not shards.is_replicated:
                 return shards.world
     return None
 

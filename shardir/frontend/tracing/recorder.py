@@ -36,7 +36,7 @@ from shardir.frontend.tracing.traced_storage import TracedStorage, TracedView
 from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import fake_tensors
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.op_schemas import OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, is_composite, schema_of
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
@@ -269,6 +269,11 @@ class Recorder(TapeBuilder):
             raise error_here(
                 f"the higher-order op {op} is not supported; write it with plain tensor ops"
             )
+        if schema_of(op).is_view and is_composite(op):
+            # Only a wrapper's own code, below autograd, gets here with `contiguous` or `reshape`.
+            # They may copy, whatever their schemas say.
+            with self.recording():
+                return op.decompose(*args, **kwargs)
         if is_symbolic_trace():
             args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
         if op in ABOUT_MEMORY:
