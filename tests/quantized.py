@@ -3,16 +3,20 @@
 `python -m tests.quantized FOLDER` compares that with the stock run under torchrun.
 """
 
+import math
 import os
 import sys
+import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import shardir
-from tests.parity import assert_close, seeded
+from shardir.session.own_loop.distribution import session_of
+from tests.parity import assert_close
 
 KINDS = ("nf4", "nested", "int8", "torchao int8", "torchao int4", "torchao fp8", "torchao nf4")
 
@@ -83,6 +87,27 @@ def sgd(model):
     return torch.optim.SGD(trainable(model), lr=0.1)
 
 
+def low_bit_optimizer(name, model, **settings):
+    """`name` is a class of bitsandbytes, or "torchao" and one of that library's."""
+    settings = {"lr": 1e-2} | ({} if "Lion" in name or "LARS" in name else {"eps": 1e-3}) | settings
+    if name.startswith("torchao"):
+        import torchao.optim
+
+        return getattr(torchao.optim, name.split()[1])(trainable(model), **settings)
+    import bitsandbytes as bnb
+
+    return getattr(bnb.optim, name)(trainable(model), min_8bit_size=256, **settings)
+
+
+def in_fp8(model, recipe, names=None, **changes):
+    """Converts linear layers to float8 training. Padding lets a GPU take any number of rows."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = replace(Float8LinearConfig.from_recipe_name(recipe), pad_inner_dim=True, **changes)
+    chosen = names and (lambda _, name: name in names)
+    return convert_to_float8_training(model, config=config, module_filter_fn=chosen)
+
+
 def plain(state_dict):
     """Returns a state dict with each of torchao's wrappers as the ordinary tensors within it."""
     tensors = {}
@@ -136,7 +161,9 @@ def qlora_trainer(path, output, rows_per_device, kind="nested", lazy=False, **ar
     dtype = torch.bfloat16 if arguments["bf16"] else torch.float32
     config = {"quantization_config": quantization_config(kind, dtype)} if kind else {}
     with shardir.lazy_init() if lazy else nullcontext():
-        model = prepare_model_for_kbit_training(AutoModelForCausalLM.from_pretrained(path, **config))
+        model = prepare_model_for_kbit_training(
+            AutoModelForCausalLM.from_pretrained(path, **config)
+        )
         torch.manual_seed(1)
         return SFTTrainer(
             model=model,
@@ -145,3 +172,54 @@ def qlora_trainer(path, output, rows_per_device, kind="nested", lazy=False, **ar
             train_dataset=trainers.rows("text"),
             peft_config=LoraConfig(r=32, target_modules="all-linear", task_type="CAUSAL_LM"),
         )
+
+
+def qlora_outcome(trainer, **train):
+    """What a run logs and saves, and then the logits of its merged model, saved and loaded."""
+    from transformers import AutoModelForCausalLM
+
+    from tests.trainers import outcome
+
+    found = outcome(trainer, **train)
+    folder = Path(trainer.args.output_dir) / "merged"
+    with warnings.catch_warnings(action="ignore"):  # that merging rounds
+        trainer.model.merge_and_unload().save_pretrained(folder)
+    merged = AutoModelForCausalLM.from_pretrained(folder)
+    return found, plain(merged.state_dict())
+
+
+def assert_same_qlora(actual, expected):
+    """8-bit moments and merged weights are rounded, so a few elements may be a step apart."""
+    assert_close(actual[0], expected[0], atol=1e-4)
+    assert actual[1].keys() == expected[1].keys()
+    for name, tensor in expected[1].items():
+        if "quant_state" not in name:  # which has a float as text
+            differs = ~torch.isclose(actual[1][name], tensor, rtol=1e-4)
+            assert differs.sum() <= 1 + tensor.numel() // 100, name
+
+
+def check_qlora(folder, expected, kind="nested", **arguments):
+    """Trains on ZeRO 3, and then resumes lazily on tp=2."""
+    saving = dict(save_strategy="steps", save_steps=2)
+    cases = [
+        (shardir.Mesh(dp=2), dict(zero=3), None),
+        (shardir.Mesh(tp=2), dict(plan="megatron"), str(folder / "dp" / "checkpoint-2")),
+    ]
+    for mesh, options, resume in cases:
+        output, rows = (folder / "tp", 4) if resume else (folder / "dp", 2)
+        own = dict(lazy=bool(resume), **saving, **arguments)
+        trainer = qlora_trainer(str(folder / "model"), output, rows, kind, **own)
+        shardir.distribute_trainer(trainer, mesh, **options)
+        session = session_of(trainer.model)
+        actual = qlora_outcome(trainer, resume_from_checkpoint=resume)
+        assert_same_qlora(actual, expected)
+        assert session.compiles, "it has not run op by op"
+        packed = [e for name, e in session.state.entries.items() if "base_layer.weight" in name]
+        packed = [entry for entry in packed if entry.name.endswith("weight")]
+        assert len(packed) == 7
+        assert all(2 * e.layout.largest_shard == math.prod(e.layout.shape) for e in packed)
+
+
+if __name__ == "__main__":
+    check_qlora(Path(sys.argv[1]), torch.load(Path(sys.argv[1]) / "expected.pt"))
+    print(f"rank {os.environ['RANK']} passed", flush=True)

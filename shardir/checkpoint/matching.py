@@ -7,7 +7,13 @@ from pathlib import Path
 import torch
 
 from shardir.checkpoint.chunks import Stored, fill, needed
-from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_names, require_packed_alike
+from shardir.runtime.sharded_state import (
+    ShardedState,
+    Variable,
+    listed,
+    match_names,
+    require_packed_alike,
+)
 from shardir.support.errors import ShardirError, ShardirWarning, did_you_mean
 
 Reads = list[tuple[Variable, Stored]]

@@ -35,5 +35,7 @@ class QuantizedFormat(WeightFormat):
         if dtype is not None:
             raise ShardirError("a quantized model cannot be saved in another dtype; leave it out")
         state = self._model.state_dict()
-        save_from_rank_0(self._model, world, folder, state_dict=state, max_shard_size=max_shard_size)
+        save_from_rank_0(
+            self._model, world, folder, state_dict=state, max_shard_size=max_shard_size
+        )
         return True

@@ -55,7 +55,9 @@ class _SavePretrained:
         state = kwargs.get("state_dict") or self._module.state_dict()
         packed = {each.name for each in tensors_in(self._module) if each.part}
         if packed and is_from(self._module, "peft", "PeftModel"):  # which saves only its adapters
-            state = {key: x for key, x in state.items() if packed.isdisjoint(enclosing_modules(key))}
+            state = {
+                key: x for key, x in state.items() if packed.isdisjoint(enclosing_modules(key))
+            }
             packed.clear()
         world = _world_to_gather_from(state, even_replicas=bool(packed))
         if world is None:
@@ -68,7 +70,9 @@ class _SavePretrained:
             return stream(save_directory, dtype=dtypes.pop(), **limit)
 
         with world.in_step("save_pretrained", saves=True):
-            save_from_rank_0(self._module, world, save_directory, *args, **kwargs | {"state_dict": state})
+            save_from_rank_0(
+                self._module, world, save_directory, *args, **kwargs | {"state_dict": state}
+            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _SavePretrained:
         # The copy is sharded too, but `stream` would write the weights of the original.

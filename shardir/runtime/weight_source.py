@@ -26,7 +26,14 @@ from shardir.frontend.tracing.lazy import is_lazy, materialize
 from shardir.frontend.tracing.recorder import Traced, value_of
 from shardir.frontend.tracing.tape import evaluate
 from shardir.frontend.tracing.unread import Unread, as_unread, comes_from_files, quantized_together
-from shardir.runtime.sharded_state import ShardedState, Variable, listed, match_names, require_packed_alike, window
+from shardir.runtime.sharded_state import (
+    ShardedState,
+    Variable,
+    listed,
+    match_names,
+    require_packed_alike,
+    window,
+)
 from shardir.runtime.shards import ShardedTensor
 from shardir.support.errors import ShardirError
 
@@ -117,7 +124,9 @@ class WeightSource:
             names = self._together[name]
             values = [value_of(cast(Traced, self._tensors[each])) for each in names]
             self._ready |= zip(names, evaluate(values, device=self._world.device), strict=True)
-        return self._ready.pop(name) if name in self._ready else materialize([self._tensors[name]])[0]
+        return (
+            self._ready.pop(name) if name in self._ready else materialize([self._tensors[name]])[0]
+        )
 
     def _staged(self, rank: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Returns a host tensor to read a shard into.

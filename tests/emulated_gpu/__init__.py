@@ -16,7 +16,14 @@ import os
 
 import torch._dynamo  # noqa: F401  Once CUDA is available, importing it would look for CUDA's C++ classes.
 
-from tests.emulated_gpu import attention, cpu_kernels, cuda_kernels, nccl, torch_cuda
+from tests.emulated_gpu import (
+    attention,
+    cpu_kernels,
+    cuda_kernels,
+    nccl,
+    quantized_kernels,
+    torch_cuda,
+)
 from tests.emulated_gpu.native import DEVICES, host
 from tests.emulated_gpu.syncs import counting_syncs
 from tests.emulation import INHERITED
@@ -26,6 +33,7 @@ __all__ = ["DEVICES", "counting_syncs", "host"]
 cpu_kernels.install()
 cuda_kernels.install()
 attention.install()
+quantized_kernels.install()
 torch_cuda.install()
 nccl.install()
 os.environ[INHERITED] = "1"

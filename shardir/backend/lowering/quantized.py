@@ -16,6 +16,8 @@ from shardir.interop.dtypes import DTYPES
 
 _FP8_ALIGNMENT = 16
 """cuBLAS needs the inner dim and the columns of an fp8 product to be multiples of this."""
+_INT8_ALIGNMENT = 4
+"""The same for the inner dim of an int8 product, which bitsandbytes would else compute in fp32."""
 
 
 @lowering(OPS["dequantize_4bit"])
@@ -40,7 +42,8 @@ def _int8_vectorwise_quant(e: Emitter, op: AtenOp) -> list[fx.Node]:
 
 @lowering(OPS["int8_linear_matmul"])
 def _int8_linear_matmul(e: Emitter, op: AtenOp) -> Lowered:
-    return e.call(_kernel_of(op), *contiguous(e, list(op.operands)))
+    more = -tensor_of(op.operands[0]).shape[-1] % _INT8_ALIGNMENT
+    return e.call(_kernel_of(op), *(e.call(_padded, each, 0, more) for each in op.operands))
 
 
 @lowering(OPS["int8_mm_dequant"])

@@ -4,7 +4,7 @@ Unlike the library's own schemas, these take packed data as matrices, and no sha
 arguments. So they can run on shards.
 """
 
-from shardir.dialects.aten.labels import broadcast_to, dims_of
+from shardir.dialects.aten.labels import broadcast_to
 from shardir.dialects.aten.op import amend, define
 from shardir.dialects.dist.types import ITEM_SIZES
 from shardir.dialects.rules.rule import Rule, Signature
@@ -23,7 +23,9 @@ def dequantize_4bit(op: Signature) -> Rule:
     return op.rule("n(bw),nb->n(bwv)", whole="wv", sizes={"w": words, "v": per_word})
 
 
-@define("dequantize_blockwise", own="(A: Tensor, absmax: Tensor, code: Tensor, blocksize: int) -> 1")
+@define(
+    "dequantize_blockwise", own="(A: Tensor, absmax: Tensor, code: Tensor, blocksize: int) -> 1"
+)
 def dequantize_blockwise(op: Signature) -> Rule:
     """It unpacks the scales of a doubly quantized weight, whose blocks span the weight's rows."""
     if op.inputs[0] != op.outputs[0]:
@@ -41,8 +43,7 @@ amend(["dequantize_blockwise", "int8_vectorwise_quant"], constrains_plan=False)
 
 @define("int8_linear_matmul", own="(A: Tensor, B: Tensor) -> 1")
 def int8_linear_matmul(op: Signature) -> Rule:
-    rows = dims_of(op.inputs[0])[:-1]
-    return op.rule(([[*rows, "k"], ["j", "k"]], [[*rows, "j"]]), reduce="sum")
+    return op.rule("ik,jk->ij", reduce="sum")
 
 
 @define(

@@ -113,7 +113,9 @@ def _base_for(alias: torch.Tensor, storage: Storage, origin: MemoryOrigin) -> to
     is_owners = owner is not None and ref_of(owner).storage is storage
     if owner is None or not is_owners or not swapping.share_version(origin.memory, alias):
         is_reshaped = origin.memory.numel() == math.prod(storage.shape)
-        return live(Ref.reshaping(storage, tuple(origin.memory.shape) if is_reshaped else storage.shape))
+        return live(
+            Ref.reshaping(storage, tuple(origin.memory.shape) if is_reshaped else storage.shape)
+        )
     return owner.detach() if alias.is_leaf else owner
 
 

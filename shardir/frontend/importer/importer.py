@@ -42,7 +42,17 @@ from shardir.interop.private.op_schemas import OpOverload, find_op, schema_of
 from shardir.interop.private.tensor_meta import Meta
 from shardir.support.caches import shape_cache
 
-REWRITE_MODULES = (arithmetic, attention, indexing, manual, prims, quantized, random_ops, recurrence, views)
+REWRITE_MODULES = (
+    arithmetic,
+    attention,
+    indexing,
+    manual,
+    prims,
+    quantized,
+    random_ops,
+    recurrence,
+    views,
+)
 """Importing these registers their rewrites."""
 
 _ACCUMULATING = frozenset({"index_put", "scatter_add", "index_add"})

@@ -43,7 +43,9 @@ def _ops_behind(last: Operation) -> set[Operation]:
 
 def _reads_only(ops: set[Operation], states: Container[str]) -> bool:
     """Returns whether the ops are ATen's, but for loads of some of these states."""
-    return all(op.symbol in states if isinstance(op, LoadOp) else isinstance(op, AtenOp) for op in ops)
+    return all(
+        op.symbol in states if isinstance(op, LoadOp) else isinstance(op, AtenOp) for op in ops
+    )
 
 
 def _follow_operands(op: AtenOp) -> None:

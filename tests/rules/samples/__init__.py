@@ -8,6 +8,7 @@ from tests.rules.samples import (
     movement,
     packing,
     pointwise,
+    quantized,
     reductions,
 )
 from tests.rules.samples.base import SAMPLES
@@ -21,5 +22,6 @@ __all__ = [
     "movement",
     "packing",
     "pointwise",
+    "quantized",
     "reductions",
 ]

@@ -1,0 +1,238 @@
+"""Quantized frozen weights of bitsandbytes and torchao, beside eager PyTorch."""
+
+import copy
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+import shardir
+from shardir import Mesh, ShardirError
+from shardir.checkpoint.deferred import DeferredRead
+from shardir.dialects.dist.origin import Phase, phase_of
+from shardir.dialects.dist.types import tensor_of
+from shardir.dialects.module import body_ops
+from tests import quantized
+from tests.launcher import script_on_processes
+from tests.parity import assert_close, eager_step, parallel_step, seeded
+from tests.quantized import KINDS, Blocks, plain, quantized_linear, rows, sgd
+
+SPLITS = {
+    "zero3": (Mesh(dp=2), dict(zero=3)),
+    "megatron": (Mesh(tp=2), dict(plan="megatron")),
+    "styles": (Mesh(tp=2), dict(plan={"layers.*.0": "colwise", "layers.*.2": "rowwise"})),
+}
+
+
+def assert_trains_alike(step, eager, **tolerances):
+    for turn in range(2):
+        batch = seeded(rows, turn)
+        assert_close(step(batch), eager(batch), **tolerances)
+    assert_close(plain(step.full_state_dict()), plain(eager.full_state_dict()), **tolerances)
+
+
+def checked_step(make, mesh, **options):
+    step = parallel_step(make, rows, mesh, sgd, **options)
+    assert_trains_alike(step, eager_step(make, sgd))
+    return step
+
+
+def ops_named(step, name):
+    return [op for op in body_ops(step.program.module) if op.name == name]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("lazy", [False, True], ids=["real", "lazy"])
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_weights_are_split_and_travel_packed(kind, split, lazy):
+    mesh, options = SPLITS[split]
+    make = partial(Blocks, kind)
+    step = checked_step(make, mesh, lazy=lazy, **options)
+    bits = 4 if kind in ("nf4", "nested", "torchao nf4") else 8
+    for name in ("layers.0.0.weight", "layers.0.2.weight"):
+        assert step.local_state()[name].nbytes == 64 * 256 * bits // 8 // 2
+    gathered = [tensor_of(x) for op in ops_named(step, "dist.all_gather") for x in op.results]
+    assert all(tensor.bytes <= 64 * 256 * bits // 8 for tensor in gathered)
+    assert step.compiles == 1
+
+
+@pytest.mark.parametrize("kind", ["nested", "torchao int8"])
+def test_the_backward_pass_unpacks_again(kind):
+    program = shardir.compile(export(Blocks(kind), Mesh(dp=1)))
+    backward = [op for op in body_ops(program.module) if phase_of(op) == Phase.BACKWARD]
+    kept = {x for op in backward for x in op.operands if phase_of(x.owner) == Phase.FORWARD}
+    assert max(tensor_of(value).bytes for value in kept) <= 64 * 256
+
+
+def export(model, mesh, **options):
+    return shardir.export(model, rows(), mesh, optimizer=sgd(model), **options)
+
+
+@pytest.mark.parametrize("kind", ["nf4", pytest.param("torchao int8", marks=pytest.mark.slow)])
+def test_microbatches_do_not_hold_all_weights_unpacked(kind):
+    step = checked_step(partial(Blocks, kind, blocks=6), Mesh(dp=1), microbatches=2)
+    one_unpacked = 64 * 256 * 4
+    assert step.report().peak_memory < 12 * one_unpacked / 2
+
+
+@pytest.mark.sampled(count=1)
+@pytest.mark.parametrize("split", ["zero3", "megatron"])
+def test_outliers_of_int8_are_those_of_the_whole_batch(split):
+    mesh, options = SPLITS[split]
+    model = seeded(partial(Blocks, "int8")).eval()
+    batch = seeded(rows)
+    batch[0] *= 3  # the first rank alone has the outliers
+    expected = model(batch)
+    assert 0 < len(model.layers[0][0].state.idx) < 64
+    step = parallel_step(partial(Blocks, "int8"), rows, mesh, sgd, **options)
+    assert_close(step.evaluate(batch), expected, rtol=1e-6)
+    assert len(step.local_state()["layers.0.2.weight"].flatten()) == 64 * 256 // 2
+
+
+@pytest.mark.sampled(count=2)
+@pytest.mark.parametrize("split", ["zero3", "megatron"])
+@pytest.mark.parametrize("width", [96, 40, 33], ids=["spanning rows", "many rows", "odd"])
+def test_blocks_need_not_end_with_the_rows(width, split):
+    checked_step(partial(Blocks, "nested", width), SPLITS[split][0], **SPLITS[split][1])
+
+
+def test_packed_data_in_bf16_keeps_its_bits_under_fp16():
+    def make():
+        import bitsandbytes as bnb
+
+        model = Blocks("nf4")
+        layer = bnb.nn.Linear4bit(256, 64, False, quant_storage=torch.bfloat16)
+        model.layers[0][2] = layer.to("cpu")
+        return model
+
+    step = parallel_step(make, rows, Mesh(dp=2), sgd, zero=3, precision="fp16")
+    model = seeded(make)
+    assert_close(step(batch := rows()).float(), model(batch), rtol=1e-2)
+    for name in ("layers.0.2.weight", "layers.0.2.weight.absmax"):
+        kept, given = (
+            each[name].view(torch.uint8) for each in (step.full_state_dict(), model.state_dict())
+        )
+        assert torch.equal(kept, given)
+
+
+@pytest.mark.slow
+def test_autocast_reaches_the_product_as_on_one_device():
+    def loss(model, batch):
+        with torch.autocast("cpu"):
+            return model(batch)
+
+    def make():
+        model = Blocks("nested")
+        for layer in model.layers[0][::2]:
+            layer.compute_dtype, layer.compute_type_is_set = torch.float32, True
+        return model
+
+    step = parallel_step(make, rows, Mesh(dp=1), sgd, loss=loss)
+    assert_trains_alike(step, eager_step(make, sgd, loss=loss))
+
+
+@pytest.mark.sampled(count=2, keep=["nested"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_model_resumes_on_another_mesh(kind, tmp_path):
+    make = partial(Blocks, kind)
+    step, eager = parallel_step(make, rows, Mesh(dp=3), sgd, zero=3), eager_step(make, sgd)
+    assert_trains_alike(step, eager)
+    step.save(tmp_path)
+    for load in (
+        lambda to: to.load(tmp_path),
+        lambda to: to.load_state_dict(step.full_state_dict()),
+    ):
+        other = seeded(make, 7)
+        resumed = shardir.parallelize(
+            other, rows(), Mesh(tp=2), optimizer=sgd(other), plan="megatron"
+        )
+        load(resumed)
+        assert_close(resumed(batch := rows()), eager.model(batch))
+
+
+@pytest.mark.sampled(count=1)
+@pytest.mark.parametrize("kind", ["nested", "int8", "torchao int8"])
+def test_the_distributed_model_stays_a_model(kind):
+    model, eager = (seeded(partial(Blocks, kind)) for _ in range(2))
+    shardir.distribute(model, Mesh(dp=2), zero=3)
+    batch = rows()
+    assert_close(model(batch), eager(batch))
+    assert_close(plain(model.state_dict()), plain(eager.state_dict()))
+    assert_close(model.to("cpu")(batch), eager(batch))
+    assert_close(copy.deepcopy(model)(batch), eager(batch))
+    hidden = torch.randn(3, 64)
+    assert_close(model.layers[0](hidden), eager.layers[0](hidden))  # op by op
+    assert_close(model(batch), eager(batch))
+    for each in (model, eager):
+        each.layers[0][2] = seeded(partial(quantized_linear, kind, 256, 64), 3)
+    assert_close(model(batch), eager(batch))
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    import bitsandbytes as bnb
+    from safetensors.torch import save_file
+
+    for layer, message in [
+        (bnb.nn.Linear4bit(64, 64), "not quantized yet"),
+        (bnb.nn.Linear8bitLt(64, 64), "has_fp16_weights=True"),
+        (quantized_linear("torchao int8", 64, 64).requires_grad_(), "can only be frozen"),
+    ]:
+        with pytest.raises(ShardirError, match=message):
+            shardir.distribute(layer, Mesh(dp=2))
+    step = parallel_step(partial(Blocks, "torchao int8"), rows, Mesh(dp=2), sgd, zero=3)
+    dense = {"layers.0.0.weight": torch.randn(256, 64)}
+    with pytest.raises(ShardirError, match="is quantized in the model"):
+        step.load_state_dict(dense, strict=False)
+    save_file(dense, tmp_path / "model.safetensors")
+    with pytest.raises(ShardirError, match="quantized already"):
+        step.load(tmp_path, strict=False)
+    with pytest.raises(ShardirError, match="only transformers can write"):
+        step.save_pretrained(tmp_path)
+
+
+@pytest.mark.sampled(count=1, keep=["nested"])
+@pytest.mark.parametrize("kind", ["nested", "nf4", "int8", "torchao int8"])
+def test_quantized_files_load_lazily_and_save_again(kind, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    load = AutoModelForCausalLM.from_pretrained
+    config = quantized.quantization_config(kind)
+    stock = load(quantized.saved_llama(tmp_path / "dense"), quantization_config=config)
+    stock.save_pretrained(tmp_path / "packed")
+    read_whole = []
+    stock_read = DeferredRead.full_tensor
+
+    def full_tensor(self):
+        read_whole.append(self.numel())
+        return stock_read(self)
+
+    ids = torch.randint(2, 20, (2, 5))
+    with mock.patch.object(DeferredRead, "full_tensor", full_tensor):
+        with shardir.lazy_init():
+            model = load(tmp_path / "packed")
+        step = shardir.parallelize(model, {"input_ids": ids}, Mesh(tp=2), plan="megatron")
+    assert max(read_whole, default=0) < 1000, "each rank reads only its slices of the weights"
+    assert_close(step({"input_ids": ids}).logits, stock(ids).logits)
+    step.save_pretrained(tmp_path / "again")
+    assert_close(plain(load(tmp_path / "again").state_dict()), plain(stock.state_dict()))
+
+
+def stock_qlora(folder, kind="nested", **arguments):
+    path = quantized.saved_llama(folder / "model")
+    return quantized.qlora_outcome(
+        quantized.qlora_trainer(path, folder / "stock", 4, kind, **arguments)
+    )
+
+
+@pytest.mark.sampled(count=1, keep=["nested"])
+@pytest.mark.parametrize("kind", ["nested", "nf4", "int8", "torchao int8"])
+def test_qlora_equals_the_stock_run_and_merges(kind, tmp_path):
+    quantized.check_qlora(tmp_path, stock_qlora(tmp_path, kind), kind)
+
+
+@pytest.mark.slow
+def test_qlora_on_two_processes(tmp_path):
+    torch.save(stock_qlora(tmp_path), tmp_path / "expected.pt")
+    assert script_on_processes("tests.quantized", 2, tmp_path).count("passed") == 2
