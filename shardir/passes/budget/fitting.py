@@ -14,16 +14,20 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from shardir.dialects.blocks.repetition import twins_of
+from shardir.dialects.blocks.stacks import stacks_of
 from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.module import mesh_of, steps_of
 from shardir.dialects.settings import options_of, set_options
 from shardir.passes.budget.frontier import Frontier, Move
+from shardir.passes.budget.layers import LayerValues
 from shardir.passes.budget.lives import Lives
 from shardir.passes.cost import cluster_of, estimate
 from shardir.passes.cost.programs import representatives
 from shardir.passes.driver import run_passes
 from shardir.passes.pipeline import Pipeline
+from shardir.passes.searching.effort import Effort
 from shardir.passes.tiling.loops import loops_of
 from shardir.passes.tiling.regions import WideRegion
 from shardir.passes.tiling.tile import regions_of, tile_regions
@@ -119,15 +123,15 @@ class Fitter:
         microbatches = mesh_of(self.module).size_for(AxisRole.MICROBATCH)
         return known.seconds + max(added_seconds) * microbatches, max(peaks)
 
-    def fit(self, limit: int) -> Outcome:
+    def fit(self, limit: int, effort: Effort) -> Outcome:
         """Returns the outcome of the fewest moves that fit, or else of all.
 
         Prefetching is cut back only if the moves are not enough.
         """
-        found = self._search(limit, overlap_limit=None)
+        found = self._search(limit, effort, overlap_limit=None)
         if found.bytes <= limit or not self.options.memory_limit:
             return found
-        return self._search(limit, overlap_limit=limit)
+        return self._search(limit, effort, overlap_limit=limit)
 
     def apply(self, choice: Choice, module: ModuleOp) -> dict[str, int]:
         """Makes the moves in the module or a copy of it.
@@ -141,15 +145,28 @@ class Fitter:
         values = dict(zip(_results_of(self._model), _results_of(module), strict=True))
         counts = {move.region: move.tiles for move in made if move.region}
         wide = {value for region in counts for value in region.wide}
-        dropped = [life.value for move in made for life in move.dropped]
-        drop_values(step.body.block, [values[value] for value in dropped if value not in wide])
+        layers = LayerValues(module, values, made[-1])
+        drops = ((life.value, move.repeat) for move in made for life in move.dropped)
+        dropped = {
+            layers.copy_of(value, repeat): None for value, repeat in drops if value not in wide
+        }
+        drop_values(step.body.block, dropped)
         # Repeated ops may have joined a region, so it is found again.
-        wanted = {values[region.first]: count for region, count in counts.items()}
+        wanted = {
+            copy: count
+            for region, count in counts.items()
+            for copy in layers.copies_of(region.first)
+        }
         found = regions_of(step) if wanted else []
         chosen = {
             region: wanted[value] for region in found for value in region.wide if value in wanted
         }
-        names = {region.name: count for region, count in chosen.items()}
+        stacks = stacks_of(module)
+        names = {
+            name: count
+            for region, count in chosen.items()
+            for name in twins_of(stacks, region.name)
+        }
         tile_regions(step, chosen)
         return names
 
@@ -161,7 +178,7 @@ class Fitter:
             for move in moves[: count + 1]
         ]
 
-    def _search(self, limit: int, overlap_limit: int | None) -> Outcome:
+    def _search(self, limit: int, effort: Effort, overlap_limit: int | None) -> Outcome:
         """Returns the best outcome of a few compiles, in which `overlap` aims at `overlap_limit`.
 
         For each stage it keeps the most moves that were too few and the fewest that were enough,
@@ -185,6 +202,9 @@ class Fitter:
             is_repeat = (choice, overlap_limit) in self._outcomes
             if is_repeat and turn < ROUNDS and best.bytes <= limit:
                 break
+            if best.bytes <= limit and effort.must_hurry():
+                break
+            effort.begin(f"choice {len(self._outcomes)}")
             known = self._compiled(choice, overlap_limit)
             if best.bytes > limit or (known.bytes <= limit and known.seconds < best.seconds):
                 best = known

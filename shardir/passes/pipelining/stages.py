@@ -21,6 +21,7 @@ from shardir.passes.pipelining.cuts import StageCut, balance, named_cuts, pinned
 from shardir.passes.pipelining.placement import StagePlacement
 from shardir.passes.pipelining.schedules import STAGE_AXIS, Schedule, schedule_for
 from shardir.passes.pipelining.slices import put_ops_on_stages, put_states_on_stages
+from shardir.passes.unfolding.unrolling import unfold_stacks
 from shardir.support.errors import ShardirError
 
 
@@ -50,6 +51,7 @@ class Stages(ModulePass):
         has_run = record_of(op).stage_starts is not None
         if axis.size == 1 or has_run or not (names or states_of(op)):
             return
+        unfold_stacks(op)  # a layer's stage is part of its types
         for function in steps_of(op)[:1]:
             if not _uses(function, axis):
                 _place(op, function, axis, names)
