@@ -76,14 +76,14 @@ def started(name, mesh=None, device="cpu", **options):
     return model, low_bit_optimizer(name, model)
 
 
-def check(name, split, folder, device="cpu", then=(Mesh(tp=2), {"plan": {"narrow": "[tp, _]"}})):
+def check(name, split, folder, device="cpu"):
     ours, theirs = started(name, split[0], device, **split[1]), started(name, device=device)
     with torch.compiler.set_stance("force_eager"):
         for each in (ours, theirs):
             train(*each, range(2), device)
         assert_same(ours, theirs)
         shardir.save(folder, *ours)
-        resumed = started(name, then[0], device, **then[1])
+        resumed = started(name, Mesh(tp=2), device, plan={"narrow": "[tp, _]"})
         shardir.load(folder, *resumed)
         for each in (resumed, theirs):
             train(*each, range(2, 4), device)

@@ -13,6 +13,7 @@ from shardir.checkpoint.deferred import DeferredRead
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import body_ops
+from shardir.passes.cost import estimate
 from tests import quantized
 from tests.launcher import script_on_processes
 from tests.parity import assert_close, eager_step, parallel_step, seeded
@@ -60,21 +61,18 @@ def test_weights_are_split_and_travel_packed(kind, split, lazy):
 
 @pytest.mark.parametrize("kind", ["nested", "torchao int8"])
 def test_the_backward_pass_unpacks_again(kind):
-    program = shardir.compile(export(Blocks(kind), Mesh(dp=1)))
-    backward = [op for op in body_ops(program.module) if phase_of(op) == Phase.BACKWARD]
-    kept = {x for op in backward for x in op.operands if phase_of(x.owner) == Phase.FORWARD}
+    step = parallel_step(partial(Blocks, kind), rows, Mesh(dp=1), sgd)
+    backward = [op for op in body_ops(step.program.module) if phase_of(op) == Phase.BACKWARD]
+    read = (x for op in backward for x in op.operands if isinstance(x, OpResult))
+    kept = [x for x in read if phase_of(x.op) == Phase.FORWARD]
     assert max(tensor_of(value).bytes for value in kept) <= 64 * 256
-
-
-def export(model, mesh, **options):
-    return shardir.export(model, rows(), mesh, optimizer=sgd(model), **options)
 
 
 @pytest.mark.parametrize("kind", ["nf4", pytest.param("torchao int8", marks=pytest.mark.slow)])
 def test_microbatches_do_not_hold_all_weights_unpacked(kind):
     step = checked_step(partial(Blocks, kind, blocks=6), Mesh(dp=1), microbatches=2)
     one_unpacked = 64 * 256 * 4
-    assert step.report().peak_memory < 12 * one_unpacked / 2
+    assert max(map(sum, estimate(step.program.module).peaks)) < 12 * one_unpacked / 2
 
 
 @pytest.mark.sampled(count=1)
@@ -173,14 +171,19 @@ def test_the_distributed_model_stays_a_model(kind):
 def test_what_cannot_work_is_refused(tmp_path):
     import bitsandbytes as bnb
     from safetensors.torch import save_file
+    from torchao.prototype.quantized_training import int8_weight_only_quantized_training
+    from torchao.quantization import quantize_
 
     for layer, message in [
         (bnb.nn.Linear4bit(64, 64), "not quantized yet"),
         (bnb.nn.Linear8bitLt(64, 64), "has_fp16_weights=True"),
-        (quantized_linear("torchao int8", 64, 64).requires_grad_(), "can only be frozen"),
     ]:
         with pytest.raises(ShardirError, match=message):
             shardir.distribute(layer, Mesh(dp=2))
+    model = Blocks("nf4")
+    quantize_(model.first, int8_weight_only_quantized_training())
+    with pytest.raises(ShardirError, match="'first.weight' .* can only be frozen"):
+        shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=sgd(model))
     step = parallel_step(partial(Blocks, "torchao int8"), rows, Mesh(dp=2), sgd, zero=3)
     dense = {"layers.0.0.weight": torch.randn(256, 64)}
     with pytest.raises(ShardirError, match="is quantized in the model"):
@@ -194,7 +197,7 @@ def test_what_cannot_work_is_refused(tmp_path):
 
 @pytest.mark.sampled(count=1, keep=["nested"])
 @pytest.mark.parametrize("kind", ["nested", "nf4", "int8", "torchao int8"])
-def test_quantized_files_load_lazily_and_save_again(kind, tmp_path):
+def test_quantized_and_dense_files_load_lazily(kind, tmp_path):
     from transformers import AutoModelForCausalLM
 
     load = AutoModelForCausalLM.from_pretrained
@@ -215,6 +218,9 @@ def test_quantized_files_load_lazily_and_save_again(kind, tmp_path):
         step = shardir.parallelize(model, {"input_ids": ids}, Mesh(tp=2), plan="megatron")
     assert max(read_whole, default=0) < 1000, "each rank reads only its slices of the weights"
     assert_close(step({"input_ids": ids}).logits, stock(ids).logits)
+    with shardir.lazy_init():
+        model = load(tmp_path / "dense", quantization_config=config)
+    step = shardir.parallelize(model, {"input_ids": ids}, Mesh(dp=2), zero=3)
     step.save_pretrained(tmp_path / "again")
     assert_close(plain(load(tmp_path / "again").state_dict()), plain(stock.state_dict()))
 

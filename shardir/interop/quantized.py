@@ -37,17 +37,16 @@ class Part(NamedTuple):
 def parts_of(module: torch.nn.Module, table: dict[str, Any], key: str, name: str) -> list[Part]:
     """Returns the parts of the module's tensor `table[key]`, or none if it is not quantized."""
     weight = table[key]
-    if inner_names(weight):
-        parts = list(_inner_parts(weight, "", is_first=True))
-    elif is_from(weight, "bitsandbytes", "Params4bit"):
-        parts = _parts_of_4bit(weight, table, key, name)
-    elif is_from(weight, "bitsandbytes", "Int8Params"):
-        parts = _parts_of_8bit(module, table, key, name)
-    else:
-        return []
-    if weight.requires_grad:
-        raise ShardirError(f"{name!r} is a {type(weight).__name__}, {_why_not_trained(weight)}")
-    return parts
+    if is_from(weight, "torchao", "WeightWithDynamicFloat8CastTensor"):
+        raise ShardirError(
+            f"{name!r} is wrapped for FSDP; convert the model with "
+            "enable_fsdp_float8_all_gather=False, since zero=3 gathers in fp8 by itself"
+        )
+    if is_from(weight, "bitsandbytes", "Params4bit"):
+        return _parts_of_4bit(weight, table, key, name)
+    if is_from(weight, "bitsandbytes", "Int8Params"):
+        return _parts_of_8bit(module, table, key, name)
+    return list(_inner_parts(weight, "", is_first=True))
 
 
 def parts_in(state_dict: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -141,12 +140,3 @@ def _not_quantized_yet(name: str) -> ShardirError:
     return ShardirError(
         f"{name!r} is not quantized yet, which bitsandbytes does in model.to(device); call that first"
     )
-
-
-def _why_not_trained(weight: torch.Tensor) -> str:
-    if is_from(weight, "torchao", "WeightWithDynamicFloat8CastTensor"):
-        return (
-            "which only FSDP reads; convert the model with enable_fsdp_float8_all_gather=False, "
-            "since zero=3 gathers in fp8 by itself"
-        )
-    return "which can only be frozen; call requires_grad_(False) on it, and train adapters"

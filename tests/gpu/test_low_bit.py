@@ -50,7 +50,7 @@ def test_fp8_products_of_any_number_of_rows(recipe):
 
 
 @pytest.mark.parametrize("name", ["AdamW8bit", "torchao AdamW8bit"])
-def test_low_bit_optimizers(name, tmp_path):
+def test_optimizers(name, tmp_path):
     test_low_bit_optimizers.check(name, test_low_bit_optimizers.SPLITS["tp"], tmp_path, "cuda")
 
 

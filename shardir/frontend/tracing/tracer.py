@@ -222,6 +222,7 @@ class _Tracer:
         self.trace.outputs = list(map(self.recorder.read, outputs))
         trained = [state for state in self.job.states if state.tensor.requires_grad]
         reached = {id(leaf) for leaf in leaves_behind(outputs)}
+        self._refuse_trained_wrappers(outputs)
         call.parameters = tuple(
             state.name
             for state in trained
@@ -321,8 +322,19 @@ class _Tracer:
             raise ShardirError(
                 "the loss depends on none of the optimizer's parameters that require a gradient"
             )
+        self._refuse_trained_wrappers([loss])
         self.origins.backward = True
         self._differentiate([loss], [self._seed(loss)], states)
+
+    def _refuse_trained_wrappers(self, roots: Sequence[torch.Tensor]) -> None:
+        """Raises if a quantized weight would get a gradient. Most get none, frozen or not."""
+        names = {id(state.weight): state.name for state in reversed(self.job.states) if state.part}
+        for leaf in leaves_behind(roots) if names else ():
+            if id(leaf) in names:
+                raise ShardirError(
+                    f"{names[id(leaf)]!r} is a {type(leaf).__name__}, which can only be frozen; "
+                    "call requires_grad_(False) on it, and train adapters"
+                )
 
     def _differentiate(
         self, roots: list[torch.Tensor], seeds: Sequence[Any], states: Sequence[ModelTensor]
