@@ -31,6 +31,7 @@ from shardir.passes.tiling.loops import loops_of
 from shardir.passes.tiling.outline import outline, restore_order
 from shardir.passes.tiling.regions import WideRegion, find_regions
 from shardir.passes.tiling.trimming import trim_sliced_rows
+from shardir.passes.training.unpacking import unpack_again
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ def tile_regions(step: FuncOp, counts: Mapping[WideRegion, int]) -> None:
         moved = set(region.cuts).union(*(loop.ops for loop in loops))
         erase_superseded([op for op in ops if op in moved])
         restore_order(block)
+    if tilings:
+        unpack_again(block)  # the backward's loops repeat forward ops, and so read their weights
     erase_dead_ops(block, only=lambda op: isinstance(op, ReshardOp) or is_view(op))
 
 

@@ -20,7 +20,7 @@ from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import update_options
 from shardir.passes.training.repeating import is_repeatable, repeat_in_backward, stays_on_stage
-from shardir.passes.training.unpacking import unpacked_values
+from shardir.passes.training.unpacking import unpack_again
 from shardir.support.errors import ShardirError, did_you_mean
 
 
@@ -44,22 +44,12 @@ class Recompute(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         globs = update_options(op, recompute=self.modules).recomputed_modules
         for function in steps_of(op):
-            _unpack_again(function.body.block)
+            unpack_again(function.body.block)
         if not globs or record_of(op).recomputed:
             return
         for function in steps_of(op):
             _recompute(function.body.block, globs)
         update_record(op, recomputed=True)
-
-
-def _unpack_again(block: Block) -> None:
-    if unpacked := unpacked_values(op for op in block.ops if _is_forward_or_load(op)):
-        backward = [op for op in block.ops if op.results and phase_of(op) == Phase.BACKWARD]
-        repeat_in_backward(backward, unpacked)
-
-
-def _is_forward_or_load(op: Operation) -> bool:
-    return isinstance(op, LoadOp) or phase_of(op) == Phase.FORWARD
 
 
 def _recompute(block: Block, globs: Sequence[str]) -> None:
