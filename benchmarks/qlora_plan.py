@@ -1,11 +1,10 @@
 """The plan for QLoRA of Llama-3-70B on two 24 GB cards: what it predicts, and what it takes here.
 
-python -m benchmarks.qlora_plan [--report]
+python -m benchmarks.qlora_plan
 
 The model comes through `from_pretrained`, from a sparse file that has a header and no data.
 """
 
-import argparse
 import os
 import tempfile
 import time
@@ -18,13 +17,10 @@ import transformers
 
 import shardir
 from benchmarks.planning import LLAMA3_70B
-from benchmarks.race import print_table
 from shardir.checkpoint import safetensors
 from shardir.checkpoint.chunks import Stored
-from shardir.dialects.settings import options_of
-from shardir.passes.cost import estimate
 
-WORKLOAD = replace(LLAMA3_70B, rows=2, length=1024)
+WORKLOAD = replace(LLAMA3_70B, rows=2, length=512)
 CARDS = {
     "base": "a100",
     "name": "two 24 GB cards",
@@ -35,7 +31,6 @@ CARDS = {
     "node_bandwidth": 20e9,
 }
 """Round figures for consumer cards, joined by PCIe."""
-MESHES = {"dp": shardir.Mesh(dp=2), "tp": shardir.Mesh(tp=2)}
 
 
 def write_empty_model(folder):
@@ -70,24 +65,14 @@ def planned(folder, mesh):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(MESHES), default=list(MESHES))
-    parser.add_argument("--report", action="store_true", help="print each whole report too")
-    arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    rows = []
     with tempfile.TemporaryDirectory() as folder:
         write_empty_model(folder)
-        for name in arguments.only:
-            start = time.process_time()
-            program = planned(folder, MESHES[name])
-            seconds = time.process_time() - start
-            if arguments.report:
-                print(program.report())
-            cost = estimate(program.module)
-            figures = f"{cost.seconds:.1f}", f"{cost.peak_bytes / 1e9:.1f}", f"{seconds:.0f}"
-            rows.append((MESHES[name].notation, options_of(program.module).zero or 0, *figures))
-    print_table(("mesh", "zero", "predicted s a step", "predicted GB a card", "load and plan, s"), rows)
+        start = time.process_time()
+        program = planned(folder, shardir.Mesh(tp=2))
+        seconds = time.process_time() - start
+    print(program.report())
+    print(f"Loading and planning took {seconds:.0f} s.")
 
 
 if __name__ == "__main__":

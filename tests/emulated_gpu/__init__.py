@@ -37,3 +37,4 @@ quantized_kernels.install()
 torch_cuda.install()
 nccl.install()
 os.environ[INHERITED] = "1"
+os.environ["SHARDIR_WORKER_IMPORTS"] = __name__
