@@ -11,9 +11,9 @@ def mesh_along(axis):
     return shardir.Mesh(**{axis: dist.get_world_size()})
 
 
-def parallelized(model, batch, axis, **options):
+def parallelized(model, batch, axis, optimizer=None, **options):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=peers.LEARNING_RATE)
+    optimizer = optimizer or torch.optim.AdamW(trained, lr=peers.LEARNING_RATE)
     mesh = mesh_along(axis)
     return shardir.parallelize(model, batch, mesh, optimizer=optimizer, device="cpu", **options)
 

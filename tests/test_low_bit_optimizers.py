@@ -9,6 +9,7 @@ from torch import nn
 import shardir
 from shardir import Mesh, ShardirError
 from shardir.backend.collectives.shards import cut
+from shardir.comm.world import crews
 from shardir.dialects.dist.dims import Factor
 from shardir.dialects.dist.layout import Layout
 from shardir.eager.optimizers.blocks import without_cut_blocks
@@ -137,6 +138,14 @@ def check_on_processes(folder):
 @pytest.mark.slow
 def test_on_two_processes(tmp_path):
     on_processes(check_on_processes, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["AdamW8bit", "torchao AdamW8bit"])
+def test_on_a_worker(name, tmp_path):
+    with shardir.start(2, automatic=False):
+        crews[0].gather(lambda rank: rank and bool(torch.compiler.set_stance("force_eager")))
+        check(name, SPLITS["zero1"], tmp_path)
 
 
 def test_stochastic_rounding_is_refused():

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from xdsl.ir import OpResult
 
 import shardir
 from shardir import Mesh, ShardirError
@@ -73,6 +74,13 @@ def test_microbatches_do_not_hold_all_weights_unpacked(kind):
     step = checked_step(partial(Blocks, kind, blocks=6), Mesh(dp=1), microbatches=2)
     one_unpacked = 64 * 256 * 4
     assert max(map(sum, estimate(step.program.module).peaks)) < 12 * one_unpacked / 2
+
+
+@pytest.mark.sampled(count=1)
+@pytest.mark.parametrize("kind", ["nested", "int8", "torchao int8"])
+def test_repeated_layers_in_tiles(kind):
+    options = dict(zero=3, plan="megatron", tiles={"layers.*": 2})
+    checked_step(partial(Blocks, kind, blocks=7), Mesh(dp=2, tp=2), **options)
 
 
 @pytest.mark.sampled(count=1)
@@ -182,7 +190,7 @@ def test_what_cannot_work_is_refused(tmp_path):
             shardir.distribute(layer, Mesh(dp=2))
     model = Blocks("nf4")
     quantize_(model.first, int8_weight_only_quantized_training())
-    with pytest.raises(ShardirError, match="'first.weight' .* can only be frozen"):
+    with pytest.raises(ShardirError, match=r"'first\.weight' .* can only be frozen"):
         shardir.parallelize(model, rows(), Mesh(dp=2), optimizer=sgd(model))
     step = parallel_step(partial(Blocks, "torchao int8"), rows, Mesh(dp=2), sgd, zero=3)
     dense = {"layers.0.0.weight": torch.randn(256, 64)}
@@ -242,3 +250,10 @@ def test_qlora_equals_the_stock_run_and_merges(kind, tmp_path):
 def test_qlora_on_two_processes(tmp_path):
     torch.save(stock_qlora(tmp_path), tmp_path / "expected.pt")
     assert script_on_processes("tests.quantized", 2, tmp_path).count("passed") == 2
+
+
+@pytest.mark.slow
+def test_qlora_on_a_worker(tmp_path):
+    expected = stock_qlora(tmp_path)
+    with shardir.start(2, automatic=False):
+        quantized.check_qlora(tmp_path, expected)

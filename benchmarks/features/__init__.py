@@ -4,6 +4,7 @@ python -m benchmarks features [--only NAME ...] [--sizes small large] [--cpu-tim
 
     catalog   the features, each with its options and its peer
     training  the contenders of a feature that changes how a step trains
+    low_bit   those of quantized weights, 8-bit optimizers and fp8
     others    those of evaluation, generation and checkpoints
     trainers  the contenders under `distribute_trainer`
 

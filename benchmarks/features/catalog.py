@@ -12,6 +12,8 @@ import peft
 import torch
 
 from benchmarks import peers, pipelines
+from benchmarks.features import low_bit
+from benchmarks.features.low_bit import EightBitAdam, Qlora
 from benchmarks.features.others import Checkpoints, Evaluation, Generation
 from benchmarks.features.training import Training
 from benchmarks.models import Workload
@@ -94,6 +96,16 @@ FEATURES = {
         tolerance=torch.finfo(torch.bfloat16).eps,
     ),
     "lora": Training("DDP", _of_model(peers.ddp, _with_lora), model=_with_lora),
+    "qlora": Qlora("dp", dict(zero=3)),
+    "qlora_tp": Qlora("tp", dict(plan="megatron")),
+    "adamw_8bit": EightBitAdam(),
+    "fp8": Training(
+        "DDP",
+        _of_model(peers.ddp, low_bit.in_fp8),
+        options=dict(zero=3),
+        model=low_bit.in_fp8,
+        tolerance=low_bit.TOLERANCE,
+    ),
     "lengths": Training("DDP", _DDP, batch=_of_any_length),
     "recurrent": Training(
         "DDP",

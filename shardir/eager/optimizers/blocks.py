@@ -6,6 +6,7 @@ cuts a block, then the shards' blocks are those of one device, and so is the res
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -17,10 +18,13 @@ from shardir.eager.live.operands import expect_same
 from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
 from shardir.interop.quantized import rows_of_blocks
-from shardir.runtime.shards import Shards, shards_in
+from shardir.runtime.shards import ByRank, Shards, shards_in
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]], object]
-"""Updates a shard of a parameter in place, given those of its gradient and of its state."""
+"""Updates a shard of a parameter in place, given those of its gradient and of its state.
+
+Workers get it pickled, so it must hold no live tensor.
+"""
 
 
 def update_in_blocks(
@@ -48,13 +52,18 @@ def update_in_blocks(
         name: _placed(tensor, _state_layout(tuple(tensor.shape), layout, block), world)
         for name, tensor in state.items()
     }
-    for rank, shard in values.tensors.items():
-        if shard.numel():
-            own = {name: each.best.tensors[rank] for name, each in storages.items()}
-            kernel(shard, gradients.tensors[rank], own)
+    shards = {name: each.best.tensors for name, each in storages.items()}
+    world.for_each(partial(_update, kernel, values.tensors, gradients.tensors, shards))
     storage.write(values, write)
     for each in storages.values():
         each.count_write()
+
+
+def _update(
+    kernel: Kernel, values: ByRank, gradients: ByRank, state: Mapping[str, ByRank], rank: int
+) -> None:
+    if values[rank].numel():
+        kernel(values[rank], gradients[rank], {name: each[rank] for name, each in state.items()})
 
 
 def without_cut_blocks(layout: Layout, block: int) -> Layout:

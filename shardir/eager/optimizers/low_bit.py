@@ -5,21 +5,25 @@ kernel, so the call of the kernel is patched for the length of a step.
 """
 
 import inspect
-import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
 
 from shardir.eager.live.storage import Write
 from shardir.eager.live.tensor import LiveTensor
 from shardir.eager.optimizers.blocks import update_in_blocks
+from shardir.interop.private.optimizers import without_recompile_limit
 from shardir.interop.private.patching import replacing, required, wrapping
 from shardir.interop.private.subclasses import inner_names, is_from
 from shardir.support.errors import ShardirError
 
+Named = dict[str, Any]
+
+_BNB = "bitsandbytes.functional"
 _BNB_BLOCKS = {"optimizer_update_8bit_blockwise": 256, "optimizer_update_32bit": 1}
 """The kernels of bitsandbytes, each with the size of its blocks."""
 _BNB_STATE = ("state1", "state2", "absmax1", "absmax2", "unorm_vec")
@@ -48,60 +52,86 @@ def _patched_bitsandbytes(optimizer: torch.optim.Optimizer) -> Generator[None]:
     with ExitStack() as stack:
         # Paged memory is allocated whole, so the state of a paged optimizer is sharded instead.
         stack.enter_context(replacing(optimizer, "is_paged", False))
-        for name, block in _BNB_BLOCKS.items():
-            on_shards = partial(partial, _bitsandbytes_update, block)
-            stack.enter_context(wrapping("bitsandbytes.functional", name, on_shards))
+        for name in _BNB_BLOCKS:
+            on_shards = partial(partial, _bitsandbytes_update, name)
+            stack.enter_context(wrapping(_BNB, name, on_shards))
         yield
 
 
-def _bitsandbytes_update(block: int, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _bitsandbytes_update(name: str, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     given = _signature(stock).bind(*args, **kwargs).arguments
     if not isinstance(given["p"], LiveTensor):
         return stock(*args, **kwargs)
-    if given.get("max_unorm"):  # LAMB and LARS scale the update by its norm, within the kernel
-        block = given["p"].numel()
+    parameter = given.pop("p")
+    gradient = given.pop("g")
+    state = {key: given.pop(key) for key in _BNB_STATE if given.get(key) is not None}
+    # LAMB and LARS scale the update by its norm, within the kernel.
+    block = parameter.numel() if given.get("max_unorm") else _BNB_BLOCKS[name]
+    write = Write(name, [value for value in given.values() if not torch.is_tensor(value)])
+    kernel = partial(_bitsandbytes_kernel, name, given)
+    update_in_blocks(kernel, parameter, gradient, state, block, write)
 
-    def kernel(p: torch.Tensor, g: torch.Tensor, state: dict[str, torch.Tensor]) -> None:
-        stock(**given | state | {"p": p, "g": g})
 
-    state = {name: given[name] for name in _BNB_STATE if given.get(name) is not None}
-    write = Write(given["optimizer_name"], [x for x in given.values() if not torch.is_tensor(x)])
-    update_in_blocks(kernel, given["p"], given["g"], state, block, write)
+def _bitsandbytes_kernel(name: str, settings: Named, p: Any, g: Any, state: Named) -> None:
+    getattr(import_module(_BNB), name)(p=p, g=g, **state, **settings)
 
 
 def _compile_for_shards(stock: Callable[..., Any], function: Any = None, **options: Any) -> Any:
     """Takes the place of `torch.compile`, with which torchao makes its kernel."""
-    compiled = stock(function, **options)
-    if function is not required(sys.modules["torchao.optim.adam"], "single_param_adam"):
-        return compiled
-    return lambda *args: _torchao_update(compiled, _signature(function).bind(*args).arguments)
+    if function is not _torchao_adam():
+        return stock(function, **options)
+
+    def update(*args: Any) -> None:
+        if not isinstance(args[0], LiveTensor):
+            return stock(function, **options)(*args)
+        _torchao_update(_signature(function).bind(*args).arguments, options)
+
+    return update
 
 
-def _torchao_update(stock: Callable[..., None], given: dict[str, Any]) -> None:
-    if not isinstance(given["p"], LiveTensor):
-        return stock(*given.values())
-    moments = {name: given[name] for name in _TORCHAO_STATE if given[name] is not None}
+def _torchao_adam() -> Callable[..., None]:
+    return required(import_module("torchao.optim.adam"), "single_param_adam")
 
-    def kernel(p: torch.Tensor, grad: torch.Tensor, state: dict[str, torch.Tensor]) -> None:
-        own = {name: _moment_of(p, moment, name, state) for name, moment in moments.items()}
-        stock(*(given | own | {"p": p, "grad": grad}).values())
 
-    state = {}
-    for name, moment in moments.items():
-        keys = [key for key in inner_names(moment) if key != _CODE_BOOK]
-        state |= {f"{name}.{key}": getattr(moment, key) for key in keys} or {name: moment}
-    numbers = [value for name, value in given.items() if name not in ("p", "grad", *moments)]
+class _Moment(NamedTuple):
+    """All of one of torchao's quantized moments but its codes and scales."""
+
+    cls: Any
+    keys: list[str]
+    context: list[Any]
+    code_book: torch.Tensor | None
+
+    def of_shard(self, shard: torch.Tensor, name: str, state: Named) -> torch.Tensor:
+        """Returns the moment of a parameter's shard."""
+        inner = {key: state.get(f"{name}.{key}", self.code_book) for key in self.keys}
+        context = [shard.shape if isinstance(item, tuple) else item for item in self.context]
+        return self.cls.__tensor_unflatten__(inner, context, shard.shape, shard.stride())
+
+
+def _torchao_update(given: Named, options: Named) -> None:
+    parameter = given.pop("p")
+    gradient = given.pop("grad")
     block = getattr(given["exp_avg"], "block_size", 1)
-    update_in_blocks(kernel, given["p"], given["grad"], state, block, Write("adam", numbers))
+    state = {}
+    moments = {}
+    for name in _TORCHAO_STATE:
+        if inner_names(moment := given.pop(name)):
+            keys, context = moment.__tensor_flatten__()
+            inner = {key: getattr(moment, key) for key in keys}
+            code_book = inner.pop(_CODE_BOOK, None)
+            moments[name] = _Moment(type(moment), keys, context, code_book)
+            state |= {f"{name}.{key}": tensor for key, tensor in inner.items()}
+        elif moment is not None:
+            state[name] = moment
+    kernel = partial(_torchao_kernel, options, given, moments)
+    update_in_blocks(kernel, parameter, gradient, state, block, Write("adam", given))
 
 
-def _moment_of(
-    shard: torch.Tensor, moment: Any, name: str, state: dict[str, torch.Tensor]
-) -> torch.Tensor:
-    """Returns the moment of a parameter's shard, of the class of the whole `moment`."""
-    if name in state:
-        return state[name]
-    keys, context = moment.__tensor_flatten__()
-    inner = {key: state.get(f"{name}.{key}", getattr(moment, key)) for key in keys}
-    context = [shard.shape if item == moment.shape else item for item in context]
-    return moment.__tensor_unflatten__(inner, context, shard.shape, shard.stride())
+def _torchao_kernel(
+    options: Named, settings: Named, moments: Mapping[str, _Moment], p: Any, grad: Any, state: Named
+) -> None:
+    given = {"p": p, "grad": grad, **settings, **state}
+    given |= {name: moment.of_shard(p, name, state) for name, moment in moments.items()}
+    adam = _torchao_adam()
+    with without_recompile_limit():  # each shape is compiled once
+        torch.compile(adam, **options)(*map(given.get, _signature(adam).parameters))

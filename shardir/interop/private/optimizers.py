@@ -1,5 +1,8 @@
 """The private state that torch's optimizers share with their schedulers."""
 
+from contextlib import AbstractContextManager
+from importlib import import_module
+
 import torch
 
 
@@ -9,3 +12,8 @@ def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     Otherwise they warn that `scheduler.step()` came before `optimizer.step()`.
     """
     optimizer._opt_called = True  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def without_recompile_limit() -> AbstractContextManager[None]:
+    """Returns the block in which torchao's optimizers call the kernel that they compile."""
+    return import_module("torch._dynamo.utils").disable_cache_limit()
