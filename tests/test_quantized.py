@@ -176,6 +176,19 @@ def test_the_distributed_model_stays_a_model(kind):
     assert_close(model(batch), eager(batch))
 
 
+@pytest.mark.sampled(count=1)
+@pytest.mark.parametrize("kind", ["nested", "int8", "torchao int8"])
+def test_check_takes_a_quantized_model(kind):
+    model = Blocks(kind)
+    assert shardir.check(model, rows(), Mesh(dp=2), optimizer=sgd(model), zero=3).steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["nested", "torchao int8"])
+def test_inductor(kind):
+    checked_step(partial(Blocks, kind), Mesh(tp=2), plan="megatron", backend="inductor")
+
+
 def test_what_cannot_work_is_refused(tmp_path):
     import bitsandbytes as bnb
     from safetensors.torch import save_file

@@ -4,5 +4,6 @@
   program can hold.
 - `assumptions.py` decides conditions on symbolic sizes during a trace, and records the guards.
 - `autocast.py` and `transfers.py` wrap torch's autocast state, and its copies to a GPU.
+- `quantized.py` takes a quantized weight apart into plain tensors.
 - `private/` has every use of a private name of torch.
 """

@@ -1,7 +1,7 @@
 """A simulated step beside eager PyTorch, on copies of a model in one floating-point type."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,9 @@ from shardir.comm.simulation.simulator import Simulator
 from shardir.dialects.dist.mesh import Mesh
 from shardir.frontend.export import export_first_step
 from shardir.frontend.tracing.lazy import materialize
+from shardir.frontend.tracing.model_tensors import attributes_of, tensors_in
 from shardir.interop import trees
+from shardir.interop.private.subclasses import as_instance_of, rewrapped, users_class
 from shardir.interop.private.tracing import ordinary
 from shardir.ir.program import Program
 from shardir.session.steps.program_steps import ProgramSteps
@@ -108,8 +110,7 @@ class ParityTrial:
         if norm is not None and step.grad_norm is not None:
             found = deviation("the gradient norm", step.grad_norm, norm, *tolerances)
             self.deviations.append(found)
-        state = dict(eager.model.named_parameters(remove_duplicate=False))
-        state |= dict(eager.model.named_buffers(remove_duplicate=False))
+        state = weights_of(eager.model, self._program.module)
         self.deviations += compare_updates(step.full_state_dict(), state, self._start, *tolerances)
 
         # Both go back to the start, so that updates with a learning rate of 1 never add up.
@@ -172,18 +173,33 @@ def _named_outputs(name: str, actual: Any, expected: Any) -> Iterator[Output]:
 
 def _real_copies(model: torch.nn.Module, dtype: torch.dtype) -> dict[int, Any]:
     """Returns a memo for `deepcopy`, with a real, wide copy of each of the model's tensors."""
-    tensors = [*model.parameters(), *model.buffers()]
+    states = tensors_in(model)
     memo = {}
-    for tensor, real in zip(tensors, materialize(tensors), strict=True):
+    for state, real in zip(states, materialize([each.tensor for each in states]), strict=True):
+        tensor = state.tensor
         if real.is_meta:
             raise ShardirError(
                 "the model is on the meta device; build it with real weights, or under lazy_init"
             )
-        real = _widened(real, dtype).clone()
-        if isinstance(tensor, torch.nn.Parameter):
+        real = (ordinary(real) if state.part else _widened(real, dtype)).clone()
+        if tensor is state.weight:
+            real = as_instance_of(users_class(type(tensor)) or torch.Tensor, real, False)
+        elif isinstance(tensor, torch.nn.Parameter):
             real = torch.nn.Parameter(real, tensor.requires_grad)
         memo[id(tensor)] = real
+    _copy_quantized([state.weight for state in states if state.part], memo)
     return memo
+
+
+def _copy_quantized(weights: Sequence[Any], memo: dict[int, Any]) -> None:
+    """Puts the copies of quantized weights together in `memo`, which has those of their parts."""
+    distinct = {id(weight): weight for weight in weights}
+    with_attributes = [weight for key, weight in distinct.items() if key in memo]
+    for key in distinct.keys() - memo.keys():
+        wrapper = rewrapped(distinct[key], lambda part: memo[id(part)])
+        memo[key] = torch.nn.Parameter(wrapper, requires_grad=False)
+    for weight in with_attributes:
+        vars(memo[id(weight)]).update(copy.deepcopy(attributes_of(weight), memo))
 
 
 def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -5,13 +5,14 @@ from functools import partial
 import pytest
 import torch
 
-for library in ("bitsandbytes", "torchao", "peft", "trl"):
+for library in ("bitsandbytes", "torchao", "kernels", "peft", "trl"):
     pytest.importorskip(library)
 
 import shardir  # noqa: E402
 from shardir import Mesh  # noqa: E402
 from tests import quantized, test_fp8, test_low_bit_optimizers  # noqa: E402
 from tests.emulation import is_emulated  # noqa: E402
+from tests.gpu.hub_kernels import mocked_hub  # noqa: E402
 from tests.gpu.test_trainers import on_one_gpu  # noqa: E402
 from tests.parity import Eager, assert_close, seeded  # noqa: E402
 from tests.test_quantized import stock_qlora  # noqa: E402
@@ -24,7 +25,11 @@ SPLITS = [(Mesh(dp=2), dict(zero=3)), (Mesh(tp=2), dict(plan="megatron"))]
 def assert_trains_as_on_one_gpu(make, make_batch, rtol):
     """The step's model stays on the host, so that shardir moves it."""
     for mesh, options in SPLITS:
-        model, stock = seeded(make), seeded(make).to("cuda")
+        model, stock = seeded(make), seeded(make)
+        for layer in stock.modules():
+            if hasattr(getattr(layer, "weight", None), "SCB"):  # `Module.to` leaves these behind
+                layer.weight = layer.weight.to("cuda")
+        stock.to("cuda")
         eager = Eager(stock, quantized.sgd(stock))
         optimizer = quantized.sgd(model)
         step = shardir.parallelize(
@@ -55,5 +60,5 @@ def test_optimizers(name, tmp_path):
 
 
 def test_qlora(tmp_path):
-    with on_one_gpu():
+    with on_one_gpu(), mocked_hub():
         quantized.check_qlora(tmp_path, stock_qlora(tmp_path, use_cpu=False), use_cpu=False)

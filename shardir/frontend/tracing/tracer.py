@@ -299,6 +299,9 @@ class _Tracer:
         self.proxies[state.name] = self.recorder.proxies[id(state.tensor)] = proxy
         for table, key in state.places:
             table[key] = proxy
+        of_weight = self.recorder.proxies.get(id(state.weight))
+        if state.part and of_weight is not None and state.part.table is vars(state.weight):
+            vars(of_weight)[state.part.key] = proxy  # `dress` has copied the real one there
 
     def _loss(self, batch: Any) -> torch.Tensor:
         """Runs the forward pass of a training step, notes its metrics, and returns its loss."""

@@ -8,9 +8,10 @@ loading and saving, are in `integrations/`.
 - Recording a model: `tracing.py`, `raw_access.py`, `attention.py`, `portable_ops.py`,
   `adapters.py`, `builtin_lookups.py` and `lazy_init.py`.
 - Symbolic sizes and numbers: `sym_nodes.py`, `sym_numbers.py` and `sym_composites.py`.
-- Other libraries in a trace: `transformers_tracing.py`, `trl_tracing.py` and `reference_code.py`.
+- Other libraries in a trace: `transformers_tracing.py`, `trl_tracing.py`,
+  `bitsandbytes_tracing.py` and `reference_code.py`.
 - A user's tensors and modules: `subclasses.py`, `swapping.py`, `autograd.py`, `hooks.py`,
-  `modules.py` and `module_calls.py`.
+  `modules.py`, `module_calls.py` and `bitsandbytes_parameters.py`.
 - Running a program: `kernels.py`, `sdpa_backends.py`, `fx_sources.py`, `profiler.py`,
   `distributed.py` and `checkpoint.py`.
 """

@@ -84,7 +84,9 @@ class LowPrecision:
         places = [
             (table, key, own) for table in tables for key, own in table.items() if own is not None
         ]
+        packed = {id(part.weight) for part in self._state.quantized_parts.values()}
         floats = {id(own): own for _, _, own in places if own.is_floating_point()}
+        floats = {key: own for key, own in floats.items() if key not in packed}
         rounded = {key: self._rounded(parameter, dtype) for key, parameter in floats.items()}
         return [
             _Swap(table, key, own, rounded[id(own)], _ref_if_live(rounded[id(own)]))
