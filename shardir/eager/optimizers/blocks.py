@@ -5,8 +5,9 @@ cuts a block, then the shards' blocks are those of one device, and so is the res
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +20,7 @@ from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
 from shardir.interop.quantized import rows_of_blocks
 from shardir.runtime.shards import ByRank, Shards, shards_in
+from shardir.support.caches import shape_cache
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]], object]
 """Updates a shard of a parameter in place, given those of its gradient and of its state.
@@ -27,45 +29,84 @@ Workers get it pickled, so it must hold no live tensor.
 """
 
 
-def update_in_blocks(
-    kernel: Kernel,
-    parameter: torch.Tensor,
-    gradient: torch.Tensor,
-    state: Mapping[str, torch.Tensor],
-    block: int,
-    write: Write,
-) -> None:
-    """Calls `kernel` on each rank's whole blocks of a live parameter. Collective.
+class BlockUpdate:
+    """The update of one live parameter, with all its tensors split so that no block is cut.
 
     The tensors of `state` become live, and stay split so. Each has an entry for every element of
     the parameter, or is flat with equally many for every block. It may have leading dims too.
+    Making one is collective.
     """
-    storage = ref_of(parameter).storage
-    world = storage.world
-    layout = without_cut_blocks(storage.best.layout, block)
-    if not isinstance(gradient, LiveTensor):
-        expect_same(world, f"the gradient of {storage.best.name}", gradient)
-    is_in_place = layout == storage.best.layout
-    values = storage.best if is_in_place else storage.best.resharded(layout).clone()
-    gradients = shards_in(gradient, layout, world).cast(values.dtype).contiguous()
-    storages = {
-        name: _placed(tensor, _state_layout(tuple(tensor.shape), layout, block), world)
-        for name, tensor in state.items()
-    }
-    shards = {name: each.best.tensors for name, each in storages.items()}
-    world.for_each(partial(_update, kernel, values.tensors, gradients.tensors, shards))
-    storage.write(values, write)
-    for each in storages.values():
-        each.count_write()
+
+    def __init__(
+        self,
+        parameter: torch.Tensor,
+        gradient: torch.Tensor,
+        state: Mapping[str, torch.Tensor],
+        block: int,
+        write: Write,
+    ) -> None:
+        self._storage = ref_of(parameter).storage
+        self._write = write
+        self.world = self._storage.world
+        best = self._storage.best
+        layout = without_cut_blocks(best.layout, block)
+        if not isinstance(gradient, LiveTensor):
+            expect_same(self.world, f"the gradient of {best.name}", gradient)
+        self.values = best if layout == best.layout else best.resharded(layout).clone()
+        self._gradients = shards_in(gradient, layout, self.world).cast(best.dtype).contiguous()
+        self._state = {
+            name: _placed(tensor, _state_layout(tuple(tensor.shape), layout, block), self.world)
+            for name, tensor in state.items()
+        }
+        shapes = {tensor.shape for tensor in state.values() if tensor.ndim > 1}
+        self.can_join = not parameter.numel() % block and shapes <= {parameter.shape}
+        """Whether its tensors, flattened, can be joined with another update's."""
+
+    def tensors(self) -> "_Tensors":
+        state = {name: storage.best.tensors for name, storage in self._state.items()}
+        return _Tensors(self.values.tensors, self._gradients.tensors, state)
+
+    def commit(self) -> None:
+        self._storage.write(self.values, self._write)
+        for storage in self._state.values():
+            storage.count_write()
 
 
-def _update(
-    kernel: Kernel, values: ByRank, gradients: ByRank, state: Mapping[str, ByRank], rank: int
-) -> None:
-    if values[rank].numel():
-        kernel(values[rank], gradients[rank], {name: each[rank] for name, each in state.items()})
+class _Tensors(NamedTuple):
+    values: ByRank
+    gradients: ByRank
+    state: dict[str, ByRank]
 
 
+def run_updates(kernel: Kernel, updates: Sequence[BlockUpdate]) -> None:
+    """Calls `kernel` once on each rank. If there are several updates, all must be able to join."""
+    updates[0].world.for_each(partial(_update, kernel, [each.tensors() for each in updates]))
+    for update in updates:
+        update.commit()
+
+
+def _update(kernel: Kernel, updates: Sequence[_Tensors], rank: int) -> None:
+    held = [each for each in updates if each.values[rank].numel()]
+    if not held:
+        return
+    values = [each.values[rank] for each in held]
+    state = {name: [each.state[name][rank] for each in held] for name in held[0].state}
+    if len(held) == 1:
+        kernel(values[0], held[0].gradients[rank], {name: own for name, (own,) in state.items()})
+        return
+    joined = _joined(values)
+    joined_state = {name: _joined(tensors) for name, tensors in state.items()}
+    kernel(joined, _joined([each.gradients[rank] for each in held]), joined_state)
+    for whole, parts in zip((joined, *joined_state.values()), (values, *state.values()), strict=True):
+        flat = [part.view(-1) for part in parts]
+        torch.split_with_sizes_copy(whole, list(map(len, flat)), out=flat)
+
+
+def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.view(-1) for tensor in tensors])
+
+
+@shape_cache
 def without_cut_blocks(layout: Layout, block: int) -> Layout:
     """Returns `layout` if it cuts no block, or else one that splits the rows between blocks.
 
@@ -88,6 +129,7 @@ def _blocks_dim(layout: Layout, block: int) -> Dim | None:
     return parts[0] if parts and not algebra.axes_of(parts[1]) else None
 
 
+@shape_cache
 def _state_layout(shape: Shape, parameter: Layout, block: int) -> Layout:
     """Returns the layout in which each rank has the state of the blocks that it updates."""
     whole = Layout.replicated(parameter.mesh, shape, parameter.at)

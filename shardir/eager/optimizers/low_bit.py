@@ -5,7 +5,7 @@ kernel, so the call of the kernel is patched for the length of a step.
 """
 
 import inspect
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
@@ -15,7 +15,7 @@ import torch
 
 from shardir.eager.live.storage import Write
 from shardir.eager.live.tensor import LiveTensor
-from shardir.eager.optimizers.blocks import update_in_blocks
+from shardir.eager.optimizers.blocks import BlockUpdate, Kernel, run_updates
 from shardir.interop.private.optimizers import without_recompile_limit
 from shardir.interop.private.patching import replacing, required, wrapping
 from shardir.interop.private.subclasses import inner_names, is_from
@@ -27,6 +27,9 @@ _BNB = "bitsandbytes.functional"
 _BNB_BLOCKS = {"optimizer_update_8bit_blockwise": 256, "optimizer_update_32bit": 1}
 """The kernels of bitsandbytes, each with the size of its blocks."""
 _BNB_STATE = ("state1", "state2", "absmax1", "absmax2", "unorm_vec")
+_SMALL = 1 << 18
+"""The most elements of a shard whose update is joined with others'."""
+_MOST_JOINED = 1 << 22
 _TORCHAO_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _CODE_BOOK = "qmap"
 
@@ -49,27 +52,56 @@ def kernels_on_shards(optimizer: torch.optim.Optimizer) -> AbstractContextManage
 
 @contextmanager
 def _patched_bitsandbytes(optimizer: torch.optim.Optimizer) -> Generator[None]:
+    # Another library's subclass may read a parameter right after its update.
+    updates = _BitsAndBytesUpdates(may_wait=type(optimizer).__module__.startswith("bitsandbytes."))
     with ExitStack() as stack:
         # Paged memory is allocated whole, so the state of a paged optimizer is sharded instead.
         stack.enter_context(replacing(optimizer, "is_paged", False))
         for name in _BNB_BLOCKS:
-            on_shards = partial(partial, _bitsandbytes_update, name)
-            stack.enter_context(wrapping(_BNB, name, on_shards))
+            stack.enter_context(wrapping(_BNB, name, partial(partial, updates.add, name)))
         yield
+    updates.run_waiting()
 
 
-def _bitsandbytes_update(name: str, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    given = _signature(stock).bind(*args, **kwargs).arguments
-    if not isinstance(given["p"], LiveTensor):
-        return stock(*args, **kwargs)
-    parameter = given.pop("p")
-    gradient = given.pop("g")
-    state = {key: given.pop(key) for key in _BNB_STATE if given.get(key) is not None}
-    # LAMB and LARS scale the update by its norm, within the kernel.
-    block = parameter.numel() if given.get("max_unorm") else _BNB_BLOCKS[name]
-    write = Write(name, [value for value in given.values() if not torch.is_tensor(value)])
-    kernel = partial(_bitsandbytes_kernel, name, given)
-    update_in_blocks(kernel, parameter, gradient, state, block, write)
+class _BitsAndBytesUpdates:
+    """Takes the calls of the library's kernels, and joins those for small parameters.
+
+    Adapters are many and small, so one call for each would cost more than the arithmetic.
+    """
+
+    def __init__(self, may_wait: bool) -> None:
+        self._may_wait = may_wait
+        self._waiting: dict[Hashable, tuple[Kernel, list[BlockUpdate]]] = {}
+        self._elements = 0
+
+    def add(self, name: str, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(_signature(stock).parameters, args, strict=False)) | kwargs
+        if not isinstance(given["p"], LiveTensor):
+            return stock(*args, **kwargs)
+        parameter = given.pop("p")
+        gradient = given.pop("g")
+        state = {key: given.pop(key) for key in _BNB_STATE if given.get(key) is not None}
+        takes_norm = given.get("max_unorm")  # as LAMB and LARS do, within the kernel
+        block = parameter.numel() if takes_norm else _BNB_BLOCKS[name]
+        write = Write(name, [value for value in given.values() if not torch.is_tensor(value)])
+        update = BlockUpdate(parameter, gradient, state, block, write)
+        kernel = partial(_bitsandbytes_kernel, name, given)
+        elements = update.values.layout.largest_shard
+        if takes_norm or not (self._may_wait and update.can_join and elements <= _SMALL):
+            return run_updates(kernel, [update])
+        settings = (id(value) if torch.is_tensor(value) else value for value in given.values())
+        key = name, id(update.world), update.values.dtype, *state, *settings
+        self._waiting.setdefault(key, (kernel, []))[1].append(update)
+        self._elements += elements
+        if self._elements >= _MOST_JOINED:
+            self.run_waiting()
+
+    def run_waiting(self) -> None:
+        waiting = self._waiting
+        self._waiting = {}
+        self._elements = 0
+        for kernel, updates in waiting.values():
+            run_updates(kernel, updates)
 
 
 def _bitsandbytes_kernel(name: str, settings: Named, p: Any, g: Any, state: Named) -> None:
@@ -124,7 +156,7 @@ def _torchao_update(given: Named, options: Named) -> None:
         elif moment is not None:
             state[name] = moment
     kernel = partial(_torchao_kernel, options, given, moments)
-    update_in_blocks(kernel, parameter, gradient, state, block, Write("adam", given))
+    run_updates(kernel, [BlockUpdate(parameter, gradient, state, block, Write("adam", given))])
 
 
 def _torchao_kernel(

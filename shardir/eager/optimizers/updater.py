@@ -51,7 +51,8 @@ class Updater:
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._can_fuse = False
         self._is_low_bit = False
-        self._during_step = ExitStack()
+        self._low_bit_kernels = ExitStack()
+        self._held_signals = ExitStack()
         self.steps = 0
         _register_hooks()
         _updaters[next(_numbers)] = self
@@ -85,11 +86,11 @@ class Updater:
         self._updated = {} if has_closure else self._with_gradients(optimizer)
         self._parts = UpdateParts(self._bindings, self._updated)
         # A signal handler that saves must not see half an update.
-        self._during_step.enter_context(signals_held())
+        self._held_signals.enter_context(signals_held())
         if self._can_fuse:
             self._fuse(optimizer, self._parts)
         elif low_bit:
-            self._during_step.enter_context(low_bit)  # in which the kernels' calls split the state
+            self._low_bit_kernels.enter_context(low_bit)  # whose calls split the state
         else:
             self._shard_state(optimizer, self._parts)
             dispatch.share_out(self._bindings.world)
@@ -109,7 +110,8 @@ class Updater:
         while self._hidden:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
-        with self._during_step, torch.no_grad():
+        with self._held_signals, torch.no_grad():
+            self._low_bit_kernels.close()
             dispatch.stop_sharing_out()
             parts.publish()
 
