@@ -1,6 +1,7 @@
 """The low-bit optimizers of bitsandbytes and torchao. Equal gradients give equal bits."""
 
 import math
+from importlib import import_module
 
 import pytest
 import torch
@@ -128,6 +129,27 @@ def test_a_step_of_parallelize(name):
         loss(eager, batch).backward()
         optimizer.step()
     assert_close(step.full_state_dict(), dict(eager.state_dict()), rtol=1e-6, atol=1e-6)
+
+
+def test_one_optimizer_for_two_models_and_a_closure():
+    def trained(mesh):
+        models = nn.ModuleList(seeded(Weights, seed) for seed in range(2))
+        for model in models if mesh else ():
+            shardir.distribute(model, mesh, zero=1)
+        optimizer = low_bit_optimizer("AdamW8bit", models)
+
+        def closure():
+            optimizer.zero_grad()
+            sum(model(**seeded(integers)) for model in models).backward()
+
+        closure()
+        optimizer.step()
+        optimizer.step(closure)
+        return models, optimizer
+
+    kernel = import_module("bitsandbytes").functional.optimizer_update_32bit
+    assert_same(trained(Mesh(dp=2)), trained(None))
+    assert import_module("bitsandbytes").functional.optimizer_update_32bit is kernel
 
 
 def check_on_processes(folder):

@@ -18,6 +18,7 @@ from tests import test_random_options as options
 from tests.launcher import script_on_processes
 from tests.parity import adamw, seeded, sgd
 from tests.quantized import KINDS, in_fp8, low_bit_optimizer, quantized_linear
+from tests.test_random_options import large_bytes_is_restored  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error:every row will be computed")
 
@@ -53,6 +54,7 @@ def model_of(drawn, tiny=options.model_of):
 TRAINING = options.TRAINING | {
     "frozen": [(), ("embed",), ("embed", "blocks.0")],
     "experts": [0],
+    "more": ["", "", "mmmmmm"],
     "precision": [None],
     "autocast": [False],
     "optimizer": [sgd, adamw, *(partial(low_bit_optimizer, name) for name in LOW_BIT)],

@@ -10,6 +10,7 @@ for library in ("bitsandbytes", "torchao", "kernels", "peft", "trl"):
 
 import shardir  # noqa: E402
 from shardir import Mesh  # noqa: E402
+from shardir.eager.live.tensor import ref_of  # noqa: E402
 from tests import quantized, test_fp8, test_low_bit_optimizers  # noqa: E402
 from tests.emulation import is_emulated  # noqa: E402
 from tests.gpu.hub_kernels import mocked_hub  # noqa: E402
@@ -57,6 +58,15 @@ def test_fp8_products_of_any_number_of_rows(recipe):
 @pytest.mark.parametrize("name", ["AdamW8bit", "torchao AdamW8bit"])
 def test_optimizers(name, tmp_path):
     test_low_bit_optimizers.check(name, test_low_bit_optimizers.SPLITS["tp"], tmp_path, "cuda")
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "torchao AdamW8bit"])
+def test_optimizers_with_their_state_on_the_host(name, tmp_path):
+    split = Mesh(dp=2), dict(zero=3, offload=["optimizer", "weights"])
+    model, optimizer = test_low_bit_optimizers.check(name, split, tmp_path, "cuda")
+    slots = optimizer.state[model.wide]
+    codes = slots["state1"] if "state1" in slots else slots["exp_avg"].codes
+    assert ref_of(codes).storage.best.is_on_host
 
 
 def test_qlora(tmp_path):

@@ -18,6 +18,7 @@ from shardir.dialects.dist.layout import Layout, Shape
 from shardir.eager.live.operands import expect_same
 from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
+from shardir.interop.host_tensor import on_device
 from shardir.interop.quantized import rows_of_blocks
 from shardir.runtime.shards import ByRank, Shards, shards_in
 from shardir.support.caches import shape_cache
@@ -44,7 +45,9 @@ class BlockUpdate:
         state: Mapping[str, torch.Tensor],
         block: int,
         write: Write,
+        on_host: bool,
     ) -> None:
+        """With `on_host`, the state rests on the host between steps."""
         self._storage = ref_of(parameter).storage
         self._write = write
         self.world = self._storage.world
@@ -58,6 +61,9 @@ class BlockUpdate:
             name: _placed(tensor, _state_layout(tuple(tensor.shape), layout, block), self.world)
             for name, tensor in state.items()
         }
+        for storage in self._state.values() if on_host and not layout.at else ():
+            if not storage.best.is_on_host:
+                storage.copies = (storage.best.offloaded(),)
         shapes = {tensor.shape for tensor in state.values() if tensor.ndim > 1}
         self.can_join = not parameter.numel() % block and shapes <= {parameter.shape}
         """Whether its tensors, flattened, can be joined with another update's."""
@@ -91,19 +97,26 @@ def _update(kernel: Kernel, updates: Sequence[_Tensors], rank: int) -> None:
         return
     values = [each.values[rank] for each in held]
     state = {name: [each.state[name][rank] for each in held] for name in held[0].state}
-    if len(held) == 1:
-        kernel(values[0], held[0].gradients[rank], {name: own for name, (own,) in state.items()})
-        return
     joined = _joined(values)
     joined_state = {name: _joined(tensors) for name, tensors in state.items()}
     kernel(joined, _joined([each.gradients[rank] for each in held]), joined_state)
-    for whole, parts in zip((joined, *joined_state.values()), (values, *state.values()), strict=True):
-        flat = [part.view(-1) for part in parts]
-        torch.split_with_sizes_copy(whole, list(map(len, flat)), out=flat)
+    _write_back(joined, values)
+    for name, tensors in state.items():
+        _write_back(joined_state[name], tensors)
 
 
 def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.view(-1) for tensor in tensors])
+    """Returns one tensor on the device: a single one in its shape, and several flattened."""
+    if len(tensors) == 1:
+        return on_device(tensors[0])
+    return torch.cat([on_device(tensor).view(-1) for tensor in tensors])
+
+
+def _write_back(joined: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
+    if joined is not tensors[0]:
+        parts = joined.view(-1).split([tensor.numel() for tensor in tensors])
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor.copy_(part.view(tensor.shape))
 
 
 @shape_cache

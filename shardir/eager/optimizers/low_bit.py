@@ -16,6 +16,7 @@ import torch
 from shardir.eager.live.storage import Write
 from shardir.eager.live.tensor import LiveTensor
 from shardir.eager.optimizers.blocks import BlockUpdate, Kernel, run_updates
+from shardir.interop.private.hooks import has_step_hooks
 from shardir.interop.private.optimizers import without_recompile_limit
 from shardir.interop.private.patching import replacing, required, wrapping
 from shardir.interop.private.subclasses import inner_names, is_from
@@ -36,24 +37,30 @@ _CODE_BOOK = "qmap"
 _signature = cache(inspect.signature)
 
 
-def kernels_on_shards(optimizer: torch.optim.Optimizer) -> AbstractContextManager[None] | None:
-    """Returns the block to run a low-bit optimizer's step in, or None for any other optimizer."""
+def is_low_bit(optimizer: torch.optim.Optimizer) -> bool:
+    is_torchaos = is_from(optimizer, "torchao", "_AdamBase")
+    return is_torchaos or is_from(optimizer, "bitsandbytes", "Optimizer8bit")
+
+
+def kernels_on_shards(
+    optimizer: torch.optim.Optimizer, has_closure: bool, on_host: bool
+) -> AbstractContextManager[None]:
+    """Returns the block to run a low-bit optimizer's step in. `on_host` offloads its state."""
     if is_from(optimizer, "bitsandbytes", "Optimizer8bit"):
-        return _patched_bitsandbytes(optimizer)
-    if not is_from(optimizer, "torchao", "_AdamBase"):
-        return None
+        # A hook, or another library's subclass, may read a parameter right after its update.
+        is_stock = type(optimizer).__module__.startswith("bitsandbytes.")
+        may_wait = is_stock and not (has_closure or has_step_hooks(optimizer))
+        return _patched_bitsandbytes(optimizer, _BitsAndBytesUpdates(may_wait, on_host))
     if required(optimizer, "bf16_stochastic_round"):
         raise ShardirError(
             "bf16_stochastic_round=True would round each rank's copy of a weight differently; "
             'leave it out, and use precision="bf16", which keeps master weights'
         )
-    return replacing(torch, "compile", partial(_compile_for_shards, torch.compile))
+    return replacing(torch, "compile", partial(_compile_for_shards, torch.compile, on_host))
 
 
 @contextmanager
-def _patched_bitsandbytes(optimizer: torch.optim.Optimizer) -> Generator[None]:
-    # Another library's subclass may read a parameter right after its update.
-    updates = _BitsAndBytesUpdates(may_wait=type(optimizer).__module__.startswith("bitsandbytes."))
+def _patched_bitsandbytes(optimizer: Any, updates: "_BitsAndBytesUpdates") -> Generator[None]:
     with ExitStack() as stack:
         # Paged memory is allocated whole, so the state of a paged optimizer is sharded instead.
         stack.enter_context(replacing(optimizer, "is_paged", False))
@@ -69,7 +76,8 @@ class _BitsAndBytesUpdates:
     Adapters are many and small, so one call for each would cost more than the arithmetic.
     """
 
-    def __init__(self, may_wait: bool) -> None:
+    def __init__(self, may_wait: bool, on_host: bool) -> None:
+        self._on_host = on_host
         self._may_wait = may_wait
         self._waiting: dict[Hashable, tuple[Kernel, list[BlockUpdate]]] = {}
         self._elements = 0
@@ -84,7 +92,7 @@ class _BitsAndBytesUpdates:
         takes_norm = given.get("max_unorm")  # as LAMB and LARS do, within the kernel
         block = parameter.numel() if takes_norm else _BNB_BLOCKS[name]
         write = Write(name, [value for value in given.values() if not torch.is_tensor(value)])
-        update = BlockUpdate(parameter, gradient, state, block, write)
+        update = BlockUpdate(parameter, gradient, state, block, write, self._on_host)
         kernel = partial(_bitsandbytes_kernel, name, given)
         elements = update.values.layout.largest_shard
         if takes_norm or not (self._may_wait and update.can_join and elements <= _SMALL):
@@ -108,7 +116,9 @@ def _bitsandbytes_kernel(name: str, settings: Named, p: Any, g: Any, state: Name
     getattr(import_module(_BNB), name)(p=p, g=g, **state, **settings)
 
 
-def _compile_for_shards(stock: Callable[..., Any], function: Any = None, **options: Any) -> Any:
+def _compile_for_shards(
+    stock: Callable[..., Any], on_host: bool, function: Any = None, **options: Any
+) -> Any:
     """Takes the place of `torch.compile`, with which torchao makes its kernel."""
     if function is not _torchao_adam():
         return stock(function, **options)
@@ -116,7 +126,7 @@ def _compile_for_shards(stock: Callable[..., Any], function: Any = None, **optio
     def update(*args: Any) -> None:
         if not isinstance(args[0], LiveTensor):
             return stock(function, **options)(*args)
-        _torchao_update(_signature(function).bind(*args).arguments, options)
+        _torchao_update(_signature(function).bind(*args).arguments, options, on_host)
 
     return update
 
@@ -140,7 +150,7 @@ class _Moment(NamedTuple):
         return self.cls.__tensor_unflatten__(inner, context, shard.shape, shard.stride())
 
 
-def _torchao_update(given: Named, options: Named) -> None:
+def _torchao_update(given: Named, options: Named, on_host: bool) -> None:
     parameter = given.pop("p")
     gradient = given.pop("grad")
     block = getattr(given["exp_avg"], "block_size", 1)
@@ -156,7 +166,8 @@ def _torchao_update(given: Named, options: Named) -> None:
         elif moment is not None:
             state[name] = moment
     kernel = partial(_torchao_kernel, options, given, moments)
-    run_updates(kernel, [BlockUpdate(parameter, gradient, state, block, Write("adam", given))])
+    write = Write("adam", given)
+    run_updates(kernel, [BlockUpdate(parameter, gradient, state, block, write, on_host)])
 
 
 def _torchao_kernel(

@@ -24,7 +24,7 @@ from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
 from shardir.eager.optimizers.fused import fused_update
 from shardir.eager.optimizers.left_out import refuse_if_left_out
-from shardir.eager.optimizers.low_bit import kernels_on_shards
+from shardir.eager.optimizers.low_bit import is_low_bit, kernels_on_shards
 from shardir.eager.optimizers.update_parts import UpdateParts
 from shardir.eager.state.live_state import LiveState
 from shardir.frontend.training.optimizers import Group, fused_group, parameters_of
@@ -34,6 +34,8 @@ from shardir.runtime.shards import Shards, shards_in
 _updaters: WeakValueDictionary[int, Updater] = WeakValueDictionary()
 """In the order in which they were made, which is the same on every rank."""
 _numbers = itertools.count()
+_low_bit_kernels = ExitStack()
+"""Holds the patches of a low-bit optimizer while its step runs."""
 
 
 class Updater:
@@ -50,12 +52,15 @@ class Updater:
         self._updated: dict[str, torch.Tensor] = {}
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._can_fuse = False
-        self._is_low_bit = False
-        self._low_bit_kernels = ExitStack()
+        self._has_closure = False
         self._held_signals = ExitStack()
         self.steps = 0
         _register_hooks()
         _updaters[next(_numbers)] = self
+
+    @property
+    def offloads_state(self) -> bool:
+        return "optimizer" in self._bindings.state.offloaded
 
     def among(self, parameters: Collection[int]) -> set[int]:
         """Returns those of the parameters, given by `id`, that belong to this model."""
@@ -81,23 +86,20 @@ class Updater:
 
         A closure computes the gradients anew, so such a step runs on the parameters as they are.
         """
-        low_bit = kernels_on_shards(optimizer)
-        self._is_low_bit = low_bit is not None
+        self._has_closure = has_closure
         self._updated = {} if has_closure else self._with_gradients(optimizer)
         self._parts = UpdateParts(self._bindings, self._updated)
         # A signal handler that saves must not see half an update.
         self._held_signals.enter_context(signals_held())
         if self._can_fuse:
             self._fuse(optimizer, self._parts)
-        elif low_bit:
-            self._low_bit_kernels.enter_context(low_bit)  # whose calls split the state
-        else:
+        elif not is_low_bit(optimizer):  # whose state is split when its kernel is called
             self._shard_state(optimizer, self._parts)
             dispatch.share_out(self._bindings.world)
 
     def end(self, optimizer: torch.optim.Optimizer) -> None:
         """Shards any state that the optimizer's own code has made, and finishes the step."""
-        if self._parts and not self._hidden and not self._is_low_bit:
+        if self._parts and not self._hidden and not is_low_bit(optimizer):
             self._shard_state(optimizer, self._parts)
         self.finish()
 
@@ -111,7 +113,8 @@ class Updater:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
         with self._held_signals, torch.no_grad():
-            self._low_bit_kernels.close()
+            if not self._has_closure:  # which calls the model, and so this, before the update
+                _low_bit_kernels.close()
             dispatch.stop_sharing_out()
             parts.publish()
 
@@ -183,7 +186,7 @@ class Updater:
             if not (ref.views or ref.storage.on_write) and ref.storage.best.layout != layout:
                 ref.storage.copies = (shards_in(tensor, layout, world).clone(),)
             is_own = not (ref.views or ref.storage.on_write or layout.at)
-            if is_own and "optimizer" in self._bindings.state.offloaded:
+            if is_own and self.offloads_state:
                 best = ref.storage.best
                 ref.storage.copies = (best if best.is_on_host else best.offloaded(),)
         elif layout.mesh.size > 1:
@@ -216,12 +219,18 @@ def _register_hooks() -> None:
         updaters = _updaters_for(optimizer)
         for updater in updaters:
             updater.take_in(optimizer)
+        if updaters and is_low_bit(optimizer):
+            _low_bit_kernels.close()  # in case a step with a closure has raised
+            on_host = any(updater.offloads_state for updater in updaters)
+            _low_bit_kernels.enter_context(kernels_on_shards(optimizer, has_closure, on_host))
         for updater in updaters:  # a shared parameter now belongs to the last that has it
             updater.begin(optimizer, has_closure)
 
     def after(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for updater in list(_updaters.values()):
             updater.end(optimizer)
+        if is_low_bit(optimizer):
+            _low_bit_kernels.close()
 
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)
