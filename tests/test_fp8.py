@@ -12,8 +12,10 @@ from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import body_ops
 from shardir.options.cluster import PRESETS
 from shardir.passes.cost import op_seconds
+from tests.launcher import on_processes
 from tests.parity import assert_parity, parallel_step, sgd
-from tests.quantized import in_fp8
+from tests.quantized import Blocks, in_fp8
+from tests.test_quantized import checked_step
 
 
 class Mlp(nn.Module):
@@ -60,6 +62,17 @@ def test_scales_are_those_of_one_device(recipe, split):
         gathered = [tensor_of(x) for op in ops if op.name == "dist.all_gather" for x in op.results]
         weights = [each for each in gathered if sorted(each.shape) == [32, 64]]
         assert weights and all(each.dtype.startswith("f8") for each in weights)
+
+
+def check_on_processes():
+    assert_parity(converted, rows, Mesh(dp=2), 2, zero=3)
+    checked_step(partial(Blocks, "torchao fp8"), Mesh(dp=2), zero=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shared_memory", ["0", "1"])
+def test_fp8_travels_between_processes(shared_memory):
+    on_processes(check_on_processes, env={"SHARDIR_SHARED_MEMORY": shared_memory})
 
 
 def test_an_h100_multiplies_fp8_twice_as_fast():

@@ -165,7 +165,8 @@ class _Tracer:
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
-        stack.enter_context(traceable_bitsandbytes())
+        quantized = (state.weight for state in self.job.states if state.part)
+        stack.enter_context(traceable_bitsandbytes(quantized))
         stack.enter_context(unchunked_log_probabilities(self.heads.computing))
         stack.enter_context(self.saved_gradients)
         if self.mixed:

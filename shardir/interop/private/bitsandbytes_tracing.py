@@ -6,7 +6,7 @@ arithmetic of its own: each puts the library's ops together in a way that a prog
 
 import copy
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,23 +14,25 @@ from typing import Any
 import torch
 
 from shardir.interop.private.patching import replacing, required
+from shardir.interop.private.subclasses import is_from
 
 _ops: Any = torch.ops.bitsandbytes
 
 
 @contextmanager
-def traceable_bitsandbytes() -> Generator[None]:
-    """Patches bitsandbytes for the block, if anything has imported it."""
-    library = sys.modules.get("bitsandbytes")
+def traceable_bitsandbytes(weights: Iterable[object]) -> Generator[None]:
+    """Patches bitsandbytes for the block, if any of the model's quantized weights is its own."""
+    kinds = ("Params4bit", "Int8Params")
+    is_used = any(is_from(weight, "bitsandbytes", kind) for weight in weights for kind in kinds)
     with ExitStack() as stack:
-        for owner, name, replacement in _patches(library) if library else ():
+        for owner, name, replacement in _patches(sys.modules["bitsandbytes"]) if is_used else ():
             stack.enter_context(replacing(owner, name, replacement))
         yield
 
 
 def _patches(library: Any) -> list[tuple[Any, str, Any]]:
     # On a GPU too, the fused product dequantizes and then multiplies, unless there are few rows.
-    unfused = required(library.backends.default.ops, "_gemm_4bit_default_impl")
+    unfused = required(required(library, "backends").default.ops, "_gemm_4bit_default_impl")
     quantize = required(library.functional, "int8_vectorwise_quant")
     forward_4bit = library.nn.Linear4bit.forward
     return [
