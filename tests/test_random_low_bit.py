@@ -73,6 +73,11 @@ PLACEMENT = options.PLACEMENT | {"microbatches": microbatches}
 class Reference(options.Reference):
     def __init__(self, drawn):
         super().__init__(drawn)
+        for layer in self.masters.modules():
+            if hasattr(layer, "drop"):
+                layer.drop = options.DropoutOnCpu(layer.drop.p)
+            if hasattr(getattr(layer, "weight", None), "SCB"):  # which `Module.to` leaves behind
+                layer.weight = layer.weight.to(drawn.device)
         self.start = {
             name: copy.deepcopy(parameter.detach())
             for name, parameter in self.masters.named_parameters()
@@ -82,7 +87,6 @@ class Reference(options.Reference):
             self.rtol = ROUNDED
 
     def model(self):
-        self.masters.blocks[0].drop = options.DropoutOnCpu(self.masters.blocks[0].drop.p)
         return self.masters.train()
 
     def train(self, batch):
@@ -114,7 +118,7 @@ def step_of(drawn):
 
 @mock.patch.object(options, "model_of", model_of)
 def run(seed, folder, real=False):
-    training = options.draw(seed, TRAINING, real=real, slow=False)
+    training = options.draw(seed, TRAINING, real=real, pairs=real, slow=False)
     first, second = (options.draw(f"{seed} {turn}", PLACEMENT, **vars(training)) for turn in (0, 1))
     print(f"seed {seed}:\n  first {vars(first)}\n  then {vars(second)}", flush=True)
     with torch.compiler.set_stance("force_eager"):  # torchao would compile for every shape
