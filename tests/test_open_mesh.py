@@ -13,7 +13,6 @@ from torch import nn
 
 import shardir
 from shardir import Cluster, Mesh, ShardirError
-from shardir.comm.simulation.simulator import Simulator
 from shardir.dialects.fingerprint import fingerprint
 from shardir.passes.planning.search import PlanSearch
 from shardir.session.meshes.hardware import cluster_at_hand
@@ -202,8 +201,11 @@ def test_options_of_one_mesh_need_that_mesh(options):
 
 def test_a_gpu_is_described_by_its_properties():
     def described(**properties):
-        world = Simulator(Mesh(dp=4))
-        world.device = torch.device("cuda", 0)
+        world = SimpleNamespace(
+            device=torch.device("cuda", 0),
+            run=lambda function: list(map(function, range(4))),
+            all_gather_object=lambda value: [value],
+        )
         found = SimpleNamespace(**properties)
         with mock.patch("torch.cuda.get_device_properties", lambda _: found):
             return cluster_at_hand(world)

@@ -16,6 +16,7 @@ from benchmarks.features import low_bit
 from benchmarks.features.low_bit import EightBitAdam, Qlora
 from benchmarks.features.others import Checkpoints, Evaluation, Generation
 from benchmarks.features.training import Training
+from benchmarks.features.vision_language import VisionLanguage
 from benchmarks.models import Workload
 from benchmarks.tiles import ChunkedLoss
 
@@ -117,6 +118,9 @@ FEATURES = {
         adapt=partial(replace, architecture="lstm", layers=2),
         batch=_of_any_length,
     ),
+    "llava": VisionLanguage("llava"),
+    "gemma3": VisionLanguage("gemma3"),
+    "qwen-vl": VisionLanguage("qwen", is_traceable=False),
     "evaluation": Evaluation(),
     "generation": Generation(),
     "checkpoints": Checkpoints(),

@@ -36,6 +36,6 @@ class QuantizedFormat(WeightFormat):
             raise ShardirError("a quantized model cannot be saved in another dtype; leave it out")
         state = self._model.state_dict()
         save_from_rank_0(
-            self._model, world, folder, state_dict=state, max_shard_size=max_shard_size
+            self._model, world, state, folder, state_dict=state, max_shard_size=max_shard_size
         )
         return True

@@ -48,6 +48,10 @@ class _SavePretrained:
     def __init__(self, module: Any, stream: Callable[[], Any] | None) -> None:
         self._module = module
         self._stream = stream
+        stock = type(module).save_pretrained
+        self._is_known = getattr(stock, "__module__", "").startswith(("transformers.", "peft."))
+        """Whether shardir knows the files that it writes, and that it takes `state_dict=`."""
+        self.__wrapped__ = stock.__get__(module)  # diffusers reads the signature
 
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("state_dict") is None:
@@ -64,15 +68,15 @@ class _SavePretrained:
             return type(self._module).save_pretrained(self._module, save_directory, *args, **kwargs)
 
         dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
-        stream = self._stream and self._stream()
+        stream = self._is_known and self._stream and self._stream()
         if stream and len(dtypes) == 1 and not packed and _is_streamable(args, kwargs):
             limit = {name: value for name, value in kwargs.items() if name == "max_shard_size"}
             return stream(save_directory, dtype=dtypes.pop(), **limit)
 
         with world.in_step("save_pretrained", saves=True):
-            save_from_rank_0(
-                self._module, world, save_directory, *args, **kwargs | {"state_dict": state}
-            )
+            if self._is_known:
+                kwargs["state_dict"] = state
+            save_from_rank_0(self._module, world, state, save_directory, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _SavePretrained:
         # The copy is sharded too, but `stream` would write the weights of the original.
@@ -83,14 +87,18 @@ class _SavePretrained:
         return partial, (type(self._module).save_pretrained, self._module)
 
 
-def save_from_rank_0(module: Any, world: World, *args: Any, state_dict: Any, **kwargs: Any) -> None:
-    """Gathers `state_dict` on rank 0, which calls the stock `save_pretrained`. Collective."""
-    whole = _gathered_on_rank_0(state_dict, world)
+def save_from_rank_0(module: Any, world: World, state: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Gathers `state` on rank 0, which calls the stock `save_pretrained`. Collective.
+
+    The gathered state is what the module then gives, and replaces a `state_dict=` in `kwargs`.
+    """
+    whole = _gathered_on_rank_0(state, world)
+    if "state_dict" in kwargs:
+        kwargs["state_dict"] = whole
 
     def save() -> None:
-        # torchao's quantizer takes the state from the module, whatever the call has passed.
         with replacing(module, "state_dict", lambda *_, **__: dict(whole)):
-            type(module).save_pretrained(module, *args, state_dict=whole, **kwargs)
+            type(module).save_pretrained(module, *args, **kwargs)
 
     together(world.all_gather_object, lambda: 0 in world.ranks and save())
 

@@ -67,7 +67,7 @@ class Executable:
         """Other forms of the program, on the same state. They are built and closed with it."""
         self.signature = ProgramSignature(module)
         self._is_exact = options_of(module).rng == "exact"
-        self._draws = not self._is_exact and _has_random_ops(module)
+        self._draws = not self._is_exact and has_random_ops(module)
         self._generator = torch.default_generator if self._is_exact else generator_of(world.device)
         self.written = frozenset(states_named_by(module, StoreOp))
         """The states that a run changes."""
@@ -140,12 +140,7 @@ class Executable:
         with self._drawing(), self._running():
             *results, flags, resume = self._start(leaves, (), binding, cut)
             outputs = self._collect(results, binding)
-            by_rank = (
-                self.world.run(partial(on_rank.item, flags))
-                if self.world.remote
-                else flags.values()
-            )
-        return outputs, [any(own) for own in zip(*by_rank, strict=True)], resume
+        return outputs, [any(own) for own in zip(*flags.values(), strict=True)], resume
 
     def resume(self, paused: Resume, seeds: Mapping[int, Shards], binding: Binding) -> list[Shards]:
         """Runs the rest of a program with the outputs' gradients, and returns its results."""
@@ -335,6 +330,6 @@ def _kernels_of(names: Sequence[str]) -> list[object]:
     return [find_op(original_name(name)) for name in names]
 
 
-def _has_random_ops(module: ModuleOp) -> bool:
+def has_random_ops(module: ModuleOp) -> bool:
     ops = (op for step in steps_of(module) for op in step.body.block.ops)
     return any(isinstance(op, AtenOp) and op.is_random for op in ops)

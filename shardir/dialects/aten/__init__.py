@@ -37,6 +37,7 @@ FAMILIES = (
     "experts",
     "packing",
     "quantized",
+    "assertions",
 )
 """The files that define ops when they are imported, in the order of docs/ops.md."""
 

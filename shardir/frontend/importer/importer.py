@@ -23,6 +23,7 @@ from shardir.dialects.sizes import Symbolic, estimate
 from shardir.frontend.custom_rules import declared_rule
 from shardir.frontend.importer import (
     arithmetic,
+    assertions,
     attention,
     indexing,
     manual,
@@ -44,6 +45,7 @@ from shardir.support.caches import shape_cache
 
 REWRITE_MODULES = (
     arithmetic,
+    assertions,
     attention,
     indexing,
     manual,

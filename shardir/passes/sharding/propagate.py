@@ -27,6 +27,7 @@ from shardir.dialects.module import (
 from shardir.dialects.rules.assignment import splits_in
 from shardir.dialects.settings import update_options
 from shardir.dialects.sizes import bounds, estimate
+from shardir.passes.dataflow import looked_up
 from shardir.passes.inlining.inline import has_control_flow, inline_functions
 from shardir.passes.remarks import remark
 from shardir.passes.sharding.assignments import fit
@@ -127,6 +128,8 @@ def split_into_microbatches(module: ModuleOp, microbatches: int) -> None:
     """Adds `mb` to dim 0 of the inputs that have a row for each example, within a rank's rows."""
     arguments = (argument for function in steps_of(module) for argument in function.args)
     inputs = [value for value in arguments if is_tensor(value) and tensor_of(value).shape]
+    tables = looked_up(inputs, [op for step in steps_of(module) for op in step.body.block.ops])
+    inputs = [value for value in inputs if value not in tables]
     batched = next((value for value in inputs if tensor_of(value).shape[0] not in (0, 1)), None)
     if batched is None or any(_has_microbatches(_layout(module, value)) for value in inputs):
         return

@@ -69,7 +69,7 @@ def predecessors(ops: Sequence[Operation]) -> Iterator[tuple[Operation, list[Ope
     """Yields each op with those that must run before it.
 
     Beside the producers of its operands, random ops that share a generator keep their order, and
-    nothing moves past the point where a call yields, or where a loop over layers begins or ends.
+    nothing moves past the point where a call yields, or into or out of the loop of a stack.
     """
     last_random: list[Operation] = []
     last_barrier: list[Operation] = []

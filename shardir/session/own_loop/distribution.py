@@ -16,6 +16,7 @@ from shardir.session.own_loop.copies import ForwardOfCopy
 from shardir.session.own_loop.forward import DistributedForward
 from shardir.session.own_loop.generation import Generate, generators_in
 from shardir.session.own_loop.loop import Loop
+from shardir.session.own_loop.part_forward import PartForward
 from shardir.session.own_loop.parts import follow_calls_of
 from shardir.session.pickling import keep_out_of_pickles
 from shardir.session.wrappers import drop_batch_norm_syncs, stand_in_for_wrapper
@@ -39,7 +40,7 @@ def take_over_model(
     """
     model = session.model
     session.programs.start_with(options)
-    loop = Loop(session, options, local)
+    loop = Loop(session, options, local, PartForward)
     _loops[id(model)] = loop
     drop_batch_norm_syncs(model)
     for module in model.modules():
@@ -48,6 +49,7 @@ def take_over_model(
         elif hasattr(type(module), "save_pretrained"):
             # PEFT's wrappers and TRL's losses call the models inside, so those are compiled too.
             module.forward = DistributedForward(module, loop)
+            loop.breaks.asks_for_itself(module)
         else:
             follow_calls_of(module, loop)
     mesh_of_rows = session.state.mesh if loop.is_local else None
