@@ -176,6 +176,31 @@ def test_the_distributed_model_stays_a_model(kind):
     assert_close(model(batch), eager(batch))
 
 
+class Branching(Blocks):
+    def forward(self, x):
+        x = self.first(x)
+        for layer in self.layers:
+            x = x + layer(x) if x.square().mean() > 0 else x
+        return x.square().mean()
+
+
+@pytest.mark.sampled(count=1)
+@pytest.mark.parametrize("split", ["zero3", "styles"])
+@pytest.mark.parametrize("kind", ["nested", "int8", "torchao int8"])
+def test_graph_breaks(kind, split):
+    model, eager = (seeded(partial(Branching, kind, blocks=2)) for _ in range(2))
+    mesh, options = SPLITS[split]
+    shardir.distribute(model, mesh, **options)
+    for each in (model, eager):
+        optimizer = sgd(each)
+        for turn in range(2):
+            optimizer.zero_grad()
+            each(seeded(rows, turn)).backward()
+            optimizer.step()
+    assert_close(plain(model.state_dict()), plain(eager.state_dict()))
+    assert len(shardir.report_of(model).programs) >= 2
+
+
 @pytest.mark.sampled(count=1)
 @pytest.mark.parametrize("kind", ["nested", "int8", "torchao int8"])
 def test_check_takes_a_quantized_model(kind):
