@@ -41,6 +41,7 @@ COMMANDS = {
     "searches": ["benchmarks.searches"],
     "first_step": ["benchmarks.first_step"],
     "planning": ["benchmarks.planning"],
+    "qlora_plan": ["benchmarks.qlora_plan"],
     "deepseek": ["benchmarks.deepseek"],
     "compile": ["benchmarks.compile_time"],
 }
