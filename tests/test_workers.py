@@ -334,7 +334,7 @@ def test_an_error_on_one_rank_is_named(row, message):
     with pytest.raises(ShardirError, match=message):
         step(with_bad_rows(row))
     if DEVICE == "cuda":  # NCCL's kernels have been aborted halfway
-        with pytest.raises(ShardirError, match="start again from a checkpoint"):
+        with pytest.raises(ShardirError, match="load a checkpoint"):
             step(rows())
     else:
         assert_close(step(rows()), probed_step(torch.clone)(rows()))
@@ -385,6 +385,8 @@ def test_a_killed_worker_is_named_and_new_ones_can_start(workers):
         backward(model)
     with pytest.raises(ShardirError, match="was killed"):  # rank 0's copy may be half updated
         model.layers[0].weight.full_tensor()
+    with pytest.raises(ShardirError, match="was killed"):  # before torch.save opens its file
+        model.state_dict()
     start_two(automatic=False)
     assert_parity(partial(Probe, torch.tanh), rows, Mesh(dp=2))
 

@@ -8,6 +8,7 @@ import torch
 
 from shardir.comm.in_step.blocks import Details, OpenBlock
 from shardir.comm.interrupts import signals_held
+from shardir.dialects.dist.layout import Layout
 
 T = TypeVar("T")
 
@@ -42,6 +43,9 @@ class Alone:
         return nullcontext()
 
     def expect_equal(self, name: str, value: object, advice: str, team: int | None = None) -> None:
+        pass
+
+    def require_readable(self, layout: Layout) -> None:
         pass
 
     def close(self) -> None:

@@ -102,6 +102,10 @@ class World(Protocol):
         """
         ...
 
+    def require_readable(self, layout: Layout) -> None:
+        """Raises if it is known that `whole` would fail, since ranks have ended. Sends nothing."""
+        ...
+
     def close(self) -> None:
         """Frees the side channel. The world stays usable."""
         ...

@@ -19,7 +19,8 @@ from shardir.interop.private.tensor_meta import Meta
 from shardir.interop.private.tracing import NO_TORCH_FUNCTION
 from shardir.support.errors import ShardirError
 
-_STAY_ON_HOST = ("clone", "empty_like", "full_like", "ones_like", "zeros_like")
+_STAY_ON_HOST = ("add", "clone", "empty_like", "full_like", "ones_like", "zeros_like")
+"""The ops that make an optimizer's state, and that with which autograd sums two calls' gradients."""
 _BY_TENSOR = ("_foreach_", "_fused_adam", "_fused_sgd", "_amp_foreach_")
 
 
@@ -62,7 +63,9 @@ class HostTensor(Tensor):
             return _write(first, on_device(args[1]).to(first.device, first.dtype))
         if schema.name in _STAY_ON_HOST and isinstance(first, HostTensor):
             made = _run_on_device(op, args, kwargs)
-            return to_host(made) if made.device == first.device else made
+            return (
+                to_host(made) if (made.device, made.shape) == (first.device, first.shape) else made
+            )
         if op.namespace == "c10d":  # it would still run when its operands are written back
             raise ShardirError(f"{schema.name} got a tensor that is offloaded to the host")
         if schema.name.startswith(_BY_TENSOR) and isinstance(first, list) and len(first) > 1:

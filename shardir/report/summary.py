@@ -97,7 +97,7 @@ def _offloaded(estimate: Estimate) -> str | None:
         sizes[type(op)] += runs * tensor_of(op.result).bytes // len(estimate.programs.ranks)
     return (
         f"{', '.join(kinds)}, in up to {format_bytes(estimate.host_bytes)} of pinned memory a rank. "
-        f"A step fetches {format_bytes(sizes[FetchOp])} and offloads {format_bytes(sizes[OffloadOp])}"
+        f"The program fetches {format_bytes(sizes[FetchOp])} and offloads {format_bytes(sizes[OffloadOp])}"
     )
 
 

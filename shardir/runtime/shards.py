@@ -72,7 +72,7 @@ class Shards:
     @property
     def is_replicated(self) -> bool:
         """Whether every rank holds the whole tensor."""
-        return not (self.layout.split_axes or self.layout.partial or self.layout.at)
+        return self.layout.is_replicated
 
     def lies_beside(self, other: Shards) -> bool:
         """Returns whether both are on the same ranks and device, so that one op can take both."""

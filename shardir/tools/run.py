@@ -97,7 +97,7 @@ def _run_script(flags: argparse.Namespace, started: Started) -> int:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
             sys.path[0] = str(Path(script).resolve().parent)
-            runpy.run_path(script, run_name="__main__")
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
     except SystemExit as exit:
         started.exit_status = int(bool(exit.code))
         raise

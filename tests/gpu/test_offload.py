@@ -89,6 +89,26 @@ def test_an_own_loop_stays_within_the_limit(make_optimizer):
         assert_close(ours.detach().cpu(), theirs.detach())
 
 
+@pytest.mark.parametrize("calls", [1, 2])
+def test_the_limit_of_an_own_loop_covers_the_update_of_its_largest_weight(calls):
+    def distributed(limit):
+        layers = (nn.Linear(128, 128) for _ in range(8))
+        model = nn.Sequential(nn.Embedding(2000, 128), *layers)
+        return shardir.distribute(model, Mesh(dp=1), memory_limit=limit, device="cuda")
+
+    ids = torch.randint(1000, (4, 3), device="cuda")
+    with pytest.raises(shardir.ShardirError, match="no plan fits"):
+        distributed(3_200_000)(ids)
+    before = in_use()
+    model = distributed(4_400_000)
+    optimizer = adamw(model)
+    for _ in range(3):
+        sum(model(ids).square().mean() for _ in range(calls)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert torch.cuda.max_memory_allocated() - before <= 4_400_000
+
+
 def test_activations_go_to_the_host_when_nothing_else_is_enough():
     many = partial(rows, 2048)
     borders = DEPTH * 2048 * WIDTH * 4  # which recomputing each layer would still keep

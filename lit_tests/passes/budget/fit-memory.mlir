@@ -1,7 +1,7 @@
 // RUN: shardir-opt %s --propagate --insert-reshards --fit-memory=memory_limit=1GB | filecheck %s --check-prefix=ROOMY
 // RUN: shardir-opt %s --propagate --insert-reshards --fit-memory=memory_limit=480MB | filecheck %s --check-prefix=CHEAP
 // RUN: shardir-opt %s --propagate --insert-reshards --fit-memory=memory_limit=1 | filecheck %s --check-prefix=LEAST
-// RUN: sed '1i builtin.module attributes {shardir.offload = []} {' %s | sed '$a }' > %t
+// RUN: sed -e '/^dist.mesh/i builtin.module attributes {shardir.offload = []} {' -e '$a }' %s > %t
 // RUN: shardir-opt %t --propagate --insert-reshards --fit-memory=memory_limit=1 | filecheck %s --check-prefix=STAYS
 
 // A program that fits stays as it is.
@@ -20,8 +20,8 @@
 // STAYS:     recomputed = {sin = 2, mm = {{[0-9]}}}
 // STAYS-NOT: dist.offload
 
-dist.mesh @m = <dp = 1>
 !t = tensor<4096x4096xf32>
+dist.mesh @m = <dp = 1>
 func.func @main(%x: !t, %w: !t) -> !t {
   %a = aten.mm(%x, %w) : !t
   %b = aten.sin(%a) : !t

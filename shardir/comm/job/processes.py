@@ -118,6 +118,10 @@ class Processes(InProcess):
             self._side = self._side or self._links.private_group(self._timeout)
         return self._side.all_gather_object
 
+    def require_readable(self, layout: Layout) -> None:
+        if not layout.is_replicated:
+            self._links.require_usable()
+
     def close(self) -> None:
         self._side = None
 

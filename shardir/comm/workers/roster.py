@@ -56,8 +56,8 @@ class Roster:
             raise PeerError(self.end)
         if not self.is_ours:
             raise PeerError(
-                "a forked process, such as a loader's, cannot use a model that is on the workers; "
-                "use it in the script's own process"
+                "a forked process, such as a loader's, cannot read a tensor whose shards are on "
+                "the workers; give it the tensor's full_tensor()"
             )
 
     def require_intact(self) -> None:
@@ -75,7 +75,7 @@ class Roster:
         with self._ending:
             if self.end is not None:
                 return
-            self.end = f"{cause}. The sharded state is lost, so start again from a checkpoint"
+            self.end = f"{cause}. The sharded state is lost, so build the model again, and load a checkpoint"
             self.lost.set()
         logger.error("shardir: %s", cause)
         self._end_processes(patience=0)

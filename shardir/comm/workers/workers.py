@@ -107,11 +107,16 @@ class Workers(Alone, Handle):
     def share_ops(self, names: Iterable[str]) -> None:
         self._crew.share_ops(names)
 
+    def require_readable(self, layout: Layout) -> None:
+        self._crew.roster.require_intact()
+        if not layout.is_replicated:
+            self._crew.roster.require_running()
+
     def whole(
         self, layout: Layout, dtype: torch.dtype, shards: Mapping[int, torch.Tensor | None]
     ) -> torch.Tensor:
         own = shards.get(0)
-        if layout.split_axes or layout.partial or layout.at:
+        if not layout.is_replicated:
             if not isinstance(shards, Spread):
                 shards = self.scatter({rank: shards.get(rank) for rank in self.ranks})
             whole = self.run(partial(_whole_on_rank_0, self, layout, dtype, shards))[0]
@@ -169,7 +174,11 @@ def _require_fit(crew: Crew, mesh: Mesh, device: torch.device) -> None:
             f"start {mesh.size}, or change the mesh"
         )
     if device.type == "cuda" and device != crew.device:
-        has = f"its one GPU is {crew.device}" if crew.device.type == "cuda" else "it has too few"
+        has = (
+            f"its one GPU is {crew.device}"
+            if crew.device.type == "cuda"
+            else "this node has fewer GPUs than that"
+        )
         raise ShardirError(
             f"the script cannot drive {crew.size} ranks from {device}, since {has}; pass "
             f"device={crew.device.type!r}, or start one rank for each GPU"

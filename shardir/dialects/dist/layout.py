@@ -69,6 +69,11 @@ class Layout:
         """Returns the layout in which every rank holds the whole tensor."""
         return Layout.of(mesh, map(algebra.whole, shape), at=at)
 
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every rank holds the whole tensor."""
+        return not (self.split_axes or self.partial or self.at)
+
     def with_dims(self, dims: Iterable[Dim]) -> Layout:
         return Layout.of(self.mesh, dims, self.partial, self.reduction, self.at)
 

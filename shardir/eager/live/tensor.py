@@ -281,7 +281,7 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         and not args[0].is_inference()
         and not torch.is_inference_mode_enabled()
     ):
-        return live(ref_of(args[0]))
+        return _detached(args[0])
     schema = schema_of(op)
     if is_composite(op):  # autograd splits these up, but not in inference mode
         return op.decompose(*args, **kwargs)
@@ -300,6 +300,17 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         results = written[: len(schema.returns)]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
     return tuple(results) if len(schema.returns) > 1 else results
+
+
+def _detached(tensor: torch.Tensor) -> LiveTensor:
+    """Returns `tensor.detach()`, which is refused for a parameter whose shards are gone.
+
+    So `torch.save(model.state_dict(), path)` fails before it has emptied the last good file.
+    """
+    ref = ref_of(tensor)
+    if isinstance(tensor, torch.nn.Parameter):
+        ref.storage.world.require_readable(ref.storage.unsettled_copy.layout)
+    return live(ref)
 
 
 def as_tensor(result: Shards | Ref) -> torch.Tensor:

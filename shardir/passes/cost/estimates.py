@@ -18,7 +18,8 @@ from shardir.options.cluster import Cluster
 from shardir.passes.cost.communication import collective_cost
 from shardir.passes.cost.footprints import is_stored
 from shardir.passes.cost.heap import KINDS, Usage
-from shardir.passes.cost.memory import RankMemory, moments_outside
+from shardir.passes.cost.memory import RankMemory
+from shardir.passes.cost.outside import OutsideUpdate
 from shardir.passes.cost.programs import RankPrograms
 from shardir.passes.cost.timing import Timing
 from shardir.passes.resharding import Collective, bytes_sent, plan
@@ -41,7 +42,7 @@ class Estimate:
         """The memory over the step, for each rank of `programs.ranks`."""
         pack_limit = self.cluster.pack_limit
         return [
-            RankMemory(program, pack_limit, moments_outside(self.module, program.coords))
+            RankMemory(program, pack_limit, OutsideUpdate.of(self.module, program.coords))
             for program in self.programs.local
         ]
 

@@ -6,18 +6,15 @@ from itertools import chain
 from operator import add
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.blocks.repetition import state_counts
-from shardir.dialects.convention import ADAM_MOMENTS, convention_of
+from shardir.dialects.convention import convention_of
 from shardir.dialects.dist import collectives as ops
 from shardir.dialects.dist.exchange import ExchangeOp
-from shardir.dialects.dist.mesh import Coords
 from shardir.dialects.dist.state import LoadOp
-from shardir.dialects.dist.types import ITEM_SIZES
 from shardir.dialects.module import return_of, states_of
 from shardir.dialects.offload import HostCopy, offloaded
 from shardir.dialects.optim import FusedUpdateOp
@@ -37,9 +34,9 @@ from shardir.passes.cost.heap import (
     Usage,
     lasting,
 )
+from shardir.passes.cost.outside import OutsideUpdate
 from shardir.passes.cost.programs import LocalProgram, largest_bytes
 from shardir.passes.fusion.constants import constant_ops
-from shardir.passes.sharding.zero import zero_axes, zero_layout
 
 _ROLES = {
     "parameter": PARAMETERS,
@@ -66,11 +63,10 @@ class _Replay(NamedTuple):
 class RankMemory:
     """The memory that one rank holds during each op of a step.
 
-    `outside` is the bytes of optimizer state that the program does not declare. `pack_limit` is the
-    size up to which a collective packs tensors together.
+    `pack_limit` is the size up to which a collective packs tensors together.
     """
 
-    def __init__(self, program: LocalProgram, pack_limit: float, outside: int = 0) -> None:
+    def __init__(self, program: LocalProgram, pack_limit: float, outside: OutsideUpdate) -> None:
         self.program = program
         self.gradients = gradient_values(program)
         self._pack_limit = pack_limit
@@ -83,19 +79,21 @@ class RankMemory:
         """The bytes that rest in the host's memory between steps."""
         held = self._held()
         if "optimizer" in offloaded(program.module):
-            self.on_host += outside + _kept_gradients(program)
+            self.on_host += outside.moments + _kept_gradients(program)
         else:
-            held[OPTIMIZER] += outside
+            held[OPTIMIZER] += outside.moments
             held[GRADIENTS] += _kept_gradients(program)
         replay = self._replay(program.entry, [lasting(argument) for argument in program.entry.args])
         self.usage = [
             [tuple(map(add, held, growth)) for growth in samples] for samples in replay.growth
         ]
         """For each op of the entry function, the bytes in use. A call has several in a row."""
+        held[OPTIMIZER] += outside.fetched
+        self._in_outside_update: Usage = tuple(held)
 
     @property
     def peak(self) -> Usage:
-        return max(chain.from_iterable(self.usage), key=sum)
+        return max(chain(*self.usage, [self._in_outside_update]), key=sum)
 
     def _held(self) -> list[int]:
         """Returns the bytes that stay throughout the step: state, inputs and computed constants."""
@@ -198,23 +196,6 @@ class RankMemory:
 def _moved(views: Sequence[BufferView], buffers: dict[Allocation, Allocation]) -> list[BufferView]:
     """Returns the same views, of the buffers that stand for theirs on the other side of a call."""
     return [view._replace(allocation=buffers[view.allocation]) for view in views]
-
-
-def moments_outside(module: ModuleOp, coords: Coords) -> int:
-    """Returns the bytes that a rank holds for an optimizer outside the program.
-
-    Such an optimizer is taken to have at least Adam's two moments, in at least fp32.
-    """
-    states = states_of(module)
-    moments = ADAM_MOMENTS + convention_of(module).more_moments
-    total = 0
-    counts = state_counts(module)
-    for name in filter(states.__contains__, convention_of(module).gradients):
-        _, dtype, layout = states[name].tensor
-        if layout and layout.holds(coords):
-            elements = zero_layout(layout, zero_axes(module)).largest_shard
-            total += moments * max(ITEM_SIZES[dtype], 4) * elements * counts[name]
-    return total
 
 
 def _kept_gradients(program: LocalProgram) -> int:

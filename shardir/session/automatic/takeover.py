@@ -195,7 +195,11 @@ def _announcement(model: torch.nn.Module, is_trained: bool, options: Mapping[str
         f", {name}={value!r}" for name, value in options.items() if name not in ("mesh", "device")
     )
     ranks = len(session.world.ranks)
-    mesh = f"<{session.state.mesh.notation}>" if options.get("mesh") else f"{ranks} ranks"
+    mesh = (
+        f"<{session.state.mesh.notation}>"
+        if options.get("mesh")
+        else f"{ranks} rank{'s' * (ranks > 1)}"
+    )
     return (
         f"sharded {type(model).__name__} ({count:,} parameters{'' if is_trained else ', frozen'}) "
         f"over {mesh} on {session.world.device.type}{given}"
