@@ -10,14 +10,18 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
 from shardir.comm.agreement import together
 from shardir.comm.world import World
+from shardir.dialects.dist.origin import enclosing_modules
 from shardir.eager.live.tensor import LiveTensor, ref_of
+from shardir.frontend.tracing.model_tensors import tensors_in
 from shardir.interop.private.patching import replacing
+from shardir.interop.private.subclasses import is_from, plain_tensors_in, rewrapped
 
 _STREAMABLE_KEYWORDS = frozenset({"max_shard_size", "safe_serialization", "is_main_process"})
 """With any other keyword, only the library's own method knows what to write."""
@@ -52,24 +56,27 @@ class _SavePretrained:
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("state_dict") is None:
             kwargs.pop("state_dict", None)
-        stock = partial(type(self._module).save_pretrained, self._module, save_directory, *args)
         state = kwargs.get("state_dict") or self._module.state_dict()
-        world = _world_to_gather_from(state)
+        packed = {each.name for each in tensors_in(self._module) if each.part}
+        if packed and is_from(self._module, "peft", "PeftModel"):  # which saves only its adapters
+            state = {
+                key: x for key, x in state.items() if packed.isdisjoint(enclosing_modules(key))
+            }
+            packed.clear()
+        world = _world_to_gather_from(state, even_replicas=bool(packed))
         if world is None:
-            return stock(**kwargs)
+            return type(self._module).save_pretrained(self._module, save_directory, *args, **kwargs)
 
         dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
         stream = self._is_known and self._stream and self._stream()
-        if stream and len(dtypes) == 1 and _is_streamable(args, kwargs):
+        if stream and len(dtypes) == 1 and not packed and _is_streamable(args, kwargs):
             limit = {name: value for name, value in kwargs.items() if name == "max_shard_size"}
             return stream(save_directory, dtype=dtypes.pop(), **limit)
 
         with world.in_step("save_pretrained", saves=True):
-            whole = _gathered_on_rank_0(state, world)
-            if self._is_known or "state_dict" in kwargs:
-                kwargs["state_dict"] = whole
-            with replacing(self._module, "state_dict", lambda *_, **__: dict(whole)):
-                together(world.all_gather_object, lambda: 0 in world.ranks and stock(**kwargs))
+            if self._is_known:
+                kwargs["state_dict"] = state
+            save_from_rank_0(self._module, world, state, save_directory, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _SavePretrained:
         # The copy is sharded too, but `stream` would write the weights of the original.
@@ -80,6 +87,22 @@ class _SavePretrained:
         return partial, (type(self._module).save_pretrained, self._module)
 
 
+def save_from_rank_0(module: Any, world: World, state: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Gathers `state` on rank 0, which calls the stock `save_pretrained`. Collective.
+
+    The gathered state is what the module then gives, and replaces a `state_dict=` in `kwargs`.
+    """
+    whole = _gathered_on_rank_0(state, world)
+    if "state_dict" in kwargs:
+        kwargs["state_dict"] = whole
+
+    def save() -> None:
+        with replacing(module, "state_dict", lambda *_, **__: dict(whole)):
+            type(module).save_pretrained(module, *args, **kwargs)
+
+    together(world.all_gather_object, lambda: 0 in world.ranks and save())
+
+
 def _is_streamable(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     """Returns whether a call asks for nothing but the usual safetensors files."""
     if args or not kwargs.keys() <= _STREAMABLE_KEYWORDS:
@@ -87,30 +110,34 @@ def _is_streamable(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     return kwargs.get("safe_serialization", True)
 
 
-def _world_to_gather_from(state: Mapping[str, Any]) -> World | None:
-    """Returns the ranks that hold the state's shards, or None if every rank has all of it."""
-    for tensor in state.values():
+def _world_to_gather_from(state: Mapping[str, Any], even_replicas: bool) -> World | None:
+    """Returns the ranks that hold the state's shards, or None if every rank has all of it.
+
+    With `even_replicas`, it is None only if no tensor is live.
+    """
+    for tensor in chain.from_iterable(map(plain_tensors_in, state.values())):
         if isinstance(tensor, LiveTensor):
             shards = ref_of(tensor).storage.copy_for()
-            if not shards.is_replicated:
+            if even_replicas or not shards.is_replicated:
                 return shards.world
     return None
 
 
 def _gathered_on_rank_0(state: Mapping[str, Any], world: World) -> dict[str, Any]:
-    """Returns the state with whole tensors on rank 0's host, and None for them on other ranks.
+    """Returns the state with whole tensors on rank 0's host, and meta tensors on other ranks.
 
     Tied weights stay one tensor, since that is how the libraries recognise them.
     """
-    gathered = dict(state)
     wholes = {}
-    for name, tensor in state.items():
+
+    def gathered(tensor: Any) -> Any:
         if not isinstance(tensor, LiveTensor):
-            continue
+            return tensor
         ref = ref_of(tensor)
         key = (ref.storage, ref.meta)
         if key not in wholes:
             whole = tensor.full_tensor()
-            wholes[key] = whole.cpu() if 0 in world.ranks else None
-        gathered[name] = wholes[key]
-    return gathered
+            wholes[key] = whole.cpu() if 0 in world.ranks else whole.to("meta")
+        return wholes[key]
+
+    return {name: rewrapped(tensor, gathered) for name, tensor in state.items()}

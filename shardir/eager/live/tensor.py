@@ -47,6 +47,8 @@ class LiveTensor(ShardedTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
+        if any(map(internals.holds_tensors, types)):
+            return NotImplemented  # the wrapper turns it into ops on the tensors within
         return _dispatch(func, args, kwargs or {})
 
     def full_tensor(self) -> torch.Tensor:
@@ -279,7 +281,7 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         and not args[0].is_inference()
         and not torch.is_inference_mode_enabled()
     ):
-        return live(ref_of(args[0]))
+        return _detached(args[0])
     schema = schema_of(op)
     if is_composite(op):  # autograd splits these up, but not in inference mode
         return op.decompose(*args, **kwargs)
@@ -298,6 +300,17 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         results = written[: len(schema.returns)]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
     return tuple(results) if len(schema.returns) > 1 else results
+
+
+def _detached(tensor: torch.Tensor) -> LiveTensor:
+    """Returns `tensor.detach()`, which is refused for a parameter whose shards are gone.
+
+    So `torch.save(model.state_dict(), path)` fails before it has emptied the last good file.
+    """
+    ref = ref_of(tensor)
+    if isinstance(tensor, torch.nn.Parameter):
+        ref.storage.world.require_readable(ref.storage.unsettled_copy.layout)
+    return live(ref)
 
 
 def as_tensor(result: Shards | Ref) -> torch.Tensor:
@@ -322,7 +335,8 @@ def _view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def viewed(meta: Meta, which: int | None = None) -> LiveTensor:
         is_same = meta == ref.meta and op not in (aten._conj.default, aten._neg_view.default)
         views = ref.views if is_same else (*ref.views, View(op, tuple(args[1:]), kwargs, which))
-        return live(Ref(ref.storage, views, meta))
+        result = Ref(ref.storage, views, meta)
+        return live(Ref.reshaping(ref.storage, meta.shape) if views and result.is_all else result)
 
     metas = ref.meta if op is aten.detach.default else infer(op, args, kwargs)
     with torch.inference_mode(args[0].is_inference()):

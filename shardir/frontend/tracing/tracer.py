@@ -30,6 +30,7 @@ from shardir.frontend.tracing.trace import Job, Trace, roots_of
 from shardir.interop import trees
 from shardir.interop.autocast import without_autocast
 from shardir.interop.private import tracing as internals
+from shardir.interop.private.bitsandbytes_tracing import traceable_bitsandbytes
 from shardir.interop.private.hooks import gradient_hooks
 from shardir.interop.private.multimodal import masking_windows
 from shardir.interop.private.reference_code import prefer_reference_code, without_kernels
@@ -41,6 +42,7 @@ from shardir.interop.private.transformers_tracing import (
     summing_experts_at_once,
 )
 from shardir.interop.private.trl_tracing import unchunked_log_probabilities
+from shardir.interop.quantized import HOLDERS
 from shardir.support.errors import ShardirError, ShardirWarning
 
 
@@ -90,6 +92,8 @@ class _Tracer:
         self.first_values: dict[str, Value] = {}
         """The value of each proxy as the forward pass starts, which is after any rounding."""
         self.watch = Watch(roots_of(job.model, job.loss))
+        if any(state.part for state in job.states):
+            self.watch.walk.learn(HOLDERS)  # now, so that it sees them without their proxies
         walk = weakref.proxy(self.watch.walk)  # traced tensors keep the recorder alive
         self.recorder.outlives = lambda tensor: id(tensor) in walk.index
         self.recorder.is_in_outside_array = lambda tensor: is_in_an_array(tensor, walk.objects)
@@ -168,6 +172,8 @@ class _Tracer:
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())
+        quantized = (state.weight for state in self.job.states if state.part)
+        stack.enter_context(traceable_bitsandbytes(quantized))
         stack.enter_context(guarding_collected_outputs(self._refuse_to_collect))
         stack.enter_context(masking_windows(self.origins.names, self.recorder.has_no_values))
         stack.enter_context(unchunked_log_probabilities(self.heads.computing))
@@ -231,6 +237,7 @@ class _Tracer:
             call.rounded = self.mixed.rounded_among(self.trace.batch, self.trace.outputs)
         trained = [state for state in self.job.states if state.tensor.requires_grad]
         reached = {id(leaf) for leaf in leaves_behind(outputs)}
+        self._refuse_trained_wrappers(outputs)
         call.parameters = tuple(
             state.name
             for state in trained
@@ -285,9 +292,12 @@ class _Tracer:
 
     def _install_proxy(self, state: ModelTensor) -> None:
         """Puts a tensor with no data wherever the model has `state`."""
-        proxy = self.recorder.input(Meta.like(state.tensor, state.dtype(self.job.precision)))
+        meta = Meta.like(state.in_shape, state.dtype(self.job.precision))
+        proxy = self.recorder.input(meta)
         self.trace.states[state.name] = self.recorder.inputs[-1]
-        if state.role == "parameter":
+        if state.part:
+            proxy = proxy.view(state.tensor.shape).detach()
+        elif state.role == "parameter":
             internals.mark_as_parameter(proxy.requires_grad_(state.tensor.requires_grad))
             # In the user's own loop, the real parameter's hooks run when it gets its gradient.
             if proxy.requires_grad and not self.job.call:
@@ -304,6 +314,9 @@ class _Tracer:
         self.proxies[state.name] = self.recorder.proxies[id(state.tensor)] = proxy
         for table, key in state.places:
             table[key] = proxy
+        of_weight = self.recorder.proxies.get(id(state.weight))
+        if state.part and of_weight is not None and state.part.table is vars(state.weight):
+            vars(of_weight)[state.part.key] = proxy  # `dress` has copied the real one there
 
     def _loss(self, batch: Any) -> torch.Tensor:
         """Runs the forward pass of a training step, notes its metrics, and returns its loss."""
@@ -327,8 +340,19 @@ class _Tracer:
             raise ShardirError(
                 "the loss depends on none of the optimizer's parameters that require a gradient"
             )
+        self._refuse_trained_wrappers([loss])
         self.origins.backward = True
         self._differentiate([loss], [self._seed(loss)], states)
+
+    def _refuse_trained_wrappers(self, roots: Sequence[torch.Tensor]) -> None:
+        """Raises if a quantized weight would get a gradient. Most get none, frozen or not."""
+        names = {id(state.weight): state.name for state in reversed(self.job.states) if state.part}
+        for leaf in leaves_behind(roots) if names else ():
+            if id(leaf) in names:
+                raise ShardirError(
+                    f"{names[id(leaf)]!r} is a {type(leaf).__name__}, which can only be frozen; "
+                    "call requires_grad_(False) on it, and train adapters"
+                )
 
     def _differentiate(
         self, roots: list[torch.Tensor], seeds: Sequence[Any], states: Sequence[ModelTensor]
@@ -368,6 +392,8 @@ class _Tracer:
                 )
             self.replaced.add(state.name)
         elif (after := self.recorder.read(current)) is not before:
+            if state.part:
+                raise ShardirError(f"the forward pass changes the quantized weight {state.name!r}")
             if state.name in self.trace.gradients:
                 raise ShardirError(
                     f"the forward pass changes the trained parameter {state.name!r}; "

@@ -20,6 +20,7 @@ from shardir.dialects.dist.state import LoadOp
 from shardir.dialects.module import steps_of
 from shardir.dialects.settings import update_options
 from shardir.passes.training.repeating import is_repeatable, repeat_in_backward, stays_on_stage
+from shardir.passes.training.unpacking import unpack_again
 from shardir.support.errors import ShardirError, did_you_mean
 
 
@@ -32,6 +33,8 @@ class Recompute(ModulePass):
     the backward phase first needs it, by ops of that phase. A random op gets the same numbers again
     by its `site`, and without one its result is kept. So is the route of tokens to their experts,
     which is small, and makes the host wait. `modules=auto` leaves the choice to `fit-memory`.
+
+    What is unpacked from a quantized weight is always repeated, so that only packed weights last.
     """
 
     name = "recompute"
@@ -40,6 +43,8 @@ class Recompute(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         globs = update_options(op, recompute=self.modules).recomputed_modules
+        for function in steps_of(op):
+            unpack_again(function.body.block)
         if not globs or record_of(op).recomputed:
             return
         for function in steps_of(op):

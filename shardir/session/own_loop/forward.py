@@ -106,6 +106,11 @@ class DistributedForward:
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_recording():  # by this model's own trace, or by that of a model which calls it
             return self._forward(*args, **kwargs)
+        if torch.jit.is_tracing():  # which would crash on live tensors
+            raise ShardirError(
+                "torch.jit.trace cannot record a distributed model; build a new one, give it this "
+                "one's state_dict(), and trace that"
+            )
         if is_in_torch_func():
             raise ShardirError(
                 "a distributed model cannot run inside a torch.func transform; "

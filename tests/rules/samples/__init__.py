@@ -9,6 +9,7 @@ from tests.rules.samples import (
     movement,
     packing,
     pointwise,
+    quantized,
     reductions,
 )
 from tests.rules.samples.base import SAMPLES
@@ -23,5 +24,6 @@ __all__ = [
     "movement",
     "packing",
     "pointwise",
+    "quantized",
     "reductions",
 ]
