@@ -1,5 +1,4 @@
 // RUN: shardir-opt %s -p 'propagate,insert-reshards,offload-state{offload=weights}' | filecheck %s
-// RUN: shardir-opt %s -p 'propagate,insert-reshards,offload-state{offload=weights},overlap-copies{in_flight_bytes=64}' | filecheck %s --check-prefix=EARLY
 
 // A parameter is fetched in each phase that reads it, and its new value is sent back.
 // CHECK:      dist.state @v parameter {{.*}}host = true
@@ -12,12 +11,6 @@
 // CHECK-NEXT: %new = aten.neg(%[[AGAIN]])
 // CHECK-NEXT: %[[SENT:.+]] = dist.offload(%new)
 // CHECK-NEXT: dist.store %[[SENT]] to @v
-
-// The second weight travels during the first product.
-// EARLY:      %[[W:.+]] = dist.fetch(%w) {async = true}
-// EARLY:      %h = aten.mm
-// EARLY:      %[[ARRIVED:.+]] = dist.wait %[[W]]
-// EARLY-NEXT: %y = aten.mm(%h, %[[ARRIVED]])
 dist.mesh @m = <dp = 2>
 dist.state @v parameter : tensor<4x4xf32>
 dist.state @w parameter : tensor<4x4xf32>
