@@ -60,6 +60,8 @@ class Cluster:
 
     0 means that the device has no memory of its own, as a CPU has none.
     """
+    byte_speedup: float = 1.0
+    """How many times faster than `half_flops` products are in fp8 and int8."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -106,6 +108,8 @@ class Cluster:
         """Returns the rate that matrix products reach in an element type of the IR."""
         if dtype in ("f16", "bf16"):
             return self.half_flops
+        if dtype in ("f8E4M3FN", "f8E5M2", "i8"):
+            return self.half_flops * self.byte_speedup
         return self.double_flops if dtype == "f64" else self.single_flops
 
     def host_seconds(self, size: float) -> float:
@@ -141,6 +145,7 @@ _H100 = Cluster(
     network_hop=2.7e-6,
     overlap=0.9,
     host_bandwidth=64e9 * _STREAM,
+    byte_speedup=2.0,
 )
 _A100 = replace(
     _H100,

@@ -41,7 +41,7 @@ from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import fake_tensors
 from shardir.interop.private import tracing as internals
 from shardir.interop.private.checks import ASYNC_ASSERTIONS
-from shardir.interop.private.op_schemas import OpOverload, schema_of
+from shardir.interop.private.op_schemas import OpOverload, is_composite, schema_of
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tensor_meta import Meta
 from shardir.support.errors import ShardirError
@@ -71,6 +71,8 @@ class Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(internals.holds_tensors, types)):
+            return NotImplemented
         kwargs = kwargs or {}
         items = flat([*args, *kwargs.values()])
         first = next(item for item in items if isinstance(item, Traced))
@@ -254,11 +256,15 @@ class Recorder(TapeBuilder):
         return self.readings is None and bool(symbols_behind([value]))
 
     def require(self, condition: torch.Tensor, message: str) -> bool:
-        """Has each step raise unless `condition` holds. Returns False if ranks may differ in it."""
+        """Has each step raise unless `condition` holds, and returns whether it can.
+
+        It cannot if ranks may differ in that, or in an initializer, which has no steps.
+        """
         value = self.read(condition)
-        if not value.manual:
+        is_possible = bool(self.inputs) and not value.manual
+        if is_possible:
             self.assertions.add(value, message=message)
-        return not value.manual
+        return is_possible
 
     def asserted_truth(self, tensor: Traced, frame: FrameType, in_call: bool = False) -> Any:
         """Returns the truth of an unknown value that `frame` tests only to raise, and else None."""
@@ -296,6 +302,11 @@ class Recorder(TapeBuilder):
             raise error_here(
                 f"the higher-order op {op} is not supported; write it with plain tensor ops"
             )
+        if schema_of(op).is_view and is_composite(op):
+            # Only a wrapper's own code, below autograd, gets here with `contiguous` or `reshape`.
+            # They may copy, whatever their schemas say.
+            with self.recording():
+                return op.decompose(*args, **kwargs)
         if is_symbolic_trace():
             args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
         if op in ABOUT_MEMORY:
