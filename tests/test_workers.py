@@ -126,7 +126,7 @@ def test_an_op_from_a_library_object_reaches_the_workers_with_those_that_it_call
     library.define("halved(Tensor x) -> Tensor")
     inner = custom_op("inner", lambda x: torch.ops.aten.div(x, 2))
     library.impl("halved", torch.empty_like, "Meta")
-    torch.library.register_kernel("on_workers::halved", DEVICE, lambda x: inner(x), lib=library)
+    torch.library.register_kernel("on_workers::halved", None, lambda x: inner(x), lib=library)
     op = shardir.sharding_rule("ab->ab")(torch.ops.on_workers.halved.default)
     assert_parity(partial(Probe, op), rows, Mesh(dp=2))
 
