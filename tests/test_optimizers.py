@@ -1,6 +1,7 @@
 """Any optimizer in `parallelize` gives eager PyTorch's weights, with its state sharded, and through a checkpoint."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import shardir
 from shardir import Mesh, ShardirError
 from shardir.eager.live import shared_out
 from tests.launcher import on_ranks
-from tests.loops import PLAN, Net, batch
+from tests.loops import PLAN, Net, batch, plain
 from tests.parity import assert_close, seeded
 
 
@@ -200,3 +201,30 @@ def test_another_optimizers_checkpoint_is_refused(tmp_path):
 def test_an_optimizer_that_needs_a_closure_is_sent_to_distribute():
     with pytest.raises(ShardirError, match=r"LBFGS needs a closure; use shardir\.distribute"):
         step_of(optim.LBFGS, Mesh(dp=1))
+
+
+@pytest.mark.parametrize("is_shared", [False, True], ids=["a new layer", "a shared layer"])
+def test_a_second_optimizer_never_gets_the_moments_of_the_first(is_shared):
+    def loop(prepare):
+        model = prepare(seeded(Net))
+
+        def train(*optimizers):
+            for turn in range(2):
+                for optimizer in optimizers:
+                    model.zero_grad()
+                    model(*batch(turn)).backward()
+                    optimizer.step()
+
+        adam = partial(optim.Adam, lr=0.01, eps=1e-4)
+        first = adam(model.down.parameters())
+        train(first)
+        if is_shared:
+            train(first, second := adam(model.up.parameters()))
+            second.add_param_group({"params": model.down.parameters()})
+        else:
+            model.down = seeded(partial(torch.nn.Linear, 10, model.down.out_features))
+            second = adam(model.down.parameters())
+        train(second, first)
+        return plain(model.down.weight)
+
+    assert_close(loop(partial(shardir.distribute, mesh=Mesh(dp=2), zero=1)), loop(lambda x: x))

@@ -26,7 +26,9 @@ class LiveOptimizer:
     updated.
     """
 
-    def __init__(self, bindings: Bindings, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, bindings: Bindings, optimizer: torch.optim.Optimizer, left: set[str]
+    ) -> None:
         self._bindings = bindings
         self._state = bindings.state
         self.optimizer = optimizer
@@ -38,8 +40,8 @@ class LiveOptimizer:
         """Whether compiled programs update with this optimizer, so that it cannot be detached."""
         self.shown: set[str] = set()
         """The parameters whose state is in `optimizer.state`."""
-        self._left: set[str] = set()
-        """Those that have left the optimizer's groups.
+        self._left = left
+        """Those that have left the groups of any of the state's optimizers, which share this set.
 
         Their slots count only if they come back with them.
         """
@@ -57,7 +59,7 @@ class LiveOptimizer:
         held = {id(parameter) for group in groups for parameter in group["params"]}
         self.parameters = {own.name: own.tensor for own in tensors if id(own.tensor) in held}
         self._left |= self.shown - self.parameters.keys()
-        self.shown -= self._left
+        self.shown &= self.parameters.keys()
 
     def with_state(self) -> list[str]:
         """Returns the parameters that have something in `optimizer.state`."""
@@ -103,12 +105,13 @@ class LiveOptimizer:
             self._state.reserve(missing)
             self.show(names)
 
-    def leave(self) -> None:
+    def leave(self, others: Collection[str] = ()) -> None:
         """Takes the optimizer's state out of the sharded state.
 
-        Its live tensors keep their values.
+        Its live tensors keep their values. `others` are parameters that another optimizer has too.
         """
-        slots = [slot.name for name in self.parameters for slot in self._slots(name).values()]
+        own = (name for name in self.parameters if name in self.shown or name not in others)
+        slots = [slot.name for name in own for slot in self._slots(name).values()]
         self._bindings.release(slots)
         self._state.remove(slots)
 

@@ -56,6 +56,7 @@ class LiveState:
         self.tensors = {tensor.name: tensor.tensor for tensor in self._tensors}
         self._live_model = LiveModel(self.bindings, self._tensors)
         self._optimizers: list[LiveOptimizer] = []
+        self._left_optimizers: set[str] = set()
         self._hooked = weakref.WeakSet[torch.optim.Optimizer]()
         follow_aliases()
 
@@ -77,7 +78,7 @@ class LiveState:
             return False
         if any(own.optimizer is optimizer for own in self._optimizers):
             return True
-        new = LiveOptimizer(self.bindings, optimizer)
+        new = LiveOptimizer(self.bindings, optimizer, self._left_optimizers)
         new.find_parameters(self._tensors)
         rivals = [own for own in self._optimizers if own.parameters.keys() & new.parameters.keys()]
         if any(rival.is_in_programs for rival in rivals):
@@ -222,14 +223,19 @@ class LiveState:
     def _find_parameters(self) -> None:
         """Has each optimizer find its parameters again, and detaches those that no longer fit.
 
-        Such an optimizer may be a discarded one, so it is refused only if it is in use.
+        Such an optimizer may be a discarded one, so it is refused only if it is in use. A parameter
+        has one set of slots, so of two optimizers that have come to share one, only one stays.
         """
-        for optimizer in list(self._optimizers):
+        taken: set[str] = set()
+        for optimizer in sorted(self._optimizers, key=lambda own: not own.is_in_programs):
             optimizer.find_parameters(self._tensors)
-            if misfit := optimizer.misfit():
-                if optimizer.is_in_programs:
-                    raise misfit
-                self._detach(optimizer)
+            misfit = optimizer.misfit()
+            if misfit and optimizer.is_in_programs:
+                raise misfit
+            if misfit or not (optimizer.is_in_programs or taken.isdisjoint(optimizer.parameters)):
+                self._detach(optimizer, taken)
+            else:
+                taken.update(optimizer.parameters)
 
     def _hook_loading(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._hooked:
@@ -238,8 +244,8 @@ class LiveState:
             optimizer.register_load_state_dict_post_hook(lambda _: (method := sync()) and method())
             load_without_casts(optimizer)
 
-    def _detach(self, optimizer: LiveOptimizer) -> None:
-        optimizer.leave()
+    def _detach(self, optimizer: LiveOptimizer, others: Collection[str] = ()) -> None:
+        optimizer.leave(others)
         self._optimizers.remove(optimizer)
 
     def _allocate(
