@@ -64,7 +64,8 @@ TRAINING = options.TRAINING | {
 
 def microbatches(drawn):
     """A scale for the whole tensor, and a column of outliers, depend on all the batch's rows."""
-    return [None] if drawn.weights in ("tensorwise", "int8") else options.PLACEMENT["microbatches"]
+    needs_all_rows = drawn.weights in ("tensorwise", "int8")
+    return [None] if needs_all_rows else options.PLACEMENT["microbatches"](drawn)
 
 
 PLACEMENT = options.PLACEMENT | {"microbatches": microbatches}
