@@ -22,7 +22,7 @@ from shardir.passes.order import PIPELINE
 from shardir.passes.planning import search
 from shardir.passes.planning.bounds import StateFootprint
 from shardir.passes.searching import decisions, effort, questions
-from shardir.session.meshes import search as mesh_search
+from shardir.session.meshes import triage
 from shardir.session.meshes.bounds import Bounds
 from shardir.session.meshes.candidates import data_parallel
 from shardir.support import disk_cache, progress
@@ -93,9 +93,10 @@ def test_stages_whose_state_cannot_fit_are_not_compiled():
     assert options_of(program.module).zero and estimate(program.module).peak_bytes <= LIMIT
 
 
+@pytest.mark.slow
 def test_fit_memory_takes_the_choice_that_the_planner_has_made():
     with mock.patch.object(Fitter, "fit", autospec=True, side_effect=Fitter.fit) as fit:
-        program = compiled(zero=3, rows=8192, memory_limit=60_000_000)
+        program = compiled(zero=3, rows=8192, memory_limit=60_000_000, offload=[])
     assert fit.call_count == 1 and shardir.ir.record_of(program.module).savings
 
 
@@ -121,6 +122,7 @@ def test_without_time_the_plan_still_fits():
     assert "best plan so far" in str(program.report())
 
 
+@pytest.mark.slow
 def test_without_time_the_first_mesh_that_fits_stands():
     ranking = shardir.rank_meshes(devices=4, **lazy_step(), memory_limit=LIMIT, time_limit=0)
     assert len(ranking) == 1 and ranking[0].peak_bytes <= LIMIT
@@ -139,7 +141,7 @@ def test_a_candidate_is_dropped_midway_once_there_is_an_answer_and_no_time():
 def test_a_large_model_is_not_compiled_for_meshes_that_cannot_win(monkeypatch):
     options = dict(devices=4, cluster={"base": "h100", "node_bandwidth": 1e9}, plan="megatron")
     whole = shardir.rank_meshes(**lazy_step(1 << 16), **options)
-    monkeypatch.setattr(mesh_search, "SMALL_OPS", 0)
+    monkeypatch.setattr(triage, "SMALL_OPS", 0)
     pruned = shardir.rank_meshes(**lazy_step(1 << 16), **options)
     assert pruned[0] == whole[0] and len(pruned) < len(whole)
     assert any("cannot be the fastest" in why for why in pruned.refused.values())
@@ -147,6 +149,7 @@ def test_a_large_model_is_not_compiled_for_meshes_that_cannot_win(monkeypatch):
 
 def test_a_search_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
+    monkeypatch.delenv("SHARDIR_PROGRESS", raising=False)
     shardir.rank_meshes(devices=2, **lazy_step(), max_pp=1, plan="megatron")
     assert "choosing a mesh: Mesh(pp=1, dp=2, tp=1), " in (shown := capsys.readouterr().err)
     assert "of 2; planning: plan 1" in shown
@@ -171,6 +174,7 @@ def test_a_restart_gets_the_same_program_without_a_search(cache):
     assert not names and fingerprint(second.module) == fingerprint(first.module)
 
 
+@pytest.mark.slow
 def test_a_ranking_is_cached(cache):
     rank = partial(shardir.rank_meshes, devices=2, max_pp=1, plan="megatron")
     first = rank(**lazy_step())

@@ -125,7 +125,8 @@ def test_an_op_from_a_library_object_reaches_the_workers_with_those_that_it_call
     library = torch.library.Library("on_workers", "FRAGMENT")
     library.define("halved(Tensor x) -> Tensor")
     inner = custom_op("inner", lambda x: torch.ops.aten.div(x, 2))
-    library.impl("halved", lambda x: inner(x), "CompositeExplicitAutograd")
+    library.impl("halved", torch.empty_like, "Meta")
+    torch.library.register_kernel("on_workers::halved", DEVICE, lambda x: inner(x), lib=library)
     op = shardir.sharding_rule("ab->ab")(torch.ops.on_workers.halved.default)
     assert_parity(partial(Probe, op), rows, Mesh(dp=2))
 
@@ -221,6 +222,33 @@ def test_a_gradient_penalty_needs_no_change_to_the_script():
 
 
 @slow
+def test_a_checkpoint_loads_before_the_first_call(tmp_path):
+    start_two(mesh=Mesh(dp=2), zero=3)
+    saved, resumed = mlp().to(DEVICE), mlp().to(DEVICE)
+    train(saved, sgd(saved))
+    shardir.save(tmp_path, saved)
+    shardir.load(tmp_path, resumed)
+    assert resumed[0].weight.to_local(1).numel() == 24
+    assert_close(resumed[0].weight.full_tensor(), saved[0].weight.full_tensor())
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_cannot_be_sharded_is_left_or_refused():
+    start_two(mesh=Mesh(dp=2), zero=3)
+    model = nn.Sequential(nn.Embedding(9, 6, sparse=True), mlp())
+    optimizer = sgd(model)
+    model(torch.arange(4)).sum().backward()
+    optimizer.step()
+    assert model[0].weight.grad.is_sparse and session_of(model[1])
+    with pytest.raises(ShardirError, match="cannot record a distributed model"):
+        torch.jit.trace(model[1], rows())
+    fresh = mlp()
+    fresh.load_state_dict(model[1].state_dict())
+    assert_close(torch.jit.trace(fresh, rows())(rows()), model[1](rows()).full_tensor())
+
+
+@slow
 def test_a_lazy_model_and_a_copy_are_sharded_too(caplog):
     start_two(mesh=Mesh(dp=2), zero=3)
     expected = seeded(mlp)(rows())
@@ -306,7 +334,7 @@ def test_an_error_on_one_rank_is_named(row, message):
     with pytest.raises(ShardirError, match=message):
         step(with_bad_rows(row))
     if DEVICE == "cuda":  # NCCL's kernels have been aborted halfway
-        with pytest.raises(ShardirError, match="start again from a checkpoint"):
+        with pytest.raises(ShardirError, match="load a checkpoint"):
             step(rows())
     else:
         assert_close(step(rows()), probed_step(torch.clone)(rows()))
@@ -357,6 +385,8 @@ def test_a_killed_worker_is_named_and_new_ones_can_start(workers):
         backward(model)
     with pytest.raises(ShardirError, match="was killed"):  # rank 0's copy may be half updated
         model.layers[0].weight.full_tensor()
+    with pytest.raises(ShardirError, match="was killed"):  # before torch.save opens its file
+        model.state_dict()
     start_two(automatic=False)
     assert_parity(partial(Probe, torch.tanh), rows, Mesh(dp=2))
 
