@@ -30,11 +30,8 @@ def batch():
 @cache
 def exported(mesh):
     model = seeded(Model)
-    return str(
-        shardir.export(
-            model, batch(), mesh, optimizer=adamw(model), loss=plain, plan={}, cluster=SLOW_PRODUCTS
-        )
-    )
+    options = dict(loss=plain, plan={}, cluster=SLOW_PRODUCTS, offload=[])
+    return str(shardir.export(model, batch(), mesh, optimizer=adamw(model), **options))
 
 
 def compiled(options="", mesh=Mesh(dp=2)):  # noqa: B008
