@@ -99,7 +99,7 @@ def _fail_on_one_rank():
 
 
 def _take_rank_0s_program():
-    """Ranks whose ops are in other orders swap the program's text, which has no Python objects."""
+    """Ranks whose ops are in other orders take rank 0's program, and keep their own passes."""
     look = Look()
     program = exported(passes={"lowered": [look]})
     if os.environ["RANK"] == "1":

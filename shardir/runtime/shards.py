@@ -17,6 +17,7 @@ from shardir.dialects.dist.layout import Layout
 from shardir.interop.host_tensor import HostTensor, on_device, to_host
 from shardir.interop.transfers import sent_to
 from shardir.support.caches import shape_cache
+from shardir.support.errors import ShardirError
 
 ByRank = Mapping[int, torch.Tensor]
 
@@ -44,6 +45,10 @@ class Shards:
     @staticmethod
     def cut_from(whole: torch.Tensor, world: World, layout: Layout) -> Shards:
         """Returns the shards of a global tensor, which may be views of it."""
+        if whole.is_sparse:
+            raise ShardirError(
+                "a sparse tensor cannot be sharded; for an embedding, pass sparse=False"
+            )
         (tensors,) = world.map(partial(_cut, world, for_all_ranks(whole, world), layout))
         return Shards(world, layout, tensors)
 

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shardir.comm.agreement import gather, require_same_program, together
+from shardir.comm.flat_ir import flattened, rebuilt
 from shardir.comm.op_order import order_free_fingerprint
 from shardir.comm.world import World
 from shardir.dialects.dist.layout import Layout
@@ -16,8 +17,6 @@ from shardir.dialects.fingerprint import fingerprint
 from shardir.dialects.module import body_ops
 from shardir.dialects.pending import pending_passes, set_pending_passes
 from shardir.dialects.settings import options_of, update_options
-from shardir.dialects.text.parser import parse_module
-from shardir.dialects.text.printer import print_module
 from shardir.passes.finishing import is_lowered, part_to_run_as_written
 from shardir.passes.manager import PassManager
 from shardir.passes.order import PIPELINE, with_pins
@@ -128,12 +127,13 @@ def take_one_program(module: ModuleOp, world: World) -> None:
 
 
 def _take_rank_0s_program(module: ModuleOp, world: World) -> None:
-    own_text = print_module(module) if 0 in world.ranks else ""
-    first = parse_module(world.all_gather_object(own_text)[0], "<rank 0>")
+    passes = pending_passes(module)
+    set_pending_passes(module, ())  # they may not pickle, and each rank has its own
+    first = rebuilt(world.all_gather_object(flattened(module) if 0 in world.ranks else ())[0])
     module.detach_region(module.body)
-    module.add_region(first.detach_region(first.body))
-    set_pending_passes(first, pending_passes(module))  # text cannot hold the passes themselves
+    module.add_region(first.detach_region(0))
     module.attributes = first.attributes
+    set_pending_passes(module, passes)
 
 
 def _take_rank_0s_draws(module: ModuleOp, world: World) -> None:

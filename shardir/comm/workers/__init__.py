@@ -9,8 +9,7 @@ Start at `workers.py`, the `World`. It rests on these:
   `failures.py` decides what an error on some ranks means for all.
 - `handles.py` stands in for the values that stay on the workers, which `held.py` keeps there.
   `envs.py` does so for the environments of programs.
-- `wire.py` turns functions into bytes, with `flat_ir.py` for programs, and `channel.py` carries
-  those.
+- `wire.py` turns functions into bytes, and `channel.py` carries those.
 - `peers.py` has the process groups, which are those of a job under `torchrun`.
 - `spawning.py` starts one node's workers at `entry.py`, `nodes.py` joins several nodes, and `roster.py`
   notices a death and ends them all.

@@ -13,8 +13,8 @@ import cloudpickle
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from shardir.comm.flat_ir import flattened, rebuilt
 from shardir.comm.workers import held
-from shardir.comm.workers.flat_ir import flattened, rebuilt
 from shardir.dialects.dist.layout import Layout
 from shardir.interop.private.op_schemas import OpOverload, find_op
 from shardir.interop.private.tensor_meta import Meta
