@@ -139,7 +139,7 @@ def test_the_output_file_is_whole_or_as_it_was(opt, monkeypatch):
 def test_every_dump_carries_on_to_the_same_result(opt, monkeypatch, capsys):
     _, final, err = opt(STATEFUL, "--auto-parallel", "--localize=rank=1", "--print-ir-after-all")
     dumps = re.split(r"// -----// IR Dump After .*\n", err)[1:]
-    assert len(dumps) == 25
+    assert len(dumps) == 32
     for dump in dumps:
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(dump.encode())))
         assert (
