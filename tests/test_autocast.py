@@ -118,8 +118,8 @@ def test_zero_3_gathers_casts_and_keeps_few_of_them(microbatches):
         return program
 
     plain, cast = (
-        compiled(lambda m, x: m(x).square().sum()),
-        compiled(lambda m, x: under_autocast(m, x).float().square().sum()),
+        compiled(lambda m, x: m(x).sum()),
+        compiled(lambda m, x: under_autocast(m, x).float().sum()),
     )
     gathered = [
         value

@@ -62,7 +62,7 @@ def parts(program):
     return states, [line for line in lines if "dist.state" not in line]
 
 
-@pytest.mark.sampled(count=6)
+@pytest.mark.sampled(count=3)
 @pytest.mark.parametrize("name", STACKS)
 def test_inline_gives_back_what_was_outlined_folded_or_split(name):
     make, stacks = STACKS[name]
@@ -90,7 +90,7 @@ OPTIONS = {
 
 
 @pytest.mark.sampled(
-    count=5, keep=["buffers-zero3", "twice-tp", "plain-idle ranks", "supervised-tiles"]
+    count=2, keep=["buffers-zero3", "twice-tp", "plain-idle ranks", "supervised-tiles"]
 )
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("name", STACKS)

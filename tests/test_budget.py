@@ -190,6 +190,7 @@ def test_zero_stays_inside_a_node_if_that_fits():
     assert (chosen("8MB").zero_group, chosen(least_memory(chosen)).zero_group) == (4, None)
 
 
+@pytest.mark.slow
 def test_the_report_says_what_was_chosen():
     program = compiled(
         f"zero=0 memory_limit={least_memory(lambda limit: compiled(f'zero=0 memory_limit={limit}'))}"

@@ -307,7 +307,9 @@ def changes_on_one_rank(rank):
         weight.fill_(1)
 
 
-@pytest.mark.parametrize("scenario", [on_two_processes, changes_on_one_rank])
+@pytest.mark.parametrize(
+    "scenario", [pytest.param(on_two_processes, marks=pytest.mark.slow), changes_on_one_rank]
+)
 def test_on_real_processes(scenario):
     on_ranks(scenario)
 

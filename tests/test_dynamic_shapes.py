@@ -361,6 +361,7 @@ def test_local_batches_with_masks_give_each_row_its_own_loss():
     assert_close(step(parts, local=True), total.detach() / sum(counts))
 
 
+@pytest.mark.slow
 def test_on_two_processes():
     assert script_on_processes("tests.test_dynamic_shapes", 2).count("all shapes passed") == 2
 

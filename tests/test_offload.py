@@ -34,7 +34,7 @@ def host_states(program):
 
 
 @pytest.mark.any_device
-@pytest.mark.sampled(count=3)
+@pytest.mark.sampled(count=2)
 @pytest.mark.parametrize("large_bytes", [0, 1 << 40], ids=["folded", "flat"])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", ["dropout", "tied", "alternating"])

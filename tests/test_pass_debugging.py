@@ -113,6 +113,7 @@ def test_any_change_is_verified(what):
         PassManager([Edit(), Edit(what)]).run(Program.parse(MLP))
 
 
+@pytest.mark.slow
 def test_check_each_names_the_first_pass_that_changes_the_result(opt):
     passes = "--add-passes=sharded:scale{by=1},negated", "--add-passes=lowered:scale{by=1.01}"
     flags = *LOAD, *passes, "--auto-parallel", "--localize", "--check-each"

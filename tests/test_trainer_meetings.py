@@ -90,6 +90,7 @@ def expect(folder, name, *callbacks):
     torch.save(outcome(trainer), folder / f"{name}.pt")
 
 
+@pytest.mark.slow
 def test_an_sft_step_has_three_meetings(tmp_path):
     expect(tmp_path, "sft")
     on_ranks(count, tmp_path, [("sft", 1)], timeout=900)

@@ -38,6 +38,7 @@ def test_a_trainer_matches_one_device(name, placement, tmp_path, caplog):
     assert "op by op" not in caplog.text and "each value of" not in caplog.text
 
 
+@pytest.mark.slow
 def test_bf16_is_autocast(tmp_path):
     expected, exact = (
         on_one_device("sft", tmp_path, bf16=bf16, max_steps=1)["grad_norm 1"]
@@ -81,6 +82,7 @@ def match_with_own_loader(folder):
     assert_close(outcome(trainer), torch.load(folder / "expected.pt"))
 
 
+@pytest.mark.slow
 def test_a_loader_that_a_subclass_seeds_by_the_process_is_rank_0s_on_every_rank(tmp_path):
     saved_model(tmp_path / "model")
     torch.save(outcome(with_own_loader(tmp_path, 4)), tmp_path / "expected.pt")

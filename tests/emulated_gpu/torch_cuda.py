@@ -94,6 +94,6 @@ def install():
         )
     cuda.default_generators = tuple(_default_generator(index) for index in range(DEVICES))
     torch.UntypedStorage.__new__ = _new_storage
-    torch._C._cuda_getDevice = device.get_device
+    torch._C._cuda_getDevice = lambda: device.get_device()  # dynamo hashes it
     torch._C._cuda_getDeviceCount = lambda: DEVICES
     torch._C._accelerator_emptyCache = _nothing

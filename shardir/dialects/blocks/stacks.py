@@ -20,7 +20,7 @@ from itertools import count
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
     attr_def,
     operand_def,
@@ -152,6 +152,16 @@ class LoopEndOp(StackMarker):
 
     traits = traits_def(MemoryWriteEffect())
 
+    @property
+    def ops_before(self) -> list[Operation]:
+        """The loop's ops, from the last to the first."""
+        ops: list[Operation] = []
+        op = self.prev_op
+        while op is not None and not isinstance(op, LoopBeginOp):
+            ops.append(op)
+            op = op.prev_op
+        return ops
+
 
 class Relay(RuledOp, StackMarker):
     """A marker that hands values on as they are, in their layouts too."""
@@ -205,6 +215,12 @@ class CarryOutOp(StackMarker):
                 return op
             op = op.prev_op
         raise ShardirError("its loop has no dist.carry_in with this slot before it")
+
+    @property
+    def collected(self) -> list[SSAValue]:
+        """The results through which the rest of the program reads this value."""
+        users = (use.operation for use in self.value.uses)
+        return [result for op in users if isinstance(op, CollectOp) for result in op.results]
 
     def check(self) -> None:
         if self.parent is not None:

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.attention_masks import Masks
 from shardir.dialects.aten.op import AtenOp, RuledOp
-from shardir.dialects.blocks.stacks import CarryInOp, CarryOutOp, CollectOp
+from shardir.dialects.blocks.stacks import CarryInOp, CarryOutOp, CollectOp, LoopEndOp
 from shardir.dialects.builder import erase, expand
 from shardir.dialects.calls import YieldOp
 from shardir.dialects.constrain import ConstrainOp
@@ -93,6 +93,8 @@ class Sweeps:
         for op in ops:
             self._decide(op)
         for op in reversed(self.block.ops):
+            if isinstance(op, LoopEndOp):
+                self._slice_carried_values(op)
             self._absorb_slices(op)
         Spreading(self, in_model=bool(self.weights)).improve(self._movable_reshards())
         for argument in filter(is_tensor, self.block.args):
@@ -344,6 +346,34 @@ class Sweeps:
             return
         if all(map(self._costs_no_more, op.tensors, current.operands, finer.operands)):
             self.assign(op, finer)
+
+    def _slice_carried_values(self, end: LoopEndOp) -> None:
+        """Has a loop carry only the slices that are read after it, if its own ops need no more.
+
+        Each repeat needs what the next one does, so this assumes the slices, and then checks them.
+        """
+        ops = end.ops_before
+        slices = {op: part for op in ops if isinstance(op, CarryOutOp) and (part := self._kept(op))}
+        if not slices:
+            return
+        before = dict(self.layouts), dict(self.assignments)
+        for out, part in slices.items():
+            self.layouts |= dict.fromkeys([out.carry_in.result, *out.collected], part)
+        for op in ops:
+            if not isinstance(op, LoadOp):
+                self._absorb_slices(op)
+        for out, part in slices.items():
+            if self.layout(out.value) != part or self.needs(out.carry_in.result) - {part}:
+                self.layouts, self.assignments = before
+
+    def _kept(self, out: CarryOutOp) -> Layout | None:
+        """Returns the slice of a carried value that all its users after the loop read, if any."""
+        needs = {need for value in out.collected for need in self.needs(value)}
+        carried = self.layout(out.carry_in.result)
+        if len(needs) != 1 or carried.partial or tensor_of(out.carry_in.result).layout:
+            return None
+        (part,) = needs
+        return part if part != carried and carried.contains(part) else None
 
     def _reshards_before_expanding(
         self, op: RuledOp, current: Assignment, needs: frozenset[Layout]
