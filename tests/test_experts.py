@@ -290,12 +290,9 @@ def uneven_exchanges_on_processes(rank):
     assert_parity(Routed, routed([4], rows=2, length=4000), Mesh(ep=3), steps=1, device="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("scenario", "count"),
-    [
-        pytest.param(the_zoo_on_processes, 2, marks=pytest.mark.slow),
-        (uneven_exchanges_on_processes, 3),
-    ],
+    ("scenario", "count"), [(the_zoo_on_processes, 2), (uneven_exchanges_on_processes, 3)]
 )
 def test_real_processes(scenario, count):
     on_ranks(scenario, count=count, timeout=800)

@@ -29,6 +29,7 @@ def test_two_processes(tmp_path):
     assert_same_steps(step, eager, words)
 
 
+@pytest.mark.slow
 def test_two_nodes(tmp_path):
     flags = ["--nnodes=2", "--nproc-per-node=1", f"--master-port={free_port()}"]
     nodes = [

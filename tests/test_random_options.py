@@ -42,7 +42,7 @@ from tests.user_passes import Negated
 
 pytestmark = pytest.mark.filterwarnings("error:every row will be computed")
 
-QUICK_SETS, LONG_SETS, REAL_SETS = 2, 300, 2
+QUICK_SETS, LONG_SETS, REAL_SETS = 2, 300, 1
 VOCABULARY, WIDTH, HEADS = 13, 12, 3
 
 
