@@ -1,5 +1,7 @@
 """Real processes over gloo. `tests/ranks.py` has the checks that they run."""
 
+import pytest
+
 from shardir import Mesh
 from tests.launcher import finish, free_port, script_on_processes, start_torchrun
 from tests.models import Words, words
