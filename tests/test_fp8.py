@@ -12,6 +12,7 @@ from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import body_ops
 from shardir.options.cluster import PRESETS
 from shardir.passes.cost import op_seconds
+from shardir.passes.unfolding import unfold_stacks
 from tests.launcher import on_processes
 from tests.parity import assert_parity, parallel_step, sgd
 from tests.quantized import Blocks, in_fp8
@@ -62,6 +63,44 @@ def test_scales_are_those_of_one_device(recipe, split):
         gathered = [tensor_of(x) for op in ops if op.name == "dist.all_gather" for x in op.results]
         weights = [each for each in gathered if sorted(each.shape) == [32, 64]]
         assert weights and all(each.dtype.startswith("f8") for each in weights)
+
+
+class Deep(Mlp):
+    def __init__(self, depth=6):
+        super().__init__()
+        self.layers = nn.ModuleList(Mlp().layers for _ in range(depth))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)
+        return x.square().mean()
+
+
+def deep(recipe="tensorwise", depth=6):
+    return in_fp8(Deep(depth), recipe)
+
+
+def test_weights_share_the_reduction_of_their_scales_and_are_prefetched():
+    step = parallel_step(partial(deep, depth=2), rows, Mesh(dp=2), zero=3)
+    ops = list(body_ops(step.program.module))
+    reductions = [op for op in ops if op.name == "dist.all_reduce"]
+    maxima = [len(op.operands) for op in reductions if op.operands[0].owner.name == "aten.max"]
+    assert maxima == [5] + [1] * 7  # four weights and the batch; then three inputs, four gradients
+    gathers = [op for op in ops if op.name == "dist.all_gather"]
+    in_eight_bits = [op for op in gathers if tensor_of(op.results[0]).dtype.startswith("f8")]
+    assert in_eight_bits[-1].is_async
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("large_bytes", [0, unfold_stacks.LARGE_BYTES])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize(
+    "options", [{}, dict(recompute="layers.*"), dict(offload=["weights", "activations"])]
+)
+def test_a_stack_of_layers(options, recipe, large_bytes, monkeypatch):
+    monkeypatch.setattr(unfold_stacks, "LARGE_BYTES", large_bytes)
+    tolerances = {} if recipe == "tensorwise" else dict(rtol=2e-3, atol=1e-3)
+    assert_parity(partial(deep, recipe), rows, Mesh(dp=2), 2, zero=3, **options, **tolerances)
 
 
 def check_on_processes():

@@ -87,3 +87,18 @@ func.func @startup() {
   dist.persist %same as @w
   func.return
 }
+
+// -----
+
+// CHECK-LABEL: @the_backward_pass_takes_the_forwards_maximum
+// CHECK-NEXT:  %a = aten.abs(%x)
+// CHECK-NEXT:  %largest = aten.max(%a)
+// CHECK-NEXT:  func.return %largest, %largest
+func.func @the_backward_pass_takes_the_forwards_maximum(%x: tensor<2x3xf32>) -> (tensor<f32>, tensor<f32>) {
+  %a = aten.abs(%x) : tensor<2x3xf32>
+  %largest = aten.max(%a) : tensor<f32>
+  %flat = aten.view(%x) {origin = #dist.origin<backward "">} : tensor<6xf32>
+  %b = aten.abs(%flat) {origin = #dist.origin<backward "">} : tensor<6xf32>
+  %again = aten.max(%b) {origin = #dist.origin<backward "">} : tensor<f32>
+  func.return %largest, %again : tensor<f32>, tensor<f32>
+}

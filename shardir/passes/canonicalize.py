@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
@@ -27,6 +27,9 @@ _FOLDABLE = _COMPOSABLE | {"aten.expand", "aten.slice", "aten.to"}
 class Canonicalize(ModulePass):
     """Folds chains of views, merges repeated ops within a phase, and drops unused ones.
 
+    The backward phase also takes the forward's maximum of a tensor, such as gives an fp8 scale,
+    which saves a pass over the tensor and an all-reduce.
+
     Leaves alone @startup and every op whose result has a layout. Random ops are never merged, and
     an unused one stays if it must advance the generator as it did in eager PyTorch.
     """
@@ -39,6 +42,7 @@ class Canonicalize(ModulePass):
             walker = PatternRewriteWalker(_FoldViews(), apply_recursively=False)
             walker.rewrite_region(function.body)
             _merge_repeated_ops(function.body.block)
+            _share_maxima(function.body.block)
             erase_dead_ops(function.body.block, only=_is_unsharded)
 
 
@@ -80,6 +84,21 @@ def _merge_repeated_ops(block: Block) -> None:
         if _is_unsharded(op) and _may_merge(op):
             first = first_seen.setdefault(_computation(op), op)
             if first is not op:
+                erase(op, first.results)
+
+
+def _share_maxima(block: Block) -> None:
+    """Merges each `max(abs(x))` with an earlier one of the same elements, in whatever shape."""
+    first_seen: dict[SSAValue, Operation] = {}
+    for op in block.ops:
+        is_whole_max = op.name == "aten.max" and len(op.operands) == len(op.results) == 1
+        if not is_whole_max or not _is_unsharded(op):
+            continue
+        if isinstance(source := op.operands[0].owner, AtenOp) and source.name == "aten.abs":
+            elements = source.operands[0]
+            while isinstance(view := elements.owner, AtenOp) and view.name in _COMPOSABLE:
+                elements = view.operands[0]
+            if (first := first_seen.setdefault(elements, op)) is not op:
                 erase(op, first.results)
 
 

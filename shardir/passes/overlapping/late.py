@@ -37,7 +37,7 @@ def place_waits(items: Sequence[Operation | Bucket], limits: Limits) -> list[Ite
     scheduler = _Scheduler(limits)
     for item in items:
         if isinstance(item, Bucket):
-            scheduler.start(item, item.members)
+            scheduler.prefetch(item)
         else:
             scheduler.visit(item)
     return list(scheduler.order)
@@ -79,6 +79,12 @@ class _Scheduler:
             if is_blocked:
                 self._run_deferred(self._with_sources(producers(op)))
             self._place(op)
+
+    def prefetch(self, bucket: Bucket) -> None:
+        """Starts a full bucket, after any deferred op that it reads."""
+        sources = (op for member in bucket.members for op in producers(member))
+        self._run_deferred(self._with_sources(sources))
+        self.start(bucket, bucket.members)
 
     def start(self, bucket: Bucket, new: Iterable[Operation]) -> None:
         """Moves a bucket's start to the end of the order, now that it has `new` members."""

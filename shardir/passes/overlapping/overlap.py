@@ -1,6 +1,6 @@
 """The pass that merges collectives into buckets, starts them early and awaits them late."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -27,10 +27,10 @@ from shardir.passes.overlapping.buckets import Bucket, Limits, Wait
 from shardir.passes.overlapping.early import (
     delay_weight_gradients,
     hoist_collectives,
-    prefetch_state,
 )
 from shardir.passes.overlapping.exchanges import hide_exchanges
 from shardir.passes.overlapping.late import Item, place_waits
+from shardir.passes.overlapping.prefetch import prefetch_state, state_gathers
 from shardir.passes.overlapping.shrinking import order_within
 from shardir.support.errors import ShardirError
 
@@ -69,9 +69,9 @@ class Overlap(ModulePass):
         ]
         # What is yet to be offloaded would count towards the peak.
         limit = None if offloaded(op) else options_of(op).memory_limit
-        order_within(op, functions, limit, partial(self._order, functions))
+        order_within(op, functions, limit, partial(self._order, functions, offloaded(op)))
 
-    def _order(self, functions: Sequence[FuncOp], share: float) -> None:
+    def _order(self, functions: Sequence[FuncOp], on_host: Container[str], share: float) -> None:
         """Orders each function, with `share` of the usual bytes in flight."""
         for function in functions:
             ops = list(function.body.block.ops)
@@ -79,8 +79,9 @@ class Overlap(ModulePass):
             _update_in_order_of_arrival(repetition)
             limits = Limits(ops, repetition, self.bucket_bytes, self.in_flight_bytes, share)
             ops = delay_weight_gradients(ops)
-            ops = hoist_collectives(ops, limits)
-            items = prefetch_state(ops, limits)
+            gathers = state_gathers(function)
+            ops = hoist_collectives(ops, gathers, limits, "weights" not in on_host)
+            items = prefetch_state(ops, gathers, limits)
             _rewrite(function.body.block, place_waits(items, limits))
 
 

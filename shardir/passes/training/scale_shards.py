@@ -1,6 +1,6 @@
 """Scaling a weight for fp8 on the shard that ZeRO 3 stores, so that it is gathered in fp8."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -16,32 +16,30 @@ from shardir.passes.sharding.classes import weight_values
 
 def scale_shards(function: FuncOp, sharded: Container[str]) -> None:
     """Splits the ops between each `sharded` state and its casts to fp8 as the state is split."""
-    ops = function.body.block.ops
-    casts = [op for op in ops if narrows(op) and tensor_of(op.results[0]).dtype.startswith("f8")]
-    if not casts:
-        return
-    weights = weight_values(function)
-    scaling = set[Operation]()
-    for cast in casts:
-        if cast.results[0] in weights and _reads_only(behind := _ops_behind(cast), sharded):
-            scaling |= behind
-    for op in ops:
-        if op in scaling and isinstance(op, AtenOp):
+    chains = (ops for ops in fp8_weights(function).values() if _reads_only(ops, sharded))
+    for op in dict.fromkeys(op for ops in chains for op in ops):
+        if isinstance(op, AtenOp):
             _follow_operands(op)
 
 
-def _ops_behind(last: Operation) -> set[Operation]:
-    """Returns an op, and all that it depends on."""
-    found = {last}
-    pending = [last]
-    while pending:
-        new = {value.owner for value in pending.pop().operands} - found
-        pending += (op for op in new if isinstance(op, Operation))
-        found.update(pending)
+def fp8_weights(function: FuncOp) -> dict[SSAValue, list[Operation]]:
+    """Returns the casts to fp8 that follow from state alone, each with all its ops in order."""
+    narrowed = (op.results[0] for op in function.body.block.ops if narrows(op))
+    casts = [value for value in narrowed if tensor_of(value).dtype.startswith("f8")]
+    weights = weight_values(function) if casts else ()
+    return {value: list(_ops_behind(value, {})) for value in casts if value in weights}
+
+
+def _ops_behind(value: SSAValue, found: dict[Operation, None]) -> dict[Operation, None]:
+    """Adds the ops that a value depends on to an ordered set, each after those that it reads."""
+    if isinstance(op := value.owner, Operation) and op not in found:
+        for operand in op.operands:
+            _ops_behind(operand, found)
+        found[op] = None
     return found
 
 
-def _reads_only(ops: set[Operation], states: Container[str]) -> bool:
+def _reads_only(ops: Iterable[Operation], states: Container[str]) -> bool:
     """Returns whether the ops are ATen's, but for loads of some of these states."""
     return all(
         op.symbol in states if isinstance(op, LoadOp) else isinstance(op, AtenOp) for op in ops
