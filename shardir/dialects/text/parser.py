@@ -24,6 +24,7 @@ from xdsl.utils.lexer import Input
 
 from shardir.dialects.context import make_context
 from shardir.dialects.dist.notation import located
+from shardir.dialects.dist.symbols import SymbolOp
 from shardir.dialects.dist.types import DistTensorType, open_layout_of, tensor_of, tensor_type
 from shardir.dialects.text.lexer import STRING, Lexer
 from shardir.dialects.text.limits import TOO_DEEP, check_limits, position
@@ -46,6 +47,8 @@ _UNKNOWN_OP = re.compile(r"Operation (.*) is not registered", re.DOTALL)
 _VERSION = re.compile(
     r"(?:builtin\.)?module\s++attributes\s*+\{[^\n]*?shardir\.version = (\d{1,9})\b"
 )
+_SYMBOL_IN_HEADER = re.compile(r"module\s++attributes\s*+\{[^\n]*?#dist\.expr")
+_SYMBOL = re.compile(r"^[ \t]*+dist\.symbol\b", re.MULTILINE)
 
 
 def parse_module(source: str | bytes, name: str = "<input>", first_line: int = 1) -> ModuleOp:
@@ -114,6 +117,8 @@ class _Reader(Parser):
             self._parser_state = ParserState(Lexer(Input(self.text, self.file.data)))
             if self.pos >= len(self.text):
                 self.raise_error("the input is empty; expected a program", 0)
+            if _SYMBOL_IN_HEADER.search(self.text, 0, 1 << 20):
+                self._declare_symbols()
             module = self.parse_module()
         except ParseError as error:
             raise self._reworded(error) from None
@@ -127,6 +132,13 @@ class _Reader(Parser):
         if not isinstance(module.location, FileLineColLoc):
             module.location = FileLineColLoc(self.file, IntAttr(self.first_line), IntAttr(1))
         return module
+
+    def _declare_symbols(self) -> None:
+        """Reads the symbols ahead, for a module whose own attributes use one."""
+        for declaration in _SYMBOL.finditer(self.text):
+            self._resume_from(declaration.end())
+            SymbolOp.parse(self)
+        self._resume_from(0)
 
     def parse_operation(self) -> Operation:
         location = self._location()
