@@ -156,7 +156,7 @@ def test_the_packed_form_gets_them_too():
     look = Look()
     passes = {"imported": "cse,dce", "sharded": [Negated(), "cse,dce"], "lowered": [look]}
     assert_parity(llama, padded, Mesh(dp=2), passes=passes)
-    assert ["@shardir.rows" in ir.print_module(module) for module, _ in look.seen] == [False, True]
+    assert ["@rows.plan" in ir.print_module(module) for module, _ in look.seen] == [False, True]
 
 
 @pytest.mark.slow
