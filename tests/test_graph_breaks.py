@@ -223,7 +223,7 @@ def test_a_limit_is_kept_across_the_parts():
     _, free = weighed(lambda: step_under(None, Mesh(dp=1)), many_rows)
     limit = int(0.65 * free)
     step, peak = weighed(lambda: step_under(limit, Mesh(dp=1)), many_rows)
-    assert peak <= limit and loop_of(step.model).breaks.budget.dropped
+    assert peak <= limit and loop_of(step.model).breaks.budget.paused.dropped
     eager = wide()
     optimizer = adam(eager)
     for turn in range(3):
@@ -239,9 +239,9 @@ def test_with_room_no_call_after_the_first_runs_twice():
     step = step_under("1GB", Mesh(dp=2))
     budget = loop_of(step.model).breaks.budget
     step(many_rows(0))
-    dropped = budget.dropped
+    dropped = budget.paused.dropped
     step(many_rows(1))
-    assert budget.dropped == dropped and session_of(step.model).programs.zero == 3
+    assert budget.paused.dropped == dropped and session_of(step.model).programs.zero == 3
 
 
 def on_two_processes(rank):

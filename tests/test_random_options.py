@@ -309,9 +309,7 @@ PLACEMENT = {
     ),
     "memory_limit": lambda drawn: [None] * 3 + [None if drawn.cluster else "1GB"],
     "time_limit": [None, None, 0],
-    "offload": unless_broken(
-        [None] * 6 + [["optimizer"], ["weights"], ["optimizer", "weights", "activations"]]
-    ),
+    "offload": ([None] * 6 + [["optimizer"], ["weights"], ["optimizer", "weights", "activations"]]),
     "skip_rows": [True] * 5 + [False],
     "backend": backends,
     "lazy": [False, True],

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from shardir.comm.groups import PeerError
 from shardir.comm.in_step.status import reason_of
-from shardir.support.errors import ShardirError
+from shardir.support.errors import MemoryLimitError, ShardirError
 
 T = TypeVar("T")
 
@@ -29,12 +29,14 @@ def together(
         # After a lost peer, the exchange's own error may give the cause, so it is let through. Any
         # other error says more than a failed exchange would.
         with nullcontext() if isinstance(error, PeerError) else suppress(ShardirError):
-            exchange((reason_of(error), None))
+            # Callers try again after this one kind, so all must see it as that.
+            kind = MemoryLimitError if isinstance(error, MemoryLimitError) else ShardirError
+            exchange((reason_of(error), kind))
         raise
     outcomes = exchange((None, shared))
-    for rank, (message, _) in enumerate(outcomes):
+    for rank, (message, kind) in enumerate(outcomes):
         if message is not None:
-            raise ShardirError(f"{message} (on rank {rank})")
+            raise kind(f"{message} (on rank {rank})")
     return result, [shared for _, shared in outcomes]
 
 

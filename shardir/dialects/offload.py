@@ -28,6 +28,9 @@ from shardir.dialects.rules.rule import Rule, Signature
 from shardir.dialects.settings import options_of
 from shardir.support.errors import ShardirError
 
+OFFLOAD_LEVELS = ((), ("optimizer",), ("optimizer", "weights"))
+"""What a memory limit may offload. Each saves more than the one before, and costs more time."""
+
 _KIND_OF_ROLE = {"parameter": "weights", "master": "optimizer", "moment": "optimizer"}
 
 

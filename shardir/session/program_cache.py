@@ -96,6 +96,17 @@ class ProgramCache:
         self.held = held
         self.start_with(options)
 
+    def offload(self, kinds: tuple[str, ...]) -> None:
+        """Moves the state of these `kinds` to the host, and drops all programs. Collective."""
+        dropped = list(self._programs.values())
+        self.close()
+        self._live.offload(kinds)
+        # A call that awaits its backward pass still has its program, and so the old shards.
+        for executable in dropped:
+            for rank, env in executable.envs.items():
+                shards = self._state.shards[rank]
+                env.state.update({name: shards[name] for name in env.state if name in shards})
+
     def keep_mesh(self) -> None:
         """Settles an open mesh as it is, since no part of a model could choose for the rest."""
         if self.open_mesh:
@@ -160,9 +171,8 @@ class ProgramCache:
         must_spread = mesh_of(module).axes_for(AxisRole.ZERO) if self.has_parts else ()
         stays_spread = self.zero is None and (must_spread or (is_draft and self._state.zero_axes))
         update_options(module, zero=3 if stays_spread else self.zero, zero_group=self._zero_group)
-        if (placed or not has_backward) and (
-            self._state.offloaded or options_of(module).memory_limit
-        ):
+        may_choose_offload = has_backward and not placed and not self.has_parts
+        if not may_choose_offload and (self._state.offloaded or options_of(module).memory_limit):
             update_record(module, offloaded=self._state.offloaded)
         pinned = {name: entry.layout for name, entry in placed.items()}
         module, planned = self._through_passes(module, pinned, traced)

@@ -21,6 +21,10 @@ class ShardirError(Exception):
         self.args = (f"{self.args[0]}{text}",)
 
 
+class MemoryLimitError(ShardirError):
+    """A refusal because `memory_limit` cannot be met. With more room, a new try may succeed."""
+
+
 class ShardirWarning(UserWarning):
     """Something in the model that compiles, but may not do what its author expects."""
 

@@ -13,6 +13,8 @@ from shardir.backend import host_link
 from shardir.interop.host_tensor import HostTensor, on_device, to_host
 from shardir.passes.cost import estimate
 from shardir.passes.unfolding import unfold_stacks
+from shardir.session.own_loop.distribution import session_of
+from tests.loops import plain
 from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +34,17 @@ class Deep(nn.Module):
         for layer in self.layers:
             x = x + layer(x) / 4
         return x.square().mean()
+
+
+class Broken(Deep):
+    """Has graph breaks, and a weight that only its Python reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Parameter(torch.eye(WIDTH))
+
+    def forward(self, x):
+        return super().forward(x @ self.mix / x.max().item())
 
 
 def rows(count=16):
@@ -89,6 +102,48 @@ def test_an_own_loop_stays_within_the_limit(make_optimizer):
         assert_close(ours.detach().cpu(), theirs.detach())
 
 
+def train_broken(model, optimizer, counts):
+    eager = eager_step(Broken, adamw)
+    for turn, count in enumerate(counts):
+        batch = seeded(partial(rows, count), turn)
+        (loss := model(batch.cuda())).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert_close(loss.detach().cpu(), eager(batch))
+    return eager.model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("share", "counts", "offloaded"),
+    [
+        (5, (16, 16), ()),
+        (2, (16, 16), ("optimizer",)),
+        (0.7, (16, 16), ("optimizer", "weights")),
+        (4.3, (16, 256, 256), ("optimizer",)),
+        (1.3, (256, 256), ("optimizer", "weights")),
+    ],
+    ids=["nothing", "optimizer", "weights", "for a later batch", "during the first call"],
+)
+def test_with_graph_breaks_a_limit_offloads_what_it_must(share, counts, offloaded):
+    limit = int(share * WEIGHTS)
+    before = in_use()
+    model = shardir.distribute(seeded(Broken), Mesh(dp=1), memory_limit=limit, device="cuda")
+    eager = train_broken(model, adamw(model), counts)
+    assert torch.cuda.max_memory_allocated() - before <= limit
+    assert session_of(model).state.offloaded == offloaded
+    assert_close(*(list(map(plain, each.parameters())) for each in (model, eager)))
+
+
+@pytest.mark.slow
+def test_a_batch_that_graph_breaks_refuse_leaves_the_state_on_the_device():
+    model = shardir.distribute(seeded(Broken), Mesh(dp=1), memory_limit=5 * WEIGHTS, device="cuda")
+    with pytest.raises(shardir.ShardirError, match="memory_limit"):
+        model(rows(1 << 14).cuda())
+    train_broken(model, adamw(model), [16])
+    assert not session_of(model).state.offloaded
+
+
 @pytest.mark.parametrize("calls", [1, 2])
 def test_the_limit_of_an_own_loop_covers_the_update_of_its_largest_weight(calls):
     def distributed(limit):
@@ -132,13 +187,13 @@ def test_a_copy_that_is_read_before_its_wait_would_be_noticed(monkeypatch):
 
 
 def test_a_host_tensor_acts_as_the_tensor_that_it_stands_for():
-    plain = [torch.randn(4, 6, device="cuda") for _ in range(2)]
-    resting = list(map(to_host, plain))
-    for tensors in (plain, resting):
+    usual = [torch.randn(4, 6, device="cuda") for _ in range(2)]
+    resting = list(map(to_host, usual))
+    for tensors in (usual, resting):
         tensors[0][1:, ::2].mul_(3).add_(tensors[1][:3, :3])
         torch._foreach_add_(tensors, [tensor.clone() for tensor in tensors[::-1]], alpha=2)
         tensors[1].T[2].copy_(torch.arange(4))
         torch.mul(tensors[0], 2, out=tensors[0])
     assert all(isinstance(each, HostTensor) for each in (*resting, torch.zeros_like(resting[0])))
-    assert_close(list(map(on_device, resting)), plain)
-    assert_close(torch._foreach_norm(resting), torch._foreach_norm(plain))
+    assert_close(list(map(on_device, resting)), usual)
+    assert_close(torch._foreach_norm(resting), torch._foreach_norm(usual))

@@ -123,6 +123,16 @@ class Bindings:
         if storage := self.storage(variable.name):
             self.bind(variable, storage)
 
+    def reallocate(self, variable: Variable, entries: Iterable[Entry]) -> None:
+        """Gives some of a variable's entries new memory, where they say, with the same values."""
+        for entry in entries:
+            value = self.shards(entry)
+            for rank, zeros in self.state.zeros([entry]).items():
+                self.state.shards[rank].update(zeros)
+            self.shards(entry).copy_(value)
+        if storage := self.storage(variable.name):
+            self.bind(variable, storage)
+
     def shards(self, entry: Entry) -> Shards:
         """Returns the state's own shards of an entry."""
         held = self.state.held(entry)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from shardir.comm.world import World
+from shardir.dialects.offload import lies_on_host
 from shardir.eager.live.aliases import follow_aliases
 from shardir.eager.live.loans import end_loans
 from shardir.eager.live.op_programs import start_call
@@ -160,6 +161,20 @@ class LiveState:
         self._follow_parameters(names)
         for optimizer in self._optimizers:  # a flag, such as amsgrad, may have added slots
             optimizer.show(list(optimizer.shown))
+
+    def offload(self, kinds: tuple[str, ...]) -> None:
+        """Moves the state of these `kinds` to the host, and the rest to the device. Collective."""
+        state = self._state
+        state.offloaded = kinds
+        moved = {
+            name: entry._replace(on_host=not entry.on_host)
+            for name, entry in state.entries.items()
+            if entry.on_host != lies_on_host(entry.role, kinds)
+        }
+        state.declare(moved.values())
+        for variable in state.variables:
+            if entries := [entry for entry in variable.entries if entry.name in moved]:
+                self.bindings.reallocate(variable, entries)
 
     def note_run(self, written: frozenset[str]) -> None:
         """Counts a program's writes, so that autograd refuses a graph with the old weights."""

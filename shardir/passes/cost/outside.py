@@ -1,5 +1,6 @@
 """The memory of an optimizer that the user's own loop runs, outside the program."""
 
+from collections.abc import Container
 from typing import NamedTuple, Self
 
 from xdsl.dialects.builtin import ModuleOp
@@ -22,6 +23,7 @@ class OutsideUpdate(NamedTuple):
 
     @classmethod
     def of(cls, module: ModuleOp, coords: Coords) -> Self:
+        """Returns the bytes for all the parameters whose gradients a program returns."""
         convention = convention_of(module)
         states = states_of(module)
         counts = state_counts(module)
@@ -33,9 +35,17 @@ class OutsideUpdate(NamedTuple):
             _, dtype, layout = states[name].tensor
             if layout and layout.holds(coords):
                 elements = zero_layout(layout, zero_axes(module)).largest_shard
-                wide = max(ITEM_SIZES[dtype], 4) * elements
-                total += moments * wide * counts[name]
-                with_gradient = moments + 1 + (name in masters)
-                own = ("optimizer" in kinds) * with_gradient * wide
-                fetched = max(fetched, own + ("weights" in kinds) * ITEM_SIZES[dtype] * elements)
+                own = cls.of_parameter(elements, ITEM_SIZES[dtype], moments, name in masters, kinds)
+                total += own.moments * counts[name]
+                fetched = max(fetched, own.fetched)
         return cls(total, fetched)
+
+    @classmethod
+    def of_parameter(
+        cls, elements: int, itemsize: int, moments: int, has_master: bool, kinds: Container[str]
+    ) -> Self:
+        """Returns the bytes for the `elements` that a rank updates, if `kinds` are offloaded."""
+        wide = max(itemsize, 4) * elements
+        with_gradient = (moments + 1 + has_master) * wide if "optimizer" in kinds else 0
+        weight = itemsize * elements if "weights" in kinds else 0
+        return cls(moments * wide, with_gradient + weight)

@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shardir.dialects.compile_stage import record_of, update_record
 from shardir.dialects.module import mesh_of
+from shardir.dialects.offload import OFFLOAD_LEVELS
 from shardir.dialects.settings import options_of
 from shardir.passes.cost import cluster_of, room_of
 from shardir.passes.planning.bounds import StateFootprint
@@ -13,9 +14,6 @@ from shardir.passes.planning.choosing import best_trial
 from shardir.passes.planning.search import PlanSearch
 from shardir.passes.planning.trials import Trial
 from shardir.passes.searching.effort import Outrun
-
-_LEVELS = ((), ("optimizer",), ("optimizer", "weights"))
-"""Each saves more memory than the one before, and costs more time."""
 
 
 def best_with_offload(
@@ -31,11 +29,11 @@ def best_with_offload(
     room = room_of(module)
     found: list[tuple[PlanSearch, Trial]] = []
     whole = _least_bytes(module)
-    for kinds in _LEVELS:
+    for kinds in OFFLOAD_LEVELS:
         copy = module.clone() if kinds else module
         update_record(copy, offloaded=kinds or None)
         least = _least_bytes(copy)
-        if least > room and kinds != _LEVELS[-1]:
+        if least > room and kinds != OFFLOAD_LEVELS[-1]:
             continue
         # What leaves the device crosses the link at least once in a step, with no work beside it.
         copying = cluster_of(module).host_seconds(whole - least)

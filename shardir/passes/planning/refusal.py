@@ -8,16 +8,16 @@ from shardir.passes.planning.choosing import most_rows
 from shardir.passes.planning.search import PlanSearch
 from shardir.passes.planning.trials import Trial
 from shardir.passes.planning.variables import free_axes
-from shardir.support.errors import ShardirError
+from shardir.support.errors import MemoryLimitError
 
 _LARGE_SHARE = 0.2
 """Tensors from outside the model are worth a mention once they are this share of the peak."""
 
 
-def refusal(search: PlanSearch, least: Trial) -> ShardirError:
+def refusal(search: PlanSearch, least: Trial) -> MemoryLimitError:
     """Returns the error to raise when even `least`, the smallest candidate, does not fit."""
     limit = options_of(search.module).memory_limit
-    return ShardirError(
+    return MemoryLimitError(
         f"no plan fits memory_limit={limit:,} bytes: the least possible is "
         f"{int(least.bytes):,} bytes a device, with zero={least.options.zero}. "
         f"What would help: {', '.join(_remedies(search, least))}"

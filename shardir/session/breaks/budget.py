@@ -3,34 +3,29 @@
 No one program sees such a call, and what its Python will do next is unknown. So each program must
 fit beside the model's state and the tensors that Python holds. The activations that earlier
 programs keep for their backward passes stay as long as there is room. Then the oldest are dropped,
-and those programs run again in the backward pass.
+and those programs run again in the backward pass. Only if that is not enough is state offloaded.
 """
 
-import math
-import weakref
 from collections.abc import Generator
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import count
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from shardir.dialects.calls import YieldOp
-from shardir.dialects.dist.layout import Layout
+from shardir.dialects.offload import OFFLOAD_LEVELS
 from shardir.frontend.tracing.calls import TracedCall
+from shardir.interop.private.autograd import is_in_backward
 from shardir.options.definitions import Options
-from shardir.passes.cost import estimate
-from shardir.passes.cost.heap import ACTIVATIONS, GATHERED
-from shardir.runtime.executable import Executable
 from shardir.session.autograd.invocation import Invocation
 from shardir.session.breaks.held_by_python import HeldByPython
+from shardir.session.breaks.paused_calls import PausedCalls, footprint_of
+from shardir.session.breaks.state_bytes import StateBytes
 from shardir.session.compiler import on_every_rank
 from shardir.session.model_session import ModelSession, Prepared
 from shardir.session.traces.cache import Selection, TraceCache
 from shardir.session.traces.source import Mode, SourceModel
-from shardir.support.caches import shape_cache
-from shardir.support.errors import ShardirError
+from shardir.support.errors import MemoryLimitError
 
 _COPIES_IN_BACKWARD = 2
 """The backward pass of one of Python's ops holds the gradients of its result and its operand."""
@@ -38,11 +33,14 @@ _ROOM_TO_GROW = 2
 """Python is left this many times what it has needed before, since batches vary."""
 
 
-class Footprint(NamedTuple):
-    """A program's predicted bytes: the most at once, and those that wait for its backward pass."""
+@dataclass
+class Share:
+    """One call of a program, with the bytes that are left for it and its own state."""
 
-    peak: int
-    kept: int
+    source: SourceModel
+    traces: TraceCache
+    call: TracedCall
+    room: int = 0
 
 
 class Budget:
@@ -50,22 +48,18 @@ class Budget:
 
     def __init__(self, session: ModelSession, options: Options) -> None:
         self.python = HeldByPython()
-        self.dropped = 0
-        """How many calls have had to drop their activations."""
+        self.paused = PausedCalls()
         self._session = session
         self._options = options
         self._limit = options.memory_limit or 0
-        self._numbers = count()
-        self._paused: dict[int, tuple[weakref.ref[Invocation], int]] = {}
-        """Each call that awaits its backward pass, with the bytes that it keeps. Oldest first."""
-        self._footprints = weakref.WeakKeyDictionary[Executable, Footprint]()
+        # A CPU's memory is the host's.
+        self._chooses_offload = options.chooses_offload and session.world.device.type != "cpu"
+        self._state: StateBytes
         self._by_python = 0
         """The most that any rank's Python held when the ranks last compared."""
         self._for_python = 0
         """The most that Python has ever added between two programs, with its backward pass."""
         self._has_seen_a_call = False
-        self._weights: dict[str, int] = {}
-        self._for_training: dict[str, int] = {}
 
     @property
     def is_on(self) -> bool:
@@ -77,151 +71,134 @@ class Budget:
         if not self._limit or not torch.is_grad_enabled():
             yield
             return
-        if not self.is_on:  # any earlier program has chosen its ZeRO stage as if it were alone
-            self._session.programs.plan_again(self._session.programs.held, self._options)
-            self._session.programs.has_parts = True
-        with self.python.watching():
-            yield
-        if is_outermost:
-            self._finish_call()
-
-    def room_for(self, module: torch.nn.Module, call: TracedCall) -> int:
-        """Returns the limit for the program of a call, which has `module`'s state. Collective."""
-        self._compare_ranks()
-        self._weigh_state()
-        names = self._session.live.names
-        states = {names.get(id(each), "") for each in (*module.parameters(), *module.buffers())}
-        own = sum(self._weights.get(name, 0) for name in states)
-        own += sum(self._for_training.get(name, 0) for name in call.parameters)
-        room = self._limit - self._of_state() + own - self._by_python
-        if room <= 0:
-            raise self._refusal(self._of_state() + self._by_python)
-        return room
-
-    def prepare(
-        self,
-        room: int,
-        source: SourceModel,
-        traces: TraceCache,
-        selection: Selection,
-        batch: Any,
-        mode: Mode,
-    ) -> Prepared:
-        """Does `ModelSession.prepare`, and compiles again if the program has outgrown its room."""
-        session = self._session
-        # What is offloaded is chosen for all of the state, which no one of these programs has.
-        limits: dict[str, Any] = {"memory_limit": room, "offload": ()}
-        source.options = replace(source.options, **limits)
-        if session.programs.has(selection.guard.digest):
-            prepared = session.prepare(traces, selection, batch, mode)
-            if self._footprint_of(prepared.executable).peak <= room:
-                return prepared
-            session.programs.drop(prepared.selection.guard.digest)
-            selection = on_every_rank(session.world, lambda: traces.select(batch, mode))
-        assert selection.traced is not None
-        selection.traced.options = replace(selection.traced.options, **limits)
+        if not self.is_on:
+            self._start()
+        before = self._session.state.offloaded, self._for_python, self.python.largest
         try:
-            return session.prepare(traces, selection, batch, mode)
-        except ShardirError as error:
-            if "memory_limit" not in error.message:
-                raise
-            share = f"of the model's {self._limit:,} bytes, {room:,} are left for this program"
-            raise ShardirError(f"{share}, and {error.message}", error.where) from None
+            with self.python.watching():
+                yield
+            if is_outermost:
+                self._finish_call()
+        except MemoryLimitError:
+            if is_outermost:  # a refused batch must not count against the later ones
+                offloaded, self._for_python, self.python.largest = before
+                self._offload(offloaded)
+            raise
 
-    def _footprint_of(self, executable: Executable) -> Footprint:
-        if executable not in self._footprints:
-            self._footprints[executable] = _predict(executable)
-        return self._footprints[executable]
+    def share_for(self, source: SourceModel, traces: TraceCache, call: TracedCall) -> Share:
+        """Returns what the limit leaves for a call of `source`. Collective."""
+        self._take_stock()
+        share = Share(source, traces, call)
+        while (room := self._room_for(share)) <= 0:
+            if not self._offload_more():
+                raise self._refusal(self._state.total + self._by_python)
+        return replace(share, room=room)
 
-    def before_run(self, invocation: Invocation, room: int) -> None:
-        """Drops earlier calls' activations until a program fits into what `room_for` gave."""
-        self._keep_at_most(room - self._footprint_of(invocation.executable).peak)
+    def prepare(self, share: Share, selection: Selection, batch: Any, mode: Mode) -> Prepared:
+        """Does `ModelSession.prepare` within a share, which offloading may enlarge."""
+        while True:
+            try:
+                return self._prepare_within(share, selection, batch, mode)
+            except MemoryLimitError as error:
+                if not self._offload_more():
+                    left = f"of the model's {self._limit:,} bytes, {share.room:,} are left"
+                    message = f"{left} for this program, and {error.message}"
+                    raise MemoryLimitError(message, error.where) from None
+            share.room = self._room_for(share)
+            selection = self._select(share, batch, mode)
+
+    def before_run(self, invocation: Invocation, share: Share) -> None:
+        """Drops earlier calls' activations until a program fits into its share."""
+        self.paused.keep_at_most(share.room - footprint_of(invocation.executable).peak)
 
     def after_run(self, invocation: Invocation, tensors: object) -> None:
         """Notes a call that has run, with the tensors that it took and gave."""
         self.python.add(tensors)
-        kept = self._footprint_of(invocation.executable).kept
-        self._paused[next(self._numbers)] = weakref.ref(invocation), kept
-        free = self._limit - self._of_state() - self._by_python - _ROOM_TO_GROW * self._for_python
+        self.paused.add(invocation)
+        free = self._limit - self._state.total - self._by_python - _ROOM_TO_GROW * self._for_python
         # Until one call has ended, nothing says how much Python will need.
-        self._keep_at_most(free if self._has_seen_a_call else 0)
+        self.paused.keep_at_most(free if self._has_seen_a_call else 0)
+
+    def _start(self) -> None:
+        """Drops any earlier program, which has chosen ZeRO and offload as if it were alone."""
+        session = self._session
+        session.programs.plan_again(session.programs.held, self._options)
+        session.programs.has_parts = True
+        if self._chooses_offload:
+            states = {kinds: StateBytes(session, kinds) for kinds in OFFLOAD_LEVELS}
+            fitting = (kinds for kinds, state in states.items() if state.total < self._limit)
+            self._offload(next(fitting, OFFLOAD_LEVELS[-1]))
+
+    def _room_for(self, share: Share) -> int:
+        module = share.source.model
+        names = self._session.live.names
+        states = {names.get(id(each), "") for each in (*module.parameters(), *module.buffers())}
+        own = self._state.of(states, share.call.parameters)
+        return self._limit - self._state.total + own - self._by_python
+
+    def _prepare_within(
+        self, share: Share, selection: Selection, batch: Any, mode: Mode
+    ) -> Prepared:
+        """Returns a trace's program, which is compiled again if it has outgrown its room."""
+        session = self._session
+        share.source.options = replace(share.source.options, memory_limit=share.room)
+        if session.programs.has(selection.guard.digest):
+            prepared = session.prepare(share.traces, selection, batch, mode)
+            if footprint_of(prepared.executable).peak <= share.room:
+                return prepared
+            session.programs.drop(prepared.selection.guard.digest)
+            selection = self._select(share, batch, mode)
+        assert selection.traced is not None
+        selection.traced.options = replace(selection.traced.options, memory_limit=share.room)
+        return session.prepare(share.traces, selection, batch, mode)
+
+    def _select(self, share: Share, batch: Any, mode: Mode) -> Selection:
+        return on_every_rank(self._session.world, lambda: share.traces.select(batch, mode))
 
     def _finish_call(self) -> None:
-        self._compare_ranks()
-        self._weigh_state()
+        self._take_stock()
         self._has_seen_a_call = True
-        in_backward = _COPIES_IN_BACKWARD * self.python.largest
-        needed = self._of_state() + self._by_python + in_backward
-        if needed > self._limit:
-            raise self._refusal(needed)
-        self._keep_at_most(self._limit - needed)
+        while (needed := self._needed_after_call()) > self._limit:
+            if not self._offload_more():
+                raise self._refusal(needed)
+        self.paused.keep_at_most(self._limit - needed)
 
-    def _compare_ranks(self) -> None:
+    def _needed_after_call(self) -> int:
+        """Returns the bytes that Python's backward pass and the update need, with the state."""
+        in_backward = self._by_python + _COPIES_IN_BACKWARD * self.python.largest
+        return self._state.total + max(in_backward, self._state.fetched)
+
+    def _take_stock(self) -> None:
         """Takes the most that any rank holds, since each frees its tensors in its own time."""
         python = self.python
-        waiting = [number for number, (ref, _) in self._paused.items() if _is_waiting(ref())]
         growth = python.most - self._by_python + _COPIES_IN_BACKWARD * python.largest
-        own = python.bytes, growth, python.largest, waiting
+        own = python.bytes, growth, python.largest, self.paused.waiting()
         held, grown, largest, waits = zip(*self._session.world.all_gather_object(own), strict=True)
         self._by_python = max(held)
         self._for_python = max(self._for_python, *grown)
         python.largest = max(largest)
         python.most = python.bytes
-        self._paused = {number: self._paused[number] for number in sorted(set().union(*waits))}
+        self.paused.forget_all_but(set().union(*waits))
+        self._state = StateBytes(self._session, self._session.state.offloaded)
 
-    def _keep_at_most(self, room: int) -> None:
-        kept = sum(size for _, size in self._paused.values())
-        while self._paused and kept > room:
-            ref, size = self._paused.pop(next(iter(self._paused)))
-            kept -= size
-            self.dropped += 1
-            if invocation := ref():
-                invocation.drop_activations()
+    def _offload_more(self) -> bool:
+        """Offloads the next kind of state, and returns whether there was one."""
+        offloaded = self._session.state.offloaded
+        if not self._chooses_offload or offloaded == OFFLOAD_LEVELS[-1] or is_in_backward():
+            return False
+        self._offload(OFFLOAD_LEVELS[OFFLOAD_LEVELS.index(offloaded) + 1])
+        return True
 
-    def _of_state(self) -> int:
-        return sum(self._weights.values()) + sum(self._for_training.values())
+    def _offload(self, kinds: tuple[str, ...]) -> None:
+        if kinds != self._session.state.offloaded:
+            self.paused.drop_all()  # their programs expect the state where it is now
+            with self.python.not_watching():
+                self._session.programs.offload(kinds)
+            self._state = StateBytes(self._session, kinds)
 
-    def _weigh_state(self) -> None:
-        """Finds the bytes of each weight, and of its gradient and the optimizer's state for it."""
-        state = self._session.state
-        programs = self._session.programs
-        self._weights = {
-            each.name: sum(_elements(held.layout) * held.dtype.itemsize for held in each.entries)
-            for each in (*state.weights, *state.constants)
-        }
-        self._for_training = {}
-        for name, tensor in self._session.live.tensors.items():
-            if tensor.requires_grad:
-                updated = _elements(state.update_layout(name))
-                is_scattered = programs.zero is None or programs.zero >= 2
-                gradient = updated if is_scattered else _elements(state.entries[name].layout)
-                moments = programs.held.moments * updated * max(tensor.itemsize, 4)
-                self._for_training[name] = gradient * tensor.itemsize + moments
-
-    def _refusal(self, needed: int) -> ShardirError:
-        return ShardirError(
+    def _refusal(self, needed: int) -> MemoryLimitError:
+        return MemoryLimitError(
             f"this call does not fit memory_limit={self._limit:,} bytes: the model's state and the "
             f"Python that cannot be traced need {needed:,} bytes a device. What would help: a "
             "smaller batch, more devices, or mending what keeps the call from being traced"
         )
-
-
-def _is_waiting(invocation: Invocation | None) -> bool:
-    return invocation is not None and invocation.keeps_activations
-
-
-@shape_cache
-def _elements(layout: Layout) -> int:
-    """Returns the size of the largest shard, which is the first rank's."""
-    return math.prod(layout.local_shape(layout.mesh.coords(0)))
-
-
-def _predict(executable: Executable) -> Footprint:
-    cost = estimate(executable.module)
-    at_yield = (
-        samples[-1][ACTIVATIONS] + samples[-1][GATHERED]
-        for memory in cost.memories
-        for op, samples in zip(memory.program.entry.body.block.ops, memory.usage, strict=False)
-        if isinstance(op, YieldOp)
-    )
-    return Footprint(cost.peak_bytes, max(at_yield, default=0))

@@ -18,7 +18,7 @@ The first five are applied, and random numbers are one device's. The rest only g
 _MET_BY_PARTS = frozenset(
     {
         *("sequence_parallel", "context_parallel", "master_grad", "recompute", "tiles"),
-        *("memory_limit", "passes", "backend"),
+        *("offload", "memory_limit", "passes", "backend"),
     }
 )
 """The options that hold in a call whose parts are compiled. The others need the whole model's."""

@@ -123,8 +123,9 @@ class OpByOp:
                     node.register_prehook(_PlaceGradient(self._session, name))
 
 
-def _lies_in(ref: Ref, layout: Layout) -> bool:
-    return not ref.views and ref.storage.best.layout == layout
+def _lies_in(ref: Ref, layout: Layout, on_host: bool) -> bool:
+    best = ref.storage.best
+    return not ref.views and best.layout == layout and (best.is_on_host or not on_host)
 
 
 def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:
@@ -134,7 +135,7 @@ def _writes(original: torch.Tensor, copy: torch.Tensor) -> int:
 
 
 class _PlaceGradient:
-    """A hook that moves one parameter's gradient to the layout in which it is updated."""
+    """A hook that gives one parameter's gradient the layout of its update, and may offload it."""
 
     def __init__(self, session: ModelSession, name: str) -> None:
         self._state = session.state
@@ -150,7 +151,9 @@ class _PlaceGradient:
         if is_unsettled or creates_graph:
             return gradients
         layout = self._state.update_layout(self._name)
-        if isinstance(gradient, LiveTensor) and _lies_in(ref_of(gradient), layout):
+        on_host = "optimizer" in self._state.offloaded
+        if isinstance(gradient, LiveTensor) and _lies_in(ref_of(gradient), layout, on_host):
             return gradients  # as that from a part's program does
-        shards = shards_in(gradient, layout, self._world).clone()
+        shards = shards_in(gradient, layout, self._world)
+        shards = shards.contiguous().offloaded() if on_host else shards.clone()
         return (live(Ref.to_all_of(Storage([shards], gradient.dtype))),)

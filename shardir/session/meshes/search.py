@@ -32,7 +32,7 @@ from shardir.session.meshes.candidates import (
 from shardir.session.meshes.ranking import Candidate, Ranking
 from shardir.session.meshes.triage import OUT_OF_TIME, Triage, too_slow
 from shardir.support.collector import no_collection
-from shardir.support.errors import ShardirError
+from shardir.support.errors import MemoryLimitError, ShardirError
 
 logger = logging.getLogger("shardir")
 
@@ -98,7 +98,8 @@ class _MeshSearch:
                 self._effort.best_seconds = min(each.seconds for each in ranking)
         if not ranking:
             reasons = "".join(f"\n  {mesh!r}: {why}" for mesh, why in ranking.refused.items())
-            raise ShardirError(
+            has_limit = options_of(self._exported).memory_limit
+            raise (MemoryLimitError if has_limit else ShardirError)(
                 f"no mesh of {mesh_of(self._exported).size} devices fits this model and a batch of "
                 f"{batch_size(self._exported, dim=0)} rows{reasons}"
             )

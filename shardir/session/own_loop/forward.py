@@ -212,26 +212,23 @@ class DistributedForward:
             self._compiles_with_objects[tuple(batch)] += 1
         unused = {found.request: found.selection}
         budget = self._loop.breaks.budget
-        room = (
-            budget.room_for(self._source.model, found.call)
-            if budget.is_on and found.request.with_grad
-            else None
-        )
+        is_limited = budget.is_on and found.request.with_grad
+        share = budget.share_for(self._source, traces, found.call) if is_limited else None
 
         def prepare(request: CallRequest) -> Prepared:
             """Is called again if the backward pass turns out to need another program."""
             mode = Mode(call=request)
             selection = unused.pop(request, None) or traces.select(batch, mode)
-            if room is None:
+            if share is None:
                 return self._session.prepare(traces, selection, batch, mode)
-            return budget.prepare(room, self._source, traces, selection, batch, mode)
+            return budget.prepare(share, selection, batch, mode)
 
         invocation = Invocation(self._session, self._expectations, found.request, prepare, rows)
         self._loop.breaks.outline.note_program(self._module, invocation.executable.module)
-        if room is not None:
-            budget.before_run(invocation, room)
+        if share:
+            budget.before_run(invocation, share)
         result = self._invoke(invocation, found, arguments)
-        if room is not None:
+        if share:
             budget.after_run(invocation, [found.selection.leaves, result])
         return result
 

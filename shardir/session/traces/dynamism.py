@@ -17,7 +17,7 @@ from shardir.options.definitions import Options
 from shardir.options.kinds import Bounds
 from shardir.passes.remarks import remark_at
 from shardir.session.traces.source import Mode
-from shardir.support.errors import ShardirError
+from shardir.support.errors import MemoryLimitError, ShardirError
 
 
 class _Remark(NamedTuple):
@@ -124,7 +124,7 @@ class Dynamism:
 
         The newest symbols get the blame, and of those the numbers before the dims.
         """
-        if self._needs_bounds and self._has_headroom and "memory_limit" in str(error):
+        if self._needs_bounds and self._has_headroom and isinstance(error, MemoryLimitError):
             self._has_headroom = False
             return
         unproven = [slot for slot in variables.slots if slot not in self._proven]
