@@ -1,5 +1,9 @@
 """A check that only raises stays in the program, and a step that fails it changes nothing."""
 
+import contextlib
+import logging
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -25,6 +29,19 @@ def by_item(x):
         raise KeyError("too large")
 
 
+def reported(x):
+    try:
+        with torch.no_grad():
+            if x.max() >= 50:
+                print("too large:", x.max())
+                logging.getLogger(__name__).error("too large")
+                raise ValueError
+    except KeyError as error:
+        raise OwnError from error
+    finally:
+        del x
+
+
 def in_else(x):
     if x.max() < 50:
         return
@@ -47,6 +64,7 @@ CHECKS = {
     "assert": (by_assert, AssertionError),
     "raise": (by_raise, ValueError),
     "item": (by_item, KeyError),
+    "reported": (reported, ValueError),
     "else": (in_else, RuntimeError),
     "cond": (in_branch, RuntimeError),
     "torch._assert": (lambda x: torch._assert(x.max() < 50, "too large"), AssertionError),
@@ -162,8 +180,52 @@ def logged(x):
         print("large")
 
 
-@pytest.mark.parametrize("check", [caught, half_of_a_condition, logged])
-def test_a_branch_that_may_go_on_is_still_refused(check):
+def caught_second(x):
+    try:
+        by_raise(x)
+    except KeyError:
+        raise OwnError from None
+    except ValueError:
+        pass
+
+
+def caught_unless_strict(x, strict=False):
+    try:
+        by_raise(x)
+    except ValueError:
+        if strict:
+            raise
+
+
+def suppressed(x):
+    with contextlib.suppress(ValueError):
+        by_raise(x)
+
+
+SCALER = SimpleNamespace(scale=1.0, skipped=[])
+
+
+def assigns_first(x):
+    if x.max() > 50:
+        SCALER.scale /= 2
+        raise OverflowError
+
+
+def calls_first(x):
+    if x.max() > 50:
+        print("large")
+        SCALER.skipped.append(1)
+        raise OverflowError
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        *(caught, caught_second, caught_unless_strict, suppressed),
+        *(half_of_a_condition, logged, assigns_first, calls_first),
+    ],
+)
+def test_a_branch_that_does_more_than_raise_is_still_refused(check):
     with pytest.raises(ShardirError, match="depends on a tensor's values"):
         shardir.export(Checked(check), rows(), Mesh(dp=2))
 

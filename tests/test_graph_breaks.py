@@ -15,10 +15,11 @@ from benchmarks.race import weighed
 from shardir import Mesh, ShardirError
 from shardir.dialects.module import body_ops
 from shardir.session.own_loop.distribution import loop_of, session_of
+from shardir.support.errors import MemoryLimitError
 from tests.launcher import on_ranks
 from tests.loops import adam, plain
 from tests.parity import assert_close, seeded
-from tests.test_assertions import assert_a_bad_batch_does_no_harm, by_raise
+from tests.test_assertions import OwnError, assert_a_bad_batch_does_no_harm, by_raise
 from tests.test_own_loop import compare
 from tests.test_vision_language import training as vision_training
 from tests.vision_language import COUNTS, qwen, qwen_batch
@@ -156,6 +157,78 @@ def test_python_may_do_with_a_part_what_it_does_in_eager(name):
     assert re.search(r"blocks\S+ +program", shardir.report_of(model))
 
 
+class Part(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.layer, self.run = nn.Linear(4, 4), run
+        self.register_buffer("count", torch.ones(4))
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def around(run, call):
+    """A model whose Python does `call(part, x)`, with a part that does `run(part, x)`."""
+    model = Selecting(0, call=call)
+    model.blocks.append(Part(run))
+    return model
+
+
+def writing_to_the_first(part, x):
+    x = x + 1
+    first, second = part(x)
+    first += 1
+    return x + second + part.count
+
+
+ALIASES = {
+    "argument": lambda part, x: (x, part.layer(2 * x)),
+    "view of an argument": lambda part, x: (x[:, :2], part.layer(2 * x)),
+    "view of an output": lambda part, x: ((y := part.layer(2 * x))[:, :2], y),
+    "buffer": lambda part, x: (part.count, part.layer(2 * x)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALIASES)
+def test_a_write_to_an_output_reaches_what_shares_its_memory(name):
+    model = compare(training, Mesh(dp=2), lambda: around(ALIASES[name], writing_to_the_first))
+    how = "program" if name == "argument" else r"Python +test_graph_breaks.py:\d+"
+    assert re.search(rf"blocks\.0 +{how}", shardir.report_of(model))
+
+
+@pytest.mark.slow
+def test_the_python_can_catch_what_a_part_raises():
+    def checking(part, x):
+        part.count += 1
+        if x.abs().max() > 0:
+            raise OwnError
+        return part.layer(x)
+
+    def catching(part, x):
+        try:
+            return part(x)
+        except OwnError:
+            return part.layer(x) * part.count
+
+    compare(training, Mesh(dp=2), lambda: around(checking, catching))
+
+
+@pytest.mark.slow
+def test_a_failed_check_in_a_part_does_no_harm():
+    def checking(part, x):
+        by_raise(x)
+        return part.layer(x)
+
+    def loop(model):
+        with pytest.raises(ValueError, match="too large"):
+            model(rows(0) * 1e4)
+        yield from training(model)
+
+    model = compare(loop, Mesh(dp=2), lambda: around(checking, nn.Module.__call__), zero=3)
+    assert re.search(r"blocks\.0 +program", shardir.report_of(model))
+
+
 def test_a_second_order_gradient_through_dropout_is_refused():
     model = shardir.distribute(Selecting(1, dropout=0.5, call=with_slope), Mesh(dp=2))
     with pytest.raises(ShardirError, match=r"create_graph=True .* draws random numbers"):
@@ -235,6 +308,14 @@ def test_a_limit_is_kept_across_the_parts():
         step_under(limit // 3, Mesh(dp=1))(many_rows(0))
 
 
+@pytest.mark.slow
+def test_a_smaller_batch_fits_after_one_that_was_refused():
+    step = step_under("1MB", Mesh(dp=1))
+    with pytest.raises(MemoryLimitError):
+        step(rows(0, 10_000, 16))
+    assert_close(step(rows(0, 9, 16)), wide()(rows(0, 9, 16)).detach())
+
+
 def test_with_room_no_call_after_the_first_runs_twice():
     step = step_under("1GB", Mesh(dp=2))
     budget = loop_of(step.model).breaks.budget
@@ -248,6 +329,9 @@ def on_two_processes(rank):
     compare(training, Mesh(dp=2), Selecting, zero=3)
     compare(training, Mesh(tp=2), Selecting, plan=PLAN, memory_limit="1MB")
     compare(training, Mesh(dp=2), lambda: Selecting(call=CALLS["checkpoint"]), memory_limit=50_000)
+    compare(training, Mesh(dp=2), Selecting, offload=["optimizer", "weights", "activations"])
+    with pytest.raises(MemoryLimitError, match="are left for this program"):  # only rank 0 plans
+        step_under(206_000, Mesh(dp=2))(rows(0, 9, 16))
 
 
 @pytest.mark.slow

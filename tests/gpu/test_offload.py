@@ -14,6 +14,7 @@ from shardir.interop.host_tensor import HostTensor, on_device, to_host
 from shardir.passes.cost import estimate
 from shardir.passes.unfolding import unfold_stacks
 from shardir.session.own_loop.distribution import session_of
+from tests.launcher import on_ranks
 from tests.loops import plain
 from tests.parity import adamw, assert_close, assert_same_steps, eager_step, parallel_step, seeded
 
@@ -110,7 +111,7 @@ def train_broken(model, optimizer, counts):
         optimizer.step()
         optimizer.zero_grad()
         assert_close(loss.detach().cpu(), eager(batch))
-    return eager.model
+    return eager
 
 
 @pytest.mark.slow
@@ -132,7 +133,7 @@ def test_with_graph_breaks_a_limit_offloads_what_it_must(share, counts, offloade
     eager = train_broken(model, adamw(model), counts)
     assert torch.cuda.max_memory_allocated() - before <= limit
     assert session_of(model).state.offloaded == offloaded
-    assert_close(*(list(map(plain, each.parameters())) for each in (model, eager)))
+    assert_close(*(list(map(plain, each.parameters())) for each in (model, eager.model)))
 
 
 @pytest.mark.slow
@@ -142,6 +143,38 @@ def test_a_batch_that_graph_breaks_refuse_leaves_the_state_on_the_device():
         model(rows(1 << 14).cuda())
     train_broken(model, adamw(model), [16])
     assert not session_of(model).state.offloaded
+
+
+def offloads_while_it_trains(rank, path):
+    def distributed(limit):
+        model = shardir.distribute(seeded(Broken), Mesh(dp=2), memory_limit=limit)
+        return model, adamw(model)
+
+    model, optimizer = distributed(int(2.2 * WEIGHTS))
+    eager = train_broken(model, optimizer, (16, 512))
+    assert session_of(model).state.offloaded == ("optimizer",)
+    shardir.save(path, model, optimizer)
+    model, optimizer = distributed(WEIGHTS // 2)
+    shardir.load(path, model, optimizer)
+    batch = seeded(rows)
+    model(batch.cuda()).backward()
+    optimizer.step()
+    eager(batch)
+    assert "weights" in session_of(model).state.offloaded
+    assert_close(*(list(map(plain, each.parameters())) for each in (model, eager.model)))
+
+
+@pytest.mark.slow
+@pytest.mark.emulated_gpu
+def test_with_graph_breaks_all_processes_offload_together(tmp_path):
+    on_ranks(offloads_while_it_trains, str(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.emulated_gpu
+def test_with_graph_breaks_a_worker_offloads_too(tmp_path):
+    with shardir.start(2, automatic=False):
+        offloads_while_it_trains(0, tmp_path)
 
 
 @pytest.mark.parametrize("calls", [1, 2])

@@ -77,6 +77,8 @@ class Unreduced:
         for (storage, own), value in zip(sums, values, strict=True):
             if own.reduced:
                 update_all("add_", [own.reduced], [value])
+            elif own.partial.is_on_host and not value.is_on_host:
+                value = value.offloaded()
             storage.copies = (own.reduced or value,)
 
     def _put_off(self, storage: Storage, sum_: _Sum) -> None:

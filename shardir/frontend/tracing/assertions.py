@@ -32,6 +32,8 @@ class Assertions:
         self.values: list[Value] = []
         self.excuses: list[Value] = []
         """Inside `torch.cond`, the booleans that say that the running branch is not taken."""
+        self.is_caught = False
+        """Whether Python outside the trace may catch a failure, and go on with the model's call."""
 
     def add(self, condition: Value, error: str = "RuntimeError", message: str = "") -> None:
         """Has each step raise `error` unless all elements of `condition` are true."""
@@ -51,7 +53,7 @@ class Assertions:
         Returns None unless the other would only raise.
         """
         branch = raise_after(frame, in_call)
-        if branch is None or not can_assert(value, frame):
+        if branch is None or not self.can_assert(value, frame):
             return None
         if branch.when:
             with internals.untraced():
@@ -59,7 +61,7 @@ class Assertions:
         self.add(value, branch.error, branch.source and f"{_NO_MESSAGE}: {branch.source}")
         return not branch.when
 
-
-def can_assert(condition: Value, frame: FrameType | None) -> bool:
-    """Returns whether a failure in `frame` would end the model's call, and on all ranks."""
-    return not condition.manual and not any(map(may_catch, frames_of_model(frame)))
+    def can_assert(self, condition: Value, frame: FrameType | None) -> bool:
+        """Returns whether a failure in `frame` would end the model's call, and on all ranks."""
+        is_caught = self.is_caught or any(map(may_catch, frames_of_model(frame)))
+        return not condition.manual and not is_caught

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardir.frontend.tracing.assertions import can_assert
 from shardir.frontend.tracing.gradients import nodes_since
 from shardir.frontend.tracing.recorder import Recorder
 from shardir.frontend.tracing.sources import error_here
@@ -35,10 +34,11 @@ def recording_checks(recorder: Recorder) -> AbstractContextManager[None]:
 
     def check(original: Branch, error: type, condition: Any, message: Branch | None = None) -> None:
         is_unknown = recorder.has_no_values(condition) and condition.dtype == torch.bool
-        if not is_unknown or not can_assert(recorder.read(condition), sys._getframe(1)):
+        assertions = recorder.assertions
+        if not is_unknown or not assertions.can_assert(recorder.read(condition), sys._getframe(1)):
             return original(error, condition, message)
         text = str(message()) if message else ""
-        recorder.assertions.add(recorder.read(condition), error.__name__, text)
+        assertions.add(recorder.read(condition), error.__name__, text)
 
     return replacing_tensor_checks(check)
 

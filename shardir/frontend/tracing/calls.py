@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardir.frontend.guards.template import UNPICKLABLE, Templates
-from shardir.frontend.tracing.recorder import Recorder
+from shardir.frontend.tracing.recorder import Recorder, storage_of
 from shardir.frontend.tracing.tape import Value
 from shardir.interop import trees
 from shardir.support.errors import ShardirError
@@ -25,7 +25,7 @@ class CallRequest(NamedTuple):
     """
 
     with_grad: bool
-    """Whether autograd is on. Without it, the rest does not count."""
+    """Whether autograd is on. Without it, nothing about gradients counts."""
     inputs: tuple[int, ...] = ()
     """The positions of the batch's tensors that require a gradient."""
     seeded: tuple[int, ...] | None = None
@@ -40,6 +40,10 @@ class CallRequest(NamedTuple):
     """
     unreduced: bool = False
     """Whether to leave the parameters' gradients as partial sums."""
+    returns_to_python: bool = False
+    """Whether the model's own Python gets the outputs, and so may rely on their shared memory."""
+    is_caught: bool = False
+    """Whether that Python may catch an exception and go on, so that no check is an assertion."""
 
 
 class CallResult(NamedTuple):
@@ -74,29 +78,37 @@ class TracedCall:
     input_gradients: dict[int, Value] = field(default_factory=dict)
     rounded: tuple[int, ...] = ()
     """The positions of the batch's tensors that `precision=` has rounded."""
+    passed: dict[int, int] = field(default_factory=dict)
+    """With `returns_to_python`, the position in the batch of each output that is one of its tensors."""
     turn: int = 0
     """The tape's time at which the forward pass ended."""
 
 
 def traced_call(
-    result: CallResult, request: CallRequest, recorder: Recorder, earlier: Sequence[int]
+    result: CallResult,
+    request: CallRequest,
+    recorder: Recorder,
+    earlier: Sequence[int],
+    inputs: Sequence[torch.Tensor],
 ) -> TracedCall:
     """Keeps a call's result as a template, and chooses the outputs that get seeds.
 
-    `earlier` has the `id` of each object that was there before the call.
+    `earlier` has the `id` of each object that was there before the call, and `inputs` are the
+    batch's tensors.
     """
     templates = Templates()
     data = _dump(templates, result, recorder, earlier)
     outputs = templates.computed
+    passed = _passed_through(outputs, inputs, recorder) if request.returns_to_python else {}
     # Tensors inside a KV cache or the like are outputs too, but are not guessed to get seeds.
     plain = set(map(id, trees.tensors_in(result.value)))
     returned = {
         index: output
         for index, output in enumerate(outputs)
-        if output.requires_grad and id(output) in plain
+        if output.requires_grad and id(output) in plain and index not in passed
     }
     differentiable = tuple(output.requires_grad for output in outputs)
-    call = TracedCall(templates, data, differentiable, _sources(returned))
+    call = TracedCall(templates, data, differentiable, _sources(returned), passed=passed)
     seeded = request.seeded
     if seeded is None or not all(i < len(outputs) and differentiable[i] for i in seeded):
         fields = trees.fields_of(result.value) or {}
@@ -122,6 +134,22 @@ def _dump(
         raise ShardirError(
             f"the model returns an object that a compiled program cannot make ({error})"
         ) from None
+
+
+def _passed_through(
+    outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], recorder: Recorder
+) -> dict[int, int]:
+    """Returns `TracedCall.passed`. Raises if another output has no memory of its own."""
+    positions = {id(tensor): position for position, tensor in enumerate(inputs)}
+    passed = {index: positions[id(x)] for index, x in enumerate(outputs) if id(x) in positions}
+    others = [output for output in outputs if id(output) not in positions]
+    taken = {id(storage_of(tensor)) for tensor in (*inputs, *recorder.proxies.values())}
+    if len({id(storage_of(output)) for output in others} - taken) < len(others):
+        raise ShardirError(
+            "a submodule returns a view of an argument, of its state or of another output, and a "
+            "program would return a copy; clone it"
+        )
+    return passed
 
 
 def _guess(outputs: Mapping[int, torch.Tensor], loss: object) -> tuple[int, ...]:

@@ -2,15 +2,24 @@
 
 import dis
 import linecache
+import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _GOING_ON = ("RETURN_", "YIELD_", "RERAISE")
+_RAISING = ("RAISE_VARARGS", "RERAISE")
 _CONVERTING = ("TO_BOOL", "EXTENDED_ARG")
+_WRITING = frozenset(
+    f"{verb}_{place}"
+    for verb in ("STORE", "DELETE")
+    for place in ("ATTR", "SUBSCR", "SLICE", "GLOBAL")
+)
+_REPORTING = ("print", "logging", "logger", "warn", "debug", "info", "warning", "error", "critical")
+"""A statement with one of these names in it only tells the user something."""
 
 
 class Raise(NamedTuple):
@@ -35,7 +44,8 @@ def raise_after(frame: FrameType, in_call: bool = False) -> Raise | None:
     index = max(i for i, each in enumerate(instructions) if each.offset <= frame.f_lasti)
     is_calling = instructions[index].opname.startswith("CALL")
     # From Python 3.13 on, a comparison may take its result's truth itself.
-    if (in_call and is_calling) or instructions[index].opname == "COMPARE_OP":
+    is_comparing = sys.version_info >= (3, 13) and instructions[index].opname == "COMPARE_OP"
+    if (in_call and is_calling) or is_comparing:
         index += 1
     jump, *rest = dropwhile(lambda each: each.opname in _CONVERTING, instructions[index:])
     if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("_TRUE", "_FALSE")):
@@ -52,39 +62,72 @@ def may_catch(frame: FrameType) -> bool:
     return _is_caught(frame.f_code, frame.f_lasti)
 
 
-def _is_caught(code: CodeType, offset: int | None) -> bool:
+@lru_cache(4096)
+def _is_caught(code: CodeType, offset: int) -> bool:
     seen = set()
-    while offset is not None and offset not in seen:
-        seen.add(offset)
-        handler = _handler_at(code, offset)
-        is_cleanup = not handler or handler[0].opname != "PUSH_EXC_INFO"
-        ends = ("RERAISE",) if is_cleanup else ("RERAISE", "RAISE_VARARGS", "POP_EXCEPT")
-        end = next((each for each in handler if each.opname in ends), None)
-        if end and end.opname == "POP_EXCEPT":
-            return True
-        offset = end.offset if end else None
+    pending = [offset]
+    while pending:
+        handler = _handler_at(code, pending.pop())
+        if not handler or handler[0].offset in seen:
+            continue
+        seen.add(handler[0].offset)
+        is_with = handler[1].opname == "WITH_EXCEPT_START"
+        # Other context managers are taken to let an exception pass.
+        may_end_it = not is_with or "suppress" in code.co_names
+        if handler[0].opname == "PUSH_EXC_INFO" and may_end_it:
+            reached = _reachable(code, handler[0].offset)
+            if any(each.opname == "POP_EXCEPT" for each in reached):
+                return True
+            pending += [each.offset for each in reached if each.opname in _RAISING]
+        else:
+            pending += [each.offset for each in handler if each.opname == "RERAISE"][:1]
     return False
 
 
 def _only_raising(code: CodeType, start: int) -> dis.Instruction | None:
     """Returns the first `raise` from `start` on, if every path leads to one that ends the call."""
-    raises = []
-    seen = set()
+    branch = _reachable(code, start)
+    if any(each.opname.startswith(_GOING_ON) or _is_caught(code, each.offset) for each in branch):
+        return None
+    if _has_effects(code, branch):
+        return None
+    return next((each for each in branch if each.opname == "RAISE_VARARGS"), None)
+
+
+def _has_effects(code: CodeType, branch: Sequence[dis.Instruction]) -> bool:
+    """Returns whether a branch may change what outlives the call, which an assertion would not.
+
+    It does if it assigns to more than a local, or calls a function only for what that does.
+    Printing and logging do not count.
+    """
+    reports = False
+    for each, following in pairwise(branch):
+        is_nonlocal = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
+        if each.opname in _WRITING or is_nonlocal:
+            return True
+        if each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST":
+            reports |= each.argval in _REPORTING
+        if each.opname.startswith("CALL") and following.opname == "POP_TOP":
+            if not reports:
+                return True
+            reports = False
+    return False
+
+
+def _reachable(code: CodeType, start: int) -> list[dis.Instruction]:
+    """Returns the instructions that may run from `start` on while nothing fails, in order."""
+    reached: dict[int, dis.Instruction] = {}
     pending = [start]
     while pending:
         for each in _from(code, pending.pop()):
-            if each.offset in seen:
+            if each.offset in reached:
                 break
-            seen.add(each.offset)
-            if each.opname.startswith(_GOING_ON) or _is_caught(code, each.offset):
-                return None
+            reached[each.offset] = each
             if each.opcode in _JUMPS:
                 pending.append(each.argval)
-            if each.opname == "RAISE_VARARGS":
-                raises.append(each)
-            if each.opname == "RAISE_VARARGS" or _always_jumps(each):
+            if each.opname.startswith(("RETURN_", *_RAISING)) or _always_jumps(each):
                 break
-    return min(raises, key=lambda each: each.offset, default=None)
+    return [reached[offset] for offset in sorted(reached)]
 
 
 def _always_jumps(instruction: dis.Instruction) -> bool:

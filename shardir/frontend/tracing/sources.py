@@ -110,9 +110,14 @@ def position(frame: FrameType | None) -> tuple[str, int]:
 def frames_of_model(frame: FrameType | None) -> Iterator[FrameType]:
     """Yields the frames outside torch and shardir, from `frame` out to where the trace began."""
     while frame is not None and frame.f_code.co_filename != _TRACER:
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+        if is_of_model(frame):
             yield frame
         frame = frame.f_back
+
+
+def is_of_model(frame: FrameType) -> bool:
+    """Returns whether a frame is outside torch and shardir."""
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
 
 
 def position_here() -> tuple[str, int]:

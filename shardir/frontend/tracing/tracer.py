@@ -223,12 +223,13 @@ class _Tracer:
         assert self.job.loss is not None
         leaves, _ = trees.flatten(batch)
         inputs = {index: leaves[index].requires_grad_() for index in request.inputs}
+        self.recorder.assertions.is_caught = request.is_caught
         with self.recorder.recording(), self.watch.running():
             result = self.job.loss(self.job.model, batch)
         for leaf, first in zip(leaves, self.trace.batch, strict=True):
             if self.recorder.read(leaf) is not first:
                 raise ShardirError("the model changes a tensor among its arguments in place")
-        call = traced_call(result, request, self.recorder, list(self.watch.walk.index))
+        call = traced_call(result, request, self.recorder, list(self.watch.walk.index), leaves)
         call.turn = now()
         self.trace.call = call
         outputs = call.templates.computed

@@ -79,16 +79,23 @@ class Invocation:
         """Frees what the backward pass needs, which will then run the call again."""
         self._run = None
 
-    def result(self, arguments: Mapping[Any, Any], objects: Sequence[Any]) -> Any:
+    def result(
+        self,
+        arguments: Mapping[Any, Any],
+        objects: Sequence[Any],
+        passed: Mapping[int, torch.Tensor],
+    ) -> Any:
         """Runs the forward pass, applies its side effects, and returns what the model returns.
 
         `objects` are those among the arguments, which get the attributes that the call has set.
+        `passed` has the caller's own tensors for the outputs that are arguments, by position.
         """
         selection = self._prepared.selection
         if any(self._call.differentiable):
             outputs = self._forward_as_node()
         else:
             outputs = self.forward()
+        outputs = [passed.get(index, output) for index, output in enumerate(outputs)]
         self._session.live.note_run(self._prepared.executable.written)
         selection.guard.effects.apply(selection.snapshot, self._stored, selection.symbols)
         result, attributes, changes = self._call.templates.load(

@@ -18,8 +18,8 @@ from shardir.session.breaks.routes import Forward, Route
 from shardir.session.model_session import ModelSession
 from shardir.session.nesting import is_generating
 
-MakePart = Callable[[torch.nn.Module, Forward], Forward]
-"""Returns what runs a submodule's `forward` as a program of its own."""
+MakePart = Callable[[torch.nn.Module, Forward, bool], Forward]
+"""Does the work of `Breaks.new_part`."""
 
 _running: ContextVar["Breaks | None"] = ContextVar("running", default=None)
 
@@ -93,10 +93,15 @@ class Breaks:
         finally:
             self.is_encoding = before
 
-    def new_part(self, module: torch.nn.Module, forward: Forward) -> Forward:
-        """Returns what runs `forward` as a program over the state of `module`."""
+    def new_part(
+        self, module: torch.nn.Module, forward: Forward, ends_call: bool = False
+    ) -> Forward:
+        """Returns what runs `forward` as a program over the state of `module`.
+
+        With `ends_call`, its outputs are those of the broken call itself.
+        """
         assert self._make_part is not None
-        return self._make_part(module, forward)
+        return self._make_part(module, forward, ends_call)
 
     def part_for(
         self, module: torch.nn.Module, forward: Forward, arguments: object

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,8 @@ class Found(NamedTuple):
     batch: Arguments
     objects: list[Any]
     """Those that were taken apart to make `batch`, such as a KV cache."""
+    passed: Mapping[int, torch.Tensor]
+    """The caller's tensors that the call returns as they are, by their positions as outputs."""
 
     @property
     def call(self) -> TracedCall:
@@ -187,13 +189,18 @@ class DistributedForward:
         try:
             batch = taken_apart(dict(arguments), objects)
             traces = self._traces_for(batch, objects)
-            request = self._expectations.request_for(batch)
+            request = self._call_request(batch)
         except ShardirError as error:
             return error
         selection = self._untraceable.select(traces, batch, Mode(call=request))
         if isinstance(selection, ShardirError):
             return selection
-        return Found(request, selection, traces, batch, objects)
+        assert selection.guard.call is not None
+        passed = {index: selection.leaves[at] for index, at in selection.guard.call.passed.items()}
+        return Found(request, selection, traces, batch, objects, passed)
+
+    def _call_request(self, batch: Arguments) -> CallRequest:
+        return self._expectations.request_for(batch)
 
     def _traces_for(self, batch: Arguments, objects: list[Any]) -> TraceCache:
         has_objects = bool(objects)
@@ -233,7 +240,7 @@ class DistributedForward:
         return result
 
     def _invoke(self, invocation: Invocation, found: Found, arguments: Arguments) -> Any:
-        return invocation.result(arguments, found.objects)
+        return invocation.result(arguments, found.objects, found.passed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         module, forward = copy.deepcopy((self._module, self._forward), memo)

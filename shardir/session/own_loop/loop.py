@@ -21,7 +21,7 @@ class Loop:
         local: bool = False,
         make_part: Callable[..., Forward] | None = None,
     ) -> None:
-        """`make_part(loop, module, forward)` allows graph breaks: see `session/breaks/`."""
+        """`make_part(loop, module, forward, ends_call)` allows graph breaks: see `session/breaks/`."""
         self.session = session
         self.options = options
         self.is_local = local and not session.world.simulated

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 
 from shardir.eager.live.tensor import LiveTensor
+from shardir.frontend.tracing.calls import CallRequest
 from shardir.interop import trees
-from shardir.interop.private.autograd import has_saved_tensors_hooks
+from shardir.interop.private.autograd import has_saved_tensors_hooks, is_in_backward
 from shardir.session.arguments.objects import put_together
 from shardir.session.autograd.invocation import Invocation
 from shardir.session.breaks.second_order import cannot_repeat, gradients_with_graph
@@ -21,6 +23,7 @@ from shardir.session.local.call import LocalCall
 from shardir.session.own_loop.first_layouts import plan_for_part
 from shardir.session.own_loop.forward import DistributedForward, Found
 from shardir.session.own_loop.loop import Loop
+from shardir.session.own_loop.python_calls import is_caught_in_call
 from shardir.session.request import Request
 from shardir.session.traces.forward_source import Arguments, arguments_of, call_with
 from shardir.session.traces.untraceable import SHORT_PATIENCE
@@ -30,13 +33,18 @@ from shardir.support.errors import ShardirError
 class PartForward(DistributedForward):
     """Runs each call as a program over the part's own state, or else breaks in its turn."""
 
-    def __init__(self, loop: Loop, module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+    def __init__(
+        self, loop: Loop, module: torch.nn.Module, forward: Callable[..., Any], ends_call: bool
+    ) -> None:
+        """With `ends_call`, its outputs are those of the broken call itself."""
         source = SourcePart(loop.session, module, forward, loop.options)
         plan = plan_for_part(loop.options.plan, loop.session.model, module)
         source.options = replace(source.options, plan=plan)
         super().__init__(module, loop, source=source, forward=forward)
         self._is_layer = any(map(str.isdigit, name_in(loop.session.model, module).split(".")))
         self._untraceable.patience = SHORT_PATIENCE
+        self._ends_call = ends_call
+        self._is_caught = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         loop = self._loop
@@ -51,7 +59,16 @@ class PartForward(DistributedForward):
         choose = partial(self._choose, arguments)
         return Request("forward", arguments, choose, awaits_update=torch.is_grad_enabled())
 
+    def _call_request(self, batch: Arguments) -> CallRequest:
+        if not is_in_backward():  # where a checkpoint repeats the call without its callers
+            self._is_caught = is_caught_in_call()
+        request = super()._call_request(batch)
+        return request._replace(returns_to_python=not self._ends_call, is_caught=self._is_caught)
+
     def _run_python(self, arguments: Arguments, reason: ShardirError) -> Any:
+        code = getattr(inspect.unwrap(self._forward), "__code__", None)
+        if code and not reason.where:  # it is about the call as a whole
+            reason = ShardirError(reason.message, f"{code.co_filename}:{code.co_firstlineno}")
         return self._python.run_as_part(arguments, reason)
 
     def _run_trace(self, found: Found, arguments: Arguments, rows: LocalBatch | None) -> Any:

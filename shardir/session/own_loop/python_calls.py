@@ -1,12 +1,16 @@
 """Runs a call that cannot be traced: as Python around compiled parts, or op by op throughout."""
 
+import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from shardir.eager.live.tensor import LiveTensor
+from shardir.frontend.tracing.raising import may_catch
+from shardir.frontend.tracing.sources import is_of_model
 from shardir.interop import trees
 from shardir.interop.transfers import sent_to
 from shardir.session.breaks.source import name_in
@@ -94,10 +98,18 @@ class PythonCalls:
     def _in_two_steps(self) -> OpByOp:
         assert self._two_steps is not None
         breaks = self._breaks
-        second = breaks.encoding(False)(breaks.new_part(self._module, self._two_steps.second))
+        part = breaks.new_part(self._module, self._two_steps.second, ends_call=True)
+        second = breaks.encoding(False)(part)
         both = breaks.encoding(True)(self._two_steps.both(second))
         return OpByOp(self._module, both, self._loop.fallback)
 
     @cached_property
     def _name(self) -> str:
         return name_in(self._loop.session.model, self._module)
+
+
+def is_caught_in_call() -> bool:
+    """Returns whether the Python of the running broken call may catch an exception, and go on."""
+    stack = (frame for frame, _ in traceback.walk_stack(None))
+    inside = takewhile(lambda frame: frame.f_code is not PythonCalls.run.__code__, stack)
+    return any(map(may_catch, filter(is_of_model, inside)))
