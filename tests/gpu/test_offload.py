@@ -172,9 +172,8 @@ def test_with_graph_breaks_all_processes_offload_together(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.emulated_gpu
-def test_with_graph_breaks_a_worker_offloads_too(tmp_path):
-    with shardir.start(2, automatic=False):
-        offloads_while_it_trains(0, tmp_path)
+def test_with_graph_breaks_a_worker_offloads_too(tmp_path, two_workers):
+    offloads_while_it_trains(0, tmp_path)
 
 
 @pytest.mark.parametrize("calls", [1, 2])
