@@ -85,8 +85,12 @@ def test_a_model_trains_within_a_limit_that_its_state_exceeds(limit, large_bytes
     [adamw, lambda m: torch.optim.NAdam(m.parameters(), eps=1e-4)],
     ids=["adamw", "nadam"],
 )
-def test_an_own_loop_stays_within_the_limit(make_optimizer):
-    limit = LIMIT // 2
+@pytest.mark.parametrize(
+    "limit",
+    [LIMIT // 2, pytest.param(2 * WEIGHTS, marks=pytest.mark.slow)],
+    ids=["all state", "the optimizer's"],
+)
+def test_an_own_loop_stays_within_the_limit(make_optimizer, limit):
     before = in_use()
     model = seeded(Deep)
     optimizer, eager = make_optimizer(model), eager_step(Deep, make_optimizer, clip_grad_norm=0.1)

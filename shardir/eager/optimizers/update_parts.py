@@ -3,7 +3,7 @@
 That is the master weight if there is one, and under ZeRO only this rank's part.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from shardir.eager.live.bulk import copy_all
@@ -27,15 +27,17 @@ class UpdateParts:
     state.
     """
 
-    def __init__(self, bindings: Bindings, names: Iterable[str]) -> None:
+    def __init__(self, bindings: Bindings, names: Iterable[str], resting: Container[str]) -> None:
+        """The parts of the parameters in `resting` lie on the host, wherever those do."""
         self._narrowed: list[_Narrowed] = []
         storages = {name: bindings.storage(name) for name in names}
         layouts = {name: bindings.state.update_layout(name) for name in storages}
         bests = {name: storage.best for name, storage in storages.items() if storage}
         assert len(bests) == len(storages), "the state has just been synced"
         cut = [name for name, best in bests.items() if best.layout != layouts[name]]
-        on_host = [name for name in cut if bindings.state.entries[name].on_host]
-        cut = [name for name in cut if not bindings.state.entries[name].on_host]
+        on_host = dict.fromkeys(name for name in cut if bindings.state.entries[name].on_host)
+        on_host |= {name: None for name in bests if name in resting and not bests[name].is_on_host}
+        cut = [name for name in cut if name not in on_host]
         parts = narrow_all([bests[name] for name in cut], [layouts[name] for name in cut])
         self.shards = bests | dict(zip(cut, parts, strict=True))
         for name in on_host:  # one at a time, as the device may have no room for them all

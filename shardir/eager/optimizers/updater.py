@@ -88,7 +88,7 @@ class Updater:
         """
         self._has_closure = has_closure
         self._updated = {} if has_closure else self._with_gradients(optimizer)
-        self._parts = UpdateParts(self._bindings, self._updated)
+        self._parts = UpdateParts(self._bindings, self._updated, self._starting_state(optimizer))
         # A signal handler that saves must not see half an update.
         self._held_signals.enter_context(signals_held())
         if self._can_fuse:
@@ -126,6 +126,12 @@ class Updater:
             if name is not None and parameter.grad is not None and self._bindings.storage(name):
                 found[name] = parameter
         return found
+
+    def _starting_state(self, optimizer: torch.optim.Optimizer) -> set[str]:
+        """Returns the parameters like which the optimizer's own code may make state to offload."""
+        if not self.offloads_state or self._can_fuse or is_low_bit(optimizer):
+            return set()
+        return {name for name, each in self._updated.items() if not optimizer.state.get(each)}
 
     def _fuse(self, optimizer: torch.optim.Optimizer, parts: UpdateParts) -> None:
         """Does the update, and hides the gradients from the optimizer's own code."""
