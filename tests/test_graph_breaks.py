@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -337,6 +338,21 @@ def on_two_processes(rank):
 @pytest.mark.slow
 def test_on_real_processes():
     on_ranks(on_two_processes)
+
+
+def checkpoints_local_rows(rank):
+    for name in ("checkpoint", "reentrant"):
+        eager, model = (seeded(partial(Selecting, 2, 4, 0.2, CALLS[name])) for _ in range(2))
+        shardir.distribute(model, Mesh(dp=2), local=True, rng="exact")
+        for each, x in ((eager, rows(0)), (model, rows(0).split(5)[rank])):
+            torch.manual_seed(0)
+            each(x).backward()
+        assert_close(*([plain(p.grad) for p in each.parameters()] for each in (model, eager)))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_repeats_a_part_on_the_global_batch():
+    on_ranks(checkpoints_local_rows)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from shardir.session.local.batch import LocalBatch
 from shardir.session.local.call import LocalCall
 from shardir.session.local.row_dims import RowDims
 from shardir.session.model_session import Prepared
-from shardir.session.nesting import is_called_by_loop
+from shardir.session.nesting import Caller
 from shardir.session.own_loop.copies import ForwardOfCopy
 from shardir.session.own_loop.loop import Loop
 from shardir.session.own_loop.python_calls import PythonCalls
@@ -84,6 +84,7 @@ class DistributedForward:
         self._session = session = loop.session
         self._distribute_copy = distribute_copy
         self._python = PythonCalls(module, self._forward, loop)
+        self._caller = Caller()
 
         options = loop.options
         self._source = source or SourceForward(
@@ -142,7 +143,7 @@ class DistributedForward:
             if has_backward:
                 self._loop.held.update()
         share_rows = None
-        if self._loop.is_local and is_called_by_loop():
+        if self._loop.is_local and self._caller.is_loop():
             share_rows = functools.partial(LocalCall, arguments, self._session, self._module)
         choose = functools.partial(choose, arguments)
         return Request("forward", arguments, choose, share_rows, awaits_update=has_backward)

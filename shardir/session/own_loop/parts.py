@@ -10,7 +10,7 @@ from shardir.interop.private.module_calls import call_of, route_calls
 from shardir.interop.private.tracing import is_recording
 from shardir.session.fallback.op_by_op import OpByOp
 from shardir.session.local.call import LocalCall, own_arguments
-from shardir.session.nesting import Outer, calling_from, is_called_by_loop, is_inside_forward
+from shardir.session.nesting import Caller, Outer, calling_from, is_inside_forward
 from shardir.session.own_loop.loop import Loop
 from shardir.session.traces.forward_source import Arguments, arguments_of, call_with
 
@@ -30,6 +30,7 @@ class _PartCall:
         self._module = module
         self._loop = loop
         self._call = call_of(module)
+        self._caller = Caller()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_recording():
@@ -38,13 +39,14 @@ class _PartCall:
         tensors = trees.tensors_in(arguments)
         if not tensors:  # reading a parametrized weight is such a call
             return self._call(*args, **kwargs)
+        is_by_loop = self._caller.is_loop()
         if is_inside_forward() and not self._loop.fallback.precision.is_applied:
             # The forward pass may be that of another model, which shares this submodule.
             return self._call(*args, **kwargs)
         self._loop.fallback.uncompiled.note_call_of_part()
         has_live_input = any(isinstance(tensor, LiveTensor) for tensor in tensors)
         is_global = has_live_input or not own_arguments(arguments)
-        if self._loop.is_local and is_called_by_loop() and not is_global:
+        if self._loop.is_local and is_by_loop and not is_global:
             return self._on_own_rows(arguments)
         with (
             self._loop.fallback.precision.applied(self._module, arguments),
