@@ -221,6 +221,7 @@ from shardir.dialects.module import return_of as return_of
 from shardir.dialects.module import states_of as states_of
 from shardir.dialects.module import steps_of as steps_of
 from shardir.dialects.module import values_of as values_of
+from shardir.dialects.offload import OFFLOAD_LEVELS as OFFLOAD_LEVELS
 from shardir.dialects.offload import FetchOp as FetchOp
 from shardir.dialects.offload import HostCopy as HostCopy
 from shardir.dialects.offload import OffloadOp as OffloadOp
@@ -288,5 +289,6 @@ from shardir.passes.outlining import Outliner as Outliner
 from shardir.passes.outlining import private_function as private_function
 from shardir.passes.remarks import muted as muted
 from shardir.passes.remarks import remark as remark
+from shardir.support.errors import MemoryLimitError as MemoryLimitError
 from shardir.support.errors import ShardirError as ShardirError
 from shardir.support.errors import did_you_mean as did_you_mean
