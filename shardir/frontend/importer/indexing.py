@@ -20,6 +20,19 @@ def _index(b: CoreBuilder, args: Args, out: Tensor) -> SSAValue | None:
     return b.view(picked, out.shape)
 
 
+@rewrite("eye")
+def _eye(b: CoreBuilder, args: Args, out: Tensor) -> SSAValue:
+    """Torch's own decomposition may count in `uint16`, for which `arange` has no kernel."""
+    rows, columns = (
+        b.aten("arange", shape=(size,), dtype="i64", start=0, end=size, step=1)
+        for size in out.shape
+    )
+    is_diagonal = b.aten(
+        "eq", b.view(rows, (out.shape[0], 1)), columns, shape=out.shape, dtype="i1"
+    )
+    return b.cast(is_diagonal, out.dtype)
+
+
 @rewrite("index_put.default")
 def _index_put(b: CoreBuilder, args: Args, out: Tensor) -> SSAValue | None:
     """Rewrites the backward of `_index` as a `scatter_add`, and `x[mask] = number` as a `where`."""
