@@ -131,6 +131,17 @@ def test_a_model_can_be_resized_and_adapted_after_the_block(tmp_path):
     assert_close(weights(shardir.distribute(model, Mesh(dp=2), zero=3)), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_a_buffer_that_no_state_dict_has_can_be_computed_from_the_files(tmp_path):
+    def load():
+        return get_peft_model(causal(tmp_path), LoraConfig(r=2, trainable_token_indices=[5, 6]))
+
+    saved_model(tmp_path)
+    expected = weights(seeded(load))
+    model = seeded(lambda: lazily(load))
+    assert_close(weights(shardir.distribute(model, Mesh(dp=2), zero=3)), expected, rtol=0, atol=0)
+
+
 def counting_reads():
     return mock.patch.object(Folder, "read_into", autospec=True, side_effect=Folder.read_into)
 

@@ -18,6 +18,7 @@ from shardir.dialects.dist.types import Tensor, tensor_type
 from shardir.dialects.module import STARTUP
 from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.importer.importer import Importer, origin_attr
+from shardir.frontend.tracing.lazy import materialize
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.recorder import Traced, value_of
 from shardir.frontend.tracing.tape import RecordedCall, Value, needed, with_rewinds
@@ -96,7 +97,9 @@ class Startup:
 
     def _first_value(self, state: ModelTensor) -> SSAValue:
         tensor = state.in_shape
-        if state.role != "constant" and comes_from_files(tensor):
+        if comes_from_files(tensor):
+            if state.role == "constant":  # which no state dict gives
+                return self.b.constant(materialize([tensor])[0])
             return self._given(state.name, tensor)
         if isinstance(tensor, Traced):
             return self._replay(value_of(tensor))
