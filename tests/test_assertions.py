@@ -285,3 +285,49 @@ def fails_on_all_ranks(rank):
 @pytest.mark.slow
 def test_on_real_processes():
     on_ranks(fails_on_all_ranks)
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.scale, self.function = nn.Parameter(torch.ones(2)), function
+
+    def forward(self, x):
+        return self.function(x, self.scale).square().mean()
+
+
+def matrices():
+    return torch.eye(2) * (1 + torch.rand(4, 1, 1))
+
+
+def with_jitter(x, scale):
+    try:
+        return torch.linalg.cholesky(x * scale)
+    except torch.linalg.LinAlgError:
+        return torch.linalg.cholesky(x * scale + torch.eye(2))
+
+
+@pytest.mark.sampled(count=1, keep=["one_hot"])
+@pytest.mark.parametrize("name", ["cholesky", "inv", "solve", "one_hot"])
+def test_torchs_own_checks_stay(name):
+    function = {
+        "cholesky": lambda x, scale: torch.linalg.cholesky(x * scale),
+        "inv": lambda x, scale: torch.linalg.inv(x * scale),
+        "solve": lambda x, scale: torch.linalg.solve(x * scale, x),
+        "one_hot": lambda x, scale: nn.functional.one_hot(x[:, 0, 0].long() - 1, 2) * scale,
+    }[name]
+    step = assert_parity(lambda: Applying(function), matrices, Mesh(dp=2), steps=1)
+    before = step.full_state_dict()
+    bad = matrices()
+    bad[-1] = 0
+    with pytest.raises((RuntimeError, ShardirError), match=r"singular|out of bounds"):
+        step(bad)
+    assert_close(step.full_state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_factorization_whose_failure_is_caught_runs_as_python():
+    bad = matrices()
+    bad[-1] = 0
+    loss = shardir.distribute(Applying(with_jitter), Mesh(dp=2))(bad)
+    assert_close(loss, Applying(with_jitter)(bad))

@@ -16,7 +16,7 @@ The recorder is a chain of classes, each of which adds one thing:
 The tracer's other parts find the model's tensors (`model_tensors.py`), its loss (`losses.py`), the
 outputs of a call in the user's own loop (`calls.py`), and each op's module and line (`sources.py`).
 `attention.py`, `recurrence.py`, `tiled_heads.py`, `gradients.py` and `raw_memory.py` each handle
-one thing that a model may do, as do `branches.py` and `masked_writes.py`. `assertions.py` keeps its
-checks, which `raising.py` recognizes. `variables.py` and `readings.py` serve traces with symbols, and
-`digest.py` tells whether two traces can share a program.
+one thing that a model may do, as do `branches.py`, `masked_writes.py` and `one_hot.py`.
+`assertions.py` keeps its checks, which `raising.py` recognizes. `variables.py` and `readings.py` serve
+traces with symbols, and `digest.py` tells whether two traces can share a program.
 """

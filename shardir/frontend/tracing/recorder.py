@@ -40,7 +40,8 @@ from shardir.frontend.tracing.traced_storage import TracedStorage, TracedView
 from shardir.interop.assumptions import fixed, is_symbolic_trace
 from shardir.interop.private import fake_tensors
 from shardir.interop.private import tracing as internals
-from shardir.interop.private.checks import ASYNC_ASSERTIONS
+from shardir.interop.private.autograd import is_in_backward
+from shardir.interop.private.checks import ASYNC_ASSERTIONS, LINALG_CHECK
 from shardir.interop.private.op_schemas import OpOverload, is_composite, schema_of
 from shardir.interop.private.sym_nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from shardir.interop.private.tensor_meta import Meta
@@ -314,6 +315,8 @@ class Recorder(TapeBuilder):
         if op in ASYNC_ASSERTIONS:
             self.require(args[0], args[1] if args[1:] else "")
             return None
+        if op is LINALG_CHECK:
+            return self._check_factorization(*args, **kwargs)
         if self.observer:
             self.observer(op, args, kwargs)
         try:
@@ -324,6 +327,19 @@ class Recorder(TapeBuilder):
             raise error_here(
                 f"{op} cannot be traced; give it a torch.library.register_fake"
             ) from None
+
+    def _check_factorization(self, codes: torch.Tensor, name: str, **options: Any) -> None:
+        """Keeps the check with which `cholesky`, `inv` and their kin refuse a matrix."""
+        if not self.inputs or is_in_backward():  # whose matrices the forward pass has checked
+            return
+        succeeded = self.read(self.compute(aten.eq.Scalar, (codes, 0), {}))
+        if self._is_unknown(succeeded) and self.assertions.can_assert(succeeded, sys._getframe(1)):
+            message = f"{name}: a matrix is singular, or else cannot be factorized"
+            self.assertions.add(succeeded, message=message)
+        else:
+            (known,) = self.contents([codes])
+            with internals.untraced():
+                LINALG_CHECK(known, name, **options)
 
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if schema_of(op).is_view and op not in _AS_COPIES:

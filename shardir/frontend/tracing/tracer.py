@@ -20,6 +20,7 @@ from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
 from shardir.frontend.tracing.manual.regions import Placing
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.mutation import Functionalizer
+from shardir.frontend.tracing.one_hot import checked_one_hot
 from shardir.frontend.tracing.precision import MixedPrecisionRecorder
 from shardir.frontend.tracing.raw_memory import is_in_an_array, watching_raw_memory
 from shardir.frontend.tracing.recurrence import whole_recurrences
@@ -169,6 +170,7 @@ class _Tracer:
         stack.enter_context(Placing(self.recorder, self.job.mesh, self.trace).active())
         stack.enter_context(recording_branches(self.recorder))
         stack.enter_context(recording_checks(self.recorder))
+        stack.enter_context(checked_one_hot())
         stack.enter_context(without_kernels())
         stack.enter_context(reporting_as_fake(self.recorder.has_no_values))
         stack.enter_context(summing_experts_at_once())

@@ -13,6 +13,8 @@ _aten: Any = torch.ops.aten
 
 ASYNC_ASSERTIONS = (_aten._assert_async.default, _aten._assert_async.msg)
 """The ops of `torch._assert_async`. They take a condition, and perhaps a message."""
+LINALG_CHECK = _aten._linalg_check_errors.default
+"""Raises unless a factorization's codes are all zero. It also takes the name of the function."""
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
