@@ -29,6 +29,13 @@ def test_an_op_that_takes_a_list_of_numbers():
     assert_parity(make, batch, Mesh(dp=2), steps=1, plan={})
 
 
+def test_an_identity_matrix_whose_size_needs_more_than_a_byte():
+    def head(_, y):
+        return y @ torch.eye(y.shape[-1], 300)
+
+    assert_parity(lambda: Probe(head), batch, Mesh(dp=2), steps=1, plan={})
+
+
 def test_calls_that_differ_in_one_number_are_told_apart():
     """Shapes are cached by a call's arguments, and 0.0 equals -0.0."""
 

@@ -67,6 +67,16 @@ def _ones(b: CoreBuilder, args: Args, out: Tensor) -> SSAValue:
     return b.full(out, 1)
 
 
+@rewrite("eye")
+def _eye(b: CoreBuilder, args: Args, out: Tensor) -> SSAValue:
+    """Torch's decomposition counts in 16 or 32 unsigned bits, for which `arange` has no kernel."""
+    rows, columns = (b.aten("arange", shape=(n,), dtype="i64", start=0, end=n) for n in out.shape)
+    is_diagonal = b.aten(
+        "eq", b.view(rows, (out.shape[0], 1)), columns, shape=out.shape, dtype="i1"
+    )
+    return b.cast(is_diagonal, out.dtype)
+
+
 @rewrite("zeros zeros_like new_zeros zero _efficientzerotensor")
 @rewrite("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
 def _zeros(b: CoreBuilder, args: Args, out: Tensor) -> SSAValue:
