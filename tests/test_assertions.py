@@ -215,6 +215,15 @@ def test_a_write_through_a_mask_takes_any_count_and_checks_it(name):
         step((torch.zeros(3, 5, dtype=torch.long), torch.randn(2, 5)))
 
 
+def test_a_number_of_another_dtype_leaves_the_other_elements_as_they_are():
+    class Marking(nn.Module):
+        def forward(self, ids):
+            return assigned(ids, ids % 2 == 0, torch.tensor(2.5))
+
+    ids = 2**24 + torch.arange(4)  # of which fp32 has only the even ones
+    assert torch.equal(shardir.parallelize(Marking(), ids, Mesh(dp=2))(ids), Marking()(ids))
+
+
 def fails_on_all_ranks(rank):
     assert_a_bad_batch_does_no_harm(by_raise, ValueError, Mesh(dp=2), zero=3)
     assert_a_bad_batch_does_no_harm(by_raise, ValueError, Mesh(pp=2), microbatches=2)

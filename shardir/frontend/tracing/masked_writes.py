@@ -38,7 +38,7 @@ def assigned(target: Tensor, mask: Any, value: Any, require: Require) -> Tensor 
         return None
     row_shape = target.shape[mask.ndim :]
     if value.ndim <= len(row_shape):
-        return torch.where(_widened(mask, target), value, target)
+        return torch.where(_widened(mask, target), value.to(target.dtype), target)
     has_rows = mask.ndim and value.shape[1:] == row_shape and value.dtype == target.dtype
     if not has_rows or target.numel() == 0 or value.numel() == 0:
         return None
