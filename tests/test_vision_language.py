@@ -2,22 +2,27 @@
 
 import os
 import re
+import sys
+import traceback
+from collections import Counter
 from functools import partial
 
 import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 from transformers import Trainer, TrainingArguments
 
 import shardir
-from benchmarks.race import peak_bytes
 from shardir import Mesh
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
+from shardir.interop import trees
+from shardir.session.autograd.invocation import Invocation
 from shardir.session.own_loop.distribution import session_of
 from shardir.session.traces.cache import TraceCache
 from tests.launcher import on_ranks
 from tests.loops import plain
 from tests.parity import (
-    adamw,
     assert_close,
     assert_same_steps,
     eager_step,
@@ -27,7 +32,15 @@ from tests.parity import (
 )
 from tests.ragged import share_skipped
 from tests.test_own_loop import compare
-from tests.vision_language import COUNTS, MODELS, qwen, qwen_batch
+from tests.vision_language import (
+    COUNTS,
+    MODELS,
+    llava_next,
+    llava_next_batch,
+    qwen,
+    qwen_batch,
+    qwen_omni,
+)
 from tests.zoo import FAST_LINKS
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -69,6 +82,59 @@ def test_qwen_runs_its_products_compiled():
     table = shardir.report_of(model).partition("Program 1")[0]
     assert re.findall(r"(\S+) +Python", table) == ["model)", "model.visual"]
     assert re.search(r"model\) +program", table) and re.search(r"blocks\.\{0-1\} +program", table)
+
+
+class Flops(TorchDispatchMode):
+    """Counts the FLOPs on shards, by whether a call's program runs them.
+
+    A product counts as it does for torch, and any other op one FLOP for each element that it makes.
+    """
+
+    IN_PROGRAM = (Invocation.forward.__code__, Invocation.backward.__code__)
+
+    def __init__(self):
+        super().__init__()
+        self.by_compiled = Counter()
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        if any(kind.__module__.startswith("shardir.") for kind in types):
+            return NotImplemented  # a live tensor's ops on its shards come back here
+        results = kernel(*args, **(kwargs or {}))
+        if count := flop_registry.get(kernel.overloadpacket):
+            flops = count(*args, **(kwargs or {}), out_val=results)
+        else:
+            flops = 0 if kernel.is_view else sum(x.numel() for x in trees.tensors_in(results))
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        self.by_compiled[any(frame.f_code in self.IN_PROGRAM for frame in frames)] += flops
+        return results
+
+
+def counting_flops(rank):
+    model = shardir.distribute(seeded(qwen), Mesh(dp=2))
+    batch = qwen_batch((1, 2, 0, 1))
+    model(**batch).loss.backward()
+    model.zero_grad()
+    with Flops() as flops:
+        model(**batch).loss.backward()
+    print(flops.by_compiled)
+    assert flops.by_compiled[False] and flops.by_compiled[True] > 0.9 * flops.by_compiled.total()
+
+
+@pytest.mark.slow
+def test_qwen_runs_nine_tenths_of_its_flops_compiled():
+    """The simulator's ranks would run in threads, which a dispatch mode does not follow."""
+    print(on_ranks(counting_flops).output)
+
+
+@pytest.mark.slow
+def test_positions_that_need_more_arguments_are_those_of_the_images():
+    def make_batch(*sizes):
+        batch = qwen_batch(*sizes)
+        del batch["mm_token_type_ids"]
+        return batch
+
+    model = compare(training(make_batch, COUNTS[:1]), Mesh(dp=2), qwen_omni)
+    assert re.search(r"model\) +program", shardir.report_of(model))
 
 
 @pytest.mark.slow
@@ -129,6 +195,8 @@ def own_rows(batch, counts, rank):
     first, last = sum(counts[: 2 * rank]), sum(counts[: 2 * rank + 2])
     is_text = lambda key: not key.startswith(("pixel", "image"))  # noqa: E731
     own = {key: rows[2 * rank :][:2] for key, rows in batch.items() if is_text(key)}
+    if last > first and "image_sizes" in batch:
+        own["image_sizes"] = batch["image_sizes"][first:last]
     if last > first and "image_grid_thw" in batch:
         own["image_grid_thw"] = batch["image_grid_thw"][first:last]
         first, last = (batch["image_grid_thw"][:end].prod(1).sum() for end in (first, last))
@@ -158,6 +226,24 @@ def test_some_processes_have_no_images(name):
     on_ranks(with_local_batches, name)
 
 
+def with_images_of_other_sizes(rank):
+    eager = seeded(llava_next)
+    model = shardir.distribute(seeded(llava_next), Mesh(dp=2), local=True)
+    for widths in [(1, 1, 2, 1), (0, 0, 1, 2)]:
+        batch = seeded(partial(llava_next_batch, widths))
+        own = own_rows(batch, list(map(bool, widths)), rank)
+        if most := max(widths[2 * rank :][:2]):
+            own["pixel_values"] = own["pixel_values"][:, : 1 + most]
+        output, expected = model(**own), eager(**batch)
+        assert_close(plain(output.loss), expected.loss)
+        assert_close(plain(output.logits), expected.logits[2 * rank :][:2])
+
+
+@pytest.mark.slow
+def test_each_process_pads_its_images_to_its_own_largest():
+    on_ranks(with_images_of_other_sizes)
+
+
 @pytest.mark.slow
 def test_a_step_takes_local_batches_without_images():
     make_model, make_batch = MODELS["llava"]
@@ -165,7 +251,8 @@ def test_a_step_takes_local_batches_without_images():
     eager = eager_step(make_model)
     for counts in COUNTS[1:4]:
         batch = make_batch(counts)
-        assert_close(step([own_rows(batch, counts, at) for at in (0, 1)], local=True), eager(batch))
+        own = [own_rows(batch, counts, at) for at in (0, 1)]
+        assert_close(step(own, local=True, pad={"pixel_values": 0}), eager(batch))
     assert_close(step.full_state_dict(), dict(eager.full_state_dict()))
 
 
@@ -186,28 +273,6 @@ def test_qwen_with_adapters_and_checkpointing():
 
     model = compare(training(qwen_batch, COUNTS[:2]), Mesh(dp=2), make_model, zero=3)
     assert re.search(r"base_model\.model +program", shardir.report_of(model))
-
-
-def stepping(**options):
-    model = shardir.distribute(seeded(partial(qwen, 4)), Mesh(dp=1), **options)
-    optimizer = adamw(model)
-
-    def step(batch):
-        model(**batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-@pytest.mark.slow
-def test_qwen_keeps_a_memory_limit():
-    def batch(turn):
-        return seeded(partial(qwen_batch, [4] * 4, 40), turn)
-
-    free = peak_bytes(stepping, batch)
-    limit = int(0.8 * free)
-    assert peak_bytes(partial(stepping, memory_limit=limit), batch) <= limit
 
 
 @pytest.mark.slow

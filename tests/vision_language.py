@@ -52,7 +52,7 @@ def gemma3():
     return model
 
 
-def qwen(depth=2, **text):
+def _qwen_parts(depth):
     vision = dict(
         depth=depth,
         hidden_size=16,
@@ -64,15 +64,32 @@ def qwen(depth=2, **text):
         out_hidden_size=TEXT["hidden_size"],
     )
     rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1])
-    config = hf.Qwen2_5_VLConfig(
-        vision_config=vision,
-        text_config=dict(TEXT, rope_parameters=rope, **text),
-        image_token_id=IMAGE,
-        video_token_id=VIDEO,
-        vision_start_token_id=START,
-        vision_end_token_id=END,
-    )
+    # With the usual small weights, attention is nearly uniform, and wrong positions hardly show.
+    text = dict(TEXT, rope_parameters=rope, initializer_range=0.2)
+    tokens = dict(image_token_id=IMAGE, video_token_id=VIDEO, vision_start_token_id=START)
+    return dict(vision_config=vision, text_config=text, **tokens)
+
+
+def qwen(depth=2):
+    config = hf.Qwen2_5_VLConfig(**_qwen_parts(depth), vision_end_token_id=END)
     return hf.Qwen2_5_VLForConditionalGeneration(config)
+
+
+def qwen_omni():
+    """Its positions also depend on arguments that Qwen2.5-VL lacks."""
+    audio = dict(encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=8, d_model=8)
+    config = hf.Qwen2_5OmniThinkerConfig(**_qwen_parts(2), audio_config=audio)
+    return hf.Qwen2_5OmniThinkerForConditionalGeneration(config)
+
+
+def llava_next():
+    config = hf.LlavaNextConfig(
+        vision_config=hf.CLIPVisionConfig(**VISION),
+        text_config=hf.LlamaConfig(**TEXT | {"num_hidden_layers": 1}),
+        image_token_index=IMAGE,
+        image_grid_pinpoints=[[16, 16], [16, 32]],
+    )
+    return hf.LlavaNextForConditionalGeneration(config)
 
 
 def tokens(images, length):
@@ -111,6 +128,16 @@ def qwen_batch(counts, length=24):
     if sum(counts):
         batch["image_grid_thw"] = torch.tensor([(1, *size) for own in grids for size in own])
         batch["pixel_values"] = torch.randn(int(batch["image_grid_thw"].prod(1).sum()), 24)
+    return batch
+
+
+def llava_next_batch(widths):
+    """Each example has one image, which is so many tiles wide, or none for 0."""
+    batch = tokens([[4 + 2 * (2 * width + 1)] * bool(width) for width in widths], 24)
+    if given := [width for width in widths if width]:
+        tiles = [torch.randn(1 + width, 3, 16, 16) for width in given]
+        batch["pixel_values"] = torch.nn.utils.rnn.pad_sequence(tiles, batch_first=True)
+        batch["image_sizes"] = torch.tensor([(16, 16 * width) for width in given])
     return batch
 
 

@@ -18,19 +18,15 @@ from shardir.interop.private.row_lists import JoinedList
 from shardir.interop.private.tracing import is_recording
 
 _KINDS = ("image", "video")
+_COMPUTE_POSITIONS = "compute_3d_position_ids"
 _NOT_READ = ("last_hidden_state", "hidden_states", "attentions")
 """The encoder's results that the model only returns."""
 _FOR_TEXT = {
     *("input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"),
-    *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "second_per_grid_ts"),
-    *("use_cache", "return_dict", "output_router_logits"),
+    *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "use_cache"),
+    *("second_per_grid_ts", "video_second_per_grid", "return_dict", "output_router_logits"),
 }
 """The arguments that no encoder needs. Any other must be one that an encoder takes by name."""
-_FOR_POSITIONS = {
-    *("input_ids", "attention_mask", "mm_token_type_ids", "inputs_embeds", "cache"),
-    *("image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
-}
-"""The arguments that `forward` passes on to `compute_3d_position_ids` as it has got them."""
 
 
 class EncodingFirst:
@@ -40,23 +36,32 @@ class EncodingFirst:
         self._model = model
         encoders = (getattr(model.base_model, f"get_{kind}_features", None) for kind in _KINDS)
         names = (inspect.signature(each).parameters for each in encoders if each)
-        self._known = _FOR_TEXT.union(*names)
+        self._for_encoders = set[str]().union(*names) - _FOR_TEXT
         self.second = partial(_decode, forward)
 
     def applies(self, arguments: Mapping[Any, Any]) -> bool:
-        given = {key for key, value in arguments.items() if value is not None}
-        has_both = "input_ids" in given and not given.isdisjoint(PIXELS)
+        given = _given(arguments)
+        has_both = "input_ids" in given and not given.keys().isdisjoint(PIXELS)
         wants_tuple = arguments.get("return_dict", self._model.config.return_dict) is False
-        return has_both and given <= self._known and not wants_tuple and is_stock(self._model)
+        is_known = all(self._has_place(name, value) for name, value in given.items())
+        return has_both and is_known and not wants_tuple and is_stock(self._model)
+
+    def _has_place(self, name: str, value: Any) -> bool:
+        """Returns whether an argument is the text's, or else data that only the first step needs.
+
+        An encoder's switch may also steer the rest of `forward`, which would not get it.
+        """
+        is_switch = isinstance(value, str | bool)
+        return name in _FOR_TEXT or (name in self._for_encoders and not is_switch)
 
     def both(self, second: Callable[..., Any]) -> Callable[..., Any]:
         return partial(self._encode_then, second)
 
     def _encode_then(self, second: Callable[..., Any], /, **arguments: Any) -> Any:
-        outputs, others = encoded_inputs(self._model, arguments)
-        positions = None
-        if others.get("position_ids") is None:
-            positions = _positions(self._model.base_model, arguments)
+        given = _given(arguments)
+        outputs, unused = encoded_inputs(self._model, given)
+        others = {name: given[name] for name in given if name in unused or name in _FOR_TEXT}
+        positions = None if "position_ids" in given else _positions(self._model.base_model, given)
         encoded = {name: _taken_apart(each) for name, each in outputs.items()}
         result = second(encoded, positions, **others)
         return _with_outputs(result, outputs)
@@ -69,7 +74,22 @@ def two_steps(model: Any, forward: Callable[..., Any]) -> EncodingFirst | None:
         return None
     takes_encoded = "mm_encoder_outputs" in inspect.signature(forward).parameters
     is_decoder = hasattr(model, "generate") and not model.config.is_encoder_decoder
-    return EncodingFirst(model, forward) if takes_encoded and is_decoder else None
+    can_split = takes_encoded and is_decoder and _passes_on_for_positions(model.base_model)
+    return EncodingFirst(model, forward) if can_split else None
+
+
+def _given(arguments: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _passes_on_for_positions(base: Any) -> bool:
+    """Returns whether the positions need nothing but arguments of `forward`.
+
+    The second step lacks the images' sizes. Left to itself, it would take the positions of a text.
+    """
+    compute = getattr(base, _COMPUTE_POSITIONS, None)
+    needed = inspect.signature(compute).parameters.keys() if compute else set[str]()
+    return needed <= inspect.signature(base.forward).parameters.keys()
 
 
 def _positions(base: Any, arguments: Mapping[str, Any]) -> torch.Tensor | None:
@@ -77,11 +97,12 @@ def _positions(base: Any, arguments: Mapping[str, Any]) -> torch.Tensor | None:
 
     Their first dim, of time, height and width, goes last, so that they begin with the examples.
     """
-    compute = getattr(base, "compute_3d_position_ids", None)
-    names = set(inspect.signature(compute).parameters) if compute else set()
-    if compute is None or not names <= _FOR_POSITIONS:
+    compute = getattr(base, _COMPUTE_POSITIONS, None)
+    if compute is None:
         return None
-    positions = compute(**{name: arguments.get(name) for name in names})
+    defaults = inspect.signature(base.forward).parameters
+    names = inspect.signature(compute).parameters
+    positions = compute(**{name: arguments.get(name, defaults[name].default) for name in names})
     return None if positions is None else positions.movedim(0, -1).contiguous()
 
 

@@ -16,18 +16,15 @@ from shardir.interop.private.patching import replacing, required
 
 PIXELS = ("pixel_values", "pixel_values_images", "pixel_values_videos", "image_patches")
 """The arguments that hold what an encoder takes."""
-_TEXT = ("input_ids", "attention_mask", "labels")
 _ASKS_FOR_FLASH = "is_flash_attention_requested"
 
 
 def encoded_inputs(
     model: Any, arguments: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the encoders' outputs by modality, and the arguments that go with those."""
-    given = {key: value for key, value in arguments.items() if value is not None}
-    others = required(model, "_prepare_multimodal_encoder_kwargs_for_generation")(dict(given))
-    outputs = others.pop("mm_encoder_outputs")
-    return outputs, {key: given[key] for key in given if key in others or key in _TEXT}
+    """Returns the encoders' outputs by modality, and the arguments that no encoder has taken."""
+    others = required(model, "_prepare_multimodal_encoder_kwargs_for_generation")(dict(arguments))
+    return others.pop("mm_encoder_outputs"), others
 
 
 def is_stock(model: Any) -> bool:

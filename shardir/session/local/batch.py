@@ -218,11 +218,13 @@ class LocalBatch:
         if all(part.tree == parts[0].tree for part in parts):
             return parts
         batches = list(map(_proxy, parts))
+        all_fills = {path: fill for part in parts for path, fill in part.fills.items()}
         completed = []
         for part, batch in zip(parts, batches, strict=True):
             if absent := absent_images(batch, batches):
                 tensors, tree = trees.flatten({**batch, **absent})
-                part = part._replace(tree=tree, shapes=_shapes_of(tree, tensors))
+                fills = part.fills | {at: fill for at, fill in all_fills.items() if at[0] in absent}
+                part = part._replace(tree=tree, shapes=_shapes_of(tree, tensors), fills=fills)
             if own := self._own.get(part.at):
                 device = next(iter(own.values())).device
                 own.update(((key,), tensor.to(device)) for key, tensor in absent.items())

@@ -14,6 +14,7 @@ from shardir.eager.live.tensor import LiveTensor, ref_of
 from shardir.interop import trees
 from shardir.session.autograd.inner_gradients import watch_copies
 from shardir.session.local.batch import LocalBatch, SharedRows
+from shardir.session.local.images import is_by_image
 from shardir.session.local.own_rows import (
     JoinedRows,
     OwnRows,
@@ -186,7 +187,9 @@ class LocalCall:
         # The labels come last, so that they decide where inputs differ.
         inputs = sorted(self._rows.items(), key=lambda item: item[0][-1] == "labels")
         lengths = {}
-        for _, rows in inputs:
+        for path, rows in inputs:
+            if is_by_image(path):  # an output is as wide as those only by chance
+                continue
             sizes = zip(rows.own_shape, rows.shape, shape, strict=False)
             for dim, (own, longest, size) in enumerate(sizes):
                 if rows.is_padded and dim > 0 and size == longest:

@@ -8,6 +8,7 @@ import torch
 
 from shardir.frontend.inputs import paths_named_by
 from shardir.interop import trees
+from shardir.session.local.images import is_by_image
 from shardir.support.errors import ShardirError
 
 Fills = dict[trees.Path, float]
@@ -22,6 +23,9 @@ _MASKED = {
     "labels": -100,
 }
 """What transformers' collators pad with. Its models ignore such positions only given the mask."""
+_PIXELS = dict.fromkeys(("pixel_values", "pixel_attention_mask"), 0)
+"""What its processors pad images with, if one of `_EXTENTS` tells the model where each ends."""
+_EXTENTS = ("image_sizes", "pixel_attention_mask")
 _TOKENS = ("input_ids", "decoder_input_ids")
 
 
@@ -46,18 +50,26 @@ class Padding(NamedTuple):
             )
         fills = self._fills_beside_masks(tree)
         for key, value in given.items():
-            fills |= dict.fromkeys(paths_named_by("pad", key, tree), value)
+            is_absent = is_by_image((key,)) and all(at[:1] != (key,) for at in trees.paths(tree))
+            if not is_absent:
+                fills |= dict.fromkeys(paths_named_by("pad", key, tree), value)
         return fills
 
     def _fills_beside_masks(self, tree: trees.Tree) -> Fills:
-        """Returns transformers' values, for the tensors that have an `attention_mask` by them."""
-        known: Mapping[Any, float] = _MASKED | dict.fromkeys(_TOKENS, self.token or 0)
+        """Returns transformers' values, for the tensors that have a mask or sizes by them."""
+        of_text = _MASKED | dict.fromkeys(_TOKENS, self.token or 0)
+        by_mask: dict[str, Mapping[Any, float]] = {"attention_mask": of_text}
+        by_mask |= dict.fromkeys(_EXTENTS, _PIXELS)
         by_position: dict[trees.Path, trees.Path] = {
             (at,): (name,) for at, name in enumerate(self.names)
         }
         named = {by_position.get(path, path): path for path in trees.paths(tree)}
-        masked = (name for name in named if name and (*name[:-1], "attention_mask") in named)
-        return {named[name]: known[name[-1]] for name in masked if name[-1] in known}
+        return {
+            path: known[name[-1]]
+            for mask, known in by_mask.items()
+            for name, path in named.items()
+            if name and name[-1] in known and (*name[:-1], mask) in named
+        }
 
 
 def longest(shapes: Collection[Sequence[int]]) -> tuple[int, ...]:
