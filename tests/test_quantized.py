@@ -1,6 +1,7 @@
 """Quantized frozen weights of bitsandbytes and torchao, beside eager PyTorch."""
 
 import copy
+import warnings
 from functools import partial
 from unittest import mock
 
@@ -14,6 +15,8 @@ from shardir.checkpoint.deferred import DeferredRead
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import tensor_of
 from shardir.dialects.module import body_ops
+from shardir.frontend.tracing.model_tensors import tensors_in
+from shardir.frontend.tracing.unread import quantized_together
 from shardir.passes.cost import estimate
 from tests import quantized
 from tests.launcher import script_on_processes
@@ -156,6 +159,144 @@ def test_another_model_resumes_on_another_mesh(kind, tmp_path):
         )
         load(resumed)
         assert_close(resumed(batch := rows()), eager.model(batch))
+
+
+def with_4bit(**settings):
+    import bitsandbytes as bnb
+
+    model = Blocks("nf4")
+    model.layers[0][2] = bnb.nn.Linear4bit(256, 64, False, **settings).to("cpu")
+    return model
+
+
+OTHER_PACKINGS = {
+    "4-bit type": [partial(with_4bit, quant_type=kind) for kind in ("fp4", "nf4")],
+    "storage": [partial(with_4bit, quant_storage=x) for x in (torch.float16, torch.bfloat16)],
+    "scales": [partial(with_4bit, compress_statistics=nested) for nested in (False, True)],
+    "8-bit type": [partial(Blocks, "torchao fp8"), partial(Blocks, "torchao int8")],
+}
+
+
+@pytest.mark.sampled(count=1, keep=["4-bit type"])
+@pytest.mark.parametrize("case", OTHER_PACKINGS)
+def test_weights_that_are_packed_in_another_way_are_refused(case, tmp_path):
+    saved, step = (
+        parallel_step(make, rows, Mesh(dp=2), sgd, zero=3) for make in OTHER_PACKINGS[case]
+    )
+    saved(rows())
+    saved.save(tmp_path)
+    before = step.full_state_dict()["first.weight"]
+    message = r"\.weight' is packed as|\.absmax' (is packed as|has the shape)"
+    with pytest.raises(ShardirError, match=message):
+        step.load(tmp_path, weights_only=True, strict=False)
+    with pytest.raises(ShardirError, match=message):
+        step.load_state_dict(saved.full_state_dict(), strict=False)
+    assert torch.equal(step.full_state_dict()["first.weight"], before)
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+        super().__init__()
+        self.first = torch.nn.Linear(8, 64)
+        self.experts = torch.nn.Parameter(torch.randn(2, 64, 64) / 8, requires_grad=False)
+        replace_parameter_4bit(self, "experts", compress_statistics=True)
+
+    def forward(self, x):
+        return (self.first(x) @ self.experts).square().mean()
+
+
+def test_a_parametrized_weight_is_saved_with_its_scales(tmp_path):
+    step = checked_step(Experts, Mesh(dp=2), zero=3)
+    assert step.local_state()["parametrizations.experts.original"].nbytes == 2 * 64 * 64 // 2 // 2
+    step.save(tmp_path)
+    for load in (
+        lambda to: to.load(tmp_path),
+        lambda to: to.load_state_dict(step.full_state_dict()),
+    ):
+        other = seeded(Experts, 7)
+        resumed = shardir.parallelize(other, rows(), Mesh(dp=1), optimizer=sgd(other))
+        load(resumed)
+        assert_close(plain(resumed.full_state_dict()), plain(step.full_state_dict()))
+
+
+@pytest.mark.slow
+def test_a_dense_weight_is_quantized_once_whatever_holds_its_bits(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    path = quantized.saved_llama(tmp_path)
+    config = quantized.quantization_config("nf4")
+    config.bnb_4bit_quant_storage = torch.bfloat16
+    with shardir.lazy_init():
+        model = AutoModelForCausalLM.from_pretrained(path, quantization_config=config)
+    groups = quantized_together({each.name: each.in_shape for each in tensors_in(model)})
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert [name, f"{name}.absmax"] in groups
+
+
+@pytest.mark.slow
+def test_an_adapter_that_is_added_later_is_saved_as_one(tmp_path):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(quantized.saved_llama(tmp_path / "model"))
+    shardir.distribute(model, Mesh(dp=2), zero=3)
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert_close(plain(loaded.state_dict()), plain(model.state_dict()))
+
+
+def test_packed_data_is_not_cast_into_a_dense_weight():
+    model = torch.nn.Linear(8, 4)
+    step = shardir.parallelize(model, rows(), Mesh(dp=1))
+    with pytest.raises(ShardirError, match="is quantized in the state dict"):
+        step.load_state_dict({"weight": torch.ones(4, 8, dtype=torch.int8)}, strict=False)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_dequantized_saves_dense_weights(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    load = AutoModelForCausalLM.from_pretrained
+    path = quantized.saved_llama(tmp_path / "model")
+    model, eager = (
+        load(path, quantization_config=quantized.quantization_config("nested")) for _ in range(2)
+    )
+    shardir.distribute(model, Mesh(dp=2), zero=3)
+    model.dequantize().save_pretrained(tmp_path / "dense")
+    assert_close(load(tmp_path / "dense").state_dict(), eager.dequantize().state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
+def test_training_goes_on_after_a_merge_is_undone(dora, tmp_path):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    path = quantized.saved_llama(tmp_path)
+    ids = torch.randint(2, 20, (4, 6))
+
+    def make():
+        config = quantized.quantization_config("nested")
+        model = AutoModelForCausalLM.from_pretrained(path, quantization_config=config)
+        adapters = peft.LoraConfig(r=4, target_modules=["down_proj"], use_dora=dora)
+        return peft.get_peft_model(model, adapters).train()
+
+    def losses(model):
+        optimizer = sgd(model)
+        for change in (None, model.merge_adapter, model.unmerge_adapter, None):
+            with warnings.catch_warnings(action="ignore"):  # that merging rounds
+                change and change()
+            yield (loss := model(input_ids=ids, labels=ids, use_cache=False).loss).item()
+            if loss.requires_grad:
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    model = shardir.distribute(seeded(make), Mesh(tp=2), plan="megatron")
+    assert_close(list(losses(model)), list(losses(seeded(make))))
 
 
 @pytest.mark.sampled(count=1)

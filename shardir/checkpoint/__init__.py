@@ -11,6 +11,6 @@ checkpoint's `metadata.py` and `manifest.py`, and `safetensors.py` from its own 
 and `lock.py` deal with the file system.
 
 Other code joins in at two points. `hooks.py`, which `live.py` implements, adds a model's
-optimizers, and `moments.py` takes their quantized state apart. `formats.py` converts another
-library's weights, which `deferred.py` does lazily.
+optimizers. `moments.py` takes their quantized state apart, and `packing.py` checks quantized weights.
+`formats.py` converts another library's weights, which `deferred.py` does lazily.
 """

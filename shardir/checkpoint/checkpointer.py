@@ -50,7 +50,7 @@ class Checkpointer:
         self.hyperparameters = hyperparameters
         self._streams = streams
         self._exact = exact
-        self._format = weight_format or WeightFormat()
+        self.weight_format = weight_format or WeightFormat()
         self._saver: threading.Thread | None = None
         # The world itself may never be collected, since the model's live tensors keep it.
         weakref.finalize(self, world.close)
@@ -99,7 +99,7 @@ class Checkpointer:
         options = {"weights_only": bool(weights_only), "strict": bool(strict)}
         with self._world.in_step("load", lambda: options, restores=True) as block:
             self._wait()
-            load = Load(self._state, _as_path(path), self._format, hooks, **options)
+            load = Load(self._state, _as_path(path), self.weight_format, hooks, **options)
             record = load.run(self._world.all_gather_object, self._vet)
             block.restores = record is not None  # weights alone do not mend a damaged state
             hooks.after_load(record)
@@ -117,8 +117,9 @@ class Checkpointer:
         with self._world.in_step("save_pretrained", lambda: options | hooks.details(), saves=True):
             self._wait()
             folder = _as_path(path)
-            if not self._format.write_by_library(folder, self._world, dtype, max_shard_size):
-                Export(self._state, self._world, folder, self._format).run(dtype, max_shard_size)
+            files = self.weight_format
+            if not files.write_by_library(folder, self._world, dtype, max_shard_size):
+                Export(self._state, self._world, folder, files).run(dtype, max_shard_size)
 
     def close(self) -> None:
         """Waits until a background save has ended and its thread is gone.

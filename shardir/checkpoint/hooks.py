@@ -33,5 +33,8 @@ class CheckpointHooks:
         """
         return state
 
+    def vet_weights(self, tensors: Mapping[str, Stored], source: str) -> None:
+        """Raises if the model cannot use these tensors, although their names and shapes fit."""
+
     def after_load(self, record: Record | None) -> None:
         """Is called once the tensors are in place. `record` is None if only weights came."""

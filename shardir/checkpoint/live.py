@@ -11,7 +11,9 @@ import torch
 
 from shardir.checkpoint import moments
 from shardir.checkpoint.chunks import Stored
+from shardir.checkpoint.deferred import DeferredRead
 from shardir.checkpoint.hooks import CheckpointHooks, Record
+from shardir.checkpoint.packing import require_same_packing
 from shardir.dialects.dist.layout import Layout
 from shardir.eager.live.dispatch import shards_of
 from shardir.eager.live.tensor import LiveTensor, as_tensor, ref_of
@@ -103,6 +105,11 @@ class LiveHooks(CheckpointHooks):
             room = [self._make_room(name, slots[name], tensors[name], view) for name in names]
             self._loaded.append(room)
         return view
+
+    def vet_weights(self, tensors: Mapping[str, Stored], source: str) -> None:
+        parts = self._live.quantized_parts
+        unread = {name: DeferredRead.of(tensors[name]) for name in parts if name in tensors}
+        require_same_packing(parts, unread, source)
 
     def after_load(self, record: Record | None) -> None:
         self._live.bindings.log.clear()

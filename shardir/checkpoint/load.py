@@ -92,6 +92,8 @@ class Load:
         for value, stored in plan.reads:
             for chunk in needed(stored, blocks_of(self._state, value)):
                 chunk.verify()
+        by_name = {value.name: stored for value, stored in plan.reads}
+        self._hooks.vet_weights(by_name, str(self._path))
         return plan
 
     def _apply(self, plan: LoadPlan) -> None:

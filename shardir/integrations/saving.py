@@ -51,6 +51,8 @@ class _SavePretrained:
         stock = type(module).save_pretrained
         self._is_known = getattr(stock, "__module__", "").startswith(("transformers.", "peft."))
         """Whether shardir knows the files that it writes, and that it takes `state_dict=`."""
+        self._had_adapter = _has_own_adapter(module)
+        """`stream` writes the files that the model had at this point."""
         self.__wrapped__ = stock.__get__(module)  # diffusers reads the signature
 
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +70,8 @@ class _SavePretrained:
             return type(self._module).save_pretrained(self._module, save_directory, *args, **kwargs)
 
         dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
-        stream = self._is_known and self._stream and self._stream()
+        knows_files = self._is_known and self._had_adapter == _has_own_adapter(self._module)
+        stream = knows_files and self._stream and self._stream()
         if stream and len(dtypes) == 1 and not packed and _is_streamable(args, kwargs):
             limit = {name: value for name, value in kwargs.items() if name == "max_shard_size"}
             return stream(save_directory, dtype=dtypes.pop(), **limit)
@@ -101,6 +104,11 @@ def save_from_rank_0(module: Any, world: World, state: Any, /, *args: Any, **kwa
             type(module).save_pretrained(module, *args, **kwargs)
 
     together(world.all_gather_object, lambda: 0 in world.ranks and save())
+
+
+def _has_own_adapter(module: Any) -> bool:
+    """Returns whether transformers' `add_adapter` has made the model save just an adapter."""
+    return bool(vars(module).get("_hf_peft_config_loaded"))
 
 
 def _is_streamable(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

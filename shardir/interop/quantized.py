@@ -7,16 +7,24 @@ library is imported here.
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 
 from shardir.interop.private.subclasses import inner_names, is_from
 from shardir.support.errors import ShardirError
 
 HOLDERS = ("quant_state", "state2", "state")
 """The attributes that lead from a weight or its layer to the objects that hold its parts."""
+
+CODE_BOOK = ".quant_map"
+"""The suffix of a 4-bit weight's table of values. The kernels go by `quant_type`, and ignore it."""
+
+_UNPACKS = "Bnb4bitParametrization"
+"""Holds the scales of a parameter of any layer, such as fused experts, in `replace_parameter_4bit`."""
 
 _SMALL = 256
 """A part of up to so many elements, such as a code book, is not worth splitting."""
@@ -43,10 +51,17 @@ def parts_of(module: torch.nn.Module, table: dict[str, Any], key: str, name: str
             "enable_fsdp_float8_all_gather=False, since zero=3 gathers in fp8 by itself"
         )
     if is_from(weight, "bitsandbytes", "Params4bit"):
-        return _parts_of_4bit(weight, table, key, name)
+        return _parts_of_4bit(weight.quant_state, table, key, name)
+    if isinstance(module, ParametrizationList) and is_from(module[0], "bitsandbytes", _UNPACKS):
+        return _parts_of_4bit(module[0].quant_state, table, key, name)
     if is_from(weight, "bitsandbytes", "Int8Params"):
         return _parts_of_8bit(module, table, key, name)
     return list(_inner_parts(weight, "", is_first=True))
+
+
+def saved_name(name: str) -> str:
+    """Returns a quantized weight's key in a state dict, where bitsandbytes hides its parametrization."""
+    return re.sub(r"\bparametrizations\.([^.]+)\.original$", r"\1", name)
 
 
 def parts_in(state_dict: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -67,6 +82,11 @@ def parts_in(state_dict: Mapping[str, Any], name: str) -> dict[str, Any]:
             offset = json.loads(bytes(state_dict[key].tolist())).get("nested_offset")
             found[key] = {} if offset is None else {f"{name}.nested_offset": torch.tensor(offset)}
     return found
+
+
+def quant_type_of(code_book: torch.Tensor) -> str:
+    """Returns the 4-bit type that has this table of values. FP4's begins with 0, and NF4's with -1."""
+    return "nf4" if code_book[0] else "fp4"
 
 
 def rows_of_blocks(shape: Sequence[int], blocksize: int) -> int | None:
@@ -97,8 +117,7 @@ def _inner_parts(wrapper: torch.Tensor, prefix: str, is_first: bool) -> Iterator
             yield _part("" if is_data else f"{prefix}.{key}", vars(wrapper), key)
 
 
-def _parts_of_4bit(weight: Any, table: dict[str, Any], key: str, name: str) -> list[Part]:
-    state = weight.quant_state
+def _parts_of_4bit(state: Any, table: dict[str, Any], key: str, name: str) -> list[Part]:
     if state is None:
         raise _not_quantized_yet(name)
     if getattr(state, "packing_format_for_cpu", False):
@@ -110,7 +129,7 @@ def _parts_of_4bit(weight: Any, table: dict[str, Any], key: str, name: str) -> l
     parts = [
         _part("", table, key, rows),
         _part(".absmax", vars(state), "absmax", None if state.nested else rows),
-        _part(".quant_map", vars(state), "code"),
+        _part(CODE_BOOK, vars(state), "code"),
     ]
     if state.nested:
         parts += [

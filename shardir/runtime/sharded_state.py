@@ -267,11 +267,19 @@ def match_names(
 
 
 def require_packed_alike(value: Variable, dtype: torch.dtype, source: str) -> None:
-    """Raises if a quantized weight's packed data is to be set from a tensor that is not packed.
+    """Raises if a quantized weight's packed data is to be set from a dense tensor, or the reverse.
 
     A cast would give wrong values, since it knows nothing of the scales.
     """
-    if value.best.role == "parameter" and value.best.dtype.itemsize == 1 and dtype.itemsize > 1:
+    if value.best.role != "parameter":
+        return
+    own = value.best.dtype
+    if own.is_floating_point and own.itemsize > 1 and dtype in (torch.int8, torch.uint8):
+        raise ShardirError(
+            f"{value.name!r} is quantized in {source}, but is {own} in the model; quantize the "
+            "model with the settings that were saved"
+        )
+    if own.itemsize == 1 and dtype.itemsize > 1:
         raise ShardirError(
             f"{value.name!r} is quantized in the model, but is {dtype} in {source}; build the "
             "model from those weights, as from_pretrained does with a quantization_config"

@@ -53,8 +53,13 @@ class WeightSource:
         tensors: Any,
         source: str,
         strict: bool = True,
+        vet: Callable[[Mapping[str, torch.Tensor], str], None] = lambda *_: None,
     ) -> None:
-        """`source` names `tensors` in errors. `strict` refuses missing and unexpected names."""
+        """`source` names `tensors` in errors. `strict` refuses missing and unexpected names.
+
+        `vet` gets the tensors that match, by the variables' names, and may refuse them.
+        """
+        self._vet = vet
         self._world = world
         self._values = {value.name: value for value in values}
         self._tensors: dict[str, torch.Tensor] = {}
@@ -161,6 +166,7 @@ class WeightSource:
         self._tensors = {value.name: tensors[name] for value, name in pairs}
         for value, name in pairs:
             require_packed_alike(value, tensors[name].dtype, source)
+        self._vet({name: x for name, x in self._tensors.items() if has_data(x)}, source)
         groups = quantized_together(self._tensors)
         self._together = {name: names for names in groups for name in names}
         return {

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardir.checkpoint.live import LiveHooks
+from shardir.checkpoint.packing import require_same_packing
 from shardir.eager.live.unreduced import Unreduced
 from shardir.eager.optimizers.updater import Updater
 from shardir.eager.state.live_state import LiveState
@@ -47,6 +48,7 @@ class ModelSession(Session):
         self.programs = ProgramCache(self.live, self.first.envs, backend)
         self.updater = Updater(self.live)
         self.unreduced = Unreduced()
+        self._is_quantized = bool(self.live.quantized_parts)
 
     @property
     def compiles(self) -> int:
@@ -75,6 +77,7 @@ class ModelSession(Session):
         for optimizer in optimizers:
             self.live.attach(optimizer)
         self.sync()
+        self._follow_quantization()
         self.hyperparameters.follow(optimizers)
         return LiveHooks(self.live, optimizers, trained_only)
 
@@ -91,6 +94,15 @@ class ModelSession(Session):
     def close(self) -> None:
         self.programs.close()
         super().close()
+
+    def _vet_weights(self, tensors: Mapping[str, torch.Tensor], source: str) -> None:
+        require_same_packing(self.live.quantized_parts, tensors, source)
+
+    def _follow_quantization(self) -> None:
+        """Changes the format of the model's files if the loop has quantized it, or undone that."""
+        if self._is_quantized != bool(self.live.quantized_parts):
+            self._is_quantized = not self._is_quantized
+            self.checkpointer.weight_format = self.libraries.weight_format(self.model)
 
     def _writes(self) -> Details:
         return self.live.bindings.log.details()

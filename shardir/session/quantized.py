@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from shardir.dialects.dist.origin import enclosing_modules
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.interop.private.subclasses import rewrapped
 from shardir.interop.private.tracing import ordinary
-from shardir.interop.quantized import parts_in
+from shardir.interop.quantized import parts_in, saved_name
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -30,14 +31,24 @@ def in_parts(state_dict: Any, parts: Mapping[str, ModelTensor]) -> Any:
     """Returns a state dict with its quantized weights as the state has them."""
     if not isinstance(state_dict, Mapping):
         return state_dict  # only rank 0's counts, and is checked
-    tensors = dict(state_dict)
-    for part in parts.values():
-        for name in (part.name, *part.aliases):
-            for key, held in parts_in(state_dict, name).items():
-                tensors.pop(key, None)
-                tensors |= held
-    for part in parts.values():
-        for name in (part.name, *part.aliases):
-            if getattr(tensors.get(name), "shape", None) == part.tensor.shape:
-                tensors[name] = tensors[name].reshape(part.shape)
+    names = {name: part for part in parts.values() for name in (part.name, *part.aliases)}
+    given = _renamed(state_dict, {saved_name(name): name for name in names})
+    tensors = dict(given)
+    for name in names:
+        for key, held in parts_in(given, name).items():
+            tensors.pop(key, None)
+            tensors |= held
+    for name, part in names.items():
+        if getattr(tensors.get(name), "shape", None) == part.tensor.shape:
+            tensors[name] = tensors[name].reshape(part.shape)
     return tensors
+
+
+def _renamed(state_dict: Tensors, new_names: Mapping[str, str]) -> dict[str, torch.Tensor]:
+    """Returns a state dict with new names for some weights, also in the keys that begin with them."""
+
+    def new_key(key: str) -> str:
+        old = next((each for each in enclosing_modules(key) if each in new_names), None)
+        return key if old is None else new_names[old] + key.removeprefix(old)
+
+    return {new_key(str(key)): tensor for key, tensor in state_dict.items()}

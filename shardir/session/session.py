@@ -94,7 +94,9 @@ class Session:
         """Sets the weights, their masters and the buffers to rank 0's `tensors`. Collective."""
         self.sync()
         with self.world.in_step("load_state_dict") as block:
-            source = WeightSource(self.world, self.state.weights, tensors, "the state dict", strict)
+            source = WeightSource(
+                self.world, self.state.weights, tensors, "the state dict", strict, self._vet_weights
+            )
             if source.on_meta:
                 raise ShardirError(
                     f"the state dict has no values for {listed(source.on_meta)}, which is lazy or "
@@ -110,6 +112,9 @@ class Session:
         self.first.close()
         self.world.close()
         gc.collect()  # a torch.fx graph module refers to itself
+
+    def _vet_weights(self, tensors: Mapping[str, torch.Tensor], source: str) -> None:
+        """Raises if the model cannot use these tensors, although their names and shapes fit."""
 
     def _writes(self) -> Details:
         """Returns a summary of the loop's writes to the state since the ranks last met."""

@@ -59,7 +59,13 @@ def quantized_together(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
             by_source[frozenset(x for x in leaves if isinstance(x.data, Unread))].append(name)
     by_source.pop(frozenset(), None)
     groups = (names for names in by_source.values() if len(names) > 1)
-    return [names for names in groups if any(tensors[name].itemsize == 1 for name in names)]
+    return [names for names in groups if any(_is_packed(tensors[name]) for name in names)]
+
+
+def _is_packed(tensor: Any) -> bool:
+    """bitsandbytes can keep its 4-bit data in any dtype, so then only its kernel tells."""
+    kernels = (schema_of(call.op).name for call in needed([value_of(tensor)]))
+    return tensor.itemsize == 1 or any(name.endswith("quantize_4bit") for name in kernels)
 
 
 def as_unread(tensor: object) -> Unread | None:
