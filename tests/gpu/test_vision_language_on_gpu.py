@@ -8,6 +8,8 @@ import torch
 
 import shardir
 from shardir import Mesh
+from shardir.backend.kernels.attention.tiled import TILE_SIZES
+from shardir.comm.in_step.checksums import Checksum
 from tests.launcher import on_ranks
 from tests.parity import adamw, assert_close, eager_step, seeded
 from tests.vision_language import qwen, qwen_batch
@@ -41,9 +43,13 @@ def trained(mesh, **options):
 
 
 def within_a_limit(rank, mesh, options):
+    # The limit leaves out workspaces of a fixed size, which would dwarf so small a model.
+    TILE_SIZES["cuda"] = 64
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    Checksum(torch.ones(1, device="cuda"))  # which makes its table
     expected = list(map(eager_step(make_model, adamw), batches()))
     _, free = trained(mesh, **options)
-    limit = int(0.7 * free)
+    limit = int(0.6 * free)
     losses, peak = trained(mesh, memory_limit=limit, **options)
     print(f"{free=} {limit=} {peak=}")
     assert peak <= limit
