@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ from shardir.session.local.batch import LocalBatch
 from shardir.session.local.call import LocalCall
 from shardir.session.local.row_dims import RowDims
 from shardir.session.model_session import Prepared
-from shardir.session.nesting import is_called_by_loop
+from shardir.session.nesting import Caller
 from shardir.session.own_loop.copies import ForwardOfCopy
 from shardir.session.own_loop.loop import Loop
 from shardir.session.own_loop.python_calls import PythonCalls
@@ -49,6 +49,8 @@ class Found(NamedTuple):
     batch: Arguments
     objects: list[Any]
     """Those that were taken apart to make `batch`, such as a KV cache."""
+    passed: Mapping[int, torch.Tensor]
+    """The caller's tensors that the call returns as they are, by their positions as outputs."""
 
     @property
     def call(self) -> TracedCall:
@@ -82,6 +84,7 @@ class DistributedForward:
         self._session = session = loop.session
         self._distribute_copy = distribute_copy
         self._python = PythonCalls(module, self._forward, loop)
+        self._caller = Caller()
 
         options = loop.options
         self._source = source or SourceForward(
@@ -140,7 +143,7 @@ class DistributedForward:
             if has_backward:
                 self._loop.held.update()
         share_rows = None
-        if self._loop.is_local and is_called_by_loop():
+        if self._loop.is_local and self._caller.is_loop():
             share_rows = functools.partial(LocalCall, arguments, self._session, self._module)
         choose = functools.partial(choose, arguments)
         return Request("forward", arguments, choose, share_rows, awaits_update=has_backward)
@@ -187,13 +190,18 @@ class DistributedForward:
         try:
             batch = taken_apart(dict(arguments), objects)
             traces = self._traces_for(batch, objects)
-            request = self._expectations.request_for(batch)
+            request = self._call_request(batch)
         except ShardirError as error:
             return error
         selection = self._untraceable.select(traces, batch, Mode(call=request))
         if isinstance(selection, ShardirError):
             return selection
-        return Found(request, selection, traces, batch, objects)
+        assert selection.guard.call is not None
+        passed = {index: selection.leaves[at] for index, at in selection.guard.call.passed.items()}
+        return Found(request, selection, traces, batch, objects, passed)
+
+    def _call_request(self, batch: Arguments) -> CallRequest:
+        return self._expectations.request_for(batch)
 
     def _traces_for(self, batch: Arguments, objects: list[Any]) -> TraceCache:
         has_objects = bool(objects)
@@ -212,31 +220,28 @@ class DistributedForward:
             self._compiles_with_objects[tuple(batch)] += 1
         unused = {found.request: found.selection}
         budget = self._loop.breaks.budget
-        room = (
-            budget.room_for(self._source.model, found.call)
-            if budget.is_on and found.request.with_grad
-            else None
-        )
+        is_limited = budget.is_on and found.request.with_grad
+        share = budget.share_for(self._source, traces, found.call) if is_limited else None
 
         def prepare(request: CallRequest) -> Prepared:
             """Is called again if the backward pass turns out to need another program."""
             mode = Mode(call=request)
             selection = unused.pop(request, None) or traces.select(batch, mode)
-            if room is None:
+            if share is None:
                 return self._session.prepare(traces, selection, batch, mode)
-            return budget.prepare(room, self._source, traces, selection, batch, mode)
+            return budget.prepare(share, selection, batch, mode)
 
         invocation = Invocation(self._session, self._expectations, found.request, prepare, rows)
         self._loop.breaks.outline.note_program(self._module, invocation.executable.module)
-        if room is not None:
-            budget.before_run(invocation, room)
+        if share:
+            budget.before_run(invocation, share)
         result = self._invoke(invocation, found, arguments)
-        if room is not None:
+        if share:
             budget.after_run(invocation, [found.selection.leaves, result])
         return result
 
     def _invoke(self, invocation: Invocation, found: Found, arguments: Arguments) -> Any:
-        return invocation.result(arguments, found.objects)
+        return invocation.result(arguments, found.objects, found.passed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         module, forward = copy.deepcopy((self._module, self._forward), memo)
