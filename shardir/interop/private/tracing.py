@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode_stack,
+    _pop_mode_temporarily,
 )
 
 from shardir.interop.assumptions import is_symbolic_trace
@@ -70,6 +71,12 @@ class Observer(TorchDispatchMode):
         results = func(*args, **(kwargs or {}))
         self.see(results)
         return results
+
+
+def unobserved() -> AbstractContextManager[object]:
+    """Returns a context in which an `Observer` sees no ops. Modes outside it, as a profiler's, do."""
+    modes = _get_current_dispatch_mode_stack()
+    return _pop_mode_temporarily() if modes and isinstance(modes[-1], Observer) else untraced()
 
 
 def is_recording() -> bool:

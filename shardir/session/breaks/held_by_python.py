@@ -41,7 +41,7 @@ class HeldByPython:
         was_watching = self._is_watching
         self._is_watching = False
         try:
-            with internals.untraced() if was_watching else nullcontext():
+            with internals.unobserved() if was_watching else nullcontext():
                 yield
         finally:
             self._is_watching = was_watching
