@@ -344,7 +344,7 @@ def test_local_batches_of_different_lengths_are_padded_as_told():
         ]
         assert_close(step(parts, local=True, pad=pad), eager(joined(parts, pad)))
     assert_close(step.full_state_dict(), eager.full_state_dict())
-    with pytest.raises(ShardirError, match="say what to pad each tensor with"):
+    with pytest.raises(ShardirError, match="what to pad with, as in pad="):
         step([words(2, 6), words(2, 5)], local=True, pad={"ids": 0})
 
 

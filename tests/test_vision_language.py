@@ -226,6 +226,23 @@ def test_some_processes_have_no_images(name):
     on_ranks(with_local_batches, name)
 
 
+def with_local_prompts(rank, name):
+    make_model, make_batch = MODELS[name]
+    eager = seeded(make_model).eval()
+    model = shardir.distribute(seeded(make_model).eval(), Mesh(dp=2), local=True)
+    for counts in [(0, 0, 1, 1), (1, 0, 2, 1)]:
+        own = own_rows(seeded(partial(make_batch, counts)), counts, rank)
+        del own["labels"]
+        settings = dict(max_new_tokens=2, use_cache=True, pad_token_id=0)
+        assert_close(model.generate(**own, **settings), eager.generate(**own, **settings))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_each_process_generates_from_its_own_images(name):
+    on_ranks(with_local_prompts, name)
+
+
 def with_images_of_other_sizes(rank):
     eager = seeded(llava_next)
     model = shardir.distribute(seeded(llava_next), Mesh(dp=2), local=True)

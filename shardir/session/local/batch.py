@@ -244,8 +244,8 @@ class LocalBatch:
             raise ShardirError(
                 "with local=True the batches may differ only in their number of rows, but dp = 0 "
                 f"passes {describe(_proxy(first))} and dp = {at} passes {describe(_proxy(other))}; "
-                "for other lengths, add an attention_mask or say what to pad each tensor with, as "
-                "in pad={'x': 0, 'y': -100}"
+                "for other lengths, add an attention_mask, or pad all ranks' batches alike. A "
+                "step's call can also be told what to pad with, as in pad={'x': 0, 'y': -100}"
             )
         if _text_of(first.fills) != _text_of(other.fills):
             raise ShardirError(

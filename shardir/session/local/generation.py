@@ -10,6 +10,7 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh, position_along
 from shardir.interop import trees
 from shardir.session.local.call import own_arguments
+from shardir.session.local.images import is_by_image
 from shardir.session.traces.forward_source import Arguments
 
 
@@ -21,16 +22,24 @@ class _Prompts(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return next((len(tensor) for tensor in self.tensors if tensor.ndim), 1)
+        """The length of the first tensor, and of the images only if there is no other."""
+        paths = trees.paths(self.tree)
+        tensors = sorted(zip(paths, self.tensors, strict=True), key=lambda x: is_by_image(x[0]))
+        return next((len(tensor) for _, tensor in tensors if tensor.ndim), 1)
+
+    @property
+    def have_rows(self) -> list[bool]:
+        """Whether each tensor has a row for every prompt, or for every image."""
+        pairs = zip(trees.paths(self.tree), self.tensors, strict=True)
+        return [x.ndim > 0 and (len(x) == self.rows or is_by_image(path)) for path, x in pairs]
 
     @property
     def form(self) -> str:
         """Equal for prompts that can share a batch: they differ only in their rows."""
-        parts = (x.shape[1:] if self.has_rows(x) else x.tolist() for x in self.tensors)
-        return repr([self.tree, *parts])
-
-    def has_rows(self, tensor: torch.Tensor) -> bool:
-        return tensor.ndim > 0 and len(tensor) == self.rows
+        pairs = zip(self.tensors, self.have_rows, strict=True)
+        return repr(
+            [self.tree, *(x.shape[1:] if has_rows else x.tolist() for x, has_rows in pairs)]
+        )
 
 
 def generate_own_rows(
@@ -42,13 +51,15 @@ def generate_own_rows(
     what `max_length` and the penalties see.
     """
     own = position_along(mesh.axes_for(AxisRole.DATA), mesh.coords(world.ranks[0]))
-    tensors, tree = trees.flatten(own_arguments(arguments))
+    local = own_arguments(arguments)
+    shared = {key: value for key, value in arguments.items() if key not in local}
+    tensors, tree = trees.flatten(local)
     mine = _Prompts([tensor.detach().to("cpu", copy=True) for tensor in tensors], tree)
     prompts = dict(sorted(world.all_gather_object((own, mine)), key=lambda item: item[0]))
     found = None
     for form in dict.fromkeys(each.form for each in prompts.values()):
         sharing = {position: each for position, each in prompts.items() if each.form == form}
-        result = generate({**arguments, **_joined(list(sharing.values()), world.device)})
+        result = generate({**shared, **_joined(list(sharing.values()), world.device)})
         if own in sharing:
             start = sum(each.rows for position, each in sharing.items() if position < own)
             found = _rows_of(result, start, mine.rows, sum(each.rows for each in sharing.values()))
@@ -58,7 +69,8 @@ def generate_own_rows(
 def _joined(prompts: Sequence[_Prompts], device: torch.device) -> Arguments:
     first = prompts[0]
     columns = zip(*(each.tensors for each in prompts), strict=True)
-    tensors = (torch.cat(column) if first.has_rows(column[0]) else column[0] for column in columns)
+    pairs = zip(columns, first.have_rows, strict=True)
+    tensors = (torch.cat(column) if has_rows else column[0] for column, has_rows in pairs)
     return trees.unflatten(first.tree, (tensor.to(device) for tensor in tensors))
 
 

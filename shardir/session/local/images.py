@@ -7,7 +7,7 @@ import torch
 
 from shardir.interop import trees
 
-_PREFIXES = ("pixel_", "image_", "video_", "input_features", "second_per_grid")
+_PREFIXES = ("pixel_", "image_", "video_", "input_features", "second_per_grid", "batch_num_images")
 """How transformers' processors name the tensors that have a row for each image, video or sound."""
 
 
