@@ -23,8 +23,8 @@ def accept_wrappers() -> None:
 
 @cache
 def _patch(library: Any) -> None:
-    # The library keeps this table for good, so it must not first be made under `lazy_init`.
-    with tracing.untraced():
+    # The library keeps this table for good, so it must not first be made without data.
+    with tracing.untraced(), torch.device("cpu"):
         tables = required(library.functional, "name2qmap")
         tables.setdefault("dynamic", library.functional.create_dynamic_map())
     layers = library.nn
