@@ -30,7 +30,7 @@ def total(world, rank, size=1):
 
 def test_one_line_says_that_ranks_are_simulated(caplog):
     with caplog.at_level(logging.INFO):
-        assert connect(MESH, "cpu").simulated
+        assert connect(MESH, "cpu").runs_all_ranks
     assert ["simulating 3 ranks" in record.getMessage() for record in caplog.records] == [True]
 
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Alone:
     """The half of a `World` that keeps callers in step, for a caller that has no others."""
 
-    simulated = True
+    runs_all_ranks = True
 
     @contextmanager
     def in_step(

@@ -44,7 +44,7 @@ class World(Protocol):
     remote: Sequence[int]
     """Those of `ranks` that are workers, so that their shards lie in other processes."""
     device: torch.device
-    simulated: bool
+    runs_all_ranks: bool
     """Whether this process runs all the ranks, so that there is no other caller to agree with."""
 
     def in_step(

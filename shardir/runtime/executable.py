@@ -228,7 +228,11 @@ class Executable:
         inputs = world.scatter({rank: inputs_of(rank) for rank in world.ranks})
         kept = self._kept(binding, range(self.signature.yielded or len(binding.results)))
         step = partial(on_rank.step, self.programs, self._shared_envs, inputs, live, scalars, kept)
-        with self._with_own_generators() if self._is_exact and world.simulated else nullcontext():
+        with (
+            self._with_own_generators()
+            if self._is_exact and world.runs_all_ranks
+            else nullcontext()
+        ):
             return world.map(step, communicates=True)
 
     def _follow_custom_ops(self) -> None:

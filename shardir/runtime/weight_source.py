@@ -95,7 +95,7 @@ class WeightSource:
                 torch.empty(shape, dtype=self._dtypes[name], device=world.device)
             )
         own = self._computed(name).detach()
-        return own if world.simulated else world.broadcast(own.to(world.device).contiguous())
+        return own if world.runs_all_ranks else world.broadcast(own.to(world.device).contiguous())
 
     def is_sliceable(self, name: str) -> bool:
         """Returns whether every rank can read its own part of a tensor from a file."""
@@ -218,7 +218,7 @@ def cut_given(
     for name, layouts in wanted.items():
         if not supply.is_sliceable(name):
             whole = for_all_ranks(supply.whole(name), world)
-            shares_whole = world.simulated and not world.remote
+            shares_whole = world.runs_all_ranks and not world.remote
             world.for_each(partial(_add_cuts, cuts, name, layouts, whole, shares_whole))
         elif world.remote:
             _send_slices(supply, world, cuts, name, layouts)

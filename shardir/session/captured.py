@@ -63,7 +63,7 @@ def _is_small(tensor: torch.Tensor) -> bool:
 
 
 def _compare_if_changed(tensor: torch.Tensor, world: World) -> None:
-    if world.simulated or isinstance(tensor, LiveTensor) or _is_small(tensor):
+    if world.runs_all_ranks or isinstance(tensor, LiveTensor) or _is_small(tensor):
         return
     version = 0 if tensor.is_inference() else version_of(tensor)()
     if _compared_versions.get(tensor) != version:

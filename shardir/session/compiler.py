@@ -90,7 +90,7 @@ def as_rank_0_decides(world: World, work: Callable[[], T]) -> T:
     The others wait, and then do the work with rank 0's decisions. So all get the same result,
     whatever their clocks and their caches say.
     """
-    if world.simulated:
+    if world.runs_all_ranks:
         return work()
     results: list[T] = []
     with remembering() as known:
@@ -113,14 +113,14 @@ def _still_needed(pipeline: Pipeline, module: ModuleOp, pinned: Mapping[str, Lay
 
 
 def _require_agreement(module: ModuleOp, world: World) -> None:
-    if not world.simulated:
+    if not world.runs_all_ranks:
         require_same_program(world.all_gather_object(fingerprint(module)))
 
 
 def take_one_program(module: ModuleOp, world: World) -> None:
     """Gives all ranks rank 0's program if only the order of ops differs. Raises if more does."""
     _take_rank_0s_draws(module, world)
-    if not world.simulated and len(set(world.all_gather_object(fingerprint(module)))) > 1:
+    if not world.runs_all_ranks and len(set(world.all_gather_object(fingerprint(module)))) > 1:
         digests = gather(world.all_gather_object, lambda: order_free_fingerprint(module))
         require_same_program(digests)
         _take_rank_0s_program(module, world)
@@ -138,7 +138,7 @@ def _take_rank_0s_program(module: ModuleOp, world: World) -> None:
 
 def _take_rank_0s_draws(module: ModuleOp, world: World) -> None:
     """Has lazy weights come from rank 0's generator, as real ones come from its tensors."""
-    if world.simulated:
+    if world.runs_all_ranks:
         return
     draws = [op for op in body_ops(module) if "rng_state" in op.attributes]
     own_states = [op.attributes["rng_state"] for op in draws] if 0 in world.ranks else []

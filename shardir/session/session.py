@@ -86,7 +86,7 @@ class Session:
                 entry = weight.best
                 whole = self.world.whole(entry.layout, entry.dtype, self.state.held(entry))
                 # On real processes, `whole` may be the rank's own shard.
-                copy = whole.to("cpu", copy=not self.world.simulated)
+                copy = whole.to("cpu", copy=not self.world.runs_all_ranks)
                 tensors |= dict.fromkeys(weight.names, copy)
         return tensors
 

@@ -31,7 +31,7 @@ T = TypeVar("T")
 class Processes(InProcess):
     """A `World` of which this process is one rank. `World` describes the methods."""
 
-    simulated = False
+    runs_all_ranks = False
 
     def __init__(self, mesh: Mesh, device: torch.device, timeout: timedelta | None) -> None:
         _require_world_size(mesh)

@@ -32,7 +32,7 @@ _shared_out: list[SharedOut] = []
 def share_out(world: World) -> None:
     """Starts to share out matrix products among the ranks, until `stop_sharing_out`."""
     stop_sharing_out()
-    if len(world.ranks) > 1 or not world.simulated:
+    if len(world.ranks) > 1 or not world.runs_all_ranks:
         _shared_out.append(SharedOut(world, _execute_one))
 
 

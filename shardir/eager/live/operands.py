@@ -21,7 +21,7 @@ _ADVICE = (
 
 def expect_same(world: World, name: str, value: object) -> None:
     """Makes all ranks raise when they next compare notes, unless they give the same value."""
-    if not world.simulated:
+    if not world.runs_all_ranks:
         file, line = position_here()
         advice = f"it is used at {file}:{line}, and {_ADVICE}" if file else _ADVICE
         world.expect_equal(name, value, advice)
@@ -33,7 +33,7 @@ def expect_same_operands(call: OpCall) -> None:
     A call that only reads replicated tensors is left out: one rank may make it alone, with values
     of its own.
     """
-    if all(storage.world.simulated for storage in call.storages):
+    if all(storage.world.runs_all_ranks for storage in call.storages):
         return
     written = {id(target) for target in call.written}
     if not call.written_storages and (written or all(map(_is_replicated, call.storages))):

@@ -166,8 +166,8 @@ class LiveTensor(ShardedTensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         """Shows no values that would need the other ranks, so that one rank can print it."""
         storage = ref_of(self).storage
-        shards = storage.best if storage.world.simulated else storage.unsettled_copy
-        if shards.is_replicated or shards.world.simulated:
+        shards = storage.best if storage.world.runs_all_ranks else storage.unsettled_copy
+        if shards.is_replicated or shards.world.runs_all_ranks:
             return f"LiveTensor({self.full_tensor()}, layout={shards.layout!r})"
         return f"LiveTensor(size={tuple(self.shape)}, dtype={self.dtype}, layout={shards.layout!r})"
 

@@ -112,7 +112,7 @@ class Bindings:
                 whole = tensor.full_tensor()
             else:
                 whole = materialize([tensor])[0].detach()
-            whole = whole.to(self.world.device, copy=not self.world.simulated)
+            whole = whole.to(self.world.device, copy=not self.world.runs_all_ranks)
             self.state.assign(variable, self.world.broadcast(whole))
         self.note_change(variable.name)
 
@@ -157,5 +157,5 @@ class Bindings:
 
     def _note_write(self, name: str, write: Write) -> None:
         self.note_change(name)
-        if not self.world.simulated:
+        if not self.world.runs_all_ranks:
             self.log.note(name, write)

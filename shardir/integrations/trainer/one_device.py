@@ -29,7 +29,7 @@ class OneDevice:
     def __init__(self, trainer: Any, world: World, data_ranks: int) -> None:
         self._data_ranks = data_ranks
         self._is_running = False
-        rank = 0 if world.simulated else world.ranks[0]
+        rank = 0 if world.runs_all_ranks else world.ranks[0]
         self._indices = {
             "process_index": rank,
             "local_process_index": int(os.environ.get("LOCAL_RANK", rank)),

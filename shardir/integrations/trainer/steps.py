@@ -58,8 +58,8 @@ class StepMeetings:
             return own
 
         if world.all_alike("reading a batch", vote):
-            # A simulated world has no one to compare with, and so has not called `vote`.
-            everyone = [vote() if world.simulated else own]
+            # A process that runs all ranks has no one to compare with, and so has not called `vote`.
+            everyone = [vote() if world.runs_all_ranks else own]
         else:
             everyone = world.all_gather_object(own)
         if len({each.generators for each in everyone}) > 1:

@@ -32,14 +32,18 @@ def rank_0s_generators(world: World, keep: bool) -> Generator[None]:
 
 def take_rank_0s_generators(world: World) -> None:
     """Gives this rank the generators of rank 0 for good. Collective."""
-    if not world.simulated:
+    if not world.runs_all_ranks:
         own = _states(world.device) if 0 in world.ranks else None
         _restore(world.all_gather_object(own)[0], world.device)
 
 
 def digest_of_generators(world: World) -> bytes:
     """Returns bytes that are equal on ranks whose generators are in the same state."""
-    return b"" if world.simulated else hashlib.blake2b(pickle.dumps(_states(world.device))).digest()
+    return (
+        b""
+        if world.runs_all_ranks
+        else hashlib.blake2b(pickle.dumps(_states(world.device))).digest()
+    )
 
 
 def _states(device: torch.device) -> list[Any]:

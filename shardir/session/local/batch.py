@@ -192,7 +192,7 @@ class LocalBatch:
         """Keeps this process's tensors, and returns what to tell the other ranks of them."""
         count = self._mesh.size_for(AxisRole.DATA)
         world = self._world
-        if not world.simulated:
+        if not world.runs_all_ranks:
             batches = {position_along(self._dp, self._mesh.coords(world.ranks[0])): batch}
         elif isinstance(batch, list | tuple) and len(batch) == count:
             batches = dict(enumerate(batch))

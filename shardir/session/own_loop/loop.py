@@ -24,7 +24,7 @@ class Loop:
         """`make_part(loop, module, forward, ends_call)` allows graph breaks: see `session/breaks/`."""
         self.session = session
         self.options = options
-        self.is_local = local and not session.world.simulated
+        self.is_local = local and not session.world.runs_all_ranks
         """Whether each rank passes its own rows. The simulator's one process has them all."""
         self.held = HeldMemory(session, options)
         self.fallback = Fallback(session, options, self.is_local)
