@@ -78,7 +78,7 @@ def _as_slice(op: Operation) -> tuple[SSAValue, Rows, _Kept] | None:
         return None
     long, short = tensors_of(op) if op.name == _SLICE else reversed(tensors_of(op))
     shape = tensor_of(long).shape
-    start = op.arg("start") or 0
+    start = 0 if op.arg("start") is None else op.arg("start")
     dim = op.arg("dim", 0) % len(shape)
     slices_features = dim == len(shape) - 1
     counts_from_end = isinstance(start, int) and start < 0
