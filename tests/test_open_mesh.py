@@ -264,7 +264,9 @@ OF_ANY_MESH = (
     *("master_grad", "skip_rows", "lazy", "batch_on", "shape", "own_loop", "dynamic", "passes"),
     *("background", "around", "time_limit", "tiles", "large_layers"),
 )
-PLACEMENT = {name: random_options.PLACEMENT[name] for name in OF_ANY_MESH} | {
+PLACEMENT = {
+    "reads_values": [False],
+    **{name: random_options.PLACEMENT[name] for name in OF_ANY_MESH},
     "mesh": [None],
     "local": [False],
     "plan": ["auto", "megatron"],
