@@ -87,7 +87,7 @@ def test_of_equal_logits_the_first_is_the_best():
 @pytest.mark.slow
 def test_the_tiles_follow_the_size_of_the_batch(tilings):
     eager = model_with_head(256)
-    model = shardir.distribute(model_with_head(256), Mesh(dp=2))
+    model = shardir.distribute(model_with_head(256), Mesh(dp=2), skip_rows=False)
     for rows, length, count in [
         (2, 4, None),
         (2, 6, None),

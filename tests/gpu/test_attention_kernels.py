@@ -268,7 +268,7 @@ def test_a_ring_drops_in_its_backward_what_its_forward_dropped(mask):
 def test_real_models(name, kernels):
     """GPT-2, BERT and T5 have dropout, BERT padding, and T5 a trained bias in its self-attention."""
     make_model, make_batch = ZOO[name]
-    step = parallel_step(make_model, make_batch, Mesh(dp=1), **ON_GPU)
+    step = parallel_step(make_model, make_batch, Mesh(dp=1), skip_rows=False, **ON_GPU)
     with counting_launches() as launches:
         loss = step(seeded(make_batch))
     assert {name.split()[0] for name in launches if name.endswith("backward")} == kernels
