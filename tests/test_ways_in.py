@@ -64,6 +64,13 @@ def test_it_is_traced_once():
             step(as_tuple())
 
 
+def test_distribute_takes_a_module_whose_forward_is_generated():
+    layers, x = nn.Sequential(nn.Linear(2, 2)), torch.randn(2, 2)
+    expected = layers(x)
+    model = shardir.distribute(torch.fx.symbolic_trace(layers), Mesh(dp=2))
+    torch.testing.assert_close(plain(model(x)), expected)
+
+
 def _train_in_own_loop():
     program = exported()
     model = shardir.distribute(program, Mesh(dp=2), zero=3, recompute=["blocks.0"])

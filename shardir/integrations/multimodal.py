@@ -70,7 +70,7 @@ class EncodingFirst:
 def two_steps(model: Any, forward: Callable[..., Any]) -> EncodingFirst | None:
     """Returns the steps of a model whose own `forward` can take its images encoded."""
     is_own = getattr(forward, "__func__", None) is type(model).forward
-    if not is_own or not type(model).forward.__module__.startswith("transformers.models."):
+    if not is_own or not str(forward.__module__).startswith("transformers.models."):
         return None
     takes_encoded = "mm_encoder_outputs" in inspect.signature(forward).parameters
     is_decoder = hasattr(model, "generate") and not model.config.is_encoder_decoder

@@ -49,7 +49,9 @@ class _SavePretrained:
         self._module = module
         self._stream = stream
         stock = type(module).save_pretrained
-        self._is_known = getattr(stock, "__module__", "").startswith(("transformers.", "peft."))
+        self._is_known = str(getattr(stock, "__module__", "")).startswith(
+            ("transformers.", "peft.")
+        )
         """Whether shardir knows the files that it writes, and that it takes `state_dict=`."""
         self._had_adapter = _has_own_adapter(module)
         """`stream` writes the files that the model had at this point."""

@@ -98,7 +98,7 @@ def _runs_own_code(trainer: Any) -> bool:
     methods += [vars(trainer).get(name) for name in _BEFORE_UPDATE]
     methods += [callback.on_pre_optimizer_step for callback in trainer.callback_handler.callbacks]
     for method in filter(None, methods):
-        if not getattr(method, "__module__", "").startswith(_LIBRARIES):
+        if not str(getattr(method, "__module__", "")).startswith(_LIBRARIES):
             return True
     optimizers = optimizers_in(trainer.optimizer)
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)

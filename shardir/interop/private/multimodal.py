@@ -32,7 +32,7 @@ def is_stock(model: Any) -> bool:
     base = model.base_model
     forward = getattr(base.forward, "_forward", base.forward)
     is_own = getattr(forward, "__func__", None) is type(base).forward
-    is_of_library = type(base).forward.__module__.startswith("transformers.models.")
+    is_of_library = str(type(base).forward.__module__).startswith("transformers.models.")
     return is_own and is_of_library and not base._forward_pre_hooks and not base._forward_hooks
 
 
