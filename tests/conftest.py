@@ -1,11 +1,11 @@
-"""Hooks that keep the default run short."""
+"""Hooks that choose the tests to run, and keep the default run short."""
 
 import gc
 import os
 
 import pytest
 
-from tests.emulation import start_two
+from tests.emulation import is_emulated, start_two
 from tests.sampling import mark_unsampled_as_slow
 
 # Tests neither read nor fill the user's cache. The processes that they start inherit this.
@@ -26,6 +26,11 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     mark_unsampled_as_slow(items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_gpu") and is_emulated():
+        pytest.skip("the emulated GPU does not model this")
 
 
 @pytest.fixture

@@ -133,7 +133,7 @@ def signed(rows=4):
         pytest.param({}, id="plain"),
         {"zero": 3},
         {"recompute": ["left", "right"]},
-        {"backend": "inductor"},
+        pytest.param({"backend": "inductor"}, marks=pytest.mark.real_gpu),
     ],
     ids=str,
 )

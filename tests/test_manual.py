@@ -81,7 +81,7 @@ def assert_equals(function, reference=None, mesh=MESH, **options):
         (Mesh(cp=2, tp=2), {"sequence_parallel": True}),
         (Mesh(dp=3, tp=2), {"tiles": 2}),
         (Mesh(dp=2, tp=1), {}),
-        (Mesh(tp=2), {"backend": "inductor"}),
+        pytest.param(Mesh(tp=2), {"backend": "inductor"}, marks=pytest.mark.real_gpu),
         (Mesh(tp=2), {"lazy": True, "memory_limit": "1GB"}),
     ],
     ids=str,

@@ -1,4 +1,4 @@
-"""Tests with the mark `gpu` run on a card, or on the emulator. `real_gpu` and `emulated_gpu` narrow that."""
+"""Tests with the mark `gpu` run on a card, or on the emulator. `emulated_gpu` narrows that."""
 
 import os
 
@@ -18,8 +18,6 @@ def pytest_runtest_setup(item):
         pytest.skip(
             f"no GPU, and {obstacle() or 'the emulator is off; turn it on with -p tests.emulated_gpu'}"
         )
-    if item.get_closest_marker("real_gpu") and is_emulated():
-        pytest.skip("the emulated GPU does not model this")
     if item.get_closest_marker("emulated_gpu") and not is_emulated():
         pytest.skip("needs the emulated GPU")
 
