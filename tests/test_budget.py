@@ -74,6 +74,7 @@ def test_at_equal_memory_it_is_no_slower_than_recomputing_every_layer():
     assert chosen.peak_bytes <= layers.peak_bytes and chosen.seconds < layers.seconds
 
 
+@pytest.mark.slow
 def test_the_measured_peak_is_under_each_limit_and_tighter_ones_cost_time():
     def make(limit):
         return parallel_step(

@@ -21,7 +21,7 @@ from shardir import Mesh
 from tests.parity import assert_close, seeded
 from tests.ragged import ragged
 
-QUICK, LONG = 10, 600
+QUICK, LONG = 6, 604
 VOCABULARY, WIDTH, HEADS, LONGEST = 23, 12, 2, 16
 LOWEST = torch.finfo(torch.float64).min
 

@@ -142,6 +142,7 @@ def test_each_process_writes_its_own_shards(tmp_path):
     assert_close(step.full_state_dict(), before)
 
 
+@slow
 def test_dropped_models_leave_nothing_on_the_workers():
     def cell():
         model = shardir.distribute(mlp(), Mesh(dp=2), zero=3)
