@@ -39,11 +39,9 @@ def take_rank_0s_generators(world: World) -> None:
 
 def digest_of_generators(world: World) -> bytes:
     """Returns bytes that are equal on ranks whose generators are in the same state."""
-    return (
-        b""
-        if world.runs_all_ranks
-        else hashlib.blake2b(pickle.dumps(_states(world.device))).digest()
-    )
+    if world.runs_all_ranks:
+        return b""
+    return hashlib.blake2b(pickle.dumps(_states(world.device))).digest()
 
 
 def _states(device: torch.device) -> list[Any]:
