@@ -325,6 +325,10 @@ def run_packed(seed):
         run(seed)
 
 
+def test_the_fillers_of_a_cross_attention_add_nothing_to_its_keys_gradients():
+    run_packed(503)
+
+
 @pytest.mark.parametrize("seed", range(QUICK))
 def test_a_few_models(seed):
     run_packed(seed)

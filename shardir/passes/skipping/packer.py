@@ -70,8 +70,11 @@ class Packer:
             return site.keys if attention.is_by_key(index) else site.space
 
         op = attention.op
+        # A cross attention's fillers see real keys, so their gradient must be zero, as in a sum.
+        reaches_keys = op.name == "aten.attention_backward" and not attention.pattern.is_self
+        sums = site.sums | {0} if reaches_keys and not site.space.is_shared else site.sums
         operands = [
-            self._moves.provide(b, value, self._own(value), space_at(index), index in site.sums)
+            self._moves.provide(b, value, self._own(value), space_at(index), index in sums)
             for index, value in enumerate(op.operands)
             if not attention.is_mask(index)
         ]
