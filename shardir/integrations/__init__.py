@@ -12,6 +12,7 @@ from shardir.checkpoint.formats import WeightFormat
 from shardir.frontend.tracing.model_tensors import tensors_in
 from shardir.integrations.configured import ConfiguredFormat
 from shardir.integrations.multimodal import two_steps
+from shardir.integrations.prologue import prologue_of
 from shardir.integrations.quantized import QuantizedFormat
 from shardir.integrations.saving import make_saving_collective
 from shardir.session.libraries import Libraries
@@ -52,5 +53,5 @@ def note_global_loss(rows: int) -> None:
 
 
 LIBRARIES = Libraries(
-    weight_format, pad_token_of, make_saving_collective, note_global_loss, two_steps
+    weight_format, pad_token_of, make_saving_collective, note_global_loss, two_steps, prologue_of
 )

@@ -23,6 +23,19 @@ class TwoSteps(Protocol):
         ...
 
 
+class Prologue(Protocol):
+    """Python that begins a submodule's `forward`, cannot be traced, and needs none of its state."""
+
+    @property
+    def rest(self) -> Callable[..., Any]:
+        """`forward`, given what `run` has returned before its own arguments."""
+        ...
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the results of the prologue for these arguments of `forward`."""
+        ...
+
+
 class Libraries(NamedTuple):
     """The functions through which a session uses `shardir.integrations`, a layer above it."""
 
@@ -36,3 +49,5 @@ class Libraries(NamedTuple):
     """Is told the rows of the global batch when a rank that passed only its own gets the loss."""
     two_steps: Callable[[torch.nn.Module, Callable[..., Any]], TwoSteps | None]
     """Returns the steps of a module's `forward`, if its library can split that."""
+    prologue_of: Callable[[torch.nn.Module, Callable[..., Any]], Prologue | None]
+    """Returns the prologue of a submodule's `forward`, if its library knows one."""

@@ -36,6 +36,7 @@ class Breaks:
         self.is_encoding = False
         """Whether the first of a call's two steps is running: see `session/libraries.py`."""
         self._programs = session.programs
+        self._prologue_of = session.libraries.prologue_of
         # A stage holds whole layers, which only a program of the whole model can assign.
         has_stages = session.state.mesh.size_for(AxisRole.PIPELINE) > 1
         self._make_part = None if has_stages else make_part
@@ -112,8 +113,16 @@ class Breaks:
         if not self._is_call_of_part(module, arguments):
             return None
         if module not in self._parts or self._parts[module][0] != forward:
-            self._parts[module] = forward, self.new_part(module, forward)
+            self._parts[module] = forward, self._after_any_prologue(module, forward)
         return self._parts[module][1]
+
+    def _after_any_prologue(self, module: torch.nn.Module, forward: Forward) -> Forward:
+        """Returns a new part, which leaves to Python what begins `forward` and cannot be traced."""
+        prologue = self._prologue_of(module, forward)
+        if prologue is None:
+            return self.new_part(module, forward)
+        rest = self.new_part(module, prologue.rest)
+        return lambda *args, **kwargs: rest(prologue.run(*args, **kwargs), *args, **kwargs)
 
     def _is_call_of_part(self, module: torch.nn.Module, arguments: object) -> bool:
         if is_in_backward() and not self.is_running:
