@@ -11,6 +11,7 @@ from shardir.dialects.aten.maps import MapOp
 from shardir.dialects.aten.op import AtenOp
 from shardir.dialects.dist.origin import Phase, phase_of
 from shardir.dialects.dist.types import is_float, tensor_of
+from shardir.passes.attention.bias_terms import fill_of
 from shardir.passes.skipping.lines import Line, Stretch
 from shardir.passes.skipping.marks import Marks, Positions, shift_along
 from shardir.passes.skipping.row_sets import Window
@@ -90,8 +91,11 @@ def linear_sets(op: AtenOp, axes: OpAxes) -> list[frozenset[int]]:
     is_cast = op.name == "aten.to"
     if is_cast and not is_float(tensor_of(op.results[0]).dtype):
         return []
-    sets = op.rule.linear_but_for_casts
-    return [operands for operands in sets if all(map(axes.has_rows, operands))]
+    # `where(mask, x, 0)` is linear in `x` alone.
+    rowless = (index for index in range(len(op.operands)) if not axes.has_rows(index))
+    zeros = {index for index in rowless if fill_of(op.operands[index]) == 0}
+    sets = (operands - zeros for operands in op.rule.linear_but_for_casts)
+    return [operands for operands in sets if operands and all(map(axes.has_rows, operands))]
 
 
 def sums_rows(op: AtenOp, axes: OpAxes) -> bool:
