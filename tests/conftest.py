@@ -34,6 +34,22 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def packed_runs(monkeypatch):
+    """Each run of a packed program, as its module and the counts of slots on each rank."""
+    from shardir.runtime.executable import Executable
+
+    runs, start = [], Executable._start
+
+    def noting(self, leaves, scalars, binding, cut):
+        if binding.rows is not None:
+            runs.append((self.module, [given.symbols for given in binding.rows.values()]))
+        return start(self, leaves, scalars, binding, cut)
+
+    monkeypatch.setattr(Executable, "_start", noting)
+    return runs
+
+
+@pytest.fixture
 def two_workers():
     """Has meshes of two ranks run on this process and a worker."""
     with start_two(automatic=False):

@@ -11,9 +11,9 @@ import transformers as hf
 
 import shardir
 from shardir import Mesh, PassManager, Program, Step
+from shardir.backend.kernels.attention.masked import KnownMasks
 from shardir.dialects.module import row_plan_of
 from shardir.passes.cost import estimate
-from shardir.runtime.executable import Executable
 from shardir.session.own_loop.distribution import session_of
 from tests.launcher import on_processes
 from tests.parity import assert_close, assert_parity, eager_step, parallel_step, seeded, sgd
@@ -52,20 +52,6 @@ DECODERS = {
     "mpt": partial(build, "mpt"),
 }
 pairs = partial(conversations, 3, 2)
-
-
-@pytest.fixture
-def packed_runs(monkeypatch):
-    """Each run of a packed program, as its module and the counts of slots on each rank."""
-    runs, start = [], Executable._start
-
-    def noting(self, leaves, scalars, binding, cut):
-        if binding.rows is not None:
-            runs.append((self.module, [given.symbols for given in binding.rows.values()]))
-        return start(self, leaves, scalars, binding, cut)
-
-    monkeypatch.setattr(Executable, "_start", noting)
-    return runs
 
 
 def least_flops(model, batch):
@@ -153,6 +139,15 @@ def test_it_goes_with_every_placement(name, packed_runs):
     step = assert_parity(make_model, pairs, mesh, **options)
     assert len(packed_runs) == 3 and len({id(module) for module, _ in packed_runs}) == 1
     assert share_skipped(step) > 0.4
+
+
+def test_all_layers_share_the_offsets_of_their_attention(monkeypatch):
+    step = parallel_step(partial(llama, num_hidden_layers=3), pairs, Mesh(dp=1))
+    step(pairs())
+    made, make = [], KnownMasks.__init__
+    monkeypatch.setattr(KnownMasks, "__init__", lambda *args: made.append(make(*args)))
+    step(pairs())
+    assert len(made) == 1
 
 
 def test_ranks_get_equal_work(packed_runs):

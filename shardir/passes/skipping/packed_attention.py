@@ -5,7 +5,7 @@ prefix with, and leaves out that prefix. The examples that share a first row are
 then sees the keys of its own tree that come before it, unless its example has branched off by then.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -20,22 +20,40 @@ from shardir.passes.skipping.plan_builder import PlanBuilder
 from shardir.passes.skipping.sites import Site, Space
 
 
-def emit_attention(
-    b: AtenBuilder, attention: Attention, site: Site, operands: list[SSAValue], plan: PlanBuilder
-) -> list[SSAValue]:
-    """Emits an attention op on packed `operands`, in which each part is one row of its batch."""
-    op = attention.op
-    parts = plan.parts.count
-    masks = _PackedMasks(b, attention, site, plan).masks()
-    types = []
-    for index, result in enumerate(op.results, len(op.operands)):
-        (_, heads, _, *features), dtype, _ = tensor_of(result)
-        space = site.keys if attention.is_by_key(index) else site.space
-        types.append(tensor_type((parts, heads, plan.count(space), *features), dtype))
-    by_part = [_by_part(b, operand, parts) for operand in operands]
-    name = op.name.removeprefix("aten.")
-    results = b.op(name, [*by_part, *masks.operands], types, **masks.in_args(op.args), isolate=True)
-    return [_end_to_end(b, result) for result in results]
+class PackedAttentions:
+    """Emits a step's attention ops.
+
+    Those with equal masks get the same values, so that the backend works out their kernels' offsets
+    once a step.
+    """
+
+    def __init__(self, plan: PlanBuilder) -> None:
+        self._plan = plan
+        self._masks: dict[Hashable, Masks] = {}
+
+    def emit(
+        self, b: AtenBuilder, attention: Attention, site: Site, operands: list[SSAValue]
+    ) -> list[SSAValue]:
+        """Emits an op on packed `operands`, in which each part is one row of its batch."""
+        op = attention.op
+        parts = self._plan.parts.count
+        masks = self._masks_of(b, attention, site)
+        types = []
+        for index, result in enumerate(op.results, len(op.operands)):
+            (_, heads, _, *features), dtype, _ = tensor_of(result)
+            space = site.keys if attention.is_by_key(index) else site.space
+            types.append(tensor_type((parts, heads, self._plan.count(space), *features), dtype))
+        operands = [*(_by_part(b, operand, parts) for operand in operands), *masks.operands]
+        name = op.name.removeprefix("aten.")
+        results = b.op(name, operands, types, **masks.in_args(op.args), isolate=True)
+        return [_end_to_end(b, result) for result in results]
+
+    def _masks_of(self, b: AtenBuilder, attention: Attention, site: Site) -> Masks:
+        hiding = attention.hiding
+        key = site.space, site.keys, attention.pattern, hiding.band, *hiding.comparisons
+        if key not in self._masks:
+            self._masks[key] = _PackedMasks(b, attention, site, self._plan).masks()
+        return self._masks[key]
 
 
 class _PackedMasks:

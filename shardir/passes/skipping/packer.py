@@ -12,7 +12,7 @@ from shardir.passes.skipping.facts import StepFacts
 from shardir.passes.skipping.frames import Frame, viewed
 from shardir.passes.skipping.lines import Stretch
 from shardir.passes.skipping.moves import Held, Moves, Reading
-from shardir.passes.skipping.packed_attention import emit_attention
+from shardir.passes.skipping.packed_attention import PackedAttentions
 from shardir.passes.skipping.plan_builder import PlanBuilder
 from shardir.passes.skipping.sites import Site, Sites, Space
 
@@ -23,8 +23,8 @@ class Packer:
     def __init__(self, facts: StepFacts, sites: Sites, plan: PlanBuilder) -> None:
         self._facts = facts
         self._sites = sites.of_ops
-        self._plan = plan
         self._moves = Moves(plan)
+        self._attentions = PackedAttentions(plan)
 
     def run(self) -> None:
         for op in self._facts.ops:
@@ -70,15 +70,12 @@ class Packer:
             return site.keys if attention.is_by_key(index) else site.space
 
         op = attention.op
-        # A cross attention's fillers see real keys, so their gradient must be zero, as in a sum.
-        reaches_keys = op.name == "aten.attention_backward" and not attention.pattern.is_self
-        sums = site.sums | {0} if reaches_keys and not site.space.is_shared else site.sums
         operands = [
-            self._moves.provide(b, value, self._own(value), space_at(index), index in sums)
+            self._moves.provide(b, value, self._own(value), space_at(index), index in site.sums)
             for index, value in enumerate(op.operands)
             if not attention.is_mask(index)
         ]
-        results = emit_attention(b, attention, site, operands, self._plan)
+        results = self._attentions.emit(b, attention, site, operands)
         for index, result in enumerate(op.results):
             space = space_at(len(op.operands) + index)
             self._moves.held[result] = Held(results[index], space, bool(site.sums))

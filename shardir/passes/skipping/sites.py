@@ -86,7 +86,8 @@ class Sites:
         may_share = self._may_share(op, space)
         # In the forward pass, fillers are cheapest to zero at the end, where a row is one number.
         gives_sums = phase_of(op) != Phase.FORWARD and all(map(self._takes_sum, users))
-        sums = self._best_sums(op, axes) if gives_sums or sums_rows(op, axes) else frozenset()
+        needs_sums = sums_rows(op, axes) or self._sums_into_keys(op)
+        sums = self._best_sums(op, axes) if gives_sums or needs_sums else frozenset()
         takes_shared = (
             bool(sums)
             and (may_share or self._treats_equal_rows_alike(op, axes, space, sums))
@@ -122,6 +123,12 @@ class Sites:
         by_example = replace(axes, grain=Grain.EXAMPLE)
         is_stuck = sums_rows(op, by_example) and not linear_sets(op, by_example)
         return rows.is_by_position or is_stuck
+
+    def _sums_into_keys(self, op: AtenOp) -> bool:
+        """Returns whether an op is the backward of a cross attention, whose fillers see real keys."""
+        attention = self._facts.attentions.get(op)
+        is_backward = op.name == "aten.attention_backward"
+        return is_backward and attention is not None and not attention.pattern.is_self
 
     def _with_rows(self, op: AtenOp, axes: OpAxes) -> list[SSAValue]:
         results = enumerate(op.results, len(op.operands))
