@@ -202,6 +202,46 @@ def suppressed(x):
         by_raise(x)
 
 
+@contextlib.contextmanager
+def ignoring(kind):
+    try:
+        yield
+    except kind:
+        print("ignored")
+
+
+class Ignoring:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        return kind is ValueError
+
+
+MANAGERS = SimpleNamespace(ignoring=Ignoring())
+
+
+def in_a_generator(x):
+    with torch.no_grad(), ignoring(ValueError):
+        by_raise(x)
+
+
+def in_an_attribute(x):
+    with MANAGERS.ignoring:
+        by_raise(x)
+
+
+def in_a_stack(x):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Ignoring())
+        by_raise(x)
+
+
+@ignoring(ValueError)
+def in_a_decorator(x):
+    by_raise(x)
+
+
 SCALER = SimpleNamespace(scale=1.0, skipped=[])
 
 
@@ -222,12 +262,29 @@ def calls_first(x):
     "check",
     [
         *(caught, caught_second, caught_unless_strict, suppressed),
+        *(in_a_generator, in_an_attribute, in_a_stack, in_a_decorator),
         *(half_of_a_condition, logged, assigns_first, calls_first),
     ],
 )
 def test_a_branch_that_does_more_than_raise_is_still_refused(check):
     with pytest.raises(ShardirError, match="depends on a tensor's values"):
         shardir.export(Checked(check), rows(), Mesh(dp=2))
+
+
+@contextlib.contextmanager
+def timed():
+    try:
+        yield
+    finally:
+        print("done")
+
+
+def test_a_check_inside_managers_that_let_errors_pass_is_kept():
+    def check(x):
+        with timed(), torch.no_grad(), contextlib.nullcontext(), contextlib.ExitStack():
+            by_raise(x)
+
+    assert "aten.assert" in str(shardir.export(Checked(check), rows(), Mesh(dp=2)))
 
 
 @pytest.mark.slow

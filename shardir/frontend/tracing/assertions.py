@@ -4,6 +4,7 @@ A trace cannot branch on a value. But where one branch only raises, it can take 
 the check to each step.
 """
 
+import sys
 from types import FrameType
 from typing import Any
 
@@ -60,6 +61,16 @@ class Assertions:
                 value = self._builder.emit(aten.logical_not.default, value)
         self.add(value, branch.error, branch.source and f"{_NO_MESSAGE}: {branch.source}")
         return not branch.when
+
+    def add_for_factorization(self, codes: Value, name: str) -> bool:
+        """Asserts that a `torch.linalg` op's error codes are zero, and returns whether it could."""
+        if is_possible := self.can_assert(codes, sys._getframe(1)):
+            with internals.untraced():
+                succeeded = self._builder.emit(aten.eq.Scalar, codes, 0)
+            self.add(
+                succeeded, message=f"{name}: a matrix is singular, or else cannot be factorized"
+            )
+        return is_possible
 
     def can_assert(self, condition: Value, frame: FrameType | None) -> bool:
         """Returns whether a failure in `frame` would end the model's call, and on all ranks."""

@@ -1,6 +1,7 @@
 """Reads from the bytecode whether Python tests a value only to raise, as `assert x.all()` does."""
 
 import dis
+import inspect
 import linecache
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,13 @@ from itertools import dropwhile, pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from shardir.frontend.tracing.managers import managers_named_in
+
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _GOING_ON = ("RETURN_", "YIELD_", "RERAISE")
 _RAISING = ("RAISE_VARARGS", "RERAISE")
 _CONVERTING = ("TO_BOOL", "EXTENDED_ARG")
+_ENTERING = ("BEFORE_WITH", "LOAD_SPECIAL")
 _WRITING = frozenset(
     f"{verb}_{place}"
     for verb in ("STORE", "DELETE")
@@ -58,12 +62,33 @@ def raise_after(frame: FrameType, in_call: bool = False) -> Raise | None:
 
 
 def may_catch(frame: FrameType) -> bool:
-    """Returns whether `frame` is inside a `try` with an `except` that goes on afterwards."""
-    return _is_caught(frame.f_code, frame.f_lasti)
+    """Returns whether `frame` is inside a `try` or a `with` that may go on after an exception."""
+    place = frame.f_code, frame.f_lasti
+    if not _is_caught(*place, by_with=True):
+        return False
+    return _is_caught(*place) or any(map(_may_swallow, managers_named_in(frame)))
+
+
+@lru_cache(256)
+def _may_swallow(manager: CodeType) -> bool:
+    """Returns whether a context manager's generator, or its `__exit__`, may end an exception."""
+    instructions = _instructions(manager)
+    if manager.co_flags & inspect.CO_GENERATOR:
+        yields = (each for each in instructions if each.opname == "YIELD_VALUE")
+        return any(_is_caught(manager, each.offset) for each in yields)
+    if "__exit__" in manager.co_names:  # it wraps another, which is taken to let exceptions pass
+        return False
+    returned = (
+        each if each.opname == "RETURN_CONST" else before
+        for before, each in pairwise(instructions)
+        if each.opname in ("RETURN_VALUE", "RETURN_CONST")
+    )
+    return any(not each.opname.endswith("_CONST") or each.argval for each in returned)
 
 
 @lru_cache(4096)
-def _is_caught(code: CodeType, offset: int) -> bool:
+def _is_caught(code: CodeType, offset: int, by_with: bool = False) -> bool:
+    """Returns whether an `except` around `offset` goes on. With `by_with`, any `with` counts too."""
     seen = set()
     pending = [offset]
     while pending:
@@ -71,9 +96,7 @@ def _is_caught(code: CodeType, offset: int) -> bool:
         if not handler or handler[0].offset in seen:
             continue
         seen.add(handler[0].offset)
-        is_with = handler[1].opname == "WITH_EXCEPT_START"
-        # Other context managers are taken to let an exception pass.
-        may_end_it = not is_with or "suppress" in code.co_names
+        may_end_it = by_with or handler[1].opname != "WITH_EXCEPT_START"
         if handler[0].opname == "PUSH_EXC_INFO" and may_end_it:
             reached = _reachable(code, handler[0].offset)
             if any(each.opname == "POP_EXCEPT" for each in reached):
@@ -97,13 +120,13 @@ def _only_raising(code: CodeType, start: int) -> dis.Instruction | None:
 def _has_effects(code: CodeType, branch: Sequence[dis.Instruction]) -> bool:
     """Returns whether a branch may change what outlives the call, which an assertion would not.
 
-    It does if it assigns to more than a local, or calls a function only for what that does.
-    Printing and logging do not count.
+    It does if it assigns to more than a local, has a `with`, or calls a function only for what that
+    does. Printing and logging do not count.
     """
     reports = False
     for each, following in pairwise(branch):
         is_nonlocal = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
-        if each.opname in _WRITING or is_nonlocal:
+        if each.opname in _WRITING or each.opname in _ENTERING or is_nonlocal:
             return True
         if each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST":
             reports |= each.argval in _REPORTING

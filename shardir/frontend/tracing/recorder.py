@@ -332,11 +332,8 @@ class Recorder(TapeBuilder):
         """Keeps the check with which `cholesky`, `inv` and their kin refuse a matrix."""
         if not self.inputs or is_in_backward():  # whose matrices the forward pass has checked
             return
-        succeeded = self.read(self.compute(aten.eq.Scalar, (codes, 0), {}))
-        if self._is_unknown(succeeded) and self.assertions.can_assert(succeeded, sys._getframe(1)):
-            message = f"{name}: a matrix is singular, or else cannot be factorized"
-            self.assertions.add(succeeded, message=message)
-        else:
+        found = self.read(codes)
+        if not (self._is_unknown(found) and self.assertions.add_for_factorization(found, name)):
             (known,) = self.contents([codes])
             with internals.untraced():
                 LINALG_CHECK(known, name, **options)

@@ -116,8 +116,8 @@ def frames_of_model(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_of_model(frame: FrameType) -> bool:
-    """Returns whether a frame is outside torch and shardir."""
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+    """Returns whether a frame is outside torch and shardir, as that of a manager's decorator is."""
+    return not frame.f_code.co_filename.startswith((_TORCH, _SHARDIR))
 
 
 def position_here() -> tuple[str, int]:
