@@ -33,7 +33,7 @@ class Alone:
         with signals_held() if saves or restores else nullcontext():
             yield OpenBlock(restores=restores)
 
-    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
+    def all_alike(self, name: str, value: Callable[[], object], *, numbered: bool = False) -> bool:
         return True
 
     def unchecked(self) -> AbstractContextManager[OpenBlock]:

@@ -71,10 +71,10 @@ class World(Protocol):
         """
         ...
 
-    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
+    def all_alike(self, name: str, value: Callable[[], object], *, numbered: bool = False) -> bool:
         """Returns whether `value()` has the same text on every rank.
 
-        It takes one meeting, that of a numbered block.
+        It takes one meeting, and no collective. `numbered` is as for `in_step`.
         """
         ...
 

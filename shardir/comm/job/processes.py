@@ -71,9 +71,10 @@ class Processes(InProcess):
         block = OpenBlock(restores=restores, saves=saves, numbered=numbered)
         return self._lockstep.in_step(self._history, name, details, block)
 
-    def all_alike(self, name: str, value: Callable[[], object]) -> bool:
-        block = OpenBlock(numbered=True, must_meet=True, ballot=value)
-        with self._lockstep.in_step(self._history, self._history.numbered(name), dict, block):
+    def all_alike(self, name: str, value: Callable[[], object], *, numbered: bool = False) -> bool:
+        name = self._history.numbered(name) if numbered else name
+        block = OpenBlock(numbered=numbered, must_meet=True, ballot=value)
+        with self._lockstep.in_step(self._history, name, dict, block):
             return block.is_unanimous
 
     def unchecked(self) -> AbstractContextManager[OpenBlock]:

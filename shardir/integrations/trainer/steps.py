@@ -57,7 +57,7 @@ class StepMeetings:
             own = own._replace(is_preempted=is_preempted())
             return own
 
-        if world.all_alike("reading a batch", vote):
+        if world.all_alike("reading a batch", vote, numbered=True):
             # A process that runs all ranks has no one to compare with, and so has not called `vote`.
             everyone = [vote() if world.runs_all_ranks else own]
         else:
@@ -70,7 +70,8 @@ class StepMeetings:
     def begin_evaluating(self) -> None:
         """Gives all ranks the generators of rank 0, before a batch is evaluated."""
         world = self._world
-        if not world.all_alike("an evaluation step", lambda: digest_of_generators(world)):
+        digest = functools.partial(digest_of_generators, world)
+        if not world.all_alike("an evaluation step", digest, numbered=True):
             take_rank_0s_generators(world)
 
     def updating(self) -> AbstractContextManager[object]:

@@ -19,9 +19,10 @@ def rank_0s_generators(world: World, keep: bool) -> Generator[None]:
 
     They are those of Python, NumPy and torch.
     """
-    digests = world.all_gather_object(digest_of_generators(world))
-    own = None if keep or digests[0] == digests[world.ranks[0]] else _states(world.device)
-    if len(set(digests)) > 1:
+    own = None
+    if not world.all_alike("a comparison of generators", lambda: digest_of_generators(world)):
+        digests = world.all_gather_object(digest_of_generators(world))
+        own = None if keep or digests[0] == digests[world.ranks[0]] else _states(world.device)
         take_rank_0s_generators(world)
     try:
         yield
