@@ -8,12 +8,14 @@ from collections import Counter
 from functools import partial
 
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 from transformers import Trainer, TrainingArguments
 
 import shardir
 from shardir import Mesh
+from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
 from shardir.interop import trees
@@ -38,6 +40,8 @@ from tests.vision_language import (
     llava_next,
     llava_next_batch,
     qwen,
+    qwen2,
+    qwen3,
     qwen_batch,
     qwen_omni,
 )
@@ -63,6 +67,15 @@ def test_parallelize_takes_any_number_of_images(name, monkeypatch):
         step(batch | {"pixel_values": batch["pixel_values"][:2]})
 
 
+@pytest.mark.slow
+def test_a_shared_prefix_is_shared_in_the_backward_pass_too(packed_runs):
+    """Otherwise each weight's gradient would first add up the rows of the prefix."""
+    compare(training(qwen_batch, COUNTS[:1]), Mesh(dp=2), qwen)
+    module, _ = packed_runs[0]
+    sums = (op for op in module.walk() if op.name == "aten.sum_rows")
+    assert not [op for op in sums if ".layers.0.mlp" in origin_of(op).module]
+
+
 def training(make_batch, counts=COUNTS):
     def loop(model):
         optimizer = sgd(model)
@@ -80,8 +93,50 @@ def training(make_batch, counts=COUNTS):
 def test_qwen_runs_its_products_compiled():
     model = compare(training(qwen_batch, COUNTS[:1]), Mesh(dp=2), partial(qwen, 3), zero=3)
     table = shardir.report_of(model).partition("Program 1")[0]
-    assert re.findall(r"(\S+) +Python", table) == ["model)", "model.visual"]
-    assert re.search(r"model\) +program", table) and re.search(r"blocks\.\{0-1\} +program", table)
+    assert re.findall(r"(\S+) +Python", table) == ["model)"]
+    assert re.findall(r"(\S+) +program", table) == ["model)", "model.visual"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make_model", [qwen2, qwen3])
+def test_other_encoders_are_one_program_too(make_model):
+    model = compare(training(qwen_batch, COUNTS[:2]), make_model=make_model, plan="megatron")
+    assert re.search(r"model\.visual +program", shardir.report_of(model))
+
+
+@pytest.mark.slow
+def test_an_encoder_that_breaks_after_its_prologue_calls_each_layer_once():
+    def make_model():
+        model = qwen()
+        model.seen = seen = []
+        patches = model.model.visual.patch_embed
+        patches.register_forward_hook(lambda _, __, out: seen.append(out.sum().item() > 0))
+        return model
+
+    model = compare(training(qwen_batch, COUNTS[:2]), Mesh(dp=2), make_model)
+    assert len(model.seen) == 2
+    assert re.search(r"visual\.blocks\.\{0-1\} +program", shardir.report_of(model))
+
+
+@pytest.mark.slow
+def test_an_encoder_takes_the_windows_that_it_is_given():
+    def make_batch(*sizes):
+        batch = qwen_batch(*sizes)
+        patches = len(batch["pixel_values"])
+        return batch | {"image_cu_seqlens": torch.tensor([0, 4, patches], dtype=torch.int32)}
+
+    compare(training(make_batch, COUNTS[:1]), Mesh(dp=2), qwen)
+
+
+@pytest.mark.slow
+def test_sizes_that_do_not_suit_the_pixels_raise_as_on_one_device():
+    model = shardir.distribute(seeded(qwen), Mesh(dp=2))
+    batch = qwen_batch(COUNTS[0])
+    for grid in ([(1, 3, 4), (1, 7, 4)], [(1, 4, 4), (1, 4, 4)]):
+        for each in (seeded(qwen), model):
+            with pytest.raises(RuntimeError, match="is invalid for input of size"):
+                each(**batch | {"image_grid_thw": torch.tensor(grid)})
+    assert_close(model(**batch).loss, seeded(qwen)(**batch).loss)
 
 
 class Flops(TorchDispatchMode):

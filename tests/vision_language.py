@@ -82,6 +82,23 @@ def qwen_omni():
     return hf.Qwen2_5OmniThinkerForConditionalGeneration(config)
 
 
+def qwen2():
+    """Its encoder has no windows, and leaves its features in the order of the patches."""
+    parts = _qwen_parts(2)
+    vision = dict(depth=2, embed_dim=16, mlp_ratio=2, num_heads=2, patch_size=2, hidden_size=32)
+    config = hf.Qwen2VLConfig(**parts | {"vision_config": vision}, vision_end_token_id=END)
+    return hf.Qwen2VLForConditionalGeneration(config)
+
+
+def qwen3():
+    """Its encoder interpolates a table of positions, and also returns its layers' features."""
+    parts = _qwen_parts(2)
+    vision = {key: value for key, value in parts["vision_config"].items() if "window" not in key}
+    parts["vision_config"] = dict(vision, num_position_embeddings=16, deepstack_visual_indexes=[0])
+    parts["text_config"]["head_dim"] = 8
+    return hf.Qwen3VLForConditionalGeneration(hf.Qwen3VLConfig(**parts, vision_end_token_id=END))
+
+
 def llava_next():
     config = hf.LlavaNextConfig(
         vision_config=hf.CLIPVisionConfig(**VISION),

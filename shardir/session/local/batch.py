@@ -17,7 +17,7 @@ from shardir.interop import trees
 from shardir.interop.transfers import copied_to_host
 from shardir.runtime.executable import Cutter
 from shardir.runtime.signature import ProgramSignature, describe
-from shardir.session.local.images import absent_images, is_by_image
+from shardir.session.local.images import absent_images, examples_first
 from shardir.session.local.padding import Fills, Padding, longest, padded
 from shardir.support.errors import ShardirError
 
@@ -171,7 +171,7 @@ class LocalBatch:
                     self._counts(path), tuple(proxy.shape), passed[own], fill, is_padded
                 )
         # An output that is as long as both the examples and the images is taken to have examples.
-        return dict(sorted(found.items(), key=lambda item: is_by_image(item[0])))
+        return examples_first(found)
 
     def whole(self) -> Any:
         """Returns the global batch itself. Collective."""

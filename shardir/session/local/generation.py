@@ -10,7 +10,7 @@ from shardir.dialects.dist.axes import AxisRole
 from shardir.dialects.dist.mesh import Mesh, position_along
 from shardir.interop import trees
 from shardir.session.local.call import own_arguments
-from shardir.session.local.images import is_by_image
+from shardir.session.local.images import examples_first, is_by_image
 from shardir.session.traces.forward_source import Arguments
 
 
@@ -23,9 +23,8 @@ class _Prompts(NamedTuple):
     @property
     def rows(self) -> int:
         """The length of the first tensor, and of the images only if there is no other."""
-        paths = trees.paths(self.tree)
-        tensors = sorted(zip(paths, self.tensors, strict=True), key=lambda x: is_by_image(x[0]))
-        return next((len(tensor) for _, tensor in tensors if tensor.ndim), 1)
+        tensors = examples_first(dict(zip(trees.paths(self.tree), self.tensors, strict=True)))
+        return next((len(tensor) for tensor in tensors.values() if tensor.ndim), 1)
 
     @property
     def have_rows(self) -> list[bool]:
