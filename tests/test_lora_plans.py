@@ -9,6 +9,7 @@ from torch import nn
 
 import shardir
 from shardir import Mesh, ShardirError
+from shardir.dialects.dist.types import tensor_of
 from tests.models import llama
 from tests.parity import assert_parity
 from tests.test_plans import lowered
@@ -47,6 +48,23 @@ def test_a_lora_model_trains_with_its_base_weights_split(plan):
         == layouts["down_proj.lora_A.default.weight"]
         == "[_, tp]"
     )
+
+
+@pytest.mark.parametrize(
+    "mesh, options",
+    [
+        (Mesh(tp=2), {}),
+        pytest.param(Mesh(dp=2, tp=2), dict(zero=3, microbatches=2), marks=pytest.mark.slow),
+        pytest.param(Mesh(pp=2, tp=2), dict(recompute=["*.layers.*"]), marks=pytest.mark.slow),
+    ],
+)
+def test_adapters_share_the_reductions_of_their_base_layers(mesh, options):
+    make_model = partial(with_lora, llama, r=3)
+    step = assert_parity(make_model, text, mesh, steps=2, plan="megatron", **options)
+    reductions = [op for op in step.program.module.walk() if op.name == "dist.all_reduce"]
+    shapes = {tensor_of(value).shape for op in reductions for value in op.operands}
+    # Of the narrow tensors, only the gradients of `lora_B` are left.
+    assert {shape[0] for shape in shapes if shape[-1:] == (3,)} <= {llama().config.hidden_size}
 
 
 @pytest.mark.sampled

@@ -45,12 +45,13 @@ class Propagate(ModulePass):
     """Gives every tensor a layout, forwards and backwards from the ones that are written.
 
     Needs a mesh. Hints on state become layouts, and state that nothing constrains is replicated. A
-    partial sum stays pending through linear ops, so that it is reduced once. Where all inputs have
-    layouts, an op whose results are only returned or resharded runs in the way that sends the
-    fewest bytes. If its operands must move and it returns a sum, that is reduce-scattered. A reshard
-    moves along a chain of ops to where it sends least. An op along a split dim, such as a
-    convolution, passes halos in place of a gather. Open dims are filled in. Operands may not fit
-    their ops yet. With microbatches, inputs gain the axis `mb`.
+    partial sum stays pending through linear ops, so that it is reduced once, and together with any
+    that it is added to, as an adapter's is with its base layer's. Where all inputs have layouts, an
+    op whose results are only returned or resharded runs in the way that sends the fewest bytes. If
+    its operands must move and it returns a sum, that is reduce-scattered. A reshard moves along a
+    chain of ops to where it sends least. An op along a split dim, such as a convolution, passes
+    halos in place of a gather. Open dims are filled in. Operands may not fit their ops yet. With
+    microbatches, inputs gain the axis `mb`.
     """
 
     name = "propagate"

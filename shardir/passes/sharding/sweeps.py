@@ -34,6 +34,7 @@ from shardir.passes.sharding.classes import weight_values
 from shardir.passes.sharding.constraints import constrained
 from shardir.passes.sharding.resplit_after_slice import split_again
 from shardir.passes.sharding.retyping import detach_layout, reshard_for_users
+from shardir.passes.sharding.shared_reductions import share_reductions
 from shardir.passes.sharding.splits import meet, scattered
 from shardir.passes.sharding.spreading import Spreading
 from shardir.passes.sharding.views import is_relabeling
@@ -52,7 +53,8 @@ class Sweeps:
     3. Backwards, a slice that all users take moves into the op that makes the value, and so on up
        to the arguments and the state.
 
-    `Spreading` then moves what reshards remain to where they send less.
+    `Spreading` then moves what reshards remain to where they send less, and `share_reductions`
+    drops those that a later one makes needless.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class Sweeps:
                 self._slice_carried_values(op)
             self._absorb_slices(op)
         Spreading(self, in_model=bool(self.weights)).improve(self._movable_reshards())
+        share_reductions(self)
         for argument in filter(is_tensor, self.block.args):
             if tensor_of(argument).layout is None and (needs := self.needs(argument)):
                 written = open_layout_of(argument)
