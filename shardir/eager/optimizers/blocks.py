@@ -5,7 +5,7 @@ cuts a block, then the shards' blocks are those of one device, and so is the res
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from shardir.comm.world import World
 from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.dims import Dim, Factor
 from shardir.dialects.dist.layout import Layout, Shape
+from shardir.eager.live.bulk import copy_all, reshard_all
 from shardir.eager.live.operands import expect_same
 from shardir.eager.live.storage import Ref, Storage, Write
 from shardir.eager.live.tensor import LiveTensor, make_live, ref_of
@@ -28,6 +29,8 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]], object]
 
 Workers get it pickled, so it must hold no live tensor.
 """
+
+_ABOUT = "the update of parameters whose shards cut blocks"
 
 
 class BlockUpdate:
@@ -51,12 +54,12 @@ class BlockUpdate:
         self._storage = ref_of(parameter).storage
         self._write = write
         self.world = self._storage.world
-        best = self._storage.best
-        layout = without_cut_blocks(best.layout, block)
+        self.values = best = self._storage.best
+        self.layout = layout = without_cut_blocks(best.layout, block)
+        """The one that the kernel runs in, which `values` and `gradients` may yet have to take."""
         if not isinstance(gradient, LiveTensor):
             expect_same(self.world, f"the gradient of {best.name}", gradient)
-        self.values = best if layout == best.layout else best.resharded(layout).clone()
-        self._gradients = shards_in(gradient, layout, self.world).cast(best.dtype).contiguous()
+        self.gradients = shards_in(gradient, best.layout, self.world).cast(best.dtype)
         self._state = {
             name: _placed(tensor, _state_layout(tuple(tensor.shape), layout, block), self.world)
             for name, tensor in state.items()
@@ -68,9 +71,10 @@ class BlockUpdate:
         self.can_join = not parameter.numel() % block and shapes <= {parameter.shape}
         """Whether its tensors, flattened, can be joined with another update's."""
 
-    def tensors(self) -> "_Tensors":
+    def tensors(self, values: Shards, gradients: Shards) -> "_Tensors":
+        """Returns what the kernel takes, given the parameter and its gradient in `layout`."""
         state = {name: storage.best.tensors for name, storage in self._state.items()}
-        return _Tensors(self.values.tensors, self._gradients.tensors, state)
+        return _Tensors(values.tensors, gradients.contiguous().tensors, state)
 
     def commit(self) -> None:
         self._storage.write(self.values, self._write)
@@ -85,10 +89,22 @@ class _Tensors(NamedTuple):
 
 
 def run_updates(kernel: Kernel, updates: Sequence[BlockUpdate]) -> None:
-    """Calls `kernel` once on each rank. If there are several updates, all must be able to join."""
-    updates[0].world.for_each(partial(_update, kernel, [each.tensors() for each in updates]))
+    """Calls `kernel` once on each rank. Collective. Several updates must all be able to join."""
+    moving = [each for each in updates if each.layout != each.values.layout]
+    moved = dict(zip(moving, _in_their_layouts(moving), strict=True))
+    tensors = [each.tensors(*moved.get(each, (each.values, each.gradients))) for each in updates]
+    updates[0].world.for_each(partial(_update, kernel, tensors))
+    copy_all([each.values for each in moving], (values for values, _ in moved.values()), _ABOUT)
     for update in updates:
         update.commit()
+
+
+def _in_their_layouts(updates: Sequence[BlockUpdate]) -> Iterator[tuple[Shards, Shards]]:
+    """Yields copies of each update's values and gradients, which travel in buckets."""
+    sources = [shards for each in updates for shards in (each.values, each.gradients)]
+    layouts = [each.layout for each in updates for _ in range(2)]
+    copies = map(Shards.clone, reshard_all(sources, layouts, _ABOUT))
+    return zip(copies, copies, strict=True)
 
 
 def _update(kernel: Kernel, updates: Sequence[_Tensors], rank: int) -> None:

@@ -94,7 +94,7 @@ class _BitsAndBytesUpdates:
         write = Write(name, [value for value in given.values() if not torch.is_tensor(value)])
         update = BlockUpdate(parameter, gradient, state, block, write, self._on_host)
         kernel = partial(_bitsandbytes_kernel, name, given)
-        elements = update.values.layout.largest_shard
+        elements = update.layout.largest_shard
         if takes_norm or not (self._may_wait and update.can_join and elements <= _SMALL):
             return run_updates(kernel, [update])
         settings = (id(value) if torch.is_tensor(value) else value for value in given.values())
