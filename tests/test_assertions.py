@@ -237,6 +237,27 @@ def in_a_stack(x):
         by_raise(x)
 
 
+@contextlib.contextmanager
+def suppressing():
+    with contextlib.suppress(ValueError):
+        yield
+
+
+class AlsoIgnoring(Ignoring):
+    def __exit__(self, *error):
+        return super().__exit__(*error)
+
+
+def in_a_generator_with_another(x):
+    with suppressing():
+        by_raise(x)
+
+
+def in_a_subclass(x):
+    with AlsoIgnoring():
+        by_raise(x)
+
+
 @ignoring(ValueError)
 def in_a_decorator(x):
     by_raise(x)
@@ -263,6 +284,7 @@ def calls_first(x):
     [
         *(caught, caught_second, caught_unless_strict, suppressed),
         *(in_a_generator, in_an_attribute, in_a_stack, in_a_decorator),
+        *(in_a_generator_with_another, in_a_subclass),
         *(half_of_a_condition, logged, assigns_first, calls_first),
     ],
 )
@@ -281,10 +303,11 @@ def timed():
 
 def test_a_check_inside_managers_that_let_errors_pass_is_kept():
     def check(x):
-        with timed(), torch.no_grad(), contextlib.nullcontext(), contextlib.ExitStack():
+        with timed(), torch.no_grad(), contextlib.ExitStack(), torch.profiler.record_function("a"):
             by_raise(x)
 
-    assert "aten.assert" in str(shardir.export(Checked(check), rows(), Mesh(dp=2)))
+    for _ in range(2):  # the second `record_function` of a process is a new object
+        assert "aten.assert" in str(shardir.export(Checked(check), rows(), Mesh(dp=2)))
 
 
 @pytest.mark.slow

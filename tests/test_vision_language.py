@@ -5,7 +5,7 @@ import re
 import sys
 import traceback
 from collections import Counter
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -36,6 +36,7 @@ from tests.ragged import share_skipped
 from tests.test_own_loop import compare
 from tests.vision_language import (
     COUNTS,
+    IMAGE,
     MODELS,
     llava_next,
     llava_next_batch,
@@ -44,6 +45,7 @@ from tests.vision_language import (
     qwen3,
     qwen_batch,
     qwen_omni,
+    tokens,
 )
 from tests.zoo import FAST_LINKS
 
@@ -116,6 +118,46 @@ def test_an_encoder_that_breaks_after_its_prologue_calls_each_layer_once():
     model = compare(training(qwen_batch, COUNTS[:2]), Mesh(dp=2), make_model)
     assert len(model.seen) == 2
     assert re.search(r"visual\.blocks\.\{0-1\} +program", shardir.report_of(model))
+
+
+@pytest.mark.slow
+def test_a_patched_encoder_has_no_prologue(monkeypatch):
+    encoder = type(qwen().model.visual)
+    stock = encoder.forward
+
+    @wraps(stock)
+    def backwards(self, pixels, grid_thw, **options):
+        return stock(self, pixels, grid_thw.flip(0), **options)
+
+    monkeypatch.setattr(encoder, "forward", backwards)
+    compare(training(qwen_batch, COUNTS[:1]), Mesh(dp=2), qwen)
+
+
+@pytest.mark.slow
+def test_two_steps_in_bf16():
+    model = shardir.distribute(seeded(qwen), Mesh(dp=2), precision="bf16")
+    batch = qwen_batch(COUNTS[0])
+    torch.testing.assert_close(
+        plain(model(**batch).loss).float(), seeded(qwen)(**batch).loss, rtol=0.02, atol=0
+    )
+    assert re.search(r"model\) +program", shardir.report_of(model))
+
+
+@pytest.mark.slow
+def test_an_image_of_one_token_leaves_the_sizes_open():
+    def batch_with(*sizes):
+        batch = tokens([[height * width // 4] for height, width in sizes], 24)
+        grid = torch.tensor([(1, *size) for size in sizes])
+        pixels = torch.randn(int(grid.prod(1).sum()), 24)
+        types = (batch["input_ids"] == IMAGE).int()
+        return batch | dict(image_grid_thw=grid, pixel_values=pixels, mm_token_type_ids=types)
+
+    model = shardir.distribute(seeded(qwen), Mesh(dp=2))
+    for sizes in ([(4, 6), (6, 4)], [(2, 2)], [(4, 4), (2, 4)], [(6, 6), (4, 4), (6, 4)]):
+        model(**batch_with(*sizes)).loss.backward()
+    before = session_of(model).compiles
+    model(**batch_with((4, 10), (6, 4))).loss.backward()
+    assert session_of(model).compiles == before
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shardir.interop.private.multimodal import PIXELS, encoded_inputs, is_stock
+from shardir.interop.private.multimodal import PIXELS, encoded_inputs, is_stock, is_stock_forward
 from shardir.interop.private.row_lists import JoinedList
 from shardir.interop.private.tracing import is_recording
 
@@ -69,8 +69,7 @@ class EncodingFirst:
 
 def two_steps(model: Any, forward: Callable[..., Any]) -> EncodingFirst | None:
     """Returns the steps of a model whose own `forward` can take its images encoded."""
-    is_own = getattr(forward, "__func__", None) is type(model).forward
-    if not is_own or not str(forward.__module__).startswith("transformers.models."):
+    if not is_stock_forward(model, forward):
         return None
     takes_encoded = "mm_encoder_outputs" in inspect.signature(forward).parameters
     is_decoder = hasattr(model, "generate") and not model.config.is_encoder_decoder
@@ -128,7 +127,8 @@ def _put_together(kind: type, fields: dict[str, Any], sizes: torch.Tensor | None
         return kind(**fields)
     joined = fields["pooler_output"]
     output = kind(**fields)
-    output["pooler_output"] = JoinedList(joined) if is_recording() else joined.split(sizes.tolist())
+    pieces = JoinedList(joined[None]) if is_recording() else joined.split(sizes.tolist())
+    output["pooler_output"] = pieces
     return output
 
 

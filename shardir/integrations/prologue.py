@@ -18,6 +18,7 @@ import torch
 
 from shardir.frontend.tracing.manual.regions import current_placing
 from shardir.interop import trees
+from shardir.interop.private.multimodal import is_stock_forward
 from shardir.interop.private.patching import replacing
 
 _HELPER = "get_vision_"
@@ -38,7 +39,7 @@ class VisionPrologue:
         self._module = module
         self._function = inspect.unwrap(forward.__func__)
         self._helpers = helpers
-        self.rest = partial(_replaying, forward, self._function.__module__, helpers)
+        self.after = partial(_replaying, forward, self._function.__module__, helpers)
 
     def run(self, *args: Any, **kwargs: Any) -> Results:
         """Runs `forward` for as long as it needs nothing but settings and integers."""
@@ -58,8 +59,7 @@ class VisionPrologue:
 
 def prologue_of(module: torch.nn.Module, forward: Callable[..., Any]) -> VisionPrologue | None:
     """Returns the prologue of a stock encoder that has one."""
-    is_own = getattr(forward, "__func__", None) is type(module).forward
-    if not is_own or not str(forward.__module__).startswith("transformers.models."):
+    if not is_stock_forward(module, forward):
         return None
     function = inspect.unwrap(type(module).forward)
     names = (name for name in function.__code__.co_names if name in function.__globals__)
@@ -106,7 +106,7 @@ def _replaying(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Is the rest of the call: all of `forward`, whose helpers return what they did before."""
+    """Calls `forward`, whose helpers now only return what they did in the prologue."""
     file = sys.modules[file_name]
     left = deque(results)
 
@@ -120,7 +120,10 @@ def _replaying(
 
 
 def _with_whole_features(output: Any) -> Any:
-    """Has a program gather the images' features, which its caller cuts up by the images' sizes."""
+    """Has the encoder's program gather the images' features.
+
+    Its caller cuts them up by the images' sizes. On split features, each new size would compile.
+    """
     features = output.get(_FEATURES) if isinstance(output, MutableMapping) else None
     if isinstance(features, torch.Tensor) and (placing := current_placing()):
         output[_FEATURES] = placing.constrain(features, f"[{', '.join('_' * features.ndim)}]")

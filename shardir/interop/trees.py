@@ -210,9 +210,9 @@ def map_tensors(
     """
     if isinstance(value, torch.Tensor):
         return function(path, value)
-    if type(value) is RowList and value.whole is not None:  # a loop would fix its length
+    if isinstance(value, RowList) and value.whole is not None:  # a loop would fix its length
         rows = function(path, value.whole)
-        return value if rows is value.whole else RowList(rows)
+        return value if rows is value.whole else type(value)(rows)
     if isinstance(value, Mapping):
         parts = dict(value)
     elif isinstance(value, tuple | list):

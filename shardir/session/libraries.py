@@ -27,8 +27,8 @@ class Prologue(Protocol):
     """Python that begins a submodule's `forward`, cannot be traced, and needs none of its state."""
 
     @property
-    def rest(self) -> Callable[..., Any]:
-        """`forward`, given what `run` has returned before its own arguments."""
+    def after(self) -> Callable[..., Any]:
+        """What is left of `forward`. It takes the results of `run`, and then the same arguments."""
         ...
 
     def run(self, *args: Any, **kwargs: Any) -> Any:

@@ -76,14 +76,23 @@ def _may_swallow(manager: CodeType) -> bool:
     if manager.co_flags & inspect.CO_GENERATOR:
         yields = (each for each in instructions if each.opname == "YIELD_VALUE")
         return any(_is_caught(manager, each.offset) for each in yields)
-    if "__exit__" in manager.co_names:  # it wraps another, which is taken to let exceptions pass
-        return False
-    returned = (
-        each if each.opname == "RETURN_CONST" else before
-        for before, each in pairwise(instructions)
-        if each.opname in ("RETURN_VALUE", "RETURN_CONST")
-    )
-    return any(not each.opname.endswith("_CONST") or each.argval for each in returned)
+    returns = (index for index, each in enumerate(instructions) if each.opname.startswith("RETURN"))
+    return any(_may_return_truth(instructions[: index + 1]) for index in returns)
+
+
+def _may_return_truth(instructions: Sequence[dis.Instruction]) -> bool:
+    """Returns whether the last of an `__exit__`'s instructions may return something true.
+
+    A call, such as that of another `__exit__`, is taken not to, unless it tests a type.
+    """
+    *_, before, last = instructions
+    if last.opname == "RETURN_CONST":
+        return bool(last.argval)
+    if last.is_jump_target:
+        return True
+    if before.opname.startswith("CALL"):
+        return any(each.argval in ("isinstance", "issubclass") for each in instructions)
+    return before.opname != "LOAD_CONST" or bool(before.argval)
 
 
 @lru_cache(4096)

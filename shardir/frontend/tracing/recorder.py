@@ -310,6 +310,9 @@ class Recorder(TapeBuilder):
                 return op.decompose(*args, **kwargs)
         if is_symbolic_trace():
             args, kwargs = substitute([args, kwargs], SYMBOLIC_TYPES, from_torch)
+        if op.namespace == "profiler":  # a `record_function`, which marks no part of the program
+            with internals.untraced():
+                return op(*args, **kwargs)
         if op in ABOUT_MEMORY:
             return ABOUT_MEMORY[op](args[0])
         if op in ASYNC_ASSERTIONS:

@@ -116,7 +116,10 @@ def frames_of_model(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_of_model(frame: FrameType) -> bool:
-    """Returns whether a frame is outside torch and shardir, as that of a manager's decorator is."""
+    """Returns whether a frame is outside torch and shardir.
+
+    One in `contextlib` counts, since it has the `with` of a manager that is used as a decorator.
+    """
     return not frame.f_code.co_filename.startswith((_TORCH, _SHARDIR))
 
 

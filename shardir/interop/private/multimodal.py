@@ -4,6 +4,7 @@ No public hook serves: only `generate` encodes images ahead of a call, and only 
 given the limits of an encoder's windows as a tensor.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack, contextmanager
@@ -31,9 +32,23 @@ def is_stock(model: Any) -> bool:
     """Returns whether nothing of the user's would see the arguments of the model inside."""
     base = model.base_model
     forward = getattr(base.forward, "_forward", base.forward)
-    is_own = getattr(forward, "__func__", None) is type(base).forward
-    is_of_library = str(type(base).forward.__module__).startswith("transformers.models.")
-    return is_own and is_of_library and not base._forward_pre_hooks and not base._forward_hooks
+    return is_stock_forward(base, forward) and not (base._forward_pre_hooks or base._forward_hooks)
+
+
+def is_stock_forward(module: Any, forward: Callable[..., Any]) -> bool:
+    """Returns whether `forward` is that of the module's class, and all of its code the library's.
+
+    A patch may have copied its names with `functools.wraps`, but not its globals.
+    """
+
+    def is_foreign(function: Any) -> bool:
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        return not home.startswith(("transformers.", "torch."))
+
+    function = type(module).forward
+    is_own = getattr(forward, "__func__", None) is function
+    is_of_model = str(function.__module__).startswith("transformers.models.")
+    return is_own and is_of_model and not is_foreign(inspect.unwrap(function, stop=is_foreign))
 
 
 @contextmanager

@@ -63,10 +63,10 @@ class RowList(UserList[torch.Tensor], list[Any]):  # pyright: ignore
 
 
 class JoinedList(RowList):
-    """Stands for pieces of unknown sizes that lie end to end. Only `torch.cat` can take it."""
+    """Stands for pieces of unknown sizes. Its tensor has one row, in which they lie end to end.
 
-    def __init__(self, joined: torch.Tensor) -> None:
-        super().__init__(joined[None])
+    Only `torch.cat` can take it.
+    """
 
     @cached_property
     def data(self) -> list[torch.Tensor]:

@@ -24,7 +24,7 @@ def share_reductions(decided: Decisions) -> None:
             axes = layout.partial if layout.reduction == "sum" else ()
             for axis in axes:
                 if not axis.splits_batch and not axis.is_microbatch:
-                    for user, carrying in _Path(decided, axis).from_(value, layout).items():
+                    for user, carrying in _Path(decided, axis).carriers_of(value, layout).items():
                         decided.assign(user, carrying)
 
 
@@ -40,10 +40,11 @@ class _Path:
         self._gradients = 0
         """The elements of the weights' gradients that would turn partial."""
 
-    def from_(self, value: SSAValue, layout: Layout) -> dict[Operation, Assignment]:
+    def carriers_of(self, value: SSAValue, layout: Layout) -> dict[Operation, Assignment]:
         """Returns the ops' new assignments, or none unless every use can do without the reduction.
 
-        A weight's gradient can: its reduction shares a bucket, and holds up no op.
+        A weight's gradient can, since its reduction shares a bucket and holds up no op. That does
+        send more, so such gradients must be no larger than the sums that the value joins.
         """
         pays = self._can_stay_partial(value, layout) and self._gradients <= self._joined
         return self._carrying if pays else {}

@@ -121,8 +121,8 @@ class Breaks:
         prologue = self._prologue_of(module, forward)
         if prologue is None:
             return self.new_part(module, forward)
-        rest = self.new_part(module, prologue.rest)
-        return lambda *args, **kwargs: rest(prologue.run(*args, **kwargs), *args, **kwargs)
+        part = self.new_part(module, prologue.after)
+        return lambda *args, **kwargs: part(prologue.run(*args, **kwargs), *args, **kwargs)
 
     def _is_call_of_part(self, module: torch.nn.Module, arguments: object) -> bool:
         if is_in_backward() and not self.is_running:

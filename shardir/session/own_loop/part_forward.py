@@ -23,7 +23,7 @@ from shardir.session.local.call import LocalCall
 from shardir.session.own_loop.first_layouts import plan_for_part
 from shardir.session.own_loop.forward import DistributedForward, Found
 from shardir.session.own_loop.loop import Loop
-from shardir.session.own_loop.python_calls import is_caught_in_call
+from shardir.session.own_loop.python_calls import Callers
 from shardir.session.request import Request
 from shardir.session.traces.forward_source import Arguments, arguments_of, call_with
 from shardir.session.traces.untraceable import SHORT_PATIENCE
@@ -44,6 +44,7 @@ class PartForward(DistributedForward):
         self._is_layer = any(map(str.isdigit, name_in(loop.session.model, module).split(".")))
         self._untraceable.patience = SHORT_PATIENCE
         self._ends_call = ends_call
+        self._callers = Callers()
         self._is_caught = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +62,7 @@ class PartForward(DistributedForward):
 
     def _call_request(self, batch: Arguments) -> CallRequest:
         if not is_in_backward():  # where a checkpoint repeats the call without its callers
-            self._is_caught = is_caught_in_call()
+            self._is_caught = self._callers.may_catch()
         request = super()._call_request(batch)
         return request._replace(returns_to_python=not self._ends_call, is_caught=self._is_caught)
 

@@ -3,7 +3,8 @@
 import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import takewhile
+from itertools import starmap, takewhile
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -108,8 +109,20 @@ class PythonCalls:
         return name_in(self._loop.session.model, self._module)
 
 
-def is_caught_in_call() -> bool:
-    """Returns whether the Python of the running broken call may catch an exception, and go on."""
-    stack = (frame for frame, _ in traceback.walk_stack(None))
-    inside = takewhile(lambda frame: frame.f_code is not PythonCalls.run.__code__, stack)
-    return any(map(may_catch, filter(is_of_model, inside)))
+class Callers:
+    """The places in the Python of broken calls from which one part is called."""
+
+    def __init__(self) -> None:
+        self._may_catch: dict[tuple[int, CodeType, int], bool] = {}
+
+    def may_catch(self) -> bool:
+        """Returns whether the running broken call may catch the part's exception, and go on."""
+        stack = (frame for frame, _ in traceback.walk_stack(None))
+        inside = takewhile(lambda frame: frame.f_code is not PythonCalls.run.__code__, stack)
+        return any(starmap(self._may_catch_in, enumerate(filter(is_of_model, inside))))
+
+    def _may_catch_in(self, depth: int, frame: FrameType) -> bool:
+        place = depth, frame.f_code, frame.f_lasti
+        if place not in self._may_catch:
+            self._may_catch[place] = may_catch(frame)
+        return self._may_catch[place]

@@ -41,6 +41,7 @@ class Dynamism:
         self._needs_bounds = options.memory_limit is not None
         self._has_headroom = True
         """Whether bounds are rounded up to a power of two, as long as the memory limit allows."""
+        self._has_excused = False
         self._observed: Observed = {}
         self._largest: dict[Slot, int] = {}
         self._fixed: set[Slot] = set()
@@ -66,6 +67,7 @@ class Dynamism:
         batch keeps those, so that a rank which traces again alone comes to the others' digest.
         """
         tried: list[Variables] = []
+        is_excused = False
         while True:
             observed = slots_of(batch) | _numbers_of(state)
             proposals = chain([] if same is None else [same], self._proposals(observed, like, mode))
@@ -78,10 +80,22 @@ class Dynamism:
                 outcome = trace_with_symbols(trace, variables, state)
             except ShardirError as error:
                 trace(Variables())  # if this fails too, the fault is the model's or the batch's
-                self.give_up(variables, error)
+                is_excused = is_excused or self._excuses(variables, observed)
+                if not is_excused:
+                    self.give_up(variables, error)
             else:
                 self._note_fixed(outcome.fixed)
                 yield outcome.traced
+
+    def _excuses(self, variables: Variables, observed: Observed) -> bool:
+        """Returns whether a failure may be due to this batch alone, as the first with a 1 may be.
+
+        A dim of size 1 is traced as a larger one, which may not suit the dims that depend on it.
+        """
+        has_one = any(slot.dim is not None and observed[slot] == 1 for slot in variables.slots)
+        is_first = has_one and not self._has_excused
+        self._has_excused |= has_one
+        return is_first
 
     def copy(self) -> "Dynamism":
         """Returns one that knows as much as this one, and does not learn with it."""
