@@ -334,11 +334,27 @@ def assigned(x, mask, features):
     return x
 
 
+def added(x, mask, features):
+    x = x.clone()
+    x[mask] += features
+    return x
+
+
+def added_apart(x, mask, features):
+    x = x.clone()
+    rows = features + x[mask, :] - features[0] + 2
+    x *= 3
+    x[mask, :] = rows
+    return x
+
+
 PLACES = {
     "by row": lambda x, mask, features: x.masked_scatter(mask[..., None], features),
     "expanded": lambda x, mask, y: x.clone().masked_scatter_(mask[..., None].expand_as(x), y),
     "by element": lambda x, mask, y: x.masked_scatter(mask[..., None] & (x > 0), y),
     "assigned": assigned,
+    "added": added,
+    "added apart": added_apart,
 }
 
 
@@ -355,6 +371,50 @@ def test_a_write_through_a_mask_takes_any_count_and_checks_it(name):
     assert step.compiles == 2
     with pytest.raises(RuntimeError, match=r"too few|one row"):
         step((torch.zeros(3, 5, dtype=torch.long), torch.randn(2, 5)))
+
+
+def through_another_mask(x, mask, features):
+    rows = x[mask] + features
+    return assigned(x, mask.flip(1), rows)
+
+
+def through_a_changed_mask(x, mask, features):
+    rows = x[mask] + features
+    mask[:, :2] = mask[:, :2].flip(1)
+    return assigned(x, mask, rows)
+
+
+OTHER_USES = {
+    "another mask": through_another_mask,
+    "a changed mask": through_a_changed_mask,
+    "a product": lambda x, mask, y: assigned(x, mask, x[mask] * y),
+    "subtracted": lambda x, mask, y: assigned(x, mask, y - x[mask]),
+    "wider": lambda x, mask, y: assigned(x, mask, x[mask] + y.double()),
+    "length": lambda x, mask, y: x * len(x[mask]),
+    "joined": lambda x, mask, y: x * torch.cat([y, x[mask]]).sum(),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_other_uses_of_masked_rows_are_refused(name):
+    with pytest.raises(ShardirError, match="depends on a tensor's values"):
+        shardir.export(Placed(OTHER_USES[name]), with_features(), Mesh(dp=2))
+
+
+def test_masked_rows_cannot_leave_a_trace():
+    class Selecting(nn.Linear):
+        def forward(self, x, keeps):
+            y = super().forward(x)
+            rows = y[x[:, 0] > 0]
+            self.kept = rows if keeps else None
+            return y if keeps else rows
+
+    x = torch.randn(6, 4)
+    for keeps in (False, True):
+        eager, model = (seeded(lambda: Selecting(4, 4)) for _ in range(2))
+        shardir.distribute(model, Mesh(dp=2))
+        assert_close(model(x, keeps), eager(x, keeps))
+        assert not keeps or torch.allclose(model.kept, eager.kept)
 
 
 def test_a_number_of_another_dtype_leaves_the_other_elements_as_they_are():

@@ -103,7 +103,7 @@ def test_qwen_runs_its_products_compiled():
 @pytest.mark.parametrize("make_model", [qwen2, qwen3])
 def test_other_encoders_are_one_program_too(make_model):
     model = compare(training(qwen_batch, COUNTS[:2]), make_model=make_model, plan="megatron")
-    assert re.search(r"model\.visual +program", shardir.report_of(model))
+    assert re.findall(r"(\S+) +program \d", shardir.report_of(model)) == ["model)", "model.visual"]
 
 
 @pytest.mark.slow

@@ -121,6 +121,7 @@ FEATURES = {
     "llava": VisionLanguage("llava"),
     "gemma3": VisionLanguage("gemma3"),
     "qwen-vl": VisionLanguage("qwen", is_traceable=False),
+    "qwen3-vl": VisionLanguage("qwen3", is_traceable=False),
     "evaluation": Evaluation(),
     "generation": Generation(),
     "checkpoints": Checkpoints(),

@@ -105,7 +105,7 @@ class VisionLanguage:
 
         ids = padded("input_ids", 0)
         batch = dict(input_ids=ids, attention_mask=(ids != 0).long(), labels=padded("labels", -100))
-        if name := {"gemma3": "token_type_ids", "qwen": "mm_token_type_ids"}.get(self.family):
+        if name := _TOKEN_TYPES.get(self.family):
             batch[name] = (ids == IMAGE).long()
         if pixels := [image for each in examples for image in each["pixels"]]:
             batch["pixel_values"] = torch.cat(pixels)
@@ -151,19 +151,31 @@ def _gemma3(text, workload):
 
 
 def _qwen(text, workload):
+    windows = dict(window_size=8 * PATCH, fullatt_block_indexes=[workload.layers - 1])
+    config = hf.Qwen2_5_VLConfig(**_qwen_settings(text, workload, windows))
+    return hf.Qwen2_5_VLForConditionalGeneration(config)
+
+
+def _qwen3(text, workload):
+    vision = dict(num_position_embeddings=144, deepstack_visual_indexes=[0, workload.layers // 2])
+    text = dict(text, head_dim=workload.width // workload.heads)
+    config = hf.Qwen3VLConfig(**_qwen_settings(text, workload, vision))
+    return hf.Qwen3VLForConditionalGeneration(config)
+
+
+def _qwen_settings(text, workload, vision):
     vision = dict(
+        vision,
         depth=workload.layers,
         hidden_size=workload.width // 2,
         intermediate_size=workload.hidden // 2,
         num_heads=workload.heads // 2,
         patch_size=PATCH,
-        window_size=8 * PATCH,
-        fullatt_block_indexes=[workload.layers - 1],
         out_hidden_size=workload.width,
     )
     eighth = workload.width // workload.heads // 8
     rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[2 * eighth, eighth, eighth])
-    config = hf.Qwen2_5_VLConfig(
+    return dict(
         vision_config=vision,
         text_config=dict(text, rope_parameters=rope),
         image_token_id=IMAGE,
@@ -171,7 +183,7 @@ def _qwen(text, workload):
         vision_start_token_id=START,
         vision_end_token_id=END,
     )
-    return hf.Qwen2_5_VLForConditionalGeneration(config)
 
 
-_BUILDERS = {"llava": _llava, "gemma3": _gemma3, "qwen": _qwen}
+_BUILDERS = {"llava": _llava, "gemma3": _gemma3, "qwen": _qwen, "qwen3": _qwen3}
+_TOKEN_TYPES = dict(gemma3="token_type_ids", qwen="mm_token_type_ids", qwen3="mm_token_type_ids")

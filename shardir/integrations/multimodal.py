@@ -9,7 +9,7 @@ skips rows and meets a budget as any language model's does.
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -19,6 +19,7 @@ from shardir.interop.private.tracing import is_recording
 
 _KINDS = ("image", "video")
 _COMPUTE_POSITIONS = "compute_3d_position_ids"
+_JOINED = "joined features"
 _NOT_READ = ("last_hidden_state", "hidden_states", "attentions")
 """The encoder's results that the model only returns."""
 _FOR_TEXT = {
@@ -108,27 +109,39 @@ def _positions(base: Any, arguments: Mapping[str, Any]) -> torch.Tensor | None:
 def _taken_apart(output: Any) -> dict[str, Any]:
     """Returns an encoder's output with its images' features end to end, however many they are."""
     fields = {key: value for key, value in output.items() if key not in _NOT_READ}
-    found: dict[str, Any] = {"kind": type(output), "fields": fields}
     pieces = fields.get("pooler_output")
-    if isinstance(pieces, tuple | list) and _can_join(pieces):
-        fields["pooler_output"] = torch.cat(pieces)
-        found["sizes"] = torch.tensor([len(piece) for piece in pieces])
-    return found
+    if not _can_join(pieces):
+        return {"kind": type(output), "fields": fields}
+    sizes = list(map(len, pieces))
+
+    def joined(value: Any) -> Any:
+        if _can_join(value) and list(map(len, value)) == sizes:
+            return {_JOINED: torch.cat(value)}
+        # Some encoders also return the features of a few layers.
+        return list(map(joined, value)) if type(value) is list else value
+
+    fields = {key: joined(value) for key, value in fields.items()}
+    return {"kind": type(output), "fields": fields, "sizes": torch.tensor(sizes)}
 
 
-def _can_join(pieces: Any) -> bool:
+def _can_join(pieces: Any) -> TypeGuard[list[torch.Tensor]]:
+    if not isinstance(pieces, tuple | list):
+        return False
     if not all(isinstance(piece, torch.Tensor) and piece.ndim for piece in pieces):
         return False
     return len({(piece.shape[1:], piece.dtype) for piece in pieces}) == 1
 
 
-def _put_together(kind: type, fields: dict[str, Any], sizes: torch.Tensor | None = None) -> Any:
-    if sizes is None:
-        return kind(**fields)
-    joined = fields["pooler_output"]
+def _put_together(kind: type, fields: dict[str, Any], sizes: Any = None) -> Any:
+    def split(value: Any) -> Any:
+        if type(value) is not dict or _JOINED not in value:
+            return list(map(split, value)) if type(value) is list else value
+        joined = value[_JOINED]
+        return JoinedList(joined[None]) if is_recording() else joined.split(sizes.tolist())
+
     output = kind(**fields)
-    pieces = JoinedList(joined[None]) if is_recording() else joined.split(sizes.tolist())
-    output["pooler_output"] = pieces
+    for key, value in fields.items():  # the constructor would look into a lone field's pieces
+        output[key] = split(value)
     return output
 
 

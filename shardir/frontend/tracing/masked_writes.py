@@ -31,14 +31,24 @@ def scattered(target: Tensor, mask: Tensor, source: Tensor, require: Require) ->
     return _with_rows(target, rows, table)
 
 
-def assigned(target: Tensor, mask: Any, value: Any, require: Require) -> Tensor | None:
-    """Returns `target` after `target[mask] = value`, or None for a call that is left to torch."""
-    is_by_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool
-    if not is_by_mask or not isinstance(value, Tensor) or mask.shape != target.shape[: mask.ndim]:
+def mask_in(index: Any, tensor: Tensor) -> Tensor | None:
+    """Returns the mask if an index is one of a tensor's first dims, as in `[mask]` or `[mask, :]`."""
+    mask, *others = index if type(index) is tuple and index else (index,)
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        return None
+    are_whole = all(type(each) is slice and _is_whole(each) for each in others)
+    fits = mask.ndim + len(others) <= tensor.ndim and mask.shape == tensor.shape[: mask.ndim]
+    return mask if are_whole and fits else None
+
+
+def assigned(target: Tensor, index: Any, value: Any, require: Require) -> Tensor | None:
+    """Returns `target` after `target[index] = value`, or None for a call that is left to torch."""
+    mask = mask_in(index, target)
+    if mask is None or not isinstance(value, Tensor):
         return None
     row_shape = target.shape[mask.ndim :]
     if value.ndim <= len(row_shape):
-        return torch.where(_widened(mask, target), value.to(target.dtype), target)
+        return torch.where(widened(mask, target), value.to(target.dtype), target)
     has_rows = mask.ndim and value.shape[1:] == row_shape and value.dtype == target.dtype
     if not has_rows or target.numel() == 0 or value.numel() == 0:
         return None
@@ -60,11 +70,16 @@ def _with_rows(target: Tensor, mask: Tensor, table: Tensor) -> Tensor:
     # With equal indices in the other rows, `skip-rows` can see which examples begin alike.
     places = torch.where(mask, places, 0).clamp(max=table.shape[0] - 1)
     picked = torch.nn.functional.embedding(places, table).view(target.shape)
-    return torch.where(_widened(mask, target), picked, target)
+    return torch.where(widened(mask, target), picked, target)
 
 
-def _widened(mask: Tensor, like: Tensor) -> Tensor:
+def widened(mask: Tensor, like: Tensor) -> Tensor:
+    """Returns a mask of the first dims of `like`, in a shape that broadcasts to that."""
     return mask[(..., *[None] * (like.ndim - mask.ndim))]
+
+
+def _is_whole(part: slice) -> bool:
+    return part.start is None and part.stop is None and part.step is None
 
 
 def _repeats_along_last_dim(mask: Tensor) -> bool:

@@ -133,6 +133,7 @@ class _Tracer:
             with ExitStack() as stack:
                 self._enter_modes(stack)
                 self._step(self._prepare())
+                self.recorder.refuse_masked_rows()
         except Exception as error:
             raise self.origins.placed(self.recorder.refusal or error_from(error))  # noqa: B904
         if self.recorder.refusal:
