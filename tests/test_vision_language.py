@@ -18,6 +18,7 @@ from shardir import Mesh
 from shardir.dialects.dist.origin import origin_of
 from shardir.dialects.dist.types import layout_of
 from shardir.dialects.module import body_ops
+from shardir.eager.live import op_programs
 from shardir.interop import trees
 from shardir.session.autograd.invocation import Invocation
 from shardir.session.own_loop.distribution import session_of
@@ -101,9 +102,14 @@ def test_qwen_runs_its_products_compiled():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make_model", [qwen2, qwen3])
-def test_other_encoders_are_one_program_too(make_model):
+def test_other_encoders_are_one_program_too(make_model, monkeypatch):
     model = compare(training(qwen_batch, COUNTS[:2]), make_model=make_model, plan="megatron")
     assert re.findall(r"(\S+) +program \d", shardir.report_of(model)) == ["model)", "model.visual"]
+    list(training(qwen_batch, COUNTS[3:])(model))
+    before = session_of(model).compiles
+    monkeypatch.setattr(op_programs, "_build", None)  # nor does any op between the programs compile
+    model(**qwen_batch((0, 2, 1, 2), 30)).loss.backward()
+    assert session_of(model).compiles == before
 
 
 @pytest.mark.slow

@@ -147,7 +147,9 @@ def program_of(
     job = traced.job
     options = traced.options
     mesh = _of_processes(mesh)
-    types = input_types(job.batch, mesh, options.inputs, job.variables)
+    types = input_types(
+        job.batch, mesh, options.inputs, job.variables, keeps_groups=job.part is not None
+    )
     tree = job.variables.tree(job.batch)
     call = traced.trace.call
     # A program that cannot pause takes the gradients of its outputs as further arguments.

@@ -13,9 +13,10 @@ from shardir.dialects.dist.layout import Layout, Shape
 from shardir.dialects.dist.mesh import Mesh
 from shardir.dialects.dist.notation import parse_open_layout
 from shardir.dialects.dist.types import tensor_type
+from shardir.dialects.sizes import Symbol
 from shardir.frontend.importer.core import dtype_name
 from shardir.frontend.tracing.model_tensors import LIVE_REF
-from shardir.frontend.tracing.variables import Variables
+from shardir.frontend.tracing.variables import Variables, as_multiple
 from shardir.interop import trees
 from shardir.support.errors import ShardirError, did_you_mean
 
@@ -23,11 +24,18 @@ Path = tuple[str | int, ...]
 
 
 def input_types(
-    batch: Any, mesh: Mesh, inputs: Mapping[Any, str] | None, variables: Variables | None = None
+    batch: Any,
+    mesh: Mesh,
+    inputs: Mapping[Any, str] | None,
+    variables: Variables | None = None,
+    *,
+    keeps_groups: bool = False,
 ) -> list[Attribute]:
     """Returns the type of each tensor in the batch, with its layout.
 
-    `inputs` is the user's option. It has layouts by key, by position, or by a tuple of those.
+    `inputs` is the user's option. It has layouts by key, by position, or by a tuple of those. With
+    `keeps_groups`, `4 * B` rows are split between groups of four, as an encoder that merges its
+    patches needs them.
     """
     is_tensor_or_container = isinstance(batch, torch.Tensor | tuple | list | Mapping)
     if not is_tensor_or_container and not trees.is_dataclass_instance(batch):
@@ -53,6 +61,7 @@ def input_types(
             layout = _parse(*given[path], mesh, shape)
         else:
             layout = _as_it_lies(tensor, mesh, shape)
+            layout = _between_groups(layout) if keeps_groups else layout
         types.append(tensor_type(shape, dtype_name(tensor.dtype), layout))
     return types
 
@@ -71,6 +80,14 @@ def _as_it_lies(tensor: torch.Tensor, mesh: Mesh, shape: Shape) -> Layout:
         return default_layout(mesh, shape)
     axes = [algebra.axes_of(dim) for dim in layout.dims]
     return Layout.of(mesh, ((Factor(size, own),) for size, own in zip(shape, axes, strict=True)))
+
+
+def _between_groups(layout: Layout) -> Layout:
+    """Returns a layout whose dim 0, if it is a multiple of a symbol, is split as that symbol is."""
+    count, group = as_multiple(layout.shape[0]) if layout.shape else (None, 1)
+    if not isinstance(count, Symbol) or group == 1:
+        return layout
+    return layout.with_dim(0, (Factor(count, algebra.axes_of(layout.dims[0])), Factor(group)))
 
 
 def default_type(mesh: Mesh, shape: Shape, dtype: torch.dtype) -> Attribute:

@@ -13,15 +13,19 @@ from typing import Any, TypeGuard
 
 import torch
 
-from shardir.interop.private.multimodal import PIXELS, encoded_inputs, is_stock, is_stock_forward
+from shardir.interop.private.multimodal import (
+    NOT_READ,
+    PIXELS,
+    encoded_inputs,
+    is_stock,
+    is_stock_forward,
+)
 from shardir.interop.private.row_lists import JoinedList
 from shardir.interop.private.tracing import is_recording
 
 _KINDS = ("image", "video")
 _COMPUTE_POSITIONS = "compute_3d_position_ids"
 _JOINED = "joined features"
-_NOT_READ = ("last_hidden_state", "hidden_states", "attentions")
-"""The encoder's results that the model only returns."""
 _FOR_TEXT = {
     *("input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"),
     *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "use_cache"),
@@ -108,7 +112,7 @@ def _positions(base: Any, arguments: Mapping[str, Any]) -> torch.Tensor | None:
 
 def _taken_apart(output: Any) -> dict[str, Any]:
     """Returns an encoder's output with its images' features end to end, however many they are."""
-    fields = {key: value for key, value in output.items() if key not in _NOT_READ}
+    fields = {key: value for key, value in output.items() if key not in NOT_READ}
     pieces = fields.get("pooler_output")
     if not _can_join(pieces):
         return {"kind": type(output), "fields": fields}

@@ -18,11 +18,10 @@ import torch
 
 from shardir.frontend.tracing.manual.regions import current_placing
 from shardir.interop import trees
-from shardir.interop.private.multimodal import is_stock_forward
+from shardir.interop.private.multimodal import NOT_READ, is_stock_forward
 from shardir.interop.private.patching import replacing
 
 _HELPER = "get_vision_"
-_FEATURES = "pooler_output"
 
 Results = list[tuple[str, Any]]
 """Each helper's name with what it returned, in the order of the calls."""
@@ -124,7 +123,13 @@ def _with_whole_features(output: Any) -> Any:
 
     Its caller cuts them up by the images' sizes. On split features, each new size would compile.
     """
-    features = output.get(_FEATURES) if isinstance(output, MutableMapping) else None
-    if isinstance(features, torch.Tensor) and (placing := current_placing()):
-        output[_FEATURES] = placing.constrain(features, f"[{', '.join('_' * features.ndim)}]")
+    placing = current_placing()
+    if placing is None or not isinstance(output, MutableMapping):
+        return output
+
+    def whole(_: trees.Path, features: torch.Tensor) -> torch.Tensor:
+        return placing.constrain(features, f"[{', '.join('_' * features.ndim)}]")
+
+    for key in [key for key in output if key not in NOT_READ]:
+        output[key] = trees.map_tensors(output[key], whole)
     return output

@@ -109,7 +109,7 @@ def bind(pairs: Iterable[tuple[Any, Any]], values: dict[str, Any]) -> bool:
             continue
         if kind_of(actual) is not (float if isinstance(declared, Number) else int):
             return False
-        symbol, factor = _as_multiple(declared)
+        symbol, factor = as_multiple(declared)
         if symbol is None or symbol.name in values:
             derived.append((declared, actual))
         elif isinstance(symbol, Number):
@@ -123,7 +123,7 @@ def bind(pairs: Iterable[tuple[Any, Any]], values: dict[str, Any]) -> bool:
     return all(evaluate(declared, values) == actual for declared, actual in derived)
 
 
-def _as_multiple(value: Any) -> tuple[Symbol | Number | None, int]:
+def as_multiple(value: Any) -> tuple[Symbol | Number | None, int]:
     """Returns the symbol and the factor of `factor * symbol`, and else None and 1."""
     if isinstance(value, Symbol | Number):
         return value, 1

@@ -17,6 +17,8 @@ from shardir.interop.private.patching import replacing, required
 
 PIXELS = ("pixel_values", "pixel_values_images", "pixel_values_videos", "image_patches")
 """The arguments that hold what an encoder takes."""
+NOT_READ = ("last_hidden_state", "hidden_states", "attentions")
+"""An encoder's results that the model only returns."""
 _ASKS_FOR_FLASH = "is_flash_attention_requested"
 
 
