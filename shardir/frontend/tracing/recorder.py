@@ -12,7 +12,6 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import FrameType
 from typing import Any, NoReturn, cast
 
@@ -24,7 +23,7 @@ from shardir.frontend.tracing import masked_writes
 from shardir.frontend.tracing.assertions import Assertions
 from shardir.frontend.tracing.builder import TapeBuilder
 from shardir.frontend.tracing.devices import ABOUT_MEMORY, HOST, device_of_results, without_devices
-from shardir.frontend.tracing.masked_rows import MaskedRows, Selector
+from shardir.frontend.tracing.masked_rows import MaskedRows
 from shardir.frontend.tracing.random_order import RandomOrder
 from shardir.frontend.tracing.readings import Reading
 from shardir.frontend.tracing.shapes import infer
@@ -80,12 +79,6 @@ class Traced(torch.Tensor):
         items = flat([*args, *kwargs.values()])
         first = next(item for item in items if isinstance(item, Traced))
         return recorder_of(first).dispatch(func, args, kwargs)
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        mask = masked_writes.mask_in(index, self)
-        if mask is None or not mask.ndim or not recorder_of(self).has_no_values(mask):
-            return super().__getitem__(index)
-        return MaskedRows.of(self.clone(), recorder_of(self).selector(mask))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Records `x[mask] = value` with ops whose gradients have shapes that are known."""
@@ -198,7 +191,8 @@ class Recorder(TapeBuilder):
         """The first error, kept in case the traced code swallows it."""
         self.observer: Callable[[OpOverload, Sequence[Any], dict[str, Any]], None] | None = None
         """Is shown each op before it is recorded."""
-        self._selectors: list[weakref.ref[Selector]] = []
+        self.is_refused_at_mask = False
+        """Whether the first refusal was that of an `x[mask]`: see `masked_reads.py`."""
 
     def recording(self) -> internals.Interceptor:
         """Returns a context in which all ops come here, even those with no traced argument."""
@@ -290,7 +284,7 @@ class Recorder(TapeBuilder):
         """Computes the data of tensors for Python to read. Refuses if it may differ by step."""
         values = list(map(self.read, tensors))
         if any(map(self._is_unknown, values)):
-            self.refuse(self._depends_on_values())
+            self.refuse(self.depends_on_values())
         tensors = evaluate(values)
         if self.readings is not None and is_symbolic_trace() and symbols_behind(values):
             with internals.untraced():
@@ -298,23 +292,8 @@ class Recorder(TapeBuilder):
             self.readings.append(Reading(values, seen, position_here()))
         return tensors
 
-    def selector(self, mask: torch.Tensor) -> Selector:
-        """Returns a mask whose values are unknown, for the rows that it selects on this line."""
-        value = self.read(mask)
-        refuse = partial(self.refuse, self._depends_on_values())
-        found = Selector(
-            mask.clone(), lambda other: self.read(other) is value, self.require, refuse
-        )
-        self._selectors.append(weakref.ref(found))
-        return found
-
-    def refuse_masked_rows(self) -> None:
-        """Raises if some `x[mask]` is still alive, so that the model has returned or stored it."""
-        for reference in self._selectors:
-            if selector := reference():
-                selector.refuse()
-
-    def _depends_on_values(self) -> ShardirError:
+    def depends_on_values(self) -> ShardirError:
+        """Returns the error for the user's line that is running, which needs a tensor's values."""
         origin = self.origin()
         in_experts = origin and origin.module.endswith("experts")
         advice = _EXPERTS_ADVICE if in_experts else _BRANCH_ADVICE
@@ -479,6 +458,7 @@ class Recorder(TapeBuilder):
         return tuple(results) if len(schema_of(op).returns) > 1 else results
 
     def _places(self, mask: torch.Tensor) -> Sequence[torch.Tensor]:
+        self.is_refused_at_mask |= self.refusal is None and self.has_no_values(mask)
         return self.contents([mask])[0].nonzero(as_tuple=True)
 
 

@@ -18,6 +18,7 @@ from shardir.frontend.tracing.devices import HOST, tracing_on
 from shardir.frontend.tracing.gradients import SavedGradients, leaves_behind
 from shardir.frontend.tracing.losses import loss_and_metrics, loss_of_model
 from shardir.frontend.tracing.manual.regions import Placing
+from shardir.frontend.tracing.masked_reads import MaskedReads
 from shardir.frontend.tracing.model_tensors import ModelTensor
 from shardir.frontend.tracing.mutation import Functionalizer
 from shardir.frontend.tracing.one_hot import checked_one_hot
@@ -53,17 +54,29 @@ def trace(job: Job) -> Trace:
     Under `precision=`, the model may run a second time: see `precision.py`.
     """
     prefer_reference_code()
-    tracer = _Tracer(job)
-    traced = tracer.run()
+    tracer, traced = _run(job)
     if kept := tracer.better_unrounded():
         traced = _trace_unrounded(job, kept) or traced
     return traced
 
 
+def _run(job: Job, kept: Collection[str] = ()) -> tuple["_Tracer", Trace]:
+    """Runs the job, and once more if it was refused at an `x[mask]`: see `masked_reads.py`."""
+    tracer = _Tracer(job, kept)
+    try:
+        return tracer, tracer.run()
+    except ShardirError:
+        if not tracer.recorder.is_refused_at_mask:
+            raise
+    tracer = _Tracer(job, kept)
+    tracer.masked_reads = MaskedReads(tracer.recorder)
+    return tracer, tracer.run()
+
+
 def _trace_unrounded(job: Job, kept: Collection[str]) -> Trace | None:
     """Traces again without rounding `kept`. Warns and returns None if the model then fails."""
     try:
-        return _Tracer(job, kept).run()
+        return _run(job, kept)[1]
     except ShardirError as error:
         names = ", ".join(sorted(kept))
         message = (
@@ -87,6 +100,7 @@ class _Tracer:
             self.mixed = MixedPrecisionRecorder(self.origins, job.device, job.precision, kept)
         self.recorder = self.mixed or Functionalizer(self.origins, job.device)
         self.recorder.readings = None if job.variables.stands_alone else self.trace.readings
+        self.masked_reads: MaskedReads | None = None
         self.saved_gradients = SavedGradients()
         self.proxies: dict[str, torch.Tensor] = {}
         """The traced tensor that stands in for each of the model's, by name."""
@@ -133,7 +147,8 @@ class _Tracer:
             with ExitStack() as stack:
                 self._enter_modes(stack)
                 self._step(self._prepare())
-                self.recorder.refuse_masked_rows()
+                if self.masked_reads:
+                    self.masked_reads.refuse_survivors()
         except Exception as error:
             raise self.origins.placed(self.recorder.refusal or error_from(error))  # noqa: B904
         if self.recorder.refusal:
@@ -183,6 +198,8 @@ class _Tracer:
         stack.enter_context(self.saved_gradients)
         if self.mixed:
             stack.enter_context(self.mixed.rounding_arguments(self.job.model))
+        if self.masked_reads:
+            stack.enter_context(self.masked_reads)
         stack.enter_context(self.origins.following())
         self.recorder.draws.start(self.job.device)
 
