@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -325,7 +326,7 @@ class Placed(nn.Module):
 
     def forward(self, ids, features):
         x = self.place(self.embed(ids), ids == 0, self.project(features))
-        return (x * torch.arange(ids.shape[1])[:, None]).square().mean()
+        return (x * torch.arange(ids.shape[1], device=x.device)[:, None]).square().mean()
 
 
 def assigned(x, mask, features):
@@ -371,6 +372,20 @@ def test_a_write_through_a_mask_takes_any_count_and_checks_it(name):
     assert step.compiles == 2
     with pytest.raises(RuntimeError, match=r"too few|one row"):
         step((torch.zeros(3, 5, dtype=torch.long), torch.randn(2, 5)))
+
+
+@pytest.mark.slow
+@pytest.mark.any_device
+@pytest.mark.parametrize("seed", range(16))
+def test_writes_through_masks_under_random_options(seed):
+    rng = random.Random(seed)
+    place = PLACES[rng.choice(sorted(PLACES))]
+    mesh = rng.choice([Mesh(dp=2), Mesh(dp=3), Mesh(dp=2, tp=2), Mesh(cp=2), Mesh(dp=2, cp=2)])
+    choices = dict(
+        zero=[0, 1, 3], microbatches=[1, 2], skip_rows=[False, True], dynamic=[None, True]
+    )
+    options = {name: rng.choice(values) for name, values in choices.items()}
+    assert_parity(lambda: Placed(place), with_features, mesh, steps=3, **options)
 
 
 def through_another_mask(x, mask, features):
