@@ -1,6 +1,7 @@
 """Where a module cannot be traced, its Python runs and its submodules are compiled."""
 
 import copy
+import gc
 import logging
 import pickle
 import re
@@ -312,9 +313,13 @@ def test_a_limit_is_kept_across_the_parts():
 @pytest.mark.slow
 def test_a_smaller_batch_fits_after_one_that_was_refused():
     step = step_under("1MB", Mesh(dp=1))
-    with pytest.raises(MemoryLimitError):
-        step(rows(0, 10_000, 16))
-    assert_close(step(rows(0, 9, 16)), wide()(rows(0, 9, 16)).detach())
+    gc.disable()  # the refusal's traceback is in a cycle, with the batch
+    try:
+        with pytest.raises(MemoryLimitError):
+            step(rows(0, 10_000, 16))
+        assert_close(step(rows(0, 9, 16)), wide()(rows(0, 9, 16)).detach())
+    finally:
+        gc.enable()
 
 
 def test_with_room_no_call_after_the_first_runs_twice():

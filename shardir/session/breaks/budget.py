@@ -6,6 +6,7 @@ programs keep for their backward passes stay as long as there is room. Then the 
 and those programs run again in the backward pass. Only if that is not enough is state offloaded.
 """
 
+import gc
 from collections.abc import Generator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -60,6 +61,7 @@ class Budget:
         self._for_python = 0
         """The most that Python has ever added between two programs, with its backward pass."""
         self._has_seen_a_call = False
+        self._has_refused = False
 
     @property
     def is_on(self) -> bool:
@@ -73,6 +75,9 @@ class Budget:
             return
         if not self.is_on:
             self._start()
+        if is_outermost and self._has_refused:
+            self._has_refused = False
+            gc.collect()  # the error's traceback is in a cycle, and keeps that call's tensors
         before = self._session.state.offloaded, self._for_python, self.python.largest
         try:
             with self.python.watching():
@@ -83,6 +88,7 @@ class Budget:
             if is_outermost:  # a refused batch must not count against the later ones
                 offloaded, self._for_python, self.python.largest = before
                 self._offload(offloaded)
+                self._has_refused = True
             raise
 
     def share_for(self, source: SourceModel, traces: TraceCache, call: TracedCall) -> Share:
