@@ -615,6 +615,8 @@ def expectations(drawn, step):
 
 def run(seed, folder, real=False, slow=False, on_workers=False):
     training = draw(seed, TRAINING, real=real, slow=slow, pairs=real or on_workers)
+    if seed in IN_FP32:
+        training.precision, training.autocast = None, False
     first, second = (draw(f"{seed} {turn}", PLACEMENT, **vars(training)) for turn in range(2))
     print(f"seed {seed}:\n  first {vars(first)}\n  then {vars(second)}", flush=True)
     reference, step = Reference(training), step_of(first)
@@ -655,14 +657,16 @@ def test_sets_on_two_processes(count, tmp_path):
     assert output.count("the set passed") == 2 * count
 
 
-# Seed 2017 has a gradient that nearly cancels. In its bf16, eager PyTorch is 5% off the true value,
-# and so are we, but the two are 9% apart. In fp32 they agree.
-WORKERS_SEEDS = [seed for seed in range(2001, 2061) if seed != 2017]
+IN_FP32 = (2017, 2049)
+"""Each of these seeds has a gradient that nearly cancels.
+
+In bf16, eager PyTorch is then 5% off the true update, and so 7 to 9% off one that is just as good.
+"""
 
 
 @pytest.mark.any_device
 @pytest.mark.parametrize(
-    "seed", [2000, *(pytest.param(seed, marks=pytest.mark.slow) for seed in WORKERS_SEEDS)]
+    "seed", [2000, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2001, 2061))]
 )
 def test_sets_on_workers(seed, tmp_path, two_workers):
     run(seed, tmp_path, on_workers=True)
