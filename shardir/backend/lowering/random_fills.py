@@ -32,14 +32,16 @@ GeneratorSource = Callable[[], Generator]
 
 
 def build_fill(
-    op: AtenOp, source: GeneratorSource, device: torch.device, symbols: Values
+    op: AtenOp, source: GeneratorSource, device: torch.device | None, symbols: Values
 ) -> Callable[[], Tensor]:
-    """Returns a function that draws the op's result, for these values of the symbols."""
+    """Returns a function that draws the op's result, for these values of the symbols.
+
+    The result goes to `device`. Without one, the op only advances the generator.
+    """
     shape = evaluate(tensor_of(op.results[0]).shape, symbols)
     dtype = DTYPES[tensor_of(op.results[0]).dtype]
     args = {name: evaluate(value, symbols) for name, value in op.args.items()}
     fill = FILLS[op.name]
-    is_used = op.results[0].first_use is not None  # if not, it only advances the generator
     order, has_gaps = arrangement(shape, args.get("stride"))
     with_gaps = (*shape, 2 if has_gaps else 1)
 
@@ -48,7 +50,7 @@ def build_fill(
         memory = torch.empty_permuted(with_gaps, order, dtype=dtype, device=generator.device)
         tensor = memory[..., 0]
         fill(tensor, generator, args.get)
-        return tensor.to(device, copy=has_gaps) if is_used else tensor
+        return tensor.to(device, copy=has_gaps) if device else tensor
 
     return run
 

@@ -56,7 +56,8 @@ def emit_random_op(e: Emitter, op: AtenOp) -> Lowered:
     source = generator_source(e, op)
     device = e.env.device
     if op.name in FILLS and not op.operands:
-        fill = partial(build_fill, op, source, device)
+        is_used = op.results[0].first_use is not None
+        fill = partial(build_fill, op, source, device if is_used else None)
         if not (symbols := symbols_used_by(op)):
             return e.opaque(fill({}))
         return e.opaque(operator.call, e.at_start(e.symbols.derived(fill, symbols)))
