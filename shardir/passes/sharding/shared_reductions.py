@@ -9,12 +9,12 @@ from dataclasses import replace
 from xdsl.ir import Operation, SSAValue
 
 from shardir.dialects.aten.op import AtenOp
-from shardir.dialects.dist import dims as algebra
 from shardir.dialects.dist.layout import Layout
 from shardir.dialects.dist.mesh import Axis
 from shardir.dialects.optim import GradientMarker
 from shardir.dialects.rules.assignment import Assignment
 from shardir.passes.sharding.changes import Decisions
+from shardir.passes.sharding.splits import axes_in
 
 
 def share_reductions(decided: Decisions) -> None:
@@ -71,5 +71,5 @@ class _Path:
 
 
 def _axes_used(assignment: Assignment) -> set[Axis]:
-    splitting = (axis for split in assignment.splits for axis in algebra.axes_of(split))
+    splitting = axes_in(dict(enumerate(assignment.splits)))
     return {*splitting, *dict(assignment.carried), *dict(assignment.at)}
